@@ -1,0 +1,1 @@
+"""The facade: `Orchestrator`, `Run` and `Claim`."""

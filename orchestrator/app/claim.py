@@ -1,0 +1,84 @@
+"""A task that an outside agent holds."""
+
+from copy import deepcopy
+from typing import Any
+
+from orchestrator.app.runtime import Runtime
+from orchestrator.app.twins import awaitable
+from orchestrator.engine import outside
+from orchestrator.engine.claims import Claimant, Grant
+from orchestrator.errors import LeaseLost
+from orchestrator.events.types import Failure
+from orchestrator.limits import storable
+from orchestrator.rules.commands import Complete, Fail, Release, Report
+from orchestrator.rules.keys import derive
+from orchestrator.saga.codec import ANY_JSON
+from orchestrator.workers.failures import failure_of
+
+
+class Claim:
+    """Made by `Orchestrator.claim`. Nothing renews it but `heartbeat`. All values are plain JSON.
+
+    `results` are those of the steps that this one directly follows. In a compensation, `result` is what it
+    undoes and `forward_key` is that action's key. `cancelled` is as of the latest heartbeat.
+    """
+
+    def __init__(self, runtime: Runtime, claimant: Claimant, grant: Grant) -> None:
+        state, task = grant.state, grant.task
+        self.id = derive(state.seed, f"claim:{grant.fence}")[:16].hex()
+        self.run_id = state.id
+        self.step = task.node.name
+        self.input: Any = deepcopy(state.input)
+        self.labels = dict(state.labels)
+        self.item: Any = None
+        self.results: dict[str, Any] = {name: deepcopy(state.forward[name].result) for name in task.node.after}
+        self.attempt = grant.attempt
+        self.fence = grant.fence
+        self.idempotency_key = grant.idempotency_key
+        self.compensation = task.compensation
+        self.forward_key = grant.forward_key if task.compensation else None
+        self.result: Any = deepcopy(task.subject)
+        self.cancelled = False
+        self._runtime = runtime
+        self._claimant = claimant
+        self._grant = grant
+
+    def __repr__(self) -> str:
+        return f"Claim(run_id={self.run_id!r}, step={self.step!r}, attempt={self.attempt}, fence={self.fence})"
+
+    def heartbeat(self) -> None:
+        """Renew the lease from now, and bring `cancelled` up to date."""
+        outcome = self._runtime.engine.commit(
+            lambda transaction: outside.renew(transaction, self._grant, self._claimant)
+        )
+        self.cancelled = bool(outcome)
+        if isinstance(outcome, LeaseLost):
+            raise outcome
+
+    def complete(self, result: Any = None) -> None:
+        """A result that cannot be stored is refused, and the claim is still held."""
+        stored = ANY_JSON.encode(result, f"The result of step {self.step!r}", self._runtime.max_value_bytes)
+        self._report(Complete(self._grant.task.id, self.fence, stored))
+
+    def fail(self, message: str | BaseException, permanent: bool = False) -> None:
+        if isinstance(message, BaseException):
+            error = failure_of(message, trace=False)
+        else:
+            error = Failure(type="Permanent" if permanent else "Error", message=storable(str(message)))
+        self._report(Fail(self._grant.task.id, self.fence, error, permanent=permanent))
+
+    def release(self) -> None:
+        """Hand the task back unstarted. That uses no attempt, and leaves nothing to undo."""
+        self._report(Release(self._grant.task.id, self.fence))
+
+    aheartbeat = awaitable(heartbeat)
+    acomplete = awaitable(complete)
+    afail = awaitable(fail)
+    arelease = awaitable(release)
+
+    def _report(self, command: Report) -> None:
+        refusal = self._runtime.engine.commit(
+            lambda transaction: outside.report(transaction, self._grant, command, self._claimant.name)
+        )
+        if refusal is not None:
+            raise refusal

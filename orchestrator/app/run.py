@@ -1,0 +1,151 @@
+"""A handle on one run."""
+
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any, TypeVar, overload
+
+from orchestrator.app.arguments import moment_us
+from orchestrator.app.runtime import Runtime
+from orchestrator.app.twins import Waiting, await_on, awaitable, block_on
+from orchestrator.clock import steady
+from orchestrator.durations import Duration, seconds
+from orchestrator.engine.runs import readable, replay
+from orchestrator.errors import InvalidInput, NotFound, RunFailed, nearest
+from orchestrator.events.envelope import RUN_PREFIX, Event
+from orchestrator.limits import MAX_COUNT, check_int, storable
+from orchestrator.projections import runs
+from orchestrator.projections.status import RunStatus
+from orchestrator.rules.commands import Cancel
+from orchestrator.rules.state import OPEN_STATUSES
+from orchestrator.saga.step import Step, name_of
+from orchestrator.store import log
+
+T = TypeVar("T")
+
+
+class Run:
+    """Made by an `Orchestrator`. It holds only the id: every method reads the database anew."""
+
+    __slots__ = ("_runtime", "_stream", "id")
+
+    def __init__(self, runtime: Runtime, id: str) -> None:
+        self.id = id
+        self._runtime = runtime
+        self._stream = RUN_PREFIX + id
+
+    def __repr__(self) -> str:
+        return f"Run({self.id!r})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Run) and other.id == self.id
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def status(self) -> RunStatus:
+        return self._runtime.read(lambda connection, plans: runs.one(connection, plans, self._stream))
+
+    def wait(self, timeout: Duration | None = None) -> RunStatus:
+        """The final status, or `TimeoutError`. This does no work itself, and an escalated run has not ended."""
+        return block_on(self._status_when(_has_ended, timeout))
+
+    async def await_end(self, timeout: Duration | None = None) -> RunStatus:
+        return await await_on(self._status_when(_has_ended, timeout))
+
+    @overload
+    def result(self, timeout: Duration | None = None, *, of: Step[T]) -> T: ...
+    @overload
+    def result(self, timeout: Duration | None = None, *, of: str | None = None) -> Any: ...
+    def result(self, timeout: Duration | None = None, *, of: Step[Any] | str | None = None) -> Any:
+        """Wait for the run to complete, and give a step's result: by default the last declared.
+
+        It is decoded by the step's annotation if this application has the saga, and is plain JSON otherwise.
+        """
+        return block_on(self._result(timeout, of))
+
+    @overload
+    async def aresult(self, timeout: Duration | None = None, *, of: Step[T]) -> T: ...
+    @overload
+    async def aresult(self, timeout: Duration | None = None, *, of: str | None = None) -> Any: ...
+    async def aresult(self, timeout: Duration | None = None, *, of: Step[Any] | str | None = None) -> Any:
+        return await await_on(self._result(timeout, of))
+
+    def events(self, *, after: int = 0) -> list[Event]:
+        """The run's stream, from the version after `after`."""
+        after = check_int(after, "after", 0, MAX_COUNT)
+        return readable(self._runtime.read(lambda connection, _: log.of_stream(connection, self._stream, after)))
+
+    def replay(self, at: int | datetime | None = None) -> RunStatus:
+        """The status after that version or at that time, folded from the log without any user code."""
+        at_us = moment_us(at, "The time") if isinstance(at, datetime) else None
+        version = None if at is None or at_us is not None else check_int(at, "A version", 1, MAX_COUNT)
+        return self._runtime.read(
+            lambda connection, plans: replay(connection, plans, self._stream, version=version, at_us=at_us)
+        )
+
+    def cancel(self, reason: str = "", *, expected_version: int | None = None) -> None:
+        """Stop the run and undo it. One that is already being undone goes on as it was."""
+        if not isinstance(reason, str):
+            raise InvalidInput(f"reason must be text, not {type(reason).__name__}.")
+        if expected_version is not None:
+            check_int(expected_version, "expected_version", 0, MAX_COUNT)
+        command, actor = Cancel(storable(reason), expected_version), self._runtime.actor
+        self._runtime.engine.commit(
+            lambda transaction: transaction.execute(transaction.get(self._stream), command, actor)
+        )
+
+    astatus = awaitable(status)
+    aevents = awaitable(events)
+    areplay = awaitable(replay)
+    acancel = awaitable(cancel)
+
+    def _standing(self) -> tuple[str, str]:
+        found = self._runtime.read(lambda connection, _: runs.standings(connection, [self._stream]))
+        if not found:
+            raise runs.no_such_run(self._stream)
+        return found[self._stream]
+
+    def _status_when(self, settled: Callable[[str, str], bool], timeout: Duration | None) -> Waiting[RunStatus]:
+        deadline = None if timeout is None else steady() + seconds(timeout, "timeout")
+        watcher = self._runtime.watcher
+        while True:
+            with watcher.watch(self._stream) as hint:
+                # A late result can reopen the run between the two reads, so the second is checked too.
+                if settled(*(standing := self._standing())):
+                    status = self.status()
+                    if status.status == standing[0]:
+                        return status
+                    continue
+                left_s = None if deadline is None else deadline - steady()
+                if left_s is not None and left_s <= 0:
+                    waiting_for = self.status().waiting_for
+                    why = f" It is waiting for {waiting_for}." if waiting_for else ""
+                    raise TimeoutError(f"Run {self.id!r} is still {standing[0]}.{why}")
+                watcher.poll_others()
+                yield hint, left_s
+
+    def _result(self, timeout: Duration | None, of: Step[Any] | str | None) -> Waiting[Any]:
+        status = yield from self._status_when(_outcome_is_known, timeout)
+        if status.status != "completed":
+            error = status.error
+            where = f" in step {error.step!r}" if error and error.step else ""
+            cause = f": {error.type}{where}: {error.message}" if error else "."
+            raise RunFailed(f"Run {self.id!r} is {status.status}{cause}", status)
+        name = next(reversed(status.steps)) if of is None else name_of(of)
+        if name not in status.steps:
+            raise NotFound(f"Run {self.id!r} has no step named {name!r}.{nearest(name, status.steps)}")
+        step = status.steps[name]
+        program = self._runtime.registry.program(status.saga, status.saga_version)
+        codec = of._compile()[3] if isinstance(of, Step) else program and program.results.get(name)
+        if codec is None or step.status == "skipped":
+            return step.result
+        return codec.decode(step.result, f"The stored result of step {name!r}")
+
+
+def _has_ended(status: str, outcome: str) -> bool:
+    return status not in OPEN_STATUSES
+
+
+def _outcome_is_known(status: str, outcome: str) -> bool:
+    """An undo that has escalated may wait long for a person, but can never give a result."""
+    return status not in OPEN_STATUSES or (status == "escalated" and outcome != "completed")

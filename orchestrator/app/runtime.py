@@ -1,0 +1,73 @@
+"""The wiring of one application: its database, engine and threads."""
+
+import getpass
+import os
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, TypeVar
+
+from orchestrator.engine.engine import Engine
+from orchestrator.engine.watcher import Watcher
+from orchestrator.limits import storable
+from orchestrator.projections.plans import Plans
+from orchestrator.saga.registry import Registry
+from orchestrator.store.connection import Connection
+from orchestrator.store.database import Database
+from orchestrator.workers.lifespan import Lifespan
+from orchestrator.workers.threads import Threads
+from orchestrator.workers.worker import Host
+
+T = TypeVar("T")
+
+
+class Runtime:
+    def __init__(
+        self, database: Database, registry: Registry, deps: Any, lifespan: Lifespan | None, max_value_bytes: int
+    ) -> None:
+        self.registry = registry
+        self.max_value_bytes = max_value_bytes
+        self._deps = deps
+        self._lifespan = lifespan
+        self.use(database)
+
+    def use(self, database: Database) -> None:
+        self.database = database
+        engine = Engine(database)
+        self._host = Host(engine, Threads(), self.registry, self._deps, self._lifespan, self.max_value_bytes)
+        self._watcher = Watcher(engine)
+        self._pid = os.getpid()
+
+    @property
+    def host(self) -> Host:
+        self._renew_after_fork()
+        return self._host
+
+    @property
+    def watcher(self) -> Watcher:
+        self._renew_after_fork()
+        return self._watcher
+
+    @property
+    def engine(self) -> Engine:
+        return self.host.engine
+
+    @cached_property
+    def actor(self) -> str:
+        """Who the log names for what this process asks for, as opposed to what its workers do."""
+        try:
+            return storable(getpass.getuser())
+        except (OSError, KeyError):
+            return "unknown"
+
+    def read(self, query: Callable[[Connection, Plans], T]) -> T:
+        plans = self.engine.memory.plans
+        return self.database.read(lambda connection: query(connection, plans))
+
+    def close(self) -> None:
+        self.host.threads.dismiss_idle()
+        self.database.close()
+
+    def _renew_after_fork(self) -> None:
+        # A child has its parent's locks and queues, but none of the threads that would release them.
+        if self._pid != os.getpid():
+            self.use(self.database)

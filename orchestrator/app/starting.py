@@ -1,0 +1,87 @@
+"""Checks what callers give to start runs, all of it before anything is written."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from orchestrator.app.runtime import Runtime
+from orchestrator.clock import now_us
+from orchestrator.durations import Duration, seconds
+from orchestrator.engine import runs
+from orchestrator.engine.runs import NewRun
+from orchestrator.errors import Conflict, InvalidInput
+from orchestrator.events.envelope import RUN_PREFIX
+from orchestrator.limits import MAX_PRIORITY, check_int, check_labels, check_name
+from orchestrator.projections.runs import of_streams
+from orchestrator.rules.commands import Start
+from orchestrator.saga import faults
+from orchestrator.saga.program import Program
+
+
+class Entry(NamedTuple):
+    """One run to start. `what` names its input in an error."""
+
+    input: Any
+    id: str | None
+    what: str
+
+
+def entries(inputs: Iterable[Any], ids: Iterable[str] | None) -> list[Entry]:
+    for name, given in (("inputs", inputs), ("ids", () if ids is None else ids)):
+        if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
+            raise InvalidInput(f"{name} must be a list with one item for each run, not {type(given).__name__}.")
+    values = list(inputs)
+    names: Sequence[str | None] = [None] * len(values) if ids is None else list(ids)
+    if len(names) != len(values):
+        raise InvalidInput(f"There are {len(values):,} inputs but {len(names):,} ids.")
+    return [Entry(value, names[index], f"inputs[{index}]") for index, value in enumerate(values)]
+
+
+def start(
+    runtime: Runtime,
+    program: Program,
+    wanted: Sequence[Entry],
+    labels: Mapping[str, str] | None = None,
+    delay: Duration | None = None,
+    priority: int = 0,
+) -> list[str]:
+    """Start all in one transaction, or none. Returns their ids."""
+    saga, codec = program.graph.plan.saga, program.input
+    checked_labels = check_labels(labels)
+    priority = check_int(priority, "priority", -MAX_PRIORITY, MAX_PRIORITY)
+    delay_s = 0.0 if delay is None else seconds(delay, "delay")
+    new, moment_us = [], now_us()
+    for index, (value, given_id, what) in enumerate(wanted):
+        stored = codec.encode(codec.accept(value, what), what, runtime.max_value_bytes)
+        entropy = os.urandom(24).hex()
+        # In order of time, so that a new run's rows go at the end of each index however large it is.
+        run_id = f"{moment_us + index:013x}{entropy[32:43]}" if given_id is None else check_name(given_id, "The id")
+        command = Start(saga, entropy[:32], stored, checked_labels, priority, delay_s)
+        new.append(NewRun(RUN_PREFIX + run_id, command))
+    try:
+        _commit(runtime, program, new)
+    except Conflict:
+        if not _adopt_equal_inputs(runtime, program, new):
+            raise
+        _commit(runtime, program, new)
+    return [run.stream.removeprefix(RUN_PREFIX) for run in new]
+
+
+def _commit(runtime: Runtime, program: Program, new: list[NewRun]) -> None:
+    actor = runtime.actor
+    runtime.engine.commit(lambda transaction: runs.start(transaction, program.graph, new, actor))
+
+
+def _adopt_equal_inputs(runtime: Runtime, program: Program, new: list[NewRun]) -> bool:
+    """Equal inputs can differ as JSON: a set's order, or a field that has gained a default since."""
+    codec, adopted = program.input, False
+    if codec.annotation is Any:
+        return False
+    commands = dict(new)
+    for status in runtime.read(lambda connection, plans: of_streams(connection, plans, list(commands))):
+        command = commands[RUN_PREFIX + status.id]
+        with suppress(InvalidInput):
+            if faults.equal(codec.decode(status.input, "Input"), codec.decode(command.input, "Input")):
+                command.input, adopted = status.input, True
+    return adopted

@@ -1,0 +1,69 @@
+"""Where the awaitable twins come from. Each method is written once, as blocking code or as a generator."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Coroutine, Generator
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# Blocking code that yields wherever it would wait: a future, and for how many seconds at most.
+Waiting = Generator[tuple[Future[Any], float | None], None, T]
+
+
+def awaitable(method: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
+    """For a short call: it runs in a thread, and the event loop goes on."""
+
+    @wraps(method)
+    async def twin(*args: P.args, **kwargs: P.kwargs) -> T:
+        return await asyncio.to_thread(method, *args, **kwargs)
+
+    twin.__name__ = f"a{method.__name__}"
+    return twin
+
+
+def block_on(waiting: Waiting[T]) -> T:
+    try:
+        while not isinstance(pause := _advance(waiting), StopIteration):
+            wait([pause[0]], _bounded(pause[1]))
+    finally:
+        waiting.close()
+    return pause.value  # type: ignore[no-any-return]
+
+
+async def await_on(waiting: Waiting[T]) -> T:
+    """No thread is held during a wait, so any number may wait at once."""
+    while not isinstance(pause := await asyncio.to_thread(_advance, waiting), StopIteration):
+        try:
+            await asyncio.wait([asyncio.wrap_future(pause[0])], timeout=pause[1])
+        except BaseException:
+            waiting.close()
+            raise
+    return pause.value  # type: ignore[no-any-return]
+
+
+async def await_thread(done: Future[T], stop: Callable[[], None]) -> T:
+    """For a worker in a thread of its own. A cancel stops it gracefully, since its steps may need this loop."""
+    finished = asyncio.wrap_future(done)
+    try:
+        return await asyncio.shield(finished)
+    except asyncio.CancelledError:
+        stop()
+        with suppress(Exception):
+            await asyncio.shield(finished)
+        raise
+
+
+def _advance(waiting: Waiting[T]) -> tuple[Future[Any], float | None] | StopIteration:
+    try:
+        return next(waiting)
+    except StopIteration as end:
+        return end
+
+
+def _bounded(timeout_s: float | None) -> float | None:
+    return None if timeout_s is None else min(timeout_s, threading.TIMEOUT_MAX)

@@ -1,0 +1,1 @@
+"""The one transaction that every write goes through, batched, and the commands of runs."""

@@ -1,0 +1,39 @@
+"""What an outside agent does, one transaction each: claim a task, renew the claim, report on it."""
+
+from orchestrator.durations import micros
+from orchestrator.engine import claims
+from orchestrator.engine.claims import Claimant, Grant
+from orchestrator.engine.transaction import Transaction
+from orchestrator.errors import LeaseLost
+from orchestrator.rules.commands import Complete, Expire, Report
+from orchestrator.rules.task import holds, lease_lost, must_stop
+from orchestrator.store import leases
+
+
+def claim_one(transaction: Transaction, claimant: Claimant) -> Grant | None:
+    while claims.sweep(transaction, claimant.name):
+        transaction.unload()
+    grants = claims.claim(transaction, claimant, 1)
+    return grants[0] if grants else None
+
+
+def renew(transaction: Transaction, grant: Grant, claimant: Claimant) -> bool | LeaseLost:
+    """Whether the holder is asked to stop. A loss is returned, not raised, so that it is committed."""
+    stream = transaction.get(grant.stream)
+    deadline_us = transaction.now_us + micros(claimant.lease_s)
+    # A renewal does not outlast a timeout or an undo's grace period.
+    transaction.execute(stream, Expire(grant.task.id, grant.fence, deadline_us), claimant.name)
+    task = stream.state.tasks[grant.task.id]
+    if not holds(task, grant.fence):
+        return lease_lost(stream.state, task, grant.fence)
+    leases.renew(transaction.connection, [(grant.stream, grant.fence, deadline_us)], transaction.now_us)
+    return must_stop(stream.state, task)
+
+
+def report(transaction: Transaction, grant: Grant, command: Report, actor: str) -> LeaseLost | None:
+    """The refusal of a late result is returned, not raised, so that the result is kept."""
+    stream = transaction.get(grant.stream)
+    transaction.execute(stream, command, actor)
+    if isinstance(command, Complete) and stream.state.ended_claims[grant.fence] == "late":
+        return lease_lost(stream.state, stream.state.tasks[command.task], grant.fence)
+    return None

@@ -1,0 +1,58 @@
+"""The commands that callers send about runs, and reading a run's history."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from orchestrator.engine.streams import Stream, fold
+from orchestrator.engine.transaction import Transaction
+from orchestrator.errors import NotFound
+from orchestrator.events.envelope import RUN_PREFIX, Event, Record, present
+from orchestrator.events.upcasting import decode
+from orchestrator.projections.plans import Plans
+from orchestrator.projections.runs import no_such_run
+from orchestrator.projections.status import RunStatus, status_of_state
+from orchestrator.rules.commands import Start
+from orchestrator.rules.graph import Graph
+from orchestrator.store import log
+from orchestrator.store.connection import Connection
+
+_CHUNK = 2_048
+
+
+class NewRun(NamedTuple):
+    stream: str
+    command: Start
+
+
+def start(transaction: Transaction, graph: Graph, runs: Sequence[NewRun], actor: str) -> None:
+    for offset in range(0, len(runs), _CHUNK):
+        if offset:
+            transaction.unload()
+        chunk = runs[offset : offset + _CHUNK]
+        transaction.load([run.stream for run in chunk])
+        for stream_id, command in chunk:
+            transaction.execute(transaction.get_or_begin(stream_id, graph, actor), command, actor)
+
+
+def readable(records: list[Record]) -> list[Event]:
+    return [present(record, decode(record)) for record in records]
+
+
+def replay(
+    connection: Connection, plans: Plans, stream_id: str, *, version: int | None, at_us: int | None
+) -> RunStatus:
+    """The status after the event of this version, or at this time, from the log alone."""
+    records = log.of_stream(connection, stream_id)
+    if not records:
+        raise no_such_run(stream_id)
+    run_id = stream_id.removeprefix(RUN_PREFIX)
+    if version is not None and version > len(records):
+        raise NotFound(f"Run {run_id!r} has versions 1 to {len(records)}, not {version}.")
+    stream: Stream | None = None
+    for record in records[:version]:
+        if at_us is not None and record.at_us > at_us:
+            break
+        stream = fold(connection, plans, stream, record)
+    if stream is None:
+        raise NotFound(f"Run {run_id!r} had not started yet at that time.")
+    return status_of_state(stream.state)

@@ -1,0 +1,75 @@
+"""A run's stream in memory, and the bounded cache that spares folding it again for each command."""
+
+from collections import OrderedDict
+
+from orchestrator.events.envelope import RUN_PREFIX, Record
+from orchestrator.events.types import RunStarted
+from orchestrator.events.upcasting import Unreadable, decode
+from orchestrator.projections.plans import Plans
+from orchestrator.rules.evolve import evolve
+from orchestrator.rules.state import RunState, Task
+from orchestrator.store.connection import Connection
+
+_MAX_CACHED_BYTES = 16 * 1024 * 1024
+# Roughly what the objects of a run, and of an event's effect on it, take beside their data.
+_BYTES_PER_RUN = 2_500
+BYTES_PER_EVENT = 150
+
+
+class Stream:
+    __slots__ = ("changed_tasks", "epoch", "hash", "id", "is_new", "origin", "run_changed", "state", "weight")
+
+    def __init__(self, stream_id: str, state: RunState, origin: int) -> None:
+        self.id = stream_id
+        self.state = state
+        self.origin = origin
+        self.hash = b""
+        self.weight = _BYTES_PER_RUN
+        # The database's epoch at which the state was known to be the latest.
+        self.epoch = 0
+        # What has not been projected yet.
+        self.is_new = False
+        self.run_changed = False
+        self.changed_tasks: dict[int, Task] = {}
+
+
+def fold(connection: Connection, plans: Plans, stream: Stream | None, record: Record) -> Stream:
+    """Apply a stored event. `stream` is None before its first."""
+    event = decode(record)
+    if stream is None and isinstance(event, RunStarted):
+        state = RunState(record.stream.removeprefix(RUN_PREFIX), plans.graph(connection, event.plan))
+        stream = Stream(record.stream, state, record.position)
+    try:
+        if stream is None or record.version != stream.state.version + 1:
+            raise LookupError(record.version)
+        evolve(stream.state, event, record.at_us)
+    except LookupError as error:
+        raise Unreadable(
+            f"Event {record.version} of {record.stream!r} does not follow from those before it: the log is "
+            "damaged. Restore the database from a backup."
+        ) from error
+    stream.hash = record.hash
+    stream.weight += len(record.data) + BYTES_PER_EVENT
+    return stream
+
+
+class StreamCache:
+    """Holds committed states only: a transaction takes a stream out, and puts it back once it has committed."""
+
+    def __init__(self) -> None:
+        self._streams: OrderedDict[str, Stream] = OrderedDict()
+        self._bytes = 0
+
+    def take(self, stream_id: str) -> Stream | None:
+        stream = self._streams.pop(stream_id, None)
+        if stream is not None:
+            self._bytes -= stream.weight
+        return stream
+
+    def put(self, streams: list[Stream]) -> None:
+        """These stay whatever they weigh, so that one very large run is not folded again at every command."""
+        for stream in streams:
+            self._streams[stream.id] = stream
+            self._bytes += stream.weight
+        while self._bytes > _MAX_CACHED_BYTES and len(self._streams) > len(streams):
+            self._bytes -= self._streams.popitem(last=False)[1].weight

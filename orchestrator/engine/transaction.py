@@ -1,0 +1,182 @@
+"""The one way through: load a stream, decide, append the events, project them."""
+
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from orchestrator.clock import now_us
+from orchestrator.engine.streams import BYTES_PER_EVENT, Stream, StreamCache, fold
+from orchestrator.errors import Conflict
+from orchestrator.events.envelope import PLAN_PREFIX, RUN_PREFIX, Sealed, seal
+from orchestrator.events.types import Payload, PlanRecorded, TaskClaimed, TaskCompleted, TaskEnqueued
+from orchestrator.events.upcasting import Unreadable
+from orchestrator.projections.plans import Plans
+from orchestrator.projections.projector import project
+from orchestrator.projections.runs import no_such_run
+from orchestrator.projections.status import status_of_state
+from orchestrator.rules.commands import Command
+from orchestrator.rules.decide import decide
+from orchestrator.rules.evolve import evolve
+from orchestrator.rules.graph import Graph
+from orchestrator.rules.run import follow_up
+from orchestrator.rules.state import RunState
+from orchestrator.store import log
+from orchestrator.store.connection import Connection
+
+logger = logging.getLogger("orchestrator")
+
+# These change a task's row and nothing else. After any other event the run's row is written too.
+_TASK_ONLY = frozenset({TaskEnqueued, TaskClaimed, TaskCompleted})
+# Until a new run's first event has a position, the run sorts after all that have one.
+_UNPLACED = 2**62
+_MAX_KNOWN_PLANS = 10_000
+
+
+@dataclass(slots=True)
+class Memory:
+    """What a process carries from one transaction to the next."""
+
+    plans: Plans = field(default_factory=Plans)
+    streams: StreamCache = field(default_factory=StreamCache)
+    recorded_plans: set[str] = field(default_factory=set)
+    # Streams that this release cannot fold. Workers pass over them, so that they hold up no others.
+    unreadable: set[str] = field(default_factory=set)
+
+
+class Transaction:
+    def __init__(self, connection: Connection, memory: Memory, epoch: int) -> None:
+        self.connection = connection
+        self.memory = memory
+        self.now_us = now_us()
+        self.appended = 0
+        # Streams with events that are not flushed yet.
+        self.changed: dict[str, Stream] = {}
+        # Runs that have ended or are escalated, for those who wait on them.
+        self.settled: list[str] = []
+        # Worker -> how many events there were when it last looked for work in this transaction.
+        self.seen: dict[object, int] = {}
+        self.epoch = epoch
+        self._loaded: dict[str, Stream] = {}
+        self._faults: dict[str, Unreadable] = {}
+        self._plans: set[str] = set()
+        self._pending: list[Sealed] = []
+
+    def load(self, stream_ids: Iterable[str]) -> None:
+        """Bring these streams up to date, with one query at most. Absent ones are left out."""
+        loaded, heads = self._loaded, {}
+        for stream_id in stream_ids:
+            if stream_id not in loaded:
+                stream = self.memory.streams.take(stream_id)
+                if stream is None:
+                    heads[stream_id] = 0
+                else:
+                    loaded[stream_id] = stream
+                    if stream.epoch != self.epoch:
+                        heads[stream_id] = stream.state.version
+        for record in log.tails(self.connection, heads) if heads else ():
+            if record.stream not in self._faults:
+                try:
+                    stream = fold(self.connection, self.memory.plans, loaded.get(record.stream), record)
+                    loaded[record.stream] = stream
+                except Unreadable as fault:
+                    self._set_aside(record.stream, fault)
+
+    def find(self, stream_id: str) -> Stream | None:
+        """A stream that `load` was asked for, if it exists and can be read."""
+        return self._loaded.get(stream_id)
+
+    def get(self, stream_id: str) -> Stream:
+        self.load((stream_id,))
+        if stream_id not in self._loaded:
+            raise self._faults.get(stream_id) or no_such_run(stream_id)
+        return self._loaded[stream_id]
+
+    def get_or_begin(self, stream_id: str, graph: Graph, actor: str) -> Stream:
+        """A run that `load` was asked for, or else an empty one of this plan, which `Start` must follow."""
+        if stream_id in self._loaded or stream_id in self._faults:
+            return self.get(stream_id)
+        if graph.digest not in self.memory.recorded_plans and graph.digest not in self._plans:
+            self._plans.add(graph.digest)
+            plan = PLAN_PREFIX + graph.digest
+            if not log.of_stream(self.connection, plan):
+                self._pending.append(seal(PlanRecorded(plan=graph.plan), plan, 1, self.now_us, actor, None, b""))
+                self.appended += 1
+        state = RunState(stream_id.removeprefix(RUN_PREFIX), graph)
+        stream = self._loaded[stream_id] = Stream(stream_id, state, _UNPLACED + self.appended)
+        stream.is_new = True
+        return stream
+
+    def execute(self, stream: Stream, command: Command, actor: str) -> None:
+        """Append what the command calls for, and all that follows from it. A refusal changes nothing."""
+        state = stream.state
+        try:
+            events = decide(state, command, self.now_us)
+        except Conflict as conflict:
+            conflict.current = status_of_state(state)
+            raise
+        cause = None
+        while events:
+            self.changed[stream.id] = stream
+            first = state.version + 1
+            for event in events:
+                self._append(stream, event, actor, cause)
+                cause = cause or first
+            events = follow_up(state)
+
+    def flush(self) -> None:
+        """Write the pending events and their projections, so that queries see them."""
+        if not self._pending:
+            return
+        for position, event in zip(log.append(self.connection, self._pending), self._pending, strict=True):
+            if event[1] == 1 and event[0] in self.changed:
+                self.changed[event[0]].origin = position
+        project(self.connection, self.changed.values())
+        for stream in self.changed.values():
+            if stream.run_changed and (stream.state.ended_us is not None or stream.state.escalated):
+                self.settled.append(stream.id)
+            stream.is_new = stream.run_changed = False
+            stream.changed_tasks.clear()
+        self._pending, self.changed = [], {}
+
+    def unload(self) -> None:
+        """Flush and forget all streams, so that a very large transaction stays small in memory."""
+        self.flush()
+        self._loaded.clear()
+
+    def committed(self) -> None:
+        """Only now may the next transaction rely on what this one knows."""
+        streams = [stream for stream in self._loaded.values() if stream.state.ended_us is None]
+        for stream in streams:
+            stream.epoch = self.epoch
+        if streams:
+            self.memory.streams.put(streams)
+        if len(self.memory.recorded_plans) > _MAX_KNOWN_PLANS:
+            self.memory.recorded_plans.clear()
+        self.memory.recorded_plans |= self._plans
+
+    def _append(self, stream: Stream, event: Payload, actor: str, cause: int | None) -> None:
+        state = stream.state
+        task_id = event.task if event.of_task else None  # type: ignore[attr-defined]
+        if cause is None and task_id is not None:
+            cause = state.tasks[task_id].version
+        sealed = seal(event, stream.id, state.version + 1, self.now_us, actor, cause, stream.hash)
+        self.appended += 1
+        self._pending.append(sealed)
+        stream.hash = sealed[8]
+        stream.weight += len(sealed[7]) + BYTES_PER_EVENT
+        was_undoing = state.stop_us is not None
+        evolve(state, event, self.now_us)
+        if task_id is not None:
+            stream.changed_tasks[task_id] = state.tasks[task_id]
+        if type(event) not in _TASK_ONLY:
+            stream.run_changed = True
+            if state.undoing and not was_undoing:
+                # Each running task now has a time by which it must stop.
+                stream.changed_tasks.update(state.open)
+
+    def _set_aside(self, stream_id: str, fault: Unreadable) -> None:
+        self._loaded.pop(stream_id, None)
+        self._faults[stream_id] = fault
+        if stream_id not in self.memory.unreadable:
+            self.memory.unreadable.add(stream_id)
+            logger.error("%s Its tasks are left alone.", fault)

@@ -1,0 +1,63 @@
+"""Every error that the package raises, and the one that a step raises to give up."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from typing import Any
+
+
+class OrchestratorError(Exception):
+    """The base of all errors below."""
+
+
+class DefinitionError(OrchestratorError):
+    """A saga, step or policy is declared in a way that cannot run."""
+
+
+class InvalidInput(OrchestratorError):
+    """A value or an argument has the wrong shape."""
+
+
+class LimitExceeded(OrchestratorError):
+    """A value, id or saga is larger than a stated limit."""
+
+
+class NotFound(OrchestratorError):
+    """No such run, saga, step or database."""
+
+
+class Conflict(OrchestratorError):
+    """The caller's view is out of date. `current` is the state to plan from: a `RunStatus` for a run."""
+
+    def __init__(self, message: str, current: Any = None) -> None:
+        super().__init__(message)
+        self.current = current
+
+
+class Refused(OrchestratorError):
+    """The command is not allowed in the run's present state."""
+
+
+class LeaseLost(OrchestratorError):
+    """The claim is no longer held."""
+
+
+class RunFailed(OrchestratorError):
+    """A result was asked of a run that did not complete. `status` is its `RunStatus`."""
+
+    def __init__(self, message: str, status: Any = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class StoreError(OrchestratorError):
+    """The database failed, or holds something that this release cannot read."""
+
+
+class Permanent(OrchestratorError):
+    """Raised by a step or a compensation: another attempt would not help."""
+
+
+def nearest(name: object, known: Iterable[str]) -> str:
+    """The end of an error message about an unknown name: a suggestion, or nothing."""
+    matches = get_close_matches(str(name), list(known), n=1)
+    return f" Did you mean {matches[0]!r}?" if matches else ""

@@ -1,0 +1,1 @@
+"""The event types and the plan, their envelope, and how old ones are read."""

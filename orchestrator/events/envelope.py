@@ -1,0 +1,79 @@
+"""What surrounds an event's data: its place in the log, its origin, and its link in the hash chain."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from hashlib import sha256
+from typing import Any, NamedTuple
+
+from orchestrator.clock import to_datetime
+from orchestrator.events.types import Payload
+
+RUN_PREFIX = "run:"
+PLAN_PREFIX = "plan:"
+
+# A `Record` that has no position yet.
+Sealed = tuple[str, int, str, int, int, str, int | None, str, bytes]
+
+
+class Record(NamedTuple):
+    """A row of the log."""
+
+    position: int
+    stream: str
+    version: int
+    type: str
+    schema_version: int
+    at_us: int
+    actor: str
+    cause: int | None
+    data: str
+    hash: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    """An event as readers see it. `cause` is the version, in the same stream, that led to it.
+
+    `data` has today's shape and all of its fields; `schema_version` and `hash` are those of what was stored.
+    """
+
+    position: int
+    stream: str
+    version: int
+    type: str
+    schema_version: int
+    at: datetime
+    actor: str
+    cause: int | None
+    data: dict[str, Any]
+    hash: str
+
+
+def seal(
+    payload: Payload, stream: str, version: int, at_us: int, actor: str, cause: int | None, previous: bytes
+) -> Sealed:
+    """Write the data and chain it to `previous`, which is empty for a stream's first event.
+
+    The position is left out of the hash, so that a stream can move between databases.
+    """
+    kind = type(payload)
+    name, schema = kind.__name__, kind.schema_version
+    data = kind.__pydantic_serializer__.to_json(payload, exclude_defaults=True)
+    head = f"{stream}\0{version}\0{name}\0{schema}\0{at_us}\0{actor}\0{cause or ''}\0"
+    digest = sha256(previous + head.encode() + data).digest()
+    return stream, version, name, schema, at_us, actor, cause, data.decode(), digest
+
+
+def present(record: Record, payload: Payload) -> Event:
+    return Event(
+        position=record.position,
+        stream=record.stream,
+        version=record.version,
+        type=record.type,
+        schema_version=record.schema_version,
+        at=to_datetime(record.at_us),
+        actor=record.actor,
+        cause=record.cause,
+        data=payload.model_dump(mode="json"),
+        hash=record.hash.hex(),
+    )

@@ -1,0 +1,89 @@
+"""The stated limits, and the checks on names and numbers that come from callers."""
+
+import os
+from collections.abc import Mapping
+
+from orchestrator.errors import InvalidInput, LimitExceeded, OrchestratorError
+
+DEFAULT_VALUE_BYTES = 4 * 1024 * 1024
+# A row may hold a value and its envelope, and SQLite refuses one of 1,000,000,000 bytes.
+MAX_VALUE_BYTES = 512 * 1024 * 1024
+MAX_DEPTH = 100
+MAX_NAME_CHARS = 512
+MAX_STEPS = 10_000
+MAX_LABELS = 64
+MAX_PRIORITY = 1_000_000
+MAX_CONCURRENCY = 10_000
+MAX_PAGE = 1_000_000
+MAX_COUNT = 2**31 - 1
+MAX_POSITION = 2**63 - 1
+MAX_MESSAGE_CHARS = 4_000
+MAX_TRACEBACK_CHARS = 16_000
+
+
+def value_bytes(given: int | None) -> int:
+    """The limit on one value: the argument, else the environment's, else the default."""
+    if given is not None:
+        return check_int(given, "max_value_bytes", 1, MAX_VALUE_BYTES)
+    variable = "ORCHESTRATOR_MAX_VALUE_BYTES"
+    text = os.environ.get(variable, "").strip() or str(DEFAULT_VALUE_BYTES)
+    return check_int(int(text) if text.isdecimal() else text, variable, 1, MAX_VALUE_BYTES)
+
+
+def check_int(
+    value: object, what: str, low: int, high: int, error: type[OrchestratorError] = InvalidInput
+) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or not low <= value <= high:
+        raise error(f"{what} must be a whole number from {low:,} to {high:,}, not {value!r}.")
+    return int(value)
+
+
+def check_name(
+    value: object, what: str, error: type[OrchestratorError] | None = None, *, empty: bool = False
+) -> str:
+    """An id or a name: any text that every database can keep in a column."""
+    invalid = error or InvalidInput
+    if not isinstance(value, str):
+        raise invalid(f"{what} must be text, not {type(value).__name__}.")
+    if not value and not empty:
+        raise invalid(f"{what} is empty.")
+    if len(value) > MAX_NAME_CHARS:
+        raise (error or LimitExceeded)(
+            f"{what} has {len(value):,} characters; the limit is {MAX_NAME_CHARS}."
+        )
+    if "\0" in value:
+        raise invalid(f"{what} holds a NUL character, which cannot be stored: {value!r}.")
+    if not is_unicode(value):
+        raise invalid(f"{what} holds a lone surrogate, which cannot be stored: {value!r}.")
+    # A member of a `(str, Enum)` would otherwise format as its name.
+    return str.__str__(value)
+
+
+def check_labels(labels: object) -> dict[str, str]:
+    if labels is None:
+        return {}
+    if not isinstance(labels, Mapping):
+        raise InvalidInput(f"labels must be a mapping of text to text, not {type(labels).__name__}.")
+    if len(labels) > MAX_LABELS:
+        raise LimitExceeded(f"There are {len(labels):,} labels; the limit is {MAX_LABELS}.")
+    return {
+        check_name(key, "A label's name"): check_name(value, f"Label {key!r}", empty=True)
+        for key, value in labels.items()
+    }
+
+
+def is_unicode(text: str) -> bool:
+    """False for text with a lone surrogate, which UTF-8 cannot hold."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True
+
+
+def storable(text: str, limit: int = MAX_MESSAGE_CHARS) -> str:
+    """Text that must never be refused, such as an error's: surrogates escaped, and a long middle cut."""
+    if len(text) > limit:
+        half = limit // 2
+        text = f"{text[:half]} [{len(text) - 2 * half:,} characters cut] {text[-half:]}"
+    return text.encode(errors="backslashreplace").decode()

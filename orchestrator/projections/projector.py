@@ -1,0 +1,88 @@
+"""The only writer of projections. A row is a function of its run's state, so a replay gives the same rows."""
+
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+from pydantic_core import to_json
+
+from orchestrator.rules.lease import revoke_at
+from orchestrator.rules.state import RunState, Task
+from orchestrator.store.connection import Connection, Row
+from orchestrator.store.statements import Insert, columns_from
+from orchestrator.store.tables import LABELS, RUNS, TASKS
+
+_RUNS = Insert(RUNS, replace=("status", "outcome", "ended_us", "error_step", "error"))
+_TASKS = Insert(TASKS, replace=columns_from(TASKS, "phase"))
+_LABELS = Insert(LABELS)
+
+
+class Change(Protocol):
+    """What new events did to one run. Only its last state is written, however many there were."""
+
+    id: str
+    state: RunState
+    origin: int
+    is_new: bool
+    run_changed: bool
+    changed_tasks: dict[int, Task]
+
+
+def project(connection: Connection, changes: Iterable[Change]) -> None:
+    runs, tasks, labels = [], [], []
+    for change in changes:
+        stream, origin, state = change.id, change.origin, change.state
+        if change.run_changed:
+            runs.append(run_row(stream, origin, state))
+        if change.is_new:
+            labels += [(key, value, origin, stream) for key, value in state.labels.items()]
+        for task in change.changed_tasks.values():
+            tasks.append(task_row(stream, origin, state, task))
+    for statement, rows in ((_RUNS, runs), (_TASKS, tasks), (_LABELS, labels)):
+        if rows:
+            connection.insert(statement, rows)
+
+
+def run_row(stream: str, origin: int, state: RunState) -> Row:
+    return (
+        origin,
+        stream,
+        state.graph.plan.saga,
+        state.graph.digest,
+        state.status,
+        state.outcome,
+        state.created_us,
+        state.ended_us,
+        state.error_step,
+        state.error and _json(state.error),
+        _json(state.labels),
+        _json(state.input),
+    )
+
+
+def task_row(stream: str, origin: int, state: RunState, task: Task) -> Row:
+    due_us, revoke_us = task.due_us, None
+    if task.phase == "running" and due_us is not None:
+        revoke_us = revoke_at(state, task)
+        due_us = min(due_us, revoke_us or due_us)
+    return (
+        stream,
+        task.id,
+        task.node.name,
+        int(task.compensation),
+        -task.priority,
+        origin,
+        task.phase,
+        task.action.lane if task.id in state.open else None,
+        due_us,
+        revoke_us,
+        task.attempts,
+        task.fence,
+        task.owner,
+        int(task.disputed),
+        task.error and _json(task.error),
+        None if task.result is None else _json(task.result),
+    )
+
+
+def _json(value: Any) -> str:
+    return to_json(value).decode()

@@ -1,0 +1,37 @@
+"""Queue depth."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+from sqlalchemy import func, select
+
+from orchestrator.rules.graph import read_lane
+from orchestrator.store.connection import Connection
+from orchestrator.store.statements import Statement, constant
+from orchestrator.store.tables import TASKS
+
+_DEPTH = {
+    phase: Statement(
+        select(TASKS.c.lane, func.count()).where(TASKS.c.phase == constant(phase)).group_by(TASKS.c.lane)
+    )
+    for phase in ("ready", "running", "delayed")
+}
+
+
+@dataclass(frozen=True, slots=True)
+class QueueStatus:
+    """Counts of tasks. `delayed` ones wait for a retry or for their start."""
+
+    name: str
+    ready: int = 0
+    running: int = 0
+    delayed: int = 0
+
+
+def queues(connection: Connection, declared: set[str]) -> list[QueueStatus]:
+    """Every queue with open tasks, and the `declared` ones even when they are empty."""
+    depth: dict[str, Counter[str]] = defaultdict(Counter, {name: Counter() for name in declared})
+    for phase, statement in _DEPTH.items():
+        for lane, count in connection.rows(statement):
+            depth[read_lane(lane)[0]][phase] += count
+    return [QueueStatus(name, **depth[name]) for name in sorted(depth)]

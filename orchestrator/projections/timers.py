@@ -1,0 +1,62 @@
+"""Finds the delays that are over and the claims that seem overdue."""
+
+from typing import NamedTuple
+
+from sqlalchemy import bindparam, func, or_, select
+
+from orchestrator.rules.commands import Expire, Wake
+from orchestrator.store.connection import Connection
+from orchestrator.store.leases import RENEWAL_OF_TASK
+from orchestrator.store.statements import Statement, among, constant
+from orchestrator.store.tables import LEASES, TASKS
+
+_BATCH = 1_000
+
+_NOW = bindparam("now_us")
+_DELAYED, _RUNNING = (TASKS.c.phase == constant(phase) for phase in ("delayed", "running"))
+_PASSED = (TASKS.c.due_us <= _NOW, ~among(TASKS.c.stream, "avoid"))
+_WITH_RENEWAL = TASKS.outerjoin(LEASES, RENEWAL_OF_TASK)
+
+_WAKE = Statement(
+    select(TASKS.c.stream, TASKS.c.task).where(_DELAYED, *_PASSED).order_by(TASKS.c.due_us).limit(_BATCH)
+)
+_EXPIRE = Statement(
+    select(TASKS.c.stream, TASKS.c.task, TASKS.c.fence, LEASES.c.deadline_us)
+    .select_from(_WITH_RENEWAL)
+    .where(_RUNNING, *_PASSED, or_(TASKS.c.revoke_us <= _NOW, func.coalesce(LEASES.c.deadline_us, 0) <= _NOW))
+    .limit(_BATCH)
+)
+_EARLIEST = Statement(
+    select(
+        *(
+            query.scalar_subquery()
+            for query in (
+                select(func.min(TASKS.c.due_us)).where(_DELAYED, TASKS.c.due_us > _NOW),
+                select(func.min(TASKS.c.due_us)).where(_RUNNING, TASKS.c.due_us > _NOW),
+                select(func.min(TASKS.c.revoke_us)).where(_RUNNING, *_PASSED, TASKS.c.revoke_us > _NOW),
+                select(func.min(LEASES.c.deadline_us)).where(LEASES.c.deadline_us > _NOW),
+            )
+        )
+    )
+)
+
+
+class Due(NamedTuple):
+    """Commands by stream. `more`: the batch was full, so ask again."""
+
+    commands: list[tuple[str, Wake | Expire]]
+    more: bool
+
+
+def due(connection: Connection, now_us: int, avoid: set[str]) -> Due:
+    wake = connection.rows(_WAKE, now_us=now_us, avoid=list(avoid))
+    expire = connection.rows(_EXPIRE, now_us=now_us, avoid=list(avoid))
+    commands: list[tuple[str, Wake | Expire]] = [(stream, Expire(*claim)) for stream, *claim in expire]
+    commands += [(stream, Wake(task)) for stream, task in wake]
+    return Due(commands, more=_BATCH in (len(wake), len(expire)))
+
+
+def next_due_us(connection: Connection, now_us: int, avoid: set[str]) -> int | None:
+    """Nothing falls due between now and this time."""
+    [times] = connection.rows(_EARLIEST, now_us=now_us, avoid=list(avoid))
+    return min(filter(None, times), default=None)

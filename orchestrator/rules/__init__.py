@@ -1,0 +1,1 @@
+"""The rules of a run as pure functions: no I/O, clock, randomness or user code."""

@@ -1,0 +1,99 @@
+"""Turns users' values into stored JSON and back, by their annotation, and refuses what would change."""
+
+from typing import Any
+
+from pydantic import PydanticUserError, TypeAdapter, ValidationError
+from pydantic_core import CoreConfig, SchemaSerializer, SchemaValidator, from_json, to_json
+
+from orchestrator.errors import DefinitionError, InvalidInput, LimitExceeded
+from orchestrator.saga import faults
+
+_BASE64 = CoreConfig(ser_json_bytes="base64", val_json_bytes="base64")
+
+
+class Codec:
+    def __init__(self, annotation: Any, what: str) -> None:
+        self.annotation = annotation
+        try:
+            adapter = _adapter(annotation)
+        except (PydanticUserError, NameError, TypeError) as error:
+            raise DefinitionError(
+                f"{what} is annotated as {annotation!r}, which cannot be stored as JSON. Use a pydantic "
+                f"model, a dataclass or a plain type. ({str(error).splitlines()[0]})"
+            ) from error
+        self._adapter = adapter
+        self._writer, self._reader = adapter.serializer, adapter.validator
+        self._holds_bytes = False
+        schema: Any = self._with_base64(adapter.core_schema)
+        if self._holds_bytes:
+            # A model's own serializer knows nothing of our settings, so build new ones throughout.
+            self._writer = SchemaSerializer(schema, _BASE64, _use_prebuilt=False)
+            self._reader = SchemaValidator(schema, _BASE64, _use_prebuilt=False)
+
+    def accept(self, value: Any, what: str) -> Any:
+        """Validate a caller's input, which may be the type itself or plain data of its shape."""
+        if self.annotation is Any:
+            return value
+        try:
+            return self._adapter.validate_python(value)
+        except ValidationError as error:
+            refusal = error
+        try:
+            # Stored inputs use field names, and a strict model takes dates and the like as text in JSON only.
+            if faults.find(value, what) is None and from_json(text := to_json(value)) == value:
+                return self._adapter.validate_json(text, by_name=True)
+        except ValueError:
+            pass
+        raise InvalidInput(faults.describe(refusal, what)) from refusal
+
+    def encode(self, value: Any, what: str, max_bytes: int) -> Any:
+        """The JSON value to store. It is read back and compared first."""
+        try:
+            text = self._writer.to_json(value, by_alias=False, round_trip=True, warnings=False)
+            if len(text) > max_bytes:
+                raise LimitExceeded(
+                    f"{what} is {len(text):,} bytes as JSON; the limit is {max_bytes:,}. "
+                    "Store it elsewhere and pass a reference, or raise max_value_bytes."
+                )
+            stored = from_json(text, allow_inf_nan=False)
+            faults.check_depth(stored, text, what)
+            back = self._read(text)
+        except (ValueError, TypeError, RecursionError) as error:
+            raise faults.find(value, what) or InvalidInput(faults.describe(error, what)) from error
+        if not faults.equal(value, back):
+            raise faults.find(value, what) or faults.difference(value, back, what)
+        return stored
+
+    def decode(self, stored: Any, what: str) -> Any:
+        """A fresh copy of a stored value, as its type."""
+        try:
+            return self._read(to_json(stored))
+        except ValidationError as error:
+            raise InvalidInput(faults.describe(error, what)) from error
+
+    def _read(self, text: bytes) -> Any:
+        return self._reader.validate_json(text, by_alias=False, by_name=True)
+
+    def _with_base64(self, schema: Any) -> Any:
+        if type(schema) in (list, tuple):
+            return type(schema)(map(self._with_base64, schema))
+        if type(schema) is not dict:
+            return schema
+        kind = schema.get("type")
+        # These keys hold users' data in a schema, but are ordinary names in a mapping of fields.
+        opaque = ("default", "metadata") if isinstance(kind, str) else ()
+        copy = {key: part if key in opaque else self._with_base64(part) for key, part in schema.items()}
+        if kind == "bytes":
+            self._holds_bytes = True
+        elif kind in ("model", "dataclass", "typed-dict"):
+            copy["config"] = {**copy.get("config", {}), **_BASE64}
+        return copy
+
+
+def _adapter(annotation: Any) -> TypeAdapter[Any]:
+    adapter = TypeAdapter(annotation)
+    adapter.rebuild(raise_errors=True)
+    return adapter
+
+
+ANY_JSON = Codec(Any, "A value")

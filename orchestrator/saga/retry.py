@@ -1,0 +1,46 @@
+"""The retry policy that users write."""
+
+from dataclasses import dataclass
+from typing import get_args
+
+from orchestrator.durations import Duration, seconds
+from orchestrator.errors import DefinitionError, nearest
+from orchestrator.events.plan import Backoff, RetryPlan
+from orchestrator.limits import MAX_COUNT, check_int
+
+
+@dataclass(frozen=True, slots=True)
+class Retry:
+    """The first try counts as an attempt. Delays double up to `max_delay`, and jitter takes off up to half."""
+
+    max_attempts: int = 3
+    initial_delay: Duration = 1
+    max_delay: Duration = 10
+    backoff: Backoff = "exponential"
+    jitter: bool = True
+
+    def __post_init__(self) -> None:
+        plan_of(self)
+
+
+def plan_of(retry: object) -> RetryPlan:
+    if not isinstance(retry, Retry):
+        raise DefinitionError(f"retry must be a Retry, such as Retry(max_attempts=5), not {retry!r}.")
+    if retry.backoff not in get_args(Backoff):
+        raise DefinitionError(
+            f"backoff must be 'exponential' or 'constant', not {retry.backoff!r}."
+            + nearest(retry.backoff, get_args(Backoff))
+        )
+    initial_delay = seconds(retry.initial_delay, "initial_delay", DefinitionError)
+    return RetryPlan(
+        max_attempts=check_int(retry.max_attempts, "max_attempts", 1, MAX_COUNT, DefinitionError),
+        initial_delay=initial_delay,
+        # Whoever asks for a first delay of a minute does not mean the default cap to cut it short.
+        max_delay=max(initial_delay, seconds(retry.max_delay, "max_delay", DefinitionError)),
+        backoff=retry.backoff,
+        jitter=bool(retry.jitter),
+    )
+
+
+STEP_RETRY = Retry()
+COMPENSATION_RETRY = Retry(max_attempts=10, max_delay=300)

@@ -1,0 +1,100 @@
+"""A saga as users declare it."""
+
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, Protocol, TypeVar, Unpack, overload
+
+from orchestrator.durations import Duration, seconds
+from orchestrator.errors import DefinitionError, LimitExceeded
+from orchestrator.limits import MAX_COUNT, MAX_STEPS, check_int, check_name
+from orchestrator.saga import callables
+from orchestrator.saga.codec import ANY_JSON, Codec
+from orchestrator.saga.options import StepOptions, step_plan, with_compensation
+from orchestrator.saga.program import DEFAULT_GRACE_S, Program, compile_saga
+from orchestrator.saga.step import Function, Step, name_of
+
+T = TypeVar("T")
+
+
+class StepDecorator(Protocol):
+    @overload
+    def __call__(self, fn: Callable[..., Awaitable[T]], /) -> Step[T]: ...
+    @overload
+    def __call__(self, fn: Callable[..., T], /) -> Step[T]: ...
+
+
+class Saga:
+    """A graph of steps, each with an optional undo.
+
+    `input` is the type of a run's input. `grace` is how long running steps get to stop once an undo begins.
+    """
+
+    def __init__(
+        self, name: str, *, input: Any = None, version: int = 1, grace: Duration = DEFAULT_GRACE_S
+    ) -> None:
+        self.name = check_name(name, "A saga's name", DefinitionError)
+        self.version = check_int(version, f"The version of saga {name!r}", 0, MAX_COUNT, DefinitionError)
+        self._grace = seconds(grace, f"The grace of saga {name!r}", DefinitionError)
+        self._input = ANY_JSON if input is None else Codec(input, f"The input of saga {name!r}")
+        self._steps: dict[str, Step[Any]] = {}
+        self._compiled: Program | None = None
+
+    def __repr__(self) -> str:
+        return f"Saga({self.name!r}, version={self.version})"
+
+    @overload
+    def step(
+        self, fn: Callable[..., Awaitable[T]], /, *, name: str | None = None, **options: Unpack[StepOptions]
+    ) -> Step[T]: ...
+    @overload
+    def step(
+        self, fn: Callable[..., T], /, *, name: str | None = None, **options: Unpack[StepOptions]
+    ) -> Step[T]: ...
+    @overload
+    def step(self, /, *, name: str | None = None, **options: Unpack[StepOptions]) -> StepDecorator: ...
+    def step(self, fn: Any = None, /, *, name: str | None = None, **options: Unpack[StepOptions]) -> Any:
+        """Declare `fn(ctx)` as a step. Without `after`, it follows the step declared just before."""
+        if fn is None:
+            return lambda fn: self.step(fn, name=name, **options)
+        if isinstance(fn, Step) and fn._do is not None:
+            fn = fn._do.call
+        name = callables.name_of(fn) if name is None else name
+        return self._add(name, Function(fn, ("ctx",), f"Step {name!r}"), options)
+
+    def remote(self, name: str, *, compensate: bool = False, **options: Unpack[StepOptions]) -> Step[Any]:
+        """Declare a step that an outside agent claims. With `compensate`, an agent claims its undo too."""
+        step = self._add(name, None, options)
+        if compensate:
+            step._plan = with_compensation(step._plan, {})
+        return step
+
+    def _add(self, name: str, do: Function | None, options: StepOptions) -> Step[Any]:
+        name = check_name(name, f"A step's name in saga {self.name!r}", DefinitionError)
+        if name in self._steps:
+            raise DefinitionError(f"Saga {self.name!r} has two steps named {name!r}. Give one another name=.")
+        if len(self._steps) >= MAX_STEPS:
+            raise LimitExceeded(f"Saga {self.name!r} has more than {MAX_STEPS:,} steps, which is the limit.")
+        plan = step_plan(name, self._after(name, options.get("after")), options, remote=do is None)
+        self._steps[name] = step = Step[Any](plan, do, self._changed)
+        self._changed()
+        return step
+
+    def _after(self, name: str, given: object) -> tuple[str, ...]:
+        if given is None:
+            return (next(reversed(self._steps)),) if self._steps else ()
+        steps = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+        for step in steps:
+            if not isinstance(step, Step | str):
+                raise DefinitionError(f"after= of step {name!r} takes steps or their names, not {step!r}.")
+        names = dict.fromkeys(
+            check_name(name_of(step), f"A name in after= of step {name!r}", DefinitionError) for step in steps
+        )
+        # A set's order differs between processes, and the plan's hash must not.
+        return tuple(sorted(names) if isinstance(given, set | frozenset) else names)
+
+    def _changed(self) -> None:
+        self._compiled = None
+
+    def _program(self) -> Program:
+        if self._compiled is None:
+            self._compiled = compile_saga(self.name, self.version, self._grace, self._input, self._steps)
+        return self._compiled

@@ -1,0 +1,1 @@
+"""The tables, appending and reading, and all that differs by database."""

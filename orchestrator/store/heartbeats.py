@@ -1,0 +1,39 @@
+"""Workers' heartbeats. They are not events: a lost one is written again within a third of a lease."""
+
+from typing import NamedTuple
+
+from sqlalchemy import bindparam, delete, select
+
+from orchestrator.store.connection import Connection
+from orchestrator.store.statements import Insert, Statement, columns_from
+from orchestrator.store.tables import WORKERS
+
+FORGOTTEN_AFTER_US = 3_600 * 1_000_000
+
+_BEAT = Insert(WORKERS, replace=columns_from(WORKERS, "state"))
+_FORGET = Statement(delete(WORKERS).where(WORKERS.c.deadline_us < bindparam("before_us")))
+_ALL = Statement(select(WORKERS).order_by(WORKERS.c.name))
+
+
+class Heartbeat(NamedTuple):
+    """`queues` (null for all), `tags` and `codes` are JSON."""
+
+    name: str
+    state: str
+    host: str
+    pid: int
+    concurrency: int
+    seen_us: int
+    deadline_us: int
+    queues: str
+    tags: str
+    codes: str
+
+
+def beat(connection: Connection, heartbeat: Heartbeat) -> None:
+    connection.rows(_FORGET, before_us=heartbeat.seen_us - FORGOTTEN_AFTER_US)
+    connection.insert(_BEAT, [heartbeat])
+
+
+def read(connection: Connection) -> list[Heartbeat]:
+    return list(map(Heartbeat._make, connection.rows(_ALL)))

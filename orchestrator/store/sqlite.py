@@ -1,0 +1,97 @@
+"""How SQLite is opened and locked, and what its failures mean to a user."""
+
+import random
+import sqlite3
+import time
+from pathlib import Path
+from typing import Any
+
+from orchestrator.clock import steady
+from orchestrator.errors import StoreError
+
+LOCK_WAIT_S = 60
+WAL_BYTES = 4 * 1024 * 1024
+
+_ADVICE = {
+    sqlite3.SQLITE_NOTADB: "is not a SQLite database. Check the path",
+    sqlite3.SQLITE_CORRUPT: "is damaged. Restore it from a backup",
+    sqlite3.SQLITE_FULL: "cannot grow, because the disk is full. Free some space and try again",
+    sqlite3.SQLITE_READONLY: "is read-only, or its folder is. Both must be writable",
+    sqlite3.SQLITE_CANTOPEN: "cannot be opened. Its folder must exist, and not be read-only or full",
+    sqlite3.SQLITE_IOERR: "could not be read or written. The disk may be full, read-only or failing",
+    sqlite3.SQLITE_BUSY: f"has been locked by another process for {LOCK_WAIT_S} s. That one may be stopped",
+}
+
+
+def connect(path: Path, *, create: bool) -> sqlite3.Connection:
+    raw = sqlite3.connect(
+        f"{path.as_uri()}?mode={'rwc' if create else 'rw'}",
+        uri=True,
+        timeout=LOCK_WAIT_S,
+        isolation_level=None,
+        check_same_thread=False,
+        cached_statements=256,
+    )
+    try:
+        patiently(raw, "PRAGMA synchronous = FULL")
+        # On macOS, a plain fsync leaves the data in the drive's cache. Elsewhere this does nothing.
+        raw.execute("PRAGMA fullfsync = ON")
+        # See `checkpoint`.
+        raw.execute("PRAGMA wal_autocheckpoint = 0")
+        raw.execute(f"PRAGMA journal_size_limit = {WAL_BYTES}")
+        raw.execute("PRAGMA temp_store = MEMORY")
+    except BaseException:
+        raw.close()
+        raise
+    return raw
+
+
+def prepare_writer(raw: sqlite3.Connection) -> None:
+    (mode,) = patiently(raw, "PRAGMA journal_mode = WAL").fetchone()
+    if mode != "wal":
+        raise sqlite3.OperationalError("its file system does not support WAL mode")
+    # SQLite's own wait backs off to 100 ms, and so starves beside a busy writer. `patiently` waits instead.
+    raw.execute("PRAGMA busy_timeout = 0")
+
+
+def patiently(raw: sqlite3.Connection, sql: str) -> sqlite3.Cursor:
+    """Run a statement that takes a lock, trying often until it is free."""
+    deadline = None
+    pause_s = 0.000_2
+    while True:
+        try:
+            return raw.execute(sql)
+        except sqlite3.OperationalError as error:
+            deadline = deadline or steady() + LOCK_WAIT_S
+            if _code(error) != sqlite3.SQLITE_BUSY or steady() > deadline:
+                raise
+        time.sleep(pause_s * (0.5 + _jitter.random()))
+        pause_s = min(pause_s * 1.5, 0.002)
+
+
+def checkpoint(writer: sqlite3.Connection, path: Path) -> None:
+    """Copy the WAL into the file while holding the write lock.
+
+    Before SQLite 3.51.3, a checkpoint that races another connection's commit can lose that commit. So
+    automatic checkpoints are off, and this one runs where no commit can.
+    """
+    helper = connect(path, create=False)
+    try:
+        patiently(writer, "BEGIN IMMEDIATE")
+        helper.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+    finally:
+        writer.rollback()
+        helper.close()
+
+
+def explain(error: BaseException, path: Path | str) -> StoreError:
+    advice = _ADVICE.get(_code(error))
+    return StoreError(f"The database {path} {advice}." if advice else f"The database {path} failed: {error}.")
+
+
+def _code(error: Any) -> int:
+    return int(getattr(error, "sqlite_errorcode", 0)) & 0xFF
+
+
+# Our own, so that a user's seeded `random` is left alone.
+_jitter = random.Random()

@@ -1,0 +1,143 @@
+"""The tables. They have their own metadata and a name prefix, so they can share a user's database.
+
+Times are microseconds since 1970 UTC, and JSON is kept as text. Writers pass rows in column order.
+"""
+
+from sqlalchemy import BigInteger, Index, Integer, LargeBinary, Text, UniqueConstraint, text
+from sqlalchemy.orm import registry
+from sqlmodel import Field, SQLModel
+
+VERSION_TABLE = "orchestrator_alembic_version"
+
+# SQLite generates keys only for a column that is spelt INTEGER.
+Position = BigInteger().with_variant(Integer(), "sqlite")
+
+
+class Base(SQLModel, registry=registry()):
+    pass
+
+
+class EventRow(Base, table=True):
+    """The log. Triggers refuse any change to a row."""
+
+    __tablename__ = "orchestrator_events"
+    __table_args__ = (
+        UniqueConstraint("stream", "version", name="orchestrator_events_by_stream"),
+        {"sqlite_autoincrement": True},
+    )
+
+    position: int = Field(primary_key=True, sa_type=Position)
+    stream: str = Field(sa_type=Text)
+    version: int
+    type: str = Field(sa_type=Text)
+    schema_version: int
+    at_us: int = Field(sa_type=BigInteger)
+    actor: str = Field(sa_type=Text)
+    cause: int | None
+    data: str = Field(sa_type=Text)
+    hash: bytes = Field(sa_type=LargeBinary)
+
+
+class RunRow(Base, table=True):
+    """Projection. `origin` is the position of the run's first event."""
+
+    __tablename__ = "orchestrator_runs"
+    __table_args__ = (
+        UniqueConstraint("stream", name="orchestrator_runs_by_stream"),
+        Index("orchestrator_runs_by_status", "status", "origin"),
+        Index("orchestrator_runs_by_saga", "saga", "origin"),
+    )
+
+    origin: int = Field(primary_key=True, sa_type=Position, sa_column_kwargs={"autoincrement": False})
+    stream: str = Field(sa_type=Text)
+    saga: str = Field(sa_type=Text)
+    plan: str = Field(sa_type=Text)
+    status: str = Field(sa_type=Text)
+    outcome: str = Field(sa_type=Text)
+    created_us: int = Field(sa_type=BigInteger)
+    ended_us: int | None = Field(sa_type=BigInteger)
+    error_step: str | None = Field(sa_type=Text)
+    error: str | None = Field(sa_type=Text)
+    labels: str = Field(sa_type=Text)
+    input: str = Field(sa_type=Text)
+
+
+class LabelRow(Base, table=True):
+    """Projection: finds runs by label."""
+
+    __tablename__ = "orchestrator_labels"
+    __table_args__ = ({"sqlite_with_rowid": False},)
+
+    key: str = Field(primary_key=True, sa_type=Text)
+    value: str = Field(primary_key=True, sa_type=Text)
+    origin: int = Field(primary_key=True, sa_type=BigInteger)
+    stream: str = Field(sa_type=Text)
+
+
+def _while(phase: str, name: str, *columns: str) -> Index:
+    """An index of the tasks in one phase, so that finished tasks cost a claim nothing."""
+    return Index(f"orchestrator_tasks_{name}", *columns, sqlite_where=text(f"phase = '{phase}'"))
+
+
+class TaskRow(Base, table=True):
+    """Projection. Ready tasks are claimed in the order of `rank` (minus the priority), `origin`, `task`."""
+
+    __tablename__ = "orchestrator_tasks"
+    __table_args__ = (
+        _while("ready", "ready", "rank", "origin", "task"),
+        _while("ready", "ready_by_lane", "lane", "rank", "origin", "task"),
+        _while("delayed", "delayed", "due_us"),
+        _while("running", "running", "due_us"),
+        {"sqlite_with_rowid": False},
+    )
+
+    stream: str = Field(primary_key=True, sa_type=Text)
+    task: int = Field(primary_key=True)
+    step: str = Field(sa_type=Text)
+    compensation: bool
+    rank: int
+    origin: int = Field(sa_type=BigInteger)
+    phase: str = Field(sa_type=Text)
+    lane: str | None = Field(sa_type=Text)
+    due_us: int | None = Field(sa_type=BigInteger)
+    revoke_us: int | None = Field(sa_type=BigInteger)
+    attempts: int
+    fence: int
+    owner: str | None = Field(sa_type=Text)
+    disputed: bool
+    error: str | None = Field(sa_type=Text)
+    result: str | None = Field(sa_type=Text)
+
+
+class LeaseRow(Base, table=True):
+    """Not from the log: the latest renewal of a claim. A claim that was never renewed has no row."""
+
+    __tablename__ = "orchestrator_leases"
+    __table_args__ = ({"sqlite_with_rowid": False},)
+
+    stream: str = Field(primary_key=True, sa_type=Text)
+    fence: int = Field(primary_key=True)
+    deadline_us: int = Field(sa_type=BigInteger)
+
+
+class WorkerRow(Base, table=True):
+    """Not from the log: a worker's latest heartbeat."""
+
+    __tablename__ = "orchestrator_workers"
+
+    name: str = Field(primary_key=True, sa_type=Text)
+    state: str = Field(sa_type=Text)
+    host: str = Field(sa_type=Text)
+    pid: int
+    concurrency: int
+    seen_us: int = Field(sa_type=BigInteger)
+    deadline_us: int = Field(sa_type=BigInteger)
+    queues: str = Field(sa_type=Text)
+    tags: str = Field(sa_type=Text)
+    codes: str = Field(sa_type=Text)
+
+
+EVENTS, RUNS, LABELS, TASKS, LEASES, WORKERS = (
+    Base.metadata.tables[f"orchestrator_{name}"]
+    for name in ("events", "runs", "labels", "tasks", "leases", "workers")
+)

@@ -1,0 +1,1 @@
+"""Runs steps: the pull worker, and the runner and context that each attempt gets."""

@@ -1,0 +1,94 @@
+"""Keeps a number of worker processes running. It knows nothing of runs: leases recover a dead child's work."""
+
+import logging
+import os
+import subprocess
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from orchestrator.clock import steady
+
+logger = logging.getLogger("orchestrator")
+
+_POLL_S = 0.05
+# A child that dies younger than this is replaced after a growing pause, lest a broken one spin.
+_YOUNG_S = 5.0
+_LONGEST_PAUSE_S = 2.0
+
+
+@dataclass(slots=True)
+class _Place:
+    number: int
+    child: subprocess.Popen[bytes] | None = None
+    start_at: float = 0
+    pause_s: float = 0
+
+
+class Children:
+    """`command(n)` starts child n. One that exits with a `final` code is not replaced."""
+
+    def __init__(self, command: Callable[[int], list[str]], count: int, final: Callable[[int], bool]) -> None:
+        self._command = command
+        self._places = [_Place(number) for number in range(1, count + 1)]
+        self._final = final
+        self._stopping = False
+        self._code = 0
+
+    def run(self) -> int:
+        """Returns once no child is left, with the highest of their final exit codes."""
+        try:
+            while self._places:
+                for place in list(self._places):
+                    self._tend(place)
+                time.sleep(_POLL_S)
+        finally:
+            for place in self._places:
+                if place.child is not None:
+                    place.child.kill()
+                    place.child.wait()
+        return self._code
+
+    def stop(self) -> None:
+        self._stopping = True
+
+    def _tend(self, place: _Place) -> None:
+        child = place.child
+        if child is None:
+            if self._stopping:
+                self._places.remove(place)
+            elif steady() >= place.start_at:
+                # In a session of its own, so that Ctrl-C reaches only us. See `stop_with_parent`.
+                command = self._command(place.number)
+                place.child = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+                place.start_at = steady()
+            return
+        code = child.poll()
+        if child.stdin is not None and (self._stopping or code is not None):
+            child.stdin.close()
+        if code is None:
+            return
+        if self._stopping or self._final(code):
+            self._places.remove(place)
+            self._code = max(self._code, code)
+            return
+        young = steady() - place.start_at < _YOUNG_S
+        place.child, place.start_at = None, steady() + (place.pause_s if young else 0)
+        place.pause_s = min(place.pause_s * 2 + _POLL_S, _LONGEST_PAUSE_S) if young else 0
+        logger.warning("Worker process %d ended with code %d, and is being replaced.", child.pid, code)
+
+
+def stop_with_parent(stop: Callable[[], None]) -> None:
+    """In a child: standard input closes when the parent asks us to stop, and also when it is killed."""
+    lifeline = os.dup(0)
+    with open(os.devnull) as nothing:  # noqa: PTH123
+        os.dup2(nothing.fileno(), 0)
+
+    def watch() -> None:
+        with suppress(OSError):
+            os.read(lifeline, 1)
+        stop()
+
+    threading.Thread(target=watch, name="orchestrator-lifeline", daemon=True).start()

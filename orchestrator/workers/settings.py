@@ -1,0 +1,88 @@
+"""A worker's settings, checked."""
+
+import itertools
+import json
+import os
+import socket
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal, TypedDict
+
+from orchestrator.durations import Duration, seconds
+from orchestrator.errors import InvalidInput
+from orchestrator.limits import MAX_CONCURRENCY, check_int, check_name, storable
+from orchestrator.rules.graph import Code
+from orchestrator.store.heartbeats import Heartbeat
+
+DEFAULT_CONCURRENCY = 32
+DEFAULT_LEASE_S = 15.0
+
+# When a worker ends by itself: never, once nothing that it could run is left, or once nothing is due now.
+Until = Literal["stopped", "idle", "drained"]
+
+_serial = itertools.count(1)
+
+
+class WorkOptions(TypedDict, total=False):
+    until_idle: bool
+    concurrency: int
+    queues: Iterable[str] | None
+    lease: Duration
+    name: str | None
+    tags: Iterable[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    """`only` confines the worker to one stream. A `brief` one is listed only once it has had to renew."""
+
+    name: str
+    concurrency: int = DEFAULT_CONCURRENCY
+    lease_s: float = DEFAULT_LEASE_S
+    queues: list[str] | None = None
+    tags: tuple[str, ...] = ()
+    until: Until = "stopped"
+    only: str | None = None
+    brief: bool = False
+
+    def heartbeat(self, state: str, codes: list[Code]) -> Heartbeat:
+        """Its times are filled in by the transaction that writes it."""
+        lists = map(json.dumps, (self.queues, self.tags, codes))
+        return Heartbeat(self.name, state, _host(), os.getpid(), self.concurrency, 0, 0, *lists)
+
+
+def settings_from(
+    *,
+    until_idle: bool = False,
+    concurrency: int = DEFAULT_CONCURRENCY,
+    queues: Iterable[str] | None = None,
+    lease: Duration = DEFAULT_LEASE_S,
+    name: str | None = None,
+    tags: Iterable[str] = (),
+) -> Settings:
+    served = None if queues is None else names(queues, "A queue's name")
+    if served == []:
+        raise InvalidInput("queues is empty, so the worker would never work. Leave it out to serve all.")
+    return Settings(
+        name=default_name() if name is None else check_name(name, "A worker's name"),
+        concurrency=check_int(concurrency, "concurrency", 1, MAX_CONCURRENCY),
+        lease_s=seconds(lease, "lease", zero=False),
+        queues=served,
+        tags=tuple(names(tags, "A tag")),
+        until="idle" if until_idle else "stopped",
+    )
+
+
+def names(given: Iterable[str], what: str) -> list[str]:
+    """A single name is not taken for a list of its letters."""
+    listed = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    return [check_name(name, what) for name in listed]
+
+
+def default_name() -> str:
+    serial = next(_serial)
+    return f"{_host()}-{os.getpid()}" + (f"-{serial}" if serial > 1 else "")
+
+
+def _host() -> str:
+    return storable(socket.gethostname().partition(".")[0])
