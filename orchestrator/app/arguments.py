@@ -15,7 +15,9 @@ from orchestrator.workers.settings import names
 
 def moment_us(moment: datetime, what: str) -> int:
     if moment.utcoffset() is None:
-        raise InvalidInput(f"{what} {moment.isoformat()} has no time zone, so it is ambiguous. Add one, such as UTC.")
+        raise InvalidInput(
+            f"{what} {moment.isoformat()} has no time zone, so it is ambiguous. Add one, such as UTC."
+        )
     return to_us(moment)
 
 
@@ -32,10 +34,11 @@ def run_filter(
         if name not in get_args(Status):
             hint = nearest(name, get_args(Status)) or f" It is one of {', '.join(get_args(Status))}."
             raise InvalidInput(f"{name!r} is not a run's status.{hint}")
+    since_us: int | None
     if isinstance(since, int | float | timedelta):
         since_us = now_us() - micros(seconds(since, "since"))
     elif since is None or isinstance(since, datetime):
-        since_us = since and moment_us(since, "since")
+        since_us = None if since is None else moment_us(since, "since")
     else:
         raise InvalidInput(f"since must be a datetime or a duration, not {since!r}.")
     return RunFilter(

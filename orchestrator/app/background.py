@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Self
 
 from orchestrator.app.twins import await_thread
@@ -47,6 +47,9 @@ class BackgroundWorker:
     async def __aexit__(self, *_: object) -> None:
         self.stop()
         await await_thread(self._done, self.stop)
+
+    def _ended_within(self, seconds: float) -> bool:
+        return bool(wait([self._done], seconds).done)
 
     async def _to_its_end(self) -> None:
         self._start(asyncio.get_running_loop())

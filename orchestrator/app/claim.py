@@ -31,7 +31,9 @@ class Claim:
         self.input: Any = deepcopy(state.input)
         self.labels = dict(state.labels)
         self.item: Any = None
-        self.results: dict[str, Any] = {name: deepcopy(state.forward[name].result) for name in task.node.after}
+        self.results: dict[str, Any] = {
+            name: deepcopy(state.forward[name].result) for name in task.node.after
+        }
         self.attempt = grant.attempt
         self.fence = grant.fence
         self.idempotency_key = grant.idempotency_key
@@ -44,7 +46,9 @@ class Claim:
         self._grant = grant
 
     def __repr__(self) -> str:
-        return f"Claim(run_id={self.run_id!r}, step={self.step!r}, attempt={self.attempt}, fence={self.fence})"
+        return (
+            f"Claim(run_id={self.run_id!r}, step={self.step!r}, attempt={self.attempt}, fence={self.fence})"
+        )
 
     def heartbeat(self) -> None:
         """Renew the lease from now, and bring `cancelled` up to date."""

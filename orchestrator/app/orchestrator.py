@@ -17,7 +17,7 @@ from orchestrator.engine import outside
 from orchestrator.engine.claims import Claimant
 from orchestrator.engine.runs import readable
 from orchestrator.errors import DefinitionError
-from orchestrator.events.envelope import RUN_PREFIX, Event
+from orchestrator.events.envelope import Event
 from orchestrator.events.plan import OnFailure
 from orchestrator.limits import MAX_PAGE, MAX_POSITION, check_int, check_name, value_bytes
 from orchestrator.projections import queues, runs, workers
@@ -33,7 +33,7 @@ from orchestrator.store import log
 from orchestrator.store.database import Database
 from orchestrator.store.location import Location, sqlite_path
 from orchestrator.workers.lifespan import Lifespan
-from orchestrator.workers.settings import Settings, WorkOptions, default_name, names, settings_from
+from orchestrator.workers.settings import WorkOptions, for_drain, for_one_run, names, settings_from
 from orchestrator.workers.signals import stopping_on_signals
 from orchestrator.workers.worker import Worker
 
@@ -41,7 +41,7 @@ from orchestrator.workers.worker import Worker
 class Orchestrator:
     """Sagas on one database. Building one does no I/O; first use creates the tables where they are absent.
 
-    `url` defaults to `ORCHESTRATOR_DB`, then `sqlite:///orchestrator.db`. It is safe to share between threads.
+    `url` defaults to `ORCHESTRATOR_DB`, then `sqlite:///orchestrator.db`. Threads may share one.
     """
 
     def __init__(
@@ -107,12 +107,12 @@ class Orchestrator:
     def run(self, saga: Saga | str, input: Any = None, *, id: str | None = None) -> Run:
         """Start a run, and work here on that run alone, until it ends or needs somebody else."""
         run = self.start(saga, input, id=id)
-        Worker(self._runtime.host, _settings_for(run)).run()
+        Worker(self._runtime.host, for_one_run(run.id)).run()
         return run
 
     async def arun(self, saga: Saga | str, input: Any = None, *, id: str | None = None) -> Run:
         run = await self.astart(saga, input, id=id)
-        await BackgroundWorker(self._runtime.host, _settings_for(run))._to_its_end()
+        await BackgroundWorker(self._runtime.host, for_one_run(run.id))._to_its_end()
         return run
 
     def work(self, **options: Unpack[WorkOptions]) -> None:
@@ -133,10 +133,10 @@ class Orchestrator:
 
     def drain(self) -> None:
         """For tests: run all that is due now, one task at a time, and return. It waits for no timer."""
-        Worker(self._runtime.host, _settings_for_drain()).run()
+        Worker(self._runtime.host, for_drain()).run()
 
     async def adrain(self) -> None:
-        await BackgroundWorker(self._runtime.host, _settings_for_drain())._to_its_end()
+        await BackgroundWorker(self._runtime.host, for_drain())._to_its_end()
 
     def claim(
         self, queue: str = "default", *, worker: str, lease: Duration = 30, tags: Iterable[str] = ()
@@ -144,9 +144,13 @@ class Orchestrator:
         """Take the best ready lone task or remote step of this queue, after expiring what is overdue."""
         lane = lane_of(check_name(queue, "The queue's name"), None)
         names(tags, "A tag")
-        claimant = Claimant(check_name(worker, "A worker's name"), seconds(lease, "lease", zero=False), lane.__eq__)
-        grant = self._runtime.engine.commit(lambda transaction: outside.claim_one(transaction, claimant), last=True)
-        return grant and Claim(self._runtime, claimant, grant)
+        claimant = Claimant(
+            check_name(worker, "A worker's name"), seconds(lease, "lease", zero=False), lane.__eq__
+        )
+        grant = self._runtime.engine.commit(
+            lambda transaction: outside.claim_one(transaction, claimant), last=True
+        )
+        return None if grant is None else Claim(self._runtime, claimant, grant)
 
     def get(self, run_id: str) -> Run:
         """Raises `NotFound` if there is no such run."""
@@ -165,7 +169,9 @@ class Orchestrator:
         limit: int = 100,
     ) -> list[RunStatus]:
         """Newest first. `after` is the last id of the page before. `since` is a time, or an age."""
-        wanted = run_filter(status, saga.name if isinstance(saga, Saga) else saga, labels, since, after, limit)
+        wanted = run_filter(
+            status, saga.name if isinstance(saga, Saga) else saga, labels, since, after, limit
+        )
         return self._runtime.read(lambda connection, plans: runs.search(connection, plans, wanted))
 
     def queues(self) -> list[QueueStatus]:
@@ -209,11 +215,3 @@ class Orchestrator:
     aworkers = awaitable(workers)
     aevents = awaitable(events)
     aclose = awaitable(close)
-
-
-def _settings_for(run: Run) -> Settings:
-    return Settings(default_name(), until="idle", only=RUN_PREFIX + run.id, brief=True)
-
-
-def _settings_for_drain() -> Settings:
-    return Settings(default_name(), concurrency=1, until="drained", brief=True)

@@ -46,7 +46,7 @@ class Run:
         return self._runtime.read(lambda connection, plans: runs.one(connection, plans, self._stream))
 
     def wait(self, timeout: Duration | None = None) -> RunStatus:
-        """The final status, or `TimeoutError`. This does no work itself, and an escalated run has not ended."""
+        """The final status, or `TimeoutError`. This does no work, and an escalated run has not ended."""
         return block_on(self._status_when(_has_ended, timeout))
 
     async def await_end(self, timeout: Duration | None = None) -> RunStatus:
@@ -73,7 +73,9 @@ class Run:
     def events(self, *, after: int = 0) -> list[Event]:
         """The run's stream, from the version after `after`."""
         after = check_int(after, "after", 0, MAX_COUNT)
-        return readable(self._runtime.read(lambda connection, _: log.of_stream(connection, self._stream, after)))
+        return readable(
+            self._runtime.read(lambda connection, _: log.of_stream(connection, self._stream, after))
+        )
 
     def replay(self, at: int | datetime | None = None) -> RunStatus:
         """The status after that version or at that time, folded from the log without any user code."""
@@ -105,7 +107,9 @@ class Run:
             raise runs.no_such_run(self._stream)
         return found[self._stream]
 
-    def _status_when(self, settled: Callable[[str, str], bool], timeout: Duration | None) -> Waiting[RunStatus]:
+    def _status_when(
+        self, settled: Callable[[str, str], bool], timeout: Duration | None
+    ) -> Waiting[RunStatus]:
         deadline = None if timeout is None else steady() + seconds(timeout, "timeout")
         watcher = self._runtime.watcher
         while True:
@@ -136,7 +140,7 @@ class Run:
             raise NotFound(f"Run {self.id!r} has no step named {name!r}.{nearest(name, status.steps)}")
         step = status.steps[name]
         program = self._runtime.registry.program(status.saga, status.saga_version)
-        codec = of._compile()[3] if isinstance(of, Step) else program and program.results.get(name)
+        codec = of._compile()[3] if isinstance(of, Step) else program.results.get(name) if program else None
         if codec is None or step.status == "skipped":
             return step.result
         return codec.decode(step.result, f"The stored result of step {name!r}")

@@ -22,7 +22,12 @@ T = TypeVar("T")
 
 class Runtime:
     def __init__(
-        self, database: Database, registry: Registry, deps: Any, lifespan: Lifespan | None, max_value_bytes: int
+        self,
+        database: Database,
+        registry: Registry,
+        deps: Any,
+        lifespan: Lifespan | None,
+        max_value_bytes: int,
     ) -> None:
         self.registry = registry
         self.max_value_bytes = max_value_bytes

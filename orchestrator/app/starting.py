@@ -30,7 +30,9 @@ class Entry(NamedTuple):
 def entries(inputs: Iterable[Any], ids: Iterable[str] | None) -> list[Entry]:
     for name, given in (("inputs", inputs), ("ids", () if ids is None else ids)):
         if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
-            raise InvalidInput(f"{name} must be a list with one item for each run, not {type(given).__name__}.")
+            raise InvalidInput(
+                f"{name} must be a list with one item for each run, not {type(given).__name__}."
+            )
     values = list(inputs)
     names: Sequence[str | None] = [None] * len(values) if ids is None else list(ids)
     if len(names) != len(values):
@@ -56,7 +58,11 @@ def start(
         stored = codec.encode(codec.accept(value, what), what, runtime.max_value_bytes)
         entropy = os.urandom(24).hex()
         # In order of time, so that a new run's rows go at the end of each index however large it is.
-        run_id = f"{moment_us + index:013x}{entropy[32:43]}" if given_id is None else check_name(given_id, "The id")
+        run_id = (
+            f"{moment_us + index:013x}{entropy[32:43]}"
+            if given_id is None
+            else check_name(given_id, "The id")
+        )
         command = Start(saga, entropy[:32], stored, checked_labels, priority, delay_s)
         new.append(NewRun(RUN_PREFIX + run_id, command))
     try:

@@ -47,7 +47,7 @@ async def await_on(waiting: Waiting[T]) -> T:
 
 
 async def await_thread(done: Future[T], stop: Callable[[], None]) -> T:
-    """For a worker in a thread of its own. A cancel stops it gracefully, since its steps may need this loop."""
+    """For a worker in a thread of its own. A cancel stops it gracefully: its steps may need this loop."""
     finished = asyncio.wrap_future(done)
     try:
         return await asyncio.shield(finished)

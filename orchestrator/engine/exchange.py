@@ -80,7 +80,9 @@ def _renew(transaction: Transaction, request: Request, heartbeat: Heartbeat) -> 
     now_us = transaction.now_us
     deadline_us = now_us + micros(request.claimant.lease_s)
     heartbeats.beat(transaction.connection, heartbeat._replace(seen_us=now_us, deadline_us=deadline_us))
-    leases.renew(transaction.connection, [(each.stream, each.fence, deadline_us) for each in request.held], now_us)
+    leases.renew(
+        transaction.connection, [(each.stream, each.fence, deadline_us) for each in request.held], now_us
+    )
 
 
 def _check(transaction: Transaction, held: list[Grant], answer: Answer) -> None:

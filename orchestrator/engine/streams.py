@@ -54,7 +54,7 @@ def fold(connection: Connection, plans: Plans, stream: Stream | None, record: Re
 
 
 class StreamCache:
-    """Holds committed states only: a transaction takes a stream out, and puts it back once it has committed."""
+    """Holds committed states only: a transaction takes a stream out, and puts it back after its commit."""
 
     def __init__(self) -> None:
         self._streams: OrderedDict[str, Stream] = OrderedDict()

@@ -99,7 +99,9 @@ class Transaction:
             self._plans.add(graph.digest)
             plan = PLAN_PREFIX + graph.digest
             if not log.of_stream(self.connection, plan):
-                self._pending.append(seal(PlanRecorded(plan=graph.plan), plan, 1, self.now_us, actor, None, b""))
+                self._pending.append(
+                    seal(PlanRecorded(plan=graph.plan), plan, 1, self.now_us, actor, None, b"")
+                )
                 self.appended += 1
         state = RunState(stream_id.removeprefix(RUN_PREFIX), graph)
         stream = self._loaded[stream_id] = Stream(stream_id, state, _UNPLACED + self.appended)

@@ -26,7 +26,9 @@ class Plans:
             records = log.of_stream(connection, PLAN_PREFIX + digest)
             event = decode(records[0]) if records else None
             if not isinstance(event, PlanRecorded):
-                raise Unreadable(f"Plan {digest} is missing from the log. Restore the database from a backup.")
+                raise Unreadable(
+                    f"Plan {digest} is missing from the log. Restore the database from a backup."
+                )
             graph = Graph(event.plan, digest)
             with self._lock:
                 if self._steps + len(graph.nodes) > _MAX_CACHED_STEPS:

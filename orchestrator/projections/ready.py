@@ -50,5 +50,6 @@ def best(connection: Connection, wants: Wants, limit: int, avoid: set[str]) -> l
 def any_under_way(connection: Connection, wants: Wants, avoid: set[str]) -> bool:
     """Whether a task in the wanted lanes is running or delayed, and so may yet become ready."""
     return any(
-        connection.any_row(statement, lambda row: wants(row[0]), avoid=list(avoid)) for statement in _UNDER_WAY
+        connection.any_row(statement, lambda row: wants(row[0]), avoid=list(avoid))
+        for statement in _UNDER_WAY
     )

@@ -16,9 +16,13 @@ from orchestrator.store.statements import Statement, among
 from orchestrator.store.tables import EVENTS, LABELS, RUNS, TASKS
 
 # The version is read from the log's index, which spares a write to the run's row at every step.
-_RUNS = select(RUNS, select(func.max(EVENTS.c.version)).where(EVENTS.c.stream == RUNS.c.stream).scalar_subquery())
+_RUNS = select(
+    RUNS, select(func.max(EVENTS.c.version)).where(EVENTS.c.stream == RUNS.c.stream).scalar_subquery()
+)
 _BY_STREAM = Statement(_RUNS.where(among(RUNS.c.stream, "streams")))
-_TASKS = Statement(select(TASKS).where(among(TASKS.c.stream, "streams")).order_by(TASKS.c.stream, TASKS.c.task))
+_TASKS = Statement(
+    select(TASKS).where(among(TASKS.c.stream, "streams")).order_by(TASKS.c.stream, TASKS.c.task)
+)
 _STANDINGS = Statement(
     select(RUNS.c.stream, RUNS.c.status, RUNS.c.outcome).where(among(RUNS.c.stream, "streams"))
 )

@@ -104,7 +104,9 @@ def status_of_state(state: RunState) -> RunStatus:
     return status_of(run, [task_row(stream, 0, state, task) for task in state.tasks.values()], state.graph)
 
 
-def status_of(run: RunFields, tasks: Iterable[Row], graph: Graph, waiting_for: str | None = None) -> RunStatus:
+def status_of(
+    run: RunFields, tasks: Iterable[Row], graph: Graph, waiting_for: str | None = None
+) -> RunStatus:
     """`tasks` are in the order of their ids, so a step's own task comes first and its latest undo last."""
     first: dict[str, TaskFields] = {}
     last: dict[str, TaskFields] = {}

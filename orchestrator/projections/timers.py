@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from sqlalchemy import bindparam, func, or_, select
+from sqlalchemy import BigInteger, bindparam, func, or_, select
 
 from orchestrator.rules.commands import Expire, Wake
 from orchestrator.store.connection import Connection
@@ -12,7 +12,7 @@ from orchestrator.store.tables import LEASES, TASKS
 
 _BATCH = 1_000
 
-_NOW = bindparam("now_us")
+_NOW = bindparam("now_us", type_=BigInteger)
 _DELAYED, _RUNNING = (TASKS.c.phase == constant(phase) for phase in ("delayed", "running"))
 _PASSED = (TASKS.c.due_us <= _NOW, ~among(TASKS.c.stream, "avoid"))
 _WITH_RENEWAL = TASKS.outerjoin(LEASES, RENEWAL_OF_TASK)

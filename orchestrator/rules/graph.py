@@ -55,7 +55,7 @@ class Graph:
                 after=step.after,
                 followers=[],
                 do=self._action(step, step.do, compensation=False),
-                undo=step.undo and self._action(step, step.undo, compensation=True),
+                undo=self._action(step, step.undo, compensation=True) if step.undo else None,
             )
             for index, step in enumerate(plan.steps)
         }

@@ -47,7 +47,9 @@ def claim(state: RunState, command: commands.Claim, now_us: int) -> list[Payload
         raise Refused(f"Step {task.node.name!r} of run {state.id!r} is {task.phase}, not ready.")
     attempt, fence = task.attempts + 1, state.fences + 1
     return [
-        about(task, events.TaskClaimed, worker=command.worker, lease=command.lease, attempt=attempt, fence=fence)
+        about(
+            task, events.TaskClaimed, worker=command.worker, lease=command.lease, attempt=attempt, fence=fence
+        )
     ]
 
 

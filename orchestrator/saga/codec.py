@@ -71,6 +71,13 @@ class Codec:
         except ValidationError as error:
             raise InvalidInput(faults.describe(error, what)) from error
 
+    def json_schema(self, *, by_alias: bool) -> dict[str, Any]:
+        """Empty where the type has none."""
+        try:
+            return self._adapter.json_schema(by_alias=by_alias)
+        except PydanticUserError:
+            return {}
+
     def _read(self, text: bytes) -> Any:
         return self._reader.validate_json(text, by_alias=False, by_name=True)
 

@@ -60,7 +60,7 @@ def _check_graph(saga: str, steps: list[StepPlan]) -> None:
         for name in step.after:
             if name not in after:
                 raise DefinitionError(
-                    f"Step {step.name!r} of saga {saga!r} comes after {name!r}, which is not one of its steps."
+                    f"Step {step.name!r} of saga {saga!r} comes after {name!r}, which it does not have."
                     + nearest(name, after.keys() - {step.name})
                 )
     try:

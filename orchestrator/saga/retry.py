@@ -11,7 +11,7 @@ from orchestrator.limits import MAX_COUNT, check_int
 
 @dataclass(frozen=True, slots=True)
 class Retry:
-    """The first try counts as an attempt. Delays double up to `max_delay`, and jitter takes off up to half."""
+    """The first try is an attempt. Delays double up to `max_delay`, and jitter takes off up to half."""
 
     max_attempts: int = 3
     initial_delay: Duration = 1

@@ -81,7 +81,9 @@ class Saga:
     def _after(self, name: str, given: object) -> tuple[str, ...]:
         if given is None:
             return (next(reversed(self._steps)),) if self._steps else ()
-        steps = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+        steps: list[Any] = (
+            list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+        )
         for step in steps:
             if not isinstance(step, Step | str):
                 raise DefinitionError(f"after= of step {name!r} takes steps or their names, not {step!r}.")

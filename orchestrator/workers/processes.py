@@ -1,11 +1,12 @@
-"""Keeps a number of worker processes running. It knows nothing of runs: leases recover a dead child's work."""
+"""Keeps a number of worker processes running. Leases, not this, recover a dead child's work."""
 
 import logging
 import os
 import subprocess
+import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -28,9 +29,9 @@ class _Place:
 
 
 class Children:
-    """`command(n)` starts child n. One that exits with a `final` code is not replaced."""
+    """`command(n)` starts child n. `final` maps the exit codes that end a child for good to ours."""
 
-    def __init__(self, command: Callable[[int], list[str]], count: int, final: Callable[[int], bool]) -> None:
+    def __init__(self, command: Callable[[int], list[str]], count: int, final: Mapping[int, int]) -> None:
         self._command = command
         self._places = [_Place(number) for number in range(1, count + 1)]
         self._final = final
@@ -38,7 +39,7 @@ class Children:
         self._code = 0
 
     def run(self) -> int:
-        """Returns once no child is left, with the highest of their final exit codes."""
+        """Returns once no child is left, with the highest exit code that `final` gave."""
         try:
             while self._places:
                 for place in list(self._places):
@@ -62,7 +63,9 @@ class Children:
             elif steady() >= place.start_at:
                 # In a session of its own, so that Ctrl-C reaches only us. See `stop_with_parent`.
                 command = self._command(place.number)
-                place.child = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+                place.child = subprocess.Popen(
+                    command, stdin=subprocess.PIPE, stdout=sys.stdout, start_new_session=True
+                )
                 place.start_at = steady()
             return
         code = child.poll()
@@ -70,9 +73,9 @@ class Children:
             child.stdin.close()
         if code is None:
             return
-        if self._stopping or self._final(code):
+        if self._stopping or code in self._final:
             self._places.remove(place)
-            self._code = max(self._code, code)
+            self._code = max(self._code, self._final.get(code, 0))
             return
         young = steady() - place.start_at < _YOUNG_S
         place.child, place.start_at = None, steady() + (place.pause_s if young else 0)

@@ -10,6 +10,7 @@ from typing import Literal, TypedDict
 
 from orchestrator.durations import Duration, seconds
 from orchestrator.errors import InvalidInput
+from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.limits import MAX_CONCURRENCY, check_int, check_name, storable
 from orchestrator.rules.graph import Code
 from orchestrator.store.heartbeats import Heartbeat
@@ -71,6 +72,14 @@ def settings_from(
         tags=tuple(names(tags, "A tag")),
         until="idle" if until_idle else "stopped",
     )
+
+
+def for_one_run(run_id: str) -> Settings:
+    return Settings(default_name(), until="idle", only=RUN_PREFIX + run_id, brief=True)
+
+
+def for_drain() -> Settings:
+    return Settings(default_name(), concurrency=1, until="drained", brief=True)
 
 
 def names(given: Iterable[str], what: str) -> list[str]:

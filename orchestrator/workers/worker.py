@@ -63,7 +63,7 @@ class Worker:
         self._gone = False
 
     def run(self, on_ready: Callable[[], object] = lambda: None) -> None:
-        """Work until stopped, or until the settings' `until`. `on_ready` is called once the worker has joined."""
+        """Work for as long as the settings say. `on_ready` is called once the worker has joined."""
         host = self._host
         with closing(self._loop), lifespan.entered(host.lifespan, self._loop) as deps:
             self._runner = Runner(
@@ -224,4 +224,6 @@ class Worker:
             if results:
                 self._host.engine.commit(partial(exchange, request=Request(self._claimant, results)))
         except StoreError as error:
-            logger.warning("Worker %r could not record %d late results: %s", self.settings.name, len(results), error)
+            logger.warning(
+                "Worker %r could not record %d late results: %s", self.settings.name, len(results), error
+            )

@@ -1,0 +1,103 @@
+"""Works on runs that were just started, and shows how they go."""
+
+import sys
+from collections import Counter
+from collections.abc import Callable
+from itertools import islice
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.text import Text
+
+from orchestrator.app import admin
+from orchestrator.app.background import BackgroundWorker
+from orchestrator.app.orchestrator import Orchestrator
+from orchestrator.cli import terminal, views
+from orchestrator.cli.terminal import text
+from orchestrator.events.envelope import Event
+from orchestrator.workers.settings import Settings, for_one_run, settings_from
+from orchestrator.workers.signals import stopping_on_signals
+
+_REFRESH_S = 0.05
+# Older runs go first, so the ones that end next are among the oldest that are open.
+_WINDOW = 1_000
+
+
+def one_run(app: Orchestrator, run_id: str, *, silent: bool) -> None:
+    run, console, version = app.get(run_id), terminal.console(), 0
+
+    def narrate() -> bool:
+        nonlocal version
+        for event in () if silent else run.events(after=version):
+            version = event.version
+            if line := _line(event):
+                console.print(line, soft_wrap=True)
+        return False
+
+    _work(app, for_one_run(run_id), narrate)
+
+
+def many_runs(app: Orchestrator, ids: list[str], *, silent: bool) -> None:
+    waiting = dict.fromkeys(ids)
+    outcomes: Counter[str] = Counter()
+    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
+    with Progress(
+        *columns, console=terminal.console(sys.stderr), disable=silent, redirect_stdout=False
+    ) as progress:
+        bar = progress.add_task("", total=len(waiting))
+
+        def advance() -> bool:
+            while True:
+                ended = admin.ended(app, list(islice(waiting, _WINDOW)))
+                for run_id in ended:
+                    del waiting[run_id]
+                outcomes.update(ended.values())
+                if len(ended) < _WINDOW // 2:
+                    break
+            tally = ", ".join(f"{count:,} {status}" for status, count in outcomes.most_common())
+            progress.update(bar, completed=outcomes.total(), description=tally)
+            return not waiting
+
+        if not advance():
+            _work(app, settings_from(until_idle=True), advance)
+
+
+def _work(app: Orchestrator, settings: Settings, refresh: Callable[[], bool]) -> None:
+    """Until the worker ends by itself, or `refresh` says that it has done enough."""
+    worker = BackgroundWorker(app._runtime.host, settings)
+    # Left by hand, so that a second Ctrl-C does not wait for the running steps.
+    with stopping_on_signals(worker.stop):
+        worker.__enter__()
+        while not worker._ended_within(_REFRESH_S):
+            if refresh():
+                worker.stop()
+        worker.__exit__()
+        refresh()
+
+
+def _line(event: Event) -> Text | None:
+    data = event.data
+    undo, detail = data.get("compensation"), ""
+    match event.type:
+        case "TaskClaimed":
+            verb = "undoing" if undo else "running"
+            detail = f"attempt {data['attempt']}" if data["attempt"] > 1 else ""
+        case "TaskCompleted":
+            verb = "undone" if undo else "done"
+        case "TaskFailed":
+            verb, detail = "failed", f"{data['error']['type']}: {data['error']['message']}"
+            if data["then"] == "retry":
+                verb, detail = "retry", f"in {data['retry_in']:.1f} s, after {detail}"
+        case kind if kind in _VERBS:
+            verb = _VERBS[kind]
+        case _:
+            return None
+    return text(" " * (10 - len(verb))) + views.word(verb) + text(f"  {data['step']}  {detail}".rstrip())
+
+
+_VERBS = {
+    "LeaseExpired": "expired",
+    "LateResult": "late",
+    "StepSkipped": "skipped",
+    "TaskCancelled": "cancelled",
+    "TaskEscalated": "escalated",
+}

@@ -1,0 +1,64 @@
+"""Reads JSON and JSON Lines."""
+
+import json
+import re
+from decimal import Decimal
+from typing import Any
+
+from orchestrator.errors import InvalidInput, LimitExceeded
+from orchestrator.limits import MAX_DEPTH
+
+_SPACE = re.compile(r"\s*")
+
+
+def one(text: str, source: str) -> Any:
+    values = _values(text, source)
+    if len(values) != 1:
+        hint = " For one run each, use --each." if values else ""
+        raise InvalidInput(f"{source} must hold one JSON value, but holds {len(values)}.{hint}")
+    return values[0][1]
+
+
+def many(text: str, source: str, *, lines: bool) -> list[tuple[int | None, Any]]:
+    """A list's items, or else each value in turn, with its line."""
+    values = _values(text, source)
+    if len(values) == 1 and isinstance(values[0][1], list) and not lines:
+        return [(None, item) for item in values[0][1]]
+    return list(values)
+
+
+def _values(text: str, source: str) -> list[tuple[int, Any]]:
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    decoder = json.JSONDecoder(object_pairs_hook=_object, parse_float=_number)
+    values, line, counted, end = [], 1, 0, 0
+    while (start := _SPACE.match(text, end).end()) < len(text):  # type: ignore[union-attr]
+        line, counted = line + text.count("\n", counted, start), start
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            raise InvalidInput(
+                f"{source} is not valid JSON at line {error.lineno}, column {error.colno}: {error.msg}."
+            ) from None
+        except RecursionError:
+            raise LimitExceeded(f"{source} is nested more than {MAX_DEPTH} levels deep.") from None
+        except ValueError as error:
+            raise InvalidInput(f"{source}, in the value that begins on line {line}: {error}.") from None
+        values.append((line, value))
+    return values
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise ValueError(f"field {key!r} appears twice")
+        found[key] = value
+    return found
+
+
+def _number(text: str) -> float:
+    number = float(text)
+    # Programs print a float with up to 17 digits. With more, it was meant to be exact.
+    if len(Decimal(text).normalize().as_tuple().digits) > 17 and Decimal(repr(number)) != Decimal(text):
+        raise ValueError(f"{text} has more digits than a float keeps; put it in quotes")
+    return number

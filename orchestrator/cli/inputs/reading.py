@@ -1,0 +1,58 @@
+"""Turns `--input` and `--each` into the runs to start."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from orchestrator.app.starting import Entry
+from orchestrator.cli.inputs import documents, table
+from orchestrator.cli.inputs.cells import Conventions
+from orchestrator.cli.inputs.columns import columns_of, key_of
+from orchestrator.cli.inputs.decoding import read_text
+from orchestrator.errors import InvalidInput, nearest
+from orchestrator.limits import check_name
+from orchestrator.saga.codec import Codec
+
+_FIELD = re.compile(r"\{([^{}]*)\}")
+
+
+def single(argument: str | None) -> Any:
+    if argument is None:
+        return None
+    if argument.startswith("@"):
+        return documents.one(read_text(argument[1:]), argument[1:])
+    return documents.one(argument, "--input")
+
+
+def each(path: str, codec: Codec, id_pattern: str | None, conventions: Conventions) -> list[Entry]:
+    text, suffix = read_text(path), Path(path).suffix.lower()
+    if not text.strip():
+        raise InvalidInput(f"{path} is empty.")
+    looks_like_json = suffix not in (".csv", ".tsv") and text.lstrip()[0] in "[{"
+    if suffix in (".json", ".jsonl", ".ndjson") or looks_like_json:
+        rows = documents.many(text, path, lines=suffix in (".jsonl", ".ndjson"))
+    else:
+        rows = table.rows(text, path, columns_of(codec), conventions)
+    entries, places = [], dict[str | None, str]()
+    for number, (line, value) in enumerate(rows, 1):
+        what = f"{path} row {number}" + (f" (line {line})" if line else "")
+        run_id = None if id_pattern is None else _run_id(id_pattern, number, value, what)
+        if run_id is not None and places.setdefault(run_id, what) != what:
+            raise InvalidInput(f"{places[run_id]} and {what} would both have the id {run_id!r}.")
+        entries.append(Entry(value, run_id, what))
+    return entries
+
+
+def _run_id(pattern: str, number: int, row: Any, what: str) -> str:
+    fields = {key_of(name): value for name, value in row.items()} if isinstance(row, Mapping) else {}
+
+    def field(match: re.Match[str]) -> str:
+        value = fields.get(key_of(match[1]))
+        if value is None or value == "":
+            hint = "" if key_of(match[1]) in fields or not fields else nearest(match[1], row)
+            raise InvalidInput(f"{what} has no value in field {match[1]!r}, which --id uses.{hint}")
+        return str(value)
+
+    run_id = _FIELD.sub(field, pattern) if _FIELD.search(pattern) else f"{pattern}-{number}"
+    return check_name(run_id, f"The id of {what}")

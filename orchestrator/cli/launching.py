@@ -1,0 +1,89 @@
+"""The `run` and `start` commands."""
+
+import logging
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
+
+from orchestrator.app import admin, starting
+from orchestrator.app.orchestrator import Orchestrator
+from orchestrator.app.starting import Entry
+from orchestrator.cli import flags, following, terminal, views
+from orchestrator.cli.inputs.cells import Conventions, DateOrder, DecimalMark
+from orchestrator.cli.inputs.reading import each, single
+from orchestrator.cli.loading import load_app
+from orchestrator.errors import InvalidInput
+from orchestrator.projections.status import RunStatus
+
+_MAX_LISTED = 20
+
+
+@dataclass(frozen=True)
+class Launch:
+    app: str
+    saga: str
+    input: str | None
+    id: str | None
+    each: str | None
+    labels: list[str] | None
+    dates: DateOrder | None
+    decimal: DecimalMark | None
+    db: str | None
+
+
+def start(launch: Launch, as_json: bool) -> None:
+    with _started(launch, quiet=True) as (app, ids):
+        statuses = admin.statuses(app, ids) if as_json else []
+    if as_json:
+        terminal.print_json(statuses if launch.each is not None else statuses[0])
+    else:
+        print(*map(terminal.safe, ids), sep="\n", end="\n" if ids else "")
+
+
+def run(launch: Launch, as_json: bool) -> int:
+    with _started(launch, quiet=as_json) as (app, ids):
+        terminal.show_logs(logging.ERROR)
+        if launch.each is None:
+            following.one_run(app, ids[0], silent=as_json)
+        else:
+            following.many_runs(app, ids, silent=as_json)
+        statuses = admin.statuses(app, ids)
+    if launch.each is None:
+        terminal.show(statuses[0], views.outcome, as_json)
+        return int(statuses[0].status != "completed")
+    if as_json:
+        terminal.print_json(statuses)
+    else:
+        _summarise(statuses)
+    return int(any(status.ended_at is None for status in statuses))
+
+
+@contextmanager
+def _started(launch: Launch, *, quiet: bool) -> Iterator[tuple[Orchestrator, list[str]]]:
+    """`quiet` sends what the user's code prints to standard error, so that ours stands alone."""
+    if launch.input is not None and launch.each is not None:
+        raise InvalidInput("Give --input for one run or --each for many, not both.")
+    labels = flags.labels(launch.labels)
+    with redirect_stdout(sys.stderr if quiet else sys.stdout), load_app(launch.app, launch.db) as app:
+        program = app._runtime.registry.find(launch.saga)
+        if launch.each is None:
+            entries = [Entry(single(launch.input), launch.id, "The input")]
+        else:
+            entries = each(launch.each, program.input, launch.id, Conventions(launch.dates, launch.decimal))
+        yield app, starting.start(app._runtime, program, entries, labels)
+
+
+def _summarise(statuses: list[RunStatus]) -> None:
+    console = terminal.console()
+    others = [status for status in statuses if status.status != "completed"]
+    # Those that need attention come first.
+    others.sort(key=lambda status: status.ended_at is not None)
+    if others:
+        console.print(views.not_completed(others[:_MAX_LISTED]))
+    if len(others) > _MAX_LISTED:
+        console.print(
+            f"... and {len(others) - _MAX_LISTED:,} more. List them with: orchestrator runs --status STATUS"
+        )
+    console.print(views.counts(Counter(status.status for status in statuses)))

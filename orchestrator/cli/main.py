@@ -1,0 +1,34 @@
+"""The entry point. It turns every refusal into one line and an exit code."""
+
+import sys
+import traceback
+from typing import NoReturn
+
+import typer
+
+from orchestrator.cli import terminal
+from orchestrator.cli.commands import cli
+from orchestrator.errors import Conflict, LeaseLost, OrchestratorError, Refused, StoreError
+
+
+def main() -> NoReturn:
+    terminal.prepare()
+    try:
+        code = cli(sys.argv[1:] or ["--help"], prog_name="orchestrator", standalone_mode=False)
+    except typer.TyperException as error:
+        terminal.complain(f"{error.format_message()} See --help.")
+        code = 2
+    except OrchestratorError as error:
+        terminal.complain(str(error))
+        code = exit_code(error)
+    except Exception:
+        # A fault in the user's lifespan, or in this package: the traceback is the useful message.
+        print(terminal.safe_lines(traceback.format_exc()), end="", file=sys.stderr)
+        code = 1
+    sys.exit(code or 0)
+
+
+def exit_code(error: OrchestratorError) -> int:
+    if isinstance(error, StoreError):
+        return 4
+    return 3 if isinstance(error, Conflict | Refused | LeaseLost) else 2

@@ -1,0 +1,85 @@
+"""Writes to the terminal so that users' text stays text: no markup, and no control or direction codes."""
+
+import dataclasses
+import io
+import json
+import logging
+import re
+import sys
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any, TextIO, TypeVar
+
+from rich.console import Console, RenderableType
+from rich.text import Text
+
+T = TypeVar("T")
+
+_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+# Piped output is for programs, which do not want lines folded.
+_PIPE_WIDTH = 100_000
+
+
+def prepare() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+
+
+def safe(value: object) -> str:
+    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), str(value))
+
+
+def safe_lines(value: str) -> str:
+    return "\n".join(map(safe, value.split("\n")))
+
+
+def text(value: object, style: str = "") -> Text:
+    return Text(safe(value), style=style)
+
+
+def console(stream: TextIO | None = None) -> Console:
+    stream = stream or sys.stdout
+    width = None if stream.isatty() else _PIPE_WIDTH
+    return Console(file=stream, markup=False, emoji=False, highlight=False, width=width)
+
+
+def complain(message: str, label: str = "error") -> None:
+    style = "bold red" if label == "error" else "yellow"
+    console(sys.stderr).print(text(f"{label}: ", style) + text(message), soft_wrap=True)
+
+
+def show(value: T, view: Callable[[T], RenderableType], as_json: bool) -> None:
+    if as_json:
+        print_json(value)
+    else:
+        console().print(view(value))
+
+
+def print_json(value: Any, *, one_line: bool = False) -> None:
+    """ASCII only, so that it is as safe on a terminal as in a pipe."""
+    print(
+        json.dumps(value, default=_plain, indent=None if one_line else 2).replace("\x7f", "\\u007f"),
+        flush=True,
+    )
+
+
+def show_logs(level: int) -> None:
+    """Unless the user's code has set up logging itself."""
+    logger = logging.getLogger("orchestrator")
+    if not logger.hasHandlers():
+        handler = logging.StreamHandler(sys.stderr)
+        handler.setFormatter(_SafeFormatter("%(asctime)s %(levelname)s %(message)s"))
+        logger.addHandler(handler)
+        logger.setLevel(level)
+
+
+class _SafeFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return safe(super().format(record))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, datetime):
+        return value.isoformat()
+    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}

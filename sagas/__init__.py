@@ -1,0 +1,1 @@
+"""Working sagas, as a project of your own would have them."""
