@@ -32,7 +32,7 @@ def path_of(app: Orchestrator) -> Path:
 
 def migrate(app: Orchestrator) -> str:
     """Opening a database brings it up to date. Returns the schema's revision."""
-    app._runtime.engine.commit(lambda transaction: None)
+    app._runtime.engine.turn()
     return REVISIONS[-1]
 
 

@@ -61,9 +61,13 @@ class BackgroundWorker:
         done: Future[None] = Future()
         self._done = done
 
+        def join() -> None:
+            self._host.engine.turn()
+            joined.set_result(None)
+
         def serve() -> None:
             try:
-                worker.run(lambda: joined.set_result(None))
+                worker.run(join)
             except BaseException as error:
                 if not joined.done():
                     joined.set_exception(error)

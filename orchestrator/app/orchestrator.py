@@ -70,7 +70,7 @@ class Orchestrator:
     ) -> Run:
         """Record a run for workers to take. The same id and input again gives the same run."""
         program, entry = self._runtime.registry.find(saga), Entry(input, id, "The input")
-        return Run(self._runtime, *starting.start(self._runtime, program, [entry], labels, delay, priority))
+        return starting.prepare(self._runtime, program, [entry], labels, delay, priority).start()[0]
 
     def start_many(
         self,
@@ -83,8 +83,7 @@ class Orchestrator:
     ) -> list[Run]:
         """Start a run for each input in one transaction: all of them, or on any error none."""
         program, entries = self._runtime.registry.find(saga), starting.entries(inputs, ids)
-        started = starting.start(self._runtime, program, entries, labels, None, priority)
-        return [Run(self._runtime, run_id) for run_id in started]
+        return starting.prepare(self._runtime, program, entries, labels, None, priority).start()
 
     def enqueue(
         self,
@@ -102,13 +101,14 @@ class Orchestrator:
         """A lone task for an outside agent to `claim`, as a run with one step of that name."""
         name, queue = check_name(name, "The task's name"), check_name(queue, "The queue's name")
         program, entry = lone_task(name, queue, retry, on_failure), Entry(input, id, "The input")
-        return Run(self._runtime, *starting.start(self._runtime, program, [entry], labels, delay, priority))
+        return starting.prepare(self._runtime, program, [entry], labels, delay, priority).start()[0]
 
     def run(self, saga: Saga | str, input: Any = None, *, id: str | None = None) -> Run:
         """Start a run, and work here on that run alone, until it ends or needs somebody else."""
-        run = self.start(saga, input, id=id)
-        Worker(self._runtime.host, for_one_run(run.id)).run()
-        return run
+        program, entry = self._runtime.registry.find(saga), Entry(input, id, "The input")
+        prepared = starting.prepare(self._runtime, program, [entry])
+        Worker(self._runtime.host, for_one_run(*prepared.ids)).run(join=prepared.start)
+        return Run(self._runtime, *prepared.ids)
 
     async def arun(self, saga: Saga | str, input: Any = None, *, id: str | None = None) -> Run:
         run = await self.astart(saga, input, id=id)
@@ -147,9 +147,7 @@ class Orchestrator:
         claimant = Claimant(
             check_name(worker, "A worker's name"), seconds(lease, "lease", zero=False), lane.__eq__
         )
-        grant = self._runtime.engine.commit(
-            lambda transaction: outside.claim_one(transaction, claimant), last=True
-        )
+        grant = self._runtime.engine.commit(lambda transaction: outside.claim_one(transaction, claimant))
         return None if grant is None else Claim(self._runtime, claimant, grant)
 
     def get(self, run_id: str) -> Run:

@@ -111,15 +111,16 @@ class Run:
         self, settled: Callable[[str, str], bool], timeout: Duration | None
     ) -> Waiting[RunStatus]:
         deadline = None if timeout is None else steady() + seconds(timeout, "timeout")
-        watcher = self._runtime.watcher
+        watcher, hinted = self._runtime.watcher, False
         while True:
             with watcher.watch(self._stream) as hint:
-                # A late result can reopen the run between the two reads, so the second is checked too.
-                if settled(*(standing := self._standing())):
-                    status = self.status()
-                    if status.status == standing[0]:
-                        return status
-                    continue
+                # After a hint the run has most likely ended, and one read does for both.
+                if hinted and (status := self.status()).ended_at is not None:
+                    return status
+                standing = self._standing()
+                # A late result can reopen the run between two reads.
+                if settled(*standing) and (status := self.status()).status == standing[0]:
+                    return status
                 left_s = None if deadline is None else deadline - steady()
                 if left_s is not None and left_s <= 0:
                     waiting_for = self.status().waiting_for
@@ -127,6 +128,7 @@ class Run:
                     raise TimeoutError(f"Run {self.id!r} is still {standing[0]}.{why}")
                 watcher.poll_others()
                 yield hint, left_s
+                hinted = hint.done()
 
     def _result(self, timeout: Duration | None, of: Step[Any] | str | None) -> Waiting[Any]:
         status = yield from self._status_when(_outcome_is_known, timeout)

@@ -3,8 +3,10 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
+from orchestrator.app.run import Run
 from orchestrator.app.runtime import Runtime
 from orchestrator.clock import now_us
 from orchestrator.durations import Duration, seconds
@@ -27,6 +29,29 @@ class Entry(NamedTuple):
     what: str
 
 
+class Prepared(NamedTuple):
+    """Runs whose inputs and ids have been checked."""
+
+    runtime: Runtime
+    program: Program
+    new: list[NewRun]
+
+    @property
+    def ids(self) -> list[str]:
+        return [run.stream.removeprefix(RUN_PREFIX) for run in self.new]
+
+    def start(self) -> list[Run]:
+        """All in one transaction, or none."""
+        job = partial(runs.start, graph=self.program.graph, runs=self.new, actor=self.runtime.actor)
+        try:
+            self.runtime.engine.commit(job)
+        except Conflict:
+            if not _adopt_equal_inputs(*self):
+                raise
+            self.runtime.engine.commit(job)
+        return [Run(self.runtime, run_id) for run_id in self.ids]
+
+
 def entries(inputs: Iterable[Any], ids: Iterable[str] | None) -> list[Entry]:
     for name, given in (("inputs", inputs), ("ids", () if ids is None else ids)):
         if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
@@ -40,15 +65,14 @@ def entries(inputs: Iterable[Any], ids: Iterable[str] | None) -> list[Entry]:
     return [Entry(value, names[index], f"inputs[{index}]") for index, value in enumerate(values)]
 
 
-def start(
+def prepare(
     runtime: Runtime,
     program: Program,
     wanted: Sequence[Entry],
     labels: Mapping[str, str] | None = None,
     delay: Duration | None = None,
     priority: int = 0,
-) -> list[str]:
-    """Start all in one transaction, or none. Returns their ids."""
+) -> Prepared:
     saga, codec = program.graph.plan.saga, program.input
     checked_labels = check_labels(labels)
     priority = check_int(priority, "priority", -MAX_PRIORITY, MAX_PRIORITY)
@@ -65,18 +89,7 @@ def start(
         )
         command = Start(saga, entropy[:32], stored, checked_labels, priority, delay_s)
         new.append(NewRun(RUN_PREFIX + run_id, command))
-    try:
-        _commit(runtime, program, new)
-    except Conflict:
-        if not _adopt_equal_inputs(runtime, program, new):
-            raise
-        _commit(runtime, program, new)
-    return [run.stream.removeprefix(RUN_PREFIX) for run in new]
-
-
-def _commit(runtime: Runtime, program: Program, new: list[NewRun]) -> None:
-    actor = runtime.actor
-    runtime.engine.commit(lambda transaction: runs.start(transaction, program.graph, new, actor))
+    return Prepared(runtime, program, new)
 
 
 def _adopt_equal_inputs(runtime: Runtime, program: Program, new: list[NewRun]) -> bool:

@@ -72,7 +72,7 @@ def _started(launch: Launch, *, quiet: bool) -> Iterator[tuple[Orchestrator, lis
             entries = [Entry(single(launch.input), launch.id, "The input")]
         else:
             entries = each(launch.each, program.input, launch.id, Conventions(launch.dates, launch.decimal))
-        yield app, starting.start(app._runtime, program, entries, labels)
+        yield app, [run.id for run in starting.prepare(app._runtime, program, entries, labels).start()]
 
 
 def _summarise(statuses: list[RunStatus]) -> None:

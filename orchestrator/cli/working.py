@@ -64,8 +64,13 @@ def _serve(flags: Flags, settings: Settings, *, is_child: bool = False) -> int:
         worker = Worker(app._runtime.host, settings)
         if is_child:
             stop_with_parent(worker.stop)
+
+        def join() -> None:
+            admin.migrate(app)
+            logger.info("Worker %r is working on %s.", settings.name, admin.path_of(app))
+
         with stopping_on_signals(worker.stop):
-            worker.run(lambda: logger.info("Worker %r is working on %s.", settings.name, admin.path_of(app)))
+            worker.run(join)
     return 0
 
 

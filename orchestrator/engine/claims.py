@@ -39,12 +39,16 @@ class Grant:
         return idempotency_key(self.state.seed, self.state.forward[self.task.node.name].id)
 
 
-def claim(transaction: Transaction, claimant: Claimant, limit: int) -> list[Grant]:
-    """Higher priority first, then the older run. Tasks that this transaction enqueued compete too."""
+def claim(transaction: Transaction, claimant: Claimant, limit: int, *, search: bool = True) -> list[Grant]:
+    """Higher priority first, then the older run. Tasks that this transaction enqueued compete too.
+
+    Without `search`, the caller knows that those are the only ones.
+    """
     grants: list[Grant] = []
     while len(grants) < limit:
         avoided = len(transaction.memory.unreadable)
-        picks = sorted(set(_candidates(transaction, claimant, limit - len(grants))))[: limit - len(grants)]
+        wanted = limit - len(grants)
+        picks = sorted(set(_candidates(transaction, claimant, wanted, search)))[:wanted]
         transaction.load([pick[3] for pick in picks])
         stale = False
         for _, _, task_id, stream_id, _ in picks:
@@ -72,10 +76,11 @@ def sweep(transaction: Transaction, actor: str) -> bool:
     return due.more
 
 
-def _candidates(transaction: Transaction, claimant: Claimant, limit: int) -> list[Candidate]:
+def _candidates(transaction: Transaction, claimant: Claimant, limit: int, search: bool) -> list[Candidate]:
     found: list[Candidate] = []
     if claimant.only is None:
-        found = ready.best(transaction.connection, claimant.wants, limit, transaction.memory.unreadable)
+        if search or transaction.flushed:
+            found = ready.best(transaction.connection, claimant.wants, limit, transaction.memory.unreadable)
         fresh = [(stream, stream.changed_tasks) for stream in transaction.changed.values()]
     else:
         stream = transaction.get(claimant.only)

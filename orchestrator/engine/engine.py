@@ -6,7 +6,7 @@ transaction, then hands the lead on. So a job that is alone pays for no thread s
 
 import threading
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from orchestrator.engine.transaction import Memory, Transaction
 from orchestrator.errors import OrchestratorError, StoreError
@@ -14,16 +14,27 @@ from orchestrator.store.connection import Connection
 from orchestrator.store.database import Database
 
 T = TypeVar("T")
-Listener = Callable[[Transaction], None]
+
+
+class Rider(Protocol):
+    """Takes part in every transaction of this process. Only the leader calls it, so it needs no lock."""
+
+    def board(self, transaction: Transaction) -> None:
+        """Called after the jobs. If the transaction is rolled back, this is called again with the next."""
+
+    def arrive(self, transaction: Transaction) -> None:
+        """The transaction is on disk."""
+
+    def eject(self, error: Exception) -> None:
+        """It raised this, and rides no more."""
 
 
 class _Job(Generic[T]):
-    __slots__ = ("done", "error", "last", "result", "turn", "work")
+    __slots__ = ("done", "error", "result", "turn", "work")
     result: T
 
-    def __init__(self, work: Callable[[Transaction], T], last: bool) -> None:
+    def __init__(self, work: Callable[[Transaction], T]) -> None:
         self.work = work
-        self.last = last
         self.done = False
         self.error: Exception | None = None
         # Released when the job is done, or when it is its caller's turn to lead.
@@ -32,7 +43,7 @@ class _Job(Generic[T]):
 
 
 class _Spoiled(Exception):
-    """A job failed after it had changed something, so the others must run again without it."""
+    """A job or a rider failed halfway, so the others must run again without it."""
 
 
 class Engine:
@@ -42,15 +53,18 @@ class Engine:
         self._lock = threading.Lock()
         self._waiting: list[_Job[Any]] = []
         self._leader: _Job[Any] | None = None
-        self._listeners: tuple[Listener, ...] = ()
+        self._riders: tuple[Rider, ...] = ()
 
-    def commit(self, work: Callable[[Transaction], T], *, last: bool = False) -> T:
+    @property
+    def is_idle(self) -> bool:
+        return self._leader is None
+
+    def commit(self, work: Callable[[Transaction], T]) -> T:
         """Run `work` in a transaction, whole or not at all, and return once that is on disk.
 
-        It may be run again after a rollback, so it must have no effect outside the transaction. A `last`
-        job comes after the others in its batch, and so can claim what they enqueued.
+        It may be run again after a rollback, so it must have no effect outside the transaction.
         """
-        job = _Job(work, last)
+        job = _Job(work)
         try:
             with self._lock:
                 self._waiting.append(job)
@@ -67,38 +81,46 @@ class Engine:
             raise job.error
         return job.result
 
-    def listen(self, listener: Listener) -> None:
-        """Called after each commit of this process that appended events. It must be quick."""
-        with self._lock:
-            self._listeners += (listener,)
+    def turn(self) -> None:
+        """A transaction for the riders alone."""
+        self.commit(lambda transaction: None)
 
-    def unlisten(self, listener: Listener) -> None:
+    def attach(self, rider: Rider) -> None:
         with self._lock:
-            self._listeners = tuple(each for each in self._listeners if each != listener)
+            self._riders += (rider,)
+
+    def detach(self, rider: Rider) -> None:
+        with self._lock:
+            self._riders = tuple(each for each in self._riders if each is not rider)
 
     def _lead(self) -> None:
         batch: list[_Job[Any]] = []
+        riders: list[Rider] = []
         try:
-            transaction = self.database.write(lambda connection: self._run(connection, batch))
+            transaction = self.database.write(lambda connection: self._run(connection, batch, riders))
         except _Spoiled:
             return
         except OrchestratorError as error:
-            for job in batch or self._snapshot():
+            for job in batch or self._unfinished():
+                # One exception object must not be raised in several threads.
                 job.error = StoreError(str(error)) if type(error) is StoreError else error
                 job.error.__cause__ = error.__cause__
                 self._finish(job)
             return
         transaction.committed()
-        if transaction.appended:
-            for listener in self._listeners:
-                listener(transaction)
+        for rider in riders:
+            try:
+                rider.arrive(transaction)
+            except Exception as error:
+                self._eject(rider, error)
         for job in batch:
             self._finish(job)
 
-    def _run(self, connection: Connection, batch: list[_Job[Any]]) -> Transaction:
+    def _run(self, connection: Connection, batch: list[_Job[Any]], riders: list[Rider]) -> Transaction:
         # Taken only now, so that jobs which came while we waited for the file's lock join in.
-        batch += self._snapshot()
-        transaction = Transaction(connection, self.memory, self.database.epoch)
+        batch += self._unfinished()
+        riders += self._riders
+        transaction = Transaction(connection, self.memory, self.database.epoch, self.database.asked_at)
         for job in batch:
             job.error, before = None, transaction.appended
             try:
@@ -110,13 +132,26 @@ class Engine:
                 if transaction.appended != before or not isinstance(error, OrchestratorError):
                     self._finish(job)
                     raise _Spoiled from error
+            # A job can be long, and a lease that follows it must count from its end.
+            transaction.read_clock()
+        for rider in riders:
+            try:
+                rider.board(transaction)
+            except self.database.failures:
+                raise
+            except Exception as error:
+                self._eject(rider, error)
+                raise _Spoiled from error
         transaction.flush()
         return transaction
 
-    def _snapshot(self) -> list[_Job[Any]]:
+    def _unfinished(self) -> list[_Job[Any]]:
         with self._lock:
-            jobs = [job for job in self._waiting if not job.done]
-        return sorted(jobs, key=lambda job: job.last) if len(jobs) > 1 else jobs
+            return [job for job in self._waiting if not job.done]
+
+    def _eject(self, rider: Rider, error: Exception) -> None:
+        self.detach(rider)
+        rider.eject(error)
 
     def _finish(self, job: _Job[Any]) -> None:
         job.done = True

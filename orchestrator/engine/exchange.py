@@ -21,6 +21,7 @@ class Request:
     claimant: Claimant
     reports: list[tuple[Grant, Report]]
     slots: int = 0
+    search: bool = True
     held: list[Grant] = field(default_factory=list)
     heartbeat: Heartbeat | None = None
     sweep: bool = False
@@ -31,37 +32,37 @@ class Request:
 class Answer:
     """`next_due_us` answers a sweep. `nothing_under_way` and `run_is_over` concern what the worker wants."""
 
-    epoch: int
     grants: list[Grant] = field(default_factory=list)
     lost: list[Grant] = field(default_factory=list)
     asked_to_stop: list[Grant] = field(default_factory=list)
-    swept: bool = False
     next_due_us: int | None = None
-    changed: bool = False
     nothing_under_way: bool = False
     run_is_over: bool = False
 
 
 def exchange(transaction: Transaction, request: Request) -> Answer:
-    claimant, answer = request.claimant, Answer(transaction.epoch)
+    claimant, answer = request.claimant, Answer()
+    own = None
+    if claimant.only is not None:
+        own = transaction.get_if_exists(claimant.only)
+        if own is None:
+            # The job that starts it is still on its way.
+            return answer
     _record(transaction, request)
     if request.heartbeat is not None:
         _renew(transaction, request, request.heartbeat)
     if request.sweep:
         now_us, avoid = transaction.now_us, transaction.memory.unreadable
         more = claims.sweep(transaction, claimant.name)
-        answer.swept = True
         answer.next_due_us = now_us if more else timers.next_due_us(transaction.connection, now_us, avoid)
     if request.held:
         _check(transaction, request.held, answer)
     if request.slots > 0:
-        answer.grants = claims.claim(transaction, claimant, request.slots)
-    if claimant.only is not None:
-        answer.run_is_over = transaction.get(claimant.only).state.ended_us is not None
+        answer.grants = claims.claim(transaction, claimant, request.slots, search=request.search)
+    if own is not None:
+        answer.run_is_over = own.state.ended_us is not None
     if request.ask_if_idle and not answer.grants:
         answer.nothing_under_way = not _any_under_way(transaction, claimant)
-    answer.changed = transaction.appended > 0
-    transaction.seen[claimant] = transaction.appended
     return answer
 
 

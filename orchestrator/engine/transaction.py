@@ -44,7 +44,7 @@ class Memory:
 
 
 class Transaction:
-    def __init__(self, connection: Connection, memory: Memory, epoch: int) -> None:
+    def __init__(self, connection: Connection, memory: Memory, epoch: int, asked_at: float) -> None:
         self.connection = connection
         self.memory = memory
         self.now_us = now_us()
@@ -53,13 +53,17 @@ class Transaction:
         self.changed: dict[str, Stream] = {}
         # Runs that have ended or are escalated, for those who wait on them.
         self.settled: list[str] = []
-        # Worker -> how many events there were when it last looked for work in this transaction.
-        self.seen: dict[object, int] = {}
+        self.flushed = False
+        # When, by the steady clock, the write lock was asked for.
+        self.asked_at = asked_at
         self.epoch = epoch
         self._loaded: dict[str, Stream] = {}
         self._faults: dict[str, Unreadable] = {}
         self._plans: set[str] = set()
         self._pending: list[Sealed] = []
+
+    def read_clock(self) -> None:
+        self.now_us = now_us()
 
     def load(self, stream_ids: Iterable[str]) -> None:
         """Bring these streams up to date, with one query at most. Absent ones are left out."""
@@ -85,11 +89,17 @@ class Transaction:
         """A stream that `load` was asked for, if it exists and can be read."""
         return self._loaded.get(stream_id)
 
-    def get(self, stream_id: str) -> Stream:
+    def get_if_exists(self, stream_id: str) -> Stream | None:
         self.load((stream_id,))
-        if stream_id not in self._loaded:
-            raise self._faults.get(stream_id) or no_such_run(stream_id)
-        return self._loaded[stream_id]
+        if stream_id in self._faults:
+            raise self._faults[stream_id]
+        return self._loaded.get(stream_id)
+
+    def get(self, stream_id: str) -> Stream:
+        stream = self.get_if_exists(stream_id)
+        if stream is None:
+            raise no_such_run(stream_id)
+        return stream
 
     def get_or_begin(self, stream_id: str, graph: Graph, actor: str) -> Stream:
         """A run that `load` was asked for, or else an empty one of this plan, which `Start` must follow."""
@@ -138,7 +148,7 @@ class Transaction:
                 self.settled.append(stream.id)
             stream.is_new = stream.run_changed = False
             stream.changed_tasks.clear()
-        self._pending, self.changed = [], {}
+        self._pending, self.changed, self.flushed = [], {}, True
 
     def unload(self) -> None:
         """Flush and forget all streams, so that a very large transaction stays small in memory."""

@@ -11,13 +11,6 @@ from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import OrchestratorError
 from orchestrator.projections import runs
 
-_LINGER_S = 0.2
-
-
-def poll_pause(quiet_s: float) -> float:
-    """How long to wait before looking for other processes' commits: briefly, if there was one just now."""
-    return min(0.001 + quiet_s / 10, 0.025)
-
 
 class Watcher:
     def __init__(self, engine: Engine) -> None:
@@ -26,7 +19,7 @@ class Watcher:
         self._hints: dict[str, set[Future[None]]] = {}
         self._waited = False
         self._polling = False
-        engine.listen(self._on_commit)
+        engine.attach(self)
 
     @contextmanager
     def watch(self, stream: str) -> Iterator[Future[None]]:
@@ -50,9 +43,15 @@ class Watcher:
                 threading.Thread(target=self._poll, name="orchestrator-watcher", daemon=True).start()
                 self._polling = True
 
-    def _on_commit(self, transaction: Transaction) -> None:
-        if self._hints:
+    def board(self, transaction: Transaction) -> None:
+        """It only listens."""
+
+    def arrive(self, transaction: Transaction) -> None:
+        if self._hints and transaction.settled:
             self._resolve(transaction.settled)
+
+    def eject(self, error: Exception) -> None:
+        raise error
 
     def _resolve(self, streams: list[str]) -> None:
         with self._lock:
@@ -62,16 +61,14 @@ class Watcher:
                 hint.set_result(None)
 
     def _poll(self) -> None:
-        seen, quiet_s = None, 0.0
+        seen = None
         while True:
-            self._waited = False
-            pause_s = poll_pause(quiet_s)
-            time.sleep(pause_s)
-            quiet_s = 0 if self._waited else quiet_s + pause_s
+            time.sleep(self._database.poll_pause())
             with self._lock:
-                if not self._hints and quiet_s > _LINGER_S:
+                if not (self._hints or self._waited):
                     self._polling = False
                     return
+                self._waited = False
             if self._hints:
                 seen = self._look(seen)
 

@@ -10,11 +10,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
+from orchestrator.clock import steady
 from orchestrator.errors import NotFound
 from orchestrator.store import schema, sqlite
 from orchestrator.store.connection import Connection
 
 T = TypeVar("T")
+
+_SLOWEST_POLL_S = 0.015
 
 
 class Database:
@@ -28,6 +31,9 @@ class Database:
         self.path = path
         # Rises whenever another connection may have committed. Our own commits leave it alone.
         self.epoch = 0
+        # When, by the steady clock, the latest write asked for the lock.
+        self.asked_at = 0.0
+        self._changed_at = 0.0
         self._create = create
         self._write_lock = threading.Lock()
         self._read_lock = threading.Lock()
@@ -42,6 +48,7 @@ class Database:
         with self._write_lock:
             try:
                 writer = self._writer = self._writer or self._open_writer()
+                self.asked_at = steady()
                 try:
                     sqlite.patiently(writer.raw, "BEGIN IMMEDIATE")
                     self._note_changes(writer)
@@ -84,6 +91,10 @@ class Database:
                 self._write_lock.release()
         return self.epoch
 
+    def poll_pause(self) -> float:
+        """How long to wait before the next `poll`: briefly, if another process has committed just now."""
+        return min(0.001 + (steady() - self._changed_at) / 10, _SLOWEST_POLL_S)
+
     def close(self) -> None:
         """A later use opens the file again."""
         self._hold_closed()
@@ -104,7 +115,7 @@ class Database:
     def _note_changes(self, writer: Connection) -> None:
         [(version,)] = writer.raw.execute("PRAGMA data_version").fetchall()
         if version != self._data_version:
-            self._data_version = version
+            self._data_version, self._changed_at = version, steady()
             self.epoch += 1
 
     def _open_writer(self) -> Connection:

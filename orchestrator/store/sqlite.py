@@ -34,6 +34,8 @@ def connect(path: Path, *, create: bool) -> sqlite3.Connection:
     )
     try:
         patiently(raw, "PRAGMA synchronous = FULL")
+        # For a new file. Each commit writes a few whole pages, so smaller ones make it quicker.
+        raw.execute("PRAGMA page_size = 2048")
         # On macOS, a plain fsync leaves the data in the drive's cache. Elsewhere this does nothing.
         raw.execute("PRAGMA fullfsync = ON")
         # See `checkpoint`.

@@ -11,17 +11,33 @@ from queue import Empty, SimpleQueue
 _IDLE_S = 5.0
 
 
+class _Local(threading.local):
+    is_ours = False
+    offered = False
+    next: Callable[[], None] | None = None
+
+
 class Threads:
     def __init__(self) -> None:
         self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._lock = threading.Lock()
         self._idle = 0
+        self._local = _Local()
 
     def submit(self, job: Callable[[], None]) -> None:
         """The job starts at once. It must not raise."""
+        if self._local.offered:
+            self._local.offered, self._local.next = False, job
+            return
         if not self._take_idle():
             threading.Thread(target=self._serve, name="orchestrator-step", daemon=True).start()
         self._jobs.put(job)
+
+    def volunteer(self) -> bool:
+        """Offer the calling thread for the next job that it submits, if it is ours and no other job waits."""
+        local = self._local
+        local.offered = local.is_ours and self._jobs.empty()
+        return local.offered
 
     def dismiss_idle(self) -> None:
         while self._take_idle():
@@ -35,6 +51,8 @@ class Threads:
             return True
 
     def _serve(self) -> None:
+        local = self._local
+        local.is_ours = True
         while True:
             try:
                 job = self._jobs.get(timeout=_IDLE_S)
@@ -45,7 +63,8 @@ class Threads:
                 continue
             if job is None:
                 return
-            job()
-            del job
+            while job is not None:
+                job()
+                job, local.next, local.offered = local.next, None, False
             with self._lock:
                 self._idle += 1

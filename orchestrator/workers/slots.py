@@ -1,0 +1,154 @@
+"""What a worker holds, and what it asks of each transaction.
+
+It rides in every transaction of its process, whichever thread leads that. So a run that is started here is
+claimed in the same commit, and a step's own thread can record its result and go on with the next step.
+"""
+
+from collections import deque
+from collections.abc import Callable
+
+from orchestrator.clock import now_us, steady
+from orchestrator.engine.claims import Claimant, Grant
+from orchestrator.engine.exchange import Answer, Request, exchange
+from orchestrator.engine.transaction import Transaction
+from orchestrator.rules.commands import Release, Report
+from orchestrator.rules.graph import read_lane
+from orchestrator.saga.registry import Registry
+from orchestrator.workers.agenda import Agenda
+from orchestrator.workers.runner import Attempt
+from orchestrator.workers.settings import Settings
+
+
+class Slots:
+    def __init__(
+        self,
+        settings: Settings,
+        registry: Registry,
+        begin: Callable[[Grant], Attempt],
+        nudge: Callable[[], None],
+    ) -> None:
+        self.claimant = Claimant(settings.name, settings.lease_s, self._wants, settings.only)
+        # Any thread may add to these two. All else belongs to the leader of the moment.
+        self.incoming: deque[tuple[Grant, Report]] = deque()
+        self.stopping = False
+        self.held: dict[Grant, Attempt] = {}
+        self.reports: list[tuple[Grant, Report]] = []
+        self.finished = False
+        self.error: Exception | None = None
+        # The state in the latest heartbeat, if there was one.
+        self.listed_as: str | None = None
+        self._settings = settings
+        self._registry = registry
+        self._begin = begin
+        self._nudge = nudge
+        self._agenda = Agenda(settings.lease_s, now_us() if settings.brief else None)
+        self._epoch: int | None = None
+        # Whether the table may hold ready tasks for us that we have not looked at.
+        self._backlog = True
+        self._ask_if_idle = False
+        self._exchanged: tuple[Request, Answer] | None = None
+        self._seen = 0
+
+    def wants_turn(self, epoch: int) -> bool:
+        if self._has_business():
+            return True
+        if epoch != self._epoch:
+            if self._free():
+                return True
+            self._agenda.log_changed()
+        now = now_us()
+        return self._agenda.sweep_is_due(now) or self._beat_is_due(now)
+
+    def board(self, transaction: Transaction) -> None:
+        self._exchanged = None
+        if self.finished:
+            return
+        while self.incoming:
+            self.reports.append(self.incoming.popleft())
+            self.held.pop(self.reports[-1][0], None)
+        if transaction.epoch != self._epoch:
+            self._epoch, self._backlog = transaction.epoch, True
+            self._agenda.log_changed()
+        self._seen = 0
+        if request := self._request(transaction):
+            self._exchanged = request, exchange(transaction, request)
+            self._seen = self._mark(transaction)
+
+    def arrive(self, transaction: Transaction) -> None:
+        if self.finished:
+            return
+        if self._exchanged is not None:
+            self._take(*self._exchanged, transaction.now_us)
+            self._exchanged = None
+        if mark := self._mark(transaction):
+            self._agenda.log_changed()
+            self._backlog |= mark != self._seen
+        self.finished |= self.stopping and not (self.held or self.reports)
+        if self.finished or self._has_business():
+            self._nudge()
+
+    def eject(self, error: Exception) -> None:
+        self.error, self.finished = error, True
+        self._nudge()
+
+    def _wants(self, lane: str) -> bool:
+        queue, code = read_lane(lane)
+        queues = self._settings.queues
+        return code is not None and (queues is None or queue in queues) and self._registry.has(code)
+
+    def _free(self) -> int:
+        return 0 if self.stopping else self._settings.concurrency - len(self.held)
+
+    def _has_business(self) -> bool:
+        if self.incoming or self.reports or self._ask_if_idle:
+            return True
+        return not self.held if self.stopping else self._backlog and self._free() > 0
+
+    def _beat_is_due(self, now: int) -> bool:
+        return self._agenda.beat_is_due(now) or (self.stopping and self.listed_as == "working")
+
+    def _mark(self, transaction: Transaction) -> int:
+        """Rises with each event of this transaction that may concern us, from 0."""
+        if self.claimant.only is None:
+            return transaction.appended
+        stream = transaction.find(self.claimant.only)
+        return 0 if stream is None else stream.state.version
+
+    def _request(self, transaction: Transaction) -> Request | None:
+        now, slots = transaction.now_us, self._free()
+        beat = self._beat_is_due(now)
+        sweep = self._ask_if_idle or self._agenda.sweep_is_due(now)
+        if self._agenda.holds_back_sweep(steady() - transaction.asked_at):
+            sweep = self._ask_if_idle = False
+        if not (self.reports or sweep or beat or (slots and (self._backlog or self._mark(transaction)))):
+            return None
+        request = Request(
+            self.claimant, self.reports, slots, search=self._backlog or sweep or beat, sweep=sweep
+        )
+        request.ask_if_idle = sweep and self._settings.until != "stopped" and not self.held
+        if sweep or beat:
+            request.held = list(self.held)
+        if beat:
+            state = "draining" if self.stopping else "working"
+            request.heartbeat = self._settings.heartbeat(state, self._registry.codes())
+        return request
+
+    def _take(self, request: Request, answer: Answer, at_us: int) -> None:
+        self.reports, self._backlog = [], len(answer.grants) >= request.slots
+        if request.sweep:
+            self._agenda.swept(answer.next_due_us)
+        if request.heartbeat is not None:
+            self.listed_as, self._agenda.beat_us = request.heartbeat.state, at_us
+        for grant in answer.lost:
+            self.held.pop(grant).abandon()
+        for grant in answer.asked_to_stop:
+            self.held[grant].ask_to_stop()
+        for grant in answer.grants:
+            if self.stopping:
+                self.reports.append((grant, Release(grant.task.id, grant.fence)))
+            else:
+                self.held[grant] = self._begin(grant)
+        empty, until = not (self.held or self.reports), self._settings.until
+        drained = until == "drained" and request.ask_if_idle and not self._agenda.has_overdue(at_us)
+        self.finished = answer.run_is_over or (empty and (drained or answer.nothing_under_way))
+        self._ask_if_idle = empty and until != "stopped" and not request.ask_if_idle
