@@ -111,12 +111,9 @@ class Run:
         self, settled: Callable[[str, str], bool], timeout: Duration | None
     ) -> Waiting[RunStatus]:
         deadline = None if timeout is None else steady() + seconds(timeout, "timeout")
-        watcher, hinted = self._runtime.watcher, False
+        watcher = self._runtime.watcher
         while True:
             with watcher.watch(self._stream) as hint:
-                # After a hint the run has most likely ended, and one read does for both.
-                if hinted and (status := self.status()).ended_at is not None:
-                    return status
                 standing = self._standing()
                 # A late result can reopen the run between two reads.
                 if settled(*standing) and (status := self.status()).status == standing[0]:
@@ -128,7 +125,8 @@ class Run:
                     raise TimeoutError(f"Run {self.id!r} is still {standing[0]}.{why}")
                 watcher.poll_others()
                 yield hint, left_s
-                hinted = hint.done()
+                if hint.done() and (final := hint.result()) is not None:
+                    return final
 
     def _result(self, timeout: Duration | None, of: Step[Any] | str | None) -> Waiting[Any]:
         status = yield from self._status_when(_outcome_is_known, timeout)

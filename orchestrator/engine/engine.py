@@ -17,13 +17,16 @@ T = TypeVar("T")
 
 
 class Rider(Protocol):
-    """Takes part in every transaction of this process. Only the leader calls it, so it needs no lock."""
+    """Takes part in every transaction of this process. Only the leader changes it, so it needs no lock."""
 
     def board(self, transaction: Transaction) -> None:
         """Called after the jobs. If the transaction is rolled back, this is called again with the next."""
 
     def arrive(self, transaction: Transaction) -> None:
         """The transaction is on disk."""
+
+    def at_rest(self) -> None:
+        """Nobody leads now. What came up too late for the last transaction needs one of its own."""
 
     def eject(self, error: Exception) -> None:
         """It raised this, and rides no more."""
@@ -166,3 +169,6 @@ class Engine:
                 self._leader = next((each for each in self._waiting if not each.done), None)
                 if self._leader is not None:
                     self._leader.turn.release()
+        if self._leader is None:
+            for rider in self._riders:
+                rider.at_rest()

@@ -52,7 +52,7 @@ class Transaction:
         # Streams with events that are not flushed yet.
         self.changed: dict[str, Stream] = {}
         # Runs that have ended or are escalated, for those who wait on them.
-        self.settled: list[str] = []
+        self.settled: list[Stream] = []
         self.flushed = False
         # When, by the steady clock, the write lock was asked for.
         self.asked_at = asked_at
@@ -145,7 +145,7 @@ class Transaction:
         project(self.connection, self.changed.values())
         for stream in self.changed.values():
             if stream.run_changed and (stream.state.ended_us is not None or stream.state.escalated):
-                self.settled.append(stream.id)
+                self.settled.append(stream)
             stream.is_new = stream.run_changed = False
             stream.changed_tasks.clear()
         self._pending, self.changed, self.flushed = [], {}, True

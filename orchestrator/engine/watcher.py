@@ -10,21 +10,25 @@ from orchestrator.engine.engine import Engine
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import OrchestratorError
 from orchestrator.projections import runs
+from orchestrator.projections.status import RunStatus, status_of_state
 
 
 class Watcher:
     def __init__(self, engine: Engine) -> None:
         self._database = engine.database
         self._lock = threading.Lock()
-        self._hints: dict[str, set[Future[None]]] = {}
+        self._hints: dict[str, set[Future[RunStatus | None]]] = {}
         self._waited = False
         self._polling = False
         engine.attach(self)
 
     @contextmanager
-    def watch(self, stream: str) -> Iterator[Future[None]]:
-        """A future that resolves when the run is worth another look. Enter this first, and then look."""
-        hint: Future[None] = Future()
+    def watch(self, stream: str) -> Iterator[Future[RunStatus | None]]:
+        """A future that resolves when the run is worth another look. Enter this first, and then look.
+
+        If this process ended the run, the future holds its final status, which saves that look.
+        """
+        hint: Future[RunStatus | None] = Future()
         with self._lock:
             self._hints.setdefault(stream, set()).add(hint)
         try:
@@ -47,18 +51,23 @@ class Watcher:
         """It only listens."""
 
     def arrive(self, transaction: Transaction) -> None:
-        if self._hints and transaction.settled:
-            self._resolve(transaction.settled)
+        for stream in transaction.settled if self._hints else ():
+            if stream.id in self._hints:
+                ended = stream.state.ended_us is not None
+                self._resolve([stream.id], status_of_state(stream.state) if ended else None)
+
+    def at_rest(self) -> None:
+        """It never needs a transaction."""
 
     def eject(self, error: Exception) -> None:
         raise error
 
-    def _resolve(self, streams: list[str]) -> None:
+    def _resolve(self, streams: list[str], final: RunStatus | None = None) -> None:
         with self._lock:
             hints = [hint for stream in streams for hint in self._hints.get(stream, ())]
         for hint in hints:
             with suppress(InvalidStateError):
-                hint.set_result(None)
+                hint.set_result(final)
 
     def _poll(self) -> None:
         seen = None

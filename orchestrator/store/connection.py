@@ -1,6 +1,7 @@
 """One SQLite connection, as the layers above use it."""
 
 import sqlite3
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from itertools import chain
@@ -14,7 +15,7 @@ Row = tuple[Any, ...]
 
 # Rows go many to a statement: `executemany` gives up the GIL at each row, and a busy step then keeps it.
 # Sizes come from a short list, so that few statements are prepared. All stay under SQLite's parameter limit.
-_SIZES = (256, 64, 32, 16, 8, 7, 6, 5, 4, 3, 2, 1)
+_SIZES = (*range(1, 21), 32, 64, 96, 256)
 
 
 class Connection:
@@ -33,11 +34,11 @@ class Connection:
     def insert(self, statement: Insert, rows: Sequence[Row]) -> int:
         """Returns the key that was generated for the last row."""
         done = last = 0
-        for size in _SIZES:
-            while len(rows) - done >= size:
-                values = list(chain.from_iterable(rows[done : done + size]))
-                last = self.raw.execute(statement.sql(size), values).lastrowid or 0
-                done += size
+        while done < len(rows):
+            size = _SIZES[bisect_right(_SIZES, len(rows) - done) - 1]
+            values = list(chain.from_iterable(rows[done : done + size]))
+            last = self.raw.execute(statement.sql(size), values).lastrowid or 0
+            done += size
         return last
 
     def _execute(self, statement: Statement, parameters: dict[str, Any]) -> sqlite3.Cursor:

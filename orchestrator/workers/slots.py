@@ -83,8 +83,13 @@ class Slots:
         if mark := self._mark(transaction):
             self._agenda.log_changed()
             self._backlog |= mark != self._seen
-        self.finished |= self.stopping and not (self.held or self.reports)
-        if self.finished or self._has_business():
+        if self.stopping and not (self.held or self.reports):
+            self.finished = True
+        if self.finished:
+            self._nudge()
+
+    def at_rest(self) -> None:
+        if self._has_business():
             self._nudge()
 
     def eject(self, error: Exception) -> None:

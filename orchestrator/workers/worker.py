@@ -90,7 +90,10 @@ class Worker:
         self._slots.incoming.append((grant, report))
         if self._gone:
             self._record_leftovers()
-        elif self._engine.is_idle and self._host.threads.volunteer():
+        elif not self._engine.is_idle:
+            # The next transaction takes it along, or else `Slots.at_rest` asks for one.
+            return
+        elif self._host.threads.volunteer():
             # No other result is about to join this one, so a thread switch would only add delay.
             try:
                 self._engine.turn()
@@ -103,7 +106,7 @@ class Worker:
     def _wait_for_business(self) -> None:
         database, slots = self._engine.database, self._slots
         epoch = database.epoch
-        while not (slots.finished or slots.wants_turn(epoch)):
+        while not (slots.finished or (self._engine.is_idle and slots.wants_turn(epoch))):
             try:
                 self._nudges.get(timeout=min(database.poll_pause(), self._settings.lease_s / 10))
             except Empty:
