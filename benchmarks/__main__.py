@@ -7,6 +7,7 @@ import sqlite3
 import sys
 import tempfile
 from contextlib import closing
+from importlib.metadata import version
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -32,13 +33,16 @@ RACES = (
 )
 
 
-def race(each: Race, ours: Contender, peer: Contender, rounds: int) -> bool:
+def race(each: Race, folder: Path, rounds: int) -> bool:
+    """Both sides begin with an empty database."""
+    folder.mkdir()
     pairs = []
-    # The first round warms both up, and is left out. Who goes first alternates.
-    for number in range(rounds + 1):
-        order = [(ours, each.ours), (peer, each.peer)][:: 1 if number % 2 else -1]
-        figures = {contender: contender.measure(*measure) for contender, measure in order}
-        pairs.append((figures[ours], figures[peer]))
+    with closing(Contender("ours", folder)) as ours, closing(Contender("peer_dbos", folder)) as peer:
+        # The first round warms both up, and is left out. Who goes first alternates.
+        for number in range(rounds + 1):
+            order = [(ours, each.ours), (peer, each.peer)][:: 1 if number % 2 else -1]
+            figures = {contender: contender.measure(*measure) for contender, measure in order}
+            pairs.append((figures[ours], figures[peer]))
     ratios = [mine / theirs for mine, theirs in pairs[1:]]
     mine, theirs = (median(side) for side in zip(*pairs[1:], strict=True))
     digits = 2 if each.lower_is_better else 0
@@ -61,13 +65,11 @@ def main() -> int:
     )
     parser.add_argument("--folder", default=".", help="where the databases go: a real disk, not tmpfs")
     options = parser.parse_args()
+    print(f"{os.cpu_count()} cores, Python {platform.python_version()}, SQLite {sqlite3.sqlite_version}\n")
+    print(f"| | ours | DBOS {version('dbos')} | ratio (range) | target | |\n|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory(prefix="benchmark-", dir=options.folder) as name:
         folder = Path(name).absolute()
-        with closing(Contender("ours", folder)) as ours, closing(Contender("peer_dbos", folder)) as peer:
-            machine = f"{os.cpu_count()} cores, Python {platform.python_version()}"
-            print(f"{machine}, SQLite {sqlite3.sqlite_version}\n")
-            print(f"| | {ours.about} | {peer.about} | ratio (range) | target | |\n|---|---|---|---|---|---|")
-            met = [race(each, ours, peer, options.rounds) for each in RACES]
+        met = [race(each, folder / each.ours[0], options.rounds) for each in RACES]
         if options.runs:
             megabytes, percent = footprint(folder, options.runs)
             title = f"Worker's peak MB through {options.runs:,} runs"

@@ -15,7 +15,7 @@ class Contender:
             stdout=subprocess.PIPE,
             text=True,
         )
-        self.about = self._answer()
+        self._answer()
 
     def measure(self, name: str, count: int) -> float:
         print(json.dumps([name, count]), file=self._process.stdin, flush=True)
@@ -31,10 +31,10 @@ class Contender:
         return json.loads(line)
 
 
-def serve(about: str, *measures: Callable[[int], float]) -> None:
+def serve(*measures: Callable[[int], float]) -> None:
     """The contender's side."""
     by_name = {measure.__name__: measure for measure in measures}
-    print(json.dumps(about), flush=True)
+    print(json.dumps("ready"), flush=True)
     for line in sys.stdin:
         name, count = json.loads(line)
         print(json.dumps(by_name[name](count)), flush=True)

@@ -2,7 +2,6 @@
 
 import statistics
 import sys
-from importlib.metadata import version
 from pathlib import Path
 from time import perf_counter
 
@@ -49,5 +48,5 @@ def pragma(name: str):
 
 
 check_durable(pragma("journal_mode"), pragma("synchronous"))
-serve(f"saga-orchestrator {version('saga-orchestrator')}", one_by_one, in_bulk, latency)
+serve(one_by_one, in_bulk, latency)
 app.close()

@@ -4,7 +4,6 @@ import sqlite3
 import statistics
 import sys
 from contextlib import closing
-from importlib.metadata import version
 from pathlib import Path
 from time import perf_counter
 
@@ -59,5 +58,5 @@ with _get_dbos_instance()._sys_db.engine.connect() as own:
     check_durable(
         *(own.exec_driver_sql(f"PRAGMA {name}").scalar() for name in ("journal_mode", "synchronous"))
     )
-serve(f"DBOS {version('dbos')}", rate, latency)
+serve(rate, latency)
 DBOS.destroy()

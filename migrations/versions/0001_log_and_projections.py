@@ -43,15 +43,16 @@ def create_log() -> None:
         sqlite_autoincrement=True,
     )
     # REPLACE removes the old row without firing a delete trigger, so it is stopped at the insert.
+    # A position that is yet to be generated reads as -1.
     replaces = (
-        "WHEN EXISTS (SELECT 1 FROM orchestrator_events WHERE position = NEW.position) "
-        "OR EXISTS (SELECT 1 FROM orchestrator_events WHERE stream = NEW.stream AND version = NEW.version)"
+        "WHEN EXISTS (SELECT 1 FROM orchestrator_events WHERE stream = NEW.stream AND version = NEW.version) "
+        "OR NEW.position > 0 AND EXISTS (SELECT 1 FROM orchestrator_events WHERE position = NEW.position)"
     )
     for action, condition in (("update", ""), ("delete", ""), ("insert", replaces)):
         op.execute(
             f"CREATE TRIGGER orchestrator_events_guard_{action} BEFORE {action.upper()} "
             f"ON orchestrator_events {condition} "
-            "BEGIN SELECT RAISE(ABORT, 'stored events never change'); END"
+            "BEGIN SELECT RAISE(FAIL, 'stored events never change'); END"
         )
 
 

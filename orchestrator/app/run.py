@@ -114,15 +114,17 @@ class Run:
         watcher = self._runtime.watcher
         while True:
             with watcher.watch(self._stream) as hint:
-                standing = self._standing()
-                # A late result can reopen the run between two reads.
-                if settled(*standing) and (status := self.status()).status == standing[0]:
-                    return status
-                left_s = None if deadline is None else deadline - steady()
-                if left_s is not None and left_s <= 0:
-                    waiting_for = self.status().waiting_for
-                    why = f" It is waiting for {waiting_for}." if waiting_for else ""
-                    raise TimeoutError(f"Run {self.id!r} is still {standing[0]}.{why}")
+                left_s = None if deadline is None else max(deadline - steady(), 0)
+                if left_s == 0 or not watcher.knows_is_moving(self._stream):
+                    standing = self._standing()
+                    if settled(*standing) or left_s == 0:
+                        status = self.status()
+                        # Checked again, since the run can move between the two reads.
+                        if settled(status.status, standing[1]):
+                            return status
+                        if left_s == 0:
+                            why = f" It is waiting for {status.waiting_for}." if status.waiting_for else ""
+                            raise TimeoutError(f"Run {self.id!r} is still {status.status}.{why}")
                 watcher.poll_others()
                 yield hint, left_s
                 if hint.done() and (final := hint.result()) is not None:

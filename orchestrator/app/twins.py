@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from collections.abc import Callable, Coroutine, Generator
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
@@ -29,7 +29,8 @@ def awaitable(method: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
 def block_on(waiting: Waiting[T]) -> T:
     try:
         while not isinstance(pause := _advance(waiting), StopIteration):
-            wait([pause[0]], _bounded(pause[1]))
+            with suppress(TimeoutError):
+                pause[0].result(_bounded(pause[1]))
     finally:
         waiting.close()
     return pause.value  # type: ignore[no-any-return]

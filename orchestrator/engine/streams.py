@@ -60,6 +60,10 @@ class StreamCache:
         self._streams: OrderedDict[str, Stream] = OrderedDict()
         self._bytes = 0
 
+    def current(self, stream_id: str, epoch: int) -> RunState | None:
+        stream = self._streams.get(stream_id)
+        return stream.state if stream is not None and stream.epoch == epoch else None
+
     def take(self, stream_id: str) -> Stream | None:
         stream = self._streams.pop(stream_id, None)
         if stream is not None:

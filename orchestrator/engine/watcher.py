@@ -12,10 +12,13 @@ from orchestrator.errors import OrchestratorError
 from orchestrator.projections import runs
 from orchestrator.projections.status import RunStatus, status_of_state
 
+_MOVING = ("running", "compensating")
+
 
 class Watcher:
     def __init__(self, engine: Engine) -> None:
         self._database = engine.database
+        self._cache = engine.memory.streams
         self._lock = threading.Lock()
         self._hints: dict[str, set[Future[RunStatus | None]]] = {}
         self._waited = False
@@ -38,6 +41,11 @@ class Watcher:
                 self._hints[stream].discard(hint)
                 if not self._hints[stream]:
                     del self._hints[stream]
+
+    def knows_is_moving(self, stream: str) -> bool:
+        """True if this process wrote the run's latest state, and a hint is sure to follow when it settles."""
+        state = self._cache.current(stream, self._database.epoch)
+        return state is not None and state.status in _MOVING
 
     def poll_others(self) -> None:
         """Call this before a real wait, so that other processes' commits are seen too."""
@@ -88,8 +96,7 @@ class Watcher:
                 with self._lock:
                     streams = list(self._hints)
                 standings = self._database.read(lambda connection: runs.standings(connection, streams))
-                moving = ("running", "compensating")
-                self._resolve([stream for stream, (status, _) in standings.items() if status not in moving])
+                self._resolve([stream for stream, (status, _) in standings.items() if status not in _MOVING])
         except OrchestratorError:
             # Each waiter meets the error in its own read.
             self._resolve(list(self._hints))

@@ -39,7 +39,8 @@ class Database:
         self._read_lock = threading.Lock()
         self._writer: Connection | None = None
         self._reader: Connection | None = None
-        self._wal = ""
+        self._wal = path
+        self._commits = 0
         self._data_version: int | None = None
         _open_databases.add(self)
 
@@ -59,10 +60,10 @@ class Database:
                     raise
             except sqlite3.Error as error:
                 raise sqlite.explain(error, self.path) from error
-            # The commit is safe in the WAL whatever happens here, and the next one tries again.
-            with suppress(OSError, sqlite3.Error):
-                if os.stat(self._wal).st_size > sqlite.WAL_BYTES:  # noqa: PTH116
-                    sqlite.checkpoint(writer.raw, self.path)
+            self._commits += 1
+            # Only a slow commit can have written much.
+            if self._commits % 16 == 0 or steady() - self.asked_at > 0.002:
+                self._keep_wal_small(writer)
             return result
 
     def read(self, work: Callable[[Connection], T]) -> T:
@@ -112,6 +113,12 @@ class Database:
         self._read_lock.release()
         self._write_lock.release()
 
+    def _keep_wal_small(self, writer: Connection) -> None:
+        # The commits are safe in the WAL whatever happens here, and a later one tries again.
+        with suppress(OSError, sqlite3.Error):
+            if self._wal.stat().st_size > sqlite.WAL_BYTES:
+                sqlite.checkpoint(writer.raw, self.path)
+
     def _note_changes(self, writer: Connection) -> None:
         [(version,)] = writer.raw.execute("PRAGMA data_version").fetchall()
         if version != self._data_version:
@@ -125,7 +132,7 @@ class Database:
         except BaseException:
             raw.close()
             raise
-        self._wal = f"{self.path.resolve()}-wal"
+        self._wal = Path(f"{self.path.resolve()}-wal")
         return Connection(raw)
 
     def _open(self) -> sqlite3.Connection:

@@ -26,7 +26,8 @@ class Insert:
     def __init__(self, table: Table, *, skip: int = 0, replace: tuple[str, ...] = ()) -> None:
         quote = _DIALECT.identifier_preparer.quote
         columns = [quote(column.name) for column in table.columns][skip:]
-        self._head = f"INSERT INTO {table.name} ({', '.join(columns)}) VALUES "
+        # After any error we roll the whole transaction back, so SQLite need not journal each statement.
+        self._head = f"INSERT OR FAIL INTO {table.name} ({', '.join(columns)}) VALUES "
         self._row = f"({', '.join('?' * len(columns))})"
         self._tail = ""
         if replace:
