@@ -21,12 +21,17 @@ def is_async(fn: Callable[..., Any]) -> bool:
     return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
 
 
-def callers_locals() -> dict[str, Any]:
-    """The local names where a saga is being declared, which annotations written as text may use."""
-    frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("orchestrator."):
+def enclosing_names(fn: Callable[..., Any]) -> dict[str, Any]:
+    """The locals of the running functions that `fn` was defined in, which its annotations may name."""
+    own = _defined(fn)
+    qualname = getattr(own, "__qualname__", "")
+    names: dict[str, Any] = {}
+    frame = inspect.currentframe() if "<locals>" in qualname else None
+    while frame is not None:
+        if qualname.startswith(f"{frame.f_code.co_qualname}.<locals>."):
+            names = {**frame.f_locals, **names}
         frame = frame.f_back
-    return {} if frame.f_locals is frame.f_globals else dict(frame.f_locals)
+    return names
 
 
 def annotations(fn: object, parameters: tuple[str, ...], what: str) -> tuple[Any, Any]:
@@ -50,10 +55,7 @@ def annotations(fn: object, parameters: tuple[str, ...], what: str) -> tuple[Any
 
 def resolve(annotation: Any, fn: Callable[..., Any], names: Mapping[str, Any]) -> Any:
     """Evaluate one annotation alone, since the others may name what only a type checker imports."""
-    while isinstance(fn, partial):
-        fn = fn.func
-    fn = inspect.unwrap(fn)
-    scope = getattr(fn, "__globals__", None) or getattr(inspect.getmodule(fn), "__dict__", {})
+    scope = getattr(_defined(fn), "__globals__", {})
     holder = types.SimpleNamespace(__annotations__={"it": annotation})
     hint = get_type_hints(holder, scope, names, include_extras=True)["it"]
     if get_origin(hint) in (collections.abc.Awaitable, collections.abc.Coroutine):
@@ -70,6 +72,13 @@ def allows_none(hint: Any) -> bool:
     if origin in (Union, types.UnionType, Literal):
         return any(allows_none(each) for each in get_args(hint))
     return hasattr(hint, "__value__") and allows_none(hint.__value__)
+
+
+def _defined(fn: Callable[..., Any]) -> Any:
+    """The function that a user wrote, behind partials, decorators and callable objects."""
+    while isinstance(fn := inspect.unwrap(fn), partial):
+        fn = fn.func
+    return fn if inspect.isroutine(fn) else inspect.unwrap(type(fn).__call__)
 
 
 _UNEVALUATED: dict[str, Any] = {}

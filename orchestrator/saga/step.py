@@ -22,7 +22,7 @@ class Function:
         self.call = call
         self.what = what
         self.is_async = callables.is_async(call)
-        self._names = callables.callers_locals()
+        self._names = callables.enclosing_names(call)
         self._codec: Codec | None = None
 
     def last_parameter(self) -> Any:

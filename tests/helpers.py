@@ -1,0 +1,73 @@
+import json
+import textwrap
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from orchestrator import Permanent, Saga
+from orchestrator.clock import steady
+
+ROOT = Path(__file__).parents[1]
+PATIENCE_S = 60
+
+
+class Result(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    def json(self):
+        assert self.code in (0, 1), self.err
+        return json.loads(self.out)
+
+    def refused(self, code, *phrases):
+        """One line on standard error, nothing on standard output."""
+        assert (self.code, self.out, len(self.err.splitlines())) == (code, "", 1), self
+        for phrase in phrases:
+            assert phrase in self.err
+
+
+def eventually(condition, timeout=PATIENCE_S):
+    deadline = steady() + timeout
+    while not (value := condition()):
+        assert steady() < deadline, "the condition never held"
+        time.sleep(0.01)
+    return value
+
+
+def write(name, source):
+    Path(name).write_text(textwrap.dedent(source), encoding="utf-8")
+    return name
+
+
+def types(run):
+    return [event.type for event in run.events()]
+
+
+def saga_of(*functions, name="saga", input=None, **options):
+    saga = Saga(name, input=input)
+    for function in functions:
+        saga.step(function, **options)
+    return saga
+
+
+def recording(calls, after, fail=(), name="saga", **options):
+    """A saga of the graph `after` whose steps and undos append ("do" | "undo", step) to `calls`."""
+    saga = Saga(name)
+    for step, earlier in after.items():
+
+        def do(ctx, step=step):
+            calls.append(("do", step))
+            if step in fail:
+                raise Permanent(f"{step} says no")
+            return step
+
+        def undo(ctx, result, step=step):
+            calls.append(("undo", step))
+
+        saga.step(do, name=step, after=earlier, **options).compensate(undo)
+    return saga
+
+
+def chain(names):
+    return {name: list(names[max(index - 1, 0) : index]) for index, name in enumerate(names)}

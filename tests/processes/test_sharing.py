@@ -1,0 +1,86 @@
+"""Several processes on one file."""
+
+import multiprocessing
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import PATIENCE_S, eventually, saga_of, types, write
+
+BARRIER = """
+    import sys
+    from orchestrator import Orchestrator
+    app = Orchestrator()
+    print("ready", flush=True)
+    sys.stdin.read()
+"""
+
+
+def together(spawn, count, source):
+    """Runs the source in that many processes, which all begin at the same moment."""
+    script = write("script.py", BARRIER + source)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    processes = [spawn(script, number, **pipes) for number in range(count)]
+    for process in processes:
+        assert process.stdout.readline() == b"ready\n"
+    for process in processes:
+        process.stdin.close()
+        process.stdin = None
+    assert [(process.stderr.read(), process.wait()) for process in processes] == [(b"", 0)] * count
+
+
+def test_eight_processes_open_one_empty_database_at_once(spawn, app):
+    together(spawn, 8, "    app.enqueue('task')")
+
+    assert len(app.runs()) == 8
+
+
+def test_six_processes_claim_and_complete_on_one_file(spawn, app):
+    runs = [app.enqueue("task", number) for number in range(600)]
+    together(
+        spawn,
+        6,
+        """
+    while claim := app.claim(worker=sys.argv[1]):
+        claim.complete(claim.input * 2)
+    """,
+    )
+    steps = [run.status().steps["task"] for run in runs]
+
+    assert [(step.result, step.attempts) for step in steps] == [(number * 2, 1) for number in range(600)]
+    assert len({step.owner for step in steps}) > 1
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*multi-threaded.*:DeprecationWarning")
+def test_a_forked_child_may_use_the_application_after_its_parent_closed_it(app):
+    saga = saga_of(lambda ctx: "done")
+    app.run(saga)
+
+    def child():
+        app.run(saga, id="before")
+        eventually(Path("closed").exists)
+        app.run(saga, id="after")
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    eventually(lambda: len(app.runs(status="completed")) == 2)
+    app.close()
+    Path("closed").touch()
+    process.join(PATIENCE_S)
+
+    assert (process.exitcode, types(app.get("after"))[-1]) == (0, "RunEnded")
+
+
+def test_the_package_can_be_first_imported_in_frozen_time(spawn):
+    script = """
+        from freezegun import freeze_time
+        with freeze_time("2030-01-01"):
+            from orchestrator import Orchestrator
+            run = Orchestrator().enqueue("task")
+            assert run.status().created_at.year == run.events()[0].at.year == 2030
+    """
+
+    assert spawn(write("script.py", script)).wait() == 0

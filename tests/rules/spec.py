@@ -1,0 +1,100 @@
+"""Given these commands, when this one, then those events. No database is involved."""
+
+from orchestrator.durations import micros
+from orchestrator.events.plan import ActionPlan, Plan, RetryPlan, StepPlan
+from orchestrator.events.types import Failure
+from orchestrator.rules import commands
+from orchestrator.rules.decide import decide
+from orchestrator.rules.evolve import evolve
+from orchestrator.rules.graph import Graph
+from orchestrator.rules.run import follow_up
+from orchestrator.rules.state import RunState
+
+LEASE_S = 30
+GRACE_S = 10
+BOOM = Failure(type="Boom", message="boom")
+
+
+def step(name, *after, attempts=3, delay=1, timeout=None, undo=True, undo_attempts=2, **fields):
+    def action(max_attempts, timeout=None):
+        retry = RetryPlan(
+            max_attempts=max_attempts, initial_delay=delay, max_delay=3, backoff="exponential", jitter=False
+        )
+        return ActionPlan(queue="default", retry=retry, timeout=timeout)
+
+    undo = action(undo_attempts) if undo else None
+    return StepPlan(name=name, after=after, do=action(attempts, timeout), undo=undo, **fields)
+
+
+class Given:
+    """A started run. A method sends a command, and returns its events as "Type step" or "Type undo:step"."""
+
+    def __init__(self, *steps):
+        self.state = RunState(
+            "run", Graph(Plan(saga="saga", version=1, grace=GRACE_S, steps=steps), "digest")
+        )
+        self.now_us = 1
+        self.history = []
+        self.claims = {}
+        self.started = self.send(commands.Start("saga", "seed", {"n": 1}, {}))
+
+    def send(self, command):
+        before = len(self.history)
+        events = decide(self.state, command, self.now_us)
+        while events:
+            for event in events:
+                evolve(self.state, event, self.now_us)
+                self.history.append((event, self.now_us))
+            events = follow_up(self.state)
+        return [describe(event) for event, _ in self.history[before:]]
+
+    def after(self, seconds):
+        self.now_us += micros(seconds)
+        return self
+
+    def task(self, name):
+        compensation, step = name.startswith("undo:"), name.removeprefix("undo:")
+        tasks = self.state.tasks.values()
+        return [task for task in tasks if (task.node.name, task.compensation) == (step, compensation)][-1]
+
+    def claim(self, name):
+        """Returns the claim, as (task, fence)."""
+        task = self.task(name)
+        self.send(commands.Claim(task.id, "worker", LEASE_S))
+        self.claims[name] = task.id, task.fence
+        return self.claims[name]
+
+    def held(self, claim):
+        """A claim, or by its task's name the current one, which is made if need be."""
+        if not isinstance(claim, str):
+            return claim
+        return self.claims[claim] if self.task(claim).phase == "running" else self.claim(claim)
+
+    def complete(self, claim, result=None):
+        return self.send(commands.Complete(*self.held(claim), result))
+
+    def fail(self, claim, **how):
+        return self.send(commands.Fail(*self.held(claim), BOOM, **how))
+
+    def release(self, claim):
+        return self.send(commands.Release(*self.held(claim)))
+
+    def expire(self, claim, renewed_us=None):
+        return self.send(commands.Expire(*self.held(claim), renewed_us))
+
+    def lose(self, name):
+        """Claim the task, and let its lease run out."""
+        claim = self.claim(name)
+        self.after(LEASE_S).expire(claim)
+        return claim
+
+    def wake(self, name):
+        return self.send(commands.Wake(self.task(name).id))
+
+    def cancel(self, **fields):
+        return self.send(commands.Cancel(**fields))
+
+
+def describe(event):
+    name = type(event).__name__
+    return f"{name} {'undo:' * event.compensation}{event.step}" if event.of_task else name

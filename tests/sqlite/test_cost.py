@@ -1,0 +1,84 @@
+"""Costs counted in commits and in SQLite's own instructions, which no machine's speed changes."""
+
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from tests.helpers import chain, eventually, recording, saga_of
+
+
+def writer(app):
+    return app._runtime.database.write(lambda connection: connection.raw)
+
+
+def statements(app):
+    seen = []
+    writer(app).set_trace_callback(seen.append)
+    return seen
+
+
+def instructions(app, action):
+    steps = []
+    raw = writer(app)
+    raw.set_progress_handler(lambda: steps.append(1), 1)
+    action()
+    raw.set_progress_handler(None, 1)
+    return len(steps)
+
+
+def test_callers_that_wait_together_share_one_commit(app):
+    saga, engine = saga_of(lambda ctx: None), app._runtime.engine
+    app.start(saga)
+    seen, go = statements(app), threading.Event()
+    with ThreadPoolExecutor(21) as callers:
+        callers.submit(engine.commit, lambda transaction: go.wait())
+        eventually(lambda: seen)
+        time.sleep(0.05)
+        starts = [callers.submit(app.start, saga) for _ in range(20)]
+        eventually(lambda: len(engine._waiting) == 21)
+        go.set()
+
+    assert (len({start.result().id for start in starts}), seen.count("COMMIT")) == (20, 2)
+
+
+def test_under_load_many_steps_share_a_commit(app):
+    app.start_many(recording([], chain("abc")), range(500))
+    seen = statements(app)
+    app.work(until_idle=True)
+
+    assert not app.runs(status="running")
+    assert seen.count("COMMIT") < 1_500 / 4
+
+
+def test_a_claim_costs_the_same_however_many_tasks_wait_or_are_done(app):
+    def cost():
+        app.enqueue("task")
+        return instructions(app, lambda: app.claim(worker="agent", lease=3_600).complete())
+
+    blocked, finished = saga_of(lambda ctx: 1, name="blocked", queue="other"), saga_of(lambda ctx: 1)
+    costs = []
+    for count in (10, 3_000):
+        app.start_many(finished, range(count))
+        app.work(until_idle=True, queues=["default"])
+        app.start_many(blocked, range(count), priority=9)
+        for _ in range(count // 10):
+            app.enqueue("later", delay=3_600, priority=9)
+        costs.append(cost())
+
+    assert costs[1] < costs[0] * 1.1
+
+
+def test_a_command_costs_the_same_late_in_a_long_run(make_app):
+    app, other = make_app(), make_app()
+    app.enqueue("task")
+
+    def cost():
+        # Another process has written, so the cached state must be checked against the log.
+        other.enqueue("noise", delay=3_600)
+        return instructions(app, lambda: app.claim(worker="agent").release())
+
+    early = [cost(), cost()][-1]
+    for _ in range(1_000):
+        app.claim(worker="agent").release()
+
+    assert cost() < early * 1.1
