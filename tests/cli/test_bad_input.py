@@ -123,14 +123,14 @@ def can_mount():
 @pytest.mark.skipif(not can_mount(), reason="needs Linux user namespaces, to mount a small disk")
 @pytest.mark.parametrize(
     ("spoil", "phrase"),
-    [("cat /dev/zero > disk/filler 2> /dev/null", "full"), ("mount -o remount,ro disk", "read-only")],
+    [("head -c 2000000 /dev/zero > disk/filler 2> /dev/null", "full"), ("mount -o remount,ro disk", "read-only")],
 )
 @pytest.mark.parametrize("existing", [True, False])
 def test_a_full_or_read_only_disk(shop, spoil, phrase, existing):
     Path("disk").mkdir()
     ours = f'"{sys.executable}" -m orchestrator'
     script = f"""
-        mount -t tmpfs -o size=1m none disk
+        mount -t tmpfs -o size=1m none disk || exit 99
         {f"{ours} migrate --db disk/x.db > /dev/null" if existing else ""}
         {spoil}
         {ours} run shop.py shop --input '{ORDER}' --db disk/x.db

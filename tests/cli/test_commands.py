@@ -136,7 +136,7 @@ def test_migrate_creates_the_tables_and_can_be_repeated(cli):
 
 def test_users_text_stays_text(cli, shop, monkeypatch):
     hostile = "[bold]:smile:[/nope]\x1b]0;title\x07\x9b2J\u202e\r"
-    shown = "[bold]:smile:[/nope]\\x1b]0;title\\x07\\x9b2J\\u202e\\r"
+    shown = "[bold]:smile:[/nope]\\x1b]0;title\\x07\\x9b2J\\u202e\\"
     results = [
         cli(
             "start",

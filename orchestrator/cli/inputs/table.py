@@ -4,7 +4,6 @@ import csv
 import io
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple
@@ -37,7 +36,7 @@ def rows(
     layout = _layout(header, path, columns)
     conventions = replace(conventions, semicolons=separator == ";")
     found: list[tuple[int | None, dict[str, Any]]] = []
-    for row in _split(text, separator, path):
+    for row in _split(text, separator, path, header.line):
         # Files that were joined repeat their header.
         if row.line > header.line and (row.cells != header.cells or row.width == 1):
             where = f"{path} row {len(found) + 1} (line {row.line})"
@@ -45,15 +44,15 @@ def rows(
     return found
 
 
-def _split(text: str, separator: str, path: str) -> Iterator[_Row]:
-    """The rows that are not empty. An unclosed quote is refused: it would swallow the rows after it."""
-    lines = io.StringIO(text, newline="")
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
-    line = 1
+def _split(text: str, separator: str, path: str, first: int = 1, *, strict: bool = True) -> Iterator[_Row]:
+    """The rows that are not empty, from line `first`. An unclosed quote would swallow the rows after it."""
+    lines = islice(io.StringIO(text, newline=""), first - 1, None)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
+    line = first
     try:
         for raw in reader:
             row = _Row(line, [cell.strip() for cell in raw])
-            line = reader.line_num + 1
+            line = reader.line_num + first
             if row.width:
                 yield row
     except csv.Error as error:
@@ -66,9 +65,8 @@ def _find_header(text: str, path: str, columns: dict[str, Column]) -> tuple[str,
     """The row that names the most fields. For a type without fields, the first row of the usual width."""
     best: tuple[tuple[int, int], str, _Row] | None = None
     for separator in _SEPARATORS:
-        sample: list[_Row] = []
-        with suppress(InvalidInput):
-            sample.extend(islice(_split(text, separator, path), _ROWS_SEARCHED))
+        # A title is free text, so its quotes follow no rule.
+        sample = list(islice(_split(text, separator, path, strict=False), _ROWS_SEARCHED))
         if not sample:
             continue
         if columns:
