@@ -65,8 +65,8 @@ def create_runs() -> None:
         *optional(sa.BigInteger, "ended_us"),
         *optional(sa.Text, "error_step", "error"),
         *required(sa.Text, "labels", "input"),
-        sa.UniqueConstraint("stream", name="orchestrator_runs_by_stream"),
     )
+    op.create_index("orchestrator_runs_by_stream", "orchestrator_runs", ["stream"], unique=True)
     op.create_index("orchestrator_runs_by_status", "orchestrator_runs", ["status", "origin"])
     op.create_index("orchestrator_runs_by_saga", "orchestrator_runs", ["saga", "origin"])
     op.create_table(

@@ -7,14 +7,12 @@ from sqlalchemy import func, select
 
 from orchestrator.rules.graph import read_lane
 from orchestrator.store.connection import Connection
-from orchestrator.store.statements import Statement, constant
+from orchestrator.store.statements import Statement, in_phase
 from orchestrator.store.tables import TASKS
 
 _DEPTH = {
-    phase: Statement(
-        select(TASKS.c.lane, func.count()).where(TASKS.c.phase == constant(phase)).group_by(TASKS.c.lane)
-    )
-    for phase in ("ready", "running", "delayed")
+    phase: Statement(in_phase(select(TASKS.c.lane, func.count()).group_by(TASKS.c.lane), phase, index))
+    for phase, index in (("ready", "ready_by_lane"), ("running", None), ("delayed", None))
 }
 
 

@@ -5,30 +5,31 @@ from collections.abc import Callable
 from sqlalchemy import bindparam, func, select
 
 from orchestrator.store.connection import Connection
-from orchestrator.store.statements import Statement, among, constant
+from orchestrator.store.statements import Statement, among, in_phase
 from orchestrator.store.tables import TASKS
 
 Wants = Callable[[str], bool]
 # (rank, origin, task, stream, lane), so the best sorts first.
 Candidate = tuple[int, int, int, str, str]
 
-_READY = TASKS.c.phase == constant("ready")
 _BEST = (
     select(TASKS.c.rank, TASKS.c.origin, TASKS.c.task, TASKS.c.stream, TASKS.c.lane)
-    .where(_READY)
     .order_by(TASKS.c.rank, TASKS.c.origin, TASKS.c.task)
     .limit(bindparam("limit"))
 )
-_OVERALL = Statement(_BEST)
-_IN_LANE = Statement(_BEST.where(TASKS.c.lane == bindparam("lane"), ~among(TASKS.c.stream, "avoid")))
+_ALLOWED = ~among(TASKS.c.stream, "avoid")
+_OVERALL = Statement(in_phase(_BEST, "ready"))
+_IN_LANE = Statement(
+    in_phase(_BEST.where(TASKS.c.lane == bindparam("lane"), _ALLOWED), "ready", "ready_by_lane")
+)
 # A loose index scan: one search for each lane, not one row for each task.
-_first = select(func.min(TASKS.c.lane).label("lane")).where(_READY).cte("lanes", recursive=True)
-_next = select(func.min(TASKS.c.lane)).where(_READY, TASKS.c.lane > _first.c.lane).scalar_subquery()
+_least = in_phase(select(func.min(TASKS.c.lane).label("lane")), "ready", "ready_by_lane")
+_first = _least.cte("lanes", recursive=True)
+_next = _least.where(TASKS.c.lane > _first.c.lane).scalar_subquery()
 _lanes = _first.union_all(select(_next).where(_first.c.lane.is_not(None)))
 _LANES = Statement(select(_lanes.c.lane).where(_lanes.c.lane.is_not(None)))
 _UNDER_WAY = [
-    Statement(select(TASKS.c.lane).where(TASKS.c.phase == constant(phase), ~among(TASKS.c.stream, "avoid")))
-    for phase in ("running", "delayed")
+    Statement(in_phase(select(TASKS.c.lane).where(_ALLOWED), phase)) for phase in ("running", "delayed")
 ]
 
 

@@ -12,19 +12,21 @@ from orchestrator.projections.status import RunFields, RunStatus, TaskFields, st
 from orchestrator.projections.workers import Coverage
 from orchestrator.rules.state import Status
 from orchestrator.store.connection import Connection, Row
-from orchestrator.store.statements import Statement, among
+from orchestrator.store.statements import Statement, among, indexed
 from orchestrator.store.tables import EVENTS, LABELS, RUNS, TASKS
 
 # The version is read from the log's index, which spares a write to the run's row at every step.
 _RUNS = select(
     RUNS, select(func.max(EVENTS.c.version)).where(EVENTS.c.stream == RUNS.c.stream).scalar_subquery()
 )
-_BY_STREAM = Statement(_RUNS.where(among(RUNS.c.stream, "streams")))
+_BY_STREAM = Statement(indexed(_RUNS, RUNS, "by_stream").where(among(RUNS.c.stream, "streams")))
 _TASKS = Statement(
     select(TASKS).where(among(TASKS.c.stream, "streams")).order_by(TASKS.c.stream, TASKS.c.task)
 )
 _STANDINGS = Statement(
-    select(RUNS.c.stream, RUNS.c.status, RUNS.c.outcome).where(among(RUNS.c.stream, "streams"))
+    indexed(select(RUNS.c.stream, RUNS.c.status, RUNS.c.outcome), RUNS, "by_stream").where(
+        among(RUNS.c.stream, "streams")
+    )
 )
 _ORIGIN = Statement(select(RUNS.c.origin).where(RUNS.c.stream == bindparam("stream")))
 _COUNTS = Statement(select(RUNS.c.status, func.count()).group_by(RUNS.c.status))

@@ -7,23 +7,25 @@ from sqlalchemy import BigInteger, bindparam, func, or_, select
 from orchestrator.rules.commands import Expire, Wake
 from orchestrator.store.connection import Connection
 from orchestrator.store.leases import RENEWAL_OF_TASK
-from orchestrator.store.statements import Statement, among, constant
+from orchestrator.store.statements import Statement, among, in_phase
 from orchestrator.store.tables import LEASES, TASKS
 
 _BATCH = 1_000
 
 _NOW = bindparam("now_us", type_=BigInteger)
-_DELAYED, _RUNNING = (TASKS.c.phase == constant(phase) for phase in ("delayed", "running"))
 _PASSED = (TASKS.c.due_us <= _NOW, ~among(TASKS.c.stream, "avoid"))
 _WITH_RENEWAL = TASKS.outerjoin(LEASES, RENEWAL_OF_TASK)
 
 _WAKE = Statement(
-    select(TASKS.c.stream, TASKS.c.task).where(_DELAYED, *_PASSED).order_by(TASKS.c.due_us).limit(_BATCH)
+    in_phase(select(TASKS.c.stream, TASKS.c.task), "delayed")
+    .where(*_PASSED)
+    .order_by(TASKS.c.due_us)
+    .limit(_BATCH)
 )
 _EXPIRE = Statement(
-    select(TASKS.c.stream, TASKS.c.task, TASKS.c.fence, LEASES.c.deadline_us)
+    in_phase(select(TASKS.c.stream, TASKS.c.task, TASKS.c.fence, LEASES.c.deadline_us), "running")
     .select_from(_WITH_RENEWAL)
-    .where(_RUNNING, *_PASSED, or_(TASKS.c.revoke_us <= _NOW, func.coalesce(LEASES.c.deadline_us, 0) <= _NOW))
+    .where(*_PASSED, or_(TASKS.c.revoke_us <= _NOW, func.coalesce(LEASES.c.deadline_us, 0) <= _NOW))
     .limit(_BATCH)
 )
 _EARLIEST = Statement(
@@ -31,9 +33,11 @@ _EARLIEST = Statement(
         *(
             query.scalar_subquery()
             for query in (
-                select(func.min(TASKS.c.due_us)).where(_DELAYED, TASKS.c.due_us > _NOW),
-                select(func.min(TASKS.c.due_us)).where(_RUNNING, TASKS.c.due_us > _NOW),
-                select(func.min(TASKS.c.revoke_us)).where(_RUNNING, *_PASSED, TASKS.c.revoke_us > _NOW),
+                in_phase(select(func.min(TASKS.c.due_us)), "delayed").where(TASKS.c.due_us > _NOW),
+                in_phase(select(func.min(TASKS.c.due_us)), "running").where(TASKS.c.due_us > _NOW),
+                in_phase(select(func.min(TASKS.c.revoke_us)), "running").where(
+                    *_PASSED, TASKS.c.revoke_us > _NOW
+                ),
                 select(func.min(LEASES.c.deadline_us)).where(LEASES.c.deadline_us > _NOW),
             )
         )

@@ -12,12 +12,10 @@ from orchestrator.clock import now_us, to_datetime
 from orchestrator.rules.graph import Code, read_lane
 from orchestrator.store import heartbeats
 from orchestrator.store.connection import Connection
-from orchestrator.store.statements import Statement, constant
+from orchestrator.store.statements import Statement, in_phase
 from orchestrator.store.tables import TASKS
 
-_HELD = Statement(
-    select(TASKS.c.owner, func.count()).where(TASKS.c.phase == constant("running")).group_by(TASKS.c.owner)
-)
+_HELD = Statement(in_phase(select(TASKS.c.owner, func.count()).group_by(TASKS.c.owner), "running"))
 
 
 @dataclass(frozen=True, slots=True)

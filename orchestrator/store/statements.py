@@ -1,12 +1,34 @@
 """Statements are written with SQLAlchemy Core, compiled once, and run on the driver."""
 
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
-from sqlalchemy import ClauseElement, ColumnElement, Table, bindparam, func, literal_column, select
+from sqlalchemy import (
+    ClauseElement,
+    ColumnElement,
+    FromClause,
+    Select,
+    Table,
+    bindparam,
+    func,
+    literal_column,
+    select,
+)
 from sqlalchemy.dialects import sqlite
+from sqlalchemy.dialects.sqlite.base import SQLiteCompiler
+
+from orchestrator.store.tables import TASKS
+
+S = TypeVar("S", bound=Select[*tuple[Any, ...]])
+
+
+class _Compiler(SQLiteCompiler):
+    def get_from_hint_text(self, table: FromClause, text: str | None) -> str | None:
+        return text
+
 
 _DIALECT = sqlite.dialect(paramstyle="named")
+_DIALECT.statement_compiler = _Compiler
 
 
 class Statement:
@@ -50,6 +72,16 @@ def columns_from(table: Table, first: str) -> tuple[str, ...]:
 def among(column: ColumnElement[Any], name: str) -> ColumnElement[bool]:
     """`column IN` a list that is passed as one parameter, so its length meets no limit."""
     return column.in_(select(func.json_each(bindparam(name)).table_valued("value").c.value))
+
+
+def indexed(query: S, table: Table, index: str) -> S:
+    """SQLite's own choice changes with its version, and to a full scan after an ANALYZE of small tables."""
+    return query.with_hint(table, f"INDEXED BY {table.name}_{index}", "sqlite")
+
+
+def in_phase(query: S, phase: str, index: str | None = None) -> S:
+    """Of the tasks in this phase, through the partial index that holds only them."""
+    return indexed(query.where(TASKS.c.phase == constant(phase)), TASKS, index or phase)
 
 
 def constant(word: str) -> ColumnElement[str]:

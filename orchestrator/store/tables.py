@@ -43,7 +43,7 @@ class RunRow(Base, table=True):
 
     __tablename__ = "orchestrator_runs"
     __table_args__ = (
-        UniqueConstraint("stream", name="orchestrator_runs_by_stream"),
+        Index("orchestrator_runs_by_stream", "stream", unique=True),
         Index("orchestrator_runs_by_status", "status", "origin"),
         Index("orchestrator_runs_by_saga", "saga", "origin"),
     )

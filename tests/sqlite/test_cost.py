@@ -4,6 +4,8 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.helpers import chain, eventually, recording, saga_of
 
 
@@ -50,7 +52,10 @@ def test_under_load_many_steps_share_a_commit(app):
     assert seen.count("COMMIT") < 1_500 / 4
 
 
-def test_a_claim_costs_the_same_however_many_tasks_wait_or_are_done(app):
+@pytest.mark.parametrize("analysed", [False, True])
+def test_a_claim_costs_the_same_however_many_tasks_wait_or_are_done(app, analysed):
+    """The file's owner may run ANALYZE while the tables are small, and never again."""
+
     def cost():
         app.enqueue("task")
         return instructions(app, lambda: app.claim(worker="agent", lease=3_600).complete())
@@ -63,6 +68,8 @@ def test_a_claim_costs_the_same_however_many_tasks_wait_or_are_done(app):
         app.start_many(blocked, range(count), priority=9)
         for _ in range(count // 10):
             app.enqueue("later", delay=3_600, priority=9)
+        if analysed and not costs:
+            writer(app).execute("ANALYZE")
         costs.append(cost())
 
     assert costs[1] < costs[0] * 1.1

@@ -42,7 +42,7 @@ def test_the_hash_chain_is_as_documented(make_app, sql):
     [
         "UPDATE orchestrator_events SET actor = 'x'",
         "DELETE FROM orchestrator_events",
-        f"REPLACE INTO orchestrator_events ({COLUMNS}) VALUES ('run:one', 1, 'X', 1, 0, 'x', NULL, '{{}}', x'')",
+        "REPLACE INTO orchestrator_events VALUES (99, 'run:one', 1, 'X', 1, 0, 'x', NULL, '{}', x'')",
         "REPLACE INTO orchestrator_events VALUES (2, 'other', 1, 'X', 1, 0, 'x', NULL, '{}', x'')",
     ],
 )
