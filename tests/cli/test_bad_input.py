@@ -123,7 +123,10 @@ def can_mount():
 @pytest.mark.skipif(not can_mount(), reason="needs Linux user namespaces, to mount a small disk")
 @pytest.mark.parametrize(
     ("spoil", "phrase"),
-    [("head -c 2000000 /dev/zero > disk/filler 2> /dev/null", "full"), ("mount -o remount,ro disk", "read-only")],
+    [
+        ("head -c 2000000 /dev/zero > disk/filler 2> /dev/null", "full"),
+        ("mount -o remount,ro disk", "read-only"),
+    ],
 )
 @pytest.mark.parametrize("existing", [True, False])
 def test_a_full_or_read_only_disk(shop, spoil, phrase, existing):

@@ -62,6 +62,7 @@ SAVED_AS = {
     "title with a quote": '"Big" orders\n' + CSV,
     "joined": CSV.replace("\n8", "\n\ufefforder_id,customer,amount,due,count\n8"),
     "plain day first": CSV.replace("2026-12-25", "25/12/2026"),
+    "month names": CSV.replace("2026-03-01", "1-Mar-2026").replace("2026-12-25", '"December 25, 2026"'),
     "plain month first": CSV.replace("2026-12-25", "12/25/2026"),
 }
 
@@ -78,6 +79,7 @@ def test_csv_as_people_save_it(name):
         ("a.json", f"[{','.join(LINES)}]".encode("utf-16")),
         ("a.jsonl", ("\r\n\r\n".join(LINES) + "\r\n").encode("utf-8-sig")),
         ("a.json", "\n".join(LINES)),
+        ("a.jsonl", f"[{','.join(LINES)}]"),
         ("no suffix", "\n".join(LINES).encode("cp1252")),
     ],
 )
@@ -137,6 +139,11 @@ def test_a_user_can_say_what_the_file_means():
     )
     with pytest.raises(InvalidInput, match="not a number with a decimal point"):
         read(german, dates="dmy", decimal="point")
+
+
+@pytest.mark.parametrize("amount", ['"1,234.50"', '"1.234,50"', "1 234.50"])
+def test_a_number_with_one_reading_needs_no_flag(amount):
+    assert read(CSV.replace("12.50", amount))[0].amount == Decimal("1234.50")
 
 
 def test_cells_take_their_fields_types():

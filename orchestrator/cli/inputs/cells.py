@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import dataclass
+from itertools import permutations
 from typing import Any, Literal
 
 from orchestrator.cli.inputs.columns import Column
@@ -15,6 +16,11 @@ _NUMBER = re.compile(rf"[-+]?[0-9.,]*[0-9][0-9.,{_GROUP_SPACES}]*")
 # 1.234 is a little over one, or a little over a thousand.
 _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2}\.[0-9]{3}")
 _DATE = re.compile(r"([0-9]{1,4})([-/.])([0-9]{1,2})\2([0-9]{1,4})(?:[ T]+(.+))?")
+_MONTHS = "january february march april may june july august september october november december".split()  # noqa: SIM905
+_NAMED_MONTH = [
+    re.compile(rf"{first}[-. ]+{second}[-., ]+(?P<year>[0-9]{{4}})( .*)?")
+    for first, second in permutations((r"(?P<day>[0-9]{1,2})", r"(?P<month>[a-z]{3,9})"))
+]
 _TIME = re.compile(r"([0-9]{1,2})(:[0-9:.]+) ?([AP]M)?(.*)", re.IGNORECASE)
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
@@ -38,13 +44,9 @@ def read(text: str, column: Column, conventions: Conventions) -> Any:
         number = _number(text, conventions, whole=kinds == {"integer"})
         if "string" in kinds:
             return number
-        return (
-            int(number)
-            if re.fullmatch("[-+]?[0-9]+", number)
-            else float(number)
-            if "number" in kinds
-            else number
-        )
+        if re.fullmatch("[-+]?[0-9]+", number):
+            return int(number)
+        return float(number) if "number" in kinds else number
     if kinds == {"boolean"}:
         return _BOOLEANS.get(text.lower(), text)
     if kinds and kinds <= {"array", "object"}:
@@ -56,22 +58,25 @@ def read(text: str, column: Column, conventions: Conventions) -> Any:
 
 
 def _number(text: str, conventions: Conventions, *, whole: bool) -> str:
-    if conventions.decimal is None:
+    decimal = conventions.decimal
+    if decimal is None and "," in text and "." in text:
+        decimal = "comma" if text.rindex(",") > text.rindex(".") else "point"
+    if decimal is None:
         doubtful = _MAYBE_THOUSANDS.fullmatch(text) and (whole or conventions.semicolons)
         if "," in text or doubtful:
             raise ValueError(
                 f"{text!r} is ambiguous: its mark may be a decimal one or separate thousands. "
                 "Say which the file uses, with --decimal comma or --decimal point"
             )
-    mark, group = (",", ".") if conventions.decimal == "comma" else (".", ",")
+    mark, group = (",", ".") if decimal == "comma" else (".", ",")
     separator = f"[{group}{_GROUP_SPACES}]"
     if not re.fullmatch(rf"[-+]?([1-9][0-9]{{0,2}}({separator}[0-9]{{3}})+|[0-9]*)([{mark}][0-9]*)?", text):
-        raise ValueError(f"{text!r} is not a number with a decimal {conventions.decimal or 'point'}")
+        raise ValueError(f"{text!r} is not a number with a decimal {decimal or 'point'}")
     return re.sub(separator, "", text).replace(mark, ".")
 
 
 def _date(text: str, order: DateOrder | None) -> str:
-    match = _DATE.fullmatch(text)
+    match = _DATE.fullmatch(_month_as_number(text))
     if match is None:
         # pydantic would take a spreadsheet's day number, or 20260301, for seconds since 1970.
         if re.fullmatch(r"[-+]?[0-9]+([.,][0-9]*)?", text):
@@ -94,6 +99,16 @@ def _date(text: str, order: DateOrder | None) -> str:
         if order == "mdy" or (order is None and month > 12):
             day, month = month, day
     return f"{year:04}-{month:02}-{day:02}" + (f"T{_time(time)}" if time else "")
+
+
+def _month_as_number(text: str) -> str:
+    """`1 Mar 2026`, `01-Mar-2026` and `March 1, 2026` become `2026-3-1`."""
+    for pattern in _NAMED_MONTH:
+        match = pattern.fullmatch(text.lower())
+        for number, month in enumerate(_MONTHS, 1):
+            if match and month.startswith(match["month"]):
+                return f"{match['year']}-{number}-{match['day']}{text[match.end('year') :]}"
+    return text
 
 
 def _time(text: str) -> str:

@@ -31,7 +31,8 @@ def each(path: str, codec: Codec, id_pattern: str | None, conventions: Conventio
         raise InvalidInput(f"{path} is empty.")
     looks_like_json = suffix not in (".csv", ".tsv") and text.lstrip()[0] in "[{"
     if suffix in (".json", ".jsonl", ".ndjson") or looks_like_json:
-        rows = documents.many(text, path, lines=suffix in (".jsonl", ".ndjson"))
+        # A line that is a list is one row, unless the rows are known to be objects.
+        rows = documents.many(text, path, lines=suffix in (".jsonl", ".ndjson") and not columns_of(codec))
     else:
         rows = table.rows(text, path, columns_of(codec), conventions)
     entries, places = [], dict[str | None, str]()
