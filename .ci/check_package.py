@@ -1,0 +1,82 @@
+"""Installs the package as users do, and runs a saga of their own outside the checkout.
+
+The wheel is built from the sdist, and gets the oldest dependencies that `pyproject.toml` allows. The
+install from a git URL is of the last commit, and gets the pinned ones.
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+import tomllib
+import venv
+import zipfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+
+
+def run(*command, cwd, code=0):
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    if done.returncode != code:
+        sys.exit(f"{' '.join(map(str, command))} ended with {done.returncode}:\n{done.stdout}{done.stderr}")
+    return done.stdout
+
+
+def expect(found, wanted):
+    if found != wanted:
+        sys.exit(f"Expected {wanted!r}, but found {found!r}.")
+
+
+def build_wheel(folder):
+    run(sys.executable, "-m", "build", "--outdir", folder, ROOT, cwd=folder)
+    [wheel] = folder.glob("*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        names = archive.namelist()
+    expect({name.split("/")[0] for name in names if ".dist-info/" not in name}, {"orchestrator"})
+    expect("orchestrator/py.typed" in names, True)
+    return wheel
+
+
+def install(folder, *requirements):
+    venv.create(folder)
+    python = folder / "bin" / "python"
+    run(sys.executable, "-m", "pip", "--python", python, "install", *requirements, cwd=folder)
+    return folder / "bin"
+
+
+def use(programs, home):
+    """A user's project has a `migrations`, an `events` and a `sagas` of its own."""
+    for name in ("migrations", "events", "sagas"):
+        (home / name).mkdir(parents=True)
+        (home / name / "__init__.py").write_text("raise RuntimeError('not yours')")
+
+    def orchestrator(*arguments, code=0):
+        return json.loads(run(programs / "orchestrator", *arguments, "--json", cwd=home, code=code))
+
+    orchestrator("init")
+    orchestrator("migrate")
+    for cents, code, outcome in ((100, 0, "completed"), (900_000, 1, "compensated")):
+        order = json.dumps({"item": "book", "cents": cents})
+        status = orchestrator("run", "checkout.py", "checkout", "--input", order, code=code)
+        expect(status["status"], outcome)
+        expect(orchestrator("replay", status["id"]), status)
+    run(programs / "python", "-m", "pytest", cwd=home)
+
+
+def main():
+    needs = [*PROJECT["dependencies"], *PROJECT["optional-dependencies"]["test"]]
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        oldest = install(
+            folder / "oldest", build_wheel(folder), *(need.replace(">=", "==") for need in needs)
+        )
+        use(oldest, folder / "first")
+        print("sdist, wheel, oldest dependencies: ok", flush=True)
+        pinned = install(folder / "pinned", "-c", ROOT / "constraints.txt", f"git+{ROOT.as_uri()}", "pytest")
+        use(pinned, folder / "second")
+        print("git URL, pinned dependencies: ok")
+
+
+main()
