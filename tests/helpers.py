@@ -40,6 +40,11 @@ def write(name, source):
     return name
 
 
+def writer(app):
+    """The driver's connection that the application commits on."""
+    return app._runtime.database.write(lambda connection: connection.raw)
+
+
 def types(run):
     return [event.type for event in run.events()]
 

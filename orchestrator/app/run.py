@@ -116,19 +116,27 @@ class Run:
             with watcher.watch(self._stream) as hint:
                 left_s = None if deadline is None else max(deadline - steady(), 0)
                 if left_s == 0 or not watcher.knows_is_moving(self._stream):
-                    standing = self._standing()
-                    if settled(*standing) or left_s == 0:
-                        status = self.status()
-                        # Checked again, since the run can move between the two reads.
-                        if settled(status.status, standing[1]):
-                            return status
-                        if left_s == 0:
-                            why = f" It is waiting for {status.waiting_for}." if status.waiting_for else ""
-                            raise TimeoutError(f"Run {self.id!r} is still {status.status}.{why}")
+                    status = self._look(settled, out_of_time=left_s == 0)
+                    if status is not None:
+                        return status
                 watcher.poll_others()
                 yield hint, left_s
                 if hint.done() and (final := hint.result()) is not None:
                     return final
+
+    def _look(self, settled: Callable[[str, str], bool], *, out_of_time: bool) -> RunStatus | None:
+        """The status, if the run has settled. The cheap read comes first, since mostly it has not."""
+        current, outcome = self._standing()
+        if not (settled(current, outcome) or out_of_time):
+            return None
+        status = self.status()
+        # Checked again, since the run can move between the two reads.
+        if settled(status.status, outcome):
+            return status
+        if out_of_time:
+            why = f" It is waiting for {status.waiting_for}." if status.waiting_for else ""
+            raise TimeoutError(f"Run {self.id!r} is still {status.status}.{why}")
+        return None
 
     def _result(self, timeout: Duration | None, of: Step[Any] | str | None) -> Waiting[Any]:
         status = yield from self._status_when(_outcome_is_known, timeout)

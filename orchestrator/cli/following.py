@@ -84,7 +84,7 @@ def _line(event: Event) -> Text | None:
         case "TaskCompleted":
             verb = "undone" if undo else "done"
         case "TaskFailed":
-            verb, detail = "failed", f"{data['error']['type']}: {data['error']['message']}"
+            verb, detail = "failed", views.failure(data["error"])
             if data["then"] == "retry":
                 verb, detail = "retry", f"in {data['retry_in']:.1f} s, after {detail}"
         case kind if kind in _VERBS:

@@ -69,7 +69,7 @@ def run(status: RunStatus) -> RenderableType:
 
 
 def outcome(status: RunStatus) -> Text:
-    why = cause(status) or (status.waiting_for and f"waiting for {status.waiting_for}")
+    why = _why_not_completed(status)
     if status.status == "completed":
         result = next(reversed(status.steps.values())).result
         why = None if result is None else f"result {_value(result)}"
@@ -82,16 +82,13 @@ def runs(statuses: Sequence[RunStatus]) -> RenderableType:
 
 
 def not_completed(statuses: Sequence[RunStatus]) -> RenderableType:
-    rows = [
-        (each.id, word(each.status), cause(each) or (each.waiting_for and f"waiting for {each.waiting_for}"))
-        for each in statuses
-    ]
+    rows = [(each.id, word(each.status), _why_not_completed(each)) for each in statuses]
     return _table(("run", "status", "cause"), rows)
 
 
-def counts(by_status: Mapping[str, int]) -> Text:
-    total = sum(by_status.values())
-    parts = [text(f"{count:,} ") + word(status) for status, count in Counter(by_status).most_common()]
+def counts(by_status: Counter[str]) -> Text:
+    total = by_status.total()
+    parts = [text(f"{count:,} ") + word(status) for status, count in by_status.most_common()]
     return text(f"{total:,} run{'' if total == 1 else 's'}{': ' if parts else ''}") + text(", ").join(parts)
 
 
@@ -120,7 +117,7 @@ def event(each: Event) -> Text:
     head = f"{each.position:>6}  {_time(each.at, 'microseconds')}  {each.stream} v{each.version}  "
     data = dict(each.data)
     if "error" in data:
-        data["error"] = f"{data['error']['type']}: {data['error']['message']}"
+        data["error"] = failure(data["error"])
     # What is unset says nothing to a reader, but a value of the user's does.
     shown = [f"{key}={_value(value)}" for key, value in data.items() if value or key in ("input", "result")]
     return text(head, "dim") + text(each.type, "bold") + text(f"  {' '.join(shown)}  by {each.actor}")
@@ -131,6 +128,15 @@ def cause(status: RunStatus) -> str:
     if error is None:
         return ""
     return f"{error.step}: {_error(error)}" if error.step else _error(error)
+
+
+def failure(error: Mapping[str, Any]) -> str:
+    """The error in an event's data."""
+    return f"{error['type']}: {error['message']}"
+
+
+def _why_not_completed(status: RunStatus) -> str | None:
+    return cause(status) or (status.waiting_for and f"waiting for {status.waiting_for}")
 
 
 def _error(error: ErrorInfo) -> str:

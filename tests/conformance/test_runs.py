@@ -5,7 +5,17 @@ from datetime import timedelta
 import pytest
 from pydantic import BaseModel
 
-from orchestrator import Conflict, InvalidInput, LimitExceeded, NotFound, Permanent, Retry, RunFailed, Saga
+from orchestrator import (
+    Conflict,
+    InvalidInput,
+    LimitExceeded,
+    NotFound,
+    Orchestrator,
+    Permanent,
+    Retry,
+    RunFailed,
+    Saga,
+)
 from tests.helpers import PATIENCE_S, chain, recording, saga_of, types
 
 
@@ -163,7 +173,7 @@ def test_keys_differ_between_tasks_runs_and_databases(make_app, tmp_path):
     )
     saga.step(lambda ctx: keys.append(ctx.idempotency_key) or 1 / 0, name="b", retry=Retry(1))
     make_app().run(saga, id="same")
-    with type(make_app())(":memory:") as other:
+    with Orchestrator(":memory:") as other:
         other.run(saga, id="same")
 
     assert (keys[3], keys[7]) == (keys[0], keys[4])

@@ -6,11 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.helpers import chain, eventually, recording, saga_of
-
-
-def writer(app):
-    return app._runtime.database.write(lambda connection: connection.raw)
+from tests.helpers import chain, eventually, recording, saga_of, writer
 
 
 def statements(app):

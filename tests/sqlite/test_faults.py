@@ -10,7 +10,7 @@ import pytest
 
 from orchestrator import StoreError
 from orchestrator.store.sqlite import WAL_BYTES
-from tests.helpers import PATIENCE_S, eventually, saga_of, types
+from tests.helpers import PATIENCE_S, eventually, saga_of, types, writer
 
 
 def break_table(sql, table):
@@ -22,11 +22,9 @@ def test_commits_are_durable_and_the_wal_stays_small(app, tmp_path):
     for _ in range(30):
         app.enqueue("task", "x" * 500_000)
         sizes.append((tmp_path / "orchestrator.db-wal").stat().st_size)
-    settings = app._runtime.database.write(
-        lambda writer: [
-            writer.raw.execute(f"PRAGMA {name}").fetchone()[0] for name in ("journal_mode", "synchronous")
-        ]
-    )
+    settings = [
+        writer(app).execute(f"PRAGMA {name}").fetchone()[0] for name in ("journal_mode", "synchronous")
+    ]
 
     assert settings == ["wal", 2]
     assert max(sizes) < 2 * WAL_BYTES
@@ -102,8 +100,7 @@ def test_a_claim_won_as_the_stop_comes_goes_back_at_no_cost(make_app):
     saga = saga_of(lambda ctx: calls.append(ctx))
     app = make_app(saga)
     with app.worker() as worker:
-        raw = app._runtime.database.write(lambda connection: connection.raw)
-        raw.set_trace_callback(lambda statement: "TaskClaimed" in statement and worker.stop())
+        writer(app).set_trace_callback(lambda statement: "TaskClaimed" in statement and worker.stop())
         run = app.start(saga)
 
     assert (types(run)[-2:], calls) == (["TaskClaimed", "TaskReleased"], [])

@@ -105,8 +105,10 @@ def _month_as_number(text: str) -> str:
     """`1 Mar 2026`, `01-Mar-2026` and `March 1, 2026` become `2026-3-1`."""
     for pattern in _NAMED_MONTH:
         match = pattern.fullmatch(text.lower())
+        if match is None:
+            continue
         for number, month in enumerate(_MONTHS, 1):
-            if match and month.startswith(match["month"]):
+            if month.startswith(match["month"]):
                 return f"{match['year']}-{number}-{match['day']}{text[match.end('year') :]}"
     return text
 

@@ -82,6 +82,7 @@ def _find_header(text: str, path: str, columns: dict[str, Column]) -> tuple[str,
         if best is None or score > best[0]:
             best = score, separator, header
     if best is None or (columns and not best[0][0]):
+        # A quote that was never closed may have swallowed the header. A strict read names it.
         next(_split(text, ",", path), None)
         expected = ", ".join(dict.fromkeys(column.name for column in columns.values())) or "each column"
         raise InvalidInput(f"{path} has no header row that names {expected}.")
