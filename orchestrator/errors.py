@@ -61,3 +61,7 @@ def nearest(name: object, known: Iterable[str]) -> str:
     """The end of an error message about an unknown name: a suggestion, or nothing."""
     matches = get_close_matches(str(name), list(known), n=1)
     return f" Did you mean {matches[0]!r}?" if matches else ""
+
+
+def missing_extra(what: str, package: str, extra: str) -> InvalidInput:
+    return InvalidInput(f"{what} needs the {package} package. Run: pip install 'saga-orchestrator[{extra}]'")

@@ -1,5 +1,7 @@
+import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 from freezegun import freeze_time
@@ -7,18 +9,31 @@ from freezegun import freeze_time
 from orchestrator import Orchestrator
 from tests.helpers import Result
 
+pytest_plugins = ["tests.servers.fixtures"]
+
 
 @pytest.fixture(autouse=True)
 def _own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in ("ORCHESTRATOR_DB", "ORCHESTRATOR_MAX_VALUE_BYTES", "LOGISTICS_DIR", "FORCE_COLOR"):
-        monkeypatch.delenv(name, raising=False)
+    for name in list(os.environ):
+        if name.startswith(("ORCHESTRATOR_", "PG", "LOGISTICS_DIR", "FORCE_COLOR")) and "_TEST_" not in name:
+            monkeypatch.delenv(name)
 
 
 @pytest.fixture
-def url(tmp_path):
-    """An empty database. The conformance suite reaches it only through this."""
-    return f"sqlite:///{tmp_path}/orchestrator.db"
+def backend():
+    """A folder or a test overrides this to run on "postgres", or on that through "pgbouncer"."""
+    return "sqlite"
+
+
+@pytest.fixture
+def url(backend, tmp_path, request, monkeypatch):
+    """An empty database, for child processes too. The conformance suite reaches it only through this."""
+    if backend == "sqlite":
+        return f"sqlite:///{tmp_path}/orchestrator.db"
+    url = request.getfixturevalue("empty_schema")
+    monkeypatch.setenv("ORCHESTRATOR_DB", url)
+    return url
 
 
 @pytest.fixture
@@ -41,9 +56,22 @@ def app(make_app):
 
 
 @pytest.fixture
-def clock():
-    with freeze_time("2026-03-01 09:00:00") as frozen:
-        yield frozen
+def clock(backend, request):
+    """Stops the log's clock, and this process's. `tick(seconds)` moves both."""
+    start = "2026-03-01 09:00:00Z"
+    if backend == "sqlite":
+        with freeze_time(start) as frozen:
+            yield frozen
+        return
+    server, database = map(request.getfixturevalue, ("postgres", "stopped_clock_database"))
+    with server.connect(database, autocommit=True) as connection, freeze_time(start) as frozen:
+        connection.execute("UPDATE clock SET at = %s", [start])
+
+        def tick(seconds):
+            frozen.tick(seconds)
+            connection.execute("UPDATE clock SET at = at + make_interval(secs => %s)", [seconds])
+
+        yield SimpleNamespace(tick=tick)
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ revision = "0001"
 down_revision = None
 
 POSITION = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
+KEY = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
 
 
 def required(kind: Any, *names: str) -> list[sa.Column[Any]]:
@@ -24,13 +25,21 @@ def upgrade() -> None:
     create_runs()
     create_tasks()
     create_liveness()
+    formats = op.create_table("orchestrator_format", sa.Column("oldest", sa.Text, primary_key=True))
+    op.bulk_insert(formats, [{"oldest": revision}])
+    if op.get_context().dialect.name == "sqlite":
+        guard_log_on_sqlite()
+    else:
+        guard_log_on_postgres()
+        mark_appends()
+        vacuum_often()
 
 
 def create_log() -> None:
     op.create_table(
         "orchestrator_events",
         sa.Column("position", POSITION, primary_key=True),
-        *required(sa.Text, "stream"),
+        *required(KEY, "stream"),
         *required(sa.Integer, "version"),
         *required(sa.Text, "type"),
         *required(sa.Integer, "schema_version"),
@@ -42,6 +51,9 @@ def create_log() -> None:
         sa.UniqueConstraint("stream", "version", name="orchestrator_events_by_stream"),
         sqlite_autoincrement=True,
     )
+
+
+def guard_log_on_sqlite() -> None:
     # REPLACE removes the old row without firing a delete trigger, so it is stopped at the insert.
     # A position that is yet to be generated reads as -1.
     replaces = (
@@ -56,11 +68,58 @@ def create_log() -> None:
         )
 
 
+def guard_log_on_postgres() -> None:
+    op.execute(
+        "CREATE OR REPLACE FUNCTION orchestrator_refuse() RETURNS trigger LANGUAGE plpgsql AS "
+        "$$ BEGIN RAISE EXCEPTION 'stored events never change'; END $$"
+    )
+    op.execute(
+        "CREATE TRIGGER orchestrator_events_guard BEFORE UPDATE OR DELETE OR TRUNCATE ON orchestrator_events "
+        "FOR EACH STATEMENT EXECUTE FUNCTION orchestrator_refuse()"
+    )
+
+
+def mark_appends() -> None:
+    """Before a transaction first draws a position, it shows the last one drawn. See `postgres/horizon.py`."""
+    op.execute(
+        """
+        CREATE OR REPLACE FUNCTION orchestrator_mark() RETURNS trigger LANGUAGE plpgsql AS $$
+        DECLARE
+            flag text := 'orchestrator.marked_' || TG_RELID;
+        BEGIN
+            IF current_setting(flag, true) IS DISTINCT FROM 'yes' THEN
+                PERFORM set_config(flag, 'yes', true), pg_advisory_xact_lock_shared(
+                    ((16384 + TG_RELID::bigint % 16384) << 48) + coalesce(pg_sequence_last_value(
+                        (quote_ident(TG_TABLE_SCHEMA) || '.orchestrator_events_position_seq')::regclass
+                    ), 0)
+                );
+            END IF;
+            RETURN NULL;
+        END $$
+        """
+    )
+    op.execute(
+        "CREATE TRIGGER orchestrator_events_mark BEFORE INSERT ON orchestrator_events "
+        "FOR EACH STATEMENT EXECUTE FUNCTION orchestrator_mark()"
+    )
+
+
+def vacuum_often() -> None:
+    """Claims step over the index entries of finished tasks until a vacuum, however large the table is."""
+    op.execute(
+        "ALTER TABLE orchestrator_tasks SET (autovacuum_vacuum_scale_factor = 0, "
+        "autovacuum_vacuum_threshold = 20000, vacuum_index_cleanup = on)"
+    )
+
+
 def create_runs() -> None:
     op.create_table(
         "orchestrator_runs",
         sa.Column("origin", POSITION, primary_key=True, autoincrement=False),
-        *required(sa.Text, "stream", "saga", "plan", "status", "outcome"),
+        *required(KEY, "stream", "saga"),
+        *required(sa.Text, "plan"),
+        *required(KEY, "status"),
+        *required(sa.Text, "outcome"),
         *required(sa.BigInteger, "created_us"),
         *optional(sa.BigInteger, "ended_us"),
         *optional(sa.Text, "error_step", "error"),
@@ -71,9 +130,9 @@ def create_runs() -> None:
     op.create_index("orchestrator_runs_by_saga", "orchestrator_runs", ["saga", "origin"])
     op.create_table(
         "orchestrator_labels",
-        *required(sa.Text, "key", "value"),
+        *required(KEY, "key", "value"),
         *required(sa.BigInteger, "origin"),
-        *required(sa.Text, "stream"),
+        *required(KEY, "stream"),
         sa.PrimaryKeyConstraint("key", "value", "origin"),
         sqlite_with_rowid=False,
     )
@@ -82,14 +141,14 @@ def create_runs() -> None:
 def create_tasks() -> None:
     op.create_table(
         "orchestrator_tasks",
-        *required(sa.Text, "stream"),
+        *required(KEY, "stream"),
         *required(sa.Integer, "task"),
         *required(sa.Text, "step"),
         *required(sa.Boolean, "compensation"),
         *required(sa.Integer, "rank"),
         *required(sa.BigInteger, "origin"),
         *required(sa.Text, "phase"),
-        *optional(sa.Text, "lane"),
+        *optional(KEY, "lane"),
         *optional(sa.BigInteger, "due_us", "revoke_us"),
         *required(sa.Integer, "attempts", "fence"),
         *optional(sa.Text, "owner"),
@@ -105,13 +164,19 @@ def create_tasks() -> None:
         ("running", "running", ["due_us"]),
     ):
         where = sa.text(f"phase = '{phase}'")
-        op.create_index(f"orchestrator_tasks_{name}", "orchestrator_tasks", columns, sqlite_where=where)
+        op.create_index(
+            f"orchestrator_tasks_{name}",
+            "orchestrator_tasks",
+            columns,
+            sqlite_where=where,
+            postgresql_where=where,
+        )
 
 
 def create_liveness() -> None:
     op.create_table(
         "orchestrator_leases",
-        *required(sa.Text, "stream"),
+        *required(KEY, "stream"),
         *required(sa.Integer, "fence"),
         *required(sa.BigInteger, "deadline_us"),
         sa.PrimaryKeyConstraint("stream", "fence"),
@@ -119,7 +184,7 @@ def create_liveness() -> None:
     )
     op.create_table(
         "orchestrator_workers",
-        sa.Column("name", sa.Text, primary_key=True),
+        sa.Column("name", KEY, primary_key=True),
         *required(sa.Text, "state", "host"),
         *required(sa.Integer, "pid", "concurrency"),
         *required(sa.BigInteger, "seen_us", "deadline_us"),

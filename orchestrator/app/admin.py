@@ -2,38 +2,37 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
 
 from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.projections import runs
 from orchestrator.projections.status import RunStatus
 from orchestrator.rules.state import OPEN_STATUSES
-from orchestrator.store.database import Database
-from orchestrator.store.location import Location, sqlite_path
-from orchestrator.store.schema import REVISIONS
+from orchestrator.store import schema
+from orchestrator.store.database import Access
+from orchestrator.store.location import database_at
 
 
-def point_at(app: Orchestrator, url: Location | None, *, create: bool = True) -> Orchestrator:
+def point_at(app: Orchestrator, url: str | None, access: Access = "create") -> Orchestrator:
     """In place, because the application's own steps may use it too."""
     app.close()
-    app._runtime.use(Database(sqlite_path(url), create=create))
+    app._runtime.use(database_at(url, app._schema, access))
     return app
 
 
-def existing(url: Location | None) -> Orchestrator:
+def existing(url: str | None) -> Orchestrator:
     """An application without sagas that refuses to create its database."""
-    return point_at(Orchestrator(url), url, create=False)
+    return point_at(Orchestrator(url), url, "upgrade")
 
 
-def path_of(app: Orchestrator) -> Path:
-    return app._runtime.database.path
+def name_of(app: Orchestrator) -> str:
+    return app._runtime.database.name
 
 
-def migrate(app: Orchestrator) -> str:
+def migrate(app: Orchestrator) -> str | None:
     """Opening a database brings it up to date. Returns the schema's revision."""
-    app._runtime.engine.turn()
-    return REVISIONS[-1]
+    database = app._runtime.database
+    return database.write(lambda connection: schema.revision_of(connection, database.name))
 
 
 def counts(app: Orchestrator) -> Counter[str]:

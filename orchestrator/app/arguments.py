@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime, timedelta
 from typing import get_args
 
-from orchestrator.clock import now_us, to_us
+from orchestrator.clock import to_us
 from orchestrator.durations import Duration, micros, seconds
 from orchestrator.errors import InvalidInput, nearest
 from orchestrator.limits import MAX_PAGE, check_int, check_labels, check_name
@@ -34,18 +34,14 @@ def run_filter(
         if name not in get_args(Status):
             hint = nearest(name, get_args(Status)) or f" It is one of {', '.join(get_args(Status))}."
             raise InvalidInput(f"{name!r} is not a run's status.{hint}")
-    since_us: int | None
-    if isinstance(since, int | float | timedelta):
-        since_us = now_us() - micros(seconds(since, "since"))
-    elif since is None or isinstance(since, datetime):
-        since_us = None if since is None else moment_us(since, "since")
-    else:
+    if not isinstance(since, int | float | timedelta | datetime | None):
         raise InvalidInput(f"since must be a datetime or a duration, not {since!r}.")
     return RunFilter(
         statuses=statuses,
         saga=None if saga is None else check_name(saga, "saga"),
         labels=check_labels(labels),
-        since_us=since_us,
+        since_us=moment_us(since, "since") if isinstance(since, datetime) else None,
+        age_us=None if isinstance(since, datetime | None) else micros(seconds(since, "since")),
         after=None if after is None else check_name(after, "after"),
         limit=check_int(limit, "limit", 0, MAX_PAGE),
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from datetime import datetime
+from functools import partial
 from typing import Any, Self, Unpack
 
 from orchestrator.app import starting
@@ -30,8 +31,9 @@ from orchestrator.saga.registry import Registry
 from orchestrator.saga.retry import Retry
 from orchestrator.saga.saga import Saga
 from orchestrator.store import log
-from orchestrator.store.database import Database
-from orchestrator.store.location import Location, sqlite_path
+from orchestrator.store.database import Busy
+from orchestrator.store.location import Location, database_at
+from orchestrator.store.sessions import AnySession
 from orchestrator.workers.lifespan import Lifespan
 from orchestrator.workers.settings import WorkOptions, for_drain, for_one_run, names, settings_from
 from orchestrator.workers.signals import stopping_on_signals
@@ -46,16 +48,18 @@ class Orchestrator:
 
     def __init__(
         self,
-        url: Location | None = None,
+        url: "Location | None" = None,
         *,
         sagas: Iterable[Saga] = (),
         deps: Any = None,
         lifespan: Lifespan | None = None,
+        schema: str | None = None,
         max_value_bytes: int | None = None,
     ) -> None:
         if lifespan is not None and not callable(lifespan):
             raise DefinitionError("lifespan must be a function that returns a context manager.")
-        database = Database(sqlite_path(url), create=True)
+        database = database_at(url, schema)
+        self._schema = schema
         self._runtime = Runtime(database, Registry(sagas), deps, lifespan, value_bytes(max_value_bytes))
 
     def start(
@@ -67,10 +71,14 @@ class Orchestrator:
         labels: Mapping[str, str] | None = None,
         delay: Duration | None = None,
         priority: int = 0,
+        session: "AnySession | None" = None,
     ) -> Run:
-        """Record a run for workers to take. The same id and input again gives the same run."""
+        """Record a run for workers to take. The same id and input again gives the same run.
+
+        With `session`, it is part of the caller's transaction, and exists only once that commits.
+        """
         program, entry = self._runtime.registry.find(saga), Entry(input, id, "The input")
-        return starting.prepare(self._runtime, program, [entry], labels, delay, priority).start()[0]
+        return starting.prepare(self._runtime, program, [entry], labels, delay, priority).start(session)[0]
 
     def start_many(
         self,
@@ -80,10 +88,11 @@ class Orchestrator:
         ids: Iterable[str] | None = None,
         labels: Mapping[str, str] | None = None,
         priority: int = 0,
+        session: "AnySession | None" = None,
     ) -> list[Run]:
         """Start a run for each input in one transaction: all of them, or on any error none."""
         program, entries = self._runtime.registry.find(saga), starting.entries(inputs, ids)
-        return starting.prepare(self._runtime, program, entries, labels, None, priority).start()
+        return starting.prepare(self._runtime, program, entries, labels, None, priority).start(session)
 
     def enqueue(
         self,
@@ -97,11 +106,12 @@ class Orchestrator:
         retry: Retry | None = None,
         on_failure: OnFailure = "compensate",
         labels: Mapping[str, str] | None = None,
+        session: "AnySession | None" = None,
     ) -> Run:
         """A lone task for an outside agent to `claim`, as a run with one step of that name."""
         name, queue = check_name(name, "The task's name"), check_name(queue, "The queue's name")
         program, entry = lone_task(name, queue, retry, on_failure), Entry(input, id, "The input")
-        return starting.prepare(self._runtime, program, [entry], labels, delay, priority).start()[0]
+        return starting.prepare(self._runtime, program, [entry], labels, delay, priority).start(session)[0]
 
     def run(self, saga: Saga | str, input: Any = None, *, id: str | None = None) -> Run:
         """Start a run, and work here on that run alone, until it ends or needs somebody else."""
@@ -147,7 +157,11 @@ class Orchestrator:
         claimant = Claimant(
             check_name(worker, "A worker's name"), seconds(lease, "lease", zero=False), lane.__eq__
         )
-        grant = self._runtime.engine.commit(lambda transaction: outside.claim_one(transaction, claimant))
+        try:
+            job = partial(outside.claim_one, claimant=claimant)
+            grant = self._runtime.engine.commit(job, outside.CLAIM_PATIENCE_S)
+        except Busy:
+            return None
         return None if grant is None else Claim(self._runtime, claimant, grant)
 
     def get(self, run_id: str) -> Run:
@@ -182,9 +196,10 @@ class Orchestrator:
         return self._runtime.read(lambda connection, _: workers.workers(connection))
 
     def events(self, *, after: int = 0, limit: int = 1000) -> list[Event]:
-        """The log from the position after `after`."""
+        """The log from the position after `after`, as far as no open transaction can still add to it."""
         after, limit = check_int(after, "after", 0, MAX_POSITION), check_int(limit, "limit", 0, MAX_PAGE)
-        return readable(self._runtime.read(lambda connection, _: log.from_position(connection, after, limit)))
+        page = partial(log.from_position, after=after, limit=limit)
+        return readable(self._runtime.database.read(page, following=True))
 
     def close(self) -> None:
         """Close the connections. Using the application again opens new ones."""

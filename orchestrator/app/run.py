@@ -19,6 +19,7 @@ from orchestrator.rules.commands import Cancel
 from orchestrator.rules.state import OPEN_STATUSES
 from orchestrator.saga.step import Step, name_of
 from orchestrator.store import log
+from orchestrator.store.database import Unreachable
 
 T = TypeVar("T")
 
@@ -126,10 +127,16 @@ class Run:
 
     def _look(self, settled: Callable[[str, str], bool], *, out_of_time: bool) -> RunStatus | None:
         """The status, if the run has settled. The cheap read comes first, since mostly it has not."""
-        current, outcome = self._standing()
-        if not (settled(current, outcome) or out_of_time):
+        try:
+            current, outcome = self._standing()
+            if not (settled(current, outcome) or out_of_time):
+                return None
+            status = self.status()
+        except Unreachable:
+            # The run outlasts a restart of the server, and so does the wait for it.
+            if out_of_time:
+                raise
             return None
-        status = self.status()
         # Checked again, since the run can move between the two reads.
         if settled(status.status, outcome):
             return status

@@ -36,7 +36,6 @@ class Runtime:
         self.use(database)
 
     def use(self, database: Database) -> None:
-        self.database = database
         engine = Engine(database)
         self._host = Host(engine, Threads(), self.registry, self._deps, self._lifespan, self.max_value_bytes)
         self._watcher = Watcher(engine)
@@ -55,6 +54,10 @@ class Runtime:
     @property
     def engine(self) -> Engine:
         return self.host.engine
+
+    @property
+    def database(self) -> Database:
+        return self.engine.database
 
     @cached_property
     def actor(self) -> str:
@@ -75,4 +78,4 @@ class Runtime:
     def _renew_after_fork(self) -> None:
         # A child has its parent's locks and queues, but none of the threads that would release them.
         if self._pid != os.getpid():
-            self.use(self.database)
+            self.use(self._host.engine.database.after_fork())

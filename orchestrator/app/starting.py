@@ -11,7 +11,9 @@ from orchestrator.app.runtime import Runtime
 from orchestrator.clock import now_us
 from orchestrator.durations import Duration, seconds
 from orchestrator.engine import runs
+from orchestrator.engine.guest import Guest
 from orchestrator.engine.runs import NewRun
+from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import Conflict, InvalidInput
 from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.limits import MAX_PRIORITY, check_int, check_labels, check_name
@@ -40,16 +42,28 @@ class Prepared(NamedTuple):
     def ids(self) -> list[str]:
         return [run.stream.removeprefix(RUN_PREFIX) for run in self.new]
 
-    def start(self) -> list[Run]:
-        """All in one transaction, or none."""
-        job = partial(runs.start, graph=self.program.graph, runs=self.new, actor=self.runtime.actor)
+    def start(self, session: object = None) -> list[Run]:
+        """All in one transaction, or none. That is the caller's own if there is a `session`."""
+        runtime, graph = self.runtime, self.program.graph
+        job = partial(runs.start, graph=graph, runs=self.new, actor=runtime.actor)
+        writer = runtime.engine if session is None else Guest(runtime.engine, session, graph, runtime.actor)
         try:
-            self.runtime.engine.commit(job)
+            writer.commit(job)
         except Conflict:
-            if not _adopt_equal_inputs(*self):
+            if self.program.input.annotation is Any or not writer.commit(self._adopt_equal_inputs):
                 raise
-            self.runtime.engine.commit(job)
-        return [Run(self.runtime, run_id) for run_id in self.ids]
+            writer.commit(job)
+        return [Run(runtime, run_id) for run_id in self.ids]
+
+    def _adopt_equal_inputs(self, transaction: Transaction) -> bool:
+        """Equal inputs can differ as JSON: a set's order, or a field that has gained a default since."""
+        codec, commands, adopted = self.program.input, dict(self.new), False
+        for status in of_streams(transaction.connection, transaction.memory.plans, list(commands)):
+            command = commands[RUN_PREFIX + status.id]
+            with suppress(InvalidInput):
+                if faults.equal(codec.decode(status.input, "Input"), codec.decode(command.input, "Input")):
+                    command.input, adopted = status.input, True
+        return adopted
 
 
 def entries(inputs: Iterable[Any], ids: Iterable[str] | None) -> list[Entry]:
@@ -90,17 +104,3 @@ def prepare(
         command = Start(saga, entropy[:32], stored, checked_labels, priority, delay_s)
         new.append(NewRun(RUN_PREFIX + run_id, command))
     return Prepared(runtime, program, new)
-
-
-def _adopt_equal_inputs(runtime: Runtime, program: Program, new: list[NewRun]) -> bool:
-    """Equal inputs can differ as JSON: a set's order, or a field that has gained a default since."""
-    codec, adopted = program.input, False
-    if codec.annotation is Any:
-        return False
-    commands = dict(new)
-    for status in runtime.read(lambda connection, plans: of_streams(connection, plans, list(commands))):
-        command = commands[RUN_PREFIX + status.id]
-        with suppress(InvalidInput):
-            if faults.equal(codec.decode(status.input, "Input"), codec.decode(command.input, "Input")):
-                command.input, adopted = status.input, True
-    return adopted

@@ -16,10 +16,13 @@ Waiting = Generator[tuple[Future[Any], float | None], None, T]
 
 
 def awaitable(method: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
-    """For a short call: it runs in a thread, and the event loop goes on."""
+    """For a short call: it runs in a thread, or in its async `session`, and the event loop goes on."""
 
     @wraps(method)
     async def twin(*args: P.args, **kwargs: P.kwargs) -> T:
+        if run_sync := getattr(kwargs.get("session"), "run_sync", None):
+            call: Callable[..., T] = method
+            return await run_sync(lambda inner: call(*args, **kwargs | {"session": inner}))  # type: ignore[no-any-return]
         return await asyncio.to_thread(method, *args, **kwargs)
 
     twin.__name__ = f"a{method.__name__}"

@@ -11,6 +11,7 @@ from orchestrator.cli import flags, terminal, views
 from orchestrator.cli.terminal import show
 from orchestrator.events.envelope import Event
 from orchestrator.limits import MAX_POSITION, check_int
+from orchestrator.store.database import Unreachable
 
 _FOLLOW_S = 0.1
 # Small, since each event may hold megabytes.
@@ -83,7 +84,12 @@ def _events(app: Orchestrator, run_id: str | None, after: int, follow: bool) -> 
     run = None if run_id is None else app.get(run_id)
     position, version = after, 0
     while True:
-        page = app.events(after=position, limit=_PAGE) if run is None else run.events(after=version)
+        try:
+            page = app.events(after=position, limit=_PAGE) if run is None else run.events(after=version)
+        except Unreachable:
+            if not follow:
+                raise
+            page = []
         yield from (event for event in page if event.position > after)
         if page:
             position, version = page[-1].position, page[-1].version

@@ -15,5 +15,5 @@ def cancel(db: str | None, run_id: str, reason: str, expected_version: int | Non
 
 def migrate(db: str | None, as_json: bool) -> None:
     with Orchestrator(db) as app:
-        revision, path = admin.migrate(app), str(admin.path_of(app))
-    show({"database": path, "schema": revision}, lambda _: text(f"{path} is at schema {revision}."), as_json)
+        revision, name = admin.migrate(app), admin.name_of(app)
+    show({"database": name, "schema": revision}, lambda _: text(f"{name} is at schema {revision}."), as_json)

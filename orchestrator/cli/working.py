@@ -1,15 +1,17 @@
 """The `worker` command, alone or as the parent of several."""
 
 import logging
+import os
 import sys
 from contextlib import redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from orchestrator import durations
 from orchestrator.app import admin
 from orchestrator.cli import terminal
 from orchestrator.cli.loading import load_app
 from orchestrator.limits import MAX_PROCESSES, check_int, check_name
+from orchestrator.store.sqlite.database import SqliteDatabase
 from orchestrator.workers.processes import Children, stop_with_parent
 from orchestrator.workers.settings import DEFAULT_CONCURRENCY, DEFAULT_LEASE_S, Settings, settings_from
 from orchestrator.workers.signals import stopping_on_signals
@@ -19,6 +21,8 @@ logger = logging.getLogger("orchestrator")
 
 # Not 0, which a step that ends its process could give as well.
 _CHILD_IS_IDLE = 100
+# Not a flag, since a URL may hold a password, and anyone can list a process's arguments.
+_CHILD_DB = "_ORCHESTRATOR_CHILD_DB"
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,7 @@ def work(flags: Flags, processes: int | None, as_json: bool) -> int:
 
 
 def child(flags: Flags) -> int:
-    _serve(flags, flags.settings(), is_child=True)
+    _serve(replace(flags, db=os.environ.pop(_CHILD_DB, None)), flags.settings(), is_child=True)
     return _CHILD_IS_IDLE if flags.until_idle else 0
 
 
@@ -66,8 +70,8 @@ def _serve(flags: Flags, settings: Settings, *, is_child: bool = False) -> int:
             stop_with_parent(worker.stop)
 
         def join() -> None:
-            admin.migrate(app)
-            logger.info("Worker %r is working on %s.", settings.name, admin.path_of(app))
+            app._runtime.engine.turn()
+            logger.info("Worker %r is working on %s.", settings.name, admin.name_of(app))
 
         with stopping_on_signals(worker.stop):
             worker.run(join)
@@ -79,21 +83,17 @@ def _keep_children(flags: Flags, settings: Settings, count: int) -> int:
     with load_app(flags.app, flags.db) as app:
         admin.migrate(app)
     terminal.show_logs(logging.INFO)
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        "orchestrator",
-        "worker",
-        "--as-child",
-        f"--db={admin.path_of(app)}",
-    ]
+    database = app._runtime.database
+    # A file goes by its path, since a throwaway one has no other name.
+    db = database.name if isinstance(database, SqliteDatabase) else flags.db
+    command = [sys.executable, "-P", "-m", "orchestrator", "worker", "--as-child"]
     command += [f"--concurrency={settings.concurrency}", f"--lease={settings.lease_s:f}"]
     command += [f"--queue={queue}" for queue in settings.queues or ()]
     command += ["--until-idle"] if flags.until_idle else []
     children = Children(
         lambda number: [*command, f"--name={settings.name}-{number}", "--", flags.app],
         count,
+        environment={_CHILD_DB: db} if db else {},
         final={_CHILD_IS_IDLE: 0, 4: 4} if flags.until_idle else {},
     )
     with stopping_on_signals(children.stop):

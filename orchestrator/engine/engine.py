@@ -4,16 +4,23 @@ There is no writer thread. A caller that finds nobody writing leads: it runs eve
 transaction, then hands the lead on. So a job that is alone pays for no thread switch.
 """
 
+import random
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, Generic, Protocol, TypeVar
 
+from orchestrator.clock import steady
 from orchestrator.engine.transaction import Memory, Transaction
 from orchestrator.errors import OrchestratorError, StoreError
 from orchestrator.store.connection import Connection
-from orchestrator.store.database import Database
+from orchestrator.store.database import LOCK_WAIT_S, Busy, Database
 
 T = TypeVar("T")
+
+_PAUSE_S = 0.001, 1.0
+# Our own, so that a user's seeded `random` is left alone.
+_jitter = random.Random()
 
 
 class Rider(Protocol):
@@ -62,11 +69,35 @@ class Engine:
     def is_idle(self) -> bool:
         return self._leader is None
 
-    def commit(self, work: Callable[[Transaction], T]) -> T:
+    def commit(self, work: Callable[[Transaction], T], patience_s: float = LOCK_WAIT_S) -> T:
         """Run `work` in a transaction, whole or not at all, and return once that is on disk.
 
-        It may be run again after a rollback, so it must have no effect outside the transaction.
+        It may be run again after a rollback, so it must have no effect outside the transaction. If it needs
+        what another transaction holds, its caller waits out here, where that holds up nobody else.
         """
+        began = steady()
+        while True:
+            try:
+                return self._share(work)
+            except Busy:
+                waited_s = steady() - began
+                if waited_s > patience_s:
+                    raise
+            time.sleep(min(max(waited_s / 2, _PAUSE_S[0]), _PAUSE_S[1]) * (0.5 + _jitter.random()))
+
+    def turn(self) -> None:
+        """A transaction for the riders alone."""
+        self.commit(lambda transaction: None)
+
+    def attach(self, rider: Rider) -> None:
+        with self._lock:
+            self._riders += (rider,)
+
+    def detach(self, rider: Rider) -> None:
+        with self._lock:
+            self._riders = tuple(each for each in self._riders if each is not rider)
+
+    def _share(self, work: Callable[[Transaction], T]) -> T:
         job = _Job(work)
         try:
             with self._lock:
@@ -84,18 +115,6 @@ class Engine:
             raise job.error
         return job.result
 
-    def turn(self) -> None:
-        """A transaction for the riders alone."""
-        self.commit(lambda transaction: None)
-
-    def attach(self, rider: Rider) -> None:
-        with self._lock:
-            self._riders += (rider,)
-
-    def detach(self, rider: Rider) -> None:
-        with self._lock:
-            self._riders = tuple(each for each in self._riders if each is not rider)
-
     def _lead(self) -> None:
         batch: list[_Job[Any]] = []
         riders: list[Rider] = []
@@ -106,7 +125,7 @@ class Engine:
         except OrchestratorError as error:
             for job in batch or self._unfinished():
                 # One exception object must not be raised in several threads.
-                job.error = StoreError(str(error)) if type(error) is StoreError else error
+                job.error = type(error)(str(error)) if isinstance(error, StoreError) else error
                 job.error.__cause__ = error.__cause__
                 self._finish(job)
             return
@@ -121,8 +140,8 @@ class Engine:
 
     def _run(self, connection: Connection, batch: list[_Job[Any]], riders: list[Rider]) -> Transaction:
         # Taken only now, so that jobs which came while we waited for the file's lock join in.
-        batch += self._unfinished()
-        riders += self._riders
+        batch[:], riders[:] = self._unfinished(), self._riders
+        self.memory.keep_only(self.database.generation)
         transaction = Transaction(connection, self.memory, self.database.epoch, self.database.asked_at)
         for job in batch:
             job.error, before = None, transaction.appended

@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 from orchestrator.durations import micros
 from orchestrator.engine import claims
 from orchestrator.engine.claims import Claimant, Grant
+from orchestrator.engine.streams import Stream
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import LeaseLost
-from orchestrator.projections import ready, timers
+from orchestrator.projections import ready
 from orchestrator.rules.commands import Report
 from orchestrator.rules.task import holds, must_stop
 from orchestrator.store import heartbeats, leases
+from orchestrator.store.database import Busy
 from orchestrator.store.heartbeats import Heartbeat
 
 
@@ -30,9 +32,14 @@ class Request:
 
 @dataclass(slots=True)
 class Answer:
-    """`next_due_us` answers a sweep. `nothing_under_way` and `run_is_over` concern what the worker wants."""
+    """`next_due_us` answers a sweep. `nothing_under_way` and `run_is_over` concern what the worker wants.
 
+    `deferred` are the reports whose streams another transaction held.
+    """
+
+    at_us: int
     grants: list[Grant] = field(default_factory=list)
+    deferred: list[tuple[Grant, Report]] = field(default_factory=list)
     lost: list[Grant] = field(default_factory=list)
     asked_to_stop: list[Grant] = field(default_factory=list)
     next_due_us: int | None = None
@@ -41,20 +48,24 @@ class Answer:
 
 
 def exchange(transaction: Transaction, request: Request) -> Answer:
-    claimant, answer = request.claimant, Answer()
+    transaction.load([grant.stream for grant, _ in request.reports])
+    claimant, answer = request.claimant, Answer(transaction.now_us)
     own = None
     if claimant.only is not None:
-        own = transaction.get_if_exists(claimant.only)
+        own = transaction.peek_or_load(claimant.only)
         if own is None:
             # The job that starts it is still on its way.
             return answer
-    _record(transaction, request)
+    _record(transaction, request, answer)
     if request.heartbeat is not None:
-        _renew(transaction, request, request.heartbeat)
+        _renew(
+            transaction,
+            claimant,
+            request.heartbeat,
+            [*request.held, *(grant for grant, _ in answer.deferred)],
+        )
     if request.sweep:
-        now_us, avoid = transaction.now_us, transaction.memory.unreadable
-        more = claims.sweep(transaction, claimant.name)
-        answer.next_due_us = now_us if more else timers.next_due_us(transaction.connection, now_us, avoid)
+        answer.next_due_us = claims.sweep(transaction, claimant.name)
     if request.held:
         _check(transaction, request.held, answer)
     if request.slots > 0:
@@ -62,14 +73,25 @@ def exchange(transaction: Transaction, request: Request) -> Answer:
     if own is not None:
         answer.run_is_over = own.state.ended_us is not None
     if request.ask_if_idle and not answer.grants:
-        answer.nothing_under_way = not _any_under_way(transaction, claimant)
+        answer.nothing_under_way = not _any_under_way(transaction, claimant, own)
     return answer
 
 
-def _record(transaction: Transaction, request: Request) -> None:
-    transaction.load([grant.stream for grant, _ in request.reports])
+def record_all(transaction: Transaction, claimant: Claimant, reports: list[tuple[Grant, Report]]) -> None:
+    """For a worker that has gone, and so has no next turn."""
+    if exchange(transaction, Request(claimant, reports)).deferred:
+        raise Busy("A run that has a result to record is held by another transaction.")
+
+
+def _record(transaction: Transaction, request: Request, answer: Answer) -> None:
     for grant, report in request.reports:
-        if stream := transaction.find(grant.stream):
+        stream = transaction.find(grant.stream)
+        if stream is None:
+            if transaction.is_busy(grant.stream):
+                answer.deferred.append((grant, report))
+                transaction.contended = True
+        # A database that was restored, or has failed over, may never have heard of the task.
+        elif report.task in stream.state.tasks:
             try:  # noqa: SIM105
                 transaction.execute(stream, report, request.claimant.name)
             except LeaseLost:
@@ -77,28 +99,28 @@ def _record(transaction: Transaction, request: Request) -> None:
                 pass
 
 
-def _renew(transaction: Transaction, request: Request, heartbeat: Heartbeat) -> None:
+def _renew(transaction: Transaction, claimant: Claimant, heartbeat: Heartbeat, held: list[Grant]) -> None:
     now_us = transaction.now_us
-    deadline_us = now_us + micros(request.claimant.lease_s)
+    deadline_us = now_us + micros(claimant.lease_s)
     heartbeats.beat(transaction.connection, heartbeat._replace(seen_us=now_us, deadline_us=deadline_us))
-    leases.renew(
-        transaction.connection, [(each.stream, each.fence, deadline_us) for each in request.held], now_us
-    )
+    renewals = {(each.stream, each.fence, deadline_us) for each in held}
+    leases.renew(transaction.connection, list(renewals), now_us)
 
 
 def _check(transaction: Transaction, held: list[Grant], answer: Answer) -> None:
-    transaction.load([grant.stream for grant in held])
+    transaction.load([grant.stream for grant in held], lock=False)
     for grant in held:
-        stream = transaction.find(grant.stream)
-        if stream is None or not holds(stream.state.tasks[grant.task.id], grant.fence):
+        stream = transaction.peek(grant.stream)
+        task = stream.state.tasks.get(grant.task.id) if stream else None
+        if stream is None or task is None or not holds(task, grant.fence):
             answer.lost.append(grant)
-        elif must_stop(stream.state, grant.task):
+        elif must_stop(stream.state, task):
             answer.asked_to_stop.append(grant)
 
 
-def _any_under_way(transaction: Transaction, claimant: Claimant) -> bool:
-    if claimant.only is not None:
-        tasks = transaction.get(claimant.only).state.open.values()
+def _any_under_way(transaction: Transaction, claimant: Claimant, own: Stream | None) -> bool:
+    if own is not None:
+        tasks = own.state.open.values()
         return any(task.phase != "escalated" and claimant.wants(task.action.lane) for task in tasks)
     transaction.flush()
-    return ready.any_under_way(transaction.connection, claimant.wants, transaction.memory.unreadable)
+    return ready.any_open(transaction.connection, claimant.wants, transaction.memory.unreadable)

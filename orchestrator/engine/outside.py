@@ -8,12 +8,18 @@ from orchestrator.errors import LeaseLost
 from orchestrator.rules.commands import Complete, Expire, Report
 from orchestrator.rules.task import holds, lease_lost, must_stop
 from orchestrator.store import leases
+from orchestrator.store.database import Busy
+
+# An agent is told that there is nothing once rivals have held all the ready tasks for this long.
+CLAIM_PATIENCE_S = 0.5
 
 
 def claim_one(transaction: Transaction, claimant: Claimant) -> Grant | None:
-    while claims.sweep(transaction, claimant.name):
+    while (next_us := claims.sweep(transaction, claimant.name)) is not None and next_us <= transaction.now_us:
         transaction.unload()
     grants = claims.claim(transaction, claimant, 1)
+    if not grants and transaction.contended:
+        raise Busy("Other transactions hold the tasks that are ready.")
     return grants[0] if grants else None
 
 

@@ -29,7 +29,8 @@ def start(transaction: Transaction, graph: Graph, runs: Sequence[NewRun], actor:
         if offset:
             transaction.unload()
         chunk = runs[offset : offset + _CHUNK]
-        transaction.load([run.stream for run in chunk])
+        # Starting a run that exists changes nothing, so it needs no lock.
+        transaction.load([run.stream for run in chunk], lock=False)
         for stream_id, command in chunk:
             transaction.execute(transaction.get_or_begin(stream_id, graph, actor), command, actor)
 

@@ -4,10 +4,9 @@ import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from orchestrator.clock import now_us
 from orchestrator.engine.streams import BYTES_PER_EVENT, Stream, StreamCache, fold
 from orchestrator.errors import Conflict
-from orchestrator.events.envelope import PLAN_PREFIX, RUN_PREFIX, Sealed, seal
+from orchestrator.events.envelope import PLAN_PREFIX, RUN_PREFIX, Record, Sealed, seal
 from orchestrator.events.types import Payload, PlanRecorded, TaskClaimed, TaskCompleted, TaskEnqueued
 from orchestrator.events.upcasting import Unreadable
 from orchestrator.projections.plans import Plans
@@ -20,8 +19,10 @@ from orchestrator.rules.evolve import evolve
 from orchestrator.rules.graph import Graph
 from orchestrator.rules.run import follow_up
 from orchestrator.rules.state import RunState
+from orchestrator.rules.task import must_stop
 from orchestrator.store import log
 from orchestrator.store.connection import Connection
+from orchestrator.store.database import Busy
 
 logger = logging.getLogger("orchestrator")
 
@@ -41,33 +42,53 @@ class Memory:
     recorded_plans: set[str] = field(default_factory=set)
     # Streams that this release cannot fold. Workers pass over them, so that they hold up no others.
     unreadable: set[str] = field(default_factory=set)
+    generation: int = 0
+
+    def keep_only(self, generation: int) -> None:
+        """Forget what a database that has gone back in time may no longer have."""
+        if generation != self.generation:
+            self.generation, self.streams = generation, StreamCache()
+            self.recorded_plans.clear()
 
 
 class Transaction:
     def __init__(self, connection: Connection, memory: Memory, epoch: int, asked_at: float) -> None:
         self.connection = connection
         self.memory = memory
-        self.now_us = now_us()
         self.appended = 0
         # Streams with events that are not flushed yet.
         self.changed: dict[str, Stream] = {}
         # Runs that have ended or are escalated, for those who wait on them.
         self.settled: list[Stream] = []
+        # The lanes of the tasks that were left ready.
+        self.offered: set[str] = set()
         self.flushed = False
+        # Something was passed over because another transaction held it, and needs another look soon.
+        self.contended = False
         # When, by the steady clock, the write lock was asked for.
         self.asked_at = asked_at
         self.epoch = epoch
         self._loaded: dict[str, Stream] = {}
+        # Those of them that are not locked by this transaction, and so may only be read.
+        self._unheld: set[str] = set()
+        self._now_us: int | None = None
         self._faults: dict[str, Unreadable] = {}
         self._plans: set[str] = set()
         self._pending: list[Sealed] = []
 
-    def read_clock(self) -> None:
-        self.now_us = now_us()
+    @property
+    def now_us(self) -> int:
+        """The log's clock. It stands still until `read_clock`, or until more streams are locked."""
+        if self._now_us is None:
+            self._now_us = self.connection.now_us()
+        return self._now_us
 
-    def load(self, stream_ids: Iterable[str]) -> None:
-        """Bring these streams up to date, with one query at most. Absent ones are left out."""
-        loaded, heads = self._loaded, {}
+    def read_clock(self) -> None:
+        self._now_us = None
+
+    def load(self, stream_ids: Iterable[str], *, lock: bool = True) -> None:
+        """Lock those of these streams that are free, and bring all up to date, in one round trip at most."""
+        loaded, heads, exclusive = self._loaded, {}, self.connection.exclusive
         for stream_id in stream_ids:
             if stream_id not in loaded:
                 stream = self.memory.streams.take(stream_id)
@@ -75,9 +96,18 @@ class Transaction:
                     heads[stream_id] = 0
                 else:
                     loaded[stream_id] = stream
-                    if stream.epoch != self.epoch:
+                    if stream.epoch != self.epoch or not exclusive:
                         heads[stream_id] = stream.state.version
-        for record in log.tails(self.connection, heads) if heads else ():
+            elif lock and stream_id in self._unheld:
+                heads[stream_id] = loaded[stream_id].state.version
+        if not heads:
+            return
+        rows, held = self.connection.tails(heads, lock=lock)
+        if not exclusive:
+            self._unheld.update(heads)
+            self._unheld.difference_update(held)
+            self.read_clock()
+        for record in map(Record._make, rows):
             if record.stream not in self._faults:
                 try:
                     stream = fold(self.connection, self.memory.plans, loaded.get(record.stream), record)
@@ -85,26 +115,34 @@ class Transaction:
                 except Unreadable as fault:
                     self._set_aside(record.stream, fault)
 
-    def find(self, stream_id: str) -> Stream | None:
+    def peek(self, stream_id: str) -> Stream | None:
         """A stream that `load` was asked for, if it exists and can be read."""
         return self._loaded.get(stream_id)
 
-    def get_if_exists(self, stream_id: str) -> Stream | None:
-        self.load((stream_id,))
+    def find(self, stream_id: str) -> Stream | None:
+        """The same, but only if it is ours to change."""
+        return None if stream_id in self._unheld else self._loaded.get(stream_id)
+
+    def is_busy(self, stream_id: str) -> bool:
+        return stream_id in self._unheld and stream_id in self._loaded
+
+    def peek_or_load(self, stream_id: str) -> Stream | None:
+        self.load((stream_id,), lock=False)
         if stream_id in self._faults:
             raise self._faults[stream_id]
         return self._loaded.get(stream_id)
 
     def get(self, stream_id: str) -> Stream:
-        stream = self.get_if_exists(stream_id)
+        """Loaded and locked."""
+        self.load((stream_id,))
+        stream = self.peek_or_load(stream_id)
         if stream is None:
             raise no_such_run(stream_id)
+        if stream_id in self._unheld:
+            raise Busy(f"Run {stream.state.id!r} is held by another transaction.")
         return stream
 
-    def get_or_begin(self, stream_id: str, graph: Graph, actor: str) -> Stream:
-        """A run that `load` was asked for, or else an empty one of this plan, which `Start` must follow."""
-        if stream_id in self._loaded or stream_id in self._faults:
-            return self.get(stream_id)
+    def record_plan(self, graph: Graph, actor: str) -> None:
         if graph.digest not in self.memory.recorded_plans and graph.digest not in self._plans:
             self._plans.add(graph.digest)
             plan = PLAN_PREFIX + graph.digest
@@ -113,25 +151,38 @@ class Transaction:
                     seal(PlanRecorded(plan=graph.plan), plan, 1, self.now_us, actor, None, b"")
                 )
                 self.appended += 1
+
+    def get_or_begin(self, stream_id: str, graph: Graph, actor: str) -> Stream:
+        """A run that `load` was asked for, or else an empty one of this plan, which `Start` must follow.
+
+        A new stream has no lock. If another transaction begins it too, the log's unique key stops one.
+        """
+        if stream_id in self._faults:
+            raise self._faults[stream_id]
+        if stream_id in self._loaded:
+            return self._loaded[stream_id]
+        self.record_plan(graph, actor)
         state = RunState(stream_id.removeprefix(RUN_PREFIX), graph)
         stream = self._loaded[stream_id] = Stream(stream_id, state, _UNPLACED + self.appended)
         stream.is_new = True
+        self._unheld.discard(stream_id)
         return stream
 
     def execute(self, stream: Stream, command: Command, actor: str) -> None:
         """Append what the command calls for, and all that follows from it. A refusal changes nothing."""
-        state = stream.state
+        state, now_us = stream.state, self.now_us
         try:
-            events = decide(state, command, self.now_us)
+            events = decide(state, command, now_us)
         except Conflict as conflict:
             conflict.current = status_of_state(state)
             raise
+        assert not (events and stream.id in self._unheld), "only a stream's holder appends to it"
         cause = None
         while events:
             self.changed[stream.id] = stream
             first = state.version + 1
             for event in events:
-                self._append(stream, event, actor, cause)
+                self._append(stream, event, now_us, actor, cause)
                 cause = cause or first
             events = follow_up(state)
 
@@ -139,13 +190,16 @@ class Transaction:
         """Write the pending events and their projections, so that queries see them."""
         if not self._pending:
             return
-        for position, event in zip(log.append(self.connection, self._pending), self._pending, strict=True):
-            if event[1] == 1 and event[0] in self.changed:
-                self.changed[event[0]].origin = position
-        project(self.connection, self.changed.values())
-        for stream in self.changed.values():
-            if stream.run_changed and (stream.state.ended_us is not None or stream.state.escalated):
-                self.settled.append(stream)
+        changed = self.changed
+        placed = any(stream.is_new for stream in changed.values())
+        positions = self.connection.append(self._pending, placed=placed)
+        if placed:
+            for position, event in zip(positions, self._pending, strict=True):
+                if event[1] == 1 and event[0] in changed:
+                    changed[event[0]].origin = position
+        project(self.connection, changed.values())
+        for stream in changed.values():
+            self._spread_news(stream)
             stream.is_new = stream.run_changed = False
             stream.changed_tasks.clear()
         self._pending, self.changed, self.flushed = [], {}, True
@@ -154,6 +208,7 @@ class Transaction:
         """Flush and forget all streams, so that a very large transaction stays small in memory."""
         self.flush()
         self._loaded.clear()
+        self._unheld.clear()
 
     def committed(self) -> None:
         """Only now may the next transaction rely on what this one knows."""
@@ -166,18 +221,18 @@ class Transaction:
             self.memory.recorded_plans.clear()
         self.memory.recorded_plans |= self._plans
 
-    def _append(self, stream: Stream, event: Payload, actor: str, cause: int | None) -> None:
+    def _append(self, stream: Stream, event: Payload, now_us: int, actor: str, cause: int | None) -> None:
         state = stream.state
         task_id = event.task if event.of_task else None  # type: ignore[attr-defined]
         if cause is None and task_id is not None:
             cause = state.tasks[task_id].version
-        sealed = seal(event, stream.id, state.version + 1, self.now_us, actor, cause, stream.hash)
+        sealed = seal(event, stream.id, state.version + 1, now_us, actor, cause, stream.hash)
         self.appended += 1
         self._pending.append(sealed)
         stream.hash = sealed[8]
         stream.weight += len(sealed[7]) + BYTES_PER_EVENT
         was_undoing = state.stop_us is not None
-        evolve(state, event, self.now_us)
+        evolve(state, event, now_us)
         if task_id is not None:
             stream.changed_tasks[task_id] = state.tasks[task_id]
         if type(event) not in _TASK_ONLY:
@@ -185,6 +240,18 @@ class Transaction:
             if state.undoing and not was_undoing:
                 # Each running task now has a time by which it must stop.
                 stream.changed_tasks.update(state.open)
+
+    def _spread_news(self, stream: Stream) -> None:
+        """Others hear only of what may concern them, so a run that one worker carries on wakes nobody."""
+        state = stream.state
+        if stream.run_changed and (state.ended_us is not None or state.escalated):
+            self.settled.append(stream)
+            self.connection.announce("settled")
+        for task in stream.changed_tasks.values():
+            if task.phase == "ready":
+                self.offered.add(task.action.lane)
+            if task.phase in ("ready", "delayed") or (task.phase == "running" and must_stop(state, task)):
+                self.connection.announce("work")
 
     def _set_aside(self, stream_id: str, fault: Unreadable) -> None:
         self._loaded.pop(stream_id, None)

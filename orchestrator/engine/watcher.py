@@ -1,7 +1,6 @@
 """Tells waiting callers when a run has ended or escalated. One thread polls for all of them."""
 
 import threading
-import time
 from collections.abc import Iterator
 from concurrent.futures import Future, InvalidStateError
 from contextlib import contextmanager, suppress
@@ -18,7 +17,7 @@ _MOVING = ("running", "compensating")
 class Watcher:
     def __init__(self, engine: Engine) -> None:
         self._database = engine.database
-        self._cache = engine.memory.streams
+        self._memory = engine.memory
         self._lock = threading.Lock()
         self._hints: dict[str, set[Future[RunStatus | None]]] = {}
         self._waited = False
@@ -44,7 +43,7 @@ class Watcher:
 
     def knows_is_moving(self, stream: str) -> bool:
         """True if this process wrote the run's latest state, and a hint is sure to follow when it settles."""
-        state = self._cache.current(stream, self._database.epoch)
+        state = self._memory.streams.current(stream, self._database.epoch)
         return state is not None and state.status in _MOVING
 
     def poll_others(self) -> None:
@@ -78,16 +77,18 @@ class Watcher:
                 hint.set_result(final)
 
     def _poll(self) -> None:
-        seen = None
-        while True:
-            time.sleep(self._database.poll_pause())
-            with self._lock:
-                if not (self._hints or self._waited):
-                    self._polling = False
-                    return
-                self._waited = False
-            if self._hints:
-                seen = self._look(seen)
+        seen, news = None, threading.Event()
+        with self._database.listening(["settled"], news.set):
+            while True:
+                news.wait(self._database.poll_pause())
+                news.clear()
+                with self._lock:
+                    if not (self._hints or self._waited):
+                        self._polling = False
+                        return
+                    self._waited = False
+                if self._hints:
+                    seen = self._look(seen)
 
     def _look(self, seen: int | None) -> int | None:
         try:

@@ -38,6 +38,7 @@ class RunFilter:
     saga: str | None
     labels: dict[str, str]
     since_us: int | None
+    age_us: int | None
     after: str | None
     limit: int
 
@@ -82,12 +83,14 @@ def search(connection: Connection, plans: Plans, wanted: RunFilter) -> list[RunS
         query = query.where(RUNS.c.saga == wanted.saga)
     if wanted.since_us is not None:
         query = query.where(RUNS.c.created_us >= wanted.since_us)
+    if wanted.age_us is not None:
+        query = query.where(RUNS.c.created_us >= connection.now_us() - wanted.age_us)
     if wanted.after is not None:
         found = connection.rows(_ORIGIN, stream=RUN_PREFIX + wanted.after)
         if not found:
             raise no_such_run(RUN_PREFIX + wanted.after)
         query = query.where(origin < found[0][0])
-    rows = connection.rows(Statement(query.order_by(origin.desc()).limit(wanted.limit)))
+    rows = connection.rows(Statement(query.order_by(origin.desc()).limit(wanted.limit), once=True))
     return _statuses(connection, plans, rows)
 
 

@@ -1,8 +1,8 @@
 """Finds the delays that are over and the claims that seem overdue."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from sqlalchemy import BigInteger, bindparam, func, or_, select
+from sqlalchemy import BigInteger, ColumnElement, Select, bindparam, func, or_, select
 
 from orchestrator.rules.commands import Expire, Wake
 from orchestrator.store.connection import Connection
@@ -15,6 +15,11 @@ _BATCH = 1_000
 _NOW = bindparam("now_us", type_=BigInteger)
 _PASSED = (TASKS.c.due_us <= _NOW, ~among(TASKS.c.stream, "avoid"))
 _WITH_RENEWAL = TASKS.outerjoin(LEASES, RENEWAL_OF_TASK)
+
+
+def _next(column: ColumnElement[Any]) -> Select[Any]:
+    return select(column).where(column > _NOW).order_by(column).limit(1)
+
 
 _WAKE = Statement(
     in_phase(select(TASKS.c.stream, TASKS.c.task), "delayed")
@@ -33,8 +38,8 @@ _EARLIEST = Statement(
         *(
             query.scalar_subquery()
             for query in (
-                in_phase(select(func.min(TASKS.c.due_us)), "delayed").where(TASKS.c.due_us > _NOW),
-                in_phase(select(func.min(TASKS.c.due_us)), "running").where(TASKS.c.due_us > _NOW),
+                in_phase(_next(TASKS.c.due_us), "delayed"),
+                in_phase(_next(TASKS.c.due_us), "running"),
                 in_phase(select(func.min(TASKS.c.revoke_us)), "running").where(
                     *_PASSED, TASKS.c.revoke_us > _NOW
                 ),
@@ -46,21 +51,19 @@ _EARLIEST = Statement(
 
 
 class Due(NamedTuple):
-    """Commands by stream. `more`: the batch was full, so ask again."""
+    """Commands by stream. `more`: the batch was full, so ask again. No other falls due before `next_us`."""
 
     commands: list[tuple[str, Wake | Expire]]
     more: bool
+    next_us: int | None
 
 
 def due(connection: Connection, now_us: int, avoid: set[str]) -> Due:
-    wake = connection.rows(_WAKE, now_us=now_us, avoid=list(avoid))
-    expire = connection.rows(_EXPIRE, now_us=now_us, avoid=list(avoid))
+    wake, expire, earliest = [
+        connection.send(statement, now_us=now_us, avoid=list(avoid))
+        for statement in (_WAKE, _EXPIRE, _EARLIEST)
+    ]
+    connection.wait()
     commands: list[tuple[str, Wake | Expire]] = [(stream, Expire(*claim)) for stream, *claim in expire]
     commands += [(stream, Wake(task)) for stream, task in wake]
-    return Due(commands, more=_BATCH in (len(wake), len(expire)))
-
-
-def next_due_us(connection: Connection, now_us: int, avoid: set[str]) -> int | None:
-    """Nothing falls due between now and this time."""
-    [times] = connection.rows(_EARLIEST, now_us=now_us, avoid=list(avoid))
-    return min(filter(None, times), default=None)
+    return Due(commands, _BATCH in (len(wake), len(expire)), min(filter(None, earliest[0]), default=None))

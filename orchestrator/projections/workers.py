@@ -8,7 +8,7 @@ from functools import cached_property
 
 from sqlalchemy import func, select
 
-from orchestrator.clock import now_us, to_datetime
+from orchestrator.clock import to_datetime
 from orchestrator.rules.graph import Code, read_lane
 from orchestrator.store import heartbeats
 from orchestrator.store.connection import Connection
@@ -34,7 +34,7 @@ class WorkerStatus:
 
 
 def workers(connection: Connection) -> list[WorkerStatus]:
-    held, now = {owner: count for owner, count in connection.rows(_HELD)}, now_us()  # noqa: C416
+    held, now = {owner: count for owner, count in connection.rows(_HELD)}, connection.now_us()  # noqa: C416
     return [
         WorkerStatus(
             name=beat.name,
@@ -80,7 +80,7 @@ class Coverage:
 
     @cached_property
     def _live(self) -> list[tuple[list[str] | None, set[Code]]]:
-        now = now_us()
+        now = self._connection.now_us()
         return [
             (json.loads(beat.queues), set(map(Code._make, json.loads(beat.codes))))
             for beat in heartbeats.read(self._connection)

@@ -1,49 +1,56 @@
-"""One SQLite connection, as the layers above use it."""
+"""One transaction's connection, as the layers above use it on any database."""
 
-import sqlite3
-from bisect import bisect_right
-from collections.abc import Callable, Sequence
-from contextlib import closing
-from itertools import chain
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from typing import Any, Literal
 
-from pydantic_core import to_json
-
+from orchestrator.events.envelope import Sealed
 from orchestrator.store.statements import Insert, Statement
 
 Row = tuple[Any, ...]
-
-# Rows go many to a statement: `executemany` gives up the GIL at each row, and a busy step then keeps it.
-# Sizes come from a short list, so that few statements are prepared. All stay under SQLite's parameter limit.
-_SIZES = (*range(1, 21), 32, 64, 96, 256)
+# What other processes may be waiting to hear: a task needs a worker's attention, or a run has settled.
+Topic = Literal["work", "settled"]
 
 
-class Connection:
-    def __init__(self, raw: sqlite3.Connection) -> None:
-        self.raw = raw
+class Connection(ABC):
+    # Whether a writer has the whole database to itself, so that streams need no locks.
+    exclusive: bool
 
+    @abstractmethod
     def rows(self, statement: Statement, **parameters: Any) -> list[Row]:
         """Run a statement. A list or a dict is passed as JSON."""
-        return self._execute(statement, parameters).fetchall()
 
-    def any_row(self, statement: Statement, test: Callable[[Row], bool], **parameters: Any) -> bool:
-        """Reads no further than the first row that passes."""
-        with closing(self._execute(statement, parameters)) as cursor:
-            return any(map(test, cursor))
+    def send(self, statement: Statement, **parameters: Any) -> list[Row]:
+        """Like `rows`, but it may share the next round trip. The list is filled by then, or by `wait`."""
+        return self.rows(statement, **parameters)
 
-    def insert(self, statement: Insert, rows: Sequence[Row]) -> int:
-        """Returns the key that was generated for the last row."""
-        done = last = 0
-        while done < len(rows):
-            size = _SIZES[bisect_right(_SIZES, len(rows) - done) - 1]
-            values = list(chain.from_iterable(rows[done : done + size]))
-            last = self.raw.execute(statement.sql(size), values).lastrowid or 0
-            done += size
-        return last
+    def wait(self) -> None:  # noqa: B027
+        """For the answers to all that was sent."""
 
-    def _execute(self, statement: Statement, parameters: dict[str, Any]) -> sqlite3.Cursor:
-        sql, bound = statement.compiled
-        for name, value in parameters.items():
-            if type(value) in (list, dict):
-                parameters[name] = to_json(value).decode()
-        return self.raw.execute(sql, bound | parameters)
+    @abstractmethod
+    def insert(self, statement: Insert, rows: Sequence[Row]) -> None: ...
+
+    @abstractmethod
+    def append(self, events: Sequence[Sealed], *, placed: bool) -> Sequence[int]:
+        """Add to the log. With `placed`, the events' positions are returned."""
+
+    @abstractmethod
+    def tails(self, heads: dict[str, int], *, lock: bool) -> tuple[list[Row], Collection[str]]:
+        """The events that each stream has after the given version, and the streams that are now locked.
+
+        It never waits for a lock. A stream that another transaction holds is read all the same.
+        """
+
+    @abstractmethod
+    def now_us(self) -> int:
+        """The log's clock."""
+
+    @abstractmethod
+    def horizon(self) -> int:
+        """No event will ever appear at or before this position, beyond those that a later query sees."""
+
+    @abstractmethod
+    def has_tables(self) -> bool: ...
+
+    def announce(self, topic: Topic) -> None:  # noqa: B027
+        """Tell other processes, once this transaction has committed."""

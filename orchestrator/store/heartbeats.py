@@ -2,16 +2,16 @@
 
 from typing import NamedTuple
 
-from sqlalchemy import bindparam, delete, select
+from sqlalchemy import bindparam, select
 
 from orchestrator.store.connection import Connection
-from orchestrator.store.statements import Insert, Statement, columns_from
+from orchestrator.store.statements import Insert, Statement, columns_from, delete_unless_held
 from orchestrator.store.tables import WORKERS
 
 FORGOTTEN_AFTER_US = 3_600 * 1_000_000
 
 _BEAT = Insert(WORKERS, replace=columns_from(WORKERS, "state"))
-_FORGET = Statement(delete(WORKERS).where(WORKERS.c.deadline_us < bindparam("before_us")))
+_FORGET = Statement(delete_unless_held(WORKERS, WORKERS.c.deadline_us < bindparam("before_us")))
 _ALL = Statement(select(WORKERS).order_by(WORKERS.c.name))
 
 
@@ -31,8 +31,8 @@ class Heartbeat(NamedTuple):
 
 
 def beat(connection: Connection, heartbeat: Heartbeat) -> None:
-    connection.rows(_FORGET, before_us=heartbeat.seen_us - FORGOTTEN_AFTER_US)
     connection.insert(_BEAT, [heartbeat])
+    connection.send(_FORGET, before_us=heartbeat.seen_us - FORGOTTEN_AFTER_US)
 
 
 def read(connection: Connection) -> list[Heartbeat]:

@@ -1,16 +1,17 @@
 """Lease renewals. They are not events: losing one costs at most an early expiry."""
 
-from sqlalchemy import and_, bindparam, delete, exists
+from sqlalchemy import and_, bindparam, exists
 
 from orchestrator.store.connection import Connection
-from orchestrator.store.statements import Insert, Statement, constant
+from orchestrator.store.statements import Insert, Statement, constant, delete_unless_held
 from orchestrator.store.tables import LEASES, TASKS
 
 RENEWAL_OF_TASK = and_(LEASES.c.stream == TASKS.c.stream, LEASES.c.fence == TASKS.c.fence)
 
 _RENEW = Insert(LEASES, replace=("deadline_us",))
 _TIDY = Statement(
-    delete(LEASES).where(
+    delete_unless_held(
+        LEASES,
         LEASES.c.deadline_us < bindparam("now_us"),
         ~exists().where(RENEWAL_OF_TASK, TASKS.c.phase == constant("running")),
     )
@@ -19,5 +20,5 @@ _TIDY = Statement(
 
 def renew(connection: Connection, renewals: list[tuple[str, int, int]], now_us: int) -> None:
     """Takes (stream, fence, deadline) rows, and drops those of claims that are over."""
-    connection.rows(_TIDY, now_us=now_us)
     connection.insert(_RENEW, renewals)
+    connection.send(_TIDY, now_us=now_us)

@@ -1,46 +1,93 @@
-"""Where the database is: from a URL, a bare path or the environment, without touching the disk."""
+"""Which database is meant: from a URL, an engine, a bare path or the environment, without any I/O."""
 
 import os
+import re
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
 
 from sqlalchemy import URL, Engine, make_url
 from sqlalchemy.exc import ArgumentError
 
-from orchestrator.errors import InvalidInput
+from orchestrator.errors import InvalidInput, missing_extra
+from orchestrator.limits import check_name
+from orchestrator.store.database import Access, Database
+from orchestrator.store.sqlite.database import SqliteDatabase
 
-Location = str | os.PathLike[str] | URL | Engine
+if TYPE_CHECKING:
+    from sqlalchemy.ext.asyncio import AsyncEngine
+
+Location: TypeAlias = "str | os.PathLike[str] | URL | Engine | AsyncEngine"
 
 DEFAULT_URL = "sqlite:///orchestrator.db"
-_ADVICE = "Give a file's path, or a URL such as sqlite:///orders.db."
+_ADVICE = "Give a file's path, or a URL such as sqlite:///orders.db or postgresql://user:password@host/name."
+# Taken for a path, any of these would become a file with a password in its name.
+_NOT_A_PATH = re.compile(
+    r"://|^\s*postgres(ql)?(\+\w+)?(:|//)|^[^/\\]+:[^/\\]*@|(^|\s)(host|dbname|password)=", re.I
+)
+_MAX_SCHEMA_BYTES = 63
 
 
-def sqlite_path(location: Location | None) -> Path | None:
-    """The file's absolute path. None stands for a throwaway database."""
+def database_at(
+    location: "Location | None", schema: str | None = None, access: Access = "create"
+) -> Database:
+    """A URL's own `?schema=` wins over `schema`, which SQLite has no use for."""
     if location is None:
         location = os.environ.get("ORCHESTRATOR_DB") or DEFAULT_URL
-    if isinstance(location, Engine):
-        location = location.url
-    if isinstance(location, URL) or (isinstance(location, str) and "://" in location):
-        path = _path_in(location)
-    elif isinstance(location, str | os.PathLike) and os.fspath(location).strip():
-        path = os.fspath(location)
-    else:
-        raise InvalidInput(f"{location!r} does not name a database. {_ADVICE}")
+    location = getattr(location, "sync_engine", location)
+    if isinstance(location, Engine | URL) or (isinstance(location, str) and _NOT_A_PATH.search(location)):
+        url = _read(location.url if isinstance(location, Engine) else location)
+        if url.get_backend_name() == "sqlite":
+            return _file(_path_in(url), access)
+        return _server(url, location if isinstance(location, Engine) else None, schema, access)
+    if isinstance(location, str | os.PathLike) and os.fspath(location).strip():
+        return _file(os.fspath(location), access)
+    raise InvalidInput(f"{location!r} does not name a database. {_ADVICE}")
+
+
+def _read(location: str | URL) -> URL:
+    # The text may hold a password, so no error repeats it.
+    try:
+        url = make_url(location.strip() if isinstance(location, str) else location)
+    except (ArgumentError, ValueError):
+        raise InvalidInput(f"The database URL cannot be read. {_ADVICE}") from None
+    if url.get_backend_name() not in ("sqlite", "postgresql", "postgres"):
+        raise InvalidInput(f"This runs on SQLite or PostgreSQL, not {url.get_backend_name()!r}. {_ADVICE}")
+    if (
+        url.password is not None
+        and isinstance(location, str)
+        and location.count("@", location.find(":", location.find("//"))) > 1
+    ):
+        raise InvalidInput("The database URL's password seems to hold an @. Write that as %40.")
+    return url
+
+
+def _file(path: str, access: Access) -> Database:
     if "\0" in path:
         raise InvalidInput(f"The database's path holds a NUL character. {_ADVICE}")
-    return None if path == ":memory:" else Path(os.path.expanduser(path)).absolute()  # noqa: PTH111
+    return SqliteDatabase(None if path == ":memory:" else Path(os.path.expanduser(path)).absolute(), access)  # noqa: PTH111
 
 
-def _path_in(location: str | URL) -> str:
-    try:
-        url = make_url(location)
-    except (ArgumentError, ValueError):
-        # It may hold a password, so it is not repeated.
-        raise InvalidInput(f"The database URL cannot be read. {_ADVICE}") from None
-    if url.get_backend_name() != "sqlite":
-        raise InvalidInput(f"This release runs on SQLite, not {url.get_backend_name()!r}. {_ADVICE}")
+def _path_in(url: URL) -> str:
     if url.host or url.username:
         raise InvalidInput(f"A SQLite URL has three slashes before a relative path. {_ADVICE}")
     if url.query:
         raise InvalidInput(f"A SQLite URL takes no options here, but has {', '.join(url.query)}. {_ADVICE}")
     return url.database or ":memory:"
+
+
+def _server(url: URL, engine: Engine | None, schema: str | None, access: Access) -> Database:
+    try:
+        from orchestrator.store.postgres.database import PostgresDatabase
+    except ImportError as error:
+        raise missing_extra("PostgreSQL", "psycopg", "postgres") from error
+    given = url.query.get("schema", schema)
+    schema = None if given is None else check_name(given, "The schema's name")
+    if schema is not None and len(schema.encode()) > _MAX_SCHEMA_BYTES:
+        raise InvalidInput(
+            f"The schema's name {schema!r} is longer than PostgreSQL's {_MAX_SCHEMA_BYTES} bytes."
+        )
+    # Other options may be secrets.
+    shown = {name: value for name, value in url.query.items() if name in ("host", "port", "dbname")}
+    name = url.set(drivername="postgresql", query=shown | ({"schema": schema} if schema else {}))
+    source = engine or url.difference_update_query(["schema"])
+    return PostgresDatabase(source, name.render_as_string(hide_password=True), schema, access)

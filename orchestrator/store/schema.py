@@ -1,53 +1,65 @@
 """Reads the schema's version, and creates or upgrades the tables with Alembic."""
 
-import sqlite3
 import threading
 from pathlib import Path
 
-from sqlalchemy import StaticPool, create_engine
-from sqlalchemy.exc import DBAPIError
+import sqlalchemy
+from sqlalchemy import Column, MetaData, Table, Text, select, true
 
-from orchestrator.errors import StoreError
-from orchestrator.store import sqlite
-from orchestrator.store.tables import VERSION_TABLE
+from orchestrator.errors import NotFound, StoreError
+from orchestrator.store.connection import Connection
+from orchestrator.store.database import Access
+from orchestrator.store.statements import Statement
+from orchestrator.store.tables import FORMAT, VERSION_TABLE
 
 # Oldest first. Listed here so that opening a current database does not import Alembic.
 REVISIONS = ("0001",)
+
+_VERSIONS = Table(VERSION_TABLE, MetaData(), Column("version_num", Text))
+_STAMP = Statement(select(_VERSIONS.c.version_num, FORMAT.c.oldest).join_from(_VERSIONS, FORMAT, true()))
 
 # Alembic keeps its context in module globals, so two threads collide even on different databases.
 _alembic_lock = threading.Lock()
 
 
-def revision_of(raw: sqlite3.Connection, path: Path) -> str | None:
-    """None where our tables are absent. A revision that this release does not know is refused."""
-    if not raw.execute("SELECT 1 FROM sqlite_master WHERE name = ?", (VERSION_TABLE,)).fetchall():
+def revision_of(connection: Connection, name: str) -> str | None:
+    """None where our tables are absent. A later release's is refused, unless it is marked as fit for us."""
+    found = connection.rows(_STAMP) if connection.has_tables() else []
+    if not found:
         return None
-    found = raw.execute(f"SELECT version_num FROM {VERSION_TABLE}").fetchall()
-    revision = str(found[0][0]) if found else None
-    if revision is not None and revision not in REVISIONS:
+    revision, oldest = found[0]
+    if revision not in REVISIONS and oldest not in REVISIONS:
         raise StoreError(
-            f"The database {path} is from a newer release: its schema is {revision!r}, and this release "
+            f"The database {name} is from a newer release: its schema is {revision!r}, and this release "
             f"knows up to {REVISIONS[-1]!r}. Upgrade saga-orchestrator."
         )
-    return revision
+    return str(revision)
 
 
-def upgrade(raw: sqlite3.Connection, path: Path) -> None:
-    """All or nothing, and safe beside other processes that do the same."""
+def is_behind(connection: Connection, name: str, access: Access) -> bool:
+    """Whether the tables need `upgrade`. If they do and `access` forbids it, that is raised."""
+    revision = revision_of(connection, name)
+    if revision is None and access != "create":
+        raise NotFound(
+            f"The database {name} has no orchestrator tables. Check its name; nothing was created."
+        )
+    if revision in REVISIONS[:-1] and access == "inspect":
+        raise StoreError(
+            f"The database {name} is at schema {revision!r}, and this release needs {REVISIONS[-1]!r}. "
+            "Run `orchestrator migrate`."
+        )
+    return revision is None or revision in REVISIONS[:-1]
+
+
+def upgrade(connection: sqlalchemy.Connection) -> None:
+    """In the caller's transaction, which must keep out all others that would do the same."""
     from alembic import command
     from alembic.config import Config
 
-    config = Config()
+    config = Config(attributes={"connection": connection})
     config.set_main_option("script_location", str(migrations_folder()).replace("%", "%%"))
-    engine = create_engine("sqlite://", creator=lambda: raw, poolclass=StaticPool)
-    try:
-        with _alembic_lock, engine.begin() as connection:
-            sqlite.patiently(raw, "BEGIN IMMEDIATE")
-            if revision_of(raw, path) != REVISIONS[-1]:
-                config.attributes["connection"] = connection
-                command.upgrade(config, "head")
-    except DBAPIError as error:
-        raise sqlite.explain(error.orig or error, path) from error
+    with _alembic_lock:
+        command.upgrade(config, "head")
 
 
 def migrations_folder() -> Path:

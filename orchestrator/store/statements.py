@@ -1,67 +1,55 @@
-"""Statements are written with SQLAlchemy Core, compiled once, and run on the driver."""
+"""Statements are written with SQLAlchemy Core. Each database compiles them once, for its driver."""
 
-from functools import cached_property
+from collections.abc import Hashable
 from typing import Any, TypeVar
 
+from pydantic_core import to_json
 from sqlalchemy import (
-    ClauseElement,
     ColumnElement,
-    FromClause,
+    Delete,
+    Executable,
     Select,
     Table,
+    Text,
     bindparam,
-    func,
+    delete,
     literal_column,
     select,
+    tuple_,
 )
-from sqlalchemy.dialects import sqlite
-from sqlalchemy.dialects.sqlite.base import SQLiteCompiler
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.compiler import SQLCompiler
+from sqlalchemy.sql.functions import FunctionElement
 
 from orchestrator.store.tables import TASKS
 
 S = TypeVar("S", bound=Select[*tuple[Any, ...]])
 
 
-class _Compiler(SQLiteCompiler):
-    def get_from_hint_text(self, table: FromClause, text: str | None) -> str | None:
-        return text
-
-
-_DIALECT = sqlite.dialect(paramstyle="named")
-_DIALECT.statement_compiler = _Compiler
-
-
 class Statement:
-    def __init__(self, clause: ClauseElement) -> None:
-        self._clause = clause
+    """`once`: it was built for one use, and is not worth preparing."""
 
-    @cached_property
-    def compiled(self) -> tuple[str, dict[str, Any]]:
-        """The SQL, and the values that were bound when it was written."""
-        compiled = self._clause.compile(dialect=_DIALECT)
-        return str(compiled), dict(compiled.params or {})
+    def __init__(self, clause: Executable, *, once: bool = False) -> None:
+        self.clause: Any = clause
+        self.once = once
+        self.compiled: dict[Hashable, Any] = {}
 
 
 class Insert:
     """Many rows in one statement. `replace` names the columns that a row with the same key takes over."""
 
     def __init__(self, table: Table, *, skip: int = 0, replace: tuple[str, ...] = ()) -> None:
-        quote = _DIALECT.identifier_preparer.quote
-        columns = [quote(column.name) for column in table.columns][skip:]
-        # After any error we roll the whole transaction back, so SQLite need not journal each statement.
-        self._head = f"INSERT OR FAIL INTO {table.name} ({', '.join(columns)}) VALUES "
-        self._row = f"({', '.join('?' * len(columns))})"
-        self._tail = ""
-        if replace:
-            key = ", ".join(quote(column.name) for column in table.primary_key)
-            changes = ", ".join(f"{quote(name)} = excluded.{quote(name)}" for name in replace)
-            self._tail = f" ON CONFLICT ({key}) DO UPDATE SET {changes}"
-        self._sql: dict[int, str] = {}
+        self.table = table
+        self.columns = list(table.columns)[skip:]
+        self.replace = replace
 
-    def sql(self, rows: int) -> str:
-        if rows not in self._sql:
-            self._sql[rows] = self._head + ", ".join([self._row] * rows) + self._tail
-        return self._sql[rows]
+
+def as_text(parameters: dict[str, Any]) -> dict[str, Any]:
+    """Lists and dicts become JSON, in place."""
+    for name, value in parameters.items():
+        if type(value) in (list, dict):
+            parameters[name] = to_json(value).decode()
+    return parameters
 
 
 def columns_from(table: Table, first: str) -> tuple[str, ...]:
@@ -69,9 +57,27 @@ def columns_from(table: Table, first: str) -> tuple[str, ...]:
     return tuple(names[names.index(first) :])
 
 
+class _Among(FunctionElement[bool]):
+    inherit_cache = True
+
+
+@compiles(_Among)
+def _compile_among(element: _Among, compiler: SQLCompiler, **options: Any) -> str:
+    column, items = (compiler.process(part, **options) for part in element.clauses)
+    if compiler.dialect.name == "sqlite":
+        return f"({column} IN (SELECT value FROM json_each({items})))"
+    return f"({column} = ANY(ARRAY(SELECT json_array_elements_text(CAST({items} AS json)))))"
+
+
 def among(column: ColumnElement[Any], name: str) -> ColumnElement[bool]:
     """`column IN` a list that is passed as one parameter, so its length meets no limit."""
-    return column.in_(select(func.json_each(bindparam(name)).table_valued("value").c.value))
+    return _Among(column, bindparam(name, type_=Text))
+
+
+def delete_unless_held(table: Table, *conditions: ColumnElement[bool]) -> Delete:
+    """For tidying, which must never wait: rows that another transaction holds are left for next time."""
+    keys = select(*table.primary_key).where(*conditions).with_for_update(skip_locked=True).correlate(None)
+    return delete(table).where(tuple_(*table.primary_key).in_(keys))
 
 
 def indexed(query: S, table: Table, index: str) -> S:

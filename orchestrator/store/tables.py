@@ -3,6 +3,8 @@
 Times are microseconds since 1970 UTC, and JSON is kept as text. Writers pass rows in column order.
 """
 
+from typing import Any
+
 from sqlalchemy import BigInteger, Index, Integer, LargeBinary, Text, UniqueConstraint, text
 from sqlalchemy.orm import registry
 from sqlmodel import Field, SQLModel
@@ -11,6 +13,8 @@ VERSION_TABLE = "orchestrator_alembic_version"
 
 # SQLite generates keys only for a column that is spelt INTEGER.
 Position = BigInteger().with_variant(Integer(), "sqlite")
+# Indexed text is compared byte by byte: quicker, and untouched by an upgrade of the server's locales.
+Key: Any = Text().with_variant(Text(collation="C"), "postgresql")
 
 
 class Base(SQLModel, registry=registry()):
@@ -27,7 +31,7 @@ class EventRow(Base, table=True):
     )
 
     position: int = Field(primary_key=True, sa_type=Position)
-    stream: str = Field(sa_type=Text)
+    stream: str = Field(sa_type=Key)
     version: int
     type: str = Field(sa_type=Text)
     schema_version: int
@@ -49,10 +53,10 @@ class RunRow(Base, table=True):
     )
 
     origin: int = Field(primary_key=True, sa_type=Position, sa_column_kwargs={"autoincrement": False})
-    stream: str = Field(sa_type=Text)
-    saga: str = Field(sa_type=Text)
+    stream: str = Field(sa_type=Key)
+    saga: str = Field(sa_type=Key)
     plan: str = Field(sa_type=Text)
-    status: str = Field(sa_type=Text)
+    status: str = Field(sa_type=Key)
     outcome: str = Field(sa_type=Text)
     created_us: int = Field(sa_type=BigInteger)
     ended_us: int | None = Field(sa_type=BigInteger)
@@ -68,15 +72,16 @@ class LabelRow(Base, table=True):
     __tablename__ = "orchestrator_labels"
     __table_args__ = ({"sqlite_with_rowid": False},)
 
-    key: str = Field(primary_key=True, sa_type=Text)
-    value: str = Field(primary_key=True, sa_type=Text)
+    key: str = Field(primary_key=True, sa_type=Key)
+    value: str = Field(primary_key=True, sa_type=Key)
     origin: int = Field(primary_key=True, sa_type=BigInteger)
-    stream: str = Field(sa_type=Text)
+    stream: str = Field(sa_type=Key)
 
 
 def _while(phase: str, name: str, *columns: str) -> Index:
     """An index of the tasks in one phase, so that finished tasks cost a claim nothing."""
-    return Index(f"orchestrator_tasks_{name}", *columns, sqlite_where=text(f"phase = '{phase}'"))
+    where = text(f"phase = '{phase}'")
+    return Index(f"orchestrator_tasks_{name}", *columns, sqlite_where=where, postgresql_where=where)
 
 
 class TaskRow(Base, table=True):
@@ -91,14 +96,14 @@ class TaskRow(Base, table=True):
         {"sqlite_with_rowid": False},
     )
 
-    stream: str = Field(primary_key=True, sa_type=Text)
+    stream: str = Field(primary_key=True, sa_type=Key)
     task: int = Field(primary_key=True)
     step: str = Field(sa_type=Text)
     compensation: bool
     rank: int
     origin: int = Field(sa_type=BigInteger)
     phase: str = Field(sa_type=Text)
-    lane: str | None = Field(sa_type=Text)
+    lane: str | None = Field(sa_type=Key)
     due_us: int | None = Field(sa_type=BigInteger)
     revoke_us: int | None = Field(sa_type=BigInteger)
     attempts: int
@@ -115,7 +120,7 @@ class LeaseRow(Base, table=True):
     __tablename__ = "orchestrator_leases"
     __table_args__ = ({"sqlite_with_rowid": False},)
 
-    stream: str = Field(primary_key=True, sa_type=Text)
+    stream: str = Field(primary_key=True, sa_type=Key)
     fence: int = Field(primary_key=True)
     deadline_us: int = Field(sa_type=BigInteger)
 
@@ -125,7 +130,7 @@ class WorkerRow(Base, table=True):
 
     __tablename__ = "orchestrator_workers"
 
-    name: str = Field(primary_key=True, sa_type=Text)
+    name: str = Field(primary_key=True, sa_type=Key)
     state: str = Field(sa_type=Text)
     host: str = Field(sa_type=Text)
     pid: int
@@ -137,7 +142,15 @@ class WorkerRow(Base, table=True):
     codes: str = Field(sa_type=Text)
 
 
-EVENTS, RUNS, LABELS, TASKS, LEASES, WORKERS = (
+class FormatRow(Base, table=True):
+    """One row: the oldest revision whose release may use these tables. A rolling deploy relies on it."""
+
+    __tablename__ = "orchestrator_format"
+
+    oldest: str = Field(primary_key=True, sa_type=Text)
+
+
+EVENTS, RUNS, LABELS, TASKS, LEASES, WORKERS, FORMAT = (
     Base.metadata.tables[f"orchestrator_{name}"]
-    for name in ("events", "runs", "labels", "tasks", "leases", "workers")
+    for name in ("events", "runs", "labels", "tasks", "leases", "workers", "format")
 )

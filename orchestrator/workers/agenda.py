@@ -7,6 +7,8 @@ from orchestrator.durations import micros
 _SWEEP_EVERY_S = 0.02
 _STALL_S = 0.5
 _RENEWALS_PER_LEASE = 3
+# The least and the most that we wait for a stream that another transaction holds.
+_YIELD_S = 0.001, 0.05
 
 
 class Agenda:
@@ -17,6 +19,15 @@ class Agenda:
         self._unswept = True
         self._sweep_after = 0.0
         self._postponed = False
+        self._yield_s = self._yield_until = 0.0
+
+    def yields_for_s(self) -> float:
+        """How much longer to leave alone what was found held."""
+        return max(self._yield_until - steady(), 0) if self._yield_s else 0
+
+    def note_contention(self, contended: bool) -> None:
+        self._yield_s = min(max(self._yield_s * 1.5, _YIELD_S[0]), _YIELD_S[1]) if contended else 0
+        self._yield_until = steady() + self._yield_s
 
     def beat_is_due(self, now_us: int) -> bool:
         # The log's clock can be set back, too.

@@ -31,9 +31,16 @@ class _Place:
 class Children:
     """`command(n)` starts child n. `final` maps the exit codes that end a child for good to ours."""
 
-    def __init__(self, command: Callable[[int], list[str]], count: int, final: Mapping[int, int]) -> None:
+    def __init__(
+        self,
+        command: Callable[[int], list[str]],
+        count: int,
+        environment: Mapping[str, str],
+        final: Mapping[int, int],
+    ) -> None:
         self._command = command
         self._places = [_Place(number) for number in range(1, count + 1)]
+        self._environment = {**os.environ, **environment}
         self._final = final
         self._stopping = False
         self._code = 0
@@ -64,7 +71,11 @@ class Children:
                 # In a session of its own, so that Ctrl-C reaches only us. See `stop_with_parent`.
                 command = self._command(place.number)
                 place.child = subprocess.Popen(
-                    command, stdin=subprocess.PIPE, stdout=sys.stdout, start_new_session=True
+                    command,
+                    stdin=subprocess.PIPE,
+                    stdout=sys.stdout,
+                    env=self._environment,
+                    start_new_session=True,
                 )
                 place.start_at = steady()
             return

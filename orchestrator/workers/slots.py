@@ -7,7 +7,7 @@ claimed in the same commit, and a step's own thread can record its result and go
 from collections import deque
 from collections.abc import Callable
 
-from orchestrator.clock import now_us, steady
+from orchestrator.clock import steady
 from orchestrator.engine.claims import Claimant, Grant
 from orchestrator.engine.exchange import Answer, Request, exchange
 from orchestrator.engine.transaction import Transaction
@@ -26,6 +26,7 @@ class Slots:
         registry: Registry,
         begin: Callable[[Grant], Attempt],
         nudge: Callable[[], None],
+        now_us: Callable[[], int],
     ) -> None:
         self.claimant = Claimant(settings.name, settings.lease_s, self._wants, settings.only)
         # Any thread may add to these two. All else belongs to the leader of the moment.
@@ -41,6 +42,7 @@ class Slots:
         self._registry = registry
         self._begin = begin
         self._nudge = nudge
+        self._now_us = now_us
         self._agenda = Agenda(settings.lease_s, now_us() if settings.brief else None)
         self._epoch: int | None = None
         # Whether the table may hold ready tasks for us that we have not looked at.
@@ -56,8 +58,17 @@ class Slots:
             if self._free():
                 return True
             self._agenda.log_changed()
-        now = now_us()
+        now = self._now_us()
         return self._agenda.sweep_is_due(now) or self._beat_is_due(now)
+
+    def pause_s(self, longest_s: float) -> float:
+        """How long the worker may sleep before it asks `wants_turn` again."""
+        return min(longest_s, self._settings.lease_s / 10, self._agenda.yields_for_s() or longest_s)
+
+    def doubt_emptiness(self) -> None:
+        """Someone says that there is work. Any thread may call this."""
+        self._epoch = None
+        self._nudge()
 
     def board(self, transaction: Transaction) -> None:
         self._exchanged = None
@@ -78,7 +89,7 @@ class Slots:
         if self.finished:
             return
         if self._exchanged is not None:
-            self._take(*self._exchanged, transaction.now_us)
+            self._take(*self._exchanged, transaction.contended)
             self._exchanged = None
         if mark := self._mark(transaction):
             self._agenda.log_changed()
@@ -105,7 +116,11 @@ class Slots:
         return 0 if self.stopping else self._settings.concurrency - len(self.held)
 
     def _has_business(self) -> bool:
-        if self.incoming or self.reports or self._ask_if_idle:
+        if self.incoming:
+            return True
+        if self._agenda.yields_for_s():
+            return False
+        if self.reports or self._ask_if_idle:
             return True
         return not self.held if self.stopping else self._backlog and self._free() > 0
 
@@ -116,11 +131,11 @@ class Slots:
         """Rises with each event of this transaction that may concern us, from 0."""
         if self.claimant.only is None:
             return transaction.appended
-        stream = transaction.find(self.claimant.only)
+        stream = transaction.peek(self.claimant.only)
         return 0 if stream is None else stream.state.version
 
     def _request(self, transaction: Transaction) -> Request | None:
-        now, slots = transaction.now_us, self._free()
+        now, slots = self._now_us(), self._free()
         beat = self._beat_is_due(now)
         sweep = self._ask_if_idle or self._agenda.sweep_is_due(now)
         if self._agenda.holds_back_sweep(steady() - transaction.asked_at):
@@ -138,12 +153,13 @@ class Slots:
             request.heartbeat = self._settings.heartbeat(state, self._registry.codes())
         return request
 
-    def _take(self, request: Request, answer: Answer, at_us: int) -> None:
-        self.reports, self._backlog = [], len(answer.grants) >= request.slots
+    def _take(self, request: Request, answer: Answer, contended: bool) -> None:
+        self.reports, self._backlog = answer.deferred, contended or len(answer.grants) >= request.slots
+        self._agenda.note_contention(contended)
         if request.sweep:
             self._agenda.swept(answer.next_due_us)
         if request.heartbeat is not None:
-            self.listed_as, self._agenda.beat_us = request.heartbeat.state, at_us
+            self.listed_as, self._agenda.beat_us = request.heartbeat.state, answer.at_us
         for grant in answer.lost:
             self.held.pop(grant).abandon()
         for grant in answer.asked_to_stop:
@@ -153,7 +169,7 @@ class Slots:
                 self.reports.append((grant, Release(grant.task.id, grant.fence)))
             else:
                 self.held[grant] = self._begin(grant)
-        empty, until = not (self.held or self.reports), self._settings.until
-        drained = until == "drained" and request.ask_if_idle and not self._agenda.has_overdue(at_us)
+        empty, until = not (self.held or self.reports or contended), self._settings.until
+        drained = until == "drained" and request.ask_if_idle and not self._agenda.has_overdue(answer.at_us)
         self.finished = answer.run_is_over or (empty and (drained or answer.nothing_under_way))
         self._ask_if_idle = empty and until != "stopped" and not request.ask_if_idle

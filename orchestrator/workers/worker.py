@@ -13,10 +13,12 @@ from typing import Any
 from orchestrator.clock import steady
 from orchestrator.engine.claims import Grant
 from orchestrator.engine.engine import Engine
-from orchestrator.engine.exchange import Request, exchange
+from orchestrator.engine.exchange import Request, exchange, record_all
 from orchestrator.errors import OrchestratorError, StoreError
 from orchestrator.rules.commands import Complete, Report
 from orchestrator.saga.registry import Registry
+from orchestrator.store.connection import Topic
+from orchestrator.store.database import Unreachable
 from orchestrator.workers import lifespan
 from orchestrator.workers.eventloop import EventLoop
 from orchestrator.workers.runner import Attempt, Runner
@@ -26,8 +28,10 @@ from orchestrator.workers.threads import Threads
 
 logger = logging.getLogger("orchestrator")
 
-# A worker that someone is waiting for gives up on a failing database after this long. Others never do.
+# A worker that someone is waiting for gives up on a failing database after this long, or after the
+# time that a server may need to restart. Others never do.
 _PATIENCE_S = 3.0
+_RESTART_S = 60.0
 _RETRY_S = 0.1
 
 
@@ -51,22 +55,24 @@ class Worker:
         self._loop = EventLoop(loop)
         # Its `put` is safe in a signal handler, where a lock's or an event's is not.
         self._nudges: SimpleQueue[None] = SimpleQueue()
-        self._slots = Slots(settings, host.registry, self._begin, self._nudge)
+        self._slots = Slots(settings, host.registry, self._begin, self._nudge, host.engine.database.now_us)
         self._gone = False
 
     def run(self, join: Callable[[], object] | None = None) -> None:
         """Work for as long as the settings say. `join` makes the first commit, whose failure is raised."""
-        host, slots = self._host, self._slots
+        host, slots, database = self._host, self._slots, self._engine.database
         with closing(self._loop), lifespan.entered(host.lifespan, self._loop) as deps:
             deps = host.deps if deps is None else deps
             name, limit = self._settings.name, host.max_value_bytes
             self._runner = Runner(host.registry, host.threads, self._loop, name, deps, limit, self._deliver)
+            database.expect_lease(self._settings.lease_s)
             self._engine.attach(slots)
             try:
                 (join or self._engine.turn)()
-                while not slots.finished:
-                    self._wait_for_business()
-                    self._insist_on_turn()
+                with database.listening(self._topics(), self._nudge):
+                    while not slots.finished:
+                        self._wait_for_business()
+                        self._insist_on_turn()
             finally:
                 self._leave()
         if slots.error is not None:
@@ -76,6 +82,14 @@ class Worker:
         """Claim no more, and end once the running steps have. Safe from any thread or signal handler."""
         self._slots.stopping = True
         self._nudge()
+
+    def look(self) -> None:
+        """Search the log now, without waiting for a signal from the database. Safe from any thread."""
+        self._slots.doubt_emptiness()
+
+    def _topics(self) -> list[Topic]:
+        # A worker that ends by itself may be waiting for a run that others finish.
+        return ["work"] if self._settings.until == "stopped" else ["work", "settled"]
 
     def _nudge(self) -> None:
         if self._nudges.empty():
@@ -108,7 +122,7 @@ class Worker:
         epoch = database.epoch
         while not (slots.finished or (self._engine.is_idle and slots.wants_turn(epoch))):
             try:
-                self._nudges.get(timeout=min(database.poll_pause(), self._settings.lease_s / 10))
+                self._nudges.get(timeout=slots.pause_s(database.poll_pause()))
             except Empty:
                 epoch = database.poll()
             else:
@@ -128,7 +142,7 @@ class Worker:
                 if slots.stopping and not (slots.held or slots.reports):
                     slots.finished = True
                 elif (slots.stopping or self._settings.until != "stopped") and (
-                    steady() - failing_since > _PATIENCE_S
+                    steady() - failing_since > (_RESTART_S if isinstance(error, Unreachable) else _PATIENCE_S)
                 ):
                     raise
             time.sleep(min(_RETRY_S, self._settings.lease_s / 10))
@@ -155,6 +169,6 @@ class Worker:
                     results.append((grant, report))
         try:
             if results:
-                self._engine.commit(partial(exchange, request=Request(self._slots.claimant, results)))
+                self._engine.commit(partial(record_all, claimant=self._slots.claimant, reports=results))
         except OrchestratorError as error:
             logger.warning("Worker %r could not record a late result: %s", self._settings.name, error)

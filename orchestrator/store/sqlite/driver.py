@@ -8,8 +8,8 @@ from typing import Any
 
 from orchestrator.clock import steady
 from orchestrator.errors import StoreError
+from orchestrator.store.database import LOCK_WAIT_S, Finding
 
-LOCK_WAIT_S = 60
 WAL_BYTES = 4 * 1024 * 1024
 
 _ADVICE = {
@@ -19,8 +19,10 @@ _ADVICE = {
     sqlite3.SQLITE_READONLY: "is read-only, or its folder is. Both must be writable",
     sqlite3.SQLITE_CANTOPEN: "cannot be opened. Its folder must exist, and not be read-only or full",
     sqlite3.SQLITE_IOERR: "could not be read or written. The disk may be full, read-only or failing",
-    sqlite3.SQLITE_BUSY: f"has been locked by another process for {LOCK_WAIT_S} s. That one may be stopped",
+    sqlite3.SQLITE_BUSY: "has been locked by another connection for {wait}. Its process may be stopped",
 }
+# JSON functions are built in from this version on.
+_OLDEST = (3, 38, 0)
 
 
 def connect(path: Path, *, create: bool) -> sqlite3.Connection:
@@ -86,9 +88,23 @@ def checkpoint(writer: sqlite3.Connection, path: Path) -> None:
         helper.close()
 
 
-def explain(error: BaseException, path: Path | str) -> StoreError:
-    advice = _ADVICE.get(_code(error))
-    return StoreError(f"The database {path} {advice}." if advice else f"The database {path} failed: {error}.")
+def judge_library(version: tuple[int, int, int]) -> Finding:
+    name = f"SQLite {'.'.join(map(str, version))}"
+    if version < _OLDEST:
+        return Finding("sqlite", "fault", f"{name} is too old. Use a Python with SQLite 3.38 or later.")
+    if version >= (3, 51, 3) or (3, 50, 7) <= version < (3, 51, 0) or (3, 44, 6) <= version < (3, 45, 0):
+        return Finding("sqlite", "ok", f"{name}.")
+    return Finding(
+        "sqlite",
+        "warning",
+        f"{name} can lose a commit that races a checkpoint (fixed in 3.51.3). This package avoids the race. "
+        "Set PRAGMA wal_autocheckpoint = 0 on any connection of your own that writes to this file.",
+    )
+
+
+def explain(error: BaseException, path: Path | str, wait: str = f"{LOCK_WAIT_S} s") -> StoreError:
+    advice = _ADVICE.get(_code(error), "").format(wait=wait)
+    return StoreError(f"The database {path} {advice or f'failed: {error}'}.")
 
 
 def _code(error: Any) -> int:

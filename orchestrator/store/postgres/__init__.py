@@ -1,0 +1,1 @@
+"""The log in PostgreSQL: many writers at once, each holding only the streams that it changes."""

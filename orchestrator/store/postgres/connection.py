@@ -1,0 +1,146 @@
+"""A transaction on PostgreSQL: on a connection of our own, or on a caller's."""
+
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from typing import Any
+
+import psycopg
+import sqlalchemy
+from psycopg.pq import TransactionStatus
+from pydantic_core import to_json
+
+from orchestrator.clock import steady
+from orchestrator.events.envelope import Sealed
+from orchestrator.store.connection import Connection, Row, Topic
+from orchestrator.store.postgres import horizon, sql
+from orchestrator.store.postgres.listener import NOTIFY, channel
+from orchestrator.store.postgres.wire import Answer, Wire
+from orchestrator.store.statements import Insert, Statement, as_text
+
+# A reading of the server's clock serves for this long.
+_FRESH_S = 0.005
+
+
+class PostgresConnection(Connection):
+    exclusive = False
+
+    def __init__(self, schema: str) -> None:
+        self.schema = schema
+        # The server's time at the latest reading, and the steady clock's.
+        self.clock: tuple[int, float] | None = None
+        self._reading_is_ours = False
+
+    def insert(self, statement: Insert, rows: Sequence[Row]) -> None:
+        for lists in sql.batches(statement, rows):
+            self.send(sql.inserting(statement), **lists)
+
+    def append(self, events: Sequence[Sealed], *, placed: bool) -> Sequence[int]:
+        if not placed:
+            self.insert(sql.APPEND, events)
+            return ()
+        statement = sql.inserting(sql.APPEND, returning=True)
+        return [row[0] for lists in sql.batches(sql.APPEND, events) for row in self.rows(statement, **lists)]
+
+    def tails(self, heads: dict[str, int], *, lock: bool) -> tuple[list[Row], Collection[str]]:
+        # Two statements, since one would read from a snapshot that is older than its locks.
+        locked = self.send(sql.LOCK, streams=list(heads)) if lock else []
+        events = self.send(sql.TAILS, heads=heads)
+        self._read_clock()
+        return events, {stream for (stream,) in locked}
+
+    def now_us(self) -> int:
+        if self.clock is None or not self._reading_is_ours or steady() - self.clock[1] > _FRESH_S:
+            return self._read_clock()
+        return self.clock[0]
+
+    def horizon(self) -> int:
+        return horizon.horizon(self, self.schema)
+
+    def has_tables(self) -> bool:
+        return bool(self.rows(sql.HAS_TABLES, schema=self.schema))
+
+    def _read_clock(self) -> int:
+        [(now_us,)] = self.rows(sql.CLOCK)
+        self.clock, self._reading_is_ours = (now_us, steady()), True
+        return int(now_us)
+
+
+class CallersConnection(PostgresConnection):
+    """Through SQLAlchemy, so that the caller's driver may be any."""
+
+    def __init__(self, caller: sqlalchemy.Connection, schema: str) -> None:
+        super().__init__(schema)
+        self._caller = caller
+
+    def rows(self, statement: Statement, **parameters: Any) -> list[Row]:
+        values = {
+            name: value.decode() if type(value) is bytes else value for name, value in parameters.items()
+        }
+        options = {"schema_translate_map": {None: self.schema}}
+        result = self._caller.execute(statement.clause, as_text(values), execution_options=options)
+        return list(map(tuple, result)) if result.returns_rows else []
+
+
+class OwnConnection(PostgresConnection):
+    """`BEGIN` goes with the first query, and all writes go with `COMMIT`."""
+
+    def __init__(self, wire: Wire, schema: str) -> None:
+        super().__init__(schema)
+        self.wire = wire
+        # The latest event of this transaction, by which it can be recognised in the log.
+        self.last_event: Sealed | None = None
+        self._opening: list[tuple[bytes, Sequence[bytes]]] = []
+        self._topics: set[Topic] = set()
+
+    def begin(self, *opening: tuple[bytes, Sequence[bytes]]) -> None:
+        self._opening, self._topics = list(opening), set()
+        self.last_event, self._reading_is_ours = None, False
+
+    def commit(self, sender: bytes) -> None:
+        if self._opening:
+            return
+        committed = self.wire.send(b"COMMIT")
+        # In a transaction of their own: a notifying commit holds a server-wide lock while it flushes.
+        for topic in self._topics:
+            self.wire.send(NOTIFY, [channel(self.schema, topic).encode(), sender])
+        try:
+            self.wire.sync()
+        except psycopg.Error:
+            if not committed.done:
+                raise
+
+    def rollback(self) -> None:
+        self.wire.discard()
+        if not self.wire.is_broken and self.wire.raw.pgconn.transaction_status != TransactionStatus.IDLE:
+            with suppress(psycopg.Error):
+                self.wire.ask(b"ROLLBACK")
+
+    def send(self, statement: Statement, **parameters: Any) -> Answer:
+        if self._opening:
+            for step in self._opening:
+                self.wire.send(*step)
+            self._opening = []
+        text, bound = sql.compiled(statement, self.schema)
+        values = [_encode(parameters.get(name, default)) for name, default in bound.items()]
+        return self.wire.send(text, values, once=statement.once)
+
+    def wait(self) -> None:
+        self.wire.sync()
+
+    def rows(self, statement: Statement, **parameters: Any) -> list[Row]:
+        answer = self.send(statement, **parameters)
+        self.wire.sync()
+        return answer
+
+    def append(self, events: Sequence[Sealed], *, placed: bool) -> Sequence[int]:
+        self.last_event = events[-1]
+        return super().append(events, placed=placed)
+
+    def announce(self, topic: Topic) -> None:
+        self._topics.add(topic)
+
+
+def _encode(value: Any) -> bytes | None:
+    if value is None or type(value) is bytes:
+        return value
+    return value.encode() if isinstance(value, str) else to_json(value)

@@ -1,0 +1,158 @@
+"""A PostgreSQL database, with one connection that writes, one that reads and one that listens."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, suppress
+from functools import partial
+from typing import Any, TypeVar
+
+import psycopg
+import sqlalchemy
+from sqlalchemy import URL, Engine
+
+from orchestrator.clock import now_us, steady
+from orchestrator.errors import OrchestratorError
+from orchestrator.events.envelope import Sealed
+from orchestrator.store.connection import Connection, Topic
+from orchestrator.store.database import LOCK_WAIT_S, Access, Database, Finding
+from orchestrator.store.postgres import health, joining, opening, sql
+from orchestrator.store.postgres.connection import OwnConnection
+from orchestrator.store.postgres.link import RETRY_S, Link, in_doubt
+from orchestrator.store.postgres.listener import NOTIFY, Listener, channel
+from orchestrator.store.postgres.server import Facts, Server
+
+T = TypeVar("T")
+
+# The server ends a transaction of ours that has been silent for a lease, within these bounds.
+_SILENCE_S = 1.0, 10.0
+# Notifications wake those who wait, so a poll reads only the steady clock.
+_POLL_PAUSE_S = 0.015
+
+
+class PostgresDatabase(Database):
+    failures = psycopg.Error
+
+    def __init__(self, source: URL | Engine, name: str, schema: str | None, access: Access) -> None:
+        self.name = name
+        self._copy = partial(type(self), source, name, schema, access)
+        self._server = Server(source, name, schema, access)
+        self._writer = Link(self._server, name)
+        self._reader = Link(self._server, name)
+        self._listener = Listener(self._dial_listener)
+        self._silence_s = _SILENCE_S[1]
+        self._clock: tuple[int, float] | None = None
+        self._announcing = False
+
+    @property
+    def epoch(self) -> int:
+        return self._listener.epoch
+
+    def write(self, work: Callable[[Connection], T]) -> T:
+        with self._writer.lock:
+            self.asked_at = self._writer.lost_at or steady()
+            return self._writer.persist(partial(self._write, work))
+
+    def read(self, work: Callable[[Connection], T], *, following: bool = False) -> T:
+        def attempt(reader: OwnConnection) -> T:
+            reader.begin(*opening.to_read(following=following))
+            try:
+                return work(reader)
+            finally:
+                reader.rollback()
+
+        with self._reader.lock:
+            return self._reader.persist(attempt)
+
+    def join(self, caller: sqlalchemy.Connection, work: Callable[[Connection], T]) -> T:
+        return joining.join(caller, self.name, self._identity, work)
+
+    def now_us(self) -> int:
+        if self._clock is None:
+            return now_us()
+        return self._clock[0] + int((steady() - self._clock[1]) * 1_000_000)
+
+    def poll(self) -> int:
+        return self.epoch
+
+    def poll_pause(self) -> float:
+        return _POLL_PAUSE_S
+
+    def listening(self, topics: Iterable[Topic], wake: Callable[[], None]) -> AbstractContextManager[None]:
+        return self._listener.listening(topics, wake)
+
+    def announce_work(self) -> None:
+        if not self._announcing:
+            self._announcing = True
+            threading.Thread(target=self._announce, name="orchestrator-notify", daemon=True).start()
+
+    def expect_lease(self, lease_s: float) -> None:
+        self._silence_s = min(self._silence_s, max(lease_s, _SILENCE_S[0]))
+
+    def after_fork(self) -> Database:
+        # The connections are the parent's. psycopg knows that, and leaves them open when it drops them.
+        return self._copy()
+
+    def examine(self) -> list[Finding]:
+        return self.read(lambda connection: health.examine(connection, self._facts()), following=True)
+
+    def close(self) -> None:
+        self._listener.close()
+        for link in (self._writer, self._reader):
+            with link.lock:
+                link.close()
+
+    def _facts(self) -> Facts:
+        assert self._server.facts is not None, "asked only with a connection in hand"
+        return self._server.facts
+
+    def _identity(self) -> tuple[str, tuple[Any, ...]]:
+        [identity] = self.read(lambda connection: connection.rows(sql.IDENTITY))
+        return self._facts().schema, identity
+
+    def _write(self, work: Callable[[Connection], T], writer: OwnConnection) -> T:
+        self.generation, key = self._writer.made, os.urandom(4)
+        # A transaction that was ended for its silence may only have been slow, so the next gets longer.
+        silence_s = self._silence_s * 2 ** min(self._writer.losses, 6)
+        writer.begin(*opening.to_write(key, silence_s, self._facts().synchronous_commit))
+        try:
+            result = work(writer)
+        except BaseException:
+            writer.rollback()
+            raise
+        self._clock = writer.clock or self._clock
+        try:
+            writer.commit(self._listener.sender)
+        except psycopg.Error as error:
+            writer.rollback()
+            if not (
+                writer.last_event and writer.wire.is_broken and self._landed(key, writer.last_event, error)
+            ):
+                raise
+        return result
+
+    def _landed(self, key: bytes, event: Sealed, error: psycopg.Error) -> bool:
+        """The answer to a commit was lost. Wait until that transaction has ended, and look for its event."""
+        deadline = steady() + LOCK_WAIT_S
+        while steady() < deadline:
+            with suppress(psycopg.Error):
+                writer = self._writer.get()
+                [(has_ended,)] = writer.wire.ask(*opening.has_ended(key))
+                if has_ended:
+                    return bool(
+                        writer.rows(sql.IS_STORED, stream=event[0], version=event[1], hash=event[8].hex())
+                    )
+            time.sleep(RETRY_S)
+        raise in_doubt(self.name, error) from error
+
+    def _announce(self) -> None:
+        with self._reader.lock, suppress(OrchestratorError):
+            self._announcing = False
+            self._reader.persist(lambda reader: reader.wire.ask(NOTIFY, channel(reader.schema, "work"), ""))
+
+    def _dial_listener(self) -> tuple[psycopg.Connection[Any], str] | None:
+        if self._server.facts is None:
+            self.read(lambda _: None)
+        facts = self._facts()
+        return None if facts.pooled else (self._server.dial(), facts.schema)

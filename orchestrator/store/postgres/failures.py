@@ -1,0 +1,49 @@
+"""What PostgreSQL's failures mean, to us and to a user."""
+
+import re
+
+from orchestrator.errors import StoreError
+from orchestrator.store.database import Busy
+
+# A run's first event exists or is on its way, a lock was not had in time, or the server chose us to yield.
+_CONTENTION = {"23505", "55P03", "40001", "40P01"}
+# A connection's failure, a shutdown, a transaction left open too long, or a primary that is now a standby.
+_LOSS = ("08", "57P", "25P03", "25006")
+
+# A failure to connect has no code, so its words must do.
+_ADVICE = {
+    "password|authentication failed": "Check the user and password in its URL",
+    'database ".*" does not exist|no such database': "Check its name, or make it with `createdb`",
+    'role ".*" does not exist': "Check the user in its URL",
+    "pg_hba.conf": "Let this host and user in, in the server's pg_hba.conf",
+    "connection option|invalid .* value|bad value": "Check the options in its URL",
+    "resolve|translate host": "Check the host in its URL",
+    "refused|timeout expired|No such file|unreachable|No route": "Check its host and port, and that it runs",
+    "permission denied": "Grant the user that right; `orchestrator migrate` needs more than workers do",
+    "too many|remaining connection slots": "Raise max_connections, or put PgBouncer in front of it",
+}
+
+
+def is_contention(error: BaseException) -> bool:
+    return code_of(error) in _CONTENTION
+
+
+def is_loss(error: BaseException) -> bool:
+    return code_of(error).startswith(_LOSS)
+
+
+def code_of(error: BaseException) -> str:
+    return str(getattr(error, "sqlstate", None) or getattr(error, "pgcode", None) or "")
+
+
+def explain(error: BaseException, name: str, kind: type[StoreError] = StoreError) -> StoreError:
+    if is_contention(error):
+        return Busy(f"Another transaction in the database {name} holds what this one needs: {cause(error)}.")
+    advice = next((advice for words, advice in _ADVICE.items() if re.search(words, cause(error))), None)
+    return kind(f"The database {name} failed: {cause(error)}." + (f" {advice}." if advice else ""))
+
+
+def cause(error: BaseException) -> str:
+    """The driver's first line, without the address that it repeats."""
+    line = str(error).strip().partition("\n")[0]
+    return re.sub(r"^.*failed: +(FATAL: +)?", "", line).rstrip(".") or type(error).__name__

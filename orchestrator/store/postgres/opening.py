@@ -1,0 +1,61 @@
+"""How our transactions begin. Every setting is local to one, since behind a pooler we have no session."""
+
+from collections.abc import Sequence
+
+from orchestrator.store.database import LOCK_WAIT_S
+
+Step = tuple[bytes, Sequence[bytes]]
+
+# Statistics on a queue's tables are always stale: they are empty at one moment and huge at the next. So the
+# planner is left only the plans that use an index, and those it may keep.
+_BY_INDEX = dict.fromkeys(
+    ("enable_seqscan", "enable_bitmapscan", "enable_hashjoin", "enable_mergejoin", "jit"), "'off'"
+)
+_SILENCE = "idle_in_transaction_session_timeout"
+# "orch" as a number: the first half of the advisory lock by which a transaction of ours can be awaited.
+_OURS = int.from_bytes(b"orch")
+
+
+def _setting(settings: dict[str, str]) -> str:
+    calls = (f"set_config('{name}', {value}, true)" for name, value in settings.items())
+    return f"SELECT {', '.join(calls)}"
+
+
+_WRITE = (
+    _setting(
+        _BY_INDEX
+        | {
+            "enable_sort": "'off'",
+            "plan_cache_mode": "'force_generic_plan'",
+            # We wait only for a run that another transaction is starting, or for a migration. This is well
+            # under `deadlock_timeout`, and short enough that those who share the commit are not held up.
+            "lock_timeout": "'250ms'",
+            _SILENCE: "$1",
+            "synchronous_commit": "$2",
+        }
+    )
+    + f", pg_advisory_xact_lock_shared({_OURS}, $3)"
+).encode()
+_READ = _setting(_BY_INDEX | {_SILENCE: f"'{LOCK_WAIT_S}s'"}).encode()
+_HAS_ENDED = f"SELECT pg_try_advisory_xact_lock({_OURS}, $1)".encode()
+
+
+def to_write(key: bytes, silence_s: float, synchronous_commit: str) -> list[Step]:
+    """Whatever the database's default level: a statement after a lock must see what its last holder wrote."""
+    values = [b"%dms" % (silence_s * 1000), synchronous_commit.encode(), _number(key).encode()]
+    return [(b"BEGIN ISOLATION LEVEL READ COMMITTED", ()), (_WRITE, values)]
+
+
+def to_read(*, following: bool) -> list[Step]:
+    """A follower's snapshot must be taken after its horizon, and so not when the transaction begins."""
+    level = b"READ COMMITTED" if following else b"REPEATABLE READ"
+    return [(b"BEGIN READ ONLY ISOLATION LEVEL " + level, ()), (_READ, ())]
+
+
+def has_ended(key: bytes) -> tuple[bytes, str]:
+    """Asks whether the transaction that `to_write` began with this key is over."""
+    return _HAS_ENDED, _number(key)
+
+
+def _number(key: bytes) -> str:
+    return str(int.from_bytes(key, signed=True))

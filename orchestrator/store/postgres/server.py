@@ -1,0 +1,143 @@
+"""Opens connections, learns what is at the other end, and sees that our tables are there."""
+
+from contextlib import closing
+from typing import Any, NamedTuple
+
+import psycopg
+import sqlalchemy
+from sqlalchemy import URL, Engine, NullPool
+from sqlalchemy.exc import DBAPIError
+
+from orchestrator.errors import NotFound, StoreError
+from orchestrator.store import schema as migrations
+from orchestrator.store.database import Access
+from orchestrator.store.postgres import sql
+from orchestrator.store.postgres.connection import CallersConnection, OwnConnection
+from orchestrator.store.postgres.wire import Wire
+from orchestrator.store.tables import VERSION_TABLE
+
+# Without these, a server that vanishes is waited for for hours. The URL's own options win.
+_DEFAULTS = {
+    "connect_timeout": "5",
+    "keepalives_idle": "10",
+    "keepalives_interval": "5",
+    "keepalives_count": "3",
+    "tcp_user_timeout": "30000",
+    "fallback_application_name": "orchestrator",
+}
+_FACTS = f"""
+    SELECT pg_backend_pid(), current_setting('server_encoding'), pg_is_in_recovery(),
+        current_setting('synchronous_commit'),
+        coalesce(
+            $1,
+            (SELECT nspname::text FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+                WHERE c.oid = to_regclass('{VERSION_TABLE}')),
+            current_schema(),
+            'public'
+        )
+""".encode()
+_ELSEWHERE = f"SELECT schemaname::text FROM pg_tables WHERE tablename = '{VERSION_TABLE}' LIMIT 1".encode()
+# "orchestr" as a number: the advisory lock that migrations take.
+_MIGRATION_LOCK = int.from_bytes(b"orchestr")
+# A migration that waited for a table would hold up everyone behind it, so it gives way and is tried again.
+_MIGRATION_WAIT = "500ms"
+
+
+class Facts(NamedTuple):
+    """`pooled`: a pooler is between us. `synchronous_commit` is the server's, but never less than `on`."""
+
+    schema: str
+    pooled: bool
+    synchronous_commit: str
+
+
+class Server:
+    def __init__(self, source: URL | Engine, name: str, schema: str | None, access: Access) -> None:
+        self.facts: Facts | None = None
+        self._source = source
+        self._name = name
+        self._schema = schema
+        self._access = access
+        self._pool: sqlalchemy.Pool | None = None
+
+    def connect(self) -> OwnConnection:
+        wire = Wire(self.dial())
+        try:
+            facts = self._meet(wire)
+            wire.prepares = not facts.pooled
+            connection = OwnConnection(wire, facts.schema)
+            if self._is_behind(connection):
+                self._upgrade(facts.schema)
+        except BaseException:
+            wire.close()
+            raise
+        self.facts, self._schema = facts, facts.schema
+        return connection
+
+    def dial(self) -> psycopg.Connection[Any]:
+        if self._pool is None:
+            self._pool = _pool_for(self._source)
+        pooled = self._pool.connect()
+        raw: psycopg.Connection[Any] = pooled.driver_connection  # type: ignore[assignment]
+        pooled.detach()
+        raw.rollback()
+        raw.autocommit, raw.prepare_threshold = True, None
+        if raw.info.encoding != "utf-8":
+            raw.execute("SET client_encoding = 'UTF8'")
+        return raw
+
+    def _meet(self, wire: Wire) -> Facts:
+        [(pid, encoding, standby, synchronous, schema)] = wire.ask(_FACTS, self._schema)
+        if encoding not in ("UTF8", "SQL_ASCII"):
+            raise StoreError(
+                f"The database {self._name} is in {encoding}, which cannot hold all text. Use one in UTF8."
+            )
+        if standby:
+            raise psycopg.errors.ReadOnlySqlTransaction("it is a standby, and only the primary will do")
+        # A pooler makes up the process id that it greets a client with.
+        pooled = pid != wire.raw.pgconn.backend_pid
+        return Facts(schema, pooled, "remote_apply" if synchronous == "remote_apply" else "on")
+
+    def _is_behind(self, connection: OwnConnection) -> bool:
+        try:
+            return migrations.is_behind(connection, self._name, self._access)
+        except NotFound as error:
+            for (other,) in connection.wire.ask(_ELSEWHERE):
+                raise NotFound(
+                    f"{error} Schema {other!r} has them: add ?schema={other} to the URL."
+                ) from None
+            raise
+
+    def _upgrade(self, schema: str) -> None:
+        """All or nothing, and safe beside other processes that do the same."""
+        engine = sqlalchemy.create_engine(
+            "postgresql+psycopg://", creator=self.dial, poolclass=NullPool, isolation_level="READ COMMITTED"
+        )
+        try:
+            with closing(engine.connect()) as wrapped, wrapped.begin():
+                raw: Any = wrapped.connection.driver_connection
+                raw.execute(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
+                raw.execute(f"SET LOCAL lock_timeout = '{_MIGRATION_WAIT}'")
+                # IF NOT EXISTS would need the right to create, even where there is nothing to do.
+                if not raw.execute("SELECT 1 FROM pg_namespace WHERE nspname = %s", [schema]).fetchall():
+                    raw.execute(f"CREATE SCHEMA {sql.quote(schema)}")
+                raw.execute(f"SET LOCAL search_path = {sql.quote(schema)}")
+                if migrations.is_behind(CallersConnection(wrapped, schema), self._name, self._access):
+                    migrations.upgrade(wrapped)
+        except DBAPIError as error:
+            raise error.orig or error from None
+
+
+def _pool_for(source: URL | Engine) -> sqlalchemy.Pool:
+    """We keep the connections that it makes, so a user's engine lends us its settings and not its pool."""
+    if isinstance(source, Engine):
+        if source.dialect.driver == "psycopg" and not source.dialect.is_async:
+            return source.pool.recreate()
+        source = source.url
+    # asyncpg's name for it.
+    options = {"sslmode" if name == "ssl" else name: value for name, value in source.query.items()}
+    url = source.set(drivername="postgresql+psycopg", query=_DEFAULTS | options)
+    connect_args = {"prepare_threshold": None, "client_encoding": "utf8"}
+    return sqlalchemy.create_engine(
+        url, poolclass=NullPool, connect_args=connect_args, use_native_hstore=False
+    ).pool

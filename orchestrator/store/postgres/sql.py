@@ -1,0 +1,127 @@
+"""The statements that only PostgreSQL has, and how any statement becomes its SQL."""
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+from pydantic_core import to_json
+from sqlalchemy import (
+    JSON,
+    ColumnElement,
+    Integer,
+    LargeBinary,
+    Text,
+    bindparam,
+    cast,
+    func,
+    literal_column,
+    select,
+    text,
+    true,
+)
+from sqlalchemy.dialects import postgresql
+from sqlalchemy.dialects.postgresql.base import PGDialect
+
+from orchestrator.store.connection import Row
+from orchestrator.store.statements import Insert, Statement, among, constant
+from orchestrator.store.tables import EVENTS, VERSION_TABLE
+
+# The server takes no message of a gigabyte, and holds a few copies of what it is sent.
+_BATCH_BYTES = 32 * 1024 * 1024
+_DIALECT = PGDialect(paramstyle="numeric_dollar")  # type: ignore[no-untyped-call]
+# Stands in for the schema while SQLAlchemy compiles, so that no name can be taken for a parameter.
+_SCHEMA = "orchestrator_schema"
+
+
+def _json(name: str) -> ColumnElement[Any]:
+    return cast(bindparam(name, type_=Text), JSON)
+
+
+_heads = func.json_each_text(_json("heads")).table_valued("key", "value")
+_tail = (
+    select(EVENTS)
+    .where(EVENTS.c.stream == _heads.c.key, EVENTS.c.version > cast(_heads.c.value, Integer))
+    .order_by(EVENTS.c.version)
+    .lateral()
+)
+TAILS = Statement(select(_tail).select_from(_heads.join(_tail, true())))
+# A stream's lock is the row lock on its first event. Advisory locks would run out in a large batch.
+LOCK = Statement(
+    select(EVENTS.c.stream)
+    .where(among(EVENTS.c.stream, "streams"), EVENTS.c.version == literal_column("1"))
+    .with_for_update(key_share=True, skip_locked=True)
+)
+IS_STORED = Statement(
+    select(EVENTS.c.position).where(
+        EVENTS.c.stream == bindparam("stream"),
+        EVENTS.c.version == bindparam("version"),
+        func.encode(EVENTS.c.hash, constant("hex")) == bindparam("hash", type_=Text),
+    )
+)
+# `now()` would be the transaction's start.
+CLOCK = Statement(text("SELECT CAST(extract(epoch FROM clock_timestamp()) * 1000000 AS bigint)"))
+HAS_TABLES = Statement(
+    text(f"SELECT 1 FROM pg_tables WHERE schemaname = :schema AND tablename = '{VERSION_TABLE}'")
+)
+# Tells one database from another, by whatever address or driver each is reached.
+IDENTITY = Statement(
+    text("SELECT current_database(), CAST(extract(epoch FROM pg_postmaster_start_time()) AS text)")
+)
+
+APPEND = Insert(EVENTS, skip=1)
+
+
+@cache
+def inserting(insert: Insert, *, returning: bool = False) -> Statement:
+    """One statement for any number of rows. Each column is one parameter: a JSON list."""
+    values: list[ColumnElement[Any]] = []
+    for column in insert.columns:
+        items = func.json_array_elements_text(_json(f"{column.name}_list"))
+        if isinstance(column.type, LargeBinary):
+            values.append(func.decode(items, constant("hex")))
+        else:
+            values.append(items if isinstance(column.type, Text) else cast(items, column.type))
+    clause = postgresql.insert(insert.table).from_select(insert.columns, select(*values))
+    if insert.replace:
+        changes = {name: clause.excluded[name] for name in insert.replace}
+        clause = clause.on_conflict_do_update(index_elements=list(insert.table.primary_key), set_=changes)
+    return Statement(clause.returning(*insert.table.primary_key) if returning else clause)
+
+
+def batches(insert: Insert, rows: Sequence[Row]) -> Iterator[dict[str, Any]]:
+    """The parameters of `inserting`, in as many parts as their size calls for."""
+    if not rows:
+        return
+    lists = [to_json(values, bytes_mode="hex") for values in zip(*rows, strict=True)]
+    parts = sum(map(len, lists)) // _BATCH_BYTES + 1
+    if parts == 1 or len(rows) == 1:
+        yield {f"{column.name}_list": items for column, items in zip(insert.columns, lists, strict=True)}
+        return
+    del lists
+    size = max(len(rows) // parts, 1)
+    for start in range(0, len(rows), size):
+        yield from batches(insert, rows[start : start + size])
+
+
+class Compiled(NamedTuple):
+    """`bound` has the parameters in their order, each with the value that it was written with."""
+
+    sql: bytes
+    bound: dict[str, Any]
+
+
+def compiled(statement: Statement, schema: str) -> Compiled:
+    key = "postgresql", schema
+    if key not in statement.compiled:
+        found = statement.clause.compile(
+            dialect=_DIALECT, schema_translate_map={None: _SCHEMA}, render_schema_translate=True
+        )
+        sql = str(found).replace(f"{_SCHEMA}.", f"{quote(schema)}.")
+        statement.compiled[key] = Compiled(
+            sql.encode(), {name: found.params[name] for name in found.positiontup}
+        )
+    return statement.compiled[key]  # type: ignore[no-any-return]
+
+
+def quote(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'

@@ -1,0 +1,84 @@
+"""What is common to working inside a caller's own SQLAlchemy transaction."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+
+import sqlalchemy
+from sqlalchemy.exc import SQLAlchemyError
+from sqlalchemy.orm import Session, scoped_session
+from sqlalchemy.util import await_
+
+from orchestrator.errors import InvalidInput
+
+if TYPE_CHECKING:
+    from sqlalchemy.ext.asyncio import AsyncConnection, AsyncSession
+
+T = TypeVar("T")
+
+AnySession: TypeAlias = (
+    "Session | scoped_session[Any] | sqlalchemy.Connection | AsyncSession | AsyncConnection"
+)
+
+
+def connection_of(session: object) -> sqlalchemy.Connection:
+    if isinstance(session, sqlalchemy.Connection):
+        if not session.in_transaction():
+            session.begin()
+        return session
+    if isinstance(session, Session | scoped_session):
+        return session.connection()
+    if hasattr(session, "run_sync"):
+        raise InvalidInput("session is async, so use the awaitable twin, as in `await app.astart(...)`.")
+    raise InvalidInput(f"session must be a SQLAlchemy Session or Connection, not {type(session).__name__}.")
+
+
+def after_commit(session: object, action: Callable[[], None]) -> None:
+    """Once, however often it is asked for. A bare `Connection` has no such hook."""
+    own = session() if isinstance(session, scoped_session) else session
+    if isinstance(own, Session):
+        if _ACTIONS not in own.info:
+            sqlalchemy.event.listen(own, "after_commit", _act)
+        own.info.setdefault(_ACTIONS, set()).add(action)
+
+
+def aside(caller: sqlalchemy.Connection, blocking: Callable[[], T]) -> T:
+    """Under an async session we are on the caller's event loop, which our own I/O must not hold up."""
+    return await_(asyncio.to_thread(blocking)) if caller.dialect.is_async else blocking()
+
+
+@contextmanager
+def savepoint(caller: sqlalchemy.Connection) -> Iterator[None]:
+    """So that our failure leaves the caller's transaction as it was, and usable."""
+    caller.exec_driver_sql("SAVEPOINT orchestrator")
+    try:
+        yield
+    except Exception:
+        with suppress(SQLAlchemyError):
+            caller.exec_driver_sql("ROLLBACK TO SAVEPOINT orchestrator")
+            caller.exec_driver_sql("RELEASE SAVEPOINT orchestrator")
+        raise
+    caller.exec_driver_sql("RELEASE SAVEPOINT orchestrator")
+
+
+def elsewhere(name: str) -> InvalidInput:
+    return InvalidInput(
+        f"session is not on this application's database, {name}, so no worker would see the run. "
+        "Give both the same URL."
+    )
+
+
+def in_autocommit() -> InvalidInput:
+    return InvalidInput(
+        "session is in autocommit mode, so it has no transaction to join. Leave session= out."
+    )
+
+
+_ACTIONS = "orchestrator.after_commit"
+
+
+def _act(session: Session) -> None:
+    # The hook also fires when a savepoint is released.
+    while session.info[_ACTIONS] and not session.in_nested_transaction():
+        session.info[_ACTIONS].pop()()

@@ -1,0 +1,109 @@
+"""One SQLite connection."""
+
+import sqlite3
+from bisect import bisect_right
+from collections.abc import Collection, Sequence
+from functools import cache
+from itertools import chain
+from typing import Any
+
+from sqlalchemy import FromClause, text
+from sqlalchemy.dialects import sqlite
+from sqlalchemy.dialects.sqlite.base import SQLiteCompiler
+
+from orchestrator.clock import now_us
+from orchestrator.events.envelope import Record, Sealed
+from orchestrator.limits import MAX_POSITION
+from orchestrator.store.connection import Connection, Row
+from orchestrator.store.statements import Insert, Statement, as_text
+from orchestrator.store.tables import EVENTS, VERSION_TABLE
+
+# Rows go many to a statement: `executemany` gives up the GIL at each row, and a busy step then keeps it.
+# Sizes come from a short list, so that few statements are prepared. All stay under SQLite's parameter limit.
+_SIZES = (*range(1, 21), 32, 64, 96, 256)
+
+_APPEND = Insert(EVENTS, skip=1)
+# CROSS JOIN tells SQLite to keep this order: one index search for each stream.
+_TAILS = Statement(
+    text(
+        f"SELECT {', '.join(f'e.{name}' for name in Record._fields)} "
+        f"FROM json_each(:heads) AS head CROSS JOIN {EVENTS.name} AS e "
+        "ON e.stream = head.key AND e.version > head.value ORDER BY e.position"
+    )
+)
+_HAS_TABLES = Statement(text(f"SELECT 1 FROM sqlite_master WHERE name = '{VERSION_TABLE}'"))
+
+
+class _Compiler(SQLiteCompiler):
+    def get_from_hint_text(self, table: FromClause, text: str | None) -> str | None:
+        return text
+
+
+_DIALECT = sqlite.dialect(paramstyle="named")
+_DIALECT.statement_compiler = _Compiler
+
+
+class SqliteConnection(Connection):
+    """`execute` is the driver's, or its like on a caller's SQLAlchemy connection."""
+
+    exclusive = True
+
+    def __init__(self, execute: Any) -> None:
+        self._execute = execute
+
+    def rows(self, statement: Statement, **parameters: Any) -> list[Row]:
+        if "sqlite" not in statement.compiled:
+            compiled = statement.clause.compile(dialect=_DIALECT)
+            statement.compiled["sqlite"] = str(compiled), dict(compiled.params or {})
+        sql, bound = statement.compiled["sqlite"]
+        return self._execute(sql, bound | as_text(parameters)).fetchall()  # type: ignore[no-any-return]
+
+    def insert(self, statement: Insert, rows: Sequence[Row]) -> None:
+        self._insert(statement, rows)
+
+    def append(self, events: Sequence[Sealed], *, placed: bool) -> Sequence[int]:
+        # The positions are consecutive, because the writer has the file to itself.
+        last = self._insert(_APPEND, events)
+        return range(last - len(events) + 1, last + 1)
+
+    def tails(self, heads: dict[str, int], *, lock: bool) -> tuple[list[Row], Collection[str]]:
+        return self.rows(_TAILS, heads=heads), heads
+
+    def now_us(self) -> int:
+        return now_us()
+
+    def horizon(self) -> int:
+        return MAX_POSITION
+
+    def has_tables(self) -> bool:
+        return bool(self.rows(_HAS_TABLES))
+
+    def _insert(self, statement: Insert, rows: Sequence[Row]) -> int:
+        """Returns the key that was generated for the last row."""
+        done = last = 0
+        while done < len(rows):
+            size = _SIZES[bisect_right(_SIZES, len(rows) - done) - 1]
+            values = tuple(chain.from_iterable(rows[done : done + size]))
+            last = self._execute(_insert_sql(statement, size), values).lastrowid or 0
+            done += size
+        return last
+
+
+class OwnConnection(SqliteConnection):
+    def __init__(self, raw: sqlite3.Connection) -> None:
+        super().__init__(raw.execute)
+        self.raw = raw
+
+
+@cache
+def _insert_sql(statement: Insert, rows: int) -> str:
+    quote = _DIALECT.identifier_preparer.quote
+    columns = ", ".join(quote(column.name) for column in statement.columns)
+    values = ", ".join([f"({', '.join('?' * len(statement.columns))})"] * rows)
+    # After any error we roll back all that we wrote, so SQLite need not journal each statement.
+    sql = f"INSERT OR FAIL INTO {statement.table.name} ({columns}) VALUES {values}"
+    if not statement.replace:
+        return sql
+    key = ", ".join(quote(column.name) for column in statement.table.primary_key)
+    changes = ", ".join(f"{quote(name)} = excluded.{quote(name)}" for name in statement.replace)
+    return f"{sql} ON CONFLICT ({key}) DO UPDATE SET {changes}"

@@ -1,0 +1,1 @@
+"""Throwaway servers on free loopback ports, for the tests and the benchmarks."""

@@ -1,0 +1,73 @@
+import itertools
+import signal
+from pathlib import Path
+
+from tests.servers.base import HOST, Server, need_module, program
+
+USER, PASSWORD = "tester", "s3cret-word"
+
+
+def postgres_program(name):
+    """Debian keeps each version's programs off the PATH."""
+    versions = sorted(Path("/usr/lib/postgresql").glob("*/bin"), key=lambda path: -float(path.parent.name))
+    return program(name, "postgresql", *versions)
+
+
+class Endpoint(Server):
+    def url(self, database="postgres"):
+        return f"postgresql://{USER}:{PASSWORD}@{HOST}:{self.port}/{database}"
+
+    def connect(self, database="postgres", **options):
+        import psycopg
+
+        return psycopg.connect(self.url(database), prepare_threshold=None, **options)
+
+    def sql(self, statement, *parameters, database="postgres"):
+        with self.connect(database, autocommit=True) as connection:
+            cursor = connection.execute(statement, parameters or None)
+            return cursor.fetchall() if cursor.description else None
+
+    def greet(self):
+        self.sql("SELECT 1")
+
+
+class Postgres(Endpoint):
+    """With its default settings, durability included."""
+
+    stop_signal = signal.SIGINT
+    _serial = itertools.count(1)
+
+    def prepare(self):
+        need_module("psycopg", "postgres")
+        (self.folder / "password").write_text(PASSWORD)
+        initdb = [postgres_program("initdb"), "-D", "data", "-U", USER, "-E", "UTF8", "--no-sync"]
+        if self.launch([*initdb, "--auth=scram-sha-256", "--pwfile=password"]).wait():
+            raise RuntimeError(self.log())
+
+    def command(self):
+        return [postgres_program("postgres"), "-D", "data", "-h", HOST, "-p", self.port, "-k", ""]
+
+    def new_database(self, options=""):
+        name = f"db{next(self._serial)}"
+        self.sql(f"CREATE DATABASE {name} {options}")
+        return name
+
+
+class PgBouncer(Endpoint):
+    """In transaction mode, and it hands each transaction the server connection that has idled longest."""
+
+    def __init__(self, postgres):
+        super().__init__()
+        self._postgres = postgres
+
+    def prepare(self):
+        (self.folder / "users").write_text(f'"{USER}" "{PASSWORD}"\n')
+        (self.folder / "pgbouncer.ini").write_text(
+            f"[databases]\n* = host={HOST} port={self._postgres.port}\n"
+            f"[pgbouncer]\nlisten_addr = {HOST}\nlisten_port = {self.port}\nunix_socket_dir =\n"
+            "auth_type = plain\nauth_file = users\npool_mode = transaction\nserver_round_robin = 1\n"
+            "default_pool_size = 8\nserver_login_retry = 1\nserver_idle_timeout = 5\n"
+        )
+
+    def command(self):
+        return [program("pgbouncer", "pgbouncer"), "pgbouncer.ini"]
