@@ -4,13 +4,14 @@ import json
 import subprocess
 import sys
 from collections.abc import Callable
-from pathlib import Path
+from statistics import median
+from time import perf_counter
 
 
 class Contender:
-    def __init__(self, module: str, folder: Path) -> None:
+    def __init__(self, module: str, *arguments: object) -> None:
         self._process = subprocess.Popen(
-            [sys.executable, "-m", f"benchmarks.{module}", str(folder)],
+            [sys.executable, "-m", f"benchmarks.{module}", *map(str, arguments)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -46,6 +47,22 @@ def check_results(results: list[int]) -> None:
         raise SystemExit("The results are wrong, so the work was not really done.")
 
 
-def check_durable(journal_mode: str, synchronous: int) -> None:
-    if (journal_mode, synchronous) != ("wal", 2):
-        raise SystemExit(f"Not WAL with synchronous=FULL: {journal_mode}, {synchronous}.")
+def check_durable(url: str, ask: Callable[[str], object]) -> None:
+    """`ask` runs a statement on the contender's own connection, and gives its one value."""
+    if url.startswith("sqlite"):
+        found, wanted = (ask("PRAGMA journal_mode"), ask("PRAGMA synchronous")), ("wal", 2)
+    else:
+        found, wanted = (ask("SHOW fsync"), ask("SHOW synchronous_commit")), ("on", "on")
+    if found != wanted:
+        raise SystemExit(f"Commits are not durable: {found}, not {wanted}.")
+
+
+def p50_ms(count: int, one: Callable[[int], int]) -> float:
+    """`one` starts a saga and waits for its result."""
+    times, results = [], []
+    for index in range(count):
+        began = perf_counter()
+        results.append(one(index))
+        times.append(perf_counter() - began)
+    check_results(results)
+    return median(times) * 1000

@@ -1,28 +1,24 @@
-"""DBOS on SQLite at its fastest: WAL, no telemetry, and the workflow called directly from one thread."""
+"""DBOS at its fastest: no telemetry, and the workflow called directly.
+
+On SQLite that is from one thread, in WAL mode. On PostgreSQL it is from a few.
+"""
 
 import sqlite3
-import statistics
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from pathlib import Path
 from time import perf_counter
 
 from dbos import DBOS
 from dbos._dbos import _get_dbos_instance
 
-from benchmarks.contender import check_durable, check_results, serve
+from benchmarks.contender import check_durable, check_results, p50_ms, serve
 
-path = Path(sys.argv[1], "dbos.db")
-with closing(sqlite3.connect(path)) as connection:
-    connection.execute("PRAGMA journal_mode = WAL")
-DBOS(
-    config={
-        "name": "benchmark",
-        "system_database_url": f"sqlite:///{path}",
-        "enable_otlp": False,
-        "log_level": "ERROR",
-    }
-)
+url, threads = sys.argv[1], int(sys.argv[2])
+if url.startswith("sqlite"):
+    with closing(sqlite3.connect(url.removeprefix("sqlite:///"))) as connection:
+        connection.execute("PRAGMA journal_mode = WAL")
+DBOS(config={"name": "benchmark", "system_database_url": url, "enable_otlp": False, "log_level": "ERROR"})
 
 
 @DBOS.step()
@@ -35,28 +31,26 @@ def three_steps(value: int) -> int:
     return add_one(add_one(add_one(value)))
 
 
-def timed(count: int) -> list[float]:
-    times, results = [], []
-    for index in range(count):
+def one_by_one(count: int) -> float:
+    with ThreadPoolExecutor(threads) as callers:
         began = perf_counter()
-        results.append(three_steps(index))
-        times.append(perf_counter() - began)
+        results = list((callers.map if threads > 1 else map)(three_steps, range(count)))
+        elapsed = perf_counter() - began
     check_results(results)
-    return times
+    return count / elapsed
 
 
-def rate(count: int) -> float:
-    return count / sum(timed(count))
+def in_bulk(count: int) -> float:
+    """Its queues are slower than direct calls."""
+    return one_by_one(count)
 
 
 def latency(count: int) -> float:
-    return statistics.median(timed(count)) * 1000
+    return p50_ms(count, three_steps)
 
 
 DBOS.launch()
 with _get_dbos_instance()._sys_db.engine.connect() as own:
-    check_durable(
-        *(own.exec_driver_sql(f"PRAGMA {name}").scalar() for name in ("journal_mode", "synchronous"))
-    )
-serve(rate, latency)
+    check_durable(url, lambda sql: own.exec_driver_sql(sql).scalar())
+serve(one_by_one, in_bulk, latency)
 DBOS.destroy()

@@ -6,10 +6,12 @@ from collections.abc import Mapping
 from orchestrator.errors import InvalidInput, LimitExceeded, OrchestratorError
 
 DEFAULT_VALUE_BYTES = 4 * 1024 * 1024
-# A row may hold a value and its envelope, and SQLite refuses one of 1,000,000,000 bytes.
-MAX_VALUE_BYTES = 512 * 1024 * 1024
+# A value is escaped once more on its way to PostgreSQL, which takes no message of a gigabyte.
+MAX_VALUE_BYTES = 128 * 1024 * 1024
 MAX_DEPTH = 100
 MAX_NAME_CHARS = 512
+# For names that share an index entry, of which PostgreSQL allows about 2,700 bytes.
+MAX_KEY_BYTES = 2_400
 MAX_STEPS = 10_000
 MAX_LABELS = 64
 MAX_PRIORITY = 1_000_000
@@ -67,10 +69,18 @@ def check_labels(labels: object) -> dict[str, str]:
         raise InvalidInput(f"labels must be a mapping of text to text, not {type(labels).__name__}.")
     if len(labels) > MAX_LABELS:
         raise LimitExceeded(f"There are {len(labels):,} labels; the limit is {MAX_LABELS}.")
-    return {
+    checked = {
         check_name(key, "A label's name"): check_name(value, f"Label {key!r}", empty=True)
         for key, value in labels.items()
     }
+    for key, value in checked.items():
+        check_key(key + value, f"The name and value of label {key!r}")
+    return checked
+
+
+def check_key(together: str, what: str) -> None:
+    if (size := len(together.encode())) > MAX_KEY_BYTES:
+        raise LimitExceeded(f"{what} take {size:,} bytes together; the limit is {MAX_KEY_BYTES:,}.")
 
 
 def is_unicode(text: str) -> bool:

@@ -13,16 +13,21 @@ from orchestrator.store.database import Access
 from orchestrator.store.location import database_at
 
 
-def point_at(app: Orchestrator, url: str | None, access: Access = "create") -> Orchestrator:
+def point_at(app: Orchestrator, url: str) -> Orchestrator:
     """In place, because the application's own steps may use it too."""
     app.close()
-    app._runtime.use(database_at(url, app._schema, access))
+    app._runtime.use(database_at(url, app._schema))
     return app
 
 
 def existing(url: str | None) -> Orchestrator:
     """An application without sagas that refuses to create its database."""
-    return point_at(Orchestrator(url), url, "upgrade")
+    return restrict(Orchestrator(url), "upgrade")
+
+
+def restrict(app: Orchestrator, access: Access) -> Orchestrator:
+    app._runtime.database.access = access
+    return app
 
 
 def name_of(app: Orchestrator) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from datetime import datetime
 from functools import partial
-from typing import Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from orchestrator.app import starting
 from orchestrator.app.arguments import run_filter
@@ -39,11 +39,15 @@ from orchestrator.workers.settings import WorkOptions, for_drain, for_one_run, n
 from orchestrator.workers.signals import stopping_on_signals
 from orchestrator.workers.worker import Worker
 
+if TYPE_CHECKING:
+    import dramatiq
+
 
 class Orchestrator:
     """Sagas on one database. Building one does no I/O; first use creates the tables where they are absent.
 
     `url` defaults to `ORCHESTRATOR_DB`, then `sqlite:///orchestrator.db`. Threads may share one.
+    `schema` is where the tables go on PostgreSQL. `broker` is a Redis or RabbitMQ URL, or a Dramatiq broker.
     """
 
     def __init__(
@@ -51,6 +55,7 @@ class Orchestrator:
         url: "Location | None" = None,
         *,
         sagas: Iterable[Saga] = (),
+        broker: "str | dramatiq.Broker | None" = None,
         deps: Any = None,
         lifespan: Lifespan | None = None,
         schema: str | None = None,
@@ -60,7 +65,16 @@ class Orchestrator:
             raise DefinitionError("lifespan must be a function that returns a context manager.")
         database = database_at(url, schema)
         self._schema = schema
-        self._runtime = Runtime(database, Registry(sagas), deps, lifespan, value_bytes(max_value_bytes))
+        self._runtime = Runtime(
+            database, Registry(sagas), deps, lifespan, value_bytes(max_value_bytes), broker
+        )
+
+    @property
+    def broker(self) -> "dramatiq.Broker":
+        """For `dramatiq module:broker`. Such a process runs this application's steps beside your actors."""
+        if self._runtime.fleet is None:
+            raise DefinitionError("This application has no broker. Give it broker=, a Redis or RabbitMQ URL.")
+        return self._runtime.fleet.broker
 
     def start(
         self,

@@ -1,10 +1,10 @@
-"""The wiring of one application: its database, engine and threads."""
+"""The wiring of one application: its database, engine, threads and broker."""
 
 import getpass
 import os
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from orchestrator.engine.engine import Engine
 from orchestrator.engine.watcher import Watcher
@@ -17,6 +17,9 @@ from orchestrator.workers.lifespan import Lifespan
 from orchestrator.workers.threads import Threads
 from orchestrator.workers.worker import Host
 
+if TYPE_CHECKING:
+    from orchestrator.workers.broker.fleet import Fleet
+
 T = TypeVar("T")
 
 
@@ -28,17 +31,26 @@ class Runtime:
         deps: Any,
         lifespan: Lifespan | None,
         max_value_bytes: int,
+        broker: object,
     ) -> None:
         self.registry = registry
         self.max_value_bytes = max_value_bytes
         self._deps = deps
         self._lifespan = lifespan
+        self.fleet: Fleet | None = None
+        if broker is not None:
+            # Only now, since importing Dramatiq takes time.
+            from orchestrator.workers.broker import fleet
+
+            self.fleet = fleet.Fleet(broker, lambda: self.host, registry.queues())
         self.use(database)
 
     def use(self, database: Database) -> None:
         engine = Engine(database)
         self._host = Host(engine, Threads(), self.registry, self._deps, self._lifespan, self.max_value_bytes)
         self._watcher = Watcher(engine)
+        if self.fleet is not None:
+            self.fleet.follow(engine)
         self._pid = os.getpid()
 
     @property
@@ -73,7 +85,15 @@ class Runtime:
 
     def close(self) -> None:
         self.host.threads.dismiss_idle()
+        if self.fleet is not None:
+            self.fleet.publisher.flush()
         self.database.close()
+
+    def announce(self, lanes: set[str]) -> None:
+        """A caller's own transaction has committed, and left tasks ready in these lanes."""
+        self.database.announce_work()
+        if self.fleet is not None:
+            self.fleet.publisher.offer(lanes)
 
     def _renew_after_fork(self) -> None:
         # A child has its parent's locks and queues, but none of the threads that would release them.

@@ -21,6 +21,7 @@ from orchestrator.projections.runs import of_streams
 from orchestrator.rules.commands import Start
 from orchestrator.saga import faults
 from orchestrator.saga.program import Program
+from orchestrator.store import sessions
 
 
 class Entry(NamedTuple):
@@ -53,6 +54,10 @@ class Prepared(NamedTuple):
             if self.program.input.annotation is Any or not writer.commit(self._adopt_equal_inputs):
                 raise
             writer.commit(job)
+        if session is not None:
+            sessions.after_commit(
+                session, runtime.announce, {graph.nodes[name].do.lane for name in graph.roots}
+            )
         return [Run(runtime, run_id) for run_id in self.ids]
 
     def _adopt_equal_inputs(self, transaction: Transaction) -> bool:

@@ -8,7 +8,10 @@ from typer import Argument, Option
 
 cli = typer.Typer(
     help="Run sagas, undo them when they fail, and replay what happened.",
-    epilog="Exit codes: 0 done, 1 the run did not complete, 2 bad input, 3 conflict, 4 the database failed.",
+    epilog=(
+        "Exit codes: 0 done, 1 the run did not complete or a check failed, 2 bad input, 3 conflict, "
+        "4 the database failed."
+    ),
     add_completion=False,
     pretty_exceptions_enable=False,
 )
@@ -97,7 +100,9 @@ def worker(
         int | None, Option(metavar="N", help="Steps at once in a process. Default: 32.")
     ] = None,
     processes: Annotated[int | None, Option(metavar="N", help="Keep this many child workers alive.")] = None,
-    lease: Annotated[str | None, Option(metavar="D", help="Such as 500ms or 30s. Default: 15s.")] = None,
+    lease: Annotated[
+        str | None, Option(metavar="D", help="Such as 500ms or 30s. Default: ORCHESTRATOR_LEASE, 15s.")
+    ] = None,
     name: Annotated[str | None, Option(metavar="N", help="Default: host and process id.")] = None,
     until_idle: Annotated[bool, Option("--until-idle", help="End when nothing is left to run.")] = False,
     child: Annotated[bool, Option("--as-child", hidden=True)] = False,
@@ -203,3 +208,17 @@ def migrate(db: Db = None, as_json: Json = False) -> None:
     from orchestrator.cli import operating
 
     operating.migrate(db, as_json)
+
+
+@cli.command()
+def doctor(
+    app: Annotated[
+        str | None, Argument(metavar="[APP]", help="Check its database, and its broker too.")
+    ] = None,
+    db: Db = None,
+    as_json: Json = False,
+) -> int:
+    """Check the connection, the schema, the clock, and that waiting work has workers."""
+    from orchestrator.cli import checking
+
+    return checking.doctor(app, db, as_json)

@@ -16,6 +16,8 @@ from rich.text import Text
 T = TypeVar("T")
 
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+# A usage error repeats the arguments, and one of those may be a URL or a connection string.
+_PASSWORD = re.compile(r"(?<=://)([^\s:/]*:)\S*(?=@)|\b(password=)[^\s&)]+")
 # Piped output is for programs, which do not want lines folded.
 _PIPE_WIDTH = 100_000
 
@@ -46,7 +48,8 @@ def console(stream: TextIO | None = None) -> Console:
 
 def complain(message: str, label: str = "error") -> None:
     style = "bold red" if label == "error" else "yellow"
-    console(sys.stderr).print(text(f"{label}: ", style) + text(message), soft_wrap=True)
+    masked = _PASSWORD.sub(lambda match: f"{match[1] or match[2]}***", message)
+    console(sys.stderr).print(text(f"{label}: ", style) + text(masked), soft_wrap=True)
 
 
 def show(value: T, view: Callable[[T], RenderableType], as_json: bool) -> None:

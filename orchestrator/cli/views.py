@@ -15,9 +15,10 @@ from orchestrator.events.envelope import Event
 from orchestrator.projections.queues import QueueStatus
 from orchestrator.projections.status import ErrorInfo, RunStatus
 from orchestrator.projections.workers import WorkerStatus
+from orchestrator.store.database import Finding
 
 _STYLES = {
-    "green": ("completed", "done", "idle", "busy"),
+    "green": ("completed", "done", "idle", "busy", "ok"),
     "yellow": (
         "compensating",
         "compensated",
@@ -27,8 +28,9 @@ _STYLES = {
         "undone",
         "retry",
         "draining",
+        "warning",
     ),
-    "red": ("failed", "escalated", "abandoned", "dead", "expired", "late"),
+    "red": ("failed", "escalated", "abandoned", "dead", "expired", "late", "fault"),
     "cyan": ("running",),
 }
 _STYLE_OF = {word: style for style, words in _STYLES.items() for word in words}
@@ -95,6 +97,12 @@ def counts(by_status: Counter[str]) -> Text:
 def queues(statuses: Sequence[QueueStatus]) -> RenderableType:
     rows = [(each.name, each.ready, each.running, each.delayed) for each in statuses]
     return _table(("queue", "ready", "running", "delayed"), rows) if rows else text("No tasks are open.")
+
+
+def findings(found: Sequence[Finding]) -> RenderableType:
+    return _table(
+        ("check", "status", "detail"), [(each.check, word(each.status), each.detail) for each in found]
+    )
 
 
 def workers(statuses: Sequence[WorkerStatus]) -> RenderableType:

@@ -13,7 +13,7 @@ from orchestrator.cli.loading import load_app
 from orchestrator.limits import MAX_PROCESSES, check_int, check_name
 from orchestrator.store.sqlite.database import SqliteDatabase
 from orchestrator.workers.processes import Children, stop_with_parent
-from orchestrator.workers.settings import DEFAULT_CONCURRENCY, DEFAULT_LEASE_S, Settings, settings_from
+from orchestrator.workers.settings import DEFAULT_CONCURRENCY, Settings, settings_from
 from orchestrator.workers.signals import stopping_on_signals
 from orchestrator.workers.worker import Worker
 
@@ -40,7 +40,7 @@ class Flags:
             until_idle=self.until_idle,
             concurrency=DEFAULT_CONCURRENCY if self.concurrency is None else self.concurrency,
             queues=self.queues or None,
-            lease=DEFAULT_LEASE_S if self.lease is None else durations.parse(self.lease, "--lease"),
+            lease=None if self.lease is None else durations.parse(self.lease, "--lease"),
             name=self.name,
         )
 

@@ -16,17 +16,13 @@ T = TypeVar("T")
 class Guest:
     def __init__(self, engine: Engine, session: object, graph: Graph, actor: str) -> None:
         self._engine = engine
-        self._session = session
         self._caller = sessions.connection_of(session)
         self._graph = graph
         self._actor = actor
 
     def commit(self, work: Callable[[Transaction], T]) -> T:
         """Like `Engine.commit`, but it is the caller who commits."""
-        database = self._engine.database
-        result = database.join(self._caller, partial(self._run, work))
-        sessions.after_commit(self._session, database.announce_work)
-        return result
+        return self._engine.database.join(self._caller, partial(self._run, work))
 
     def _run(self, work: Callable[[Transaction], T], connection: Connection) -> T:
         # Nothing that this transaction learns may be kept, since we do not see how it ends.

@@ -35,9 +35,9 @@ class Stream:
 
 def fold(connection: Connection, plans: Plans, stream: Stream | None, record: Record) -> Stream:
     """Apply a stored event. `stream` is None before its first."""
-    event = decode(record)
+    event = decode(record, whole=True)
     if stream is None and isinstance(event, RunStarted):
-        state = RunState(record.stream.removeprefix(RUN_PREFIX), plans.graph(connection, event.plan))
+        state = RunState(record.stream.removeprefix(RUN_PREFIX), plans.whole_graph(connection, event.plan))
         stream = Stream(record.stream, state, record.position)
     try:
         if stream is None or record.version != stream.state.version + 1:

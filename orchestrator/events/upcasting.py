@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from pydantic_core import from_json, to_json
+from pydantic_core import ValidationError, from_json, to_json
 
 from orchestrator.errors import StoreError
 from orchestrator.events.envelope import Record
@@ -17,19 +17,25 @@ class Unreadable(StoreError):
     """A stream holds something that this release cannot read. Other streams are not affected."""
 
 
-def decode(record: Record) -> Payload:
+def from_newer_release(what: str) -> Unreadable:
+    return Unreadable(f"{what} is from a newer release. Upgrade saga-orchestrator to use it.")
+
+
+def decode(record: Record, *, whole: bool = False) -> Payload:
+    """With `whole`, a field that a later release added is refused: deciding without it could be wrong."""
     kind = EVENT_TYPES.get(record.type)
     if kind is None or record.schema_version > kind.schema_version:
-        raise Unreadable(
-            f"Event {record.version} of {record.stream!r} is a {record.type} of schema version "
-            f"{record.schema_version}, from a newer release. Upgrade saga-orchestrator to read it."
+        raise from_newer_release(
+            f"Event {record.version} of {record.stream!r} ({record.type}, schema {record.schema_version})"
         )
     data: str | bytes = record.data
     try:
         for version in range(record.schema_version, kind.schema_version):
             data = to_json(UPCASTS[record.type, version](from_json(data)))
-        return kind.model_validate_json(data)
+        return kind.model_validate_json(data, extra="forbid" if whole else "ignore")
     except (ValueError, KeyError) as error:
+        if isinstance(error, ValidationError) and all(e["type"] == "extra_forbidden" for e in error.errors()):
+            raise from_newer_release(f"Event {record.version} of {record.stream!r}") from error
         raise Unreadable(
             f"Event {record.version} of {record.stream!r} is not a valid {record.type}: the log is damaged. "
             "Restore the database from a backup."

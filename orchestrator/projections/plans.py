@@ -18,7 +18,16 @@ class Plans:
     def __init__(self) -> None:
         self._graphs: dict[str, Graph] = {}
         self._steps = 0
+        self._understood: set[str] = set()
         self._lock = threading.Lock()
+
+    def whole_graph(self, connection: Connection, digest: str) -> Graph:
+        """For deciding: a plan with a policy from a later release is refused, not followed in part."""
+        graph = self.graph(connection, digest)
+        if digest not in self._understood:
+            decode(log.of_stream(connection, PLAN_PREFIX + digest)[0], whole=True)
+            self._understood.add(digest)
+        return graph
 
     def graph(self, connection: Connection, digest: str) -> Graph:
         graph = self._graphs.get(digest)
@@ -32,7 +41,7 @@ class Plans:
             graph = Graph(event.plan, digest)
             with self._lock:
                 if self._steps + len(graph.nodes) > _MAX_CACHED_STEPS:
-                    self._graphs, self._steps = {}, 0
+                    self._graphs, self._steps, self._understood = {}, 0, set()
                 self._graphs[digest] = graph
                 self._steps += len(graph.nodes)
         return graph

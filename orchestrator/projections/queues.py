@@ -33,3 +33,8 @@ def queues(connection: Connection, declared: set[str]) -> list[QueueStatus]:
         for lane, count in connection.rows(statement):
             depth[read_lane(lane)[0]][phase] += count
     return [QueueStatus(name, **depth[name]) for name in sorted(depth)]
+
+
+def lanes_held(connection: Connection) -> set[str]:
+    """Those that have a running task."""
+    return {lane for lane, _ in connection.rows(_DEPTH["running"])}

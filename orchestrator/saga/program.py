@@ -8,6 +8,7 @@ from typing import Any
 
 from orchestrator.errors import DefinitionError, nearest
 from orchestrator.events.plan import OnFailure, Plan, StepPlan
+from orchestrator.limits import check_key
 from orchestrator.rules.graph import Code, Graph
 from orchestrator.saga.codec import ANY_JSON, Codec
 from orchestrator.saga.options import step_plan
@@ -51,7 +52,11 @@ def lone_task(name: str, queue: str, retry: Retry | None, on_failure: OnFailure)
 
 def _graph(name: str, version: int, grace: float, steps: list[StepPlan]) -> Graph:
     plan = Plan(saga=name, version=version, grace=grace, steps=tuple(steps))
-    return Graph(plan, plan.digest())
+    graph = Graph(plan, plan.digest())
+    for node in graph.nodes.values():
+        for action in filter(None, (node.do, node.undo)):
+            check_key(action.lane, f"The names of step {node.name!r}, its saga and its queue")
+    return graph
 
 
 def _check_graph(saga: str, steps: list[StepPlan]) -> None:

@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeVar, Unpack, overload
 from orchestrator.durations import Duration, seconds
 from orchestrator.errors import DefinitionError, LimitExceeded
 from orchestrator.limits import MAX_COUNT, MAX_STEPS, check_int, check_name
-from orchestrator.saga import callables
+from orchestrator.saga import actors, callables
 from orchestrator.saga.codec import ANY_JSON, Codec
 from orchestrator.saga.options import StepOptions, step_plan, with_compensation
 from orchestrator.saga.program import DEFAULT_GRACE_S, Program, compile_saga
@@ -57,6 +57,8 @@ class Saga:
             return lambda fn: self.step(fn, name=name, **options)
         if isinstance(fn, Step) and fn._do is not None:
             fn = fn._do.call
+        elif actors.is_actor(fn):
+            fn, options = actors.function_of(fn), actors.options_of(fn) | options
         name = callables.name_of(fn) if name is None else name
         return self._add(name, Function(fn, ("ctx",), f"Step {name!r}"), options)
 

@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar, Unpack, overload
 
 from orchestrator.errors import DefinitionError
 from orchestrator.events.plan import StepPlan
-from orchestrator.saga import callables
+from orchestrator.saga import actors, callables
 from orchestrator.saga.codec import ANY_JSON, Codec
 from orchestrator.saga.options import CompensationOptions, with_compensation
 
@@ -82,8 +82,11 @@ class Step(Generic[T_co]):
             raise DefinitionError(f"Step {self.name!r} is remote. Declare its undo with compensate=True.")
         if self._undo is not None:
             raise DefinitionError(f"Step {self.name!r} already has a compensation.")
+        call = fn
+        if actors.is_actor(fn):
+            call, options = actors.function_of(fn), actors.options_of(fn) | options
         plan = with_compensation(self._plan, options)
-        undo = Function(fn, ("ctx", "result"), f"The compensation of step {self.name!r}")
+        undo = Function(call, ("ctx", "result"), f"The compensation of step {self.name!r}")
         _require_optional_result(plan, undo)
         self._plan, self._undo = plan, undo
         self._changed()

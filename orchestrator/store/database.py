@@ -3,7 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Literal, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Literal, TypeVar
 
 import sqlalchemy
 
@@ -27,7 +28,8 @@ class Unreachable(StoreError):
     """A server that has answered before does not now. It may be restarting."""
 
 
-class Finding(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Finding:
     """The outcome of one of `doctor`'s checks."""
 
     check: str
@@ -38,6 +40,7 @@ class Finding(NamedTuple):
 class Database(ABC):
     # For messages. It holds no password.
     name: str
+    access: Access = "create"
     # The driver's errors, which end a transaction.
     failures: type[Exception]
     # When, by the steady clock, the latest write began to ask for the database.

@@ -10,7 +10,7 @@ from sqlalchemy.exc import ArgumentError
 
 from orchestrator.errors import InvalidInput, missing_extra
 from orchestrator.limits import check_name
-from orchestrator.store.database import Access, Database
+from orchestrator.store.database import Database
 from orchestrator.store.sqlite.database import SqliteDatabase
 
 if TYPE_CHECKING:
@@ -27,9 +27,7 @@ _NOT_A_PATH = re.compile(
 _MAX_SCHEMA_BYTES = 63
 
 
-def database_at(
-    location: "Location | None", schema: str | None = None, access: Access = "create"
-) -> Database:
+def database_at(location: "Location | None", schema: str | None = None) -> Database:
     """A URL's own `?schema=` wins over `schema`, which SQLite has no use for."""
     if location is None:
         location = os.environ.get("ORCHESTRATOR_DB") or DEFAULT_URL
@@ -37,10 +35,10 @@ def database_at(
     if isinstance(location, Engine | URL) or (isinstance(location, str) and _NOT_A_PATH.search(location)):
         url = _read(location.url if isinstance(location, Engine) else location)
         if url.get_backend_name() == "sqlite":
-            return _file(_path_in(url), access)
-        return _server(url, location if isinstance(location, Engine) else None, schema, access)
+            return _file(_path_in(url))
+        return _server(url, location if isinstance(location, Engine) else None, schema)
     if isinstance(location, str | os.PathLike) and os.fspath(location).strip():
-        return _file(os.fspath(location), access)
+        return _file(os.fspath(location))
     raise InvalidInput(f"{location!r} does not name a database. {_ADVICE}")
 
 
@@ -61,10 +59,10 @@ def _read(location: str | URL) -> URL:
     return url
 
 
-def _file(path: str, access: Access) -> Database:
+def _file(path: str) -> Database:
     if "\0" in path:
         raise InvalidInput(f"The database's path holds a NUL character. {_ADVICE}")
-    return SqliteDatabase(None if path == ":memory:" else Path(os.path.expanduser(path)).absolute(), access)  # noqa: PTH111
+    return SqliteDatabase(None if path == ":memory:" else Path(os.path.expanduser(path)).absolute())  # noqa: PTH111
 
 
 def _path_in(url: URL) -> str:
@@ -75,7 +73,7 @@ def _path_in(url: URL) -> str:
     return url.database or ":memory:"
 
 
-def _server(url: URL, engine: Engine | None, schema: str | None, access: Access) -> Database:
+def _server(url: URL, engine: Engine | None, schema: str | None) -> Database:
     try:
         from orchestrator.store.postgres.database import PostgresDatabase
     except ImportError as error:
@@ -90,4 +88,4 @@ def _server(url: URL, engine: Engine | None, schema: str | None, access: Access)
     shown = {name: value for name, value in url.query.items() if name in ("host", "port", "dbname")}
     name = url.set(drivername="postgresql", query=shown | ({"schema": schema} if schema else {}))
     source = engine or url.difference_update_query(["schema"])
-    return PostgresDatabase(source, name.render_as_string(hide_password=True), schema, access)
+    return PostgresDatabase(source, name.render_as_string(hide_password=True), schema)

@@ -34,13 +34,13 @@ def connection_of(session: object) -> sqlalchemy.Connection:
     raise InvalidInput(f"session must be a SQLAlchemy Session or Connection, not {type(session).__name__}.")
 
 
-def after_commit(session: object, action: Callable[[], None]) -> None:
-    """Once, however often it is asked for. A bare `Connection` has no such hook."""
+def after_commit(session: object, action: Callable[[set[str]], None], lanes: set[str]) -> None:
+    """Each action is called once, with all the lanes given for it. A bare `Connection` has no such hook."""
     own = session() if isinstance(session, scoped_session) else session
     if isinstance(own, Session):
         if _ACTIONS not in own.info:
             sqlalchemy.event.listen(own, "after_commit", _act)
-        own.info.setdefault(_ACTIONS, set()).add(action)
+        own.info.setdefault(_ACTIONS, {}).setdefault(action, set()).update(lanes)
 
 
 def aside(caller: sqlalchemy.Connection, blocking: Callable[[], T]) -> T:
@@ -81,4 +81,5 @@ _ACTIONS = "orchestrator.after_commit"
 def _act(session: Session) -> None:
     # The hook also fires when a savepoint is released.
     while session.info[_ACTIONS] and not session.in_nested_transaction():
-        session.info[_ACTIONS].pop()()
+        action, lanes = session.info[_ACTIONS].popitem()
+        action(lanes)

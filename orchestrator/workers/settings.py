@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, TypedDict
 
-from orchestrator.durations import Duration, seconds
+from orchestrator.durations import Duration, parse, seconds
 from orchestrator.errors import InvalidInput
 from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.limits import MAX_CONCURRENCY, check_int, check_name, storable
@@ -28,7 +28,7 @@ class WorkOptions(TypedDict, total=False):
     until_idle: bool
     concurrency: int
     queues: Iterable[str] | None
-    lease: Duration
+    lease: Duration | None
     name: str | None
     tags: Iterable[str]
 
@@ -57,7 +57,7 @@ def settings_from(
     until_idle: bool = False,
     concurrency: int = DEFAULT_CONCURRENCY,
     queues: Iterable[str] | None = None,
-    lease: Duration = DEFAULT_LEASE_S,
+    lease: Duration | None = None,
     name: str | None = None,
     tags: Iterable[str] = (),
 ) -> Settings:
@@ -67,7 +67,7 @@ def settings_from(
     return Settings(
         name=default_name() if name is None else check_name(name, "A worker's name"),
         concurrency=check_int(concurrency, "concurrency", 1, MAX_CONCURRENCY),
-        lease_s=seconds(lease, "lease", zero=False),
+        lease_s=_default_lease_s() if lease is None else seconds(lease, "lease", zero=False),
         queues=served,
         tags=tuple(names(tags, "A tag")),
         until="idle" if until_idle else "stopped",
@@ -91,6 +91,13 @@ def names(given: Iterable[str], what: str) -> list[str]:
 def default_name() -> str:
     serial = next(_serial)
     return f"{_host()}-{os.getpid()}" + (f"-{serial}" if serial > 1 else "")
+
+
+def _default_lease_s() -> float:
+    """From the environment, since `dramatiq` has no flag that could carry it."""
+    variable = "ORCHESTRATOR_LEASE"
+    text = os.environ.get(variable, "").strip()
+    return seconds(parse(text, variable), variable, zero=False) if text else DEFAULT_LEASE_S
 
 
 def _host() -> str:

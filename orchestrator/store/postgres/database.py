@@ -16,7 +16,7 @@ from orchestrator.clock import now_us, steady
 from orchestrator.errors import OrchestratorError
 from orchestrator.events.envelope import Sealed
 from orchestrator.store.connection import Connection, Topic
-from orchestrator.store.database import LOCK_WAIT_S, Access, Database, Finding
+from orchestrator.store.database import LOCK_WAIT_S, Database, Finding
 from orchestrator.store.postgres import health, joining, opening, sql
 from orchestrator.store.postgres.connection import OwnConnection
 from orchestrator.store.postgres.link import RETRY_S, Link, in_doubt
@@ -34,10 +34,10 @@ _POLL_PAUSE_S = 0.015
 class PostgresDatabase(Database):
     failures = psycopg.Error
 
-    def __init__(self, source: URL | Engine, name: str, schema: str | None, access: Access) -> None:
+    def __init__(self, source: URL | Engine, name: str, schema: str | None) -> None:
         self.name = name
-        self._copy = partial(type(self), source, name, schema, access)
-        self._server = Server(source, name, schema, access)
+        self._copy = partial(type(self), source, name, schema)
+        self._server = Server(source, name, schema, lambda: self.access)
         self._writer = Link(self._server, name)
         self._reader = Link(self._server, name)
         self._listener = Listener(self._dial_listener)

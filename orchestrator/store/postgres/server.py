@@ -1,5 +1,6 @@
 """Opens connections, learns what is at the other end, and sees that our tables are there."""
 
+from collections.abc import Callable
 from contextlib import closing
 from typing import Any, NamedTuple
 
@@ -52,7 +53,9 @@ class Facts(NamedTuple):
 
 
 class Server:
-    def __init__(self, source: URL | Engine, name: str, schema: str | None, access: Access) -> None:
+    def __init__(
+        self, source: URL | Engine, name: str, schema: str | None, access: Callable[[], Access]
+    ) -> None:
         self.facts: Facts | None = None
         self._source = source
         self._name = name
@@ -100,7 +103,7 @@ class Server:
 
     def _is_behind(self, connection: OwnConnection) -> bool:
         try:
-            return migrations.is_behind(connection, self._name, self._access)
+            return migrations.is_behind(connection, self._name, self._access())
         except NotFound as error:
             for (other,) in connection.wire.ask(_ELSEWHERE):
                 raise NotFound(
@@ -122,7 +125,7 @@ class Server:
                 if not raw.execute("SELECT 1 FROM pg_namespace WHERE nspname = %s", [schema]).fetchall():
                     raw.execute(f"CREATE SCHEMA {sql.quote(schema)}")
                 raw.execute(f"SET LOCAL search_path = {sql.quote(schema)}")
-                if migrations.is_behind(CallersConnection(wrapped, schema), self._name, self._access):
+                if migrations.is_behind(CallersConnection(wrapped, schema), self._name, self._access()):
                     migrations.upgrade(wrapped)
         except DBAPIError as error:
             raise error.orig or error from None

@@ -17,7 +17,7 @@ from orchestrator.clock import now_us, steady
 from orchestrator.errors import NotFound
 from orchestrator.store import schema
 from orchestrator.store.connection import Connection
-from orchestrator.store.database import Access, Database, Finding
+from orchestrator.store.database import Database, Finding
 from orchestrator.store.sqlite import driver, joining
 from orchestrator.store.sqlite.connection import OwnConnection
 
@@ -29,7 +29,7 @@ _SLOWEST_POLL_S = 0.015
 class SqliteDatabase(Database):
     failures = sqlite3.Error
 
-    def __init__(self, path: Path | None, access: Access) -> None:
+    def __init__(self, path: Path | None) -> None:
         if path is None:
             # Connections cannot share an in-memory database in WAL mode, so a temporary file stands in.
             self._folder = tempfile.TemporaryDirectory(prefix="orchestrator-", ignore_cleanup_errors=True)
@@ -38,7 +38,6 @@ class SqliteDatabase(Database):
         self.name = str(path)
         self._epoch = 0
         self._changed_at = 0.0
-        self._access = access
         self._write_lock = threading.Lock()
         self._read_lock = threading.Lock()
         self._writer: OwnConnection | None = None
@@ -153,12 +152,12 @@ class SqliteDatabase(Database):
         return writer
 
     def _open(self) -> OwnConnection:
-        create = self._access == "create"
+        create = self.access == "create"
         if not create and not os.path.exists(self.path):  # noqa: PTH110
             raise NotFound(f"There is no database at {self.path}. Check the path; nothing was created.")
         connection = OwnConnection(driver.connect(self.path, create=create))
         try:
-            if schema.is_behind(connection, self.name, self._access):
+            if schema.is_behind(connection, self.name, self.access):
                 self._upgrade(connection)
         except BaseException:
             connection.raw.close()
@@ -173,7 +172,7 @@ class SqliteDatabase(Database):
         try:
             with engine.begin() as wrapped:
                 driver.patiently(raw, "BEGIN IMMEDIATE")
-                if schema.is_behind(connection, self.name, self._access):
+                if schema.is_behind(connection, self.name, self.access):
                     schema.upgrade(wrapped)
         except DBAPIError as error:
             raise driver.explain(error.orig or error, self.path) from error

@@ -1,0 +1,37 @@
+"""saga-orchestrator through Dramatiq: this process only starts sagas, and two `dramatiq` processes run them."""
+
+import os
+import subprocess
+import sys
+import time
+
+from benchmarks.contender import serve
+from benchmarks.three_steps import rate, three_steps
+from orchestrator import Orchestrator
+
+if __name__ == "__main__":
+    os.environ.update(ORCHESTRATOR_DB=sys.argv[1], BENCHMARK_BROKER=sys.argv[2])
+app = Orchestrator(sagas=[three_steps], broker=os.environ["BENCHMARK_BROKER"])
+broker = app.broker
+
+
+def one_by_one(count: int) -> float:
+    return rate(app, lambda: [app.start(three_steps, index) for index in range(count)])
+
+
+def in_bulk(count: int) -> float:
+    return rate(app, lambda: app.start_many(three_steps, range(count)))
+
+
+if __name__ == "__main__":
+    command = [sys.executable, "-m", "dramatiq", "benchmarks.ours_dramatiq:broker", "--processes", "2"]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as fleet:
+        try:
+            while len(app.workers()) < 2:
+                if fleet.poll() is not None:
+                    raise SystemExit("The dramatiq processes did not start.")
+                time.sleep(0.1)
+            serve(one_by_one, in_bulk)
+        finally:
+            fleet.terminate()
+    app.close()

@@ -1,0 +1,73 @@
+"""Checks that a deployment is fit to work."""
+
+from orchestrator.app.orchestrator import Orchestrator
+from orchestrator.clock import now_us, steady
+from orchestrator.projections import queues, ready
+from orchestrator.projections.workers import Coverage
+from orchestrator.rules.graph import read_lane
+from orchestrator.store import log, schema
+from orchestrator.store.connection import Connection
+from orchestrator.store.database import Finding
+
+_CLOCK_SLACK_S = 2.0
+
+
+def examine(app: Orchestrator) -> list[Finding]:
+    """A database that cannot be opened is raised, since no other check could follow."""
+    runtime, database = app._runtime, app._runtime.database
+    revision = database.read(lambda connection: schema.revision_of(connection, database.name))
+    began = steady()
+    database.read(lambda connection: connection.has_tables())
+    return [
+        Finding("connection", "ok", f"{database.name} answers in {(steady() - began) * 1000:.1f} ms."),
+        _schema(revision),
+        *database.examine(),
+        database.read(_clock),
+        *database.read(_queues),
+        *([] if runtime.fleet is None else [runtime.fleet.examine()]),
+    ]
+
+
+def _schema(revision: str | None) -> Finding:
+    if revision in schema.REVISIONS:
+        return Finding("schema", "ok", f"At {revision}, which is this release's.")
+    return Finding(
+        "schema", "warning", f"At {revision}, from a later release. This one can share it; upgrade soon."
+    )
+
+
+def _clock(connection: Connection) -> Finding:
+    last = log.last(connection)
+    log_us = connection.now_us()
+    skew_s = (now_us() - log_us) / 1e6
+    behind_s = 0 if last is None else (last.at_us - log_us) / 1e6
+    if behind_s > _CLOCK_SLACK_S:
+        return Finding(
+            "clock",
+            "fault",
+            f"The latest event is {behind_s:,.0f} s in the future, so the clock has gone back. "
+            "Leases and delays will end that much late.",
+        )
+    if abs(skew_s) > _CLOCK_SLACK_S:
+        return Finding(
+            "clock",
+            "warning",
+            f"This machine is {abs(skew_s):,.0f} s {'ahead of' if skew_s > 0 else 'behind'} the database. "
+            "Leases and delays follow the database's clock, so see that it is the right one.",
+        )
+    return Finding("clock", "ok", "This machine, the database and the latest event agree.")
+
+
+def _queues(connection: Connection) -> list[Finding]:
+    coverage, found = Coverage(connection), dict[tuple[str, bool], Finding]()
+    held = queues.lanes_held(connection)
+    for lane in ready.lanes(connection):
+        queue, code = read_lane(lane)
+        if worker := coverage.lacking([lane]):
+            detail = f"Queue {queue!r} has work but no worker: it waits for {worker}."
+            found.setdefault((queue, True), Finding("queues", "fault", detail))
+        elif code is None and lane not in held:
+            # Agents send no heartbeats, so one may be about to claim.
+            detail = f"Queue {queue!r} has work for outside agents, and none holds a task of it."
+            found[queue, False] = Finding("queues", "warning", detail)
+    return list(found.values()) or [Finding("queues", "ok", "No ready task lacks a worker.")]

@@ -1,0 +1,110 @@
+"""Lets an existing Dramatiq actor stand as a step or a compensation, without a change to it."""
+
+import inspect
+import math
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, get_origin
+
+from pydantic_core import to_jsonable_python
+
+from orchestrator.errors import Permanent
+from orchestrator.saga.context import Context
+from orchestrator.saga.retry import Retry
+
+_NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+# Dramatiq's defaults, in milliseconds.
+_MIN_BACKOFF, _MAX_BACKOFF = 15_000, 7 * 86_400_000
+
+
+def is_actor(fn: object) -> bool:
+    # Whoever has an actor has imported Dramatiq, so nobody else pays for that.
+    dramatiq = sys.modules.get("dramatiq")
+    return dramatiq is not None and isinstance(fn, dramatiq.Actor)
+
+
+def options_of(actor: Any) -> Any:
+    """Its queue, and the retries and time limit that it sets itself, as a step's keywords."""
+    given, options = actor.options, {"queue": actor.queue_name}
+    if given.get("max_retries") is not None:
+        first, longest = given.get("min_backoff", _MIN_BACKOFF), given.get("max_backoff", _MAX_BACKOFF)
+        options["retry"] = Retry(given["max_retries"] + 1, min(first, longest) / 1000, longest / 1000)
+    if math.isfinite(given.get("time_limit", math.inf)):
+        options["timeout"] = given["time_limit"] / 1000
+    return options
+
+
+def function_of(actor: Any) -> Callable[..., Any]:
+    """`fn(ctx)` or `fn(ctx, result)`, which calls the actor's function here. No message is sent."""
+    inner = getattr(actor.fn, "__wrapped__", None)
+    # Dramatiq wraps a coroutine function for a loop of its own, which a built-in worker does not have.
+    fn = inner if inspect.iscoroutinefunction(inner) else actor.fn
+    signature = inspect.signature(fn)
+    takes_context = _takes_context(signature)
+
+    def invoke(*given: Any) -> Any:
+        args, kwargs = (given, {}) if takes_context else _arguments(actor.actor_name, signature, *given)
+        return fn(*args, **kwargs)
+
+    def call(*given: Any) -> Any:
+        with _final(actor):
+            return invoke(*given)
+
+    async def acall(*given: Any) -> Any:
+        with _final(actor):
+            return await invoke(*given)
+
+    adapter: Any = acall if fn is inner else call
+    if not takes_context:
+        signature_seen = inspect.signature(lambda ctx, result=None: None)
+        adapter.__signature__ = signature_seen.replace(return_annotation=signature.return_annotation)
+    adapter.__name__, adapter.__doc__, adapter.__wrapped__ = actor.actor_name, fn.__doc__, fn
+    return adapter  # type: ignore[no-any-return]
+
+
+def _takes_context(signature: inspect.Signature) -> bool:
+    first = next(iter(signature.parameters.values()), None)
+    if first is None:
+        return False
+    hint = first.annotation
+    return first.name == "ctx" or (get_origin(hint) or hint) is Context or str(hint).startswith("Context[")
+
+
+def _arguments(
+    name: str, signature: inspect.Signature, ctx: Any, *result: Any
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Plain JSON, as a message would hold: the input's fields by name, or else the input itself."""
+    value = to_jsonable_python(ctx.input, by_alias=False, bytes_mode="base64")
+    fields = value if isinstance(value, dict) else {}
+    parameters = signature.parameters.values()
+    named = {each.name for each in parameters if each.kind in _NAMED}
+    takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters)
+    by_name = {key: item for key, item in fields.items() if takes_all or key in named}
+    extra = (
+        {"result": to_jsonable_python(result[0], bytes_mode="base64")} if result and "result" in named else {}
+    )
+    ways: list[tuple[tuple[Any, ...], dict[str, Any]]] = [((), by_name | extra)]
+    if not by_name and value is not None:
+        ways[:0] = [((value,), extra), *([(tuple(value), extra)] if isinstance(value, list) else [])]
+    for args, kwargs in ways:
+        try:
+            signature.bind(*args, **kwargs)
+        except TypeError as error:
+            problem = error
+        else:
+            return args, kwargs
+    raise Permanent(
+        f"Actor {name!r} takes {signature}, which the run's input does not fill: {problem}. "
+        "Give the input that field, or call the actor from a step of your own."
+    )
+
+
+@contextmanager
+def _final(actor: Any) -> Iterator[None]:
+    """What the actor `throws` is not retried by Dramatiq, nor here."""
+    expected = actor.options.get("throws") or ()
+    try:
+        yield
+    except expected as error:
+        raise Permanent(f"{type(error).__name__}: {error}") from error

@@ -1,0 +1,141 @@
+"""Runs the ordinary worker inside a `dramatiq` process, and refills the broker from the log."""
+
+import logging
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import dramatiq
+
+from orchestrator.errors import OrchestratorError
+from orchestrator.limits import MAX_CONCURRENCY
+from orchestrator.projections import ready
+from orchestrator.rules.graph import read_lane
+from orchestrator.workers.broker import messages
+from orchestrator.workers.broker.publisher import Publisher
+from orchestrator.workers.settings import Settings, settings_from
+from orchestrator.workers.worker import Host, Worker
+
+logger = logging.getLogger("orchestrator")
+
+REFILL_S = 2.0
+_RETRY_S = 2.0
+# Dramatiq's own default for its actors.
+_SHUTDOWN_S = 600.0
+
+# An application's wiring, asked for only in the process that works: that may be a fork.
+Wiring = Callable[[], tuple[Host, Publisher]]
+
+
+def install(broker: dramatiq.Broker, wiring: Wiring, queues: set[str]) -> None:
+    """Several applications may share a broker."""
+    hosting = next((each for each in broker.middleware if isinstance(each, Hosting)), None)
+    names = [messages.queue_for(queue) for queue in sorted(queues) or ["default"]]
+    if hosting is None:
+        broker.add_middleware(hosting := Hosting())
+        dramatiq.actor(actor_name=messages.ACTOR, queue_name=names[0], broker=broker)(hosting.wake)
+    hosting.applications.append(wiring)
+    for name in names:
+        broker.declare_queue(name)
+
+
+class Hosting(dramatiq.Middleware):
+    def __init__(self) -> None:
+        self.applications: list[Wiring] = []
+        self._tenants: dict[dramatiq.Worker, list[_Tenant]] = {}
+
+    def wake(self, *_: Any, **__: Any) -> None:
+        """The actor. It reads nothing from its message, and returns at once, so no step delays the ack."""
+        for tenants in list(self._tenants.values()):
+            for tenant in tenants:
+                tenant.look()
+
+    def before_worker_boot(self, broker: dramatiq.Broker, worker: dramatiq.Worker) -> None:
+        tenants = self._tenants[worker] = []
+        for wiring in self.applications:
+            host, publisher = wiring()
+            queues = _served(worker, host.registry.queues())
+            if queues != []:
+                concurrency = min(worker.worker_threads, MAX_CONCURRENCY)
+                tenants.append(
+                    _Tenant(host, publisher, settings_from(concurrency=concurrency, queues=queues))
+                )
+
+    def after_worker_boot(self, broker: dramatiq.Broker, worker: dramatiq.Worker) -> None:
+        for tenant in self._tenants.get(worker, ()):
+            tenant.start()
+
+    def before_worker_shutdown(self, broker: dramatiq.Broker, worker: dramatiq.Worker) -> None:
+        for tenant in self._tenants.get(worker, ()):
+            tenant.stop()
+
+    def after_worker_shutdown(self, broker: dramatiq.Broker, worker: dramatiq.Worker) -> None:
+        for tenant in self._tenants.pop(worker, ()):
+            tenant.wait()
+
+
+def _served(worker: dramatiq.Worker, declared: set[str]) -> list[str] | None:
+    """`--queues payments` means the steps of that queue too, so our queue for it is consumed as well."""
+    wanted = worker.consumer_whitelist
+    if not wanted:
+        return None
+    queues = [queue for queue in sorted(declared) if wanted & {queue, messages.queue_for(queue)}]
+    wanted.update(map(messages.queue_for, queues))
+    return queues
+
+
+class _Tenant:
+    """One application's worker in this process."""
+
+    def __init__(self, host: Host, publisher: Publisher, settings: Settings) -> None:
+        self._host = host
+        self._publisher = publisher
+        self._settings = settings
+        self._worker = Worker(host, settings)
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._work, name="orchestrator-worker", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+        threading.Thread(target=self._refill, name="orchestrator-refill", daemon=True).start()
+
+    def look(self) -> None:
+        self._worker.look()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._worker.stop()
+
+    def wait(self) -> None:
+        self._thread.join(_SHUTDOWN_S)
+        self._publisher.flush()
+
+    def _work(self) -> None:
+        """The process has other actors to serve, so it outlives our failure, and we try again."""
+        said = None
+        while not self._stopped.is_set():
+            try:
+                self._worker.run(self._join)
+            except Exception as error:
+                if said != (said := str(error)):
+                    traced = not isinstance(error, OrchestratorError)
+                    logger.error(
+                        "Worker %r will keep trying: %s", self._settings.name, error, exc_info=traced
+                    )
+            self._worker = Worker(self._host, self._settings)
+            self._stopped.wait(_RETRY_S)
+
+    def _join(self) -> None:
+        self._host.engine.turn()
+        logger.info("Worker %r is working on %s.", self._settings.name, self._host.engine.database.name)
+
+    def _refill(self) -> None:
+        """For runs started by a client without the broker, or whose message was lost."""
+        database, registry = self._host.engine.database, self._host.registry
+        while not self._stopped.wait(REFILL_S):
+            # The worker reports a failing database.
+            with suppress(OrchestratorError):
+                lanes = database.read(ready.lanes)
+                known = [lane for lane in lanes if (code := read_lane(lane)[1]) and registry.has(code)]
+                self._publisher.offer(known, if_empty=True)
