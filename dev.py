@@ -24,7 +24,7 @@ COMMANDS = {
         ["ruff check .", "ruff format --check .", "mypy --strict", "lint-imports"],
     ),
     "package": (["build"], ["python .ci/check_package.py"]),
-    "bench": (["-e", ".[all]", "dbos", "psutil"], ["python -m benchmarks"]),
+    "bench": (["-e", ".[all]", "absurd-sdk", "absurdctl", "dbos", "psutil"], ["python -m benchmarks"]),
 }
 
 

@@ -1,9 +1,8 @@
-"""The memory and idle CPU of a real `orchestrator worker` process."""
+"""The memory, idle CPU and connections of a real `orchestrator worker` process."""
 
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import psutil
 
@@ -14,19 +13,19 @@ from orchestrator import Orchestrator
 IDLE_S = 10
 
 
-def footprint(folder: Path, count: int) -> tuple[float, float]:
-    """Peak resident megabytes through `count` runs, and then the percentage of a core used while idle."""
-    path = folder / "footprint.db"
-    with Orchestrator(path, sagas=[three_steps]) as app:
+def footprint(url: str, count: int) -> tuple[float, float, int]:
+    """Peak resident megabytes through `count` runs, percentage of a core when idle, and most connections."""
+    with Orchestrator(url, sagas=[three_steps]) as app:
         runs = app.start_many(three_steps, range(count))
-        command = [sys.executable, "-m", "orchestrator", "worker", "benchmarks.three_steps", "--db", path]
+        command = [sys.executable, "-m", "orchestrator", "worker", "benchmarks.three_steps", "--db", url]
         worker = psutil.Popen(command, stderr=subprocess.DEVNULL)
         try:
-            peak = 0
+            peak = connections = 0
             while app.runs(status="running", limit=1):
                 if worker.poll() is not None:
                     raise SystemExit("The worker ended before its work did.")
                 peak = max(peak, worker.memory_info().rss)
+                connections = max(connections, len(worker.net_connections("tcp")))
                 time.sleep(0.05)
             time.sleep(1)
             before = sum(worker.cpu_times()[:2])
@@ -36,4 +35,4 @@ def footprint(folder: Path, count: int) -> tuple[float, float]:
             worker.terminate()
             worker.wait()
         check_results([run.result(timeout=0) for run in runs])
-    return peak / 1e6, idle * 100
+    return peak / 1e6, idle * 100, connections

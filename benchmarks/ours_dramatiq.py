@@ -1,4 +1,4 @@
-"""saga-orchestrator through Dramatiq: this process only starts sagas, and two `dramatiq` processes run them."""
+"""saga-orchestrator through Dramatiq: this process starts sagas, and two `dramatiq` processes run them."""
 
 import os
 import subprocess

@@ -62,7 +62,7 @@ class Prepared(NamedTuple):
 
     def _adopt_equal_inputs(self, transaction: Transaction) -> bool:
         """Equal inputs can differ as JSON: a set's order, or a field that has gained a default since."""
-        codec, commands, adopted = self.program.input, dict(self.new), False
+        codec, commands, adopted = self.program.input, {run.stream: run.command for run in self.new}, False
         for status in of_streams(transaction.connection, transaction.memory.plans, list(commands)):
             command = commands[RUN_PREFIX + status.id]
             with suppress(InvalidInput):
@@ -107,5 +107,5 @@ def prepare(
             else check_name(given_id, "The id")
         )
         command = Start(saga, entropy[:32], stored, checked_labels, priority, delay_s)
-        new.append(NewRun(RUN_PREFIX + run_id, command))
+        new.append(NewRun(RUN_PREFIX + run_id, command, may_exist=given_id is not None))
     return Prepared(runtime, program, new)

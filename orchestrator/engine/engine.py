@@ -8,7 +8,7 @@ import random
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 from orchestrator.clock import steady
 from orchestrator.engine.transaction import Memory, Transaction
@@ -23,8 +23,11 @@ _PAUSE_S = 0.001, 1.0
 _jitter = random.Random()
 
 
-class Rider(Protocol):
+class Rider:
     """Takes part in every transaction of this process. Only the leader changes it, so it needs no lock."""
+
+    def prefetch(self, transaction: Transaction) -> None:
+        """Called before the jobs, so that its first round trip can serve them too."""
 
     def board(self, transaction: Transaction) -> None:
         """Called after the jobs. If the transaction is rolled back, this is called again with the next."""
@@ -37,6 +40,7 @@ class Rider(Protocol):
 
     def eject(self, error: Exception) -> None:
         """It raised this, and rides no more."""
+        raise error
 
 
 class _Job(Generic[T]):
@@ -143,6 +147,8 @@ class Engine:
         batch[:], riders[:] = self._unfinished(), self._riders
         self.memory.keep_only(self.database.generation)
         transaction = Transaction(connection, self.memory, self.database.epoch, self.database.asked_at)
+        for rider in riders:
+            self._let(rider, rider.prefetch, transaction)
         for job in batch:
             job.error, before = None, transaction.appended
             try:
@@ -157,15 +163,18 @@ class Engine:
             # A job can be long, and a lease that follows it must count from its end.
             transaction.read_clock()
         for rider in riders:
-            try:
-                rider.board(transaction)
-            except self.database.failures:
-                raise
-            except Exception as error:
-                self._eject(rider, error)
-                raise _Spoiled from error
+            self._let(rider, rider.board, transaction)
         transaction.flush()
         return transaction
+
+    def _let(self, rider: Rider, act: Callable[[Transaction], None], transaction: Transaction) -> None:
+        try:
+            act(transaction)
+        except self.database.failures:
+            raise
+        except Exception as error:
+            self._eject(rider, error)
+            raise _Spoiled from error
 
     def _unfinished(self) -> list[_Job[Any]]:
         with self._lock:

@@ -1,7 +1,7 @@
 """The commands that callers send about runs, and reading a run's history."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from orchestrator.engine.streams import Stream, fold
 from orchestrator.engine.transaction import Transaction
@@ -19,9 +19,13 @@ from orchestrator.store.connection import Connection
 _CHUNK = 2_048
 
 
-class NewRun(NamedTuple):
+@dataclass(slots=True)
+class NewRun:
+    """A run whose id is new and random need not be looked for, until a transaction has tried to store it."""
+
     stream: str
     command: Start
+    may_exist: bool
 
 
 def start(transaction: Transaction, graph: Graph, runs: Sequence[NewRun], actor: str) -> None:
@@ -30,9 +34,10 @@ def start(transaction: Transaction, graph: Graph, runs: Sequence[NewRun], actor:
             transaction.unload()
         chunk = runs[offset : offset + _CHUNK]
         # Starting a run that exists changes nothing, so it needs no lock.
-        transaction.load([run.stream for run in chunk], lock=False)
-        for stream_id, command in chunk:
-            transaction.execute(transaction.get_or_begin(stream_id, graph, actor), command, actor)
+        transaction.load([run.stream for run in chunk if run.may_exist], lock=False)
+        for run in chunk:
+            run.may_exist = True
+            transaction.execute(transaction.get_or_begin(run.stream, graph, actor), run.command, actor)
 
 
 def readable(records: list[Record]) -> list[Event]:

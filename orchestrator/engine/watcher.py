@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future, InvalidStateError
 from contextlib import contextmanager, suppress
 
-from orchestrator.engine.engine import Engine
+from orchestrator.engine.engine import Engine, Rider
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import OrchestratorError
 from orchestrator.projections import runs
@@ -14,7 +14,7 @@ from orchestrator.projections.status import RunStatus, status_of_state
 _MOVING = ("running", "compensating")
 
 
-class Watcher:
+class Watcher(Rider):
     def __init__(self, engine: Engine) -> None:
         self._database = engine.database
         self._memory = engine.memory
@@ -54,20 +54,11 @@ class Watcher:
                 threading.Thread(target=self._poll, name="orchestrator-watcher", daemon=True).start()
                 self._polling = True
 
-    def board(self, transaction: Transaction) -> None:
-        """It only listens."""
-
     def arrive(self, transaction: Transaction) -> None:
         for stream in transaction.settled if self._hints else ():
             if stream.id in self._hints:
                 ended = stream.state.ended_us is not None
                 self._resolve([stream.id], status_of_state(stream.state) if ended else None)
-
-    def at_rest(self) -> None:
-        """It never needs a transaction."""
-
-    def eject(self, error: Exception) -> None:
-        raise error
 
     def _resolve(self, streams: list[str], final: RunStatus | None = None) -> None:
         with self._lock:

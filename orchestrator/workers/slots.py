@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from orchestrator.clock import steady
 from orchestrator.engine.claims import Claimant, Grant
+from orchestrator.engine.engine import Rider
 from orchestrator.engine.exchange import Answer, Request, exchange
 from orchestrator.engine.transaction import Transaction
 from orchestrator.rules.commands import Release, Report
@@ -19,7 +20,7 @@ from orchestrator.workers.runner import Attempt
 from orchestrator.workers.settings import Settings
 
 
-class Slots:
+class Slots(Rider):
     def __init__(
         self,
         settings: Settings,
@@ -70,13 +71,18 @@ class Slots:
         self._epoch = None
         self._nudge()
 
+    def prefetch(self, transaction: Transaction) -> None:
+        if not (self.finished or transaction.connection.exclusive):
+            self._collect()
+            transaction.load([grant.stream for grant, _ in self.reports])
+
     def board(self, transaction: Transaction) -> None:
         self._exchanged = None
         if self.finished:
             return
-        while self.incoming:
-            self.reports.append(self.incoming.popleft())
-            self.held.pop(self.reports[-1][0], None)
+        # A report that came after `prefetch` would cost a round trip of its own, so it waits for the next.
+        if transaction.connection.exclusive:
+            self._collect()
         if transaction.epoch != self._epoch:
             self._epoch, self._backlog = transaction.epoch, True
             self._agenda.log_changed()
@@ -106,6 +112,11 @@ class Slots:
     def eject(self, error: Exception) -> None:
         self.error, self.finished = error, True
         self._nudge()
+
+    def _collect(self) -> None:
+        while self.incoming:
+            self.reports.append(self.incoming.popleft())
+            self.held.pop(self.reports[-1][0], None)
 
     def _wants(self, lane: str) -> bool:
         queue, code = read_lane(lane)

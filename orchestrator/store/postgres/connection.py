@@ -6,7 +6,6 @@ from typing import Any
 
 import psycopg
 import sqlalchemy
-from psycopg.pq import TransactionStatus
 from pydantic_core import to_json
 
 from orchestrator.clock import steady
@@ -111,7 +110,7 @@ class OwnConnection(PostgresConnection):
 
     def rollback(self) -> None:
         self.wire.discard()
-        if not self.wire.is_broken and self.wire.raw.pgconn.transaction_status != TransactionStatus.IDLE:
+        if not (self.wire.is_broken or self.wire.is_idle):
             with suppress(psycopg.Error):
                 self.wire.ask(b"ROLLBACK")
 

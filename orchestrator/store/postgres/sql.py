@@ -1,15 +1,17 @@
 """The statements that only PostgreSQL has, and how any statement becomes its SQL."""
 
+import re
 from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
 from pydantic_core import to_json
 from sqlalchemy import (
+    ARRAY,
     JSON,
+    Column,
     ColumnElement,
     Integer,
-    LargeBinary,
     Text,
     bindparam,
     cast,
@@ -21,6 +23,7 @@ from sqlalchemy import (
 )
 from sqlalchemy.dialects import postgresql
 from sqlalchemy.dialects.postgresql.base import PGDialect
+from sqlalchemy.types import TypeEngine
 
 from orchestrator.store.connection import Row
 from orchestrator.store.statements import Insert, Statement, among, constant
@@ -28,6 +31,8 @@ from orchestrator.store.tables import EVENTS, VERSION_TABLE
 
 # The server takes no message of a gigabyte, and holds a few copies of what it is sent.
 _BATCH_BYTES = 32 * 1024 * 1024
+# It also matches some harmless text, which only takes the slower way.
+_CONTROL = re.compile(rb"\\[bfnrtu]")
 _DIALECT = PGDialect(paramstyle="numeric_dollar")  # type: ignore[no-untyped-call]
 # Stands in for the schema while SQLAlchemy compiles, so that no name can be taken for a parameter.
 _SCHEMA = "orchestrator_schema"
@@ -73,14 +78,11 @@ APPEND = Insert(EVENTS, skip=1)
 
 @cache
 def inserting(insert: Insert, *, returning: bool = False) -> Statement:
-    """One statement for any number of rows. Each column is one parameter: a JSON list."""
-    values: list[ColumnElement[Any]] = []
-    for column in insert.columns:
-        items = func.json_array_elements_text(_json(f"{column.name}_list"))
-        if isinstance(column.type, LargeBinary):
-            values.append(func.decode(items, constant("hex")))
-        else:
-            values.append(items if isinstance(column.type, Text) else cast(items, column.type))
+    """One statement for any number of rows. Each column is one parameter: an array, written as text."""
+    values = [
+        func.unnest(cast(bindparam(f"{column.name}_list", type_=Text), ARRAY(_element_type(column))))
+        for column in insert.columns
+    ]
     clause = postgresql.insert(insert.table).from_select(insert.columns, select(*values))
     if insert.replace:
         changes = {name: clause.excluded[name] for name in insert.replace}
@@ -92,7 +94,7 @@ def batches(insert: Insert, rows: Sequence[Row]) -> Iterator[dict[str, Any]]:
     """The parameters of `inserting`, in as many parts as their size calls for."""
     if not rows:
         return
-    lists = [to_json(values, bytes_mode="hex") for values in zip(*rows, strict=True)]
+    lists = [_array(values) for values in zip(*rows, strict=True)]
     parts = sum(map(len, lists)) // _BATCH_BYTES + 1
     if parts == 1 or len(rows) == 1:
         yield {f"{column.name}_list": items for column, items in zip(insert.columns, lists, strict=True)}
@@ -101,6 +103,24 @@ def batches(insert: Insert, rows: Sequence[Row]) -> Iterator[dict[str, Any]]:
     size = max(len(rows) // parts, 1)
     for start in range(0, len(rows), size):
         yield from batches(insert, rows[start : start + size])
+
+
+def _element_type(column: Column[Any]) -> TypeEngine[Any]:
+    return Text() if isinstance(column.type, Text) else column.type
+
+
+def _array(values: Sequence[Any]) -> bytes:
+    """JSON's list is PostgreSQL's array but for its brackets, and for how it writes a control character."""
+    if type(values[0]) is bytes:
+        values = [f"\\x{value.hex()}" for value in values]
+    items = to_json(values)[1:-1]
+    if _CONTROL.search(items):
+        items = ",".join("null" if value is None else _quoted(value) for value in values).encode()
+    return b"{%b}" % items
+
+
+def _quoted(value: str) -> str:
+    return '"' + value.replace("\\", "\\\\").replace('"', '\\"') + '"'
 
 
 class Compiled(NamedTuple):

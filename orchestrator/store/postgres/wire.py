@@ -3,13 +3,14 @@
 It is driven through psycopg's `pq` layer. A cursor would cost more than the server takes for most of ours.
 """
 
+import itertools
 import selectors
 from collections.abc import Sequence
 from typing import Any
 
 import psycopg
 from psycopg.adapt import Transformer
-from psycopg.pq import ConnStatus, ExecStatus, Format
+from psycopg.pq import ConnStatus, ExecStatus, Format, TransactionStatus
 from psycopg.pq.abc import PGresult
 
 from orchestrator.store.connection import Row
@@ -17,9 +18,14 @@ from orchestrator.store.connection import Row
 # `poll` needs no descriptor of its own, and unlike `select` it takes any.
 Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
+# libpq writes by itself once it holds 8 KiB. If we froze just then, the server would be left between two
+# statements, where it never times out. So each write ends in a sync, and a larger statement goes alone.
+_BURST_BYTES = 7_000
+_ENVELOPE_BYTES = 150
+
 
 class Answer(list[Row]):
-    """A statement's rows. `done` once it has succeeded."""
+    """A statement's rows. `done` once it, and all before it, have succeeded."""
 
     done = False
 
@@ -32,7 +38,11 @@ class Wire:
         self._pgconn = raw.pgconn
         self._decoder = Transformer()
         self._names: dict[bytes, bytes] = {}
+        self._serial = itertools.count()
         self._queued: list[tuple[bytes, Sequence[bytes | None], bool, Answer]] = []
+        self._queued_bytes = 0
+        # What each result on its way is for: an `Answer`, a statement being prepared, or None for a sync.
+        self._expected: list[Answer | bytes | None] = []
         self._selector = Selector()
         self._socket = self._pgconn.socket
         self._selector.register(self._socket, selectors.EVENT_READ)
@@ -42,10 +52,21 @@ class Wire:
     def is_broken(self) -> bool:
         return self._pgconn.status != ConnStatus.OK
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether no transaction is open, and none is on its way."""
+        return not self._expected and self._pgconn.transaction_status == TransactionStatus.IDLE
+
     def send(self, sql: bytes, values: Sequence[bytes | None] = (), *, once: bool = False) -> Answer:
-        """Nothing leaves this process before `sync`."""
+        """A small statement waits for the next. The server begins on a large one while we prepare more."""
+        size = _ENVELOPE_BYTES + len(sql) + sum(map(len, filter(None, values)))
+        if self._queued_bytes + size > _BURST_BYTES:
+            self._push()
         answer = Answer()
         self._queued.append((sql, values, once, answer))
+        self._queued_bytes += size
+        if size > _BURST_BYTES:
+            self._push()
         return answer
 
     def ask(self, sql: bytes, *values: str | None) -> Answer:
@@ -53,14 +74,11 @@ class Wire:
         self.sync()
         return answer
 
-    def discard(self) -> None:
-        self._queued = []
-
     def sync(self) -> None:
-        """One round trip. The first failure is raised, and the server has skipped all that followed it."""
-        queued, self._queued = self._queued, []
+        """Wait for all answers. The first failure is raised."""
+        self._push()
         try:
-            failure = self._receive(self._transmit(queued))
+            failure = self._receive()
         except BaseException:
             # Halfway through an exchange, so nothing more can be said on this connection.
             self.close()
@@ -68,55 +86,64 @@ class Wire:
         if failure is not None:
             raise failure
 
+    def discard(self) -> None:
+        self._queued, self._queued_bytes = [], 0
+
     def close(self) -> None:
         self.raw.close()
 
-    def _transmit(self, queued: list[tuple[bytes, Sequence[bytes | None], bool, Answer]]) -> list[Any]:
-        """Returns what each result is for: an `Answer`, or the SQL and name of a statement to prepare."""
-        pgconn, fresh = self._pgconn, dict[bytes, bytes]()
-        expected: list[Answer | tuple[bytes, bytes]] = []
+    def _push(self) -> None:
+        if self._queued:
+            try:
+                self._transmit()
+            except BaseException:
+                self.close()
+                raise
+
+    def _transmit(self) -> None:
+        pgconn, queued = self._pgconn, self._queued
+        self.discard()
         for sql, values, once, answer in queued:
             if once or not self.prepares:
                 pgconn.send_query_params(sql, values, result_format=Format.BINARY)
             else:
-                name = self._names.get(sql) or fresh.get(sql)
+                name = self._names.get(sql)
                 if name is None:
-                    name = fresh[sql] = b"orchestrator_%d" % (len(self._names) + len(fresh))
+                    name = self._names[sql] = b"orchestrator_%d" % next(self._serial)
                     pgconn.send_prepare(name, sql)
-                    expected.append((sql, name))
+                    self._expected.append(sql)
                 pgconn.send_query_prepared(name, values, result_format=Format.BINARY)
-            expected.append(answer)
+            self._expected.append(answer)
         pgconn.pipeline_sync()
+        self._expected.append(None)
         if pgconn.flush():
             # The server may need us to read before it takes more.
             self._selector.modify(self._socket, selectors.EVENT_READ | selectors.EVENT_WRITE)
             while pgconn.flush():
                 self._read()
             self._selector.modify(self._socket, selectors.EVENT_READ)
-        return expected
 
-    def _receive(self, expected: list[Any]) -> psycopg.Error | None:
-        failure = None
+    def _receive(self) -> psycopg.Error | None:
+        failure, expected, self._expected = None, self._expected, []
         for purpose in expected:
             result = self._next_result()
-            status = result.status
-            if status == ExecStatus.FATAL_ERROR:
-                failure = failure or psycopg.errors.error_from_result(result)
-                if failure.diag.severity_nonlocalized != "ERROR":
+            while result.status == ExecStatus.FATAL_ERROR:
+                error = psycopg.errors.error_from_result(result)
+                if error.diag.severity_nonlocalized != "ERROR":
                     # The server, or libpq itself, has ended the session.
-                    raise failure
-            elif status == ExecStatus.PIPELINE_ABORTED:
-                continue
-            elif type(purpose) is tuple:
-                self._names[purpose[0]] = purpose[1]
-            else:
+                    raise error
+                failure = failure or error
+                if purpose is not None:
+                    break
+                # An implicit transaction has failed at its end, ahead of the sync's own result.
+                result = self._next_result()
+            if type(purpose) is Answer and failure is None:
                 purpose.done = True
                 if result.ntuples:
                     self._decoder.set_pgresult(result)
                     purpose += self._decoder.load_rows(0, result.ntuples, tuple)
-        # The end of an implicit transaction can fail too, ahead of the sync's own result.
-        while (result := self._next_result()).status != ExecStatus.PIPELINE_SYNC:
-            failure = failure or psycopg.errors.error_from_result(result)
+            elif type(purpose) is bytes and failure is not None:
+                del self._names[purpose]
         return failure
 
     def _next_result(self) -> PGresult:

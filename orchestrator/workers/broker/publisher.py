@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 from dramatiq import Broker
 
+from orchestrator.engine.engine import Rider
 from orchestrator.engine.transaction import Transaction
 from orchestrator.rules.graph import read_lane
 from orchestrator.workers.broker import connecting, messages
@@ -20,7 +21,7 @@ _IDLE_S = 2.0
 _FAREWELL_S = 2.0
 
 
-class Publisher:
+class Publisher(Rider):
     """A message that cannot be sent is dropped, since hosts refill the broker from the log."""
 
     def __init__(self, broker: Broker) -> None:
@@ -48,15 +49,9 @@ class Publisher:
         with self._changed:
             self._changed.wait_for(lambda: not (self._unsent or self._sending), _FAREWELL_S)
 
-    def board(self, transaction: Transaction) -> None:
-        """It only listens."""
-
     def arrive(self, transaction: Transaction) -> None:
         if transaction.offered:
             self.offer(transaction.offered)
-
-    def at_rest(self) -> None:
-        """It never needs a transaction."""
 
     def eject(self, error: Exception) -> None:
         logger.error("No more messages go to the broker: %r", error)

@@ -1,0 +1,33 @@
+"""Beside DBOS, each on a SQLite file."""
+
+import itertools
+import sqlite3
+from importlib.metadata import version
+from pathlib import Path
+
+from benchmarks import races
+from benchmarks.footprint import footprint
+from benchmarks.races import Entry, Race, report
+
+
+def _race(title: str, measure: str, ours: int, theirs: int, target: float) -> Race:
+    return Race(title, measure, Entry("ours", ours), (Entry("peer_dbos", theirs, (1,)),), target)
+
+
+RACES = (
+    _race("Sagas a second, started one by one", "one_by_one", 2_000, 200, 6),
+    _race("Sagas a second, `start_many`", "in_bulk", 5_000, 200, 12),
+    _race("Start to result, p50, ms", "latency", 400, 150, 1 / 3),
+)
+
+
+def measure(folder: Path, rounds: int, runs: int) -> list[bool]:
+    urls = (f"sqlite:///{folder}/{number}.db" for number in itertools.count())
+    races.heading(f"SQLite {sqlite3.sqlite_version}", f"DBOS {version('dbos')}")
+    met = [races.run(race, urls.__next__, rounds) for race in RACES]
+    if runs:
+        megabytes, percent, _ = footprint(next(urls), runs)
+        title = f"Worker's peak MB through {runs:,} runs"
+        met.append(report(title, f"{megabytes:.0f}", "", "", "under 120", met=megabytes < 120))
+        met.append(report("Idle worker, % of a core", f"{percent:.1f}", "", "", "under 2", met=percent < 2))
+    return met

@@ -1,0 +1,68 @@
+"""Measures contenders in alternating rounds, and prints each figure against its target."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from statistics import median
+from typing import NamedTuple
+
+from benchmarks.contender import Contender
+
+
+class Entry(NamedTuple):
+    """`count` sagas make one round. `module` is given an empty database's URL, and then `arguments`."""
+
+    module: str
+    count: int
+    arguments: tuple[object, ...] = ()
+
+
+class Race(NamedTuple):
+    """`target` is for our figure over that of the best peer in the same round."""
+
+    title: str
+    measure: str
+    ours: Entry
+    peers: tuple[Entry, ...]
+    target: float
+
+    @property
+    def lower_is_better(self) -> bool:
+        return self.measure == "latency"
+
+
+def heading(title: str, *peers: str) -> None:
+    columns = [title, "ours", *peers, "ratio (range)", "target", ""]
+    print(f"\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+
+
+def report(*cells: str, met: bool) -> bool:
+    print(f"| {' | '.join(cells)} | {'met' if met else 'MISSED'} |", flush=True)
+    return met
+
+
+def run(race: Race, empty_database: Callable[[], str], rounds: int) -> bool:
+    figures = _measure(race, empty_database, rounds)
+    best = min if race.lower_is_better else max
+    ratios = [ours / best(peers) for ours, *peers in figures]
+    digits = 2 if race.lower_is_better else 0
+    medians = [f"{median(column):,.{digits}f}" for column in zip(*figures, strict=True)]
+    met = median(ratios) <= race.target if race.lower_is_better else median(ratios) >= race.target
+    ratio = f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+    target = f"{'at most' if race.lower_is_better else 'at least'} {race.target:.3g}"
+    return report(race.title, *medians, ratio, target, met=met)
+
+
+def _measure(race: Race, empty_database: Callable[[], str], rounds: int) -> list[list[float]]:
+    """One row a round, ours first."""
+    entries, figures = [race.ours, *race.peers], []
+    with ExitStack() as stack:
+        contenders = {
+            entry: stack.enter_context(closing(Contender(entry.module, empty_database(), *entry.arguments)))
+            for entry in entries
+        }
+        for number in range(rounds + 1):
+            order = entries[:: 1 if number % 2 else -1]
+            found = {entry: contenders[entry].measure(race.measure, entry.count) for entry in order}
+            figures.append([found[entry] for entry in entries])
+    # The first round only warms them up.
+    return figures[1:]
