@@ -1,10 +1,13 @@
 import os
+import signal
 import subprocess
 import sys
+from contextlib import suppress
 from types import SimpleNamespace
 
 import pytest
 from freezegun import freeze_time
+from sqlalchemy import NullPool, create_engine, event, make_url, text
 
 from orchestrator import Orchestrator
 from tests.helpers import Result
@@ -34,6 +37,36 @@ def url(backend, tmp_path, request, monkeypatch):
     url = request.getfixturevalue("empty_schema")
     monkeypatch.setenv("ORCHESTRATOR_DB", url)
     return url
+
+
+@pytest.fixture
+def engine(url):
+    """A user's own engine on the same database. Names are looked for in the test's schema."""
+    address = make_url(url)
+    if "schema" not in address.query:
+        return create_engine(url, poolclass=NullPool, connect_args={"timeout": 60})
+    engine = create_engine(
+        address.set(query={}), poolclass=NullPool, connect_args={"prepare_threshold": None}
+    )
+    schema = address.query["schema"]
+    with engine.begin() as connection:
+        connection.exec_driver_sql(f"CREATE SCHEMA IF NOT EXISTS {schema}")
+    event.listen(
+        engine, "begin", lambda connection: connection.exec_driver_sql(f"SET LOCAL search_path = {schema}")
+    )
+    return engine
+
+
+@pytest.fixture
+def sql(engine):
+    """Runs a statement and commits it, as an outside tool would."""
+
+    def run(statement, **parameters):
+        with engine.begin() as connection:
+            result = connection.execute(text(statement), parameters)
+            return list(map(tuple, result)) if result.returns_rows else None
+
+    return run
 
 
 @pytest.fixture
@@ -90,10 +123,15 @@ def spawn():
     processes = []
 
     def start(*arguments, **options):
-        processes.append(subprocess.Popen([sys.executable, *map(str, arguments)], **options))
+        command = [sys.executable, *map(str, arguments)]
+        processes.append(subprocess.Popen(command, start_new_session=True, **options))
         return processes[-1]
 
     yield start
     for process in processes:
+        if hasattr(os, "killpg"):
+            # `dramatiq` leaves its children behind.
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
         process.kill()
         process.communicate()

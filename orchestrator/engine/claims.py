@@ -12,6 +12,7 @@ from orchestrator.rules.state import RunState, Task
 
 # How soon a timer is looked at again, if another transaction held its stream.
 _RETRY_US = 20_000
+_MAX_LANES_TRIED = 16
 
 
 class Claimant(NamedTuple):
@@ -126,7 +127,16 @@ def _best(transaction: Transaction, claimant: Claimant, limit: int, search: bool
 def _instead_of(transaction: Transaction, claimant: Claimant, missed: list[Candidate]) -> list[Candidate]:
     """Rivals had our picks. A plain search says which lanes come next, and `SKIP LOCKED` what is free."""
     transaction.flush()
-    connection, avoid = transaction.connection, transaction.memory.unreadable
-    limit, after = len(missed), missed[-1][:2]
-    picks = sorted(ready.best(connection, claimant.wants, limit, avoid, after))[:limit]
-    return sorted(ready.lock_instead(connection, picks, avoid, after)) if picks else []
+    connection, avoid, after = transaction.connection, transaction.memory.unreadable, missed[-1][:2]
+    found: list[Candidate] = []
+    tried: set[str] = set()
+    while (limit := len(missed) - len(found)) and len(tried) < _MAX_LANES_TRIED:
+        others = ready.best(
+            connection, lambda lane: lane not in tried and claimant.wants(lane), limit, avoid, after
+        )
+        picks = sorted(others)[:limit]
+        found += ready.lock_instead(connection, picks, avoid, after)
+        tried.update(pick[4] for pick in picks)
+        if len(others) < limit:
+            break
+    return sorted(found)

@@ -6,6 +6,7 @@ from orchestrator.durations import micros
 # While the log keeps changing, timers and cancels are looked at this often.
 _SWEEP_EVERY_S = 0.02
 _STALL_S = 0.5
+_LONGEST_GRACE_S = 3.0
 _RENEWALS_PER_LEASE = 3
 # The least and the most that we wait for a stream that another transaction holds.
 _YIELD_S = 0.001, 0.05
@@ -39,11 +40,13 @@ class Agenda:
     def has_overdue(self, now_us: int) -> bool:
         return self._next_due_us is not None and now_us >= self._next_due_us
 
-    def holds_back_sweep(self, waited_s: float) -> bool:
+    def note_wait(self, waited_s: float) -> None:
         """If we were kept from the database, others were kept from renewing. They get a moment to, once."""
         if waited_s > _STALL_S and not self._postponed:
             self._postponed = self._unswept = True
-            self._sweep_after = steady() + _STALL_S
+            self._sweep_after = steady() + min(max(waited_s / 2, _STALL_S), _LONGEST_GRACE_S)
+
+    def holds_back_sweep(self) -> bool:
         return self._postponed and steady() < self._sweep_after
 
     def log_changed(self) -> None:

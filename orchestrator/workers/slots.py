@@ -97,6 +97,7 @@ class Slots(Rider):
         if self._exchanged is not None:
             self._take(*self._exchanged, transaction.contended)
             self._exchanged = None
+        self._agenda.note_wait(steady() - transaction.asked_at)
         if mark := self._mark(transaction):
             self._agenda.log_changed()
             self._backlog |= mark != self._seen
@@ -147,10 +148,14 @@ class Slots(Rider):
 
     def _request(self, transaction: Transaction) -> Request | None:
         now, slots = self._now_us(), self._free()
-        beat = self._beat_is_due(now)
         sweep = self._ask_if_idle or self._agenda.sweep_is_due(now)
-        if self._agenda.holds_back_sweep(steady() - transaction.asked_at):
+        if sweep:
+            # Only now has the server surely answered: a pooler keeps a client waiting through an outage.
+            now = transaction.now_us
+        self._agenda.note_wait(steady() - transaction.asked_at)
+        if self._agenda.holds_back_sweep():
             sweep = self._ask_if_idle = False
+        beat = self._beat_is_due(now)
         if not (self.reports or sweep or beat or (slots and (self._backlog or self._mark(transaction)))):
             return None
         request = Request(

@@ -1,4 +1,5 @@
 import dataclasses
+import random
 from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any
@@ -239,3 +240,35 @@ def test_a_stored_input_that_no_longer_fits_escalates_before_the_step_runs(make_
 
     assert (run.status().status, calls) == ("escalated", [])
     assert "field 'x'" in run.status().error.message
+
+
+def test_any_text_in_a_name_is_kept_exactly(app):
+    awkward = ['"', "\\", "\\n", "a\nb\t\x01", "{a,b}", "NULL", "null", " ", "%s %(x)s $1 :x", "';--", "😀"]
+    saga = Saga("".join(awkward))
+    for name in awkward:
+        saga.step(lambda ctx: ctx.input, name=name, queue=name)
+    runs = [app.start(saga, name, id=name, labels={name: name}) for name in awkward]
+    app.work(until_idle=True, name="".join(awkward))
+
+    for name, run in zip(awkward, runs, strict=True):
+        [status] = app.runs(labels={name: name}, saga=saga)
+        assert (status.id, status.input, list(status.steps), status) == (name, name, awkward, run.replay())
+        assert {(step.result, step.owner) for step in status.steps.values()} == {(name, "".join(awkward))}
+
+
+def test_the_longest_names_fit_every_index_or_are_refused_alike(app):
+    chance = random.Random(1)
+
+    def noise(length):
+        return "".join(chr(chance.randrange(0x20000, 0x2A000)) for _ in range(length))
+
+    saga = Saga(noise(200))
+    saga.step(lambda ctx: 1, name=noise(200), queue=noise(195))
+    run = app.start(saga, id=noise(512), labels={noise(300): noise(300)})
+    app.work(until_idle=True, name=noise(512), lease=0.5)
+
+    assert run.result(0) == 1
+    with pytest.raises(LimitExceeded, match=r"label .* 2,404 bytes together"):
+        app.start(saga, labels={noise(300): noise(301)})
+    with pytest.raises(LimitExceeded, match="its saga and its queue"):
+        app.enqueue(noise(400), queue=noise(400))

@@ -1,18 +1,28 @@
 import csv
+import itertools
 import os
 import random
+import signal
 import sqlite3
 import subprocess
 import time
 from collections import Counter
-from contextlib import closing
+from contextlib import closing, suppress
 from decimal import Decimal
 
 import pytest
 
-from tests.helpers import ROOT
+from tests.helpers import ROOT, write
 
 LOGISTICS = ROOT / "sagas" / "logistics.py"
+LEASE_S = 1
+FLEET = """
+    from orchestrator import Orchestrator
+    from sagas.logistics import services, shipment
+
+    app = Orchestrator(sagas=[shipment], lifespan=services, broker="{broker}")
+    broker = app.broker
+"""
 
 
 def query(service, statement):
@@ -39,6 +49,36 @@ def check_books(statuses):
     assert sorted(query("fleet", "SELECT order_id, plate FROM dispatches")) == sorted(dispatched)
 
 
+def start_orders(cli, chance):
+    with open("orders.csv", "w", newline="", encoding="utf-8") as file:  # noqa: PTH123
+        rows = csv.writer(file)
+        rows.writerow(["order_id", "customer", "sku", "pallets", "amount", "deliver_by"])
+        for number in range(1_000):
+            customer = chance.choice(["Alder Bakery", "Birch Cafés", "Cedar Stores"] * 3 + ["Dogwood Deli"])
+            sku = chance.choice(["FLOUR", "OLIVE-OIL", "COFFEE", "PAPER"] * 3 + ["SAFFRON"])
+            rows.writerow(
+                [number, customer, sku, chance.randint(1, 4), f"{chance.uniform(50, 900):.2f}", "2027-01-11"]
+            )
+    assert cli("start", LOGISTICS, "shipment", "--each", "orders.csv").code == 0
+
+
+def check_outcome(app):
+    """Returns how many leases expired."""
+    statuses = app.runs(limit=2_000)
+    outcomes = Counter(status.status for status in statuses)
+    events = app.events(limit=100_000)
+    completions = Counter(
+        (event.stream, event.data["task"]) for event in events if event.type == "TaskCompleted"
+    )
+    expiries = sum(event.type == "LeaseExpired" for event in events)
+    print(f"{expiries} expired leases, {dict(outcomes)}")
+
+    assert (outcomes.keys(), outcomes.total()) == ({"completed", "compensated"}, 1_000)
+    assert set(completions.values()) == {1}
+    check_books(statuses)
+    return expiries
+
+
 def test_the_sample_orders_can_be_run_twice(cli, app):
     command = (
         "run",
@@ -63,16 +103,7 @@ def test_the_sample_orders_can_be_run_twice(cli, app):
 @pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
 def test_a_thousand_orders_add_up_while_workers_are_killed(cli, spawn, app):
     chance = random.Random(2)
-    with open("orders.csv", "w", newline="", encoding="utf-8") as file:  # noqa: PTH123
-        rows = csv.writer(file)
-        rows.writerow(["order_id", "customer", "sku", "pallets", "amount", "deliver_by"])
-        for number in range(1_000):
-            customer = chance.choice(["Alder Bakery", "Birch Cafés", "Cedar Stores"] * 3 + ["Dogwood Deli"])
-            sku = chance.choice(["FLOUR", "OLIVE-OIL", "COFFEE", "PAPER"] * 3 + ["SAFFRON"])
-            rows.writerow(
-                [number, customer, sku, chance.randint(1, 4), f"{chance.uniform(50, 900):.2f}", "2027-01-11"]
-            )
-    assert cli("start", LOGISTICS, "shipment", "--each", "orders.csv").code == 0
+    start_orders(cli, chance)
 
     def worker():
         flags = "--lease", "500ms", "--concurrency", 8
@@ -89,16 +120,59 @@ def test_a_thousand_orders_add_up_while_workers_are_killed(cli, spawn, app):
             replacement = worker()
             workers[replacement.pid], kills = replacement, kills + 1
 
-    statuses = app.runs(limit=2_000)
-    outcomes = Counter(status.status for status in statuses)
-    events = app.events(limit=100_000)
-    completions = Counter(
-        (event.stream, event.data["task"]) for event in events if event.type == "TaskCompleted"
-    )
-    expiries = sum(event.type == "LeaseExpired" for event in events)
-    print(f"{kills} kills, {expiries} expired leases, {dict(outcomes)}")
+    assert min(kills, check_outcome(app)) >= 3
 
-    assert (outcomes.keys(), outcomes.total()) == ({"completed", "compensated"}, 1_000)
-    assert min(kills, expiries) >= 3
-    assert set(completions.values()) == {1}
-    check_books(statuses)
+
+@pytest.mark.parametrize("backend", ["postgres"])
+@pytest.mark.parametrize("kind", ["built-in", "dramatiq"])
+def test_they_add_up_on_postgres_through_kills_freezes_a_restart_and_a_flush(
+    cli, spawn, app, postgres, redis, kind, monkeypatch
+):
+    chance, faults = random.Random(3), Counter()
+    start_orders(cli, chance)
+    monkeypatch.setenv("ORCHESTRATOR_LEASE", f"{LEASE_S}s")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    write("fleet.py", FLEET.format(broker=redis.url()))
+    command = ["orchestrator", "worker", "fleet.py", "--concurrency", 8]
+    if kind == "dramatiq":
+        command = ["dramatiq", "fleet:broker", "--processes", 1, "--threads", 8]
+
+    def worker():
+        return spawn("-m", *command, stderr=subprocess.DEVNULL)
+
+    def victim():
+        """The process group of a worker that holds claims."""
+        groups = set()
+        for each in app.workers():
+            with suppress(ProcessLookupError):
+                groups.add(each.state == "busy" and os.getpgid(each.pid))
+        return chance.choice(sorted(groups & workers.keys()) or [None])
+
+    def kill(group):
+        os.killpg(workers.pop(group).pid, signal.SIGKILL)
+        replacement = worker()
+        workers[replacement.pid] = replacement
+
+    def freeze(group):
+        os.killpg(group, signal.SIGSTOP)
+        time.sleep(LEASE_S * 1.8)
+        os.killpg(group, signal.SIGCONT)
+
+    def restart(_):
+        postgres.restart(signal.SIGQUIT if faults["restart"] else None)
+
+    def flush(_):
+        redis.wipe()
+
+    workers = {process.pid: process for process in (worker() for _ in range(4))}
+    plan, deadline = itertools.cycle([freeze, kill, flush, restart, kill]), time.monotonic() + 240
+    while app.runs(status=["running", "compensating"], limit=1):
+        assert time.monotonic() < deadline
+        time.sleep(chance.uniform(0.2, 0.6))
+        if group := victim():
+            (fault := next(plan))(group)
+            faults[fault.__name__] += 1
+    print(dict(faults))
+
+    assert faults.keys() == {"freeze", "kill", "flush", "restart"}
+    assert check_outcome(app) >= 3

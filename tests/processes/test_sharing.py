@@ -1,13 +1,16 @@
-"""Several processes on one file."""
+"""Several processes on one database."""
 
 import multiprocessing
 import os
 import subprocess
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
 
 from tests.helpers import PATIENCE_S, eventually, saga_of, types, write
+
+pytestmark = pytest.mark.parametrize("backend", ["sqlite", "postgres"])
 
 BARRIER = """
     import sys
@@ -37,7 +40,7 @@ def test_eight_processes_open_one_empty_database_at_once(spawn, app):
     assert len(app.runs()) == 8
 
 
-def test_six_processes_claim_and_complete_on_one_file(spawn, app):
+def test_six_processes_claim_and_complete_on_one_database(spawn, app):
     runs = [app.enqueue("task", number) for number in range(600)]
     together(
         spawn,
@@ -74,13 +77,16 @@ def test_a_forked_child_may_use_the_application_after_its_parent_closed_it(app):
     assert (process.exitcode, types(app.get("after"))[-1]) == (0, "RunEnded")
 
 
-def test_the_package_can_be_first_imported_in_frozen_time(spawn):
+def test_the_package_can_be_first_imported_in_frozen_time(spawn, url, backend):
     script = """
         from freezegun import freeze_time
-        with freeze_time("2030-01-01"):
+        with freeze_time("2090-01-01"):
             from orchestrator import Orchestrator
             run = Orchestrator().enqueue("task")
-            assert run.status().created_at.year == run.events()[0].at.year == 2030
+            print(run.status().created_at.year, run.events()[0].at.year)
     """
+    year = 2090 if backend == "sqlite" else datetime.now(UTC).year
 
-    assert spawn(write("script.py", script)).wait() == 0
+    assert (
+        spawn(write("script.py", script), stdout=subprocess.PIPE).stdout.read().split() == [b"%d" % year] * 2
+    )

@@ -74,3 +74,10 @@ def empty_schema(request, backend):
     frozen = "clock" in request.fixturenames
     database = request.getfixturevalue("stopped_clock_database") if frozen else "postgres"
     return f"{request.getfixturevalue(backend).url(database)}?schema=test_{next(_schemas)}"
+
+
+@pytest.fixture
+def no_polling(postgres, monkeypatch):
+    """So that only a signal can wake anyone in this process."""
+    for name in ("SAFETY_POLL_S", "DEAF_POLL_S"):
+        monkeypatch.setattr(f"orchestrator.store.postgres.listener.{name}", 3_600)

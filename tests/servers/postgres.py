@@ -25,7 +25,7 @@ class Endpoint(Server):
     def sql(self, statement, *parameters, database="postgres"):
         with self.connect(database, autocommit=True) as connection:
             cursor = connection.execute(statement, parameters or None)
-            return cursor.fetchall() if cursor.description else None
+            return cursor.fetchall() if cursor.description is not None else None
 
     def greet(self):
         self.sql("SELECT 1")

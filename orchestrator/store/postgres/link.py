@@ -43,16 +43,15 @@ class Link:
             self.made += 1
         return self._connection
 
-    def is_loss(self, error: psycopg.Error) -> bool:
-        return self._connection is None or self._connection.wire.is_broken or failures.is_loss(error)
-
     def persist(self, attempt: Callable[[OwnConnection], T]) -> T:
         """With `lock` held. A server that has never answered is not waited for: its URL may be wrong."""
         while True:
+            used = None
             try:
-                result = attempt(self.get())
+                result = attempt(used := self.get())
             except psycopg.Error as error:
-                if self._server.facts is None or failures.is_contention(error) or not self.is_loss(error):
+                lost = used is None or used.wire.is_broken or failures.is_loss(error)
+                if self._server.facts is None or failures.is_contention(error) or not lost:
                     raise failures.explain(error, self._name) from error
                 self._note_loss(error)
             else:

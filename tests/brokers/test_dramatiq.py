@@ -1,0 +1,226 @@
+import logging
+import signal
+import subprocess
+import threading
+import time
+from pathlib import Path
+
+import dramatiq
+import pytest
+from sqlalchemy.orm import Session
+
+from orchestrator import DefinitionError, InvalidInput, Orchestrator, Retry, Saga
+from tests.helpers import PATIENCE_S, chain, eventually, recording, saga_of, write
+from tests.servers.base import free_port
+from tests.servers.postgres import PASSWORD
+
+QUEUE = "orchestrator.default"
+SHOP = """
+    import os, time
+    from pathlib import Path
+    import dramatiq
+    from orchestrator import Orchestrator, Saga
+
+    saga = Saga("saga")
+
+    @saga.step
+    def slow(ctx):
+        Path("began").touch()
+        while ctx.input == "wait" and not Path("go").exists():
+            time.sleep(0.01)
+        return os.getpid()
+
+    app = Orchestrator(sagas=[saga], broker=os.environ["BROKER"])
+    broker = app.broker
+
+    @dramatiq.actor(broker=broker)
+    def touch(name):
+        Path(name).touch()
+"""
+
+
+def wake(queue=QUEUE, actor="orchestrator.wake", args=(), **kwargs):
+    return dramatiq.Message(queue_name=queue, actor_name=actor, args=args, kwargs=kwargs, options={})
+
+
+@pytest.mark.parametrize("backend", ["sqlite", "postgres"])
+def test_plain_dramatiq_runs_steps_beside_its_actors_and_lets_them_finish(server, spawn, app, monkeypatch):
+    monkeypatch.setenv("BROKER", server.url())
+    write("shop.py", SHOP)
+    fleet = spawn("-m", "dramatiq", "shop:broker", "--processes", 1, "--threads", 3, stderr=subprocess.PIPE)
+    saga = Saga("saga")
+    saga.step(lambda ctx: None, name="slow")
+    unaware = app.start(saga, "wait")
+    eventually(Path("began").exists)
+    server.inject(
+        "default", wake("default", "touch", ["touched"]).copy(options={"redis_message_id": "1"}).encode()
+    )
+    eventually(Path("touched").exists)
+    [worker] = app.workers()
+    fleet.send_signal(signal.SIGTERM)
+    eventually(lambda: app.workers()[0].state == "draining")
+    Path("go").touch()
+
+    assert (fleet.wait(PATIENCE_S), unaware.result(0), worker.concurrency) == (0, worker.pid, 3)
+    assert (app.workers()[0].state, PASSWORD.encode() in fleet.stderr.read()) == ("stopped", False)
+
+
+def test_retries_timers_and_undo_stay_in_the_log(server, make_app, hosted):
+    calls = []
+    saga = recording(calls, chain("ab"), fail="b")
+    flaky = saga_of(lambda ctx: 1 / (ctx.attempt - 1), name="flaky", retry=Retry(initial_delay=0.05))
+    own = make_app(broker=server.url()).broker
+    app = make_app(saga, flaky, broker=own)
+    with hosted(own):
+        undone, retried = app.start(saga, delay=0.05), app.start(flaky)
+
+        assert (undone.wait(PATIENCE_S).status, retried.result(PATIENCE_S)) == ("compensated", 1)
+    assert calls == [("do", "a"), ("do", "b"), ("undo", "b"), ("undo", "a")]
+    assert (app.broker, server.depth(f"{QUEUE}.DQ")) == (own, 0)
+
+
+@pytest.mark.parametrize("backend", ["pgbouncer"])
+def test_a_message_alone_wakes_a_host(server, make_app, hosted, no_polling, monkeypatch, engine):
+    monkeypatch.setenv("ORCHESTRATOR_LEASE", "1h")
+    monkeypatch.setattr("orchestrator.workers.broker.hosting.REFILL_S", 3_600)
+    saga = saga_of(lambda ctx: done.release())
+    done, client, host = (
+        threading.Semaphore(0),
+        make_app(broker=server.url()),
+        make_app(saga, broker=server.url()),
+    )
+    with hosted(host.broker):
+        eventually(host.workers)
+        make_app().start(saga)
+        assert not done.acquire(timeout=0.3)
+        client.start(saga)
+        assert done.acquire(timeout=PATIENCE_S) and done.acquire(timeout=PATIENCE_S)
+        with Session(engine) as session, session.begin():
+            client.start(saga, session=session)
+
+        assert done.acquire(timeout=PATIENCE_S)
+
+
+def test_a_wiped_broker_is_refilled_from_the_log_once(server, make_app, hosted, monkeypatch):
+    monkeypatch.setattr("orchestrator.workers.broker.hosting.REFILL_S", 0.1)
+    saga = saga_of(lambda ctx: "cpu")
+    saga.step(lambda ctx: "gpu", name="train", queue="gpu")
+    # It knows no broker, which is also how a sender looks that died between its commit and its message.
+    run = make_app().start(saga)
+    with hosted(make_app(saga, broker=server.url()).broker, queues={"default"}):
+        for _ in range(2):
+            eventually(lambda: server.depth("orchestrator.gpu"))
+            server.wipe("orchestrator.gpu", QUEUE)
+        time.sleep(0.6)
+        assert (server.depth("orchestrator.gpu"), run.status().steps["train"].status) == (1, "ready")
+
+    with hosted(make_app(saga, broker=server.url()).broker, queues={"gpu"}):
+        assert run.result(PATIENCE_S) == "gpu"
+        eventually(lambda: not server.depth("orchestrator.gpu"))
+
+
+def test_doubled_foreign_and_malformed_messages_harm_nothing(server, make_app, hosted):
+    calls = []
+    saga = recording(calls, chain("ab"))
+    app = make_app(saga, broker=server.url())
+    with hosted(app.broker) as worker:
+        run = app.start(saga, delay=0.2)
+        for message in (
+            wake(),
+            wake(),
+            wake(),
+            wake(args=[run.id, {"x": None}], result=1),
+            wake(actor="other"),
+        ):
+            app.broker.enqueue(message)
+        for body in (b"", b"\xff\x00", b"[]", b'{"actor_name": "orchestrator.wake"}'):
+            server.inject(QUEUE, body)
+        eventually(lambda: not server.depth(QUEUE))
+
+        assert run.result(PATIENCE_S) == app.start(saga).result(PATIENCE_S) == "b"
+        assert all(thread.is_alive() for thread in worker.workers)
+    assert calls == [("do", "a"), ("do", "b")] * 2
+
+
+def test_a_step_outlasts_rabbitmqs_acknowledgement_timeout(rabbitmq, make_app, hosted):
+    saga = saga_of(lambda ctx: time.sleep(rabbitmq.ACK_TIMEOUT_S * 2.5), retry=Retry(1))
+    app, before = make_app(saga, broker=rabbitmq.url()), rabbitmq.log().count("timed out")
+    run = make_app(broker=rabbitmq.url()).start(saga)
+    with hosted(app.broker, worker_threads=1):
+        assert run.wait(PATIENCE_S).status == "completed"
+    assert rabbitmq.log().count("timed out") == before
+
+    # An actor that is as slow does meet the timeout.
+    slow = dramatiq.actor(
+        lambda: eventually(lambda: rabbitmq.log().count("timed out") > before) and None, broker=app.broker
+    )
+    slow.send()
+    with hosted(app.broker):
+        eventually(lambda: rabbitmq.log().count("timed out") > before)
+
+
+def test_work_goes_on_while_the_broker_is_down_and_messages_resume(server, make_app, hosted, caplog):
+    saga = saga_of(lambda ctx: 1)
+    client, stray = make_app(broker=server.url()), saga_of(lambda ctx: 1, name="stray", queue="gpu")
+    with hosted(make_app(saga, broker=server.url()).broker), caplog.at_level(logging.WARNING):
+        assert client.start(saga).result(PATIENCE_S) == 1
+        server.stop(signal.SIGKILL)
+        try:
+            assert client.start(saga).result(PATIENCE_S) == 1
+            eventually(lambda: "No work is lost" in caplog.text)
+        finally:
+            server.start()
+        client.start(stray)
+
+        eventually(lambda: server.depth("orchestrator.gpu"))
+        assert client.start(saga).result(PATIENCE_S) == 1
+        eventually(lambda: not server.depth(QUEUE))
+    assert PASSWORD not in caplog.text
+
+
+def test_a_host_that_boots_before_its_database_keeps_trying(redis, postgres, hosted, caplog, monkeypatch):
+    monkeypatch.setattr("orchestrator.workers.broker.hosting._RETRY_S", 0.05)
+    name = f"late_{free_port()}"
+    saga = saga_of(lambda ctx: 1)
+    with Orchestrator(postgres.url(name), sagas=[saga], broker=redis.url()) as app, hosted(app.broker):
+        eventually(lambda: "createdb" in caplog.text)
+        postgres.sql(f"CREATE DATABASE {name}")
+
+        assert app.start(saga).result(PATIENCE_S) == 1
+
+
+def test_a_short_lived_client_sends_its_message_and_many_starts_share_one(server, spawn, url):
+    script = f"""
+        from orchestrator import Orchestrator, Saga
+        saga = Saga("saga")
+        saga.step(lambda ctx: 1)
+        app = Orchestrator(broker="{server.url()}")
+        app.enqueue("for an outside agent", queue="gpu")
+        app.start_many(saga, range(500))
+    """
+
+    assert spawn(write("client.py", script)).wait() == 0
+    assert (eventually(lambda: server.depth(QUEUE)), server.depth("orchestrator.gpu")) == (1, 0)
+
+
+def test_doctor_names_a_wrong_broker_password_without_showing_it(server, cli, app, monkeypatch):
+    app.runs()
+    monkeypatch.setenv("BROKER", server.url())
+    assert cli("doctor", write("shop.py", SHOP), "--json").json()["checks"][-1]["check"] == "broker"
+
+    monkeypatch.setenv("BROKER", server.url().replace(PASSWORD, f"{PASSWORD}-not"))
+    result = cli("doctor", "shop.py")
+    assert (result.code, "Check the user and password" in result.out) == (1, True)
+    assert PASSWORD not in result.out + result.err
+
+
+@pytest.mark.parametrize(
+    "form", ["kafka://u:{}@host", "u:{}@host", "redis://:{}@host:port", "amqp://u:a/{}@host", ""]
+)
+def test_a_wrong_broker_url_is_refused_without_its_password(redis, form):
+    with pytest.raises(InvalidInput, match="broker URL") as raised:
+        Orchestrator(broker=form.format(PASSWORD))
+
+    assert PASSWORD not in str(raised.value)
+    with pytest.raises(DefinitionError, match="no broker"):
+        Orchestrator().broker  # noqa: B018

@@ -1,0 +1,147 @@
+"""Many writers at once. None waits for another, so one that is stuck holds up only its own runs."""
+
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack, contextmanager
+
+import pytest
+
+from orchestrator import Conflict, Saga
+from orchestrator.engine.transaction import Transaction
+from tests.helpers import PATIENCE_S, eventually, saga_of, types
+
+saga = saga_of(lambda ctx: ctx.input)
+
+
+@contextmanager
+def holding(engine, *runs):
+    with engine.begin() as connection:
+        for run in runs:
+            lock = "SELECT FROM orchestrator_events WHERE stream = %s AND version = 1 FOR UPDATE"
+            connection.exec_driver_sql(lock, (f"run:{run.id}",))
+        yield
+
+
+def test_a_claim_skips_any_number_of_held_runs_into_other_lanes_too(app, engine):
+    held, free = app.start_many(saga, range(50)), app.start(saga, "free")
+    other = app.start(saga_of(lambda ctx: "other", name="other"))
+    with ExitStack() as stack:
+        with holding(engine, *held):
+            stack.enter_context(app.worker(concurrency=1))
+            assert (free.result(PATIENCE_S), other.result(PATIENCE_S)) == ("free", "other")
+            assert {types(run)[-1] for run in held} == {"TaskEnqueued"}
+
+        assert [run.result(PATIENCE_S) for run in held] == list(range(50))
+
+
+def test_an_agent_is_not_told_that_a_briefly_held_queue_is_empty(app, engine):
+    run = app.enqueue("task")
+    with ThreadPoolExecutor() as pool:
+        with holding(engine, run):
+            assert app.claim(worker="agent") is None
+            claim = pool.submit(app.claim, worker="agent")
+            time.sleep(0.05)
+
+        assert claim.result().run_id == run.id
+
+
+def test_a_result_for_a_held_run_keeps_its_lease_and_holds_up_no_other(make_app, engine):
+    finish = threading.Event()
+    slow = saga_of(lambda ctx: finish.wait(PATIENCE_S), name="slow")
+    app = make_app(slow, saga)
+    with app.worker(lease=1, concurrency=1), make_app().worker(lease=1):
+        run = app.start(slow)
+        with holding(engine, run):
+            finish.set()
+            assert app.start(saga, 1).result(PATIENCE_S) == 1
+            time.sleep(1.5)
+            assert types(run)[-1] == "TaskClaimed"
+
+        assert run.result(PATIENCE_S) is True
+    assert "LeaseExpired" not in types(run)
+
+
+@pytest.mark.parametrize(("end", "outcome"), [("commit", Conflict), ("rollback", type(None))])
+def test_a_start_waits_for_an_open_start_of_its_id_while_others_go_on(app, engine, end, outcome):
+    with ThreadPoolExecutor() as pool, app.worker(), engine.connect() as connection:
+        app.start(saga, "theirs", id="same", session=connection)
+        rival = pool.submit(app.start, saga, "ours", id="same")
+        assert not wait([rival], timeout=0.3).done
+        assert app.start(saga, 1).result(PATIENCE_S) == 1
+        getattr(connection, end)()
+
+        assert isinstance(rival.exception(PATIENCE_S), outcome)
+
+
+def test_a_session_that_loses_the_race_for_an_id_gets_the_winners_run(app, engine, postgres):
+    with ThreadPoolExecutor() as pool, engine.connect() as winner, engine.begin() as loser:
+        run = app.start(saga, 1, id="same", session=winner)
+        second = pool.submit(app.start, saga, 1, id="same", session=loser)
+        eventually(lambda: postgres.sql("SELECT FROM pg_locks WHERE NOT granted"))
+        winner.commit()
+
+        assert second.result(PATIENCE_S) == run
+    assert len(run.events()) == 2
+
+
+def test_batches_of_the_same_ids_in_opposite_orders_make_each_run_once(make_app):
+    ids = list(map(str, range(3_000)))
+    make_app().runs()
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda order: make_app().start_many(saga, order, ids=order), (ids, ids[::-1])))
+
+    assert make_app().queues()[0].ready == 3_000
+
+
+def test_workers_share_one_wide_run_and_its_join_fires_once(make_app):
+    calls, wide = Counter(), Saga("wide")
+    for number in range(200):
+        wide.step(lambda ctx: time.sleep(0.005), name=str(number), after=[])
+    wide.step(lambda ctx: calls.update(["join"]), name="join", after=list(map(str, range(200))))
+    with ExitStack() as stack:
+        for _ in range(4):
+            stack.enter_context(make_app(wide).worker(concurrency=2))
+        status = make_app().start(wide).wait(PATIENCE_S)
+
+    assert (calls, {step.attempts for step in status.steps.values()}) == ({"join": 1}, {1})
+    assert len({step.owner for step in status.steps.values()}) > 1
+
+
+def test_a_process_that_freezes_in_a_transaction_loses_its_locks(make_app):
+    frozen, thaw, held = make_app(), threading.Event(), threading.Event()
+    run = frozen.start(saga, 1)
+    frozen._runtime.database.expect_lease(1)
+
+    def freeze(transaction):
+        transaction.get(f"run:{run.id}")
+        held.set()
+        thaw.wait(PATIENCE_S)
+        return transaction.get(f"run:{run.id}").state.status, transaction.connection.now_us()
+
+    with ThreadPoolExecutor() as pool:
+        job = pool.submit(frozen._runtime.engine.commit, freeze)
+        assert held.wait(PATIENCE_S)
+        make_app(saga).work(until_idle=True)
+        assert not job.done()
+        thaw.set()
+
+        assert job.result(PATIENCE_S)[0] == "completed"
+
+
+def test_a_renewal_that_lands_after_a_sweepers_first_look_saves_the_claim(make_app, clock, monkeypatch):
+    agent, sweeper, load = make_app(), make_app(), Transaction.load
+    run = agent.enqueue("task")
+    claim = agent.claim(worker="agent", lease=30)
+    clock.tick(30)
+
+    def renew_first(transaction, streams, **options):
+        monkeypatch.undo()
+        claim.heartbeat()
+        load(transaction, streams, **options)
+
+    monkeypatch.setattr(Transaction, "load", renew_first)
+
+    assert sweeper.claim(worker="rival") is None
+    assert types(run)[-1] == "TaskClaimed"

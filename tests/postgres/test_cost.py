@@ -1,0 +1,72 @@
+"""Costs counted in round trips and in the rows that the server reads, which no machine's speed changes."""
+
+from functools import partial
+
+import pytest
+from sqlalchemy import text
+
+from orchestrator.engine import outside
+from orchestrator.engine.claims import Claimant
+from orchestrator.rules.graph import lane_of
+from orchestrator.store.postgres.wire import Wire
+from orchestrator.store.statements import Statement
+from tests.helpers import chain, recording, saga_of
+
+READ = Statement(
+    text(
+        "SELECT CAST(sum(pg_stat_get_xact_tuples_returned(oid)) AS integer) FROM pg_class "
+        "WHERE relnamespace = CAST(:schema AS regnamespace)"
+    )
+)
+
+
+def rows_read(transaction, work):
+    read = partial(transaction.connection.rows, READ, schema=transaction.connection.schema)
+    [(before,)] = read()
+    assert work(transaction)
+    transaction.flush()
+    return read()[0][0] - before
+
+
+@pytest.mark.parametrize("analysed", ["never", "empty", "full"])
+def test_a_claim_reads_as_few_rows_however_many_tasks_wait_or_are_done(app, sql, analysed):
+    claim = partial(outside.claim_one, claimant=Claimant("agent", 3_600, lane_of("default", None).__eq__))
+    blocked, finished = saga_of(lambda ctx: 1, name="blocked", queue="other"), saga_of(lambda ctx: 1)
+    costs = []
+    for count, moment in ((5, "empty"), (2_000, "full")):
+        app.start_many(finished, range(count))
+        app.work(until_idle=True, queues=["default"])
+        app.start_many(blocked, range(count), priority=9)
+        app.start_many(blocked, range(count))
+        for _ in range(count // 20):
+            app.enqueue("later", delay=3_600, priority=9)
+        if analysed == moment:
+            sql("ANALYZE orchestrator_tasks, orchestrator_events, orchestrator_leases, orchestrator_runs")
+        # The first search after a change marks the index entries of finished tasks as dead.
+        for _ in range(2):
+            app.enqueue("task")
+            cost = app._runtime.engine.commit(partial(rows_read, work=claim))
+        costs.append(cost)
+
+    assert 0 < costs[1] <= costs[0] + 5
+
+
+def test_a_batch_takes_the_round_trips_of_one_run(app, monkeypatch):
+    saga, trips, sync = recording([], chain("abc")), [], Wire.sync
+    app.start(saga)
+    monkeypatch.setattr("orchestrator.store.postgres.connection._FRESH_S", 3_600)
+    monkeypatch.setattr(Wire, "sync", lambda wire: trips.append(1) or sync(wire))
+    app.start(saga)
+    one = len(trips)
+    app.start_many(saga, range(2_000))
+
+    assert (one, len(trips)) == (3, 6)
+
+
+def test_a_batch_too_large_for_one_message_is_split(app, monkeypatch):
+    monkeypatch.setattr("orchestrator.store.postgres.sql._BATCH_BYTES", 5_000)
+    inputs = [str(number) * 1_000 for number in range(30)]
+    runs = app.start_many(saga_of(lambda ctx: ctx.input), inputs)
+    app.work(until_idle=True)
+
+    assert [run.result(0) for run in runs] == inputs == [status.input for status in app.runs()][::-1]

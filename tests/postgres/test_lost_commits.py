@@ -1,0 +1,83 @@
+"""The connection drops around `COMMIT`, so the client cannot know what became of it."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing
+
+import pytest
+
+from orchestrator import Orchestrator, Retry, StoreError
+from tests.helpers import PATIENCE_S, chain, eventually, recording, saga_of, types
+from tests.servers.proxy import Proxy
+
+either_way = pytest.mark.parametrize("how", ["done", "dropped"])
+saga = saga_of(lambda ctx: None)
+
+
+@pytest.fixture
+def proxy(postgres):
+    with closing(Proxy(postgres)) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def app(proxy, url):
+    with Orchestrator(proxy.reroute(url)) as app:
+        yield app
+
+
+@either_way
+def test_a_start_makes_one_run_and_a_versioned_cancel_no_false_conflict(app, proxy, how):
+    proxy.cut_next_commit(how)
+    run = app.start(saga)
+    proxy.cut_next_commit(how)
+    run.cancel(expected_version=2)
+
+    assert (proxy.cuts, [each.id for each in app.runs()]) == (2, [run.id])
+    assert types(run) == ["RunStarted", "TaskEnqueued", "UndoStarted", "TaskCancelled", "RunEnded"]
+
+
+@either_way
+def test_a_worker_keeps_the_claim_that_came_with_a_result(app, proxy, how):
+    calls = []
+    run = app.start(recording(calls, chain("ab"), retry=Retry(1)))
+    proxy.cut_next_commit(how, b"TaskCompleted")
+    app.work(until_idle=True)
+
+    assert (proxy.cuts, calls, run.status().status) == (1, [("do", "a"), ("do", "b")], "completed")
+    assert types(run).count("TaskClaimed") == types(run).count("TaskCompleted") == 2
+
+
+@either_way
+def test_an_agent_gets_the_one_task_that_it_claimed(app, proxy, how):
+    first, second = app.enqueue("task"), app.enqueue("task")
+    proxy.cut_next_commit(how)
+    claim = app.claim(worker="agent")
+    proxy.cut_next_commit(how)
+    claim.complete(1)
+
+    assert (proxy.cuts, first.result(0), types(second)[-1]) == (2, 1, "TaskEnqueued")
+
+
+def test_a_commit_that_is_still_on_its_way_is_waited_for(app, proxy):
+    run = app.start(saga)
+    proxy.cut_next_commit("held")
+    with ThreadPoolExecutor() as pool:
+        cancel = pool.submit(run.cancel, expected_version=2)
+        eventually(lambda: proxy.cuts)
+        assert not wait([cancel], timeout=0.5).done
+        proxy.release()
+
+        assert cancel.result(PATIENCE_S) is None
+    assert types(run).count("UndoStarted") == 1
+
+
+def test_a_doubt_that_cannot_be_settled_is_said_to_be_one(app, proxy, monkeypatch):
+    monkeypatch.setattr("orchestrator.store.postgres.database.LOCK_WAIT_S", 0.3)
+    app.runs()
+    proxy.cut_next_commit("held")
+    with pytest.raises(StoreError, match="may or may not have been stored"):
+        app.start(saga, id="once")
+    threading.Timer(0.3, proxy.release).start()
+
+    assert types(app.start(saga, id="once")) == ["RunStarted", "TaskEnqueued"]

@@ -1,0 +1,81 @@
+import socket
+import threading
+from contextlib import suppress
+
+from tests.servers.base import HOST
+
+
+class Proxy:
+    """Stands between clients and a test's PostgreSQL, and can cut a connection at its next commit of events."""
+
+    def __init__(self, server):
+        self._server = server
+        self._listener = socket.create_server((HOST, 0))
+        self.port = self._listener.getsockname()[1]
+        self.cuts = 0
+        self._plan = None
+        self._held = []
+        self._sockets = []
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def reroute(self, url):
+        return url.replace(f":{self._server.port}/", f":{self.port}/")
+
+    def cut_next_commit(self, how, containing=b""):
+        """The commit is "done" and its answer lost, is "dropped" on its way, or is "held" until `release`."""
+        self._plan = how, containing
+
+    def release(self):
+        for upstream, data in self._held:
+            upstream.sendall(data)
+
+    def close(self):
+        for each in (self._listener, *self._sockets):
+            _shut(each)
+            each.close()
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                client, _ = self._listener.accept()
+                upstream = socket.create_connection((HOST, self._server.port))
+                self._sockets += client, upstream
+                for target in (self._forward, self._back):
+                    threading.Thread(target=target, args=(client, upstream), daemon=True).start()
+
+    def _forward(self, client, upstream):
+        """A prepared statement is sent by its name, so we learn which name is the commit's."""
+        commit, transaction = b"COMMIT\0", b""
+        with suppress(OSError):
+            while data := client.recv(1 << 20):
+                if (end := data.find(b"\0COMMIT\0")) > 0:
+                    commit = data[data.rindex(b"orchestrator_", 0, end) : end + 1]
+                transaction += data
+                if commit in data:
+                    plan, seen, transaction = self._plan, transaction, b""
+                    if plan and b"Task" in seen and plan[1] in seen:
+                        return self._cut(client, upstream, data)
+                upstream.sendall(data)
+        return _shut(upstream)
+
+    def _cut(self, client, upstream, data):
+        (how, _), self._plan = self._plan, None
+        self.cuts += 1
+        _shut(client)
+        if how == "done":
+            upstream.sendall(data)
+        elif how == "held":
+            self._held.append((upstream, data))
+        else:
+            _shut(upstream)
+
+    def _back(self, client, upstream):
+        with suppress(OSError):
+            while data := upstream.recv(1 << 20):
+                client.sendall(data)
+        _shut(client)
+
+
+def _shut(each):
+    with suppress(OSError):
+        each.shutdown(socket.SHUT_RDWR)
