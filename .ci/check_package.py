@@ -1,16 +1,18 @@
 """Installs the package as users do, and runs a saga of their own outside the checkout.
 
 The wheel is built from the sdist, and gets the oldest dependencies that `pyproject.toml` allows. The
-install from a git URL is of the last commit, and gets the pinned ones.
+install from a git URL is of the last commit, and gets the pinned ones, without any extra.
 """
 
 import json
+import shutil
 import subprocess
 import sys
 import tempfile
 import tomllib
 import venv
 import zipfile
+from itertools import chain
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -65,14 +67,23 @@ def use(programs, home):
     run(programs / "python", "-m", "pytest", cwd=home)
 
 
+def use_servers(programs, home):
+    """A few of our own tests, copied away from the source, so that they run on what was installed."""
+    shutil.copytree(ROOT / "tests", home / "tests")
+    chosen = "plain_dramatiq and postgres or each_driver and postgres or lost_commits or notifications_alone"
+    run(programs / "python", "-m", "pytest", "tests", "-k", chosen, cwd=home)
+
+
 def main():
-    needs = [*PROJECT["dependencies"], *PROJECT["optional-dependencies"]["test"]]
+    extras = [needs for extra, needs in PROJECT["optional-dependencies"].items() if extra != "all"]
+    needs = chain(PROJECT["dependencies"], *extras)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         oldest = install(
             folder / "oldest", build_wheel(folder), *(need.replace(">=", "==") for need in needs)
         )
         use(oldest, folder / "first")
+        use_servers(oldest, folder / "servers")
         print("sdist, wheel, oldest dependencies: ok", flush=True)
         pinned = install(folder / "pinned", "-c", ROOT / "constraints.txt", f"git+{ROOT.as_uri()}", "pytest")
         use(pinned, folder / "second")

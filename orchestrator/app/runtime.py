@@ -90,7 +90,7 @@ class Runtime:
         self.database.close()
 
     def announce(self, lanes: set[str]) -> None:
-        """A caller's own transaction has committed, and left tasks ready in these lanes."""
+        """A transaction outside the group commit has left tasks ready in these lanes."""
         self.database.announce_work()
         if self.fleet is not None:
             self.fleet.publisher.offer(lanes)

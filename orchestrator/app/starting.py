@@ -11,7 +11,7 @@ from orchestrator.app.runtime import Runtime
 from orchestrator.clock import now_us
 from orchestrator.durations import Duration, seconds
 from orchestrator.engine import runs
-from orchestrator.engine.guest import Guest
+from orchestrator.engine.apart import Apart
 from orchestrator.engine.runs import NewRun
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import Conflict, InvalidInput
@@ -47,17 +47,18 @@ class Prepared(NamedTuple):
         """All in one transaction, or none. That is the caller's own if there is a `session`."""
         runtime, graph = self.runtime, self.program.graph
         job = partial(runs.start, graph=graph, runs=self.new, actor=runtime.actor)
-        writer = runtime.engine if session is None else Guest(runtime.engine, session, graph, runtime.actor)
+        # In the group commit, a long batch would keep this process's workers from renewing their leases.
+        apart = session is not None or (len(self.new) > runs.CHUNK and runtime.database.has_many_writers)
+        writer = Apart(runtime.engine, session, graph, runtime.actor) if apart else runtime.engine
         try:
             writer.commit(job)
         except Conflict:
             if self.program.input.annotation is Any or not writer.commit(self._adopt_equal_inputs):
                 raise
             writer.commit(job)
-        if session is not None:
-            sessions.after_commit(
-                session, runtime.announce, {graph.nodes[name].do.lane for name in graph.roots}
-            )
+        if apart:
+            lanes = {graph.nodes[name].do.lane for name in graph.roots}
+            sessions.after_commit(session, runtime.announce, lanes)
         return [Run(runtime, run_id) for run_id in self.ids]
 
     def _adopt_equal_inputs(self, transaction: Transaction) -> bool:

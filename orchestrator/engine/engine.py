@@ -4,23 +4,18 @@ There is no writer thread. A caller that finds nobody writing leads: it runs eve
 transaction, then hands the lead on. So a job that is alone pays for no thread switch.
 """
 
-import random
 import threading
-import time
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from orchestrator.clock import steady
-from orchestrator.engine.transaction import Memory, Transaction
+from orchestrator.engine.holdings import Memory
+from orchestrator.engine.patience import patiently
+from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import OrchestratorError, StoreError
 from orchestrator.store.connection import Connection
-from orchestrator.store.database import LOCK_WAIT_S, Busy, Database
+from orchestrator.store.database import LOCK_WAIT_S, Database
 
 T = TypeVar("T")
-
-_PAUSE_S = 0.001, 1.0
-# Our own, so that a user's seeded `random` is left alone.
-_jitter = random.Random()
 
 
 class Rider:
@@ -79,15 +74,7 @@ class Engine:
         It may be run again after a rollback, so it must have no effect outside the transaction. If it needs
         what another transaction holds, its caller waits out here, where that holds up nobody else.
         """
-        began = steady()
-        while True:
-            try:
-                return self._share(work)
-            except Busy:
-                waited_s = steady() - began
-                if waited_s > patience_s:
-                    raise
-            time.sleep(min(max(waited_s / 2, _PAUSE_S[0]), _PAUSE_S[1]) * (0.5 + _jitter.random()))
+        return patiently(lambda: self._share(work), patience_s)
 
     def turn(self) -> None:
         """A transaction for the riders alone."""

@@ -16,7 +16,7 @@ from orchestrator.rules.graph import Graph
 from orchestrator.store import log
 from orchestrator.store.connection import Connection
 
-_CHUNK = 2_048
+CHUNK = 2_048
 
 
 @dataclass(slots=True)
@@ -29,10 +29,10 @@ class NewRun:
 
 
 def start(transaction: Transaction, graph: Graph, runs: Sequence[NewRun], actor: str) -> None:
-    for offset in range(0, len(runs), _CHUNK):
+    for offset in range(0, len(runs), CHUNK):
         if offset:
             transaction.unload()
-        chunk = runs[offset : offset + _CHUNK]
+        chunk = runs[offset : offset + CHUNK]
         # Starting a run that exists changes nothing, so it needs no lock.
         transaction.load([run.stream for run in chunk if run.may_exist], lock=False)
         for run in chunk:

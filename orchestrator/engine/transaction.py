@@ -1,17 +1,11 @@
 """The one way through: load a stream, decide, append the events, project them."""
 
-import logging
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-
-from orchestrator.engine.streams import BYTES_PER_EVENT, Stream, StreamCache, fold
+from orchestrator.engine.holdings import Holdings, Memory
+from orchestrator.engine.streams import BYTES_PER_EVENT, Stream
 from orchestrator.errors import Conflict
-from orchestrator.events.envelope import PLAN_PREFIX, RUN_PREFIX, Record, Sealed, seal
+from orchestrator.events.envelope import PLAN_PREFIX, RUN_PREFIX, Sealed, seal
 from orchestrator.events.types import Payload, PlanRecorded, TaskClaimed, TaskCompleted, TaskEnqueued
-from orchestrator.events.upcasting import Unreadable
-from orchestrator.projections.plans import Plans
 from orchestrator.projections.projector import project
-from orchestrator.projections.runs import no_such_run
 from orchestrator.projections.status import status_of_state
 from orchestrator.rules.commands import Command
 from orchestrator.rules.decide import decide
@@ -22,9 +16,6 @@ from orchestrator.rules.state import RunState
 from orchestrator.rules.task import must_stop
 from orchestrator.store import log
 from orchestrator.store.connection import Connection
-from orchestrator.store.database import Busy
-
-logger = logging.getLogger("orchestrator")
 
 # These change a task's row and nothing else. After any other event the run's row is written too.
 _TASK_ONLY = frozenset({TaskEnqueued, TaskClaimed, TaskCompleted})
@@ -33,28 +24,11 @@ _UNPLACED = 2**62
 _MAX_KNOWN_PLANS = 10_000
 
 
-@dataclass(slots=True)
-class Memory:
-    """What a process carries from one transaction to the next."""
-
-    plans: Plans = field(default_factory=Plans)
-    streams: StreamCache = field(default_factory=StreamCache)
-    recorded_plans: set[str] = field(default_factory=set)
-    # Streams that this release cannot fold. Workers pass over them, so that they hold up no others.
-    unreadable: set[str] = field(default_factory=set)
-    generation: int = 0
-
-    def keep_only(self, generation: int) -> None:
-        """Forget what a database that has gone back in time may no longer have."""
-        if generation != self.generation:
-            self.generation, self.streams = generation, StreamCache()
-            self.recorded_plans.clear()
-
-
-class Transaction:
+class Transaction(Holdings):
     def __init__(self, connection: Connection, memory: Memory, epoch: int, asked_at: float) -> None:
-        self.connection = connection
-        self.memory = memory
+        super().__init__(connection, memory, epoch)
+        # When, by the steady clock, the database was asked for.
+        self.asked_at = asked_at
         self.appended = 0
         # Streams with events that are not flushed yet.
         self.changed: dict[str, Stream] = {}
@@ -65,82 +39,8 @@ class Transaction:
         self.flushed = False
         # Something was passed over because another transaction held it, and needs another look soon.
         self.contended = False
-        # When, by the steady clock, the write lock was asked for.
-        self.asked_at = asked_at
-        self.epoch = epoch
-        self._loaded: dict[str, Stream] = {}
-        # Those of them that are not locked by this transaction, and so may only be read.
-        self._unheld: set[str] = set()
-        self._now_us: int | None = None
-        self._faults: dict[str, Unreadable] = {}
         self._plans: set[str] = set()
         self._pending: list[Sealed] = []
-
-    @property
-    def now_us(self) -> int:
-        """The log's clock. It stands still until `read_clock`, or until more streams are locked."""
-        if self._now_us is None:
-            self._now_us = self.connection.now_us()
-        return self._now_us
-
-    def read_clock(self) -> None:
-        self._now_us = None
-
-    def load(self, stream_ids: Iterable[str], *, lock: bool = True) -> None:
-        """Lock those of these streams that are free, and bring all up to date, in one round trip at most."""
-        loaded, heads, exclusive = self._loaded, {}, self.connection.exclusive
-        for stream_id in stream_ids:
-            if stream_id not in loaded:
-                stream = self.memory.streams.take(stream_id)
-                if stream is None:
-                    heads[stream_id] = 0
-                else:
-                    loaded[stream_id] = stream
-                    if stream.epoch != self.epoch or not exclusive:
-                        heads[stream_id] = stream.state.version
-            elif lock and stream_id in self._unheld:
-                heads[stream_id] = loaded[stream_id].state.version
-        if not heads:
-            return
-        rows, held = self.connection.tails(heads, lock=lock)
-        if not exclusive:
-            self._unheld.update(heads)
-            self._unheld.difference_update(held)
-            self.read_clock()
-        for record in map(Record._make, rows):
-            if record.stream not in self._faults:
-                try:
-                    stream = fold(self.connection, self.memory.plans, loaded.get(record.stream), record)
-                    loaded[record.stream] = stream
-                except Unreadable as fault:
-                    self._set_aside(record.stream, fault)
-
-    def peek(self, stream_id: str) -> Stream | None:
-        """A stream that `load` was asked for, if it exists and can be read."""
-        return self._loaded.get(stream_id)
-
-    def find(self, stream_id: str) -> Stream | None:
-        """The same, but only if it is ours to change."""
-        return None if stream_id in self._unheld else self._loaded.get(stream_id)
-
-    def is_busy(self, stream_id: str) -> bool:
-        return stream_id in self._unheld and stream_id in self._loaded
-
-    def peek_or_load(self, stream_id: str) -> Stream | None:
-        self.load((stream_id,), lock=False)
-        if stream_id in self._faults:
-            raise self._faults[stream_id]
-        return self._loaded.get(stream_id)
-
-    def get(self, stream_id: str) -> Stream:
-        """Loaded and locked."""
-        self.load((stream_id,))
-        stream = self.peek_or_load(stream_id)
-        if stream is None:
-            raise no_such_run(stream_id)
-        if stream_id in self._unheld:
-            raise Busy(f"Run {stream.state.id!r} is held by another transaction.")
-        return stream
 
     def record_plan(self, graph: Graph, actor: str) -> None:
         if graph.digest not in self.memory.recorded_plans and graph.digest not in self._plans:
@@ -252,10 +152,3 @@ class Transaction:
                 self.offered.add(task.action.lane)
             if task.phase in ("ready", "delayed") or (task.phase == "running" and must_stop(state, task)):
                 self.connection.announce("work")
-
-    def _set_aside(self, stream_id: str, fault: Unreadable) -> None:
-        self._loaded.pop(stream_id, None)
-        self._faults[stream_id] = fault
-        if stream_id not in self.memory.unreadable:
-            self.memory.unreadable.add(stream_id)
-            logger.error("%s Its tasks are left alone.", fault)

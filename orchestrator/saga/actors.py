@@ -85,8 +85,10 @@ def _arguments(
         {"result": to_jsonable_python(result[0], bytes_mode="base64")} if result and "result" in named else {}
     )
     ways: list[tuple[tuple[Any, ...], dict[str, Any]]] = [((), by_name | extra)]
-    if not by_name and value is not None:
-        ways[:0] = [((value,), extra), *([(tuple(value), extra)] if isinstance(value, list) else [])]
+    if not by_name:
+        items = tuple(value) if isinstance(value, list) else (value,)
+        spreads = any(each.kind is each.VAR_POSITIONAL for each in parameters)
+        ways = [(items, extra)] if spreads else [*ways, ((value,), extra), (items, extra)]
     for args, kwargs in ways:
         try:
             signature.bind(*args, **kwargs)

@@ -41,6 +41,7 @@ class Database(ABC):
     # For messages. It holds no password.
     name: str
     access: Access = "create"
+    has_many_writers = False
     # The driver's errors, which end a transaction.
     failures: type[Exception]
     # When, by the steady clock, the latest write began to ask for the database.
@@ -56,6 +57,10 @@ class Database(ABC):
     @abstractmethod
     def write(self, work: Callable[[Connection], T]) -> T:
         """Run `work` in one transaction, again if the connection is lost. On return it is on disk."""
+
+    def write_apart(self, work: Callable[[Connection], T]) -> T:
+        """The same, but beside `write` where the database `has_many_writers`."""
+        return self.write(work)
 
     @abstractmethod
     def read(self, work: Callable[[Connection], T], *, following: bool = False) -> T:
@@ -82,7 +87,7 @@ class Database(ABC):
         return nullcontext()
 
     def announce_work(self) -> None:  # noqa: B027
-        """Tell every process, without waiting, of runs that a caller's own transaction has committed."""
+        """Tell every process, without waiting, this one too, that there are new runs."""
 
     def expect_lease(self, lease_s: float) -> None:  # noqa: B027
         """If this process freezes, its locks should not outlast its leases."""

@@ -35,7 +35,12 @@ def connection_of(session: object) -> sqlalchemy.Connection:
 
 
 def after_commit(session: object, action: Callable[[set[str]], None], lanes: set[str]) -> None:
-    """Each action is called once, with all the lanes given for it. A bare `Connection` has no such hook."""
+    """Each action is called once, with all the lanes given for it, and at once if there is no session.
+
+    A bare `Connection` has no such hook, so its runs are found by polling.
+    """
+    if session is None:
+        action(lanes)
     own = session() if isinstance(session, scoped_session) else session
     if isinstance(own, Session):
         if _ACTIONS not in own.info:
@@ -43,9 +48,9 @@ def after_commit(session: object, action: Callable[[set[str]], None], lanes: set
         own.info.setdefault(_ACTIONS, {}).setdefault(action, set()).update(lanes)
 
 
-def aside(caller: sqlalchemy.Connection, blocking: Callable[[], T]) -> T:
+def aside(caller: sqlalchemy.Connection | None, blocking: Callable[[], T]) -> T:
     """Under an async session we are on the caller's event loop, which our own I/O must not hold up."""
-    return await_(asyncio.to_thread(blocking)) if caller.dialect.is_async else blocking()
+    return await_(asyncio.to_thread(blocking)) if caller and caller.dialect.is_async else blocking()
 
 
 @contextmanager

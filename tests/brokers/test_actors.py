@@ -59,6 +59,7 @@ def test_one_actor_serves_messages_and_steps_in_one_process(redis, make_app, hos
         (lambda value: value, None, None),
         (lambda items: items, [1, 2], [1, 2]),
         (lambda a, b: a - b, [5, 3], 2),
+        (lambda *terms: sum(terms), [5, 3], 8),
         (lambda verbose=False: verbose, {"a": 1}, False),
         (lambda ctx: ctx.attempt, {"ctx": 9}, 1),
     ],

@@ -151,12 +151,11 @@ def test_a_step_outlasts_rabbitmqs_acknowledgement_timeout(rabbitmq, make_app, h
     assert rabbitmq.log().count("timed out") == before
 
     # An actor that is as slow does meet the timeout.
-    slow = dramatiq.actor(
-        lambda: eventually(lambda: rabbitmq.log().count("timed out") > before) and None, broker=app.broker
-    )
-    slow.send()
-    with hosted(app.broker):
+    other, timed_out = make_app(broker=rabbitmq.url()).broker, threading.Event()
+    dramatiq.actor(lambda: timed_out.wait(PATIENCE_S) and None, broker=other).send()
+    with hosted(other):
         eventually(lambda: rabbitmq.log().count("timed out") > before)
+        timed_out.set()
 
 
 def test_work_goes_on_while_the_broker_is_down_and_messages_resume(server, make_app, hosted, caplog):

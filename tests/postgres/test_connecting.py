@@ -110,6 +110,7 @@ def test_a_wrong_url_gets_one_line_without_the_password(cli, postgres):
         (good.replace("://", ":/"), 2, "cannot be read"),
         (good.replace("postgresql://", ""), 2, "cannot be read"),
         (f"host=127.0.0.1 port={postgres.port} password={PASSWORD}", 2, "cannot be read"),
+        (f"{good}?host=a:1&host=b&port=x", 2, "options"),
         (f"{good}?schema={'x' * 64}", 2, "63 bytes"),
     ):
         with pytest.raises((StoreError, InvalidInput), match=advice) as raised:

@@ -95,6 +95,19 @@ def test_batches_of_the_same_ids_in_opposite_orders_make_each_run_once(make_app)
     assert make_app().queues()[0].ready == 3_000
 
 
+def test_a_long_batch_keeps_no_worker_of_its_process_from_working(app):
+    ids = list(map(str, range(3_000)))
+    with ThreadPoolExecutor() as pool, app.worker(), pytest.MonkeyPatch.context() as patch:
+        halfway, go = threading.Event(), threading.Event()
+        patch.setattr(Transaction, "unload", lambda transaction: halfway.set() or go.wait(PATIENCE_S))
+        batch = pool.submit(app.start_many, saga, ids)
+        assert halfway.wait(PATIENCE_S)
+        assert (app.start(saga, 1).result(PATIENCE_S), batch.done()) == (1, False)
+        go.set()
+
+        assert batch.result(PATIENCE_S)[0].result(PATIENCE_S) == "0"
+
+
 def test_workers_share_one_wide_run_and_its_join_fires_once(make_app):
     calls, wide = Counter(), Saga("wide")
     for number in range(200):

@@ -17,9 +17,13 @@ from tests.helpers import ROOT, write
 LOGISTICS = ROOT / "sagas" / "logistics.py"
 LEASE_S = 1
 FLEET = """
+    import time
     from orchestrator import Orchestrator
     from sagas.logistics import services, shipment
+    from sagas.services import Ledger
 
+    # As slow as a service across a network, so that the work outlasts every kind of fault.
+    Ledger._take = lambda *arguments, take=Ledger._take: time.sleep(0.07) or take(*arguments)
     app = Orchestrator(sagas=[shipment], lifespan=services, broker="{broker}")
     broker = app.broker
 """
@@ -173,6 +177,10 @@ def test_they_add_up_on_postgres_through_kills_freezes_a_restart_and_a_flush(
             (fault := next(plan))(group)
             faults[fault.__name__] += 1
     print(dict(faults))
+    # A worker that has just thawed may yet reopen a run with a late result.
+    for group in workers:
+        os.killpg(group, signal.SIGKILL)
+    assert cli("worker", LOGISTICS, "--until-idle").code == 0
 
     assert faults.keys() == {"freeze", "kill", "flush", "restart"}
     assert check_outcome(app) >= 3

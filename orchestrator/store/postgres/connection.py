@@ -95,7 +95,7 @@ class OwnConnection(PostgresConnection):
         self._opening, self._topics = list(opening), set()
         self.last_event, self._reading_is_ours = None, False
 
-    def commit(self, sender: bytes) -> None:
+    def commit(self, sender: bytes = b"") -> None:
         if self._opening:
             return
         committed = self.wire.send(b"COMMIT")

@@ -1,10 +1,13 @@
-"""A PostgreSQL database, with one connection that writes, one that reads and one that listens."""
+"""A PostgreSQL database, with one connection that writes, one that reads and one that listens.
+
+A fourth is open for the length of a large batch.
+"""
 
 import os
 import threading
 import time
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, closing, suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -33,12 +36,14 @@ _POLL_PAUSE_S = 0.015
 
 class PostgresDatabase(Database):
     failures = psycopg.Error
+    has_many_writers = True
 
     def __init__(self, source: URL | Engine, name: str, schema: str | None) -> None:
         self.name = name
         self._copy = partial(type(self), source, name, schema)
         self._server = Server(source, name, schema, lambda: self.access)
         self._writer = Link(self._server, name)
+        self._spare = Link(self._server, name)
         self._reader = Link(self._server, name)
         self._listener = Listener(self._dial_listener)
         self._silence_s = _SILENCE_S[1]
@@ -52,15 +57,22 @@ class PostgresDatabase(Database):
     def write(self, work: Callable[[Connection], T]) -> T:
         with self._writer.lock:
             self.asked_at = self._writer.lost_at or steady()
-            return self._writer.persist(partial(self._write, work))
+            return self._writer.persist(partial(self._write, self._writer, work))
+
+    def write_apart(self, work: Callable[[Connection], T]) -> T:
+        with self._spare.lock, closing(self._spare):
+            return self._spare.persist(partial(self._write, self._spare, work))
 
     def read(self, work: Callable[[Connection], T], *, following: bool = False) -> T:
         def attempt(reader: OwnConnection) -> T:
             reader.begin(*opening.to_read(following=following))
             try:
-                return work(reader)
-            finally:
+                result = work(reader)
+                reader.commit()
+            except BaseException:
                 reader.rollback()
+                raise
+            return result
 
         with self._reader.lock:
             return self._reader.persist(attempt)
@@ -111,10 +123,10 @@ class PostgresDatabase(Database):
         [identity] = self.read(lambda connection: connection.rows(sql.IDENTITY))
         return self._facts().schema, identity
 
-    def _write(self, work: Callable[[Connection], T], writer: OwnConnection) -> T:
+    def _write(self, link: Link, work: Callable[[Connection], T], writer: OwnConnection) -> T:
         self.generation, key = self._writer.made, os.urandom(4)
         # A transaction that was ended for its silence may only have been slow, so the next gets longer.
-        silence_s = self._silence_s * 2 ** min(self._writer.losses, 6)
+        silence_s = self._silence_s * 2 ** min(link.losses, 6)
         writer.begin(*opening.to_write(key, silence_s, self._facts().synchronous_commit))
         try:
             result = work(writer)
@@ -127,17 +139,19 @@ class PostgresDatabase(Database):
         except psycopg.Error as error:
             writer.rollback()
             if not (
-                writer.last_event and writer.wire.is_broken and self._landed(key, writer.last_event, error)
+                writer.last_event
+                and writer.wire.is_broken
+                and self._landed(link, key, writer.last_event, error)
             ):
                 raise
         return result
 
-    def _landed(self, key: bytes, event: Sealed, error: psycopg.Error) -> bool:
+    def _landed(self, link: Link, key: bytes, event: Sealed, error: psycopg.Error) -> bool:
         """The answer to a commit was lost. Wait until that transaction has ended, and look for its event."""
         deadline = steady() + LOCK_WAIT_S
         while steady() < deadline:
             with suppress(psycopg.Error):
-                writer = self._writer.get()
+                writer = link.get()
                 [(has_ended,)] = writer.wire.ask(*opening.has_ended(key))
                 if has_ended:
                     return bool(

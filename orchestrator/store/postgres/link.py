@@ -69,11 +69,11 @@ class Link:
         if self.lost_at is None:
             self.lost_at = steady()
             logger.warning("Connecting to the database %s again: %s.", self._name, failures.cause(error))
+            return
+        time.sleep(RETRY_S)
         # All callers share one deadline, so that those who queue here do not each wait in turn.
-        elif steady() - self.lost_at > RECONNECT_S:
+        if steady() - self.lost_at > RECONNECT_S:
             raise failures.explain(error, self._name, Unreachable) from error
-        else:
-            time.sleep(RETRY_S)
 
 
 def in_doubt(name: str, error: psycopg.Error) -> StoreError:

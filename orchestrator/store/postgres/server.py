@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import psycopg
 import sqlalchemy
 from sqlalchemy import URL, Engine, NullPool
-from sqlalchemy.exc import DBAPIError
+from sqlalchemy.exc import ArgumentError, DBAPIError
 
-from orchestrator.errors import NotFound, StoreError
+from orchestrator.errors import InvalidInput, NotFound, StoreError
 from orchestrator.store import schema as migrations
-from orchestrator.store.database import Access
+from orchestrator.store.database import LOCK_WAIT_S, Access
 from orchestrator.store.postgres import sql
 from orchestrator.store.postgres.connection import CallersConnection, OwnConnection
 from orchestrator.store.postgres.wire import Wire
@@ -79,7 +79,10 @@ class Server:
 
     def dial(self) -> psycopg.Connection[Any]:
         if self._pool is None:
-            self._pool = _pool_for(self._source)
+            try:
+                self._pool = _pool_for(self._source)
+            except ArgumentError as error:
+                raise InvalidInput(f"The options in the URL of {self._name} are wrong: {error}") from None
         pooled = self._pool.connect()
         raw: psycopg.Connection[Any] = pooled.driver_connection  # type: ignore[assignment]
         pooled.detach()
@@ -119,6 +122,7 @@ class Server:
         try:
             with closing(engine.connect()) as wrapped, wrapped.begin():
                 raw: Any = wrapped.connection.driver_connection
+                raw.execute(f"SET LOCAL idle_in_transaction_session_timeout = '{LOCK_WAIT_S}s'")
                 raw.execute(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
                 raw.execute(f"SET LOCAL lock_timeout = '{_MIGRATION_WAIT}'")
                 # IF NOT EXISTS would need the right to create, even where there is nothing to do.

@@ -1,11 +1,13 @@
-"""Starts runs inside a caller's own transaction, which may yet be rolled back, or stay open for long."""
+"""Starts runs outside the group commit, in a transaction that may stay open for long, or be rolled back."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
 from orchestrator.engine.engine import Engine
-from orchestrator.engine.transaction import Memory, Transaction
+from orchestrator.engine.holdings import Memory
+from orchestrator.engine.patience import patiently
+from orchestrator.engine.transaction import Transaction
 from orchestrator.rules.graph import Graph
 from orchestrator.store import sessions
 from orchestrator.store.connection import Connection
@@ -13,30 +15,34 @@ from orchestrator.store.connection import Connection
 T = TypeVar("T")
 
 
-class Guest:
+class Apart:
+    """The transaction is that of the caller's `session`, or without one is on a connection of its own."""
+
     def __init__(self, engine: Engine, session: object, graph: Graph, actor: str) -> None:
         self._engine = engine
-        self._caller = sessions.connection_of(session)
+        self._caller = None if session is None else sessions.connection_of(session)
         self._graph = graph
         self._actor = actor
 
     def commit(self, work: Callable[[Transaction], T]) -> T:
-        """Like `Engine.commit`, but it is the caller who commits."""
-        return self._engine.database.join(self._caller, partial(self._run, work))
+        database, run = self._engine.database, partial(self._run, work)
+        if self._caller is None:
+            return patiently(partial(database.write_apart, run))
+        return database.join(self._caller, run)
 
     def _run(self, work: Callable[[Transaction], T], connection: Connection) -> T:
         # Nothing that this transaction learns may be kept, since we do not see how it ends.
         memory = Memory(plans=self._engine.memory.plans)
         if not connection.exclusive:
-            self._record_plan_apart()
+            self._record_plan_first()
             memory.recorded_plans.add(self._graph.digest)
         transaction = Transaction(connection, memory, epoch=0, asked_at=0)
         result = work(transaction)
         transaction.flush()
         return result
 
-    def _record_plan_apart(self) -> None:
-        """In the caller's transaction, it would hold up every other start of this saga until that ended."""
+    def _record_plan_first(self) -> None:
+        """In this transaction, it would hold up every other start of the saga until that ended."""
         if self._graph.digest not in self._engine.memory.recorded_plans:
             record = partial(Transaction.record_plan, graph=self._graph, actor=self._actor)
             sessions.aside(self._caller, partial(self._engine.commit, record))

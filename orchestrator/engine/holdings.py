@@ -1,0 +1,118 @@
+"""The streams that a transaction has read and locked, and what its process remembers of them."""
+
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from orchestrator.engine.streams import Stream, StreamCache, fold
+from orchestrator.events.envelope import Record
+from orchestrator.events.upcasting import Unreadable
+from orchestrator.projections.plans import Plans
+from orchestrator.projections.runs import no_such_run
+from orchestrator.store.connection import Connection
+from orchestrator.store.database import Busy
+
+logger = logging.getLogger("orchestrator")
+
+
+@dataclass(slots=True)
+class Memory:
+    """What a process carries from one transaction to the next."""
+
+    plans: Plans = field(default_factory=Plans)
+    streams: StreamCache = field(default_factory=StreamCache)
+    recorded_plans: set[str] = field(default_factory=set)
+    # Streams that this release cannot fold. Workers pass over them, so that they hold up no others.
+    unreadable: set[str] = field(default_factory=set)
+    generation: int = 0
+
+    def keep_only(self, generation: int) -> None:
+        """Forget what a database that has gone back in time may no longer have."""
+        if generation != self.generation:
+            self.generation, self.streams = generation, StreamCache()
+            self.recorded_plans.clear()
+
+
+class Holdings:
+    def __init__(self, connection: Connection, memory: Memory, epoch: int) -> None:
+        self.connection = connection
+        self.memory = memory
+        self.epoch = epoch
+        self._loaded: dict[str, Stream] = {}
+        # Those of them that are not locked by this transaction, and so may only be read.
+        self._unheld: set[str] = set()
+        self._faults: dict[str, Unreadable] = {}
+        self._now_us: int | None = None
+
+    @property
+    def now_us(self) -> int:
+        """The log's clock. It stands still until `read_clock`, or until more streams are locked."""
+        if self._now_us is None:
+            self._now_us = self.connection.now_us()
+        return self._now_us
+
+    def read_clock(self) -> None:
+        self._now_us = None
+
+    def load(self, stream_ids: Iterable[str], *, lock: bool = True) -> None:
+        """Lock those of these streams that are free, and bring all up to date, in one round trip at most."""
+        loaded, heads, exclusive = self._loaded, {}, self.connection.exclusive
+        for stream_id in stream_ids:
+            if stream_id not in loaded:
+                stream = self.memory.streams.take(stream_id)
+                if stream is None:
+                    heads[stream_id] = 0
+                else:
+                    loaded[stream_id] = stream
+                    if stream.epoch != self.epoch or not exclusive:
+                        heads[stream_id] = stream.state.version
+            elif lock and stream_id in self._unheld:
+                heads[stream_id] = loaded[stream_id].state.version
+        if not heads:
+            return
+        rows, held = self.connection.tails(heads, lock=lock)
+        if not exclusive:
+            self._unheld.update(heads)
+            self._unheld.difference_update(held)
+            self.read_clock()
+        for record in map(Record._make, rows):
+            if record.stream not in self._faults:
+                try:
+                    stream = fold(self.connection, self.memory.plans, loaded.get(record.stream), record)
+                    loaded[record.stream] = stream
+                except Unreadable as fault:
+                    self._set_aside(record.stream, fault)
+
+    def peek(self, stream_id: str) -> Stream | None:
+        """A stream that `load` was asked for, if it exists and can be read."""
+        return self._loaded.get(stream_id)
+
+    def find(self, stream_id: str) -> Stream | None:
+        """The same, but only if it is ours to change."""
+        return None if stream_id in self._unheld else self._loaded.get(stream_id)
+
+    def is_busy(self, stream_id: str) -> bool:
+        return stream_id in self._unheld and stream_id in self._loaded
+
+    def peek_or_load(self, stream_id: str) -> Stream | None:
+        self.load((stream_id,), lock=False)
+        if stream_id in self._faults:
+            raise self._faults[stream_id]
+        return self._loaded.get(stream_id)
+
+    def get(self, stream_id: str) -> Stream:
+        """Loaded and locked."""
+        self.load((stream_id,))
+        stream = self.peek_or_load(stream_id)
+        if stream is None:
+            raise no_such_run(stream_id)
+        if stream_id in self._unheld:
+            raise Busy(f"Run {stream.state.id!r} is held by another transaction.")
+        return stream
+
+    def _set_aside(self, stream_id: str, fault: Unreadable) -> None:
+        self._loaded.pop(stream_id, None)
+        self._faults[stream_id] = fault
+        if stream_id not in self.memory.unreadable:
+            self.memory.unreadable.add(stream_id)
+            logger.error("%s Its tasks are left alone.", fault)
