@@ -134,7 +134,13 @@ def test_the_documented_line_keeps_a_users_autogenerate_off_our_tables(app, engi
     Path("theirs/versions").mkdir(parents=True)
     write(
         "theirs/script.py.mako",
-        "import sqlalchemy as sa\nfrom alembic import op\nrevision = ${repr(up_revision)}\ndown_revision = ${repr(down_revision)}\ndef upgrade():\n    ${upgrades or 'pass'}\n",
+        """
+        import sqlalchemy as sa
+        from alembic import op
+        revision, down_revision = ${repr(up_revision)}, ${repr(down_revision)}
+        def upgrade():
+            ${upgrades}
+        """,
     )
     environment = """
         from alembic import context

@@ -45,7 +45,7 @@ def test_all_that_we_make_is_prefixed_and_in_the_one_schema(empty, postgres, sch
         made = session.execute(
             text(
                 "SELECT nspname, left(name, 13) FROM pg_namespace n JOIN (SELECT relname, relnamespace FROM "
-                "pg_class UNION SELECT proname, pronamespace FROM pg_proc) AS o (name, space) ON space = n.oid "
+                "pg_class UNION SELECT proname, pronamespace FROM pg_proc) o (name, space) ON space = n.oid "
                 "WHERE nspname NOT IN ('pg_catalog', 'pg_toast', 'information_schema')"
             )
         )

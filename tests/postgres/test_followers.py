@@ -38,7 +38,7 @@ def test_a_follower_stops_before_an_open_transaction_and_nobody_else_does(make_a
 
 
 def test_any_writer_holds_followers_back_until_its_savepoint_is_undone(app, engine):
-    raw = "INSERT INTO orchestrator_events VALUES (DEFAULT, 'run:raw', 1, 'RunReopened', 1, 0, 'x', NULL, '{}', '')"
+    raw = "INSERT INTO orchestrator_events VALUES (DEFAULT, 'raw', 1, 'Raw', 1, 0, 'x', NULL, '{}', '')"
     app.start(saga, id="first")
     with engine.begin() as connection:
         for number in range(2):

@@ -6,7 +6,7 @@ from tests.servers.base import HOST
 
 
 class Proxy:
-    """Stands between clients and a test's PostgreSQL, and can cut a connection at its next commit of events."""
+    """Stands between clients and PostgreSQL, and can cut a connection at its next commit of events."""
 
     def __init__(self, server):
         self._server = server
