@@ -25,8 +25,9 @@ def upgrade() -> None:
     create_runs()
     create_tasks()
     create_liveness()
-    formats = op.create_table("orchestrator_format", sa.Column("oldest", sa.Text, primary_key=True))
-    op.bulk_insert(formats, [{"oldest": revision}])
+    op.create_table(
+        "orchestrator_format", sa.Column("revision", sa.Text, primary_key=True), *required(sa.Text, "oldest")
+    )
     if op.get_context().dialect.name == "sqlite":
         guard_log_on_sqlite()
     else:

@@ -4,7 +4,7 @@ import threading
 from pathlib import Path
 
 import sqlalchemy
-from sqlalchemy import Column, MetaData, Table, Text, select, true
+from sqlalchemy import Column, MetaData, Table, Text, select
 
 from orchestrator.errors import NotFound, StoreError
 from orchestrator.store.connection import Connection
@@ -16,7 +16,11 @@ from orchestrator.store.tables import FORMAT, VERSION_TABLE
 REVISIONS = ("0001",)
 
 _VERSIONS = Table(VERSION_TABLE, MetaData(), Column("version_num", Text))
-_STAMP = Statement(select(_VERSIONS.c.version_num, FORMAT.c.oldest).join_from(_VERSIONS, FORMAT, true()))
+_STAMP = Statement(
+    select(_VERSIONS.c.version_num, FORMAT.c.oldest).outerjoin_from(
+        _VERSIONS, FORMAT, FORMAT.c.revision == _VERSIONS.c.version_num
+    )
+)
 
 # Alembic keeps its context in module globals, so two threads collide even on different databases.
 _alembic_lock = threading.Lock()

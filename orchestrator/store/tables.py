@@ -143,11 +143,12 @@ class WorkerRow(Base, table=True):
 
 
 class FormatRow(Base, table=True):
-    """One row: the oldest revision whose release may use these tables. A rolling deploy relies on it."""
+    """For rolling deploys: a migration to `revision` names the `oldest` that may still use it."""
 
     __tablename__ = "orchestrator_format"
 
-    oldest: str = Field(primary_key=True, sa_type=Text)
+    revision: str = Field(primary_key=True, sa_type=Text)
+    oldest: str = Field(sa_type=Text)
 
 
 EVENTS, RUNS, LABELS, TASKS, LEASES, WORKERS, FORMAT = (

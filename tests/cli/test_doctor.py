@@ -45,9 +45,9 @@ def test_it_reports_on_the_schema_and_never_changes_it(cli, make_app, sql, monke
         examine(admin.restrict(make_app(), "inspect"))
 
     sql("UPDATE orchestrator_alembic_version SET version_num = 'next'")
-    assert found(make_app(), "schema")[0][0] == "warning"
-    sql("UPDATE orchestrator_format SET oldest = 'next'")
     cli("doctor").refused(4, "newer release")
+    sql("INSERT INTO orchestrator_format VALUES ('next', '0001')")
+    assert found(make_app(), "schema")[0][0] == "warning"
 
 
 @pytest.mark.parametrize(

@@ -102,6 +102,7 @@ def test_the_next_releases_migration_runs_under_working_and_new_processes(make_a
         for table in ("events", "runs", "tasks", "workers"):
             sql(f"ALTER TABLE orchestrator_{table} ADD COLUMN later integer DEFAULT 7")
         sql("UPDATE orchestrator_alembic_version SET version_num = 'next'")
+        sql("INSERT INTO orchestrator_format VALUES ('next', :ours)", ours=schema.REVISIONS[-1])
 
         assert make_app().start(saga).result(PATIENCE_S) == "b"
     assert (len(calls), len(make_app().events())) == (4, 17)
