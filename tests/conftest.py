@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import sys
+from collections import defaultdict
 from contextlib import suppress
 from types import SimpleNamespace
 
@@ -13,6 +14,17 @@ from orchestrator import Orchestrator
 from tests.helpers import Result
 
 pytest_plugins = ["tests.servers.fixtures"]
+
+
+def pytest_terminal_summary(terminalreporter):
+    """What was skipped and how to get it: a line for each reason, and not for each test."""
+    skipped = defaultdict(list)
+    for report in terminalreporter.stats.get("skipped", []):
+        skipped[report.longrepr[2].removeprefix("Skipped: ")].append(report.nodeid.partition("/test_")[0])
+    for reason, folders in skipped.items():
+        terminalreporter.line(
+            f"SKIPPED {len(folders)} in {', '.join(sorted(set(folders)))}: {reason}", yellow=True
+        )
 
 
 @pytest.fixture(autouse=True)

@@ -39,7 +39,7 @@ class Wire:
         self._decoder = Transformer()
         self._names: dict[bytes, bytes] = {}
         self._serial = itertools.count()
-        self._queued: list[tuple[bytes, Sequence[bytes | None], bool, Answer]] = []
+        self._queued: list[tuple[bytes, list[bytes | None], bool, Answer]] = []
         self._queued_bytes = 0
         # What each result on its way is for: an `Answer`, a statement being prepared, or None for a sync.
         self._expected: list[Answer | bytes | None] = []
@@ -63,7 +63,7 @@ class Wire:
         if self._queued_bytes + size > _BURST_BYTES:
             self._push()
         answer = Answer()
-        self._queued.append((sql, values, once, answer))
+        self._queued.append((sql, list(values), once, answer))
         self._queued_bytes += size
         if size > _BURST_BYTES:
             self._push()
