@@ -1,7 +1,7 @@
 """Checks what callers give to start runs, all of it before anything is written."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -22,6 +22,10 @@ from orchestrator.rules.commands import Start
 from orchestrator.saga import faults
 from orchestrator.saga.program import Program
 from orchestrator.store import sessions
+from orchestrator.store.database import Busy
+
+# Enough for a second try, which spares a start that only shared a commit with a blocked one.
+_SHARED_PATIENCE_S = 0.1
 
 
 class Entry(NamedTuple):
@@ -46,20 +50,24 @@ class Prepared(NamedTuple):
     def start(self, session: object = None) -> list[Run]:
         """All in one transaction, or none. That is the caller's own if there is a `session`."""
         runtime, graph = self.runtime, self.program.graph
-        job = partial(runs.start, graph=graph, runs=self.new, actor=runtime.actor)
         # In the group commit, a long batch would keep this process's workers from renewing their leases.
-        apart = session is not None or (len(self.new) > runs.CHUNK and runtime.database.has_many_writers)
-        writer = Apart(runtime.engine, session, graph, runtime.actor) if apart else runtime.engine
+        if session is None and not (len(self.new) > runs.CHUNK and runtime.database.has_many_writers):
+            # So would a start that waits for another of the same id.
+            with suppress(Busy):
+                return self._start_by(partial(runtime.engine.commit, patience_s=_SHARED_PATIENCE_S))
+        started = self._start_by(Apart(runtime.engine, session, graph, runtime.actor).commit)
+        sessions.after_commit(session, runtime.announce, {graph.nodes[name].do.lane for name in graph.roots})
+        return started
+
+    def _start_by(self, commit: Callable[[Callable[[Transaction], Any]], Any]) -> list[Run]:
+        job = partial(runs.start, graph=self.program.graph, runs=self.new, actor=self.runtime.actor)
         try:
-            writer.commit(job)
+            commit(job)
         except Conflict:
-            if self.program.input.annotation is Any or not writer.commit(self._adopt_equal_inputs):
+            if self.program.input.annotation is Any or not commit(self._adopt_equal_inputs):
                 raise
-            writer.commit(job)
-        if apart:
-            lanes = {graph.nodes[name].do.lane for name in graph.roots}
-            sessions.after_commit(session, runtime.announce, lanes)
-        return [Run(runtime, run_id) for run_id in self.ids]
+            commit(job)
+        return [Run(self.runtime, run_id) for run_id in self.ids]
 
     def _adopt_equal_inputs(self, transaction: Transaction) -> bool:
         """Equal inputs can differ as JSON: a set's order, or a field that has gained a default since."""

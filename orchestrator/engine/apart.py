@@ -1,6 +1,8 @@
 """Starts runs outside the group commit, in a transaction that may stay open for long, or be rolled back."""
 
+import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
@@ -8,11 +10,15 @@ from orchestrator.engine.engine import Engine
 from orchestrator.engine.holdings import Memory
 from orchestrator.engine.patience import patiently
 from orchestrator.engine.transaction import Transaction
+from orchestrator.errors import OrchestratorError
+from orchestrator.events.envelope import PLAN_PREFIX
 from orchestrator.rules.graph import Graph
-from orchestrator.store import sessions
+from orchestrator.store import log, sessions
 from orchestrator.store.connection import Connection
 
 T = TypeVar("T")
+
+_PLAN_WAIT_S = 0.75
 
 
 class Apart:
@@ -33,16 +39,28 @@ class Apart:
     def _run(self, work: Callable[[Transaction], T], connection: Connection) -> T:
         # Nothing that this transaction learns may be kept, since we do not see how it ends.
         memory = Memory(plans=self._engine.memory.plans)
-        if not connection.exclusive:
-            self._record_plan_first()
+        memory.plans.learn(self._graph)
+        if not connection.exclusive and self._has_plan_outside(connection):
             memory.recorded_plans.add(self._graph.digest)
         transaction = Transaction(connection, memory, epoch=0, asked_at=0)
         result = work(transaction)
         transaction.flush()
         return result
 
-    def _record_plan_first(self) -> None:
-        """In this transaction, it would hold up every other start of the saga until that ended."""
-        if self._graph.digest not in self._engine.memory.recorded_plans:
-            record = partial(Transaction.record_plan, graph=self._graph, actor=self._actor)
-            sessions.aside(self._caller, partial(self._engine.commit, record))
+    def _has_plan_outside(self, connection: Connection) -> bool:
+        """Recorded in this transaction, it would hold up every other start of the saga until that ended.
+
+        That is still better than waiting for a pooler's connection that only our callers can free.
+        """
+        digest = self._graph.digest
+        if digest in self._engine.memory.recorded_plans or log.of_stream(connection, PLAN_PREFIX + digest):
+            return True
+        recorded = threading.Event()
+
+        def record() -> None:
+            with suppress(OrchestratorError):
+                self._engine.commit(partial(Transaction.record_plan, graph=self._graph, actor=self._actor))
+                recorded.set()
+
+        threading.Thread(target=record, name="orchestrator-plan", daemon=True).start()
+        return sessions.aside(self._caller, partial(recorded.wait, _PLAN_WAIT_S))

@@ -16,32 +16,36 @@ class Plans:
     """A plan never changes, so what is cached is never stale."""
 
     def __init__(self) -> None:
-        self._graphs: dict[str, Graph] = {}
+        # Each with the reason, if there is one, why this release must not decide by it.
+        self._graphs: dict[str, tuple[Graph, str | None]] = {}
         self._steps = 0
-        self._understood: set[str] = set()
         self._lock = threading.Lock()
+
+    def graph(self, connection: Connection, digest: str) -> Graph:
+        return (self._graphs.get(digest) or self._read(connection, digest))[0]
 
     def whole_graph(self, connection: Connection, digest: str) -> Graph:
         """For deciding: a plan with a policy from a later release is refused, not followed in part."""
-        graph = self.graph(connection, digest)
-        if digest not in self._understood:
-            decode(log.of_stream(connection, PLAN_PREFIX + digest)[0], whole=True)
-            self._understood.add(digest)
+        graph, fault = self._graphs.get(digest) or self._read(connection, digest)
+        if fault is not None:
+            raise Unreadable(fault)
         return graph
 
-    def graph(self, connection: Connection, digest: str) -> Graph:
-        graph = self._graphs.get(digest)
-        if graph is None:
-            records = log.of_stream(connection, PLAN_PREFIX + digest)
-            event = decode(records[0]) if records else None
-            if not isinstance(event, PlanRecorded):
-                raise Unreadable(
-                    f"Plan {digest} is missing from the log. Restore the database from a backup."
-                )
-            graph = Graph(event.plan, digest)
-            with self._lock:
+    def learn(self, graph: Graph, fault: str | None = None) -> None:
+        with self._lock:
+            if graph.digest not in self._graphs:
                 if self._steps + len(graph.nodes) > _MAX_CACHED_STEPS:
-                    self._graphs, self._steps, self._understood = {}, 0, set()
-                self._graphs[digest] = graph
+                    self._graphs, self._steps = {}, 0
+                self._graphs[graph.digest] = graph, fault
                 self._steps += len(graph.nodes)
-        return graph
+
+    def _read(self, connection: Connection, digest: str) -> tuple[Graph, str | None]:
+        records, fault = log.of_stream(connection, PLAN_PREFIX + digest), None
+        try:
+            event = decode(records[0], whole=True) if records else None
+        except Unreadable as error:
+            event, fault = decode(records[0]), str(error)
+        if not isinstance(event, PlanRecorded):
+            raise Unreadable(f"Plan {digest} is missing from the log. Restore the database from a backup.")
+        self.learn(graph := Graph(event.plan, digest), fault)
+        return graph, fault

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,6 +15,8 @@ from orchestrator.saga.context import Context
 from orchestrator.saga.retry import Retry
 
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+# An annotation that was left as text.
+_CONTEXT = re.compile(r"(orchestrator\.)?Context(\[|$)")
 # Dramatiq's defaults, in milliseconds.
 _MIN_BACKOFF, _MAX_BACKOFF = 15_000, 7 * 86_400_000
 
@@ -28,23 +31,23 @@ def options_of(actor: Any) -> Any:
     """Its queue, and the retries and time limit that it sets itself, as a step's keywords."""
     given, options = actor.options, {"queue": actor.queue_name}
     if given.get("max_retries") is not None:
-        first, longest = given.get("min_backoff", _MIN_BACKOFF), given.get("max_backoff", _MAX_BACKOFF)
+        first, longest = given.get("min_backoff") or _MIN_BACKOFF, given.get("max_backoff") or _MAX_BACKOFF
         options["retry"] = Retry(given["max_retries"] + 1, min(first, longest) / 1000, longest / 1000)
-    if math.isfinite(given.get("time_limit", math.inf)):
+    if math.isfinite(given.get("time_limit") or math.inf):
         options["timeout"] = given["time_limit"] / 1000
     return options
 
 
 def function_of(actor: Any) -> Callable[..., Any]:
     """`fn(ctx)` or `fn(ctx, result)`, which calls the actor's function here. No message is sent."""
-    inner = getattr(actor.fn, "__wrapped__", None)
     # Dramatiq wraps a coroutine function for a loop of its own, which a built-in worker does not have.
-    fn = inner if inspect.iscoroutinefunction(inner) else actor.fn
+    is_async = getattr(getattr(actor.fn, "__code__", None), "co_qualname", "").startswith("async_to_sync.")
+    fn = actor.fn.__wrapped__ if is_async else actor.fn
     signature = inspect.signature(fn)
     takes_context = _takes_context(signature)
 
     def invoke(*given: Any) -> Any:
-        args, kwargs = (given, {}) if takes_context else _arguments(actor.actor_name, signature, *given)
+        args, kwargs = (given, {}) if takes_context else _arguments(actor.actor_name, fn, signature, *given)
         return fn(*args, **kwargs)
 
     def call(*given: Any) -> Any:
@@ -55,7 +58,7 @@ def function_of(actor: Any) -> Callable[..., Any]:
         with _final(actor):
             return await invoke(*given)
 
-    adapter: Any = acall if fn is inner else call
+    adapter: Any = acall if is_async else call
     if not takes_context:
         signature_seen = inspect.signature(lambda ctx, result=None: None)
         adapter.__signature__ = signature_seen.replace(return_annotation=signature.return_annotation)
@@ -68,11 +71,11 @@ def _takes_context(signature: inspect.Signature) -> bool:
     if first is None:
         return False
     hint = first.annotation
-    return first.name == "ctx" or (get_origin(hint) or hint) is Context or str(hint).startswith("Context[")
+    return first.name == "ctx" or (get_origin(hint) or hint) is Context or bool(_CONTEXT.match(str(hint)))
 
 
 def _arguments(
-    name: str, signature: inspect.Signature, ctx: Any, *result: Any
+    name: str, fn: object, signature: inspect.Signature, ctx: Any, *result: Any
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Plain JSON, as a message would hold: the input's fields by name, or else the input itself."""
     value = to_jsonable_python(ctx.input, by_alias=False, bytes_mode="base64")
@@ -85,10 +88,16 @@ def _arguments(
         {"result": to_jsonable_python(result[0], bytes_mode="base64")} if result and "result" in named else {}
     )
     ways: list[tuple[tuple[Any, ...], dict[str, Any]]] = [((), by_name | extra)]
+    if by_name and hasattr(fn, "__wrapped__"):
+        # Its decorator may supply arguments of its own.
+        return ways[0]
     if not by_name:
-        items = tuple(value) if isinstance(value, list) else (value,)
-        spreads = any(each.kind is each.VAR_POSITIONAL for each in parameters)
-        ways = [(items, extra)] if spreads else [*ways, ((value,), extra), (items, extra)]
+        kinds = [
+            each.kind for each in parameters if each.name not in extra and each.kind <= each.VAR_POSITIONAL
+        ]
+        spreads = isinstance(value, list) and (len(kinds) > 1 or inspect.Parameter.VAR_POSITIONAL in kinds)
+        # An object or nothing leaves defaults alone. Any other input is meant as an argument.
+        ways.insert(isinstance(value, dict | None), (tuple(value) if spreads else (value,), extra))
     for args, kwargs in ways:
         try:
             signature.bind(*args, **kwargs)

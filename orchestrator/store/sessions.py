@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import sqlalchemy
-from sqlalchemy.exc import SQLAlchemyError
+from sqlalchemy.exc import SQLAlchemyError, UnboundExecutionError
 from sqlalchemy.orm import Session, scoped_session
 from sqlalchemy.util import await_
 
@@ -28,7 +28,12 @@ def connection_of(session: object) -> sqlalchemy.Connection:
             session.begin()
         return session
     if isinstance(session, Session | scoped_session):
-        return session.connection()
+        try:
+            return session.connection()
+        except UnboundExecutionError:
+            raise InvalidInput(
+                "session has no default database. Pass session.connection(bind_arguments=...) instead."
+            ) from None
     if hasattr(session, "run_sync"):
         raise InvalidInput("session is async, so use the awaitable twin, as in `await app.astart(...)`.")
     raise InvalidInput(f"session must be a SQLAlchemy Session or Connection, not {type(session).__name__}.")
@@ -59,7 +64,7 @@ def savepoint(caller: sqlalchemy.Connection) -> Iterator[None]:
     caller.exec_driver_sql("SAVEPOINT orchestrator")
     try:
         yield
-    except Exception:
+    except BaseException:
         with suppress(SQLAlchemyError):
             caller.exec_driver_sql("ROLLBACK TO SAVEPOINT orchestrator")
             caller.exec_driver_sql("RELEASE SAVEPOINT orchestrator")

@@ -67,7 +67,7 @@ def settings_from(
     return Settings(
         name=default_name() if name is None else check_name(name, "A worker's name"),
         concurrency=check_int(concurrency, "concurrency", 1, MAX_CONCURRENCY),
-        lease_s=_default_lease_s() if lease is None else seconds(lease, "lease", zero=False),
+        lease_s=default_lease_s() if lease is None else seconds(lease, "lease", zero=False),
         queues=served,
         tags=tuple(names(tags, "A tag")),
         until="idle" if until_idle else "stopped",
@@ -93,7 +93,7 @@ def default_name() -> str:
     return f"{_host()}-{os.getpid()}" + (f"-{serial}" if serial > 1 else "")
 
 
-def _default_lease_s() -> float:
+def default_lease_s() -> float:
     """From the environment, since `dramatiq` has no flag that could carry it."""
     variable = "ORCHESTRATOR_LEASE"
     text = os.environ.get(variable, "").strip()

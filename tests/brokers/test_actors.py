@@ -1,6 +1,7 @@
 """An existing Dramatiq actor as a step."""
 
 import asyncio
+import functools
 from datetime import date
 
 import dramatiq
@@ -60,12 +61,26 @@ def test_one_actor_serves_messages_and_steps_in_one_process(redis, make_app, hos
         (lambda items: items, [1, 2], [1, 2]),
         (lambda a, b: a - b, [5, 3], 2),
         (lambda *terms: sum(terms), [5, 3], 8),
+        (lambda days=30: days, 365, 365),
+        (lambda a, b=None: [b, a], [7, "x"], ["x", 7]),
         (lambda verbose=False: verbose, {"a": 1}, False),
         (lambda ctx: ctx.attempt, {"ctx": 9}, 1),
     ],
 )
 def test_its_arguments_come_from_the_input(app, actor, fn, input, result):
     assert app.run(saga_of(actor(fn)), input).result() == result
+
+
+def test_its_own_decorators_still_apply(app, actor):
+    def with_database(fn):
+        return functools.wraps(fn)(lambda **fields: fn("database", **fields))
+
+    @actor
+    @with_database
+    async def look_up(database, order_id):
+        return [database, order_id]
+
+    assert app.run(saga_of(look_up), {"order_id": 1}).result() == ["database", 1]
 
 
 def test_an_input_that_does_not_fill_it_is_named_and_not_retried(app, actor):
@@ -87,7 +102,7 @@ def test_async_and_typed_actors_and_actors_as_undos(app, actor):
 
     @saga.step
     @actor
-    def check(context: Context[Order]) -> None:
+    def check(context: "Context[Order]") -> None:
         raise Permanent(repr(context.result(book)))
 
     book.compensate(actor(lambda order_id, result: undone.append((order_id, result)), actor_name="unbook"))
@@ -104,7 +119,11 @@ def test_its_options_carry_over_unless_the_step_gives_its_own(app, actor):
         ).status()
         return status.steps[name].attempts
 
-    assert attempts("once", {}, max_retries=0) == attempts("throws", {}, throws=ZeroDivisionError) == 1
+    assert (
+        attempts("once", {}, max_retries=0, max_backoff=None, time_limit=None)
+        == attempts("throws", {}, throws=ZeroDivisionError)
+        == 1
+    )
     assert attempts("five", {}, max_retries=4, min_backoff=1, time_limit=2_500, queue_name="sums") == 5
     assert attempts("own", {"retry": Retry(2, 0)}, max_retries=4, time_limit=float("inf")) == 2
     [plan] = [

@@ -195,11 +195,19 @@ def test_a_short_lived_client_sends_its_message_and_many_starts_share_one(server
         saga.step(lambda ctx: 1)
         app = Orchestrator(broker="{server.url()}")
         app.enqueue("for an outside agent", queue="gpu")
-        app.start_many(saga, range(500))
+        for _ in range(100):
+            app.start(saga)
     """
 
     assert spawn(write("client.py", script)).wait() == 0
     assert (eventually(lambda: server.depth(QUEUE)), server.depth("orchestrator.gpu")) == (1, 0)
+
+
+def test_a_wrong_lease_stops_a_host_at_its_import(redis, monkeypatch):
+    monkeypatch.setenv("ORCHESTRATOR_LEASE", "30 secs")
+
+    with pytest.raises(InvalidInput, match="ORCHESTRATOR_LEASE '30 secs' is not a duration"):
+        Orchestrator(broker=redis.url())
 
 
 def test_doctor_names_a_wrong_broker_password_without_showing_it(server, cli, app, monkeypatch):

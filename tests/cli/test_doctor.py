@@ -67,6 +67,8 @@ def test_a_transaction_that_holds_back_followers_is_named(app, engine, monkeypat
     monkeypatch.setattr("orchestrator.store.postgres.health._LONG_S", 0)
     with engine.connect() as connection:
         app.enqueue("task", session=connection)
+        assert found(app, "followers")[0][0] == "ok"
+        app.enqueue("task")
         pid = connection.exec_driver_sql("SELECT pg_backend_pid()").scalar()
 
         assert f"Server process {pid} " in found(app, "followers")[0][1]

@@ -12,6 +12,7 @@ from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlmodel import Session, SQLModel
 
 from orchestrator import Conflict, InvalidInput, Orchestrator
+from orchestrator.engine.transaction import Transaction
 from tests.helpers import PATIENCE_S, ROOT, saga_of, write
 
 ORDER = text("INSERT INTO orders VALUES (1)")
@@ -89,6 +90,18 @@ def test_a_refusal_leaves_the_callers_transaction_as_it_was(app, engine, orders)
     assert (orders(), [run.id for run in app.runs()]) == (1, ["kept", "taken"])
 
 
+def test_an_interrupt_leaves_no_part_of_a_batch(app, engine, monkeypatch):
+    def interrupt(transaction):
+        transaction.flush()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Transaction, "unload", interrupt)
+    with Session(engine) as session, session.begin(), pytest.raises(KeyboardInterrupt):
+        app.start_many(saga, range(3_000), session=session)
+
+    assert app.runs() == []
+
+
 def test_a_savepoint_that_is_rolled_back_takes_its_run_along(app, engine, orders):
     with Session(engine) as session, session.begin():
         session.execute(ORDER)
@@ -123,6 +136,8 @@ def test_a_session_that_cannot_carry_the_run_is_refused(app, url, backend, tmp_p
     unbound = create_engine(make_url(url).set(query={}), isolation_level="AUTOCOMMIT", poolclass=NullPool)
     with Session(unbound) as session, pytest.raises(InvalidInput, match="autocommit"):
         app.start(saga, session=session)
+    with pytest.raises(InvalidInput, match="no default database"):
+        app.start(saga, session=Session())
     with pytest.raises(InvalidInput, match="not Engine"):
         app.start(saga, session=unbound)
 

@@ -102,6 +102,7 @@ def test_a_wrong_url_gets_one_line_without_the_password(cli, postgres):
         (good.replace(PASSWORD, f"{PASSWORD}-not"), 4, "Check the user and password"),
         (f"{good.replace(f':{PASSWORD}', '')}?password={PASSWORD}-not", 4, "Check the user and password"),
         (good.replace(str(postgres.port), str(free_port())), 4, "host and port"),
+        (good.replace("127.0.0.1", "127.0.0..1"), 4, "Check the host"),
         (postgres.url("absent"), 4, "createdb"),
         (postgres.url(latin), 4, "UTF8"),
         (f"{good}?sslmod=require", 4, "options"),

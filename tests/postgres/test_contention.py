@@ -11,6 +11,7 @@ import pytest
 from orchestrator import Conflict, Saga
 from orchestrator.engine.transaction import Transaction
 from tests.helpers import PATIENCE_S, eventually, saga_of, types
+from tests.servers.postgres import POOL_SIZE
 
 saga = saga_of(lambda ctx: ctx.input)
 
@@ -73,6 +74,51 @@ def test_a_start_waits_for_an_open_start_of_its_id_while_others_go_on(app, engin
         getattr(connection, end)()
 
         assert isinstance(rival.exception(PATIENCE_S), outcome)
+
+
+def test_many_blocked_starts_cost_their_process_no_lease(make_app, engine):
+    finish = threading.Event()
+    slow = saga_of(lambda ctx: finish.wait(PATIENCE_S), name="slow")
+    app = make_app(slow, saga)
+    with (
+        ThreadPoolExecutor(32) as pool,
+        app.worker(lease=1.5),
+        make_app().worker(),
+        engine.begin() as connection,
+    ):
+        run = app.start(slow)
+        app.start(saga, id="same", session=connection)
+        rivals = [pool.submit(app.start, saga, id="same") for _ in range(32)]
+        time.sleep(3)
+        finish.set()
+        run.wait(PATIENCE_S)
+
+    assert ({rival.result().id for rival in rivals}, types(run).count("TaskClaimed")) == ({"same"}, 1)
+
+
+@pytest.mark.parametrize("backend", ["pgbouncer"])
+def test_sessions_that_hold_a_poolers_every_connection_do_not_wait_for_one_more(make_app, engine):
+    make_app().runs()
+    cold, together = make_app(), threading.Barrier(POOL_SIZE)
+
+    def order(number):
+        with engine.begin() as connection:
+            together.wait(PATIENCE_S)
+            cold.start(saga, number, session=connection)
+
+    with ThreadPoolExecutor(POOL_SIZE) as pool:
+        list(pool.map(order, range(POOL_SIZE * 2), timeout=PATIENCE_S))
+
+    assert len(cold.runs()) == POOL_SIZE * 2
+
+
+def test_a_snapshot_that_is_older_than_the_plan_can_repeat_its_start(make_app, engine):
+    make_app().runs()
+    app = make_app()
+    with engine.execution_options(isolation_level="REPEATABLE READ").begin() as connection:
+        connection.exec_driver_sql("SELECT 1")
+
+        assert len({app.start(saga, id="same", session=connection) for _ in range(2)}) == 1
 
 
 def test_a_session_that_loses_the_race_for_an_id_gets_the_winners_run(app, engine, postgres):

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from orchestrator import Orchestrator, StoreError
+from orchestrator import NotFound, Orchestrator, StoreError
 from tests.helpers import PATIENCE_S, eventually, saga_of, types
 from tests.servers.postgres import PASSWORD
 
@@ -71,6 +71,16 @@ def test_a_caller_is_told_of_a_server_that_stays_away_and_a_follower_waits(app, 
     app.enqueue("task", id="after")
 
     assert any(b"after" in line for line in follower.stdout)
+
+
+def test_each_dropped_connection_gets_its_own_time_to_come_back(app, postgres, monkeypatch):
+    monkeypatch.setattr("orchestrator.store.postgres.link.RECONNECT_S", 0)
+    run = app.enqueue("task")
+    run.status()
+    for _ in range(2):
+        postgres.restart()
+        with pytest.raises(NotFound):
+            run.replay(at=99)
 
 
 def test_nothing_is_believed_of_a_database_that_went_back_in_time(postgres):

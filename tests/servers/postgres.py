@@ -5,6 +5,7 @@ from pathlib import Path
 from tests.servers.base import HOST, Server, need_module, program
 
 USER, PASSWORD = "tester", "s3cret-word"
+POOL_SIZE = 8
 
 
 def postgres_program(name):
@@ -66,7 +67,7 @@ class PgBouncer(Endpoint):
             f"[databases]\n* = host={HOST} port={self._postgres.port}\n"
             f"[pgbouncer]\nlisten_addr = {HOST}\nlisten_port = {self.port}\nunix_socket_dir =\n"
             "auth_type = plain\nauth_file = users\npool_mode = transaction\nserver_round_robin = 1\n"
-            "default_pool_size = 8\nserver_login_retry = 1\nserver_idle_timeout = 5\n"
+            f"default_pool_size = {POOL_SIZE}\nserver_login_retry = 1\nserver_idle_timeout = 5\n"
         )
 
     def command(self):

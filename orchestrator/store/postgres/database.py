@@ -20,8 +20,9 @@ from orchestrator.errors import OrchestratorError
 from orchestrator.events.envelope import Sealed
 from orchestrator.store.connection import Connection, Topic
 from orchestrator.store.database import LOCK_WAIT_S, Database, Finding
-from orchestrator.store.postgres import health, joining, opening, sql
+from orchestrator.store.postgres import health, opening, sql
 from orchestrator.store.postgres.connection import OwnConnection
+from orchestrator.store.postgres.joining import Joiner
 from orchestrator.store.postgres.link import RETRY_S, Link, in_doubt
 from orchestrator.store.postgres.listener import NOTIFY, Listener, channel
 from orchestrator.store.postgres.server import Facts, Server
@@ -46,6 +47,7 @@ class PostgresDatabase(Database):
         self._spare = Link(self._server, name)
         self._reader = Link(self._server, name)
         self._listener = Listener(self._dial_listener)
+        self._joiner = Joiner(self._server, name, self.read)
         self._silence_s = _SILENCE_S[1]
         self._clock: tuple[int, float] | None = None
         self._announcing = False
@@ -78,7 +80,7 @@ class PostgresDatabase(Database):
             return self._reader.persist(attempt)
 
     def join(self, caller: sqlalchemy.Connection, work: Callable[[Connection], T]) -> T:
-        return joining.join(caller, self.name, self._identity, work)
+        return self._joiner.join(caller, work)
 
     def now_us(self) -> int:
         if self._clock is None:
@@ -119,15 +121,13 @@ class PostgresDatabase(Database):
         assert self._server.facts is not None, "asked only with a connection in hand"
         return self._server.facts
 
-    def _identity(self) -> tuple[str, tuple[Any, ...]]:
-        [identity] = self.read(lambda connection: connection.rows(sql.IDENTITY))
-        return self._facts().schema, identity
-
     def _write(self, link: Link, work: Callable[[Connection], T], writer: OwnConnection) -> T:
         self.generation, key = self._writer.made, os.urandom(4)
         # A transaction that was ended for its silence may only have been slow, so the next gets longer.
         silence_s = self._silence_s * 2 ** min(link.losses, 6)
-        writer.begin(*opening.to_write(key, silence_s, self._facts().synchronous_commit))
+        writer.begin(
+            *opening.to_write(key, silence_s, self._facts().synchronous_commit, shared=link is self._writer)
+        )
         try:
             result = work(writer)
         except BaseException:

@@ -1,6 +1,6 @@
 """What `doctor` asks of a PostgreSQL server."""
 
-from sqlalchemy import text
+from sqlalchemy import bindparam, select, text
 
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Finding
@@ -8,12 +8,13 @@ from orchestrator.store.postgres import horizon
 from orchestrator.store.postgres.listener import DEAF_POLL_S
 from orchestrator.store.postgres.server import Facts
 from orchestrator.store.statements import Statement
+from orchestrator.store.tables import EVENTS
 
 _LONG_S = 10
 
 _SETTINGS = Statement(text("SELECT current_setting('server_version'), current_setting('fsync')"))
-_AGES = Statement(
-    text("SELECT pid, CAST(extract(epoch FROM clock_timestamp() - xact_start) AS int) FROM pg_stat_activity")
+_HELD_BACK = Statement(
+    select(EVENTS.c.at_us).where(EVENTS.c.position > bindparam("mark")).order_by(EVENTS.c.position).limit(1)
 )
 
 
@@ -29,13 +30,13 @@ def examine(connection: Connection, facts: Facts) -> list[Finding]:
 
 
 def _followers(connection: Connection, schema: str) -> Finding:
-    ages = {pid: age_s or 0 for pid, age_s in connection.rows(_AGES)}
-    for mark, pid in sorted(horizon.marks(connection, schema), key=lambda each: each[0]):
-        if ages.get(pid, 0) >= _LONG_S:
-            return Finding(
-                "followers",
-                "warning",
-                f"Server process {pid} has appended in a transaction that has been open for {ages[pid]:,} s. "
-                f"Readers of the log stay at position {mark:,} until it ends.",
-            )
+    """By the age of the first event that is held back, since another role's transactions show none."""
+    for mark, pid in sorted(horizon.marks(connection, schema), key=lambda each: each[0])[:1]:
+        for (at_us,) in connection.rows(_HELD_BACK, mark=mark):
+            if (late_s := (connection.now_us() - at_us) / 1e6) >= _LONG_S:
+                detail = (
+                    f"Server process {pid} has appended in a transaction that is still open. Readers of the "
+                    f"log stay at position {mark:,} until it ends, and are {late_s:,.0f} s behind."
+                )
+                return Finding("followers", "warning", detail)
     return Finding("followers", "ok", "No long transaction holds back readers of the log.")

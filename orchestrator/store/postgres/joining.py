@@ -1,15 +1,21 @@
-"""Works inside a caller's PostgreSQL transaction, and changes none of its settings."""
+"""Works inside a caller's PostgreSQL transaction, and changes none of its settings.
+
+It asks as little as it can of our own connections. Behind a pooler, callers may hold all that there are.
+"""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from functools import partial
+from typing import TypeVar
 
 import sqlalchemy
 from sqlalchemy.exc import DBAPIError
 
+from orchestrator.store import schema as migrations
 from orchestrator.store import sessions
-from orchestrator.store.connection import Connection
+from orchestrator.store.connection import Connection, Row
 from orchestrator.store.postgres import failures, sql
 from orchestrator.store.postgres.connection import CallersConnection
+from orchestrator.store.postgres.server import Server
 
 T = TypeVar("T")
 
@@ -17,34 +23,58 @@ _NO_TRANSACTION = "25P01"
 _EXISTS = "23505"
 _TRIES = 3
 
-# The schema of our tables, and the row of `sql.IDENTITY`.
-Identify = Callable[[], tuple[str, tuple[Any, ...]]]
 
+class Joiner:
+    """`read` runs a query on a connection of our own, and so sees that the tables exist."""
 
-def join(caller: sqlalchemy.Connection, name: str, identify: Identify, work: Callable[[Connection], T]) -> T:
-    if caller.dialect.name != "postgresql":
-        raise sessions.elsewhere(name)
-    tries = 0
-    while True:
-        try:
-            with sessions.savepoint(caller):
-                return work(CallersConnection(caller, _schema_for(caller, name, identify)))
-        except DBAPIError as error:
-            cause, tries = error.orig or error, tries + 1
-            if failures.code_of(cause) == _NO_TRANSACTION:
-                raise sessions.in_autocommit() from None
-            # Another transaction has just started the same run. The next try sees it, unless the caller's
-            # isolation level hides it.
-            if failures.code_of(cause) != _EXISTS or tries == _TRIES:
-                raise failures.explain(cause, name) from error
+    def __init__(
+        self, server: Server, name: str, read: Callable[[Callable[[Connection], list[Row]]], list[Row]]
+    ) -> None:
+        self._server = server
+        self._name = name
+        self._read = read
+        self._identity: list[Row] | None = None
 
+    def join(self, caller: sqlalchemy.Connection, work: Callable[[Connection], T]) -> T:
+        if caller.dialect.name != "postgresql":
+            raise sessions.elsewhere(self._name)
+        tries = 0
+        while True:
+            try:
+                with sessions.savepoint(caller):
+                    return work(CallersConnection(caller, self._schema_for(caller)))
+            except DBAPIError as error:
+                cause, tries = error.orig or error, tries + 1
+                if failures.code_of(cause) == _NO_TRANSACTION:
+                    raise sessions.in_autocommit() from None
+                # Another transaction has just started the same run. The next try sees it, unless the
+                # caller's isolation level hides it.
+                if failures.code_of(cause) != _EXISTS or tries == _TRIES:
+                    raise failures.explain(cause, self._name) from error
 
-def _schema_for(caller: sqlalchemy.Connection, name: str, identify: Identify) -> str:
-    """Each of the caller's pooled connections is checked once to be on our database."""
-    key = "orchestrator.schema", name
-    if key not in caller.info:
-        schema, identity = sessions.aside(caller, identify)
-        if CallersConnection(caller, schema).rows(sql.IDENTITY) != [identity]:
-            raise sessions.elsewhere(name)
-        caller.info[key] = schema
-    return str(caller.info[key])
+    def _schema_for(self, caller: sqlalchemy.Connection) -> str:
+        """Each of the caller's pooled connections is checked once."""
+        key = "orchestrator.schema", self._name
+        if key not in caller.info:
+            caller.info[key] = self._find_by_address(caller) or self._find_by_identity(caller)
+        return str(caller.info[key])
+
+    def _find_by_address(self, caller: sqlalchemy.Connection) -> str | None:
+        if not self._server.is_at(caller.engine.url):
+            return None
+        if self._server.facts is not None:
+            return self._server.facts.schema
+        [(schema,)] = CallersConnection(caller, "").rows(sql.HOME, schema=self._server.schema)
+        return (
+            None if migrations.is_behind(CallersConnection(caller, schema), self._name, "create") else schema
+        )
+
+    def _find_by_identity(self, caller: sqlalchemy.Connection) -> str:
+        theirs = CallersConnection(caller, "").rows(sql.IDENTITY)
+        # Ours changes when the server restarts.
+        if theirs != self._identity:
+            self._identity = sessions.aside(caller, partial(self._read, lambda own: own.rows(sql.IDENTITY)))
+        if theirs != self._identity:
+            raise sessions.elsewhere(self._name)
+        assert self._server.facts is not None
+        return self._server.facts.schema

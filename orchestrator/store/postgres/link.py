@@ -27,7 +27,7 @@ RETRY_S = 0.1
 class Link:
     def __init__(self, server: Server, name: str) -> None:
         self.lock = threading.Lock()
-        # How many connections were made, and how many were lost since the latest success.
+        # How many connections were made, and how many were lost since the server last answered.
         self.made = 0
         self.losses = 0
         # When, by the steady clock, the first of those was lost.
@@ -46,17 +46,18 @@ class Link:
     def persist(self, attempt: Callable[[OwnConnection], T]) -> T:
         """With `lock` held. A server that has never answered is not waited for: its URL may be wrong."""
         while True:
-            used = None
+            used, lost = None, False
             try:
-                result = attempt(used := self.get())
+                return attempt(used := self.get())
             except psycopg.Error as error:
-                lost = used is None or used.wire.is_broken or failures.is_loss(error)
-                if self._server.facts is None or failures.is_contention(error) or not lost:
+                if self._server.facts is not None and not failures.is_contention(error):
+                    lost = used is None or used.wire.is_broken or failures.is_loss(error)
+                if not lost:
                     raise failures.explain(error, self._name) from error
                 self._note_loss(error)
-            else:
-                self.losses, self.lost_at = 0, None
-                return result
+            finally:
+                if not lost:
+                    self.losses, self.lost_at = 0, None
 
     def close(self) -> None:
         if self._connection is not None:

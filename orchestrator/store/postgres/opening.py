@@ -27,9 +27,7 @@ _WRITE = (
         | {
             "enable_sort": "'off'",
             "plan_cache_mode": "'force_generic_plan'",
-            # We wait only for a run that another transaction is starting, or for a migration. This is well
-            # under `deadlock_timeout`, and short enough that those who share the commit are not held up.
-            "lock_timeout": "'250ms'",
+            "lock_timeout": "$4",
             _SILENCE: "$1",
             "synchronous_commit": "$2",
         }
@@ -40,9 +38,12 @@ _READ = _setting(_BY_INDEX | {_SILENCE: f"'{LOCK_WAIT_S}s'"}).encode()
 _HAS_ENDED = f"SELECT pg_try_advisory_xact_lock({_OURS}, $1)".encode()
 
 
-def to_write(key: bytes, silence_s: float, synchronous_commit: str) -> list[Step]:
+def to_write(key: bytes, silence_s: float, synchronous_commit: str, *, shared: bool) -> list[Step]:
     """Whatever the database's default level: a statement after a lock must see what its last holder wrote."""
     values = [b"%dms" % (silence_s * 1000), synchronous_commit.encode(), _number(key).encode()]
+    # We wait only for a run that another transaction is starting, or for a migration. Both limits are under
+    # `deadlock_timeout`, and a group commit's is short, since its process's renewals wait too.
+    values.append(b"50ms" if shared else b"250ms")
     return [(b"BEGIN ISOLATION LEVEL READ COMMITTED", ()), (_WRITE, values)]
 
 

@@ -26,17 +26,10 @@ _DEFAULTS = {
     "tcp_user_timeout": "30000",
     "fallback_application_name": "orchestrator",
 }
-_FACTS = f"""
-    SELECT pg_backend_pid(), current_setting('server_encoding'), pg_is_in_recovery(),
-        current_setting('synchronous_commit'),
-        coalesce(
-            $1,
-            (SELECT nspname::text FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
-                WHERE c.oid = to_regclass('{VERSION_TABLE}')),
-            current_schema(),
-            'public'
-        )
-""".encode()
+_FACTS = (
+    b"SELECT pg_backend_pid(), current_setting('server_encoding'), pg_is_in_recovery(), "
+    b"current_setting('synchronous_commit')"
+)
 _ELSEWHERE = f"SELECT schemaname::text FROM pg_tables WHERE tablename = '{VERSION_TABLE}' LIMIT 1".encode()
 # "orchestr" as a number: the advisory lock that migrations take.
 _MIGRATION_LOCK = int.from_bytes(b"orchestr")
@@ -59,7 +52,7 @@ class Server:
         self.facts: Facts | None = None
         self._source = source
         self._name = name
-        self._schema = schema
+        self.schema = schema
         self._access = access
         self._pool: sqlalchemy.Pool | None = None
 
@@ -74,8 +67,13 @@ class Server:
         except BaseException:
             wire.close()
             raise
-        self.facts, self._schema = facts, facts.schema
+        self.facts, self.schema = facts, facts.schema
         return connection
+
+    def is_at(self, url: URL) -> bool:
+        """Whether that URL plainly names this database too. An engine's may leave all that to a hook."""
+        own = self._source.url if isinstance(self._source, Engine) else self._source
+        return bool(own.database) and _address(url) == _address(own)
 
     def dial(self) -> psycopg.Connection[Any]:
         if self._pool is None:
@@ -83,7 +81,10 @@ class Server:
                 self._pool = _pool_for(self._source)
             except ArgumentError as error:
                 raise InvalidInput(f"The options in the URL of {self._name} are wrong: {error}") from None
-        pooled = self._pool.connect()
+        try:
+            pooled = self._pool.connect()
+        except UnicodeError as error:
+            raise psycopg.OperationalError("its host's name is not one that could be resolved") from error
         raw: psycopg.Connection[Any] = pooled.driver_connection  # type: ignore[assignment]
         pooled.detach()
         raw.rollback()
@@ -93,7 +94,8 @@ class Server:
         return raw
 
     def _meet(self, wire: Wire) -> Facts:
-        [(pid, encoding, standby, synchronous, schema)] = wire.ask(_FACTS, self._schema)
+        [(pid, encoding, standby, synchronous)] = wire.ask(_FACTS)
+        [(schema,)] = OwnConnection(wire, "").rows(sql.HOME, schema=self.schema)
         if encoding not in ("UTF8", "SQL_ASCII"):
             raise StoreError(
                 f"The database {self._name} is in {encoding}, which cannot hold all text. Use one in UTF8."
@@ -133,6 +135,10 @@ class Server:
                     migrations.upgrade(wrapped)
         except DBAPIError as error:
             raise error.orig or error from None
+
+
+def _address(url: URL) -> tuple[object, ...]:
+    return url.host, url.port, url.database, *(url.query.get(name) for name in ("host", "port", "dbname"))
 
 
 def _pool_for(source: URL | Engine) -> sqlalchemy.Pool:

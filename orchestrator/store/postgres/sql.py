@@ -68,6 +68,15 @@ CLOCK = Statement(text("SELECT CAST(extract(epoch FROM clock_timestamp()) * 1000
 HAS_TABLES = Statement(
     text(f"SELECT 1 FROM pg_tables WHERE schemaname = :schema AND tablename = '{VERSION_TABLE}'")
 )
+# The schema that was asked for, else the one on the search path that has our tables, else where new ones go.
+HOME = Statement(
+    text(
+        "SELECT coalesce(CAST(:schema AS text), (SELECT CAST(nspname AS text) FROM pg_class c "
+        f"JOIN pg_namespace n ON n.oid = c.relnamespace WHERE c.oid = to_regclass('{VERSION_TABLE}')), "
+        "current_schema(), 'public')"
+    ),
+    once=True,
+)
 # Tells one database from another, by whatever address or driver each is reached.
 IDENTITY = Statement(
     text("SELECT current_database(), CAST(extract(epoch FROM pg_postmaster_start_time()) AS text)")

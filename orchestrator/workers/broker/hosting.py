@@ -14,7 +14,7 @@ from orchestrator.projections import ready
 from orchestrator.rules.graph import read_lane
 from orchestrator.workers.broker import messages
 from orchestrator.workers.broker.publisher import Publisher
-from orchestrator.workers.settings import Settings, settings_from
+from orchestrator.workers.settings import Settings, default_lease_s, settings_from
 from orchestrator.workers.worker import Host, Worker
 
 logger = logging.getLogger("orchestrator")
@@ -30,6 +30,8 @@ Wiring = Callable[[], tuple[Host, Publisher]]
 
 def install(broker: dramatiq.Broker, wiring: Wiring, queues: set[str]) -> None:
     """Several applications may share a broker."""
+    # A wrong ORCHESTRATOR_LEASE is raised here, since Dramatiq only logs what its hooks raise.
+    default_lease_s()
     hosting = next((each for each in broker.middleware if isinstance(each, Hosting)), None)
     names = [messages.queue_for(queue) for queue in sorted(queues) or ["default"]]
     if hosting is None:
@@ -138,4 +140,4 @@ class _Tenant:
             with suppress(OrchestratorError):
                 lanes = database.read(ready.lanes)
                 known = [lane for lane in lanes if (code := read_lane(lane)[1]) and registry.has(code)]
-                self._publisher.offer(known, if_empty=True)
+                self._publisher.offer(known)

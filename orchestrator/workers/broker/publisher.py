@@ -27,18 +27,16 @@ class Publisher(Rider):
     def __init__(self, broker: Broker) -> None:
         self._broker = broker
         self._changed = threading.Condition()
-        # Queue -> whether to send only if it has no message.
-        self._unsent: dict[str, bool] = {}
+        self._unsent: set[str] = set()
         self._sending = False
         self._serving = False
         self._failing = False
 
-    def offer(self, lanes: Iterable[str], *, if_empty: bool = False) -> None:
+    def offer(self, lanes: Iterable[str]) -> None:
         # Outside agents are not behind the broker.
         queues = {queue for queue, code in map(read_lane, lanes) if code is not None}
         with self._changed:
-            for queue in queues:
-                self._unsent[queue] = if_empty and self._unsent.get(queue, True)
+            self._unsent |= queues
             if queues and not self._serving:
                 threading.Thread(target=self._serve, name="orchestrator-publisher", daemon=True).start()
                 atexit.register(self.flush)
@@ -59,8 +57,9 @@ class Publisher(Rider):
     def _serve(self) -> None:
         while batch := self._take():
             try:
-                for queue, if_empty in batch.items():
-                    if not if_empty or connecting.is_empty(self._broker, messages.queue_for(queue)):
+                for queue in batch:
+                    # One says as much as many, and with no host to consume them they would pile up.
+                    if connecting.is_empty(self._broker, messages.queue_for(queue)):
                         messages.send(self._broker, queue)
                 self._failing = False
             except Exception as error:
@@ -74,10 +73,10 @@ class Publisher(Rider):
             time.sleep(_GATHER_S)
         connecting.hang_up(self._broker)
 
-    def _take(self) -> dict[str, bool]:
+    def _take(self) -> set[str]:
         with self._changed:
             self._changed.wait_for(lambda: self._unsent, _IDLE_S)
-            batch, self._unsent = self._unsent, {}
+            batch, self._unsent = self._unsent, set()
             self._serving = self._sending = bool(batch)
             if not batch:
                 atexit.unregister(self.flush)
