@@ -53,12 +53,14 @@ def claim(transaction: Transaction, claimant: Claimant, limit: int, *, search: b
         avoided = len(transaction.memory.unreadable)
         wanted = limit - len(grants)
         missed = _take(transaction, claimant, _best(transaction, claimant, wanted, search), grants)
+        if not missed:
+            break
         # This transaction has overtaken a row, or has just found its stream unreadable.
         overtaken = any(pick[3] in transaction.changed for pick in missed)
         if overtaken or len(transaction.memory.unreadable) > avoided:
             transaction.flush()
             continue
-        if missed and not transaction.connection.exclusive:
+        if not transaction.connection.exclusive:
             if claimant.only is None:
                 _take(transaction, claimant, _instead_of(transaction, claimant, missed), grants)
             transaction.contended |= len(grants) < limit

@@ -6,7 +6,8 @@ transaction, then hands the lead on. So a job that is alone pays for no thread s
 
 import threading
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from functools import partial
+from typing import Any, Generic, Literal, TypeVar
 
 from orchestrator.engine.holdings import Memory
 from orchestrator.engine.patience import patiently
@@ -22,7 +23,7 @@ class Rider:
     """Takes part in every transaction of this process. Only the leader changes it, so it needs no lock."""
 
     def prefetch(self, transaction: Transaction) -> None:
-        """Called before the jobs, so that its first round trip can serve them too."""
+        """On a server, called before the jobs, so that its first round trip can serve them too."""
 
     def board(self, transaction: Transaction) -> None:
         """Called after the jobs. If the transaction is rolled back, this is called again with the next."""
@@ -74,7 +75,7 @@ class Engine:
         It may be run again after a rollback, so it must have no effect outside the transaction. If it needs
         what another transaction holds, its caller waits out here, where that holds up nobody else.
         """
-        return patiently(lambda: self._share(work), patience_s)
+        return patiently(partial(self._share, work), patience_s)
 
     def turn(self) -> None:
         """A transaction for the riders alone."""
@@ -132,10 +133,12 @@ class Engine:
     def _run(self, connection: Connection, batch: list[_Job[Any]], riders: list[Rider]) -> Transaction:
         # Taken only now, so that jobs which came while we waited for the file's lock join in.
         batch[:], riders[:] = self._unfinished(), self._riders
-        self.memory.keep_only(self.database.generation)
-        transaction = Transaction(connection, self.memory, self.database.epoch, self.database.asked_at)
-        for rider in riders:
-            self._let(rider, rider.prefetch, transaction)
+        database = self.database
+        if database.generation != self.memory.generation:
+            self.memory.begin_generation(database.generation)
+        transaction = Transaction(connection, self.memory, database.epoch, database.asked_at)
+        if not connection.exclusive:
+            self._let(riders, "prefetch", transaction)
         for job in batch:
             job.error, before = None, transaction.appended
             try:
@@ -149,19 +152,19 @@ class Engine:
                     raise _Spoiled from error
             # A job can be long, and a lease that follows it must count from its end.
             transaction.read_clock()
-        for rider in riders:
-            self._let(rider, rider.board, transaction)
+        self._let(riders, "board", transaction)
         transaction.flush()
         return transaction
 
-    def _let(self, rider: Rider, act: Callable[[Transaction], None], transaction: Transaction) -> None:
-        try:
-            act(transaction)
-        except self.database.failures:
-            raise
-        except Exception as error:
-            self._eject(rider, error)
-            raise _Spoiled from error
+    def _let(self, riders: list[Rider], act: Literal["prefetch", "board"], transaction: Transaction) -> None:
+        for rider in riders:
+            try:
+                getattr(rider, act)(transaction)
+            except self.database.failures:
+                raise
+            except Exception as error:
+                self._eject(rider, error)
+                raise _Spoiled from error
 
     def _unfinished(self) -> list[_Job[Any]]:
         with self._lock:

@@ -48,7 +48,8 @@ class Answer:
 
 
 def exchange(transaction: Transaction, request: Request) -> Answer:
-    transaction.load([grant.stream for grant, _ in request.reports])
+    if request.reports:
+        transaction.load([grant.stream for grant, _ in request.reports])
     claimant, answer = request.claimant, Answer(transaction.now_us)
     own = None
     if claimant.only is not None:

@@ -26,11 +26,9 @@ class Memory:
     unreadable: set[str] = field(default_factory=set)
     generation: int = 0
 
-    def keep_only(self, generation: int) -> None:
+    def begin_generation(self, generation: int) -> None:
         """Forget what a database that has gone back in time may no longer have."""
-        if generation != self.generation:
-            self.generation, self.streams = generation, StreamCache()
-            self.recorded_plans.clear()
+        self.generation, self.streams, self.recorded_plans = generation, StreamCache(), set()
 
 
 class Holdings:

@@ -39,6 +39,7 @@ class Transaction(Holdings):
         self.flushed = False
         # Something was passed over because another transaction held it, and needs another look soon.
         self.contended = False
+        self._has_begun = False
         self._plans: set[str] = set()
         self._pending: list[Sealed] = []
 
@@ -64,7 +65,7 @@ class Transaction(Holdings):
         self.record_plan(graph, actor)
         state = RunState(stream_id.removeprefix(RUN_PREFIX), graph)
         stream = self._loaded[stream_id] = Stream(stream_id, state, _UNPLACED + self.appended)
-        stream.is_new = True
+        stream.is_new = self._has_begun = True
         self._unheld.discard(stream_id)
         return stream
 
@@ -91,7 +92,7 @@ class Transaction(Holdings):
         if not self._pending:
             return
         changed = self.changed
-        placed = any(stream.is_new for stream in changed.values())
+        placed, self._has_begun = self._has_begun, False
         positions = self.connection.append(self._pending, placed=placed)
         if placed:
             for position, event in zip(positions, self._pending, strict=True):

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, InvalidStateError
 from contextlib import contextmanager, suppress
+from queue import Empty, SimpleQueue
 
 from orchestrator.engine.engine import Engine, Rider
 from orchestrator.engine.transaction import Transaction
@@ -68,11 +69,11 @@ class Watcher(Rider):
                 hint.set_result(final)
 
     def _poll(self) -> None:
-        seen, news = None, threading.Event()
-        with self._database.listening(["settled"], news.set):
+        seen, news = None, SimpleQueue[None]()
+        with self._database.listening(["settled"], lambda: news.put(None) if news.empty() else None):
             while True:
-                news.wait(self._database.poll_pause())
-                news.clear()
+                with suppress(Empty):
+                    news.get(timeout=self._database.poll_pause())
                 with self._lock:
                     if not (self._hints or self._waited):
                         self._polling = False

@@ -54,7 +54,7 @@ def run_row(stream: str, origin: int, state: RunState) -> Row:
         state.ended_us,
         state.error_step,
         state.error and _json(state.error),
-        _json(state.labels),
+        _json(state.labels) if state.labels else "{}",
         _json(state.input),
     )
 

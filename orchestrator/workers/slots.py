@@ -72,7 +72,7 @@ class Slots(Rider):
         self._nudge()
 
     def prefetch(self, transaction: Transaction) -> None:
-        if not (self.finished or transaction.connection.exclusive):
+        if not self.finished:
             self._collect()
             transaction.load([grant.stream for grant, _ in self.reports])
 
@@ -130,7 +130,7 @@ class Slots(Rider):
     def _has_business(self) -> bool:
         if self.incoming:
             return True
-        if self._agenda.yields_for_s():
+        if self._agenda.yield_s and self._agenda.yields_for_s():
             return False
         if self.reports or self._ask_if_idle:
             return True
@@ -147,14 +147,15 @@ class Slots(Rider):
         return 0 if stream is None else stream.state.version
 
     def _request(self, transaction: Transaction) -> Request | None:
-        now, slots = self._now_us(), self._free()
+        # A server's clock costs a round trip, which a turn with nothing to do is spared.
+        now, slots = transaction.now_us if transaction.connection.exclusive else self._now_us(), self._free()
         sweep = self._ask_if_idle or self._agenda.sweep_is_due(now)
         if sweep:
             # Only now has the server surely answered: a pooler keeps a client waiting through an outage.
             now = transaction.now_us
-        self._agenda.note_wait(steady() - transaction.asked_at)
-        if self._agenda.holds_back_sweep():
-            sweep = self._ask_if_idle = False
+            self._agenda.note_wait(steady() - transaction.asked_at)
+            if self._agenda.holds_back_sweep():
+                sweep = self._ask_if_idle = False
         beat = self._beat_is_due(now)
         if not (self.reports or sweep or beat or (slots and (self._backlog or self._mark(transaction)))):
             return None
@@ -171,7 +172,8 @@ class Slots(Rider):
 
     def _take(self, request: Request, answer: Answer, contended: bool) -> None:
         self.reports, self._backlog = answer.deferred, contended or len(answer.grants) >= request.slots
-        self._agenda.note_contention(contended)
+        if contended or self._agenda.yield_s:
+            self._agenda.note_contention(contended)
         if request.sweep:
             self._agenda.swept(answer.next_due_us)
         if request.heartbeat is not None:

@@ -50,6 +50,7 @@ class SqliteConnection(Connection):
 
     def __init__(self, execute: Any) -> None:
         self._execute = execute
+        self._last_key = 0
 
     def rows(self, statement: Statement, **parameters: Any) -> list[Row]:
         if "sqlite" not in statement.compiled:
@@ -59,34 +60,28 @@ class SqliteConnection(Connection):
         return self._execute(sql, bound | as_text(parameters)).fetchall()  # type: ignore[no-any-return]
 
     def insert(self, statement: Insert, rows: Sequence[Row]) -> None:
-        self._insert(statement, rows)
+        done = 0
+        while done < len(rows):
+            size = _SIZES[bisect_right(_SIZES, len(rows) - done) - 1]
+            values = tuple(chain.from_iterable(rows[done : done + size]))
+            self._last_key = self._execute(_insert_sql(statement, size), values).lastrowid
+            done += size
 
     def append(self, events: Sequence[Sealed], *, placed: bool) -> Sequence[int]:
         # The positions are consecutive, because the writer has the file to itself.
-        last = self._insert(_APPEND, events)
-        return range(last - len(events) + 1, last + 1)
+        self.insert(_APPEND, events)
+        return range(self._last_key - len(events) + 1, self._last_key + 1)
 
     def tails(self, heads: dict[str, int], *, lock: bool) -> tuple[list[Row], Collection[str]]:
         return self.rows(_TAILS, heads=heads), heads
 
-    def now_us(self) -> int:
-        return now_us()
+    now_us = staticmethod(now_us)
 
     def horizon(self) -> int:
         return MAX_POSITION
 
     def has_tables(self) -> bool:
         return bool(self.rows(_HAS_TABLES))
-
-    def _insert(self, statement: Insert, rows: Sequence[Row]) -> int:
-        """Returns the key that was generated for the last row."""
-        done = last = 0
-        while done < len(rows):
-            size = _SIZES[bisect_right(_SIZES, len(rows) - done) - 1]
-            values = tuple(chain.from_iterable(rows[done : done + size]))
-            last = self._execute(_insert_sql(statement, size), values).lastrowid or 0
-            done += size
-        return last
 
 
 class OwnConnection(SqliteConnection):
