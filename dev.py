@@ -18,7 +18,7 @@ COMMANDS = {
         ["-e", "."],
         ["orchestrator run sagas/logistics.py shipment --each sagas/orders.csv --id order-{order_id}"],
     ),
-    "test": (["-e", ".[all,test]"], ["python -m pytest"]),
+    "test": (["-e", ".[all,test]", "pytest-xdist"], ["python -m pytest"]),
     "lint": (
         ["-e", ".[all,test]", "ruff", "mypy", "import-linter"],
         ["ruff check .", "ruff format --check .", "mypy --strict", "lint-imports"],
