@@ -1,12 +1,10 @@
 """saga-orchestrator through Dramatiq: this process starts sagas, and two `dramatiq` processes run them."""
 
 import os
-import subprocess
 import sys
-import time
 
 from benchmarks.contender import serve
-from benchmarks.three_steps import rate, three_steps
+from benchmarks.three_steps import fleet, rate, three_steps
 from orchestrator import Orchestrator
 
 if __name__ == "__main__":
@@ -24,14 +22,6 @@ def in_bulk(count: int) -> float:
 
 
 if __name__ == "__main__":
-    command = [sys.executable, "-m", "dramatiq", "benchmarks.ours_dramatiq:broker", "--processes", "2"]
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as fleet:
-        try:
-            while len(app.workers()) < 2:
-                if fleet.poll() is not None:
-                    raise SystemExit("The dramatiq processes did not start.")
-                time.sleep(0.1)
-            serve(one_by_one, in_bulk)
-        finally:
-            fleet.terminate()
+    with fleet(app, 2, "dramatiq", "benchmarks.ours_dramatiq:broker", "--processes", "2"):
+        serve(one_by_one, in_bulk)
     app.close()

@@ -1,10 +1,8 @@
 """How the rate grows with the number of workers, when steps wait and do not compute."""
 
-import subprocess
-import sys
 import time
 
-from benchmarks.three_steps import rate
+from benchmarks.three_steps import fleet, rate
 from orchestrator import Context, Orchestrator, Saga
 
 STEP_S = 0.05
@@ -25,13 +23,8 @@ for name, before in (("first", None), ("second", "first"), ("third", "second")):
 def rate_with(workers: int, url: str) -> float:
     """Steps a second."""
     flags = ["--db", url, "--processes", str(workers), "--concurrency", "1"]
-    command = [sys.executable, "-m", "orchestrator", "worker", "benchmarks.scaling", *flags]
-    with Orchestrator(url) as app, subprocess.Popen(command, stderr=subprocess.DEVNULL) as parent:
-        try:
-            while len(app.workers()) < workers:
-                if parent.poll() is not None:
-                    raise SystemExit("The workers did not start.")
-                time.sleep(0.1)
-            return 3 * rate(app, lambda: app.start_many(slow, range(SAGAS_A_WORKER * workers)))
-        finally:
-            parent.terminate()
+    with (
+        Orchestrator(url) as app,
+        fleet(app, workers, "orchestrator", "worker", "benchmarks.scaling", *flags),
+    ):
+        return 3 * rate(app, lambda: app.start_many(slow, range(SAGAS_A_WORKER * workers)))

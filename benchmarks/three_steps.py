@@ -1,7 +1,10 @@
-"""The saga that is measured, and its rate."""
+"""The saga that is measured, its rate, and the processes that work on it."""
 
-from collections.abc import Callable
-from time import perf_counter
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from time import perf_counter, sleep
 
 from benchmarks.contender import check_results
 from orchestrator import Context, Orchestrator, Run, Saga
@@ -34,3 +37,17 @@ def rate(app: Orchestrator, start: Callable[[], list[Run]]) -> float:
     elapsed = perf_counter() - began
     check_results([run.result(timeout=0) for run in runs])
     return len(runs) / elapsed
+
+
+@contextmanager
+def fleet(app: Orchestrator, workers: int, *command: str) -> Iterator[None]:
+    """Runs `python -m` with the command, from when that many workers have joined."""
+    with subprocess.Popen([sys.executable, "-m", *command], stderr=subprocess.DEVNULL) as parent:
+        try:
+            while len(app.workers()) < workers:
+                if parent.poll() is not None:
+                    raise SystemExit(f"The workers of `{command[0]}` did not start.")
+                sleep(0.1)
+            yield
+        finally:
+            parent.terminate()

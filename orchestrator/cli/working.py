@@ -17,8 +17,6 @@ from orchestrator.workers.settings import DEFAULT_CONCURRENCY, Settings, setting
 from orchestrator.workers.signals import stopping_on_signals
 from orchestrator.workers.worker import Worker
 
-logger = logging.getLogger("orchestrator")
-
 # Not 0, which a step that ends its process could give as well.
 _CHILD_IS_IDLE = 100
 # Not a flag, since a URL may hold a password, and anyone can list a process's arguments.
@@ -68,13 +66,8 @@ def _serve(flags: Flags, settings: Settings, *, is_child: bool = False) -> int:
         worker = Worker(app._runtime.host, settings)
         if is_child:
             stop_with_parent(worker.stop)
-
-        def join() -> None:
-            app._runtime.engine.turn()
-            logger.info("Worker %r is working on %s.", settings.name, admin.name_of(app))
-
         with stopping_on_signals(worker.stop):
-            worker.run(join)
+            worker.run(worker.join_aloud)
     return 0
 
 

@@ -94,19 +94,23 @@ class Holdings:
 
     def peek_or_load(self, stream_id: str) -> Stream | None:
         self.load((stream_id,), lock=False)
-        if stream_id in self._faults:
-            raise self._faults[stream_id]
-        return self._loaded.get(stream_id)
+        return self._readable(stream_id)
 
     def get(self, stream_id: str) -> Stream:
         """Loaded and locked."""
         self.load((stream_id,))
-        stream = self.peek_or_load(stream_id)
+        stream = self._readable(stream_id)
         if stream is None:
             raise no_such_run(stream_id)
         if stream_id in self._unheld:
             raise Busy(f"Run {stream.state.id!r} is held by another transaction.")
         return stream
+
+    def _readable(self, stream_id: str) -> Stream | None:
+        """Like `peek`, but a stream that cannot be read is raised."""
+        if stream_id in self._faults:
+            raise self._faults[stream_id]
+        return self._loaded.get(stream_id)
 
     def _set_aside(self, stream_id: str, fault: Unreadable) -> None:
         self._loaded.pop(stream_id, None)

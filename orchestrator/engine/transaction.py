@@ -58,10 +58,8 @@ class Transaction(Holdings):
 
         A new stream has no lock. If another transaction begins it too, the log's unique key stops one.
         """
-        if stream_id in self._faults:
-            raise self._faults[stream_id]
-        if stream_id in self._loaded:
-            return self._loaded[stream_id]
+        if stream := self._readable(stream_id):
+            return stream
         self.record_plan(graph, actor)
         state = RunState(stream_id.removeprefix(RUN_PREFIX), graph)
         stream = self._loaded[stream_id] = Stream(stream_id, state, _UNPLACED + self.appended)

@@ -21,13 +21,16 @@ _CONTEXT = re.compile(r"(orchestrator\.)?Context(\[|$)")
 _MIN_BACKOFF, _MAX_BACKOFF = 15_000, 7 * 86_400_000
 
 
-def is_actor(fn: object) -> bool:
+def adapt(fn: Any, options: Any) -> tuple[Any, Any]:
+    """An actor becomes a function, and its options go under the given ones. Anything else is left alone."""
     # Whoever has an actor has imported Dramatiq, so nobody else pays for that.
     dramatiq = sys.modules.get("dramatiq")
-    return dramatiq is not None and isinstance(fn, dramatiq.Actor)
+    if dramatiq is None or not isinstance(fn, dramatiq.Actor):
+        return fn, options
+    return _function_of(fn), _options_of(fn) | options
 
 
-def options_of(actor: Any) -> Any:
+def _options_of(actor: Any) -> dict[str, Any]:
     """Its queue, and the retries and time limit that it sets itself, as a step's keywords."""
     given, options = actor.options, {"queue": actor.queue_name}
     if given.get("max_retries") is not None:
@@ -38,7 +41,7 @@ def options_of(actor: Any) -> Any:
     return options
 
 
-def function_of(actor: Any) -> Callable[..., Any]:
+def _function_of(actor: Any) -> Callable[..., Any]:
     """`fn(ctx)` or `fn(ctx, result)`, which calls the actor's function here. No message is sent."""
     # Dramatiq wraps a coroutine function for a loop of its own, which a built-in worker does not have.
     is_async = getattr(getattr(actor.fn, "__code__", None), "co_qualname", "").startswith("async_to_sync.")
@@ -96,8 +99,9 @@ def _arguments(
             each.kind for each in parameters if each.name not in extra and each.kind <= each.VAR_POSITIONAL
         ]
         spreads = isinstance(value, list) and (len(kinds) > 1 or inspect.Parameter.VAR_POSITIONAL in kinds)
+        whole = tuple(value) if spreads else (value,), extra
         # An object or nothing leaves defaults alone. Any other input is meant as an argument.
-        ways.insert(isinstance(value, dict | None), (tuple(value) if spreads else (value,), extra))
+        ways = [*ways, whole] if isinstance(value, dict | None) else [whole, *ways]
     for args, kwargs in ways:
         try:
             signature.bind(*args, **kwargs)

@@ -57,8 +57,7 @@ class Saga:
             return lambda fn: self.step(fn, name=name, **options)
         if isinstance(fn, Step) and fn._do is not None:
             fn = fn._do.call
-        elif actors.is_actor(fn):
-            fn, options = actors.function_of(fn), actors.options_of(fn) | options
+        fn, options = actors.adapt(fn, options)
         name = callables.name_of(fn) if name is None else name
         return self._add(name, Function(fn, ("ctx",), f"Step {name!r}"), options)
 

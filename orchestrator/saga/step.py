@@ -82,9 +82,7 @@ class Step(Generic[T_co]):
             raise DefinitionError(f"Step {self.name!r} is remote. Declare its undo with compensate=True.")
         if self._undo is not None:
             raise DefinitionError(f"Step {self.name!r} already has a compensation.")
-        call = fn
-        if actors.is_actor(fn):
-            call, options = actors.function_of(fn), actors.options_of(fn) | options
+        call, options = actors.adapt(fn, options)
         plan = with_compensation(self._plan, options)
         undo = Function(call, ("ctx", "result"), f"The compensation of step {self.name!r}")
         _require_optional_result(plan, undo)

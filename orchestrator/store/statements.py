@@ -21,7 +21,7 @@ from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
 
-from orchestrator.store.tables import TASKS
+from orchestrator.store.tables import EVENTS, TASKS
 
 S = TypeVar("S", bound=Select[*tuple[Any, ...]])
 
@@ -42,6 +42,10 @@ class Insert:
         self.table = table
         self.columns = list(table.columns)[skip:]
         self.replace = replace
+
+
+# The database gives each event its position.
+APPEND = Insert(EVENTS, skip=1)
 
 
 def as_text(parameters: dict[str, Any]) -> dict[str, Any]:

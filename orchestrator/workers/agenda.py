@@ -20,15 +20,18 @@ class Agenda:
         self._unswept = True
         self._sweep_after = 0.0
         self._postponed = False
-        self.yield_s = self._yield_until = 0.0
+        self._yield_s = self._yield_until = 0.0
 
     def yields_for_s(self) -> float:
         """How much longer to leave alone what was found held."""
-        return max(self._yield_until - steady(), 0) if self.yield_s else 0
+        return max(self._yield_until - steady(), 0) if self._yield_s else 0
 
     def note_contention(self, contended: bool) -> None:
-        self.yield_s = min(max(self.yield_s * 1.5, _YIELD_S[0]), _YIELD_S[1]) if contended else 0
-        self._yield_until = steady() + self.yield_s
+        if contended:
+            self._yield_s = min(max(self._yield_s * 1.5, _YIELD_S[0]), _YIELD_S[1])
+            self._yield_until = steady() + self._yield_s
+        else:
+            self._yield_s = 0
 
     def beat_is_due(self, now_us: int) -> bool:
         # The log's clock can be set back, too.

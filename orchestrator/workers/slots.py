@@ -130,7 +130,7 @@ class Slots(Rider):
     def _has_business(self) -> bool:
         if self.incoming:
             return True
-        if self._agenda.yield_s and self._agenda.yields_for_s():
+        if self._agenda.yields_for_s():
             return False
         if self.reports or self._ask_if_idle:
             return True
@@ -172,8 +172,7 @@ class Slots(Rider):
 
     def _take(self, request: Request, answer: Answer, contended: bool) -> None:
         self.reports, self._backlog = answer.deferred, contended or len(answer.grants) >= request.slots
-        if contended or self._agenda.yield_s:
-            self._agenda.note_contention(contended)
+        self._agenda.note_contention(contended)
         if request.sweep:
             self._agenda.swept(answer.next_due_us)
         if request.heartbeat is not None:

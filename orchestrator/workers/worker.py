@@ -78,6 +78,11 @@ class Worker:
         if slots.error is not None:
             raise slots.error
 
+    def join_aloud(self) -> None:
+        """A `join` for a worker whose operator reads its log."""
+        self._engine.turn()
+        logger.info("Worker %r is working on %s.", self._settings.name, self._engine.database.name)
+
     def stop(self) -> None:
         """Claim no more, and end once the running steps have. Safe from any thread or signal handler."""
         self._slots.stopping = True

@@ -13,8 +13,9 @@ from orchestrator.events.envelope import Sealed
 from orchestrator.store.connection import Connection, Row, Topic
 from orchestrator.store.postgres import horizon, sql
 from orchestrator.store.postgres.listener import NOTIFY, channel
+from orchestrator.store.postgres.opening import Step
 from orchestrator.store.postgres.wire import Answer, Wire
-from orchestrator.store.statements import Insert, Statement, as_text
+from orchestrator.store.statements import APPEND, Insert, Statement, as_text
 
 # A reading of the server's clock serves for this long.
 _FRESH_S = 0.005
@@ -25,9 +26,8 @@ class PostgresConnection(Connection):
 
     def __init__(self, schema: str) -> None:
         self.schema = schema
-        # The server's time at the latest reading, and the steady clock's.
+        # The server's time at this transaction's latest reading, and the steady clock's.
         self.clock: tuple[int, float] | None = None
-        self._reading_is_ours = False
 
     def insert(self, statement: Insert, rows: Sequence[Row]) -> None:
         for lists in sql.batches(statement, rows):
@@ -35,10 +35,10 @@ class PostgresConnection(Connection):
 
     def append(self, events: Sequence[Sealed], *, placed: bool) -> Sequence[int]:
         if not placed:
-            self.insert(sql.APPEND, events)
+            self.insert(APPEND, events)
             return ()
-        statement = sql.inserting(sql.APPEND, returning=True)
-        return [row[0] for lists in sql.batches(sql.APPEND, events) for row in self.rows(statement, **lists)]
+        statement = sql.inserting(APPEND, returning=True)
+        return [row[0] for lists in sql.batches(APPEND, events) for row in self.rows(statement, **lists)]
 
     def tails(self, heads: dict[str, int], *, lock: bool) -> tuple[list[Row], Collection[str]]:
         # Two statements, since one would read from a snapshot that is older than its locks.
@@ -48,7 +48,7 @@ class PostgresConnection(Connection):
         return events, {stream for (stream,) in locked}
 
     def now_us(self) -> int:
-        if self.clock is None or not self._reading_is_ours or steady() - self.clock[1] > _FRESH_S:
+        if self.clock is None or steady() - self.clock[1] > _FRESH_S:
             return self._read_clock()
         return self.clock[0]
 
@@ -60,7 +60,7 @@ class PostgresConnection(Connection):
 
     def _read_clock(self) -> int:
         [(now_us,)] = self.rows(sql.CLOCK)
-        self.clock, self._reading_is_ours = (now_us, steady()), True
+        self.clock = now_us, steady()
         return int(now_us)
 
 
@@ -88,12 +88,12 @@ class OwnConnection(PostgresConnection):
         self.wire = wire
         # The latest event of this transaction, by which it can be recognised in the log.
         self.last_event: Sealed | None = None
-        self._opening: list[tuple[bytes, Sequence[bytes]]] = []
+        self._opening: list[Step] = []
         self._topics: set[Topic] = set()
 
-    def begin(self, *opening: tuple[bytes, Sequence[bytes]]) -> None:
+    def begin(self, *opening: Step) -> None:
         self._opening, self._topics = list(opening), set()
-        self.last_event, self._reading_is_ours = None, False
+        self.last_event = self.clock = None
 
     def commit(self, sender: bytes = b"") -> None:
         if self._opening:

@@ -1,9 +1,8 @@
 """A PostgreSQL database, with one connection that writes, one that reads and one that listens.
 
-A fourth is open for the length of a large batch.
+A fourth is open for the length of a write that is kept apart from the group commit.
 """
 
-import os
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -122,7 +121,7 @@ class PostgresDatabase(Database):
         return self._server.facts
 
     def _write(self, link: Link, work: Callable[[Connection], T], writer: OwnConnection) -> T:
-        self.generation, key = self._writer.made, os.urandom(4)
+        self.generation, key = self._writer.made, opening.new_key()
         # A transaction that was ended for its silence may only have been slow, so the next gets longer.
         silence_s = self._silence_s * 2 ** min(link.losses, 6)
         writer.begin(
@@ -146,7 +145,7 @@ class PostgresDatabase(Database):
                 raise
         return result
 
-    def _landed(self, link: Link, key: bytes, event: Sealed, error: psycopg.Error) -> bool:
+    def _landed(self, link: Link, key: str, event: Sealed, error: psycopg.Error) -> bool:
         """The answer to a commit was lost. Wait until that transaction has ended, and look for its event."""
         deadline = steady() + LOCK_WAIT_S
         while steady() < deadline:

@@ -5,8 +5,9 @@ import re
 from orchestrator.errors import StoreError
 from orchestrator.store.database import Busy
 
+EXISTS = "23505"
 # A run's first event exists or is on its way, a lock was not had in time, or the server chose us to yield.
-_CONTENTION = {"23505", "55P03", "40001", "40P01"}
+_CONTENTION = {EXISTS, "55P03", "40001", "40P01"}
 # A connection's failure, a shutdown, a transaction left open too long, or a primary that is now a standby.
 _LOSS = ("08", "57P", "25P03", "25006")
 

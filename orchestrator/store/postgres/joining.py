@@ -20,7 +20,6 @@ from orchestrator.store.postgres.server import Server
 T = TypeVar("T")
 
 _NO_TRANSACTION = "25P01"
-_EXISTS = "23505"
 _TRIES = 3
 
 
@@ -49,7 +48,7 @@ class Joiner:
                     raise sessions.in_autocommit() from None
                 # Another transaction has just started the same run. The next try sees it, unless the
                 # caller's isolation level hides it.
-                if failures.code_of(cause) != _EXISTS or tries == _TRIES:
+                if failures.code_of(cause) != failures.EXISTS or tries == _TRIES:
                     raise failures.explain(cause, self._name) from error
 
     def _schema_for(self, caller: sqlalchemy.Connection) -> str:

@@ -1,5 +1,6 @@
 """How our transactions begin. Every setting is local to one, since behind a pooler we have no session."""
 
+import os
 from collections.abc import Sequence
 
 from orchestrator.store.database import LOCK_WAIT_S
@@ -38,9 +39,13 @@ _READ = _setting(_BY_INDEX | {_SILENCE: f"'{LOCK_WAIT_S}s'"}).encode()
 _HAS_ENDED = f"SELECT pg_try_advisory_xact_lock({_OURS}, $1)".encode()
 
 
-def to_write(key: bytes, silence_s: float, synchronous_commit: str, *, shared: bool) -> list[Step]:
+def new_key() -> str:
+    return str(int.from_bytes(os.urandom(4), signed=True))
+
+
+def to_write(key: str, silence_s: float, synchronous_commit: str, *, shared: bool) -> list[Step]:
     """Whatever the database's default level: a statement after a lock must see what its last holder wrote."""
-    values = [b"%dms" % (silence_s * 1000), synchronous_commit.encode(), _number(key).encode()]
+    values = [b"%dms" % (silence_s * 1000), synchronous_commit.encode(), key.encode()]
     # We wait only for a run that another transaction is starting, or for a migration. Both limits are under
     # `deadlock_timeout`, and a group commit's is short, since its process's renewals wait too.
     values.append(b"50ms" if shared else b"250ms")
@@ -53,10 +58,6 @@ def to_read(*, following: bool) -> list[Step]:
     return [(b"BEGIN READ ONLY ISOLATION LEVEL " + level, ()), (_READ, ())]
 
 
-def has_ended(key: bytes) -> tuple[bytes, str]:
+def has_ended(key: str) -> tuple[bytes, str]:
     """Asks whether the transaction that `to_write` began with this key is over."""
-    return _HAS_ENDED, _number(key)
-
-
-def _number(key: bytes) -> str:
-    return str(int.from_bytes(key, signed=True))
+    return _HAS_ENDED, key

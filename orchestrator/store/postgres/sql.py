@@ -10,7 +10,6 @@ from sqlalchemy import (
     ARRAY,
     JSON,
     Column,
-    ColumnElement,
     Integer,
     Text,
     bindparam,
@@ -38,11 +37,7 @@ _DIALECT = PGDialect(paramstyle="numeric_dollar")  # type: ignore[no-untyped-cal
 _SCHEMA = "orchestrator_schema"
 
 
-def _json(name: str) -> ColumnElement[Any]:
-    return cast(bindparam(name, type_=Text), JSON)
-
-
-_heads = func.json_each_text(_json("heads")).table_valued("key", "value")
+_heads = func.json_each_text(cast(bindparam("heads", type_=Text), JSON)).table_valued("key", "value")
 _tail = (
     select(EVENTS)
     .where(EVENTS.c.stream == _heads.c.key, EVENTS.c.version > cast(_heads.c.value, Integer))
@@ -81,8 +76,6 @@ HOME = Statement(
 IDENTITY = Statement(
     text("SELECT current_database(), CAST(extract(epoch FROM pg_postmaster_start_time()) AS text)")
 )
-
-APPEND = Insert(EVENTS, skip=1)
 
 
 @cache

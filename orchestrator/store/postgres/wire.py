@@ -69,8 +69,8 @@ class Wire:
             self._push()
         return answer
 
-    def ask(self, sql: bytes, *values: str | None) -> Answer:
-        answer = self.send(sql, [None if value is None else value.encode() for value in values], once=True)
+    def ask(self, sql: bytes, *values: str) -> Answer:
+        answer = self.send(sql, [value.encode() for value in values], once=True)
         self.sync()
         return answer
 

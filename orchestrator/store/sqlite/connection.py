@@ -15,14 +15,13 @@ from orchestrator.clock import now_us
 from orchestrator.events.envelope import Record, Sealed
 from orchestrator.limits import MAX_POSITION
 from orchestrator.store.connection import Connection, Row
-from orchestrator.store.statements import Insert, Statement, as_text
+from orchestrator.store.statements import APPEND, Insert, Statement, as_text
 from orchestrator.store.tables import EVENTS, VERSION_TABLE
 
 # Rows go many to a statement: `executemany` gives up the GIL at each row, and a busy step then keeps it.
 # Sizes come from a short list, so that few statements are prepared. All stay under SQLite's parameter limit.
 _SIZES = (*range(1, 21), 32, 64, 96, 256)
 
-_APPEND = Insert(EVENTS, skip=1)
 # CROSS JOIN tells SQLite to keep this order: one index search for each stream.
 _TAILS = Statement(
     text(
@@ -69,7 +68,7 @@ class SqliteConnection(Connection):
 
     def append(self, events: Sequence[Sealed], *, placed: bool) -> Sequence[int]:
         # The positions are consecutive, because the writer has the file to itself.
-        self.insert(_APPEND, events)
+        self.insert(APPEND, events)
         return range(self._last_key - len(events) + 1, self._last_key + 1)
 
     def tails(self, heads: dict[str, int], *, lock: bool) -> tuple[list[Row], Collection[str]]:

@@ -10,9 +10,11 @@ from orchestrator.workers.worker import Host
 
 
 class Fleet:
+    # Made by `follow`, which must come before any use.
+    publisher: Publisher
+
     def __init__(self, given: object, host: Callable[[], Host], queues: set[str]) -> None:
         self.broker = connecting.broker_from(given)
-        self.publisher = Publisher(self.broker)
         # At once, since a user who has a broker of their own gives `dramatiq` that, and never asks us for it.
         hosting.install(self.broker, lambda: (host(), self.publisher), queues)
 

@@ -118,7 +118,7 @@ class _Tenant:
         said = None
         while not self._stopped.is_set():
             try:
-                self._worker.run(self._join)
+                self._worker.run(self._worker.join_aloud)
             except Exception as error:
                 if said != (said := str(error)):
                     traced = not isinstance(error, OrchestratorError)
@@ -127,10 +127,6 @@ class _Tenant:
                     )
             self._worker = Worker(self._host, self._settings)
             self._stopped.wait(_RETRY_S)
-
-    def _join(self) -> None:
-        self._host.engine.turn()
-        logger.info("Worker %r is working on %s.", self._settings.name, self._host.engine.database.name)
 
     def _refill(self) -> None:
         """For runs started by a client without the broker, or whose message was lost."""
