@@ -20,7 +20,7 @@ COMMANDS = {
     ),
     "test": (["-e", ".[all,test]", "pytest-xdist"], ["python -m pytest"]),
     "lint": (
-        ["-e", ".[all,test]", "ruff", "mypy", "import-linter"],
+        ["-e", ".[all,test]", "ruff", "mypy", "import-linter", "types-pyyaml"],
         ["ruff check .", "ruff format --check .", "mypy --strict", "lint-imports"],
     ),
     "package": (["build"], ["python .ci/check_package.py"]),

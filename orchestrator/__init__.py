@@ -24,14 +24,18 @@ from orchestrator.errors import (
 if TYPE_CHECKING:
     from orchestrator.app.background import BackgroundWorker
     from orchestrator.app.claim import Claim
+    from orchestrator.app.escalations import Escalation, Resolutions
     from orchestrator.app.orchestrator import Orchestrator
     from orchestrator.app.run import Run
     from orchestrator.events.envelope import Event
     from orchestrator.projections.queues import QueueStatus
-    from orchestrator.projections.status import ErrorInfo, RunStatus, StepStatus
+    from orchestrator.projections.registers import BreakerStatus, ScheduleStatus
+    from orchestrator.projections.status import RunStatus
+    from orchestrator.projections.steps import ErrorInfo, StepStatus
     from orchestrator.projections.workers import WorkerStatus
-    from orchestrator.saga.context import Context
-    from orchestrator.saga.retry import Retry
+    from orchestrator.saga.breaker import Breaker
+    from orchestrator.saga.context import Child, Context
+    from orchestrator.saga.retry import Retry, RetryAfter
     from orchestrator.saga.saga import Saga
     from orchestrator.saga.step import Step
 else:
@@ -45,28 +49,39 @@ else:
 
 _HOMES = {
     "BackgroundWorker": "app.background",
+    "Breaker": "saga.breaker",
+    "BreakerStatus": "projections.registers",
+    "Child": "saga.context",
     "Claim": "app.claim",
     "Context": "saga.context",
-    "ErrorInfo": "projections.status",
+    "ErrorInfo": "projections.steps",
+    "Escalation": "app.escalations",
     "Event": "events.envelope",
     "Orchestrator": "app.orchestrator",
     "QueueStatus": "projections.queues",
+    "Resolutions": "app.escalations",
     "Retry": "saga.retry",
+    "RetryAfter": "saga.retry",
     "Run": "app.run",
     "RunStatus": "projections.status",
     "Saga": "saga.saga",
+    "ScheduleStatus": "projections.registers",
     "Step": "saga.step",
-    "StepStatus": "projections.status",
+    "StepStatus": "projections.steps",
     "WorkerStatus": "projections.workers",
 }
 
 __all__ = [
     "BackgroundWorker",
+    "Breaker",
+    "BreakerStatus",
+    "Child",
     "Claim",
     "Conflict",
     "Context",
     "DefinitionError",
     "ErrorInfo",
+    "Escalation",
     "Event",
     "InvalidInput",
     "LeaseLost",
@@ -77,11 +92,14 @@ __all__ = [
     "Permanent",
     "QueueStatus",
     "Refused",
+    "Resolutions",
     "Retry",
+    "RetryAfter",
     "Run",
     "RunFailed",
     "RunStatus",
     "Saga",
+    "ScheduleStatus",
     "Step",
     "StepStatus",
     "StoreError",

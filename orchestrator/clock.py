@@ -2,11 +2,10 @@
 
 import time
 from collections.abc import Callable
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from functools import partial
 
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_MICROSECOND = timedelta(microseconds=1)
+from orchestrator.durations import to_us
 
 # freezegun replaces `time.monotonic` wherever a module names it, and a frozen wait would never end.
 steady: Callable[[], float] = (
@@ -19,11 +18,3 @@ steady: Callable[[], float] = (
 def now_us() -> int:
     # Unlike `time.time`, this stays frozen in every thread under freezegun.
     return to_us(datetime.now(UTC))
-
-
-def to_us(moment: datetime) -> int:
-    return (moment - _EPOCH) // _MICROSECOND
-
-
-def to_datetime(moment_us: int) -> datetime:
-    return _EPOCH + timedelta(microseconds=moment_us)

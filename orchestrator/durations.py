@@ -1,16 +1,19 @@
-"""Durations: seconds or a `timedelta` in Python, and `500ms`, `30s`, `5m`, `2h` or `7d` in text."""
+"""Durations, rates and moments, between their forms in Python, in text and in the log."""
 
 import re
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from typing import TypeAlias
 
-from orchestrator.errors import InvalidInput, OrchestratorError
+from orchestrator.errors import InvalidInput, OrchestratorError, nearest
 
 Duration: TypeAlias = float | timedelta
 
 MAX_SECONDS = 100 * 365 * 86_400
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MICROSECOND = timedelta(microseconds=1)
 _UNITS = {"ms": 0.001, "": 1, "s": 1, "m": 60, "h": 3_600, "d": 86_400}
-_TEXT = re.compile(r"(\d+\.?\d*|\.\d+) *(ms|s|m|h|d|)", re.ASCII)
+_TEXT = re.compile(r"(\d+\.?\d*|\.\d+) *([a-zA-Z]*)", re.ASCII)
+_SPELT_OUT = {"milliseconds": "ms", "seconds": "s", "minutes": "m", "hours": "h", "days": "d"}
 
 
 def seconds(
@@ -28,10 +31,38 @@ def seconds(
 
 def parse(text: str, what: str) -> float:
     match = _TEXT.fullmatch(text.strip())
-    if match is None:
-        raise InvalidInput(f"{what} {text!r} is not a duration. Write 500ms, 30s, 5m, 2h, 7d or seconds.")
+    if match is None or match[2] not in _UNITS:
+        hint = _nearest_unit(match[1], match[2].lower()) if match else ""
+        raise InvalidInput(
+            f"{what} {text!r} is not a duration. Write 500ms, 30s, 5m, 2h, 7d or seconds.{hint}"
+        )
     return seconds(float(match[1]) * _UNITS[match[2]], what)
+
+
+def spacing(rate: object, what: str) -> float:
+    """The seconds between two events at this rate: `100/s`, `20/5m`, or a number a second."""
+    count, _, period = str(rate).partition("/")
+    try:
+        gap_s = parse(period if period[:1].isdigit() else f"1{period.strip()}", what) / float(count)
+        return seconds(gap_s, what, zero=False)
+    except (InvalidInput, ValueError, ZeroDivisionError):
+        raise InvalidInput(f"{what} {rate!r} is not a rate above 0. Write 100/s, 20/m or 5/h.") from None
 
 
 def micros(duration_s: float) -> int:
     return round(duration_s * 1_000_000)
+
+
+def to_us(moment: datetime) -> int:
+    return (moment - _EPOCH) // _MICROSECOND
+
+
+def to_datetime(moment_us: int) -> datetime:
+    return _EPOCH + timedelta(microseconds=moment_us)
+
+
+def _nearest_unit(number: str, unit: str) -> str:
+    begun = [short for word, short in _SPELT_OUT.items() if word.startswith(unit[:3])]
+    if begun and unit not in _UNITS:
+        return f" Did you mean '{number}{begun[0]}'?"
+    return nearest(number + unit, [number + each for each in _SPELT_OUT.values()])

@@ -1,18 +1,27 @@
 """The stated limits, and the checks on names and numbers that come from callers."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from orchestrator.errors import InvalidInput, LimitExceeded, OrchestratorError
+from orchestrator.errors import InvalidInput, LimitExceeded, OrchestratorError, nearest
 
 DEFAULT_VALUE_BYTES = 4 * 1024 * 1024
 # A value is escaped once more on its way to PostgreSQL, which takes no message of a gigabyte.
 MAX_VALUE_BYTES = 128 * 1024 * 1024
 MAX_DEPTH = 100
 MAX_NAME_CHARS = 512
+# The ids of a schedule's runs add their time to its name.
+MAX_SCHEDULE_CHARS = 480
 # For names that share an index entry, of which PostgreSQL allows about 2,700 bytes.
 MAX_KEY_BYTES = 2_400
 MAX_STEPS = 10_000
+MAX_ITEMS = 1_000_000
+MAX_ITEMS_BYTES = 512 * 1024 * 1024
+MAX_CHILD_DEPTH = 32
+MAX_CHILDREN = 100_000
+MAX_BUFFERED_SIGNALS = 10_000
+MAX_EMITTED = 10_000
 MAX_LABELS = 64
 MAX_PRIORITY = 1_000_000
 MAX_CONCURRENCY = 10_000
@@ -39,6 +48,23 @@ def check_int(
     if isinstance(value, bool) or not isinstance(value, int) or not low <= value <= high:
         raise error(f"{what} must be a whole number from {low:,} to {high:,}, not {value!r}.")
     return int(value)
+
+
+def check_choice(
+    value: Any, what: str, choices: Sequence[str], error: type[OrchestratorError] = InvalidInput
+) -> Any:
+    if not isinstance(value, str) or value not in choices:
+        *others, last = map(repr, choices)
+        listed = f"{', '.join(others)} or {last}" if others else last
+        raise error(f"{what} must be {listed}, not {value!r}.{nearest(value, choices)}")
+    return choices[choices.index(value)]
+
+
+def check_text(value: object, what: str) -> str:
+    """A person's words, such as a reason."""
+    if not isinstance(value, str):
+        raise InvalidInput(f"{what} must be text, not {type(value).__name__}.")
+    return storable(value)
 
 
 def check_name(

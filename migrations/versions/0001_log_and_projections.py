@@ -20,10 +20,17 @@ def optional(kind: Any, *names: str) -> list[sa.Column[Any]]:
     return [sa.Column(name, kind) for name in names]
 
 
+def partial_index(table: str, name: str, where: str, *columns: str) -> None:
+    op.create_index(
+        f"{table}_{name}", table, columns, sqlite_where=sa.text(where), postgresql_where=sa.text(where)
+    )
+
+
 def upgrade() -> None:
     create_log()
     create_runs()
     create_tasks()
+    create_registers()
     create_liveness()
     op.create_table(
         "orchestrator_format", sa.Column("revision", sa.Text, primary_key=True), *required(sa.Text, "oldest")
@@ -123,12 +130,14 @@ def create_runs() -> None:
         *required(sa.Text, "outcome"),
         *required(sa.BigInteger, "created_us"),
         *optional(sa.BigInteger, "ended_us"),
-        *optional(sa.Text, "error_step", "error"),
+        *optional(sa.Text, "error_step", "error", "awaits"),
+        *optional(KEY, "parent"),
         *required(sa.Text, "labels", "input"),
     )
     op.create_index("orchestrator_runs_by_stream", "orchestrator_runs", ["stream"], unique=True)
     op.create_index("orchestrator_runs_by_status", "orchestrator_runs", ["status", "origin"])
     op.create_index("orchestrator_runs_by_saga", "orchestrator_runs", ["saga", "origin"])
+    partial_index("orchestrator_runs", "by_parent", "parent IS NOT NULL", "parent", "origin")
     op.create_table(
         "orchestrator_labels",
         *required(KEY, "key", "value"),
@@ -144,8 +153,8 @@ def create_tasks() -> None:
         "orchestrator_tasks",
         *required(KEY, "stream"),
         *required(sa.Integer, "task"),
-        *required(sa.Text, "step"),
-        *required(sa.Boolean, "compensation"),
+        *required(sa.Text, "step", "role"),
+        *optional(sa.Integer, "item"),
         *required(sa.Integer, "rank"),
         *required(sa.BigInteger, "origin"),
         *required(sa.Text, "phase"),
@@ -154,6 +163,8 @@ def create_tasks() -> None:
         *required(sa.Integer, "attempts", "fence"),
         *optional(sa.Text, "owner"),
         *required(sa.Boolean, "disputed"),
+        *optional(KEY, "awaits"),
+        *optional(sa.Integer, "escalation"),
         *optional(sa.Text, "error", "result"),
         sa.PrimaryKeyConstraint("stream", "task"),
         sqlite_with_rowid=False,
@@ -163,15 +174,21 @@ def create_tasks() -> None:
         ("ready_by_lane", "ready", ["lane", "rank", "origin", "task"]),
         ("delayed", "delayed", ["due_us"]),
         ("running", "running", ["due_us"]),
+        ("waiting", "waiting", ["due_us"]),
+        ("waiting_for", "waiting", ["awaits", "origin"]),
+        ("escalated", "escalated", ["due_us", "stream", "escalation"]),
     ):
-        where = sa.text(f"phase = '{phase}'")
-        op.create_index(
-            f"orchestrator_tasks_{name}",
-            "orchestrator_tasks",
-            columns,
-            sqlite_where=where,
-            postgresql_where=where,
-        )
+        partial_index("orchestrator_tasks", name, f"phase = '{phase}'", *columns)
+
+
+def create_registers() -> None:
+    op.create_table(
+        "orchestrator_registers",
+        sa.Column("stream", KEY, primary_key=True),
+        *optional(sa.BigInteger, "due_us"),
+        sqlite_with_rowid=False,
+    )
+    op.create_index("orchestrator_registers_by_due", "orchestrator_registers", ["due_us"])
 
 
 def create_liveness() -> None:
@@ -180,6 +197,7 @@ def create_liveness() -> None:
         *required(KEY, "stream"),
         *required(sa.Integer, "fence"),
         *required(sa.BigInteger, "deadline_us"),
+        *optional(sa.Text, "progress"),
         sa.PrimaryKeyConstraint("stream", "fence"),
         sqlite_with_rowid=False,
     )

@@ -4,12 +4,13 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime, timedelta
 from typing import get_args
 
-from orchestrator.clock import to_us
-from orchestrator.durations import Duration, micros, seconds
+from orchestrator.durations import Duration, micros, seconds, to_us
 from orchestrator.errors import InvalidInput, nearest
-from orchestrator.limits import MAX_PAGE, check_int, check_labels, check_name
+from orchestrator.limits import MAX_COUNT, MAX_PAGE, check_int, check_labels, check_name
 from orchestrator.projections.runs import RunFilter
 from orchestrator.rules.state import Status
+from orchestrator.saga.saga import Saga
+from orchestrator.saga.step import Step
 from orchestrator.workers.settings import names
 
 
@@ -21,13 +22,23 @@ def moment_us(moment: datetime, what: str) -> int:
     return to_us(moment)
 
 
+def version_or_none(version: int | None) -> int | None:
+    return None if version is None else check_int(version, "expected_version", 0, MAX_COUNT)
+
+
+def name_or_none(name: object, what: str) -> str | None:
+    return None if name is None else check_name(name.name if isinstance(name, Saga | Step) else name, what)
+
+
 def run_filter(
     status: str | Iterable[str] | None,
-    saga: str | None,
+    saga: Saga | str | None,
     labels: Mapping[str, str] | None,
     since: datetime | Duration | None,
     after: str | None,
     limit: int,
+    waiting_for: str | None = None,
+    parent: str | None = None,
 ) -> RunFilter:
     statuses = None if status is None else names(status, "status")
     for name in statuses or ():
@@ -38,10 +49,12 @@ def run_filter(
         raise InvalidInput(f"since must be a datetime or a duration, not {since!r}.")
     return RunFilter(
         statuses=statuses,
-        saga=None if saga is None else check_name(saga, "saga"),
+        saga=name_or_none(saga, "saga"),
         labels=check_labels(labels),
         since_us=moment_us(since, "since") if isinstance(since, datetime) else None,
         age_us=None if isinstance(since, datetime | None) else micros(seconds(since, "since")),
-        after=None if after is None else check_name(after, "after"),
+        after=name_or_none(after, "after"),
         limit=check_int(limit, "limit", 0, MAX_PAGE),
+        signal=name_or_none(waiting_for, "waiting_for"),
+        parent=name_or_none(parent, "parent"),
     )

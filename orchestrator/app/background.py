@@ -5,9 +5,10 @@ import threading
 from concurrent.futures import Future, wait
 from typing import Self
 
-from orchestrator.app.twins import await_thread
+from orchestrator.twins import await_thread
+from orchestrator.workers.host import Host
 from orchestrator.workers.settings import Settings
-from orchestrator.workers.worker import Host, Worker
+from orchestrator.workers.worker import Worker
 
 
 class BackgroundWorker:

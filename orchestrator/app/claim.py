@@ -1,10 +1,10 @@
 """A task that an outside agent holds."""
 
 from copy import deepcopy
+from functools import cached_property
 from typing import Any
 
 from orchestrator.app.runtime import Runtime
-from orchestrator.app.twins import awaitable
 from orchestrator.engine import outside
 from orchestrator.engine.claims import Claimant, Grant
 from orchestrator.errors import LeaseLost
@@ -13,6 +13,7 @@ from orchestrator.limits import storable
 from orchestrator.rules.commands import Complete, Fail, Release, Report
 from orchestrator.rules.keys import derive
 from orchestrator.saga.codec import ANY_JSON
+from orchestrator.twins import awaitable
 from orchestrator.workers.failures import failure_of
 
 
@@ -28,22 +29,29 @@ class Claim:
         self.id = derive(state.seed, f"claim:{grant.fence}")[:16].hex()
         self.run_id = state.id
         self.step = task.node.name
-        self.input: Any = deepcopy(state.input)
         self.labels = dict(state.labels)
-        self.item: Any = None
-        self.results: dict[str, Any] = {
-            name: deepcopy(state.forward[name].result) for name in task.node.after
-        }
+        self.item: Any = deepcopy(state.item_of(task))
         self.attempt = grant.attempt
         self.fence = grant.fence
         self.idempotency_key = grant.idempotency_key
-        self.compensation = task.compensation
-        self.forward_key = grant.forward_key if task.compensation else None
+        self.compensation = task.role == "undo"
+        self.forward_key = grant.forward_key if self.compensation else None
         self.result: Any = deepcopy(task.subject)
         self.cancelled = False
         self._runtime = runtime
         self._claimant = claimant
         self._grant = grant
+
+    # Copied only if asked for, since under `each` they may be as large as all the items together.
+    @cached_property
+    def input(self) -> Any:
+        return deepcopy(self._grant.state.input)
+
+    @cached_property
+    def results(self) -> dict[str, Any]:
+        return {
+            name: deepcopy(self._grant.state.steps[name].result()) for name in self._grant.task.node.after
+        }
 
     def __repr__(self) -> str:
         return (

@@ -1,8 +1,10 @@
 """Checks that a deployment is fit to work."""
 
+from orchestrator.app import readiness
 from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.clock import now_us, steady
-from orchestrator.projections import queues, ready
+from orchestrator.durations import to_us
+from orchestrator.projections import queues, ready, registers
 from orchestrator.projections.workers import Coverage
 from orchestrator.rules.graph import read_lane
 from orchestrator.store import log, schema
@@ -10,9 +12,10 @@ from orchestrator.store.connection import Connection
 from orchestrator.store.database import Finding
 
 _CLOCK_SLACK_S = 2.0
+_OVERDUE_S = 60
 
 
-def examine(app: Orchestrator) -> list[Finding]:
+def examine(app: Orchestrator, *, with_code: bool = False) -> list[Finding]:
     """A database that cannot be opened is raised, since no other check could follow."""
     runtime, database = app._runtime, app._runtime.database
     revision = database.read(lambda connection: schema.revision_of(connection, database.name))
@@ -24,6 +27,8 @@ def examine(app: Orchestrator) -> list[Finding]:
         *database.examine(),
         database.read(_clock),
         *database.read(_queues),
+        *database.read(_registers),
+        *(readiness.open_runs(runtime) + readiness.schedules(runtime) if with_code else []),
         *([] if runtime.fleet is None else [runtime.fleet.examine()]),
     ]
 
@@ -62,7 +67,7 @@ def _queues(connection: Connection) -> list[Finding]:
     coverage, found = Coverage(connection), dict[tuple[str, bool], Finding]()
     held = queues.lanes_held(connection)
     for lane in ready.lanes(connection):
-        queue, code = read_lane(lane)
+        queue, code, _ = read_lane(lane)
         if worker := coverage.lacking([lane]):
             detail = f"Queue {queue!r} has work but no worker: it waits for {worker}."
             found.setdefault((queue, True), Finding("queues", "fault", detail))
@@ -71,3 +76,16 @@ def _queues(connection: Connection) -> list[Finding]:
             detail = f"Queue {queue!r} has work for outside agents, and none holds a task of it."
             found[queue, False] = Finding("queues", "warning", detail)
     return list(found.values()) or [Finding("queues", "ok", "No ready task lacks a worker.")]
+
+
+def _registers(connection: Connection) -> list[Finding]:
+    found = [
+        Finding("breakers", "warning", f"Breaker {each.name!r} is {each.state.replace('_', '-')}.")
+        for each in registers.breakers(connection)
+        if each.state != "closed"
+    ]
+    for each in registers.schedules(connection):
+        if (late_s := (connection.now_us() - to_us(each.next_at)) / 1e6) > _OVERDUE_S:
+            detail = f"Schedule {each.name!r} is {late_s:,.0f} s overdue: no worker has saga {each.saga!r}."
+            found.append(Finding("schedules", "fault", detail))
+    return found

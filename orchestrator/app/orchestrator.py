@@ -1,40 +1,54 @@
 """The application: every method checks its arguments and delegates."""
 
+import os
 from collections.abc import Iterable, Mapping
 from datetime import datetime
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack, get_args
 
-from orchestrator.app import starting
+from orchestrator.app import escalations, starting
 from orchestrator.app.arguments import run_filter
 from orchestrator.app.background import BackgroundWorker
 from orchestrator.app.claim import Claim
+from orchestrator.app.escalations import Escalation, Resolutions, Verdict
 from orchestrator.app.run import Run
 from orchestrator.app.runtime import Runtime
 from orchestrator.app.starting import Entry
-from orchestrator.app.twins import awaitable
 from orchestrator.durations import Duration, seconds
-from orchestrator.engine import outside
+from orchestrator.engine import outside, schedules
 from orchestrator.engine.claims import Claimant
 from orchestrator.engine.runs import readable
 from orchestrator.errors import DefinitionError
 from orchestrator.events.envelope import Event
 from orchestrator.events.plan import OnFailure
-from orchestrator.limits import MAX_PAGE, MAX_POSITION, check_int, check_name, value_bytes
-from orchestrator.projections import queues, runs, workers
+from orchestrator.events.types import Action
+from orchestrator.limits import (
+    MAX_PAGE,
+    MAX_POSITION,
+    check_choice,
+    check_int,
+    check_name,
+    value_bytes,
+)
+from orchestrator.projections import queues, registers, runs, workers
 from orchestrator.projections.queues import QueueStatus
+from orchestrator.projections.registers import BreakerStatus, ScheduleStatus
 from orchestrator.projections.status import RunStatus
 from orchestrator.projections.workers import WorkerStatus
-from orchestrator.rules.graph import lane_of
+from orchestrator.rules.graph import read_lane
+from orchestrator.saga.policies.reading import Source
 from orchestrator.saga.program import lone_task
 from orchestrator.saga.registry import Registry
 from orchestrator.saga.retry import Retry
 from orchestrator.saga.saga import Saga
+from orchestrator.saga.step import Step
 from orchestrator.store import log
 from orchestrator.store.database import Busy
 from orchestrator.store.location import Location, database_at
 from orchestrator.store.sessions import AnySession
+from orchestrator.twins import awaitable
 from orchestrator.workers.lifespan import Lifespan
+from orchestrator.workers.middleware import Middleware
 from orchestrator.workers.settings import WorkOptions, for_drain, for_one_run, names, settings_from
 from orchestrator.workers.signals import stopping_on_signals
 from orchestrator.workers.worker import Worker
@@ -48,6 +62,7 @@ class Orchestrator:
 
     `url` defaults to `ORCHESTRATOR_DB`, then `sqlite:///orchestrator.db`. Threads may share one.
     `schema` is where the tables go on PostgreSQL. `broker` is a Redis or RabbitMQ URL, or a Dramatiq broker.
+    `policies` is a YAML or TOML file, read at once, and defaults to `ORCHESTRATOR_POLICIES`.
     """
 
     def __init__(
@@ -55,18 +70,28 @@ class Orchestrator:
         url: "Location | None" = None,
         *,
         sagas: Iterable[Saga] = (),
+        policies: Source | None = None,
         broker: "str | dramatiq.Broker | None" = None,
         deps: Any = None,
         lifespan: Lifespan | None = None,
+        middleware: Iterable[Middleware] = (),
         schema: str | None = None,
         max_value_bytes: int | None = None,
     ) -> None:
         if lifespan is not None and not callable(lifespan):
             raise DefinitionError("lifespan must be a function that returns a context manager.")
+        layers = tuple(middleware) if isinstance(middleware, Iterable) else (None,)
+        if not all(map(callable, layers)):
+            raise DefinitionError(
+                "middleware must be a list of functions that each return a context manager."
+            )
+        registry = Registry(
+            sagas, os.environ.get("ORCHESTRATOR_POLICIES") or None if policies is None else policies
+        )
         database = database_at(url, schema)
         self._schema = schema
         self._runtime = Runtime(
-            database, Registry(sagas), deps, lifespan, value_bytes(max_value_bytes), broker
+            database, registry, deps, lifespan, layers, value_bytes(max_value_bytes), broker
         )
 
     @property
@@ -92,7 +117,8 @@ class Orchestrator:
         With `session`, it is part of the caller's transaction, and exists only once that commits.
         """
         program, entry = self._runtime.registry.find(saga), Entry(input, id, "The input")
-        return starting.prepare(self._runtime, program, [entry], labels, delay, priority).start(session)[0]
+        prepared = starting.prepare(self._runtime, program, [entry], labels, delay, priority)
+        return Run(self._runtime, *prepared.start(session))
 
     def start_many(
         self,
@@ -106,7 +132,8 @@ class Orchestrator:
     ) -> list[Run]:
         """Start a run for each input in one transaction: all of them, or on any error none."""
         program, entries = self._runtime.registry.find(saga), starting.entries(inputs, ids)
-        return starting.prepare(self._runtime, program, entries, labels, None, priority).start(session)
+        prepared = starting.prepare(self._runtime, program, entries, labels, None, priority)
+        return [Run(self._runtime, run_id) for run_id in prepared.start(session)]
 
     def enqueue(
         self,
@@ -124,8 +151,14 @@ class Orchestrator:
     ) -> Run:
         """A lone task for an outside agent to `claim`, as a run with one step of that name."""
         name, queue = check_name(name, "The task's name"), check_name(queue, "The queue's name")
-        program, entry = lone_task(name, queue, retry, on_failure), Entry(input, id, "The input")
-        return starting.prepare(self._runtime, program, [entry], labels, delay, priority).start(session)[0]
+        on_failure = check_choice(
+            on_failure, "on_failure of a lone task", get_args(OnFailure), DefinitionError
+        )
+        program = self._runtime.registry.tuned(lone_task(name, queue, retry, on_failure))
+        prepared = starting.prepare(
+            self._runtime, program, [Entry(input, id, "The input")], labels, delay, priority
+        )
+        return Run(self._runtime, *prepared.start(session))
 
     def run(self, saga: Saga | str, input: Any = None, *, id: str | None = None) -> Run:
         """Start a run, and work here on that run alone, until it ends or needs somebody else."""
@@ -142,7 +175,7 @@ class Orchestrator:
     def work(self, **options: Unpack[WorkOptions]) -> None:
         """Be a worker, until SIGTERM or Ctrl-C, either of which lets the running steps finish.
 
-        `until_idle`: return once all that is left waits for a person or for code that this worker lacks.
+        `until_idle`: return once all that is left waits for a person, a signal, or code that it lacks.
         """
         worker = Worker(self._runtime.host, settings_from(**options))
         with stopping_on_signals(worker.stop):
@@ -166,10 +199,12 @@ class Orchestrator:
         self, queue: str = "default", *, worker: str, lease: Duration = 30, tags: Iterable[str] = ()
     ) -> Claim | None:
         """Take the best ready lone task or remote step of this queue, after expiring what is overdue."""
-        lane = lane_of(check_name(queue, "The queue's name"), None)
+        outside_lane = check_name(queue, "The queue's name"), None
         names(tags, "A tag")
         claimant = Claimant(
-            check_name(worker, "A worker's name"), seconds(lease, "lease", zero=False), lane.__eq__
+            check_name(worker, "A worker's name"),
+            seconds(lease, "lease", zero=False),
+            lambda lane: read_lane(lane)[:2] == outside_lane,
         )
         try:
             job = partial(outside.claim_one, claimant=claimant)
@@ -190,15 +225,68 @@ class Orchestrator:
         status: str | Iterable[str] | None = None,
         saga: Saga | str | None = None,
         labels: Mapping[str, str] | None = None,
+        waiting_for: str | None = None,
+        parent: str | None = None,
         since: datetime | Duration | None = None,
         after: str | None = None,
         limit: int = 100,
     ) -> list[RunStatus]:
-        """Newest first. `after` is the last id of the page before. `since` is a time, or an age."""
-        wanted = run_filter(
-            status, saga.name if isinstance(saga, Saga) else saga, labels, since, after, limit
-        )
+        """Newest first. `after` is the last id of the page before. `since` is a time, or an age.
+
+        `waiting_for` is a signal's name, and `parent` a run's id.
+        """
+        wanted = run_filter(status, saga, labels, since, after, limit, waiting_for, parent)
         return self._runtime.read(lambda connection, plans: runs.search(connection, plans, wanted))
+
+    def escalations(
+        self,
+        *,
+        saga: Saga | str | None = None,
+        step: Step[Any] | str | None = None,
+        labels: Mapping[str, str] | None = None,
+        error_type: str | None = None,
+        after: str | None = None,
+        limit: int = 100,
+    ) -> list[Escalation]:
+        """The open ones, oldest first. `after` is the last id of the page before."""
+        return escalations.listed(
+            self._runtime, escalations.inbox_filter(saga, step, labels, error_type, after, limit)
+        )
+
+    def resolve_many(
+        self,
+        ids: Iterable[str | Escalation],
+        action: Action,
+        *,
+        by: str,
+        reason: str,
+        rate: str | float | None = None,
+        dry_run: bool = False,
+    ) -> Resolutions:
+        """One action on many escalations, at a `rate` such as `"100/s"`. A refusal stops no other."""
+        return escalations.resolve_many(
+            self._runtime, ids, Verdict(action, by, reason), rate, dry_run=dry_run
+        )
+
+    def schedule(
+        self, name: str, saga: Saga | str, input: Any = None, *, cron: str, timezone: str = "UTC"
+    ) -> None:
+        """Have workers start the saga at each time of `cron`. The same name again replaces its settings."""
+        wanted = starting.recurring(self._runtime, name, saga, input, cron, timezone)
+        self._runtime.engine.commit(
+            partial(schedules.put, name=name, wanted=wanted, actor=self._runtime.actor)
+        )
+
+    def unschedule(self, name: str) -> None:
+        name = check_name(name, "A schedule's name")
+        self._runtime.engine.commit(partial(schedules.remove, name=name, actor=self._runtime.actor))
+
+    def schedules(self) -> list[ScheduleStatus]:
+        return self._runtime.read(lambda connection, _: registers.schedules(connection))
+
+    def breakers(self) -> list[BreakerStatus]:
+        """Those that have ever counted a failure."""
+        return self._runtime.read(lambda connection, _: registers.breakers(connection))
 
     def queues(self) -> list[QueueStatus]:
         """The queues that have open tasks, and those that this application's sagas name."""
@@ -238,6 +326,12 @@ class Orchestrator:
     aclaim = awaitable(claim)
     aget = awaitable(get)
     aruns = awaitable(runs)
+    aescalations = awaitable(escalations)
+    aresolve_many = awaitable(resolve_many)
+    aschedule = awaitable(schedule)
+    aunschedule = awaitable(unschedule)
+    aschedules = awaitable(schedules)
+    abreakers = awaitable(breakers)
     aqueues = awaitable(queues)
     aworkers = awaitable(workers)
     aevents = awaitable(events)

@@ -4,22 +4,27 @@ from collections.abc import Callable
 from datetime import datetime
 from typing import Any, TypeVar, overload
 
-from orchestrator.app.arguments import moment_us
+from orchestrator.app import starting
+from orchestrator.app.arguments import moment_us, name_or_none, version_or_none
 from orchestrator.app.runtime import Runtime
-from orchestrator.app.twins import Waiting, await_on, awaitable, block_on
 from orchestrator.clock import steady
 from orchestrator.durations import Duration, seconds
+from orchestrator.engine.apart import Apart
 from orchestrator.engine.runs import readable, replay
-from orchestrator.errors import InvalidInput, NotFound, RunFailed, nearest
+from orchestrator.engine.transaction import Transaction
+from orchestrator.errors import NotFound, nearest
 from orchestrator.events.envelope import RUN_PREFIX, Event
-from orchestrator.limits import MAX_COUNT, check_int, storable
+from orchestrator.limits import MAX_COUNT, check_int, check_name, check_text
 from orchestrator.projections import runs
-from orchestrator.projections.status import RunStatus
-from orchestrator.rules.commands import Cancel
+from orchestrator.projections.status import RunStatus, run_failed
+from orchestrator.rules.commands import Cancel, Signal
 from orchestrator.rules.state import OPEN_STATUSES
+from orchestrator.saga.codec import plain
 from orchestrator.saga.step import Step, name_of
-from orchestrator.store import log
+from orchestrator.store import log, sessions
 from orchestrator.store.database import Unreachable
+from orchestrator.store.sessions import AnySession
+from orchestrator.twins import Waiting, await_on, awaitable, block_on
 
 T = TypeVar("T")
 
@@ -88,19 +93,48 @@ class Run:
 
     def cancel(self, reason: str = "", *, expected_version: int | None = None) -> None:
         """Stop the run and undo it. One that is already being undone goes on as it was."""
-        if not isinstance(reason, str):
-            raise InvalidInput(f"reason must be text, not {type(reason).__name__}.")
-        if expected_version is not None:
-            check_int(expected_version, "expected_version", 0, MAX_COUNT)
-        command, actor = Cancel(storable(reason), expected_version), self._runtime.actor
-        self._runtime.engine.commit(
-            lambda transaction: transaction.execute(transaction.get(self._stream), command, actor)
+        self._send(
+            Cancel(check_text(reason, "reason"), version_or_none(expected_version)), self._runtime.actor
         )
+
+    def signal(
+        self,
+        name: str,
+        payload: Any = None,
+        *,
+        id: str | None = None,
+        by: str | None = None,
+        session: "AnySession | None" = None,
+        expected_version: int | None = None,
+    ) -> None:
+        """It is kept until a `wait_for` consumes it. The same name and `id` again changes nothing."""
+        runtime, name = self._runtime, check_name(name, "A signal's name")
+        stored = plain(payload, f"The payload of signal {name!r}", runtime.max_value_bytes)
+        command = Signal(name, stored, name_or_none(id, "A signal's id"), version_or_none(expected_version))
+        self._send(command, name_or_none(by, "by") or runtime.actor, session)
+
+    def rerun(self, *, id: str | None = None) -> "Run":
+        """A new run of the same input and labels: of the saga's highest version, else of this plan."""
+        return Run(self._runtime, starting.again(self._runtime, self.id, id).start()[0])
 
     astatus = awaitable(status)
     aevents = awaitable(events)
     areplay = awaitable(replay)
     acancel = awaitable(cancel)
+    asignal = awaitable(signal)
+    arerun = awaitable(rerun)
+
+    def _send(self, command: Cancel | Signal, actor: str, session: object = None) -> None:
+        def job(transaction: Transaction) -> set[str]:
+            transaction.execute(transaction.get(self._stream), command, actor)
+            return transaction.offered
+
+        runtime = self._runtime
+        if session is None:
+            runtime.engine.commit(job)
+        else:
+            lanes = Apart(runtime.engine, session, None, actor).commit_patiently(job)
+            sessions.after_commit(session, runtime.announce, lanes)
 
     def _standing(self) -> tuple[str, str]:
         found = self._runtime.read(lambda connection, _: runs.standings(connection, [self._stream]))
@@ -148,19 +182,19 @@ class Run:
     def _result(self, timeout: Duration | None, of: Step[Any] | str | None) -> Waiting[Any]:
         status = yield from self._status_when(_outcome_is_known, timeout)
         if status.status != "completed":
-            error = status.error
-            where = f" in step {error.step!r}" if error and error.step else ""
-            cause = f": {error.type}{where}: {error.message}" if error else "."
-            raise RunFailed(f"Run {self.id!r} is {status.status}{cause}", status)
+            raise run_failed(status)
         name = next(reversed(status.steps)) if of is None else name_of(of)
         if name not in status.steps:
             raise NotFound(f"Run {self.id!r} has no step named {name!r}.{nearest(name, status.steps)}")
         step = status.steps[name]
         program = self._runtime.registry.program(status.saga, status.saga_version)
-        codec = of._compile()[3] if isinstance(of, Step) else program.results.get(name) if program else None
-        if codec is None or step.status == "skipped":
+        codec = (
+            of._compile().result if isinstance(of, Step) else program.results.get(name) if program else None
+        )
+        if codec is None or step.status == "skipped" or (step.result is None and step.error):
             return step.result
-        return codec.decode(step.result, f"The stored result of step {name!r}")
+        decode = codec.decode if step.items is None else codec.decode_each
+        return decode(step.result, f"The stored result of step {name!r}")
 
 
 def _has_ended(status: str, outcome: str) -> bool:

@@ -2,7 +2,7 @@
 
 import getpass
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -13,9 +13,10 @@ from orchestrator.projections.plans import Plans
 from orchestrator.saga.registry import Registry
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Database
+from orchestrator.workers.host import Host
 from orchestrator.workers.lifespan import Lifespan
+from orchestrator.workers.middleware import Middleware
 from orchestrator.workers.threads import Threads
-from orchestrator.workers.worker import Host
 
 if TYPE_CHECKING:
     from orchestrator.workers.broker.fleet import Fleet
@@ -30,13 +31,13 @@ class Runtime:
         registry: Registry,
         deps: Any,
         lifespan: Lifespan | None,
+        middleware: Sequence[Middleware],
         max_value_bytes: int,
         broker: object,
     ) -> None:
         self.registry = registry
         self.max_value_bytes = max_value_bytes
-        self._deps = deps
-        self._lifespan = lifespan
+        self._lent = deps, lifespan, middleware, max_value_bytes
         self.fleet: Fleet | None = None
         if broker is not None:
             # Only now, since importing Dramatiq takes time.
@@ -47,7 +48,7 @@ class Runtime:
 
     def use(self, database: Database) -> None:
         engine = Engine(database)
-        self._host = Host(engine, Threads(), self.registry, self._deps, self._lifespan, self.max_value_bytes)
+        self._host = Host(engine, Threads(), self.registry, *self._lent)
         self._watcher = Watcher(engine)
         if self.fleet is not None:
             self.fleet.follow(engine)

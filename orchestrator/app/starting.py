@@ -6,7 +6,6 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from orchestrator.app.run import Run
 from orchestrator.app.runtime import Runtime
 from orchestrator.clock import now_us
 from orchestrator.durations import Duration, seconds
@@ -14,14 +13,21 @@ from orchestrator.engine import runs
 from orchestrator.engine.apart import Apart
 from orchestrator.engine.runs import NewRun
 from orchestrator.engine.transaction import Transaction
-from orchestrator.errors import Conflict, InvalidInput
+from orchestrator.errors import Conflict, InvalidInput, LimitExceeded
 from orchestrator.events.envelope import RUN_PREFIX
-from orchestrator.limits import MAX_PRIORITY, check_int, check_labels, check_name
-from orchestrator.projections.runs import of_streams
+from orchestrator.events.types import RunStarted, ScheduleSet
+from orchestrator.events.upcasting import decode
+from orchestrator.limits import MAX_PRIORITY, MAX_SCHEDULE_CHARS, check_int, check_labels, check_name
+from orchestrator.projections.plans import Plans
+from orchestrator.projections.runs import no_such_run, of_streams
+from orchestrator.rules import cron
 from orchestrator.rules.commands import Start
+from orchestrator.rules.graph import Graph
 from orchestrator.saga import faults
-from orchestrator.saga.program import Program
-from orchestrator.store import sessions
+from orchestrator.saga.program import Program, without_code
+from orchestrator.saga.saga import Saga
+from orchestrator.store import log, sessions
+from orchestrator.store.connection import Connection
 from orchestrator.store.database import Busy
 
 # Enough for a second try, which spares a start that only shared a commit with a blocked one.
@@ -47,8 +53,8 @@ class Prepared(NamedTuple):
     def ids(self) -> list[str]:
         return [run.stream.removeprefix(RUN_PREFIX) for run in self.new]
 
-    def start(self, session: object = None) -> list[Run]:
-        """All in one transaction, or none. That is the caller's own if there is a `session`."""
+    def start(self, session: object = None) -> list[str]:
+        """All in one transaction, or none: the caller's own if there is a `session`. Gives their ids."""
         runtime, graph = self.runtime, self.program.graph
         # In the group commit, a long batch would keep this process's workers from renewing their leases.
         if session is None and not (len(self.new) > runs.CHUNK and runtime.database.has_many_writers):
@@ -56,10 +62,11 @@ class Prepared(NamedTuple):
             with suppress(Busy):
                 return self._start_by(partial(runtime.engine.commit, patience_s=_SHARED_PATIENCE_S))
         started = self._start_by(Apart(runtime.engine, session, graph, runtime.actor).commit)
-        sessions.after_commit(session, runtime.announce, {graph.nodes[name].do.lane for name in graph.roots})
+        roots = [graph.nodes[name] for name in graph.roots]
+        sessions.after_commit(session, runtime.announce, {node.actions[node.first].lane for node in roots})
         return started
 
-    def _start_by(self, commit: Callable[[Callable[[Transaction], Any]], Any]) -> list[Run]:
+    def _start_by(self, commit: Callable[[Callable[[Transaction], Any]], Any]) -> list[str]:
         job = partial(runs.start, graph=self.program.graph, runs=self.new, actor=self.runtime.actor)
         try:
             commit(job)
@@ -67,7 +74,7 @@ class Prepared(NamedTuple):
             if self.program.input.annotation is Any or not commit(self._adopt_equal_inputs):
                 raise
             commit(job)
-        return [Run(self.runtime, run_id) for run_id in self.ids]
+        return self.ids
 
     def _adopt_equal_inputs(self, transaction: Transaction) -> bool:
         """Equal inputs can differ as JSON: a set's order, or a field that has gained a default since."""
@@ -107,7 +114,7 @@ def prepare(
     delay_s = 0.0 if delay is None else seconds(delay, "delay")
     new, moment_us = [], now_us()
     for index, (value, given_id, what) in enumerate(wanted):
-        stored = codec.encode(codec.accept(value, what), what, runtime.max_value_bytes)
+        stored = codec.store(value, what, runtime.max_value_bytes)
         entropy = os.urandom(24).hex()
         # In order of time, so that a new run's rows go at the end of each index however large it is.
         run_id = (
@@ -118,3 +125,38 @@ def prepare(
         command = Start(saga, entropy[:32], stored, checked_labels, priority, delay_s)
         new.append(NewRun(RUN_PREFIX + run_id, command, may_exist=given_id is not None))
     return Prepared(runtime, program, new)
+
+
+def again(runtime: Runtime, run_id: str, new_id: str | None = None) -> Prepared:
+    """A run like this one. It is nobody's child, even if this one is."""
+
+    def read(connection: Connection, plans: Plans) -> tuple[RunStarted, Graph]:
+        for record in log.of_stream(connection, RUN_PREFIX + run_id, limit=1):
+            if isinstance(event := decode(record, whole=True), RunStarted):
+                return event, plans.whole_graph(connection, event.plan)
+        raise no_such_run(RUN_PREFIX + run_id)
+
+    first, graph = runtime.read(read)
+    if new_id == run_id:
+        raise InvalidInput(f"A rerun of {run_id!r} needs an id of its own.")
+    program = runtime.registry.latest(first.saga) or runtime.registry.tuned(without_code(graph))
+    what = f"The input of run {run_id!r}"
+    prepared = prepare(
+        runtime, program, [Entry(program.input.decode(first.input, what), new_id, what)], first.labels
+    )
+    command = prepared.new[0].command
+    command.priority, command.rerun_of = first.priority, run_id
+    return prepared
+
+
+def recurring(runtime: Runtime, name: str, saga: Saga | str, input: Any, line: str, zone: str) -> ScheduleSet:
+    """A schedule's settings. Its runs' ids are its name and their time."""
+    if len(check_name(name, "A schedule's name")) > MAX_SCHEDULE_CHARS:
+        raise LimitExceeded(
+            f"A schedule's name has {len(name)} characters; the limit is {MAX_SCHEDULE_CHARS}."
+        )
+    line, zone = " ".join(check_name(line, "cron").split()), check_name(zone, "timezone")
+    cron.next_after(line, zone, now_us())
+    program = runtime.registry.find(saga)
+    stored = program.input.store(input, "The input", runtime.max_value_bytes)
+    return ScheduleSet(saga=program.graph.plan.saga, input=stored, cron=line, timezone=zone)

@@ -1,10 +1,32 @@
-"""Every command and flag. The work is imported only when a command runs, so that `--help` is quick."""
+"""Most commands. The work is imported only when a command runs, so that `--help` is quick."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
+
+from orchestrator.cli import interventions
+from orchestrator.cli.parameters import (
+    After,
+    AnyRunId,
+    App,
+    Dates,
+    Db,
+    Decimal,
+    Each,
+    Id,
+    Input,
+    Json,
+    Labels,
+    Limit,
+    OfSaga,
+    OfStatus,
+    Policies,
+    RunId,
+    SagaName,
+    Since,
+)
 
 cli = typer.Typer(
     help="Run sagas, undo them when they fail, and replay what happened.",
@@ -15,31 +37,7 @@ cli = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-
-App = Annotated[str, Argument(metavar="APP", help="A Python file, a module, or module:attribute.")]
-SagaName = Annotated[str, Argument(metavar="SAGA", help="The saga's name.")]
-RunId = Annotated[str, Argument(metavar="RUN", help="The run's id.")]
-AnyRunId = Annotated[str | None, Argument(metavar="[RUN]", help="The run's id.")]
-Db = Annotated[
-    str | None,
-    Option(
-        metavar="URL", help="A URL or a SQLite file. Default: the app's, ORCHESTRATOR_DB, orchestrator.db."
-    ),
-]
-Json = Annotated[bool, Option("--json", help="Print JSON.")]
-Input = Annotated[str | None, Option(metavar="JSON|@FILE", help="The run's input.")]
-Id = Annotated[
-    str | None,
-    Option(
-        "--id",
-        metavar="ID",
-        help="Makes the command safe to repeat. With --each: a prefix, or 'order-{field}'.",
-    ),
-]
-Each = Annotated[str | None, Option(metavar="FILE", help="One run for each row of CSV, JSON or JSON Lines.")]
-Labels = Annotated[list[str] | None, Option("--label", metavar="NAME=VALUE", help="May be repeated.")]
-Dates = Annotated[Literal["dmy", "mdy"] | None, Option(help="How to read a CSV date such as 01/02/2026.")]
-Decimal = Annotated[Literal["point", "comma"] | None, Option(help="The decimal mark in CSV numbers.")]
+cli.add_typer(interventions.cli)
 
 
 @cli.command()
@@ -62,13 +60,16 @@ def run(
     labels: Labels = None,
     dates: Dates = None,
     decimal: Decimal = None,
+    policies: Policies = None,
     db: Db = None,
     as_json: Json = False,
 ) -> int:
     """Start a run, work on it here, and show its steps."""
     from orchestrator.cli import launching
 
-    return launching.run(launching.Launch(app, saga, input, id, each, labels, dates, decimal, db), as_json)
+    return launching.run(
+        launching.Launch(app, saga, input, id, each, labels, dates, decimal, policies, db), as_json
+    )
 
 
 @cli.command()
@@ -81,13 +82,17 @@ def start(
     labels: Labels = None,
     dates: Dates = None,
     decimal: Decimal = None,
+    policies: Policies = None,
+    delay: Annotated[str | None, Option(metavar="D", help="Begin only after this long, such as 2h.")] = None,
     db: Db = None,
     as_json: Json = False,
 ) -> None:
     """Start a run for workers to take, and print its id."""
     from orchestrator.cli import launching
 
-    launching.start(launching.Launch(app, saga, input, id, each, labels, dates, decimal, db), as_json)
+    launching.start(
+        launching.Launch(app, saga, input, id, each, labels, dates, decimal, policies, db, delay), as_json
+    )
 
 
 @cli.command()
@@ -105,6 +110,7 @@ def worker(
     ] = None,
     name: Annotated[str | None, Option(metavar="N", help="Default: host and process id.")] = None,
     until_idle: Annotated[bool, Option("--until-idle", help="End when nothing is left to run.")] = False,
+    policies: Policies = None,
     child: Annotated[bool, Option("--as-child", hidden=True)] = False,
     db: Db = None,
     as_json: Json = False,
@@ -112,7 +118,7 @@ def worker(
     """Claim and run steps. SIGTERM or Ctrl-C lets the running ones finish."""
     from orchestrator.cli import working
 
-    flags = working.Flags(app, db, queues, concurrency, lease, name, until_idle)
+    flags = working.Flags(app, db, queues, concurrency, lease, name, until_idle, policies)
     return working.child(flags) if child else working.work(flags, processes, as_json)
 
 
@@ -126,21 +132,23 @@ def status(run: AnyRunId = None, db: Db = None, as_json: Json = False) -> None:
 
 @cli.command()
 def runs(
-    status: Annotated[list[str] | None, Option(help="Such as escalated. May be repeated.")] = None,
-    saga: Annotated[str | None, Option(help="Only runs of this saga.")] = None,
+    status: OfStatus = None,
+    saga: OfSaga = None,
     labels: Labels = None,
-    since: Annotated[
-        str | None, Option(metavar="AGE|TIME", help="Such as 2h, or a time with its zone.")
-    ] = None,
-    after: Annotated[str | None, Option(metavar="RUN", help="The last id of the page before.")] = None,
-    limit: Annotated[int, Option(metavar="N")] = 100,
+    waiting_for: Annotated[str | None, Option(metavar="SIGNAL", help="Only runs that wait for it.")] = None,
+    parent: Annotated[str | None, Option(metavar="RUN", help="Only its children.")] = None,
+    since: Since = None,
+    after: After = None,
+    limit: Limit = 100,
     db: Db = None,
     as_json: Json = False,
 ) -> None:
     """List runs, newest first."""
-    from orchestrator.cli import inspecting
+    from orchestrator.cli import flags, inspecting
 
-    inspecting.runs(db, status, saga, labels, since, after, limit, as_json)
+    inspecting.runs(
+        db, flags.Selection(status, saga, labels, since, waiting_for, parent), after, limit, as_json
+    )
 
 
 @cli.command()
@@ -157,6 +165,22 @@ def workers(db: Db = None, as_json: Json = False) -> None:
     from orchestrator.cli import inspecting
 
     inspecting.workers(db, as_json)
+
+
+@cli.command()
+def schedules(db: Db = None, as_json: Json = False) -> None:
+    """Show the recurring starts, and when each is next due."""
+    from orchestrator.cli import inspecting
+
+    inspecting.schedules(db, as_json)
+
+
+@cli.command()
+def breakers(db: Db = None, as_json: Json = False) -> None:
+    """Show which circuit breakers are open."""
+    from orchestrator.cli import inspecting
+
+    inspecting.breakers(db, as_json)
 
 
 @cli.command()
@@ -187,22 +211,6 @@ def replay(
 
 
 @cli.command()
-def cancel(
-    run: RunId,
-    reason: Annotated[str, Option(help="Kept in the log.")] = "",
-    expected_version: Annotated[
-        int | None, Option(metavar="N", help="Refuse if the run has moved on.")
-    ] = None,
-    db: Db = None,
-    as_json: Json = False,
-) -> None:
-    """Stop a run. Workers then undo it."""
-    from orchestrator.cli import operating
-
-    operating.cancel(db, run, reason, expected_version, as_json)
-
-
-@cli.command()
 def migrate(db: Db = None, as_json: Json = False) -> None:
     """Create the tables, or bring them up to this release."""
     from orchestrator.cli import operating
@@ -213,12 +221,14 @@ def migrate(db: Db = None, as_json: Json = False) -> None:
 @cli.command()
 def doctor(
     app: Annotated[
-        str | None, Argument(metavar="[APP]", help="Check its database, and its broker too.")
+        str | None,
+        Argument(metavar="[APP]", help="Check its database, its broker, and its code against the open runs."),
     ] = None,
+    policies: Policies = None,
     db: Db = None,
     as_json: Json = False,
 ) -> int:
     """Check the connection, the schema, the clock, and that waiting work has workers."""
     from orchestrator.cli import checking
 
-    return checking.doctor(app, db, as_json)
+    return checking.doctor(app, db, policies, as_json)

@@ -20,6 +20,7 @@ from orchestrator.workers.signals import stopping_on_signals
 _REFRESH_S = 0.05
 # Older runs go first, so the ones that end next are among the oldest that are open.
 _WINDOW = 1_000
+_MAX_ITEMS_TOLD = 20
 
 
 def one_run(app: Orchestrator, run_id: str, *, silent: bool) -> None:
@@ -75,11 +76,18 @@ def _work(app: Orchestrator, settings: Settings, refresh: Callable[[], bool]) ->
 
 
 def _line(event: Event) -> Text | None:
+    """Of many items, only the first few and those that fail are told of."""
     data = event.data
     undo, detail = data.get("compensation"), ""
+    if event.emitted or (
+        (data.get("index") or 0) >= _MAX_ITEMS_TOLD and event.type in ("TaskClaimed", "TaskCompleted")
+    ):
+        return None
     match event.type:
+        case "TaskClaimed" | "TaskCompleted" if data["role"] == "prepare":
+            return None
         case "TaskClaimed":
-            verb = "undoing" if undo else "running"
+            verb = "undoing" if undo else "fallback" if data["role"] == "fallback" else "running"
             detail = f"attempt {data['attempt']}" if data["attempt"] > 1 else ""
         case "TaskCompleted":
             verb = "undone" if undo else "done"
@@ -87,11 +95,21 @@ def _line(event: Event) -> Text | None:
             verb, detail = "failed", views.failure(data["error"])
             if data["then"] == "retry":
                 verb, detail = "retry", f"in {data['retry_in']:.1f} s, after {detail}"
+        case "TaskDeferred":
+            verb, detail = "retry", f"in {data['delay']:.1f} s, as it asked"
+        case "WaitStarted":
+            verb, detail = (
+                "waiting",
+                "for its children" if data["children"] else f"for {data['kind']} {data['name']}",
+            )
+        case "ChildSpawned":
+            verb, detail = "spawned", data["child"]
         case kind if kind in _VERBS:
             verb = _VERBS[kind]
         case _:
             return None
-    return text(" " * (10 - len(verb))) + views.word(verb) + text(f"  {data['step']}  {detail}".rstrip())
+    step = data["step"] + ("" if data["index"] is None else f"[{data['index']}]")
+    return text(" " * (10 - len(verb))) + views.word(verb) + text(f"  {step}  {detail}".rstrip())
 
 
 _VERBS = {

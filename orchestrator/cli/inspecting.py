@@ -28,29 +28,21 @@ def status(db: str | None, run: str | None, as_json: bool) -> None:
     show({"runs": counts, "queues": depths, "workers": alive}, lambda _: summary, as_json)
 
 
-def runs(
-    db: str | None,
-    status: list[str] | None,
-    saga: str | None,
-    labels: list[str] | None,
-    since: str | None,
-    after: str | None,
-    limit: int,
-    as_json: bool,
-) -> None:
-    start = None if since is None else flags.age_or_time(since)
+def runs(db: str | None, selection: flags.Selection, after: str | None, limit: int, as_json: bool) -> None:
     with admin.existing(db) as app:
-        found = app.runs(
-            status=status or None,
-            saga=saga,
-            labels=flags.labels(labels),
-            since=start,
-            after=after,
-            limit=limit,
-        )
+        found = app.runs(**selection.keywords(), after=after, limit=limit)
     show(found, views.runs, as_json)
-    if found and len(found) == limit and not as_json:
-        terminal.complain(f"There may be more. Add --after {found[-1].id} or a higher --limit.", "note")
+    terminal.offer_more(found, limit, as_json)
+
+
+def schedules(db: str | None, as_json: bool) -> None:
+    with admin.existing(db) as app:
+        show(app.schedules(), views.schedules, as_json)
+
+
+def breakers(db: str | None, as_json: bool) -> None:
+    with admin.existing(db) as app:
+        show(app.breakers(), views.breakers, as_json)
 
 
 def queues(db: str | None, as_json: bool) -> None:

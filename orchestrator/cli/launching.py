@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 
+from orchestrator import durations
 from orchestrator.app import admin, starting
 from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.app.starting import Entry
@@ -30,7 +31,9 @@ class Launch:
     labels: list[str] | None
     dates: DateOrder | None
     decimal: DecimalMark | None
+    policies: str | None
     db: str | None
+    delay: str | None = None
 
 
 def start(launch: Launch, as_json: bool) -> None:
@@ -66,13 +69,17 @@ def _started(launch: Launch, *, quiet: bool) -> Iterator[tuple[Orchestrator, lis
     if launch.input is not None and launch.each is not None:
         raise InvalidInput("Give --input for one run or --each for many, not both.")
     labels = flags.labels(launch.labels)
-    with redirect_stdout(sys.stderr if quiet else sys.stdout), load_app(launch.app, launch.db) as app:
+    delay = None if launch.delay is None else durations.parse(launch.delay, "--delay")
+    with (
+        redirect_stdout(sys.stderr if quiet else sys.stdout),
+        load_app(launch.app, launch.db, launch.policies) as app,
+    ):
         program = app._runtime.registry.find(launch.saga)
         if launch.each is None:
             entries = [Entry(single(launch.input), launch.id, "The input")]
         else:
             entries = each(launch.each, program.input, launch.id, Conventions(launch.dates, launch.decimal))
-        yield app, [run.id for run in starting.prepare(app._runtime, program, entries, labels).start()]
+        yield app, starting.prepare(app._runtime, program, entries, labels, delay).start()
 
 
 def _summarise(statuses: list[RunStatus]) -> None:

@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import sys
 import traceback
+from contextlib import redirect_stdout
 from pathlib import Path
 from types import ModuleType
 
@@ -13,7 +14,16 @@ from orchestrator.errors import InvalidInput, OrchestratorError, nearest
 from orchestrator.saga.saga import Saga
 
 
-def load_app(target: str, db: str | None) -> Orchestrator:
+def load_app(target: str | None, db: str | None, policies: str | None = None) -> Orchestrator:
+    """Without a target, it has no sagas. `policies` replace those that the application has itself."""
+    # What an import prints must not mix with our own output.
+    with redirect_stdout(sys.stderr):
+        app = Orchestrator(db) if target is None else _find(target, db)
+    app._runtime.registry.obey(policies)
+    return app
+
+
+def _find(target: str, db: str | None) -> Orchestrator:
     source, _, attribute = target.rpartition(":")
     if not source or not attribute.isidentifier():
         source, attribute = target, ""

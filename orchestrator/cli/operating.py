@@ -1,9 +1,14 @@
-"""The commands that write, and need none of the user's code."""
+"""The commands that write, and run none of the user's steps."""
 
-from orchestrator.app import admin
+from rich.console import Group
+
+from orchestrator.app import admin, starting
 from orchestrator.app.orchestrator import Orchestrator
-from orchestrator.cli import views
-from orchestrator.cli.terminal import show, text
+from orchestrator.cli import flags, views
+from orchestrator.cli.inputs.reading import single
+from orchestrator.cli.loading import load_app
+from orchestrator.cli.terminal import print_json, safe, show, text
+from orchestrator.errors import InvalidInput
 
 
 def cancel(db: str | None, run_id: str, reason: str, expected_version: int | None, as_json: bool) -> None:
@@ -11,6 +16,62 @@ def cancel(db: str | None, run_id: str, reason: str, expected_version: int | Non
         run = app.get(run_id)
         run.cancel(reason, expected_version=expected_version)
         show(run.status(), views.run, as_json)
+
+
+def signal(
+    db: str | None,
+    run_id: str,
+    name: str,
+    payload: str | None,
+    signal_id: str | None,
+    by: str | None,
+    expected_version: int | None,
+    as_json: bool,
+) -> None:
+    with admin.existing(db) as app:
+        run = app.get(run_id)
+        run.signal(name, single(payload, "--payload"), id=signal_id, by=by, expected_version=expected_version)
+        show(run.status(), views.run, as_json)
+
+
+def rerun(
+    db: str | None,
+    target: str | None,
+    policies: str | None,
+    chosen: flags.Choice[flags.Selection],
+    new_id: str | None,
+    dry_run: bool,
+    as_json: bool,
+) -> None:
+    """Every input is checked before any run starts."""
+    if new_id is not None and len(chosen.ids) != 1:
+        raise InvalidInput("--id names one new run, so it goes with one RUN.")
+    with admin.restrict(load_app(target, db, policies), "upgrade") as app:
+        ids = list(dict.fromkeys(app.get(run).id for run in chosen.ids)) or _matching(app, chosen.filters)
+        prepared = [starting.again(app._runtime, run, new_id) for run in ids]
+        if dry_run:
+            note = f"{len(ids):,} would be rerun. Nothing was changed."
+            show(admin.statuses(app, ids), lambda found: Group(views.runs(found), text(note)), as_json)
+            return
+        started = admin.statuses(app, [each.start()[0] for each in prepared])
+    if as_json:
+        print_json(started[0] if len(chosen.ids) == 1 else started)
+    else:
+        print(*(safe(status.id) for status in started), sep="\n", end="\n" if started else "")
+
+
+def _matching(app: Orchestrator, selection: flags.Selection) -> list[str]:
+    """Oldest first. A child is rerun by its parent, so it is left out."""
+    keywords, ids, after = selection.keywords(), list[str](), None
+    while page := app.runs(**keywords, after=after, limit=1_000):
+        ids, after = ids + [status.id for status in page if status.parent is None], page[-1].id
+    return ids[::-1]
+
+
+def unschedule(db: str | None, name: str, as_json: bool) -> None:
+    with admin.existing(db) as app:
+        app.unschedule(name)
+        show(app.schedules(), views.schedules, as_json)
 
 
 def migrate(db: str | None, as_json: bool) -> None:

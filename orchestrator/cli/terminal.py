@@ -6,7 +6,7 @@ import json
 import logging
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from typing import Any, TextIO, TypeVar
 
@@ -59,6 +59,11 @@ def show(value: T, view: Callable[[T], RenderableType], as_json: bool) -> None:
         console().print(view(value))
 
 
+def offer_more(page: Sequence[Any], limit: int, as_json: bool) -> None:
+    if page and len(page) == limit and not as_json:
+        complain(f"There may be more. Add --after {page[-1].id} or a higher --limit.", "note")
+
+
 def print_json(value: Any, *, one_line: bool = False) -> None:
     """ASCII only, so that it is as safe on a terminal as in a pipe."""
     print(
@@ -85,4 +90,5 @@ class _SafeFormatter(logging.Formatter):
 def _plain(value: Any) -> Any:
     if isinstance(value, datetime):
         return value.isoformat()
-    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    names = (field.name for field in dataclasses.fields(value))
+    return {name: getattr(value, name) for name in names if not name.startswith("_")}

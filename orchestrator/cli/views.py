@@ -13,12 +13,14 @@ from rich.text import Text
 from orchestrator.cli.terminal import text
 from orchestrator.events.envelope import Event
 from orchestrator.projections.queues import QueueStatus
-from orchestrator.projections.status import ErrorInfo, RunStatus
+from orchestrator.projections.registers import BreakerStatus, ScheduleStatus
+from orchestrator.projections.status import RunStatus
+from orchestrator.projections.steps import StepStatus
 from orchestrator.projections.workers import WorkerStatus
 from orchestrator.store.database import Finding
 
 _STYLES = {
-    "green": ("completed", "done", "idle", "busy", "ok"),
+    "green": ("completed", "done", "idle", "busy", "ok", "closed"),
     "yellow": (
         "compensating",
         "compensated",
@@ -30,8 +32,8 @@ _STYLES = {
         "draining",
         "warning",
     ),
-    "red": ("failed", "escalated", "abandoned", "dead", "expired", "late", "fault"),
-    "cyan": ("running",),
+    "red": ("failed", "escalated", "abandoned", "dead", "expired", "late", "fault", "open"),
+    "cyan": ("running", "waiting"),
 }
 _STYLE_OF = {word: style for style, words in _STYLES.items() for word in words}
 _MAX_VALUE_CHARS = 120
@@ -42,31 +44,34 @@ def word(status: str) -> Text:
 
 
 def run(status: RunStatus) -> RenderableType:
-    facts = [
+    known = [
         ("run", status.id),
+        ("parent", status.parent),
         ("saga", f"{status.saga} (version {status.saga_version})"),
         ("status", word(status.status) + text(f" at version {status.version}")),
         ("input", _value(status.input)),
         ("labels", ", ".join(f"{name}={value}" for name, value in status.labels.items())),
-        ("started", _time(status.created_at)),
-        ("ended", status.ended_at and _time(status.ended_at)),
+        ("started", time(status.created_at)),
+        ("ended", status.ended_at and time(status.ended_at)),
         ("waiting for", status.waiting_for),
         ("error", cause(status)),
     ]
     steps = [
         (
             name,
-            word(step.status) + text(" (a late result differs)" if step.disputed else "", "red"),
+            word(step.status)
+            + text(_extent(step))
+            + text(" (a late result differs)" if step.disputed else "", "red"),
             step.attempts or "",
             step.owner,
-            _error(step.error) if step.error else "" if step.result is None else _value(step.result),
+            str(step.error) if step.error else "" if step.result is None else _value(step.result),
         )
         for name, step in status.steps.items()
     ]
     return Group(
-        _table((), [(text(name, "bold"), value) for name, value in facts if value]),
+        facts(known),
         Text(),
-        _table(("step", "status", "attempts", "owner", "result or error"), steps),
+        table(("step", "status", "attempts", "owner", "result or error"), steps),
     )
 
 
@@ -79,13 +84,16 @@ def outcome(status: RunStatus) -> Text:
 
 
 def runs(statuses: Sequence[RunStatus]) -> RenderableType:
-    rows = [(each.id, each.saga, word(each.status), _time(each.created_at), cause(each)) for each in statuses]
-    return _table(("run", "saga", "status", "started", "cause"), rows) if rows else text("No runs.")
+    rows = [
+        (each.id, each.saga, word(each.status), time(each.created_at), _why_not_completed(each))
+        for each in statuses
+    ]
+    return table(("run", "saga", "status", "started", "cause"), rows) if rows else text("No runs.")
 
 
 def not_completed(statuses: Sequence[RunStatus]) -> RenderableType:
     rows = [(each.id, word(each.status), _why_not_completed(each)) for each in statuses]
-    return _table(("run", "status", "cause"), rows)
+    return table(("run", "status", "cause"), rows)
 
 
 def counts(by_status: Counter[str]) -> Text:
@@ -96,11 +104,35 @@ def counts(by_status: Counter[str]) -> Text:
 
 def queues(statuses: Sequence[QueueStatus]) -> RenderableType:
     rows = [(each.name, each.ready, each.running, each.delayed) for each in statuses]
-    return _table(("queue", "ready", "running", "delayed"), rows) if rows else text("No tasks are open.")
+    return table(("queue", "ready", "running", "delayed"), rows) if rows else text("No tasks are open.")
+
+
+def schedules(statuses: Sequence[ScheduleStatus]) -> RenderableType:
+    rows = [
+        (each.name, each.saga, each.cron, each.timezone, time(each.next_at), each.last_run)
+        for each in statuses
+    ]
+    return (
+        table(("schedule", "saga", "cron", "zone", "next", "last run"), rows)
+        if rows
+        else text("No schedules.")
+    )
+
+
+def breakers(statuses: Sequence[BreakerStatus]) -> RenderableType:
+    rows = [
+        (each.name, word(each.state), each.failures or "", each.probe_at and time(each.probe_at))
+        for each in statuses
+    ]
+    return (
+        table(("breaker", "state", "failures", "probe from"), rows)
+        if rows
+        else text("No breaker has counted a failure.")
+    )
 
 
 def findings(found: Sequence[Finding]) -> RenderableType:
-    return _table(
+    return table(
         ("check", "status", "detail"), [(each.check, word(each.status), each.detail) for each in found]
     )
 
@@ -112,22 +144,27 @@ def workers(statuses: Sequence[WorkerStatus]) -> RenderableType:
             word(each.state),
             f"{each.running}/{each.concurrency}",
             ", ".join(each.queues or ["(all)"]),
-            _time(each.seen_at),
+            time(each.seen_at),
         )
         for each in statuses
     ]
     if not rows:
         return text("No workers. Start one with: orchestrator worker APP")
-    return _table(("worker", "state", "running", "queues", "last seen"), rows)
+    return table(("worker", "state", "running", "queues", "last seen"), rows)
 
 
 def event(each: Event) -> Text:
-    head = f"{each.position:>6}  {_time(each.at, 'microseconds')}  {each.stream} v{each.version}  "
+    head = f"{each.position:>6}  {time(each.at, 'microseconds')}  {each.stream} v{each.version}  "
     data = dict(each.data)
-    if "error" in data:
-        data["error"] = failure(data["error"])
+    if not each.emitted:
+        data["error"] = data.get("error") and failure(data["error"])
+        data["role"] = data.get("role") not in ("do", "undo") and data.get("role")
     # What is unset says nothing to a reader, but a value of the user's does.
-    shown = [f"{key}={_value(value)}" for key, value in data.items() if value or key in ("input", "result")]
+    shown = [
+        f"{key}={_value(value)}"
+        for key, value in data.items()
+        if value or each.emitted or key in ("input", "result", "value") or (key, value) == ("index", 0)
+    ]
     return text(head, "dim") + text(each.type, "bold") + text(f"  {' '.join(shown)}  by {each.actor}")
 
 
@@ -135,7 +172,7 @@ def cause(status: RunStatus) -> str:
     error = status.error
     if error is None:
         return ""
-    return f"{error.step}: {_error(error)}" if error.step else _error(error)
+    return f"{error.step}: {error}" if error.step else str(error)
 
 
 def failure(error: Mapping[str, Any]) -> str:
@@ -147,8 +184,14 @@ def _why_not_completed(status: RunStatus) -> str | None:
     return cause(status) or (status.waiting_for and f"waiting for {status.waiting_for}")
 
 
-def _error(error: ErrorInfo) -> str:
-    return f"{error.type}: {error.message}" if error.message else error.type
+def _extent(step: StepStatus) -> str:
+    if step.items is not None:
+        return f" ({', '.join(f'{count:,} {status}' for status, count in step.items.items()) or 'no items'})"
+    return (
+        f" ({' of '.join(f'{each:g}' for each in step.progress if each is not None)})"
+        if step.progress
+        else ""
+    )
 
 
 def _value(value: Any) -> str:
@@ -156,16 +199,20 @@ def _value(value: Any) -> str:
     return written if len(written) <= _MAX_VALUE_CHARS else f"{written[: _MAX_VALUE_CHARS - 3]}..."
 
 
-def _time(moment: datetime, precision: str = "seconds") -> str:
+def time(moment: datetime, precision: str = "seconds") -> str:
     return moment.isoformat(timespec=precision).replace("+00:00", "Z")
 
 
-def _table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
-    table = Table(box=None, show_header=bool(headers), pad_edge=False)
+def facts(pairs: Iterable[tuple[str, object]]) -> Table:
+    return table((), [(text(name, "bold"), value) for name, value in pairs if value])
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    made = Table(box=None, show_header=bool(headers), pad_edge=False)
     for header in headers or ("", ""):
-        table.add_column(header, overflow="fold")
+        made.add_column(header, overflow="fold")
     for row in rows:
-        table.add_row(
+        made.add_row(
             *(cell if isinstance(cell, Text) else text("" if cell is None else cell) for cell in row)
         )
-    return table
+    return made

@@ -32,6 +32,7 @@ class Flags:
     lease: str | None
     name: str | None
     until_idle: bool
+    policies: str | None
 
     def settings(self) -> Settings:
         return settings_from(
@@ -61,8 +62,14 @@ def child(flags: Flags) -> int:
 
 
 def _serve(flags: Flags, settings: Settings, *, is_child: bool = False) -> int:
-    with load_app(flags.app, flags.db) as app:
+    with load_app(flags.app, flags.db, flags.policies) as app:
         terminal.show_logs(logging.INFO)
+        if flags.policies and not is_child:
+            terminal.complain(
+                "A run keeps the policies that it started with. These are for the child runs and scheduled "
+                "runs that this worker starts; give them to `start` or `run` for others.",
+                "note",
+            )
         worker = Worker(app._runtime.host, settings)
         if is_child:
             stop_with_parent(worker.stop)
@@ -73,7 +80,7 @@ def _serve(flags: Flags, settings: Settings, *, is_child: bool = False) -> int:
 
 def _keep_children(flags: Flags, settings: Settings, count: int) -> int:
     # What would fail in every child fails here, once.
-    with load_app(flags.app, flags.db) as app:
+    with load_app(flags.app, flags.db, flags.policies) as app:
         admin.migrate(app)
     terminal.show_logs(logging.INFO)
     database = app._runtime.database
@@ -83,6 +90,7 @@ def _keep_children(flags: Flags, settings: Settings, count: int) -> int:
     command += [f"--concurrency={settings.concurrency}", f"--lease={settings.lease_s:f}"]
     command += [f"--queue={queue}" for queue in settings.queues or ()]
     command += ["--until-idle"] if flags.until_idle else []
+    command += [f"--policies={flags.policies}"] if flags.policies else []
     children = Children(
         lambda number: [*command, f"--name={settings.name}-{number}", "--", flags.app],
         count,

@@ -1,9 +1,10 @@
-"""Starts runs outside the group commit, in a transaction that may stay open for long, or be rolled back."""
+"""Writes outside the group commit, in a transaction that may stay open for long, or be rolled back."""
 
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from time import sleep
 from typing import TypeVar
 
 from orchestrator.engine.engine import Engine
@@ -22,9 +23,12 @@ _PLAN_WAIT_S = 0.75
 
 
 class Apart:
-    """The transaction is that of the caller's `session`, or without one is on a connection of its own."""
+    """The transaction is that of the caller's `session`, or without one is on a connection of its own.
 
-    def __init__(self, engine: Engine, session: object, graph: Graph, actor: str) -> None:
+    `graph` is the plan of the runs that it starts, if it starts any.
+    """
+
+    def __init__(self, engine: Engine, session: object, graph: Graph | None, actor: str) -> None:
         self._engine = engine
         self._caller = None if session is None else sessions.connection_of(session)
         self._graph = graph
@@ -36,30 +40,37 @@ class Apart:
             return patiently(partial(database.write_apart, run))
         return database.join(self._caller, run)
 
+    def commit_patiently(self, work: Callable[[Transaction], T]) -> T:
+        """For work on a run that exists, which a worker may be holding."""
+        return patiently(
+            partial(self.commit, work), pause=lambda s: sessions.aside(self._caller, partial(sleep, s))
+        )
+
     def _run(self, work: Callable[[Transaction], T], connection: Connection) -> T:
         # Nothing that this transaction learns may be kept, since we do not see how it ends.
         memory = Memory(plans=self._engine.memory.plans)
-        memory.plans.learn(self._graph)
-        if not connection.exclusive and self._has_plan_outside(connection):
-            memory.recorded_plans.add(self._graph.digest)
+        if graph := self._graph:
+            memory.plans.learn(graph)
+            if not connection.exclusive and self._has_plan_outside(connection, graph):
+                memory.recorded_plans.add(graph.digest)
         transaction = Transaction(connection, memory, epoch=0, asked_at=0)
         result = work(transaction)
         transaction.flush()
         return result
 
-    def _has_plan_outside(self, connection: Connection) -> bool:
+    def _has_plan_outside(self, connection: Connection, graph: Graph) -> bool:
         """Recorded in this transaction, it would hold up every other start of the saga until that ended.
 
         That is still better than waiting for a pooler's connection that only our callers can free.
         """
-        digest = self._graph.digest
+        digest = graph.digest
         if digest in self._engine.memory.recorded_plans or log.of_stream(connection, PLAN_PREFIX + digest):
             return True
         recorded = threading.Event()
 
         def record() -> None:
             with suppress(OrchestratorError):
-                self._engine.commit(partial(Transaction.record_plan, graph=self._graph, actor=self._actor))
+                self._engine.commit(partial(Transaction.record_plan, graph=graph, actor=self._actor))
                 recorded.set()
 
         threading.Thread(target=record, name="orchestrator-plan", daemon=True).start()

@@ -1,27 +1,36 @@
-"""Claims the best ready tasks, and fires the timers that make tasks ready."""
+"""Claims the best ready tasks."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from orchestrator.engine.schedules import Plans
+from orchestrator.engine.streams import Stream
 from orchestrator.engine.transaction import Transaction
-from orchestrator.projections import ready, timers
+from orchestrator.projections import ready
 from orchestrator.projections.ready import Candidate, Wants
-from orchestrator.rules.commands import Claim, Expire
+from orchestrator.rules.commands import Bar, Claim
+from orchestrator.rules.graph import read_lane
 from orchestrator.rules.keys import idempotency_key
 from orchestrator.rules.state import RunState, Task
 
-# How soon a timer is looked at again, if another transaction held its stream.
-_RETRY_US = 20_000
 _MAX_LANES_TRIED = 16
+# Open breakers fail tasks without filling a slot, so one transaction stops after this many events.
+_MAX_EVENTS_IN_VAIN = 2_000
+# A run with no more open tasks than this, and no children, is searched in memory.
+_FEW_TASKS = 64
 
 
 class Claimant(NamedTuple):
-    """`wants` picks lanes. With `only`, nothing is claimed outside that stream."""
+    """`wants` picks lanes. With `only`, nothing is claimed outside that run and its descendants.
+
+    With `plans`, it fires schedules too.
+    """
 
     name: str
     lease_s: float
     wants: Wants
     only: str | None = None
+    plans: Plans | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -33,6 +42,8 @@ class Grant:
     task: Task
     fence: int
     attempt: int
+    # As JSON. Its holder sets this, and the next renewal writes it.
+    progress: str | None = None
 
     @property
     def idempotency_key(self) -> str:
@@ -40,7 +51,7 @@ class Grant:
 
     @property
     def forward_key(self) -> str:
-        return idempotency_key(self.state.seed, self.state.forward[self.task.node.name].id)
+        return idempotency_key(self.state.seed, (self.task.of or self.task).id)
 
 
 def claim(transaction: Transaction, claimant: Claimant, limit: int, *, search: bool = True) -> list[Grant]:
@@ -49,46 +60,43 @@ def claim(transaction: Transaction, claimant: Claimant, limit: int, *, search: b
     Without `search`, the caller knows that those are the only ones.
     """
     grants: list[Grant] = []
+    transaction.judge()
+    began, wants = transaction.appended, _claimable(transaction, claimant.wants)
     while len(grants) < limit:
-        avoided = len(transaction.memory.unreadable)
-        wanted = limit - len(grants)
-        missed = _take(transaction, claimant, _best(transaction, claimant, wanted, search), grants)
+        avoided, appended, granted = len(transaction.memory.unreadable), transaction.appended, len(grants)
+        picks = _best(transaction, wants, claimant.only, limit - granted, search)
+        missed = _take(transaction, claimant, picks, grants)
         if not missed:
             break
-        # This transaction has overtaken a row, or has just found its stream unreadable.
-        overtaken = any(pick[3] in transaction.changed for pick in missed)
-        if overtaken or len(transaction.memory.unreadable) > avoided:
+        if transaction.appended - began - len(grants) > _MAX_EVENTS_IN_VAIN:
+            transaction.look_again(transaction.now_us)
+            break
+        # This transaction has overtaken a row, changed a breaker, or just found a stream unreadable.
+        if (
+            any(pick[3] in transaction.changed for pick in missed)
+            or transaction.appended - appended > len(grants) - granted
+            or len(transaction.memory.unreadable) > avoided
+        ):
             transaction.flush()
             continue
         if not transaction.connection.exclusive:
             if claimant.only is None:
-                _take(transaction, claimant, _instead_of(transaction, claimant, missed), grants)
+                _take(transaction, claimant, _instead_of(transaction, wants, missed), grants)
             transaction.contended |= len(grants) < limit
         break
     return grants
 
 
-def sweep(transaction: Transaction, actor: str) -> int | None:
-    """End a batch of delays and overdue claims. Returns when to sweep again: now, if there are more."""
-    connection, now_us, avoid = transaction.connection, transaction.now_us, transaction.memory.unreadable
-    due = timers.due(connection, now_us, avoid)
-    if not due.commands:
-        return due.next_us
-    transaction.load([stream_id for stream_id, _ in due.commands])
-    if not connection.exclusive and isinstance(due.commands[0][1], Expire):
-        # A claim may have been renewed just before we had its stream.
-        due = timers.due(connection, now_us, avoid)
-    done = 0
-    for stream_id, command in due.commands:
-        if stream := transaction.find(stream_id):
-            transaction.execute(stream, command, actor)
-        done += stream is not None or stream_id in avoid
-    if due.more and done:
-        return now_us
-    if done < len(due.commands):
-        transaction.contended = True
-        return min(now_us + _RETRY_US, due.next_us or now_us + _RETRY_US)
-    return due.next_us
+def is_small(stream: Stream) -> bool:
+    return len(stream.state.open) <= _FEW_TASKS and not (stream.state.children or stream.root_origin)
+
+
+def _claimable(transaction: Transaction, wants: Wants) -> Wants:
+    def claimable(lane: str) -> bool:
+        held_by = read_lane(lane).held_by
+        return wants(lane) and (held_by is None or transaction.breakers.passage(held_by) != "barred")
+
+    return claimable
 
 
 def _take(
@@ -99,43 +107,58 @@ def _take(
     transaction.load([pick[3] for pick in picks])
     for pick in picks:
         stream = transaction.find(pick[3])
+        if stream is not None and stream.state.deadline_us is not None:
+            transaction.catch_up(stream, claimant.name)
         task = stream.state.tasks.get(pick[2]) if stream else None
-        if stream is None or task is None or task.phase != "ready":
-            missed.append(pick)
-        else:
-            transaction.execute(stream, Claim(task.id, claimant.name, claimant.lease_s), claimant.name)
+        if stream and task and task.phase == "ready" and _passes(transaction, claimant, stream, task):
+            transaction.decide(stream, Claim(task.id, claimant.name, claimant.lease_s), claimant.name)
             grants.append(Grant(stream.id, stream.state, task, task.fence, task.attempts))
+        else:
+            missed.append(pick)
     return missed
 
 
-def _best(transaction: Transaction, claimant: Claimant, limit: int, search: bool) -> list[Candidate]:
+def _passes(transaction: Transaction, claimant: Claimant, stream: Stream, task: Task) -> bool:
+    breaker = task.action.breaker
+    if breaker is None:
+        return True
+    passage = transaction.breakers.admit(breaker.name, stream.state, task)
+    if passage == "barred" and breaker.when_open == "fail":
+        transaction.decide(stream, Bar(task.id), claimant.name)
+    return passage in ("closed", "probe")
+
+
+def _best(
+    transaction: Transaction, wants: Wants, only: str | None, limit: int, search: bool
+) -> list[Candidate]:
     found: list[Candidate] = []
-    if claimant.only is None:
+    connection, avoid = transaction.connection, transaction.memory.unreadable
+    if only is None:
         if search or transaction.flushed:
-            found = ready.best(transaction.connection, claimant.wants, limit, transaction.memory.unreadable)
+            found = ready.best(connection, wants, limit, avoid)
         fresh = [(stream, stream.changed_tasks) for stream in transaction.changed.values()]
+    elif (own := transaction.peek_or_load(only)) is None or is_small(own):
+        fresh = [(own, own.state.open)] if own else []
     else:
-        stream = transaction.peek_or_load(claimant.only)
-        fresh = [(stream, stream.state.open)] if stream else []
+        transaction.flush()
+        return ready.best_of_family(connection, wants, limit, avoid, own.root_origin or own.origin)[:limit]
     found += [
-        (-task.priority, stream.origin, task.id, stream.id, task.action.lane)
+        (-task.priority, stream.root_origin or stream.origin, task.id, stream.id, task.action.lane)
         for stream, tasks in fresh
         for task in tasks.values()
-        if task.phase == "ready" and claimant.wants(task.action.lane)
+        if task.phase == "ready" and wants(task.action.lane)
     ]
     return sorted(set(found))[:limit]
 
 
-def _instead_of(transaction: Transaction, claimant: Claimant, missed: list[Candidate]) -> list[Candidate]:
+def _instead_of(transaction: Transaction, wants: Wants, missed: list[Candidate]) -> list[Candidate]:
     """Rivals had our picks. A plain search says which lanes come next, and `SKIP LOCKED` what is free."""
     transaction.flush()
     connection, avoid, after = transaction.connection, transaction.memory.unreadable, missed[-1][:2]
     found: list[Candidate] = []
     tried: set[str] = set()
     while (limit := len(missed) - len(found)) and len(tried) < _MAX_LANES_TRIED:
-        others = ready.best(
-            connection, lambda lane: lane not in tried and claimant.wants(lane), limit, avoid, after
-        )
+        others = ready.best(connection, lambda lane: lane not in tried and wants(lane), limit, avoid, after)
         picks = sorted(others)[:limit]
         found += ready.lock_instead(connection, picks, avoid, after)
         tried.update(pick[4] for pick in picks)

@@ -11,6 +11,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 from orchestrator.engine.holdings import Memory
 from orchestrator.engine.patience import patiently
+from orchestrator.engine.sharing import SharedCommits
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import OrchestratorError, StoreError
 from orchestrator.store.connection import Connection
@@ -60,6 +61,7 @@ class Engine:
     def __init__(self, database: Database) -> None:
         self.database = database
         self.memory = Memory()
+        self.shared = SharedCommits(database, self.memory)
         self._lock = threading.Lock()
         self._waiting: list[_Job[Any]] = []
         self._leader: _Job[Any] | None = None

@@ -6,11 +6,12 @@ from orchestrator.durations import micros
 from orchestrator.engine import claims
 from orchestrator.engine.claims import Claimant, Grant
 from orchestrator.engine.streams import Stream
+from orchestrator.engine.sweeping import sweep
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import LeaseLost
 from orchestrator.projections import ready
+from orchestrator.rules.basics import holds, must_stop
 from orchestrator.rules.commands import Report
-from orchestrator.rules.task import holds, must_stop
 from orchestrator.store import heartbeats, leases
 from orchestrator.store.database import Busy
 from orchestrator.store.heartbeats import Heartbeat
@@ -66,13 +67,12 @@ def exchange(transaction: Transaction, request: Request) -> Answer:
             [*request.held, *(grant for grant, _ in answer.deferred)],
         )
     if request.sweep:
-        answer.next_due_us = claims.sweep(transaction, claimant.name)
+        answer.next_due_us = sweep(transaction, claimant)
     if request.held:
         _check(transaction, request.held, answer)
-    if request.slots > 0:
+    if request.slots > 0 and not _is_over(own):
         answer.grants = claims.claim(transaction, claimant, request.slots, search=request.search)
-    if own is not None:
-        answer.run_is_over = own.state.ended_us is not None
+    answer.run_is_over = _is_over(own)
     if request.ask_if_idle and not answer.grants:
         answer.nothing_under_way = not _any_under_way(transaction, claimant, own)
     return answer
@@ -104,7 +104,7 @@ def _renew(transaction: Transaction, claimant: Claimant, heartbeat: Heartbeat, h
     now_us = transaction.now_us
     deadline_us = now_us + micros(claimant.lease_s)
     heartbeats.beat(transaction.connection, heartbeat._replace(seen_us=now_us, deadline_us=deadline_us))
-    renewals = {(each.stream, each.fence, deadline_us) for each in held}
+    renewals = {(each.stream, each.fence, deadline_us, each.progress) for each in held}
     leases.renew(transaction.connection, list(renewals), now_us)
 
 
@@ -119,9 +119,14 @@ def _check(transaction: Transaction, held: list[Grant], answer: Answer) -> None:
             answer.asked_to_stop.append(grant)
 
 
+def _is_over(own: Stream | None) -> bool:
+    return own is not None and own.state.ended_us is not None and not own.state.open
+
+
 def _any_under_way(transaction: Transaction, claimant: Claimant, own: Stream | None) -> bool:
-    if own is not None:
-        tasks = own.state.open.values()
-        return any(task.phase != "escalated" and claimant.wants(task.action.lane) for task in tasks)
+    if own is not None and claims.is_small(own):
+        moving = (task for task in own.state.open.values() if task.phase not in ("escalated", "waiting"))
+        return any(claimant.wants(task.action.lane) for task in moving)
     transaction.flush()
-    return ready.any_open(transaction.connection, claimant.wants, transaction.memory.unreadable)
+    root = None if own is None else own.root_origin or own.origin
+    return ready.any_open(transaction.connection, claimant.wants, transaction.memory.unreadable, root)

@@ -1,4 +1,7 @@
-"""The streams that a transaction has read and locked, and what its process remembers of them."""
+"""The streams that a transaction has read and locked, and what its process remembers of them.
+
+A family of runs has one lock, its root's. So whoever may change one member may change them all, at once.
+"""
 
 import logging
 from collections.abc import Iterable
@@ -9,6 +12,7 @@ from orchestrator.events.envelope import Record
 from orchestrator.events.upcasting import Unreadable
 from orchestrator.projections.plans import Plans
 from orchestrator.projections.runs import no_such_run
+from orchestrator.rules.breaker import Verdict
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Busy
 
@@ -24,7 +28,16 @@ class Memory:
     recorded_plans: set[str] = field(default_factory=set)
     # Streams that this release cannot fold. Workers pass over them, so that they hold up no others.
     unreadable: set[str] = field(default_factory=set)
+    # What breakers have yet to hear, because another transaction held them.
+    verdicts: list[Verdict] = field(default_factory=list)
+    # What has been logged, and is not worth saying at every sweep.
+    said: set[str] = field(default_factory=set)
     generation: int = 0
+
+    def complain(self, message: str) -> None:
+        if message not in self.said:
+            self.said.add(message)
+            logger.error("%s", message)
 
     def begin_generation(self, generation: int) -> None:
         """Forget what a database that has gone back in time may no longer have."""
@@ -39,6 +52,7 @@ class Holdings:
         self._loaded: dict[str, Stream] = {}
         # Those of them that are not locked by this transaction, and so may only be read.
         self._unheld: set[str] = set()
+        self._locks: set[str] = set()
         self._faults: dict[str, Unreadable] = {}
         self._now_us: int | None = None
 
@@ -53,33 +67,17 @@ class Holdings:
         self._now_us = None
 
     def load(self, stream_ids: Iterable[str], *, lock: bool = True) -> None:
-        """Lock those of these streams that are free, and bring all up to date, in one round trip at most."""
-        loaded, heads, exclusive = self._loaded, {}, self.connection.exclusive
-        for stream_id in stream_ids:
-            if stream_id not in loaded:
-                stream = self.memory.streams.take(stream_id)
-                if stream is None:
-                    heads[stream_id] = 0
+        """Lock those of these streams that are free, and bring all up to date, with their roots.
+
+        That is one round trip at most, or two for a child that is new to this process.
+        """
+        if children := self._fetch(stream_ids, lock):
+            self._fetch([name for child in children for name in (child.root, child.id)], lock)
+            for child in children:
+                if root := self._loaded.get(child.root):
+                    child.root_origin = root.origin
                 else:
-                    loaded[stream_id] = stream
-                    if stream.epoch != self.epoch or not exclusive:
-                        heads[stream_id] = stream.state.version
-            elif lock and stream_id in self._unheld:
-                heads[stream_id] = loaded[stream_id].state.version
-        if not heads:
-            return
-        rows, held = self.connection.tails(heads, lock=lock)
-        if not exclusive:
-            self._unheld.update(heads)
-            self._unheld.difference_update(held)
-            self.read_clock()
-        for record in map(Record._make, rows):
-            if record.stream not in self._faults:
-                try:
-                    stream = fold(self.connection, self.memory.plans, loaded.get(record.stream), record)
-                    loaded[record.stream] = stream
-                except Unreadable as fault:
-                    self._set_aside(record.stream, fault)
+                    self._set_aside(child.id, Unreadable(f"The root of {child.id!r} cannot be read."))
 
     def peek(self, stream_id: str) -> Stream | None:
         """A stream that `load` was asked for, if it exists and can be read."""
@@ -96,13 +94,12 @@ class Holdings:
         self.load((stream_id,), lock=False)
         return self._readable(stream_id)
 
-    def get(self, stream_id: str) -> Stream:
-        """Loaded and locked."""
-        self.load((stream_id,))
+    def get(self, stream_id: str, *, lock: bool = True) -> Stream:
+        self.load((stream_id,), lock=lock)
         stream = self._readable(stream_id)
         if stream is None:
             raise no_such_run(stream_id)
-        if stream_id in self._unheld:
+        if lock and stream_id in self._unheld:
             raise Busy(f"Run {stream.state.id!r} is held by another transaction.")
         return stream
 
@@ -112,9 +109,48 @@ class Holdings:
             raise self._faults[stream_id]
         return self._loaded.get(stream_id)
 
+    def _fetch(self, stream_ids: Iterable[str], lock: bool) -> list[Stream]:
+        """Returns the children that were read without their roots."""
+        loaded, heads, exclusive = self._loaded, dict[str, int](), self.connection.exclusive
+        pending = list(stream_ids)
+        for stream_id in pending:
+            if stream_id not in loaded:
+                stream = self.memory.streams.take(stream_id)
+                if stream is None:
+                    heads[stream_id] = 0
+                    continue
+                loaded[stream_id] = stream
+                if stream.epoch != self.epoch or not exclusive:
+                    heads[stream_id] = stream.state.version
+                if stream.root_origin:
+                    pending.append(stream.root)
+            elif lock and stream_id in self._unheld:
+                heads[stream_id] = loaded[stream_id].state.version
+        if not heads:
+            return []
+        wanted = {self._root_of(stream_id) for stream_id in heads} if lock and not exclusive else ()
+        rows, locked = self.connection.tails(heads, lock=wanted)
+        for record in map(Record._make, rows):
+            if record.stream not in self._faults:
+                try:
+                    stream = fold(self.connection, self.memory.plans, loaded.get(record.stream), record)
+                    loaded[record.stream] = stream
+                except Unreadable as fault:
+                    self._set_aside(record.stream, fault)
+        if not exclusive:
+            self._locks.update(locked)
+            self._unheld.update(heads)
+            self._unheld.difference_update(each for each in heads if self._root_of(each) in self._locks)
+            self.read_clock()
+        found = filter(None, map(loaded.get, heads))
+        return [stream for stream in found if stream.root != stream.id and not stream.root_origin]
+
+    def _root_of(self, stream_id: str) -> str:
+        stream = self._loaded.get(stream_id)
+        return stream_id if stream is None else stream.root
+
     def _set_aside(self, stream_id: str, fault: Unreadable) -> None:
         self._loaded.pop(stream_id, None)
         self._faults[stream_id] = fault
-        if stream_id not in self.memory.unreadable:
-            self.memory.unreadable.add(stream_id)
-            logger.error("%s Its tasks are left alone.", fault)
+        self.memory.unreadable.add(stream_id)
+        self.memory.complain(f"{fault} Its tasks are left alone.")

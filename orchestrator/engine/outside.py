@@ -3,10 +3,11 @@
 from orchestrator.durations import micros
 from orchestrator.engine import claims
 from orchestrator.engine.claims import Claimant, Grant
+from orchestrator.engine.sweeping import sweep
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import LeaseLost
+from orchestrator.rules.basics import holds, lease_lost, must_stop
 from orchestrator.rules.commands import Complete, Expire, Report
-from orchestrator.rules.task import holds, lease_lost, must_stop
 from orchestrator.store import leases
 from orchestrator.store.database import Busy
 
@@ -15,7 +16,7 @@ CLAIM_PATIENCE_S = 0.5
 
 
 def claim_one(transaction: Transaction, claimant: Claimant) -> Grant | None:
-    while (next_us := claims.sweep(transaction, claimant.name)) is not None and next_us <= transaction.now_us:
+    while (next_us := sweep(transaction, claimant)) is not None and next_us <= transaction.now_us:
         transaction.unload()
     grants = claims.claim(transaction, claimant, 1)
     if not grants and transaction.contended:
@@ -32,7 +33,7 @@ def renew(transaction: Transaction, grant: Grant, claimant: Claimant) -> bool | 
     task = stream.state.tasks[grant.task.id]
     if not holds(task, grant.fence):
         return lease_lost(stream.state, task, grant.fence)
-    leases.renew(transaction.connection, [(grant.stream, grant.fence, deadline_us)], transaction.now_us)
+    leases.renew(transaction.connection, [(grant.stream, grant.fence, deadline_us, None)], transaction.now_us)
     return must_stop(stream.state, task)
 
 

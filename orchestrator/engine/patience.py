@@ -15,7 +15,9 @@ _SHORTEST_S, _LONGEST_S = 0.001, 1.0
 _jitter = random.Random()
 
 
-def patiently(attempt: Callable[[], T], patience_s: float = LOCK_WAIT_S) -> T:
+def patiently(
+    attempt: Callable[[], T], patience_s: float = LOCK_WAIT_S, pause: Callable[[float], None] = time.sleep
+) -> T:
     began = steady()
     while True:
         try:
@@ -24,4 +26,4 @@ def patiently(attempt: Callable[[], T], patience_s: float = LOCK_WAIT_S) -> T:
             waited_s = steady() - began
             if waited_s > patience_s:
                 raise
-        time.sleep(min(max(waited_s / 2, _SHORTEST_S), _LONGEST_S) * (0.5 + _jitter.random()))
+        pause(min(max(waited_s / 2, _SHORTEST_S), _LONGEST_S) * (0.5 + _jitter.random()))

@@ -8,6 +8,7 @@ from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import NotFound
 from orchestrator.events.envelope import RUN_PREFIX, Event, Record, present
 from orchestrator.events.upcasting import decode
+from orchestrator.limits import MAX_COUNT
 from orchestrator.projections.plans import Plans
 from orchestrator.projections.runs import no_such_run
 from orchestrator.projections.status import RunStatus, status_of_state
@@ -48,14 +49,14 @@ def replay(
     connection: Connection, plans: Plans, stream_id: str, *, version: int | None, at_us: int | None
 ) -> RunStatus:
     """The status after the event of this version, or at this time, from the log alone."""
-    records = log.of_stream(connection, stream_id)
+    records = log.of_stream(connection, stream_id, limit=version or MAX_COUNT)
     if not records:
         raise no_such_run(stream_id)
     run_id = stream_id.removeprefix(RUN_PREFIX)
     if version is not None and version > len(records):
         raise NotFound(f"Run {run_id!r} has versions 1 to {len(records)}, not {version}.")
     stream: Stream | None = None
-    for record in records[:version]:
+    for record in records:
         if at_us is not None and record.at_us > at_us:
             break
         stream = fold(connection, plans, stream, record)

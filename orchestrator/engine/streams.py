@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 
+from orchestrator.clock import steady
 from orchestrator.events.envelope import RUN_PREFIX, Record
 from orchestrator.events.types import RunStarted
 from orchestrator.events.upcasting import Unreadable, decode
@@ -11,18 +12,28 @@ from orchestrator.rules.state import RunState, Task
 from orchestrator.store.connection import Connection
 
 _MAX_CACHED_BYTES = 16 * 1024 * 1024
+# Folding a stream of this weight takes long enough to matter, so small ones do not push it out.
+_LARGE_BYTES = 1024 * 1024
+_MAX_LARGE_BYTES = 256 * 1024 * 1024
+_LARGE_IDLE_S = 60
 # Roughly what the objects of a run, and of an event's effect on it, take beside their data.
 _BYTES_PER_RUN = 2_500
 BYTES_PER_EVENT = 150
 
 
 class Stream:
-    __slots__ = ("changed_tasks", "epoch", "hash", "id", "is_new", "origin", "run_changed", "state", "weight")
+    __slots__ = (
+        *("changed_tasks", "epoch", "hash", "id", "is_new", "origin"),
+        *("root", "root_origin", "run_changed", "state", "weight"),
+    )
 
     def __init__(self, stream_id: str, state: RunState, origin: int) -> None:
         self.id = stream_id
         self.state = state
         self.origin = origin
+        # The stream whose lock covers this one, and for a child that stream's origin.
+        self.root = stream_id
+        self.root_origin = 0
         self.hash = b""
         self.weight = _BYTES_PER_RUN
         # The database's epoch at which the state was known to be the latest.
@@ -39,6 +50,8 @@ def fold(connection: Connection, plans: Plans, stream: Stream | None, record: Re
     if stream is None and isinstance(event, RunStarted):
         state = RunState(record.stream.removeprefix(RUN_PREFIX), plans.whole_graph(connection, event.plan))
         stream = Stream(record.stream, state, record.position)
+        if event.lineage is not None:
+            stream.root = RUN_PREFIX + event.lineage.root
     try:
         if stream is None or record.version != stream.state.version + 1:
             raise LookupError(record.version)
@@ -59,6 +72,8 @@ class StreamCache:
     def __init__(self) -> None:
         self._streams: OrderedDict[str, Stream] = OrderedDict()
         self._bytes = 0
+        # With when each was last used, oldest first.
+        self._large: dict[str, tuple[Stream, float]] = {}
 
     def current(self, stream_id: str, epoch: int) -> RunState | None:
         stream = self._streams.get(stream_id)
@@ -68,12 +83,26 @@ class StreamCache:
         stream = self._streams.pop(stream_id, None)
         if stream is not None:
             self._bytes -= stream.weight
+        elif stream_id in self._large:
+            stream = self._large.pop(stream_id)[0]
         return stream
 
     def put(self, streams: list[Stream]) -> None:
-        """These stay whatever they weigh, so that one very large run is not folded again at every command."""
+        """These stay whatever they weigh, so that no run is folded again at every command."""
         for stream in streams:
-            self._streams[stream.id] = stream
-            self._bytes += stream.weight
+            if stream.weight > _LARGE_BYTES:
+                self._large[stream.id] = stream, steady()
+            else:
+                self._streams[stream.id] = stream
+                self._bytes += stream.weight
         while self._bytes > _MAX_CACHED_BYTES and len(self._streams) > len(streams):
             self._bytes -= self._streams.popitem(last=False)[1].weight
+        if self._large:
+            self._drop_large(streams)
+
+    def _drop_large(self, kept: list[Stream]) -> None:
+        excess = sum(stream.weight for stream, _ in self._large.values()) - _MAX_LARGE_BYTES
+        for stream, used_at in list(self._large.values()):
+            if (excess <= 0 and steady() - used_at < _LARGE_IDLE_S) or stream in kept:
+                break
+            excess -= self._large.pop(stream.id)[0].weight

@@ -1,19 +1,25 @@
 """The one way through: load a stream, decide, append the events, project them."""
 
+from functools import cached_property
+
+from orchestrator.engine.breakers import Breakers
 from orchestrator.engine.holdings import Holdings, Memory
+from orchestrator.engine.registers import Registers
 from orchestrator.engine.streams import BYTES_PER_EVENT, Stream
 from orchestrator.errors import Conflict
 from orchestrator.events.envelope import PLAN_PREFIX, RUN_PREFIX, Sealed, seal
 from orchestrator.events.types import Payload, PlanRecorded, TaskClaimed, TaskCompleted, TaskEnqueued
 from orchestrator.projections.projector import project
 from orchestrator.projections.status import status_of_state
-from orchestrator.rules.commands import Command
+from orchestrator.rules.basics import must_stop
+from orchestrator.rules.breaker import Verdict, verdict_of
+from orchestrator.rules.commands import Command, Wake
 from orchestrator.rules.decide import decide
 from orchestrator.rules.evolve import evolve
+from orchestrator.rules.family import Letter, letters
 from orchestrator.rules.graph import Graph
-from orchestrator.rules.run import follow_up
-from orchestrator.rules.state import RunState
-from orchestrator.rules.task import must_stop
+from orchestrator.rules.sequel import follow_up
+from orchestrator.rules.state import DEADLINE, RunState
 from orchestrator.store import log
 from orchestrator.store.connection import Connection
 
@@ -39,19 +45,30 @@ class Transaction(Holdings):
         self.flushed = False
         # Something was passed over because another transaction held it, and needs another look soon.
         self.contended = False
+        # When a task that was passed over for another reason may be ready to claim.
+        self.look_again_us: int | None = None
+        self.verdicts: list[Verdict] = memory.verdicts.copy()
         self._has_begun = False
         self._plans: set[str] = set()
         self._pending: list[Sealed] = []
+
+    @cached_property
+    def registers(self) -> Registers:
+        return Registers(self, self._add)
+
+    @cached_property
+    def breakers(self) -> Breakers:
+        return Breakers(self, self.registers, self.look_again)
+
+    def look_again(self, at_us: int) -> None:
+        self.look_again_us = min(at_us, self.look_again_us or at_us)
 
     def record_plan(self, graph: Graph, actor: str) -> None:
         if graph.digest not in self.memory.recorded_plans and graph.digest not in self._plans:
             self._plans.add(graph.digest)
             plan = PLAN_PREFIX + graph.digest
             if not log.of_stream(self.connection, plan):
-                self._pending.append(
-                    seal(PlanRecorded(plan=graph.plan), plan, 1, self.now_us, actor, None, b"")
-                )
-                self.appended += 1
+                self._add(seal(PlanRecorded(plan=graph.plan), plan, 1, self.now_us, actor, None, b""))
 
     def get_or_begin(self, stream_id: str, graph: Graph, actor: str) -> Stream:
         """A run that `load` was asked for, or else an empty one of this plan, which `Start` must follow.
@@ -69,24 +86,30 @@ class Transaction(Holdings):
 
     def execute(self, stream: Stream, command: Command, actor: str) -> None:
         """Append what the command calls for, and all that follows from it. A refusal changes nothing."""
-        state, now_us = stream.state, self.now_us
-        try:
-            events = decide(state, command, now_us)
-        except Conflict as conflict:
-            conflict.current = status_of_state(state)
-            raise
-        assert not (events and stream.id in self._unheld), "only a stream's holder appends to it"
-        cause = None
-        while events:
-            self.changed[stream.id] = stream
-            first = state.version + 1
-            for event in events:
-                self._append(stream, event, now_us, actor, cause)
-                cause = cause or first
-            events = follow_up(state)
+        if stream.state.deadline_us is not None:
+            self.catch_up(stream, actor)
+        self.decide(stream, command, actor)
+
+    def decide(self, stream: Stream, command: Command, actor: str) -> None:
+        """The same, for a caller that has called `catch_up` itself."""
+        if post := self._apply(stream, command, actor):
+            self._deliver(stream, post, actor)
+
+    def catch_up(self, stream: Stream, actor: str) -> None:
+        """A run's timeout takes effect before any later command, whether or not a sweep has seen it."""
+        deadline_us = stream.state.deadline_us
+        if deadline_us is not None and deadline_us <= self.now_us and stream.id not in self._unheld:
+            self.decide(stream, Wake(DEADLINE), actor)
+
+    def judge(self) -> None:
+        """Tell the breakers how their steps have fared."""
+        if self.verdicts:
+            self.verdicts = self.breakers.hear(self.verdicts)
+            self.contended |= bool(self.verdicts)
 
     def flush(self) -> None:
         """Write the pending events and their projections, so that queries see them."""
+        self.judge()
         if not self._pending:
             return
         changed = self.changed
@@ -111,7 +134,7 @@ class Transaction(Holdings):
 
     def committed(self) -> None:
         """Only now may the next transaction rely on what this one knows."""
-        streams = [stream for stream in self._loaded.values() if stream.state.ended_us is None]
+        streams = [stream for stream in self._loaded.values() if _may_move(stream.state)]
         for stream in streams:
             stream.epoch = self.epoch
         if streams:
@@ -119,6 +142,43 @@ class Transaction(Holdings):
         if len(self.memory.recorded_plans) > _MAX_KNOWN_PLANS:
             self.memory.recorded_plans.clear()
         self.memory.recorded_plans |= self._plans
+        self.memory.verdicts = self.verdicts
+
+    def _apply(self, stream: Stream, command: Command, actor: str) -> list[Letter]:
+        """Returns what the run's relatives must be told."""
+        state, now_us = stream.state, self.now_us
+        try:
+            events = decide(state, command, now_us)
+        except Conflict as conflict:
+            conflict.current = status_of_state(state)
+            raise
+        assert not (events and stream.id in self._unheld), "only a stream's holder appends to it"
+        cause, happened, was_past_pivot = None, [], bool(state.pivots)
+        while events:
+            self.changed[stream.id] = stream
+            first = state.version + 1
+            for event in events:
+                self._append(stream, event, now_us, actor, cause)
+                cause = cause or first
+            happened += events
+            events = follow_up(state, now_us)
+        return letters(state, command, happened, was_past_pivot) if state.children or state.lineage else []
+
+    def _deliver(self, sender: Stream, post: list[Letter], actor: str) -> None:
+        """The sender's lock is the whole family's, so none of them is held by another transaction."""
+        while post:
+            self.load([RUN_PREFIX + letter.run for letter in post if letter.graph is None])
+            wave, post = post, []
+            for run, command, graph in wave:
+                if graph is not None:
+                    child = self.get_or_begin(RUN_PREFIX + run, graph, actor)
+                    child.root, child.root_origin = sender.root, sender.root_origin or sender.origin
+                if relative := self.find(RUN_PREFIX + run):
+                    post += self._apply(relative, command, actor)
+
+    def _add(self, sealed: Sealed) -> None:
+        self.appended += 1
+        self._pending.append(sealed)
 
     def _append(self, stream: Stream, event: Payload, now_us: int, actor: str, cause: int | None) -> None:
         state = stream.state
@@ -126,15 +186,20 @@ class Transaction(Holdings):
         if cause is None and task_id is not None:
             cause = state.tasks[task_id].version
         sealed = seal(event, stream.id, state.version + 1, now_us, actor, cause, stream.hash)
-        self.appended += 1
-        self._pending.append(sealed)
+        self._add(sealed)
         stream.hash = sealed[8]
         stream.weight += len(sealed[7]) + BYTES_PER_EVENT
         was_undoing = state.stop_us is not None
         evolve(state, event, now_us)
         if task_id is not None:
-            stream.changed_tasks[task_id] = state.tasks[task_id]
-        if type(event) not in _TASK_ONLY:
+            task = stream.changed_tasks[task_id] = state.tasks[task_id]
+            if task.role == "fallback" and task.of is not None:
+                stream.changed_tasks[task.of.id] = task.of
+            if task.action.breaker and (verdict := verdict_of(task.action.breaker, state.id, event)):
+                self.verdicts.append(verdict)
+        elif DEADLINE in state.tasks:
+            stream.changed_tasks[DEADLINE] = state.tasks[DEADLINE]
+        if type(event) not in _TASK_ONLY or state.children:
             stream.run_changed = True
             if state.undoing and not was_undoing:
                 # Each running task now has a time by which it must stop.
@@ -149,5 +214,13 @@ class Transaction(Holdings):
         for task in stream.changed_tasks.values():
             if task.phase == "ready":
                 self.offered.add(task.action.lane)
-            if task.phase in ("ready", "delayed") or (task.phase == "running" and must_stop(state, task)):
                 self.connection.announce("work")
+            elif task.phase == "running":
+                if must_stop(state, task):
+                    self.connection.announce("work")
+            elif task.due_us is not None or task.wait is not None:
+                self.connection.announce("work" if task.due_us else "settled")
+
+
+def _may_move(state: RunState) -> bool:
+    return state.ended_us is None or bool(state.open or state.children)

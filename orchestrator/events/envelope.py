@@ -5,11 +5,13 @@ from datetime import datetime
 from hashlib import sha256
 from typing import Any, NamedTuple
 
-from orchestrator.clock import to_datetime
-from orchestrator.events.types import Payload
+from orchestrator.durations import to_datetime
+from orchestrator.events.types import Emitted, Payload
 
 RUN_PREFIX = "run:"
 PLAN_PREFIX = "plan:"
+BREAKER_PREFIX = "breaker:"
+SCHEDULE_PREFIX = "schedule:"
 
 # A `Record` that has no position yet.
 Sealed = tuple[str, int, str, int, int, str, int | None, str, bytes]
@@ -35,6 +37,7 @@ class Event:
     """An event as readers see it. `cause` is the version, in the same stream, that led to it.
 
     `data` has today's shape and all of its fields; `schema_version` and `hash` are those of what was stored.
+    An `emitted` event has the type and data that a step gave it.
     """
 
     position: int
@@ -47,6 +50,7 @@ class Event:
     cause: int | None
     data: dict[str, Any]
     hash: str
+    emitted: bool = False
 
 
 def seal(
@@ -65,15 +69,17 @@ def seal(
 
 
 def present(record: Record, payload: Payload) -> Event:
+    data, emitted = payload.model_dump(mode="json"), type(payload) is Emitted
     return Event(
         position=record.position,
         stream=record.stream,
         version=record.version,
-        type=record.type,
+        type=data["type"] if emitted else record.type,
         schema_version=record.schema_version,
         at=to_datetime(record.at_us),
         actor=record.actor,
         cause=record.cause,
-        data=payload.model_dump(mode="json"),
+        data=data["data"] if emitted else data,
         hash=record.hash.hex(),
+        emitted=emitted,
     )

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict
 
 Backoff = Literal["exponential", "constant"]
 OnFailure = Literal["compensate", "skip", "escalate"]
+WhenOpen = Literal["fail", "wait"]
 
 
 class _Part(BaseModel):
@@ -31,26 +32,45 @@ class ActionPlan(_Part):
     timeout: float | None = None
 
 
+class BreakerPlan(_Part):
+    """The circuit breaker of this name opens after so many failures in a row, for so many seconds."""
+
+    name: str
+    failure_threshold: int
+    recovery_timeout: float
+    when_open: WhenOpen
+
+
 class StepPlan(_Part):
-    """One step. An outside agent claims a `remote` one. `undo_unfinished`: undo it without a result too."""
+    """One step. An outside agent claims a `remote` one. `undo_unfinished`: undo it without a result too.
+
+    With `when` or `each`, a preparation task first asks the saga's code whether, or for which items, to run.
+    """
 
     name: str
     after: tuple[str, ...] = ()
     priority: int = 0
     remote: bool = False
-    on_failure: OnFailure = "compensate"
+    on_failure: OnFailure | Literal["fallback"] = "compensate"
     do: ActionPlan
     undo: ActionPlan | None = None
     undo_unfinished: bool = True
+    pivot: bool = False
+    when: bool = False
+    each: bool = False
+    breaker: BreakerPlan | None = None
 
 
 class Plan(_Part):
-    """A saga, steps in declared order. `grace` is the seconds that running steps get to stop."""
+    """A saga, steps in declared order. `timeout` is in seconds, as is the `grace` that steps get to stop."""
 
     saga: str
     version: int
     grace: float
     steps: tuple[StepPlan, ...]
+    timeout: float | None = None
+    on_end: ActionPlan | None = None
+    on_escalation: ActionPlan | None = None
 
     def digest(self) -> str:
-        return sha256(self.model_dump_json().encode()).hexdigest()[:32]
+        return sha256(self.model_dump_json(exclude_defaults=True).encode()).hexdigest()[:32]

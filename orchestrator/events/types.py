@@ -6,8 +6,17 @@ from pydantic import BaseModel
 
 from orchestrator.events.plan import Plan
 
-Outcome = Literal["completed", "compensated", "cancelled"]
-AfterFailure = Literal["retry", "compensate", "skip", "escalate", "stop"]
+Outcome = Literal["completed", "compensated", "cancelled", "abandoned"]
+Undone = Literal["compensated", "cancelled"]
+AfterFailure = Literal["retry", "compensate", "skip", "fallback", "escalate", "stop"]
+# What a task is for. A run's timeout counts as task 0, so that it can escalate like any other.
+Role = Literal["do", "undo", "prepare", "fallback", "hook", "deadline"]
+Fault = Literal["error", "permanent", "breaker", "other"]
+Why = Literal["policy", "pivot", "mismatch", "exhausted"]
+Action = Literal["retry", "complete", "skip", "compensate", "abandon"]
+WaitKind = Literal["sleep", "signal", "gather", "first"]
+WaitOutcome = Literal["elapsed", "signalled", "completed", "failed", "timed_out"]
+Order = Literal["start", "stop", "undo", "abandon"]
 
 
 class Payload(BaseModel):
@@ -27,6 +36,21 @@ class Failure(BaseModel):
     traceback: str | None = None
 
 
+class Emission(BaseModel):
+    """A user's own event."""
+
+    type: str
+    data: dict[str, Any]
+
+
+class Lineage(BaseModel):
+    """Where a child run stands in its family. The root has depth 0."""
+
+    parent: str
+    root: str
+    depth: int
+
+
 class PlanRecorded(Payload):
     """The only event of the stream `plan:<hash>`."""
 
@@ -34,7 +58,10 @@ class PlanRecorded(Payload):
 
 
 class RunStarted(Payload):
-    """A run's first event. Idempotency keys and jitter derive from `seed`. `delay` is in seconds."""
+    """A run's first event. Idempotency keys and jitter derive from `seed`. `delay` is in seconds.
+
+    A `gated` child does nothing until its RunReleased.
+    """
 
     saga: str
     plan: str
@@ -43,14 +70,41 @@ class RunStarted(Payload):
     labels: dict[str, str] = {}
     priority: int = 0
     delay: float = 0
+    lineage: Lineage | None = None
+    gated: bool = False
+    rerun_of: str | None = None
 
 
 class UndoStarted(Payload):
-    """The run turns back, because `step` failed or because it was cancelled for `reason`."""
+    """The run turns back: because `task` of `step` failed, because of `error`, or cancelled for `reason`.
 
-    outcome: Literal["compensated", "cancelled"]
+    A `gated` child stops now, and is compensated after its RunReleased.
+    """
+
+    outcome: Undone
     step: str | None = None
+    task: int | None = None
+    error: Failure | None = None
     reason: str = ""
+    gated: bool = False
+
+
+class RunReleased(Payload):
+    """A gated child's turn has come: to start, or to be compensated."""
+
+
+class RunAbandoned(Payload):
+    """The run is to end as it stands."""
+
+    reason: str
+
+
+class SignalReceived(Payload):
+    """It is buffered until a wait consumes it."""
+
+    name: str
+    payload: Any = None
+    id: str | None = None
 
 
 class RunEnded(Payload):
@@ -60,23 +114,29 @@ class RunEnded(Payload):
 
 
 class RunReopened(Payload):
-    """A late result needs a compensation after the run had ended. Another RunEnded follows."""
+    """A late result, or a relative's undo, gives an ended run more to do. Another RunEnded follows."""
 
 
 class TaskEvent(Payload):
-    """An event of one task, which is a step's forward action or one of its compensations."""
+    """An event of one task. Under `each`, `index` is its item's place, from 0."""
 
     of_task = True
 
     task: int
     step: str
     compensation: bool
+    role: Role = "do"
+    index: int | None = None
 
 
 class TaskEnqueued(TaskEvent):
-    """The task exists, and is ready after `delay` seconds. `undoes`: the fence of a late result."""
+    """The task exists, and is ready after `delay` seconds.
+
+    `of`: the task that it undoes, stands in for, or tells of. `undoes`: the fence of a late result.
+    """
 
     delay: float = 0
+    of: int | None = None
     undoes: int | None = None
 
 
@@ -99,6 +159,13 @@ class TaskReleased(TaskEvent):
     fence: int
 
 
+class TaskDeferred(TaskEvent):
+    """The step raised RetryAfter. It is ready again after `delay` seconds, and has used no attempt."""
+
+    fence: int
+    delay: float
+
+
 class LeaseExpired(TaskEvent):
     """The claim was not renewed in time, and uses an attempt."""
 
@@ -107,14 +174,17 @@ class LeaseExpired(TaskEvent):
 
 
 class TaskCompleted(TaskEvent):
-    """The task's one recorded result."""
+    """The task's one recorded result. A preparation gives whether to run, or how many items there are."""
 
     fence: int
     result: Any
 
 
 class TaskFailed(TaskEvent):
-    """An attempt failed, and `then` says what follows. `revoked`: the claim was taken from its holder."""
+    """An attempt failed, and `then` says what follows. `revoked`: the claim was taken from its holder.
+
+    `fault`: an error or timeout, Permanent, an open breaker (so there was no claim), or any other.
+    """
 
     fence: int
     attempt: int
@@ -122,18 +192,32 @@ class TaskFailed(TaskEvent):
     then: AfterFailure
     retry_in: float = 0
     revoked: bool = False
+    fault: Fault = "error"
 
 
 class TaskEscalated(TaskEvent):
     """The task has run out of options and waits for a person."""
 
+    why: Why
+
+
+class EscalationResolved(TaskEvent):
+    """A person has answered the TaskEscalated of version `escalation`. A retry begins after `delay`."""
+
+    escalation: int
+    action: Action
+    by: str
+    reason: str
+    result: Any = None
+    delay: float = 0
+
 
 class TaskCancelled(TaskEvent):
-    """The run is being undone, so this forward task ends, and any claim on it is lost."""
+    """The run is being undone or abandoned, so this task ends, with any wait or claim that it has."""
 
 
 class StepSkipped(TaskEvent):
-    """The failed step is undone, and the run goes on without it."""
+    """The run goes on without this step or item: `when` said no, or it failed and is undone."""
 
 
 class LateResult(TaskEvent):
@@ -147,6 +231,135 @@ class ResultDisputed(TaskEvent):
     """In a completed run, the late result with this fence differs from the recorded one."""
 
     fence: int
+
+
+class ItemsListed(TaskEvent):
+    """The next part of what `each` gave."""
+
+    items: list[Any]
+
+
+class Checkpointed(TaskEvent):
+    """A value that later attempts get without a call, with the events that were emitted in making it."""
+
+    fence: int
+    name: str
+    value: Any
+    emitted: list[Emission] = []
+
+
+class Emitted(TaskEvent):
+    """A user's own event, committed with the task's result. Readers see its `type` and `data` alone."""
+
+    type: str
+    data: dict[str, Any]
+
+
+class WaitStarted(TaskEvent):
+    """The task gives up its claim to wait, for at most `seconds`. That uses no attempt."""
+
+    fence: int
+    name: str
+    kind: WaitKind
+    seconds: float | None = None
+    signal: str | None = None
+    children: list[str] = []
+
+
+class WaitEnded(TaskEvent):
+    """The wait's one outcome. `signalled` consumes the oldest signal. `child` is the one that decided it."""
+
+    name: str
+    outcome: WaitOutcome
+    child: str | None = None
+
+
+class ChildSpawned(TaskEvent):
+    """The run `child` exists, and starts once the children in `after` have completed."""
+
+    fence: int
+    name: str
+    child: str
+    saga: str
+    saga_version: int
+    after: list[str] = []
+
+
+class ChildTold(TaskEvent):
+    """The child is to start, to stop going forward, to be compensated now, or to end as it stands."""
+
+    child: str
+    order: Order
+
+
+class ChildEnded(TaskEvent):
+    """`result` is that of a completed child's last step, unless it is `too_large` to repeat here."""
+
+    child: str
+    status: Outcome
+    result: Any = None
+    too_large: bool = False
+
+
+class ChildReopened(TaskEvent):
+    """An ended child has more to undo."""
+
+    child: str
+
+
+class ChildPivoted(TaskEvent):
+    """The child has `passed` a pivot, and so has this run; or that has been lifted."""
+
+    child: str
+    passed: bool
+
+
+class BreakerCounted(Payload):
+    """The breaker is closed, and so many attempts in a row have failed."""
+
+    failures: int
+
+
+class BreakerOpened(Payload):
+    """No step with this breaker is claimed for `recovery_timeout` seconds."""
+
+    recovery_timeout: float
+
+
+class BreakerHalfOpened(Payload):
+    """This one claim probes the service."""
+
+    run: str
+    task: int
+    fence: int
+
+
+class BreakerClosed(Payload):
+    """The probe succeeded."""
+
+
+class ScheduleSet(Payload):
+    """The schedule starts `saga` at each time of `cron` after this event."""
+
+    saga: str
+    input: Any
+    cron: str
+    timezone: str
+
+
+class ScheduleFired(Payload):
+    """It started `run`. `missed`: earlier times went by without a worker. The rest repeats its settings."""
+
+    run: str
+    missed: bool = False
+    saga: str
+    input: Any
+    cron: str
+    timezone: str
+
+
+class ScheduleRemoved(Payload):
+    """The schedule starts nothing more."""
 
 
 EVENT_TYPES: dict[str, type[Payload]] = {

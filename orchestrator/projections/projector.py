@@ -9,11 +9,12 @@ from orchestrator.rules.lease import revoke_at
 from orchestrator.rules.state import RunState, Task
 from orchestrator.store.connection import Connection, Row
 from orchestrator.store.statements import Insert, columns_from
-from orchestrator.store.tables import LABELS, RUNS, TASKS
+from orchestrator.store.tables import LABELS, REGISTERS, RUNS, TASKS
 
-_RUNS = Insert(RUNS, replace=("status", "outcome", "ended_us", "error_step", "error"))
+_RUNS = Insert(RUNS, replace=("status", "outcome", "ended_us", "error_step", "error", "awaits"))
 _TASKS = Insert(TASKS, replace=columns_from(TASKS, "phase"))
 _LABELS = Insert(LABELS)
+_REGISTERS = Insert(REGISTERS, replace=("due_us",))
 
 
 class Change(Protocol):
@@ -22,6 +23,7 @@ class Change(Protocol):
     id: str
     state: RunState
     origin: int
+    root_origin: int
     is_new: bool
     run_changed: bool
     changed_tasks: dict[int, Task]
@@ -32,17 +34,22 @@ def project(connection: Connection, changes: Iterable[Change]) -> None:
     for change in changes:
         stream, origin, state = change.id, change.origin, change.state
         if change.run_changed:
-            runs.append(run_row(stream, origin, state))
+            runs.append(run_row(stream, origin, state, whole=change.is_new))
         if change.is_new:
             labels += [(key, value, origin, stream) for key, value in state.labels.items()]
         for task in change.changed_tasks.values():
-            tasks.append(task_row(stream, origin, state, task))
+            tasks.append(task_row(stream, change.root_origin or origin, state, task))
     for statement, rows in ((_RUNS, runs), (_TASKS, tasks), (_LABELS, labels)):
         if rows:
             connection.insert(statement, rows)
 
 
-def run_row(stream: str, origin: int, state: RunState) -> Row:
+def project_register(connection: Connection, stream: str, due_us: int | None) -> None:
+    connection.insert(_REGISTERS, [(stream, due_us)])
+
+
+def run_row(stream: str, origin: int, state: RunState, *, whole: bool = True) -> Row:
+    """A row that exists keeps its input, so that need not be written out again."""
     return (
         origin,
         stream,
@@ -54,13 +61,15 @@ def run_row(stream: str, origin: int, state: RunState) -> Row:
         state.ended_us,
         state.error_step,
         state.error and _json(state.error),
-        _json(state.labels) if state.labels else "{}",
-        _json(state.input),
+        _run_awaits(state) if state.gated or state.awaited else None,
+        state.lineage and state.lineage.parent,
+        _json(state.labels) if whole and state.labels else "{}",
+        _json(state.input) if whole else "",
     )
 
 
 def task_row(stream: str, origin: int, state: RunState, task: Task) -> Row:
-    due_us, revoke_us = task.due_us, None
+    due_us, revoke_us, wait = task.due_us, None, task.wait
     if task.phase == "running" and due_us is not None:
         revoke_us = revoke_at(state, task)
         due_us = min(due_us, revoke_us or due_us)
@@ -68,7 +77,8 @@ def task_row(stream: str, origin: int, state: RunState, task: Task) -> Row:
         stream,
         task.id,
         task.node.name,
-        int(task.compensation),
+        task.role,
+        task.index,
         -task.priority,
         origin,
         task.phase,
@@ -79,9 +89,17 @@ def task_row(stream: str, origin: int, state: RunState, task: Task) -> Row:
         task.fence,
         task.owner,
         int(task.disputed),
+        wait and (f"{wait.kind}:{wait.signal or wait.name}" if not wait.children else "children:"),
+        task.escalation,
         task.error and _json(task.error),
         None if task.result is None else _json(task.result),
     )
+
+
+def _run_awaits(state: RunState) -> str | None:
+    if state.gated:
+        return "turn:" if state.undoing else "siblings:"
+    return "children:" if state.ended_us is None and len(state.open) == state.open_hooks else None
 
 
 def _json(value: Any) -> str:

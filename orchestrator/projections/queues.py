@@ -18,7 +18,7 @@ _DEPTH = {
 
 @dataclass(frozen=True, slots=True)
 class QueueStatus:
-    """Counts of tasks. `delayed` ones wait for a retry or for their start."""
+    """Counts of tasks. `delayed` ones wait for a retry, their start, or the end of a sleep."""
 
     name: str
     ready: int = 0

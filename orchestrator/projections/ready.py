@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Callable
+from typing import Any
 
-from sqlalchemy import BigInteger, Integer, bindparam, select, tuple_, union_all
+from sqlalchemy import CTE, BigInteger, Column, Integer, bindparam, select, tuple_, union_all
 
 from orchestrator.limits import MAX_COUNT
 from orchestrator.store.connection import Connection
@@ -35,20 +36,42 @@ _NOT_HELD = Statement(
     .join_from(TASKS, EVENTS, EVENTS.c.position == TASKS.c.origin)
     .with_for_update(of=EVENTS, key_share=True, skip_locked=True)
 )
-# A loose index scan: one search for each lane, not one row for each task.
-_least = in_phase(select(TASKS.c.lane).order_by(TASKS.c.lane).limit(1), "ready", "ready_by_lane")
-_first = select(_least.scalar_subquery().label("lane")).cte("lanes", recursive=True)
-_next = _least.where(TASKS.c.lane > _first.c.lane).correlate(_first).scalar_subquery()
-_lanes = _first.union_all(select(_next).where(_first.c.lane.is_not(None)))
-_LANES = Statement(select(_lanes.c.lane).where(_lanes.c.lane.is_not(None)))
+
+
+def _distinct(column: Column[Any], index: str) -> CTE:
+    """A loose index scan of the ready tasks: one search for each value, not one row for each task."""
+    least = in_phase(select(column).order_by(column).limit(1), "ready", index)
+    first = select(least.scalar_subquery().label("value")).cte(f"{column.name}s", recursive=True)
+    following = least.where(column > first.c.value).correlate(first).scalar_subquery()
+    return first.union_all(select(following).where(first.c.value.is_not(None)))
+
+
+_lanes, _ranks = _distinct(TASKS.c.lane, "ready_by_lane"), _distinct(TASKS.c.rank, "ready")
+_LANES = Statement(select(_lanes.c.value).where(_lanes.c.value.is_not(None)))
+
+_in_family = TASKS.c.origin == _AFTER[1]
+_has_family = in_phase(select(1).where(TASKS.c.rank == _ranks.c.value, _in_family), "ready")
+_FAMILY_RANKS = Statement(select(_ranks.c.value).where(_has_family.exists()))
+_OF_FAMILY = Statement(
+    in_phase(_BEST.where(TASKS.c.rank == _AFTER[0], _in_family), "ready")
+    .where(_ALLOWED, ~among(TASKS.c.lane, "unwanted"))
+    .order_by(TASKS.c.task)
+)
 
 _open = select(TASKS.c.lane).where(_ALLOWED, ~among(TASKS.c.lane, "unwanted"))
-_has_allowed = in_phase(select(1).where(TASKS.c.lane == _lanes.c.lane, _ALLOWED), "ready", "ready_by_lane")
+_has_allowed = in_phase(select(1).where(TASKS.c.lane == _lanes.c.value, _ALLOWED), "ready", "ready_by_lane")
 # One statement, or a task could move from one phase to another between two of them, and be seen by neither.
 _SOME_OPEN = Statement(
     union_all(
         *(in_phase(_open, phase) for phase in ("running", "delayed")),
-        select(_lanes.c.lane).where(~among(_lanes.c.lane, "unwanted"), _has_allowed.exists()),
+        select(_lanes.c.value).where(~among(_lanes.c.value, "unwanted"), _has_allowed.exists()),
+    ).limit(100)
+)
+_SOME_OF_FAMILY = Statement(
+    union_all(
+        in_phase(_open.where(_in_family), "running"),
+        in_phase(_open.where(_in_family, TASKS.c.rank.in_(select(_ranks.c.value))), "ready"),
+        in_phase(_open.where(_in_family), "delayed"),
     ).limit(100)
 )
 
@@ -74,10 +97,30 @@ def lock_instead(
     return _by_lane(connection, _NOT_HELD, Counter(pick[4] for pick in picks), avoid, after)
 
 
-def any_open(connection: Connection, wants: Wants, avoid: set[str]) -> bool:
-    """Whether a task in the wanted lanes is ready, running or delayed."""
+def best_of_family(
+    connection: Connection, wants: Wants, limit: int, avoid: set[str], root: int
+) -> list[Candidate]:
+    """The same, among the tasks of the run whose origin is `root`, and of its descendants."""
+    found: list[Candidate] = []
     unwanted: set[str] = set()
-    while rows := connection.rows(_SOME_OPEN, avoid=list(avoid), unwanted=list(unwanted)):
+    for (rank,) in sorted(connection.rows(_FAMILY_RANKS, origin=root)):
+        while len(found) < limit:
+            rows = connection.rows(
+                _OF_FAMILY, rank=rank, origin=root, limit=limit, avoid=list(avoid), unwanted=list(unwanted)
+            )
+            if others := {row[4] for row in rows if not wants(row[4])}:
+                unwanted |= others
+            else:
+                found += rows
+                break
+    return found
+
+
+def any_open(connection: Connection, wants: Wants, avoid: set[str], root: int | None = None) -> bool:
+    """Whether a task in the wanted lanes is ready, running or delayed: anywhere, or in one family."""
+    unwanted: set[str] = set()
+    statement = _SOME_OPEN if root is None else _SOME_OF_FAMILY
+    while rows := connection.rows(statement, avoid=list(avoid), unwanted=list(unwanted), origin=root):
         if any(wants(lane) for (lane,) in rows):
             return True
         unwanted.update(lane for (lane,) in rows)

@@ -3,17 +3,23 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from sqlalchemy import bindparam, func, select
+from pydantic_core import from_json
+from sqlalchemy import ColumnElement, bindparam, func, select
 
 from orchestrator.errors import NotFound
 from orchestrator.events.envelope import RUN_PREFIX
+from orchestrator.projections import registers
 from orchestrator.projections.plans import Plans
-from orchestrator.projections.status import RunFields, RunStatus, TaskFields, status_of
+from orchestrator.projections.rows import RunFields, TaskFields
+from orchestrator.projections.status import RunStatus, status_of
+from orchestrator.projections.steps import Progress
+from orchestrator.projections.waiting import in_words
 from orchestrator.projections.workers import Coverage
+from orchestrator.rules.graph import read_lane
 from orchestrator.rules.state import Status
 from orchestrator.store.connection import Connection, Row
-from orchestrator.store.statements import Statement, among, indexed
-from orchestrator.store.tables import EVENTS, LABELS, RUNS, TASKS
+from orchestrator.store.statements import S, Statement, among, constant, in_phase, indexed
+from orchestrator.store.tables import EVENTS, LABELS, LEASES, RUNS, TASKS
 
 # The version is read from the log's index, which spares a write to the run's row at every step.
 _RUNS = select(
@@ -29,6 +35,19 @@ _STANDINGS = Statement(
     )
 )
 _ORIGIN = Statement(select(RUNS.c.origin).where(RUNS.c.stream == bindparam("stream")))
+_PROGRESS = Statement(
+    select(LEASES.c.stream, LEASES.c.fence, LEASES.c.progress).where(
+        among(LEASES.c.stream, "streams"), LEASES.c.progress.is_not(None)
+    )
+)
+_ESCALATED_CHILD = Statement(
+    indexed(select(RUNS.c.stream), RUNS, "by_parent")
+    .where(RUNS.c.parent == bindparam("parent"), RUNS.c.status == constant("escalated"))
+    .limit(1)
+)
+_child = RUNS.alias()
+_has_child = select(1).where(_child.c.parent == func.substr(RUNS.c.stream, len(RUN_PREFIX) + 1)).exists()
+_KIN = Statement(select(RUNS.c.stream, RUNS.c.plan, _has_child).where(among(RUNS.c.stream, "streams")))
 _COUNTS = Statement(select(RUNS.c.status, func.count()).group_by(RUNS.c.status))
 
 
@@ -41,6 +60,8 @@ class RunFilter:
     age_us: int | None
     after: str | None
     limit: int
+    signal: str | None = None
+    parent: str | None = None
 
 
 def no_such_run(stream: str) -> NotFound:
@@ -65,18 +86,35 @@ def standings(connection: Connection, streams: list[str]) -> dict[str, tuple[Sta
     return {stream: (status, outcome) for stream, status, outcome in rows}
 
 
+def plans_and_children(connection: Connection, streams: list[str]) -> dict[str, tuple[str, bool]]:
+    """Each run's plan, and whether it has children."""
+    return {
+        stream: (plan, bool(any_child)) for stream, plan, any_child in connection.rows(_KIN, streams=streams)
+    }
+
+
 def counts(connection: Connection) -> dict[str, int]:
     return {status: count for status, count in connection.rows(_COUNTS)}  # noqa: C416
 
 
-def search(connection: Connection, plans: Plans, wanted: RunFilter) -> list[RunStatus]:
-    """Newest first."""
-    query, origin = _RUNS, RUNS.c.origin
-    for key, value in wanted.labels.items():
+def with_labels(query: S, labels: dict[str, str]) -> tuple[S, ColumnElement[int]]:
+    """Also gives the column to order by: in a label's own order, a page of a common one needs no sort."""
+    origin = RUNS.c.origin
+    for key, value in labels.items():
         label = LABELS.alias()
         query = query.where(label.c.origin == RUNS.c.origin, label.c.key == key, label.c.value == value)
-        # In this table's own order, a page of a common label needs no sort.
         origin = label.c.origin
+    return query, origin
+
+
+def search(connection: Connection, plans: Plans, wanted: RunFilter) -> list[RunStatus]:
+    """Newest first."""
+    query, origin = with_labels(_RUNS, wanted.labels)
+    if wanted.signal is not None:
+        waiting = select(TASKS.c.stream).where(TASKS.c.awaits == f"signal:{wanted.signal}")
+        query = query.where(RUNS.c.stream.in_(in_phase(waiting, "waiting", "waiting_for")))
+    if wanted.parent is not None:
+        query = query.where(RUNS.c.parent == wanted.parent)
     if wanted.statuses is not None:
         query = query.where(RUNS.c.status.in_([bindparam(None, status) for status in wanted.statuses]))
     if wanted.saga is not None:
@@ -99,13 +137,34 @@ def _statuses(connection: Connection, plans: Plans, rows: list[Row]) -> list[Run
     tasks: dict[str, list[TaskFields]] = defaultdict(list)
     for task in map(TaskFields._make, connection.rows(_TASKS, streams=[run.stream for run in runs])):
         tasks[task.stream].append(task)
+    progress: dict[str, dict[int, Progress]] = defaultdict(dict)
+    if busy := [run.stream for run in runs if any(task.phase == "running" for task in tasks[run.stream])]:
+        for stream, fence, figures in connection.rows(_PROGRESS, streams=busy):
+            done, total = from_json(figures)
+            progress[stream][fence] = done, total
     coverage = Coverage(connection)
     return [
         status_of(
             run,
             tasks[run.stream],
             plans.graph(connection, run.plan),
-            coverage.lacking(task.lane for task in tasks[run.stream] if task.phase == "ready"),
+            in_words(run, tasks[run.stream], _hindrances(connection, coverage, run, tasks[run.stream])),
+            progress.get(run.stream),
         )
         for run in runs
     ]
+
+
+def _hindrances(
+    connection: Connection, coverage: Coverage, run: RunFields, tasks: list[TaskFields]
+) -> list[str]:
+    """What holds the run up from outside its own stream."""
+    lanes = dict.fromkeys(task.lane for task in tasks if task.phase == "ready" and task.lane)
+    found = [worker] if (worker := coverage.lacking(lanes)) else []
+    for name in filter(None, (read_lane(lane).held_by for lane in lanes)):
+        if registers.breaker(connection, name).state != "closed":
+            found.append(f"breaker {name!r} to close")
+    if "children:" in (run.awaits, *(task.awaits for task in tasks)):
+        for (child,) in connection.rows(_ESCALATED_CHILD, parent=run.stream.removeprefix(RUN_PREFIX)):
+            found.append(f"a person to resolve child run {child.removeprefix(RUN_PREFIX)!r}")
+    return found

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from sqlalchemy import func, select
 
-from orchestrator.clock import to_datetime
+from orchestrator.durations import to_datetime
 from orchestrator.rules.graph import Code, read_lane
 from orchestrator.store import heartbeats
 from orchestrator.store.connection import Connection
@@ -67,15 +67,11 @@ class Coverage:
 
     def lacking(self, lanes: Iterable[str | None]) -> str | None:
         """In words, the worker that the first uncovered lane waits for."""
-        for queue, code in map(read_lane, filter(None, lanes)):
+        for queue, code, _ in map(read_lane, filter(None, lanes)):
             if code is not None and not any(
                 code in codes and (queues is None or queue in queues) for queues, codes in self._live
             ):
-                what = "the compensation of step" if code.compensation else "step"
-                return (
-                    f"a worker on queue {queue!r} with code for {what} {code.step!r} "
-                    f"of saga {code.saga!r}, version {code.version}"
-                )
+                return f"a worker on queue {queue!r} with code for {code}"
         return None
 
     @cached_property

@@ -1,9 +1,11 @@
 """What can be asked of a run. A command about a claim carries its fence: the version of it that was read."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from orchestrator.events.types import Failure
+from orchestrator.events.types import Action, Emission, Failure, Lineage, Order, Outcome, Undone, WaitKind
+from orchestrator.rules.graph import Graph
 
 
 @dataclass(slots=True)
@@ -14,6 +16,9 @@ class Start:
     labels: dict[str, str]
     priority: int = 0
     delay: float = 0
+    lineage: Lineage | None = None
+    gated: bool = False
+    rerun_of: str | None = None
 
 
 @dataclass(slots=True)
@@ -23,8 +28,29 @@ class Cancel:
 
 
 @dataclass(slots=True)
+class Signal:
+    name: str
+    payload: Any = None
+    id: str | None = None
+    expected_version: int | None = None
+
+
+@dataclass(slots=True)
+class Resolve:
+    """`escalation` is the version of its TaskEscalated. `delay` spreads many retries out."""
+
+    escalation: int
+    action: Action
+    by: str
+    reason: str
+    result: Any = None
+    expected_version: int | None = None
+    delay: float = 0
+
+
+@dataclass(slots=True)
 class Wake:
-    """A delayed task seems due."""
+    """A task's delay or wait, or the run's time, seems to be over."""
 
     task: int
 
@@ -37,20 +63,35 @@ class Claim:
 
 
 @dataclass(slots=True)
+class Bar:
+    """The ready task's breaker is open."""
+
+    task: int
+
+
+@dataclass(slots=True)
 class Complete:
+    """`pages` are the items that a preparation lists."""
+
     task: int
     fence: int
     result: Any
+    emitted: Sequence[Emission] = ()
+    pages: Sequence[list[Any]] = ()
 
 
 @dataclass(slots=True)
 class Fail:
-    """`escalate`: the fault lies in what is stored, so neither a retry nor an undo is the answer."""
+    """`permanent`: the step said so. `hopeless`: it did not, but another attempt would end the same way.
+
+    `escalate`: the fault lies in what is stored, so neither a retry nor an undo is the answer.
+    """
 
     task: int
     fence: int
     error: Failure
     permanent: bool = False
+    hopeless: bool = False
     escalate: bool = False
 
 
@@ -58,6 +99,43 @@ class Fail:
 class Release:
     task: int
     fence: int
+
+
+@dataclass(slots=True)
+class Defer:
+    task: int
+    fence: int
+    delay: float
+
+
+@dataclass(slots=True)
+class Await:
+    task: int
+    fence: int
+    name: str
+    kind: WaitKind
+    seconds: float | None = None
+    signal: str | None = None
+    children: Sequence[str] = ()
+
+
+@dataclass(slots=True)
+class Checkpoint:
+    task: int
+    fence: int
+    name: str
+    value: Any
+    emitted: Sequence[Emission] = ()
+
+
+@dataclass(slots=True)
+class Spawn:
+    task: int
+    fence: int
+    name: str
+    graph: Graph
+    input: Any
+    after: Sequence[str] = ()
 
 
 @dataclass(slots=True)
@@ -69,5 +147,26 @@ class Expire:
     renewed_us: int | None = None
 
 
-Report = Complete | Fail | Release
-Command = Start | Cancel | Wake | Claim | Expire | Report
+@dataclass(slots=True)
+class Obey:
+    """From a parent to its child."""
+
+    order: Order
+    outcome: Undone
+    reason: str
+
+
+@dataclass(slots=True)
+class Hear:
+    """From a child to its parent: where it stands now. `status` is None while it is open."""
+
+    child: str
+    status: Outcome | None
+    past_pivot: bool
+    result: Any = None
+    too_large: bool = False
+
+
+Report = Complete | Fail | Release | Defer | Await
+Write = Checkpoint | Spawn
+Command = Start | Cancel | Signal | Resolve | Wake | Claim | Bar | Expire | Obey | Hear | Report | Write

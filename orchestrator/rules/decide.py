@@ -4,18 +4,27 @@ from collections.abc import Callable
 from typing import Any
 
 from orchestrator.events.types import Payload
-from orchestrator.rules import commands, lease, run, task
+from orchestrator.rules import children, commands, failing, family, lease, people, run, task, waits
 from orchestrator.rules.state import RunState
 
 _RULES: dict[type, Callable[[RunState, Any, int], list[Payload]]] = {
     commands.Start: run.start,
     commands.Cancel: run.cancel,
-    commands.Wake: task.wake,
+    commands.Wake: run.wake,
     commands.Claim: task.claim,
     commands.Complete: task.complete,
-    commands.Fail: task.fail,
     commands.Release: task.release,
+    commands.Defer: task.defer,
+    commands.Checkpoint: task.checkpoint,
+    commands.Fail: failing.fail,
+    commands.Bar: failing.bar,
     commands.Expire: lease.expire,
+    commands.Await: waits.begin,
+    commands.Signal: waits.signal,
+    commands.Spawn: children.spawn,
+    commands.Hear: children.hear,
+    commands.Obey: family.obey,
+    commands.Resolve: people.resolve,
 }
 
 

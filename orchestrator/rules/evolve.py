@@ -6,9 +6,8 @@ from typing import Any
 from orchestrator.durations import micros
 from orchestrator.events import types as events
 from orchestrator.events.types import Failure
-from orchestrator.rules import undo
-from orchestrator.rules.keys import same_value
-from orchestrator.rules.state import ClaimEnd, Phase, RunState, Task
+from orchestrator.rules import children, deadline, moves, people, pivot, undo, waits
+from orchestrator.rules.state import DEADLINE, Memo, RunState, StepState, Task
 
 
 def evolve(state: RunState, event: events.Payload, at_us: int) -> RunState:
@@ -22,21 +21,36 @@ def evolve(state: RunState, event: events.Payload, at_us: int) -> RunState:
 def _run_started(state: RunState, event: events.RunStarted, at_us: int) -> None:
     state.seed, state.input, state.labels = event.seed, event.input, event.labels
     state.priority, state.delay, state.created_us = event.priority, event.delay, at_us
+    state.lineage, state.gated = event.lineage, event.gated
     state.startable = dict.fromkeys(state.graph.roots)
+    if state.graph.plan.timeout is not None and not event.gated:
+        deadline.arm(state, at_us + micros(event.delay))
+
+
+def _run_released(state: RunState, event: events.RunReleased, at_us: int) -> None:
+    state.gated = False
+    if state.undoing:
+        undo.unwind_if_stopped(state)
+    else:
+        deadline.arm(state, at_us)
 
 
 def _undo_started(state: RunState, event: events.UndoStarted, at_us: int) -> None:
-    state.outcome, state.stop_us = event.outcome, at_us + micros(state.graph.plan.grace)
-    state.error_step = event.step
-    if event.step is None:
-        state.error = Failure(type="Cancelled", message=event.reason)
+    state.undone, state.stop_us = event.outcome, at_us + micros(state.graph.plan.grace)
+    state.error_step, state.gated = event.step, event.gated
+    if event.task is None:
+        state.error = event.error or Failure(type="Cancelled", message=event.reason)
     else:
-        state.error = state.forward[event.step].error
-    undo.unwind_if_stopped(state)
+        state.error = (deadline.expire(state) if event.task == DEADLINE else state.tasks[event.task]).error
+    deadline.disarm(state)
+    undo.begin(state)
 
 
 def _run_ended(state: RunState, event: events.RunEnded, at_us: int) -> None:
     state.ended_us = at_us
+    deadline.disarm(state)
+    if "on_end" in state.graph.hooks and state.told_end != event.status:
+        state.told_end, state.untold[None] = event.status, (None, state.version)
 
 
 def _run_reopened(state: RunState, event: events.RunReopened, at_us: int) -> None:
@@ -44,23 +58,55 @@ def _run_reopened(state: RunState, event: events.RunReopened, at_us: int) -> Non
 
 
 def _enqueued(state: RunState, event: events.TaskEnqueued, at_us: int) -> Task:
-    step = event.step
-    node = state.graph.nodes[step]
-    action = node.undo if event.compensation and node.undo else node.do
-    task = Task(event.task, node, action, event.compensation, state.priority + node.plan.priority)
+    name, role = event.step, event.role
+    node = state.graph.hooks[name] if role == "hook" else state.graph.nodes[name]
+    task = Task(event.task, node, node.actions[role], role, state.priority + node.plan.priority, event.index)
     state.tasks[task.id] = state.open[task.id] = task
+    state.last_task = task.id
     if event.delay:
-        task.phase, task.due_us = "delayed", at_us + micros(event.delay)
-    if task.compensation:
-        debt = state.debts[step]
-        debt.task, fence = task, debt.owed.popleft()
-        task.subject = state.forward[step].result if fence is None else state.late[step][fence]
-        undo.review(state, step)
+        moves.delay(task, at_us + micros(event.delay))
+    if event.of is not None:
+        task.of = state.tasks[event.of]
+    if role == "hook":
+        _hook_enqueued(state, task)
+        return task
+    if role == node.first:
+        state.steps[name] = StepState([task]) if role == "do" else StepState([], preparation=task)
+        del state.startable[name]
+    elif task.of is None:
+        _item_enqueued(state, task)
     else:
-        state.forward[step] = task
-        state.open_forward += 1
-        del state.startable[step]
+        _sequel_enqueued(state, task, task.of)
+    state.steps[name].fresh += 1
+    state.open_forward += role != "undo"
     return task
+
+
+def _item_enqueued(state: RunState, task: Task) -> None:
+    step = state.steps[task.node.name]
+    step.tasks.append(task)
+    if len(step.tasks) >= len(step.items or ()):
+        del state.fillable[task.node.name]
+
+
+def _sequel_enqueued(state: RunState, task: Task, of: Task) -> None:
+    """A compensation, or a fallback."""
+    if of.debt is None:
+        raise LookupError(of.id)
+    if task.role == "undo":
+        of.debt.task, fence = task, of.debt.owed.pop(0)
+        task.subject = of.result if fence is None else (of.late or {})[fence]
+    else:
+        of.debt.then = None
+    undo.review(state, of)
+
+
+def _hook_enqueued(state: RunState, task: Task) -> None:
+    step = None if task.of is None else task.of.node.name
+    task.subject, task.of = state.untold.pop(step)[1], None
+    state.open_hooks += 1
+    if step is not None:
+        state.hooks[step] = task
 
 
 def _due(state: RunState, event: events.TaskDue, at_us: int) -> Task:
@@ -71,141 +117,129 @@ def _due(state: RunState, event: events.TaskDue, at_us: int) -> Task:
 
 def _claimed(state: RunState, event: events.TaskClaimed, at_us: int) -> Task:
     task = state.tasks[event.task]
+    if not task.fence and task.role != "hook":
+        state.steps[event.step].fresh -= 1
     task.phase, task.owner, task.attempts = "running", event.worker, event.attempt
     state.fences = task.fence = event.fence
+    task.starts += 1
     task.due_us = at_us + micros(event.lease)
     if task.action.timeout is not None:
-        task.timeout_us = at_us + micros(task.action.timeout)
+        task.timeout_us = at_us + micros(task.action.timeout) - (task.paused_after_us or 0)
+    if task.node.plan.pivot:
+        pivot.claimed(state, task)
     return task
 
 
 def _released(state: RunState, event: events.TaskReleased, at_us: int) -> Task:
-    task = _end_claim(state, event.task, "released")
+    task = state.tasks[event.task]
+    moves.end_claim(state, task, "released", harmless=True)
     task.owner = None
-    task.attempts -= 1
+    task.starts -= 1
+    task.attempts -= task.paused_after_us is None
+    return task
+
+
+def _deferred(state: RunState, event: events.TaskDeferred, at_us: int) -> Task:
+    task = state.tasks[event.task]
+    moves.pause(state, task, at_us)
+    # The call is made anew, so it has its whole timeout again.
+    task.paused_after_us = 0
+    moves.delay(task, event.delay and at_us + micros(event.delay))
     return task
 
 
 def _expired(state: RunState, event: events.LeaseExpired, at_us: int) -> Task:
-    task = _end_claim(state, event.task, "lost")
+    task = state.tasks[event.task]
+    moves.end_claim(state, task, "lost")
     task.owner = None
     return task
 
 
+def _checkpointed(state: RunState, event: events.Checkpointed, at_us: int) -> Task:
+    task = state.tasks[event.task]
+    moves.remember(task, event.name, Memo("checkpoint", event.value, event.fence, None, tuple(event.emitted)))
+    return task
+
+
+def _items_listed(state: RunState, event: events.ItemsListed, at_us: int) -> Task:
+    step = state.steps[event.step]
+    step.items = step.items or []
+    step.items += event.items
+    return state.tasks[event.task]
+
+
 def _completed(state: RunState, event: events.TaskCompleted, at_us: int) -> Task:
-    task = _end_claim(state, event.task, "completed")
-    task.result, task.error = event.result, None
-    _close(state, task, "completed")
-    if task.compensation:
-        state.debts[task.node.name].task = None
-        undo.review(state, task.node.name)
-        return task
-    _unblock_followers(state, task)
-    if state.late:
-        for fence in state.late.get(task.node.name, ()):
-            _compare_late(state, task, fence)
+    task = state.tasks[event.task]
+    moves.end_claim(state, task, "completed")
+    moves.finish(state, task, event.result)
     return task
 
 
 def _failed(state: RunState, event: events.TaskFailed, at_us: int) -> Task:
-    task = _end_claim(state, event.task, "lost" if event.revoked else "failed")
+    task = state.tasks[event.task]
+    if event.fault != "breaker":
+        moves.end_claim(
+            state, task, "lost" if event.revoked else "failed", harmless=event.fault == "permanent"
+        )
     task.error = event.error
     if event.then == "retry":
         task.owner = None
-        if event.retry_in:
-            task.phase, task.due_us = "delayed", at_us + micros(event.retry_in)
+        moves.delay(task, event.retry_in and at_us + micros(event.retry_in))
     elif event.then == "escalate":
         task.phase = "failed"
     else:
-        _close(state, task, "failed")
-        if event.then == "skip":
-            undo.condemn(state, task)
-            undo.review(state, task.node.name)
-    return task
-
-
-def _escalated(state: RunState, event: events.TaskEscalated, at_us: int) -> Task:
-    task = state.tasks[event.task]
-    task.phase = "escalated"
-    state.escalated += 1
-    if state.error is None:
-        state.error, state.error_step = task.error, task.node.name
+        moves.close(state, task, "failed")
+        if event.then in ("skip", "fallback"):
+            undo.give_up(state, task, event.then)
     return task
 
 
 def _cancelled(state: RunState, event: events.TaskCancelled, at_us: int) -> Task:
     task = state.tasks[event.task]
     if task.phase == "running":
-        _end_claim(state, task.id, "lost")
+        moves.end_claim(state, task, "lost")
     elif task.phase == "escalated":
-        state.escalated -= 1
-    _close(state, task, "cancelled")
+        moves.take_from_inbox(state, task)
+    elif task.wait is not None:
+        moves.stop_waiting(state, task)
+    moves.close(state, task, "cancelled")
     return task
 
 
 def _skipped(state: RunState, event: events.StepSkipped, at_us: int) -> Task:
     task = state.tasks[event.task]
-    task.phase = "skipped"
-    del state.skippable[event.step]
-    _unblock_followers(state, task)
+    task.phase, task.result = "skipped", None
+    if task.debt is not None:
+        task.debt.then = None
+    del state.replannable[task]
+    moves.settle(state, task)
     return task
 
 
 def _late_result(state: RunState, event: events.LateResult, at_us: int) -> Task:
     task = state.tasks[event.task]
     state.ended_claims[event.fence] = "late"
-    if task.compensation:
+    if task.role != "do":
         return task
-    state.late.setdefault(event.step, {})[event.fence] = event.result
-    if task.phase == "completed":
-        _compare_late(state, task, event.fence)
-    if event.step in state.debts and task.node.undo is not None:
-        state.debts[event.step].owed.append(event.fence)
-        state.skippable.pop(event.step, None)
-        undo.review(state, event.step)
+    task.late = {**(task.late or {}), event.fence: event.result}
+    if task.debt is None:
+        if task.phase == "completed":
+            moves.compare_late(state, task, event.fence)
+    elif "undo" in task.node.actions:
+        task.debt.owed.append(event.fence)
+        undo.review(state, task)
     return task
 
 
 def _disputed(state: RunState, event: events.ResultDisputed, at_us: int) -> Task:
-    task = state.tasks[event.task]
+    task = state.disputable.pop(event.fence)
     task.disputed = True
-    del state.disputable[event.fence]
     return task
-
-
-def _end_claim(state: RunState, task_id: int, end: ClaimEnd) -> Task:
-    task = state.tasks[task_id]
-    state.ended_claims[task.fence] = end
-    task.phase, task.due_us, task.timeout_us = "ready", None, None
-    return task
-
-
-def _close(state: RunState, task: Task, phase: Phase) -> None:
-    task.phase, task.due_us = phase, None
-    del state.open[task.id]
-    if not task.compensation:
-        state.open_forward -= 1
-        undo.unwind_if_stopped(state)
-
-
-def _unblock_followers(state: RunState, task: Task) -> None:
-    if state.undoing:
-        return
-    for name in task.node.followers:
-        arrived = state.arrived.pop(name, 0) + 1
-        if arrived == len(state.graph.nodes[name].after):
-            state.startable[name] = None
-        else:
-            state.arrived[name] = arrived
-
-
-def _compare_late(state: RunState, task: Task, fence: int) -> None:
-    if not same_value(state.late[task.node.name][fence], task.result):
-        state.disputable[fence] = task.node.name
 
 
 _HANDLERS: dict[type, Callable[[RunState, Any, int], Task | None]] = {
     events.RunStarted: _run_started,
+    events.RunReleased: _run_released,
     events.UndoStarted: _undo_started,
     events.RunEnded: _run_ended,
     events.RunReopened: _run_reopened,
@@ -213,12 +247,26 @@ _HANDLERS: dict[type, Callable[[RunState, Any, int], Task | None]] = {
     events.TaskDue: _due,
     events.TaskClaimed: _claimed,
     events.TaskReleased: _released,
+    events.TaskDeferred: _deferred,
     events.LeaseExpired: _expired,
+    events.Checkpointed: _checkpointed,
+    events.ItemsListed: _items_listed,
+    events.Emitted: lambda state, event, at_us: None,
     events.TaskCompleted: _completed,
     events.TaskFailed: _failed,
-    events.TaskEscalated: _escalated,
     events.TaskCancelled: _cancelled,
     events.StepSkipped: _skipped,
     events.LateResult: _late_result,
     events.ResultDisputed: _disputed,
+    events.WaitStarted: waits.on_started,
+    events.WaitEnded: waits.on_ended,
+    events.SignalReceived: waits.on_signal,
+    events.ChildSpawned: children.on_spawned,
+    events.ChildTold: children.on_told,
+    events.ChildEnded: children.on_ended,
+    events.ChildReopened: children.on_reopened,
+    events.ChildPivoted: children.on_pivoted,
+    events.TaskEscalated: people.on_escalated,
+    events.EscalationResolved: people.on_resolved,
+    events.RunAbandoned: people.on_abandoned,
 }

@@ -1,12 +1,25 @@
 """A plan, indexed so that each rule finds what it needs in constant time."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from graphlib import TopologicalSorter
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from orchestrator.events.plan import ActionPlan, Plan, RetryPlan, StepPlan
+from orchestrator.events.plan import ActionPlan, BreakerPlan, Plan, RetryPlan, StepPlan
+from orchestrator.events.types import Role
+
+# A step that has gained or lost its `each` since a run started is not the code that the run needs.
+Part = Role | Literal["item"]
+
+_PARTS = {
+    "do": "step",
+    "item": "the items of step",
+    "undo": "the compensation of step",
+    "prepare": "the when= or each= of step",
+    "fallback": "the fallback of step",
+    "hook": "hook",
+}
 
 
 class Code(NamedTuple):
@@ -15,14 +28,18 @@ class Code(NamedTuple):
     saga: str
     version: int
     step: str
-    compensation: bool
+    part: Part
+
+    def __str__(self) -> str:
+        return f"{_PARTS[self.part]} {self.step!r} of saga {self.saga!r}, version {self.version}"
 
 
 @dataclass(frozen=True, slots=True)
 class Action:
-    """A step's forward action or its compensation. `code` is None where an outside agent does it.
+    """How the tasks of one role are run. `code` is None where an outside agent does it.
 
-    Tasks that the same workers can claim share a `lane`, so a worker passes over a lane at a time.
+    Tasks that the same workers can claim at the same times share a `lane`, so a worker passes over a lane
+    at a time.
     """
 
     queue: str
@@ -30,43 +47,42 @@ class Action:
     timeout: float | None
     code: Code | None
     lane: str
+    breaker: BreakerPlan | None
 
 
 @dataclass(frozen=True, slots=True)
 class Node:
+    """A step, a hook, or the run's deadline. `first` is the role of the task that it begins with."""
+
     name: str
     index: int
     plan: StepPlan
     after: tuple[str, ...]
-    followers: list[str]
-    do: Action
-    undo: Action | None
+    first: Role
+    actions: dict[Role, Action]
+    followers: list[str] = field(default_factory=list)
 
 
 class Graph:
     def __init__(self, plan: Plan, digest: str) -> None:
         self.plan = plan
         self.digest = digest
-        self.nodes = {
-            step.name: Node(
-                name=step.name,
-                index=index,
-                plan=step,
-                after=step.after,
-                followers=[],
-                do=self._action(step, step.do, compensation=False),
-                undo=self._action(step, step.undo, compensation=True) if step.undo else None,
-            )
-            for index, step in enumerate(plan.steps)
-        }
+        self.nodes = {step.name: self._step(index, step) for index, step in enumerate(plan.steps)}
         for node in self.nodes.values():
             for name in node.after:
                 self.nodes[name].followers.append(node.name)
         self.roots = [node.name for node in self.nodes.values() if not node.after]
+        hooks = {"on_end": plan.on_end, "on_escalation": plan.on_escalation}
+        self.hooks = {name: self._aside(name, action, "hook") for name, action in hooks.items() if action}
+        self.deadline = self._aside("", plan.steps[0].do, "deadline")
 
     def follows(self, step: str, other: str) -> bool:
         """Whether `other` must be done before `step` starts, directly or through other steps."""
         return other in self.nodes[step].after or bool(self._ancestors[step] >> self.nodes[other].index & 1)
+
+    def actions(self) -> list[tuple[Node, Role, Action]]:
+        nodes = (*self.nodes.values(), *self.hooks.values())
+        return [(node, role, action) for node in nodes for role, action in node.actions.items()]
 
     @cached_property
     def _ancestors(self) -> dict[str, int]:
@@ -77,16 +93,42 @@ class Graph:
                 masks[name] |= masks[earlier] | 1 << self.nodes[earlier].index
         return masks
 
-    def _action(self, step: StepPlan, plan: ActionPlan, *, compensation: bool) -> Action:
-        code = None if step.remote else Code(self.plan.saga, self.plan.version, step.name, compensation)
-        return Action(plan.queue, plan.retry, plan.timeout, code, lane_of(plan.queue, code))
+    def _step(self, index: int, step: StepPlan) -> Node:
+        name, prepared = step.name, step.when or step.each
+        own: Part | None = None if step.remote else "item" if step.each else "do"
+        actions: dict[Role, Action] = {"do": self._action(name, step.do, own, step.breaker)}
+        if step.undo:
+            actions["undo"] = self._action(name, step.undo, None if step.remote else "undo")
+        # The step's timeout is sized for one call of its service, not for listing items or standing in.
+        untimed = step.do.model_copy(update={"timeout": None}) if step.do.timeout else step.do
+        if prepared:
+            actions["prepare"] = self._action(name, untimed, "prepare")
+        if step.on_failure == "fallback":
+            actions["fallback"] = self._action(name, untimed, "fallback")
+        return Node(name, index, step, step.after, "prepare" if prepared else "do", actions)
+
+    def _aside(self, name: str, plan: ActionPlan, role: Role) -> Node:
+        return Node(name, -1, StepPlan(name=name, do=plan), (), role, {role: self._action(name, plan, role)})
+
+    def _action(
+        self, name: str, plan: ActionPlan, part: Part | None, breaker: BreakerPlan | None = None
+    ) -> Action:
+        code = None if part is None else Code(self.plan.saga, self.plan.version, name, part)
+        held_by = [breaker.name] if breaker and breaker.when_open == "wait" else []
+        lane = json.dumps([plan.queue, *(code or ()), *held_by], ensure_ascii=False, separators=(",", ":"))
+        return Action(plan.queue, plan.retry, plan.timeout, code, lane, breaker)
 
 
-def lane_of(queue: str, code: Code | None) -> str:
-    return json.dumps([queue, *(code or ())], ensure_ascii=False, separators=(",", ":"))
+class Lane(NamedTuple):
+    """While the breaker named `held_by` is open, nothing in the lane is claimed."""
+
+    queue: str
+    code: Code | None
+    held_by: str | None
 
 
 @lru_cache(maxsize=16_384)
-def read_lane(lane: str) -> tuple[str, Code | None]:
-    queue, *code = json.loads(lane)
-    return queue, Code(*code) if code else None
+def read_lane(lane: str) -> Lane:
+    queue, *rest = json.loads(lane)
+    held_by = rest.pop() if len(rest) % len(Code._fields) else None
+    return Lane(queue, Code(*rest) if rest else None, held_by)

@@ -2,14 +2,15 @@
 
 from orchestrator.events import types as events
 from orchestrator.events.types import Failure, Payload
+from orchestrator.rules.basics import about, holds, must_stop
 from orchestrator.rules.commands import Expire
-from orchestrator.rules.state import RunState, Task
-from orchestrator.rules.task import about, failure, holds, must_stop, time_out
+from orchestrator.rules.failing import failure, has_attempts, time_out
+from orchestrator.rules.state import FORWARD, RunState, Task
 
 
 def revoke_at(state: RunState, task: Task) -> int | None:
     """When a running task loses its claim, however often that is renewed."""
-    if state.stop_us is None or task.compensation:
+    if state.stop_us is None or task.role not in FORWARD:
         return task.timeout_us
     return min(state.stop_us, task.timeout_us or state.stop_us)
 
@@ -28,7 +29,8 @@ def expire(state: RunState, command: Expire, now_us: int) -> list[Payload]:
     expired = about(task, events.LeaseExpired, worker=task.owner, fence=task.fence)
     if must_stop(state, task):
         return [expired, about(task, events.TaskCancelled)]
-    if task.attempts < task.action.retry.max_attempts:
+    if has_attempts(task):
         return [expired]
     message = f"Worker {task.owner!r} died or lost touch during attempt {task.attempts}, which was the last."
-    return [expired, *failure(state, task, Failure(type="LeaseExpired", message=message), revoked=True)]
+    error = Failure(type="LeaseExpired", message=message)
+    return [expired, *failure(state, task, error, "other", revoked=True)]

@@ -1,12 +1,13 @@
-"""Decides a run's life: its start, a cancel, and what its graph allows next."""
+"""Decides what is asked of a run as a whole: its start, a cancel, and its timers."""
 
 from orchestrator.errors import Conflict, Refused
 from orchestrator.events import types as events
 from orchestrator.events.types import Payload
-from orchestrator.rules.commands import Cancel, Start
+from orchestrator.rules.basics import about, check_version, turn_back, undo_for
+from orchestrator.rules.commands import Cancel, Start, Wake
 from orchestrator.rules.keys import same_value
-from orchestrator.rules.state import RunState
-from orchestrator.rules.task import about, cancel_waiting
+from orchestrator.rules.state import DEADLINE, RunState
+from orchestrator.rules.waits import run_out
 
 
 def start(state: RunState, command: Start, now_us: int) -> list[Payload]:
@@ -20,6 +21,9 @@ def start(state: RunState, command: Start, now_us: int) -> list[Payload]:
                 labels=command.labels,
                 priority=command.priority,
                 delay=command.delay,
+                lineage=command.lineage,
+                gated=command.gated,
+                rerun_of=command.rerun_of,
             )
         ]
     if command.saga != state.graph.plan.saga:
@@ -30,40 +34,22 @@ def start(state: RunState, command: Start, now_us: int) -> list[Payload]:
 
 
 def cancel(state: RunState, command: Cancel, now_us: int) -> list[Payload]:
-    if command.expected_version not in (None, state.version):
-        raise Conflict(
-            f"Run {state.id!r} is at version {state.version}, not {command.expected_version}. "
-            "Read it again before you cancel."
-        )
+    check_version(state, command.expected_version, "cancel")
     if state.undoing and (state.ended_us is None or state.outcome == "cancelled"):
         return []
     if state.ended_us is not None:
         raise Refused(f"Run {state.id!r} has ended as {state.status}, so it cannot be cancelled.")
-    return [events.UndoStarted(outcome="cancelled", reason=command.reason), *cancel_waiting(state)]
+    if state.pivots:
+        raise Refused(f"Run {state.id!r} is past its pivot, so it goes only forward and cannot be cancelled.")
+    return turn_back(state, events.UndoStarted(outcome="cancelled", reason=command.reason))
 
 
-def follow_up(state: RunState) -> list[Payload]:
-    """What the state calls for by itself. Apply these and ask again, until there is nothing."""
-    if state.startable:
-        delay = 0 if state.tasks else state.delay
-        return [
-            events.TaskEnqueued(task=task, step=step, compensation=False, delay=delay)
-            for task, step in enumerate(state.startable, len(state.tasks) + 1)
-        ]
-    if state.undoable:
-        if state.ended_us is not None:
-            return [events.RunReopened()]
-        return [
-            events.TaskEnqueued(task=task, step=step, compensation=True, undoes=state.debts[step].owed[0])
-            for task, step in enumerate(state.undoable, len(state.tasks) + 1)
-        ]
-    if state.skippable:
-        return [about(state.forward[step], events.StepSkipped) for step in state.skippable]
-    if state.open:
+def wake(state: RunState, command: Wake, now_us: int) -> list[Payload]:
+    task = state.tasks[command.task]
+    if task.phase not in ("delayed", "waiting") or task.due_us is None or task.due_us > now_us:
         return []
-    if state.disputable and not state.undoing:
-        return [
-            about(state.forward[step], events.ResultDisputed, fence=fence)
-            for fence, step in state.disputable.items()
-        ]
-    return [events.RunEnded(status=state.outcome)] if state.ended_us is None else []
+    if task.id != DEADLINE:
+        return [about(task, events.TaskDue) if task.wait is None else run_out(task, task.wait)]
+    if state.pivots:
+        return [about(task, events.TaskEscalated, why="pivot")]
+    return turn_back(state, undo_for(task))

@@ -2,16 +2,42 @@
 
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from orchestrator.events.types import Failure, Outcome
+from orchestrator.events.types import (
+    Emission,
+    Failure,
+    Lineage,
+    Order,
+    Outcome,
+    Role,
+    Undone,
+    WaitKind,
+    WaitOutcome,
+    Why,
+)
 from orchestrator.rules.graph import Action, Graph, Node
 
-Phase = Literal["delayed", "ready", "running", "escalated", "completed", "failed", "skipped", "cancelled"]
+Phase = Literal[
+    "delayed", "ready", "running", "waiting", "escalated", "completed", "failed", "skipped", "cancelled"
+]
 Status = Literal["running", "compensating", "escalated", "completed", "compensated", "cancelled", "abandoned"]
 OPEN_STATUSES = ("running", "compensating", "escalated")
 # How a claim ended. A lost one turns `late` once its result is in the log.
-ClaimEnd = Literal["completed", "failed", "released", "lost", "late"]
+ClaimEnd = Literal["completed", "failed", "released", "paused", "lost", "late"]
+# The roles of the tasks that an undo stops.
+FORWARD = frozenset({"do", "prepare", "fallback"})
+DEADLINE = 0
+
+
+class Memo(NamedTuple):
+    """What a task remembers under one name: a checkpoint's value, a `Child`, or a wait's outcome."""
+
+    kind: WaitKind | Literal["checkpoint", "child"]
+    value: Any
+    fence: int = 0
+    outcome: WaitOutcome | None = None
+    emitted: tuple[Emission, ...] = ()
 
 
 @dataclass(slots=True, eq=False)
@@ -19,34 +45,122 @@ class Task:
     id: int
     node: Node
     action: Action
-    compensation: bool
+    role: Role
     priority: int
+    index: int | None = None
+    # The task that this one undoes, stands in for, or tells of.
+    of: "Task | None" = None
     phase: Phase = "ready"
     attempts: int = 0
+    # The attempts made before a person last gave it a fresh set.
+    forgiven: int = 0
+    # Its next claim goes on with the same attempt, which has run for this long.
+    paused_after_us: int | None = None
+    # The claims that were not handed back unstarted.
+    starts: int = 0
     fence: int = 0
     owner: str | None = None
-    # Delayed: when it becomes ready. Running: when its lease ends, unless it was renewed.
+    # Delayed or waiting: when that ends. Running: when its lease ends, unless renewed. Escalated: since when.
     due_us: int | None = None
     timeout_us: int | None = None
     result: Any = None
     error: Failure | None = None
-    # What a compensation is given: the result that it undoes.
+    # What a compensation is given: the result that it undoes. For a hook: the version that it tells of.
     subject: Any = None
     disputed: bool = False
+    # Some execution may have had an effect.
+    uncertain: bool = False
     # The stream version of the task's latest event, which is the cause of its next one.
     version: int = 0
+    escalation: int | None = None
+    memos: dict[str, Memo] | None = None
+    wait: "Wait | None" = None
+    brood: "Brood | None" = None
+    debt: "Debt | None" = None
+    # Fence -> the result that came from that lost claim.
+    late: dict[int, Any] | None = None
+
+
+@dataclass(slots=True, eq=False)
+class StepState:
+    """A step that the run has reached."""
+
+    # Its own tasks, in item order: only one without `each`.
+    tasks: list[Task]
+    # How many tasks have yet to complete or be skipped.
+    unsettled: int = 1
+    preparation: Task | None = None
+    items: list[Any] | None = None
+    # Its tasks and compensations that were enqueued and never claimed.
+    fresh: int = 0
+    # In an undo: the steps that follow it and are not clear, and its own tasks that are not.
+    waits: int = 0
+    unclear: int = 0
+    clear: bool = False
+
+    def result(self) -> Any:
+        """Of a step that is done."""
+        if self.items is not None:
+            return [task.result for task in self.tasks]
+        task = self.tasks[0] if self.tasks else self.preparation
+        return task.result if task else None
 
 
 @dataclass(slots=True, eq=False)
 class Debt:
-    """What is left to undo of one step."""
+    """What is left to undo of one task."""
 
-    # A compensation is owed for each: None stands for the step itself, a fence for a late result.
-    owed: deque[int | None]
+    # A compensation is owed for each: None stands for the task itself, a fence for a late result.
+    owed: list[int | None]
+    # What follows once it is clear, if the run still goes forward.
+    then: Literal["skip", "fallback"] | None
     task: Task | None = None
-    # The steps that follow this one and are not yet clear.
-    waits: int = 0
-    clear: bool = False
+    clear: bool = True
+    # A person has skipped one of its compensations.
+    waived: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class Wait:
+    name: str
+    kind: WaitKind
+    signal: str | None
+    children: "list[Child]"
+    # Those of them that have not ended.
+    pending: "set[Child]"
+
+
+@dataclass(slots=True, eq=False)
+class Child:
+    """A child run, as far as its parent has heard. `status` is None until it ends."""
+
+    id: str
+    task: Task
+    saga: str
+    saga_version: int
+    # Children are undone from the highest level down.
+    level: int
+    # How many of the children that it comes after have yet to complete.
+    unmet: int
+    gated: bool
+    followers: "list[Child]" = field(default_factory=list)
+    status: Outcome | None = None
+    ended_version: int = 0
+    result: Any = None
+    too_large: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class Brood:
+    """The children of one task."""
+
+    children: list[Child] = field(default_factory=list)
+    # The least level of the next child, and the highest level so far.
+    floor: int = 0
+    top: int = -1
+    # Once they are to be undone: by level, those that are not yet, and the levels that were told to begin.
+    left: dict[int, dict[Child, None]] | None = None
+    told: set[int] = field(default_factory=set)
 
 
 @dataclass(slots=True, eq=False)
@@ -59,39 +173,74 @@ class RunState:
     labels: dict[str, str] = field(default_factory=dict)
     priority: int = 0
     delay: float = 0
+    lineage: Lineage | None = None
+    gated: bool = False
     created_us: int = 0
+    deadline_us: int | None = None
     ended_us: int | None = None
     error: Failure | None = None
     error_step: str | None = None
 
     tasks: dict[int, Task] = field(default_factory=dict)
-    forward: dict[str, Task] = field(default_factory=dict)
+    last_task: int = 0
+    steps: dict[str, StepState] = field(default_factory=dict)
     open: dict[int, Task] = field(default_factory=dict)
     open_forward: int = 0
-    escalated: int = 0
+    open_hooks: int = 0
     fences: int = 0
     ended_claims: dict[int, ClaimEnd] = field(default_factory=dict)
-    # Step -> fence -> the result that came from that lost claim.
-    late: dict[str, dict[int, Any]] = field(default_factory=dict)
     # Step -> how many of the steps that it follows are done, until all are.
     arrived: dict[str, int] = field(default_factory=dict)
 
-    # The outcome that the run is heading for, and when running steps lose their claims.
-    outcome: Outcome = "completed"
+    # Version -> its task and cause, for those that are open. A hook's does not hold the run.
+    escalations: dict[int, tuple[Task, Why]] = field(default_factory=dict)
+    escalated: int = 0
+    # The pivot tasks, and the ids of children, that may have passed the point of no return.
+    pivots: dict[int | str, None] = field(default_factory=dict)
+
+    # By name: the payloads not yet consumed, and the tasks that wait for one.
+    signals: dict[str, deque[Any]] = field(default_factory=dict)
+    listeners: dict[str, dict[Task, None]] = field(default_factory=dict)
+    buffered: int = 0
+    signal_ids: dict[tuple[str, str], None] = field(default_factory=dict)
+
+    children: dict[str, Child] = field(default_factory=dict)
+    # Those that must end before this run can.
+    awaited: dict[Child, None] = field(default_factory=dict)
+
+    # Why the run turned back, and when running steps lose their claims.
+    undone: Undone | None = None
     stop_us: int | None = None
     # Every forward task has stopped, so compensations may run.
     unwinding: bool = False
-    debts: dict[str, Debt] = field(default_factory=dict)
+    # A person has left something not undone, or has ended the run outright.
+    left_undone: bool = False
+    abandoned: bool = False
+    # The latest hook task for each step's escalations, and the outcome that `on_end` was last told.
+    hooks: dict[str, Task] = field(default_factory=dict)
+    told_end: Outcome | None = None
 
-    # What `follow_up` has yet to act on, each an ordered set of steps, or of fences to their steps.
+    # What `follow_up` has yet to act on, in order.
     startable: dict[str, None] = field(default_factory=dict)
-    undoable: dict[str, None] = field(default_factory=dict)
-    skippable: dict[str, None] = field(default_factory=dict)
-    disputable: dict[int, str] = field(default_factory=dict)
+    fillable: dict[str, None] = field(default_factory=dict)
+    orders: dict[Child, Order] = field(default_factory=dict)
+    wakeable: dict[Task, None] = field(default_factory=dict)
+    undoable: dict[str, dict[Task, None]] = field(default_factory=dict)
+    replannable: dict[Task, None] = field(default_factory=dict)
+    disputable: dict[int, Task] = field(default_factory=dict)
+    # Failures that would have undone the run, but for a pivot that may yet be lifted.
+    held_back: dict[Task, None] = field(default_factory=dict)
+    # A step, or None for the run's end -> the task and the version that a hook is to tell of.
+    untold: dict[str | None, tuple[Task | None, int]] = field(default_factory=dict)
 
     @property
     def undoing(self) -> bool:
         return self.stop_us is not None
+
+    @property
+    def outcome(self) -> Outcome:
+        """What the run is heading for."""
+        return "abandoned" if self.left_undone else self.undone or "completed"
 
     @property
     def status(self) -> Status:
@@ -99,4 +248,8 @@ class RunState:
             return self.outcome
         if self.escalated:
             return "escalated"
-        return "compensating" if self.undoing else "running"
+        return "running" if self.stop_us is None else "compensating"
+
+    def item_of(self, task: Task) -> Any:
+        items = None if task.index is None else self.steps[task.node.name].items
+        return items[task.index] if items and task.index is not None else None

@@ -80,8 +80,10 @@ def _takes_context(signature: inspect.Signature) -> bool:
 def _arguments(
     name: str, fn: object, signature: inspect.Signature, ctx: Any, *result: Any
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Plain JSON, as a message would hold: the input's fields by name, or else the input itself."""
-    value = to_jsonable_python(ctx.input, by_alias=False, bytes_mode="base64")
+    """Plain JSON, as a message would hold: the fields of the input or item by name, or else all of it."""
+    value = to_jsonable_python(
+        ctx.input if ctx.item is None else ctx.item, by_alias=False, bytes_mode="base64"
+    )
     fields = value if isinstance(value, dict) else {}
     parameters = signature.parameters.values()
     named = {each.name for each in parameters if each.kind in _NAMED}

@@ -1,8 +1,9 @@
 """Turns users' values into stored JSON and back, by their annotation, and refuses what would change."""
 
+from dataclasses import is_dataclass
 from typing import Any
 
-from pydantic import PydanticUserError, TypeAdapter, ValidationError
+from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import CoreConfig, SchemaSerializer, SchemaValidator, from_json, to_json
 
 from orchestrator.errors import DefinitionError, InvalidInput, LimitExceeded
@@ -71,6 +72,14 @@ class Codec:
         except ValidationError as error:
             raise InvalidInput(faults.describe(error, what)) from error
 
+    def store(self, value: Any, what: str, max_bytes: int) -> Any:
+        """`accept`, and then `encode`."""
+        return self.encode(self.accept(value, what), what, max_bytes)
+
+    def decode_each(self, stored: list[Any], what: str) -> list[Any]:
+        """The results of a step's items. That of a skipped one is None."""
+        return [None if each is None else self.decode(each, what) for each in stored]
+
     def json_schema(self, *, by_alias: bool) -> dict[str, Any]:
         """Empty where the type has none."""
         try:
@@ -104,3 +113,28 @@ def _adapter(annotation: Any) -> TypeAdapter[Any]:
 
 
 ANY_JSON = Codec(Any, "A value")
+_MAX_KNOWN = 1_024
+_known: dict[tuple[Any, str], Codec] = {}
+
+
+def codec_of(annotation: Any, what: str) -> Codec:
+    """Building one takes long, and a step may ask for the same at every checkpoint."""
+    if annotation is Any:
+        return ANY_JSON
+    # Unions are equal in any order, but do not decode alike.
+    key = annotation, repr(annotation)
+    try:
+        codec = _known.get(key)
+    except TypeError:
+        return Codec(annotation, what)
+    if codec is None:
+        if len(_known) >= _MAX_KNOWN:
+            _known.clear()
+        codec = _known[key] = Codec(annotation, what)
+    return codec
+
+
+def plain(value: Any, what: str, max_bytes: int) -> Any:
+    """For a value whose reader brings its own type: JSON, a model or a dataclass."""
+    typed = isinstance(value, BaseModel) or (is_dataclass(value) and not isinstance(value, type))
+    return (codec_of(type(value), what) if typed else ANY_JSON).encode(value, what, max_bytes)

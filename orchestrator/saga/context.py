@@ -1,11 +1,17 @@
 """What a step is given."""
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, overload
 
 from typing_extensions import TypeVar
 
+from orchestrator.durations import Duration
+
 if TYPE_CHECKING:
+    from sqlmodel import Session
+
+    from orchestrator.saga.saga import Saga
     from orchestrator.saga.step import Step
 
 T = TypeVar("T")
@@ -13,12 +19,28 @@ Input = TypeVar("Input", covariant=True, default=Any)
 Deps = TypeVar("Deps", covariant=True, default=Any)
 
 
+@dataclass(frozen=True, slots=True)
+class Child:
+    """A handle on a child run, from `ctx.spawn`. `id` is the run's."""
+
+    id: str
+    name: str
+
+
 class Context(Protocol[Input, Deps]):
-    """One attempt's view of its run."""
+    """One attempt's view of its run.
+
+    A wait frees the worker by raising a `BaseException`, and the step is entered again from its top
+    afterwards. So each call that takes a name is remembered by it, and a name serves once in a pass.
+    """
 
     @property
     def input(self) -> Input:
         """The run's input, read from the log."""
+
+    @property
+    def item(self) -> Any:
+        """Under `each`, this task's item: in its compensation and its fallback too."""
 
     @property
     def deps(self) -> Deps:
@@ -26,6 +48,21 @@ class Context(Protocol[Input, Deps]):
 
     @property
     def run_id(self) -> str: ...
+
+    @property
+    def saga(self) -> str: ...
+
+    @property
+    def step(self) -> str:
+        """The name of the step, or of the hook."""
+
+    @property
+    def role(self) -> str:
+        """What this task is: `do`, `undo`, `prepare` (`when` and `each`), `fallback` or `hook`."""
+
+    @property
+    def checkpoints(self) -> Mapping[str, Any]:
+        """What is stored so far, as plain JSON. A compensation or a fallback sees its step's too."""
 
     @property
     def labels(self) -> Mapping[str, str]: ...
@@ -59,3 +96,68 @@ class Context(Protocol[Input, Deps]):
     def result(self, step: str) -> Any: ...
     def result(self, step: "Step[Any] | str") -> Any:
         """The result of a step that this one follows. That of a skipped step is None."""
+
+    def progress(self, done: float, total: float | None = None) -> None:
+        """Shown in the step's status while it runs. It is not an event, and this does not block."""
+
+    def emit(self, type: str, data: Any = None) -> None:
+        """An event of your own, committed with this task's result. `data` is a dict or a model."""
+
+    def checkpoint(self, name: str, fn: Callable[[], T], type: Any = None) -> T:
+        """Call `fn()` and store its value. Once that is stored, any later attempt gets it without a call."""
+
+    def transaction(self, name: str, fn: "Callable[[Session], T]", type: Any = None) -> T:
+        """`fn(session)` writes to the log's database, in the same commit as its checkpoint: exactly once."""
+
+    def spawn(
+        self, name: str, saga: "Saga | str", input: Any = None, after: Iterable[Child] | Child = ()
+    ) -> Child:
+        """Start a child run, once the children in `after` have completed."""
+
+    def sleep(self, name: str, duration: Duration) -> None: ...
+
+    def wait_for(
+        self, signal: str, timeout: Duration | None = None, name: str | None = None, type: Any = None
+    ) -> Any:
+        """The payload of the oldest signal of that name that is not consumed yet, or `TimeoutError`."""
+
+    def gather(self, handles: Iterable[Child], timeout: Duration | None = None) -> list[Any]:
+        """All the children's results. `RunFailed` as soon as one has ended without completing."""
+
+    def first(self, handles: Iterable[Child], timeout: Duration | None = None) -> Any:
+        """The result of the first child to complete, or `RunFailed` if none does. The others go on."""
+
+    def call(self, name: str, saga: "Saga | str", input: Any = None, timeout: Duration | None = None) -> Any:
+        """Spawn a child, and wait for its result."""
+
+    async def aprogress(self, done: float, total: float | None = None) -> None: ...
+
+    async def aemit(self, type: str, data: Any = None) -> None: ...
+
+    @overload
+    async def acheckpoint(self, name: str, fn: Callable[[], Awaitable[T]], type: Any = None) -> T: ...
+    @overload
+    async def acheckpoint(self, name: str, fn: Callable[[], T], type: Any = None) -> T: ...
+    async def acheckpoint(self, name: str, fn: Callable[[], Any], type: Any = None) -> Any:
+        """`fn` is called on the event loop, and what it gives is awaited if it can be."""
+
+    async def atransaction(self, name: str, fn: "Callable[[Session], T]", type: Any = None) -> T:
+        """`fn` is a plain function, and runs in a thread."""
+
+    async def aspawn(
+        self, name: str, saga: "Saga | str", input: Any = None, after: Iterable[Child] | Child = ()
+    ) -> Child: ...
+
+    async def asleep(self, name: str, duration: Duration) -> None: ...
+
+    async def await_for(
+        self, signal: str, timeout: Duration | None = None, name: str | None = None, type: Any = None
+    ) -> Any: ...
+
+    async def agather(self, handles: Iterable[Child], timeout: Duration | None = None) -> list[Any]: ...
+
+    async def afirst(self, handles: Iterable[Child], timeout: Duration | None = None) -> Any: ...
+
+    async def acall(
+        self, name: str, saga: "Saga | str", input: Any = None, timeout: Duration | None = None
+    ) -> Any: ...

@@ -1,16 +1,21 @@
 """The keywords of a step and of a compensation, checked and turned into parts of a plan."""
 
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, TypedDict, get_args
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, get_args
 
 from orchestrator.durations import Duration, seconds
 from orchestrator.errors import DefinitionError, nearest
 from orchestrator.events.plan import ActionPlan, OnFailure, StepPlan
-from orchestrator.limits import MAX_PRIORITY, check_int, check_name
+from orchestrator.limits import MAX_PRIORITY, check_choice, check_int, check_name
+from orchestrator.saga import breaker
+from orchestrator.saga.breaker import Breaker
 from orchestrator.saga.retry import COMPENSATION_RETRY, STEP_RETRY, Retry, plan_of
 
 if TYPE_CHECKING:
     from orchestrator.saga.step import Step
+
+
+Each: TypeAlias = Callable[[Any], Iterable[Any] | AsyncIterable[Any] | Awaitable[Iterable[Any]]]
 
 
 class ActionOptions(TypedDict, total=False):
@@ -22,30 +27,40 @@ class ActionOptions(TypedDict, total=False):
 class StepOptions(ActionOptions, total=False):
     after: "Step[Any] | str | Iterable[Step[Any] | str] | None"
     priority: int
-    on_failure: OnFailure
+    on_failure: OnFailure | Callable[[Any, Any], Any]
+    pivot: bool
+    when: Callable[[Any], Any] | None
+    breaker: Breaker | None
+
+
+class AllStepOptions(StepOptions, total=False):
+    """`each` is apart, since it changes the type of the step's result."""
+
+    each: Each | None
 
 
 class CompensationOptions(ActionOptions, total=False):
     unfinished: bool
 
 
-def step_plan(name: str, after: tuple[str, ...], options: StepOptions, *, remote: bool) -> StepPlan:
+def step_plan(name: str, after: tuple[str, ...], options: AllStepOptions, *, remote: bool) -> StepPlan:
     what = f"step {name!r}"
-    _refuse_unknown(options, [*StepOptions.__optional_keys__, "name"], what)
+    _refuse_unknown(options, [*AllStepOptions.__optional_keys__, "name"], what)
     on_failure = options.get("on_failure", "compensate")
-    if on_failure not in get_args(OnFailure):
-        raise DefinitionError(
-            f"on_failure of {what} must be 'compensate', 'skip' or 'escalate', not {on_failure!r}."
-            + nearest(on_failure, get_args(OnFailure))
-        )
-    priority = options.get("priority", 0)
+    priority, guard = options.get("priority", 0), options.get("breaker")
     return StepPlan(
         name=name,
         after=after,
         priority=check_int(priority, f"The priority of {what}", -MAX_PRIORITY, MAX_PRIORITY, DefinitionError),
         remote=remote,
-        on_failure=on_failure,
+        on_failure="fallback"
+        if callable(on_failure)
+        else check_choice(on_failure, f"on_failure of {what}", get_args(OnFailure), DefinitionError),
         do=_action_plan(options, "default", STEP_RETRY, what),
+        pivot=bool(options.get("pivot")),
+        when=options.get("when") is not None,
+        each=options.get("each") is not None,
+        breaker=None if guard is None else breaker.plan_of(guard),
     )
 
 
@@ -54,6 +69,11 @@ def with_compensation(step: StepPlan, options: CompensationOptions) -> StepPlan:
     _refuse_unknown(options, CompensationOptions.__optional_keys__, what)
     undo = _action_plan(options, step.do.queue, COMPENSATION_RETRY, what)
     return step.model_copy(update={"undo": undo, "undo_unfinished": bool(options.get("unfinished", True))})
+
+
+def hook_plan(name: str, options: ActionOptions) -> ActionPlan:
+    _refuse_unknown(options, ActionOptions.__optional_keys__, name)
+    return _action_plan(options, "default", COMPENSATION_RETRY, name)
 
 
 def _action_plan(options: ActionOptions, queue: str, retry: Retry, what: str) -> ActionPlan:

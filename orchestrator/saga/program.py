@@ -11,9 +11,10 @@ from orchestrator.events.plan import OnFailure, Plan, StepPlan
 from orchestrator.limits import check_key
 from orchestrator.rules.graph import Code, Graph
 from orchestrator.saga.codec import ANY_JSON, Codec
+from orchestrator.saga.function import Function
 from orchestrator.saga.options import step_plan
 from orchestrator.saga.retry import Retry
-from orchestrator.saga.step import Function, Step
+from orchestrator.saga.step import Step
 
 DEFAULT_GRACE_S = 10.0
 _MAX_CYCLE_SHOWN = 12
@@ -21,41 +22,51 @@ _MAX_CYCLE_SHOWN = 12
 
 @dataclass(frozen=True, slots=True)
 class Program:
+    """`results` and `items` are by step. Under `each`, a result's type is that of one item's."""
+
     graph: Graph
     input: Codec
     results: dict[str, Codec]
+    items: dict[str, Codec]
     functions: dict[Code, Function]
 
 
 def compile_saga(
-    name: str, version: int, grace: float, input: Codec, steps: Mapping[str, Step[Any]]
+    name: str,
+    version: int,
+    settings: Mapping[str, Any],
+    input: Codec,
+    steps: Mapping[str, Step[Any]],
+    hooks: Mapping[str, Function],
 ) -> Program:
     if not steps:
         raise DefinitionError(f"Saga {name!r} has no steps. Declare them before you make the Orchestrator.")
-    plans, results, functions = [], {}, {}
+    plans, results, items = [], {}, {}
+    functions = {Code(name, version, hook, "hook"): function for hook, function in hooks.items()}
     for step in steps.values():
-        plan, do, undo, results[step.name] = step._compile()
+        plan, parts, results[step.name], items[step.name] = step._compile()
         plans.append(plan)
-        for compensation, function in ((False, do), (True, undo)):
-            if function is not None:
-                functions[Code(name, version, step.name, compensation)] = function
+        functions |= {Code(name, version, step.name, part): function for part, function in parts.items()}
     _check_graph(name, plans)
-    return Program(_graph(name, version, grace, plans), input, results, functions)
+    graph = graph_of(Plan(saga=name, version=version, steps=tuple(plans), **settings))
+    return Program(graph, input, results, items, functions)
 
 
 @lru_cache(maxsize=1_024)
 def lone_task(name: str, queue: str, retry: Retry | None, on_failure: OnFailure) -> Program:
     """A saga of one remote step."""
-    plan = step_plan(name, (), {"queue": queue, "retry": retry, "on_failure": on_failure}, remote=True)
-    return Program(_graph(name, 1, DEFAULT_GRACE_S, [plan]), ANY_JSON, {}, {})
+    step = step_plan(name, (), {"queue": queue, "retry": retry, "on_failure": on_failure}, remote=True)
+    return without_code(graph_of(Plan(saga=name, version=1, grace=DEFAULT_GRACE_S, steps=(step,))))
 
 
-def _graph(name: str, version: int, grace: float, steps: list[StepPlan]) -> Graph:
-    plan = Plan(saga=name, version=version, grace=grace, steps=tuple(steps))
+def without_code(graph: Graph) -> Program:
+    return Program(graph, ANY_JSON, {}, {}, {})
+
+
+def graph_of(plan: Plan) -> Graph:
     graph = Graph(plan, plan.digest())
-    for node in graph.nodes.values():
-        for action in filter(None, (node.do, node.undo)):
-            check_key(action.lane, f"The names of step {node.name!r}, its saga and its queue")
+    for node, _, action in graph.actions():
+        check_key(action.lane, f"The names of step {node.name!r}, its saga, its queue and its breaker")
     return graph
 
 

@@ -4,29 +4,47 @@ from collections.abc import Iterable
 
 from orchestrator.errors import DefinitionError, NotFound, nearest
 from orchestrator.rules.graph import Code
+from orchestrator.saga.policies.applying import Policies
+from orchestrator.saga.policies.reading import Source, read_policies
 from orchestrator.saga.program import Program
 from orchestrator.saga.saga import Saga
 
 
 class Registry:
-    def __init__(self, sagas: Iterable[Saga]) -> None:
+    def __init__(self, sagas: Iterable[Saga], policies: Source | None = None) -> None:
+        self._policies = Policies()
         self._sagas: dict[tuple[str, int], Saga] = {}
         if not isinstance(sagas, Iterable):
             raise DefinitionError(f"sagas= takes a list of Saga objects, not {sagas!r}.")
         for saga in sagas:
             self._add(saga)
+        self.obey(policies)
+
+    def obey(self, source: Source | None) -> None:
+        """Sagas may be registered later, so names are checked only if there are some to check against."""
+        if source is not None:
+            self._policies = read_policies(
+                source, [saga._program().graph.plan for saga in self._sagas.values()]
+            )
+
+    def tuned(self, program: Program) -> Program:
+        """As a run that starts now gets it."""
+        return self._policies.apply(program)
+
+    def latest(self, name: str) -> Program | None:
+        versions = [version for known, version in list(self._sagas) if known == name]
+        return self.tuned(self._sagas[name, max(versions)]._program()) if versions else None
 
     def find(self, saga: Saga | str) -> Program:
         """A name gives its highest version. A `Saga` that is new here is registered."""
         if not isinstance(saga, str):
-            return self._add(saga)
-        known = list(self._sagas)
-        versions = [version for name, version in known if name == saga]
-        if not versions:
-            names = sorted({name for name, _ in known})
+            return self.tuned(self._add(saga))
+        program = self.latest(saga)
+        if program is None:
+            names = sorted({name for name, _ in list(self._sagas)})
             hint = nearest(saga, names) or f" It has: {', '.join(map(repr, names)) or 'none'}."
             raise NotFound(f"This application has no saga named {saga!r}.{hint}")
-        return self._sagas[saga, max(versions)]._program()
+        return program
 
     def program(self, name: str, version: int) -> Program | None:
         saga = self._sagas.get((name, version))
@@ -40,8 +58,8 @@ class Registry:
         return [code for saga in list(self._sagas.values()) for code in saga._program().functions]
 
     def queues(self) -> set[str]:
-        nodes = [node for saga in list(self._sagas.values()) for node in saga._program().graph.nodes.values()]
-        return {action.queue for node in nodes for action in (node.do, node.undo) if action}
+        graphs = [saga._program().graph for saga in list(self._sagas.values())]
+        return {action.queue for graph in graphs for _, _, action in graph.actions()}
 
     def _add(self, saga: object) -> Program:
         if not isinstance(saga, Saga):

@@ -1,12 +1,12 @@
-"""The retry policy that users write."""
+"""The retry policy that users write, and how a step asks for a retry at a time of its own."""
 
 from dataclasses import dataclass
-from typing import get_args
+from typing import Literal, get_args
 
 from orchestrator.durations import Duration, seconds
-from orchestrator.errors import DefinitionError, nearest
+from orchestrator.errors import DefinitionError, OrchestratorError
 from orchestrator.events.plan import Backoff, RetryPlan
-from orchestrator.limits import MAX_COUNT, check_int
+from orchestrator.limits import MAX_COUNT, check_choice, check_int
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,21 +23,25 @@ class Retry:
         plan_of(self)
 
 
+class RetryAfter(OrchestratorError):
+    """Raised by a step or a compensation that has done nothing: try again then, and count no attempt."""
+
+    def __init__(self, duration: Duration, scope: Literal["task"] = "task") -> None:
+        self.duration = seconds(duration, "The duration of RetryAfter")
+        self.scope = check_choice(scope, "The scope of RetryAfter", ["task"])
+        super().__init__(self.duration, scope)
+
+
 def plan_of(retry: object) -> RetryPlan:
     if not isinstance(retry, Retry):
         raise DefinitionError(f"retry must be a Retry, such as Retry(max_attempts=5), not {retry!r}.")
-    if retry.backoff not in get_args(Backoff):
-        raise DefinitionError(
-            f"backoff must be 'exponential' or 'constant', not {retry.backoff!r}."
-            + nearest(retry.backoff, get_args(Backoff))
-        )
     initial_delay = seconds(retry.initial_delay, "initial_delay", DefinitionError)
     return RetryPlan(
         max_attempts=check_int(retry.max_attempts, "max_attempts", 1, MAX_COUNT, DefinitionError),
         initial_delay=initial_delay,
         # Whoever asks for a first delay of a minute does not mean the default cap to cut it short.
         max_delay=max(initial_delay, seconds(retry.max_delay, "max_delay", DefinitionError)),
-        backoff=retry.backoff,
+        backoff=check_choice(retry.backoff, "backoff", get_args(Backoff), DefinitionError),
         jitter=bool(retry.jitter),
     )
 

@@ -8,11 +8,21 @@ from orchestrator.errors import DefinitionError, LimitExceeded
 from orchestrator.limits import MAX_COUNT, MAX_STEPS, check_int, check_name
 from orchestrator.saga import actors, callables
 from orchestrator.saga.codec import ANY_JSON, Codec
-from orchestrator.saga.options import StepOptions, step_plan, with_compensation
+from orchestrator.saga.function import Function
+from orchestrator.saga.options import (
+    ActionOptions,
+    AllStepOptions,
+    Each,
+    StepOptions,
+    hook_plan,
+    step_plan,
+    with_compensation,
+)
 from orchestrator.saga.program import DEFAULT_GRACE_S, Program, compile_saga
-from orchestrator.saga.step import Function, Step, name_of
+from orchestrator.saga.step import Step, name_of
 
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class StepDecorator(Protocol):
@@ -22,18 +32,38 @@ class StepDecorator(Protocol):
     def __call__(self, fn: Callable[..., T], /) -> Step[T]: ...
 
 
+class EachDecorator(Protocol):
+    @overload
+    def __call__(self, fn: Callable[..., Awaitable[T]], /) -> Step[list[T]]: ...
+    @overload
+    def __call__(self, fn: Callable[..., T], /) -> Step[list[T]]: ...
+
+
 class Saga:
     """A graph of steps, each with an optional undo.
 
-    `input` is the type of a run's input. `grace` is how long running steps get to stop once an undo begins.
+    `input` is the type of a run's input. A run that has not ended within `timeout` is undone.
+    `grace` is how long running steps get to stop once an undo begins.
     """
 
     def __init__(
-        self, name: str, *, input: Any = None, version: int = 1, grace: Duration = DEFAULT_GRACE_S
+        self,
+        name: str,
+        *,
+        input: Any = None,
+        version: int = 1,
+        timeout: Duration | None = None,
+        grace: Duration = DEFAULT_GRACE_S,
     ) -> None:
         self.name = check_name(name, "A saga's name", DefinitionError)
         self.version = check_int(version, f"The version of saga {name!r}", 0, MAX_COUNT, DefinitionError)
-        self._grace = seconds(grace, f"The grace of saga {name!r}", DefinitionError)
+        self._settings: dict[str, Any] = {
+            "grace": seconds(grace, f"The grace of saga {name!r}", DefinitionError)
+        }
+        if timeout is not None:
+            what = f"The timeout of saga {name!r}"
+            self._settings["timeout"] = seconds(timeout, what, DefinitionError, zero=False)
+        self._hooks: dict[str, Function] = {}
         self._input = ANY_JSON if input is None else Codec(input, f"The input of saga {name!r}")
         self._steps: dict[str, Step[Any]] = {}
         self._compiled: Program | None = None
@@ -51,31 +81,75 @@ class Saga:
     ) -> Step[T]: ...
     @overload
     def step(self, /, *, name: str | None = None, **options: Unpack[StepOptions]) -> StepDecorator: ...
-    def step(self, fn: Any = None, /, *, name: str | None = None, **options: Unpack[StepOptions]) -> Any:
+    @overload
+    def step(
+        self,
+        fn: Callable[..., Awaitable[T]],
+        /,
+        *,
+        each: Each,
+        name: str | None = None,
+        **options: Unpack[StepOptions],
+    ) -> Step[list[T]]: ...
+    @overload
+    def step(
+        self, fn: Callable[..., T], /, *, each: Each, name: str | None = None, **options: Unpack[StepOptions]
+    ) -> Step[list[T]]: ...
+    @overload
+    def step(
+        self, /, *, each: Each, name: str | None = None, **options: Unpack[StepOptions]
+    ) -> EachDecorator: ...
+    def step(self, fn: Any = None, /, *, name: str | None = None, **options: Any) -> Any:
         """Declare `fn(ctx)` as a step. Without `after`, it follows the step declared just before."""
         if fn is None:
             return lambda fn: self.step(fn, name=name, **options)
         if isinstance(fn, Step) and fn._do is not None:
             fn = fn._do.call
-        fn, options = actors.adapt(fn, options)
+        fn, adapted = actors.adapt(fn, options)
         name = callables.name_of(fn) if name is None else name
-        return self._add(name, Function(fn, ("ctx",), f"Step {name!r}"), options)
+        return self._add(name, Function(fn, ("ctx",), f"Step {name!r}"), adapted)
 
-    def remote(self, name: str, *, compensate: bool = False, **options: Unpack[StepOptions]) -> Step[Any]:
+    def remote(self, name: str, *, compensate: bool = False, **options: Unpack[AllStepOptions]) -> Step[Any]:
         """Declare a step that an outside agent claims. With `compensate`, an agent claims its undo too."""
         step = self._add(name, None, options)
         if compensate:
             step._plan = with_compensation(step._plan, {})
         return step
 
-    def _add(self, name: str, do: Function | None, options: StepOptions) -> Step[Any]:
+    @overload
+    def on_end(self, fn: F, /, **options: Unpack[ActionOptions]) -> F: ...
+    @overload
+    def on_end(self, /, **options: Unpack[ActionOptions]) -> Callable[[F], F]: ...
+    def on_end(self, fn: Any = None, /, **options: Unpack[ActionOptions]) -> Any:
+        """Declare `fn(ctx, status)`, a task that runs once a run has ended, in whatever way."""
+        return self._hook("on_end", fn, options)
+
+    @overload
+    def on_escalation(self, fn: F, /, **options: Unpack[ActionOptions]) -> F: ...
+    @overload
+    def on_escalation(self, /, **options: Unpack[ActionOptions]) -> Callable[[F], F]: ...
+    def on_escalation(self, fn: Any = None, /, **options: Unpack[ActionOptions]) -> Any:
+        """Declare `fn(ctx, status)`, a task that runs when a run needs a person."""
+        return self._hook("on_escalation", fn, options)
+
+    def _hook(self, name: str, fn: Any, options: ActionOptions) -> Any:
+        if fn is None:
+            return lambda fn: self._hook(name, fn, options)
+        if name in self._hooks:
+            raise DefinitionError(f"Saga {self.name!r} already has an {name} hook.")
+        function = Function(fn, ("ctx", "status"), f"Hook {name!r}")
+        self._settings[name], self._hooks[name] = hook_plan(name, options), function
+        self._changed()
+        return fn
+
+    def _add(self, name: str, do: Function | None, options: AllStepOptions) -> Step[Any]:
         name = check_name(name, f"A step's name in saga {self.name!r}", DefinitionError)
         if name in self._steps:
             raise DefinitionError(f"Saga {self.name!r} has two steps named {name!r}. Give one another name=.")
         if len(self._steps) >= MAX_STEPS:
             raise LimitExceeded(f"Saga {self.name!r} has more than {MAX_STEPS:,} steps, which is the limit.")
         plan = step_plan(name, self._after(name, options.get("after")), options, remote=do is None)
-        self._steps[name] = step = Step[Any](plan, do, self._changed)
+        self._steps[name] = step = Step[Any](plan, do, options, self._changed)
         self._changed()
         return step
 
@@ -99,5 +173,7 @@ class Saga:
 
     def _program(self) -> Program:
         if self._compiled is None:
-            self._compiled = compile_saga(self.name, self.version, self._grace, self._input, self._steps)
+            self._compiled = compile_saga(
+                self.name, self.version, self._settings, self._input, self._steps, self._hooks
+            )
         return self._compiled

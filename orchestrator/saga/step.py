@@ -2,61 +2,36 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Generic, TypeVar, Unpack, overload
+from typing import Any, Generic, NamedTuple, TypeVar, Unpack, overload
 
 from orchestrator.errors import DefinitionError
 from orchestrator.events.plan import StepPlan
+from orchestrator.rules.graph import Part
 from orchestrator.saga import actors, callables
 from orchestrator.saga.codec import ANY_JSON, Codec
-from orchestrator.saga.options import CompensationOptions, with_compensation
+from orchestrator.saga.function import Function, Preparation
+from orchestrator.saga.options import AllStepOptions, CompensationOptions, with_compensation
 
 T_co = TypeVar("T_co", covariant=True)
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-class Function:
-    """A user's step or compensation, with its annotations."""
-
-    def __init__(self, call: Callable[..., Any], parameters: tuple[str, ...], what: str) -> None:
-        self._last, self._returns = callables.annotations(call, parameters, what)
-        self.call = call
-        self.what = what
-        self.is_async = callables.is_async(call)
-        self._names = callables.enclosing_names(call)
-        self._codec: Codec | None = None
-
-    def last_parameter(self) -> Any:
-        try:
-            return callables.resolve(self._last, self.call, self._names)
-        except NameError:
-            return Any
-
-    def codec(self) -> Codec:
-        if self._codec is None:
-            try:
-                hint = callables.resolve(self._returns, self.call, self._names)
-            except NameError as error:
-                raise DefinitionError(
-                    f"{self.what} is annotated to return {self._returns!r}, but {error}. "
-                    "The type must exist at run time, because results are decoded by it."
-                ) from None
-            self._codec = ANY_JSON if hint is Any else Codec(hint, f"{self.what} has a result that")
-        return self._codec
-
-
 class Step(Generic[T_co]):
     """Made by `Saga.step`. Calling it calls the function itself, as a unit test may want to."""
 
-    def __init__(self, plan: StepPlan, do: Function | None, changed: Callable[[], None]) -> None:
+    def __init__(
+        self, plan: StepPlan, do: Function | None, options: AllStepOptions, changed: Callable[[], None]
+    ) -> None:
         self._plan = plan
         self._do = do
         self._undo: Function | None = None
         self._changed = changed
+        self._others = _other_functions(plan.name, options)
         if do is not None:
             self.__doc__ = do.call.__doc__
-            # Early, before a test can freeze `datetime`. A type declared further down is tried again later.
-            with suppress(DefinitionError):
-                do.codec()
+        # Early, before a test can freeze `datetime`. A type declared further down is tried again later.
+        with suppress(DefinitionError):
+            self._compile()
 
     @property
     def name(self) -> str:
@@ -90,10 +65,39 @@ class Step(Generic[T_co]):
         self._changed()
         return fn
 
-    def _compile(self) -> tuple[StepPlan, Function | None, Function | None, Codec]:
+    def _compile(self) -> "Compiled":
+        functions = dict(self._others)
+        if self._do is not None:
+            functions["item" if self._plan.each else "do"] = self._do
         if self._undo is not None:
             _require_optional_result(self._plan, self._undo)
-        return self._plan, self._do, self._undo, ANY_JSON if self._do is None else self._do.codec()
+            functions["undo"] = self._undo
+        preparation = functions.get("prepare")
+        return Compiled(
+            self._plan,
+            functions,
+            ANY_JSON if self._do is None else self._do.codec(),
+            preparation.item_codec() if isinstance(preparation, Preparation) else ANY_JSON,
+        )
+
+
+class Compiled(NamedTuple):
+    """Under `each`, `result` is the type of one item's result."""
+
+    plan: StepPlan
+    functions: dict[Part, Function]
+    result: Codec
+    item: Codec
+
+
+def _other_functions(name: str, options: AllStepOptions) -> dict[Part, Function]:
+    functions: dict[Part, Function] = {}
+    when, each, fallback = options.get("when"), options.get("each"), options.get("on_failure")
+    if when is not None or each is not None:
+        functions["prepare"] = Preparation(name, when, each)
+    if callable(fallback):
+        functions["fallback"] = Function(fallback, ("ctx", "error"), f"The fallback of step {name!r}")
+    return functions
 
 
 def _require_optional_result(plan: StepPlan, undo: Function) -> None:

@@ -35,8 +35,8 @@ class Connection(ABC):
         """Add to the log. With `placed`, the events' positions are returned."""
 
     @abstractmethod
-    def tails(self, heads: dict[str, int], *, lock: bool) -> tuple[list[Row], Collection[str]]:
-        """The events that each stream has after the given version, and the streams that are now locked.
+    def tails(self, heads: dict[str, int], *, lock: Collection[str]) -> tuple[list[Row], Collection[str]]:
+        """Lock some streams, then read what each of `heads` has after its version. Also gives those locked.
 
         It never waits for a lock. A stream that another transaction holds is read all the same.
         """

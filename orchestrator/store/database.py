@@ -1,7 +1,7 @@
 """What the layers above need of a database. Building one does no I/O."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Literal, TypeVar
@@ -35,6 +35,8 @@ class Finding:
     check: str
     status: Literal["ok", "warning", "fault"]
     detail: str
+    # The ids of the runs that it concerns.
+    runs: Sequence[str] = ()
 
 
 class Database(ABC):
@@ -69,6 +71,10 @@ class Database(ABC):
     @abstractmethod
     def join(self, caller: sqlalchemy.Connection, work: Callable[[Connection], T]) -> T:
         """Run `work`, whole or not at all, inside the caller's transaction. That is left open."""
+
+    @abstractmethod
+    def lend(self) -> AbstractContextManager[sqlalchemy.Connection]:
+        """A transaction for a user's own writes, as durable as ours. It commits as the block ends."""
 
     @abstractmethod
     def now_us(self) -> int:

@@ -1,4 +1,4 @@
-"""Lease renewals. They are not events: losing one costs at most an early expiry."""
+"""Lease renewals and progress figures. They are not events: losing one costs at most an early expiry."""
 
 from sqlalchemy import and_, bindparam, exists
 
@@ -8,7 +8,7 @@ from orchestrator.store.tables import LEASES, TASKS
 
 RENEWAL_OF_TASK = and_(LEASES.c.stream == TASKS.c.stream, LEASES.c.fence == TASKS.c.fence)
 
-_RENEW = Insert(LEASES, replace=("deadline_us",))
+_RENEW = Insert(LEASES, replace=("deadline_us", "progress"))
 _TIDY = Statement(
     delete_unless_held(
         LEASES,
@@ -18,7 +18,7 @@ _TIDY = Statement(
 )
 
 
-def renew(connection: Connection, renewals: list[tuple[str, int, int]], now_us: int) -> None:
-    """Takes (stream, fence, deadline) rows, and drops those of claims that are over."""
+def renew(connection: Connection, renewals: list[tuple[str, int, int, str | None]], now_us: int) -> None:
+    """Takes (stream, fence, deadline, progress) rows, and drops those of claims that are over."""
     connection.insert(_RENEW, renewals)
     connection.send(_TIDY, now_us=now_us)

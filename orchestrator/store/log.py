@@ -3,6 +3,7 @@
 from sqlalchemy import bindparam, func, select
 
 from orchestrator.events.envelope import Record
+from orchestrator.limits import MAX_COUNT
 from orchestrator.store.connection import Connection
 from orchestrator.store.statements import Statement
 from orchestrator.store.tables import EVENTS
@@ -17,6 +18,10 @@ _OF_STREAM = Statement(
     select(EVENTS)
     .where(EVENTS.c.stream == bindparam("stream"), EVENTS.c.version > bindparam("after"))
     .order_by(EVENTS.c.version)
+    .limit(bindparam("limit"))
+)
+_LATEST = Statement(
+    select(EVENTS).where(EVENTS.c.stream == bindparam("stream")).order_by(EVENTS.c.version.desc()).limit(1)
 )
 _LAST = Statement(
     select(EVENTS).where(EVENTS.c.position == select(func.max(EVENTS.c.position)).scalar_subquery())
@@ -29,8 +34,12 @@ def from_position(connection: Connection, after: int, limit: int) -> list[Record
     return list(map(Record._make, rows))
 
 
-def of_stream(connection: Connection, stream: str, after: int = 0) -> list[Record]:
-    return list(map(Record._make, connection.rows(_OF_STREAM, stream=stream, after=after)))
+def of_stream(connection: Connection, stream: str, after: int = 0, limit: int = MAX_COUNT) -> list[Record]:
+    return list(map(Record._make, connection.rows(_OF_STREAM, stream=stream, after=after, limit=limit)))
+
+
+def latest_of(connection: Connection, stream: str) -> Record | None:
+    return next(map(Record._make, connection.rows(_LATEST, stream=stream)), None)
 
 
 def last(connection: Connection) -> Record | None:

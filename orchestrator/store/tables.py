@@ -21,6 +21,10 @@ class Base(SQLModel, registry=registry()):
     pass
 
 
+def _partial(name: str, where: str, *columns: str) -> Index:
+    return Index(name, *columns, sqlite_where=text(where), postgresql_where=text(where))
+
+
 class EventRow(Base, table=True):
     """The log. Triggers refuse any change to a row."""
 
@@ -50,6 +54,7 @@ class RunRow(Base, table=True):
         Index("orchestrator_runs_by_stream", "stream", unique=True),
         Index("orchestrator_runs_by_status", "status", "origin"),
         Index("orchestrator_runs_by_saga", "saga", "origin"),
+        _partial("orchestrator_runs_by_parent", "parent IS NOT NULL", "parent", "origin"),
     )
 
     origin: int = Field(primary_key=True, sa_type=Position, sa_column_kwargs={"autoincrement": False})
@@ -62,6 +67,8 @@ class RunRow(Base, table=True):
     ended_us: int | None = Field(sa_type=BigInteger)
     error_step: str | None = Field(sa_type=Text)
     error: str | None = Field(sa_type=Text)
+    awaits: str | None = Field(sa_type=Text)
+    parent: str | None = Field(sa_type=Key)
     labels: str = Field(sa_type=Text)
     input: str = Field(sa_type=Text)
 
@@ -80,12 +87,14 @@ class LabelRow(Base, table=True):
 
 def _while(phase: str, name: str, *columns: str) -> Index:
     """An index of the tasks in one phase, so that finished tasks cost a claim nothing."""
-    where = text(f"phase = '{phase}'")
-    return Index(f"orchestrator_tasks_{name}", *columns, sqlite_where=where, postgresql_where=where)
+    return _partial(f"orchestrator_tasks_{name}", f"phase = '{phase}'", *columns)
 
 
 class TaskRow(Base, table=True):
-    """Projection. Ready tasks are claimed in the order of `rank` (minus the priority), `origin`, `task`."""
+    """Projection. Ready tasks are claimed in the order of `rank` (minus the priority), `origin`, `task`.
+
+    A child's tasks have the `origin` of its root, so a family has one place in line, as it has one lock.
+    """
 
     __tablename__ = "orchestrator_tasks"
     __table_args__ = (
@@ -93,13 +102,17 @@ class TaskRow(Base, table=True):
         _while("ready", "ready_by_lane", "lane", "rank", "origin", "task"),
         _while("delayed", "delayed", "due_us"),
         _while("running", "running", "due_us"),
+        _while("waiting", "waiting", "due_us"),
+        _while("waiting", "waiting_for", "awaits", "origin"),
+        _while("escalated", "escalated", "due_us", "stream", "escalation"),
         {"sqlite_with_rowid": False},
     )
 
     stream: str = Field(primary_key=True, sa_type=Key)
     task: int = Field(primary_key=True)
     step: str = Field(sa_type=Text)
-    compensation: bool
+    role: str = Field(sa_type=Text)
+    item: int | None
     rank: int
     origin: int = Field(sa_type=BigInteger)
     phase: str = Field(sa_type=Text)
@@ -110,12 +123,24 @@ class TaskRow(Base, table=True):
     fence: int
     owner: str | None = Field(sa_type=Text)
     disputed: bool
+    awaits: str | None = Field(sa_type=Key)
+    escalation: int | None
     error: str | None = Field(sa_type=Text)
     result: str | None = Field(sa_type=Text)
 
 
+class RegisterRow(Base, table=True):
+    """Projection: the breakers and schedules, whose state is their latest event, and when each is due."""
+
+    __tablename__ = "orchestrator_registers"
+    __table_args__ = (Index("orchestrator_registers_by_due", "due_us"), {"sqlite_with_rowid": False})
+
+    stream: str = Field(primary_key=True, sa_type=Key)
+    due_us: int | None = Field(sa_type=BigInteger)
+
+
 class LeaseRow(Base, table=True):
-    """Not from the log: the latest renewal of a claim. A claim that was never renewed has no row."""
+    """Not from the log: a claim's latest renewal, and its progress as JSON. Without either it has no row."""
 
     __tablename__ = "orchestrator_leases"
     __table_args__ = ({"sqlite_with_rowid": False},)
@@ -123,6 +148,7 @@ class LeaseRow(Base, table=True):
     stream: str = Field(primary_key=True, sa_type=Key)
     fence: int = Field(primary_key=True)
     deadline_us: int = Field(sa_type=BigInteger)
+    progress: str | None = Field(sa_type=Text)
 
 
 class WorkerRow(Base, table=True):
@@ -151,7 +177,7 @@ class FormatRow(Base, table=True):
     oldest: str = Field(sa_type=Text)
 
 
-EVENTS, RUNS, LABELS, TASKS, LEASES, WORKERS, FORMAT = (
+EVENTS, RUNS, LABELS, TASKS, REGISTERS, LEASES, WORKERS, FORMAT = (
     Base.metadata.tables[f"orchestrator_{name}"]
-    for name in ("events", "runs", "labels", "tasks", "leases", "workers", "format")
+    for name in ("events", "runs", "labels", "tasks", "registers", "leases", "workers", "format")
 )

@@ -5,6 +5,7 @@ from orchestrator.durations import micros
 
 # While the log keeps changing, timers and cancels are looked at this often.
 _SWEEP_EVERY_S = 0.02
+_PROGRESS_EVERY_S = 0.25
 _STALL_S = 0.5
 _LONGEST_GRACE_S = 3.0
 _RENEWALS_PER_LEASE = 3
@@ -15,7 +16,10 @@ _YIELD_S = 0.001, 0.05
 class Agenda:
     def __init__(self, lease_s: float, beat_us: int | None) -> None:
         self.beat_us = beat_us
+        # Some attempt has a new figure, which the next renewal writes.
+        self.progressed = False
         self._beat_every_us = micros(lease_s) // _RENEWALS_PER_LEASE
+        self._beat_at = 0.0
         self._next_due_us: int | None = None
         self._unswept = True
         self._sweep_after = 0.0
@@ -34,8 +38,13 @@ class Agenda:
             self._yield_s = 0
 
     def beat_is_due(self, now_us: int) -> bool:
+        if self.progressed and steady() - self._beat_at > _PROGRESS_EVERY_S:
+            return True
         # The log's clock can be set back, too.
         return self.beat_us is None or abs(now_us - self.beat_us) >= self._beat_every_us
+
+    def beaten(self, at_us: int) -> None:
+        self.beat_us, self._beat_at = at_us, steady()
 
     def sweep_is_due(self, now_us: int) -> bool:
         return steady() >= self._sweep_after if self._unswept else self.has_overdue(now_us)
@@ -58,3 +67,6 @@ class Agenda:
     def swept(self, next_due_us: int | None) -> None:
         self._unswept = self._postponed = False
         self._next_due_us, self._sweep_after = next_due_us, steady() + _SWEEP_EVERY_S
+
+    def expect(self, due_us: int) -> None:
+        self._next_due_us = min(due_us, self._next_due_us or due_us)

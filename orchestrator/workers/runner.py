@@ -1,33 +1,27 @@
 """Runs one attempt's user code, away from the worker's own thread, and reports how it ended."""
 
+import asyncio
 import inspect
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterable, Awaitable
 from concurrent.futures import Future
-from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.engine.claims import Grant
+from orchestrator.engine.runs import replay
 from orchestrator.errors import Permanent
-from orchestrator.rules.commands import Complete, Fail, Report
-from orchestrator.saga.registry import Registry
-from orchestrator.workers.context import AttemptContext, MisusedContext, StoredDataMismatch
-from orchestrator.workers.eventloop import EventLoop
+from orchestrator.rules.commands import Complete, Defer, Fail, Report
+from orchestrator.rules.state import FORWARD
+from orchestrator.saga.function import Preparation
+from orchestrator.saga.items import Pages
+from orchestrator.saga.retry import RetryAfter
+from orchestrator.workers import middleware
+from orchestrator.workers.context.outcomes import StoredDataMismatch, checking, is_hopeless
+from orchestrator.workers.context.waiting import AttemptContext
 from orchestrator.workers.failures import failure_of
-from orchestrator.workers.threads import Threads
+from orchestrator.workers.host import Runner
 
 logger = logging.getLogger("orchestrator")
-
-
-@dataclass(frozen=True, slots=True)
-class Runner:
-    registry: Registry
-    threads: Threads
-    loop: EventLoop
-    worker: str
-    deps: Any
-    max_value_bytes: int
-    deliver: Callable[[Grant, Report], None]
 
 
 class Attempt:
@@ -35,20 +29,20 @@ class Attempt:
 
     def __init__(self, runner: Runner, grant: Grant) -> None:
         code = grant.task.action.code
-        program = code and runner.registry.program(code.saga, code.version)
+        program = code and runner.host.registry.program(code.saga, code.version)
         assert code and program, "a worker claims only what it has code for"
         self._runner = runner
         self._grant = grant
         self._program = program
         self._function = program.functions[code]
-        self._context = AttemptContext(grant, program, runner.worker, runner.deps)
-        self._future: Future[None] | None = None
+        self._context = AttemptContext(runner, grant, program)
+        self._future: Future[Any] | None = None
 
     def start(self) -> None:
-        if self._function.is_async:
+        if self._function.is_async and self._grant.task.role != "prepare":
             self._future = self._runner.loop.submit(self._run_async(None))
         else:
-            self._runner.threads.submit(self._run_sync)
+            self._runner.host.threads.submit(self._run_sync)
 
     def ask_to_stop(self) -> None:
         self._context.cancelled = True
@@ -61,11 +55,18 @@ class Attempt:
 
     def _run_sync(self) -> None:
         try:
-            value = self._function.call(*self._context._arguments())
-            if hasattr(type(value), "__await__") and inspect.isawaitable(value):
-                # A plain function that returns a coroutine, as a lambda or a decorator may.
-                self._future = self._runner.loop.submit(self._run_async(value))
-                return
+            arguments = self._arguments()
+            if layers := self._runner.host.middleware:
+                with middleware.around(layers, self._context, self._runner.loop):
+                    value = self._to_its_end(arguments)
+            elif type(self._function) is Preparation:
+                value = self._to_its_end(arguments)
+            else:
+                value = self._function.call(*arguments)
+                if hasattr(type(value), "__await__") and inspect.isawaitable(value):
+                    # A plain function that returns a coroutine, as a lambda or a decorator may.
+                    self._future = self._runner.loop.submit(self._run_async(value))
+                    return
         except BaseException as error:
             self._failed(error)
         else:
@@ -73,35 +74,105 @@ class Attempt:
 
     async def _run_async(self, started: Awaitable[Any] | None) -> None:
         try:
-            value = await (self._function.call(*self._context._arguments()) if started is None else started)
+            if started is not None:
+                value = await started
+            else:
+                is_hook = self._grant.task.role == "hook"
+                arguments = await asyncio.to_thread(self._arguments) if is_hook else self._arguments()
+                if layers := self._runner.host.middleware:
+                    async with middleware.around_async(layers, self._context):
+                        value = await self._function.call(*arguments)
+                else:
+                    value = await self._function.call(*arguments)
         except BaseException as error:
+            # Checkpoints that run beside the call that raised still need the claim, or would be made again.
+            while self._context._in_flight and not self._context.cancelled:
+                await asyncio.sleep(0.005)
             self._failed(error)
         else:
             self._returned(value)
 
+    def _arguments(self) -> tuple[Any, ...]:
+        arguments, grant = self._context._arguments(), self._grant
+        if grant.task.role != "hook":
+            return arguments
+        engine = self._runner.host.engine
+        return *arguments, engine.database.read(
+            lambda connection: replay(
+                connection, engine.memory.plans, grant.stream, version=grant.task.subject, at_us=None
+            )
+        )
+
+    def _to_its_end(self, arguments: tuple[Any, ...]) -> Any:
+        """In this thread, which waits for any part that needs the event loop."""
+        function, plan = self._function, self._grant.task.node.plan
+        if not isinstance(function, Preparation):
+            return self._settled(function.call(*arguments))
+        if plan.each != (function.each is not None):
+            raise StoredDataMismatch(
+                f"Step {plan.name!r} has gained or lost its each= since this run started."
+            )
+        wanted = function.when is None or bool(self._settled(function.when.call(*arguments)))
+        if not wanted or function.each is None:
+            return wanted
+        pages = Pages(plan.name, self._program.items[plan.name], self._runner.host.max_value_bytes)
+        items = self._settled(function.each.call(*arguments))
+        with checking():
+            self._settled(pages.aread(items) if isinstance(items, AsyncIterable) else pages.read(items))  # type: ignore[func-returns-value]
+        return pages
+
+    def _settled(self, value: Any) -> Any:
+        if not inspect.isawaitable(value):
+            return value
+
+        async def settle() -> Any:
+            return await value
+
+        self._future = self._runner.loop.submit(settle())
+        return self._future.result()
+
     def _returned(self, value: Any) -> None:
-        grant = self._grant
-        step = grant.task.node.name
+        grant, context, task = self._grant, self._context, self._grant.task
+        if context._waiting is not None:
+            # The step has swallowed the exception of its wait, so what it returns is not its result.
+            self._runner.deliver(grant, context._waiting)
+            return
+        complete = Complete(task.id, grant.fence, None, context._emitted)
         try:
-            # Nothing reads what a compensation returns, so it is not kept and cannot fail an undo.
-            stored = None
-            if not grant.task.compensation:
-                what = f"The result of step {step!r}"
-                stored = self._program.results[step].encode(value, what, self._runner.max_value_bytes)
+            if type(value) is Pages:
+                complete.result, complete.pages = value.count, value.pages
+            elif task.role == "prepare":
+                complete.result = value
+            # Nothing reads what a compensation or a hook returns, so it is not kept and cannot fail one.
+            elif task.role in FORWARD:
+                what, limit = f"The result of step {task.node.name!r}", self._runner.host.max_value_bytes
+                if value is not None or task.role == "do":
+                    complete.result = self._program.results[task.node.name].encode(value, what, limit)
         except BaseException as error:
             # The effect has happened, and another attempt would only give the same result.
-            self._report(Fail(grant.task.id, grant.fence, failure_of(error, trace=False), permanent=True))
+            self._report(Fail(task.id, grant.fence, failure_of(error, trace=False), hopeless=True))
         else:
-            self._runner.deliver(grant, Complete(grant.task.id, grant.fence, stored))
+            self._runner.deliver(grant, complete)
 
     def _failed(self, error: BaseException) -> None:
+        task, fence = self._grant.task.id, self._grant.fence
+        causes = _leaves(error)
+        report: Report | None = self._context._waiting
+        if report is None and all(isinstance(cause, RetryAfter) for cause in causes):
+            report = Defer(task, fence, max(getattr(cause, "duration", 0) for cause in causes))
+        if report is not None:
+            self._runner.deliver(self._grant, report)
+            return
+        # Only a lone Permanent says that the attempt did nothing.
+        permanent = [isinstance(cause, Permanent) for cause in causes]
         self._report(
             Fail(
-                self._grant.task.id,
-                self._grant.fence,
+                task,
+                fence,
                 failure_of(error),
-                permanent=_is(error, Permanent, MisusedContext),
-                escalate=_is(error, StoredDataMismatch),
+                permanent=all(permanent),
+                hopeless=any(permanent) or any(map(is_hopeless, causes)),
+                escalate=any(isinstance(cause, StoredDataMismatch) for cause in causes),
             )
         )
 
@@ -114,8 +185,8 @@ class Attempt:
         self._runner.deliver(grant, fail)
 
 
-def _is(error: BaseException, *kinds: type[BaseException]) -> bool:
+def _leaves(error: BaseException) -> list[BaseException]:
     """A task group wraps what its tasks raise."""
     if isinstance(error, BaseExceptionGroup):
-        return error.subgroup(kinds) is not None
-    return isinstance(error, kinds)
+        return [leaf for inner in error.exceptions for leaf in _leaves(inner)]
+    return [error]

@@ -13,11 +13,13 @@ from orchestrator.engine.engine import Rider
 from orchestrator.engine.exchange import Answer, Request, exchange
 from orchestrator.engine.transaction import Transaction
 from orchestrator.rules.commands import Release, Report
-from orchestrator.rules.graph import read_lane
+from orchestrator.rules.graph import Graph, read_lane
 from orchestrator.saga.registry import Registry
 from orchestrator.workers.agenda import Agenda
 from orchestrator.workers.runner import Attempt
 from orchestrator.workers.settings import Settings
+
+_FAREWELL_S = 1.0
 
 
 class Slots(Rider):
@@ -29,7 +31,7 @@ class Slots(Rider):
         nudge: Callable[[], None],
         now_us: Callable[[], int],
     ) -> None:
-        self.claimant = Claimant(settings.name, settings.lease_s, self._wants, settings.only)
+        self.claimant = Claimant(settings.name, settings.lease_s, self._wants, settings.only, self._plan_of)
         # Any thread may add to these two. All else belongs to the leader of the moment.
         self.incoming: deque[tuple[Grant, Report]] = deque()
         self.stopping = False
@@ -51,8 +53,11 @@ class Slots(Rider):
         self._ask_if_idle = False
         self._exchanged: tuple[Request, Answer] | None = None
         self._seen = 0
+        self._leave_at: float | None = None
 
     def wants_turn(self, epoch: int) -> bool:
+        if self._leave_at is not None and steady() > self._leave_at:
+            self.finished = True
         if self._has_business():
             return True
         if epoch != self._epoch:
@@ -70,6 +75,10 @@ class Slots(Rider):
         """Someone says that there is work. Any thread may call this."""
         self._epoch = None
         self._nudge()
+
+    def note_progress(self) -> None:
+        """Any thread may call this."""
+        self._agenda.progressed = True
 
     def prefetch(self, transaction: Transaction) -> None:
         if not self.finished:
@@ -95,7 +104,7 @@ class Slots(Rider):
         if self.finished:
             return
         if self._exchanged is not None:
-            self._take(*self._exchanged, transaction.contended)
+            self._take(*self._exchanged, transaction)
             self._exchanged = None
         self._agenda.note_wait(steady() - transaction.asked_at)
         if mark := self._mark(transaction):
@@ -120,9 +129,13 @@ class Slots(Rider):
             self.held.pop(self.reports[-1][0], None)
 
     def _wants(self, lane: str) -> bool:
-        queue, code = read_lane(lane)
+        queue, code, _ = read_lane(lane)
         queues = self._settings.queues
         return code is not None and (queues is None or queue in queues) and self._registry.has(code)
+
+    def _plan_of(self, saga: str) -> Graph | None:
+        program = self._registry.latest(saga)
+        return None if program is None else program.graph
 
     def _free(self) -> int:
         return 0 if self.stopping else self._settings.concurrency - len(self.held)
@@ -144,7 +157,9 @@ class Slots(Rider):
         if self.claimant.only is None:
             return transaction.appended
         stream = transaction.peek(self.claimant.only)
-        return 0 if stream is None else stream.state.version
+        if stream is None:
+            return 0
+        return stream.state.version + (transaction.appended if stream.state.children else 0)
 
     def _request(self, transaction: Transaction) -> Request | None:
         # A server's clock costs a round trip, which a turn with nothing to do is spared.
@@ -166,17 +181,22 @@ class Slots(Rider):
         if sweep or beat:
             request.held = list(self.held)
         if beat:
+            self._agenda.progressed = False
             state = "draining" if self.stopping else "working"
             request.heartbeat = self._settings.heartbeat(state, self._registry.codes())
         return request
 
-    def _take(self, request: Request, answer: Answer, contended: bool) -> None:
+    def _take(self, request: Request, answer: Answer, transaction: Transaction) -> None:
+        contended = transaction.contended
         self.reports, self._backlog = answer.deferred, contended or len(answer.grants) >= request.slots
         self._agenda.note_contention(contended)
         if request.sweep:
             self._agenda.swept(answer.next_due_us)
+        if transaction.look_again_us is not None:
+            self._agenda.expect(transaction.look_again_us)
         if request.heartbeat is not None:
-            self.listed_as, self._agenda.beat_us = request.heartbeat.state, answer.at_us
+            self.listed_as = request.heartbeat.state
+            self._agenda.beaten(answer.at_us)
         for grant in answer.lost:
             self.held.pop(grant).abandon()
         for grant in answer.asked_to_stop:
@@ -188,5 +208,9 @@ class Slots(Rider):
                 self.held[grant] = self._begin(grant)
         empty, until = not (self.held or self.reports or contended), self._settings.until
         drained = until == "drained" and request.ask_if_idle and not self._agenda.has_overdue(answer.at_us)
-        self.finished = answer.run_is_over or (empty and (drained or answer.nothing_under_way))
+        self.finished = empty and (drained or answer.nothing_under_way)
+        if answer.run_is_over:
+            # Children that the run no longer waits for get a moment to finish the steps that they are in.
+            self._leave_at = self._leave_at or steady() + _FAREWELL_S
+            self.stopping, self.finished = True, self.finished or not (self.held or self.reports)
         self._ask_if_idle = empty and until != "stopped" and not request.ask_if_idle

@@ -5,26 +5,22 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
-from dataclasses import dataclass
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Any
 
 from orchestrator.clock import steady
 from orchestrator.engine.claims import Grant
-from orchestrator.engine.engine import Engine
 from orchestrator.engine.exchange import Request, exchange, record_all
 from orchestrator.errors import OrchestratorError, StoreError
 from orchestrator.rules.commands import Complete, Report
-from orchestrator.saga.registry import Registry
 from orchestrator.store.connection import Topic
 from orchestrator.store.database import Unreachable
 from orchestrator.workers import lifespan
 from orchestrator.workers.eventloop import EventLoop
-from orchestrator.workers.runner import Attempt, Runner
+from orchestrator.workers.host import Host, Runner
+from orchestrator.workers.runner import Attempt
 from orchestrator.workers.settings import Settings
 from orchestrator.workers.slots import Slots
-from orchestrator.workers.threads import Threads
 
 logger = logging.getLogger("orchestrator")
 
@@ -33,18 +29,6 @@ logger = logging.getLogger("orchestrator")
 _PATIENCE_S = 3.0
 _RESTART_S = 60.0
 _RETRY_S = 0.1
-
-
-@dataclass(frozen=True, slots=True)
-class Host:
-    """What an application lends its workers."""
-
-    engine: Engine
-    threads: Threads
-    registry: Registry
-    deps: Any
-    lifespan: lifespan.Lifespan | None
-    max_value_bytes: int
 
 
 class Worker:
@@ -63,8 +47,9 @@ class Worker:
         host, slots, database = self._host, self._slots, self._engine.database
         with closing(self._loop), lifespan.entered(host.lifespan, self._loop) as deps:
             deps = host.deps if deps is None else deps
-            name, limit = self._settings.name, host.max_value_bytes
-            self._runner = Runner(host.registry, host.threads, self._loop, name, deps, limit, self._deliver)
+            self._runner = Runner(
+                host, self._loop, self._settings.name, deps, self._deliver, slots.note_progress
+            )
             database.expect_lease(self._settings.lease_s)
             self._engine.attach(slots)
             try:

@@ -1,3 +1,4 @@
+import json
 """Costs counted in round trips and in the rows that the server reads, which no machine's speed changes."""
 
 from functools import partial
@@ -7,7 +8,6 @@ from sqlalchemy import text
 
 from orchestrator.engine import outside
 from orchestrator.engine.claims import Claimant
-from orchestrator.rules.graph import lane_of
 from orchestrator.store.postgres.wire import Wire
 from orchestrator.store.statements import Statement
 from tests.helpers import chain, recording, saga_of
@@ -30,7 +30,7 @@ def rows_read(transaction, work):
 
 @pytest.mark.parametrize("analysed", ["never", "empty", "full"])
 def test_a_claim_reads_as_few_rows_however_many_tasks_wait_or_are_done(app, sql, analysed):
-    claim = partial(outside.claim_one, claimant=Claimant("agent", 3_600, lane_of("default", None).__eq__))
+    claim = partial(outside.claim_one, claimant=Claimant("agent", 3_600, json.dumps(["default"]).__eq__))
     blocked, finished = saga_of(lambda ctx: 1, name="blocked", queue="other"), saga_of(lambda ctx: 1)
     costs = []
     for count, moment in ((5, "empty"), (2_000, "full")):

@@ -7,7 +7,7 @@ from orchestrator.rules import commands
 from orchestrator.rules.decide import decide
 from orchestrator.rules.evolve import evolve
 from orchestrator.rules.graph import Graph
-from orchestrator.rules.run import follow_up
+from orchestrator.rules.sequel import follow_up
 from orchestrator.rules.state import RunState
 
 LEASE_S = 30
@@ -45,7 +45,7 @@ class Given:
             for event in events:
                 evolve(self.state, event, self.now_us)
                 self.history.append((event, self.now_us))
-            events = follow_up(self.state)
+            events = follow_up(self.state, self.now_us)
         return [describe(event) for event, _ in self.history[before:]]
 
     def after(self, seconds):
@@ -55,7 +55,7 @@ class Given:
     def task(self, name):
         compensation, step = name.startswith("undo:"), name.removeprefix("undo:")
         tasks = self.state.tasks.values()
-        return [task for task in tasks if (task.node.name, task.compensation) == (step, compensation)][-1]
+        return [task for task in tasks if (task.node.name, task.role == "undo") == (step, compensation)][-1]
 
     def claim(self, name):
         """Returns the claim, as (task, fence)."""

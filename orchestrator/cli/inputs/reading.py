@@ -9,20 +9,20 @@ from orchestrator.app.starting import Entry
 from orchestrator.cli.inputs import documents, table
 from orchestrator.cli.inputs.cells import Conventions
 from orchestrator.cli.inputs.columns import columns_of, key_of
-from orchestrator.cli.inputs.decoding import read_text
 from orchestrator.errors import InvalidInput, nearest
 from orchestrator.limits import check_name
 from orchestrator.saga.codec import Codec
+from orchestrator.textfiles import read_text
 
 _FIELD = re.compile(r"\{([^{}]*)\}")
 
 
-def single(argument: str | None) -> Any:
+def single(argument: str | None, flag: str = "--input") -> Any:
     if argument is None:
         return None
     if argument.startswith("@"):
         return documents.one(read_text(argument[1:]), argument[1:])
-    return documents.one(argument, "--input")
+    return documents.one(argument, flag)
 
 
 def each(path: str, codec: Codec, id_pattern: str | None, conventions: Conventions) -> list[Entry]:

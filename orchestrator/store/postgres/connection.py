@@ -40,9 +40,9 @@ class PostgresConnection(Connection):
         statement = sql.inserting(APPEND, returning=True)
         return [row[0] for lists in sql.batches(APPEND, events) for row in self.rows(statement, **lists)]
 
-    def tails(self, heads: dict[str, int], *, lock: bool) -> tuple[list[Row], Collection[str]]:
+    def tails(self, heads: dict[str, int], *, lock: Collection[str]) -> tuple[list[Row], Collection[str]]:
         # Two statements, since one would read from a snapshot that is older than its locks.
-        locked = self.send(sql.LOCK, streams=list(heads)) if lock else []
+        locked = self.send(sql.LOCK, streams=list(lock)) if lock else []
         events = self.send(sql.TAILS, heads=heads)
         self._read_clock()
         return events, {stream for (stream,) in locked}

@@ -1,12 +1,13 @@
 """A PostgreSQL database, with one connection that writes, one that reads and one that listens.
 
-A fourth is open for the length of a write that is kept apart from the group commit.
+A fourth is open for the length of a write that is kept apart from the group commit. Steps that use
+`ctx.transaction` share a small pool.
 """
 
 import threading
 import time
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, closing, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -81,6 +82,13 @@ class PostgresDatabase(Database):
     def join(self, caller: sqlalchemy.Connection, work: Callable[[Connection], T]) -> T:
         return self._joiner.join(caller, work)
 
+    @contextmanager
+    def lend(self) -> Iterator[sqlalchemy.Connection]:
+        with self._server.lender().begin() as connection:
+            durable = sqlalchemy.func.set_config("synchronous_commit", self._facts().synchronous_commit, True)
+            connection.execute(sqlalchemy.select(durable))
+            yield connection
+
     def now_us(self) -> int:
         if self._clock is None:
             return now_us()
@@ -112,6 +120,7 @@ class PostgresDatabase(Database):
 
     def close(self) -> None:
         self._listener.close()
+        self._server.close()
         for link in (self._writer, self._reader):
             with link.lock:
                 link.close()

@@ -1,5 +1,6 @@
 """Opens connections, learns what is at the other end, and sees that our tables are there."""
 
+import threading
 from collections.abc import Callable
 from contextlib import closing
 from typing import Any, NamedTuple
@@ -35,6 +36,7 @@ _ELSEWHERE = f"SELECT schemaname::text FROM pg_tables WHERE tablename = '{VERSIO
 _MIGRATION_LOCK = int.from_bytes(b"orchestr")
 # A migration that waited for a table would hold up everyone behind it, so it gives way and is tried again.
 _MIGRATION_WAIT = "500ms"
+_MAX_LENT = 8
 
 
 class Facts(NamedTuple):
@@ -55,6 +57,8 @@ class Server:
         self.schema = schema
         self._access = access
         self._pool: sqlalchemy.Pool | None = None
+        self._lender: Engine | None = None
+        self._lock = threading.Lock()
 
     def connect(self) -> OwnConnection:
         wire = Wire(self.dial())
@@ -93,6 +97,22 @@ class Server:
             raw.execute("SET client_encoding = 'UTF8'")
         return raw
 
+    def lender(self) -> Engine:
+        with self._lock:
+            self._lender = self._lender or self._engine(
+                pool_size=_MAX_LENT, max_overflow=0, pool_timeout=None, pool_pre_ping=True
+            )
+            return self._lender
+
+    def close(self) -> None:
+        if self._lender is not None:
+            self._lender.dispose()
+
+    def _engine(self, **pooling: Any) -> Engine:
+        return sqlalchemy.create_engine(
+            "postgresql+psycopg://", creator=self.dial, isolation_level="READ COMMITTED", **pooling
+        )
+
     def _meet(self, wire: Wire) -> Facts:
         [(pid, encoding, standby, synchronous)] = wire.ask(_FACTS)
         [(schema,)] = OwnConnection(wire, "").rows(sql.HOME, schema=self.schema)
@@ -118,9 +138,7 @@ class Server:
 
     def _upgrade(self, schema: str) -> None:
         """All or nothing, and safe beside other processes that do the same."""
-        engine = sqlalchemy.create_engine(
-            "postgresql+psycopg://", creator=self.dial, poolclass=NullPool, isolation_level="READ COMMITTED"
-        )
+        engine = self._engine(poolclass=NullPool)
         try:
             with closing(engine.connect()) as wrapped, wrapped.begin():
                 raw: Any = wrapped.connection.driver_connection

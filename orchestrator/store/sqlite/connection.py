@@ -71,8 +71,8 @@ class SqliteConnection(Connection):
         self.insert(APPEND, events)
         return range(self._last_key - len(events) + 1, self._last_key + 1)
 
-    def tails(self, heads: dict[str, int], *, lock: bool) -> tuple[list[Row], Collection[str]]:
-        return self.rows(_TAILS, heads=heads), heads
+    def tails(self, heads: dict[str, int], *, lock: Collection[str]) -> tuple[list[Row], Collection[str]]:
+        return self.rows(_TAILS, heads=heads), lock
 
     now_us = staticmethod(now_us)
 

@@ -5,10 +5,11 @@ import sqlite3
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import sqlalchemy
 from sqlalchemy.exc import DBAPIError
@@ -40,6 +41,7 @@ class SqliteDatabase(Database):
         self._changed_at = 0.0
         self._write_lock = threading.Lock()
         self._read_lock = threading.Lock()
+        self._lend_lock = threading.Lock()
         self._writer: OwnConnection | None = None
         self._reader: OwnConnection | None = None
         self._wal = path
@@ -90,6 +92,21 @@ class SqliteDatabase(Database):
         except DBAPIError as error:
             raise driver.explain(error.orig or error, self.path, wait="too long") from error
 
+    @contextmanager
+    def lend(self) -> Iterator[sqlalchemy.Connection]:
+        with ExitStack() as stack:
+            # One at a time, so that this process's threads do not all compete with its worker for the file.
+            stack.enter_context(self._lend_lock)
+            try:
+                connection = stack.enter_context(self._lender.connect())
+                transaction = connection.begin()
+                raw: Any = connection.connection.driver_connection
+                driver.patiently(raw, "BEGIN IMMEDIATE")
+            except (sqlite3.Error, DBAPIError) as error:
+                raise driver.explain(getattr(error, "orig", error), self.path) from error
+            yield connection
+            transaction.commit()
+
     def now_us(self) -> int:
         return now_us()
 
@@ -110,12 +127,28 @@ class SqliteDatabase(Database):
         # Brief, if another process has committed just now.
         return min(0.001 + (steady() - self._changed_at) / 10, _SLOWEST_POLL_S)
 
+    def after_fork(self) -> Database:
+        self._lend_lock = threading.Lock()
+        return self
+
     def examine(self) -> list[Finding]:
         return [driver.judge_library(sqlite3.sqlite_version_info)]
 
     def close(self) -> None:
         self._hold_closed()
         self._release()
+
+    @cached_property
+    def _lender(self) -> sqlalchemy.Engine:
+        """It keeps no connection, which a fork would have to close."""
+        path = self.path
+
+        def connect() -> sqlite3.Connection:
+            raw = driver.connect(path, create=False)
+            driver.prepare_writer(raw)
+            return raw
+
+        return sqlalchemy.create_engine("sqlite://", creator=connect, poolclass=sqlalchemy.NullPool)
 
     def _hold_closed(self) -> None:
         self._write_lock.acquire()

@@ -6,7 +6,7 @@ from orchestrator.engine.engine import Engine
 from orchestrator.store.database import Finding
 from orchestrator.workers.broker import connecting, hosting, messages
 from orchestrator.workers.broker.publisher import Publisher
-from orchestrator.workers.worker import Host
+from orchestrator.workers.host import Host
 
 
 class Fleet:

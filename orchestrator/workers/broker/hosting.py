@@ -14,8 +14,9 @@ from orchestrator.projections import ready
 from orchestrator.rules.graph import read_lane
 from orchestrator.workers.broker import messages
 from orchestrator.workers.broker.publisher import Publisher
+from orchestrator.workers.host import Host
 from orchestrator.workers.settings import Settings, default_lease_s, settings_from
-from orchestrator.workers.worker import Host, Worker
+from orchestrator.workers.worker import Worker
 
 logger = logging.getLogger("orchestrator")
 

@@ -34,7 +34,7 @@ class Publisher(Rider):
 
     def offer(self, lanes: Iterable[str]) -> None:
         # Outside agents are not behind the broker.
-        queues = {queue for queue, code in map(read_lane, lanes) if code is not None}
+        queues = {queue for queue, code, _ in map(read_lane, lanes) if code is not None}
         with self._changed:
             self._unsent |= queues
             if queues and not self._serving:

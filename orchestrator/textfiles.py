@@ -20,14 +20,14 @@ _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}")
 
 
-def read_text(path: str) -> str:
+def read_text(path: str, workbook_advice: str = "Save it as CSV.") -> str:
     """`-` is standard input."""
     try:
         data = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
     except OSError as error:
         raise InvalidInput(f"{path} cannot be read: {error.strerror}.") from error
     if data.startswith(_WORKBOOKS):
-        raise InvalidInput(f"{path} is a workbook or an archive. Save it as CSV.")
+        raise InvalidInput(f"{path} is a workbook or an archive. {workbook_advice}")
     encoding = _encoding(data)
     try:
         text = data.decode(encoding)

@@ -1,0 +1,122 @@
+"""Says, before a deploy, which open runs and schedules an application's code could not carry on."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from orchestrator.app.runtime import Runtime
+from orchestrator.errors import InvalidInput
+from orchestrator.events.envelope import RUN_PREFIX
+from orchestrator.projections import registers, runs
+from orchestrator.projections.plans import Plans
+from orchestrator.projections.runs import RunFilter
+from orchestrator.projections.status import RunStatus
+from orchestrator.projections.steps import StepStatus
+from orchestrator.rules.graph import Graph
+from orchestrator.rules.state import OPEN_STATUSES
+from orchestrator.saga.codec import Codec
+from orchestrator.saga.program import Program
+from orchestrator.saga.registry import Registry
+from orchestrator.store.connection import Connection
+from orchestrator.store.database import Finding
+
+_OPEN = RunFilter(list(OPEN_STATUSES), None, {}, None, None, None, 500)
+_MAX_NAMED = 10
+_MAX_FINDINGS = 50
+
+
+def open_runs(runtime: Runtime) -> list[Finding]:
+    """A completed child of an open run counts too, since it may yet be undone."""
+    stuck: dict[str, list[str]] = {}
+    filters, count = [_OPEN], 0
+    while filters:
+        wanted = filters.pop()
+        page = runtime.read(lambda connection, plans: _page(connection, plans, wanted))  # noqa: B023
+        if len(page) == wanted.limit:
+            filters.append(replace(wanted, after=page[-1][0].id))
+        for status, graph, has_children in page:
+            count += status.ended_at is None
+            if has_children:
+                filters.append(replace(_OPEN, statuses=["completed"], parent=status.id))
+            if problem := next(_problems(runtime.registry, status, graph), None):
+                stuck.setdefault(problem, []).append(status.id)
+    worst = sorted(stuck.items(), key=lambda each: -len(each[1]))
+    found = [Finding("runs", "fault", _stuck(ids, problem), ids) for problem, ids in worst[:_MAX_FINDINGS]]
+    if rest := [run for _, ids in worst[_MAX_FINDINGS:] for run in ids]:
+        found.append(Finding("runs", "fault", _stuck(rest, "for other reasons."), rest))
+    return found or [Finding("runs", "ok", f"This code can finish every open run ({count:,}).")]
+
+
+def schedules(runtime: Runtime) -> list[Finding]:
+    found = []
+    for schedule in runtime.read(lambda connection, _: registers.schedules(connection)):
+        program = runtime.registry.latest(schedule.saga)
+        gone = f"it has no saga named {schedule.saga!r}."
+        if problem := gone if program is None else _misfit(program.input, schedule.input, "its input"):
+            found.append(
+                Finding(
+                    "schedules", "fault", f"This code could not fire schedule {schedule.name!r}: {problem}"
+                )
+            )
+    return found
+
+
+def _page(connection: Connection, plans: Plans, wanted: RunFilter) -> list[tuple[RunStatus, Graph, bool]]:
+    statuses = runs.search(connection, plans, wanted)
+    kin = runs.plans_and_children(connection, [RUN_PREFIX + status.id for status in statuses])
+    found = [(status, *kin[RUN_PREFIX + status.id]) for status in statuses]
+    return [(status, plans.graph(connection, plan), has_children) for status, plan, has_children in found]
+
+
+def _problems(registry: Registry, status: RunStatus, graph: Graph) -> Iterator[str]:
+    needed = [
+        action.code
+        for node, role, action in graph.actions()
+        if action.code and (role == "hook" or _may_run(role, status, status.steps[node.name]))
+    ]
+    program = registry.program(status.saga, status.saga_version)
+    if program is None:
+        if needed:
+            yield f"it has no version {status.saga_version} of saga {status.saga!r}."
+        return
+    yield from (f"it lacks {code}." for code in needed if code not in program.functions)
+    if needed:
+        yield from filter(None, _misfits(program, status))
+
+
+def _may_run(role: str, run: RunStatus, step: StepStatus) -> bool:
+    if role == "undo":
+        return step.status not in ("compensated", "skipped")
+    if role == "prepare":
+        return (
+            step.items is None and not step.attempts and step.status not in ("skipped", "cancelled", "failed")
+        )
+    return run.status != "compensating" and step.status not in (
+        "completed",
+        "compensated",
+        "skipped",
+        "cancelled",
+    )
+
+
+def _misfits(program: Program, status: RunStatus) -> Iterator[str | None]:
+    yield _misfit(program.input, status.input, f"the stored input of saga {status.saga!r}")
+    for name, step in status.steps.items():
+        if name in program.results and step.result is not None and step.status != "compensated":
+            for result in [step.result] if step.items is None else step.result:
+                if result is not None:
+                    yield _misfit(program.results[name], result, f"the stored result of step {name!r}")
+
+
+def _misfit(codec: Codec, stored: object, what: str) -> str | None:
+    try:
+        codec.decode(stored, what)
+    except InvalidInput as error:
+        return str(error)
+    except Exception as error:
+        return f"{what} could not be decoded: {error!r}."
+    return None
+
+
+def _stuck(ids: list[str], problem: str) -> str:
+    more = f" and {len(ids) - _MAX_NAMED:,} more" if len(ids) > _MAX_NAMED else ""
+    return f"This code could not finish {', '.join(ids[:_MAX_NAMED])}{more}: {problem}"

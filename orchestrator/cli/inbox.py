@@ -1,0 +1,179 @@
+"""The `escalations` and `resolve` commands."""
+
+import sys
+from dataclasses import replace
+from typing import NamedTuple
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from orchestrator.app import admin, escalations
+from orchestrator.app.escalations import Escalation, Resolutions, Verdict
+from orchestrator.app.orchestrator import Orchestrator
+from orchestrator.cli import flags, terminal, views
+from orchestrator.cli.inputs.reading import single
+from orchestrator.cli.loading import load_app
+from orchestrator.cli.terminal import show, text
+from orchestrator.errors import InvalidInput, NotFound, Refused
+from orchestrator.events.envelope import RUN_PREFIX
+from orchestrator.limits import MAX_PAGE, check_name
+from orchestrator.projections import inbox
+from orchestrator.projections.inbox import InboxFilter
+
+_MAX_LISTED = 20
+
+
+class Filters(NamedTuple):
+    saga: str | None
+    step: str | None
+    labels: list[str] | None
+    error_type: str | None
+
+    def checked(self, after: str | None = None, limit: int = MAX_PAGE) -> InboxFilter:
+        return escalations.inbox_filter(
+            self.saga, self.step, flags.labels(self.labels), self.error_type, after, limit
+        )
+
+
+class Answer(NamedTuple):
+    action: str
+    by: str | None
+    reason: str
+    result: str | None
+    expected_version: int | None
+    rate: str | None
+    dry_run: bool
+
+
+def list_open(
+    db: str | None, which: str | None, filters: Filters, after: str | None, limit: int, as_json: bool
+) -> None:
+    wanted = filters.checked(after, limit)
+    with admin.existing(db) as app:
+        if which is not None:
+            stream, version = _meant(app, which)
+            wanted = replace(wanted, stream=stream, version=version)
+        found = escalations.listed(app._runtime, wanted)
+    show(found, _reports if which is not None and found else _summary, as_json)
+    terminal.offer_more(found, limit, as_json)
+
+
+def resolve(
+    db: str | None, target: str | None, chosen: flags.Choice[Filters], answer: Answer, as_json: bool
+) -> int:
+    with admin.restrict(load_app(target, db), "upgrade") as app:
+        runtime, result = app._runtime, single(answer.result, "--result")
+        by = runtime.actor if answer.by is None else answer.by
+        verdict = Verdict(answer.action, by, answer.reason, result, answer.expected_version)
+        ids = [_one_id(app, each) for each in chosen.ids] or _ids(app, chosen.filters.checked())
+        if len(chosen.ids) == 1 and not answer.dry_run:
+            escalations.resolve_one(runtime, ids[0], verdict)
+            run_id = escalations.place_of(ids[0])[0].removeprefix(RUN_PREFIX)
+            show(app.get(run_id).status(), views.run, as_json)
+            return 0
+        if answer.expected_version is not None and len(chosen.ids) != 1:
+            raise InvalidInput("--expected-version is that of one run, so it goes with one ID.")
+        done = escalations.resolve_many(runtime, ids, verdict, answer.rate, dry_run=answer.dry_run)
+    show(done, lambda _: _outcome(done, answer), as_json)
+    for escalation, why in [] if as_json else list(done.refused.items())[:_MAX_LISTED]:
+        terminal.console(sys.stderr).print(text(f"{escalation}: {why}"), soft_wrap=True)
+    return 3 if done.refused else 0
+
+
+def _meant(app: Orchestrator, word: str) -> tuple[str, int | None]:
+    """An escalation's id, or else a run's, which may have an @ too."""
+    try:
+        stream, version = escalations.place_of(word)
+        app.get(stream.removeprefix(RUN_PREFIX))
+    except NotFound:
+        return RUN_PREFIX + app.get(check_name(word, "The id")).id, None
+    return stream, version
+
+
+def _one_id(app: Orchestrator, word: str) -> str:
+    stream, version = _meant(app, word)
+    ids = [word] if version is not None else _ids(app, InboxFilter(stream=stream, limit=4))
+    if not ids:
+        raise Refused(f"Run {word!r} has no open escalation.")
+    if len(ids) > 1:
+        raise InvalidInput(
+            f"Run {word!r} has several open escalations. Name one, such as {' or '.join(ids[:3])}."
+        )
+    return ids[0]
+
+
+def _ids(app: Orchestrator, wanted: InboxFilter) -> list[str]:
+    return list(
+        map(escalations.id_of, app._runtime.read(lambda connection, _: inbox.search(connection, wanted)))
+    )
+
+
+def _outcome(done: Resolutions, answer: Answer) -> RenderableType:
+    count, refused = f"{len(done.resolved):,}", f", and {len(done.refused):,} refused" if done.refused else ""
+    if not answer.dry_run:
+        return text(f"{count} resolved with {answer.action}{refused}.")
+    more = [f"... and {len(done.resolved) - _MAX_LISTED:,} more"] if len(done.resolved) > _MAX_LISTED else []
+    summary = f"{count} would be resolved with {answer.action}{refused}. Nothing was changed."
+    return Group(*map(text, [*done.resolved[:_MAX_LISTED], *more, summary]))
+
+
+def _summary(found: list[Escalation]) -> RenderableType:
+    if not found:
+        return text("Nothing waits for a person.")
+    rows = [
+        (each.id, each.saga, _failed(each), views.time(each.at), views.failure(each.report["error"]))
+        for each in found
+    ]
+    hint = text("Read one with: orchestrator escalations ID", "dim")
+    return Group(views.table(("escalation", "saga", "failed", "since", "error"), rows), hint)
+
+
+def _reports(found: list[Escalation]) -> RenderableType:
+    return Group(*(part for each in found for part in _report(each)))
+
+
+def _report(escalation: Escalation) -> list[RenderableType]:
+    report = escalation.report
+    facts = [
+        ("escalation", escalation.id),
+        ("run", f"{escalation.run_id} of saga {escalation.saga}, at version {escalation.version}"),
+        ("parent", report["parent"]),
+        ("input", report["input"]),
+        ("failed", _failed(escalation)),
+        ("item", report["item"]),
+        ("error", views.failure(report["error"])),
+        ("why", report["why"]),
+    ]
+    decided = [(each["what"], each["by"] or "policy", each["reason"]) for each in report["decided"]]
+    tried = [
+        (each["attempt"], each["at"][:19] + "Z", each["worker"], views.failure(each["error"]))
+        for each in report["tried"]
+    ]
+    standing = [
+        (
+            each["step"],
+            each["status"],
+            each["result"] or ", ".join(map("=".join, each["checkpoints"].items())),
+        )
+        for each in report["not_undone"]
+    ]
+    tables = (
+        (("decided", "by", "reason"), decided),
+        (("tried", "at", "worker", "error"), tried),
+        (("not undone", "status", "result"), standing),
+    )
+    command = f"orchestrator resolve {escalation.id} {'|'.join(report['actions'])} --reason TEXT"
+    return [
+        views.facts(facts),
+        *(part for headers, rows in tables if rows for part in (Text(), views.table(headers, rows))),
+        Text(),
+        text(command, "bold"),
+        Text(),
+    ]
+
+
+def _failed(escalation: Escalation) -> str:
+    kind, step = escalation.report["failed"], escalation.step
+    if step is None:
+        return "the run's timeout"
+    return f"{kind} {step}" if kind in ("step", "hook") else f"{kind} of {step}"

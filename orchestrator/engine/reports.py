@@ -1,0 +1,218 @@
+"""An escalation's report, from its run's events. It is plain JSON, for a person, a page or a model."""
+
+from collections import defaultdict
+from typing import Any, TypedDict
+
+from pydantic_core import to_json
+
+from orchestrator.durations import to_datetime
+from orchestrator.engine.streams import Stream, fold
+from orchestrator.events import types as events
+from orchestrator.events.envelope import Record
+from orchestrator.events.types import Failure, Payload, Why
+from orchestrator.events.upcasting import decode
+from orchestrator.projections.plans import Plans
+from orchestrator.rules.people import open_actions
+from orchestrator.rules.state import RunState, StepState, Task
+from orchestrator.store import log
+from orchestrator.store.connection import Connection
+
+# A report stays small whatever the run's size: lists keep their latest entries, and values are cut.
+_MAX_ENTRIES = 50
+_MAX_VALUE_CHARS = 500
+_PAGE = 10_000
+
+_FAILED = {
+    "do": "step",
+    "undo": "compensation",
+    "prepare": "preparation",
+    "fallback": "fallback",
+    "hook": "hook",
+    "deadline": "run",
+}
+_WHY: dict[Why, str] = {
+    "policy": "The step has failed for good, and its on_failure is to escalate.",
+    "pivot": "The run is past its pivot, so it cannot be undone.",
+    "mismatch": "What is stored no longer fits the code. Deploy code that can read it, and retry.",
+    "exhausted": "It has failed for good, and nothing can take its place.",
+}
+_THEN = {"skip": "is undone and skipped", "fallback": "is undone, and its fallback stands in"}
+
+
+class Decision(TypedDict):
+    """`by` is a person, or None where the saga's policy decided."""
+
+    at: str
+    what: str
+    by: str | None
+    reason: str
+
+
+class Attempt(TypedDict):
+    """An open breaker fails a step without an attempt or a worker."""
+
+    at: str
+    attempt: int | None
+    worker: str | None
+    error: dict[str, Any]
+
+
+class Standing(TypedDict):
+    """A step with effects that may still stand. `result` and `checkpoints` are JSON text, cut if long."""
+
+    step: str
+    status: str
+    tasks: int
+    result: str | None
+    checkpoints: dict[str, str]
+    children: list[str]
+
+
+class Report(TypedDict):
+    """`failed` is step, compensation, preparation, fallback, hook, or run for its timeout."""
+
+    run_id: str
+    saga: str
+    parent: str | None
+    labels: dict[str, str]
+    input: str
+    failed: str
+    step: str | None
+    item: str | None
+    error: dict[str, Any]
+    why: str
+    decided: list[Decision]
+    tried: list[Attempt]
+    not_undone: list[Standing]
+    actions: list[str]
+
+
+class Dossier:
+    """One reading of a run's stream, for the reports of all its open escalations."""
+
+    def __init__(self, connection: Connection, plans: Plans, stream_id: str) -> None:
+        self._decided: list[Decision] = []
+        self._tried: dict[int, list[Attempt]] = defaultdict(list)
+        self._claims: dict[int, events.TaskClaimed] = {}
+        stream: Stream | None = None
+        while records := log.of_stream(connection, stream_id, stream.state.version if stream else 0, _PAGE):
+            for record in records:
+                stream = fold(connection, plans, stream, record)
+                self.state: RunState = stream.state
+                if record.type not in ("TaskEnqueued", "TaskCompleted", "ItemsListed"):
+                    self._note(decode(record), record)
+        standing = (_standing(name, step) for name, step in self.state.steps.items())
+        self._not_undone = list(filter(None, standing))
+
+    def report(self, escalation: int) -> Report:
+        state = self.state
+        task, why = state.escalations[escalation]
+        return Report(
+            run_id=state.id,
+            saga=state.graph.plan.saga,
+            parent=state.lineage.parent if state.lineage else None,
+            labels=dict(state.labels),
+            input=_cut(state.input),
+            failed=_FAILED[task.role],
+            step=task.node.name or None,
+            item=None if task.index is None else _cut(state.item_of(task)),
+            error=task.error.model_dump() if task.error else {},
+            why=_WHY[why],
+            decided=self._decided[-_MAX_ENTRIES:],
+            tried=self._tried[task.id][-_MAX_ENTRIES:],
+            not_undone=self._not_undone[-_MAX_ENTRIES:],
+            actions=list(open_actions(state, task)),
+        )
+
+    def _note(self, event: Payload, record: Record) -> None:
+        if isinstance(event, events.TaskClaimed):
+            self._claims[event.task] = event
+        elif isinstance(event, events.LeaseExpired):
+            self._try(
+                record, event.task, Failure(type="LeaseExpired", message="The worker died or lost touch.")
+            )
+        elif isinstance(event, events.TaskFailed):
+            # The last attempt's expiry has its own event too.
+            if not (event.revoked and event.fault == "other"):
+                self._try(record, event.task, event.error, claimed=event.fault != "breaker")
+            if event.then in _THEN:
+                self._decide(record, f"{_subject(event)} {_THEN[event.then]}.", _brief(event.error))
+        elif isinstance(event, events.UndoStarted):
+            cancelled = event.task is None and event.error is None
+            reason = event.reason if cancelled else self._state_error()
+            self._decide(record, "The run is undone.", reason, record.actor if cancelled else None)
+        elif isinstance(event, events.EscalationResolved):
+            self._decide(record, f"{_subject(event)}: {event.action}.", event.reason, event.by)
+        elif isinstance(event, events.TaskEscalated):
+            self._decide(record, f"{_subject(event)} goes to a person.", _WHY[event.why])
+
+    def _state_error(self) -> str:
+        state = self.state
+        cause = _brief(state.error) if state.error else ""
+        return f"Step {state.error_step!r} failed with {cause}" if state.error_step else cause
+
+    def _decide(self, record: Record, what: str, reason: str, by: str | None = None) -> None:
+        self._decided.append(
+            Decision(at=to_datetime(record.at_us).isoformat(), what=what, by=by, reason=reason)
+        )
+
+    def _try(self, record: Record, task: int, error: Failure, *, claimed: bool = True) -> None:
+        claim = self._claims[task] if claimed else None
+        self._tried[task].append(
+            Attempt(
+                at=to_datetime(record.at_us).isoformat(),
+                attempt=claim.attempt if claim else None,
+                worker=claim.worker if claim else None,
+                error={"type": error.type, "message": error.message},
+            )
+        )
+
+
+def _standing(name: str, step: StepState) -> Standing | None:
+    tasks = [task for task in step.tasks if _may_stand(task)]
+    if not tasks:
+        return None
+    done = all(task.phase == "completed" for task in tasks)
+    memos = (tasks[0].memos or {}) if step.items is None else {}
+    children = (child for task in tasks if task.brood for child in task.brood.children)
+    results = tasks[0].result if step.items is None else [task.result for task in tasks[:_MAX_VALUE_CHARS]]
+    return Standing(
+        step=name,
+        status="completed" if done else "unfinished",
+        tasks=len(tasks),
+        result=_cut(results) if done else None,
+        checkpoints={
+            key: _cut(memo.value)
+            for key, memo in list(memos.items())[-_MAX_ENTRIES:]
+            if memo.kind == "checkpoint"
+        },
+        children=[child.id for child in children if child.status not in ("compensated", "cancelled")][
+            -_MAX_ENTRIES:
+        ],
+    )
+
+
+def _may_stand(task: Task) -> bool:
+    """A step without a compensation is never undone."""
+    debt = task.debt
+    if debt is None or "undo" not in task.node.actions:
+        return task.starts > 0 or task.phase == "completed"
+    return not debt.clear or debt.waived
+
+
+def _subject(event: events.TaskEvent) -> str:
+    if event.role == "deadline":
+        return "The run's timeout"
+    item = "" if event.index is None else f", item {event.index},"
+    if event.role in ("do", "hook"):
+        return f"{_FAILED[event.role].capitalize()} {event.step!r}{item}"
+    return f"The {_FAILED[event.role]} of step {event.step!r}{item}"
+
+
+def _brief(error: Failure) -> str:
+    return f"{error.type}: {error.message}"
+
+
+def _cut(value: Any) -> str:
+    text = to_json(value).decode()
+    return text if len(text) <= _MAX_VALUE_CHARS else f"{text[: _MAX_VALUE_CHARS - 3]}..."

@@ -1,0 +1,48 @@
+"""Answers a batch of escalations in one transaction. A refusal of one leaves the others alone."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from orchestrator.engine.transaction import Transaction
+from orchestrator.errors import OrchestratorError, StoreError
+from orchestrator.events.upcasting import Unreadable
+from orchestrator.rules.commands import Resolve
+from orchestrator.rules.decide import decide
+from orchestrator.rules.state import RunState, Task
+from orchestrator.store.database import Busy
+
+
+class Answer(NamedTuple):
+    """`encode` gives the result to store for the task, where the action takes one."""
+
+    stream: str
+    command: Resolve
+    encode: Callable[[RunState, Task], Any] | None = None
+
+
+def resolve(
+    transaction: Transaction, answers: Sequence[Answer], *, dry_run: bool
+) -> list[OrchestratorError | None]:
+    """For each, why it was refused, or that it is `Busy`. Nothing is raised, so the rest commit."""
+    transaction.load([answer.stream for answer in answers], lock=not dry_run)
+    outcomes: list[OrchestratorError | None] = []
+    for answer in answers:
+        try:
+            _resolve(transaction, answer, dry_run)
+            outcomes.append(None)
+        except OrchestratorError as refusal:
+            if isinstance(refusal, StoreError) and not isinstance(refusal, Busy | Unreadable):
+                raise
+            outcomes.append(refusal)
+    return outcomes
+
+
+def _resolve(transaction: Transaction, answer: Answer, dry_run: bool) -> None:
+    stream, command = transaction.get(answer.stream, lock=not dry_run), answer.command
+    if answer.encode is not None and (found := stream.state.escalations.get(command.escalation)):
+        command = replace(command, result=answer.encode(stream.state, found[0]))
+    if dry_run:
+        decide(stream.state, command, transaction.now_us)
+    else:
+        transaction.execute(stream, command, command.by)

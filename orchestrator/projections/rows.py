@@ -1,0 +1,46 @@
+"""The rows of runs and tasks, by name."""
+
+from typing import NamedTuple
+
+from orchestrator.events.types import Role
+from orchestrator.rules.state import Phase, Status
+
+
+class RunFields(NamedTuple):
+    origin: int
+    stream: str
+    saga: str
+    plan: str
+    status: Status
+    outcome: str
+    created_us: int
+    ended_us: int | None
+    error_step: str | None
+    error: str | None
+    awaits: str | None
+    parent: str | None
+    labels: str
+    input: str
+    version: int
+
+
+class TaskFields(NamedTuple):
+    stream: str
+    task: int
+    step: str
+    role: Role
+    item: int | None
+    rank: int
+    origin: int
+    phase: Phase
+    lane: str | None
+    due_us: int | None
+    revoke_us: int | None
+    attempts: int
+    fence: int
+    owner: str | None
+    disputed: bool
+    awaits: str | None
+    escalation: int | None
+    error: str | None
+    result: str | None

@@ -1,0 +1,67 @@
+"""The questions and the phrases that every rule of a run uses."""
+
+from typing import Any, TypeVar
+
+from orchestrator.errors import Conflict, LeaseLost
+from orchestrator.events.types import Payload, TaskCancelled, TaskEvent, UndoStarted
+from orchestrator.rules.state import FORWARD, RunState, Task
+
+E = TypeVar("E", bound=TaskEvent)
+
+
+def about(task: Task, kind: type[E], /, **fields: Any) -> E:
+    role = task.role
+    return kind(
+        task=task.id, step=task.node.name, compensation=role == "undo", role=role, index=task.index, **fields
+    )
+
+
+def holds(task: Task, fence: int) -> bool:
+    return task.phase == "running" and task.fence == fence
+
+
+def in_time(task: Task, now_us: int) -> bool:
+    """No sweep may have seen a timeout yet. Who looks first must not decide the outcome."""
+    return task.timeout_us is None or now_us < task.timeout_us
+
+
+def must_stop(state: RunState, task: Task) -> bool:
+    """An undo stops forward work only: nothing interrupts a compensation."""
+    return state.stop_us is not None and task.role in FORWARD
+
+
+def lease_lost(state: RunState, task: Task, fence: int) -> LeaseLost:
+    end = state.ended_claims.get(fence, "lost")
+    how = "was lost to a lease expiry, a timeout or an undo" if end in ("lost", "late") else f"already {end}"
+    return LeaseLost(
+        f"The claim on step {task.node.name!r} of run {state.id!r} {how}. Stop, and claim other work."
+    )
+
+
+def may_write(state: RunState, task: Task, name: str, fence: int, now_us: int) -> bool:
+    """For what a step stores under a name. False for a repeat; a lost claim is raised."""
+    memo = task.memos.get(name) if task.memos else None
+    if memo is not None and memo.fence == fence:
+        return False
+    if not (holds(task, fence) and in_time(task, now_us)):
+        raise lease_lost(state, task, fence)
+    return memo is None
+
+
+def check_version(state: RunState, expected: int | None, verb: str) -> None:
+    if expected not in (None, state.version):
+        raise Conflict(
+            f"Run {state.id!r} is at version {state.version}, not {expected}. "
+            f"Read it again before you {verb}."
+        )
+
+
+def turn_back(state: RunState, start: UndoStarted, ended: Task | None = None) -> list[Payload]:
+    """Forward tasks that nobody holds end at once, waits too. Held ones get the grace period."""
+    idle = (task for task in state.open.values() if task.role in FORWARD and task.phase != "running")
+    return [start, *(about(task, TaskCancelled) for task in idle if task is not ended)]
+
+
+def undo_for(task: Task) -> UndoStarted:
+    """The undo that this task's failure calls for."""
+    return UndoStarted(outcome="compensated", step=task.node.name or None, task=task.id)

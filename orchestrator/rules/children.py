@@ -1,0 +1,134 @@
+"""A parent's side of its children: it spawns them, hears how they stand, and tells them when to act."""
+
+from orchestrator.errors import LimitExceeded, Refused
+from orchestrator.events import types as events
+from orchestrator.events.types import Payload
+from orchestrator.limits import MAX_CHILD_DEPTH, MAX_CHILDREN
+from orchestrator.rules import commands, moves, undo, waits
+from orchestrator.rules.basics import about, may_write, must_stop
+from orchestrator.rules.keys import derive
+from orchestrator.rules.state import Brood, Child, Memo, RunState, Task
+
+
+def spawn(state: RunState, command: commands.Spawn, now_us: int) -> list[Payload]:
+    task, name, lineage = state.tasks[command.task], command.name, state.lineage
+    if not may_write(state, task, name, command.fence, now_us):
+        return []
+    if must_stop(state, task):
+        raise Refused(f"Run {state.id!r} is being undone, so it starts no child.")
+    if lineage is not None and lineage.depth >= MAX_CHILD_DEPTH:
+        raise LimitExceeded(
+            f"Child {name!r} would be past the limit on depth, {MAX_CHILD_DEPTH} generations."
+        )
+    if len(state.children) >= MAX_CHILDREN:
+        raise LimitExceeded(f"Run {state.id!r} has {MAX_CHILDREN:,} children, which is the limit.")
+    # Readable, of bounded length, and by its random part unlike any id that a user has chosen.
+    unique = derive(state.seed, f"child:{task.id}:{name}")[:8].hex()
+    child = f"{(lineage.root if lineage else state.id)[:200]}/{name[:100]}-{unique}"
+    plan = command.graph.plan
+    return [
+        about(
+            task,
+            events.ChildSpawned,
+            fence=command.fence,
+            name=name,
+            child=child,
+            saga=plan.saga,
+            saga_version=plan.version,
+            after=list(dict.fromkeys(command.after)),
+        )
+    ]
+
+
+def hear(state: RunState, news: commands.Hear, now_us: int) -> list[Payload]:
+    """Only what differs from what the parent knows."""
+    child, heard = state.children[news.child], list[Payload]()
+    task = child.task
+    if task.role == "do" and news.past_pivot != (child.id in state.pivots):
+        heard.append(about(task, events.ChildPivoted, child=child.id, passed=news.past_pivot))
+    # A completion can cross in the post with the order to undo it.
+    if news.status == child.status or (news.status == "completed" and undo.awaits_undo(child)):
+        return heard
+    if news.status is None:
+        return [*heard, about(task, events.ChildReopened, child=child.id)]
+    # An ended run's stream stays closed, unless another child waits on this one. An undo asks anew.
+    if state.ended_us is not None and (state.abandoned or not child.followers):
+        return heard
+    ended = about(
+        task,
+        events.ChildEnded,
+        child=child.id,
+        status=news.status,
+        result=news.result,
+        too_large=news.too_large,
+    )
+    return [*heard, ended]
+
+
+def on_spawned(state: RunState, event: events.ChildSpawned, at_us: int) -> Task:
+    task = state.tasks[event.task]
+    brood = task.brood = task.brood or Brood()
+    after = [state.children[each] for each in event.after]
+    unmet = [earlier for earlier in after if earlier.status != "completed"]
+    level = max([brood.floor, *(earlier.level + 1 for earlier in after)])
+    child = Child(event.child, task, event.saga, event.saga_version, level, len(unmet), gated=bool(unmet))
+    state.children[child.id] = child
+    brood.children.append(child)
+    brood.top = max(brood.top, level)
+    if task.role != "hook":
+        state.awaited[child] = None
+    for earlier in unmet:
+        earlier.followers.append(child)
+        if earlier.status is not None:
+            state.orders[child] = "undo"
+    moves.remember(task, event.name, Memo("child", child, event.fence))
+    return task
+
+
+def on_told(state: RunState, event: events.ChildTold, at_us: int) -> Task:
+    child = state.children[event.child]
+    del state.orders[child]
+    child.gated = False
+    if event.order in ("stop", "undo") and undo.is_recalled(child):
+        child.status, state.awaited[child] = None, None
+    return child.task
+
+
+def on_ended(state: RunState, event: events.ChildEnded, at_us: int) -> Task:
+    child = state.children[event.child]
+    child.status, child.ended_version = event.status, state.version
+    state.awaited.pop(child, None)
+    if event.status == "completed":
+        child.result, child.too_large = event.result, event.too_large
+    waits.child_ended(state, child)
+    if undo.is_recalled(child):
+        undo.child_moved(state, child)
+    else:
+        _pass_on(state, child)
+    return child.task
+
+
+def on_reopened(state: RunState, event: events.ChildReopened, at_us: int) -> Task:
+    child = state.children[event.child]
+    child.status = None
+    if undo.is_recalled(child):
+        state.awaited[child] = None
+        undo.child_moved(state, child)
+    return child.task
+
+
+def on_pivoted(state: RunState, event: events.ChildPivoted, at_us: int) -> Task:
+    if event.passed:
+        state.pivots[event.child] = None
+    else:
+        del state.pivots[event.child]
+    return state.tasks[event.task]
+
+
+def _pass_on(state: RunState, child: Child) -> None:
+    """Those that come after a child start if it completed, and are cancelled if it did not."""
+    followers, child.followers = child.followers, []
+    for follower in followers:
+        follower.unmet -= child.status == "completed"
+        if follower.gated and (child.status != "completed" or not follower.unmet):
+            state.orders[follower] = "undo" if follower.unmet else "start"

@@ -1,0 +1,94 @@
+"""Decides what follows a failure: a retry, the step's `on_failure`, or a person."""
+
+from orchestrator.events import types as events
+from orchestrator.events.types import AfterFailure, Failure, Fault, Payload, Why
+from orchestrator.rules import commands, pivot
+from orchestrator.rules.basics import about, holds, lease_lost, must_stop, turn_back, undo_for
+from orchestrator.rules.retry import delay_after
+from orchestrator.rules.state import FORWARD, RunState, Task
+
+
+def fail(state: RunState, command: commands.Fail, now_us: int) -> list[Payload]:
+    task = state.tasks[command.task]
+    if holds(task, command.fence):
+        fault: Fault = "other" if command.hopeless or command.escalate else "error"
+        return failure(
+            state, task, command.error, "permanent" if command.permanent else fault, escalate=command.escalate
+        )
+    if state.ended_claims.get(command.fence) == "failed":
+        return []
+    raise lease_lost(state, task, command.fence)
+
+
+def bar(state: RunState, command: commands.Bar, now_us: int) -> list[Payload]:
+    task = state.tasks[command.task]
+    if task.phase != "ready" or task.action.breaker is None:
+        return []
+    message = f"Circuit breaker {task.action.breaker.name!r} is open, so the step was not tried."
+    return failure(state, task, Failure(type="BreakerOpen", message=message), "breaker")
+
+
+def time_out(state: RunState, task: Task) -> list[Payload]:
+    message = f"The attempt did not finish within its timeout of {task.action.timeout:g} s."
+    return failure(state, task, Failure(type="TimeoutError", message=message), "error", revoked=True)
+
+
+def has_attempts(task: Task) -> bool:
+    return task.attempts - task.forgiven < task.action.retry.max_attempts
+
+
+def failure(
+    state: RunState,
+    task: Task,
+    error: Failure,
+    fault: Fault,
+    *,
+    escalate: bool = False,
+    revoked: bool = False,
+) -> list[Payload]:
+    """The current attempt has failed: that event, then what it leads to."""
+    then, why = _after_failure(state, task, fault, escalate=escalate)
+    tries = task.attempts - task.forgiven
+    failed = about(
+        task,
+        events.TaskFailed,
+        fence=0 if fault == "breaker" else task.fence,
+        attempt=task.attempts,
+        error=error,
+        then=then,
+        retry_in=delay_after(tries, task.action.retry, state.seed, task.id) if then == "retry" else 0,
+        revoked=revoked,
+        fault=fault,
+    )
+    if then == "escalate":
+        return [failed, about(task, events.TaskEscalated, why=why)]
+    if then == "compensate":
+        return [failed, *turn_back(state, undo_for(task), task)]
+    return [failed]
+
+
+def own_policy(task: Task) -> AfterFailure:
+    """A fallback has none of its own, and stands in for one item, never for the list of them."""
+    policy = task.node.plan.on_failure
+    if policy == "fallback" and (task.role == "fallback" or (task.role == "prepare" and task.node.plan.each)):
+        return "compensate"
+    return policy
+
+
+def _after_failure(
+    state: RunState, task: Task, fault: Fault, *, escalate: bool
+) -> tuple[AfterFailure, Why | None]:
+    if must_stop(state, task):
+        return "stop", None
+    if escalate:
+        return "escalate", "mismatch"
+    if fault == "error" and has_attempts(task):
+        return "retry", None
+    if task.role not in FORWARD:
+        return "escalate", "exhausted"
+    policy = own_policy(task)
+    if policy == "escalate":
+        return policy, "policy"
+    if pivot.forbids_undo(state, task, whole_run=policy == "compensate", declined=fault == "permanent"):
+        return "escalate", "pivot"
+    return policy, None

@@ -1,0 +1,125 @@
+"""The part of `evolve` that several events share: a claim ends, a task closes, a step is done."""
+
+from typing import Any
+
+from orchestrator.durations import micros
+from orchestrator.rules import pivot, undo
+from orchestrator.rules.keys import same_value
+from orchestrator.rules.state import FORWARD, ClaimEnd, Memo, Phase, RunState, Task, Wait
+
+
+def end_claim(state: RunState, task: Task, end: ClaimEnd, *, harmless: bool = False) -> None:
+    state.ended_claims[task.fence] = end
+    task.phase, task.due_us, task.timeout_us = "ready", None, None
+    if end != "released":
+        task.paused_after_us = None
+    if state.pivots:
+        pivot.claim_ended(state, task, harmless=harmless)
+
+
+def pause(state: RunState, task: Task, at_us: int) -> None:
+    """The attempt is not over, so the time that it has run counts towards its timeout."""
+    timeout, timeout_us = task.action.timeout, task.timeout_us
+    end_claim(state, task, "paused", harmless=True)
+    task.paused_after_us = micros(timeout) - (timeout_us - at_us) if timeout and timeout_us else 0
+    task.owner = None
+
+
+def delay(task: Task, until_us: float) -> None:
+    """With 0, it is ready at once."""
+    task.phase, task.due_us = ("delayed", int(until_us)) if until_us else ("ready", None)
+
+
+def remember(task: Task, name: str, memo: Memo) -> None:
+    if task.memos is None:
+        task.memos = {}
+    task.memos[name], task.uncertain = memo, True
+
+
+def stop_waiting(state: RunState, task: Task) -> Wait:
+    wait, task.wait = task.wait, None
+    if wait is None:
+        raise LookupError(task.id)
+    state.wakeable.pop(task, None)
+    if wait.signal is not None:
+        del state.listeners[wait.signal][task]
+        if not state.listeners[wait.signal]:
+            del state.listeners[wait.signal]
+    return wait
+
+
+def take_from_inbox(state: RunState, task: Task) -> None:
+    del state.escalations[task.escalation or 0]
+    task.escalation = None
+    state.held_back.pop(task, None)
+    if task.role == "hook":
+        return
+    state.escalated -= 1
+    if state.error is task.error and not (state.undoing or state.abandoned):
+        other = next((each for each, _ in state.escalations.values() if each.role != "hook"), None)
+        state.error, state.error_step = (other.error, other.node.name or None) if other else (None, None)
+
+
+def close(state: RunState, task: Task, phase: Phase) -> None:
+    task.phase, task.due_us = phase, None
+    del state.open[task.id]
+    if task.role == "hook":
+        state.open_hooks -= 1
+        return
+    if not task.fence:
+        state.steps[task.node.name].fresh -= 1
+    if task.role in FORWARD:
+        state.open_forward -= 1
+        if state.stop_us is not None:
+            undo.unwind_if_stopped(state)
+    elif task.of is not None and task.of.debt is not None:
+        task.of.debt.task = None
+        undo.review(state, task.of)
+
+
+def finish(state: RunState, task: Task, result: Any) -> None:
+    """The task has its result, from its holder or from a person."""
+    task.result, task.error = result, None
+    close(state, task, "completed")
+    if task.role == "do":
+        settle(state, task)
+        for fence in task.late or ():
+            compare_late(state, task, fence)
+    elif task.role == "prepare":
+        _prepared(state, task)
+    elif task.role == "fallback" and task.of is not None:
+        task.of.phase, task.of.result = "completed", result
+        settle(state, task.of)
+
+
+def settle(state: RunState, task: Task) -> None:
+    """The run may go on past this task. After a step's last, it may go on past the step."""
+    step = state.steps[task.node.name]
+    step.unsettled -= 1
+    if step.unsettled > 0 or state.stop_us is not None:
+        return
+    for name in task.node.followers:
+        arrived = state.arrived.pop(name, 0) + 1
+        if arrived == len(state.graph.nodes[name].after):
+            state.startable[name] = None
+        else:
+            state.arrived[name] = arrived
+
+
+def compare_late(state: RunState, task: Task, fence: int) -> None:
+    if task.late and not same_value(task.late[fence], task.result):
+        state.disputable[fence] = task
+
+
+def _prepared(state: RunState, task: Task) -> None:
+    step = state.steps[task.node.name]
+    if state.undoing:
+        return
+    if task.result is False:
+        state.replannable[task] = None
+    elif task.node.plan.each and not step.items:
+        step.items = []
+        settle(state, task)
+    else:
+        step.unsettled = len(step.items or [None])
+        state.fillable[task.node.name] = None

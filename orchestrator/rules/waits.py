@@ -1,0 +1,144 @@
+"""Waits and signals. A wait holds no claim, and has exactly one outcome."""
+
+from collections import deque
+from typing import Any
+
+from orchestrator.durations import micros
+from orchestrator.errors import LimitExceeded, Refused
+from orchestrator.events import types as events
+from orchestrator.events.types import Payload
+from orchestrator.limits import MAX_BUFFERED_SIGNALS
+from orchestrator.rules import commands, moves
+from orchestrator.rules.basics import about, check_version
+from orchestrator.rules.state import Child, Memo, RunState, Task, Wait
+from orchestrator.rules.task import pause
+
+
+def begin(state: RunState, command: commands.Await, now_us: int) -> list[Payload]:
+    started = about(
+        state.tasks[command.task],
+        events.WaitStarted,
+        fence=command.fence,
+        name=command.name,
+        kind=command.kind,
+        seconds=command.seconds,
+        signal=command.signal,
+        children=list(command.children),
+    )
+    return pause(state, started, now_us)
+
+
+def signal(state: RunState, command: commands.Signal, now_us: int) -> list[Payload]:
+    if (command.name, command.id) in state.signal_ids:
+        return []
+    check_version(state, command.expected_version, "signal it")
+    if state.ended_us is not None and command.name not in state.listeners:
+        raise Refused(f"Run {state.id!r} has ended as {state.status}, so it takes no signal.")
+    if state.buffered >= MAX_BUFFERED_SIGNALS and command.name not in state.listeners:
+        raise LimitExceeded(
+            f"Run {state.id!r} has {MAX_BUFFERED_SIGNALS:,} signals that no step has consumed, which is the "
+            "limit. Check the signal's name, or send it once the run has caught up."
+        )
+    return [events.SignalReceived(name=command.name, payload=command.payload, id=command.id)]
+
+
+def run_out(task: Task, wait: Wait) -> Payload:
+    outcome = "elapsed" if wait.kind == "sleep" else "timed_out"
+    return about(task, events.WaitEnded, name=wait.name, outcome=outcome)
+
+
+def end_next(state: RunState, now_us: int) -> Payload:
+    """What comes after a wait's time is too late, even if no sweep has seen that yet."""
+    task = next(iter(state.wakeable))
+    wait = task.wait
+    assert wait is not None
+    if not _is_met(state, wait) or (task.due_us is not None and task.due_us <= now_us):
+        return run_out(task, wait)
+    if wait.kind == "signal":
+        return about(task, events.WaitEnded, name=wait.name, outcome="signalled")
+    completes = wait.kind == "first"
+    deciders = [child for child in wait.children if _decides(wait, child)]
+    if not deciders:
+        last = max(wait.children, key=lambda child: child.ended_version).id if completes else None
+        outcome = "failed" if completes else "completed"
+        return about(task, events.WaitEnded, name=wait.name, outcome=outcome, child=last)
+    first = min(deciders, key=lambda child: child.ended_version).id
+    return about(
+        task, events.WaitEnded, name=wait.name, outcome="completed" if completes else "failed", child=first
+    )
+
+
+def on_started(state: RunState, event: events.WaitStarted, at_us: int) -> Task:
+    task = state.tasks[event.task]
+    task.uncertain = True
+    moves.pause(state, task, at_us)
+    children = [state.children[child] for child in event.children]
+    pending = {child for child in children if child.status is None}
+    task.wait = wait = Wait(event.name, event.kind, event.signal, children, pending)
+    task.phase = "delayed" if event.kind == "sleep" else "waiting"
+    if event.signal is not None:
+        state.listeners.setdefault(event.signal, {})[task] = None
+    met = _is_met(state, wait)
+    if met or event.seconds == 0:
+        state.wakeable[task] = None
+    if not met and event.seconds is not None:
+        task.due_us = at_us + micros(event.seconds)
+    return task
+
+
+def on_ended(state: RunState, event: events.WaitEnded, at_us: int) -> Task:
+    task = state.tasks[event.task]
+    wait = moves.stop_waiting(state, task)
+    value: Any = wait.children if event.child is None else [state.children[event.child]]
+    if wait.signal is not None:
+        value = _consume(state, wait.signal) if event.outcome == "signalled" else None
+        _offer(state, wait.signal)
+    if task.brood is not None and wait.children:
+        # The step may act on what it has learnt, so its next children are undone before these.
+        task.brood.floor = task.brood.top + 1
+        for child in wait.pending:
+            state.awaited.pop(child, None)
+    moves.remember(task, event.name, Memo(wait.kind, value, outcome=event.outcome))
+    task.phase, task.due_us = "ready", None
+    return task
+
+
+def on_signal(state: RunState, event: events.SignalReceived, at_us: int) -> None:
+    state.signals.setdefault(event.name, deque()).append(event.payload)
+    state.buffered += 1
+    if event.id is not None:
+        state.signal_ids[event.name, event.id] = None
+    _offer(state, event.name)
+
+
+def child_ended(state: RunState, child: Child) -> None:
+    wait = child.task.wait
+    if wait is not None and child in wait.pending:
+        wait.pending.remove(child)
+        if not wait.pending or _decides(wait, child):
+            state.wakeable[child.task] = None
+
+
+def _decides(wait: Wait, child: Child) -> bool:
+    """One child that completes ends a `first`, and one that does not ends a `gather`."""
+    return child.status is not None and (child.status == "completed") == (wait.kind == "first")
+
+
+def _is_met(state: RunState, wait: Wait) -> bool:
+    if wait.children:
+        return not wait.pending or any(_decides(wait, child) for child in wait.children)
+    return wait.signal in state.signals
+
+
+def _consume(state: RunState, name: str) -> Any:
+    payload = state.signals[name].popleft()
+    state.buffered -= 1
+    if not state.signals[name]:
+        del state.signals[name]
+    return payload
+
+
+def _offer(state: RunState, name: str) -> None:
+    """To the task that has waited longest."""
+    if name in state.signals and name in state.listeners:
+        state.wakeable[next(iter(state.listeners[name]))] = None

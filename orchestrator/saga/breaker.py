@@ -1,0 +1,39 @@
+"""The circuit breaker that users write."""
+
+from dataclasses import dataclass
+from typing import get_args
+
+from orchestrator.durations import Duration, seconds
+from orchestrator.errors import DefinitionError
+from orchestrator.events.plan import BreakerPlan, WhenOpen
+from orchestrator.limits import MAX_COUNT, check_choice, check_int, check_name
+
+
+@dataclass(frozen=True, slots=True)
+class Breaker:
+    """Shared by name, across steps and workers. It opens once so many attempts in a row have failed.
+
+    Open, it sends a step straight to its `on_failure`, or with `when_open="wait"` holds it. After
+    `recovery_timeout`, one attempt probes the service, and closes it or opens it again.
+    """
+
+    name: str
+    failure_threshold: int = 5
+    recovery_timeout: Duration = 30
+    when_open: WhenOpen = "fail"
+
+    def __post_init__(self) -> None:
+        plan_of(self)
+
+
+def plan_of(breaker: object) -> BreakerPlan:
+    if not isinstance(breaker, Breaker):
+        raise DefinitionError(f"breaker must be a Breaker, such as Breaker('payments'), not {breaker!r}.")
+    return BreakerPlan(
+        name=check_name(breaker.name, "A breaker's name", DefinitionError),
+        failure_threshold=check_int(
+            breaker.failure_threshold, "failure_threshold", 1, MAX_COUNT, DefinitionError
+        ),
+        recovery_timeout=seconds(breaker.recovery_timeout, "recovery_timeout", DefinitionError, zero=False),
+        when_open=check_choice(breaker.when_open, "when_open", get_args(WhenOpen), DefinitionError),
+    )

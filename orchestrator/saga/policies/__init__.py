@@ -1,0 +1,1 @@
+"""Policy files: retries, timeouts and breakers that override those in the code."""

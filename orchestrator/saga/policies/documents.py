@@ -1,0 +1,129 @@
+"""Reads YAML, TOML or a mapping as one tree, in which each entry knows its line and each value is text."""
+
+import re
+import tomllib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from orchestrator.errors import InvalidInput, LimitExceeded
+from orchestrator.textfiles import read_text
+
+MAX_CHARS = 1_000_000
+_MAX_DEPTH = 10
+_MAX_ENTRIES = 200_000
+_NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
+# `[table]` or `key = value`, before any line that has a colon.
+_LOOKS_LIKE_TOML = re.compile(r"\A(\s*(#.*)?\n)*\s*(\[|[\w.\"'-]+\s*=)")
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """`value` is None where it is left empty. `place` says where it stands, for an error."""
+
+    key: str
+    value: "list[Entry] | str | None"
+    place: Callable[[], str]
+
+    def refusal(self, problem: str) -> InvalidInput:
+        return InvalidInput(f"{self.place()}: {problem}")
+
+
+def from_file(path: str) -> list[Entry]:
+    text = read_text(path, workbook_advice="Save it as YAML or TOML text.")
+    if len(text) > MAX_CHARS:
+        raise LimitExceeded(f"{path} has {len(text):,} characters; the limit is {MAX_CHARS:,}.")
+    # Editors and web pages indent with tabs and no-break spaces, which YAML does not allow.
+    text = re.sub("\r\n?", "\n", text).replace("\xa0", " ")
+    text = re.sub(r"(?m)^[ \t]+|(?<=:)\t+|[ \t]+$", lambda blank: blank[0].expandtabs(4), text)
+    suffix = Path(path).suffix.lower()
+    try:
+        if suffix == ".toml" or (suffix not in (".yaml", ".yml") and _LOOKS_LIKE_TOML.match(text)):
+            return _entries(tomllib.loads(text), (), partial(_place_in_toml, path, text))
+        root = yaml.compose(text, yaml.SafeLoader)
+        return [] if root is None or root.tag == _NULL else _Yaml(path).entries(root, 0)
+    except tomllib.TOMLDecodeError as error:
+        raise InvalidInput(f"{path} is not valid TOML: {error}.") from None
+    except yaml.MarkedYAMLError as error:
+        line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InvalidInput(f"{path}{line} is not valid YAML: {error.problem}.") from None
+    except yaml.reader.ReaderError as error:
+        number = text.count("\n", 0, error.position) + 1
+        raise InvalidInput(f"{path} line {number} is not valid YAML: {error.reason}.") from None
+    except (RecursionError, ValueError) as error:
+        raise InvalidInput(f"{path} cannot be read: {error}.") from None
+
+
+def from_mapping(data: Mapping[str, Any]) -> list[Entry]:
+    return _entries(data, (), lambda keys: f"policies, at {'.'.join(keys)}")
+
+
+def _entries(
+    data: Mapping[Any, Any], keys: tuple[str, ...], place: Callable[[tuple[str, ...]], str]
+) -> list[Entry]:
+    if len(keys) > _MAX_DEPTH:
+        raise InvalidInput(f"{place(keys)}: this is nested too deeply to be a policy.")
+    found = []
+    for key, value in data.items():
+        here = (*keys, str(key))
+        if isinstance(value, Mapping):
+            value = _entries(value, here, place)
+        elif isinstance(value, timedelta):
+            value = f"{value.total_seconds():f}s"
+        elif value is not None:
+            value = f"{value:f}".rstrip("0").rstrip(".") if isinstance(value, float) else str(value)
+        found.append(Entry(here[-1], value, partial(place, here)))
+    return found
+
+
+def _place_in_toml(path: str, text: str, keys: tuple[str, ...]) -> str:
+    """The parser gives no lines, so this finds the shortest beginning of the file that has the key."""
+    lines = text.split("\n")
+    for number in (number for number, line in enumerate(lines, 1) if keys[-1] in line):
+        try:
+            data: Any = tomllib.loads("\n".join(lines[:number]))
+            for key in keys:
+                data = data[key]
+        except (tomllib.TOMLDecodeError, LookupError, TypeError):
+            continue
+        return f"{path} line {number}"
+    return f"{path}, at {'.'.join(keys)}"
+
+
+class _Yaml:
+    """From nodes, so no tag builds an object, and a step named `no` or `010` stays text."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._count = 0
+
+    def entries(self, node: yaml.Node, depth: int) -> list[Entry]:
+        if not isinstance(node, yaml.MappingNode):
+            raise InvalidInput(f"{self._place(node)}: expected settings, each as `key: value`.")
+        self._count += len(node.value) + 1
+        # Aliases can make a small file endless.
+        if depth > _MAX_DEPTH or self._count > _MAX_ENTRIES:
+            raise InvalidInput(f"{self._place(node)}: this is too large or too deeply nested to be a policy.")
+        merged, own = dict[str, Entry](), []
+        for key, value in node.value:
+            if key.tag == _MERGE:
+                for part in reversed(value.value) if isinstance(value, yaml.SequenceNode) else [value]:
+                    merged |= {entry.key: entry for entry in self.entries(part, depth + 1)}
+                continue
+            if not isinstance(key, yaml.ScalarNode):
+                raise InvalidInput(f"{self._place(key)}: expected the name of a setting.")
+            scalar = isinstance(value, yaml.ScalarNode)
+            content = (
+                None if value.tag == _NULL else value.value if scalar else self.entries(value, depth + 1)
+            )
+            own.append(Entry(key.value, content, partial(self._place, key)))
+        overridden = {entry.key for entry in own}
+        return [*(entry for entry in merged.values() if entry.key not in overridden), *own]
+
+    def _place(self, node: yaml.Node) -> str:
+        return f"{self._path} line {node.start_mark.line + 1}"

@@ -1,0 +1,149 @@
+"""What an attempt reads of its run."""
+
+import math
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import Any
+
+from pydantic_core import to_json
+
+from orchestrator.engine.claims import Grant
+from orchestrator.errors import InvalidInput, nearest
+from orchestrator.projections.steps import ErrorInfo
+from orchestrator.rules.state import StepState
+from orchestrator.saga.program import Program
+from orchestrator.saga.step import Step, name_of
+from orchestrator.workers.context.outcomes import StoredDataMismatch, misuse
+from orchestrator.workers.host import Runner
+
+_UNREAD: Any = object()
+
+
+class Values:
+    # Class attributes, since most attempts never change them.
+    cancelled = False
+    item: Any = None
+    _input = _UNREAD
+
+    def __init__(self, runner: Runner, grant: Grant, program: Program) -> None:
+        self._runner = runner
+        self._grant = grant
+        self._program = program
+
+    @property
+    def input(self) -> Any:
+        if self._input is _UNREAD:
+            self._input = decode(
+                self._program.input.decode, self._grant.state.input, "The run's stored input"
+            )
+        return self._input
+
+    @property
+    def deps(self) -> Any:
+        return self._runner.deps
+
+    @property
+    def worker(self) -> str:
+        return self._runner.worker
+
+    @property
+    def saga(self) -> str:
+        return self._grant.state.graph.plan.saga
+
+    @property
+    def step(self) -> str:
+        return self._grant.task.node.name
+
+    @property
+    def role(self) -> str:
+        return self._grant.task.role
+
+    @property
+    def run_id(self) -> str:
+        return self._grant.state.id
+
+    @property
+    def labels(self) -> Mapping[str, str]:
+        return MappingProxyType(self._grant.state.labels)
+
+    @property
+    def attempt(self) -> int:
+        return self._grant.attempt
+
+    @property
+    def fence(self) -> int:
+        return self._grant.fence
+
+    @property
+    def idempotency_key(self) -> str:
+        return self._grant.idempotency_key
+
+    @property
+    def forward_key(self) -> str:
+        return self._grant.forward_key
+
+    def result(self, step: Step[Any] | str) -> Any:
+        name, state, own = name_of(step), self._grant.state, self._grant.task
+        if name not in self._program.results:
+            raise misuse(f"There is no step named {name!r}.{nearest(name, self._program.results)}")
+        graph = state.graph
+        # An undo may also read its own step, and a hook any. Those have no result if they are not done.
+        if name not in graph.nodes or not (
+            own.role == "hook"
+            or graph.follows(own.node.name, name)
+            or (own.role == "undo" and name == own.node.name)
+        ):
+            problem = f"Step {own.node.name!r} asks for the result of {name!r}, which it does not follow"
+            if name not in graph.nodes or self._program.graph.follows(own.node.name, name):
+                raise StoredDataMismatch(f"{problem} in the plan that this run started with.")
+            raise misuse(f"{problem}. Add it to after=.")
+        return self._result_of(name, state.steps.get(name))
+
+    def progress(self, done: float, total: float | None = None) -> None:
+        for figure in (done, 0 if total is None else total):
+            if not isinstance(figure, int | float) or not -math.inf < figure < math.inf:
+                raise misuse(f"progress takes finite numbers, not {figure!r}.")
+        self._grant.progress = to_json([done + 0, total]).decode()
+        self._runner.progressed()
+
+    def _arguments(self) -> tuple[Any, ...]:
+        """Decodes what the function is given, so that a mismatch shows before any effect."""
+        task, name = self._grant.task, self.step
+        if task.index is None:
+            self.input  # noqa: B018
+        else:
+            # The input may be as large as all the items together, so an item's task decodes it only if asked.
+            item = self._grant.state.item_of(task)
+            self.item = decode(
+                self._program.items[name].decode, item, f"Stored item {task.index} of step {name!r}"
+            )
+        if task.role == "undo":
+            return self, None if task.subject is None else self._decode_result(name, task.subject)
+        if task.role == "fallback" and task.of is not None and (error := task.of.error):
+            return self, ErrorInfo(error.type, error.message, name, error.traceback)
+        return (self,)
+
+    def _result_of(self, name: str, step: StepState | None) -> Any:
+        if step is None or step.unsettled > 0:
+            return None
+        if step.items is not None:
+            what = f"A stored result of step {name!r}"
+            return decode(self._program.results[name].decode_each, step.result(), what)
+        task = step.tasks[0] if step.tasks else step.preparation
+        was_undone = self.role == "undo" and name == self.step and task is not None and task.error is not None
+        if task is None or task.phase != "completed" or was_undone:
+            return None
+        # A fallback may give None whatever the step's type, as a skip does.
+        return None if task.result is None and task.error else self._decode_result(name, task.result)
+
+    def _decode_result(self, step: str, stored: Any) -> Any:
+        return decode(self._program.results[step].decode, stored, f"The stored result of step {step!r}")
+
+
+def decode(decoder: Callable[[Any, str], Any], stored: Any, what: str) -> Any:
+    try:
+        return decoder(stored, what)
+    except InvalidInput as error:
+        raise StoredDataMismatch(str(error)) from None
+    except Exception as error:
+        raise StoredDataMismatch(f"{what} could not be decoded: {error!r}.") from error

@@ -1,0 +1,65 @@
+"""Enters an application's middleware around an attempt, the first outermost."""
+
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    AsyncExitStack,
+    ExitStack,
+    asynccontextmanager,
+    contextmanager,
+)
+from typing import Any
+
+from orchestrator.errors import DefinitionError
+from orchestrator.workers.eventloop import EventLoop
+
+Middleware = Callable[[Any], AbstractContextManager[Any] | AbstractAsyncContextManager[Any]]
+
+
+@contextmanager
+def around(middleware: Sequence[Middleware], ctx: object, loop: EventLoop) -> Iterator[None]:
+    """In a sync step's thread. An async manager is entered and left on the worker's loop."""
+    with _unswallowed() as raised, ExitStack() as stack:
+        for factory in middleware:
+            manager = _manager(factory, ctx)
+            if isinstance(manager, AbstractContextManager):
+                stack.enter_context(manager)
+            else:
+                loop.submit(manager.__aenter__()).result()
+                stack.push(lambda *error, inner=manager: loop.submit(inner.__aexit__(*error)).result())
+        stack.push(lambda _, error, __: raised.append(error))
+        yield
+
+
+@asynccontextmanager
+async def around_async(middleware: Sequence[Middleware], ctx: object) -> AsyncIterator[None]:
+    with _unswallowed() as raised:
+        async with AsyncExitStack() as stack:
+            for factory in middleware:
+                manager = _manager(factory, ctx)
+                if isinstance(manager, AbstractAsyncContextManager):
+                    await stack.enter_async_context(manager)
+                else:
+                    stack.enter_context(manager)
+            stack.push(lambda _, error, __: raised.append(error))
+            yield
+
+
+@contextmanager
+def _unswallowed() -> Iterator[list[BaseException | None]]:
+    """Middleware may replace a step's error, but a step that raised has no result to record."""
+    raised: list[BaseException | None] = []
+    yield raised
+    for error in filter(None, raised):
+        raise error
+
+
+def _manager(factory: Middleware, ctx: object) -> Any:
+    manager: object = factory(ctx)
+    if not isinstance(manager, AbstractContextManager | AbstractAsyncContextManager):
+        raise DefinitionError(
+            f"Middleware must return a context manager, not {type(manager).__name__}. "
+            "Decorate it with @contextmanager or @asynccontextmanager."
+        )
+    return manager
