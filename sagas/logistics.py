@@ -1,20 +1,25 @@
-"""Ship an order: reserve a truck, allocate stock, charge, dispatch. What fails halfway is undone.
+"""Ship an order: reserve a truck, allocate stock, charge, plan a route, dispatch.
+
+What fails halfway is undone.
 
     orchestrator run sagas/logistics.py shipment --each sagas/orders.csv --id 'order-{order_id}'
 
-The three services keep their databases in `LOGISTICS_DIR` (default: `logistics-data`).
+The three services keep their databases in `LOGISTICS_DIR` (default: `logistics-data`). Each worker serves
+its own weather, unless `LOGISTICS_WEATHER` has the URL of a `python -m sagas.weather`. Stop that one, and its
+breaker opens: routes are planned without it, and nobody waits for it until it is back.
 """
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import date
 from decimal import Decimal
 from pathlib import Path
 
 from pydantic import BaseModel, Field
 
-from orchestrator import Context, Orchestrator, Permanent, Retry, Saga
+from orchestrator import Breaker, Context, ErrorInfo, Orchestrator, Permanent, Retry, Saga
+from sagas import weather
 from sagas.services import Declined, Services
 
 
@@ -34,6 +39,11 @@ class Truck(BaseModel):
 class Receipt(BaseModel):
     reference: str
     amount: Decimal
+
+
+class Route(BaseModel):
+    road: str
+    sky: str | None
 
 
 Shipping = Context[Order, Services]
@@ -87,12 +97,26 @@ def refund(ctx: Shipping, receipt: Receipt | None) -> None:
     ctx.deps.payments.give_back(key=ctx.forward_key)
 
 
+def safest_route(ctx: Shipping, error: ErrorInfo) -> Route:
+    return Route(road="valley", sky=None)
+
+
+@shipment.step(
+    retry=Retry(max_attempts=4, initial_delay=0.05),
+    breaker=Breaker("weather", failure_threshold=5, recovery_timeout=2),
+    on_failure=safest_route,
+)
+def plan_route(ctx: Shipping) -> Route:
+    sky = ctx.deps.weather.forecast(ctx.input.deliver_by)
+    return Route(road="valley" if sky == "snow" else "pass", sky=sky)
+
+
 @shipment.step(retry=PERSISTENT)
 @no_is_final()
 def dispatch(ctx: Shipping) -> str:
     order, truck = ctx.input, ctx.result(reserve_truck)
     ctx.deps.fleet.dispatch(truck.plate, order.order_id, key=ctx.idempotency_key)
-    return f"on {truck.plate}, due {order.deliver_by}"
+    return f"on {truck.plate} by the {ctx.result(plan_route).road} road, due {order.deliver_by}"
 
 
 @dispatch.compensate
@@ -102,7 +126,11 @@ def recall(ctx: Shipping, _: str | None) -> None:
 
 @contextmanager
 def services() -> Iterator[Services]:
-    with Services(Path(os.environ.get("LOGISTICS_DIR", "logistics-data"))) as opened:
+    folder, given = (
+        Path(os.environ.get("LOGISTICS_DIR", "logistics-data")),
+        os.environ.get("LOGISTICS_WEATHER"),
+    )
+    with nullcontext(given) if given else weather.serving() as url, Services(folder, url) as opened:
         yield opened
 
 

@@ -11,6 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Self
 
+from sagas.weather import Weather
+
 TRUCKS = {f"TRK-{number:03}": 24 for number in range(1, 121)}
 STOCK = {"FLOUR": 900, "OLIVE-OIL": 700, "COFFEE": 600, "PAPER": 800, "SAFFRON": 3}
 CREDIT_CENTS = {
@@ -109,8 +111,9 @@ class Payments(Ledger):
 
 
 class Services:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, weather_url: str) -> None:
         folder.mkdir(parents=True, exist_ok=True)
+        self.weather = Weather(weather_url)
         self.fleet = Fleet(folder / "fleet.db", TRUCKS)
         self.warehouse = Warehouse(folder / "warehouse.db", STOCK)
         self.payments = Payments(folder / "payments.db", CREDIT_CENTS)

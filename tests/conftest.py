@@ -31,7 +31,7 @@ def pytest_terminal_summary(terminalreporter):
 def _own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in list(os.environ):
-        if name.startswith(("ORCHESTRATOR_", "PG", "LOGISTICS_DIR", "FORCE_COLOR")) and "_TEST_" not in name:
+        if name.startswith(("ORCHESTRATOR_", "PG", "LOGISTICS_", "FORCE_COLOR")) and "_TEST_" not in name:
             monkeypatch.delenv(name)
 
 

@@ -76,3 +76,31 @@ def recording(calls, after, fail=(), name="saga", **options):
 
 def chain(names):
     return {name: list(names[max(index - 1, 0) : index]) for index, name in enumerate(names)}
+
+
+def one_step(function, name="saga", saga=None, **options):
+    """A saga whose only step is named `step`."""
+    made = Saga(name, **(saga or {}))
+    made.step(function, name="step", **options)
+    return made
+
+
+def declined(ctx):
+    raise Permanent("declined")
+
+
+def drained(app, saga, input=None, **options):
+    run = app.start(saga, input, **options)
+    app.drain()
+    return run
+
+
+def agrees_with_its_log(run):
+    """The status, once a replay is seen to give the same."""
+    status = run.status()
+    assert run.replay() == status
+    return status
+
+
+def statuses(run):
+    return {name: step.status for name, step in agrees_with_its_log(run).steps.items()}

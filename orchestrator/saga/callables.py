@@ -43,12 +43,12 @@ def annotations(fn: object, parameters: tuple[str, ...], what: str) -> tuple[Any
     except ValueError:
         return Any, Any
     try:
-        *_, last = signature.bind(*parameters).arguments
+        bound = list(signature.bind(*parameters).arguments)
     except TypeError as error:
         raise DefinitionError(
             f"{what} is called as fn({', '.join(parameters)}), but takes {signature} ({error})."
         ) from None
-    found = signature.parameters[last].annotation, signature.return_annotation
+    found = signature.parameters[bound[-1]].annotation if bound else Any, signature.return_annotation
     parameter, result = (Any if each is inspect.Signature.empty else each for each in found)
     return parameter, result
 

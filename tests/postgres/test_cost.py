@@ -1,4 +1,5 @@
 import json
+
 """Costs counted in round trips and in the rows that the server reads, which no machine's speed changes."""
 
 from functools import partial
