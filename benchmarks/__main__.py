@@ -9,14 +9,16 @@ from importlib import import_module
 from pathlib import Path
 
 DATABASES = ("sqlite", "postgres")
+TABLES = ("short", "long")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=DATABASES)
+    parser.add_argument("--table", choices=TABLES, help="three-step sagas, or long-lived workflows")
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument(
-        "--runs", type=int, default=100_000, help="runs for the memory figure; 0 leaves it out"
+        "--runs", type=int, default=100_000, help="runs or items for the figures on size; 0 leaves them out"
     )
     parser.add_argument(
         "--folder",
@@ -29,7 +31,12 @@ def main() -> int:
     for database in [options.only] if options.only else DATABASES:
         with tempfile.TemporaryDirectory(prefix="benchmark-", dir=options.folder) as name:
             measure = import_module(f"benchmarks.on_{database}").measure
-            met += measure(Path(name).absolute(), options.rounds, options.runs)
+            met += measure(
+                Path(name).absolute(),
+                options.rounds,
+                options.runs,
+                [options.table] if options.table else TABLES,
+            )
     return 0 if all(met) else 1
 
 

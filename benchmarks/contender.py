@@ -47,6 +47,12 @@ def check_results(results: list[int]) -> None:
         raise SystemExit("The results are wrong, so the work was not really done.")
 
 
+def check_sum(total: int, count: int) -> None:
+    """Of a fan-out in which item i gives i + 1."""
+    if total != count * (count + 1) // 2:
+        raise SystemExit("The sum is wrong, so the work was not really done.")
+
+
 def check_durable(url: str, ask: Callable[[str], object]) -> None:
     """`ask` runs a statement on the contender's own connection, and gives its one value."""
     if url.startswith("sqlite"):

@@ -1,9 +1,10 @@
 """Beside Absurd and DBOS, each with a database of its own on one PostgreSQL server."""
 
+from collections.abc import Callable, Collection
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import races
+from benchmarks import long_lived, races
 from benchmarks.footprint import footprint
 from benchmarks.races import Entry, Race, report
 from benchmarks.scaling import rate_with
@@ -26,7 +27,7 @@ def _races(broker: str) -> list[Race]:
     ]
 
 
-def measure(folder: Path, rounds: int, runs: int) -> list[bool]:
+def measure(folder: Path, rounds: int, runs: int, tables: Collection[str]) -> list[bool]:
     # The server runs as another user if we are root.
     folder.chmod(0o755)
     with Postgres(folder) as server, Redis() as redis:
@@ -34,19 +35,27 @@ def measure(folder: Path, rounds: int, runs: int) -> list[bool]:
         def empty() -> str:
             return server.url(server.new_database())
 
-        [(number,)] = server.sql("SHOW server_version")
-        peers = f"Absurd {version('absurd-sdk')}", f"DBOS {version('dbos')}"
-        races.heading(f"PostgreSQL {number.split()[0]}", *peers)
-        met = [races.run(race, empty, rounds) for race in _races(redis.url())]
+        met = _three_steps(server, redis.url(), empty, rounds, runs) if "short" in tables else []
+        met += long_lived.measure("PostgreSQL", empty, rounds, runs) if "long" in tables else []
+        deadlocks = server.log().count("deadlock detected")
+    return [*met, report("Deadlocks in the server's log", str(deadlocks), "", "", "none", met=not deadlocks)]
 
-        one, eight = rate_with(1, empty()), rate_with(8, empty())
-        cells = f"{eight:.0f}; one worker, {one:.1f}", "", "", f"{eight / one:.2f}", "at least 7"
-        met.append(report("50 ms steps a second, 8 workers of concurrency 1", *cells, met=eight >= 7 * one))
-        if runs:
-            megabytes, _, connections = footprint(empty(), runs)
-            met.append(_at_most(f"Worker's peak MB through {runs:,} runs", megabytes, 120))
-            met.append(_at_most("Worker's most connections", connections, 4))
-        met.append(_at_most("Deadlocks in the server's log", server.log().count("deadlock detected"), 0))
+
+def _three_steps(
+    server: Postgres, broker: str, empty: Callable[[], str], rounds: int, runs: int
+) -> list[bool]:
+    [(number,)] = server.sql("SHOW server_version")
+    peers = f"Absurd {version('absurd-sdk')}", f"DBOS {version('dbos')}"
+    races.heading(f"PostgreSQL {number.split()[0]}", *peers)
+    met = [races.run(race, empty, rounds) for race in _races(broker)]
+
+    one, eight = rate_with(1, empty()), rate_with(8, empty())
+    cells = f"{eight:.0f}; one worker, {one:.1f}", "", "", f"{eight / one:.2f}", "at least 7"
+    met.append(report("50 ms steps a second, 8 workers of concurrency 1", *cells, met=eight >= 7 * one))
+    if runs:
+        megabytes, _, connections = footprint(empty(), runs)
+        met.append(_at_most(f"Worker's peak MB through {runs:,} runs", megabytes, 120))
+        met.append(_at_most("Worker's most connections", connections, 4))
     return met
 
 

@@ -2,10 +2,11 @@
 
 import itertools
 import sqlite3
+from collections.abc import Collection, Iterator
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import races
+from benchmarks import long_lived, races
 from benchmarks.footprint import footprint
 from benchmarks.races import Entry, Race, report
 
@@ -21,8 +22,13 @@ RACES = (
 )
 
 
-def measure(folder: Path, rounds: int, runs: int) -> list[bool]:
+def measure(folder: Path, rounds: int, runs: int, tables: Collection[str]) -> list[bool]:
     urls = (f"sqlite:///{folder}/{number}.db" for number in itertools.count())
+    met = _three_steps(urls, rounds, runs) if "short" in tables else []
+    return met + (long_lived.measure("SQLite", urls.__next__, rounds, runs) if "long" in tables else [])
+
+
+def _three_steps(urls: Iterator[str], rounds: int, runs: int) -> list[bool]:
     races.heading(f"SQLite {sqlite3.sqlite_version}", f"DBOS {version('dbos')}")
     met = [races.run(race, urls.__next__, rounds) for race in RACES]
     if runs:

@@ -1,7 +1,7 @@
 """Measures contenders in alternating rounds, and prints each figure against its target."""
 
-from collections.abc import Callable
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from statistics import median
 from typing import NamedTuple
 
@@ -9,11 +9,15 @@ from benchmarks.contender import Contender
 
 
 class Entry(NamedTuple):
-    """`count` sagas make one round. `module` is given an empty database's URL, and then `arguments`."""
+    """`count` sagas make one round. `module` is given an empty database's URL, and then `arguments`.
+
+    `measure` stands in for the race's.
+    """
 
     module: str
     count: int
     arguments: tuple[object, ...] = ()
+    measure: str | None = None
 
 
 class Race(NamedTuple):
@@ -41,7 +45,22 @@ def report(*cells: str, met: bool) -> bool:
 
 
 def run(race: Race, empty_database: Callable[[], str], rounds: int) -> bool:
-    figures = _measure(race, empty_database, rounds)
+    with contenders(race, empty_database) as running:
+        return judge(race, running, rounds)
+
+
+@contextmanager
+def contenders(race: Race, empty_database: Callable[[], str]) -> Iterator[dict[Entry, Contender]]:
+    """Ours first."""
+    with ExitStack() as stack:
+        yield {
+            entry: stack.enter_context(closing(Contender(entry.module, empty_database(), *entry.arguments)))
+            for entry in (race.ours, *race.peers)
+        }
+
+
+def judge(race: Race, running: dict[Entry, Contender], rounds: int) -> bool:
+    figures = _measure(race, running, rounds)
     best = min if race.lower_is_better else max
     ratios = [ours / best(peers) for ours, *peers in figures]
     digits = 2 if race.lower_is_better else 0
@@ -52,17 +71,12 @@ def run(race: Race, empty_database: Callable[[], str], rounds: int) -> bool:
     return report(race.title, *medians, ratio, target, met=met)
 
 
-def _measure(race: Race, empty_database: Callable[[], str], rounds: int) -> list[list[float]]:
+def _measure(race: Race, running: dict[Entry, Contender], rounds: int) -> list[list[float]]:
     """One row a round, ours first."""
-    entries, figures = [race.ours, *race.peers], []
-    with ExitStack() as stack:
-        contenders = {
-            entry: stack.enter_context(closing(Contender(entry.module, empty_database(), *entry.arguments)))
-            for entry in entries
-        }
-        for number in range(rounds + 1):
-            order = entries[:: 1 if number % 2 else -1]
-            found = {entry: contenders[entry].measure(race.measure, entry.count) for entry in order}
-            figures.append([found[entry] for entry in entries])
+    entries, figures = list(running), []
+    for number in range(rounds + 1):
+        order = entries[:: 1 if number % 2 else -1]
+        found = {entry: running[entry].measure(entry.measure or race.measure, entry.count) for entry in order}
+        figures.append([found[entry] for entry in entries])
     # The first round only warms them up.
     return figures[1:]

@@ -27,12 +27,13 @@ def third(ctx: Context[int]) -> int:
     return ctx.result(second) + 1
 
 
-def rate(app: Orchestrator, start: Callable[[], list[Run]]) -> float:
+def rate(app: Orchestrator, start: Callable[[], list[Run]], saga: str = "three_steps") -> float:
     """Sagas a second, from the first start to the last end."""
     began = perf_counter()
     runs = start()
     runs[-1].wait()
-    while app.runs(status="running", limit=1):
+    # Older runs may be waiting for good, and the newest that is open comes first.
+    while (still_open := app.runs(status="running", limit=1)) and still_open[0].saga == saga:
         pass
     elapsed = perf_counter() - began
     check_results([run.result(timeout=0) for run in runs])

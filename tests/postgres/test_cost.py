@@ -1,7 +1,6 @@
-import json
-
 """Costs counted in round trips and in the rows that the server reads, which no machine's speed changes."""
 
+import json
 from functools import partial
 
 import pytest

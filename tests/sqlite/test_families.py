@@ -1,4 +1,4 @@
-"""Random families of runs, under random cancels, signals, timeouts and answers. The checks see only effects."""
+"""Random families of runs, under random cancels, signals, timeouts and answers, judged by their effects."""
 
 import os
 import random
