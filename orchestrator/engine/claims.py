@@ -6,6 +6,7 @@ from typing import NamedTuple
 from orchestrator.engine.schedules import Plans
 from orchestrator.engine.streams import Stream
 from orchestrator.engine.transaction import Transaction
+from orchestrator.events.plan import BreakerPlan
 from orchestrator.projections import ready
 from orchestrator.projections.ready import Candidate, Wants
 from orchestrator.rules.commands import Bar, Claim
@@ -60,7 +61,8 @@ def claim(transaction: Transaction, claimant: Claimant, limit: int, *, search: b
     Without `search`, the caller knows that those are the only ones.
     """
     grants: list[Grant] = []
-    transaction.judge()
+    if transaction.verdicts:
+        transaction.judge()
     began, wants = transaction.appended, _claimable(transaction, claimant.wants)
     while len(grants) < limit:
         avoided, appended, granted = len(transaction.memory.unreadable), transaction.appended, len(grants)
@@ -110,21 +112,28 @@ def _take(
         if stream is not None and stream.state.deadline_us is not None:
             transaction.catch_up(stream, claimant.name)
         task = stream.state.tasks.get(pick[2]) if stream else None
-        if stream and task and task.phase == "ready" and _passes(transaction, claimant, stream, task):
-            transaction.decide(stream, Claim(task.id, claimant.name, claimant.lease_s), claimant.name)
+        if (
+            stream
+            and task
+            and task.phase == "ready"
+            and (
+                task.action.breaker is None
+                or _passes(transaction, claimant, stream, task, task.action.breaker)
+            )
+        ):
+            transaction.execute(stream, Claim(task.id, claimant.name, claimant.lease_s), claimant.name)
             grants.append(Grant(stream.id, stream.state, task, task.fence, task.attempts))
         else:
             missed.append(pick)
     return missed
 
 
-def _passes(transaction: Transaction, claimant: Claimant, stream: Stream, task: Task) -> bool:
-    breaker = task.action.breaker
-    if breaker is None:
-        return True
+def _passes(
+    transaction: Transaction, claimant: Claimant, stream: Stream, task: Task, breaker: BreakerPlan
+) -> bool:
     passage = transaction.breakers.admit(breaker.name, stream.state, task)
     if passage == "barred" and breaker.when_open == "fail":
-        transaction.decide(stream, Bar(task.id), claimant.name)
+        transaction.execute(stream, Bar(task.id), claimant.name)
     return passage in ("closed", "probe")
 
 

@@ -70,9 +70,9 @@ def exchange(transaction: Transaction, request: Request) -> Answer:
         answer.next_due_us = sweep(transaction, claimant)
     if request.held:
         _check(transaction, request.held, answer)
-    if request.slots > 0 and not _is_over(own):
+    if request.slots > 0 and not (own and _is_over(own)):
         answer.grants = claims.claim(transaction, claimant, request.slots, search=request.search)
-    answer.run_is_over = _is_over(own)
+    answer.run_is_over = own is not None and _is_over(own)
     if request.ask_if_idle and not answer.grants:
         answer.nothing_under_way = not _any_under_way(transaction, claimant, own)
     return answer
@@ -119,8 +119,8 @@ def _check(transaction: Transaction, held: list[Grant], answer: Answer) -> None:
             answer.asked_to_stop.append(grant)
 
 
-def _is_over(own: Stream | None) -> bool:
-    return own is not None and own.state.ended_us is not None and not own.state.open
+def _is_over(own: Stream) -> bool:
+    return own.state.ended_us is not None and not own.state.open
 
 
 def _any_under_way(transaction: Transaction, claimant: Claimant, own: Stream | None) -> bool:

@@ -71,7 +71,7 @@ class Holdings:
 
         That is one round trip at most, or two for a child that is new to this process.
         """
-        if children := self._fetch(stream_ids, lock):
+        if children := self._fetch([*stream_ids], lock):
             self._fetch([name for child in children for name in (child.root, child.id)], lock)
             for child in children:
                 if root := self._loaded.get(child.root):
@@ -109,10 +109,10 @@ class Holdings:
             raise self._faults[stream_id]
         return self._loaded.get(stream_id)
 
-    def _fetch(self, stream_ids: Iterable[str], lock: bool) -> list[Stream]:
-        """Returns the children that were read without their roots."""
-        loaded, heads, exclusive = self._loaded, dict[str, int](), self.connection.exclusive
-        pending = list(stream_ids)
+    def _fetch(self, pending: list[str], lock: bool) -> list[Stream]:
+        """Returns the children that came without their roots. A known one adds its root to `pending`."""
+        loaded, exclusive = self._loaded, self.connection.exclusive
+        heads: dict[str, int] = {}
         for stream_id in pending:
             if stream_id not in loaded:
                 stream = self.memory.streams.take(stream_id)

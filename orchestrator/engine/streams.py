@@ -17,7 +17,7 @@ _LARGE_BYTES = 1024 * 1024
 _MAX_LARGE_BYTES = 256 * 1024 * 1024
 _LARGE_IDLE_S = 60
 # Roughly what the objects of a run, and of an event's effect on it, take beside their data.
-_BYTES_PER_RUN = 2_500
+_BYTES_PER_RUN = 3_500
 BYTES_PER_EVENT = 150
 
 

@@ -13,7 +13,7 @@ from orchestrator.projections.projector import project
 from orchestrator.projections.status import status_of_state
 from orchestrator.rules.basics import must_stop
 from orchestrator.rules.breaker import Verdict, verdict_of
-from orchestrator.rules.commands import Command, Wake
+from orchestrator.rules.commands import Claim, Command, Wake
 from orchestrator.rules.decide import decide
 from orchestrator.rules.evolve import evolve
 from orchestrator.rules.family import Letter, letters
@@ -86,12 +86,9 @@ class Transaction(Holdings):
 
     def execute(self, stream: Stream, command: Command, actor: str) -> None:
         """Append what the command calls for, and all that follows from it. A refusal changes nothing."""
-        if stream.state.deadline_us is not None:
+        if stream.state.deadline_us is not None and type(command) is not Claim:
+            # Whoever claims has caught up before it saw the task ready.
             self.catch_up(stream, actor)
-        self.decide(stream, command, actor)
-
-    def decide(self, stream: Stream, command: Command, actor: str) -> None:
-        """The same, for a caller that has called `catch_up` itself."""
         if post := self._apply(stream, command, actor):
             self._deliver(stream, post, actor)
 
@@ -99,17 +96,17 @@ class Transaction(Holdings):
         """A run's timeout takes effect before any later command, whether or not a sweep has seen it."""
         deadline_us = stream.state.deadline_us
         if deadline_us is not None and deadline_us <= self.now_us and stream.id not in self._unheld:
-            self.decide(stream, Wake(DEADLINE), actor)
+            self._deliver(stream, self._apply(stream, Wake(DEADLINE), actor), actor)
 
     def judge(self) -> None:
         """Tell the breakers how their steps have fared."""
-        if self.verdicts:
-            self.verdicts = self.breakers.hear(self.verdicts)
-            self.contended |= bool(self.verdicts)
+        self.verdicts = self.breakers.hear(self.verdicts)
+        self.contended |= bool(self.verdicts)
 
     def flush(self) -> None:
         """Write the pending events and their projections, so that queries see them."""
-        self.judge()
+        if self.verdicts:
+            self.judge()
         if not self._pending:
             return
         changed = self.changed
@@ -134,7 +131,11 @@ class Transaction(Holdings):
 
     def committed(self) -> None:
         """Only now may the next transaction rely on what this one knows."""
-        streams = [stream for stream in self._loaded.values() if _may_move(stream.state)]
+        streams = [
+            stream
+            for stream in self._loaded.values()
+            if (state := stream.state).ended_us is None or state.open or state.children
+        ]
         for stream in streams:
             stream.epoch = self.epoch
         if streams:
@@ -186,7 +187,8 @@ class Transaction(Holdings):
         if cause is None and task_id is not None:
             cause = state.tasks[task_id].version
         sealed = seal(event, stream.id, state.version + 1, now_us, actor, cause, stream.hash)
-        self._add(sealed)
+        self.appended += 1
+        self._pending.append(sealed)
         stream.hash = sealed[8]
         stream.weight += len(sealed[7]) + BYTES_PER_EVENT
         was_undoing = state.stop_us is not None
@@ -220,7 +222,3 @@ class Transaction(Holdings):
                     self.connection.announce("work")
             elif task.due_us is not None or task.wait is not None:
                 self.connection.announce("work" if task.due_us else "settled")
-
-
-def _may_move(state: RunState) -> bool:
-    return state.ended_us is None or bool(state.open or state.children)

@@ -32,7 +32,10 @@ def decode(record: Record, *, whole: bool = False) -> Payload:
     try:
         for version in range(record.schema_version, kind.schema_version):
             data = to_json(UPCASTS[record.type, version](from_json(data)))
-        return kind.model_validate_json(data, extra="forbid" if whole else "ignore")
+        event: Payload = kind.__pydantic_validator__.validate_json(
+            data, extra="forbid" if whole else "ignore"
+        )
+        return event
     except (ValueError, KeyError) as error:
         if isinstance(error, ValidationError) and all(e["type"] == "extra_forbidden" for e in error.errors()):
             raise from_newer_release(f"Event {record.version} of {record.stream!r}") from error

@@ -21,37 +21,28 @@ def _next(column: ColumnElement[Any]) -> Select[Any]:
     return select(column).where(column > _NOW).order_by(column).limit(1)
 
 
-_WAKE, _END_WAIT = (
-    Statement(
-        in_phase(select(TASKS.c.stream, TASKS.c.task), phase)
-        .where(*_PASSED)
-        .order_by(TASKS.c.due_us)
-        .limit(_BATCH)
-    )
+_delays, _waits = (
+    in_phase(select(TASKS.c.stream, TASKS.c.task), phase).where(*_PASSED).order_by(TASKS.c.due_us)
     for phase in ("delayed", "waiting")
 )
-_FIRE = Statement(select(REGISTERS).where(REGISTERS.c.due_us <= _NOW).order_by(REGISTERS.c.due_us))
-_EXPIRE = Statement(
+_claims = (
     in_phase(select(TASKS.c.stream, TASKS.c.task, TASKS.c.fence, LEASES.c.deadline_us), "running")
     .select_from(_WITH_RENEWAL)
     .where(*_PASSED, or_(TASKS.c.revoke_us <= _NOW, func.coalesce(LEASES.c.deadline_us, 0) <= _NOW))
-    .limit(_BATCH)
 )
-_EARLIEST = Statement(
+_schedules = select(REGISTERS).where(REGISTERS.c.due_us <= _NOW).order_by(REGISTERS.c.due_us)
+_DUE = [Statement(query.limit(_BATCH)) for query in (_claims, _delays, _waits)] + [Statement(_schedules)]
+_next_times = (
+    *(in_phase(_next(TASKS.c.due_us), phase) for phase in ("delayed", "waiting", "running")),
+    _next(REGISTERS.c.due_us),
+    in_phase(select(func.min(TASKS.c.revoke_us)), "running").where(*_PASSED, TASKS.c.revoke_us > _NOW),
+    select(func.min(LEASES.c.deadline_us)).where(LEASES.c.deadline_us > _NOW),
+)
+# Mostly nothing is due, and this is the only statement: which of `_DUE` have rows, and the next times.
+_OUTLOOK = Statement(
     select(
-        *(
-            query.scalar_subquery()
-            for query in (
-                in_phase(_next(TASKS.c.due_us), "delayed"),
-                in_phase(_next(TASKS.c.due_us), "waiting"),
-                in_phase(_next(TASKS.c.due_us), "running"),
-                _next(REGISTERS.c.due_us),
-                in_phase(select(func.min(TASKS.c.revoke_us)), "running").where(
-                    *_PASSED, TASKS.c.revoke_us > _NOW
-                ),
-                select(func.min(LEASES.c.deadline_us)).where(LEASES.c.deadline_us > _NOW),
-            )
-        )
+        *(query.order_by(None).exists() for query in (_claims, _delays, _waits, _schedules)),
+        *(query.scalar_subquery() for query in _next_times),
     )
 )
 
@@ -66,12 +57,14 @@ class Due(NamedTuple):
 
 
 def due(connection: Connection, now_us: int, avoid: set[str]) -> Due:
-    wake, waits, expire, schedules, earliest = [
-        connection.send(statement, now_us=now_us, avoid=list(avoid))
-        for statement in (_WAKE, _END_WAIT, _EXPIRE, _FIRE, _EARLIEST)
+    [outlook] = connection.rows(_OUTLOOK, now_us=now_us, avoid=list(avoid))
+    claims, delays, waits, schedules = [
+        connection.send(statement, now_us=now_us, avoid=list(avoid)) if has_rows else []
+        for statement, has_rows in zip(_DUE, outlook, strict=False)
     ]
-    connection.wait()
-    commands: list[tuple[str, Wake | Expire]] = [(stream, Expire(*claim)) for stream, *claim in expire]
-    commands += [(stream, Wake(task)) for stream, task in (*wake, *waits)]
-    more = _BATCH in (len(wake), len(waits), len(expire))
-    return Due(commands, schedules, more, min(filter(None, earliest[0]), default=None))
+    if any(outlook[: len(_DUE)]):
+        connection.wait()
+    commands: list[tuple[str, Wake | Expire]] = [(stream, Expire(*claim)) for stream, *claim in claims]
+    commands += [(stream, Wake(task)) for stream, task in (*delays, *waits)]
+    more = _BATCH in (len(claims), len(delays), len(waits))
+    return Due(commands, schedules, more, min(filter(None, outlook[len(_DUE) :]), default=None))

@@ -10,10 +10,10 @@ E = TypeVar("E", bound=TaskEvent)
 
 
 def about(task: Task, kind: type[E], /, **fields: Any) -> E:
-    role = task.role
-    return kind(
-        task=task.id, step=task.node.name, compensation=role == "undo", role=role, index=task.index, **fields
-    )
+    fields["task"], fields["step"], fields["compensation"] = task.id, task.node.name, task.role == "undo"
+    fields["role"], fields["index"] = task.role, task.index
+    # Quicker than calling the class, and most events are made here.
+    return kind.__pydantic_validator__.validate_python(fields)  # type: ignore[no-any-return]
 
 
 def holds(task: Task, fence: int) -> bool:

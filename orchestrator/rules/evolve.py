@@ -48,7 +48,8 @@ def _undo_started(state: RunState, event: events.UndoStarted, at_us: int) -> Non
 
 def _run_ended(state: RunState, event: events.RunEnded, at_us: int) -> None:
     state.ended_us = at_us
-    deadline.disarm(state)
+    if DEADLINE in state.tasks:
+        deadline.disarm(state)
     if "on_end" in state.graph.hooks and state.told_end != event.status:
         state.told_end, state.untold[None] = event.status, (None, state.version)
 

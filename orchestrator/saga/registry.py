@@ -12,7 +12,7 @@ from orchestrator.saga.saga import Saga
 
 class Registry:
     def __init__(self, sagas: Iterable[Saga], policies: Source | None = None) -> None:
-        self._policies = Policies()
+        self._policies: Policies | None = None
         self._sagas: dict[tuple[str, int], Saga] = {}
         if not isinstance(sagas, Iterable):
             raise DefinitionError(f"sagas= takes a list of Saga objects, not {sagas!r}.")
@@ -29,7 +29,7 @@ class Registry:
 
     def tuned(self, program: Program) -> Program:
         """As a run that starts now gets it."""
-        return self._policies.apply(program)
+        return program if self._policies is None else self._policies.apply(program)
 
     def latest(self, name: str) -> Program | None:
         versions = [version for known, version in list(self._sagas) if known == name]

@@ -23,13 +23,11 @@ class Scope:
 
 
 class Policies:
-    def __init__(self, everything: Scope | None = None) -> None:
+    def __init__(self, everything: Scope) -> None:
         self._everything = everything
         self._graphs: dict[str, Graph] = {}
 
     def apply(self, program: Program) -> Program:
-        if self._everything is None:
-            return program
         graph = self._graphs.get(program.graph.digest)
         if graph is None:
             if len(self._graphs) >= _MAX_KEPT:

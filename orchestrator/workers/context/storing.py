@@ -43,8 +43,8 @@ class Storing(Values):
 
     def __init__(self, runner: Runner, grant: Grant, program: Program) -> None:
         """Called just after the claim's commit, when the task holds only what is stored."""
-        super().__init__(runner, grant, program)
-        self._memos = dict(grant.task.memos or ())
+        self._runner, self._grant, self._program = runner, grant, program
+        self._memos = grant.task.memos.copy() if grant.task.memos else {}
         self._used: dict[str, object] = {}
         self._emitted: list[Emission] = []
 

@@ -16,26 +16,23 @@ from orchestrator.saga.step import Step, name_of
 from orchestrator.workers.context.outcomes import StoredDataMismatch, misuse
 from orchestrator.workers.host import Runner
 
+_INPUT = "The run's stored input"
 _UNREAD: Any = object()
 
 
 class Values:
+    _runner: Runner
+    _grant: Grant
+    _program: Program
     # Class attributes, since most attempts never change them.
     cancelled = False
     item: Any = None
     _input = _UNREAD
 
-    def __init__(self, runner: Runner, grant: Grant, program: Program) -> None:
-        self._runner = runner
-        self._grant = grant
-        self._program = program
-
     @property
     def input(self) -> Any:
         if self._input is _UNREAD:
-            self._input = decode(
-                self._program.input.decode, self._grant.state.input, "The run's stored input"
-            )
+            self._input = decode(self._program.input.decode, self._grant.state.input, _INPUT)
         return self._input
 
     @property
@@ -108,9 +105,10 @@ class Values:
 
     def _arguments(self) -> tuple[Any, ...]:
         """Decodes what the function is given, so that a mismatch shows before any effect."""
-        task, name = self._grant.task, self.step
+        task = self._grant.task
+        name = task.node.name
         if task.index is None:
-            self.input  # noqa: B018
+            self._input = decode(self._program.input.decode, self._grant.state.input, _INPUT)
         else:
             # The input may be as large as all the items together, so an item's task decodes it only if asked.
             item = self._grant.state.item_of(task)
@@ -130,11 +128,12 @@ class Values:
             what = f"A stored result of step {name!r}"
             return decode(self._program.results[name].decode_each, step.result(), what)
         task = step.tasks[0] if step.tasks else step.preparation
-        was_undone = self.role == "undo" and name == self.step and task is not None and task.error is not None
-        if task is None or task.phase != "completed" or was_undone:
+        if task is None or task.phase != "completed":
             return None
-        # A fallback may give None whatever the step's type, as a skip does.
-        return None if task.result is None and task.error else self._decode_result(name, task.result)
+        # A fallback's value may be None whatever the step's type, and never reaches the step's own undo.
+        if task.error is not None and (task.result is None or name == self.step):
+            return None
+        return self._decode_result(name, task.result)
 
     def _decode_result(self, step: str, stored: Any) -> Any:
         return decode(self._program.results[step].decode, stored, f"The stored result of step {step!r}")
