@@ -54,6 +54,7 @@ def recorded(policies, saga=None):
         ("p.yaml", PASTED.encode()),
         ("flat.yml", re.sub("(?m)^ +", "", PASTED).encode()),
         ("indented.yaml", textwrap.indent(PASTED, "      ").encode()),
+        ("fenced.yaml", f"```yaml\n{PASTED.replace('expo', 'Expo')}```\n".encode()),
         ("tabs.yaml", PASTED.replace("  ", "\t").encode()),
         ("web.yaml", PASTED.replace(" ", "\xa0").encode()),
         ("windows.txt", PASTED.replace("\n", "\r\n").encode("utf-16")),
@@ -128,6 +129,8 @@ def test_a_mapping_or_the_environment_serves_too_and_a_breaker_in_the_code_keeps
         ("p.yaml", PASTED + "retry_policy: {}", "line 10: 'retry_policy' appears twice"),
         ("p.yaml", "\ntimeout: 30sec", "line 2: .*mean '30s'"),
         ("p.yaml", "timeout: 5 minutes", "line 1: .*mean '5m'"),
+        ("p.yaml", "name: production", "line 1: 'name' is not a key"),
+        ("p.yaml", "initial_delay: 60s\nmax_delay: 1s", "line 2: initial_delay is longer"),
         ("p.yaml", "timeout:", "line 1: timeout needs one value"),
         ("p.yaml", "sagas:\n  shpo:\n    timeout: 1", "line 2: .*mean 'shop'"),
         (

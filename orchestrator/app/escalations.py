@@ -9,7 +9,7 @@ from typing import Any, get_args
 
 from orchestrator.app.arguments import name_or_none, version_or_none
 from orchestrator.app.runtime import Runtime
-from orchestrator.durations import spacing, to_datetime
+from orchestrator.durations import seconds, spacing, to_datetime
 from orchestrator.engine import resolving
 from orchestrator.engine.patience import patiently
 from orchestrator.engine.reports import Dossier, Report
@@ -142,6 +142,7 @@ def resolve_many(
     _answer(runtime, ("", 0), verdict)
     gap_s = 0 if rate is None else spacing(rate, "rate")
     places = list(dict.fromkeys(place_of(each.id if isinstance(each, Escalation) else each) for each in ids))
+    seconds(gap_s * len(places), "The time that all would take at that rate")
     paced = gap_s > 0 and verdict.action != "retry" and not dry_run
     size = min(max(int(0.1 / gap_s), 1), _BATCH) if paced else _BATCH
     done = Resolutions([], {})

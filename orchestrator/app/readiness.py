@@ -1,21 +1,24 @@
 """Says, before a deploy, which open runs and schedules an application's code could not carry on."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from orchestrator.app.runtime import Runtime
 from orchestrator.errors import InvalidInput
 from orchestrator.events.envelope import RUN_PREFIX
+from orchestrator.events.types import ItemsListed
+from orchestrator.events.upcasting import decode
 from orchestrator.projections import registers, runs
 from orchestrator.projections.plans import Plans
 from orchestrator.projections.runs import RunFilter
 from orchestrator.projections.status import RunStatus
 from orchestrator.projections.steps import StepStatus
-from orchestrator.rules.graph import Graph
+from orchestrator.rules.graph import Graph, read_lane
 from orchestrator.rules.state import OPEN_STATUSES
-from orchestrator.saga.codec import Codec
 from orchestrator.saga.program import Program
-from orchestrator.saga.registry import Registry
+from orchestrator.store import log
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Finding
 
@@ -26,7 +29,7 @@ _MAX_FINDINGS = 50
 
 def open_runs(runtime: Runtime) -> list[Finding]:
     """A completed child of an open run counts too, since it may yet be undone."""
-    stuck: dict[str, list[str]] = {}
+    stuck: dict[str, dict[str, None]] = {}
     filters, count = [_OPEN], 0
     while filters:
         wanted = filters.pop()
@@ -37,9 +40,13 @@ def open_runs(runtime: Runtime) -> list[Finding]:
             count += status.ended_at is None
             if has_children:
                 filters.append(replace(_OPEN, statuses=["completed"], parent=status.id))
-            if problem := next(_problems(runtime.registry, status, graph), None):
-                stuck.setdefault(problem, []).append(status.id)
-    worst = sorted(stuck.items(), key=lambda each: -len(each[1]))
+            if problem := next(_problems(runtime, status, graph), None):
+                stuck.setdefault(problem, {})[status.id] = None
+    for stream, lane in runtime.read(lambda connection, _: runs.open_hooks(connection)):
+        code, run = read_lane(lane).code, stream.removeprefix(RUN_PREFIX)
+        if code and not runtime.registry.has(code):
+            stuck.setdefault(f"it lacks {code}.", {})[run] = None
+    worst = sorted(((problem, list(ids)) for problem, ids in stuck.items()), key=lambda each: -len(each[1]))
     found = [Finding("runs", "fault", _stuck(ids, problem), ids) for problem, ids in worst[:_MAX_FINDINGS]]
     if rest := [run for _, ids in worst[_MAX_FINDINGS:] for run in ids]:
         found.append(Finding("runs", "fault", _stuck(rest, "for other reasons."), rest))
@@ -51,7 +58,7 @@ def schedules(runtime: Runtime) -> list[Finding]:
     for schedule in runtime.read(lambda connection, _: registers.schedules(connection)):
         program = runtime.registry.latest(schedule.saga)
         gone = f"it has no saga named {schedule.saga!r}."
-        if problem := gone if program is None else _misfit(program.input, schedule.input, "its input"):
+        if problem := gone if program is None else _misfit(program.input.decode, schedule.input, "its input"):
             found.append(
                 Finding(
                     "schedules", "fault", f"This code could not fire schedule {schedule.name!r}: {problem}"
@@ -67,13 +74,13 @@ def _page(connection: Connection, plans: Plans, wanted: RunFilter) -> list[tuple
     return [(status, plans.graph(connection, plan), has_children) for status, plan, has_children in found]
 
 
-def _problems(registry: Registry, status: RunStatus, graph: Graph) -> Iterator[str]:
+def _problems(runtime: Runtime, status: RunStatus, graph: Graph) -> Iterator[str]:
     needed = [
         action.code
         for node, role, action in graph.actions()
         if action.code and (role == "hook" or _may_run(role, status, status.steps[node.name]))
     ]
-    program = registry.program(status.saga, status.saga_version)
+    program = runtime.registry.program(status.saga, status.saga_version)
     if program is None:
         if needed:
             yield f"it has no version {status.saga_version} of saga {status.saga!r}."
@@ -81,6 +88,18 @@ def _problems(registry: Registry, status: RunStatus, graph: Graph) -> Iterator[s
     yield from (f"it lacks {code}." for code in needed if code not in program.functions)
     if needed:
         yield from filter(None, _misfits(program, status))
+    if needed and any(step.items for step in status.steps.values()):
+        for record in runtime.read(
+            lambda connection, _: log.of_type(connection, RUN_PREFIX + status.id, "ItemsListed")
+        ):
+            page = decode(record)
+            if isinstance(page, ItemsListed) and any(code.step == page.step for code in needed):
+                what, decoder = f"a stored item of step {page.step!r}", partial(_item, program, page)
+                yield from filter(None, (_misfit(decoder, item, what) for item in page.items))
+
+
+def _item(program: Program, page: ItemsListed, stored: object, what: str) -> object:
+    return program.item_codec(page.step, page.model).decode(stored, what)
 
 
 def _may_run(role: str, run: RunStatus, step: StepStatus) -> bool:
@@ -90,26 +109,22 @@ def _may_run(role: str, run: RunStatus, step: StepStatus) -> bool:
         return (
             step.items is None and not step.attempts and step.status not in ("skipped", "cancelled", "failed")
         )
-    return run.status != "compensating" and step.status not in (
-        "completed",
-        "compensated",
-        "skipped",
-        "cancelled",
-    )
+    past = ("completed", "compensated", "skipped", "cancelled")
+    return run.status != "compensating" and step.status not in past
 
 
 def _misfits(program: Program, status: RunStatus) -> Iterator[str | None]:
-    yield _misfit(program.input, status.input, f"the stored input of saga {status.saga!r}")
+    yield _misfit(program.input.decode, status.input, f"the stored input of saga {status.saga!r}")
     for name, step in status.steps.items():
         if name in program.results and step.result is not None and step.status != "compensated":
             for result in [step.result] if step.items is None else step.result:
                 if result is not None:
-                    yield _misfit(program.results[name], result, f"the stored result of step {name!r}")
+                    yield _misfit(program.results[name].decode, result, f"the stored result of step {name!r}")
 
 
-def _misfit(codec: Codec, stored: object, what: str) -> str | None:
+def _misfit(decoder: Callable[[Any, str], object], stored: object, what: str) -> str | None:
     try:
-        codec.decode(stored, what)
+        decoder(stored, what)
     except InvalidInput as error:
         return str(error)
     except Exception as error:

@@ -66,7 +66,9 @@ def resolve(
         by = runtime.actor if answer.by is None else answer.by
         verdict = Verdict(answer.action, by, answer.reason, result, answer.expected_version)
         ids = [_one_id(app, each) for each in chosen.ids] or _ids(app, chosen.filters.checked())
-        if len(chosen.ids) == 1 and not answer.dry_run:
+        if answer.action == "complete" and target is None and not as_json:
+            terminal.complain("Without --app, the result is not checked against the step's type.", "note")
+        if len(chosen.ids) == 1 and not answer.dry_run and answer.rate is None:
             escalations.resolve_one(runtime, ids[0], verdict)
             run_id = escalations.place_of(ids[0])[0].removeprefix(RUN_PREFIX)
             show(app.get(run_id).status(), views.run, as_json)
@@ -168,6 +170,7 @@ def _report(escalation: Escalation) -> list[RenderableType]:
         *(part for headers, rows in tables if rows for part in (Text(), views.table(headers, rows))),
         Text(),
         text(command, "bold"),
+        text("With complete, add --result JSON, and --app APP to check it against the step's type.", "dim"),
         Text(),
     ]
 

@@ -18,6 +18,7 @@ from orchestrator.cli.parameters import (
     RunId,
     Since,
 )
+from orchestrator.limits import check_choice
 
 cli = typer.Typer()
 
@@ -110,6 +111,9 @@ def resolve(
     """Answer one escalation, or many."""
     from orchestrator.cli import flags, inbox
 
+    check_choice(
+        words[-1], "The last argument, the action,", ("retry", "complete", "skip", "compensate", "abandon")
+    )
     chosen = flags.Choice(words[:-1], everything, inbox.Filters(saga, step, labels, error_type))
     answer = inbox.Answer(words[-1], by, reason, result, expected_version, rate, dry_run)
     return inbox.resolve(db, app, chosen, answer, as_json)

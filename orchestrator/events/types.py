@@ -184,6 +184,7 @@ class TaskFailed(TaskEvent):
     """An attempt failed, and `then` says what follows. `revoked`: the claim was taken from its holder.
 
     `fault`: an error or timeout, Permanent, an open breaker (so there was no claim), or any other.
+    `wait` names the wait whose outcome led to it, which a person's retry makes anew.
     """
 
     fence: int
@@ -193,6 +194,7 @@ class TaskFailed(TaskEvent):
     retry_in: float = 0
     revoked: bool = False
     fault: Fault = "error"
+    wait: str | None = None
 
 
 class TaskEscalated(TaskEvent):
@@ -234,9 +236,10 @@ class ResultDisputed(TaskEvent):
 
 
 class ItemsListed(TaskEvent):
-    """The next part of what `each` gave."""
+    """The next part of what `each` gave. `model` names their class, where no annotation gives it."""
 
     items: list[Any]
+    model: str | None = None
 
 
 class Checkpointed(TaskEvent):

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from pydantic_core import from_json
-from sqlalchemy import ColumnElement, bindparam, func, select
+from sqlalchemy import ColumnElement, bindparam, func, select, union_all
 
 from orchestrator.errors import NotFound
 from orchestrator.events.envelope import RUN_PREFIX
@@ -16,7 +16,7 @@ from orchestrator.projections.steps import Progress
 from orchestrator.projections.waiting import in_words
 from orchestrator.projections.workers import Coverage
 from orchestrator.rules.graph import read_lane
-from orchestrator.rules.state import Status
+from orchestrator.rules.state import OPEN_PHASES, Status
 from orchestrator.store.connection import Connection, Row
 from orchestrator.store.statements import S, Statement, among, constant, in_phase, indexed
 from orchestrator.store.tables import EVENTS, LABELS, LEASES, RUNS, TASKS
@@ -48,6 +48,8 @@ _ESCALATED_CHILD = Statement(
 _child = RUNS.alias()
 _has_child = select(1).where(_child.c.parent == func.substr(RUNS.c.stream, len(RUN_PREFIX) + 1)).exists()
 _KIN = Statement(select(RUNS.c.stream, RUNS.c.plan, _has_child).where(among(RUNS.c.stream, "streams")))
+_hooks = select(TASKS.c.stream, TASKS.c.lane).where(TASKS.c.role == constant("hook"))
+_HOOKS = Statement(union_all(*(in_phase(_hooks, phase) for phase in OPEN_PHASES)))
 _COUNTS = Statement(select(RUNS.c.status, func.count()).group_by(RUNS.c.status))
 
 
@@ -91,6 +93,11 @@ def plans_and_children(connection: Connection, streams: list[str]) -> dict[str, 
     return {
         stream: (plan, bool(any_child)) for stream, plan, any_child in connection.rows(_KIN, streams=streams)
     }
+
+
+def open_hooks(connection: Connection) -> list[Row]:
+    """The stream and the lane of each. Its run may have ended."""
+    return connection.rows(_HOOKS)
 
 
 def counts(connection: Connection) -> dict[str, int]:

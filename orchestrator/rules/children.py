@@ -23,7 +23,7 @@ def spawn(state: RunState, command: commands.Spawn, now_us: int) -> list[Payload
     if len(state.children) >= MAX_CHILDREN:
         raise LimitExceeded(f"Run {state.id!r} has {MAX_CHILDREN:,} children, which is the limit.")
     # Readable, of bounded length, and by its random part unlike any id that a user has chosen.
-    unique = derive(state.seed, f"child:{task.id}:{name}")[:8].hex()
+    unique = derive(state.seed, f"child:{command.fence}:{name}")[:8].hex()
     child = f"{(lineage.root if lineage else state.id)[:200]}/{name[:100]}-{unique}"
     plan = command.graph.plan
     return [
@@ -71,7 +71,9 @@ def on_spawned(state: RunState, event: events.ChildSpawned, at_us: int) -> Task:
     after = [state.children[each] for each in event.after]
     unmet = [earlier for earlier in after if earlier.status != "completed"]
     level = max([brood.floor, *(earlier.level + 1 for earlier in after)])
-    child = Child(event.child, task, event.saga, event.saga_version, level, len(unmet), gated=bool(unmet))
+    child = Child(
+        event.child, event.name, task, event.saga, event.saga_version, level, len(unmet), bool(unmet), after
+    )
     state.children[child.id] = child
     brood.children.append(child)
     brood.top = max(brood.top, level)

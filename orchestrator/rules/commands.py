@@ -71,13 +71,14 @@ class Bar:
 
 @dataclass(slots=True)
 class Complete:
-    """`pages` are the items that a preparation lists."""
+    """`pages` are the items that a preparation lists, and `model` may name their class."""
 
     task: int
     fence: int
     result: Any
     emitted: Sequence[Emission] = ()
     pages: Sequence[list[Any]] = ()
+    model: str | None = None
 
 
 @dataclass(slots=True)
@@ -93,6 +94,7 @@ class Fail:
     permanent: bool = False
     hopeless: bool = False
     escalate: bool = False
+    wait: str | None = None
 
 
 @dataclass(slots=True)

@@ -164,7 +164,7 @@ def _checkpointed(state: RunState, event: events.Checkpointed, at_us: int) -> Ta
 
 def _items_listed(state: RunState, event: events.ItemsListed, at_us: int) -> Task:
     step = state.steps[event.step]
-    step.items = step.items or []
+    step.items, step.model = step.items or [], event.model
     step.items += event.items
     return state.tasks[event.task]
 
@@ -182,7 +182,7 @@ def _failed(state: RunState, event: events.TaskFailed, at_us: int) -> Task:
         moves.end_claim(
             state, task, "lost" if event.revoked else "failed", harmless=event.fault == "permanent"
         )
-    task.error = event.error
+    task.error, task.failed_wait = event.error, event.wait
     if event.then == "retry":
         task.owner = None
         moves.delay(task, event.retry_in and at_us + micros(event.retry_in))

@@ -12,9 +12,8 @@ def fail(state: RunState, command: commands.Fail, now_us: int) -> list[Payload]:
     task = state.tasks[command.task]
     if holds(task, command.fence):
         fault: Fault = "other" if command.hopeless or command.escalate else "error"
-        return failure(
-            state, task, command.error, "permanent" if command.permanent else fault, escalate=command.escalate
-        )
+        fault = "permanent" if command.permanent else fault
+        return failure(state, task, command.error, fault, escalate=command.escalate, wait=command.wait)
     if state.ended_claims.get(command.fence) == "failed":
         return []
     raise lease_lost(state, task, command.fence)
@@ -45,6 +44,7 @@ def failure(
     *,
     escalate: bool = False,
     revoked: bool = False,
+    wait: str | None = None,
 ) -> list[Payload]:
     """The current attempt has failed: that event, then what it leads to."""
     then, why = _after_failure(state, task, fault, escalate=escalate)
@@ -59,6 +59,7 @@ def failure(
         retry_in=delay_after(tries, task.action.retry, state.seed, task.id) if then == "retry" else 0,
         revoked=revoked,
         fault=fault,
+        wait=wait,
     )
     if then == "escalate":
         return [failed, about(task, events.TaskEscalated, why=why)]

@@ -7,7 +7,7 @@ from orchestrator.errors import InvalidInput, LimitExceeded, NotFound, Refused
 from orchestrator.events import types as events
 from orchestrator.events.types import Action, Payload
 from orchestrator.limits import MAX_ITEMS
-from orchestrator.rules import commands, deadline, moves, undo
+from orchestrator.rules import commands, deadline, moves, undo, waits
 from orchestrator.rules.basics import about, check_version, turn_back, undo_for
 from orchestrator.rules.failing import own_policy
 from orchestrator.rules.state import DEADLINE, FORWARD, RunState, Task
@@ -73,6 +73,7 @@ def on_resolved(state: RunState, event: events.EscalationResolved, at_us: int) -
             deadline.disarm(state)
     elif action == "retry":
         task.forgiven, task.owner, task.paused_after_us = task.attempts, None, None
+        waits.forget_failed(task)
         moves.delay(task, event.delay and at_us + micros(event.delay))
     elif action == "complete":
         _complete(state, task, event)

@@ -1,6 +1,7 @@
 """What a run's events add up to. Only `evolve` changes it, in place, so that an event costs constant time."""
 
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -21,6 +22,7 @@ from orchestrator.rules.graph import Action, Graph, Node
 Phase = Literal[
     "delayed", "ready", "running", "waiting", "escalated", "completed", "failed", "skipped", "cancelled"
 ]
+OPEN_PHASES = ("delayed", "ready", "running", "waiting", "escalated")
 Status = Literal["running", "compensating", "escalated", "completed", "compensated", "cancelled", "abandoned"]
 OPEN_STATUSES = ("running", "compensating", "escalated")
 # How a claim ended. A lost one turns `late` once its result is in the log.
@@ -38,6 +40,8 @@ class Memo(NamedTuple):
     fence: int = 0
     outcome: WaitOutcome | None = None
     emitted: tuple[Emission, ...] = ()
+    # Those that a wait was for.
+    children: "Sequence[Child]" = ()
 
 
 @dataclass(slots=True, eq=False)
@@ -75,6 +79,8 @@ class Task:
     escalation: int | None = None
     memos: dict[str, Memo] | None = None
     wait: "Wait | None" = None
+    # The name of the wait whose outcome led to its latest failure.
+    failed_wait: str | None = None
     brood: "Brood | None" = None
     debt: "Debt | None" = None
     # Fence -> the result that came from that lost claim.
@@ -91,6 +97,7 @@ class StepState:
     unsettled: int = 1
     preparation: Task | None = None
     items: list[Any] | None = None
+    model: str | None = None
     # Its tasks and compensations that were enqueued and never claimed.
     fresh: int = 0
     # In an undo: the steps that follow it and are not clear, and its own tasks that are not.
@@ -135,6 +142,7 @@ class Child:
     """A child run, as far as its parent has heard. `status` is None until it ends."""
 
     id: str
+    name: str
     task: Task
     saga: str
     saga_version: int
@@ -143,6 +151,7 @@ class Child:
     # How many of the children that it comes after have yet to complete.
     unmet: int
     gated: bool
+    after: "list[Child]"
     followers: "list[Child]" = field(default_factory=list)
     status: Outcome | None = None
     ended_version: int = 0

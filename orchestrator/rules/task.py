@@ -40,7 +40,7 @@ def complete(state: RunState, command: commands.Complete, now_us: int) -> list[P
             if not (command.pages or command.emitted):
                 return [completed]
             return [
-                *(about(task, events.ItemsListed, items=page) for page in command.pages),
+                *(about(task, events.ItemsListed, items=page, model=command.model) for page in command.pages),
                 completed,
                 *(about(task, events.Emitted, type=each.type, data=each.data) for each in command.emitted),
             ]

@@ -98,7 +98,7 @@ def on_ended(state: RunState, event: events.WaitEnded, at_us: int) -> Task:
         task.brood.floor = task.brood.top + 1
         for child in wait.pending:
             state.awaited.pop(child, None)
-    moves.remember(task, event.name, Memo(wait.kind, value, outcome=event.outcome))
+    moves.remember(task, event.name, Memo(wait.kind, value, outcome=event.outcome, children=wait.children))
     task.phase, task.due_us = "ready", None
     return task
 
@@ -109,6 +109,26 @@ def on_signal(state: RunState, event: events.SignalReceived, at_us: int) -> None
     if event.id is not None:
         state.signal_ids[event.name, event.id] = None
     _offer(state, event.name)
+
+
+def forget_failed(task: Task) -> None:
+    """So that the step waits anew, and spawns again those children that it waited for and that are undone.
+
+    If it has stored anything since, it has acted on the wait's outcome, which must then stand.
+    """
+    memos = task.memos
+    if not memos or next(reversed(memos)) != task.failed_wait:
+        return
+    pending = list(memos.popitem()[1].children)
+    while pending:
+        child = pending.pop()
+        if (
+            child.status in ("compensated", "cancelled")
+            and child.name in memos
+            and memos[child.name].value is child
+        ):
+            del memos[child.name]
+            pending += child.after
 
 
 def child_ended(state: RunState, child: Child) -> None:

@@ -1,7 +1,10 @@
 """Turns users' values into stored JSON and back, by their annotation, and refuses what would change."""
 
 from dataclasses import is_dataclass
+from datetime import date, time, timedelta
+from decimal import Decimal
 from typing import Any
+from uuid import UUID
 
 from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import CoreConfig, SchemaSerializer, SchemaValidator, from_json, to_json
@@ -25,6 +28,8 @@ class Codec:
         self._adapter = adapter
         self._writer, self._reader = adapter.serializer, adapter.validator
         self._holds_bytes = False
+        # The models and dataclasses within the type.
+        self.classes: set[type] = set()
         schema: Any = self._with_base64(adapter.core_schema)
         if self._holds_bytes:
             # A model's own serializer knows nothing of our settings, so build new ones throughout.
@@ -72,6 +77,13 @@ class Codec:
         except ValidationError as error:
             raise InvalidInput(faults.describe(error, what)) from error
 
+    def decode_foreign(self, stored: Any, what: str) -> Any:
+        """For JSON that others wrote, such as a webhook's, which may use a model's aliases."""
+        try:
+            return self._reader.validate_json(to_json(stored), by_alias=True, by_name=True)
+        except ValidationError as error:
+            raise InvalidInput(faults.describe(error, what)) from error
+
     def store(self, value: Any, what: str, max_bytes: int) -> Any:
         """`accept`, and then `encode`."""
         return self.encode(self.accept(value, what), what, max_bytes)
@@ -103,6 +115,7 @@ class Codec:
             self._holds_bytes = True
         elif kind in ("model", "dataclass", "typed-dict"):
             copy["config"] = {**copy.get("config", {}), **_BASE64}
+            self.classes.update([schema["cls"]] if kind != "typed-dict" else ())
         return copy
 
 
@@ -135,6 +148,8 @@ def codec_of(annotation: Any, what: str) -> Codec:
 
 
 def plain(value: Any, what: str, max_bytes: int) -> Any:
-    """For a value whose reader brings its own type: JSON, a model or a dataclass."""
-    typed = isinstance(value, BaseModel) or (is_dataclass(value) and not isinstance(value, type))
+    """For a value whose reader brings its own type: JSON, or one model, dataclass, date or the like."""
+    typed = isinstance(value, BaseModel | date | time | timedelta | Decimal | UUID) or (
+        is_dataclass(value) and not isinstance(value, type)
+    )
     return (codec_of(type(value), what) if typed else ANY_JSON).encode(value, what, max_bytes)

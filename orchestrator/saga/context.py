@@ -1,5 +1,6 @@
 """What a step is given."""
 
+import builtins
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, overload
@@ -116,6 +117,14 @@ class Context(Protocol[Input, Deps]):
 
     def sleep(self, name: str, duration: Duration) -> None: ...
 
+    @overload
+    def wait_for(
+        self, signal: str, timeout: Duration | None = None, name: str | None = None, *, type: builtins.type[T]
+    ) -> T: ...
+    @overload
+    def wait_for(
+        self, signal: str, timeout: Duration | None = None, name: str | None = None, type: Any = None
+    ) -> Any: ...
     def wait_for(
         self, signal: str, timeout: Duration | None = None, name: str | None = None, type: Any = None
     ) -> Any:
@@ -150,6 +159,14 @@ class Context(Protocol[Input, Deps]):
 
     async def asleep(self, name: str, duration: Duration) -> None: ...
 
+    @overload
+    async def await_for(
+        self, signal: str, timeout: Duration | None = None, name: str | None = None, *, type: builtins.type[T]
+    ) -> T: ...
+    @overload
+    async def await_for(
+        self, signal: str, timeout: Duration | None = None, name: str | None = None, type: Any = None
+    ) -> Any: ...
     async def await_for(
         self, signal: str, timeout: Duration | None = None, name: str | None = None, type: Any = None
     ) -> Any: ...

@@ -87,7 +87,10 @@ def difference(value: Any, back: Any, what: str) -> InvalidInput:
         else f"is {type(value).__name__} and would come back as {type(back).__name__}"
     )
     return InvalidInput(
-        storable(f"{what} cannot be stored: {_place(path)} {how}. Annotate its type, or use plain JSON.")
+        storable(
+            f"{what} cannot be stored: {_place(path)} {how}. Annotate its type "
+            "(a checkpoint also takes type=), put it in a model, or use plain JSON."
+        )
     )
 
 

@@ -2,13 +2,15 @@
 
 from collections.abc import AsyncIterable, Iterable, Sized
 from itertools import islice
+from types import GenericAlias
 from typing import Any
 
 from pydantic_core import to_json
 
 from orchestrator.errors import InvalidInput, LimitExceeded, OrchestratorError
 from orchestrator.limits import MAX_ITEMS, MAX_ITEMS_BYTES
-from orchestrator.saga.codec import ANY_JSON, Codec, codec_of
+from orchestrator.saga.codec import ANY_JSON, codec_of
+from orchestrator.saga.program import Program
 
 # A page is one event. The next is sized by the last, to be about this large.
 _PAGE_BYTES = 256 * 1024
@@ -16,12 +18,13 @@ _MAX_PAGE_ITEMS = 10_000
 
 
 class Pages:
-    def __init__(self, step: str, codec: Codec, max_bytes: int) -> None:
+    def __init__(self, step: str, program: Program, max_bytes: int) -> None:
         self.pages: list[list[Any]] = []
         self.count = 0
+        self.model: str | None = None
         self._what = f"each= of step {step!r}"
-        self._codec = codec
-        self._whole = codec if codec is ANY_JSON else codec_of(list[codec.annotation], self._what)  # type: ignore[name-defined]
+        self._program = program
+        self._codec = program.items[step]
         self._max_bytes = max_bytes
         self._bytes = 0
         self._page_items = 1
@@ -50,9 +53,14 @@ class Pages:
     def _add(self, page: list[Any]) -> None:
         if self.count + len(page) > MAX_ITEMS:
             raise self._too_many()
+        kind = type(page[0])
+        if not self.count and self._codec is ANY_JSON and self._program.model(kind.__name__) is kind:
+            self._codec, self.model = codec_of(kind, self._what), kind.__name__
         try:
             # If the whole page is within the limits on one value, so is each item.
-            stored = self._whole.encode(page, self._what, self._max_bytes)
+            stored = codec_of(GenericAlias(list, self._codec.annotation), self._what).encode(
+                page, self._what, self._max_bytes
+            )
         except OrchestratorError:
             stored = [self._encode(item, index) for index, item in enumerate(page, self.count)]
         size = len(to_json(stored))

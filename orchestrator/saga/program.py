@@ -6,11 +6,11 @@ from functools import lru_cache
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
-from orchestrator.errors import DefinitionError, nearest
+from orchestrator.errors import DefinitionError, InvalidInput, nearest
 from orchestrator.events.plan import OnFailure, Plan, StepPlan
 from orchestrator.limits import check_key
 from orchestrator.rules.graph import Code, Graph
-from orchestrator.saga.codec import ANY_JSON, Codec
+from orchestrator.saga.codec import ANY_JSON, Codec, codec_of
 from orchestrator.saga.function import Function
 from orchestrator.saga.options import step_plan
 from orchestrator.saga.retry import Retry
@@ -29,6 +29,22 @@ class Program:
     results: dict[str, Codec]
     items: dict[str, Codec]
     functions: dict[Code, Function]
+
+    def model(self, name: str) -> type | None:
+        """The one class of this name within the types of the saga's input, results and items."""
+        codecs = (self.input, *self.results.values(), *self.items.values())
+        found = {each for codec in codecs for each in codec.classes if each.__name__ == name}
+        return found.pop() if len(found) == 1 else None
+
+    def item_codec(self, step: str, model: str | None) -> Codec:
+        """`each=lambda ctx: ctx.input.lines` has no annotation, so the log names its items' class."""
+        if model is None or self.items[step] is not ANY_JSON:
+            return self.items[step]
+        if (kind := self.model(model)) is None:
+            raise InvalidInput(
+                f"The items of step {step!r} are of class {model}, which the saga no longer has."
+            )
+        return codec_of(kind, model)
 
 
 def compile_saga(

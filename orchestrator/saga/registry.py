@@ -18,6 +18,7 @@ class Registry:
             raise DefinitionError(f"sagas= takes a list of Saga objects, not {sagas!r}.")
         for saga in sagas:
             self._add(saga)
+        self._lists_sagas = bool(self._sagas)
         self.obey(policies)
 
     def obey(self, source: Source | None) -> None:
@@ -49,6 +50,9 @@ class Registry:
     def program(self, name: str, version: int) -> Program | None:
         saga = self._sagas.get((name, version))
         return None if saga is None else saga._program()
+
+    def was_left_out(self, saga: Saga) -> bool:
+        return self._lists_sagas and (saga.name, saga.version) not in self._sagas
 
     def has(self, code: Code) -> bool:
         program = self.program(code.saga, code.version)

@@ -1,6 +1,6 @@
 """A saga as users declare it."""
 
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, Protocol, TypeVar, Unpack, overload
 
 from orchestrator.durations import Duration, seconds
@@ -27,14 +27,14 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 class StepDecorator(Protocol):
     @overload
-    def __call__(self, fn: Callable[..., Awaitable[T]], /) -> Step[T]: ...
+    def __call__(self, fn: Callable[..., Coroutine[Any, Any, T]], /) -> Step[T]: ...
     @overload
     def __call__(self, fn: Callable[..., T], /) -> Step[T]: ...
 
 
 class EachDecorator(Protocol):
     @overload
-    def __call__(self, fn: Callable[..., Awaitable[T]], /) -> Step[list[T]]: ...
+    def __call__(self, fn: Callable[..., Coroutine[Any, Any, T]], /) -> Step[list[T]]: ...
     @overload
     def __call__(self, fn: Callable[..., T], /) -> Step[list[T]]: ...
 
@@ -73,7 +73,12 @@ class Saga:
 
     @overload
     def step(
-        self, fn: Callable[..., Awaitable[T]], /, *, name: str | None = None, **options: Unpack[StepOptions]
+        self,
+        fn: Callable[..., Coroutine[Any, Any, T]],
+        /,
+        *,
+        name: str | None = None,
+        **options: Unpack[StepOptions],
     ) -> Step[T]: ...
     @overload
     def step(
@@ -84,7 +89,7 @@ class Saga:
     @overload
     def step(
         self,
-        fn: Callable[..., Awaitable[T]],
+        fn: Callable[..., Coroutine[Any, Any, T]],
         /,
         *,
         each: Each,

@@ -20,6 +20,9 @@ _OF_STREAM = Statement(
     .order_by(EVENTS.c.version)
     .limit(bindparam("limit"))
 )
+_OF_TYPE = Statement(
+    select(EVENTS).where(EVENTS.c.stream == bindparam("stream"), EVENTS.c.type == bindparam("type"))
+)
 _LATEST = Statement(
     select(EVENTS).where(EVENTS.c.stream == bindparam("stream")).order_by(EVENTS.c.version.desc()).limit(1)
 )
@@ -36,6 +39,10 @@ def from_position(connection: Connection, after: int, limit: int) -> list[Record
 
 def of_stream(connection: Connection, stream: str, after: int = 0, limit: int = MAX_COUNT) -> list[Record]:
     return list(map(Record._make, connection.rows(_OF_STREAM, stream=stream, after=after, limit=limit)))
+
+
+def of_type(connection: Connection, stream: str, kind: str) -> list[Record]:
+    return list(map(Record._make, connection.rows(_OF_TYPE, stream=stream, type=kind)))
 
 
 def latest_of(connection: Connection, stream: str) -> Record | None:

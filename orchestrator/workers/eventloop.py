@@ -2,9 +2,10 @@
 
 import asyncio
 import threading
-from collections.abc import Coroutine
-from concurrent.futures import Future
-from contextlib import suppress
+from collections.abc import Coroutine, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import AbstractAsyncContextManager, contextmanager, suppress
+from contextvars import Context, copy_context
 from typing import Any, TypeVar
 
 from orchestrator.clock import steady
@@ -33,6 +34,42 @@ class EventLoop:
                 )
                 self._thread.start()
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+
+    @contextmanager
+    def holding(self, manager: AbstractAsyncContextManager[T]) -> Iterator[T]:
+        """For a thread. One task both enters and leaves, as task groups, cancel scopes and tokens require.
+
+        The thread sees the context variables that the manager sets, and the manager the thread's error.
+        """
+        inside: Future[tuple[T, Context]] = Future()
+        leave: Future[tuple[Any, Any, Any]] = Future()
+
+        async def hold() -> None:
+            inside.set_result((await manager.__aenter__(), copy_context()))
+            error: tuple[Any, Any, Any] = None, None, None
+            try:
+                error = await asyncio.wrap_future(leave)
+            finally:
+                await manager.__aexit__(*error)
+
+        holder: Future[Any] = self.submit(hold())
+        wait([inside, holder], return_when=FIRST_COMPLETED)
+        if not inside.done():
+            holder.result()
+        value, variables = inside.result()
+        tokens = [variable.set(held) for variable, held in variables.items()]
+        raised: tuple[Any, Any, Any] = None, None, None
+        try:
+            yield value
+        except BaseException as error:
+            raised = type(error), error, error.__traceback__
+            raise
+        finally:
+            for token in tokens:
+                token.var.reset(token)
+            if not leave.cancelled():
+                leave.set_result(raised)
+            holder.result()
 
     def close(self) -> None:
         if self._loop is not None and self._thread is not None:

@@ -23,11 +23,9 @@ def around(middleware: Sequence[Middleware], ctx: object, loop: EventLoop) -> It
     with _unswallowed() as raised, ExitStack() as stack:
         for factory in middleware:
             manager = _manager(factory, ctx)
-            if isinstance(manager, AbstractContextManager):
-                stack.enter_context(manager)
-            else:
-                loop.submit(manager.__aenter__()).result()
-                stack.push(lambda *error, inner=manager: loop.submit(inner.__aexit__(*error)).result())
+            stack.enter_context(
+                manager if isinstance(manager, AbstractContextManager) else loop.holding(manager)
+            )
         stack.push(lambda _, error, __: raised.append(error))
         yield
 

@@ -16,7 +16,7 @@ from orchestrator.saga.function import Preparation
 from orchestrator.saga.items import Pages
 from orchestrator.saga.retry import RetryAfter
 from orchestrator.workers import middleware
-from orchestrator.workers.context.outcomes import StoredDataMismatch, checking, is_hopeless
+from orchestrator.workers.context.outcomes import StoredDataMismatch, checking, is_hopeless, wait_behind
 from orchestrator.workers.context.waiting import AttemptContext
 from orchestrator.workers.failures import failure_of
 from orchestrator.workers.host import Runner
@@ -115,10 +115,13 @@ class Attempt:
         wanted = function.when is None or bool(self._settled(function.when.call(*arguments)))
         if not wanted or function.each is None:
             return wanted
-        pages = Pages(plan.name, self._program.items[plan.name], self._runner.host.max_value_bytes)
+        pages = Pages(plan.name, self._program, self._runner.host.max_value_bytes)
         items = self._settled(function.each.call(*arguments))
         with checking():
-            self._settled(pages.aread(items) if isinstance(items, AsyncIterable) else pages.read(items))  # type: ignore[func-returns-value]
+            if isinstance(items, AsyncIterable):
+                self._settled(pages.aread(items))
+            else:
+                pages.read(items)
         return pages
 
     def _settled(self, value: Any) -> Any:
@@ -140,7 +143,7 @@ class Attempt:
         complete = Complete(task.id, grant.fence, None, context._emitted)
         try:
             if type(value) is Pages:
-                complete.result, complete.pages = value.count, value.pages
+                complete.result, complete.pages, complete.model = value.count, value.pages, value.model
             elif task.role == "prepare":
                 complete.result = value
             # Nothing reads what a compensation or a hook returns, so it is not kept and cannot fail one.
@@ -173,6 +176,7 @@ class Attempt:
                 permanent=all(permanent),
                 hopeless=any(permanent) or any(map(is_hopeless, causes)),
                 escalate=any(isinstance(cause, StoredDataMismatch) for cause in causes),
+                wait=next(filter(None, map(wait_behind, causes)), None),
             )
         )
 

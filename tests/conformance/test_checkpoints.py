@@ -8,6 +8,8 @@ from decimal import Decimal
 
 import pytest
 from sqlalchemy import text
+from sqlalchemy.orm import registry
+from sqlmodel import Field, SQLModel
 
 from orchestrator import LeaseLost, Permanent, Retry, Saga
 from tests.helpers import agrees_with_its_log, declined, drained, eventually, one_step, types
@@ -138,6 +140,40 @@ def test_the_compensation_of_a_failed_step_reads_its_checkpoints(app):
     assert seen == [None, "B1", {"booking": "B1"}]
 
 
+def test_a_fallback_makes_its_own_checkpoint_of_the_same_name(app):
+    def ask(ctx, model):
+        return ctx.checkpoint("answer", lambda: model)
+
+    saga = one_step(
+        lambda ctx: ask(ctx, "large") and declined(ctx), on_failure=lambda ctx, error: ask(ctx, "small")
+    )
+
+    assert drained(app, saga).result(0) == "small"
+
+
+@pytest.mark.parametrize("backend", ["sqlite"])
+def test_a_transaction_gives_a_new_row_with_its_key_and_nothing_for_a_bare_write(app, engine):
+    class Base(SQLModel, registry=registry()):
+        pass
+
+    class Row(Base, table=True):
+        id: int | None = Field(default=None, primary_key=True)
+
+    def add(session) -> Row:
+        session.add(row := Row())
+        return row
+
+    def step(ctx):
+        return [
+            ctx.transaction("add", add).id,
+            ctx.transaction("clear", lambda s: s.execute(text("DELETE FROM row"))),
+        ]
+
+    Base.metadata.create_all(engine)
+
+    assert drained(app, one_step(step)).result(0) == [1, None]
+
+
 def test_a_transaction_commits_once_with_its_checkpoint_or_not_at_all(app, sql, ledger):
     def pay(ctx):
         def write(session):
@@ -261,11 +297,14 @@ def test_middleware_is_around_every_attempt_and_cannot_swallow_a_failure(make_ap
 
     @asynccontextmanager
     async def inner(ctx):
+        token = tenant.set(tenant.get().upper())
         try:
             yield
         except Permanent as error:
             seen.append(str(error))
             raise
+        finally:
+            tenant.reset(token)
 
     async def second(ctx):
         raise Permanent(tenant.get())
@@ -276,5 +315,5 @@ def test_middleware_is_around_every_attempt_and_cannot_swallow_a_failure(make_ap
 
     run = drained(make_app(middleware=[outer, inner]), saga, labels={"tenant": "alder"})
 
-    assert seen == ["do first", "do second", "alder", "undo first", "declined"]
-    assert (run.status().status, run.status().steps["first"].result) == ("escalated", "alder")
+    assert seen == ["do first", "do second", "ALDER", "undo first", "declined"]
+    assert (run.status().status, run.status().steps["first"].result) == ("escalated", "ALDER")

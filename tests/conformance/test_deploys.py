@@ -102,3 +102,20 @@ def test_doctor_finds_data_that_no_longer_fits_and_children_that_may_be_undone(m
 
     assert [ids for _, ids in found] == [[run.id], [app.runs(parent=run.id)[0].id]]
     assert ("'sku'" in found[0][0], "compensation of step 'work'" in found[1][0]) == (True, True)
+
+
+def test_doctor_finds_items_that_no_longer_fit_and_the_hook_of_an_ended_run(make_app):
+    def numbers(ctx) -> list[int]:
+        return [1]
+
+    hooked, app = one_step(lambda ctx: 1, "hooked"), make_app()
+    hooked.on_end(lambda ctx, status: ctx.sleep("later", 3_600))
+    runs = [
+        drained(app, one_step(lambda ctx: ctx.wait_for("go"), each=lambda ctx: ["a"])),
+        drained(app, hooked),
+    ]
+
+    found = stuck(make_app(one_step(lambda ctx: 1, each=numbers), one_step(lambda ctx: 1, "hooked")))
+
+    assert [ids for _, ids in found] == [[run.id] for run in runs]
+    assert ("stored item" in found[0][0], "hook 'on_end'" in found[1][0]) == (True, True)

@@ -228,3 +228,11 @@ def test_what_cannot_be_listed_fails_at_once(app, items, said, monkeypatch):
 
     assert said in run.status().error.message
     assert (run.status().status, types(run).count("TaskClaimed")) == ("compensated", 1)
+
+
+def test_items_of_a_class_that_the_saga_names_need_no_annotation(make_app):
+    saga = one_step(
+        lambda ctx: str(ctx.item.price * 2), saga={"input": list[Line]}, each=lambda ctx: ctx.input
+    )
+
+    assert make_app().run(saga, [Line(sku="a", price=Decimal("1.10"))]).result(0) == ["2.20"]

@@ -4,6 +4,7 @@ import json
 from types import SimpleNamespace
 
 import pytest
+from pydantic import BaseModel, Field
 
 from orchestrator import Conflict, InvalidInput, NotFound, Permanent, Refused, Retry, RetryAfter, Saga
 from tests.helpers import agrees_with_its_log, declined, drained, one_step, statuses
@@ -303,3 +304,38 @@ def test_past_a_pivot_the_timeout_escalates_and_the_run_may_still_complete(app, 
     app.drain()
 
     assert (agrees_with_its_log(run).status, run.status().error, app.escalations()) == ("completed", None, [])
+
+
+def test_a_retry_waits_anew_for_a_signal_that_was_late_or_did_not_fit(app):
+    class Approval(BaseModel):
+        order_id: int = Field(alias="orderId")
+
+    def approve(ctx):
+        try:
+            return ctx.wait_for("approve", timeout=0, type=Approval).order_id
+        except TimeoutError:
+            raise Permanent("nobody answered") from None
+
+    run = drained(app, one_step(approve, on_failure="escalate"))
+    for payload in ({"order": 7}, {"orderId": 7}):
+        run.signal("approve", payload)
+        app.escalations()[0].resolve("retry", **ANA)
+        app.drain()
+
+    assert run.result(0) == 7
+
+
+def test_a_retry_spawns_again_only_the_children_that_are_undone(app):
+    calls, broken = [], {"b"}
+    part = one_step(lambda ctx: declined(ctx) if ctx.input in broken else calls.append(ctx.input), "part")
+
+    def manage(ctx):
+        a, b = (ctx.spawn(name, part, name) for name in "ab")
+        return ctx.gather([a, ctx.spawn("c", part, "c", after=[b])])
+
+    run = drained(app, one_step(manage, on_failure="escalate"))
+    broken.clear()
+    app.escalations()[0].resolve("retry", **ANA)
+    app.drain()
+
+    assert (agrees_with_its_log(run).status, calls) == ("completed", ["a", "b", "c"])

@@ -38,9 +38,7 @@ def from_file(path: str) -> list[Entry]:
     text = read_text(path, workbook_advice="Save it as YAML or TOML text.")
     if len(text) > MAX_CHARS:
         raise LimitExceeded(f"{path} has {len(text):,} characters; the limit is {MAX_CHARS:,}.")
-    # Editors and web pages indent with tabs and no-break spaces, which YAML does not allow.
-    text = re.sub("\r\n?", "\n", text).replace("\xa0", " ")
-    text = re.sub(r"(?m)^[ \t]+|(?<=:)\t+|[ \t]+$", lambda blank: blank[0].expandtabs(4), text)
+    has_tabs, text = "\n\t" in text, _as_typed(text)
     suffix = Path(path).suffix.lower()
     try:
         if suffix == ".toml" or (suffix not in (".yaml", ".yml") and _LOOKS_LIKE_TOML.match(text)):
@@ -51,7 +49,8 @@ def from_file(path: str) -> list[Entry]:
         raise InvalidInput(f"{path} is not valid TOML: {error}.") from None
     except yaml.MarkedYAMLError as error:
         line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InvalidInput(f"{path}{line} is not valid YAML: {error.problem}.") from None
+        hint = " Indent with spaces or with tabs, not both." if has_tabs else ""
+        raise InvalidInput(f"{path}{line} is not valid YAML: {error.problem}.{hint}") from None
     except yaml.reader.ReaderError as error:
         number = text.count("\n", 0, error.position) + 1
         raise InvalidInput(f"{path} line {number} is not valid YAML: {error.reason}.") from None
@@ -61,6 +60,13 @@ def from_file(path: str) -> list[Entry]:
 
 def from_mapping(data: Mapping[str, Any]) -> list[Entry]:
     return _entries(data, (), lambda keys: f"policies, at {'.'.join(keys)}")
+
+
+def _as_typed(text: str) -> str:
+    """Without what a paste brings: a Markdown fence, and the tabs and no-break spaces that YAML refuses."""
+    text = re.sub("\r\n?", "\n", text).replace("\xa0", " ")
+    text = re.sub(r"(?m)^[ \t]*```\w*[ \t]*$", "", text)
+    return re.sub(r"(?m)^[ \t]+|(?<=:)\t+|(?<![ \t])[ \t]+$", lambda blank: blank[0].expandtabs(4), text)
 
 
 def _entries(

@@ -4,6 +4,7 @@ No two settings share a name, so `retry_policy` and `circuit_breaker` are only h
 which has lost its indentation still says the same.
 """
 
+import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, get_args
@@ -46,7 +47,7 @@ def _timeout(text: str, key: str) -> float | None:
 # Key -> its section, its field there, and how its text is read.
 _SETTINGS: dict[str, tuple[str, str, Callable[[str, str], Any]]] = {
     "max_attempts": ("retry", "max_attempts", _count),
-    "backoff": ("retry", "backoff", lambda text, key: check_choice(text, key, get_args(Backoff))),
+    "backoff": ("retry", "backoff", lambda text, key: check_choice(text.lower(), key, get_args(Backoff))),
     "initial_delay": ("retry", "initial_delay", _delay),
     "max_delay": ("retry", "max_delay", _delay),
     "jitter": ("retry", "jitter", _flag),
@@ -56,7 +57,11 @@ _SETTINGS: dict[str, tuple[str, str, Callable[[str, str], Any]]] = {
     "enabled": ("breaker", "enabled", _flag),
     "failure_threshold": ("breaker", "failure_threshold", _count),
     "recovery_timeout": ("breaker", "recovery_timeout", _period),
-    "when_open": ("breaker", "when_open", lambda text, key: check_choice(text, key, get_args(WhenOpen))),
+    "when_open": (
+        "breaker",
+        "when_open",
+        lambda text, key: check_choice(text.lower(), key, get_args(WhenOpen)),
+    ),
 }
 _SETTINGS |= {f"{key}_ms": each for key, each in _SETTINGS.items() if each[2] in (_delay, _period, _timeout)}
 
@@ -110,6 +115,9 @@ def _set(scope: Scope, entry: Entry, sections: list[str], prefix: str, others: l
             _set(scope, inner, ["breaker"] if entry.key == "circuit_breaker" else sections, prefix, [])
         return
     known = [key for key, (section, _, _) in _SETTINGS.items() if section in sections]
+    if "breaker" not in scope.settings:
+        # These two say nothing of a breaker by themselves.
+        known = [key for key in known if key not in ("name", "enabled")]
     if entry.key not in known:
         valid = [*known, *headings, *others]
         hint = nearest(entry.key, [key for key in valid if key != entry.key])
@@ -125,6 +133,8 @@ def _set(scope: Scope, entry: Entry, sections: list[str], prefix: str, others: l
         settings[name] = read(entry.value.strip(), entry.key)
     except InvalidInput as error:
         raise entry.refusal(str(error)) from None
+    if settings.get("initial_delay", 0) > settings.get("max_delay", math.inf):
+        raise entry.refusal("initial_delay is longer than max_delay.")
 
 
 def _section(entry: Entry) -> list[Entry]:

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from orchestrator.errors import DefinitionError, InvalidInput, LimitExceeded, NotFound
+from orchestrator.errors import DefinitionError, InvalidInput, LimitExceeded, NotFound, Permanent
 
 E = TypeVar("E", bound=BaseException)
 
-_HOPELESS = "_orchestrator_hopeless"
+_HOPELESS, _WAIT = "_orchestrator_hopeless", "_orchestrator_wait"
 
 
 class Suspended(BaseException):
@@ -27,6 +27,25 @@ def hopeless(error: E) -> E:
 
 def is_hopeless(error: BaseException) -> bool:
     return hasattr(error, _HOPELESS)
+
+
+@contextmanager
+def outcome_of(wait: str) -> Iterator[None]:
+    """What is raised here follows from that wait's stored outcome."""
+    try:
+        yield
+    except BaseException as error:
+        setattr(hopeless(error), _WAIT, wait)
+        raise
+
+
+def wait_behind(error: BaseException | None) -> str | None:
+    """Also where the step has caught the wait's error, and given up with `Permanent` or `raise from`."""
+    seen = set()
+    while error is not None and id(error) not in seen and not hasattr(error, _WAIT):
+        seen.add(id(error))
+        error = error.__cause__ or (error.__context__ if isinstance(error, Permanent) else None)
+    return getattr(error, _WAIT, None)
 
 
 def misuse(message: str) -> DefinitionError:

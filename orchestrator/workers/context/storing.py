@@ -10,6 +10,7 @@ from functools import partial
 from time import sleep
 from typing import Any
 
+from sqlalchemy import CursorResult
 from sqlmodel import Session
 
 from orchestrator.clock import steady
@@ -64,7 +65,7 @@ class Storing(Values):
             self._keep([Emission(type=type, data=stored)])
 
     def checkpoint(self, name: str, fn: Callable[[], Any], type: Any = None) -> Any:
-        with self._naming(name, "checkpoint", inherit=True) as memo:
+        with self._naming(name, "checkpoint", inherit=self.role == "undo") as memo:
             codec = self._codec(name, fn, (), type)
             if memo is None:
                 with _capturing() as emitted:
@@ -78,7 +79,7 @@ class Storing(Values):
             return self._recall(name, memo, codec)
 
     async def acheckpoint(self, name: str, fn: Callable[[], Any], type: Any = None) -> Any:
-        with self._naming(name, "checkpoint", inherit=True) as memo:
+        with self._naming(name, "checkpoint", inherit=self.role == "undo") as memo:
             codec = self._codec(name, fn, (), type)
             if memo is not None:
                 return self._recall(name, memo, codec)
@@ -109,7 +110,10 @@ class Storing(Values):
                         value = fn(session)
                 finally:
                     _in_transaction.reset(token)
-                return self._command(name, value, codec, emitted)
+                # So that a new row has its generated key.
+                session.flush()
+                only_wrote = isinstance(value, CursorResult) and not value.returns_rows
+                return self._command(name, None if only_wrote else value, codec, emitted)
 
             kept = len(self._emitted)
             try:

@@ -111,9 +111,10 @@ class Values:
             self._input = decode(self._program.input.decode, self._grant.state.input, _INPUT)
         else:
             # The input may be as large as all the items together, so an item's task decodes it only if asked.
-            item = self._grant.state.item_of(task)
             self.item = decode(
-                self._program.items[name].decode, item, f"Stored item {task.index} of step {name!r}"
+                self._decode_item,
+                self._grant.state.item_of(task),
+                f"Stored item {task.index} of step {name!r}",
             )
         if task.role == "undo":
             return self, None if task.subject is None else self._decode_result(name, task.subject)
@@ -121,12 +122,19 @@ class Values:
             return self, ErrorInfo(error.type, error.message, name, error.traceback)
         return (self,)
 
+    def _decode_item(self, stored: Any, what: str) -> Any:
+        return self._program.item_codec(self.step, self._grant.state.steps[self.step].model).decode(
+            stored, what
+        )
+
     def _result_of(self, name: str, step: StepState | None) -> Any:
         if step is None or step.unsettled > 0:
             return None
         if step.items is not None:
             what = f"A stored result of step {name!r}"
-            return decode(self._program.results[name].decode_each, step.result(), what)
+            own = name == self.step
+            results = [None if own and task.error else task.result for task in step.tasks]
+            return decode(self._program.results[name].decode_each, results, what)
         task = step.tasks[0] if step.tasks else step.preparation
         if task is None or task.phase != "completed":
             return None

@@ -19,7 +19,7 @@ from orchestrator.saga.codec import ANY_JSON, codec_of
 from orchestrator.saga.context import Child
 from orchestrator.saga.saga import Saga
 from orchestrator.twins import awaitable
-from orchestrator.workers.context.outcomes import Suspended, checking, hopeless, misuse
+from orchestrator.workers.context.outcomes import Suspended, checking, hopeless, misuse, outcome_of
 from orchestrator.workers.context.storing import Storing
 from orchestrator.workers.context.values import decode
 
@@ -31,6 +31,10 @@ class AttemptContext(Storing):
         self._require_effects("spawn")
         host = self._runner.host
         with self._naming(name, "child") as memo, checking():
+            if isinstance(saga, Saga) and host.registry.was_left_out(saga):
+                host.engine.memory.complain(
+                    f"Saga {saga.name!r} is not in sagas=. Add it, or a restart will strand its runs."
+                )
             # Even if the child exists: this registers the saga, and so its steps and its result's type.
             program = host.registry.find(saga) if memo is None or isinstance(saga, Saga) else None
             if memo is None and program is not None:
@@ -51,10 +55,12 @@ class AttemptContext(Storing):
         with checking():
             signal = check_name(signal, "A signal's name")
             codec = ANY_JSON if type is None else codec_of(type, f"Signal {signal!r}")
-        memo = self._wait(signal if name is None else name, "signal", timeout, signal=signal)
-        if memo.outcome == "timed_out":
-            raise hopeless(TimeoutError(f"Signal {signal!r} did not come in time."))
-        return decode(codec.decode, memo.value, f"The payload of signal {signal!r}")
+        name = signal if name is None else name
+        memo = self._wait(name, "signal", timeout, signal=signal)
+        with outcome_of(name):
+            if memo.outcome == "timed_out":
+                raise TimeoutError(f"Signal {signal!r} did not come in time.")
+            return decode(codec.decode_foreign, memo.value, f"The payload of signal {signal!r}")
 
     def gather(self, handles: Iterable[Child], timeout: Duration | None = None) -> list[Any]:
         ids = self._ids(handles)
@@ -107,11 +113,12 @@ class AttemptContext(Storing):
         """Named by its children in any order, and by how often this pass has waited for the same before."""
         digest = sha256("\0".join(sorted(ids)).encode()).hexdigest()[:12]
         names = (f"{kind} {digest} {number}" for number in count(1))
-        memo = self._wait(next(name for name in names if name not in self._used), kind, timeout, children=ids)
-        if memo.outcome == "timed_out":
-            raise hopeless(TimeoutError("The child runs did not end in time. They go on."))
-        if memo.outcome == "failed":
-            raise hopeless(self._failure_of(memo.value[0]))
+        name = next(name for name in names if name not in self._used)
+        memo = self._wait(name, kind, timeout, children=ids)
+        if memo.outcome != "completed":
+            error = self._failure_of(memo.value[0]) if memo.outcome == "failed" else None
+            with outcome_of(name):
+                raise error or TimeoutError("The child runs did not end in time. They go on.")
         children = {child.id: child for child in memo.value}
         return [self._result_of_child(children[each]) for each in (ids if kind == "gather" else children)]
 
