@@ -75,5 +75,7 @@ class Breakers:
         """Asked of the probe's own run, so however its claim ends, another task can take its place."""
         self._holdings.load([RUN_PREFIX + probe.run], lock=False)
         stream = self._holdings.peek(RUN_PREFIX + probe.run)
-        task = stream.state.tasks.get(probe.task) if stream else None
-        return task is not None and holds(task, probe.fence)
+        if stream is None:
+            return False
+        # We may have read the run just before a rival claimed the probe.
+        return stream.state.fences < probe.fence or holds(stream.state.tasks[probe.task], probe.fence)

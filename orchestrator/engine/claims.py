@@ -112,6 +112,8 @@ def _take(
         if stream is not None and stream.state.deadline_us is not None:
             transaction.catch_up(stream, claimant.name)
         task = stream.state.tasks.get(pick[2]) if stream else None
+        if stream and task and stream.root_origin and task.node.plan.pivot:
+            transaction.catch_up_ancestors(stream, claimant.name)
         if (
             stream
             and task

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Generic, Literal, TypeVar
 
-from orchestrator.engine.holdings import Memory
+from orchestrator.engine.holdings import Estranged, Memory
 from orchestrator.engine.patience import patiently
 from orchestrator.engine.sharing import SharedCommits
 from orchestrator.engine.transaction import Transaction
@@ -165,7 +165,9 @@ class Engine:
             except self.database.failures:
                 raise
             except Exception as error:
-                self._eject(rider, error)
+                # That run is set aside now, so the rider's next try passes over it.
+                if not isinstance(error, Estranged):
+                    self._eject(rider, error)
                 raise _Spoiled from error
 
     def _unfinished(self) -> list[_Job[Any]]:

@@ -19,6 +19,10 @@ from orchestrator.store.database import Busy
 logger = logging.getLogger("orchestrator")
 
 
+class Estranged(Unreadable):
+    """A command has reached a relative that cannot be read. It is half done, and must be rolled back."""
+
+
 @dataclass(slots=True)
 class Memory:
     """What a process carries from one transaction to the next."""
@@ -28,6 +32,8 @@ class Memory:
     recorded_plans: set[str] = field(default_factory=set)
     # Streams that this release cannot fold. Workers pass over them, so that they hold up no others.
     unreadable: set[str] = field(default_factory=set)
+    # Those of them that it can fold, but whose commands would not reach a relative.
+    estranged: dict[str, str] = field(default_factory=dict)
     # What breakers have yet to hear, because another transaction held them.
     verdicts: list[Verdict] = field(default_factory=list)
     # What has been logged, and is not worth saying at every sweep.
@@ -103,6 +109,14 @@ class Holdings:
             raise Busy(f"Run {stream.state.id!r} is held by another transaction.")
         return stream
 
+    def relative(self, stream_id: str, of: Stream) -> Stream | None:
+        if stream_id in self._faults:
+            self.memory.estranged[of.id] = why = (
+                f"Run {of.state.id!r} has a relative that cannot be read. {self._faults[stream_id]}"
+            )
+            raise Estranged(why)
+        return self.find(stream_id)
+
     def _readable(self, stream_id: str) -> Stream | None:
         """Like `peek`, but a stream that cannot be read is raised."""
         if stream_id in self._faults:
@@ -131,7 +145,9 @@ class Holdings:
         wanted = {self._root_of(stream_id) for stream_id in heads} if lock and not exclusive else ()
         rows, locked = self.connection.tails(heads, lock=wanted)
         for record in map(Record._make, rows):
-            if record.stream not in self._faults:
+            if record.stream in self.memory.estranged:
+                self._set_aside(record.stream, Unreadable(self.memory.estranged[record.stream]))
+            elif record.stream not in self._faults:
                 try:
                     stream = fold(self.connection, self.memory.plans, loaded.get(record.stream), record)
                     loaded[record.stream] = stream

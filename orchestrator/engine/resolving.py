@@ -32,7 +32,7 @@ def resolve(
             _resolve(transaction, answer, dry_run)
             outcomes.append(None)
         except OrchestratorError as refusal:
-            if isinstance(refusal, StoreError) and not isinstance(refusal, Busy | Unreadable):
+            if isinstance(refusal, StoreError) and type(refusal) not in (Busy, Unreadable):
                 raise
             outcomes.append(refusal)
     return outcomes

@@ -13,7 +13,7 @@ from orchestrator.projections.projector import project
 from orchestrator.projections.status import status_of_state
 from orchestrator.rules.basics import must_stop
 from orchestrator.rules.breaker import Verdict, verdict_of
-from orchestrator.rules.commands import Claim, Command, Wake
+from orchestrator.rules.commands import Claim, Command, Hear, Wake
 from orchestrator.rules.decide import decide
 from orchestrator.rules.evolve import evolve
 from orchestrator.rules.family import Letter, letters
@@ -98,6 +98,14 @@ class Transaction(Holdings):
         if deadline_us is not None and deadline_us <= self.now_us and stream.id not in self._unheld:
             self._deliver(stream, self._apply(stream, Wake(DEADLINE), actor), actor)
 
+    def catch_up_ancestors(self, stream: Stream, actor: str) -> None:
+        """Before a child's pivot is claimed, which would bind them."""
+        while stream.state.lineage is not None:
+            self.load([parent_id := RUN_PREFIX + stream.state.lineage.parent])
+            if (parent := self.find(parent_id)) is None:
+                return
+            self.catch_up(stream := parent, actor)
+
     def judge(self) -> None:
         """Tell the breakers how their steps have fared."""
         self.verdicts = self.breakers.hear(self.verdicts)
@@ -174,7 +182,13 @@ class Transaction(Holdings):
                 if graph is not None:
                     child = self.get_or_begin(RUN_PREFIX + run, graph, actor)
                     child.root, child.root_origin = sender.root, sender.root_origin or sender.origin
-                if relative := self.find(RUN_PREFIX + run):
+                if relative := self.relative(RUN_PREFIX + run, sender):
+                    if (
+                        relative.state.deadline_us is not None
+                        and type(command) is Hear
+                        and not command.past_pivot
+                    ):
+                        post += self._apply(relative, Wake(DEADLINE), actor)
                     post += self._apply(relative, command, actor)
 
     def _add(self, sealed: Sealed) -> None:

@@ -51,8 +51,8 @@ def hear(state: RunState, news: commands.Hear, now_us: int) -> list[Payload]:
         return heard
     if news.status is None:
         return [*heard, about(task, events.ChildReopened, child=child.id)]
-    # An ended run's stream stays closed, unless another child waits on this one. An undo asks anew.
-    if state.ended_us is not None and (state.abandoned or not child.followers):
+    # An ended run's stream stays closed, unless a hook or another child waits on this one. An undo asks anew.
+    if state.ended_us is not None and task.role != "hook" and (state.abandoned or not child.followers):
         return heard
     ended = about(
         task,

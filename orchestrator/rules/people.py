@@ -7,7 +7,7 @@ from orchestrator.errors import InvalidInput, LimitExceeded, NotFound, Refused
 from orchestrator.events import types as events
 from orchestrator.events.types import Action, Payload
 from orchestrator.limits import MAX_ITEMS
-from orchestrator.rules import commands, deadline, moves, undo, waits
+from orchestrator.rules import commands, deadline, moves, pivot, undo, waits
 from orchestrator.rules.basics import about, check_version, turn_back, undo_for
 from orchestrator.rules.failing import own_policy
 from orchestrator.rules.state import DEADLINE, FORWARD, RunState, Task
@@ -93,13 +93,17 @@ def on_abandoned(state: RunState, event: events.RunAbandoned, at_us: int) -> Non
     state.abandoned = state.left_undone = True
     state.startable.clear()
     state.error = state.error or events.Failure(type="Abandoned", message=event.reason)
-    state.orders = {child: "abandon" for child in state.children.values() if child.status is None}
+    still_open = (child for child in state.children.values() if child.status is None)
+    state.orders = {child: "abandon" for child in still_open if child.task.role != "hook"}
 
 
 def _complete(state: RunState, task: Task, event: events.EscalationResolved) -> None:
     result = event.result if task.role in FORWARD else None
     if task.role == "prepare" and isinstance(result, list):
         state.steps[task.node.name].items, result = list(result), len(result)
+    if task.node.plan.pivot:
+        # However it had failed, it is now done.
+        pivot.claimed(state, task)
     moves.finish(state, task, result)
 
 

@@ -53,6 +53,8 @@ class Slots(Rider):
         self._ask_if_idle = False
         self._exchanged: tuple[Request, Answer] | None = None
         self._seen = 0
+        # With `only`: that run's version after the last transaction that read it.
+        self._version = 0
         self._leave_at: float | None = None
 
     def wants_turn(self, epoch: int) -> bool:
@@ -110,6 +112,8 @@ class Slots(Rider):
         if mark := self._mark(transaction):
             self._agenda.log_changed()
             self._backlog |= mark != self._seen
+            if self.claimant.only is not None and (own := transaction.peek(self.claimant.only)):
+                self._version = own.state.version
         if self.stopping and not (self.held or self.reports):
             self.finished = True
         if self.finished:
@@ -159,7 +163,7 @@ class Slots(Rider):
         stream = transaction.peek(self.claimant.only)
         if stream is None:
             return 0
-        return stream.state.version + (transaction.appended if stream.state.children else 0)
+        return stream.state.version - self._version + (transaction.appended if stream.state.children else 0)
 
     def _request(self, transaction: Transaction) -> Request | None:
         # A server's clock costs a round trip, which a turn with nothing to do is spared.

@@ -143,6 +143,7 @@ class Worker:
         self._engine.detach(slots)
         for attempt in list(slots.held.values()):
             attempt.abandon()
+        slots.incoming.extend(slots.reports)
         self._record_leftovers()
         if slots.listed_as is not None:
             request = Request(slots.claimant, [], heartbeat=self._settings.heartbeat("stopped", []))

@@ -3,7 +3,8 @@ from decimal import Decimal
 
 import pytest
 
-from orchestrator import Permanent, Refused, Retry, RunFailed, Saga
+from orchestrator import Permanent, Refused, Retry, RunFailed, Saga, StoreError
+from orchestrator.events.upcasting import decode, from_newer_release
 from tests.helpers import agrees_with_its_log, declined, drained, eventually, one_step, types
 
 
@@ -296,3 +297,47 @@ def test_two_workers_share_a_large_family(make_app):
         eventually(lambda: run.status().status == "compensated")
 
     assert sorted(calls) == sorted(f"{undo}p{n}" for n in range(40) for undo in ("", "undo "))
+
+
+def test_a_hook_may_call_a_child_after_its_run_has_ended(app):
+    calls = []
+    parts, saga = part(calls), one_step(lambda ctx: 1)
+    saga.on_end(lambda ctx, status: calls.append(ctx.call("mail", parts, "mail")))
+
+    app.run(saga)
+
+    assert calls == ["mail", "MAIL"]
+
+
+def test_a_parents_timeout_comes_before_its_childs_pivot_whoever_looks_first(app, clock):
+    calls = []
+    pay = one_step(lambda ctx: clock.tick(60) and None, "pay")
+    pay.step(lambda ctx: calls.append("charged"), name="charge", pivot=True)
+
+    run = drained(app, one_step(lambda ctx: ctx.call("pay", pay), saga={"timeout": 60}))
+
+    assert (calls, run.status().status) == ([], "compensated")
+
+
+def test_a_release_that_cannot_read_a_child_leaves_its_parent_alone(make_app, monkeypatch, clock):
+    parts = part([])
+    saga = one_step(lambda ctx: ctx.call("slow", parts, "slow"), saga={"timeout": 60})
+    new, old = make_app(), make_app(saga, parts)
+    run = drained(new, saga, "root")
+    slow, before = child(new, "slow"), run.events()
+
+    def older(record, **how):
+        if record.stream == f"run:{slow.id}":
+            raise from_newer_release("It")
+        return decode(record, **how)
+
+    with monkeypatch.context() as patched:
+        patched.setattr("orchestrator.engine.streams.decode", older)
+        with pytest.raises(StoreError, match="relative"):
+            make_app().get(run.id).cancel()
+        clock.tick(60)
+        assert drained(old, parts, "other").result(0) == "OTHER"
+    assert run.events() == before
+    new.drain()
+
+    assert family(new) == {"root": "compensated", "slow": "compensated", "other": "completed"}

@@ -339,3 +339,14 @@ def test_a_retry_spawns_again_only_the_children_that_are_undone(app):
     app.drain()
 
     assert (agrees_with_its_log(run).status, calls) == ("completed", ["a", "b", "c"])
+
+
+def test_a_declined_pivot_that_a_person_completes_is_passed(app):
+    saga = one_step(declined, pivot=True, on_failure="escalate")
+    saga.step(declined, name="ship")
+    run = drained(app, saga)
+
+    app.escalations()[0].resolve("complete", **ANA, result="paid by phone")
+    app.drain()
+
+    assert (run.status().status, run.status().error.step) == ("escalated", "ship")

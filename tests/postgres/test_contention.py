@@ -8,9 +8,10 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from orchestrator import Conflict, Saga
+from orchestrator import Breaker, Conflict, Retry, Saga
+from orchestrator.engine.breakers import Breakers
 from orchestrator.engine.transaction import Transaction
-from tests.helpers import PATIENCE_S, eventually, saga_of, types
+from tests.helpers import PATIENCE_S, drained, eventually, saga_of, types
 from tests.servers.postgres import POOL_SIZE
 
 saga = saga_of(lambda ctx: ctx.input)
@@ -204,3 +205,41 @@ def test_a_renewal_that_lands_after_a_sweepers_first_look_saves_the_claim(make_a
 
     assert sweeper.claim(worker="rival") is None
     assert types(run)[-1] == "TaskClaimed"
+
+
+def test_a_rival_that_read_a_run_just_before_its_probe_sends_no_second(make_app, clock, monkeypatch):
+    guarded, first, second = Saga("guarded"), make_app(), make_app()
+    guarded.remote("call", retry=Retry(max_attempts=1), breaker=Breaker("api", 1, 30, when_open="wait"))
+    first.start_many(guarded, range(3))
+    first.claim(worker="first").fail("down")
+    clock.tick(30)
+    admit, picked, overtaken = Breakers.admit, threading.Event(), threading.Event()
+
+    def in_turn(*arguments):
+        if picked.is_set():
+            overtaken.set()
+            probe.result(PATIENCE_S)
+        else:
+            picked.set()
+            overtaken.wait(PATIENCE_S)
+        return admit(*arguments)
+
+    monkeypatch.setattr(Breakers, "admit", in_turn)
+    with ThreadPoolExecutor() as pool:
+        probe = pool.submit(first.claim, worker="first")
+        assert picked.wait(PATIENCE_S)
+        assert (second.claim(worker="second"), probe.result().attempt) == (None, 1)
+
+
+def test_a_held_root_holds_its_children_and_no_other_run(app, engine):
+    part = Saga("part")
+    part.remote("work")
+    root = drained(
+        app, saga_of(lambda ctx: ctx.gather([ctx.spawn(f"{n}", part) for n in range(40)]), name="root")
+    )
+    free = app.start(part)
+
+    with holding(engine, root):
+        assert (app.claim(worker="agent").run_id, app.claim(worker="agent")) == (free.id, None)
+
+    assert app.claim(worker="agent").run_id.startswith(f"{root.id}/")

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 
 import pytest
+from sqlalchemy import text
 
 from orchestrator import Orchestrator, Retry, StoreError
 from tests.helpers import PATIENCE_S, chain, eventually, recording, saga_of, types
@@ -81,3 +82,23 @@ def test_a_doubt_that_cannot_be_settled_is_said_to_be_one(app, proxy, monkeypatc
     threading.Timer(0.3, proxy.release).start()
 
     assert types(app.start(saga, id="once")) == ["RunStarted", "TaskEnqueued"]
+
+
+@either_way
+def test_a_checkpoint_and_a_transaction_are_each_stored_once(app, proxy, sql, url, how):
+    calls, table = [], f"{url.partition('?schema=')[2]}.ledger"
+    app.runs()
+    sql("CREATE TABLE ledger (amount INTEGER)")
+
+    def write(session):
+        session.execute(text(f"INSERT INTO {table} VALUES (1)"))
+        if proxy.cuts < 2:
+            proxy.cut_next_commit(how)
+
+    def step(ctx):
+        ctx.checkpoint("ask", lambda: calls.append(proxy.cut_next_commit(how)))
+        ctx.transaction("pay", write)
+
+    run = app.run(saga_of(step, retry=Retry(initial_delay=0)))
+
+    assert (run.status().status, proxy.cuts, len(calls), sql("TABLE ledger")) == ("completed", 2, 1, [(1,)])

@@ -85,3 +85,21 @@ def test_a_command_costs_the_same_late_in_a_long_run(make_app):
         app.claim(worker="agent").release()
 
     assert cost() < early * 1.1
+
+
+def test_a_caller_whose_run_sleeps_does_not_poll(app):
+    seen = statements(app)
+
+    app.run(saga_of(lambda ctx: ctx.sleep("nap", 1)))
+
+    assert seen.count("COMMIT") < 20
+
+
+def test_a_fan_out_of_a_hundred_thousand_joins_once_and_meets_no_limit(app):
+    joins, saga = [], saga_of(lambda ctx: ctx.item, each=lambda ctx: range(100_000))
+    saga.step(lambda ctx: joins.append(ctx.result("<lambda>")), name="join")
+
+    with app.worker(concurrency=128):
+        app.start(saga).wait(280)
+
+    assert joins == [list(range(100_000))]
