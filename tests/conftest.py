@@ -3,7 +3,7 @@ import signal
 import subprocess
 import sys
 from collections import defaultdict
-from contextlib import suppress
+from contextlib import closing, nullcontext, suppress
 from types import SimpleNamespace
 
 import pytest
@@ -12,8 +12,10 @@ from sqlalchemy import NullPool, create_engine, event, make_url, text
 
 from orchestrator import Orchestrator
 from tests.helpers import Result
+from tests.servers.launcher import Launcher
 
 pytest_plugins = ["tests.servers.fixtures"]
+PYTHONPATH = os.environ.get("PYTHONPATH")
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -119,10 +121,20 @@ def clock(backend, request):
         yield SimpleNamespace(tick=tick)
 
 
+@pytest.fixture(scope="session")
+def launcher():
+    with closing(Launcher()) if sys.platform == "linux" else nullcontext() as started:
+        yield started
+
+
 @pytest.fixture
-def cli():
+def cli(launcher):
     def run(*arguments, **options):
-        command = [sys.executable, "-m", "orchestrator", *map(str, arguments)]
+        arguments = list(map(str, arguments))
+        # What Python itself reads as it starts needs a process of its own.
+        if launcher and not (options or os.environ.get("PYTHONPATH") != PYTHONPATH):
+            return Result(*launcher.run(arguments))
+        command = [sys.executable, "-m", "orchestrator", *arguments]
         done = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=120, **options)
         return Result(done.returncode, done.stdout, done.stderr)
 

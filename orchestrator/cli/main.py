@@ -1,7 +1,9 @@
 """The entry point. It turns every refusal into one line and an exit code."""
 
+import gc
 import sys
 import traceback
+from importlib import import_module
 from typing import NoReturn
 
 import typer
@@ -13,6 +15,8 @@ from orchestrator.errors import Conflict, LeaseLost, OrchestratorError, Refused,
 
 def main() -> NoReturn:
     terminal.prepare()
+    if sys.argv[1:] and "--help" not in sys.argv:
+        _import_for_good()
     try:
         code = cli(sys.argv[1:] or ["--help"], prog_name="orchestrator", standalone_mode=False)
     except typer.TyperException as error:
@@ -26,6 +30,14 @@ def main() -> NoReturn:
         print(terminal.safe_lines(traceback.format_exc()), end="", file=sys.stderr)
         code = 1
     sys.exit(code or 0)
+
+
+def _import_for_good() -> None:
+    """Imports make no garbage, and looking for some among them takes a fifth of a short command's time."""
+    gc.disable()
+    import_module("orchestrator.app.orchestrator")
+    gc.freeze()
+    gc.enable()
 
 
 def exit_code(error: OrchestratorError) -> int:

@@ -93,10 +93,10 @@ def test_a_checkpoint_and_a_transaction_are_each_stored_once(app, proxy, sql, ur
     def write(session):
         session.execute(text(f"INSERT INTO {table} VALUES (1)"))
         if proxy.cuts < 2:
-            proxy.cut_next_commit(how)
+            proxy.cut_next_commit(how, b"Checkpointed")
 
     def step(ctx):
-        ctx.checkpoint("ask", lambda: calls.append(proxy.cut_next_commit(how)))
+        ctx.checkpoint("ask", lambda: calls.append(proxy.cut_next_commit(how, b"Checkpointed")))
         ctx.transaction("pay", write)
 
     run = app.run(saga_of(step, retry=Retry(initial_delay=0)))

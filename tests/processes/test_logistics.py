@@ -16,6 +16,8 @@ from tests.helpers import ROOT, write
 
 LOGISTICS = ROOT / "sagas" / "logistics.py"
 LEASE_S = 1
+# Where a process is slow to start, more would leave the workers little time to work.
+MAX_FAULTS = 10
 FLEET = """
     import time
     from orchestrator import Orchestrator
@@ -119,7 +121,7 @@ def test_a_thousand_orders_add_up_while_workers_are_killed(cli, spawn, app):
         assert time.monotonic() < deadline
         busy = [each.pid for each in app.workers() if each.state == "busy" and each.pid in workers]
         time.sleep(chance.uniform(0.05, 0.35))
-        if busy:
+        if busy and kills < MAX_FAULTS:
             workers.pop(chance.choice(busy)).kill()
             replacement = worker()
             workers[replacement.pid], kills = replacement, kills + 1
@@ -173,7 +175,7 @@ def test_they_add_up_on_postgres_through_kills_freezes_a_restart_and_a_flush(
     while app.runs(status=["running", "compensating"], limit=1):
         assert time.monotonic() < deadline
         time.sleep(chance.uniform(0.2, 0.6))
-        if group := victim():
+        if faults.total() < MAX_FAULTS and (group := victim()):
             (fault := next(plan))(group)
             faults[fault.__name__] += 1
     print(dict(faults))

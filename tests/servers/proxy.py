@@ -53,7 +53,7 @@ class Proxy:
                 transaction += data
                 if commit in data:
                     plan, seen, transaction = self._plan, transaction, b""
-                    if plan and b"Task" in seen and plan[1] in seen:
+                    if plan and (b"Task" in seen or b"Checkpointed" in seen) and plan[1] in seen:
                         return self._cut(client, upstream, data)
                 upstream.sendall(data)
         return _shut(upstream)

@@ -87,6 +87,7 @@ class PostgresDatabase(Database):
         with self._server.lender().begin() as connection:
             durable = sqlalchemy.func.set_config("synchronous_commit", self._facts().synchronous_commit, True)
             connection.execute(sqlalchemy.select(durable))
+            self._joiner.vouch_for(connection, self._facts().schema)
             yield connection
 
     def now_us(self) -> int:

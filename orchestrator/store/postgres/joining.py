@@ -21,6 +21,7 @@ T = TypeVar("T")
 
 _NO_TRANSACTION = "25P01"
 _TRIES = 3
+_SCHEMA = "orchestrator.schema"
 
 
 class Joiner:
@@ -51,9 +52,13 @@ class Joiner:
                 if failures.code_of(cause) != failures.EXISTS or tries == _TRIES:
                     raise failures.explain(cause, self._name) from error
 
+    def vouch_for(self, caller: sqlalchemy.Connection, schema: str) -> None:
+        """It is a connection of our own making, and needs no check."""
+        caller.info[_SCHEMA, self._name] = schema
+
     def _schema_for(self, caller: sqlalchemy.Connection) -> str:
         """Each of the caller's pooled connections is checked once."""
-        key = "orchestrator.schema", self._name
+        key = _SCHEMA, self._name
         if key not in caller.info:
             caller.info[key] = self._find_by_address(caller) or self._find_by_identity(caller)
         return str(caller.info[key])
