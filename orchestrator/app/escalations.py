@@ -37,7 +37,7 @@ from orchestrator.store.connection import Connection
 from orchestrator.store.database import Busy
 from orchestrator.twins import awaitable
 
-_BATCH = 500
+_BATCH = 250
 
 
 @dataclass(frozen=True, slots=True)
@@ -206,7 +206,8 @@ def _commit(runtime: Runtime, answers: list[Answer], *, dry_run: bool) -> list[O
 
     def attempt() -> None:
         job = partial(resolving.resolve, answers=[answers[index] for index in left], dry_run=dry_run)
-        for index, outcome in zip(left, runtime.engine.commit(job), strict=True):
+        streams = {answers[index].stream for index in left}
+        for index, outcome in zip(left, runtime.engine.commit_on(streams, job), strict=True):
             outcomes[index] = outcome
         left[:] = [index for index in left if isinstance(outcomes[index], Busy)]
         if left:

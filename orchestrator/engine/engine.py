@@ -5,13 +5,14 @@ transaction, then hands the lead on. So a job that is alone pays for no thread s
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, Generic, Literal, TypeVar
 
-from orchestrator.engine.holdings import Estranged, Memory
+from orchestrator.engine.holdings import Estranged, Holdings, Memory
 from orchestrator.engine.patience import patiently
 from orchestrator.engine.sharing import SharedCommits
+from orchestrator.engine.streams import Stream
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import OrchestratorError, StoreError
 from orchestrator.store.connection import Connection
@@ -79,6 +80,23 @@ class Engine:
         """
         return patiently(partial(self._share, work), patience_s)
 
+    def commit_on(self, stream_ids: Iterable[str], work: Callable[[Transaction], T]) -> T:
+        """For runs that are new to this process: they are folded first, where that holds up no writer."""
+        generation = self.memory.generation
+        folded = self.database.read(partial(self._read_ahead, [*stream_ids]))
+
+        def job(transaction: Transaction) -> T:
+            # Only once, since a transaction that is rolled back has changed them.
+            cache, fresh, folded[:] = self.memory.streams, folded[:], []
+            # Generation 0 is before this process's first write.
+            if generation in (0, self.memory.generation):
+                cache.put(
+                    [stream for stream in fresh if stream.id not in cache and not transaction.peek(stream.id)]
+                )
+            return work(transaction)
+
+        return self.commit(job)
+
     def turn(self) -> None:
         """A transaction for the riders alone."""
         self.commit(lambda transaction: None)
@@ -90,6 +108,11 @@ class Engine:
     def detach(self, rider: Rider) -> None:
         with self._lock:
             self._riders = tuple(each for each in self._riders if each is not rider)
+
+    def _read_ahead(self, stream_ids: list[str], connection: Connection) -> list[Stream]:
+        holdings = Holdings(connection, Memory(plans=self.memory.plans, said=self.memory.said), epoch=0)
+        holdings.load([each for each in stream_ids if each not in self.memory.streams], lock=False)
+        return holdings.loaded()
 
     def _share(self, work: Callable[[Transaction], T]) -> T:
         job = _Job(work)

@@ -85,6 +85,9 @@ class Holdings:
                 else:
                     self._set_aside(child.id, Unreadable(f"The root of {child.id!r} cannot be read."))
 
+    def loaded(self) -> list[Stream]:
+        return list(self._loaded.values())
+
     def peek(self, stream_id: str) -> Stream | None:
         """A stream that `load` was asked for, if it exists and can be read."""
         return self._loaded.get(stream_id)

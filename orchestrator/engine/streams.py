@@ -37,7 +37,7 @@ class Stream:
         self.hash = b""
         self.weight = _BYTES_PER_RUN
         # The database's epoch at which the state was known to be the latest.
-        self.epoch = 0
+        self.epoch = -1
         # What has not been projected yet.
         self.is_new = False
         self.run_changed = False
@@ -78,6 +78,9 @@ class StreamCache:
     def current(self, stream_id: str, epoch: int) -> RunState | None:
         stream = self._streams.get(stream_id)
         return stream.state if stream is not None and stream.epoch == epoch else None
+
+    def __contains__(self, stream_id: str) -> bool:
+        return stream_id in self._streams or stream_id in self._large
 
     def take(self, stream_id: str) -> Stream | None:
         stream = self._streams.pop(stream_id, None)

@@ -152,4 +152,5 @@ def test_no_output_and_no_childs_arguments_show_the_password(cli, spawn, url, ap
 def test_a_missing_extra_is_named(cli, module, options, extra):
     source = f"import sys, orchestrator\nsys.modules['{module}'] = None\norchestrator.Orchestrator({options})"
 
-    cli("worker", write("shop.py", source)).refused(2, f"pip install 'saga-orchestrator[{extra}]'")
+    # With any option it gets a process of its own, which has not imported the package yet.
+    cli("worker", write("shop.py", source), cwd=".").refused(2, f"pip install 'saga-orchestrator[{extra}]'")
