@@ -22,9 +22,10 @@ from orchestrator.errors import (
 )
 
 if TYPE_CHECKING:
+    from orchestrator.app.answers import Resolutions
     from orchestrator.app.background import BackgroundWorker
     from orchestrator.app.claim import Claim
-    from orchestrator.app.escalations import Escalation, Resolutions
+    from orchestrator.app.escalations import Escalation
     from orchestrator.app.orchestrator import Orchestrator
     from orchestrator.app.run import Run
     from orchestrator.events.envelope import Event
@@ -59,7 +60,7 @@ _HOMES = {
     "Event": "events.envelope",
     "Orchestrator": "app.orchestrator",
     "QueueStatus": "projections.queues",
-    "Resolutions": "app.escalations",
+    "Resolutions": "app.answers",
     "Retry": "saga.retry",
     "RetryAfter": "saga.retry",
     "Run": "app.run",

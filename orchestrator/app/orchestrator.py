@@ -6,11 +6,12 @@ from datetime import datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, Unpack, get_args
 
-from orchestrator.app import escalations, starting
+from orchestrator.app import answers, escalations, starting
+from orchestrator.app.answers import Resolutions, Verdict
 from orchestrator.app.arguments import run_filter
 from orchestrator.app.background import BackgroundWorker
 from orchestrator.app.claim import Claim
-from orchestrator.app.escalations import Escalation, Resolutions, Verdict
+from orchestrator.app.escalations import Escalation
 from orchestrator.app.run import Run
 from orchestrator.app.runtime import Runtime
 from orchestrator.app.starting import Entry
@@ -264,9 +265,7 @@ class Orchestrator:
         dry_run: bool = False,
     ) -> Resolutions:
         """One action on many escalations, at a `rate` such as `"100/s"`. A refusal stops no other."""
-        return escalations.resolve_many(
-            self._runtime, ids, Verdict(action, by, reason), rate, dry_run=dry_run
-        )
+        return answers.resolve_many(self._runtime, ids, Verdict(action, by, reason), rate, dry_run=dry_run)
 
     def schedule(
         self, name: str, saga: Saga | str, input: Any = None, *, cron: str, timezone: str = "UTC"

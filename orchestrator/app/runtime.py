@@ -81,8 +81,7 @@ class Runtime:
             return "unknown"
 
     def read(self, query: Callable[[Connection, Plans], T]) -> T:
-        plans = self.engine.memory.plans
-        return self.database.read(lambda connection: query(connection, plans))
+        return self.engine.read(query)
 
     def close(self) -> None:
         self.host.threads.dismiss_idle()

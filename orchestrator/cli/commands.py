@@ -228,7 +228,7 @@ def doctor(
     db: Db = None,
     as_json: Json = False,
 ) -> int:
-    """Check the connection, the schema, the clock, and that waiting work has workers."""
+    """Check a deployment. With APP, also name the open runs that its code could not finish."""
     from orchestrator.cli import checking
 
     return checking.doctor(app, db, policies, as_json)

@@ -7,8 +7,9 @@ from typing import NamedTuple
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from orchestrator.app import admin, escalations
-from orchestrator.app.escalations import Escalation, Resolutions, Verdict
+from orchestrator.app import admin, answers, escalations
+from orchestrator.app.answers import Resolutions, Verdict
+from orchestrator.app.escalations import Escalation
 from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.cli import flags, terminal, views
 from orchestrator.cli.inputs.reading import single
@@ -66,16 +67,16 @@ def resolve(
         by = runtime.actor if answer.by is None else answer.by
         verdict = Verdict(answer.action, by, answer.reason, result, answer.expected_version)
         ids = [_one_id(app, each) for each in chosen.ids] or _ids(app, chosen.filters.checked())
-        if answer.action == "complete" and target is None and not as_json:
+        if answer.result is not None and target is None and not as_json:
             terminal.complain("Without --app, the result is not checked against the step's type.", "note")
         if len(chosen.ids) == 1 and not answer.dry_run and answer.rate is None:
-            escalations.resolve_one(runtime, ids[0], verdict)
-            run_id = escalations.place_of(ids[0])[0].removeprefix(RUN_PREFIX)
+            answers.resolve_one(runtime, ids[0], verdict)
+            run_id = answers.place_of(ids[0])[0].removeprefix(RUN_PREFIX)
             show(app.get(run_id).status(), views.run, as_json)
             return 0
         if answer.expected_version is not None and len(chosen.ids) != 1:
             raise InvalidInput("--expected-version is that of one run, so it goes with one ID.")
-        done = escalations.resolve_many(runtime, ids, verdict, answer.rate, dry_run=answer.dry_run)
+        done = answers.resolve_many(runtime, ids, verdict, answer.rate, dry_run=answer.dry_run)
     show(done, lambda _: _outcome(done, answer), as_json)
     for escalation, why in [] if as_json else list(done.refused.items())[:_MAX_LISTED]:
         terminal.console(sys.stderr).print(text(f"{escalation}: {why}"), soft_wrap=True)
@@ -85,7 +86,7 @@ def resolve(
 def _meant(app: Orchestrator, word: str) -> tuple[str, int | None]:
     """An escalation's id, or else a run's, which may have an @ too."""
     try:
-        stream, version = escalations.place_of(word)
+        stream, version = answers.place_of(word)
         app.get(stream.removeprefix(RUN_PREFIX))
     except NotFound:
         return RUN_PREFIX + app.get(check_name(word, "The id")).id, None
@@ -105,9 +106,7 @@ def _one_id(app: Orchestrator, word: str) -> str:
 
 
 def _ids(app: Orchestrator, wanted: InboxFilter) -> list[str]:
-    return list(
-        map(escalations.id_of, app._runtime.read(lambda connection, _: inbox.search(connection, wanted)))
-    )
+    return list(map(answers.id_of, app._runtime.read(lambda connection, _: inbox.search(connection, wanted))))
 
 
 def _outcome(done: Resolutions, answer: Answer) -> RenderableType:

@@ -1,6 +1,6 @@
 """The commands by which a person steps in. As in `commands`, the work is imported only when one runs."""
 
-from typing import Annotated
+from typing import Annotated, get_args
 
 import typer
 from typer import Argument, Option
@@ -110,10 +110,9 @@ def resolve(
 ) -> int:
     """Answer one escalation, or many."""
     from orchestrator.cli import flags, inbox
+    from orchestrator.events.types import Action
 
-    check_choice(
-        words[-1], "The last argument, the action,", ("retry", "complete", "skip", "compensate", "abandon")
-    )
+    check_choice(words[-1], "The last argument, the action,", get_args(Action))
     chosen = flags.Choice(words[:-1], everything, inbox.Filters(saga, step, labels, error_type))
     answer = inbox.Answer(words[-1], by, reason, result, expected_version, rate, dry_run)
     return inbox.resolve(db, app, chosen, answer, as_json)

@@ -163,7 +163,10 @@ def event(each: Event) -> Text:
     shown = [
         f"{key}={_value(value)}"
         for key, value in data.items()
-        if value or each.emitted or key in ("input", "result", "value") or (key, value) == ("index", 0)
+        if value
+        or each.emitted
+        or key in ("input", "result", "value", "payload")
+        or (key, value) == ("index", 0)
     ]
     return text(head, "dim") + text(each.type, "bold") + text(f"  {' '.join(shown)}  by {each.actor}")
 

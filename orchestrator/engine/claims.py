@@ -6,7 +6,6 @@ from typing import NamedTuple
 from orchestrator.engine.schedules import Plans
 from orchestrator.engine.streams import Stream
 from orchestrator.engine.transaction import Transaction
-from orchestrator.events.plan import BreakerPlan
 from orchestrator.projections import ready
 from orchestrator.projections.ready import Candidate, Wants
 from orchestrator.rules.commands import Bar, Claim
@@ -109,33 +108,27 @@ def _take(
     transaction.load([pick[3] for pick in picks])
     for pick in picks:
         stream = transaction.find(pick[3])
-        if stream is not None and stream.state.deadline_us is not None:
-            transaction.catch_up(stream, claimant.name)
         task = stream.state.tasks.get(pick[2]) if stream else None
-        if stream and task and stream.root_origin and task.node.plan.pivot:
-            transaction.catch_up_ancestors(stream, claimant.name)
-        if (
-            stream
-            and task
-            and task.phase == "ready"
-            and (
-                task.action.breaker is None
-                or _passes(transaction, claimant, stream, task, task.action.breaker)
-            )
-        ):
+        if stream is None or task is None or not _may_start(transaction, stream, task, claimant.name):
+            missed.append(pick)
+        else:
             transaction.execute(stream, Claim(task.id, claimant.name, claimant.lease_s), claimant.name)
             grants.append(Grant(stream.id, stream.state, task, task.fence, task.attempts))
-        else:
-            missed.append(pick)
     return missed
 
 
-def _passes(
-    transaction: Transaction, claimant: Claimant, stream: Stream, task: Task, breaker: BreakerPlan
-) -> bool:
+def _may_start(transaction: Transaction, stream: Stream, task: Task, actor: str) -> bool:
+    """A timeout that no sweep has seen may yet cancel the task, and an open breaker fail it."""
+    if stream.state.deadline_us is not None:
+        transaction.catch_up(stream, actor)
+    if stream.root_origin and task.node.plan.pivot:
+        transaction.catch_up_ancestors(stream, actor)
+    breaker = task.action.breaker
+    if task.phase != "ready" or breaker is None:
+        return task.phase == "ready"
     passage = transaction.breakers.admit(breaker.name, stream.state, task)
     if passage == "barred" and breaker.when_open == "fail":
-        transaction.execute(stream, Bar(task.id), claimant.name)
+        transaction.execute(stream, Bar(task.id), actor)
     return passage in ("closed", "probe")
 
 
@@ -152,9 +145,9 @@ def _best(
         fresh = [(own, own.state.open)] if own else []
     else:
         transaction.flush()
-        return ready.best_of_family(connection, wants, limit, avoid, own.root_origin or own.origin)[:limit]
+        return ready.best_of_family(connection, wants, limit, avoid, own.place)[:limit]
     found += [
-        (-task.priority, stream.root_origin or stream.origin, task.id, stream.id, task.action.lane)
+        (-task.priority, stream.place, task.id, stream.id, task.action.lane)
         for stream, tasks in fresh
         for task in tasks.values()
         if task.phase == "ready" and wants(task.action.lane)

@@ -15,6 +15,7 @@ from orchestrator.engine.sharing import SharedCommits
 from orchestrator.engine.streams import Stream
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import OrchestratorError, StoreError
+from orchestrator.projections.plans import Plans
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import LOCK_WAIT_S, Database
 
@@ -83,7 +84,7 @@ class Engine:
     def commit_on(self, stream_ids: Iterable[str], work: Callable[[Transaction], T]) -> T:
         """For runs that are new to this process: they are folded first, where that holds up no writer."""
         generation = self.memory.generation
-        folded = self.database.read(partial(self._read_ahead, [*stream_ids]))
+        folded = self.read(partial(self._read_ahead, [*stream_ids]))
 
         def job(transaction: Transaction) -> T:
             # Only once, since a transaction that is rolled back has changed them.
@@ -97,6 +98,9 @@ class Engine:
 
         return self.commit(job)
 
+    def read(self, query: Callable[[Connection, Plans], T]) -> T:
+        return self.database.read(lambda connection: query(connection, self.memory.plans))
+
     def turn(self) -> None:
         """A transaction for the riders alone."""
         self.commit(lambda transaction: None)
@@ -109,8 +113,8 @@ class Engine:
         with self._lock:
             self._riders = tuple(each for each in self._riders if each is not rider)
 
-    def _read_ahead(self, stream_ids: list[str], connection: Connection) -> list[Stream]:
-        holdings = Holdings(connection, Memory(plans=self.memory.plans, said=self.memory.said), epoch=0)
+    def _read_ahead(self, stream_ids: list[str], connection: Connection, plans: Plans) -> list[Stream]:
+        holdings = Holdings(connection, Memory(plans=plans, said=self.memory.said), epoch=0)
         holdings.load([each for each in stream_ids if each not in self.memory.streams], lock=False)
         return holdings.loaded()
 

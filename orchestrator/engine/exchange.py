@@ -128,5 +128,5 @@ def _any_under_way(transaction: Transaction, claimant: Claimant, own: Stream | N
         moving = (task for task in own.state.open.values() if task.phase not in ("escalated", "waiting"))
         return any(claimant.wants(task.action.lane) for task in moving)
     transaction.flush()
-    root = None if own is None else own.root_origin or own.origin
+    root = None if own is None else own.place
     return ready.any_open(transaction.connection, claimant.wants, transaction.memory.unreadable, root)

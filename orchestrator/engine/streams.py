@@ -43,6 +43,11 @@ class Stream:
         self.run_changed = False
         self.changed_tasks: dict[int, Task] = {}
 
+    @property
+    def place(self) -> int:
+        """Its family's place in the line of ready tasks."""
+        return self.root_origin or self.origin
+
 
 def fold(connection: Connection, plans: Plans, stream: Stream | None, record: Record) -> Stream:
     """Apply a stored event. `stream` is None before its first."""

@@ -181,7 +181,7 @@ class Transaction(Holdings):
             for run, command, graph in wave:
                 if graph is not None:
                     child = self.get_or_begin(RUN_PREFIX + run, graph, actor)
-                    child.root, child.root_origin = sender.root, sender.root_origin or sender.origin
+                    child.root, child.root_origin = sender.root, sender.place
                 if relative := self.relative(RUN_PREFIX + run, sender):
                     if (
                         relative.state.deadline_us is not None

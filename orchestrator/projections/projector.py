@@ -23,10 +23,12 @@ class Change(Protocol):
     id: str
     state: RunState
     origin: int
-    root_origin: int
     is_new: bool
     run_changed: bool
     changed_tasks: dict[int, Task]
+
+    @property
+    def place(self) -> int: ...
 
 
 def project(connection: Connection, changes: Iterable[Change]) -> None:
@@ -38,7 +40,7 @@ def project(connection: Connection, changes: Iterable[Change]) -> None:
         if change.is_new:
             labels += [(key, value, origin, stream) for key, value in state.labels.items()]
         for task in change.changed_tasks.values():
-            tasks.append(task_row(stream, change.root_origin or origin, state, task))
+            tasks.append(task_row(stream, change.place, state, task))
     for statement, rows in ((_RUNS, runs), (_TASKS, tasks), (_LABELS, labels)):
         if rows:
             connection.insert(statement, rows)

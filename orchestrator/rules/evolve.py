@@ -5,9 +5,8 @@ from typing import Any
 
 from orchestrator.durations import micros
 from orchestrator.events import types as events
-from orchestrator.events.types import Failure
-from orchestrator.rules import children, deadline, moves, people, pivot, undo, waits
-from orchestrator.rules.state import DEADLINE, Memo, RunState, StepState, Task
+from orchestrator.rules import children, enqueuing, moves, people, pivot, run, undo, waits
+from orchestrator.rules.state import Memo, RunState, Task
 
 
 def evolve(state: RunState, event: events.Payload, at_us: int) -> RunState:
@@ -16,98 +15,6 @@ def evolve(state: RunState, event: events.Payload, at_us: int) -> RunState:
     if task is not None:
         task.version = state.version
     return state
-
-
-def _run_started(state: RunState, event: events.RunStarted, at_us: int) -> None:
-    state.seed, state.input, state.labels = event.seed, event.input, event.labels
-    state.priority, state.delay, state.created_us = event.priority, event.delay, at_us
-    state.lineage, state.gated = event.lineage, event.gated
-    state.startable = dict.fromkeys(state.graph.roots)
-    if state.graph.plan.timeout is not None and not event.gated:
-        deadline.arm(state, at_us + micros(event.delay))
-
-
-def _run_released(state: RunState, event: events.RunReleased, at_us: int) -> None:
-    state.gated = False
-    if state.undoing:
-        undo.unwind_if_stopped(state)
-    else:
-        deadline.arm(state, at_us)
-
-
-def _undo_started(state: RunState, event: events.UndoStarted, at_us: int) -> None:
-    state.undone, state.stop_us = event.outcome, at_us + micros(state.graph.plan.grace)
-    state.error_step, state.gated = event.step, event.gated
-    if event.task is None:
-        state.error = event.error or Failure(type="Cancelled", message=event.reason)
-    else:
-        state.error = (deadline.expire(state) if event.task == DEADLINE else state.tasks[event.task]).error
-    deadline.disarm(state)
-    undo.begin(state)
-
-
-def _run_ended(state: RunState, event: events.RunEnded, at_us: int) -> None:
-    state.ended_us = at_us
-    if DEADLINE in state.tasks:
-        deadline.disarm(state)
-    if "on_end" in state.graph.hooks and state.told_end != event.status:
-        state.told_end, state.untold[None] = event.status, (None, state.version)
-
-
-def _run_reopened(state: RunState, event: events.RunReopened, at_us: int) -> None:
-    state.ended_us = None
-
-
-def _enqueued(state: RunState, event: events.TaskEnqueued, at_us: int) -> Task:
-    name, role = event.step, event.role
-    node = state.graph.hooks[name] if role == "hook" else state.graph.nodes[name]
-    task = Task(event.task, node, node.actions[role], role, state.priority + node.plan.priority, event.index)
-    state.tasks[task.id] = state.open[task.id] = task
-    state.last_task = task.id
-    if event.delay:
-        moves.delay(task, at_us + micros(event.delay))
-    if event.of is not None:
-        task.of = state.tasks[event.of]
-    if role == "hook":
-        _hook_enqueued(state, task)
-        return task
-    if role == node.first:
-        state.steps[name] = StepState([task]) if role == "do" else StepState([], preparation=task)
-        del state.startable[name]
-    elif task.of is None:
-        _item_enqueued(state, task)
-    else:
-        _sequel_enqueued(state, task, task.of)
-    state.steps[name].fresh += 1
-    state.open_forward += role != "undo"
-    return task
-
-
-def _item_enqueued(state: RunState, task: Task) -> None:
-    step = state.steps[task.node.name]
-    step.tasks.append(task)
-    if len(step.tasks) >= len(step.items or ()):
-        del state.fillable[task.node.name]
-
-
-def _sequel_enqueued(state: RunState, task: Task, of: Task) -> None:
-    """A compensation, or a fallback."""
-    if of.debt is None:
-        raise LookupError(of.id)
-    if task.role == "undo":
-        of.debt.task, fence = task, of.debt.owed.pop(0)
-        task.subject = of.result if fence is None else (of.late or {})[fence]
-    else:
-        of.debt.then = None
-    undo.review(state, of)
-
-
-def _hook_enqueued(state: RunState, task: Task) -> None:
-    step = None if task.of is None else task.of.node.name
-    task.subject, task.of = state.untold.pop(step)[1], None
-    state.open_hooks += 1
-    if step is not None:
-        state.hooks[step] = task
 
 
 def _due(state: RunState, event: events.TaskDue, at_us: int) -> Task:
@@ -239,12 +146,12 @@ def _disputed(state: RunState, event: events.ResultDisputed, at_us: int) -> Task
 
 
 _HANDLERS: dict[type, Callable[[RunState, Any, int], Task | None]] = {
-    events.RunStarted: _run_started,
-    events.RunReleased: _run_released,
-    events.UndoStarted: _undo_started,
-    events.RunEnded: _run_ended,
-    events.RunReopened: _run_reopened,
-    events.TaskEnqueued: _enqueued,
+    events.RunStarted: run.on_started,
+    events.RunReleased: run.on_released,
+    events.UndoStarted: run.on_undo_started,
+    events.RunEnded: run.on_ended,
+    events.RunReopened: run.on_reopened,
+    events.TaskEnqueued: enqueuing.on_enqueued,
     events.TaskDue: _due,
     events.TaskClaimed: _claimed,
     events.TaskReleased: _released,

@@ -1,8 +1,10 @@
-"""Decides what is asked of a run as a whole: its start, a cancel, and its timers."""
+"""A run as a whole: its start, a cancel, its timers, its undo and its end."""
 
+from orchestrator.durations import micros
 from orchestrator.errors import Conflict, Refused
 from orchestrator.events import types as events
-from orchestrator.events.types import Payload
+from orchestrator.events.types import Failure, Payload
+from orchestrator.rules import deadline, undo
 from orchestrator.rules.basics import about, check_version, turn_back, undo_for
 from orchestrator.rules.commands import Cancel, Start, Wake
 from orchestrator.rules.keys import same_value
@@ -53,3 +55,43 @@ def wake(state: RunState, command: Wake, now_us: int) -> list[Payload]:
     if state.pivots:
         return [about(task, events.TaskEscalated, why="pivot")]
     return turn_back(state, undo_for(task))
+
+
+def on_started(state: RunState, event: events.RunStarted, at_us: int) -> None:
+    state.seed, state.input, state.labels = event.seed, event.input, event.labels
+    state.priority, state.delay, state.created_us = event.priority, event.delay, at_us
+    state.lineage, state.gated = event.lineage, event.gated
+    state.startable = dict.fromkeys(state.graph.roots)
+    if state.graph.plan.timeout is not None and not event.gated:
+        deadline.arm(state, at_us + micros(event.delay))
+
+
+def on_released(state: RunState, event: events.RunReleased, at_us: int) -> None:
+    state.gated = False
+    if state.undoing:
+        undo.unwind_if_stopped(state)
+    else:
+        deadline.arm(state, at_us)
+
+
+def on_undo_started(state: RunState, event: events.UndoStarted, at_us: int) -> None:
+    state.undone, state.stop_us = event.outcome, at_us + micros(state.graph.plan.grace)
+    state.error_step, state.gated = event.step, event.gated
+    if event.task is None:
+        state.error = event.error or Failure(type="Cancelled", message=event.reason)
+    else:
+        state.error = (deadline.expire(state) if event.task == DEADLINE else state.tasks[event.task]).error
+    deadline.disarm(state)
+    undo.begin(state)
+
+
+def on_ended(state: RunState, event: events.RunEnded, at_us: int) -> None:
+    state.ended_us = at_us
+    if DEADLINE in state.tasks:
+        deadline.disarm(state)
+    if "on_end" in state.graph.hooks and state.told_end != event.status:
+        state.told_end, state.untold[None] = event.status, (None, state.version)
+
+
+def on_reopened(state: RunState, event: events.RunReopened, at_us: int) -> None:
+    state.ended_us = None

@@ -5,6 +5,7 @@ import inspect
 import logging
 from collections.abc import AsyncIterable, Awaitable
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 from orchestrator.engine.claims import Grant
@@ -96,12 +97,8 @@ class Attempt:
         arguments, grant = self._context._arguments(), self._grant
         if grant.task.role != "hook":
             return arguments
-        engine = self._runner.host.engine
-        return *arguments, engine.database.read(
-            lambda connection: replay(
-                connection, engine.memory.plans, grant.stream, version=grant.task.subject, at_us=None
-            )
-        )
+        then = partial(replay, stream_id=grant.stream, version=grant.task.subject, at_us=None)
+        return *arguments, self._runner.host.engine.read(then)
 
     def _to_its_end(self, arguments: tuple[Any, ...]) -> Any:
         """In this thread, which waits for any part that needs the event loop."""

@@ -1,6 +1,7 @@
 """An attempt's children and waits. This is the whole `Context`."""
 
 from collections.abc import Iterable
+from functools import partial
 from hashlib import sha256
 from itertools import count
 from typing import Any
@@ -123,9 +124,7 @@ class AttemptContext(Storing):
         return [self._result_of_child(children[each]) for each in (ids if kind == "gather" else children)]
 
     def _failure_of(self, child: state.Child) -> RunFailed:
-        engine = self._runner.host.engine
-        stream, plans = RUN_PREFIX + child.id, engine.memory.plans
-        return run_failed(engine.database.read(lambda connection: runs.one(connection, plans, stream)))
+        return run_failed(self._runner.host.engine.read(partial(runs.one, stream=RUN_PREFIX + child.id)))
 
     def _result_of_child(self, child: state.Child) -> Any:
         what = f"The result of child {child.id!r}"
