@@ -1,5 +1,6 @@
 """The `escalations` and `resolve` commands."""
 
+import gc
 import sys
 from dataclasses import replace
 from typing import NamedTuple
@@ -76,6 +77,8 @@ def resolve(
             return 0
         if answer.expected_version is not None and len(chosen.ids) != 1:
             raise InvalidInput("--expected-version is that of one run, so it goes with one ID.")
+        # Folding thousands of runs makes many objects and no cycles, so most collections would be in vain.
+        gc.set_threshold(100_000)
         done = answers.resolve_many(runtime, ids, verdict, answer.rate, dry_run=answer.dry_run)
     show(done, lambda _: _outcome(done, answer), as_json)
     for escalation, why in [] if as_json else list(done.refused.items())[:_MAX_LISTED]:
