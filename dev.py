@@ -8,7 +8,8 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
-VENV = ROOT / ".venv"
+# `package` has its own, so that it can install while another command does.
+VENV = ROOT / (".venv-package" if sys.argv[1:2] == ["package"] else ".venv")
 BIN = VENV / ("Scripts" if os.name == "nt" else "bin")
 PYTHON = BIN / ("python.exe" if os.name == "nt" else "python")
 
@@ -54,7 +55,7 @@ def set_up(name, requirements):
     stamp = VENV / f"{name}.stamp"
     if stamp.exists() and stamp.read_text() == wanted and succeeds(PYTHON, "-V"):
         return
-    print("Installing into .venv ...", file=sys.stderr, flush=True)
+    print(f"Installing into {VENV.name} ...", file=sys.stderr, flush=True)
     install = [*pip(), "install", "--quiet", "--disable-pip-version-check", "-c", "constraints.txt"]
     if subprocess.run([*install, *requirements], cwd=ROOT).returncode:
         sys.exit("The installation failed; pip's message is above.")

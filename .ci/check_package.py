@@ -71,7 +71,8 @@ def use_servers(programs, home):
     """A few of our own tests, copied away from the source, so that they run on what was installed."""
     shutil.copytree(ROOT / "tests", home / "tests")
     chosen = "plain_dramatiq and postgres or each_driver and postgres or lost_commits or notifications_alone"
-    run(programs / "python", "-m", "pytest", "tests", "--ignore=tests/test_docs.py", "-k", chosen, cwd=home)
+    folders = "tests/brokers", "tests/conformance", "tests/postgres"
+    run(programs / "python", "-m", "pytest", *folders, "-k", chosen, cwd=home)
 
 
 def main():

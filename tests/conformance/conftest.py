@@ -4,3 +4,22 @@ import pytest
 @pytest.fixture(params=["sqlite", "postgres", "pgbouncer"])
 def backend(request):
     return request.param
+
+
+# These pin down rules. They ask nothing of a connection that the other files do not ask through the pooler.
+_RULES_ALONE = {
+    "test_deploys",
+    "test_each",
+    "test_escalations",
+    "test_real_graphs",
+    "test_schedules",
+    "test_waits",
+}
+
+
+def pytest_collection_modifyitems(items):
+    def adds_nothing(item):
+        pooled = hasattr(item, "callspec") and item.callspec.params.get("backend") == "pgbouncer"
+        return pooled and item.path.stem in _RULES_ALONE
+
+    items[:] = [item for item in items if not adds_nothing(item)]

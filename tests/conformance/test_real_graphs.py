@@ -17,12 +17,6 @@ pytestmark = [
 ]
 
 
-@pytest.fixture(params=["sqlite", "postgres"])
-def backend(request):
-    """A pooler knows nothing of a graph's shape, and these are slow."""
-    return request.param
-
-
 def read(name):
     with (FOLDER / f"{name}.csv").open(newline="", encoding="utf-8") as file:
         return {row["task"]: row["after"].split() for row in csv.DictReader(file)}
