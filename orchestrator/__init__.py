@@ -16,6 +16,7 @@ from orchestrator.errors import (
     NotFound,
     OrchestratorError,
     Permanent,
+    QueueFull,
     Refused,
     RunFailed,
     StoreError,
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
     from orchestrator.projections.workers import WorkerStatus
     from orchestrator.saga.breaker import Breaker
     from orchestrator.saga.context import Child, Context
+    from orchestrator.saga.queue import Queue
     from orchestrator.saga.retry import Retry, RetryAfter
     from orchestrator.saga.saga import Saga
     from orchestrator.saga.step import Step
@@ -59,6 +61,7 @@ _HOMES = {
     "Escalation": "app.escalations",
     "Event": "events.envelope",
     "Orchestrator": "app.orchestrator",
+    "Queue": "saga.queue",
     "QueueStatus": "projections.queues",
     "Resolutions": "app.answers",
     "Retry": "saga.retry",
@@ -91,6 +94,8 @@ __all__ = [
     "Orchestrator",
     "OrchestratorError",
     "Permanent",
+    "Queue",
+    "QueueFull",
     "QueueStatus",
     "Refused",
     "Resolutions",

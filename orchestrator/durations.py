@@ -39,14 +39,23 @@ def parse(text: str, what: str) -> float:
     return seconds(float(match[1]) * _UNITS[match[2]], what)
 
 
-def spacing(rate: object, what: str) -> float:
+def spacing(rate: object, what: str, error: type[OrchestratorError] = InvalidInput) -> float:
     """The seconds between two events at this rate: `100/s`, `20/5m`, or a number a second."""
-    count, _, period = str(rate).partition("/")
+    count, slash, period = (part.strip() for part in str(rate).partition("/"))
     try:
-        gap_s = parse(period if period[:1].isdigit() else f"1{period.strip()}", what) / float(count)
+        if slash and not period:
+            raise ValueError(rate)
+        gap_s = parse(period if period[:1].isdigit() else f"1{period}", what) / float(count)
         return seconds(gap_s, what, zero=False)
     except (InvalidInput, ValueError, ZeroDivisionError):
-        raise InvalidInput(f"{what} {rate!r} is not a rate above 0. Write 100/s, 20/m or 5/h.") from None
+        raise error(f"{what} {rate!r} is not a rate above 0. Write 100/s, 20/m or 5/h.") from None
+
+
+def in_words(duration_s: float) -> str:
+    """To about three figures, in a form that `parse` reads."""
+    unit = next((unit for unit in "dhm" if duration_s >= 2 * _UNITS[unit]), "s" if duration_s >= 1 else "ms")
+    count = duration_s / _UNITS[unit]
+    return f"{round(count, 0 if count >= 100 else 1 if count >= 1 else 3):g}{unit}"
 
 
 def micros(duration_s: float) -> int:

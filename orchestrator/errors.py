@@ -37,6 +37,14 @@ class Refused(OrchestratorError):
     """The command is not allowed in the run's present state."""
 
 
+class QueueFull(OrchestratorError):
+    """A queue is at its `max_depth`, so nothing was started. `queue` is its name."""
+
+    def __init__(self, message: str, queue: str = "") -> None:
+        super().__init__(message)
+        self.queue = queue
+
+
 class LeaseLost(OrchestratorError):
     """The claim is no longer held."""
 

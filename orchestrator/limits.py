@@ -1,7 +1,7 @@
 """The stated limits, and the checks on names and numbers that come from callers."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from orchestrator.errors import InvalidInput, LimitExceeded, OrchestratorError, nearest
@@ -86,6 +86,12 @@ def check_name(
         raise invalid(f"{what} holds a lone surrogate, which cannot be stored: {value!r}.")
     # A member of a `(str, Enum)` would otherwise format as its name.
     return str.__str__(value)
+
+
+def check_names(given: object, what: str, error: type[OrchestratorError] | None = None) -> list[str]:
+    """A single name is not taken for a list of its letters."""
+    listed = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    return [check_name(name, what, error) for name in listed]
 
 
 def check_labels(labels: object) -> dict[str, str]:

@@ -104,3 +104,22 @@ def agrees_with_its_log(run):
 
 def statuses(run):
     return {name: step.status for name, step in agrees_with_its_log(run).steps.items()}
+
+
+def taken(app, worker="agent", queue="default", **options):
+    """The input of the task that an agent gets, and then holds."""
+    claim = app.claim(queue, worker=worker, **options)
+    return claim and claim.input
+
+
+def served(app, count=1_000, worker="agent", queue="default"):
+    """The inputs of the tasks that an agent completes, one after another."""
+    inputs = []
+    while len(inputs) < count and (claim := app.claim(queue, worker=worker)):
+        inputs.append(claim.input)
+        claim.complete()
+    return inputs
+
+
+def data_of(app, kind, *fields):
+    return [tuple(event.data[field] for field in fields) for event in app.events() if event.type == kind]

@@ -6,7 +6,16 @@ import pytest
 from pydantic import BaseModel
 
 import orchestrator
-from orchestrator import DefinitionError, InvalidInput, LimitExceeded, Orchestrator, Retry, Saga, durations
+from orchestrator import (
+    DefinitionError,
+    InvalidInput,
+    LimitExceeded,
+    Orchestrator,
+    Queue,
+    Retry,
+    Saga,
+    durations,
+)
 from tests.helpers import recording, saga_of
 
 
@@ -137,3 +146,31 @@ def test_bad_durations(text):
 
 def test_every_exported_name_loads():
     assert all(getattr(orchestrator, name).__name__ == name for name in orchestrator.__all__)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        *(
+            ({name: value}, f"{name} of queue 'q' must be a whole number from 1")
+            for name in ("concurrency", "per_key", "max_depth")
+            for value in (0, -1, 1.5, True)
+        ),
+        *(
+            ({"rate": rate}, "In queue 'q', rate .* is not a rate")
+            for rate in ("fast", "0/s", "-5/s", "5/", "5/0s", "5/parsec", "nan/s", "inf/s", "", 0, True)
+        ),
+        ({"policy": "round-robin"}, "Did you mean 'round_robin'"),
+        ({"steal": "no"}, "steal of queue 'q' must be True or False"),
+        ({"steal_after": -1}, "steal_after of queue 'q' must be 0 or more"),
+    ],
+)
+def test_a_bad_queue_setting_is_refused_by_name(settings, message):
+    with pytest.raises(DefinitionError, match=message):
+        Queue("q", **settings)
+
+
+@pytest.mark.parametrize("queues", [["q"], "q", Queue("q"), [Queue("q"), Queue("q", per_key=1)]])
+def test_queues_are_a_list_of_distinct_queue_objects(queues):
+    with pytest.raises(DefinitionError, match=r"list of Queue objects|declared twice"):
+        Orchestrator(queues=queues)

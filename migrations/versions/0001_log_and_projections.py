@@ -1,4 +1,4 @@
-"""The log, its projections, and the tables for leases and heartbeats."""
+"""The log, its projections, and the tables for leases, heartbeats and rate limits."""
 
 from typing import Any
 
@@ -32,6 +32,7 @@ def upgrade() -> None:
     create_tasks()
     create_registers()
     create_liveness()
+    create_rate_limits()
     op.create_table(
         "orchestrator_format", sa.Column("revision", sa.Text, primary_key=True), *required(sa.Text, "oldest")
     )
@@ -155,10 +156,12 @@ def create_tasks() -> None:
         *required(sa.Integer, "task"),
         *required(sa.Text, "step", "role"),
         *optional(sa.Integer, "item"),
-        *required(sa.Integer, "rank"),
+        *required(sa.Integer, "urgency"),
         *required(sa.BigInteger, "origin"),
         *required(sa.Text, "phase"),
-        *optional(KEY, "lane"),
+        *required(sa.BigInteger, "rank"),
+        *optional(KEY, "lane", "key"),
+        *required(sa.BigInteger, "since_us"),
         *optional(sa.BigInteger, "due_us", "revoke_us"),
         *required(sa.Integer, "attempts", "fence"),
         *optional(sa.Text, "owner"),
@@ -171,7 +174,7 @@ def create_tasks() -> None:
     )
     for name, phase, columns in (
         ("ready", "ready", ["rank", "origin", "task"]),
-        ("ready_by_lane", "ready", ["lane", "rank", "origin", "task"]),
+        ("ready_by_lane", "ready", ["lane", "rank", "origin", "task", "since_us"]),
         ("delayed", "delayed", ["due_us"]),
         ("running", "running", ["due_us"]),
         ("waiting", "waiting", ["due_us"]),
@@ -179,12 +182,18 @@ def create_tasks() -> None:
         ("escalated", "escalated", ["due_us", "stream", "escalation"]),
     ):
         partial_index("orchestrator_tasks", name, f"phase = '{phase}'", *columns)
+    for name, where, columns in (
+        ("ready_by_key", "phase = 'ready' AND key IS NOT NULL", ["lane", "key", "rank", "origin", "task"]),
+        ("delayed_by_lane", "phase = 'delayed' AND awaits IS NULL", ["lane"]),
+    ):
+        partial_index("orchestrator_tasks", name, where, *columns)
 
 
 def create_registers() -> None:
     op.create_table(
         "orchestrator_registers",
         sa.Column("stream", KEY, primary_key=True),
+        *required(sa.Integer, "version"),
         *optional(sa.BigInteger, "due_us"),
         sqlite_with_rowid=False,
     )
@@ -204,8 +213,27 @@ def create_liveness() -> None:
     op.create_table(
         "orchestrator_workers",
         sa.Column("name", KEY, primary_key=True),
-        *required(sa.Text, "state", "host"),
+        *required(sa.BigInteger, "steals"),
+        *required(sa.Text, "state", "kind", "host"),
         *required(sa.Integer, "pid", "concurrency"),
         *required(sa.BigInteger, "seen_us", "deadline_us"),
         *required(sa.Text, "queues", "tags", "codes"),
+    )
+    partial_index("orchestrator_workers", "present", "state NOT IN ('dead', 'stopped')", "deadline_us")
+
+
+def create_rate_limits() -> None:
+    op.create_table(
+        "orchestrator_buckets",
+        sa.Column("name", KEY, primary_key=True),
+        *required(sa.BigInteger, "next_us"),
+        sqlite_with_rowid=False,
+    )
+    op.create_index("orchestrator_buckets_by_time", "orchestrator_buckets", ["next_us"])
+    op.create_table(
+        "orchestrator_holds",
+        *required(sa.BigInteger, "until_us"),
+        *required(KEY, "queue", "key"),
+        sa.PrimaryKeyConstraint("until_us", "queue", "key"),
+        sqlite_with_rowid=False,
     )

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.events.envelope import RUN_PREFIX
-from orchestrator.projections import runs
+from orchestrator.projections import queues, runs
+from orchestrator.projections.queues import QueueStatus
 from orchestrator.projections.status import RunStatus
 from orchestrator.rules.state import OPEN_STATUSES
 from orchestrator.store import schema
@@ -42,6 +43,10 @@ def migrate(app: Orchestrator) -> str | None:
 
 def counts(app: Orchestrator) -> Counter[str]:
     return Counter(app._runtime.read(lambda connection, _: runs.counts(connection)))
+
+
+def queue(app: Orchestrator, name: str) -> QueueStatus:
+    return app._runtime.read(lambda connection, _: queues.one(connection, name))
 
 
 def statuses(app: Orchestrator, ids: Sequence[str]) -> list[RunStatus]:

@@ -6,12 +6,11 @@ from typing import get_args
 
 from orchestrator.durations import Duration, micros, seconds, to_us
 from orchestrator.errors import InvalidInput, nearest
-from orchestrator.limits import MAX_COUNT, MAX_PAGE, check_int, check_labels, check_name
+from orchestrator.limits import MAX_COUNT, MAX_PAGE, check_int, check_labels, check_name, check_names
 from orchestrator.projections.runs import RunFilter
 from orchestrator.rules.state import Status
 from orchestrator.saga.saga import Saga
 from orchestrator.saga.step import Step
-from orchestrator.workers.settings import names
 
 
 def moment_us(moment: datetime, what: str) -> int:
@@ -40,7 +39,7 @@ def run_filter(
     waiting_for: str | None = None,
     parent: str | None = None,
 ) -> RunFilter:
-    statuses = None if status is None else names(status, "status")
+    statuses = None if status is None else check_names(status, "status")
     for name in statuses or ():
         if name not in get_args(Status):
             hint = nearest(name, get_args(Status)) or f" It is one of {', '.join(get_args(Status))}."

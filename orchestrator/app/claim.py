@@ -1,10 +1,12 @@
 """A task that an outside agent holds."""
 
+import time
 from copy import deepcopy
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from orchestrator.app.runtime import Runtime
+from orchestrator.durations import micros
 from orchestrator.engine import outside
 from orchestrator.engine.claims import Claimant, Grant
 from orchestrator.errors import LeaseLost
@@ -12,9 +14,13 @@ from orchestrator.events.types import Failure
 from orchestrator.limits import storable
 from orchestrator.rules.commands import Complete, Fail, Release, Report
 from orchestrator.rules.keys import derive
+from orchestrator.rules.lanes import read_lane
 from orchestrator.saga.codec import ANY_JSON
+from orchestrator.store.database import Busy
+from orchestrator.store.heartbeats import Heartbeat
 from orchestrator.twins import awaitable
 from orchestrator.workers.failures import failure_of
+from orchestrator.workers.settings import Settings
 
 
 class Claim:
@@ -24,7 +30,7 @@ class Claim:
     undoes and `forward_key` is that action's key. `cancelled` is as of the latest heartbeat.
     """
 
-    def __init__(self, runtime: Runtime, claimant: Claimant, grant: Grant) -> None:
+    def __init__(self, runtime: Runtime, claimant: Claimant, heartbeat: Heartbeat, grant: Grant) -> None:
         state, task = grant.state, grant.task
         self.id = derive(state.seed, f"claim:{grant.fence}")[:16].hex()
         self.run_id = state.id
@@ -40,7 +46,9 @@ class Claim:
         self.cancelled = False
         self._runtime = runtime
         self._claimant = claimant
+        self._heartbeat = heartbeat
         self._grant = grant
+        self._began = time.monotonic()
 
     # Copied only if asked for, since under `each` they may be as large as all the items together.
     @cached_property
@@ -61,7 +69,7 @@ class Claim:
     def heartbeat(self) -> None:
         """Renew the lease from now, and bring `cancelled` up to date."""
         outcome = self._runtime.engine.commit(
-            lambda transaction: outside.renew(transaction, self._grant, self._claimant)
+            lambda transaction: outside.renew(transaction, self._grant, self._claimant, self._heartbeat)
         )
         self.cancelled = bool(outcome)
         if isinstance(outcome, LeaseLost):
@@ -70,7 +78,14 @@ class Claim:
     def complete(self, result: Any = None) -> None:
         """A result that cannot be stored is refused, and the claim is still held."""
         stored = ANY_JSON.encode(result, f"The result of step {self.step!r}", self._runtime.max_value_bytes)
-        self._report(Complete(self._grant.task.id, self.fence, stored))
+        self._report(
+            Complete(
+                self._grant.task.id,
+                self.fence,
+                stored,
+                took_us=micros(max(time.monotonic() - self._began, 0)),
+            )
+        )
 
     def fail(self, message: str | BaseException, permanent: bool = False) -> None:
         if isinstance(message, BaseException):
@@ -94,3 +109,16 @@ class Claim:
         )
         if refusal is not None:
             raise refusal
+
+
+def take(runtime: Runtime, agent: Settings) -> Claim | None:
+    def wants(text: str) -> bool:
+        return (lane := read_lane(text)).code is None and agent.serves(lane)
+
+    claimant, heartbeat = Claimant(agent.name, agent.lease_s, wants), agent.heartbeat("working", [])
+    try:
+        job = partial(outside.claim_one, claimant=claimant, heartbeat=heartbeat)
+        grant = runtime.engine.commit(job, outside.CLAIM_PATIENCE_S)
+    except Busy:
+        return None
+    return None if grant is None else Claim(runtime, claimant, heartbeat, grant)

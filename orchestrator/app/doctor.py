@@ -4,9 +4,10 @@ from orchestrator.app import readiness
 from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.clock import now_us, steady
 from orchestrator.durations import to_us
-from orchestrator.projections import queues, ready, registers
-from orchestrator.projections.workers import Coverage
-from orchestrator.rules.graph import read_lane
+from orchestrator.projections import ready, registers
+from orchestrator.projections.survey import Recorded
+from orchestrator.projections.workers import Roster
+from orchestrator.rules.lanes import read_lane
 from orchestrator.store import log, schema
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Finding
@@ -64,17 +65,21 @@ def _clock(connection: Connection) -> Finding:
 
 
 def _queues(connection: Connection) -> list[Finding]:
-    coverage, found = Coverage(connection), dict[tuple[str, bool], Finding]()
-    held = queues.lanes_held(connection)
-    for lane in ready.lanes(connection):
-        queue, code, _ = read_lane(lane)
-        if worker := coverage.lacking([lane]):
+    roster, found = Roster(connection), dict[tuple[str, str], Finding]()
+    for queue in sorted(Recorded(connection).paused):
+        found[queue, "paused"] = Finding("queues", "warning", f"Queue {queue!r} is paused.")
+    for text in ready.lanes(connection):
+        lane = read_lane(text)
+        worker, queue = roster.lacking([text]), lane.queue
+        if worker and lane.code:
             detail = f"Queue {queue!r} has work but no worker: it waits for {worker}."
-            found.setdefault((queue, True), Finding("queues", "fault", detail))
-        elif code is None and lane not in held:
-            # Agents send no heartbeats, so one may be about to claim.
-            detail = f"Queue {queue!r} has work for outside agents, and none holds a task of it."
-            found[queue, False] = Finding("queues", "warning", detail)
+            found.setdefault((queue, "worker"), Finding("queues", "fault", detail))
+        elif not roster.able(lane):
+            # An agent is heard only when it claims, so one may be about to.
+            detail = (
+                f"Queue {queue!r} has work for outside agents, and none that can take it has asked lately."
+            )
+            found[queue, "agent"] = Finding("queues", "warning", detail)
     return list(found.values()) or [Finding("queues", "ok", "No ready task lacks a worker.")]
 
 

@@ -6,7 +6,7 @@ from datetime import datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, Unpack, get_args
 
-from orchestrator.app import answers, escalations, starting
+from orchestrator.app import answers, claim, escalations, starting
 from orchestrator.app.answers import Resolutions, Verdict
 from orchestrator.app.arguments import run_filter
 from orchestrator.app.background import BackgroundWorker
@@ -15,20 +15,22 @@ from orchestrator.app.escalations import Escalation
 from orchestrator.app.run import Run
 from orchestrator.app.runtime import Runtime
 from orchestrator.app.starting import Entry
-from orchestrator.durations import Duration, seconds
-from orchestrator.engine import outside, schedules
-from orchestrator.engine.claims import Claimant
+from orchestrator.durations import Duration
+from orchestrator.engine import schedules
+from orchestrator.engine.queues import set_paused
 from orchestrator.engine.runs import readable
 from orchestrator.errors import DefinitionError
 from orchestrator.events.envelope import Event
 from orchestrator.events.plan import OnFailure
 from orchestrator.events.types import Action
 from orchestrator.limits import (
+    MAX_COUNT,
     MAX_PAGE,
     MAX_POSITION,
     check_choice,
     check_int,
     check_name,
+    check_names,
     value_bytes,
 )
 from orchestrator.projections import queues, registers, runs, workers
@@ -36,21 +38,20 @@ from orchestrator.projections.queues import QueueStatus
 from orchestrator.projections.registers import BreakerStatus, ScheduleStatus
 from orchestrator.projections.status import RunStatus
 from orchestrator.projections.workers import WorkerStatus
-from orchestrator.rules.graph import read_lane
 from orchestrator.saga.policies.reading import Source
 from orchestrator.saga.program import lone_task
+from orchestrator.saga.queue import Queue, plans_of
 from orchestrator.saga.registry import Registry
 from orchestrator.saga.retry import Retry
 from orchestrator.saga.saga import Saga
 from orchestrator.saga.step import Step
 from orchestrator.store import log
-from orchestrator.store.database import Busy
 from orchestrator.store.location import Location, database_at
 from orchestrator.store.sessions import AnySession
 from orchestrator.twins import awaitable
 from orchestrator.workers.lifespan import Lifespan
 from orchestrator.workers.middleware import Middleware
-from orchestrator.workers.settings import WorkOptions, for_drain, for_one_run, names, settings_from
+from orchestrator.workers.settings import WorkOptions, for_agent, for_drain, for_one_run, settings_from
 from orchestrator.workers.signals import stopping_on_signals
 from orchestrator.workers.worker import Worker
 
@@ -63,6 +64,7 @@ class Orchestrator:
 
     `url` defaults to `ORCHESTRATOR_DB`, then `sqlite:///orchestrator.db`. Threads may share one.
     `schema` is where the tables go on PostgreSQL. `broker` is a Redis or RabbitMQ URL, or a Dramatiq broker.
+    The settings of `queues` are recorded on first use, and bind every process.
     `policies` is a YAML or TOML file, read at once, and defaults to `ORCHESTRATOR_POLICIES`.
     """
 
@@ -71,6 +73,7 @@ class Orchestrator:
         url: "Location | None" = None,
         *,
         sagas: Iterable[Saga] = (),
+        queues: Iterable[Queue] = (),
         policies: Source | None = None,
         broker: "str | dramatiq.Broker | None" = None,
         deps: Any = None,
@@ -92,7 +95,7 @@ class Orchestrator:
         database = database_at(url, schema)
         self._schema = schema
         self._runtime = Runtime(
-            database, registry, deps, lifespan, layers, value_bytes(max_value_bytes), broker
+            database, registry, plans_of(queues), deps, lifespan, layers, value_bytes(max_value_bytes), broker
         )
 
     @property
@@ -147,18 +150,30 @@ class Orchestrator:
         delay: Duration | None = None,
         retry: Retry | None = None,
         on_failure: OnFailure = "compensate",
+        assign: str | None = None,
+        pin: str | None = None,
+        requires: Iterable[str] = (),
+        key: str | None = None,
         labels: Mapping[str, str] | None = None,
         session: "AnySession | None" = None,
     ) -> Run:
-        """A lone task for an outside agent to `claim`, as a run with one step of that name."""
+        """A lone task for an outside agent to `claim`, as a run with one step of that name.
+
+        `assign` puts it in an agent's backlog, open to stealing. With `pin`, only that agent may claim it.
+        """
         name, queue = check_name(name, "The task's name"), check_name(queue, "The queue's name")
         on_failure = check_choice(
             on_failure, "on_failure of a lone task", get_args(OnFailure), DefinitionError
         )
-        program = self._runtime.registry.tuned(lone_task(name, queue, retry, on_failure))
+        tags, pin = (
+            tuple(check_names(requires, "A tag in requires")),
+            None if pin is None else check_name(pin, "pin"),
+        )
+        program = self._runtime.registry.tuned(lone_task(name, queue, retry, on_failure, tags, pin))
         prepared = starting.prepare(
             self._runtime, program, [Entry(input, id, "The input")], labels, delay, priority
         )
+        starting.route(prepared, key, assign, pin)
         return Run(self._runtime, *prepared.start(session))
 
     def run(self, saga: Saga | str, input: Any = None, *, id: str | None = None) -> Run:
@@ -200,19 +215,7 @@ class Orchestrator:
         self, queue: str = "default", *, worker: str, lease: Duration = 30, tags: Iterable[str] = ()
     ) -> Claim | None:
         """Take the best ready lone task or remote step of this queue, after expiring what is overdue."""
-        outside_lane = check_name(queue, "The queue's name"), None
-        names(tags, "A tag")
-        claimant = Claimant(
-            check_name(worker, "A worker's name"),
-            seconds(lease, "lease", zero=False),
-            lambda lane: read_lane(lane)[:2] == outside_lane,
-        )
-        try:
-            job = partial(outside.claim_one, claimant=claimant)
-            grant = self._runtime.engine.commit(job, outside.CLAIM_PATIENCE_S)
-        except Busy:
-            return None
-        return None if grant is None else Claim(self._runtime, claimant, grant)
+        return claim.take(self._runtime, for_agent(worker, queue, lease, tags))
 
     def get(self, run_id: str) -> Run:
         """Raises `NotFound` if there is no such run."""
@@ -288,12 +291,29 @@ class Orchestrator:
         return self._runtime.read(lambda connection, _: registers.breakers(connection))
 
     def queues(self) -> list[QueueStatus]:
-        """The queues that have open tasks, and those that this application's sagas name."""
+        """The queues that have open tasks or settings, and those that this application's sagas name."""
+        self._runtime.declare_queues()
         declared = self._runtime.registry.queues()
         return self._runtime.read(lambda connection, _: queues.queues(connection, declared))
 
+    def pause(self, queue: str, *, expected_version: int | None = None) -> None:
+        """No worker claims from the queue until `resume`. Running tasks finish, and new ones wait."""
+        self._set_paused(queue, True, expected_version)
+
+    def resume(self, queue: str, *, expected_version: int | None = None) -> None:
+        self._set_paused(queue, False, expected_version)
+
+    def _set_paused(self, queue: str, paused: bool, version: int | None) -> None:
+        runtime, name = self._runtime, check_name(queue, "The queue's name")
+        version = None if version is None else check_int(version, "expected_version", 0, MAX_COUNT)
+        runtime.declare_queues()
+        runtime.host.warn_if_unknown(name, "Pausing" if paused else "Resuming")
+        runtime.engine.commit(
+            partial(set_paused, name=name, paused=paused, expected_version=version, actor=runtime.actor)
+        )
+
     def workers(self) -> list[WorkerStatus]:
-        """The workers that were alive within the last hour or so."""
+        """The workers and agents that were alive within the last hour or so."""
         return self._runtime.read(lambda connection, _: workers.workers(connection))
 
     def events(self, *, after: int = 0, limit: int = 1000) -> list[Event]:
@@ -332,6 +352,8 @@ class Orchestrator:
     aschedules = awaitable(schedules)
     abreakers = awaitable(breakers)
     aqueues = awaitable(queues)
+    apause = awaitable(pause)
+    aresume = awaitable(resume)
     aworkers = awaitable(workers)
     aevents = awaitable(events)
     aclose = awaitable(close)

@@ -15,7 +15,8 @@ from orchestrator.projections.plans import Plans
 from orchestrator.projections.runs import RunFilter
 from orchestrator.projections.status import RunStatus
 from orchestrator.projections.steps import StepStatus
-from orchestrator.rules.graph import Graph, read_lane
+from orchestrator.rules.graph import Graph
+from orchestrator.rules.lanes import read_lane
 from orchestrator.rules.state import OPEN_STATUSES
 from orchestrator.saga.program import Program
 from orchestrator.store import log

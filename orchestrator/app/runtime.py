@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from orchestrator.engine.engine import Engine
 from orchestrator.engine.watcher import Watcher
+from orchestrator.events.plan import QueuePlan
 from orchestrator.limits import storable
 from orchestrator.projections.plans import Plans
 from orchestrator.saga.registry import Registry
@@ -29,6 +30,7 @@ class Runtime:
         self,
         database: Database,
         registry: Registry,
+        queues: dict[str, QueuePlan],
         deps: Any,
         lifespan: Lifespan | None,
         middleware: Sequence[Middleware],
@@ -36,6 +38,7 @@ class Runtime:
         broker: object,
     ) -> None:
         self.registry = registry
+        self._queues = queues
         self.max_value_bytes = max_value_bytes
         self._lent = deps, lifespan, middleware, max_value_bytes
         self.fleet: Fleet | None = None
@@ -47,7 +50,11 @@ class Runtime:
         self.use(database)
 
     def use(self, database: Database) -> None:
+        self._wire(database, (self._queues, self.actor) if self._queues else None)
+
+    def _wire(self, database: Database, undeclared: tuple[dict[str, QueuePlan], str] | None) -> None:
         engine = Engine(database)
+        engine.memory.undeclared = undeclared
         self._host = Host(engine, Threads(), self.registry, *self._lent)
         self._watcher = Watcher(engine)
         if self.fleet is not None:
@@ -80,6 +87,11 @@ class Runtime:
         except (OSError, KeyError):
             return "unknown"
 
+    def declare_queues(self) -> None:
+        """Any first write does this too."""
+        if self.engine.memory.undeclared:
+            self.engine.turn()
+
     def read(self, query: Callable[[Connection, Plans], T]) -> T:
         return self.engine.read(query)
 
@@ -98,4 +110,4 @@ class Runtime:
     def _renew_after_fork(self) -> None:
         # A child has its parent's locks and queues, but none of the threads that would release them.
         if self._pid != os.getpid():
-            self.use(self._host.engine.database.after_fork())
+            self._wire(self._host.engine.database.after_fork(), self._host.engine.memory.undeclared)

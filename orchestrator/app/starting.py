@@ -60,14 +60,20 @@ class Prepared(NamedTuple):
         if session is None and not (len(self.new) > runs.CHUNK and runtime.database.has_many_writers):
             # So would a start that waits for another of the same id.
             with suppress(Busy):
-                return self._start_by(partial(runtime.engine.commit, patience_s=_SHARED_PATIENCE_S))
-        started = self._start_by(Apart(runtime.engine, session, graph, runtime.actor).commit)
+                return self._start_by(partial(runtime.engine.commit, patience_s=_SHARED_PATIENCE_S), None)
+        started = self._start_by(Apart(runtime.engine, session, graph, runtime.actor).commit, session)
         roots = [graph.nodes[name] for name in graph.roots]
         sessions.after_commit(session, runtime.announce, {node.actions[node.first].lane for node in roots})
         return started
 
-    def _start_by(self, commit: Callable[[Callable[[Transaction], Any]], Any]) -> list[str]:
-        job = partial(runs.start, graph=self.program.graph, runs=self.new, actor=self.runtime.actor)
+    def _start_by(self, commit: Callable[[Callable[[Transaction], Any]], Any], session: object) -> list[str]:
+        job = partial(
+            runs.start,
+            graph=self.program.graph,
+            runs=self.new,
+            actor=self.runtime.actor,
+            lock=session is None,
+        )
         try:
             commit(job)
         except Conflict:
@@ -127,6 +133,15 @@ def prepare(
     return Prepared(runtime, program, new)
 
 
+def route(prepared: Prepared, key: str | None, assign: str | None, pin: str | None) -> None:
+    """Of a lone task."""
+    if assign is not None and pin is not None:
+        raise InvalidInput("Give assign or pin, not both: a pinned task is for that worker alone.")
+    command = prepared.new[0].command
+    command.key = None if key is None else check_name(key, "The key")
+    command.assign = None if assign is None else check_name(assign, "The worker to assign to")
+
+
 def again(runtime: Runtime, run_id: str, new_id: str | None = None) -> Prepared:
     """A run like this one. It is nobody's child, even if this one is."""
 
@@ -145,7 +160,12 @@ def again(runtime: Runtime, run_id: str, new_id: str | None = None) -> Prepared:
         runtime, program, [Entry(program.input.decode(first.input, what), new_id, what)], first.labels
     )
     command = prepared.new[0].command
-    command.priority, command.rerun_of = first.priority, run_id
+    command.priority, command.rerun_of, command.key, command.assign = (
+        first.priority,
+        run_id,
+        first.key,
+        first.assign,
+    )
     return prepared
 
 

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from orchestrator.cli import interventions
+from orchestrator.cli import interventions, scheduling
 from orchestrator.cli.parameters import (
     After,
     AnyRunId,
@@ -31,13 +31,14 @@ from orchestrator.cli.parameters import (
 cli = typer.Typer(
     help="Run sagas, undo them when they fail, and replay what happened.",
     epilog=(
-        "Exit codes: 0 done, 1 the run did not complete or a check failed, 2 bad input, 3 conflict, "
-        "4 the database failed."
+        "Exit codes: 0 done, 1 the run did not complete or a check failed, 2 bad input, "
+        "3 conflict or a full queue, 4 the database failed."
     ),
     add_completion=False,
     pretty_exceptions_enable=False,
 )
 cli.add_typer(interventions.cli)
+cli.add_typer(scheduling.cli)
 
 
 @cli.command()
@@ -109,6 +110,9 @@ def worker(
         str | None, Option(metavar="D", help="Such as 500ms or 30s. Default: ORCHESTRATOR_LEASE, 15s.")
     ] = None,
     name: Annotated[str | None, Option(metavar="N", help="Default: host and process id.")] = None,
+    tags: Annotated[
+        list[str] | None, Option("--tag", metavar="T", help="Repeatable. Default: ORCHESTRATOR_TAGS.")
+    ] = None,
     until_idle: Annotated[bool, Option("--until-idle", help="End when nothing is left to run.")] = False,
     policies: Policies = None,
     child: Annotated[bool, Option("--as-child", hidden=True)] = False,
@@ -118,7 +122,7 @@ def worker(
     """Claim and run steps. SIGTERM or Ctrl-C lets the running ones finish."""
     from orchestrator.cli import working
 
-    flags = working.Flags(app, db, queues, concurrency, lease, name, until_idle, policies)
+    flags = working.Flags(app, db, queues, concurrency, lease, name, tags, until_idle, policies)
     return working.child(flags) if child else working.work(flags, processes, as_json)
 
 
@@ -149,22 +153,6 @@ def runs(
     inspecting.runs(
         db, flags.Selection(status, saga, labels, since, waiting_for, parent), after, limit, as_json
     )
-
-
-@cli.command()
-def queues(db: Db = None, as_json: Json = False) -> None:
-    """Show how many tasks are ready, running and delayed."""
-    from orchestrator.cli import inspecting
-
-    inspecting.queues(db, as_json)
-
-
-@cli.command()
-def workers(db: Db = None, as_json: Json = False) -> None:
-    """Show who is alive, and how much each holds."""
-    from orchestrator.cli import inspecting
-
-    inspecting.workers(db, as_json)
 
 
 @cli.command()

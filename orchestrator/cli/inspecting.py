@@ -7,7 +7,7 @@ from rich.console import Group
 
 from orchestrator.app import admin
 from orchestrator.app.orchestrator import Orchestrator
-from orchestrator.cli import flags, terminal, views
+from orchestrator.cli import flags, swarm_views, terminal, views
 from orchestrator.cli.terminal import show
 from orchestrator.events.envelope import Event
 from orchestrator.limits import MAX_POSITION, check_int
@@ -24,7 +24,7 @@ def status(db: str | None, run: str | None, as_json: bool) -> None:
             show(app.get(run).status(), views.run, as_json)
             return
         counts, depths, alive = admin.counts(app), app.queues(), app.workers()
-    summary = Group(views.counts(counts), "", views.queues(depths), "", views.workers(alive))
+    summary = Group(views.counts(counts), "", swarm_views.queues(depths), "", swarm_views.workers(alive))
     show({"runs": counts, "queues": depths, "workers": alive}, lambda _: summary, as_json)
 
 
@@ -43,16 +43,6 @@ def schedules(db: str | None, as_json: bool) -> None:
 def breakers(db: str | None, as_json: bool) -> None:
     with admin.existing(db) as app:
         show(app.breakers(), views.breakers, as_json)
-
-
-def queues(db: str | None, as_json: bool) -> None:
-    with admin.existing(db) as app:
-        show(app.queues(), views.queues, as_json)
-
-
-def workers(db: str | None, as_json: bool) -> None:
-    with admin.existing(db) as app:
-        show(app.workers(), views.workers, as_json)
 
 
 def replay(db: str | None, run: str, at: str | None, as_json: bool) -> None:

@@ -10,7 +10,7 @@ import typer
 
 from orchestrator.cli import terminal
 from orchestrator.cli.commands import cli
-from orchestrator.errors import Conflict, LeaseLost, OrchestratorError, Refused, StoreError
+from orchestrator.errors import Conflict, LeaseLost, OrchestratorError, QueueFull, Refused, StoreError
 
 
 def main() -> NoReturn:
@@ -43,4 +43,4 @@ def _import_for_good() -> None:
 def exit_code(error: OrchestratorError) -> int:
     if isinstance(error, StoreError):
         return 4
-    return 3 if isinstance(error, Conflict | Refused | LeaseLost) else 2
+    return 3 if isinstance(error, Conflict | Refused | LeaseLost | QueueFull) else 2

@@ -32,7 +32,7 @@ Policies = Annotated[
     str | None,
     Option(metavar="FILE", help="YAML or TOML that overrides retries, timeouts and breakers of new runs."),
 ]
-ExpectedVersion = Annotated[int | None, Option(metavar="N", help="Refuse if the run has moved on.")]
+ExpectedVersion = Annotated[int | None, Option(metavar="N", help="Refuse if its version has moved on.")]
 OfSaga = Annotated[str | None, Option("--saga", help="Only those of this saga.")]
 OfStatus = Annotated[list[str] | None, Option("--status", help="Such as escalated. May be repeated.")]
 Since = Annotated[str | None, Option(metavar="AGE|TIME", help="Such as 2h, or a time with its zone.")]

@@ -12,11 +12,9 @@ from rich.text import Text
 
 from orchestrator.cli.terminal import text
 from orchestrator.events.envelope import Event
-from orchestrator.projections.queues import QueueStatus
 from orchestrator.projections.registers import BreakerStatus, ScheduleStatus
 from orchestrator.projections.status import RunStatus
 from orchestrator.projections.steps import StepStatus
-from orchestrator.projections.workers import WorkerStatus
 from orchestrator.store.database import Finding
 
 _STYLES = {
@@ -30,10 +28,12 @@ _STYLES = {
         "undone",
         "retry",
         "draining",
+        "recovered",
+        "paused",
         "warning",
     ),
     "red": ("failed", "escalated", "abandoned", "dead", "expired", "late", "fault", "open"),
-    "cyan": ("running", "waiting"),
+    "cyan": ("running", "waiting", "starting"),
 }
 _STYLE_OF = {word: style for style, words in _STYLES.items() for word in words}
 _MAX_VALUE_CHARS = 120
@@ -102,11 +102,6 @@ def counts(by_status: Counter[str]) -> Text:
     return text(f"{total:,} run{'' if total == 1 else 's'}{': ' if parts else ''}") + text(", ").join(parts)
 
 
-def queues(statuses: Sequence[QueueStatus]) -> RenderableType:
-    rows = [(each.name, each.ready, each.running, each.delayed) for each in statuses]
-    return table(("queue", "ready", "running", "delayed"), rows) if rows else text("No tasks are open.")
-
-
 def schedules(statuses: Sequence[ScheduleStatus]) -> RenderableType:
     rows = [
         (each.name, each.saga, each.cron, each.timezone, time(each.next_at), each.last_run)
@@ -135,22 +130,6 @@ def findings(found: Sequence[Finding]) -> RenderableType:
     return table(
         ("check", "status", "detail"), [(each.check, word(each.status), each.detail) for each in found]
     )
-
-
-def workers(statuses: Sequence[WorkerStatus]) -> RenderableType:
-    rows = [
-        (
-            each.name,
-            word(each.state),
-            f"{each.running}/{each.concurrency}",
-            ", ".join(each.queues or ["(all)"]),
-            time(each.seen_at),
-        )
-        for each in statuses
-    ]
-    if not rows:
-        return text("No workers. Start one with: orchestrator worker APP")
-    return table(("worker", "state", "running", "queues", "last seen"), rows)
 
 
 def event(each: Event) -> Text:

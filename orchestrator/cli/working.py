@@ -31,6 +31,7 @@ class Flags:
     concurrency: int | None
     lease: str | None
     name: str | None
+    tags: list[str] | None
     until_idle: bool
     policies: str | None
 
@@ -41,6 +42,7 @@ class Flags:
             queues=self.queues or None,
             lease=None if self.lease is None else durations.parse(self.lease, "--lease"),
             name=self.name,
+            tags=self.tags or None,
         )
 
 
@@ -89,6 +91,7 @@ def _keep_children(flags: Flags, settings: Settings, count: int) -> int:
     command = [sys.executable, "-P", "-m", "orchestrator", "worker", "--as-child"]
     command += [f"--concurrency={settings.concurrency}", f"--lease={settings.lease_s:f}"]
     command += [f"--queue={queue}" for queue in settings.queues or ()]
+    command += [f"--tag={tag}" for tag in settings.tags]
     command += ["--until-idle"] if flags.until_idle else []
     command += [f"--policies={flags.policies}"] if flags.policies else []
     children = Children(

@@ -7,6 +7,7 @@ from functools import partial
 from time import sleep
 from typing import TypeVar
 
+from orchestrator.engine import queues
 from orchestrator.engine.engine import Engine
 from orchestrator.engine.holdings import Memory
 from orchestrator.engine.patience import patiently
@@ -48,12 +49,16 @@ class Apart:
 
     def _run(self, work: Callable[[Transaction], T], connection: Connection) -> T:
         # Nothing that this transaction learns may be kept, since we do not see how it ends.
-        memory = Memory(plans=self._engine.memory.plans)
+        shared = self._engine.memory
+        memory = Memory(plans=shared.plans, dealt=shared.dealt)
         if graph := self._graph:
             memory.plans.learn(graph)
             if not connection.exclusive and self._has_plan_outside(connection, graph):
                 memory.recorded_plans.add(graph.digest)
         transaction = Transaction(connection, memory, epoch=0, asked_at=0)
+        if connection.exclusive and shared.undeclared:
+            memory.undeclared = shared.undeclared
+            queues.declare(transaction)
         result = work(transaction)
         transaction.flush()
         return result
@@ -63,8 +68,11 @@ class Apart:
 
         That is still better than waiting for a pooler's connection that only our callers can free.
         """
-        digest = graph.digest
-        if digest in self._engine.memory.recorded_plans or log.of_stream(connection, PLAN_PREFIX + digest):
+        digest, memory = graph.digest, self._engine.memory
+        # Any commit of the engine's records the application's queues too.
+        if not memory.undeclared and (
+            digest in memory.recorded_plans or log.of_stream(connection, PLAN_PREFIX + digest)
+        ):
             return True
         recorded = threading.Event()
 

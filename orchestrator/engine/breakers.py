@@ -54,22 +54,16 @@ class Breakers:
 
     def hear(self, verdicts: list[Verdict]) -> list[Verdict]:
         """Returns those whose breaker another transaction holds. A healthy one is only read."""
-        unheard = []
-        for verdict in verdicts:
-            stream = BREAKER_PREFIX + verdict.breaker.name
-            if self._change(stream, verdict) is None:
-                continue
-            if self._registers.lock(stream) is None:
-                unheard.append(verdict)
-            elif event := self._change(stream, verdict):
-                self._registers.append(stream, event, _ACTOR)
-        return unheard
+        return [verdict for verdict in verdicts if not self._tell(verdict)]
 
-    def _change(self, stream: str, verdict: Verdict) -> Payload | None:
+    def _tell(self, verdict: Verdict) -> bool:
+        def rule(latest: Payload | None) -> list[Payload]:
+            return [event] if (event := breaker.judge(latest, verdict)) else []
+
         try:
-            return breaker.judge(self._registers.read(stream).event, verdict)
+            return self._registers.apply(BREAKER_PREFIX + verdict.breaker.name, rule, _ACTOR) is not None
         except Unreadable:
-            return None
+            return True
 
     def _is_probing(self, probe: BreakerHalfOpened) -> bool:
         """Asked of the probe's own run, so however its claim ends, another task can take its place."""

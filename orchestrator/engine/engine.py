@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, Generic, Literal, TypeVar
 
+from orchestrator.engine import queues
 from orchestrator.engine.holdings import Estranged, Holdings, Memory
 from orchestrator.engine.patience import patiently
 from orchestrator.engine.sharing import SharedCommits
@@ -166,6 +167,8 @@ class Engine:
         if database.generation != self.memory.generation:
             self.memory.begin_generation(database.generation)
         transaction = Transaction(connection, self.memory, database.epoch, database.asked_at)
+        if self.memory.undeclared:
+            queues.declare(transaction)
         if not connection.exclusive:
             self._let(riders, "prefetch", transaction)
         for job in batch:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from orchestrator.durations import micros
-from orchestrator.engine import claims
+from orchestrator.engine import claims, roster
 from orchestrator.engine.claims import Claimant, Grant
 from orchestrator.engine.streams import Stream
 from orchestrator.engine.sweeping import sweep
@@ -12,14 +12,17 @@ from orchestrator.errors import LeaseLost
 from orchestrator.projections import ready
 from orchestrator.rules.basics import holds, must_stop
 from orchestrator.rules.commands import Report
-from orchestrator.store import heartbeats, leases
+from orchestrator.store import leases
 from orchestrator.store.database import Busy
 from orchestrator.store.heartbeats import Heartbeat
 
 
 @dataclass(slots=True)
 class Request:
-    """`held` are the claims to check on, which are renewed too if there is a `heartbeat`."""
+    """`held` are the claims to check on, which are renewed too if there is a `heartbeat`.
+
+    `first`: the worker has written no heartbeat before.
+    """
 
     claimant: Claimant
     reports: list[tuple[Grant, Report]]
@@ -27,6 +30,7 @@ class Request:
     search: bool = True
     held: list[Grant] = field(default_factory=list)
     heartbeat: Heartbeat | None = None
+    first: bool = False
     sweep: bool = False
     ask_if_idle: bool = False
 
@@ -60,12 +64,8 @@ def exchange(transaction: Transaction, request: Request) -> Answer:
             return answer
     _record(transaction, request, answer)
     if request.heartbeat is not None:
-        _renew(
-            transaction,
-            claimant,
-            request.heartbeat,
-            [*request.held, *(grant for grant, _ in answer.deferred)],
-        )
+        roster.beat(transaction, request.heartbeat, claimant.lease_s, first=request.first)
+        _renew(transaction, claimant, [*request.held, *(grant for grant, _ in answer.deferred)])
     if request.sweep:
         answer.next_due_us = sweep(transaction, claimant)
     if request.held:
@@ -100,10 +100,9 @@ def _record(transaction: Transaction, request: Request, answer: Answer) -> None:
                 pass
 
 
-def _renew(transaction: Transaction, claimant: Claimant, heartbeat: Heartbeat, held: list[Grant]) -> None:
+def _renew(transaction: Transaction, claimant: Claimant, held: list[Grant]) -> None:
     now_us = transaction.now_us
     deadline_us = now_us + micros(claimant.lease_s)
-    heartbeats.beat(transaction.connection, heartbeat._replace(seen_us=now_us, deadline_us=deadline_us))
     renewals = {(each.stream, each.fence, deadline_us, each.progress) for each in held}
     leases.renew(transaction.connection, list(renewals), now_us)
 
@@ -124,9 +123,10 @@ def _is_over(own: Stream) -> bool:
 
 
 def _any_under_way(transaction: Transaction, claimant: Claimant, own: Stream | None) -> bool:
+    wants = claims.not_paused(transaction, claimant.wants)
     if own is not None and claims.is_small(own):
         moving = (task for task in own.state.open.values() if task.phase not in ("escalated", "waiting"))
-        return any(claimant.wants(task.action.lane) for task in moving)
+        return any(wants(task.action.lane) for task in moving)
     transaction.flush()
     root = None if own is None else own.place
-    return ready.any_open(transaction.connection, claimant.wants, transaction.memory.unreadable, root)
+    return ready.any_open(transaction.connection, wants, transaction.memory.unreadable, root)

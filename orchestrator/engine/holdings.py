@@ -8,10 +8,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from orchestrator.engine.streams import Stream, StreamCache, fold
+from orchestrator.engine.turns import Turns
 from orchestrator.events.envelope import Record
+from orchestrator.events.plan import QueuePlan
 from orchestrator.events.upcasting import Unreadable
 from orchestrator.projections.plans import Plans
 from orchestrator.projections.runs import no_such_run
+from orchestrator.projections.survey import Survey
 from orchestrator.rules.breaker import Verdict
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Busy
@@ -38,6 +41,11 @@ class Memory:
     verdicts: list[Verdict] = field(default_factory=list)
     # What has been logged, and is not worth saying at every sweep.
     said: set[str] = field(default_factory=set)
+    # The application's queues until they are recorded, and the actor for that.
+    undeclared: tuple[dict[str, QueuePlan], str] | None = None
+    survey: Survey | None = None
+    turns: Turns = field(default_factory=Turns)
+    dealt: dict[int, int] = field(default_factory=dict)
     generation: int = 0
 
     def complain(self, message: str) -> None:
@@ -48,6 +56,7 @@ class Memory:
     def begin_generation(self, generation: int) -> None:
         """Forget what a database that has gone back in time may no longer have."""
         self.generation, self.streams, self.recorded_plans = generation, StreamCache(), set()
+        self.survey = None
 
 
 class Holdings:

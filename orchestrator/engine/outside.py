@@ -1,7 +1,7 @@
 """What an outside agent does, one transaction each: claim a task, renew the claim, report on it."""
 
 from orchestrator.durations import micros
-from orchestrator.engine import claims
+from orchestrator.engine import claims, roster
 from orchestrator.engine.claims import Claimant, Grant
 from orchestrator.engine.sweeping import sweep
 from orchestrator.engine.transaction import Transaction
@@ -10,12 +10,14 @@ from orchestrator.rules.basics import holds, lease_lost, must_stop
 from orchestrator.rules.commands import Complete, Expire, Report
 from orchestrator.store import leases
 from orchestrator.store.database import Busy
+from orchestrator.store.heartbeats import Heartbeat
 
 # An agent is told that there is nothing once rivals have held all the ready tasks for this long.
 CLAIM_PATIENCE_S = 0.5
 
 
-def claim_one(transaction: Transaction, claimant: Claimant) -> Grant | None:
+def claim_one(transaction: Transaction, claimant: Claimant, heartbeat: Heartbeat) -> Grant | None:
+    roster.beat_for_agent(transaction, heartbeat, claimant.lease_s)
     while (next_us := sweep(transaction, claimant)) is not None and next_us <= transaction.now_us:
         transaction.unload()
     grants = claims.claim(transaction, claimant, 1)
@@ -24,9 +26,12 @@ def claim_one(transaction: Transaction, claimant: Claimant) -> Grant | None:
     return grants[0] if grants else None
 
 
-def renew(transaction: Transaction, grant: Grant, claimant: Claimant) -> bool | LeaseLost:
+def renew(
+    transaction: Transaction, grant: Grant, claimant: Claimant, heartbeat: Heartbeat
+) -> bool | LeaseLost:
     """Whether the holder is asked to stop. A loss is returned, not raised, so that it is committed."""
     stream = transaction.get(grant.stream)
+    roster.beat_for_agent(transaction, heartbeat, claimant.lease_s)
     deadline_us = transaction.now_us + micros(claimant.lease_s)
     # A renewal does not outlast a timeout or an undo's grace period.
     transaction.execute(stream, Expire(grant.task.id, grant.fence, deadline_us), claimant.name)

@@ -32,11 +32,25 @@ class Registers:
             self._held.add(stream)
         return self.read(stream)
 
+    def apply(
+        self, stream: str, rule: Callable[[Payload | None], list[Payload]], actor: str
+    ) -> list[Payload] | None:
+        """Append what the rule calls for. It is locked only if there is something, and None if that fails."""
+        if not rule(self.read(stream).event):
+            return []
+        latest = self.lock(stream)
+        if latest is None:
+            return None
+        events = rule(latest.event)
+        for event in events:
+            self.append(stream, event, actor)
+        return events
+
     def append(self, stream: str, event: Payload, actor: str, due_us: int | None = None) -> None:
         """After `lock`. A sweep looks at it again at `due_us`."""
         latest, now_us = self._heads[stream], self._holdings.now_us
         sealed = seal(event, stream, latest.version + 1, now_us, actor, None, latest.hash)
         self._add(sealed)
         self._heads[stream] = Head(event, latest.version + 1, now_us, sealed[8])
-        project_register(self._holdings.connection, stream, due_us)
+        project_register(self._holdings.connection, stream, latest.version + 1, due_us)
         self._holdings.connection.announce("work")

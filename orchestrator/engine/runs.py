@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from orchestrator.engine import queues
 from orchestrator.engine.streams import Stream, fold
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import NotFound
@@ -29,13 +30,20 @@ class NewRun:
     may_exist: bool
 
 
-def start(transaction: Transaction, graph: Graph, runs: Sequence[NewRun], actor: str) -> None:
+def start(
+    transaction: Transaction, graph: Graph, runs: Sequence[NewRun], actor: str, *, lock: bool = True
+) -> None:
+    """`lock` is that of `queues.make_room`."""
     for offset in range(0, len(runs), CHUNK):
         if offset:
             transaction.unload()
         chunk = runs[offset : offset + CHUNK]
         # Starting a run that exists changes nothing, so it needs no lock.
         transaction.load([run.stream for run in chunk if run.may_exist], lock=False)
+        if transaction.survey.queues.any_depth and (
+            new := {run.stream for run in chunk if not transaction.peek(run.stream)}
+        ):
+            queues.make_room(transaction, graph, len(new), lock=lock)
         for run in chunk:
             run.may_exist = True
             transaction.execute(transaction.get_or_begin(run.stream, graph, actor), run.command, actor)

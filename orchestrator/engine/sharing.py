@@ -27,7 +27,9 @@ class SharedCommits:
 
     def __init__(self, database: Database, memory: Memory) -> None:
         self._database = database
-        self._memory = Memory(plans=memory.plans, unreadable=memory.unreadable, said=memory.said)
+        self._memory = Memory(
+            plans=memory.plans, unreadable=memory.unreadable, said=memory.said, dealt=memory.dealt
+        )
         self._lock = threading.Lock()
         self._epoch = 0
 

@@ -1,6 +1,6 @@
-"""Fires the timers: delays, waits, timeouts, leases and schedules. Any worker or agent may."""
+"""Fires the timers: delays, waits, timeouts, leases, schedules and heartbeats. Any worker or agent may."""
 
-from orchestrator.engine import schedules
+from orchestrator.engine import roster, schedules
 from orchestrator.engine.claims import Claimant
 from orchestrator.engine.transaction import Transaction
 from orchestrator.projections import timers
@@ -15,8 +15,10 @@ def sweep(transaction: Transaction, claimant: Claimant) -> int | None:
     connection, now_us, avoid = transaction.connection, transaction.now_us, transaction.memory.unreadable
     due, actor, held = timers.due(connection, now_us, avoid), claimant.name, False
     if claimant.plans is not None:
-        for stream_id, _ in due.schedules:
+        for (stream_id,) in due.schedules:
             held |= not schedules.fire(transaction, stream_id, claimant.plans, actor)
+    for (worker,) in due.silent_workers:
+        held |= not roster.bury(transaction, worker, actor)
     transaction.load([stream_id for stream_id, _ in due.commands])
     if due.commands and not connection.exclusive and isinstance(due.commands[0][1], Expire):
         # A claim may have been renewed just before we had its stream.

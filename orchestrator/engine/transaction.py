@@ -2,32 +2,48 @@
 
 from functools import cached_property
 
+from orchestrator.durations import micros
 from orchestrator.engine.breakers import Breakers
 from orchestrator.engine.holdings import Holdings, Memory
+from orchestrator.engine.placing import Dealer
 from orchestrator.engine.registers import Registers
 from orchestrator.engine.streams import BYTES_PER_EVENT, Stream
 from orchestrator.errors import Conflict
 from orchestrator.events.envelope import PLAN_PREFIX, RUN_PREFIX, Sealed, seal
-from orchestrator.events.types import Payload, PlanRecorded, TaskClaimed, TaskCompleted, TaskEnqueued
+from orchestrator.events.types import (
+    Payload,
+    PlanRecorded,
+    TaskAssigned,
+    TaskClaimed,
+    TaskCompleted,
+    TaskDeferred,
+    TaskEnqueued,
+    TaskStolen,
+)
 from orchestrator.projections.projector import project
 from orchestrator.projections.status import status_of_state
+from orchestrator.projections.survey import GLANCE, Survey, survey
+from orchestrator.projections.workers import Roster
+from orchestrator.rules import order
 from orchestrator.rules.basics import must_stop
 from orchestrator.rules.breaker import Verdict, verdict_of
-from orchestrator.rules.commands import Claim, Command, Hear, Wake
+from orchestrator.rules.commands import Assign, Claim, Command, Hear, Wake
 from orchestrator.rules.decide import decide
 from orchestrator.rules.evolve import evolve
 from orchestrator.rules.family import Letter, letters
 from orchestrator.rules.graph import Graph
 from orchestrator.rules.sequel import follow_up
-from orchestrator.rules.state import DEADLINE, RunState
-from orchestrator.store import log
+from orchestrator.rules.state import DEADLINE, RunState, Task
+from orchestrator.store import log, rates
 from orchestrator.store.connection import Connection
 
 # These change a task's row and nothing else. After any other event the run's row is written too.
-_TASK_ONLY = frozenset({TaskEnqueued, TaskClaimed, TaskCompleted})
+_TASK_ONLY = frozenset({TaskEnqueued, TaskAssigned, TaskStolen, TaskClaimed, TaskCompleted})
 # Until a new run's first event has a position, the run sorts after all that have one.
 _UNPLACED = 2**62
 _MAX_KNOWN_PLANS = 10_000
+# No one worker decides where a task goes.
+_DEALER = "queue"
 
 
 class Transaction(Holdings):
@@ -48,6 +64,15 @@ class Transaction(Holdings):
         # When a task that was passed over for another reason may be ready to claim.
         self.look_again_us: int | None = None
         self.verdicts: list[Verdict] = memory.verdicts.copy()
+        self.has_declared = False
+        # It has made a hold, or a task with a key, an affinity or a backlog, which its survey cannot show.
+        self.outgrew_survey = False
+        self._glance = connection.ahead(GLANCE)
+        self._survey = memory.survey
+        if not (
+            connection.exclusive and self._survey and self._survey.epoch == epoch and not self._survey.routed
+        ):
+            self._survey = None
         self._has_begun = False
         self._plans: set[str] = set()
         self._pending: list[Sealed] = []
@@ -59,6 +84,19 @@ class Transaction(Holdings):
     @cached_property
     def breakers(self) -> Breakers:
         return Breakers(self, self.registers, self.look_again)
+
+    @property
+    def survey(self) -> Survey:
+        if self._survey is None:
+            # On a server, the clock's round trip brings the glance along.
+            _ = self.now_us
+            self._survey = survey(self.connection, self._glance(), self.memory.survey, self.epoch)
+        return self._survey
+
+    def survey_again(self) -> None:
+        """After a queue's stream has changed."""
+        self.flush()
+        self._survey = survey(self.connection, self.connection.rows(GLANCE), None, self.epoch)
 
     def look_again(self, at_us: int) -> None:
         self.look_again_us = min(at_us, self.look_again_us or at_us)
@@ -117,6 +155,8 @@ class Transaction(Holdings):
             self.judge()
         if not self._pending:
             return
+        if self.changed and (self.outgrew_survey or self.survey.queues.any_pushes):
+            self._deal()
         changed = self.changed
         placed, self._has_begun = self._has_begun, False
         positions = self.connection.append(self._pending, placed=placed)
@@ -152,6 +192,24 @@ class Transaction(Holdings):
             self.memory.recorded_plans.clear()
         self.memory.recorded_plans |= self._plans
         self.memory.verdicts = self.verdicts
+        if self.has_declared:
+            self.memory.undeclared = None
+        if known := self._survey or self.memory.survey:
+            self.memory.survey = known._replace(epoch=-1) if self.outgrew_survey else known
+
+    def _deal(self) -> None:
+        dealer = Dealer(Roster(self.connection), self.survey.queues, self.memory.dealt)
+        for stream in self.changed.values():
+            for task in stream.changed_tasks.values():
+                if task.phase == "ready" and task.backlog is None and (worker := dealer.worker_for(task)):
+                    self._apply(stream, Assign(task.id, worker), _DEALER)
+
+    def _hold(self, task: Task, deferred: TaskDeferred) -> None:
+        key = order.key_of(task) if deferred.scope == "key" else None
+        rates.hold(
+            self.connection, task.action.queue, key or "", self.now_us + micros(deferred.delay), self.now_us
+        )
+        self.outgrew_survey = True
 
     def _apply(self, stream: Stream, command: Command, actor: str) -> list[Letter]:
         """Returns what the run's relatives must be told."""
@@ -213,6 +271,10 @@ class Transaction(Holdings):
                 stream.changed_tasks[task.of.id] = task.of
             if task.action.breaker and (verdict := verdict_of(task.action.breaker, state.id, event)):
                 self.verdicts.append(verdict)
+            if task.key or task.affinity or task.backlog:
+                self.outgrew_survey = True
+            if type(event) is TaskDeferred and event.scope != "task":
+                self._hold(task, event)
         elif DEADLINE in state.tasks:
             stream.changed_tasks[DEADLINE] = state.tasks[DEADLINE]
         if type(event) not in _TASK_ONLY or state.children:
@@ -232,7 +294,16 @@ class Transaction(Holdings):
                 self.offered.add(task.action.lane)
                 self.connection.announce("work")
             elif task.phase == "running":
-                if must_stop(state, task):
+                # The owner of a backlog may have no free slot now, which lets others steal.
+                if task.backlog or must_stop(state, task):
                     self.connection.announce("work")
             elif task.due_us is not None or task.wait is not None:
                 self.connection.announce("work" if task.due_us else "settled")
+        if self.survey.queues.any_limits and any(
+            self._frees_slot(task) for task in stream.changed_tasks.values()
+        ):
+            self.connection.announce("work")
+
+    def _frees_slot(self, task: Task) -> bool:
+        settings = self.survey.queues[task.action.queue].settings
+        return task.phase != "running" and bool(settings.concurrency or settings.per_key)

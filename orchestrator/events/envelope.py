@@ -12,6 +12,8 @@ RUN_PREFIX = "run:"
 PLAN_PREFIX = "plan:"
 BREAKER_PREFIX = "breaker:"
 SCHEDULE_PREFIX = "schedule:"
+QUEUE_PREFIX = "queue:"
+WORKER_PREFIX = "worker:"
 
 # A `Record` that has no position yet.
 Sealed = tuple[str, int, str, int, int, str, int | None, str, bytes]

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict
 Backoff = Literal["exponential", "constant"]
 OnFailure = Literal["compensate", "skip", "escalate"]
 WhenOpen = Literal["fail", "wait"]
+Policy = Literal["pull", "round_robin"]
 
 
 class _Part(BaseModel):
@@ -25,11 +26,16 @@ class RetryPlan(_Part):
 
 
 class ActionPlan(_Part):
-    """The policy of a step's forward action, or of its compensation. `timeout` is in seconds."""
+    """The policy of a step's forward action, or of its compensation. `timeout` is in seconds.
+
+    Only a worker with all the tags in `requires`, and named `pin` if that is given, may claim it.
+    """
 
     queue: str
     retry: RetryPlan
     timeout: float | None = None
+    requires: tuple[str, ...] = ()
+    pin: str | None = None
 
 
 class BreakerPlan(_Part):
@@ -44,7 +50,7 @@ class BreakerPlan(_Part):
 class StepPlan(_Part):
     """One step. An outside agent claims a `remote` one. `undo_unfinished`: undo it without a result too.
 
-    With `when` or `each`, a preparation task first asks the saga's code whether, or for which items, to run.
+    With `when`, `each`, `key` or `affinity`, a preparation task first asks the saga's code for them.
     """
 
     name: str
@@ -58,6 +64,8 @@ class StepPlan(_Part):
     pivot: bool = False
     when: bool = False
     each: bool = False
+    key: bool = False
+    affinity: bool = False
     breaker: BreakerPlan | None = None
 
 
@@ -74,3 +82,15 @@ class Plan(_Part):
 
     def digest(self) -> str:
         return sha256(self.model_dump_json(exclude_defaults=True).encode()).hexdigest()[:32]
+
+
+class QueuePlan(_Part):
+    """A queue's settings. `spacing` is the least time between two claims. Times are in seconds."""
+
+    concurrency: int | None = None
+    per_key: int | None = None
+    spacing: float | None = None
+    max_depth: int | None = None
+    policy: Policy = "pull"
+    steal: bool = True
+    steal_after: float = 0

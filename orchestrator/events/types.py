@@ -4,7 +4,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel
 
-from orchestrator.events.plan import Plan
+from orchestrator.events.plan import Plan, QueuePlan
 
 Outcome = Literal["completed", "compensated", "cancelled", "abandoned"]
 Undone = Literal["compensated", "cancelled"]
@@ -16,6 +16,9 @@ Why = Literal["policy", "pivot", "mismatch", "exhausted"]
 Action = Literal["retry", "complete", "skip", "compensate", "abandon"]
 WaitKind = Literal["sleep", "signal", "gather", "first"]
 WaitOutcome = Literal["elapsed", "signalled", "completed", "failed", "timed_out"]
+Scope = Literal["task", "key", "queue"]
+# An agent takes its tasks by `claim`. A guest works inside `run` or `drain`, and gets no backlog.
+WorkerKind = Literal["worker", "agent", "guest"]
 Order = Literal["start", "stop", "undo", "abandon"]
 
 
@@ -60,7 +63,8 @@ class PlanRecorded(Payload):
 class RunStarted(Payload):
     """A run's first event. Idempotency keys and jitter derive from `seed`. `delay` is in seconds.
 
-    A `gated` child does nothing until its RunReleased.
+    A `gated` child does nothing until its RunReleased. A lone task may have a `key`, and be in the backlog
+    of the worker `assign`.
     """
 
     saga: str
@@ -73,6 +77,8 @@ class RunStarted(Payload):
     lineage: Lineage | None = None
     gated: bool = False
     rerun_of: str | None = None
+    key: str | None = None
+    assign: str | None = None
 
 
 class UndoStarted(Payload):
@@ -144,13 +150,32 @@ class TaskDue(TaskEvent):
     """The task's delay, or its wait for a retry, is over."""
 
 
+class TaskAssigned(TaskEvent):
+    """The ready task goes to this worker's backlog, by its affinity or its queue's round robin."""
+
+    worker: str
+
+
+class TaskStolen(TaskEvent):
+    """`worker`, whose claim follows, takes the unstarted task from the backlog of `victim`."""
+
+    victim: str
+    worker: str
+
+
 class TaskClaimed(TaskEvent):
-    """A worker holds the task for `lease` seconds, which it may renew. Fences rise within a run."""
+    """A worker holds the task for `lease` seconds, which it may renew. Fences rise within a run.
+
+    `outside`: the worker is an outside agent.
+    """
 
     worker: str
     lease: float
     attempt: int
     fence: int
+    queue: str = "default"
+    key: str | None = None
+    outside: bool = False
 
 
 class TaskReleased(TaskEvent):
@@ -160,10 +185,14 @@ class TaskReleased(TaskEvent):
 
 
 class TaskDeferred(TaskEvent):
-    """The step raised RetryAfter. It is ready again after `delay` seconds, and has used no attempt."""
+    """The step raised RetryAfter. It is ready again after `delay` seconds, and has used no attempt.
+
+    With a wider `scope`, nothing else of its key or its queue is claimed until then.
+    """
 
     fence: int
     delay: float
+    scope: Scope = "task"
 
 
 class LeaseExpired(TaskEvent):
@@ -174,10 +203,14 @@ class LeaseExpired(TaskEvent):
 
 
 class TaskCompleted(TaskEvent):
-    """The task's one recorded result. A preparation gives whether to run, or how many items there are."""
+    """The task's one recorded result. A preparation gives whether to run, or how many items there are.
+
+    `took_us` is how long its holder worked on it, which leaves out the cost of the claim.
+    """
 
     fence: int
     result: Any
+    took_us: int = 0
 
 
 class TaskFailed(TaskEvent):
@@ -240,6 +273,12 @@ class ItemsListed(TaskEvent):
 
     items: list[Any]
     model: str | None = None
+
+
+class RoutesListed(TaskEvent):
+    """What `key` and `affinity` gave, as a pair: for the step, or for each of its next items."""
+
+    routes: list[tuple[str | None, str | None]]
 
 
 class Checkpointed(TaskEvent):
@@ -363,6 +402,52 @@ class ScheduleFired(Payload):
 
 class ScheduleRemoved(Payload):
     """The schedule starts nothing more."""
+
+
+class QueueConfigured(Payload):
+    """The queue has these settings from now on. `paused` repeats whether it is paused."""
+
+    settings: QueuePlan
+    paused: bool = False
+
+
+class QueuePaused(Payload):
+    """None of the queue's tasks is claimed until its QueueResumed. `settings` repeats its settings."""
+
+    settings: QueuePlan
+
+
+class QueueResumed(Payload):
+    """The queue's tasks are claimed again. `settings` repeats its settings."""
+
+    settings: QueuePlan
+
+
+class WorkerJoined(Payload):
+    """A worker or an agent of this name has begun. `queues` is null for one that serves all."""
+
+    kind: WorkerKind
+    host: str
+    pid: int
+    concurrency: int
+    queues: list[str] | None
+    tags: list[str]
+
+
+class WorkerDraining(Payload):
+    """It claims no more, and is finishing what it holds. Its backlog is free for others."""
+
+
+class WorkerStopped(Payload):
+    """It has ended in good order."""
+
+
+class WorkerDied(Payload):
+    """It has been silent for a whole lease. Its backlog is free for others."""
+
+
+class WorkerRecovered(Payload):
+    """A worker that was taken for dead has been heard from again."""
 
 
 EVENT_TYPES: dict[str, type[Payload]] = {

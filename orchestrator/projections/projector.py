@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from pydantic_core import to_json
 
+from orchestrator.rules import order
 from orchestrator.rules.lease import revoke_at
 from orchestrator.rules.state import RunState, Task
 from orchestrator.store.connection import Connection, Row
@@ -14,7 +15,7 @@ from orchestrator.store.tables import LABELS, REGISTERS, RUNS, TASKS
 _RUNS = Insert(RUNS, replace=("status", "outcome", "ended_us", "error_step", "error", "awaits"))
 _TASKS = Insert(TASKS, replace=columns_from(TASKS, "phase"))
 _LABELS = Insert(LABELS)
-_REGISTERS = Insert(REGISTERS, replace=("due_us",))
+_REGISTERS = Insert(REGISTERS, replace=("version", "due_us"))
 
 
 class Change(Protocol):
@@ -46,8 +47,8 @@ def project(connection: Connection, changes: Iterable[Change]) -> None:
             connection.insert(statement, rows)
 
 
-def project_register(connection: Connection, stream: str, due_us: int | None) -> None:
-    connection.insert(_REGISTERS, [(stream, due_us)])
+def project_register(connection: Connection, stream: str, version: int, due_us: int | None) -> None:
+    connection.insert(_REGISTERS, [(stream, version, due_us)])
 
 
 def run_row(stream: str, origin: int, state: RunState, *, whole: bool = True) -> Row:
@@ -71,7 +72,7 @@ def run_row(stream: str, origin: int, state: RunState, *, whole: bool = True) ->
 
 
 def task_row(stream: str, origin: int, state: RunState, task: Task) -> Row:
-    due_us, revoke_us, wait = task.due_us, None, task.wait
+    due_us, revoke_us, wait, is_open = task.due_us, None, task.wait, task.id in state.open
     if task.phase == "running" and due_us is not None:
         revoke_us = revoke_at(state, task)
         due_us = min(due_us, revoke_us or due_us)
@@ -81,10 +82,13 @@ def task_row(stream: str, origin: int, state: RunState, task: Task) -> Row:
         task.node.name,
         task.role,
         task.index,
-        -task.priority,
+        order.urgency(task),
         origin,
         task.phase,
-        task.action.lane if task.id in state.open else None,
+        order.rank(task) if is_open else 0,
+        order.lane_of(task) if is_open else None,
+        order.key_of(task) if is_open else None,
+        task.since_us if is_open else 0,
         due_us,
         revoke_us,
         task.attempts,

@@ -1,40 +1,135 @@
-"""Queue depth."""
+"""How deep each queue is, how fast it moves, and what it is running."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from sqlalchemy import func, select
+from sqlalchemy import bindparam, func, select, union_all
 
-from orchestrator.rules.graph import read_lane
-from orchestrator.store.connection import Connection
+from orchestrator.events.plan import Policy
+from orchestrator.events.types import TaskClaimed
+from orchestrator.events.upcasting import decode
+from orchestrator.projections.survey import Recorded
+from orchestrator.rules.lanes import lanes_of, read_lane
+from orchestrator.store import log
+from orchestrator.store.connection import Connection, Row
 from orchestrator.store.statements import Statement, in_phase
 from orchestrator.store.tables import TASKS
 
+# A rate is that of the last minute, or of the log's last events if those are fewer.
+_RATE_US = 60_000_000
+_RATE_EVENTS = 5_000
+
+_by_lane = select(TASKS.c.lane, func.count(), func.min(TASKS.c.since_us)).group_by(TASKS.c.lane)
 _DEPTH = {
-    phase: Statement(in_phase(select(TASKS.c.lane, func.count()).group_by(TASKS.c.lane), phase, index))
+    phase: Statement(in_phase(_by_lane, phase, index))
     for phase, index in (("ready", "ready_by_lane"), ("running", None), ("delayed", None))
 }
+_held = TASKS.c.lane, TASKS.c.key, TASKS.c.owner
+_RUNNING = Statement(in_phase(select(*_held, func.count()).group_by(*_held), "running"))
+_of_queue = select(TASKS.c.lane).where(TASKS.c.lane >= bindparam("low"), TASKS.c.lane < bindparam("high"))
+_waiting = union_all(
+    in_phase(_of_queue, "ready", "ready_by_lane"),
+    in_phase(_of_queue.where(TASKS.c.awaits.is_(None)), "delayed", "delayed_by_lane"),
+)
+_WAITING = Statement(select(func.count()).select_from(_waiting.limit(bindparam("limit")).subquery()))
 
 
 @dataclass(frozen=True, slots=True)
 class QueueStatus:
-    """Counts of tasks. `delayed` ones wait for a retry, their start, or the end of a sleep."""
+    """Counts of tasks. `delayed` ones wait for a retry, their start, or the end of a sleep.
+
+    `oldest_wait` is that of a ready task, and `time_left` how long all those would take at the recent `rate`
+    of claims a second. Both are in seconds. The fields from `concurrency` on are the recorded settings.
+    """
 
     name: str
-    ready: int = 0
-    running: int = 0
-    delayed: int = 0
+    ready: int
+    running: int
+    delayed: int
+    oldest_wait: float | None
+    rate: float
+    time_left: float | None
+    paused: bool
+    version: int
+    concurrency: int | None
+    per_key: int | None
+    rate_limit: float | None
+    max_depth: int | None
+    policy: Policy
+    steal: bool
+    steal_after: float
 
 
 def queues(connection: Connection, declared: set[str]) -> list[QueueStatus]:
-    """Every queue with open tasks, and the `declared` ones even when they are empty."""
-    depth: dict[str, Counter[str]] = defaultdict(Counter, {name: Counter() for name in declared})
+    """Every queue with open tasks or a stream, and the `declared` ones even when they are empty."""
+    recorded, now_us = Recorded(connection), connection.now_us()
+    depth: dict[str, Counter[str]] = defaultdict(
+        Counter, {name: Counter() for name in {*declared, *recorded.states}}
+    )
+    waits: dict[str, float] = {}
     for phase, statement in _DEPTH.items():
-        for lane, count in connection.rows(statement):
-            depth[read_lane(lane)[0]][phase] += count
-    return [QueueStatus(name, **depth[name]) for name in sorted(depth)]
+        for lane, count, since_us in connection.rows(statement):
+            depth[name := read_lane(lane).queue][phase] += count
+            if phase == "ready":
+                waits[name] = max(waits.get(name, 0.0), (now_us - since_us) / 1e6)
+    rates, found = _rates(connection, now_us), []
+    for name, counts in sorted(depth.items()):
+        (settings, paused), rate = recorded[name], rates.get(name, 0.0)
+        found.append(
+            QueueStatus(
+                name=name,
+                ready=counts["ready"],
+                running=counts["running"],
+                delayed=counts["delayed"],
+                oldest_wait=waits.get(name),
+                rate=rate,
+                time_left=0.0
+                if not counts["ready"]
+                else counts["ready"] / rate
+                if rate and not paused
+                else None,
+                paused=paused,
+                version=recorded.versions.get(name, 0),
+                rate_limit=settings.spacing and 1 / settings.spacing,
+                **settings.model_dump(exclude={"spacing"}),
+            )
+        )
+    return found
 
 
-def lanes_held(connection: Connection) -> set[str]:
-    """Those that have a running task."""
-    return {lane for lane, _ in connection.rows(_DEPTH["running"])}
+def one(connection: Connection, name: str) -> QueueStatus:
+    return next(each for each in queues(connection, {name}) if each.name == name)
+
+
+def ready_by_lane(connection: Connection) -> dict[str, int]:
+    return {lane: count for lane, count, _ in connection.rows(_DEPTH["ready"])}
+
+
+def running(connection: Connection) -> list[Row]:
+    """(lane, key, owner, count)"""
+    return connection.rows(_RUNNING)
+
+
+def waiting(connection: Connection, queue: str, most: int) -> int:
+    """The tasks that are ready, or delayed by anything but a sleep, counted up to `most`."""
+    low, high = lanes_of(queue)
+    return int(connection.rows(_WAITING, low=low, high=high, limit=most)[0][0])
+
+
+def recent_claims(connection: Connection) -> list[tuple[int, TaskClaimed]]:
+    """Each with its time, oldest first."""
+    found = ((record.at_us, decode(record)) for record in log.recent(connection, "TaskClaimed", _RATE_EVENTS))
+    return [(at_us, event) for at_us, event in found if isinstance(event, TaskClaimed)]
+
+
+def _rates(connection: Connection, now_us: int) -> dict[str, float]:
+    times = defaultdict(list)
+    for at_us, claim in recent_claims(connection):
+        if now_us - _RATE_US <= at_us:
+            times[claim.queue].append(at_us)
+    # The claims at the first instant took none of the time that follows it.
+    return {
+        queue: (len(each) - each.count(each[0])) * 1e6 / (now_us - each[0])
+        for queue, each in times.items()
+        if now_us > each[0]
+    }

@@ -1,35 +1,61 @@
 """Finds the best ready tasks, at a cost that does not grow with how many wait."""
 
 from collections import Counter
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
-from sqlalchemy import CTE, BigInteger, Column, Integer, bindparam, select, tuple_, union_all
+from sqlalchemy import (
+    CTE,
+    BigInteger,
+    Column,
+    bindparam,
+    select,
+    tuple_,
+    union_all,
+)
 
-from orchestrator.limits import MAX_COUNT
+from orchestrator.limits import MAX_POSITION
+from orchestrator.rules import order
+from orchestrator.rules.state import Task
 from orchestrator.store.connection import Connection
 from orchestrator.store.statements import Statement, among, in_phase
 from orchestrator.store.tables import EVENTS, TASKS
 
 Wants = Callable[[str], bool]
-# (rank, origin, task, stream, lane), so the best sorts first.
-Candidate = tuple[int, int, int, str, str]
+# The fields of `Ready`, as a plain tuple, which is quicker to make.
+Candidate = tuple[int, int, int, str, str, str | None, int, int]
 # (rank, origin): a search that begins after this passes over a whole run at once.
 Place = tuple[int, int]
 
-_FRONT = (-MAX_COUNT, 0)
 
-_ORDER = TASKS.c.rank, TASKS.c.origin, TASKS.c.task
-_AFTER = bindparam("rank", type_=Integer), bindparam("origin", type_=BigInteger)
-_BEST = select(*_ORDER, TASKS.c.stream, TASKS.c.lane).limit(bindparam("limit"))
-_ALLOWED = ~among(TASKS.c.stream, "avoid")
-_OVERALL = Statement(in_phase(_BEST.where(tuple_(*_ORDER[:2]) > tuple_(*_AFTER)).order_by(*_ORDER), "ready"))
+class Ready(NamedTuple):
+    """A ready task. The best sorts first."""
+
+    rank: int
+    origin: int
+    task: int
+    stream: str
+    lane: str
+    key: str | None
+    urgency: int
+    since_us: int
+
+
+_FRONT = (-MAX_POSITION, 0)
+
+ORDER = TASKS.c.rank, TASKS.c.origin, TASKS.c.task
+_AFTER = bindparam("rank", type_=BigInteger), bindparam("origin", type_=BigInteger)
+TASK_ROWS = select(*(TASKS.c[name] for name in Ready._fields)).limit(bindparam("limit"))
+ALLOWED = ~among(TASKS.c.stream, "avoid")
+_OVERALL = Statement(
+    in_phase(TASK_ROWS.where(tuple_(*ORDER[:2]) > tuple_(*_AFTER)).order_by(*ORDER), "ready")
+)
 # The lane as a range, not an equality: only its own index then gives this order, whatever the statistics say.
-_in_lane = _BEST.where(
-    tuple_(TASKS.c.lane, *_ORDER[:2]) > tuple_(bindparam("lane"), *_AFTER),
+_in_lane = TASK_ROWS.where(
+    tuple_(TASKS.c.lane, *ORDER[:2]) > tuple_(bindparam("lane"), *_AFTER),
     TASKS.c.lane <= bindparam("lane"),
-    _ALLOWED,
-).order_by(TASKS.c.lane, *_ORDER)
+    ALLOWED,
+).order_by(TASKS.c.lane, *ORDER)
 _IN_LANE = Statement(in_phase(_in_lane, "ready", "ready_by_lane"))
 _NOT_HELD = Statement(
     in_phase(_in_lane, "ready")
@@ -53,13 +79,13 @@ _in_family = TASKS.c.origin == _AFTER[1]
 _has_family = in_phase(select(1).where(TASKS.c.rank == _ranks.c.value, _in_family), "ready")
 _FAMILY_RANKS = Statement(select(_ranks.c.value).where(_has_family.exists()))
 _OF_FAMILY = Statement(
-    in_phase(_BEST.where(TASKS.c.rank == _AFTER[0], _in_family), "ready")
-    .where(_ALLOWED, ~among(TASKS.c.lane, "unwanted"))
+    in_phase(TASK_ROWS.where(TASKS.c.rank == _AFTER[0], _in_family), "ready")
+    .where(ALLOWED, ~among(TASKS.c.lane, "unwanted"))
     .order_by(TASKS.c.task)
 )
 
-_open = select(TASKS.c.lane).where(_ALLOWED, ~among(TASKS.c.lane, "unwanted"))
-_has_allowed = in_phase(select(1).where(TASKS.c.lane == _lanes.c.value, _ALLOWED), "ready", "ready_by_lane")
+_open = select(TASKS.c.lane).where(ALLOWED, ~among(TASKS.c.lane, "unwanted"))
+_has_allowed = in_phase(select(1).where(TASKS.c.lane == _lanes.c.value, ALLOWED), "ready", "ready_by_lane")
 # One statement, or a task could move from one phase to another between two of them, and be seen by neither.
 _SOME_OPEN = Statement(
     union_all(
@@ -76,6 +102,12 @@ _SOME_OF_FAMILY = Statement(
 )
 
 
+def candidate(stream: str, place: int, task: Task) -> Candidate:
+    """As its row would give it."""
+    lane, key = order.lane_of(task), order.key_of(task)
+    return order.rank(task), place, task.id, stream, lane, key, order.urgency(task), task.since_us
+
+
 def best(
     connection: Connection, wants: Wants, limit: int, avoid: set[str], after: Place = _FRONT
 ) -> list[Candidate]:
@@ -85,16 +117,21 @@ def best(
     if len(head) < limit or len(found) == limit:
         return found
     # Others' work stands at the front, and there may be any amount of it.
-    return _by_lane(
-        connection, _IN_LANE, dict.fromkeys(filter(wants, lanes(connection)), limit), avoid, after
-    )
+    return fronts(connection, dict.fromkeys(filter(wants, lanes(connection)), limit), avoid, after)
+
+
+def fronts(
+    connection: Connection, limits: Mapping[str, int], avoid: set[str], after: Place = _FRONT
+) -> list[Candidate]:
+    """So many of the best tasks of each lane."""
+    return by_lane(connection, _IN_LANE, limits, avoid, after)
 
 
 def lock_instead(
     connection: Connection, picks: list[Candidate], avoid: set[str], after: Place
 ) -> list[Candidate]:
     """As many tasks from the same lanes, in streams that nobody holds, however many rivals are ahead."""
-    return _by_lane(connection, _NOT_HELD, Counter(pick[4] for pick in picks), avoid, after)
+    return by_lane(connection, _NOT_HELD, Counter(pick[4] for pick in picks), avoid, after)
 
 
 def best_of_family(
@@ -132,8 +169,12 @@ def lanes(connection: Connection) -> list[str]:
     return [lane for (lane,) in connection.rows(_LANES)]
 
 
-def _by_lane(
-    connection: Connection, statement: Statement, limits: dict[str, int], avoid: set[str], after: Place
+def by_lane(
+    connection: Connection,
+    statement: Statement,
+    limits: Mapping[str, int],
+    avoid: set[str],
+    after: Place = _FRONT,
 ) -> list[Candidate]:
     answers = [
         connection.send(statement, lane=lane, limit=limit, avoid=list(avoid), rank=after[0], origin=after[1])

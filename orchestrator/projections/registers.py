@@ -17,7 +17,7 @@ from orchestrator.store.statements import Statement
 from orchestrator.store.tables import REGISTERS
 
 _BETWEEN = Statement(
-    select(REGISTERS)
+    select(REGISTERS.c.stream, REGISTERS.c.due_us)
     .where(REGISTERS.c.stream >= bindparam("low"), REGISTERS.c.stream < bindparam("high"))
     .order_by(REGISTERS.c.stream)
 )

@@ -30,10 +30,13 @@ class TaskFields(NamedTuple):
     step: str
     role: Role
     item: int | None
-    rank: int
+    urgency: int
     origin: int
     phase: Phase
+    rank: int
     lane: str | None
+    key: str | None
+    since_us: int
     due_us: int | None
     revoke_us: int | None
     attempts: int

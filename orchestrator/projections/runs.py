@@ -8,14 +8,12 @@ from sqlalchemy import ColumnElement, bindparam, func, select, union_all
 
 from orchestrator.errors import NotFound
 from orchestrator.events.envelope import RUN_PREFIX
-from orchestrator.projections import registers
+from orchestrator.projections.hindrances import Hindrances
 from orchestrator.projections.plans import Plans
 from orchestrator.projections.rows import RunFields, TaskFields
 from orchestrator.projections.status import RunStatus, status_of
 from orchestrator.projections.steps import Progress
 from orchestrator.projections.waiting import in_words
-from orchestrator.projections.workers import Coverage
-from orchestrator.rules.graph import read_lane
 from orchestrator.rules.state import OPEN_PHASES, Status
 from orchestrator.store.connection import Connection, Row
 from orchestrator.store.statements import S, Statement, among, constant, in_phase, indexed
@@ -149,28 +147,23 @@ def _statuses(connection: Connection, plans: Plans, rows: list[Row]) -> list[Run
         for stream, fence, figures in connection.rows(_PROGRESS, streams=busy):
             done, total = from_json(figures)
             progress[stream][fence] = done, total
-    coverage = Coverage(connection)
+    hindrances = Hindrances(connection)
     return [
         status_of(
             run,
             tasks[run.stream],
             plans.graph(connection, run.plan),
-            in_words(run, tasks[run.stream], _hindrances(connection, coverage, run, tasks[run.stream])),
+            in_words(run, tasks[run.stream], _held_up_by(connection, hindrances, run, tasks[run.stream])),
             progress.get(run.stream),
         )
         for run in runs
     ]
 
 
-def _hindrances(
-    connection: Connection, coverage: Coverage, run: RunFields, tasks: list[TaskFields]
+def _held_up_by(
+    connection: Connection, hindrances: Hindrances, run: RunFields, tasks: list[TaskFields]
 ) -> list[str]:
-    """What holds the run up from outside its own stream."""
-    lanes = dict.fromkeys(task.lane for task in tasks if task.phase == "ready" and task.lane)
-    found = [worker] if (worker := coverage.lacking(lanes)) else []
-    for name in filter(None, (read_lane(lane).held_by for lane in lanes)):
-        if registers.breaker(connection, name).state != "closed":
-            found.append(f"breaker {name!r} to close")
+    found = list(hindrances.of(tasks))
     if "children:" in (run.awaits, *(task.awaits for task in tasks)):
         for (child,) in connection.rows(_ESCALATED_CHILD, parent=run.stream.removeprefix(RUN_PREFIX)):
             found.append(f"a person to resolve child run {child.removeprefix(RUN_PREFIX)!r}")

@@ -1,14 +1,15 @@
-"""Finds the delays, waits and schedules that are due, and the claims that seem overdue."""
+"""Finds the delays, waits and schedules that are due, and the claims and heartbeats that seem overdue."""
 
 from typing import Any, NamedTuple
 
 from sqlalchemy import BigInteger, ColumnElement, Select, bindparam, func, or_, select
 
 from orchestrator.rules.commands import Expire, Wake
+from orchestrator.store import heartbeats
 from orchestrator.store.connection import Connection, Row
 from orchestrator.store.leases import RENEWAL_OF_TASK
 from orchestrator.store.statements import Statement, among, in_phase
-from orchestrator.store.tables import LEASES, REGISTERS, TASKS
+from orchestrator.store.tables import LEASES, REGISTERS, TASKS, WORKERS
 
 _BATCH = 1_000
 
@@ -30,18 +31,25 @@ _claims = (
     .select_from(_WITH_RENEWAL)
     .where(*_PASSED, or_(TASKS.c.revoke_us <= _NOW, func.coalesce(LEASES.c.deadline_us, 0) <= _NOW))
 )
-_schedules = select(REGISTERS).where(REGISTERS.c.due_us <= _NOW).order_by(REGISTERS.c.due_us)
-_DUE = [Statement(query.limit(_BATCH)) for query in (_claims, _delays, _waits)] + [Statement(_schedules)]
+_schedules = select(REGISTERS.c.stream).where(REGISTERS.c.due_us <= _NOW).order_by(REGISTERS.c.due_us)
+_DUE = [Statement(query.limit(_BATCH)) for query in (_claims, _delays, _waits)] + [
+    Statement(_schedules),
+    Statement(heartbeats.LAPSED),
+]
 _next_times = (
     *(in_phase(_next(TASKS.c.due_us), phase) for phase in ("delayed", "waiting", "running")),
     _next(REGISTERS.c.due_us),
+    heartbeats.present(_next(WORKERS.c.deadline_us)),
     in_phase(select(func.min(TASKS.c.revoke_us)), "running").where(*_PASSED, TASKS.c.revoke_us > _NOW),
     select(func.min(LEASES.c.deadline_us)).where(LEASES.c.deadline_us > _NOW),
 )
 # Mostly nothing is due, and this is the only statement: which of `_DUE` have rows, and the next times.
 _OUTLOOK = Statement(
     select(
-        *(query.order_by(None).exists() for query in (_claims, _delays, _waits, _schedules)),
+        *(
+            query.order_by(None).exists()
+            for query in (_claims, _delays, _waits, _schedules, heartbeats.LAPSED)
+        ),
         *(query.scalar_subquery() for query in _next_times),
     )
 )
@@ -52,13 +60,14 @@ class Due(NamedTuple):
 
     commands: list[tuple[str, Wake | Expire]]
     schedules: list[Row]
+    silent_workers: list[Row]
     more: bool
     next_us: int | None
 
 
 def due(connection: Connection, now_us: int, avoid: set[str]) -> Due:
     [outlook] = connection.rows(_OUTLOOK, now_us=now_us, avoid=list(avoid))
-    claims, delays, waits, schedules = [
+    claims, delays, waits, schedules, silent = [
         connection.send(statement, now_us=now_us, avoid=list(avoid)) if has_rows else []
         for statement, has_rows in zip(_DUE, outlook, strict=False)
     ]
@@ -67,4 +76,4 @@ def due(connection: Connection, now_us: int, avoid: set[str]) -> Due:
     commands: list[tuple[str, Wake | Expire]] = [(stream, Expire(*claim)) for stream, *claim in claims]
     commands += [(stream, Wake(task)) for stream, task in (*delays, *waits)]
     more = _BATCH in (len(claims), len(delays), len(waits))
-    return Due(commands, schedules, more, min(filter(None, outlook[len(_DUE) :]), default=None))
+    return Due(commands, schedules, silent, more, min(filter(None, outlook[len(_DUE) :]), default=None))

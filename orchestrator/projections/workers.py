@@ -1,26 +1,27 @@
-"""Who is alive, what each holds, and which steps nobody alive can run."""
+"""Who is alive, what each holds, and which tasks each can run."""
 
 import json
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cached_property
-
-from sqlalchemy import func, select
+from functools import cached_property, lru_cache
 
 from orchestrator.durations import to_datetime
-from orchestrator.rules.graph import Code, read_lane
+from orchestrator.events.types import WorkerKind
+from orchestrator.projections import queues
+from orchestrator.rules.lanes import Code, Lane, brief, read_lane
 from orchestrator.store import heartbeats
 from orchestrator.store.connection import Connection
-from orchestrator.store.statements import Statement, in_phase
-from orchestrator.store.tables import TASKS
-
-_HELD = Statement(in_phase(select(TASKS.c.owner, func.count()).group_by(TASKS.c.owner), "running"))
+from orchestrator.store.heartbeats import Heartbeat
 
 
 @dataclass(frozen=True, slots=True)
 class WorkerStatus:
-    """`state` is idle, busy, draining, stopped or dead. `queues` is None for a worker that serves all."""
+    """`state` is starting, idle, busy, draining, stopped, dead or recovered.
+
+    `queues` is None for a worker that serves all. `steals` counts the tasks that it took from others.
+    """
 
     name: str
     state: str
@@ -31,54 +32,77 @@ class WorkerStatus:
     host: str
     pid: int
     seen_at: datetime
+    kind: WorkerKind
+    backlog: int
+    steals: int
 
 
 def workers(connection: Connection) -> list[WorkerStatus]:
-    held, now = {owner: count for owner, count in connection.rows(_HELD)}, connection.now_us()  # noqa: C416
+    roster, backlogs = Roster(connection), Counter[str | None]()
+    for lane, count in queues.ready_by_lane(connection).items():
+        backlogs[read_lane(lane).backlog] += count
     return [
         WorkerStatus(
             name=beat.name,
-            state=_state(beat, held.get(beat.name, 0), now),
-            running=held.get(beat.name, 0),
+            state=("busy" if roster.held[beat.name] else "idle") if beat.state == "working" else beat.state,
+            running=roster.held[beat.name],
             concurrency=beat.concurrency,
             queues=json.loads(beat.queues),
             tags=json.loads(beat.tags),
             host=beat.host,
             pid=beat.pid,
             seen_at=to_datetime(beat.seen_us),
+            kind=beat.kind,
+            backlog=backlogs[name],
+            steals=beat.steals,
         )
-        for beat in heartbeats.read(connection)
+        for name, beat in roster.by_brief_name.items()
     ]
 
 
-def _state(beat: heartbeats.Heartbeat, running: int, now: int) -> str:
-    if beat.state != "stopped" and beat.deadline_us <= now:
-        return "dead"
-    if beat.state == "working":
-        return "busy" if running else "idle"
-    return beat.state
+def can_run(beat: Heartbeat, lane: Lane) -> bool:
+    served, tags, codes = _skills(beat.queues, beat.tags, beat.codes)
+    has_code = beat.kind == "agent" if lane.code is None else lane.code in codes
+    return has_code and (served is None or lane.queue in served) and lane.suits(beat.name, tags)
 
 
-class Coverage:
-    """What the live workers can claim. It reads their heartbeats once, and only if asked."""
+@lru_cache(maxsize=256)
+def _skills(served: str, tags: str, codes: str) -> tuple[list[str] | None, list[str], set[Code]]:
+    return json.loads(served), json.loads(tags), set(map(Code._make, json.loads(codes)))
+
+
+class Roster:
+    """The workers, as of one moment. It reads each thing once, and only if asked."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
-    def lacking(self, lanes: Iterable[str | None]) -> str | None:
-        """In words, the worker that the first uncovered lane waits for."""
-        for queue, code, _ in map(read_lane, filter(None, lanes)):
-            if code is not None and not any(
-                code in codes and (queues is None or queue in queues) for queues, codes in self._live
-            ):
-                return f"a worker on queue {queue!r} with code for {code}"
-        return None
+    @cached_property
+    def by_brief_name(self) -> dict[str, Heartbeat]:
+        """One whose lease has run out is dead, whether or not a sweep has seen that."""
+        now_us = self._connection.now_us()
+        return {
+            brief(beat.name): beat._replace(state="dead") if beat.has_lapsed(now_us) else beat
+            for beat in heartbeats.read(self._connection)
+        }
 
     @cached_property
-    def _live(self) -> list[tuple[list[str] | None, set[Code]]]:
-        now = self._connection.now_us()
-        return [
-            (json.loads(beat.queues), set(map(Code._make, json.loads(beat.codes))))
-            for beat in heartbeats.read(self._connection)
-            if beat.state == "working" and beat.deadline_us > now
-        ]
+    def held(self) -> Counter[str]:
+        held = Counter[str]()
+        for _, _, owner, count in queues.running(self._connection):
+            held[owner] += count
+        return held
+
+    def able(self, lane: Lane) -> list[Heartbeat]:
+        return [beat for beat in self.by_brief_name.values() if beat.is_working and can_run(beat, lane)]
+
+    def lacking(self, lanes: Iterable[str]) -> str | None:
+        """In words, the worker that the first uncovered lane waits for. Any agent may come at any time."""
+        for lane in map(read_lane, lanes):
+            if (lane.code or lane.requires or lane.pin) and not self.able(lane):
+                who = "a worker" if lane.pin is None else f"worker {lane.pin!r}"
+                needs = [f"the tag {tag!r}" for tag in lane.requires] + [f"code for {lane.code}"] * bool(
+                    lane.code
+                )
+                return f"{who} on queue {lane.queue!r}" + (f" with {' and '.join(needs)}" if needs else "")
+        return None

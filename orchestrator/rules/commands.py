@@ -4,8 +4,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from orchestrator.events.types import Action, Emission, Failure, Lineage, Order, Outcome, Undone, WaitKind
+from orchestrator.events.types import (
+    Action,
+    Emission,
+    Failure,
+    Lineage,
+    Order,
+    Outcome,
+    Scope,
+    Undone,
+    WaitKind,
+)
 from orchestrator.rules.graph import Graph
+from orchestrator.rules.state import Route
 
 
 @dataclass(slots=True)
@@ -19,6 +30,8 @@ class Start:
     lineage: Lineage | None = None
     gated: bool = False
     rerun_of: str | None = None
+    key: str | None = None
+    assign: str | None = None
 
 
 @dataclass(slots=True)
@@ -56,7 +69,15 @@ class Wake:
 
 
 @dataclass(slots=True)
+class Assign:
+    task: int
+    worker: str
+
+
+@dataclass(slots=True)
 class Claim:
+    """A claim on a task in another's backlog steals it."""
+
     task: int
     worker: str
     lease: float
@@ -71,7 +92,7 @@ class Bar:
 
 @dataclass(slots=True)
 class Complete:
-    """`pages` are the items that a preparation lists, and `model` may name their class."""
+    """A preparation lists `pages` of items, whose class `model` may name, and their `routes`."""
 
     task: int
     fence: int
@@ -79,6 +100,8 @@ class Complete:
     emitted: Sequence[Emission] = ()
     pages: Sequence[list[Any]] = ()
     model: str | None = None
+    routes: Sequence[Route] = ()
+    took_us: int = 0
 
 
 @dataclass(slots=True)
@@ -108,6 +131,7 @@ class Defer:
     task: int
     fence: int
     delay: float
+    scope: Scope = "task"
 
 
 @dataclass(slots=True)
@@ -171,4 +195,6 @@ class Hear:
 
 Report = Complete | Fail | Release | Defer | Await
 Write = Checkpoint | Spawn
-Command = Start | Cancel | Signal | Resolve | Wake | Claim | Bar | Expire | Obey | Hear | Report | Write
+Command = (
+    Start | Cancel | Signal | Resolve | Wake | Assign | Claim | Bar | Expire | Obey | Hear | Report | Write
+)

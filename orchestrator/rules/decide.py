@@ -11,6 +11,7 @@ _RULES: dict[type, Callable[[RunState, Any, int], list[Payload]]] = {
     commands.Start: run.start,
     commands.Cancel: run.cancel,
     commands.Wake: run.wake,
+    commands.Assign: task.assign,
     commands.Claim: task.claim,
     commands.Complete: task.complete,
     commands.Release: task.release,

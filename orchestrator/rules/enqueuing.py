@@ -11,7 +11,7 @@ def on_enqueued(state: RunState, event: events.TaskEnqueued, at_us: int) -> Task
     node = state.graph.hooks[name] if role == "hook" else state.graph.nodes[name]
     task = Task(event.task, node, node.actions[role], role, state.priority + node.plan.priority, event.index)
     state.tasks[task.id] = state.open[task.id] = task
-    state.last_task = task.id
+    state.last_task, task.aged_from_us = task.id, state.aged_from_us
     if event.delay:
         moves.delay(task, at_us + micros(event.delay))
     if event.of is not None:
@@ -22,6 +22,7 @@ def on_enqueued(state: RunState, event: events.TaskEnqueued, at_us: int) -> Task
     if role == node.first:
         state.steps[name] = StepState([task]) if role == "do" else StepState([], preparation=task)
         del state.startable[name]
+        task.key, task.backlog = state.key, state.assign
     elif task.of is None:
         _item_enqueued(state, task)
     else:
@@ -33,6 +34,8 @@ def on_enqueued(state: RunState, event: events.TaskEnqueued, at_us: int) -> Task
 
 def _item_enqueued(state: RunState, task: Task) -> None:
     step = state.steps[task.node.name]
+    if step.routes:
+        task.key, task.affinity = step.routes[len(step.tasks)]
     step.tasks.append(task)
     if len(step.tasks) >= len(step.items or ()):
         del state.fillable[task.node.name]
@@ -44,6 +47,7 @@ def _sequel_enqueued(state: RunState, task: Task, of: Task) -> None:
         raise LookupError(of.id)
     if task.role == "undo":
         of.debt.task, fence = task, of.debt.owed.pop(0)
+        task.key, task.affinity = of.key, of.affinity
         task.subject = of.result if fence is None else (of.late or {})[fence]
     else:
         of.debt.then = None

@@ -5,7 +5,7 @@ from typing import Any
 
 from orchestrator.durations import micros
 from orchestrator.events import types as events
-from orchestrator.rules import children, enqueuing, moves, people, pivot, run, undo, waits
+from orchestrator.rules import children, enqueuing, moves, order, people, pivot, run, undo, waits
 from orchestrator.rules.state import Memo, RunState, Task
 
 
@@ -13,13 +13,26 @@ def evolve(state: RunState, event: events.Payload, at_us: int) -> RunState:
     state.version += 1
     task = _HANDLERS[type(event)](state, event, at_us)
     if task is not None:
-        task.version = state.version
+        task.version, task.since_us = state.version, at_us
     return state
 
 
 def _due(state: RunState, event: events.TaskDue, at_us: int) -> Task:
     task = state.tasks[event.task]
     task.phase, task.due_us = "ready", None
+    order.woke(state, task, at_us)
+    return task
+
+
+def _assigned(state: RunState, event: events.TaskAssigned, at_us: int) -> Task:
+    task = state.tasks[event.task]
+    task.backlog = event.worker
+    return task
+
+
+def _stolen(state: RunState, event: events.TaskStolen, at_us: int) -> Task:
+    task = state.tasks[event.task]
+    task.backlog = None
     return task
 
 
@@ -41,7 +54,7 @@ def _claimed(state: RunState, event: events.TaskClaimed, at_us: int) -> Task:
 def _released(state: RunState, event: events.TaskReleased, at_us: int) -> Task:
     task = state.tasks[event.task]
     moves.end_claim(state, task, "released", harmless=True)
-    task.owner = None
+    task.owner = task.backlog = None
     task.starts -= 1
     task.attempts -= task.paused_after_us is None
     return task
@@ -59,7 +72,7 @@ def _deferred(state: RunState, event: events.TaskDeferred, at_us: int) -> Task:
 def _expired(state: RunState, event: events.LeaseExpired, at_us: int) -> Task:
     task = state.tasks[event.task]
     moves.end_claim(state, task, "lost")
-    task.owner = None
+    task.owner = task.backlog = None
     return task
 
 
@@ -73,6 +86,13 @@ def _items_listed(state: RunState, event: events.ItemsListed, at_us: int) -> Tas
     step = state.steps[event.step]
     step.items, step.model = step.items or [], event.model
     step.items += event.items
+    return state.tasks[event.task]
+
+
+def _routes_listed(state: RunState, event: events.RoutesListed, at_us: int) -> Task:
+    step = state.steps[event.step]
+    step.routes = step.routes or []
+    step.routes += event.routes
     return state.tasks[event.task]
 
 
@@ -153,12 +173,15 @@ _HANDLERS: dict[type, Callable[[RunState, Any, int], Task | None]] = {
     events.RunReopened: run.on_reopened,
     events.TaskEnqueued: enqueuing.on_enqueued,
     events.TaskDue: _due,
+    events.TaskAssigned: _assigned,
+    events.TaskStolen: _stolen,
     events.TaskClaimed: _claimed,
     events.TaskReleased: _released,
     events.TaskDeferred: _deferred,
     events.LeaseExpired: _expired,
     events.Checkpointed: _checkpointed,
     events.ItemsListed: _items_listed,
+    events.RoutesListed: _routes_listed,
     events.Emitted: lambda state, event, at_us: None,
     events.TaskCompleted: _completed,
     events.TaskFailed: _failed,

@@ -1,46 +1,17 @@
 """A plan, indexed so that each rule finds what it needs in constant time."""
 
-import json
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cached_property
 from graphlib import TopologicalSorter
-from typing import Literal, NamedTuple
 
 from orchestrator.events.plan import ActionPlan, BreakerPlan, Plan, RetryPlan, StepPlan
 from orchestrator.events.types import Role
-
-# A step that has gained or lost its `each` since a run started is not the code that the run needs.
-Part = Role | Literal["item"]
-
-_PARTS = {
-    "do": "step",
-    "item": "the items of step",
-    "undo": "the compensation of step",
-    "prepare": "the when= or each= of step",
-    "fallback": "the fallback of step",
-    "hook": "hook",
-}
-
-
-class Code(NamedTuple):
-    """Names the function that a worker must have to take a task."""
-
-    saga: str
-    version: int
-    step: str
-    part: Part
-
-    def __str__(self) -> str:
-        return f"{_PARTS[self.part]} {self.step!r} of saga {self.saga!r}, version {self.version}"
+from orchestrator.rules.lanes import Code, Lane, Part, write_lane
 
 
 @dataclass(frozen=True, slots=True)
 class Action:
-    """How the tasks of one role are run. `code` is None where an outside agent does it.
-
-    Tasks that the same workers can claim at the same times share a `lane`, so a worker passes over a lane
-    at a time.
-    """
+    """How the tasks of one role are run. `code` is None where an outside agent does it."""
 
     queue: str
     retry: RetryPlan
@@ -94,17 +65,17 @@ class Graph:
         return masks
 
     def _step(self, index: int, step: StepPlan) -> Node:
-        name, prepared = step.name, step.when or step.each
+        name, prepared = step.name, step.when or step.each or step.key or step.affinity
         own: Part | None = None if step.remote else "item" if step.each else "do"
         actions: dict[Role, Action] = {"do": self._action(name, step.do, own, step.breaker)}
         if step.undo:
             actions["undo"] = self._action(name, step.undo, None if step.remote else "undo")
-        # The step's timeout is sized for one call of its service, not for listing items or standing in.
-        untimed = step.do.model_copy(update={"timeout": None}) if step.do.timeout else step.do
+        # The step's timeout, tags and pin are for the call of its service, not for preparing or standing in.
+        plain = ActionPlan(queue=step.do.queue, retry=step.do.retry)
         if prepared:
-            actions["prepare"] = self._action(name, untimed, "prepare")
+            actions["prepare"] = self._action(name, plain, "prepare")
         if step.on_failure == "fallback":
-            actions["fallback"] = self._action(name, untimed, "fallback")
+            actions["fallback"] = self._action(name, plain, "fallback")
         return Node(name, index, step, step.after, "prepare" if prepared else "do", actions)
 
     def _aside(self, name: str, plan: ActionPlan, role: Role) -> Node:
@@ -114,21 +85,6 @@ class Graph:
         self, name: str, plan: ActionPlan, part: Part | None, breaker: BreakerPlan | None = None
     ) -> Action:
         code = None if part is None else Code(self.plan.saga, self.plan.version, name, part)
-        held_by = [breaker.name] if breaker and breaker.when_open == "wait" else []
-        lane = json.dumps([plan.queue, *(code or ()), *held_by], ensure_ascii=False, separators=(",", ":"))
+        held_by = breaker.name if breaker and breaker.when_open == "wait" else None
+        lane = write_lane(Lane(plan.queue, code, held_by, plan.requires, plan.pin))
         return Action(plan.queue, plan.retry, plan.timeout, code, lane, breaker)
-
-
-class Lane(NamedTuple):
-    """While the breaker named `held_by` is open, nothing in the lane is claimed."""
-
-    queue: str
-    code: Code | None
-    held_by: str | None
-
-
-@lru_cache(maxsize=16_384)
-def read_lane(lane: str) -> Lane:
-    queue, *rest = json.loads(lane)
-    held_by = rest.pop() if len(rest) % len(Code._fields) else None
-    return Lane(queue, Code(*rest) if rest else None, held_by)

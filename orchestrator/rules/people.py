@@ -7,7 +7,7 @@ from orchestrator.errors import InvalidInput, LimitExceeded, NotFound, Refused
 from orchestrator.events import types as events
 from orchestrator.events.types import Action, Payload
 from orchestrator.limits import MAX_ITEMS
-from orchestrator.rules import commands, deadline, moves, pivot, undo, waits
+from orchestrator.rules import commands, deadline, moves, order, pivot, undo, waits
 from orchestrator.rules.basics import about, check_version, turn_back, undo_for
 from orchestrator.rules.failing import own_policy
 from orchestrator.rules.state import DEADLINE, FORWARD, RunState, Task
@@ -66,6 +66,7 @@ def on_resolved(state: RunState, event: events.EscalationResolved, at_us: int) -
     task, action = state.tasks[event.task], event.action
     if action != "abandon":
         moves.take_from_inbox(state, task)
+        order.woke(state, task, at_us)
     if task.id == DEADLINE:
         if action == "retry":
             deadline.arm(state, at_us)

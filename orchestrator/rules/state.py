@@ -30,6 +30,8 @@ ClaimEnd = Literal["completed", "failed", "released", "paused", "lost", "late"]
 # The roles of the tasks that an undo stops.
 FORWARD = frozenset({"do", "prepare", "fallback"})
 DEADLINE = 0
+# A task's key and its affinity.
+Route = tuple[str | None, str | None]
 
 
 class Memo(NamedTuple):
@@ -52,6 +54,13 @@ class Task:
     role: Role
     priority: int
     index: int | None = None
+    # Its run's age counts from this time, and `since_us` is that of its own latest event.
+    aged_from_us: int = 0
+    since_us: int = 0
+    key: str | None = None
+    affinity: str | None = None
+    # The worker in whose backlog it is.
+    backlog: str | None = None
     # The task that this one undoes, stands in for, or tells of.
     of: "Task | None" = None
     phase: Phase = "ready"
@@ -98,6 +107,8 @@ class StepState:
     preparation: Task | None = None
     items: list[Any] | None = None
     model: str | None = None
+    # In the order of `tasks`.
+    routes: list[Route] | None = None
     # Its tasks and compensations that were enqueued and never claimed.
     fresh: int = 0
     # In an undo: the steps that follow it and are not clear, and its own tasks that are not.
@@ -184,7 +195,10 @@ class RunState:
     delay: float = 0
     lineage: Lineage | None = None
     gated: bool = False
+    key: str | None = None
+    assign: str | None = None
     created_us: int = 0
+    aged_from_us: int = 0
     deadline_us: int | None = None
     ended_us: int | None = None
     error: Failure | None = None

@@ -9,17 +9,32 @@ from orchestrator.rules.failing import time_out
 from orchestrator.rules.keys import same_value
 from orchestrator.rules.state import RunState, Task
 
+_ROUTES_PER_EVENT = 1_000
+
+
+def assign(state: RunState, command: commands.Assign, now_us: int) -> list[Payload]:
+    task = state.tasks[command.task]
+    return [about(task, events.TaskAssigned, worker=command.worker)] if task.phase == "ready" else []
+
 
 def claim(state: RunState, command: commands.Claim, now_us: int) -> list[Payload]:
-    task = state.tasks[command.task]
+    task, worker = state.tasks[command.task], command.worker
     if task.phase != "ready":
         raise Refused(f"Step {task.node.name!r} of run {state.id!r} is {task.phase}, not ready.")
-    attempt, fence = task.attempts + (task.paused_after_us is None), state.fences + 1
-    return [
-        about(
-            task, events.TaskClaimed, worker=command.worker, lease=command.lease, attempt=attempt, fence=fence
-        )
-    ]
+    claimed = about(
+        task,
+        events.TaskClaimed,
+        worker=worker,
+        lease=command.lease,
+        attempt=task.attempts + (task.paused_after_us is None),
+        fence=state.fences + 1,
+        queue=task.action.queue,
+        key=task.key,
+        outside=task.action.code is None,
+    )
+    if task.backlog in (None, worker):
+        return [claimed]
+    return [about(task, events.TaskStolen, victim=task.backlog, worker=worker), claimed]
 
 
 def checkpoint(state: RunState, command: commands.Checkpoint, now_us: int) -> list[Payload]:
@@ -36,11 +51,18 @@ def complete(state: RunState, command: commands.Complete, now_us: int) -> list[P
     task, fence = state.tasks[command.task], command.fence
     if holds(task, fence):
         if in_time(task, now_us):
-            completed = about(task, events.TaskCompleted, fence=fence, result=command.result)
-            if not (command.pages or command.emitted):
+            completed = about(
+                task, events.TaskCompleted, fence=fence, result=command.result, took_us=command.took_us
+            )
+            if not (command.pages or command.routes or command.emitted):
                 return [completed]
+            routes, size = command.routes, _ROUTES_PER_EVENT
             return [
                 *(about(task, events.ItemsListed, items=page, model=command.model) for page in command.pages),
+                *(
+                    about(task, events.RoutesListed, routes=routes[at : at + size])
+                    for at in range(0, len(routes), size)
+                ),
                 completed,
                 *(about(task, events.Emitted, type=each.type, data=each.data) for each in command.emitted),
             ]
@@ -64,7 +86,9 @@ def release(state: RunState, command: commands.Release, now_us: int) -> list[Pay
 
 
 def defer(state: RunState, command: commands.Defer, now_us: int) -> list[Payload]:
-    deferred = about(state.tasks[command.task], events.TaskDeferred, fence=command.fence, delay=command.delay)
+    task = state.tasks[command.task]
+    scope = "task" if command.scope == "key" and task.key is None else command.scope
+    deferred = about(task, events.TaskDeferred, fence=command.fence, delay=command.delay, scope=scope)
     return pause(state, deferred, now_us)
 
 

@@ -8,7 +8,7 @@ from orchestrator.errors import LimitExceeded, Refused
 from orchestrator.events import types as events
 from orchestrator.events.types import Payload
 from orchestrator.limits import MAX_BUFFERED_SIGNALS
-from orchestrator.rules import commands, moves
+from orchestrator.rules import commands, moves, order
 from orchestrator.rules.basics import about, check_version
 from orchestrator.rules.state import Child, Memo, RunState, Task, Wait
 from orchestrator.rules.task import pause
@@ -100,6 +100,7 @@ def on_ended(state: RunState, event: events.WaitEnded, at_us: int) -> Task:
             state.awaited.pop(child, None)
     moves.remember(task, event.name, Memo(wait.kind, value, outcome=event.outcome, children=wait.children))
     task.phase, task.due_us = "ready", None
+    order.woke(state, task, at_us)
     return task
 
 

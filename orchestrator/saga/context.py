@@ -59,7 +59,7 @@ class Context(Protocol[Input, Deps]):
 
     @property
     def role(self) -> str:
-        """What this task is: `do`, `undo`, `prepare` (`when` and `each`), `fallback` or `hook`."""
+        """What this task is: `do`, `undo`, `prepare` (such as `when` or `key`), `fallback` or `hook`."""
 
     @property
     def checkpoints(self) -> Mapping[str, Any]:
@@ -101,6 +101,9 @@ class Context(Protocol[Input, Deps]):
     def progress(self, done: float, total: float | None = None) -> None:
         """Shown in the step's status while it runs. It is not an event, and this does not block."""
 
+    def throttle(self, name: str, rate: str | float, cost: float = 1) -> None:
+        """Block until it is this call's turn, under a limit such as `"100/s"` that all workers share."""
+
     def emit(self, type: str, data: Any = None) -> None:
         """An event of your own, committed with this task's result. `data` is a dict or a model."""
 
@@ -140,6 +143,8 @@ class Context(Protocol[Input, Deps]):
         """Spawn a child, and wait for its result."""
 
     async def aprogress(self, done: float, total: float | None = None) -> None: ...
+
+    async def athrottle(self, name: str, rate: str | float, cost: float = 1) -> None: ...
 
     async def aemit(self, type: str, data: Any = None) -> None: ...
 

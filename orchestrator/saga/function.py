@@ -1,6 +1,6 @@
 """A user's function, with its annotations."""
 
-from collections.abc import AsyncIterable, Callable, Iterable
+from collections.abc import AsyncIterable, Callable, Iterable, Mapping
 from typing import Annotated, Any, get_args, get_origin
 
 from orchestrator.errors import DefinitionError
@@ -39,16 +39,18 @@ class Function:
 
 
 class Preparation(Function):
-    """A step's `when` and `each`, which one task calls in that order."""
+    """A step's `when`, `each`, `key` and `affinity`, which one task calls in that order."""
 
-    def __init__(
-        self, step: str, when: Callable[[Any], Any] | None, each: Callable[[Any], Any] | None
-    ) -> None:
-        self.when = None if when is None else Function(when, ("ctx",), f"when= of step {step!r}")
-        self.each = None if each is None else Function(each, ("ctx",), f"each= of step {step!r}")
-        first = self.when or self.each
-        assert first is not None
-        super().__init__(first.call, ("ctx",), f"The preparation of step {step!r}")
+    PARTS = "when", "each", "key", "affinity"
+
+    def __init__(self, step: str, options: Mapping[str, Any]) -> None:
+        self.when, self.each, self.key, self.affinity = parts = [
+            None
+            if options.get(part) is None
+            else Function(options[part], ("ctx",), f"{part}= of step {step!r}")
+            for part in self.PARTS
+        ]
+        super().__init__(next(filter(None, parts)).call, ("ctx",), f"The preparation of step {step!r}")
 
     def item_codec(self) -> Codec:
         if self._codec is None:

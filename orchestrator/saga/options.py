@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, get_args
 from orchestrator.durations import Duration, seconds
 from orchestrator.errors import DefinitionError, nearest
 from orchestrator.events.plan import ActionPlan, OnFailure, StepPlan
-from orchestrator.limits import MAX_PRIORITY, check_choice, check_int, check_name
+from orchestrator.limits import MAX_PRIORITY, check_choice, check_int, check_name, check_names
 from orchestrator.saga import breaker
 from orchestrator.saga.breaker import Breaker
 from orchestrator.saga.retry import COMPENSATION_RETRY, STEP_RETRY, Retry, plan_of
@@ -22,6 +22,8 @@ class ActionOptions(TypedDict, total=False):
     queue: str
     retry: Retry | None
     timeout: Duration | None
+    requires: Iterable[str]
+    pin: str | None
 
 
 class StepOptions(ActionOptions, total=False):
@@ -31,6 +33,8 @@ class StepOptions(ActionOptions, total=False):
     pivot: bool
     when: Callable[[Any], Any] | None
     breaker: Breaker | None
+    key: Callable[[Any], Any] | None
+    affinity: Callable[[Any], Any] | None
 
 
 class AllStepOptions(StepOptions, total=False):
@@ -56,10 +60,12 @@ def step_plan(name: str, after: tuple[str, ...], options: AllStepOptions, *, rem
         on_failure="fallback"
         if callable(on_failure)
         else check_choice(on_failure, f"on_failure of {what}", get_args(OnFailure), DefinitionError),
-        do=_action_plan(options, "default", STEP_RETRY, what),
+        do=_action_plan(options, STEP_RETRY, what),
         pivot=bool(options.get("pivot")),
         when=options.get("when") is not None,
         each=options.get("each") is not None,
+        key=options.get("key") is not None,
+        affinity=options.get("affinity") is not None,
         breaker=None if guard is None else breaker.plan_of(guard),
     )
 
@@ -67,23 +73,31 @@ def step_plan(name: str, after: tuple[str, ...], options: AllStepOptions, *, rem
 def with_compensation(step: StepPlan, options: CompensationOptions) -> StepPlan:
     what = f"the compensation of step {step.name!r}"
     _refuse_unknown(options, CompensationOptions.__optional_keys__, what)
-    undo = _action_plan(options, step.do.queue, COMPENSATION_RETRY, what)
+    # An undo calls the same service as its step, so it needs the same workers.
+    inherited: ActionOptions = {"queue": step.do.queue, "requires": step.do.requires, "pin": step.do.pin}
+    undo = _action_plan(inherited | options, COMPENSATION_RETRY, what)
     return step.model_copy(update={"undo": undo, "undo_unfinished": bool(options.get("unfinished", True))})
 
 
 def hook_plan(name: str, options: ActionOptions) -> ActionPlan:
     _refuse_unknown(options, ActionOptions.__optional_keys__, name)
-    return _action_plan(options, "default", COMPENSATION_RETRY, name)
+    return _action_plan(options, COMPENSATION_RETRY, name)
 
 
-def _action_plan(options: ActionOptions, queue: str, retry: Retry, what: str) -> ActionPlan:
-    timeout, given = options.get("timeout"), options.get("retry")
+def _action_plan(options: ActionOptions, retry: Retry, what: str) -> ActionPlan:
+    timeout, given, pin = options.get("timeout"), options.get("retry"), options.get("pin")
     if timeout is not None:
         timeout = seconds(timeout, f"The timeout of {what}", DefinitionError, zero=False)
     return ActionPlan(
-        queue=check_name(options.get("queue", queue), f"The queue of {what}", DefinitionError),
+        queue=check_name(options.get("queue", "default"), f"The queue of {what}", DefinitionError),
         retry=plan_of(retry if given is None else given),
         timeout=timeout,
+        requires=tuple(
+            sorted(
+                {*check_names(options.get("requires", ()), f"A tag in requires of {what}", DefinitionError)}
+            )
+        ),
+        pin=None if pin is None else check_name(pin, f"The pin of {what}", DefinitionError),
     )
 
 

@@ -9,10 +9,11 @@ from typing import Any
 from orchestrator.errors import DefinitionError, InvalidInput, nearest
 from orchestrator.events.plan import OnFailure, Plan, StepPlan
 from orchestrator.limits import check_key
-from orchestrator.rules.graph import Code, Graph
+from orchestrator.rules.graph import Graph
+from orchestrator.rules.lanes import Code
 from orchestrator.saga.codec import ANY_JSON, Codec, codec_of
 from orchestrator.saga.function import Function
-from orchestrator.saga.options import step_plan
+from orchestrator.saga.options import AllStepOptions, step_plan
 from orchestrator.saga.retry import Retry
 from orchestrator.saga.step import Step
 
@@ -69,9 +70,17 @@ def compile_saga(
 
 
 @lru_cache(maxsize=1_024)
-def lone_task(name: str, queue: str, retry: Retry | None, on_failure: OnFailure) -> Program:
+def lone_task(
+    name: str,
+    queue: str,
+    retry: Retry | None,
+    on_failure: OnFailure,
+    requires: tuple[str, ...],
+    pin: str | None,
+) -> Program:
     """A saga of one remote step."""
-    step = step_plan(name, (), {"queue": queue, "retry": retry, "on_failure": on_failure}, remote=True)
+    options = AllStepOptions(queue=queue, retry=retry, on_failure=on_failure, requires=requires, pin=pin)
+    step = step_plan(name, (), options, remote=True)
     return without_code(graph_of(Plan(saga=name, version=1, grace=DEFAULT_GRACE_S, steps=(step,))))
 
 
@@ -82,7 +91,7 @@ def without_code(graph: Graph) -> Program:
 def graph_of(plan: Plan) -> Graph:
     graph = Graph(plan, plan.digest())
     for node, _, action in graph.actions():
-        check_key(action.lane, f"The names of step {node.name!r}, its saga, its queue and its breaker")
+        check_key(action.lane, f"The names of step {node.name!r}, its saga, queue, breaker, tags and pin")
     return graph
 
 

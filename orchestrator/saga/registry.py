@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from orchestrator.errors import DefinitionError, NotFound, nearest
-from orchestrator.rules.graph import Code
+from orchestrator.rules.lanes import Code
 from orchestrator.saga.policies.applying import Policies
 from orchestrator.saga.policies.reading import Source, read_policies
 from orchestrator.saga.program import Program

@@ -1,11 +1,12 @@
 """The retry policy that users write, and how a step asks for a retry at a time of its own."""
 
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import get_args
 
 from orchestrator.durations import Duration, seconds
 from orchestrator.errors import DefinitionError, OrchestratorError
 from orchestrator.events.plan import Backoff, RetryPlan
+from orchestrator.events.types import Scope
 from orchestrator.limits import MAX_COUNT, check_choice, check_int
 
 
@@ -24,11 +25,14 @@ class Retry:
 
 
 class RetryAfter(OrchestratorError):
-    """Raised by a step or a compensation that has done nothing: try again then, and count no attempt."""
+    """Raised by a step or a compensation that has done nothing: try again then, and count no attempt.
 
-    def __init__(self, duration: Duration, scope: Literal["task"] = "task") -> None:
+    The scope `"key"` or `"queue"` holds back every worker from the rest of its key or its queue too.
+    """
+
+    def __init__(self, duration: Duration, scope: Scope = "task") -> None:
         self.duration = seconds(duration, "The duration of RetryAfter")
-        self.scope = check_choice(scope, "The scope of RetryAfter", ["task"])
+        self.scope = check_choice(scope, "The scope of RetryAfter", get_args(Scope))
         super().__init__(self.duration, scope)
 
 

@@ -6,7 +6,7 @@ from typing import Any, Generic, NamedTuple, TypeVar, Unpack, overload
 
 from orchestrator.errors import DefinitionError
 from orchestrator.events.plan import StepPlan
-from orchestrator.rules.graph import Part
+from orchestrator.rules.lanes import Part
 from orchestrator.saga import actors, callables
 from orchestrator.saga.codec import ANY_JSON, Codec
 from orchestrator.saga.function import Function, Preparation
@@ -92,10 +92,9 @@ class Compiled(NamedTuple):
 
 def _other_functions(name: str, options: AllStepOptions) -> dict[Part, Function]:
     functions: dict[Part, Function] = {}
-    when, each, fallback = options.get("when"), options.get("each"), options.get("on_failure")
-    if when is not None or each is not None:
-        functions["prepare"] = Preparation(name, when, each)
-    if callable(fallback):
+    if any(options.get(part) is not None for part in Preparation.PARTS):
+        functions["prepare"] = Preparation(name, options)
+    if callable(fallback := options.get("on_failure")):
         functions["fallback"] = Function(fallback, ("ctx", "error"), f"The fallback of step {name!r}")
     return functions
 

@@ -1,7 +1,8 @@
 """One transaction's connection, as the layers above use it on any database."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any, Literal
 
 from orchestrator.events.envelope import Sealed
@@ -23,6 +24,14 @@ class Connection(ABC):
     def send(self, statement: Statement, **parameters: Any) -> list[Row]:
         """Like `rows`, but it may share the next round trip. The list is filled by then, or by `wait`."""
         return self.rows(statement, **parameters)
+
+    def ahead(self, statement: Statement) -> Callable[[], list[Row]]:
+        """For rows that may be wanted later. A server is asked with the first statement, if there is one."""
+        return partial(self.rows, statement)
+
+    def try_lock(self, name: str) -> bool:
+        """Hold this name until the transaction ends, unless another does."""
+        return True
 
     def wait(self) -> None:  # noqa: B027
         """For the answers to all that was sent."""

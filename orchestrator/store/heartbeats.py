@@ -1,25 +1,50 @@
 """Workers' heartbeats. They are not events: a lost one is written again within a third of a lease."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from sqlalchemy import bindparam, select
+from sqlalchemy import BigInteger, Select, bindparam, select, text, update
 
+from orchestrator.events.types import WorkerKind
 from orchestrator.store.connection import Connection
-from orchestrator.store.statements import Insert, Statement, columns_from, delete_unless_held
-from orchestrator.store.tables import WORKERS
+from orchestrator.store.statements import (
+    Insert,
+    Statement,
+    columns_from,
+    constant,
+    delete_unless_held,
+    indexed,
+)
+from orchestrator.store.tables import PRESENT, WORKERS
 
 FORGOTTEN_AFTER_US = 3_600 * 1_000_000
+
+
+def present(query: Select[Any]) -> Select[Any]:
+    return indexed(query.where(text(PRESENT)), WORKERS, "present")
+
+
+_named = WORKERS.c.name == bindparam("worker")
+_lapsed = WORKERS.c.deadline_us <= bindparam("now_us", type_=BigInteger)
+LAPSED = present(select(WORKERS.c.name)).where(_lapsed)
 
 _BEAT = Insert(WORKERS, replace=columns_from(WORKERS, "state"))
 _FORGET = Statement(delete_unless_held(WORKERS, WORKERS.c.deadline_us < bindparam("before_us")))
 _ALL = Statement(select(WORKERS).order_by(WORKERS.c.name))
+_ONE = Statement(select(WORKERS).where(_named))
+_still_lapsed = (
+    select(WORKERS.c.name).where(_named, _lapsed).with_for_update(skip_locked=True).correlate(None)
+)
+_BURY = Statement(update(WORKERS).where(WORKERS.c.name.in_(_still_lapsed)).values(state=constant("dead")))
+_COUNT_STEALS = Statement(update(WORKERS).where(_named).values(steals=WORKERS.c.steals + bindparam("more")))
 
 
 class Heartbeat(NamedTuple):
-    """`queues` (null for all), `tags` and `codes` are JSON."""
+    """`queues` (null for all), `tags` and `codes` are JSON. A beat leaves the stored `steals` as they are."""
 
     name: str
+    steals: int
     state: str
+    kind: WorkerKind
     host: str
     pid: int
     concurrency: int
@@ -29,11 +54,30 @@ class Heartbeat(NamedTuple):
     tags: str
     codes: str
 
+    @property
+    def is_working(self) -> bool:
+        return self.state in ("working", "recovered")
+
+    def has_lapsed(self, now_us: int) -> bool:
+        return self.state not in ("dead", "stopped") and self.deadline_us <= now_us
+
 
 def beat(connection: Connection, heartbeat: Heartbeat) -> None:
     connection.insert(_BEAT, [heartbeat])
     connection.send(_FORGET, before_us=heartbeat.seen_us - FORGOTTEN_AFTER_US)
 
 
+def bury(connection: Connection, worker: str, now_us: int) -> None:
+    connection.send(_BURY, worker=worker, now_us=now_us)
+
+
+def count_steals(connection: Connection, worker: str, more: int) -> None:
+    connection.send(_COUNT_STEALS, worker=worker, more=more)
+
+
 def read(connection: Connection) -> list[Heartbeat]:
     return list(map(Heartbeat._make, connection.rows(_ALL)))
+
+
+def latest(connection: Connection, worker: str) -> Heartbeat | None:
+    return next(map(Heartbeat._make, connection.rows(_ONE, worker=worker)), None)

@@ -26,9 +26,13 @@ _OF_TYPE = Statement(
 _LATEST = Statement(
     select(EVENTS).where(EVENTS.c.stream == bindparam("stream")).order_by(EVENTS.c.version.desc()).limit(1)
 )
-_LAST = Statement(
-    select(EVENTS).where(EVENTS.c.position == select(func.max(EVENTS.c.position)).scalar_subquery())
+_newest = select(func.max(EVENTS.c.position)).scalar_subquery()
+_RECENT = Statement(
+    select(EVENTS)
+    .where(EVENTS.c.position > _newest - bindparam("span"), EVENTS.c.type == bindparam("type"))
+    .order_by(EVENTS.c.position)
 )
+_LAST = Statement(select(EVENTS).where(EVENTS.c.position == _newest))
 
 
 def from_position(connection: Connection, after: int, limit: int) -> list[Record]:
@@ -43,6 +47,11 @@ def of_stream(connection: Connection, stream: str, after: int = 0, limit: int = 
 
 def of_type(connection: Connection, stream: str, kind: str) -> list[Record]:
     return list(map(Record._make, connection.rows(_OF_TYPE, stream=stream, type=kind)))
+
+
+def recent(connection: Connection, kind: str, span: int) -> list[Record]:
+    """Those of this type among the last `span` positions."""
+    return list(map(Record._make, connection.rows(_RECENT, type=kind, span=span)))
 
 
 def latest_of(connection: Connection, stream: str) -> Record | None:

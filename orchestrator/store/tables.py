@@ -10,6 +10,8 @@ from sqlalchemy.orm import registry
 from sqlmodel import Field, SQLModel
 
 VERSION_TABLE = "orchestrator_alembic_version"
+# The workers that a sweep may yet find dead.
+PRESENT = "state NOT IN ('dead', 'stopped')"
 
 # SQLite generates keys only for a column that is spelt INTEGER.
 Position = BigInteger().with_variant(Integer(), "sqlite")
@@ -91,7 +93,7 @@ def _while(phase: str, name: str, *columns: str) -> Index:
 
 
 class TaskRow(Base, table=True):
-    """Projection. Ready tasks are claimed in the order of `rank` (minus the priority), `origin`, `task`.
+    """Projection. Ready tasks are claimed in the order of `rank`, `origin`, `task`; see `rules/order.py`.
 
     A child's tasks have the `origin` of its root, so a family has one place in line, as it has one lock.
     """
@@ -99,7 +101,17 @@ class TaskRow(Base, table=True):
     __tablename__ = "orchestrator_tasks"
     __table_args__ = (
         _while("ready", "ready", "rank", "origin", "task"),
-        _while("ready", "ready_by_lane", "lane", "rank", "origin", "task"),
+        _while("ready", "ready_by_lane", "lane", "rank", "origin", "task", "since_us"),
+        _partial(
+            "orchestrator_tasks_ready_by_key",
+            "phase = 'ready' AND key IS NOT NULL",
+            "lane",
+            "key",
+            "rank",
+            "origin",
+            "task",
+        ),
+        _partial("orchestrator_tasks_delayed_by_lane", "phase = 'delayed' AND awaits IS NULL", "lane"),
         _while("delayed", "delayed", "due_us"),
         _while("running", "running", "due_us"),
         _while("waiting", "waiting", "due_us"),
@@ -113,10 +125,13 @@ class TaskRow(Base, table=True):
     step: str = Field(sa_type=Text)
     role: str = Field(sa_type=Text)
     item: int | None
-    rank: int
+    urgency: int
     origin: int = Field(sa_type=BigInteger)
     phase: str = Field(sa_type=Text)
+    rank: int = Field(sa_type=BigInteger)
     lane: str | None = Field(sa_type=Key)
+    key: str | None = Field(sa_type=Key)
+    since_us: int = Field(sa_type=BigInteger)
     due_us: int | None = Field(sa_type=BigInteger)
     revoke_us: int | None = Field(sa_type=BigInteger)
     attempts: int
@@ -130,12 +145,13 @@ class TaskRow(Base, table=True):
 
 
 class RegisterRow(Base, table=True):
-    """Projection: the breakers and schedules, whose state is their latest event, and when each is due."""
+    """Projection: the streams whose state is their latest event, and when each is due."""
 
     __tablename__ = "orchestrator_registers"
     __table_args__ = (Index("orchestrator_registers_by_due", "due_us"), {"sqlite_with_rowid": False})
 
     stream: str = Field(primary_key=True, sa_type=Key)
+    version: int
     due_us: int | None = Field(sa_type=BigInteger)
 
 
@@ -155,9 +171,12 @@ class WorkerRow(Base, table=True):
     """Not from the log: a worker's latest heartbeat."""
 
     __tablename__ = "orchestrator_workers"
+    __table_args__ = (_partial("orchestrator_workers_present", PRESENT, "deadline_us"),)
 
     name: str = Field(primary_key=True, sa_type=Key)
+    steals: int = Field(sa_type=BigInteger)
     state: str = Field(sa_type=Text)
+    kind: str = Field(sa_type=Text)
     host: str = Field(sa_type=Text)
     pid: int
     concurrency: int
@@ -166,6 +185,30 @@ class WorkerRow(Base, table=True):
     queues: str = Field(sa_type=Text)
     tags: str = Field(sa_type=Text)
     codes: str = Field(sa_type=Text)
+
+
+class BucketRow(Base, table=True):
+    """Not from the log: when a rate next allows a start."""
+
+    __tablename__ = "orchestrator_buckets"
+    __table_args__ = (Index("orchestrator_buckets_by_time", "next_us"), {"sqlite_with_rowid": False})
+
+    name: str = Field(primary_key=True, sa_type=Key)
+    next_us: int = Field(sa_type=BigInteger)
+
+
+class HoldRow(Base, table=True):
+    """Not from the log: a RetryAfter holds a key, or with the key "" a whole queue.
+
+    Each is a row of its own, so that no writer waits for another.
+    """
+
+    __tablename__ = "orchestrator_holds"
+    __table_args__ = ({"sqlite_with_rowid": False},)
+
+    until_us: int = Field(primary_key=True, sa_type=BigInteger)
+    queue: str = Field(primary_key=True, sa_type=Key)
+    key: str = Field(primary_key=True, sa_type=Key)
 
 
 class FormatRow(Base, table=True):
@@ -177,7 +220,18 @@ class FormatRow(Base, table=True):
     oldest: str = Field(sa_type=Text)
 
 
-EVENTS, RUNS, LABELS, TASKS, REGISTERS, LEASES, WORKERS, FORMAT = (
+EVENTS, RUNS, LABELS, TASKS, REGISTERS, LEASES, WORKERS, BUCKETS, HOLDS, FORMAT = (
     Base.metadata.tables[f"orchestrator_{name}"]
-    for name in ("events", "runs", "labels", "tasks", "registers", "leases", "workers", "format")
+    for name in (
+        "events",
+        "runs",
+        "labels",
+        "tasks",
+        "registers",
+        "leases",
+        "workers",
+        "buckets",
+        "holds",
+        "format",
+    )
 )

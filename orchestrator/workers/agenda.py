@@ -1,4 +1,4 @@
-"""When a worker next needs the database: to renew its leases, or to look at timers and cancels."""
+"""When a worker next needs the database: to renew its leases, to look at timers and cancels, or to claim."""
 
 from orchestrator.clock import steady
 from orchestrator.durations import micros
@@ -21,6 +21,8 @@ class Agenda:
         self._beat_every_us = micros(lease_s) // _RENEWALS_PER_LEASE
         self._beat_at = 0.0
         self._next_due_us: int | None = None
+        # When a task that a rate, a hold, a breaker or `steal_after` kept back may be claimed.
+        self.claim_us: int | None = None
         self._unswept = True
         self._sweep_after = 0.0
         self._postponed = False
@@ -68,5 +70,9 @@ class Agenda:
         self._unswept = self._postponed = False
         self._next_due_us, self._sweep_after = next_due_us, steady() + _SWEEP_EVERY_S
 
-    def expect(self, due_us: int) -> None:
-        self._next_due_us = min(due_us, self._next_due_us or due_us)
+    def claimed(self, again_us: int | None, *, searched: bool) -> None:
+        times = [again_us] if searched else [again_us, self.claim_us]
+        self.claim_us = min(filter(None, times), default=None)
+
+    def claim_is_due(self, now_us: int) -> bool:
+        return self.claim_us is not None and now_us >= self.claim_us

@@ -1,17 +1,25 @@
 """What an application lends its workers, and a worker its attempts."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.engine.claims import Grant
 from orchestrator.engine.engine import Engine
+from orchestrator.errors import nearest
+from orchestrator.projections import ready
+from orchestrator.projections.survey import Recorded
 from orchestrator.rules.commands import Report
+from orchestrator.rules.lanes import read_lane
 from orchestrator.saga.registry import Registry
+from orchestrator.store.connection import Connection
 from orchestrator.workers.eventloop import EventLoop
 from orchestrator.workers.lifespan import Lifespan
 from orchestrator.workers.middleware import Middleware
 from orchestrator.workers.threads import Threads
+
+logger = logging.getLogger("orchestrator")
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +31,20 @@ class Host:
     lifespan: Lifespan | None
     middleware: Sequence[Middleware]
     max_value_bytes: int
+
+    def warn_if_unknown(self, queue: str, what: str) -> None:
+        """It is no error, since the sagas that use the queue may be yet to come."""
+        known = self.registry.queues()
+        if queue not in known:
+            known |= self.engine.database.read(_queues_in_use)
+        if queue not in known:
+            logger.warning(
+                "%s queue %r, which no saga, task or setting names.%s", what, queue, nearest(queue, known)
+            )
+
+
+def _queues_in_use(connection: Connection) -> set[str]:
+    return {*Recorded(connection).states, *(read_lane(lane).queue for lane in ready.lanes(connection))}
 
 
 @dataclass(frozen=True, slots=True)

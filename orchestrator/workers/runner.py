@@ -3,30 +3,33 @@
 import asyncio
 import inspect
 import logging
-from collections.abc import AsyncIterable, Awaitable
+import time
+from collections.abc import Awaitable
 from concurrent.futures import Future
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
+from orchestrator.durations import micros
 from orchestrator.engine.claims import Grant
 from orchestrator.engine.runs import replay
 from orchestrator.errors import Permanent
+from orchestrator.events.types import Scope
 from orchestrator.rules.commands import Complete, Defer, Fail, Report
 from orchestrator.rules.state import FORWARD
 from orchestrator.saga.function import Preparation
-from orchestrator.saga.items import Pages
 from orchestrator.saga.retry import RetryAfter
 from orchestrator.workers import middleware
-from orchestrator.workers.context.outcomes import StoredDataMismatch, checking, is_hopeless, wait_behind
+from orchestrator.workers.context.outcomes import StoredDataMismatch, is_hopeless, wait_behind
 from orchestrator.workers.context.waiting import AttemptContext
 from orchestrator.workers.failures import failure_of
 from orchestrator.workers.host import Runner
+from orchestrator.workers.preparing import Prepared, prepare
 
 logger = logging.getLogger("orchestrator")
 
 
 class Attempt:
-    __slots__ = ("_context", "_function", "_future", "_grant", "_program", "_runner")
+    __slots__ = ("_began", "_context", "_function", "_future", "_grant", "_program", "_runner")
 
     def __init__(self, runner: Runner, grant: Grant) -> None:
         code = grant.task.action.code
@@ -38,6 +41,7 @@ class Attempt:
         self._function = program.functions[code]
         self._context = AttemptContext(runner, grant, program)
         self._future: Future[Any] | None = None
+        self._began = 0.0
 
     def start(self) -> None:
         if self._function.is_async and self._grant.task.role != "prepare":
@@ -55,6 +59,7 @@ class Attempt:
             self._future.cancel()
 
     def _run_sync(self) -> None:
+        self._began = time.monotonic()
         try:
             arguments = self._arguments()
             if layers := self._runner.host.middleware:
@@ -78,6 +83,7 @@ class Attempt:
             if started is not None:
                 value = await started
             else:
+                self._began = time.monotonic()
                 is_hook = self._grant.task.role == "hook"
                 arguments = await asyncio.to_thread(self._arguments) if is_hook else self._arguments()
                 if layers := self._runner.host.middleware:
@@ -102,24 +108,10 @@ class Attempt:
 
     def _to_its_end(self, arguments: tuple[Any, ...]) -> Any:
         """In this thread, which waits for any part that needs the event loop."""
-        function, plan = self._function, self._grant.task.node.plan
-        if not isinstance(function, Preparation):
-            return self._settled(function.call(*arguments))
-        if plan.each != (function.each is not None):
-            raise StoredDataMismatch(
-                f"Step {plan.name!r} has gained or lost its each= since this run started."
-            )
-        wanted = function.when is None or bool(self._settled(function.when.call(*arguments)))
-        if not wanted or function.each is None:
-            return wanted
-        pages = Pages(plan.name, self._program, self._runner.host.max_value_bytes)
-        items = self._settled(function.each.call(*arguments))
-        with checking():
-            if isinstance(items, AsyncIterable):
-                self._settled(pages.aread(items))
-            else:
-                pages.read(items)
-        return pages
+        function, plan, limit = self._function, self._grant.task.node.plan, self._runner.host.max_value_bytes
+        if isinstance(function, Preparation):
+            return prepare(function, plan, self._context, self._program, limit, self._settled)
+        return self._settled(function.call(*arguments))
 
     def _settled(self, value: Any) -> Any:
         if not inspect.isawaitable(value):
@@ -137,12 +129,13 @@ class Attempt:
             # The step has swallowed the exception of its wait, so what it returns is not its result.
             self._runner.deliver(grant, context._waiting)
             return
-        complete = Complete(task.id, grant.fence, None, context._emitted)
+        complete = Complete(
+            task.id, grant.fence, None, context._emitted, took_us=micros(time.monotonic() - self._began)
+        )
         try:
-            if type(value) is Pages:
-                complete.result, complete.pages, complete.model = value.count, value.pages, value.model
-            elif task.role == "prepare":
-                complete.result = value
+            if type(value) is Prepared:
+                complete.result, complete.pages = value.result, value.pages
+                complete.model, complete.routes = value.model, value.routes
             # Nothing reads what a compensation or a hook returns, so it is not kept and cannot fail one.
             elif task.role in FORWARD:
                 what, limit = f"The result of step {task.node.name!r}", self._runner.host.max_value_bytes
@@ -158,8 +151,10 @@ class Attempt:
         task, fence = self._grant.task.id, self._grant.fence
         causes = _leaves(error)
         report: Report | None = self._context._waiting
-        if report is None and all(isinstance(cause, RetryAfter) for cause in causes):
-            report = Defer(task, fence, max(getattr(cause, "duration", 0) for cause in causes))
+        asked = [cause for cause in causes if isinstance(cause, RetryAfter)]
+        if report is None and len(asked) == len(causes):
+            widest = max((each.scope for each in asked), key=get_args(Scope).index)
+            report = Defer(task, fence, max(each.duration for each in asked), widest)
         if report is not None:
             self._runner.deliver(self._grant, report)
             return

@@ -11,8 +11,10 @@ from typing import Literal, TypedDict
 from orchestrator.durations import Duration, parse, seconds
 from orchestrator.errors import InvalidInput
 from orchestrator.events.envelope import RUN_PREFIX
-from orchestrator.limits import MAX_CONCURRENCY, check_int, check_name, storable
-from orchestrator.rules.graph import Code
+from orchestrator.events.types import WorkerKind
+from orchestrator.limits import MAX_CONCURRENCY, check_int, check_name, check_names, storable
+from orchestrator.rules.lanes import Code, Lane
+from orchestrator.rules.liveness import Said
 from orchestrator.store.heartbeats import Heartbeat
 
 DEFAULT_CONCURRENCY = 32
@@ -30,12 +32,12 @@ class WorkOptions(TypedDict, total=False):
     queues: Iterable[str] | None
     lease: Duration | None
     name: str | None
-    tags: Iterable[str]
+    tags: Iterable[str] | None
 
 
 @dataclass(frozen=True, slots=True)
 class Settings:
-    """`only` confines the worker to one stream. A `brief` one is listed only once it has had to renew."""
+    """`only` confines the worker to one stream. A guest is listed only once it has had to renew."""
 
     name: str
     concurrency: int = DEFAULT_CONCURRENCY
@@ -44,12 +46,15 @@ class Settings:
     tags: tuple[str, ...] = ()
     until: Until = "stopped"
     only: str | None = None
-    brief: bool = False
+    kind: WorkerKind = "worker"
 
-    def heartbeat(self, state: str, codes: list[Code]) -> Heartbeat:
+    def serves(self, lane: Lane) -> bool:
+        return (self.queues is None or lane.queue in self.queues) and lane.suits(self.name, self.tags)
+
+    def heartbeat(self, state: Said, codes: list[Code]) -> Heartbeat:
         """Its times are filled in by the transaction that writes it."""
         lists = map(json.dumps, (self.queues, self.tags, codes))
-        return Heartbeat(self.name, state, _host(), os.getpid(), self.concurrency, 0, 0, *lists)
+        return Heartbeat(self.name, 0, state, self.kind, _host(), os.getpid(), self.concurrency, 0, 0, *lists)
 
 
 def settings_from(
@@ -59,9 +64,9 @@ def settings_from(
     queues: Iterable[str] | None = None,
     lease: Duration | None = None,
     name: str | None = None,
-    tags: Iterable[str] = (),
+    tags: Iterable[str] | None = None,
 ) -> Settings:
-    served = None if queues is None else names(queues, "A queue's name")
+    served = None if queues is None else check_names(queues, "A queue's name")
     if served == []:
         raise InvalidInput("queues is empty, so the worker would never work. Leave it out to serve all.")
     return Settings(
@@ -69,23 +74,29 @@ def settings_from(
         concurrency=check_int(concurrency, "concurrency", 1, MAX_CONCURRENCY),
         lease_s=default_lease_s() if lease is None else seconds(lease, "lease", zero=False),
         queues=served,
-        tags=tuple(names(tags, "A tag")),
+        tags=_tags(tags),
         until="idle" if until_idle else "stopped",
     )
 
 
 def for_one_run(run_id: str) -> Settings:
-    return Settings(default_name(), until="idle", only=RUN_PREFIX + run_id, brief=True)
+    return Settings(default_name(), until="idle", only=RUN_PREFIX + run_id, kind="guest", tags=_tags(None))
 
 
 def for_drain() -> Settings:
-    return Settings(default_name(), concurrency=1, until="drained", brief=True)
+    return Settings(default_name(), concurrency=1, until="drained", kind="guest", tags=_tags(None))
 
 
-def names(given: Iterable[str], what: str) -> list[str]:
-    """A single name is not taken for a list of its letters."""
-    listed = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    return [check_name(name, what) for name in listed]
+def for_agent(name: str, queue: str, lease: Duration, tags: Iterable[str]) -> Settings:
+    """It has one slot, so it counts as full while it holds a claim."""
+    return Settings(
+        check_name(name, "A worker's name"),
+        concurrency=1,
+        lease_s=seconds(lease, "lease", zero=False),
+        queues=[check_name(queue, "The queue's name")],
+        tags=_tags(tags or ()),
+        kind="agent",
+    )
 
 
 def default_name() -> str:
@@ -98,6 +109,13 @@ def default_lease_s() -> float:
     variable = "ORCHESTRATOR_LEASE"
     text = os.environ.get(variable, "").strip()
     return seconds(parse(text, variable), variable, zero=False) if text else DEFAULT_LEASE_S
+
+
+def _tags(given: Iterable[str] | None) -> tuple[str, ...]:
+    """By default from the environment, since `dramatiq`, `run` and `drain` have no other way to be told."""
+    if given is None:
+        given = filter(None, map(str.strip, os.environ.get("ORCHESTRATOR_TAGS", "").split(",")))
+    return tuple(dict.fromkeys(check_names(given, "A tag")))
 
 
 def _host() -> str:

@@ -13,13 +13,16 @@ from orchestrator.engine.engine import Rider
 from orchestrator.engine.exchange import Answer, Request, exchange
 from orchestrator.engine.transaction import Transaction
 from orchestrator.rules.commands import Release, Report
-from orchestrator.rules.graph import Graph, read_lane
+from orchestrator.rules.graph import Graph
+from orchestrator.rules.lanes import read_lane
+from orchestrator.rules.liveness import Said
 from orchestrator.saga.registry import Registry
 from orchestrator.workers.agenda import Agenda
 from orchestrator.workers.runner import Attempt
 from orchestrator.workers.settings import Settings
 
 _FAREWELL_S = 1.0
+_SHORTEST_PAUSE_S = 0.0005
 
 
 class Slots(Rider):
@@ -46,7 +49,7 @@ class Slots(Rider):
         self._begin = begin
         self._nudge = nudge
         self._now_us = now_us
-        self._agenda = Agenda(settings.lease_s, now_us() if settings.brief else None)
+        self._agenda = Agenda(settings.lease_s, now_us() if settings.kind == "guest" else None)
         self._epoch: int | None = None
         # Whether the table may hold ready tasks for us that we have not looked at.
         self._backlog = True
@@ -67,10 +70,14 @@ class Slots(Rider):
                 return True
             self._agenda.log_changed()
         now = self._now_us()
+        if self._free() and self._agenda.claim_is_due(now) and not self._agenda.yields_for_s():
+            return True
         return self._agenda.sweep_is_due(now) or self._beat_is_due(now)
 
     def pause_s(self, longest_s: float) -> float:
         """How long the worker may sleep before it asks `wants_turn` again."""
+        if (claim_us := self._agenda.claim_us) is not None and self._free():
+            longest_s = min(longest_s, max((claim_us - self._now_us()) / 1e6, _SHORTEST_PAUSE_S))
         return min(longest_s, self._settings.lease_s / 10, self._agenda.yields_for_s() or longest_s)
 
     def doubt_emptiness(self) -> None:
@@ -132,10 +139,9 @@ class Slots(Rider):
             self.reports.append(self.incoming.popleft())
             self.held.pop(self.reports[-1][0], None)
 
-    def _wants(self, lane: str) -> bool:
-        queue, code, _ = read_lane(lane)
-        queues = self._settings.queues
-        return code is not None and (queues is None or queue in queues) and self._registry.has(code)
+    def _wants(self, text: str) -> bool:
+        lane = read_lane(text)
+        return lane.code is not None and self._settings.serves(lane) and self._registry.has(lane.code)
 
     def _plan_of(self, saga: str) -> Graph | None:
         program = self._registry.latest(saga)
@@ -176,6 +182,7 @@ class Slots(Rider):
             if self._agenda.holds_back_sweep():
                 sweep = self._ask_if_idle = False
         beat = self._beat_is_due(now)
+        self._backlog |= self._agenda.claim_is_due(now)
         if not (self.reports or sweep or beat or (slots and (self._backlog or self._mark(transaction)))):
             return None
         request = Request(
@@ -186,7 +193,8 @@ class Slots(Rider):
             request.held = list(self.held)
         if beat:
             self._agenda.progressed = False
-            state = "draining" if self.stopping else "working"
+            request.first = self.listed_as is None
+            state: Said = "draining" if self.stopping else "working"
             request.heartbeat = self._settings.heartbeat(state, self._registry.codes())
         return request
 
@@ -196,8 +204,8 @@ class Slots(Rider):
         self._agenda.note_contention(contended)
         if request.sweep:
             self._agenda.swept(answer.next_due_us)
-        if transaction.look_again_us is not None:
-            self._agenda.expect(transaction.look_again_us)
+        if request.slots:
+            self._agenda.claimed(transaction.look_again_us, searched=request.search)
         if request.heartbeat is not None:
             self.listed_as = request.heartbeat.state
             self._agenda.beaten(answer.at_us)
@@ -211,7 +219,11 @@ class Slots(Rider):
             else:
                 self.held[grant] = self._begin(grant)
         empty, until = not (self.held or self.reports or contended), self._settings.until
-        drained = until == "drained" and request.ask_if_idle and not self._agenda.has_overdue(answer.at_us)
+        drained = (
+            until == "drained"
+            and request.ask_if_idle
+            and not (self._agenda.has_overdue(answer.at_us) or self._agenda.claim_is_due(answer.at_us))
+        )
         self.finished = empty and (drained or answer.nothing_under_way)
         if answer.run_is_over:
             # Children that the run no longer waits for get a moment to finish the steps that they are in.

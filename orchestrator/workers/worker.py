@@ -4,15 +4,17 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 
 from orchestrator.clock import steady
+from orchestrator.engine import roster
 from orchestrator.engine.claims import Grant
-from orchestrator.engine.exchange import Request, exchange, record_all
+from orchestrator.engine.exchange import record_all
 from orchestrator.errors import OrchestratorError, StoreError
 from orchestrator.rules.commands import Complete, Report
+from orchestrator.rules.liveness import Said
 from orchestrator.store.connection import Topic
 from orchestrator.store.database import Unreachable
 from orchestrator.workers import lifespan
@@ -29,6 +31,8 @@ logger = logging.getLogger("orchestrator")
 _PATIENCE_S = 3.0
 _RESTART_S = 60.0
 _RETRY_S = 0.1
+# Nothing renews a worker while its lifespan is entered, so it has this long before it is taken for dead.
+_START_S = 300.0
 
 
 class Worker:
@@ -45,15 +49,20 @@ class Worker:
     def run(self, join: Callable[[], object] | None = None) -> None:
         """Work for as long as the settings say. `join` makes the first commit, whose failure is raised."""
         host, slots, database = self._host, self._slots, self._engine.database
-        with closing(self._loop), lifespan.entered(host.lifespan, self._loop) as deps:
-            deps = host.deps if deps is None else deps
-            self._runner = Runner(
-                host, self._loop, self._settings.name, deps, self._deliver, slots.note_progress
-            )
-            database.expect_lease(self._settings.lease_s)
-            self._engine.attach(slots)
+        with closing(self._loop), ExitStack() as stack:
+            if host.lifespan is not None and self._settings.kind == "worker":
+                self._say("starting", _START_S)
             try:
+                deps = stack.enter_context(lifespan.entered(host.lifespan, self._loop))
+                deps = host.deps if deps is None else deps
+                self._runner = Runner(
+                    host, self._loop, self._settings.name, deps, self._deliver, slots.note_progress
+                )
+                database.expect_lease(self._settings.lease_s)
+                self._engine.attach(slots)
                 (join or self._engine.turn)()
+                for queue in self._settings.queues or ():
+                    host.warn_if_unknown(queue, f"Worker {self._settings.name!r} is told to serve")
                 with database.listening(self._topics(), self._nudge):
                     while not slots.finished:
                         self._wait_for_business()
@@ -146,9 +155,14 @@ class Worker:
         slots.incoming.extend(slots.reports)
         self._record_leftovers()
         if slots.listed_as is not None:
-            request = Request(slots.claimant, [], heartbeat=self._settings.heartbeat("stopped", []))
-            with suppress(OrchestratorError):
-                self._engine.commit(partial(exchange, request=request))
+            self._say("stopped", 0)
+
+    def _say(self, state: Said, lease_s: float) -> None:
+        """A heartbeat from before or after its work. Failing to write one stops neither."""
+        heartbeat, first = self._settings.heartbeat(state, []), self._slots.listed_as is None
+        with suppress(OrchestratorError):
+            self._engine.commit(partial(roster.beat, heartbeat=heartbeat, lease_s=lease_s, first=first))
+            self._slots.listed_as = state
 
     def _record_leftovers(self) -> None:
         """A result that comes after the worker has gone is still recorded, so that it can be undone."""

@@ -9,7 +9,7 @@ import dramatiq
 import pytest
 from sqlalchemy.orm import Session
 
-from orchestrator import DefinitionError, InvalidInput, Orchestrator, Retry, Saga
+from orchestrator import DefinitionError, InvalidInput, Orchestrator, Queue, Retry, Saga
 from tests.helpers import PATIENCE_S, chain, eventually, recording, saga_of, write
 from tests.servers.base import free_port
 from tests.servers.postgres import PASSWORD
@@ -231,3 +231,32 @@ def test_a_wrong_broker_url_is_refused_without_its_password(redis, form):
     assert PASSWORD not in str(raised.value)
     with pytest.raises(DefinitionError, match="no broker"):
         Orchestrator().broker  # noqa: B018
+
+
+@pytest.mark.parametrize("server", ["redis"], indirect=True)
+def test_tags_pins_limits_and_stealing_hold_through_dramatiq(server, make_app, hosted, monkeypatch, caplog):
+    go, inside, peaks = threading.Event(), [], []
+
+    def limited(ctx):
+        inside.append(ctx.run_id)
+        peaks.append(len(inside))
+        time.sleep(0.005)
+        inside.remove(ctx.run_id)
+
+    dealt = saga_of(lambda ctx: go.wait(PATIENCE_S) if ctx.worker == "stuck" else None, name="dealt")
+    narrow = saga_of(limited, name="narrow", queue="gpu", requires=["gpu"], pin="quick")
+    queues = [Queue("default", policy="round_robin"), Queue("gpu", concurrency=2)]
+    stuck, quick = (make_app(dealt, narrow, broker=server.url(), queues=queues) for _ in range(2))
+    monkeypatch.setenv("ORCHESTRATOR_WORKER", "stuck")
+    with hosted(stuck.broker, worker_threads=1, queues={"default", "gpuu"}):
+        monkeypatch.setenv("ORCHESTRATOR_WORKER", "quick")
+        monkeypatch.setenv("ORCHESTRATOR_TAGS", "gpu")
+        with hosted(quick.broker):
+            eventually(lambda: len(quick.workers()) == 2)
+            quick.start_many(dealt, range(12))
+            quick.start_many(narrow, range(12))
+            eventually(lambda: len(quick.runs(status="running")) == 1)
+            go.set()
+
+    assert (max(peaks), [each.steals for each in quick.workers()]) == (2, [5, 0])
+    assert "--queues has 'gpuu', which no saga or actor names. Did you mean 'gpu'?" in caplog.text

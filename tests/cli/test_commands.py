@@ -81,9 +81,8 @@ def test_only_starting_and_working_need_the_code(cli, shop):
     db = "--db", "shop.db"
     assert cli("start", shop, "shop", "--input", order(), "--id", "a", "--label", "k=v", *db).out == "a\n"
     cli("start", shop, "shop", "--input", order(), "--id", "b", *db)
-    assert cli("queues", "--json", *db).json() == [
-        {"name": "default", "ready": 2, "running": 0, "delayed": 0}
-    ]
+    [queue] = cli("queues", "--json", *db).json()
+    assert {"name": "default", "ready": 2, "running": 0, "delayed": 0}.items() <= queue.items()
     cli("cancel", "b", "--expected-version", 1, *db).refused(3, "at version 2")
     assert (
         cli("cancel", "b", "--reason", "no", "--expected-version", 2, "--json", *db).json()["status"]

@@ -8,7 +8,12 @@ def backend(request):
 
 # These pin down rules. They ask nothing of a connection that the other files do not ask through the pooler.
 _RULES_ALONE = {
+    "test_backlogs",
     "test_deploys",
+    "test_line",
+    "test_liveness",
+    "test_routing",
+    "test_queue_limits",
     "test_each",
     "test_escalations",
     "test_real_graphs",

@@ -102,14 +102,18 @@ def test_a_failed_child_fails_the_gather_and_cancels_those_after_it(app):
     parts = part(calls)
 
     def manage(ctx):
+        slow = ctx.spawn("slow", parts, "slow")
+        ctx.wait_for("begun")
         bad = ctx.spawn("bad", parts, "bad")
         try:
-            ctx.gather([ctx.spawn("next", parts, "next", after=[bad]), ctx.spawn("slow", parts, "slow"), bad])
+            ctx.gather([ctx.spawn("next", parts, "next", after=[bad]), slow, bad])
         except RunFailed as failure:
             caught.append(failure.status.error.message)
             raise
 
     run = drained(app, managing(calls, manage), "root")
+    run.signal("begun")
+    app.drain()
 
     assert (caught, run.status().error.type) == (["bad failed"], "RunFailed")
     assert calls == ["bad", "undo bad", "undo slow", "undo manage"]

@@ -105,7 +105,7 @@ def test_the_next_releases_migration_runs_under_working_and_new_processes(make_a
         sql("INSERT INTO orchestrator_format VALUES ('next', :ours)", ours=schema.REVISIONS[-1])
 
         assert make_app().start(saga).result(PATIENCE_S) == "b"
-    assert (len(calls), len(make_app().events())) == (4, 17)
+    assert (len(calls), len(make_app().events())) == (4, 20)
     assert sql("SELECT version_num FROM orchestrator_alembic_version") == [("next",)]
 
     sql("UPDATE orchestrator_format SET oldest = 'next'")

@@ -270,5 +270,5 @@ def test_the_longest_names_fit_every_index_or_are_refused_alike(app):
     assert run.result(0) == 1
     with pytest.raises(LimitExceeded, match=r"label .* 2,404 bytes together"):
         app.start(saga, labels={noise(300): noise(301)})
-    with pytest.raises(LimitExceeded, match="its saga, its queue"):
+    with pytest.raises(LimitExceeded, match="its saga, queue"):
         app.start(saga_of(lambda ctx: 1, name=noise(400), queue=noise(400)))

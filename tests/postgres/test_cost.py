@@ -10,6 +10,7 @@ from orchestrator.engine import outside
 from orchestrator.engine.claims import Claimant
 from orchestrator.store.postgres.wire import Wire
 from orchestrator.store.statements import Statement
+from orchestrator.workers.settings import for_agent
 from tests.helpers import chain, recording, saga_of
 
 READ = Statement(
@@ -30,7 +31,11 @@ def rows_read(transaction, work):
 
 @pytest.mark.parametrize("analysed", ["never", "empty", "full"])
 def test_a_claim_reads_as_few_rows_however_many_tasks_wait_or_are_done(app, sql, analysed):
-    claim = partial(outside.claim_one, claimant=Claimant("agent", 3_600, json.dumps(["default"]).__eq__))
+    claimant, beat = (
+        Claimant("agent", 3_600, json.dumps(["default"]).__eq__),
+        for_agent("agent", "default", 3_600, ()),
+    )
+    claim = partial(outside.claim_one, claimant=claimant, heartbeat=beat.heartbeat("working", []))
     blocked, finished = saga_of(lambda ctx: 1, name="blocked", queue="other"), saga_of(lambda ctx: 1)
     costs = []
     for count, moment in ((5, "empty"), (2_000, "full")):

@@ -1,6 +1,6 @@
 """A transaction on PostgreSQL: on a connection of our own, or on a caller's."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -47,6 +47,9 @@ class PostgresConnection(Connection):
         self._read_clock()
         return events, {stream for (stream,) in locked}
 
+    def try_lock(self, name: str) -> bool:
+        return bool(self.rows(sql.TRY_LOCK, name=f"{self.schema}.{name}")[0][0])
+
     def now_us(self) -> int:
         if self.clock is None or steady() - self.clock[1] > _FRESH_S:
             return self._read_clock()
@@ -90,9 +93,11 @@ class OwnConnection(PostgresConnection):
         self.last_event: Sealed | None = None
         self._opening: list[Step] = []
         self._topics: set[Topic] = set()
+        # What `ahead` was asked for, with its answer once it is sent.
+        self._ahead: dict[Statement, Answer | None] = {}
 
     def begin(self, *opening: Step) -> None:
-        self._opening, self._topics = list(opening), set()
+        self._opening, self._topics, self._ahead = list(opening), set(), {}
         self.last_event = self.clock = None
 
     def commit(self, sender: bytes = b"") -> None:
@@ -119,9 +124,18 @@ class OwnConnection(PostgresConnection):
             for step in self._opening:
                 self.wire.send(*step)
             self._opening = []
+            self._ahead = {early: self.send(early) for early in self._ahead}
         text, bound = sql.compiled(statement, self.schema)
         values = [_encode(parameters.get(name, default)) for name, default in bound.items()]
         return self.wire.send(text, values, once=statement.once)
+
+    def ahead(self, statement: Statement) -> Callable[[], list[Row]]:
+        def rows() -> list[Row]:
+            answer = self._ahead[statement]
+            return answer if answer is not None and answer.done else self.rows(statement)
+
+        self._ahead[statement] = None
+        return rows
 
     def wait(self) -> None:
         self.wire.sync()

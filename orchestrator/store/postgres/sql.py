@@ -58,6 +58,8 @@ IS_STORED = Statement(
         func.encode(EVENTS.c.hash, constant("hex")) == bindparam("hash", type_=Text),
     )
 )
+# The class is "orcl" as a number. Names whose hashes are equal only take turns.
+TRY_LOCK = Statement(text("SELECT pg_try_advisory_xact_lock(1869767532, hashtext(:name))"))
 # `now()` would be the transaction's start.
 CLOCK = Statement(text("SELECT CAST(extract(epoch FROM clock_timestamp()) * 1000000 AS bigint)"))
 HAS_TABLES = Statement(

@@ -1,6 +1,7 @@
 """Runs the ordinary worker inside a `dramatiq` process, and refills the broker from the log."""
 
 import logging
+import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,10 +9,10 @@ from typing import Any
 
 import dramatiq
 
-from orchestrator.errors import OrchestratorError
+from orchestrator.errors import OrchestratorError, nearest
 from orchestrator.limits import MAX_CONCURRENCY
 from orchestrator.projections import ready
-from orchestrator.rules.graph import read_lane
+from orchestrator.rules.lanes import read_lane
 from orchestrator.workers.broker import messages
 from orchestrator.workers.broker.publisher import Publisher
 from orchestrator.workers.host import Host
@@ -56,14 +57,17 @@ class Hosting(dramatiq.Middleware):
 
     def before_worker_boot(self, broker: dramatiq.Broker, worker: dramatiq.Worker) -> None:
         tenants = self._tenants[worker] = []
-        for wiring in self.applications:
-            host, publisher = wiring()
+        wirings = [wiring() for wiring in self.applications]
+        known = broker.get_declared_queues().union(*(host.registry.queues() for host, _ in wirings))
+        for queue in sorted((worker.consumer_whitelist or set()) - known):
+            logger.warning("--queues has %r, which no saga or actor names.%s", queue, nearest(queue, known))
+        for host, publisher in wirings:
             queues = _served(worker, host.registry.queues())
             if queues != []:
                 concurrency = min(worker.worker_threads, MAX_CONCURRENCY)
-                tenants.append(
-                    _Tenant(host, publisher, settings_from(concurrency=concurrency, queues=queues))
-                )
+                name = os.environ.get("ORCHESTRATOR_WORKER") or None
+                settings = settings_from(concurrency=concurrency, queues=queues, name=name)
+                tenants.append(_Tenant(host, publisher, settings))
 
     def after_worker_boot(self, broker: dramatiq.Broker, worker: dramatiq.Worker) -> None:
         for tenant in self._tenants.get(worker, ()):
@@ -136,5 +140,5 @@ class _Tenant:
             # The worker reports a failing database.
             with suppress(OrchestratorError):
                 lanes = database.read(ready.lanes)
-                known = [lane for lane in lanes if (code := read_lane(lane)[1]) and registry.has(code)]
+                known = [lane for lane in lanes if (code := read_lane(lane).code) and registry.has(code)]
                 self._publisher.offer(known)

@@ -10,7 +10,7 @@ from dramatiq import Broker
 
 from orchestrator.engine.engine import Rider
 from orchestrator.engine.transaction import Transaction
-from orchestrator.rules.graph import read_lane
+from orchestrator.rules.lanes import read_lane
 from orchestrator.workers.broker import connecting, messages
 
 logger = logging.getLogger("orchestrator")
@@ -34,7 +34,7 @@ class Publisher(Rider):
 
     def offer(self, lanes: Iterable[str]) -> None:
         # Outside agents are not behind the broker.
-        queues = {queue for queue, code, _ in map(read_lane, lanes) if code is not None}
+        queues = {lane.queue for lane in map(read_lane, lanes) if lane.code is not None}
         with self._changed:
             self._unsent |= queues
             if queues and not self._serving:

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from copy import deepcopy
 from functools import partial
 from time import sleep
-from typing import Any
+from typing import Any, TypeVar
 
 from sqlalchemy import CursorResult
 from sqlmodel import Session
@@ -30,6 +30,8 @@ from orchestrator.twins import awaitable
 from orchestrator.workers.context.outcomes import StoredDataMismatch, Suspended, checking, hopeless, misuse
 from orchestrator.workers.context.values import Values, decode
 from orchestrator.workers.host import Runner
+
+T = TypeVar("T")
 
 # What the function of each checkpoint under way has emitted. A later pass does not call it again.
 _captures: ContextVar[tuple[list[Emission], ...]] = ContextVar("captures", default=())
@@ -138,8 +140,7 @@ class Storing(Values):
         """Gives what is stored under the name. A call that fails with nothing stored leaves the name free."""
         if self._waiting is not None:
             raise Suspended
-        if _in_transaction.get():
-            raise misuse(f"{name!r} is asked for inside a transaction, which can only use its session.")
+        self._refuse_in_transaction(name)
         with checking():
             check_name(name, "The name of a checkpoint, child or wait")
         if self._used.setdefault(name, mine := object()) is not mine:
@@ -160,13 +161,17 @@ class Storing(Values):
                 del self._used[name]
             raise
 
+    def _refuse_in_transaction(self, name: str) -> None:
+        if _in_transaction.get():
+            raise misuse(f"{name!r} is asked for inside a transaction, which can only use its session.")
+
     def _inherited(self) -> dict[str, Memo]:
         of = self._grant.task.of
         return dict(of.memos or ()) if of else {}
 
     def _require_effects(self, call: str) -> None:
         if self.role in ("prepare", "fallback"):
-            raise misuse(f"when=, each= and a fallback are never undone, so they cannot use ctx.{call}.")
+            raise misuse(f"A preparation and a fallback are never undone, so they cannot use ctx.{call}.")
 
     def _codec(self, name: str, fn: Callable[..., Any], parameters: tuple[str, ...], given: Any) -> Codec:
         what = f"Checkpoint {name!r}"
@@ -200,8 +205,11 @@ class Storing(Values):
             each += emitted
 
     def _write(self, command: Write) -> Memo:
-        """It outlasts a restart of the server, since what it stores may have been costly to get."""
-        commit, began = partial(self._runner.host.engine.commit, partial(self._record, command)), steady()
+        return self._commit(partial(self._record, command))
+
+    def _commit(self, work: Callable[[Transaction], T]) -> T:
+        """It outlasts a restart of the server, since what the step has so far may have been costly to get."""
+        commit, began = partial(self._runner.host.engine.commit, work), steady()
         with self._noting_loss():
             while steady() - began < LOCK_WAIT_S:
                 with suppress(Unreachable):

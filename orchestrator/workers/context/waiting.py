@@ -21,11 +21,11 @@ from orchestrator.saga.context import Child
 from orchestrator.saga.saga import Saga
 from orchestrator.twins import awaitable
 from orchestrator.workers.context.outcomes import Suspended, checking, hopeless, misuse, outcome_of
-from orchestrator.workers.context.storing import Storing
+from orchestrator.workers.context.throttling import Throttling
 from orchestrator.workers.context.values import decode
 
 
-class AttemptContext(Storing):
+class AttemptContext(Throttling):
     def spawn(
         self, name: str, saga: Saga | str, input: Any = None, after: Iterable[Child] | Child = ()
     ) -> Child:

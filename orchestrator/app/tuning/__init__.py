@@ -1,0 +1,1 @@
+"""Advice on a deployment's settings, from its own log."""

@@ -1,0 +1,128 @@
+"""What the queues' limits leave room for, in one transaction.
+
+Nothing is counted up or down: a slot is taken for as long as its task is running. So none can leak. On
+PostgreSQL, those who claim from a limited queue take turns, by a lock that nobody waits for.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cached_property
+from math import ceil
+
+from orchestrator.engine.transaction import Transaction
+from orchestrator.limits import MAX_COUNT
+from orchestrator.projections import queues
+from orchestrator.projections.ready import Ready
+from orchestrator.rules import rate
+from orchestrator.rules.lanes import Lane, brief, read_lane
+from orchestrator.store import rates
+
+
+@dataclass(slots=True)
+class _Room:
+    """`left` starts are allowed. With a rate, they count from `from_us`, and it allows `rated` of them."""
+
+    left: int = MAX_COUNT
+    taken: int = 0
+    per_key: int = MAX_COUNT
+    by_key: Counter[str] = field(default_factory=Counter)
+    gap_us: float = 0
+    from_us: int = 0
+    rated: int = 0
+
+
+class Allowance:
+    def __init__(self, transaction: Transaction) -> None:
+        self._transaction = transaction
+        self._rooms: dict[str, _Room] = {}
+
+    def concerns(self, lane: Lane) -> bool:
+        return self._is_limited(lane) or (lane.queue, "") in self._holds
+
+    def room_in(self, lane: Lane) -> int:
+        if self._is_held(lane.queue, ""):
+            return 0
+        return self._room(lane.queue).left if self._is_limited(lane) else MAX_COUNT
+
+    def admits_key(self, lane: Lane, key: str | None) -> bool:
+        if not key:
+            return True
+        room = self._room(lane.queue)
+        return room.by_key[key] < room.per_key and not self._is_held(lane.queue, key)
+
+    def take(self, task: Ready) -> bool:
+        lane = read_lane(task.lane)
+        fits = self.room_in(lane) > 0 and self.admits_key(lane, task.key)
+        if fits:
+            self._count(task, 1)
+        return fits
+
+    def give_back(self, task: Ready) -> None:
+        self._count(task, -1)
+
+    def settle(self) -> None:
+        """Charge the rates for what was taken."""
+        transaction = self._transaction
+        for name, room in self._rooms.items():
+            if room.gap_us:
+                next_us = rate.next_after(room.from_us, room.taken, room.gap_us, transaction.now_us)
+                if room.taken:
+                    rates.set_next(transaction.connection, _bucket(name), next_us, transaction.now_us)
+                if room.taken >= room.rated:
+                    transaction.look_again(next_us)
+
+    @cached_property
+    def _holds(self) -> dict[tuple[str, str], int]:
+        transaction = self._transaction
+        if transaction.outgrew_survey or transaction.survey.held_until_us > transaction.now_us:
+            return rates.holds(transaction.connection, transaction.now_us)
+        return {}
+
+    def _is_held(self, queue: str, key: str) -> bool:
+        if until_us := self._holds.get((queue, key)):
+            self._transaction.look_again(until_us)
+        return until_us is not None
+
+    def _is_limited(self, lane: Lane) -> bool:
+        settings = self._transaction.survey.queues[lane.queue].settings
+        return lane.has_effects and bool(
+            settings.concurrency or settings.spacing or (settings.per_key and lane.keyed)
+        )
+
+    def _count(self, task: Ready, more: int) -> None:
+        if self._is_limited(lane := read_lane(task.lane)):
+            room = self._room(lane.queue)
+            room.left, room.taken = room.left - more, room.taken + more
+            room.by_key[task.key or ""] += more
+
+    def _room(self, name: str) -> _Room:
+        if name not in self._rooms:
+            self._rooms[name] = self._measure(name)
+        return self._rooms[name]
+
+    def _measure(self, name: str) -> _Room:
+        transaction, connection = self._transaction, self._transaction.connection
+        settings = transaction.survey.queues[name].settings
+        room = _Room(per_key=settings.per_key or MAX_COUNT)
+        if not (settings.concurrency or settings.per_key or settings.spacing):
+            return room
+        if not connection.try_lock(_bucket(name)):
+            transaction.contended = True
+            return _Room(left=0, per_key=0)
+        if settings.concurrency or settings.per_key:
+            for text, key, _, count in queues.running(connection):
+                if (lane := read_lane(text)).queue == name and lane.has_effects:
+                    room.by_key[key or ""] += count
+            room.left = (settings.concurrency or MAX_COUNT) - room.by_key.total()
+        if settings.spacing:
+            room.gap_us, next_us = settings.spacing * 1e6, rates.next_us(connection, _bucket(name))
+            # A rate that has been raised, or a clock that was set back, must not leave a long gap behind.
+            if next_us > (soonest_us := transaction.now_us + ceil(room.gap_us)):
+                rates.set_next(connection, _bucket(name), next_us := soonest_us, transaction.now_us)
+            room.from_us, room.rated = rate.allowed(next_us, room.gap_us, transaction.now_us)
+            room.left = min(room.left, room.rated)
+        return room
+
+
+def _bucket(queue: str) -> str:
+    return f"queue:{brief(queue)}"

@@ -1,0 +1,68 @@
+"""Records queues' settings and pauses, and refuses new work that a queue has no room for."""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+
+from orchestrator.engine.transaction import Transaction
+from orchestrator.errors import Conflict, QueueFull
+from orchestrator.events.envelope import QUEUE_PREFIX
+from orchestrator.events.types import Payload
+from orchestrator.projections import queues
+from orchestrator.rules import queue
+from orchestrator.rules.graph import Graph
+from orchestrator.store.database import Busy
+
+
+def declare(transaction: Transaction) -> None:
+    """What the application says of its queues, ahead of its first write."""
+    settings, actor = transaction.memory.undeclared or ({}, "")
+    for name, plan in sorted(settings.items()):
+        _change(transaction, name, partial(queue.configure, settings=plan), actor)
+    transaction.has_declared = True
+
+
+def set_paused(
+    transaction: Transaction, name: str, paused: bool, expected_version: int | None, actor: str
+) -> None:
+    if expected_version is not None:
+        latest = transaction.registers.lock(QUEUE_PREFIX + name)
+        if latest is None:
+            raise _busy(name)
+        if latest.version != expected_version:
+            message = f"Queue {name!r} is at version {latest.version}, not {expected_version}. Read it again."
+            raise Conflict(message, queues.one(transaction.connection, name))
+    _change(transaction, name, partial(queue.pause, paused=paused), actor)
+
+
+def make_room(transaction: Transaction, graph: Graph, runs: int, *, lock: bool) -> None:
+    """Raises unless each of these new runs finds room in the queues of its first steps.
+
+    A caller's own transaction takes no `lock`, which would hold up all other starts while it lasted.
+    """
+    for name, roots in Counter(graph.nodes[root].plan.do.queue for root in graph.roots).items():
+        if most := transaction.survey.queues[name].settings.max_depth:
+            if lock and not transaction.connection.try_lock(f"depth:{name}"):
+                raise _busy(name)
+            transaction.flush()
+            if (depth := queues.waiting(transaction.connection, name, most)) + (runs - 1) * roots >= most:
+                what = "this run" if runs == 1 else "all of these runs"
+                raise QueueFull(
+                    f"Queue {name!r} has no room for {what}: its max_depth is {most:,}, and {depth:,} wait. "
+                    "Nothing was started. Try again once workers have caught up.",
+                    name,
+                )
+
+
+def _change(
+    transaction: Transaction, name: str, rule: Callable[[Payload | None], list[Payload]], actor: str
+) -> None:
+    events = transaction.registers.apply(QUEUE_PREFIX + name, rule, actor)
+    if events is None:
+        raise _busy(name)
+    if events:
+        transaction.survey_again()
+
+
+def _busy(name: str) -> Busy:
+    return Busy(f"Queue {name!r} is held by another transaction.")

@@ -1,0 +1,79 @@
+"""Writes heartbeats, and the events by which a worker joins, drains, stops, dies and recovers."""
+
+import json
+from collections.abc import Callable
+from functools import partial
+from typing import cast
+
+from orchestrator.durations import micros
+from orchestrator.engine.transaction import Transaction
+from orchestrator.events.envelope import WORKER_PREFIX
+from orchestrator.events.types import Payload, WorkerJoined, WorkerRecovered
+from orchestrator.events.upcasting import Unreadable
+from orchestrator.rules import liveness
+from orchestrator.store import heartbeats
+from orchestrator.store.heartbeats import Heartbeat
+
+# An agent's every call is a sign of life, but few are worth a write.
+_AGENT_BEATS_PER_LEASE = 10
+
+
+def beat(transaction: Transaction, heartbeat: Heartbeat, lease_s: float, *, first: bool) -> None:
+    earlier = heartbeats.latest(transaction.connection, heartbeat.name)
+    _beat(transaction, heartbeat._replace(deadline_us=transaction.now_us + micros(lease_s)), earlier, first)
+
+
+def beat_for_agent(transaction: Transaction, heartbeat: Heartbeat, lease_s: float) -> None:
+    """An agent asks one queue at a time, and is taken to serve all that it has asked since it joined."""
+    earlier, lease_us = heartbeats.latest(transaction.connection, heartbeat.name), micros(lease_s)
+    heartbeat = heartbeat._replace(deadline_us=transaction.now_us + lease_us)
+    if earlier and earlier.is_working and not earlier.has_lapsed(transaction.now_us):
+        if earlier.kind != "agent":
+            # A step that claims in its worker's name must not hide that worker's own heartbeat.
+            return
+        queues = json.dumps(sorted({*json.loads(earlier.queues), *json.loads(heartbeat.queues)}))
+        is_fresh = heartbeat.deadline_us - earlier.deadline_us < lease_us // _AGENT_BEATS_PER_LEASE
+        if is_fresh and (queues, heartbeat.tags) == (earlier.queues, earlier.tags):
+            return
+        heartbeat = heartbeat._replace(
+            queues=queues, deadline_us=max(heartbeat.deadline_us, earlier.deadline_us)
+        )
+    _beat(transaction, heartbeat, earlier, False)
+
+
+def bury(transaction: Transaction, worker: str, actor: str) -> bool:
+    """False if another transaction holds its stream."""
+    if _record(transaction, worker, liveness.on_silence, actor) is None:
+        return False
+    heartbeats.bury(transaction.connection, worker, transaction.now_us)
+    return True
+
+
+def _beat(transaction: Transaction, heartbeat: Heartbeat, earlier: Heartbeat | None, first: bool) -> None:
+    joined = WorkerJoined(
+        kind=heartbeat.kind,
+        host=heartbeat.host,
+        pid=heartbeat.pid,
+        concurrency=heartbeat.concurrency,
+        queues=json.loads(heartbeat.queues),
+        tags=json.loads(heartbeat.tags),
+    )
+    lapsed = earlier is not None and earlier.has_lapsed(transaction.now_us)
+    said = cast(liveness.Said, heartbeat.state)
+    rule = partial(liveness.on_beat, said=said, joined=joined, first=first, lapsed=lapsed)
+    events = _record(transaction, heartbeat.name, rule, heartbeat.name)
+    if said == "working" and events and isinstance(events[-1], WorkerRecovered):
+        heartbeat = heartbeat._replace(state="recovered")
+    heartbeats.beat(transaction.connection, heartbeat._replace(seen_us=transaction.now_us))
+
+
+def _record(
+    transaction: Transaction, worker: str, rule: Callable[[Payload | None], list[Payload]], actor: str
+) -> list[Payload] | None:
+    """None if another transaction holds the stream. The worker's next beat then puts it right."""
+    stream = WORKER_PREFIX + worker
+    try:
+        return transaction.registers.apply(stream, rule, actor)
+    except Unreadable as fault:
+        transaction.memory.complain(f"{fault} This worker's life is not recorded.")
+        return []

@@ -1,0 +1,87 @@
+"""Fairness between keys: the one that has gone longest without a claim goes next.
+
+Each process keeps its own account, since a shared one would be a write that all claims compete for.
+"""
+
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterable
+from itertools import count
+
+from orchestrator.projections import queues, within_lanes
+from orchestrator.projections.ready import Ready
+from orchestrator.rules.lanes import brief, read_lane
+from orchestrator.store.connection import Connection
+
+# A claim looks at this many keys of a lane, and the next claim at those that follow.
+KEYS_AT_ONCE = 16
+_REMEMBERED = 10_000
+
+# A queue and a key. All tasks without a key share one turn.
+_Party = tuple[str, str] | None
+
+
+class Turns:
+    def __init__(self) -> None:
+        self._served: OrderedDict[_Party, tuple[int, int]] = OrderedDict()
+        self._serial = count(1)
+        self._cursors: dict[str, str] = {}
+        self._has_history = False
+
+    def keys(self, connection: Connection, lane: str, admits: Callable[[str], bool]) -> list[str]:
+        """The next of the lane's keys that may start a task, going round them all in turn."""
+        self._recall(connection)
+        found: dict[str, None] = {}
+        start = after = self._cursors.pop(lane, "")
+        has_wrapped = not start
+        while len(found) < KEYS_AT_ONCE:
+            page = within_lanes.keys(connection, lane, after, KEYS_AT_ONCE)
+            found.update(dict.fromkeys(filter(admits, page)))
+            if len(page) == KEYS_AT_ONCE and not (has_wrapped and start and page[-1] >= start):
+                after = page[-1]
+            elif has_wrapped:
+                return list(found)
+            else:
+                after, has_wrapped = "", True
+        if len(self._cursors) >= _REMEMBERED:
+            self._cursors.clear()
+        self._cursors[lane] = after
+        return list(found)
+
+    def pick(
+        self, tasks: Iterable[Ready], limit: int, take: Callable[[Ready], bool], now_us: int
+    ) -> list[Ready]:
+        """Keys take turns, among those whose best task is as urgent as the best of all.
+
+        So age lifts a task over a higher priority, but never gives a flood the turns of its equals.
+        """
+        lines: dict[_Party, list[Ready]] = defaultdict(list)
+        for task in sorted(set(tasks), key=lambda each: each[:3], reverse=True):
+            lines[(read_lane(task.lane).queue, task.key) if task.key else None].append(task)
+        picks: list[Ready] = []
+        while lines and len(picks) < limit:
+            urgency = min((line[-1] for line in lines.values()), key=lambda each: each[:3]).urgency
+            equals = (party for party, line in lines.items() if line[-1].urgency >= urgency)
+            party = min(equals, key=lambda each: self._turn(each, lines[each][-1]))
+            if take(task := lines[party].pop()):
+                picks.append(task)
+                self._serve(party, now_us)
+            if not lines[party]:
+                del lines[party]
+        return picks
+
+    def _turn(self, party: _Party, task: Ready) -> tuple[int, ...]:
+        at_us, serial = self._served.get(party, (0, 0))
+        return max(at_us, task.since_us), serial, *task[:3]
+
+    def _serve(self, party: _Party, at_us: int) -> None:
+        self._served[party] = at_us, next(self._serial)
+        self._served.move_to_end(party)
+        if len(self._served) > _REMEMBERED:
+            self._served.popitem(last=False)
+
+    def _recall(self, connection: Connection) -> None:
+        """Or a process that lives for one claim would always serve the oldest key."""
+        if not self._has_history:
+            for at_us, claim in queues.recent_claims(connection):
+                self._serve((claim.queue, brief(claim.key)) if claim.key else None, at_us)
+            self._has_history = True

@@ -1,0 +1,47 @@
+"""What holds a run's ready tasks up, from outside its own stream."""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+from orchestrator.durations import to_datetime
+from orchestrator.projections import registers
+from orchestrator.projections.rows import TaskFields
+from orchestrator.projections.survey import Recorded
+from orchestrator.projections.workers import Roster
+from orchestrator.rules.lanes import read_lane
+from orchestrator.store import rates
+from orchestrator.store.connection import Connection
+
+
+class Hindrances:
+    """It reads each thing once, and only if asked."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._roster = Roster(connection)
+
+    def of(self, tasks: list[TaskFields]) -> Iterator[str]:
+        ready = dict.fromkeys((task.lane, task.key) for task in tasks if task.phase == "ready" and task.lane)
+        lanes = dict.fromkeys(lane for lane, _ in ready)
+        if worker := self._roster.lacking(lanes):
+            yield worker
+        for lane in map(read_lane, lanes):
+            if lane.held_by and registers.breaker(self._connection, lane.held_by).state != "closed":
+                yield f"breaker {lane.held_by!r} to close"
+            if self._queues[lane.queue].paused:
+                yield f"queue {lane.queue!r} to be resumed"
+            if lane.backlog and lane.backlog not in self._roster.by_brief_name:
+                yield f"worker {lane.backlog!r}, who is not known, or another that may take its backlog"
+        for text, key in ready:
+            queue = read_lane(text).queue
+            if until_us := max(self._holds.get((queue, each), 0) for each in ("", key or "")):
+                until = f"{to_datetime(until_us):%Y-%m-%dT%H:%M:%SZ}"
+                yield f"the end of a RetryAfter on queue {queue!r}, at {until}"
+
+    @cached_property
+    def _queues(self) -> Recorded:
+        return Recorded(self._connection)
+
+    @cached_property
+    def _holds(self) -> dict[tuple[str, str], int]:
+        return rates.holds(self._connection, self._connection.now_us())

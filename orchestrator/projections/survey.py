@@ -1,0 +1,79 @@
+"""What a transaction must know before it claims or starts: whether any queue's policy is in play."""
+
+from typing import NamedTuple
+
+from sqlalchemy import BigInteger, and_, cast, func, select
+
+from orchestrator.events.envelope import QUEUE_PREFIX, Record
+from orchestrator.events.upcasting import Unreadable, decode
+from orchestrator.rules.queue import QueueState, state_of
+from orchestrator.store.connection import Connection, Row
+from orchestrator.store.statements import Statement, constant, in_phase
+from orchestrator.store.tables import EVENTS, HOLDS, REGISTERS, TASKS
+
+_is_queue = and_(
+    REGISTERS.c.stream >= constant(QUEUE_PREFIX),
+    REGISTERS.c.stream < constant(QUEUE_PREFIX.replace(":", ";")),
+)
+_LATEST = Statement(
+    select(EVENTS)
+    .join_from(
+        REGISTERS,
+        EVENTS,
+        and_(EVENTS.c.stream == REGISTERS.c.stream, EVENTS.c.version == REGISTERS.c.version),
+    )
+    .where(_is_queue)
+)
+_routed = in_phase(select(TASKS.c.lane).where(TASKS.c.key.is_not(None)), "ready", "ready_by_key")
+GLANCE = Statement(
+    select(
+        select(cast(func.sum(REGISTERS.c.version), BigInteger)).where(_is_queue).scalar_subquery(),
+        select(func.max(HOLDS.c.until_us)).scalar_subquery(),
+        _routed.order_by(TASKS.c.lane, TASKS.c.key).limit(1).scalar_subquery(),
+    )
+)
+_PLAIN = QueueState()
+
+
+class Recorded:
+    """The queues that have a stream, with the version of each."""
+
+    def __init__(self, connection: Connection | None) -> None:
+        records = map(Record._make, connection.rows(_LATEST) if connection else ())
+        latest = {record.stream.removeprefix(QUEUE_PREFIX): record for record in records}
+        self.versions = {name: record.version for name, record in latest.items()}
+        self.states = {name: _state(record) for name, record in latest.items()}
+        self.total = sum(self.versions.values())
+        settings = [state.settings for state in self.states.values()]
+        self.paused = {name for name, state in self.states.items() if state.paused}
+        self.any_pushes = any(each.policy == "round_robin" for each in settings)
+        self.any_limits = any(each.concurrency or each.per_key or each.spacing for each in settings)
+        self.any_depth = any(each.max_depth for each in settings)
+
+    def __getitem__(self, queue: str) -> QueueState:
+        return self.states.get(queue, _PLAIN)
+
+
+class Survey(NamedTuple):
+    """`routed`: some ready task has a key, or is in a backlog. `epoch` is the database's when it was made."""
+
+    queues: Recorded
+    held_until_us: int
+    routed: bool
+    epoch: int
+
+
+def survey(connection: Connection, glance: list[Row], earlier: Survey | None, epoch: int) -> Survey:
+    """From the rows of `GLANCE`. The settings are read only if they have changed."""
+    [(total, held_until_us, lane)] = glance
+    unchanged = earlier is not None and earlier.queues.total == (total or 0)
+    queues = earlier.queues if earlier and unchanged else Recorded(connection if total else None)
+    return Survey(queues, held_until_us or 0, lane is not None, epoch)
+
+
+def _state(record: Record) -> QueueState:
+    try:
+        return state_of(decode(record, whole=True))
+    except Unreadable:
+        # A later release may have set a limit that this one would break.
+        return QueueState(paused=True)

@@ -1,0 +1,23 @@
+"""Even spacing: how many starts a rate allows now. Its whole state is the time of the next start."""
+
+from math import ceil
+
+# A worker cannot wake on time for starts that are closer than this. So it makes up for being late, a little.
+_FAST_US = 20_000
+_CATCH_UP_US = 10_000
+# Any later than this, and the queue was idle. Idle time earns no burst.
+_IDLE_US = 100_000
+
+
+def allowed(next_us: int, gap_us: float, now_us: int) -> tuple[int, int]:
+    """The time from which the starts count, and how many there may be."""
+    late_us = now_us - next_us
+    if late_us < 0:
+        return next_us, 0
+    credit_us = min(late_us, _CATCH_UP_US) if gap_us < _FAST_US and late_us < _IDLE_US else 0
+    return now_us - credit_us, int(credit_us / gap_us) + 1
+
+
+def next_after(from_us: int, starts: int, gap_us: float, now_us: int) -> int:
+    """`now_us` is the time of the last of these starts, which may be later than it was allowed."""
+    return (from_us if gap_us < _FAST_US or not starts else now_us) + ceil(starts * gap_us)

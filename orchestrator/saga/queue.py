@@ -1,0 +1,69 @@
+"""The settings that users give a queue."""
+
+from collections.abc import Iterable
+from dataclasses import KW_ONLY, dataclass
+from typing import get_args
+
+from orchestrator.durations import Duration, seconds, spacing
+from orchestrator.errors import DefinitionError
+from orchestrator.events.plan import Policy, QueuePlan
+from orchestrator.limits import MAX_COUNT, check_choice, check_int, check_name
+
+
+@dataclass(frozen=True, slots=True)
+class Queue:
+    """An application records these settings when it is first used, and they then bind every process.
+
+    `concurrency` and `per_key` limit the tasks that run at once: in all, and for each key. `rate`, such as
+    `"100/s"`, spaces their starts evenly. With `max_depth` tasks waiting, a start raises `QueueFull`.
+    `"round_robin"` deals tasks out to the workers' backlogs, from which an idle worker may `steal` those that
+    have waited for `steal_after`.
+    """
+
+    name: str
+    _: KW_ONLY
+    concurrency: int | None = None
+    per_key: int | None = None
+    rate: str | float | None = None
+    max_depth: int | None = None
+    policy: Policy = "pull"
+    steal: bool = True
+    steal_after: Duration = 0
+
+    def __post_init__(self) -> None:
+        _plan_of(self)
+
+
+def plans_of(queues: Iterable[Queue]) -> dict[str, QueuePlan]:
+    listed = list(queues) if isinstance(queues, Iterable) and not isinstance(queues, str) else [None]
+    plans: dict[str, QueuePlan] = {}
+    for queue in listed:
+        if not isinstance(queue, Queue):
+            raise DefinitionError(f"queues= takes a list of Queue objects, not {queues!r}.")
+        name, plan = _plan_of(queue)
+        if plans.setdefault(name, plan) != plan:
+            raise DefinitionError(f"Queue {name!r} is declared twice, with different settings.")
+    return plans
+
+
+def _plan_of(queue: Queue) -> tuple[str, QueuePlan]:
+    name = check_name(queue.name, "A queue's name", DefinitionError)
+    of = f"of queue {name!r}"
+
+    def limit(setting: str) -> int | None:
+        value = getattr(queue, setting)
+        return None if value is None else check_int(value, f"{setting} {of}", 1, MAX_COUNT, DefinitionError)
+
+    if not isinstance(queue.steal, bool):
+        raise DefinitionError(f"steal {of} must be True or False, not {queue.steal!r}.")
+    return name, QueuePlan(
+        concurrency=limit("concurrency"),
+        per_key=limit("per_key"),
+        spacing=None
+        if queue.rate is None
+        else spacing(queue.rate, f"In queue {name!r}, rate", DefinitionError),
+        max_depth=limit("max_depth"),
+        policy=check_choice(queue.policy, f"policy {of}", get_args(Policy), DefinitionError),
+        steal=queue.steal,
+        steal_after=seconds(queue.steal_after, f"steal_after {of}", DefinitionError),
+    )

@@ -1,0 +1,43 @@
+"""An attempt's waits for its turn under a shared rate. They keep its claim and its slot."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from functools import partial
+
+from orchestrator.clock import steady
+from orchestrator.durations import seconds, spacing
+from orchestrator.engine import throttling
+from orchestrator.errors import InvalidInput, LeaseLost
+from orchestrator.limits import check_name
+from orchestrator.workers.context.outcomes import checking
+from orchestrator.workers.context.storing import Storing
+
+_NOTICE_CANCEL_S = 0.05
+
+
+class Throttling(Storing):
+    def throttle(self, name: str, rate: str | float, cost: float = 1) -> None:
+        for pause_s in self._pauses(name, self._book(name, rate, cost)):
+            time.sleep(pause_s)
+
+    async def athrottle(self, name: str, rate: str | float, cost: float = 1) -> None:
+        for pause_s in self._pauses(name, await asyncio.to_thread(self._book, name, rate, cost)):
+            await asyncio.sleep(pause_s)
+
+    def _book(self, name: str, rate: str | float, cost: float) -> float:
+        """Returns its turn, by the steady clock."""
+        self._refuse_in_transaction(name)
+        with checking():
+            name = check_name(name, "A throttle's name")
+            gap_s = spacing(rate, f"In throttle {name!r}, rate")
+            if isinstance(cost, bool) or not isinstance(cost, int | float) or not cost > 0:
+                raise InvalidInput(f"The cost in throttle {name!r} must be a number above 0, not {cost!r}.")
+            span_s = seconds(gap_s * cost, f"The time that this cost takes in throttle {name!r}")
+        return self._commit(partial(throttling.book, name=name, span_s=span_s)) + steady()
+
+    def _pauses(self, name: str, until: float) -> Iterator[float]:
+        while (left_s := until - steady()) > 0:
+            if self.cancelled:
+                raise LeaseLost(f"Step {self.step!r} was told to stop while it waited for throttle {name!r}.")
+            yield min(left_s, _NOTICE_CANCEL_S)

@@ -1,0 +1,67 @@
+"""Runs a step's `when`, `each`, `key` and `affinity`."""
+
+from collections.abc import AsyncIterable, Callable
+from dataclasses import dataclass, field
+from typing import Any
+from uuid import UUID
+
+from orchestrator.errors import InvalidInput
+from orchestrator.events.plan import StepPlan
+from orchestrator.limits import check_name
+from orchestrator.rules.state import Route
+from orchestrator.saga.function import Function, Preparation
+from orchestrator.saga.items import Pages
+from orchestrator.saga.program import Program
+from orchestrator.workers.context.outcomes import StoredDataMismatch, checking
+from orchestrator.workers.context.values import Values, decode
+
+# Waits for a value, if it is awaitable.
+Settle = Callable[[Any], Any]
+
+
+@dataclass(slots=True)
+class Prepared:
+    """`result` says whether to run the step, or how many items it has."""
+
+    result: bool | int
+    pages: list[list[Any]] = field(default_factory=list)
+    model: str | None = None
+    routes: list[Route] = field(default_factory=list)
+
+
+def prepare(
+    function: Preparation, plan: StepPlan, context: Values, program: Program, max_bytes: int, settle: Settle
+) -> Prepared:
+    if plan.each != (function.each is not None):
+        raise StoredDataMismatch(f"Step {plan.name!r} has gained or lost its each= since this run started.")
+    if function.when is not None and not settle(function.when.call(context)):
+        return Prepared(False)
+    routers = function.key, function.affinity
+
+    def route() -> Route:
+        key, affinity = (_name(each, settle(each.call(context))) if each else None for each in routers)
+        return key, affinity
+
+    if function.each is None:
+        return Prepared(True, routes=[route()] if any(routers) else [])
+    pages, items = Pages(plan.name, program, max_bytes), settle(function.each.call(context))
+    with checking():
+        if isinstance(items, AsyncIterable):
+            settle(pages.aread(items))
+        else:
+            pages.read(items)
+    prepared = Prepared(pages.count, pages.pages, pages.model)
+    for page in pages.pages if any(routers) else ():
+        for stored in page:
+            context.item = decode(program.item_codec(plan.name, pages.model).decode, stored, "An item")
+            prepared.routes.append(route())
+    return prepared
+
+
+def _name(function: Function, value: object) -> str | None:
+    """None or empty text means that there is none."""
+    with checking():
+        if isinstance(value, bool) or not isinstance(value, str | int | UUID | None):
+            raise InvalidInput(f"{function.what} must give text, not {type(value).__name__}.")
+        text = value if isinstance(value, str) else "" if value is None else str(value)
+        return check_name(text, f"What {function.what} gave", empty=True) or None
