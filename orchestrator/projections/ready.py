@@ -105,7 +105,7 @@ _SOME_OF_FAMILY = Statement(
 def candidate(stream: str, place: int, task: Task) -> Candidate:
     """As its row would give it."""
     lane, key = order.lane_of(task), order.key_of(task)
-    return order.rank(task), place, task.id, stream, lane, key, order.urgency(task), task.since_us
+    return task.rank, place, task.id, stream, lane, key, task.urgency, task.since_us
 
 
 def best(

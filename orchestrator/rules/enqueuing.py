@@ -2,7 +2,7 @@
 
 from orchestrator.durations import micros
 from orchestrator.events import types as events
-from orchestrator.rules import moves, undo
+from orchestrator.rules import moves, order, undo
 from orchestrator.rules.state import RunState, StepState, Task
 
 
@@ -11,7 +11,8 @@ def on_enqueued(state: RunState, event: events.TaskEnqueued, at_us: int) -> Task
     node = state.graph.hooks[name] if role == "hook" else state.graph.nodes[name]
     task = Task(event.task, node, node.actions[role], role, state.priority + node.plan.priority, event.index)
     state.tasks[task.id] = state.open[task.id] = task
-    state.last_task, task.aged_from_us = task.id, state.aged_from_us
+    state.last_task = task.id
+    order.line_up(task, state.aged_from_us)
     if event.delay:
         moves.delay(task, at_us + micros(event.delay))
     if event.of is not None:

@@ -15,15 +15,13 @@ _UNDO_FIRST = 2**30
 _KEYS_NEXT = 2**29
 
 
-def urgency(task: Task) -> int:
+def line_up(task: Task, aged_from_us: int) -> None:
+    task.aged_from_us, task.urgency = aged_from_us, task.priority
     if task.role == "undo":
-        return task.priority + _UNDO_FIRST
-    return task.priority + _KEYS_NEXT if task.role == "prepare" and task.node.plan.key else task.priority
-
-
-def rank(task: Task) -> int:
-    """The lowest goes first."""
-    return task.aged_from_us // _TICK_US - urgency(task) * _TICKS_PER_POINT
+        task.urgency += _UNDO_FIRST
+    elif task.role == "prepare" and task.node.plan.key:
+        task.urgency += _KEYS_NEXT
+    task.rank = aged_from_us // _TICK_US - task.urgency * _TICKS_PER_POINT
 
 
 def lane_of(task: Task) -> str:
@@ -40,5 +38,5 @@ def key_of(task: Task) -> str | None:
 
 def woke(state: RunState, task: Task, at_us: int) -> None:
     """A delay or a wait is over. That was no time spent in line, so the run has not aged in it."""
-    task.aged_from_us = min(task.aged_from_us + at_us - task.since_us, at_us)
+    line_up(task, min(task.aged_from_us + at_us - task.since_us, at_us))
     state.aged_from_us = max(state.aged_from_us, task.aged_from_us)

@@ -54,8 +54,11 @@ class Task:
     role: Role
     priority: int
     index: int | None = None
-    # Its run's age counts from this time, and `since_us` is that of its own latest event.
+    # Its place in line, of which the lowest rank goes first. See `order`.
     aged_from_us: int = 0
+    urgency: int = 0
+    rank: int = 0
+    # The time of its latest event.
     since_us: int = 0
     key: str | None = None
     affinity: str | None = None

@@ -22,6 +22,7 @@ from orchestrator.workers.runner import Attempt
 from orchestrator.workers.settings import Settings
 
 _FAREWELL_S = 1.0
+_MAX_LANES_KNOWN = 16_384
 _SHORTEST_PAUSE_S = 0.0005
 
 
@@ -46,6 +47,7 @@ class Slots(Rider):
         self.listed_as: str | None = None
         self._settings = settings
         self._registry = registry
+        self._wanted: set[str] = set()
         self._begin = begin
         self._nudge = nudge
         self._now_us = now_us
@@ -140,8 +142,15 @@ class Slots(Rider):
             self.held.pop(self.reports[-1][0], None)
 
     def _wants(self, text: str) -> bool:
-        lane = read_lane(text)
-        return lane.code is not None and self._settings.serves(lane) and self._registry.has(lane.code)
+        # Only a yes is remembered, since a saga may be registered later.
+        if text not in self._wanted:
+            lane = read_lane(text)
+            if lane.code is None or not (self._settings.serves(lane) and self._registry.has(lane.code)):
+                return False
+            if len(self._wanted) >= _MAX_LANES_KNOWN:
+                self._wanted.clear()
+            self._wanted.add(text)
+        return True
 
     def _plan_of(self, saga: str) -> Graph | None:
         program = self._registry.latest(saga)
@@ -204,7 +213,7 @@ class Slots(Rider):
         self._agenda.note_contention(contended)
         if request.sweep:
             self._agenda.swept(answer.next_due_us)
-        if request.slots:
+        if request.slots and (transaction.look_again_us or self._agenda.claim_us):
             self._agenda.claimed(transaction.look_again_us, searched=request.search)
         if request.heartbeat is not None:
             self.listed_as = request.heartbeat.state
