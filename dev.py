@@ -26,6 +26,7 @@ COMMANDS = {
     ),
     "package": (["build"], ["python .ci/check_package.py"]),
     "bench": (["-e", ".[all]", "absurd-sdk", "absurdctl", "dbos", "psutil"], ["python -m benchmarks"]),
+    "swarm": (["-e", ".[all]", "matplotlib", "psutil"], ["python -m benchmarks.swarm"]),
 }
 
 
