@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from orchestrator import Permanent, Saga
+from orchestrator.app import starting
 from orchestrator.clock import steady
+from orchestrator.saga.program import lone_task
 
 ROOT = Path(__file__).parents[1]
 PATIENCE_S = 60
@@ -123,3 +125,13 @@ def served(app, count=1_000, worker="agent", queue="default"):
 
 def data_of(app, kind, *fields):
     return [tuple(event.data[field] for field in fields) for event in app.events() if event.type == kind]
+
+
+def flood_under_policies(app, count):
+    """Tasks that the agent "agent" must pass over in queue "default": pinned, of a full key, or another's."""
+    for routing in ({"pin": "other"}, {"key": "full"}, {"assign": "other"}):
+        program = lone_task("flood", "default", None, "compensate", (), routing.get("pin"))
+        prepared = starting.prepare(app._runtime, program, starting.entries(range(count), None), priority=9)
+        for run in prepared.new:
+            run.command.key, run.command.assign = routing.get("key"), routing.get("assign")
+        prepared.start()

@@ -9,18 +9,14 @@ from statistics import median
 
 import psutil
 
-from benchmarks.swarm import page
+from benchmarks.swarm import floods, page
 from benchmarks.swarm.crew import Databases
+from benchmarks.swarm.floods import apart, beside, flood
 from orchestrator import Orchestrator, Queue, Saga
 
 FEW, MANY = 1_000, 1_000_000
 CLAIMS, ROUNDS_EACH = 200, 3
 TARGET, MOST_MB = 1.5, 120
-
-flood, beside, apart = Saga("flood"), Saga("beside"), Saga("apart")
-flood.step(lambda ctx: None, name="task", queue="bulk", pin="owner")
-beside.step(lambda ctx: None, name="task", queue="bulk")
-apart.step(lambda ctx: None, name="task", queue="other")
 
 # What becomes of the flood: the worker's name, the queue's settings, and the saga that is measured.
 CASES = {
@@ -72,7 +68,17 @@ def _compare(
         for app, url in zip(apps, urls, strict=True):
             app.resume("bulk")
             app.pause("other" if saga is apart else "bulk")
-            command = ["orchestrator", "worker", __name__, "--db", url, "--name", name, "--concurrency", "1"]
+            command = [
+                "orchestrator",
+                "worker",
+                floods.__name__,
+                "--db",
+                url,
+                "--name",
+                name,
+                "--concurrency",
+                "1",
+            ]
             workers.append(psutil.Popen([sys.executable, "-m", *command], stderr=subprocess.DEVNULL))
             stack.callback(workers[-1].wait)
             stack.callback(workers[-1].terminate)

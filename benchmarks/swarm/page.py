@@ -70,6 +70,7 @@ def _save(name: str, figure: Figure) -> None:
     figure.legend(
         *figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False
     )
+    (DOCS / "plots").mkdir(exist_ok=True)
     figure.savefig(DOCS / "plots" / f"{name}.svg", metadata={"Date": None, "Creator": None})
 
 

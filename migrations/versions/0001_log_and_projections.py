@@ -217,7 +217,7 @@ def create_liveness() -> None:
         *required(sa.Text, "state", "kind", "host"),
         *required(sa.Integer, "pid", "concurrency"),
         *required(sa.BigInteger, "seen_us", "deadline_us"),
-        *required(sa.Text, "queues", "tags", "codes"),
+        *required(sa.Text, "queues", "tags", "codes", "asked"),
     )
     partial_index("orchestrator_workers", "present", "state NOT IN ('dead', 'stopped')", "deadline_us")
 

@@ -8,7 +8,7 @@ from typing import Any
 from orchestrator.app.runtime import Runtime
 from orchestrator.durations import micros
 from orchestrator.engine import outside
-from orchestrator.engine.claims import Claimant, Grant
+from orchestrator.engine.taking import Claimant, Grant
 from orchestrator.errors import LeaseLost
 from orchestrator.events.types import Failure
 from orchestrator.limits import storable

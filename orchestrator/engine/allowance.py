@@ -106,7 +106,7 @@ class Allowance:
         room = _Room(per_key=settings.per_key or MAX_COUNT)
         if not (settings.concurrency or settings.per_key or settings.spacing):
             return room
-        if not connection.try_lock(_bucket(name)):
+        if not transaction.try_lock(_bucket(name)):
             transaction.contended = True
             return _Room(left=0, per_key=0)
         if settings.concurrency or settings.per_key:

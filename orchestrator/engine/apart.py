@@ -50,7 +50,7 @@ class Apart:
     def _run(self, work: Callable[[Transaction], T], connection: Connection) -> T:
         # Nothing that this transaction learns may be kept, since we do not see how it ends.
         shared = self._engine.memory
-        memory = Memory(plans=shared.plans, dealt=shared.dealt)
+        memory = Memory(plans=shared.plans, dealt=shared.dealt, depths=shared.depths)
         if graph := self._graph:
             memory.plans.learn(graph)
             if not connection.exclusive and self._has_plan_outside(connection, graph):

@@ -1,24 +1,16 @@
-"""Claims the best ready tasks."""
+"""Claims the best ready tasks: by one search, or through a `Line` where a policy is in play."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, TypeVar
 
 from orchestrator.engine.line import Line
-from orchestrator.engine.schedules import Plans
 from orchestrator.engine.streams import Stream
+from orchestrator.engine.taking import Claimant, Grant, Haul
 from orchestrator.engine.transaction import Transaction
 from orchestrator.projections import ready
 from orchestrator.projections.ready import Candidate, Wants
 from orchestrator.rules import order
-from orchestrator.rules.commands import Bar, Claim
-from orchestrator.rules.keys import idempotency_key
 from orchestrator.rules.lanes import read_lane
-from orchestrator.rules.state import RunState, Task
 from orchestrator.store import heartbeats
-
-C = TypeVar("C", bound=Candidate)
 
 _MAX_LANES_TRIED = 16
 _MAX_RIVALS = 8
@@ -28,40 +20,6 @@ _MAX_EVENTS_IN_VAIN = 2_000
 _FEW_TASKS = 64
 
 
-class Claimant(NamedTuple):
-    """`wants` picks lanes. With `only`, nothing is claimed outside that run and its descendants.
-
-    With `plans`, it fires schedules too.
-    """
-
-    name: str
-    lease_s: float
-    wants: Wants
-    only: str | None = None
-    plans: Plans | None = None
-
-
-@dataclass(slots=True, eq=False)
-class Grant:
-    """A claim that was won. Its holder reads only what no later event changes: input, labels and results."""
-
-    stream: str
-    state: RunState
-    task: Task
-    fence: int
-    attempt: int
-    # As JSON. Its holder sets this, and the next renewal writes it.
-    progress: str | None = None
-
-    @property
-    def idempotency_key(self) -> str:
-        return idempotency_key(self.state.seed, self.task.id)
-
-    @property
-    def forward_key(self) -> str:
-        return idempotency_key(self.state.seed, (self.task.of or self.task).id)
-
-
 def claim(transaction: Transaction, claimant: Claimant, limit: int, *, search: bool = True) -> list[Grant]:
     """In the order of `rules/order.py`. Tasks that this transaction enqueued compete too.
 
@@ -69,81 +27,21 @@ def claim(transaction: Transaction, claimant: Claimant, limit: int, *, search: b
     """
     if transaction.verdicts:
         transaction.judge()
-    wants, (queues, held_until_us, routed, _) = _claimable(transaction, claimant.wants), transaction.survey
-    is_held = held_until_us and held_until_us > transaction.now_us
-    if routed or is_held or queues.any_limits or queues.any_pushes or transaction.outgrew_survey:
+    haul, wants = Haul(claimant, limit), _claimable(transaction, claimant.wants)
+    while haul.in_vain <= _MAX_EVENTS_IN_VAIN:
+        in_vain = haul.in_vain
+        _claim_some(transaction, haul, wants, search)
+        if not haul.wanted or haul.in_vain == in_vain:
+            return haul.grants
+        # A breaker or a timeout has ended a pick, and what follows from that may be in any lane.
         transaction.flush()
-        family = (
-            None if claimant.only is None else partial(_best, transaction, wants, claimant.only, search=True)
-        )
-        line = Line(transaction, claimant.name, [*filter(wants, ready.lanes(transaction.connection))], family)
-        if line.has_policy:
-            return _claim_in_line(transaction, claimant, line, limit)
-        # Any lane that has come since may be under a policy.
-        wants, search = line.lanes.__contains__, True
-    return _claim_best(transaction, claimant, wants, limit, search)
+    transaction.look_again(transaction.now_us)
+    return haul.grants
 
 
 def not_paused(transaction: Transaction, wants: Wants) -> Wants:
     paused = transaction.survey.queues.paused
     return (lambda lane: wants(lane) and read_lane(lane).queue not in paused) if paused else wants
-
-
-def _claim_in_line(transaction: Transaction, claimant: Claimant, line: Line, limit: int) -> list[Grant]:
-    grants: list[Grant] = []
-    began, misses, stolen = transaction.appended, 0, 0
-    while len(grants) < limit and (picks := line.pick(limit - len(grants))):
-        missed = _take(transaction, claimant, picks, grants)
-        stolen += sum(line.is_theft(pick) for pick in picks if pick not in missed)
-        for pick in missed:
-            line.allowance.give_back(pick)
-            if transaction.find(pick.stream) is None:
-                line.avoid.add(pick.stream)
-                transaction.contended |= transaction.is_busy(pick.stream)
-        misses += bool(missed)
-        if misses > _MAX_RIVALS or transaction.appended - began - 2 * len(grants) > _MAX_EVENTS_IN_VAIN:
-            transaction.look_again(transaction.now_us)
-            break
-        if len(grants) < limit:
-            transaction.flush()
-    line.allowance.settle()
-    if stolen:
-        heartbeats.count_steals(transaction.connection, claimant.name, stolen)
-    return grants
-
-
-def _claim_best(
-    transaction: Transaction, claimant: Claimant, wanted: Wants, limit: int, search: bool
-) -> list[Grant]:
-    def wants(text: str) -> bool:
-        """A task with a key or a backlog can have come since the survey. It waits for the next claim."""
-        return wanted(text) and not ((lane := read_lane(text)).keyed or lane.backlog)
-
-    grants: list[Grant] = []
-    began = transaction.appended
-    while len(grants) < limit:
-        avoided, appended, granted = len(transaction.memory.unreadable), transaction.appended, len(grants)
-        picks = _best(transaction, wants, claimant.only, limit - granted, search)
-        missed = _take(transaction, claimant, picks, grants)
-        if not missed:
-            break
-        if transaction.appended - began - len(grants) > _MAX_EVENTS_IN_VAIN:
-            transaction.look_again(transaction.now_us)
-            break
-        # This transaction has overtaken a row, changed a breaker, or just found a stream unreadable.
-        if (
-            any(pick[3] in transaction.changed for pick in missed)
-            or transaction.appended - appended > len(grants) - granted
-            or len(transaction.memory.unreadable) > avoided
-        ):
-            transaction.flush()
-            continue
-        if not transaction.connection.exclusive:
-            if claimant.only is None:
-                _take(transaction, claimant, _instead_of(transaction, wants, missed), grants)
-            transaction.contended |= len(grants) < limit
-        break
-    return grants
 
 
 def is_small(stream: Stream) -> bool:
@@ -158,45 +56,69 @@ def _claimable(transaction: Transaction, wants: Wants) -> Wants:
     return not_paused(transaction, claimable)
 
 
-def _take(transaction: Transaction, claimant: Claimant, picks: Sequence[C], grants: list[Grant]) -> list[C]:
-    """Adds to `grants`, and returns the picks that could not be had."""
-    missed = []
-    transaction.load([pick[3] for pick in picks])
-    for pick in picks:
-        stream = transaction.find(pick[3])
-        task = stream.state.tasks.get(pick[2]) if stream else None
-        # A row may be out of date, and its task in another backlog by now.
-        moved = task is None or order.lane_of(task) != pick[4]
-        if (
-            stream is None
-            or task is None
-            or moved
-            or not _may_start(transaction, stream, task, claimant.name)
+def _claim_some(transaction: Transaction, haul: Haul, wants: Wants, search: bool) -> None:
+    (queues, held_until_us, routed, _), only = transaction.survey, haul.claimant.only
+    is_held = held_until_us and held_until_us > transaction.now_us
+    if routed or is_held or queues.any_limits or queues.any_pushes or transaction.outgrew_survey:
+        transaction.flush()
+        family = None if only is None else partial(_best, transaction, only, True)
+        line = Line(
+            transaction, haul.claimant.name, [*filter(wants, ready.lanes(transaction.connection))], family
+        )
+        if line.has_policy:
+            _claim_in_line(transaction, haul, line)
+        elif line.lanes:
+            # Any lane that has come since may be under a policy.
+            _claim_best(transaction, haul, line.lanes.__contains__, True)
+    else:
+        _claim_best(transaction, haul, wants, search)
+
+
+def _claim_in_line(transaction: Transaction, haul: Haul, line: Line) -> None:
+    in_vain, misses, stolen = haul.in_vain, 0, 0
+    while picks := line.pick(haul.wanted):
+        missed = haul.take(transaction, picks)
+        stolen += sum(map(line.is_theft, set(picks).difference(missed)))
+        for pick in missed:
+            line.give_back(pick)
+        if not haul.wanted or haul.in_vain > in_vain:
+            break
+        if (misses := misses + bool(missed)) > _MAX_RIVALS:
+            transaction.contended = True
+            break
+        transaction.flush()
+    line.allowance.settle()
+    if stolen:
+        heartbeats.count_steals(transaction.connection, haul.claimant.name, stolen)
+
+
+def _claim_best(transaction: Transaction, haul: Haul, wanted: Wants, search: bool) -> None:
+    def wants(text: str) -> bool:
+        """A task with a key or a backlog can have come since the survey. It waits for the next claim."""
+        return wanted(text) and not ((lane := read_lane(text)).keyed or lane.backlog)
+
+    only, in_vain = haul.claimant.only, haul.in_vain
+    while True:
+        avoided, appended, before = len(transaction.memory.unreadable), transaction.appended, haul.wanted
+        missed = haul.take(transaction, _best(transaction, only, search, wants, haul.wanted))
+        if not missed or haul.in_vain > in_vain:
+            return
+        # This transaction has overtaken a row, changed a breaker, or just found a stream unreadable.
+        if not (
+            any(pick[3] in transaction.changed for pick in missed)
+            or transaction.appended - appended > before - haul.wanted
+            or len(transaction.memory.unreadable) > avoided
         ):
-            missed.append(pick)
-        else:
-            transaction.execute(stream, Claim(task.id, claimant.name, claimant.lease_s), claimant.name)
-            grants.append(Grant(stream.id, stream.state, task, task.fence, task.attempts))
-    return missed
-
-
-def _may_start(transaction: Transaction, stream: Stream, task: Task, actor: str) -> bool:
-    """A timeout that no sweep has seen may yet cancel the task, and an open breaker fail it."""
-    if stream.state.deadline_us is not None:
-        transaction.catch_up(stream, actor)
-    if stream.root_origin and task.node.plan.pivot:
-        transaction.catch_up_ancestors(stream, actor)
-    breaker = task.action.breaker
-    if task.phase != "ready" or breaker is None:
-        return task.phase == "ready"
-    passage = transaction.breakers.admit(breaker.name, stream.state, task)
-    if passage == "barred" and breaker.when_open == "fail":
-        transaction.execute(stream, Bar(task.id), actor)
-    return passage in ("closed", "probe")
+            break
+        transaction.flush()
+    if not transaction.connection.exclusive:
+        if only is None:
+            haul.take(transaction, _instead_of(transaction, wants, missed))
+        transaction.contended |= haul.wanted > 0
 
 
 def _best(
-    transaction: Transaction, wants: Wants, only: str | None, limit: int, search: bool
+    transaction: Transaction, only: str | None, search: bool, wants: Wants, limit: int
 ) -> list[Candidate]:
     found: list[Candidate] = []
     connection, avoid = transaction.connection, transaction.memory.unreadable

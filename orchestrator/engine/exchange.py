@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 from orchestrator.durations import micros
 from orchestrator.engine import claims, roster
-from orchestrator.engine.claims import Claimant, Grant
 from orchestrator.engine.streams import Stream
 from orchestrator.engine.sweeping import sweep
+from orchestrator.engine.taking import Claimant, Grant
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import LeaseLost
 from orchestrator.projections import ready
@@ -48,6 +48,7 @@ class Answer:
     lost: list[Grant] = field(default_factory=list)
     asked_to_stop: list[Grant] = field(default_factory=list)
     next_due_us: int | None = None
+    more_to_claim: bool = False
     nothing_under_way: bool = False
     run_is_over: bool = False
 
@@ -72,6 +73,7 @@ def exchange(transaction: Transaction, request: Request) -> Answer:
         _check(transaction, request.held, answer)
     if request.slots > 0 and not (own and _is_over(own)):
         answer.grants = claims.claim(transaction, claimant, request.slots, search=request.search)
+        answer.more_to_claim = 0 < (transaction.look_again_us or 0) <= transaction.now_us
     answer.run_is_over = own is not None and _is_over(own)
     if request.ask_if_idle and not answer.grants:
         answer.nothing_under_way = not _any_under_way(transaction, claimant, own)

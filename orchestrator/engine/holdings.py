@@ -46,6 +46,8 @@ class Memory:
     survey: Survey | None = None
     turns: Turns = field(default_factory=Turns)
     dealt: dict[int, int] = field(default_factory=dict)
+    # A queue's depth as last counted, and the log's position then.
+    depths: dict[str, tuple[int, int]] = field(default_factory=dict)
     generation: int = 0
 
     def complain(self, message: str) -> None:
@@ -56,7 +58,7 @@ class Memory:
     def begin_generation(self, generation: int) -> None:
         """Forget what a database that has gone back in time may no longer have."""
         self.generation, self.streams, self.recorded_plans = generation, StreamCache(), set()
-        self.survey = None
+        self.survey, self.depths = None, {}
 
 
 class Holdings:
@@ -80,6 +82,12 @@ class Holdings:
 
     def read_clock(self) -> None:
         self._now_us = None
+
+    def try_lock(self, name: str) -> bool:
+        """The clock is read again, so that it is later than all that the lock's last holder wrote."""
+        if not self.connection.exclusive:
+            self.read_clock()
+        return self.connection.try_lock(name)
 
     def load(self, stream_ids: Iterable[str], *, lock: bool = True) -> None:
         """Lock those of these streams that are free, and bring all up to date, with their roots.

@@ -11,7 +11,7 @@ from orchestrator.durations import micros
 from orchestrator.engine.allowance import Allowance
 from orchestrator.engine.transaction import Transaction
 from orchestrator.projections import ready, within_lanes
-from orchestrator.projections.ready import Candidate, Ready
+from orchestrator.projections.ready import Candidate, Ready, Wants
 from orchestrator.projections.workers import Roster, can_run
 from orchestrator.rules.lanes import Lane, brief, read_lane
 
@@ -31,11 +31,11 @@ class Line:
         transaction: Transaction,
         worker: str,
         lanes: list[str],
-        family: Callable[[int], list[Candidate]] | None,
+        family: Callable[[Wants, int], list[Candidate]] | None,
     ) -> None:
         self.allowance = Allowance(transaction)
         # Streams that cannot be read, or that another transaction holds.
-        self.avoid = set(transaction.memory.unreadable)
+        self._avoid = set(transaction.memory.unreadable)
         self._transaction = transaction
         self._worker = brief(worker)
         self.lanes = {text: read_lane(text) for text in lanes}
@@ -55,11 +55,18 @@ class Line:
         others = {text: lane for text, lane in lanes.items() if text not in own}
         if self._family is not None:
             waits = dict.fromkeys(own, 0) | self._open_to_theft(others)
-            tasks = [Ready._make(each) for each in self._family(max(limit, _DEEP)) if each[4] in waits]
+            tasks = map(Ready._make, self._family(waits.__contains__, max(limit, _DEEP)))
             return self._in_turn([each for each in tasks if self._has_waited(each, waits[each.lane])], limit)
         return self._in_turn(self._fronts(own, limit), limit) or self._steal(
             self._open_to_theft(others), limit
         )
+
+    def give_back(self, task: Ready) -> None:
+        """It could not be had."""
+        self.allowance.give_back(task)
+        if self._transaction.find(task.stream) is None:
+            self._avoid.add(task.stream)
+            self._transaction.contended |= self._transaction.is_busy(task.stream)
 
     def is_theft(self, task: Ready) -> bool:
         return read_lane(task.lane).backlog not in (None, self._worker)
@@ -68,22 +75,26 @@ class Line:
         """The backlog of a worker that has gone is anybody's."""
         if lane.backlog is None or lane.backlog == self._worker:
             return True
-        owner = self._roster.by_brief_name.get(lane.backlog)
+        owner = self._roster.owner(lane.backlog)
         return owner is not None and owner.state in ("draining", "stopped", "dead")
 
     def _fronts(self, lanes: list[str], limit: int) -> list[Ready]:
-        connection, turns = self._transaction.connection, self._transaction.memory.turns
         limits = {text: min(limit, self.allowance.room_in(self.lanes[text])) for text in lanes}
-        found = ready.fronts(connection, limits, self.avoid)
+        found = ready.fronts(self._transaction.connection, limits, self._avoid)
         for text in set(lanes) - {row[4] for row in found}:
             del self.lanes[text], limits[text]
+        return list(map(Ready._make, found + self._by_key(limits)))
+
+    def _by_key(self, limits: dict[str, int]) -> list[Candidate]:
+        """So many of each lane, shared among the next of its keys that have room."""
+        connection, turns, found = self._transaction.connection, self._transaction.memory.turns, []
         for text, most in limits.items():
             lane = self.lanes[text]
             if lane.keyed and (
                 keys := turns.keys(connection, text, partial(self.allowance.admits_key, lane))
             ):
-                found += within_lanes.of_keys(connection, text, keys, -(-most // len(keys)), self.avoid)
-        return list(map(Ready._make, found))
+                found += within_lanes.of_keys(connection, text, keys, -(-most // len(keys)), self._avoid)
+        return found
 
     def _in_turn(self, tasks: list[Ready], limit: int) -> list[Ready]:
         return self._transaction.memory.turns.pick(
@@ -95,7 +106,7 @@ class Line:
         waits = {}
         for text, lane in lanes.items():
             settings = self._transaction.survey.queues[lane.queue].settings
-            owner = self._roster.by_brief_name.get(lane.backlog or "")
+            owner = self._roster.owner(lane.backlog or "")
             if owner is None or not (owner.is_working and can_run(owner, lane)):
                 waits[text] = micros(settings.steal_after) if settings.steal else _ABSENT_US
             elif settings.steal and self._roster.held[owner.name] >= owner.concurrency:
@@ -110,9 +121,9 @@ class Line:
         for victim, length in lengths.most_common():
             lanes = [text for text in waits if self.lanes[text].backlog == victim]
             choosy = {text: _DEEP for text in lanes if waits[text] or self.lanes[text].keyed}
-            found = within_lanes.backs(connection, dict.fromkeys(lanes, limit) | choosy, self.avoid)
-            # The back may be all too fresh, while the front has waited long enough.
-            found += ready.fronts(connection, choosy, self.avoid)
+            found = within_lanes.backs(connection, dict.fromkeys(lanes, limit) | choosy, self._avoid)
+            # The back may be all too fresh, or all of keys that are full.
+            found += ready.fronts(connection, choosy, self._avoid) + self._by_key(dict.fromkeys(choosy, 1))
             picks: list[Ready] = []
             for task in sorted(map(Ready._make, set(found)), key=lambda each: each[:3], reverse=True):
                 if (

@@ -2,8 +2,8 @@
 
 from orchestrator.durations import micros
 from orchestrator.engine import claims, roster
-from orchestrator.engine.claims import Claimant, Grant
 from orchestrator.engine.sweeping import sweep
+from orchestrator.engine.taking import Claimant, Grant
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import LeaseLost
 from orchestrator.rules.basics import holds, lease_lost, must_stop

@@ -8,9 +8,11 @@ from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import Conflict, QueueFull
 from orchestrator.events.envelope import QUEUE_PREFIX
 from orchestrator.events.types import Payload
+from orchestrator.limits import MAX_COUNT
 from orchestrator.projections import queues
 from orchestrator.rules import queue
 from orchestrator.rules.graph import Graph
+from orchestrator.store import log
 from orchestrator.store.database import Busy
 
 
@@ -42,16 +44,34 @@ def make_room(transaction: Transaction, graph: Graph, runs: int, *, lock: bool) 
     """
     for name, roots in Counter(graph.nodes[root].plan.do.queue for root in graph.roots).items():
         if most := transaction.survey.queues[name].settings.max_depth:
-            if lock and not transaction.connection.try_lock(f"depth:{name}"):
+            if lock and not transaction.try_lock(f"depth:{name}"):
                 raise _busy(name)
-            transaction.flush()
-            if (depth := queues.waiting(transaction.connection, name, most)) + (runs - 1) * roots >= most:
+            room = most - (runs - 1) * roots
+            if (
+                not _is_surely_under(transaction, name, room)
+                and (depth := _count(transaction, name, most)) >= room
+            ):
                 what = "this run" if runs == 1 else "all of these runs"
                 raise QueueFull(
                     f"Queue {name!r} has no room for {what}: its max_depth is {most:,}, and {depth:,} wait. "
                     "Nothing was started. Try again once workers have caught up.",
                     name,
                 )
+
+
+def _is_surely_under(transaction: Transaction, name: str, room: int) -> bool:
+    """Each task that has come since the last count has an event, so a deep queue is seldom counted."""
+    transaction.flush()
+    depth, position = transaction.memory.depths.get(name, (room, 0))
+    return depth < room and 0 <= log.last_position(transaction.connection) - position < room - depth
+
+
+def _count(transaction: Transaction, name: str, most: int) -> int:
+    position = log.last_position(transaction.connection)
+    depth = queues.waiting(transaction.connection, name, most)
+    # A count that stopped at its limit says nothing once the limit is raised.
+    transaction.memory.depths[name] = depth if depth < most else MAX_COUNT, position
+    return depth
 
 
 def _change(

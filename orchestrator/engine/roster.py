@@ -24,21 +24,26 @@ def beat(transaction: Transaction, heartbeat: Heartbeat, lease_s: float, *, firs
 
 
 def beat_for_agent(transaction: Transaction, heartbeat: Heartbeat, lease_s: float) -> None:
-    """An agent asks one queue at a time, and is taken to serve all that it has asked since it joined."""
-    earlier, lease_us = heartbeats.latest(transaction.connection, heartbeat.name), micros(lease_s)
-    heartbeat = heartbeat._replace(deadline_us=transaction.now_us + lease_us)
-    if earlier and earlier.is_working and not earlier.has_lapsed(transaction.now_us):
+    """An agent asks one queue at a time, and is taken to serve it for a lease from then."""
+    earlier, now_us = heartbeats.latest(transaction.connection, heartbeat.name), transaction.now_us
+    asked: dict[str, int] = {}
+    [queue], until_us = json.loads(heartbeat.queues), now_us + micros(lease_s)
+    if earlier and earlier.is_working and not earlier.has_lapsed(now_us):
         if earlier.kind != "agent":
             # A step that claims in its worker's name must not hide that worker's own heartbeat.
             return
-        queues = json.dumps(sorted({*json.loads(earlier.queues), *json.loads(heartbeat.queues)}))
-        is_fresh = heartbeat.deadline_us - earlier.deadline_us < lease_us // _AGENT_BEATS_PER_LEASE
-        if is_fresh and (queues, heartbeat.tags) == (earlier.queues, earlier.tags):
+        asked = {name: time_us for name, time_us in json.loads(earlier.asked).items() if time_us > now_us}
+        is_fresh = until_us - asked.get(queue, 0) < micros(lease_s) // _AGENT_BEATS_PER_LEASE
+        if is_fresh and heartbeat.tags == earlier.tags:
             return
-        heartbeat = heartbeat._replace(
-            queues=queues, deadline_us=max(heartbeat.deadline_us, earlier.deadline_us)
-        )
-    _beat(transaction, heartbeat, earlier, False)
+    asked[queue] = max(asked.get(queue, 0), until_us)
+    served, deadline_us = json.dumps(sorted(asked)), max(asked.values())
+    _beat(
+        transaction,
+        heartbeat._replace(queues=served, asked=json.dumps(asked), deadline_us=deadline_us),
+        earlier,
+        False,
+    )
 
 
 def bury(transaction: Transaction, worker: str, actor: str) -> bool:

@@ -9,9 +9,9 @@ from typing import Any
 import sqlalchemy
 from sqlmodel import Session
 
-from orchestrator.engine.claims import Grant
 from orchestrator.engine.holdings import Memory
 from orchestrator.engine.patience import patiently
+from orchestrator.engine.taking import Grant
 from orchestrator.engine.transaction import Transaction
 from orchestrator.rules.commands import Checkpoint
 from orchestrator.store.connection import Connection

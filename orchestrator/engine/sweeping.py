@@ -1,7 +1,7 @@
 """Fires the timers: delays, waits, timeouts, leases, schedules and heartbeats. Any worker or agent may."""
 
 from orchestrator.engine import roster, schedules
-from orchestrator.engine.claims import Claimant
+from orchestrator.engine.taking import Claimant
 from orchestrator.engine.transaction import Transaction
 from orchestrator.projections import timers
 from orchestrator.rules.commands import Expire

@@ -18,6 +18,8 @@ _REMEMBERED = 10_000
 
 # A queue and a key. All tasks without a key share one turn.
 _Party = tuple[str, str] | None
+# It is always their turn. They find the keys, which a flood would otherwise hide behind its own.
+_PREPARATIONS = "", ""
 
 
 class Turns:
@@ -25,13 +27,14 @@ class Turns:
         self._served: OrderedDict[_Party, tuple[int, int]] = OrderedDict()
         self._serial = count(1)
         self._cursors: dict[str, str] = {}
+        self._first_cursor = ""
         self._has_history = False
 
     def keys(self, connection: Connection, lane: str, admits: Callable[[str], bool]) -> list[str]:
         """The next of the lane's keys that may start a task, going round them all in turn."""
         self._recall(connection)
         found: dict[str, None] = {}
-        start = after = self._cursors.pop(lane, "")
+        start = after = self._cursors.get(lane, self._first_cursor)
         has_wrapped = not start
         while len(found) < KEYS_AT_ONCE:
             page = within_lanes.keys(connection, lane, after, KEYS_AT_ONCE)
@@ -39,7 +42,8 @@ class Turns:
             if len(page) == KEYS_AT_ONCE and not (has_wrapped and start and page[-1] >= start):
                 after = page[-1]
             elif has_wrapped:
-                return list(found)
+                after = ""
+                break
             else:
                 after, has_wrapped = "", True
         if len(self._cursors) >= _REMEMBERED:
@@ -56,7 +60,7 @@ class Turns:
         """
         lines: dict[_Party, list[Ready]] = defaultdict(list)
         for task in sorted(set(tasks), key=lambda each: each[:3], reverse=True):
-            lines[(read_lane(task.lane).queue, task.key) if task.key else None].append(task)
+            lines[_party_of(task)].append(task)
         picks: list[Ready] = []
         while lines and len(picks) < limit:
             urgency = min((line[-1] for line in lines.values()), key=lambda each: each[:3]).urgency
@@ -70,6 +74,8 @@ class Turns:
         return picks
 
     def _turn(self, party: _Party, task: Ready) -> tuple[int, ...]:
+        if party == _PREPARATIONS:
+            return ()
         at_us, serial = self._served.get(party, (0, 0))
         return max(at_us, task.since_us), serial, *task[:3]
 
@@ -84,4 +90,12 @@ class Turns:
         if not self._has_history:
             for at_us, claim in queues.recent_claims(connection):
                 self._serve((claim.queue, brief(claim.key)) if claim.key else None, at_us)
+                self._first_cursor = brief(claim.key) if claim.key else self._first_cursor
             self._has_history = True
+
+
+def _party_of(task: Ready) -> _Party:
+    lane = read_lane(task.lane)
+    if lane.code is not None and lane.code.part == "prepare":
+        return _PREPARATIONS
+    return (lane.queue, task.key) if task.key else None

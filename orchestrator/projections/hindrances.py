@@ -30,7 +30,7 @@ class Hindrances:
                 yield f"breaker {lane.held_by!r} to close"
             if self._queues[lane.queue].paused:
                 yield f"queue {lane.queue!r} to be resumed"
-            if lane.backlog and lane.backlog not in self._roster.by_brief_name:
+            if lane.backlog and not self._roster.owner(lane.backlog):
                 yield f"worker {lane.backlog!r}, who is not known, or another that may take its backlog"
         for text, key in ready:
             queue = read_lane(text).queue

@@ -1,13 +1,14 @@
 """How deep each queue is, how fast it moves, and what it is running."""
 
 from collections import Counter, defaultdict
+from contextlib import suppress
 from dataclasses import dataclass
 
 from sqlalchemy import bindparam, func, select, union_all
 
 from orchestrator.events.plan import Policy
 from orchestrator.events.types import TaskClaimed
-from orchestrator.events.upcasting import decode
+from orchestrator.events.upcasting import Unreadable, decode
 from orchestrator.projections.survey import Recorded
 from orchestrator.rules.lanes import lanes_of, read_lane
 from orchestrator.store import log
@@ -118,8 +119,13 @@ def waiting(connection: Connection, queue: str, most: int) -> int:
 
 def recent_claims(connection: Connection) -> list[tuple[int, TaskClaimed]]:
     """Each with its time, oldest first."""
-    found = ((record.at_us, decode(record)) for record in log.recent(connection, "TaskClaimed", _RATE_EVENTS))
-    return [(at_us, event) for at_us, event in found if isinstance(event, TaskClaimed)]
+    found = []
+    for record in log.recent(connection, "TaskClaimed", _RATE_EVENTS):
+        # A run that cannot be read must hold up no other.
+        with suppress(Unreadable):
+            if isinstance(event := decode(record), TaskClaimed):
+                found.append((record.at_us, event))
+    return found
 
 
 def _rates(connection: Connection, now_us: int) -> dict[str, float]:

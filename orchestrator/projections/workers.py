@@ -56,7 +56,7 @@ def workers(connection: Connection) -> list[WorkerStatus]:
             backlog=backlogs[name],
             steals=beat.steals,
         )
-        for name, beat in roster.by_brief_name.items()
+        for name, beat in roster.everyone.items()
     ]
 
 
@@ -78,12 +78,23 @@ class Roster:
         self._connection = connection
 
     @cached_property
-    def by_brief_name(self) -> dict[str, Heartbeat]:
+    def everyone(self) -> dict[str, Heartbeat]:
+        return self._by_brief_name(heartbeats.read(self._connection))
+
+    @cached_property
+    def _present(self) -> dict[str, Heartbeat]:
+        """There may be any number of others, since an agent can take a new name for each claim."""
+        return self._by_brief_name(heartbeats.read_present(self._connection))
+
+    def owner(self, backlog: str) -> Heartbeat | None:
+        return self._present.get(backlog) or self.everyone.get(backlog)
+
+    def _by_brief_name(self, beats: list[Heartbeat]) -> dict[str, Heartbeat]:
         """One whose lease has run out is dead, whether or not a sweep has seen that."""
         now_us = self._connection.now_us()
         return {
             brief(beat.name): beat._replace(state="dead") if beat.has_lapsed(now_us) else beat
-            for beat in heartbeats.read(self._connection)
+            for beat in beats
         }
 
     @cached_property
@@ -94,7 +105,7 @@ class Roster:
         return held
 
     def able(self, lane: Lane) -> list[Heartbeat]:
-        return [beat for beat in self.by_brief_name.values() if beat.is_working and can_run(beat, lane)]
+        return [beat for beat in self._present.values() if beat.is_working and can_run(beat, lane)]
 
     def lacking(self, lanes: Iterable[str]) -> str | None:
         """In words, the worker that the first uncovered lane waits for. Any agent may come at any time."""

@@ -10,17 +10,13 @@ from orchestrator.rules.state import RunState, Task
 # Ages are rounded, so that there are few ranks. Not to a whole point, or the next priority could tie.
 _TICK_US = 15_000_000
 _TICKS_PER_POINT = 4
-# Beyond any priority and age. A key must be known early, or a flood would hide the keys behind it.
+# Beyond any priority and age.
 _UNDO_FIRST = 2**30
-_KEYS_NEXT = 2**29
 
 
 def line_up(task: Task, aged_from_us: int) -> None:
-    task.aged_from_us, task.urgency = aged_from_us, task.priority
-    if task.role == "undo":
-        task.urgency += _UNDO_FIRST
-    elif task.role == "prepare" and task.node.plan.key:
-        task.urgency += _KEYS_NEXT
+    task.aged_from_us = aged_from_us
+    task.urgency = task.priority + _UNDO_FIRST if task.role == "undo" else task.priority
     task.rank = aged_from_us // _TICK_US - task.urgency * _TICKS_PER_POINT
 
 

@@ -1,13 +1,14 @@
 """Workers' heartbeats. They are not events: a lost one is written again within a third of a lease."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from sqlalchemy import BigInteger, Select, bindparam, select, text, update
+from sqlalchemy import BigInteger, bindparam, select, text, update
 
 from orchestrator.events.types import WorkerKind
 from orchestrator.store.connection import Connection
 from orchestrator.store.statements import (
     Insert,
+    S,
     Statement,
     columns_from,
     constant,
@@ -19,7 +20,7 @@ from orchestrator.store.tables import PRESENT, WORKERS
 FORGOTTEN_AFTER_US = 3_600 * 1_000_000
 
 
-def present(query: Select[Any]) -> Select[Any]:
+def present(query: S) -> S:
     return indexed(query.where(text(PRESENT)), WORKERS, "present")
 
 
@@ -30,6 +31,7 @@ LAPSED = present(select(WORKERS.c.name)).where(_lapsed)
 _BEAT = Insert(WORKERS, replace=columns_from(WORKERS, "state"))
 _FORGET = Statement(delete_unless_held(WORKERS, WORKERS.c.deadline_us < bindparam("before_us")))
 _ALL = Statement(select(WORKERS).order_by(WORKERS.c.name))
+_PRESENT = Statement(present(select(WORKERS)))
 _ONE = Statement(select(WORKERS).where(_named))
 _still_lapsed = (
     select(WORKERS.c.name).where(_named, _lapsed).with_for_update(skip_locked=True).correlate(None)
@@ -53,6 +55,8 @@ class Heartbeat(NamedTuple):
     queues: str
     tags: str
     codes: str
+    # For an agent, as JSON: until when it is taken to serve each queue that it has asked.
+    asked: str = "{}"
 
     @property
     def is_working(self) -> bool:
@@ -77,6 +81,10 @@ def count_steals(connection: Connection, worker: str, more: int) -> None:
 
 def read(connection: Connection) -> list[Heartbeat]:
     return list(map(Heartbeat._make, connection.rows(_ALL)))
+
+
+def read_present(connection: Connection) -> list[Heartbeat]:
+    return sorted(map(Heartbeat._make, connection.rows(_PRESENT)))
 
 
 def latest(connection: Connection, worker: str) -> Heartbeat | None:

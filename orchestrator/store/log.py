@@ -32,6 +32,7 @@ _RECENT = Statement(
     .where(EVENTS.c.position > _newest - bindparam("span"), EVENTS.c.type == bindparam("type"))
     .order_by(EVENTS.c.position)
 )
+_LAST_POSITION = Statement(select(_newest))
 _LAST = Statement(select(EVENTS).where(EVENTS.c.position == _newest))
 
 
@@ -56,6 +57,10 @@ def recent(connection: Connection, kind: str, span: int) -> list[Record]:
 
 def latest_of(connection: Connection, stream: str) -> Record | None:
     return next(map(Record._make, connection.rows(_LATEST, stream=stream)), None)
+
+
+def last_position(connection: Connection) -> int:
+    return int(connection.rows(_LAST_POSITION)[0][0] or 0)
 
 
 def last(connection: Connection) -> Record | None:

@@ -185,6 +185,7 @@ class WorkerRow(Base, table=True):
     queues: str = Field(sa_type=Text)
     tags: str = Field(sa_type=Text)
     codes: str = Field(sa_type=Text)
+    asked: str = Field(sa_type=Text)
 
 
 class BucketRow(Base, table=True):

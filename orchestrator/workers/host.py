@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from orchestrator.engine.claims import Grant
 from orchestrator.engine.engine import Engine
+from orchestrator.engine.taking import Grant
 from orchestrator.errors import nearest
 from orchestrator.projections import ready
 from orchestrator.projections.survey import Recorded

@@ -10,8 +10,8 @@ from functools import partial
 from typing import Any, get_args
 
 from orchestrator.durations import micros
-from orchestrator.engine.claims import Grant
 from orchestrator.engine.runs import replay
+from orchestrator.engine.taking import Grant
 from orchestrator.errors import Permanent
 from orchestrator.events.types import Scope
 from orchestrator.rules.commands import Complete, Defer, Fail, Report

@@ -8,9 +8,9 @@ from collections import deque
 from collections.abc import Callable
 
 from orchestrator.clock import steady
-from orchestrator.engine.claims import Claimant, Grant
 from orchestrator.engine.engine import Rider
 from orchestrator.engine.exchange import Answer, Request, exchange
+from orchestrator.engine.taking import Claimant, Grant
 from orchestrator.engine.transaction import Transaction
 from orchestrator.rules.commands import Release, Report
 from orchestrator.rules.graph import Graph
@@ -231,7 +231,7 @@ class Slots(Rider):
         drained = (
             until == "drained"
             and request.ask_if_idle
-            and not (self._agenda.has_overdue(answer.at_us) or self._agenda.claim_is_due(answer.at_us))
+            and not (self._agenda.has_overdue(answer.at_us) or answer.more_to_claim)
         )
         self.finished = empty and (drained or answer.nothing_under_way)
         if answer.run_is_over:

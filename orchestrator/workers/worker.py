@@ -10,8 +10,8 @@ from queue import Empty, SimpleQueue
 
 from orchestrator.clock import steady
 from orchestrator.engine import roster
-from orchestrator.engine.claims import Grant
 from orchestrator.engine.exchange import record_all
+from orchestrator.engine.taking import Grant
 from orchestrator.errors import OrchestratorError, StoreError
 from orchestrator.rules.commands import Complete, Report
 from orchestrator.rules.liveness import Said

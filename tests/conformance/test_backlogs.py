@@ -140,3 +140,24 @@ def test_run_takes_its_own_tasks_from_a_full_workers_backlog(make_app):
         go.set()
 
     assert (run.result(0) != "stuck", "TaskStolen" in types(run)) == (True, True)
+
+
+def test_an_agent_that_has_moved_to_another_queue_keeps_no_backlog_in_its_old_one(app, clock):
+    taken(app, "a", lease=10)
+    assign(app, "a", 1)
+    found = []
+    for _ in range(2):
+        clock.tick(6)
+        taken(app, "a", "other", lease=10)
+        found.append(taken(app, "thief"))
+
+    assert found == [None, "a0"]
+
+
+def test_a_thief_finds_a_free_key_between_full_ones(make_app, monkeypatch):
+    monkeypatch.setattr("orchestrator.engine.line._DEEP", 2)
+    app = make_app(queues=[Queue("default", per_key=1)])
+    for key in "aaabaa":
+        app.enqueue("task", key, key=key, assign="owner")
+
+    assert (taken(app, "owner"), taken(app, "thief")) == ("a", "b")

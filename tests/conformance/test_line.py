@@ -82,3 +82,23 @@ def test_a_key_that_is_not_text_fails_its_step_by_name(app):
         "compensated",
         "key= of step 'charge' must give text, not list.",
     )
+
+
+def test_finding_keys_does_not_overtake_a_higher_priority(app):
+    order = []
+    app.start_many(one_step(lambda ctx: None, name="keyed", key=lambda ctx: order.append("key")), range(3))
+    app.start(one_step(lambda ctx: order.append("urgent")), priority=1)
+    app.drain()
+
+    assert order == ["urgent", "key", "key", "key"]
+
+
+def test_a_claim_that_cannot_be_read_holds_up_no_key(app, sql):
+    app.enqueue("task", "keyed", key="k")
+    sql(
+        "INSERT INTO orchestrator_events (stream, version, type, schema_version, at_us, actor, data, hash) "
+        "VALUES ('run:newer', 1, 'TaskClaimed', 99, 0, 'later', '{}', :hash)",
+        hash=b"0",
+    )
+
+    assert (taken(app), app.queues()[0].running) == ("keyed", 1)

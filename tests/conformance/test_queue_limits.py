@@ -7,7 +7,7 @@ from itertools import pairwise
 import pytest
 from sqlalchemy.orm import Session
 
-from orchestrator import Conflict, Queue, QueueFull, RetryAfter, Saga
+from orchestrator import Breaker, Conflict, Queue, QueueFull, Retry, RetryAfter, Saga
 from tests.helpers import PATIENCE_S, chain, drained, eventually, one_step, recording, served, taken
 
 
@@ -199,3 +199,39 @@ def test_a_queue_shows_its_oldest_wait_rate_and_time_left(app, clock):
     [queue] = app.queues()
 
     assert (queue.ready, queue.oldest_wait, queue.rate, queue.time_left) == (7, 6, 2 / 6, 21)
+
+
+@pytest.mark.parametrize("limited", ["default", "unrelated"])
+def test_what_follows_from_an_open_breaker_is_claimed_under_a_limit(make_app, limited):
+    app = make_app(queues=[Queue(limited, concurrency=5)])
+    breaker = Breaker("down", failure_threshold=1, recovery_timeout=3_600)
+    saga = one_step(lambda ctx: 1 / 0, breaker=breaker, retry=Retry(1), on_failure=lambda ctx, error: "stale")
+    runs = app.start_many(saga, range(30))
+    app.drain()
+    remote = Saga("remote")
+    remote.remote("step", breaker=breaker)
+    app.start_many(remote, range(12))
+    fill(app, None)
+
+    assert ({run.result(0) for run in runs}, served(app)) == ({"stale"}, [None])
+
+
+def test_run_goes_on_with_one_branch_while_another_is_throttled(make_app, clock, monkeypatch):
+    monkeypatch.setattr("orchestrator.engine.line._DEEP", 2)
+    app, saga = make_app(queues=[Queue("slow", rate="1/d")]), Saga("saga")
+    saga.step(lambda ctx: None, name="wide", each=lambda ctx: range(100), queue="slow", priority=1)
+    saga.step(
+        lambda ctx: eventually(lambda: "completed" in (app.runs()[0].steps["wide"].items or ())), after=[]
+    )
+    saga.step(lambda ctx: app.pause("slow"), name="quick")
+
+    assert app.run(saga).status().steps["wide"].items == {"completed": 1, "ready": 99}
+
+
+def test_a_turn_after_the_timeout_is_not_booked(app, clock):
+    saga = one_step(lambda ctx: ctx.throttle("api", "1/m"), timeout=30, retry=Retry(3, initial_delay=0))
+    first, second = drained(app, saga), drained(app, saga)
+    clock.tick(60)
+
+    assert "would come after this attempt's timeout" in second.status().error.message
+    assert [run.status().status for run in (first, drained(app, saga))] == ["completed"] * 2

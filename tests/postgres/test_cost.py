@@ -1,17 +1,18 @@
 """Costs counted in round trips and in the rows that the server reads, which no machine's speed changes."""
 
-import json
 from functools import partial
 
 import pytest
 from sqlalchemy import text
 
+from orchestrator import Queue
 from orchestrator.engine import outside
-from orchestrator.engine.claims import Claimant
+from orchestrator.engine.taking import Claimant
+from orchestrator.rules.lanes import read_lane
 from orchestrator.store.postgres.wire import Wire
 from orchestrator.store.statements import Statement
 from orchestrator.workers.settings import for_agent
-from tests.helpers import chain, recording, saga_of
+from tests.helpers import chain, flood_under_policies, recording, saga_of
 
 READ = Statement(
     text(
@@ -21,21 +22,21 @@ READ = Statement(
 )
 
 
-def rows_read(transaction, work):
+AGENT = for_agent("agent", "default", 3_600, ())
+
+
+def rows_read(transaction):
+    """By one claim."""
+    claimant = Claimant(AGENT.name, AGENT.lease_s, lambda lane: AGENT.serves(read_lane(lane)))
     read = partial(transaction.connection.rows, READ, schema=transaction.connection.schema)
     [(before,)] = read()
-    assert work(transaction)
+    assert outside.claim_one(transaction, claimant, AGENT.heartbeat("working", []))
     transaction.flush()
     return read()[0][0] - before
 
 
 @pytest.mark.parametrize("analysed", ["never", "empty", "full"])
 def test_a_claim_reads_as_few_rows_however_many_tasks_wait_or_are_done(app, sql, analysed):
-    claimant, beat = (
-        Claimant("agent", 3_600, json.dumps(["default"]).__eq__),
-        for_agent("agent", "default", 3_600, ()),
-    )
-    claim = partial(outside.claim_one, claimant=claimant, heartbeat=beat.heartbeat("working", []))
     blocked, finished = saga_of(lambda ctx: 1, name="blocked", queue="other"), saga_of(lambda ctx: 1)
     costs = []
     for count, moment in ((5, "empty"), (2_000, "full")):
@@ -50,10 +51,28 @@ def test_a_claim_reads_as_few_rows_however_many_tasks_wait_or_are_done(app, sql,
         # The first search after a change marks the index entries of finished tasks as dead.
         for _ in range(2):
             app.enqueue("task")
-            cost = app._runtime.engine.commit(partial(rows_read, work=claim))
+            cost = app._runtime.engine.commit(rows_read)
         costs.append(cost)
 
     assert 0 < costs[1] <= costs[0] + 5
+
+
+@pytest.mark.parametrize("analysed", [False, True])
+def test_a_claim_and_a_steal_read_as_few_rows_however_many_tasks_a_policy_holds_back(make_app, sql, analysed):
+    app, costs = make_app(queues=[Queue("default", per_key=1)]), []
+    app.enqueue("holder", key="full")
+    app.claim(worker="other", lease=3_600)
+    for count in (1_100, 1_500):
+        flood_under_policies(app, count)
+        if analysed:
+            sql("ANALYZE orchestrator_tasks")
+        for number in range(2):
+            app.enqueue("task", key=f"free {count + number}")
+            cost = [app._runtime.engine.commit(rows_read) for _ in "12"]
+        costs.append(cost)
+
+    assert all(late <= early + 60 for early, late in zip(*costs, strict=True)), costs
+    assert app.workers()[0].steals == 4
 
 
 def test_a_batch_takes_the_round_trips_of_one_run(app, monkeypatch):

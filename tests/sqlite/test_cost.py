@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.helpers import chain, eventually, recording, saga_of, writer
+from orchestrator import Queue
+from tests.helpers import chain, eventually, flood_under_policies, recording, saga_of, writer
 
 
 def statements(app):
@@ -67,6 +68,34 @@ def test_a_claim_costs_the_same_however_many_tasks_wait_or_are_done(app, analyse
         if analysed and not costs:
             writer(app).execute("ANALYZE")
         costs.append(cost())
+
+    assert costs[1] < costs[0] * 1.1
+
+
+def test_a_claim_and_a_steal_cost_the_same_however_many_tasks_a_policy_holds_back(make_app):
+    app, costs = make_app(queues=[Queue("default", per_key=1)]), []
+    app.enqueue("holder", key="full")
+    app.claim(worker="other", lease=3_600)
+    writer(app).execute("ANALYZE")
+    for count in (1_100, 3_000):
+        flood_under_policies(app, count)
+        for _ in range(2):
+            app.enqueue("task", key="free")
+            cost = instructions(
+                app, lambda: [app.claim(worker="agent", lease=3_600).complete() for _ in "12"]
+            )
+        costs.append(cost)
+
+    assert costs[1] < costs[0] * 1.1
+    assert app.workers()[0].steals == 4
+
+
+def test_a_start_seldom_counts_a_deep_queue(make_app):
+    app, saga = make_app(queues=[Queue("default", max_depth=10_000)]), saga_of(lambda ctx: 1)
+    costs = []
+    for count in (10, 3_000):
+        app.start_many(saga, range(count))
+        costs.append(min(instructions(app, lambda: app.start(saga)) for _ in range(2)))
 
     assert costs[1] < costs[0] * 1.1
 

@@ -65,8 +65,7 @@ def stints(runtime: Runtime, last: int) -> list[Stint]:
 
 def _latest(runtime: Runtime, count: int) -> Iterator[Record]:
     """Up to the event that is the last now, however fast others append."""
-    newest = runtime.database.read(log.last)
-    end = newest.position if newest else 0
+    end = runtime.database.read(log.last_position)
     after = max(end - count, 0)
     while after < end and (
         page := runtime.database.read(partial(log.from_position, after=after, limit=_PAGE), following=True)

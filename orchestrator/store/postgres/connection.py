@@ -48,7 +48,9 @@ class PostgresConnection(Connection):
         return events, {stream for (stream,) in locked}
 
     def try_lock(self, name: str) -> bool:
-        return bool(self.rows(sql.TRY_LOCK, name=f"{self.schema}.{name}")[0][0])
+        locked = self.send(sql.TRY_LOCK, name=f"{self.schema}.{name}")
+        self._read_clock()
+        return bool(locked[0][0])
 
     def now_us(self) -> int:
         if self.clock is None or steady() - self.clock[1] > _FRESH_S:

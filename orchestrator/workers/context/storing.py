@@ -14,7 +14,7 @@ from sqlalchemy import CursorResult
 from sqlmodel import Session
 
 from orchestrator.clock import steady
-from orchestrator.engine.claims import Grant
+from orchestrator.engine.taking import Grant
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import InvalidInput, LeaseLost, LimitExceeded
 from orchestrator.events.types import EVENT_TYPES, Emission

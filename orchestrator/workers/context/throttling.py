@@ -34,7 +34,12 @@ class Throttling(Storing):
             if isinstance(cost, bool) or not isinstance(cost, int | float) or not cost > 0:
                 raise InvalidInput(f"The cost in throttle {name!r} must be a number above 0, not {cost!r}.")
             span_s = seconds(gap_s * cost, f"The time that this cost takes in throttle {name!r}")
-        return self._commit(partial(throttling.book, name=name, span_s=span_s)) + steady()
+        wait_s = self._commit(
+            partial(throttling.book, name=name, span_s=span_s, until_us=self._grant.task.timeout_us)
+        )
+        if wait_s is None:
+            raise TimeoutError(f"The turn in throttle {name!r} would come after this attempt's timeout.")
+        return steady() + wait_s
 
     def _pauses(self, name: str, until: float) -> Iterator[float]:
         while (left_s := until - steady()) > 0:

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from orchestrator.engine.claims import Grant
+from orchestrator.engine.taking import Grant
 from orchestrator.errors import InvalidInput, nearest
 from orchestrator.projections.steps import ErrorInfo
 from orchestrator.rules.state import StepState

@@ -1,0 +1,99 @@
+"""Turns picked tasks into claims."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+from orchestrator.engine.schedules import Plans
+from orchestrator.engine.streams import Stream
+from orchestrator.engine.transaction import Transaction
+from orchestrator.projections.ready import Candidate, Wants
+from orchestrator.rules import order
+from orchestrator.rules.commands import Bar, Claim
+from orchestrator.rules.keys import idempotency_key
+from orchestrator.rules.state import RunState, Task
+
+C = TypeVar("C", bound=Candidate)
+
+
+class Claimant(NamedTuple):
+    """`wants` picks lanes. With `only`, nothing is claimed outside that run and its descendants.
+
+    With `plans`, it fires schedules too.
+    """
+
+    name: str
+    lease_s: float
+    wants: Wants
+    only: str | None = None
+    plans: Plans | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Grant:
+    """A claim that was won. Its holder reads only what no later event changes: input, labels and results."""
+
+    stream: str
+    state: RunState
+    task: Task
+    fence: int
+    attempt: int
+    # As JSON. Its holder sets this, and the next renewal writes it.
+    progress: str | None = None
+
+    @property
+    def idempotency_key(self) -> str:
+        return idempotency_key(self.state.seed, self.task.id)
+
+    @property
+    def forward_key(self) -> str:
+        return idempotency_key(self.state.seed, (self.task.of or self.task).id)
+
+
+class Haul:
+    """What one claimant has won so far. `in_vain` counts the events of picks that failed when taken."""
+
+    __slots__ = ("claimant", "grants", "in_vain", "wanted")
+
+    def __init__(self, claimant: Claimant, wanted: int) -> None:
+        self.claimant = claimant
+        self.wanted = wanted
+        self.grants: list[Grant] = []
+        self.in_vain = 0
+
+    def take(self, transaction: Transaction, picks: Sequence[C]) -> list[C]:
+        """Returns those that could not be had."""
+        missed, (name, lease_s, *_) = [], self.claimant
+        transaction.load([pick[3] for pick in picks])
+        for pick in picks:
+            stream, before = transaction.find(pick[3]), transaction.appended
+            task = stream.state.tasks.get(pick[2]) if stream else None
+            # A row may be out of date, and its task in another backlog by now.
+            if (
+                stream
+                and task
+                and order.lane_of(task) == pick[4]
+                and _may_start(transaction, stream, task, name)
+            ):
+                transaction.execute(stream, Claim(task.id, name, lease_s), name)
+                self.grants.append(Grant(stream.id, stream.state, task, task.fence, task.attempts))
+                self.wanted -= 1
+            else:
+                missed.append(pick)
+                self.in_vain += transaction.appended - before
+        return missed
+
+
+def _may_start(transaction: Transaction, stream: Stream, task: Task, actor: str) -> bool:
+    """A timeout that no sweep has seen may yet cancel the task, and an open breaker fail it."""
+    if stream.state.deadline_us is not None:
+        transaction.catch_up(stream, actor)
+    if stream.root_origin and task.node.plan.pivot:
+        transaction.catch_up_ancestors(stream, actor)
+    breaker = task.action.breaker
+    if task.phase != "ready" or breaker is None:
+        return task.phase == "ready"
+    passage = transaction.breakers.admit(breaker.name, stream.state, task)
+    if passage == "barred" and breaker.when_open == "fail":
+        transaction.execute(stream, Bar(task.id), actor)
+    return passage in ("closed", "probe")
