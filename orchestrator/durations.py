@@ -13,6 +13,7 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
 _UNITS = {"ms": 0.001, "": 1, "s": 1, "m": 60, "h": 3_600, "d": 86_400}
 _TEXT = re.compile(r"(\d+\.?\d*|\.\d+) *([a-zA-Z]*)", re.ASCII)
+_PER = {"sec": "s", "second": "s", "min": "m", "minute": "m", "hr": "h", "hour": "h", "day": "d"}
 _SPELT_OUT = {"milliseconds": "ms", "seconds": "s", "minutes": "m", "hours": "h", "days": "d"}
 
 
@@ -45,6 +46,7 @@ def spacing(rate: object, what: str, error: type[OrchestratorError] = InvalidInp
     try:
         if slash and not period:
             raise ValueError(rate)
+        period = re.sub("[a-z]{2,}$", lambda unit: _PER.get(unit[0].removesuffix("s"), unit[0]), period)
         gap_s = parse(period if period[:1].isdigit() else f"1{period}", what) / float(count)
         return seconds(gap_s, what, zero=False)
     except (InvalidInput, ValueError, ZeroDivisionError):

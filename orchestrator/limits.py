@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+from uuid import UUID
 
 from orchestrator.errors import InvalidInput, LimitExceeded, OrchestratorError, nearest
 
@@ -92,6 +93,14 @@ def check_names(given: object, what: str, error: type[OrchestratorError] | None 
     """A single name is not taken for a list of its letters."""
     listed = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     return [check_name(name, what, error) for name in listed]
+
+
+def check_route(value: object, what: str) -> str | None:
+    """A key or an affinity. None or empty text means that there is none."""
+    if isinstance(value, bool) or not isinstance(value, str | int | UUID | None):
+        raise InvalidInput(f"{what} must be text, a whole number or a UUID, not {type(value).__name__}.")
+    text = value if isinstance(value, str) else "" if value is None else str(value)
+    return check_name(text, what, empty=True) or None
 
 
 def check_labels(labels: object) -> dict[str, str]:

@@ -225,8 +225,9 @@ def create_liveness() -> None:
 def create_rate_limits() -> None:
     op.create_table(
         "orchestrator_buckets",
-        sa.Column("name", KEY, primary_key=True),
+        *required(KEY, "name"),
         *required(sa.BigInteger, "next_us"),
+        sa.PrimaryKeyConstraint("name", "next_us"),
         sqlite_with_rowid=False,
     )
     op.create_index("orchestrator_buckets_by_time", "orchestrator_buckets", ["next_us"])

@@ -4,10 +4,10 @@ from orchestrator.app import readiness
 from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.clock import now_us, steady
 from orchestrator.durations import to_us
-from orchestrator.projections import ready, registers
+from orchestrator.projections import queues, ready, registers
 from orchestrator.projections.survey import Recorded
 from orchestrator.projections.workers import Roster
-from orchestrator.rules.lanes import read_lane
+from orchestrator.rules.lanes import brief, read_lane
 from orchestrator.store import log, schema
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Finding
@@ -68,7 +68,9 @@ def _queues(connection: Connection) -> list[Finding]:
     roster, found = Roster(connection), dict[tuple[str, str], Finding]()
     for queue in sorted(Recorded(connection).paused):
         found[queue, "paused"] = Finding("queues", "warning", f"Queue {queue!r} is paused.")
-    for text in ready.lanes(connection):
+    holders = ((text, roster.owner(brief(owner))) for text, _, owner, _ in queues.running(connection))
+    orphaned = [text for text, holder in holders if holder and holder.state == "dead"]
+    for text in (*ready.lanes(connection), *orphaned):
         lane = read_lane(text)
         worker, queue = roster.lacking([text]), lane.queue
         if worker and lane.code:

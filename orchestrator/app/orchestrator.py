@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, Unpack, get_args
+from uuid import UUID
 
 from orchestrator.app import answers, claim, escalations, starting
 from orchestrator.app.answers import Resolutions, Verdict
@@ -153,7 +154,7 @@ class Orchestrator:
         assign: str | None = None,
         pin: str | None = None,
         requires: Iterable[str] = (),
-        key: str | None = None,
+        key: str | int | UUID | None = None,
         labels: Mapping[str, str] | None = None,
         session: "AnySession | None" = None,
     ) -> Run:

@@ -17,7 +17,14 @@ from orchestrator.errors import Conflict, InvalidInput, LimitExceeded
 from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.events.types import RunStarted, ScheduleSet
 from orchestrator.events.upcasting import decode
-from orchestrator.limits import MAX_PRIORITY, MAX_SCHEDULE_CHARS, check_int, check_labels, check_name
+from orchestrator.limits import (
+    MAX_PRIORITY,
+    MAX_SCHEDULE_CHARS,
+    check_int,
+    check_labels,
+    check_name,
+    check_route,
+)
 from orchestrator.projections.plans import Plans
 from orchestrator.projections.runs import no_such_run, of_streams
 from orchestrator.rules import cron
@@ -93,6 +100,20 @@ class Prepared(NamedTuple):
         return adopted
 
 
+def start_together(batch: Sequence[Prepared]) -> list[str]:
+    """Runs of any sagas, with ids that are new: all in one transaction, or none."""
+
+    def job(transaction: Transaction) -> None:
+        for number, (runtime, program, new) in enumerate(batch, 1):
+            runs.start(transaction, program.graph, new, runtime.actor)
+            if number % runs.CHUNK == 0:
+                transaction.unload()
+
+    if batch:
+        batch[0].runtime.engine.commit(job)
+    return [run_id for each in batch for run_id in each.ids]
+
+
 def entries(inputs: Iterable[Any], ids: Iterable[str] | None) -> list[Entry]:
     for name, given in (("inputs", inputs), ("ids", () if ids is None else ids)):
         if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
@@ -133,12 +154,12 @@ def prepare(
     return Prepared(runtime, program, new)
 
 
-def route(prepared: Prepared, key: str | None, assign: str | None, pin: str | None) -> None:
+def route(prepared: Prepared, key: object, assign: str | None, pin: str | None) -> None:
     """Of a lone task."""
     if assign is not None and pin is not None:
         raise InvalidInput("Give assign or pin, not both: a pinned task is for that worker alone.")
     command = prepared.new[0].command
-    command.key = None if key is None else check_name(key, "The key")
+    command.key = check_route(key, "The key")
     command.assign = None if assign is None else check_name(assign, "The worker to assign to")
 
 

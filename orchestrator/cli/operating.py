@@ -43,7 +43,7 @@ def rerun(
     dry_run: bool,
     as_json: bool,
 ) -> None:
-    """Every input is checked before any run starts."""
+    """All start, or none."""
     if new_id is not None and len(chosen.ids) != 1:
         raise InvalidInput("--id names one new run, so it goes with one RUN.")
     with admin.restrict(load_app(target, db, policies), "upgrade") as app:
@@ -53,7 +53,9 @@ def rerun(
             note = f"{len(ids):,} would be rerun. Nothing was changed."
             show(admin.statuses(app, ids), lambda found: Group(views.runs(found), text(note)), as_json)
             return
-        started = admin.statuses(app, [each.start()[0] for each in prepared])
+        started = admin.statuses(
+            app, starting.start_together(prepared) if new_id is None else prepared[0].start()
+        )
     if as_json:
         print_json(started[0] if len(chosen.ids) == 1 else started)
     else:
@@ -64,7 +66,8 @@ def _matching(app: Orchestrator, selection: flags.Selection) -> list[str]:
     """Oldest first. A child is rerun by its parent, so it is left out."""
     keywords, ids, after = selection.keywords(), list[str](), None
     while page := app.runs(**keywords, after=after, limit=1_000):
-        ids, after = ids + [status.id for status in page if status.parent is None], page[-1].id
+        ids += [status.id for status in page if status.parent is None]
+        after = page[-1].id
     return ids[::-1]
 
 

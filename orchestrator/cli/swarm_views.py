@@ -1,18 +1,20 @@
 """How queues, workers and advice look on a terminal."""
 
 from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
 
 from rich.console import Group, RenderableType
 from rich.text import Text
 
 from orchestrator.app.tuning.advice import Advice
 from orchestrator.cli.terminal import text
-from orchestrator.cli.views import table, time, word
+from orchestrator.cli.views import table, word
 from orchestrator.durations import in_words
 from orchestrator.projections.queues import QueueStatus
 from orchestrator.projections.workers import WorkerStatus
 
-_BAR_CELLS = 24
+_BAR_CELLS = 16
+_PACE = "oldest wait", "rate", "time left"
 _NO_QUEUES = "No tasks are open."
 
 
@@ -21,11 +23,10 @@ def depth(status: QueueStatus) -> int:
 
 
 def queues(statuses: Sequence[QueueStatus]) -> RenderableType:
-    rows = [
-        (each.name, each.ready, each.running, each.delayed, *_pace(each), _policy(each)) for each in statuses
-    ]
-    headers = "queue", "ready", "running", "delayed", "oldest wait", "rate", "time left", "policy"
-    return table(headers, rows) if rows else text(_NO_QUEUES)
+    rows = [(each.name, each.ready, each.running, each.delayed, *_pace(each)) for each in statuses]
+    headers = "queue", "ready", "running", "delayed", *_PACE
+    policies = [text(f"{each.name}: {policy}", "dim") for each in statuses if (policy := _policy(each))]
+    return Group(table(headers, rows, headers[1:]), *policies) if rows else text(_NO_QUEUES)
 
 
 def bars(statuses: Sequence[QueueStatus], peaks: Mapping[str, int]) -> RenderableType:
@@ -38,11 +39,8 @@ def bars(statuses: Sequence[QueueStatus], peaks: Mapping[str, int]) -> Renderabl
         cells = int(done * _BAR_CELLS)
         bar = text("\u2501" * cells, "green") + text("\u2500" * (_BAR_CELLS - cells), "dim")
         rows.append((name, bar, f"{int(done * 100)}%", f"{left:,}", *(_pace(status) if status else ())))
-    return (
-        table(("queue", "", "", "depth", "oldest wait", "rate", "time left"), rows)
-        if rows
-        else text(_NO_QUEUES)
-    )
+    headers = "queue", "", "done", "depth", *_PACE
+    return table(headers, rows, headers[1:]) if rows else text(_NO_QUEUES)
 
 
 def workers(statuses: Sequence[WorkerStatus]) -> RenderableType:
@@ -55,13 +53,14 @@ def workers(statuses: Sequence[WorkerStatus]) -> RenderableType:
             each.steals,
             ", ".join(each.tags),
             ", ".join(each.queues or ["(all)"]),
-            time(each.seen_at),
+            in_words(max((datetime.now(UTC) - each.seen_at).total_seconds(), 0)),
         )
         for each in statuses
     ]
     if not rows:
         return text("No workers. Start one with: orchestrator worker APP")
-    return table(("worker", "state", "running", "backlog", "steals", "tags", "queues", "last seen"), rows)
+    counts = "state", "running", "backlog", "steals"
+    return table(("worker", *counts, "tags", "queues", "silent"), rows, (*counts, "silent"))
 
 
 def advice(found: Sequence[Advice]) -> RenderableType:
@@ -99,6 +98,7 @@ def _rate(per_s: float) -> str:
 
 def _policy(status: QueueStatus) -> str:
     limits = {
+        "policy": status.policy != "pull" and status.policy,
         "concurrency": status.concurrency,
         "per_key": status.per_key,
         "rate": status.rate_limit and _rate(status.rate_limit),
@@ -106,4 +106,4 @@ def _policy(status: QueueStatus) -> str:
         "steal": not status.steal and "no",
         "steal_after": status.steal_after and in_words(status.steal_after),
     }
-    return " ".join([status.policy, *(f"{name}={value}" for name, value in limits.items() if value)])
+    return " ".join(f"{name}={value}" for name, value in limits.items() if value)

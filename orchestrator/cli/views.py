@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -189,10 +189,11 @@ def facts(pairs: Iterable[tuple[str, object]]) -> Table:
     return table((), [(text(name, "bold"), value) for name, value in pairs if value])
 
 
-def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+def table(headers: Sequence[str], rows: Iterable[Sequence[object]], whole: Collection[str] = ()) -> Table:
+    """On a narrow terminal, the columns that are not to be kept `whole` are folded."""
     made = Table(box=None, show_header=bool(headers), pad_edge=False)
     for header in headers or ("", ""):
-        made.add_column(header, overflow="fold")
+        made.add_column(header, overflow="fold", no_wrap=header in whole)
     for row in rows:
         made.add_row(
             *(cell if isinstance(cell, Text) else text("" if cell is None else cell) for cell in row)

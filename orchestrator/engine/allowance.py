@@ -7,7 +7,6 @@ PostgreSQL, those who claim from a limited queue take turns, by a lock that nobo
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
-from math import ceil
 
 from orchestrator.engine.transaction import Transaction
 from orchestrator.limits import MAX_COUNT
@@ -67,7 +66,7 @@ class Allowance:
             if room.gap_us:
                 next_us = rate.next_after(room.from_us, room.taken, room.gap_us, transaction.now_us)
                 if room.taken:
-                    rates.set_next(transaction.connection, _bucket(name), next_us, transaction.now_us)
+                    rates.book(transaction.connection, _bucket(name, room), next_us, transaction.now_us)
                 if room.taken >= room.rated:
                     transaction.look_again(next_us)
 
@@ -106,7 +105,7 @@ class Allowance:
         room = _Room(per_key=settings.per_key or MAX_COUNT)
         if not (settings.concurrency or settings.per_key or settings.spacing):
             return room
-        if not transaction.try_lock(_bucket(name)):
+        if not transaction.try_lock(f"claims:{name}"):
             transaction.contended = True
             return _Room(left=0, per_key=0)
         if settings.concurrency or settings.per_key:
@@ -115,14 +114,13 @@ class Allowance:
                     room.by_key[key or ""] += count
             room.left = (settings.concurrency or MAX_COUNT) - room.by_key.total()
         if settings.spacing:
-            room.gap_us, next_us = settings.spacing * 1e6, rates.next_us(connection, _bucket(name))
-            # A rate that has been raised, or a clock that was set back, must not leave a long gap behind.
-            if next_us > (soonest_us := transaction.now_us + ceil(room.gap_us)):
-                rates.set_next(connection, _bucket(name), next_us := soonest_us, transaction.now_us)
+            room.gap_us = settings.spacing * 1e6
+            next_us = rates.next_us(connection, _bucket(name, room))
             room.from_us, room.rated = rate.allowed(next_us, room.gap_us, transaction.now_us)
             room.left = min(room.left, room.rated)
         return room
 
 
-def _bucket(queue: str) -> str:
-    return f"queue:{brief(queue)}"
+def _bucket(queue: str, room: _Room) -> str:
+    """A new rate has a new bucket, or correcting "1/d" would take a day."""
+    return f"queue:{room.gap_us}:{brief(queue)}"

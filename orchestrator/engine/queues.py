@@ -51,12 +51,19 @@ def make_room(transaction: Transaction, graph: Graph, runs: int, *, lock: bool) 
                 not _is_surely_under(transaction, name, room)
                 and (depth := _count(transaction, name, most)) >= room
             ):
-                what = "this run" if runs == 1 else "all of these runs"
-                raise QueueFull(
-                    f"Queue {name!r} has no room for {what}: its max_depth is {most:,}, and {depth:,} wait. "
-                    "Nothing was started. Try again once workers have caught up.",
-                    name,
-                )
+                raise QueueFull(_no_room(name, most, depth, runs, roots), name)
+
+
+def _no_room(name: str, most: int, depth: int, runs: int, roots: int) -> str:
+    fitting = -(-most // roots)
+    advice = (
+        "Try again once workers have caught up" if runs <= fitting else f"Start at most {fitting:,} at a time"
+    )
+    what = "this run" if runs == 1 else "all of these runs"
+    return (
+        f"Queue {name!r} has no room for {what}: its max_depth is {most:,}, and {depth:,} wait. "
+        f"Nothing was started. {advice}."
+    )
 
 
 def _is_surely_under(transaction: Transaction, name: str, room: int) -> bool:
@@ -81,6 +88,7 @@ def _change(
     if events is None:
         raise _busy(name)
     if events:
+        transaction.flush()
         transaction.survey_again()
 
 

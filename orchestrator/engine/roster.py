@@ -1,6 +1,7 @@
 """Writes heartbeats, and the events by which a worker joins, drains, stops, dies and recovers."""
 
 import json
+import logging
 from collections.abc import Callable
 from functools import partial
 from typing import cast
@@ -14,12 +15,20 @@ from orchestrator.rules import liveness
 from orchestrator.store import heartbeats
 from orchestrator.store.heartbeats import Heartbeat
 
+logger = logging.getLogger("orchestrator")
+
 # An agent's every call is a sign of life, but few are worth a write.
 _AGENT_BEATS_PER_LEASE = 10
 
 
 def beat(transaction: Transaction, heartbeat: Heartbeat, lease_s: float, *, first: bool) -> None:
     earlier = heartbeats.latest(transaction.connection, heartbeat.name)
+    if first and earlier and earlier.is_working and not earlier.has_lapsed(transaction.now_us):
+        logger.warning(
+            "A worker named %r (process %d on %s) is running too, or has only just died. "
+            "Give each its own name.",
+            *(earlier.name, earlier.pid, earlier.host),
+        )
     _beat(transaction, heartbeat._replace(deadline_us=transaction.now_us + micros(lease_s)), earlier, first)
 
 

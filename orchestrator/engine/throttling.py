@@ -1,6 +1,7 @@
 """Books a call's turn under a rate that all workers share."""
 
 from math import ceil
+from typing import NamedTuple
 
 from orchestrator.engine.transaction import Transaction
 from orchestrator.limits import MAX_POSITION
@@ -9,16 +10,27 @@ from orchestrator.store import rates
 from orchestrator.store.database import Busy
 
 
-def book(transaction: Transaction, name: str, span_s: float, until_us: int | None) -> float | None:
-    """Returns the seconds until its turn. The next call's turn is `span_s` after that.
+class Turn(NamedTuple):
+    """It begins in `wait_s`, and the next call's at `until_us`."""
 
-    A turn after `until_us` could not be used, so it is not booked: retries would lengthen the line for ever.
-    """
+    bucket: str
+    wait_s: float
+    until_us: int
+
+
+def book(transaction: Transaction, name: str, span_s: float, timeout_us: int | None) -> Turn | None:
+    """A turn after `timeout_us` could not be used, so it is not booked."""
     connection, bucket = transaction.connection, f"throttle:{brief(name)}"
     if not transaction.try_lock(bucket):
         raise Busy(f"Throttle {name!r} is held by another transaction.")
     turn_us = max(rates.next_us(connection, bucket), now_us := transaction.now_us)
-    if until_us is not None and turn_us >= until_us:
+    if timeout_us is not None and turn_us >= timeout_us:
         return None
-    rates.set_next(connection, bucket, min(turn_us + ceil(span_s * 1e6), MAX_POSITION), now_us)
-    return (turn_us - now_us) / 1e6
+    turn = Turn(bucket, (turn_us - now_us) / 1e6, min(turn_us + ceil(span_s * 1e6), MAX_POSITION))
+    rates.book(connection, bucket, turn.until_us, now_us)
+    return turn
+
+
+def give_back(transaction: Transaction, turn: Turn) -> None:
+    """The line shortens once all later turns are given back too. Those that stand are never moved."""
+    rates.unbook(transaction.connection, turn.bucket, turn.until_us)

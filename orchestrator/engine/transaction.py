@@ -2,12 +2,12 @@
 
 from functools import cached_property
 
-from orchestrator.durations import micros
 from orchestrator.engine.breakers import Breakers
-from orchestrator.engine.holdings import Holdings, Memory
+from orchestrator.engine.holdings import Memory
 from orchestrator.engine.placing import Dealer
 from orchestrator.engine.registers import Registers
 from orchestrator.engine.streams import BYTES_PER_EVENT, Stream
+from orchestrator.engine.surveying import Surveying
 from orchestrator.errors import Conflict
 from orchestrator.events.envelope import PLAN_PREFIX, RUN_PREFIX, Sealed, seal
 from orchestrator.events.types import (
@@ -22,9 +22,7 @@ from orchestrator.events.types import (
 )
 from orchestrator.projections.projector import project
 from orchestrator.projections.status import status_of_state
-from orchestrator.projections.survey import GLANCE, Survey, survey
 from orchestrator.projections.workers import Roster
-from orchestrator.rules import order
 from orchestrator.rules.basics import must_stop
 from orchestrator.rules.breaker import Verdict, verdict_of
 from orchestrator.rules.commands import Assign, Claim, Command, Hear, Wake
@@ -33,8 +31,8 @@ from orchestrator.rules.evolve import evolve
 from orchestrator.rules.family import Letter, letters
 from orchestrator.rules.graph import Graph
 from orchestrator.rules.sequel import follow_up
-from orchestrator.rules.state import DEADLINE, RunState, Task
-from orchestrator.store import log, rates
+from orchestrator.rules.state import DEADLINE, RunState
+from orchestrator.store import log
 from orchestrator.store.connection import Connection
 
 # These change a task's row and nothing else. After any other event the run's row is written too.
@@ -46,7 +44,7 @@ _MAX_KNOWN_PLANS = 10_000
 _DEALER = "queue"
 
 
-class Transaction(Holdings):
+class Transaction(Surveying):
     def __init__(self, connection: Connection, memory: Memory, epoch: int, asked_at: float) -> None:
         super().__init__(connection, memory, epoch)
         # When, by the steady clock, the database was asked for.
@@ -64,15 +62,6 @@ class Transaction(Holdings):
         # When a task that was passed over for another reason may be ready to claim.
         self.look_again_us: int | None = None
         self.verdicts: list[Verdict] = memory.verdicts.copy()
-        self.has_declared = False
-        # It has made a hold, or a task with a key, an affinity or a backlog, which its survey cannot show.
-        self.outgrew_survey = False
-        self._glance = connection.ahead(GLANCE)
-        self._survey = memory.survey
-        if not (
-            connection.exclusive and self._survey and self._survey.epoch == epoch and not self._survey.routed
-        ):
-            self._survey = None
         self._has_begun = False
         self._plans: set[str] = set()
         self._pending: list[Sealed] = []
@@ -84,19 +73,6 @@ class Transaction(Holdings):
     @cached_property
     def breakers(self) -> Breakers:
         return Breakers(self, self.registers, self.look_again)
-
-    @property
-    def survey(self) -> Survey:
-        if self._survey is None:
-            # On a server, the clock's round trip brings the glance along.
-            _ = self.now_us
-            self._survey = survey(self.connection, self._glance(), self.memory.survey, self.epoch)
-        return self._survey
-
-    def survey_again(self) -> None:
-        """After a queue's stream has changed."""
-        self.flush()
-        self._survey = survey(self.connection, self.connection.rows(GLANCE), None, self.epoch)
 
     def look_again(self, at_us: int) -> None:
         self.look_again_us = min(at_us, self.look_again_us or at_us)
@@ -192,10 +168,7 @@ class Transaction(Holdings):
             self.memory.recorded_plans.clear()
         self.memory.recorded_plans |= self._plans
         self.memory.verdicts = self.verdicts
-        if self.has_declared:
-            self.memory.undeclared = None
-        if known := self._survey or self.memory.survey:
-            self.memory.survey = known._replace(epoch=-1) if self.outgrew_survey else known
+        self._remember_survey()
 
     def _deal(self) -> None:
         dealer = Dealer(Roster(self.connection), self.survey.queues, self.memory.dealt)
@@ -203,13 +176,6 @@ class Transaction(Holdings):
             for task in stream.changed_tasks.values():
                 if task.phase == "ready" and task.backlog is None and (worker := dealer.worker_for(task)):
                     self._apply(stream, Assign(task.id, worker), _DEALER)
-
-    def _hold(self, task: Task, deferred: TaskDeferred) -> None:
-        key = order.key_of(task) if deferred.scope == "key" else None
-        rates.hold(
-            self.connection, task.action.queue, key or "", self.now_us + micros(deferred.delay), self.now_us
-        )
-        self.outgrew_survey = True
 
     def _apply(self, stream: Stream, command: Command, actor: str) -> list[Letter]:
         """Returns what the run's relatives must be told."""
@@ -289,7 +255,10 @@ class Transaction(Holdings):
         if stream.run_changed and (state.ended_us is not None or state.escalated):
             self.settled.append(stream)
             self.connection.announce("settled")
+        queues = self.survey.queues
         for task in stream.changed_tasks.values():
+            if task.phase != "running" and task.action.queue in queues.with_slots:
+                self.connection.announce("work")
             if task.phase == "ready":
                 self.offered.add(task.action.lane)
                 self.connection.announce("work")
@@ -299,11 +268,3 @@ class Transaction(Holdings):
                     self.connection.announce("work")
             elif task.due_us is not None or task.wait is not None:
                 self.connection.announce("work" if task.due_us else "settled")
-        if self.survey.queues.any_limits and any(
-            self._frees_slot(task) for task in stream.changed_tasks.values()
-        ):
-            self.connection.announce("work")
-
-    def _frees_slot(self, task: Task) -> bool:
-        settings = self.survey.queues[task.action.queue].settings
-        return task.phase != "running" and bool(settings.concurrency or settings.per_key)

@@ -12,6 +12,9 @@ from orchestrator.rules.lanes import read_lane
 from orchestrator.store import rates
 from orchestrator.store.connection import Connection
 
+# An agent is heard only when it claims, so its absence says nothing at first.
+_AGENT_GRACE_US = 30_000_000
+
 
 class Hindrances:
     """It reads each thing once, and only if asked."""
@@ -23,13 +26,15 @@ class Hindrances:
     def of(self, tasks: list[TaskFields]) -> Iterator[str]:
         ready = dict.fromkeys((task.lane, task.key) for task in tasks if task.phase == "ready" and task.lane)
         lanes = dict.fromkeys(lane for lane, _ in ready)
-        if worker := self._roster.lacking(lanes):
+        if worker := self._roster.lacking(lanes) or self._lacking_agent(tasks):
             yield worker
         for lane in map(read_lane, lanes):
             if lane.held_by and registers.breaker(self._connection, lane.held_by).state != "closed":
                 yield f"breaker {lane.held_by!r} to close"
             if self._queues[lane.queue].paused:
                 yield f"queue {lane.queue!r} to be resumed"
+            elif lane.has_effects and self._queues[lane.queue].settings.spacing:
+                yield f"its turn under the rate of queue {lane.queue!r}"
             if lane.backlog and not self._roster.owner(lane.backlog):
                 yield f"worker {lane.backlog!r}, who is not known, or another that may take its backlog"
         for text, key in ready:
@@ -38,10 +43,25 @@ class Hindrances:
                 until = f"{to_datetime(until_us):%Y-%m-%dT%H:%M:%SZ}"
                 yield f"the end of a RetryAfter on queue {queue!r}, at {until}"
 
+    def _lacking_agent(self, tasks: list[TaskFields]) -> str | None:
+        for task in tasks:
+            if (
+                task.phase == "ready"
+                and task.lane
+                and self._now_us - task.since_us > _AGENT_GRACE_US
+                and not self._roster.able(lane := read_lane(task.lane))
+            ):
+                return f"an agent on queue {lane.queue!r}"
+        return None
+
+    @cached_property
+    def _now_us(self) -> int:
+        return self._connection.now_us()
+
     @cached_property
     def _queues(self) -> Recorded:
         return Recorded(self._connection)
 
     @cached_property
     def _holds(self) -> dict[tuple[str, str], int]:
-        return rates.holds(self._connection, self._connection.now_us())
+        return rates.holds(self._connection, self._now_us)

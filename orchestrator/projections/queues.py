@@ -1,5 +1,6 @@
 """How deep each queue is, how fast it moves, and what it is running."""
 
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,8 +17,9 @@ from orchestrator.store.connection import Connection, Row
 from orchestrator.store.statements import Statement, in_phase
 from orchestrator.store.tables import TASKS
 
-# A rate is that of the last minute, or of the log's last events if those are fewer.
+# A rate is that of the last minute, or of a slow queue's last few claims, within the log's last events.
 _RATE_US = 60_000_000
+_RATE_CLAIMS = 5
 _RATE_EVENTS = 5_000
 
 _by_lane = select(TASKS.c.lane, func.count(), func.min(TASKS.c.since_us)).group_by(TASKS.c.lane)
@@ -129,13 +131,13 @@ def recent_claims(connection: Connection) -> list[tuple[int, TaskClaimed]]:
 
 
 def _rates(connection: Connection, now_us: int) -> dict[str, float]:
-    times = defaultdict(list)
+    times: dict[str, list[int]] = defaultdict(list)
     for at_us, claim in recent_claims(connection):
-        if now_us - _RATE_US <= at_us:
-            times[claim.queue].append(at_us)
-    # The claims at the first instant took none of the time that follows it.
-    return {
-        queue: (len(each) - each.count(each[0])) * 1e6 / (now_us - each[0])
-        for queue, each in times.items()
-        if now_us > each[0]
-    }
+        times[claim.queue].append(at_us)
+    rates = {}
+    for queue, each in times.items():
+        recent = each[min(bisect_left(each, now_us - _RATE_US), max(len(each) - _RATE_CLAIMS, 0)) :]
+        if now_us > recent[0]:
+            # The claims at the first instant took none of the time that follows it.
+            rates[queue] = (len(recent) - recent.count(recent[0])) * 1e6 / (now_us - recent[0])
+    return rates

@@ -46,8 +46,11 @@ class Recorded:
         self.total = sum(self.versions.values())
         settings = [state.settings for state in self.states.values()]
         self.paused = {name for name, state in self.states.items() if state.paused}
+        self.with_slots = {
+            name for name, (each, _) in self.states.items() if each.concurrency or each.per_key
+        }
         self.any_pushes = any(each.policy == "round_robin" for each in settings)
-        self.any_limits = any(each.concurrency or each.per_key or each.spacing for each in settings)
+        self.any_limits = bool(self.with_slots) or any(each.spacing for each in settings)
         self.any_depth = any(each.max_depth for each in settings)
 
     def __getitem__(self, queue: str) -> QueueState:

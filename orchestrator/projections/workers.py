@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property, lru_cache
+from typing import Literal, cast
 
 from orchestrator.durations import to_datetime
 from orchestrator.events.types import WorkerKind
@@ -15,16 +16,15 @@ from orchestrator.store import heartbeats
 from orchestrator.store.connection import Connection
 from orchestrator.store.heartbeats import Heartbeat
 
+State = Literal["starting", "idle", "busy", "draining", "stopped", "dead", "recovered"]
+
 
 @dataclass(frozen=True, slots=True)
 class WorkerStatus:
-    """`state` is starting, idle, busy, draining, stopped, dead or recovered.
-
-    `queues` is None for a worker that serves all. `steals` counts the tasks that it took from others.
-    """
+    """`queues` is None for a worker that serves all. `steals` counts the tasks that it took from others."""
 
     name: str
-    state: str
+    state: State
     running: int
     concurrency: int
     queues: list[str] | None
@@ -44,7 +44,9 @@ def workers(connection: Connection) -> list[WorkerStatus]:
     return [
         WorkerStatus(
             name=beat.name,
-            state=("busy" if roster.held[beat.name] else "idle") if beat.state == "working" else beat.state,
+            state=("busy" if roster.held[beat.name] else "idle")
+            if beat.state == "working"
+            else cast(State, beat.state),
             running=roster.held[beat.name],
             concurrency=beat.concurrency,
             queues=json.loads(beat.queues),

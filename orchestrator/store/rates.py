@@ -6,11 +6,13 @@ from orchestrator.store.connection import Connection
 from orchestrator.store.statements import Insert, Statement, delete_unless_held
 from orchestrator.store.tables import BUCKETS, HOLDS
 
-# A bucket that is this far in the past is as good as none.
-_STALE_US = 60_000_000
+# A booking that ended this long ago is as good as none.
+_STALE_US = 1_000_000
 
-_NEXT = Statement(select(BUCKETS.c.next_us).where(BUCKETS.c.name == bindparam("name")))
-_SET_NEXT = Insert(BUCKETS, replace=("next_us",))
+_named = BUCKETS.c.name == bindparam("name")
+_NEXT = Statement(select(BUCKETS.c.next_us).where(_named).order_by(BUCKETS.c.next_us.desc()).limit(1))
+_BOOK = Insert(BUCKETS, replace=("name",))
+_UNBOOK = Statement(delete_unless_held(BUCKETS, _named, BUCKETS.c.next_us == bindparam("time_us")))
 _TIDY_BUCKETS = Statement(delete_unless_held(BUCKETS, BUCKETS.c.next_us < bindparam("before_us")))
 _HOLD = Insert(HOLDS, replace=("key",))
 _HOLDS = Statement(select(HOLDS).where(HOLDS.c.until_us > bindparam("now_us")).order_by(HOLDS.c.until_us))
@@ -18,13 +20,17 @@ _TIDY_HOLDS = Statement(delete_unless_held(HOLDS, HOLDS.c.until_us < bindparam("
 
 
 def next_us(connection: Connection, bucket: str) -> int:
-    """To go on and set it, have the lock of that name first."""
+    """When its last booking ends. To go on and book, have the lock of that name first."""
     return next((int(time_us) for (time_us,) in connection.rows(_NEXT, name=bucket)), 0)
 
 
-def set_next(connection: Connection, bucket: str, time_us: int, now_us: int) -> None:
-    connection.insert(_SET_NEXT, [(bucket, time_us)])
+def book(connection: Connection, bucket: str, until_us: int, now_us: int) -> None:
+    connection.insert(_BOOK, [(bucket, until_us)])
     connection.send(_TIDY_BUCKETS, before_us=now_us - _STALE_US)
+
+
+def unbook(connection: Connection, bucket: str, until_us: int) -> None:
+    connection.send(_UNBOOK, name=bucket, time_us=until_us)
 
 
 def hold(connection: Connection, queue: str, key: str, until_us: int, now_us: int) -> None:

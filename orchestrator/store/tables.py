@@ -189,13 +189,13 @@ class WorkerRow(Base, table=True):
 
 
 class BucketRow(Base, table=True):
-    """Not from the log: when a rate next allows a start."""
+    """Not from the log: a booking under a rate, which allows no other start until `next_us`."""
 
     __tablename__ = "orchestrator_buckets"
     __table_args__ = (Index("orchestrator_buckets_by_time", "next_us"), {"sqlite_with_rowid": False})
 
     name: str = Field(primary_key=True, sa_type=Key)
-    next_us: int = Field(sa_type=BigInteger)
+    next_us: int = Field(primary_key=True, sa_type=BigInteger)
 
 
 class HoldRow(Base, table=True):

@@ -3,11 +3,9 @@
 from collections.abc import AsyncIterable, Callable
 from dataclasses import dataclass, field
 from typing import Any
-from uuid import UUID
 
-from orchestrator.errors import InvalidInput
 from orchestrator.events.plan import StepPlan
-from orchestrator.limits import check_name
+from orchestrator.limits import check_route
 from orchestrator.rules.state import Route
 from orchestrator.saga.function import Function, Preparation
 from orchestrator.saga.items import Pages
@@ -59,9 +57,5 @@ def prepare(
 
 
 def _name(function: Function, value: object) -> str | None:
-    """None or empty text means that there is none."""
     with checking():
-        if isinstance(value, bool) or not isinstance(value, str | int | UUID | None):
-            raise InvalidInput(f"{function.what} must give text, not {type(value).__name__}.")
-        text = value if isinstance(value, str) else "" if value is None else str(value)
-        return check_name(text, f"What {function.what} gave", empty=True) or None
+        return check_route(value, f"The result of {function.what}")

@@ -4,11 +4,12 @@ import json
 import os
 import signal
 import subprocess
+import threading
 
 import pytest
 
 from orchestrator import LeaseLost, Queue
-from tests.helpers import PATIENCE_S, one_step, served, taken, write
+from tests.helpers import PATIENCE_S, eventually, one_step, served, taken, write
 
 APP = """
     from orchestrator import Orchestrator, Queue, Saga
@@ -54,7 +55,7 @@ def test_watch_follows_depth_as_a_bar_or_as_json_lines(app, spawn):
     assert json.loads(lines.stdout.readline())[0]["ready"] == 4
     served(app, 3)
 
-    assert next(line for line in bars.stdout if "75%" in line).split()[1] == "\u2501" * 18 + "\u2500" * 6
+    assert next(line for line in bars.stdout if "75%" in line).split()[1] == "\u2501" * 12 + "\u2500" * 4
     assert next(line for line in lines.stdout if json.loads(line)[0]["ready"] == 1)
     for process in (bars, lines):
         process.send_signal(signal.SIGINT)
@@ -87,6 +88,47 @@ def test_tune_sizes_a_lease_by_the_tasks_that_outlived_theirs_too(app, cli, cloc
     assert found["grain"]["advice"].startswith("Tasks are large enough")
     assert "workers pull" in found["stealing"]["advice"]
     assert "default, lease: Agents should claim with lease=50" in cli("tune").out
+
+
+def test_tune_counts_idle_workers_but_only_those_that_tags_and_limits_allow(make_app, cli, clock):
+    cases = {"free": ({}, []), "tagged": ({}, ["gpu"]), "narrow": ({"concurrency": 1}, [])}
+    app = make_app(queues=[Queue(name, steal=False, **limits) for name, (limits, _) in cases.items()])
+    for queue, (_, tags) in cases.items():
+        for _ in range(4):
+            app.enqueue("task", queue=queue, assign=f"busy on {queue}", requires=tags)
+        while claim := app.claim(queue, worker=f"busy on {queue}", tags=tags):
+            taken(app, f"idle on {queue}", queue)
+            clock.tick(1)
+            claim.complete()
+    found = [each for each in cli("tune", "--json").json() if each["topic"] == "stealing"]
+
+    assert {each["queue"]: each["evidence"]["makespan_with"] for each in found} == {
+        "free": 2,
+        "tagged": 4,
+        "narrow": 4,
+    }
+
+
+def test_a_bulk_rerun_that_meets_a_full_queue_starts_nothing(make_app, cli):
+    app = make_app(queues=[Queue("default", max_depth=2)])
+    for _ in range(3):
+        app.enqueue("task")
+        served(app)
+
+    cli("rerun", "--all").refused(3, "Nothing was started")
+    assert len(app.runs()) == 3
+
+
+def test_doctor_sees_a_task_whose_only_worker_has_died(app, cli, sql):
+    go = threading.Event()
+    run = app.start(one_step(lambda ctx: go.wait(PATIENCE_S)))
+    with app.worker(lease=3_600):
+        eventually(lambda: run.status().steps["step"].owner)
+        sql("UPDATE orchestrator_workers SET state = 'dead'")
+        found = cli("doctor")
+        go.set()
+
+    assert (found.code, "Queue 'default' has work but no worker" in found.out) == (1, True)
 
 
 def test_tune_finds_tasks_that_are_too_small(app, cli):

@@ -18,6 +18,7 @@ _RULES_ALONE = {
     "test_escalations",
     "test_real_graphs",
     "test_schedules",
+    "test_swarms",
     "test_waits",
 }
 

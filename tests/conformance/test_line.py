@@ -80,7 +80,7 @@ def test_a_key_that_is_not_text_fails_its_step_by_name(app):
 
     assert (status.status, status.error.message) == (
         "compensated",
-        "key= of step 'charge' must give text, not list.",
+        "The result of key= of step 'charge' must be text, a whole number or a UUID, not list.",
     )
 
 

@@ -78,3 +78,12 @@ def test_an_agents_heartbeat_keeps_it_alive(app, clock):
         claim.heartbeat()
 
     assert (state(app), life(app, "a")) == ("busy", ["Joined"])
+
+
+def test_a_second_worker_of_one_name_is_warned_of(app, make_app, caplog):
+    with app.worker(name="twin"):
+        eventually(app.workers)
+        assert not caplog.records
+        make_app().work(name="twin", until_idle=True)
+
+    assert "A worker named 'twin' (process" in caplog.text

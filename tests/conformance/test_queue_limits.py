@@ -57,12 +57,13 @@ def test_a_rate_spaces_claims_evenly_and_idle_time_earns_no_burst(make_app, cloc
 
 
 def test_a_rate_that_is_raised_takes_effect_at_once(make_app, clock):
-    fill(app := make_app(queues=[Queue("default", rate="1/d")]), *"ab")
-    assert served(app) == ["a"]
-    assert served(make_app(queues=[Queue("default", rate="1/s")])) == []
-    clock.tick(1)
+    runs = fill(app := make_app(queues=[Queue("default", rate="1/day")]), *"abc")
+    assert (served(app), runs[1].status().waiting_for) == (
+        ["a"],
+        "its turn under the rate of queue 'default'",
+    )
 
-    assert served(app) == ["b"]
+    assert served(make_app(queues=[Queue("default", rate="5/10 seconds")])) == ["b"]
 
 
 def test_a_throttled_task_holds_no_slot(make_app):
@@ -124,15 +125,16 @@ def test_throttle_is_shared_by_workers_and_counts_its_cost(make_app):
     assert max(ends) - began >= 6 * 0.06 - 0.015
 
 
-def test_a_cancel_ends_a_wait_for_a_throttle_before_the_call(app):
+def test_a_cancel_ends_a_wait_for_a_throttle_and_gives_its_turn_back(app, sql):
     calls = []
     saga = one_step(
         lambda ctx: [calls.append(ctx.throttle("api", "1/h")) for _ in range(2)], saga={"grace": 3_600}
     )
     with app.worker():
         run = app.start(saga)
-        eventually(lambda: calls)
+        eventually(lambda: len(sql("SELECT * FROM orchestrator_buckets")) == 2)
         run.cancel()
+        eventually(lambda: len(sql("SELECT * FROM orchestrator_buckets")) == 1)
 
         assert (run.wait(PATIENCE_S).status, len(calls)) == ("cancelled", 1)
     bad = drained(app, one_step(lambda ctx: ctx.throttle("api", "fast"), name="bad")).status()
@@ -149,6 +151,8 @@ def test_a_full_queue_refuses_new_work_whole(make_app, engine):
         QueueFull, match="'default' has no room for all of these runs: its max_depth is 3, and 2 wait"
     ):
         producer.start_many(saga, range(2))
+    with pytest.raises(QueueFull, match="Start at most 3 at a time"):
+        producer.start_many(saga, range(4))
     producer.start(saga)
     with pytest.raises(QueueFull) as refusal, Session(engine) as session, session.begin():
         producer.start(saga, session=session)
@@ -194,11 +198,11 @@ def test_a_queue_shows_its_oldest_wait_rate_and_time_left(app, clock):
     fill(app, *"abcdefghi")
     for _ in range(3):
         served(app, 1)
-        clock.tick(2)
+        clock.tick(200)
     app.enqueue("urgent", priority=5)
     [queue] = app.queues()
 
-    assert (queue.ready, queue.oldest_wait, queue.rate, queue.time_left) == (7, 6, 2 / 6, 21)
+    assert (queue.ready, queue.oldest_wait, queue.rate, queue.time_left) == (7, 600, 2 / 600, 2_100)
 
 
 @pytest.mark.parametrize("limited", ["default", "unrelated"])

@@ -73,3 +73,12 @@ def test_the_longest_names_serve_as_keys_and_workers(app):
 
     assert (taken(app, name, name), taken(app, "\n", name)) == (0, 1)
     assert [each.steals for each in app.workers()] == [1, 0]
+
+
+def test_a_task_that_no_agent_asks_for_says_so_after_a_while(app, clock):
+    run = app.enqueue("task", queue="agnets")
+    assert run.status().waiting_for is None
+    clock.tick(31)
+    taken(app, queue="agents")
+
+    assert run.status().waiting_for == "an agent on queue 'agnets'"

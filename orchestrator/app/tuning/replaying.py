@@ -1,12 +1,14 @@
-"""Plays recorded tasks again on the same workers, with and without stealing."""
+"""Plays a queue's recorded tasks again on the same workers, with and without stealing."""
 
 import heapq
-from collections import Counter
+from collections import defaultdict
 from itertools import accumulate
 from statistics import fmean
 from typing import NamedTuple
 
-from orchestrator.app.tuning.history import Stint
+from orchestrator.app.tuning.history import Presence, Stint
+from orchestrator.events.plan import QueuePlan
+from orchestrator.rules.lanes import Lane
 
 
 class Outcome(NamedTuple):
@@ -16,25 +18,62 @@ class Outcome(NamedTuple):
     makespan: float
 
 
-def slots_of(stints: list[Stint]) -> Counter[str]:
-    """For each worker, the most that it held at once."""
-    changes: dict[str, list[tuple[float, int]]] = {}
+class Replay:
+    """A worker can run what it did run, and what its queues and tags allow while it is present."""
+
+    def __init__(self, stints: list[Stint], presences: list[Presence], settings: QueuePlan) -> None:
+        self._stints = sorted(stints, key=lambda each: each.ready)
+        self._settings = settings
+        self._able: dict[Lane, dict[str, Presence | None]] = defaultdict(dict)
+        self.slots = _most_held(stints)
+        began, ended = self._stints[0].ready, max(each.ended for each in stints)
+        about = [each for each in presences if each.began < ended and each.ended > began]
+        for lane, outside in {(each.lane, each.claim.outside) for each in stints}:
+            for presence in about:
+                joined = presence.joined
+                serves = joined.queues is None or lane.queue in joined.queues
+                if (
+                    joined.kind == ("agent" if outside else "worker")
+                    and serves
+                    and lane.suits(presence.name, joined.tags)
+                ):
+                    self._able[lane][presence.name], self.slots[presence.name] = presence, joined.concurrency
+        for stint in stints:
+            self._able[stint.lane][stint.claim.worker] = None
+
+    def play(self, *, stealing: bool) -> Outcome:
+        """Each task takes as long as it did, within the queue's limits as they are now."""
+        settings, most = self._settings, len(self._stints)
+        # For each worker, each key and the whole queue: when each of its slots is free.
+        free = {name: [0.0] * min(count, most) for name, count in self.slots.items()}
+        by_key: dict[str, list[float]] = defaultdict(lambda: [0.0] * min(settings.per_key or 1, most))
+        overall, next_start, spans = [0.0] * min(settings.concurrency or most, most), 0.0, []
+        for stint in self._stints:
+            able = self._able[stint.lane]
+            # An owner that could not run it was passed over in any case.
+            worker = stint.home if stint.home in able else stint.claim.worker
+            if stealing:
+                present = (
+                    name
+                    for name, each in able.items()
+                    if each is None or (each.began <= stint.began and stint.ready < each.ended)
+                )
+                worker = min(present, key=lambda name: free[name][0])
+            needed = [free[worker], overall]
+            if settings.per_key and stint.claim.key:
+                needed.append(by_key[stint.claim.key])
+            began = max(stint.ready, next_start, *(slots[0] for slots in needed))
+            next_start = began + settings.spacing if settings.spacing else 0
+            spans.append((stint.ready, done := began + stint.ended - stint.began))
+            for slots in needed:
+                heapq.heapreplace(slots, done)
+        return Outcome(
+            fmean(done - ready for ready, done in spans), max(done for _, done in spans) - spans[0][0]
+        )
+
+
+def _most_held(stints: list[Stint]) -> dict[str, int]:
+    changes: dict[str, list[tuple[float, int]]] = defaultdict(list)
     for stint in stints:
-        changes.setdefault(stint.claim.worker, []).extend([(stint.began, 1), (stint.ended or 0, -1)])
-    return Counter(
-        {name: max(1, *accumulate(step for _, step in sorted(each))) for name, each in changes.items()}
-    )
-
-
-def replay(stints: list[Stint], slots: Counter[str], *, stealing: bool) -> Outcome:
-    """Each task takes as long as it did. With stealing, it goes to whichever slot is free first."""
-    everyone = [0.0] * slots.total()
-    own = {name: [0.0] * count for name, count in slots.items()}
-    spans = []
-    for stint in sorted(stints, key=lambda each: each.ready):
-        # An owner that never claimed was gone, so its tasks would have moved in any case.
-        free = everyone if stealing else own.get(stint.home or "") or own[stint.claim.worker]
-        done = max(free[0], stint.ready) + (stint.ended or stint.began) - stint.began
-        heapq.heapreplace(free, done)
-        spans.append((stint.ready, done))
-    return Outcome(fmean(done - ready for ready, done in spans), max(done for _, done in spans) - spans[0][0])
+        changes[stint.claim.worker] += [(stint.began, 1), (stint.ended, -1)]
+    return {name: max(1, *accumulate(step for _, step in sorted(each))) for name, each in changes.items()}

@@ -1,0 +1,45 @@
+"""What a transaction knows of the queues' policies, and how it keeps that up to date."""
+
+from orchestrator.durations import micros
+from orchestrator.engine.holdings import Holdings, Memory
+from orchestrator.events.types import TaskDeferred
+from orchestrator.projections.survey import GLANCE, Survey, survey
+from orchestrator.rules import order
+from orchestrator.rules.state import Task
+from orchestrator.store import rates
+from orchestrator.store.connection import Connection
+
+
+class Surveying(Holdings):
+    def __init__(self, connection: Connection, memory: Memory, epoch: int) -> None:
+        super().__init__(connection, memory, epoch)
+        self.has_declared = False
+        # It has made a hold, or a task with a key, an affinity or a backlog, which its survey cannot show.
+        self.outgrew_survey = False
+        self._glance, known = connection.ahead(GLANCE), memory.survey
+        still_holds = connection.exclusive and known and known.epoch == epoch and not known.routed
+        self._survey = known if still_holds else None
+
+    @property
+    def survey(self) -> Survey:
+        if self._survey is None:
+            # On a server, the clock's round trip brings the glance along.
+            _ = self.now_us
+            self._survey = survey(self.connection, self._glance(), self.memory.survey, self.epoch)
+        return self._survey
+
+    def survey_again(self) -> None:
+        """Once a change to a queue's stream is flushed."""
+        self._survey = survey(self.connection, self.connection.rows(GLANCE), None, self.epoch)
+
+    def _hold(self, task: Task, deferred: TaskDeferred) -> None:
+        key = order.key_of(task) if deferred.scope == "key" else None
+        until_us = self.now_us + micros(deferred.delay)
+        rates.hold(self.connection, task.action.queue, key or "", until_us, self.now_us)
+        self.outgrew_survey = True
+
+    def _remember_survey(self) -> None:
+        if self.has_declared:
+            self.memory.undeclared = None
+        if known := self._survey or self.memory.survey:
+            self.memory.survey = known._replace(epoch=-1) if self.outgrew_survey else known
