@@ -10,7 +10,7 @@ from orchestrator import Orchestrator, Saga
 
 COUNTS = [1, 2, 4, 8, 16, 32, 64]
 # For each concurrency, how many tasks make a round.
-TASKS = {1: 1_000, 32: 5_000}
+TASKS = {1: 400, 32: 3_000}
 
 nothing = Saga("nothing")
 nothing.step(lambda ctx: None, name="nothing")

@@ -7,8 +7,8 @@ from statistics import fmean
 from typing import NamedTuple
 
 WORKERS = 8
-MEAN_S = 0.08
-TASKS = 160
+MEAN_S = 0.3
+TASKS = 120
 WORKFLOWS = Path(__file__).resolve().parents[3] / "shared" / "workflows"
 
 
@@ -37,8 +37,8 @@ class Load(NamedTuple):
         return max(*shared, *(at + took for at, took in tasks)) + self.cold_s
 
 
-def at_once(seconds: list[float], **others: float) -> Load:
-    scale = MEAN_S / fmean(seconds)
+def at_once(seconds: list[float], mean_s: float = MEAN_S, **others: float) -> Load:
+    scale = mean_s / fmean(seconds)
     return Load([each * scale for each in seconds], [0] * len(seconds), **others)
 
 

@@ -14,6 +14,8 @@ from benchmarks.swarm.loads import MEAN_S, WORKERS, Load
 from orchestrator import Context, Orchestrator, Queue, Saga
 
 TARGET = 1.15
+# The mean task time in the search for crossovers, which takes many more runs.
+SWEPT_S = 0.12
 QUEUES = [
     Queue("round robin", policy="round_robin", steal=False),
     Queue("pull"),
@@ -43,21 +45,22 @@ class Figures(NamedTuple):
 
 
 def named_loads(databases: Databases, rounds: int) -> bool:
-    named = {
+    made = {
         "uniform": partial(loads.skewed, sigma=0),
         "bursty": loads.bursty,
         "heavy-tailed": partial(loads.skewed, sigma=1.5),
         "unequal speed": partial(loads.skewed, sigma=0.25, slowdown=4),
         "warm cache": partial(loads.skewed, sigma=0.25, cold_s=MEAN_S),
-    } | {
-        path.stem: lambda _, path=path: loads.workflow(path) for path in sorted(loads.WORKFLOWS.glob("*.csv"))
     }
-    if not loads.WORKFLOWS.is_dir():
+    real = {path.stem: loads.workflow(path) for path in sorted(loads.WORKFLOWS.glob("*.csv"))}
+    named = {name: list(map(make, range(rounds))) for name, make in made.items()}
+    named |= {name: [load] for name, load in real.items()}
+    if not real:
         print(f"{loads.WORKFLOWS} is absent, so the real task times are left out.")
     found = {}
     for database, empty in databases.items():
         with _working(empty()) as app:
-            found[database] = {name: _compare(app, make, rounds) for name, make in named.items()}
+            found[database] = {name: _compare(app, each) for name, each in named.items()}
     rows = [
         [
             name,
@@ -89,21 +92,22 @@ _COLUMNS = [*((0, policy) for policy in POLICIES), (1, "pull"), (1, "stealing")]
 
 
 def crossovers(databases: Databases, rounds: int) -> bool:
+    quick = partial(loads.skewed, mean_s=SWEPT_S)
     sweeps: dict[str, tuple[list[float], Callable[[float, int], Load]]] = {
-        "spread of task times (sigma)": ([0, 0.1, 0.25, 0.5, 1, 1.5], lambda x, seed: loads.skewed(seed, x)),
+        "spread of task times (sigma)": ([0, 0.1, 0.25, 0.5, 1, 1.5], lambda x, seed: quick(seed, x)),
         "slowdown of half the workers": (
             [1, 1.1, 1.5, 2, 4],
-            lambda x, seed: loads.skewed(seed, 0, slowdown=x),
+            lambda x, seed: quick(seed, 0, slowdown=x),
         ),
         "cold start, in mean task times": (
             [0, 0.1, 0.25, 0.5, 1, 2, 4],
-            lambda x, seed: loads.skewed(seed, 0.5, cold_s=x * MEAN_S),
+            lambda x, seed: quick(seed, 0.5, cold_s=x * SWEPT_S),
         ),
     }
     panels, rows = {}, []
     with _working(databases["SQLite"]()) as app:
         for title, (xs, make) in sweeps.items():
-            found = [_compare(app, partial(make, x), rounds) for x in xs]
+            found = [_compare(app, [make(x, seed) for seed in range(rounds)]) for x in xs]
             lines = {policy: [each[policy].over_bound for each in found] for policy in POLICIES}
             panels[title] = xs, lines
             rows.append(
@@ -117,13 +121,13 @@ def crossovers(databases: Databases, rounds: int) -> bool:
 def grain(databases: Databases, rounds: int) -> bool:
     sizes, panels = [0.0001, 0.001, 0.01, 0.1, 1], {}
 
-    def load(size: float, seed: int) -> Load:
-        count = WORKERS * min(max(round(1 / size), 2), 100)
+    def load(size: float) -> Load:
+        count = WORKERS * min(max(round(1 / size), 2), 50)
         return Load([size] * count, [0] * count)
 
     for database, empty in databases.items():
         with _working(empty()) as app:
-            found = [_compare(app, partial(load, size), rounds) for size in sizes]
+            found = [_compare(app, [load(size)] * rounds) for size in sizes]
         lines = {policy: [100 / each[policy].over_bound for each in found] for policy in POLICIES}
         panels[f"task time in ms, on {database}"] = [size * 1000 for size in sizes], lines
     page.lines("grain", panels, ["efficiency, %"] * 2, log=True)
@@ -153,10 +157,10 @@ def _working(url: str) -> Iterator[Orchestrator]:
         yield app
 
 
-def _compare(app: Orchestrator, make: Callable[[int], Load], rounds: int) -> dict[str, Figures]:
-    """The policies take turns. Each round has a seed of its own."""
+def _compare(app: Orchestrator, rounds: list[Load]) -> dict[str, Figures]:
+    """The policies take turns on each round's load."""
     found = {policy: [] for policy in POLICIES}
-    for load in map(make, range(rounds)):
+    for load in rounds:
         for policy in POLICIES:
             took_s, first = _run(app, load, policy)
             found[policy].append((took_s / load.lower_bound(), took_s / ideal.makespan(load, policy, first)))

@@ -59,7 +59,9 @@ def _claimable(transaction: Transaction, wants: Wants) -> Wants:
 def _claim_some(transaction: Transaction, haul: Haul, wants: Wants, search: bool) -> None:
     (queues, held_until_us, routed, _), only = transaction.survey, haul.claimant.only
     is_held = held_until_us and held_until_us > transaction.now_us
-    if routed or is_held or queues.any_limits or queues.any_pushes or transaction.outgrew_survey:
+    if queues.any_pushes:
+        transaction.deal()
+    if routed or is_held or queues.any_limits or transaction.outgrew_survey:
         transaction.flush()
         family = None if only is None else partial(_best, transaction, only, True)
         line = Line(

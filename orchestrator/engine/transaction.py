@@ -125,6 +125,14 @@ class Transaction(Surveying):
         self.verdicts = self.breakers.hear(self.verdicts)
         self.contended |= bool(self.verdicts)
 
+    def deal(self) -> None:
+        """Put the tasks that have become ready into backlogs, where that is called for."""
+        dealer = Dealer(Roster(self.connection), self.survey.queues, self.memory.dealt)
+        for stream in self.changed.values():
+            for task in stream.changed_tasks.values():
+                if task.phase == "ready" and task.backlog is None and (worker := dealer.worker_for(task)):
+                    self._apply(stream, Assign(task.id, worker), _DEALER)
+
     def flush(self) -> None:
         """Write the pending events and their projections, so that queries see them."""
         if self.verdicts:
@@ -132,7 +140,7 @@ class Transaction(Surveying):
         if not self._pending:
             return
         if self.changed and (self.outgrew_survey or self.survey.queues.any_pushes):
-            self._deal()
+            self.deal()
         changed = self.changed
         placed, self._has_begun = self._has_begun, False
         positions = self.connection.append(self._pending, placed=placed)
@@ -169,13 +177,6 @@ class Transaction(Surveying):
         self.memory.recorded_plans |= self._plans
         self.memory.verdicts = self.verdicts
         self._remember_survey()
-
-    def _deal(self) -> None:
-        dealer = Dealer(Roster(self.connection), self.survey.queues, self.memory.dealt)
-        for stream in self.changed.values():
-            for task in stream.changed_tasks.values():
-                if task.phase == "ready" and task.backlog is None and (worker := dealer.worker_for(task)):
-                    self._apply(stream, Assign(task.id, worker), _DEALER)
 
     def _apply(self, stream: Stream, command: Command, actor: str) -> list[Letter]:
         """Returns what the run's relatives must be told."""
