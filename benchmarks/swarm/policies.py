@@ -135,7 +135,7 @@ def grain(databases: Databases, rounds: int) -> bool:
         [
             policy,
             *(
-                " / ".join(f"{lines[policy][at]:.0f}%" for _, lines in panels.values())
+                " / ".join(f"{lines[policy][at]:.1f}%" for _, lines in panels.values())
                 for at in range(len(sizes))
             ),
         ]

@@ -49,10 +49,10 @@ class Line:
         )
 
     def pick(self, limit: int) -> list[Ready]:
-        """Some of the next tasks, each with its room taken. None means that there are no more."""
+        """Some of the next tasks, each with its room taken. An empty list means that none is left."""
         lanes = {text: lane for text, lane in self.lanes.items() if self.allowance.room_in(lane) > 0}
-        own = [text for text, lane in lanes.items() if self._is_ours(lane)]
-        others = {text: lane for text, lane in lanes.items() if text not in own}
+        others = {text: lane for text, lane in lanes.items() if not self._is_ours(lane)}
+        own = [text for text in lanes if text not in others]
         if self._family is not None:
             waits = dict.fromkeys(own, 0) | self._open_to_theft(others)
             tasks = map(Ready._make, self._family(waits.__contains__, max(limit, _DEEP)))

@@ -23,6 +23,8 @@ from orchestrator.workers.settings import Settings
 
 _FAREWELL_S = 1.0
 _MAX_LANES_KNOWN = 16_384
+# A full worker has no use for news of work, and looks for cancels no more often than this.
+_FULL_PAUSE_S = 0.02
 _SHORTEST_PAUSE_S = 0.0005
 
 
@@ -78,7 +80,9 @@ class Slots(Rider):
 
     def pause_s(self, longest_s: float) -> float:
         """How long the worker may sleep before it asks `wants_turn` again."""
-        if (claim_us := self._agenda.claim_us) is not None and self._free():
+        if not self._free():
+            longest_s = max(longest_s, _FULL_PAUSE_S)
+        elif (claim_us := self._agenda.claim_us) is not None:
             longest_s = min(longest_s, max((claim_us - self._now_us()) / 1e6, _SHORTEST_PAUSE_S))
         return min(longest_s, self._settings.lease_s / 10, self._agenda.yields_for_s() or longest_s)
 

@@ -70,7 +70,9 @@ def patiently(raw: sqlite3.Connection, sql: str) -> sqlite3.Cursor:
             if _code(error) != sqlite3.SQLITE_BUSY or steady() > deadline:
                 raise
         time.sleep(pause_s * (0.5 + _jitter.random()))
-        pause_s = min(pause_s * 1.5, 0.002)
+        # A long wait means many rivals, whose tries would otherwise take the cores from the lock's holder.
+        waited_s = steady() - deadline + LOCK_WAIT_S
+        pause_s = min(pause_s * 1.5, max(waited_s / 12, 0.002), 0.03)
 
 
 def checkpoint(writer: sqlite3.Connection, path: Path) -> None:
