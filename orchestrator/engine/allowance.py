@@ -101,14 +101,15 @@ class Allowance:
 
     def _measure(self, name: str) -> _Room:
         transaction, connection = self._transaction, self._transaction.connection
-        settings = transaction.survey.queues[name].settings
+        recorded = transaction.survey.queues
+        settings = recorded[name].settings
         room = _Room(per_key=settings.per_key or MAX_COUNT)
-        if not (settings.concurrency or settings.per_key or settings.spacing):
+        if name not in recorded.limited:
             return room
         if not transaction.try_lock(f"claims:{name}"):
             transaction.contended = True
             return _Room(left=0, per_key=0)
-        if settings.concurrency or settings.per_key:
+        if name in recorded.with_slots:
             for text, key, _, count in queues.running(connection):
                 if (lane := read_lane(text)).queue == name and lane.has_effects:
                     room.by_key[key or ""] += count

@@ -61,7 +61,7 @@ def _claim_some(transaction: Transaction, haul: Haul, wants: Wants, search: bool
     is_held = held_until_us and held_until_us > transaction.now_us
     if queues.any_pushes:
         transaction.deal()
-    if routed or is_held or queues.any_limits or transaction.outgrew_survey:
+    if routed or is_held or queues.limited or transaction.outgrew_survey:
         transaction.flush()
         family = None if only is None else partial(_best, transaction, only, True)
         line = Line(

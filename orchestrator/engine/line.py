@@ -6,6 +6,7 @@ It reads only the tables, so the transaction must be flushed before each pick.
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
+from itertools import islice
 
 from orchestrator.durations import micros
 from orchestrator.engine.allowance import Allowance
@@ -119,22 +120,21 @@ class Line:
         for text, length in zip(waits, within_lanes.lengths(connection, list(waits), _LONG), strict=True):
             lengths[self.lanes[text].backlog] += length
         for victim, length in lengths.most_common():
-            lanes = [text for text in waits if self.lanes[text].backlog == victim]
-            choosy = {text: _DEEP for text in lanes if waits[text] or self.lanes[text].keyed}
-            found = within_lanes.backs(connection, dict.fromkeys(lanes, limit) | choosy, self._avoid)
-            # The back may be all too fresh, or all of keys that are full.
-            found += ready.fronts(connection, choosy, self._avoid) + self._by_key(dict.fromkeys(choosy, 1))
-            picks: list[Ready] = []
-            for task in sorted(map(Ready._make, set(found)), key=lambda each: each[:3], reverse=True):
-                if (
-                    len(picks) < min(limit, (length + 1) // 2)
-                    and self._has_waited(task, waits[task.lane])
-                    and self.allowance.take(task)
-                ):
-                    picks.append(task)
-            if picks:
+            theirs = {text: wait for text, wait in waits.items() if self.lanes[text].backlog == victim}
+            ripe = (
+                each for each in self._from_back(theirs, limit) if self._has_waited(each, waits[each.lane])
+            )
+            if picks := list(islice(filter(self.allowance.take, ripe), min(limit, (length + 1) // 2))):
                 return picks
         return []
+
+    def _from_back(self, waits: dict[str, int], limit: int) -> list[Ready]:
+        connection = self._transaction.connection
+        choosy = {text: _DEEP for text, wait in waits.items() if wait or self.lanes[text].keyed}
+        found = within_lanes.backs(connection, dict.fromkeys(waits, limit) | choosy, self._avoid)
+        # The back may be all too fresh, or all of keys that are full.
+        found += ready.fronts(connection, choosy, self._avoid) + self._by_key(dict.fromkeys(choosy, 1))
+        return sorted(map(Ready._make, set(found)), key=Ready.in_line, reverse=True)
 
     def _has_waited(self, task: Ready, wait_us: int) -> bool:
         if wait_us and (from_us := task.since_us + wait_us) > self._transaction.now_us:

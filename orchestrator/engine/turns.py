@@ -59,11 +59,11 @@ class Turns:
         So age lifts a task over a higher priority, but never gives a flood the turns of its equals.
         """
         lines: dict[_Party, list[Ready]] = defaultdict(list)
-        for task in sorted(set(tasks), key=lambda each: each[:3], reverse=True):
+        for task in sorted(set(tasks), key=Ready.in_line, reverse=True):
             lines[_party_of(task)].append(task)
         picks: list[Ready] = []
         while lines and len(picks) < limit:
-            urgency = min((line[-1] for line in lines.values()), key=lambda each: each[:3]).urgency
+            urgency = min((line[-1] for line in lines.values()), key=Ready.in_line).urgency
             equals = (party for party, line in lines.items() if line[-1].urgency >= urgency)
             party = min(equals, key=lambda each: self._turn(each, lines[each][-1]))
             if take(task := lines[party].pop()):
@@ -77,7 +77,7 @@ class Turns:
         if party == _PREPARATIONS:
             return ()
         at_us, serial = self._served.get(party, (0, 0))
-        return max(at_us, task.since_us), serial, *task[:3]
+        return max(at_us, task.since_us), serial, *task.in_line()
 
     def _serve(self, party: _Party, at_us: int) -> None:
         self._served[party] = at_us, next(self._serial)

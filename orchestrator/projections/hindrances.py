@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from functools import cached_property
 
-from orchestrator.durations import to_datetime
 from orchestrator.projections import registers
 from orchestrator.projections.rows import TaskFields
 from orchestrator.projections.survey import Recorded
+from orchestrator.projections.waiting import moment
 from orchestrator.projections.workers import Roster
 from orchestrator.rules.lanes import read_lane
 from orchestrator.store import rates
@@ -40,8 +40,7 @@ class Hindrances:
         for text, key in ready:
             queue = read_lane(text).queue
             if until_us := max(self._holds.get((queue, each), 0) for each in ("", key or "")):
-                until = f"{to_datetime(until_us):%Y-%m-%dT%H:%M:%SZ}"
-                yield f"the end of a RetryAfter on queue {queue!r}, at {until}"
+                yield f"the end of a RetryAfter on queue {queue!r}, at {moment(until_us)}"
 
     def _lacking_agent(self, tasks: list[TaskFields]) -> str | None:
         for task in tasks:

@@ -40,6 +40,9 @@ class Ready(NamedTuple):
     urgency: int
     since_us: int
 
+    def in_line(self) -> tuple[int, ...]:
+        return self[:3]
+
 
 _FRONT = (-MAX_POSITION, 0)
 

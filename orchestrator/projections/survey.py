@@ -50,7 +50,7 @@ class Recorded:
             name for name, (each, _) in self.states.items() if each.concurrency or each.per_key
         }
         self.any_pushes = any(each.policy == "round_robin" for each in settings)
-        self.any_limits = bool(self.with_slots) or any(each.spacing for each in settings)
+        self.limited = self.with_slots | {name for name, (each, _) in self.states.items() if each.spacing}
         self.any_depth = any(each.max_depth for each in settings)
 
     def __getitem__(self, queue: str) -> QueueState:

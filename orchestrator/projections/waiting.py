@@ -22,8 +22,12 @@ def in_words(run: RunFields, tasks: Iterable[TaskFields], others: Iterable[str] 
     return "; ".join(words[:_MAX_NAMED] + more) or None
 
 
+def moment(at_us: int) -> str:
+    return f"{to_datetime(at_us):%Y-%m-%dT%H:%M:%SZ}"
+
+
 def _word(awaits: str, due_us: int | None) -> str:
     kind, _, name = awaits.partition(":")
     if kind == "sleep" and due_us is not None:
-        return f"the end of sleep {name!r}, at {to_datetime(due_us):%Y-%m-%dT%H:%M:%SZ}"
+        return f"the end of sleep {name!r}, at {moment(due_us)}"
     return _FIXED.get(kind, name)

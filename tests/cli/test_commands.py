@@ -103,7 +103,8 @@ def test_only_starting_and_working_need_the_code(cli, shop):
         "a"
     ]
     events = [json.loads(line) for line in cli("events", "--after", 5, "--json", *db).out.splitlines()]
-    assert [event["position"] for event in events] == list(range(6, 15))
+    assert [event["position"] for event in events] == list(range(6, 6 + len(events)))
+    assert sum(event["stream"].startswith("run:") for event in events) == 9
     assert len(cli("events", "a", *db).out.splitlines()) == status["version"]
     cli("cancel", "a", *db).refused(3, "ended as completed")
     assert not Path("orchestrator.db").exists()

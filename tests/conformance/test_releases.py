@@ -105,7 +105,8 @@ def test_the_next_releases_migration_runs_under_working_and_new_processes(make_a
         sql("INSERT INTO orchestrator_format VALUES ('next', :ours)", ours=schema.REVISIONS[-1])
 
         assert make_app().start(saga).result(PATIENCE_S) == "b"
-    assert (len(calls), len(make_app().events())) == (4, 20)
+    of_runs = [event for event in make_app().events() if event.stream.startswith("run:")]
+    assert (len(calls), len(of_runs)) == (4, 16)
     assert sql("SELECT version_num FROM orchestrator_alembic_version") == [("next",)]
 
     sql("UPDATE orchestrator_format SET oldest = 'next'")

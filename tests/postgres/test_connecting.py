@@ -83,7 +83,7 @@ def test_the_documented_grants_are_enough_for_a_worker(empty, postgres):
         database=empty.rpartition("/")[2],
     )
     with Orchestrator(empty.replace(USER, role), schema="jobs") as app, app.worker():
-        assert (app.start(saga).result(60), len(app.events())) == (1, 6)
+        assert (app.start(saga).result(60), len(app.events())) == (1, 7)
     with pytest.raises(StoreError, match=r"permission denied.*Grant"):
         Orchestrator(empty.replace(USER, role), schema="other").runs()
 

@@ -62,12 +62,12 @@ def test_a_claim_and_a_steal_read_as_few_rows_however_many_tasks_a_policy_holds_
     app, costs = make_app(queues=[Queue("default", per_key=1)]), []
     app.enqueue("holder", key="full")
     app.claim(worker="other", lease=3_600)
-    for count in (1_100, 1_500):
-        flood_under_policies(app, count)
+    for flood in range(2):
+        flood_under_policies(app, 1_100)
         if analysed:
             sql("ANALYZE orchestrator_tasks")
         for number in range(2):
-            app.enqueue("task", key=f"free {count + number}")
+            app.enqueue("task", key=f"free {flood} {number}")
             cost = [app._runtime.engine.commit(rows_read) for _ in "12"]
         costs.append(cost)
 

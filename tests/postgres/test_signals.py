@@ -62,7 +62,7 @@ def test_a_machine_with_a_wrong_clock_steals_nothing_and_fires_nothing_early(mak
         run = confused.start(saga_of(lambda ctx: 1), delay=0.05)
         with confused.worker(name="w"):
             assert run.result(PATIENCE_S) == 1
-            assert [each.state for each in confused.workers()] == ["idle"]
+            assert [each.state for each in confused.workers()] == ["busy", "idle", "idle"]
         assert len(confused.runs(since=600)) == 3
 
     assert (types(held)[-1], types(later)[-1]) == ("TaskClaimed", "TaskEnqueued")

@@ -8,6 +8,7 @@ import time
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
+from random import SystemRandom
 
 from orchestrator.clock import steady
 
@@ -20,9 +21,11 @@ class Missing(Exception):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind((HOST, 0))
-        return probe.getsockname()[1]
+    """Below the range of outgoing connections, one of which could take it before a slow server has."""
+    while True:
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind((HOST, SystemRandom().randrange(10_000, 32_768)))
+            return probe.getsockname()[1]
 
 
 def program(name, package, *folders):

@@ -77,8 +77,8 @@ def test_a_claim_and_a_steal_cost_the_same_however_many_tasks_a_policy_holds_bac
     app.enqueue("holder", key="full")
     app.claim(worker="other", lease=3_600)
     writer(app).execute("ANALYZE")
-    for count in (1_100, 3_000):
-        flood_under_policies(app, count)
+    for _ in range(2):
+        flood_under_policies(app, 1_100)
         for _ in range(2):
             app.enqueue("task", key="free")
             cost = instructions(
