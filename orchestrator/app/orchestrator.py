@@ -9,7 +9,7 @@ from uuid import UUID
 
 from orchestrator.app import answers, claim, escalations, starting
 from orchestrator.app.answers import Resolutions, Verdict
-from orchestrator.app.arguments import run_filter
+from orchestrator.app.arguments import run_filter, version_or_none
 from orchestrator.app.background import BackgroundWorker
 from orchestrator.app.claim import Claim
 from orchestrator.app.escalations import Escalation
@@ -25,7 +25,6 @@ from orchestrator.events.envelope import Event
 from orchestrator.events.plan import OnFailure
 from orchestrator.events.types import Action
 from orchestrator.limits import (
-    MAX_COUNT,
     MAX_PAGE,
     MAX_POSITION,
     check_choice,
@@ -306,7 +305,7 @@ class Orchestrator:
 
     def _set_paused(self, queue: str, paused: bool, version: int | None) -> None:
         runtime, name = self._runtime, check_name(queue, "The queue's name")
-        version = None if version is None else check_int(version, "expected_version", 0, MAX_COUNT)
+        version = version_or_none(version)
         runtime.declare_queues()
         runtime.host.warn_if_unknown(name, "Pausing" if paused else "Resuming")
         runtime.engine.commit(

@@ -43,13 +43,13 @@ class Hindrances:
                 yield f"the end of a RetryAfter on queue {queue!r}, at {moment(until_us)}"
 
     def _lacking_agent(self, tasks: list[TaskFields]) -> str | None:
-        for task in tasks:
-            if (
-                task.phase == "ready"
-                and task.lane
-                and self._now_us - task.since_us > _AGENT_GRACE_US
-                and not self._roster.able(lane := read_lane(task.lane))
-            ):
+        overdue = dict.fromkeys(
+            task.lane
+            for task in tasks
+            if task.phase == "ready" and task.lane and self._now_us - task.since_us > _AGENT_GRACE_US
+        )
+        for lane in map(read_lane, overdue):
+            if not self._roster.able(lane):
                 return f"an agent on queue {lane.queue!r}"
         return None
 

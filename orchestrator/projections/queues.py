@@ -86,11 +86,7 @@ def queues(connection: Connection, declared: set[str]) -> list[QueueStatus]:
                 delayed=counts["delayed"],
                 oldest_wait=waits.get(name),
                 rate=rate,
-                time_left=0.0
-                if not counts["ready"]
-                else counts["ready"] / rate
-                if rate and not paused
-                else None,
+                time_left=_time_left(counts["ready"], 0 if paused else rate),
                 paused=paused,
                 version=recorded.versions.get(name, 0),
                 rate_limit=settings.spacing and 1 / settings.spacing,
@@ -141,3 +137,9 @@ def _rates(connection: Connection, now_us: int) -> dict[str, float]:
             # The claims at the first instant took none of the time that follows it.
             rates[queue] = (len(recent) - recent.count(recent[0])) * 1e6 / (now_us - recent[0])
     return rates
+
+
+def _time_left(ready: int, rate: float) -> float | None:
+    if not ready:
+        return 0.0
+    return ready / rate if rate else None

@@ -32,10 +32,8 @@ _claims = (
     .where(*_PASSED, or_(TASKS.c.revoke_us <= _NOW, func.coalesce(LEASES.c.deadline_us, 0) <= _NOW))
 )
 _schedules = select(REGISTERS.c.stream).where(REGISTERS.c.due_us <= _NOW).order_by(REGISTERS.c.due_us)
-_DUE = [Statement(query.limit(_BATCH)) for query in (_claims, _delays, _waits)] + [
-    Statement(_schedules),
-    Statement(heartbeats.LAPSED),
-]
+_QUERIES = (*(query.limit(_BATCH) for query in (_claims, _delays, _waits)), _schedules, heartbeats.LAPSED)
+_DUE = list(map(Statement, _QUERIES))
 _next_times = (
     *(in_phase(_next(TASKS.c.due_us), phase) for phase in ("delayed", "waiting", "running")),
     _next(REGISTERS.c.due_us),
@@ -46,10 +44,7 @@ _next_times = (
 # Mostly nothing is due, and this is the only statement: which of `_DUE` have rows, and the next times.
 _OUTLOOK = Statement(
     select(
-        *(
-            query.order_by(None).exists()
-            for query in (_claims, _delays, _waits, _schedules, heartbeats.LAPSED)
-        ),
+        *(query.order_by(None).limit(None).exists() for query in _QUERIES),
         *(query.scalar_subquery() for query in _next_times),
     )
 )

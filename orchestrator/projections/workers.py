@@ -65,7 +65,7 @@ def workers(connection: Connection) -> list[WorkerStatus]:
 def can_run(beat: Heartbeat, lane: Lane) -> bool:
     served, tags, codes = _skills(beat.queues, beat.tags, beat.codes)
     has_code = beat.kind == "agent" if lane.code is None else lane.code in codes
-    return has_code and (served is None or lane.queue in served) and lane.suits(beat.name, tags)
+    return has_code and lane.suits(beat.name, served, tags)
 
 
 @lru_cache(maxsize=256)
@@ -114,8 +114,8 @@ class Roster:
         for lane in map(read_lane, lanes):
             if (lane.code or lane.requires or lane.pin) and not self.able(lane):
                 who = "a worker" if lane.pin is None else f"worker {lane.pin!r}"
-                needs = [f"the tag {tag!r}" for tag in lane.requires] + [f"code for {lane.code}"] * bool(
-                    lane.code
-                )
+                needs = [f"the tag {tag!r}" for tag in lane.requires]
+                if lane.code:
+                    needs.append(f"code for {lane.code}")
                 return f"{who} on queue {lane.queue!r}" + (f" with {' and '.join(needs)}" if needs else "")
         return None

@@ -56,8 +56,10 @@ class Lane(NamedTuple):
         """Without any, its tasks call no service, so limits leave them alone."""
         return self.code is None or self.code.part not in ("prepare", "fallback")
 
-    def suits(self, worker: str, tags: Collection[str]) -> bool:
-        return self.pin in (None, worker) and all(tag in tags for tag in self.requires)
+    def suits(self, worker: str, queues: Collection[str] | None, tags: Collection[str]) -> bool:
+        """`queues` is None for a worker that serves all."""
+        serves = queues is None or self.queue in queues
+        return serves and self.pin in (None, worker) and all(tag in tags for tag in self.requires)
 
 
 @lru_cache(maxsize=16_384)

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterable, Callable
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 from orchestrator.events.plan import StepPlan
@@ -49,9 +50,10 @@ def prepare(
         else:
             pages.read(items)
     prepared = Prepared(pages.count, pages.pages, pages.model)
-    for page in pages.pages if any(routers) else ():
-        for stored in page:
-            context.item = decode(program.item_codec(plan.name, pages.model).decode, stored, "An item")
+    if any(routers):
+        decoder = program.item_codec(plan.name, pages.model).decode
+        for stored in chain.from_iterable(pages.pages):
+            context.item = decode(decoder, stored, "An item")
             prepared.routes.append(route())
     return prepared
 

@@ -49,7 +49,7 @@ class Settings:
     kind: WorkerKind = "worker"
 
     def serves(self, lane: Lane) -> bool:
-        return (self.queues is None or lane.queue in self.queues) and lane.suits(self.name, self.tags)
+        return lane.suits(self.name, self.queues, self.tags)
 
     def heartbeat(self, state: Said, codes: list[Code]) -> Heartbeat:
         """Its times are filled in by the transaction that writes it."""

@@ -8,9 +8,10 @@ from statistics import fmean, median
 from typing import Literal
 
 from orchestrator.app.orchestrator import Orchestrator
-from orchestrator.app.tuning.history import History, Stint
+from orchestrator.app.tuning.history import History, Presence, Stint
 from orchestrator.app.tuning.replaying import Replay
 from orchestrator.durations import in_words
+from orchestrator.events.plan import QueuePlan
 from orchestrator.projections.survey import Recorded
 
 # With fewer tasks than this, the advice says that it is thin.
@@ -42,11 +43,10 @@ def advise(app: Orchestrator, last: int) -> list[Advice]:
         by_queue[stint.claim.queue].append(stint)
     found: list[Advice | None] = []
     for queue, stints in sorted(by_queue.items()):
-        replay = Replay(stints, history.presences, recorded[queue].settings)
         found += [
             _lease(queue, [each for each in stints if each.claim.outside]),
             _grain(queue, stints),
-            _stealing(queue, stints, replay),
+            _stealing(queue, stints, history.presences, recorded[queue].settings),
         ]
     return [each for each in found if each]
 
@@ -111,7 +111,7 @@ def _grain(queue: str, stints: list[Stint]) -> Advice | None:
     )
 
 
-def _stealing(queue: str, stints: list[Stint], replay: Replay) -> Advice:
+def _stealing(queue: str, stints: list[Stint], presences: list[Presence], settings: QueuePlan) -> Advice:
     placed = [each for each in stints if each.home]
     stolen = sum(each.home != each.claim.worker for each in placed)
     evidence: dict[str, float] = {"claims": len(stints), "from_backlogs": len(placed), "stolen": stolen}
@@ -120,6 +120,7 @@ def _stealing(queue: str, stints: list[Stint], replay: Replay) -> Advice:
         return Advice(
             queue, "stealing", "Stealing would change nothing: workers pull.", f"{counts}.", evidence
         )
+    replay = Replay(stints, presences, settings)
     alone, shared = replay.play(stealing=False), replay.play(stealing=True)
     if shared.mean >= alone.mean * (1 - _WORTHWHILE):
         advice = "Stealing would not have paid: tasks seldom waited while an able worker was free."

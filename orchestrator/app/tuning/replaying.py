@@ -29,14 +29,10 @@ class Replay:
         began, ended = self._stints[0].ready, max(each.ended for each in stints)
         about = [each for each in presences if each.began < ended and each.ended > began]
         for lane, outside in {(each.lane, each.claim.outside) for each in stints}:
+            kind = "agent" if outside else "worker"
             for presence in about:
                 joined = presence.joined
-                serves = joined.queues is None or lane.queue in joined.queues
-                if (
-                    joined.kind == ("agent" if outside else "worker")
-                    and serves
-                    and lane.suits(presence.name, joined.tags)
-                ):
+                if joined.kind == kind and lane.suits(presence.name, joined.queues, joined.tags):
                     self._able[lane][presence.name], self.slots[presence.name] = presence, joined.concurrency
         for stint in stints:
             self._able[stint.lane][stint.claim.worker] = None
