@@ -1,6 +1,7 @@
 """One engine in a process of its own, which measures on request and checks that the work was done."""
 
 import json
+import resource
 import subprocess
 import sys
 from collections.abc import Callable
@@ -39,6 +40,11 @@ def serve(*measures: Callable[[int], float]) -> None:
     for line in sys.stdin:
         name, count = json.loads(line)
         print(json.dumps(by_name[name](count)), flush=True)
+
+
+def peak_megabytes(_: int) -> float:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
 
 
 def check_results(results: list[int]) -> None:

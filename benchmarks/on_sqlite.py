@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import long_lived, races
+from benchmarks import coordination, long_lived, races
 from benchmarks.footprint import footprint
 from benchmarks.races import Entry, Race, report
 
@@ -25,7 +25,10 @@ RACES = (
 def measure(folder: Path, rounds: int, runs: int, tables: Collection[str]) -> list[bool]:
     urls = (f"sqlite:///{folder}/{number}.db" for number in itertools.count())
     met = _three_steps(urls, rounds, runs) if "short" in tables else []
-    return met + (long_lived.measure("SQLite", urls.__next__, rounds, runs) if "long" in tables else [])
+    met += long_lived.measure("SQLite", urls.__next__, rounds, runs) if "long" in tables else []
+    return met + (
+        coordination.measure("SQLite", urls.__next__, rounds, runs) if "coordination" in tables else []
+    )
 
 
 def _three_steps(urls: Iterator[str], rounds: int, runs: int) -> list[bool]:

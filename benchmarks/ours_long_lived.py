@@ -1,12 +1,11 @@
 """Fan-outs, waiting runs and escalations, with default settings. It first leaves so many runs waiting."""
 
-import resource
 import subprocess
 import sys
 import threading
 from time import perf_counter, sleep
 
-from benchmarks.contender import check_sum, serve
+from benchmarks.contender import check_sum, peak_megabytes, serve
 from benchmarks.three_steps import first, rate, second, third, three_steps
 from orchestrator import Context, Orchestrator, Permanent, Saga
 
@@ -79,12 +78,6 @@ def retried(count: int) -> float:
 
     with app.worker():
         return rate(app, retry, saga="fragile")
-
-
-def peak_megabytes(_: int) -> float:
-    return (
-        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
-    )
 
 
 def idle_threads(_: int) -> float:

@@ -22,11 +22,11 @@ class LimitExceeded(OrchestratorError):
 
 
 class NotFound(OrchestratorError):
-    """No such run, saga, step or database."""
+    """No such run, saga, step, decision, view or database."""
 
 
 class Conflict(OrchestratorError):
-    """The caller's view is out of date. `current` is the state to plan from: a `RunStatus` for a run."""
+    """The caller is out of date. `current` is what to plan from: a `RunStatus`, a `Fact`, and so on."""
 
     def __init__(self, message: str, current: Any = None) -> None:
         super().__init__(message)
@@ -34,7 +34,7 @@ class Conflict(OrchestratorError):
 
 
 class Refused(OrchestratorError):
-    """The command is not allowed in the run's present state."""
+    """The command is not allowed as its run, fact or decision stands."""
 
 
 class QueueFull(OrchestratorError):
@@ -63,6 +63,10 @@ class StoreError(OrchestratorError):
 
 class Permanent(OrchestratorError):
     """Raised by a step or a compensation: another attempt would not help."""
+
+
+class WaitedInVain(TimeoutError):
+    """A caller's own timeout, which the command line tells from one in a user's code."""
 
 
 def nearest(name: object, known: Iterable[str]) -> str:

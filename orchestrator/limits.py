@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 from uuid import UUID
 
-from orchestrator.errors import InvalidInput, LimitExceeded, OrchestratorError, nearest
+from orchestrator.errors import DefinitionError, InvalidInput, LimitExceeded, OrchestratorError, nearest
+
+T = TypeVar("T")
 
 DEFAULT_VALUE_BYTES = 4 * 1024 * 1024
 # A value is escaped once more on its way to PostgreSQL, which takes no message of a gigabyte.
@@ -24,6 +26,15 @@ MAX_CHILDREN = 100_000
 MAX_BUFFERED_SIGNALS = 10_000
 MAX_EMITTED = 10_000
 MAX_LABELS = 64
+MAX_FACTS_TOGETHER = 256
+# The voters, members, authorities or bids of one decision, and the claims on one marker.
+MAX_PARTIES = 1_000
+MAX_PROPOSALS = 100
+MAX_TERMS = 10
+MAX_OFFERS = 64
+# A decision is read whole at each command, so what is said in it stays small.
+MAX_CHOICE_BYTES = 16 * 1024
+MAX_TRIGGER_DEPTH = 10_000
 MAX_PRIORITY = 1_000_000
 MAX_CONCURRENCY = 10_000
 MAX_PROCESSES = 256
@@ -49,6 +60,10 @@ def check_int(
     if isinstance(value, bool) or not isinstance(value, int) or not low <= value <= high:
         raise error(f"{what} must be a whole number from {low:,} to {high:,}, not {value!r}.")
     return int(value)
+
+
+def version_or_none(version: int | None) -> int | None:
+    return None if version is None else check_int(version, "expected_version", 0, MAX_COUNT)
 
 
 def check_choice(
@@ -93,6 +108,15 @@ def check_names(given: object, what: str, error: type[OrchestratorError] | None 
     """A single name is not taken for a list of its letters."""
     listed = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     return [check_name(name, what, error) for name in listed]
+
+
+def listed_as(given: object, kind: type[T], keyword: str) -> list[T]:
+    """What an application is given under this keyword."""
+    listed = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [None]
+    found = [each for each in listed if isinstance(each, kind)]
+    if len(found) != len(listed):
+        raise DefinitionError(f"{keyword}= takes a list of {kind.__name__} objects, not {given!r}.")
+    return found
 
 
 def check_route(value: object, what: str) -> str | None:

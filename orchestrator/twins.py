@@ -8,11 +8,16 @@ from contextlib import suppress
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
+from orchestrator.clock import steady
+from orchestrator.errors import WaitedInVain
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
 # Blocking code that yields wherever it would wait: a future, and for how many seconds at most.
 Waiting = Generator[tuple[Future[Any], float | None], None, T]
+
+_POLL_S = 0.001, 0.1
 
 
 def awaitable(method: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
@@ -71,3 +76,15 @@ def _advance(waiting: Waiting[T]) -> tuple[Future[Any], float | None] | StopIter
 
 def _bounded(timeout_s: float | None) -> float | None:
     return None if timeout_s is None else min(timeout_s, threading.TIMEOUT_MAX)
+
+
+def polling(look: Callable[[], T | None], timeout_s: float | None, missed: Callable[[], str]) -> Waiting[T]:
+    """Until `look` gives something: often at first, and less often as the wait goes on."""
+    began = steady()
+    while (found := look()) is None:
+        waited_s = steady() - began
+        if timeout_s is not None and waited_s >= timeout_s:
+            raise WaitedInVain(missed())
+        pause_s = min(max(waited_s / 10, _POLL_S[0]), _POLL_S[1])
+        yield Future(), pause_s if timeout_s is None else min(pause_s, timeout_s - waited_s)
+    return found

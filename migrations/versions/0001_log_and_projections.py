@@ -1,4 +1,4 @@
-"""The log, its projections, and the tables for leases, heartbeats and rate limits."""
+"""The log, its projections, and the tables for leases, heartbeats, rate limits and views."""
 
 from typing import Any
 
@@ -31,6 +31,8 @@ def upgrade() -> None:
     create_runs()
     create_tasks()
     create_registers()
+    create_coordination()
+    create_views()
     create_liveness()
     create_rate_limits()
     op.create_table(
@@ -198,6 +200,54 @@ def create_registers() -> None:
         sqlite_with_rowid=False,
     )
     op.create_index("orchestrator_registers_by_due", "orchestrator_registers", ["due_us"])
+
+
+def create_coordination() -> None:
+    op.create_table(
+        "orchestrator_decisions",
+        sa.Column("stream", KEY, primary_key=True),
+        *required(sa.Text, "kind"),
+        *optional(KEY, "run"),
+        *optional(sa.Text, "step"),
+        *required(KEY, "state"),
+        *required(sa.BigInteger, "since_us"),
+        *optional(sa.BigInteger, "due_us"),
+        *optional(sa.Integer, "escalation"),
+        sqlite_with_rowid=False,
+    )
+    op.create_index("orchestrator_decisions_by_state", "orchestrator_decisions", ["state", "stream"])
+    partial_index("orchestrator_decisions", "due", "due_us IS NOT NULL", "due_us")
+    partial_index(
+        "orchestrator_decisions", "escalated", "escalation IS NOT NULL", "since_us", "stream", "escalation"
+    )
+    op.create_table(
+        "orchestrator_stakes",
+        *required(KEY, "stream"),
+        *required(sa.Integer, "sequence"),
+        *required(sa.Text, "agent"),
+        *required(sa.BigInteger, "until_us"),
+        sa.PrimaryKeyConstraint("stream", "sequence"),
+        sqlite_with_rowid=False,
+    )
+    op.create_table(
+        "orchestrator_reminders",
+        sa.Column("token", KEY, primary_key=True),
+        *required(KEY, "stream"),
+        sqlite_with_rowid=False,
+    )
+    op.create_index("orchestrator_reminders_by_stream", "orchestrator_reminders", ["stream"])
+
+
+def create_views() -> None:
+    op.create_table(
+        "orchestrator_views",
+        sa.Column("name", KEY, primary_key=True),
+        *required(sa.BigInteger, "position"),
+        *required(sa.Boolean, "fresh", "can_reset"),
+        *optional(sa.Text, "owner"),
+        *required(sa.BigInteger, "until_us"),
+        *optional(sa.Text, "error"),
+    )
 
 
 def create_liveness() -> None:

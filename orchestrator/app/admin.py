@@ -1,14 +1,15 @@
 """What the command line needs of an application, beyond the public methods."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.events.envelope import RUN_PREFIX
-from orchestrator.projections import queues, runs
+from orchestrator.projections import facts, queues, runs
 from orchestrator.projections.queues import QueueStatus
 from orchestrator.projections.status import RunStatus
 from orchestrator.rules.state import OPEN_STATUSES
+from orchestrator.saga.fact import Fact
 from orchestrator.store import schema
 from orchestrator.store.database import Access
 from orchestrator.store.location import database_at
@@ -47,6 +48,13 @@ def counts(app: Orchestrator) -> Counter[str]:
 
 def queue(app: Orchestrator, name: str) -> QueueStatus:
     return app._runtime.read(lambda connection, _: queues.one(connection, name))
+
+
+def as_stored(app: Orchestrator, written: Iterable[Fact]) -> list[Fact]:
+    """With their values as plain JSON, whatever their types."""
+    return app._runtime.database.read(
+        lambda connection: [facts.at_version(connection, each.key, each.version) for each in written]
+    )
 
 
 def statuses(app: Orchestrator, ids: Sequence[str]) -> list[RunStatus]:

@@ -1,25 +1,27 @@
 """A person's answers to escalations, checked and committed, singly or in bulk."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from time import sleep
 from typing import Any, get_args
 
-from orchestrator.app.arguments import version_or_none
 from orchestrator.app.runtime import Runtime
+from orchestrator.coordination import arguments
 from orchestrator.durations import seconds, spacing
 from orchestrator.engine import resolving
 from orchestrator.engine.patience import patiently
 from orchestrator.engine.resolving import Answer
 from orchestrator.errors import InvalidInput, NotFound, OrchestratorError
-from orchestrator.events.envelope import RUN_PREFIX
+from orchestrator.events.envelope import DECISION_PREFIX, RUN_PREFIX
 from orchestrator.events.types import Action
 from orchestrator.limits import (
     MAX_COUNT,
     check_choice,
     check_name,
     check_text,
+    version_or_none,
 )
 from orchestrator.projections.inbox import Place
 from orchestrator.rules.commands import Resolve
@@ -28,6 +30,7 @@ from orchestrator.saga.codec import plain
 from orchestrator.store.database import Busy
 
 _BATCH = 250
+_ID = re.compile(r"(.+)@(d?)([0-9]{1,10})", re.DOTALL)
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,18 +53,19 @@ class Verdict:
 
 
 def id_of(place: Place) -> str:
-    return f"{place[0].removeprefix(RUN_PREFIX)}@{place[1]}"
+    """A decision may have the id of a run, so its escalation's number has a `d` in front."""
+    kind, _, name = place[0].partition(":")
+    return f"{name}@{'' if kind == 'run' else 'd'}{place[1]}"
 
 
 def place_of(escalation_id: object) -> Place:
-    run, _, version = escalation_id.rpartition("@") if isinstance(escalation_id, str) else ("", "", "")
-    if not (
-        run and version.isascii() and version.isdecimal() and len(version) < 11 and int(version) <= MAX_COUNT
-    ):
+    match = _ID.fullmatch(escalation_id) if isinstance(escalation_id, str) else None
+    if match is None or int(match[3]) > MAX_COUNT:
         raise NotFound(
             f"{escalation_id!r} is not an escalation's id, which is a run's id, an @ and a number."
         )
-    return RUN_PREFIX + check_name(run, "The run in an escalation's id"), int(version)
+    name = check_name(match[1], "The run in an escalation's id")
+    return (DECISION_PREFIX if match[2] else RUN_PREFIX) + name, int(match[3])
 
 
 def resolve_one(runtime: Runtime, escalation_id: str, verdict: Verdict) -> None:
@@ -104,6 +108,8 @@ def _answer(runtime: Runtime, place: Place, verdict: Verdict, delay: float = 0) 
     if verdict.result is not None and action != "complete":
         raise InvalidInput(f"A result goes with the action 'complete', not {action!r}.")
     command = Resolve(place[1], action, by, reason, None, version_or_none(verdict.expected_version), delay)
+    if place[0].startswith(DECISION_PREFIX) and verdict.result is not None:
+        command.result = arguments.choice(verdict.result, "The decision's choice")
     return Answer(
         place[0], command, partial(_encode, runtime, verdict.result) if action == "complete" else None
     )
@@ -128,7 +134,7 @@ def _commit(runtime: Runtime, answers: list[Answer], *, dry_run: bool) -> list[O
 
     def attempt() -> None:
         job = partial(resolving.resolve, answers=[answers[index] for index in left], dry_run=dry_run)
-        streams = {answers[index].stream for index in left}
+        streams = {answers[index].stream for index in left if answers[index].stream.startswith(RUN_PREFIX)}
         for index, outcome in zip(left, runtime.engine.commit_on(streams, job), strict=True):
             outcomes[index] = outcome
         left[:] = [index for index in left if isinstance(outcomes[index], Busy)]

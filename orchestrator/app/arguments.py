@@ -6,7 +6,7 @@ from typing import get_args
 
 from orchestrator.durations import Duration, micros, seconds, to_us
 from orchestrator.errors import InvalidInput, nearest
-from orchestrator.limits import MAX_COUNT, MAX_PAGE, check_int, check_labels, check_name, check_names
+from orchestrator.limits import MAX_PAGE, check_int, check_labels, check_name, check_names
 from orchestrator.projections.runs import RunFilter
 from orchestrator.rules.state import Status
 from orchestrator.saga.saga import Saga
@@ -19,10 +19,6 @@ def moment_us(moment: datetime, what: str) -> int:
             f"{what} {moment.isoformat()} has no time zone, so it is ambiguous. Add one, such as UTC."
         )
     return to_us(moment)
-
-
-def version_or_none(version: int | None) -> int | None:
-    return None if version is None else check_int(version, "expected_version", 0, MAX_COUNT)
 
 
 def name_or_none(name: object, what: str) -> str | None:

@@ -1,11 +1,13 @@
 """A task that an outside agent holds."""
 
 import time
+from collections.abc import Mapping
 from copy import deepcopy
 from functools import cached_property, partial
 from typing import Any
 
 from orchestrator.app.runtime import Runtime
+from orchestrator.coordination import arguments
 from orchestrator.durations import micros
 from orchestrator.engine import outside
 from orchestrator.engine.taking import Claimant, Grant
@@ -75,17 +77,16 @@ class Claim:
         if isinstance(outcome, LeaseLost):
             raise outcome
 
-    def complete(self, result: Any = None) -> None:
-        """A result that cannot be stored is refused, and the claim is still held."""
+    def complete(self, result: Any = None, *, expect: Mapping[str, int] | None = None) -> None:
+        """`expect` has the versions of the facts that were read. A `Conflict` has those as they are, by key.
+
+        After that, or a result that cannot be stored, the claim is still held.
+        """
         stored = ANY_JSON.encode(result, f"The result of step {self.step!r}", self._runtime.max_value_bytes)
-        self._report(
-            Complete(
-                self._grant.task.id,
-                self.fence,
-                stored,
-                took_us=micros(max(time.monotonic() - self._began, 0)),
-            )
-        )
+        versions = None if expect is None else arguments.versions(expect)
+        took_us = micros(max(time.monotonic() - self._began, 0))
+        with self._runtime.author.decoding_conflicts():
+            self._report(Complete(self._grant.task.id, self.fence, stored, took_us=took_us, expect=versions))
 
     def fail(self, message: str | BaseException, permanent: bool = False) -> None:
         if isinstance(message, BaseException):

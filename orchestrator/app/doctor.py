@@ -4,7 +4,7 @@ from orchestrator.app import readiness
 from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.clock import now_us, steady
 from orchestrator.durations import to_us
-from orchestrator.projections import queues, ready, registers
+from orchestrator.projections import queues, ready, registers, views
 from orchestrator.projections.survey import Recorded
 from orchestrator.projections.workers import Roster
 from orchestrator.rules.lanes import brief, read_lane
@@ -29,6 +29,7 @@ def examine(app: Orchestrator, *, with_code: bool = False) -> list[Finding]:
         database.read(_clock),
         *database.read(_queues),
         *database.read(_registers),
+        *database.read(_views),
         *(readiness.open_runs(runtime) + readiness.schedules(runtime) if with_code else []),
         *([] if runtime.fleet is None else [runtime.fleet.examine()]),
     ]
@@ -95,4 +96,16 @@ def _registers(connection: Connection) -> list[Finding]:
         if (late_s := (connection.now_us() - to_us(each.next_at)) / 1e6) > _OVERDUE_S:
             detail = f"Schedule {each.name!r} is {late_s:,.0f} s overdue: no worker has saga {each.saga!r}."
             found.append(Finding("schedules", "fault", detail))
+    return found
+
+
+def _views(connection: Connection) -> list[Finding]:
+    found = []
+    for each in views.statuses(connection, ()):
+        if each.error:
+            found.append(Finding("views", "fault", f"View {each.name!r} has stopped. {each.error}"))
+        elif each.lag_seconds > _OVERDUE_S:
+            idle = "" if each.owner else ", and no worker is running it"
+            detail = f"View {each.name!r} is {each.lag_seconds:,.0f} s behind{idle}."
+            found.append(Finding("views", "warning", detail))
     return found

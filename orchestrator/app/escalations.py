@@ -7,9 +7,10 @@ from typing import Any
 from orchestrator.app.answers import Verdict, id_of, place_of, resolve_one
 from orchestrator.app.arguments import name_or_none
 from orchestrator.app.runtime import Runtime
+from orchestrator.coordination.decisions import close_overdue
 from orchestrator.durations import to_datetime
-from orchestrator.engine.reports import Dossier, Report
-from orchestrator.events.envelope import RUN_PREFIX
+from orchestrator.engine.reports import Dossier, Report, of_decision
+from orchestrator.events.envelope import DECISION_PREFIX, RUN_PREFIX
 from orchestrator.events.types import Action
 from orchestrator.events.upcasting import Unreadable
 from orchestrator.limits import (
@@ -17,7 +18,8 @@ from orchestrator.limits import (
     check_int,
     check_labels,
 )
-from orchestrator.projections import inbox
+from orchestrator.projections import inbox, runs
+from orchestrator.projections.decisions.explaining import explain
 from orchestrator.projections.inbox import InboxFilter, Place
 from orchestrator.projections.plans import Plans
 from orchestrator.store.connection import Connection
@@ -26,11 +28,15 @@ from orchestrator.twins import awaitable
 
 @dataclass(frozen=True, slots=True)
 class Escalation:
-    """An open one, as it was read. `version` is its run's then, for `expected_version`."""
+    """An open one, as it was read. `version` is its run's or its decision's then, for `expected_version`.
+
+    A decision has the `run_id`, `saga` and `step` that opened it, if a step did.
+    """
 
     id: str
-    run_id: str
-    saga: str
+    run_id: str | None
+    decision_id: str | None
+    saga: str | None
     step: str | None
     at: datetime
     version: int
@@ -67,26 +73,36 @@ def listed(runtime: Runtime, wanted: InboxFilter) -> list[Escalation]:
             versions.setdefault(stream, []).append(version)
         for stream in versions:
             try:
-                dossier = Dossier(connection, plans, stream)
+                if stream.startswith(DECISION_PREFIX):
+                    found[stream, versions[stream][0]] = _of_decision(runtime, connection, plans, stream)
+                else:
+                    dossier = Dossier(connection, plans, stream)
+                    found |= {(stream, each): _of_task(runtime, dossier, each) for each in versions[stream]}
             except Unreadable as fault:
                 runtime.engine.memory.complain(f"{fault} Its escalations are left out.")
-                continue
-            found |= {(stream, each): _escalation(runtime, dossier, each) for each in versions[stream]}
         return [found[place] for place in places if place in found]
 
+    close_overdue(runtime.author)
     return runtime.read(read)
 
 
-def _escalation(runtime: Runtime, dossier: Dossier, version: int) -> Escalation:
-    state, report = dossier.state, dossier.report(version)
-    at = to_datetime(state.escalations[version][0].due_us or 0)
-    return Escalation(
-        id_of((RUN_PREFIX + state.id, version)),
-        state.id,
-        report["saga"],
-        report["step"],
-        at,
-        state.version,
-        report,
-        runtime,
+def _of_task(runtime: Runtime, dossier: Dossier, version: int) -> Escalation:
+    state = dossier.state
+    place, since_us = (RUN_PREFIX + state.id, version), state.escalations[version][0].due_us or 0
+    return _escalation(runtime, place, since_us, state.version, dossier.report(version), None)
+
+
+def _of_decision(runtime: Runtime, connection: Connection, plans: Plans, stream: str) -> Escalation:
+    state, remarks = explain(connection, stream.removeprefix(DECISION_PREFIX))
+    opener = runs.of_streams(connection, plans, [RUN_PREFIX + state.opening.run] if state.opening.run else [])
+    report = of_decision(state, remarks, next(iter(opener), None))
+    return _escalation(
+        runtime, (stream, state.escalation or 0), state.since_us, state.version, report, state.id
     )
+
+
+def _escalation(
+    runtime: Runtime, place: Place, since_us: int, version: int, report: Report, decision_id: str | None
+) -> Escalation:
+    where = report["run_id"], decision_id, report["saga"], report["step"]
+    return Escalation(id_of(place), *where, to_datetime(since_us), version, report, runtime)

@@ -9,12 +9,13 @@ from uuid import UUID
 
 from orchestrator.app import answers, claim, escalations, starting
 from orchestrator.app.answers import Resolutions, Verdict
-from orchestrator.app.arguments import run_filter, version_or_none
+from orchestrator.app.arguments import run_filter
 from orchestrator.app.background import BackgroundWorker
 from orchestrator.app.claim import Claim
+from orchestrator.app.coordinating import Coordinating
 from orchestrator.app.escalations import Escalation
 from orchestrator.app.run import Run
-from orchestrator.app.runtime import Runtime
+from orchestrator.app.runtime import Declared, Lent, Runtime
 from orchestrator.app.starting import Entry
 from orchestrator.durations import Duration
 from orchestrator.engine import schedules
@@ -31,13 +32,16 @@ from orchestrator.limits import (
     check_int,
     check_name,
     check_names,
+    listed_as,
     value_bytes,
+    version_or_none,
 )
 from orchestrator.projections import queues, registers, runs, workers
 from orchestrator.projections.queues import QueueStatus
 from orchestrator.projections.registers import BreakerStatus, ScheduleStatus
 from orchestrator.projections.status import RunStatus
 from orchestrator.projections.workers import WorkerStatus
+from orchestrator.saga.fact import FactTypes
 from orchestrator.saga.policies.reading import Source
 from orchestrator.saga.program import lone_task
 from orchestrator.saga.queue import Queue, plans_of
@@ -45,6 +49,8 @@ from orchestrator.saga.registry import Registry
 from orchestrator.saga.retry import Retry
 from orchestrator.saga.saga import Saga
 from orchestrator.saga.step import Step
+from orchestrator.saga.trigger import Trigger, checked_triggers
+from orchestrator.saga.view import View, views_by_name
 from orchestrator.store import log
 from orchestrator.store.location import Location, database_at
 from orchestrator.store.sessions import AnySession
@@ -59,12 +65,13 @@ if TYPE_CHECKING:
     import dramatiq
 
 
-class Orchestrator:
+class Orchestrator(Coordinating):
     """Sagas on one database. Building one does no I/O; first use creates the tables where they are absent.
 
     `url` defaults to `ORCHESTRATOR_DB`, then `sqlite:///orchestrator.db`. Threads may share one.
     `schema` is where the tables go on PostgreSQL. `broker` is a Redis or RabbitMQ URL, or a Dramatiq broker.
-    The settings of `queues` are recorded on first use, and bind every process.
+    `queues` and `triggers` are recorded on first use, and bind every process. Its workers keep `views` up to
+    date. `facts` gives the types of facts, by patterns of their keys.
     `policies` is a YAML or TOML file, read at once, and defaults to `ORCHESTRATOR_POLICIES`.
     """
 
@@ -74,6 +81,9 @@ class Orchestrator:
         *,
         sagas: Iterable[Saga] = (),
         queues: Iterable[Queue] = (),
+        views: Iterable[View] = (),
+        triggers: Iterable[Trigger] = (),
+        facts: Mapping[str, Any] | None = None,
         policies: Source | None = None,
         broker: "str | dramatiq.Broker | None" = None,
         deps: Any = None,
@@ -89,14 +99,17 @@ class Orchestrator:
             raise DefinitionError(
                 "middleware must be a list of functions that each return a context manager."
             )
+        declared = Declared(plans_of(queues), checked_triggers(triggers))
         registry = Registry(
-            sagas, os.environ.get("ORCHESTRATOR_POLICIES") or None if policies is None else policies
+            [*listed_as(sagas, Saga, "sagas"), *(trigger.saga for trigger in declared.triggers)],
+            os.environ.get("ORCHESTRATOR_POLICIES") or None if policies is None else policies,
+        )
+        lent = Lent(
+            deps, lifespan, layers, value_bytes(max_value_bytes), FactTypes(facts), views_by_name(views)
         )
         database = database_at(url, schema)
         self._schema = schema
-        self._runtime = Runtime(
-            database, registry, plans_of(queues), deps, lifespan, layers, value_bytes(max_value_bytes), broker
-        )
+        self._runtime = Runtime(database, registry, declared, lent, broker)
 
     @property
     def broker(self) -> "dramatiq.Broker":
@@ -292,7 +305,7 @@ class Orchestrator:
 
     def queues(self) -> list[QueueStatus]:
         """The queues that have open tasks or settings, and those that this application's sagas name."""
-        self._runtime.declare_queues()
+        self._runtime.declare()
         declared = self._runtime.registry.queues()
         return self._runtime.read(lambda connection, _: queues.queues(connection, declared))
 
@@ -306,7 +319,7 @@ class Orchestrator:
     def _set_paused(self, queue: str, paused: bool, version: int | None) -> None:
         runtime, name = self._runtime, check_name(queue, "The queue's name")
         version = version_or_none(version)
-        runtime.declare_queues()
+        runtime.declare()
         runtime.host.warn_if_unknown(name, "Pausing" if paused else "Resuming")
         runtime.engine.commit(
             partial(set_paused, name=name, paused=paused, expected_version=version, actor=runtime.actor)

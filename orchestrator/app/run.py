@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import Any, TypeVar, overload
 
 from orchestrator.app import starting
-from orchestrator.app.arguments import moment_us, name_or_none, version_or_none
+from orchestrator.app.arguments import moment_us, name_or_none
 from orchestrator.app.runtime import Runtime
 from orchestrator.clock import steady
 from orchestrator.durations import Duration, seconds
@@ -14,7 +14,7 @@ from orchestrator.engine.runs import readable, replay
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import NotFound, nearest
 from orchestrator.events.envelope import RUN_PREFIX, Event
-from orchestrator.limits import MAX_COUNT, check_int, check_name, check_text
+from orchestrator.limits import MAX_COUNT, check_int, check_name, check_text, version_or_none
 from orchestrator.projections import runs
 from orchestrator.projections.status import RunStatus, run_failed
 from orchestrator.rules.commands import Cancel, Signal

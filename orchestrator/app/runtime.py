@@ -4,14 +4,21 @@ import getpass
 import os
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+from orchestrator.coordination.author import Author
+from orchestrator.engine import queues
+from orchestrator.engine.coordination import triggers
 from orchestrator.engine.engine import Engine
+from orchestrator.engine.transaction import Transaction
 from orchestrator.engine.watcher import Watcher
 from orchestrator.events.plan import QueuePlan
 from orchestrator.limits import storable
 from orchestrator.projections.plans import Plans
+from orchestrator.saga.fact import FactTypes
 from orchestrator.saga.registry import Registry
+from orchestrator.saga.trigger import Trigger
+from orchestrator.saga.view import View
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Database
 from orchestrator.workers.host import Host
@@ -25,22 +32,32 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
+class Declared(NamedTuple):
+    """What an application records in the log on its first use."""
+
+    queues: dict[str, QueuePlan]
+    triggers: list[Trigger]
+
+
+class Lent(NamedTuple):
+    """The part of a `Host` that stays the same whatever the database."""
+
+    deps: Any
+    lifespan: Lifespan | None
+    middleware: Sequence[Middleware]
+    max_value_bytes: int
+    fact_types: FactTypes
+    views: dict[str, View]
+
+
 class Runtime:
     def __init__(
-        self,
-        database: Database,
-        registry: Registry,
-        queues: dict[str, QueuePlan],
-        deps: Any,
-        lifespan: Lifespan | None,
-        middleware: Sequence[Middleware],
-        max_value_bytes: int,
-        broker: object,
+        self, database: Database, registry: Registry, declared: Declared, lent: Lent, broker: object
     ) -> None:
         self.registry = registry
-        self._queues = queues
-        self.max_value_bytes = max_value_bytes
-        self._lent = deps, lifespan, middleware, max_value_bytes
+        self.max_value_bytes = lent.max_value_bytes
+        self._declared = declared
+        self._lent = lent
         self.fleet: Fleet | None = None
         if broker is not None:
             # Only now, since importing Dramatiq takes time.
@@ -50,9 +67,9 @@ class Runtime:
         self.use(database)
 
     def use(self, database: Database) -> None:
-        self._wire(database, (self._queues, self.actor) if self._queues else None)
+        self._wire(database, self._record if any(self._declared) else None)
 
-    def _wire(self, database: Database, undeclared: tuple[dict[str, QueuePlan], str] | None) -> None:
+    def _wire(self, database: Database, undeclared: Callable[[Transaction], None] | None) -> None:
         engine = Engine(database)
         engine.memory.undeclared = undeclared
         self._host = Host(engine, Threads(), self.registry, *self._lent)
@@ -87,7 +104,11 @@ class Runtime:
         except (OSError, KeyError):
             return "unknown"
 
-    def declare_queues(self) -> None:
+    @cached_property
+    def author(self) -> Author:
+        return Author(lambda: self.engine, self.actor, self._lent.fact_types, self.max_value_bytes)
+
+    def declare(self) -> None:
         """Any first write does this too."""
         if self.engine.memory.undeclared:
             self.engine.turn()
@@ -106,6 +127,12 @@ class Runtime:
         self.database.announce_work()
         if self.fleet is not None:
             self.fleet.publisher.offer(lanes)
+
+    def _record(self, transaction: Transaction) -> None:
+        queues.declare(transaction, self._declared.queues, self.actor)
+        for each in self._declared.triggers:
+            graph = self.registry.find(each.saga).graph
+            triggers.declare(transaction, graph, list(each.on), each.max_depth, self.actor)
 
     def _renew_after_fork(self) -> None:
         # A child has its parent's locks and queues, but none of the threads that would release them.

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from orchestrator.cli import interventions, scheduling
+from orchestrator.cli import coordinating, deciding, interventions, scheduling
 from orchestrator.cli.parameters import (
     After,
     AnyRunId,
@@ -39,6 +39,8 @@ cli = typer.Typer(
 )
 cli.add_typer(interventions.cli)
 cli.add_typer(scheduling.cli)
+cli.add_typer(coordinating.cli)
+cli.add_typer(deciding.cli)
 
 
 @cli.command()

@@ -6,9 +6,12 @@ from datetime import datetime
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from orchestrator import durations
+from orchestrator.cli.inputs import documents
 from orchestrator.errors import InvalidInput
 
 F = TypeVar("F", bound=tuple[Any, ...])
+
+_SCALAR = re.compile(r"true|false|null|NaN|-?Infinity|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 
 
 class Selection(NamedTuple):
@@ -45,13 +48,40 @@ class Choice(Generic[F]):
 
 
 def labels(pairs: list[str] | None) -> dict[str, str]:
+    return _pairs(pairs, "--label", last=False)
+
+
+def named(pairs: list[str] | None, flag: str, *, last: bool = False) -> dict[str, Any]:
+    """Each value is read as a `choice`. With `last`, it follows the last `=`, so that a name may have one."""
+    return {name: choice(text, f"{flag} {name}") for name, text in _pairs(pairs, flag, last=last).items()}
+
+
+def choice(text: str, what: str) -> Any:
+    """JSON, or else text. What only looks like JSON is refused, and not taken for text."""
+    if text.lstrip()[:1] in ("{", "[", '"') or _SCALAR.fullmatch(text):
+        return documents.one(text, what)
+    return text
+
+
+def timeout(text: str | None) -> float | None:
+    return None if text is None else durations.parse(text, "--timeout")
+
+
+def refuse_unknown(words: list[str]) -> None:
+    """For the arguments of a command that lets unknown options through, to take negative numbers."""
+    for word in words:
+        if re.match(r"--?[a-zA-Z]", word):
+            raise InvalidInput(f"No such option: {word}. See --help.")
+
+
+def _pairs(pairs: list[str] | None, flag: str, *, last: bool) -> dict[str, str]:
     found: dict[str, str] = {}
     for pair in pairs or ():
-        name, equals, value = pair.partition("=")
+        name, equals, value = pair.rpartition("=") if last else pair.partition("=")
         if not equals:
-            raise InvalidInput(f"--label {pair!r} is not of the form NAME=VALUE.")
+            raise InvalidInput(f"{flag} {pair!r} is not of the form NAME=VALUE.")
         if found.setdefault(name, value) != value:
-            raise InvalidInput(f"--label {name!r} is given two values.")
+            raise InvalidInput(f"{flag} {name!r} is given two values.")
     return found
 
 

@@ -12,15 +12,19 @@ from orchestrator.app import admin, answers, escalations
 from orchestrator.app.answers import Resolutions, Verdict
 from orchestrator.app.escalations import Escalation
 from orchestrator.app.orchestrator import Orchestrator
-from orchestrator.cli import flags, terminal, views
+from orchestrator.app.run import Run
+from orchestrator.cli import coordination_views, flags, terminal, views
 from orchestrator.cli.inputs.reading import single
 from orchestrator.cli.loading import load_app
 from orchestrator.cli.terminal import show, text
+from orchestrator.coordination.decision import Decision
 from orchestrator.errors import InvalidInput, NotFound, Refused
 from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.limits import MAX_PAGE, check_name
 from orchestrator.projections import inbox
+from orchestrator.projections.decisions.status import DecisionStatus
 from orchestrator.projections.inbox import InboxFilter
+from orchestrator.projections.status import RunStatus
 
 _MAX_LISTED = 20
 
@@ -68,12 +72,13 @@ def resolve(
         by = runtime.actor if answer.by is None else answer.by
         verdict = Verdict(answer.action, by, answer.reason, result, answer.expected_version)
         ids = [_one_id(app, each) for each in chosen.ids] or _ids(app, chosen.filters.checked())
-        if answer.result is not None and target is None and not as_json:
+        of_steps = any(answers.place_of(each)[0].startswith(RUN_PREFIX) for each in ids)
+        if answer.result is not None and of_steps and target is None and not as_json:
             terminal.complain("Without --app, the result is not checked against the step's type.", "note")
         if len(chosen.ids) == 1 and not answer.dry_run and answer.rate is None:
             answers.resolve_one(runtime, ids[0], verdict)
-            run_id = answers.place_of(ids[0])[0].removeprefix(RUN_PREFIX)
-            show(app.get(run_id).status(), views.run, as_json)
+            found = _owner(app, answers.place_of(ids[0])[0]).status()
+            show(found, lambda _: _standing(found), as_json)
             return 0
         if answer.expected_version is not None and len(chosen.ids) != 1:
             raise InvalidInput("--expected-version is that of one run, so it goes with one ID.")
@@ -86,11 +91,20 @@ def resolve(
     return 3 if done.refused else 0
 
 
+def _owner(app: Orchestrator, stream: str) -> Run | Decision:
+    kind, _, name = stream.partition(":")
+    return app.get(name) if kind == "run" else app.decisions.get(name)
+
+
+def _standing(status: RunStatus | DecisionStatus) -> RenderableType:
+    return views.run(status) if isinstance(status, RunStatus) else coordination_views.decision(status)
+
+
 def _meant(app: Orchestrator, word: str) -> tuple[str, int | None]:
     """An escalation's id, or else a run's, which may have an @ too."""
     try:
         stream, version = answers.place_of(word)
-        app.get(stream.removeprefix(RUN_PREFIX))
+        _owner(app, stream)
     except NotFound:
         return RUN_PREFIX + app.get(check_name(word, "The id")).id, None
     return stream, version
@@ -140,7 +154,8 @@ def _report(escalation: Escalation) -> list[RenderableType]:
     report = escalation.report
     facts = [
         ("escalation", escalation.id),
-        ("run", f"{escalation.run_id} of saga {escalation.saga}, at version {escalation.version}"),
+        ("version", escalation.version),
+        ("run", escalation.run_id and f"{escalation.run_id} of saga {escalation.saga}"),
         ("parent", report["parent"]),
         ("input", report["input"]),
         ("failed", _failed(escalation)),
@@ -166,19 +181,24 @@ def _report(escalation: Escalation) -> list[RenderableType]:
         (("tried", "at", "worker", "error"), tried),
         (("not undone", "status", "result"), standing),
     )
+    about_result = (
+        ", the choice" if escalation.decision_id else ", and --app APP to check it against the step's type"
+    )
     command = f"orchestrator resolve {escalation.id} {'|'.join(report['actions'])} --reason TEXT"
     return [
         views.facts(facts),
         *(part for headers, rows in tables if rows for part in (Text(), views.table(headers, rows))),
         Text(),
         text(command, "bold"),
-        text("With complete, add --result JSON, and --app APP to check it against the step's type.", "dim"),
+        text(f"With complete, add --result JSON{about_result}.", "dim"),
         Text(),
     ]
 
 
 def _failed(escalation: Escalation) -> str:
     kind, step = escalation.report["failed"], escalation.step
+    if escalation.decision_id is not None:
+        return f"decision {escalation.decision_id}"
     if step is None:
         return "the run's timeout"
     return f"{kind} {step}" if kind in ("step", "hook") else f"{kind} of {step}"

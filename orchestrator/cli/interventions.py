@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from orchestrator.cli.parameters import (
     After,
+    By,
     Db,
     ExpectedVersion,
     Json,
@@ -22,7 +23,6 @@ from orchestrator.limits import check_choice
 
 cli = typer.Typer()
 
-By = Annotated[str | None, Option(metavar="NAME", help="Kept in the log. Default: your user name.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Show what would be done, and change nothing.")]
 All = Annotated[bool, Option("--all", help="All that match the filters, in place of ids.")]
 OfStep = Annotated[str | None, Option("--step", help="Only those of this step.")]
@@ -92,7 +92,8 @@ def resolve(
     reason: Annotated[str, Option(help="Kept in the log.")],
     by: By = None,
     result: Annotated[
-        str | None, Option(metavar="JSON|@FILE", help="With complete: the step's result.")
+        str | None,
+        Option(metavar="JSON|@FILE", help="With complete: the step's result, or the decision's choice."),
     ] = None,
     app: Annotated[
         str | None, Option("--app", metavar="APP", help="Check the result against its type.")

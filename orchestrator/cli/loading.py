@@ -12,6 +12,8 @@ from orchestrator.app import admin
 from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.errors import InvalidInput, OrchestratorError, nearest
 from orchestrator.saga.saga import Saga
+from orchestrator.saga.trigger import Trigger
+from orchestrator.saga.view import View
 
 
 def load_app(target: str | None, db: str | None, policies: str | None = None) -> Orchestrator:
@@ -40,9 +42,11 @@ def _find(target: str, db: str | None) -> Orchestrator:
     if apps:
         return apps[0] if db is None else admin.point_at(apps[0], db)
     sagas = [value for value in values if isinstance(value, Saga)]
-    if not sagas:
+    views = [value for value in values if isinstance(value, View)]
+    triggers = [value for value in values if isinstance(value, Trigger)]
+    if not (sagas or views or triggers):
         raise InvalidInput(f"{target} holds no Orchestrator and no Saga.")
-    return Orchestrator(db, sagas=sagas)
+    return Orchestrator(db, sagas=sagas, views=views, triggers=triggers)
 
 
 def _import(source: str) -> ModuleType:

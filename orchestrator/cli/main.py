@@ -10,7 +10,15 @@ import typer
 
 from orchestrator.cli import terminal
 from orchestrator.cli.commands import cli
-from orchestrator.errors import Conflict, LeaseLost, OrchestratorError, QueueFull, Refused, StoreError
+from orchestrator.errors import (
+    Conflict,
+    LeaseLost,
+    OrchestratorError,
+    QueueFull,
+    Refused,
+    StoreError,
+    WaitedInVain,
+)
 
 
 def main() -> NoReturn:
@@ -25,6 +33,9 @@ def main() -> NoReturn:
     except OrchestratorError as error:
         terminal.complain(str(error))
         code = exit_code(error)
+    except WaitedInVain as error:
+        terminal.complain(str(error))
+        code = 1
     except Exception:
         # A fault in the user's lifespan, or in this package: the traceback is the useful message.
         print(terminal.safe_lines(traceback.format_exc()), end="", file=sys.stderr)

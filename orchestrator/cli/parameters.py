@@ -38,3 +38,9 @@ OfStatus = Annotated[list[str] | None, Option("--status", help="Such as escalate
 Since = Annotated[str | None, Option(metavar="AGE|TIME", help="Such as 2h, or a time with its zone.")]
 After = Annotated[str | None, Option(metavar="ID", help="The last id of the page before.")]
 Limit = Annotated[int, Option(metavar="N")]
+By = Annotated[str | None, Option(metavar="NAME", help="Kept in the log. Default: your user name.")]
+Prefix = Annotated[str, Argument(metavar="[PREFIX]", help="Only those that begin so.", show_default=False)]
+Timeout = Annotated[str | None, Option(metavar="D", help="Give up waiting after this long, and exit with 1.")]
+
+# So that an argument may be a negative number. See `flags.refuse_unknown`.
+NEGATIVES = {"ignore_unknown_options": True}

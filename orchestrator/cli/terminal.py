@@ -59,9 +59,9 @@ def show(value: T, view: Callable[[T], RenderableType], as_json: bool) -> None:
         console().print(view(value))
 
 
-def offer_more(page: Sequence[Any], limit: int, as_json: bool) -> None:
+def offer_more(page: Sequence[Any], limit: int, as_json: bool, field: str = "id") -> None:
     if page and len(page) == limit and not as_json:
-        complain(f"There may be more. Add --after {page[-1].id} or a higher --limit.", "note")
+        complain(f"There may be more. Add --after {getattr(page[-1], field)} or a higher --limit.", "note")
 
 
 def print_json(value: Any, *, one_line: bool = False) -> None:

@@ -18,7 +18,7 @@ from orchestrator.projections.steps import StepStatus
 from orchestrator.store.database import Finding
 
 _STYLES = {
-    "green": ("completed", "done", "idle", "busy", "ok", "closed"),
+    "green": ("completed", "done", "decided", "idle", "busy", "ok", "closed"),
     "yellow": (
         "compensating",
         "compensated",
@@ -49,8 +49,8 @@ def run(status: RunStatus) -> RenderableType:
         ("parent", status.parent),
         ("saga", f"{status.saga} (version {status.saga_version})"),
         ("status", word(status.status) + text(f" at version {status.version}")),
-        ("input", _value(status.input)),
-        ("labels", ", ".join(f"{name}={value}" for name, value in status.labels.items())),
+        ("input", value(status.input)),
+        ("labels", ", ".join(f"{name}={label}" for name, label in status.labels.items())),
         ("started", time(status.created_at)),
         ("ended", status.ended_at and time(status.ended_at)),
         ("waiting for", status.waiting_for),
@@ -64,7 +64,7 @@ def run(status: RunStatus) -> RenderableType:
             + text(" (a late result differs)" if step.disputed else "", "red"),
             step.attempts or "",
             step.owner,
-            str(step.error) if step.error else "" if step.result is None else _value(step.result),
+            str(step.error) if step.error else "" if step.result is None else value(step.result),
         )
         for name, step in status.steps.items()
     ]
@@ -79,7 +79,7 @@ def outcome(status: RunStatus) -> Text:
     why = _why_not_completed(status)
     if status.status == "completed":
         result = next(reversed(status.steps.values())).result
-        why = None if result is None else f"result {_value(result)}"
+        why = None if result is None else f"result {value(result)}"
     return text(f"Run {status.id} is ") + word(status.status) + text(f" ({why})" if why else "")
 
 
@@ -88,7 +88,7 @@ def runs(statuses: Sequence[RunStatus]) -> RenderableType:
         (each.id, each.saga, word(each.status), time(each.created_at), _why_not_completed(each))
         for each in statuses
     ]
-    return table(("run", "saga", "status", "started", "cause"), rows) if rows else text("No runs.")
+    return table_or("No runs.", ("run", "saga", "status", "started", "cause"), rows)
 
 
 def not_completed(statuses: Sequence[RunStatus]) -> RenderableType:
@@ -107,11 +107,7 @@ def schedules(statuses: Sequence[ScheduleStatus]) -> RenderableType:
         (each.name, each.saga, each.cron, each.timezone, time(each.next_at), each.last_run)
         for each in statuses
     ]
-    return (
-        table(("schedule", "saga", "cron", "zone", "next", "last run"), rows)
-        if rows
-        else text("No schedules.")
-    )
+    return table_or("No schedules.", ("schedule", "saga", "cron", "zone", "next", "last run"), rows)
 
 
 def breakers(statuses: Sequence[BreakerStatus]) -> RenderableType:
@@ -119,11 +115,7 @@ def breakers(statuses: Sequence[BreakerStatus]) -> RenderableType:
         (each.name, word(each.state), each.failures or "", each.probe_at and time(each.probe_at))
         for each in statuses
     ]
-    return (
-        table(("breaker", "state", "failures", "probe from"), rows)
-        if rows
-        else text("No breaker has counted a failure.")
-    )
+    return table_or("No breaker has counted a failure.", ("breaker", "state", "failures", "probe from"), rows)
 
 
 def findings(found: Sequence[Finding]) -> RenderableType:
@@ -140,12 +132,12 @@ def event(each: Event) -> Text:
         data["role"] = data.get("role") not in ("do", "undo") and data.get("role")
     # What is unset says nothing to a reader, but a value of the user's does.
     shown = [
-        f"{key}={_value(value)}"
-        for key, value in data.items()
-        if value
+        f"{key}={value(held)}"
+        for key, held in data.items()
+        if held
         or each.emitted
-        or key in ("input", "result", "value", "payload")
-        or (key, value) == ("index", 0)
+        or key in ("input", "result", "value", "payload", "choice", "cost")
+        or (key, held) == ("index", 0)
     ]
     return text(head, "dim") + text(each.type, "bold") + text(f"  {' '.join(shown)}  by {each.actor}")
 
@@ -176,8 +168,8 @@ def _extent(step: StepStatus) -> str:
     )
 
 
-def _value(value: Any) -> str:
-    written = json.dumps(value, ensure_ascii=False)
+def value(stored: Any) -> str:
+    written = json.dumps(stored, ensure_ascii=False)
     return written if len(written) <= _MAX_VALUE_CHARS else f"{written[: _MAX_VALUE_CHARS - 3]}..."
 
 
@@ -187,6 +179,10 @@ def time(moment: datetime, precision: str = "seconds") -> str:
 
 def facts(pairs: Iterable[tuple[str, object]]) -> Table:
     return table((), [(text(name, "bold"), value) for name, value in pairs if value])
+
+
+def table_or(otherwise: str, headers: Sequence[str], rows: Sequence[Sequence[object]]) -> RenderableType:
+    return table(headers, rows) if rows else text(otherwise)
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]], whole: Collection[str] = ()) -> Table:

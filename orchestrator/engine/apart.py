@@ -7,7 +7,6 @@ from functools import partial
 from time import sleep
 from typing import TypeVar
 
-from orchestrator.engine import queues
 from orchestrator.engine.engine import Engine
 from orchestrator.engine.holdings import Memory
 from orchestrator.engine.patience import patiently
@@ -58,7 +57,7 @@ class Apart:
         transaction = Transaction(connection, memory, epoch=0, asked_at=0)
         if connection.exclusive and shared.undeclared:
             memory.undeclared = shared.undeclared
-            queues.declare(transaction)
+            transaction.declare()
         result = work(transaction)
         transaction.flush()
         return result
@@ -69,7 +68,7 @@ class Apart:
         That is still better than waiting for a pooler's connection that only our callers can free.
         """
         digest, memory = graph.digest, self._engine.memory
-        # Any commit of the engine's records the application's queues too.
+        # Any commit of the engine's records the application's queues and triggers too.
         if not memory.undeclared and (
             digest in memory.recorded_plans or log.of_stream(connection, PLAN_PREFIX + digest)
         ):

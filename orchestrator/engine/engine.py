@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, Generic, Literal, TypeVar
 
-from orchestrator.engine import queues
 from orchestrator.engine.holdings import Estranged, Holdings, Memory
 from orchestrator.engine.patience import patiently
 from orchestrator.engine.sharing import SharedCommits
@@ -168,7 +167,7 @@ class Engine:
             self.memory.begin_generation(database.generation)
         transaction = Transaction(connection, self.memory, database.epoch, database.asked_at)
         if self.memory.undeclared:
-            queues.declare(transaction)
+            transaction.declare()
         if not connection.exclusive:
             self._let(riders, "prefetch", transaction)
         for job in batch:

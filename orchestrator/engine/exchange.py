@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from orchestrator.durations import micros
 from orchestrator.engine import claims, roster
+from orchestrator.engine.coordination import topics
 from orchestrator.engine.streams import Stream
 from orchestrator.engine.sweeping import sweep
 from orchestrator.engine.taking import Claimant, Grant
@@ -39,7 +40,7 @@ class Request:
 class Answer:
     """`next_due_us` answers a sweep. `nothing_under_way` and `run_is_over` concern what the worker wants.
 
-    `deferred` are the reports whose streams another transaction held.
+    `deferred` are the reports whose streams, facts or decisions another transaction held.
     """
 
     at_us: int
@@ -89,17 +90,18 @@ def record_all(transaction: Transaction, claimant: Claimant, reports: list[tuple
 def _record(transaction: Transaction, request: Request, answer: Answer) -> None:
     for grant, report in request.reports:
         stream = transaction.find(grant.stream)
-        if stream is None:
-            if transaction.is_busy(grant.stream):
-                answer.deferred.append((grant, report))
-                transaction.contended = True
         # A database that was restored, or has failed over, may never have heard of the task.
-        elif report.task in stream.state.tasks:
-            try:  # noqa: SIM105
-                transaction.execute(stream, report, request.claimant.name)
-            except LeaseLost:
-                # The failure of an attempt that was already given up on changes nothing.
-                pass
+        if not (report.task in stream.state.tasks if stream else transaction.is_busy(grant.stream)):
+            continue
+        if stream is None or (command := topics.as_things_stand(transaction, stream, report)) is None:
+            answer.deferred.append((grant, report))
+            transaction.contended = True
+            continue
+        try:  # noqa: SIM105
+            transaction.execute(stream, command, request.claimant.name)
+        except LeaseLost:
+            # The failure of an attempt that was already given up on changes nothing.
+            pass
 
 
 def _renew(transaction: Transaction, claimant: Claimant, held: list[Grant]) -> None:
@@ -126,9 +128,15 @@ def _is_over(own: Stream) -> bool:
 
 def _any_under_way(transaction: Transaction, claimant: Claimant, own: Stream | None) -> bool:
     wants = claims.not_paused(transaction, claimant.wants)
-    if own is not None and claims.is_small(own):
-        moving = (task for task in own.state.open.values() if task.phase not in ("escalated", "waiting"))
-        return any(wants(task.action.lane) for task in moving)
-    transaction.flush()
     root = None if own is None else own.place
-    return ready.any_open(transaction.connection, wants, transaction.memory.unreadable, root)
+    if own is not None and claims.is_small(own):
+        tasks = [task for task in own.state.open.values() if wants(task.action.lane)]
+        if any(task.phase not in ("escalated", "waiting") for task in tasks):
+            return True
+        if not any(task.wait and task.wait.kind == "decision" for task in tasks):
+            return False
+    transaction.flush()
+    avoid = transaction.memory.unreadable
+    return ready.any_open(transaction.connection, wants, avoid, root) or topics.awaits_near_close(
+        transaction, wants, root
+    )

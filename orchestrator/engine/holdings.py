@@ -4,13 +4,13 @@ A family of runs has one lock, its root's. So whoever may change one member may 
 """
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 from orchestrator.engine.streams import Stream, StreamCache, fold
 from orchestrator.engine.turns import Turns
 from orchestrator.events.envelope import Record
-from orchestrator.events.plan import QueuePlan
 from orchestrator.events.upcasting import Unreadable
 from orchestrator.projections.plans import Plans
 from orchestrator.projections.runs import no_such_run
@@ -41,8 +41,8 @@ class Memory:
     verdicts: list[Verdict] = field(default_factory=list)
     # What has been logged, and is not worth saying at every sweep.
     said: set[str] = field(default_factory=set)
-    # The application's queues until they are recorded, and the actor for that.
-    undeclared: tuple[dict[str, QueuePlan], str] | None = None
+    # Until that is done, the job that records the application's queues and triggers.
+    undeclared: Callable[[Any], None] | None = None
     survey: Survey | None = None
     turns: Turns = field(default_factory=Turns)
     dealt: dict[int, int] = field(default_factory=dict)

@@ -2,6 +2,7 @@
 
 from orchestrator.durations import micros
 from orchestrator.engine import claims, roster
+from orchestrator.engine.coordination import topics
 from orchestrator.engine.sweeping import sweep
 from orchestrator.engine.taking import Claimant, Grant
 from orchestrator.engine.transaction import Transaction
@@ -45,6 +46,8 @@ def renew(
 def report(transaction: Transaction, grant: Grant, command: Report, actor: str) -> LeaseLost | None:
     """The refusal of a late result is returned, not raised, so that the result is kept."""
     stream = transaction.get(grant.stream)
+    if isinstance(command, Complete):
+        topics.check_expected(transaction, stream, command)
     transaction.execute(stream, command, actor)
     if isinstance(command, Complete) and stream.state.ended_claims[grant.fence] == "late":
         return lease_lost(stream.state, stream.state.tasks[command.task], grant.fence)

@@ -10,20 +10,24 @@ from orchestrator.store.database import LOCK_WAIT_S, Busy
 
 T = TypeVar("T")
 
-_SHORTEST_S, _LONGEST_S = 0.001, 1.0
+_SHORTEST_S = 0.001
 # Our own, so that a user's seeded `random` is left alone.
 _jitter = random.Random()
 
 
 def patiently(
-    attempt: Callable[[], T], patience_s: float = LOCK_WAIT_S, pause: Callable[[float], None] = time.sleep
+    attempt: Callable[[], T],
+    patience_s: float = LOCK_WAIT_S,
+    pause: Callable[[float], None] = time.sleep,
+    through: type[Exception] = Busy,
+    longest_pause_s: float = 1,
 ) -> T:
     began = steady()
     while True:
         try:
             return attempt()
-        except Busy:
+        except through:
             waited_s = steady() - began
             if waited_s > patience_s:
                 raise
-        pause(min(max(waited_s / 2, _SHORTEST_S), _LONGEST_S) * (0.5 + _jitter.random()))
+        pause(min(max(waited_s / 2, _SHORTEST_S), longest_pause_s) * (0.5 + _jitter.random()))

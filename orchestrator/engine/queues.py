@@ -1,12 +1,13 @@
 """Records queues' settings and pauses, and refuses new work that a queue has no room for."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import Conflict, QueueFull
 from orchestrator.events.envelope import QUEUE_PREFIX
+from orchestrator.events.plan import QueuePlan
 from orchestrator.events.types import Payload
 from orchestrator.limits import MAX_COUNT
 from orchestrator.projections import queues
@@ -16,21 +17,17 @@ from orchestrator.store import log
 from orchestrator.store.database import Busy
 
 
-def declare(transaction: Transaction) -> None:
-    """What the application says of its queues, ahead of its first write."""
-    settings, actor = transaction.memory.undeclared or ({}, "")
+def declare(transaction: Transaction, settings: Mapping[str, QueuePlan], actor: str) -> None:
     for name, plan in sorted(settings.items()):
         _change(transaction, name, partial(queue.configure, settings=plan), actor)
-    transaction.has_declared = True
 
 
 def set_paused(
     transaction: Transaction, name: str, paused: bool, expected_version: int | None, actor: str
 ) -> None:
     if expected_version is not None:
-        latest = transaction.registers.lock(QUEUE_PREFIX + name)
-        if latest is None:
-            raise _busy(name)
+        transaction.registers.hold([QUEUE_PREFIX + name])
+        latest = transaction.registers.read(QUEUE_PREFIX + name)
         if latest.version != expected_version:
             message = f"Queue {name!r} is at version {latest.version}, not {expected_version}. Read it again."
             raise Conflict(message, queues.one(transaction.connection, name))

@@ -1,12 +1,21 @@
-"""A transaction's view of the streams whose latest event is their whole state. They need no fold or cache."""
+"""A transaction's view of the streams that are not runs: their locks, and their latest events.
 
-from collections.abc import Callable
+For most of them, the *registers*, that event is their whole state. So they need no fold or cache.
+"""
+
+from collections.abc import Callable, Collection
 
 from orchestrator.engine.holdings import Holdings
 from orchestrator.events.envelope import Sealed, seal
 from orchestrator.events.types import Payload
+from orchestrator.limits import MAX_FACTS_TOGETHER
 from orchestrator.projections.projector import project_register
-from orchestrator.projections.registers import Head, head
+from orchestrator.projections.registers import Head, head_of
+from orchestrator.store import log
+from orchestrator.store.database import Busy
+
+# A server has room for only some thousands of locks on names.
+_MAX_UNWRITTEN = 2 * MAX_FACTS_TOGETHER
 
 
 class Registers:
@@ -15,22 +24,29 @@ class Registers:
         self._add = add
         self._heads: dict[str, Head] = {}
         self._held: set[str] = set()
+        self._unwritten = 0
 
     def read(self, stream: str) -> Head:
-        if stream not in self._heads:
-            self._heads[stream] = head(self._holdings.connection, stream)
-        return self._heads[stream]
+        return self._heads.get(stream) or self.read_all([stream])[0]
+
+    def read_all(self, streams: Collection[str]) -> list[Head]:
+        if unread := [stream for stream in streams if stream not in self._heads]:
+            records = log.latest_of_each(self._holdings.connection, unread)
+            self._heads.update(zip(unread, map(head_of, records), strict=True))
+        return [self._heads[stream] for stream in streams]
+
+    def learn(self, stream: str, head: Head) -> None:
+        """From one who holds the stream, and has just read it whole."""
+        self._heads[stream] = head
 
     def lock(self, stream: str) -> Head | None:
-        """None if another transaction holds it. A new one has no lock: the log's unique key stops a rival."""
-        connection = self._holdings.connection
-        if not (connection.exclusive or stream in self._held):
-            locked = connection.tails({}, lock=[stream])[1]
-            self._heads.pop(stream, None)
-            if not locked and self.read(stream).version:
-                return None
-            self._held.add(stream)
-        return self.read(stream)
+        """None if another transaction holds it."""
+        return self.read(stream) if self._first_busy([stream]) is None else None
+
+    def hold(self, streams: Collection[str]) -> None:
+        if (stream := self._first_busy(streams)) is not None:
+            kind, _, name = stream.partition(":")
+            raise Busy(f"{kind.capitalize()} {name!r} is held by another transaction.")
 
     def apply(
         self, stream: str, rule: Callable[[Payload | None], list[Payload]], actor: str
@@ -46,11 +62,41 @@ class Registers:
             self.append(stream, event, actor)
         return events
 
-    def append(self, stream: str, event: Payload, actor: str, due_us: int | None = None) -> None:
-        """After `lock`. A sweep looks at it again at `due_us`."""
-        latest, now_us = self._heads[stream], self._holdings.now_us
-        sealed = seal(event, stream, latest.version + 1, now_us, actor, None, latest.hash)
+    def append(
+        self, stream: str, event: Payload, actor: str, due_us: int | None = None, *, quietly: bool = False
+    ) -> Head:
+        """To a register, after its lock. A sweep looks at it again at `due_us`. `quietly`: wake no worker."""
+        head = self.extend(stream, event, actor)
+        project_register(self._holdings.connection, stream, head.version, due_us)
+        if not quietly:
+            self._holdings.connection.announce("work")
+        return head
+
+    def extend(self, stream: str, event: Payload, actor: str, cause: int | None = None) -> Head:
+        """To any of these streams, after its lock. Projecting it is left to the caller."""
+        latest, now_us = self.read(stream), self._holdings.now_us
+        sealed = seal(event, stream, latest.version + 1, now_us, actor, cause, latest.hash)
         self._add(sealed)
-        self._heads[stream] = Head(event, latest.version + 1, now_us, sealed[8])
-        project_register(self._holdings.connection, stream, latest.version + 1, due_us)
-        self._holdings.connection.announce("work")
+        head = self._heads[stream] = Head(event, latest.version + 1, now_us, sealed[8])
+        return head
+
+    def _first_busy(self, streams: Collection[str]) -> str | None:
+        """A stream that has no event yet is locked by its name, since a writer may depend on its absence."""
+        holdings = self._holdings
+        wanted = [] if holdings.connection.exclusive else [each for each in streams if each not in self._held]
+        if not wanted:
+            return None
+        locked = holdings.connection.tails({}, lock=wanted)[1]
+        holdings.read_clock()
+        for stream in wanted:
+            self._heads.pop(stream, None)
+            if stream not in locked:
+                self._unwritten += 1
+                if (
+                    self._unwritten > _MAX_UNWRITTEN
+                    or not holdings.try_lock(stream)
+                    or self.read(stream).version
+                ):
+                    return stream
+            self._held.add(stream)
+        return None

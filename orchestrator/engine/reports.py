@@ -1,4 +1,4 @@
-"""An escalation's report, from its run's events. It is plain JSON, for a person, a page or a model."""
+"""An escalation's report, from the events of its run or decision. It is plain JSON, for people and models."""
 
 from collections import defaultdict
 from typing import Any, TypedDict
@@ -11,7 +11,12 @@ from orchestrator.events import types as events
 from orchestrator.events.envelope import Record
 from orchestrator.events.types import Failure, Payload, Why
 from orchestrator.events.upcasting import decode
+from orchestrator.projections.decisions.explaining import Remark
+from orchestrator.projections.inbox import UNDECIDED
 from orchestrator.projections.plans import Plans
+from orchestrator.projections.status import RunStatus
+from orchestrator.rules.decisions.people import OPEN_ACTIONS
+from orchestrator.rules.decisions.state import DecisionState
 from orchestrator.rules.people import open_actions
 from orchestrator.rules.state import RunState, StepState, Task
 from orchestrator.store import log
@@ -35,11 +40,12 @@ _WHY: dict[Why, str] = {
     "pivot": "The run is past its pivot, so it cannot be undone.",
     "mismatch": "What is stored no longer fits the code. Deploy code that can read it, and retry.",
     "exhausted": "It has failed for good, and nothing can take its place.",
+    "loop": "Triggers seem to be in a loop. `retry` lets this one run, and `abandon` drops it.",
 }
 _THEN = {"skip": "is undone and skipped", "fallback": "is undone, and its fallback stands in"}
 
 
-class Decision(TypedDict):
+class Ruling(TypedDict):
     """`by` is a person, or None where the saga's policy decided."""
 
     at: str
@@ -49,7 +55,7 @@ class Decision(TypedDict):
 
 
 class Attempt(TypedDict):
-    """An open breaker fails a step without an attempt or a worker."""
+    """An open breaker or a loop of triggers fails a step without an attempt or a worker."""
 
     at: str
     attempt: int | None
@@ -69,10 +75,10 @@ class Standing(TypedDict):
 
 
 class Report(TypedDict):
-    """`failed` is step, compensation, preparation, fallback, hook, or run for its timeout."""
+    """`failed` is step, compensation, preparation, fallback, hook, run for its timeout, or decision."""
 
-    run_id: str
-    saga: str
+    run_id: str | None
+    saga: str | None
     parent: str | None
     labels: dict[str, str]
     input: str
@@ -81,7 +87,7 @@ class Report(TypedDict):
     item: str | None
     error: dict[str, Any]
     why: str
-    decided: list[Decision]
+    decided: list[Ruling]
     tried: list[Attempt]
     not_undone: list[Standing]
     actions: list[str]
@@ -91,7 +97,7 @@ class Dossier:
     """One reading of a run's stream, for the reports of all its open escalations."""
 
     def __init__(self, connection: Connection, plans: Plans, stream_id: str) -> None:
-        self._decided: list[Decision] = []
+        self._decided: list[Ruling] = []
         self._tried: dict[int, list[Attempt]] = defaultdict(list)
         self._claims: dict[int, events.TaskClaimed] = {}
         stream: Stream | None = None
@@ -134,7 +140,7 @@ class Dossier:
         elif isinstance(event, events.TaskFailed):
             # The last attempt's expiry has its own event too.
             if not (event.revoked and event.fault == "other"):
-                self._try(record, event.task, event.error, claimed=event.fault != "breaker")
+                self._try(record, event.task, event.error, claimed=event.fence > 0)
             if event.then in _THEN:
                 self._decide(record, f"{_subject(event)} {_THEN[event.then]}.", _brief(event.error))
         elif isinstance(event, events.UndoStarted):
@@ -153,7 +159,7 @@ class Dossier:
 
     def _decide(self, record: Record, what: str, reason: str, by: str | None = None) -> None:
         self._decided.append(
-            Decision(at=to_datetime(record.at_us).isoformat(), what=what, by=by, reason=reason)
+            Ruling(at=to_datetime(record.at_us).isoformat(), what=what, by=by, reason=reason)
         )
 
     def _try(self, record: Record, task: int, error: Failure, *, claimed: bool = True) -> None:
@@ -166,6 +172,29 @@ class Dossier:
                 error={"type": error.type, "message": error.message},
             )
         )
+
+
+def of_decision(state: DecisionState, remarks: list[Remark], run: RunStatus | None) -> Report:
+    """`run` is the one that opened it."""
+    said = [
+        Ruling(at=each.at.isoformat(), what=each.what, by=each.by, reason=each.reason) for each in remarks
+    ]
+    return Report(
+        run_id=state.opening.run,
+        saga=run.saga if run else None,
+        parent=run.parent if run else None,
+        labels=run.labels if run else {},
+        input=_cut(state.opening.subject),
+        failed="decision",
+        step=state.opening.step,
+        item=None,
+        error={"type": UNDECIDED, "message": state.why, "traceback": None},
+        why=f"The {state.name} has ended without an outcome.",
+        decided=said[-_MAX_ENTRIES:],
+        tried=[],
+        not_undone=[],
+        actions=list(OPEN_ACTIONS),
+    )
 
 
 def _standing(name: str, step: StepState) -> Standing | None:

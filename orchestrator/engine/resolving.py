@@ -4,17 +4,21 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from orchestrator.engine.coordination import decisions
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import OrchestratorError, StoreError
+from orchestrator.events.envelope import DECISION_PREFIX, RUN_PREFIX
 from orchestrator.events.upcasting import Unreadable
+from orchestrator.projections.decisions import queries
 from orchestrator.rules.commands import Resolve
 from orchestrator.rules.decide import decide
+from orchestrator.rules.decisions import people
 from orchestrator.rules.state import RunState, Task
 from orchestrator.store.database import Busy
 
 
 class Answer(NamedTuple):
-    """`encode` gives the result to store for the task, where the action takes one."""
+    """`stream` is a run's or a decision's. `encode` gives the result to store for a task, if it takes one."""
 
     stream: str
     command: Resolve
@@ -25,11 +29,13 @@ def resolve(
     transaction: Transaction, answers: Sequence[Answer], *, dry_run: bool
 ) -> list[OrchestratorError | None]:
     """For each, why it was refused, or that it is `Busy`. Nothing is raised, so the rest commit."""
-    transaction.load([answer.stream for answer in answers], lock=not dry_run)
+    transaction.load(
+        [each.stream for each in answers if each.stream.startswith(RUN_PREFIX)], lock=not dry_run
+    )
     outcomes: list[OrchestratorError | None] = []
     for answer in answers:
         try:
-            _resolve(transaction, answer, dry_run)
+            (_resolve if answer.stream.startswith(RUN_PREFIX) else _decide)(transaction, answer, dry_run)
             outcomes.append(None)
         except OrchestratorError as refusal:
             if isinstance(refusal, StoreError) and type(refusal) not in (Busy, Unreadable):
@@ -46,3 +52,13 @@ def _resolve(transaction: Transaction, answer: Answer, dry_run: bool) -> None:
         decide(stream.state, command, transaction.now_us)
     else:
         transaction.execute(stream, command, command.by)
+
+
+def _decide(transaction: Transaction, answer: Answer, dry_run: bool) -> None:
+    decision_id, command = answer.stream.removeprefix(DECISION_PREFIX), answer.command
+    if dry_run:
+        people.resolve(queries.fold(transaction.connection, decision_id), command)
+    elif isinstance(
+        outcome := decisions.send(transaction, decision_id, command, command.by), OrchestratorError
+    ):
+        raise outcome

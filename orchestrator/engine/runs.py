@@ -1,5 +1,6 @@
 """The commands that callers send about runs, and reading a run's history."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,7 +10,7 @@ from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import NotFound
 from orchestrator.events.envelope import RUN_PREFIX, Event, Record, present
 from orchestrator.events.upcasting import decode
-from orchestrator.limits import MAX_COUNT
+from orchestrator.limits import MAX_COUNT, MAX_NAME_CHARS
 from orchestrator.projections.plans import Plans
 from orchestrator.projections.runs import no_such_run
 from orchestrator.projections.status import RunStatus, status_of_state
@@ -47,6 +48,16 @@ def start(
         for run in chunk:
             run.may_exist = True
             transaction.execute(transaction.get_or_begin(run.stream, graph, actor), run.command, actor)
+
+
+def unused_stream(transaction: Transaction, run_id: str) -> str:
+    """For a run that the engine names. If that id is too long or taken, it gets a random end."""
+    stream_id = RUN_PREFIX + run_id
+    if len(run_id) <= MAX_NAME_CHARS:
+        transaction.load([stream_id], lock=False)
+        if not (transaction.peek(stream_id) or stream_id in transaction.memory.unreadable):
+            return stream_id
+    return f"{stream_id[: MAX_NAME_CHARS // 2]}:{os.urandom(12).hex()}"
 
 
 def readable(records: list[Record]) -> list[Event]:

@@ -14,7 +14,6 @@ from orchestrator.rules import cron
 from orchestrator.rules.commands import Start
 from orchestrator.rules.graph import Graph
 from orchestrator.rules.keys import same_value
-from orchestrator.store.database import Busy
 
 # A saga's name to its plan, if this process has its code.
 Plans = Callable[[str], Graph | None]
@@ -82,7 +81,5 @@ def _start(
 
 
 def _hold(transaction: Transaction, name: str) -> Head:
-    head = transaction.registers.lock(SCHEDULE_PREFIX + name)
-    if head is None:
-        raise Busy(f"Schedule {name!r} is held by another transaction.")
-    return head
+    transaction.registers.hold([stream := SCHEDULE_PREFIX + name])
+    return transaction.registers.read(stream)

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from orchestrator.clock import steady
 from orchestrator.events.envelope import RUN_PREFIX, Record
 from orchestrator.events.types import RunStarted
-from orchestrator.events.upcasting import Unreadable, decode
+from orchestrator.events.upcasting import decode, misplaced
 from orchestrator.projections.plans import Plans
 from orchestrator.rules.evolve import evolve
 from orchestrator.rules.state import RunState, Task
@@ -62,10 +62,7 @@ def fold(connection: Connection, plans: Plans, stream: Stream | None, record: Re
             raise LookupError(record.version)
         evolve(stream.state, event, record.at_us)
     except LookupError as error:
-        raise Unreadable(
-            f"Event {record.version} of {record.stream!r} does not follow from those before it: the log is "
-            "damaged. Restore the database from a backup."
-        ) from error
+        raise misplaced(record) from error
     stream.hash = record.hash
     stream.weight += len(record.data) + BYTES_PER_EVENT
     return stream

@@ -28,6 +28,12 @@ class Surveying(Holdings):
             self._survey = survey(self.connection, self._glance(), self.memory.survey, self.epoch)
         return self._survey
 
+    def declare(self) -> None:
+        """What the application says of its queues and triggers, ahead of its first write."""
+        if self.memory.undeclared is not None:
+            self.memory.undeclared(self)
+            self.has_declared = True
+
     def survey_again(self) -> None:
         """Once a change to a queue's stream is flushed."""
         self._survey = survey(self.connection, self.connection.rows(GLANCE), None, self.epoch)

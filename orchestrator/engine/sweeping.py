@@ -1,10 +1,11 @@
-"""Fires the timers: delays, waits, timeouts, leases, schedules and heartbeats. Any worker or agent may."""
+"""Fires the timers: delays, waits, timeouts, leases, schedules, decisions and heartbeats. Anyone may."""
 
 from orchestrator.engine import roster, schedules
+from orchestrator.engine.coordination import topics
 from orchestrator.engine.taking import Claimant
 from orchestrator.engine.transaction import Transaction
 from orchestrator.projections import timers
-from orchestrator.rules.commands import Expire
+from orchestrator.rules.commands import Expire, Wake
 
 # How soon a timer is looked at again, if another transaction held its stream.
 _RETRY_US = 20_000
@@ -23,14 +24,24 @@ def sweep(transaction: Transaction, claimant: Claimant) -> int | None:
     if due.commands and not connection.exclusive and isinstance(due.commands[0][1], Expire):
         # A claim may have been renewed just before we had its stream.
         due = timers.due(connection, now_us, avoid)
-    done = 0
-    for stream_id, command in due.commands:
-        if stream := transaction.find(stream_id):
-            transaction.execute(stream, command, actor)
-        done += stream is not None or stream_id in avoid
-    if due.more and done:
+    done = sum(_fire(transaction, *each, actor) for each in due.commands)
+    done += sum(topics.attend(transaction, *each, actor) for each in due.topics.items())
+    # An auction may have to hear what has just become of its winner's task.
+    if done and (due.more or any(stream.state.source for stream in transaction.changed.values())):
         return now_us
-    if held or done < len(due.commands):
-        transaction.contended = True
+    held |= done < len(due.commands) + len(due.topics)
+    transaction.contended |= held
+    if held or transaction.has_reminded:
         return min(now_us + _RETRY_US, due.next_us or now_us + _RETRY_US)
     return due.next_us
+
+
+def _fire(transaction: Transaction, stream_id: str, command: Wake | Expire, actor: str) -> bool:
+    """False if another transaction holds what it needs."""
+    stream = transaction.find(stream_id)
+    if stream is None:
+        return stream_id in transaction.memory.unreadable
+    if not topics.before_timeout(transaction, stream, stream.state.tasks[command.task], actor):
+        return False
+    transaction.execute(stream, command, actor)
+    return True

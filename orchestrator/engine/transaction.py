@@ -9,7 +9,7 @@ from orchestrator.engine.registers import Registers
 from orchestrator.engine.streams import BYTES_PER_EVENT, Stream
 from orchestrator.engine.surveying import Surveying
 from orchestrator.errors import Conflict
-from orchestrator.events.envelope import PLAN_PREFIX, RUN_PREFIX, Sealed, seal
+from orchestrator.events.envelope import DECISION_PREFIX, PLAN_PREFIX, RUN_PREFIX, Sealed, seal
 from orchestrator.events.types import (
     Payload,
     PlanRecorded,
@@ -27,12 +27,13 @@ from orchestrator.rules.basics import must_stop
 from orchestrator.rules.breaker import Verdict, verdict_of
 from orchestrator.rules.commands import Assign, Claim, Command, Hear, Wake
 from orchestrator.rules.decide import decide
+from orchestrator.rules.decisions.state import DecisionState
 from orchestrator.rules.evolve import evolve
 from orchestrator.rules.family import Letter, letters
 from orchestrator.rules.graph import Graph
 from orchestrator.rules.sequel import follow_up
 from orchestrator.rules.state import DEADLINE, RunState
-from orchestrator.store import log
+from orchestrator.store import log, reminders
 from orchestrator.store.connection import Connection
 
 # These change a task's row and nothing else. After any other event the run's row is written too.
@@ -57,6 +58,7 @@ class Transaction(Surveying):
         # The lanes of the tasks that were left ready.
         self.offered: set[str] = set()
         self.flushed = False
+        self.has_reminded = False
         # Something was passed over because another transaction held it, and needs another look soon.
         self.contended = False
         # When a task that was passed over for another reason may be ready to claim.
@@ -73,6 +75,15 @@ class Transaction(Surveying):
     @cached_property
     def breakers(self) -> Breakers:
         return Breakers(self, self.registers, self.look_again)
+
+    @cached_property
+    def decisions(self) -> dict[str, DecisionState]:
+        """Those that it holds, by id."""
+        return {}
+
+    def remind(self, stream_id: str) -> None:
+        reminders.leave(self.connection, stream_id, self.now_us)
+        self.has_reminded = True
 
     def look_again(self, at_us: int) -> None:
         self.look_again_us = min(at_us, self.look_again_us or at_us)
@@ -256,6 +267,8 @@ class Transaction(Surveying):
         if stream.run_changed and (state.ended_us is not None or state.escalated):
             self.settled.append(stream)
             self.connection.announce("settled")
+        if state.source is not None and state.source.auction is not None and not stream.is_new:
+            self.remind(DECISION_PREFIX + state.source.auction)
         queues = self.survey.queues
         for task in stream.changed_tasks.values():
             if task.phase != "running" and task.action.queue in queues.with_slots:

@@ -14,6 +14,10 @@ BREAKER_PREFIX = "breaker:"
 SCHEDULE_PREFIX = "schedule:"
 QUEUE_PREFIX = "queue:"
 WORKER_PREFIX = "worker:"
+FACT_PREFIX = "fact:"
+MARKER_PREFIX = "marker:"
+TRIGGER_PREFIX = "trigger:"
+DECISION_PREFIX = "decision:"
 
 # A `Record` that has no position yet.
 Sealed = tuple[str, int, str, int, int, str, int | None, str, bytes]

@@ -1,4 +1,7 @@
-"""What can happen. A class's name and fields are the stored format, and its docstring is published."""
+"""What can happen to runs, queues and workers.
+
+A class's name and fields are the stored format, and its docstring is published.
+"""
 
 from typing import Any, ClassVar, Literal
 
@@ -11,11 +14,11 @@ Undone = Literal["compensated", "cancelled"]
 AfterFailure = Literal["retry", "compensate", "skip", "fallback", "escalate", "stop"]
 # What a task is for. A run's timeout counts as task 0, so that it can escalate like any other.
 Role = Literal["do", "undo", "prepare", "fallback", "hook", "deadline"]
-Fault = Literal["error", "permanent", "breaker", "other"]
-Why = Literal["policy", "pivot", "mismatch", "exhausted"]
+Fault = Literal["error", "permanent", "breaker", "loop", "other"]
+Why = Literal["policy", "pivot", "mismatch", "exhausted", "loop"]
 Action = Literal["retry", "complete", "skip", "compensate", "abandon"]
-WaitKind = Literal["sleep", "signal", "gather", "first"]
-WaitOutcome = Literal["elapsed", "signalled", "completed", "failed", "timed_out"]
+WaitKind = Literal["sleep", "signal", "gather", "first", "fact", "decision"]
+WaitOutcome = Literal["elapsed", "signalled", "completed", "failed", "met", "timed_out"]
 Scope = Literal["task", "key", "queue"]
 # An agent takes its tasks by `claim`. A guest works inside `run` or `drain`, and gets no backlog.
 WorkerKind = Literal["worker", "agent", "guest"]
@@ -54,6 +57,15 @@ class Lineage(BaseModel):
     depth: int
 
 
+class Source(BaseModel):
+    """What started a run: a `version` of a `fact`, as trigger number `depth` in a row, or an `auction`."""
+
+    fact: str | None = None
+    version: int = 0
+    depth: int = 0
+    auction: str | None = None
+
+
 class PlanRecorded(Payload):
     """The only event of the stream `plan:<hash>`."""
 
@@ -79,6 +91,7 @@ class RunStarted(Payload):
     rerun_of: str | None = None
     key: str | None = None
     assign: str | None = None
+    source: Source | None = None
 
 
 class UndoStarted(Payload):
@@ -216,7 +229,8 @@ class TaskCompleted(TaskEvent):
 class TaskFailed(TaskEvent):
     """An attempt failed, and `then` says what follows. `revoked`: the claim was taken from its holder.
 
-    `fault`: an error or timeout, Permanent, an open breaker (so there was no claim), or any other.
+    `fault`: an error or timeout, Permanent, an open breaker or a loop of triggers (so there was no claim),
+    or any other.
     `wait` names the wait whose outcome led to it, which a person's retry makes anew.
     """
 
@@ -298,7 +312,10 @@ class Emitted(TaskEvent):
 
 
 class WaitStarted(TaskEvent):
-    """The task gives up its claim to wait, for at most `seconds`. That uses no attempt."""
+    """The task gives up its claim to wait, for at most `seconds`. That uses no attempt.
+
+    `topic` is a decision's id, or the key of a fact that must pass `after_version`.
+    """
 
     fence: int
     name: str
@@ -306,14 +323,20 @@ class WaitStarted(TaskEvent):
     seconds: float | None = None
     signal: str | None = None
     children: list[str] = []
+    topic: str | None = None
+    after_version: int = 0
 
 
 class WaitEnded(TaskEvent):
-    """The wait's one outcome. `signalled` consumes the oldest signal. `child` is the one that decided it."""
+    """The wait's one outcome. `signalled` consumes the oldest signal. `child` is the one that decided it.
+
+    A wait for a fact or a decision is `met` by the `version` of that.
+    """
 
     name: str
     outcome: WaitOutcome
     child: str | None = None
+    version: int = 0
 
 
 class ChildSpawned(TaskEvent):
@@ -448,10 +471,3 @@ class WorkerDied(Payload):
 
 class WorkerRecovered(Payload):
     """A worker that was taken for dead has been heard from again."""
-
-
-EVENT_TYPES: dict[str, type[Payload]] = {
-    kind.__name__: kind
-    for kind in (*Payload.__subclasses__(), *TaskEvent.__subclasses__())
-    if kind is not TaskEvent
-}

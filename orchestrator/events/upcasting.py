@@ -6,8 +6,9 @@ from typing import Any
 from pydantic_core import ValidationError, from_json, to_json
 
 from orchestrator.errors import StoreError
+from orchestrator.events.catalog import EVENT_TYPES
 from orchestrator.events.envelope import Record
-from orchestrator.events.types import EVENT_TYPES, Payload
+from orchestrator.events.types import Payload
 
 # (type, schema version) -> a function from that version's data to the next version's.
 UPCASTS: dict[tuple[str, int], Callable[[dict[str, Any]], dict[str, Any]]] = {}
@@ -19,6 +20,13 @@ class Unreadable(StoreError):
 
 def from_newer_release(what: str) -> Unreadable:
     return Unreadable(f"{what} is from a newer release. Upgrade saga-orchestrator to use it.")
+
+
+def misplaced(record: Record) -> Unreadable:
+    return Unreadable(
+        f"Event {record.version} of {record.stream!r} does not follow from those before it: the log is "
+        "damaged. Restore the database from a backup."
+    )
 
 
 def decode(record: Record, *, whole: bool = False) -> Payload:

@@ -1,20 +1,25 @@
 """Finds the open escalations, oldest first."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from pydantic_core import to_json
-from sqlalchemy import BigInteger, bindparam, func, select, tuple_
+from sqlalchemy import BigInteger, ColumnElement, Select, Tuple, bindparam, func, select, tuple_
 
 from orchestrator.errors import NotFound
 from orchestrator.projections.runs import with_labels
-from orchestrator.store.connection import Connection
-from orchestrator.store.statements import Statement, in_phase
-from orchestrator.store.tables import EVENTS, RUNS, TASKS
+from orchestrator.store.connection import Connection, Row
+from orchestrator.store.statements import Statement, in_phase, indexed
+from orchestrator.store.tables import DECISIONS, EVENTS, RUNS, TASKS
 
-# A run's stream, and the version of the TaskEscalated in it.
+# The stream of a run or of a decision, and the version of the escalation in it.
 Place = tuple[str, int]
 
-_ORDER = TASKS.c.due_us, TASKS.c.stream, TASKS.c.escalation
+# What stands as the type of an escalated decision's error.
+UNDECIDED = "Undecided"
+
+_OF_TASKS = TASKS.c.due_us, TASKS.c.stream, TASKS.c.escalation
+_OF_DECISIONS = DECISIONS.c.since_us, DECISIONS.c.stream, DECISIONS.c.escalation
 _TIME = Statement(
     select(EVENTS.c.at_us).where(
         EVENTS.c.stream == bindparam("stream"), EVENTS.c.version == bindparam("version")
@@ -35,28 +40,48 @@ class InboxFilter:
 
 
 def search(connection: Connection, wanted: InboxFilter) -> list[Place]:
-    query = in_phase(select(*_ORDER[1:]), "escalated")
-    if wanted.saga is not None or wanted.labels:
-        query = with_labels(query.where(RUNS.c.stream == TASKS.c.stream), wanted.labels or {})[0]
-    for column, value in (
-        (RUNS.c.saga, wanted.saga),
-        (TASKS.c.step, wanted.step),
-        (TASKS.c.stream, wanted.stream),
-        (TASKS.c.escalation, wanted.version),
-    ):
-        if value is not None:
-            query = query.where(column == value)
+    after = None if wanted.after is None else _place_in_line(connection, wanted.after)
+    tasks = in_phase(select(*_OF_TASKS), "escalated")
     if wanted.error_type is not None:
         # As text, since PostgreSQL's JSON operators fail on a message that holds a NUL.
         start = f'{{"type":{to_json(wanted.error_type).decode()},'
-        query = query.where(func.substr(TASKS.c.error, 1, len(start)) == start)
-    if wanted.after is not None:
-        stream, version = wanted.after
-        found = connection.rows(_TIME, stream=stream, version=version)
-        if not found:
-            raise NotFound("after= names no escalation. Give the last id of the page before.")
-        query = query.where(
-            tuple_(*_ORDER) > tuple_(bindparam(None, found[0][0], BigInteger), stream, version)
-        )
-    rows = connection.rows(Statement(query.order_by(*_ORDER).limit(wanted.limit), once=True))
-    return [(stream, version) for stream, version in rows]
+        tasks = tasks.where(func.substr(TASKS.c.error, 1, len(start)) == start)
+    rows = _page(connection, tasks, TASKS.c.stream, TASKS.c.step, wanted, after)
+    if wanted.error_type in (None, UNDECIDED):
+        decisions = indexed(select(*_OF_DECISIONS), DECISIONS, "escalated")
+        decisions = decisions.where(DECISIONS.c.escalation.is_not(None))
+        rows = [*rows, *_page(connection, decisions, DECISIONS.c.run, DECISIONS.c.step, wanted, after)]
+    return [(stream, version) for _, stream, version in sorted(rows)[: wanted.limit]]
+
+
+def _place_in_line(connection: Connection, place: Place) -> Tuple:
+    stream, version = place
+    found = connection.rows(_TIME, stream=stream, version=version)
+    if not found:
+        raise NotFound("after= names no escalation. Give the last id of the page before.")
+    return tuple_(bindparam(None, found[0][0], BigInteger), stream, version)
+
+
+def _page(
+    connection: Connection,
+    query: Select[*tuple[Any, ...]],
+    run: ColumnElement[Any],
+    step: ColumnElement[Any],
+    wanted: InboxFilter,
+    after: Tuple | None,
+) -> list[Row]:
+    """A decision counts as of the run that opened it, unless one escalation is asked for by its id."""
+    order = _, stream, version = tuple(query.selected_columns)
+    if wanted.saga is not None or wanted.labels:
+        query = with_labels(query.where(RUNS.c.stream == run), wanted.labels or {})[0]
+    for column, value in (
+        (RUNS.c.saga, wanted.saga),
+        (step, wanted.step),
+        (run if wanted.version is None else stream, wanted.stream),
+        (version, wanted.version),
+    ):
+        if value is not None:
+            query = query.where(column == value)
+    if after is not None:
+        query = query.where(tuple_(*order) > after)
+    return connection.rows(Statement(query.order_by(*order).limit(wanted.limit), once=True))

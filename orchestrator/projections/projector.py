@@ -1,21 +1,31 @@
-"""The only writer of projections. A row is a function of its run's state, so a replay gives the same rows."""
+"""The only writer of projections. A row is a function of its stream's state, so a replay gives the same."""
 
 from collections.abc import Iterable
 from typing import Any, Protocol
 
 from pydantic_core import to_json
+from sqlalchemy import bindparam, delete
 
+from orchestrator.events.envelope import DECISION_PREFIX, MARKER_PREFIX, RUN_PREFIX
+from orchestrator.projections.waiters import awaits
 from orchestrator.rules import order
+from orchestrator.rules.decisions.state import DecisionState
 from orchestrator.rules.lease import revoke_at
+from orchestrator.rules.markers import MarkerState
 from orchestrator.rules.state import RunState, Task
 from orchestrator.store.connection import Connection, Row
-from orchestrator.store.statements import Insert, columns_from
-from orchestrator.store.tables import LABELS, REGISTERS, RUNS, TASKS
+from orchestrator.store.statements import Insert, Statement, columns_from
+from orchestrator.store.tables import DECISIONS, LABELS, REGISTERS, RUNS, STAKES, TASKS
 
 _RUNS = Insert(RUNS, replace=("status", "outcome", "ended_us", "error_step", "error", "awaits"))
 _TASKS = Insert(TASKS, replace=columns_from(TASKS, "phase"))
 _LABELS = Insert(LABELS)
 _REGISTERS = Insert(REGISTERS, replace=("version", "due_us"))
+_DECISIONS = Insert(DECISIONS, replace=columns_from(DECISIONS, "state"))
+_STAKES = Insert(STAKES, replace=("until_us",))
+_DROP_STAKE = Statement(
+    delete(STAKES).where(STAKES.c.stream == bindparam("marker"), STAKES.c.sequence == bindparam("number"))
+)
 
 
 class Change(Protocol):
@@ -49,6 +59,19 @@ def project(connection: Connection, changes: Iterable[Change]) -> None:
 
 def project_register(connection: Connection, stream: str, version: int, due_us: int | None) -> None:
     connection.insert(_REGISTERS, [(stream, version, due_us)])
+
+
+def project_decision(connection: Connection, state: DecisionState) -> None:
+    stream, run = DECISION_PREFIX + state.id, state.opening.run and RUN_PREFIX + state.opening.run
+    standing = state.phase, state.since_us, state.due_us, state.escalation
+    connection.insert(_DECISIONS, [(stream, state.kind, run, state.opening.step, *standing)])
+
+
+def project_marker(connection: Connection, before: MarkerState, after: MarkerState) -> None:
+    stream, had = MARKER_PREFIX + after.key, set(before.stakes.values())
+    for sequence in {each.sequence for each in had} - {each.sequence for each in after.stakes.values()}:
+        connection.send(_DROP_STAKE, marker=stream, number=sequence)
+    connection.insert(_STAKES, [(stream, *stake) for stake in after.stakes.values() if stake not in had])
 
 
 def run_row(stream: str, origin: int, state: RunState, *, whole: bool = True) -> Row:
@@ -95,7 +118,7 @@ def task_row(stream: str, origin: int, state: RunState, task: Task) -> Row:
         task.fence,
         task.owner,
         int(task.disputed),
-        wait and (f"{wait.kind}:{wait.signal or wait.name}" if not wait.children else "children:"),
+        wait and awaits(wait),
         task.escalation,
         task.error and _json(task.error),
         None if task.result is None else _json(task.result),

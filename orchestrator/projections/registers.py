@@ -1,25 +1,34 @@
-"""Queries on breakers and schedules. Each is a *register*: a stream whose latest event is its whole state."""
+"""Queries on *registers*, such as breakers and schedules: streams whose latest event is their whole state."""
 
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from sqlalchemy import bindparam, select
+from sqlalchemy import and_, bindparam, select
 
 from orchestrator.durations import to_datetime
-from orchestrator.events.envelope import BREAKER_PREFIX, SCHEDULE_PREFIX
+from orchestrator.events.envelope import BREAKER_PREFIX, SCHEDULE_PREFIX, Record
 from orchestrator.events.types import Payload, ScheduleFired, ScheduleSet
 from orchestrator.events.upcasting import decode
+from orchestrator.limits import MAX_COUNT
 from orchestrator.rules.breaker import State, failures_of, probe_at, state_of
 from orchestrator.store import log
 from orchestrator.store.connection import Connection
-from orchestrator.store.statements import Statement
-from orchestrator.store.tables import REGISTERS
+from orchestrator.store.statements import Statement, begins_with, bounds
+from orchestrator.store.tables import EVENTS, REGISTERS
 
-_BETWEEN = Statement(
+_DUE_TIMES = Statement(
     select(REGISTERS.c.stream, REGISTERS.c.due_us)
-    .where(REGISTERS.c.stream >= bindparam("low"), REGISTERS.c.stream < bindparam("high"))
+    .where(begins_with(REGISTERS.c.stream))
     .order_by(REGISTERS.c.stream)
+)
+_is_latest = and_(EVENTS.c.stream == REGISTERS.c.stream, EVENTS.c.version == REGISTERS.c.version)
+_LATEST = Statement(
+    select(EVENTS)
+    .join_from(REGISTERS, EVENTS, _is_latest)
+    .where(begins_with(REGISTERS.c.stream))
+    .order_by(REGISTERS.c.stream)
+    .limit(bindparam("limit"))
 )
 
 
@@ -56,10 +65,20 @@ class ScheduleStatus:
 
 
 def head(connection: Connection, stream: str) -> Head:
-    record = log.latest_of(connection, stream)
+    return head_of(log.latest_of(connection, stream))
+
+
+def head_of(record: Record | None) -> Head:
     if record is None:
         return Head()
     return Head(decode(record, whole=True), record.version, record.at_us, record.hash)
+
+
+def latest_under(
+    connection: Connection, kind: str, prefix: str = "", after: str | None = None, limit: int = MAX_COUNT
+) -> list[Record]:
+    """The latest event of each register of this kind, by name."""
+    return list(map(Record._make, connection.rows(_LATEST, **bounds(kind, prefix, after), limit=limit)))
 
 
 def breaker(connection: Connection, name: str) -> BreakerStatus:
@@ -86,5 +105,5 @@ def schedules(connection: Connection) -> list[ScheduleStatus]:
 
 
 def _named(connection: Connection, prefix: str) -> list[tuple[str, Any]]:
-    rows = connection.rows(_BETWEEN, low=prefix, high=prefix.replace(":", ";"))
+    rows = connection.rows(_DUE_TIMES, **bounds(prefix))
     return [(stream.removeprefix(prefix), due_us) for stream, due_us in rows]

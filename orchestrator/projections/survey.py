@@ -6,23 +6,15 @@ from sqlalchemy import BigInteger, and_, cast, func, select
 
 from orchestrator.events.envelope import QUEUE_PREFIX, Record
 from orchestrator.events.upcasting import Unreadable, decode
+from orchestrator.projections import registers
 from orchestrator.rules.queue import QueueState, state_of
 from orchestrator.store.connection import Connection, Row
 from orchestrator.store.statements import Statement, constant, in_phase
-from orchestrator.store.tables import EVENTS, HOLDS, REGISTERS, TASKS
+from orchestrator.store.tables import HOLDS, REGISTERS, TASKS
 
 _is_queue = and_(
     REGISTERS.c.stream >= constant(QUEUE_PREFIX),
     REGISTERS.c.stream < constant(QUEUE_PREFIX.replace(":", ";")),
-)
-_LATEST = Statement(
-    select(EVENTS)
-    .join_from(
-        REGISTERS,
-        EVENTS,
-        and_(EVENTS.c.stream == REGISTERS.c.stream, EVENTS.c.version == REGISTERS.c.version),
-    )
-    .where(_is_queue)
 )
 _routed = in_phase(select(TASKS.c.lane).where(TASKS.c.key.is_not(None)), "ready", "ready_by_key")
 GLANCE = Statement(
@@ -39,7 +31,7 @@ class Recorded:
     """The queues that have a stream, with the version of each."""
 
     def __init__(self, connection: Connection | None) -> None:
-        records = map(Record._make, connection.rows(_LATEST) if connection else ())
+        records = registers.latest_under(connection, QUEUE_PREFIX) if connection else ()
         latest = {record.stream.removeprefix(QUEUE_PREFIX): record for record in records}
         self.versions = {name: record.version for name, record in latest.items()}
         self.states = {name: _state(record) for name, record in latest.items()}

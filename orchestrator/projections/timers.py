@@ -1,17 +1,20 @@
-"""Finds the delays, waits and schedules that are due, and the claims and heartbeats that seem overdue."""
+"""Finds the delays, waits, schedules and decisions that are due, and the leases that seem overdue."""
 
 from typing import Any, NamedTuple
 
 from sqlalchemy import BigInteger, ColumnElement, Select, bindparam, func, or_, select
 
+from orchestrator.projections.decisions import queries
 from orchestrator.rules.commands import Expire, Wake
-from orchestrator.store import heartbeats
+from orchestrator.store import heartbeats, reminders
 from orchestrator.store.connection import Connection, Row
 from orchestrator.store.leases import RENEWAL_OF_TASK
-from orchestrator.store.statements import Statement, among, in_phase
-from orchestrator.store.tables import LEASES, REGISTERS, TASKS, WORKERS
+from orchestrator.store.statements import Statement, among, in_phase, indexed
+from orchestrator.store.tables import DECISIONS, LEASES, REGISTERS, TASKS, WORKERS
 
 _BATCH = 1_000
+# Each of these has round trips of its own.
+_FEW = 50
 
 _NOW = bindparam("now_us", type_=BigInteger)
 _PASSED = (TASKS.c.due_us <= _NOW, ~among(TASKS.c.stream, "avoid"))
@@ -32,11 +35,17 @@ _claims = (
     .where(*_PASSED, or_(TASKS.c.revoke_us <= _NOW, func.coalesce(LEASES.c.deadline_us, 0) <= _NOW))
 )
 _schedules = select(REGISTERS.c.stream).where(REGISTERS.c.due_us <= _NOW).order_by(REGISTERS.c.due_us)
-_QUERIES = (*(query.limit(_BATCH) for query in (_claims, _delays, _waits)), _schedules, heartbeats.LAPSED)
+_QUERIES = (
+    *(query.limit(_BATCH) for query in (_claims, _delays, _waits)),
+    *(query.limit(_FEW) for query in (queries.DUE, reminders.PENDING)),
+    _schedules,
+    heartbeats.LAPSED,
+)
 _DUE = list(map(Statement, _QUERIES))
 _next_times = (
     *(in_phase(_next(TASKS.c.due_us), phase) for phase in ("delayed", "waiting", "running")),
     _next(REGISTERS.c.due_us),
+    indexed(_next(DECISIONS.c.due_us), DECISIONS, "due"),
     heartbeats.present(_next(WORKERS.c.deadline_us)),
     in_phase(select(func.min(TASKS.c.revoke_us)), "running").where(*_PASSED, TASKS.c.revoke_us > _NOW),
     select(func.min(LEASES.c.deadline_us)).where(LEASES.c.deadline_us > _NOW),
@@ -51,9 +60,13 @@ _OUTLOOK = Statement(
 
 
 class Due(NamedTuple):
-    """Commands by stream. `more`: the batch was full, so ask again. No other falls due before `next_us`."""
+    """Commands by stream. `more`: the batch was full, so ask again. No other falls due before `next_us`.
+
+    `topics` are the decisions that are due and the streams that have reminders, each with those tokens.
+    """
 
     commands: list[tuple[str, Wake | Expire]]
+    topics: dict[str, list[str]]
     schedules: list[Row]
     silent_workers: list[Row]
     more: bool
@@ -62,7 +75,7 @@ class Due(NamedTuple):
 
 def due(connection: Connection, now_us: int, avoid: set[str]) -> Due:
     [outlook] = connection.rows(_OUTLOOK, now_us=now_us, avoid=list(avoid))
-    claims, delays, waits, schedules, silent = [
+    claims, delays, waits, decisions, reminded, schedules, silent = [
         connection.send(statement, now_us=now_us, avoid=list(avoid)) if has_rows else []
         for statement, has_rows in zip(_DUE, outlook, strict=False)
     ]
@@ -70,5 +83,7 @@ def due(connection: Connection, now_us: int, avoid: set[str]) -> Due:
         connection.wait()
     commands: list[tuple[str, Wake | Expire]] = [(stream, Expire(*claim)) for stream, *claim in claims]
     commands += [(stream, Wake(task)) for stream, task in (*delays, *waits)]
-    more = _BATCH in (len(claims), len(delays), len(waits))
-    return Due(commands, schedules, silent, more, min(filter(None, outlook[len(_DUE) :]), default=None))
+    more = _BATCH in (len(claims), len(delays), len(waits)) or _FEW in (len(decisions), len(reminded))
+    topics = {stream: list[str]() for (stream,) in decisions} | reminders.by_stream(reminded)
+    next_us = min(filter(None, outlook[len(_DUE) :]), default=None)
+    return Due(commands, topics, schedules, silent, more, next_us)

@@ -4,12 +4,14 @@ from collections.abc import Iterable
 
 from orchestrator.durations import to_datetime
 from orchestrator.projections.rows import RunFields, TaskFields
+from orchestrator.projections.waiters import topic_in
 
 _FIXED = {
     "children": "its child runs",
     "siblings": "the runs that it comes after",
     "turn": "its turn in its parent's undo",
 }
+_TOPICS = {"fact": "a new version of fact {!r}", "decision": "the outcome of decision {!r}"}
 _MAX_NAMED = 5
 
 
@@ -30,4 +32,6 @@ def _word(awaits: str, due_us: int | None) -> str:
     kind, _, name = awaits.partition(":")
     if kind == "sleep" and due_us is not None:
         return f"the end of sleep {name!r}, at {moment(due_us)}"
+    if kind in _TOPICS:
+        return _TOPICS[kind].format(topic_in(awaits))
     return _FIXED.get(kind, name)

@@ -1,6 +1,6 @@
 """What can be asked of a run. A command about a claim carries its fence: the version of it that was read."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from orchestrator.events.types import (
     Order,
     Outcome,
     Scope,
+    Source,
     Undone,
     WaitKind,
 )
@@ -32,6 +33,7 @@ class Start:
     rerun_of: str | None = None
     key: str | None = None
     assign: str | None = None
+    source: Source | None = None
 
 
 @dataclass(slots=True)
@@ -91,8 +93,28 @@ class Bar:
 
 
 @dataclass(slots=True)
+class Halt:
+    """The run has just been started by more triggers in a row than `max_depth`."""
+
+    task: int
+    max_depth: int
+
+
+@dataclass(slots=True)
+class Notice:
+    """What the task waits for is there at `version`, and has been since `since_us`."""
+
+    task: int
+    version: int
+    since_us: int
+
+
+@dataclass(slots=True)
 class Complete:
-    """A preparation lists `pages` of items, whose class `model` may name, and their `routes`."""
+    """A preparation lists `pages` of items, whose class `model` may name, and their `routes`.
+
+    `expect` has the versions of the facts that the result depends on. The engine checks those first.
+    """
 
     task: int
     fence: int
@@ -102,6 +124,7 @@ class Complete:
     model: str | None = None
     routes: Sequence[Route] = ()
     took_us: int = 0
+    expect: Mapping[str, int] | None = None
 
 
 @dataclass(slots=True)
@@ -136,6 +159,8 @@ class Defer:
 
 @dataclass(slots=True)
 class Await:
+    """`found` is the version of the `topic` that meets the wait already, if one does."""
+
     task: int
     fence: int
     name: str
@@ -143,6 +168,9 @@ class Await:
     seconds: float | None = None
     signal: str | None = None
     children: Sequence[str] = ()
+    topic: str | None = None
+    after_version: int = 0
+    found: int = 0
 
 
 @dataclass(slots=True)
@@ -195,6 +223,5 @@ class Hear:
 
 Report = Complete | Fail | Release | Defer | Await
 Write = Checkpoint | Spawn
-Command = (
-    Start | Cancel | Signal | Resolve | Wake | Assign | Claim | Bar | Expire | Obey | Hear | Report | Write
-)
+Nudge = Wake | Notice | Assign | Bar | Halt | Expire
+Command = Start | Cancel | Signal | Resolve | Claim | Obey | Hear | Nudge | Report | Write

@@ -105,7 +105,7 @@ def _completed(state: RunState, event: events.TaskCompleted, at_us: int) -> Task
 
 def _failed(state: RunState, event: events.TaskFailed, at_us: int) -> Task:
     task = state.tasks[event.task]
-    if event.fault != "breaker":
+    if event.fence:
         moves.end_claim(
             state, task, "lost" if event.revoked else "failed", harmless=event.fault == "permanent"
         )

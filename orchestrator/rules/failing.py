@@ -27,6 +27,19 @@ def bar(state: RunState, command: commands.Bar, now_us: int) -> list[Payload]:
     return failure(state, task, Failure(type="BreakerOpen", message=message), "breaker")
 
 
+def halt(state: RunState, command: commands.Halt, now_us: int) -> list[Payload]:
+    """Whatever the step's own policy, since only a person can tell a loop from a long chain."""
+    task, source = state.tasks[command.task], state.source
+    assert source is not None
+    message = (
+        f"Version {source.version} of fact {source.fact!r} is trigger number {source.depth} in a row, "
+        f"and the max_depth is {command.max_depth}."
+    )
+    error = Failure(type="TriggerLoop", message=message)
+    failed = about(task, events.TaskFailed, fence=0, attempt=0, error=error, then="escalate", fault="loop")
+    return [failed, about(task, events.TaskEscalated, why="loop")]
+
+
 def time_out(state: RunState, task: Task) -> list[Payload]:
     message = f"The attempt did not finish within its timeout of {task.action.timeout:g} s."
     return failure(state, task, Failure(type="TimeoutError", message=message), "error", revoked=True)

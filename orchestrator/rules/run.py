@@ -28,6 +28,7 @@ def start(state: RunState, command: Start, now_us: int) -> list[Payload]:
                 rerun_of=command.rerun_of,
                 key=command.key,
                 assign=command.assign,
+                source=command.source,
             )
         ]
     if command.saga != state.graph.plan.saga:
@@ -62,7 +63,7 @@ def wake(state: RunState, command: Wake, now_us: int) -> list[Payload]:
 def on_started(state: RunState, event: events.RunStarted, at_us: int) -> None:
     state.seed, state.input, state.labels = event.seed, event.input, event.labels
     state.priority, state.delay, state.created_us = event.priority, event.delay, at_us
-    state.lineage, state.gated = event.lineage, event.gated
+    state.lineage, state.gated, state.source = event.lineage, event.gated, event.source
     state.key, state.assign, state.aged_from_us = event.key, event.assign, at_us
     state.startable = dict.fromkeys(state.graph.roots)
     if state.graph.plan.timeout is not None and not event.gated:

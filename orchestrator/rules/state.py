@@ -12,6 +12,7 @@ from orchestrator.events.types import (
     Order,
     Outcome,
     Role,
+    Source,
     Undone,
     WaitKind,
     WaitOutcome,
@@ -149,6 +150,9 @@ class Wait:
     children: "list[Child]"
     # Those of them that have not ended.
     pending: "set[Child]"
+    # A decision's id, or the key of a fact that must pass `after_version`.
+    topic: str | None = None
+    after_version: int = 0
 
 
 @dataclass(slots=True, eq=False)
@@ -200,6 +204,7 @@ class RunState:
     gated: bool = False
     key: str | None = None
     assign: str | None = None
+    source: Source | None = None
     created_us: int = 0
     aged_from_us: int = 0
     deadline_us: int | None = None

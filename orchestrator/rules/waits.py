@@ -24,8 +24,22 @@ def begin(state: RunState, command: commands.Await, now_us: int) -> list[Payload
         seconds=command.seconds,
         signal=command.signal,
         children=list(command.children),
+        topic=command.topic,
+        after_version=command.after_version,
     )
-    return pause(state, started, now_us)
+    found = pause(state, started, now_us)
+    if command.found and found == [started]:
+        found.append(_met(state.tasks[command.task], command.name, command.found))
+    return found
+
+
+def notice(state: RunState, command: commands.Notice, now_us: int) -> list[Payload]:
+    """What came in time counts, however late the run hears of it."""
+    task = state.tasks[command.task]
+    assert task.wait is not None
+    if task.due_us is not None and task.due_us <= command.since_us:
+        return [run_out(task, task.wait)]
+    return [_met(task, task.wait.name, command.version)]
 
 
 def signal(state: RunState, command: commands.Signal, now_us: int) -> list[Payload]:
@@ -74,7 +88,9 @@ def on_started(state: RunState, event: events.WaitStarted, at_us: int) -> Task:
     moves.pause(state, task, at_us)
     children = [state.children[child] for child in event.children]
     pending = {child for child in children if child.status is None}
-    task.wait = wait = Wait(event.name, event.kind, event.signal, children, pending)
+    task.wait = wait = Wait(
+        event.name, event.kind, event.signal, children, pending, event.topic, event.after_version
+    )
     task.phase = "delayed" if event.kind == "sleep" else "waiting"
     if event.signal is not None:
         state.listeners.setdefault(event.signal, {})[task] = None
@@ -93,6 +109,8 @@ def on_ended(state: RunState, event: events.WaitEnded, at_us: int) -> Task:
     if wait.signal is not None:
         value = _consume(state, wait.signal) if event.outcome == "signalled" else None
         _offer(state, wait.signal)
+    elif wait.topic is not None:
+        value = event.version
     if task.brood is not None and wait.children:
         # The step may act on what it has learnt, so its next children are undone before these.
         task.brood.floor = task.brood.top + 1
@@ -138,6 +156,10 @@ def child_ended(state: RunState, child: Child) -> None:
         wait.pending.remove(child)
         if not wait.pending or _decides(wait, child):
             state.wakeable[child.task] = None
+
+
+def _met(task: Task, name: str, version: int) -> Payload:
+    return about(task, events.WaitEnded, name=name, outcome="met", version=version)
 
 
 def _decides(wait: Wait, child: Child) -> bool:

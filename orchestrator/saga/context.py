@@ -12,6 +12,11 @@ from orchestrator.durations import Duration
 if TYPE_CHECKING:
     from sqlmodel import Session
 
+    from orchestrator.coordination.decisions import Decisions
+    from orchestrator.coordination.facts import Facts
+    from orchestrator.coordination.markers import Markers
+    from orchestrator.projections.decisions.status import DecisionStatus
+    from orchestrator.saga.fact import Fact
     from orchestrator.saga.saga import Saga
     from orchestrator.saga.step import Step
 
@@ -91,6 +96,19 @@ class Context(Protocol[Input, Deps]):
     def cancelled(self) -> bool:
         """The run is being undone or this claim is lost: stop when you can."""
 
+    @property
+    def facts(self) -> "Facts":
+        """The application's. A write checks this claim, and an `update` happens once in all attempts."""
+
+    @property
+    def markers(self) -> "Markers": ...
+
+    @property
+    def decisions(self) -> "Decisions": ...
+
+    def expect(self, versions: Mapping[str, int]) -> None:
+        """The attempt fails unless these facts are still at these versions as its result is recorded."""
+
     @overload
     def result(self, step: "Step[T]") -> T: ...
     @overload
@@ -132,6 +150,14 @@ class Context(Protocol[Input, Deps]):
         self, signal: str, timeout: Duration | None = None, name: str | None = None, type: Any = None
     ) -> Any:
         """The payload of the oldest signal of that name that is not consumed yet, or `TimeoutError`."""
+
+    def wait_for_fact(
+        self, key: str, after_version: int = 0, timeout: Duration | None = None, name: str | None = None
+    ) -> "Fact":
+        """The fact once it is past that version, or `TimeoutError`."""
+
+    def decision(self, id: str, timeout: Duration | None = None) -> "DecisionStatus":
+        """Its status once it is decided, by a person if it escalates. From then on nobody can override it."""
 
     def gather(self, handles: Iterable[Child], timeout: Duration | None = None) -> list[Any]:
         """All the children's results. `RunFailed` as soon as one has ended without completing."""
@@ -175,6 +201,14 @@ class Context(Protocol[Input, Deps]):
     async def await_for(
         self, signal: str, timeout: Duration | None = None, name: str | None = None, type: Any = None
     ) -> Any: ...
+
+    async def aexpect(self, versions: Mapping[str, int]) -> None: ...
+
+    async def await_for_fact(
+        self, key: str, after_version: int = 0, timeout: Duration | None = None, name: str | None = None
+    ) -> "Fact": ...
+
+    async def adecision(self, id: str, timeout: Duration | None = None) -> "DecisionStatus": ...
 
     async def agather(self, handles: Iterable[Child], timeout: Duration | None = None) -> list[Any]: ...
 

@@ -7,7 +7,7 @@ from typing import get_args
 from orchestrator.durations import Duration, seconds, spacing
 from orchestrator.errors import DefinitionError
 from orchestrator.events.plan import Policy, QueuePlan
-from orchestrator.limits import MAX_COUNT, check_choice, check_int, check_name
+from orchestrator.limits import MAX_COUNT, check_choice, check_int, check_name, listed_as
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,11 +35,8 @@ class Queue:
 
 
 def plans_of(queues: Iterable[Queue]) -> dict[str, QueuePlan]:
-    listed = list(queues) if isinstance(queues, Iterable) and not isinstance(queues, str) else [None]
     plans: dict[str, QueuePlan] = {}
-    for queue in listed:
-        if not isinstance(queue, Queue):
-            raise DefinitionError(f"queues= takes a list of Queue objects, not {queues!r}.")
+    for queue in listed_as(queues, Queue, "queues"):
         name, plan = _plan_of(queue)
         if plans.setdefault(name, plan) != plan:
             raise DefinitionError(f"Queue {name!r} is declared twice, with different settings.")

@@ -14,8 +14,6 @@ class Registry:
     def __init__(self, sagas: Iterable[Saga], policies: Source | None = None) -> None:
         self._policies: Policies | None = None
         self._sagas: dict[tuple[str, int], Saga] = {}
-        if not isinstance(sagas, Iterable):
-            raise DefinitionError(f"sagas= takes a list of Saga objects, not {sagas!r}.")
         for saga in sagas:
             self._add(saga)
         self._lists_sagas = bool(self._sagas)

@@ -73,8 +73,11 @@ class Database(ABC):
         """Run `work`, whole or not at all, inside the caller's transaction. That is left open."""
 
     @abstractmethod
-    def lend(self) -> AbstractContextManager[sqlalchemy.Connection]:
-        """A transaction for a user's own writes, as durable as ours. It commits as the block ends."""
+    def lend(self, silence_s: float | None = None) -> AbstractContextManager[sqlalchemy.Connection]:
+        """A transaction for a user's own writes, as durable as ours. It commits as the block ends.
+
+        A server ends it once it has been silent for `silence_s`.
+        """
 
     @abstractmethod
     def now_us(self) -> int:

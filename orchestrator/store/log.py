@@ -14,6 +14,9 @@ _FROM_POSITION = Statement(
     .order_by(EVENTS.c.position)
     .limit(bindparam("limit"))
 )
+_TIME_AFTER = Statement(
+    select(EVENTS.c.at_us).where(EVENTS.c.position > bindparam("after")).order_by(EVENTS.c.position).limit(1)
+)
 _OF_STREAM = Statement(
     select(EVENTS)
     .where(EVENTS.c.stream == bindparam("stream"), EVENTS.c.version > bindparam("after"))
@@ -57,6 +60,18 @@ def recent(connection: Connection, kind: str, span: int) -> list[Record]:
 
 def latest_of(connection: Connection, stream: str) -> Record | None:
     return next(map(Record._make, connection.rows(_LATEST, stream=stream)), None)
+
+
+def latest_of_each(connection: Connection, streams: list[str]) -> list[Record | None]:
+    """In one round trip."""
+    answers = [connection.send(_LATEST, stream=stream) for stream in streams]
+    connection.wait()
+    return [next(map(Record._make, rows), None) for rows in answers]
+
+
+def time_after(connection: Connection, position: int) -> int | None:
+    """That of the next event, if there is one."""
+    return next((at_us for (at_us,) in connection.rows(_TIME_AFTER, after=position)), None)
 
 
 def last_position(connection: Connection) -> int:

@@ -11,6 +11,7 @@ from sqlalchemy import (
     Select,
     Table,
     Text,
+    and_,
     bindparam,
     delete,
     literal_column,
@@ -21,6 +22,7 @@ from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
 
+from orchestrator.limits import MAX_NAME_CHARS
 from orchestrator.store.tables import EVENTS, TASKS
 
 S = TypeVar("S", bound=Select[*tuple[Any, ...]])
@@ -73,9 +75,32 @@ def _compile_among(element: _Among, compiler: SQLCompiler, **options: Any) -> st
     return f"({column} = ANY(ARRAY(SELECT json_array_elements_text(CAST({items} AS json)))))"
 
 
+class size_of(FunctionElement[int]):
+    """Roughly a text's bytes, by what is cheapest: PostgreSQL would unpack it to count its characters."""
+
+    inherit_cache = True
+
+
+@compiles(size_of)
+def _compile_size(element: size_of, compiler: SQLCompiler, **options: Any) -> str:
+    name = "length" if compiler.dialect.name == "sqlite" else "octet_length"
+    return f"{name}({compiler.process(element.clauses, **options)})"
+
+
 def among(column: ColumnElement[Any], name: str) -> ColumnElement[bool]:
     """`column IN` a list that is passed as one parameter, so its length meets no limit."""
     return _Among(column, bindparam(name, type_=Text))
+
+
+def begins_with(column: ColumnElement[Any]) -> ColumnElement[bool]:
+    """A range, whose parameters `bounds` gives. `LIKE` would read the users' text as a pattern."""
+    return and_(column >= bindparam("low"), column < bindparam("high"))
+
+
+def bounds(kind: str, prefix: str = "", after: str | None = None) -> dict[str, str]:
+    """For the streams of this kind whose names begin with `prefix`, and sort after `after`."""
+    low = prefix if after is None else max(prefix, f"{after}\x01")
+    return {"low": kind + low, "high": kind + prefix + "\U0010ffff" * (MAX_NAME_CHARS + 1)}
 
 
 def delete_unless_held(table: Table, *conditions: ColumnElement[bool]) -> Delete:

@@ -5,7 +5,7 @@ Times are microseconds since 1970 UTC, and JSON is kept as text. Writers pass ro
 
 from typing import Any
 
-from sqlalchemy import BigInteger, Index, Integer, LargeBinary, Text, UniqueConstraint, text
+from sqlalchemy import BigInteger, Index, Integer, LargeBinary, Table, Text, UniqueConstraint, text
 from sqlalchemy.orm import registry
 from sqlmodel import Field, SQLModel
 
@@ -155,6 +155,65 @@ class RegisterRow(Base, table=True):
     due_us: int | None = Field(sa_type=BigInteger)
 
 
+class DecisionRow(Base, table=True):
+    """Projection. `since_us` is when it came into its state. `run` and `step` are those that opened it."""
+
+    __tablename__ = "orchestrator_decisions"
+    __table_args__ = (
+        Index("orchestrator_decisions_by_state", "state", "stream"),
+        _partial("orchestrator_decisions_due", "due_us IS NOT NULL", "due_us"),
+        _partial(
+            "orchestrator_decisions_escalated", "escalation IS NOT NULL", "since_us", "stream", "escalation"
+        ),
+        {"sqlite_with_rowid": False},
+    )
+
+    stream: str = Field(primary_key=True, sa_type=Key)
+    kind: str = Field(sa_type=Text)
+    run: str | None = Field(sa_type=Key)
+    step: str | None = Field(sa_type=Text)
+    state: str = Field(sa_type=Key)
+    since_us: int = Field(sa_type=BigInteger)
+    due_us: int | None = Field(sa_type=BigInteger)
+    escalation: int | None
+
+
+class StakeRow(Base, table=True):
+    """Projection: the claims on markers that are neither released nor expired."""
+
+    __tablename__ = "orchestrator_stakes"
+    __table_args__ = ({"sqlite_with_rowid": False},)
+
+    stream: str = Field(primary_key=True, sa_type=Key)
+    sequence: int = Field(primary_key=True)
+    agent: str = Field(sa_type=Text)
+    until_us: int = Field(sa_type=BigInteger)
+
+
+class ReminderRow(Base, table=True):
+    """Not from the log: a stream that the next sweep must look at. Tokens sort by age."""
+
+    __tablename__ = "orchestrator_reminders"
+    __table_args__ = (Index("orchestrator_reminders_by_stream", "stream"), {"sqlite_with_rowid": False})
+
+    token: str = Field(primary_key=True, sa_type=Key)
+    stream: str = Field(sa_type=Key)
+
+
+class ViewRow(Base, table=True):
+    """Not from the log: the checkpoint of a user's view, which commits with its rows, and its lease."""
+
+    __tablename__ = "orchestrator_views"
+
+    name: str = Field(primary_key=True, sa_type=Key)
+    position: int = Field(sa_type=BigInteger)
+    fresh: bool
+    can_reset: bool
+    owner: str | None = Field(sa_type=Text)
+    until_us: int = Field(sa_type=BigInteger)
+    error: str | None = Field(sa_type=Text)
+
+
 class LeaseRow(Base, table=True):
     """Not from the log: a claim's latest renewal, and its progress as JSON. Without either it has no row."""
 
@@ -221,18 +280,11 @@ class FormatRow(Base, table=True):
     oldest: str = Field(sa_type=Text)
 
 
-EVENTS, RUNS, LABELS, TASKS, REGISTERS, LEASES, WORKERS, BUCKETS, HOLDS, FORMAT = (
-    Base.metadata.tables[f"orchestrator_{name}"]
-    for name in (
-        "events",
-        "runs",
-        "labels",
-        "tasks",
-        "registers",
-        "leases",
-        "workers",
-        "buckets",
-        "holds",
-        "format",
-    )
-)
+def _tables(*names: str) -> list[Table]:
+    return [Base.metadata.tables[f"orchestrator_{name}"] for name in names]
+
+
+EVENTS, FORMAT, VIEWS = _tables("events", "format", "views")
+RUNS, LABELS, TASKS = _tables("runs", "labels", "tasks")
+REGISTERS, DECISIONS, STAKES = _tables("registers", "decisions", "stakes")
+LEASES, WORKERS, BUCKETS, HOLDS, REMINDERS = _tables("leases", "workers", "buckets", "holds", "reminders")

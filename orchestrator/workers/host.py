@@ -1,7 +1,7 @@
 """What an application lends its workers, and a worker its attempts."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,9 @@ from orchestrator.projections import ready
 from orchestrator.projections.survey import Recorded
 from orchestrator.rules.commands import Report
 from orchestrator.rules.lanes import read_lane
+from orchestrator.saga.fact import FactTypes
 from orchestrator.saga.registry import Registry
+from orchestrator.saga.view import View
 from orchestrator.store.connection import Connection
 from orchestrator.workers.eventloop import EventLoop
 from orchestrator.workers.lifespan import Lifespan
@@ -31,6 +33,8 @@ class Host:
     lifespan: Lifespan | None
     middleware: Sequence[Middleware]
     max_value_bytes: int
+    fact_types: FactTypes
+    views: Mapping[str, View]
 
     def warn_if_unknown(self, queue: str, what: str) -> None:
         """It is no error, since the sagas that use the queue may be yet to come."""

@@ -19,8 +19,8 @@ from orchestrator.rules.state import FORWARD
 from orchestrator.saga.function import Preparation
 from orchestrator.saga.retry import RetryAfter
 from orchestrator.workers import middleware
+from orchestrator.workers.context.coordinating import AttemptContext
 from orchestrator.workers.context.outcomes import StoredDataMismatch, is_hopeless, wait_behind
-from orchestrator.workers.context.waiting import AttemptContext
 from orchestrator.workers.failures import failure_of
 from orchestrator.workers.host import Runner
 from orchestrator.workers.preparing import Prepared, prepare
@@ -132,6 +132,7 @@ class Attempt:
         complete = Complete(
             task.id, grant.fence, None, context._emitted, took_us=micros(time.monotonic() - self._began)
         )
+        complete.expect = context._expected
         try:
             if type(value) is Prepared:
                 complete.result, complete.pages = value.result, value.pages

@@ -17,7 +17,7 @@ from orchestrator.rules.commands import Complete, Report
 from orchestrator.rules.liveness import Said
 from orchestrator.store.connection import Topic
 from orchestrator.store.database import Unreachable
-from orchestrator.workers import lifespan
+from orchestrator.workers import lifespan, views
 from orchestrator.workers.eventloop import EventLoop
 from orchestrator.workers.host import Host, Runner
 from orchestrator.workers.runner import Attempt
@@ -44,7 +44,7 @@ class Worker:
         # Its `put` is safe in a signal handler, where a lock's or an event's is not.
         self._nudges: SimpleQueue[None] = SimpleQueue()
         self._slots = Slots(settings, host.registry, self._begin, self._nudge, host.engine.database.now_us)
-        self._gone = False
+        self._gone = self._was_stopped = False
 
     def run(self, join: Callable[[], object] | None = None) -> None:
         """Work for as long as the settings say. `join` makes the first commit, whose failure is raised."""
@@ -61,6 +61,8 @@ class Worker:
                 database.expect_lease(self._settings.lease_s)
                 self._engine.attach(slots)
                 (join or self._engine.turn)()
+                if host.views:
+                    stack.enter_context(views.following(host, self._settings, lambda: self._was_stopped))
                 for queue in self._settings.queues or ():
                     host.warn_if_unknown(queue, f"Worker {self._settings.name!r} is told to serve")
                 with database.listening(self._topics(), self._nudge):
@@ -79,7 +81,7 @@ class Worker:
 
     def stop(self) -> None:
         """Claim no more, and end once the running steps have. Safe from any thread or signal handler."""
-        self._slots.stopping = True
+        self._slots.stopping = self._was_stopped = True
         self._nudge()
 
     def look(self) -> None:

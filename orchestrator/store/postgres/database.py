@@ -83,10 +83,9 @@ class PostgresDatabase(Database):
         return self._joiner.join(caller, work)
 
     @contextmanager
-    def lend(self) -> Iterator[sqlalchemy.Connection]:
+    def lend(self, silence_s: float | None = None) -> Iterator[sqlalchemy.Connection]:
         with self._server.lender().begin() as connection:
-            durable = sqlalchemy.func.set_config("synchronous_commit", self._facts().synchronous_commit, True)
-            connection.execute(sqlalchemy.select(durable))
+            connection.execute(opening.to_lend(self._facts().synchronous_commit, silence_s))
             self._joiner.vouch_for(connection, self._facts().schema)
             yield connection
 

@@ -3,6 +3,8 @@
 import os
 from collections.abc import Sequence
 
+from sqlalchemy import Executable, func, select
+
 from orchestrator.store.database import LOCK_WAIT_S
 
 Step = tuple[bytes, Sequence[bytes]]
@@ -13,6 +15,7 @@ _BY_INDEX = dict.fromkeys(
     ("enable_seqscan", "enable_bitmapscan", "enable_hashjoin", "enable_mergejoin", "jit"), "'off'"
 )
 _SILENCE = "idle_in_transaction_session_timeout"
+_LONGEST_SILENCE_S = 86_400
 # "orch" as a number: the first half of the advisory lock by which a transaction of ours can be awaited.
 _OURS = int.from_bytes(b"orch")
 
@@ -56,6 +59,13 @@ def to_read(*, following: bool) -> list[Step]:
     """A follower's snapshot must be taken after its horizon, and so not when the transaction begins."""
     level = b"READ COMMITTED" if following else b"REPEATABLE READ"
     return [(b"BEGIN READ ONLY ISOLATION LEVEL " + level, ()), (_READ, ())]
+
+
+def to_lend(synchronous_commit: str, silence_s: float | None) -> Executable:
+    settings = {"synchronous_commit": synchronous_commit}
+    if silence_s is not None:
+        settings[_SILENCE] = f"{min(silence_s, _LONGEST_SILENCE_S) * 1000:.0f}ms"
+    return select(*(func.set_config(name, value, True) for name, value in settings.items()))
 
 
 def has_ended(key: str) -> tuple[bytes, str]:

@@ -44,7 +44,6 @@ class SqliteDatabase(Database):
         self._lend_lock = threading.Lock()
         self._writer: OwnConnection | None = None
         self._reader: OwnConnection | None = None
-        self._wal = path
         self._commits = 0
         self._data_version: int | None = None
         _open_databases.add(self)
@@ -71,7 +70,7 @@ class SqliteDatabase(Database):
             self._commits += 1
             # Only a slow commit can have written much.
             if self._commits % 16 == 0 or steady() - self.asked_at > 0.002:
-                self._keep_wal_small(writer)
+                self._keep_wal_small(writer.raw)
             return result
 
     def read(self, work: Callable[[Connection], T], *, following: bool = False) -> T:
@@ -93,7 +92,7 @@ class SqliteDatabase(Database):
             raise driver.explain(error.orig or error, self.path, wait="too long") from error
 
     @contextmanager
-    def lend(self) -> Iterator[sqlalchemy.Connection]:
+    def lend(self, silence_s: float | None = None) -> Iterator[sqlalchemy.Connection]:
         with ExitStack() as stack:
             # One at a time, so that this process's threads do not all compete with its worker for the file.
             stack.enter_context(self._lend_lock)
@@ -106,6 +105,7 @@ class SqliteDatabase(Database):
                 raise driver.explain(getattr(error, "orig", error), self.path) from error
             yield connection
             transaction.commit()
+            self._keep_wal_small(raw)
 
     def now_us(self) -> int:
         return now_us()
@@ -139,6 +139,10 @@ class SqliteDatabase(Database):
         self._release()
 
     @cached_property
+    def _wal(self) -> Path:
+        return Path(f"{self.path.resolve()}-wal")
+
+    @cached_property
     def _lender(self) -> sqlalchemy.Engine:
         """It keeps no connection, which a fork would have to close."""
         path = self.path
@@ -162,11 +166,11 @@ class SqliteDatabase(Database):
         self._read_lock.release()
         self._write_lock.release()
 
-    def _keep_wal_small(self, writer: OwnConnection) -> None:
+    def _keep_wal_small(self, writer: sqlite3.Connection) -> None:
         # The commits are safe in the WAL whatever happens here, and a later one tries again.
         with suppress(OSError, sqlite3.Error):
             if self._wal.stat().st_size > driver.WAL_BYTES:
-                driver.checkpoint(writer.raw, self.path)
+                driver.checkpoint(writer, self.path)
 
     def _note_changes(self, writer: OwnConnection) -> None:
         [(version,)] = writer.raw.execute("PRAGMA data_version").fetchall()
@@ -181,7 +185,6 @@ class SqliteDatabase(Database):
         except BaseException:
             writer.raw.close()
             raise
-        self._wal = Path(f"{self.path.resolve()}-wal")
         return writer
 
     def _open(self) -> OwnConnection:

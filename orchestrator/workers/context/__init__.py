@@ -1,1 +1,1 @@
-"""The `Context` that an attempt is given, in layers: its values, what it stores, and its waits."""
+"""The `Context` that an attempt is given, in layers: its values, what it stores, its waits, its facts."""

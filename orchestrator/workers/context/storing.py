@@ -2,11 +2,13 @@
 
 import asyncio
 import inspect
+import threading
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from copy import deepcopy
-from functools import partial
+from functools import cached_property, partial
 from time import sleep
 from typing import Any, TypeVar
 
@@ -17,9 +19,11 @@ from orchestrator.clock import steady
 from orchestrator.engine.taking import Grant
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import InvalidInput, LeaseLost, LimitExceeded
-from orchestrator.events.types import EVENT_TYPES, Emission
+from orchestrator.events.catalog import EVENT_TYPES
+from orchestrator.events.types import Emission
 from orchestrator.limits import MAX_EMITTED, check_name
 from orchestrator.rules.commands import Await, Checkpoint, Write
+from orchestrator.rules.lanes import brief
 from orchestrator.rules.state import Memo
 from orchestrator.saga import callables
 from orchestrator.saga.codec import Codec, codec_of, plain
@@ -35,6 +39,9 @@ T = TypeVar("T")
 
 # What the function of each checkpoint under way has emitted. A later pass does not call it again.
 _captures: ContextVar[tuple[list[Emission], ...]] = ContextVar("captures", default=())
+# The name of the innermost of those checkpoints.
+_within = ContextVar("within", default="")
+_numbering_lock = threading.Lock()
 _in_transaction = ContextVar("in_transaction", default=False)
 
 
@@ -43,6 +50,8 @@ class Storing(Values):
     _waiting: Await | None = None
     # How many calls of `acheckpoint` are under way.
     _in_flight = 0
+    # The versions of the facts that its result depends on.
+    _expected: dict[str, int] | None = None
 
     def __init__(self, runner: Runner, grant: Grant, program: Program) -> None:
         """Called just after the claim's commit, when the task holds only what is stored."""
@@ -70,7 +79,7 @@ class Storing(Values):
         with self._naming(name, "checkpoint", inherit=self.role == "undo") as memo:
             codec = self._codec(name, fn, (), type)
             if memo is None:
-                with _capturing() as emitted:
+                with _capturing(name) as emitted:
                     value = fn()
                 if inspect.isawaitable(value):
                     getattr(value, "close", int)()
@@ -87,7 +96,7 @@ class Storing(Values):
                 return self._recall(name, memo, codec)
             self._in_flight += 1
             try:
-                with _capturing() as emitted:
+                with _capturing(name) as emitted:
                     value = fn()
                     value = await value if inspect.isawaitable(value) else value
                 return await asyncio.to_thread(self._store, self._command(name, value, codec, emitted), codec)
@@ -108,7 +117,7 @@ class Storing(Values):
             def work(session: Session) -> Checkpoint:
                 token = _in_transaction.set(True)
                 try:
-                    with _capturing() as emitted:
+                    with _capturing(name) as emitted:
                         value = fn(session)
                 finally:
                     _in_transaction.reset(token)
@@ -160,6 +169,29 @@ class Storing(Values):
             if name not in self._memos:
                 del self._used[name]
             raise
+
+    @contextmanager
+    def _numbering(self, stem: str, given: str | None = None) -> Iterator[str]:
+        """For a call without a name: its stem, and how often this pass has made such a call before.
+
+        Those within a checkpoint are counted apart, since a later pass leaves them out.
+        """
+        if given is not None:
+            yield given
+            return
+        stem = f"{stem} in {brief(_within.get())}" if _within.get() else stem
+        with _numbering_lock:
+            number = self._numbers[stem] = self._numbers[stem] + 1
+        try:
+            yield (name := f"{stem} {number}")
+        except Exception:
+            with _numbering_lock:
+                self._numbers[stem] -= name not in self._memos and self._numbers[stem] == number
+            raise
+
+    @cached_property
+    def _numbers(self) -> Counter[str]:
+        return Counter()
 
     def _refuse_in_transaction(self, name: str) -> None:
         if _in_transaction.get():
@@ -232,10 +264,11 @@ class Storing(Values):
 
 
 @contextmanager
-def _capturing() -> Iterator[list[Emission]]:
+def _capturing(name: str) -> Iterator[list[Emission]]:
     emitted: list[Emission] = []
-    token = _captures.set((*_captures.get(), emitted))
+    token, outer = _captures.set((*_captures.get(), emitted)), _within.set(name)
     try:
         yield emitted
     finally:
         _captures.reset(token)
+        _within.reset(outer)

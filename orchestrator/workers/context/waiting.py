@@ -1,9 +1,8 @@
-"""An attempt's children and waits. This is the whole `Context`."""
+"""An attempt's children and waits."""
 
 from collections.abc import Iterable
 from functools import partial
 from hashlib import sha256
-from itertools import count
 from typing import Any
 
 from orchestrator.durations import Duration, seconds
@@ -25,7 +24,7 @@ from orchestrator.workers.context.throttling import Throttling
 from orchestrator.workers.context.values import decode
 
 
-class AttemptContext(Throttling):
+class Waiting(Throttling):
     def spawn(
         self, name: str, saga: Saga | str, input: Any = None, after: Iterable[Child] | Child = ()
     ) -> Child:
@@ -90,12 +89,22 @@ class AttemptContext(Throttling):
         timeout: Duration | None,
         signal: str | None = None,
         children: Iterable[str] = (),
+        topic: str | None = None,
+        after_version: int = 0,
     ) -> Memo:
         with self._naming(name, kind) as memo, checking():
             if memo is None:
                 limit = None if timeout is None else seconds(timeout, "timeout")
                 self._waiting = Await(
-                    self._grant.task.id, self.fence, name, kind, limit, signal, list(children)
+                    self._grant.task.id,
+                    self.fence,
+                    name,
+                    kind,
+                    limit,
+                    signal,
+                    list(children),
+                    topic,
+                    after_version,
                 )
                 raise Suspended
             return memo
@@ -113,9 +122,8 @@ class AttemptContext(Throttling):
     def _join(self, kind: WaitKind, ids: list[str], timeout: Duration | None) -> list[Any]:
         """Named by its children in any order, and by how often this pass has waited for the same before."""
         digest = sha256("\0".join(sorted(ids)).encode()).hexdigest()[:12]
-        names = (f"{kind} {digest} {number}" for number in count(1))
-        name = next(name for name in names if name not in self._used)
-        memo = self._wait(name, kind, timeout, children=ids)
+        with self._numbering(f"{kind} {digest}") as name:
+            memo = self._wait(name, kind, timeout, children=ids)
         if memo.outcome != "completed":
             error = self._failure_of(memo.value[0]) if memo.outcome == "failed" else None
             with outcome_of(name):

@@ -1,0 +1,69 @@
+"""The work of the commands about decisions."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+from orchestrator import durations
+from orchestrator.app import admin
+from orchestrator.cli import coordination_views as look
+from orchestrator.cli import flags
+from orchestrator.cli.inputs.reading import single
+from orchestrator.cli.terminal import show
+from orchestrator.coordination.decision import Decision
+from orchestrator.errors import InvalidInput
+from orchestrator.events.decisions import Kind
+
+
+class Common(NamedTuple):
+    """The flags that open any kind."""
+
+    db: str | None
+    id: str
+    timeout: str
+    authorities: list[str] | None
+    subject: str | None
+    as_json: bool
+
+    def open(self, kind: Kind, **settings: Any) -> None:
+        with admin.existing(self.db) as app:
+            decision = getattr(app.decisions, kind)(
+                self.id,
+                timeout=durations.parse(self.timeout, "--timeout"),
+                authorities=self.authorities or (),
+                subject=single(self.subject, "--subject"),
+                **settings,
+            )
+            show(decision.status(), look.decision, self.as_json)
+
+
+def vote(common: Common, voters: list[str], default: str, tie_breaker: str | None) -> None:
+    weights = flags.named([each if "=" in each else f"{each}=1" for each in voters], "--voter", last=True)
+    is_name = tie_breaker is None or tie_breaker in weights
+    breaker = tie_breaker if is_name else flags.choice(tie_breaker or "", "--tie-breaker")
+    common.open("vote", voters=weights, default=flags.choice(default, "--default"), tie_breaker=breaker)
+
+
+def offers(pairs: list[str] | None) -> dict[str, Any]:
+    found = flags.named(pairs, "--offer")
+    for name in found.keys() & {"self", "bidder", "cost", "reason"}:
+        raise InvalidInput(f"An offer cannot be named {name!r}.")
+    return found
+
+
+@contextmanager
+def taking_part(db: str | None, words: list[str], as_json: bool) -> Iterator[Decision]:
+    """`words` are the command's arguments, of which the first is the id."""
+    flags.refuse_unknown(words)
+    with admin.existing(db) as app:
+        yield (decision := app.decisions.get(words[0]))
+        show(decision.status(), look.decision, as_json)
+
+
+def explain(db: str | None, decision_id: str, wait: bool, timeout: str | None, as_json: bool) -> None:
+    with admin.existing(db) as app:
+        decision = app.decisions.get(decision_id)
+        status = decision.wait(flags.timeout(timeout)) if wait or timeout else decision.status()
+        remarks = decision.explain()
+    show(asdict(status) | {"remarks": remarks}, lambda _: look.explained(status, remarks), as_json)

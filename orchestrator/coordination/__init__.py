@@ -1,0 +1,1 @@
+"""Facts, markers and decisions as users call them: the same from an application and from a step."""

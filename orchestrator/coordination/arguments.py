@@ -1,0 +1,133 @@
+"""Checks what callers give to facts, markers and decisions."""
+
+import math
+from collections.abc import Callable, Mapping
+from decimal import Decimal
+from enum import Enum
+from typing import Any, TypedDict, TypeVar
+
+from orchestrator.durations import Duration, seconds
+from orchestrator.errors import InvalidInput, LimitExceeded
+from orchestrator.events.decisions import Offer
+from orchestrator.limits import (
+    MAX_CHOICE_BYTES,
+    MAX_COUNT,
+    MAX_FACTS_TOGETHER,
+    MAX_OFFERS,
+    MAX_PAGE,
+    MAX_PARTIES,
+    check_int,
+    check_name,
+    check_names,
+)
+from orchestrator.saga import callables
+from orchestrator.saga.codec import plain
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_LARGEST_WHOLE = 2**63 - 1
+_LARGEST_FIGURE = 1e100
+
+
+class Page(TypedDict):
+    prefix: str
+    after: str | None
+    limit: int
+
+
+def key(given: object) -> str:
+    return check_name(given, "A key")
+
+
+def keys(given: object) -> list[str]:
+    found = list(dict.fromkeys(check_names(given, "A key")))
+    _at_most(len(found), MAX_FACTS_TOGETHER, "facts in one call")
+    return found
+
+
+def versions(given: object) -> dict[str, int]:
+    if not isinstance(given, Mapping):
+        raise InvalidInput(f"expect must be a mapping of facts' keys to the versions read, not {given!r}.")
+    return {
+        key: check_int(version, f"The expected version of fact {key!r}", 0, MAX_COUNT)
+        for key, version in zip(keys(given), given.values(), strict=True)
+    }
+
+
+def function(given: F) -> F:
+    if not callable(given) or callables.is_async(given):
+        raise InvalidInput(f"An update takes a plain function of the current value, not {given!r}.")
+    return given
+
+
+def prefix(given: object) -> str:
+    return check_name(given, "The prefix", empty=True)
+
+
+def limit(given: object) -> int:
+    return check_int(given, "limit", 0, MAX_PAGE)
+
+
+def page(begins: object, after: object, most: object) -> Page:
+    last = None if after is None else check_name(after, "after")
+    return Page(prefix=prefix(begins), after=last, limit=limit(most))
+
+
+def timeout(given: Duration | None) -> float | None:
+    return None if given is None else seconds(given, "timeout")
+
+
+def parties(given: object, role: str, *, empty: bool = False) -> list[str]:
+    names = check_names(given, f"A name among the {role}")
+    _at_most(len(names), MAX_PARTIES, role)
+    if not (names or empty):
+        raise InvalidInput(f"There are no {role}, so nobody could decide.")
+    if len(set(names)) < len(names):
+        twice = next(name for place, name in enumerate(names) if name in names[:place])
+        raise InvalidInput(f"{twice!r} is named twice among the {role}.")
+    return names
+
+
+def choice(given: Any, what: str) -> Any:
+    """None is kept to mean that there is no choice."""
+    if given is None:
+        raise InvalidInput(f"{what} is required, and cannot be None.")
+    try:
+        return plain(given.value if isinstance(given, Enum) else given, what, MAX_CHOICE_BYTES)
+    except LimitExceeded as error:
+        raise LimitExceeded(
+            f"{what} is over the limit of {MAX_CHOICE_BYTES:,} bytes or its depth."
+        ) from error
+
+
+def figure(given: object, what: str) -> int | float:
+    """A `Decimal` passes if a float can hold its digits."""
+    if isinstance(given, Decimal) and given.is_finite() and Decimal(repr(float(given))) == given:
+        given = float(given)
+    if isinstance(given, bool) or not isinstance(given, int | float):
+        raise InvalidInput(f"{what} must be a finite number of at most 15 digits, not {given!r}.")
+    if not abs(given) <= (_LARGEST_WHOLE if isinstance(given, int) else _LARGEST_FIGURE):
+        size = "a finite number" if isinstance(given, float) and not math.isfinite(given) else "smaller"
+        raise InvalidInput(f"{what} must be {size}, not {given!r}.")
+    return int(given) if isinstance(given, int) else float(given)
+
+
+def by_name(given: object, what: str, check: Callable[[object, str], Any]) -> dict[str, Any]:
+    if not isinstance(given, Mapping):
+        raise InvalidInput(f"{what} must be a mapping of offers' names to figures, not {given!r}.")
+    _at_most(len(given), MAX_OFFERS, f"entries in {what}")
+    return {
+        check_name(name, f"A name in {what}"): check(each, f"{name!r} in {what}")
+        for name, each in given.items()
+    }
+
+
+def offer(given: object, what: str) -> Offer:
+    if isinstance(given, str):
+        return check_name(given, what, empty=True)
+    return given if isinstance(given, bool) else figure(given, what)
+
+
+def _at_most(count: int, most: int, what: str) -> None:
+    if count > most:
+        raise LimitExceeded(f"There are {count:,} {what}; the limit is {most:,}.")

@@ -1,0 +1,140 @@
+"""A handle on one decision."""
+
+from decimal import Decimal
+from functools import partial
+from typing import Any
+
+from orchestrator.coordination import arguments
+from orchestrator.coordination.author import Author
+from orchestrator.durations import Duration
+from orchestrator.engine.coordination import decisions
+from orchestrator.engine.runs import readable
+from orchestrator.errors import InvalidInput, OrchestratorError
+from orchestrator.events.envelope import DECISION_PREFIX, Event
+from orchestrator.limits import MAX_COUNT, check_int, check_name, check_text, version_or_none
+from orchestrator.projections.decisions import queries
+from orchestrator.projections.decisions.explaining import Remark, explain
+from orchestrator.projections.decisions.status import DecisionStatus, status_of
+from orchestrator.rules.decisions.commands import Bid, Cast, Command, Decline, Override, Propose
+from orchestrator.store import log, reminders
+from orchestrator.store.connection import Connection
+from orchestrator.twins import Waiting, await_on, awaitable, block_on, polling
+
+
+class Decision:
+    """It holds only the id. Saying the same again changes nothing, even after the close."""
+
+    def __init__(self, author: Author, id: str) -> None:
+        self.id = id
+        self._author = author
+
+    def __repr__(self) -> str:
+        return f"Decision({self.id!r})"
+
+    def cast(
+        self, voter: str, choice: Any, *, reason: str = "", proposal: Any = None, term: int | None = None
+    ) -> None:
+        """In a consensus, `choice` is True, for `proposal` or else the first, or False, for none of them.
+
+        With `term`, the ballot is refused once that term is over.
+        """
+        with self._author.checking():
+            voter = check_name(voter, "The voter's name")
+            command = Cast(
+                voter,
+                arguments.choice(choice, f"The choice of {voter!r}"),
+                check_text(reason, "reason"),
+                None if proposal is None else arguments.choice(proposal, "The proposal"),
+                None if term is None else check_int(term, "term", 1, MAX_COUNT),
+            )
+        self._send(command, voter)
+
+    def propose(self, by: str, proposal: Any, *, reason: str = "") -> None:
+        """A member of a consensus puts up a rival. That casts no ballot."""
+        with self._author.checking():
+            by, proposal = check_name(by, "The member's name"), arguments.choice(proposal, "The proposal")
+            command = Propose(by, proposal, check_text(reason, "reason"))
+        self._send(command, by)
+
+    def bid(self, bidder: str, cost: float | Decimal, *, reason: str = "", **offers: Any) -> None:
+        """One sealed bid a round. An offer is a number, a flag or text."""
+        with self._author.checking():
+            bidder = check_name(bidder, "The bidder's name")
+            command = Bid(
+                bidder,
+                arguments.figure(cost, f"The cost in the bid of {bidder!r}"),
+                arguments.by_name(offers, f"the bid of {bidder!r}", arguments.offer),
+                check_text(reason, "reason"),
+            )
+        self._send(command, bidder)
+
+    def decline(self, bidder: str, *, reason: str = "") -> None:
+        """The winner of an auction gives the award up, and it passes to the runner-up."""
+        with self._author.checking():
+            command = Decline(check_name(bidder, "The bidder's name"), check_text(reason, "reason"))
+        self._send(command, command.bidder)
+
+    def override(self, by: str, choice: Any, *, reason: str, expected_version: int | None = None) -> None:
+        """For authorities, of whom earlier ones outrank later. Refused once a step has read the outcome."""
+        with self._author.checking():
+            by = check_name(by, "The authority's name")
+            if not check_text(reason, "The reason for an override").strip():
+                raise InvalidInput(f"The override by {by!r} needs a reason, which is kept in the log.")
+            choice = arguments.choice(choice, f"The choice of {by!r}")
+            command = Override(by, choice, check_text(reason, "reason"), version_or_none(expected_version))
+        self._send(command, by)
+
+    def status(self) -> DecisionStatus:
+        """Whoever first finds it overdue closes it, so all readers get one outcome."""
+
+        def read(connection: Connection) -> DecisionStatus | None:
+            state = queries.fold(connection, self.id)
+            is_unread = self._author.reading is not None and state.phase == "decided" and not state.read_by
+            has_news = state.award is not None and reminders.any_for(connection, DECISION_PREFIX + self.id)
+            return None if is_unread or has_news or state.is_due(connection.now_us()) else status_of(state)
+
+        return self._author.read(read) or self._send(
+            self._author.reading, self._author.actor, has_effect=False
+        )
+
+    def explain(self) -> list[Remark]:
+        """Who said what, when and why."""
+        self.status()
+        return self._author.read(partial(explain, decision_id=self.id))[1]
+
+    def events(self) -> list[Event]:
+        """Its stream, in which no bid is sealed."""
+        self.status()
+        return readable(self._author.read(partial(log.of_stream, stream=DECISION_PREFIX + self.id)))
+
+    def wait(self, timeout: Duration | None = None) -> DecisionStatus:
+        """Block until it is decided or escalated, or raise `TimeoutError`. A step has `ctx.decision`."""
+        return block_on(self._wait(timeout))
+
+    async def await_end(self, timeout: Duration | None = None) -> DecisionStatus:
+        return await await_on(self._wait(timeout))
+
+    acast = awaitable(cast)
+    apropose = awaitable(propose)
+    abid = awaitable(bid)
+    adecline = awaitable(decline)
+    aoverride = awaitable(override)
+    astatus = awaitable(status)
+    aexplain = awaitable(explain)
+    aevents = awaitable(events)
+
+    def _send(self, command: Command | None, actor: str, *, has_effect: bool = True) -> DecisionStatus:
+        outcome = self._author.commit(
+            lambda transaction, _: decisions.send(transaction, self.id, command, actor), has_effect=has_effect
+        )
+        if isinstance(outcome, OrchestratorError):
+            raise outcome
+        return outcome
+
+    def _wait(self, timeout: Duration | None) -> Waiting[DecisionStatus]:
+        self._author.refuse_blocking("Decision.wait", "ctx.decision")
+        return polling(
+            lambda: status if (status := self.status()).state != "open" else None,
+            arguments.timeout(timeout),
+            lambda: f"Decision {self.id!r} is still open.",
+        )

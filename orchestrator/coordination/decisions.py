@@ -1,0 +1,213 @@
+"""Opens votes, consensus and auctions, and finds them."""
+
+import builtins
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any, get_args
+
+from orchestrator.coordination import arguments
+from orchestrator.coordination.author import Author
+from orchestrator.coordination.decision import Decision
+from orchestrator.durations import Duration, seconds
+from orchestrator.engine.coordination import decisions, topics
+from orchestrator.engine.transaction import Transaction
+from orchestrator.errors import InvalidInput, OrchestratorError
+from orchestrator.events.decisions import ESCALATE, AuctionOpened, ConsensusOpened, Kind, Opening, VoteOpened
+from orchestrator.events.upcasting import Unreadable
+from orchestrator.limits import MAX_TERMS, check_choice, check_int, check_name
+from orchestrator.projections.decisions import queries
+from orchestrator.projections.decisions.status import DecisionStatus
+from orchestrator.rules.decisions.auction import check_winner
+from orchestrator.rules.decisions.state import Phase
+from orchestrator.rules.facts import Origin
+from orchestrator.saga.codec import plain
+from orchestrator.store.connection import Connection
+from orchestrator.store.database import Busy
+from orchestrator.twins import awaitable
+
+_BATCH = 50
+
+
+class Decisions:
+    """Opening one again with the same settings gives the same decision, and with others a `Conflict`.
+
+    `authorities` may override it, earlier ones outranking later. `subject` says what it is about.
+    """
+
+    def __init__(self, author: Author) -> None:
+        self._author = author
+
+    def vote(
+        self,
+        id: str,
+        *,
+        voters: Iterable[str] | Mapping[str, float],
+        timeout: Duration,
+        default: Any,
+        tie_breaker: Any = None,
+        authorities: Iterable[str] = (),
+        subject: Any = None,
+    ) -> Decision:
+        """The choice with the most weight wins, as soon as that is certain. Otherwise `default` does.
+
+        The default `"escalate"` sends it to a person. `tie_breaker` is a voter, an outsider or a choice.
+        """
+        with self._author.checking():
+            weights = dict.fromkeys(arguments.parties(voters, "voters"), 1.0)
+            for name, given in (
+                zip(weights, voters.values(), strict=True) if isinstance(voters, Mapping) else ()
+            ):
+                weights[name] = arguments.figure(given, f"The weight of voter {name!r}")
+                if weights[name] <= 0:
+                    raise InvalidInput(f"The weight of voter {name!r} must be positive, not {given!r}.")
+            opening = VoteOpened(
+                **self._common(timeout, authorities, subject),
+                voters=weights,
+                default=arguments.choice(default, 'A vote\'s default, a choice or "escalate",'),
+                tie_breaker=None if tie_breaker is None else arguments.choice(tie_breaker, "tie_breaker"),
+            )
+        return self._open(id, opening)
+
+    def consensus(
+        self,
+        id: str,
+        *,
+        members: Iterable[str],
+        proposal: Any,
+        timeout: Duration,
+        authorities: Iterable[str] = (),
+        terms: int = 3,
+        subject: Any = None,
+    ) -> Decision:
+        """A proposal needs more than half of the members in time. Otherwise it goes to a person.
+
+        If rival proposals split the members, they vote anew, for at most `terms` terms.
+        """
+        with self._author.checking():
+            if isinstance(members, Mapping):
+                raise InvalidInput("The members of a consensus have no weights. Give a list of their names.")
+            opening = ConsensusOpened(
+                **self._common(timeout, authorities, subject),
+                members=sorted(arguments.parties(members, "members")),
+                proposal=arguments.choice(proposal, "The proposal"),
+                terms=check_int(terms, "terms", 1, MAX_TERMS),
+            )
+        return self._open(id, opening)
+
+    def auction(
+        self,
+        id: str,
+        *,
+        timeout: Duration,
+        require: Mapping[str, Any] | None = None,
+        score: Mapping[str, float] | None = None,
+        bidders: Iterable[str] = (),
+        rounds: int = 1,
+        default: str | None = ESCALATE,
+        authorities: Iterable[str] = (),
+        subject: Any = None,
+        task: str | None = None,
+        queue: str = "default",
+        accept_within: Duration = 30,
+    ) -> Decision:
+        """The lowest bid that offers at least `require` wins, or with `score` the highest weighted sum.
+
+        With `bidders`, it closes once they all have bid. With `task`, the winner gets a lone task of that
+        name, whose input is `subject`. The award passes on if that is not claimed in time, or its holder
+        fails or dies.
+        """
+        with self._author.checking():
+            opening = AuctionOpened(
+                **self._common(timeout, authorities, subject),
+                require=arguments.by_name({} if require is None else require, "require", arguments.offer),
+                score=arguments.by_name({} if score is None else score, "score", arguments.figure),
+                bidders=sorted(arguments.parties(bidders, "bidders", empty=True)),
+                rounds=check_int(rounds, "rounds", 1, MAX_TERMS),
+                default=None if default is None else check_name(default, "An auction's default"),
+                task=None if task is None else check_name(task, "The task's name"),
+                queue=check_name(queue, "The queue's name"),
+                accept_within=seconds(accept_within, "accept_within", zero=False),
+            )
+            check_winner(opening, opening.default or "")
+            if "cost" in opening.require:
+                raise InvalidInput(
+                    "require has the least of each offer, and the cost is not one. Leave it out."
+                )
+        return self._open(id, opening)
+
+    def get(self, id: str) -> Decision:
+        """Raises `NotFound` if there is no such decision."""
+        decision = self._handle(id)
+        self._author.read(partial(queries.require, decision_id=decision.id))
+        return decision
+
+    def list(
+        self,
+        prefix: str = "",
+        *,
+        state: Phase | None = None,
+        kind: Kind | None = None,
+        after: str | None = None,
+        limit: int = 100,
+    ) -> builtins.list[DecisionStatus]:
+        """Those whose ids begin so, by id. `after` is the last id of the page before."""
+        with self._author.checking():
+            wanted = queries.Listing(
+                state=None if state is None else check_choice(state, "state", get_args(Phase)),
+                kind=None if kind is None else check_choice(kind, "kind", get_args(Kind)),
+                **arguments.page(prefix, after, limit),
+            )
+        found = []
+        close_overdue(self._author)
+        for decision_id in self._author.read(partial(queries.search, wanted=wanted)):
+            try:
+                found.append(Decision(self._author, decision_id).status())
+            except Unreadable as fault:
+                self._author.engine().memory.complain(f"{fault} It is left out.")
+        return found
+
+    avote = awaitable(vote)
+    aconsensus = awaitable(consensus)
+    aauction = awaitable(auction)
+    aget = awaitable(get)
+    alist = awaitable(list)
+
+    def _handle(self, decision_id: str) -> Decision:
+        with self._author.checking():
+            return Decision(self._author, check_name(decision_id, "A decision's id"))
+
+    def _common(self, timeout: Duration, authorities: Iterable[str], subject: Any) -> dict[str, Any]:
+        if isinstance(authorities, set | frozenset) and len(authorities) > 1:
+            raise InvalidInput("authorities are in order of rank, so give a list and not a set.")
+        return {
+            "timeout": seconds(timeout, "A decision's timeout", zero=False),
+            "authorities": arguments.parties(authorities, "authorities", empty=True),
+            "subject": plain(subject, "A decision's subject", self._author.max_value_bytes),
+        }
+
+    def _open(self, decision_id: str, opening: Opening) -> Decision:
+        def job(transaction: Transaction, origin: Origin) -> OrchestratorError | None:
+            signed = opening.model_copy(update={"run": origin.run, "step": origin.step})
+            return decisions.begin(transaction, decision.id, signed, origin.actor)
+
+        decision = self._handle(decision_id)
+        if refusal := self._author.commit(job):
+            raise refusal
+        return decision
+
+
+def close_overdue(author: Author) -> None:
+    """Before a list is read, since no worker may have been there to do it."""
+    engine = author.engine()
+
+    def overdue(connection: Connection) -> list[str]:
+        return queries.due(connection, connection.now_us(), engine.memory.unreadable, _BATCH)
+
+    def close(transaction: Transaction) -> None:
+        if not all(topics.attend(transaction, stream, [], author.actor) for stream in streams):
+            raise Busy("A decision that is overdue is held by another transaction.")
+
+    while streams := author.read(overdue):
+        engine.commit(close)
+        if len(streams) < _BATCH:
+            return

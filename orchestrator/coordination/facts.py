@@ -1,0 +1,169 @@
+"""Versioned facts."""
+
+import builtins
+import json
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from hashlib import sha256
+from typing import Any
+
+from orchestrator.coordination import arguments
+from orchestrator.coordination.author import Author, Written
+from orchestrator.durations import Duration
+from orchestrator.engine.coordination import facts
+from orchestrator.engine.patience import patiently
+from orchestrator.errors import Conflict, InvalidInput
+from orchestrator.limits import MAX_COUNT, MAX_PAGE, check_int
+from orchestrator.projections import facts as queries
+from orchestrator.rules.lanes import brief
+from orchestrator.saga.fact import Fact
+from orchestrator.twins import Waiting, await_on, awaitable, block_on, polling
+
+# A loser that paused for longer would starve beside writers that never do.
+_LONGEST_PAUSE_S = 0.05
+
+
+class _Stale(Exception):
+    """A write has lost, as opposed to a `Conflict` that the user's function raises."""
+
+
+class Facts:
+    """Shared values by key. A write carries the version that was read, and loses if that is old."""
+
+    def __init__(self, author: Author) -> None:
+        self._author = author
+
+    def get(self, key: str) -> Fact:
+        """One that was never written has the value None, at version 0."""
+        [fact] = self.get_many([key]).values()
+        return fact
+
+    def get_many(self, keys: Iterable[str]) -> dict[str, Fact]:
+        """As they all were at one moment."""
+        with self._author.checking():
+            keys = arguments.keys(keys)
+        return self._author.decode_all(self._author.read(partial(queries.latest, keys=keys)))
+
+    def put(self, key: str, value: Any, *, expected_version: int, by: str | None = None) -> Fact:
+        """Gives the new version. A `Conflict` has the fact as it is now, in `current`."""
+        with self._author.checking():
+            key = arguments.key(key)
+        try:
+            return self.put_many({key: value}, expect={key: expected_version}, by=by)[key]
+        except Conflict as conflict:
+            conflict.current = conflict.current[key]
+            raise
+
+    def put_many(
+        self, values: Mapping[str, Any], *, expect: Mapping[str, int], by: str | None = None
+    ) -> dict[str, Fact]:
+        """All or none. `expect` has the version that was read of each, and of any others that they rest on.
+
+        A `Conflict` has all of those as they are now, by key.
+        """
+        with self._author.decoding_conflicts():
+            return self._author.decode_all(self._put(values, expect, by, None))
+
+    def update(
+        self, key: str, fn: Callable[[Any], Any], *, by: str | None = None, name: str | None = None
+    ) -> Fact:
+        """Write `fn(value)`, reading and calling again after each conflict. A step does so exactly once."""
+        with self._author.checking():
+            key, fn = arguments.key(key), arguments.function(fn)
+        return self.update_many([key], lambda values: {key: fn(values[key])}, by=by, name=name)[key]
+
+    def update_many(
+        self,
+        keys: Iterable[str],
+        fn: Callable[[dict[str, Any]], Mapping[str, Any]],
+        *,
+        by: str | None = None,
+        name: str | None = None,
+    ) -> dict[str, Fact]:
+        """The same for several at once. `fn` gets their values by key, and gives those to write."""
+        with self._author.checking():
+            keys, fn = arguments.keys(keys), arguments.function(fn)
+
+        def attempt(memo: str | None) -> Written:
+            read = self.get_many(keys)
+            values = fn({key: fact.value for key, fact in read.items()})
+            try:
+                return self._put(values, {key: fact.version for key, fact in read.items()}, by, memo)
+            except Conflict as conflict:
+                raise _Stale from conflict
+
+        def insist(memo: str | None) -> Written:
+            try:
+                return patiently(partial(attempt, memo), through=_Stale, longest_pause_s=_LONGEST_PAUSE_S)
+            except _Stale as stale:
+                current = self.get_many(keys)
+                raise Conflict(f"Others kept writing first. {stale.__cause__}", current) from None
+
+        return self._author.decode_all(
+            self._author.once(f"update {brief(' '.join(sorted(keys)))}", name, insist)
+        )
+
+    def history(self, key: str, *, after_version: int = 0, limit: int = MAX_PAGE) -> builtins.list[Fact]:
+        """Its versions, oldest first."""
+        with self._author.checking():
+            key, after = arguments.key(key), check_int(after_version, "after_version", 0, MAX_COUNT)
+            page = partial(queries.history, key=key, after_version=after, limit=arguments.limit(limit))
+        return [*map(self._author.decode, self._author.read(page))]
+
+    def list(self, prefix: str = "", *, after: str | None = None, limit: int = 100) -> builtins.list[Fact]:
+        """Those whose keys begin so, by key. `after` is the last key of the page before."""
+        with self._author.checking():
+            page = partial(queries.listed, **arguments.page(prefix, after, limit))
+        return [*map(self._author.decode, self._author.read(page))]
+
+    def count(self, prefix: str = "") -> int:
+        with self._author.checking():
+            return self._author.read(partial(queries.count, prefix=arguments.prefix(prefix)))
+
+    def wait(self, key: str, after_version: int = 0, timeout: Duration | None = None) -> Fact:
+        """Block until the fact is past this version, or raise `TimeoutError`. A step has `wait_for_fact`."""
+        return block_on(self._wait(key, after_version, timeout))
+
+    async def await_change(self, key: str, after_version: int = 0, timeout: Duration | None = None) -> Fact:
+        return await await_on(self._wait(key, after_version, timeout))
+
+    aget = awaitable(get)
+    aget_many = awaitable(get_many)
+    aput = awaitable(put)
+    aput_many = awaitable(put_many)
+    aupdate = awaitable(update)
+    aupdate_many = awaitable(update_many)
+    ahistory = awaitable(history)
+    alist = awaitable(list)
+    acount = awaitable(count)
+
+    def _put(self, values: object, expect: object, by: str | None, memo: str | None) -> Written:
+        """Without a `memo`, a step remembers it by all that it says, so only the same write is a repeat."""
+        author = self._author
+        with author.checking():
+            if not isinstance(values, Mapping):
+                raise InvalidInput(f"The facts to write must be a mapping of keys to values, not {values!r}.")
+            versions, actor = arguments.versions(expect), author.name_or_own(by)
+            stored = {
+                key: author.types.encode(key, value, author.max_value_bytes)
+                for key, value in zip(arguments.keys(values), values.values(), strict=True)
+            }
+            for key in stored.keys() - versions.keys():
+                raise InvalidInput(f"Fact {key!r} is to be written, but its version was not read or given.")
+        if memo is None and author.reading is not None:
+            memo = f"put {sha256(json.dumps([stored, versions], sort_keys=True).encode()).hexdigest()[:32]}"
+        return author.write(
+            lambda transaction, origin: facts.put(
+                transaction, origin._replace(actor=actor), stored, versions
+            ),
+            memo,
+        )
+
+    def _wait(self, key: str, after_version: int, timeout: Duration | None) -> Waiting[Fact]:
+        self._author.refuse_blocking("ctx.facts.wait", "ctx.wait_for_fact")
+        after_version = check_int(after_version, "after_version", 0, MAX_COUNT)
+        return polling(
+            lambda: fact if (fact := self.get(key)).version > after_version else None,
+            arguments.timeout(timeout),
+            lambda: f"Fact {key!r} has not passed version {after_version}.",
+        )

@@ -1,0 +1,1 @@
+"""The commands of facts, markers, triggers and decisions, and how news of them reaches runs."""

@@ -1,0 +1,106 @@
+"""The one way through, for a decision: lock, fold, catch up with time, decide, append, project."""
+
+from orchestrator.engine.coordination import awards, waking
+from orchestrator.engine.transaction import Transaction
+from orchestrator.errors import Conflict, OrchestratorError
+from orchestrator.events.decisions import Opening
+from orchestrator.events.envelope import DECISION_PREFIX, RUN_PREFIX
+from orchestrator.events.types import Payload
+from orchestrator.projections.decisions.queries import no_such_decision, unfold
+from orchestrator.projections.decisions.status import DecisionStatus, status_of
+from orchestrator.projections.projector import project_decision
+from orchestrator.projections.registers import Head
+from orchestrator.rules.decisions.commands import Command
+from orchestrator.rules.decisions.decide import check_same, decide, follow_up
+from orchestrator.rules.decisions.state import DecisionState, evolve, opened
+
+# No one party makes a decision close.
+_ACTOR = "decision"
+
+
+def begin(
+    transaction: Transaction, decision_id: str, opening: Opening, actor: str
+) -> OrchestratorError | None:
+    """As in `send`, a refusal is returned."""
+    if state := settled(transaction, decision_id):
+        try:
+            check_same(state, opening)
+        except Conflict as conflict:
+            return _with_status(conflict, state)
+        return None
+    head = transaction.registers.extend(DECISION_PREFIX + decision_id, opening, actor)
+    state = transaction.decisions[decision_id] = opened(decision_id, opening, head.at_us)
+    _publish(transaction, state, None)
+    return None
+
+
+def send(
+    transaction: Transaction, decision_id: str, command: Command | None, actor: str
+) -> DecisionStatus | OrchestratorError:
+    """A refusal is returned, not raised, so that the close which made a ballot late is committed."""
+    state = settled(transaction, decision_id)
+    if state is None:
+        return no_such_decision(decision_id)
+    try:
+        events = [] if command is None else decide(state, command)
+    except OrchestratorError as refusal:
+        return _with_status(refusal, state)
+    if events:
+        _apply(transaction, state, events, actor)
+    return status_of(state)
+
+
+def settled(transaction: Transaction, decision_id: str) -> DecisionState | None:
+    """Locked, with all that time and its winner's task have done to it. `Busy` comes before any append."""
+    state = transaction.decisions.get(decision_id) or _load(transaction, decision_id)
+    if state is None:
+        return None
+    if state.award and not state.award.ended:
+        transaction.get(RUN_PREFIX + state.award.run)
+    elif not state.is_due(transaction.now_us):
+        return state
+    if events := _next(transaction, state):
+        _apply(transaction, state, events, _ACTOR)
+    return state
+
+
+def _load(transaction: Transaction, decision_id: str) -> DecisionState | None:
+    stream = DECISION_PREFIX + decision_id
+    transaction.registers.hold([stream])
+    for record, event, state in list(unfold(transaction.connection, decision_id))[-1:]:
+        transaction.registers.learn(stream, Head(event, record.version, record.at_us, record.hash))
+        transaction.decisions[decision_id] = state
+    return transaction.decisions.get(decision_id)
+
+
+def _next(transaction: Transaction, state: DecisionState) -> list[Payload]:
+    return follow_up(state, transaction.now_us) or awards.follow_up(transaction, state, _ACTOR)
+
+
+def _apply(transaction: Transaction, state: DecisionState, events: list[Payload], actor: str) -> None:
+    stream, cause = DECISION_PREFIX + state.id, None
+    due_us, was_decided = state.due_us, state.phase == "decided"
+    while events:
+        for event in events:
+            award = state.award
+            head = transaction.registers.extend(stream, event, actor, cause)
+            evolve(state, event, head.at_us)
+            if award is not None and state.award is not award and not award.ended:
+                awards.withdraw(transaction, state, award, _ACTOR)
+        events, actor, cause = _next(transaction, state), _ACTOR, state.version
+    _publish(transaction, state, due_us)
+    if state.phase == "decided" and not was_decided:
+        waking.wake(transaction, stream, state.version, _ACTOR)
+
+
+def _publish(transaction: Transaction, state: DecisionState, was_due_us: int | None) -> None:
+    project_decision(transaction.connection, state)
+    if state.due_us != was_due_us:
+        # Workers learn when it is due, or that they need stay for it no longer.
+        transaction.connection.announce("work")
+
+
+def _with_status(refusal: OrchestratorError, state: DecisionState) -> OrchestratorError:
+    if isinstance(refusal, Conflict):
+        refusal.current = status_of(state)
+    return refusal

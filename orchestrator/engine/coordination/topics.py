@@ -1,0 +1,103 @@
+"""Where runs meet facts and decisions: a step's report that depends on one, and a sweep's look at one."""
+
+from dataclasses import replace
+
+from orchestrator.engine.coordination import decisions, facts, waking
+from orchestrator.engine.streams import Stream
+from orchestrator.engine.transaction import Transaction
+from orchestrator.errors import Conflict
+from orchestrator.events.envelope import DECISION_PREFIX, RUN_PREFIX
+from orchestrator.events.types import Failure
+from orchestrator.events.upcasting import Unreadable
+from orchestrator.projections import waiters
+from orchestrator.projections.decisions import queries
+from orchestrator.projections.ready import Wants
+from orchestrator.rules.basics import holds, in_time
+from orchestrator.rules.commands import Await, Complete, Fail, Report
+from orchestrator.rules.state import Task
+from orchestrator.store import reminders
+from orchestrator.store.database import Busy
+
+# A worker that would leave for want of work stays for a decision that is due as soon as this.
+_SOON_US = 3_000_000
+_MAX_SOON = 100
+
+
+def check_expected(transaction: Transaction, stream: Stream, report: Complete) -> None:
+    """A repeat and a late result are what they are, whatever has become of the facts."""
+    task = stream.state.tasks[report.task]
+    if report.expect and holds(task, report.fence) and in_time(task, transaction.now_us):
+        facts.expect(transaction, report.expect)
+
+
+def as_things_stand(transaction: Transaction, stream: Stream, report: Report) -> Report | None:
+    """What to record of a worker's report. None: what it depends on is held, so it must wait a turn."""
+    try:
+        if type(report) is Complete:
+            check_expected(transaction, stream, report)
+        elif type(report) is Await and report.topic is not None:
+            version = _version(transaction, waiters.stream_of(report), report.after_version)
+            return replace(report, found=version if version > report.after_version else 0)
+    except Busy:
+        return None
+    except (Conflict, Unreadable) as error:
+        failure = Failure(type=type(error).__name__, message=str(error))
+        return Fail(report.task, report.fence, failure, escalate=isinstance(error, Unreadable))
+    return report
+
+
+def attend(transaction: Transaction, stream_id: str, tokens: list[str], actor: str) -> bool:
+    """To a decision that is due, or a stream with reminders. False if another transaction holds it."""
+    try:
+        if stream_id.startswith(RUN_PREFIX):
+            stream = transaction.get(stream_id)
+            for task in list(stream.state.open.values()):
+                _catch_up(transaction, stream, task, actor)
+        elif version := _version(transaction, stream_id):
+            waking.wake(transaction, stream_id, version, actor)
+    except Busy:
+        return False
+    except Unreadable as fault:
+        transaction.memory.unreadable.add(stream_id)
+        transaction.memory.complain(f"{fault} It is left alone.")
+        return True
+    reminders.drop(transaction.connection, tokens)
+    return True
+
+
+def before_timeout(transaction: Transaction, stream: Stream, task: Task, actor: str) -> bool:
+    """A wait must not time out on news that is only on its way. False if its topic is held."""
+    try:
+        _catch_up(transaction, stream, task, actor)
+    except Busy:
+        return False
+    except Unreadable as fault:
+        transaction.memory.complain(f"{fault} Waits for it time out.")
+    return True
+
+
+def awaits_near_close(transaction: Transaction, wants: Wants, root: int | None) -> bool:
+    """Whether a wanted task, anywhere or in one family, waits for a decision that is about to close."""
+    connection, avoid = transaction.connection, transaction.memory.unreadable
+    return any(
+        wants(lane) and root in (None, origin) and stream_id not in avoid
+        for topic in queries.due(connection, transaction.now_us + _SOON_US, avoid, _MAX_SOON)
+        for stream_id, _, origin, lane in waiters.behind(connection, topic, 1, _MAX_SOON)
+    )
+
+
+def _catch_up(transaction: Transaction, stream: Stream, task: Task, actor: str) -> None:
+    if task.wait is not None and task.wait.topic is not None:
+        topic = waiters.stream_of(task.wait)
+        version = _version(transaction, topic, task.wait.after_version)
+        waking.tell(transaction, stream, task.id, topic, version, actor)
+
+
+def _version(transaction: Transaction, topic: str, after_version: int | None = None) -> int:
+    """Under its lock, unless it is past `after_version`. A decision that has no outcome counts as 0."""
+    if topic.startswith(DECISION_PREFIX):
+        state = decisions.settled(transaction, topic.removeprefix(DECISION_PREFIX))
+        return state.version if state and state.phase == "decided" else 0
+    if after_version is None or transaction.registers.read(topic).version <= after_version:
+        transaction.registers.hold([topic])
+    return transaction.registers.read(topic).version

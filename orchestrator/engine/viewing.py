@@ -1,0 +1,205 @@
+"""Feeds a user's view one batch of events, in one commit with its checkpoint.
+
+Each batch holds the view's lock and first checks that the checkpoint is where it was read, so no event counts
+twice whoever runs it. The lease only keeps the other instances from trying.
+"""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+from sqlmodel import Session
+
+from orchestrator.clock import steady
+from orchestrator.durations import micros
+from orchestrator.errors import StoreError
+from orchestrator.events.catalog import EVENT_TYPES
+from orchestrator.events.envelope import Event, present
+from orchestrator.events.upcasting import Unreadable, decode
+from orchestrator.limits import storable
+from orchestrator.saga.view import EVERY_TYPE, Handler, View
+from orchestrator.store import checkpoints, pages
+from orchestrator.store.checkpoints import Checkpoint
+from orchestrator.store.connection import Connection
+from orchestrator.store.database import Busy, Database
+
+logger = logging.getLogger("orchestrator")
+
+# `moved`: there may be more. `held`: another instance has the view.
+Progress = Literal["moved", "current", "held", "stopped"]
+
+# On SQLite a batch keeps every other writer out, so it ends after this long.
+_BATCH_S = 0.05
+_RENEWALS_PER_LEASE = 3
+# A server ends a batch that has been silent for a lease, or for this long if that is more.
+_LEAST_SILENCE_S = 10.0
+
+
+class _Overtaken(Exception):
+    """The checkpoint has moved since it was read."""
+
+
+@dataclass
+class _Failed(Exception):
+    """A batch was rolled back. Its first `sound` events may yet go through without the rest."""
+
+    sound: int
+
+
+class _Batch(Session):
+    """Notices when a handler's rollback takes what earlier handlers of the batch wrote."""
+
+    earlier: object = None
+
+    def commit(self) -> None:
+        super().commit()
+        self.earlier = None
+
+
+class Follower:
+    """One instance of a view. With a lease of 0 it holds the view for the length of a batch alone."""
+
+    def __init__(self, database: Database, view: View, owner: str, lease_s: float) -> None:
+        self.position = 0
+        self._database = database
+        self._view = view
+        self._owner = owner
+        self._lease_s = lease_s
+        self._said: str | None = None
+        named = {name for names, _ in view._handlers for name in names}
+        self._handlers = {name: self._handlers_of(name) for name in named}
+        self._of_others = self._handlers_of(EVERY_TYPE)
+        self._types = None if self._of_others else {n if n in EVENT_TYPES else "Emitted" for n in named}
+
+    def turn(self) -> Progress:
+        try:
+            return self._turn()
+        except (Busy, _Overtaken):
+            return "held"
+
+    def leave(self) -> None:
+        """So that another instance need not wait for the lease."""
+
+        def release(connection: Connection) -> None:
+            found = checkpoints.hold(connection, self._view.name)
+            if found is not None and found.owner == self._owner:
+                checkpoints.save(connection, found._replace(owner=None, until_us=0))
+
+        if self._lease_s:
+            self._database.write(release)
+
+    def _handlers_of(self, name: str) -> list[Handler]:
+        return [handler for names, handler in self._view._handlers if names & {name, EVERY_TYPE}]
+
+    def _turn(self) -> Progress:
+        seen, page, now_us = self._database.read(self._read, following=True)
+        if seen.fresh:
+            return self._deliver(seen, [], 0)
+        events, end = [], page.end
+        try:
+            for record in page.records:
+                events.append(present(record, decode(record)))
+        except Unreadable as fault:
+            end = record.position - 1
+            if not events:
+                return self._stop(seen, end, str(fault), fault)
+        if any(self._handlers.get(event.type, self._of_others) for event in events):
+            return self._deliver(seen, events, end)
+        left_s = (seen.until_us - now_us) / 1e6 if seen.owner == self._owner else 0
+        if end > seen.position or seen.error or left_s < self._lease_s * (1 - 1 / _RENEWALS_PER_LEASE):
+            self._database.write(partial(self._move, seen, end))
+        return "moved" if end > seen.position else "current"
+
+    def _read(self, connection: Connection) -> tuple[Checkpoint, pages.Page, int]:
+        seen = checkpoints.read(connection, self._view.name) or Checkpoint(self._view.name)
+        self.position, now_us = seen.position, connection.now_us()
+        if seen.holder(now_us) not in (None, self._owner):
+            raise _Overtaken
+        return seen, pages.after(connection, seen.position, self._types), now_us
+
+    def _deliver(self, seen: Checkpoint, events: Sequence[Event], end: int) -> Progress:
+        """After a failure, what came before it is delivered alone, so the view stops right at its cause."""
+        while True:
+            try:
+                self._commit(seen, events, end)
+            except _Failed as failed:
+                if not failed.sound:
+                    return self._stop_for(seen, events[:1], failed.__cause__)
+                events, end = events[: failed.sound], events[failed.sound].position - 1
+            else:
+                return "moved"
+
+    def _commit(self, seen: Checkpoint, events: Sequence[Event], end: int) -> None:
+        database, done = self._database, 0
+        try:
+            with database.lend(max(self._lease_s, _LEAST_SILENCE_S)) as caller:
+                database.join(caller, partial(self._hold, seen))
+                with _Batch(
+                    caller, join_transaction_mode="create_savepoint", expire_on_commit=False
+                ) as session:
+                    if seen.fresh and self._view._reset is not None:
+                        self._view._reset(session)
+                    until = steady() + _BATCH_S
+                    for event in events:
+                        self._handle(event, session)
+                        done += 1
+                        if steady() > until:
+                            end = event.position
+                            break
+                    # No one event is to blame for a failure from here on, so halving finds it.
+                    done //= 2
+                    session.commit()
+                database.join(caller, partial(self._save, seen, end, None))
+        except (Busy, _Overtaken):
+            raise
+        except (Exception, SystemExit) as error:
+            raise _Failed(done) from error
+
+    def _handle(self, event: Event, session: _Batch) -> None:
+        earlier = session.earlier
+        for handler in self._handlers.get(event.type, self._of_others):
+            handler(event, session)
+        if session.earlier is not None and session.get_transaction() is not earlier:
+            raise StoreError("The handler has rolled back the rows of earlier events.")
+        if session.in_transaction():
+            session.flush()
+            session.earlier = session.get_transaction()
+
+    def _stop_for(self, seen: Checkpoint, events: Sequence[Event], error: BaseException | None) -> Progress:
+        cause = f"{type(error).__name__}: {error}"
+        if not events:
+            return self._stop(seen, 0, f"Its reset failed: {cause}", error)
+        [event] = events
+        what = f"{event.type} at position {event.position} ({event.stream}, version {event.version})"
+        return self._stop(seen, event.position - 1, f"It failed on {what}: {cause}", error)
+
+    def _stop(self, seen: Checkpoint, position: int, why: str, error: BaseException | None) -> Progress:
+        why = storable(why).replace("\0", "\\0")
+        self._database.write(partial(self._move, seen, position, error=why))
+        if why != self._said:
+            logger.error("View %r has stopped, and will try again. %s", seen.name, why, exc_info=error)
+        self._said = why
+        return "stopped"
+
+    def _hold(self, seen: Checkpoint, connection: Connection) -> None:
+        found = checkpoints.hold(connection, seen.name) or Checkpoint(seen.name)
+        is_free = found.holder(connection.now_us()) in (None, self._owner)
+        if not is_free or (found.position, found.fresh) != (seen.position, seen.fresh):
+            raise _Overtaken
+
+    def _move(
+        self, seen: Checkpoint, position: int, connection: Connection, error: str | None = None
+    ) -> None:
+        self._hold(seen, connection)
+        self._save(seen, position, error, connection)
+
+    def _save(self, seen: Checkpoint, position: int, error: str | None, connection: Connection) -> None:
+        """One that has stopped gives up its lease, since another instance may have newer code."""
+        until_us = connection.now_us() + micros(self._lease_s) if self._lease_s and error is None else 0
+        fresh, can_reset = seen.fresh and error is not None, self._view._reset is not None
+        owner = self._owner if until_us else None
+        checkpoints.save(
+            connection, Checkpoint(seen.name, position, fresh, can_reset, owner, until_us, error)
+        )

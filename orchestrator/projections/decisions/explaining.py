@@ -1,0 +1,84 @@
+"""A decision's events in plain words: who said what, when and why."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from orchestrator.durations import in_words, to_datetime
+from orchestrator.events import decisions as events
+from orchestrator.events.types import Payload
+from orchestrator.projections.decisions.queries import no_such_decision, unfold
+from orchestrator.projections.decisions.status import is_sealed, parties_of
+from orchestrator.rules.decisions.basics import listed, shown
+from orchestrator.rules.decisions.state import DecisionState
+from orchestrator.store.connection import Connection
+
+
+@dataclass(frozen=True, slots=True)
+class Remark:
+    """`by` is None for what follows from the decision's own rule."""
+
+    at: datetime
+    by: str | None
+    what: str
+    reason: str
+
+
+def explain(connection: Connection, decision_id: str) -> tuple[DecisionState, list[Remark]]:
+    story = list(unfold(connection, decision_id))
+    if not story:
+        raise no_such_decision(decision_id)
+    return story[0][2], [
+        Remark(to_datetime(record.at_us), *_words(state, event, record.actor))
+        for record, event, state in story
+    ]
+
+
+def _words(state: DecisionState, event: Payload, actor: str) -> tuple[str | None, str, str]:
+    match event:
+        case events.Opening():
+            by = actor if event.run is None else f"step {event.step!r} of run {event.run!r}"
+            among = f" among {listed(parties)}" if (parties := parties_of(state)) else ""
+            proposing = f", proposing {shown(state.proposals[0])}" if state.proposals else ""
+            return by, f"opens the {state.kind}{among} for {in_words(event.timeout)}{proposing}", ""
+        case events.ProposalMade():
+            return event.by, f"proposes {shown(event.proposal)}", event.reason
+        case events.BallotCast():
+            return event.voter, _ballot(state, event), event.reason
+        case events.BidEntered() if is_sealed(state, event.term):
+            return event.bidder, "makes a sealed bid", ""
+        case events.BidEntered():
+            offers = "".join(f", {name} {shown(offer)}" for name, offer in event.offers.items())
+            return event.bidder, f"bids {event.cost}{offers}", event.reason
+        case events.TermBegan():
+            return None, f"{'round' if state.kind == 'auction' else 'term'} {event.term} begins", event.why
+        case events.DecisionMade():
+            return None, f"the choice is {shown(event.choice)}, by {event.how.replace('_', '-')}", event.why
+        case events.DecisionEscalated():
+            return None, "it goes to a person", event.why
+        case events.DecisionResolved():
+            choice = "" if event.choice is None else f", with {shown(event.choice)}"
+            return event.by, f"answers {event.action}{choice}", event.reason
+        case events.DecisionOverridden():
+            return event.by, f"overrides it with {shown(event.choice)}", event.reason
+        case events.OutcomeRead():
+            return f"step {event.step!r} of run {event.run!r}", "reads the outcome", ""
+    return _award_words(event)
+
+
+def _award_words(event: Payload) -> tuple[str | None, str, str]:
+    match event:
+        case events.AwardOffered():
+            return None, f"task {event.run!r} is pinned to {event.bidder!r}", ""
+        case events.AwardAccepted():
+            return event.bidder, "claims the task", ""
+        case events.AwardLost():
+            return None, f"{event.bidder!r} loses the award", event.why
+    assert isinstance(event, events.AwardEnded)
+    return None, f"the task of {event.bidder!r} is {event.status}", ""
+
+
+def _ballot(state: DecisionState, ballot: events.BallotCast) -> str:
+    if state.kind == "vote":
+        weight = parties_of(state).get(ballot.voter)
+        return f"votes {shown(ballot.choice)}, " + (f"with weight {weight:g}" if weight else "as tie-breaker")
+    return f"votes for {shown(state.proposals[ballot.proposal])}" if ballot.choice else "votes no"

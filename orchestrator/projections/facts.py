@@ -1,0 +1,76 @@
+"""Queries on facts and triggers. Both are registers, so their values are read from the log itself."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from sqlalchemy import func, select
+
+from orchestrator.durations import to_datetime
+from orchestrator.events.envelope import FACT_PREFIX, TRIGGER_PREFIX, Record
+from orchestrator.events.facts import FactWritten, TriggerSet
+from orchestrator.events.upcasting import decode, misplaced
+from orchestrator.projections import registers
+from orchestrator.projections.plans import Plans
+from orchestrator.saga.fact import Fact
+from orchestrator.store import log
+from orchestrator.store.connection import Connection
+from orchestrator.store.statements import Statement, begins_with, bounds
+from orchestrator.store.tables import REGISTERS
+
+_COUNT = Statement(select(func.count()).select_from(REGISTERS).where(begins_with(REGISTERS.c.stream)))
+
+
+@dataclass(frozen=True, slots=True)
+class TriggerStatus:
+    """A fact whose key fits one of `on` starts this version of the saga."""
+
+    saga: str
+    saga_version: int
+    on: list[str]
+    max_depth: int
+
+
+def latest(connection: Connection, keys: Iterable[str]) -> dict[str, Fact]:
+    wanted = list(keys)
+    records = log.latest_of_each(connection, [FACT_PREFIX + key for key in wanted])
+    return {
+        key: Fact(key, None, 0) if record is None else _fact(record)
+        for key, record in zip(wanted, records, strict=True)
+    }
+
+
+def history(connection: Connection, key: str, after_version: int, limit: int) -> list[Fact]:
+    return list(map(_fact, log.of_stream(connection, FACT_PREFIX + key, after_version, limit)))
+
+
+def at_version(connection: Connection, key: str, version: int) -> Fact:
+    return history(connection, key, version - 1, 1)[0]
+
+
+def listed(connection: Connection, prefix: str, after: str | None, limit: int) -> list[Fact]:
+    return list(map(_fact, registers.latest_under(connection, FACT_PREFIX, prefix, after, limit)))
+
+
+def count(connection: Connection, prefix: str) -> int:
+    return int(connection.rows(_COUNT, **bounds(FACT_PREFIX, prefix))[0][0])
+
+
+def triggers(connection: Connection) -> dict[str, TriggerSet]:
+    """By saga. One that a later release has set is refused, since a write must not pass it by."""
+    records = registers.latest_under(connection, TRIGGER_PREFIX)
+    events = {record.stream.removeprefix(TRIGGER_PREFIX): decode(record, whole=True) for record in records}
+    return {saga: event for saga, event in events.items() if isinstance(event, TriggerSet)}
+
+
+def trigger_statuses(connection: Connection, plans: Plans) -> list[TriggerStatus]:
+    return [
+        TriggerStatus(saga, plans.graph(connection, each.plan).plan.version, each.patterns, each.max_depth)
+        for saga, each in triggers(connection).items()
+    ]
+
+
+def _fact(record: Record) -> Fact:
+    event = decode(record, whole=True)
+    if not isinstance(event, FactWritten):
+        raise misplaced(record)
+    return Fact(event.key, event.value, record.version, to_datetime(record.at_us), record.actor, event.run)

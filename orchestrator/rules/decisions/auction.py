@@ -1,0 +1,98 @@
+"""An auction goes to the best sealed bid that meets its constraints, and among equals to the first name."""
+
+from fractions import Fraction
+
+from orchestrator.errors import LimitExceeded, Refused
+from orchestrator.events.decisions import (
+    ESCALATE,
+    AuctionOpened,
+    AwardLost,
+    BidEntered,
+    DecisionMade,
+    Offer,
+    TermBegan,
+)
+from orchestrator.events.types import Payload
+from orchestrator.limits import MAX_PARTIES, check_key
+from orchestrator.rules.decisions import basics
+from orchestrator.rules.decisions.basics import exactly
+from orchestrator.rules.decisions.commands import Bid, Decline
+from orchestrator.rules.decisions.state import DecisionState
+from orchestrator.rules.lanes import Lane, write_lane
+
+
+def bid(state: DecisionState, auction: AuctionOpened, command: Bid) -> list[Payload]:
+    """One that falls short of the constraints is taken too, and loses."""
+    bidder, entered = command.bidder, state.entered()
+    if auction.bidders:
+        basics.require_party(state, bidder, auction.bidders, "bidders")
+    if earlier := entered.get(bidder):
+        if (earlier.cost, earlier.offers) == (command.cost, command.offers):
+            return []
+        raise Refused(f"{bidder!r} has made another bid in {state.name}, and a sealed bid cannot be changed.")
+    basics.require_open(state, f"The bid of {bidder!r}")
+    check_winner(auction, bidder)
+    if len(entered) >= MAX_PARTIES:
+        raise LimitExceeded(f"The {state.name} has {MAX_PARTIES:,} bids, which is the limit.")
+    return [
+        BidEntered(
+            bidder=bidder, cost=command.cost, offers=command.offers, reason=command.reason, term=state.term
+        )
+    ]
+
+
+def decline(state: DecisionState, auction: AuctionOpened, command: Decline) -> list[Payload]:
+    bidder = command.bidder
+    if state.phase != "decided" or state.choice != bidder:
+        if bidder in state.passed:
+            return []
+        raise Refused(f"{bidder!r} does not hold the award of {state.name}, so cannot decline it.")
+    if state.award and state.award.ended:
+        raise Refused(f"The task that {bidder!r} won in {state.name} has ended, so cannot be declined.")
+    return [
+        AwardLost(bidder=bidder, why=f"It declined: {command.reason}" if command.reason else "It declined.")
+    ]
+
+
+def judge(state: DecisionState, auction: AuctionOpened, now_us: int) -> list[Payload]:
+    entered = state.entered()
+    if not (state.is_due(now_us) or state.passed or len(entered) == len(auction.bidders) > 0):
+        return []
+    left = [each for each in entered.values() if each.bidder not in state.passed and qualifies(auction, each)]
+    if left:
+        best = min(left, key=lambda each: (-_score(auction, each), each.bidder))
+        measure = "best score" if auction.score else "lowest cost"
+        why = f"At a cost of {best.cost}, it has the {measure} of the {len(left):,} that qualify."
+        return [DecisionMade(choice=best.bidder, how="runner_up" if state.passed else "award", why=why)]
+    why = "No bid is left that qualifies." if entered else "Nobody has bid."
+    if state.has_terms_left(auction.rounds):
+        # A round follows the last one's deadline, however late that is noticed.
+        seconds = auction.timeout - max(now_us - state.deadline_us, 0) / 1e6
+        return [TermBegan(term=state.term + 1, seconds=seconds, why=why)]
+    return [
+        basics.by_default(ESCALATE if auction.default in state.passed else auction.default, "no_bids", why)
+    ]
+
+
+def check_winner(auction: AuctionOpened, name: str) -> None:
+    """Ahead of the close, which nothing may refuse."""
+    if auction.task is not None:
+        check_key(write_lane(Lane(auction.queue, pin=name)), "The names of a bidder and of the task's queue")
+
+
+def qualifies(auction: AuctionOpened, bid: BidEntered) -> bool:
+    figures = {**bid.offers, "cost": bid.cost}
+    return all(_meets(bid.offers.get(name), least) for name, least in auction.require.items()) and all(
+        isinstance(figures.get(name), int | float) for name in auction.score
+    )
+
+
+def _meets(offer: Offer | None, least: Offer) -> bool:
+    if offer is None or isinstance(offer, str) or isinstance(least, str):
+        return offer == least
+    return offer >= least
+
+
+def _score(auction: AuctionOpened, bid: BidEntered) -> Fraction:
+    figures, factors = {**bid.offers, "cost": bid.cost}, auction.score or {"cost": -1}
+    return sum((exactly(factor) * exactly(figures[name]) for name, factor in factors.items()), Fraction())

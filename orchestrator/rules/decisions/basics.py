@@ -1,0 +1,78 @@
+"""The checks and the phrases that every kind of decision uses."""
+
+from collections.abc import Collection
+from fractions import Fraction
+from functools import lru_cache
+from typing import Any
+
+from orchestrator.durations import in_words
+from orchestrator.errors import Conflict, Refused, nearest
+from orchestrator.events import decisions as events
+from orchestrator.events.types import Payload
+from orchestrator.limits import storable
+from orchestrator.rules.decisions.commands import Cast
+from orchestrator.rules.decisions.state import DecisionState
+from orchestrator.rules.keys import same_value
+
+_MAX_SHOWN_CHARS = 80
+_MAX_NAMED = 5
+
+
+@lru_cache(maxsize=1_024, typed=True)
+def exactly(figure: events.Offer) -> Fraction:
+    """As it was written, so that 0.1 and 0.2 tie with 0.3, in any order."""
+    return Fraction(repr(figure) if isinstance(figure, float) else figure)
+
+
+def shown(value: Any) -> str:
+    return storable(repr(value), _MAX_SHOWN_CHARS)
+
+
+def listed(names: Collection[str]) -> str:
+    more = f" and {len(names) - _MAX_NAMED:,} more" if len(names) > _MAX_NAMED else ""
+    return ", ".join(map(shown, [*names][:_MAX_NAMED])) + more
+
+
+def out_of_time(state: DecisionState, silent: Collection[str]) -> str:
+    return f"Nothing was heard from {listed(silent)} within {in_words(state.opening.timeout)}."
+
+
+def require_party(state: DecisionState, name: str, parties: Collection[str], role: str) -> None:
+    if name not in parties:
+        known = nearest(name, parties) or (f" They are {listed(parties)}." if parties else " It has none.")
+        raise Refused(f"{name!r} is not one of the {role} of {state.name}.{known}")
+
+
+def require_open(state: DecisionState, what: str) -> None:
+    if state.phase != "open":
+        raise Refused(f"{what} is late: {state.name} is closed, and is {state.phase}.")
+
+
+def check_version(state: DecisionState, expected: int | None) -> None:
+    if expected not in (None, state.version):
+        raise Conflict(f"The {state.name} is at version {state.version}, not {expected}. Read it again.")
+
+
+def ballot(state: DecisionState, command: Cast, proposal: int = 0) -> list[Payload]:
+    """One for each voter and term. The same again changes nothing, even after the close."""
+    voter, term = command.voter, command.term or state.term
+    if earlier := state.ballots.get((term, voter)):
+        if same_value(earlier[0].choice, command.choice) and earlier[0].proposal == proposal:
+            return []
+        raise Refused(f"{voter!r} has cast another ballot in {state.name}, and a ballot cannot be changed.")
+    require_open(state, f"The ballot of {voter!r}")
+    if term != state.term:
+        raise Refused(
+            f"The ballot of {voter!r} is for term {term}, but {state.name} is in term {state.term}."
+        )
+    return [
+        events.BallotCast(
+            voter=voter, choice=command.choice, reason=command.reason, term=term, proposal=proposal
+        )
+    ]
+
+
+def by_default(default: Any, how: events.Undecided, why: str) -> Payload:
+    if default == events.ESCALATE:
+        return events.DecisionEscalated(how=how, why=why)
+    return events.DecisionMade(choice=default, how="default", why=why)

@@ -1,0 +1,67 @@
+"""An authority's override, and a person's answer to an escalated decision."""
+
+from typing import Any
+
+from orchestrator.errors import InvalidInput, NotFound, Refused
+from orchestrator.events.decisions import AuctionOpened, DecisionOverridden, DecisionResolved, OutcomeRead
+from orchestrator.events.types import Action, Payload
+from orchestrator.limits import check_name
+from orchestrator.rules.commands import Resolve
+from orchestrator.rules.decisions import basics
+from orchestrator.rules.decisions.auction import check_winner
+from orchestrator.rules.decisions.commands import Override, Read
+from orchestrator.rules.decisions.state import DecisionState
+from orchestrator.rules.keys import same_value
+
+OPEN_ACTIONS: tuple[Action, ...] = ("retry", "complete", "skip", "abandon")
+
+
+def override(state: DecisionState, command: Override) -> list[Payload]:
+    by, ranks, last = command.by, state.opening.authorities, state.overridden_by
+    basics.require_party(state, by, ranks, "authorities")
+    if by == last and same_value(state.choice, command.choice):
+        return []
+    basics.check_version(state, command.expected_version)
+    if last is not None and ranks.index(last) < ranks.index(by):
+        raise Refused(f"{by!r} cannot override {state.name}: {last!r} has, and is of higher rank.")
+    if state.read_by is not None:
+        raise Refused(f"{by!r} cannot override {state.name}: its outcome has been read by {state.read_by}.")
+    return [DecisionOverridden(by=by, choice=_fit(state, command.choice), reason=command.reason)]
+
+
+def read(state: DecisionState, command: Read) -> list[Payload]:
+    unread = state.phase == "decided" and state.read_by is None
+    return [OutcomeRead(run=command.run, step=command.step)] if unread else []
+
+
+def resolve(state: DecisionState, command: Resolve) -> list[Payload]:
+    basics.check_version(state, command.expected_version)
+    if command.escalation > state.version:
+        raise NotFound(f"The {state.name} has no escalation {command.escalation}.")
+    if command.escalation != state.escalation:
+        raise Refused(f"Escalation {command.escalation} of {state.name} is not open. List them again.")
+    if command.action not in OPEN_ACTIONS:
+        raise Refused(
+            f"The action {command.action!r} is not open in {state.name}: a decision has nothing to undo. "
+            f"Open are: {', '.join(OPEN_ACTIONS)}."
+        )
+    choice = command.result
+    if command.action == "complete" and choice is None:
+        if len(state.proposals) != 1:
+            raise InvalidInput(f"To complete {state.name}, give its choice as the result.")
+        choice = state.proposals[0]
+    return [
+        DecisionResolved(
+            escalation=command.escalation,
+            action=command.action,
+            by=command.by,
+            reason=command.reason,
+            choice=_fit(state, choice),
+        )
+    ]
+
+
+def _fit(state: DecisionState, choice: Any) -> Any:
+    if isinstance(state.opening, AuctionOpened) and choice is not None:
+        check_winner(state.opening, check_name(choice, f"The choice of {state.name}, a bidder's name,"))
+    return choice

@@ -1,0 +1,157 @@
+"""What a decision's events add up to."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from orchestrator.durations import micros
+from orchestrator.events import decisions as events
+from orchestrator.events.decisions import Decided, Kind, Opening, Undecided
+from orchestrator.events.types import Payload
+
+Phase = Literal["open", "decided", "escalated"]
+How = Decided | Undecided | Literal["override", "resolved"]
+
+_KINDS: dict[type, Kind] = {
+    events.VoteOpened: "vote",
+    events.ConsensusOpened: "consensus",
+    events.AuctionOpened: "auction",
+}
+
+
+@dataclass(slots=True)
+class Award:
+    """The lone task of an auction's winner."""
+
+    bidder: str
+    run: str
+    accepted: bool = False
+    ended: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class DecisionState:
+    id: str
+    opening: Opening
+    opened_us: int
+    deadline_us: int
+    version: int = 1
+    phase: Phase = "open"
+    # When it came into that phase.
+    since_us: int = 0
+    # An auction's rounds are counted as terms. A person's retry gives a fresh set, from `first_term`.
+    term: int = 1
+    first_term: int = 1
+    proposals: list[Any] = field(default_factory=list)
+    # By term and name, each with its time.
+    ballots: dict[tuple[int, str], tuple[events.BallotCast, int]] = field(default_factory=dict)
+    bids: dict[tuple[int, str], tuple[events.BidEntered, int]] = field(default_factory=dict)
+    choice: Any = None
+    how: How | None = None
+    why: str = ""
+    escalation: int | None = None
+    overridden_by: str | None = None
+    # In words, who has acted on the outcome.
+    read_by: str | None = None
+    award: Award | None = None
+    awards: int = 0
+    # The winners of this round who have lost their award.
+    passed: set[str] = field(default_factory=set)
+
+    @property
+    def kind(self) -> Kind:
+        return _KINDS[type(self.opening)]
+
+    @property
+    def name(self) -> str:
+        """For messages."""
+        return f"{self.kind} {self.id!r}"
+
+    @property
+    def due_us(self) -> int | None:
+        """When time alone will change it."""
+        if self.phase == "open":
+            return self.deadline_us
+        return self.deadline_us if self.award and not (self.award.accepted or self.award.ended) else None
+
+    def is_due(self, now_us: int) -> bool:
+        return self.due_us is not None and self.due_us <= now_us
+
+    def has_terms_left(self, most: int) -> bool:
+        return self.term - self.first_term + 1 < most
+
+    def cast(self) -> dict[str, events.BallotCast]:
+        """In this term."""
+        return {voter: ballot for (term, voter), (ballot, _) in self.ballots.items() if term == self.term}
+
+    def entered(self) -> dict[str, events.BidEntered]:
+        """In this round."""
+        return {bidder: bid for (term, bidder), (bid, _) in self.bids.items() if term == self.term}
+
+
+def opened(decision_id: str, opening: Opening, at_us: int) -> DecisionState:
+    state = DecisionState(decision_id, opening, at_us, at_us + micros(opening.timeout), since_us=at_us)
+    if isinstance(opening, events.ConsensusOpened):
+        state.proposals.append(opening.proposal)
+    return state
+
+
+def evolve(state: DecisionState, event: Payload, at_us: int) -> None:
+    """In place. It raises `LookupError` for an event that cannot follow."""
+    state.version += 1
+    match event:
+        case events.ProposalMade():
+            state.proposals.append(event.proposal)
+        case events.BallotCast():
+            state.ballots[event.term, event.voter] = event, at_us
+        case events.BidEntered():
+            state.bids[event.term, event.bidder] = event, at_us
+        case events.TermBegan():
+            _begin_term(state, event.seconds, at_us)
+        case events.DecisionMade():
+            _enter(state, "decided", at_us, event.choice, event.how, event.why)
+        case events.DecisionEscalated():
+            _enter(state, "escalated", at_us, None, event.how, event.why)
+            state.escalation = state.version
+        case events.DecisionResolved(action="retry"):
+            _begin_term(state, state.opening.timeout, at_us)
+            state.first_term = state.term
+        case events.DecisionResolved():
+            _enter(state, "decided", at_us, event.choice, "resolved", f"{event.by}: {event.reason}")
+        case events.DecisionOverridden():
+            _enter(state, "decided", at_us, event.choice, "override", f"{event.by}: {event.reason}")
+            state.overridden_by = event.by
+        case events.OutcomeRead():
+            state.read_by = f"step {event.step!r} of run {event.run!r}"
+        case _:
+            _evolve_award(state, event, at_us)
+
+
+def _evolve_award(state: DecisionState, event: Payload, at_us: int) -> None:
+    match event:
+        case events.AwardOffered() if isinstance(state.opening, events.AuctionOpened):
+            state.award, state.awards = Award(event.bidder, event.run), state.awards + 1
+            state.deadline_us = at_us + micros(state.opening.accept_within)
+        case events.AwardAccepted() if state.award:
+            state.award.accepted = True
+            state.read_by = state.read_by or f"its winner {event.bidder!r}"
+        case events.AwardEnded() if state.award:
+            state.award.ended = True
+        case events.AwardLost():
+            _enter(state, "open", at_us)
+            state.passed.add(event.bidder)
+            state.deadline_us = at_us
+        case _:
+            raise LookupError(type(event).__name__)
+
+
+def _begin_term(state: DecisionState, seconds: float, at_us: int) -> None:
+    _enter(state, "open", at_us)
+    state.term, state.deadline_us = state.term + 1, at_us + micros(seconds)
+    state.passed.clear()
+
+
+def _enter(
+    state: DecisionState, phase: Phase, at_us: int, choice: Any = None, how: How | None = None, why: str = ""
+) -> None:
+    state.phase, state.since_us, state.choice, state.how, state.why = phase, at_us, choice, how, why
+    state.escalation = state.overridden_by = state.read_by = state.award = None

@@ -1,0 +1,43 @@
+"""A saga that facts start."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass
+
+from orchestrator.errors import DefinitionError
+from orchestrator.limits import MAX_TRIGGER_DEPTH, check_int, check_names, listed_as
+from orchestrator.saga.saga import Saga
+
+
+@dataclass(frozen=True, slots=True)
+class Trigger:
+    """Each new version of a fact whose key fits a pattern in `on` starts one run, with the `Fact` as input.
+
+    In a pattern, `*` stands for any text. A run that more than `max_depth` triggers in a row have led to is
+    escalated before its first step. An application records this when it is first used, and it then holds for
+    the facts that any process writes.
+    """
+
+    saga: Saga
+    _: KW_ONLY
+    on: str | Sequence[str]
+    max_depth: int = 10
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.saga, Saga):
+            raise DefinitionError(f"A Trigger takes a Saga first, and then on=, not {self.saga!r}.")
+        of = f"of the trigger of saga {self.saga.name!r}"
+        patterns = tuple(check_names(self.on, f"A pattern {of}", DefinitionError))
+        if not patterns:
+            raise DefinitionError(f"on= {of} is empty, so it would never fire.")
+        check_int(self.max_depth, f"max_depth {of}", 1, MAX_TRIGGER_DEPTH, DefinitionError)
+        object.__setattr__(self, "on", patterns)
+
+
+def checked_triggers(triggers: Iterable[Trigger]) -> list[Trigger]:
+    found: dict[str, Trigger] = {}
+    for trigger in listed_as(triggers, Trigger, "triggers"):
+        if found.setdefault(trigger.saga.name, trigger) != trigger:
+            raise DefinitionError(
+                f"Saga {trigger.saga.name!r} has two triggers. Give one all the patterns, as a list."
+            )
+    return list(found.values())

@@ -1,0 +1,69 @@
+"""A user's own projection of the log."""
+
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, TypeVar
+
+from orchestrator.errors import DefinitionError
+from orchestrator.events.envelope import Event
+from orchestrator.limits import check_name, check_names, listed_as
+from orchestrator.saga import callables
+
+if TYPE_CHECKING:
+    from sqlmodel import Session
+
+Handler = Callable[[Event, "Session"], object]
+Reset = Callable[["Session"], object]
+H = TypeVar("H", bound=Handler)
+R = TypeVar("R", bound=Reset)
+
+EVERY_TYPE = "*"
+
+
+class View:
+    """Handlers that are given the log's events in order. What they write commits with the view's checkpoint.
+
+    So each event changes the rows exactly once, though a handler may be called for it again after a rollback.
+    """
+
+    def __init__(self, name: str) -> None:
+        self.name = check_name(name, "A view's name", DefinitionError)
+        self._handlers: list[tuple[set[str], Handler]] = []
+        self._reset: Reset | None = None
+
+    def __repr__(self) -> str:
+        return f"View({self.name!r})"
+
+    def on(self, *types: str) -> Callable[[H], H]:
+        """Declare `fn(event, session)` for these types: the engine's, those that steps emit, or `"*"`."""
+        if not types or callable(types[0]):
+            raise DefinitionError(f'In view {self.name!r}, `on` takes event types: @view.on("RunEnded").')
+        names = set(check_names(types, f"An event's type in view {self.name!r}", DefinitionError))
+
+        def declare(handler: H) -> H:
+            self._check(handler, ("event", "session"), "A handler")
+            self._handlers.append((names, handler))
+            return handler
+
+        return declare
+
+    def reset(self, reset: R) -> R:
+        """Declare `fn(session)`, which creates or empties its tables: at first, and for a rebuild."""
+        self._check(reset, ("session",), "The reset")
+        if self._reset is not None:
+            raise DefinitionError(f"View {self.name!r} has a reset already.")
+        self._reset = reset
+        return reset
+
+    def _check(self, function: Callable[..., object], parameters: tuple[str, ...], part: str) -> None:
+        what = f"{part} of view {self.name!r}"
+        callables.annotations(function, parameters, what)
+        if callables.is_async(function):
+            raise DefinitionError(f"{what} must be a plain function, since its session is not async.")
+
+
+def views_by_name(views: Iterable[View]) -> dict[str, View]:
+    found: dict[str, View] = {}
+    for view in listed_as(views, View, "views"):
+        if found.setdefault(view.name, view) is not view:
+            raise DefinitionError(f"Two views are named {view.name!r}. Give one another name.")
+    return found

@@ -1,0 +1,101 @@
+"""A step as the author of facts, markers and decisions."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import TypeVar
+
+from orchestrator.coordination.author import Author, Job, Written
+from orchestrator.engine.transaction import Transaction
+from orchestrator.projections import facts
+from orchestrator.rules.basics import holds, in_time, lease_lost
+from orchestrator.rules.commands import Checkpoint
+from orchestrator.rules.decisions.commands import Read
+from orchestrator.rules.facts import Origin
+from orchestrator.rules.state import Memo
+from orchestrator.saga.fact import Fact
+from orchestrator.store.connection import Connection
+from orchestrator.workers.context.outcomes import Suspended, checking, misuse
+from orchestrator.workers.context.storing import Storing
+from orchestrator.workers.context.values import decode
+
+T = TypeVar("T")
+
+
+class StepAuthor(Author):
+    """Each write checks the attempt's claim, under its run's lock and in the write's own commit."""
+
+    def __init__(self, context: Storing) -> None:
+        host = context._runner.host
+        super().__init__(lambda: host.engine, context.worker, host.fact_types, host.max_value_bytes)
+        self.reading = Read(context.run_id, context.step)
+        self._context = context
+
+    def checking(self) -> AbstractContextManager[None]:
+        return checking()
+
+    def refuse_blocking(self, call: str, instead: str) -> None:
+        raise misuse(f"{call} would hold this step's slot while it waits. Use {instead}.")
+
+    def decode(self, stored: Fact) -> Fact:
+        fact: Fact = decode(lambda fact, _: self.types.decode(fact), stored, f"Fact {stored.key!r}")
+        return fact
+
+    def commit(self, job: Job[T], *, has_effect: bool = True) -> T:
+        self._admit(has_effect)
+        return self._context._commit(lambda transaction: job(transaction, self._origin(transaction)))
+
+    def write(self, job: Job[Written], name: str | None) -> Written:
+        context, grant = self._context, self._context._grant
+        assert name is not None
+
+        def remembered(transaction: Transaction) -> Written:
+            stream = transaction.get(grant.stream)
+            if memo := (stream.state.tasks[grant.task.id].memos or {}).get(name):
+                transaction.flush()
+                return stored_at(transaction.connection, memo.value)
+            written = job(transaction, self._origin(transaction))
+            transaction.execute(
+                stream, Checkpoint(grant.task.id, grant.fence, name, _versions(written)), self.actor
+            )
+            return written
+
+        self._admit(has_effect=True)
+        written = context._commit(remembered)
+        context._memos[name], expected = Memo("checkpoint", _versions(written)), context._expected or {}
+        # Its own write does not make its result stale.
+        expected |= {
+            key: fact.version for key, fact in written.items() if expected.get(key) == fact.version - 1
+        }
+        return written
+
+    def once(self, stem: str, name: str | None, attempt: Callable[[str | None], Written]) -> Written:
+        with self._context._numbering(stem, name) as name, self._context._naming(name, "checkpoint") as memo:
+            return attempt(name) if memo is None else self.read(partial(stored_at, versions=memo.value))
+
+    def _admit(self, has_effect: bool) -> None:
+        context = self._context
+        if context._waiting is not None:
+            raise Suspended
+        context._refuse_in_transaction("ctx.facts, ctx.markers or ctx.decisions")
+        if has_effect:
+            context._require_effects("facts, ctx.markers or ctx.decisions to write")
+
+    def _origin(self, transaction: Transaction) -> Origin:
+        grant = self._context._grant
+        stream = transaction.get(grant.stream)
+        transaction.catch_up(stream, self.actor)
+        task = stream.state.tasks[grant.task.id]
+        if not (holds(task, grant.fence) and in_time(task, transaction.now_us)):
+            raise lease_lost(stream.state, task, grant.fence)
+        source = (transaction.peek(stream.root) or stream).state.source
+        depth = source.depth if source else 0
+        return Origin(self.actor, stream.state.id, task.node.name, depth, task.role == "hook")
+
+
+def _versions(written: Written) -> dict[str, int]:
+    return {key: fact.version for key, fact in written.items()}
+
+
+def stored_at(connection: Connection, versions: Mapping[str, int]) -> Written:
+    return {key: facts.at_version(connection, key, version) for key, version in versions.items()}

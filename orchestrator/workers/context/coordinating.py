@@ -1,0 +1,81 @@
+"""An attempt's facts, markers and decisions. This is the whole `Context`."""
+
+from collections.abc import Mapping
+from functools import cached_property, partial
+
+from orchestrator.coordination import arguments
+from orchestrator.coordination.decision import Decision
+from orchestrator.coordination.decisions import Decisions
+from orchestrator.coordination.facts import Facts
+from orchestrator.coordination.markers import Markers
+from orchestrator.durations import Duration
+from orchestrator.limits import MAX_COUNT, check_int, check_name
+from orchestrator.projections.decisions import queries
+from orchestrator.projections.decisions.status import DecisionStatus, status_of
+from orchestrator.rules.lanes import brief
+from orchestrator.saga.fact import Fact
+from orchestrator.twins import awaitable
+from orchestrator.workers.context.authoring import StepAuthor, stored_at
+from orchestrator.workers.context.outcomes import checking, outcome_of
+from orchestrator.workers.context.waiting import Waiting
+
+
+class AttemptContext(Waiting):
+    @cached_property
+    def facts(self) -> Facts:
+        return Facts(self._author)
+
+    @cached_property
+    def markers(self) -> Markers:
+        return Markers(self._author)
+
+    @cached_property
+    def decisions(self) -> Decisions:
+        return Decisions(self._author)
+
+    def expect(self, versions: Mapping[str, int]) -> None:
+        with checking():
+            self._expected = arguments.versions((self._expected or {}) | arguments.versions(versions))
+
+    def wait_for_fact(
+        self, key: str, after_version: int = 0, timeout: Duration | None = None, name: str | None = None
+    ) -> Fact:
+        with checking():
+            key, after_version = arguments.key(key), check_int(after_version, "after_version", 0, MAX_COUNT)
+        # Not named by the version, since a later pass may have read a later one.
+        with self._numbering(f"fact {brief(key)}", name) as name:
+            memo = self._wait(name, "fact", timeout, topic=key, after_version=after_version)
+        with outcome_of(name):
+            if memo.outcome == "timed_out":
+                raise TimeoutError(f"Fact {key!r} did not pass version {after_version} in time.")
+        stored = self._author.read(partial(stored_at, versions={key: memo.value}))[key]
+        with outcome_of(name):
+            return self._author.decode(stored)
+
+    def decision(self, id: str, timeout: Duration | None = None) -> DecisionStatus:
+        with checking():
+            id = check_name(id, "A decision's id")
+        with self._numbering(f"decision {brief(id)}") as name:
+            memo = self._wait(name, "decision", timeout, topic=id)
+        with outcome_of(name):
+            if memo.outcome == "timed_out":
+                raise TimeoutError(f"Decision {id!r} had no outcome in time.")
+        # Only now is it read, so an authority could still override it while the task waited for a worker.
+        status = Decision(self._author, id).status()
+        if status.kind != "auction":
+            return status
+        # An award can pass on, and each pass of the step must see the same.
+        version = self.checkpoint(
+            f"{name} read", lambda: status.version if status.state == "decided" else memo.value
+        )
+        return status_of(self._author.read(partial(queries.fold, decision_id=id, version=version)))
+
+    async def aexpect(self, versions: Mapping[str, int]) -> None:
+        self.expect(versions)
+
+    await_for_fact = awaitable(wait_for_fact)
+    adecision = awaitable(decision)
+
+    @cached_property
+    def _author(self) -> StepAuthor:
+        return StepAuthor(self)

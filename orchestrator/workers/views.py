@@ -1,0 +1,84 @@
+"""Keeps an application's views up to date while a worker runs, each in a thread of its own."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from time import sleep
+
+from orchestrator.clock import steady
+from orchestrator.engine.viewing import Follower, Progress
+from orchestrator.errors import OrchestratorError
+from orchestrator.store import log
+from orchestrator.store.database import Database
+from orchestrator.workers.host import Host
+from orchestrator.workers.settings import Settings
+
+logger = logging.getLogger("orchestrator")
+
+# The shortest and the longest pause before the next look. It grows with the time since the view last moved.
+_PAUSES_S: dict[Progress, tuple[float, float]] = {
+    "moved": (0, 0),
+    "current": (0.01, 0.1),
+    "held": (0.02, 0.5),
+    "stopped": (0.5, 30),
+}
+# A worker that is told to stop gives its views this long to catch up.
+_FAREWELL_S = 1.0
+
+
+@contextmanager
+def following(host: Host, settings: Settings, was_stopped: Callable[[], bool]) -> Iterator[None]:
+    """A worker for one run leaves them alone, and `drain` only catches them up at its end."""
+    database, is_worker = host.engine.database, settings.kind == "worker"
+    views = list(host.views.values()) if settings.only is None else []
+    followers = [Follower(database, view, settings.name, settings.lease_s * is_worker) for view in views]
+    over = threading.Event()
+    threads = [
+        threading.Thread(
+            target=_follow, args=(each, settings.lease_s, over), name="orchestrator-view", daemon=True
+        )
+        for each in (followers if is_worker else ())
+    ]
+    for thread in threads:
+        thread.start()
+    try:
+        yield
+    finally:
+        over.set()
+        for thread in threads:
+            thread.join(settings.lease_s)
+    until = steady() + _FAREWELL_S
+
+    def goes_on(progress: Progress) -> bool:
+        if was_stopped():
+            return progress == "moved" and steady() < until
+        return progress == "moved" or (progress == "held" and is_worker)
+
+    for follower in followers:
+        # A worker that is told to stop does so even if its database has gone.
+        with suppress(*([OrchestratorError] if was_stopped() else [])):
+            catch_up(database, follower, goes_on)
+            follower.leave()
+
+
+def catch_up(database: Database, follower: Follower, goes_on: Callable[[Progress], bool]) -> None:
+    """As far as the log went when this was called."""
+    end = database.read(log.last_position)
+    while goes_on(progress := follower.turn()) and (follower.position < end or not end):
+        sleep(_PAUSES_S[progress][0])
+
+
+def _follow(follower: Follower, lease_s: float, over: threading.Event) -> None:
+    moved_at, is_failing = steady(), False
+    while not over.is_set():
+        try:
+            progress, is_failing = follower.turn(), False
+        except OrchestratorError as error:
+            if not is_failing:
+                logger.warning("A view will keep trying: %s", error)
+            progress, is_failing = "held", True
+        moved_at = steady() if progress == "moved" else moved_at
+        least_s, most_s = _PAUSES_S[progress]
+        pause_s = min(max((steady() - moved_at) / 10, least_s), most_s)
+        over.wait(pause_s if progress == "stopped" else min(pause_s, lease_s / 4))
