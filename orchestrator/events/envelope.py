@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cache, lru_cache
 from hashlib import sha256
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args, get_origin
+
+from pydantic import BaseModel
 
 from orchestrator.durations import to_datetime
-from orchestrator.events.types import Emitted, Payload
+from orchestrator.events.types import Payload
 
 RUN_PREFIX = "run:"
 PLAN_PREFIX = "plan:"
@@ -38,7 +41,8 @@ class Record(NamedTuple):
     hash: bytes
 
 
-@dataclass(frozen=True, slots=True)
+# Not frozen, which would take three times as long to make.
+@dataclass(slots=True)
 class Event:
     """An event as readers see it. `cause` is the version, in the same stream, that led to it.
 
@@ -75,17 +79,28 @@ def seal(
 
 
 def present(record: Record, payload: Payload) -> Event:
-    data, emitted = payload.model_dump(mode="json"), type(payload) is Emitted
+    """The event takes the payload's values over. Dumping them would cost a view a quarter of its time."""
+    position, stream, version, kind, schema, at_us, actor, cause, _, digest = record
+    data, emitted = payload.__dict__, kind == "Emitted"
+    for name in _fields_beyond_json(type(payload)):
+        if data[name] is not None:
+            data = payload.model_dump(mode="json")
+            break
+    if emitted:
+        kind, data = data["type"], data["data"]
     return Event(
-        position=record.position,
-        stream=record.stream,
-        version=record.version,
-        type=data["type"] if emitted else record.type,
-        schema_version=record.schema_version,
-        at=to_datetime(record.at_us),
-        actor=record.actor,
-        cause=record.cause,
-        data=data["data"] if emitted else data,
-        hash=record.hash.hex(),
-        emitted=emitted,
+        position, stream, version, kind, schema, _moment(at_us), actor, cause, data, digest.hex(), emitted
     )
+
+
+# The events of one commit have one time.
+_moment = lru_cache(maxsize=64)(to_datetime)
+
+
+@cache
+def _fields_beyond_json(kind: type[Payload]) -> list[str]:
+    def is_beyond(hint: Any) -> bool:
+        is_model = isinstance(hint, type) and issubclass(hint, BaseModel)
+        return is_model or get_origin(hint) is tuple or any(map(is_beyond, get_args(hint)))
+
+    return [name for name, field in kind.model_fields.items() if is_beyond(field.annotation)]

@@ -38,8 +38,9 @@ def decode(record: Record, *, whole: bool = False) -> Payload:
         )
     data: str | bytes = record.data
     try:
-        for version in range(record.schema_version, kind.schema_version):
-            data = to_json(UPCASTS[record.type, version](from_json(data)))
+        if record.schema_version < kind.schema_version:
+            for version in range(record.schema_version, kind.schema_version):
+                data = to_json(UPCASTS[record.type, version](from_json(data)))
         event: Payload = kind.__pydantic_validator__.validate_json(
             data, extra="forbid" if whole else "ignore"
         )
