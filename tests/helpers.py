@@ -135,3 +135,17 @@ def flood_under_policies(app, count):
         for run in prepared.new:
             run.command.key, run.command.assign = routing.get("key"), routing.get("assign")
         prepared.start()
+
+
+def plant(sql, beside, stream, version, type, data="{}"):
+    """An event that this release cannot read, with the other columns of the first in the stream `beside`."""
+    sql(
+        "INSERT INTO orchestrator_events (stream, version, type, schema_version, at_us, actor, data, hash) "
+        "SELECT :stream, :version, :type, 1, at_us, actor, :data, hash FROM orchestrator_events "
+        "WHERE stream = :beside AND version = 1",
+        beside=beside,
+        stream=stream,
+        version=version,
+        type=type,
+        data=data,
+    )

@@ -8,7 +8,11 @@ def backend(request):
 
 # These pin down rules. They ask nothing of a connection that the other files do not ask through the pooler.
 _RULES_ALONE = {
+    "test_auctions",
     "test_backlogs",
+    "test_decisions",
+    "test_markers",
+    "test_triggers",
     "test_deploys",
     "test_line",
     "test_liveness",

@@ -9,33 +9,13 @@ from pathlib import Path
 import pytest
 
 from tests.helpers import PATIENCE_S, eventually, saga_of, types, write
+from tests.processes.together import together
 
 pytestmark = pytest.mark.parametrize("backend", ["sqlite", "postgres"])
 
-BARRIER = """
-    import sys
-    from orchestrator import Orchestrator
-    app = Orchestrator()
-    print("ready", flush=True)
-    sys.stdin.read()
-"""
-
-
-def together(spawn, count, source):
-    """Runs the source in that many processes, which all begin at the same moment."""
-    script = write("script.py", BARRIER + source)
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    processes = [spawn(script, number, **pipes) for number in range(count)]
-    for process in processes:
-        assert process.stdout.readline() == b"ready\n"
-    for process in processes:
-        process.stdin.close()
-        process.stdin = None
-    assert [(process.stderr.read(), process.wait()) for process in processes] == [(b"", 0)] * count
-
 
 def test_eight_processes_open_one_empty_database_at_once(spawn, app):
-    together(spawn, 8, "    app.enqueue('task')")
+    together(spawn, 8, "app.enqueue('task')")
 
     assert len(app.runs()) == 8
 
@@ -46,7 +26,7 @@ def test_six_processes_claim_and_complete_on_one_database(spawn, app):
         spawn,
         6,
         """
-    while claim := app.claim(worker=sys.argv[1]):
+    while claim := app.claim(worker=str(number)):
         claim.complete(claim.input * 2)
     """,
     )
