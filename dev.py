@@ -58,6 +58,9 @@ def set_up(name, requirements):
         return
     print(f"Installing into {VENV.name} ...", file=sys.stderr, flush=True)
     install = [*pip(), "install", "--quiet", "--disable-pip-version-check", "-c", "constraints.txt"]
+    if not sys.dont_write_bytecode:
+        # Python then compiles only the files that it imports, which are few of them.
+        install.append("--no-compile")
     if subprocess.run([*install, *requirements], cwd=ROOT).returncode:
         sys.exit("The installation failed; pip's message is above.")
     stamp.write_text(wanted)

@@ -44,7 +44,8 @@ def build_wheel(folder):
 def install(folder, *requirements):
     venv.create(folder)
     python = folder / "bin" / "python"
-    run(sys.executable, "-m", "pip", "--python", python, "install", *requirements, cwd=folder)
+    # Compiling every file would take longer than all that is done with them.
+    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-compile", *requirements, cwd=folder)
     return folder / "bin"
 
 

@@ -137,15 +137,15 @@ def flood_under_policies(app, count):
         prepared.start()
 
 
-def plant(sql, beside, stream, version, type, data="{}"):
-    """An event that this release cannot read, with the other columns of the first in the stream `beside`."""
+def plant(sql, stream, version, kind, data="{}", schema_version=1):
+    """Appends an event as a later release would, or as damage does."""
     sql(
         "INSERT INTO orchestrator_events (stream, version, type, schema_version, at_us, actor, data, hash) "
-        "SELECT :stream, :version, :type, 1, at_us, actor, :data, hash FROM orchestrator_events "
-        "WHERE stream = :beside AND version = 1",
-        beside=beside,
+        "VALUES (:stream, :version, :kind, :schema_version, 0, 'x', :data, :hash)",
         stream=stream,
         version=version,
-        type=type,
+        kind=kind,
+        schema_version=schema_version,
         data=data,
+        hash=b"",
     )

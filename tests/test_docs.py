@@ -17,8 +17,11 @@ def anchors(page):
 
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
-def test_the_examples_of_a_page_run_in_order(spawn, page):
-    assert spawn(write("example.py", "\n".join(examples(page)))).wait(PATIENCE_S) == 0
+def test_the_examples_of_a_page_run_in_order(launcher, spawn, page):
+    script = write("example.py", "\n".join(examples(page)))
+    code, *_, said = launcher.run([], script) if launcher else (spawn(script).wait(PATIENCE_S), "")
+
+    assert code == 0, said
 
 
 def test_links_lead_somewhere():

@@ -70,8 +70,8 @@ class Orchestrator(Coordinating):
 
     `url` defaults to `ORCHESTRATOR_DB`, then `sqlite:///orchestrator.db`. Threads may share one.
     `schema` is where the tables go on PostgreSQL. `broker` is a Redis or RabbitMQ URL, or a Dramatiq broker.
-    `queues` and `triggers` are recorded on first use, and bind every process. Its workers keep `views` up to
-    date. `facts` gives the types of facts, by patterns of their keys.
+    `facts` gives types to patterns of facts' keys. Those, `queues` and `triggers` are recorded on first use,
+    and bind every process. Its workers keep `views` up to date.
     `policies` is a YAML or TOML file, read at once, and defaults to `ORCHESTRATOR_POLICIES`.
     """
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from orchestrator.coordination.author import Author
 from orchestrator.engine import queues
-from orchestrator.engine.coordination import triggers
+from orchestrator.engine.coordination import facts, triggers
 from orchestrator.engine.engine import Engine
 from orchestrator.engine.transaction import Transaction
 from orchestrator.engine.watcher import Watcher
@@ -67,7 +67,9 @@ class Runtime:
         self.use(database)
 
     def use(self, database: Database) -> None:
-        self._wire(database, self._record if any(self._declared) else None)
+        self._wire(
+            database, self._record if any(self._declared) or self._lent.fact_types.patterns() else None
+        )
 
     def _wire(self, database: Database, undeclared: Callable[[Transaction], None] | None) -> None:
         engine = Engine(database)
@@ -130,6 +132,7 @@ class Runtime:
 
     def _record(self, transaction: Transaction) -> None:
         queues.declare(transaction, self._declared.queues, self.actor)
+        facts.declare_types(transaction, self._lent.fact_types.patterns(), self.actor)
         for each in self._declared.triggers:
             graph = self.registry.find(each.saga).graph
             triggers.declare(transaction, graph, list(each.on), each.max_depth, self.actor)

@@ -70,13 +70,21 @@ class ViewHandle:
 
         patiently(partial(self._runtime.database.write, rewind))
 
-    def remove(self) -> None:
-        """Forget the checkpoint of a view that no application has any more. Its tables are left alone."""
+    def remove(self, *, force: bool = False) -> None:
+        """Forget the checkpoint of a view that no application has any more. Its tables are left alone.
+
+        One without a reset needs `force`, since it would count every event twice if it ever ran again.
+        """
 
         def forget(connection: Connection) -> None:
             found = checkpoints.hold(connection, self.name)
             if found and (owner := found.holder(connection.now_us())):
                 raise Refused(f"Worker {owner!r} still runs view {self.name!r}, and would begin it again.")
+            if found and not (found.can_reset or force):
+                raise Refused(
+                    f"View {self.name!r} has no reset, so it would count every event twice if it ran again. "
+                    "If no application has it any more, use force."
+                )
             checkpoints.forget(connection, self.name)
 
         patiently(partial(self._runtime.database.write, forget))

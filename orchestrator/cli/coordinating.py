@@ -164,11 +164,16 @@ def rebuild(name: ViewName, db: Db = None, as_json: Json = False) -> None:
 
 
 @view.command()
-def remove(name: ViewName, db: Db = None, as_json: Json = False) -> None:
+def remove(
+    name: ViewName,
+    force: Annotated[bool, Option("--force", help="Even if it has no reset.")] = False,
+    db: Db = None,
+    as_json: Json = False,
+) -> None:
     """Forget the checkpoint of a view that no application has any more."""
     from orchestrator.cli import sharing
 
-    sharing.remove_view(db, name, as_json)
+    sharing.remove_view(db, name, force, as_json)
 
 
 for name, group in {"fact": fact, "marker": marker, "view": view}.items():

@@ -74,7 +74,7 @@ def views(found: Sequence[ViewStatus]) -> RenderableType:
         )
         for each in found
     ]
-    return table_or("No view has run.", ("view", "state", "position", "lag", "owner or error"), rows)
+    return table_or("No views.", ("view", "state", "position", "lag", "owner or error"), rows)
 
 
 def decisions(found: Sequence[DecisionStatus]) -> RenderableType:
@@ -94,11 +94,13 @@ def decision(status: DecisionStatus) -> RenderableType:
             ("state", _state(status) + text(f" at version {status.version}")),
             ("subject", status.subject is not None and value(status.subject)),
             ("term", status.term > 1 and status.term),
+            ("require", status.require and value(status.require)),
+            ("score", status.score and value(status.score)),
             ("proposals", ", ".join(map(value, status.proposals))),
             ("choice", _choice(status)),
             ("how", status.how and f"{status.how}: {status.why}"),
             ("closes", status.deadline and time(status.deadline, "milliseconds")),
-            ("waiting for", ", ".join(silent)),
+            ("waiting for", ", ".join(map(repr, silent))),
             ("task", status.task_id),
         ]
     )

@@ -116,7 +116,7 @@ def rebuild_view(db: str | None, name: str, as_json: bool) -> None:
         show(app.view(name).status(), look.view, as_json)
 
 
-def remove_view(db: str | None, name: str, as_json: bool) -> None:
+def remove_view(db: str | None, name: str, force: bool, as_json: bool) -> None:
     with admin.existing(db) as app:
-        app.view(name).remove()
+        app.view(name).remove(force=force)
         show(app.views(), look.views, as_json)

@@ -11,7 +11,7 @@ from orchestrator.cli import coordination_views as look
 from orchestrator.cli import flags
 from orchestrator.cli.inputs.reading import single
 from orchestrator.cli.terminal import show
-from orchestrator.coordination.decision import Decision
+from orchestrator.coordination.decision import NOT_OFFERS, Decision
 from orchestrator.errors import InvalidInput
 from orchestrator.events.decisions import Kind
 
@@ -47,7 +47,7 @@ def vote(common: Common, voters: list[str], default: str, tie_breaker: str | Non
 
 def offers(pairs: list[str] | None) -> dict[str, Any]:
     found = flags.named(pairs, "--offer")
-    for name in found.keys() & {"self", "bidder", "cost", "reason"}:
+    for name in found.keys() & {"cost", *NOT_OFFERS}:
         raise InvalidInput(f"An offer cannot be named {name!r}.")
     return found
 

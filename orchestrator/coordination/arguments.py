@@ -21,7 +21,7 @@ from orchestrator.limits import (
     check_names,
 )
 from orchestrator.saga import callables
-from orchestrator.saga.codec import plain
+from orchestrator.saga.codec import ANY_JSON
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -93,11 +93,21 @@ def choice(given: Any, what: str) -> Any:
     if given is None:
         raise InvalidInput(f"{what} is required, and cannot be None.")
     try:
-        return plain(given.value if isinstance(given, Enum) else given, what, MAX_CHOICE_BYTES)
+        plain = given.value if isinstance(given, Enum) and given == given.value else given
+        return _whole(ANY_JSON.encode(plain, what, MAX_CHOICE_BYTES))
     except LimitExceeded as error:
-        raise LimitExceeded(
-            f"{what} is over the limit of {MAX_CHOICE_BYTES:,} bytes or its depth."
-        ) from error
+        raise LimitExceeded(f"{what} is over {MAX_CHOICE_BYTES:,} bytes as JSON, or too deep.") from error
+
+
+def _whole(stored: Any) -> Any:
+    """So that 100 and 100.0 are one choice."""
+    if isinstance(stored, list):
+        return [_whole(each) for each in stored]
+    if isinstance(stored, dict):
+        return {name: _whole(each) for name, each in stored.items()}
+    return (
+        int(stored) if isinstance(stored, float) and stored.is_integer() and abs(stored) < 2**53 else stored
+    )
 
 
 def figure(given: object, what: str) -> int | float:
@@ -125,6 +135,8 @@ def by_name(given: object, what: str, check: Callable[[object, str], Any]) -> di
 def offer(given: object, what: str) -> Offer:
     if isinstance(given, str):
         return check_name(given, what, empty=True)
+    if not isinstance(given, int | float | Decimal):
+        raise InvalidInput(f"{what} must be a number, a flag or text, not {given!r}.")
     return given if isinstance(given, bool) else figure(given, what)
 
 

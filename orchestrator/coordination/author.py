@@ -1,12 +1,14 @@
 """On whose behalf facts, markers and decisions are read and written."""
 
+import json
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from hashlib import sha256
 from typing import TypeVar
 
 from orchestrator.engine.engine import Engine
 from orchestrator.engine.transaction import Transaction
-from orchestrator.errors import Conflict
+from orchestrator.errors import Conflict, OrchestratorError
 from orchestrator.limits import check_name
 from orchestrator.rules.decisions.commands import Read
 from orchestrator.rules.facts import Origin
@@ -17,6 +19,11 @@ T = TypeVar("T")
 
 Job = Callable[[Transaction, Origin], T]
 Written = dict[str, Fact]
+
+
+def digest(*values: object) -> str:
+    """Stands for JSON values in the name that a step remembers a call by."""
+    return sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:32]
 
 
 class Author:
@@ -62,6 +69,11 @@ class Author:
 
     def commit(self, job: Job[T], *, has_effect: bool = True) -> T:
         return self.engine().commit(lambda transaction: job(transaction, Origin(self.actor)))
+
+    def say(self, job: Job[OrchestratorError | None], stem: str) -> None:
+        """Raises the refusal that the job gives. A step does not say it again in a later pass, or term."""
+        if refusal := self.commit(job):
+            raise refusal
 
     def write(self, job: Job[Written], name: str | None) -> Written:
         """A step remembers it under this name, and does not repeat it."""

@@ -1,24 +1,29 @@
 """A handle on one decision."""
 
+from dataclasses import asdict
 from decimal import Decimal
 from functools import partial
 from typing import Any
 
 from orchestrator.coordination import arguments
-from orchestrator.coordination.author import Author
+from orchestrator.coordination.author import Author, digest
 from orchestrator.durations import Duration
 from orchestrator.engine.coordination import decisions
-from orchestrator.engine.runs import readable
+from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import InvalidInput, OrchestratorError
-from orchestrator.events.envelope import DECISION_PREFIX, Event
+from orchestrator.events.envelope import DECISION_PREFIX
 from orchestrator.limits import MAX_COUNT, check_int, check_name, check_text, version_or_none
 from orchestrator.projections.decisions import queries
 from orchestrator.projections.decisions.explaining import Remark, explain
 from orchestrator.projections.decisions.status import DecisionStatus, status_of
 from orchestrator.rules.decisions.commands import Bid, Cast, Command, Decline, Override, Propose
-from orchestrator.store import log, reminders
+from orchestrator.rules.facts import Origin
+from orchestrator.store import reminders
 from orchestrator.store.connection import Connection
 from orchestrator.twins import Waiting, await_on, awaitable, block_on, polling
+
+# The names that `bid` has other uses for.
+NOT_OFFERS = {"self", "bidder", "reason"}
 
 
 class Decision:
@@ -56,8 +61,9 @@ class Decision:
             command = Propose(by, proposal, check_text(reason, "reason"))
         self._send(command, by)
 
-    def bid(self, bidder: str, cost: float | Decimal, *, reason: str = "", **offers: Any) -> None:
-        """One sealed bid a round. An offer is a number, a flag or text."""
+    def bid(self, bidder: str, cost: float | Decimal, **offers: Any) -> None:
+        """One sealed bid a round. An offer is a number, a flag or text. `reason=` says why."""
+        reason = offers.pop("reason", "")
         with self._author.checking():
             bidder = check_name(bidder, "The bidder's name")
             command = Bid(
@@ -93,19 +99,12 @@ class Decision:
             has_news = state.award is not None and reminders.any_for(connection, DECISION_PREFIX + self.id)
             return None if is_unread or has_news or state.is_due(connection.now_us()) else status_of(state)
 
-        return self._author.read(read) or self._send(
-            self._author.reading, self._author.actor, has_effect=False
-        )
+        return self._author.read(read) or self._settle()
 
     def explain(self) -> list[Remark]:
         """Who said what, when and why."""
         self.status()
         return self._author.read(partial(explain, decision_id=self.id))[1]
-
-    def events(self) -> list[Event]:
-        """Its stream, in which no bid is sealed."""
-        self.status()
-        return readable(self._author.read(partial(log.of_stream, stream=DECISION_PREFIX + self.id)))
 
     def wait(self, timeout: Duration | None = None) -> DecisionStatus:
         """Block until it is decided or escalated, or raise `TimeoutError`. A step has `ctx.decision`."""
@@ -121,11 +120,21 @@ class Decision:
     aoverride = awaitable(override)
     astatus = awaitable(status)
     aexplain = awaitable(explain)
-    aevents = awaitable(events)
 
-    def _send(self, command: Command | None, actor: str, *, has_effect: bool = True) -> DecisionStatus:
-        outcome = self._author.commit(
-            lambda transaction, _: decisions.send(transaction, self.id, command, actor), has_effect=has_effect
+    def _send(self, command: Command, actor: str) -> None:
+        def job(transaction: Transaction, _: Origin) -> OrchestratorError | None:
+            outcome = decisions.send(transaction, self.id, command, actor)
+            return outcome if isinstance(outcome, OrchestratorError) else None
+
+        # A reason is left out, since a model may word it anew in each pass.
+        said = digest(self.id, asdict(command) | {"reason": None})
+        self._author.say(job, f"{type(command).__name__.lower()} {said}")
+
+    def _settle(self) -> DecisionStatus:
+        author = self._author
+        outcome = author.commit(
+            lambda transaction, _: decisions.send(transaction, self.id, author.reading, author.actor),
+            has_effect=False,
         )
         if isinstance(outcome, OrchestratorError):
             raise outcome

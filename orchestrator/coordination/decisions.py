@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 from orchestrator.coordination import arguments
 from orchestrator.coordination.author import Author
-from orchestrator.coordination.decision import Decision
+from orchestrator.coordination.decision import NOT_OFFERS, Decision
 from orchestrator.durations import Duration, seconds
 from orchestrator.engine.coordination import decisions, topics
 from orchestrator.engine.transaction import Transaction
@@ -22,9 +22,9 @@ from orchestrator.rules.decisions.state import Phase
 from orchestrator.rules.facts import Origin
 from orchestrator.saga.codec import plain
 from orchestrator.store.connection import Connection
-from orchestrator.store.database import Busy
 from orchestrator.twins import awaitable
 
+_ACCEPT_WITHIN_S = 30
 _BATCH = 50
 
 
@@ -108,7 +108,7 @@ class Decisions:
         subject: Any = None,
         task: str | None = None,
         queue: str = "default",
-        accept_within: Duration = 30,
+        accept_within: Duration = _ACCEPT_WITHIN_S,
     ) -> Decision:
         """The lowest bid that offers at least `require` wins, or with `score` the highest weighted sum.
 
@@ -129,10 +129,10 @@ class Decisions:
                 accept_within=seconds(accept_within, "accept_within", zero=False),
             )
             check_winner(opening, opening.default or "")
-            if "cost" in opening.require:
-                raise InvalidInput(
-                    "require has the least of each offer, and the cost is not one. Leave it out."
-                )
+            for name in opening.require.keys() & {"cost", *NOT_OFFERS} | opening.score.keys() & NOT_OFFERS:
+                raise InvalidInput(f"{name!r} is not an offer, so no bid could be judged by it in that way.")
+            if task is None and (queue, accept_within) != ("default", _ACCEPT_WITHIN_S):
+                raise InvalidInput("queue and accept_within are about the winner's task. Give task= too.")
         return self._open(id, opening)
 
     def get(self, id: str) -> Decision:
@@ -204,10 +204,12 @@ def close_overdue(author: Author) -> None:
         return queries.due(connection, connection.now_us(), engine.memory.unreadable, _BATCH)
 
     def close(transaction: Transaction) -> None:
-        if not all(topics.attend(transaction, stream, [], author.actor) for stream in streams):
-            raise Busy("A decision that is overdue is held by another transaction.")
+        transaction.registers.hold(streams)
+        for stream in streams:
+            topics.attend(transaction, stream, [], author.actor)
 
-    while streams := author.read(overdue):
+    streams: list[str] = []
+    # The same again are those whose winners' tasks another transaction holds.
+    while (found := author.read(overdue)) and found != streams:
+        streams = found
         engine.commit(close)
-        if len(streams) < _BATCH:
-            return

@@ -1,14 +1,13 @@
 """Versioned facts."""
 
 import builtins
-import json
 from collections.abc import Callable, Iterable, Mapping
+from copy import deepcopy
 from functools import partial
-from hashlib import sha256
 from typing import Any
 
 from orchestrator.coordination import arguments
-from orchestrator.coordination.author import Author, Written
+from orchestrator.coordination.author import Author, Written, digest
 from orchestrator.durations import Duration
 from orchestrator.engine.coordination import facts
 from orchestrator.engine.patience import patiently
@@ -70,7 +69,17 @@ class Facts:
         """Write `fn(value)`, reading and calling again after each conflict. A step does so exactly once."""
         with self._author.checking():
             key, fn = arguments.key(key), arguments.function(fn)
-        return self.update_many([key], lambda values: {key: fn(values[key])}, by=by, name=name)[key]
+
+        def change(values: dict[str, Any]) -> dict[str, Any]:
+            before = deepcopy(values[key])
+            if (value := fn(values[key])) is None and values[key] != before:
+                with self._author.checking():
+                    raise InvalidInput(
+                        f"The update of fact {key!r} changed its value in place. Return it too."
+                    )
+            return {key: value}
+
+        return self.update_many([key], change, by=by, name=name)[key]
 
     def update_many(
         self,
@@ -151,7 +160,7 @@ class Facts:
             for key in stored.keys() - versions.keys():
                 raise InvalidInput(f"Fact {key!r} is to be written, but its version was not read or given.")
         if memo is None and author.reading is not None:
-            memo = f"put {sha256(json.dumps([stored, versions], sort_keys=True).encode()).hexdigest()[:32]}"
+            memo = f"put {digest(stored, versions, by)}"
         return author.write(
             lambda transaction, origin: facts.put(
                 transaction, origin._replace(actor=actor), stored, versions

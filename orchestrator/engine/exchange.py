@@ -133,10 +133,10 @@ def _any_under_way(transaction: Transaction, claimant: Claimant, own: Stream | N
         tasks = [task for task in own.state.open.values() if wants(task.action.lane)]
         if any(task.phase not in ("escalated", "waiting") for task in tasks):
             return True
-        if not any(task.wait and task.wait.kind == "decision" for task in tasks):
+        if not any(task.wait and task.wait.topic is not None for task in tasks):
             return False
     transaction.flush()
     avoid = transaction.memory.unreadable
-    return ready.any_open(transaction.connection, wants, avoid, root) or topics.awaits_near_close(
+    return ready.any_open(transaction.connection, wants, avoid, root) or topics.news_is_near(
         transaction, wants, root
     )

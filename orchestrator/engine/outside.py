@@ -19,7 +19,8 @@ CLAIM_PATIENCE_S = 0.5
 
 def claim_one(transaction: Transaction, claimant: Claimant, heartbeat: Heartbeat) -> Grant | None:
     roster.beat_for_agent(transaction, heartbeat, claimant.lease_s)
-    while (next_us := sweep(transaction, claimant)) is not None and next_us <= transaction.now_us:
+    # Not by the clock after it, which on a server moves on during a sweep.
+    while transaction.now_us == sweep(transaction, claimant):
         transaction.unload()
     grants = claims.claim(transaction, claimant, 1)
     if not grants and transaction.contended:

@@ -42,7 +42,7 @@ def make_room(transaction: Transaction, graph: Graph, runs: int, *, lock: bool) 
     for name, roots in Counter(graph.nodes[root].plan.do.queue for root in graph.roots).items():
         if most := transaction.survey.queues[name].settings.max_depth:
             if lock and not transaction.try_lock(f"depth:{name}"):
-                raise _busy(name)
+                raise Busy(f"Queue {name!r} is held by another transaction.")
             room = most - (runs - 1) * roots
             if (
                 not _is_surely_under(transaction, name, room)
@@ -81,13 +81,6 @@ def _count(transaction: Transaction, name: str, most: int) -> int:
 def _change(
     transaction: Transaction, name: str, rule: Callable[[Payload | None], list[Payload]], actor: str
 ) -> None:
-    events = transaction.registers.apply(QUEUE_PREFIX + name, rule, actor)
-    if events is None:
-        raise _busy(name)
-    if events:
+    if transaction.registers.insist(QUEUE_PREFIX + name, rule, actor):
         transaction.flush()
         transaction.survey_again()
-
-
-def _busy(name: str) -> Busy:
-    return Busy(f"Queue {name!r} is held by another transaction.")

@@ -45,8 +45,7 @@ class Registers:
 
     def hold(self, streams: Collection[str]) -> None:
         if (stream := self._first_busy(streams)) is not None:
-            kind, _, name = stream.partition(":")
-            raise Busy(f"{kind.capitalize()} {name!r} is held by another transaction.")
+            raise _busy(stream)
 
     def apply(
         self, stream: str, rule: Callable[[Payload | None], list[Payload]], actor: str
@@ -60,6 +59,14 @@ class Registers:
         events = rule(latest.event)
         for event in events:
             self.append(stream, event, actor)
+        return events
+
+    def insist(
+        self, stream: str, rule: Callable[[Payload | None], list[Payload]], actor: str
+    ) -> list[Payload]:
+        """The same, but it raises `Busy`."""
+        if (events := self.apply(stream, rule, actor)) is None:
+            raise _busy(stream)
         return events
 
     def append(
@@ -100,3 +107,8 @@ class Registers:
                     return stream
             self._held.add(stream)
         return None
+
+
+def _busy(stream: str) -> Busy:
+    kind, _, name = stream.partition(":")
+    return Busy(f"{kind.capitalize()} {name!r} is held by another transaction.")

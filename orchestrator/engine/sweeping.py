@@ -4,6 +4,7 @@ from orchestrator.engine import roster, schedules
 from orchestrator.engine.coordination import topics
 from orchestrator.engine.taking import Claimant
 from orchestrator.engine.transaction import Transaction
+from orchestrator.limits import MAX_POSITION
 from orchestrator.projections import timers
 from orchestrator.rules.commands import Expire, Wake
 
@@ -12,7 +13,7 @@ _RETRY_US = 20_000
 
 
 def sweep(transaction: Transaction, claimant: Claimant) -> int | None:
-    """Fire a batch. Returns when to sweep again: now, if there are more."""
+    """Fire a batch. Returns when to sweep again: the time at which it began, if there are more."""
     connection, now_us, avoid = transaction.connection, transaction.now_us, transaction.memory.unreadable
     due, actor, held = timers.due(connection, now_us, avoid), claimant.name, False
     if claimant.plans is not None:
@@ -25,14 +26,16 @@ def sweep(transaction: Transaction, claimant: Claimant) -> int | None:
         # A claim may have been renewed just before we had its stream.
         due = timers.due(connection, now_us, avoid)
     done = sum(_fire(transaction, *each, actor) for each in due.commands)
-    done += sum(topics.attend(transaction, *each, actor) for each in due.topics.items())
+    attended = sum(topics.attend(transaction, *each, actor) for each in due.topics.items())
     # An auction may have to hear what has just become of its winner's task.
-    if done and (due.more or any(stream.state.source for stream in transaction.changed.values())):
+    if (done or attended) and (
+        due.more or any(stream.state.source for stream in transaction.changed.values())
+    ):
         return now_us
-    held |= done < len(due.commands) + len(due.topics)
+    held |= done < len(due.commands)
     transaction.contended |= held
-    if held or transaction.has_reminded:
-        return min(now_us + _RETRY_US, due.next_us or now_us + _RETRY_US)
+    if held or attended < len(due.topics) or transaction.has_reminded:
+        return min(transaction.now_us + _RETRY_US, due.next_us or MAX_POSITION)
     return due.next_us
 
 

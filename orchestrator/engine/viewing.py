@@ -14,7 +14,6 @@ from sqlmodel import Session
 
 from orchestrator.clock import steady
 from orchestrator.durations import micros
-from orchestrator.errors import StoreError
 from orchestrator.events.catalog import EVENT_TYPES
 from orchestrator.events.envelope import Event, present
 from orchestrator.events.upcasting import Unreadable, decode
@@ -48,14 +47,22 @@ class _Failed(Exception):
     sound: int
 
 
-class _Batch(Session):
-    """Notices when a handler's rollback takes what earlier handlers of the batch wrote."""
+class _Undone(Exception):
+    """A handler's rollback has taken what earlier handlers of the batch wrote."""
 
+
+class _Batch(Session):
+    # The savepoint that holds the earlier handlers' rows.
     earlier: object = None
+    has_lost_rows = False
 
     def commit(self) -> None:
+        self.look_for_loss()
         super().commit()
         self.earlier = None
+
+    def look_for_loss(self) -> None:
+        self.has_lost_rows |= self.earlier is not None and self.get_transaction() is not self.earlier
 
 
 class Follower:
@@ -68,6 +75,8 @@ class Follower:
         self._owner = owner
         self._lease_s = lease_s
         self._said: str | None = None
+        # Each call of a handler gets a savepoint of its own, once one is seen to roll back.
+        self._is_careful = False
         named = {name for names, _ in view._handlers for name in names}
         self._handlers = {name: self._handlers_of(name) for name in named}
         self._of_others = self._handlers_of(EVERY_TYPE)
@@ -124,6 +133,8 @@ class Follower:
         while True:
             try:
                 self._commit(seen, events, end)
+            except _Undone:
+                self._is_careful = True
             except _Failed as failed:
                 if not failed.sound:
                     return self._stop_for(seen, events[:1], failed.__cause__)
@@ -152,20 +163,23 @@ class Follower:
                     done //= 2
                     session.commit()
                 database.join(caller, partial(self._save, seen, end, None))
-        except (Busy, _Overtaken):
+        except (Busy, _Overtaken, _Undone):
             raise
         except (Exception, SystemExit) as error:
             raise _Failed(done) from error
 
     def _handle(self, event: Event, session: _Batch) -> None:
-        earlier = session.earlier
         for handler in self._handlers.get(event.type, self._of_others):
             handler(event, session)
-        if session.earlier is not None and session.get_transaction() is not earlier:
-            raise StoreError("The handler has rolled back the rows of earlier events.")
-        if session.in_transaction():
-            session.flush()
-            session.earlier = session.get_transaction()
+            if session.earlier is not None:
+                session.look_for_loss()
+            if session.has_lost_rows:
+                raise _Undone
+            if session.in_transaction():
+                session.flush()
+                session.earlier = session.get_transaction()
+                if self._is_careful:
+                    session.commit()
 
     def _stop_for(self, seen: Checkpoint, events: Sequence[Event], error: BaseException | None) -> Progress:
         cause = f"{type(error).__name__}: {error}"

@@ -6,16 +6,22 @@ from orchestrator.events.types import Payload
 
 
 class FactWritten(Payload):
-    """The fact has this value, at this event's version. `typed`: it was checked against a type.
+    """The fact has this value, at this event's version.
 
-    If a step wrote it, `run` is that step's, and `depth` is how many triggers in a row led to that run.
+    If a step wrote it, that is `task` of `run`, and `depth` is how many triggers in a row led to that run.
     """
 
     key: str
     value: Any
-    typed: bool = False
     run: str | None = None
+    task: int | None = None
     depth: int = 0
+
+
+class FactTypeSet(Payload):
+    """Only a writer that knows a type for them may write the facts that fit the pattern; or again anyone."""
+
+    typed: bool
 
 
 class MarkerClaimed(Payload):

@@ -1,13 +1,14 @@
-"""Queries on facts and triggers. Both are registers, so their values are read from the log itself."""
+"""Queries on facts, their types and triggers. All are registers, and are read from the log itself."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import TypeVar
 
 from sqlalchemy import func, select
 
 from orchestrator.durations import to_datetime
-from orchestrator.events.envelope import FACT_PREFIX, TRIGGER_PREFIX, Record
-from orchestrator.events.facts import FactWritten, TriggerSet
+from orchestrator.events.envelope import FACT_PREFIX, TRIGGER_PREFIX, TYPE_PREFIX, Record
+from orchestrator.events.facts import FactTypeSet, FactWritten, TriggerSet
 from orchestrator.events.upcasting import decode, misplaced
 from orchestrator.projections import registers
 from orchestrator.projections.plans import Plans
@@ -17,6 +18,9 @@ from orchestrator.store.connection import Connection
 from orchestrator.store.statements import Statement, begins_with, bounds
 from orchestrator.store.tables import REGISTERS
 
+P = TypeVar("P")
+
+_PAGE = 100
 _COUNT = Statement(select(func.count()).select_from(REGISTERS).where(begins_with(REGISTERS.c.stream)))
 
 
@@ -55,11 +59,27 @@ def count(connection: Connection, prefix: str) -> int:
     return int(connection.rows(_COUNT, **bounds(FACT_PREFIX, prefix))[0][0])
 
 
+def sole_writer(connection: Connection, key: str, after_version: int) -> tuple[str | None, int | None] | None:
+    """The run and task that wrote every later version, if one did."""
+    writers: set[tuple[str | None, int | None]] = set()
+    while len(writers) < 2 and (
+        records := log.of_stream(connection, FACT_PREFIX + key, after_version, _PAGE)
+    ):
+        writers |= {(event.run, event.task) for event in map(_written, records)}
+        after_version = records[-1].version
+    return writers.pop() if len(writers) == 1 else None
+
+
+def typed(connection: Connection) -> list[str]:
+    """The patterns that an application has given a type."""
+    return [
+        pattern for pattern, event in _settings(connection, TYPE_PREFIX, FactTypeSet).items() if event.typed
+    ]
+
+
 def triggers(connection: Connection) -> dict[str, TriggerSet]:
-    """By saga. One that a later release has set is refused, since a write must not pass it by."""
-    records = registers.latest_under(connection, TRIGGER_PREFIX)
-    events = {record.stream.removeprefix(TRIGGER_PREFIX): decode(record, whole=True) for record in records}
-    return {saga: event for saga, event in events.items() if isinstance(event, TriggerSet)}
+    """By saga."""
+    return _settings(connection, TRIGGER_PREFIX, TriggerSet)
 
 
 def trigger_statuses(connection: Connection, plans: Plans) -> list[TriggerStatus]:
@@ -69,8 +89,20 @@ def trigger_statuses(connection: Connection, plans: Plans) -> list[TriggerStatus
     ]
 
 
-def _fact(record: Record) -> Fact:
+def _settings(connection: Connection, prefix: str, kind: type[P]) -> dict[str, P]:
+    """One that a later release has made is refused, since a write must not pass it by."""
+    records = registers.latest_under(connection, prefix)
+    events = {record.stream.removeprefix(prefix): decode(record, whole=True) for record in records}
+    return {name: event for name, event in events.items() if isinstance(event, kind)}
+
+
+def _written(record: Record) -> FactWritten:
     event = decode(record, whole=True)
     if not isinstance(event, FactWritten):
         raise misplaced(record)
+    return event
+
+
+def _fact(record: Record) -> Fact:
+    event = _written(record)
     return Fact(event.key, event.value, record.version, to_datetime(record.at_us), record.actor, event.run)

@@ -1,11 +1,11 @@
 """A fact is a register. A write must carry the version that was read, and may start sagas."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from orchestrator.errors import Refused
-from orchestrator.events.facts import FactWritten, TriggerSet
+from orchestrator.events.facts import FactTypeSet, FactWritten, TriggerSet
 from orchestrator.events.types import Payload
 
 _MAX_NAMED = 3
@@ -17,15 +17,16 @@ class Origin(NamedTuple):
     actor: str
     run: str | None = None
     step: str | None = None
+    task: int | None = None
     depth: int = 0
     is_hook: bool = False
 
 
 class Value(NamedTuple):
-    """As it is to be stored. `typed` is None where its writer has not been told the fact's type."""
+    """As it is to be stored. `is_checked`: its writer has a type for it, if only `Any`."""
 
     stored: Any
-    typed: bool | None
+    is_checked: bool
 
 
 def moved_on(versions: Mapping[str, int], expected: Mapping[str, int]) -> str | None:
@@ -39,15 +40,19 @@ def moved_on(versions: Mapping[str, int], expected: Mapping[str, int]) -> str | 
     return " ".join([*stale[:_MAX_NAMED], *more, "Read again, and plan anew."]) if stale else None
 
 
-def write(latest: Payload | None, key: str, value: Value, origin: Origin) -> FactWritten:
-    if isinstance(latest, FactWritten) and latest.typed and value.typed is None:
-        raise Refused(
-            f"Fact {key!r} has a type, which this writer does not know and so cannot check. Give the "
-            "application facts=, or the command --app. To drop the type, declare it as Any."
-        )
-    return FactWritten(
-        key=key, value=value.stored, typed=bool(value.typed), run=origin.run, depth=origin.depth
-    )
+def write(key: str, value: Value, origin: Origin, typed_patterns: Iterable[str]) -> FactWritten:
+    for pattern in () if value.is_checked else typed_patterns:
+        if fits(key, pattern):
+            raise Refused(
+                f"Fact {key!r} has a type, as do all of {pattern!r}, and this writer cannot check it. "
+                "Give the application facts=, or the command --app. To drop a type, declare it as Any."
+            )
+    return FactWritten(key=key, value=value.stored, run=origin.run, task=origin.task, depth=origin.depth)
+
+
+def set_type(latest: Payload | None, typed: bool) -> list[Payload]:
+    was_typed = isinstance(latest, FactTypeSet) and latest.typed
+    return [] if typed == was_typed else [FactTypeSet(typed=typed)]
 
 
 def fits(key: str, pattern: str) -> bool:

@@ -12,6 +12,7 @@ from orchestrator.durations import Duration
 if TYPE_CHECKING:
     from sqlmodel import Session
 
+    from orchestrator.coordination.decision import Decision
     from orchestrator.coordination.decisions import Decisions
     from orchestrator.coordination.facts import Facts
     from orchestrator.coordination.markers import Markers
@@ -156,7 +157,7 @@ class Context(Protocol[Input, Deps]):
     ) -> "Fact":
         """The fact once it is past that version, or `TimeoutError`."""
 
-    def decision(self, id: str, timeout: Duration | None = None) -> "DecisionStatus":
+    def decision(self, id: "str | Decision", timeout: Duration | None = None) -> "DecisionStatus":
         """Its status once it is decided, by a person if it escalates. From then on nobody can override it."""
 
     def gather(self, handles: Iterable[Child], timeout: Duration | None = None) -> list[Any]:
@@ -208,7 +209,7 @@ class Context(Protocol[Input, Deps]):
         self, key: str, after_version: int = 0, timeout: Duration | None = None, name: str | None = None
     ) -> "Fact": ...
 
-    async def adecision(self, id: str, timeout: Duration | None = None) -> "DecisionStatus": ...
+    async def adecision(self, id: "str | Decision", timeout: Duration | None = None) -> "DecisionStatus": ...
 
     async def agather(self, handles: Iterable[Child], timeout: Duration | None = None) -> list[Any]: ...
 

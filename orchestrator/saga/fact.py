@@ -10,7 +10,7 @@ from typing_extensions import TypeVar
 from orchestrator.errors import DefinitionError
 from orchestrator.limits import check_name
 from orchestrator.rules.facts import Value, fits
-from orchestrator.saga.codec import ANY_JSON, Codec, codec_of, plain
+from orchestrator.saga.codec import ANY_JSON, Codec, codec_of
 
 T = TypeVar("T", covariant=True, default=Any)
 
@@ -41,11 +41,14 @@ class FactTypes:
             for pattern, kind in (types or {}).items()
         }
 
+    def patterns(self) -> dict[str, bool]:
+        """Each with whether its type refuses anything."""
+        return {pattern: codec is not ANY_JSON for pattern, codec in self._codecs.items()}
+
     def encode(self, key: str, value: Any, max_bytes: int) -> Value:
-        codec, what = self._codec(key), f"The value of fact {key!r}"
-        if codec is None or codec is ANY_JSON:
-            return Value(plain(value, what, max_bytes), typed=None if codec is None else False)
-        return Value(codec.store(value, what, max_bytes), typed=True)
+        codec = self._codec(key)
+        what = f"The value of fact {key!r}" + (", which has no type in facts=," if codec is None else "")
+        return Value((codec or ANY_JSON).store(value, what, max_bytes), codec is not None)
 
     def decode(self, stored: Fact) -> Fact:
         """With a value that is the caller's own to change."""

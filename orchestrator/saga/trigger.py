@@ -1,11 +1,14 @@
 """A saga that facts start."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, fields
 
 from orchestrator.errors import DefinitionError
 from orchestrator.limits import MAX_TRIGGER_DEPTH, check_int, check_names, listed_as
+from orchestrator.saga.fact import Fact
 from orchestrator.saga.saga import Saga
+
+_GIVEN = {field.name for field in fields(Fact)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,4 +43,7 @@ def checked_triggers(triggers: Iterable[Trigger]) -> list[Trigger]:
             raise DefinitionError(
                 f"Saga {trigger.saga.name!r} has two triggers. Give one all the patterns, as a list."
             )
+        shape = trigger.saga._program().input.json_schema(by_alias=False)
+        if shape.get("type", "object") != "object" or {*shape.get("required", ())} - _GIVEN:
+            raise DefinitionError(f"Saga {trigger.saga.name!r} has a trigger, so it needs input=Fact[...].")
     return list(found.values())

@@ -1,5 +1,6 @@
 """A user's own projection of the log."""
 
+import inspect
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, TypeVar
 
@@ -38,6 +39,11 @@ class View:
         if not types or callable(types[0]):
             raise DefinitionError(f'In view {self.name!r}, `on` takes event types: @view.on("RunEnded").')
         names = set(check_names(types, f"An event's type in view {self.name!r}", DefinitionError))
+        for name in names - {EVERY_TYPE}:
+            if EVERY_TYPE in name:
+                raise DefinitionError(
+                    f'In view {self.name!r}, {name!r} is no type. Name each, or give "*" alone.'
+                )
 
         def declare(handler: H) -> H:
             self._check(handler, ("event", "session"), "A handler")
@@ -57,6 +63,8 @@ class View:
     def _check(self, function: Callable[..., object], parameters: tuple[str, ...], part: str) -> None:
         what = f"{part} of view {self.name!r}"
         callables.annotations(function, parameters, what)
+        if inspect.isgeneratorfunction(function):
+            raise DefinitionError(f"{what} is a generator, so a call would not run it.")
         if callables.is_async(function):
             raise DefinitionError(f"{what} must be a plain function, since its session is not async.")
 

@@ -14,6 +14,7 @@ from orchestrator.store.tables import REMINDERS
 
 PENDING = select(REMINDERS).where(~among(REMINDERS.c.stream, "avoid")).order_by(REMINDERS.c.token)
 
+_ANY = Statement(PENDING.limit(1))
 _LEAVE = Insert(REMINDERS)
 _DROP = Statement(delete(REMINDERS).where(among(REMINDERS.c.token, "tokens")))
 _ONE = Statement(select(REMINDERS.c.token).where(REMINDERS.c.stream == bindparam("stream")).limit(1))
@@ -36,6 +37,10 @@ def drop(connection: Connection, tokens: list[str]) -> None:
     """Only with their stream's lock, so that no two transactions wait for each other's rows."""
     if tokens:
         connection.send(_DROP, tokens=tokens)
+
+
+def any_pending(connection: Connection, avoid: set[str]) -> bool:
+    return bool(connection.rows(_ANY, avoid=list(avoid)))
 
 
 def any_for(connection: Connection, stream: str) -> bool:

@@ -48,7 +48,7 @@ def test_the_exit_code_of_a_claim_says_who_has_won(cli):
 def test_a_vote_is_opened_escalated_answered_and_explained(cli):
     voters = "--voter", "ana=2", "--voter", "ben", "--voter", "cy"
     assert (
-        "ana, ben, cy"
+        "'ana', 'ben', 'cy'"
         in cli("decision", "vote", "v", *voters, "--timeout", "1m", "--default", "escalate").out
     )
     cli("decision", "cast", "v", "dee", "yes").refused(3, "'dee' is not one of the voters")

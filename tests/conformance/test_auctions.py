@@ -2,7 +2,7 @@ from decimal import Decimal
 
 import pytest
 
-from orchestrator import LimitExceeded, Refused
+from orchestrator import InvalidInput, LimitExceeded, Refused
 from tests.helpers import drained, one_step
 
 
@@ -21,14 +21,14 @@ def holder(auction):
 
 def test_bids_are_sealed_until_the_lowest_that_qualifies_wins(app, clock):
     auction = app.decisions.auction(
-        "load", timeout=60, require={"pallets": 10, "cooled": True, "region": "north"}
+        "load", timeout=60, require={"pallets": 10, "toxic": False, "region": "north"}
     )
-    fit = {"pallets": 10, "cooled": True, "region": "north"}
+    fit = {"pallets": 10, "toxic": False, "region": "north"}
     for bidder, cost, offers in [
         ("zed", Decimal("7.50"), fit),
         ("abe", 7.5, fit),
         ("small", 1, fit | {"pallets": 9}),
-        ("warm", 1, fit | {"cooled": False}),
+        ("foul", 1, fit | {"toxic": True}),
         ("far", 1, fit | {"region": "south"}),
         ("vague", 1, {}),
     ]:
@@ -36,12 +36,15 @@ def test_bids_are_sealed_until_the_lowest_that_qualifies_wins(app, clock):
     auction.bid("zed", 7.5, **fit)
     with pytest.raises(Refused, match="'zed' has made another bid"):
         auction.bid("zed", 7, **fit)
+    with pytest.raises(InvalidInput, match="'pallets' is not text"):
+        auction.bid("typist", 1, pallets="24")
     assert {bid.cost for bid in auction.status().bids} == {None}
     assert "7.5" not in str([each.what for each in auction.explain()])
 
     clock.tick(60)
     assert holder(auction) == ("abe", "award")
     assert [bid.bidder for bid in auction.status().bids if bid.qualifies] == ["zed", "abe"]
+    assert auction.explain()[3].what.endswith("falls short: 'pallets' is required to be 10")
 
 
 def test_a_score_takes_the_place_of_the_cost(app):
@@ -119,13 +122,26 @@ def test_an_override_moves_the_task(app):
 
 def test_each_pass_of_a_step_sees_the_same_winner(app):
     seen = []
-    auction = awarded(app, task=None)
+    auction = awarded(app, task=None, authorities=["boss"])
     run = drained(app, one_step(lambda ctx: [seen.append(ctx.decision("load").choice), ctx.wait_for("on")]))
     auction.decline("van")
     run.signal("on")
     app.drain()
 
     assert (seen, holder(auction)) == (["van", "van"], ("lorry", "runner_up"))
+    with pytest.raises(Refused, match="read by"):
+        auction.override("boss", "van", reason="too late")
+
+
+def test_a_step_is_not_given_a_winner_who_has_declined_meanwhile(app):
+    run = drained(app, one_step(lambda ctx: ctx.decision("load").choice))
+    auction = awarded(app, task=None)
+    auction.decline("van"), auction.decline("lorry")
+    app.drain()
+    app.escalations()[0].resolve("complete", by="ana", reason="I rang round", result="barge")
+    app.drain()
+
+    assert run.result(0) == "barge"
 
 
 def test_a_bidder_whose_task_could_not_be_stored_is_refused_before_the_close(app):

@@ -216,8 +216,44 @@ def test_a_caller_of_run_stays_only_for_a_decision_that_is_about_to_close(app):
 
 def test_a_damaged_decision_holds_up_nothing_else(app, sql, clock):
     vote(app, "bad"), vote(app, "good")
-    plant(sql, "decision:bad", "decision:bad", 2, "FromTheFuture")
+    plant(sql, "decision:bad", 2, "FromTheFuture")
     clock.tick(60)
     run = drained(app, reader("good"))
 
     assert (run.result(0), [each.id for each in app.decisions.list()]) == ("hold", ["good"])
+
+
+def test_a_step_does_not_cast_its_ballot_again_in_a_later_term(app):
+    def step(ctx):
+        (decision := consensus(ctx)).cast("ana", True)
+        ctx.wait_for("on")
+        return ctx.decision(decision).choice
+
+    run, decision = drained(app, one_step(step)), app.decisions.get("c")
+    decision.propose("ben", "stay"), decision.cast("ben", True, proposal="stay"), decision.cast("cy", False)
+    run.signal("on")
+    app.drain()
+    assert [each.term for each in decision.status().ballots if each.voter == "ana"] == [1]
+    decision.cast("ben", True, proposal="stay"), decision.cast("cy", True, proposal="stay")
+    decision.cast("ana", True)
+    app.drain()
+
+    assert run.result(0) == "stay"
+
+
+def test_a_persons_answer_after_a_waits_timeout_is_too_late_for_it(app, clock):
+    vote(app, timeout=1, default="escalate")
+    run = drained(app, reader(timeout=60))
+    clock.tick(600)
+    app.escalations()[0].resolve("complete", by="dee", reason="at last", result="ship")
+    app.drain()
+
+    assert run.status().error.type == "TimeoutError"
+
+
+def test_equal_numbers_are_one_choice_and_an_authoritys_yes_is_the_proposal(app):
+    numbers, agreeing = vote(app), consensus(app, authorities=["boss"])
+    numbers.cast("ana", [100]), numbers.cast("ben", [100.0])
+    agreeing.override("boss", True, reason="go ahead")
+
+    assert (numbers.status().choice, agreeing.status().choice) == ([100], "go")

@@ -1,4 +1,5 @@
 import asyncio
+from decimal import Decimal
 from typing import Any
 
 import pytest
@@ -50,6 +51,9 @@ def test_an_update_reads_again_after_a_conflict_but_not_after_its_own_error(app)
         return plus_one(count)
 
     assert (app.facts.update("count", overtaken_once).value, seen) == (11, [None, 10])
+    app.facts.put("list", [], expected_version=0)
+    with pytest.raises(InvalidInput, match="in place"):
+        app.facts.update("list", lambda items: items.append(1))
     with pytest.raises(Conflict, match="'other'"):
         app.facts.update("count", lambda _: app.facts.put("other", 1, expected_version=7))
 
@@ -65,7 +69,7 @@ def test_a_type_binds_every_writer(make_app):
     with pytest.raises(InvalidInput, match=r"stock/a.*pallets"):
         app.facts.update("stock/a", oversell)
     with pytest.raises(Refused, match="has a type"):
-        stranger.facts.put("stock/a", {"pallets": -1}, expected_version=1)
+        stranger.facts.put("stock/new", {"pallets": -1}, expected_version=0)
     assert (app.facts.get("stock/a").value, stranger.facts.get("stock/a").value) == (
         Stock(pallets=1),
         {"pallets": 1},
@@ -90,6 +94,7 @@ def test_bad_writes_are_refused_by_name_and_change_nothing(app):
         (InvalidInput, "fact 'a'", lambda: app.facts.put("a", float("nan"), expected_version=0)),
         (InvalidInput, "expected version", lambda: app.facts.put("a", 1, expected_version=None)),
         (InvalidInput, "'b' is to be written", lambda: app.facts.put_many({"a": 1, "b": 1}, expect={"a": 0})),
+        (InvalidInput, "no type in facts=", lambda: app.facts.put("a", Decimal("1.10"), expected_version=0)),
         (InvalidInput, "plain function", lambda: app.facts.update("a", 5)),
         (LimitExceeded, "256", lambda: app.facts.get_many(map(str, range(257)))),
     ]:
@@ -237,3 +242,20 @@ def test_a_caller_can_wait_for_a_fact(app):
     assert asyncio.run(main()) == 1
     with pytest.raises(TimeoutError, match="not passed version 1"):
         app.facts.wait("k", 1, timeout=0.01)
+
+
+def test_a_steps_own_writes_count_against_it_in_no_pass(app):
+    def step(ctx):
+        ctx.checkpoint("write", lambda: ctx.facts.update("k", plus_one).version)
+        ctx.expect({"k": 0})
+        ctx.sleep("nap", 0)
+
+    assert drained(app, one_step(step)).status().status == "completed"
+
+
+def test_two_agents_in_one_step_do_not_both_win(app):
+    def step(ctx):
+        for agent in "ab":
+            ctx.facts.put("truck", "taken", expected_version=0, by=agent)
+
+    assert drained(app, one_step(step, retry=AT_ONCE)).status().error.type == "Conflict"

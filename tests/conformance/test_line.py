@@ -3,7 +3,7 @@
 from collections import Counter
 
 from orchestrator import Queue, Saga
-from tests.helpers import chain, drained, one_step, recording, served, taken
+from tests.helpers import chain, drained, one_step, plant, recording, served, taken
 
 
 def test_a_task_gains_a_point_of_priority_a_minute_but_not_while_it_is_delayed(app, clock):
@@ -95,10 +95,6 @@ def test_finding_keys_does_not_overtake_a_higher_priority(app):
 
 def test_a_claim_that_cannot_be_read_holds_up_no_key(app, sql):
     app.enqueue("task", "keyed", key="k")
-    sql(
-        "INSERT INTO orchestrator_events (stream, version, type, schema_version, at_us, actor, data, hash) "
-        "VALUES ('run:newer', 1, 'TaskClaimed', 99, 0, 'later', '{}', :hash)",
-        hash=b"0",
-    )
+    plant(sql, "run:newer", 1, "TaskClaimed", schema_version=99)
 
     assert (taken(app), app.queues()[0].running) == ("keyed", 1)

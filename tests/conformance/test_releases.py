@@ -8,20 +8,7 @@ from orchestrator import StoreError
 from orchestrator.events import upcasting
 from orchestrator.events.types import TaskCompleted
 from orchestrator.store import schema
-from tests.helpers import PATIENCE_S, chain, recording, saga_of
-
-
-def append(sql, stream, version, kind, data, schema_version=1):
-    sql(
-        "INSERT INTO orchestrator_events (stream, version, type, schema_version, at_us, actor, data, hash) "
-        "VALUES (:stream, :version, :kind, :schema_version, 0, 'x', :data, :hash)",
-        stream=stream,
-        version=version,
-        kind=kind,
-        schema_version=schema_version,
-        data=data,
-        hash=b"",
-    )
+from tests.helpers import PATIENCE_S, chain, plant, recording, saga_of
 
 
 def test_old_events_are_upcast_on_reading(make_app, sql, monkeypatch):
@@ -54,7 +41,7 @@ def test_old_events_are_upcast_on_reading(make_app, sql, monkeypatch):
 def test_a_stream_that_cannot_be_read_holds_up_no_other(make_app, sql, kind, version, data, message):
     saga = saga_of(lambda ctx: "fine")
     bad, good = make_app().start_many(saga, [1, 2], ids=["bad", "good"])
-    append(sql, "run:bad", 3, kind, data, version)
+    plant(sql, "run:bad", 3, kind, data, version)
     make_app(saga).work(until_idle=True, concurrency=1)
 
     assert good.result(0) == "fine"
@@ -67,12 +54,12 @@ def test_a_run_with_a_field_or_a_policy_from_a_later_release_is_shown_and_left_a
     saga = saga_of(lambda ctx: "fine", name="saga")
     app = make_app()
     field, policy, plain = app.start_many(saga, [1, 2, 3])
-    append(sql, f"run:{field.id}", 3, "TaskDue", '{"task":1,"step":"<lambda>","compensation":false,"new":1}')
+    plant(sql, f"run:{field.id}", 3, "TaskDue", '{"task":1,"step":"<lambda>","compensation":false,"new":1}')
     plan, started, enqueued = app.events(limit=3)
     plan.data["plan"]["steps"][0]["new"] = True
-    append(sql, "plan:later", 1, "PlanRecorded", json.dumps(plan.data))
-    append(sql, "run:later", 1, "RunStarted", json.dumps(started.data | {"plan": "later"}))
-    append(sql, "run:later", 2, "TaskEnqueued", json.dumps(enqueued.data))
+    plant(sql, "plan:later", 1, "PlanRecorded", json.dumps(plan.data))
+    plant(sql, "run:later", 1, "RunStarted", json.dumps(started.data | {"plan": "later"}))
+    plant(sql, "run:later", 2, "TaskEnqueued", json.dumps(enqueued.data))
     sql("UPDATE orchestrator_runs SET plan = 'later' WHERE stream = :old", old=f"run:{policy.id}")
     for table in ("runs", "tasks"):
         sql(

@@ -83,6 +83,7 @@ def test_a_trigger_that_cannot_work_is_refused(backend):
     for words, declare in {
         "takes a Saga": lambda: Trigger("saga", on="*"),
         "never fire": lambda: Trigger(saga, on=[]),
+        "input=Fact": lambda: Orchestrator(triggers=[Trigger(one_step(echo, saga={"input": int}), on="*")]),
         "max_depth": lambda: Trigger(saga, on="*", max_depth=0),
         "two triggers": lambda: Orchestrator(triggers=[Trigger(saga, on="a"), Trigger(saga, on="b")]),
     }.items():

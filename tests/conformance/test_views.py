@@ -60,7 +60,7 @@ def test_a_view_stops_right_before_its_fault_and_all_else_goes_on(make_app, seen
     app = make_app(views=[seen, other])
     put(app, 1, 2)
     if fault == "cannot be read":
-        plant(sql, "fact:1", "fact:3", 1, "FactWritten")
+        plant(sql, "fact:3", 1, "FactWritten")
     else:
         app.facts.put("3", 3 if fault == "raises" else 2, expected_version=0)
         seen.before = lambda value, session: 1 / (value - 3)
@@ -82,9 +82,10 @@ def test_a_view_stops_right_before_its_fault_and_all_else_goes_on(make_app, seen
         assert (app.view(seen).catch_up().error, seen.rows()) == (None, [1, 2, 3, 4])
 
 
-@pytest.mark.parametrize("habit", ["commit", "rollback", "close"])
+@pytest.mark.parametrize("habit", ["commit", "rollback", "close", "rollback commit"])
 def test_a_handler_that_ends_its_session_loses_no_earlier_row(make_app, seen, habit):
-    seen.before = lambda value, session: value % 2 and getattr(session, habit)()
+    seen.before = lambda value, session: value % 2 and [getattr(session, call)() for call in habit.split()]
+    seen.on("FactWritten")(lambda event, session: seen.before(event.data["value"], session))
     app = make_app(views=[seen])
     put(app, *range(6))
 
@@ -115,8 +116,9 @@ def test_a_page_of_large_events_is_cut_by_their_size(make_app, monkeypatch):
     app.view(view).catch_up()
 
     assert (len(sessions), len(set(sessions[1:]))) == (4, 3)
-    with pytest.raises(Refused, match="no reset"):
-        app.view(view).rebuild()
+    for doubling in (app.view(view).rebuild, app.view(view).remove):
+        with pytest.raises(Refused, match="no reset"):
+            doubling()
     with pytest.raises(TimeoutError, match="No worker is running it"):
         app.view(view).wait(99, timeout=0.01)
 
@@ -127,6 +129,8 @@ def test_a_view_that_cannot_work_is_refused(backend):
 
     for words, declare in {
         "takes event types": lambda: View("v").on(later),
+        "is no type": lambda: View("v").on("Fact*"),
+        "a generator": lambda: View("v").on("X")(lambda event, session: (yield)),
         "plain function": lambda: View("v").on("X")(later),
         r"fn\(event, session\)": lambda: View("v").on("X")(lambda event: None),
         "Two views": lambda: Orchestrator(views=[View("v"), View("v")]),

@@ -8,15 +8,16 @@ from orchestrator.engine.coordination import facts
 from tests.helpers import PATIENCE_S, drained, eventually, one_step, types
 
 
-def test_a_held_run_does_not_hold_up_a_write_and_still_hears_of_it(app, engine):
-    run = drained(app, one_step(lambda ctx: ctx.wait_for_fact("k").value))
-    with app.worker():
-        with engine.begin() as holder:
-            run.signal("other", session=holder)
-            app.facts.put("k", "news", expected_version=0)
-            assert "WaitEnded" not in types(run)
+def test_a_held_run_holds_up_no_write_or_claim_and_still_hears_of_them(app, engine):
+    keys = list(map(str, range(60)))
+    run = drained(app, one_step(lambda ctx: ctx.wait_for_fact(ctx.item).value, each=lambda ctx: keys))
+    with engine.begin() as holder:
+        run.signal("other", session=holder)
+        app.facts.put_many(dict.fromkeys(keys, "news"), expect=dict.fromkeys(keys, 0))
+        assert (app.claim(worker="agent"), "WaitEnded" in types(run)) == (None, False)
+    app.work(until_idle=True)
 
-        assert run.result(PATIENCE_S) == "news"
+    assert run.result(0) == ["news"] * 60
 
 
 def test_a_result_that_rests_on_a_held_fact_waits_its_turn(app, engine):

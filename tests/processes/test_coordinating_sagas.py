@@ -5,6 +5,7 @@ from subprocess import PIPE
 
 import pytest
 
+from orchestrator import Trigger
 from sagas import bidding, fraud
 from tests.helpers import PATIENCE_S, ROOT
 
@@ -57,7 +58,9 @@ def test_a_payment_that_the_assessors_leave_open_goes_to_manual_review(cli, app)
 
 @pytest.mark.parametrize("backend", ["sqlite", "postgres"])
 def test_two_loads_race_for_the_last_truck_and_the_loser_plans_again(make_app, clock):
-    app = make_app(bidding.haul, triggers=[bidding.Trigger(bidding.bidding, on="calls/*")])
+    app = make_app(
+        bidding.haul, triggers=[Trigger(bidding.bidding, on="calls/*")], facts={"calls/*": bidding.Load}
+    )
     runs = [app.start(bidding.haul, {"load_id": name, "pallets": 20, "km": 9}, id=name) for name in "ab"]
     for _ in range(3):
         app.drain()

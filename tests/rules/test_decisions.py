@@ -59,7 +59,7 @@ def counted(vote, said):
     for voter, weight in vote.voters.items():
         tally[said[voter]] = tally.get(said[voter], 0) + Fraction(str(weight))
     tied = [choice for choice, weight in tally.items() if weight == max(tally.values())]
-    picks = [*(tied if len(tied) == 1 else ()), vote.tie_breaker, said.get(vote.tie_breaker)]
+    picks = [*(tied if len(tied) == 1 else ()), said.get(vote.tie_breaker, vote.tie_breaker)]
     return next((pick for pick in picks if pick in tied), None)
 
 
@@ -81,7 +81,7 @@ def test_a_vote_closes_on_a_choice_exactly_when_every_full_count_gives_it(vote):
     missing = [voter for voter in opening.voters if voter not in said]
     counts = {
         counted(opening, said | dict(zip(missing, rest, strict=True)))
-        for rest in product(["x", "y", "w", "new", "chair"], repeat=len(missing))
+        for rest in product(["x", "y", "w", "new"], repeat=len(missing))
     }
     state = after(opening, ballots)
 

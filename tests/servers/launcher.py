@@ -1,4 +1,4 @@
-"""Runs the command in forks of a process that has done its imports, which take most of a command's time."""
+"""Runs the command or a script in forks of a process that has done the imports, which take most time."""
 
 import gc
 import json
@@ -18,11 +18,11 @@ class Launcher:
         pipe = subprocess.PIPE
         self._process = subprocess.Popen([sys.executable, "-P", __file__], stdin=pipe, stdout=pipe, text=True)
 
-    def run(self, arguments):
+    def run(self, arguments, script=None):
         """In the caller's folder and environment. Gives the exit code and both outputs."""
         with tempfile.TemporaryDirectory() as folder:
             outputs = [f"{folder}/out", f"{folder}/err"]
-            request = [arguments, str(Path.cwd()), dict(os.environ), outputs]
+            request = [script, arguments, str(Path.cwd()), dict(os.environ), outputs]
             print(json.dumps(request), file=self._process.stdin, flush=True)
             code = int(self._process.stdout.readline())
             return code, *(Path(each).read_text(encoding="utf-8") for each in outputs)
@@ -36,7 +36,11 @@ def _serve():
     import alembic.command  # noqa: F401
 
     import orchestrator.cli.inbox
+    import orchestrator.cli.launching
     import orchestrator.cli.main
+    import orchestrator.cli.sharing
+    import orchestrator.cli.voting
+    import orchestrator.cli.working
     import orchestrator.store.postgres.database  # noqa: F401
 
     gc.freeze()
@@ -48,7 +52,7 @@ def _serve():
 
 
 if __name__ == "__main__":
-    arguments, folder, environment, outputs = _serve()
+    script, arguments, folder, environment, outputs = _serve()
     signal.alarm(_TIMEOUT_S)
     os.chdir(folder)
     os.environ.clear()
@@ -57,4 +61,7 @@ if __name__ == "__main__":
     for number, path in enumerate(outputs, 1):
         os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), number)
     sys.argv[1:] = arguments
-    runpy.run_module("orchestrator", run_name="__main__")
+    if script is None:
+        runpy.run_module("orchestrator", run_name="__main__")
+    else:
+        runpy.run_path(script, run_name="__main__")

@@ -1,26 +1,43 @@
 """Writes facts. The runs that they start and the steps that they wake share the commit."""
 
 from collections.abc import Mapping
+from functools import partial
 
 from orchestrator.durations import to_datetime
 from orchestrator.engine.coordination import triggers, waking
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import Conflict
-from orchestrator.events.envelope import FACT_PREFIX
+from orchestrator.events.envelope import FACT_PREFIX, TYPE_PREFIX
 from orchestrator.projections import facts as queries
 from orchestrator.rules import facts
 from orchestrator.rules.facts import Origin, Value
 from orchestrator.saga.fact import Fact
 
 
-def expect(transaction: Transaction, versions: Mapping[str, int]) -> None:
-    """Holds the facts at these versions until the commit. A `Conflict` has them all as they are, by key."""
-    streams = [FACT_PREFIX + key for key in versions]
+def declare_types(transaction: Transaction, patterns: Mapping[str, bool], actor: str) -> None:
+    for pattern, typed in patterns.items():
+        if transaction.registers.insist(TYPE_PREFIX + pattern, partial(facts.set_type, typed=typed), actor):
+            transaction.flush()
+
+
+def expect(transaction: Transaction, versions: Mapping[str, int], own: tuple[str, int] | None = None) -> None:
+    """Holds the facts at these versions until the commit. A `Conflict` has them all as they are, by key.
+
+    What the run and task `own` has written since does not count.
+    """
+    streams, connection = [FACT_PREFIX + key for key in versions], transaction.connection
     transaction.registers.hold(streams)
-    heads = dict(zip(versions, transaction.registers.read_all(streams), strict=True))
-    if problem := facts.moved_on({key: head.version for key, head in heads.items()}, versions):
-        transaction.flush()
-        raise Conflict(problem, queries.latest(transaction.connection, versions))
+    found = {
+        key: head.version for key, head in zip(versions, transaction.registers.read_all(streams), strict=True)
+    }
+    if found == versions:
+        return
+    transaction.flush()
+    for key, version in versions.items():
+        if own and version < found[key] and queries.sole_writer(connection, key, version) == own:
+            found[key] = version
+    if problem := facts.moved_on(found, versions):
+        raise Conflict(problem, queries.latest(connection, versions))
 
 
 def put(
@@ -28,9 +45,8 @@ def put(
 ) -> dict[str, Fact]:
     expect(transaction, versions)
     registers, written = transaction.registers, {}
-    events = [
-        facts.write(registers.read(FACT_PREFIX + key).event, key, values[key], origin) for key in values
-    ]
+    typed = [] if all(each.is_checked for each in values.values()) else queries.typed(transaction.connection)
+    events = [facts.write(key, value, origin, typed) for key, value in values.items()]
     fired = triggers.set_off_by(transaction, values, origin)
     for event in events:
         stream = FACT_PREFIX + event.key

@@ -3,12 +3,14 @@
 from dataclasses import replace
 
 from orchestrator.engine.coordination import decisions, facts, waking
+from orchestrator.engine.holdings import Estranged
 from orchestrator.engine.streams import Stream
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import Conflict
 from orchestrator.events.envelope import DECISION_PREFIX, RUN_PREFIX
 from orchestrator.events.types import Failure
 from orchestrator.events.upcasting import Unreadable
+from orchestrator.limits import MAX_COUNT
 from orchestrator.projections import waiters
 from orchestrator.projections.decisions import queries
 from orchestrator.projections.ready import Wants
@@ -27,7 +29,7 @@ def check_expected(transaction: Transaction, stream: Stream, report: Complete) -
     """A repeat and a late result are what they are, whatever has become of the facts."""
     task = stream.state.tasks[report.task]
     if report.expect and holds(task, report.fence) and in_time(task, transaction.now_us):
-        facts.expect(transaction, report.expect)
+        facts.expect(transaction, report.expect, (stream.state.id, task.id))
 
 
 def as_things_stand(transaction: Transaction, stream: Stream, report: Report) -> Report | None:
@@ -40,29 +42,33 @@ def as_things_stand(transaction: Transaction, stream: Stream, report: Report) ->
             return replace(report, found=version if version > report.after_version else 0)
     except Busy:
         return None
-    except (Conflict, Unreadable) as error:
-        failure = Failure(type=type(error).__name__, message=str(error))
-        return Fail(report.task, report.fence, failure, escalate=isinstance(error, Unreadable))
+    except Conflict as conflict:
+        return Fail(report.task, report.fence, Failure(type="Conflict", message=str(conflict)))
+    except Unreadable as fault:
+        _report(transaction, fault, "A step that depends on it escalates.")
+        return Fail(report.task, report.fence, Failure(type="StoreError", message=str(fault)), escalate=True)
     return report
 
 
 def attend(transaction: Transaction, stream_id: str, tokens: list[str], actor: str) -> bool:
-    """To a decision that is due, or a stream with reminders. False if another transaction holds it."""
+    """To a decision that is due, or a stream with reminders. False if another transaction is in the way."""
+    moved = True
     try:
         if stream_id.startswith(RUN_PREFIX):
             stream = transaction.get(stream_id)
             for task in list(stream.state.open.values()):
-                _catch_up(transaction, stream, task, actor)
+                _catch_up(transaction, stream, task, actor, lock=False)
         elif version := _version(transaction, stream_id):
-            waking.wake(transaction, stream_id, version, actor)
+            # If it leaves a new reminder, that goes to the back, and so holds up no others.
+            moved = waking.wake(transaction, stream_id, version, actor)
     except Busy:
         return False
     except Unreadable as fault:
+        _report(transaction, fault, "It is left alone.")
         transaction.memory.unreadable.add(stream_id)
-        transaction.memory.complain(f"{fault} It is left alone.")
         return True
     reminders.drop(transaction.connection, tokens)
-    return True
+    return moved
 
 
 def before_timeout(transaction: Transaction, stream: Stream, task: Task, actor: str) -> bool:
@@ -72,32 +78,39 @@ def before_timeout(transaction: Transaction, stream: Stream, task: Task, actor: 
     except Busy:
         return False
     except Unreadable as fault:
-        transaction.memory.complain(f"{fault} Waits for it time out.")
+        _report(transaction, fault, "Waits for it time out.")
     return True
 
 
-def awaits_near_close(transaction: Transaction, wants: Wants, root: int | None) -> bool:
-    """Whether a wanted task, anywhere or in one family, waits for a decision that is about to close."""
+def news_is_near(transaction: Transaction, wants: Wants, root: int | None) -> bool:
+    """Whether a reminder is pending, or a decision is about to close that a wanted task waits for."""
     connection, avoid = transaction.connection, transaction.memory.unreadable
-    return any(
+    return reminders.any_pending(connection, avoid) or any(
         wants(lane) and root in (None, origin) and stream_id not in avoid
         for topic in queries.due(connection, transaction.now_us + _SOON_US, avoid, _MAX_SOON)
         for stream_id, _, origin, lane in waiters.behind(connection, topic, 1, _MAX_SOON)
     )
 
 
-def _catch_up(transaction: Transaction, stream: Stream, task: Task, actor: str) -> None:
+def _catch_up(transaction: Transaction, stream: Stream, task: Task, actor: str, *, lock: bool = True) -> None:
     if task.wait is not None and task.wait.topic is not None:
         topic = waiters.stream_of(task.wait)
-        version = _version(transaction, topic, task.wait.after_version)
+        version = _version(transaction, topic, task.wait.after_version if lock else -1)
         waking.tell(transaction, stream, task.id, topic, version, actor)
 
 
-def _version(transaction: Transaction, topic: str, after_version: int | None = None) -> int:
-    """Under its lock, unless it is past `after_version`. A decision that has no outcome counts as 0."""
+def _version(transaction: Transaction, topic: str, after_version: int = MAX_COUNT) -> int:
+    """Under its lock, unless it is a fact past `after_version`. A decision without an outcome counts as 0."""
     if topic.startswith(DECISION_PREFIX):
         state = decisions.settled(transaction, topic.removeprefix(DECISION_PREFIX))
         return state.version if state and state.phase == "decided" else 0
-    if after_version is None or transaction.registers.read(topic).version <= after_version:
+    if transaction.registers.read(topic).version <= after_version:
         transaction.registers.hold([topic])
     return transaction.registers.read(topic).version
+
+
+def _report(transaction: Transaction, fault: Unreadable, consequence: str) -> None:
+    if isinstance(fault, Estranged):
+        # Its command is half done, and must be rolled back.
+        raise fault
+    transaction.memory.complain(f"{fault} {consequence}")

@@ -27,11 +27,8 @@ def declare(transaction: Transaction, graph: Graph, patterns: list[str], max_dep
     """The same again changes nothing, so every process may as it starts."""
     stream = TRIGGER_PREFIX + graph.plan.saga
     wanted = TriggerSet(patterns=patterns, plan=graph.digest, max_depth=max_depth)
-    if transaction.registers.read(stream).event != wanted:
-        transaction.registers.hold([stream])
-    if transaction.registers.read(stream).event != wanted:
+    if transaction.registers.insist(stream, lambda latest: [] if latest == wanted else [wanted], actor):
         transaction.record_plan(graph, actor)
-        transaction.registers.append(stream, wanted, actor, quietly=True)
         transaction.flush()
 
 

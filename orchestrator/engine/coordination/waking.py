@@ -15,8 +15,8 @@ from orchestrator.store import log, reminders
 _BATCH = 250
 
 
-def wake(transaction: Transaction, topic: str, version: int, actor: str) -> None:
-    """Those whose wait this version of the stream `topic` meets."""
+def wake(transaction: Transaction, topic: str, version: int, actor: str) -> bool:
+    """Those whose wait this version of the stream `topic` meets. False if others hold all that are left."""
     if transaction.changed:
         transaction.flush()
     rows = waiters.behind(transaction.connection, topic, version, _BATCH)
@@ -34,6 +34,7 @@ def wake(transaction: Transaction, topic: str, version: int, actor: str) -> None
             transaction.remind(stream_id)
     if held or (woken and len(rows) == _BATCH):
         transaction.remind(topic)
+    return woken > 0 or not held
 
 
 def tell(
@@ -46,8 +47,7 @@ def tell(
     if wait is None or waiters.stream_of(wait) != topic or wait.after_version >= version:
         return
     if wait.kind == "decision":
-        decision = transaction.decisions[topic.removeprefix(DECISION_PREFIX)]
-        since_us = min(decision.since_us, decision.deadline_us)
+        since_us = transaction.decisions[topic.removeprefix(DECISION_PREFIX)].rightly_since_us
     elif task.due_us is not None and task.due_us <= since_us:
         transaction.flush()
         since_us = log.of_stream(transaction.connection, topic, wait.after_version, 1)[0].at_us

@@ -8,6 +8,7 @@ from orchestrator.events import decisions as events
 from orchestrator.events.types import Payload
 from orchestrator.projections.decisions.queries import no_such_decision, unfold
 from orchestrator.projections.decisions.status import is_sealed, parties_of
+from orchestrator.rules.decisions.auction import shortfall
 from orchestrator.rules.decisions.basics import listed, shown
 from orchestrator.rules.decisions.state import DecisionState
 from orchestrator.store.connection import Connection
@@ -46,9 +47,10 @@ def _words(state: DecisionState, event: Payload, actor: str) -> tuple[str | None
             return event.voter, _ballot(state, event), event.reason
         case events.BidEntered() if is_sealed(state, event.term):
             return event.bidder, "makes a sealed bid", ""
-        case events.BidEntered():
+        case events.BidEntered() if isinstance(state.opening, events.AuctionOpened):
             offers = "".join(f", {name} {shown(offer)}" for name, offer in event.offers.items())
-            return event.bidder, f"bids {event.cost}{offers}", event.reason
+            short = f", which falls short: {lack}" if (lack := shortfall(state.opening, event)) else ""
+            return event.bidder, f"bids {event.cost}{offers}{short}", event.reason
         case events.TermBegan():
             return None, f"{'round' if state.kind == 'auction' else 'term'} {event.term} begins", event.why
         case events.DecisionMade():

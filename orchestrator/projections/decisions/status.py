@@ -6,7 +6,7 @@ from typing import Any
 
 from orchestrator.durations import to_datetime
 from orchestrator.events.decisions import AuctionOpened, ConsensusOpened, Kind, Offer, VoteOpened
-from orchestrator.rules.decisions.auction import qualifies
+from orchestrator.rules.decisions.auction import shortfall
 from orchestrator.rules.decisions.state import DecisionState, How, Phase
 
 
@@ -54,6 +54,8 @@ class DecisionStatus:
     subject: Any
     parties: dict[str, float]
     authorities: list[str]
+    require: dict[str, Offer]
+    score: dict[str, float]
     proposals: list[Any]
     ballots: list[Ballot]
     bids: list[Bid]
@@ -66,6 +68,7 @@ class DecisionStatus:
 
 def status_of(state: DecisionState) -> DecisionStatus:
     opening, is_open, proposals = state.opening, state.phase == "open", state.proposals
+    auction = opening if isinstance(opening, AuctionOpened) else None
     return DecisionStatus(
         id=state.id,
         kind=state.kind,
@@ -78,6 +81,8 @@ def status_of(state: DecisionState) -> DecisionStatus:
         subject=opening.subject,
         parties=parties_of(state),
         authorities=opening.authorities,
+        require=auction.require if auction else {},
+        score=auction.score if auction else {},
         proposals=proposals,
         ballots=[
             Ballot(
@@ -87,7 +92,7 @@ def status_of(state: DecisionState) -> DecisionStatus:
             )
             for each, at_us in state.ballots.values()
         ],
-        bids=_bids(state, opening) if isinstance(opening, AuctionOpened) else [],
+        bids=_bids(state, auction) if auction else [],
         opened_at=to_datetime(state.opened_us),
         deadline=to_datetime(state.deadline_us) if is_open else None,
         closed_at=None if is_open else to_datetime(state.since_us),
@@ -118,7 +123,7 @@ def _bids(state: DecisionState, auction: AuctionOpened) -> list[Bid]:
             bid.cost,
             bid.offers,
             bid.reason,
-            qualifies(auction, bid),
+            not shortfall(auction, bid),
             bid.term,
             to_datetime(at_us),
         )

@@ -2,7 +2,7 @@
 
 from fractions import Fraction
 
-from orchestrator.errors import LimitExceeded, Refused
+from orchestrator.errors import InvalidInput, LimitExceeded, Refused
 from orchestrator.events.decisions import (
     ESCALATE,
     AuctionOpened,
@@ -15,7 +15,7 @@ from orchestrator.events.decisions import (
 from orchestrator.events.types import Payload
 from orchestrator.limits import MAX_PARTIES, check_key
 from orchestrator.rules.decisions import basics
-from orchestrator.rules.decisions.basics import exactly
+from orchestrator.rules.decisions.basics import exactly, shown
 from orchestrator.rules.decisions.commands import Bid, Decline
 from orchestrator.rules.decisions.state import DecisionState
 from orchestrator.rules.lanes import Lane, write_lane
@@ -26,11 +26,19 @@ def bid(state: DecisionState, auction: AuctionOpened, command: Bid) -> list[Payl
     bidder, entered = command.bidder, state.entered()
     if auction.bidders:
         basics.require_party(state, bidder, auction.bidders, "bidders")
-    if earlier := entered.get(bidder):
+    for earlier in basics.repeatable(state, state.bids, state.term, bidder):
         if (earlier.cost, earlier.offers) == (command.cost, command.offers):
             return []
+    if bidder in entered:
         raise Refused(f"{bidder!r} has made another bid in {state.name}, and a sealed bid cannot be changed.")
     basics.require_open(state, f"The bid of {bidder!r}")
+    for name, offer in command.offers.items():
+        if isinstance(offer, str) and (
+            name in auction.score or not isinstance(auction.require.get(name, ""), str)
+        ):
+            raise InvalidInput(
+                f"In {state.name}, {name!r} is not text, but {bidder!r} offers {shown(offer)}."
+            )
     check_winner(auction, bidder)
     if len(entered) >= MAX_PARTIES:
         raise LimitExceeded(f"The {state.name} has {MAX_PARTIES:,} bids, which is the limit.")
@@ -58,7 +66,9 @@ def judge(state: DecisionState, auction: AuctionOpened, now_us: int) -> list[Pay
     entered = state.entered()
     if not (state.is_due(now_us) or state.passed or len(entered) == len(auction.bidders) > 0):
         return []
-    left = [each for each in entered.values() if each.bidder not in state.passed and qualifies(auction, each)]
+    left = [
+        each for each in entered.values() if each.bidder not in state.passed and not shortfall(auction, each)
+    ]
     if left:
         best = min(left, key=lambda each: (-_score(auction, each), each.bidder))
         measure = "best score" if auction.score else "lowest cost"
@@ -80,15 +90,19 @@ def check_winner(auction: AuctionOpened, name: str) -> None:
         check_key(write_lane(Lane(auction.queue, pin=name)), "The names of a bidder and of the task's queue")
 
 
-def qualifies(auction: AuctionOpened, bid: BidEntered) -> bool:
-    figures = {**bid.offers, "cost": bid.cost}
-    return all(_meets(bid.offers.get(name), least) for name, least in auction.require.items()) and all(
-        isinstance(figures.get(name), int | float) for name in auction.score
-    )
+def shortfall(auction: AuctionOpened, bid: BidEntered) -> str | None:
+    """In words, why the bid does not qualify."""
+    for name in (*auction.require, *auction.score):
+        if name != "cost" and name not in bid.offers:
+            return f"it offers no {name!r}"
+    for name, least in auction.require.items():
+        if not _meets(bid.offers[name], least):
+            return f"{name!r} is required to be {shown(least)}"
+    return None
 
 
-def _meets(offer: Offer | None, least: Offer) -> bool:
-    if offer is None or isinstance(offer, str) or isinstance(least, str):
+def _meets(offer: Offer, least: Offer) -> bool:
+    if isinstance(offer, str) or isinstance(least, str | bool):
         return offer == least
     return offer >= least
 

@@ -1,9 +1,9 @@
 """The checks and the phrases that every kind of decision uses."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from fractions import Fraction
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 from orchestrator.durations import in_words
 from orchestrator.errors import Conflict, Refused, nearest
@@ -13,6 +13,8 @@ from orchestrator.limits import storable
 from orchestrator.rules.decisions.commands import Cast
 from orchestrator.rules.decisions.state import DecisionState
 from orchestrator.rules.keys import same_value
+
+T = TypeVar("T")
 
 _MAX_SHOWN_CHARS = 80
 _MAX_NAMED = 5
@@ -53,12 +55,21 @@ def check_version(state: DecisionState, expected: int | None) -> None:
         raise Conflict(f"The {state.name} is at version {state.version}, not {expected}. Read it again.")
 
 
+def repeatable(
+    state: DecisionState, said: Mapping[tuple[int, str], tuple[T, int]], term: int, name: str
+) -> list[T]:
+    """What this party has said in that term, or after the close in any."""
+    terms = [term] if state.phase == "open" else range(1, state.term + 1)
+    return [said[each, name][0] for each in terms if (each, name) in said]
+
+
 def ballot(state: DecisionState, command: Cast, proposal: int = 0) -> list[Payload]:
     """One for each voter and term. The same again changes nothing, even after the close."""
     voter, term = command.voter, command.term or state.term
-    if earlier := state.ballots.get((term, voter)):
-        if same_value(earlier[0].choice, command.choice) and earlier[0].proposal == proposal:
+    for earlier in repeatable(state, state.ballots, term, voter):
+        if same_value(earlier.choice, command.choice) and earlier.proposal == proposal:
             return []
+    if (term, voter) in state.ballots:
         raise Refused(f"{voter!r} has cast another ballot in {state.name}, and a ballot cannot be changed.")
     require_open(state, f"The ballot of {voter!r}")
     if term != state.term:

@@ -19,14 +19,18 @@ OPEN_ACTIONS: tuple[Action, ...] = ("retry", "complete", "skip", "abandon")
 def override(state: DecisionState, command: Override) -> list[Payload]:
     by, ranks, last = command.by, state.opening.authorities, state.overridden_by
     basics.require_party(state, by, ranks, "authorities")
-    if by == last and same_value(state.choice, command.choice):
+    choice = _fit(state, command.choice)
+    if by == last and same_value(state.choice, choice):
         return []
     basics.check_version(state, command.expected_version)
+    refusal = f"{by!r} cannot override {state.name}"
     if last is not None and ranks.index(last) < ranks.index(by):
-        raise Refused(f"{by!r} cannot override {state.name}: {last!r} has, and is of higher rank.")
+        raise Refused(f"{refusal}: {last!r} has, and is of higher rank.")
     if state.read_by is not None:
-        raise Refused(f"{by!r} cannot override {state.name}: its outcome has been read by {state.read_by}.")
-    return [DecisionOverridden(by=by, choice=_fit(state, command.choice), reason=command.reason)]
+        raise Refused(f"{refusal}: its outcome has been read by {state.read_by}.")
+    if state.award and state.award.accepted:
+        raise Refused(f"{refusal}: its winner {state.award.bidder!r} has claimed the task.")
+    return [DecisionOverridden(by=by, choice=choice, reason=command.reason)]
 
 
 def read(state: DecisionState, command: Read) -> list[Payload]:
@@ -47,9 +51,9 @@ def resolve(state: DecisionState, command: Resolve) -> list[Payload]:
         )
     choice = command.result
     if command.action == "complete" and choice is None:
-        if len(state.proposals) != 1:
+        if not state.proposals:
             raise InvalidInput(f"To complete {state.name}, give its choice as the result.")
-        choice = state.proposals[0]
+        choice = True
     return [
         DecisionResolved(
             escalation=command.escalation,
@@ -62,6 +66,11 @@ def resolve(state: DecisionState, command: Resolve) -> list[Payload]:
 
 
 def _fit(state: DecisionState, choice: Any) -> Any:
+    if state.proposals and choice is True and not any(each is True for each in state.proposals):
+        # As from a member, it means yes.
+        if len(state.proposals) > 1:
+            raise InvalidInput(f"The {state.name} has rival proposals. Give the one that is chosen.")
+        return state.proposals[0]
     if isinstance(state.opening, AuctionOpened) and choice is not None:
         check_winner(state.opening, check_name(choice, f"The choice of {state.name}, a bidder's name,"))
     return choice

@@ -36,8 +36,9 @@ class DecisionState:
     deadline_us: int
     version: int = 1
     phase: Phase = "open"
-    # When it came into that phase.
+    # When it came into that phase, and the same as it would have been if no deadline were noticed late.
     since_us: int = 0
+    rightly_since_us: int = 0
     # An auction's rounds are counted as terms. A person's retry gives a fresh set, from `first_term`.
     term: int = 1
     first_term: int = 1
@@ -50,7 +51,7 @@ class DecisionState:
     why: str = ""
     escalation: int | None = None
     overridden_by: str | None = None
-    # In words, who has acted on the outcome.
+    # In words, the first step that has read an outcome.
     read_by: str | None = None
     award: Award | None = None
     awards: int = 0
@@ -109,6 +110,7 @@ def evolve(state: DecisionState, event: Payload, at_us: int) -> None:
             _begin_term(state, event.seconds, at_us)
         case events.DecisionMade():
             _enter(state, "decided", at_us, event.choice, event.how, event.why)
+            state.rightly_since_us = min(at_us, state.deadline_us)
         case events.DecisionEscalated():
             _enter(state, "escalated", at_us, None, event.how, event.why)
             state.escalation = state.version
@@ -133,7 +135,6 @@ def _evolve_award(state: DecisionState, event: Payload, at_us: int) -> None:
             state.deadline_us = at_us + micros(state.opening.accept_within)
         case events.AwardAccepted() if state.award:
             state.award.accepted = True
-            state.read_by = state.read_by or f"its winner {event.bidder!r}"
         case events.AwardEnded() if state.award:
             state.award.ended = True
         case events.AwardLost():
@@ -153,5 +154,6 @@ def _begin_term(state: DecisionState, seconds: float, at_us: int) -> None:
 def _enter(
     state: DecisionState, phase: Phase, at_us: int, choice: Any = None, how: How | None = None, why: str = ""
 ) -> None:
-    state.phase, state.since_us, state.choice, state.how, state.why = phase, at_us, choice, how, why
-    state.escalation = state.overridden_by = state.read_by = state.award = None
+    state.phase, state.choice, state.how, state.why = phase, choice, how, why
+    state.since_us = state.rightly_since_us = at_us
+    state.escalation = state.overridden_by = state.award = None

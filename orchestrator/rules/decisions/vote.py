@@ -60,7 +60,7 @@ def _lead(
     uncast: Fraction,
 ) -> DecisionMade | None:
     """A rival does best if every missing ballot goes to it."""
-    weights = dict.fromkeys((_UNSEEN, _key(vote.tie_breaker)), Fraction()) | tally
+    weights = {_UNSEEN: Fraction()} | tally
     top = weights.pop(leader)
     if max(weights.values()) + uncast > top:
         return None
@@ -76,12 +76,14 @@ def _lead(
 
 
 def _break_tie(vote: VoteOpened, ballots: dict[str, BallotCast], tied: Collection[str]) -> str | None:
+    """By the tie-breaker's ballot. One that is not a voter, and has cast none, may be a choice itself."""
     breaker = vote.tie_breaker
     name = breaker if isinstance(breaker, str) else None
-    if breaker is not None and name not in vote.voters and _key(breaker) in tied:
-        return _key(breaker)
-    pick = _key(ballots[name].choice) if name in ballots else None
-    return pick if pick in tied else None
+    if name is not None and name in ballots:
+        pick = ballots[name].choice
+    else:
+        pick = None if name in vote.voters else breaker
+    return _key(pick) if _key(pick) in tied else None
 
 
 def _key(choice: Any) -> str:

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from orchestrator.coordination.author import Author, Job, Written
 from orchestrator.engine.transaction import Transaction
+from orchestrator.errors import OrchestratorError
 from orchestrator.projections import facts
 from orchestrator.rules.basics import holds, in_time, lease_lost
 from orchestrator.rules.commands import Checkpoint
@@ -45,33 +46,44 @@ class StepAuthor(Author):
         self._admit(has_effect)
         return self._context._commit(lambda transaction: job(transaction, self._origin(transaction)))
 
+    def say(self, job: Job[OrchestratorError | None], stem: str) -> None:
+        def said(transaction: Transaction) -> OrchestratorError | None:
+            if (refusal := job(transaction, self._origin(transaction))) is None:
+                self._note(transaction, name, None)
+            return refusal
+
+        self._admit(has_effect=True)
+        with self._context._numbering(stem) as name, self._context._naming(name, "checkpoint") as memo:
+            if memo is None and (refusal := self._context._commit(said)):
+                raise refusal
+            self._context._memos[name] = Memo("checkpoint", None)
+
     def write(self, job: Job[Written], name: str | None) -> Written:
         context, grant = self._context, self._context._grant
         assert name is not None
 
         def remembered(transaction: Transaction) -> Written:
-            stream = transaction.get(grant.stream)
-            if memo := (stream.state.tasks[grant.task.id].memos or {}).get(name):
+            if memo := (transaction.get(grant.stream).state.tasks[grant.task.id].memos or {}).get(name):
                 transaction.flush()
                 return stored_at(transaction.connection, memo.value)
             written = job(transaction, self._origin(transaction))
-            transaction.execute(
-                stream, Checkpoint(grant.task.id, grant.fence, name, _versions(written)), self.actor
-            )
+            self._note(transaction, name, _versions(written))
             return written
 
         self._admit(has_effect=True)
         written = context._commit(remembered)
-        context._memos[name], expected = Memo("checkpoint", _versions(written)), context._expected or {}
-        # Its own write does not make its result stale.
-        expected |= {
-            key: fact.version for key, fact in written.items() if expected.get(key) == fact.version - 1
-        }
+        context._memos[name] = Memo("checkpoint", _versions(written))
         return written
 
     def once(self, stem: str, name: str | None, attempt: Callable[[str | None], Written]) -> Written:
         with self._context._numbering(stem, name) as name, self._context._naming(name, "checkpoint") as memo:
             return attempt(name) if memo is None else self.read(partial(stored_at, versions=memo.value))
+
+    def _note(self, transaction: Transaction, name: str, value: object) -> None:
+        grant = self._context._grant
+        transaction.execute(
+            transaction.get(grant.stream), Checkpoint(grant.task.id, grant.fence, name, value), self.actor
+        )
 
     def _admit(self, has_effect: bool) -> None:
         context = self._context
@@ -90,7 +102,7 @@ class StepAuthor(Author):
             raise lease_lost(stream.state, task, grant.fence)
         source = (transaction.peek(stream.root) or stream).state.source
         depth = source.depth if source else 0
-        return Origin(self.actor, stream.state.id, task.node.name, depth, task.role == "hook")
+        return Origin(self.actor, stream.state.id, task.node.name, task.id, depth, task.role == "hook")
 
 
 def _versions(written: Written) -> dict[str, int]:

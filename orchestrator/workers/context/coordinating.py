@@ -21,6 +21,9 @@ from orchestrator.workers.context.waiting import Waiting
 
 
 class AttemptContext(Waiting):
+    # The versions of the facts that its result depends on.
+    _expected: dict[str, int] | None = None
+
     @cached_property
     def facts(self) -> Facts:
         return Facts(self._author)
@@ -52,29 +55,38 @@ class AttemptContext(Waiting):
         with outcome_of(name):
             return self._author.decode(stored)
 
-    def decision(self, id: str, timeout: Duration | None = None) -> DecisionStatus:
+    def decision(self, id: str | Decision, timeout: Duration | None = None) -> DecisionStatus:
         with checking():
-            id = check_name(id, "A decision's id")
-        with self._numbering(f"decision {brief(id)}") as name:
-            memo = self._wait(name, "decision", timeout, topic=id)
-        with outcome_of(name):
-            if memo.outcome == "timed_out":
-                raise TimeoutError(f"Decision {id!r} had no outcome in time.")
-        # Only now is it read, so an authority could still override it while the task waited for a worker.
-        status = Decision(self._author, id).status()
-        if status.kind != "auction":
-            return status
-        # An award can pass on, and each pass of the step must see the same.
-        version = self.checkpoint(
-            f"{name} read", lambda: status.version if status.state == "decided" else memo.value
-        )
-        return status_of(self._author.read(partial(queries.fold, decision_id=id, version=version)))
+            id = check_name(id.id if isinstance(id, Decision) else id, "A decision's id")
+        while True:
+            with self._numbering(f"decision {brief(id)}") as name:
+                memo = self._wait(name, "decision", timeout, topic=id)
+            with outcome_of(name):
+                if memo.outcome == "timed_out":
+                    raise TimeoutError(f"Decision {id!r} had no outcome in time.")
+            if status := self._outcome(id, f"{name} read"):
+                return status
 
     async def aexpect(self, versions: Mapping[str, int]) -> None:
         self.expect(versions)
 
     await_for_fact = awaitable(wait_for_fact)
     adecision = awaitable(decision)
+
+    def _outcome(self, decision_id: str, name: str) -> DecisionStatus | None:
+        """It is read only now, so it may have been overridden since the wait ended, or its award given up."""
+        version = 0
+        if name not in self._memos:
+            status = Decision(self._author, decision_id).status()
+            if status.kind != "auction":
+                return status
+            version = status.version if status.state == "decided" else 0
+        # Only an award can change once it is read, and each pass of the step must see the same.
+        if version := self.checkpoint(name, lambda: version):
+            return status_of(
+                self._author.read(partial(queries.fold, decision_id=decision_id, version=version))
+            )
+        return None
 
     @cached_property
     def _author(self) -> StepAuthor:

@@ -50,8 +50,6 @@ class Storing(Values):
     _waiting: Await | None = None
     # How many calls of `acheckpoint` are under way.
     _in_flight = 0
-    # The versions of the facts that its result depends on.
-    _expected: dict[str, int] | None = None
 
     def __init__(self, runner: Runner, grant: Grant, program: Program) -> None:
         """Called just after the claim's commit, when the task holds only what is stored."""
