@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import subprocess
@@ -16,6 +17,12 @@ from tests.servers.launcher import Launcher
 
 pytest_plugins = ["tests.servers.fixtures"]
 PYTHONPATH = os.environ.get("PYTHONPATH")
+
+
+def pytest_collection_finish():
+    """Modules and collected tests are no garbage, and looking through them again and again takes long."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -6,6 +6,7 @@ twice whoever runs it. The lease only keeps the other instances from trying.
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
@@ -14,6 +15,7 @@ from sqlmodel import Session
 
 from orchestrator.clock import steady
 from orchestrator.durations import micros
+from orchestrator.errors import StoreError
 from orchestrator.events.catalog import EVENT_TYPES
 from orchestrator.events.envelope import Event, present
 from orchestrator.events.upcasting import Unreadable, decode
@@ -69,6 +71,7 @@ class Follower:
     """One instance of a view. With a lease of 0 it holds the view for the length of a batch alone."""
 
     def __init__(self, database: Database, view: View, owner: str, lease_s: float) -> None:
+        # As last read or written.
         self.position = 0
         self._database = database
         self._view = view
@@ -97,7 +100,9 @@ class Follower:
                 checkpoints.save(connection, found._replace(owner=None, until_us=0))
 
         if self._lease_s:
-            self._database.write(release)
+            # Then another instance has it already.
+            with suppress(Busy):
+                self._database.write(release)
 
     def _handlers_of(self, name: str) -> list[Handler]:
         return [handler for names, handler in self._view._handlers if names & {name, EVERY_TYPE}]
@@ -143,10 +148,11 @@ class Follower:
                 return "moved"
 
     def _commit(self, seen: Checkpoint, events: Sequence[Event], end: int) -> None:
-        database, done = self._database, 0
+        database, done = self._database, None
         try:
             with database.lend(max(self._lease_s, _LEAST_SILENCE_S)) as caller:
                 database.join(caller, partial(self._hold, seen))
+                done = 0
                 with _Batch(
                     caller, join_transaction_mode="create_savepoint", expire_on_commit=False
                 ) as session:
@@ -166,6 +172,10 @@ class Follower:
         except (Busy, _Overtaken, _Undone):
             raise
         except (Exception, SystemExit) as error:
+            if done is None:
+                raise StoreError(
+                    f"View {seen.name!r} could not begin a batch: {getattr(error, 'orig', error)}"
+                ) from error
             raise _Failed(done) from error
 
     def _handle(self, event: Event, session: _Batch) -> None:
@@ -213,7 +223,7 @@ class Follower:
         """One that has stopped gives up its lease, since another instance may have newer code."""
         until_us = connection.now_us() + micros(self._lease_s) if self._lease_s and error is None else 0
         fresh, can_reset = seen.fresh and error is not None, self._view._reset is not None
-        owner = self._owner if until_us else None
+        owner, self.position = self._owner if until_us else None, position
         checkpoints.save(
             connection, Checkpoint(seen.name, position, fresh, can_reset, owner, until_us, error)
         )

@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from time import sleep
 
 from orchestrator.clock import steady
@@ -25,6 +25,8 @@ _PAUSES_S: dict[Progress, tuple[float, float]] = {
 }
 # A worker that is told to stop gives its views this long to catch up.
 _FAREWELL_S = 1.0
+# After a batch of fewer, a view pauses. It would otherwise add a commit to each of the engine's.
+_FEW_EVENTS = 200
 
 
 @contextmanager
@@ -33,21 +35,8 @@ def following(host: Host, settings: Settings, was_stopped: Callable[[], bool]) -
     database, is_worker = host.engine.database, settings.kind == "worker"
     views = list(host.views.values()) if settings.only is None else []
     followers = [Follower(database, view, settings.name, settings.lease_s * is_worker) for view in views]
-    over = threading.Event()
-    threads = [
-        threading.Thread(
-            target=_follow, args=(each, settings.lease_s, over), name="orchestrator-view", daemon=True
-        )
-        for each in (followers if is_worker else ())
-    ]
-    for thread in threads:
-        thread.start()
-    try:
+    with _in_threads(followers, settings.lease_s) if is_worker else nullcontext():
         yield
-    finally:
-        over.set()
-        for thread in threads:
-            thread.join(settings.lease_s)
     until = steady() + _FAREWELL_S
 
     def goes_on(progress: Progress) -> bool:
@@ -65,20 +54,45 @@ def following(host: Host, settings: Settings, was_stopped: Callable[[], bool]) -
 def catch_up(database: Database, follower: Follower, goes_on: Callable[[Progress], bool]) -> None:
     """As far as the log went when this was called."""
     end = database.read(log.last_position)
-    while goes_on(progress := follower.turn()) and (follower.position < end or not end):
+    while goes_on(progress := follower.turn()) and follower.position < end:
         sleep(_PAUSES_S[progress][0])
+
+
+@contextmanager
+def _in_threads(followers: list[Follower], lease_s: float) -> Iterator[None]:
+    """One whose handler still hangs a lease after the end is taken out of `followers`."""
+    over = threading.Event()
+    threads = {
+        each: threading.Thread(
+            target=_follow, args=(each, lease_s, over), name="orchestrator-view", daemon=True
+        )
+        for each in followers
+    }
+    for thread in threads.values():
+        thread.start()
+    try:
+        yield
+    finally:
+        over.set()
+        for follower, thread in threads.items():
+            thread.join(lease_s)
+            if thread.is_alive():
+                followers.remove(follower)
 
 
 def _follow(follower: Follower, lease_s: float, over: threading.Event) -> None:
     moved_at, is_failing = steady(), False
     while not over.is_set():
+        before = follower.position
         try:
             progress, is_failing = follower.turn(), False
         except OrchestratorError as error:
             if not is_failing:
                 logger.warning("A view will keep trying: %s", error)
             progress, is_failing = "held", True
-        moved_at = steady() if progress == "moved" else moved_at
+        if progress == "moved":
+            moved_at = steady()
+            progress = "current" if follower.position - before < _FEW_EVENTS else progress
         least_s, most_s = _PAUSES_S[progress]
         pause_s = min(max((steady() - moved_at) / 10, least_s), most_s)
         over.wait(pause_s if progress == "stopped" else min(pause_s, lease_s / 4))

@@ -1,9 +1,33 @@
 import pytest
+from sqlalchemy import event
+
+from orchestrator.store import schema
+
+_MIGRATED = {}
 
 
 @pytest.fixture(params=["sqlite", "postgres", "pgbouncer"])
 def backend(request):
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def _replayed_migration(request, monkeypatch):
+    """Alembic would take a third of a short test's time, so it runs once, and its statements are replayed."""
+    migrate = schema.upgrade
+
+    def upgrade(connection):
+        if (dialect := connection.dialect.name) in _MIGRATED:
+            for statement in _MIGRATED[dialect]:
+                connection.exec_driver_sql(statement)
+            return
+        seen = []
+        event.listen(connection, "before_cursor_execute", lambda *call: seen.append(call[2].strip()))
+        migrate(connection)
+        _MIGRATED[dialect] = [each for each in seen if not each.startswith(("SELECT", "PRAGMA"))]
+
+    if request.path.stem != "test_releases":
+        monkeypatch.setattr(schema, "upgrade", upgrade)
 
 
 # These use all that a connection is asked for. The other files pin down rules, which no pooler can change.

@@ -42,7 +42,8 @@ class Postgres(Endpoint):
         need_module("psycopg", "postgres")
         (self.folder / "password").write_text(PASSWORD)
         initdb = [postgres_program("initdb"), "-D", "data", "-U", USER, "-E", "UTF8", "--no-sync"]
-        if self.launch([*initdb, "--auth=scram-sha-256", "--pwfile=password"]).wait():
+        # SCRAM, which is libpq's business and not ours, would be half of the cost of each connection.
+        if self.launch([*initdb, "--auth=md5", "--pwfile=password"]).wait():
             raise RuntimeError(self.log())
 
     def command(self):
