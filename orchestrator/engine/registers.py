@@ -6,7 +6,7 @@ For most of them, the *registers*, that event is their whole state. So they need
 from collections.abc import Callable, Collection
 
 from orchestrator.engine.holdings import Holdings
-from orchestrator.events.envelope import Sealed, seal
+from orchestrator.events.envelope import Record, Sealed, seal
 from orchestrator.events.types import Payload
 from orchestrator.limits import MAX_FACTS_TOGETHER
 from orchestrator.projections.projector import project_register
@@ -35,10 +35,6 @@ class Registers:
             self._heads.update(zip(unread, map(head_of, records), strict=True))
         return [self._heads[stream] for stream in streams]
 
-    def learn(self, stream: str, head: Head) -> None:
-        """From one who holds the stream, and has just read it whole."""
-        self._heads[stream] = head
-
     def lock(self, stream: str) -> Head | None:
         """None if another transaction holds it."""
         return self.read(stream) if self._first_busy([stream]) is None else None
@@ -46,6 +42,15 @@ class Registers:
     def hold(self, streams: Collection[str]) -> None:
         if (stream := self._first_busy(streams)) is not None:
             raise _busy(stream)
+
+    def hold_whole(self, stream: str) -> list[Record]:
+        """Its events too, in the same round trip. It must have none pending."""
+        rows, locked = self._holdings.connection.tails({stream: 0}, lock=[stream])
+        if not self._holdings.connection.exclusive and self._note_locks([stream], locked):
+            raise _busy(stream)
+        records = list(map(Record._make, rows))
+        self._heads[stream] = head_of(records[-1] if records else None)
+        return records
 
     def apply(
         self, stream: str, rule: Callable[[Payload | None], list[Payload]], actor: str
@@ -88,25 +93,30 @@ class Registers:
         return head
 
     def _first_busy(self, streams: Collection[str]) -> str | None:
-        """A stream that has no event yet is locked by its name, since a writer may depend on its absence."""
-        holdings = self._holdings
-        wanted = [] if holdings.connection.exclusive else [each for each in streams if each not in self._held]
-        if not wanted:
-            return None
-        locked = holdings.connection.tails({}, lock=wanted)[1]
-        holdings.read_clock()
+        connection = self._holdings.connection
+        wanted = [] if connection.exclusive else [each for each in streams if each not in self._held]
+        return self._note_locks(wanted, connection.tails({}, lock=wanted)[1]) if wanted else None
+
+    def _note_locks(self, wanted: list[str], locked: Collection[str]) -> str | None:
+        """Gives the first that another transaction holds.
+
+        A stream that has no event yet is locked by its name, since a writer may depend on its absence.
+        """
+        self._holdings.read_clock()
         for stream in wanted:
             self._heads.pop(stream, None)
-            if stream not in locked:
-                self._unwritten += 1
-                if (
-                    self._unwritten > _MAX_UNWRITTEN
-                    or not holdings.try_lock(stream)
-                    or self.read(stream).version
-                ):
-                    return stream
+            if stream not in locked and not self._lock_unwritten(stream):
+                return stream
             self._held.add(stream)
         return None
+
+    def _lock_unwritten(self, stream: str) -> bool:
+        self._unwritten += 1
+        return (
+            self._unwritten <= _MAX_UNWRITTEN
+            and self._holdings.try_lock(stream)
+            and not self.read(stream).version
+        )
 
 
 def _busy(stream: str) -> Busy:

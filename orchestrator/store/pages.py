@@ -1,7 +1,7 @@
 """Reads the log for a follower that wants only some types, a bounded page at a time."""
 
 from bisect import bisect_right
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -19,7 +19,8 @@ _MAX_BYTES = 4 * 1024 * 1024
 class Page(NamedTuple):
     """`end` is the position of the last event that was looked at, wanted or not."""
 
-    records: list[Record]
+    # Made as they are read, which spares the garbage collector thousands that would outlive a pass.
+    records: Iterable[Record]
     end: int
 
 
@@ -51,4 +52,4 @@ def after(connection: Connection, position: int, types: Collection[str] | None) 
     if size > _MAX_BYTES:
         positions, sizes = zip(*connection.rows(reading.sizes, **span, end=end), strict=True)
         end = positions[max(bisect_right(list(accumulate(sizes)), _MAX_BYTES) - 1, 0)]
-    return Page(list(map(Record._make, connection.rows(reading.records, **span, end=end))), end)
+    return Page(map(Record._make, connection.rows(reading.records, **span, end=end)), end)

@@ -9,7 +9,6 @@ from orchestrator.events.types import Payload
 from orchestrator.projections.decisions.queries import no_such_decision, unfold
 from orchestrator.projections.decisions.status import DecisionStatus, status_of
 from orchestrator.projections.projector import project_decision
-from orchestrator.projections.registers import Head
 from orchestrator.rules.decisions.commands import Command
 from orchestrator.rules.decisions.decide import check_same, decide, follow_up
 from orchestrator.rules.decisions.state import DecisionState, evolve, opened
@@ -65,10 +64,7 @@ def settled(transaction: Transaction, decision_id: str) -> DecisionState | None:
 
 
 def _load(transaction: Transaction, decision_id: str) -> DecisionState | None:
-    stream = DECISION_PREFIX + decision_id
-    transaction.registers.hold([stream])
-    for record, event, state in list(unfold(transaction.connection, decision_id))[-1:]:
-        transaction.registers.learn(stream, Head(event, record.version, record.at_us, record.hash))
+    for _, _, state in unfold(transaction.registers.hold_whole(DECISION_PREFIX + decision_id)):
         transaction.decisions[decision_id] = state
     return transaction.decisions.get(decision_id)
 

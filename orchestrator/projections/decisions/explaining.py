@@ -6,7 +6,7 @@ from datetime import datetime
 from orchestrator.durations import in_words, to_datetime
 from orchestrator.events import decisions as events
 from orchestrator.events.types import Payload
-from orchestrator.projections.decisions.queries import no_such_decision, unfold
+from orchestrator.projections.decisions.queries import story
 from orchestrator.projections.decisions.status import is_sealed, parties_of
 from orchestrator.rules.decisions.auction import shortfall
 from orchestrator.rules.decisions.basics import listed, shown
@@ -25,12 +25,10 @@ class Remark:
 
 
 def explain(connection: Connection, decision_id: str) -> tuple[DecisionState, list[Remark]]:
-    story = list(unfold(connection, decision_id))
-    if not story:
-        raise no_such_decision(decision_id)
-    return story[0][2], [
+    told = story(connection, decision_id)
+    return told[0][2], [
         Remark(to_datetime(record.at_us), *_words(state, event, record.actor))
-        for record, event, state in story
+        for record, event, state in told
     ]
 
 

@@ -1,6 +1,6 @@
 """Folds a decision's stream, and finds decisions by their rows."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from sqlalchemy import BigInteger, bindparam, select
@@ -43,16 +43,14 @@ def require(connection: Connection, decision_id: str) -> None:
         raise no_such_decision(decision_id)
 
 
-def unfold(
-    connection: Connection, decision_id: str, version: int = MAX_COUNT
-) -> Iterator[tuple[Record, Payload, DecisionState]]:
-    """Each event, with the one state that they all change."""
+def unfold(records: Iterable[Record]) -> Iterator[tuple[Record, Payload, DecisionState]]:
+    """Each event of one decision, with the one state that they all change."""
     state: DecisionState | None = None
-    for record in log.of_stream(connection, DECISION_PREFIX + decision_id, limit=version):
+    for record in records:
         event = decode(record, whole=True)
         try:
             if state is None and isinstance(event, Opening):
-                state = opened(decision_id, event, record.at_us)
+                state = opened(record.stream.removeprefix(DECISION_PREFIX), event, record.at_us)
             elif state is None or record.version != state.version + 1:
                 raise LookupError(record.version)
             else:
@@ -62,11 +60,17 @@ def unfold(
         yield record, event, state
 
 
-def fold(connection: Connection, decision_id: str, version: int = MAX_COUNT) -> DecisionState:
-    found = [state for _, _, state in unfold(connection, decision_id, version)]
+def story(
+    connection: Connection, decision_id: str, version: int = MAX_COUNT
+) -> list[tuple[Record, Payload, DecisionState]]:
+    found = list(unfold(log.of_stream(connection, DECISION_PREFIX + decision_id, limit=version)))
     if not found:
         raise no_such_decision(decision_id)
-    return found[-1]
+    return found
+
+
+def fold(connection: Connection, decision_id: str, version: int = MAX_COUNT) -> DecisionState:
+    return story(connection, decision_id, version)[-1][2]
 
 
 def due(connection: Connection, by_us: int, avoid: set[str], limit: int) -> list[str]:

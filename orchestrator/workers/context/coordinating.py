@@ -77,7 +77,7 @@ class AttemptContext(Waiting):
         """It is read only now, so it may have been overridden since the wait ended, or its award given up."""
         version = 0
         if name not in self._memos:
-            status = Decision(self._author, decision_id).status()
+            status = Decision(self._author, decision_id)._settle()
             if status.kind != "auction":
                 return status
             version = status.version if status.state == "decided" else 0
