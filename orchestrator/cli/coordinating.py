@@ -1,6 +1,6 @@
 """The commands about facts, markers, triggers and views. The work is imported only when one runs."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 from typer import Argument, Option
@@ -15,23 +15,25 @@ view = typer.Typer(help="Wait for a view, rebuild it or remove it.")
 Key = Annotated[str, Argument(metavar="KEY")]
 Agent = Annotated[str, Argument(metavar="AGENT", help="The claimant's name.")]
 ViewName = Annotated[str, Argument(metavar="NAME", help="The view's name.")]
-AfterKey = Annotated[str | None, Option(metavar="KEY", help="The last key of the page before.")]
-Count = Annotated[bool, Option("--count", help="Only say how many there are.")]
 
 
-@cli.command()
-def facts(
-    prefix: Prefix = "",
-    count: Count = False,
-    after: AfterKey = None,
-    limit: Limit = 100,
-    db: Db = None,
-    as_json: Json = False,
-) -> None:
-    """List facts, by key."""
-    from orchestrator.cli import sharing
+def _declare_listing(what: Literal["facts", "markers"], help: str) -> None:
+    @cli.command(what, help=help)
+    def listing(
+        prefix: Prefix = "",
+        count: Annotated[bool, Option("--count", help="Only say how many there are.")] = False,
+        after: Annotated[str | None, Option(metavar="KEY", help="The last key of the page before.")] = None,
+        limit: Limit = 100,
+        db: Db = None,
+        as_json: Json = False,
+    ) -> None:
+        from orchestrator.cli import sharing
 
-    sharing.listing(db, "facts", prefix, count, after, limit, as_json)
+        sharing.listing(db, what, prefix, count, after, limit, as_json)
+
+
+_declare_listing("facts", "List facts, by key.")
+_declare_listing("markers", "List the markers that are claimed, with the winner of each.")
 
 
 @fact.command()
@@ -78,21 +80,6 @@ def history(key: Key, db: Db = None, as_json: Json = False) -> None:
     from orchestrator.cli import sharing
 
     sharing.history(db, key, as_json)
-
-
-@cli.command()
-def markers(
-    prefix: Prefix = "",
-    count: Count = False,
-    after: AfterKey = None,
-    limit: Limit = 100,
-    db: Db = None,
-    as_json: Json = False,
-) -> None:
-    """List the markers that are claimed, with the winner of each."""
-    from orchestrator.cli import sharing
-
-    sharing.listing(db, "markers", prefix, count, after, limit, as_json)
 
 
 @marker.command()

@@ -66,7 +66,7 @@ def put(
         raise InvalidInput("A key is given twice. Give each one value.")
     first = [] if version is None else [f"{keys[0]}={version}"]
     versions = flags.named([*first, *(expect or ())], "--expect", last=True)
-    for key in values.keys() - versions.keys():
+    if (key := next((each for each in keys if each not in versions), None)) is not None:
         flag = "--expected-version N" if key == keys[0] else f"--expect {key}=N"
         raise InvalidInput(f"Give the version of {key!r} that you read, as {flag}. That of a new fact is 0.")
     with admin.restrict(load_app(target, db), "upgrade") as app:

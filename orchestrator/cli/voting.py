@@ -47,8 +47,8 @@ def vote(common: Common, voters: list[str], default: str, tie_breaker: str | Non
 
 def offers(pairs: list[str] | None) -> dict[str, Any]:
     found = flags.named(pairs, "--offer")
-    for name in found.keys() & {"cost", *NOT_OFFERS}:
-        raise InvalidInput(f"An offer cannot be named {name!r}.")
+    if taken := found.keys() & {"cost", *NOT_OFFERS}:
+        raise InvalidInput(f"An offer cannot be named {min(taken)!r}.")
     return found
 
 

@@ -88,6 +88,18 @@ def parties(given: object, role: str, *, empty: bool = False) -> list[str]:
     return names
 
 
+def weights(voters: object) -> dict[str, float]:
+    names = parties(voters, "voters")
+    given = list(voters.values()) if isinstance(voters, Mapping) else [1] * len(names)
+    found = {
+        name: figure(each, f"The weight of voter {name!r}") for name, each in zip(names, given, strict=True)
+    }
+    for name, weight in found.items():
+        if weight <= 0:
+            raise InvalidInput(f"The weight of voter {name!r} must be positive, not {weight!r}.")
+    return found
+
+
 def choice(given: Any, what: str) -> Any:
     """None is kept to mean that there is no choice."""
     if given is None:

@@ -10,7 +10,7 @@ from orchestrator.coordination.author import Author, digest
 from orchestrator.durations import Duration
 from orchestrator.engine.coordination import decisions
 from orchestrator.engine.transaction import Transaction
-from orchestrator.errors import InvalidInput, OrchestratorError
+from orchestrator.errors import InvalidInput
 from orchestrator.events.envelope import DECISION_PREFIX
 from orchestrator.limits import MAX_COUNT, check_int, check_name, check_text, version_or_none
 from orchestrator.projections.decisions import queries
@@ -122,23 +122,19 @@ class Decision:
     aexplain = awaitable(explain)
 
     def _send(self, command: Command, actor: str) -> None:
-        def job(transaction: Transaction, _: Origin) -> OrchestratorError | None:
-            outcome = decisions.send(transaction, self.id, command, actor)
-            return outcome if isinstance(outcome, OrchestratorError) else None
-
-        # A reason is left out, since a model may word it anew in each pass.
-        said = digest(self.id, asdict(command) | {"reason": None})
-        self._author.say(job, f"{type(command).__name__.lower()} {said}")
+        # A reason is left out, since a model may word it anew in each pass of a step.
+        stem = f"{type(command).__name__.lower()} {digest(self.id, asdict(command) | {'reason': None})}"
+        self._author.say(lambda transaction, _: decisions.send(transaction, self.id, command, actor), stem)
 
     def _settle(self) -> DecisionStatus:
-        author = self._author
-        outcome = author.commit(
-            lambda transaction, _: decisions.send(transaction, self.id, author.reading, author.actor),
-            has_effect=False,
-        )
-        if isinstance(outcome, OrchestratorError):
-            raise outcome
-        return outcome
+        """Under its lock, where time takes effect and a step's reading is recorded."""
+
+        def job(transaction: Transaction, origin: Origin) -> DecisionStatus:
+            if refusal := decisions.send(transaction, self.id, self._author.reading, origin.actor):
+                raise refusal
+            return status_of(transaction.decisions[self.id])
+
+        return self._author.commit(job, has_effect=False)
 
     def _wait(self, timeout: Duration | None) -> Waiting[DecisionStatus]:
         self._author.refuse_blocking("Decision.wait", "ctx.decision")

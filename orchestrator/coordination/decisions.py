@@ -53,16 +53,9 @@ class Decisions:
         The default `"escalate"` sends it to a person. `tie_breaker` is a voter, an outsider or a choice.
         """
         with self._author.checking():
-            weights = dict.fromkeys(arguments.parties(voters, "voters"), 1.0)
-            for name, given in (
-                zip(weights, voters.values(), strict=True) if isinstance(voters, Mapping) else ()
-            ):
-                weights[name] = arguments.figure(given, f"The weight of voter {name!r}")
-                if weights[name] <= 0:
-                    raise InvalidInput(f"The weight of voter {name!r} must be positive, not {given!r}.")
             opening = VoteOpened(
                 **self._common(timeout, authorities, subject),
-                voters=weights,
+                voters=arguments.weights(voters),
                 default=arguments.choice(default, 'A vote\'s default, a choice or "escalate",'),
                 tie_breaker=None if tie_breaker is None else arguments.choice(tie_breaker, "tie_breaker"),
             )
@@ -128,11 +121,7 @@ class Decisions:
                 queue=check_name(queue, "The queue's name"),
                 accept_within=seconds(accept_within, "accept_within", zero=False),
             )
-            check_winner(opening, opening.default or "")
-            for name in opening.require.keys() & {"cost", *NOT_OFFERS} | opening.score.keys() & NOT_OFFERS:
-                raise InvalidInput(f"{name!r} is not an offer, so no bid could be judged by it in that way.")
-            if task is None and (queue, accept_within) != ("default", _ACCEPT_WITHIN_S):
-                raise InvalidInput("queue and accept_within are about the winner's task. Give task= too.")
+            _check_auction(opening)
         return self._open(id, opening)
 
     def get(self, id: str) -> Decision:
@@ -194,6 +183,14 @@ class Decisions:
         if refusal := self._author.commit(job):
             raise refusal
         return decision
+
+
+def _check_auction(auction: AuctionOpened) -> None:
+    check_winner(auction, auction.default or "")
+    if names := auction.require.keys() & {"cost", *NOT_OFFERS} | auction.score.keys() & NOT_OFFERS:
+        raise InvalidInput(f"{min(names)!r} is not an offer, so no bid could be judged by it in that way.")
+    if auction.task is None and (auction.queue, auction.accept_within) != ("default", _ACCEPT_WITHIN_S):
+        raise InvalidInput("queue and accept_within are about the winner's task. Give task= too.")
 
 
 def close_overdue(author: Author) -> None:

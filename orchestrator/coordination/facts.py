@@ -157,8 +157,8 @@ class Facts:
                 key: author.types.encode(key, value, author.max_value_bytes)
                 for key, value in zip(arguments.keys(values), values.values(), strict=True)
             }
-            for key in stored.keys() - versions.keys():
-                raise InvalidInput(f"Fact {key!r} is to be written, but its version was not read or given.")
+            if unread := stored.keys() - versions.keys():
+                raise InvalidInput(f"Fact {min(unread)!r} is to be written, but its version is not given.")
         if memo is None and author.reading is not None:
             memo = f"put {digest(stored, versions, by)}"
         return author.write(

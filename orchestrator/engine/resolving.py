@@ -58,7 +58,5 @@ def _decide(transaction: Transaction, answer: Answer, dry_run: bool) -> None:
     decision_id, command = answer.stream.removeprefix(DECISION_PREFIX), answer.command
     if dry_run:
         people.resolve(queries.fold(transaction.connection, decision_id), command)
-    elif isinstance(
-        outcome := decisions.send(transaction, decision_id, command, command.by), OrchestratorError
-    ):
-        raise outcome
+    elif refusal := decisions.send(transaction, decision_id, command, command.by):
+        raise refusal

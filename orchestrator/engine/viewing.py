@@ -7,20 +7,16 @@ twice whoever runs it. The lease only keeps the other instances from trying.
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
-from sqlmodel import Session
-
-from orchestrator.clock import steady
 from orchestrator.durations import micros
+from orchestrator.engine.handling import Handlers, Undone
 from orchestrator.errors import StoreError
-from orchestrator.events.catalog import EVENT_TYPES
 from orchestrator.events.envelope import Event, present
 from orchestrator.events.upcasting import Unreadable, decode
 from orchestrator.limits import storable
-from orchestrator.saga.view import EVERY_TYPE, Handler, View
+from orchestrator.saga.view import View
 from orchestrator.store import checkpoints, pages
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.connection import Connection
@@ -31,8 +27,6 @@ logger = logging.getLogger("orchestrator")
 # `moved`: there may be more. `held`: another instance has the view.
 Progress = Literal["moved", "current", "held", "stopped"]
 
-# On SQLite a batch keeps every other writer out, so it ends after this long.
-_BATCH_S = 0.05
 _RENEWALS_PER_LEASE = 3
 # A server ends a batch that has been silent for a lease, or for this long if that is more.
 _LEAST_SILENCE_S = 10.0
@@ -42,29 +36,8 @@ class _Overtaken(Exception):
     """The checkpoint has moved since it was read."""
 
 
-@dataclass
 class _Failed(Exception):
-    """A batch was rolled back. Its first `sound` events may yet go through without the rest."""
-
-    sound: int
-
-
-class _Undone(Exception):
-    """A handler's rollback has taken what earlier handlers of the batch wrote."""
-
-
-class _Batch(Session):
-    # The savepoint that holds the earlier handlers' rows.
-    earlier: object = None
-    has_lost_rows = False
-
-    def commit(self) -> None:
-        self.look_for_loss()
-        super().commit()
-        self.earlier = None
-
-    def look_for_loss(self) -> None:
-        self.has_lost_rows |= self.earlier is not None and self.get_transaction() is not self.earlier
+    """A batch was rolled back, for the error that is this one's cause."""
 
 
 class Follower:
@@ -78,12 +51,7 @@ class Follower:
         self._owner = owner
         self._lease_s = lease_s
         self._said: str | None = None
-        # Each call of a handler gets a savepoint of its own, once one is seen to roll back.
-        self._is_careful = False
-        named = {name for names, _ in view._handlers for name in names}
-        self._handlers = {name: self._handlers_of(name) for name in named}
-        self._of_others = self._handlers_of(EVERY_TYPE)
-        self._types = None if self._of_others else {n if n in EVENT_TYPES else "Emitted" for n in named}
+        self._handlers = Handlers(view)
 
     def turn(self) -> Progress:
         try:
@@ -104,9 +72,6 @@ class Follower:
             with suppress(Busy):
                 self._database.write(release)
 
-    def _handlers_of(self, name: str) -> list[Handler]:
-        return [handler for names, handler in self._view._handlers if names & {name, EVERY_TYPE}]
-
     def _turn(self) -> Progress:
         seen, page, now_us = self._database.read(self._read, following=True)
         if seen.fresh:
@@ -119,7 +84,7 @@ class Follower:
             end = record.position - 1
             if not events:
                 return self._stop(seen, end, str(fault), fault)
-        if any(self._handlers.get(event.type, self._of_others) for event in events):
+        if self._handlers.want_any(events):
             return self._deliver(seen, events, end)
         left_s = (seen.until_us - now_us) / 1e6 if seen.owner == self._owner else 0
         if end > seen.position or seen.error or left_s < self._lease_s * (1 - 1 / _RENEWALS_PER_LEASE):
@@ -131,65 +96,39 @@ class Follower:
         self.position, now_us = seen.position, connection.now_us()
         if seen.holder(now_us) not in (None, self._owner):
             raise _Overtaken
-        return seen, pages.after(connection, seen.position, self._types), now_us
+        return seen, pages.after(connection, seen.position, self._handlers.types), now_us
 
     def _deliver(self, seen: Checkpoint, events: Sequence[Event], end: int) -> Progress:
         """After a failure, what came before it is delivered alone, so the view stops right at its cause."""
         while True:
             try:
                 self._commit(seen, events, end)
-            except _Undone:
-                self._is_careful = True
+            except Undone:
+                continue
             except _Failed as failed:
-                if not failed.sound:
+                if not (sound := self._handlers.sound):
                     return self._stop_for(seen, events[:1], failed.__cause__)
-                events, end = events[: failed.sound], events[failed.sound].position - 1
+                events, end = events[:sound], events[sound].position - 1
             else:
                 return "moved"
 
     def _commit(self, seen: Checkpoint, events: Sequence[Event], end: int) -> None:
-        database, done = self._database, None
+        database, has_begun = self._database, False
         try:
             with database.lend(max(self._lease_s, _LEAST_SILENCE_S)) as caller:
                 database.join(caller, partial(self._hold, seen))
-                done = 0
-                with _Batch(
-                    caller, join_transaction_mode="create_savepoint", expire_on_commit=False
-                ) as session:
-                    if seen.fresh and self._view._reset is not None:
-                        self._view._reset(session)
-                    until = steady() + _BATCH_S
-                    for event in events:
-                        self._handle(event, session)
-                        done += 1
-                        if steady() > until:
-                            end = event.position
-                            break
-                    # No one event is to blame for a failure from here on, so halving finds it.
-                    done //= 2
-                    session.commit()
-                database.join(caller, partial(self._save, seen, end, None))
-        except (Busy, _Overtaken, _Undone):
+                has_begun = True
+                done = self._handlers.run(caller, events, reset=seen.fresh)
+                position = end if done == len(events) else events[done - 1].position
+                database.join(caller, partial(self._save, seen, position, None))
+        except (Busy, _Overtaken, Undone):
             raise
         except (Exception, SystemExit) as error:
-            if done is None:
-                raise StoreError(
-                    f"View {seen.name!r} could not begin a batch: {getattr(error, 'orig', error)}"
-                ) from error
-            raise _Failed(done) from error
-
-    def _handle(self, event: Event, session: _Batch) -> None:
-        for handler in self._handlers.get(event.type, self._of_others):
-            handler(event, session)
-            if session.earlier is not None:
-                session.look_for_loss()
-            if session.has_lost_rows:
-                raise _Undone
-            if session.in_transaction():
-                session.flush()
-                session.earlier = session.get_transaction()
-                if self._is_careful:
-                    session.commit()
+            if has_begun:
+                raise _Failed from error
+            raise StoreError(
+                f"View {seen.name!r} could not begin a batch: {getattr(error, 'orig', error)}"
+            ) from error
 
     def _stop_for(self, seen: Checkpoint, events: Sequence[Event], error: BaseException | None) -> Progress:
         cause = f"{type(error).__name__}: {error}"

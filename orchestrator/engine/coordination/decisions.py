@@ -7,7 +7,7 @@ from orchestrator.events.decisions import Opening
 from orchestrator.events.envelope import DECISION_PREFIX, RUN_PREFIX
 from orchestrator.events.types import Payload
 from orchestrator.projections.decisions.queries import no_such_decision, unfold
-from orchestrator.projections.decisions.status import DecisionStatus, status_of
+from orchestrator.projections.decisions.status import status_of
 from orchestrator.projections.projector import project_decision
 from orchestrator.rules.decisions.commands import Command
 from orchestrator.rules.decisions.decide import check_same, decide, follow_up
@@ -35,7 +35,7 @@ def begin(
 
 def send(
     transaction: Transaction, decision_id: str, command: Command | None, actor: str
-) -> DecisionStatus | OrchestratorError:
+) -> OrchestratorError | None:
     """A refusal is returned, not raised, so that the close which made a ballot late is committed."""
     state = settled(transaction, decision_id)
     if state is None:
@@ -46,7 +46,7 @@ def send(
         return _with_status(refusal, state)
     if events:
         _apply(transaction, state, events, actor)
-    return status_of(state)
+    return None
 
 
 def settled(transaction: Transaction, decision_id: str) -> DecisionState | None:

@@ -67,7 +67,7 @@ class DecisionStatus:
 
 
 def status_of(state: DecisionState) -> DecisionStatus:
-    opening, is_open, proposals = state.opening, state.phase == "open", state.proposals
+    opening, is_open, proposals = state.opening, state.phase == "open", list(state.proposals)
     auction = opening if isinstance(opening, AuctionOpened) else None
     return DecisionStatus(
         id=state.id,
