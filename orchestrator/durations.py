@@ -30,6 +30,10 @@ def seconds(
     return float(value)
 
 
+def timeout_or_none(timeout: Duration | None) -> float | None:
+    return None if timeout is None else seconds(timeout, "timeout")
+
+
 def parse(text: str, what: str) -> float:
     match = _TEXT.fullmatch(text.strip())
     if match is None or match[2] not in _UNITS:

@@ -62,6 +62,11 @@ def check_int(
     return int(value)
 
 
+def check_count(count: int, most: int, what: str) -> None:
+    if count > most:
+        raise LimitExceeded(f"There are {count:,} {what}; the limit is {most:,}.")
+
+
 def version_or_none(version: int | None) -> int | None:
     return None if version is None else check_int(version, "expected_version", 0, MAX_COUNT)
 
@@ -132,8 +137,7 @@ def check_labels(labels: object) -> dict[str, str]:
         return {}
     if not isinstance(labels, Mapping):
         raise InvalidInput(f"labels must be a mapping of text to text, not {type(labels).__name__}.")
-    if len(labels) > MAX_LABELS:
-        raise LimitExceeded(f"There are {len(labels):,} labels; the limit is {MAX_LABELS}.")
+    check_count(len(labels), MAX_LABELS, "labels")
     checked = {
         check_name(key, "A label's name"): check_name(value, f"Label {key!r}", empty=True)
         for key, value in labels.items()

@@ -52,9 +52,8 @@ def queue(app: Orchestrator, name: str) -> QueueStatus:
 
 def as_stored(app: Orchestrator, written: Iterable[Fact]) -> list[Fact]:
     """With their values as plain JSON, whatever their types."""
-    return app._runtime.database.read(
-        lambda connection: [facts.at_version(connection, each.key, each.version) for each in written]
-    )
+    versions = {each.key: each.version for each in written}
+    return list(app._runtime.read(lambda connection, _: facts.at_versions(connection, versions)).values())
 
 
 def statuses(app: Orchestrator, ids: Sequence[str]) -> list[RunStatus]:

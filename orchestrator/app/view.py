@@ -3,8 +3,7 @@
 from functools import partial
 
 from orchestrator.app.runtime import Runtime
-from orchestrator.coordination import arguments
-from orchestrator.durations import Duration
+from orchestrator.durations import Duration, timeout_or_none
 from orchestrator.engine.patience import patiently
 from orchestrator.engine.viewing import Follower
 from orchestrator.errors import NotFound, Refused
@@ -95,7 +94,7 @@ class ViewHandle:
     aremove = awaitable(remove)
 
     def _wait(self, position: int | None, timeout: Duration | None) -> Waiting[ViewStatus]:
-        timeout_s = arguments.timeout(timeout)
+        timeout_s = timeout_or_none(timeout)
         if position is None:
             position = self._runtime.database.read(log.last_position)
         wanted = check_int(position, "position", 0, MAX_POSITION)

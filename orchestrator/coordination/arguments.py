@@ -6,7 +6,6 @@ from decimal import Decimal
 from enum import Enum
 from typing import Any, TypedDict, TypeVar
 
-from orchestrator.durations import Duration, seconds
 from orchestrator.errors import InvalidInput, LimitExceeded
 from orchestrator.events.decisions import Offer
 from orchestrator.limits import (
@@ -16,6 +15,7 @@ from orchestrator.limits import (
     MAX_OFFERS,
     MAX_PAGE,
     MAX_PARTIES,
+    check_count,
     check_int,
     check_name,
     check_names,
@@ -41,7 +41,7 @@ def key(given: object) -> str:
 
 def keys(given: object) -> list[str]:
     found = list(dict.fromkeys(check_names(given, "A key")))
-    _at_most(len(found), MAX_FACTS_TOGETHER, "facts in one call")
+    check_count(len(found), MAX_FACTS_TOGETHER, "facts in one call")
     return found
 
 
@@ -73,13 +73,9 @@ def page(begins: object, after: object, most: object) -> Page:
     return Page(prefix=prefix(begins), after=last, limit=limit(most))
 
 
-def timeout(given: Duration | None) -> float | None:
-    return None if given is None else seconds(given, "timeout")
-
-
 def parties(given: object, role: str, *, empty: bool = False) -> list[str]:
     names = check_names(given, f"A name among the {role}")
-    _at_most(len(names), MAX_PARTIES, role)
+    check_count(len(names), MAX_PARTIES, role)
     if not (names or empty):
         raise InvalidInput(f"There are no {role}, so nobody could decide.")
     if len(set(names)) < len(names):
@@ -137,7 +133,7 @@ def figure(given: object, what: str) -> int | float:
 def by_name(given: object, what: str, check: Callable[[object, str], Any]) -> dict[str, Any]:
     if not isinstance(given, Mapping):
         raise InvalidInput(f"{what} must be a mapping of offers' names to figures, not {given!r}.")
-    _at_most(len(given), MAX_OFFERS, f"entries in {what}")
+    check_count(len(given), MAX_OFFERS, f"entries in {what}")
     return {
         check_name(name, f"A name in {what}"): check(each, f"{name!r} in {what}")
         for name, each in given.items()
@@ -150,8 +146,3 @@ def offer(given: object, what: str) -> Offer:
     if not isinstance(given, int | float | Decimal):
         raise InvalidInput(f"{what} must be a number, a flag or text, not {given!r}.")
     return given if isinstance(given, bool) else figure(given, what)
-
-
-def _at_most(count: int, most: int, what: str) -> None:
-    if count > most:
-        raise LimitExceeded(f"There are {count:,} {what}; the limit is {most:,}.")

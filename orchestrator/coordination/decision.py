@@ -7,7 +7,7 @@ from typing import Any
 
 from orchestrator.coordination import arguments
 from orchestrator.coordination.author import Author, digest
-from orchestrator.durations import Duration
+from orchestrator.durations import Duration, timeout_or_none
 from orchestrator.engine.coordination import decisions
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import InvalidInput
@@ -83,11 +83,14 @@ class Decision:
     def override(self, by: str, choice: Any, *, reason: str, expected_version: int | None = None) -> None:
         """For authorities, of whom earlier ones outrank later. Refused once a step has read the outcome."""
         with self._author.checking():
-            by = check_name(by, "The authority's name")
-            if not check_text(reason, "The reason for an override").strip():
+            by, reason = (
+                check_name(by, "The authority's name"),
+                check_text(reason, "The reason for an override"),
+            )
+            if not reason.strip():
                 raise InvalidInput(f"The override by {by!r} needs a reason, which is kept in the log.")
             choice = arguments.choice(choice, f"The choice of {by!r}")
-            command = Override(by, choice, check_text(reason, "reason"), version_or_none(expected_version))
+            command = Override(by, choice, reason, version_or_none(expected_version))
         self._send(command, by)
 
     def status(self) -> DecisionStatus:
@@ -95,7 +98,7 @@ class Decision:
 
         def read(connection: Connection) -> DecisionStatus | None:
             state = queries.fold(connection, self.id)
-            is_unread = self._author.reading is not None and state.phase == "decided" and not state.read_by
+            is_unread = self._author.reading is not None and state.is_unread
             has_news = state.award is not None and reminders.any_for(connection, DECISION_PREFIX + self.id)
             return None if is_unread or has_news or state.is_due(connection.now_us()) else status_of(state)
 
@@ -140,6 +143,6 @@ class Decision:
         self._author.refuse_blocking("Decision.wait", "ctx.decision")
         return polling(
             lambda: status if (status := self.status()).state != "open" else None,
-            arguments.timeout(timeout),
+            timeout_or_none(timeout),
             lambda: f"Decision {self.id!r} is still open.",
         )

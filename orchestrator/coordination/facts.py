@@ -8,7 +8,7 @@ from typing import Any
 
 from orchestrator.coordination import arguments
 from orchestrator.coordination.author import Author, Written, digest
-from orchestrator.durations import Duration
+from orchestrator.durations import Duration, timeout_or_none
 from orchestrator.engine.coordination import facts
 from orchestrator.engine.patience import patiently
 from orchestrator.errors import Conflict, InvalidInput
@@ -173,6 +173,6 @@ class Facts:
         after_version = check_int(after_version, "after_version", 0, MAX_COUNT)
         return polling(
             lambda: fact if (fact := self.get(key)).version > after_version else None,
-            arguments.timeout(timeout),
+            timeout_or_none(timeout),
             lambda: f"Fact {key!r} has not passed version {after_version}.",
         )

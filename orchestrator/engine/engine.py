@@ -166,8 +166,7 @@ class Engine:
         if database.generation != self.memory.generation:
             self.memory.begin_generation(database.generation)
         transaction = Transaction(connection, self.memory, database.epoch, database.asked_at)
-        if self.memory.undeclared:
-            transaction.declare()
+        transaction.declare()
         if not connection.exclusive:
             self._let(riders, "prefetch", transaction)
         for job in batch:

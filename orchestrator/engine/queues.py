@@ -26,8 +26,7 @@ def set_paused(
     transaction: Transaction, name: str, paused: bool, expected_version: int | None, actor: str
 ) -> None:
     if expected_version is not None:
-        transaction.registers.hold([QUEUE_PREFIX + name])
-        latest = transaction.registers.read(QUEUE_PREFIX + name)
+        latest = transaction.registers.hold_latest(QUEUE_PREFIX + name)
         if latest.version != expected_version:
             message = f"Queue {name!r} is at version {latest.version}, not {expected_version}. Read it again."
             raise Conflict(message, queues.one(transaction.connection, name))

@@ -43,6 +43,10 @@ class Registers:
         if (stream := self._first_busy(streams)) is not None:
             raise _busy(stream)
 
+    def hold_latest(self, stream: str) -> Head:
+        self.hold([stream])
+        return self.read(stream)
+
     def hold_whole(self, stream: str) -> list[Record]:
         """Its events too, in the same round trip. It must have none pending."""
         rows, locked = self._holdings.connection.tails({stream: 0}, lock=[stream])

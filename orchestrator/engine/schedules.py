@@ -9,7 +9,6 @@ from orchestrator.errors import InvalidInput, NotFound
 from orchestrator.events.envelope import RUN_PREFIX, SCHEDULE_PREFIX
 from orchestrator.events.types import ScheduleFired, ScheduleRemoved, ScheduleSet
 from orchestrator.events.upcasting import Unreadable
-from orchestrator.projections.registers import Head
 from orchestrator.rules import cron
 from orchestrator.rules.commands import Start
 from orchestrator.rules.graph import Graph
@@ -21,7 +20,7 @@ Plans = Callable[[str], Graph | None]
 
 def put(transaction: Transaction, name: str, wanted: ScheduleSet, actor: str) -> None:
     """The same settings again change nothing, so every process may declare its schedules as it starts."""
-    latest, mine = _hold(transaction, name).event, wanted.model_dump()
+    latest, mine = transaction.registers.hold_latest(SCHEDULE_PREFIX + name).event, wanted.model_dump()
     if not (
         isinstance(latest, ScheduleSet | ScheduleFired)
         and same_value(latest.model_dump(include={*mine}), mine)
@@ -31,7 +30,7 @@ def put(transaction: Transaction, name: str, wanted: ScheduleSet, actor: str) ->
 
 
 def remove(transaction: Transaction, name: str, actor: str) -> None:
-    latest = _hold(transaction, name).event
+    latest = transaction.registers.hold_latest(SCHEDULE_PREFIX + name).event
     if latest is None:
         raise NotFound(f"There is no schedule named {name!r}.")
     if not isinstance(latest, ScheduleRemoved):
@@ -78,8 +77,3 @@ def _start(
     if not exists:
         start = Start(latest.saga, os.urandom(16).hex(), latest.input, {"schedule": name})
         transaction.execute(transaction.get_or_begin(RUN_PREFIX + run, graph, actor), start, actor)
-
-
-def _hold(transaction: Transaction, name: str) -> Head:
-    transaction.registers.hold([stream := SCHEDULE_PREFIX + name])
-    return transaction.registers.read(stream)

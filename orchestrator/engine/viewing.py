@@ -21,13 +21,13 @@ from orchestrator.store import checkpoints, pages
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Busy, Database
+from orchestrator.store.leases import RENEWALS_PER_LEASE
 
 logger = logging.getLogger("orchestrator")
 
 # `moved`: there may be more. `held`: another instance has the view.
 Progress = Literal["moved", "current", "held", "stopped"]
 
-_RENEWALS_PER_LEASE = 3
 # A server ends a batch that has been silent for a lease, or for this long if that is more.
 _LEAST_SILENCE_S = 10.0
 
@@ -87,7 +87,7 @@ class Follower:
         if self._handlers.want_any(events):
             return self._deliver(seen, events, end)
         left_s = (seen.until_us - now_us) / 1e6 if seen.owner == self._owner else 0
-        if end > seen.position or seen.error or left_s < self._lease_s * (1 - 1 / _RENEWALS_PER_LEASE):
+        if end > seen.position or seen.error or left_s < self._lease_s * (1 - 1 / RENEWALS_PER_LEASE):
             self._database.write(partial(self._move, seen, end))
         return "moved" if end > seen.position else "current"
 

@@ -38,13 +38,17 @@ def lease_lost(state: RunState, task: Task, fence: int) -> LeaseLost:
     )
 
 
+def require_claim(state: RunState, task: Task, fence: int, now_us: int) -> None:
+    if not (holds(task, fence) and in_time(task, now_us)):
+        raise lease_lost(state, task, fence)
+
+
 def may_write(state: RunState, task: Task, name: str, fence: int, now_us: int) -> bool:
     """For what a step stores under a name. False for a repeat; a lost claim is raised."""
     memo = task.memos.get(name) if task.memos else None
     if memo is not None and memo.fence == fence:
         return False
-    if not (holds(task, fence) and in_time(task, now_us)):
-        raise lease_lost(state, task, fence)
+    require_claim(state, task, fence, now_us)
     return memo is None
 
 

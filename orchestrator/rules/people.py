@@ -3,10 +3,10 @@
 from typing import get_args
 
 from orchestrator.durations import micros
-from orchestrator.errors import InvalidInput, LimitExceeded, NotFound, Refused
+from orchestrator.errors import InvalidInput, NotFound, Refused
 from orchestrator.events import types as events
 from orchestrator.events.types import Action, Payload
-from orchestrator.limits import MAX_ITEMS
+from orchestrator.limits import MAX_ITEMS, check_count
 from orchestrator.rules import commands, deadline, moves, order, pivot, undo, waits
 from orchestrator.rules.basics import about, check_version, turn_back, undo_for
 from orchestrator.rules.failing import own_policy
@@ -127,5 +127,5 @@ def _check_preparation(task: Task, result: object) -> None:
             raise InvalidInput(f"{what}, so the result says whether to run it: true or false.")
     elif not isinstance(result, list):
         raise InvalidInput(f"{what}, so the result is the list of its items.")
-    elif len(result) > MAX_ITEMS:
-        raise LimitExceeded(f"There are {len(result):,} items; the limit is {MAX_ITEMS:,}.")
+    else:
+        check_count(len(result), MAX_ITEMS, "items")

@@ -6,6 +6,7 @@ from orchestrator.store.connection import Connection
 from orchestrator.store.statements import Insert, Statement, constant, delete_unless_held
 from orchestrator.store.tables import LEASES, TASKS
 
+RENEWALS_PER_LEASE = 3
 RENEWAL_OF_TASK = and_(LEASES.c.stream == TASKS.c.stream, LEASES.c.fence == TASKS.c.fence)
 
 _RENEW = Insert(LEASES, replace=("deadline_us", "progress"))

@@ -59,7 +59,7 @@ def recent(connection: Connection, kind: str, span: int) -> list[Record]:
 
 
 def latest_of(connection: Connection, stream: str) -> Record | None:
-    return next(map(Record._make, connection.rows(_LATEST, stream=stream)), None)
+    return latest_of_each(connection, [stream])[0]
 
 
 def latest_of_each(connection: Connection, streams: list[str]) -> list[Record | None]:

@@ -2,13 +2,13 @@
 
 from orchestrator.clock import steady
 from orchestrator.durations import micros
+from orchestrator.store.leases import RENEWALS_PER_LEASE
 
 # While the log keeps changing, timers and cancels are looked at this often.
 _SWEEP_EVERY_S = 0.02
 _PROGRESS_EVERY_S = 0.25
 _STALL_S = 0.5
 _LONGEST_GRACE_S = 3.0
-_RENEWALS_PER_LEASE = 3
 # The least and the most that we wait for a stream that another transaction holds.
 _YIELD_S = 0.001, 0.05
 
@@ -18,7 +18,7 @@ class Agenda:
         self.beat_us = beat_us
         # Some attempt has a new figure, which the next renewal writes.
         self.progressed = False
-        self._beat_every_us = micros(lease_s) // _RENEWALS_PER_LEASE
+        self._beat_every_us = micros(lease_s) // RENEWALS_PER_LEASE
         self._beat_at = 0.0
         self._next_due_us: int | None = None
         # When a task that a rate, a hold, a breaker or `steal_after` kept back may be claimed.

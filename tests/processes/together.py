@@ -32,6 +32,7 @@ for process in processes:
     process.start()
 for process in processes:
     process.join()
+    assert process.exitcode == 0
 print(json.dumps([json.load(open(f"{{number}}.json")) for number in range({count})]))
 """
 

@@ -10,15 +10,11 @@ from orchestrator.events.types import Payload, Source
 from orchestrator.rules.commands import Cancel, Start
 from orchestrator.rules.decisions import award
 from orchestrator.rules.decisions.state import Award, DecisionState
-from orchestrator.saga.program import Program, lone_task
+from orchestrator.saga.program import lone_task
 from orchestrator.saga.retry import Retry
 
 # A second attempt is the runner-up's.
 _ONCE = Retry(max_attempts=1)
-
-
-def task_for(name: str, queue: str, bidder: str) -> Program:
-    return lone_task(name, queue, _ONCE, "compensate", (), bidder)
 
 
 def follow_up(transaction: Transaction, state: DecisionState, actor: str) -> list[Payload]:
@@ -26,7 +22,7 @@ def follow_up(transaction: Transaction, state: DecisionState, actor: str) -> lis
     if not isinstance(auction, AuctionOpened) or auction.task is None or state.choice is None:
         return []
     if state.award is None:
-        graph = task_for(auction.task, auction.queue, state.choice).graph
+        graph = lone_task(auction.task, auction.queue, _ONCE, "compensate", (), state.choice).graph
         stream_id = unused_stream(transaction, f"{state.id}:award:{state.awards + 1}")
         start = Start(
             auction.task, os.urandom(16).hex(), auction.subject, {}, source=Source(auction=state.id)

@@ -16,9 +16,9 @@ def change(
 ) -> Marker:
     """Its rows are its state, so a command costs the same however many claims have come and gone."""
     stream, registers = MARKER_PREFIX + key, transaction.registers
-    registers.hold([stream])
+    version = registers.hold_latest(stream).version
     stakes = {stake.agent: stake for stake in queries.stakes(transaction.connection, [key])[key]}
-    before = state = MarkerState(key, registers.read(stream).version, stakes)
+    before = state = MarkerState(key, version, stakes)
     for decide in (lambda state: markers.expire(state, transaction.now_us), rule):
         for event in decide(state):
             state = markers.evolve(state, event, registers.extend(stream, event, actor).at_us)

@@ -104,9 +104,8 @@ def _version(transaction: Transaction, topic: str, after_version: int = MAX_COUN
     if topic.startswith(DECISION_PREFIX):
         state = decisions.settled(transaction, topic.removeprefix(DECISION_PREFIX))
         return state.version if state and state.phase == "decided" else 0
-    if transaction.registers.read(topic).version <= after_version:
-        transaction.registers.hold([topic])
-    return transaction.registers.read(topic).version
+    version = transaction.registers.read(topic).version
+    return version if version > after_version else transaction.registers.hold_latest(topic).version
 
 
 def _report(transaction: Transaction, fault: Unreadable, consequence: str) -> None:

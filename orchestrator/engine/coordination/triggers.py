@@ -34,8 +34,7 @@ def declare(transaction: Transaction, graph: Graph, patterns: list[str], max_dep
 
 def remove(transaction: Transaction, saga: str, actor: str) -> None:
     stream = TRIGGER_PREFIX + saga
-    transaction.registers.hold([stream])
-    latest = transaction.registers.read(stream).event
+    latest = transaction.registers.hold_latest(stream).event
     if latest is None:
         raise NotFound(
             f"Saga {saga!r} has no trigger.{nearest(saga, facts.triggers(transaction.connection))}"

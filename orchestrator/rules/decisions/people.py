@@ -34,8 +34,7 @@ def override(state: DecisionState, command: Override) -> list[Payload]:
 
 
 def read(state: DecisionState, command: Read) -> list[Payload]:
-    unread = state.phase == "decided" and state.read_by is None
-    return [OutcomeRead(run=command.run, step=command.step)] if unread else []
+    return [OutcomeRead(run=command.run, step=command.step)] if state.is_unread else []
 
 
 def resolve(state: DecisionState, command: Resolve) -> list[Payload]:

@@ -74,6 +74,10 @@ class DecisionState:
             return self.deadline_us
         return self.deadline_us if self.award and not (self.award.accepted or self.award.ended) else None
 
+    @property
+    def is_unread(self) -> bool:
+        return self.phase == "decided" and self.read_by is None
+
     def is_due(self, now_us: int) -> bool:
         return self.due_us is not None and self.due_us <= now_us
 

@@ -1,6 +1,6 @@
 """A step as the author of facts, markers and decisions."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import TypeVar
@@ -8,14 +8,13 @@ from typing import TypeVar
 from orchestrator.coordination.author import Author, Job, Written
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import OrchestratorError
-from orchestrator.projections import facts
-from orchestrator.rules.basics import holds, in_time, lease_lost
+from orchestrator.projections.facts import at_versions
+from orchestrator.rules.basics import require_claim
 from orchestrator.rules.commands import Checkpoint
 from orchestrator.rules.decisions.commands import Read
 from orchestrator.rules.facts import Origin
 from orchestrator.rules.state import Memo
 from orchestrator.saga.fact import Fact
-from orchestrator.store.connection import Connection
 from orchestrator.workers.context.outcomes import Suspended, checking, misuse
 from orchestrator.workers.context.storing import Storing
 from orchestrator.workers.context.values import decode
@@ -65,7 +64,7 @@ class StepAuthor(Author):
         def remembered(transaction: Transaction) -> Written:
             if memo := (transaction.get(grant.stream).state.tasks[grant.task.id].memos or {}).get(name):
                 transaction.flush()
-                return stored_at(transaction.connection, memo.value)
+                return at_versions(transaction.connection, memo.value)
             written = job(transaction, self._origin(transaction))
             self._note(transaction, name, _versions(written))
             return written
@@ -77,7 +76,7 @@ class StepAuthor(Author):
 
     def once(self, stem: str, name: str | None, attempt: Callable[[str | None], Written]) -> Written:
         with self._context._numbering(stem, name) as name, self._context._naming(name, "checkpoint") as memo:
-            return attempt(name) if memo is None else self.read(partial(stored_at, versions=memo.value))
+            return attempt(name) if memo is None else self.read(partial(at_versions, versions=memo.value))
 
     def _note(self, transaction: Transaction, name: str, value: object) -> None:
         grant = self._context._grant
@@ -98,8 +97,7 @@ class StepAuthor(Author):
         stream = transaction.get(grant.stream)
         transaction.catch_up(stream, self.actor)
         task = stream.state.tasks[grant.task.id]
-        if not (holds(task, grant.fence) and in_time(task, transaction.now_us)):
-            raise lease_lost(stream.state, task, grant.fence)
+        require_claim(stream.state, task, grant.fence, transaction.now_us)
         source = (transaction.peek(stream.root) or stream).state.source
         depth = source.depth if source else 0
         return Origin(self.actor, stream.state.id, task.node.name, task.id, depth, task.role == "hook")
@@ -107,7 +105,3 @@ class StepAuthor(Author):
 
 def _versions(written: Written) -> dict[str, int]:
     return {key: fact.version for key, fact in written.items()}
-
-
-def stored_at(connection: Connection, versions: Mapping[str, int]) -> Written:
-    return {key: facts.at_version(connection, key, version) for key, version in versions.items()}

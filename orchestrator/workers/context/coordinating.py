@@ -12,10 +12,11 @@ from orchestrator.durations import Duration
 from orchestrator.limits import MAX_COUNT, check_int, check_name
 from orchestrator.projections.decisions import queries
 from orchestrator.projections.decisions.status import DecisionStatus, status_of
+from orchestrator.projections.facts import at_versions
 from orchestrator.rules.lanes import brief
 from orchestrator.saga.fact import Fact
 from orchestrator.twins import awaitable
-from orchestrator.workers.context.authoring import StepAuthor, stored_at
+from orchestrator.workers.context.authoring import StepAuthor
 from orchestrator.workers.context.outcomes import checking, outcome_of
 from orchestrator.workers.context.waiting import Waiting
 
@@ -51,7 +52,7 @@ class AttemptContext(Waiting):
         with outcome_of(name):
             if memo.outcome == "timed_out":
                 raise TimeoutError(f"Fact {key!r} did not pass version {after_version} in time.")
-        stored = self._author.read(partial(stored_at, versions={key: memo.value}))[key]
+        stored = self._author.read(partial(at_versions, versions={key: memo.value}))[key]
         with outcome_of(name):
             return self._author.decode(stored)
 

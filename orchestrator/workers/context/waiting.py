@@ -5,7 +5,7 @@ from functools import partial
 from hashlib import sha256
 from typing import Any
 
-from orchestrator.durations import Duration, seconds
+from orchestrator.durations import Duration, seconds, timeout_or_none
 from orchestrator.errors import LimitExceeded, RunFailed
 from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.events.types import WaitKind
@@ -94,7 +94,7 @@ class Waiting(Throttling):
     ) -> Memo:
         with self._naming(name, kind) as memo, checking():
             if memo is None:
-                limit = None if timeout is None else seconds(timeout, "timeout")
+                limit = timeout_or_none(timeout)
                 self._waiting = Await(
                     self._grant.task.id,
                     self.fence,
