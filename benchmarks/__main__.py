@@ -9,18 +9,23 @@ from importlib import import_module
 from pathlib import Path
 
 DATABASES = ("sqlite", "postgres")
-TABLES = ("short", "long", "coordination")
+TABLES = ("short", "long", "coordination", "forensics")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=DATABASES)
     parser.add_argument(
-        "--table", choices=TABLES, help="three-step sagas, long-lived workflows, or decisions and views"
+        "--table",
+        choices=TABLES,
+        help="three-step sagas, long-lived workflows, decisions and views, or a long history",
     )
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument(
-        "--runs", type=int, default=100_000, help="runs or items for the figures on size; 0 leaves them out"
+        "--runs",
+        type=int,
+        default=100_000,
+        help="runs, items or events for the figures on size; 0 leaves them out",
     )
     parser.add_argument(
         "--folder",

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import coordination, long_lived, races
+from benchmarks import coordination, forensics, long_lived, races
 from benchmarks.footprint import footprint
 from benchmarks.races import Entry, Race, report
 from benchmarks.scaling import rate_with
@@ -38,6 +38,8 @@ def measure(folder: Path, rounds: int, runs: int, tables: Collection[str]) -> li
         met = _three_steps(server, redis.url(), empty, rounds, runs) if "short" in tables else []
         met += long_lived.measure("PostgreSQL", empty, rounds, runs) if "long" in tables else []
         met += coordination.measure("PostgreSQL", empty, rounds, runs) if "coordination" in tables else []
+        if runs and "forensics" in tables:
+            met += forensics.measure("PostgreSQL", empty, folder, rounds, runs)
         deadlocks = server.log().count("deadlock detected")
     return [*met, report("Deadlocks in the server's log", str(deadlocks), "", "", "none", met=not deadlocks)]
 

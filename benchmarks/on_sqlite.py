@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import coordination, long_lived, races
+from benchmarks import coordination, forensics, long_lived, races
 from benchmarks.footprint import footprint
 from benchmarks.races import Entry, Race, report
 
@@ -26,9 +26,10 @@ def measure(folder: Path, rounds: int, runs: int, tables: Collection[str]) -> li
     urls = (f"sqlite:///{folder}/{number}.db" for number in itertools.count())
     met = _three_steps(urls, rounds, runs) if "short" in tables else []
     met += long_lived.measure("SQLite", urls.__next__, rounds, runs) if "long" in tables else []
-    return met + (
-        coordination.measure("SQLite", urls.__next__, rounds, runs) if "coordination" in tables else []
-    )
+    met += coordination.measure("SQLite", urls.__next__, rounds, runs) if "coordination" in tables else []
+    if runs and "forensics" in tables:
+        met += forensics.measure("SQLite", urls.__next__, folder, rounds, runs)
+    return met
 
 
 def _three_steps(urls: Iterator[str], rounds: int, runs: int) -> list[bool]:

@@ -44,6 +44,10 @@ def report(*cells: str, met: bool) -> bool:
     return met
 
 
+def spread(ratios: list[float]) -> str:
+    return f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
 def run(race: Race, empty_database: Callable[[], str], rounds: int) -> bool:
     with contenders(race, empty_database) as running:
         return judge(race, running, rounds)
@@ -66,9 +70,8 @@ def judge(race: Race, running: dict[Entry, Contender], rounds: int) -> bool:
     digits = 2 if race.lower_is_better else 0
     medians = [f"{median(column):,.{digits}f}" for column in zip(*figures, strict=True)]
     met = median(ratios) <= race.target if race.lower_is_better else median(ratios) >= race.target
-    ratio = f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
     target = f"{'at most' if race.lower_is_better else 'at least'} {race.target:.3g}"
-    return report(race.title, *medians, ratio, target, met=met)
+    return report(race.title, *medians, spread(ratios), target, met=met)
 
 
 def _measure(race: Race, running: dict[Entry, Contender], rounds: int) -> list[list[float]]:

@@ -35,6 +35,18 @@ if TYPE_CHECKING:
     from orchestrator.coordination.facts import Facts
     from orchestrator.coordination.markers import Markers
     from orchestrator.events.envelope import Event
+    from orchestrator.forensics.auditing.comparing import Fault
+    from orchestrator.forensics.auditing.rebuilding import Rebuild
+    from orchestrator.forensics.auditing.verifying import Verification
+    from orchestrator.forensics.compacting.compactor import Compaction
+    from orchestrator.forensics.compacting.retention import Retention
+    from orchestrator.forensics.explaining.explanation import Explanation
+    from orchestrator.forensics.explaining.incidents import Cause
+    from orchestrator.forensics.explaining.timeline import Span
+    from orchestrator.forensics.moments import Moment, QueueThen, TaskThen, WorkerThen
+    from orchestrator.forensics.moving.exporting import Export
+    from orchestrator.forensics.moving.importing import Import
+    from orchestrator.forensics.replaying import Change, Frame
     from orchestrator.projections.decisions.explaining import Remark
     from orchestrator.projections.decisions.status import Ballot, Bid, DecisionStatus
     from orchestrator.projections.facts import TriggerStatus
@@ -69,8 +81,11 @@ _HOMES = {
     "Bid": "projections.decisions.status",
     "Breaker": "saga.breaker",
     "BreakerStatus": "projections.registers",
+    "Cause": "forensics.explaining.incidents",
+    "Change": "forensics.replaying",
     "Child": "saga.context",
     "Claim": "app.claim",
+    "Compaction": "forensics.compacting.compactor",
     "Context": "saga.context",
     "Decision": "coordination.decision",
     "DecisionStatus": "projections.decisions.status",
@@ -78,30 +93,43 @@ _HOMES = {
     "ErrorInfo": "projections.steps",
     "Escalation": "app.escalations",
     "Event": "events.envelope",
+    "Explanation": "forensics.explaining.explanation",
+    "Export": "forensics.moving.exporting",
     "Fact": "saga.fact",
     "Facts": "coordination.facts",
+    "Fault": "forensics.auditing.comparing",
+    "Frame": "forensics.replaying",
+    "Import": "forensics.moving.importing",
     "Marker": "projections.markers",
     "MarkerClaim": "projections.markers",
     "Markers": "coordination.markers",
+    "Moment": "forensics.moments",
     "Orchestrator": "app.orchestrator",
     "Queue": "saga.queue",
     "QueueStatus": "projections.queues",
+    "QueueThen": "forensics.moments",
+    "Rebuild": "forensics.auditing.rebuilding",
     "Remark": "projections.decisions.explaining",
     "Resolutions": "app.answers",
+    "Retention": "forensics.compacting.retention",
     "Retry": "saga.retry",
     "RetryAfter": "saga.retry",
     "Run": "app.run",
     "RunStatus": "projections.status",
     "Saga": "saga.saga",
     "ScheduleStatus": "projections.registers",
+    "Span": "forensics.explaining.timeline",
     "Step": "saga.step",
     "StepStatus": "projections.steps",
+    "TaskThen": "forensics.moments",
     "Trigger": "saga.trigger",
     "TriggerStatus": "projections.facts",
+    "Verification": "forensics.auditing.verifying",
     "View": "saga.view",
     "ViewHandle": "app.view",
     "ViewStatus": "projections.views",
     "WorkerStatus": "projections.workers",
+    "WorkerThen": "forensics.moments",
 }
 
 __all__ = [
@@ -110,8 +138,11 @@ __all__ = [
     "Bid",
     "Breaker",
     "BreakerStatus",
+    "Cause",
+    "Change",
     "Child",
     "Claim",
+    "Compaction",
     "Conflict",
     "Context",
     "Decision",
@@ -121,14 +152,20 @@ __all__ = [
     "ErrorInfo",
     "Escalation",
     "Event",
+    "Explanation",
+    "Export",
     "Fact",
     "Facts",
+    "Fault",
+    "Frame",
+    "Import",
     "InvalidInput",
     "LeaseLost",
     "LimitExceeded",
     "Marker",
     "MarkerClaim",
     "Markers",
+    "Moment",
     "NotFound",
     "Orchestrator",
     "OrchestratorError",
@@ -136,9 +173,12 @@ __all__ = [
     "Queue",
     "QueueFull",
     "QueueStatus",
+    "QueueThen",
+    "Rebuild",
     "Refused",
     "Remark",
     "Resolutions",
+    "Retention",
     "Retry",
     "RetryAfter",
     "Run",
@@ -146,13 +186,17 @@ __all__ = [
     "RunStatus",
     "Saga",
     "ScheduleStatus",
+    "Span",
     "Step",
     "StepStatus",
     "StoreError",
+    "TaskThen",
     "Trigger",
     "TriggerStatus",
+    "Verification",
     "View",
     "ViewHandle",
     "ViewStatus",
     "WorkerStatus",
+    "WorkerThen",
 ]

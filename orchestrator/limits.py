@@ -12,6 +12,12 @@ T = TypeVar("T")
 DEFAULT_VALUE_BYTES = 4 * 1024 * 1024
 # A value is escaped once more on its way to PostgreSQL, which takes no message of a gigabyte.
 MAX_VALUE_BYTES = 128 * 1024 * 1024
+DEFAULT_RESULT_BYTES = 64 * 1024 * 1024
+# A larger result is an artifact.
+INLINE_RESULT_BYTES = 256 * 1024
+MAX_SNAPSHOT_BYTES = 64 * 1024 * 1024
+# Of an export. The largest event, escaped, stays under it.
+MAX_LINE_CHARS = 1024 * 1024 * 1024
 MAX_DEPTH = 100
 MAX_NAME_CHARS = 512
 # The ids of a schedule's runs add their time to its name.
@@ -45,12 +51,12 @@ MAX_MESSAGE_CHARS = 4_000
 MAX_TRACEBACK_CHARS = 16_000
 
 
-def value_bytes(given: int | None) -> int:
-    """The limit on one value: the argument, else the environment's, else the default."""
+def value_bytes(given: int | None, name: str, default: int) -> int:
+    """A limit on one value: the argument, else the environment's, else the default."""
     if given is not None:
-        return check_int(given, "max_value_bytes", 1, MAX_VALUE_BYTES)
-    variable = "ORCHESTRATOR_MAX_VALUE_BYTES"
-    text = os.environ.get(variable, "").strip() or str(DEFAULT_VALUE_BYTES)
+        return check_int(given, name, 1, MAX_VALUE_BYTES)
+    variable = f"ORCHESTRATOR_{name.upper()}"
+    text = os.environ.get(variable, "").strip() or str(default)
     return check_int(int(text) if text.isdecimal() else text, variable, 1, MAX_VALUE_BYTES)
 
 

@@ -1,9 +1,11 @@
 """Reads a file as text: UTF-8, UTF-16 or UTF-32, with or without a mark, or Windows-1252."""
 
 import codecs
+import io
 import re
 import sys
 from pathlib import Path
+from typing import IO
 
 from orchestrator.errors import InvalidInput
 
@@ -15,6 +17,7 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
     (codecs.BOM_UTF8, "utf-8"),
 )
+PADDING = " \t\r\n\ufeff\x1a"
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 # Western text has an accent here and there. Cyrillic, Greek or Asian text in an old encoding has whole runs.
 _NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}")
@@ -38,6 +41,13 @@ def read_text(path: str, workbook_advice: str = "Save it as CSV.") -> str:
         ) from None
     # Each of several joined files may have brought a mark, and DOS tools end a file with Ctrl-Z.
     return re.sub("(?m)^\ufeff+", "", text).rstrip("\x1a")
+
+
+def as_text(file: IO[bytes]) -> io.TextIOWrapper:
+    """For a file of ASCII that is too large to read whole. Its reader must strip `PADDING` from each line."""
+    encoding = _encoding(file.read(2000))
+    file.seek(0)
+    return io.TextIOWrapper(file, "utf-8" if encoding == "windows-1252" else encoding, errors="replace")
 
 
 def _encoding(data: bytes) -> str:

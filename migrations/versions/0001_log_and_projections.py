@@ -1,4 +1,4 @@
-"""The log, its projections, and the tables for leases, heartbeats, rate limits and views."""
+"""The log, its projections, and the tables for leases, heartbeats, rate limits, views and folders."""
 
 from typing import Any
 
@@ -36,6 +36,12 @@ def upgrade() -> None:
     create_liveness()
     create_rate_limits()
     op.create_table(
+        "orchestrator_places",
+        *required(KEY, "kind", "url"),
+        *required(sa.BigInteger, "chosen_us"),
+        sa.PrimaryKeyConstraint("kind", "url"),
+    )
+    op.create_table(
         "orchestrator_format", sa.Column("revision", sa.Text, primary_key=True), *required(sa.Text, "oldest")
     )
     if op.get_context().dialect.name == "sqlite":
@@ -64,6 +70,14 @@ def create_log() -> None:
     )
 
 
+def is_uncovered(log: str, row: str) -> str:
+    """An event may go only from between its stream's first and a snapshot that is its last."""
+    return (
+        f"{row}.version = 1 OR NOT coalesce((SELECT type = 'RunSnapshot' AND version > {row}.version "
+        f"FROM {log} WHERE stream = {row}.stream ORDER BY version DESC LIMIT 1), false)"
+    )
+
+
 def guard_log_on_sqlite() -> None:
     # REPLACE removes the old row without firing a delete trigger, so it is stopped at the insert.
     # A position that is yet to be generated reads as -1.
@@ -71,7 +85,8 @@ def guard_log_on_sqlite() -> None:
         "WHEN EXISTS (SELECT 1 FROM orchestrator_events WHERE stream = NEW.stream AND version = NEW.version) "
         "OR NEW.position > 0 AND EXISTS (SELECT 1 FROM orchestrator_events WHERE position = NEW.position)"
     )
-    for action, condition in (("update", ""), ("delete", ""), ("insert", replaces)):
+    uncovered = f"WHEN {is_uncovered('orchestrator_events', 'OLD')}"
+    for action, condition in (("update", ""), ("delete", uncovered), ("insert", replaces)):
         op.execute(
             f"CREATE TRIGGER orchestrator_events_guard_{action} BEFORE {action.upper()} "
             f"ON orchestrator_events {condition} "
@@ -85,8 +100,29 @@ def guard_log_on_postgres() -> None:
         "$$ BEGIN RAISE EXCEPTION 'stored events never change'; END $$"
     )
     op.execute(
-        "CREATE TRIGGER orchestrator_events_guard BEFORE UPDATE OR DELETE OR TRUNCATE ON orchestrator_events "
+        "CREATE TRIGGER orchestrator_events_guard BEFORE UPDATE OR TRUNCATE ON orchestrator_events "
         "FOR EACH STATEMENT EXECUTE FUNCTION orchestrator_refuse()"
+    )
+    op.execute(
+        f"""
+        CREATE OR REPLACE FUNCTION orchestrator_check_removal() RETURNS trigger LANGUAGE plpgsql
+        SET search_path FROM CURRENT AS $$
+        BEGIN
+            IF EXISTS (
+                SELECT FROM (
+                    SELECT stream, unnest(ARRAY[min(version), max(version)]) AS version
+                    FROM removed GROUP BY stream
+                ) AS gone WHERE {is_uncovered("orchestrator_events", "gone")}
+            ) THEN
+                RAISE EXCEPTION 'stored events never change';
+            END IF;
+            RETURN NULL;
+        END $$
+        """
+    )
+    op.execute(
+        "CREATE TRIGGER orchestrator_events_guard_delete AFTER DELETE ON orchestrator_events "
+        "REFERENCING OLD TABLE AS removed FOR EACH STATEMENT EXECUTE FUNCTION orchestrator_check_removal()"
     )
 
 
@@ -135,12 +171,21 @@ def create_runs() -> None:
         *optional(sa.BigInteger, "ended_us"),
         *optional(sa.Text, "error_step", "error", "awaits"),
         *optional(KEY, "parent"),
+        *required(sa.Boolean, "compacted"),
         *required(sa.Text, "labels", "input"),
     )
     op.create_index("orchestrator_runs_by_stream", "orchestrator_runs", ["stream"], unique=True)
     op.create_index("orchestrator_runs_by_status", "orchestrator_runs", ["status", "origin"])
     op.create_index("orchestrator_runs_by_saga", "orchestrator_runs", ["saga", "origin"])
     partial_index("orchestrator_runs", "by_parent", "parent IS NOT NULL", "parent", "origin")
+    partial_index(
+        "orchestrator_runs", "uncompacted", "ended_us IS NOT NULL AND NOT compacted", "ended_us", "origin"
+    )
+    op.create_table(
+        "orchestrator_tallies",
+        sa.Column("shard", sa.Integer, primary_key=True, autoincrement=False),
+        *required(sa.BigInteger, "completed", "compensated", "cancelled", "abandoned"),
+    )
     op.create_table(
         "orchestrator_labels",
         *required(KEY, "key", "value"),
@@ -149,6 +194,7 @@ def create_runs() -> None:
         sa.PrimaryKeyConstraint("key", "value", "origin"),
         sqlite_with_rowid=False,
     )
+    op.create_index("orchestrator_labels_by_stream", "orchestrator_labels", ["stream"])
 
 
 def create_tasks() -> None:

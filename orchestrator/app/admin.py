@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.events.envelope import RUN_PREFIX
-from orchestrator.projections import facts, queues, runs
+from orchestrator.projections import facts, queues, runs, tallies
 from orchestrator.projections.queues import QueueStatus
 from orchestrator.projections.status import RunStatus
 from orchestrator.rules.state import OPEN_STATUSES
@@ -22,9 +22,9 @@ def point_at(app: Orchestrator, url: str) -> Orchestrator:
     return app
 
 
-def existing(url: str | None) -> Orchestrator:
+def existing(url: str | None, archive: str | None = None, artifacts: str | None = None) -> Orchestrator:
     """An application without sagas that refuses to create its database."""
-    return restrict(Orchestrator(url), "upgrade")
+    return restrict(Orchestrator(url, archive=archive, artifacts=artifacts), "upgrade")
 
 
 def restrict(app: Orchestrator, access: Access) -> Orchestrator:
@@ -43,7 +43,7 @@ def migrate(app: Orchestrator) -> str | None:
 
 
 def counts(app: Orchestrator) -> Counter[str]:
-    return Counter(app._runtime.read(lambda connection, _: runs.counts(connection)))
+    return app._runtime.database.read(tallies.counts)
 
 
 def queue(app: Orchestrator, name: str) -> QueueStatus:

@@ -15,6 +15,7 @@ from orchestrator.engine.patience import patiently
 from orchestrator.engine.resolving import Answer
 from orchestrator.errors import InvalidInput, NotFound, OrchestratorError
 from orchestrator.events.envelope import DECISION_PREFIX, RUN_PREFIX
+from orchestrator.events.references import KEY, names_in
 from orchestrator.events.types import Action
 from orchestrator.limits import (
     MAX_COUNT,
@@ -111,8 +112,16 @@ def _answer(runtime: Runtime, place: Place, verdict: Verdict, delay: float = 0) 
     if place[0].startswith(DECISION_PREFIX) and verdict.result is not None:
         command.result = arguments.choice(verdict.result, "The decision's choice")
     return Answer(
-        place[0], command, partial(_encode, runtime, verdict.result) if action == "complete" else None
+        place[0], command, partial(_recordable, runtime, verdict.result) if action == "complete" else None
     )
+
+
+def _recordable(runtime: Runtime, result: Any, state: RunState, task: Task) -> Any:
+    """It goes into the log whatever its size, since no file can be written in a transaction."""
+    stored = _encode(runtime, result, state, task)
+    if task.role != "prepare" and names_in(stored):
+        raise InvalidInput(f"A person's result cannot have the key {KEY!r}. Give the artifact's content.")
+    return stored
 
 
 def _encode(runtime: Runtime, result: Any, state: RunState, task: Task) -> Any:

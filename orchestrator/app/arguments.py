@@ -6,11 +6,14 @@ from typing import get_args
 
 from orchestrator.durations import Duration, micros, seconds, to_us
 from orchestrator.errors import InvalidInput, nearest
-from orchestrator.limits import MAX_PAGE, check_int, check_labels, check_name, check_names
+from orchestrator.forensics.replaying import Point
+from orchestrator.forensics.searching import EventFilter
+from orchestrator.limits import MAX_COUNT, MAX_PAGE, check_int, check_labels, check_name, check_names
 from orchestrator.projections.runs import RunFilter
 from orchestrator.rules.state import Status
 from orchestrator.saga.saga import Saga
 from orchestrator.saga.step import Step
+from orchestrator.store.database import Database
 
 
 def moment_us(moment: datetime, what: str) -> int:
@@ -40,16 +43,52 @@ def run_filter(
         if name not in get_args(Status):
             hint = nearest(name, get_args(Status)) or f" It is one of {', '.join(get_args(Status))}."
             raise InvalidInput(f"{name!r} is not a run's status.{hint}")
-    if not isinstance(since, int | float | timedelta | datetime | None):
-        raise InvalidInput(f"since must be a datetime or a duration, not {since!r}.")
+    since_us, age_us = _time_or_age(since, "since")
     return RunFilter(
         statuses=statuses,
         saga=name_or_none(saga, "saga"),
         labels=check_labels(labels),
-        since_us=moment_us(since, "since") if isinstance(since, datetime) else None,
-        age_us=None if isinstance(since, datetime | None) else micros(seconds(since, "since")),
+        since_us=since_us,
+        age_us=age_us,
         after=name_or_none(after, "after"),
         limit=check_int(limit, "limit", 0, MAX_PAGE),
         signal=name_or_none(waiting_for, "waiting_for"),
         parent=name_or_none(parent, "parent"),
     )
+
+
+def point(at: int | datetime | None) -> Point:
+    if isinstance(at, datetime):
+        return Point(at_us=moment_us(at, "The time"))
+    return Point(None if at is None else check_int(at, "A version", 1, MAX_COUNT))
+
+
+def event_filter(
+    database: Database,
+    type: object,
+    worker: object,
+    step: object,
+    since: object,
+    until: object,
+    labels: object,
+) -> EventFilter:
+    def bound(given: object, what: str) -> int | None:
+        at_us, age_us = _time_or_age(given, what)
+        return at_us if age_us is None else database.read(lambda connection: connection.now_us()) - age_us
+
+    return EventFilter(
+        types=None if type is None else check_names(type, "An event's type"),
+        worker=name_or_none(worker, "worker"),
+        step=name_or_none(step, "step"),
+        since_us=bound(since, "since"),
+        until_us=bound(until, "until"),
+        labels=check_labels(labels),
+    )
+
+
+def _time_or_age(given: object, what: str) -> tuple[int | None, int | None]:
+    if isinstance(given, datetime):
+        return moment_us(given, what), None
+    if not isinstance(given, int | float | timedelta | None):
+        raise InvalidInput(f"{what} must be a datetime or a duration, not {given!r}.")
+    return None, None if given is None else micros(seconds(given, what))

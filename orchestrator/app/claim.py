@@ -44,7 +44,6 @@ class Claim:
         self.idempotency_key = grant.idempotency_key
         self.compensation = task.role == "undo"
         self.forward_key = grant.forward_key if self.compensation else None
-        self.result: Any = deepcopy(task.subject)
         self.cancelled = False
         self._runtime = runtime
         self._claimant = claimant
@@ -58,9 +57,13 @@ class Claim:
         return deepcopy(self._grant.state.input)
 
     @cached_property
+    def result(self) -> Any:
+        return self._loaded(self._grant.task.subject)
+
+    @cached_property
     def results(self) -> dict[str, Any]:
         return {
-            name: deepcopy(self._grant.state.steps[name].result()) for name in self._grant.task.node.after
+            name: self._loaded(self._grant.state.steps[name].result()) for name in self._grant.task.node.after
         }
 
     def __repr__(self) -> str:
@@ -82,8 +85,11 @@ class Claim:
 
         After that, or a result that cannot be stored, the claim is still held.
         """
-        stored = ANY_JSON.encode(result, f"The result of step {self.step!r}", self._runtime.max_value_bytes)
+        host, what = self._runtime.host, f"The result of step {self.step!r}"
         versions = None if expect is None else arguments.versions(expect)
+        stored = host.storage.artifacts.stow(
+            ANY_JSON.encode(result, what, host.max_result_bytes, "max_result_bytes")
+        )
         took_us = micros(max(time.monotonic() - self._began, 0))
         with self._runtime.author.decoding_conflicts():
             self._report(Complete(self._grant.task.id, self.fence, stored, took_us=took_us, expect=versions))
@@ -103,6 +109,9 @@ class Claim:
     acomplete = awaitable(complete)
     afail = awaitable(fail)
     arelease = awaitable(release)
+
+    def _loaded(self, stored: Any) -> Any:
+        return self._runtime.host.storage.artifacts.load(deepcopy(stored))
 
     def _report(self, command: Report) -> None:
         refusal = self._runtime.engine.commit(

@@ -14,22 +14,21 @@ from orchestrator.app.background import BackgroundWorker
 from orchestrator.app.claim import Claim
 from orchestrator.app.coordinating import Coordinating
 from orchestrator.app.escalations import Escalation
+from orchestrator.app.keeping import Keeping
 from orchestrator.app.run import Run
-from orchestrator.app.runtime import Declared, Lent, Runtime
+from orchestrator.app.runtime import Declared, Kept, Lent, Runtime
 from orchestrator.app.starting import Entry
 from orchestrator.durations import Duration
 from orchestrator.engine import schedules
 from orchestrator.engine.queues import set_paused
-from orchestrator.engine.runs import readable
 from orchestrator.errors import DefinitionError
-from orchestrator.events.envelope import Event
 from orchestrator.events.plan import OnFailure
 from orchestrator.events.types import Action
+from orchestrator.forensics.compacting.retention import Retention
 from orchestrator.limits import (
-    MAX_PAGE,
-    MAX_POSITION,
+    DEFAULT_RESULT_BYTES,
+    DEFAULT_VALUE_BYTES,
     check_choice,
-    check_int,
     check_name,
     check_names,
     listed_as,
@@ -51,9 +50,9 @@ from orchestrator.saga.saga import Saga
 from orchestrator.saga.step import Step
 from orchestrator.saga.trigger import Trigger, checked_triggers
 from orchestrator.saga.view import View, views_by_name
-from orchestrator.store import log
 from orchestrator.store.location import Location, database_at
 from orchestrator.store.sessions import AnySession
+from orchestrator.store.storage import Folders, Place
 from orchestrator.twins import awaitable
 from orchestrator.workers.lifespan import Lifespan
 from orchestrator.workers.middleware import Middleware
@@ -65,7 +64,7 @@ if TYPE_CHECKING:
     import dramatiq
 
 
-class Orchestrator(Coordinating):
+class Orchestrator(Coordinating, Keeping):
     """Sagas on one database. Building one does no I/O; first use creates the tables where they are absent.
 
     `url` defaults to `ORCHESTRATOR_DB`, then `sqlite:///orchestrator.db`. Threads may share one.
@@ -73,6 +72,7 @@ class Orchestrator(Coordinating):
     `facts` gives types to patterns of facts' keys. Those, `queues` and `triggers` are recorded on first use,
     and bind every process. Its workers keep `views` up to date.
     `policies` is a YAML or TOML file, read at once, and defaults to `ORCHESTRATOR_POLICIES`.
+    `artifacts` and `archive` are folders or fsspec URLs, for large results and for compacted events.
     """
 
     def __init__(
@@ -91,6 +91,10 @@ class Orchestrator(Coordinating):
         middleware: Iterable[Middleware] = (),
         schema: str | None = None,
         max_value_bytes: int | None = None,
+        max_result_bytes: int | None = None,
+        artifacts: Place | None = None,
+        archive: Place | None = None,
+        retention: Retention | None = None,
     ) -> None:
         if lifespan is not None and not callable(lifespan):
             raise DefinitionError("lifespan must be a function that returns a context manager.")
@@ -104,12 +108,17 @@ class Orchestrator(Coordinating):
             [*listed_as(sagas, Saga, "sagas"), *(trigger.saga for trigger in declared.triggers)],
             os.environ.get("ORCHESTRATOR_POLICIES") or None if policies is None else policies,
         )
-        lent = Lent(
-            deps, lifespan, layers, value_bytes(max_value_bytes), FactTypes(facts), views_by_name(views)
+        if not isinstance(retention, Retention | None):
+            raise DefinitionError(f"retention= takes a Retention, not {retention!r}.")
+        sizes = (
+            value_bytes(max_value_bytes, "max_value_bytes", DEFAULT_VALUE_BYTES),
+            value_bytes(max_result_bytes, "max_result_bytes", DEFAULT_RESULT_BYTES),
         )
+        lent = Lent(deps, lifespan, layers, *sizes, FactTypes(facts), views_by_name(views))
+        kept = Kept(Folders.named(archive, artifacts), retention)
         database = database_at(url, schema)
         self._schema = schema
-        self._runtime = Runtime(database, registry, declared, lent, broker)
+        self._runtime = Runtime(database, registry, declared, lent, kept, broker)
 
     @property
     def broker(self) -> "dramatiq.Broker":
@@ -329,12 +338,6 @@ class Orchestrator(Coordinating):
         """The workers and agents that were alive within the last hour or so."""
         return self._runtime.read(lambda connection, _: workers.workers(connection))
 
-    def events(self, *, after: int = 0, limit: int = 1000) -> list[Event]:
-        """The log from the position after `after`, as far as no open transaction can still add to it."""
-        after, limit = check_int(after, "after", 0, MAX_POSITION), check_int(limit, "limit", 0, MAX_PAGE)
-        page = partial(log.from_position, after=after, limit=limit)
-        return readable(self._runtime.database.read(page, following=True))
-
     def close(self) -> None:
         """Close the connections. Using the application again opens new ones."""
         self._runtime.close()
@@ -368,5 +371,4 @@ class Orchestrator(Coordinating):
     apause = awaitable(pause)
     aresume = awaitable(resume)
     aworkers = awaitable(workers)
-    aevents = awaitable(events)
     aclose = awaitable(close)

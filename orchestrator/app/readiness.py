@@ -18,10 +18,13 @@ from orchestrator.projections.steps import StepStatus
 from orchestrator.rules.graph import Graph
 from orchestrator.rules.lanes import read_lane
 from orchestrator.rules.state import OPEN_STATUSES
+from orchestrator.saga.codec import Codec
 from orchestrator.saga.program import Program
 from orchestrator.store import log
+from orchestrator.store.artifacts import Artifacts
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Finding
+from orchestrator.store.shelf import Missing
 
 _OPEN = RunFilter(list(OPEN_STATUSES), None, {}, None, None, None, 500)
 _MAX_NAMED = 10
@@ -88,7 +91,7 @@ def _problems(runtime: Runtime, status: RunStatus, graph: Graph) -> Iterator[str
         return
     yield from (f"it lacks {code}." for code in needed if code not in program.functions)
     if needed:
-        yield from filter(None, _misfits(program, status))
+        yield from filter(None, _misfits(program, status, runtime.host.storage.artifacts))
     if needed and any(step.items for step in status.steps.values()):
         for record in runtime.read(
             lambda connection, _: log.of_type(connection, RUN_PREFIX + status.id, "ItemsListed")
@@ -114,19 +117,24 @@ def _may_run(role: str, run: RunStatus, step: StepStatus) -> bool:
     return run.status != "compensating" and step.status not in past
 
 
-def _misfits(program: Program, status: RunStatus) -> Iterator[str | None]:
+def _misfits(program: Program, status: RunStatus, artifacts: Artifacts) -> Iterator[str | None]:
     yield _misfit(program.input.decode, status.input, f"the stored input of saga {status.saga!r}")
     for name, step in status.steps.items():
         if name in program.results and step.result is not None and step.status != "compensated":
             for result in [step.result] if step.items is None else step.result:
                 if result is not None:
-                    yield _misfit(program.results[name].decode, result, f"the stored result of step {name!r}")
+                    decoder = partial(_result, program.results[name], artifacts)
+                    yield _misfit(decoder, result, f"the stored result of step {name!r}")
+
+
+def _result(codec: Codec, artifacts: Artifacts, stored: object, what: str) -> object:
+    return codec.decode(artifacts.load(stored), what)
 
 
 def _misfit(decoder: Callable[[Any, str], object], stored: object, what: str) -> str | None:
     try:
         decoder(stored, what)
-    except InvalidInput as error:
+    except (InvalidInput, Missing) as error:
         return str(error)
     except Exception as error:
         return f"{what} could not be decoded: {error!r}."

@@ -1,27 +1,26 @@
 """A handle on one run."""
 
 from collections.abc import Callable
-from datetime import datetime
 from typing import Any, TypeVar, overload
 
 from orchestrator.app import starting
-from orchestrator.app.arguments import moment_us, name_or_none
+from orchestrator.app.arguments import name_or_none
+from orchestrator.app.past import Past
 from orchestrator.app.runtime import Runtime
 from orchestrator.clock import steady
 from orchestrator.durations import Duration, seconds
 from orchestrator.engine.apart import Apart
-from orchestrator.engine.runs import readable, replay
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import NotFound, nearest
-from orchestrator.events.envelope import RUN_PREFIX, Event
-from orchestrator.limits import MAX_COUNT, check_int, check_name, check_text, version_or_none
+from orchestrator.events.envelope import RUN_PREFIX
+from orchestrator.limits import check_name, check_text, version_or_none
 from orchestrator.projections import runs
 from orchestrator.projections.status import RunStatus, run_failed
 from orchestrator.rules.commands import Cancel, Signal
 from orchestrator.rules.state import OPEN_STATUSES
 from orchestrator.saga.codec import plain
 from orchestrator.saga.step import Step, name_of
-from orchestrator.store import log, sessions
+from orchestrator.store import sessions
 from orchestrator.store.database import Unreachable
 from orchestrator.store.sessions import AnySession
 from orchestrator.twins import Waiting, await_on, awaitable, block_on
@@ -29,10 +28,10 @@ from orchestrator.twins import Waiting, await_on, awaitable, block_on
 T = TypeVar("T")
 
 
-class Run:
+class Run(Past):
     """Made by an `Orchestrator`. It holds only the id: every method reads the database anew."""
 
-    __slots__ = ("_runtime", "_stream", "id")
+    __slots__ = ("id",)
 
     def __init__(self, runtime: Runtime, id: str) -> None:
         self.id = id
@@ -76,21 +75,6 @@ class Run:
     async def aresult(self, timeout: Duration | None = None, *, of: Step[Any] | str | None = None) -> Any:
         return await await_on(self._result(timeout, of))
 
-    def events(self, *, after: int = 0) -> list[Event]:
-        """The run's stream, from the version after `after`."""
-        after = check_int(after, "after", 0, MAX_COUNT)
-        return readable(
-            self._runtime.read(lambda connection, _: log.of_stream(connection, self._stream, after))
-        )
-
-    def replay(self, at: int | datetime | None = None) -> RunStatus:
-        """The status after that version or at that time, folded from the log without any user code."""
-        at_us = moment_us(at, "The time") if isinstance(at, datetime) else None
-        version = None if at is None or at_us is not None else check_int(at, "A version", 1, MAX_COUNT)
-        return self._runtime.read(
-            lambda connection, plans: replay(connection, plans, self._stream, version=version, at_us=at_us)
-        )
-
     def cancel(self, reason: str = "", *, expected_version: int | None = None) -> None:
         """Stop the run and undo it. One that is already being undone goes on as it was."""
         self._send(
@@ -118,8 +102,6 @@ class Run:
         return Run(self._runtime, starting.again(self._runtime, self.id, id).start()[0])
 
     astatus = awaitable(status)
-    aevents = awaitable(events)
-    areplay = awaitable(replay)
     acancel = awaitable(cancel)
     asignal = awaitable(signal)
     arerun = awaitable(rerun)
@@ -191,10 +173,11 @@ class Run:
         codec = (
             of._compile().result if isinstance(of, Step) else program.results.get(name) if program else None
         )
-        if codec is None or step.status == "skipped" or (step.result is None and step.error):
-            return step.result
+        result = self._runtime.host.storage.artifacts.load(step.result)
+        if codec is None or step.status == "skipped" or (result is None and step.error):
+            return result
         decode = codec.decode if step.items is None else codec.decode_each
-        return decode(step.result, f"The stored result of step {name!r}")
+        return decode(result, f"The stored result of step {name!r}")
 
 
 def _has_ended(status: str, outcome: str) -> bool:

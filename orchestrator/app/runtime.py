@@ -2,17 +2,23 @@
 
 import getpass
 import os
+import threading
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from orchestrator.coordination.author import Author
+from orchestrator.durations import Duration, micros, seconds
 from orchestrator.engine import queues
 from orchestrator.engine.coordination import facts, triggers
 from orchestrator.engine.engine import Engine
 from orchestrator.engine.transaction import Transaction
 from orchestrator.engine.watcher import Watcher
 from orchestrator.events.plan import QueuePlan
+from orchestrator.forensics.compacting.compactor import Compaction, Compactor
+from orchestrator.forensics.compacting.retention import Retention, enforced
+from orchestrator.forensics.sources import Sources
 from orchestrator.limits import storable
 from orchestrator.projections.plans import Plans
 from orchestrator.saga.fact import FactTypes
@@ -21,6 +27,7 @@ from orchestrator.saga.trigger import Trigger
 from orchestrator.saga.view import View
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Database
+from orchestrator.store.storage import Folders, Place, Storage
 from orchestrator.workers.host import Host
 from orchestrator.workers.lifespan import Lifespan
 from orchestrator.workers.middleware import Middleware
@@ -46,18 +53,33 @@ class Lent(NamedTuple):
     lifespan: Lifespan | None
     middleware: Sequence[Middleware]
     max_value_bytes: int
+    max_result_bytes: int
     fact_types: FactTypes
     views: dict[str, View]
 
 
+class Kept(NamedTuple):
+    """Where an application's files go, and when its workers compact."""
+
+    folders: Folders
+    retention: Retention | None
+
+
 class Runtime:
     def __init__(
-        self, database: Database, registry: Registry, declared: Declared, lent: Lent, broker: object
+        self,
+        database: Database,
+        registry: Registry,
+        declared: Declared,
+        lent: Lent,
+        kept: Kept,
+        broker: object,
     ) -> None:
         self.registry = registry
         self.max_value_bytes = lent.max_value_bytes
         self._declared = declared
         self._lent = lent
+        self._kept = kept
         self.fleet: Fleet | None = None
         if broker is not None:
             # Only now, since importing Dramatiq takes time.
@@ -74,7 +96,8 @@ class Runtime:
     def _wire(self, database: Database, undeclared: Callable[[Transaction], None] | None) -> None:
         engine = Engine(database)
         engine.memory.undeclared = undeclared
-        self._host = Host(engine, Threads(), self.registry, *self._lent)
+        storage = Storage(database, self._kept.folders)
+        self._host = Host(engine, storage, self._upkeep, Threads(), self.registry, *self._lent)
         self._watcher = Watcher(engine)
         if self.fleet is not None:
             self.fleet.follow(engine)
@@ -98,6 +121,10 @@ class Runtime:
     def database(self) -> Database:
         return self.engine.database
 
+    @property
+    def sources(self) -> Sources:
+        return Sources(self.database, self.engine.memory.plans, self.host.storage)
+
     @cached_property
     def actor(self) -> str:
         """Who the log names for what this process asks for, as opposed to what its workers do."""
@@ -118,6 +145,19 @@ class Runtime:
     def read(self, query: Callable[[Connection, Plans], T]) -> T:
         return self.engine.read(query)
 
+    def compact(
+        self, age: Duration, failure_age: Duration | None, stop: threading.Event, archive: Place | None = None
+    ) -> Compaction:
+        age_us = micros(seconds(age, "older_than"))
+        failure_age_us = (
+            age_us if failure_age is None else micros(seconds(failure_age, "failures_older_than"))
+        )
+        with self.sources.apart() as sources:
+            # Made anew, since another process may have chosen another folder.
+            folders = Folders.named(self._kept.folders.archive if archive is None else archive, None)
+            sources = sources._replace(storage=Storage(sources.database, folders))
+            return Compactor(sources, self._lent.views, stop).run(age_us, failure_age_us)
+
     def close(self) -> None:
         self.host.threads.dismiss_idle()
         if self.fleet is not None:
@@ -129,6 +169,11 @@ class Runtime:
         self.database.announce_work()
         if self.fleet is not None:
             self.fleet.publisher.offer(lanes)
+
+    def _upkeep(self) -> AbstractContextManager[None]:
+        if (retention := self._kept.retention) is None:
+            return nullcontext()
+        return enforced(retention, partial(self.compact, retention.older_than, retention.failures_older_than))
 
     def _record(self, transaction: Transaction) -> None:
         queues.declare(transaction, self._declared.queues, self.actor)

@@ -6,11 +6,12 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from orchestrator.cli import coordinating, deciding, interventions, scheduling
+from orchestrator.cli import coordinating, deciding, forensics, interventions, scheduling
 from orchestrator.cli.parameters import (
     After,
     AnyRunId,
     App,
+    Archive,
     Dates,
     Db,
     Decimal,
@@ -23,7 +24,6 @@ from orchestrator.cli.parameters import (
     OfSaga,
     OfStatus,
     Policies,
-    RunId,
     SagaName,
     Since,
 )
@@ -38,6 +38,7 @@ cli = typer.Typer(
     pretty_exceptions_enable=False,
 )
 cli.add_typer(interventions.cli)
+cli.add_typer(forensics.cli)
 cli.add_typer(scheduling.cli)
 cli.add_typer(coordinating.cli)
 cli.add_typer(deciding.cli)
@@ -129,11 +130,23 @@ def worker(
 
 
 @cli.command()
-def status(run: AnyRunId = None, db: Db = None, as_json: Json = False) -> None:
+def status(
+    run: AnyRunId = None,
+    at: Annotated[
+        str | None, Option(metavar="TIME", help="As it was then: what was queued, and who held what.")
+    ] = None,
+    limit: Annotated[int, Option(metavar="N", help="With --at: how many tasks to list.")] = 100,
+    archive: Archive = None,
+    db: Db = None,
+    as_json: Json = False,
+) -> None:
     """Show one run, or a summary of all."""
     from orchestrator.cli import inspecting
 
-    inspecting.status(db, run, as_json)
+    if at is None:
+        inspecting.status(db, run, as_json)
+    else:
+        inspecting.status_at(db, archive, run, at, limit, as_json)
 
 
 @cli.command()
@@ -171,33 +184,6 @@ def breakers(db: Db = None, as_json: Json = False) -> None:
     from orchestrator.cli import inspecting
 
     inspecting.breakers(db, as_json)
-
-
-@cli.command()
-def events(
-    run: AnyRunId = None,
-    after: Annotated[int, Option(metavar="POSITION", help="Begin after this position.")] = 0,
-    follow: Annotated[bool, Option("--follow", help="Wait for more, until Ctrl-C.")] = False,
-    db: Db = None,
-    as_json: Json = False,
-) -> None:
-    """Print the log, or one run's part of it."""
-    from orchestrator.cli import inspecting
-
-    inspecting.events(db, run, after, follow, as_json)
-
-
-@cli.command()
-def replay(
-    run: RunId,
-    at: Annotated[str | None, Option(metavar="VERSION|TIME", help="Default: the latest event.")] = None,
-    db: Db = None,
-    as_json: Json = False,
-) -> None:
-    """Show a run as it was, from its events alone."""
-    from orchestrator.cli import inspecting
-
-    inspecting.replay(db, run, at, as_json)
 
 
 @cli.command()

@@ -85,21 +85,21 @@ def _pairs(pairs: list[str] | None, flag: str, *, last: bool) -> dict[str, str]:
     return found
 
 
-def version_or_time(text: str) -> int | datetime:
-    return int(text) if re.fullmatch(r"-?[0-9]{1,18}", text) else _time(text, "--at", "a version")
+def point(text: str | None, flag: str) -> int | datetime | None:
+    if text is None:
+        return None
+    return int(text) if re.fullmatch(r"-?[0-9]{1,18}", text) else time(text, flag, "a version, or ")
 
 
-def age_or_time(text: str) -> float | datetime:
+def age_or_time(text: str, flag: str = "--since") -> float | datetime:
     try:
-        return durations.parse(text, "--since")
+        return durations.parse(text, flag)
     except InvalidInput:
-        return _time(text, "--since", "an age such as 2h")
+        return time(text, flag, "an age such as 2h, or ")
 
 
-def _time(text: str, flag: str, other: str) -> datetime:
+def time(text: str, flag: str, other: str = "") -> datetime:
     try:
         return datetime.fromisoformat(text.strip().replace(" UTC", "Z"))
     except ValueError:
-        raise InvalidInput(
-            f"{flag} {text!r} is not {other}, or a time such as 2026-03-01T09:30:00Z."
-        ) from None
+        raise InvalidInput(f"{flag} {text!r} is not {other}a time such as 2026-03-01T09:30:00Z.") from None

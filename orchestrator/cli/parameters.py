@@ -44,3 +44,7 @@ Timeout = Annotated[str | None, Option(metavar="D", help="Give up waiting after 
 
 # So that an argument may be a negative number. See `flags.refuse_unknown`.
 NEGATIVES = {"ignore_unknown_options": True}
+Archive = Annotated[
+    str | None, Option(metavar="DIR", help="A folder or URL. Default: where the database last had it.")
+]
+Artifacts = Archive

@@ -52,9 +52,9 @@ def complain(message: str, label: str = "error") -> None:
     console(sys.stderr).print(text(f"{label}: ", style) + text(masked), soft_wrap=True)
 
 
-def show(value: T, view: Callable[[T], RenderableType], as_json: bool) -> None:
+def show(value: T, view: Callable[[T], RenderableType], as_json: bool, *, one_line: bool = False) -> None:
     if as_json:
-        print_json(value)
+        print_json(value, one_line=one_line)
     else:
         console().print(view(value))
 

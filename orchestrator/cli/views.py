@@ -16,6 +16,7 @@ from orchestrator.projections.registers import BreakerStatus, ScheduleStatus
 from orchestrator.projections.status import RunStatus
 from orchestrator.projections.steps import StepStatus
 from orchestrator.store.database import Finding
+from orchestrator.wording import counted
 
 _STYLES = {
     "green": ("completed", "done", "decided", "idle", "busy", "ok", "closed"),
@@ -99,7 +100,7 @@ def not_completed(statuses: Sequence[RunStatus]) -> RenderableType:
 def counts(by_status: Counter[str]) -> Text:
     total = by_status.total()
     parts = [text(f"{count:,} ") + word(status) for status, count in by_status.most_common()]
-    return text(f"{total:,} run{'' if total == 1 else 's'}{': ' if parts else ''}") + text(", ").join(parts)
+    return text(counted(total, "run") + (": " if parts else "")) + text(", ").join(parts)
 
 
 def schedules(statuses: Sequence[ScheduleStatus]) -> RenderableType:

@@ -164,12 +164,13 @@ class Holdings:
             return []
         wanted = {self._root_of(stream_id) for stream_id in heads} if lock and not exclusive else ()
         rows, locked = self.connection.tails(heads, lock=wanted)
+        graphs = self.memory.plans.through(self.connection)
         for record in map(Record._make, rows):
             if record.stream in self.memory.estranged:
                 self._set_aside(record.stream, Unreadable(self.memory.estranged[record.stream]))
             elif record.stream not in self._faults:
                 try:
-                    stream = fold(self.connection, self.memory.plans, loaded.get(record.stream), record)
+                    stream = fold(graphs, loaded.get(record.stream), record)
                     loaded[record.stream] = stream
                 except Unreadable as fault:
                     self._set_aside(record.stream, fault)

@@ -78,12 +78,10 @@ class Registers:
             raise _busy(stream)
         return events
 
-    def append(
-        self, stream: str, event: Payload, actor: str, due_us: int | None = None, *, quietly: bool = False
-    ) -> Head:
-        """To a register, after its lock. A sweep looks at it again at `due_us`. `quietly`: wake no worker."""
+    def append(self, stream: str, event: Payload, actor: str, *, quietly: bool = False) -> Head:
+        """To a register, after its lock. `quietly`: wake no worker."""
         head = self.extend(stream, event, actor)
-        project_register(self._holdings.connection, stream, head.version, due_us)
+        project_register(self._holdings.connection, stream, head.version, event, head.at_us)
         if not quietly:
             self._holdings.connection.announce("work")
         return head

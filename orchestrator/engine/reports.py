@@ -9,7 +9,7 @@ from orchestrator.durations import to_datetime
 from orchestrator.engine.streams import Stream, fold
 from orchestrator.events import types as events
 from orchestrator.events.envelope import Record
-from orchestrator.events.types import Failure, Payload, Why
+from orchestrator.events.types import Failure, Payload
 from orchestrator.events.upcasting import decode
 from orchestrator.projections.decisions.explaining import Remark
 from orchestrator.projections.inbox import UNDECIDED
@@ -17,31 +17,18 @@ from orchestrator.projections.plans import Plans
 from orchestrator.projections.status import RunStatus
 from orchestrator.rules.decisions.people import OPEN_ACTIONS
 from orchestrator.rules.decisions.state import DecisionState
-from orchestrator.rules.people import open_actions
+from orchestrator.rules.naming import NOUNS, name_of
+from orchestrator.rules.people import WHY, open_actions
 from orchestrator.rules.state import RunState, StepState, Task
 from orchestrator.store import log
 from orchestrator.store.connection import Connection
+from orchestrator.wording import capital
 
 # A report stays small whatever the run's size: lists keep their latest entries, and values are cut.
 _MAX_ENTRIES = 50
 _MAX_VALUE_CHARS = 500
 _PAGE = 10_000
 
-_FAILED = {
-    "do": "step",
-    "undo": "compensation",
-    "prepare": "preparation",
-    "fallback": "fallback",
-    "hook": "hook",
-    "deadline": "run",
-}
-_WHY: dict[Why, str] = {
-    "policy": "The step has failed for good, and its on_failure is to escalate.",
-    "pivot": "The run is past its pivot, so it cannot be undone.",
-    "mismatch": "What is stored no longer fits the code. Deploy code that can read it, and retry.",
-    "exhausted": "It has failed for good, and nothing can take its place.",
-    "loop": "Triggers seem to be in a loop. `retry` lets this one run, and `abandon` drops it.",
-}
 _THEN = {"skip": "is undone and skipped", "fallback": "is undone, and its fallback stands in"}
 
 
@@ -103,7 +90,7 @@ class Dossier:
         stream: Stream | None = None
         while records := log.of_stream(connection, stream_id, stream.state.version if stream else 0, _PAGE):
             for record in records:
-                stream = fold(connection, plans, stream, record)
+                stream = fold(plans.through(connection), stream, record)
                 self.state: RunState = stream.state
                 if record.type not in ("TaskEnqueued", "TaskCompleted", "ItemsListed"):
                     self._note(decode(record), record)
@@ -119,11 +106,11 @@ class Dossier:
             parent=state.lineage.parent if state.lineage else None,
             labels=dict(state.labels),
             input=_cut(state.input),
-            failed=_FAILED[task.role],
+            failed=NOUNS[task.role],
             step=task.node.name or None,
             item=None if task.index is None else _cut(state.item_of(task)),
             error=task.error.model_dump() if task.error else {},
-            why=_WHY[why],
+            why=WHY[why],
             decided=self._decided[-_MAX_ENTRIES:],
             tried=self._tried[task.id][-_MAX_ENTRIES:],
             not_undone=self._not_undone[-_MAX_ENTRIES:],
@@ -142,19 +129,19 @@ class Dossier:
             if not (event.revoked and event.fault == "other"):
                 self._try(record, event.task, event.error, claimed=event.fence > 0)
             if event.then in _THEN:
-                self._decide(record, f"{_subject(event)} {_THEN[event.then]}.", _brief(event.error))
+                self._decide(record, f"{capital(name_of(event))} {_THEN[event.then]}.", str(event.error))
         elif isinstance(event, events.UndoStarted):
             cancelled = event.task is None and event.error is None
             reason = event.reason if cancelled else self._state_error()
             self._decide(record, "The run is undone.", reason, record.actor if cancelled else None)
         elif isinstance(event, events.EscalationResolved):
-            self._decide(record, f"{_subject(event)}: {event.action}.", event.reason, event.by)
+            self._decide(record, f"{capital(name_of(event))}: {event.action}.", event.reason, event.by)
         elif isinstance(event, events.TaskEscalated):
-            self._decide(record, f"{_subject(event)} goes to a person.", _WHY[event.why])
+            self._decide(record, f"{capital(name_of(event))} goes to a person.", WHY[event.why])
 
     def _state_error(self) -> str:
         state = self.state
-        cause = _brief(state.error) if state.error else ""
+        cause = str(state.error) if state.error else ""
         return f"Step {state.error_step!r} failed with {cause}" if state.error_step else cause
 
     def _decide(self, record: Record, what: str, reason: str, by: str | None = None) -> None:
@@ -227,19 +214,6 @@ def _may_stand(task: Task) -> bool:
     if debt is None or "undo" not in task.node.actions:
         return task.starts > 0 or task.phase == "completed"
     return not debt.clear or debt.waived
-
-
-def _subject(event: events.TaskEvent) -> str:
-    if event.role == "deadline":
-        return "The run's timeout"
-    item = "" if event.index is None else f", item {event.index},"
-    if event.role in ("do", "hook"):
-        return f"{_FAILED[event.role].capitalize()} {event.step!r}{item}"
-    return f"The {_FAILED[event.role]} of step {event.step!r}{item}"
-
-
-def _brief(error: Failure) -> str:
-    return f"{error.type}: {error.message}"
 
 
 def _cut(value: Any) -> str:

@@ -1,22 +1,20 @@
 """The commands that callers send about runs, and reading a run's history."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 from orchestrator.engine import queues
 from orchestrator.engine.streams import Stream, fold
 from orchestrator.engine.transaction import Transaction
-from orchestrator.errors import NotFound
-from orchestrator.events.envelope import RUN_PREFIX, Event, Record, present
-from orchestrator.events.upcasting import decode
-from orchestrator.limits import MAX_COUNT, MAX_NAME_CHARS
-from orchestrator.projections.plans import Plans
-from orchestrator.projections.runs import no_such_run
+from orchestrator.events.envelope import RUN_PREFIX, Record
+from orchestrator.limits import MAX_NAME_CHARS
+from orchestrator.projections.plans import Graphs, Plans
 from orchestrator.projections.status import RunStatus, status_of_state
 from orchestrator.rules.commands import Start
 from orchestrator.rules.graph import Graph
-from orchestrator.store import log
+from orchestrator.store import scans
 from orchestrator.store.connection import Connection
 
 CHUNK = 2_048
@@ -60,25 +58,16 @@ def unused_stream(transaction: Transaction, run_id: str) -> str:
     return f"{stream_id[: MAX_NAME_CHARS // 2]}:{os.urandom(12).hex()}"
 
 
-def readable(records: list[Record]) -> list[Event]:
-    return [present(record, decode(record)) for record in records]
-
-
-def replay(
-    connection: Connection, plans: Plans, stream_id: str, *, version: int | None, at_us: int | None
-) -> RunStatus:
-    """The status after the event of this version, or at this time, from the log alone."""
-    records = log.of_stream(connection, stream_id, limit=version or MAX_COUNT)
-    if not records:
-        raise no_such_run(stream_id)
-    run_id = stream_id.removeprefix(RUN_PREFIX)
-    if version is not None and version > len(records):
-        raise NotFound(f"Run {run_id!r} has versions 1 to {len(records)}, not {version}.")
+def replayed(graph_of: Graphs, records: Iterable[Record]) -> Stream:
+    """From a run's first event on."""
     stream: Stream | None = None
     for record in records:
-        if at_us is not None and record.at_us > at_us:
-            break
-        stream = fold(connection, plans, stream, record)
-    if stream is None:
-        raise NotFound(f"Run {run_id!r} had not started yet at that time.")
-    return status_of_state(stream.state)
+        stream = fold(graph_of, stream, record)
+    assert stream is not None
+    return stream
+
+
+def status_at(connection: Connection, plans: Plans, stream_id: str, version: int) -> RunStatus:
+    """For a version that no snapshot covers."""
+    records = takewhile(lambda record: record.version <= version, scans.of_stream(connection, stream_id))
+    return status_of_state(replayed(plans.through(connection), records).state)

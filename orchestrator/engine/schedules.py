@@ -25,8 +25,7 @@ def put(transaction: Transaction, name: str, wanted: ScheduleSet, actor: str) ->
         isinstance(latest, ScheduleSet | ScheduleFired)
         and same_value(latest.model_dump(include={*mine}), mine)
     ):
-        due_us = cron.next_after(wanted.cron, wanted.timezone, transaction.now_us)
-        transaction.registers.append(SCHEDULE_PREFIX + name, wanted, actor, due_us)
+        transaction.registers.append(SCHEDULE_PREFIX + name, wanted, actor)
 
 
 def remove(transaction: Transaction, name: str, actor: str) -> None:
@@ -64,7 +63,7 @@ def _start(
     actor: str,
 ) -> None:
     line, zone, now_us = latest.cron, latest.timezone, transaction.now_us
-    first_us, next_us = cron.next_after(line, zone, since_us), cron.next_after(line, zone, now_us)
+    first_us = cron.next_after(line, zone, since_us)
     if first_us > now_us:
         return
     time_us = cron.latest_until(line, zone, first_us, now_us)
@@ -73,7 +72,7 @@ def _start(
         run=run, missed=time_us != first_us, saga=latest.saga, input=latest.input, cron=line, timezone=zone
     )
     exists = transaction.peek_or_load(RUN_PREFIX + run) is not None
-    transaction.registers.append(SCHEDULE_PREFIX + name, fired, actor, next_us)
+    transaction.registers.append(SCHEDULE_PREFIX + name, fired, actor)
     if not exists:
         start = Start(latest.saga, os.urandom(16).hex(), latest.input, {"schedule": name})
         transaction.execute(transaction.get_or_begin(RUN_PREFIX + run, graph, actor), start, actor)

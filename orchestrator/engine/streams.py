@@ -4,12 +4,12 @@ from collections import OrderedDict
 
 from orchestrator.clock import steady
 from orchestrator.events.envelope import RUN_PREFIX, Record
-from orchestrator.events.types import RunStarted
+from orchestrator.events.snapshots import RunSnapshot
+from orchestrator.events.types import Payload, RunStarted
 from orchestrator.events.upcasting import decode, misplaced
-from orchestrator.projections.plans import Plans
+from orchestrator.projections.plans import Graphs
 from orchestrator.rules.evolve import evolve
 from orchestrator.rules.state import RunState, Task
-from orchestrator.store.connection import Connection
 
 _MAX_CACHED_BYTES = 16 * 1024 * 1024
 # Folding a stream of this weight takes long enough to matter, so small ones do not push it out.
@@ -23,7 +23,7 @@ BYTES_PER_EVENT = 150
 
 class Stream:
     __slots__ = (
-        *("changed_tasks", "epoch", "hash", "id", "is_new", "origin"),
+        *("changed_tasks", "ended_as", "epoch", "hash", "id", "is_new", "origin"),
         *("root", "root_origin", "run_changed", "state", "weight"),
     )
 
@@ -41,6 +41,7 @@ class Stream:
         # What has not been projected yet.
         self.is_new = False
         self.run_changed = False
+        self.ended_as: str | None = None
         self.changed_tasks: dict[int, Task] = {}
 
     @property
@@ -49,16 +50,16 @@ class Stream:
         return self.root_origin or self.origin
 
 
-def fold(connection: Connection, plans: Plans, stream: Stream | None, record: Record) -> Stream:
+def fold(graph_of: Graphs, stream: Stream | None, record: Record) -> Stream:
     """Apply a stored event. `stream` is None before its first."""
     event = decode(record, whole=True)
     if stream is None and isinstance(event, RunStarted):
-        state = RunState(record.stream.removeprefix(RUN_PREFIX), plans.whole_graph(connection, event.plan))
+        state = RunState(record.stream.removeprefix(RUN_PREFIX), graph_of(event.plan))
         stream = Stream(record.stream, state, record.position)
         if event.lineage is not None:
             stream.root = RUN_PREFIX + event.lineage.root
     try:
-        if stream is None or record.version != stream.state.version + 1:
+        if stream is None or not _may_follow(stream.state.version, event, record.version):
             raise LookupError(record.version)
         evolve(stream.state, event, record.at_us)
     except LookupError as error:
@@ -66,6 +67,11 @@ def fold(connection: Connection, plans: Plans, stream: Stream | None, record: Re
     stream.hash = record.hash
     stream.weight += len(record.data) + BYTES_PER_EVENT
     return stream
+
+
+def _may_follow(latest: int, event: Payload, version: int) -> bool:
+    """What a snapshot sums up may be gone."""
+    return version == event.through + 1 > latest if type(event) is RunSnapshot else version == latest + 1
 
 
 class StreamCache:

@@ -199,8 +199,12 @@ class Transaction(Surveying):
             raise
         assert not (events and stream.id in self._unheld), "only a stream's holder appends to it"
         cause, happened, was_past_pivot = None, [], bool(state.pivots)
+        if events and stream.id not in self.changed:
+            self.changed[stream.id], stream.ended_as = (
+                stream,
+                None if state.ended_us is None else state.outcome,
+            )
         while events:
-            self.changed[stream.id] = stream
             first = state.version + 1
             for event in events:
                 self._append(stream, event, now_us, actor, cause)

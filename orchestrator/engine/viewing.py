@@ -20,8 +20,11 @@ from orchestrator.saga.view import View
 from orchestrator.store import checkpoints, pages
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.connection import Connection
-from orchestrator.store.database import Busy, Database
+from orchestrator.store.database import Busy
 from orchestrator.store.leases import RENEWALS_PER_LEASE
+from orchestrator.store.lookback import Lookback, watermark
+from orchestrator.store.shelf import Missing
+from orchestrator.store.storage import Storage
 
 logger = logging.getLogger("orchestrator")
 
@@ -43,10 +46,11 @@ class _Failed(Exception):
 class Follower:
     """One instance of a view. With a lease of 0 it holds the view for the length of a batch alone."""
 
-    def __init__(self, database: Database, view: View, owner: str, lease_s: float) -> None:
+    def __init__(self, storage: Storage, view: View, owner: str, lease_s: float) -> None:
         # As last read or written.
         self.position = 0
-        self._database = database
+        self._database = storage.database
+        self._lookback = Lookback(storage.database, storage.archive)
         self._view = view
         self._owner = owner
         self._lease_s = lease_s
@@ -73,13 +77,18 @@ class Follower:
                 self._database.write(release)
 
     def _turn(self) -> Progress:
-        seen, page, now_us = self._database.read(self._read, following=True)
+        seen, page, mark, now_us = self._database.read(self._read, following=True)
         if seen.fresh:
             return self._deliver(seen, [], 0)
-        events, end = [], page.end
+        try:
+            page = self._lookback.filled(page, seen.position, mark)
+        except (Missing, Unreadable) as fault:
+            return self._stop(seen, seen.position, str(fault), fault)
+        events, end, types = [], page.end, self._handlers.types
         try:
             for record in page.records:
-                events.append(present(record, decode(record)))
+                if types is None or record.type in types:
+                    events.append(present(record, decode(record)))
         except Unreadable as fault:
             end = record.position - 1
             if not events:
@@ -91,12 +100,17 @@ class Follower:
             self._database.write(partial(self._move, seen, end))
         return "moved" if end > seen.position else "current"
 
-    def _read(self, connection: Connection) -> tuple[Checkpoint, pages.Page, int]:
+    def _read(self, connection: Connection) -> tuple[Checkpoint, pages.Page, tuple[int, int], int]:
         seen = checkpoints.read(connection, self._view.name) or Checkpoint(self._view.name)
         self.position, now_us = seen.position, connection.now_us()
         if seen.holder(now_us) not in (None, self._owner):
             raise _Overtaken
-        return seen, pages.after(connection, seen.position, self._handlers.types), now_us
+        return (
+            seen,
+            pages.after(connection, seen.position, self._handlers.types),
+            watermark(connection),
+            now_us,
+        )
 
     def _deliver(self, seen: Checkpoint, events: Sequence[Event], end: int) -> Progress:
         """After a failure, what came before it is delivered alone, so the view stops right at its cause."""

@@ -1,5 +1,6 @@
 """What surrounds an event's data: its place in the log, its origin, and its link in the hash chain."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cache, lru_cache
@@ -22,6 +23,8 @@ TYPE_PREFIX = "type:"
 MARKER_PREFIX = "marker:"
 TRIGGER_PREFIX = "trigger:"
 DECISION_PREFIX = "decision:"
+# Has an event for each of the archive's files.
+ARCHIVE_STREAM = "archive:files"
 
 # A `Record` that has no position yet.
 Sealed = tuple[str, int, str, int, int, str, int | None, str, bytes]
@@ -73,10 +76,18 @@ def seal(
     """
     kind = type(payload)
     name, schema = kind.__name__, kind.schema_version
-    data = kind.__pydantic_serializer__.to_json(payload, exclude_defaults=True)
-    head = f"{stream}\0{version}\0{name}\0{schema}\0{at_us}\0{actor}\0{cause or ''}\0"
-    digest = sha256(previous + head.encode() + data).digest()
-    return stream, version, name, schema, at_us, actor, cause, data.decode(), digest
+    data = kind.__pydantic_serializer__.to_json(payload, exclude_defaults=True).decode()
+    fields = stream, version, name, schema, at_us, actor, cause, data
+    return *fields, link(previous, fields)
+
+
+def link(previous: bytes, fields: Sequence[Any]) -> bytes:
+    """An event's hash, from its predecessor's and from its columns `stream` to `data`."""
+    stream, version, name, schema, at_us, actor, cause, data = fields
+    text = (
+        f"{stream}\0{version}\0{name}\0{schema}\0{at_us}\0{actor}\0{'' if cause is None else cause}\0{data}"
+    )
+    return sha256(previous + text.encode()).digest()
 
 
 def present(record: Record, payload: Payload) -> Event:

@@ -41,6 +41,9 @@ class Failure(BaseModel):
     message: str
     traceback: str | None = None
 
+    def __str__(self) -> str:
+        return f"{self.type}: {self.message}" if self.message else self.type
+
 
 class Emission(BaseModel):
     """A user's own event."""

@@ -1,6 +1,8 @@
 """Finds a recorded plan by its hash."""
 
 import threading
+from collections.abc import Callable
+from functools import partial
 
 from orchestrator.events.envelope import PLAN_PREFIX
 from orchestrator.events.types import PlanRecorded
@@ -8,8 +10,12 @@ from orchestrator.events.upcasting import Unreadable, decode
 from orchestrator.rules.graph import Graph
 from orchestrator.store import log
 from orchestrator.store.connection import Connection
+from orchestrator.store.database import Database
 
 _MAX_CACHED_STEPS = 20_000
+
+# From a plan's hash to its graph.
+Graphs = Callable[[str], Graph]
 
 
 class Plans:
@@ -30,6 +36,17 @@ class Plans:
         if fault is not None:
             raise Unreadable(fault)
         return graph
+
+    def through(self, connection: Connection) -> Graphs:
+        return partial(self.whole_graph, connection)
+
+    def apart(self, database: Database) -> Graphs:
+        """For use outside any read."""
+        return lambda digest: (
+            known[0]
+            if (known := self._graphs.get(digest)) and known[1] is None
+            else database.read(partial(self.whole_graph, digest=digest))
+        )
 
     def learn(self, graph: Graph, fault: str | None = None) -> None:
         with self._lock:

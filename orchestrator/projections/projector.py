@@ -1,23 +1,26 @@
 """The only writer of projections. A row is a function of its stream's state, so a replay gives the same."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, Protocol
 
 from pydantic_core import to_json
-from sqlalchemy import bindparam, delete
+from sqlalchemy import bindparam, delete, true, update
 
 from orchestrator.events.envelope import DECISION_PREFIX, MARKER_PREFIX, RUN_PREFIX
+from orchestrator.events.types import Payload, ScheduleFired, ScheduleSet
+from orchestrator.projections import tallies
 from orchestrator.projections.waiters import awaits
-from orchestrator.rules import order
+from orchestrator.rules import cron, order
 from orchestrator.rules.decisions.state import DecisionState
 from orchestrator.rules.lease import revoke_at
 from orchestrator.rules.markers import MarkerState
 from orchestrator.rules.state import RunState, Task
 from orchestrator.store.connection import Connection, Row
-from orchestrator.store.statements import Insert, Statement, columns_from
+from orchestrator.store.statements import Insert, Statement, among, columns_from
 from orchestrator.store.tables import DECISIONS, LABELS, REGISTERS, RUNS, STAKES, TASKS
 
-_RUNS = Insert(RUNS, replace=("status", "outcome", "ended_us", "error_step", "error", "awaits"))
+_RUNS = Insert(RUNS, replace=("status", "outcome", "ended_us", "error_step", "error", "awaits", "compacted"))
 _TASKS = Insert(TASKS, replace=columns_from(TASKS, "phase"))
 _LABELS = Insert(LABELS)
 _REGISTERS = Insert(REGISTERS, replace=("version", "due_us"))
@@ -26,6 +29,7 @@ _STAKES = Insert(STAKES, replace=("until_us",))
 _DROP_STAKE = Statement(
     delete(STAKES).where(STAKES.c.stream == bindparam("marker"), STAKES.c.sequence == bindparam("number"))
 )
+_COMPACTED = Statement(update(RUNS).where(among(RUNS.c.stream, "streams")).values(compacted=true()))
 
 
 class Change(Protocol):
@@ -36,6 +40,8 @@ class Change(Protocol):
     origin: int
     is_new: bool
     run_changed: bool
+    # How it had ended before these events, if it had.
+    ended_as: str | None
     changed_tasks: dict[int, Task]
 
     @property
@@ -43,28 +49,37 @@ class Change(Protocol):
 
 
 def project(connection: Connection, changes: Iterable[Change]) -> None:
-    runs, tasks, labels = [], [], []
+    runs, tasks, labels, ended = [], [], [], defaultdict[str, int](int)
     for change in changes:
         stream, origin, state = change.id, change.origin, change.state
         if change.run_changed:
             runs.append(run_row(stream, origin, state, whole=change.is_new))
+            if change.ended_as is not None:
+                ended[change.ended_as] -= 1
+            if state.ended_us is not None:
+                ended[state.outcome] += 1
         if change.is_new:
-            labels += [(key, value, origin, stream) for key, value in state.labels.items()]
+            labels += label_rows(stream, origin, state)
         for task in change.changed_tasks.values():
             tasks.append(task_row(stream, change.place, state, task))
     for statement, rows in ((_RUNS, runs), (_TASKS, tasks), (_LABELS, labels)):
         if rows:
             connection.insert(statement, rows)
+    if ended:
+        tallies.add(connection, ended)
 
 
-def project_register(connection: Connection, stream: str, version: int, due_us: int | None) -> None:
-    connection.insert(_REGISTERS, [(stream, version, due_us)])
+def project_compaction(connection: Connection, streams: list[str]) -> None:
+    """Each has only its first event and a snapshot left, which changes nothing else in its rows."""
+    connection.send(_COMPACTED, streams=streams)
+
+
+def project_register(connection: Connection, stream: str, version: int, event: Payload, at_us: int) -> None:
+    connection.insert(_REGISTERS, [register_row(stream, version, event, at_us)])
 
 
 def project_decision(connection: Connection, state: DecisionState) -> None:
-    stream, run = DECISION_PREFIX + state.id, state.opening.run and RUN_PREFIX + state.opening.run
-    standing = state.phase, state.since_us, state.due_us, state.escalation
-    connection.insert(_DECISIONS, [(stream, state.kind, run, state.opening.step, *standing)])
+    connection.insert(_DECISIONS, [decision_row(state)])
 
 
 def project_marker(connection: Connection, before: MarkerState, after: MarkerState) -> None:
@@ -72,6 +87,23 @@ def project_marker(connection: Connection, before: MarkerState, after: MarkerSta
     for sequence in {each.sequence for each in had} - {each.sequence for each in after.stakes.values()}:
         connection.send(_DROP_STAKE, marker=stream, number=sequence)
     connection.insert(_STAKES, [(stream, *stake) for stake in after.stakes.values() if stake not in had])
+
+
+def register_row(stream: str, version: int, event: Payload, at_us: int) -> Row:
+    """A sweep looks at a schedule when it is next due."""
+    if isinstance(event, ScheduleSet | ScheduleFired):
+        return stream, version, cron.next_after(event.cron, event.timezone, at_us)
+    return stream, version, None
+
+
+def decision_row(state: DecisionState) -> Row:
+    stream, run = DECISION_PREFIX + state.id, state.opening.run and RUN_PREFIX + state.opening.run
+    standing = state.phase, state.since_us, state.due_us, state.escalation
+    return stream, state.kind, run, state.opening.step, *standing
+
+
+def label_rows(stream: str, origin: int, state: RunState) -> list[Row]:
+    return [(key, value, origin, stream) for key, value in state.labels.items()]
 
 
 def run_row(stream: str, origin: int, state: RunState, *, whole: bool = True) -> Row:
@@ -89,6 +121,7 @@ def run_row(stream: str, origin: int, state: RunState, *, whole: bool = True) ->
         state.error and _json(state.error),
         _run_awaits(state) if state.gated or state.awaited else None,
         state.lineage and state.lineage.parent,
+        int(state.cleared_at == state.version),
         _json(state.labels) if whole and state.labels else "{}",
         _json(state.input) if whole else "",
     )

@@ -19,6 +19,7 @@ class RunFields(NamedTuple):
     error: str | None
     awaits: str | None
     parent: str | None
+    compacted: bool
     labels: str
     input: str
     version: int

@@ -1,6 +1,7 @@
 """Queries on runs."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from pydantic_core import from_json
@@ -46,9 +47,13 @@ _ESCALATED_CHILD = Statement(
 _child = RUNS.alias()
 _has_child = select(1).where(_child.c.parent == func.substr(RUNS.c.stream, len(RUN_PREFIX) + 1)).exists()
 _KIN = Statement(select(RUNS.c.stream, RUNS.c.plan, _has_child).where(among(RUNS.c.stream, "streams")))
+_CHILDREN = Statement(
+    indexed(select(RUNS.c.stream), RUNS, "by_parent").where(
+        RUNS.c.parent.is_not(None), among(RUNS.c.parent, "parents")
+    )
+)
 _hooks = select(TASKS.c.stream, TASKS.c.lane).where(TASKS.c.role == constant("hook"))
 _HOOKS = Statement(union_all(*(in_phase(_hooks, phase) for phase in OPEN_PHASES)))
-_COUNTS = Statement(select(RUNS.c.status, func.count()).group_by(RUNS.c.status))
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,16 +98,26 @@ def plans_and_children(connection: Connection, streams: list[str]) -> dict[str, 
     }
 
 
+def family(connection: Connection, root: str) -> dict[str, str]:
+    """The streams of a run and of all its descendants, each with its plan."""
+    found: dict[str, str] = {}
+    streams = [RUN_PREFIX + root]
+    while streams:
+        kin = plans_and_children(connection, streams)
+        found |= {stream: plan for stream, (plan, _) in kin.items()}
+        parents = [
+            stream.removeprefix(RUN_PREFIX) for stream, (_, has_children) in kin.items() if has_children
+        ]
+        streams = [child for (child,) in connection.rows(_CHILDREN, parents=parents)]
+    return found
+
+
 def open_hooks(connection: Connection) -> list[Row]:
     """The stream and the lane of each. Its run may have ended."""
     return connection.rows(_HOOKS)
 
 
-def counts(connection: Connection) -> dict[str, int]:
-    return {status: count for status, count in connection.rows(_COUNTS)}  # noqa: C416
-
-
-def with_labels(query: S, labels: dict[str, str]) -> tuple[S, ColumnElement[int]]:
+def with_labels(query: S, labels: Mapping[str, str]) -> tuple[S, ColumnElement[int]]:
     """Also gives the column to order by: in a label's own order, a page of a common one needs no sort."""
     origin = RUNS.c.origin
     for key, value in labels.items():
@@ -110,6 +125,12 @@ def with_labels(query: S, labels: dict[str, str]) -> tuple[S, ColumnElement[int]
         query = query.where(label.c.origin == RUNS.c.origin, label.c.key == key, label.c.value == value)
         origin = label.c.origin
     return query, origin
+
+
+def labelled(connection: Connection, streams: list[str], labels: Mapping[str, str]) -> set[str]:
+    """Those of these runs that have all these labels."""
+    query = with_labels(select(RUNS.c.stream).where(among(RUNS.c.stream, "streams")), labels)[0]
+    return {stream for (stream,) in connection.rows(Statement(query, once=True), streams=streams)}
 
 
 def search(connection: Connection, plans: Plans, wanted: RunFilter) -> list[RunStatus]:

@@ -5,7 +5,8 @@ from typing import Any
 
 from orchestrator.durations import micros
 from orchestrator.events import types as events
-from orchestrator.rules import children, enqueuing, moves, order, people, pivot, run, undo, waits
+from orchestrator.events.snapshots import RunSnapshot
+from orchestrator.rules import children, enqueuing, moves, order, people, pivot, run, snapshots, undo, waits
 from orchestrator.rules.state import Memo, RunState, Task
 
 
@@ -171,6 +172,7 @@ _HANDLERS: dict[type, Callable[[RunState, Any, int], Task | None]] = {
     events.UndoStarted: run.on_undo_started,
     events.RunEnded: run.on_ended,
     events.RunReopened: run.on_reopened,
+    RunSnapshot: snapshots.on_snapshot,
     events.TaskEnqueued: enqueuing.on_enqueued,
     events.TaskDue: _due,
     events.TaskAssigned: _assigned,

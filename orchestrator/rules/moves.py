@@ -3,9 +3,10 @@
 from typing import Any
 
 from orchestrator.durations import micros
+from orchestrator.events.snapshots import ClaimEnd
 from orchestrator.rules import pivot, undo
 from orchestrator.rules.keys import same_value
-from orchestrator.rules.state import FORWARD, ClaimEnd, Memo, Phase, RunState, Task, Wait
+from orchestrator.rules.state import FORWARD, Memo, Phase, RunState, Task, Wait
 
 
 def end_claim(state: RunState, task: Task, end: ClaimEnd, *, harmless: bool = False) -> None:

@@ -5,12 +5,20 @@ from typing import get_args
 from orchestrator.durations import micros
 from orchestrator.errors import InvalidInput, NotFound, Refused
 from orchestrator.events import types as events
-from orchestrator.events.types import Action, Payload
+from orchestrator.events.types import Action, Payload, Why
 from orchestrator.limits import MAX_ITEMS, check_count
 from orchestrator.rules import commands, deadline, moves, order, pivot, undo, waits
 from orchestrator.rules.basics import about, check_version, turn_back, undo_for
 from orchestrator.rules.failing import own_policy
 from orchestrator.rules.state import DEADLINE, FORWARD, RunState, Task
+
+WHY: dict[Why, str] = {
+    "policy": "The step has failed for good, and its on_failure is to escalate.",
+    "pivot": "The run is past its pivot, so it cannot be undone.",
+    "mismatch": "What is stored no longer fits the code. Deploy code that can read it, and retry.",
+    "exhausted": "It has failed for good, and nothing can take its place.",
+    "loop": "Triggers seem to be in a loop. `retry` lets this one run, and `abandon` drops it.",
+}
 
 
 def open_actions(state: RunState, task: Task) -> list[Action]:

@@ -42,8 +42,9 @@ def cancel(state: RunState, command: Cancel, now_us: int) -> list[Payload]:
     check_version(state, command.expected_version, "cancel")
     if state.undoing and (state.ended_us is None or state.outcome == "cancelled"):
         return []
-    if state.ended_us is not None:
-        raise Refused(f"Run {state.id!r} has ended as {state.status}, so it cannot be cancelled.")
+    # A late result may have reopened a run whose snapshot has kept nothing for undoing the rest.
+    if state.ended_us is not None or state.summed_at:
+        raise Refused(f"Run {state.id!r} has ended as {state.outcome}, so it cannot be cancelled.")
     if state.pivots:
         raise Refused(f"Run {state.id!r} is past its pivot, so it goes only forward and cannot be cancelled.")
     return turn_back(state, events.UndoStarted(outcome="cancelled", reason=command.reason))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from orchestrator.events.snapshots import ClaimEnd
 from orchestrator.events.types import (
     Emission,
     Failure,
@@ -26,8 +27,6 @@ Phase = Literal[
 OPEN_PHASES = ("delayed", "ready", "running", "waiting", "escalated")
 Status = Literal["running", "compensating", "escalated", "completed", "compensated", "cancelled", "abandoned"]
 OPEN_STATUSES = ("running", "compensating", "escalated")
-# How a claim ended. A lost one turns `late` once its result is in the log.
-ClaimEnd = Literal["completed", "failed", "released", "paused", "lost", "late"]
 # The roles of the tasks that an undo stops.
 FORWARD = frozenset({"do", "prepare", "fallback"})
 DEADLINE = 0
@@ -251,6 +250,9 @@ class RunState:
     hooks: dict[str, Task] = field(default_factory=dict)
     told_end: Outcome | None = None
 
+    # The version of its latest snapshot; the same again if the log has only the first event before that.
+    summed_at: int = 0
+    cleared_at: int = 0
     # What `follow_up` has yet to act on, in order.
     startable: dict[str, None] = field(default_factory=dict)
     fillable: dict[str, None] = field(default_factory=dict)

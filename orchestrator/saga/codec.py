@@ -52,14 +52,14 @@ class Codec:
             pass
         raise InvalidInput(faults.describe(refusal, what)) from refusal
 
-    def encode(self, value: Any, what: str, max_bytes: int) -> Any:
+    def encode(self, value: Any, what: str, max_bytes: int, setting: str = "max_value_bytes") -> Any:
         """The JSON value to store. It is read back and compared first."""
         try:
             text = self._writer.to_json(value, by_alias=False, round_trip=True, warnings=False)
             if len(text) > max_bytes:
                 raise LimitExceeded(
                     f"{what} is {len(text):,} bytes as JSON; the limit is {max_bytes:,}. "
-                    "Store it elsewhere and pass a reference, or raise max_value_bytes."
+                    f"Store it elsewhere and pass a reference, or raise {setting}."
                 )
             stored = from_json(text, allow_inf_nan=False)
             faults.check_depth(stored, text, what)

@@ -9,6 +9,7 @@ from orchestrator.limits import MAX_COUNT, MAX_STEPS, check_int, check_name
 from orchestrator.saga import actors, callables
 from orchestrator.saga.codec import ANY_JSON, Codec
 from orchestrator.saga.function import Function
+from orchestrator.saga.mermaid import flowchart
 from orchestrator.saga.options import (
     ActionOptions,
     AllStepOptions,
@@ -136,6 +137,10 @@ class Saga:
     def on_escalation(self, fn: Any = None, /, **options: Unpack[ActionOptions]) -> Any:
         """Declare `fn(ctx, status)`, a task that runs when a run needs a person."""
         return self._hook("on_escalation", fn, options)
+
+    def mermaid(self) -> str:
+        """Its graph as a Mermaid flowchart."""
+        return flowchart(self._program().graph)
 
     def _hook(self, name: str, fn: Any, options: ActionOptions) -> Any:
         if fn is None:

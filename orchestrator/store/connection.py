@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any, Literal
 
-from orchestrator.events.envelope import Sealed
-from orchestrator.store.statements import Insert, Statement
+from orchestrator.events.envelope import Record, Sealed
+from orchestrator.store.statements import PLACE, Insert, Statement
 
 Row = tuple[Any, ...]
 # What other processes may be waiting to hear: a task needs a worker's attention, or a run has settled.
@@ -16,6 +16,8 @@ Topic = Literal["work", "settled"]
 class Connection(ABC):
     # Whether a writer has the whole database to itself, so that streams need no locks.
     exclusive: bool
+    # A small number that few other connections have.
+    shard = 0
 
     @abstractmethod
     def rows(self, statement: Statement, **parameters: Any) -> list[Row]:
@@ -49,6 +51,13 @@ class Connection(ABC):
 
         It never waits for a lock. A stream that another transaction holds is read all the same.
         """
+
+    def hold_log(self) -> None:  # noqa: B027
+        """Keep all others from appending until this transaction ends, so that it can choose positions."""
+
+    def place(self, records: Sequence[Record]) -> None:
+        """Add to the log at the records' own positions, after `hold_log`. Appends then go beyond them."""
+        self.insert(PLACE, records)
 
     @abstractmethod
     def now_us(self) -> int:

@@ -18,6 +18,7 @@ Access = Literal["create", "upgrade", "inspect"]
 
 # How long a command waits for what another transaction holds.
 LOCK_WAIT_S = 60
+DROPPED = "If a projection was dropped, `orchestrator rebuild` makes it again"
 
 
 class Busy(StoreError):
@@ -104,6 +105,18 @@ class Database(ABC):
     def after_fork(self) -> "Database":
         """The same database, for use in a child process."""
         return self
+
+    @abstractmethod
+    def twin(self) -> "Database":
+        """The same database on connections of its own, for a long read that should hold up no other."""
+
+    @abstractmethod
+    def folder_for(self, kind: str) -> str:
+        """Where files of this kind go, unless somebody says."""
+
+    @abstractmethod
+    def restore(self, tables: Sequence[sqlalchemy.Table]) -> None:
+        """Create those of these tables, and of their indexes, that have been dropped."""
 
     @abstractmethod
     def examine(self) -> list[Finding]:

@@ -1,6 +1,6 @@
-"""Reads the log."""
+"""Reads the log, and removes what has been archived."""
 
-from sqlalchemy import bindparam, func, select
+from sqlalchemy import bindparam, delete, func, select
 
 from orchestrator.events.envelope import Record
 from orchestrator.limits import MAX_COUNT
@@ -14,8 +14,11 @@ _FROM_POSITION = Statement(
     .order_by(EVENTS.c.position)
     .limit(bindparam("limit"))
 )
-_TIME_AFTER = Statement(
-    select(EVENTS.c.at_us).where(EVENTS.c.position > bindparam("after")).order_by(EVENTS.c.position).limit(1)
+_NEXT = Statement(
+    select(EVENTS.c.position, EVENTS.c.at_us)
+    .where(EVENTS.c.position > bindparam("after"))
+    .order_by(EVENTS.c.position)
+    .limit(1)
 )
 _OF_STREAM = Statement(
     select(EVENTS)
@@ -36,6 +39,14 @@ _RECENT = Statement(
     .order_by(EVENTS.c.position)
 )
 _LAST_POSITION = Statement(select(_newest))
+_SETTLED = Statement(select(func.max(EVENTS.c.position)).where(EVENTS.c.position <= bindparam("horizon")))
+_REMOVE = Statement(
+    delete(EVENTS).where(
+        EVENTS.c.stream == bindparam("of"),
+        EVENTS.c.version > bindparam("after"),
+        EVENTS.c.version <= bindparam("until"),
+    )
+)
 _LAST = Statement(select(EVENTS).where(EVENTS.c.position == _newest))
 
 
@@ -69,13 +80,27 @@ def latest_of_each(connection: Connection, streams: list[str]) -> list[Record | 
     return [next(map(Record._make, rows), None) for rows in answers]
 
 
+def position_after(connection: Connection, position: int) -> int | None:
+    return next((int(found) for found, _ in connection.rows(_NEXT, after=position)), None)
+
+
 def time_after(connection: Connection, position: int) -> int | None:
     """That of the next event, if there is one."""
-    return next((at_us for (at_us,) in connection.rows(_TIME_AFTER, after=position)), None)
+    return next((at_us for _, at_us in connection.rows(_NEXT, after=position)), None)
 
 
 def last_position(connection: Connection) -> int:
     return int(connection.rows(_LAST_POSITION)[0][0] or 0)
+
+
+def last_settled_position(connection: Connection) -> int:
+    """No event will ever appear before it that is not there now."""
+    return int(connection.rows(_SETTLED, horizon=connection.horizon())[0][0] or 0)
+
+
+def remove(connection: Connection, stream: str, after: int, until: int) -> None:
+    """The database refuses unless a snapshot covers these versions."""
+    connection.send(_REMOVE, of=stream, after=after, until=until)
 
 
 def last(connection: Connection) -> Record | None:

@@ -12,8 +12,8 @@ from orchestrator.store.connection import Connection
 from orchestrator.store.statements import Statement, among, size_of
 from orchestrator.store.tables import EVENTS
 
-_MAX_EVENTS = 2_000
-_MAX_BYTES = 4 * 1024 * 1024
+MAX_EVENTS = 2_000
+MAX_BYTES = 4 * 1024 * 1024
 
 
 class Page(NamedTuple):
@@ -28,7 +28,7 @@ class _Reading:
     def __init__(self, *, filtered: bool) -> None:
         wanted = [among(EVENTS.c.type, "types")] if filtered else []
         size = case((wanted[0], size_of(EVENTS.c.data)), else_=0) if filtered else size_of(EVENTS.c.data)
-        ahead = _between(select(EVENTS.c.position, size.label("size"))).limit(_MAX_EVENTS)
+        ahead = _between(select(EVENTS.c.position, size.label("size"))).limit(MAX_EVENTS)
         self.sizes = Statement(ahead)
         whole = ahead.subquery()
         self.extent = Statement(select(func.max(whole.c.position), func.sum(whole.c.size)))
@@ -49,7 +49,7 @@ def after(connection: Connection, position: int, types: Collection[str] | None) 
     [(end, size)] = connection.rows(reading.extent, **span, end=connection.horizon())
     if not size:
         return Page([], end or position)
-    if size > _MAX_BYTES:
+    if size > MAX_BYTES:
         positions, sizes = zip(*connection.rows(reading.sizes, **span, end=end), strict=True)
-        end = positions[max(bisect_right(list(accumulate(sizes)), _MAX_BYTES) - 1, 0)]
+        end = positions[max(bisect_right(list(accumulate(sizes)), MAX_BYTES) - 1, 0)]
     return Page(map(Record._make, connection.rows(reading.records, **span, end=end)), end)

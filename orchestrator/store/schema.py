@@ -1,6 +1,7 @@
 """Reads the schema's version, and creates or upgrades the tables with Alembic."""
 
 import threading
+from collections.abc import Iterable
 from pathlib import Path
 
 import sqlalchemy
@@ -10,11 +11,14 @@ from orchestrator.errors import NotFound, StoreError
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Access
 from orchestrator.store.statements import Statement
-from orchestrator.store.tables import FORMAT, VERSION_TABLE
+from orchestrator.store.tables import FORMAT, TASKS, VERSION_TABLE
 
 # Oldest first. Listed here so that opening a current database does not import Alembic.
 REVISIONS = ("0001",)
 
+_VACUUM_OFTEN = (
+    "autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 20000, vacuum_index_cleanup = on"
+)
 _VERSIONS = Table(VERSION_TABLE, MetaData(), Column("version_num", Text))
 _STAMP = Statement(
     select(_VERSIONS.c.version_num, FORMAT.c.oldest).outerjoin_from(
@@ -64,6 +68,17 @@ def upgrade(connection: sqlalchemy.Connection) -> None:
     config.set_main_option("script_location", str(migrations_folder()).replace("%", "%%"))
     with _alembic_lock:
         command.upgrade(config, "head")
+
+
+def restore(connection: sqlalchemy.Connection, tables: Iterable[Table]) -> None:
+    """Empty, and as the migrations would have made them."""
+    for table in tables:
+        if not sqlalchemy.inspect(connection).has_table(table.name):
+            table.create(connection)
+            if table is TASKS and connection.dialect.name == "postgresql":
+                connection.exec_driver_sql(f"ALTER TABLE {table.name} SET ({_VACUUM_OFTEN})")
+        for index in table.indexes:
+            index.create(connection, checkfirst=True)
 
 
 def migrations_folder() -> Path:

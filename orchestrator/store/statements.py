@@ -38,16 +38,20 @@ class Statement:
 
 
 class Insert:
-    """Many rows in one statement. `replace` names the columns that a row with the same key takes over."""
+    """Many rows in one statement. A row with the same key takes over the columns `replace`, or sums `add`."""
 
-    def __init__(self, table: Table, *, skip: int = 0, replace: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self, table: Table, *, skip: int = 0, replace: tuple[str, ...] = (), add: tuple[str, ...] = ()
+    ) -> None:
         self.table = table
         self.columns = list(table.columns)[skip:]
         self.replace = replace
+        self.add = add
 
 
 # The database gives each event its position.
 APPEND = Insert(EVENTS, skip=1)
+PLACE = Insert(EVENTS)
 
 
 def as_text(parameters: dict[str, Any]) -> dict[str, Any]:

@@ -12,6 +12,8 @@ from sqlmodel import Field, SQLModel
 VERSION_TABLE = "orchestrator_alembic_version"
 # The workers that a sweep may yet find dead.
 PRESENT = "state NOT IN ('dead', 'stopped')"
+# The runs that a compaction may yet take.
+UNCOMPACTED = "ended_us IS NOT NULL AND NOT compacted"
 
 # SQLite generates keys only for a column that is spelt INTEGER.
 Position = BigInteger().with_variant(Integer(), "sqlite")
@@ -28,7 +30,7 @@ def _partial(name: str, where: str, *columns: str) -> Index:
 
 
 class EventRow(Base, table=True):
-    """The log. Triggers refuse any change to a row."""
+    """The log. Triggers refuse any change to a row, and the removal of one that no snapshot covers."""
 
     __tablename__ = "orchestrator_events"
     __table_args__ = (
@@ -57,6 +59,7 @@ class RunRow(Base, table=True):
         Index("orchestrator_runs_by_status", "status", "origin"),
         Index("orchestrator_runs_by_saga", "saga", "origin"),
         _partial("orchestrator_runs_by_parent", "parent IS NOT NULL", "parent", "origin"),
+        _partial("orchestrator_runs_uncompacted", UNCOMPACTED, "ended_us", "origin"),
     )
 
     origin: int = Field(primary_key=True, sa_type=Position, sa_column_kwargs={"autoincrement": False})
@@ -71,6 +74,7 @@ class RunRow(Base, table=True):
     error: str | None = Field(sa_type=Text)
     awaits: str | None = Field(sa_type=Text)
     parent: str | None = Field(sa_type=Key)
+    compacted: bool
     labels: str = Field(sa_type=Text)
     input: str = Field(sa_type=Text)
 
@@ -79,12 +83,27 @@ class LabelRow(Base, table=True):
     """Projection: finds runs by label."""
 
     __tablename__ = "orchestrator_labels"
-    __table_args__ = ({"sqlite_with_rowid": False},)
+    __table_args__ = (
+        Index("orchestrator_labels_by_stream", "stream"),
+        {"sqlite_with_rowid": False},
+    )
 
     key: str = Field(primary_key=True, sa_type=Key)
     value: str = Field(primary_key=True, sa_type=Key)
     origin: int = Field(primary_key=True, sa_type=BigInteger)
     stream: str = Field(sa_type=Key)
+
+
+class TallyRow(Base, table=True):
+    """Projection: the rows add up to the number of runs that have ended in each way."""
+
+    __tablename__ = "orchestrator_tallies"
+
+    shard: int = Field(primary_key=True, sa_column_kwargs={"autoincrement": False})
+    completed: int = Field(sa_type=BigInteger)
+    compensated: int = Field(sa_type=BigInteger)
+    cancelled: int = Field(sa_type=BigInteger)
+    abandoned: int = Field(sa_type=BigInteger)
 
 
 def _while(phase: str, name: str, *columns: str) -> Index:
@@ -271,6 +290,16 @@ class HoldRow(Base, table=True):
     key: str = Field(primary_key=True, sa_type=Key)
 
 
+class PlaceRow(Base, table=True):
+    """Not from the log: a folder that archive files or artifacts were written to."""
+
+    __tablename__ = "orchestrator_places"
+
+    kind: str = Field(primary_key=True, sa_type=Key)
+    url: str = Field(primary_key=True, sa_type=Key)
+    chosen_us: int = Field(sa_type=BigInteger)
+
+
 class FormatRow(Base, table=True):
     """For rolling deploys: a migration to `revision` names the `oldest` that may still use it."""
 
@@ -284,7 +313,7 @@ def _tables(*names: str) -> list[Table]:
     return [Base.metadata.tables[f"orchestrator_{name}"] for name in names]
 
 
-EVENTS, FORMAT, VIEWS = _tables("events", "format", "views")
-RUNS, LABELS, TASKS = _tables("runs", "labels", "tasks")
+EVENTS, FORMAT, VIEWS, PLACES = _tables("events", "format", "views", "places")
+RUNS, LABELS, TASKS, TALLIES = _tables("runs", "labels", "tasks", "tallies")
 REGISTERS, DECISIONS, STAKES = _tables("registers", "decisions", "stakes")
 LEASES, WORKERS, BUCKETS, HOLDS, REMINDERS = _tables("leases", "workers", "buckets", "holds", "reminders")

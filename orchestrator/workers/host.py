@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ from orchestrator.saga.fact import FactTypes
 from orchestrator.saga.registry import Registry
 from orchestrator.saga.view import View
 from orchestrator.store.connection import Connection
+from orchestrator.store.storage import Storage
 from orchestrator.workers.eventloop import EventLoop
 from orchestrator.workers.lifespan import Lifespan
 from orchestrator.workers.middleware import Middleware
@@ -27,12 +29,16 @@ logger = logging.getLogger("orchestrator")
 @dataclass(frozen=True, slots=True)
 class Host:
     engine: Engine
+    storage: Storage
+    # Entered by each lasting worker, for what it does beside its steps.
+    upkeep: Callable[[], AbstractContextManager[None]]
     threads: Threads
     registry: Registry
     deps: Any
     lifespan: Lifespan | None
     middleware: Sequence[Middleware]
     max_value_bytes: int
+    max_result_bytes: int
     fact_types: FactTypes
     views: Mapping[str, View]
 

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, get_args
 
 from orchestrator.durations import micros
-from orchestrator.engine.runs import replay
+from orchestrator.engine.runs import status_at
 from orchestrator.engine.taking import Grant
 from orchestrator.errors import Permanent
 from orchestrator.events.types import Scope
@@ -103,7 +103,7 @@ class Attempt:
         arguments, grant = self._context._arguments(), self._grant
         if grant.task.role != "hook":
             return arguments
-        then = partial(replay, stream_id=grant.stream, version=grant.task.subject, at_us=None)
+        then = partial(status_at, stream_id=grant.stream, version=grant.task.subject)
         return *arguments, self._runner.host.engine.read(then)
 
     def _to_its_end(self, arguments: tuple[Any, ...]) -> Any:
@@ -139,14 +139,28 @@ class Attempt:
                 complete.model, complete.routes = value.model, value.routes
             # Nothing reads what a compensation or a hook returns, so it is not kept and cannot fail one.
             elif task.role in FORWARD:
-                what, limit = f"The result of step {task.node.name!r}", self._runner.host.max_value_bytes
+                what, limit = f"The result of step {task.node.name!r}", self._runner.host.max_result_bytes
                 if value is not None or task.role == "do":
-                    complete.result = self._program.results[task.node.name].encode(value, what, limit)
+                    complete.result = self._program.results[task.node.name].encode(
+                        value, what, limit, "max_result_bytes"
+                    )
         except BaseException as error:
             # The effect has happened, and another attempt would only give the same result.
             self._report(Fail(task.id, grant.fence, failure_of(error, trace=False), hopeless=True))
         else:
-            self._runner.deliver(grant, complete)
+            if self._runner.host.storage.artifacts.is_needed(complete.result):
+                # Not here, which may be the event loop.
+                self._runner.host.threads.submit(partial(self._stow, complete))
+            else:
+                self._runner.deliver(grant, complete)
+
+    def _stow(self, complete: Complete) -> None:
+        try:
+            complete.result = self._runner.host.storage.artifacts.stow(complete.result)
+        except Exception as error:
+            self._report(Fail(complete.task, complete.fence, failure_of(error, trace=False)))
+        else:
+            self._runner.deliver(self._grant, complete)
 
     def _failed(self, error: BaseException) -> None:
         task, fence = self._grant.task.id, self._grant.fence

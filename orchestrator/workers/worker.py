@@ -63,6 +63,8 @@ class Worker:
                 (join or self._engine.turn)()
                 if host.views:
                     stack.enter_context(views.following(host, self._settings, lambda: self._was_stopped))
+                if self._settings.until == "stopped":
+                    stack.enter_context(host.upkeep())
                 for queue in self._settings.queues or ():
                     host.warn_if_unknown(queue, f"Worker {self._settings.name!r} is told to serve")
                 with database.listening(self._topics(), self._nudge):

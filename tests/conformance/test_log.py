@@ -7,10 +7,7 @@ from alembic.script import ScriptDirectory
 from sqlalchemy.exc import DBAPIError
 
 from orchestrator import Retry
-from orchestrator.engine.streams import fold
-from orchestrator.projections.plans import Plans
-from orchestrator.projections.projector import project
-from orchestrator.store import log, schema
+from orchestrator.store import schema
 from orchestrator.store.tables import VERSION_TABLE, Base
 from tests.helpers import chain, recording, saga_of
 
@@ -65,16 +62,7 @@ def test_projections_are_a_function_of_the_log(app, sql, clock):
     for table in tables:
         sql(f"DELETE FROM {table}")
 
-    def rebuild(connection):
-        streams, plans = {}, Plans()
-        for record in log.from_position(connection, 0, 1_000):
-            if record.stream.startswith("run:"):
-                stream = streams[record.stream] = fold(connection, plans, streams.get(record.stream), record)
-                stream.is_new = stream.run_changed = True
-                stream.changed_tasks = stream.state.tasks
-        project(connection, streams.values())
-
-    app._runtime.database.write(rebuild)
+    app.rebuild()
     assert all(before)
     assert [set(sql(f"SELECT * FROM {table}")) for table in tables] == before
 

@@ -198,11 +198,12 @@ def test_recording_a_failure_never_fails(app, error, message):
 def test_one_byte_too_much_fails_without_a_retry_and_is_undone(make_app):
     fits, too_much = ("x" * (4 * 1024 * 1024 - 2 + extra) for extra in (0, 1))
     saga, calls = returning(too_much)
+    limited = make_app(max_result_bytes=4 * 1024 * 1024)
 
-    assert make_app().run(returning(fits)[0]).result() == fits
-    assert "4,194,305 bytes as JSON; the limit is 4,194,304" in make_app().run(saga).status().error.message
+    assert make_app(max_result_bytes=4 * 1024 * 1024).run(returning(fits)[0]).result() == fits
+    assert "4,194,305 bytes as JSON; the limit is 4,194,304" in limited.run(saga).status().error.message
     assert calls == ["do", ("undo", None)]
-    assert make_app(max_value_bytes=5_000_000).run(saga).result() == too_much
+    assert make_app().run(saga).result() == too_much
 
 
 def test_a_stored_result_that_no_longer_fits_escalates(make_app):

@@ -34,8 +34,11 @@ class Launcher:
 def _serve():
     """Returns only in a child, with that child's request."""
     import alembic.command  # noqa: F401
+    import fsspec  # noqa: F401
 
     import orchestrator.cli.inbox
+    import orchestrator.cli.investigating
+    import orchestrator.cli.keeping
     import orchestrator.cli.launching
     import orchestrator.cli.main
     import orchestrator.cli.sharing

@@ -117,9 +117,7 @@ def meddle(app, world, waived):
                 waived.append(escalation.id)
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_every_run_ends_and_what_reads_undone_is(make_app, clock, seed):
-    world, waived = World(seed), []
+def play(world, make_app, clock, waived):
     apps = [make_app(*world.sagas) for _ in range(2)]
     apps[0].start(world.root)
 
@@ -130,6 +128,13 @@ def test_every_run_ends_and_what_reads_undone_is(make_app, clock, seed):
             break
         meddle(app, world, waived)
         clock.tick(10)
+    return app
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_every_run_ends_and_what_reads_undone_is(make_app, clock, seed):
+    world, waived = World(seed), []
+    app = play(world, make_app, clock, waived)
 
     outcomes = {each.id: agrees_with_its_log(app.get(each.id)).status for each in app.runs(limit=10_000)}
     assert not set(outcomes.values()) & set(OPEN)

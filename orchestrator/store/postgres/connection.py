@@ -1,5 +1,6 @@
 """A transaction on PostgreSQL: on a connection of our own, or on a caller's."""
 
+import os
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from typing import Any
@@ -9,7 +10,7 @@ import sqlalchemy
 from pydantic_core import to_json
 
 from orchestrator.clock import steady
-from orchestrator.events.envelope import Sealed
+from orchestrator.events.envelope import Record, Sealed
 from orchestrator.store.connection import Connection, Row, Topic
 from orchestrator.store.postgres import horizon, sql
 from orchestrator.store.postgres.listener import NOTIFY, channel
@@ -19,6 +20,7 @@ from orchestrator.store.statements import APPEND, Insert, Statement, as_text
 
 # A reading of the server's clock serves for this long.
 _FRESH_S = 0.005
+_SHARDS = 1_024
 
 
 class PostgresConnection(Connection):
@@ -26,8 +28,11 @@ class PostgresConnection(Connection):
 
     def __init__(self, schema: str) -> None:
         self.schema = schema
+        self.shard = int.from_bytes(os.urandom(2)) % _SHARDS
         # The server's time at this transaction's latest reading, and the steady clock's.
         self.clock: tuple[int, float] | None = None
+        # The latest event of this transaction, by which it can be recognised in the log.
+        self.last_event: Sealed | None = None
 
     def insert(self, statement: Insert, rows: Sequence[Row]) -> None:
         for lists in sql.batches(statement, rows):
@@ -51,6 +56,15 @@ class PostgresConnection(Connection):
         locked = self.send(sql.TRY_LOCK, name=f"{self.schema}.{name}")
         self._read_clock()
         return bool(locked[0][0])
+
+    def hold_log(self) -> None:
+        self.rows(sql.holding_log(self.schema))
+
+    def place(self, records: Sequence[Record]) -> None:
+        super().place(records)
+        self.send(sql.DRAW_PAST, sequence=sql.sequence(self.schema), last=max(records).position)
+        self.last_event = records[-1][1:]
+        self.wait()
 
     def now_us(self) -> int:
         if self.clock is None or steady() - self.clock[1] > _FRESH_S:
@@ -91,8 +105,6 @@ class OwnConnection(PostgresConnection):
     def __init__(self, wire: Wire, schema: str) -> None:
         super().__init__(schema)
         self.wire = wire
-        # The latest event of this transaction, by which it can be recognised in the log.
-        self.last_event: Sealed | None = None
         self._opening: list[Step] = []
         self._topics: set[Topic] = set()
         # What `ahead` was asked for, with its answer once it is sent.

@@ -6,9 +6,10 @@ A fourth is open for the length of a write that is kept apart from the group com
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import psycopg
@@ -18,9 +19,10 @@ from sqlalchemy import URL, Engine
 from orchestrator.clock import now_us, steady
 from orchestrator.errors import OrchestratorError
 from orchestrator.events.envelope import Sealed
+from orchestrator.store import schema
 from orchestrator.store.connection import Connection, Topic
 from orchestrator.store.database import LOCK_WAIT_S, Database, Finding
-from orchestrator.store.postgres import health, opening, sql
+from orchestrator.store.postgres import failures, health, opening, sql
 from orchestrator.store.postgres.connection import OwnConnection
 from orchestrator.store.postgres.joining import Joiner
 from orchestrator.store.postgres.link import RETRY_S, Link, in_doubt
@@ -114,6 +116,21 @@ class PostgresDatabase(Database):
     def after_fork(self) -> Database:
         # The connections are the parent's. psycopg knows that, and leaves them open when it drops them.
         return self._copy()
+
+    def twin(self) -> Database:
+        twin = self._copy()
+        twin.access = self.access
+        return twin
+
+    def folder_for(self, kind: str) -> str:
+        return str(Path(f"orchestrator-{kind}").absolute())
+
+    def restore(self, tables: Sequence[sqlalchemy.Table]) -> None:
+        self.read(lambda _: None)
+        try:
+            self._server.alter(self._facts().schema, partial(schema.restore, tables=tables))
+        except psycopg.Error as error:
+            raise failures.explain(error, self.name) from error
 
     def examine(self) -> list[Finding]:
         return self.read(lambda connection: health.examine(connection, self._facts()), following=True)

@@ -3,7 +3,7 @@
 import re
 
 from orchestrator.errors import StoreError
-from orchestrator.store.database import Busy
+from orchestrator.store.database import DROPPED, Busy
 
 EXISTS = "23505"
 # A run's first event exists or is on its way, a lock was not had in time, or the server chose us to yield.
@@ -15,6 +15,7 @@ _LOSS = ("08", "57P", "25P03", "25006")
 _ADVICE = {
     "password|authentication failed": "Check the user and password in its URL",
     'database ".*" does not exist|no such database': "Check its name, or make it with `createdb`",
+    'relation ".*orchestrator_.*" does not exist': DROPPED,
     'role ".*" does not exist': "Check the user in its URL",
     "pg_hba.conf": "Let this host and user in, in the server's pg_hba.conf",
     "connection option|invalid .* value|bad value": "Check the options in its URL",

@@ -9,7 +9,7 @@ is known. The sequence must keep `CACHE 1`.
 from sqlalchemy import text
 
 from orchestrator.store.connection import Connection
-from orchestrator.store.postgres.sql import quote
+from orchestrator.store.postgres.sql import quote, sequence
 from orchestrator.store.statements import Statement
 from orchestrator.store.tables import EVENTS
 
@@ -25,7 +25,7 @@ _MARKS = Statement(
 
 
 def horizon(connection: Connection, schema: str) -> int:
-    last = connection.send(_LAST_DRAWN, sequence=f"{quote(schema)}.{EVENTS.name}_position_seq")
+    last = connection.send(_LAST_DRAWN, sequence=sequence(schema))
     return min([*(mark for mark, _ in marks(connection, schema)), int(last[0][0])])
 
 

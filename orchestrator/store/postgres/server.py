@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from typing import Any, NamedTuple
 
 import psycopg
@@ -67,7 +68,7 @@ class Server:
             wire.prepares = not facts.pooled
             connection = OwnConnection(wire, facts.schema)
             if self._is_behind(connection):
-                self._upgrade(facts.schema)
+                self.alter(facts.schema, partial(self._upgrade, facts.schema))
         except BaseException:
             wire.close()
             raise
@@ -136,7 +137,11 @@ class Server:
                 ) from None
             raise
 
-    def _upgrade(self, schema: str) -> None:
+    def _upgrade(self, schema: str, connection: sqlalchemy.Connection) -> None:
+        if migrations.is_behind(CallersConnection(connection, schema), self._name, self._access()):
+            migrations.upgrade(connection)
+
+    def alter(self, schema: str, change: Callable[[sqlalchemy.Connection], None]) -> None:
         """All or nothing, and safe beside other processes that do the same."""
         engine = self._engine(poolclass=NullPool)
         try:
@@ -149,8 +154,7 @@ class Server:
                 if not raw.execute("SELECT 1 FROM pg_namespace WHERE nspname = %s", [schema]).fetchall():
                     raw.execute(f"CREATE SCHEMA {sql.quote(schema)}")
                 raw.execute(f"SET LOCAL search_path = {sql.quote(schema)}")
-                if migrations.is_behind(CallersConnection(wrapped, schema), self._name, self._access()):
-                    migrations.upgrade(wrapped)
+                change(wrapped)
         except DBAPIError as error:
             raise error.orig or error from None
 

@@ -74,10 +74,26 @@ HOME = Statement(
     ),
     once=True,
 )
+DRAW_PAST = Statement(
+    text(
+        "SELECT setval(CAST(:sequence AS regclass), "
+        "greatest(pg_sequence_last_value(CAST(:sequence AS regclass)), CAST(:last AS bigint)))"
+    )
+)
 # Tells one database from another, by whatever address or driver each is reached.
 IDENTITY = Statement(
     text("SELECT current_database(), CAST(extract(epoch FROM pg_postmaster_start_time()) AS text)")
 )
+
+
+def holding_log(schema: str) -> Statement:
+    # A colon in the schema's name would be taken for a parameter.
+    name = quote(schema).replace(":", "\\:")
+    return Statement(text(f"LOCK TABLE {name}.{EVENTS.name} IN SHARE ROW EXCLUSIVE MODE"), once=True)
+
+
+def sequence(schema: str) -> str:
+    return f"{quote(schema)}.{EVENTS.name}_position_seq"
 
 
 @cache
@@ -88,8 +104,9 @@ def inserting(insert: Insert, *, returning: bool = False) -> Statement:
         for column in insert.columns
     ]
     clause = postgresql.insert(insert.table).from_select(insert.columns, select(*values))
-    if insert.replace:
-        changes = {name: clause.excluded[name] for name in insert.replace}
+    if insert.replace or insert.add:
+        changes: dict[str, Any] = {name: clause.excluded[name] for name in insert.replace}
+        changes |= {name: insert.table.c[name] + clause.excluded[name] for name in insert.add}
         clause = clause.on_conflict_do_update(index_elements=list(insert.table.primary_key), set_=changes)
     return Statement(clause.returning(*insert.table.primary_key) if returning else clause)
 

@@ -96,8 +96,9 @@ def _insert_sql(statement: Insert, rows: int) -> str:
     values = ", ".join([f"({', '.join('?' * len(statement.columns))})"] * rows)
     # After any error we roll back all that we wrote, so SQLite need not journal each statement.
     sql = f"INSERT OR FAIL INTO {statement.table.name} ({columns}) VALUES {values}"
-    if not statement.replace:
+    if not (statement.replace or statement.add):
         return sql
     key = ", ".join(quote(column.name) for column in statement.table.primary_key)
-    changes = ", ".join(f"{quote(name)} = excluded.{quote(name)}" for name in statement.replace)
-    return f"{sql} ON CONFLICT ({key}) DO UPDATE SET {changes}"
+    changes = [f"{name} = excluded.{name}" for name in map(quote, statement.replace)]
+    changes += [f"{name} = {name} + excluded.{name}" for name in map(quote, statement.add)]
+    return f"{sql} ON CONFLICT ({key}) DO UPDATE SET {', '.join(changes)}"

@@ -5,7 +5,7 @@ import sqlite3
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -130,6 +130,22 @@ class SqliteDatabase(Database):
     def after_fork(self) -> Database:
         self._lend_lock = threading.Lock()
         return self
+
+    def twin(self) -> Database:
+        twin = SqliteDatabase(self.path)
+        twin.access = self.access
+        return twin
+
+    def folder_for(self, kind: str) -> str:
+        return f"{self.path}-{kind}"
+
+    def restore(self, tables: Sequence[sqlalchemy.Table]) -> None:
+        self.read(lambda _: None)
+        try:
+            with self.lend() as connection:
+                schema.restore(connection, tables)
+        except DBAPIError as error:
+            raise driver.explain(error.orig or error, self.path) from error
 
     def examine(self) -> list[Finding]:
         return [driver.judge_library(sqlite3.sqlite_version_info)]

@@ -1,6 +1,7 @@
 """How SQLite is opened and locked, and what its failures mean to a user."""
 
 import random
+import re
 import sqlite3
 import time
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 
 from orchestrator.clock import steady
 from orchestrator.errors import StoreError
-from orchestrator.store.database import LOCK_WAIT_S, Finding
+from orchestrator.store.database import DROPPED, LOCK_WAIT_S, Finding
 
 WAL_BYTES = 4 * 1024 * 1024
 
@@ -106,6 +107,8 @@ def judge_library(version: tuple[int, int, int]) -> Finding:
 
 def explain(error: BaseException, path: Path | str, wait: str = f"{LOCK_WAIT_S} s") -> StoreError:
     advice = _ADVICE.get(_code(error), "").format(wait=wait)
+    if re.match("no such (table|index): orchestrator_", str(error)):
+        advice = f"failed: {error}. {DROPPED}"
     return StoreError(f"The database {path} {advice or f'failed: {error}'}.")
 
 

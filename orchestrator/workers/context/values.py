@@ -13,6 +13,7 @@ from orchestrator.projections.steps import ErrorInfo
 from orchestrator.rules.state import StepState
 from orchestrator.saga.program import Program
 from orchestrator.saga.step import Step, name_of
+from orchestrator.store.shelf import Missing
 from orchestrator.workers.context.outcomes import StoredDataMismatch, misuse
 from orchestrator.workers.host import Runner
 
@@ -134,7 +135,7 @@ class Values:
             what = f"A stored result of step {name!r}"
             own = name == self.step
             results = [None if own and task.error else task.result for task in step.tasks]
-            return decode(self._program.results[name].decode_each, results, what)
+            return decode(self._program.results[name].decode_each, self._loaded(results), what)
         task = step.tasks[0] if step.tasks else step.preparation
         if task is None or task.phase != "completed":
             return None
@@ -144,7 +145,15 @@ class Values:
         return self._decode_result(name, task.result)
 
     def _decode_result(self, step: str, stored: Any) -> Any:
-        return decode(self._program.results[step].decode, stored, f"The stored result of step {step!r}")
+        what = f"The stored result of step {step!r}"
+        return decode(self._program.results[step].decode, self._loaded(stored), what)
+
+    def _loaded(self, stored: Any) -> Any:
+        """A missing artifact is for a person to restore. Neither a retry nor an undo would get further."""
+        try:
+            return self._runner.host.storage.artifacts.load(stored)
+        except Missing as error:
+            raise StoredDataMismatch(str(error)) from None
 
 
 def decode(decoder: Callable[[Any, str], Any], stored: Any, what: str) -> Any:

@@ -141,8 +141,9 @@ class Waiting(Throttling):
                 LimitExceeded(f"{what} is over {MAX_VALUE_BYTES:,} bytes. End it with a step that sums up.")
             )
         program = self._runner.host.registry.program(child.saga, child.saga_version)
-        if program is None or child.result is None:
-            return decode(ANY_JSON.decode, child.result, what)
+        result = self._loaded(child.result)
+        if program is None or result is None:
+            return decode(ANY_JSON.decode, result, what)
         last = program.graph.plan.steps[-1]
         codec = program.results[last.name]
-        return decode(codec.decode_each if last.each else codec.decode, child.result, what)
+        return decode(codec.decode_each if last.each else codec.decode, result, what)

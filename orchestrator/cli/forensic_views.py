@@ -1,0 +1,156 @@
+"""How replays, explanations and past moments look on a terminal."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from orchestrator.cli import views
+from orchestrator.cli.terminal import text
+from orchestrator.cli.views import table, table_or, time, word
+from orchestrator.durations import in_words
+from orchestrator.events.types import Role
+from orchestrator.forensics.explaining.explanation import Explanation
+from orchestrator.forensics.explaining.timeline import Span
+from orchestrator.forensics.moments import Moment, TaskThen
+from orchestrator.forensics.replaying import Change, Frame
+
+_BAR_CELLS = 30
+_MAX_PATH_SHOWN = 30
+
+
+def difference(changes: Sequence[Change]) -> RenderableType:
+    rows = [
+        (_subject(each), each.field, _held(each, each.before), _held(each, each.after)) for each in changes
+    ]
+    return table_or("Nothing differs.", ("of", "field", "from", "to"), rows)
+
+
+def frame(shown: Frame) -> Text:
+    lines = [
+        text(f"        {_subject(each)} {each.field}: ")
+        + _held(each, each.before)
+        + text(" -> ")
+        + _held(each, each.after)
+        for each in shown.changes
+    ]
+    return Text("\n").join([views.event(shown.event), *lines])
+
+
+def explanation(told: Explanation) -> RenderableType:
+    first, *rest = [(time(each.at, "milliseconds"), each.text) for each in told.causes]
+    parts: list[RenderableType] = [text(first[1], "bold"), *map(text, told.waiting), Text()]
+    parts += [table(("at", "because"), rest, whole=("at",))]
+    if told.timeline:
+        path = list(dict.fromkeys(_name(each.step, each.role, each.item) for each in told.critical_path))
+        if len(path) > _MAX_PATH_SHOWN:
+            path[_MAX_PATH_SHOWN // 2 : -_MAX_PATH_SHOWN // 2] = [f"({len(path) - _MAX_PATH_SHOWN:,} more)"]
+        spent = ", ".join(
+            f"{in_words(seconds)} {kind}" for kind, seconds in Counter(told.seconds).most_common()
+        )
+        parts += [
+            Text(),
+            _timeline(told),
+            Text(),
+            text(f"Critical path (*): {' -> '.join(path)}"),
+            text(f"Along it: {spent}."),
+        ]
+    return Group(*parts)
+
+
+def moment(then: Moment) -> RenderableType:
+    queues = [
+        (
+            each.name,
+            word("paused") if each.paused else "",
+            each.ready,
+            each.running,
+            each.delayed,
+            each.waiting,
+            each.escalated,
+        )
+        for each in then.queues
+    ]
+    workers = [(each.name, each.state, each.running) for each in then.workers]
+    held = sum(each.running for each in then.queues)
+    queued = sum(each.ready + each.delayed + each.waiting + each.escalated for each in then.queues)
+    return Group(
+        text(f"At {time(then.at, 'auto')}, ") + views.counts(Counter(then.runs)),
+        Text(),
+        table_or(
+            "No queue had work.", ("queue", "", "ready", "running", "delayed", "waiting", "escalated"), queues
+        ),
+        Text(),
+        table_or("No worker was there.", ("worker", "state", "held"), workers),
+        *_tasks(then.held, held, "held by"),
+        *_tasks(then.queued, queued, "backlog of"),
+    )
+
+
+def _tasks(tasks: Sequence[TaskThen], count: int, worker: str) -> list[RenderableType]:
+    rows = [
+        (
+            each.run_id,
+            _name(each.step, each.role, each.item),
+            each.queue,
+            word(each.status),
+            each.attempt or "",
+            each.worker,
+            time(each.since),
+        )
+        for each in tasks
+    ]
+    more = [text(f"... and {count - len(rows):,} more. See --limit.")] if count > len(rows) else []
+    return (
+        [Text(), table(("run", "step", "queue", "status", "attempt", worker, "since"), rows), *more]
+        if count
+        else []
+    )
+
+
+def _timeline(told: Explanation) -> RenderableType:
+    began = told.causes[-1].at
+    offsets = [max((each.start - began).total_seconds(), 0) for each in told.timeline]
+    total = max(offset + each.seconds for offset, each in zip(offsets, told.timeline, strict=True)) or 1
+    rows = [
+        (
+            "*" * each.critical,
+            _name(each.step, each.role, each.item),
+            each.kind,
+            f"+{in_words(offset)}",
+            in_words(each.seconds),
+            _bar(each, offset / total, each.seconds / total),
+            each.worker,
+            "so far" if each.outcome is None else each.outcome,
+        )
+        for offset, each in zip(offsets, told.timeline, strict=True)
+    ]
+    left_out = told.spans - len(rows)
+    shown = table(("", "step", "was", "from", "for", "timeline", "worker", "then"), rows, whole=("timeline",))
+    return Group(shown, text(f"... and {left_out:,} shorter stretches.")) if left_out else shown
+
+
+def _bar(span: Span, start: float, length: float) -> Text:
+    before = min(int(start * _BAR_CELLS), _BAR_CELLS - 1)
+    cells = min(max(round(length * _BAR_CELLS), 1), _BAR_CELLS - before)
+    return text(" " * before + ("#" if span.kind == "running" else ".") * cells)
+
+
+def _subject(change: Change) -> str:
+    return "run" if change.role is None else _name(change.step or "", change.role, change.item)
+
+
+def _name(step: str, role: Role, item: int | None) -> str:
+    return ("" if role == "do" else f"{role} ") + step + ("" if item is None else f"[{item}]")
+
+
+def _held(change: Change, value: Any) -> Text:
+    if value is None:
+        return text("-", "dim")
+    return (
+        word(value)
+        if change.field == "status"
+        else text(views.value(value) if change.field == "result" else value)
+    )

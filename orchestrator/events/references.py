@@ -1,0 +1,44 @@
+"""How a large result stands in the log: as `{"$artifact": SHA-256, "bytes": size}`.
+
+A user's own value that looks like a reference is stored as an artifact too, so none is ever mistaken.
+"""
+
+import re
+from typing import Any
+
+from orchestrator.events.envelope import Record
+from orchestrator.events.snapshots import RunSnapshot
+from orchestrator.events.types import TaskEvent
+from orchestrator.events.upcasting import decode
+
+KEY = "$artifact"
+_HASH = re.compile("[0-9a-f]{64}")
+
+
+def reference(name: str, size: int) -> dict[str, Any]:
+    return {KEY: name, "bytes": size}
+
+
+def is_hash(text: object) -> bool:
+    return isinstance(text, str) and _HASH.fullmatch(text) is not None
+
+
+def name_in(value: Any) -> str | None:
+    return value[KEY] if type(value) is dict and is_hash(value.get(KEY)) else None
+
+
+def names_in(result: Any) -> list[str]:
+    """Of a task's result, or of the list of a step's items' results."""
+    return list(filter(None, map(name_in, result if type(result) is list else [result])))
+
+
+def named_by(record: Record) -> list[str]:
+    """The artifacts that an event refers to."""
+    if KEY not in record.data:
+        return []
+    event, results = decode(record), list[Any]()
+    if isinstance(event, RunSnapshot):
+        results = [each for task in event.tasks for each in (task.result, *task.late.values())]
+    elif isinstance(event, TaskEvent) and record.type != "ChildEnded":
+        results = [getattr(event, "result", None)]
+    return list(filter(None, map(name_in, results)))

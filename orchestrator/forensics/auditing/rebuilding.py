@@ -1,0 +1,101 @@
+"""Makes the projections again, in place. Each stream's rows change in one commit, under its lock."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+
+from orchestrator.engine.patience import patiently
+from orchestrator.events.envelope import Record
+from orchestrator.events.upcasting import Unreadable
+from orchestrator.forensics.auditing.comparing import Fault, Faults, compare, fault_of
+from orchestrator.forensics.auditing.deriving import Derived, Deriver
+from orchestrator.forensics.chains import checked
+from orchestrator.forensics.sources import Sources
+from orchestrator.projections import stored, tallies
+from orchestrator.projections.plans import Plans
+from orchestrator.store import reminders, scans
+from orchestrator.store.connection import Connection
+from orchestrator.store.database import Busy, Database
+from orchestrator.store.tables import TALLIES
+
+
+@dataclass(frozen=True, slots=True)
+class Rebuild:
+    """`repaired` counts the streams whose rows were wrong or absent, and `removed` those that had only rows.
+
+    A stream whose events are damaged keeps its rows. `faults` are the first 20 of those `fault_count`.
+    """
+
+    events: int
+    streams: int
+    repaired: int
+    removed: int
+    fault_count: int
+    faults: list[Fault]
+
+
+def rebuild(sources: Sources) -> Rebuild:
+    database, faults = sources.database, Faults()
+    patiently(partial(database.restore, [*stored.BY_STREAM, TALLIES]))
+    events = streams = repaired = removed = 0
+    after: str | None = ""
+    while after is not None:
+        batch = database.read(partial(compare, plans=sources.plans, after=after))
+        left = {stream: batch.derived.get(stream) for stream in batch.wrong}
+        orphans = sum(derived is None for derived in left.values())
+        faults.add(*batch.damaged)
+        patiently(partial(_repair_all, sources, left, faults))
+        events, streams, after = events + batch.events, streams + batch.streams, batch.last
+        repaired, removed = repaired + len(batch.wrong) - orphans, removed + orphans
+    _recount(database)
+    return Rebuild(events, streams, repaired, removed, faults.count, faults.first)
+
+
+def install(connection: Connection, found: Mapping[str, Derived | None]) -> None:
+    """Reminders are not in the log, so whatever may be waiting for one gets a new one."""
+    stored.replace(connection, list(found), (each.rows for each in found.values() if each))
+    for stream, derived in found.items():
+        if derived and derived.expects_news:
+            reminders.leave(connection, stream, connection.now_us())
+    connection.announce("work")
+    connection.announce("settled")
+
+
+def _repair_all(sources: Sources, left: dict[str, Derived | None], faults: Faults) -> None:
+    """Those that are done leave `left`, so that one busy stream holds up no other."""
+    if left:
+        held, damaged = sources.database.write(partial(_repair, sources.plans, left))
+        faults.add(*damaged)
+        for stream in left.keys() - held:
+            del left[stream]
+    if left:
+        raise Busy(f"The stream {min(left)!r} is held by another transaction.")
+
+
+def _repair(
+    plans: Plans, wrong: dict[str, Derived | None], connection: Connection
+) -> tuple[set[str], list[Fault]]:
+    """Gives those that another transaction holds. One that has moved since it was read is replayed again."""
+    roots = {stream: derived.root if derived else stream for stream, derived in wrong.items()}
+    heads = {stream: derived.version if derived else 0 for stream, derived in wrong.items()}
+    tails, locks = connection.tails(heads, lock=set(roots.values()))
+    moved = {record.stream for record in map(Record._make, tails)}
+    # A stream without events has no lock to take.
+    held = {each for each, root in roots.items() if root not in locks and (heads[each] or each in moved)}
+    found, damaged = {stream: wrong[stream] for stream in wrong.keys() - held}, []
+    for stream in moved - held:
+        try:
+            found[stream] = Deriver(connection, plans).of(
+                stream, checked(scans.of_stream(connection, stream))
+            )
+        except Unreadable as error:
+            damaged.append(fault_of(error, stream))
+            del found[stream]
+    install(connection, dict(sorted(found.items())))
+    return held, damaged
+
+
+def _recount(database: Database) -> None:
+    """By a difference, which stays right whatever ends meanwhile. A rival rebuild may call for a second."""
+    while lack := database.read(tallies.shortfall):
+        patiently(partial(database.write, partial(tallies.add, changes=lack)))

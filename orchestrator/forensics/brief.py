@@ -1,0 +1,125 @@
+"""A run in so many characters, for a model's context. What matters least is cut first."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic_core import to_json
+
+from orchestrator.events import types as events
+from orchestrator.events.envelope import Record
+from orchestrator.events.upcasting import decode
+from orchestrator.projections.plans import Plans
+from orchestrator.projections.runs import one
+from orchestrator.projections.status import RunStatus
+from orchestrator.projections.steps import StepStatus
+from orchestrator.rules.naming import name_of
+from orchestrator.store import scans
+from orchestrator.store.connection import Connection
+
+_RECENT_EVENTS = 200
+_MAX_RECENT = 10
+# No line is cut shorter than this to make room for another, or longer than that however much room there is.
+_LINE_CHARS = 100, 4_000
+_ORDER = ("escalated", "failed", "compensating", "running", "preparing", "ready", "waiting", "delayed")
+
+
+def brief(connection: Connection, plans: Plans, stream: str, max_chars: int) -> str:
+    status = one(connection, plans, stream)
+    recent = list(scans.of_stream(connection, stream, max(status.version - _RECENT_EVENTS, 0)))
+    return _fit(_lines(status, recent), max_chars)
+
+
+def _lines(status: RunStatus, recent: list[Record]) -> Iterator[str]:
+    """Failures, open work, the input, results from the latest back, the latest news, and what is to come."""
+    yield f"Run {status.id!r:.60} of saga {status.saga!r:.60} is {status.status} (version {status.version})."
+    if error := status.error:
+        yield f"ERROR{f' in {error.step}' if error.step else ''}: {error}"
+    steps = list(status.steps.items())
+    failed = {name: step for name, step in steps if step.error and step.error != status.error}
+    under_way = {name: step for name, step in steps if step.status in _ORDER and name not in failed}
+    for label, group in (("FAILED", failed), ("OPEN", under_way)):
+        for name, step in sorted(group.items(), key=_urgency):
+            why = f". {step.error}" if step.error and step.error != status.error else ""
+            yield f"{'FAILED' if step.status == 'failed' else label} {name}: {_standing(step)}{why}"
+    if status.waiting_for:
+        yield f"WAITING for {status.waiting_for}"
+    yield f"input: {_json(status.input)}"
+    for name, step in reversed(steps):
+        if step.status != "pending" and name not in failed and name not in under_way:
+            yield f"{name}: {_standing(step)}" + (
+                "" if step.result is None else f", result {_json(step.result)}"
+            )
+    yield from list(filter(None, map(_news, reversed(recent))))[:_MAX_RECENT]
+    if pending := [name for name, step in steps if step.status == "pending"]:
+        yield f"not reached ({len(pending):,}): {', '.join(pending)}"
+    if status.labels:
+        yield f"labels: {_json(status.labels)}"
+
+
+def _urgency(entry: tuple[str, StepStatus]) -> int:
+    return _ORDER.index(entry[1].status) if entry[1].status in _ORDER else len(_ORDER)
+
+
+def _standing(step: StepStatus) -> str:
+    parts = [f"running on {step.owner}" if step.status == "running" else step.status]
+    parts += [f"attempt {step.attempts}"] * (step.attempts > 1)
+    parts += [f"{count:,} items {status}" for status, count in (step.items or {}).items()]
+    return ", ".join(parts + ["a late result differs"] * step.disputed)
+
+
+def _news(record: Record) -> str | None:
+    if record.type not in (
+        "Checkpointed",
+        "SignalReceived",
+        "TaskFailed",
+        "LeaseExpired",
+        "EscalationResolved",
+    ):
+        return None
+    match event := decode(record):
+        case events.Checkpointed():
+            what = f"{name_of(event)} stored {event.name} = {_json(event.value)}"
+        case events.SignalReceived():
+            what = f"signal {event.name} came with {_json(event.payload)}"
+        case events.TaskFailed(then="retry"):
+            what = f"attempt {event.attempt} of {name_of(event)} failed. {event.error}"
+        case events.LeaseExpired():
+            what = f"{event.worker} lost its lease on {name_of(event)}"
+        case events.EscalationResolved():
+            what = f"{event.by} chose {event.action} for {name_of(event)}: {event.reason}"
+        case _:
+            return None
+    return f"at version {record.version}: {what}"
+
+
+def _json(value: Any) -> str:
+    return to_json(value)[: 4 * _LINE_CHARS[1] + 4].decode(errors="ignore")
+
+
+def _fit(lines: Iterator[str], room: int) -> str:
+    """As many lines as fit when cut short, and then as much of each as there is room for."""
+    least, most = _LINE_CHARS
+    kept, used, left_out = list[str](), -1, 0
+    for line in lines:
+        if left_out or (kept and used + 1 + min(len(line), least) > room):
+            left_out += 1
+        else:
+            # A user's text must not be able to begin a line of its own.
+            kept.append(" ".join(line[: 2 * most].splitlines()))
+            used += 1 + min(len(kept[-1]), least)
+    # The note gives way to the first three lines, which say what went wrong.
+    while left_out and used + 1 + len(_note(left_out)) > room and len(kept) > 3:
+        used, left_out = used - 1 - min(len(kept.pop()), least), left_out + 1
+    end = [_note(left_out)] if left_out and used + 1 + len(_note(left_out)) <= room else []
+    spare = room - used - sum(len(each) + 1 for each in end)
+    for index, line in enumerate(kept):
+        # The earlier a line, the more of what is left it may take, but never all.
+        needy = any(len(later) > least for later in kept[index + 1 :])
+        width = min(least + (spare // 2 if needy else spare), most) if spare > 0 else least
+        spare -= max(min(len(line), width) - least, 0)
+        kept[index] = line if len(line) <= width else line[: width - 3] + "..."
+    return "\n".join(kept + end)[:room]
+
+
+def _note(count: int) -> str:
+    return f"({count:,} more left out)"

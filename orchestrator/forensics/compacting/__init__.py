@@ -1,0 +1,1 @@
+"""Moves the events of old runs from the log to the archive."""

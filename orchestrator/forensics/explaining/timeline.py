@@ -1,0 +1,143 @@
+"""Where a run's time went: each task's stretches of waiting and running, and the chain that set its pace."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from datetime import datetime
+from heapq import nlargest
+from typing import Literal, NamedTuple
+
+from orchestrator.durations import to_datetime
+from orchestrator.events import types as events
+from orchestrator.events.envelope import Record
+from orchestrator.events.types import Payload, Role
+from orchestrator.rules.state import RunState, Task
+
+Kind = Literal["queued", "running", "delayed", "waiting", "escalated"]
+
+MAX_SPANS = 200
+_KINDS: dict[str, Kind] = {
+    "ready": "queued",
+    "running": "running",
+    "delayed": "delayed",
+    "waiting": "waiting",
+    "escalated": "escalated",
+}
+_ENDINGS: dict[type, str] = {
+    events.TaskCompleted: "completed",
+    events.TaskFailed: "failed",
+    events.LeaseExpired: "lease expired",
+    events.TaskReleased: "handed back",
+    events.TaskDeferred: "asked to retry later",
+    events.WaitStarted: "began to wait",
+    events.TaskCancelled: "cancelled",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """A stretch of one task's life. One that goes on has no `outcome`, and its `seconds` are those so far."""
+
+    step: str
+    role: Role
+    item: int | None
+    kind: Kind
+    start: datetime
+    seconds: float
+    attempt: int
+    worker: str | None
+    outcome: str | None
+    critical: bool = False
+
+
+class _Stretch(NamedTuple):
+    start_us: int
+    version: int
+    task: Task
+    kind: Kind
+    attempt: int
+    worker: str | None
+    end_us: int = 0
+    outcome: str | None = None
+
+    @property
+    def length_us(self) -> int:
+        return max(self.end_us - self.start_us, 0)
+
+
+class Timeline:
+    def __init__(self) -> None:
+        self._open: dict[int, _Stretch] = {}
+        self._closed: dict[int, list[_Stretch]] = defaultdict(list)
+        # By version, the task that the event is about, or else the one before it. By task, that of its cause.
+        self._about: list[int | None] = [None]
+        self._after: dict[int, int | None] = {}
+        self._last: int | None = None
+
+    def note(self, record: Record, event: Payload, state: RunState) -> None:
+        self._about.append(event.task if isinstance(event, events.TaskEvent) else self._about[-1])
+        cause = self._about[min(record.cause or 0, len(self._about) - 1)]
+        if isinstance(event, events.RunEnded):
+            self._last = cause
+        if not isinstance(event, events.TaskEvent) or event.role == "deadline":
+            return
+        if isinstance(event, events.TaskEnqueued):
+            self._after[event.task] = cause
+        task, was = state.tasks[event.task], self._open.get(event.task)
+        kind = "waiting" if task.wait else _KINDS.get(task.phase)
+        if was and was.kind != kind:
+            outcome = (
+                getattr(event, "outcome", None)
+                or getattr(event, "action", None)
+                or _ENDINGS.get(type(event), "")
+            )
+            if record.at_us > was.start_us or was.kind == "running":
+                self._closed[task.id].append(
+                    was._replace(end_us=record.at_us, outcome=outcome.replace("_", " "))
+                )
+            del self._open[task.id]
+        if kind and task.id not in self._open:
+            worker = task.owner if kind == "running" else None
+            self._open[task.id] = _Stretch(record.at_us, record.version, task, kind, task.attempts, worker)
+
+    def spans(self, state: RunState, now_us: int) -> tuple[list[Span], list[Span], int]:
+        """At most `MAX_SPANS` of all, the whole critical path, and how many there are."""
+        by_task = {task: list(closed) for task, closed in self._closed.items()}
+        for task, stretch in self._open.items():
+            by_task.setdefault(task, []).append(stretch._replace(end_us=now_us))
+        path = self._path(by_task, state)
+        critical, every = {each.version for each in path}, [each for own in by_task.values() for each in own]
+
+        def weight(each: _Stretch) -> tuple[bool, bool, int]:
+            return each.outcome in ("failed", "lease expired"), each.version in critical, each.length_us
+
+        shown = sorted(nlargest(MAX_SPANS, every, key=weight), key=lambda each: each[:2])
+        return (
+            [_span(each, each.version in critical) for each in shown],
+            [_span(each, True) for each in path],
+            len(every),
+        )
+
+    def _path(self, by_task: dict[int, list[_Stretch]], state: RunState) -> list[_Stretch]:
+        """Back from the task that ended the run, or that has been open longest, by what made each ready."""
+        still_open = (task.id for task in state.open.values() if task.role != "hook")
+        task = self._last if state.ended_us is not None else next(still_open, self._about[-1])
+        path: list[_Stretch] = []
+        while task is not None:
+            for each in reversed(by_task.get(task, ())):
+                if not path or each.version < path[-1].version:
+                    path.append(each._replace(end_us=min(each.end_us, path[-1].start_us)) if path else each)
+            task = self._after.get(task)
+        return path[::-1]
+
+
+def _span(each: _Stretch, critical: bool) -> Span:
+    where = each.task.node.name, each.task.role, each.task.index, each.kind
+    return Span(
+        *where,
+        to_datetime(each.start_us),
+        each.length_us / 1e6,
+        each.attempt,
+        each.worker,
+        each.outcome,
+        critical,
+    )

@@ -1,0 +1,125 @@
+"""Finds events by type, worker, step, time and label.
+
+The database narrows them down by their text, a bounded stretch of the log at a time, and `matches` decides.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+
+from pydantic_core import to_json
+from sqlalchemy import ColumnElement, bindparam, or_, select
+
+from orchestrator.events.envelope import WORKER_PREFIX, Event, Record, present
+from orchestrator.events.types import Emitted, Payload
+from orchestrator.events.upcasting import decode
+from orchestrator.forensics.sources import Sources
+from orchestrator.projections import runs
+from orchestrator.store import log, lookback, pages, scans
+from orchestrator.store.connection import Connection
+from orchestrator.store.statements import Statement
+from orchestrator.store.tables import EVENTS, LABELS
+
+_STRETCH = 100_000
+
+
+@dataclass(frozen=True, slots=True)
+class EventFilter:
+    types: list[str] | None = None
+    worker: str | None = None
+    step: str | None = None
+    since_us: int | None = None
+    until_us: int | None = None
+    labels: Mapping[str, str] = field(default_factory=dict)
+
+    def matches(self, record: Record, payload: Payload) -> bool:
+        """Apart from the labels, which are its run's."""
+        kind, fields = payload.type if type(payload) is Emitted else record.type, payload.__dict__
+        own = record.stream.removeprefix(WORKER_PREFIX) if record.stream.startswith(WORKER_PREFIX) else None
+        return (
+            (self.types is None or kind in self.types)
+            and self.worker
+            in (None, record.actor, own or record.actor, fields.get("worker"), fields.get("victim"))
+            and self.step in (None, fields.get("step"))
+            and (self.since_us is None or record.at_us >= self.since_us)
+            and (self.until_us is None or record.at_us <= self.until_us)
+        )
+
+    def events(self, records: Iterable[Record]) -> Iterator[Event]:
+        for record in records:
+            if self.matches(record, payload := decode(record)):
+                yield present(record, payload)
+
+
+class Search:
+    """`position` is how far it has looked. Iterating again goes on from there, to the log's new end."""
+
+    def __init__(
+        self, sources: Sources, wanted: EventFilter, after: int, page: int, *, archived: bool
+    ) -> None:
+        self.position = after
+        self._database = sources.database
+        self._wanted = wanted
+        self._page = page
+        self._lookback = lookback.Lookback(sources.database, sources.storage.archive) if archived else None
+        span = EVENTS.c.position > bindparam("after"), EVENTS.c.position <= bindparam("end")
+        query = scans.LIGHT.where(*span, *_conditions(wanted)).order_by(EVENTS.c.position)
+        self._statement = Statement(query.limit(bindparam("limit")), once=True)
+
+    def __iter__(self) -> Iterator[Event]:
+        while True:
+            page, mark = self._database.read(self._read, following=True)
+            if page.end <= self.position:
+                return
+            if self._lookback is not None and mark[0] > self.position:
+                page = self._lookback.filled(page, self.position, mark)
+                page = page._replace(records=self._with_labels(list(page.records)))
+            yield from self._wanted.events(page.records)
+            self.position = page.end
+
+    def _read(self, connection: Connection) -> tuple[pages.Page, tuple[int, int]]:
+        # From the next event, and not the next position, since an import can leave a wide gap.
+        first, end = log.position_after(connection, self.position), log.last_settled_position(connection)
+        end = min(end, first + _STRETCH) if first else self.position
+        rows = connection.rows(self._statement, after=self.position, end=end, limit=self._page)
+        end, records, size = rows[-1][0] if len(rows) == self._page else end, [], 0
+        for record in scans.whole(connection, rows):
+            records.append(record)
+            if (size := size + len(record.data)) > pages.MAX_BYTES:
+                end = record.position
+                break
+        return pages.Page(records, end), lookback.watermark(connection) if self._lookback else (0, 0)
+
+    def _with_labels(self, records: list[Record]) -> list[Record]:
+        if not self._wanted.labels:
+            return records
+        streams = list({record.stream for record in records})
+        labelled = self._database.read(partial(runs.labelled, streams=streams, labels=self._wanted.labels))
+        return [record for record in records if record.stream in labelled]
+
+
+def _conditions(wanted: EventFilter) -> Iterator[ColumnElement[bool]]:
+    if wanted.types is not None:
+        yield or_(*(EVENTS.c.type == name for name in {*wanted.types, "Emitted"}))
+    if wanted.worker is not None:
+        yield or_(
+            EVENTS.c.actor == wanted.worker,
+            EVENTS.c.stream == WORKER_PREFIX + wanted.worker,
+            _has(wanted.worker),
+        )
+    if wanted.step is not None:
+        yield _has(wanted.step)
+    if wanted.since_us is not None:
+        yield EVENTS.c.at_us >= wanted.since_us
+    if wanted.until_us is not None:
+        yield EVENTS.c.at_us <= wanted.until_us
+    for key, value in wanted.labels.items():
+        yield (
+            select(1)
+            .where(LABELS.c.stream == EVENTS.c.stream, LABELS.c.key == key, LABELS.c.value == value)
+            .exists()
+        )
+
+
+def _has(name: str) -> ColumnElement[bool]:
+    return EVENTS.c.data.contains(to_json(name).decode(), autoescape=True)

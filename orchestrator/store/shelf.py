@@ -1,0 +1,99 @@
+"""Files that are named by their content's SHA-256, in whichever of a database's folders has them."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from hashlib import sha256
+
+from orchestrator.errors import StoreError
+from orchestrator.store import places
+from orchestrator.store.database import Busy, Database
+from orchestrator.store.folders import Folder
+from orchestrator.store.places import Kind
+
+_NOUNS = {"archive": "Archive file", "artifacts": "Artifact"}
+_SUFFIXES = {"archive": ".jsonl.gz", "artifacts": ".json"}
+
+
+class Missing(StoreError):
+    """A file that the log names is not to be had whole."""
+
+
+class Shelf:
+    """It reads the database for its folders, so it must not be used from within `Database.read`."""
+
+    def __init__(self, database: Database, kind: Kind, given: str | None) -> None:
+        self.given = given
+        self._database = database
+        self._kind = kind
+        self._folders: dict[str, Folder] = {}
+        self._home: Folder | None = None
+
+    def get(self, name: str, owner: str = "") -> bytes:
+        """`owner` says whose it is, for the error."""
+        faults: dict[str, str] = {}
+        for folder in self._everywhere():
+            if folder.url not in faults:
+                try:
+                    content = folder.read(self._path(name))
+                except StoreError as error:
+                    faults[folder.url] = str(error)
+                    continue
+                if content is not None and sha256(content).hexdigest() == name:
+                    return content
+                faults[folder.url] = "" if content is None else f"The copy in {folder.url} has been changed."
+        said = " ".join(filter(None, faults.values())) or f"It is not in {' or '.join(faults)}."
+        what = f"{_NOUNS[self._kind]} {self._path(name)}{owner and f' of {owner}'}"
+        raise Missing(
+            f"{what} is missing or damaged. {said} "
+            f"Restore it, or name its folder with --{self._kind} or ORCHESTRATOR_{self._kind.upper()}."
+        )
+
+    def put(self, content: bytes) -> str:
+        """On return it has been stored and read back, and the database knows its folder."""
+        name, home = sha256(content).hexdigest(), self.home()
+        home.write(self._path(name), content)
+        if home.read(self._path(name)) != content:
+            raise StoreError(f"The folder {home.url} did not give back what was written to it.")
+        if self._home is None:
+            self._settle_in(home)
+        return name
+
+    def discard(self, name: str) -> None:
+        """Only for a file that nobody else can have made, and that nothing names."""
+        with suppress(StoreError):
+            self.home().remove(self._path(name))
+
+    def home(self) -> Folder:
+        """Where new files go."""
+        if self._home is not None:
+            return self._home
+        chosen = (url for url, is_chosen in self._noted().items() if is_chosen)
+        return self._folder(self.given or next(chosen, None) or self._database.folder_for(self._kind))
+
+    def _settle_in(self, home: Folder) -> None:
+        # A SQLite file's own folder moves with it, so that one is only ever searched.
+        chosen = self._database.has_many_writers or home.url != self._database.folder_for(self._kind)
+        noted = self._noted()
+        if home.url not in noted or (chosen and home.url != next(iter(noted))):
+            note = partial(places.note, kind=self._kind, url=home.url, chosen=chosen)
+            try:
+                self._database.write(note)
+            except Busy:
+                # Another process is noting the same folder. In case that fails, the next file looks again.
+                return
+        self._home = home
+
+    def _everywhere(self) -> Iterator[Folder]:
+        yield from map(self._folder, filter(None, [self.given, self._database.folder_for(self._kind)]))
+        yield from list(self._folders.values())
+        yield from map(self._folder, self._noted())
+
+    def _noted(self) -> dict[str, bool]:
+        return self._database.read(partial(places.read, kind=self._kind))
+
+    def _folder(self, url: str) -> Folder:
+        return self._folders.setdefault(url, Folder(url))
+
+    def _path(self, name: str) -> str:
+        return f"{name[:2]}/{name}{_SUFFIXES[self._kind]}"

@@ -1,0 +1,31 @@
+import pytest
+
+from tests.conformance.conftest import _replayed_migration  # noqa: F401
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture
+def tamper(sql, backend):
+    """Runs statements as someone who has taken the log's guards away."""
+
+    def run(*statements, **parameters):
+        if backend == "sqlite":
+            for action in ("update", "delete", "insert"):
+                sql(f"DROP TRIGGER IF EXISTS orchestrator_events_guard_{action}")
+        else:
+            sql("ALTER TABLE orchestrator_events DISABLE TRIGGER USER")
+        for statement in statements:
+            sql(statement, **parameters)
+
+    return run
+
+
+@pytest.fixture
+def small_batches(monkeypatch):
+    monkeypatch.setattr("orchestrator.store.scans.PAGE", 7)
+    monkeypatch.setattr("orchestrator.forensics.compacting.compactor._BATCH_EVENTS", 20)
+    monkeypatch.setattr("orchestrator.forensics.compacting.swapping._MAX_REMOVED", 6)
