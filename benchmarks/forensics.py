@@ -145,5 +145,5 @@ def _after_compaction(history: History) -> bool:
         before, _ = ours.measure("bytes_a_saga", 0)
         rate = ours.measure("compacted", 0)
         after, archived = ours.measure("bytes_a_saga", 0)
-    title = f"Bytes a saga once compacted ({rate:,.0f} runs a second; {archived:,.0f} more in the archive); before"
+    title = f"Bytes a saga compacted ({rate:,.0f} a second; {archived:,.0f} more in the archive); before"
     return _row(title, [(after, before)], "under 1", lambda ratio: ratio < 1)

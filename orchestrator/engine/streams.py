@@ -5,7 +5,7 @@ from collections import OrderedDict
 from orchestrator.clock import steady
 from orchestrator.events.envelope import RUN_PREFIX, Record
 from orchestrator.events.snapshots import RunSnapshot
-from orchestrator.events.types import Payload, RunStarted
+from orchestrator.events.types import RunStarted
 from orchestrator.events.upcasting import decode, misplaced
 from orchestrator.projections.plans import Graphs
 from orchestrator.rules.evolve import evolve
@@ -59,7 +59,11 @@ def fold(graph_of: Graphs, stream: Stream | None, record: Record) -> Stream:
         if event.lineage is not None:
             stream.root = RUN_PREFIX + event.lineage.root
     try:
-        if stream is None or not _may_follow(stream.state.version, event, record.version):
+        if stream is None or not (
+            _sums_up(event, record, stream)
+            if type(event) is RunSnapshot
+            else record.version == stream.state.version + 1
+        ):
             raise LookupError(record.version)
         evolve(stream.state, event, record.at_us)
     except LookupError as error:
@@ -69,9 +73,9 @@ def fold(graph_of: Graphs, stream: Stream | None, record: Record) -> Stream:
     return stream
 
 
-def _may_follow(latest: int, event: Payload, version: int) -> bool:
-    """What a snapshot sums up may be gone."""
-    return version == event.through + 1 > latest if type(event) is RunSnapshot else version == latest + 1
+def _sums_up(snapshot: RunSnapshot, record: Record, stream: Stream) -> bool:
+    """The events just before it may be gone."""
+    return record.version == snapshot.through + 1 > stream.state.version
 
 
 class StreamCache:

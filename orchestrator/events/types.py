@@ -146,7 +146,7 @@ class TaskEvent(Payload):
 
     task: int
     step: str
-    compensation: bool
+    compensation: bool = False
     role: Role = "do"
     index: int | None = None
 
@@ -187,7 +187,7 @@ class TaskClaimed(TaskEvent):
 
     worker: str
     lease: float
-    attempt: int
+    attempt: int = 1
     fence: int
     queue: str = "default"
     key: str | None = None

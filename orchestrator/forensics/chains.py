@@ -6,6 +6,8 @@ from orchestrator.events.envelope import Record, link
 from orchestrator.events.snapshots import RunSnapshot
 from orchestrator.events.upcasting import Unreadable, decode
 
+_NONE = Record(0, "", 0, "", 0, 0, "", None, "", b"")
+
 
 class Broken(Unreadable):
     """`version` is that of the first bad event. `record` is that event, or the one after it if it is gone."""
@@ -25,11 +27,9 @@ def checked(records: Iterable[Record]) -> Iterator[Record]:
 
 
 def check(before: Record | None, record: Record) -> None:
-    position, version, previous = (
-        (0, 1, b"") if before is None else (before.position, before.version + 1, before.hash)
-    )
-    if record.version != version:
-        previous = _across_the_gap(record, version)
+    position, _, version, _, _, _, _, _, _, previous = before or _NONE
+    if record.version != version + 1:
+        previous = _across_the_gap(record, version + 1)
     if link(previous, record[1:9]) != record.hash or type(record.data) is not str:
         problem = "does not match its hash: it has been edited, or put in another's place"
         raise Broken(record, record.version, f"({record.type}, at position {record.position}) {problem}")

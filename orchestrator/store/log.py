@@ -5,7 +5,7 @@ from sqlalchemy import bindparam, delete, func, select
 from orchestrator.events.envelope import Record
 from orchestrator.limits import MAX_COUNT
 from orchestrator.store.connection import Connection
-from orchestrator.store.statements import Statement
+from orchestrator.store.statements import Statement, among
 from orchestrator.store.tables import EVENTS
 
 _FROM_POSITION = Statement(
@@ -45,6 +45,11 @@ _REMOVE = Statement(
         EVENTS.c.stream == bindparam("of"),
         EVENTS.c.version > bindparam("after"),
         EVENTS.c.version <= bindparam("until"),
+    )
+)
+_CLEAR = Statement(
+    delete(EVENTS).where(
+        among(EVENTS.c.stream, "streams"), EVENTS.c.version > 1, EVENTS.c.position + 0 <= bindparam("until")
     )
 )
 _LAST = Statement(select(EVENTS).where(EVENTS.c.position == _newest))
@@ -101,6 +106,11 @@ def last_settled_position(connection: Connection) -> int:
 def remove(connection: Connection, stream: str, after: int, until: int) -> None:
     """The database refuses unless a snapshot covers these versions."""
     connection.send(_REMOVE, of=stream, after=after, until=until)
+
+
+def clear(connection: Connection, streams: list[str], position: int) -> None:
+    """The same for all their events after the first, up to this position."""
+    connection.send(_CLEAR, streams=streams, until=position)
 
 
 def last(connection: Connection) -> Record | None:

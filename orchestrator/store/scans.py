@@ -1,6 +1,9 @@
 """Reads the log stream by stream, with little of it in memory at once."""
 
 from collections.abc import Iterator
+from functools import partial
+from itertools import chain
+from operator import itemgetter
 
 from sqlalchemy import Integer, Select, Text, bindparam, case, select, tuple_
 
@@ -17,6 +20,8 @@ _SMALL_BYTES = 8_192
 
 _small = case((size_of(EVENTS.c.data) <= _SMALL_BYTES, EVENTS.c.data))
 LIGHT = select(*(_small if column is EVENTS.c.data else column for column in EVENTS.c))
+# As `Record._make`, but without a call in Python.
+_record = partial(tuple.__new__, Record)
 _KEY = EVENTS.c.stream, EVENTS.c.version
 _DATA = Statement(select(EVENTS.c.data).where(EVENTS.c.position == bindparam("position")))
 
@@ -39,14 +44,10 @@ _BEGUN = Statement(
 def next_streams(connection: Connection, after: str) -> tuple[Iterator[Record], str | None]:
     """About a page of the streams that sort after this one, each whole, and the last if more may follow."""
     rows = connection.rows(_AFTER, stream=after, version=MAX_COUNT, limit=PAGE)
-    last = rows[-1][1] if len(rows) == PAGE else None
-
-    def records() -> Iterator[Record]:
-        yield from whole(connection, rows)
-        if last is not None:
-            yield from of_stream(connection, last, rows[-1][2])
-
-    return records(), last
+    if len(rows) < PAGE:
+        return whole(connection, rows), None
+    _, last, version, *_ = rows[-1]
+    return chain(whole(connection, rows), of_stream(connection, last, version)), last
 
 
 def everything(connection: Connection) -> Iterator[Record]:
@@ -73,7 +74,12 @@ def of_stream(connection: Connection, stream: str, after: int = 0) -> Iterator[R
 
 def whole(connection: Connection, rows: list[Row]) -> Iterator[Record]:
     """From rows of `LIGHT`."""
-    for record in map(Record._make, rows):
+    records = list(map(_record, rows))
+    return iter(records) if None not in map(itemgetter(8), rows) else _filled(connection, records)
+
+
+def _filled(connection: Connection, records: list[Record]) -> Iterator[Record]:
+    for record in records:
         if record.data is not None:
             yield record
         else:

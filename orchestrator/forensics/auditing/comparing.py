@@ -22,6 +22,7 @@ from orchestrator.store import scans
 from orchestrator.store.connection import Connection, Row
 
 _MAX_FAULTS = 20
+_LACKS = "lacks a row"
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,8 +79,10 @@ def compare(
             batch.damaged.append(fault_of(error, stream))
     damaged = {fault.stream for fault in batch.damaged}
     for table, rows in stored.between(connection, after, last).items():
-        wanted = [row for each in batch.derived.values() for row in each.rows.get(table, ())]
-        if rows != wanted:
+        if not rows:
+            lacking = (stream for stream, each in batch.derived.items() if each.rows.get(table))
+            batch.wrong = dict.fromkeys(lacking, f"{table.name} {_LACKS}") | batch.wrong
+        elif rows != (wanted := [row for each in batch.derived.values() for row in each.rows.get(table, ())]):
             batch.wrong = _differences(table, set(wanted), set(rows), damaged) | batch.wrong
     return batch
 
@@ -104,7 +107,7 @@ def _differences(
             )
             said[row[at]] = f"{name} has {column} {wrong!r:.80}, where the events give {right!r:.80}"
         else:
-            said.setdefault(row[at], f"{name} lacks a row")
+            said.setdefault(row[at], f"{name} {_LACKS}")
     return {stream: said[stream] for stream in sorted(said.keys() - ignored)}
 
 

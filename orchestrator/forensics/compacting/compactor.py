@@ -5,6 +5,7 @@ from collections import Counter, deque
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
+from time import thread_time
 
 from pydantic_core import to_json
 
@@ -58,7 +59,7 @@ class Compactor:
         self._spared = Counter[str]()
         # The log's last position if nobody else has written, and when the latest pause ended.
         self._position = 0
-        self._began = steady()
+        self._began = steady(), thread_time()
 
     def run(self, age_us: int, failure_age_us: int) -> Compaction:
         database = self._sources.database
@@ -147,5 +148,7 @@ class Compactor:
     def _give_way(self, appended: int) -> None:
         expected, self._position = self._position + appended, self._sources.database.read(log.last_position)
         if self._position != expected:
-            self._stop.wait(min((steady() - self._began) * _PAUSE, _MAX_PAUSE_S))
-        self._began = steady()
+            # Time spent waiting for others was not taken from them. A server's share is about that of ours.
+            took_s = min(steady() - self._began[0], 2 * (thread_time() - self._began[1]))
+            self._stop.wait(min(took_s * _PAUSE, _MAX_PAUSE_S))
+        self._began = steady(), thread_time()

@@ -55,9 +55,12 @@ def remove_part(run: Summed, part: tuple[int, int], connection: Connection) -> b
     tail, locked = connection.tails({run.stream: run.snapshot.through + 1}, lock=[run.root])
     if run.root not in locked:
         raise Busy(f"The stream {run.root!r} is held by another transaction.")
-    if not tail and _remove(connection, run.stream, *part):
+    if tail:
+        return False
+    log.remove(connection, run.stream, *part)
+    if part[0] == 1:
         project_compaction(connection, [run.stream])
-    return not tail
+    return True
 
 
 def _commit(runs: list[Summed], file: ArchiveWritten, connection: Connection) -> list[Summed]:
@@ -79,13 +82,10 @@ def _commit(runs: list[Summed], file: ArchiveWritten, connection: Connection) ->
     connection.append(
         [*sealed, seal(file, ARCHIVE_STREAM, version + 1, now_us, _ACTOR, None, previous)], placed=False
     )
-    project_compaction(
-        connection, [run.stream for run in still if _remove(connection, run.stream, *run.parts()[0])]
-    )
+    # In one statement, since beside a busy thread each costs a turn of the GIL while we hold the lock.
+    log.clear(connection, small := [run.stream for run in still if len(run.parts()) == 1], file.last)
+    project_compaction(connection, small)
+    for run in still:
+        if len(parts := run.parts()) > 1:
+            log.remove(connection, run.stream, *parts[0])
     return still
-
-
-def _remove(connection: Connection, stream: str, after: int, until: int) -> bool:
-    """True if that was the last part."""
-    log.remove(connection, stream, after, until)
-    return after == 1
