@@ -21,6 +21,12 @@ from orchestrator.store.statements import Statement
 from orchestrator.store.tables import EVENTS, LABELS
 
 _STRETCH = 100_000
+_IN_SPAN = (
+    scans.LIGHT.where(EVENTS.c.position > bindparam("after"), EVENTS.c.position <= bindparam("end"))
+    .order_by(EVENTS.c.position)
+    .limit(bindparam("limit"))
+)
+_ALL = Statement(_IN_SPAN)
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,9 +68,8 @@ class Search:
         self._wanted = wanted
         self._page = page
         self._lookback = lookback.Lookback(sources.database, sources.storage.archive) if archived else None
-        span = EVENTS.c.position > bindparam("after"), EVENTS.c.position <= bindparam("end")
-        query = scans.LIGHT.where(*span, *_conditions(wanted)).order_by(EVENTS.c.position)
-        self._statement = Statement(query.limit(bindparam("limit")), once=True)
+        conditions = list(_conditions(wanted))
+        self._statement = Statement(_IN_SPAN.where(*conditions), once=True) if conditions else _ALL
 
     def __iter__(self) -> Iterator[Event]:
         while True:

@@ -76,7 +76,7 @@ class _Merger:
         self._is_empty = is_empty
 
     def new(self) -> Iterator[Record]:
-        records = (item for item in self._reader if isinstance(item, Record))
+        records = self._reader.events()
         for stream, own in groupby(records, attrgetter("stream")):
             if not self._is_empty and log.latest_of(self._connection, stream):
                 self._pass_over(own)

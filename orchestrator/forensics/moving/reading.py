@@ -58,6 +58,13 @@ class Reader:
         except (ValueError, Unreadable) as error:
             raise InvalidInput(f"{self.where()}: {error} Nothing was imported.") from None
 
+    def events(self) -> Iterator[Record]:
+        """Without reading the files after them, which could leave a transaction silent for too long."""
+        for item in self:
+            if not isinstance(item, Record):
+                return
+            yield item
+
     def where(self) -> str:
         return f"{self._name} line {max(self.line, 1)}"
 
@@ -99,6 +106,8 @@ class Reader:
         chains.check(before, record)
         self._follow(form.check_of_event(record, self._check), check)
         decode(record, whole=True)
+        if self._files:
+            raise ValueError("It is an event, and comes after a file.")
         self._before, self._events = record, self._events + 1
         return record
 

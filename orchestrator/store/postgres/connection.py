@@ -28,7 +28,7 @@ class PostgresConnection(Connection):
 
     def __init__(self, schema: str) -> None:
         self.schema = schema
-        self.shard = int.from_bytes(os.urandom(2)) % _SHARDS
+        self.shard = _any_shard()
         # The server's time at this transaction's latest reading, and the steady clock's.
         self.clock: tuple[int, float] | None = None
         # The latest event of this transaction, by which it can be recognised in the log.
@@ -129,6 +129,8 @@ class OwnConnection(PostgresConnection):
 
     def rollback(self) -> None:
         self.wire.discard()
+        # Its holder may be what this transaction has waited for in vain.
+        self.shard = _any_shard()
         if not (self.wire.is_broken or self.wire.is_idle):
             with suppress(psycopg.Error):
                 self.wire.ask(b"ROLLBACK")
@@ -165,6 +167,10 @@ class OwnConnection(PostgresConnection):
 
     def announce(self, topic: Topic) -> None:
         self._topics.add(topic)
+
+
+def _any_shard() -> int:
+    return int.from_bytes(os.urandom(2)) % _SHARDS
 
 
 def _encode(value: Any) -> bytes | None:
