@@ -91,7 +91,7 @@ class Keeping:
         """Write the log as it is now, or a run and its relatives. `files`: with archive and artifacts."""
         run = arguments.name_or_none(run, "The run's id")
         with self._runtime.sources.apart() as sources, ends.writing(file) as out:
-            return Exporter(sources, out, run, with_files=files).run()
+            return Exporter(sources, out, run, with_files=files, replaces=ends.is_taken(file)).run()
 
     def import_(self, file: File) -> Import:
         """Take in an export, whole or not at all. Other writers wait meanwhile."""

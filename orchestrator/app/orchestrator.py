@@ -117,6 +117,11 @@ class Orchestrator(Coordinating, Keeping):
         lent = Lent(deps, lifespan, layers, *sizes, FactTypes(facts), views_by_name(views))
         kept = Kept(Folders.named(archive, artifacts), retention)
         database = database_at(url, schema)
+        if retention and database.has_many_writers and not kept.folders.archive:
+            raise DefinitionError(
+                "On PostgreSQL, retention= needs archive= or ORCHESTRATOR_ARCHIVE: a folder that all workers "
+                "share, and that outlasts them. It will have the only copy of old events."
+            )
         self._schema = schema
         self._runtime = Runtime(database, registry, declared, lent, kept, broker)
 

@@ -60,6 +60,8 @@ def export(done: Export, file: str) -> Text:
 
 def import_(done: Import, database: str) -> Text:
     said = f"Imported {counted(done.events, 'event')} and {counted(done.files, 'file')} into {database}."
+    if done.folders:
+        said += f" Every worker must reach the files, in {' and '.join(done.folders)}."
     if done.present:
         said += f" It had {counted(done.present, 'more event')} already."
     if done.views:

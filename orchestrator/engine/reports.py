@@ -9,6 +9,7 @@ from orchestrator.durations import to_datetime
 from orchestrator.engine.streams import Stream, fold
 from orchestrator.events import types as events
 from orchestrator.events.envelope import Record
+from orchestrator.events.snapshots import RunSnapshot
 from orchestrator.events.types import Failure, Payload
 from orchestrator.events.upcasting import decode
 from orchestrator.projections.decisions.explaining import Remark
@@ -138,6 +139,12 @@ class Dossier:
             self._decide(record, f"{capital(name_of(event))}: {event.action}.", event.reason, event.by)
         elif isinstance(event, events.TaskEscalated):
             self._decide(record, f"{capital(name_of(event))} goes to a person.", WHY[event.why])
+        elif isinstance(event, RunSnapshot):
+            self._decide(
+                record,
+                f"It had ended as {event.status}, and was compacted. `explain` has its past.",
+                self._state_error(),
+            )
 
     def _state_error(self) -> str:
         state = self.state

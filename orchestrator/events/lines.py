@@ -8,21 +8,22 @@ from typing_extensions import TypedDict
 
 from orchestrator.events.envelope import Record
 from orchestrator.events.snapshots import Hash
-from orchestrator.limits import MAX_COUNT, MAX_POSITION
+from orchestrator.limits import MAX_COUNT
 
 _Count = Annotated[int, Field(ge=1, le=MAX_COUNT)]
-# Far enough below the columns' limits that a date can hold it, and that an import can move it up.
-_Large = Annotated[int, Field(ge=0, le=MAX_POSITION // 64)]
+# PostgreSQL's followers need positions to fit in 48 bits, and a time must fit in a date.
+_Position = Annotated[int, Field(ge=1, lt=2**47)]
+_Time = Annotated[int, Field(ge=0, lt=2**57)]
 
 
 @with_config(ConfigDict(strict=True, extra="forbid"))
 class _Line(TypedDict):
-    position: _Large
+    position: _Position
     stream: str
     version: _Count
     type: str
     schema_version: _Count
-    at_us: _Large
+    at_us: _Time
     actor: str
     cause: _Count | None
     data: str

@@ -8,10 +8,11 @@ from typing import Any
 
 from orchestrator.events.envelope import Record
 from orchestrator.events.snapshots import RunSnapshot
-from orchestrator.events.types import TaskEvent
 from orchestrator.events.upcasting import decode
 
 KEY = "$artifact"
+# Any event that refers to one has this in its text.
+TRACE = "artifact"
 _HASH = re.compile("[0-9a-f]{64}")
 
 
@@ -34,11 +35,10 @@ def names_in(result: Any) -> list[str]:
 
 def named_by(record: Record) -> list[str]:
     """The artifacts that an event refers to."""
-    if KEY not in record.data:
+    if TRACE not in record.data:
         return []
-    event, results = decode(record), list[Any]()
+    event = decode(record)
     if isinstance(event, RunSnapshot):
-        results = [each for task in event.tasks for each in (task.result, *task.late.values())]
-    elif isinstance(event, TaskEvent) and record.type != "ChildEnded":
-        results = [getattr(event, "result", None)]
-    return list(filter(None, map(name_in, results)))
+        return event.artifacts
+    name = name_in(getattr(event, "result", None)) if event.of_task else None
+    return [name] if name else []

@@ -70,7 +70,8 @@ class RunSnapshot(Payload):
     The archive file named `archive` has them all, and only the first stays in the log. `unsettled` are the
     steps that were reached and not passed, and `listed` those whose `each` gave items, with their class.
     Fences go up to `fences`. A claim ended with its task's result, or with a wait, unless `claims` says how.
-    The run's error is that of `error_task`, if there is one.
+    The run's error is that of `error_task`, if there is one. `signals` are the names and ids of the
+    latest 100 that had ids, and `artifacts` all that its events refer to.
     """
 
     through: int
@@ -94,6 +95,8 @@ class RunSnapshot(Payload):
     claims: dict[int, ClaimEnd] = {}
     children: list[ChildSummary] = []
     pivots: list[int | str] = []
+    signals: list[tuple[str, str]] = []
+    artifacts: list[Hash] = []
 
 
 class ArchiveWritten(Payload):

@@ -20,7 +20,8 @@ _RECENT_EVENTS = 200
 _MAX_RECENT = 10
 # No line is cut shorter than this to make room for another, or longer than that however much room there is.
 _LINE_CHARS = 100, 4_000
-_ORDER = ("escalated", "failed", "compensating", "running", "preparing", "ready", "waiting", "delayed")
+_OPEN = "escalated", "compensating", "running", "preparing", "ready", "waiting", "delayed"
+_ORDER = "failed", *_OPEN
 
 
 def brief(connection: Connection, plans: Plans, stream: str, max_chars: int) -> str:
@@ -37,10 +38,9 @@ def _lines(status: RunStatus, recent: list[Record]) -> Iterator[str]:
     steps = list(status.steps.items())
     failed = {name: step for name, step in steps if step.error and step.error != status.error}
     under_way = {name: step for name, step in steps if step.status in _ORDER and name not in failed}
-    for label, group in (("FAILED", failed), ("OPEN", under_way)):
-        for name, step in sorted(group.items(), key=_urgency):
-            why = f". {step.error}" if step.error and step.error != status.error else ""
-            yield f"{'FAILED' if step.status == 'failed' else label} {name}: {_standing(step)}{why}"
+    for name, step in (*sorted(failed.items(), key=_urgency), *sorted(under_way.items(), key=_urgency)):
+        why = f". {step.error}" if step.error and step.error != status.error else ""
+        yield f"{'OPEN' if step.status in _OPEN else 'FAILED'} {name}: {_standing(step)}{why}"
     if status.waiting_for:
         yield f"WAITING for {status.waiting_for}"
     yield f"input: {_json(status.input)}"

@@ -30,8 +30,7 @@ class Sources(NamedTuple):
 
     def since(self, stream: str, version: int) -> list[Record]:
         live = self.database.read(partial(log.of_stream, stream=stream, after=version))
-        whole = self.storage.archive.whole(live)
-        return whole if whole is live else whole[version:]
+        return self.storage.archive.whole(live, version)
 
     @contextmanager
     def apart(self) -> Iterator["Sources"]:

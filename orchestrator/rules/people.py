@@ -15,7 +15,7 @@ from orchestrator.rules.state import DEADLINE, FORWARD, RunState, Task
 WHY: dict[Why, str] = {
     "policy": "The step has failed for good, and its on_failure is to escalate.",
     "pivot": "The run is past its pivot, so it cannot be undone.",
-    "mismatch": "What is stored no longer fits the code. Deploy code that can read it, and retry.",
+    "mismatch": "What is stored does not fit the code, or is missing. Deploy or restore, and then retry.",
     "exhausted": "It has failed for good, and nothing can take its place.",
     "loop": "Triggers seem to be in a loop. `retry` lets this one run, and `abandon` drops it.",
 }

@@ -4,6 +4,8 @@ from orchestrator.events.snapshots import ChildSummary, ClaimEnd, RunSnapshot, T
 from orchestrator.rules import order
 from orchestrator.rules.state import Brood, Child, Debt, Memo, RunState, StepState, Task
 
+_MAX_SIGNALS = 100
+
 
 def is_at_rest(state: RunState) -> bool:
     """Nothing but a late result can move it: no hook is open, and no child waits for another."""
@@ -51,6 +53,7 @@ def take(state: RunState, last_us: int, chain: str, archive: str) -> RunSnapshot
             for child in state.children.values()
         ],
         pivots=list(state.pivots),
+        signals=list(state.signal_ids)[-_MAX_SIGNALS:],
     )
 
 
@@ -67,6 +70,7 @@ def on_snapshot(state: RunState, event: RunSnapshot, at_us: int) -> None:
     state.unwinding = state.undoing and not state.abandoned
     state.aged_from_us = event.aged_from_us or state.created_us
     state.told_end, state.pivots = event.status, dict.fromkeys(event.pivots)
+    state.signal_ids = dict.fromkeys(event.signals)
     for summary in event.tasks:
         _restore(state, summary)
     if event.error_task is not None:
@@ -87,7 +91,7 @@ def on_snapshot(state: RunState, event: RunSnapshot, at_us: int) -> None:
 # The first event gives the other fields, or the snapshot does.
 _FORGOTTEN = (
     *("deadline_us", "tasks", "steps", "open", "open_forward", "open_hooks", "arrived", "escalations"),
-    *("escalated", "signals", "listeners", "buffered", "signal_ids", "children", "awaited", "hooks"),
+    *("escalated", "signals", "listeners", "buffered", "children", "awaited", "hooks"),
     *("startable", "fillable", "orders", "wakeable", "undoable", "replannable", "disputable", "held_back"),
     "untold",
 )

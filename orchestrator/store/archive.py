@@ -45,12 +45,12 @@ class Archive:
         except (OSError, EOFError, ValueError, LookupError, TypeError, StopIteration) as error:
             raise Missing(f"Archive file {name} was not written by a compaction: {error}") from error
 
-    def whole(self, records: list[Record]) -> list[Record]:
-        """One stream's events as the log has them, from any version on, with those that it lacks."""
+    def whole(self, records: list[Record], after: int = 0) -> list[Record]:
+        """A stream's events after this version as the log has them, with those that it lacks."""
         for index in range(len(records) - 1, -1, -1):
-            record, before = records[index], records[index - 1].version if index else 0
+            record, before = records[index], records[index - 1].version if index else after
             if record.version != before + 1 and record.type == "RunSnapshot":
-                return [*self.covered_by(record), *records[index:]]
+                return [*self.covered_by(record)[after:], *records[index:]]
         return records
 
     def covered_by(self, record: Record) -> list[Record]:

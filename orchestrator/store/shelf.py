@@ -19,6 +19,10 @@ class Missing(StoreError):
     """A file that the log names is not to be had whole."""
 
 
+class Unavailable(Missing):
+    """A folder that may have it cannot be read just now."""
+
+
 class Shelf:
     """It reads the database for its folders, so it must not be used from within `Database.read`."""
 
@@ -32,19 +36,20 @@ class Shelf:
     def get(self, name: str, owner: str = "") -> bytes:
         """`owner` says whose it is, for the error."""
         faults: dict[str, str] = {}
+        kind = Missing
         for folder in self._everywhere():
             if folder.url not in faults:
                 try:
                     content = folder.read(self._path(name))
                 except StoreError as error:
-                    faults[folder.url] = str(error)
+                    faults[folder.url], kind = str(error), Unavailable
                     continue
                 if content is not None and sha256(content).hexdigest() == name:
                     return content
                 faults[folder.url] = "" if content is None else f"The copy in {folder.url} has been changed."
         said = " ".join(filter(None, faults.values())) or f"It is not in {' or '.join(faults)}."
         what = f"{_NOUNS[self._kind]} {self._path(name)}{owner and f' of {owner}'}"
-        raise Missing(
+        raise kind(
             f"{what} is missing or damaged. {said} "
             f"Restore it, or name its folder with --{self._kind} or ORCHESTRATOR_{self._kind.upper()}."
         )
@@ -58,6 +63,10 @@ class Shelf:
         if self._home is None:
             self._settle_in(home)
         return name
+
+    def is_named(self) -> bool:
+        """False if new files would go to a folder that nobody chose, and that is not beside the log."""
+        return bool(self.given or not self._database.has_many_writers or any(self._noted().values()))
 
     def discard(self, name: str) -> None:
         """Only for a file that nobody else can have made, and that nothing names."""

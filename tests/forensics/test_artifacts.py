@@ -1,6 +1,7 @@
 import hashlib
 import json
 import shutil
+import threading
 from pathlib import Path
 
 import fsspec
@@ -118,3 +119,20 @@ def test_a_server_keeps_what_fits_in_the_log_until_a_folder_is_named(app, backen
         dict,
     ]
     assert [len(run.result()) for run in runs] == sizes
+
+
+def test_a_short_outage_of_the_folder_is_sat_out(make_app):
+    saga = one_step(lambda ctx: TEXT)
+
+    @saga.step
+    def measure(ctx):
+        [file] = Path("large").glob("*/*")
+        file.rename("away")
+        # A link to itself fails as an unreachable folder does: with an error, and not as absent.
+        file.symlink_to(file.name)
+        threading.Timer(0.05, Path("away").replace, [file]).start()
+        return len(ctx.result("step"))
+
+    status = make_app(artifacts="large").run(saga).status()
+
+    assert (status.status, status.steps["measure"].result) == ("completed", len(TEXT))

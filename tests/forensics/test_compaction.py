@@ -6,7 +6,19 @@ from pathlib import Path
 import pytest
 from sqlalchemy.exc import DBAPIError
 
-from orchestrator import Conflict, InvalidInput, LeaseLost, Refused, Retention, Retry, Saga, StoreError, View
+from orchestrator import (
+    Conflict,
+    DefinitionError,
+    InvalidInput,
+    LeaseLost,
+    Orchestrator,
+    Refused,
+    Retention,
+    Retry,
+    Saga,
+    StoreError,
+    View,
+)
 from orchestrator.forensics.compacting import swapping
 from tests.forensics import world
 from tests.forensics.world import family, order, statuses
@@ -47,10 +59,15 @@ def test_a_compacted_run_keeps_two_events_and_reads_as_it_did(make_app, small_ba
 
 def test_a_compacted_run_answers_commands_without_its_archive(make_app):
     app = make_app(order)
-    run = drained(app, order, "fine", id="one")
+    run = app.start(order, "fine", id="one")
+    run.signal("paid", id="webhook 7")
+    app.drain()
+    seen = run.status().version
     app.compact(0, archive="cold")
     shutil.rmtree("cold")
 
+    run.signal("paid", id="webhook 7")
+    assert [event.type for event in run.events(after=seen)] == ["RunSnapshot"]
     assert app.run(order, "fine", id="one").result(0) == 13
     assert live(app, run) == ["RunStarted", "RunSnapshot"]
     with pytest.raises(Conflict):
@@ -170,6 +187,8 @@ def test_a_compaction_that_cannot_write_its_archive_changes_nothing(make_app, sq
         app.compact(0, archive="file/cold")
     with pytest.raises(InvalidInput, match="holds a password"):
         app.compact(0, archive="ftp://ana:secret@127.0.0.1/cold")
+    with pytest.raises(InvalidInput, match="would be lost"):
+        app.compact(0, archive="memory://cold")
     assert (app.events(), world.rows(sql)) == (log, rows)
     assert app.compact(0).runs == 1
 
@@ -245,7 +264,10 @@ def test_two_compactors_beside_a_worker_take_each_run_once(make_app, monkeypatch
 
 
 def test_workers_compact_on_a_schedule(make_app):
-    app = make_app(order, retention=Retention(0, failures_older_than=3_600, every=0.05))
+    retention = Retention(0, failures_older_than=3_600, every=0.05)
+    app = make_app(order, retention=retention, archive="cold")
+    with pytest.raises(DefinitionError, match="needs archive="):
+        Orchestrator("postgresql://127.0.0.1/unused", retention=retention)
 
     with app.worker():
         failed, fine = (app.start(order, name) for name in ("declined", "fine"))

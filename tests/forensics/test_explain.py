@@ -106,7 +106,7 @@ def test_it_says_why_an_open_run_is_not_moving(make_app, clock):
             "waits for its next attempt, until 2026-03-01T09:00:05Z. That is past, so no worker is running.",
             "has been ready for 20s, and waits for a worker on queue 'default' with code for step 'reserve'",
             "is held by worker 'ana', in attempt 1. That worker is alive.",
-            "waits for one of the 1 slots of queue 'narrow'",
+            "waits for a slot of queue 'narrow', which is at its limit of 1",
             "waits for queue 'held' to be resumed",
         ],
         strict=True,
@@ -122,3 +122,26 @@ def test_the_explanation_of_a_wide_run_stays_short(app):
 
     assert (len(told.timeline), told.spans >= 221, len(told.causes)) == (200, True, 13)
     assert told.causes[-2].text == "Beside these, 210 more tasks met a failure or a lost lease."
+
+
+def test_items_that_wait_for_different_reasons_are_told_apart(make_app, clock):
+    saga = Saga("saga")
+    saga.remote("step", each=lambda ctx: range(4))
+    app = make_app(saga, queues=[Queue("default", concurrency=50)])
+    run = drained(app, saga)
+    for worker, lease in (("ana", 100), ("ana", 100), ("ben", 1)):
+        app.claim(worker=worker, lease=lease)
+    clock.tick(2)
+
+    alive, gone, ready = run.explain().waiting
+
+    assert alive.endswith("That worker is alive. So it is with 1 more of its items.")
+    assert "'ben', in attempt 1. That worker is gone" in gone
+    assert ready.endswith("its turn on queue 'default', with 1 worker able to take it.")
+
+
+def test_the_failure_behind_a_stuck_compensation_is_its_root(app):
+    saga = Saga("saga")
+    saga.step(declined, on_failure="skip").compensate(lambda ctx, result: 1 / 0, retry=Retry(1))
+
+    assert causes(drained(app, saga))[-2].endswith("Permanent: declined. Its policy is to be skipped.")

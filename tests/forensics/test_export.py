@@ -68,6 +68,7 @@ def test_one_run_goes_with_its_family_and_its_archived_events_into_a_database_in
         app.import_(f"{name}.jsonl")
     app.drain()
 
+    assert app.events()[-1].position < len(app.events()) + 10
     assert [event.hash for event in app.get(child).events()] == hashes
     assert (admin.counts(app), app.get("large").result(of="reserve")) == ({"completed": 6}, world.LARGE)
     assert (app.compact(0).runs, app.verify().faults) == (6, [])
@@ -165,4 +166,33 @@ def test_an_export_replaces_only_an_export_and_only_once_it_is_whole(make_app, t
     assert not list(Path().glob(".*"))
 
     tamper("UPDATE orchestrator_events SET actor = 'mallory' WHERE type = 'RunStarted'")
-    assert "Event 1 of 'run:" in app.export("backup.jsonl", files=False).damage
+    with pytest.raises(StoreError, match="The log is damaged"):
+        app.export("backup.jsonl", files=False)
+    assert Path("backup.jsonl").read_bytes() == backup
+    assert "Event 1 of 'run:" in app.export("evidence.jsonl", files=False).damage
+
+
+def test_another_history_is_refused_after_its_compaction_too(make_app):
+    app = make_app()
+    app.enqueue("task", id="one")
+    app.export("begun.jsonl", run="one")
+    with Orchestrator("other.db") as other:
+        other.import_("begun.jsonl")
+        for each, result in ((app, "ours"), (other, "theirs")):
+            each.claim(worker="agent").complete(result)
+        other.export("theirs.jsonl", run="one")
+    app.compact(0)
+
+    assert app.import_("begun.jsonl").events == 0
+    with pytest.raises(Conflict, match="another history"):
+        app.import_("theirs.jsonl")
+
+
+def test_a_worker_that_had_not_stopped_is_found_dead_at_the_target(app):
+    with Orchestrator("source.db") as source:
+        source.claim(worker="left behind", lease=3_600)
+        source.export("all.jsonl")
+    app.import_("all.jsonl")
+    app.drain()
+
+    assert [event.type for event in app.events(worker="left behind")] == ["WorkerJoined", "WorkerDied"]

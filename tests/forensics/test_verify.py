@@ -129,3 +129,25 @@ def test_the_archive_vouches_for_compacted_runs_and_is_checked_itself(app, sql, 
     faults = app.verify().faults
     assert {fault.kind for fault in faults} == {"archive", "artifact"}
     assert all("has been changed" in fault.detail for fault in faults if fault.kind == "archive")
+
+
+def test_a_lost_list_of_archive_files_is_found(app, tamper):
+    tamper(f"DELETE FROM {EVENTS} WHERE stream = 'archive:files'")
+
+    assert {fault.stream for fault in app.verify().faults} == {"archive:files"}
+
+
+@pytest.mark.parametrize("backend", ["sqlite"])
+def test_columns_that_hold_no_text_are_faults_like_any_other(app, sql, tamper):
+    tamper(
+        f"UPDATE {EVENTS} SET data = CAST(x'7bff7d' AS TEXT) WHERE {DONE} AND version = 3",
+        f"UPDATE {EVENTS} SET data = x'7b7d' WHERE stream = 'run:open' AND version = 2",
+        f"UPDATE {EVENTS} SET stream = x'00' WHERE stream = 'marker:dock'",
+    )
+    sql("UPDATE orchestrator_runs SET input = CAST(x'ff' AS TEXT) WHERE stream = 'run:old'")
+
+    assert [(fault.stream, fault.version) for fault in app.verify().faults[:2]] == [
+        ("run:done", 3),
+        ("run:open", 2),
+    ]
+    assert (app.rebuild().fault_count, app.get("old").status().input) == (3, "old")

@@ -73,10 +73,12 @@ def compare(
     for stream, own in groupby(records, attrgetter("stream")):
         batch.streams += 1
         try:
+            if type(stream) is not str:
+                raise Unreadable(f"The name of the stream {stream!r} is not text: it has been edited.")
             derived = batch.derived[stream] = deriver.of(stream, watch(checked(own)))
             batch.events += derived.version
         except Unreadable as error:
-            batch.damaged.append(fault_of(error, stream))
+            batch.damaged.append(fault_of(error, str(stream)))
     damaged = {fault.stream for fault in batch.damaged}
     for table, rows in stored.between(connection, after, last).items():
         if not rows:
@@ -108,7 +110,7 @@ def _differences(
             said[row[at]] = f"{name} has {column} {wrong!r:.80}, where the events give {right!r:.80}"
         else:
             said.setdefault(row[at], f"{name} {_LACKS}")
-    return {stream: said[stream] for stream in sorted(said.keys() - ignored)}
+    return {stream: said[stream] for stream in sorted(said.keys() - ignored, key=str)}
 
 
 def _place(fault: Fault) -> int:

@@ -8,7 +8,7 @@ from functools import partial
 from typing import cast
 
 from orchestrator.events import references
-from orchestrator.events.envelope import Record
+from orchestrator.events.envelope import ARCHIVE_STREAM, Record
 from orchestrator.events.snapshots import RunSnapshot
 from orchestrator.events.upcasting import Unreadable, decode
 from orchestrator.forensics.auditing import archived, digests
@@ -57,7 +57,7 @@ class _Notes:
                 passed += 1
             if before is not None and record.version != before.version + 1:
                 self.snapshots.append(record)
-            if references.KEY in record.data:
+            if references.TRACE in record.data:
                 self.artifacts |= dict.fromkeys(references.named_by(record), record)
             yield (before := record)
         if before is not None:
@@ -81,9 +81,7 @@ class Verifier:
         database, faults, kept = self._sources.database, self._faults, self._kept
         end = database.read(log.last_settled_position, following=True)
         sums = {cut: Summing(cut) for cut in sorted({end, kept.position if kept else end})}
-        # What is wrong with that stream is found with the others.
-        with suppress(Unreadable):
-            self._ends.update((each.archive, each.last) for each in lookback.files(database))
+        self._list_files()
         after: str | None = ""
         while after is not None:
             batch, notes = database.read(partial(self._read, after, list(sums)))
@@ -91,6 +89,13 @@ class Verifier:
             after = batch.last
         for status, lack in database.read(tallies.shortfall).items():
             faults.add(Fault("projection", f"The count of {status} runs is off by {abs(lack):,}. {_REPAIR}"))
+        # Again, since a compaction may have come between.
+        self._list_files()
+        for name in sorted(self._needed.keys() - self._ends.keys()):
+            detail = (
+                f"Snapshots name archive file {name}, but its event in {ARCHIVE_STREAM!r} has been removed."
+            )
+            faults.add(Fault("event", detail, ARCHIVE_STREAM))
         names = list({**self._ends, **self._needed}) if self._with_files else []
         for name in names:
             self._check_file(name)
@@ -99,6 +104,11 @@ class Verifier:
         digest = None if faults.count else str(sums[end].digest())
         counts = self._events, self._streams, len(names) + len(self._artifacts)
         return Verification(not faults.count, *counts, digest, faults.count, faults.first)
+
+    def _list_files(self) -> None:
+        # What is wrong with that stream is found with the others.
+        with suppress(Unreadable):
+            self._ends.update((each.archive, each.last) for each in lookback.files(self._sources.database))
 
     def _read(self, after: str, cuts: list[int], connection: Connection) -> tuple[Batch, _Notes]:
         notes = _Notes(cuts)

@@ -1,5 +1,6 @@
 """Picks the runs to compact, a small batch at a time, and gives way to live work."""
 
+import logging
 import threading
 from collections import Counter, deque
 from collections.abc import Collection
@@ -12,8 +13,11 @@ from pydantic_core import to_json
 from orchestrator.clock import steady
 from orchestrator.engine.patience import patiently
 from orchestrator.engine.runs import replayed
+from orchestrator.errors import InvalidInput
+from orchestrator.events import references
 from orchestrator.events.envelope import Record
-from orchestrator.events.upcasting import Unreadable
+from orchestrator.events.snapshots import RunSnapshot
+from orchestrator.events.upcasting import Unreadable, decode
 from orchestrator.forensics.chains import checked
 from orchestrator.forensics.compacting import swapping
 from orchestrator.forensics.compacting.swapping import Summed
@@ -26,11 +30,14 @@ from orchestrator.store import checkpoints, log, scans
 from orchestrator.store.connection import Connection
 from orchestrator.store.shelf import Missing
 
+logger = logging.getLogger("orchestrator")
+
 _BATCH_EVENTS = 1_000
 _BATCH_BYTES = 4 * 1024 * 1024
 # While others write to the log, a batch is followed by a pause of so many times its length.
 _PAUSE = 9
 _MAX_PAUSE_S = 10
+_DAMAGED = "its events are damaged, or from a newer release"
 _HAS_PARENT = "its parent is open, or not compacted"
 
 
@@ -62,14 +69,22 @@ class Compactor:
         self._began = steady(), thread_time()
 
     def run(self, age_us: int, failure_age_us: int) -> Compaction:
-        database = self._sources.database
+        database, shelf = self._sources.database, self._sources.storage.archive.shelf
+        folder, is_named = shelf.home().url, shelf.is_named()
+        if folder.startswith("memory://"):
+            raise InvalidInput(
+                f"The archive {folder} would be lost with this process, and its events with it."
+            )
         now_us, self._position = database.read(lambda own: (own.now_us(), log.last_position(own)))
         before = -1
         # A child mostly ends before its parent, so each generation takes a pass.
         while before < 0 or (self._runs > before and self._spared[_HAS_PARENT]):
             before, self._spared = self._runs, Counter()
             self._pass(now_us - age_us, now_us - failure_age_us)
-        folder = self._sources.storage.archive.shelf.home().url
+        if self._runs and not is_named:
+            logger.warning(
+                "The only copy of the compacted events is in %s, on this machine. Keep it.", folder
+            )
         return Compaction(self._runs, self._events, self._files, folder, dict(+self._spared))
 
     def _pass(self, until_us: int, failures_until_us: int) -> None:
@@ -94,14 +109,14 @@ class Compactor:
             due.popleft()
         summed = [self._sum_up(records, *slowest) for records in read]
         self._spared.update(each for each in summed if isinstance(each, str))
-        runs = [each for each in summed if isinstance(each, Summed)]
+        runs = [each for each in summed if isinstance(each, Summed) and not each.is_stored]
         done = swapping.swap(self._sources, runs) if runs else []
         self._spared["another transaction had it"] += len(runs) - len(done)
         self._runs, self._files = self._runs + len(done), self._files + bool(done)
         self._events += sum(len(run.versions) for run in done)
         self._give_way(len(done) + bool(done))
-        for run in done:
-            for part in run.parts()[1:]:
+        for run in [*done, *(each for each in summed if isinstance(each, Summed) and each.is_stored)]:
+            for part in run.parts()[0 if run.is_stored else 1 :]:
                 remove = partial(self._sources.database.write, partial(swapping.remove_part, run, part))
                 if self._stop.is_set() or not patiently(remove):
                     break
@@ -124,9 +139,9 @@ class Compactor:
 
     def _sum_up(self, records: list[Record], read_until: int, view: str) -> Summed | str:
         """Or else why it is spared."""
-        if not records or (len(records) == 2 and records[-1].type == "RunSnapshot"):
-            return "another transaction had it" if records else "its events are damaged"
-        if records[-1].position > read_until:
+        if not records:
+            return _DAMAGED
+        if records[-1].position > read_until and records[-1].type != "RunSnapshot":
             return f"view {view!r} has not read it"
         try:
             history = self._sources.storage.archive.whole(records)
@@ -134,16 +149,21 @@ class Compactor:
         except Missing:
             return "its earlier archive file is missing"
         except Unreadable:
-            return "its events are damaged, or from a newer release"
+            return _DAMAGED
+        versions = [each.version for each in records[:0:-1]]
+        if len(history) > len(records) and isinstance(last := decode(records[-1]), RunSnapshot):
+            # An earlier compaction, or a rival, has not removed it all yet.
+            return Summed(stream.id, stream.root, history, last, versions[1:] or [1], is_stored=True)
         if not snapshots.is_at_rest(stream.state):
             return "it has a hook or a child that is under way"
         snapshot = snapshots.take(stream.state, history[-1].at_us, stream.hash.hex(), "0" * 64)
+        snapshot.artifacts = sorted({name for record in history for name in references.named_by(record)})
         if (
             stream.weight > MAX_SNAPSHOT_BYTES
             and len(to_json(snapshot, exclude_none=True)) > MAX_SNAPSHOT_BYTES
         ):
             return "its snapshot would be too large"
-        return Summed(stream.id, stream.root, history, snapshot, [each.version for each in records[:0:-1]])
+        return Summed(stream.id, stream.root, history, snapshot, versions)
 
     def _give_way(self, appended: int) -> None:
         expected, self._position = self._position + appended, self._sources.database.read(log.last_position)

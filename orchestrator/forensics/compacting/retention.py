@@ -46,6 +46,8 @@ def enforced(retention: Retention, compact: Callable[[threading.Event], object])
                 compact(over)
             except OrchestratorError as error:
                 logger.error("A compaction has failed, and will be tried again. %s", error)
+            except Exception:
+                logger.exception("A compaction has failed, and will be tried again.")
 
     thread = threading.Thread(target=keep, name="orchestrator-retention", daemon=True)
     thread.start()

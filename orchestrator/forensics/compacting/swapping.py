@@ -19,7 +19,7 @@ _ACTOR = "compaction"
 
 
 class Summed(NamedTuple):
-    """A run at rest, with all its events. The snapshot has yet to be given its file's name."""
+    """A run at rest, with all its events. Unless it `is_stored`, the snapshot lacks its file's name."""
 
     stream: str
     root: str
@@ -27,6 +27,7 @@ class Summed(NamedTuple):
     snapshot: RunSnapshot
     # The versions that are to leave the log, from the last down.
     versions: list[int]
+    is_stored: bool = False
 
     def parts(self) -> list[tuple[int, int]]:
         """Each is after one version, and until another. `swap` removes the first, and leaves the others."""

@@ -41,6 +41,8 @@ class Chain:
             self._incidents[event.task].append(Incident(record, event, self._claims.get(event.task)))
             if event.compensation or isinstance(event, events.TaskEscalated | events.LateResult):
                 self._culprits[event.task] = None
+                if undone_task := state.tasks[event.task].of:
+                    self._culprits[undone_task.id] = None
         elif isinstance(
             event,
             events.RunStarted

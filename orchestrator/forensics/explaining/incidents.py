@@ -22,8 +22,8 @@ from orchestrator.wording import capital
 
 _MAX_QUOTED = 400
 _THEN = {
-    "skip": " So it was undone and skipped.",
-    "fallback": " So it was undone, and its fallback stood in.",
+    "skip": " Its policy is to be skipped.",
+    "fallback": " Its policy is for a fallback to stand in.",
     "stop": " The run had turned back already.",
 }
 _ANSWERS = {

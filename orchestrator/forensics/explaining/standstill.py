@@ -1,11 +1,11 @@
 """Why an open run is not moving, or who is moving it."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from orchestrator.durations import in_words
 from orchestrator.events.envelope import RUN_PREFIX
-from orchestrator.projections import runs
+from orchestrator.projections import queues, runs
 from orchestrator.projections.hindrances import Hindrances
 from orchestrator.projections.projector import task_row
 from orchestrator.projections.rows import TaskFields
@@ -28,20 +28,18 @@ _OVERDUE_US = 2_000_000
 
 def reasons(state: RunState, connection: Connection) -> list[str]:
     """One line for a step's tasks that stand alike, those that need a person first."""
-    alike: dict[object, list[Task]] = defaultdict(list)
-    for task in [
-        *(task for task, _ in state.escalations.values()),
-        *(t for t in state.open.values() if not t.escalation),
-    ]:
-        alike[task.node.name, task.role, task.phase].append(task)
     looking, lines = _Looking(connection, state), []
+    alike: dict[object, list[Task]] = defaultdict(list)
+    # The run's timeout can be escalated, and is never open.
+    for task in dict.fromkeys([*(task for task, _ in state.escalations.values()), *state.open.values()]):
+        alike[task.node.name, task.role, task.phase, looking.likeness(task)].append(task)
     for first, *others in list(alike.values())[:_MAX_LINES]:
         more = f" So it is with {len(others):,} more of its items." if others else ""
         lines.append(
             f"{capital(task_name(first.node.name, first.role, first.index))} {looking.at(first)}.{more}"
         )
     if len(alike) > _MAX_LINES:
-        lines.append(f"{len(alike) - _MAX_LINES:,} more steps are open.")
+        lines.append(f"{len(alike) - _MAX_LINES:,} more groups of tasks are open.")
     return [*lines, *looking.beyond_tasks()]
 
 
@@ -52,6 +50,20 @@ class _Looking:
         self._now_us = connection.now_us()
         self._roster = Roster(connection)
         self._hindrances = Hindrances(connection)
+        self._queues = Recorded(connection)
+        # The slots that are taken: by queue, and by queue and key.
+        self._taken = Counter[object]()
+        for text, key, _, count in queues.running(connection):
+            if (lane := read_lane(text)).has_effects:
+                self._taken.update({lane.queue: count, (lane.queue, key): count})
+
+    def likeness(self, task: Task) -> object:
+        """What must be the same for two tasks of a step to wait for the same reason."""
+        if task.phase == "running":
+            return task.owner
+        if task.phase == "ready":
+            return order.lane_of(task), self._is_key_full(task)
+        return task.wait and (task.wait.kind, task.wait.signal, task.wait.topic)
 
     def at(self, task: Task) -> str:
         age = in_words(max(self._now_us - task.since_us, 0) / 1e6)
@@ -63,13 +75,8 @@ class _Looking:
             return self._held(task)
         if task.phase == "ready":
             return f"has been ready for {age}, and waits for {self._hindrance(task)}"
-        what = (
-            self._awaited(task.wait)
-            if task.wait
-            else "its next attempt"
-            if task.attempts
-            else "the end of its delay"
-        )
+        delay = "its next attempt" if task.attempts else "the end of its delay"
+        what = self._awaited(task.wait) if task.wait else delay
         if task.due_us is None:
             return f"has waited {age} for {what}, with no timeout"
         late = ". That is past, so no worker is running" if self._now_us - task.due_us > _OVERDUE_US else ""
@@ -87,10 +94,8 @@ class _Looking:
             yield f"It waits for {self._children([child.id for child in state.awaited])}."
 
     def _held(self, task: Task) -> str:
-        holder, said = (
-            self._roster.owner(brief(task.owner or "")),
-            f"is held by worker {task.owner!r}, in attempt {task.attempts}",
-        )
+        holder = self._roster.owner(brief(task.owner or ""))
+        said = f"is held by worker {task.owner!r}, in attempt {task.attempts}"
         if holder is not None and holder.state not in ("dead", "stopped"):
             return f"{said}. That worker is alive"
         return f"{said}. That worker is gone, so the next one that runs will expire its lease and go on"
@@ -98,17 +103,21 @@ class _Looking:
     def _hindrance(self, task: Task) -> str:
         row = TaskFields._make(task_row(RUN_PREFIX + self._state.id, 0, self._state, task))
         lane, found = read_lane(order.lane_of(task)), list(self._hindrances.of([row]))
-        settings, able = Recorded(self._connection)[lane.queue].settings, self._roster.able(lane)
+        settings, able = self._queues[lane.queue].settings, self._roster.able(lane)
         if not (found or able):
             found.append(f"an agent to claim from queue {lane.queue!r}")
-        if settings.concurrency:
-            found.append(f"one of the {settings.concurrency:,} slots of queue {lane.queue!r}")
-        if settings.per_key and task.key is not None:
-            found.append(f"one of the {settings.per_key:,} slots of key {task.key!r}")
+        if settings.concurrency and self._taken[lane.queue] >= settings.concurrency:
+            found.append(f"a slot of queue {lane.queue!r}, which is at its limit of {settings.concurrency:,}")
+        if self._is_key_full(task):
+            found.append(f"a slot of key {task.key!r}, which is at its limit of {settings.per_key:,}")
         return (
             " and ".join(found)
             or f"its turn on queue {lane.queue!r}, with {counted(len(able), 'worker')} able to take it"
         )
+
+    def _is_key_full(self, task: Task) -> bool:
+        most = self._queues[task.action.queue].settings.per_key
+        return bool(most and task.key and self._taken[task.action.queue, order.key_of(task)] >= most)
 
     def _awaited(self, wait: Wait) -> str:
         if wait.children:

@@ -65,6 +65,11 @@ def reading(file: File) -> Iterator[Reader]:
         yield Reader(copy, str(path or "The export's"))
 
 
+def is_taken(file: File) -> bool:
+    path = _path(file)
+    return path is not None and path.is_file() and path.stat().st_size > 0
+
+
 def _path(file: object) -> Path | None:
     if isinstance(file, str | os.PathLike):
         return Path(check_name(os.fspath(file), "The file's path")).expanduser()
@@ -74,7 +79,7 @@ def _path(file: object) -> Path | None:
 
 
 def _refuse_to_replace(path: Path) -> None:
-    if path.exists() and path.stat().st_size:
+    if is_taken(path):
         try:
             with opened(path) as file, textfiles.as_text(file) as text:
                 start = text.read(100)

@@ -31,7 +31,11 @@ class Export:
 
 
 class Exporter:
-    def __init__(self, sources: Sources, out: IO[bytes], run: str | None, *, with_files: bool) -> None:
+    def __init__(
+        self, sources: Sources, out: IO[bytes], run: str | None, *, with_files: bool, replaces: bool
+    ) -> None:
+        """`replaces`: an earlier export, which one that will not import must never do."""
+        self._replaces = replaces
         self._sources = sources
         self._out = out
         self._run = run
@@ -62,11 +66,16 @@ class Exporter:
         for record in records:
             try:
                 chains.check(before if before and before.stream == record.stream else None, record)
-                if references.KEY in record.data or record.stream == ARCHIVE_STREAM:
+                if references.TRACE in record.data or record.stream == ARCHIVE_STREAM:
                     self._note_files(record)
             except Unreadable as fault:
-                if type(record.data) is not str or type(record.hash) is not bytes:
+                if not _has_its_types(record):
                     raise
+                if self._replaces:
+                    raise StoreError(
+                        f"The log is damaged. {fault} The earlier export was left as it is. "
+                        "To keep the evidence, export to a new name."
+                    ) from None
                 self._damage = self._damage or str(fault)
             check = form.check_of_event(record, check)
             write(line_of(record, check))
@@ -96,3 +105,9 @@ class Exporter:
         streams = sorted({*family, *(PLAN_PREFIX + plan for plan in family.values())})
         whole = self._sources.storage.archive.whole
         return (record for stream in streams for record in whole(list(scans.of_stream(connection, stream))))
+
+
+def _has_its_types(record: Record) -> bool:
+    """SQLite lets any column hold anything."""
+    texts = record.stream, record.type, record.actor, record.data
+    return all(type(each) is str for each in texts) and type(record.hash) is bytes

@@ -4,33 +4,39 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby
-from operator import attrgetter
 
 from orchestrator.engine.patience import patiently
-from orchestrator.errors import Conflict, InvalidInput
-from orchestrator.events.envelope import ARCHIVE_STREAM, PLAN_PREFIX, Record
+from orchestrator.errors import InvalidInput
+from orchestrator.events.envelope import WORKER_PREFIX, Record
+from orchestrator.events.types import WorkerJoined
 from orchestrator.events.upcasting import Unreadable
 from orchestrator.forensics.auditing.deriving import Deriver
 from orchestrator.forensics.auditing.rebuilding import install
+from orchestrator.forensics.moving.merging import Merger
 from orchestrator.forensics.moving.reading import Content, Reader
 from orchestrator.forensics.sources import Sources
 from orchestrator.limits import MAX_POSITION
-from orchestrator.projections import tallies
+from orchestrator.projections import registers, tallies
 from orchestrator.projections.plans import Plans
-from orchestrator.store import log, scans
+from orchestrator.rules import liveness
+from orchestrator.store import heartbeats, log, scans
 from orchestrator.store.connection import Connection
+from orchestrator.store.heartbeats import Heartbeat
 
 _BATCH_BYTES = 4 * 1024 * 1024
 
 
 @dataclass(frozen=True, slots=True)
 class Import:
-    """`present` counts the events that the database had already. `views` must read the log anew here."""
+    """`present` counts the events that the database had already. The `files` went to `folders`.
+
+    `views` must read the log anew here.
+    """
 
     events: int
     present: int
     files: int
+    folders: list[str]
     views: list[str]
 
 
@@ -42,68 +48,27 @@ def take_in(sources: Sources, reader: Reader) -> Import:
             first = min(first, item.position)
         else:
             files += 1
-    sources.database.read(log.last_position)
+    merger, folders = Merger(reader, first, sources.storage.archive), dict[str, None]()
+    merger.prepare(sources.database.read(log.last_position))
     for item in reader if files else ():
         if isinstance(item, Content):
-            sources.storage.shelf(item.kind).put(item.content)
-    events, present = patiently(partial(sources.database.write_apart, partial(_store, reader, first)))
-    return Import(events, present, files, reader.header.views if reader.header else [])
+            (shelf := sources.storage.shelf(item.kind)).put(item.content)
+            folders[shelf.home().url] = None
+    events = patiently(partial(sources.database.write_apart, partial(_store, merger)))
+    return Import(events, merger.present, files, list(folders), reader.header.views if reader.header else [])
 
 
-def _store(reader: Reader, first: int, connection: Connection) -> tuple[int, int]:
+def _store(merger: Merger, connection: Connection) -> int:
     connection.hold_log()
-    last = log.last_position(connection)
-    merger = _Merger(connection, reader, max(last + 1 - first, 0), is_empty=not last)
-    added = 0
-    for batch in _batches(merger.new()):
+    last, added = log.last_position(connection), 0
+    for batch in _batches(merger.new(connection, last)):
         connection.place(batch)
         added += len(batch)
     try:
         _project(connection, last)
     except Unreadable as fault:
         raise InvalidInput(f"The export cannot be replayed. {fault} Nothing was imported.") from fault
-    return added, merger.present
-
-
-class _Merger:
-    """Positions stay as they are if they are all free. Otherwise they all move up by `shift`."""
-
-    def __init__(self, connection: Connection, reader: Reader, shift: int, *, is_empty: bool) -> None:
-        self.present = 0
-        self._connection = connection
-        self._reader = reader
-        self._shift = shift
-        self._is_empty = is_empty
-
-    def new(self) -> Iterator[Record]:
-        records = self._reader.events()
-        for stream, own in groupby(records, attrgetter("stream")):
-            if not self._is_empty and log.latest_of(self._connection, stream):
-                self._pass_over(own)
-            elif not self._shift:
-                yield from own
-            else:
-                yield from (self._shifted(record, number) for number, record in enumerate(own, 1))
-
-    def _pass_over(self, records: Iterable[Record]) -> None:
-        for record in records:
-            self.present += 1
-            ours = log.of_stream(self._connection, record.stream, record.version - 1, 1)
-            # A plan is named by its content. Of a run that is archived here, the first event must do.
-            if not record.stream.startswith(PLAN_PREFIX) and (
-                not ours or (ours[0].version == record.version and ours[0].hash != record.hash)
-            ):
-                how = "another history" if ours else "fewer events"
-                raise self._conflict(f"The database has {record.stream!r} already, with {how}.")
-
-    def _shifted(self, record: Record, number: int) -> Record:
-        if record.stream == ARCHIVE_STREAM or record.version != number:
-            raise self._conflict("The export has an archive, whose positions are taken in this database.")
-        return record._replace(position=record.position + self._shift)
-
-    def _conflict(self, what: str) -> Conflict:
-        advice = "Use an empty database, or export single runs."
-        return Conflict(f"{self._reader.where()}: {what} Nothing was imported. {advice}")
+    return added
 
 
 def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
@@ -126,4 +91,18 @@ def _project(connection: Connection, position: int) -> None:
         found = {stream: deriver.of(stream, scans.of_stream(connection, stream)) for stream in streams}
         install(connection, found)
         tallies.add(connection, Counter(each.ended_as for each in found.values() if each.ended_as))
+        for stream in streams:
+            if stream.startswith(WORKER_PREFIX):
+                _lapse(connection, stream)
         connection.wait()
+
+
+def _lapse(connection: Connection, stream: str) -> None:
+    """A worker that had not stopped gets a heartbeat that has run out, so that a sweep records its end."""
+    latest, now_us = registers.head(connection, stream), connection.now_us()
+    if liveness.on_silence(latest.event):
+        name = stream.removeprefix(WORKER_PREFIX)
+        kind = latest.event.kind if isinstance(latest.event, WorkerJoined) else "worker"
+        heartbeats.beat(
+            connection, Heartbeat(name, 0, "working", kind, "", 0, 0, latest.at_us, now_us, "[]", "[]", "[]")
+        )

@@ -89,6 +89,19 @@ class OwnConnection(SqliteConnection):
         self.raw = raw
 
 
+class LenientConnection(OwnConnection):
+    """Damaged text is read with U+FFFD in it, so that whoever checks the log can say where it is."""
+
+    def rows(self, statement: Statement, **parameters: Any) -> list[Row]:
+        try:
+            return super().rows(statement, **parameters)
+        except sqlite3.OperationalError as error:
+            if "Could not decode" not in str(error):
+                raise
+        self.raw.text_factory = lambda text: text.decode(errors="replace")
+        return super().rows(statement, **parameters)
+
+
 @cache
 def _insert_sql(statement: Insert, rows: int) -> str:
     quote = _DIALECT.identifier_preparer.quote

@@ -20,7 +20,7 @@ from orchestrator.store import schema
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Database, Finding
 from orchestrator.store.sqlite import driver, joining
-from orchestrator.store.sqlite.connection import OwnConnection
+from orchestrator.store.sqlite.connection import LenientConnection, OwnConnection
 
 T = TypeVar("T")
 
@@ -44,6 +44,7 @@ class SqliteDatabase(Database):
         self._lend_lock = threading.Lock()
         self._writer: OwnConnection | None = None
         self._reader: OwnConnection | None = None
+        self._kind = OwnConnection
         self._commits = 0
         self._data_version: int | None = None
         _open_databases.add(self)
@@ -133,7 +134,7 @@ class SqliteDatabase(Database):
 
     def twin(self) -> Database:
         twin = SqliteDatabase(self.path)
-        twin.access = self.access
+        twin.access, twin._kind = self.access, LenientConnection
         return twin
 
     def folder_for(self, kind: str) -> str:
@@ -207,7 +208,7 @@ class SqliteDatabase(Database):
         create = self.access == "create"
         if not create and not os.path.exists(self.path):  # noqa: PTH110
             raise NotFound(f"There is no database at {self.path}. Check the path; nothing was created.")
-        connection = OwnConnection(driver.connect(self.path, create=create))
+        connection = self._kind(driver.connect(self.path, create=create))
         try:
             if schema.is_behind(connection, self.name, self.access):
                 self._upgrade(connection)

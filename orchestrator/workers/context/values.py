@@ -2,22 +2,26 @@
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from types import MappingProxyType
 from typing import Any
 
 from pydantic_core import to_json
 
+from orchestrator.engine.patience import patiently
 from orchestrator.engine.taking import Grant
 from orchestrator.errors import InvalidInput, nearest
+from orchestrator.events.references import names_in
 from orchestrator.projections.steps import ErrorInfo
 from orchestrator.rules.state import StepState
 from orchestrator.saga.program import Program
 from orchestrator.saga.step import Step, name_of
-from orchestrator.store.shelf import Missing
+from orchestrator.store.shelf import Missing, Unavailable
 from orchestrator.workers.context.outcomes import StoredDataMismatch, misuse
 from orchestrator.workers.host import Runner
 
 _INPUT = "The run's stored input"
+_OUTAGE_S = 30
 _UNREAD: Any = object()
 
 
@@ -149,9 +153,10 @@ class Values:
         return decode(self._program.results[step].decode, self._loaded(stored), what)
 
     def _loaded(self, stored: Any) -> Any:
-        """A missing artifact is for a person to restore. Neither a retry nor an undo would get further."""
+        """A missing artifact is for a person, since an undo would need it too. A short outage is sat out."""
+        load = partial(self._runner.host.storage.artifacts.load, stored)
         try:
-            return self._runner.host.storage.artifacts.load(stored)
+            return patiently(load, _OUTAGE_S, through=Unavailable) if names_in(stored) else stored
         except Missing as error:
             raise StoredDataMismatch(str(error)) from None
 
