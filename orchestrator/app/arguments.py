@@ -21,6 +21,8 @@ def moment_us(moment: datetime, what: str) -> int:
         raise InvalidInput(
             f"{what} {moment.isoformat()} has no time zone, so it is ambiguous. Add one, such as UTC."
         )
+    if not 1 < moment.year < 9999:
+        raise InvalidInput(f"{what} {moment.isoformat()} is outside the years 2 to 9998.")
     return to_us(moment)
 
 
@@ -76,12 +78,15 @@ def event_filter(
         at_us, age_us = _time_or_age(given, what)
         return at_us if age_us is None else database.read(lambda connection: connection.now_us()) - age_us
 
+    since_us, until_us = bound(since, "since"), bound(until, "until")
+    if since_us is not None and until_us is not None and since_us > until_us:
+        raise InvalidInput("since is later than until, so nothing could match. An age counts back from now.")
     return EventFilter(
         types=None if type is None else check_names(type, "An event's type"),
         worker=name_or_none(worker, "worker"),
         step=name_or_none(step, "step"),
-        since_us=bound(since, "since"),
-        until_us=bound(until, "until"),
+        since_us=since_us,
+        until_us=until_us,
         labels=check_labels(labels),
     )
 

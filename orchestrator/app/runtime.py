@@ -152,10 +152,7 @@ class Runtime:
         failure_age_us = (
             age_us if failure_age is None else micros(seconds(failure_age, "failures_older_than"))
         )
-        with self.sources.apart() as sources:
-            # Made anew, since another process may have chosen another folder.
-            folders = Folders.named(self._kept.folders.archive if archive is None else archive, None)
-            sources = sources._replace(storage=Storage(sources.database, folders))
+        with self.sources.apart(None if archive is None else Folders.named(archive, None)) as sources:
             return Compactor(sources, self._lent.views, stop).run(age_us, failure_age_us)
 
     def close(self) -> None:

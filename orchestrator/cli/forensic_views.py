@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from datetime import datetime
 from typing import Any
 
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from orchestrator.cli import views
+from orchestrator.cli import terminal, views
 from orchestrator.cli.terminal import text
 from orchestrator.cli.views import table, table_or, time, word
 from orchestrator.durations import in_words
@@ -17,7 +18,7 @@ from orchestrator.forensics.explaining.timeline import Span
 from orchestrator.forensics.moments import Moment, TaskThen
 from orchestrator.forensics.replaying import Change, Frame
 
-_BAR_CELLS = 30
+_BAR_CELLS = 8, 30
 _MAX_PATH_SHOWN = 30
 
 
@@ -40,7 +41,7 @@ def frame(shown: Frame) -> Text:
 
 
 def explanation(told: Explanation) -> RenderableType:
-    first, *rest = [(time(each.at, "milliseconds"), each.text) for each in told.causes]
+    first, *rest = [(time(each.at, "microseconds"), each.text) for each in told.causes]
     parts: list[RenderableType] = [text(first[1], "bold"), *map(text, told.waiting), Text()]
     parts += [table(("at", "because"), rest, whole=("at",))]
     if told.timeline:
@@ -84,12 +85,12 @@ def moment(then: Moment) -> RenderableType:
         ),
         Text(),
         table_or("No worker was there.", ("worker", "state", "held"), workers),
-        *_tasks(then.held, held, "held by"),
-        *_tasks(then.queued, queued, "backlog of"),
+        *_tasks(then.at, then.held, held, "held by"),
+        *_tasks(then.at, then.queued, queued, "backlog of"),
     )
 
 
-def _tasks(tasks: Sequence[TaskThen], count: int, worker: str) -> list[RenderableType]:
+def _tasks(at: datetime, tasks: Sequence[TaskThen], count: int, worker: str) -> list[RenderableType]:
     rows = [
         (
             each.run_id,
@@ -98,13 +99,19 @@ def _tasks(tasks: Sequence[TaskThen], count: int, worker: str) -> list[Renderabl
             word(each.status),
             each.attempt or "",
             each.worker,
-            time(each.since),
+            in_words((at - each.since).total_seconds()),
         )
         for each in tasks
     ]
     more = [text(f"... and {count - len(rows):,} more. See --limit.")] if count > len(rows) else []
     return (
-        [Text(), table(("run", "step", "queue", "status", "attempt", worker, "since"), rows), *more]
+        [
+            Text(),
+            table(
+                ("run", "step", "queue", "status", "try", worker, "for"), rows, whole=("status", "try", "for")
+            ),
+            *more,
+        ]
         if count
         else []
     )
@@ -114,28 +121,34 @@ def _timeline(told: Explanation) -> RenderableType:
     began = told.causes[-1].at
     offsets = [max((each.start - began).total_seconds(), 0) for each in told.timeline]
     total = max(offset + each.seconds for offset, each in zip(offsets, told.timeline, strict=True)) or 1
-    rows = [
-        (
+    headers = ["", "step", "was", "from", "for", "worker", "then"]
+    rows: list[list[object]] = [
+        [
             "*" * each.critical,
             _name(each.step, each.role, each.item),
             each.kind,
             f"+{in_words(offset)}",
             in_words(each.seconds),
-            _bar(each, offset / total, each.seconds / total),
-            each.worker,
+            each.worker or "",
             "so far" if each.outcome is None else each.outcome,
-        )
+        ]
         for offset, each in zip(offsets, told.timeline, strict=True)
     ]
-    left_out = told.spans - len(rows)
-    shown = table(("", "step", "was", "from", "for", "timeline", "worker", "then"), rows, whole=("timeline",))
-    return Group(shown, text(f"... and {left_out:,} shorter stretches.")) if left_out else shown
+    # The bars get the room that the words leave.
+    taken = sum(max(len(str(cell)) for cell in column) + 2 for column in zip(headers, *rows, strict=True))
+    if (cells := min(terminal.console().width - taken, _BAR_CELLS[1])) >= _BAR_CELLS[0]:
+        headers.append("timeline")
+        for row, offset, each in zip(rows, offsets, told.timeline, strict=True):
+            row.append(_bar(each, offset / total * cells, each.seconds / total * cells, cells))
+    shown, left_out = table(headers, rows, whole=("was", "from", "for", "timeline")), told.spans - len(rows)
+    return Group(shown, text(f"... and {left_out:,} more stretches.")) if left_out else shown
 
 
-def _bar(span: Span, start: float, length: float) -> Text:
-    before = min(int(start * _BAR_CELLS), _BAR_CELLS - 1)
-    cells = min(max(round(length * _BAR_CELLS), 1), _BAR_CELLS - before)
-    return text(" " * before + ("#" if span.kind == "running" else ".") * cells)
+def _bar(span: Span, start: float, length: float, cells: int) -> Text:
+    before = min(int(start), cells - 1)
+    return text(
+        " " * before + ("#" if span.kind == "running" else ".") * min(max(round(length), 1), cells - before)
+    )
 
 
 def _subject(change: Change) -> str:

@@ -5,6 +5,8 @@ from rich.console import Group
 from orchestrator.app import admin
 from orchestrator.cli import flags, forensic_views, swarm_views, terminal, views
 from orchestrator.cli.terminal import show
+from orchestrator.clock import now_us
+from orchestrator.durations import to_us
 
 
 def status(db: str | None, run: str | None, as_json: bool) -> None:
@@ -22,7 +24,9 @@ def status_at(
 ) -> None:
     with admin.existing(db, archive) as app:
         if run is None:
-            show(app.replay(flags.time(at, "--at"), limit=limit), forensic_views.moment, as_json)
+            show(then := app.replay(flags.time(at, "--at"), limit=limit), forensic_views.moment, as_json)
+            if to_us(then.at) > now_us():
+                terminal.complain("That time is yet to come, so this is how things stand now.", "note")
         else:
             show(app.get(run).replay(flags.point(at, "--at")), views.run, as_json)
 

@@ -51,9 +51,7 @@ def explain(db: str | None, archive: str | None, run: str, mermaid: bool, as_jso
 
 def brief(db: str | None, run: str, max_chars: int, as_json: bool) -> None:
     with admin.existing(db) as app:
-        text = app.get(run).brief(max_chars)
-    # Escapes take room too.
-    _print_text(text if as_json else safe_lines(text)[:max_chars], as_json)
+        _print_text(app.get(run).brief(max_chars), as_json)
 
 
 def artifact(db: str | None, artifacts: str | None, name: str) -> None:

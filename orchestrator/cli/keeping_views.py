@@ -23,6 +23,7 @@ def verification(found: Verification, *, compared: bool, with_files: bool) -> Re
     seen += f" and {counted(found.files, 'file')}" if found.files else ""
     lines = [
         word("ok") + text(f": {seen}. All is whole, and the projections agree."),
+        *([text(f"The files were read from {' and '.join(found.folders)}.")] if found.folders else []),
         *([] if with_files else [text("The archive and the artifacts were not checked.")]),
         *([text("The log still has all that the given digest saw.")] if compared else []),
         text("Keep this digest elsewhere, and give it to a later verify as --digest:"),
@@ -41,7 +42,7 @@ def rebuild(done: Rebuild) -> RenderableType:
         said += f" Removed the rows of {counted(done.removed, 'stream')} that the log does not have."
     if done.fault_count:
         said += f" Left {counted(done.fault_count, 'damaged stream')} alone:"
-    return Group(text(said), *_faults(done))
+    return Group(text(said), *(text(f"changed: {each}") for each in done.changes), *_faults(done))
 
 
 def compaction(done: Compaction) -> RenderableType:
@@ -55,10 +56,13 @@ def compaction(done: Compaction) -> RenderableType:
 
 
 def export(done: Export, file: str) -> Text:
-    return text(f"Wrote {counted(done.events, 'event')} and {counted(done.files, 'file')} to {file}.")
+    files = f", and {counted(done.files, 'file')} of archived events or large results," if done.files else ""
+    return text(f"Wrote {counted(done.events, 'event')}{files} to {file}.")
 
 
 def import_(done: Import, database: str) -> Text:
+    if done.present and not done.events:
+        return text(f"Nothing was new: {database} has all of its {counted(done.present, 'event')}.")
     said = f"Imported {counted(done.events, 'event')} and {counted(done.files, 'file')} into {database}."
     if done.folders:
         said += f" Every worker must reach the files, in {' and '.join(done.folders)}."

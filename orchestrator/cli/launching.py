@@ -17,6 +17,7 @@ from orchestrator.cli.inputs.reading import each, single
 from orchestrator.cli.loading import load_app
 from orchestrator.errors import InvalidInput
 from orchestrator.projections.status import RunStatus
+from orchestrator.wording import safe
 
 _MAX_LISTED = 20
 
@@ -42,7 +43,7 @@ def start(launch: Launch, as_json: bool) -> None:
     if as_json:
         terminal.print_json(statuses if launch.each is not None else statuses[0])
     else:
-        print(*map(terminal.safe, ids), sep="\n", end="\n" if ids else "")
+        print(*map(safe, ids), sep="\n", end="\n" if ids else "")
 
 
 def run(launch: Launch, as_json: bool) -> int:

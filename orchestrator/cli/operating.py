@@ -7,8 +7,9 @@ from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.cli import flags, views
 from orchestrator.cli.inputs.reading import single
 from orchestrator.cli.loading import load_app
-from orchestrator.cli.terminal import print_json, safe, show, text
+from orchestrator.cli.terminal import print_json, show, text
 from orchestrator.errors import InvalidInput
+from orchestrator.wording import safe
 
 
 def cancel(db: str | None, run_id: str, reason: str, expected_version: int | None, as_json: bool) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from orchestrator.cli import terminal
 from orchestrator.errors import InvalidInput
+from orchestrator.wording import safe
 
 _FILES = ("checkout.py", "test_checkout.py")
 
@@ -39,4 +40,4 @@ def init(folder: Path, db: str | None, as_json: bool) -> None:
         f"""  orchestrator run {saga} checkout --input '{{"item": "piano", "cents": 900000}}'""",
         f"  pytest {test}",
     ):
-        print(terminal.safe(line))
+        print(safe(line))

@@ -15,7 +15,7 @@ from orchestrator.projections.workers import WorkerStatus
 
 _BAR_CELLS = 16
 _PACE = "oldest wait", "rate", "time left"
-_NO_QUEUES = "No tasks are open."
+_NO_QUEUES = "No task is queued or running."
 
 
 def depth(status: QueueStatus) -> int:

@@ -13,9 +13,10 @@ from typing import Any, TextIO, TypeVar
 from rich.console import Console, RenderableType
 from rich.text import Text
 
+from orchestrator.wording import safe
+
 T = TypeVar("T")
 
-_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 # A usage error repeats the arguments, and one of those may be a URL or a connection string.
 _PASSWORD = re.compile(r"(?<=://)([^\s:/]*:)\S*(?=@)|\b(password=)[^\s&)]+")
 # Piped output is for programs, which do not want lines folded.
@@ -26,10 +27,6 @@ def prepare() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-
-
-def safe(value: object) -> str:
-    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), str(value))
 
 
 def safe_lines(value: str) -> str:

@@ -1,5 +1,6 @@
 """A run in so many characters, for a model's context. What matters least is cut first."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,61 +9,80 @@ from pydantic_core import to_json
 from orchestrator.events import types as events
 from orchestrator.events.envelope import Record
 from orchestrator.events.upcasting import decode
+from orchestrator.projections import runs
 from orchestrator.projections.plans import Plans
-from orchestrator.projections.runs import one
+from orchestrator.projections.rows import TaskFields
 from orchestrator.projections.status import RunStatus
-from orchestrator.projections.steps import StepStatus
-from orchestrator.rules.naming import name_of
+from orchestrator.projections.steps import StepStatus, error_of
+from orchestrator.rules.naming import name_of, task_name
 from orchestrator.store import scans
 from orchestrator.store.connection import Connection
+from orchestrator.wording import safe
 
 _RECENT_EVENTS = 200
 _MAX_RECENT = 10
 # No line is cut shorter than this to make room for another, or longer than that however much room there is.
 _LINE_CHARS = 100, 4_000
-_OPEN = "escalated", "compensating", "running", "preparing", "ready", "waiting", "delayed"
-_ORDER = "failed", *_OPEN
+# How a task that has failed or is open is labelled, the most urgent first.
+_LABELS = {
+    "escalated": "ESCALATED",
+    **dict.fromkeys(("failed", "skipped", "completed", "cancelled"), "FAILED"),
+    **dict.fromkeys(("delayed", "running", "ready", "waiting"), "OPEN"),
+}
+_AFTERMATH = {"skipped": "was skipped", "completed": "its fallback stood in", "cancelled": "was cancelled"}
 
 
 def brief(connection: Connection, plans: Plans, stream: str, max_chars: int) -> str:
-    status = one(connection, plans, stream)
+    status = runs.one(connection, plans, stream)
     recent = list(scans.of_stream(connection, stream, max(status.version - _RECENT_EVENTS, 0)))
-    return _fit(_lines(status, recent), max_chars)
+    return _fit(_lines(status, runs.troubled_or_open(connection, stream), recent), max_chars)
 
 
-def _lines(status: RunStatus, recent: list[Record]) -> Iterator[str]:
+def _lines(status: RunStatus, tasks: list[TaskFields], recent: list[Record]) -> Iterator[str]:
     """Failures, open work, the input, results from the latest back, the latest news, and what is to come."""
     yield f"Run {status.id!r:.60} of saga {status.saga!r:.60} is {status.status} (version {status.version})."
     if error := status.error:
         yield f"ERROR{f' in {error.step}' if error.step else ''}: {error}"
-    steps = list(status.steps.items())
-    failed = {name: step for name, step in steps if step.error and step.error != status.error}
-    under_way = {name: step for name, step in steps if step.status in _ORDER and name not in failed}
-    for name, step in (*sorted(failed.items(), key=_urgency), *sorted(under_way.items(), key=_urgency)):
-        why = f". {step.error}" if step.error and step.error != status.error else ""
-        yield f"{'OPEN' if step.status in _OPEN else 'FAILED'} {name}: {_standing(step)}{why}"
+    alike = defaultdict(list)
+    for task in sorted(tasks, key=lambda task: (task.error is None, list(_LABELS).index(task.phase))):
+        if task.role != "deadline" or task.phase == "escalated":
+            alike[task.step, task.role, task.phase].append(task)
+    yield from (_trouble(status, *group) for group in alike.values())
     if status.waiting_for:
         yield f"WAITING for {status.waiting_for}"
     yield f"input: {_json(status.input)}"
-    for name, step in reversed(steps):
-        if step.status != "pending" and name not in failed and name not in under_way:
+    told = {task.step for task in tasks}
+    for name, step in reversed(status.steps.items()):
+        if step.result is not None or step.items or (step.status != "pending" and name not in told):
             yield f"{name}: {_standing(step)}" + (
                 "" if step.result is None else f", result {_json(step.result)}"
             )
     yield from list(filter(None, map(_news, reversed(recent))))[:_MAX_RECENT]
-    if pending := [name for name, step in steps if step.status == "pending"]:
+    if pending := [name for name, step in status.steps.items() if step.status == "pending"]:
         yield f"not reached ({len(pending):,}): {', '.join(pending)}"
     if status.labels:
         yield f"labels: {_json(status.labels)}"
 
 
-def _urgency(entry: tuple[str, StepStatus]) -> int:
-    return _ORDER.index(entry[1].status) if entry[1].status in _ORDER else len(_ORDER)
+def _trouble(status: RunStatus, task: TaskFields, *others: TaskFields) -> str:
+    parts = [
+        task_name(task.step, task.role, task.item) + (f" and {len(others):,} more items" if others else "")
+    ]
+    if task.phase == "escalated":
+        parts.append(f"a person must resolve {status.id}@{task.escalation}")
+    elif task.phase != "failed":
+        phase = "waiting" if task.awaits else task.phase
+        parts.append(f"running on {task.owner}" if phase == "running" else _AFTERMATH.get(phase, phase))
+    if task.attempts > 1:
+        parts.append(f"attempt {task.attempts}")
+    error = error_of(task.error, task.step)
+    return f"{_LABELS[task.phase]} {', '.join(parts)}" + (
+        f": {error}" if error not in (None, status.error) else ""
+    )
 
 
 def _standing(step: StepStatus) -> str:
-    parts = [f"running on {step.owner}" if step.status == "running" else step.status]
-    parts += [f"attempt {step.attempts}"] * (step.attempts > 1)
+    parts = [step.status, *[f"attempt {step.attempts}"] * (step.attempts > 1)]
     parts += [f"{count:,} items {status}" for status, count in (step.items or {}).items()]
     return ", ".join(parts + ["a late result differs"] * step.disputed)
 
@@ -104,8 +124,8 @@ def _fit(lines: Iterator[str], room: int) -> str:
         if left_out or (kept and used + 1 + min(len(line), least) > room):
             left_out += 1
         else:
-            # A user's text must not be able to begin a line of its own.
-            kept.append(" ".join(line[: 2 * most].splitlines()))
+            # So no user's text can begin a line of its own.
+            kept.append(safe(line[: 2 * most]))
             used += 1 + min(len(kept[-1]), least)
     # The note gives way to the first three lines, which say what went wrong.
     while left_out and used + 1 + len(_note(left_out)) > room and len(kept) > 3:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any, NamedTuple
 
+from orchestrator.durations import to_datetime
 from orchestrator.engine.runs import replayed
 from orchestrator.engine.streams import Stream, fold
 from orchestrator.errors import NotFound
@@ -14,7 +15,6 @@ from orchestrator.events.upcasting import decode
 from orchestrator.forensics.sources import Sources
 from orchestrator.projections.plans import Graphs
 from orchestrator.projections.status import RunStatus, status_of_state
-from orchestrator.projections.waiting import moment
 from orchestrator.rules.keys import same_value
 from orchestrator.rules.state import RunState, Task
 
@@ -80,7 +80,8 @@ def until(history: list[Record], point: Point) -> list[Record]:
     if version is not None and version > history[-1].version:
         raise NotFound(f"Run {run!r} has versions 1 to {history[-1].version}, not {version}.")
     if at_us is not None and at_us < history[0].at_us:
-        raise NotFound(f"Run {run!r} had not started yet at that time. It did at {moment(history[0].at_us)}.")
+        began = to_datetime(history[0].at_us).isoformat()
+        raise NotFound(f"Run {run!r} had not started yet at that time. It did at {began}.")
     return history[:version] if at_us is None else list(takewhile(lambda each: each.at_us <= at_us, history))
 
 

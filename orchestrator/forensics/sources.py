@@ -6,11 +6,13 @@ from functools import partial
 from typing import NamedTuple
 
 from orchestrator.events.envelope import Record
+from orchestrator.events.upcasting import Unreadable, decode
+from orchestrator.forensics.chains import Broken, checked
 from orchestrator.projections.plans import Graphs, Plans
 from orchestrator.projections.runs import no_such_run
 from orchestrator.store import log
 from orchestrator.store.database import Database
-from orchestrator.store.storage import Storage
+from orchestrator.store.storage import Folders, Storage
 
 
 class Sources(NamedTuple):
@@ -23,17 +25,24 @@ class Sources(NamedTuple):
         return self.plans.apart(self.database)
 
     def history(self, stream: str) -> list[Record]:
-        """All of a run's events, the archived ones too."""
+        """All of a run's events, the archived ones too. Nothing is told from a chain that is broken."""
         if not (records := self.since(stream, 0)):
             raise no_such_run(stream)
-        return records
+        try:
+            return list(checked(records))
+        except Broken as fault:
+            decode(fault.record, whole=True)
+            raise Unreadable(
+                f"{fault} `events` shows what is stored, and `verify` checks the rest."
+            ) from None
 
     def since(self, stream: str, version: int) -> list[Record]:
         live = self.database.read(partial(log.of_stream, stream=stream, after=version))
         return self.storage.archive.whole(live, version)
 
     @contextmanager
-    def apart(self) -> Iterator["Sources"]:
+    def apart(self, folders: Folders | None = None) -> Iterator["Sources"]:
         """For long work. It holds up none of this process's calls, whose caches see it as another's."""
         with closing(self.database.twin()) as twin:
-            yield self._replace(database=twin)
+            # Storage is made anew, since another process may have chosen another folder.
+            yield Sources(twin, self.plans, Storage(self.database, folders or self.storage.folders))

@@ -28,6 +28,11 @@ _BY_STREAM = Statement(indexed(_RUNS, RUNS, "by_stream").where(among(RUNS.c.stre
 _TASKS = Statement(
     select(TASKS).where(among(TASKS.c.stream, "streams")).order_by(TASKS.c.stream, TASKS.c.task)
 )
+_TROUBLED = Statement(
+    select(TASKS)
+    .where(TASKS.c.stream == bindparam("stream"), TASKS.c.error.is_not(None) | TASKS.c.lane.is_not(None))
+    .order_by(TASKS.c.task)
+)
 _STANDINGS = Statement(
     indexed(select(RUNS.c.stream, RUNS.c.status, RUNS.c.outcome), RUNS, "by_stream").where(
         among(RUNS.c.stream, "streams")
@@ -83,6 +88,11 @@ def one(connection: Connection, plans: Plans, stream: str) -> RunStatus:
 def of_streams(connection: Connection, plans: Plans, streams: list[str]) -> list[RunStatus]:
     """Those that exist, in no order."""
     return _statuses(connection, plans, connection.rows(_BY_STREAM, streams=streams))
+
+
+def troubled_or_open(connection: Connection, stream: str) -> list[TaskFields]:
+    """The run's tasks that have an error, or are open."""
+    return list(map(TaskFields._make, connection.rows(_TROUBLED, stream=stream)))
 
 
 def standings(connection: Connection, streams: list[str]) -> dict[str, tuple[Status, str]]:

@@ -28,6 +28,8 @@ class Shelf:
 
     def __init__(self, database: Database, kind: Kind, given: str | None) -> None:
         self.given = given
+        # The folders in which files have been found.
+        self.used: set[str] = set()
         self._database = database
         self._kind = kind
         self._folders: dict[str, Folder] = {}
@@ -45,6 +47,7 @@ class Shelf:
                     faults[folder.url], kind = str(error), Unavailable
                     continue
                 if content is not None and sha256(content).hexdigest() == name:
+                    self.used.add(folder.url)
                     return content
                 faults[folder.url] = "" if content is None else f"The copy in {folder.url} has been changed."
         said = " ".join(filter(None, faults.values())) or f"It is not in {' or '.join(faults)}."

@@ -27,6 +27,7 @@ class Folders(NamedTuple):
 class Storage:
     def __init__(self, database: Database, folders: Folders) -> None:
         self.database = database
+        self.folders = folders
         self.archive = Archive(database, folders.archive)
         self.artifacts = Artifacts(database, folders.artifacts)
 
@@ -36,4 +37,4 @@ class Storage:
 
 def _named(given: Place | None, kind: Kind) -> str | None:
     place = os.environ.get(f"ORCHESTRATOR_{kind.upper()}") or None if given is None else given
-    return None if place is None else address(place, f"The {kind} folder")
+    return None if place is None else address(place, f"The name of the {kind} folder")

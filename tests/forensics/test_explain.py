@@ -120,7 +120,7 @@ def test_the_explanation_of_a_wide_run_stays_short(app):
 
     told = app.run(saga).explain()
 
-    assert (len(told.timeline), told.spans >= 221, len(told.causes)) == (200, True, 13)
+    assert (len(told.timeline) <= 10, told.spans >= 221, len(told.causes)) == (True, True, 13)
     assert told.causes[-2].text == "Beside these, 210 more tasks met a failure or a lost lease."
 
 
@@ -145,3 +145,28 @@ def test_the_failure_behind_a_stuck_compensation_is_its_root(app):
     saga.step(declined, on_failure="skip").compensate(lambda ctx, result: 1 / 0, retry=Retry(1))
 
     assert causes(drained(app, saga))[-2].endswith("Permanent: declined. Its policy is to be skipped.")
+
+
+def test_a_parent_tells_of_its_childrens_waits_undos_and_pivots(make_app):
+    paying = one_step(lambda ctx: 1, name="paying", pivot=True)
+    parent = one_step(lambda ctx: ctx.call("child", *ctx.input), name="parent")
+    parent.step(declined)
+    app = make_app(parent, paying, approval)
+    waiting, bound = (drained(app, parent, child) for child in (["approval", "signal"], ["paying"]))
+
+    assert waiting.explain().waiting[0].endswith("(which waits for approved), with no timeout.")
+    waiting.cancel()
+    app.drain()
+    assert causes(waiting)[1] == f"Child run {app.runs(parent=waiting.id)[0].id!r} was undone."
+    assert causes(bound)[-2].endswith("passed a pivot, which binds this run too.")
+
+
+def test_the_first_cause_is_always_how_the_run_stands(make_app):
+    saga = one_step(lambda ctx: ctx.wait_for("go"))
+    saga.on_end(lambda ctx, status: 1 / 0, retry=Retry(1))
+    app = make_app(saga)
+    run = app.start(saga, id="one")
+    run.signal("go", by="maria")
+    app.drain()
+
+    assert (causes(run)[0], causes(run)[-2]) == ("Run 'one' is completed.", "maria sent signal 'go'.")

@@ -5,7 +5,7 @@ import pytest
 
 from orchestrator import InvalidInput, Retry, Saga
 from tests.forensics.world import order
-from tests.helpers import chain, drained, one_step, recording
+from tests.helpers import chain, declined, drained, one_step, recording
 
 
 def test_each_frame_has_what_its_event_changed_and_a_difference_sums_them_up(app, clock):
@@ -82,6 +82,8 @@ def test_the_system_at_a_time_has_what_was_queued_and_who_held_what(make_app, cl
     assert list(map(astuple, second.workers)) == [("ana", "alive", 0), ("ben", "alive", 1)]
     assert (third.runs, third.queues, third.held) == ({"completed": 2, "compensated": 1}, [], [])
     assert app.replay(times[0] - timedelta(seconds=1)).runs == {}
+    with pytest.raises(InvalidInput, match="outside the years"):
+        app.replay(datetime.max.replace(tzinfo=UTC))
     assert len(app.replay(times[0], limit=1).queued) == 1
     with pytest.raises(InvalidInput, match="ambiguous"):
         app.replay(datetime(2026, 3, 1, 9))
@@ -120,6 +122,8 @@ def test_events_are_filtered_by_type_worker_step_time_and_label(make_app, clock,
         type="TaskClaimed",
         worker="early",
     )
+    with pytest.raises(InvalidInput, match="nothing could match"):
+        app.events(since=10, until=20)
     assert [event.version for event in app.get("early").events(step="a", type="TaskClaimed")] == [3]
     with pytest.raises(InvalidInput, match="ambiguous"):
         app.events(until=datetime(2026, 3, 1))
@@ -145,8 +149,9 @@ def test_a_brief_fits_any_size_and_puts_failures_and_open_work_first(app):
         assert 0 < len(run.brief(size)) <= size
     first, error, stuck, waiting, *_, note = run.brief(700).splitlines()
     assert first.startswith("Run 'one' of saga 'saga' is escalated")
-    assert error.startswith("ERROR in refuse: OSError: the depot ERROR: is closed")
-    assert (stuck, waiting) == ("OPEN refuse: escalated", "OPEN chat: waiting")
+    assert error.startswith("ERROR in refuse: OSError: the depot\\nERROR: is closed")
+    assert stuck == f"ESCALATED step 'refuse', a person must resolve {app.escalations()[0].id}"
+    assert waiting == "OPEN step 'chat', waiting"
     assert note.endswith("more left out)")
     whole = run.brief(1_000_000)
     assert "stored turn 29" in whole
@@ -154,6 +159,22 @@ def test_a_brief_fits_any_size_and_puts_failures_and_open_work_first(app):
     assert len(run.brief()) > 1_900
     with pytest.raises(InvalidInput, match="max_chars"):
         run.brief(0)
+
+
+def test_a_brief_tells_a_failed_undo_a_fallback_and_a_hook_from_a_failed_step(app):
+    hooked = one_step(declined, on_failure=lambda ctx, error: "spare")
+    hooked.on_end(lambda ctx, status: 1 / 0, retry=Retry(1))
+
+    assert drained(app, order, "stuck", id="one").brief().splitlines()[2:4] == [
+        f"ESCALATED the compensation of step 'reserve', a person must resolve {app.escalations()[0].id}: "
+        "Permanent: the depot is closed",
+        "FAILED step 'charge'",
+    ]
+    assert 'reserve: escalated, result "reserved stuck"' in app.get("one").brief()
+    _, hook, fallback, _, result = drained(app, hooked).brief().splitlines()
+    assert hook.startswith("ESCALATED hook 'on_end', a person must resolve")
+    assert fallback == "FAILED step 'step', its fallback stood in: Permanent: declined"
+    assert result == 'step: completed, result "spare"'
 
 
 @pytest.mark.parametrize("backend", ["sqlite"])

@@ -45,6 +45,7 @@ def test_a_damaged_stream_keeps_its_rows_and_holds_up_no_other(app, sql, tamper)
     done = app.rebuild()
 
     assert (done.repaired, [(each.stream, each.version) for each in done.faults]) == (1, [("run:bad", 1)])
+    assert done.changes == ["'run:good': orchestrator_runs has saga 'wrong', where the events give 'task'."]
     assert [(each.input, each.saga) for each in app.runs()] == [("good", "task"), ("bad", "wrong")]
 
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator import InvalidInput
+from orchestrator import InvalidInput, StoreError
 from orchestrator.events.envelope import link
 from tests.forensics import world
 from tests.forensics.world import order
@@ -52,6 +52,7 @@ def test_an_edited_removed_or_reordered_event_is_found_and_the_first_is_named(ap
         len(list(Path().glob("*/*/*.json*"))),
         len(app.events(archived=True)),
     )
+    assert sound.folders == [str(Path(name).absolute()) for name in ("cold", "large")]
     # Each is earlier in the log than the one before it, and so becomes the first.
     for version, statements, words in [
         (15, edited("at_us = at_us + 1", 15), "does not match its hash"),
@@ -68,6 +69,8 @@ def test_an_edited_removed_or_reordered_event_is_found_and_the_first_is_named(ap
         [fault] = found.faults
         assert (found.ok, found.digest, fault.stream, fault.version) == (False, None, "run:done", version)
         assert words in fault.detail
+        with pytest.raises(StoreError, match=f"Event {version} of 'run:done'"):
+            app.get("done").explain()
     tamper(f"UPDATE {EVENTS} SET cause = 0 WHERE stream = 'run:old' AND version = 1")
     assert app.verify().faults[0].stream == "run:old"
 

@@ -21,8 +21,8 @@ from orchestrator.projections.plans import Plans
 from orchestrator.store import scans
 from orchestrator.store.connection import Connection, Row
 
-_MAX_FAULTS = 20
-_LACKS = "lacks a row"
+MAX_LISTED = 20
+LACKS = "lacks a row"
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +46,7 @@ class Faults:
     def add(self, *faults: Fault) -> None:
         self.count += len(faults)
         in_order = sorted([*self.first, *faults], key=lambda each: (each.kind != "event", _place(each)))
-        self.first = in_order[:_MAX_FAULTS]
+        self.first = in_order[:MAX_LISTED]
 
 
 @dataclass(slots=True)
@@ -83,16 +83,18 @@ def compare(
     for table, rows in stored.between(connection, after, last).items():
         if not rows:
             lacking = (stream for stream, each in batch.derived.items() if each.rows.get(table))
-            batch.wrong = dict.fromkeys(lacking, f"{table.name} {_LACKS}") | batch.wrong
+            batch.wrong = dict.fromkeys(lacking, f"{table.name} {LACKS}") | batch.wrong
         elif rows != (wanted := [row for each in batch.derived.values() for row in each.rows.get(table, ())]):
-            batch.wrong = _differences(table, set(wanted), set(rows), damaged) | batch.wrong
+            for stream, what in _differences(table, set(wanted), set(rows), damaged).items():
+                if batch.wrong.get(stream, LACKS).endswith(LACKS):
+                    batch.wrong[stream] = what
     return batch
 
 
 def fault_of(error: Unreadable, stream: str) -> Fault:
     if isinstance(error, Broken):
         return Fault("event", str(error), stream, error.version, error.record.position)
-    return Fault("event", str(error), stream)
+    return Fault("event", str(error) if repr(stream) in str(error) else f"{stream!r}: {error}", stream)
 
 
 def _differences(
@@ -109,7 +111,7 @@ def _differences(
             )
             said[row[at]] = f"{name} has {column} {wrong!r:.80}, where the events give {right!r:.80}"
         else:
-            said.setdefault(row[at], f"{name} {_LACKS}")
+            said.setdefault(row[at], f"{name} {LACKS}")
     return {stream: said[stream] for stream in sorted(said.keys() - ignored, key=str)}
 
 

@@ -7,7 +7,7 @@ from functools import partial
 from orchestrator.engine.patience import patiently
 from orchestrator.events.envelope import Record
 from orchestrator.events.upcasting import Unreadable
-from orchestrator.forensics.auditing.comparing import Fault, Faults, compare, fault_of
+from orchestrator.forensics.auditing.comparing import LACKS, MAX_LISTED, Fault, Faults, compare, fault_of
 from orchestrator.forensics.auditing.deriving import Derived, Deriver
 from orchestrator.forensics.chains import checked
 from orchestrator.forensics.sources import Sources
@@ -23,6 +23,7 @@ from orchestrator.store.tables import TALLIES
 class Rebuild:
     """`repaired` counts the streams whose rows were wrong or absent, and `removed` those that had only rows.
 
+    `changes` tells of the first 20 that had a wrong or a stray row, which may be a sign of lost events.
     A stream whose events are damaged keeps its rows. `faults` are the first 20 of those `fault_count`.
     """
 
@@ -30,6 +31,7 @@ class Rebuild:
     streams: int
     repaired: int
     removed: int
+    changes: list[str]
     fault_count: int
     faults: list[Fault]
 
@@ -38,17 +40,22 @@ def rebuild(sources: Sources) -> Rebuild:
     database, faults = sources.database, Faults()
     patiently(partial(database.restore, [*stored.BY_STREAM, TALLIES]))
     events = streams = repaired = removed = 0
+    changes: list[str] = []
     after: str | None = ""
     while after is not None:
         batch = database.read(partial(compare, plans=sources.plans, after=after))
         left = {stream: batch.derived.get(stream) for stream in batch.wrong}
         orphans = sum(derived is None for derived in left.values())
         faults.add(*batch.damaged)
+        changes += [
+            f"{stream!r}: {what}." for stream, what in batch.wrong.items() if not what.endswith(LACKS)
+        ]
+        del changes[MAX_LISTED:]
         patiently(partial(_repair_all, sources, left, faults))
         events, streams, after = events + batch.events, streams + batch.streams, batch.last
         repaired, removed = repaired + len(batch.wrong) - orphans, removed + orphans
     _recount(database)
-    return Rebuild(events, streams, repaired, removed, faults.count, faults.first)
+    return Rebuild(events, streams, repaired, removed, changes, faults.count, faults.first)
 
 
 def install(connection: Connection, found: Mapping[str, Derived | None]) -> None:

@@ -27,13 +27,14 @@ _REPAIR = "If the log is whole, `orchestrator rebuild` repairs that."
 class Verification:
     """`faults` are 20 at most of `fault_count`, the first bad event in front. A sound log has a `digest`.
 
-    `events` counts the archived ones too, and `files` the archive files and artifacts that were checked.
+    `events` counts the archived ones too, and `files` those that were checked, in `folders`.
     """
 
     ok: bool
     events: int
     streams: int
     files: int
+    folders: list[str]
     digest: str | None
     fault_count: int
     faults: list[Fault]
@@ -78,7 +79,7 @@ class Verifier:
         self._artifacts: set[str] = set()
 
     def run(self) -> Verification:
-        database, faults, kept = self._sources.database, self._faults, self._kept
+        (database, _, storage), faults, kept = self._sources, self._faults, self._kept
         end = database.read(log.last_settled_position, following=True)
         sums = {cut: Summing(cut) for cut in sorted({end, kept.position if kept else end})}
         self._list_files()
@@ -102,8 +103,9 @@ class Verifier:
         if kept and (now := sums[kept.position].digest()) != kept:
             faults.add(Fault("digest", digests.difference(kept, now)))
         digest = None if faults.count else str(sums[end].digest())
+        folders = sorted(storage.archive.shelf.used | storage.artifacts.shelf.used)
         counts = self._events, self._streams, len(names) + len(self._artifacts)
-        return Verification(not faults.count, *counts, digest, faults.count, faults.first)
+        return Verification(not faults.count, *counts, folders, digest, faults.count, faults.first)
 
     def _list_files(self) -> None:
         # What is wrong with that stream is found with the others.

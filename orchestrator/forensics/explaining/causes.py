@@ -1,6 +1,6 @@
 """The chain of causes, from how a run stands back to its start."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from itertools import islice
 
@@ -9,8 +9,9 @@ from orchestrator.events import types as events
 from orchestrator.events.envelope import Record
 from orchestrator.events.types import Payload
 from orchestrator.forensics.explaining.incidents import Cause, Incident, cause, is_incident, quoted, told
-from orchestrator.rules.naming import task_name
+from orchestrator.rules.naming import name_of, task_name
 from orchestrator.rules.state import DEADLINE, RunState
+from orchestrator.rules.undo import is_recalled
 from orchestrator.store.database import Database
 from orchestrator.wording import capital, counted
 
@@ -18,39 +19,31 @@ from orchestrator.wording import capital, counted
 _MAX_TASKS = 10
 _MAX_INCIDENTS = 8
 _MAX_NAMED = 12
+_MAX_SIGNALS = 3
+_TURNS = events.RunStarted, events.UndoStarted, events.RunAbandoned, events.RunEnded, events.RunReopened
 
 
 class Chain:
     def __init__(self) -> None:
         self._incidents: dict[int, list[Incident]] = defaultdict(list)
         self._claims: dict[int, tuple[Record, events.TaskClaimed]] = {}
-        # The run's own events, and the steps that were undone in each stretch between them.
+        # The run's own events, and the steps and the children that were undone in each stretch between them.
         self._turns: list[tuple[Record, Payload]] = []
-        self._undone: dict[int, dict[str, int]] = defaultdict(dict)
-        self._undone_at: dict[int, Record] = {}
+        self._undone: dict[tuple[int, str], Counter[str]] = defaultdict(Counter)
+        self._undone_at: dict[tuple[int, str], Record] = {}
+        self._signals: deque[Cause] = deque(maxlen=_MAX_SIGNALS)
+        # What made it go only forward, which is told if a failure has escalated for that.
+        self._pivot: Cause | None = None
+        self._is_past_pivot = False
         # Those whose troubles explain an undo: the one that failed, and those that came to a person or late.
         self._culprits: dict[int, None] = {}
 
     def note(self, record: Record, event: Payload, state: RunState) -> None:
-        if isinstance(event, events.TaskClaimed):
-            self._claims[event.task] = record, event
-        elif isinstance(event, events.TaskCompleted) and event.compensation:
-            undone = self._undone[len(self._turns)]
-            undone[event.step], self._undone_at[len(self._turns)] = undone.get(event.step, 0) + 1, record
-        elif isinstance(event, events.TaskEvent) and is_incident(event):
-            self._incidents[event.task].append(Incident(record, event, self._claims.get(event.task)))
-            if event.compensation or isinstance(event, events.TaskEscalated | events.LateResult):
-                self._culprits[event.task] = None
-                if undone_task := state.tasks[event.task].of:
-                    self._culprits[undone_task.id] = None
-        elif isinstance(
-            event,
-            events.RunStarted
-            | events.UndoStarted
-            | events.RunAbandoned
-            | events.RunEnded
-            | events.RunReopened,
-        ):
+        if isinstance(event, events.TaskEvent):
+            self._note_of_task(record, event, state)
+        elif isinstance(event, events.SignalReceived):
+            self._signals.append(cause(record, f"{record.actor} sent signal {event.name!r}."))
+        elif isinstance(event, _TURNS):
             self._turns.append((record, event))
             if isinstance(event, events.UndoStarted) and event.task is not None:
                 self._culprits = {event.task: None, **self._culprits}
@@ -60,13 +53,11 @@ class Chain:
     def causes(
         self, database: Database, state: RunState, of_child: Callable[[str], list[Cause]]
     ) -> list[Cause]:
-        links = [
-            (record.version, [cause(record, _turn(state, record, event))]) for record, event in self._turns
-        ]
-        links += [
-            (record.version, [cause(record, _undoing(self._undone[turn]))])
-            for turn, record in self._undone_at.items()
-        ]
+        """The first says how the run stands, and the last how it began."""
+        own = [cause(record, _turn(state, record, event)) for record, event in self._turns]
+        own += [cause(self._undone_at[key], _undoing(key[1], undone)) for key, undone in self._undone.items()]
+        own += [*self._signals, *([self._pivot] if self._pivot and self._is_past_pivot else [])]
+        links = [(each.version, [each]) for each in own]
         went_wrong = state.undoing or state.escalated or state.abandoned
         tasks = [
             task for task in (self._culprits if went_wrong else self._incidents) if task in self._incidents
@@ -75,17 +66,36 @@ class Chain:
             links += self._of_task(database, state, self._incidents[task], of_child if number == 0 else None)
         chain = [each for _, found in sorted(links, key=lambda link: -link[0]) for each in found]
         if others := len(self._incidents) - len(tasks[:_MAX_TASKS]):
-            chain.insert(
-                -1,
-                cause(
-                    self._last, f"Beside these, {counted(others, 'more task')} met a failure or a lost lease."
-                ),
+            more = f"Beside these, {counted(others, 'more task')} met a failure or a lost lease."
+            chain.insert(-1, cause(self._last, more))
+        if state.ended_us is not None and chain[0].version == self._turns[-1][0].version:
+            return chain
+        return [cause(self._last, f"Run {state.id!r} is {state.status}."), *chain]
+
+    def _note_of_task(self, record: Record, event: events.TaskEvent, state: RunState) -> None:
+        task = state.tasks[event.task]
+        if isinstance(event, events.TaskClaimed):
+            self._claims[event.task] = record, event
+            if list(islice(state.pivots, 2)) == [task.id]:
+                self._pivot = cause(record, f"{capital(name_of(event))}, a pivot, was claimed.")
+        elif isinstance(event, events.ChildPivoted) and event.passed and len(state.pivots) == 1:
+            self._pivot = cause(
+                record, f"Child run {event.child!r} passed a pivot, which binds this run too."
             )
-        return (
-            chain
-            if state.ended_us is not None
-            else [cause(self._last, f"Run {state.id!r} is {state.status}."), *chain]
-        )
+        elif isinstance(event, events.TaskCompleted) and event.compensation:
+            self._note_undone(record, "step", event.step)
+        elif isinstance(event, events.ChildEnded) and is_recalled(state.children[event.child]):
+            if event.status != "abandoned":
+                self._note_undone(record, "child run", event.child)
+        elif is_incident(event):
+            self._incidents[event.task].append(Incident(record, event, self._claims.get(event.task)))
+            self._is_past_pivot |= isinstance(event, events.TaskEscalated) and event.why == "pivot"
+            if event.compensation or isinstance(event, events.TaskEscalated | events.LateResult):
+                self._culprits |= {each.id: None for each in (task, task.of) if each}
+
+    def _note_undone(self, record: Record, noun: str, name: str) -> None:
+        self._undone[key := (len(self._turns), noun)][name] += 1
+        self._undone_at[key] = record
 
     def _of_task(
         self,
@@ -145,14 +155,10 @@ def _starter(record: Record, event: events.RunStarted) -> str:
     return f"by {record.actor}" + (f", as a rerun of {event.rerun_of!r}" if event.rerun_of else "")
 
 
-def _undoing(undone: dict[str, int]) -> str:
-    names = [
-        f"{step!r}" + (f" ({count:,} times)" if count > 1 else "")
-        for step, count in islice(undone.items(), _MAX_NAMED)
-    ]
+def _undoing(noun: str, undone: Counter[str]) -> str:
+    first = islice(undone.items(), _MAX_NAMED)
+    names = [f"{name!r}" + (f" ({count:,} times)" if count > 1 else "") for name, count in first]
+    if len(undone) == 1:
+        return f"{capital(noun)} {names[0]} was undone."
     more = [f"{len(undone) - _MAX_NAMED:,} more"] if len(undone) > _MAX_NAMED else []
-    return capital(
-        f"step {names[0]} was undone."
-        if len(undone) == 1
-        else f"these steps were undone, in this order: {', '.join(names + more)}."
-    )
+    return f"These {noun}s were undone, in this order: {', '.join(names + more)}."

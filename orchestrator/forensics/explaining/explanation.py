@@ -11,6 +11,7 @@ from orchestrator.forensics.explaining.timeline import Span, Timeline
 from orchestrator.forensics.replaying import unfolding
 from orchestrator.forensics.sources import Sources
 from orchestrator.rules.state import RunState, Status
+from orchestrator.wording import safe
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +34,7 @@ class Explanation:
     def __str__(self) -> str:
         """The words alone."""
         first, *rest = (cause.text for cause in self.causes)
-        return "\n".join([first, *self.waiting, *rest])
+        return "\n".join(map(safe, [first, *self.waiting, *rest]))
 
 
 def explain(sources: Sources, stream: str) -> Explanation:
@@ -44,7 +45,7 @@ def explain(sources: Sources, stream: str) -> Explanation:
     seconds: dict[str, float] = {}
     for span in path:
         seconds[span.kind] = round(seconds.get(span.kind, 0) + span.seconds, 6)
-    waiting = sources.database.read(partial(standstill.reasons, state))
+    waiting = sources.database.read(partial(standstill.reasons, state, sources.plans))
     return Explanation(state.id, state.status, causes, waiting, shown, count, path, seconds)
 
 

@@ -102,7 +102,7 @@ def told(database: Database, state: RunState, incident: Incident) -> Iterator[Ca
                 f"Worker {record.actor!r} gave a result for {name} after it had lost its claim.",
             )
         case events.ResultDisputed():
-            yield cause(record, f"That late result differs from the recorded one of {name}.")
+            yield cause(record, f"A late result of {name} differs from the recorded one.")
         case events.WaitEnded(outcome="failed"):
             yield cause(
                 record, f"{capital(name)} waited for child run {event.child!r}, which did not complete."

@@ -2,13 +2,16 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from heapq import nsmallest
 
 from orchestrator.durations import in_words
 from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.projections import queues, runs
 from orchestrator.projections.hindrances import Hindrances
+from orchestrator.projections.plans import Plans
 from orchestrator.projections.projector import task_row
 from orchestrator.projections.rows import TaskFields
+from orchestrator.projections.status import RunStatus
 from orchestrator.projections.survey import Recorded
 from orchestrator.projections.waiting import moment
 from orchestrator.projections.workers import Roster
@@ -26,9 +29,9 @@ _MAX_CHILDREN = 3
 _OVERDUE_US = 2_000_000
 
 
-def reasons(state: RunState, connection: Connection) -> list[str]:
+def reasons(state: RunState, plans: Plans, connection: Connection) -> list[str]:
     """One line for a step's tasks that stand alike, those that need a person first."""
-    looking, lines = _Looking(connection, state), []
+    looking, lines = _Looking(connection, plans, state), []
     alike: dict[object, list[Task]] = defaultdict(list)
     # The run's timeout can be escalated, and is never open.
     for task in dict.fromkeys([*(task for task, _ in state.escalations.values()), *state.open.values()]):
@@ -44,8 +47,9 @@ def reasons(state: RunState, connection: Connection) -> list[str]:
 
 
 class _Looking:
-    def __init__(self, connection: Connection, state: RunState) -> None:
+    def __init__(self, connection: Connection, plans: Plans, state: RunState) -> None:
         self._connection = connection
+        self._plans = plans
         self._state = state
         self._now_us = connection.now_us()
         self._roster = Roster(connection)
@@ -130,8 +134,17 @@ class _Looking:
 
     def _children(self, ids: list[str]) -> str:
         standings = runs.standings(self._connection, [RUN_PREFIX + each for each in ids])
-        worst = sorted(standings.items(), key=lambda each: (each[1][0] != "escalated", each[0]))[
-            :_MAX_CHILDREN
-        ]
-        named = ", ".join(f"{stream.removeprefix(RUN_PREFIX)!r} ({status})" for stream, (status, _) in worst)
+        worst = nsmallest(
+            _MAX_CHILDREN, standings, key=lambda stream: (standings[stream][0] != "escalated", stream)
+        )
+        found = {status.id: status for status in runs.of_streams(self._connection, self._plans, worst)}
+        named = ", ".join(_child(found[stream.removeprefix(RUN_PREFIX)]) for stream in worst)
         return f"child run {named}" if len(ids) == 1 else f"{len(ids):,} child runs, such as {named}"
+
+
+def _child(status: RunStatus) -> str:
+    if status.status == "escalated":
+        return f"{status.id!r} (which waits for a person, after {status.error!s:.200})"
+    return (
+        f"{status.id!r} ({f'which waits for {status.waiting_for}' if status.waiting_for else status.status})"
+    )

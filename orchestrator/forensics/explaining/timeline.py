@@ -15,6 +15,8 @@ from orchestrator.rules.state import RunState, Task
 Kind = Literal["queued", "running", "delayed", "waiting", "escalated"]
 
 MAX_SPANS = 200
+# Of the stretches of one kind among a step's items.
+_MAX_OF_ITEMS = 3
 _KINDS: dict[str, Kind] = {
     "ready": "queued",
     "running": "running",
@@ -110,7 +112,14 @@ class Timeline:
         def weight(each: _Stretch) -> tuple[bool, bool, int]:
             return each.outcome in ("failed", "lease expired"), each.version in critical, each.length_us
 
-        shown = sorted(nlargest(MAX_SPANS, every, key=weight), key=lambda each: each[:2])
+        by_step: dict[object, list[_Stretch]] = defaultdict(list)
+        for each in every:
+            is_one_of_many = each.task.index is not None and each.version not in critical
+            by_step[
+                (each.task.node.name, each.task.role, each.kind) if is_one_of_many else each.version
+            ].append(each)
+        few = [each for alike in by_step.values() for each in nlargest(_MAX_OF_ITEMS, alike, key=weight)]
+        shown = sorted(nlargest(MAX_SPANS, few, key=weight), key=lambda each: each[:2])
         return (
             [_span(each, each.version in critical) for each in shown],
             [_span(each, True) for each in path],
