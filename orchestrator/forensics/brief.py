@@ -51,9 +51,13 @@ def _lines(status: RunStatus, tasks: list[TaskFields], recent: list[Record]) -> 
     if status.waiting_for:
         yield f"WAITING for {status.waiting_for}"
     yield f"input: {_json(status.input)}"
-    told = {task.step for task in tasks}
+    told = {(task.step, task.phase) for task in tasks if task.role == "do"}
     for name, step in reversed(status.steps.items()):
-        if step.result is not None or step.items or (step.status != "pending" and name not in told):
+        if (
+            step.result is not None
+            or step.items
+            or (step.status != "pending" and (name, step.status) not in told)
+        ):
             yield f"{name}: {_standing(step)}" + (
                 "" if step.result is None else f", result {_json(step.result)}"
             )

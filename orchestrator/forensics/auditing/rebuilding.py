@@ -1,13 +1,23 @@
 """Makes the projections again, in place. Each stream's rows change in one commit, under its lock."""
 
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
 from orchestrator.engine.patience import patiently
 from orchestrator.events.envelope import Record
 from orchestrator.events.upcasting import Unreadable
-from orchestrator.forensics.auditing.comparing import LACKS, MAX_LISTED, Fault, Faults, compare, fault_of
+from orchestrator.forensics.auditing.comparing import (
+    LACKS,
+    MAX_LISTED,
+    Batch,
+    Fault,
+    Faults,
+    compare,
+    fault_of,
+)
 from orchestrator.forensics.auditing.deriving import Derived, Deriver
 from orchestrator.forensics.chains import checked
 from orchestrator.forensics.sources import Sources
@@ -41,18 +51,14 @@ def rebuild(sources: Sources) -> Rebuild:
     patiently(partial(database.restore, [*stored.BY_STREAM, TALLIES]))
     events = streams = repaired = removed = 0
     changes: list[str] = []
-    after: str | None = ""
-    while after is not None:
-        batch = database.read(partial(compare, plans=sources.plans, after=after))
-        left = {stream: batch.derived.get(stream) for stream in batch.wrong}
-        orphans = sum(derived is None for derived in left.values())
+    for batch in _repaired(sources):
         faults.add(*batch.damaged)
         changes += [
             f"{stream!r}: {what}." for stream, what in batch.wrong.items() if not what.endswith(LACKS)
         ]
         del changes[MAX_LISTED:]
-        patiently(partial(_repair_all, sources, left, faults))
-        events, streams, after = events + batch.events, streams + batch.streams, batch.last
+        orphans = len(batch.wrong.keys() - batch.derived.keys())
+        events, streams = events + batch.events, streams + batch.streams
         repaired, removed = repaired + len(batch.wrong) - orphans, removed + orphans
     _recount(database)
     return Rebuild(events, streams, repaired, removed, changes, faults.count, faults.first)
@@ -68,15 +74,34 @@ def install(connection: Connection, found: Mapping[str, Derived | None]) -> None
     connection.announce("settled")
 
 
-def _repair_all(sources: Sources, left: dict[str, Derived | None], faults: Faults) -> None:
-    """Those that are done leave `left`, so that one busy stream holds up no other."""
-    if left:
+def _repaired(sources: Sources) -> Iterator[Batch]:
+    """A server writes one batch while we replay the next. On SQLite that would hog the write lock."""
+    database, writing = sources.database, deque[Future[Batch]]()
+    after: str | None = ""
+    with ThreadPoolExecutor(1, "orchestrator-rebuild") as writer:
+        while after is not None:
+            batch = database.read(partial(compare, plans=sources.plans, after=after))
+            writing.append(writer.submit(_repair_all, sources, batch))
+            after = batch.last
+            while len(writing) > (database.has_many_writers and after is not None):
+                yield writing.popleft().result()
+
+
+def _repair_all(sources: Sources, batch: Batch) -> Batch:
+    """Those that are done are not tried again, so that one busy stream holds up no other."""
+    left = {stream: batch.derived.get(stream) for stream in batch.wrong}
+
+    def attempt() -> None:
         held, damaged = sources.database.write(partial(_repair, sources.plans, left))
-        faults.add(*damaged)
+        batch.damaged += damaged
         for stream in left.keys() - held:
             del left[stream]
+        if left:
+            raise Busy(f"The stream {min(left)!r} is held by another transaction.")
+
     if left:
-        raise Busy(f"The stream {min(left)!r} is held by another transaction.")
+        patiently(attempt)
+    return batch
 
 
 def _repair(
