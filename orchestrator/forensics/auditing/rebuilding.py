@@ -83,7 +83,8 @@ def _repaired(sources: Sources) -> Iterator[Batch]:
             batch = database.read(partial(compare, plans=sources.plans, after=after))
             writing.append(writer.submit(_repair_all, sources, batch))
             after = batch.last
-            while len(writing) > (database.has_many_writers and after is not None):
+            left_running = 1 if database.has_many_writers and after is not None else 0
+            while len(writing) > left_running:
                 yield writing.popleft().result()
 
 
