@@ -1,7 +1,7 @@
 """Durable sagas on one event log.
 
-The names below are the public interface; every submodule is private. They load on first use, so that
-`orchestrator --help` does not pay for the database libraries.
+The names below are the public interface, with those that `orchestrator.http` and `orchestrator.mcp` export.
+All else is private. They load on first use, so that `--help` does not pay for the database libraries.
 """
 
 from importlib import import_module
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from orchestrator.app.escalations import Escalation
     from orchestrator.app.orchestrator import Orchestrator
     from orchestrator.app.run import Run
+    from orchestrator.app.tokens import Tokens, TokenStatus
     from orchestrator.app.view import ViewHandle
     from orchestrator.coordination.decision import Decision
     from orchestrator.coordination.decisions import Decisions
@@ -47,6 +48,7 @@ if TYPE_CHECKING:
     from orchestrator.forensics.moving.exporting import Export
     from orchestrator.forensics.moving.importing import Import
     from orchestrator.forensics.replaying import Change, Frame
+    from orchestrator.observing.logs import LogContext
     from orchestrator.projections.decisions.explaining import Remark
     from orchestrator.projections.decisions.status import Ballot, Bid, DecisionStatus
     from orchestrator.projections.facts import TriggerStatus
@@ -100,6 +102,7 @@ _HOMES = {
     "Fault": "forensics.auditing.comparing",
     "Frame": "forensics.replaying",
     "Import": "forensics.moving.importing",
+    "LogContext": "observing.logs",
     "Marker": "projections.markers",
     "MarkerClaim": "projections.markers",
     "Markers": "coordination.markers",
@@ -122,6 +125,8 @@ _HOMES = {
     "Step": "saga.step",
     "StepStatus": "projections.steps",
     "TaskThen": "forensics.moments",
+    "TokenStatus": "app.tokens",
+    "Tokens": "app.tokens",
     "Trigger": "saga.trigger",
     "TriggerStatus": "projections.facts",
     "Verification": "forensics.auditing.verifying",
@@ -162,6 +167,7 @@ __all__ = [
     "InvalidInput",
     "LeaseLost",
     "LimitExceeded",
+    "LogContext",
     "Marker",
     "MarkerClaim",
     "Markers",
@@ -191,6 +197,8 @@ __all__ = [
     "StepStatus",
     "StoreError",
     "TaskThen",
+    "TokenStatus",
+    "Tokens",
     "Trigger",
     "TriggerStatus",
     "Verification",

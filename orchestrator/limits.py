@@ -32,6 +32,7 @@ MAX_CHILDREN = 100_000
 MAX_BUFFERED_SIGNALS = 10_000
 MAX_EMITTED = 10_000
 MAX_LABELS = 64
+MAX_TOKEN_NAME_CHARS = 64
 MAX_FACTS_TOGETHER = 256
 # The voters, members, authorities or bids of one decision, and the claims on one marker.
 MAX_PARTIES = 1_000
@@ -44,6 +45,9 @@ MAX_TRIGGER_DEPTH = 10_000
 MAX_PRIORITY = 1_000_000
 MAX_CONCURRENCY = 10_000
 MAX_PROCESSES = 256
+# Of one server: the long polls and streams at a time, and the seconds that a poll may ask for.
+MAX_WAITERS = 2_000
+MAX_WAIT_S = 120
 MAX_PAGE = 1_000_000
 MAX_COUNT = 2**31 - 1
 MAX_POSITION = 2**63 - 1

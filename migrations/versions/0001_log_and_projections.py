@@ -1,4 +1,4 @@
-"""The log, its projections, and the tables for leases, heartbeats, rate limits, views and folders."""
+"""The log, its projections, and the tables beside them, such as those of leases and sign-ins."""
 
 from typing import Any
 
@@ -40,6 +40,12 @@ def upgrade() -> None:
         *required(KEY, "kind", "url"),
         *required(sa.BigInteger, "chosen_us"),
         sa.PrimaryKeyConstraint("kind", "url"),
+    )
+    op.create_table(
+        "orchestrator_sign_ins",
+        sa.Column("hash", KEY, primary_key=True),
+        *required(sa.Text, "name", "bond"),
+        *required(sa.BigInteger, "until_us"),
     )
     op.create_table(
         "orchestrator_format", sa.Column("revision", sa.Text, primary_key=True), *required(sa.Text, "oldest")
@@ -177,6 +183,7 @@ def create_runs() -> None:
     op.create_index("orchestrator_runs_by_stream", "orchestrator_runs", ["stream"], unique=True)
     op.create_index("orchestrator_runs_by_status", "orchestrator_runs", ["status", "origin"])
     op.create_index("orchestrator_runs_by_saga", "orchestrator_runs", ["saga", "origin"])
+    op.create_index("orchestrator_runs_by_time", "orchestrator_runs", ["created_us", "origin"])
     partial_index("orchestrator_runs", "by_parent", "parent IS NOT NULL", "parent", "origin")
     partial_index(
         "orchestrator_runs", "uncompacted", "ended_us IS NOT NULL AND NOT compacted", "ended_us", "origin"

@@ -1,7 +1,8 @@
-"""What the command line needs of an application, beyond the public methods."""
+"""What the command line and the servers need of an application, beyond the public methods."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from copy import copy
 
 from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.events.envelope import RUN_PREFIX
@@ -30,6 +31,12 @@ def existing(url: str | None, archive: str | None = None, artifacts: str | None 
 def restrict(app: Orchestrator, access: Access) -> Orchestrator:
     app._runtime.database.access = access
     return app
+
+
+def on_behalf_of(app: Orchestrator, name: str) -> Orchestrator:
+    acting = copy(app)
+    acting._runtime = app._runtime.on_behalf_of(name)
+    return acting
 
 
 def name_of(app: Orchestrator) -> str:

@@ -1,7 +1,7 @@
 """A person's answers to escalations, checked and committed, singly or in bulk."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from time import sleep
@@ -30,7 +30,7 @@ from orchestrator.rules.state import RunState, Task
 from orchestrator.saga.codec import plain
 from orchestrator.store.database import Busy
 
-_BATCH = 250
+BATCH = 250
 _ID = re.compile(r"(.+)@(d?)([0-9]{1,10})", re.DOTALL)
 
 
@@ -51,6 +51,9 @@ class Verdict:
     reason: str
     result: Any = None
     expected_version: int | None = None
+    lenient: bool = False
+    # In bulk: by escalation, the version that it was read at.
+    versions: Mapping[str, int] | None = None
 
 
 def id_of(place: Place) -> str:
@@ -86,7 +89,7 @@ def resolve_many(
     places = list(dict.fromkeys(place_of(getattr(each, "id", each)) for each in ids))
     seconds(gap_s * len(places), "The time that all would take at that rate")
     paced = gap_s > 0 and verdict.action != "retry" and not dry_run
-    size = min(max(int(0.1 / gap_s), 1), _BATCH) if paced else _BATCH
+    size = min(max(int(0.1 / gap_s), 1), BATCH) if paced else BATCH
     done = Resolutions([], {})
     for offset in range(0, len(places), size):
         if paced and offset:
@@ -108,12 +111,12 @@ def _answer(runtime: Runtime, place: Place, verdict: Verdict, delay: float = 0) 
         raise InvalidInput("by and reason must say who decides, and why. Both are kept in the log.")
     if verdict.result is not None and action != "complete":
         raise InvalidInput(f"A result goes with the action 'complete', not {action!r}.")
-    command = Resolve(place[1], action, by, reason, None, version_or_none(verdict.expected_version), delay)
+    version = version_or_none((verdict.versions or {}).get(id_of(place), verdict.expected_version))
+    command = Resolve(place[1], action, by, reason, None, version, delay)
     if place[0].startswith(DECISION_PREFIX) and verdict.result is not None:
         command.result = arguments.choice(verdict.result, "The decision's choice")
-    return Answer(
-        place[0], command, partial(_recordable, runtime, verdict.result) if action == "complete" else None
-    )
+    encode = partial(_recordable, runtime, verdict.result) if action == "complete" else None
+    return Answer(place[0], command, runtime.author.sign(by), verdict.lenient, encode)
 
 
 def _recordable(runtime: Runtime, result: Any, state: RunState, task: Task) -> Any:

@@ -9,7 +9,7 @@ from orchestrator.errors import InvalidInput, nearest
 from orchestrator.forensics.replaying import Point
 from orchestrator.forensics.searching import EventFilter
 from orchestrator.limits import MAX_COUNT, MAX_PAGE, check_int, check_labels, check_name, check_names
-from orchestrator.projections.runs import RunFilter
+from orchestrator.projections.finding import RunFilter
 from orchestrator.rules.state import Status
 from orchestrator.saga.saga import Saga
 from orchestrator.saga.step import Step
@@ -31,10 +31,11 @@ def name_or_none(name: object, what: str) -> str | None:
 
 
 def run_filter(
+    database: Database,
     status: str | Iterable[str] | None,
     saga: Saga | str | None,
     labels: Mapping[str, str] | None,
-    since: datetime | Duration | None,
+    span: tuple[datetime | Duration | None, datetime | Duration | None],
     after: str | None,
     limit: int,
     waiting_for: str | None = None,
@@ -45,13 +46,13 @@ def run_filter(
         if name not in get_args(Status):
             hint = nearest(name, get_args(Status)) or f" It is one of {', '.join(get_args(Status))}."
             raise InvalidInput(f"{name!r} is not a run's status.{hint}")
-    since_us, age_us = _time_or_age(since, "since")
+    since_us, until_us = _bounds(database, *span)
     return RunFilter(
         statuses=statuses,
         saga=name_or_none(saga, "saga"),
         labels=check_labels(labels),
         since_us=since_us,
-        age_us=age_us,
+        until_us=until_us,
         after=name_or_none(after, "after"),
         limit=check_int(limit, "limit", 0, MAX_PAGE),
         signal=name_or_none(waiting_for, "waiting_for"),
@@ -74,13 +75,7 @@ def event_filter(
     until: object,
     labels: object,
 ) -> EventFilter:
-    def bound(given: object, what: str) -> int | None:
-        at_us, age_us = _time_or_age(given, what)
-        return at_us if age_us is None else database.read(lambda connection: connection.now_us()) - age_us
-
-    since_us, until_us = bound(since, "since"), bound(until, "until")
-    if since_us is not None and until_us is not None and since_us > until_us:
-        raise InvalidInput("since is later than until, so nothing could match. An age counts back from now.")
+    since_us, until_us = _bounds(database, since, until)
     return EventFilter(
         types=None if type is None else check_names(type, "An event's type"),
         worker=name_or_none(worker, "worker"),
@@ -89,6 +84,17 @@ def event_filter(
         until_us=until_us,
         labels=check_labels(labels),
     )
+
+
+def _bounds(database: Database, since: object, until: object) -> tuple[int | None, int | None]:
+    def bound(given: object, what: str) -> int | None:
+        at_us, age_us = _time_or_age(given, what)
+        return at_us if age_us is None else database.read(lambda connection: connection.now_us()) - age_us
+
+    since_us, until_us = bound(since, "since"), bound(until, "until")
+    if since_us is not None and until_us is not None and since_us > until_us:
+        raise InvalidInput("since is later than until, so nothing could match. An age counts back from now.")
+    return since_us, until_us
 
 
 def _time_or_age(given: object, what: str) -> tuple[int | None, int | None]:

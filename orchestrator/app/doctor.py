@@ -27,12 +27,15 @@ def examine(app: Orchestrator, *, with_code: bool = False) -> list[Finding]:
         _schema(revision),
         *database.examine(),
         database.read(_clock),
-        *database.read(_queues),
-        *database.read(_registers),
-        *database.read(_views),
+        *database.read(of_the_work),
         *(readiness.open_runs(runtime) + readiness.schedules(runtime) if with_code else []),
         *([] if runtime.fleet is None else [runtime.fleet.examine()]),
     ]
+
+
+def of_the_work(connection: Connection) -> list[Finding]:
+    """What is held up, and by what."""
+    return [*_queues(connection), *_registers(connection), *_views(connection)]
 
 
 def _schema(revision: str | None) -> Finding:

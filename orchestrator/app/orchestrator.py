@@ -18,6 +18,7 @@ from orchestrator.app.keeping import Keeping
 from orchestrator.app.run import Run
 from orchestrator.app.runtime import Declared, Kept, Lent, Runtime
 from orchestrator.app.starting import Entry
+from orchestrator.app.tokens import Tokens
 from orchestrator.durations import Duration
 from orchestrator.engine import schedules
 from orchestrator.engine.queues import set_paused
@@ -131,6 +132,10 @@ class Orchestrator(Coordinating, Keeping):
         if self._runtime.fleet is None:
             raise DefinitionError("This application has no broker. Give it broker=, a Redis or RabbitMQ URL.")
         return self._runtime.fleet.broker
+
+    @property
+    def tokens(self) -> Tokens:
+        return Tokens(self._runtime)
 
     def start(
         self,
@@ -259,14 +264,17 @@ class Orchestrator(Coordinating, Keeping):
         waiting_for: str | None = None,
         parent: str | None = None,
         since: datetime | Duration | None = None,
+        until: datetime | Duration | None = None,
         after: str | None = None,
         limit: int = 100,
     ) -> list[RunStatus]:
-        """Newest first. `after` is the last id of the page before. `since` is a time, or an age.
+        """Newest first. `after` is the last id of the page before. `since` and `until` are times or ages.
 
         `waiting_for` is a signal's name, and `parent` a run's id.
         """
-        wanted = run_filter(status, saga, labels, since, after, limit, waiting_for, parent)
+        wanted = run_filter(
+            self._runtime.database, status, saga, labels, (since, until), after, limit, waiting_for, parent
+        )
         return self._runtime.read(lambda connection, plans: runs.search(connection, plans, wanted))
 
     def escalations(

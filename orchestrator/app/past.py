@@ -11,7 +11,7 @@ from orchestrator.durations import Duration
 from orchestrator.events.envelope import Event
 from orchestrator.forensics import replaying
 from orchestrator.forensics.brief import brief
-from orchestrator.forensics.explaining.explanation import Explanation, explain
+from orchestrator.forensics.explaining.explanation import Explanation, Reading
 from orchestrator.forensics.replaying import Change, Frame
 from orchestrator.limits import MAX_COUNT, check_int
 from orchestrator.projections import runs
@@ -56,9 +56,9 @@ class Past:
         """What differs between two versions or times. The second is by default now."""
         return replaying.difference(self._runtime.sources, self._stream, point(before), point(after))
 
-    def explain(self) -> Explanation:
-        """Why it stands as it does, what it waits for, and where its time went."""
-        return explain(self._runtime.sources, self._stream)
+    def explain(self, at: int | datetime | None = None) -> Explanation:
+        """Why it stands as it does, what it waits for, and where its time went: now, or `at` a point."""
+        return Reading(self._runtime.sources, self._stream, point(at)).explanation()
 
     def brief(self, max_chars: int = 2000) -> str:
         """Text of at most this length for a model's context, with failures and open work first."""

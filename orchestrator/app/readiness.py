@@ -11,8 +11,8 @@ from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.events.types import ItemsListed
 from orchestrator.events.upcasting import decode
 from orchestrator.projections import registers, runs
+from orchestrator.projections.finding import RunFilter
 from orchestrator.projections.plans import Plans
-from orchestrator.projections.runs import RunFilter
 from orchestrator.projections.status import RunStatus
 from orchestrator.projections.steps import StepStatus
 from orchestrator.rules.graph import Graph

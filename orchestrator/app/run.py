@@ -1,6 +1,7 @@
 """A handle on one run."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeVar, overload
 
 from orchestrator.app import starting
@@ -10,12 +11,13 @@ from orchestrator.app.runtime import Runtime
 from orchestrator.clock import steady
 from orchestrator.durations import Duration, seconds
 from orchestrator.engine.apart import Apart
+from orchestrator.engine.steering import despite_progress
 from orchestrator.engine.transaction import Transaction
-from orchestrator.errors import NotFound, nearest
 from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.limits import check_name, check_text, version_or_none
 from orchestrator.projections import runs
-from orchestrator.projections.status import RunStatus, run_failed
+from orchestrator.projections.finding import no_such_run
+from orchestrator.projections.status import RunStatus, step_with_result
 from orchestrator.rules.commands import Cancel, Signal
 from orchestrator.rules.state import OPEN_STATUSES
 from orchestrator.saga.codec import plain
@@ -31,10 +33,12 @@ T = TypeVar("T")
 class Run(Past):
     """Made by an `Orchestrator`. It holds only the id: every method reads the database anew."""
 
-    __slots__ = ("id",)
+    __slots__ = ("_lenient", "id")
 
     def __init__(self, runtime: Runtime, id: str) -> None:
         self.id = id
+        # See `steering`.
+        self._lenient = False
         self._runtime = runtime
         self._stream = RUN_PREFIX + id
 
@@ -108,7 +112,9 @@ class Run(Past):
 
     def _send(self, command: Cancel | Signal, actor: str, session: object = None) -> None:
         def job(transaction: Transaction) -> set[str]:
-            transaction.execute(transaction.get(self._stream), command, actor)
+            stream, seen = transaction.get(self._stream), command.expected_version
+            expected = despite_progress(transaction, stream, seen) if self._lenient else seen
+            transaction.execute(stream, replace(command, expected_version=expected), actor)
             return transaction.offered
 
         runtime = self._runtime
@@ -121,7 +127,7 @@ class Run(Past):
     def _standing(self) -> tuple[str, str]:
         found = self._runtime.read(lambda connection, _: runs.standings(connection, [self._stream]))
         if not found:
-            raise runs.no_such_run(self._stream)
+            raise no_such_run(self._stream)
         return found[self._stream]
 
     def _status_when(
@@ -163,12 +169,7 @@ class Run(Past):
 
     def _result(self, timeout: Duration | None, of: Step[Any] | str | None) -> Waiting[Any]:
         status = yield from self._status_when(_outcome_is_known, timeout)
-        if status.status != "completed":
-            raise run_failed(status)
-        name = next(reversed(status.steps)) if of is None else name_of(of)
-        if name not in status.steps:
-            raise NotFound(f"Run {self.id!r} has no step named {name!r}.{nearest(name, status.steps)}")
-        step = status.steps[name]
+        name, step = step_with_result(status, None if of is None else name_of(of))
         program = self._runtime.registry.program(status.saga, status.saga_version)
         codec = (
             of._compile().result if isinstance(of, Step) else program.results.get(name) if program else None

@@ -5,10 +5,11 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from copy import copy
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from orchestrator.coordination.author import Author
+from orchestrator.coordination.author import Author, Remote
 from orchestrator.durations import Duration, micros, seconds
 from orchestrator.engine import queues
 from orchestrator.engine.coordination import facts, triggers
@@ -136,6 +137,14 @@ class Runtime:
     @cached_property
     def author(self) -> Author:
         return Author(lambda: self.engine, self.actor, self._lent.fact_types, self.max_value_bytes)
+
+    def on_behalf_of(self, name: str) -> "Runtime":
+        """For one call from outside. It shares all else with this one."""
+        self._renew_after_fork()
+        acting = copy(self)
+        acting.actor = name
+        acting.author = Remote(lambda: self.engine, name, self._lent.fact_types, self.max_value_bytes)
+        return acting
 
     def declare(self) -> None:
         """Any first write does this too."""

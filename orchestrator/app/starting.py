@@ -25,8 +25,10 @@ from orchestrator.limits import (
     check_name,
     check_route,
 )
+from orchestrator.observing import tracing
+from orchestrator.projections.finding import no_such_run
 from orchestrator.projections.plans import Plans
-from orchestrator.projections.runs import no_such_run, of_streams
+from orchestrator.projections.runs import of_streams
 from orchestrator.rules import cron
 from orchestrator.rules.commands import Start
 from orchestrator.rules.graph import Graph
@@ -139,7 +141,7 @@ def prepare(
     checked_labels = check_labels(labels)
     priority = check_int(priority, "priority", -MAX_PRIORITY, MAX_PRIORITY)
     delay_s = 0.0 if delay is None else seconds(delay, "delay")
-    new, moment_us = [], now_us()
+    new, moment_us, spans = [], now_us(), tracing.spans()
     for index, (value, given_id, what) in enumerate(wanted):
         stored = codec.store(value, what, runtime.max_value_bytes)
         entropy = os.urandom(24).hex()
@@ -150,6 +152,7 @@ def prepare(
             else check_name(given_id, "The id")
         )
         command = Start(saga, entropy[:32], stored, checked_labels, priority, delay_s)
+        command.trace = spans.begin(saga, run_id) if spans else None
         new.append(NewRun(RUN_PREFIX + run_id, command, may_exist=given_id is not None))
     return Prepared(runtime, program, new)
 

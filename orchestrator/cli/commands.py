@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from orchestrator.cli import coordinating, deciding, forensics, interventions, scheduling
+from orchestrator.cli import coordinating, deciding, forensics, interventions, scheduling, servers
 from orchestrator.cli.parameters import (
     After,
     AnyRunId,
@@ -42,6 +42,7 @@ cli.add_typer(forensics.cli)
 cli.add_typer(scheduling.cli)
 cli.add_typer(coordinating.cli)
 cli.add_typer(deciding.cli)
+cli.add_typer(servers.cli)
 
 
 @cli.command()
@@ -157,6 +158,7 @@ def runs(
     waiting_for: Annotated[str | None, Option(metavar="SIGNAL", help="Only runs that wait for it.")] = None,
     parent: Annotated[str | None, Option(metavar="RUN", help="Only its children.")] = None,
     since: Since = None,
+    until: Since = None,
     after: After = None,
     limit: Limit = 100,
     db: Db = None,
@@ -166,7 +168,7 @@ def runs(
     from orchestrator.cli import flags, inspecting
 
     inspecting.runs(
-        db, flags.Selection(status, saga, labels, since, waiting_for, parent), after, limit, as_json
+        db, flags.Selection(status, saga, labels, since, waiting_for, parent, until), after, limit, as_json
     )
 
 

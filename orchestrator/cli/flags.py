@@ -2,10 +2,9 @@
 
 import re
 from dataclasses import dataclass
-from datetime import datetime
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from orchestrator import durations
+from orchestrator import durations, spelling
 from orchestrator.cli.inputs import documents
 from orchestrator.errors import InvalidInput
 
@@ -23,10 +22,13 @@ class Selection(NamedTuple):
     since: str | None
     waiting_for: str | None = None
     parent: str | None = None
+    until: str | None = None
 
     def keywords(self) -> dict[str, Any]:
-        since = None if self.since is None else age_or_time(self.since)
-        return self._asdict() | {"status": self.status or None, "labels": labels(self.labels), "since": since}
+        since = spelling.age_or_time(self.since, "--since")
+        until = spelling.age_or_time(self.until, "--until")
+        read = {"status": self.status or None, "labels": labels(self.labels), "since": since, "until": until}
+        return self._asdict() | read
 
 
 @dataclass(frozen=True)
@@ -48,12 +50,14 @@ class Choice(Generic[F]):
 
 
 def labels(pairs: list[str] | None) -> dict[str, str]:
-    return _pairs(pairs, "--label", last=False)
+    return spelling.pairs(pairs, "--label")
 
 
 def named(pairs: list[str] | None, flag: str, *, last: bool = False) -> dict[str, Any]:
     """Each value is read as a `choice`. With `last`, it follows the last `=`, so that a name may have one."""
-    return {name: choice(text, f"{flag} {name}") for name, text in _pairs(pairs, flag, last=last).items()}
+    return {
+        name: choice(text, f"{flag} {name}") for name, text in spelling.pairs(pairs, flag, last=last).items()
+    }
 
 
 def choice(text: str, what: str) -> Any:
@@ -72,34 +76,3 @@ def refuse_unknown(words: list[str]) -> None:
     for word in words:
         if re.match(r"--?[a-zA-Z]", word):
             raise InvalidInput(f"No such option: {word}. See --help.")
-
-
-def _pairs(pairs: list[str] | None, flag: str, *, last: bool) -> dict[str, str]:
-    found: dict[str, str] = {}
-    for pair in pairs or ():
-        name, equals, value = pair.rpartition("=") if last else pair.partition("=")
-        if not equals:
-            raise InvalidInput(f"{flag} {pair!r} is not of the form NAME=VALUE.")
-        if found.setdefault(name, value) != value:
-            raise InvalidInput(f"{flag} {name!r} is given two values.")
-    return found
-
-
-def point(text: str | None, flag: str) -> int | datetime | None:
-    if text is None:
-        return None
-    return int(text) if re.fullmatch(r"-?[0-9]{1,18}", text) else time(text, flag, "a version, or ")
-
-
-def age_or_time(text: str, flag: str = "--since") -> float | datetime:
-    try:
-        return durations.parse(text, flag)
-    except InvalidInput:
-        return time(text, flag, "an age such as 2h, or ")
-
-
-def time(text: str, flag: str, other: str = "") -> datetime:
-    try:
-        return datetime.fromisoformat(text.strip().replace(" UTC", "Z"))
-    except ValueError:
-        raise InvalidInput(f"{flag} {text!r} is not {other}a time such as 2026-03-01T09:30:00Z.") from None

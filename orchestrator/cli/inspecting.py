@@ -2,6 +2,7 @@
 
 from rich.console import Group
 
+from orchestrator import spelling
 from orchestrator.app import admin
 from orchestrator.cli import flags, forensic_views, swarm_views, terminal, views
 from orchestrator.cli.terminal import show
@@ -24,11 +25,11 @@ def status_at(
 ) -> None:
     with admin.existing(db, archive) as app:
         if run is None:
-            show(then := app.replay(flags.time(at, "--at"), limit=limit), forensic_views.moment, as_json)
+            show(then := app.replay(spelling.time(at, "--at"), limit=limit), forensic_views.moment, as_json)
             if to_us(then.at) > now_us():
                 terminal.complain("That time is yet to come, so this is how things stand now.", "note")
         else:
-            show(app.get(run).replay(flags.point(at, "--at")), views.run, as_json)
+            show(app.get(run).replay(spelling.point(at, "--at")), views.run, as_json)
 
 
 def runs(db: str | None, selection: flags.Selection, after: str | None, limit: int, as_json: bool) -> None:

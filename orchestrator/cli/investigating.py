@@ -2,9 +2,10 @@
 
 import sys
 
+from orchestrator import spelling
 from orchestrator.app import admin
-from orchestrator.cli import flags, terminal, views
 from orchestrator.cli import forensic_views as look
+from orchestrator.cli import terminal, views
 from orchestrator.cli.terminal import print_json, safe_lines, show
 from orchestrator.errors import InvalidInput
 from orchestrator.events import references
@@ -13,7 +14,7 @@ from orchestrator.events import references
 def replay(
     db: str | None, archive: str | None, run: str, start: str | None, at: str | None, as_json: bool
 ) -> None:
-    first, last = flags.point(start, "--from"), flags.point(at, "--at")
+    first, last = spelling.point(start, "--from"), spelling.point(at, "--at")
     with admin.existing(db, archive) as app:
         if first is None:
             show(app.get(run).replay(last), views.run, as_json)
@@ -25,7 +26,7 @@ def step_through(
     db: str | None, archive: str | None, run: str, start: str | None, at: str | None, as_json: bool
 ) -> None:
     """On a terminal it waits for Enter after each event."""
-    first, last = flags.point(start, "--from"), flags.point(at, "--at")
+    first, last = spelling.point(start, "--from"), spelling.point(at, "--at")
     console, pauses = terminal.console(), sys.stdin.isatty() and sys.stdout.isatty()
     with admin.existing(db, archive) as app:
         for number, frame in enumerate(app.get(run)._frames(first, last)):

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
+from orchestrator import spelling
 from orchestrator.app import admin
 from orchestrator.app.arguments import event_filter
 from orchestrator.app.orchestrator import Orchestrator
@@ -30,8 +31,8 @@ class Wanted(NamedTuple):
     labels: list[str] | None
 
     def checked(self, app: Orchestrator) -> EventFilter:
-        since = None if self.since is None else flags.age_or_time(self.since, "--since")
-        until = None if self.until is None else flags.age_or_time(self.until, "--until")
+        since = spelling.age_or_time(self.since, "--since")
+        until = spelling.age_or_time(self.until, "--until")
         labels = flags.labels(self.labels)
         return event_filter(
             app._runtime.database, self.types or None, self.worker, self.step, since, until, labels

@@ -10,7 +10,9 @@ from types import ModuleType
 
 from orchestrator.app import admin
 from orchestrator.app.orchestrator import Orchestrator
+from orchestrator.cli import terminal
 from orchestrator.errors import InvalidInput, OrchestratorError, nearest
+from orchestrator.observing import tracing
 from orchestrator.saga.saga import Saga
 from orchestrator.saga.trigger import Trigger
 from orchestrator.saga.view import View
@@ -22,6 +24,11 @@ def load_app(target: str | None, db: str | None, policies: str | None = None) ->
     with redirect_stdout(sys.stderr):
         app = Orchestrator(db) if target is None else _find(target, db)
     app._runtime.registry.obey(policies)
+    try:
+        tracing.export_as_configured()
+    except InvalidInput as lack:
+        # The variable may be meant for other programs on this machine.
+        terminal.complain(str(lack), "note")
     return app
 
 

@@ -50,6 +50,10 @@ class Author:
     def name_or_own(self, by: str | None) -> str:
         return self.actor if by is None else check_name(by, "by")
 
+    def sign(self, name: str) -> str:
+        """The actor of what is said in this name."""
+        return name
+
     def decode(self, stored: Fact) -> Fact:
         return self.types.decode(stored)
 
@@ -82,3 +86,13 @@ class Author:
     def once(self, stem: str, name: str | None, attempt: Callable[[str | None], Written]) -> Written:
         """`attempt` is given the name for its `write`. A step that has done it before gets that outcome."""
         return attempt(None)
+
+
+class Remote(Author):
+    """A server's caller. The log names its token, whatever names it speaks in. Its facts are plain JSON."""
+
+    def sign(self, name: str) -> str:
+        return self.actor
+
+    def decode(self, stored: Fact) -> Fact:
+        return stored

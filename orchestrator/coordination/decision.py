@@ -1,5 +1,6 @@
 """A handle on one decision."""
 
+from collections.abc import Mapping
 from dataclasses import asdict
 from decimal import Decimal
 from functools import partial
@@ -64,15 +65,7 @@ class Decision:
     def bid(self, bidder: str, cost: float | Decimal, **offers: Any) -> None:
         """One sealed bid a round. An offer is a number, a flag or text. `reason=` says why."""
         reason = offers.pop("reason", "")
-        with self._author.checking():
-            bidder = check_name(bidder, "The bidder's name")
-            command = Bid(
-                bidder,
-                arguments.figure(cost, f"The cost in the bid of {bidder!r}"),
-                arguments.by_name(offers, f"the bid of {bidder!r}", arguments.offer),
-                check_text(reason, "reason"),
-            )
-        self._send(command, bidder)
+        self._bid(bidder, cost, offers, reason)
 
     def decline(self, bidder: str, *, reason: str = "") -> None:
         """The winner of an auction gives the award up, and it passes to the runner-up."""
@@ -124,7 +117,21 @@ class Decision:
     astatus = awaitable(status)
     aexplain = awaitable(explain)
 
-    def _send(self, command: Command, actor: str) -> None:
+    def _bid(self, bidder: str, cost: float | Decimal, offers: Mapping[str, Any], reason: str) -> None:
+        with self._author.checking():
+            if names := offers.keys() & {"cost", *NOT_OFFERS}:
+                raise InvalidInput(f"{min(names)!r} cannot be the name of an offer.")
+            bidder = check_name(bidder, "The bidder's name")
+            command = Bid(
+                bidder,
+                arguments.figure(cost, f"The cost in the bid of {bidder!r}"),
+                arguments.by_name(offers, f"the bid of {bidder!r}", arguments.offer),
+                check_text(reason, "reason"),
+            )
+        self._send(command, bidder)
+
+    def _send(self, command: Command, name: str) -> None:
+        actor = self._author.sign(name)
         # A reason is left out, since a model may word it anew in each pass of a step.
         stem = f"{type(command).__name__.lower()} {digest(self.id, asdict(command) | {'reason': None})}"
         self._author.say(lambda transaction, _: decisions.send(transaction, self.id, command, actor), stem)

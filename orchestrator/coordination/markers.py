@@ -60,7 +60,9 @@ class Markers:
     def _change(
         self, key: str, rule: Callable[[MarkerState], builtins.list[MarkerEvent]], actor: str
     ) -> Marker:
-        return self._author.commit(lambda transaction, _: change(transaction, key, rule, actor))
+        return self._author.commit(
+            lambda transaction, _: change(transaction, key, rule, self._author.sign(actor))
+        )
 
     def _settled(self, keys: builtins.list[str]) -> builtins.list[Marker]:
         """A reader records the expiries that it finds, or a renewal on its way could make it wrong."""

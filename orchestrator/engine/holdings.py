@@ -12,8 +12,8 @@ from orchestrator.engine.streams import Stream, StreamCache, fold
 from orchestrator.engine.turns import Turns
 from orchestrator.events.envelope import Record
 from orchestrator.events.upcasting import Unreadable
+from orchestrator.projections.finding import no_such_run
 from orchestrator.projections.plans import Plans
-from orchestrator.projections.runs import no_such_run
 from orchestrator.projections.survey import Survey
 from orchestrator.rules.breaker import Verdict
 from orchestrator.store.connection import Connection

@@ -1,9 +1,10 @@
 """An escalation's report, from the events of its run or decision. It is plain JSON, for people and models."""
 
 from collections import defaultdict
-from typing import Any, TypedDict
+from typing import Any
 
 from pydantic_core import to_json
+from typing_extensions import TypedDict
 
 from orchestrator.durations import to_datetime
 from orchestrator.engine.streams import Stream, fold

@@ -19,7 +19,7 @@ C = TypeVar("C", bound=Candidate)
 class Claimant(NamedTuple):
     """`wants` picks lanes. With `only`, nothing is claimed outside that run and its descendants.
 
-    With `plans`, it fires schedules too.
+    With `plans`, it fires schedules too. `actor` and `proof` are for the claim of an outside agent.
     """
 
     name: str
@@ -27,6 +27,8 @@ class Claimant(NamedTuple):
     wants: Wants
     only: str | None = None
     plans: Plans | None = None
+    actor: str | None = None
+    proof: str = ""
 
 
 @dataclass(slots=True, eq=False)
@@ -63,7 +65,7 @@ class Haul:
 
     def take(self, transaction: Transaction, picks: Sequence[C]) -> list[C]:
         """Returns those that could not be had."""
-        missed, (name, lease_s, *_) = [], self.claimant
+        missed, (name, lease_s, *_, actor, proof) = [], self.claimant
         transaction.load([pick[3] for pick in picks])
         for pick in picks:
             stream, before = transaction.find(pick[3]), transaction.appended
@@ -75,7 +77,7 @@ class Haul:
                 and order.lane_of(task) == pick[4]
                 and _may_start(transaction, stream, task, name)
             ):
-                transaction.execute(stream, Claim(task.id, name, lease_s), name)
+                transaction.execute(stream, Claim(task.id, name, lease_s, proof), actor or name)
                 self.grants.append(Grant(stream.id, stream.state, task, task.fence, task.attempts))
                 self.wanted -= 1
             else:

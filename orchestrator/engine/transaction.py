@@ -20,6 +20,7 @@ from orchestrator.events.types import (
     TaskEnqueued,
     TaskStolen,
 )
+from orchestrator.observing import tracing
 from orchestrator.projections.projector import project
 from orchestrator.projections.status import status_of_state
 from orchestrator.projections.workers import Roster
@@ -65,6 +66,7 @@ class Transaction(Surveying):
         self.look_again_us: int | None = None
         self.verdicts: list[Verdict] = memory.verdicts.copy()
         self._has_begun = False
+        self._ended: list[RunState] = []
         self._plans: set[str] = set()
         self._pending: list[Sealed] = []
 
@@ -188,6 +190,9 @@ class Transaction(Surveying):
         self.memory.recorded_plans |= self._plans
         self.memory.verdicts = self.verdicts
         self._remember_survey()
+        if self._ended and (spans := tracing.spans()):
+            for ended in self._ended:
+                spans.ended(ended)
 
     def _apply(self, stream: Stream, command: Command, actor: str) -> list[Letter]:
         """Returns what the run's relatives must be told."""
@@ -270,6 +275,8 @@ class Transaction(Surveying):
         state = stream.state
         if stream.run_changed and (state.ended_us is not None or state.escalated):
             self.settled.append(stream)
+            if stream.ended_as is None and state.ended_us is not None:
+                self._ended.append(state)
             self.connection.announce("settled")
         if state.source is not None and state.source.auction is not None and not stream.is_new:
             self.remind(DECISION_PREFIX + state.source.auction)

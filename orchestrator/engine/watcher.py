@@ -11,8 +11,7 @@ from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import OrchestratorError
 from orchestrator.projections import runs
 from orchestrator.projections.status import RunStatus, status_of_state
-
-_MOVING = ("running", "compensating")
+from orchestrator.rules.state import MOVING_STATUSES
 
 
 class Watcher(Rider):
@@ -45,7 +44,7 @@ class Watcher(Rider):
     def knows_is_moving(self, stream: str) -> bool:
         """True if this process wrote the run's latest state, and a hint is sure to follow when it settles."""
         state = self._memory.streams.current(stream, self._database.epoch)
-        return state is not None and state.status in _MOVING
+        return state is not None and state.status in MOVING_STATUSES
 
     def poll_others(self) -> None:
         """Call this before a real wait, so that other processes' commits are seen too."""
@@ -89,7 +88,9 @@ class Watcher(Rider):
                 with self._lock:
                     streams = list(self._hints)
                 standings = self._database.read(lambda connection: runs.standings(connection, streams))
-                self._resolve([stream for stream, (status, _) in standings.items() if status not in _MOVING])
+                self._resolve(
+                    [stream for stream, (status, _) in standings.items() if status not in MOVING_STATUSES]
+                )
         except OrchestratorError:
             # Each waiter meets the error in its own read.
             self._resolve(list(self._hints))

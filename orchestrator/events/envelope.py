@@ -23,6 +23,7 @@ TYPE_PREFIX = "type:"
 MARKER_PREFIX = "marker:"
 TRIGGER_PREFIX = "trigger:"
 DECISION_PREFIX = "decision:"
+TOKEN_PREFIX = "token:"
 # Has an event for each of the archive's files.
 ARCHIVE_STREAM = "archive:files"
 

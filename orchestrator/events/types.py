@@ -79,7 +79,7 @@ class RunStarted(Payload):
     """A run's first event. Idempotency keys and jitter derive from `seed`. `delay` is in seconds.
 
     A `gated` child does nothing until its RunReleased. A lone task may have a `key`, and be in the backlog
-    of the worker `assign`.
+    of the worker `assign`. `trace` is the W3C traceparent of its spans.
     """
 
     saga: str
@@ -95,6 +95,7 @@ class RunStarted(Payload):
     key: str | None = None
     assign: str | None = None
     source: Source | None = None
+    trace: str | None = None
 
 
 class UndoStarted(Payload):
@@ -182,7 +183,7 @@ class TaskStolen(TaskEvent):
 class TaskClaimed(TaskEvent):
     """A worker holds the task for `lease` seconds, which it may renew. Fences rise within a run.
 
-    `outside`: the worker is an outside agent.
+    `outside`: the worker is an outside agent, and `proof` is a hash of the secret in its claim's id.
     """
 
     worker: str
@@ -192,6 +193,7 @@ class TaskClaimed(TaskEvent):
     queue: str = "default"
     key: str | None = None
     outside: bool = False
+    proof: str = ""
 
 
 class TaskReleased(TaskEvent):

@@ -14,6 +14,7 @@ from orchestrator.events.envelope import WORKER_PREFIX, Event, Record, present
 from orchestrator.events.types import Emitted, Payload
 from orchestrator.events.upcasting import decode
 from orchestrator.forensics.sources import Sources
+from orchestrator.limits import MAX_POSITION
 from orchestrator.projections import runs
 from orchestrator.store import log, lookback, pages, scans
 from orchestrator.store.connection import Connection
@@ -72,21 +73,23 @@ class Search:
         self._statement = Statement(_IN_SPAN.where(*conditions), once=True) if conditions else _ALL
 
     def __iter__(self) -> Iterator[Event]:
-        while True:
-            page, mark = self._database.read(self._read, following=True)
-            if page.end <= self.position:
-                return
-            if self._lookback is not None and mark[0] > self.position:
-                page = self._lookback.filled(page, self.position, mark)
-                page = page._replace(records=self._with_labels(list(page.records)))
-            yield from self._wanted.events(page.records)
-            self.position = page.end
+        while (page := self.page_after(self.position))[1] > self.position:
+            yield from page[0]
+            self.position = page[1]
 
-    def _read(self, connection: Connection) -> tuple[pages.Page, tuple[int, int]]:
+    def page_after(self, position: int, until: int = MAX_POSITION) -> tuple[Iterable[Event], int]:
+        """Also gives how far it has looked, which is not beyond `until`."""
+        page, mark = self._database.read(partial(self._read, position, until), following=True)
+        if self._lookback is not None and page.end > position < mark[0]:
+            page = self._lookback.filled(page, position, mark)
+            page = page._replace(records=self._with_labels(list(page.records)))
+        return self._wanted.events(page.records), max(page.end, position)
+
+    def _read(self, after: int, until: int, connection: Connection) -> tuple[pages.Page, tuple[int, int]]:
         # From the next event, and not the next position, since an import can leave a wide gap.
-        first, end = log.position_after(connection, self.position), log.last_settled_position(connection)
-        end = min(end, first + _STRETCH) if first else self.position
-        rows = connection.rows(self._statement, after=self.position, end=end, limit=self._page)
+        first, end = log.position_after(connection, after), log.last_settled_position(connection)
+        end = min(end, first + _STRETCH, until) if first else after
+        rows = connection.rows(self._statement, after=after, end=end, limit=self._page)
         end, records, size = rows[-1][0] if len(rows) == self._page else end, [], 0
         for record in scans.whole(connection, rows):
             records.append(record)

@@ -8,8 +8,9 @@ from typing import NamedTuple
 from orchestrator.events.envelope import Record
 from orchestrator.events.upcasting import Unreadable, decode
 from orchestrator.forensics.chains import Broken, checked
+from orchestrator.limits import MAX_COUNT
+from orchestrator.projections.finding import no_such_run
 from orchestrator.projections.plans import Graphs, Plans
-from orchestrator.projections.runs import no_such_run
 from orchestrator.store import log
 from orchestrator.store.database import Database
 from orchestrator.store.storage import Folders, Storage
@@ -36,9 +37,9 @@ class Sources(NamedTuple):
                 f"{fault} `events` shows what is stored, and `verify` checks the rest."
             ) from None
 
-    def since(self, stream: str, version: int) -> list[Record]:
-        live = self.database.read(partial(log.of_stream, stream=stream, after=version))
-        return self.storage.archive.whole(live, version)
+    def since(self, stream: str, version: int, limit: int = MAX_COUNT) -> list[Record]:
+        live = self.database.read(partial(log.of_stream, stream=stream, after=version, limit=limit))
+        return self.storage.archive.whole(live, version)[:limit]
 
     @contextmanager
     def apart(self, folders: Folders | None = None) -> Iterator["Sources"]:

@@ -7,7 +7,7 @@ from pydantic_core import to_json
 from sqlalchemy import BigInteger, ColumnElement, Select, Tuple, bindparam, func, select, tuple_
 
 from orchestrator.errors import NotFound
-from orchestrator.projections.runs import with_labels
+from orchestrator.projections.finding import with_labels
 from orchestrator.store.connection import Connection, Row
 from orchestrator.store.statements import Statement, in_phase, indexed
 from orchestrator.store.tables import DECISIONS, EVENTS, RUNS, TASKS

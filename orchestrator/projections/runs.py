@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from pydantic_core import from_json
-from sqlalchemy import ColumnElement, bindparam, func, select, union_all
+from sqlalchemy import bindparam, func, select, union_all
 
-from orchestrator.errors import NotFound
 from orchestrator.events.envelope import RUN_PREFIX
+from orchestrator.projections import finding
+from orchestrator.projections.finding import RunFilter, no_such_run, with_labels
 from orchestrator.projections.hindrances import Hindrances
 from orchestrator.projections.plans import Plans
 from orchestrator.projections.rows import RunFields, TaskFields
@@ -17,13 +17,12 @@ from orchestrator.projections.steps import Progress
 from orchestrator.projections.waiting import in_words
 from orchestrator.rules.state import OPEN_PHASES, Status
 from orchestrator.store.connection import Connection, Row
-from orchestrator.store.statements import S, Statement, among, constant, in_phase, indexed
-from orchestrator.store.tables import EVENTS, LABELS, LEASES, RUNS, TASKS
+from orchestrator.store.statements import Statement, among, constant, in_phase, indexed
+from orchestrator.store.tables import EVENTS, LEASES, RUNS, TASKS
 
 # The version is read from the log's index, which spares a write to the run's row at every step.
-_RUNS = select(
-    RUNS, select(func.max(EVENTS.c.version)).where(EVENTS.c.stream == RUNS.c.stream).scalar_subquery()
-)
+_version = select(func.max(EVENTS.c.version)).where(EVENTS.c.stream == RUNS.c.stream).scalar_subquery()
+_RUNS = select(RUNS, _version)
 _BY_STREAM = Statement(indexed(_RUNS, RUNS, "by_stream").where(among(RUNS.c.stream, "streams")))
 _TASKS = Statement(
     select(TASKS).where(among(TASKS.c.stream, "streams")).order_by(TASKS.c.stream, TASKS.c.task)
@@ -38,7 +37,6 @@ _STANDINGS = Statement(
         among(RUNS.c.stream, "streams")
     )
 )
-_ORIGIN = Statement(select(RUNS.c.origin).where(RUNS.c.stream == bindparam("stream")))
 _PROGRESS = Statement(
     select(LEASES.c.stream, LEASES.c.fence, LEASES.c.progress).where(
         among(LEASES.c.stream, "streams"), LEASES.c.progress.is_not(None)
@@ -59,23 +57,6 @@ _CHILDREN = Statement(
 )
 _hooks = select(TASKS.c.stream, TASKS.c.lane).where(TASKS.c.role == constant("hook"))
 _HOOKS = Statement(union_all(*(in_phase(_hooks, phase) for phase in OPEN_PHASES)))
-
-
-@dataclass(frozen=True, slots=True)
-class RunFilter:
-    statuses: list[str] | None
-    saga: str | None
-    labels: dict[str, str]
-    since_us: int | None
-    age_us: int | None
-    after: str | None
-    limit: int
-    signal: str | None = None
-    parent: str | None = None
-
-
-def no_such_run(stream: str) -> NotFound:
-    return NotFound(f"There is no run with the id {stream.removeprefix(RUN_PREFIX)!r} in this database.")
 
 
 def one(connection: Connection, plans: Plans, stream: str) -> RunStatus:
@@ -127,16 +108,6 @@ def open_hooks(connection: Connection) -> list[Row]:
     return connection.rows(_HOOKS)
 
 
-def with_labels(query: S, labels: Mapping[str, str]) -> tuple[S, ColumnElement[int]]:
-    """Also gives the column to order by: in a label's own order, a page of a common one needs no sort."""
-    origin = RUNS.c.origin
-    for key, value in labels.items():
-        label = LABELS.alias()
-        query = query.where(label.c.origin == RUNS.c.origin, label.c.key == key, label.c.value == value)
-        origin = label.c.origin
-    return query, origin
-
-
 def labelled(connection: Connection, streams: list[str], labels: Mapping[str, str]) -> set[str]:
     """Those of these runs that have all these labels."""
     query = with_labels(select(RUNS.c.stream).where(among(RUNS.c.stream, "streams")), labels)[0]
@@ -144,28 +115,7 @@ def labelled(connection: Connection, streams: list[str], labels: Mapping[str, st
 
 
 def search(connection: Connection, plans: Plans, wanted: RunFilter) -> list[RunStatus]:
-    """Newest first."""
-    query, origin = with_labels(_RUNS, wanted.labels)
-    if wanted.signal is not None:
-        waiting = select(TASKS.c.stream).where(TASKS.c.awaits == f"signal:{wanted.signal}")
-        query = query.where(RUNS.c.stream.in_(in_phase(waiting, "waiting", "waiting_for")))
-    if wanted.parent is not None:
-        query = query.where(RUNS.c.parent == wanted.parent)
-    if wanted.statuses is not None:
-        query = query.where(RUNS.c.status.in_([bindparam(None, status) for status in wanted.statuses]))
-    if wanted.saga is not None:
-        query = query.where(RUNS.c.saga == wanted.saga)
-    if wanted.since_us is not None:
-        query = query.where(RUNS.c.created_us >= wanted.since_us)
-    if wanted.age_us is not None:
-        query = query.where(RUNS.c.created_us >= connection.now_us() - wanted.age_us)
-    if wanted.after is not None:
-        found = connection.rows(_ORIGIN, stream=RUN_PREFIX + wanted.after)
-        if not found:
-            raise no_such_run(RUN_PREFIX + wanted.after)
-        query = query.where(origin < found[0][0])
-    rows = connection.rows(Statement(query.order_by(origin.desc()).limit(wanted.limit), once=True))
-    return _statuses(connection, plans, rows)
+    return _statuses(connection, plans, finding.page(connection, _RUNS, wanted))
 
 
 def _statuses(connection: Connection, plans: Plans, rows: list[Row]) -> list[RunStatus]:

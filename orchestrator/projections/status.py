@@ -9,7 +9,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from orchestrator.durations import to_datetime
-from orchestrator.errors import RunFailed
+from orchestrator.errors import NotFound, RunFailed, nearest
 from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.projections.projector import run_row, task_row
 from orchestrator.projections.rows import RunFields, TaskFields
@@ -45,6 +45,20 @@ def run_failed(status: RunStatus) -> RunFailed:
     where = f" in step {error.step!r}" if error and error.step else ""
     cause = f": {error.type}{where}: {error.message}" if error else "."
     return RunFailed(f"Run {status.id!r} is {status.status}{cause}", status)
+
+
+def step_named(status: RunStatus, name: str | None) -> tuple[str, StepStatus]:
+    """By default the last declared."""
+    name = next(reversed(status.steps)) if name is None else name
+    if name not in status.steps:
+        raise NotFound(f"Run {status.id!r} has no step named {name!r}.{nearest(name, status.steps)}")
+    return name, status.steps[name]
+
+
+def step_with_result(status: RunStatus, name: str | None) -> tuple[str, StepStatus]:
+    if status.status != "completed":
+        raise run_failed(status)
+    return step_named(status, name)
 
 
 def status_of_state(state: RunState) -> RunStatus:

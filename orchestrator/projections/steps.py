@@ -106,10 +106,21 @@ def _phase(own: TaskFields, latest: TaskFields) -> StepPhase:
     return own.phase if went_on else "compensated"
 
 
-def _many(tasks: list[TaskFields], count: int, progress: dict[int, Progress]) -> StepStatus:
+def item_phases(tasks: list[TaskFields]) -> list[StepPhase]:
+    """Of those items of one step that have a task, in order."""
+    items = _by_item([task for task in tasks if task.item is not None])
+    return [_phase(item[0], item[-1]) for item in items.values()]
+
+
+def _by_item(tasks: list[TaskFields]) -> dict[int | None, list[TaskFields]]:
     by_item: dict[int | None, list[TaskFields]] = defaultdict(list)
     for task in tasks:
         by_item[task.item].append(task)
+    return by_item
+
+
+def _many(tasks: list[TaskFields], count: int, progress: dict[int, Progress]) -> StepStatus:
+    by_item = _by_item(tasks)
     phases = [_phase(item[0], item[-1]) for item in by_item.values()]
     items = +Counter[str]([*phases, *["pending"] * (count - len(phases))])
     phase: StepPhase = next((each for each in _MOST_TELLING if each in items), "completed")

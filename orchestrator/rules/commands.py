@@ -34,6 +34,7 @@ class Start:
     key: str | None = None
     assign: str | None = None
     source: Source | None = None
+    trace: str | None = None
 
 
 @dataclass(slots=True)
@@ -83,6 +84,7 @@ class Claim:
     task: int
     worker: str
     lease: float
+    proof: str = ""
 
 
 @dataclass(slots=True)

@@ -69,6 +69,7 @@ def _start(state: RunState, command: Spawn, event: events.ChildSpawned) -> Start
             parent=state.id, root=above.root if above else state.id, depth=above.depth + 1 if above else 1
         ),
         gated=state.children[event.child].unmet > 0,
+        trace=state.trace,
     )
 
 

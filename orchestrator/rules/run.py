@@ -29,6 +29,7 @@ def start(state: RunState, command: Start, now_us: int) -> list[Payload]:
                 key=command.key,
                 assign=command.assign,
                 source=command.source,
+                trace=command.trace,
             )
         ]
     if command.saga != state.graph.plan.saga:
@@ -66,7 +67,7 @@ def on_started(state: RunState, event: events.RunStarted, at_us: int) -> None:
     state.priority, state.delay, state.created_us = event.priority, event.delay, at_us
     state.lineage, state.gated, state.source = event.lineage, event.gated, event.source
     state.key, state.assign, state.aged_from_us = event.key, event.assign, at_us
-    state.startable = dict.fromkeys(state.graph.roots)
+    state.trace, state.startable = event.trace, dict.fromkeys(state.graph.roots)
     if state.graph.plan.timeout is not None and not event.gated:
         deadline.arm(state, at_us + micros(event.delay))
 

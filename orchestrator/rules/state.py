@@ -26,7 +26,8 @@ Phase = Literal[
 ]
 OPEN_PHASES = ("delayed", "ready", "running", "waiting", "escalated")
 Status = Literal["running", "compensating", "escalated", "completed", "compensated", "cancelled", "abandoned"]
-OPEN_STATUSES = ("running", "compensating", "escalated")
+MOVING_STATUSES = ("running", "compensating")
+OPEN_STATUSES = (*MOVING_STATUSES, "escalated")
 # The roles of the tasks that an undo stops.
 FORWARD = frozenset({"do", "prepare", "fallback"})
 DEADLINE = 0
@@ -204,6 +205,7 @@ class RunState:
     key: str | None = None
     assign: str | None = None
     source: Source | None = None
+    trace: str | None = None
     created_us: int = 0
     aged_from_us: int = 0
     deadline_us: int | None = None

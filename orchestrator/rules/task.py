@@ -31,6 +31,7 @@ def claim(state: RunState, command: commands.Claim, now_us: int) -> list[Payload
         queue=task.action.queue,
         key=task.key,
         outside=task.action.code is None,
+        proof=command.proof,
     )
     if task.backlog in (None, worker):
         return [claimed]

@@ -34,13 +34,16 @@ class Registry:
         versions = [version for known, version in list(self._sagas) if known == name]
         return self.tuned(self._sagas[name, max(versions)]._program()) if versions else None
 
+    def names(self) -> list[str]:
+        return sorted({name for name, _ in list(self._sagas)})
+
     def find(self, saga: Saga | str) -> Program:
         """A name gives its highest version. A `Saga` that is new here is registered."""
         if not isinstance(saga, str):
             return self.tuned(self._add(saga))
         program = self.latest(saga)
         if program is None:
-            names = sorted({name for name, _ in list(self._sagas)})
+            names = self.names()
             hint = nearest(saga, names) or f" It has: {', '.join(map(repr, names)) or 'none'}."
             raise NotFound(f"This application has no saga named {saga!r}.{hint}")
         return program

@@ -1,5 +1,7 @@
 """Reads the log, and removes what has been archived."""
 
+from collections.abc import Iterable
+
 from sqlalchemy import bindparam, delete, func, select
 
 from orchestrator.events.envelope import Record
@@ -52,6 +54,24 @@ _CLEAR = Statement(
         among(EVENTS.c.stream, "streams"), EVENTS.c.version > 1, EVENTS.c.position + 0 <= bindparam("until")
     )
 )
+_beside = EVENTS.alias()
+_IN_STREAM_OF = Statement(
+    select(EVENTS)
+    .where(
+        EVENTS.c.stream
+        == select(_beside.c.stream).where(_beside.c.position == bindparam("of")).scalar_subquery(),
+        EVENTS.c.version >= bindparam("version"),
+    )
+    .order_by(EVENTS.c.version)
+    .limit(1)
+)
+_ANY = Statement(
+    select(EVENTS.c.version)
+    .where(EVENTS.c.stream == bindparam("stream"), EVENTS.c.version > bindparam("after"))
+    .where(among(EVENTS.c.type, "types"))
+    .limit(1)
+)
+_VERSION = Statement(select(func.max(EVENTS.c.version)).where(EVENTS.c.stream == bindparam("stream")))
 _LAST = Statement(select(EVENTS).where(EVENTS.c.position == _newest))
 
 
@@ -69,6 +89,15 @@ def of_type(connection: Connection, stream: str, kind: str) -> list[Record]:
     return list(map(Record._make, connection.rows(_OF_TYPE, stream=stream, type=kind)))
 
 
+def in_stream_of(connection: Connection, position: int, version: int) -> Record | None:
+    """This version of the stream that has this position, or the snapshot that covers it."""
+    return next(map(Record._make, connection.rows(_IN_STREAM_OF, of=position, version=version)), None)
+
+
+def has_any(connection: Connection, stream: str, after: int, types: list[str]) -> bool:
+    return bool(connection.rows(_ANY, stream=stream, after=after, types=types))
+
+
 def recent(connection: Connection, kind: str, span: int) -> list[Record]:
     """Those of this type among the last `span` positions."""
     return list(map(Record._make, connection.rows(_RECENT, type=kind, span=span)))
@@ -83,6 +112,13 @@ def latest_of_each(connection: Connection, streams: list[str]) -> list[Record | 
     answers = [connection.send(_LATEST, stream=stream) for stream in streams]
     connection.wait()
     return [next(map(Record._make, rows), None) for rows in answers]
+
+
+def versions(connection: Connection, streams: Iterable[str]) -> dict[str, int]:
+    """In one round trip."""
+    answers = {stream: connection.send(_VERSION, stream=stream) for stream in streams}
+    connection.wait()
+    return {stream: rows[0][0] or 0 for stream, rows in answers.items()}
 
 
 def position_after(connection: Connection, position: int) -> int | None:

@@ -58,6 +58,7 @@ class RunRow(Base, table=True):
         Index("orchestrator_runs_by_stream", "stream", unique=True),
         Index("orchestrator_runs_by_status", "status", "origin"),
         Index("orchestrator_runs_by_saga", "saga", "origin"),
+        Index("orchestrator_runs_by_time", "created_us", "origin"),
         _partial("orchestrator_runs_by_parent", "parent IS NOT NULL", "parent", "origin"),
         _partial("orchestrator_runs_uncompacted", UNCOMPACTED, "ended_us", "origin"),
     )
@@ -300,6 +301,17 @@ class PlaceRow(Base, table=True):
     chosen_us: int = Field(sa_type=BigInteger)
 
 
+class SignInRow(Base, table=True):
+    """Not from the log: a session of the console."""
+
+    __tablename__ = "orchestrator_sign_ins"
+
+    hash: str = Field(primary_key=True, sa_type=Key)
+    name: str = Field(sa_type=Text)
+    bond: str = Field(sa_type=Text)
+    until_us: int = Field(sa_type=BigInteger)
+
+
 class FormatRow(Base, table=True):
     """For rolling deploys: a migration to `revision` names the `oldest` that may still use it."""
 
@@ -313,7 +325,7 @@ def _tables(*names: str) -> list[Table]:
     return [Base.metadata.tables[f"orchestrator_{name}"] for name in names]
 
 
-EVENTS, FORMAT, VIEWS, PLACES = _tables("events", "format", "views", "places")
+EVENTS, FORMAT, VIEWS, PLACES, SIGN_INS = _tables("events", "format", "views", "places", "sign_ins")
 RUNS, LABELS, TASKS, TALLIES = _tables("runs", "labels", "tasks", "tallies")
 REGISTERS, DECISIONS, STAKES = _tables("registers", "decisions", "stakes")
 LEASES, WORKERS, BUCKETS, HOLDS, REMINDERS = _tables("leases", "workers", "buckets", "holds", "reminders")

@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import logging
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, get_args
@@ -14,6 +14,7 @@ from orchestrator.engine.runs import status_at
 from orchestrator.engine.taking import Grant
 from orchestrator.errors import Permanent
 from orchestrator.events.types import Scope
+from orchestrator.observing import logs, tracing
 from orchestrator.rules.commands import Complete, Defer, Fail, Report
 from orchestrator.rules.state import FORWARD
 from orchestrator.saga.function import Preparation
@@ -59,10 +60,10 @@ class Attempt:
             self._future.cancel()
 
     def _run_sync(self) -> None:
-        self._began = time.monotonic()
         try:
+            self._begin()
             arguments = self._arguments()
-            if layers := self._runner.host.middleware:
+            if layers := self._layers():
                 with middleware.around(layers, self._context, self._runner.loop):
                     value = self._to_its_end(arguments)
             elif type(self._function) is Preparation:
@@ -83,10 +84,10 @@ class Attempt:
             if started is not None:
                 value = await started
             else:
-                self._began = time.monotonic()
+                self._begin()
                 is_hook = self._grant.task.role == "hook"
                 arguments = await asyncio.to_thread(self._arguments) if is_hook else self._arguments()
-                if layers := self._runner.host.middleware:
+                if layers := self._layers():
                     async with middleware.around_async(layers, self._context):
                         value = await self._function.call(*arguments)
                 else:
@@ -98,6 +99,26 @@ class Attempt:
             self._failed(error)
         else:
             self._returned(value)
+
+    def _begin(self) -> None:
+        self._began = time.monotonic()
+        logs.current.set(self._context)
+        if logger.isEnabledFor(logging.DEBUG):
+            grant = self._grant
+            logger.debug(
+                "%s of run %r begins attempt %d.", self._function.what, grant.state.id, grant.attempt
+            )
+
+    def _layers(self) -> Sequence[middleware.Middleware]:
+        grant, own = self._grant, self._runner.host.middleware
+        if (spans := tracing.spans()) is None:
+            return own
+        return [lambda _: spans.attempt(grant.state, grant.task, grant.attempt, self._runner.worker), *own]
+
+    def _deliver(self, report: Report) -> None:
+        # This thread may go on to commit for others.
+        logs.current.set(None)
+        self._runner.deliver(self._grant, report)
 
     def _arguments(self) -> tuple[Any, ...]:
         arguments, grant = self._context._arguments(), self._grant
@@ -127,7 +148,7 @@ class Attempt:
         grant, context, task = self._grant, self._context, self._grant.task
         if context._waiting is not None:
             # The step has swallowed the exception of its wait, so what it returns is not its result.
-            self._runner.deliver(grant, context._waiting)
+            self._deliver(context._waiting)
             return
         complete = Complete(
             task.id, grant.fence, None, context._emitted, took_us=micros(time.monotonic() - self._began)
@@ -152,7 +173,7 @@ class Attempt:
                 # Not here, which may be the event loop.
                 self._runner.host.threads.submit(partial(self._stow, complete))
             else:
-                self._runner.deliver(grant, complete)
+                self._deliver(complete)
 
     def _stow(self, complete: Complete) -> None:
         try:
@@ -160,7 +181,7 @@ class Attempt:
         except Exception as error:
             self._report(Fail(complete.task, complete.fence, failure_of(error, trace=False)))
         else:
-            self._runner.deliver(self._grant, complete)
+            self._deliver(complete)
 
     def _failed(self, error: BaseException) -> None:
         task, fence = self._grant.task.id, self._grant.fence
@@ -171,7 +192,7 @@ class Attempt:
             widest = max((each.scope for each in asked), key=get_args(Scope).index)
             report = Defer(task, fence, max(each.duration for each in asked), widest)
         if report is not None:
-            self._runner.deliver(self._grant, report)
+            self._deliver(report)
             return
         # Only a lone Permanent says that the attempt did nothing.
         permanent = [isinstance(cause, Permanent) for cause in causes]
@@ -192,8 +213,9 @@ class Attempt:
         logger.info(
             "%s of run %r failed on attempt %d: %s: %r",
             *(self._function.what, grant.state.id, grant.attempt, fail.error.type, fail.error.message),
+            extra=logs.fields_of(self._context),
         )
-        self._runner.deliver(grant, fail)
+        self._deliver(fail)
 
 
 def _leaves(error: BaseException) -> list[BaseException]:

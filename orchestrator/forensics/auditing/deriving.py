@@ -25,7 +25,7 @@ Rows = dict[Table, list[Row]]
 
 _REGISTERS = (
     *(envelope.BREAKER_PREFIX, envelope.SCHEDULE_PREFIX, envelope.QUEUE_PREFIX, envelope.WORKER_PREFIX),
-    *(envelope.FACT_PREFIX, envelope.TYPE_PREFIX, envelope.TRIGGER_PREFIX),
+    *(envelope.FACT_PREFIX, envelope.TYPE_PREFIX, envelope.TRIGGER_PREFIX, envelope.TOKEN_PREFIX),
 )
 
 

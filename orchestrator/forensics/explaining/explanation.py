@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from functools import partial
 
-from orchestrator.events.envelope import RUN_PREFIX
+from orchestrator.events.envelope import RUN_PREFIX, Record
 from orchestrator.forensics.explaining import standstill
 from orchestrator.forensics.explaining.causes import Chain
 from orchestrator.forensics.explaining.incidents import Cause
 from orchestrator.forensics.explaining.timeline import Span, Timeline
-from orchestrator.forensics.replaying import unfolding
+from orchestrator.forensics.replaying import Point, unfolding, until
 from orchestrator.forensics.sources import Sources
 from orchestrator.rules.state import RunState, Status
 from orchestrator.wording import safe
@@ -37,25 +37,45 @@ class Explanation:
         return "\n".join(map(safe, [first, *self.waiting, *rest]))
 
 
-def explain(sources: Sources, stream: str) -> Explanation:
-    timeline = Timeline()
-    state, causes = _read(sources, stream, timeline)
-    now_us = sources.database.read(lambda connection: connection.now_us())
-    shown, path, count = timeline.spans(state, now_us)
-    seconds: dict[str, float] = {}
-    for span in path:
-        seconds[span.kind] = round(seconds.get(span.kind, 0) + span.seconds, 6)
-    waiting = sources.database.read(partial(standstill.reasons, state, sources.plans))
-    return Explanation(state.id, state.status, causes, waiting, shown, count, path, seconds)
+class Reading:
+    """One pass through a run's events up to a point. `now_us` is that point's time."""
+
+    def __init__(self, sources: Sources, stream: str, point: Point) -> None:
+        self.history, self.timeline = sources.history(stream), Timeline()
+        told = until(self.history, point)
+        self._sources, self._is_past = sources, len(told) < len(self.history)
+        if self._is_past:
+            self.now_us = point.at_us or told[-1].at_us
+        else:
+            self.now_us = sources.database.read(lambda connection: connection.now_us())
+        then = Point(at_us=self.now_us if self._is_past else None)
+        self.state, self._causes = _read(sources, told, then, self.timeline)
+
+    def explanation(self) -> Explanation:
+        """What holds a task up is known only of now, since it rests on live workers too."""
+        state, sources = self.state, self._sources
+        shown, path, count = self.timeline.spans(state, self.now_us)
+        seconds: dict[str, float] = {}
+        for span in path:
+            seconds[span.kind] = round(seconds.get(span.kind, 0) + span.seconds, 6)
+        waiting = (
+            [] if self._is_past else sources.database.read(partial(standstill.reasons, state, sources.plans))
+        )
+        return Explanation(state.id, state.status, self._causes, waiting, shown, count, path, seconds)
 
 
-def _read(sources: Sources, stream: str, timeline: Timeline | None = None) -> tuple[RunState, list[Cause]]:
+def _read(
+    sources: Sources, told: list[Record], then: Point, timeline: Timeline | None = None
+) -> tuple[RunState, list[Cause]]:
+    """`then` is the point up to which its children are read."""
     chain = Chain()
-    for record, event, state in unfolding(sources.graphs, sources.history(stream)):
+    for record, event, state in unfolding(sources.graphs, told):
         chain.note(record, event, state)
         if timeline is not None:
             timeline.note(record, event, state)
-    # A child's last cause is its start, which its parent's chain goes on to explain.
-    return state, chain.causes(
-        sources.database, state, lambda child: _read(sources, RUN_PREFIX + child)[1][:-1]
-    )
+
+    def of_child(child: str) -> list[Cause]:
+        # A child's last cause is its start, which its parent's chain goes on to explain.
+        return _read(sources, until(sources.history(RUN_PREFIX + child), then), then)[1][:-1]
+
+    return state, chain.causes(sources.database, state, of_child)

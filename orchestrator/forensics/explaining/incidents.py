@@ -99,7 +99,7 @@ def told(database: Database, state: RunState, incident: Incident) -> Iterator[Ca
         case events.LateResult():
             yield cause(
                 record,
-                f"Worker {record.actor!r} gave a result for {name} after it had lost its claim.",
+                f"{record.actor!r} gave a result for {name} after it had lost its claim.",
             )
         case events.ResultDisputed():
             yield cause(record, f"A late result of {name} differs from the recorded one.")

@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from datetime import datetime
 from heapq import nlargest
+from itertools import chain
 from typing import Literal, NamedTuple
 
 from orchestrator.durations import to_datetime
@@ -51,7 +52,7 @@ class Span:
     critical: bool = False
 
 
-class _Stretch(NamedTuple):
+class Stretch(NamedTuple):
     start_us: int
     version: int
     task: Task
@@ -68,8 +69,8 @@ class _Stretch(NamedTuple):
 
 class Timeline:
     def __init__(self) -> None:
-        self._open: dict[int, _Stretch] = {}
-        self._closed: dict[int, list[_Stretch]] = defaultdict(list)
+        self._open: dict[int, Stretch] = {}
+        self._closed: dict[int, list[Stretch]] = defaultdict(list)
         # By version, the task that the event is about, or else the one before it. By task, that of its cause.
         self._about: list[int | None] = [None]
         self._after: dict[int, int | None] = {}
@@ -99,7 +100,7 @@ class Timeline:
             del self._open[task.id]
         if kind and task.id not in self._open:
             worker = task.owner if kind == "running" else None
-            self._open[task.id] = _Stretch(record.at_us, record.version, task, kind, task.attempts, worker)
+            self._open[task.id] = Stretch(record.at_us, record.version, task, kind, task.attempts, worker)
 
     def spans(self, state: RunState, now_us: int) -> tuple[list[Span], list[Span], int]:
         """At most `MAX_SPANS` of all, the whole critical path, and how many there are."""
@@ -109,10 +110,10 @@ class Timeline:
         path = self._path(by_task, state)
         critical, every = {each.version for each in path}, [each for own in by_task.values() for each in own]
 
-        def weight(each: _Stretch) -> tuple[bool, bool, int]:
+        def weight(each: Stretch) -> tuple[bool, bool, int]:
             return each.outcome in ("failed", "lease expired"), each.version in critical, each.length_us
 
-        by_step: dict[object, list[_Stretch]] = defaultdict(list)
+        by_step: dict[object, list[Stretch]] = defaultdict(list)
         for each in every:
             is_one_of_many = each.task.index is not None and each.version not in critical
             by_step[
@@ -126,11 +127,17 @@ class Timeline:
             len(every),
         )
 
-    def _path(self, by_task: dict[int, list[_Stretch]], state: RunState) -> list[_Stretch]:
+    def attempts(self, now_us: int) -> list[Stretch]:
+        """Every stretch of running, in order."""
+        still_open = (each._replace(end_us=now_us) for each in self._open.values())
+        every = chain(*self._closed.values(), still_open)
+        return sorted((each for each in every if each.kind == "running"), key=lambda each: each[:2])
+
+    def _path(self, by_task: dict[int, list[Stretch]], state: RunState) -> list[Stretch]:
         """Back from the task that ended the run, or that has been open longest, by what made each ready."""
         still_open = (task.id for task in state.open.values() if task.role != "hook")
         task = self._last if state.ended_us is not None else next(still_open, self._about[-1])
-        path: list[_Stretch] = []
+        path: list[Stretch] = []
         while task is not None:
             for each in reversed(by_task.get(task, ())):
                 if not path or each.version < path[-1].version:
@@ -139,7 +146,7 @@ class Timeline:
         return path[::-1]
 
 
-def _span(each: _Stretch, critical: bool) -> Span:
+def _span(each: Stretch, critical: bool) -> Span:
     where = each.task.node.name, each.task.role, each.task.index, each.kind
     return Span(
         *where,

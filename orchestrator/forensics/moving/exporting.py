@@ -15,6 +15,7 @@ from orchestrator.forensics import chains
 from orchestrator.forensics.moving import form
 from orchestrator.forensics.sources import Sources
 from orchestrator.projections import runs
+from orchestrator.projections.finding import no_such_run
 from orchestrator.store import checkpoints, log, lookback, scans
 from orchestrator.store.connection import Connection
 from orchestrator.store.places import Kind
@@ -98,7 +99,7 @@ class Exporter:
         """A run cannot go on without its relatives. Archived events are put back, so it stands alone."""
         first = log.of_stream(connection, RUN_PREFIX + run, limit=1)
         if not first:
-            raise runs.no_such_run(RUN_PREFIX + run)
+            raise no_such_run(RUN_PREFIX + run)
         if not isinstance(started := decode(first[0]), RunStarted):
             raise misplaced(first[0])
         family = runs.family(connection, started.lineage.root if started.lineage else run)

@@ -1,0 +1,43 @@
+"""The work of the commands about tokens."""
+
+from typing import Any
+
+from rich.console import RenderableType
+
+from orchestrator.app import admin
+from orchestrator.app.tokens import TokenStatus
+from orchestrator.cli import views
+from orchestrator.cli.terminal import complain, print_json, show, text
+
+
+def create(db: str | None, name: str, scopes: list[str], as_json: bool) -> None:
+    listed: list[Any] = [scope.strip() for each in scopes for scope in each.split(",")]
+    with admin.existing(db) as app:
+        secret = app.tokens.create(name, listed)
+    if as_json:
+        print_json({"name": name, "token": secret})
+    else:
+        print(secret)
+        complain("Keep it now. Only its hash is stored.", "note")
+
+
+def revoke(db: str | None, name: str, as_json: bool) -> None:
+    with admin.existing(db) as app:
+        app.tokens.revoke(name)
+        show(app.tokens.list(), lambda _: text(f"Token {name} is revoked."), as_json)
+
+
+def listed(db: str | None, as_json: bool) -> None:
+    with admin.existing(db) as app:
+        show(app.tokens.list(), _table, as_json)
+
+
+def _table(found: list[TokenStatus]) -> RenderableType:
+    rows = [
+        (each.name, ", ".join(each.scopes), views.time(each.created_at), each.created_by) for each in found
+    ]
+    return views.table_or(
+        "No tokens. `orchestrator token create NAME --scope read` makes one.",
+        ("name", "scopes", "made", "by"),
+        rows,
+    )

@@ -1,0 +1,114 @@
+"""The work of `serve` and `mcp`."""
+
+import logging
+import os
+import secrets
+import signal
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, nullcontext, redirect_stdout, suppress
+from importlib.util import find_spec
+from ipaddress import ip_address
+from typing import NamedTuple
+
+from orchestrator.app import admin
+from orchestrator.app.orchestrator import Orchestrator
+from orchestrator.cli import terminal
+from orchestrator.cli.loading import load_app
+from orchestrator.errors import InvalidInput, missing_extra
+from orchestrator.limits import check_int
+from orchestrator.serving.service import Service
+from orchestrator.wording import safe
+
+_SHORT_TOKEN = 16
+
+
+class Target(NamedTuple):
+    app: str | None
+    db: str | None
+    policies: str | None
+    work: bool
+
+    @contextmanager
+    def opened(self) -> Iterator[Orchestrator]:
+        if self.work and self.app is None:
+            raise InvalidInput("--work needs APP, whose steps it is to run.")
+        with load_app(self.app, self.db, self.policies) as app:
+            terminal.show_logs(logging.INFO)
+            admin.migrate(app)
+            with app.worker() if self.work else nullcontext():
+                yield app
+
+
+def serve(target: Target, host: str, port: int, hosts: list[str], as_json: bool) -> None:
+    if find_spec("uvicorn") is None:
+        raise missing_extra("The server", "uvicorn", "server")
+    from orchestrator.http import application, edge, gate, server
+    from orchestrator.http.site import Site
+
+    own, names, out = gate.own_token(None), edge.checked_hosts(hosts), sys.stdout
+    with (
+        server.listen(host, check_int(port, "--port", 0, 65_535)) as listener,
+        redirect_stdout(sys.stderr if as_json else out),
+        target.opened() as app,
+        _stopping_quietly(),
+    ):
+        made = (
+            None
+            if own or any("operate" in each.scopes for each in app.tokens.list())
+            else secrets.token_urlsafe(32)
+        )
+        service, url = Service(app), _url(host, listener)
+        site = Site(service, gate.Gate(service, own or gate.own_token(made, app._runtime.actor)))
+        api = application.assemble(site, [*names, url.partition("//")[2]])
+
+        def ready() -> None:
+            with redirect_stdout(out):
+                _announce(app, url, made, as_json)
+
+        server.Server(api, service, ready).run([listener])
+
+
+def speak_mcp(target: Target) -> None:
+    from orchestrator.mcp.server import on_service
+
+    with target.opened() as app, closing(Service(app)) as service, _stopping_quietly():
+        on_service(service).run("stdio")
+
+
+@contextmanager
+def _stopping_quietly() -> Iterator[None]:
+    """uvicorn raises the signal again once it has stopped, which must not cut a worker's steps short."""
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt):
+        yield
+    signal.signal(signal.SIGTERM, previous)
+
+
+def _url(host: str, listener: socket.socket) -> str:
+    bound, port = listener.getsockname()[:2]
+    if not ip_address(bound).is_loopback:
+        terminal.complain(
+            "Other machines can reach this server, and it does not encrypt. Put TLS in front.", "note"
+        )
+    name = socket.gethostname() if ip_address(bound).is_unspecified else host
+    return f"http://[{name}]:{port}" if ":" in name else f"http://{name}:{port}"
+
+
+def _announce(app: Orchestrator, url: str, made: str | None, as_json: bool) -> None:
+    link = made and f"{url}/sign-in?token={made}"
+    if 0 < len(os.environ.get("ORCHESTRATOR_TOKEN", "").strip()) < _SHORT_TOKEN:
+        terminal.complain(
+            "ORCHESTRATOR_TOKEN is short enough to be guessed. Use 32 random characters.", "note"
+        )
+    if as_json:
+        terminal.print_json({"url": url, "sign_in": link, "token": made}, one_line=True)
+    elif link:
+        print(f"Sign in at {link}")
+        print(
+            f"That token has every scope until this server stops. It serves {safe(admin.name_of(app))}.",
+            flush=True,
+        )
+    else:
+        print(f"Serving {safe(admin.name_of(app))} at {url}/ . Sign in with a token.", flush=True)

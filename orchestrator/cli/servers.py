@@ -1,0 +1,79 @@
+"""The commands that serve, and those about tokens. Their work is imported only when one runs."""
+
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from orchestrator.cli.parameters import Db, Json, Policies
+
+cli = typer.Typer()
+token = typer.Typer(help="Make or revoke a token for the server.")
+cli.add_typer(token, name="token")
+
+AnyApp = Annotated[str | None, Argument(metavar="[APP]", help="Its sagas can then be started by name.")]
+Work = Annotated[bool, Option("--work", help="Run APP's steps in this process too.")]
+TokenName = Annotated[
+    str, Argument(metavar="NAME", help="Who it is for. The log has it as their events' actor.")
+]
+
+
+@cli.command()
+def serve(
+    app: AnyApp = None,
+    host: Annotated[str, Option(metavar="H", help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(metavar="P", help="0 takes a free one.")] = 8000,
+    hosts: Annotated[
+        list[str] | None,
+        Option(
+            "--allow-host", metavar="NAME", help="A name that it answers to. Default: ORCHESTRATOR_HOSTS."
+        ),
+    ] = None,
+    work: Work = False,
+    policies: Policies = None,
+    db: Db = None,
+    as_json: Json = False,
+) -> None:
+    """Serve the console, the HTTP API, MCP and metrics."""
+    from orchestrator.cli import hosting
+
+    hosting.serve(hosting.Target(app, db, policies, work), host, port, hosts or [], as_json)
+
+
+@cli.command()
+def mcp(
+    app: AnyApp = None, work: Work = False, policies: Policies = None, db: Db = None, as_json: Json = False
+) -> None:
+    """Serve MCP over standard input and output. Over HTTP, `serve` has it at /mcp."""
+    from orchestrator.cli import hosting
+
+    hosting.speak_mcp(hosting.Target(app, db, policies, work))
+
+
+@cli.command()
+def tokens(db: Db = None, as_json: Json = False) -> None:
+    """List the server's tokens."""
+    from orchestrator.cli import access
+
+    access.listed(db, as_json)
+
+
+@token.command()
+def create(
+    name: TokenName,
+    scopes: Annotated[list[str], Option("--scope", metavar="S", help="read, work or operate. Repeatable.")],
+    db: Db = None,
+    as_json: Json = False,
+) -> None:
+    """Make a token, and print it. Only its hash is kept."""
+    from orchestrator.cli import access
+
+    access.create(db, name, scopes, as_json)
+
+
+@token.command()
+def revoke(name: TokenName, db: Db = None, as_json: Json = False) -> None:
+    """Refuse a token from now on, and end its console sessions."""
+    from orchestrator.cli import access
+
+    access.revoke(db, name, as_json)

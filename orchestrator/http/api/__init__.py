@@ -1,0 +1,1 @@
+"""The routes under /api/v1. Each parses, calls the facade, and presents."""

@@ -1,0 +1,89 @@
+"""An agent's work: claim a task, renew the claim, and report."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from starlette.responses import Response
+
+from orchestrator.app.held import Held
+from orchestrator.http.answers import answer
+from orchestrator.http.hanging_up import while_connected
+from orchestrator.http.parameters import Body, Duration, Name, seconds, waiting
+from orchestrator.http.routing import WORK, Call, Routes
+from orchestrator.serving.desk import Task
+from orchestrator.workers.settings import for_agent
+
+routes = Routes("claims")
+
+
+class Ask(Body):
+    """`worker` is by default the token's name."""
+
+    queue: str = "default"
+    worker: str | None = None
+    lease: Duration = 30
+    wait: Duration = 0
+    tags: list[str] = []
+
+
+class Complete(Body):
+    """`expect` has the versions of the facts that the result rests on."""
+
+    result: Any = None
+    expect: dict[str, int] | None = None
+
+
+class Fail(Body):
+    message: str
+    permanent: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Receipt:
+    """After a heartbeat, `cancelled` says that the run is being undone: stop soon, and report."""
+
+    run_id: str
+    step: str
+    cancelled: bool
+
+
+@routes("POST /claims", WORK, Task, also={204: {"description": "There is nothing to do"}})
+async def claim(call: Call, body: Ask) -> Response:
+    """The queue's best ready lone task or remote step. With `wait`, it answers as soon as there is one."""
+    worker, wait_s = call.name(body.worker), waiting(body.wait)
+    agent = for_agent(worker, body.queue, seconds(body.lease, "lease"), body.tags)
+    taking = call.service.desk.claim(call.app._runtime, agent, wait_s)
+    task = await (while_connected(call.request.receive, taking) if wait_s else taking)
+    return Response(status_code=204) if task is None else answer(task)
+
+
+@routes("POST /claims/{id}/heartbeat", WORK, Receipt)
+def heartbeat(call: Call, id: Name) -> Response:
+    """Renew the lease from now. 409 once the claim is lost."""
+    (held := call.service.held(call.app, id)).heartbeat()
+    return _receipt(held)
+
+
+@routes("POST /claims/{id}/complete", WORK, Receipt)
+def complete(call: Call, id: Name, body: Complete) -> Response:
+    """Safe to repeat. 409 `lease_lost` if the claim is lost; after 409 `conflict` it is still held."""
+    (held := call.service.held(call.app, id)).complete(body.result, expect=body.expect)
+    return _receipt(held)
+
+
+@routes("POST /claims/{id}/fail", WORK, Receipt)
+def fail(call: Call, id: Name, body: Fail) -> Response:
+    """It is tried again as its policy says, unless the failure is `permanent`."""
+    (held := call.service.held(call.app, id)).fail(body.message, body.permanent)
+    return _receipt(held)
+
+
+@routes("POST /claims/{id}/release", WORK, Receipt)
+def release(call: Call, id: Name) -> Response:
+    """Hand the task back unstarted. That uses no attempt."""
+    (held := call.service.held(call.app, id)).release()
+    return _receipt(held)
+
+
+def _receipt(held: Held) -> Response:
+    return answer(Receipt(held.run_id, held.step, held.cancelled))

@@ -1,0 +1,126 @@
+"""The log, and a run's part of it: as pages, or as server-sent events."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+from fastapi import Header, Query
+from starlette.concurrency import run_in_threadpool
+from starlette.responses import Response
+
+from orchestrator import spelling
+from orchestrator.app.arguments import event_filter
+from orchestrator.events.envelope import RUN_PREFIX, Event
+from orchestrator.forensics.searching import EventFilter, Search
+from orchestrator.forensics.sources import Sources
+from orchestrator.http.answers import Entry, page
+from orchestrator.http.parameters import AfterNumber, Labels, Limit, Name, Time
+from orchestrator.http.routing import READ, Call, Calling, Routes
+from orchestrator.http.streams import EventStream
+from orchestrator.limits import MAX_COUNT, MAX_POSITION
+from orchestrator.serving import feed
+
+routes = Routes("events")
+
+Types = Annotated[list[str] | None, Query(max_length=100, description="Such as TaskFailed. May be repeated.")]
+Resumed = Annotated[
+    int | None, Header(ge=0, le=MAX_POSITION, description="For a stream, it wins over `after`.")
+]
+
+_STREAM: dict[int | str, Any] = {200: {"content": {"text/event-stream": {}}}}
+
+
+@routes("GET /events", READ, list[Event], also=_STREAM)
+def list_events(
+    call: Call,
+    after: Annotated[int, Query(ge=0, le=MAX_POSITION, description="A position.")] = 0,
+    limit: Limit = 1000,
+    type: Types = None,
+    worker: str | None = None,
+    step: str | None = None,
+    since: Time = None,
+    until: Time = None,
+    label: Labels = None,
+    archived: Annotated[
+        bool | None, Query(description="Compacted events too. Default: only in a stream.")
+    ] = None,
+    last_event_id: Resumed = None,
+) -> Response:
+    """By position, skipping none. With `Accept: text/event-stream` it goes on; ids are positions."""
+    wanted = _filter(call, type, worker, step, (since, until), label)
+    if not _wants_stream(call):
+        search = Search(
+            call.app._runtime.sources, wanted, after, min(limit + 1, feed.PAGE), archived=bool(archived)
+        )
+        return page(call.request, _of_log(search), limit)
+    search = Search(call.service.followed, wanted, 0, feed.PAGE, archived=archived is not False)
+    likeness = repr(wanted), archived is not False
+    return EventStream(
+        call,
+        after if last_event_id is None else last_event_id,
+        lambda last, wait_s: call.service.feed.page(search, likeness, last, wait_s),
+    )
+
+
+@routes("GET /runs/{id}/events", READ, list[Event], also=_STREAM)
+def list_run_events(
+    call: Call,
+    id: Name,
+    after: AfterNumber = 0,
+    limit: Limit = 1000,
+    type: Types = None,
+    worker: str | None = None,
+    step: str | None = None,
+    since: Time = None,
+    until: Time = None,
+    last_event_id: Resumed = None,
+) -> Response:
+    """By version, archived events too. With `Accept: text/event-stream` it goes on; ids are versions."""
+    stream, wanted = RUN_PREFIX + call.app.get(id).id, _filter(call, type, worker, step, (since, until), None)
+    if not _wants_stream(call):
+        return page(call.request, _of_run(call.app._runtime.sources, stream, wanted, after), limit)
+
+    def read(last: int) -> feed.Page:
+        records = call.service.followed.since(stream, last, feed.PAGE)
+        text = b"".join(feed.frame(event.version, event) for event in wanted.events(records))
+        return feed.Page(text, records[-1].version if records else last)
+
+    async def next_page(last: int, wait_s: float) -> feed.Page:
+        has_news = await call.service.feed.passes(stream, last, wait_s)
+        return await run_in_threadpool(read, last) if has_news else feed.Page(b"", last)
+
+    return EventStream(call, after if last_event_id is None else min(last_event_id, MAX_COUNT), next_page)
+
+
+def _wants_stream(call: Calling) -> bool:
+    return "text/event-stream" in call.request.headers.get("accept", "").lower()
+
+
+def _filter(
+    call: Calling,
+    types: list[str] | None,
+    worker: str | None,
+    step: str | None,
+    span: tuple[str | None, str | None],
+    labels: list[str] | None,
+) -> EventFilter:
+    since, until = spelling.age_or_time(span[0], "since"), spelling.age_or_time(span[1], "until")
+    return event_filter(
+        call.service.quick, types, worker, step, since, until, spelling.pairs(labels, "label")
+    )
+
+
+def _of_log(search: Search) -> Iterator[Entry]:
+    after = search.position
+    while (found := search.page_after(after))[1] > after:
+        events, after = list(found[0]), found[1]
+        yield from ((event.position, event) for event in events)
+        if not events:
+            yield after, None
+
+
+def _of_run(sources: Sources, stream: str, wanted: EventFilter, after: int) -> Iterator[Entry]:
+    while records := sources.since(stream, after, feed.PAGE):
+        events, after = list(wanted.events(records)), records[-1].version
+        yield from ((event.version, event) for event in events)
+        if not events:
+            yield after, None

@@ -1,0 +1,220 @@
+"""Starting runs, finding them, and stepping in."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from fastapi import Depends, Query
+from starlette.concurrency import run_in_threadpool
+from starlette.responses import Response
+
+from orchestrator import spelling
+from orchestrator.app.run import Run
+from orchestrator.errors import Conflict, Refused
+from orchestrator.events.envelope import RUN_PREFIX
+from orchestrator.events.plan import Backoff, OnFailure
+from orchestrator.http.answers import answer, by_cursor, page, versioned
+from orchestrator.http.parameters import (
+    After,
+    Body,
+    Duration,
+    Expected,
+    Labels,
+    Lenient,
+    Limit,
+    Name,
+    Time,
+    Wait,
+    encoded,
+    waiting,
+)
+from orchestrator.http.routing import ACT, API, LOOK_UP, OPERATE, READ, Call, Calling, Routes
+from orchestrator.limits import check_name
+from orchestrator.projections.status import RunStatus, step_with_result
+from orchestrator.rules.state import MOVING_STATUSES, Status
+from orchestrator.saga.retry import Retry
+
+routes = Routes("runs")
+
+
+class Start(Body):
+    saga: str
+    input: Any = None
+    id: str | None = None
+    labels: dict[str, str] | None = None
+    delay: Duration | None = None
+    priority: int = 0
+
+
+class StartMany(Body):
+    saga: str
+    inputs: list[Any]
+    ids: list[str] | None = None
+    labels: dict[str, str] | None = None
+    priority: int = 0
+
+
+class Retrying(Body):
+    max_attempts: int = 3
+    initial_delay: Duration = 1
+    max_delay: Duration = 10
+    backoff: Backoff = "exponential"
+    jitter: bool = True
+
+
+class Enqueue(Body):
+    name: str
+    input: Any = None
+    queue: str = "default"
+    id: str | None = None
+    priority: int = 0
+    delay: Duration | None = None
+    retry: Retrying | None = None
+    on_failure: OnFailure = "compensate"
+    assign: str | None = None
+    pin: str | None = None
+    requires: list[str] = []
+    key: str | int | None = None
+    labels: dict[str, str] | None = None
+
+
+class Signal(Body):
+    name: str
+    payload: Any = None
+    id: str | None = None
+
+
+class Cancel(Body):
+    reason: str = ""
+
+
+class Rerun(Body):
+    id: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Started:
+    ids: list[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    result: Any
+
+
+async def _wanted(
+    status: Annotated[list[Status] | None, Query()] = None,
+    saga: str | None = None,
+    label: Labels = None,
+    waiting_for: str | None = None,
+    parent: str | None = None,
+    since: Time = None,
+    until: Time = None,
+) -> dict[str, Any]:
+    times = {"since": spelling.age_or_time(since, "since"), "until": spelling.age_or_time(until, "until")}
+    labels = spelling.pairs(label, "label")
+    return {
+        "status": status,
+        "saga": saga,
+        "labels": labels,
+        "waiting_for": waiting_for,
+        "parent": parent,
+        **times,
+    }
+
+
+Wanted = Annotated[dict[str, Any], Depends(_wanted)]
+
+
+@routes("POST /runs", ACT, RunStatus, 201)
+def start(call: Call, body: Start) -> Response:
+    """The same id and input again gives the same run, and another input 409."""
+    return _created(call, call.app.start(**body.keywords("delay")))
+
+
+@routes("POST /run-batches", ACT, Started, 201)
+def start_many(call: Call, body: StartMany) -> Response:
+    """A run for each input: all of them, or none."""
+    return answer(Started([run.id for run in call.app.start_many(**body.keywords())]), 201)
+
+
+@routes("POST /tasks", ACT, RunStatus, 201)
+def enqueue(call: Call, body: Enqueue) -> Response:
+    """A lone task for an agent to claim, as a run with one step."""
+    retry = body.retry and Retry(**body.retry.keywords("initial_delay", "max_delay"))
+    given: dict[str, Any] = body.keywords("delay") | {"retry": retry}
+    return _created(call, call.app.enqueue(**given))
+
+
+@routes("GET /runs", READ, list[RunStatus])
+def list_runs(call: Call, wanted: Wanted, after: After = None, limit: Limit = 100) -> Response:
+    """Newest first."""
+    found = by_cursor(lambda last, size: call.app.runs(**wanted, after=last, limit=size), "id", after, limit)
+    return page(call.request, found, limit)
+
+
+@routes("GET /runs/{id}/result", LOOK_UP, Result)
+async def get_result(call: Call, id: Name, of: str | None = None, wait: Wait = "0") -> Response:
+    """That of the step `of`, or of the last one, with its artifacts read. 409 unless the run completed."""
+    status = await _settled(call, id, waiting(wait))
+    if status.ended_at is None:
+        raise Refused(f"Run {id!r} is still {status.status}, so it has no result yet.")
+    _, step = step_with_result(status, of)
+    return await run_in_threadpool(lambda: answer(Result(call.app.artifact(step.result))))
+
+
+@routes("GET /runs/{id}", LOOK_UP, RunStatus, also={304: {"description": "It has not changed"}})
+async def get_run(call: Call, id: Name, wait: Wait = "0") -> Response:
+    """With `wait`, it answers once the run has ended or needs a person, or the time is over."""
+    return versioned(call.request, await _settled(call, id, waiting(wait)))
+
+
+@routes("POST /runs/{id}/signals", ACT, RunStatus)
+def signal(
+    call: Call, id: Name, body: Signal, expected: Expected, despite_progress: Lenient = False
+) -> Response:
+    """It is kept until a step waits for it. The same name and id again changes nothing."""
+    run = _steered(call, id, despite_progress)
+    run.signal(**body.keywords(), expected_version=expected)
+    return versioned(call.request, run.status())
+
+
+@routes("POST /runs/{id}/cancel", OPERATE, RunStatus)
+def cancel(
+    call: Call, id: Name, body: Cancel, expected: Expected, despite_progress: Lenient = False
+) -> Response:
+    """Stop the run, and undo it."""
+    run = _steered(call, id, despite_progress)
+    run.cancel(body.reason, expected_version=expected)
+    return versioned(call.request, run.status())
+
+
+@routes("POST /runs/{id}/rerun", OPERATE, RunStatus, 201)
+def rerun(call: Call, id: Name, body: Rerun, expected: Expected) -> Response:
+    """A new run of the same input and labels. This one does not change, so give `id` to do it once."""
+    run = call.app.get(id)
+    if expected is not None and (status := run.status()).version != expected:
+        raise Conflict(
+            f"Run {id!r} is at version {status.version}, not {expected}. Read it again first.", status
+        )
+    return _created(call, run.rerun(id=body.id))
+
+
+def _steered(call: Calling, run_id: str, lenient: bool) -> Run:
+    run = call.app.get(run_id)
+    run._lenient = lenient
+    return run
+
+
+def _created(call: Calling, run: Run) -> Response:
+    response = versioned(call.request, run.status(), 201)
+    response.headers["Location"] = f"{call.request.scope['root_path']}{API}/runs/{encoded(run.id)}"
+    return response
+
+
+async def _settled(call: Calling, run_id: str, wait_s: float) -> RunStatus:
+    look = Run(call.app._runtime, check_name(run_id, "The id")).status
+    status = await run_in_threadpool(look)
+    if not wait_s or status.status not in MOVING_STATUSES:
+        return status
+    await call.wait_for(call.service.feed.run_settles(RUN_PREFIX + run_id, wait_s))
+    return await run_in_threadpool(look)

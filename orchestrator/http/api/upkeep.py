@@ -1,0 +1,82 @@
+"""The long jobs on the record. A server does one at a time."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO
+
+from starlette.responses import Response, StreamingResponse
+
+from orchestrator.errors import Refused
+from orchestrator.forensics.auditing.rebuilding import Rebuild
+from orchestrator.forensics.auditing.verifying import Verification
+from orchestrator.forensics.compacting.compactor import Compaction
+from orchestrator.http.answers import answer
+from orchestrator.http.parameters import Body, Duration
+from orchestrator.http.routing import OPERATE, Call, Calling, Routes
+
+routes = Routes("upkeep")
+
+_LINES = "application/x-ndjson"
+
+
+class Verify(Body):
+    digest: str | None = None
+    files: bool = True
+
+
+class Compact(Body):
+    older_than: Duration = "7d"
+    failures_older_than: Duration | None = None
+
+
+@routes("POST /verify", OPERATE, Verification)
+def verify(call: Call, body: Verify) -> Response:
+    with _alone(call):
+        return answer(call.app.verify(**body.keywords()))
+
+
+@routes("POST /rebuild", OPERATE, Rebuild)
+def rebuild(call: Call) -> Response:
+    with _alone(call):
+        return answer(call.app.rebuild())
+
+
+@routes("POST /compact", OPERATE, Compaction)
+def compact(call: Call, body: Compact) -> Response:
+    """Into the application's archive. A caller cannot name another folder."""
+    with _alone(call):
+        return answer(call.app.compact(**body.keywords("older_than", "failures_older_than")))
+
+
+@routes("GET /export", OPERATE, also={200: {"content": {_LINES: {}}}})
+def export(call: Call, run: str | None = None, files: bool = True) -> Response:
+    """The log, or one run and its relatives, for `orchestrator import`."""
+    # Through a file, so that a slow reader holds no snapshot of the database open.
+    file = tempfile.TemporaryFile()  # noqa: SIM115
+    try:
+        with _alone(call):
+            call.app.export(file, run=run, files=files)
+    except BaseException:
+        file.close()
+        raise
+    return StreamingResponse(_chunks(file), headers={"Content-Length": str(file.tell())}, media_type=_LINES)
+
+
+def _chunks(file: IO[bytes]) -> Iterator[bytes]:
+    with file:
+        file.seek(0)
+        while chunk := file.read(256 * 1024):
+            yield chunk
+
+
+@contextmanager
+def _alone(call: Calling) -> Iterator[None]:
+    if not call.site.upkeep.acquire(blocking=False):
+        raise Refused(
+            "This server is in a verify, rebuild, compaction or export. Ask again when that is over."
+        )
+    try:
+        yield
+    finally:
+        call.site.upkeep.release()

@@ -1,0 +1,77 @@
+"""Puts the routes together."""
+
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
+from functools import partial
+from importlib.metadata import version
+from importlib.util import find_spec
+from typing import Any
+
+from fastapi import FastAPI
+from fastapi.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.types import Scope
+
+from orchestrator.app.orchestrator import Orchestrator
+from orchestrator.http import probes, problems
+from orchestrator.http.api import claims, decisions, escalations, events, facts, past, queues, runs, upkeep
+from orchestrator.http.console import data, pages
+from orchestrator.http.edge import Edge, checked_hosts
+from orchestrator.http.gate import Gate, own_token
+from orchestrator.http.routing import API
+from orchestrator.http.site import Site
+from orchestrator.serving.service import Service
+
+_ABOUT = (
+    "Durable sagas on one event log. `x-scopes` lists the scopes of which a token needs one. "
+    "Versions travel as `ETag` and `If-Match`. A list that may go on has a `Link` to its next page. "
+    "Errors are RFC 9457 problems."
+)
+
+
+def create_app(app: Orchestrator, *, token: str | None = None, hosts: Iterable[str] = ()) -> FastAPI:
+    """To serve, or to mount in your own: `api.mount("/sagas", create_app(app))`. It does no I/O yet.
+
+    `token` has every scope, and defaults to `ORCHESTRATOR_TOKEN`. Those of `app.tokens` pass too.
+    `hosts` are the names that it answers to beside `localhost` and IP addresses. They default to
+    `ORCHESTRATOR_HOSTS`.
+    """
+    service = Service(app)
+    return assemble(Site(service, Gate(service, own_token(token))), hosts)
+
+
+def assemble(site: Site, hosts: Iterable[str]) -> FastAPI:
+    # Where paths could overlap, the longer come first: `past` and `events` before `runs`.
+    modules = [claims, past, events, runs, facts, decisions, escalations, queues, upkeep, probes, data, pages]
+    if find_spec("mcp") is not None:
+        from orchestrator.http import models
+
+        modules.append(models)
+    api = FastAPI(
+        title="saga-orchestrator",
+        version=version("saga-orchestrator"),
+        description=_ABOUT,
+        routes=[route for module in modules for route in module.routes.router.routes],
+        openapi_url=None,
+        redirect_slashes=False,
+        lifespan=partial(_lifespan, site.service),
+        exception_handlers={HTTPException: problems.of_routing},
+        telemetry={"exclude": _has_secret, "operation_spans": False},
+    )
+    api.state.site = site
+    api.add_middleware(Edge, hosts=checked_hosts(hosts))
+    return api
+
+
+def _has_secret(scope: Scope) -> bool:
+    """A span would have the URL, and so a sign-in link's token or a claim's id."""
+    path: str = scope.get("path", "")
+    return path.endswith("/sign-in") or f"{API}/claims/" in path
+
+
+@asynccontextmanager
+async def _lifespan(service: Service, _: Any) -> AsyncIterator[None]:
+    try:
+        yield
+    finally:
+        await run_in_threadpool(service.close)

@@ -1,0 +1,1 @@
+"""The console: static files, and the routes that only they use."""

@@ -1,0 +1,59 @@
+"""What the console's pages read. They act through the public API."""
+
+from functools import partial
+from typing import Annotated
+
+from fastapi import Query
+from starlette.concurrency import run_in_threadpool
+from starlette.responses import Response
+
+from orchestrator.app import admin
+from orchestrator.app.arguments import run_filter
+from orchestrator.events.envelope import RUN_PREFIX
+from orchestrator.http.answers import answer
+from orchestrator.http.api.runs import Wanted
+from orchestrator.http.parameters import After, Limit, Name
+from orchestrator.http.routing import READ, Call, Routes
+from orchestrator.limits import MAX_COUNT, check_name
+from orchestrator.projections import summaries
+from orchestrator.serving.pictures import picture
+
+routes = Routes(None, prefix="/console/data")
+
+Version = Annotated[int | None, Query(ge=1, le=MAX_COUNT)]
+
+# What a run waits for can change with no event of its own.
+_REFRESH_S = 3
+
+
+@routes("GET /session", READ)
+async def session(call: Call) -> Response:
+    caller, sagas = call.caller, call.app._runtime.registry.names()
+    known = {"name": caller.name, "scopes": list(caller.scopes), "csrf": caller.csrf}
+    return answer(known | {"database": admin.name_of(call.app), "sagas": sagas})
+
+
+@routes("GET /overview", READ)
+def overview(call: Call) -> Response:
+    return answer(call.service.gauges.read())
+
+
+@routes("GET /runs", READ)
+def runs(call: Call, wanted: Wanted, after: After = None, limit: Limit = 50) -> Response:
+    database = call.app._runtime.database
+    span = wanted.pop("since"), wanted.pop("until")
+    checked = run_filter(database, **wanted, span=span, after=after, limit=limit + 1)
+    found = database.read(partial(summaries.page, wanted=checked))
+    return answer({"runs": found[:limit], "has_more": len(found) > limit})
+
+
+@routes("GET /runs/{id}", READ)
+async def run(call: Call, id: Name, at: Version = None, seen: Version = None) -> Response:
+    """With `seen`, it first waits a while for the run to pass that version."""
+    if seen is not None:
+        moving = call.service.feed.passes(RUN_PREFIX + check_name(id, "The id"), seen, _REFRESH_S)
+        if await call.wait_for(moving) is None:
+            return Response(status_code=204)
+    return await run_in_threadpool(
+        lambda: answer(picture(call.app._runtime.sources, call.app.get(id).id, at))
+    )

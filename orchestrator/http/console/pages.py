@@ -1,0 +1,112 @@
+"""Serves the console's files, and signs people in and out."""
+
+from functools import cache
+from html import escape
+from importlib.resources import files
+from urllib.parse import parse_qs
+
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, RedirectResponse, Response
+
+from orchestrator.errors import NotFound
+from orchestrator.http import bodies
+from orchestrator.http.gate import SESSION_S, cookie_name, refuse_other_sites
+from orchestrator.http.parameters import Name
+from orchestrator.http.problems import Refusal
+from orchestrator.http.routing import PUBLIC, READ, Call, Routes
+from orchestrator.http.site import site_of
+
+routes = Routes(None, prefix="")
+
+_TYPES = {"js": "text/javascript", "css": "text/css", "svg": "image/svg+xml"}
+_FOR_SIGN_IN = "base.css", "icon.svg", "sign-in.js", "theme.js"
+_FORM_BYTES = 16 * 1024
+
+
+@routes("GET /", PUBLIC)
+async def front(request: Request) -> Response:
+    """Without a session it is refused too, but with the form for a body."""
+    try:
+        await site_of(request).gate.admit(request, READ)
+    except Refusal as refusal:
+        if "text/html" not in request.headers.get("accept", ""):
+            raise
+        return _form(refusal, tell=refusal.status != 401)
+    return HTMLResponse(_files()["index.html"])
+
+
+@routes("GET /console/static/{name}", READ)
+async def static(name: Name) -> Response:
+    return _file(name)
+
+
+@routes("GET /sign-in/{name}", PUBLIC)
+async def static_for_sign_in(name: Name) -> Response:
+    return _file(name if name in _FOR_SIGN_IN else "")
+
+
+@routes("GET /sign-in", PUBLIC)
+async def sign_in_by_link(request: Request, token: str | None = None) -> Response:
+    return _form(None) if token is None else await _signed_in(request, token)
+
+
+@routes("POST /sign-in", PUBLIC)
+async def sign_in(request: Request) -> Response:
+    refuse_other_sites(request)
+    body = bytearray()
+    async for body in bodies.parts(request, _FORM_BYTES):  # noqa: B007
+        pass
+    return await _signed_in(request, parse_qs(body.decode(errors="replace")).get("token", [""])[0])
+
+
+@routes("POST /sign-out", READ)
+def sign_out(call: Call) -> Response:
+    call.site.gate.end_session(call.request)
+    response = Response(status_code=204)
+    response.delete_cookie(cookie_name(call.request), _cookie_path(call.request))
+    return response
+
+
+async def _signed_in(request: Request, token: str) -> Response:
+    gate = site_of(request).gate
+    try:
+        caller = await gate.by_token(token.strip())
+        if "read" not in caller.scopes:
+            raise Refusal(
+                403, "forbidden", f"The console needs the scope 'read', which token {caller.name!r} lacks."
+            )
+    except Refusal as refusal:
+        return _form(refusal, tell=True)
+    response, cookie = RedirectResponse("./", 303), await run_in_threadpool(gate.open_session, caller)
+    is_secure, path = request.scope["scheme"] == "https", _cookie_path(request)
+    # Lax, so that a link to a run in a chat or an alert opens it. No GET changes anything.
+    response.set_cookie(
+        cookie_name(request), cookie, SESSION_S, path=path, secure=is_secure, httponly=True, samesite="lax"
+    )
+    return response
+
+
+def _cookie_path(request: Request) -> str:
+    return f"{request.scope['root_path']}/"
+
+
+def _form(refusal: Refusal | None, *, tell: bool = False) -> Response:
+    text = _files()["sign-in.html"].replace("{problem}", escape(refusal.detail) if refusal and tell else "")
+    return HTMLResponse(text, refusal.status, refusal.headers) if refusal else HTMLResponse(text)
+
+
+def _file(name: str) -> Response:
+    kind = name.rpartition(".")[2]
+    if name not in _files() or kind not in _TYPES:
+        raise NotFound("The console has no such file.")
+    return Response(_files()[name], media_type=_TYPES[kind])
+
+
+@cache
+def _files() -> dict[str, str]:
+    return {
+        each.name: each.read_text("utf-8")
+        for each in (files(__package__) / "static").iterdir()
+        if each.is_file()
+    }

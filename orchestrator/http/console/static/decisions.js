@@ -1,0 +1,105 @@
+// Votes, consensus and auctions, with their ballots and bids.
+
+import { ask, button } from "./acting.js";
+import { get, post, segment, session } from "./api.js";
+import { h } from "./dom.js";
+import { address, badge, block, card, code, empty, filters, heading, link, notice, pager, table, terms } from "./parts.js";
+import { counted, glimpse, json, moment, number } from "./words.js";
+
+const path = (id, rest = "") => `api/v1/decisions/${segment(id)}${rest}`;
+const choice = (value) => value != null && code(glimpse(value));
+
+export const all = {
+  title: () => "Decisions",
+  load: ({ values }, signal) => get("api/v1/decisions", { ...values, limit: 50 }, signal),
+  view: (found, { values }) => [
+    heading("Decisions"),
+    h("div.card", filters("decisions", values, {
+      prefix: { label: "Id begins with" },
+      state: { label: "State", choices: ["open", "decided", "escalated"] },
+      kind: { label: "Kind", choices: ["vote", "consensus", "auction"] },
+    })),
+    h("div.card", found.length ? list(found) : nothing(values), pager("decisions", values, found.next)),
+  ],
+};
+
+export const one = {
+  title: ({ name }) => name,
+  load: ({ name }, signal) => Promise.all([get(path(name), {}, signal), get(path(name, "/explanation"), {}, signal)]),
+  view: ([decision, remarks]) => [
+    h("div.row.apart", h("div.row", h("h1", decision.id), badge(decision.state)), decision.authorities.length > 0 && override(decision)),
+    decision.state === "escalated" && notice("escalated", decision.why, " ", h("a", { href: address("inbox", null, { error_type: "Undecided" }) }, "Answer it in the inbox")),
+    h("div.run-columns",
+      h("div.stack", outline(decision), decision.kind === "auction" ? bids(decision) : ballots(decision)),
+      card("What was said", h("ol.story", remarks.map(({ at, by, what, reason }) =>
+        h("li", h("p", by && [h("strong", by), " "], what), reason && h("p.quiet", reason), h("span.quiet", moment(at))))))),
+  ],
+};
+
+function list(found) {
+  return table({
+    Decision: (each) => link("decisions", each.id),
+    State: (each) => badge(each.state),
+    Kind: (each) => each.kind,
+    Choice: (each) => choice(each.choice),
+    "#Heard": (each) => (each.kind === "auction" ? counted(each.bids.length, "bid") : counted(each.ballots.length, "ballot")),
+    "Closes or closed": (each) => moment(each.deadline ?? each.closed_at),
+  }, found, (each) => ({ key: each.id }));
+}
+
+function nothing(values) {
+  if (Object.keys(values).length) return empty("No decision matches", "Take a filter away to see the others.");
+  return empty("No decisions yet", "Open one with ", code("app.decisions.vote(…)"), " or ", code("orchestrator decision vote ID"), ".");
+}
+
+function outline(decision) {
+  return card(`The ${decision.kind}`, terms({
+    Choice: decision.choice != null && [choice(decision.choice), ` by ${decision.how.replace("_", "-")}`],
+    Why: decision.why,
+    Opened: moment(decision.opened_at),
+    Closes: decision.deadline && moment(decision.deadline),
+    Closed: decision.closed_at && moment(decision.closed_at),
+    Proposals: decision.proposals.length > 0 && decision.proposals.map((each) => [choice(each), " "]),
+    Requires: Object.keys(decision.require).length > 0 && choice(decision.require),
+    Authorities: decision.authorities.join(", "),
+    "Opened by run": decision.run_id && link("runs", decision.run_id),
+    "Winner's task": decision.task_id && link("runs", decision.task_id),
+  }), decision.subject != null && [h("h3", "Subject"), block(json(decision.subject))]);
+}
+
+function ballots({ ballots: cast, parties, term, state }) {
+  const heard = new Set(cast.filter((each) => each.term === term).map((each) => each.voter));
+  const silent = Object.keys(parties).filter((name) => !heard.has(name));
+  return card("Ballots", cast.length > 0 && table({
+    Voter: (each) => each.voter,
+    Choice: (each) => [choice(each.choice), each.proposal != null && [" for ", choice(each.proposal)]],
+    "#Weight": (each) => (Object.hasOwn(parties, each.voter) ? String(parties[each.voter]) : "tie-breaker"),
+    "#Term": (each) => each.term,
+    Reason: (each) => each.reason,
+  }, cast), silent.length > 0 && h("p.quiet", `${state === "open" ? "Yet to vote" : "Did not vote"}: ${silent.join(", ")}`));
+}
+
+function bids({ bids: made }) {
+  return card("Bids", !made.length ? h("p.quiet", "Nobody has bid.") : table({
+    Bidder: (each) => each.bidder,
+    "#Cost": (each) => (each.cost == null ? "sealed" : json(each.cost)),
+    Offers: (each) => each.offers && Object.keys(each.offers).length > 0 && choice(each.offers),
+    Qualifies: (each) => each.qualifies != null && (each.qualifies ? "yes" : "no"),
+    "#Round": (each) => number(each.term),
+    Reason: (each) => each.reason,
+  }, made));
+}
+
+function override({ id, version, authorities }) {
+  return button("Override", () => ask({
+    title: `Override ${id}`,
+    verb: "Override",
+    about: "An authority's choice stands in place of the outcome, unless a step has read that already.",
+    fields: {
+      by: { label: "As", choices: authorities.includes(session.name) ? [session.name] : authorities },
+      choice: { label: "Choice (JSON)", json: true, required: true },
+      reason: { label: "Why (kept in the log)", required: true },
+    },
+    send: (values) => post(path(id, "/override"), values, version).then(() => "The decision is overridden."),
+  }));
+}

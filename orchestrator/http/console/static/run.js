@@ -1,0 +1,90 @@
+// One run, now or after any of its events.
+
+import { resolveButtons, runButtons } from "./actions.js";
+import { get, segment } from "./api.js";
+import { h } from "./dom.js";
+import { graph } from "./graph.js";
+import { address, badge, block, card, labels, link, notice, table, terms } from "./parts.js";
+import { moveTo, scrubber } from "./scrubber.js";
+import { details } from "./steps.js";
+import { timeline } from "./timeline.js";
+import { between, capital, counted, duration, instant, moment, number } from "./words.js";
+
+export const title = ({ name }) => name;
+
+export async function load({ name, values }, signal, previous) {
+  const began = performance.now();
+  const run = await get(`console/data/runs/${segment(name)}`, { at: values.at, seen: previous?.latest }, signal);
+  return { ...run, cost: previous?.cost ?? performance.now() - began };
+}
+
+// The server holds each request until the run moves, so only a large one needs a rest.
+export const pause = (run) => Math.max(100, run.cost, run.latest / 20);
+
+export function view(run, route, redraw) {
+  const isPast = route.values.at != null;
+  const chosen = route.chosen ?? (route.values.step == null ? null : [route.values.step]);
+  const choose = (names) => {
+    Object.assign(route, { chosen: names, search: "", values: { ...route.values, step: names.length === 1 ? names[0] : null } });
+    history.replaceState(null, "", address("runs", run.id, route.values));
+    redraw();
+    document.getElementById("step")?.scrollIntoView({ block: "nearest" });
+  };
+  const move = (version) => moveTo(route, version, redraw);
+  return [
+    h("div.stack.tight",
+      h("div.row.apart",
+        h("div.row", h("h1", run.id), h("span", { id: "status" }, badge(run.status))),
+        h("div.row", isPast ? h("span.quiet", "Go live to act") : runButtons(run))),
+      outline(run)),
+    scrubber(run, route, move),
+    h("div.stack.tight", run.escalations.map((each) => escalation(each, run, isPast)), run.more_escalations > 0 &&
+      notice("escalated", `${number(run.more_escalations)} more are in the `, h("a", { href: address("inbox", null, { saga: run.saga }) }, "inbox"), ".")),
+    h("div.run-columns",
+      h("div.stack", graph(run.steps, chosen, choose), details(run.steps, chosen, route, choose, redraw)),
+      h("div.stack", explanation(run, move), card("Input", block(run.input)))),
+    timeline(run, choose),
+    events(run, move),
+  ];
+}
+
+function outline(run) {
+  const took = duration(between(run.created_at, run.ended_at ?? run.now));
+  return h("div.row.quiet",
+    h("span", h("a", { href: address("runs", null, { saga: run.saga }) }, run.saga), ` version ${run.saga_version}`),
+    h("span", "started ", moment(run.created_at)),
+    h("span", run.ended_at ? `took ${took}` : `open for ${took}`),
+    run.parent != null && h("span", "child of ", link("runs", run.parent)),
+    run.children > 0 && h("a", { href: address("runs", null, { parent: run.id }) }, counted(run.children, "child run")),
+    h("span", labels(run.labels)));
+}
+
+function escalation({ id, what, why, error, actions }, run, isPast) {
+  return notice("escalated", h("div.row.apart", { key: id },
+    h("p", h("strong", `${capital(what)} waits for a person. `), why, error && h("span.toned.failed", ` ${error}`)),
+    !isPast && h("div.row", resolveButtons({ id, actions, version: run.version, runId: run.id }))));
+}
+
+function explanation(run, move) {
+  const own = `run:${run.id}`;
+  const waiting = run.waiting.length || !run.waiting_for ? run.waiting : [`It waits for ${run.waiting_for}.`];
+  const spent = Object.entries(run.seconds).map(([kind, seconds]) => `${duration(seconds)} ${kind}`);
+  return card("Why it stands so",
+    h("div.stack.tight", waiting.map((line) => notice("waiting", line))),
+    h("ol.story", run.causes.map(({ at, stream, version, text }) => h("li", h("p", text),
+      h("span.quiet", instant(at), " "),
+      stream === own && h("button.plain", { onclick: () => move(version) }, `event ${number(version)}`)))),
+    terms({ "Critical path": spent.join(", ") }));
+}
+
+function events(run, move) {
+  const place = ({ version }) => ({ key: version, class: version === run.version ? "current" : version > run.version ? "future" : null });
+  const step = ({ step, role, index }) => step && `${role === "do" ? "" : `${role} `}${step}${index == null ? "" : `[${index}]`}`;
+  return card(`Events ${number(run.events[0].version)} to ${number(run.events.at(-1).version)} of ${number(run.latest)}`, table({
+    Event: (each) => h("button.plain", { onclick: () => move(each.version) }, h("time", `${each.version}. ${each.type}`)),
+    Time: (each) => instant(each.at),
+    Step: (each) => step(each) && h("span", step(each)),
+    By: (each) => h("span", each.actor),
+    Data: (each) => each.data && h("span.data", each.data),
+  }, run.events.toReversed(), place));
+}

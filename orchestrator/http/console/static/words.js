@@ -1,0 +1,35 @@
+// Numbers, durations, times and values, as people read them.
+
+import { h } from "./dom.js";
+
+const UNITS = [["d", 86400], ["h", 3600], ["min", 60]];
+const MAX_VALUE_CHARS = 20000;
+const DAY = { month: "short", day: "numeric" };
+const CLOCK = { hour: "2-digit", minute: "2-digit", hourCycle: "h23" };
+const FULL = new Intl.DateTimeFormat("en", { ...DAY, ...CLOCK, second: "2-digit", timeZoneName: "short" });
+const MINUTE = new Intl.DateTimeFormat("en", CLOCK);
+const SECOND = new Intl.DateTimeFormat("en", { ...CLOCK, second: "2-digit" });
+const EXACT = new Intl.DateTimeFormat("en", { ...CLOCK, second: "2-digit", fractionalSecondDigits: 3 });
+const NUMBER = new Intl.NumberFormat("en", { maximumFractionDigits: 1 });
+
+export const number = (value) => NUMBER.format(value);
+export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+export const capital = (text) => text[0].toUpperCase() + text.slice(1);
+export const between = (from, to) => (new Date(to) - new Date(from)) / 1000;
+export const minute = (at) => MINUTE.format(new Date(at));
+export const second = (at) => SECOND.format(new Date(at));
+export const moment = (at) => h("time", { datetime: at, title: at }, FULL.format(new Date(at)));
+export const instant = (at) => h("time", { datetime: at, title: at }, EXACT.format(new Date(at)));
+
+export function duration(seconds) {
+  const [unit, size] = UNITS.find(([, size]) => seconds >= 2 * size) ?? (seconds >= 1 ? ["s", 1] : ["ms", 0.001]);
+  const count = Math.max(seconds, 0) / size;
+  return `${number(count >= 10 ? Math.round(count) : count)} ${unit}`;
+}
+
+export function json(value, most = MAX_VALUE_CHARS, indent = 2) {
+  const text = JSON.stringify(value, null, indent);
+  return text.length > most ? `${text.slice(0, most)}… (${number(text.length)} characters)` : text;
+}
+
+export const glimpse = (value) => json(value, 120, 0);

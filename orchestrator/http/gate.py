@@ -1,0 +1,133 @@
+"""Who is calling: by a bearer token, or by the cookie of a console session."""
+
+import hmac
+import os
+import secrets
+from collections.abc import Collection
+from functools import partial
+from typing import NamedTuple
+
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
+
+from orchestrator.app import tokens
+from orchestrator.app.tokens import SCOPES, hashed
+from orchestrator.durations import micros
+from orchestrator.errors import InvalidInput
+from orchestrator.http.problems import Refusal
+from orchestrator.serving.service import Service
+from orchestrator.store import sign_ins
+from orchestrator.store.connection import Connection
+from orchestrator.store.sign_ins import SignIn
+
+SESSION_S = 12 * 3_600
+_CHALLENGE = {"WWW-Authenticate": 'Bearer realm="orchestrator"'}
+
+
+class Caller(NamedTuple):
+    """`hash` is its token's. A session has a `csrf`, which each of its writes must repeat."""
+
+    name: str
+    scopes: Collection[str]
+    hash: str
+    csrf: str | None = None
+
+
+def own_token(given: str | None, name: str = "admin") -> Caller | None:
+    """The one that has every scope, and is stored nowhere."""
+    secret = os.environ.get("ORCHESTRATOR_TOKEN", "").strip() or None if given is None else given
+    if secret is None:
+        return None
+    if not (isinstance(secret, str) and secret.strip() and secret.isascii() and secret.isprintable()):
+        raise InvalidInput("The server's token must be printable ASCII text, or no header could carry it.")
+    return Caller(name, SCOPES, hashed(secret.strip()))
+
+
+class Gate:
+    """A stored token is looked up at every request, so that a revocation takes effect at once."""
+
+    def __init__(self, service: Service, own: Caller | None) -> None:
+        self._service = service
+        self._own = own
+
+    async def admit(self, request: Request, scopes: Collection[str]) -> Caller:
+        """The caller needs one of the scopes."""
+        scheme, _, secret = request.headers.get("authorization", "").partition(" ")
+        if scheme.lower() == "bearer":
+            caller = await self.by_token(secret.strip())
+        elif cookie := request.cookies.get(cookie_name(request)):
+            caller = await self._by_cookie(request, cookie)
+        else:
+            raise Refusal(401, "unauthorized", "Send a token, as Authorization: Bearer TOKEN.", _CHALLENGE)
+        if not any(scope in caller.scopes for scope in scopes):
+            needs = " or ".join(map(repr, scopes))
+            raise Refusal(
+                403, "forbidden", f"This needs the scope {needs}, which token {caller.name!r} lacks."
+            )
+        return caller
+
+    async def by_token(self, secret: str) -> Caller:
+        digest, name = hashed(secret), tokens.name_in(secret)
+        if self._own is not None and hmac.compare_digest(digest, self._own.hash):
+            return self._own
+        caller = (
+            await run_in_threadpool(self._service.quick.read, partial(_stored, name=name)) if name else None
+        )
+        if caller is None or not hmac.compare_digest(digest, caller.hash):
+            raise Refusal(401, "unauthorized", "The token is wrong, or has been revoked.", _CHALLENGE)
+        return caller
+
+    def open_session(self, caller: Caller) -> str:
+        """Gives the cookie's value, which is no token, and is stored only as a hash."""
+        cookie = secrets.token_urlsafe(32)
+
+        def add(connection: Connection) -> None:
+            until_us = connection.now_us() + micros(SESSION_S)
+            sign_ins.add(
+                connection, SignIn(hashed(cookie), caller.name, hashed(cookie + caller.hash), until_us)
+            )
+
+        self._service.app._runtime.database.write(add)
+        return cookie
+
+    def end_session(self, request: Request) -> None:
+        digest = hashed(request.cookies.get(cookie_name(request), ""))
+        self._service.app._runtime.database.write(partial(sign_ins.end, hash=digest))
+
+    async def _by_cookie(self, request: Request, cookie: str) -> Caller:
+        caller = await run_in_threadpool(self._service.quick.read, partial(self._of_session, cookie))
+        if caller is None:
+            raise Refusal(401, "unauthorized", "The session has ended. Sign in again.", _CHALLENGE)
+        csrf = hashed(f"csrf {cookie}")
+        if request.method not in ("GET", "HEAD"):
+            refuse_other_sites(request)
+            if not hmac.compare_digest(request.headers.get("x-csrf-token", "").encode(), csrf.encode()):
+                raise Refusal(403, "cross_site", "A session's write needs its X-CSRF-Token. Reload the page.")
+        return caller._replace(csrf=csrf)
+
+    def _of_session(self, cookie: str, connection: Connection) -> Caller | None:
+        if (found := sign_ins.find(connection, hashed(cookie))) is None:
+            return None
+        callers = filter(None, (self._own, _stored(connection, found.name)))
+        return next((each for each in callers if hashed(cookie + each.hash) == found.bond), None)
+
+
+def cookie_name(request: Request) -> str:
+    """A browser does not keep cookies apart by port."""
+    port = request.headers.get("host", "").rpartition(":")[2]
+    return f"orchestrator_{port}" if port.isascii() and port.isdigit() else "orchestrator"
+
+
+def refuse_other_sites(request: Request) -> None:
+    site, origin = request.headers.get("sec-fetch-site"), request.headers.get("origin")
+    if site is not None:
+        is_ours = site in ("same-origin", "none")
+    else:
+        is_ours = origin is None or origin.partition("://")[2] == request.headers.get("host")
+    if not is_ours:
+        raise Refusal(403, "cross_site", "This request was made by a page of another site.")
+
+
+def _stored(connection: Connection, name: str) -> Caller | None:
+    token = tokens.issued(connection, name)
+    return None if token is None else Caller(name, token.scopes, token.hash)

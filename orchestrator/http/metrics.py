@@ -1,0 +1,99 @@
+"""Prometheus metrics. No label holds a run's id or a worker's name, and the other names are capped."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from typing import get_args
+
+import prometheus_client
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from orchestrator.projections.workers import State
+from orchestrator.rules.state import Status
+from orchestrator.serving.gauges import Reading
+
+MAX_NAMES = 100
+_OTHERS = "(others)"
+_BUCKETS = 0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60
+
+
+class Meters:
+    def __init__(self) -> None:
+        self._registry = registry = prometheus_client.CollectorRegistry()
+        self._requests = prometheus_client.Counter(
+            "orchestrator_http_requests",
+            "Requests to this server.",
+            ["method", "route", "status"],
+            registry=registry,
+        )
+        self._seconds = prometheus_client.Histogram(
+            "orchestrator_http_request_seconds",
+            "Time to answer, long polls included.",
+            ["method", "route"],
+            registry=registry,
+            buckets=_BUCKETS,
+        )
+
+    def note(self, method: str, route: str, status: int, seconds: float) -> None:
+        self._requests.labels(method, route, str(status)).inc()
+        self._seconds.labels(method, route).observe(seconds)
+
+    def text(self, reading: Reading) -> bytes:
+        return prometheus_client.generate_latest(_System(reading)) + prometheus_client.generate_latest(
+            self._registry
+        )
+
+
+class _System:
+    """These are of the database, so every server on it gives the same."""
+
+    def __init__(self, reading: Reading) -> None:
+        self._reading = reading
+
+    def collect(self) -> Iterator[Metric]:
+        now = self._reading
+        yield CounterMetricFamily("orchestrator_log_position", "The log's last position.", now.position)
+        yield GaugeMetricFamily("orchestrator_escalations", "Open escalations.", now.escalations)
+        yield _by("runs", "Runs by status.", "status", {each: now.runs[each] for each in get_args(Status)})
+        yield _by(
+            "workers", "Workers and agents.", "state", {each: now.workers[each] for each in get_args(State)}
+        )
+        faults = Counter(each.check for each in now.alerts)
+        checks = "queues", "breakers", "schedules", "views"
+        yield _by(
+            "alerts",
+            "Warnings, such as work with no worker.",
+            "check",
+            {each: faults[each] for each in checks},
+        )
+        for field, what in (
+            ("ready", "Tasks"),
+            ("running", "Tasks"),
+            ("delayed", "Tasks"),
+            ("paused", "Queues"),
+        ):
+            figures = ((each.name, getattr(each, field)) for each in now.queues)
+            yield _by(f"queue_{field}", f"{what} that are {field}.", "queue", _capped(figures))
+        waits = ((each.name, each.oldest_wait or 0) for each in now.queues)
+        yield _by("queue_oldest_wait_seconds", "Of a ready task.", "queue", _capped(waits, is_sum=False))
+        breakers = ((each.name, each.state != "closed") for each in now.breakers)
+        yield _by("breaker_open", "Breakers that are open or half open.", "breaker", _capped(breakers))
+        lags = ((each.name, each.lag_seconds) for each in now.views)
+        yield _by(
+            "view_lag_seconds", "The age of its oldest unread event.", "view", _capped(lags, is_sum=False)
+        )
+
+
+def _by(name: str, about: str, label: str, figures: Mapping[str, float]) -> Metric:
+    family = GaugeMetricFamily(f"orchestrator_{name}", about, labels=[label])
+    for value, figure in figures.items():
+        family.add_metric([value], figure)
+    return family
+
+
+def _capped(figures: Iterable[tuple[str, float]], *, is_sum: bool = True) -> dict[str, float]:
+    """The first by name keep their own series, so that the set stays the same from one scrape to the next."""
+    found: dict[str, float] = {}
+    for number, (name, figure) in enumerate(figures):
+        earlier = found.get(label := name if number < MAX_NAMES else _OTHERS, 0)
+        found[label] = earlier + figure if is_sum else max(earlier, figure)
+    return found

@@ -1,0 +1,152 @@
+"""Declares routes. None can be declared without its scopes, which are checked before its body is read."""
+
+import re
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Annotated, Any, TypeVar
+
+from fastapi import APIRouter, Depends
+from fastapi.routing import APIRoute
+from starlette.requests import Request
+from starlette.responses import Response
+
+from orchestrator.app import admin
+from orchestrator.app.orchestrator import Orchestrator
+from orchestrator.errors import InvalidInput, nearest
+from orchestrator.http import bodies, problems
+from orchestrator.http.gate import Caller
+from orchestrator.http.hanging_up import while_connected
+from orchestrator.http.site import Site, site_of
+from orchestrator.serving.lookout import Crowded
+from orchestrator.serving.service import Service
+
+F = TypeVar("F", bound=Callable[..., Any])
+Scopes = tuple[str, ...]
+
+API = "/api/v1"
+CALL = "orchestrator.call"
+# A caller needs one of these. An agent may look up what its work is about, but not list runs or read the log.
+PUBLIC: Scopes = ()
+READ: Scopes = ("read",)
+LOOK_UP: Scopes = ("read", "work")
+WORK: Scopes = ("work",)
+ACT: Scopes = ("work", "operate")
+OPERATE: Scopes = ("operate",)
+ANY: Scopes = ("read", "work", "operate")
+# A body has room for one value of the largest size, and for what goes with it.
+_SLACK_BYTES = 256 * 1024
+_MAX_UNKNOWN = 20
+
+
+@dataclass(frozen=True, slots=True)
+class Calling:
+    """`app` acts in the caller's name."""
+
+    request: Request
+    site: Site
+    caller: Caller
+    app: Orchestrator
+
+    @property
+    def service(self) -> Service:
+        return self.site.service
+
+    def name(self, given: str | None) -> str:
+        return self.caller.name if given is None else given
+
+    async def wait_for(self, news: Coroutine[Any, Any, bool]) -> bool | None:
+        """A long poll. None if the caller has hung up."""
+        try:
+            with self.service.lookout.seat():
+                return await while_connected(self.request.receive, news)
+        except Crowded:
+            news.close()
+            raise
+
+    def most_bytes(self, *, of_result: bool) -> int:
+        host = self.app._runtime.host
+        return (host.max_result_bytes if of_result else host.max_value_bytes) + _SLACK_BYTES
+
+
+async def _calling(request: Request) -> Any:
+    return request.scope[CALL]
+
+
+Call = Annotated[Calling, Depends(_calling)]
+
+
+class _Guarded(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def guarded(request: Request) -> Response:
+            site, began = site_of(request), perf_counter()
+            try:
+                await self._admit(request, site)
+                response = await handle(request)
+            except Exception as error:
+                response = problems.of(error, request)
+            site.meters.note(request.method, self.path_format, response.status_code, perf_counter() - began)
+            return response
+
+        return guarded
+
+    async def _admit(self, request: Request, site: Site) -> None:
+        if not (scopes := (self.openapi_extra or {})["x-scopes"]):
+            return
+        caller = await site.gate.admit(request, scopes)
+        call = Calling(request, site, caller, admin.on_behalf_of(site.service.app, caller.name))
+        request.scope[CALL] = call
+        if request.scope["query_string"]:
+            self._refuse_misspellings(request)
+        if self.body_field is not None:
+            most = call.most_bytes(of_result=self.path_format.endswith("/complete"))
+            request._body, request._json = await bodies.json_of(request, most)
+            headers = request.headers
+            headers._list[:] = [each for each in headers._list if each[0] != b"content-type"]
+
+    def _refuse_misspellings(self, request: Request) -> None:
+        """A misspelt filter would match everything. Other names pass, since proxies add their own."""
+        dependants = self.dependant, *self.dependant.dependencies
+        known = {each.alias for dependant in dependants for each in dependant.query_params}
+        for name in list(request.query_params.keys() - known)[:_MAX_UNKNOWN]:
+            if advice := nearest(name[:100], known):
+                raise InvalidInput(f"There is no parameter {name[:100]!r} here.{advice}")
+
+
+class Routes:
+    """Without a `tag`, they are the console's own: left out of the OpenAPI document, and free to change."""
+
+    def __init__(self, tag: str | None, prefix: str = API) -> None:
+        self.router = APIRouter(
+            prefix=prefix,
+            tags=[tag] if tag else None,
+            route_class=_Guarded,
+            include_in_schema=tag is not None,
+            strict_content_type=False,
+            generate_unique_id_function=lambda route: route.name,
+        )
+
+    def __call__(
+        self,
+        line: str,
+        scopes: Scopes,
+        model: Any = None,
+        status: int = 200,
+        also: dict[int | str, Any] | None = None,
+    ) -> Callable[[F], F]:
+        """`line` is a method and a path, whose parameters may hold slashes. `model` is the answer's."""
+        method, path = line.split()
+        problem = {"schema": {"$ref": "#/components/schemas/Problem"}}
+        responses: dict[int | str, Any] = {
+            "4XX": {"description": "Refused", "content": {problems.MEDIA_TYPE: problem}}
+        }
+        return self.router.api_route(
+            re.sub(r"\{(\w+)\}", r"{\1:path}", path),
+            methods=[method],
+            response_model=model,
+            status_code=status,
+            responses=responses | (also or {}),
+            openapi_extra={"x-scopes": list(scopes), "security": [{"token": []}] if scopes else []},
+        )

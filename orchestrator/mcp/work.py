@@ -1,0 +1,143 @@
+"""The tools for runs and tasks. Their docstrings are what a model reads."""
+
+from dataclasses import asdict
+from typing import Annotated, Any, Literal
+
+from mcp.server.mcpserver import Context
+from pydantic import Field
+
+from orchestrator.app.run import Run
+from orchestrator.limits import MAX_WAIT_S
+from orchestrator.mcp.arguments import Value
+from orchestrator.mcp.caller import Caller
+from orchestrator.mcp.replies import MAX_CHARS, part
+from orchestrator.projections.status import step_named
+from orchestrator.workers.settings import for_agent
+
+Offset = Annotated[int, Field(ge=0, description="The next_offset of the part before.")]
+
+# A model thinks for longer than a program.
+_LEASE_S = 300
+
+
+class Work:
+    def __init__(self, caller: Caller) -> None:
+        self._caller = caller
+
+    def list_sagas(self, ctx: Context, saga: str | None = None) -> dict[str, Any]:
+        """The sagas that start_run can start. With `saga`: its steps and its input's JSON Schema."""
+        registry = self._caller.app(ctx)._runtime.registry
+        if saga is None:
+            return {"sagas": registry.names()}
+        program = registry.find(saga)
+        steps = [
+            {"name": each.name, "after": each.after, "queue": each.do.queue, "for_agents": each.remote}
+            for each in program.graph.plan.steps
+        ]
+        return {"saga": saga, "input_schema": program.input.json_schema(by_alias=True), "steps": steps}
+
+    def start_run(
+        self,
+        ctx: Context,
+        saga: str,
+        input: Value = None,
+        id: str | None = None,
+        labels: dict[str, str] | None = None,
+    ) -> dict[str, Any]:
+        """Start a run of a saga. Give an `id` to make this safe to repeat."""
+        return _standing(self._caller.app(ctx).start(saga, input, id=id, labels=labels))
+
+    def enqueue_task(
+        self, ctx: Context, name: str, input: Value = None, queue: str = "default", id: str | None = None
+    ) -> dict[str, Any]:
+        """Put up a lone task for any agent to claim. Give an `id` to make this safe to repeat."""
+        return _standing(self._caller.app(ctx).enqueue(name, input, queue=queue, id=id))
+
+    def signal_run(
+        self, ctx: Context, run_id: str, name: str, payload: Value = None, id: str | None = None
+    ) -> dict[str, Any]:
+        """Send a run a signal, which is kept until a step waits for it. An `id` makes it safe to repeat."""
+        (run := self._caller.app(ctx).get(run_id)).signal(name, payload, id=id)
+        return _standing(run)
+
+    async def claim_task(
+        self,
+        ctx: Context,
+        queue: str = "default",
+        worker: Annotated[str | None, Field(description="Your name in the swarm.")] = None,
+        lease: Annotated[float, Field(gt=0, description="Seconds.")] = _LEASE_S,
+        wait: Annotated[float, Field(ge=0, le=MAX_WAIT_S, description="Seconds to wait for a task.")] = 0,
+        tags: list[str] | None = None,
+    ) -> dict[str, Any]:
+        """Take the next task of a queue. It is yours for `lease` seconds, and then goes to another agent.
+
+        `results` are those of the steps before it. If `compensation` is true, undo what gave `result`.
+        A field that `cut` names is only the start of its JSON: read_value has the rest.
+        """
+        agent = for_agent(self._caller.worker(ctx) if worker is None else worker, queue, lease, tags or ())
+        task = await self._caller.service.desk.claim(self._caller.app(ctx)._runtime, agent, wait)
+        if task is None:
+            return {
+                "claimed": False,
+                "note": f"Queue {queue!r} has no task for you now. Ask again, with wait.",
+            }
+        given = {
+            name: value
+            for name, value in asdict(task).items()
+            if name not in ("id", "cancelled", "traceparent")
+        }
+        return {"claimed": True, "claim_id": task.id, **given}
+
+    def heartbeat_task(self, ctx: Context, claim_id: str) -> dict[str, Any]:
+        """Renew your lease. If `cancelled` is true, the run is being undone: stop, and call fail_task."""
+        (held := self._caller.service.held(self._caller.app(ctx), claim_id)).heartbeat()
+        return {"cancelled": held.cancelled}
+
+    def complete_task(
+        self, ctx: Context, claim_id: str, result: Value = None, expect: dict[str, int] | None = None
+    ) -> dict[str, Any]:
+        """Finish a task with its result. `expect` has, by key, the versions of the facts that it rests on."""
+        app = self._caller.app(ctx)
+        (held := self._caller.service.held(app, claim_id)).complete(result, expect=expect)
+        return _standing(app.get(held.run_id))
+
+    def fail_task(self, ctx: Context, claim_id: str, message: str, permanent: bool = False) -> dict[str, Any]:
+        """Say that your attempt failed. It is tried again, unless `permanent` says that is no use."""
+        app = self._caller.app(ctx)
+        (held := self._caller.service.held(app, claim_id)).fail(message, permanent)
+        return _standing(app.get(held.run_id))
+
+    def release_task(self, ctx: Context, claim_id: str) -> dict[str, Any]:
+        """Hand back a task that you have not begun, for another agent to take."""
+        self._caller.service.held(self._caller.app(ctx), claim_id).release()
+        return {"released": True}
+
+    def read_brief(
+        self, ctx: Context, run_id: str, max_chars: Annotated[int, Field(ge=1)] = 2000
+    ) -> dict[str, Any]:
+        """How a run stands, with failures and open work first."""
+        run = self._caller.app(ctx).get(run_id)
+        return _standing(run) | {"brief": run.brief(min(max_chars, MAX_CHARS * 3 // 4))}
+
+    def read_value(
+        self,
+        ctx: Context,
+        run_id: str,
+        what: Literal["input", "result", "item"],
+        step: Annotated[str | None, Field(description="For a result. Default: the last step.")] = None,
+        claim_id: Annotated[str | None, Field(description="For the item of a task that you hold.")] = None,
+        offset: Offset = 0,
+    ) -> dict[str, Any]:
+        """A run's input, a step's result or a task's item. A large one comes as parts of its JSON text."""
+        app = self._caller.app(ctx)
+        if what == "item":
+            return part(self._caller.service.held(app, claim_id or "")._item(), offset)
+        status = app.get(run_id).status()
+        if what == "input":
+            return part(status.input, offset)
+        _, found = step_named(status, step)
+        return {"step_status": found.status, **part(app.artifact(found.result), offset)}
+
+
+def _standing(run: Run) -> dict[str, Any]:
+    return {"run_id": run.id, "status": run._standing()[0]}

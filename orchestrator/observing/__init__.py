@@ -1,0 +1,1 @@
+"""What the engine tells `logging` and OpenTelemetry."""

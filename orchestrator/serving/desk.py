@@ -1,0 +1,162 @@
+"""Where agents wait for a task. Only as many are woken to claim as have lately had any luck."""
+
+import asyncio
+from collections import defaultdict
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from orchestrator.app import claim
+from orchestrator.app.claim import Claim
+from orchestrator.app.runtime import Runtime
+from orchestrator.clock import steady
+from orchestrator.engine.sweeping import sweep
+from orchestrator.engine.taking import Claimant
+from orchestrator.errors import OrchestratorError
+from orchestrator.projections import ready, timers
+from orchestrator.projections.survey import Recorded
+from orchestrator.rules.lanes import Lane, brief, read_lane
+from orchestrator.serving.lookout import SAFETY_S, Lookout, wake
+from orchestrator.store.connection import Connection
+from orchestrator.store.shelf import Missing, Unavailable
+from orchestrator.workers.settings import Settings
+
+_THREADS = 16
+_LEAST_PAUSE_S = 0.003
+_SWEEPER = Claimant("server", 0, lambda lane: False)
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    """A claim, with all that it is given. Renew it within `lease` seconds."""
+
+    id: str
+    run_id: str
+    saga: str
+    step: str
+    labels: dict[str, str]
+    input: Any
+    item: Any
+    results: dict[str, Any]
+    attempt: int
+    fence: int
+    idempotency_key: str
+    compensation: bool
+    forward_key: str | None
+    result: Any
+    cancelled: bool
+    traceparent: str | None
+    lease: float
+
+
+@dataclass(slots=True)
+class _Luck:
+    """Of agents who are alike. A ready task may be held back by a limit, which only a claim finds out."""
+
+    width: int = 1
+    next_at: float = 0
+    since: float = field(default_factory=steady)
+
+    def note(self, *, won: bool) -> None:
+        if won:
+            self.width, self.next_at, self.since = min(self.width + 1, _THREADS), 0, steady()
+        else:
+            pause_s = min(max((steady() - self.since) / 4, _LEAST_PAUSE_S), SAFETY_S)
+            self.width, self.next_at = 1, steady() + pause_s
+
+
+class Desk:
+    def __init__(self, runtime: Runtime, lookout: Lookout) -> None:
+        self._runtime = runtime
+        self._lookout = lookout
+        self._threads = ThreadPoolExecutor(_THREADS, "orchestrator-desk")
+        self._luck: dict[object, _Luck] = {}
+
+    async def claim(self, runtime: Runtime, agent: Settings, wait_s: float) -> Task | None:
+        """If the caller is cancelled, what was claimed for it is handed back."""
+        deadline = steady() + wait_s
+        if (task := await self._take(runtime, agent)) or not wait_s:
+            return task
+        # Each claim is a sign of life, and one that waits must not be taken for dead.
+        renewal_s = max(agent.lease_s / 2, SAFETY_S)
+        with self._lookout.seat():
+            while task is None and (left_s := deadline - steady()) > 0:
+                luck: _Luck | None = await self._lookout.until(self._look, agent, min(left_s, renewal_s))
+                if self._lookout.closed:
+                    break
+                task = await self._take(runtime, agent)
+                if luck is not None:
+                    luck.note(won=task is not None)
+                    self._lookout.nudge()
+        return task
+
+    async def _take(self, runtime: Runtime, agent: Settings) -> Task | None:
+        taking = self._threads.submit(_take, runtime, agent)
+        try:
+            taken = await asyncio.wrap_future(taking)
+        except asyncio.CancelledError:
+            self._threads.submit(_hand_back, taking)
+            raise
+        return None if taken is None else taken[1]
+
+    def _look(self, waiters: dict[Future[Any], Settings]) -> float | None:
+        engine = self._runtime.engine
+        lanes, is_due = self._lookout.database.read(partial(_outlook, avoid=engine.memory.unreadable))
+        if is_due:
+            # There may be no worker to end a dead agent's lease.
+            engine.commit(partial(sweep, claimant=_SWEEPER))
+        groups, now = _able(waiters, lanes), steady()
+        self._luck = {likeness: self._luck.get(likeness) or _Luck() for likeness in groups}
+        for likeness, luck in self._luck.items():
+            if luck.next_at <= now:
+                luck.next_at, left = now + SAFETY_S, luck.width
+                for woken in groups[likeness]:
+                    if not (left := left - wake(woken, luck)):
+                        break
+        return min((luck.next_at - now for luck in self._luck.values()), default=None)
+
+
+def _outlook(connection: Connection, avoid: set[str]) -> tuple[list[Lane], bool]:
+    """The lanes that have work for agents, and whether a timer is due."""
+    lanes = [lane for lane in map(read_lane, ready.lanes(connection)) if lane.code is None]
+    paused = Recorded(connection).paused if lanes else set()
+    due = timers.due(connection, connection.now_us(), set(avoid))
+    return [lane for lane in lanes if lane.queue not in paused], bool(due.commands or due.topics)
+
+
+def _able(waiters: dict[Future[Any], Settings], lanes: list[Lane]) -> dict[object, list[Future[Any]]]:
+    """Those who might get something, longest waiting first, grouped by all that a claim would go by."""
+    named = {name for lane in lanes for name in (lane.pin, lane.backlog) if name}
+    groups: dict[object, list[Future[Any]]] = defaultdict(list)
+    verdicts: dict[object, bool] = {}
+    for woken, agent in waiters.items() if lanes else ():
+        is_named = agent.name in named or brief(agent.name) in named
+        likeness = *(agent.queues or ()), agent.tags, is_named and agent.name
+        if likeness not in verdicts:
+            verdicts[likeness] = any(map(agent.serves, lanes))
+        if verdicts[likeness]:
+            groups[likeness].append(woken)
+    return groups
+
+
+def _take(runtime: Runtime, agent: Settings) -> tuple[Claim, Task] | None:
+    while taken := claim.take(runtime, agent):
+        try:
+            given = {name: getattr(taken, name) for name in Task.__slots__ if name != "lease"}
+        except Missing as error:
+            if isinstance(error, Unavailable):
+                taken.release()
+                raise
+            taken._escalate(error)
+        else:
+            return taken, Task(**given, lease=agent.lease_s)
+    return None
+
+
+def _hand_back(taking: Future[tuple[Claim, Task] | None]) -> None:
+    # If this fails, the lease runs out.
+    with suppress(OrchestratorError):
+        if not taking.cancelled() and (taken := taking.result()):
+            taken[0].release()
