@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
-from statistics import median
 
 from benchmarks import races
 from benchmarks.contender import Contender
-from benchmarks.races import report
+from benchmarks.races import compared, report
 
 EVENTS_A_SAGA = 11
 LIVE_SAGAS = 3_000
@@ -37,22 +36,10 @@ def measure(database: str, empty: Callable[[], str], folder: Path, rounds: int, 
     return [*met, *_beside_compaction(large, rounds), _after_compaction(small)]
 
 
-def _row(
-    title: str,
-    pairs: list[tuple[float, float]],
-    target: str,
-    passes: Callable[[float], bool],
-    digits: int = 0,
-) -> bool:
-    ratios = [first / second for first, second in pairs]
-    medians = [f"{median(column):,.{digits}f}" for column in zip(*pairs, strict=True)]
-    return report(title, *medians, races.spread(ratios), target, met=passes(median(ratios)))
-
-
 def _queries(small: History, large: History, rounds: int) -> list[bool]:
     with large.opened() as many, small.opened() as few:
         return [
-            _row(
+            compared(
                 f"`{name}`, ms at {large.events:,} events; at {small.events:,}",
                 [(many.measure(f"{name}_ms", 30), few.measure(f"{name}_ms", 30)) for _ in range(rounds)],
                 "at most 1.25",
@@ -94,7 +81,7 @@ def _reading(
     title, (small, large) = READERS[name], rates.values()
     return [
         *(
-            _row(
+            compared(
                 f"{title}, events a second of {history.events:,}; written",
                 pairs,
                 "at least 2",
@@ -102,7 +89,7 @@ def _reading(
             )
             for history, pairs in rates.items()
         ),
-        _row(
+        compared(
             f"{title}, of the larger; of the smaller",
             [(many[0], few[0]) for many, few in zip(large, small, strict=True)],
             "at least 0.8",
@@ -136,7 +123,9 @@ def _beside_compaction(history: History, rounds: int) -> list[bool]:
                     taken += compactor.measure("end_compacting", 0) if compacts else 0
                 pairs.append((rates[True], rates[False]))
             title = f"Sagas a second while {where} compacts ({taken:,} runs); alone"
-            met.append(_row(title, pairs, "over 0.8", lambda ratio, taken=taken: ratio > 0.8 and taken > 0))
+            met.append(
+                compared(title, pairs, "over 0.8", lambda ratio, taken=taken: ratio > 0.8 and taken > 0)
+            )
     return met
 
 
@@ -146,4 +135,4 @@ def _after_compaction(history: History) -> bool:
         rate = ours.measure("compacted", 0)
         after, archived = ours.measure("bytes_a_saga", 0)
     title = f"Bytes a saga compacted ({rate:,.0f} a second; {archived:,.0f} more in the archive); before"
-    return _row(title, [(after, before)], "under 1", lambda ratio: ratio < 1)
+    return compared(title, [(after, before)], "under 1", lambda ratio: ratio < 1)

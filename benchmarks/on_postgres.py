@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import coordination, forensics, long_lived, races
+from benchmarks import coordination, forensics, long_lived, races, serving
 from benchmarks.footprint import footprint
 from benchmarks.races import Entry, Race, report
 from benchmarks.scaling import rate_with
@@ -40,6 +40,7 @@ def measure(folder: Path, rounds: int, runs: int, tables: Collection[str]) -> li
         met += coordination.measure("PostgreSQL", empty, rounds, runs) if "coordination" in tables else []
         if runs and "forensics" in tables:
             met += forensics.measure("PostgreSQL", empty, folder, rounds, runs)
+        met += serving.measure("PostgreSQL", empty, rounds, runs) if "server" in tables else []
         deadlocks = server.log().count("deadlock detected")
     return [*met, report("Deadlocks in the server's log", str(deadlocks), "", "", "none", met=not deadlocks)]
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import coordination, forensics, long_lived, races
+from benchmarks import coordination, forensics, long_lived, races, serving
 from benchmarks.footprint import footprint
 from benchmarks.races import Entry, Race, report
 
@@ -29,7 +29,7 @@ def measure(folder: Path, rounds: int, runs: int, tables: Collection[str]) -> li
     met += coordination.measure("SQLite", urls.__next__, rounds, runs) if "coordination" in tables else []
     if runs and "forensics" in tables:
         met += forensics.measure("SQLite", urls.__next__, folder, rounds, runs)
-    return met
+    return met + (serving.measure("SQLite", urls.__next__, rounds, runs) if "server" in tables else [])
 
 
 def _three_steps(urls: Iterator[str], rounds: int, runs: int) -> list[bool]:

@@ -48,6 +48,19 @@ def spread(ratios: list[float]) -> str:
     return f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
+def compared(
+    title: str,
+    pairs: list[tuple[float, float]],
+    target: str,
+    passes: Callable[[float], bool],
+    digits: int = 0,
+) -> bool:
+    """Each pair is of one round, and `passes` judges the median of their ratios."""
+    ratios = [first / second for first, second in pairs]
+    medians = [f"{median(column):,.{digits}f}" for column in zip(*pairs, strict=True)]
+    return report(title, *medians, spread(ratios), target, met=passes(median(ratios)))
+
+
 def run(race: Race, empty_database: Callable[[], str], rounds: int) -> bool:
     with contenders(race, empty_database) as running:
         return judge(race, running, rounds)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 from hashlib import sha256
+from time import sleep
 from typing import get_args
 
 from orchestrator.app.runtime import Runtime
@@ -27,6 +28,8 @@ SCOPES: tuple[Permission, ...] = get_args(Permission)
 # So that a scanner for leaked secrets can know one.
 _MARK = "orc_"
 _SECRET_BYTES = 32
+# A server looks a token up again after this long.
+TRUST_S = 0.2
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,8 +59,9 @@ class Tokens:
         return secret
 
     def revoke(self, name: str) -> None:
-        """Every server refuses it from its next request on, and ends its console sessions."""
+        """Once this returns, every server refuses it, and its console sessions have ended."""
         self._change(name := _checked(name), partial(tokens.revoke, name=name))
+        sleep(TRUST_S)
 
     def list(self) -> builtins.list[TokenStatus]:
         """Those that are not revoked, by name."""

@@ -42,8 +42,9 @@ class Target(NamedTuple):
 
 
 def serve(target: Target, host: str, port: int, hosts: list[str], as_json: bool) -> None:
-    if find_spec("uvicorn") is None:
-        raise missing_extra("The server", "uvicorn", "server")
+    for package in ("uvicorn", "httptools"):
+        if find_spec(package) is None:
+            raise missing_extra("The server", package, "server")
     from orchestrator.http import application, edge, gate, server
     from orchestrator.http.site import Site
 

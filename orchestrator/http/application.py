@@ -17,6 +17,7 @@ from orchestrator.http import probes, problems
 from orchestrator.http.api import claims, decisions, escalations, events, facts, past, queues, runs, upkeep
 from orchestrator.http.console import data, pages
 from orchestrator.http.edge import Edge, checked_hosts
+from orchestrator.http.express import Express
 from orchestrator.http.gate import Gate, own_token
 from orchestrator.http.routing import API
 from orchestrator.http.site import Site
@@ -59,6 +60,7 @@ def assemble(site: Site, hosts: Iterable[str]) -> FastAPI:
         telemetry={"exclude": _has_secret, "operation_spans": False},
     )
     api.state.site = site
+    api.add_middleware(Express, routes=claims.routes.router.routes)
     api.add_middleware(Edge, hosts=checked_hosts(hosts))
     return api
 

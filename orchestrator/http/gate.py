@@ -11,7 +11,8 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 
 from orchestrator.app import tokens
-from orchestrator.app.tokens import SCOPES, hashed
+from orchestrator.app.tokens import SCOPES, TRUST_S, hashed
+from orchestrator.clock import steady
 from orchestrator.durations import micros
 from orchestrator.errors import InvalidInput
 from orchestrator.http.problems import Refusal
@@ -44,11 +45,12 @@ def own_token(given: str | None, name: str = "admin") -> Caller | None:
 
 
 class Gate:
-    """A stored token is looked up at every request, so that a revocation takes effect at once."""
+    """A stored token is trusted for `TRUST_S` from a look at it, and a revocation waits as long."""
 
     def __init__(self, service: Service, own: Caller | None) -> None:
         self._service = service
         self._own = own
+        self._trusted: dict[str, tuple[Caller, float]] = {}
 
     async def admit(self, request: Request, scopes: Collection[str]) -> Caller:
         """The caller needs one of the scopes."""
@@ -67,14 +69,17 @@ class Gate:
         return caller
 
     async def by_token(self, secret: str) -> Caller:
-        digest, name = hashed(secret), tokens.name_in(secret)
+        digest, now = hashed(secret), steady()
         if self._own is not None and hmac.compare_digest(digest, self._own.hash):
             return self._own
-        caller = (
-            await run_in_threadpool(self._service.quick.read, partial(_stored, name=name)) if name else None
-        )
+        if (known := self._trusted.get(digest)) and now < known[1]:
+            return known[0]
+        name, read = tokens.name_in(secret), self._service.quick.read
+        caller = await run_in_threadpool(read, partial(_stored, name=name)) if name else None
         if caller is None or not hmac.compare_digest(digest, caller.hash):
+            self._trusted.pop(digest, None)
             raise Refusal(401, "unauthorized", "The token is wrong, or has been revoked.", _CHALLENGE)
+        self._trusted[digest] = caller, now + TRUST_S
         return caller
 
     def open_session(self, caller: Caller) -> str:

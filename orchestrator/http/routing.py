@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
+from functools import partial
 from time import perf_counter
 from typing import Annotated, Any, TypeVar
 
@@ -11,7 +12,6 @@ from fastapi.routing import APIRoute
 from starlette.requests import Request
 from starlette.responses import Response
 
-from orchestrator.app import admin
 from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.errors import InvalidInput, nearest
 from orchestrator.http import bodies, problems
@@ -23,6 +23,7 @@ from orchestrator.serving.service import Service
 
 F = TypeVar("F", bound=Callable[..., Any])
 Scopes = tuple[str, ...]
+Handler = Callable[[Request], Coroutine[Any, Any, Response]]
 
 API = "/api/v1"
 CALL = "orchestrator.call"
@@ -76,27 +77,25 @@ async def _calling(request: Request) -> Any:
 Call = Annotated[Calling, Depends(_calling)]
 
 
-class _Guarded(APIRoute):
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        handle = super().get_route_handler()
+class Guarded(APIRoute):
+    def get_route_handler(self) -> Handler:
+        return partial(self.guard, super().get_route_handler())
 
-        async def guarded(request: Request) -> Response:
-            site, began = site_of(request), perf_counter()
-            try:
-                await self._admit(request, site)
-                response = await handle(request)
-            except Exception as error:
-                response = problems.of(error, request)
-            site.meters.note(request.method, self.path_format, response.status_code, perf_counter() - began)
-            return response
-
-        return guarded
+    async def guard(self, handle: Handler, request: Request) -> Response:
+        site, began = site_of(request), perf_counter()
+        try:
+            await self._admit(request, site)
+            response = await handle(request)
+        except Exception as error:
+            response = problems.of(error, request)
+        site.meters.note(request.method, self.path_format, response.status_code, perf_counter() - began)
+        return response
 
     async def _admit(self, request: Request, site: Site) -> None:
         if not (scopes := (self.openapi_extra or {})["x-scopes"]):
             return
         caller = await site.gate.admit(request, scopes)
-        call = Calling(request, site, caller, admin.on_behalf_of(site.service.app, caller.name))
+        call = Calling(request, site, caller, site.service.acting(caller.name))
         request.scope[CALL] = call
         if request.scope["query_string"]:
             self._refuse_misspellings(request)
@@ -122,7 +121,7 @@ class Routes:
         self.router = APIRouter(
             prefix=prefix,
             tags=[tag] if tag else None,
-            route_class=_Guarded,
+            route_class=Guarded,
             include_in_schema=tag is not None,
             strict_content_type=False,
             generate_unique_id_function=lambda route: route.name,

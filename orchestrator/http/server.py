@@ -1,54 +1,19 @@
 """Runs the application under uvicorn."""
 
-import asyncio
 import socket
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-import h11
 import uvicorn
 from fastapi import FastAPI
-from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from orchestrator.errors import InvalidInput
-from orchestrator.http import streams
+from orchestrator.http.connection import IDLE_S, Watchful
 from orchestrator.limits import MAX_WAITERS
 from orchestrator.serving.service import Service
 
-# Longer than the idle time of common clients and load balancers, so that it is they who hang up.
-IDLE_S = 75
 _GRACE_S = 10
-
-
-class _Watchful(H11Protocol):
-    """Drops a connection that takes nothing of what it is sent, or never finishes asking."""
-
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self._unsent, self._busy_at, self._seen = 0, self.loop.time(), self.cycle
-        self._watch = self.loop.call_later(streams.STALL_S / 2, self._look)
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._watch.cancel()
-        super().connection_lost(exc)
-
-    def resume_writing(self) -> None:
-        self._unsent = 0
-        super().resume_writing()
-
-    def _look(self) -> None:
-        unsent, now = self.transport.get_write_buffer_size(), self.loop.time()
-        if (
-            unsent
-            or self.cycle is not self._seen
-            or self.conn.our_state in (h11.SEND_RESPONSE, h11.SEND_BODY)
-        ):
-            self._busy_at, self._seen = now, self.cycle
-        if 0 < self._unsent == unsent or now - self._busy_at > IDLE_S:
-            self.transport.abort()
-        else:
-            self._unsent, self._watch = unsent, self.loop.call_later(streams.STALL_S / 2, self._look)
 
 
 class Server(uvicorn.Server):
@@ -61,7 +26,7 @@ class Server(uvicorn.Server):
             "ws": "none",
         }
         options |= {"timeout_keep_alive": IDLE_S, "timeout_graceful_shutdown": _GRACE_S}
-        super().__init__(uvicorn.Config(api, http=_Watchful, **options))
+        super().__init__(uvicorn.Config(api, http=Watchful, **options))
         self._service, self._ready = service, ready
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:

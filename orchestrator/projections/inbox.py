@@ -73,7 +73,7 @@ def _page(
     """A decision counts as of the run that opened it, unless one escalation is asked for by its id."""
     order = _, stream, version = tuple(query.selected_columns)
     if wanted.saga is not None or wanted.labels:
-        query = with_labels(query.where(RUNS.c.stream == run), wanted.labels or {})[0]
+        query = with_labels(query.where(RUNS.c.stream == run), wanted.labels or {})
     for column, value in (
         (RUNS.c.saga, wanted.saga),
         (step, wanted.step),

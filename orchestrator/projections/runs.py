@@ -110,7 +110,7 @@ def open_hooks(connection: Connection) -> list[Row]:
 
 def labelled(connection: Connection, streams: list[str], labels: Mapping[str, str]) -> set[str]:
     """Those of these runs that have all these labels."""
-    query = with_labels(select(RUNS.c.stream).where(among(RUNS.c.stream, "streams")), labels)[0]
+    query = with_labels(select(RUNS.c.stream).where(among(RUNS.c.stream, "streams")), labels)
     return {stream for (stream,) in connection.rows(Statement(query, once=True), streams=streams)}
 
 

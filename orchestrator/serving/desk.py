@@ -10,6 +10,7 @@ from typing import Any
 
 from orchestrator.app import claim
 from orchestrator.app.claim import Claim
+from orchestrator.app.held import Hold
 from orchestrator.app.runtime import Runtime
 from orchestrator.clock import steady
 from orchestrator.engine.sweeping import sweep
@@ -24,6 +25,7 @@ from orchestrator.store.shelf import Missing, Unavailable
 from orchestrator.workers.settings import Settings
 
 _THREADS = 16
+_MAX_GIVEN = 2_000
 _LEAST_PAUSE_S = 0.003
 _SWEEPER = Claimant("server", 0, lambda lane: False)
 
@@ -71,7 +73,9 @@ class Desk:
     def __init__(self, runtime: Runtime, lookout: Lookout) -> None:
         self._runtime = runtime
         self._lookout = lookout
-        self._threads = ThreadPoolExecutor(_THREADS, "orchestrator-desk")
+        self.threads = ThreadPoolExecutor(_THREADS, "orchestrator-desk")
+        # The latest claims by id, which spares their reports a read.
+        self.given: dict[str, tuple[Settings, Hold]] = {}
         self._luck: dict[object, _Luck] = {}
 
     async def claim(self, runtime: Runtime, agent: Settings, wait_s: float) -> Task | None:
@@ -93,13 +97,18 @@ class Desk:
         return task
 
     async def _take(self, runtime: Runtime, agent: Settings) -> Task | None:
-        taking = self._threads.submit(_take, runtime, agent)
+        taking = self.threads.submit(_take, runtime, agent)
         try:
             taken = await asyncio.wrap_future(taking)
         except asyncio.CancelledError:
-            self._threads.submit(_hand_back, taking)
+            self.threads.submit(_hand_back, taking)
             raise
-        return None if taken is None else taken[1]
+        if taken is None:
+            return None
+        if len(self.given) >= _MAX_GIVEN:
+            self.given = {}
+        self.given[taken[0].id] = agent, taken[0]._hold
+        return taken[1]
 
     def _look(self, waiters: dict[Future[Any], Settings]) -> float | None:
         engine = self._runtime.engine

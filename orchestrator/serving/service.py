@@ -1,6 +1,8 @@
 """What one server keeps beside its application."""
 
-from orchestrator.app import claim_ids
+from functools import lru_cache, partial
+
+from orchestrator.app import admin, claim_ids
 from orchestrator.app.held import Held
 from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.errors import DefinitionError
@@ -9,6 +11,8 @@ from orchestrator.serving.desk import Desk
 from orchestrator.serving.feed import Feed
 from orchestrator.serving.gauges import Gauges
 from orchestrator.serving.lookout import Lookout
+
+_MAX_ACTING = 1_000
 
 
 class Service:
@@ -19,6 +23,7 @@ class Service:
             raise DefinitionError(f"Expected an Orchestrator, not {app!r}.")
         runtime = app._runtime
         self.app = app
+        self.acting = lru_cache(_MAX_ACTING)(partial(admin.on_behalf_of, app))
         # For the short reads that every call needs, which must not queue behind a long one.
         self.quick = runtime.database.twin()
         self.lookout = Lookout(runtime.database)
@@ -31,6 +36,8 @@ class Service:
         return self.app._runtime.sources._replace(database=self.lookout.database)
 
     def held(self, acting: Orchestrator, claim_id: str) -> Held:
+        if known := self.desk.given.get(claim_id):
+            return Held(acting._runtime, *known)
         return claim_ids.find(acting._runtime, self.quick, claim_id)
 
     def close(self) -> None:

@@ -1,10 +1,13 @@
 """Bodies that are too large, too deep or malformed."""
 
 import json
+import socket
 from http.client import HTTPResponse
 
 import pytest
 
+from orchestrator.http.connection import MAX_HEAD_BYTES
+from tests.helpers import PATIENCE_S
 from tests.serving.hosting import ok, problem
 
 
@@ -85,3 +88,25 @@ def test_a_body_that_never_comes_is_408(http, monkeypatch):
     monkeypatch.setattr("orchestrator.http.bodies.SILENCE_S", 0.05)
     with http.raw("POST /api/v1/tasks", "Content-Length: 100") as peer:
         assert answer_on(peer)[0] == 408
+
+
+def test_headers_without_end_are_cut_off(http):
+    with socket.create_connection((http.base_url.host, http.base_url.port), PATIENCE_S) as peer:
+        peer.sendall(b"GET /healthz HTTP/1.1\r\nX-Long: " + b"x" * MAX_HEAD_BYTES)
+        assert peer.recv(1_000).startswith(b"HTTP/1.1 400")
+
+
+def test_an_offer_of_http_2_loses_no_body(http):
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AAEAAEAA"}
+    for _ in range(2):
+        body = b'{"name": "t",\r\n"input": "\\r\\nupgrade: x"}'
+        assert ok(http.post("/tasks", content=body, headers=offer))["input"] == "\r\nupgrade: x"
+
+
+def test_a_connection_that_asks_nothing_is_dropped(serve, app, monkeypatch):
+    monkeypatch.setattr("orchestrator.http.streams.STALL_S", 0.05)
+    monkeypatch.setattr("orchestrator.http.connection.IDLE_S", 0.1)
+    http = serve(app)
+    with socket.create_connection((http.base_url.host, http.base_url.port), PATIENCE_S) as peer:
+        assert http.do("/claims", wait=0.3) is None
+        assert peer.recv(1) == b""

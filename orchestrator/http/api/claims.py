@@ -1,5 +1,7 @@
 """An agent's work: claim a task, renew the claim, and report."""
 
+import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +11,7 @@ from orchestrator.app.held import Held
 from orchestrator.http.answers import answer
 from orchestrator.http.hanging_up import while_connected
 from orchestrator.http.parameters import Body, Duration, Name, seconds, waiting
-from orchestrator.http.routing import WORK, Call, Routes
+from orchestrator.http.routing import WORK, Call, Calling, Routes
 from orchestrator.serving.desk import Task
 from orchestrator.workers.settings import for_agent
 
@@ -58,32 +60,34 @@ async def claim(call: Call, body: Ask) -> Response:
 
 
 @routes("POST /claims/{id}/heartbeat", WORK, Receipt)
-def heartbeat(call: Call, id: Name) -> Response:
+async def heartbeat(call: Call, id: Name) -> Response:
     """Renew the lease from now. 409 once the claim is lost."""
-    (held := call.service.held(call.app, id)).heartbeat()
-    return _receipt(held)
+    return await _act(call, id, Held.heartbeat)
 
 
 @routes("POST /claims/{id}/complete", WORK, Receipt)
-def complete(call: Call, id: Name, body: Complete) -> Response:
+async def complete(call: Call, id: Name, body: Complete) -> Response:
     """Safe to repeat. 409 `lease_lost` if the claim is lost; after 409 `conflict` it is still held."""
-    (held := call.service.held(call.app, id)).complete(body.result, expect=body.expect)
-    return _receipt(held)
+    return await _act(call, id, lambda held: held.complete(body.result, expect=body.expect))
 
 
 @routes("POST /claims/{id}/fail", WORK, Receipt)
-def fail(call: Call, id: Name, body: Fail) -> Response:
+async def fail(call: Call, id: Name, body: Fail) -> Response:
     """It is tried again as its policy says, unless the failure is `permanent`."""
-    (held := call.service.held(call.app, id)).fail(body.message, body.permanent)
-    return _receipt(held)
+    return await _act(call, id, lambda held: held.fail(body.message, body.permanent))
 
 
 @routes("POST /claims/{id}/release", WORK, Receipt)
-def release(call: Call, id: Name) -> Response:
+async def release(call: Call, id: Name) -> Response:
     """Hand the task back unstarted. That uses no attempt."""
-    (held := call.service.held(call.app, id)).release()
-    return _receipt(held)
+    return await _act(call, id, Held.release)
 
 
-def _receipt(held: Held) -> Response:
-    return answer(Receipt(held.run_id, held.step, held.cancelled))
+async def _act(call: Calling, claim_id: str, action: Callable[[Held], None]) -> Response:
+    """On the desk's threads, so that a heartbeat never queues behind slow pages."""
+
+    def act() -> Receipt:
+        action(held := call.service.held(call.app, claim_id))
+        return Receipt(held.run_id, held.step, held.cancelled)
+
+    return answer(await asyncio.wrap_future(call.service.desk.threads.submit(act)))
