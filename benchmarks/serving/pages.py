@@ -74,6 +74,8 @@ def fill(url: str, count: int) -> None:
 
 
 def measure(small: str, large: str, rounds: int) -> list[bool]:
+    # The overview counts the last seconds' runs anew, and would keep so slow a reading.
+    sleep(20)
     (few, _), (many, _) = facts = _facts(small), _facts(large)
     with served(large) as one, served(small) as other, closing(Client(one)) as a, closing(Client(other)) as b:
         sides = (a, facts[1][1]), (b, facts[0][1])
