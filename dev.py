@@ -1,4 +1,4 @@
-"""Runs the demo, the tests, the linters or the benchmarks, after setting up `.venv`. It needs only Python."""
+"""Runs the demo, console, tests, linters or benchmarks, after setting up `.venv`. It needs only Python."""
 
 import argparse
 import hashlib
@@ -19,6 +19,7 @@ COMMANDS = {
         ["-e", "."],
         ["orchestrator run sagas/logistics.py shipment --each sagas/orders.csv --id order-{order_id}"],
     ),
+    "console": (["-e", ".[server]"], ["orchestrator serve sagas/logistics.py --work"]),
     "test": (["-e", ".[all,test]", "pytest-xdist"], ["python -m pytest"]),
     "lint": (
         ["-e", ".[all,test]", "ruff", "mypy", "import-linter", "types-pyyaml"],

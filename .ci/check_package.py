@@ -37,7 +37,10 @@ def build_wheel(folder):
     with zipfile.ZipFile(wheel) as archive:
         names = archive.namelist()
     expect({name.split("/")[0] for name in names if ".dist-info/" not in name}, {"orchestrator"})
-    expect("orchestrator/py.typed" in names, True)
+    static = (ROOT / "orchestrator/http/console/static").iterdir()
+    expect(
+        {"orchestrator/py.typed", *(each.relative_to(ROOT).as_posix() for each in static)} - set(names), set()
+    )
     return wheel
 
 
@@ -68,11 +71,18 @@ def use(programs, home):
     run(programs / "python", "-m", "pytest", cwd=home)
 
 
+def lack_extras(programs, home):
+    for command in ("serve", "mcp"):
+        done = subprocess.run([programs / "orchestrator", command], cwd=home, capture_output=True, text=True)
+        expect((done.returncode, "pip install 'saga-orchestrator[" in done.stderr), (2, True))
+
+
 def use_servers(programs, home):
     """A few of our own tests, copied away from the source, so that they run on what was installed."""
     shutil.copytree(ROOT / "tests", home / "tests")
     chosen = "plain_dramatiq and postgres or each_driver and postgres or lost_commits or notifications_alone"
-    folders = "tests/brokers", "tests/conformance", "tests/postgres"
+    chosen += " or makes_one_and_stops or over_stdio or to_a_collector"
+    folders = "tests/brokers", "tests/conformance", "tests/postgres", "tests/serving"
     run(programs / "python", "-m", "pytest", *folders, "-k", chosen, cwd=home)
 
 
@@ -89,6 +99,7 @@ def main():
         print("sdist, wheel, oldest dependencies: ok", flush=True)
         pinned = install(folder / "pinned", "-c", ROOT / "constraints.txt", f"git+{ROOT.as_uri()}", "pytest")
         use(pinned, folder / "second")
+        lack_extras(pinned, folder / "second")
         print("git URL, pinned dependencies: ok")
 
 
