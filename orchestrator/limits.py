@@ -32,6 +32,7 @@ MAX_CHILDREN = 100_000
 MAX_BUFFERED_SIGNALS = 10_000
 MAX_EMITTED = 10_000
 MAX_LABELS = 64
+MAX_TAGS = 256
 MAX_TOKEN_NAME_CHARS = 64
 MAX_FACTS_TOGETHER = 256
 # The voters, members, authorities or bids of one decision, and the claims on one marker.

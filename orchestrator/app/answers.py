@@ -53,7 +53,7 @@ class Verdict:
     expected_version: int | None = None
     lenient: bool = False
     # In bulk: by escalation, the version that it was read at.
-    versions: Mapping[str, int] | None = None
+    versions: Mapping[Place, int] | None = None
 
 
 def id_of(place: Place) -> str:
@@ -111,7 +111,7 @@ def _answer(runtime: Runtime, place: Place, verdict: Verdict, delay: float = 0) 
         raise InvalidInput("by and reason must say who decides, and why. Both are kept in the log.")
     if verdict.result is not None and action != "complete":
         raise InvalidInput(f"A result goes with the action 'complete', not {action!r}.")
-    version = version_or_none((verdict.versions or {}).get(id_of(place), verdict.expected_version))
+    version = version_or_none((verdict.versions or {}).get(place, verdict.expected_version))
     command = Resolve(place[1], action, by, reason, None, version, delay)
     if place[0].startswith(DECISION_PREFIX) and verdict.result is not None:
         command.result = arguments.choice(verdict.result, "The decision's choice")

@@ -13,7 +13,9 @@ from orchestrator.events.types import Failure
 from orchestrator.limits import storable
 from orchestrator.observing import tracing
 from orchestrator.rules.commands import Complete, Expire, Fail, Release, Report
+from orchestrator.rules.state import RunState, Task
 from orchestrator.saga.codec import ANY_JSON
+from orchestrator.store.database import LOCK_WAIT_S
 from orchestrator.twins import awaitable
 from orchestrator.workers.failures import failure_of
 from orchestrator.workers.settings import Settings
@@ -40,6 +42,7 @@ class Held:
         self._runtime = runtime
         self._agent = agent
         self._hold = hold
+        self._patience_s: float = LOCK_WAIT_S
         self._actor = runtime.author.sign(agent.name)
 
     def heartbeat(self) -> None:
@@ -47,7 +50,8 @@ class Held:
         stream, claim = self._hold.stream, Expire(self._hold.task, self.fence)
         heartbeat, lease_s = self._agent.heartbeat("working", []), self._agent.lease_s
         outcome = self._runtime.engine.commit(
-            lambda transaction: outside.renew(transaction, stream, claim, heartbeat, lease_s, self._actor)
+            lambda transaction: outside.renew(transaction, stream, claim, heartbeat, lease_s, self._actor),
+            self._patience_s,
         )
         self.cancelled = bool(outcome)
         if isinstance(outcome, LeaseLost):
@@ -83,10 +87,10 @@ class Held:
     afail = awaitable(fail)
     arelease = awaitable(release)
 
-    def _item(self) -> Any:
+    def _task(self) -> tuple[RunState, Task]:
         sources = self._runtime.sources
         state = replayed(sources.graphs, sources.history(self._hold.stream)).state
-        return state.item_of(state.tasks[self._hold.task])
+        return state, state.tasks[self._hold.task]
 
     def _escalate(self, error: Exception) -> None:
         """What the task needs is not there, and an undo would need it too."""
@@ -95,7 +99,8 @@ class Held:
     def _report(self, command: Report) -> None:
         hold = self._hold
         state, is_news, refusal = self._runtime.engine.commit(
-            lambda transaction: outside.report(transaction, hold.stream, command, self._actor)
+            lambda transaction: outside.report(transaction, hold.stream, command, self._actor),
+            self._patience_s,
         )
         if is_news and not isinstance(command, Release) and (spans := tracing.spans()):
             error = failure_of(refusal, trace=False) if refusal else getattr(command, "error", None)

@@ -6,8 +6,19 @@ import secrets
 import signal
 import socket
 import sys
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, nullcontext, redirect_stdout, suppress
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import (
+    AbstractContextManager,
+    asynccontextmanager,
+    closing,
+    contextmanager,
+    nullcontext,
+    redirect_stdout,
+    suppress,
+)
+from functools import partial
 from importlib.util import find_spec
 from ipaddress import ip_address
 from typing import NamedTuple
@@ -37,8 +48,10 @@ class Target(NamedTuple):
         with load_app(self.app, self.db, self.policies) as app:
             terminal.show_logs(logging.INFO)
             admin.migrate(app)
-            with app.worker() if self.work else nullcontext():
-                yield app
+            yield app
+
+    def working(self, app: Orchestrator) -> AbstractContextManager[object]:
+        return app.worker() if self.work else nullcontext()
 
 
 def serve(target: Target, host: str, port: int, hosts: list[str], as_json: bool) -> None:
@@ -53,6 +66,7 @@ def serve(target: Target, host: str, port: int, hosts: list[str], as_json: bool)
         server.listen(host, check_int(port, "--port", 0, 65_535)) as listener,
         redirect_stdout(sys.stderr if as_json else out),
         target.opened() as app,
+        target.working(app),
         _stopping_quietly(),
     ):
         made = (
@@ -74,8 +88,33 @@ def serve(target: Target, host: str, port: int, hosts: list[str], as_json: bool)
 def speak_mcp(target: Target) -> None:
     from orchestrator.mcp.server import on_service
 
+    began: Future[object] = Future()
+
+    @asynccontextmanager
+    async def lifespan(_: object) -> AsyncIterator[None]:
+        began.set_result(None)
+        yield
+
     with target.opened() as app, closing(Service(app)) as service, _stopping_quietly():
-        on_service(service).run("stdio")
+        # In a thread that can be left behind, since no signal ends the SDK's read of standard input.
+        ended = _in_background(partial(on_service(service, lifespan=lifespan).run, "stdio"))
+        # From then on, what steps print goes to standard error.
+        wait([began, ended], return_when=FIRST_COMPLETED)
+        with redirect_stdout(sys.stderr), target.working(app), suppress(KeyboardInterrupt):
+            ended.result()
+
+
+def _in_background(work: Callable[[], object]) -> Future[object]:
+    ended: Future[object] = Future()
+
+    def run() -> None:
+        try:
+            ended.set_result(work())
+        except BaseException as error:
+            ended.set_exception(error)
+
+    threading.Thread(target=run, name="orchestrator-mcp", daemon=True).start()
+    return ended
 
 
 @contextmanager

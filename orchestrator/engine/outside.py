@@ -32,7 +32,7 @@ class Won(NamedTuple):
 
 
 def claim_one(transaction: Transaction, claimant: Claimant, heartbeat: Heartbeat) -> Won | None:
-    roster.beat_for_agent(transaction, heartbeat, claimant.lease_s)
+    roster.beat_for_agent(transaction, heartbeat, claimant.lease_s, claimant.actor)
     # Not by the clock after it, which on a server moves on during a sweep.
     while transaction.now_us == sweep(transaction, claimant):
         transaction.unload()
@@ -49,7 +49,7 @@ def renew(
 ) -> bool | LeaseLost:
     """Whether the holder is asked to stop. A loss is returned, not raised, so that it is committed."""
     stream = transaction.get(stream_id)
-    roster.beat_for_agent(transaction, heartbeat, lease_s)
+    roster.beat_for_agent(transaction, heartbeat, lease_s, actor)
     deadline_us = transaction.now_us + micros(lease_s)
     # A renewal does not outlast a timeout or an undo's grace period.
     transaction.execute(stream, replace(claim, renewed_us=deadline_us), actor)

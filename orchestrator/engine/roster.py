@@ -32,7 +32,7 @@ def beat(transaction: Transaction, heartbeat: Heartbeat, lease_s: float, *, firs
     _beat(transaction, heartbeat._replace(deadline_us=transaction.now_us + micros(lease_s)), earlier, first)
 
 
-def beat_for_agent(transaction: Transaction, heartbeat: Heartbeat, lease_s: float) -> None:
+def beat_for_agent(transaction: Transaction, heartbeat: Heartbeat, lease_s: float, actor: str | None) -> None:
     """An agent asks one queue at a time, and is taken to serve it for a lease from then."""
     earlier, now_us = heartbeats.latest(transaction.connection, heartbeat.name), transaction.now_us
     asked: dict[str, int] = {}
@@ -52,6 +52,7 @@ def beat_for_agent(transaction: Transaction, heartbeat: Heartbeat, lease_s: floa
         heartbeat._replace(queues=served, asked=json.dumps(asked), deadline_us=deadline_us),
         earlier,
         False,
+        actor,
     )
 
 
@@ -63,7 +64,13 @@ def bury(transaction: Transaction, worker: str, actor: str) -> bool:
     return True
 
 
-def _beat(transaction: Transaction, heartbeat: Heartbeat, earlier: Heartbeat | None, first: bool) -> None:
+def _beat(
+    transaction: Transaction,
+    heartbeat: Heartbeat,
+    earlier: Heartbeat | None,
+    first: bool,
+    actor: str | None = None,
+) -> None:
     joined = WorkerJoined(
         kind=heartbeat.kind,
         host=heartbeat.host,
@@ -75,7 +82,7 @@ def _beat(transaction: Transaction, heartbeat: Heartbeat, earlier: Heartbeat | N
     lapsed = earlier is not None and earlier.has_lapsed(transaction.now_us)
     said = cast(liveness.Said, heartbeat.state)
     rule = partial(liveness.on_beat, said=said, joined=joined, first=first, lapsed=lapsed)
-    events = _record(transaction, heartbeat.name, rule, heartbeat.name)
+    events = _record(transaction, heartbeat.name, rule, actor or heartbeat.name)
     if said == "working" and events and isinstance(events[-1], WorkerRecovered):
         heartbeat = heartbeat._replace(state="recovered")
     heartbeats.beat(transaction.connection, heartbeat._replace(seen_us=transaction.now_us))

@@ -15,7 +15,7 @@ _RETRY_US = 20_000
 def sweep(transaction: Transaction, claimant: Claimant) -> int | None:
     """Fire a batch. Returns when to sweep again: the time at which it began, if there are more."""
     connection, now_us, avoid = transaction.connection, transaction.now_us, transaction.memory.unreadable
-    due, actor, held = timers.due(connection, now_us, avoid), claimant.name, False
+    due, actor, held = timers.due(connection, now_us, avoid), claimant.actor or claimant.name, False
     if claimant.plans is not None:
         for (stream_id,) in due.schedules:
             held |= not schedules.fire(transaction, stream_id, claimant.plans, actor)

@@ -1,6 +1,6 @@
 """What all of forensics reads from: the log, its plans, and the files beside it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 from typing import NamedTuple
@@ -8,10 +8,10 @@ from typing import NamedTuple
 from orchestrator.events.envelope import Record
 from orchestrator.events.upcasting import Unreadable, decode
 from orchestrator.forensics.chains import Broken, checked
-from orchestrator.limits import MAX_COUNT
 from orchestrator.projections.finding import no_such_run
 from orchestrator.projections.plans import Graphs, Plans
-from orchestrator.store import log
+from orchestrator.store import log, pages, scans
+from orchestrator.store.connection import Connection
 from orchestrator.store.database import Database
 from orchestrator.store.storage import Folders, Storage
 
@@ -37,9 +37,17 @@ class Sources(NamedTuple):
                 f"{fault} `events` shows what is stored, and `verify` checks the rest."
             ) from None
 
-    def since(self, stream: str, version: int, limit: int = MAX_COUNT) -> list[Record]:
-        live = self.database.read(partial(log.of_stream, stream=stream, after=version, limit=limit))
-        return self.storage.archive.whole(live, version)[:limit]
+    def since(self, stream: str, version: int) -> list[Record]:
+        live = self.database.read(partial(log.of_stream, stream=stream, after=version))
+        return self.storage.archive.whole(live, version)
+
+    def page(self, stream: str, version: int, limit: int) -> list[Record]:
+        """The same, but at most `limit`, and fewer if they are large."""
+
+        def read(connection: Connection) -> list[Record]:
+            return _first_bytes(scans.within(connection, stream, version, limit))
+
+        return _first_bytes(self.storage.archive.whole(self.database.read(read), version)[:limit])
 
     @contextmanager
     def apart(self, folders: Folders | None = None) -> Iterator["Sources"]:
@@ -47,3 +55,12 @@ class Sources(NamedTuple):
         with closing(self.database.twin()) as twin:
             # Storage is made anew, since another process may have chosen another folder.
             yield Sources(twin, self.plans, Storage(self.database, folders or self.storage.folders))
+
+
+def _first_bytes(records: Iterable[Record]) -> list[Record]:
+    found, size = [], 0
+    for record in records:
+        found.append(record)
+        if (size := size + len(record.data)) > pages.MAX_BYTES:
+            break
+    return found

@@ -15,10 +15,11 @@ T = TypeVar("T")
 # An item after the cursor that follows it. Without an item, it says how far a search has come.
 Entry = tuple[object, Any]
 
-# A page ends early after so many bytes or seconds. Items are read this many at a time.
+# A page ends early after so many bytes or seconds. Items are read a few at a time, since they may be large.
 _PAGE_BYTES = 4 * 1024 * 1024
 _PAGE_S = 2.0
-_CHUNK = 34
+_CHUNK = 32
+_FIRST_CHUNK = 5
 
 
 def answer(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
@@ -55,8 +56,9 @@ def by_cursor(
     fetch: Callable[[Any, int], Sequence[T]], field: str, after: object, limit: int
 ) -> Iterator[Entry]:
     """`fetch` takes the `field` of the item before, and how many to give."""
-    size = min(limit + 1, _CHUNK)
+    size = min(limit + 1, _FIRST_CHUNK)
     while found := fetch(after, size):
+        size = min(limit + 1, _CHUNK)
         yield from ((getattr(each, field), each) for each in found)
         # Not as soon as a chunk is short, which it also is if an item could not be read.
         after = getattr(found[-1], field)

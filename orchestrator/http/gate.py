@@ -7,7 +7,6 @@ from collections.abc import Collection
 from functools import partial
 from typing import NamedTuple
 
-from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 
 from orchestrator.app import tokens
@@ -74,8 +73,8 @@ class Gate:
             return self._own
         if (known := self._trusted.get(digest)) and now < known[1]:
             return known[0]
-        name, read = tokens.name_in(secret), self._service.quick.read
-        caller = await run_in_threadpool(read, partial(_stored, name=name)) if name else None
+        name = tokens.name_in(secret)
+        caller = await self._service.peek(partial(_stored, name=name)) if name else None
         if caller is None or not hmac.compare_digest(digest, caller.hash):
             self._trusted.pop(digest, None)
             raise Refusal(401, "unauthorized", "The token is wrong, or has been revoked.", _CHALLENGE)
@@ -100,7 +99,7 @@ class Gate:
         self._service.app._runtime.database.write(partial(sign_ins.end, hash=digest))
 
     async def _by_cookie(self, request: Request, cookie: str) -> Caller:
-        caller = await run_in_threadpool(self._service.quick.read, partial(self._of_session, cookie))
+        caller = await self._service.peek(partial(self._of_session, cookie))
         if caller is None:
             raise Refusal(401, "unauthorized", "The session has ended. Sign in again.", _CHALLENGE)
         csrf = hashed(f"csrf {cookie}")

@@ -2,11 +2,13 @@
 
 import asyncio
 from collections.abc import Awaitable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from starlette.types import Receive
 
 T = TypeVar("T")
+
+_DEAF_S = 0.05
 
 
 async def while_connected(receive: Receive, work: Awaitable[T]) -> T | None:
@@ -16,10 +18,15 @@ async def while_connected(receive: Receive, work: Awaitable[T]) -> T | None:
         while (await receive())["type"] != "http.disconnect":
             pass
 
-    working, listening = asyncio.ensure_future(work), asyncio.ensure_future(hang_up())
+    working = asyncio.ensure_future(work)
+    tasks: list[asyncio.Future[Any]] = [working]
     try:
-        await asyncio.wait([working, listening], return_when=asyncio.FIRST_COMPLETED)
+        # Most work is done before it is worth listening.
+        await asyncio.wait(tasks, timeout=_DEAF_S)
+        if not working.done():
+            tasks.append(asyncio.ensure_future(hang_up()))
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         return working.result() if working.done() else None
     finally:
-        working.cancel()
-        listening.cancel()
+        for task in tasks:
+            task.cancel()

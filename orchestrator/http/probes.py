@@ -18,10 +18,10 @@ routes = Routes("server", prefix="")
 
 
 @routes("GET /healthz", PUBLIC, dict[str, str])
-def health(request: Request) -> Response:
+async def health(request: Request) -> Response:
     """503 while the database does not answer."""
     try:
-        site_of(request).service.quick.read(log.last_position)
+        await site_of(request).service.peek(log.last_position)
     except OrchestratorError as error:
         logger.warning("%s", error)
         # Anyone may ask, so the database's name stays in the log.

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from time import perf_counter
 from typing import Annotated, Any, TypeVar
 
@@ -17,6 +17,7 @@ from orchestrator.errors import InvalidInput, nearest
 from orchestrator.http import bodies, problems
 from orchestrator.http.gate import Caller
 from orchestrator.http.hanging_up import while_connected
+from orchestrator.http.problems import Refusal
 from orchestrator.http.site import Site, site_of
 from orchestrator.serving.lookout import Crowded
 from orchestrator.serving.service import Service
@@ -55,6 +56,10 @@ class Calling:
 
     def name(self, given: str | None) -> str:
         return self.caller.name if given is None else given
+
+    async def readmit(self) -> None:
+        """Its token may have been revoked while it waited."""
+        await self.site.gate.admit(self.request, self.request.scope["route"].openapi_extra["x-scopes"])
 
     async def wait_for(self, news: Coroutine[Any, Any, bool]) -> bool | None:
         """A long poll. None if the caller has hung up."""
@@ -99,16 +104,22 @@ class Guarded(APIRoute):
         request.scope[CALL] = call
         if request.scope["query_string"]:
             self._refuse_misspellings(request)
+        if request.method != "GET" and "if-match" in request.headers and "if-match" not in self._parameters:
+            raise Refusal(400, "invalid_input", "This route takes no If-Match, so nothing was done.")
         if self.body_field is not None:
             most = call.most_bytes(of_result=self.path_format.endswith("/complete"))
             request._body, request._json = await bodies.json_of(request, most)
             headers = request.headers
             headers._list[:] = [each for each in headers._list if each[0] != b"content-type"]
 
+    @cached_property
+    def _parameters(self) -> set[str]:
+        dependants = self.dependant, *self.dependant.dependencies
+        return {each.alias for one in dependants for each in (*one.query_params, *one.header_params)}
+
     def _refuse_misspellings(self, request: Request) -> None:
         """A misspelt filter would match everything. Other names pass, since proxies add their own."""
-        dependants = self.dependant, *self.dependant.dependencies
-        known = {each.alias for dependant in dependants for each in dependant.query_params}
+        known = self._parameters
         for name in list(request.query_params.keys() - known)[:_MAX_UNKNOWN]:
             if advice := nearest(name[:100], known):
                 raise InvalidInput(f"There is no parameter {name[:100]!r} here.{advice}")

@@ -12,7 +12,7 @@ from orchestrator.errors import OrchestratorError
 from orchestrator.http import problems
 from orchestrator.http.hanging_up import while_connected
 from orchestrator.http.problems import Refusal
-from orchestrator.http.routing import READ, Calling
+from orchestrator.http.routing import Calling
 from orchestrator.serving.feed import Page
 from orchestrator.serving.lookout import Crowded
 
@@ -46,7 +46,7 @@ class EventStream(Response):
             while not call.service.lookout.closed:
                 text, after = await self._next_page(after, max(check_at - steady(), 0))
                 if steady() >= check_at:
-                    await call.site.gate.admit(call.request, READ)
+                    await call.readmit()
                     text, check_at = text or b": alive\n\n", steady() + BEAT_S
                 await _write(send, text)
                 # A page that was at hand has let no other task run.

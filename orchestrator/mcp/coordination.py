@@ -1,6 +1,6 @@
 """The tools for facts and decisions. Their docstrings are what a model reads."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, get_args
 
 from mcp.server.mcpserver import Context
 from pydantic import Field
@@ -16,6 +16,8 @@ from orchestrator.serving.cutting import shown
 
 After = Annotated[str | None, Field(description="The `next` of the page before.")]
 Name = Annotated[str | None, Field(description="Your name in the decision.")]
+
+Detail = Literal["subject", "choice", "parties", "proposals", "require", "score", "ballots", "bids"]
 
 _PAGE = 25
 _PREVIEW_CHARS = 80
@@ -52,11 +54,22 @@ class Coordination:
         ]
         return _page("decisions", rows, "decision_id")
 
-    def read_decision(self, ctx: Context, decision_id: str) -> dict[str, Any]:
+    def read_decision(
+        self,
+        ctx: Context,
+        decision_id: str,
+        field: Annotated[
+            Detail | None, Field(description="Only this one, in parts, if `cut` names it.")
+        ] = None,
+        offset: Offset = 0,
+    ) -> dict[str, Any]:
         """What a decision is about, who takes part, and how it stands. Bids are sealed while it is open."""
         status = self._caller.app(ctx).decisions.get(decision_id).status()
-        details = "subject", "parties", "proposals", "require", "score", "ballots", "bids"
-        return _outline(status) | {name: getattr(status, name) for name in details if getattr(status, name)}
+        if field is not None:
+            return part(getattr(status, field), offset)
+        return _outline(status) | {
+            name: found for name in get_args(Detail) if (found := getattr(status, name))
+        }
 
     def vote(
         self,

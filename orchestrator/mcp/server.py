@@ -1,6 +1,7 @@
 """Declares the tools to the SDK."""
 
 from importlib.metadata import version
+from typing import Any
 
 from mcp.server import MCPServer
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
@@ -8,7 +9,7 @@ from starlette.types import Receive, Scope, Send
 
 from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.mcp.arguments import ExactServer
-from orchestrator.mcp.caller import ACTING, Caller
+from orchestrator.mcp.caller import ACTING, Acting, Caller
 from orchestrator.mcp.coordination import Coordination
 from orchestrator.mcp.work import Work
 from orchestrator.serving.service import Service
@@ -27,13 +28,14 @@ def create_server(app: Orchestrator) -> MCPServer:
     return on_service(Service(app))
 
 
-def on_service(service: Service) -> MCPServer:
+def on_service(service: Service, **options: Any) -> MCPServer:
     server = ExactServer(
         "saga-orchestrator",
         instructions=_INSTRUCTIONS,
         version=version("saga-orchestrator"),
         log_level=None,
         subscriptions=False,
+        **options,
     )
     caller = Caller(service)
     for group in (Work(caller), Coordination(caller)):
@@ -43,7 +45,7 @@ def on_service(service: Service) -> MCPServer:
 
 
 async def exchange(
-    server: MCPServer, acting: Orchestrator, size: int, scope: Scope, receive: Receive, send: Send
+    server: MCPServer, acting: Acting, size: int, scope: Scope, receive: Receive, send: Send
 ) -> None:
     """One HTTP request, with a manager of its own, since a mounted application has no lifespan to run one."""
     manager = StreamableHTTPSessionManager(

@@ -1,11 +1,14 @@
 """The tools for runs and tasks. Their docstrings are what a model reads."""
 
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Annotated, Any, Literal
 
+from anyio import to_thread
 from mcp.server.mcpserver import Context
 from pydantic import Field
 
+from orchestrator.app.held import Held
 from orchestrator.app.run import Run
 from orchestrator.limits import MAX_WAIT_S
 from orchestrator.mcp.arguments import Value
@@ -72,10 +75,12 @@ class Work:
         """Take the next task of a queue. It is yours for `lease` seconds, and then goes to another agent.
 
         `results` are those of the steps before it. If `compensation` is true, undo what gave `result`.
-        A field that `cut` names is only the start of its JSON: read_value has the rest.
+        A field that `cut` names is only the start of its JSON: read_task has the rest.
         """
         agent = for_agent(self._caller.worker(ctx) if worker is None else worker, queue, lease, tags or ())
-        task = await self._caller.service.desk.claim(self._caller.app(ctx)._runtime, agent, wait)
+        task = await self._caller.service.desk.claim(
+            self._caller.app(ctx)._runtime, agent, wait, self._caller.readmit(ctx)
+        )
         if task is None:
             return {
                 "claimed": False,
@@ -88,28 +93,25 @@ class Work:
         }
         return {"claimed": True, "claim_id": task.id, **given}
 
-    def heartbeat_task(self, ctx: Context, claim_id: str) -> dict[str, Any]:
+    async def heartbeat_task(self, ctx: Context, claim_id: str) -> dict[str, Any]:
         """Renew your lease. If `cancelled` is true, the run is being undone: stop, and call fail_task."""
-        (held := self._caller.service.held(self._caller.app(ctx), claim_id)).heartbeat()
-        return {"cancelled": held.cancelled}
+        return {"cancelled": (await self._caller.report(ctx, claim_id, Held.heartbeat)).cancelled}
 
-    def complete_task(
+    async def complete_task(
         self, ctx: Context, claim_id: str, result: Value = None, expect: dict[str, int] | None = None
     ) -> dict[str, Any]:
         """Finish a task with its result. `expect` has, by key, the versions of the facts that it rests on."""
-        app = self._caller.app(ctx)
-        (held := self._caller.service.held(app, claim_id)).complete(result, expect=expect)
-        return _standing(app.get(held.run_id))
+        return await self._end(ctx, claim_id, lambda held: held.complete(result, expect=expect))
 
-    def fail_task(self, ctx: Context, claim_id: str, message: str, permanent: bool = False) -> dict[str, Any]:
+    async def fail_task(
+        self, ctx: Context, claim_id: str, message: str, permanent: bool = False
+    ) -> dict[str, Any]:
         """Say that your attempt failed. It is tried again, unless `permanent` says that is no use."""
-        app = self._caller.app(ctx)
-        (held := self._caller.service.held(app, claim_id)).fail(message, permanent)
-        return _standing(app.get(held.run_id))
+        return await self._end(ctx, claim_id, lambda held: held.fail(message, permanent))
 
-    def release_task(self, ctx: Context, claim_id: str) -> dict[str, Any]:
+    async def release_task(self, ctx: Context, claim_id: str) -> dict[str, Any]:
         """Hand back a task that you have not begun, for another agent to take."""
-        self._caller.service.held(self._caller.app(ctx), claim_id).release()
+        await self._caller.report(ctx, claim_id, Held.release)
         return {"released": True}
 
     def read_brief(
@@ -123,20 +125,40 @@ class Work:
         self,
         ctx: Context,
         run_id: str,
-        what: Literal["input", "result", "item"],
+        what: Literal["input", "result"],
         step: Annotated[str | None, Field(description="For a result. Default: the last step.")] = None,
-        claim_id: Annotated[str | None, Field(description="For the item of a task that you hold.")] = None,
         offset: Offset = 0,
     ) -> dict[str, Any]:
-        """A run's input, a step's result or a task's item. A large one comes as parts of its JSON text."""
+        """A run's input, or a step's result. A large one comes as parts of its JSON text."""
         app = self._caller.app(ctx)
-        if what == "item":
-            return part(self._caller.service.held(app, claim_id or "")._item(), offset)
         status = app.get(run_id).status()
         if what == "input":
             return part(status.input, offset)
         _, found = step_named(status, step)
         return {"step_status": found.status, **part(app.artifact(found.result), offset)}
+
+    def read_task(
+        self,
+        ctx: Context,
+        claim_id: str,
+        field: Literal["input", "item", "labels", "result", "results"],
+        offset: Offset = 0,
+    ) -> dict[str, Any]:
+        """A field of your task that claim_task had to cut, as parts of its JSON text."""
+        app = self._caller.app(ctx)
+        state, task = self._caller.service.held(app, claim_id)._task()
+        values: dict[str, Callable[[], Any]] = {
+            "input": lambda: state.input,
+            "item": lambda: state.item_of(task),
+            "labels": lambda: state.labels,
+            "result": lambda: app.artifact(task.subject),
+            "results": lambda: {name: app.artifact(state.steps[name].result()) for name in task.node.after},
+        }
+        return part(values[field](), offset)
+
+    async def _end(self, ctx: Context, claim_id: str, action: Callable[[Held], None]) -> dict[str, Any]:
+        held = await self._caller.report(ctx, claim_id, action)
+        return await to_thread.run_sync(_standing, Run(held._runtime, held.run_id))
 
 
 def _standing(run: Run) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import defaultdict
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -23,6 +24,9 @@ from orchestrator.serving.lookout import SAFETY_S, Lookout, wake
 from orchestrator.store.connection import Connection
 from orchestrator.store.shelf import Missing, Unavailable
 from orchestrator.workers.settings import Settings
+
+# Raises if the caller may no longer claim.
+Readmit = Callable[[], Awaitable[object]]
 
 _THREADS = 16
 _MAX_GIVEN = 2_000
@@ -78,18 +82,22 @@ class Desk:
         self.given: dict[str, tuple[Settings, Hold]] = {}
         self._luck: dict[object, _Luck] = {}
 
-    async def claim(self, runtime: Runtime, agent: Settings, wait_s: float) -> Task | None:
+    async def claim(
+        self, runtime: Runtime, agent: Settings, wait_s: float, readmit: Readmit | None
+    ) -> Task | None:
         """If the caller is cancelled, what was claimed for it is handed back."""
         deadline = steady() + wait_s
         if (task := await self._take(runtime, agent)) or not wait_s:
             return task
-        # Each claim is a sign of life, and one that waits must not be taken for dead.
-        renewal_s = max(agent.lease_s / 2, SAFETY_S)
+        # Each claim is a sign of life, and one that waits must not be taken for dead, if it can be in time.
+        renewal_s = agent.lease_s / 2 if agent.lease_s >= 2 * SAFETY_S else wait_s
         with self._lookout.seat():
             while task is None and (left_s := deadline - steady()) > 0:
                 luck: _Luck | None = await self._lookout.until(self._look, agent, min(left_s, renewal_s))
                 if self._lookout.closed:
                     break
+                if readmit is not None:
+                    await readmit()
                 task = await self._take(runtime, agent)
                 if luck is not None:
                     luck.note(won=task is not None)

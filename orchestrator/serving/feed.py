@@ -38,7 +38,7 @@ class Feed:
         self._ticked_at = 0.0
         self._lock = threading.Lock()
         self._pages: dict[Hashable, Future[Page]] = {}
-        self._reader = ThreadPoolExecutor(1, "orchestrator-feed")
+        self.reader = ThreadPoolExecutor(1, "orchestrator-feed")
 
     async def page(self, search: Search, likeness: Hashable, after: int, wait_s: float) -> Page:
         """It is empty if nothing comes in time. Searches of the same `likeness` find the same events."""
@@ -46,7 +46,7 @@ class Feed:
             return Page(b"", after)
         with self._lock:
             if (reading := self._pages.get((likeness, after))) is None:
-                reading = self._pages[likeness, after] = self._reader.submit(self._read, search, after)
+                reading = self._pages[likeness, after] = self.reader.submit(self._read, search, after)
                 self._forget_old()
         try:
             return reading.result() if reading.done() else await asyncio.shield(asyncio.wrap_future(reading))

@@ -1,6 +1,7 @@
 """One thread and one connection look at the log for all who wait on it."""
 
 import asyncio
+import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -13,6 +14,8 @@ from orchestrator.clock import steady
 from orchestrator.errors import OrchestratorError
 from orchestrator.limits import MAX_WAITERS
 from orchestrator.store.database import Database
+
+logger = logging.getLogger("orchestrator")
 
 K = TypeVar("K")
 
@@ -116,6 +119,9 @@ class Lookout:
                         time.sleep(min(max(steady() - began, _LEAST_REST_S), SAFETY_S))
                 except OrchestratorError:
                     # Each caller meets the error itself, when its time is over.
+                    time.sleep(SAFETY_S)
+                except Exception:
+                    logger.exception("A look for those who wait has failed, and is tried again.")
                     time.sleep(SAFETY_S)
 
     def _look(self) -> float:

@@ -1,46 +1,89 @@
 """What one server keeps beside its application."""
 
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
+from typing import TypeVar
 
 from orchestrator.app import admin, claim_ids
 from orchestrator.app.held import Held
 from orchestrator.app.orchestrator import Orchestrator
+from orchestrator.engine.patience import pauses
 from orchestrator.errors import DefinitionError
 from orchestrator.forensics.sources import Sources
 from orchestrator.serving.desk import Desk
 from orchestrator.serving.feed import Feed
 from orchestrator.serving.gauges import Gauges
 from orchestrator.serving.lookout import Lookout
+from orchestrator.store.connection import Connection
+from orchestrator.store.database import Busy
+
+T = TypeVar("T")
 
 _MAX_ACTING = 1_000
+_REPORTERS = 16
 
 
 class Service:
-    """Building one does no I/O. Its threads start when needed, since a mount gets no lifespan."""
+    """Building one does no I/O. Its threads start when needed, since a mount gets no lifespan.
+
+    Tokens and agents' reports have threads of their own, so that no lease runs out behind slow pages.
+    """
 
     def __init__(self, app: Orchestrator) -> None:
         if not isinstance(app, Orchestrator):
             raise DefinitionError(f"Expected an Orchestrator, not {app!r}.")
-        runtime = app._runtime
         self.app = app
-        self.acting = lru_cache(_MAX_ACTING)(partial(admin.on_behalf_of, app))
-        # For the short reads that every call needs, which must not queue behind a long one.
-        self.quick = runtime.database.twin()
-        self.lookout = Lookout(runtime.database)
-        self.desk = Desk(runtime, self.lookout)
-        self.feed = Feed(self.lookout)
-        self.gauges = Gauges(runtime)
+        self._wire()
 
     @property
     def followed(self) -> Sources:
         return self.app._runtime.sources._replace(database=self.lookout.database)
+
+    async def peek(self, query: Callable[[Connection], T]) -> T:
+        """A short read."""
+        return await asyncio.wrap_future(self._peeker.submit(self.quick.read, query))
 
     def held(self, acting: Orchestrator, claim_id: str) -> Held:
         if known := self.desk.given.get(claim_id):
             return Held(acting._runtime, *known)
         return claim_ids.find(acting._runtime, self.quick, claim_id)
 
+    async def report(self, acting: Orchestrator, claim_id: str, action: Callable[[Held], None]) -> Held:
+        """If another transaction holds the run, it waits for that without a thread."""
+
+        def attempt() -> Held:
+            held = self.held(acting, claim_id)
+            held._patience_s = 0
+            action(held)
+            return held
+
+        waits = pauses()
+        while True:
+            try:
+                return await asyncio.wrap_future(self._reporters.submit(attempt))
+            except Busy:
+                if (pause_s := next(waits, None)) is None:
+                    raise
+            await asyncio.sleep(pause_s)
+
     def close(self) -> None:
+        """It can be used again, as under a second lifespan."""
         self.lookout.close()
         self.gauges.close()
+        for threads in (self._peeker, self._reporters, self.desk.threads, self.feed.reader):
+            threads.shutdown(wait=False)
         self.quick.close()
+        self._wire()
+
+    def _wire(self) -> None:
+        runtime = self.app._runtime
+        self.acting = lru_cache(_MAX_ACTING)(partial(admin.on_behalf_of, self.app))
+        self.quick = runtime.database.twin()
+        self.lookout = Lookout(runtime.database)
+        self.desk = Desk(runtime, self.lookout)
+        self.feed = Feed(self.lookout)
+        self.gauges = Gauges(runtime)
+        self._peeker = ThreadPoolExecutor(1, "orchestrator-peek")
+        self._reporters = ThreadPoolExecutor(_REPORTERS, "orchestrator-report")

@@ -72,6 +72,11 @@ def of_stream(connection: Connection, stream: str, after: int = 0) -> Iterator[R
         after = rows[-1][2]
 
 
+def within(connection: Connection, stream: str, version: int, limit: int) -> Iterator[Record]:
+    """Those after this version. A large one is read only when it is reached."""
+    return whole(connection, connection.rows(_WITHIN, stream=stream, version=version, limit=limit))
+
+
 def whole(connection: Connection, rows: list[Row]) -> Iterator[Record]:
     """From rows of `LIGHT`."""
     records = list(map(_record, rows))

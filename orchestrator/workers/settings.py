@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Literal, TypedDict
 
 from orchestrator.durations import Duration, parse, seconds
-from orchestrator.errors import InvalidInput
+from orchestrator.errors import InvalidInput, LimitExceeded
 from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.events.types import WorkerKind
-from orchestrator.limits import MAX_CONCURRENCY, check_int, check_name, check_names, storable
+from orchestrator.limits import MAX_CONCURRENCY, MAX_TAGS, check_int, check_name, check_names, storable
 from orchestrator.rules.lanes import Code, Lane
 from orchestrator.rules.liveness import Said
 from orchestrator.store.heartbeats import Heartbeat
@@ -115,7 +115,9 @@ def _tags(given: Iterable[str] | None) -> tuple[str, ...]:
     """By default from the environment, since `dramatiq`, `run` and `drain` have no other way to be told."""
     if given is None:
         given = filter(None, map(str.strip, os.environ.get("ORCHESTRATOR_TAGS", "").split(",")))
-    return tuple(dict.fromkeys(check_names(given, "A tag")))
+    if len(tags := tuple(dict.fromkeys(check_names(given, "A tag")))) > MAX_TAGS:
+        raise LimitExceeded(f"A worker has {len(tags):,} tags; the limit is {MAX_TAGS}.")
+    return tags
 
 
 def _host() -> str:

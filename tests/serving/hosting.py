@@ -5,13 +5,14 @@ import socket
 import ssl
 import subprocess
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from urllib.parse import quote
 
 import httpx2
 from fastapi import FastAPI
 
-from orchestrator import Saga
+from orchestrator import Saga, StoreError
+from orchestrator.app import admin
 from orchestrator.http import create_app
 from orchestrator.http.server import Server, listen
 from tests.helpers import PATIENCE_S
@@ -97,6 +98,9 @@ def segment(name):
 @contextmanager
 def served(app, mount=None, **options):
     """With `mount`, inside a FastAPI application of a user's own."""
+    # As the command does. The sampler would otherwise race a test for the schema.
+    with suppress(StoreError):
+        admin.migrate(app)
     outer = api = create_app(app, token=TOKEN, **options)
     if mount:
         outer = FastAPI()

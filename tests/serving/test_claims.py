@@ -1,12 +1,19 @@
 """Agents that claim over HTTP."""
 
 import json
+import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from orchestrator import Queue
-from tests.helpers import eventually
+import pytest
+from fastapi.testclient import TestClient
+
+from orchestrator import Queue, Retry
+from orchestrator.http import create_app
+from orchestrator.serving import desk
+from tests.helpers import eventually, types
 from tests.serving.conftest import both
-from tests.serving.hosting import for_agents, problem, waiters
+from tests.serving.hosting import TOKEN, Client, for_agents, problem, waiters
 
 
 @both
@@ -141,3 +148,84 @@ def test_more_waiters_than_the_limit_are_429(http, app, monkeypatch):
         problem(http.get("/runs/r", params={"wait": 5}), 429, "crowded")
         problem(http.get("/events", headers={"Accept": "text/event-stream"}), 429, "crowded")
         assert http.do("/claims", queue="other", wait=5)["run_id"] == "r"
+
+
+def test_a_claim_that_is_made_after_its_agent_has_hung_up_is_handed_back(http, app):
+    run, go = app.enqueue("t"), threading.Event()
+    with ThreadPoolExecutor() as pool:
+        pool.submit(app._runtime.engine.commit, lambda transaction: go.wait())
+        eventually(lambda: app._runtime.engine._leader)
+        with http.raw("POST /api/v1/claims", "Content-Length: 0") as peer:
+            eventually(lambda: len(app._runtime.engine._waiting) == 2)
+            peer.shutdown(socket.SHUT_WR)
+            assert peer.recv(1) == b""
+        eventually(lambda: len(http.service.desk.threads._threads) == 2)
+        go.set()
+
+    eventually(lambda: "TaskReleased" in types(run))
+
+
+def test_a_revoked_tokens_long_poll_gets_no_task(http, app):
+    with Client(http.root, app.tokens.create("bot", ["work"])) as bot, ThreadPoolExecutor() as pool:
+        poll = pool.submit(bot.send_json, "/claims", wait=100)
+        eventually(lambda: waiters(http))
+        app.tokens.revoke("bot")
+        run = app.enqueue("t")
+        problem(poll.result(), 401, "unauthorized")
+    assert "TaskClaimed" not in types(run)
+
+
+def test_an_agents_name_is_never_the_actor(http, app):
+    run = app.enqueue("t", retry=Retry(max_attempts=1))
+    http.do("/claims", worker="ana", lease=0.01)
+    eventually(lambda: http.do("/claims", worker="ben") or run.status().ended_at)
+
+    assert "WorkerJoined" in {each.type for each in app.events() if each.actor == "admin"}
+    assert not {"ana", "ben"} & {each.actor for each in app.events()}
+    problem(http.send_json("/claims", tags=list(map(str, range(257)))), 413, "limit_exceeded", "256")
+
+
+@pytest.mark.parametrize("backend", ["postgres"])
+def test_reports_on_a_locked_run_hold_up_no_other_heartbeat(serve, make_app, engine, monkeypatch):
+    monkeypatch.setattr("orchestrator.serving.service._REPORTERS", 1)
+    http = serve(app := make_app())
+    locked, _ = app.enqueue("t"), app.enqueue("t")
+    first, second = (http.do("/claims", worker=name)["id"] for name in "ab")
+    with ThreadPoolExecutor() as pool:
+        with engine.begin() as session:
+            locked.signal("go", session=session)
+            report = pool.submit(http.do, f"/claims/{first}/complete", result=1)
+            eventually(lambda: http.service._reporters._threads)
+            http.do(f"/claims/{second}/heartbeat")
+            assert not report.done()
+        report.result()
+    assert locked.result() == 1
+
+
+def test_slow_pages_hold_up_no_heartbeat(http, app, monkeypatch):
+    monkeypatch.setattr("orchestrator.http.gate.TRUST_S", 0)
+    app.enqueue("t")
+    with Client(http.root, app.tokens.create("bot", ["work"])) as bot, ThreadPoolExecutor(45) as pool:
+        claim = bot.do("/claims")
+        with app._runtime.database._read_lock:
+            pages = [pool.submit(http.read, "/runs") for _ in range(45)]
+            eventually(lambda: sum("AnyIO" in each.name for each in threading.enumerate()) >= 40)
+            bot.do(f"/claims/{claim['id']}/heartbeat")
+            assert bot.read(f"{http.root}/healthz") == {"status": "ok"}
+        assert all(page.result() for page in pages)
+
+
+def test_waiting_outlives_a_fault_and_a_first_lifespan(app, monkeypatch, caplog):
+    api, faults, look = create_app(app, token=TOKEN), [MemoryError()], desk._outlook
+
+    def once_faulty(*arguments, **options):
+        if faults:
+            raise faults.pop()
+        return look(*arguments, **options)
+
+    monkeypatch.setattr(desk, "_outlook", once_faulty)
+    for _ in range(2):
+        with TestClient(api, "http://localhost", headers={"Authorization": f"Bearer {TOKEN}"}) as client:
+            run = app.enqueue("t", delay=0.3)
+            assert client.post("/api/v1/claims", json={"wait": 100, "lease": 3600}).json()["run_id"] == run.id
+    assert "tried again" in caplog.text

@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 from tests.helpers import eventually
 from tests.serving.conftest import both
-from tests.serving.hosting import ok, problem, waiters
+from tests.serving.hosting import Client, ok, problem, waiters
 
 
 class Stock(BaseModel):
@@ -113,3 +113,14 @@ def test_a_consensus_takes_rival_proposals(http):
         status = http.do("/decisions/c/ballots", voter=voter, choice=True, proposal="right")
 
     assert (status["state"], status["choice"]) == ("decided", "right")
+
+
+def test_a_sealed_bid_cannot_be_found_by_repeating_guesses(http, app):
+    http.do("/auctions", id="a", timeout="1h")
+    for _ in range(2):
+        http.do("/decisions/a/bids", bidder="ann", cost=17)
+    with Client(http.root, app.tokens.create("rival", ["work"])) as rival:
+        wrong, right = (rival.send_json("/decisions/a/bids", bidder="ann", cost=cost) for cost in (16, 17))
+        assert problem(wrong, 409, "refused") == problem(right, 409, "refused")
+        assert rival.read("/decisions/a")["bids"][0]["cost"] is None
+    problem(http.send_json("/decisions/a/bids", 1, cost=1), 400, "invalid_input", "takes no If-Match")

@@ -86,3 +86,18 @@ def test_a_reader_that_takes_nothing_is_dropped_and_holds_up_nobody(serve, app, 
         except ConnectionResetError:
             pass
     assert received < 12_000_000
+
+
+@both
+def test_a_runs_large_events_are_read_a_few_at_a_time(http, app, monkeypatch):
+    monkeypatch.setattr("orchestrator.store.pages.MAX_BYTES", 150_000)
+    run = app.enqueue("t", id="r")
+    for _ in range(6):
+        run.signal("large", "x" * 100_000)
+    run.cancel()
+    versions = [each.version for each in run.events()]
+
+    for _ in ("live", "archived"):
+        assert [each.version for each in app._runtime.sources.page("run:r", 2, 200)] == [3, 4]
+        assert [each["version"] for each in http.read("/runs/r/events")][: len(versions)] == versions
+        app.compact(older_than=0)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import subprocess
 import sys
 from contextlib import asynccontextmanager
 
@@ -10,10 +11,11 @@ import pytest
 from mcp import Client, StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
 
+from orchestrator import LeaseLost
 from orchestrator.mcp import create_server
 from orchestrator.mcp.replies import MAX_CHARS
-from tests.helpers import write
-from tests.serving.hosting import for_agents
+from tests.helpers import PATIENCE_S, eventually, one_step, write
+from tests.serving.hosting import for_agents, waiters
 
 SOURCE = """
 from orchestrator import Saga
@@ -182,9 +184,58 @@ def test_a_model_votes_and_bids(play, app):
     async def part(agent):
         assert [each["decision_id"] for each in (await agent.do("list_decisions"))["decisions"]] == ["a", "v"]
         assert (await agent.do("read_decision", decision_id="v"))["subject"] == "Ship?"
+        assert await agent.do("read_decision", decision_id="a", field="require") == {"value": {"tons": 5}}
         assert "ann" in await agent.refused("vote", decision_id="v", voter="anne", choice="ship")
         await agent.do("vote", decision_id="v", voter="ann", choice="ship")
         await agent.do("bid", decision_id="a", bidder="ann", cost=9.5, offers={"tons": 6})
 
     play(part)
     assert (vote.status().choice, auction.status().choice) == ("ship", "ann")
+
+
+def test_the_undo_of_a_late_result_reads_that_result(play, app):
+    run = app.start(for_agents("draft"))
+    late = app.claim(worker="slow", lease=0.01)
+    eventually(lambda: app.claim(worker="quick")).fail("no", permanent=True)
+    app.claim(worker="quick").complete()
+    with pytest.raises(LeaseLost):
+        late.complete("L" * 20_000)
+
+    async def part(agent):
+        task = await agent.do("claim_task")
+        found = await agent.do("read_task", claim_id=task["claim_id"], field="result", offset=18_000)
+        assert (list(task["cut"]), found["json_part"]) == (["result"], "L" * 2_001 + '"')
+        await agent.do("complete_task", claim_id=task["claim_id"])
+
+    play(part)
+    assert run.status().status == "compensated"
+
+
+def test_a_client_that_hangs_up_while_it_waits_is_given_nothing(http, app):
+    asked = {"name": "claim_task", "arguments": {"wait": 100}}
+    body = json.dumps({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": asked}).encode()
+    kinds = "Content-Type: application/json", "Accept: application/json, text/event-stream"
+    with http.raw("POST /mcp", *kinds, f"Content-Length: {len(body)}") as peer:
+        peer.sendall(body)
+        eventually(lambda: waiters(http))
+    eventually(lambda: not waiters(http))
+    app.enqueue("t")
+
+    assert app.claim(worker="here").attempt == 1
+
+
+def test_the_command_stops_on_sigterm_while_its_input_is_open(spawn, app, url):
+    run = app.start(one_step(lambda ctx: None))
+    source = """
+        from orchestrator import Saga
+
+        saga = Saga("saga")
+        saga.step(lambda ctx: print("noise"), name="step")
+    """
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    process = spawn("-m", "orchestrator", "mcp", write("flow.py", source), "--work", "--db", url, **pipes)
+    run.wait(PATIENCE_S)
+    process.terminate()
+
+    assert (process.wait(PATIENCE_S), process.stdout.read()) == (0, b"")
+    assert b"noise" in process.stderr.read()

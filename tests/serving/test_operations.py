@@ -38,6 +38,8 @@ def test_in_bulk_a_stale_one_is_refused_and_the_rest_are_done(http, app):
     assert (len(http.do("/resolutions", dry_run=True, **bulk)["resolved"]), len(app.escalations())) == (2, 3)
     done = http.do("/resolutions", **bulk)
     assert (done["resolved"], list(done["refused"])) == (list(seen)[:2], list(seen)[2:])
+    respelt = list(seen)[2].replace("@", "@0")
+    assert http.do("/resolutions", **bulk | {"ids": [respelt], "versions": {respelt: 1}})["resolved"] == []
     assert [each.run_id for each in app.escalations()] == ["moved"]
 
 

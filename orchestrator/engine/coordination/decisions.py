@@ -6,12 +6,15 @@ from orchestrator.errors import Conflict, OrchestratorError
 from orchestrator.events.decisions import Opening
 from orchestrator.events.envelope import DECISION_PREFIX, RUN_PREFIX
 from orchestrator.events.types import Payload
+from orchestrator.events.upcasting import decode
 from orchestrator.projections.decisions.queries import no_such_decision, unfold
 from orchestrator.projections.decisions.status import status_of
 from orchestrator.projections.projector import project_decision
-from orchestrator.rules.decisions.commands import Command
+from orchestrator.rules.decisions import auction
+from orchestrator.rules.decisions.commands import Bid, Command
 from orchestrator.rules.decisions.decide import check_same, decide, follow_up
 from orchestrator.rules.decisions.state import DecisionState, evolve, opened
+from orchestrator.store import log
 
 # No one party makes a decision close.
 _ACTOR = "decision"
@@ -42,11 +45,25 @@ def send(
         return no_such_decision(decision_id)
     try:
         events = [] if command is None else decide(state, command)
+        if isinstance(command, Bid) and not events and actor != command.bidder:
+            _refuse_guess(transaction, state, command.bidder, actor)
     except OrchestratorError as refusal:
         return _with_status(refusal, state)
     if events:
         _apply(transaction, state, events, actor)
     return None
+
+
+def _refuse_guess(transaction: Transaction, state: DecisionState, bidder: str, actor: str) -> None:
+    """A repeat that succeeds would tell one who speaks in another's name that it has guessed a sealed bid."""
+    transaction.flush()
+    records = log.of_stream(transaction.connection, DECISION_PREFIX + state.id)
+    if not any(
+        each.actor == actor and getattr(decode(each), "bidder", None) == bidder
+        for each in records
+        if each.type == "BidEntered"
+    ):
+        raise auction.sealed(state, bidder)
 
 
 def settled(transaction: Transaction, decision_id: str) -> DecisionState | None:

@@ -1,6 +1,5 @@
 """An agent's work: claim a task, renew the claim, and report."""
 
-import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -54,8 +53,8 @@ async def claim(call: Call, body: Ask) -> Response:
     """The queue's best ready lone task or remote step. With `wait`, it answers as soon as there is one."""
     worker, wait_s = call.name(body.worker), waiting(body.wait)
     agent = for_agent(worker, body.queue, seconds(body.lease, "lease"), body.tags)
-    taking = call.service.desk.claim(call.app._runtime, agent, wait_s)
-    task = await (while_connected(call.request.receive, taking) if wait_s else taking)
+    taking = call.service.desk.claim(call.app._runtime, agent, wait_s, call.readmit)
+    task = await while_connected(call.request.receive, taking)
     return Response(status_code=204) if task is None else answer(task)
 
 
@@ -84,10 +83,5 @@ async def release(call: Call, id: Name) -> Response:
 
 
 async def _act(call: Calling, claim_id: str, action: Callable[[Held], None]) -> Response:
-    """On the desk's threads, so that a heartbeat never queues behind slow pages."""
-
-    def act() -> Receipt:
-        action(held := call.service.held(call.app, claim_id))
-        return Receipt(held.run_id, held.step, held.cancelled)
-
-    return answer(await asyncio.wrap_future(call.service.desk.threads.submit(act)))
+    held = await call.service.report(call.app, claim_id, action)
+    return answer(Receipt(held.run_id, held.step, held.cancelled))

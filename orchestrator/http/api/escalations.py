@@ -102,8 +102,9 @@ def resolve_many(call: Call, body: ResolveMany, despite_progress: Lenient = Fals
         raise InvalidInput("rate goes with 'retry'. For another action, pace your own calls.")
     if unknown := body.versions.keys() - set(body.ids):
         raise InvalidInput(f"versions has {min(unknown)!r}, which is not among the ids.")
+    versions = {answers.place_of(id): version for id, version in body.versions.items()}
     verdict = Verdict(
-        body.action, call.name(body.by), body.reason, lenient=despite_progress, versions=body.versions
+        body.action, call.name(body.by), body.reason, lenient=despite_progress, versions=versions
     )
     return answer(answers.resolve_many(call.app._runtime, body.ids, verdict, body.rate, dry_run=body.dry_run))
 

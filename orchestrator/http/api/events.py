@@ -80,7 +80,7 @@ def list_run_events(
         return page(call.request, _of_run(call.app._runtime.sources, stream, wanted, after), limit)
 
     def read(last: int) -> feed.Page:
-        records = call.service.followed.since(stream, last, feed.PAGE)
+        records = call.service.followed.page(stream, last, feed.PAGE)
         text = b"".join(feed.frame(event.version, event) for event in wanted.events(records))
         return feed.Page(text, records[-1].version if records else last)
 
@@ -119,7 +119,7 @@ def _of_log(search: Search) -> Iterator[Entry]:
 
 
 def _of_run(sources: Sources, stream: str, wanted: EventFilter, after: int) -> Iterator[Entry]:
-    while records := sources.since(stream, after, feed.PAGE):
+    while records := sources.page(stream, after, feed.PAGE):
         events, after = list(wanted.events(records)), records[-1].version
         yield from ((event.version, event) for event in events)
         if not events:

@@ -21,6 +21,10 @@ from orchestrator.rules.decisions.state import DecisionState
 from orchestrator.rules.lanes import Lane, write_lane
 
 
+def sealed(state: DecisionState, bidder: str) -> Refused:
+    return Refused(f"{bidder!r} has made another bid in {state.name}, and a sealed bid cannot be changed.")
+
+
 def bid(state: DecisionState, auction: AuctionOpened, command: Bid) -> list[Payload]:
     """One that falls short of the constraints is taken too, and loses."""
     bidder, entered = command.bidder, state.entered()
@@ -30,7 +34,7 @@ def bid(state: DecisionState, auction: AuctionOpened, command: Bid) -> list[Payl
         if (earlier.cost, earlier.offers) == (command.cost, command.offers):
             return []
     if bidder in entered:
-        raise Refused(f"{bidder!r} has made another bid in {state.name}, and a sealed bid cannot be changed.")
+        raise sealed(state, bidder)
     basics.require_open(state, f"The bid of {bidder!r}")
     for name, offer in command.offers.items():
         if isinstance(offer, str) and (
