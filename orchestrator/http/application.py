@@ -57,7 +57,7 @@ def assemble(site: Site, hosts: Iterable[str]) -> FastAPI:
         redirect_slashes=False,
         lifespan=partial(_lifespan, site.service),
         exception_handlers={HTTPException: problems.of_routing},
-        telemetry={"exclude": _has_secret, "operation_spans": False},
+        telemetry={"exclude": _is_untraced, "operation_spans": False},
     )
     api.state.site = site
     api.add_middleware(Express, routes=claims.routes.router.routes)
@@ -65,10 +65,10 @@ def assemble(site: Site, hosts: Iterable[str]) -> FastAPI:
     return api
 
 
-def _has_secret(scope: Scope) -> bool:
-    """A span would have the URL, and so a sign-in link's token or a claim's id."""
+def _is_untraced(scope: Scope) -> bool:
+    """A span would have a sign-in link's token or a claim's id in its URL, and polls and probes are noise."""
     path: str = scope.get("path", "")
-    return path.endswith("/sign-in") or f"{API}/claims/" in path
+    return f"{API}/" not in path or f"{API}/claims" in path
 
 
 @asynccontextmanager

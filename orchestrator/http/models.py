@@ -18,10 +18,15 @@ routes = Routes(None, prefix="")
 
 @routes("POST /mcp", WORK)
 async def speak(call: Call) -> Response:
-    text, _ = await bodies.json_of(call.request, call.most_bytes(of_result=True))
+    text, message = await bodies.json_of(call.request, call.most_bytes(of_result=True))
     if call.site.mcp is None:
         await run_in_threadpool(_prepare, call.site)
-    return _Exchange(call, text)
+    if message.get("method") == "notifications/cancelled" and isinstance(
+        given := message.get("params"), dict
+    ):
+        for each in call.site.exchanges:
+            each.is_cancelled |= each.name == (call.caller.hash, given.get("requestId"))
+    return _Exchange(call, text, message.get("id"))
 
 
 def _prepare(site: Site) -> None:
@@ -31,8 +36,11 @@ def _prepare(site: Site) -> None:
 
 
 class _Exchange(Response):
-    def __init__(self, call: Calling, text: bytes) -> None:
+    def __init__(self, call: Calling, text: bytes, request_id: object) -> None:
         super().__init__()
+        # Without sessions, two clients of one token may share this. The wrong one then only has to ask again.
+        self.name = call.caller.hash, request_id
+        self.is_cancelled = False
         self._call, self._text = call, text
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -49,9 +57,17 @@ class _Exchange(Response):
         # The SDK notices a hang-up only in its latest protocol, and a claim would be made for nobody.
         call = self._call
         caller = call.app, self._readmit
-        await while_connected(receive, exchange(call.site.mcp, caller, len(self._text), scope, again, send))
+        call.site.exchanges.add(self)
+        try:
+            await while_connected(
+                receive, exchange(call.site.mcp, caller, len(self._text), scope, again, send)
+            )
+        finally:
+            call.site.exchanges.discard(self)
 
     async def _readmit(self) -> None:
+        if self.is_cancelled:
+            raise Refused("The wait was cancelled, and nothing was claimed. Ask again.")
         try:
             await self._call.readmit()
         except Refusal as refusal:

@@ -17,6 +17,7 @@ from orchestrator.store import log
 routes = Routes("server", prefix="")
 
 
+@routes("HEAD /healthz", PUBLIC, listed=False)
 @routes("GET /healthz", PUBLIC, dict[str, str])
 async def health(request: Request) -> Response:
     """503 while the database does not answer."""

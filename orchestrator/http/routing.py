@@ -145,6 +145,7 @@ class Routes:
         model: Any = None,
         status: int = 200,
         also: dict[int | str, Any] | None = None,
+        listed: bool = True,
     ) -> Callable[[F], F]:
         """`line` is a method and a path, whose parameters may hold slashes. `model` is the answer's."""
         method, path = line.split()
@@ -157,6 +158,7 @@ class Routes:
             methods=[method],
             response_model=model,
             status_code=status,
+            include_in_schema=listed,
             responses=responses | (also or {}),
             openapi_extra={"x-scopes": list(scopes), "security": [{"token": []}] if scopes else []},
         )

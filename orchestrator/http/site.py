@@ -20,6 +20,8 @@ class Site:
     upkeep: threading.Lock = field(default_factory=threading.Lock)
     # Made on first use, since importing the SDK takes time and memory.
     mcp: Any = None
+    # Its requests that are under way.
+    exchanges: set[Any] = field(default_factory=set)
 
 
 def site_of(request: Request) -> Site:

@@ -13,7 +13,7 @@ from mcp.server import MCPServer
 from mcp.server.mcpserver import Context
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import CallToolResult, InputRequiredResult, ToolAnnotations
-from pydantic import BeforeValidator, WithJsonSchema
+from pydantic import BeforeValidator, ValidationError, WithJsonSchema
 
 from orchestrator.errors import nearest
 from orchestrator.limits import storable
@@ -53,6 +53,11 @@ class ExactServer(MCPServer):
         try:
             return await super().call_tool(name, self._exact(name, arguments), context)
         except ToolError as error:
+            if isinstance(cause := error.__cause__, ValidationError):
+                faults = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in cause.errors())
+                error.args = (
+                    f"The arguments of {name} do not fit, so nothing was done. {'; '.join(faults)}.",
+                )
             error.args = (storable(str(error), MAX_ERROR_CHARS),)
             raise
 

@@ -10,7 +10,7 @@ from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import CallToolResult, TextContent
 from pydantic_core import from_json, to_json
 
-from orchestrator.errors import Conflict, LeaseLost, OrchestratorError, QueueFull, StoreError
+from orchestrator.errors import Conflict, LeaseLost, OrchestratorError, StoreError
 from orchestrator.limits import storable
 from orchestrator.projections.decisions.status import DecisionStatus
 from orchestrator.projections.status import RunStatus
@@ -23,7 +23,6 @@ MAX_ERROR_CHARS = 2_000
 _MAX_STALE = 10
 _ADVICE: dict[type, str] = {
     LeaseLost: "The task is no longer yours. Do nothing more for it, and call claim_task.",
-    QueueFull: "Wait a little, and try again.",
     StoreError: "Try the same call again in a moment.",
 }
 

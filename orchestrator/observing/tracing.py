@@ -30,10 +30,16 @@ def export_as_configured() -> None:
     try:
         from opentelemetry import trace
         from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+        from opentelemetry.sdk.resources import Resource
         from opentelemetry.sdk.trace import TracerProvider
         from opentelemetry.sdk.trace.export import BatchSpanProcessor
     except ImportError:
         raise missing_extra("Sending spans to an OTLP endpoint", "opentelemetry-sdk", "otel") from None
-    provider = TracerProvider()
+    is_named = os.environ.get("OTEL_SERVICE_NAME") or "service.name" in os.environ.get(
+        "OTEL_RESOURCE_ATTRIBUTES", ""
+    )
+    provider = TracerProvider(
+        resource=Resource.create({} if is_named else {"service.name": "saga-orchestrator"})
+    )
     provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
     trace.set_tracer_provider(provider)

@@ -29,6 +29,7 @@ _ALL_VALUE_CHARS = 300_000
 _EVENTS_BEFORE, _EVENTS_AFTER = 24, 8
 _MAX_MARKS = 80
 _MAX_LISTED = 20
+_MAX_DECISIONS = 5
 _MAX_STRETCHES = 2_000
 # The stored status is read too, for the progress of a run with no more tasks than this.
 _FEW_TASKS = 2_000
@@ -62,6 +63,7 @@ def picture(sources: Sources, run_id: str, version: int | None) -> dict[str, Any
         "error": status.error,
         "can_cancel": state.ended_us is None and not (state.undoing or state.pivots),
         "signals": list(state.listeners)[:_MAX_LISTED],
+        "decisions": _awaited_decisions(state),
         "children": len(state.children),
         "steps": _steps(state, status),
         "escalations": [_escalation(state, each) for each in list(state.escalations)[:_MAX_LISTED]],
@@ -73,6 +75,11 @@ def picture(sources: Sources, run_id: str, version: int | None) -> dict[str, Any
         "events": list(map(_event, history[max(at - _EVENTS_BEFORE, 0) : at + _EVENTS_AFTER])),
         "marks": marked[:: -(-len(marked) // _MAX_MARKS) or 1],
     }
+
+
+def _awaited_decisions(state: RunState) -> list[str]:
+    waits = (task.wait for task in state.tasks.values() if task.phase == "waiting")
+    return sorted({wait.topic or "" for wait in waits if wait and wait.kind == "decision"})[:_MAX_DECISIONS]
 
 
 def _steps(state: RunState, status: RunStatus) -> list[dict[str, Any]]:

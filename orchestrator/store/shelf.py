@@ -54,7 +54,7 @@ class Shelf:
         what = f"{_NOUNS[self._kind]} {self._path(name)}{owner and f' of {owner}'}"
         raise kind(
             f"{what} is missing or damaged. {said} "
-            f"Restore it, or name its folder with --{self._kind} or ORCHESTRATOR_{self._kind.upper()}."
+            f"Restore it, or name its folder in ORCHESTRATOR_{self._kind.upper()}."
         )
 
     def put(self, content: bytes) -> str:

@@ -1,6 +1,7 @@
 """The console, in Chromium."""
 
 import re
+import shutil
 
 import pytest
 from playwright.sync_api import expect
@@ -8,7 +9,7 @@ from playwright.sync_api import expect
 from orchestrator import Breaker, Permanent, Retry, Saga
 from tests.conformance import test_real_graphs as graphs
 from tests.console.conftest import confirm, go, press
-from tests.helpers import chain, declined, drained, one_step, recording
+from tests.helpers import PATIENCE_S, chain, declined, drained, one_step, recording
 from tests.serving.hosting import TOKEN, for_agents, segment
 
 ESCALATING = one_step(declined, on_failure="escalate")
@@ -77,6 +78,7 @@ def test_escalations_are_resolved_singly_and_in_bulk(visit, http, app):
     expect(dialog).to_contain_text("not JSON")
     confirm(page, "Complete", result=str(2**70))
     expect(page.get_by_role("article")).to_have_count(2)
+    expect(page.get_by_role("main")).to_be_focused()
     page.get_by_label("Choose all").check()
     press(page, "Compensate 2")
     confirm(page, "Compensate", reason="obsolete")
@@ -112,6 +114,54 @@ def test_a_run_that_has_only_gone_on_can_be_cancelled_on_second_thought(visit, h
     assert run.status().status == "running"
     confirm(page, "Cancel the run anyway")
     expect(page.locator("#status")).to_have_text("compensating")
+
+
+def test_in_bulk_a_busy_run_is_answered_on_second_thought_and_nobody_is_overruled(visit, http, app):
+    saga = Saga("busy")
+    saga.step(declined, on_failure="escalate")
+    saga.remote("slow", after=[])
+    busy, taken = drained(app, saga, id="busy"), drained(app, ESCALATING, id="taken")
+    page = visit(http, "inbox")
+    page.get_by_label("Choose all").check()
+    press(page, "Skip 2")
+    app.claim(worker="ann").complete()
+    taken.signal("mine", by="ben")
+
+    expect(dialog := confirm(page, "Skip", reason="obsolete")).to_contain_text("0 resolved, and 2 left alone")
+    expect(confirm(page, "Skip anyway")).to_contain_text("1 resolved, and 1 left alone")
+    expect(dialog).to_contain_text("ben sent the signal mine")
+    assert (busy.status().status, taken.status().status) == ("completed", "escalated")
+    page.evaluate("location.hash = '#/runs'")
+    expect(dialog).to_be_hidden()
+
+
+def test_a_run_leads_to_its_relatives_and_opens_without_its_archive(visit, http, make_app):
+    child, saga = one_step(declined, name="child"), Saga("parent")
+    saga.step(lambda ctx: "x" * 300_000, name="large")
+
+    @saga.step
+    def manage(ctx):
+        ctx.spawn("kid", child, None)
+        ctx.decision("v/1")
+
+    app = make_app(saga, child)
+    vote = app.decisions.vote("v/1", voters=["a"], timeout=0.01, default="escalate")
+    run = drained(app, saga, id="r")
+    assert vote.wait(PATIENCE_S).state == "escalated"
+    page = visit(http, "runs/r?step=large")
+    expect(page.locator(".notice.escalated")).to_contain_text("Decision v/1 waits for a person")
+    expect(page.get_by_label("Child runs")).to_contain_text("compensated")
+    with page.expect_download() as download:
+        page.get_by_role("link", name="Download").click()
+    assert download.value.path().stat().st_size == 300_002
+
+    run.cancel()
+    app.drain()
+    assert app.compact(older_than=0).runs
+    shutil.rmtree("orchestrator.db-archive")
+    page.reload()
+    expect(page.get_by_role("main")).to_contain_text("Its history cannot be read")
+    expect(page.get_by_label("Steps")).to_contain_text("manage")
 
 
 def test_markup_does_nothing_on_any_page(visit, http, app):
@@ -155,6 +205,8 @@ def test_the_filter_of_runs_is_in_the_url(visit, http, app):
     page.reload()
     expect(rows).to_contain_text(["stuck"])
     expect(rows).to_have_count(1)
+    go(page, "runs?since=2020-01-01 09:30")
+    expect(rows).to_have_count(50)
     go(page, "runs?since=whenever")
     expect(page.get_by_role("main")).to_contain_text("'whenever'")
 

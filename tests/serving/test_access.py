@@ -10,7 +10,7 @@ from orchestrator.http import console
 from tests.serving.conftest import both
 from tests.serving.hosting import TOKEN, Client, ok, problem
 
-OPEN = {"GET /healthz", "GET /sign-in", "POST /sign-in", "GET /sign-in/{name}"}
+OPEN = {"GET /healthz", "HEAD /healthz", "GET /sign-in", "POST /sign-in", "GET /sign-in/{name}"}
 # Written out here, so that a route cannot change its scope unnoticed. Any other GET is for `read` alone.
 ALSO_FOR_WORK = (
     r"GET (/openapi.json|/api/v1/(runs/\{id\}(/result|/brief)?|(fact|marker|decision|artifact).*))"
@@ -47,6 +47,7 @@ def test_every_route_but_health_and_sign_in_refuses_a_missing_token_and_a_wrong_
             assert (status(route, None), status(route, tokens["read"][:-4] + "AAAA")) == (401, 401), route
             assert {scope for scope in tokens if status(route, tokens[scope]) != 403} == passes(route), route
         assert ok(client.get(f"{http.root}/healthz")) == {"status": "ok"}
+        assert client.head(f"{http.root}/healthz").status_code == 200
         problem(client.get(f"{http.root}/sign-in/main.js"), 404, "not_found")
         problem(client.get("/runs", params={"token": TOKEN}), 401, "unauthorized")
 

@@ -4,6 +4,7 @@ import asyncio
 import json
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 
 import httpx2
@@ -140,6 +141,7 @@ def test_text_stays_text_and_a_misspelt_argument_does_nothing(play, app):
             assert app.facts.get(f"k{number}").value == value
         claim_id = (await agent.do("claim_task"))["claim_id"]
         assert "'result'" in await agent.refused("complete_task", claim_id=claim_id, results="lost")
+        assert (await agent.refused("complete_task")).endswith("claim_id: Field required.")
         await agent.do("complete_task", claim_id=claim_id, result="[]")
 
     play(part)
@@ -239,3 +241,19 @@ def test_the_command_stops_on_sigterm_while_its_input_is_open(spawn, app, url):
 
     assert (process.wait(PATIENCE_S), process.stdout.read()) == (0, b"")
     assert b"noise" in process.stderr.read()
+
+
+def test_a_cancelled_wait_takes_no_task(http, app):
+    def send(**message):
+        headers = {"Accept": "application/json, text/event-stream"}
+        return http.post(f"{http.root}/mcp", json={"jsonrpc": "2.0", **message}, headers=headers)
+
+    with ThreadPoolExecutor() as pool:
+        poll = pool.submit(
+            send, id=7, method="tools/call", params={"name": "claim_task", "arguments": {"wait": 100}}
+        )
+        eventually(lambda: waiters(http))
+        send(method="notifications/cancelled", params={"requestId": 7})
+        app.enqueue("t")
+        assert "nothing was claimed" in poll.result().text
+    assert app.claim(worker="here").attempt == 1

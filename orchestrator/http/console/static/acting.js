@@ -8,6 +8,8 @@ const dialog = document.getElementById("dialog");
 const toast = document.getElementById("toast");
 let fading;
 
+addEventListener("hashchange", () => dialog.close());
+
 export function button(label, onclick, attributes = {}) {
   const may = session.scopes.includes("operate");
   return h("button", { type: "button", onclick, disabled: !may, title: may ? null : "Your token lacks the scope 'operate'.", ...attributes }, label);
@@ -60,11 +62,11 @@ export function tell(text) {
   fading = setTimeout(() => toast.replaceChildren(), 6000);
 }
 
-function staleness({ message, news = [], isProgress }) {
+function staleness({ message, lead, news = [], isProgress, offer }) {
   return notice("warning",
-    h("strong", "This has changed since you saw it, so nothing was done. "),
+    h("strong", lead ?? "This has changed since you saw it, so nothing was done. "),
     news.length ? h("ul", news.map((line) => h("li", line))) : message,
-    isProgress && " Only its tasks have moved, and nobody else has acted. If that is still so, you can go on.");
+    isProgress && h("p", offer ?? "Only its tasks have moved, and nobody else has acted. If that is still so, you can go on."));
 }
 
 function input(name, { json, required, value, choices, placeholder }) {

@@ -14,7 +14,7 @@ export const MEANINGS = {
 };
 const OF_DECISIONS = {
   retry: "The decision opens again.",
-  complete: "You decide it. Give the choice as the result.",
+  complete: "You decide it.",
   abandon: "The decision ends without a choice.",
 };
 const TURNS = {
@@ -25,6 +25,7 @@ const TURNS = {
   RunEnded: ({ data }) => `It ended as ${data.status}.`,
   RunSnapshot: () => "It was compacted.",
 };
+const MAX_TOLD = 8;
 const REASON = { label: "Why (kept in the log)", required: true };
 
 const runPath = (id, rest) => `api/v1/runs/${segment(id)}/${rest}`;
@@ -58,9 +59,10 @@ export function runButtons({ id, version, can_cancel, signals, ended_at }) {
     about: "This starts a new run with the same input, and does all of its steps again. An id that is taken starts nothing, so two people cannot do it twice.",
     fields: { id: { label: "The new run's id", required: true, value: `${id.slice(0, 490)}-again` } },
     send: async (values) => {
+      const isTaken = await get(`api/v1/runs/${segment(values.id)}`).then(() => true, () => false);
       const started = await post(runPath(id, "rerun"), values, version);
       location.hash = address("runs", started.id);
-      return "This is the new run.";
+      return isTaken ? "This run had been started already, so nothing was done." : "This is the new run.";
     },
   });
   return [
@@ -71,9 +73,10 @@ export function runButtons({ id, version, can_cancel, signals, ended_at }) {
 
 /** `runId` is null for a decision's. */
 export function resolveButtons({ id, version, actions, runId }) {
+  const result = { label: runId == null ? "Choice (JSON)" : "Result (JSON, optional)", json: true, required: runId == null };
   const resolve = (action) => ask({
     title: `${capital(action)}: ${id}`, verb: capital(action), about: (runId == null && OF_DECISIONS[action]) || MEANINGS[action],
-    fields: { reason: REASON, ...(action === "complete" && { result: { label: "Result (JSON, optional)", json: true } }) },
+    fields: { reason: REASON, ...(action === "complete" && { result }) },
     onStale: runId == null ? null : () => newsOf(runId, version),
     send: async (values, despite) => {
       await post(leniently(`api/v1/escalations/${segment(id)}/resolve`, despite), { action, ...values }, version);
@@ -83,19 +86,36 @@ export function resolveButtons({ id, version, actions, runId }) {
   return actions.map((action) => button(capital(action), () => resolve(action), { key: action }));
 }
 
-/** `versions` is a Map of the escalations' ids to the versions on screen. */
-export function resolveMany(action, versions, onResolved) {
+/** `chosen` are escalations as they were on screen. */
+export function resolveMany(action, chosen, onResolved) {
+  let left = chosen;
+  const noResults = action === "complete" ? " In bulk no result can be given, so each step's will be null." : "";
   ask({
-    title: `${capital(action)} ${counted(versions.size, "escalation")}`, verb: capital(action), about: MEANINGS[action],
+    title: `${capital(action)} ${counted(left.length, "escalation")}`, verb: capital(action),
+    about: (noResults ? "Each counts as done, or as undone by hand." : MEANINGS[action]) + noResults,
     fields: { reason: REASON, ...(action === "retry" && { rate: { label: "At a rate (optional)", placeholder: "20/s" } }) },
-    send: async ({ reason, rate }) => {
-      const body = { action, reason, rate: rate || undefined, ids: [...versions.keys()], versions: Object.fromEntries(versions) };
-      const { resolved, refused } = await post("api/v1/resolutions", body);
-      resolved.forEach((id) => versions.delete(id));
+    send: async ({ reason, rate }, despite) => {
+      const versions = Object.fromEntries(left.map(({ id, version }) => [id, version]));
+      const body = { action, reason, rate: rate || undefined, ids: left.map(({ id }) => id), versions };
+      const { resolved, refused } = await post(leniently("api/v1/resolutions", despite), body);
+      left = left.filter(({ id }) => !resolved.includes(id));
       onResolved(resolved);
-      if (!versions.size) return `${counted(resolved.length, "escalation")} resolved with ${action}.`;
-      const reasons = Object.entries(refused).slice(0, 5).map(([id, why]) => `${id}: ${why}`);
-      throw new Problem(409, { detail: `${resolved.length} resolved, and ${versions.size} left alone. ${reasons.join(" ")}` });
+      if (!left.length) return `${counted(chosen.length, "escalation")} resolved with ${action}.`;
+      throw Object.assign(new Problem(412), { refused, despite });
+    },
+    onStale: async ({ refused, despite }) => {
+      const some = [...Map.groupBy(left, (each) => each.run_id ?? each.id).values()].slice(0, MAX_TOLD);
+      const found = await Promise.all(some.map(async ([{ id, run_id, decision_id, version }]) => {
+        const { news, isProgress } = decision_id == null ? await newsOf(run_id, version) : { news: [] };
+        const isHopeful = isProgress && !despite;
+        return { isHopeful, lines: news.length ? news.map((line) => `${run_id}, ${line}`) : [`${id}: ${isHopeful ? "its run has gone on." : refused[id]}`] };
+      }));
+      return {
+        lead: `${chosen.length - left.length} resolved, and ${left.length} left alone. `,
+        news: found.flatMap(({ lines }) => lines),
+        isProgress: found.some(({ isHopeful }) => isHopeful),
+        offer: "You can go on with those whose runs nobody else has acted on.",
+      };
     },
   });
 }

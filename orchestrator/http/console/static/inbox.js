@@ -44,7 +44,7 @@ function nothing(values) {
 
 function bulk(found, tick) {
   const chosen = found.filter((each) => ticked.has(each.id));
-  const act = (action) => resolveMany(action, new Map(chosen.map((each) => [each.id, each.version])), (ids) => tick(ids, false));
+  const act = (action) => resolveMany(action, chosen, (ids) => tick(ids, false));
   const shared = Object.keys(MEANINGS).filter((action) => chosen.every((each) => each.report.actions.includes(action)));
   return h("section.card.bulk", { "aria-label": "In bulk" }, h("div.row.apart",
     h("div.row",

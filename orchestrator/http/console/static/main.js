@@ -68,7 +68,10 @@ function show(key, view) {
 }
 
 function redraw() {
+  const focused = document.activeElement;
   render(main, h("div.stack", { key: shown.key }, shown.view()));
+  // As when the button of an answered escalation has gone.
+  if (!focused.isConnected) main.focus({ preventScroll: true });
 }
 
 function report(error, key, page, route) {
@@ -79,6 +82,7 @@ function report(error, key, page, route) {
   }
   if (!(error instanceof Problem || error instanceof TypeError)) throw error;
   const cause = error instanceof Problem ? error.message : "The server does not answer.";
+  if (shown?.key !== key) show(key, () => h("div.card", empty("Not loaded yet", cause)));
   render(trouble, `${cause} What you see may be out of date. Trying again…`);
 }
 

@@ -5,23 +5,32 @@ import { get, segment } from "./api.js";
 import { h } from "./dom.js";
 import { graph } from "./graph.js";
 import { address, badge, block, card, labels, link, notice, table, terms } from "./parts.js";
+import { awaited, children, relativesOf } from "./relatives.js";
 import { moveTo, scrubber } from "./scrubber.js";
 import { details } from "./steps.js";
 import { timeline } from "./timeline.js";
-import { between, capital, counted, duration, instant, moment, number } from "./words.js";
+import { between, capital, counted, duration, glimpse, instant, json, moment, number } from "./words.js";
 
 export const title = ({ name }) => name;
 
 export async function load({ name, values }, signal, previous) {
   const began = performance.now();
-  const run = await get(`console/data/runs/${segment(name)}`, { at: values.at, seen: previous?.latest }, signal);
-  return { ...run, cost: previous?.cost ?? performance.now() - began };
+  let run;
+  try {
+    run = await get(`console/data/runs/${segment(name)}`, { at: values.at, seen: previous?.latest }, signal);
+  } catch (error) {
+    if (error.status !== 503) throw error;
+    return { ...(await get(`api/v1/runs/${segment(name)}`, {}, signal)), lacks: error.message };
+  }
+  const cost = previous?.cost ?? performance.now() - began;
+  return { ...run, cost, ...(values.at == null && (await relativesOf(run, signal))) };
 }
 
 // The server holds each request until the run moves, so only a large one needs a rest.
-export const pause = (run) => Math.max(100, run.cost, run.latest / 20);
+export const pause = (run) => (run.lacks ? 5000 : Math.max(100, run.cost, run.latest / 20));
 
 export function view(run, route, redraw) {
+  if (run.lacks) return withoutHistory(run);
   const isPast = route.values.at != null;
   const chosen = route.chosen ?? (route.values.step == null ? null : [route.values.step]);
   const choose = (names) => {
@@ -40,16 +49,31 @@ export function view(run, route, redraw) {
     scrubber(run, route, move),
     h("div.stack.tight", run.escalations.map((each) => escalation(each, run, isPast)), run.more_escalations > 0 &&
       notice("escalated", `${number(run.more_escalations)} more are in the `, h("a", { href: address("inbox", null, { saga: run.saga }) }, "inbox"), ".")),
+    h("div.stack.tight", awaited(run)),
     h("div.run-columns",
       h("div.stack", graph(run.steps, chosen, choose), details(run.steps, chosen, route, choose, redraw)),
-      h("div.stack", explanation(run, move), card("Input", block(run.input)))),
+      h("div.stack", explanation(run, move), children(run), card("Input", block(run.input)))),
     timeline(run, choose),
     events(run, move),
   ];
 }
 
+/** As when its archive file is missing. */
+function withoutHistory(run) {
+  return [
+    h("div.stack.tight", h("div.row", h("h1", run.id), badge(run.status)), outline(run)),
+    notice("warning", h("strong", "Its history cannot be read. "), run.lacks),
+    card("Steps", table({
+      Step: ([name]) => name,
+      Status: ([, step]) => badge(step.status),
+      Outcome: ([, step]) => step.error?.message ?? h("span.data", glimpse(step.result)),
+    }, Object.entries(run.steps))),
+    card("Input", block(json(run.input))),
+  ];
+}
+
 function outline(run) {
-  const took = duration(between(run.created_at, run.ended_at ?? run.now));
+  const took = duration(between(run.created_at, run.ended_at ?? run.now ?? Date.now()));
   return h("div.row.quiet",
     h("span", h("a", { href: address("runs", null, { saga: run.saga }) }, run.saga), ` version ${run.saga_version}`),
     h("span", "started ", moment(run.created_at)),

@@ -9,11 +9,18 @@ export const STATUSES = ["running", "compensating", "escalated", "completed", "c
 const AGES = ["15m", "1h", "24h", "7d"];
 
 export const title = () => "Runs";
-export const load = ({ values }, signal) => get("console/data/runs", values, signal);
+export const load = ({ values }, signal) =>
+  get("console/data/runs", { ...values, since: zoned(values.since), until: zoned(values.until) }, signal);
 export const refused = (refusal, { values }) => [top(values, []), refusal];
 
 export function view({ runs, has_more }, { values }) {
   return [top(values, runs), h("div.card", runs.length ? list(runs) : nothing(values), pager("runs", values, has_more ? runs.at(-1).id : null))];
+}
+
+/** A time without a zone is the browser's, as are those on the page. */
+function zoned(text) {
+  const [, day, clock = "00:00"] = text?.match(/^(\d{4}-\d\d-\d\d)(?:[T ](\d\d:\d\d(?::\d\d)?))?$/) ?? [];
+  return (day && new Date(`${day}T${clock}`).toJSON()) ?? text;
 }
 
 function top(values, runs) {
@@ -30,7 +37,7 @@ function top(values, runs) {
       saga: { label: "Saga", hints: [...new Set([...session.sagas, ...runs.map((each) => each.saga)])] },
       label: { label: "Labels", placeholder: "name=value, …" },
       since: { label: "Started since", hints: AGES, placeholder: "2h, or a time" },
-      until: { label: "Started until", hints: AGES, placeholder: "2026-03-01T09:30Z" },
+      until: { label: "Started until", hints: AGES, placeholder: "2026-03-01 09:30" },
     })),
   ];
 }

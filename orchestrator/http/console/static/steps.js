@@ -30,8 +30,13 @@ function one(step) {
     step.disputed && notice("warning", "A claim that had been lost gave another result. The events have it."),
     error && notice("failed", h("strong", error.type), `: ${error.message}`),
     error?.traceback && h("details", h("summary", "Traceback"), block(error.traceback)),
-    step.result != null && [h("h3", "Result"), block(step.result)],
+    step.result != null && [h("h3", "Result"), block(step.result), artifact(step.result)],
   ];
+}
+
+function artifact(result) {
+  const hash = result.match(/^{\s*"\$artifact": "([0-9a-f]{64})"/)?.[1];
+  return hash && h("a", { href: `api/v1/artifacts/${hash}`, download: `${hash}.json` }, "Download this large result");
 }
 
 function many(members, route, choose, redraw) {
