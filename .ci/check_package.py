@@ -17,6 +17,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+# Large, and only for tests that are not run here.
+UNUSED = "playwright", "schemathesis"
 
 
 def run(*command, cwd, code=0):
@@ -82,13 +84,14 @@ def use_servers(programs, home):
     shutil.copytree(ROOT / "tests", home / "tests")
     chosen = "plain_dramatiq and postgres or each_driver and postgres or lost_commits or notifications_alone"
     chosen += " or makes_one_and_stops or over_stdio or to_a_collector"
-    folders = "tests/brokers", "tests/conformance", "tests/postgres", "tests/serving"
+    served = (f"tests/serving/test_{name}.py" for name in ("command", "mcp", "observing"))
+    folders = "tests/brokers", "tests/conformance", "tests/postgres", *served
     run(programs / "python", "-m", "pytest", *folders, "-k", chosen, cwd=home)
 
 
 def main():
     extras = [needs for extra, needs in PROJECT["optional-dependencies"].items() if extra != "all"]
-    needs = chain(PROJECT["dependencies"], *extras)
+    needs = [each for each in chain(PROJECT["dependencies"], *extras) if not each.startswith(UNUSED)]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         oldest = install(
