@@ -39,8 +39,14 @@ def measure(url: str) -> list[bool]:
     title = f"Connections for {EACH} idle long polls and {EACH} streams"
     return [
         report(title, str(connections), "", "", "at most 8", met=connections <= 8),
-        report("The server's MB with them", f"{megabytes:.0f}", "", "", "under 200", met=megabytes < 200),
-        report("Its % of a core", f"{100 * busy:.0f}", "", "", "", met=True),
+        report(
+            f"The server's MB with them (it takes {100 * busy:.0f}% of a core)",
+            f"{megabytes:.0f}",
+            "",
+            "",
+            "under 200",
+            met=megabytes < 200,
+        ),
     ]
 
 

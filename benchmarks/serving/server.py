@@ -22,7 +22,7 @@ class Served(NamedTuple):
 
 @contextmanager
 def served(url: str) -> Iterator[Served]:
-    """With a stored token, which costs a read at each request."""
+    """With a stored token, which the server must look up."""
     with Orchestrator(url) as app:
         token = app.tokens.create(f"bench-{len(app.tokens.list())}", ["read", "work"])
     command = [sys.executable, "-m", "orchestrator", "serve", "--db", url, "--port", "0", "--json"]

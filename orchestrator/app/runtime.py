@@ -139,7 +139,7 @@ class Runtime:
         return Author(lambda: self.engine, self.actor, self._lent.fact_types, self.max_value_bytes)
 
     def on_behalf_of(self, name: str) -> "Runtime":
-        """For one call from outside. It shares all else with this one."""
+        """For the calls of one outside caller. It shares all else with this one."""
         self._renew_after_fork()
         acting = copy(self)
         acting.actor = name

@@ -2,8 +2,7 @@
 
 import random
 import time
-from collections.abc import Callable, Iterator
-from itertools import takewhile
+from collections.abc import Callable
 from typing import TypeVar
 
 from orchestrator.clock import steady
@@ -31,15 +30,8 @@ def patiently(
             waited_s = steady() - began
             if waited_s > patience_s:
                 raise
-        pause(_pause_s(waited_s, longest_pause_s))
+        pause(next_pause_s(waited_s, longest_pause_s))
 
 
-def pauses() -> Iterator[float]:
-    """The same pauses, for one who must not block. They end when patience does, counted from this call."""
-    began = steady()
-    waits = takewhile(lambda waited_s: waited_s <= LOCK_WAIT_S, iter(lambda: steady() - began, None))
-    return (_pause_s(waited_s, 1) for waited_s in waits)
-
-
-def _pause_s(waited_s: float, longest_s: float) -> float:
+def next_pause_s(waited_s: float, longest_s: float = 1) -> float:
     return min(max(waited_s / 2, _SHORTEST_S), longest_s) * (0.5 + _jitter.random())

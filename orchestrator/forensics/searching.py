@@ -90,12 +90,11 @@ class Search:
         first, end = log.position_after(connection, after), log.last_settled_position(connection)
         end = min(end, first + _STRETCH, until) if first else after
         rows = connection.rows(self._statement, after=after, end=end, limit=self._page)
-        end, records, size = rows[-1][0] if len(rows) == self._page else end, [], 0
-        for record in scans.whole(connection, rows):
-            records.append(record)
-            if (size := size + len(record.data)) > pages.MAX_BYTES:
-                end = record.position
-                break
+        records = pages.first_of(scans.whole(connection, rows))
+        if sum(len(record.data) for record in records) > pages.MAX_BYTES:
+            end = records[-1].position
+        elif len(rows) == self._page:
+            end = rows[-1][0]
         return pages.Page(records, end), lookback.watermark(connection) if self._lookback else (0, 0)
 
     def _with_labels(self, records: list[Record]) -> list[Record]:

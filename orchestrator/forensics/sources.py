@@ -1,6 +1,6 @@
 """What all of forensics reads from: the log, its plans, and the files beside it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 from typing import NamedTuple
@@ -45,9 +45,9 @@ class Sources(NamedTuple):
         """The same, but at most `limit`, and fewer if they are large."""
 
         def read(connection: Connection) -> list[Record]:
-            return _first_bytes(scans.within(connection, stream, version, limit))
+            return pages.first_of(scans.within(connection, stream, version, limit))
 
-        return _first_bytes(self.storage.archive.whole(self.database.read(read), version)[:limit])
+        return pages.first_of(self.storage.archive.whole(self.database.read(read), version)[:limit])
 
     @contextmanager
     def apart(self, folders: Folders | None = None) -> Iterator["Sources"]:
@@ -55,12 +55,3 @@ class Sources(NamedTuple):
         with closing(self.database.twin()) as twin:
             # Storage is made anew, since another process may have chosen another folder.
             yield Sources(twin, self.plans, Storage(self.database, folders or self.storage.folders))
-
-
-def _first_bytes(records: Iterable[Record]) -> list[Record]:
-    found, size = [], 0
-    for record in records:
-        found.append(record)
-        if (size := size + len(record.data)) > pages.MAX_BYTES:
-            break
-    return found

@@ -53,7 +53,6 @@ async def exchange(
         json_response=True,
         stateless=True,
         max_request_body_size=size,
-        json_cancel_on_disconnect=True,
     )
     async with manager.run():
         await manager.handle_request({**scope, ACTING: acting}, receive, send)

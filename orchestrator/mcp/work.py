@@ -1,7 +1,7 @@
 """The tools for runs and tasks. Their docstrings are what a model reads."""
 
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import fields
 from typing import Annotated, Any, Literal
 
 from anyio import to_thread
@@ -86,10 +86,9 @@ class Work:
                 "claimed": False,
                 "note": f"Queue {queue!r} has no task for you now. Ask again, with wait.",
             }
+        names = (each.name for each in fields(task))
         given = {
-            name: value
-            for name, value in asdict(task).items()
-            if name not in ("id", "cancelled", "traceparent")
+            name: getattr(task, name) for name in names if name not in ("id", "cancelled", "traceparent")
         }
         return {"claimed": True, "claim_id": task.id, **given}
 

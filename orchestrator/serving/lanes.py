@@ -12,7 +12,6 @@ _MAX_WORKERS = 16
 _MAX_ATTEMPTS = 100
 _MAX_ROWS = 8
 _BANDS = 120
-_FAILED = "failed", "lease expired"
 
 
 def by_worker(attempts: list[Stretch], state: RunState, now_us: int) -> dict[str, Any]:
@@ -40,7 +39,7 @@ def _lane(worker: str | None, attempts: list[Stretch], start_us: int, length_us:
     lane = {
         "worker": worker,
         "count": len(attempts),
-        "failed": sum(each.outcome in _FAILED for each in attempts),
+        "failed": sum(each.has_failed for each in attempts),
     }
     if len(attempts) <= _MAX_ATTEMPTS and (rows := _rows(attempts)):
         return lane | {"attempts": list(map(_attempt, attempts, shares, rows))}
@@ -65,7 +64,6 @@ def _attempt(each: Stretch, share: tuple[float, float], row: int) -> dict[str, A
         "step": task.node.name,
         "what": task_name(task.node.name, task.role, task.index),
         "attempt": each.attempt,
-        "version": each.version,
         "outcome": each.outcome,
         "look": _look(each),
         "seconds": each.length_us / 1e6,
@@ -76,7 +74,7 @@ def _attempt(each: Stretch, share: tuple[float, float], row: int) -> dict[str, A
 
 
 def _look(each: Stretch) -> str:
-    if each.outcome in _FAILED:
+    if each.has_failed:
         return "failed"
     if each.task.role == "undo":
         return "compensated" if each.outcome else "compensating"

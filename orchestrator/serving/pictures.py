@@ -4,6 +4,7 @@ from collections import defaultdict
 from itertools import groupby
 from typing import Any
 
+from orchestrator.app.answers import id_of
 from orchestrator.durations import to_datetime
 from orchestrator.events.envelope import RUN_PREFIX, Record, present
 from orchestrator.events.upcasting import decode
@@ -60,7 +61,6 @@ def picture(sources: Sources, run_id: str, version: int | None) -> dict[str, Any
         "latest": len(history),
         "now": to_datetime(reading.now_us),
         "input": shown(status.input, _VALUE_CHARS),
-        "error": status.error,
         "can_cancel": state.ended_us is None and not (state.undoing or state.pivots),
         "signals": list(state.listeners)[:_MAX_LISTED],
         "decisions": _awaited_decisions(state),
@@ -127,7 +127,7 @@ def _strip(tasks: list[TaskFields]) -> list[tuple[str, int]]:
 def _escalation(state: RunState, version: int) -> dict[str, Any]:
     task, why = state.escalations[version]
     return {
-        "id": f"{state.id}@{version}",
+        "id": id_of((RUN_PREFIX + state.id, version)),
         "what": task_name(task.node.name, task.role, task.index),
         "why": WHY[why],
         "error": task.error and str(task.error),

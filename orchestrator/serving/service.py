@@ -9,7 +9,8 @@ from typing import TypeVar
 from orchestrator.app import admin, claim_ids
 from orchestrator.app.held import Held
 from orchestrator.app.orchestrator import Orchestrator
-from orchestrator.engine.patience import pauses
+from orchestrator.clock import steady
+from orchestrator.engine.patience import next_pause_s
 from orchestrator.errors import DefinitionError
 from orchestrator.forensics.sources import Sources
 from orchestrator.serving.desk import Desk
@@ -17,7 +18,7 @@ from orchestrator.serving.feed import Feed
 from orchestrator.serving.gauges import Gauges
 from orchestrator.serving.lookout import Lookout
 from orchestrator.store.connection import Connection
-from orchestrator.store.database import Busy
+from orchestrator.store.database import LOCK_WAIT_S, Busy
 
 T = TypeVar("T")
 
@@ -59,14 +60,14 @@ class Service:
             action(held)
             return held
 
-        waits = pauses()
+        began = steady()
         while True:
             try:
                 return await asyncio.wrap_future(self._reporters.submit(attempt))
             except Busy:
-                if (pause_s := next(waits, None)) is None:
+                if (waited_s := steady() - began) > LOCK_WAIT_S:
                     raise
-            await asyncio.sleep(pause_s)
+            await asyncio.sleep(next_pause_s(waited_s))
 
     def close(self) -> None:
         """It can be used again, as under a second lifespan."""

@@ -53,3 +53,13 @@ def after(connection: Connection, position: int, types: Collection[str] | None) 
         positions, sizes = zip(*connection.rows(reading.sizes, **span, end=end), strict=True)
         end = positions[max(bisect_right(list(accumulate(sizes)), MAX_BYTES) - 1, 0)]
     return Page(map(Record._make, connection.rows(reading.records, **span, end=end)), end)
+
+
+def first_of(records: Iterable[Record]) -> list[Record]:
+    """Up to the one that takes them over a page's bytes. The rest are not read."""
+    found, size = [], 0
+    for record in records:
+        found.append(record)
+        if (size := size + len(record.data)) > MAX_BYTES:
+            break
+    return found

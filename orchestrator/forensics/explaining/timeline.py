@@ -63,6 +63,10 @@ class Stretch(NamedTuple):
     outcome: str | None = None
 
     @property
+    def has_failed(self) -> bool:
+        return self.outcome in ("failed", "lease expired")
+
+    @property
     def length_us(self) -> int:
         return max(self.end_us - self.start_us, 0)
 
@@ -111,7 +115,7 @@ class Timeline:
         critical, every = {each.version for each in path}, [each for own in by_task.values() for each in own]
 
         def weight(each: Stretch) -> tuple[bool, bool, int]:
-            return each.outcome in ("failed", "lease expired"), each.version in critical, each.length_us
+            return each.has_failed, each.version in critical, each.length_us
 
         by_step: dict[object, list[Stretch]] = defaultdict(list)
         for each in every:

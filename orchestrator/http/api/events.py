@@ -1,9 +1,9 @@
 """The log, and a run's part of it: as pages, or as server-sent events."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any
 
-from fastapi import Header, Query
+from fastapi import Depends, Header, Query
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
 
@@ -28,17 +28,33 @@ Resumed = Annotated[
 
 _STREAM: dict[int | str, Any] = {200: {"content": {"text/event-stream": {}}}}
 
+# Makes the filter, given the labels, which only the whole log is filtered by.
+Filtering = Callable[[Calling, list[str] | None], EventFilter]
 
-@routes("GET /events", READ, list[Event], also=_STREAM)
-def list_events(
-    call: Call,
-    after: Annotated[int, Query(ge=0, le=MAX_POSITION, description="A position.")] = 0,
-    limit: Limit = 1000,
+
+async def _asked(
     type: Types = None,
     worker: str | None = None,
     step: str | None = None,
     since: Time = None,
     until: Time = None,
+) -> Filtering:
+    def checked(call: Calling, labels: list[str] | None) -> EventFilter:
+        span = spelling.age_or_time(since, "since"), spelling.age_or_time(until, "until")
+        return event_filter(call.service.quick, type, worker, step, *span, spelling.pairs(labels, "label"))
+
+    return checked
+
+
+Asked = Annotated[Filtering, Depends(_asked)]
+
+
+@routes("GET /events", READ, list[Event], also=_STREAM)
+def list_events(
+    call: Call,
+    asked: Asked,
+    after: Annotated[int, Query(ge=0, le=MAX_POSITION, description="A position.")] = 0,
+    limit: Limit = 1000,
     label: Labels = None,
     archived: Annotated[
         bool | None, Query(description="Compacted events too. Default: only in a stream.")
@@ -46,7 +62,7 @@ def list_events(
     last_event_id: Resumed = None,
 ) -> Response:
     """By position, skipping none. With `Accept: text/event-stream` it goes on; ids are positions."""
-    wanted = _filter(call, type, worker, step, (since, until), label)
+    wanted = asked(call, label)
     if not _wants_stream(call):
         search = Search(
             call.app._runtime.sources, wanted, after, min(limit + 1, feed.PAGE), archived=bool(archived)
@@ -65,17 +81,13 @@ def list_events(
 def list_run_events(
     call: Call,
     id: Name,
+    asked: Asked,
     after: AfterNumber = 0,
     limit: Limit = 1000,
-    type: Types = None,
-    worker: str | None = None,
-    step: str | None = None,
-    since: Time = None,
-    until: Time = None,
     last_event_id: Resumed = None,
 ) -> Response:
     """By version, archived events too. With `Accept: text/event-stream` it goes on; ids are versions."""
-    stream, wanted = RUN_PREFIX + call.app.get(id).id, _filter(call, type, worker, step, (since, until), None)
+    stream, wanted = RUN_PREFIX + call.app.get(id).id, asked(call, None)
     if not _wants_stream(call):
         return page(call.request, _of_run(call.app._runtime.sources, stream, wanted, after), limit)
 
@@ -95,32 +107,18 @@ def _wants_stream(call: Calling) -> bool:
     return "text/event-stream" in call.request.headers.get("accept", "").lower()
 
 
-def _filter(
-    call: Calling,
-    types: list[str] | None,
-    worker: str | None,
-    step: str | None,
-    span: tuple[str | None, str | None],
-    labels: list[str] | None,
-) -> EventFilter:
-    since, until = spelling.age_or_time(span[0], "since"), spelling.age_or_time(span[1], "until")
-    return event_filter(
-        call.service.quick, types, worker, step, since, until, spelling.pairs(labels, "label")
-    )
-
-
 def _of_log(search: Search) -> Iterator[Entry]:
     after = search.position
     while (found := search.page_after(after))[1] > after:
-        events, after = list(found[0]), found[1]
-        yield from ((event.position, event) for event in events)
-        if not events:
-            yield after, None
+        events, after = found
+        yield from _or_progress([(event.position, event) for event in events], after)
 
 
 def _of_run(sources: Sources, stream: str, wanted: EventFilter, after: int) -> Iterator[Entry]:
     while records := sources.page(stream, after, feed.PAGE):
-        events, after = list(wanted.events(records)), records[-1].version
-        yield from ((event.version, event) for event in events)
-        if not events:
-            yield after, None
+        after = records[-1].version
+        yield from _or_progress([(event.version, event) for event in wanted.events(records)], after)
+
+
+def _or_progress(entries: list[Entry], end: int) -> list[Entry]:
+    return entries or [(end, None)]

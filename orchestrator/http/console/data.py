@@ -50,10 +50,9 @@ def runs(call: Call, wanted: Wanted, after: After = None, limit: Limit = 50) -> 
 @routes("GET /runs/{id}", READ)
 async def run(call: Call, id: Name, at: Version = None, seen: Version = None) -> Response:
     """With `seen`, it first waits a while for the run to pass that version."""
+    run_id = check_name(id, "The id")
     if seen is not None:
-        moving = call.service.feed.passes(RUN_PREFIX + check_name(id, "The id"), seen, _REFRESH_S)
+        moving = call.service.feed.passes(RUN_PREFIX + run_id, seen, _REFRESH_S)
         if await call.wait_for(moving) is None:
             return Response(status_code=204)
-    return await run_in_threadpool(
-        lambda: answer(picture(call.app._runtime.sources, call.app.get(id).id, at))
-    )
+    return await run_in_threadpool(lambda: answer(picture(call.app._runtime.sources, run_id, at)))
