@@ -1,4 +1,4 @@
-"""Runs the demo, console, tests, linters or benchmarks, after setting up `.venv`. It needs only Python."""
+"""Runs the demo, console, tests, trials, linters or benchmarks, after setting up `.venv` itself."""
 
 import argparse
 import hashlib
@@ -21,6 +21,9 @@ COMMANDS = {
     ),
     "console": (["-e", ".[server]"], ["orchestrator serve sagas/logistics.py --work"]),
     "test": (["-e", ".[all,test]", "pytest-xdist"], ["python -m pytest"]),
+    "simulate": (["-e", ".[all,test]"], ["python -m tests.simulator"]),
+    "chaos": (["-e", ".[all,test]"], ["python -m tests.chaos"]),
+    "soak": (["-e", ".[all,test]"], ["python -m tests.chaos.soak"]),
     "lint": (
         ["-e", ".[all,test]", "ruff", "mypy", "import-linter", "types-pyyaml"],
         ["ruff check .", "ruff format --check .", "mypy --strict", "lint-imports"],
