@@ -305,6 +305,9 @@ def create_views() -> None:
 
 def create_liveness() -> None:
     op.create_table(
+        "orchestrator_clock", sa.Column("ahead_us", sa.BigInteger, primary_key=True, autoincrement=False)
+    )
+    op.create_table(
         "orchestrator_leases",
         *required(KEY, "stream"),
         *required(sa.Integer, "fence"),

@@ -3,12 +3,12 @@
 from orchestrator.app import readiness
 from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.clock import now_us, steady
-from orchestrator.durations import to_us
+from orchestrator.durations import in_words, to_us
 from orchestrator.projections import queues, ready, registers, views
 from orchestrator.projections.survey import Recorded
 from orchestrator.projections.workers import Roster
 from orchestrator.rules.lanes import brief, read_lane
-from orchestrator.store import log, schema
+from orchestrator.store import advancing, log, schema
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Finding
 
@@ -47,6 +47,11 @@ def _schema(revision: str | None) -> Finding:
 
 
 def _clock(connection: Connection) -> Finding:
+    if ahead_us := advancing.ahead_us(connection):
+        moved = in_words(ahead_us / 1e6)
+        return Finding(
+            "clock", "warning", f"`testing.advance` has moved this database's clock {moved} ahead."
+        )
     last = log.last(connection)
     log_us = connection.now_us()
     skew_s = (now_us() - log_us) / 1e6

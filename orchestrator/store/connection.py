@@ -64,6 +64,10 @@ class Connection(ABC):
         """The log's clock."""
 
     @abstractmethod
+    def forget_clock(self) -> None:
+        """It may have been moved since it was last read."""
+
+    @abstractmethod
     def horizon(self) -> int:
         """No event will ever appear at or before this position, beyond those that a later query sees."""
 

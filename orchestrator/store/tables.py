@@ -301,6 +301,14 @@ class PlaceRow(Base, table=True):
     chosen_us: int = Field(sa_type=BigInteger)
 
 
+class ClockRow(Base, table=True):
+    """Not from the log: how far `testing.advance` has moved the clock. Outside tests it is empty."""
+
+    __tablename__ = "orchestrator_clock"
+
+    ahead_us: int = Field(primary_key=True, sa_type=BigInteger, sa_column_kwargs={"autoincrement": False})
+
+
 class SignInRow(Base, table=True):
     """Not from the log: a session of the console."""
 
@@ -327,5 +335,5 @@ def _tables(*names: str) -> list[Table]:
 
 EVENTS, FORMAT, VIEWS, PLACES, SIGN_INS = _tables("events", "format", "views", "places", "sign_ins")
 RUNS, LABELS, TASKS, TALLIES = _tables("runs", "labels", "tasks", "tallies")
-REGISTERS, DECISIONS, STAKES = _tables("registers", "decisions", "stakes")
+REGISTERS, DECISIONS, STAKES, CLOCK = _tables("registers", "decisions", "stakes", "clock")
 LEASES, WORKERS, BUCKETS, HOLDS, REMINDERS = _tables("leases", "workers", "buckets", "holds", "reminders")

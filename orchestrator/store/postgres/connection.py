@@ -71,6 +71,9 @@ class PostgresConnection(Connection):
             return self._read_clock()
         return self.clock[0]
 
+    def forget_clock(self) -> None:
+        self.clock = None
+
     def horizon(self) -> int:
         return horizon.horizon(self, self.schema)
 

@@ -9,6 +9,7 @@ from pydantic_core import to_json
 from sqlalchemy import (
     ARRAY,
     JSON,
+    BigInteger,
     Column,
     Integer,
     Text,
@@ -24,6 +25,7 @@ from sqlalchemy.dialects import postgresql
 from sqlalchemy.dialects.postgresql.base import PGDialect
 from sqlalchemy.types import TypeEngine
 
+from orchestrator.store.advancing import AHEAD
 from orchestrator.store.connection import Row
 from orchestrator.store.statements import Insert, Statement, among, constant
 from orchestrator.store.tables import EVENTS, VERSION_TABLE
@@ -61,7 +63,8 @@ IS_STORED = Statement(
 # The class is "orcl" as a number. Names whose hashes are equal only take turns.
 TRY_LOCK = Statement(text("SELECT pg_try_advisory_xact_lock(1869767532, hashtext(:name))"))
 # `now()` would be the transaction's start.
-CLOCK = Statement(text("SELECT CAST(extract(epoch FROM clock_timestamp()) * 1000000 AS bigint)"))
+_now = literal_column("CAST(extract(epoch FROM clock_timestamp()) * 1000000 AS bigint)", BigInteger)
+CLOCK = Statement(select(_now + AHEAD.scalar_subquery()))
 HAS_TABLES = Statement(
     text(f"SELECT 1 FROM pg_tables WHERE schemaname = :schema AND tablename = '{VERSION_TABLE}'")
 )

@@ -14,6 +14,7 @@ from sqlalchemy.dialects.sqlite.base import SQLiteCompiler
 from orchestrator.clock import now_us
 from orchestrator.events.envelope import Record, Sealed
 from orchestrator.limits import MAX_POSITION
+from orchestrator.store import advancing
 from orchestrator.store.connection import Connection, Row
 from orchestrator.store.statements import APPEND, Insert, Statement, as_text
 from orchestrator.store.tables import EVENTS, VERSION_TABLE
@@ -50,6 +51,7 @@ class SqliteConnection(Connection):
     def __init__(self, execute: Any) -> None:
         self._execute = execute
         self._last_key = 0
+        self.ahead_us: int | None = None
 
     def rows(self, statement: Statement, **parameters: Any) -> list[Row]:
         if "sqlite" not in statement.compiled:
@@ -74,7 +76,13 @@ class SqliteConnection(Connection):
     def tails(self, heads: dict[str, int], *, lock: Collection[str]) -> tuple[list[Row], Collection[str]]:
         return self.rows(_TAILS, heads=heads), lock
 
-    now_us = staticmethod(now_us)
+    def now_us(self) -> int:
+        if self.ahead_us is None:
+            self.ahead_us = advancing.ahead_us(self)
+        return now_us() + self.ahead_us
+
+    def forget_clock(self) -> None:
+        self.ahead_us = None
 
     def horizon(self) -> int:
         return MAX_POSITION

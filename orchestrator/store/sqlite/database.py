@@ -37,7 +37,7 @@ class SqliteDatabase(Database):
             path = Path(self._folder.name, "throwaway.db")
         self.path = path
         self.name = str(path)
-        self._epoch = 0
+        self._epoch = self._ahead_us = 0
         self._changed_at = 0.0
         self._write_lock = threading.Lock()
         self._read_lock = threading.Lock()
@@ -80,6 +80,7 @@ class SqliteDatabase(Database):
                 reader = self._reader = self._reader or self._open()
                 try:
                     reader.raw.execute("BEGIN")
+                    reader.forget_clock()
                     return work(reader)
                 finally:
                     reader.raw.rollback()
@@ -109,7 +110,9 @@ class SqliteDatabase(Database):
             self._keep_wal_small(raw)
 
     def now_us(self) -> int:
-        return now_us()
+        if (writer := self._writer) and (ahead_us := writer.ahead_us) is not None:
+            self._ahead_us = ahead_us
+        return now_us() + self._ahead_us
 
     def poll(self) -> int:
         # A transaction that is under way brings the epoch up to date itself.
@@ -194,6 +197,7 @@ class SqliteDatabase(Database):
         if version != self._data_version:
             self._data_version, self._changed_at = version, steady()
             self._epoch += 1
+            writer.forget_clock()
 
     def _open_writer(self) -> OwnConnection:
         writer = self._open()
