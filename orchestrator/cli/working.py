@@ -5,6 +5,8 @@ import os
 import sys
 from contextlib import redirect_stdout
 from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 
 from orchestrator import durations
 from orchestrator.app import admin
@@ -13,12 +15,14 @@ from orchestrator.cli.loading import load_app
 from orchestrator.limits import MAX_PROCESSES, check_int, check_name
 from orchestrator.store.sqlite.database import SqliteDatabase
 from orchestrator.workers.processes import Children, stop_with_parent
+from orchestrator.workers.replacing import exit_at_once, start_anew
 from orchestrator.workers.settings import DEFAULT_CONCURRENCY, Settings, settings_from
 from orchestrator.workers.signals import stopping_on_signals
 from orchestrator.workers.worker import Worker
 
 # Not 0, which a step that ends its process could give as well.
 _CHILD_IS_IDLE = 100
+_CHILD_IS_WORN_OUT = 101
 # Not a flag, since a URL may hold a password, and anyone can list a process's arguments.
 _CHILD_DB = "_ORCHESTRATOR_CHILD_DB"
 
@@ -64,6 +68,7 @@ def child(flags: Flags) -> int:
 
 
 def _serve(flags: Flags, settings: Settings, *, is_child: bool = False) -> int:
+    anew = partial(exit_at_once, _CHILD_IS_WORN_OUT) if is_child else partial(start_anew, Path.cwd())
     with load_app(flags.app, flags.db, flags.policies) as app:
         terminal.show_logs(logging.INFO)
         if flags.policies and not is_child:
@@ -72,7 +77,7 @@ def _serve(flags: Flags, settings: Settings, *, is_child: bool = False) -> int:
                 "runs that this worker starts; give them to `start` or `run` for others.",
                 "note",
             )
-        worker = Worker(app._runtime.host, settings)
+        worker = Worker(app._runtime.host, settings, replace=anew)
         if is_child:
             stop_with_parent(worker.stop)
         with stopping_on_signals(worker.stop):

@@ -103,7 +103,7 @@ def _claim_best(transaction: Transaction, haul: Haul, wanted: Wants, search: boo
     while True:
         avoided, appended, before = len(transaction.memory.unreadable), transaction.appended, haul.wanted
         missed = haul.take(transaction, _best(transaction, only, search, wants, haul.wanted))
-        if not missed or haul.in_vain > in_vain:
+        if not (missed and haul.wanted) or haul.in_vain > in_vain:
             return
         # This transaction has overtaken a row, changed a breaker, or just found a stream unreadable.
         if not (

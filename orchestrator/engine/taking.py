@@ -1,6 +1,6 @@
 """Turns picked tasks into claims."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
@@ -11,6 +11,7 @@ from orchestrator.projections.ready import Candidate, Wants
 from orchestrator.rules import order
 from orchestrator.rules.commands import Bar, Claim
 from orchestrator.rules.keys import idempotency_key
+from orchestrator.rules.lease import is_suspect
 from orchestrator.rules.state import RunState, Task
 
 C = TypeVar("C", bound=Candidate)
@@ -20,6 +21,7 @@ class Claimant(NamedTuple):
     """`wants` picks lanes. With `only`, nothing is claimed outside that run and its descendants.
 
     With `plans`, it fires schedules too. `actor` and `proof` are for the claim of an outside agent.
+    `admits_suspect` says whether a task that must run alone may be claimed, after those claims.
     """
 
     name: str
@@ -27,6 +29,7 @@ class Claimant(NamedTuple):
     wants: Wants
     only: str | None = None
     plans: Plans | None = None
+    admits_suspect: "Callable[[list[Grant]], bool] | None" = None
     actor: str | None = None
     proof: str = ""
 
@@ -42,6 +45,7 @@ class Grant:
     attempt: int
     # As JSON. Its holder sets this, and the next renewal writes it.
     progress: str | None = None
+    is_alone: bool = False
 
     @property
     def idempotency_key(self) -> str:
@@ -65,21 +69,27 @@ class Haul:
 
     def take(self, transaction: Transaction, picks: Sequence[C]) -> list[C]:
         """Returns those that could not be had."""
-        missed, (name, lease_s, *_, actor, proof) = [], self.claimant
+        missed, (name, lease_s, *_, admits_suspect, actor, proof) = [], self.claimant
         transaction.load([pick[3] for pick in picks])
         for pick in picks:
             stream, before = transaction.find(pick[3]), transaction.appended
             task = stream.state.tasks.get(pick[2]) if stream else None
             # A row may be out of date, and its task in another backlog by now.
-            if (
-                stream
-                and task
-                and order.lane_of(task) == pick[4]
-                and _may_start(transaction, stream, task, name)
-            ):
+            if not (self.wanted and stream and task and order.lane_of(task) == pick[4]):
+                missed.append(pick)
+                continue
+            alone = False
+            if task.has_lost_lease and admits_suspect and task.phase == "ready":
+                alone = is_suspect(task)
+                if alone and not admits_suspect(self.grants):
+                    # Nothing behind it is claimed either, or the process would never be empty.
+                    self.wanted, transaction.contended = 0, True
+            if self.wanted and _may_start(transaction, stream, task, name):
                 transaction.execute(stream, Claim(task.id, name, lease_s, proof), actor or name)
-                self.grants.append(Grant(stream.id, stream.state, task, task.fence, task.attempts))
-                self.wanted -= 1
+                self.grants.append(
+                    Grant(stream.id, stream.state, task, task.fence, task.attempts, None, alone)
+                )
+                self.wanted = 0 if alone else self.wanted - 1
             else:
                 missed.append(pick)
                 self.in_vain += transaction.appended - before

@@ -74,6 +74,7 @@ def _expired(state: RunState, event: events.LeaseExpired, at_us: int) -> Task:
     task = state.tasks[event.task]
     moves.end_claim(state, task, "lost")
     task.owner = task.backlog = None
+    task.has_lost_lease = True
     return task
 
 

@@ -15,6 +15,12 @@ def revoke_at(state: RunState, task: Task) -> int | None:
     return min(state.stop_us, task.timeout_us or state.stop_us)
 
 
+def is_suspect(task: Task) -> bool:
+    """Of a ready task: it may be what killed its workers, and its next claim is for its last attempt."""
+    next_attempt = task.attempts + (task.paused_after_us is None)
+    return task.has_lost_lease and next_attempt - task.forgiven >= task.action.retry.max_attempts
+
+
 def expire(state: RunState, command: Expire, now_us: int) -> list[Payload]:
     """Whoever sends this read a projection, so all is checked again: same claim, and really overdue."""
     task = state.tasks[command.task]

@@ -73,6 +73,7 @@ class Task:
     forgiven: int = 0
     # Its next claim goes on with the same attempt, which has run for this long.
     paused_after_us: int | None = None
+    has_lost_lease: bool = False
     # The claims that were not handed back unstarted.
     starts: int = 0
     fence: int = 0

@@ -30,7 +30,7 @@ logger = logging.getLogger("orchestrator")
 
 
 class Attempt:
-    __slots__ = ("_began", "_context", "_function", "_future", "_grant", "_program", "_runner")
+    __slots__ = ("_began", "_context", "_function", "_future", "_grant", "_probe", "_program", "_runner")
 
     def __init__(self, runner: Runner, grant: Grant) -> None:
         code = grant.task.action.code
@@ -42,6 +42,7 @@ class Attempt:
         self._function = program.functions[code]
         self._context = AttemptContext(runner, grant, program)
         self._future: Future[Any] | None = None
+        self._probe: Future[Any] | None = None
         self._began = 0.0
 
     def start(self) -> None:
@@ -58,6 +59,14 @@ class Attempt:
         self._context.cancelled = True
         if self._future is not None:
             self._future.cancel()
+
+    def lingers(self) -> bool:
+        """Of one that is abandoned and has not reported. A coroutine that never began will not report."""
+        if self._began or self._future is None:
+            return True
+        # It is gone once the event loop gets a turn, which a step that blocks may never allow.
+        self._probe = self._probe or self._runner.loop.submit(asyncio.sleep(0))
+        return not self._probe.done()
 
     def _run_sync(self) -> None:
         try:

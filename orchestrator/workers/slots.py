@@ -20,6 +20,8 @@ from orchestrator.saga.registry import Registry
 from orchestrator.workers.agenda import Agenda
 from orchestrator.workers.runner import Attempt
 from orchestrator.workers.settings import Settings
+from orchestrator.workers.solitude import Room, Seat
+from orchestrator.workers.stragglers import Stragglers
 
 _FAREWELL_S = 1.0
 _MAX_LANES_KNOWN = 16_384
@@ -36,14 +38,21 @@ class Slots(Rider):
         begin: Callable[[Grant], Attempt],
         nudge: Callable[[], None],
         now_us: Callable[[], int],
+        room: Room,
     ) -> None:
-        self.claimant = Claimant(settings.name, settings.lease_s, self._wants, settings.only, self._plan_of)
         # Any thread may add to these two. All else belongs to the leader of the moment.
         self.incoming: deque[tuple[Grant, Report]] = deque()
         self.stopping = False
         self.held: dict[Grant, Attempt] = {}
         self.reports: list[tuple[Grant, Report]] = []
+        self.seat = Seat(room, self.held, settings.lease_s)
+        self.stragglers = Stragglers(settings.lease_s)
+        self.claimant = Claimant(
+            settings.name, settings.lease_s, self._wants, settings.only, self._plan_of, self.seat.admits
+        )
         self.finished = False
+        # As of the latest heartbeat.
+        self.hung: list[Grant] = []
         self.error: Exception | None = None
         # The state in the latest heartbeat, if there was one.
         self.listed_as: str | None = None
@@ -110,8 +119,11 @@ class Slots(Rider):
         if transaction.epoch != self._epoch:
             self._epoch, self._backlog = transaction.epoch, True
             self._agenda.log_changed()
-        self._seen = 0
-        if request := self._request(transaction):
+        # Before it asks whether it may claim, so that of two workers at least one sees the other.
+        self._seen, self.seat.is_claiming = 0, True
+        request = self._request(transaction)
+        self.seat.is_claiming = request is not None and request.slots > 0
+        if request:
             self._exchanged = request, exchange(transaction, request)
             self._seen = self._mark(transaction)
 
@@ -143,7 +155,8 @@ class Slots(Rider):
     def _collect(self) -> None:
         while self.incoming:
             self.reports.append(self.incoming.popleft())
-            self.held.pop(self.reports[-1][0], None)
+            if self.held.pop(grant := self.reports[-1][0], None) is None:
+                self.stragglers.forget(grant)
 
     def _wants(self, text: str) -> bool:
         # Only a yes is remembered, since a saga may be registered later.
@@ -161,7 +174,7 @@ class Slots(Rider):
         return None if program is None else program.graph
 
     def _free(self) -> int:
-        return 0 if self.stopping else self._settings.concurrency - len(self.held)
+        return 0 if self.stopping or not self.seat.may_claim else self._settings.concurrency - len(self.held)
 
     def _has_business(self) -> bool:
         if self.incoming:
@@ -222,8 +235,10 @@ class Slots(Rider):
         if request.heartbeat is not None:
             self.listed_as = request.heartbeat.state
             self._agenda.beaten(answer.at_us)
+            self.hung = self.stragglers.hung()
         for grant in answer.lost:
-            self.held.pop(grant).abandon()
+            (attempt := self.held.pop(grant)).abandon()
+            self.stragglers.add(grant, attempt)
         for grant in answer.asked_to_stop:
             self.held[grant].ask_to_stop()
         for grant in answer.grants:
@@ -231,6 +246,7 @@ class Slots(Rider):
                 self.reports.append((grant, Release(grant.task.id, grant.fence)))
             else:
                 self.held[grant] = self._begin(grant)
+        self.seat.took(answer.grants)
         empty, until = not (self.held or self.reports or contended), self._settings.until
         drained = (
             until == "drained"

@@ -17,9 +17,10 @@ from orchestrator.rules.commands import Complete, Report
 from orchestrator.rules.liveness import Said
 from orchestrator.store.connection import Topic
 from orchestrator.store.database import Unreachable
-from orchestrator.workers import lifespan, views
+from orchestrator.workers import lifespan, solitude, views
 from orchestrator.workers.eventloop import EventLoop
 from orchestrator.workers.host import Host, Runner
+from orchestrator.workers.replacing import Replacement
 from orchestrator.workers.runner import Attempt
 from orchestrator.workers.settings import Settings
 from orchestrator.workers.slots import Slots
@@ -36,20 +37,33 @@ _START_S = 300.0
 
 
 class Worker:
-    def __init__(self, host: Host, settings: Settings, loop: asyncio.AbstractEventLoop | None = None) -> None:
+    """`replace` gets a new process for it, once too many of its steps hang."""
+
+    def __init__(
+        self,
+        host: Host,
+        settings: Settings,
+        loop: asyncio.AbstractEventLoop | None = None,
+        replace: Callable[[], object] | None = None,
+    ) -> None:
         self._settings = settings
         self._host = host
         self._engine = host.engine
         self._loop = EventLoop(loop)
         # Its `put` is safe in a signal handler, where a lock's or an event's is not.
         self._nudges: SimpleQueue[None] = SimpleQueue()
-        self._slots = Slots(settings, host.registry, self._begin, self._nudge, host.engine.database.now_us)
+        # A step may call `run`, which must then not wait for that step.
+        room = solitude.PROCESS if settings.kind == "worker" else solitude.Room()
+        self._slots = Slots(
+            settings, host.registry, self._begin, self._nudge, host.engine.database.now_us, room
+        )
+        self._replacement = Replacement(settings, self._slots, replace)
         self._gone = self._was_stopped = False
 
     def run(self, join: Callable[[], object] | None = None) -> None:
         """Work for as long as the settings say. `join` makes the first commit, whose failure is raised."""
         host, slots, database = self._host, self._slots, self._engine.database
-        with closing(self._loop), ExitStack() as stack:
+        with closing(self._replacement), closing(self._loop), ExitStack() as stack:
             if host.lifespan is not None and self._settings.kind == "worker":
                 self._say("starting", _START_S)
             try:
@@ -59,6 +73,7 @@ class Worker:
                     host, self._loop, self._settings.name, deps, self._deliver, slots.note_progress
                 )
                 database.expect_lease(self._settings.lease_s)
+                slots.seat.enter()
                 self._engine.attach(slots)
                 (join or self._engine.turn)()
                 if host.views:
@@ -71,8 +86,10 @@ class Worker:
                     while not slots.finished:
                         self._wait_for_business()
                         self._insist_on_turn()
+                        self._replacement.consider()
             finally:
                 self._leave()
+            self._replacement.begin()
         if slots.error is not None:
             raise slots.error
 
@@ -84,6 +101,7 @@ class Worker:
     def stop(self) -> None:
         """Claim no more, and end once the running steps have. Safe from any thread or signal handler."""
         self._slots.stopping = self._was_stopped = True
+        self._replacement.call_off()
         self._nudge()
 
     def look(self) -> None:
@@ -124,6 +142,7 @@ class Worker:
         database, slots = self._engine.database, self._slots
         epoch = database.epoch
         while not (slots.finished or (self._engine.is_idle and slots.wants_turn(epoch))):
+            self._replacement.consider()
             try:
                 self._nudges.get(timeout=slots.pause_s(database.poll_pause()))
             except Empty:
@@ -154,6 +173,7 @@ class Worker:
         slots = self._slots
         slots.stopping = slots.finished = self._gone = True
         self._engine.detach(slots)
+        slots.seat.leave()
         for attempt in list(slots.held.values()):
             attempt.abandon()
         slots.incoming.extend(slots.reports)

@@ -1,10 +1,13 @@
 """Runs the ordinary worker inside a `dramatiq` process, and refills the broker from the log."""
 
 import logging
+import multiprocessing
 import os
+import signal
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import dramatiq
@@ -92,6 +95,22 @@ def _served(worker: dramatiq.Worker, declared: set[str]) -> list[str] | None:
     return queues
 
 
+def _reloader() -> Callable[[], None] | None:
+    """The `dramatiq` command ends if one of its processes does, but starts them all anew on SIGHUP."""
+    parent, target = (
+        multiprocessing.parent_process(),
+        getattr(multiprocessing.current_process(), "_target", None),
+    )
+    if (
+        parent
+        and parent.pid
+        and getattr(target, "__module__", "") == "dramatiq.cli"
+        and hasattr(signal, "SIGHUP")
+    ):
+        return partial(os.kill, parent.pid, signal.SIGHUP)
+    return None
+
+
 class _Tenant:
     """One application's worker in this process."""
 
@@ -99,7 +118,7 @@ class _Tenant:
         self._host = host
         self._publisher = publisher
         self._settings = settings
-        self._worker = Worker(host, settings)
+        self._worker = Worker(host, settings, replace=_reloader())
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._work, name="orchestrator-worker", daemon=True)
 
@@ -130,7 +149,7 @@ class _Tenant:
                     logger.error(
                         "Worker %r will keep trying: %s", self._settings.name, error, exc_info=traced
                     )
-            self._worker = Worker(self._host, self._settings)
+            self._worker = Worker(self._host, self._settings, replace=_reloader())
             self._stopped.wait(_RETRY_S)
 
     def _refill(self) -> None:

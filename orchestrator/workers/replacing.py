@@ -1,0 +1,91 @@
+"""A thread cannot be killed, so a worker with too many that hang finishes its work and gets a new process."""
+
+import logging
+import os
+import sys
+import threading
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from orchestrator.clock import steady
+from orchestrator.workers.settings import Settings
+from orchestrator.workers.slots import Slots
+from orchestrator.workers.solitude import can_spare_an_attempt
+
+logger = logging.getLogger("orchestrator")
+
+# It bears as many as it has slots, and at least this many.
+_FEW_HUNG = 8
+# Its running steps get this long to finish, and then its lifespan this long.
+_DRAIN_S = 60.0
+_CLEAN_UP_S = 10.0
+
+
+class Replacement:
+    """`replace` gets the new process. It is None in a user's own program, which is not ours to restart."""
+
+    def __init__(self, settings: Settings, slots: Slots, replace: Callable[[], object] | None) -> None:
+        self._settings = settings
+        self._slots = slots
+        self._replace = replace
+        self._worn_out_at: float | None = None
+        self._cleaned_up = threading.Event()
+        self._thread = threading.Thread(target=self._carry_out, name="orchestrator-replace", daemon=True)
+
+    def consider(self) -> None:
+        slots = self._slots
+        if self._worn_out_at is None:
+            if len(slots.hung) > max(self._settings.concurrency, _FEW_HUNG):
+                self._wear_out()
+        elif self._replace and steady() - self._worn_out_at > _DRAIN_S and can_spare_an_attempt(slots.held):
+            slots.finished = True
+
+    def call_off(self) -> None:
+        self._replace = None
+
+    def begin(self) -> None:
+        """Before the worker cleans up, which may wait for ever on what a hung step holds."""
+        if self._replace and self._worn_out_at is not None:
+            self._thread.start()
+
+    def close(self) -> None:
+        self._cleaned_up.set()
+        if self._thread.ident is not None:
+            self._thread.join()
+
+    def _wear_out(self) -> None:
+        hung, self._worn_out_at = self._slots.hung, steady()
+        [(step, _)] = Counter(grant.task.node.name for grant in hung).most_common(1)
+        logger.warning(
+            "Worker %r has %d attempts that hang, most of them in step %r. %s",
+            *(self._settings.name, len(hung), step),
+            "It is replacing itself." if self._replace else "Only a restart of this process frees them.",
+        )
+        if self._replace:
+            self._slots.stopping = True
+
+    def _carry_out(self) -> None:
+        self._cleaned_up.wait(_CLEAN_UP_S)
+        if replace := self._replace:
+            replace()
+
+
+def start_anew(folder: Path) -> NoReturn:
+    """The same command, in the same process id, so that whatever supervises it sees no exit."""
+    _flush()
+    os.chdir(folder)
+    os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+
+
+def exit_at_once(code: int) -> NoReturn:
+    """An orderly exit would wait for any thread pool that a hung step has used."""
+    _flush()
+    os._exit(code)
+
+
+def _flush() -> None:
+    logging.shutdown()
+    for stream in (sys.stdout, sys.stderr):
+        stream.flush()

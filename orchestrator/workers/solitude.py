@@ -1,0 +1,95 @@
+"""Lets a task that may be what kills its workers have its last attempt alone in the process.
+
+Each crash costs every task in the process an attempt, so a killer's neighbours would run out with it.
+"""
+
+import os
+import threading
+from collections.abc import Collection
+
+from orchestrator.clock import steady
+from orchestrator.engine.taking import Grant
+from orchestrator.rules.failing import has_attempts
+
+_LEAST_PATIENCE_S = 10.0
+
+
+class Room:
+    """The workers of one process."""
+
+    def __init__(self) -> None:
+        self.empty()
+
+    def empty(self) -> None:
+        self.lock = threading.Lock()
+        self.seats: tuple[Seat, ...] = ()
+        # The worker that has such a task, or waits to. No other claims meanwhile.
+        self.taker: Seat | None = None
+
+
+class Seat:
+    """One worker's part in it. `held` has the worker's claims."""
+
+    def __init__(self, room: Room, held: Collection[Grant], lease_s: float) -> None:
+        # Its transaction may have won claims that are not in `held` yet.
+        self.is_claiming = False
+        self.held = held
+        self._room = room
+        self._patience_s = max(lease_s, _LEAST_PATIENCE_S)
+        self._since = 0.0
+        self._has_asked = False
+        self._alone: Grant | None = None
+
+    @property
+    def may_claim(self) -> bool:
+        taker = self._room.taker
+        return taker is None or (taker is self and self._alone not in self.held)
+
+    def enter(self) -> None:
+        with self._room.lock:
+            self._room.seats += (self,)
+
+    def leave(self) -> None:
+        with self._room.lock:
+            self._room.seats = tuple(seat for seat in self._room.seats if seat is not self)
+        self._give_way()
+
+    def admits(self, won: list[Grant]) -> bool:
+        """Whether such a task may be claimed now, in a transaction that has `won` these so far.
+
+        A step may run for hours. So in the end it is run beside those that can afford to lose an attempt.
+        """
+        room = self._room
+        with room.lock:
+            if room.taker not in (None, self):
+                return False
+            if room.taker is None or self._alone is not None:
+                room.taker, self._since, self._alone = self, steady(), None
+        self._has_asked = True
+        if any(seat.is_claiming for seat in room.seats if seat is not self):
+            return False
+        running = [*won, *(grant for seat in room.seats for grant in list(seat.held))]
+        return not running or (steady() - self._since > self._patience_s and can_spare_an_attempt(running))
+
+    def took(self, grants: list[Grant]) -> None:
+        """After each commit, once its claims are in `held`."""
+        if self._room.taker is self:
+            self._alone = next((grant for grant in grants if grant.is_alone), self._alone)
+            if not (self._has_asked or self._alone in self.held):
+                self._give_way()
+        self.is_claiming = self._has_asked = False
+
+    def _give_way(self) -> None:
+        if self._room.taker is self:
+            self._room.taker = self._alone = None
+
+
+def can_spare_an_attempt(grants: Collection[Grant]) -> bool:
+    # A copy, since another thread may be changing them.
+    return all(has_attempts(grant.task) for grant in list(grants))
+
+
+PROCESS = Room()
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=PROCESS.empty)

@@ -1,0 +1,26 @@
+"""Counts the attempts that go on long after their claims were lost."""
+
+
+from orchestrator.clock import steady
+from orchestrator.engine.taking import Grant
+from orchestrator.workers.runner import Attempt
+
+# One that is merely slow gets this long, or a shorter lease, to bring its late result.
+_SLOW_S = 5.0
+
+
+class Stragglers:
+    def __init__(self, lease_s: float) -> None:
+        self._slow_s = min(lease_s, _SLOW_S)
+        self._lost: dict[Grant, tuple[Attempt, float]] = {}
+
+    def add(self, grant: Grant, attempt: Attempt) -> None:
+        if attempt.lingers():
+            self._lost[grant] = attempt, steady()
+
+    def forget(self, grant: Grant) -> None:
+        self._lost.pop(grant, None)
+
+    def hung(self) -> list[Grant]:
+        self._lost = {grant: each for grant, each in self._lost.items() if each[0].lingers()}
+        return [grant for grant, (_, since) in self._lost.items() if steady() - since > self._slow_s]

@@ -1,0 +1,168 @@
+"""Steps that kill their process, or hang in it."""
+
+import os
+import subprocess
+import threading
+import time
+from pathlib import Path
+
+import pytest
+
+from orchestrator import Retry
+from orchestrator.engine.claims import claim
+from orchestrator.engine.taking import Claimant
+from orchestrator.workers import solitude
+from tests.helpers import PATIENCE_S, eventually, one_step, write
+
+APP = """
+    import os, signal, threading, time
+    from pathlib import Path
+    from orchestrator import Orchestrator, Retry, Saga
+
+    BORN = os.urandom(8).hex()
+    healthy, killer, hanger, blocker, whoami = map(Saga, ["healthy", "killer", "hanger", "blocker", "whoami"])
+
+    @healthy.step
+    def work(ctx):
+        # Long enough to be caught in each of the killer's crashes.
+        time.sleep(0.02 if ctx.attempt == 3 else 30)
+
+    @killer.step
+    def die(ctx):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    @hanger.step(timeout=0.05, retry=Retry(max_attempts=1))
+    def hang(ctx):
+        threading.Event().wait()
+
+    @blocker.step(timeout=0.05, retry=Retry(max_attempts=1))
+    async def block(ctx):
+        threading.Event().wait()
+
+    @whoami.step
+    def say(ctx):
+        return [os.getpid(), BORN]
+
+    sagas = [healthy, killer, hanger, blocker, whoami]
+    app = Orchestrator(sagas=sagas, broker=os.environ.get("BROKER"))
+    broker = os.environ.get("BROKER") and app.broker
+"""
+posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
+
+
+@pytest.fixture
+def shop(make_app):
+    """An application with the sagas of `APP`, which only starts runs."""
+    module = {}
+    exec(Path(write("app.py", APP)).read_text(), module)
+    return make_app(*module["sagas"])
+
+
+@posix
+@pytest.mark.parametrize("backend", ["sqlite", "postgres"])
+def test_a_step_that_kills_its_process_takes_no_neighbour_down(cli, shop):
+    before = shop.start_many("healthy", range(5))
+    killer = shop.start("killer")
+    after = shop.start_many("healthy", range(5))
+
+    codes = [cli("worker", "app.py", "--lease", "1s", "--until-idle").code for _ in range(4)]
+
+    assert codes == [-9, -9, -9, 0]
+    assert [run.status().status for run in before + after] == ["completed"] * 10
+    status = killer.status()
+    assert (status.status, status.error.type, status.steps["die"].attempts) == (
+        "compensated",
+        "LeaseExpired",
+        3,
+    )
+
+
+@pytest.mark.parametrize(
+    ("backend", "attempts", "patience_s"),
+    [("sqlite", 1, 0), ("sqlite", 2, 0), ("sqlite", 2, 600), ("postgres", 2, 600)],
+)
+def test_a_last_attempt_waits_for_every_worker_of_its_process(make_app, monkeypatch, attempts, patience_s):
+    """Only when patience has run out, and the neighbour can spare an attempt, does it run beside that."""
+    monkeypatch.setattr("orchestrator.workers.solitude._LEAST_PATIENCE_S", patience_s)
+    running, go, inside = set(), threading.Event(), threading.Event()
+
+    def neighbour(ctx):
+        running.add(ctx.input)
+        go.wait(PATIENCE_S)
+        running.remove(ctx.input)
+
+    def look(ctx):
+        inside.set()
+        time.sleep(0.2)
+        return sorted(running)
+
+    slow = one_step(neighbour, name="slow", retry=Retry(max_attempts=attempts))
+    suspect = one_step(look, name="suspect", retry=Retry(max_attempts=2))
+    first, second = make_app(slow), make_app(suspect)
+    run = second.start(suspect)
+    die_holding(second, lease_s=0.001)
+    beside = patience_s == 0 and attempts == 2
+
+    with first.worker():
+        first.start(slow, "early")
+        eventually(lambda: running)
+        with second.worker(lease=0.9):
+            eventually(lambda: solitude.PROCESS.taker or inside.is_set())
+            assert inside.wait(PATIENCE_S if beside else 1.2) == beside
+            late = first.start(slow, "late")
+            if not beside:
+                go.set()
+            result = run.result(PATIENCE_S)
+            go.set()
+            late.result(PATIENCE_S)
+
+    assert result == (["early"] if beside else [])
+
+
+def die_holding(app, lease_s):
+    """As a worker that claims the next task, and is never heard from again."""
+    claimant = Claimant("dead", lease_s, lambda lane: True)
+    assert app._runtime.engine.commit(lambda transaction: claim(transaction, claimant, 1))
+
+
+@posix
+@pytest.mark.parametrize(
+    ("saga", "command", "keeps_pid"),
+    [
+        ("hanger", "orchestrator worker app.py", True),
+        ("blocker", "orchestrator worker app.py", True),
+        ("hanger", "orchestrator worker app.py --processes 1", False),
+        ("hanger", "dramatiq app:broker --processes 1", False),
+    ],
+)
+def test_a_worker_with_too_many_hung_steps_replaces_itself(
+    spawn, shop, request, monkeypatch, saga, command, keeps_pid
+):
+    monkeypatch.setenv("ORCHESTRATOR_LEASE", "1s")
+    if "dramatiq" in command:
+        monkeypatch.setenv("BROKER", request.getfixturevalue("redis").url())
+    slots = "--threads" if "dramatiq" in command else "--concurrency"
+    process = spawn("-m", *command.split(), slots, 4, stderr=subprocess.PIPE, text=True)
+    pid, born = shop.start("whoami").result(PATIENCE_S)
+
+    hung = shop.start_many(saga, range(9))
+    eventually(lambda: shop.start("whoami").result(PATIENCE_S)[1] != born)
+
+    assert (shop.start("whoami").result(PATIENCE_S)[0] == pid) == keeps_pid
+    assert {run.status().error.type for run in hung} == {"TimeoutError"}
+    process.terminate()
+    assert process.wait(PATIENCE_S) == 0
+    assert "has 9 attempts that hang, most of them in step" in process.stderr.read()
+
+
+def test_in_a_users_own_program_it_warns_and_goes_on(make_app, caplog):
+    go = threading.Event()
+    saga = one_step(lambda ctx: ctx.input or go.wait(), timeout=0.5, retry=Retry(max_attempts=1))
+    app = make_app(saga)
+
+    with app.worker(concurrency=8, lease=0.6):
+        for run in app.start_many(saga, [None] * 9):
+            run.wait(PATIENCE_S)
+        eventually(lambda: "9 attempts that hang, most of them in step 'step'. Only a restart" in caplog.text)
+        assert app.start(saga, "well").result(PATIENCE_S) == "well"
+        go.set()
