@@ -9,10 +9,13 @@ from orchestrator.errors import InvalidInput, OrchestratorError, nearest
 Duration: TypeAlias = float | timedelta
 
 MAX_SECONDS = 100 * 365 * 86_400
+# No machine can tell a faster rate from this, and dividing by its gap could overflow.
+_LEAST_GAP_S = 1e-12
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
 _UNITS = {"ms": 0.001, "": 1, "s": 1, "m": 60, "h": 3_600, "d": 86_400}
-_TEXT = re.compile(r"(\d+\.?\d*|\.\d+) *([a-zA-Z]*)", re.ASCII)
+_TEXT = re.compile(r"(\d+(?:\.\d*)?|\.\d+) *([a-zA-Z]*)", re.ASCII)
+_WORD = re.compile("(?<![a-z])[a-z]{2,}$")
 _PER = {"sec": "s", "second": "s", "min": "m", "minute": "m", "hr": "h", "hour": "h", "day": "d"}
 _SPELT_OUT = {"milliseconds": "ms", "seconds": "s", "minutes": "m", "hours": "h", "days": "d"}
 
@@ -50,9 +53,9 @@ def spacing(rate: object, what: str, error: type[OrchestratorError] = InvalidInp
     try:
         if slash and not period:
             raise ValueError(rate)
-        period = re.sub("[a-z]{2,}$", lambda unit: _PER.get(unit[0].removesuffix("s"), unit[0]), period)
-        gap_s = parse(period if period[:1].isdigit() else f"1{period}", what) / float(count)
-        return seconds(gap_s, what, zero=False)
+        period = _WORD.sub(lambda unit: _PER.get(unit[0].removesuffix("s"), unit[0]), period)
+        gap_s = parse(f"1{period}" if period.isalpha() or not period else period, what) / float(count)
+        return max(seconds(gap_s, what, zero=False), _LEAST_GAP_S)
     except (InvalidInput, ValueError, ZeroDivisionError):
         raise error(f"{what} {rate!r} is not a rate above 0. Write 100/s, 20/m or 5/h.") from None
 

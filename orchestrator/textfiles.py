@@ -29,6 +29,8 @@ def read_text(path: str, workbook_advice: str = "Save it as CSV.") -> str:
         data = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
     except OSError as error:
         raise InvalidInput(f"{path} cannot be read: {error.strerror}.") from error
+    except ValueError:
+        raise InvalidInput(f"{path!r} cannot be read: no file can have that name.") from None
     if data.startswith(_WORKBOOKS):
         raise InvalidInput(f"{path} is a workbook or an archive. {workbook_advice}")
     encoding = _encoding(data)

@@ -1,5 +1,6 @@
 """When a schedule fires. Around a change of the clocks, it does as Debian's cron does."""
 
+import re
 from collections.abc import Iterator
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 
@@ -38,6 +39,8 @@ def latest_until(cron: str, timezone: str, first_us: int, now_us: int) -> int:
 
 def _times(cron: str, timezone: str, moment_us: int, *, reverse: bool = False) -> Iterator[int]:
     line = _ALIASES.get(cron.strip().lower(), cron)
+    # The library takes `5-5/3` for `5/3`, which goes on to the field's end.
+    line = re.sub(r"\b(\w+)-\1/0*[1-9][0-9]*\b", r"\1", line)
     try:
         # With six, programs disagree on which is the seconds.
         if len(line.split()) != 5:
@@ -59,7 +62,8 @@ def _hint(cron: str) -> str:
 def _zone(name: str) -> ZoneInfo:
     try:
         return ZoneInfo(name)
-    except (ZoneInfoNotFoundError, ValueError, OSError):
+    # The name's folders are imported as packages of `tzdata`, which can fail in any of these ways.
+    except (ZoneInfoNotFoundError, ValueError, OSError, TypeError, RecursionError):
         zones, wanted = sorted(available_timezones()), name.strip().lower().replace(" ", "_")
         alike = [zone for zone in zones if wanted in (zone.lower(), zone.rpartition("/")[2].lower())]
         hint = nearest(alike[0] if alike else name, zones) or " Name one such as 'Europe/Berlin'."

@@ -22,7 +22,7 @@ DEFAULT_URL = "sqlite:///orchestrator.db"
 _ADVICE = "Give a file's path, or a URL such as sqlite:///orders.db or postgresql://user:password@host/name."
 # Taken for a path, any of these would become a file with a password in its name.
 _NOT_A_PATH = re.compile(
-    r"://|^\s*postgres(ql)?(\+\w+)?(:|//)|^[^/\\]+:[^/\\]*@|(^|\s)(host|dbname|password)=", re.I
+    r"://|^\s*postgres(ql)?(\+\w+)?(:|//)|^[^/\\][^/\\:]*:[^/\\]*@|(^|\s)(host|dbname|password)=", re.I
 )
 _MAX_SCHEMA_BYTES = 63
 
@@ -62,6 +62,12 @@ def _read(location: str | URL) -> URL:
 def _file(path: str) -> Database:
     if "\0" in path:
         raise InvalidInput(f"The database's path holds a NUL character. {_ADVICE}")
+    try:
+        os.fsencode(path)
+    except UnicodeEncodeError:
+        raise InvalidInput(
+            f"The database's path holds a character that no file's name can. {_ADVICE}"
+        ) from None
     return SqliteDatabase(None if path == ":memory:" else Path(os.path.expanduser(path)).absolute())  # noqa: PTH111
 
 

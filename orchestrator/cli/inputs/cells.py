@@ -1,27 +1,28 @@
 """Reads one cell's text as its column's type. What could mean two things is refused."""
 
-import json
 import re
 from dataclasses import dataclass
 from itertools import permutations
 from typing import Any, Literal
 
+from orchestrator.cli.inputs import documents
 from orchestrator.cli.inputs.columns import Column
+from orchestrator.errors import InvalidInput, LimitExceeded
 
 DateOrder = Literal["dmy", "mdy"]
 DecimalMark = Literal["point", "comma"]
 
 _GROUP_SPACES = " '\u00a0\u202f\u2019"
-_NUMBER = re.compile(rf"[-+]?[0-9.,]*[0-9][0-9.,{_GROUP_SPACES}]*")
+_NUMBER = re.compile(rf"[-+]?[.,]*[0-9][0-9.,{_GROUP_SPACES}]*")
 # 1.234 is a little over one, or a little over a thousand.
 _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2}\.[0-9]{3}")
-_DATE = re.compile(r"([0-9]{1,4})([-/.])([0-9]{1,2})\2([0-9]{1,4})(?:[ T]+(.+))?")
+_DATE = re.compile(r"([0-9]{1,4})([-/.])([0-9]{1,2})\2([0-9]{1,4})(?:[ T]++(.+))?")
 _MONTHS = "january february march april may june july august september october november december".split()  # noqa: SIM905
 _NAMED_MONTH = [
     re.compile(rf"{first}[-. ]+{second}[-., ]+(?P<year>[0-9]{{4}})( .*)?")
     for first, second in permutations((r"(?P<day>[0-9]{1,2})", r"(?P<month>[a-z]{3,9})"))
 ]
-_TIME = re.compile(r"([0-9]{1,2})(:[0-9:.]+) ?([AP]M)?(.*)", re.IGNORECASE)
+_TIME = re.compile(r"([0-9]{1,2})(:[0-9:.]++) ?([AP]M)?(.*)", re.IGNORECASE)
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
@@ -39,6 +40,8 @@ def read(text: str, column: Column, conventions: Conventions) -> Any:
     kinds = column.kinds - {"null"}
     if kinds & {"date", "date-time"}:
         return _date(text, conventions.dates)
+    if kinds == {"time"}:
+        return _time(text)
     # A Decimal is a number or a string.
     if ("number" in kinds or kinds == {"integer"}) and _NUMBER.fullmatch(text):
         number = _number(text, conventions, whole=kinds == {"integer"})
@@ -51,9 +54,10 @@ def read(text: str, column: Column, conventions: Conventions) -> Any:
         return _BOOLEANS.get(text.lower(), text)
     if kinds and kinds <= {"array", "object"}:
         try:
-            return json.loads(text)
-        except (ValueError, RecursionError):
-            raise ValueError("it holds a list or an object, so it must be written as JSON") from None
+            return documents.one(text, "The cell")
+        except (InvalidInput, LimitExceeded) as error:
+            why = str(error).removesuffix(documents.USE_EACH).removesuffix(".")
+            raise ValueError(f"it holds a list or an object, so it must be written as JSON. {why}") from None
     return text
 
 
@@ -79,7 +83,7 @@ def _date(text: str, order: DateOrder | None) -> str:
     match = _DATE.fullmatch(_month_as_number(text))
     if match is None:
         # pydantic would take a spreadsheet's day number, or 20260301, for seconds since 1970.
-        if re.fullmatch(r"[-+]?[0-9]+([.,][0-9]*)?", text):
+        if re.fullmatch(r"[-+]?[0-9]*+([.,][0-9]*)?([eE][-+]?[0-9]+)?", text):
             raise ValueError(
                 f"{text!r} is a bare number, which is ambiguous as a date. Write it as 2026-03-01"
             )
@@ -120,4 +124,6 @@ def _time(text: str) -> str:
     hour, rest, half, zone = int(match[1]), match[2], (match[3] or "").upper(), match[4].strip()
     if half and 1 <= hour <= 12:
         hour = hour % 12 + (12 if half == "PM" else 0)
+    elif half and (hour > 12) != (half == "PM"):
+        raise ValueError(f"{text!r} is ambiguous: its hour is not in the {half} half of the day")
     return f"{hour:02}{rest}{'Z' if zone == 'UTC' else zone}"

@@ -1,20 +1,21 @@
 """Reads JSON and JSON Lines."""
 
 import json
+import math
 import re
-from decimal import Decimal
 from typing import Any
 
 from orchestrator.errors import InvalidInput, LimitExceeded
 from orchestrator.limits import MAX_DEPTH
 
+USE_EACH = " For one run each, use --each."
 _SPACE = re.compile(r"\s*")
 
 
 def one(text: str, source: str) -> Any:
     values = _values(text, source)
     if len(values) != 1:
-        hint = " For one run each, use --each." if values else ""
+        hint = USE_EACH if values else ""
         raise InvalidInput(f"{source} must hold one JSON value, but holds {len(values)}.{hint}")
     return values[0][1]
 
@@ -35,6 +36,9 @@ def _values(text: str, source: str) -> list[tuple[int, Any]]:
         line, counted = line + text.count("\n", counted, start), start
         try:
             value, end = decoder.raw_decode(text, start)
+            # Or `007` would be three values, and `2026-03-01` five.
+            if text[end - 1] not in "]}" and text[end : end + 1].strip():
+                raise json.JSONDecodeError("Extra data", text, end)
         except json.JSONDecodeError as error:
             raise InvalidInput(
                 f"{source} is not valid JSON at line {error.lineno}, column {error.colno}: {error.msg}."
@@ -57,8 +61,10 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _number(text: str) -> float:
-    number = float(text)
+    number, digits = float(text), text.lower().partition("e")[0].replace(".", "").strip("-0")
     # Programs print a float with up to 17 digits. With more, it was meant to be exact.
-    if len(Decimal(text).normalize().as_tuple().digits) > 17 and Decimal(repr(number)) != Decimal(text):
+    if len(digits) > 17:
         raise ValueError(f"{text} has more digits than a float keeps; put it in quotes")
+    if math.isinf(number) or (digits and not number):
+        raise ValueError(f"{text} is too {'large' if number else 'small'} for a float; put it in quotes")
     return number

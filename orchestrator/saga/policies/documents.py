@@ -19,7 +19,12 @@ _MAX_DEPTH = 10
 _MAX_ENTRIES = 200_000
 _NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
 # `[table]` or `key = value`, before any line that has a colon.
-_LOOKS_LIKE_TOML = re.compile(r"\A(\s*(#.*)?\n)*\s*(\[|[\w.\"'-]+\s*=)")
+_LOOKS_LIKE_TOML = re.compile(r"(?:\s|#.*+)*+(\[|[\w.\"'-]+\s*=)")
+# tomllib's time and memory grow with the square of a dotted key's parts.
+_ENDLESS_KEY = re.compile(
+    r"""(?m)(?:^|[\[{,])(?:[ \t]*+(?:[\w-]++|"(?:\\.|[^"\\\n])*+"|'[^'\n]*+')[ \t]*+\.){100}"""
+)
+_MAX_SEARCHED_CHARS = 2 * MAX_CHARS
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +47,7 @@ def from_file(path: str) -> list[Entry]:
     suffix = Path(path).suffix.lower()
     try:
         if suffix == ".toml" or (suffix not in (".yaml", ".yml") and _LOOKS_LIKE_TOML.match(text)):
-            return _entries(tomllib.loads(text), (), partial(_place_in_toml, path, text))
+            return _from_toml(path, text)
         root = yaml.compose(text, yaml.SafeLoader)
         return [] if root is None or root.tag == _NULL else _Yaml(path).entries(root, 0)
     except tomllib.TOMLDecodeError as error:
@@ -54,12 +59,19 @@ def from_file(path: str) -> list[Entry]:
     except yaml.reader.ReaderError as error:
         number = text.count("\n", 0, error.position) + 1
         raise InvalidInput(f"{path} line {number} is not valid YAML: {error.reason}.") from None
-    except (RecursionError, ValueError) as error:
+    except (RecursionError, OverflowError, ValueError) as error:
         raise InvalidInput(f"{path} cannot be read: {error}.") from None
 
 
 def from_mapping(data: Mapping[str, Any]) -> list[Entry]:
     return _entries(data, (), lambda keys: f"policies, at {'.'.join(keys)}")
+
+
+def _from_toml(path: str, text: str) -> list[Entry]:
+    if endless := _ENDLESS_KEY.search(text):
+        number = text.count("\n", 0, endless.end()) + 1
+        raise InvalidInput(f"{path} line {number}: this is nested too deeply to be a policy.")
+    return _entries(tomllib.loads(text), (), partial(_place_in_toml, path, text))
 
 
 def _as_typed(text: str) -> str:
@@ -77,22 +89,35 @@ def _entries(
     found = []
     for key, value in data.items():
         here = (*keys, str(key))
-        if isinstance(value, Mapping):
-            value = _entries(value, here, place)
-        elif isinstance(value, timedelta):
-            value = f"{value.total_seconds():f}s"
-        elif value is not None:
-            value = f"{value:f}".rstrip("0").rstrip(".") if isinstance(value, float) else str(value)
-        found.append(Entry(here[-1], value, partial(place, here)))
+        if isinstance(value, list | tuple):
+            raise InvalidInput(f"{place(here)}: {key} needs one value, or settings under it, and not a list.")
+        try:
+            content = _entries(value, here, place) if isinstance(value, Mapping) else _text(value)
+        except ValueError:
+            raise InvalidInput(f"{place(here)}: this number has too many digits.") from None
+        found.append(Entry(here[-1], content, partial(place, here)))
     return found
+
+
+def _text(value: object) -> str | None:
+    if isinstance(value, timedelta):
+        return f"{value.total_seconds():f}s"
+    if isinstance(value, float):
+        return f"{value:f}".rstrip("0").rstrip(".")
+    return None if value is None else str(value)
 
 
 def _place_in_toml(path: str, text: str, keys: tuple[str, ...]) -> str:
     """The parser gives no lines, so this finds the shortest beginning of the file that has the key."""
-    lines = text.split("\n")
-    for number in (number for number, line in enumerate(lines, 1) if keys[-1] in line):
+    lines, searched = text.split("\n"), 0
+    for number, line in enumerate(lines, 1):
+        if keys[-1] not in line or line.lstrip().startswith("#"):
+            continue
+        beginning = "\n".join(lines[:number])
+        if (searched := searched + len(beginning)) > _MAX_SEARCHED_CHARS:
+            break
         try:
-            data: Any = tomllib.loads("\n".join(lines[:number]))
+            data: Any = tomllib.loads(beginning)
             for key in keys:
                 data = data[key]
         except (tomllib.TOMLDecodeError, LookupError, TypeError):

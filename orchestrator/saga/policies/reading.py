@@ -32,7 +32,7 @@ def _flag(text: str, key: str) -> bool:
 
 
 def _delay(text: str, key: str) -> float:
-    bare = text[-1:].isdigit() and key.endswith("_ms")
+    bare = not text[-1:].isalpha() and key.endswith("_ms")
     return durations.parse(text, key) / (1000 if bare else 1)
 
 
