@@ -99,6 +99,15 @@ class Server:
         time.sleep(pause_s)
         self.start()
 
+    def revive(self):
+        """Waits until it answers, and starts it again if it has ended by itself."""
+        deadline = steady() + _START_S
+        while self._process.poll() is None and steady() < deadline:
+            with suppress(Exception):
+                return self.greet()
+            time.sleep(0.03)
+        return self.restart()
+
     def log(self):
         return (self.folder / "log").read_text(errors="replace")
 

@@ -1,0 +1,126 @@
+"""The faults. Each is tried just after some orders are released, and says whether it landed."""
+
+import re
+import signal
+import time
+
+from tests.chaos.receipts import Receipts
+from tests.chaos.stage import CLIENTS, LEASE_S
+
+# How long a fault waits for its moment, before it is put off until more orders have been released.
+_MOMENT_S = 3
+_NO_ROOM = re.compile("disk is full|disk may be full|No space left on device")
+
+
+def _busy_worker(stage, chance):
+    # The pause spreads the faults over the steps of an order.
+    time.sleep(chance.uniform(0, 0.15))
+    names = stage.within(_MOMENT_S, lambda: stage.holders() & stage.awake())
+    return names and chance.choice(sorted(names))
+
+
+def _still_holds(stage, name):
+    """Asked once it can do no more, since it may have finished its steps just before the signal."""
+    return name in (stage.within(0, stage.holders) or ())
+
+
+def kill_worker(stage, chance):
+    if not (name := _busy_worker(stage, chance)):
+        return False
+    stage.replace(name)
+    return _still_holds(stage, name)
+
+
+def freeze_worker(stage, chance):
+    if not (name := _busy_worker(stage, chance)):
+        return False
+    stage.freeze(name, LEASE_S * chance.uniform(1.2, 2.5))
+    return _still_holds(stage, name)
+
+
+def kill_client(stage, chance):
+    """It lands only between a call and its receipt."""
+    role = f"client{chance.randrange(CLIENTS)}"
+    receipts = Receipts(stage.folder, role)
+
+    def is_calling():
+        return receipts.last().startswith(("starting", "cancelling"))
+
+    # `within` pauses for longer than a call takes.
+    if not stage.within(_MOMENT_S, lambda: any(is_calling() or time.sleep(0.0005) for _ in range(200))):
+        return False
+    member = stage.kill(stage.name_of(role))
+    landed = is_calling()
+    stage.start(member.role, member.command)
+    return landed
+
+
+def kill_follower(stage, chance):
+    stage.replace(stage.name_of("follower"))
+    return True
+
+
+def _amid_work(act):
+    def fault(stage, chance):
+        if busy := _busy_worker(stage, chance):
+            act(stage, chance.uniform(0, 2 * LEASE_S))
+        return bool(busy)
+
+    return fault
+
+
+def refusals(stage):
+    """How often the workers and the clients have said that a write failed for want of room."""
+    return sum(len(_NO_ROOM.findall(stage.nursery.output(name))) for name in stage.names)
+
+
+def fill_disk(stage, chance):
+    """It lands once a write has failed. Until then, the database is using up room that its files had."""
+    before = refusals(stage)
+
+    def has_failed():
+        stage.disk.fill()
+        return refusals(stage) > before
+
+    try:
+        while not (failed := stage.within(0.1, has_failed)) and stage.released < stage.count:
+            stage.wait_until("the orders were placed", lambda: has_failed() or stage.all_placed())
+            stage.release(CLIENTS)
+        # Long enough for leases to run out.
+        stage.within(LEASE_S * chance.uniform(1.2, 2.5), stage.disk.fill)
+    finally:
+        stage.disk.free()
+    if stage.postgres:
+        # With no room for its own log, PostgreSQL shuts down, and stays so.
+        stage.postgres.revive()
+    return bool(failed)
+
+
+FAULTS = {
+    "worker kills": kill_worker,
+    "worker freezes": freeze_worker,
+    "client kills": kill_client,
+    "follower kills": kill_follower,
+    "full disks": fill_disk,
+    "fast restarts": _amid_work(lambda stage, pause_s: stage.postgres.restart(signal.SIGINT, pause_s)),
+    "immediate restarts": _amid_work(lambda stage, pause_s: stage.postgres.restart(signal.SIGQUIT, pause_s)),
+    "Redis restarts": _amid_work(lambda stage, pause_s: stage.redis.restart(signal.SIGKILL, pause_s)),
+    "Redis flushes": _amid_work(lambda stage, _: stage.redis.wipe()),
+}
+
+
+def quotas(setup, faults):
+    """How many of each kind must land. `faults` counts the workers' kills and freezes."""
+    freezes, few = faults // 3, max(faults // 50, 1)
+    wanted = {
+        "worker kills": faults - freezes,
+        "worker freezes": freezes,
+        "client kills": max(faults // 10, 1),
+        "follower kills": few,
+        "full disks": max(faults // 100, 1),
+    }
+    if setup != "sqlite":
+        wanted |= {"fast restarts": few, "immediate restarts": few}
+    if setup == "dramatiq":
+        wanted |= {"Redis restarts": few, "Redis flushes": few}
+    return wanted

@@ -1,0 +1,1 @@
+"""Shows that long-lived processes do not grow."""
