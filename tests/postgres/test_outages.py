@@ -99,3 +99,16 @@ def test_nothing_is_believed_of_a_database_that_went_back_in_time(postgres):
 
             assert run.result(PATIENCE_S) is True
         assert [event.version for event in run.events()] == list(range(1, 9))
+
+
+def test_a_caller_is_told_what_to_do_about_a_full_disk(app, sql):
+    """The server's words, as `tests/chaos/` meets them on a disk that is really full."""
+    app.runs()
+    sql(
+        "CREATE FUNCTION no_room() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN "
+        "RAISE disk_full USING MESSAGE = 'could not extend file: No space left on device'; END $$"
+    )
+    sql("CREATE TRIGGER no_room BEFORE INSERT ON orchestrator_events EXECUTE FUNCTION no_room()")
+
+    with pytest.raises(StoreError, match="Free some space"):
+        app.enqueue("task")

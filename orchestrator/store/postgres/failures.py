@@ -22,6 +22,7 @@ _ADVICE = {
     "resolve|translate host": "Check the host in its URL",
     "refused|timeout expired|No such file|unreachable|No route": "Check its host and port, and that it runs",
     "permission denied": "Grant the user that right; `orchestrator migrate` needs more than workers do",
+    "No space left on device": "Free some space on the server's disk, and try again",
     "too many|remaining connection slots": "Raise max_connections, or put PgBouncer in front of it",
 }
 
