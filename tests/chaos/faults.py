@@ -7,16 +7,21 @@ import time
 from tests.chaos.receipts import Receipts
 from tests.chaos.stage import CLIENTS, LEASE_S
 
-# How long a fault waits for its moment, before it is put off until more orders have been released.
-_MOMENT_S = 3
 _NO_ROOM = re.compile("disk is full|disk may be full|No space left on device")
 
 
 def _busy_worker(stage, chance):
+    """None if the work was done before any was seen at it."""
+    names = set()
+
+    def look():
+        names.update(stage.holders() & stage.awake())
+        return names or stage.is_at_rest()
+
     # The pause spreads the faults over the steps of an order.
     time.sleep(chance.uniform(0, 0.15))
-    names = stage.within(_MOMENT_S, lambda: stage.holders() & stage.awake())
-    return names and chance.choice(sorted(names))
+    stage.wait_until("a worker took the work", look)
+    return chance.choice(sorted(names)) if names else None
 
 
 def _still_holds(stage, name):
@@ -46,9 +51,11 @@ def kill_client(stage, chance):
     def is_calling():
         return receipts.last().startswith(("starting", "cancelling"))
 
-    # `within` pauses for longer than a call takes.
-    if not stage.within(_MOMENT_S, lambda: any(is_calling() or time.sleep(0.0005) for _ in range(200))):
-        return False
+    def look():
+        # Often, since `wait_until` pauses for longer than a call takes.
+        return any(is_calling() or time.sleep(0.0005) for _ in range(200)) or stage.all_placed()
+
+    stage.wait_until("a client called", look)
     member = stage.kill(stage.name_of(role))
     landed = is_calling()
     stage.start(member.role, member.command)

@@ -38,7 +38,6 @@ class Stage(ExitStack):
     def __init__(self, setup, folder, seed, count):
         super().__init__()
         self.setup, self.folder, self.seed, self.count = setup, folder, seed, count
-        self.postgres = self.redis = None
         self.members = {}
         # Of all that have been members.
         self.names = []
@@ -59,12 +58,9 @@ class Stage(ExitStack):
 
     def _open(self):
         self.disk = self.enter_context(Disk(self.folder / "disk", 128 * 2**20 + self.count * 50_000))
-        url = f"sqlite:///{self.disk.path}/log.db"
-        if self.setup != "sqlite":
-            self.postgres = self.enter_context(Postgres(self.disk.path))
-            url = self.postgres.url()
-        if self.setup == "dramatiq":
-            self.redis = self.enter_context(Redis())
+        self.postgres = None if self.setup == "sqlite" else self.enter_context(Postgres(self.disk.path))
+        self.redis = self.enter_context(Redis()) if self.setup == "dramatiq" else None
+        url = self.postgres.url() if self.postgres else f"sqlite:///{self.disk.path}/log.db"
         environment = {
             "ORCHESTRATOR_DB": url,
             "ORCHESTRATOR_LEASE": f"{LEASE_S}s",
@@ -112,6 +108,9 @@ class Stage(ExitStack):
 
     def open_runs(self, limit):
         return len(self.app.runs(status=["running", "compensating"], limit=limit))
+
+    def is_at_rest(self):
+        return self.all_placed() and not self.open_runs(1)
 
     def kill(self, name):
         member = self.members.pop(name)

@@ -68,7 +68,7 @@ def _finish(stage):
     stage.release(stage.count)
     stage.wait_for_thaws()
     # By the processes that lived through the faults, so that a fresh one cannot hide that they are stuck.
-    stage.wait_until("every run had ended", lambda: stage.all_placed() and not stage.open_runs(1))
+    stage.wait_until("every run had ended", stage.is_at_rest)
     for name in [name for name, member in stage.members.items() if member.role != "follower"]:
         stage.kill(name)
     # A late result may have reopened a run just now.
