@@ -9,7 +9,7 @@ from importlib import import_module
 from pathlib import Path
 
 DATABASES = ("sqlite", "postgres")
-TABLES = ("short", "long", "coordination", "forensics", "server")
+TABLES = ("short", "long", "coordination", "forensics", "server", "prove")
 
 
 def main() -> int:
@@ -18,7 +18,7 @@ def main() -> int:
     parser.add_argument(
         "--table",
         choices=TABLES,
-        help="three-step sagas, long-lived workflows, decisions and views, a long history, or the server",
+        help="three-step sagas, long-lived workflows, decisions and views, a long history, the server, or prove",
     )
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument(

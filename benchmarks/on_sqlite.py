@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import coordination, forensics, long_lived, races, serving
+from benchmarks import coordination, forensics, long_lived, proving, races, serving
 from benchmarks.footprint import footprint
 from benchmarks.races import Entry, Race, report
 
@@ -27,6 +27,7 @@ def measure(folder: Path, rounds: int, runs: int, tables: Collection[str]) -> li
     met = _three_steps(urls, rounds, runs) if "short" in tables else []
     met += long_lived.measure("SQLite", urls.__next__, rounds, runs) if "long" in tables else []
     met += coordination.measure("SQLite", urls.__next__, rounds, runs) if "coordination" in tables else []
+    met += proving.measure(urls.__next__, rounds) if "prove" in tables else []
     if runs and "forensics" in tables:
         met += forensics.measure("SQLite", urls.__next__, folder, rounds, runs)
     return met + (serving.measure("SQLite", urls.__next__, rounds, runs) if "server" in tables else [])

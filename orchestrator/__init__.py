@@ -1,6 +1,6 @@
 """Durable sagas on one event log.
 
-The names below are the public interface, with those that `orchestrator.http` and `orchestrator.mcp` export.
+The names below are the public interface, with those that `http`, `mcp` and `testing` export.
 All else is private. They load on first use, so that `--help` does not pay for the database libraries.
 """
 

@@ -83,7 +83,8 @@ def peer(name: str, examine: Callable[[Storefront], Finding]) -> Saga:
             agreement.cast(name, found.restart, reason=found.reason)
         return found
 
-    @saga.step
+    # A peer that has won the marker must not drop out unnoticed: the others have stood back.
+    @saga.step(on_failure="escalate")
     def volunteer(ctx: Context[Fact[str]]) -> bool:
         incident = incident_of(ctx.input)
         if ctx.decision(incident).choice != "restart":

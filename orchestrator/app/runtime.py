@@ -3,8 +3,8 @@
 import getpass
 import os
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import copy
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -93,6 +93,17 @@ class Runtime:
         self._wire(
             database, self._record if any(self._declared) or self._lent.fact_types.patterns() else None
         )
+
+    @contextmanager
+    def detached(self, registry: Registry, database: Database) -> Iterator[None]:
+        """For a while it has other sagas and another database, and neither its broker nor its folders."""
+        before = dict(vars(self))
+        self.registry, self.fleet, self._kept = registry, None, Kept(Folders(None, None), None)
+        try:
+            self.use(database)
+            yield
+        finally:
+            vars(self).update(before)
 
     def _wire(self, database: Database, undeclared: Callable[[Transaction], None] | None) -> None:
         engine = Engine(database)

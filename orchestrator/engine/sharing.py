@@ -22,6 +22,14 @@ class _Repeated(Exception):
     """An earlier try committed, though its answer was lost. Holds the value that it stored."""
 
 
+def in_session(caller: sqlalchemy.Connection, work: Callable[[Session], Checkpoint]) -> Checkpoint:
+    """A `commit()` or `rollback()` in the user's code ends only a savepoint."""
+    with Session(caller, join_transaction_mode="create_savepoint", expire_on_commit=False) as session:
+        command = work(session)
+        session.commit()
+    return command
+
+
 class SharedCommits:
     """It has a memory of its own, since the group commit's belongs to whoever leads that."""
 
@@ -37,12 +45,7 @@ class SharedCommits:
         """Gives the stored value. The run is locked, and the claim checked, only once `work` is done."""
         try:
             with ExitStack() as after_commit, self._database.lend() as caller:
-                # So that a `commit()` or `rollback()` in the user's code ends only a savepoint.
-                with Session(
-                    caller, join_transaction_mode="create_savepoint", expire_on_commit=False
-                ) as session:
-                    command = work(session)
-                    session.commit()
+                command = in_session(caller, work)
                 transaction = patiently(
                     partial(self._join, caller, partial(self._record, grant, command, actor))
                 )

@@ -95,6 +95,10 @@ class Slots(Rider):
             longest_s = min(longest_s, max((claim_us - self._now_us()) / 1e6, _SHORTEST_PAUSE_S))
         return min(longest_s, self._settings.lease_s / 10, self._agenda.yields_for_s() or longest_s)
 
+    @property
+    def next_claim_us(self) -> int | None:
+        return self._agenda.claim_us
+
     def doubt_emptiness(self) -> None:
         """Someone says that there is work. Any thread may call this."""
         self._epoch = None

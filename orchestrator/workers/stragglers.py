@@ -1,6 +1,5 @@
 """Counts the attempts that go on long after their claims were lost."""
 
-
 from orchestrator.clock import steady
 from orchestrator.engine.taking import Grant
 from orchestrator.workers.runner import Attempt

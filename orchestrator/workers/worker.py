@@ -108,6 +108,11 @@ class Worker:
         """Search the log now, without waiting for a signal from the database. Safe from any thread."""
         self._slots.doubt_emptiness()
 
+    @property
+    def next_claim_us(self) -> int | None:
+        """When a task that a rate, a hold or a breaker has kept back may be claimed."""
+        return self._slots.next_claim_us
+
     def _topics(self) -> list[Topic]:
         # A worker that ends by itself may be waiting for a run that others finish.
         return ["work"] if self._settings.until == "stopped" else ["work", "settled"]

@@ -1,0 +1,52 @@
+"""Moves a database's clock forward, and does what falls due on the way."""
+
+import asyncio
+from functools import partial
+
+from orchestrator.app.orchestrator import Orchestrator
+from orchestrator.durations import MAX_SECONDS, Duration, micros, seconds
+from orchestrator.engine.transaction import Transaction
+from orchestrator.errors import InvalidInput, LimitExceeded
+from orchestrator.projections import timers
+from orchestrator.store import advancing
+from orchestrator.workers.settings import for_drain
+from orchestrator.workers.worker import Worker
+
+# A step that polls each second must not make a year take days. After so many, the rest is one jump.
+MAX_STOPS = 10_000
+
+
+def advance(app: Orchestrator, duration: Duration) -> None:
+    """Let this much time pass at once, for every process on the database. It drains at each timer."""
+    _advance(app, duration, None)
+
+
+async def aadvance(app: Orchestrator, duration: Duration) -> None:
+    await asyncio.to_thread(_advance, app, duration, asyncio.get_running_loop())
+
+
+def _advance(app: Orchestrator, duration: Duration, loop: asyncio.AbstractEventLoop | None) -> None:
+    if not isinstance(app, Orchestrator):
+        raise InvalidInput(f"advance takes an Orchestrator and then a duration, not {app!r}.")
+    host, left_us = app._runtime.host, micros(seconds(duration, "duration"))
+    if app._runtime.database.read(advancing.ahead_us) + left_us > micros(10 * MAX_SECONDS):
+        raise LimitExceeded("That would put the clock over 1,000 years ahead, which is the limit.")
+    stops = 0
+    while True:
+        (worker := Worker(host, for_drain(), loop)).run()
+        if not left_us:
+            return
+        stops += 1
+        move = partial(_move, most_us=left_us, claim_us=worker.next_claim_us, at_once=stops > MAX_STOPS)
+        left_us -= host.engine.commit(move)
+
+
+def _move(transaction: Transaction, most_us: int, claim_us: int | None, at_once: bool) -> int:
+    """To the next timer, if that is nearer. Gives by how much."""
+    now_us = transaction.now_us
+    due = timers.due(transaction.connection, now_us, transaction.memory.unreadable)
+    # The clock has run on since the drain, so something may be due already.
+    next_us = now_us if due.commands else min(filter(None, (due.next_us, claim_us)), default=None)
+    by_us = most_us if at_once or next_us is None else min(max(next_us - now_us, 0), most_us)
+    advancing.move(transaction.connection, by_us)
+    return by_us

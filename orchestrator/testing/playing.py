@@ -1,0 +1,195 @@
+"""Plays one scenario as the only worker: a task at a time, with jumps of the clock when none is ready."""
+
+from collections import Counter, deque
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+from orchestrator.engine.engine import Rider
+from orchestrator.engine.exchange import Request, exchange
+from orchestrator.engine.taking import Claimant, Grant
+from orchestrator.engine.transaction import Transaction
+from orchestrator.errors import Refused
+from orchestrator.projections import timers
+from orchestrator.rules.basics import must_stop
+from orchestrator.rules.commands import Cancel, Command, Complete, Report
+from orchestrator.rules.lanes import read_lane
+from orchestrator.rules.state import RunState
+from orchestrator.saga.saga import Saga
+from orchestrator.testing.executing import WORKER, Execution
+from orchestrator.testing.faults import Kind, Scenario
+from orchestrator.testing.injecting import Injector, Site
+from orchestrator.testing.outsiders import Outsiders, Script, sending
+from orchestrator.testing.stage import Stage
+from orchestrator.workers.host import Host
+from orchestrator.workers.settings import DEFAULT_CONCURRENCY
+
+# Leases end only when nothing else can run. So a short one harms no live claim, and a death takes no time.
+_LEASE_S = 0.001
+# Of one task, and of the clock.
+MAX_EXECUTIONS = 2_000
+_MAX_JUMPS = 20_000
+
+
+class Subject(NamedTuple):
+    """`stragglers`: executions that a lost claim could not finish are made late too."""
+
+    saga: Saga | str
+    input: Any
+    script: Script
+    stragglers: bool
+
+
+class _Held(NamedTuple):
+    grant: Grant
+    site: Site | None
+    execution: Execution | None
+
+
+class _States(Rider):
+    """Each run as its latest commit left it."""
+
+    def __init__(self) -> None:
+        self.latest: dict[str, RunState] = {}
+
+    def arrive(self, transaction: Transaction) -> None:
+        for stream in transaction.loaded():
+            self.latest[stream.state.id] = stream.state
+
+
+class Play:
+    def __init__(self, stage: Stage, host: Host, subject: Subject, scenario: Scenario) -> None:
+        host.engine.attach(watcher := _States())
+        self.run = stage.app.start(subject.saga, subject.input)
+        self.injector = Injector(scenario, self.run.id)
+        self.outsiders = Outsiders(subject.script)
+        self.states = watcher.latest
+        self.executions = Counter[tuple[str, int]]()
+        # The sagas and steps that have run, and those of them that were not made late.
+        self.reached: set[tuple[str, str]] = set()
+        self.never_late: set[tuple[str, str]] = set()
+        self.is_endless = False
+        self._stage, self._host, self._subject = stage, host, subject
+        self._claimant = Claimant(WORKER, _LEASE_S, self._wants)
+        self._ready: deque[_Held] = deque()
+        self._last: deque[_Held] = deque()
+        self._stalled: deque[_Held] = deque()
+        self._reports: list[tuple[Grant, Report]] = []
+        self._next_us: int | None = None
+        self._jumps = 0
+
+    def to_its_end(self) -> None:
+        self._turn()
+        while not self.is_endless and self._move():
+            pass
+
+    def _move(self) -> bool:
+        """The next thing that can happen, in the order of how little time it needs."""
+        sweep = False
+        if self._ready:
+            held = self._ready.popleft()
+            if held.site and self._ready and self.injector.goes_last(held.site):
+                self._last.append(held)
+                return True
+            self._begin(held)
+        elif self._signal():
+            pass
+        elif self._last:
+            self._begin(self._last.popleft())
+        elif self._retry() or self._thaw():
+            pass
+        elif self._next_us is not None:
+            self._stage.scratch.move_to(self._next_us)
+            self._jumps += 1
+            self.is_endless, sweep = self._jumps > _MAX_JUMPS, True
+        else:
+            return False
+        self._turn(sweep=sweep)
+        return True
+
+    def _begin(self, held: _Held) -> None:
+        grant, site, execution = held
+        fault = self.injector.fault_at(site) if site else None
+        if fault == "cancel" or (fault == "late" and grant.task.role == "do"):
+            with suppress(Refused):
+                self._send(self.run.id, Cancel("an injected fault"))
+        if fault == "late":
+            self._stalled.append(held)
+            return
+        # A step that the cancel strikes is already under way, and so has not seen it.
+        if execution and fault != "cancel" and must_stop(grant.state, grant.task):
+            execution.ask_to_stop()
+        report = self._perform(held, fault)
+        if site and not site.has_fault:
+            completed = type(report) is Complete
+            can_finish = completed and not (execution and execution.context.has_written)
+            can_be_late = can_finish or self._subject.stragglers or grant.task.role == "undo"
+            self.injector.passed(site, completed=completed, can_be_late=can_be_late)
+            if not can_be_late and not site.is_retry and "undo" in grant.task.node.actions:
+                self.never_late.add((grant.state.graph.plan.saga, grant.task.node.name))
+
+    def _perform(self, held: _Held, fault: Kind | None) -> Report | None:
+        grant, site, execution = held
+        state, task = grant.state, grant.task
+        self.executions[state.id, task.id] += 1
+        self.is_endless |= self.executions[state.id, task.id] > MAX_EXECUTIONS
+        if site and task.role == "do":
+            self.reached.add((state.graph.plan.saga, task.node.name))
+        report = execution.perform(fault) if execution else self.outsiders.agent(grant, fault)
+        self.injector.adopt_children(state, task)
+        if report is not None:
+            self._reports.append((grant, report))
+        return report
+
+    def _signal(self) -> bool:
+        for state in self._open_runs() if self._subject.script.signals else ():
+            if signal := self.outsiders.signal(state):
+                self._send(state.id, signal)
+                return True
+        return False
+
+    def _retry(self) -> bool:
+        for state in self._open_runs() if self.injector.struck else ():
+            if retry := self.outsiders.retry(state):
+                self.injector.lift()
+                self._send(state.id, retry)
+                return True
+        return False
+
+    def _thaw(self) -> bool:
+        """A stalled step never wakes in a run that completes, as when a pivot has refused the cancel."""
+        if not self._stalled or (root := self.states[self.run.id]).ended_us is None:
+            return False
+        held = self._stalled.popleft()
+        if root.undoing or held.grant.task.role == "undo":
+            self._perform(held, None)
+        return True
+
+    def _turn(self, *, sweep: bool = False) -> None:
+        slots = DEFAULT_CONCURRENCY - len(self._ready)
+        request, self._reports = Request(self._claimant, self._reports, slots, sweep=sweep), []
+        for grant in self._host.engine.commit(partial(self._exchange, request)):
+            site = self.injector.site_of(grant)
+            asks = partial(self.injector.fault_at_checkpoint, site) if site else lambda name: None
+            execution = Execution(self._stage, self._host, grant, asks) if grant.task.action.code else None
+            self._ready.append(_Held(grant, site, execution))
+
+    def _exchange(self, request: Request, transaction: Transaction) -> list[Grant]:
+        grants, now_us = exchange(transaction, request).grants, transaction.now_us
+        if not (grants or self._ready):
+            transaction.flush()
+            due = timers.due(transaction.connection, now_us, set())
+            times = now_us if due.commands or due.topics else due.next_us, transaction.look_again_us
+            self._next_us = min(filter(None, times), default=None)
+        return grants
+
+    def _open_runs(self) -> list[RunState]:
+        return [state for state in self.states.values() if state.ended_us is None or state.open]
+
+    def _send(self, run_id: str, command: Command) -> None:
+        self._host.engine.commit(sending(run_id, command))
+
+    def _wants(self, lane: str) -> bool:
+        """Whatever its queue, tags or pin."""
+        code = read_lane(lane).code
+        return code is None or self._host.registry.has(code)

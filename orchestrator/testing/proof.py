@@ -1,0 +1,120 @@
+"""What a proof says: how much it has tried and what it left out, or the scenario that fails."""
+
+import os
+import shlex
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from textwrap import indent
+
+from orchestrator.events.plan import Plan
+from orchestrator.rules.state import OPEN_STATUSES
+from orchestrator.testing import faults
+from orchestrator.testing.exploring import Explorer
+from orchestrator.testing.judging import Judge, Trial
+from orchestrator.wording import capital, counted, safe
+
+REPLAY = "ORCHESTRATOR_REPLAY"
+
+_MAX_NAMED = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Proof:
+    """`outcomes` counts the scenarios by their run's status. `sampled`: not all ran, and `seed` chose."""
+
+    saga: str
+    scenarios: int
+    outcomes: dict[str, int]
+    sampled: bool
+    seed: int
+    left_out: list[str]
+    _summary: str
+
+    def __str__(self) -> str:
+        return "\n".join(map(safe, [self._summary, "Left out:", *(f"  - {each}" for each in self.left_out)]))
+
+
+def passed(plans: list[Plan], plain: Trial, judge: Judge, explorer: Explorer, seed: int) -> Proof:
+    tried, singles, pairs = explorer.tried, explorer.singles, explorer.pairs
+    missed = {"single fault": len(singles - tried), "pair": len(pairs - tried)}
+    ends = ", ".join(
+        f"{count:,} {status}{' until a person acts' * (status in OPEN_STATUSES)}"
+        for status, count in sorted(judge.outcomes.items())
+    )
+    summary = (
+        f"Saga {plain.status.saga!r} passed {counted(len(tried), 'scenario')}: no fault, "
+        f"{counted(len(singles & tried), 'single fault')} and {counted(len(pairs & tried), 'pair')}. "
+        f"Runs: {ends}."
+    )
+    if judge.retried:
+        summary += f" In {judge.retried:,}, a person had to retry what a fault had escalated."
+    left_out = list(_gaps(plans, plain, judge))
+    if any(missed.values()):
+        what = " and ".join(counted(count, noun) for noun, count in missed.items() if count)
+        left_out.insert(
+            0,
+            f"{'at least ' if missed['single fault'] else ''}{what}. The saga is too large for the budget of "
+            f"{explorer.budget:,}, so scenarios were sampled from seed {seed}. Raise budget=, or vary seed=",
+        )
+    return Proof(plain.status.saga, len(tried), judge.outcomes, any(missed.values()), seed, left_out, summary)
+
+
+def replayed(trial: Trial, seed: int) -> Proof:
+    saga, status = trial.status.saga, trial.status.status
+    summary = f"Saga {saga!r} passed 1 scenario, the replay of {faults.written(saga, trial.scenario)!r}."
+    return Proof(saga, 1, {status: 1}, False, seed, ["every other scenario"], summary)
+
+
+def failed(trial: Trial) -> str:
+    saga, told = trial.status.saga, [f"{capital(words)}." for words in trial.struck.values()]
+    if told:
+        story = [f"Saga {saga!r} fails in this scenario:", *(f"  {n}. {s}" for n, s in enumerate(told, 1))]
+    else:
+        story = [f"Saga {saga!r} fails with no fault injected, so no fault was tried."]
+    scenario = faults.written(saga, tuple(trial.struck))
+    lines = [
+        *story,
+        *(trial.complaint or "").splitlines(),
+        "History:",
+        *indent(trial.history, "  ").splitlines(),
+    ]
+    return "\n".join(map(safe, [*lines, f"Replay: {REPLAY}={shlex.quote(scenario)} {_command()}"]))
+
+
+def _command() -> str:
+    if test := os.environ.get("PYTEST_CURRENT_TEST"):
+        return shlex.join(["python", "-m", "pytest", test.rpartition(" (")[0]])
+    return shlex.join(sys.orig_argv)
+
+
+def _gaps(plans: list[Plan], plain: Trial, judge: Judge) -> Iterator[str]:
+    """`plans` has the proved saga's first, and then those of all others that ran."""
+    status, own = plain.status, plans[0].saga
+    steps = {(plan.saga, step.name): step for plan in plans for step in plan.steps}
+
+    def named(keys: Iterable[tuple[str, str]]) -> str:
+        names = [repr(step) if saga == own else f"{step!r} of {saga!r}" for saga, step in keys]
+        more = [f"{len(names) - _MAX_NAMED:,} more"] if len(names) > _MAX_NAMED else []
+        return ", ".join(names[:_MAX_NAMED] + more)
+
+    if status.status != "completed":
+        error = status.error
+        why = (
+            f" ({error.type}{f' in {error.step!r}' if error.step else ''}: {error.message})" if error else ""
+        )
+        yield f"the way to completion: with no fault, the run is {status.status}{why}"
+    if names := named(key for key in steps if key not in judge.reached):
+        yield f"steps that no scenario reached: {names}"
+    if names := named(key for key, step in steps.items() if step.remote and key in judge.reached):
+        yield f"what outside agents do in {names}. Their results came from remote=, or were None"
+    if names := named(key for key in steps if key in judge.never_late):
+        yield (
+            f"a lost claim's effect after the undo in {names}, which would be refused before its result, "
+            "and so not undone again. Try that with stragglers=True"
+        )
+    if unused := sorted({name for name, _ in judge.subject.script.signals} - judge.signalled):
+        yield f"signals that no step waited for: {', '.join(map(repr, unused))}"
+    if judge.astray:
+        yield f"faults in {counted(judge.astray, 'scenario')} that went another way. Does reset() reset all?"
+    yield "three faults at once; faults in hooks, fallbacks, when= and each=; steps that overlap; views"

@@ -1,0 +1,118 @@
+import asyncio
+from datetime import timedelta
+
+import pytest
+from sqlalchemy.orm import Session
+
+from orchestrator import InvalidInput, LeaseLost, LimitExceeded, Queue, Retry, Saga
+from orchestrator.testing import aadvance, advance
+from tests.helpers import PATIENCE_S, one_step, types
+
+pytestmark = pytest.mark.parametrize("backend", ["sqlite", "postgres"])
+
+HOUR = 3_600
+
+
+def napping(*hours, **saga):
+    return one_step(lambda ctx: [ctx.sleep(str(n), each * HOUR) for n, each in enumerate(hours)], saga=saga)
+
+
+def test_timers_fire_in_their_order_and_none_early(app):
+    run = app.start(napping(1, 2, timeout=4 * HOUR))
+
+    advance(app, timedelta(hours=2, minutes=50))
+    assert (run.status().status, types(run).count("WaitEnded")) == ("running", 1)
+    advance(app, timedelta(days=1))
+
+    status = run.status()
+    assert status.status == "completed"
+    assert (status.ended_at - status.created_at) // timedelta(hours=1) == 3
+    assert app.verify().faults == []
+
+
+def test_exactly_the_time_of_several_timers_is_enough(app):
+    run = app.start(napping(1, 1, 1))
+
+    advance(app, 3 * HOUR)
+
+    assert run.status().status == "completed"
+
+
+def test_retries_rates_schedules_leases_and_decisions_all_follow(make_app):
+    flaky = one_step(lambda ctx: 1 / (ctx.attempt == 3), name="flaky", retry=Retry(initial_delay=HOUR / 4))
+    rated, hourly = (
+        one_step(lambda ctx: 1, name="rated", queue="slow"),
+        one_step(lambda ctx: 1, name="hourly"),
+    )
+    app = make_app(flaky, rated, hourly, queues=[Queue("slow", rate="1/h")])
+    retried, limited = app.start(flaky), app.start_many(rated, range(6))
+    app.schedule("each hour", hourly, cron="0 * * * *")
+    app.enqueue("lone")
+    claim = app.claim(worker="agent", lease=HOUR)
+    vote = app.decisions.vote("v", voters=["a"], timeout=HOUR, default="no")
+
+    advance(app, 3 * HOUR)
+
+    assert retried.result(0) == 1
+    assert [run.status().status for run in limited] == ["completed"] * 4 + ["running"] * 2
+    assert len(app.runs(saga="hourly", status="completed")) == 3
+    assert vote.status().choice == "no"
+    with pytest.raises(LeaseLost):
+        claim.heartbeat()
+
+
+def test_every_application_on_the_database_has_the_new_time(make_app, engine, cli, url):
+    saga = napping(2)
+    first, second = make_app(saga), make_app(saga)
+    run = first.start(saga)
+    advance(first, HOUR)
+    with Session(engine) as session:
+        joined = second.start(saga, session=session)
+        session.commit()
+
+    with second.worker():
+        advance(make_app(), HOUR + 60)
+        assert run.wait(PATIENCE_S).status == "completed"
+
+    assert (joined.status().created_at - run.status().created_at) // timedelta(hours=1) == 1
+    assert "moved this database's clock 2h ahead" in cli("doctor", "--db", url, "--json").out
+
+
+def test_it_works_under_a_stopped_clock_and_on_an_event_loop(app, clock):
+    saga, loops = Saga("saga"), []
+
+    @saga.step
+    async def nap(ctx):
+        await ctx.asleep("nap", HOUR)
+        loops.append(asyncio.get_running_loop())
+
+    async def main():
+        run = await app.astart(saga)
+        await aadvance(app, HOUR - 0.001)
+        assert loops == []
+        await aadvance(app, 0.001)
+        assert loops == [asyncio.get_running_loop()]
+        return run.status()
+
+    status = asyncio.run(main())
+    assert status.ended_at - status.created_at == timedelta(hours=1)
+
+
+def test_a_step_that_polls_does_not_make_a_year_endless(app, monkeypatch):
+    monkeypatch.setattr("orchestrator.testing.advancing.MAX_STOPS", 5)
+    run = app.start(napping(*[1] * 100))
+
+    advance(app, timedelta(days=365))
+
+    assert types(run).count("WaitEnded") == 6
+
+
+def test_bad_input(app):
+    for duration in (-1, "1h", None):
+        with pytest.raises(InvalidInput, match="duration must be"):
+            advance(app, duration)
+    with pytest.raises(InvalidInput, match="takes an Orchestrator"):
+        advance(5, app)
+    with pytest.raises(LimitExceeded, match="1,000 years"):
+        for _ in range(11):
+            advance(app, timedelta(days=36_500))

@@ -1,0 +1,188 @@
+"""Faults that `prove` must find, each with the shortest story."""
+
+import itertools
+
+import pytest
+
+from orchestrator import Permanent, Saga
+from tests.testing.world import World, faults_in, scenario_in
+
+
+def test_a_step_that_is_not_idempotent():
+    world, serial = World("abc"), itertools.count()
+    saga = world.saga("a")
+
+    @saga.step
+    def b(ctx):
+        world.held[ctx.idempotency_key, next(serial)] = "b"
+
+    world.sound_step(saga, "c")
+
+    message = world.failure(saga)
+
+    assert faults_in(message) == ["The worker of step 'b' dies after its effect, before that is recorded."]
+    assert "The run is completed, and check raises AssertionError" in message
+    assert "step 'b' loses its claim" in message
+
+
+@pytest.mark.parametrize("missing", "abc")
+def test_a_missing_undo(missing):
+    world, saga = World("abc"), Saga("shop")
+    for name in "abc":
+        saga.step(world.take, name=name) if name == missing else world.sound_step(saga, name)
+
+    assert faults_in(world.failure(saga)) == [f"Step '{missing}' fails on every attempt, after its effect."]
+
+
+@pytest.mark.parametrize("how", ["raises", "pays twice"])
+def test_an_undo_that_cannot_run_twice(how):
+    world = World("ab")
+    saga = world.saga("a")
+
+    @saga.step(world.take, name="b").compensate(unfinished=False)
+    def undo(ctx, result):
+        if how == "raises":
+            del world.held[result]
+        elif world.held.pop(result, None) is None:
+            world.held["refund"] = "twice"
+
+    def check(status):
+        # Without `unfinished`, a step that failed after its effect is knowingly left as it is.
+        if status.steps["b"].result:
+            world.check(status)
+
+    message = world.failure(saga, check=check)
+
+    assert faults_in(message) == [
+        "The run is cancelled during step 'b'.",
+        "The worker of the compensation of step 'b' dies after its effect, before that is recorded.",
+    ]
+    assert ("fails by itself on every attempt" in message and "KeyError" in message) == (how == "raises")
+
+
+@pytest.mark.parametrize(
+    ("undo", "story"),
+    [
+        (lambda held, result: held.pop(result.lower(), None), "before"),
+        (lambda held, result: held.pop(result, None), "after"),
+    ],
+)
+def test_an_undo_that_needs_a_result_that_never_came(undo, story):
+    world = World("ab")
+    saga = world.saga("a")
+    saga.step(world.take, name="b").compensate(lambda ctx, result: undo(world.held, result))
+
+    assert faults_in(world.failure(saga)) == [f"Step 'b' fails on every attempt, {story} its effect."]
+
+
+@pytest.mark.parametrize(("first", "second"), list(itertools.permutations("abc", 2)))
+def test_undos_that_depend_on_an_order_that_the_graph_does_not_give(first, second):
+    world, saga, undone = World("abcz"), Saga("shop"), []
+    for name in "abc":
+        saga.step(world.take, name=name, after=[]).compensate(lambda ctx, result: undone.append(ctx.step))
+    world.sound_step(saga, "z", after=list("abc"))
+
+    def check(status):
+        assert not undone or undone.index(first) < undone.index(second)
+
+    message = world.failure(saga, check=check, reset=undone.clear)
+
+    assert len(faults_in(message)) == 1 + (first < second)
+    assert ("finishes in another order" in message) == (first < second)
+
+
+def test_steps_that_depend_on_an_order_that_the_graph_does_not_give():
+    world = World("ab")
+    saga = world.saga("ab", after=[])
+
+    def check(status):
+        if all(step.attempts == 1 for step in status.steps.values()) and status.status == "completed":
+            assert list(world.held.values()) == ["a", "b"]
+
+    assert scenario_in(world.failure(saga, check=check)) == "shop: last a"
+
+
+def test_an_undo_that_takes_a_late_effect_for_one_that_it_has_undone():
+    world, saga, undone = World("a"), Saga("shop"), set()
+
+    @saga.step(world.take, name="a").compensate
+    def undo(ctx, result):
+        if ctx.forward_key not in undone:
+            world.give_back(ctx, result)
+            undone.add(ctx.forward_key)
+
+    message = world.failure(saga)
+
+    assert scenario_in(message) == "shop: late a"
+    assert message.index("the run ends cancelled") < message.index("too late") < message.index("is reopened")
+
+
+def test_an_effect_that_a_checkpoint_does_not_make_safe_to_repeat():
+    world, saga, sent = World(""), Saga("shop"), []
+    saga.step(lambda ctx: ctx.checkpoint("mail", lambda: sent.append(1)), name="a")
+
+    message = world.failure(saga, check=lambda status: len(sent) <= 1, reset=sent.clear)
+
+    assert faults_in(message) == [
+        "The worker of checkpoint 'mail' of step 'a' dies after its effect, before that is recorded."
+    ]
+    assert "check returns False" in message
+
+
+def test_a_fault_in_a_childs_item():
+    world, parent, child = World("ii"), Saga("shop"), Saga("part of it")
+    parent.step(lambda ctx: ctx.call(f"of {ctx.run_id}", child), name="a, b")
+    items = child.step(world.take, name="i", each=lambda ctx: [0, 1])
+    items.compensate(lambda ctx, result: ctx.item or world.give_back(ctx, result))
+
+    message = world.failure(parent, check=lambda status: status.status == "completed" or not world.held)
+
+    assert scenario_in(message).startswith("shop: ")
+    assert "in child saga 'part of it'" in faults_in(message)[0]
+
+
+def test_a_fault_that_takes_two():
+    world, saga = World(""), Saga("shop")
+    for name in "abc":
+        saga.step(lambda ctx: ctx.attempt, name=name)
+
+    message = world.failure(saga, check=lambda status: [status.steps[each].result for each in "ac"] != [2, 2])
+
+    assert scenario_in(message) == "shop: dies a, dies c"
+
+
+def test_an_effect_before_a_wait_is_made_late_only_on_request():
+    world, saga = World("a"), Saga("shop")
+    saga.step(lambda ctx: [world.take(ctx), ctx.sleep("rest", 60)], name="a").compensate(world.give_back)
+
+    proof = world.prove(saga)
+
+    assert "a lost claim's effect after the undo in 'a'" in str(proof)
+    assert scenario_in(world.failure(saga, stragglers=True)) == "shop: late a"
+
+
+def test_a_run_that_a_fault_leaves_waiting_for_ever():
+    world, saga = World(""), Saga("shop")
+    saga.step(lambda ctx: ctx.facts.update("done", lambda _: True).version, name="a", on_failure="skip")
+    saga.step(lambda ctx: ctx.wait_for_fact("done").value, name="b")
+
+    message = world.failure(saga)
+
+    assert "The run never ends: it waits for a new version of fact 'done'." in message
+    assert scenario_in(message) == "shop: keeps-failing a"
+
+
+def test_an_undo_that_asks_for_a_person_is_for_check_to_judge():
+    world, saga = World("a"), Saga("shop")
+
+    class Unsendable(Permanent):
+        pass
+
+    @saga.step(world.take, name="a").compensate
+    def undo(ctx, result):
+        raise Unsendable("it has been read")
+
+    proof = world.prove(saga, check=lambda status: None)
+
+    assert proof.outcomes.keys() == {"completed", "escalated"}
+    assert "The run is escalated, and check raises" in world.failure(saga)

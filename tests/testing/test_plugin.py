@@ -1,0 +1,80 @@
+import subprocess
+import sys
+
+import pytest
+
+from orchestrator import Saga
+from orchestrator.testing import history
+from tests.helpers import declined, drained, one_step, write
+
+TESTS = """
+    from orchestrator import Orchestrator, Permanent, Saga
+
+    shop = Saga("shop")
+
+    @shop.step
+    def pay(ctx):
+        if ctx.input == "wait":
+            ctx.wait_for("approve")
+        raise Permanent(f"no {ctx.input}")
+
+    def test_first(saga_app, make_saga_app):
+        saga_app.start(shop, "wait", id="one")
+        make_saga_app(sagas=[shop]).drain()
+        assert saga_app.get("one").status().status == "completed"
+
+    def test_second(saga_app):
+        assert saga_app.runs() == []
+
+    def test_with_an_app_of_its_own():
+        run = Orchestrator(":memory:").run(shop, "money", id="two")
+        run.result()
+"""
+
+
+def pytest_on(*arguments):
+    command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "--assert=plain", *arguments]
+    return subprocess.run(command, capture_output=True, text=True).stdout
+
+
+@pytest.mark.parametrize("database", ["sqlite", "postgres"])
+def test_each_test_has_its_own_database_and_a_failure_tells_its_runs_history(database, request, monkeypatch):
+    monkeypatch.setenv("ORCHESTRATOR_DB", "production.db")
+    server = request.getfixturevalue("postgres") if database == "postgres" else None
+
+    out = pytest_on(write("test_shop.py", TESTS), *(["--saga-db", server.url()] if server else []))
+
+    assert "2 failed, 1 passed" in out
+    assert "run one: running, waiting for approve" in out
+    assert "step 'pay' waits: signal 'approve'" in out
+    assert "step 'pay' fails on attempt 1: Permanent: no money" in out
+    assert list(request.getfixturevalue("tmp_path").glob("*.db*")) == []
+    if server:
+        assert server.sql("SELECT nspname FROM pg_namespace WHERE starts_with(nspname, 'saga_test')") == []
+
+
+def test_the_plugin_loads_no_engine():
+    code = "import sys, orchestrator.testing.plugin; print({'pydantic', 'sqlalchemy'} & sys.modules.keys())"
+
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
+
+
+def test_a_history_has_children_and_open_claims_and_keeps_users_text_as_text(app):
+    child, saga = one_step(declined, name="child"), Saga("saga")
+
+    @saga.step(on_failure="skip")
+    def call(ctx):
+        ctx.checkpoint("{0}\n", lambda: "x" * 500)
+        return ctx.call("kid\x1b", child)
+
+    saga.step(lambda ctx: ctx.emit("Paid", {"role": 1, "error": 2}), name="emit")
+    saga.remote("outside")
+    run = drained(app, saga, {"a": "é"})
+    app.claim(worker="agent")
+
+    lines = [line.split(maxsplit=1)[1] for line in history(run).splitlines()]
+
+    assert lines[0] == """saga 'saga' starts with {"a": "é"}"""
+    assert lines[1] == rf"""step 'call' stores '{{0}}\n': "{"x" * 96}..."""
+    assert r"kid\x1b: step 'step' fails on attempt 1: Permanent: declined" in lines
+    assert lines[-2:] == ["step 'emit' completes", "step 'outside' is running on agent"]
