@@ -34,16 +34,7 @@ class Archive:
     def read(self, name: str, stream: str | None = None) -> Iterator[Record]:
         """All of a file's events, or one stream's."""
         owner = "" if stream is None else f"run {stream.removeprefix(RUN_PREFIX)!r}"
-        lines = io.BufferedReader(gzip.GzipFile(fileobj=io.BytesIO(self.shelf.get(name, owner))))
-        wanted = b"" if stream is None else b'"stream":' + ascii_line(stream)[:-1]
-        try:
-            if from_json(next(lines))["format"] != _FORMAT:
-                raise from_newer_release(f"Archive file {name}")
-            for line in lines:
-                if wanted in line:
-                    yield record_in(line)[0]
-        except (OSError, EOFError, ValueError, LookupError, TypeError, StopIteration) as error:
-            raise Missing(f"Archive file {name} was not written by a compaction: {error}") from error
+        yield from records_in(name, self.shelf.get(name, owner), stream)
 
     def whole(self, records: list[Record], after: int = 0) -> list[Record]:
         """A stream's events after this version as the log has them, with those that it lacks."""
@@ -62,3 +53,16 @@ class Archive:
         if not found or found[-1].hash.hex() != snapshot.hash:
             raise Missing(f"Archive file {snapshot.archive} lacks the events of {record.stream!r}.")
         return found
+
+
+def records_in(name: str, content: bytes, stream: str | None = None) -> Iterator[Record]:
+    lines = io.BufferedReader(gzip.GzipFile(fileobj=io.BytesIO(content)))
+    wanted = b"" if stream is None else b'"stream":' + ascii_line(stream)[:-1]
+    try:
+        if from_json(next(lines))["format"] != _FORMAT:
+            raise from_newer_release(f"Archive file {name}")
+        for line in lines:
+            if wanted in line:
+                yield record_in(line)[0]
+    except (OSError, EOFError, ValueError, LookupError, TypeError, StopIteration) as error:
+        raise Missing(f"Archive file {name} was not written by a compaction: {error}") from error

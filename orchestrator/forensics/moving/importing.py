@@ -14,8 +14,8 @@ from orchestrator.forensics.auditing.deriving import Deriver
 from orchestrator.forensics.auditing.rebuilding import install
 from orchestrator.forensics.moving.merging import Merger
 from orchestrator.forensics.moving.reading import Content, Reader
+from orchestrator.forensics.moving.vetting.whole import Vetting
 from orchestrator.forensics.sources import Sources
-from orchestrator.limits import MAX_POSITION
 from orchestrator.projections import registers, tallies
 from orchestrator.projections.plans import Plans
 from orchestrator.rules import liveness
@@ -42,13 +42,9 @@ class Import:
 
 def take_in(sources: Sources, reader: Reader) -> Import:
     """The export is read whole before anything is touched, and its files are durable before its events."""
-    first, files = MAX_POSITION, 0
-    for item in reader:
-        if isinstance(item, Record):
-            first = min(first, item.position)
-        else:
-            files += 1
-    merger, folders = Merger(reader, first, sources.storage.archive), dict[str, None]()
+    (vetting := Vetting(reader)).run()
+    files = vetting.files
+    merger, folders = Merger(reader, vetting.first, sources.storage.archive), dict[str, None]()
     merger.prepare(sources.database.read(log.last_position))
     for item in reader if files else ():
         if isinstance(item, Content):

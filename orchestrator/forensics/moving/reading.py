@@ -16,7 +16,7 @@ from orchestrator import textfiles
 from orchestrator.errors import InvalidInput
 from orchestrator.events.envelope import Record
 from orchestrator.events.lines import record_in
-from orchestrator.events.upcasting import Unreadable, decode
+from orchestrator.events.upcasting import Unreadable
 from orchestrator.forensics import chains
 from orchestrator.forensics.moving import form
 from orchestrator.limits import MAX_LINE_CHARS
@@ -25,6 +25,10 @@ from orchestrator.store.places import Kind
 F = TypeVar("F", bound=form.Frame)
 
 _EDITED = "It has been edited, or a line before it removed or moved."
+
+
+class BadExport(InvalidInput):
+    """It says where, and why."""
 
 
 class Content(NamedTuple):
@@ -56,7 +60,7 @@ class Reader:
             if next(lines, None):
                 raise ValueError("There is more after the trailer. Import each export alone.")
         except (ValueError, Unreadable) as error:
-            raise InvalidInput(f"{self.where()}: {error} Nothing was imported.") from None
+            raise self.refusal(str(error)) from None
 
     def events(self) -> Iterator[Record]:
         """Without reading the files after them, which could leave a transaction silent for too long."""
@@ -65,8 +69,11 @@ class Reader:
                 return
             yield item
 
-    def where(self) -> str:
-        return f"{self._name} line {max(self.line, 1)}"
+    def where(self, line: int | None = None) -> str:
+        return f"{self._name} line {line or max(self.line, 1)}"
+
+    def refusal(self, why: str, line: int | None = None) -> BadExport:
+        return BadExport(f"{self.where(line)}: {why} Nothing was imported.")
 
     def _lines(self) -> Iterator[str]:
         try:
@@ -78,7 +85,7 @@ class Reader:
         except (EOFError, zlib.error, gzip.BadGzipFile):
             raise ValueError("What is compressed after this is cut off or damaged.") from None
         except OSError as error:
-            raise InvalidInput(f"{self._name} cannot be read: {error.strerror}.") from error
+            raise BadExport(f"{self._name} cannot be read: {error.strerror}.") from error
 
     def _header(self, text: str) -> form.Header:
         try:
@@ -105,7 +112,6 @@ class Reader:
         before = self._before if self._before and self._before.stream == record.stream else None
         chains.check(before, record)
         self._follow(form.check_of_event(record, self._check), check)
-        decode(record, whole=True)
         if self._files:
             raise ValueError("It is an event, and comes after a file.")
         self._before, self._events = record, self._events + 1
