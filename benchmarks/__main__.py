@@ -18,7 +18,7 @@ def main() -> int:
     parser.add_argument(
         "--table",
         choices=TABLES,
-        help="three-step sagas, long-lived workflows, decisions and views, a long history, the server, or prove",
+        help="three-step sagas, long-lived ones, decisions and views, a long history, the server, or prove",
     )
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument(

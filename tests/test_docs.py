@@ -35,3 +35,10 @@ def test_links_lead_somewhere():
     assert [
         (to, anchor) for to, anchor in links if not to.exists() or (anchor and anchor not in anchors(to))
     ] == []
+
+
+def test_the_tests_that_the_guarantees_name_exist():
+    named = re.findall(r"`(\w+/test_\w+\.py)`", (ROOT / "docs" / "guarantees.md").read_text(encoding="utf-8"))
+
+    assert len(named) > 10
+    assert [path for path in named if not (ROOT / "tests" / path).exists()] == []

@@ -1,19 +1,24 @@
 """Moves a database's clock forward, and does what falls due on the way."""
 
 import asyncio
+import time
 from functools import partial
 
 from orchestrator.app.orchestrator import Orchestrator
+from orchestrator.clock import steady
 from orchestrator.durations import MAX_SECONDS, Duration, micros, seconds
+from orchestrator.engine.taking import Grant
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import InvalidInput, LimitExceeded
 from orchestrator.projections import timers
 from orchestrator.store import advancing
+from orchestrator.workers import solitude
 from orchestrator.workers.settings import for_drain
 from orchestrator.workers.worker import Worker
 
 # A step that polls each second must not make a year take days. After so many, the rest is one jump.
 MAX_STOPS = 10_000
+_STEP_S = 1.0
 
 
 def advance(app: Orchestrator, duration: Duration) -> None:
@@ -31,14 +36,31 @@ def _advance(app: Orchestrator, duration: Duration, loop: asyncio.AbstractEventL
     host, left_us = app._runtime.host, micros(seconds(duration, "duration"))
     if app._runtime.database.read(advancing.ahead_us) + left_us > micros(10 * MAX_SECONDS):
         raise LimitExceeded("That would put the clock over 1,000 years ahead, which is the limit.")
-    stops = 0
+    stops, blocked = 0, set[Grant]()
     while True:
         (worker := Worker(host, for_drain(), loop)).run()
+        if _waited_for_workers(blocked):
+            continue
         if not left_us:
             return
         stops += 1
         move = partial(_move, most_us=left_us, claim_us=worker.next_claim_us, at_once=stops > MAX_STOPS)
         left_us -= host.engine.commit(move)
+
+
+def _waited_for_workers(blocked: set[Grant]) -> bool:
+    """A jump would take their leases from this process's workers. A step that blocks is awaited once."""
+
+    def running() -> set[Grant]:
+        return {grant for seat in solitude.PROCESS.seats for grant in list(seat.held)} - blocked
+
+    if not (awaited := running()):
+        return False
+    until = steady() + _STEP_S
+    while awaited & running() and steady() < until:
+        time.sleep(0.002)
+    blocked |= awaited & running()
+    return True
 
 
 def _move(transaction: Transaction, most_us: int, claim_us: int | None, at_once: bool) -> int:

@@ -52,11 +52,12 @@ def passed(plans: list[Plan], plain: Trial, judge: Judge, explorer: Explorer, se
     left_out = list(_gaps(plans, plain, judge))
     if any(missed.values()):
         what = " and ".join(counted(count, noun) for noun, count in missed.items() if count)
-        left_out.insert(
-            0,
-            f"{'at least ' if missed['single fault'] else ''}{what}. The saga is too large for the budget of "
-            f"{explorer.budget:,}, so scenarios were sampled from seed {seed}. Raise budget=, or vary seed=",
-        )
+        sampled = f"the budget of {explorer.budget:,}, so scenarios were sampled from seed {seed}"
+        # Only a single fault that has run shows what can follow it.
+        if missed["single fault"]:
+            left_out.insert(0, f"at least {what}. The saga is too large for {sampled}. Raise budget=")
+        else:
+            left_out.insert(0, f"{what}. They are beyond {sampled}. budget={len(tried | pairs)} runs all")
     return Proof(plain.status.saga, len(tried), judge.outcomes, any(missed.values()), seed, left_out, summary)
 
 
@@ -115,6 +116,8 @@ def _gaps(plans: list[Plan], plain: Trial, judge: Judge) -> Iterator[str]:
         )
     if unused := sorted({name for name, _ in judge.subject.script.signals} - judge.signalled):
         yield f"signals that no step waited for: {', '.join(map(repr, unused))}"
+    if unused := sorted(judge.subject.script.results.keys() - {step for _, step in judge.reached}):
+        yield f"results in remote= that no step asked for: {', '.join(map(repr, unused))}"
     if judge.astray:
         yield f"faults in {counted(judge.astray, 'scenario')} that went another way. Does reset() reset all?"
     yield "three faults at once; faults in hooks, fallbacks, when= and each=; steps that overlap; views"

@@ -1,4 +1,5 @@
 import asyncio
+import threading
 from datetime import timedelta
 
 import pytest
@@ -76,6 +77,24 @@ def test_every_application_on_the_database_has_the_new_time(make_app, engine, cl
 
     assert (joined.status().created_at - run.status().created_at) // timedelta(hours=1) == 1
     assert "moved this database's clock 2h ahead" in cli("doctor", "--db", url, "--json").out
+
+
+def test_a_background_worker_finishes_its_step_first_unless_that_blocks(make_app, monkeypatch):
+    monkeypatch.setattr("orchestrator.testing.advancing._STEP_S", PATIENCE_S)
+    go = threading.Event()
+    saga = one_step(lambda ctx: go.wait(ctx.input), timeout=HOUR / 2, retry=Retry(max_attempts=1))
+    app = make_app(saga)
+
+    with app.worker():
+        brief = app.start(saga, 0.2)
+        advance(app, HOUR)
+        monkeypatch.setattr("orchestrator.testing.advancing._STEP_S", 0.05)
+        blocking = app.start(saga, PATIENCE_S)
+        advance(app, HOUR)
+        outcomes = [run.status().status for run in (brief, blocking)]
+        go.set()
+
+    assert outcomes == ["completed", "compensated"]
 
 
 def test_it_works_under_a_stopped_clock_and_on_an_event_loop(app, clock):

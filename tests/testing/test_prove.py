@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -47,6 +48,15 @@ def test_a_saga_too_large_for_the_budget_is_sampled_from_a_seed():
         return [(each.status, each.version) for each in world.statuses]
 
     assert tried(1) == tried(1) != tried(2)
+
+
+def test_the_budget_that_it_names_runs_all_pairs():
+    world = World("a")
+    saga = world.saga("a")
+
+    enough = int(re.search(r"budget=(\d+) runs all", str(world.prove(saga, budget=30)))[1])
+
+    assert [world.prove(saga, budget=each).sampled for each in (enough - 1, enough)] == [True, False]
 
 
 def test_a_sample_has_faults_in_steps_with_few_items_and_in_compensations():
@@ -98,12 +108,19 @@ def test_every_kind_of_step_passes_in_simulated_time():
     saga.on_end(lambda ctx, status: None)
     app = Orchestrator(queues=[Queue("rated", rate="1/m", per_key=1)])
 
-    proof = world.prove(saga, app=app, signals={"approve": "yes", "typo": 1}, remote={"agent": 7}, budget=90)
+    proof = world.prove(
+        saga, app=app, signals={"approve": "yes", "typo": 1}, remote={"agent": 7, "agnt": 1}, budget=90
+    )
 
     assert world.statuses[0].error is None
     assert proof.outcomes.keys() == {"completed", "compensated", "cancelled"}
     assert world.statuses[0].steps["rest"].result[0] == "yes"
-    for words in ("no scenario reached: 'never'", "outside agents do in 'agent'", "waited for: 'typo'"):
+    for words in (
+        "no scenario reached: 'never'",
+        "outside agents do in 'agent'",
+        "waited for: 'typo'",
+        "asked for: 'agnt'",
+    ):
         assert words in str(proof)
 
 
