@@ -1,15 +1,18 @@
+import itertools
 import logging
 import signal
 import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 
 import pytest
 
 from orchestrator import NotFound, Orchestrator, StoreError
 from tests.helpers import PATIENCE_S, eventually, saga_of, types
 from tests.servers.postgres import PASSWORD
+from tests.servers.proxy import Proxy
 
 saga = saga_of(lambda ctx: "done")
 CRASH = getattr(signal, "SIGQUIT", None)
@@ -99,6 +102,19 @@ def test_nothing_is_believed_of_a_database_that_went_back_in_time(postgres):
 
             assert run.result(PATIENCE_S) is True
         assert [event.version for event in run.events()] == list(range(1, 9))
+
+
+def test_a_first_connection_that_is_lost_at_any_message_raises_only_our_error(app, postgres, url):
+    app.runs()
+    with closing(Proxy(postgres)) as proxy:
+        for messages in itertools.count():
+            proxy.cut_after(messages)
+            with Orchestrator(proxy.reroute(url)) as fresh, suppress(StoreError):
+                fresh.runs()
+            if proxy.cuts == messages:
+                break
+
+    assert messages > 8
 
 
 def test_a_caller_is_told_what_to_do_about_a_full_disk(app, sql):

@@ -6,7 +6,7 @@ from tests.servers.base import HOST
 
 
 class Proxy:
-    """Stands between clients and PostgreSQL, and can cut a connection at its next commit of events."""
+    """Stands between clients and PostgreSQL, and can cut a connection at a message or at a commit."""
 
     def __init__(self, server):
         self._server = server
@@ -14,6 +14,7 @@ class Proxy:
         self.port = self._listener.getsockname()[1]
         self.cuts = 0
         self._plan = None
+        self._messages_left = -1
         self._held = []
         self._sockets = []
         threading.Thread(target=self._accept, daemon=True).start()
@@ -24,6 +25,10 @@ class Proxy:
     def cut_next_commit(self, how, containing=b""):
         """The commit is "done" and its answer lost, is "dropped" on its way, or is "held" until `release`."""
         self._plan = how, containing
+
+    def cut_after(self, messages):
+        """Passes on that many messages from clients, and cuts the connection that sends the next."""
+        self._messages_left = messages
 
     def release(self):
         for upstream, data in self._held:
@@ -48,6 +53,11 @@ class Proxy:
         commit, transaction = b"COMMIT\0", b""
         with suppress(OSError):
             while data := client.recv(1 << 20):
+                self._messages_left -= 1
+                if self._messages_left == -1:
+                    self.cuts += 1
+                    _shut(client)
+                    break
                 if (end := data.find(b"\0COMMIT\0")) > 0:
                     commit = data[data.rindex(b"orchestrator_", 0, end) : end + 1]
                 transaction += data

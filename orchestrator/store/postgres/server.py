@@ -90,6 +90,9 @@ class Server:
             pooled = self._pool.connect()
         except UnicodeError as error:
             raise psycopg.OperationalError("its host's name is not one that could be resolved") from error
+        except DBAPIError as error:
+            # SQLAlchemy asks a pool's first connection some questions, and wraps what those raise.
+            raise error.orig or error from None
         raw: psycopg.Connection[Any] = pooled.driver_connection  # type: ignore[assignment]
         pooled.detach()
         raw.rollback()
