@@ -71,7 +71,8 @@ class WaitedInVain(TimeoutError):
 
 def nearest(name: object, known: Iterable[str]) -> str:
     """The end of an error message about an unknown name: a suggestion, or nothing."""
-    matches = get_close_matches(str(name), list(known), n=1)
+    # Comparing takes time with the square of the length, and no name is this long.
+    matches = get_close_matches(str(name), list(known), n=1) if len(str(name)) < 1_000 else []
     return f" Did you mean {matches[0]!r}?" if matches else ""
 
 
