@@ -101,6 +101,7 @@ def test_a_message_alone_wakes_a_host(server, make_app, hosted, no_polling, monk
         assert done.acquire(timeout=PATIENCE_S)
 
 
+@pytest.mark.parametrize("backend", ["sqlite", "postgres"])
 def test_a_wiped_broker_is_refilled_from_the_log_once(server, make_app, hosted, monkeypatch):
     monkeypatch.setattr("orchestrator.workers.broker.hosting.REFILL_S", 0.1)
     saga = saga_of(lambda ctx: "cpu")
@@ -119,6 +120,7 @@ def test_a_wiped_broker_is_refilled_from_the_log_once(server, make_app, hosted, 
         eventually(lambda: not server.depth("orchestrator.gpu"))
 
 
+@pytest.mark.parametrize("backend", ["sqlite", "postgres"])
 def test_doubled_foreign_and_malformed_messages_harm_nothing(server, make_app, hosted):
     calls = []
     saga = recording(calls, chain("ab"))

@@ -122,6 +122,7 @@ REFUSED = [
     (float("nan"), Any, "the value is NaN"),
     (float("inf"), float, "NaN or infinite"),
     (Reading(points=[Point(1), Point(float("-inf"))]), Reading, "field 'points.1.x' is NaN or infinite"),
+    (Reading(points=[Point(float("nan"))]), Reading, "field 'points.0.x' is NaN"),
     (Login(password=SecretStr("hunter2")), Login, "field 'password' is a secret"),
     (Loose(extra=Decimal(1)), Loose, "field 'extra' is Decimal and would come back as str"),
     ({"pair": (1, 2)}, Any, "field 'pair' is tuple"),

@@ -187,7 +187,7 @@ def test_many_async_waits_hold_no_slot_or_thread(app):
 
     saga = one_step(wait)
     with app.worker(concurrency=4):
-        runs = app.start_many(saga, range(1_000 if app._runtime.database.name.endswith(".db") else 100))
+        runs = app.start_many(saga, range(1_000))
         assert app.start(one_step(lambda ctx: "other", "other")).result(60) == "other"
         eventually(lambda: [(q.ready, q.running) for q in app.queues()] == [(0, 0)])
         assert len(app.runs(waiting_for="go", limit=2_000)) == len(runs)

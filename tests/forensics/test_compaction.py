@@ -20,9 +20,10 @@ from orchestrator import (
     View,
 )
 from orchestrator.forensics.compacting import swapping
+from orchestrator.store.archive import Archive
 from tests.forensics import world
 from tests.forensics.world import family, order, statuses
-from tests.helpers import chain, drained, eventually, one_step, recording, types
+from tests.helpers import PATIENCE_S, chain, drained, eventually, one_step, recording, types
 
 
 def live(app, run):
@@ -261,6 +262,35 @@ def test_two_compactors_beside_a_worker_take_each_run_once(make_app, monkeypatch
 
     assert sum(count.result() for count in counts) == len(app.events(type="RunSnapshot")) == 80
     assert app.verify().faults == []
+
+
+def test_live_runs_are_claimed_while_two_compactors_are_in_mid_batch(make_app, monkeypatch):
+    monkeypatch.setattr("orchestrator.forensics.compacting.compactor._BATCH_EVENTS", 50)
+    monkeypatch.setattr("orchestrator.forensics.compacting.compactor._PAUSE", 0)
+    app, write, arrived, go_on = make_app(), Archive.write, threading.Semaphore(0), threading.Event()
+    app.start_many(one_step(lambda ctx: 1), range(100))
+    app.work(until_idle=True)
+    live = [app.enqueue("task", number) for number in range(10)]
+
+    def slowly(archive, records):
+        arrived.release()
+        assert go_on.wait(PATIENCE_S)
+        return write(archive, records)
+
+    monkeypatch.setattr(Archive, "write", slowly)
+    with ThreadPoolExecutor() as pool:
+        compactions = [pool.submit(make_app().compact, 0) for _ in range(2)]
+        try:
+            assert arrived.acquire(timeout=PATIENCE_S) and arrived.acquire(timeout=PATIENCE_S)
+            claims = [app.claim(worker="agent", lease=3_600) for _ in live]
+        finally:
+            go_on.set()
+    for claim in claims:
+        claim.complete(claim.input)
+
+    assert sum(each.result().runs for each in compactions) == len(app.events(type="RunSnapshot")) == 100
+    assert max(event.data["events"] for event in app.events(type="ArchiveWritten")) <= 50
+    assert ([run.result(0) for run in live], app.verify().faults) == (list(range(10)), [])
 
 
 def test_workers_compact_on_a_schedule(make_app):

@@ -12,7 +12,7 @@ from orchestrator.rules.lanes import read_lane
 from orchestrator.store.postgres.wire import Wire
 from orchestrator.store.statements import Statement
 from orchestrator.workers.settings import for_agent
-from tests.helpers import chain, flood_under_policies, recording, saga_of
+from tests.helpers import PATIENCE_S, chain, flood_under_policies, recording, saga_of
 
 READ = Statement(
     text(
@@ -94,3 +94,14 @@ def test_a_batch_too_large_for_one_message_is_split(app, monkeypatch):
     app.work(until_idle=True)
 
     assert [run.result(0) for run in runs] == inputs == [status.input for status in app.runs()][::-1]
+
+
+def test_a_fan_out_with_more_values_than_a_statement_has_parameters_joins_once(app):
+    """One commit enqueues them all, with 22 columns for each, and PostgreSQL takes 65,535 parameters."""
+    joins, saga = [], saga_of(lambda ctx: ctx.item, each=lambda ctx: range(3_500))
+    saga.step(lambda ctx: joins.append(ctx.result("<lambda>")), name="join")
+
+    with app.worker(concurrency=128):
+        app.start(saga).wait(PATIENCE_S)
+
+    assert joins == [list(range(3_500))]

@@ -50,7 +50,9 @@ def states(app):
     return sorted(worker.state for worker in app.workers())
 
 
-@pytest.mark.parametrize("flags", [(), ("--processes", 1)])
+@pytest.mark.parametrize(
+    ("backend", "flags"), [("postgres", ()), ("sqlite", ()), ("sqlite", ("--processes", 1))]
+)
 def test_sigterm_stops_claiming_and_renews_to_the_end(start, worker, app, flags):
     held, waiting = start("gated"), start("gated")
     process = worker("--lease", "1s", "--concurrency", 1, *flags)

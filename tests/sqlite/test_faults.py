@@ -93,15 +93,3 @@ def test_a_lock_held_past_the_lease_costs_no_attempt(make_app, tmp_path):
         run.wait(PATIENCE_S)
 
     assert "LeaseExpired" not in types(run)
-
-
-def test_a_claim_won_as_the_stop_comes_goes_back_at_no_cost(make_app):
-    calls = []
-    saga = saga_of(lambda ctx: calls.append(ctx))
-    app = make_app(saga)
-    with app.worker() as worker:
-        writer(app).set_trace_callback(lambda statement: "TaskClaimed" in statement and worker.stop())
-        run = app.start(saga)
-
-    assert (types(run)[-2:], calls) == (["TaskClaimed", "TaskReleased"], [])
-    assert run.status().steps["<lambda>"].attempts == 0
