@@ -2,6 +2,7 @@
 
 import os
 import re
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -9,7 +10,7 @@ from sqlalchemy import URL, Engine, make_url
 from sqlalchemy.exc import ArgumentError
 
 from orchestrator.errors import InvalidInput, missing_extra
-from orchestrator.limits import check_name
+from orchestrator.limits import check_name, is_unicode
 from orchestrator.store.database import Database
 from orchestrator.store.sqlite.database import SqliteDatabase
 
@@ -84,6 +85,17 @@ def _server(url: URL, engine: Engine | None, schema: str | None) -> Database:
         from orchestrator.store.postgres.database import PostgresDatabase
     except ImportError as error:
         raise missing_extra("PostgreSQL", "psycopg", "postgres") from error
+    # libpq would stop reading at a NUL, and so connect as someone else or to another database.
+    parts = (
+        url.username,
+        url.password,
+        url.host,
+        url.database,
+        *url.query,
+        *chain(*url.normalized_query.values()),
+    )
+    if "\0" in (text := "".join(str(part) for part in parts if part)) or not is_unicode(text):
+        raise InvalidInput(f"The database URL holds a NUL character, or bytes that are not text. {_ADVICE}")
     given = url.query.get("schema", schema)
     schema = None if given is None else check_name(given, "The schema's name")
     if schema is not None and len(schema.encode()) > _MAX_SCHEMA_BYTES:

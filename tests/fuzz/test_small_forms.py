@@ -166,3 +166,11 @@ def test_database_urls():
 def test_a_path_with_a_lone_surrogate_is_refused():
     with pytest.raises(InvalidInput, match="no file's name can"):
         database_at("~\ud800/shop.db")
+
+
+@pytest.mark.parametrize(
+    "rest", ["\udcffna@127.0.0.1/shop", "ana:a%00b@127.0.0.1/shop", "127.0.0.1/shop?user=a%00"]
+)
+def test_a_url_that_libpq_could_not_be_given_whole_is_refused(rest):
+    with pytest.raises(InvalidInput, match="a NUL character, or bytes that are not text"):
+        database_at(f"postgresql://{rest}")
