@@ -3,6 +3,7 @@
 from collections import OrderedDict
 
 from orchestrator.clock import steady
+from orchestrator.engine.heap import Trimmer
 from orchestrator.events.envelope import RUN_PREFIX, Record
 from orchestrator.events.snapshots import RunSnapshot
 from orchestrator.events.types import RunStarted
@@ -86,6 +87,7 @@ class StreamCache:
         self._bytes = 0
         # With when each was last used, oldest first.
         self._large: dict[str, tuple[Stream, float]] = {}
+        self._trimmer = Trimmer()
 
     def current(self, stream_id: str, epoch: int) -> RunState | None:
         stream = self._streams.get(stream_id)
@@ -112,6 +114,7 @@ class StreamCache:
                 self._bytes += stream.weight
         while self._bytes > _MAX_CACHED_BYTES and len(self._streams) > len(streams):
             self._bytes -= self._streams.popitem(last=False)[1].weight
+            self._trimmer.note_freed()
         if self._large:
             self._drop_large(streams)
 
@@ -121,3 +124,4 @@ class StreamCache:
             if (excess <= 0 and steady() - used_at < _LARGE_IDLE_S) or stream in kept:
                 break
             excess -= self._large.pop(stream.id)[0].weight
+            self._trimmer.note_freed()
