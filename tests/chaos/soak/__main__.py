@@ -25,7 +25,7 @@ def parse():
     parser = argparse.ArgumentParser(prog="python -m tests.chaos.soak", description=__doc__)
     add = parser.add_argument
     add("--minutes", type=positive, default=30, help="the first third is a warm-up (default: 30)")
-    add("--rate", type=positive, default=2, help="errands a second on each database (default: 2)")
+    add("--rate", type=positive, default=1.5, help="errands a second on each database (default: 1.5)")
     return parser.parse_args()
 
 

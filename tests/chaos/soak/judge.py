@@ -10,7 +10,7 @@ class Sample(NamedTuple):
     handles: int
 
 
-# How much each may rise; memory in MiB. Threads and connections come and go with the steps in flight.
+# How much each may rise; memory in MiB.
 BOUNDS = Sample(memory=2, threads=2, handles=2)
 
 
@@ -20,10 +20,15 @@ def sample(process):
 
 
 def levels(samples):
-    """The medians of the sixth that follows the warm-up, which is the first third, and of the last sixth."""
+    """The levels in the sixth that follows the warm-up, which is the first third, and in the last sixth."""
     width = max(len(samples) // 6, 1)
     windows = samples[len(samples) // 3 :][:width], samples[-width:]
-    return [Sample(*map(median, zip(*window, strict=True))) for window in windows]
+    return [_level(*zip(*window, strict=True)) for window in windows]
+
+
+def _level(memory, threads, handles):
+    """Threads and connections come and go with the steps in flight. A leak raises the least of them."""
+    return Sample(median(memory), min(threads), min(handles))
 
 
 def grown(samples):

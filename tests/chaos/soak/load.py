@@ -13,7 +13,7 @@ from tests.servers.base import HOST
 
 TOKEN = "only-for-the-soak-on-loopback"
 # A process caches 16 MiB of runs. With inputs this large, even a server has filled that in the warm-up.
-_NOTES = "note " * 8_000
+_NOTES = "note " * 12_000
 # Each of these must have happened, or the soak says nothing about it.
 _EVENTS = {
     "runs": "RunEnded",
