@@ -1,7 +1,10 @@
+from functools import cache, partial
+
 import pytest
-from sqlalchemy import event
+from sqlalchemy import event, make_url
 
 from orchestrator.store import schema
+from tests.conformance.spares import Spares
 
 _MIGRATED = {}
 
@@ -28,6 +31,24 @@ def _replayed_migration(request, monkeypatch):
 
     if request.path.stem != "test_releases":
         monkeypatch.setattr(schema, "upgrade", upgrade)
+
+
+@pytest.fixture(scope="session")
+def spares_of(postgres):
+    return cache(partial(Spares, postgres))
+
+
+@pytest.fixture
+def empty_schema(empty_schema, request, spares_of):
+    """With an engine of its own, a test may change the tables or need them absent, so it gets no spare."""
+    url = make_url(empty_schema)
+    spares = spares_of(url.database)
+    is_plain = "engine" not in request.fixturenames and request.path.stem != "test_releases"
+    if is_plain:
+        spares.fill(url.query["schema"])
+    yield empty_schema
+    if is_plain:
+        spares.take_back(url.query["schema"])
 
 
 # These use all that a connection is asked for. The other files pin down rules, which no pooler can change.
