@@ -39,7 +39,7 @@ def resolve(
         [each.stream for each in answers if each.stream.startswith(RUN_PREFIX)], lock=not dry_run
     )
     outcomes: list[OrchestratorError | None] = []
-    for answer in [_against_now(transaction, each) for each in answers]:
+    for answer in [_against_now(transaction, each, dry_run) for each in answers]:
         try:
             (_resolve if answer.stream.startswith(RUN_PREFIX) else _decide)(transaction, answer, dry_run)
             outcomes.append(None)
@@ -50,11 +50,14 @@ def resolve(
     return outcomes
 
 
-def _against_now(transaction: Transaction, answer: Answer) -> Answer:
+def _against_now(transaction: Transaction, answer: Answer, dry_run: bool) -> Answer:
     """Versions are compared before any answer is taken, so that one does not outdate the next of its run."""
     stream, seen = transaction.find(answer.stream), answer.command.expected_version
     if stream is None or seen is None:
         return answer
+    if not dry_run:
+        # A timeout that is overdue comes before the answer, and so before its version is compared.
+        transaction.catch_up(stream, answer.actor)
     if answer.lenient:
         seen = despite_progress(transaction, stream, seen)
     if seen is None or seen == stream.state.version:

@@ -8,6 +8,7 @@ from itertools import takewhile
 from orchestrator.engine import queues
 from orchestrator.engine.streams import Stream, fold
 from orchestrator.engine.transaction import Transaction
+from orchestrator.errors import LeaseLost
 from orchestrator.events.envelope import RUN_PREFIX, Record
 from orchestrator.limits import MAX_NAME_CHARS
 from orchestrator.projections.plans import Graphs, Plans
@@ -68,6 +69,9 @@ def replayed(graph_of: Graphs, records: Iterable[Record]) -> Stream:
 
 
 def status_at(connection: Connection, plans: Plans, stream_id: str, version: int) -> RunStatus:
-    """For a version that no snapshot covers."""
+    """For a hook. A compaction takes that version only once the hook is over, and its claim lost."""
     records = takewhile(lambda record: record.version <= version, scans.of_stream(connection, stream_id))
-    return status_of_state(replayed(plans.through(connection), records).state)
+    state = replayed(plans.through(connection), records).state
+    if state.version != version:
+        raise LeaseLost(f"Run {state.id!r} has been compacted since this hook was claimed. Stop.")
+    return status_of_state(state)

@@ -1,0 +1,64 @@
+"""Faults that the simulator has found, each as a plain test."""
+
+import threading
+from contextlib import contextmanager
+
+import pytest
+
+from orchestrator import Conflict, Retry, Saga
+from orchestrator.workers.runner import Attempt
+from tests.helpers import PATIENCE_S, declined, drained, eventually, one_step
+
+ANA = {"by": "ana", "reason": "checked by hand"}
+AT_ONCE = Retry(initial_delay=0)
+
+
+@contextmanager
+def frozen_once(monkeypatch, role):
+    """The first attempt of this role stops between its claim and its code, as in a paused process."""
+    run_sync, thaw, frozen, over = Attempt._run_sync, threading.Event(), [], threading.Event()
+
+    def slow_to_begin(attempt):
+        if attempt._grant.task.role != role or frozen:
+            return run_sync(attempt)
+        frozen.append(attempt)
+        thaw.wait(PATIENCE_S)
+        run_sync(attempt)
+        return over.set()
+
+    monkeypatch.setattr(Attempt, "_run_sync", slow_to_begin)
+    try:
+        yield frozen
+    finally:
+        thaw.set()
+    assert over.wait(PATIENCE_S)
+
+
+def test_an_answer_with_a_version_is_refused_if_the_runs_timeout_comes_first(app, clock):
+    saga = Saga("saga", timeout=60)
+    saga.step(lambda ctx: None, name="charge", pivot=True)
+    saga.step(declined, name="ship")
+    drained(app, saga)
+    [escalation] = app.escalations()
+    clock.tick(61)
+
+    with pytest.raises(Conflict) as refused:
+        escalation.resolve("retry", **ANA, expected_version=escalation.version)
+
+    assert refused.value.current.version == escalation.version + 1
+    assert [each.report["failed"] for each in app.escalations()] == ["step", "run"]
+
+
+def test_a_hook_that_wakes_after_its_run_was_compacted_is_not_told_that_it_is_running(
+    app, clock, monkeypatch, tmp_path
+):
+    told, saga = [], one_step(lambda ctx: None)
+    saga.on_end(lambda ctx, status: told.append(status.status), timeout=5, retry=AT_ONCE)
+    app.start(saga)
+
+    with frozen_once(monkeypatch, "hook") as frozen, app.worker():
+        eventually(lambda: frozen)
+        clock.tick(6)
+        eventually(lambda: app.compact(0, archive=tmp_path / "archive").runs)
+
+    assert set(told) == {"completed"}
