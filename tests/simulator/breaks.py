@@ -1,0 +1,188 @@
+"""Faults put into the real engine on purpose, at least one for each check, to show that each can fail."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+from unittest.mock import patch
+
+from orchestrator.engine import exchange, taking
+from orchestrator.engine.allowance import Allowance
+from orchestrator.events.types import LateResult, SignalReceived
+from orchestrator.projections import timers
+from orchestrator.rules import commands, evolve, keys, moves, pivot, task, undo, waits
+from orchestrator.rules.state import RunState
+from orchestrator.store.archive import Archive
+from orchestrator.workers.settings import Settings
+
+BREAKS = {}
+
+
+class Break(NamedTuple):
+    """`check` is the one that must catch it. `seed` is the first that did, and is tried before the rest."""
+
+    check: str
+    seed: int
+    apply: Callable
+
+
+def breaks(check, seed):
+    def register(apply):
+        BREAKS[apply.__name__.replace("_", "-")] = Break(check, seed, apply)
+
+    return register
+
+
+def _wrapped(owner, name, wrapper):
+    """`wrapper` is given the real function first."""
+    real = getattr(owner, name)
+    return patch.object(owner, name, lambda *arguments, **options: wrapper(real, *arguments, **options))
+
+
+@breaks("rule 1", 7)
+def early_join():
+    """A step starts once any step that it follows is done."""
+
+    def settle(real, state, own):
+        followers = [name for name in own.node.followers if name not in state.steps]
+        state.arrived.update({name: len(state.graph.nodes[name].after) - 1 for name in followers})
+        real(state, own)
+        state.startable = {name: None for name in state.startable if name not in state.steps}
+
+    return _wrapped(moves, "settle", settle)
+
+
+@breaks("rule 2", 28)
+def no_fencing():
+    """Any claim's result is accepted while the task is running."""
+    return patch.object(task, "holds", lambda own, fence: own.phase == "running")
+
+
+@breaks("rule 3", 54)
+def no_renewal():
+    """Workers do not renew their leases."""
+    return patch.object(exchange, "_renew", lambda *_: None)
+
+
+@breaks("rule 4", 0)
+def new_key_each_attempt():
+    """A retry has another idempotency key."""
+    key = property(lambda grant: keys.idempotency_key(grant.state.seed, grant.task.id * 100 + grant.attempt))
+    return patch.object(taking.Grant, "idempotency_key", key)
+
+
+@breaks("rule 5", 3)
+def tags_ignored():
+    """A worker claims steps whose tags it lacks."""
+    return _wrapped(
+        Settings, "serves", lambda real, settings, lane: real(settings, lane._replace(requires=()))
+    )
+
+
+@breaks("rule 6", 0)
+def version_ignored():
+    """A signal is accepted whatever version it carries."""
+    return patch.object(waits, "check_version", lambda *_: None)
+
+
+@breaks("rule 7", 32)
+def skip_before_undo():
+    """A failed step is passed over at once, and compensated meanwhile."""
+
+    def give_up(real, state, own, then):
+        real(state, own, then)
+        if own.role == "do":
+            state.replannable[own] = None
+
+    return _wrapped(undo, "give_up", give_up)
+
+
+@breaks("rule 8", 3)
+def wrong_undo_order():
+    """A step is compensated without waiting for those that follow it."""
+
+    def review(real, state, own):
+        step = state.steps[own.node.name]
+        waits_for, step.waits = step.waits, 0
+        real(state, own)
+        step.waits = waits_for
+
+    return _wrapped(undo, "_review_task", review)
+
+
+@breaks("rule 9", 0)
+def failed_step_not_undone():
+    """Only steps that completed are compensated."""
+
+    def condemn(real, state, own):
+        starts, own.starts = own.starts, 0
+        debt = real(state, own)
+        own.starts = starts
+        return debt
+
+    return _wrapped(undo, "_condemn", condemn)
+
+
+@breaks("rule 10", 3)
+def late_result_not_undone():
+    """A late result is kept, but owes no compensation."""
+
+    def keep(state, event, at_us):
+        state.ended_claims[event.fence] = "late"
+
+    return patch.dict(evolve._HANDLERS, {LateResult: keep})
+
+
+@breaks("rule 11", 43)
+def skipped_undo_hidden():
+    """A run reads `compensated` although a person has skipped a compensation."""
+    outcome = property(lambda state: "abandoned" if state.abandoned else state.undone or "completed")
+    return patch.object(RunState, "outcome", outcome)
+
+
+@breaks("rule 12", 1)
+def pivot_lifted_by_any_error():
+    """A pivot that has failed in any way is taken to have done nothing."""
+    return patch.object(pivot, "claim_ended", lambda state, own, harmless: state.pivots.pop(own.id, None))
+
+
+@breaks("rule 13", 3)
+def children_left_standing():
+    """An undo does not reach the children."""
+    return patch.object(undo, "_recall", lambda *_: None)
+
+
+@breaks("rule 14", 24)
+def signal_counted_twice():
+    """A signal's id is forgotten."""
+
+    def receive(state, event, at_us):
+        waits.on_signal(state, event, at_us)
+        state.signal_ids.clear()
+
+    return patch.dict(evolve._HANDLERS, {SignalReceived: receive})
+
+
+@breaks("policies", 4)
+def limit_ignored():
+    """A queue's running tasks take up none of its slots."""
+    return patch.object(Allowance, "_is_limited", lambda *_: False)
+
+
+@breaks("log", 0)
+def skipped_event():
+    """Compaction leaves one event out of its archive."""
+    return _wrapped(
+        Archive, "write", lambda real, archive, records: real(archive, [*records[:2], *records[3:]])
+    )
+
+
+@breaks("liveness", 0)
+def lost_timer():
+    """No sweep finds the delays and waits that are due."""
+
+    def due(real, *arguments):
+        found = real(*arguments)
+        return found._replace(
+            commands=[each for each in found.commands if type(each[1]) is not commands.Wake]
+        )
+
+    return _wrapped(timers, "due", due)

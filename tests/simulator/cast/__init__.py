@@ -1,0 +1,1 @@
+"""Those who use the engine in a simulation: sagas, workers, agents, clients and operators."""

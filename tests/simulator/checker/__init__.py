@@ -1,0 +1,60 @@
+"""Holds the design's rules against a simulation's evidence.
+
+It imports nothing from the engine. It reads the log's rows as JSON, the scenario, and what user code and
+clients saw. It keeps no state machine either: each clause is a question about what came before an event.
+"""
+
+import traceback
+from collections import Counter
+from typing import NamedTuple
+
+from tests.simulator.checker import claims, families, forward, going_back, people, record, resting, waiting
+from tests.simulator.checker.history import History
+from tests.simulator.checker.policies import policies_hold
+
+CHECKS = {
+    "rule 1": forward.the_graph_gates_steps,
+    "rule 2": claims.writes_are_fenced,
+    "rule 3": claims.leases_last_as_long_as_their_holders,
+    "rule 4": claims.attempts_are_counted_and_keys_kept,
+    "rule 5": forward.workers_claim_what_they_can_run,
+    "rule 6": forward.stale_versions_are_refused,
+    "rule 7": going_back.failures_follow_their_policy,
+    "rule 8": going_back.an_undo_stops_and_then_unwinds,
+    "rule 9": going_back.what_started_is_compensated,
+    "rule 10": going_back.late_results_are_kept_and_undone,
+    "rule 11": people.escalations_wait_for_a_person,
+    "rule 12": families.a_pivot_forbids_an_undo,
+    "rule 13": families.children_are_undone_first,
+    "rule 14": waiting.a_wait_has_one_outcome,
+    "policies": policies_hold,
+    "log": record.the_log_is_whole,
+    "liveness": resting.all_comes_to_rest,
+}
+
+
+class Violation(NamedTuple):
+    """`stream` and `version` say where, if it is about an event."""
+
+    check: str
+    clause: str
+    stream: str | None = None
+    version: int | None = None
+    detail: object = None
+
+
+def judge(evidence):
+    """Gives the violations, and how often each (check, clause) was put to the test."""
+    history, violations, tested = History(evidence), [], Counter()
+
+    def expect(holds, clause, event=None, detail=None):
+        tested[name, clause] += 1
+        if not holds:
+            violations.append(Violation(name, clause, event and event.stream, event and event.seq, detail))
+
+    for name, check in CHECKS.items():
+        try:
+            check(history, expect)
+        except Exception:
+            violations.append(Violation("checker", f"{name} can be judged", detail=traceback.format_exc()))
+    return violations, tested

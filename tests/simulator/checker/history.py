@@ -1,0 +1,186 @@
+"""Sorts the events by run, task and claim, and sets what user code saw beside them. It judges nothing."""
+
+from collections import defaultdict
+
+from tests.simulator.checker.events import NEVER, events_of, first, last, stored_rows
+
+FORWARD = ("do", "prepare", "fallback")
+UNDONE = ("compensated", "cancelled")
+_CLAIM_ENDS = ("TaskCompleted", "TaskFailed", "TaskReleased", "TaskDeferred", "WaitStarted", "LeaseExpired")
+
+
+class Claim:
+    def __init__(self, task, start):
+        self.task, self.start, self.end, self.late = task, start, NEVER, NEVER
+        self.executions = []
+        self.execution = None
+
+
+class Task:
+    """`closed` is its last word, `result` the event that gave it one, and `passed` lets the run go on."""
+
+    def __init__(self, run, enqueued):
+        self.run, self.enqueued, self.id = run, enqueued, enqueued.task
+        self.step, self.role, self.index = enqueued.step, enqueued.role, enqueued.index
+        self.spec = run.spec["hooks"][self.step] if self.role == "hook" else run.steps[self.step]
+        # Whose policies it follows.
+        self.action = self.spec["undo"] if self.role == "undo" else self.spec
+        self.of = run.tasks.get(enqueued.of)
+        self.events, self.claims, self.undos, self.children = [], [], [], []
+        self.closed = self.result = self.passed = self.given_up = NEVER
+
+    def all(self, *kinds):
+        return [event for event in self.events if event.what in kinds]
+
+    def note(self, event):
+        self.events.append(event)
+        what, answer = event.what, event.action if event.what == "EscalationResolved" else None
+        if what == "TaskClaimed":
+            self.claims.append(self.run.claims.setdefault(event.fence, Claim(self, event)))
+        elif what == "TaskCancelled" and self.claims:
+            self.claims[-1].end = self.claims[-1].end or event
+        elif (what in _CLAIM_ENDS or what == "LateResult") and (claim := self.run.claims.get(event.fence)):
+            if what == "LateResult":
+                claim.late = claim.late or event
+            else:
+                claim.end = claim.end or event
+        then = event.then if what == "TaskFailed" else answer
+        if what == "TaskCompleted" or then == "complete":
+            self.result = self.result or event
+            if self.role == "fallback":
+                self.of.passed = self.of.passed or event
+        if what in ("TaskCompleted", "StepSkipped") or then == "complete":
+            self.passed = self.passed or event
+        if what in ("TaskCompleted", "TaskCancelled") or then not in (None, "retry", "escalate", "abandon"):
+            self.closed = self.closed or event
+        if then in ("skip", "fallback") and self.role in FORWARD:
+            self.given_up = self.given_up or event
+
+
+class Run:
+    def __init__(self, start, spec):
+        self.id, self.start, self.spec = start.stream.removeprefix("run:"), start, spec
+        self.steps = {step["name"]: step for step in spec["steps"]}
+        self.events, self.tasks, self.claims = [], {}, {}
+        self.of_kind, self.of_step = defaultdict(list), defaultdict(list)
+        # Its RunEnded and RunReopened events.
+        self.turns = []
+        # The task that spawned it, and that event.
+        self.parent, self.spawned = None, NEVER
+        self.undo = self.abandoned = NEVER
+
+    def note(self, event):
+        self.events.append(event)
+        self.of_kind[event.what].append(event)
+        if event.what == "TaskEnqueued":
+            task = self.tasks[event.task] = Task(self, event)
+            self.of_step[task.step, task.role].append(task)
+            if task.role == "undo":
+                task.of.undos.append(task)
+        elif event.what == "UndoStarted":
+            self.undo = self.undo or event
+        elif event.what == "RunAbandoned":
+            self.abandoned = self.abandoned or event
+        elif event.what in ("RunEnded", "RunReopened"):
+            self.turns.append(event)
+        elif event.task in self.tasks:
+            self.tasks[event.task].note(event)
+
+    def with_role(self, *roles):
+        return [task for task in self.tasks.values() if task.role in roles]
+
+    def status_before(self, pos):
+        """None while it is open."""
+        turn = last(self.turns, pos)
+        return turn.status if turn.what == "RunEnded" else None
+
+    def version_at(self, pos):
+        return last(self.events, pos + 1).seq if self.start.pos <= pos else 0
+
+    def step_passed(self, name):
+        """The event after which the run may go on past this step, and the step's value."""
+        step, tasks, count = self.steps[name], self.of_step[name, "do"], 1
+        for preparation in self.of_step[name, "prepare"]:
+            answer = preparation.result.result
+            if not preparation.result or answer is False:
+                skipped = first(preparation.events, "StepSkipped")
+                stand_in = preparation.passed if not preparation.result else NEVER
+                return skipped or stand_in, None if skipped else stand_in.result
+            if step["each"] and not (count := len(answer) if isinstance(answer, list) else answer):
+                return preparation.result, []
+        if len(tasks) < count:
+            return NEVER, None
+        values = [task.passed.result for task in tasks]
+        return max((task.passed for task in tasks), key=lambda event: event.pos), values if step[
+            "each"
+        ] else values[0]
+
+    def items_of(self, name):
+        [preparation] = self.of_step[name, "prepare"]
+        if isinstance(preparation.result.result, list):
+            return preparation.result.result
+        return [item for event in preparation.all("ItemsListed") for item in event.items]
+
+    def followers(self, name):
+        """Directly or through others. A step is declared after those that it follows."""
+        found = [name]
+        for step in self.spec["steps"]:
+            if any(earlier in found for earlier in step["after"]):
+                found.append(step["name"])
+        return found[1:]
+
+    def family(self):
+        """It and its descendants."""
+        return [
+            self,
+            *(each for task in self.tasks.values() for child in task.children for each in child.family()),
+        ]
+
+
+class History:
+    def __init__(self, evidence):
+        self.evidence, self.scenario = evidence, evidence.scenario
+        self.rows = stored_rows(evidence)
+        self.streams, self.by_id = defaultdict(list), {}
+        for event in events_of(self.rows, evidence.commits):
+            self.streams[event.stream].append(event)
+        for stream, events in list(self.streams.items()):
+            if stream.startswith("run:"):
+                run = self.by_id[stream.removeprefix("run:")] = Run(events[0], self._spec_of(events[0]))
+                for event in events:
+                    run.note(event)
+        self.runs = list(self.by_id.values())
+        self.tasks = [task for run in self.runs for task in run.tasks.values()]
+        self.claims = [claim for task in self.tasks for claim in task.claims]
+        self._link()
+
+    def calls(self, *kinds):
+        return [call for call in self.evidence.calls if call.kind in kinds]
+
+    def named(self, kind):
+        return {
+            name.removeprefix(kind): events for name, events in self.streams.items() if name.startswith(kind)
+        }
+
+    def claim_of(self, execution):
+        run = self.by_id.get(execution.run)
+        return run and run.claims.get(execution.fence)
+
+    def _link(self):
+        for task in self.tasks:
+            for event in task.all("ChildSpawned"):
+                if child := self.by_id.get(event.child):
+                    child.parent, child.spawned = task, event
+                    task.children.append(child)
+        for execution in self.evidence.executions:
+            if claim := self.claim_of(execution):
+                claim.executions.append(execution)
+                claim.execution = execution
+
+    def _spec_of(self, start):
+        version = self.streams[f"plan:{start.plan}"][0].plan["version"]
+        return next(
+            saga
+            for saga in self.scenario["sagas"]
+            if saga["name"] == start.saga and saga["version"] in (None, version)
+        )

@@ -1,0 +1,129 @@
+"""The parts of `threading`, `queue` and `concurrent.futures` that the engine uses, on fibers."""
+
+from collections import deque
+from concurrent.futures import Future
+from queue import Empty
+
+from greenlet import getcurrent
+
+
+class _Waitable:
+    def __init__(self, scheduler):
+        self._scheduler = scheduler
+        self._waiting = []
+
+    def _wait_until(self, is_so, timeout_s):
+        scheduler, fiber = self._scheduler, getcurrent()
+        until = None if timeout_s is None else scheduler.now + timeout_s
+        while not is_so():
+            if until is not None and scheduler.now >= until:
+                return False
+            self._waiting.append(fiber)
+            scheduler.park(None if until is None else until - scheduler.now)
+            self._waiting.remove(fiber)
+        return True
+
+    def _tell(self):
+        for fiber in self._waiting:
+            self._scheduler.wake(fiber)
+
+
+class Lock(_Waitable):
+    _is_held = False
+
+    def acquire(self, blocking=True, timeout=-1):
+        if self._is_held and not self._wait_until(
+            lambda: not self._is_held, (None if timeout < 0 else timeout) if blocking else 0
+        ):
+            return False
+        self._is_held = True
+        return True
+
+    def release(self, *_):
+        self._is_held = False
+        if self._waiting:
+            self._tell()
+
+    __enter__, __exit__ = acquire, release
+
+
+class Event(_Waitable):
+    _is_set = False
+
+    def is_set(self):
+        return self._is_set
+
+    def set(self):
+        self._is_set = True
+        self._tell()
+
+    def wait(self, timeout=None):
+        return self._wait_until(self.is_set, timeout)
+
+
+class Queue(_Waitable):
+    def __init__(self, scheduler):
+        super().__init__(scheduler)
+        self._items = deque()
+
+    def empty(self):
+        return not self._items
+
+    def put(self, item):
+        self._items.append(item)
+        self._tell()
+
+    def get(self, timeout=None):
+        if not self._wait_until(self._items.__len__, timeout):
+            raise Empty
+        return self._items.popleft()
+
+
+class Thread:
+    ident = None
+
+    def __init__(self, scheduler, target, args=(), name=None, daemon=None):
+        self._scheduler, self._target, self._arguments = scheduler, target, args
+        self._over = Event(scheduler)
+
+    def start(self):
+        self.ident = self._scheduler.spawn(self._scheduler.process, self._run)
+
+    def join(self, timeout=None):
+        self._over.wait(timeout)
+
+    def is_alive(self):
+        return not self._over.is_set()
+
+    def _run(self):
+        self._target(*self._arguments)
+        self._over.set()
+
+
+def fiber_local(thread_local):
+    """A class like this subclass of `threading.local`, whose values belong to fibers."""
+
+    class Local:
+        def __getattr__(self, name):
+            return getcurrent().locals.get((self, name), getattr(thread_local, name))
+
+        def __setattr__(self, name, value):
+            getcurrent().locals[self, name] = value
+
+    return Local
+
+
+class InlineExecutor:
+    def __init__(self, *_):
+        pass
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        pass
+
+    def submit(self, work, *arguments):
+        future = Future()
+        future.set_result(work(*arguments))
+        return future
