@@ -101,15 +101,15 @@ def _claim_best(transaction: Transaction, haul: Haul, wanted: Wants, search: boo
 
     only, in_vain = haul.claimant.only, haul.in_vain
     while True:
-        avoided, appended, before = len(transaction.memory.unreadable), transaction.appended, haul.wanted
+        avoided, appended, before = len(transaction.unclaimable), transaction.appended, haul.wanted
         missed = haul.take(transaction, _best(transaction, only, search, wants, haul.wanted))
         if not (missed and haul.wanted) or haul.in_vain > in_vain:
             return
-        # This transaction has overtaken a row, changed a breaker, or just found a stream unreadable.
+        # This transaction has overtaken a row, changed a breaker, or just found a stream to avoid.
         if not (
             any(pick[3] in transaction.changed for pick in missed)
             or transaction.appended - appended > before - haul.wanted
-            or len(transaction.memory.unreadable) > avoided
+            or len(transaction.unclaimable) > avoided
         ):
             break
         transaction.flush()
@@ -123,7 +123,7 @@ def _best(
     transaction: Transaction, only: str | None, search: bool, wants: Wants, limit: int
 ) -> list[Candidate]:
     found: list[Candidate] = []
-    connection, avoid = transaction.connection, transaction.memory.unreadable
+    connection, avoid = transaction.connection, transaction.unclaimable
     if only is None:
         if search or transaction.flushed:
             found = ready.best(connection, wants, limit, avoid)
@@ -136,6 +136,7 @@ def _best(
     found += [
         ready.candidate(stream.id, stream.place, task)
         for stream, tasks in fresh
+        if stream.id not in avoid
         for task in tasks.values()
         if task.phase == "ready" and wants(order.lane_of(task))
     ]
@@ -145,7 +146,7 @@ def _best(
 def _instead_of(transaction: Transaction, wants: Wants, missed: list[Candidate]) -> list[Candidate]:
     """Rivals had our picks. A plain search says which lanes come next, and `SKIP LOCKED` what is free."""
     transaction.flush()
-    connection, avoid, after = transaction.connection, transaction.memory.unreadable, missed[-1][:2]
+    connection, avoid, after = transaction.connection, transaction.unclaimable, missed[-1][:2]
     found: list[Candidate] = []
     tried: set[str] = set()
     while (limit := len(missed) - len(found)) and len(tried) < _MAX_LANES_TRIED:

@@ -36,7 +36,7 @@ class Line:
     ) -> None:
         self.allowance = Allowance(transaction)
         # Streams that cannot be read, or that another transaction holds.
-        self._avoid = set(transaction.memory.unreadable)
+        self._avoid = set(transaction.unclaimable)
         self._transaction = transaction
         self._worker = brief(worker)
         self.lanes = {text: read_lane(text) for text in lanes}
@@ -65,7 +65,7 @@ class Line:
     def give_back(self, task: Ready) -> None:
         """It could not be had."""
         self.allowance.give_back(task)
-        if self._transaction.find(task.stream) is None:
+        if self._transaction.find(task.stream) is None or task.stream in self._transaction.passed_over:
             self._avoid.add(task.stream)
             self._transaction.contended |= self._transaction.is_busy(task.stream)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 from orchestrator.engine.schedules import Plans
 from orchestrator.engine.streams import Stream
@@ -15,6 +15,9 @@ from orchestrator.rules.lease import is_suspect
 from orchestrator.rules.state import RunState, Task
 
 C = TypeVar("C", bound=Candidate)
+
+# Of a task that must run alone: claim it, claim nothing until it can be, or claim others instead.
+Admission = Literal["now", "wait", "pass"]
 
 
 class Claimant(NamedTuple):
@@ -29,7 +32,7 @@ class Claimant(NamedTuple):
     wants: Wants
     only: str | None = None
     plans: Plans | None = None
-    admits_suspect: "Callable[[list[Grant]], bool] | None" = None
+    admits_suspect: "Callable[[list[Grant]], Admission] | None" = None
     actor: str | None = None
     proof: str = ""
 
@@ -78,13 +81,15 @@ class Haul:
             if not (self.wanted and stream and task and order.lane_of(task) == pick[4]):
                 missed.append(pick)
                 continue
-            alone = False
-            if task.has_lost_lease and admits_suspect and task.phase == "ready":
-                alone = is_suspect(task)
-                if alone and not admits_suspect(self.grants):
-                    # Nothing behind it is claimed either, or the process would never be empty.
+            admission = None
+            if task.has_lost_lease and admits_suspect and task.phase == "ready" and is_suspect(task):
+                admission = admits_suspect(self.grants)
+                if admission == "wait":
                     self.wanted, transaction.contended = 0, True
-            if self.wanted and _may_start(transaction, stream, task, name):
+                elif admission == "pass":
+                    transaction.passed_over.add(stream.id)
+            if admission in (None, "now") and _may_start(transaction, stream, task, name):
+                alone = admission is not None
                 transaction.execute(stream, Claim(task.id, name, lease_s, proof), actor or name)
                 self.grants.append(
                     Grant(stream.id, stream.state, task, task.fence, task.attempts, None, alone)

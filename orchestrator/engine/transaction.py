@@ -64,6 +64,8 @@ class Transaction(Surveying):
         self.contended = False
         # When a task that was passed over for another reason may be ready to claim.
         self.look_again_us: int | None = None
+        # Runs with a task that must run alone, and cannot here.
+        self.passed_over: set[str] = set()
         self.verdicts: list[Verdict] = memory.verdicts.copy()
         self._has_begun = False
         self._ended: list[RunState] = []
@@ -82,6 +84,10 @@ class Transaction(Surveying):
     def decisions(self) -> dict[str, DecisionState]:
         """Those that it holds, by id."""
         return {}
+
+    @property
+    def unclaimable(self) -> set[str]:
+        return self.memory.unreadable | self.passed_over if self.passed_over else self.memory.unreadable
 
     def remind(self, stream_id: str) -> None:
         reminders.leave(self.connection, stream_id, self.now_us)

@@ -17,8 +17,7 @@ def revoke_at(state: RunState, task: Task) -> int | None:
 
 def is_suspect(task: Task) -> bool:
     """Of a ready task: it may be what killed its workers, and its next claim is for its last attempt."""
-    next_attempt = task.attempts + (task.paused_after_us is None)
-    return task.has_lost_lease and next_attempt - task.forgiven >= task.action.retry.max_attempts
+    return task.has_lost_lease and task.attempts + 1 - task.forgiven >= task.action.retry.max_attempts
 
 
 def expire(state: RunState, command: Expire, now_us: int) -> list[Payload]:

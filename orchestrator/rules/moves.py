@@ -23,7 +23,8 @@ def pause(state: RunState, task: Task, at_us: int) -> None:
     timeout, timeout_us = task.action.timeout, task.timeout_us
     end_claim(state, task, "paused", harmless=True)
     task.paused_after_us = micros(timeout) - (timeout_us - at_us) if timeout and timeout_us else 0
-    task.owner = None
+    # It has got further than any attempt that died.
+    task.owner, task.has_lost_lease = None, False
 
 
 def delay(task: Task, until_us: float) -> None:

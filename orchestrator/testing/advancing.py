@@ -52,7 +52,7 @@ def _waited_for_workers(blocked: set[Grant]) -> bool:
     """A jump would take their leases from this process's workers. A step that blocks is awaited once."""
 
     def running() -> set[Grant]:
-        return {grant for seat in solitude.PROCESS.seats for grant in list(seat.held)} - blocked
+        return set(solitude.PROCESS.claims()) - blocked
 
     if not (awaited := running()):
         return False

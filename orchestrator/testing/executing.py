@@ -2,20 +2,21 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from queue import SimpleQueue
-from typing import Any, TypeVar
+from queue import Empty, SimpleQueue
+from typing import Any, NamedTuple, TypeVar
 
+from orchestrator.clock import steady
 from orchestrator.durations import micros
 from orchestrator.engine.taking import Grant
 from orchestrator.engine.throttling import Turn
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import Permanent
-from orchestrator.rules.commands import Checkpoint, Report
+from orchestrator.events.types import Failure
+from orchestrator.rules.commands import Checkpoint, Complete, Fail, Report
 from orchestrator.saga.codec import Codec
 from orchestrator.testing.faults import Kind
 from orchestrator.testing.stage import Stage
 from orchestrator.workers.context.coordinating import AttemptContext
-from orchestrator.workers.context.outcomes import hopeless
 from orchestrator.workers.host import Host, Runner
 from orchestrator.workers.middleware import Middleware
 from orchestrator.workers.runner import Attempt
@@ -39,11 +40,22 @@ class _Died(BaseException):
     """Not an `Exception`, so that the step does not handle its own death."""
 
 
-def injected(kind: Kind, attempt: int) -> Exception:
+class Outcome(NamedTuple):
+    """No `report` comes from a worker that has died.
+
+    `was_robbed`: it had succeeded when its fault struck, or else its `checkpoint` of that name had.
+    """
+
+    report: Report | None
+    was_injected: bool = False
+    was_robbed: bool = False
+    checkpoint: str | None = None
+
+
+def injected(kind: Kind) -> Exception:
     if kind == "declines":
         return InjectedRefusal("before its effect")
-    error = InjectedFault("after its effect" if kind.endswith("after") else "before its effect")
-    return hopeless(error) if kind.startswith("keeps") and attempt >= _MAX_FAILURES else error
+    return InjectedFault("after its effect" if kind.endswith("after") else "before its effect")
 
 
 class Execution(Attempt):
@@ -61,13 +73,28 @@ class Execution(Attempt):
         self.context.stage, self.context.at_checkpoint = stage, at_checkpoint
         self._fault: Kind | None = None
 
-    def perform(self, fault: Kind | None) -> Report | None:
-        """None if its worker has died."""
-        self._fault = fault
+    def perform(self, fault: Kind | None) -> Outcome:
+        """Its own work takes real time, which counts only where it passes the step's timeout."""
+        self._fault, context, task, began = fault, self.context, self._grant.task, steady()
         self.start()
-        if isinstance(report := self._reports.get(), KeyboardInterrupt):
+        try:
+            report = self._reports.get(timeout=task.action.timeout)
+        except Empty:
+            self.abandon()
+            error = Failure(type="TimeoutError", message="The attempt did not finish within its timeout.")
+            report = Fail(task.id, self._grant.fence, error)
+        if isinstance(report, KeyboardInterrupt):
             raise report
-        return None if fault == "dies" or self.context.has_died else report
+        if task.action.timeout is not None and (took_s := steady() - began) > task.action.timeout:
+            context.stage.scratch.move_by(micros(took_s))
+        if fault == "dies" or context.has_died:
+            return Outcome(None, True, context.has_died or isinstance(report, Complete), context.struck_at)
+        # Not told by the error that comes out, which the step or its middleware may have wrapped.
+        if (kind := context.injected) is None:
+            return Outcome(report)
+        if isinstance(report, Fail) and kind.startswith("keeps") and self._grant.attempt >= _MAX_FAILURES:
+            report.hopeless = True
+        return Outcome(report, True, kind.endswith("after"), context.struck_at)
 
     def _layers(self) -> Sequence[Middleware]:
         own = super()._layers()
@@ -78,7 +105,7 @@ class Execution(Attempt):
         assert self._fault is not None
         if self._fault.endswith("after"):
             yield
-        raise injected(self._fault, self._grant.attempt)
+        raise self.context.inject(self._fault)
 
     def _failed(self, error: BaseException) -> None:
         if isinstance(error, KeyboardInterrupt):
@@ -95,12 +122,20 @@ class _Context(AttemptContext):
     has_died = False
     # It has written what a lost claim could not.
     has_written = False
+    injected: Kind | None = None
+    # The name of the checkpoint that had a fault.
+    struck_at: str | None = None
+
+    def inject(self, fault: Kind) -> Exception:
+        self.injected = fault
+        return injected(fault)
 
     def _store(self, command: Checkpoint, codec: Codec) -> Any:
         fault = None if self.has_died else self.at_checkpoint(command.name)
         self.has_died |= fault == "dies"
+        self.struck_at = command.name if fault else self.struck_at
         if fault not in (None, "dies"):
-            raise injected(fault, self.attempt)
+            raise self.inject(fault)
         return super()._store(command, codec)
 
     def _commit(self, work: Callable[[Transaction], T]) -> T:
@@ -118,5 +153,5 @@ class _Context(AttemptContext):
         """A throttle needs no claim, and its wait takes simulated time."""
         has_written, turn = self.has_written, super()._book(name, rate, cost)
         self.has_written = has_written
-        self.stage.scratch.move_to(self.stage.scratch.now_us() + micros(turn.wait_s))
+        self.stage.scratch.move_by(micros(turn.wait_s))
         return turn._replace(wait_s=0)

@@ -1,17 +1,15 @@
 """Tries one scenario, from `reset` to `check`, and says what is wrong with how it ended."""
 
 from collections.abc import Callable
+from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
 from typing import Any
 
-from orchestrator.errors import Permanent
 from orchestrator.projections.status import RunStatus
-from orchestrator.rules.naming import task_name
 from orchestrator.testing.faults import Fault, Opening, Scenario
 from orchestrator.testing.playing import Play, Subject
 from orchestrator.testing.stage import Stage
 from orchestrator.testing.telling import history
-from orchestrator.wording import capital
 
 
 @dataclass(slots=True)
@@ -23,6 +21,8 @@ class Trial:
     openings: list[Opening]
     length: int
     status: RunStatus
+    # The run did not complete, and a step has raised an error of its own, other than `Permanent`.
+    has_crashed: bool
     complaint: str | None = None
     history: str = ""
     error: BaseException | None = None
@@ -45,14 +45,24 @@ class Judge:
 
     def try_out(self, scenario: Scenario) -> Trial:
         __tracebackhide__ = True
+        if self.stage.is_called_off():
+            raise CancelledError
         host = self.stage.clear()
         if self.reset is not None:
             self.stage.call(self.reset)
         play = Play(self.stage, host, self.subject, scenario)
         play.to_its_end()
         injector, status = play.injector, play.run.status()
-        trial = Trial(scenario, injector.struck, injector.openings, play.executions.total(), status)
-        trial.complaint = self._unfinished(play, status) or self._checked(trial)
+        length, has_crashed = (
+            play.blame.executions.total(),
+            play.blame.has_crashed and status.status != "completed",
+        )
+        trial = Trial(scenario, injector.struck, injector.openings, length, status, has_crashed)
+        trial.complaint = play.blame.complaint or self._unfinished(play, status) or self._checked(trial)
+        if trial.error and scenario and self.reset is None:
+            trial.complaint = (
+                f"{trial.complaint}\nThere is no reset=, so check sees what earlier scenarios left too."
+            )
         if trial.complaint:
             trial.history = history(play.run)
         self.outcomes[status.status] = self.outcomes.get(status.status, 0) + 1
@@ -64,20 +74,18 @@ class Judge:
         return trial
 
     def _unfinished(self, play: Play, status: RunStatus) -> str | None:
-        """An undo that raises `Permanent` has asked for a person. One that raises anything else is broken."""
         if play.is_endless and status.ended_at is None:
             return "The run never ends: a step goes on waiting or trying again."
-        for state in play.states.values():
-            for task, why in state.escalations.values():
-                error = task.error
-                if why == "exhausted" and error and error.type not in _refusals():
-                    what = capital(task_name(task.node.name, task.role, task.index))
-                    return f"{what} fails by itself on every attempt:\n{error.traceback or error}".rstrip()
         if status.ended_at is None and not self.stage.app.escalations(limit=1):
             waits = {name for state in play.states.values() for name in state.listeners}
             if waits:
                 names = ", ".join(map(repr, sorted(waits)))
-                return f"The run never ends: it waits for signal {names}. Give its payload in signals=."
+                how = (
+                    "a (name, payload) pair for each wait"
+                    if waits <= play.outsiders.signalled
+                    else "its payload"
+                )
+                return f"The run never ends: it waits for signal {names}. Give {how} in signals=."
             return f"The run never ends: it waits for {status.waiting_for or 'what never comes'}."
         return None
 
@@ -93,8 +101,3 @@ class Judge:
             trial.error = error
             return f"{ending} raises {type(error).__name__}{f': {error}' if str(error) else '.'}"
         return None
-
-
-def _refusals(kind: type = Permanent) -> set[str]:
-    """The log has only an error's name."""
-    return {kind.__name__}.union(*map(_refusals, kind.__subclasses__()))

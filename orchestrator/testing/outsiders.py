@@ -9,17 +9,16 @@ from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import InvalidInput
 from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.limits import check_name
-from orchestrator.rules.commands import Command, Complete, Fail, Report, Resolve, Signal
-from orchestrator.rules.state import DEADLINE, RunState, Task
+from orchestrator.rules.commands import Command, Complete, Fail, Resolve, Signal
+from orchestrator.rules.state import RunState
 from orchestrator.saga.codec import plain
-from orchestrator.testing.executing import InjectedFault, InjectedRefusal, injected
+from orchestrator.testing.blaming import Blame
+from orchestrator.testing.executing import Outcome, injected
 from orchestrator.testing.faults import Kind
 from orchestrator.workers.failures import failure_of
 
 Signals = Mapping[str, Any] | Iterable[tuple[str, Any]]
 
-# The errors that the passing of a fault mends.
-_PASSING = {InjectedFault.__name__, InjectedRefusal.__name__, "LeaseExpired", "BreakerOpen"}
 _MAX_RETRIES = 3
 _PERSON = "a person"
 
@@ -66,13 +65,13 @@ class Outsiders:
         self._told: set[tuple[str, int, str]] = set()
         self._retries: dict[tuple[str, int], int] = {}
 
-    def agent(self, grant: Grant, fault: Kind | None) -> Report:
+    def agent(self, grant: Grant, fault: Kind | None) -> Outcome:
         task = grant.task
         if fault in (None, "cancel"):
             result = self._script.results.get(task.node.name) if task.role == "do" else None
-            return Complete(task.id, grant.fence, result)
-        error = failure_of(injected(fault, grant.attempt), trace=False)
-        return Fail(task.id, grant.fence, error, hopeless=True)
+            return Outcome(Complete(task.id, grant.fence, result))
+        error = failure_of(injected(fault), trace=False)
+        return Outcome(Fail(task.id, grant.fence, error, hopeless=True), was_injected=True)
 
     def signal(self, state: RunState) -> Signal | None:
         for name, payload in self._unsent:
@@ -86,11 +85,11 @@ class Outsiders:
                 return Signal(name, payload)
         return None
 
-    def retry(self, state: RunState) -> Resolve | None:
+    def retry(self, state: RunState, blame: Blame) -> Resolve | None:
         """Only what an injected fault has sent to a person. Other escalations are the saga's own."""
         for version, (task, _) in state.escalations.items():
             tries = self._retries.get((state.id, task.id), 0)
-            if tries < _MAX_RETRIES and _will_pass(task):
+            if tries < _MAX_RETRIES and not blame.is_own(state, task):
                 self._retries[state.id, task.id], self.has_retried = tries + 1, True
                 delay = task.action.breaker.recovery_timeout if task.action.breaker else 0
                 return Resolve(version, "retry", _PERSON, "the fault has passed", delay=delay)
@@ -103,7 +102,3 @@ def sending(run_id: str, command: Command) -> partial[None]:
 
 def _send(stream_id: str, command: Command, transaction: Transaction) -> None:
     transaction.execute(transaction.get(stream_id), command, _PERSON)
-
-
-def _will_pass(task: Task) -> bool:
-    return task.id == DEADLINE or (task.error is not None and task.error.type in _PASSING)

@@ -1,8 +1,9 @@
 """Plays one scenario as the only worker: a task at a time, with jumps of the clock when none is ready."""
 
-from collections import Counter, deque
+from collections import deque
 from contextlib import suppress
 from functools import partial
+from itertools import filterfalse
 from typing import Any, NamedTuple
 
 from orchestrator.engine.engine import Rider
@@ -16,6 +17,8 @@ from orchestrator.rules.commands import Cancel, Command, Complete, Report
 from orchestrator.rules.lanes import read_lane
 from orchestrator.rules.state import RunState
 from orchestrator.saga.saga import Saga
+from orchestrator.store import leases
+from orchestrator.testing.blaming import Blame
 from orchestrator.testing.executing import WORKER, Execution
 from orchestrator.testing.faults import Kind, Scenario
 from orchestrator.testing.injecting import Injector, Site
@@ -26,6 +29,7 @@ from orchestrator.workers.settings import DEFAULT_CONCURRENCY
 
 # Leases end only when nothing else can run. So a short one harms no live claim, and a death takes no time.
 _LEASE_S = 0.001
+_LONG_US = 2**60
 # Of one task, and of the clock.
 MAX_EXECUTIONS = 2_000
 _MAX_JUMPS = 20_000
@@ -64,7 +68,7 @@ class Play:
         self.injector = Injector(scenario, self.run.id)
         self.outsiders = Outsiders(subject.script)
         self.states = watcher.latest
-        self.executions = Counter[tuple[str, int]]()
+        self.blame = Blame()
         # The sagas and steps that have run, and those of them that were not made late.
         self.reached: set[tuple[str, str]] = set()
         self.never_late: set[tuple[str, str]] = set()
@@ -88,24 +92,37 @@ class Play:
         sweep = False
         if self._ready:
             held = self._ready.popleft()
-            if held.site and self._ready and self.injector.goes_last(held.site):
+            if held.site and (self._ready or self._outlasts(held)) and self.injector.goes_last(held.site):
                 self._last.append(held)
-                return True
-            self._begin(held)
+                self._renew(held, _LONG_US)
+            else:
+                self._begin(held)
         elif self._signal():
             pass
-        elif self._last:
-            self._begin(self._last.popleft())
+        elif self._last and not all(map(self._outlasts, self._last)):
+            self._renew(held := next(filterfalse(self._outlasts, self._last)), 0)
+            self._last.remove(held)
+            self._begin(held)
         elif self._retry() or self._thaw():
             pass
         elif self._next_us is not None:
-            self._stage.scratch.move_to(self._next_us)
+            self._stage.scratch.move_by(self._next_us - self._stage.scratch.now_us())
             self._jumps += 1
             self.is_endless, sweep = self._jumps > _MAX_JUMPS, True
         else:
             return False
         self._turn(sweep=sweep)
         return True
+
+    def _outlasts(self, held: _Held) -> bool:
+        """A slow compensation may still be running when another has used up its attempts."""
+        task = held.grant.task
+        return task.role == "undo" and task.action.timeout is None and self.blame.has_struggling_undo()
+
+    def _renew(self, held: _Held, for_us: int) -> None:
+        now_us, grant = self._stage.scratch.now_us(), held.grant
+        renewal = grant.stream, grant.fence, now_us + for_us, None
+        self._stage.scratch.write(partial(leases.renew, renewals=[renewal], now_us=now_us))
 
     def _begin(self, held: _Held) -> None:
         grant, site, execution = held
@@ -128,18 +145,18 @@ class Play:
             if not can_be_late and not site.is_retry and "undo" in grant.task.node.actions:
                 self.never_late.add((grant.state.graph.plan.saga, grant.task.node.name))
 
-    def _perform(self, held: _Held, fault: Kind | None) -> Report | None:
+    def _perform(self, held: _Held, fault: Kind | None, *, is_held: bool = True) -> Report | None:
         grant, site, execution = held
         state, task = grant.state, grant.task
-        self.executions[state.id, task.id] += 1
-        self.is_endless |= self.executions[state.id, task.id] > MAX_EXECUTIONS
         if site and task.role == "do":
             self.reached.add((state.graph.plan.saga, task.node.name))
-        report = execution.perform(fault) if execution else self.outsiders.agent(grant, fault)
+        outcome = execution.perform(fault) if execution else self.outsiders.agent(grant, fault)
+        self.blame.note(grant, outcome, is_held=is_held)
+        self.is_endless |= self.blame.executions[state.id, task.id] > MAX_EXECUTIONS
         self.injector.adopt_children(state, task)
-        if report is not None:
-            self._reports.append((grant, report))
-        return report
+        if outcome.report is not None:
+            self._reports.append((grant, outcome.report))
+        return outcome.report
 
     def _signal(self) -> bool:
         for state in self._open_runs() if self._subject.script.signals else ():
@@ -150,7 +167,7 @@ class Play:
 
     def _retry(self) -> bool:
         for state in self._open_runs() if self.injector.struck else ():
-            if retry := self.outsiders.retry(state):
+            if retry := self.outsiders.retry(state, self.blame):
                 self.injector.lift()
                 self._send(state.id, retry)
                 return True
@@ -162,7 +179,7 @@ class Play:
             return False
         held = self._stalled.popleft()
         if root.undoing or held.grant.task.role == "undo":
-            self._perform(held, None)
+            self._perform(held, None, is_held=False)
         return True
 
     def _turn(self, *, sweep: bool = False) -> None:

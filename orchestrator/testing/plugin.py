@@ -4,6 +4,7 @@ pytest loads it in every project that has this package, so it imports the engine
 """
 
 import os
+import re
 import sys
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 _APPS = pytest.StashKey["list[Orchestrator]"]()
 _MAX_RUNS = 5
+_PROOF = re.compile(r"^Saga .* passed [\d,]+ scenarios?\b.*\nLeft out:(?:\n  - .*)+", re.MULTILINE)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -72,6 +74,16 @@ def pytest_runtest_makereport(
         except OrchestratorError as error:
             add("runs", safe(f"Their history cannot be read. {error}"))
     return report
+
+
+def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
+    """What a proof has left out would otherwise be hidden with the output of its test."""
+    passed = terminalreporter.stats.get("passed", []) if terminalreporter.verbosity >= 0 else []
+    proofs = [(report.nodeid, found) for report in passed for found in _PROOF.findall(report.capstdout)]
+    if proofs:
+        terminalreporter.section("proofs")
+    for test, found in proofs:
+        terminalreporter.line(f"{test}\n{found}")
 
 
 def _runs_of(item: pytest.Item, failure: pytest.ExceptionInfo[BaseException]) -> "list[Run]":

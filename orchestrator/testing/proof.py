@@ -5,9 +5,11 @@ import shlex
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from textwrap import indent
 
 from orchestrator.events.plan import Plan
+from orchestrator.projections.status import RunStatus
 from orchestrator.rules.state import OPEN_STATUSES
 from orchestrator.testing import faults
 from orchestrator.testing.exploring import Explorer
@@ -83,9 +85,25 @@ def failed(trial: Trial) -> str:
     return "\n".join(map(safe, [*lines, f"Replay: {REPLAY}={shlex.quote(scenario)} {_command()}"]))
 
 
+def crashed(status: RunStatus) -> str:
+    return safe(f"The proof of saga {status.saga!r} says little: {_without_faults(status)}.")
+
+
+def _without_faults(status: RunStatus) -> str:
+    error = status.error
+    where = f" in {error.step!r}" if error and error.step else ""
+    return f"with no fault, the run is {status.status}" + (
+        f" ({error.type}{where}: {error.message})" if error else ""
+    )
+
+
 def _command() -> str:
     if test := os.environ.get("PYTEST_CURRENT_TEST"):
-        return shlex.join(["python", "-m", "pytest", test.rpartition(" (")[0]])
+        # Its path is from pytest's root, which may be above the current folder.
+        path, _, rest = test.rpartition(" (")[0].partition("::")
+        files = (folder / path for folder in (Path.cwd(), *Path.cwd().parents))
+        found = next((os.path.relpath(file) for file in files if file.is_file()), path)
+        return shlex.join(["python", "-m", "pytest", f"{found}::{rest}"])
     return shlex.join(sys.orig_argv)
 
 
@@ -100,11 +118,7 @@ def _gaps(plans: list[Plan], plain: Trial, judge: Judge) -> Iterator[str]:
         return ", ".join(names[:_MAX_NAMED] + more)
 
     if status.status != "completed":
-        error = status.error
-        why = (
-            f" ({error.type}{f' in {error.step!r}' if error.step else ''}: {error.message})" if error else ""
-        )
-        yield f"the way to completion: with no fault, the run is {status.status}{why}"
+        yield f"the way to completion: {_without_faults(status)}"
     if names := named(key for key in steps if key not in judge.reached):
         yield f"steps that no scenario reached: {names}"
     if names := named(key for key, step in steps.items() if step.remote and key in judge.reached):
@@ -120,4 +134,4 @@ def _gaps(plans: list[Plan], plain: Trial, judge: Judge) -> Iterator[str]:
         yield f"results in remote= that no step asked for: {', '.join(map(repr, unused))}"
     if judge.astray:
         yield f"faults in {counted(judge.astray, 'scenario')} that went another way. Does reset() reset all?"
-    yield "three faults at once; faults in hooks, fallbacks, when= and each=; steps that overlap; views"
+    yield "three faults at once; faults in hooks, fallbacks, when= and each=; timeouts; overlaps; views"

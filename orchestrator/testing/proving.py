@@ -1,10 +1,14 @@
 """`prove`: a saga's real steps on the real engine, under every single fault and many pairs."""
 
 import asyncio
+import inspect
 import os
+import threading
+import warnings
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, TypedDict, Unpack
+from typing import Any, NamedTuple, TypedDict, Unpack
 
 from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.errors import InvalidInput, nearest
@@ -18,8 +22,14 @@ from orchestrator.testing.outsiders import Signals, script_of
 from orchestrator.testing.playing import Subject
 from orchestrator.testing.proof import Proof
 from orchestrator.testing.stage import staged
+from orchestrator.twins import await_thread
 
 Check = Callable[[RunStatus], Any]
+
+
+class _Caller(NamedTuple):
+    loop: asyncio.AbstractEventLoop
+    has_left: threading.Event
 
 
 class Options(TypedDict, total=False):
@@ -60,11 +70,17 @@ def prove(
 async def aprove(saga: Saga | str, input: Any = None, *, check: Check, **options: Unpack[Options]) -> Proof:
     """Async steps, and an async `check`, `reset` or lifespan, run on the caller's event loop."""
     __tracebackhide__ = True
-    return await asyncio.to_thread(partial(_prove, asyncio.get_running_loop(), saga, input, check, **options))
+    caller, pool = _Caller(asyncio.get_running_loop(), threading.Event()), ThreadPoolExecutor(1)
+    try:
+        return await await_thread(
+            pool.submit(_prove, caller, saga, input, check, **options), caller.has_left.set
+        )
+    finally:
+        pool.shutdown(wait=False)
 
 
 def _prove(
-    loop: asyncio.AbstractEventLoop | None,
+    caller: _Caller | None,
     saga: Saga | str,
     input: Any,
     check: Check,
@@ -78,50 +94,57 @@ def _prove(
     replay: str | None = None,
 ) -> Proof:
     __tracebackhide__ = True
-    if not callable(check) or not (reset is None or callable(reset)):
+    if not callable(check) or inspect.isgeneratorfunction(check) or not (reset is None or callable(reset)):
         raise InvalidInput("check must be a function of a run's status, and reset a function of nothing.")
     if not isinstance(app, Orchestrator | None):
         raise InvalidInput(f"app must be an Orchestrator, not {app!r}.")
     budget = None if budget is None else check_int(budget, "budget", 1, MAX_COUNT)
     seed = check_int(seed, "seed", 0, MAX_POSITION)
-    with staged(app, loop) as stage:
+    with staged(app, caller.loop if caller else None) as stage:
+        if caller:
+            stage.is_called_off = caller.has_left.is_set
         runtime = stage.app._runtime
         name = runtime.registry.find(saga).graph.plan.saga
-        script = script_of(signals, remote, runtime.max_value_bytes)
-        judge = Judge(stage, Subject(saga, input, script, stragglers), check, reset)
+        subject = Subject(saga, input, script_of(signals, remote, runtime.max_value_bytes), stragglers)
+        new_judge = partial(Judge, stage, subject, check, reset)
         try:
-            if (scenario := _to_replay(replay, name)) is not None:
-                found = proof.replayed(_replay(judge, scenario), seed)
-            else:
-                plain = (explorer := Explorer(judge, seed)).explore(budget)
-                others = sorted({other for other, _ in judge.reached} - {name})
-                programs = [runtime.registry.find(saga), *map(runtime.registry.latest, others)]
-                plans = [program.graph.plan for program in programs if program]
-                found = proof.passed(plans, plain, judge, explorer, seed)
+            trial = _replayed(new_judge(), name, replay)
+            found = proof.replayed(trial, seed) if trial else _explored(new_judge(), budget, seed)
         except Failed as failure:
-            trial = failure.trial
+            failed = failure.trial
         else:
             print(found)
             return found
-    raise AssertionError(proof.failed(trial)) from trial.error
+    raise AssertionError(proof.failed(failed)) from failed.error
 
 
-def _to_replay(given: str | None, saga: str) -> faults.Scenario | None:
-    """The environment's is for whichever proof is of its saga."""
-    if given is None:
-        text = os.environ.get(proof.REPLAY, "").strip()
-        return faults.read(text, saga) if text else None
-    if (scenario := faults.read(given, saga)) is None:
+def _explored(judge: Judge, budget: int | None, seed: int) -> Proof:
+    __tracebackhide__ = True
+    registry, explorer = judge.stage.app._runtime.registry, Explorer(judge, seed)
+    plain = explorer.explore(budget)
+    if plain.has_crashed:
+        warnings.warn(proof.crashed(plain.status), stacklevel=4)
+    others = sorted({other for other, _ in judge.reached} - {plain.status.saga})
+    programs = [registry.find(judge.subject.saga), *map(registry.latest, others)]
+    return proof.passed([each.graph.plan for each in programs if each], plain, judge, explorer, seed)
+
+
+def _replayed(judge: Judge, saga: str, given: str | None) -> Trial | None:
+    """The environment's scenario is for whichever proof comes to its faults. The others run whole."""
+    __tracebackhide__ = True
+    if given is None and not os.environ.get(proof.REPLAY):
+        return None
+    scenario = faults.read(os.environ[proof.REPLAY] if given is None else given, saga)
+    if scenario is None:
+        if given is None:
+            return None
         raise InvalidInput(f"The scenario {given!r} is not of saga {saga!r}.")
-    return scenario
-
-
-def _replay(judge: Judge, scenario: faults.Scenario) -> Trial:
     trial = judge.try_out(scenario)
-    for fault in scenario:
-        if fault not in trial.struck:
-            hint = nearest(fault.site, {opening.site for opening in trial.openings} - {fault.site})
-            raise InvalidInput(f"The run never came to {' '.join(fault)!r}, so that was not replayed.{hint}")
+    for fault in (each for each in scenario if each not in trial.struck):
+        if given is None:
+            return None
+        hint = nearest(fault.site, {opening.site for opening in trial.openings} - {fault.site})
+        raise InvalidInput(f"The run never came to {' '.join(fault)!r}, so that was not replayed.{hint}")
     if trial.complaint:
         raise Failed(trial)
     return trial

@@ -52,8 +52,8 @@ class Scratch(SqliteDatabase):
             self._connection.raw.execute("BEGIN")
             self._connection.time_us = self._start_us
 
-    def move_to(self, time_us: int) -> None:
-        self._connection.time_us = time_us
+    def move_by(self, span_us: int) -> None:
+        self._connection.time_us += max(span_us, 0)
 
     def discard(self) -> None:
         self._connection.raw.close()

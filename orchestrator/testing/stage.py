@@ -32,6 +32,7 @@ class Stage:
         self.scratch = scratch
         self.loop = loop
         self.deps: Any = None
+        self.is_called_off: Callable[[], bool] = bool
         self._home = home
         self._plans = Plans()
 

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import NoReturn
 
 from orchestrator.clock import steady
+from orchestrator.rules.failing import has_attempts
+from orchestrator.wording import counted
 from orchestrator.workers.settings import Settings
 from orchestrator.workers.slots import Slots
-from orchestrator.workers.solitude import can_spare_an_attempt
 
 logger = logging.getLogger("orchestrator")
 
@@ -37,10 +38,17 @@ class Replacement:
     def consider(self) -> None:
         slots = self._slots
         if self._worn_out_at is None:
-            if len(slots.hung) > max(self._settings.concurrency, _FEW_HUNG):
+            if slots.hung and (
+                len(slots.hung) > max(self._settings.concurrency, _FEW_HUNG) or self._is_blocked()
+            ):
                 self._wear_out()
-        elif self._replace and steady() - self._worn_out_at > _DRAIN_S and can_spare_an_attempt(slots.held):
-            slots.finished = True
+        elif self._replace and steady() - self._worn_out_at > _DRAIN_S:
+            # What is on a blocked event loop will never finish.
+            held, is_blocked = list(slots.held.items()), self._is_blocked()
+            if all(
+                has_attempts(grant.task) or (is_blocked and attempt.is_on_loop) for grant, attempt in held
+            ):
+                slots.finished = True
 
     def call_off(self) -> None:
         self._replace = None
@@ -55,13 +63,22 @@ class Replacement:
         if self._thread.ident is not None:
             self._thread.join()
 
+    def _is_blocked(self) -> bool:
+        """One async step that blocks holds up all the others."""
+        return any(attempt.finds_loop_blocked() for attempt in self._slots.hung.values())
+
     def _wear_out(self) -> None:
         hung, self._worn_out_at = self._slots.hung, steady()
         [(step, _)] = Counter(grant.task.node.name for grant in hung).most_common(1)
         logger.warning(
-            "Worker %r has %d attempts that hang, most of them in step %r. %s",
-            *(self._settings.name, len(hung), step),
-            "It is replacing itself." if self._replace else "Only a restart of this process frees them.",
+            "Worker %r has %s hung%s, mostly in step %r. %s",
+            *(
+                self._settings.name,
+                counted(len(hung), "attempt"),
+                " on a blocked event loop" * self._is_blocked(),
+                step,
+            ),
+            "It is replacing itself." if self._replace else "Only a restart of this process mends that.",
         )
         if self._replace:
             self._slots.stopping = True

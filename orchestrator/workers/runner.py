@@ -62,11 +62,18 @@ class Attempt:
 
     def lingers(self) -> bool:
         """Of one that is abandoned and has not reported. A coroutine that never began will not report."""
-        if self._began or self._future is None:
-            return True
-        # It is gone once the event loop gets a turn, which a step that blocks may never allow.
+        return self.finds_loop_blocked() or bool(self._began) or self._future is None
+
+    def finds_loop_blocked(self) -> bool:
+        """Whether the event loop has had no turn since this was first asked."""
+        if self._future is None:
+            return False
         self._probe = self._probe or self._runner.loop.submit(asyncio.sleep(0))
         return not self._probe.done()
+
+    @property
+    def is_on_loop(self) -> bool:
+        return self._future is not None
 
     def _run_sync(self) -> None:
         try:

@@ -52,7 +52,7 @@ class Slots(Rider):
         )
         self.finished = False
         # As of the latest heartbeat.
-        self.hung: list[Grant] = []
+        self.hung: dict[Grant, Attempt] = {}
         self.error: Exception | None = None
         # The state in the latest heartbeat, if there was one.
         self.listed_as: str | None = None

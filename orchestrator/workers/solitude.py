@@ -8,7 +8,7 @@ import threading
 from collections.abc import Collection
 
 from orchestrator.clock import steady
-from orchestrator.engine.taking import Grant
+from orchestrator.engine.taking import Admission, Grant
 from orchestrator.rules.failing import has_attempts
 
 _LEAST_PATIENCE_S = 10.0
@@ -26,6 +26,10 @@ class Room:
         # The worker that has such a task, or waits to. No other claims meanwhile.
         self.taker: Seat | None = None
 
+    def claims(self) -> list[Grant]:
+        # Copies, since other threads change them.
+        return [grant for seat in self.seats for grant in list(seat.held)]
+
 
 class Seat:
     """One worker's part in it. `held` has the worker's claims."""
@@ -39,6 +43,8 @@ class Seat:
         self._since = 0.0
         self._has_asked = False
         self._alone: Grant | None = None
+        self._in_the_way: set[Grant] = set()
+        self._waits_in_vain = 0
 
     @property
     def may_claim(self) -> bool:
@@ -54,22 +60,31 @@ class Seat:
             self._room.seats = tuple(seat for seat in self._room.seats if seat is not self)
         self._give_way()
 
-    def admits(self, won: list[Grant]) -> bool:
-        """Whether such a task may be claimed now, in a transaction that has `won` these so far.
+    def admits(self, won: list[Grant]) -> Admission:
+        """What to do about such a task, in a transaction that has `won` these so far.
 
-        A step may run for hours. So in the end it is run beside those that can afford to lose an attempt.
+        A step may run for hours. So in the end the task runs beside those that can afford to lose an attempt.
+        If one cannot, other work goes on until that ends, and the next wait is twice as long.
         """
         room = self._room
+        if not self._in_the_way.isdisjoint([*won, *room.claims()]):
+            return "pass"
+        self._in_the_way.clear()
         with room.lock:
             if room.taker not in (None, self):
-                return False
+                return "wait"
             if room.taker is None or self._alone is not None:
                 room.taker, self._since, self._alone = self, steady(), None
         self._has_asked = True
         if any(seat.is_claiming for seat in room.seats if seat is not self):
-            return False
-        running = [*won, *(grant for seat in room.seats for grant in list(seat.held))]
-        return not running or (steady() - self._since > self._patience_s and can_spare_an_attempt(running))
+            return "wait"
+        running = [*won, *room.claims()]
+        if running and steady() - self._since < self._patience_s * 2**self._waits_in_vain:
+            return "wait"
+        self._in_the_way = {grant for grant in running if not has_attempts(grant.task)}
+        self._waits_in_vain = self._waits_in_vain + 1 if self._in_the_way else 0
+        self._has_asked = not self._in_the_way
+        return "pass" if self._in_the_way else "now"
 
     def took(self, grants: list[Grant]) -> None:
         """After each commit, once its claims are in `held`."""
@@ -82,11 +97,6 @@ class Seat:
     def _give_way(self) -> None:
         if self._room.taker is self:
             self._room.taker = self._alone = None
-
-
-def can_spare_an_attempt(grants: Collection[Grant]) -> bool:
-    # A copy, since another thread may be changing them.
-    return all(has_attempts(grant.task) for grant in list(grants))
 
 
 PROCESS = Room()

@@ -20,6 +20,6 @@ class Stragglers:
     def forget(self, grant: Grant) -> None:
         self._lost.pop(grant, None)
 
-    def hung(self) -> list[Grant]:
+    def hung(self) -> dict[Grant, Attempt]:
         self._lost = {grant: each for grant, each in self._lost.items() if each[0].lingers()}
-        return [grant for grant, (_, since) in self._lost.items() if steady() - since > self._slow_s]
+        return {grant: each for grant, (each, since) in self._lost.items() if steady() - since > self._slow_s}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator import Retry
+from orchestrator import Queue, Retry
 from orchestrator.engine.claims import claim
 from orchestrator.engine.taking import Claimant
 from orchestrator.workers import solitude
@@ -107,9 +107,11 @@ def test_a_last_attempt_waits_for_every_worker_of_its_process(make_app, monkeypa
         first.start(slow, "early")
         eventually(lambda: running)
         with second.worker(lease=0.9):
-            eventually(lambda: solitude.PROCESS.taker or inside.is_set())
+            eventually(lambda: solitude.PROCESS.taker or inside.is_set() or patience_s == 0)
             assert inside.wait(PATIENCE_S if beside else 1.2) == beside
             late = first.start(slow, "late")
+            if (attempts, patience_s) == (1, 0):
+                eventually(lambda: "late" in running)
             if not beside:
                 go.set()
             result = run.result(PATIENCE_S)
@@ -117,6 +119,41 @@ def test_a_last_attempt_waits_for_every_worker_of_its_process(make_app, monkeypa
             late.result(PATIENCE_S)
 
     assert result == (["early"] if beside else [])
+
+
+@pytest.mark.parametrize("backend", ["sqlite", "postgres"])
+@pytest.mark.parametrize("queues", [[], [Queue("default", concurrency=9)]])
+def test_other_work_goes_on_behind_a_last_attempt_that_cannot_be_alone(make_app, monkeypatch, queues):
+    monkeypatch.setattr("orchestrator.workers.solitude._LEAST_PATIENCE_S", 0)
+    go = threading.Event()
+    long = one_step(lambda ctx: go.wait(PATIENCE_S), name="long", priority=9, retry=Retry(max_attempts=1))
+    quick = one_step(lambda ctx: go.is_set(), name="quick", retry=Retry(max_attempts=2))
+    app = make_app(long, quick, queues=queues)
+    suspects = app.start_many(quick, range(2))
+    for _ in suspects:
+        die_holding(app, lease_s=0.001)
+    app.start(long)
+
+    with app.worker(concurrency=2, lease=0.9):
+        behind = app.start(quick).result(PATIENCE_S)
+        go.set()
+        assert [behind, *(run.result(PATIENCE_S) for run in suspects)] == [False, True, True]
+
+
+def test_a_last_attempt_that_comes_to_a_wait_is_a_suspect_no_more(make_app):
+    inside, go = threading.Event(), threading.Event()
+    saga = one_step(
+        lambda ctx: ctx.input or [ctx.sleep("nap", 0), inside.set(), go.wait(PATIENCE_S)],
+        retry=Retry(max_attempts=2),
+    )
+    app = make_app(saga)
+    app.start(saga)
+    die_holding(app, lease_s=0.001)
+
+    with app.worker():
+        assert inside.wait(PATIENCE_S)
+        assert app.start(saga, "beside").result(PATIENCE_S / 2) == "beside"
+        go.set()
 
 
 def die_holding(app, lease_s):
@@ -145,14 +182,17 @@ def test_a_worker_with_too_many_hung_steps_replaces_itself(
     process = spawn("-m", *command.split(), slots, 4, stderr=subprocess.PIPE, text=True)
     pid, born = shop.start("whoami").result(PATIENCE_S)
 
-    hung = shop.start_many(saga, range(9))
+    hung = shop.start_many(saga, range(count := 9 if saga == "hanger" else 1))
     eventually(lambda: shop.start("whoami").result(PATIENCE_S)[1] != born)
 
     assert (shop.start("whoami").result(PATIENCE_S)[0] == pid) == keeps_pid
     assert {run.status().error.type for run in hung} == {"TimeoutError"}
     process.terminate()
     assert process.wait(PATIENCE_S) == 0
-    assert "has 9 attempts that hang, most of them in step" in process.stderr.read()
+    assert (
+        f"has {'9 attempts hung,' if count > 1 else '1 attempt hung on a blocked event loop'}"
+        in process.stderr.read()
+    )
 
 
 def test_in_a_users_own_program_it_warns_and_goes_on(make_app, caplog):
@@ -163,6 +203,6 @@ def test_in_a_users_own_program_it_warns_and_goes_on(make_app, caplog):
     with app.worker(concurrency=8, lease=0.6):
         for run in app.start_many(saga, [None] * 9):
             run.wait(PATIENCE_S)
-        eventually(lambda: "9 attempts that hang, most of them in step 'step'. Only a restart" in caplog.text)
+        eventually(lambda: "9 attempts hung, mostly in step 'step'. Only a restart" in caplog.text)
         assert app.start(saga, "well").result(PATIENCE_S) == "well"
         go.set()

@@ -25,6 +25,38 @@ def test_a_step_that_is_not_idempotent():
     assert "step 'b' loses its claim" in message
 
 
+def test_a_step_that_raises_when_it_runs_again_though_the_undo_is_clean():
+    world, saga = World("a"), Saga("shop")
+
+    def insert(ctx):
+        assert ctx.idempotency_key not in world.held
+        world.take(ctx)
+
+    saga.step(insert, name="a").compensate(world.give_back)
+
+    message = world.failure(saga)
+
+    assert scenario_in(message) == "shop: dies a"
+    assert "Step 'a' had succeeded, and cannot run twice:\nTraceback" in message
+
+
+@pytest.mark.parametrize("names", [("net", "vm"), ("vm", "net")])
+def test_an_undo_that_raises_until_another_has_run(names):
+    world, saga = World(names), Saga("shop")
+
+    def undo(ctx, result):
+        assert ctx.step == "vm" or "vm" not in world.held.values()
+        world.give_back(ctx, result)
+
+    for name in names:
+        saga.step(world.take, name=name, after=[]).compensate(undo)
+
+    message = world.failure(saga)
+
+    assert scenario_in(message).endswith(", last undo:vm")
+    assert "The compensation of step 'net' fails by itself on every attempt" in message
+
+
 @pytest.mark.parametrize("missing", "abc")
 def test_a_missing_undo(missing):
     world, saga = World("abc"), Saga("shop")
@@ -57,7 +89,7 @@ def test_an_undo_that_cannot_run_twice(how):
         "The run is cancelled during step 'b'.",
         "The worker of the compensation of step 'b' dies after its effect, before that is recorded.",
     ]
-    assert ("fails by itself on every attempt" in message and "KeyError" in message) == (how == "raises")
+    assert ("had succeeded, and cannot run twice" in message and "KeyError" in message) == (how == "raises")
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from tests.helpers import declined, drained, one_step, write
 
 TESTS = """
     from orchestrator import Orchestrator, Permanent, Saga
+    from orchestrator.testing import prove
 
     shop = Saga("shop")
 
@@ -25,6 +26,7 @@ TESTS = """
 
     def test_second(saga_app):
         assert saga_app.runs() == []
+        prove(shop, "card", check=lambda status: None, budget=2)
 
     def test_with_an_app_of_its_own():
         run = Orchestrator(":memory:").run(shop, "money", id="two")
@@ -45,6 +47,7 @@ def test_each_test_has_its_own_database_and_a_failure_tells_its_runs_history(dat
     out = pytest_on(write("test_shop.py", TESTS), *(["--saga-db", server.url()] if server else []))
 
     assert "2 failed, 1 passed" in out
+    assert "test_shop.py::test_second\nSaga 'shop' passed 2 scenarios" in out
     assert "run one: running, waiting for approve" in out
     assert "step 'pay' waits: signal 'approve'" in out
     assert "step 'pay' fails on attempt 1: Permanent: no money" in out

@@ -7,6 +7,7 @@ import shlex
 import subprocess
 import sys
 import threading
+import time
 from collections import Counter
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
@@ -131,7 +132,16 @@ def test_a_person_retries_what_a_fault_has_escalated(options):
     world.sound_step(saga, "b", retry=Retry(max_attempts=1), **options)
     world.sound_step(saga, "c", retry=Retry(max_attempts=1_000_000))
 
-    proof = world.prove(saga, budget=80)
+    @contextmanager
+    def wrapping(ctx):
+        try:
+            yield
+        except Exception as error:
+            raise ConnectionError from error
+
+    proof = world.prove(
+        saga, budget=80, app=Orchestrator(middleware=[wrapping] if "pivot" in options else [])
+    )
 
     assert proof.outcomes.keys() == {"completed", "compensated", "cancelled"}
     assert "a person had to retry" in str(proof)
@@ -144,7 +154,9 @@ def test_listed_signals_go_once_each_and_in_order():
     prove(saga, None, check=results.append, signals=[("s", 1), ("s", 2)], budget=1)
 
     assert results[0].steps["step"].result == [1, 2]
-    with pytest.raises(AssertionError, match=r"no fault injected[^$]*waits for signal 's'. Give its payload"):
+    with pytest.raises(
+        AssertionError, match=r"no fault injected[^$]*waits for signal 's'. Give a \(name, payload\) pair"
+    ):
         prove(saga, None, check=results.append, signals={"s": 1})
 
 
@@ -260,11 +272,56 @@ def test_a_run_that_never_completes_is_no_proof_of_the_rest():
     ]
 
 
+def test_a_saga_that_never_works_passes_only_with_a_warning():
+    with pytest.warns(
+        UserWarning, match="says little: with no fault, the run is compensated .AttributeError"
+    ) as said:
+        World("").prove(one_step(lambda ctx: ctx.idempotency_kye))
+
+    assert said[0].filename.endswith("world.py")
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_step_that_really_outlasts_its_timeout_fails(is_async):
+    async def for_ever(ctx):
+        await asyncio.Event().wait()
+
+    step = for_ever if is_async else lambda ctx: time.sleep(0.02)
+    saga, statuses = one_step(step, timeout=0.01, on_failure="skip"), []
+
+    prove(saga, None, check=statuses.append, budget=1)
+
+    assert (statuses[0].steps["step"].attempts, statuses[0].steps["step"].error.type) == (3, "TimeoutError")
+
+
+def test_a_cancelled_twin_stops_and_gives_its_application_back():
+    app, checked = Orchestrator("own.db"), []
+
+    async def main():
+        async def check(status):
+            checked.append(proving.cancel())
+            await asyncio.sleep(0.01)
+
+        proving = asyncio.create_task(aprove(one_step(lambda ctx: 1), None, check=check, app=app))
+        await asyncio.wait([proving])
+        return proving.cancelled()
+
+    assert (asyncio.run(main()), len(checked), app.runs()) == (True, 1, [])
+
+
+def test_a_wait_that_times_out_is_not_blamed_on_the_checkpoint_before_it():
+    saga = one_step(lambda ctx: [ctx.checkpoint("asked", lambda: 1), ctx.wait_for("never", timeout=60)])
+
+    assert World("").prove(saga).outcomes.keys() == {"compensated", "cancelled"}
+
+
 def test_a_world_that_is_not_reset_is_noticed():
     asked = []
     saga = one_step(lambda ctx: 1, when=lambda ctx: not asked and not asked.append(1))
 
     assert "Does reset() reset all?" in str(prove(saga, None, check=lambda status: None))
+    with pytest.raises(AssertionError, match="There is no reset="):
+        (world := World("a")).prove(world.saga("a"), reset=None)
 
 
 def test_an_interrupt_in_a_step_ends_the_proof_and_leaves_no_thread():
@@ -316,8 +373,8 @@ def test_the_last_line_is_a_command_that_replays_the_failure(monkeypatch):
         from orchestrator import Saga
         from orchestrator.testing import prove
 
-        fine, shop, paid = Saga("fine"), Saga("shop"), []
-        fine.step(lambda ctx: 1, name="pay")
+        fine, shop, paid = Saga("shop"), Saga("shop"), []
+        fine.step(lambda ctx: 1, name="look")
         shop.step(lambda ctx: paid.append(1), name="pay")
         print("others:", prove(fine, None, check=lambda status: None).scenarios > 1)
         prove(shop, None, check=lambda status: print("checked") or len(paid) < 2, reset=paid.clear)
