@@ -134,7 +134,7 @@ class Line:
         found = within_lanes.backs(connection, dict.fromkeys(waits, limit) | choosy, self._avoid)
         # The back may be all too fresh, or all of keys that are full.
         found += ready.fronts(connection, choosy, self._avoid) + self._by_key(dict.fromkeys(choosy, 1))
-        return sorted(map(Ready._make, set(found)), key=Ready.in_line, reverse=True)
+        return sorted(map(Ready._make, set(found)), reverse=True)
 
     def _has_waited(self, task: Ready, wait_us: int) -> bool:
         if wait_us and (from_us := task.since_us + wait_us) > self._transaction.now_us:

@@ -2,6 +2,7 @@
 
 import os
 from hashlib import blake2b
+from zlib import crc32
 
 from orchestrator.projections.survey import Recorded
 from orchestrator.projections.workers import Roster
@@ -29,7 +30,7 @@ class Dealer:
             # Rendezvous hashing: a worker that comes or goes moves only its own share of the values.
             return max(able, key=lambda name: blake2b(f"{name}\0{task.affinity}".encode()).digest())
         # From a random start, so that many short-lived processes deal evenly too.
-        table = hash((task.action.queue, able)) % 1_024
+        table = crc32(repr((task.action.queue, able)).encode()) % 1_024
         turn = self._dealt[table] = (self._dealt.get(table) or int.from_bytes(os.urandom(2))) + 1
         return able[turn % len(able)]
 

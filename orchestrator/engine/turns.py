@@ -59,7 +59,7 @@ class Turns:
         So age lifts a task over a higher priority, but never gives a flood the turns of its equals.
         """
         lines: dict[_Party, list[Ready]] = defaultdict(list)
-        for task in sorted(set(tasks), key=Ready.in_line, reverse=True):
+        for task in sorted(set(tasks), reverse=True):
             lines[_party_of(task)].append(task)
         picks: list[Ready] = []
         while lines and len(picks) < limit:

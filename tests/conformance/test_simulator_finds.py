@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from orchestrator import Conflict, Retry, Saga
+from orchestrator import Conflict, Queue, Retry, Saga
 from orchestrator.workers.runner import Attempt
 from tests.helpers import PATIENCE_S, declined, drained, eventually, one_step
 
@@ -62,3 +62,40 @@ def test_a_hook_that_wakes_after_its_run_was_compacted_is_not_told_that_it_is_ru
         eventually(lambda: app.compact(0, archive=tmp_path / "archive").runs)
 
     assert set(told) == {"completed"}
+
+
+def test_siblings_in_a_limited_queue_go_in_the_same_order_in_every_process(make_app):
+    ran = []
+    part = one_step(lambda ctx: ran.append(ctx.run_id), "part", queue="narrow")
+    whole = one_step(lambda ctx: ctx.gather([ctx.spawn(f"part {n}", part) for n in range(8)]))
+
+    drained(make_app(part, whole, queues=[Queue("narrow", concurrency=1)]), whole)
+
+    assert len(ran) == 8
+    assert ran == sorted(ran)
+
+
+def test_an_item_that_begins_after_its_run_was_compacted_is_not_run_without_its_item(
+    make_app, clock, monkeypatch, tmp_path
+):
+    items = []
+    saga = one_step(lambda ctx: items.append(ctx.item), each=lambda ctx: ["only"], retry=AT_ONCE)
+    stalled, other, resumed = make_app(saga), make_app(saga), threading.Event()
+    run, engine = other.start(saga), stalled._runtime.engine
+
+    with frozen_once(monkeypatch, "do") as frozen, stalled.worker():
+        eventually(lambda: frozen)
+        # The whole process stalls: its worker first, and its step for longer.
+        with monkeypatch.context() as stall:
+            turn, is_stalled = engine.turn, threading.Event()
+            stall.setattr(engine, "turn", lambda: (is_stalled.set(), resumed.wait(PATIENCE_S), turn()))
+            clock.tick(6)
+            assert is_stalled.wait(PATIENCE_S)
+            clock.tick(60)
+            other.drain()
+            assert other.compact(0, archive=tmp_path / "archive").runs == 1
+        resumed.set()
+        eventually(lambda: frozen[0]._context.cancelled)
+
+    assert run.status().status == "completed"
+    assert set(items) == {"only"}

@@ -10,7 +10,7 @@ from pydantic_core import to_json
 
 from orchestrator.engine.patience import patiently
 from orchestrator.engine.taking import Grant
-from orchestrator.errors import InvalidInput, nearest
+from orchestrator.errors import InvalidInput, LeaseLost, nearest
 from orchestrator.events.references import names_in
 from orchestrator.projections.steps import ErrorInfo
 from orchestrator.rules.state import StepState
@@ -116,11 +116,11 @@ class Values:
             self._input = decode(self._program.input.decode, self._grant.state.input, _INPUT)
         else:
             # The input may be as large as all the items together, so an item's task decodes it only if asked.
-            self.item = decode(
-                self._decode_item,
-                self._grant.state.item_of(task),
-                f"Stored item {task.index} of step {name!r}",
-            )
+            item = self._grant.state.item_of(task)
+            # A snapshot takes the place of a run's tasks, and keeps only the items that an undo may need.
+            if self._grant.state.tasks.get(task.id) is not task:
+                raise LeaseLost(f"Run {self.run_id!r} has been compacted since this item was claimed. Stop.")
+            self.item = decode(self._decode_item, item, f"Stored item {task.index} of step {name!r}")
         if task.role == "undo":
             return self, None if task.subject is None else self._decode_result(name, task.subject)
         if task.role == "fallback" and task.of is not None and (error := task.of.error):
