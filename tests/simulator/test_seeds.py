@@ -49,7 +49,14 @@ TO_REACH = {
         for outcome in ("ok", "Conflict")
     ),
     *(f"{call}: ok" for call in ("compact", "rebuild", "rebuild from nothing", "verify", "follow")),
-    *("clock forward", "clock back", "failed commit", "lost commit answer", "repeated transaction"),
+    *(
+        "clock forward",
+        "clock back",
+        "failed commit",
+        "lost commit answer",
+        "repeated transaction",
+        "starved thread",
+    ),
     *("server", "one writer", "lock held by a rival", "stranger's lock", "guest", "session", "stop worker"),
     *("cancel: Refused", "resolve: Refused", "report: LeaseLost", "LateResult after a snapshot"),
 }
@@ -57,7 +64,7 @@ TO_REACH = {
 
 # About one seed in several hundred comes to these, so only longer runs are sure to.
 _RARE = {
-    "ChildReopened",
+    *("ChildReopened", "TaskDeferred key", "LateResult after a snapshot"),
     "a running step is asked to stop",
     "a child is spawned again only if undone, and for a person",
     "no pivot is claimed once an ancestor is undoing",

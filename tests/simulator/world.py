@@ -26,6 +26,7 @@ class World:
         self.disk = Disk(self.scheduler)
         self.reached = Counter()
         self.faults = Faults(self)
+        self.scheduler.delay_of_thread = self.faults.delay_of_thread
         self.on_crash = None
         self.processes, self.executions, self.calls = [], [], []
         # The positions that a follower of the log was given, in order.

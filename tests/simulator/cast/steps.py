@@ -152,7 +152,7 @@ class Steps:
             raise Permanent("The service said no.")
         if fate == "retry after":
             pick = self._world.random.choice
-            raise RetryAfter(pick((0, 0.1, 0.4)), pick(("task", "task", "key", "queue")))
+            raise RetryAfter(pick((0, 0.1, 0.4)), pick(("task", "key", "key", "queue")))
 
 
 def _rarely_failing(step):

@@ -6,7 +6,7 @@ from math import inf
 _OF_PROCESS = ("crash", "pause", "clock forward", "clock back")
 _OF_COMMIT = ("failed commit", "lost commit answer", "repeated transaction")
 _OF_MESSAGE = ("lost", "doubled", "delayed")
-FAULTS = (*_OF_PROCESS, *_OF_COMMIT, *_OF_MESSAGE, "stranger's lock")
+FAULTS = (*_OF_PROCESS, *_OF_COMMIT, *_OF_MESSAGE, "stranger's lock", "starved thread")
 # So that a simulation stays short, and most of its runs get somewhere.
 _MOST_OF_PROCESS = 5
 
@@ -41,6 +41,15 @@ class Faults:
     def round_trip(self):
         if self._random.random() < 0.4:
             self.linger("inside a transaction", 0.002)
+
+    def delay_of_thread(self):
+        """A step's thread may get its first turn long after the claim, while its worker goes on."""
+        if not ("starved thread" in self._chosen and self._draw([True], self._rate * 4)):
+            return 0
+        seconds = self._random.choice((0.3, 1.5))
+        self._world.reached["starved thread"] += 1
+        self.disturb(self._scheduler.process, seconds, "starved thread")
+        return seconds
 
     def of_commit(self):
         if fault := self._draw(self._of_commit, self._rate * 2):

@@ -36,6 +36,8 @@ class Scheduler:
         self.mishaps = []
         # Set while the running fiber must not be left, as in the middle of a database's write.
         self.is_atomic = False
+        # Gives how long a new thread takes to get going.
+        self.delay_of_thread = float
         self._hub = getcurrent()
         self._due = []
         self._order = count()

@@ -87,7 +87,9 @@ class Thread:
         self._over = Event(scheduler)
 
     def start(self):
-        self.ident = self._scheduler.spawn(self._scheduler.process, self._run)
+        self.ident = self._scheduler.spawn(
+            self._scheduler.process, self._run, self._scheduler.delay_of_thread()
+        )
 
     def join(self, timeout=None):
         self._over.wait(timeout)
