@@ -66,7 +66,8 @@ def step_status(tasks: list[TaskFields] | None, progress: dict[int, Progress], *
         status = _one(tasks, progress)
         preparing = len(tasks) == 1 and first.phase in ("ready", "running")
         return replace(status, status="preparing" if preparing else status.status, attempts=0)
-    if each:
+    # `when` has said no, and the step is not skipped yet. In a run that is being undone, it never is.
+    if each and first.result != "false":
         return _many(tasks[1:], int(first.result or 0), progress)
     return step_status(tasks[1:], progress, each=False)
 

@@ -7,7 +7,7 @@ import pytest
 
 from orchestrator import Conflict, Queue, Retry, Saga
 from orchestrator.workers.runner import Attempt
-from tests.helpers import PATIENCE_S, declined, drained, eventually, one_step
+from tests.helpers import PATIENCE_S, declined, drained, eventually, one_step, statuses
 
 ANA = {"by": "ana", "reason": "checked by hand"}
 AT_ONCE = Retry(initial_delay=0)
@@ -99,3 +99,14 @@ def test_an_item_that_begins_after_its_run_was_compacted_is_not_run_without_its_
 
     assert run.status().status == "completed"
     assert set(items) == {"only"}
+
+
+def test_a_run_has_a_status_if_it_is_cancelled_while_when_turns_down_a_step_with_items(app):
+    def no(ctx):
+        app.get(ctx.run_id).cancel()
+        return False
+
+    run = drained(app, one_step(lambda ctx: None, when=no, each=lambda ctx: [1]))
+
+    assert run.status().status == "cancelled"
+    assert statuses(run) == {"step": "pending"}
