@@ -37,7 +37,7 @@ def _wrapped(owner, name, wrapper):
     return patch.object(owner, name, lambda *arguments, **options: wrapper(real, *arguments, **options))
 
 
-@breaks("rule 1", 7)
+@breaks("rule 1", 3)
 def early_join():
     """A step starts once any step that it follows is done."""
 
@@ -50,13 +50,13 @@ def early_join():
     return _wrapped(moves, "settle", settle)
 
 
-@breaks("rule 2", 28)
+@breaks("rule 2", 83)
 def no_fencing():
     """Any claim's result is accepted while the task is running."""
     return patch.object(task, "holds", lambda own, fence: own.phase == "running")
 
 
-@breaks("rule 3", 54)
+@breaks("rule 3", 10)
 def no_renewal():
     """Workers do not renew their leases."""
     return patch.object(exchange, "_renew", lambda *_: None)
@@ -77,13 +77,13 @@ def tags_ignored():
     )
 
 
-@breaks("rule 6", 0)
+@breaks("rule 6", 7)
 def version_ignored():
     """A signal is accepted whatever version it carries."""
     return patch.object(waits, "check_version", lambda *_: None)
 
 
-@breaks("rule 7", 32)
+@breaks("rule 7", 19)
 def skip_before_undo():
     """A failed step is passed over at once, and compensated meanwhile."""
 
@@ -108,7 +108,7 @@ def wrong_undo_order():
     return _wrapped(undo, "_review_task", review)
 
 
-@breaks("rule 9", 0)
+@breaks("rule 9", 6)
 def failed_step_not_undone():
     """Only steps that completed are compensated."""
 
@@ -121,7 +121,7 @@ def failed_step_not_undone():
     return _wrapped(undo, "_condemn", condemn)
 
 
-@breaks("rule 10", 3)
+@breaks("rule 10", 12)
 def late_result_not_undone():
     """A late result is kept, but owes no compensation."""
 
@@ -131,14 +131,14 @@ def late_result_not_undone():
     return patch.dict(evolve._HANDLERS, {LateResult: keep})
 
 
-@breaks("rule 11", 43)
+@breaks("rule 11", 39)
 def skipped_undo_hidden():
     """A run reads `compensated` although a person has skipped a compensation."""
     outcome = property(lambda state: "abandoned" if state.abandoned else state.undone or "completed")
     return patch.object(RunState, "outcome", outcome)
 
 
-@breaks("rule 12", 1)
+@breaks("rule 12", 19)
 def pivot_lifted_by_any_error():
     """A pivot that has failed in any way is taken to have done nothing."""
     return patch.object(pivot, "claim_ended", lambda state, own, harmless: state.pivots.pop(own.id, None))
@@ -150,7 +150,7 @@ def children_left_standing():
     return patch.object(undo, "_recall", lambda *_: None)
 
 
-@breaks("rule 14", 24)
+@breaks("rule 14", 0)
 def signal_counted_twice():
     """A signal's id is forgotten."""
 
@@ -167,7 +167,7 @@ def limit_ignored():
     return patch.object(Allowance, "_is_limited", lambda *_: False)
 
 
-@breaks("log", 0)
+@breaks("log", 3)
 def skipped_event():
     """Compaction leaves one event out of its archive."""
     return _wrapped(

@@ -5,76 +5,9 @@ Each seed turns on its own few features and faults. All at once would mostly cut
 
 import random
 
+from tests.simulator.features import ACTS, FAILURES, OF_CLIENTS, OF_STEPS, OF_SYSTEM, THEMES, WEIGHTS
 from tests.simulator.machine.faults import FAULTS
 
-OF_STEPS = (
-    *("error", "permanent", "retry after", "slow", "step timeout", "skip", "escalate", "fallback", "pivot"),
-    *("when", "each", "breaker", "key", "affinity", "tags", "remote", "failing undo", "busy undo"),
-)
-ACTS = (
-    *("checkpoint", "transaction", "emit", "sleep", "signal", "children"),
-    *("fact", "marker", "decision", "throttle"),
-)
-OF_SYSTEM = ("run timeout", "hooks", "queue limits", "round robin", "trigger", "schedule", "two versions")
-OF_CLIENTS = (
-    *("cancel", "resolve", "lone task", "pause queue", "stop worker", "guest", "session"),
-    *("compact", "rebuild", "verify", "follow", "view"),
-)
-_FAILURES = ("error", "permanent", "retry after", "slow")
-# Most rules are about what follows from the first of these. The last take much time, and bear on few rules.
-_WEIGHTS = dict.fromkeys(("error", "permanent", "slow", "cancel", "resolve", "children", "compact"), 2)
-_WEIGHTS |= dict.fromkeys(("view", "follow", "verify", "rebuild", "schedule", "throttle", "lone task"), 0.4)
-# Half of the seeds dwell on one of these. By chance alone, their features would seldom all meet in one run.
-_THEMES = (
-    ("children", "pivot", "permanent", "retry after", "resolve", "cancel", "run timeout", "skip", "escalate"),
-    (
-        "children",
-        "slow",
-        "step timeout",
-        "permanent",
-        "cancel",
-        "compact",
-        "fallback",
-        "failing undo",
-        "resolve",
-    ),
-    (
-        "slow",
-        "step timeout",
-        "each",
-        "skip",
-        "fallback",
-        "permanent",
-        "compact",
-        "checkpoint",
-        "remote",
-        "hooks",
-    ),
-    (
-        "children",
-        "busy undo",
-        "failing undo",
-        "hooks",
-        "escalate",
-        "permanent",
-        "signal",
-        "resolve",
-        "compact",
-    ),
-    ("pivot", "permanent", "retry after", "run timeout", "when", "each", "children", "breaker"),
-    ("signal", "fact", "decision", "sleep", "run timeout", "cancel", "escalate", "resolve", "step timeout"),
-    (
-        "queue limits",
-        "round robin",
-        "key",
-        "affinity",
-        "each",
-        "breaker",
-        "error",
-        "retry after",
-        "stop worker",
-    ),
-)
 _SERVER_ONLY = ("repeated transaction", "stranger's lock")
 
 
@@ -87,13 +20,13 @@ class _Generator:
         self.seed, self.random = seed, random.Random(f"scenario {seed}")
         self.pick = self.random.choice
         share = self.pick((0.12, 0.25, 0.4))
-        self.theme = self.pick(_THEMES) if self.chance(0.5) else ()
+        self.theme = self.pick(THEMES) if self.chance(0.5) else ()
         if self.theme:
             share /= 3
         self.features = [
             each
             for each in (*OF_STEPS, *ACTS, *OF_SYSTEM, *OF_CLIENTS)
-            if self.chance(0.75 if each in self.theme else share * _WEIGHTS.get(each, 1))
+            if self.chance(0.75 if each in self.theme else share * WEIGHTS.get(each, 1))
         ]
 
     def chance(self, share):
@@ -182,7 +115,7 @@ class _Generator:
     def step(self, name, after, child):
         pick, has = self.pick, self.has
         policies = [each for each in ("skip", "escalate", "fallback") if has(each, 0.5)]
-        step = self.action(_FAILURES, ACTS, child) | {
+        step = self.action(FAILURES, ACTS, child) | {
             "name": name,
             "after": after,
             "priority": pick((0, 0, 1)),
@@ -207,7 +140,7 @@ class _Generator:
 
     def aside(self, child):
         """A compensation or a hook."""
-        failures = _FAILURES if self.has("failing undo") else ("error", "slow")
+        failures = FAILURES if self.has("failing undo") else ("error", "slow")
         acts = ("checkpoint", "transaction", "sleep", "signal", "children") if self.has("busy undo") else ()
         action = self.action(failures, acts, child, "own ")
         if self.has("failing undo", 0.5):

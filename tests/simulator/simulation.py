@@ -96,6 +96,7 @@ class _Story:
             "compact": (partial(clients.send, "command", operators.compact), 3),
             "rebuild": (partial(clients.send, "command", operators.rebuild), 1),
             "verify": (operators.verify, 1),
+            "inspect": (operators.inspect, 2),
             "follow": (operators.follow, 3),
             "pause queue": (operators.pause_queue, 1),
             "stop worker": (operators.stop_worker, 2),
@@ -159,6 +160,8 @@ class _Story:
 
     def _take_stock(self):
         world, operators = self.world, self.operators
+        if world.has("inspect"):
+            operators.inspect()
         if world.has("follow"):
             operators.follow()
         if world.has("verify"):

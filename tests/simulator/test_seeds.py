@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 from hashlib import sha256
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
 from typing import get_args
 
@@ -14,6 +14,7 @@ import pytest
 from orchestrator.events import catalog, types
 from tests.simulator import campaign, report
 from tests.simulator.checker import CHECKS
+from tests.simulator.scenario import generate
 
 SEEDS = 300
 # A change to the engine changes each seed's course, so what is rare may take more of them.
@@ -48,7 +49,10 @@ TO_REACH = {
         for call in ("cancel", "signal", "resolve", "put")
         for outcome in ("ok", "Conflict")
     ),
-    *(f"{call}: ok" for call in ("compact", "rebuild", "rebuild from nothing", "verify", "follow")),
+    *(
+        f"{call}: ok"
+        for call in ("compact", "rebuild", "rebuild from nothing", "verify", "follow", "inspect")
+    ),
     *(
         "clock forward",
         "clock back",
@@ -113,14 +117,17 @@ def digests(seeds):
 
 
 def test_a_seed_gives_the_same_log_in_any_process_and_after_any_other_seed():
-    program = f"from {__name__} import digests; print(sorted(digests(range(11, -1, -1)).items()))"
+    # Siblings in a queue with a policy tie for their place, which is where a set's order would show.
+    tying = (seed for seed in count(4) if {"children", "queue limits"} <= {*generate(seed)["features"]})
+    seeds = [*range(4), *islice(tying, 6)]
+    program = f"from {__name__} import digests; print(sorted(digests({seeds[::-1]}).items()))"
     other_hashes = os.environ | {"PYTHONHASHSEED": "2" if os.environ.get("PYTHONHASHSEED") == "1" else "1"}
 
-    here = digests(range(12))
+    here = digests(seeds)
     there = subprocess.run(
         [sys.executable, "-c", program], cwd=ROOT, env=other_hashes, capture_output=True, text=True
     )
 
-    assert len(set(here.values())) == 12
-    assert digests(range(3)).items() <= here.items()
+    assert len(set(here.values())) == len(seeds)
+    assert digests(range(2)).items() <= here.items()
     assert there.stdout.strip() == str(sorted(here.items())), there.stderr

@@ -2,6 +2,8 @@
 
 from functools import partial
 
+from orchestrator.durations import to_datetime
+
 _ACTIONS = ("retry", "retry", "complete", "complete", "skip", "skip", "compensate", "abandon")
 _PROJECTIONS = ("runs", "tasks", "labels", "registers", "decisions", "stakes")
 
@@ -87,6 +89,24 @@ class Operators:
             finally:
                 world.scheduler.is_atomic = False
             call.answer = sorted(map(repr, before ^ self._rows()))
+
+    def inspect(self):
+        """As a console does. All must work on any history, and a replay must agree with the projections."""
+        world, app = self._world, self._clients.app
+        with world.call("inspect") as call:
+            app.queues(), app.workers(), app.replay(to_datetime(world.scheduler.now_us()))
+            listed = app.runs()
+            call.answer = [each.id for each in listed if app.get(each.id).replay(each.version) != each]
+            for status in world.random.sample(listed, min(len(listed), 2)):
+                run = app.get(status.id)
+                (
+                    run.explain(world.random.randint(1, status.version)),
+                    run.explain(),
+                    run.brief(),
+                    run.mermaid(),
+                )
+                if not world.faults.are_on:
+                    run.frames()
 
     def follow(self):
         """One follower, which goes on from where it was."""

@@ -8,7 +8,18 @@ import traceback
 from collections import Counter
 from typing import NamedTuple
 
-from tests.simulator.checker import claims, families, forward, going_back, people, record, resting, waiting
+from tests.simulator.checker import (
+    claims,
+    debts,
+    failures,
+    families,
+    forward,
+    people,
+    record,
+    resting,
+    undoing,
+    waiting,
+)
 from tests.simulator.checker.history import History
 from tests.simulator.checker.policies import policies_hold
 
@@ -19,10 +30,10 @@ CHECKS = {
     "rule 4": claims.attempts_are_counted_and_keys_kept,
     "rule 5": forward.workers_claim_what_they_can_run,
     "rule 6": forward.stale_versions_are_refused,
-    "rule 7": going_back.failures_follow_their_policy,
-    "rule 8": going_back.an_undo_stops_and_then_unwinds,
-    "rule 9": going_back.what_started_is_compensated,
-    "rule 10": going_back.late_results_are_kept_and_undone,
+    "rule 7": failures.failures_follow_their_policy,
+    "rule 8": undoing.an_undo_stops_and_then_unwinds,
+    "rule 9": debts.what_started_is_compensated,
+    "rule 10": debts.late_results_are_kept_and_undone,
     "rule 11": people.escalations_wait_for_a_person,
     "rule 12": families.a_pivot_forbids_an_undo,
     "rule 13": families.children_are_undone_first,
@@ -45,7 +56,13 @@ class Violation(NamedTuple):
 
 def judge(evidence):
     """Gives the violations, and how often each (check, clause) was put to the test."""
-    history, violations, tested = History(evidence), [], Counter()
+    violations, tested = [], Counter()
+    try:
+        history = History(evidence)
+    except Exception:
+        return [
+            Violation("log", "the log can be read as runs and tasks", detail=traceback.format_exc())
+        ], tested
 
     def expect(holds, clause, event=None, detail=None):
         tested[name, clause] += 1

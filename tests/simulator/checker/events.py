@@ -59,7 +59,7 @@ def last(events, before=inf):
 
 
 def stored_rows(evidence):
-    """Of the archive files that the log names, and of the log."""
+    """Of the log, and of every archive file."""
     rows = {row[0]: row for row in evidence.rows}
     for packed in evidence.archive:
         for line in gzip.decompress(packed).splitlines()[1:]:

@@ -1,7 +1,7 @@
 """Rules 12 and 13: pivots, and children."""
 
 from tests.simulator.checker.events import NEVER, first
-from tests.simulator.checker.going_back import policy_of
+from tests.simulator.checker.failures import policy_of
 from tests.simulator.checker.history import FORWARD, UNDONE
 from tests.simulator.checker.questions import binds, children_are_undone, is_past_pivot, may_have_timed_out
 

@@ -142,7 +142,8 @@ class History:
         self.evidence, self.scenario = evidence, evidence.scenario
         self.rows = stored_rows(evidence)
         self.streams, self.by_id = defaultdict(list), {}
-        for event in events_of(self.rows, evidence.commits):
+        # From the tape, so that a hole in what is stored is one fault, and does not upset every rule.
+        for event in events_of(evidence.tape, evidence.commits):
             self.streams[event.stream].append(event)
         for stream, events in list(self.streams.items()):
             if stream.startswith("run:"):

@@ -14,7 +14,7 @@ def the_log_is_whole(history, expect):
             run = history.by_id.get(call.run)
             expect(run and run.start.pos <= call.ended, "an accepted start is in the log", None, call)
         expect(call.outcome != "Conflict", "the same start again gives the same run", None, call)
-    for call in history.calls("verify", "rebuild", "rebuild from nothing"):
+    for call in history.calls("verify", "inspect", "rebuild", "rebuild from nothing"):
         if call.outcome == "ok":
             expect(not call.answer, "a replay gives the projections that are stored", None, call)
     if "follow" in history.scenario["features"]:

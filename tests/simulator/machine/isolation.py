@@ -17,6 +17,7 @@ import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from queue import SimpleQueue
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -31,7 +32,8 @@ _LAYERS = tuple(
     f"orchestrator.{name}"
     for name in ("app", "coordination", "engine", "forensics", "projections", "store", "twins", "workers")
 )
-GUEST_LEASE_S = 1.5
+# In place of 15 s, which a guest that crashes would leave the others to spend on heartbeats.
+_GUEST_LEASE_S = 1.5
 
 
 class Isolation:
@@ -57,7 +59,9 @@ class Isolation:
         def like(module, **own):
             return module, SimpleNamespace(**vars(module) | own)
 
+        real_guest = settings.for_one_run
         return [
+            (real_guest, lambda run_id: replace(real_guest(run_id), lease_s=_GUEST_LEASE_S)),
             (clock.steady, steady),
             (clock.now_us, lambda: self.scheduler.now_us()),
             (time.sleep, sleep),
@@ -78,7 +82,7 @@ class Isolation:
                 urandom=lambda size: self.entropy.randbytes(size),
                 getpid=lambda: 1,
                 fsync=lambda descriptor: None,
-                environ={"ORCHESTRATOR_LEASE": str(GUEST_LEASE_S), "ORCHESTRATOR_TAGS": "gpu"},
+                environ={"ORCHESTRATOR_TAGS": "gpu"},
             ),
             like(secrets, token_hex=lambda size: self.entropy.randbytes(size).hex()),
             like(socket, gethostname=lambda: "guest"),

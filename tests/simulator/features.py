@@ -1,0 +1,52 @@
+"""The features that a seed may turn on, and how likely each is."""
+
+OF_STEPS = (
+    *("error", "permanent", "retry after", "slow", "step timeout", "skip", "escalate", "fallback", "pivot"),
+    *("when", "each", "breaker", "key", "affinity", "tags", "remote", "failing undo", "busy undo"),
+)
+ACTS = (
+    *("checkpoint", "transaction", "emit", "sleep", "signal", "children"),
+    *("fact", "marker", "decision", "throttle"),
+)
+OF_SYSTEM = ("run timeout", "hooks", "queue limits", "round robin", "trigger", "schedule", "two versions")
+OF_CLIENTS = (
+    *("cancel", "resolve", "lone task", "pause queue", "stop worker", "guest", "session"),
+    *("compact", "rebuild", "verify", "follow", "view", "inspect"),
+)
+FAILURES = ("error", "permanent", "retry after", "slow")
+# Most rules are about what follows from the first of these. The last take much time, and bear on few rules.
+WEIGHTS = dict.fromkeys(("error", "permanent", "slow", "cancel", "resolve", "children", "compact"), 2)
+WEIGHTS |= dict.fromkeys(
+    ("view", "inspect", "follow", "verify", "rebuild", "schedule", "throttle", "lone task"), 0.4
+)
+# Half of the seeds dwell on one of these. By chance alone, their features would seldom all meet in one run.
+THEMES = (
+    (
+        *("children", "pivot", "permanent", "retry after", "resolve"),
+        *("cancel", "run timeout", "skip", "escalate"),
+    ),
+    (
+        *("children", "slow", "step timeout", "permanent", "cancel"),
+        *("compact", "fallback", "failing undo", "resolve"),
+    ),
+    (
+        *("slow", "step timeout", "each", "skip", "fallback"),
+        *("permanent", "compact", "checkpoint", "remote", "hooks"),
+    ),
+    (
+        *("children", "busy undo", "failing undo", "hooks", "escalate"),
+        *("permanent", "signal", "resolve", "compact"),
+    ),
+    (
+        *("pivot", "permanent", "retry after", "run timeout", "when"),
+        *("each", "children", "breaker"),
+    ),
+    (
+        *("signal", "fact", "decision", "sleep", "run timeout"),
+        *("cancel", "escalate", "resolve", "step timeout"),
+    ),
+    (
+        *("queue limits", "round robin", "key", "affinity", "each"),
+        *("breaker", "error", "retry after", "stop worker"),
+    ),
+)
