@@ -124,6 +124,7 @@ def on_pivoted(state: RunState, event: events.ChildPivoted, at_us: int) -> Task:
         state.pivots[event.child] = None
     else:
         del state.pivots[event.child]
+        undo.pivot_lifted(state, state.children[event.child])
     return state.tasks[event.task]
 
 

@@ -65,12 +65,27 @@ def child_moved(state: RunState, child: Child) -> None:
     left = child.task.brood.left if child.task.brood else None
     assert left is not None
     if child.status is None:
-        left.setdefault(child.level, {})[child] = None
+        if child.id not in state.pivots:
+            left.setdefault(child.level, {})[child] = None
     elif awaits_undo(child):
         state.left_undone |= child.status == "abandoned"
         del left[child.level][child]
         if not left[child.level]:
             del left[child.level]
+    review(state, child.task)
+
+
+def pivot_lifted(state: RunState, child: Child) -> None:
+    """A child that was left alone for its pivot is undone after all. It could outlast its parent's undo."""
+    brood = child.task.brood
+    if brood is None or brood.left is None or child.status not in (None, "completed"):
+        return
+    # The child may be compacted too, and its snapshot has kept nothing for an undo.
+    if state.abandoned or state.summed_at:
+        return
+    brood.left = dict(sorted({child.level: {}, **brood.left}.items()))
+    brood.left[child.level][child] = None
+    state.orders[child] = "undo" if child.level in brood.told else "stop"
     review(state, child.task)
 
 
@@ -92,8 +107,10 @@ def _recall(state: RunState, task: Task) -> None:
         return
     brood.left = {}
     for child in sorted(brood.children, key=lambda child: child.level):
+        if child.id in state.pivots:
+            continue
         state.left_undone |= child.status == "abandoned"
-        if child.status in (None, "completed") and child.id not in state.pivots:
+        if child.status in (None, "completed"):
             brood.left.setdefault(child.level, {})[child] = None
             state.orders[child] = "stop"
 

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 
 import pytest
 
-from orchestrator import Conflict, Queue, Retry, Saga
+from orchestrator import Conflict, LeaseLost, Permanent, Queue, Retry, Saga
 from orchestrator.workers.runner import Attempt
-from tests.helpers import PATIENCE_S, declined, drained, eventually, one_step, statuses
+from tests.helpers import PATIENCE_S, agrees_with_its_log, declined, drained, eventually, one_step, statuses
 
 ANA = {"by": "ana", "reason": "checked by hand"}
 AT_ONCE = Retry(initial_delay=0)
@@ -110,3 +110,92 @@ def test_a_run_has_a_status_if_it_is_cancelled_while_when_turns_down_a_step_with
 
     assert run.status().status == "cancelled"
     assert statuses(run) == {"step": "pending"}
+
+
+@pytest.fixture
+def skipped_past_its_pivot(app):
+    """A person has skipped the step that spawned `child`, whose pivot an agent still holds."""
+    part = Saga("part")
+    part.remote("charge", pivot=True, compensate=True, retry=AT_ONCE)
+
+    def manage(ctx):
+        ctx.spawn("part", part)
+        ctx.wait_for("fail")
+        raise Permanent("declined")
+
+    saga = one_step(manage)
+    saga.step(lambda ctx: ctx.wait_for("go"), name="next")
+    run = drained(app, saga)
+    claim = app.claim(worker="agent")
+    run.signal("fail")
+    app.drain()
+    app.escalations()[0].resolve("skip", **ANA)
+    app.drain()
+    return run, app.get(claim.run_id), claim
+
+
+def test_a_child_that_a_skip_left_at_its_pivot_is_undone_once_that_is_lifted(app, skipped_past_its_pivot):
+    run, child, claim = skipped_past_its_pivot
+
+    claim.release()
+    run.cancel()
+
+    assert app.claim(worker="agent") is None
+    assert (agrees_with_its_log(run).status, child.status().status) == ("cancelled", "compensated")
+
+
+def test_a_child_left_past_its_pivot_does_not_hold_its_parent_once_a_late_result_reopens_it(app, clock):
+    part = Saga("part")
+    part.remote("book", compensate=True, on_failure="skip", retry=Retry(max_attempts=1))
+    part.step(lambda ctx: None, name="charge", pivot=True)
+
+    def manage(ctx):
+        ctx.call("part", part)
+        raise Permanent("declined")
+
+    saga = one_step(manage)
+    saga.step(lambda ctx: ctx.wait_for("go"), name="next")
+    run = drained(app, saga)
+    lost = app.claim(worker="slow", lease=1)
+    clock.tick(2)
+    app.claim(worker="agent").complete()
+    app.drain()
+    app.escalations()[0].resolve("skip", **ANA)
+
+    with pytest.raises(LeaseLost):
+        lost.complete("booked")
+    app.claim(worker="agent").complete()
+    run.signal("go")
+    app.drain()
+
+    assert agrees_with_its_log(run).status == "completed"
+
+
+@pytest.mark.parametrize("order", [("part", "saga"), ("saga", "part")])
+def test_a_skip_ends_the_same_whether_its_child_is_abandoned_past_its_pivot_before_or_after(app, order):
+    part = one_step(lambda ctx: None, "part", pivot=True)
+    part.step(declined, name="ship")
+
+    def manage(ctx):
+        ctx.spawn("part", part)
+        ctx.wait_for("fail")
+        raise Permanent("declined")
+
+    run = drained(app, one_step(manage))
+    run.signal("fail")
+    app.drain()
+
+    for saga in order:
+        app.escalations(saga=saga)[0].resolve("abandon" if saga == "part" else "skip", **ANA)
+
+    assert agrees_with_its_log(run).status == "completed"
+
+
+def test_the_past_is_explained_although_the_clock_was_set_back(app, clock):
+    part = one_step(lambda ctx: (ctx.wait_for("go"), declined(ctx)), "part")
+    run = drained(app, one_step(lambda ctx: ctx.call("part", part)))
+    clock.tick(-60)
+    app.get(app.runs(parent=run.id)[0].id).signal("go")
+    app.drain()
+
+    assert "RunFailed" in str(run.explain(at=run.status().version - 1))

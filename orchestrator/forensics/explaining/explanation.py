@@ -75,7 +75,10 @@ def _read(
             timeline.note(record, event, state)
 
     def of_child(child: str) -> list[Cause]:
+        history = sources.history(RUN_PREFIX + child)
+        # The clock may have been set back since the child began.
+        point = then if then.at_us is None else Point(at_us=max(then.at_us, history[0].at_us))
         # A child's last cause is its start, which its parent's chain goes on to explain.
-        return _read(sources, until(sources.history(RUN_PREFIX + child), then), then)[1][:-1]
+        return _read(sources, until(history, point), point)[1][:-1]
 
     return state, chain.causes(sources.database, state, of_child)

@@ -90,6 +90,8 @@ def _check_end(run, end, expect):
             each.status == "abandoned" and each.pos < end.pos and _was_to_be_undone(task, end)
             for task in tasks
             for child in task.children
+            # One that is past its pivot was never to be undone.
+            if not is_past_pivot(child, end.pos)
             for each in child.of_kind["RunEnded"]
         )
     )
