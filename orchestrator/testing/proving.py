@@ -7,6 +7,7 @@ import threading
 import warnings
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple, TypedDict, Unpack
 
@@ -30,6 +31,9 @@ Check = Callable[[RunStatus], Any]
 class _Caller(NamedTuple):
     loop: asyncio.AbstractEventLoop
     has_left: threading.Event
+
+
+_awaiting: ContextVar[_Caller | None] = ContextVar("awaiting", default=None)
 
 
 class Options(TypedDict, total=False):
@@ -64,42 +68,13 @@ def prove(
     `budget` is the most scenarios, which are sampled from `seed` beyond that. `replay` tries only one.
     """
     __tracebackhide__ = True
-    return _prove(None, saga, input, check, reset, app, signals, remote, budget, seed, stragglers, replay)
-
-
-async def aprove(saga: Saga | str, input: Any = None, *, check: Check, **options: Unpack[Options]) -> Proof:
-    """Async steps, and an async `check`, `reset` or lifespan, run on the caller's event loop."""
-    __tracebackhide__ = True
-    caller, pool = _Caller(asyncio.get_running_loop(), threading.Event()), ThreadPoolExecutor(1)
-    try:
-        return await await_thread(
-            pool.submit(_prove, caller, saga, input, check, **options), caller.has_left.set
-        )
-    finally:
-        pool.shutdown(wait=False)
-
-
-def _prove(
-    caller: _Caller | None,
-    saga: Saga | str,
-    input: Any,
-    check: Check,
-    reset: Callable[[], Any] | None = None,
-    app: Orchestrator | None = None,
-    signals: Signals | None = None,
-    remote: Mapping[str, Any] | None = None,
-    budget: int | None = None,
-    seed: int = 0,
-    stragglers: bool = False,
-    replay: str | None = None,
-) -> Proof:
-    __tracebackhide__ = True
     if not callable(check) or inspect.isgeneratorfunction(check) or not (reset is None or callable(reset)):
         raise InvalidInput("check must be a function of a run's status, and reset a function of nothing.")
     if not isinstance(app, Orchestrator | None):
         raise InvalidInput(f"app must be an Orchestrator, not {app!r}.")
     budget = None if budget is None else check_int(budget, "budget", 1, MAX_COUNT)
     seed = check_int(seed, "seed", 0, MAX_POSITION)
+    caller = _awaiting.get()
     with staged(app, caller.loop if caller else None) as stage:
         if caller:
             stage.is_called_off = caller.has_left.is_set
@@ -118,12 +93,26 @@ def _prove(
     raise AssertionError(proof.failed(failed)) from failed.error
 
 
+async def aprove(saga: Saga | str, input: Any = None, *, check: Check, **options: Unpack[Options]) -> Proof:
+    """Async steps, and an async `check`, `reset` or lifespan, run on the caller's event loop."""
+    __tracebackhide__ = True
+    caller, pool = _Caller(asyncio.get_running_loop(), threading.Event()), ThreadPoolExecutor(1)
+    # The pool's thread is new, so nothing else sees this.
+    pool.submit(_awaiting.set, caller)
+    try:
+        return await await_thread(
+            pool.submit(prove, saga, input, check=check, **options), caller.has_left.set
+        )
+    finally:
+        pool.shutdown(wait=False)
+
+
 def _explored(judge: Judge, budget: int | None, seed: int) -> Proof:
     __tracebackhide__ = True
     registry, explorer = judge.stage.app._runtime.registry, Explorer(judge, seed)
     plain = explorer.explore(budget)
     if plain.has_crashed:
-        warnings.warn(proof.crashed(plain.status), stacklevel=4)
+        warnings.warn(proof.crashed(plain.status), stacklevel=3)
     others = sorted({other for other, _ in judge.reached} - {plain.status.saga})
     programs = [registry.find(judge.subject.saga), *map(registry.latest, others)]
     return proof.passed([each.graph.plan for each in programs if each], plain, judge, explorer, seed)
