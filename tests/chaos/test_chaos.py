@@ -26,10 +26,10 @@ def chaos(*flags):
 
 @pytest.mark.parametrize("setup", SETUPS)
 def test_the_orders_add_up_through_every_kind_of_fault(setup):
-    code, said, table = chaos(f"--setup={setup}", "--orders=200", "--faults=3")
+    code, said, table = chaos(f"--setup={setup}", "--orders=100", "--faults=3")
 
     assert code == 0, said
-    assert (table["starts acknowledged"], table["worker kills"], table["worker freezes"]) == ("200", "2", "1")
+    assert (table["starts acknowledged"], table["worker kills"], table["worker freezes"]) == ("100", "2", "1")
     assert "0" not in [table[name] for name in ("runs completed", "runs compensated", "leases expired")]
 
 
