@@ -225,10 +225,12 @@ class Attempt:
         )
 
     def _report(self, fail: Fail) -> None:
-        grant = self._grant
+        grant, how = self._grant, f"{fail.error.type}: {fail.error.message!r}"
+        if self._future is not None and self._future.cancelled():
+            how = "it was cancelled, having lost its claim to a timeout, a lease expiry or an undo"
         logger.info(
-            "%s of run %r failed on attempt %d: %s: %r",
-            *(self._function.what, grant.state.id, grant.attempt, fail.error.type, fail.error.message),
+            "%s of run %r failed on attempt %d: %s",
+            *(self._function.what, grant.state.id, grant.attempt, how),
             extra=logs.fields_of(self._context),
         )
         self._deliver(fail)

@@ -5,7 +5,7 @@ import os
 import signal
 import threading
 import time
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing, suppress
 from typing import NamedTuple
 
 from orchestrator import Orchestrator, StoreError
@@ -14,6 +14,7 @@ from tests.chaos import orders
 from tests.chaos.disk import Disk
 from tests.chaos.nursery import Nursery
 from tests.chaos.receipts import Receipts
+from tests.chaos.rig import Rig
 from tests.servers.brokers import Redis
 from tests.servers.postgres import Postgres
 
@@ -34,7 +35,7 @@ class Member(NamedTuple):
     pid: int
 
 
-class Stage(ExitStack):
+class Stage(Rig):
     def __init__(self, setup, folder, seed, count):
         super().__init__()
         self.setup, self.folder, self.seed, self.count = setup, folder, seed, count
@@ -47,14 +48,6 @@ class Stage(ExitStack):
         self._serial = itertools.count(1)
         self._thaws = {}
         self._have_worked = set()
-
-    def __enter__(self):
-        try:
-            self._open()
-        except BaseException:
-            self.close()
-            raise
-        return self
 
     def _open(self):
         self.disk = self.enter_context(Disk(self.folder / "disk", 128 * 2**20 + self.count * 50_000))

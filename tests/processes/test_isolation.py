@@ -1,5 +1,6 @@
 """Steps that kill their process, or hang in it."""
 
+import asyncio
 import os
 import subprocess
 import threading
@@ -206,3 +207,12 @@ def test_in_a_users_own_program_it_warns_and_goes_on(make_app, caplog):
         eventually(lambda: "9 attempts hung, mostly in step 'step'. Only a restart" in caplog.text)
         assert app.start(saga, "well").result(PATIENCE_S) == "well"
         go.set()
+
+
+def test_the_log_says_why_a_coroutine_was_cancelled(app, caplog):
+    async def for_ever(ctx):
+        await asyncio.Event().wait()
+
+    with caplog.at_level("INFO", "orchestrator"), app.worker():
+        app.start(one_step(for_ever, timeout=0.5, retry=Retry(max_attempts=1)))
+        eventually(lambda: "it was cancelled, having lost its claim to a timeout" in caplog.text)

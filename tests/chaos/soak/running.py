@@ -4,12 +4,13 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
 import psutil
 
 from orchestrator.clock import steady
 from tests.chaos.nursery import own_environment
+from tests.chaos.rig import Rig
 from tests.chaos.soak.judge import sample
 from tests.chaos.soak.load import TOKEN, Load
 from tests.helpers import eventually
@@ -21,20 +22,12 @@ APP = "tests.chaos.soak.errands"
 _SAMPLE_EVERY_S = 5
 
 
-class Soak(ExitStack):
+class Soak(Rig):
     def __init__(self, folder):
         super().__init__()
         self.loads = {}
         self.processes = {"client of both": psutil.Process()}
         self._folder = folder
-
-    def __enter__(self):
-        try:
-            self._open()
-        except BaseException:
-            self.close()
-            raise
-        return self
 
     def _open(self):
         postgres, redis = self.enter_context(Postgres()), self.enter_context(Redis())
