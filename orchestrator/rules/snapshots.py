@@ -9,8 +9,12 @@ _MAX_SIGNALS = 100
 
 def is_at_rest(state: RunState) -> bool:
     """Nothing but a late result can move it: no hook is open, and no child waits for another."""
-    waited_for = (child.status is None and child.followers for child in state.children.values())
-    return state.ended_us is not None and not state.open and (state.abandoned or not any(waited_for))
+    # Abandoning a run ends all its children but those of its hooks.
+    going_on = (
+        child for child in state.children.values() if not state.abandoned or child.task.role == "hook"
+    )
+    is_waited_for = any(child.status is None and child.followers for child in going_on)
+    return state.ended_us is not None and not state.open and not is_waited_for
 
 
 def take(state: RunState, last_us: int, chain: str, archive: str) -> RunSnapshot:

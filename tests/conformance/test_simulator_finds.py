@@ -199,3 +199,18 @@ def test_the_past_is_explained_although_the_clock_was_set_back(app, clock):
     app.drain()
 
     assert "RunFailed" in str(run.explain(at=run.status().version - 1))
+
+
+def test_an_abandoned_run_is_not_compacted_while_its_hooks_children_wait_for_each_other(app, tmp_path):
+    first, second = one_step(lambda ctx: ctx.wait_for("go"), "first"), one_step(lambda ctx: None, "second")
+    saga = one_step(declined, on_failure="escalate")
+    saga.on_end(lambda ctx, status: ctx.spawn("second", second, after=ctx.spawn("first", first)))
+    run = drained(app, saga)
+    app.escalations()[0].resolve("abandon", **ANA)
+    app.drain()
+
+    app.compact(0, archive=tmp_path / "archive")
+    app.get(app.runs(saga="first")[0].id).signal("go")
+    app.drain()
+
+    assert [child.status for child in app.runs(parent=run.id)] == ["completed", "completed"]
