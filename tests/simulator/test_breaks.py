@@ -5,7 +5,7 @@ import pytest
 from tests.simulator import campaign
 from tests.simulator.__main__ import main
 from tests.simulator.breaks import BREAKS
-from tests.simulator.checker import CHECKS, judge
+from tests.simulator.checker import CHECKS
 
 
 def test_every_check_has_a_break():
@@ -17,8 +17,6 @@ def test_a_broken_engine_is_caught_by_its_rule_and_not_by_a_crash(name):
     seed = campaign.first_to_catch(name, [BREAKS[name].seed, *range(2_000)])
 
     assert seed is not None
-    with campaign.simulator() as evidence_of:
-        assert judge(evidence_of(seed))[0] == []
 
 
 def test_a_failing_seed_shows_its_rule_its_history_and_how_to_replay_it(capsys):

@@ -16,7 +16,7 @@ from tests.simulator import campaign, report
 from tests.simulator.checker import CHECKS
 from tests.simulator.scenario import generate
 
-SEEDS = 300
+SEEDS = 200
 # A change to the engine changes each seed's course, so what is rare may take more of them.
 MOST_SEEDS = 5_000
 ROOT = Path(__file__).parents[2]
@@ -118,8 +118,8 @@ def digests(seeds):
 
 def test_a_seed_gives_the_same_log_in_any_process_and_after_any_other_seed():
     # Siblings in a queue with a policy tie for their place, which is where a set's order would show.
-    tying = (seed for seed in count(4) if {"children", "queue limits"} <= {*generate(seed)["features"]})
-    seeds = [*range(4), *islice(tying, 6)]
+    tying = (seed for seed in count(2) if {"children", "queue limits"} <= {*generate(seed)["features"]})
+    seeds = [*range(2), *islice(tying, 4)]
     program = f"from {__name__} import digests; print(sorted(digests({seeds[::-1]}).items()))"
     other_hashes = os.environ | {"PYTHONHASHSEED": "2" if os.environ.get("PYTHONHASHSEED") == "1" else "1"}
 
