@@ -61,6 +61,8 @@ class Agent:
             execution.value = None if claim.compensation else result_of(step, claim.fence)
             report = partial(claim.complete, execution.value)
         for delay_s in world.faults.deliveries("report"):
+            # The calm must not end while this is on its way, since it may give a run more to do.
+            world.faults.quiet_from = max(world.faults.quiet_from, world.scheduler.now + delay_s + 0.01)
             world.scheduler.spawn(self._process, partial(self._report, execution, report), delay_s)
 
     def _begin(self, claim):
