@@ -3,6 +3,7 @@
 import asyncio
 import os
 import subprocess
+import sys
 import threading
 import time
 from pathlib import Path
@@ -178,6 +179,7 @@ def test_a_worker_with_too_many_hung_steps_replaces_itself(
 ):
     monkeypatch.setenv("ORCHESTRATOR_LEASE", "1s")
     if "dramatiq" in command:
+        monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
         monkeypatch.setenv("BROKER", request.getfixturevalue("redis").url())
     slots = "--threads" if "dramatiq" in command else "--concurrency"
     process = spawn("-m", *command.split(), slots, 4, stderr=subprocess.PIPE, text=True)
@@ -194,6 +196,17 @@ def test_a_worker_with_too_many_hung_steps_replaces_itself(
         f"has {'9 attempts hung,' if count > 1 else '1 attempt hung on a blocked event loop'}"
         in process.stderr.read()
     )
+
+
+@posix
+def test_dramatiq_is_not_reloaded_where_it_would_not_come_back(spawn, shop, redis, monkeypatch):
+    for name, value in {"ORCHESTRATOR_LEASE": "1s", "BROKER": redis.url(), "PATH": str(Path.cwd())}.items():
+        monkeypatch.setenv(name, value)
+    process = spawn("-m", "dramatiq", "app:broker", "--processes", 1, stderr=subprocess.PIPE, text=True)
+    shop.start("blocker")
+
+    assert "Only a restart" in next(line for line in process.stderr if "1 attempt hung" in line)
+    assert shop.start("whoami").wait(PATIENCE_S).status == "completed"
 
 
 def test_in_a_users_own_program_it_warns_and_goes_on(make_app, caplog):

@@ -3,11 +3,14 @@
 import logging
 import multiprocessing
 import os
+import shutil
 import signal
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import dramatiq
@@ -97,18 +100,16 @@ def _served(worker: dramatiq.Worker, declared: set[str]) -> list[str] | None:
 
 def _reloader() -> Callable[[], None] | None:
     """The `dramatiq` command ends if one of its processes does, but starts them all anew on SIGHUP."""
-    parent, target = (
-        multiprocessing.parent_process(),
-        getattr(multiprocessing.current_process(), "_target", None),
+    parent = multiprocessing.parent_process()
+    target = getattr(multiprocessing.current_process(), "_target", None)
+    if not (parent and parent.pid and getattr(target, "__module__", "") == "dramatiq.cli"):
+        return None
+    # As `python -m dramatiq` it comes back as the PATH's `python`, and another environment's would fail.
+    python = shutil.which("python")
+    is_lost = sys.argv[0].endswith("__main__.py") and (
+        not python or Path(python).parent != Path(sys.executable).parent
     )
-    if (
-        parent
-        and parent.pid
-        and getattr(target, "__module__", "") == "dramatiq.cli"
-        and hasattr(signal, "SIGHUP")
-    ):
-        return partial(os.kill, parent.pid, signal.SIGHUP)
-    return None
+    return None if is_lost or not hasattr(signal, "SIGHUP") else partial(os.kill, parent.pid, signal.SIGHUP)
 
 
 class _Tenant:
