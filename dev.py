@@ -12,6 +12,7 @@ ROOT = Path(__file__).resolve().parent
 VENV = ROOT / (".venv-package" if sys.argv[1:2] == ["package"] else ".venv")
 BIN = VENV / ("Scripts" if os.name == "nt" else "bin")
 PYTHON = BIN / ("python.exe" if os.name == "nt" else "python")
+PEERS = ["absurd-sdk", "absurdctl", "dbos", "huey", "pgqueuer", "temporalio"]
 
 # Each command's pip requirements, and the programs that it runs. Further arguments go to the last program.
 COMMANDS = {
@@ -29,7 +30,7 @@ COMMANDS = {
         ["ruff check .", "ruff format --check .", "mypy --strict", "lint-imports"],
     ),
     "package": (["build"], ["python .ci/check_package.py"]),
-    "bench": (["-e", ".[all]", "absurd-sdk", "absurdctl", "dbos", "psutil"], ["python -m benchmarks"]),
+    "bench": (["-e", ".[all]", *PEERS, "matplotlib", "psutil"], ["python -m benchmarks"]),
     "swarm": (["-e", ".[all]", "matplotlib", "psutil"], ["python -m benchmarks.swarm"]),
 }
 
