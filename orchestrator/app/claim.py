@@ -17,10 +17,10 @@ from orchestrator.workers.settings import Settings
 
 
 class Claim(Held):
-    """Made by `Orchestrator.claim`. Nothing renews it but `heartbeat`. All values are plain JSON.
+    """A task that an outside agent holds, from `Orchestrator.claim`. A lost one raises `LeaseLost`.
 
-    `results` are those of the steps that this one directly follows. In a compensation, `result` is what it
-    undoes and `forward_key` is that action's key. `cancelled` is as of the latest heartbeat.
+    Nothing renews it but `heartbeat`, and `cancelled` is as of the latest one. All values are plain JSON. In
+    a compensation, `forward_key` is the idempotency key of the action that it undoes.
     """
 
     def __init__(self, runtime: Runtime, agent: Settings, won: Won, secret: str) -> None:
@@ -40,14 +40,17 @@ class Claim(Held):
     # Copied only if asked for, since under `each` they may be as large as all the items together.
     @cached_property
     def input(self) -> Any:
+        """The run's input."""
         return deepcopy(self._grant.state.input)
 
     @cached_property
     def result(self) -> Any:
+        """In a compensation, the result that it undoes: None if the step gave none."""
         return self._loaded(self._grant.task.subject)
 
     @cached_property
     def results(self) -> dict[str, Any]:
+        """The results of the steps that this one directly follows, by name."""
         return {
             name: self._loaded(self._grant.state.steps[name].result()) for name in self._grant.task.node.after
         }

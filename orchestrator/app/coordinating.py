@@ -22,32 +22,35 @@ class Coordinating:
 
     @property
     def facts(self) -> Facts:
+        """Shared, versioned values."""
         return Facts(self._runtime.author)
 
     @property
     def markers(self) -> Markers:
+        """Competing claims on keys."""
         return Markers(self._runtime.author)
 
     @property
     def decisions(self) -> Decisions:
+        """Votes, consensus and auctions."""
         return Decisions(self._runtime.author)
 
     def triggers(self) -> list[TriggerStatus]:
-        """Those that any application has recorded."""
+        """The triggers that any application has recorded."""
         self._runtime.declare()
         return self._runtime.read(facts.trigger_statuses)
 
     def remove_trigger(self, saga: Saga | str) -> None:
-        """Taking a `Trigger` out of the code leaves it in the log, until this is called."""
+        """End a saga's trigger. Taking a `Trigger` out of the code leaves it in force until then."""
         name = check_name(saga.name if isinstance(saga, Saga) else saga, "The saga's name")
         self._runtime.engine.commit(partial(triggers.remove, saga=name, actor=self._runtime.actor))
 
     def views(self) -> list[ViewStatus]:
-        """This application's, and all that have ever run on the database."""
+        """This application's views, and all that have ever run on the database."""
         return self._runtime.database.read(partial(views.statuses, declared=self._runtime.host.views))
 
     def view(self, view: View | str) -> ViewHandle:
-        """Raises `NotFound` if there is no such view."""
+        """A handle on a view, or `NotFound`."""
         handle = ViewHandle(
             self._runtime, check_name(view.name if isinstance(view, View) else view, "A view's name")
         )

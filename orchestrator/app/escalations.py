@@ -28,9 +28,10 @@ from orchestrator.twins import awaitable
 
 @dataclass(frozen=True, slots=True)
 class Escalation:
-    """An open one, as it was read. `version` is its run's or its decision's then, for `expected_version`.
+    """Work that waits for a person, as it was when it was read.
 
-    A decision has the `run_id`, `saga` and `step` that opened it, if a step did.
+    `version` is its run's or its decision's then, for `expected_version`. A decision has the `run_id`, `saga`
+    and `step` that opened it, if a step did.
     """
 
     id: str

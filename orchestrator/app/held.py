@@ -58,8 +58,9 @@ class Held:
             raise outcome
 
     def complete(self, result: Any = None, *, expect: Mapping[str, int] | None = None) -> None:
-        """`expect` has the versions of the facts that were read. A `Conflict` has those as they are, by key.
+        """Record the task's result.
 
+        `expect` has the versions of the facts that were read. A `Conflict` has those as they are, by key.
         After that, or a result that cannot be stored, the claim is still held.
         """
         host, what = self._runtime.host, f"The result of step {self.step!r}"
@@ -72,6 +73,7 @@ class Held:
             self._report(Complete(self._hold.task, self.fence, stored, took_us=took_us, expect=versions))
 
     def fail(self, message: str | BaseException, permanent: bool = False) -> None:
+        """Fail this attempt. The task is tried again by its policy, unless the failure is `permanent`."""
         if isinstance(message, BaseException):
             error = failure_of(message, trace=False)
         else:

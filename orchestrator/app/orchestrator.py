@@ -135,6 +135,7 @@ class Orchestrator(Coordinating, Keeping):
 
     @property
     def tokens(self) -> Tokens:
+        """The tokens that the server accepts."""
         return Tokens(self._runtime)
 
     def start(
@@ -216,6 +217,7 @@ class Orchestrator(Coordinating, Keeping):
         return Run(self._runtime, *prepared.ids)
 
     async def arun(self, saga: Saga | str, input: Any = None, *, id: str | None = None) -> Run:
+        """The awaitable twin of `run`. Async steps run on the caller's event loop."""
         run = await self.astart(saga, input, id=id)
         await BackgroundWorker(self._runtime.host, for_one_run(run.id))._to_its_end()
         return run
@@ -224,12 +226,15 @@ class Orchestrator(Coordinating, Keeping):
         """Be a worker, until SIGTERM or Ctrl-C, either of which lets the running steps finish.
 
         `until_idle`: return once all that is left waits for a person, a signal, or code that it lacks.
+        `concurrency` defaults to 32, `queues` to all, and `name` to the host and process.
+        `lease` defaults to `ORCHESTRATOR_LEASE`, then 15 seconds, and `tags` to `ORCHESTRATOR_TAGS`.
         """
         worker = Worker(self._runtime.host, settings_from(**options))
         with stopping_on_signals(worker.stop):
             worker.run()
 
     async def awork(self, **options: Unpack[WorkOptions]) -> None:
+        """The awaitable twin of `work`, on the caller's event loop. Cancelling it stops the worker."""
         await self.worker(**options)._to_its_end()
 
     def worker(self, **options: Unpack[WorkOptions]) -> BackgroundWorker:
@@ -241,6 +246,7 @@ class Orchestrator(Coordinating, Keeping):
         Worker(self._runtime.host, for_drain()).run()
 
     async def adrain(self) -> None:
+        """The awaitable twin of `drain`. Async steps run on the caller's event loop."""
         await BackgroundWorker(self._runtime.host, for_drain())._to_its_end()
 
     def claim(
@@ -250,7 +256,7 @@ class Orchestrator(Coordinating, Keeping):
         return claim.take(self._runtime, for_agent(worker, queue, lease, tags))
 
     def get(self, run_id: str) -> Run:
-        """Raises `NotFound` if there is no such run."""
+        """A handle on a run, or `NotFound`."""
         run = Run(self._runtime, check_name(run_id, "The id"))
         run._standing()
         return run
@@ -268,9 +274,9 @@ class Orchestrator(Coordinating, Keeping):
         after: str | None = None,
         limit: int = 100,
     ) -> list[RunStatus]:
-        """Newest first. `after` is the last id of the page before. `since` and `until` are times or ages.
+        """The runs that meet all the conditions, newest first. `after` is the last id of the page before.
 
-        `waiting_for` is a signal's name, and `parent` a run's id.
+        `since` and `until` are times or ages. `waiting_for` is a signal's name, and `parent` a run's id.
         """
         wanted = run_filter(
             self._runtime.database, status, saga, labels, (since, until), after, limit, waiting_for, parent
@@ -287,7 +293,7 @@ class Orchestrator(Coordinating, Keeping):
         after: str | None = None,
         limit: int = 100,
     ) -> list[Escalation]:
-        """The open ones, oldest first. `after` is the last id of the page before."""
+        """What waits for a person, oldest first. `after` is the last id of the page before."""
         return escalations.listed(
             self._runtime, escalations.inbox_filter(saga, step, labels, error_type, after, limit)
         )
@@ -315,14 +321,16 @@ class Orchestrator(Coordinating, Keeping):
         )
 
     def unschedule(self, name: str) -> None:
+        """End a recurring start. The runs that it has started go on."""
         name = check_name(name, "A schedule's name")
         self._runtime.engine.commit(partial(schedules.remove, name=name, actor=self._runtime.actor))
 
     def schedules(self) -> list[ScheduleStatus]:
+        """The recurring starts that any application has recorded."""
         return self._runtime.read(lambda connection, _: registers.schedules(connection))
 
     def breakers(self) -> list[BreakerStatus]:
-        """Those that have ever counted a failure."""
+        """The circuit breakers that have ever counted a failure."""
         return self._runtime.read(lambda connection, _: registers.breakers(connection))
 
     def queues(self) -> list[QueueStatus]:
@@ -336,6 +344,7 @@ class Orchestrator(Coordinating, Keeping):
         self._set_paused(queue, True, expected_version)
 
     def resume(self, queue: str, *, expected_version: int | None = None) -> None:
+        """Let workers claim from a paused queue again."""
         self._set_paused(queue, False, expected_version)
 
     def _set_paused(self, queue: str, paused: bool, version: int | None) -> None:

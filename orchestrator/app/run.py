@@ -1,28 +1,19 @@
 """A handle on one run."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, TypeVar, overload
 
-from orchestrator.app import starting
-from orchestrator.app.arguments import name_or_none
+from orchestrator.app import starting, steering
 from orchestrator.app.past import Past
 from orchestrator.app.runtime import Runtime
 from orchestrator.clock import steady
 from orchestrator.durations import Duration, seconds
-from orchestrator.engine.apart import Apart
-from orchestrator.engine.steering import despite_progress
-from orchestrator.engine.transaction import Transaction
 from orchestrator.events.envelope import RUN_PREFIX
-from orchestrator.limits import check_name, check_text, version_or_none
 from orchestrator.projections import runs
 from orchestrator.projections.finding import no_such_run
 from orchestrator.projections.status import RunStatus, step_with_result
-from orchestrator.rules.commands import Cancel, Signal
 from orchestrator.rules.state import OPEN_STATUSES
-from orchestrator.saga.codec import plain
 from orchestrator.saga.step import Step, name_of
-from orchestrator.store import sessions
 from orchestrator.store.database import Unreachable
 from orchestrator.store.sessions import AnySession
 from orchestrator.twins import Waiting, await_on, awaitable, block_on
@@ -31,14 +22,12 @@ T = TypeVar("T")
 
 
 class Run(Past):
-    """Made by an `Orchestrator`. It holds only the id: every method reads the database anew."""
+    """A handle on one run. It holds only the id: every method reads the database anew."""
 
-    __slots__ = ("_lenient", "id")
+    __slots__ = ("id",)
 
     def __init__(self, runtime: Runtime, id: str) -> None:
         self.id = id
-        # See `steering`.
-        self._lenient = False
         self._runtime = runtime
         self._stream = RUN_PREFIX + id
 
@@ -52,6 +41,7 @@ class Run(Past):
         return hash(self.id)
 
     def status(self) -> RunStatus:
+        """How it stands now."""
         return self._runtime.read(lambda connection, plans: runs.one(connection, plans, self._stream))
 
     def wait(self, timeout: Duration | None = None) -> RunStatus:
@@ -59,6 +49,7 @@ class Run(Past):
         return block_on(self._status_when(_has_ended, timeout))
 
     async def await_end(self, timeout: Duration | None = None) -> RunStatus:
+        """The awaitable twin of `wait`."""
         return await await_on(self._status_when(_has_ended, timeout))
 
     @overload
@@ -69,6 +60,7 @@ class Run(Past):
         """Wait for the run to complete, and give a step's result: by default the last declared.
 
         It is decoded by the step's annotation if this application has the saga, and is plain JSON otherwise.
+        Raises `RunFailed` if the run does not complete, or `TimeoutError`.
         """
         return block_on(self._result(timeout, of))
 
@@ -77,13 +69,12 @@ class Run(Past):
     @overload
     async def aresult(self, timeout: Duration | None = None, *, of: str | None = None) -> Any: ...
     async def aresult(self, timeout: Duration | None = None, *, of: Step[Any] | str | None = None) -> Any:
+        """The awaitable twin of `result`."""
         return await await_on(self._result(timeout, of))
 
     def cancel(self, reason: str = "", *, expected_version: int | None = None) -> None:
         """Stop the run and undo it. One that is already being undone goes on as it was."""
-        self._send(
-            Cancel(check_text(reason, "reason"), version_or_none(expected_version)), self._runtime.actor
-        )
+        steering.cancel(self._runtime, self.id, reason, expected_version)
 
     def signal(
         self,
@@ -95,11 +86,11 @@ class Run(Past):
         session: "AnySession | None" = None,
         expected_version: int | None = None,
     ) -> None:
-        """It is kept until a `wait_for` consumes it. The same name and `id` again changes nothing."""
-        runtime, name = self._runtime, check_name(name, "A signal's name")
-        stored = plain(payload, f"The payload of signal {name!r}", runtime.max_value_bytes)
-        command = Signal(name, stored, name_or_none(id, "A signal's id"), version_or_none(expected_version))
-        self._send(command, name_or_none(by, "by") or runtime.actor, session)
+        """Send a signal, which is kept until a `wait_for` consumes it.
+
+        The same name and `id` again changes nothing. With `session`, it is part of the caller's transaction.
+        """
+        steering.signal(self._runtime, self.id, name, payload, id, expected_version, by=by, session=session)
 
     def rerun(self, *, id: str | None = None) -> "Run":
         """A new run of the same input and labels: of the saga's highest version, else of this plan."""
@@ -109,20 +100,6 @@ class Run(Past):
     acancel = awaitable(cancel)
     asignal = awaitable(signal)
     arerun = awaitable(rerun)
-
-    def _send(self, command: Cancel | Signal, actor: str, session: object = None) -> None:
-        def job(transaction: Transaction) -> set[str]:
-            stream, seen = transaction.get(self._stream), command.expected_version
-            expected = despite_progress(transaction, stream, seen) if self._lenient else seen
-            transaction.execute(stream, replace(command, expected_version=expected), actor)
-            return transaction.offered
-
-        runtime = self._runtime
-        if session is None:
-            runtime.engine.commit(job)
-        else:
-            lanes = Apart(runtime.engine, session, None, actor).commit_patiently(job)
-            sessions.after_commit(session, runtime.announce, lanes)
 
     def _standing(self) -> tuple[str, str]:
         found = self._runtime.read(lambda connection, _: runs.standings(connection, [self._stream]))

@@ -34,6 +34,8 @@ TRUST_S = 0.2
 
 @dataclass(frozen=True, slots=True)
 class TokenStatus:
+    """A token that is not revoked, without its secret."""
+
     name: str
     scopes: list[Permission]
     created_at: datetime
@@ -41,13 +43,13 @@ class TokenStatus:
 
 
 class Tokens:
-    """What is done with a token has its name as the events' actor."""
+    """The tokens that the server accepts. What is done with a token has its name as the events' actor."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
 
     def create(self, name: str, scopes: Iterable[Permission]) -> str:
-        """Gives the secret, which cannot be read again."""
+        """Issue a token, and give its secret, which cannot be read again."""
         name, given = _checked(name), check_names(scopes, "A scope")
         chosen = {check_choice(each, "A scope", SCOPES) for each in given}
         if not chosen:
@@ -64,7 +66,7 @@ class Tokens:
         sleep(TRUST_S)
 
     def list(self) -> builtins.list[TokenStatus]:
-        """Those that are not revoked, by name."""
+        """The tokens that are not revoked, by name."""
         records = self._runtime.database.read(partial(registers.latest_under, kind=TOKEN_PREFIX))
         return [
             TokenStatus(

@@ -18,7 +18,7 @@ from orchestrator.workers.views import catch_up
 
 
 class ViewHandle:
-    """Made by `Orchestrator.view`. Only `catch_up` needs the view's code."""
+    """A handle on a view, from `Orchestrator.view`. Only `catch_up` needs the view's code."""
 
     def __init__(self, runtime: Runtime, name: str) -> None:
         self.name = name
@@ -28,6 +28,7 @@ class ViewHandle:
         return f"ViewHandle({self.name!r})"
 
     def status(self) -> ViewStatus:
+        """How far it has come."""
         return self._runtime.database.read(
             partial(views.one, name=self.name, declared=self._runtime.host.views)
         )
@@ -42,6 +43,7 @@ class ViewHandle:
     async def await_position(
         self, position: int | None = None, timeout: Duration | None = None
     ) -> ViewStatus:
+        """The awaitable twin of `wait`."""
         return await await_on(self._wait(position, timeout))
 
     def catch_up(self) -> ViewStatus:

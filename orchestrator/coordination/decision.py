@@ -28,7 +28,7 @@ NOT_OFFERS = {"self", "bidder", "reason"}
 
 
 class Decision:
-    """It holds only the id. Saying the same again changes nothing, even after the close."""
+    """A handle on one decision. Saying the same again changes nothing, even after the close."""
 
     def __init__(self, author: Author, id: str) -> None:
         self.id = id
@@ -40,9 +40,9 @@ class Decision:
     def cast(
         self, voter: str, choice: Any, *, reason: str = "", proposal: Any = None, term: int | None = None
     ) -> None:
-        """In a consensus, `choice` is True, for `proposal` or else the first, or False, for none of them.
+        """Cast a ballot. With `term`, it is refused once that term is over.
 
-        With `term`, the ballot is refused once that term is over.
+        In a consensus, `choice` is True, for `proposal` or else the first, or False, for none of them.
         """
         with self._author.checking():
             voter = check_name(voter, "The voter's name")
@@ -74,7 +74,10 @@ class Decision:
         self._send(command, command.bidder)
 
     def override(self, by: str, choice: Any, *, reason: str, expected_version: int | None = None) -> None:
-        """For authorities, of whom earlier ones outrank later. Refused once a step has read the outcome."""
+        """Set the outcome, as an authority. Earlier authorities outrank later ones.
+
+        It is refused once a step has read the outcome.
+        """
         with self._author.checking():
             by, reason = (
                 check_name(by, "The authority's name"),
@@ -87,7 +90,7 @@ class Decision:
         self._send(command, by)
 
     def status(self) -> DecisionStatus:
-        """Whoever first finds it overdue closes it, so all readers get one outcome."""
+        """How it stands. Whoever first finds it overdue closes it, so all readers get one outcome."""
 
         def read(connection: Connection) -> DecisionStatus | None:
             state = queries.fold(connection, self.id)
@@ -107,6 +110,7 @@ class Decision:
         return block_on(self._wait(timeout))
 
     async def await_end(self, timeout: Duration | None = None) -> DecisionStatus:
+        """The awaitable twin of `wait`."""
         return await await_on(self._wait(timeout))
 
     acast = awaitable(cast)

@@ -29,7 +29,9 @@ _BATCH = 50
 
 
 class Decisions:
-    """Opening one again with the same settings gives the same decision, and with others a `Conflict`.
+    """Opens votes, consensus and auctions, and finds them.
+
+    Opening one again with the same settings gives the same decision, and with others a `Conflict`.
 
     `authorities` may override it, earlier ones outranking later. `subject` says what it is about.
     """
@@ -125,7 +127,7 @@ class Decisions:
         return self._open(id, opening)
 
     def get(self, id: str) -> Decision:
-        """Raises `NotFound` if there is no such decision."""
+        """A handle on a decision, or `NotFound`."""
         decision = self._handle(id)
         self._author.read(partial(queries.require, decision_id=decision.id))
         return decision
@@ -139,7 +141,7 @@ class Decisions:
         after: str | None = None,
         limit: int = 100,
     ) -> builtins.list[DecisionStatus]:
-        """Those whose ids begin so, by id. `after` is the last id of the page before."""
+        """The decisions whose ids begin so, by id. `after` is the last id of the page before."""
         with self._author.checking():
             wanted = queries.Listing(
                 state=None if state is None else check_choice(state, "state", get_args(Phase)),

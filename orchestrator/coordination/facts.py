@@ -33,18 +33,21 @@ class Facts:
         self._author = author
 
     def get(self, key: str) -> Fact:
-        """One that was never written has the value None, at version 0."""
+        """A fact's latest version. One that was never written has the value None, at version 0."""
         [fact] = self.get_many([key]).values()
         return fact
 
     def get_many(self, keys: Iterable[str]) -> dict[str, Fact]:
-        """As they all were at one moment."""
+        """Several facts by key, as they all were at one moment."""
         with self._author.checking():
             keys = arguments.keys(keys)
         return self._author.decode_all(self._author.read(partial(queries.latest, keys=keys)))
 
     def put(self, key: str, value: Any, *, expected_version: int, by: str | None = None) -> Fact:
-        """Gives the new version. A `Conflict` has the fact as it is now, in `current`."""
+        """Write a fact, if it is still at `expected_version`, and give its new version.
+
+        A `Conflict` has the fact as it is now, in `current`.
+        """
         with self._author.checking():
             key = arguments.key(key)
         try:
@@ -56,9 +59,10 @@ class Facts:
     def put_many(
         self, values: Mapping[str, Any], *, expect: Mapping[str, int], by: str | None = None
     ) -> dict[str, Fact]:
-        """All or none. `expect` has the version that was read of each, and of any others that they rest on.
+        """Write several facts: all or none.
 
-        A `Conflict` has all of those as they are now, by key.
+        `expect` has the version that was read of each, and of any others that they rest on. A `Conflict` has
+        all of those as they are now, by key.
         """
         with self._author.decoding_conflicts():
             return self._author.decode_all(self._put(values, expect, by, None))
@@ -89,7 +93,7 @@ class Facts:
         by: str | None = None,
         name: str | None = None,
     ) -> dict[str, Fact]:
-        """The same for several at once. `fn` gets their values by key, and gives those to write."""
+        """`update` for several facts at once. `fn` gets their values by key, and gives those to write."""
         with self._author.checking():
             keys, fn = arguments.keys(keys), arguments.function(fn)
 
@@ -113,19 +117,20 @@ class Facts:
         )
 
     def history(self, key: str, *, after_version: int = 0, limit: int = MAX_PAGE) -> builtins.list[Fact]:
-        """Its versions, oldest first."""
+        """A fact's versions, oldest first."""
         with self._author.checking():
             key, after = arguments.key(key), check_int(after_version, "after_version", 0, MAX_COUNT)
             page = partial(queries.history, key=key, after_version=after, limit=arguments.limit(limit))
         return [*map(self._author.decode, self._author.read(page))]
 
     def list(self, prefix: str = "", *, after: str | None = None, limit: int = 100) -> builtins.list[Fact]:
-        """Those whose keys begin so, by key. `after` is the last key of the page before."""
+        """The facts whose keys begin so, by key. `after` is the last key of the page before."""
         with self._author.checking():
             page = partial(queries.listed, **arguments.page(prefix, after, limit))
         return [*map(self._author.decode, self._author.read(page))]
 
     def count(self, prefix: str = "") -> int:
+        """How many facts have keys that begin so."""
         with self._author.checking():
             return self._author.read(partial(queries.count, prefix=arguments.prefix(prefix)))
 
@@ -134,6 +139,7 @@ class Facts:
         return block_on(self._wait(key, after_version, timeout))
 
     async def await_change(self, key: str, after_version: int = 0, timeout: Duration | None = None) -> Fact:
+        """The awaitable twin of `wait`."""
         return await await_on(self._wait(key, after_version, timeout))
 
     aget = awaitable(get)

@@ -36,18 +36,19 @@ class Markers:
         return self._change(key, partial(markers.release, agent=agent), agent)
 
     def get(self, key: str) -> Marker:
+        """The claims that stand on a key. If there are none, `winner` is None."""
         with self._author.checking():
             key = arguments.key(key)
         return self._settled([key])[0]
 
     def list(self, prefix: str = "", *, after: str | None = None, limit: int = 100) -> builtins.list[Marker]:
-        """Those that are claimed, by key. `after` is the last key of the page before."""
+        """The claimed markers whose keys begin so, by key. `after` is the last key of the page before."""
         with self._author.checking():
             page = partial(queries.claimed, **arguments.page(prefix, after, limit))
         return self._settled(self._author.read(page))
 
     def count(self, prefix: str = "") -> int:
-        """How many are claimed."""
+        """How many claimed markers have keys that begin so."""
         with self._author.checking():
             return self._author.read(partial(queries.count, prefix=arguments.prefix(prefix)))
 

@@ -42,6 +42,8 @@ class TaskThen:
 
 @dataclass(frozen=True, slots=True)
 class QueueThen:
+    """A queue at a `Moment`, with its open tasks counted by status."""
+
     name: str
     paused: bool
     ready: int
@@ -53,7 +55,10 @@ class QueueThen:
 
 @dataclass(frozen=True, slots=True)
 class WorkerThen:
-    """`state` is `alive` or `draining`, or `gone` for one whose claims had yet to expire."""
+    """A worker at a `Moment`.
+
+    `state` is `alive` or `draining`, or `gone` for one whose claims had yet to expire.
+    """
 
     name: str
     state: str
@@ -62,7 +67,10 @@ class WorkerThen:
 
 @dataclass(frozen=True, slots=True)
 class Moment:
-    """`runs` counts by status. `held` and `queued` have the oldest running tasks, and the others."""
+    """The whole system at one time in the past.
+
+    `runs` counts by status. `held` and `queued` have the oldest running tasks, and the others.
+    """
 
     at: datetime
     runs: dict[str, int]

@@ -28,7 +28,7 @@ class Point(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Change:
-    """To the `status` or `error` of the run. With a `step`, to a task's, or its other fields."""
+    """A change to the run's `status` or `error`, or with a `step`, to a field of one of its tasks."""
 
     step: str | None
     role: Role | None

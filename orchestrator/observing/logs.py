@@ -10,12 +10,16 @@ current: ContextVar[object] = ContextVar("orchestrator_attempt", default=None)
 
 
 class LogContext(logging.Filter):
-    """For a handler. Records get `run_id`, `saga`, `step`, `attempt` and `worker`: None outside a step."""
+    """A logging filter, to add to a handler.
+
+    Records get `run_id`, `saga`, `step`, `attempt` and `worker`, which are None outside a step.
+    """
 
     def __init__(self) -> None:
         super().__init__()
 
     def filter(self, record: logging.LogRecord) -> bool:
+        """Add the fields, and let every record pass."""
         for name, value in fields_of(current.get()).items():
             record.__dict__.setdefault(name, value)
         return True

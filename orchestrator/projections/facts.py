@@ -26,7 +26,7 @@ _COUNT = Statement(select(func.count()).select_from(REGISTERS).where(begins_with
 
 @dataclass(frozen=True, slots=True)
 class TriggerStatus:
-    """A fact whose key fits one of `on` starts this version of the saga."""
+    """A recorded trigger. A fact whose key fits one of `on` starts this version of the saga."""
 
     saga: str
     saga_version: int

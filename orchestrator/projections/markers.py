@@ -27,7 +27,10 @@ _COUNT = Statement(select(func.count(STAKES.c.stream.distinct())).where(*_standi
 
 @dataclass(frozen=True, slots=True)
 class MarkerClaim:
-    """`sequence` rises with each new claim on the marker, so the winner's can serve as a fence."""
+    """One agent's place in line for a marker.
+
+    `sequence` rises with each new claim on the marker, so the winner's can serve as a fence.
+    """
 
     agent: str
     sequence: int
@@ -36,7 +39,10 @@ class MarkerClaim:
 
 @dataclass(frozen=True, slots=True)
 class Marker:
-    """`claims` are those that stand, in line. `winner` is the agent of the first."""
+    """Who is to deal with a key.
+
+    `claims` are those that stand, in line. `winner` is the agent of the first.
+    """
 
     key: str
     winner: str | None

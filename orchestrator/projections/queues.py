@@ -39,10 +39,11 @@ _WAITING = Statement(select(func.count()).select_from(_waiting.limit(bindparam("
 
 @dataclass(frozen=True, slots=True)
 class QueueStatus:
-    """Counts of tasks. `delayed` ones wait for a retry, their start, or the end of a sleep.
+    """A queue's counts of tasks, and its settings.
 
-    `oldest_wait` is that of a ready task, and `time_left` how long all those would take at the recent `rate`
-    of claims a second. Both are in seconds. The fields from `concurrency` on are the recorded settings.
+    `delayed` tasks wait for a retry, their start, or the end of a sleep. `oldest_wait` is that of a ready
+    task, and `time_left` how long all those would take at the recent `rate` of claims a second. Both are in
+    seconds. The fields from `concurrency` on are the recorded settings.
     """
 
     name: str

@@ -43,7 +43,10 @@ class Head(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class BreakerStatus:
-    """`failures` in a row count while it is closed. An open one lets a probe through from `probe_at`."""
+    """How a circuit breaker stands.
+
+    `failures` in a row count while it is closed. An open one lets a probe through from `probe_at`.
+    """
 
     name: str
     state: State
@@ -53,7 +56,10 @@ class BreakerStatus:
 
 @dataclass(frozen=True, slots=True)
 class ScheduleStatus:
-    """A `next_at` in the past means that no worker with the saga's code has been there to start it."""
+    """A recurring start, as it is recorded.
+
+    A `next_at` in the past means that no worker with the saga's code has been there to start it.
+    """
 
     name: str
     saga: str

@@ -21,7 +21,10 @@ from orchestrator.rules.state import RunState, Status
 
 @dataclass(frozen=True, slots=True)
 class RunStatus:
-    """`version` is that of the run's stream. `input` and results are the stored JSON values."""
+    """How a run stands.
+
+    `version` is that of the run's stream. `input` and results are the stored JSON values.
+    """
 
     id: str
     saga: str

@@ -34,7 +34,9 @@ class ErrorInfo:
 
 @dataclass(frozen=True, slots=True)
 class StepStatus:
-    """`owner` holds the step, or held it last. `error` is that of a failing undo, else the step's own.
+    """How one step of a run stands.
+
+    `owner` holds the step, or held it last. `error` is that of a failing undo, else the step's own.
 
     `disputed`: the run completed, but a lost claim on this step gave a different result.
     Under `each`, `items` counts the items by status, and `attempts` is the most that one took.

@@ -12,7 +12,9 @@ from orchestrator.store.connection import Connection
 
 @dataclass(frozen=True, slots=True)
 class ViewStatus:
-    """It has read the log up to `position`. A `running` one has an `owner`, and a `stopped` one an `error`.
+    """How far a view has come.
+
+    It has read the log up to `position`. A `running` one has an `owner`, and a `stopped` one an `error`.
 
     `lag` is how many positions it is behind, and `lag_seconds` the age of its first unread event.
     """

@@ -21,7 +21,10 @@ State = Literal["starting", "idle", "busy", "draining", "stopped", "dead", "reco
 
 @dataclass(frozen=True, slots=True)
 class WorkerStatus:
-    """`queues` is None for a worker that serves all. `steals` counts the tasks that it took from others."""
+    """A worker or an outside agent, as of its latest heartbeat.
+
+    `queues` is None for a worker that serves all. `steals` counts the tasks that it took from others.
+    """
 
     name: str
     state: State

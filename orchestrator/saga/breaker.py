@@ -11,10 +11,11 @@ from orchestrator.limits import MAX_COUNT, check_choice, check_int, check_name
 
 @dataclass(frozen=True, slots=True)
 class Breaker:
-    """Shared by name, across steps and workers. It opens once so many attempts in a row have failed.
+    """A circuit breaker, shared by name across steps and workers.
 
-    Open, it sends a step straight to its `on_failure`, or with `when_open="wait"` holds it. After
-    `recovery_timeout`, one attempt probes the service, and closes it or opens it again.
+    It opens once `failure_threshold` attempts in a row have failed. Open, it sends a step straight to its
+    `on_failure`, or with `when_open="wait"` holds it. After `recovery_timeout`, one attempt probes the
+    service, and closes it or opens it again.
     """
 
     name: str

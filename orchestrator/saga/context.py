@@ -54,10 +54,12 @@ class Context(Protocol[Input, Deps]):
         """What the application's `lifespan` yielded, or else its `deps`."""
 
     @property
-    def run_id(self) -> str: ...
+    def run_id(self) -> str:
+        """The run's id."""
 
     @property
-    def saga(self) -> str: ...
+    def saga(self) -> str:
+        """The saga's name."""
 
     @property
     def step(self) -> str:
@@ -72,14 +74,16 @@ class Context(Protocol[Input, Deps]):
         """What is stored so far, as plain JSON. A compensation or a fallback sees its step's too."""
 
     @property
-    def labels(self) -> Mapping[str, str]: ...
+    def labels(self) -> Mapping[str, str]:
+        """The run's labels."""
 
     @property
-    def worker(self) -> str: ...
+    def worker(self) -> str:
+        """The name of the worker that runs this attempt."""
 
     @property
     def attempt(self) -> int:
-        """From 1."""
+        """The number of this attempt, from 1."""
 
     @property
     def idempotency_key(self) -> str:
@@ -99,13 +103,15 @@ class Context(Protocol[Input, Deps]):
 
     @property
     def facts(self) -> "Facts":
-        """The application's. A write checks this claim, and an `update` happens once in all attempts."""
+        """The application's facts. A write checks this claim, and an `update` happens exactly once."""
 
     @property
-    def markers(self) -> "Markers": ...
+    def markers(self) -> "Markers":
+        """The application's markers. A write checks this claim."""
 
     @property
-    def decisions(self) -> "Decisions": ...
+    def decisions(self) -> "Decisions":
+        """The application's decisions. To wait for one, use `decision`."""
 
     def expect(self, versions: Mapping[str, int]) -> None:
         """The attempt fails unless these facts are still at these versions as its result is recorded."""
@@ -137,7 +143,8 @@ class Context(Protocol[Input, Deps]):
     ) -> Child:
         """Start a child run, once the children in `after` have completed."""
 
-    def sleep(self, name: str, duration: Duration) -> None: ...
+    def sleep(self, name: str, duration: Duration) -> None:
+        """Wait this long, and hold no worker meanwhile."""
 
     @overload
     def wait_for(
@@ -169,27 +176,32 @@ class Context(Protocol[Input, Deps]):
     def call(self, name: str, saga: "Saga | str", input: Any = None, timeout: Duration | None = None) -> Any:
         """Spawn a child, and wait for its result."""
 
-    async def aprogress(self, done: float, total: float | None = None) -> None: ...
+    async def aprogress(self, done: float, total: float | None = None) -> None:
+        """The awaitable twin of `progress`."""
 
-    async def athrottle(self, name: str, rate: str | float, cost: float = 1) -> None: ...
+    async def athrottle(self, name: str, rate: str | float, cost: float = 1) -> None:
+        """The awaitable twin of `throttle`."""
 
-    async def aemit(self, type: str, data: Any = None) -> None: ...
+    async def aemit(self, type: str, data: Any = None) -> None:
+        """The awaitable twin of `emit`."""
 
     @overload
     async def acheckpoint(self, name: str, fn: Callable[[], Awaitable[T]], type: Any = None) -> T: ...
     @overload
     async def acheckpoint(self, name: str, fn: Callable[[], T], type: Any = None) -> T: ...
     async def acheckpoint(self, name: str, fn: Callable[[], Any], type: Any = None) -> Any:
-        """`fn` is called on the event loop, and what it gives is awaited if it can be."""
+        """The awaitable twin of `checkpoint`. `fn` runs on the event loop, and may give an awaitable."""
 
     async def atransaction(self, name: str, fn: "Callable[[Session], T]", type: Any = None) -> T:
-        """`fn` is a plain function, and runs in a thread."""
+        """The awaitable twin of `transaction`. `fn` is a plain function, and runs in a thread."""
 
     async def aspawn(
         self, name: str, saga: "Saga | str", input: Any = None, after: Iterable[Child] | Child = ()
-    ) -> Child: ...
+    ) -> Child:
+        """The awaitable twin of `spawn`."""
 
-    async def asleep(self, name: str, duration: Duration) -> None: ...
+    async def asleep(self, name: str, duration: Duration) -> None:
+        """The awaitable twin of `sleep`."""
 
     @overload
     async def await_for(
@@ -201,20 +213,27 @@ class Context(Protocol[Input, Deps]):
     ) -> Any: ...
     async def await_for(
         self, signal: str, timeout: Duration | None = None, name: str | None = None, type: Any = None
-    ) -> Any: ...
+    ) -> Any:
+        """The awaitable twin of `wait_for`."""
 
-    async def aexpect(self, versions: Mapping[str, int]) -> None: ...
+    async def aexpect(self, versions: Mapping[str, int]) -> None:
+        """The awaitable twin of `expect`."""
 
     async def await_for_fact(
         self, key: str, after_version: int = 0, timeout: Duration | None = None, name: str | None = None
-    ) -> "Fact": ...
+    ) -> "Fact":
+        """The awaitable twin of `wait_for_fact`."""
 
-    async def adecision(self, id: "str | Decision", timeout: Duration | None = None) -> "DecisionStatus": ...
+    async def adecision(self, id: "str | Decision", timeout: Duration | None = None) -> "DecisionStatus":
+        """The awaitable twin of `decision`."""
 
-    async def agather(self, handles: Iterable[Child], timeout: Duration | None = None) -> list[Any]: ...
+    async def agather(self, handles: Iterable[Child], timeout: Duration | None = None) -> list[Any]:
+        """The awaitable twin of `gather`."""
 
-    async def afirst(self, handles: Iterable[Child], timeout: Duration | None = None) -> Any: ...
+    async def afirst(self, handles: Iterable[Child], timeout: Duration | None = None) -> Any:
+        """The awaitable twin of `first`."""
 
     async def acall(
         self, name: str, saga: "Saga | str", input: Any = None, timeout: Duration | None = None
-    ) -> Any: ...
+    ) -> Any:
+        """The awaitable twin of `call`."""

@@ -17,9 +17,10 @@ T = TypeVar("T", covariant=True, default=Any)
 
 @dataclass(frozen=True)
 class Fact(Generic[T]):
-    """One that was never written has the value None, at version 0. `run_id` is that of a step that wrote it.
+    """One version of a shared value. One that was never written has the value None, at version 0.
 
-    It is also the input of a run that a trigger starts: `Saga("restock", input=Fact[Stock])`.
+    `run_id` is that of a step that wrote it. It is also the input of a run that a trigger starts:
+    `Saga("restock", input=Fact[Stock])`.
     """
 
     key: str

@@ -12,7 +12,7 @@ from orchestrator.limits import MAX_COUNT, check_choice, check_int, check_name, 
 
 @dataclass(frozen=True, slots=True)
 class Queue:
-    """An application records these settings when it is first used, and they then bind every process.
+    """A queue's limits and policy. They are recorded on first use, and then bind every process.
 
     `concurrency` and `per_key` limit the tasks that run at once: in all, and for each key. `rate`, such as
     `"100/s"`, spaces their starts evenly. With `max_depth` tasks waiting, a start raises `QueueFull`.

@@ -12,7 +12,10 @@ from orchestrator.limits import MAX_COUNT, check_choice, check_int
 
 @dataclass(frozen=True, slots=True)
 class Retry:
-    """The first try is an attempt. Delays double up to `max_delay`, and jitter takes off up to half."""
+    """How often a task is tried, and how far apart.
+
+    The first try is an attempt. Delays double up to `max_delay`, and jitter takes off up to half.
+    """
 
     max_attempts: int = 3
     initial_delay: Duration = 1

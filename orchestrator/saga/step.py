@@ -17,7 +17,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Step(Generic[T_co]):
-    """Made by `Saga.step`. Calling it calls the function itself, as a unit test may want to."""
+    """A declared step, from `Saga.step`. Calling it calls the function itself, as a unit test may."""
 
     def __init__(
         self, plan: StepPlan, do: Function | None, options: AllStepOptions, changed: Callable[[], None]
@@ -35,6 +35,7 @@ class Step(Generic[T_co]):
 
     @property
     def name(self) -> str:
+        """Its name in its saga."""
         return self._plan.name
 
     def __repr__(self) -> str:

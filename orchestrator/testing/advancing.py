@@ -27,6 +27,7 @@ def advance(app: Orchestrator, duration: Duration) -> None:
 
 
 async def aadvance(app: Orchestrator, duration: Duration) -> None:
+    """The awaitable twin of `advance`."""
     await asyncio.to_thread(_advance, app, duration, asyncio.get_running_loop())
 
 

@@ -31,7 +31,9 @@ from orchestrator.store.tables import TALLIES
 
 @dataclass(frozen=True, slots=True)
 class Rebuild:
-    """`repaired` counts the streams whose rows were wrong or absent, and `removed` those that had only rows.
+    """What `rebuild` did.
+
+    `repaired` counts the streams whose rows were wrong or absent, and `removed` those that had only rows.
 
     `changes` tells of the first 20 that had a wrong or a stray row, which may be a sign of lost events.
     A stream whose events are damaged keeps its rows. `faults` are the first 20 of those `fault_count`.

@@ -25,7 +25,9 @@ _REPAIR = "If the log is whole, `orchestrator rebuild` repairs that."
 
 @dataclass(frozen=True, slots=True)
 class Verification:
-    """`faults` are 20 at most of `fault_count`, the first bad event in front. A sound log has a `digest`.
+    """What `verify` found.
+
+    `faults` are 20 at most of `fault_count`, the first bad event in front. A sound log has a `digest`.
 
     `events` counts the archived ones too, and `files` those that were checked, in `folders`.
     """

@@ -43,7 +43,9 @@ _HAS_PARENT = "its parent is open, or not compacted"
 
 @dataclass(frozen=True, slots=True)
 class Compaction:
-    """`events` have left the log for `files` in the folder `archive`.
+    """What `compact` did.
+
+    `events` have left the log for `files` in the folder `archive`.
 
     `spared` counts the runs that were old enough and were left as they are, by reason.
     """

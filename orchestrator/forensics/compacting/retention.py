@@ -19,7 +19,10 @@ _FIRST_WITHIN_S = 60
 
 @dataclass(frozen=True, slots=True)
 class Retention:
-    """Has an application's workers compact `every` so often. A failure is any run that did not complete."""
+    """Has an application's workers compact `every` so often, as `Orchestrator.compact` does.
+
+    A failure is any run that did not complete.
+    """
 
     older_than: Duration = DEFAULT_AGE_S
     failures_older_than: Duration | None = None

@@ -16,7 +16,9 @@ from orchestrator.wording import safe
 
 @dataclass(frozen=True, slots=True)
 class Explanation:
-    """`causes` go from the outcome back to the start. `waiting` says what each open task needs.
+    """Why a run stands as it does, and where its time went.
+
+    `causes` go from the outcome back to the start. `waiting` says what each open task needs.
 
     `timeline` has up to 200 of the run's `spans`: failures first, then the critical path, then the longest.
     `seconds` sums the `critical_path` by kind.

@@ -37,7 +37,7 @@ _ANSWERS = {
 
 @dataclass(frozen=True, slots=True)
 class Cause:
-    """One link of the chain. `stream` and `version` name the event that it rests on."""
+    """One link in an explanation. `stream` and `version` name the event that it rests on."""
 
     at: datetime
     stream: str

@@ -24,7 +24,10 @@ from orchestrator.store.shelf import Missing
 
 @dataclass(frozen=True, slots=True)
 class Export:
-    """`damage` is the first bad event, if one was met. It is exported as it is, and will not import."""
+    """What `export` wrote.
+
+    `damage` is the first bad event, if one was met. It is exported as it is, and will not import.
+    """
 
     events: int
     files: int

@@ -28,7 +28,9 @@ _BATCH_BYTES = 4 * 1024 * 1024
 
 @dataclass(frozen=True, slots=True)
 class Import:
-    """`present` counts the events that the database had already. The `files` went to `folders`.
+    """What `import_` took in.
+
+    `present` counts the events that the database had already. The `files` went to `folders`.
 
     `views` must read the log anew here.
     """

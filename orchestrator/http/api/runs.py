@@ -8,6 +8,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
 
 from orchestrator import spelling
+from orchestrator.app import steering
 from orchestrator.app.run import Run
 from orchestrator.errors import Conflict, Refused
 from orchestrator.events.envelope import RUN_PREFIX
@@ -173,8 +174,8 @@ def signal(
     call: Call, id: Name, body: Signal, expected: Expected, despite_progress: Lenient = False
 ) -> Response:
     """It is kept until a step waits for it. The same name and id again changes nothing."""
-    run = _steered(call, id, despite_progress)
-    run.signal(**body.keywords(), expected_version=expected)
+    run, runtime = call.app.get(id), call.app._runtime
+    steering.signal(runtime, id, body.name, body.payload, body.id, expected, lenient=despite_progress)
     return versioned(call.request, run.status())
 
 
@@ -183,8 +184,8 @@ def cancel(
     call: Call, id: Name, body: Cancel, expected: Expected, despite_progress: Lenient = False
 ) -> Response:
     """Stop the run, and undo it."""
-    run = _steered(call, id, despite_progress)
-    run.cancel(body.reason, expected_version=expected)
+    run = call.app.get(id)
+    steering.cancel(call.app._runtime, id, body.reason, expected, lenient=despite_progress)
     return versioned(call.request, run.status())
 
 
@@ -197,12 +198,6 @@ def rerun(call: Call, id: Name, body: Rerun, expected: Expected) -> Response:
             f"Run {id!r} is at version {status.version}, not {expected}. Read it again first.", status
         )
     return _created(call, run.rerun(id=body.id))
-
-
-def _steered(call: Calling, run_id: str, lenient: bool) -> Run:
-    run = call.app.get(run_id)
-    run._lenient = lenient
-    return run
 
 
 def _created(call: Calling, run: Run) -> Response:

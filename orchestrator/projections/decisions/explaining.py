@@ -16,7 +16,7 @@ from orchestrator.store.connection import Connection
 
 @dataclass(frozen=True, slots=True)
 class Remark:
-    """`by` is None for what follows from the decision's own rule."""
+    """One entry in a decision's history. `by` is None for what follows from the decision's own rule."""
 
     at: datetime
     by: str | None

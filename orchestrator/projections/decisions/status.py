@@ -12,7 +12,7 @@ from orchestrator.rules.decisions.state import DecisionState, How, Phase
 
 @dataclass(frozen=True, slots=True)
 class Ballot:
-    """In a consensus, `proposal` is the one that a yes is for."""
+    """One voter's ballot. In a consensus, `proposal` is the one that a yes is for."""
 
     voter: str
     choice: Any
@@ -24,7 +24,10 @@ class Ballot:
 
 @dataclass(frozen=True, slots=True)
 class Bid:
-    """While its round is open it is sealed: `cost`, `offers`, `reason` and `qualifies` are None."""
+    """One bid in an auction.
+
+    While its round is open it is sealed: `cost`, `offers`, `reason` and `qualifies` are None.
+    """
 
     bidder: str
     cost: float | None
@@ -37,7 +40,9 @@ class Bid:
 
 @dataclass(frozen=True, slots=True)
 class DecisionStatus:
-    """`choice` is None until it is decided. `term` counts an auction's rounds too.
+    """How a vote, consensus or auction stands.
+
+    `choice` is None until it is decided. `term` counts an auction's rounds too.
 
     `parties` are its voters with their weights, or its members or invited bidders, each with 1. `run_id` is
     the run that opened it, and `task_id` that of the task which an auction's winner has.
