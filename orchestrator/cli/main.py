@@ -9,7 +9,7 @@ from typing import NoReturn
 import typer
 
 from orchestrator.cli import terminal
-from orchestrator.cli.commands import cli
+from orchestrator.cli.commands.root import cli
 from orchestrator.errors import (
     Conflict,
     LeaseLost,

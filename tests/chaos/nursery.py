@@ -15,9 +15,9 @@ from tests.helpers import ROOT
 _IMPORTS = (
     "dramatiq.brokers.redis",
     "dramatiq.cli",
-    "orchestrator.cli.keeping",
+    "orchestrator.cli.actions.keeping",
     "orchestrator.cli.main",
-    "orchestrator.cli.working",
+    "orchestrator.cli.actions.working",
     "orchestrator.store.postgres.database",
     "sagas.logistics",
 )

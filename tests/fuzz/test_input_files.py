@@ -13,7 +13,7 @@ import pytest
 from pydantic import BaseModel
 
 from orchestrator import InvalidInput
-from orchestrator.cli import flags
+from orchestrator.cli.inputs import flags
 from orchestrator.cli.inputs.cells import Conventions
 from orchestrator.cli.inputs.reading import each, single
 from orchestrator.limits import DEFAULT_VALUE_BYTES

@@ -36,14 +36,14 @@ def _serve():
     import alembic.command  # noqa: F401
     import fsspec  # noqa: F401
 
-    import orchestrator.cli.inbox
-    import orchestrator.cli.investigating
-    import orchestrator.cli.keeping
-    import orchestrator.cli.launching
+    import orchestrator.cli.actions.inbox
+    import orchestrator.cli.actions.investigating
+    import orchestrator.cli.actions.keeping
+    import orchestrator.cli.actions.launching
+    import orchestrator.cli.actions.sharing
+    import orchestrator.cli.actions.voting
+    import orchestrator.cli.actions.working
     import orchestrator.cli.main
-    import orchestrator.cli.sharing
-    import orchestrator.cli.voting
-    import orchestrator.cli.working
     import orchestrator.store.postgres.database  # noqa: F401
 
     gc.freeze()

@@ -1,11 +1,11 @@
-"""The commands by which a person steps in. As in `commands`, the work is imported only when one runs."""
+"""The commands by which a person steps in."""
 
 from typing import Annotated, get_args
 
 import typer
 from typer import Argument, Option
 
-from orchestrator.cli.parameters import (
+from orchestrator.cli.commands.parameters import (
     After,
     By,
     Db,
@@ -41,7 +41,7 @@ def signal(
     as_json: Json = False,
 ) -> None:
     """Send a run a signal. It is kept until a step waits for it."""
-    from orchestrator.cli import operating
+    from orchestrator.cli.actions import operating
 
     operating.signal(db, run, name, payload, id, by, expected_version, as_json)
 
@@ -55,7 +55,7 @@ def cancel(
     as_json: Json = False,
 ) -> None:
     """Stop a run and its children. Workers then undo them."""
-    from orchestrator.cli import operating
+    from orchestrator.cli.actions import operating
 
     operating.cancel(db, run, reason, expected_version, as_json)
 
@@ -75,7 +75,7 @@ def escalations(
     as_json: Json = False,
 ) -> None:
     """List the work that waits for a person, oldest first."""
-    from orchestrator.cli import inbox
+    from orchestrator.cli.actions import inbox
 
     inbox.list_open(db, which, inbox.Filters(saga, step, labels, error_type), after, limit, as_json)
 
@@ -110,7 +110,8 @@ def resolve(
     as_json: Json = False,
 ) -> int:
     """Answer one escalation, or many."""
-    from orchestrator.cli import flags, inbox
+    from orchestrator.cli.actions import inbox
+    from orchestrator.cli.inputs import flags
     from orchestrator.events.types import Action
 
     check_choice(words[-1], "The last argument, the action,", get_args(Action))
@@ -140,7 +141,8 @@ def rerun(
     as_json: Json = False,
 ) -> None:
     """Start new runs with the inputs of earlier ones."""
-    from orchestrator.cli import flags, operating
+    from orchestrator.cli.actions import operating
+    from orchestrator.cli.inputs import flags
 
     chosen = flags.Choice(runs or [], everything, flags.Selection(status, saga, labels, since))
     operating.rerun(db, app, policies, chosen, id, dry_run, as_json)
@@ -153,6 +155,6 @@ def unschedule(
     as_json: Json = False,
 ) -> None:
     """Remove a schedule. The runs that it has started go on."""
-    from orchestrator.cli import operating
+    from orchestrator.cli.actions import operating
 
     operating.unschedule(db, name, as_json)

@@ -6,7 +6,7 @@ from rich.console import RenderableType
 
 from orchestrator.app import admin
 from orchestrator.app.tokens import TokenStatus
-from orchestrator.cli import views
+from orchestrator.cli.display import parts
 from orchestrator.cli.terminal import complain, print_json, show, text
 
 
@@ -34,9 +34,9 @@ def listed(db: str | None, as_json: bool) -> None:
 
 def _table(found: list[TokenStatus]) -> RenderableType:
     rows = [
-        (each.name, ", ".join(each.scopes), views.time(each.created_at), each.created_by) for each in found
+        (each.name, ", ".join(each.scopes), parts.time(each.created_at), each.created_by) for each in found
     ]
-    return views.table_or(
+    return parts.table_or(
         "No tokens. `orchestrator token create NAME --scope read` makes one.",
         ("name", "scopes", "made", "by"),
         rows,

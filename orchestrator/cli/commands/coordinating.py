@@ -1,11 +1,11 @@
-"""The commands about facts, markers, triggers and views. The work is imported only when one runs."""
+"""The commands about facts, markers, triggers and views."""
 
 from typing import Annotated, Literal
 
 import typer
 from typer import Argument, Option
 
-from orchestrator.cli.parameters import NEGATIVES, By, Db, Json, Limit, Prefix, Timeout
+from orchestrator.cli.commands.parameters import NEGATIVES, By, Db, Json, Limit, Prefix, Timeout
 
 cli = typer.Typer()
 fact = typer.Typer(help="Read or write a fact.")
@@ -27,7 +27,7 @@ def _declare_listing(what: Literal["facts", "markers"], help: str) -> None:
         db: Db = None,
         as_json: Json = False,
     ) -> None:
-        from orchestrator.cli import sharing
+        from orchestrator.cli.actions import sharing
 
         sharing.listing(db, what, prefix, count, after, limit, as_json)
 
@@ -47,7 +47,7 @@ def get(
     as_json: Json = False,
 ) -> None:
     """Show a fact and its version, which is 0 if it was never written."""
-    from orchestrator.cli import sharing
+    from orchestrator.cli.actions import sharing
 
     sharing.get(db, key, after_version, timeout, as_json)
 
@@ -69,7 +69,7 @@ def put(
     as_json: Json = False,
 ) -> None:
     """Write facts, unless they have changed since you read them."""
-    from orchestrator.cli import sharing
+    from orchestrator.cli.actions import sharing
 
     sharing.put(db, app, words, expected_version, expect, by, as_json)
 
@@ -77,7 +77,7 @@ def put(
 @fact.command()
 def history(key: Key, db: Db = None, as_json: Json = False) -> None:
     """Show every version of a fact, with who wrote it."""
-    from orchestrator.cli import sharing
+    from orchestrator.cli.actions import sharing
 
     sharing.history(db, key, as_json)
 
@@ -91,7 +91,7 @@ def claim(
     as_json: Json = False,
 ) -> int:
     """Join the line for a marker, or renew. Exits with 3 if another agent is the winner."""
-    from orchestrator.cli import sharing
+    from orchestrator.cli.actions import sharing
 
     return sharing.claim(db, key, agent, ttl, as_json)
 
@@ -99,7 +99,7 @@ def claim(
 @marker.command()
 def release(key: Key, agent: Agent, db: Db = None, as_json: Json = False) -> None:
     """Leave the line for a marker."""
-    from orchestrator.cli import sharing
+    from orchestrator.cli.actions import sharing
 
     sharing.release(db, key, agent, as_json)
 
@@ -107,7 +107,7 @@ def release(key: Key, agent: Agent, db: Db = None, as_json: Json = False) -> Non
 @cli.command()
 def triggers(db: Db = None, as_json: Json = False) -> None:
     """Show which facts start which sagas."""
-    from orchestrator.cli import sharing
+    from orchestrator.cli.actions import sharing
 
     sharing.triggers(db, None, as_json)
 
@@ -115,7 +115,7 @@ def triggers(db: Db = None, as_json: Json = False) -> None:
 @cli.command()
 def untrigger(saga: Annotated[str, Argument(metavar="SAGA")], db: Db = None, as_json: Json = False) -> None:
     """Remove a saga's trigger. The runs that it has started go on."""
-    from orchestrator.cli import sharing
+    from orchestrator.cli.actions import sharing
 
     sharing.triggers(db, saga, as_json)
 
@@ -123,7 +123,7 @@ def untrigger(saga: Annotated[str, Argument(metavar="SAGA")], db: Db = None, as_
 @cli.command()
 def views(db: Db = None, as_json: Json = False) -> None:
     """Show each view's position and lag, and why one has stopped."""
-    from orchestrator.cli import sharing
+    from orchestrator.cli.actions import sharing
 
     sharing.views(db, as_json)
 
@@ -137,7 +137,7 @@ def wait(
     as_json: Json = False,
 ) -> None:
     """Wait until a view has read the log up to a position."""
-    from orchestrator.cli import sharing
+    from orchestrator.cli.actions import sharing
 
     sharing.wait_for_view(db, name, position, timeout, as_json)
 
@@ -145,7 +145,7 @@ def wait(
 @view.command()
 def rebuild(name: ViewName, db: Db = None, as_json: Json = False) -> None:
     """Have workers empty a view, and read the log again from its start."""
-    from orchestrator.cli import sharing
+    from orchestrator.cli.actions import sharing
 
     sharing.rebuild_view(db, name, as_json)
 
@@ -158,7 +158,7 @@ def remove(
     as_json: Json = False,
 ) -> None:
     """Forget the checkpoint of a view that no application has any more."""
-    from orchestrator.cli import sharing
+    from orchestrator.cli.actions import sharing
 
     sharing.remove_view(db, name, force, as_json)
 

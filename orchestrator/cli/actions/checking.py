@@ -2,7 +2,7 @@
 
 from orchestrator.app import admin
 from orchestrator.app.doctor import examine
-from orchestrator.cli import views
+from orchestrator.cli.display import run_views
 from orchestrator.cli.loading import load_app
 from orchestrator.cli.terminal import show
 
@@ -12,5 +12,5 @@ def doctor(target: str | None, db: str | None, policies: str | None, as_json: bo
         admin.restrict(app, "inspect")
         findings = examine(app, with_code=target is not None)
     healthy = all(finding.status != "fault" for finding in findings)
-    show({"ok": healthy, "checks": findings}, lambda _: views.findings(findings), as_json)
+    show({"ok": healthy, "checks": findings}, lambda _: run_views.findings(findings), as_json)
     return 0 if healthy else 1

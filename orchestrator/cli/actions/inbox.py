@@ -5,15 +5,13 @@ import sys
 from dataclasses import replace
 from typing import NamedTuple
 
-from rich.console import Group, RenderableType
-from rich.text import Text
-
 from orchestrator.app import admin, answers, escalations
-from orchestrator.app.answers import Resolutions, Verdict
-from orchestrator.app.escalations import Escalation
+from orchestrator.app.answers import Verdict
 from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.app.run import Run
-from orchestrator.cli import coordination_views, flags, terminal, views
+from orchestrator.cli import terminal
+from orchestrator.cli.display import inbox_views, parts
+from orchestrator.cli.inputs import flags
 from orchestrator.cli.inputs.reading import single
 from orchestrator.cli.loading import load_app
 from orchestrator.cli.terminal import show, text
@@ -22,11 +20,7 @@ from orchestrator.errors import InvalidInput, NotFound, Refused
 from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.limits import MAX_PAGE, check_name
 from orchestrator.projections import inbox
-from orchestrator.projections.decisions.status import DecisionStatus
 from orchestrator.projections.inbox import InboxFilter
-from orchestrator.projections.status import RunStatus
-
-_MAX_LISTED = 20
 
 
 class Filters(NamedTuple):
@@ -60,7 +54,7 @@ def list_open(
             stream, version = _meant(app, which)
             wanted = replace(wanted, stream=stream, version=version)
         found = escalations.listed(app._runtime, wanted)
-    show(found, _reports if which is not None and found else _summary, as_json)
+    show(found, inbox_views.reports if which is not None and found else inbox_views.summary, as_json)
     terminal.offer_more(found, limit, as_json)
 
 
@@ -78,15 +72,15 @@ def resolve(
         if len(chosen.ids) == 1 and not answer.dry_run and answer.rate is None:
             answers.resolve_one(runtime, ids[0], verdict)
             found = _owner(app, answers.place_of(ids[0])[0]).status()
-            show(found, lambda _: _standing(found), as_json)
+            show(found, inbox_views.standing, as_json)
             return 0
         if answer.expected_version is not None and len(chosen.ids) != 1:
             raise InvalidInput("--expected-version is that of one run, so it goes with one ID.")
         # Folding thousands of runs makes many objects and no cycles, so most collections would be in vain.
         gc.set_threshold(100_000)
         done = answers.resolve_many(runtime, ids, verdict, answer.rate, dry_run=answer.dry_run)
-    show(done, lambda _: _outcome(done, answer), as_json)
-    for escalation, why in [] if as_json else list(done.refused.items())[:_MAX_LISTED]:
+    show(done, lambda _: inbox_views.outcome(done, answer.action, answer.dry_run), as_json)
+    for escalation, why in [] if as_json else list(done.refused.items())[: parts.MAX_LISTED]:
         terminal.console(sys.stderr).print(text(f"{escalation}: {why}"), soft_wrap=True)
     return 3 if done.refused else 0
 
@@ -94,10 +88,6 @@ def resolve(
 def _owner(app: Orchestrator, stream: str) -> Run | Decision:
     kind, _, name = stream.partition(":")
     return app.get(name) if kind == "run" else app.decisions.get(name)
-
-
-def _standing(status: RunStatus | DecisionStatus) -> RenderableType:
-    return views.run(status) if isinstance(status, RunStatus) else coordination_views.decision(status)
 
 
 def _meant(app: Orchestrator, word: str) -> tuple[str, int | None]:
@@ -124,81 +114,3 @@ def _one_id(app: Orchestrator, word: str) -> str:
 
 def _ids(app: Orchestrator, wanted: InboxFilter) -> list[str]:
     return list(map(answers.id_of, app._runtime.read(lambda connection, _: inbox.search(connection, wanted))))
-
-
-def _outcome(done: Resolutions, answer: Answer) -> RenderableType:
-    count, refused = f"{len(done.resolved):,}", f", and {len(done.refused):,} refused" if done.refused else ""
-    if not answer.dry_run:
-        return text(f"{count} resolved with {answer.action}{refused}.")
-    more = [f"... and {len(done.resolved) - _MAX_LISTED:,} more"] if len(done.resolved) > _MAX_LISTED else []
-    summary = f"{count} would be resolved with {answer.action}{refused}. Nothing was changed."
-    return Group(*map(text, [*done.resolved[:_MAX_LISTED], *more, summary]))
-
-
-def _summary(found: list[Escalation]) -> RenderableType:
-    if not found:
-        return text("Nothing waits for a person.")
-    rows = [
-        (each.id, each.saga, _failed(each), views.time(each.at), views.failure(each.report["error"]))
-        for each in found
-    ]
-    hint = text("Read one with: orchestrator escalations ID", "dim")
-    return Group(views.table(("escalation", "saga", "failed", "since", "error"), rows), hint)
-
-
-def _reports(found: list[Escalation]) -> RenderableType:
-    return Group(*(part for each in found for part in _report(each)))
-
-
-def _report(escalation: Escalation) -> list[RenderableType]:
-    report = escalation.report
-    facts = [
-        ("escalation", escalation.id),
-        ("version", escalation.version),
-        ("run", escalation.run_id and f"{escalation.run_id} of saga {escalation.saga}"),
-        ("parent", report["parent"]),
-        ("input", report["input"]),
-        ("failed", _failed(escalation)),
-        ("item", report["item"]),
-        ("error", views.failure(report["error"])),
-        ("why", report["why"]),
-    ]
-    decided = [(each["what"], each["by"] or "policy", each["reason"]) for each in report["decided"]]
-    tried = [
-        (each["attempt"], each["at"][:19] + "Z", each["worker"], views.failure(each["error"]))
-        for each in report["tried"]
-    ]
-    standing = [
-        (
-            each["step"],
-            each["status"],
-            each["result"] or ", ".join(map("=".join, each["checkpoints"].items())),
-        )
-        for each in report["not_undone"]
-    ]
-    tables = (
-        (("decided", "by", "reason"), decided),
-        (("tried", "at", "worker", "error"), tried),
-        (("not undone", "status", "result"), standing),
-    )
-    about_result = (
-        ", the choice" if escalation.decision_id else ", and --app APP to check it against the step's type"
-    )
-    command = f"orchestrator resolve {escalation.id} {'|'.join(report['actions'])} --reason TEXT"
-    return [
-        views.facts(facts),
-        *(part for headers, rows in tables if rows for part in (Text(), views.table(headers, rows))),
-        Text(),
-        text(command, "bold"),
-        text(f"With complete, add --result JSON{about_result}.", "dim"),
-        Text(),
-    ]
-
-
-def _failed(escalation: Escalation) -> str:
-    kind, step = escalation.report["failed"], escalation.step
-    if escalation.decision_id is not None:
-        return f"decision {escalation.decision_id}"
-    if step is None:
-        return "the run's timeout"
-    return f"{kind} {step}" if kind in ("step", "hook") else f"{kind} of {step}"

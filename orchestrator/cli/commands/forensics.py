@@ -1,11 +1,11 @@
-"""The commands about the past and its record. As in `commands`, the work is imported only when one runs."""
+"""The commands about the past and its record."""
 
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from orchestrator.cli.parameters import AnyRunId, Archive, Artifacts, Db, Json, Labels, RunId, Since
+from orchestrator.cli.commands.parameters import AnyRunId, Archive, Artifacts, Db, Json, Labels, RunId, Since
 
 cli = typer.Typer()
 
@@ -35,7 +35,7 @@ def events(
     as_json: Json = False,
 ) -> None:
     """Print the log, or one run's part of it."""
-    from orchestrator.cli import listening
+    from orchestrator.cli.actions import listening
 
     wanted = listening.Wanted(types, worker, step, since, until, labels)
     listening.events(db, archive, run, wanted, after, archived=archived, follow=follow, as_json=as_json)
@@ -54,7 +54,7 @@ def replay(
     as_json: Json = False,
 ) -> None:
     """Show a run as it was, from its events alone."""
-    from orchestrator.cli import investigating
+    from orchestrator.cli.actions import investigating
 
     (investigating.step_through if step else investigating.replay)(db, archive, run, start, at, as_json)
 
@@ -68,7 +68,7 @@ def explain(
     as_json: Json = False,
 ) -> None:
     """Say why a run stands as it does, what it waits for, and where its time went."""
-    from orchestrator.cli import investigating
+    from orchestrator.cli.actions import investigating
 
     investigating.explain(db, archive, run, mermaid, as_json)
 
@@ -78,7 +78,7 @@ def brief(
     run: RunId, max_chars: Annotated[int, Option(metavar="N")] = 2000, db: Db = None, as_json: Json = False
 ) -> None:
     """Sum a run up in so many characters, for a model's context."""
-    from orchestrator.cli import investigating
+    from orchestrator.cli.actions import investigating
 
     investigating.brief(db, run, max_chars, as_json)
 
@@ -91,7 +91,7 @@ def artifact(
     as_json: Json = False,
 ) -> None:
     """Print a large result, as JSON."""
-    from orchestrator.cli import investigating
+    from orchestrator.cli.actions import investigating
 
     investigating.artifact(db, artifacts, name)
 
@@ -108,7 +108,7 @@ def verify(
     as_json: Json = False,
 ) -> int:
     """Check every hash chain, projection and file, and print a digest to keep."""
-    from orchestrator.cli import keeping
+    from orchestrator.cli.actions import keeping
 
     return keeping.verify(keeping.Where(db, archive, artifacts), digest, not no_files, as_json)
 
@@ -116,7 +116,7 @@ def verify(
 @cli.command()
 def rebuild(db: Db = None, as_json: Json = False) -> int:
     """Make the projections again from the log. Workers may go on meanwhile."""
-    from orchestrator.cli import keeping
+    from orchestrator.cli.actions import keeping
 
     return keeping.rebuild(keeping.Where(db), as_json)
 
@@ -135,7 +135,7 @@ def compact(
     as_json: Json = False,
 ) -> None:
     """Move the events of old runs to the archive, and leave a snapshot of each."""
-    from orchestrator.cli import keeping
+    from orchestrator.cli.actions import keeping
 
     keeping.compact(keeping.Where(db, archive), older_than, failures_older_than, every, as_json)
 
@@ -153,7 +153,7 @@ def export(
     as_json: Json = False,
 ) -> int:
     """Write the log, its archive and its artifacts as JSON Lines."""
-    from orchestrator.cli import keeping
+    from orchestrator.cli.actions import keeping
 
     return keeping.export(keeping.Where(db, archive, artifacts), file, run, not no_files, as_json)
 
@@ -167,6 +167,6 @@ def import_(
     as_json: Json = False,
 ) -> None:
     """Take in an export, whole or not at all."""
-    from orchestrator.cli import keeping
+    from orchestrator.cli.actions import keeping
 
     keeping.import_(keeping.Where(db, archive, artifacts), file, as_json)

@@ -1,11 +1,20 @@
-"""The commands about decisions. The work is imported only when one runs."""
+"""The commands about decisions."""
 
 from typing import Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
 
-from orchestrator.cli.parameters import NEGATIVES, After, Db, ExpectedVersion, Json, Limit, Prefix, Timeout
+from orchestrator.cli.commands.parameters import (
+    NEGATIVES,
+    After,
+    Db,
+    ExpectedVersion,
+    Json,
+    Limit,
+    Prefix,
+    Timeout,
+)
 
 cli = typer.Typer()
 decision = typer.Typer(help="Open a vote, a consensus or an auction, take part in one, or explain one.")
@@ -42,7 +51,8 @@ def decisions(
 ) -> None:
     """List votes, consensus and auctions, by id."""
     from orchestrator.app import admin
-    from orchestrator.cli import coordination_views, terminal
+    from orchestrator.cli import terminal
+    from orchestrator.cli.display import coordination_views
 
     with admin.existing(db) as app:
         page = app.decisions.list(prefix, state=state, kind=kind, after=after, limit=limit)
@@ -59,7 +69,7 @@ def show(
     as_json: Json = False,
 ) -> None:
     """Show how it stands, and who said what, when and why."""
-    from orchestrator.cli import voting
+    from orchestrator.cli.actions import voting
 
     voting.explain(db, id, wait, timeout, as_json)
 
@@ -77,7 +87,7 @@ def vote(
     as_json: Json = False,
 ) -> None:
     """Open a vote, which goes to the choice with the most weight."""
-    from orchestrator.cli import voting
+    from orchestrator.cli.actions import voting
 
     voting.vote(voting.Common(db, id, timeout, authorities, subject, as_json), voters, default, tie_breaker)
 
@@ -95,7 +105,8 @@ def consensus(
     as_json: Json = False,
 ) -> None:
     """Open a consensus, which needs more than half of its members."""
-    from orchestrator.cli import flags, voting
+    from orchestrator.cli.actions import voting
+    from orchestrator.cli.inputs import flags
 
     common = voting.Common(db, id, timeout, authorities, subject, as_json)
     common.open("consensus", members=members, proposal=flags.choice(proposal, "--proposal"), terms=terms)
@@ -120,7 +131,8 @@ def auction(
 ) -> None:
     """Open an auction, which goes to the lowest bid that qualifies."""
     from orchestrator import durations
-    from orchestrator.cli import flags, voting
+    from orchestrator.cli.actions import voting
+    from orchestrator.cli.inputs import flags
 
     voting.Common(db, id, timeout, authorities, subject, as_json).open(
         "auction",
@@ -147,7 +159,8 @@ def cast(
     as_json: Json = False,
 ) -> None:
     """Cast a ballot. In a consensus it is true or false."""
-    from orchestrator.cli import flags, voting
+    from orchestrator.cli.actions import voting
+    from orchestrator.cli.inputs import flags
 
     rival = None if proposal is None else flags.choice(proposal, "--proposal")
     with voting.taking_part(db, [id, voter, choice], as_json) as it:
@@ -159,7 +172,8 @@ def propose(
     id: Id, by: Name, proposal: Choice, reason: Reason = "", db: Db = None, as_json: Json = False
 ) -> None:
     """Put up a rival proposal in a consensus."""
-    from orchestrator.cli import flags, voting
+    from orchestrator.cli.actions import voting
+    from orchestrator.cli.inputs import flags
 
     with voting.taking_part(db, [id], as_json) as it:
         it.propose(by, flags.choice(proposal, "CHOICE"), reason=reason)
@@ -176,7 +190,8 @@ def bid(
     as_json: Json = False,
 ) -> None:
     """Make one sealed bid."""
-    from orchestrator.cli import flags, voting
+    from orchestrator.cli.actions import voting
+    from orchestrator.cli.inputs import flags
 
     with voting.taking_part(db, [id, bidder, cost], as_json) as it:
         it.bid(bidder, flags.choice(cost, "COST"), reason=reason, **voting.offers(offers))
@@ -185,7 +200,7 @@ def bid(
 @decision.command()
 def decline(id: Id, bidder: Name, reason: Reason = "", db: Db = None, as_json: Json = False) -> None:
     """Give up an auction's award, which passes to the runner-up."""
-    from orchestrator.cli import voting
+    from orchestrator.cli.actions import voting
 
     with voting.taking_part(db, [id], as_json) as it:
         it.decline(bidder, reason=reason)
@@ -202,7 +217,8 @@ def override(
     as_json: Json = False,
 ) -> None:
     """Set the outcome, as one of its authorities."""
-    from orchestrator.cli import flags, voting
+    from orchestrator.cli.actions import voting
+    from orchestrator.cli.inputs import flags
 
     with voting.taking_part(db, [id, by, choice], as_json) as it:
         chosen = choice if it.status().kind == "auction" else flags.choice(choice, "CHOICE")

@@ -1,11 +1,11 @@
-"""The commands about queues and workers. As in `commands`, the work is imported only when one runs."""
+"""The commands about queues and workers."""
 
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from orchestrator.cli.parameters import Db, ExpectedVersion, Json
+from orchestrator.cli.commands.parameters import Db, ExpectedVersion, Json
 
 cli = typer.Typer()
 
@@ -19,7 +19,7 @@ def queues(
     as_json: Json = False,
 ) -> None:
     """Show each queue's depth, oldest wait, rate and time left."""
-    from orchestrator.cli import swarm
+    from orchestrator.cli.actions import swarm
 
     (swarm.watch if watch else swarm.queues)(db, as_json)
 
@@ -27,7 +27,7 @@ def queues(
 @cli.command()
 def workers(db: Db = None, as_json: Json = False) -> None:
     """Show each worker's state, tags, backlog and steals."""
-    from orchestrator.cli import swarm
+    from orchestrator.cli.actions import swarm
 
     swarm.workers(db, as_json)
 
@@ -37,7 +37,7 @@ def pause(
     queue: QueueName, expected_version: ExpectedVersion = None, db: Db = None, as_json: Json = False
 ) -> None:
     """Stop all claims from a queue. Running tasks finish."""
-    from orchestrator.cli import swarm
+    from orchestrator.cli.actions import swarm
 
     swarm.set_paused(db, queue, True, expected_version, as_json)
 
@@ -47,7 +47,7 @@ def resume(
     queue: QueueName, expected_version: ExpectedVersion = None, db: Db = None, as_json: Json = False
 ) -> None:
     """Let workers claim from a paused queue again."""
-    from orchestrator.cli import swarm
+    from orchestrator.cli.actions import swarm
 
     swarm.set_paused(db, queue, False, expected_version, as_json)
 
@@ -59,6 +59,6 @@ def tune(
     as_json: Json = False,
 ) -> None:
     """Advise on leases, task size and stealing, from the log."""
-    from orchestrator.cli import swarm
+    from orchestrator.cli.actions import swarm
 
     swarm.tune(db, last, as_json)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from orchestrator import durations
 from orchestrator.app import admin
 from orchestrator.app.orchestrator import Orchestrator
-from orchestrator.cli import keeping_views as look
 from orchestrator.cli import terminal
+from orchestrator.cli.display import keeping_views as look
 from orchestrator.cli.terminal import show
 from orchestrator.errors import StoreError
 from orchestrator.workers.signals import stopping_on_signals

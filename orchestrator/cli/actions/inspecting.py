@@ -4,7 +4,9 @@ from rich.console import Group
 
 from orchestrator import spelling
 from orchestrator.app import admin
-from orchestrator.cli import flags, forensic_views, swarm_views, terminal, views
+from orchestrator.cli import terminal
+from orchestrator.cli.display import forensic_views, run_views, swarm_views
+from orchestrator.cli.inputs import flags
 from orchestrator.cli.terminal import show
 from orchestrator.clock import now_us
 from orchestrator.durations import to_us
@@ -13,10 +15,10 @@ from orchestrator.durations import to_us
 def status(db: str | None, run: str | None, as_json: bool) -> None:
     with admin.existing(db) as app:
         if run is not None:
-            show(app.get(run).status(), views.run, as_json)
+            show(app.get(run).status(), run_views.run, as_json)
             return
         counts, depths, alive = admin.counts(app), app.queues(), app.workers()
-    summary = Group(views.counts(counts), "", swarm_views.queues(depths), "", swarm_views.workers(alive))
+    summary = Group(run_views.counts(counts), "", swarm_views.queues(depths), "", swarm_views.workers(alive))
     show({"runs": counts, "queues": depths, "workers": alive}, lambda _: summary, as_json)
 
 
@@ -29,21 +31,21 @@ def status_at(
             if to_us(then.at) > now_us():
                 terminal.complain("That time is yet to come, so this is how things stand now.", "note")
         else:
-            show(app.get(run).replay(spelling.point(at, "--at")), views.run, as_json)
+            show(app.get(run).replay(spelling.point(at, "--at")), run_views.run, as_json)
 
 
 def runs(db: str | None, selection: flags.Selection, after: str | None, limit: int, as_json: bool) -> None:
     with admin.existing(db) as app:
         found = app.runs(**selection.keywords(), after=after, limit=limit)
-    show(found, views.runs, as_json)
+    show(found, run_views.runs, as_json)
     terminal.offer_more(found, limit, as_json)
 
 
 def schedules(db: str | None, as_json: bool) -> None:
     with admin.existing(db) as app:
-        show(app.schedules(), views.schedules, as_json)
+        show(app.schedules(), run_views.schedules, as_json)
 
 
 def breakers(db: str | None, as_json: bool) -> None:
     with admin.existing(db) as app:
-        show(app.breakers(), views.breakers, as_json)
+        show(app.breakers(), run_views.breakers, as_json)

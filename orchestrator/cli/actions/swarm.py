@@ -11,7 +11,8 @@ from rich.live import Live
 from orchestrator.app import admin
 from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.app.tuning import advice
-from orchestrator.cli import swarm_views, terminal
+from orchestrator.cli import terminal
+from orchestrator.cli.display import swarm_views
 from orchestrator.cli.terminal import show, text
 from orchestrator.clock import steady
 from orchestrator.limits import MAX_COUNT, check_int

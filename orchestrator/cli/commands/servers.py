@@ -1,11 +1,11 @@
-"""The commands that serve, and those about tokens. Their work is imported only when one runs."""
+"""The commands that serve, and those about tokens."""
 
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from orchestrator.cli.parameters import Db, Json, Policies
+from orchestrator.cli.commands.parameters import Db, Json, Policies
 
 cli = typer.Typer()
 token = typer.Typer(help="Make or revoke a token for the server.")
@@ -35,7 +35,7 @@ def serve(
     as_json: Json = False,
 ) -> None:
     """Serve the console, the HTTP API, MCP and metrics."""
-    from orchestrator.cli import hosting
+    from orchestrator.cli.actions import hosting
 
     hosting.serve(hosting.Target(app, db, policies, work), host, port, hosts or [], as_json)
 
@@ -45,7 +45,7 @@ def mcp(
     app: AnyApp = None, work: Work = False, policies: Policies = None, db: Db = None, as_json: Json = False
 ) -> None:
     """Serve MCP over standard input and output. Over HTTP, `serve` has it at /mcp."""
-    from orchestrator.cli import hosting
+    from orchestrator.cli.actions import hosting
 
     hosting.speak_mcp(hosting.Target(app, db, policies, work))
 
@@ -53,7 +53,7 @@ def mcp(
 @cli.command()
 def tokens(db: Db = None, as_json: Json = False) -> None:
     """List the server's tokens."""
-    from orchestrator.cli import access
+    from orchestrator.cli.actions import access
 
     access.listed(db, as_json)
 
@@ -66,7 +66,7 @@ def create(
     as_json: Json = False,
 ) -> None:
     """Make a token, and print it. Only its hash is kept."""
-    from orchestrator.cli import access
+    from orchestrator.cli.actions import access
 
     access.create(db, name, scopes, as_json)
 
@@ -74,6 +74,6 @@ def create(
 @token.command()
 def revoke(name: TokenName, db: Db = None, as_json: Json = False) -> None:
     """Refuse a token from now on, and end its console sessions."""
-    from orchestrator.cli import access
+    from orchestrator.cli.actions import access
 
     access.revoke(db, name, as_json)

@@ -4,8 +4,9 @@ import sys
 
 from orchestrator import spelling
 from orchestrator.app import admin
-from orchestrator.cli import forensic_views as look
-from orchestrator.cli import terminal, views
+from orchestrator.cli import terminal
+from orchestrator.cli.display import forensic_views as look
+from orchestrator.cli.display import run_views
 from orchestrator.cli.terminal import print_json, safe_lines, show
 from orchestrator.errors import InvalidInput
 from orchestrator.events import references
@@ -17,7 +18,7 @@ def replay(
     first, last = spelling.point(start, "--from"), spelling.point(at, "--at")
     with admin.existing(db, archive) as app:
         if first is None:
-            show(app.get(run).replay(last), views.run, as_json)
+            show(app.get(run).replay(last), run_views.run, as_json)
         else:
             show(app.get(run).diff(first, last), look.difference, as_json)
 

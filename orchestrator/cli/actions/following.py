@@ -11,7 +11,8 @@ from rich.text import Text
 from orchestrator.app import admin
 from orchestrator.app.background import BackgroundWorker
 from orchestrator.app.orchestrator import Orchestrator
-from orchestrator.cli import terminal, views
+from orchestrator.cli import terminal
+from orchestrator.cli.display import parts
 from orchestrator.cli.terminal import text
 from orchestrator.events.envelope import Event
 from orchestrator.workers.settings import Settings, for_one_run, settings_from
@@ -92,7 +93,7 @@ def _line(event: Event) -> Text | None:
         case "TaskCompleted":
             verb = "undone" if undo else "done"
         case "TaskFailed":
-            verb, detail = "failed", views.failure(data["error"])
+            verb, detail = "failed", parts.failure(data["error"])
             if data["then"] == "retry":
                 verb, detail = "retry", f"in {data['retry_in']:.1f} s, after {detail}"
         case "TaskDeferred":
@@ -109,7 +110,7 @@ def _line(event: Event) -> Text | None:
         case _:
             return None
     step = data["step"] + ("" if data["index"] is None else f"[{data['index']}]")
-    return text(" " * (10 - len(verb))) + views.word(verb) + text(f"  {step}  {detail}".rstrip())
+    return text(" " * (10 - len(verb))) + parts.word(verb) + text(f"  {step}  {detail}".rstrip())
 
 
 _VERBS = {

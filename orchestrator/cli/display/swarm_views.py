@@ -7,8 +7,8 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from orchestrator.app.tuning.advice import Advice
+from orchestrator.cli.display.parts import table, word
 from orchestrator.cli.terminal import text
-from orchestrator.cli.views import table, word
 from orchestrator.durations import in_words
 from orchestrator.projections.queues import QueueStatus
 from orchestrator.projections.workers import WorkerStatus

@@ -7,8 +7,9 @@ from rich.console import RenderableType
 
 from orchestrator import durations
 from orchestrator.app import admin
-from orchestrator.cli import coordination_views as look
-from orchestrator.cli import flags, terminal
+from orchestrator.cli import terminal
+from orchestrator.cli.display import coordination_views as look
+from orchestrator.cli.inputs import flags
 from orchestrator.cli.inputs.reading import single
 from orchestrator.cli.loading import load_app
 from orchestrator.cli.terminal import show, text

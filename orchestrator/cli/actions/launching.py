@@ -11,15 +11,16 @@ from orchestrator import durations
 from orchestrator.app import admin, starting
 from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.app.starting import Entry
-from orchestrator.cli import flags, following, terminal, views
+from orchestrator.cli import terminal
+from orchestrator.cli.actions import following
+from orchestrator.cli.display import parts, run_views
+from orchestrator.cli.inputs import flags
 from orchestrator.cli.inputs.cells import Conventions, DateOrder, DecimalMark
 from orchestrator.cli.inputs.reading import each, single
 from orchestrator.cli.loading import load_app
 from orchestrator.errors import InvalidInput
 from orchestrator.projections.status import RunStatus
 from orchestrator.wording import safe
-
-_MAX_LISTED = 20
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ def run(launch: Launch, as_json: bool) -> int:
             following.many_runs(app, ids, silent=as_json)
         statuses = admin.statuses(app, ids)
     if launch.each is None:
-        terminal.show(statuses[0], views.outcome, as_json)
+        terminal.show(statuses[0], run_views.outcome, as_json)
         return int(statuses[0].status != "completed")
     if as_json:
         terminal.print_json(statuses)
@@ -89,9 +90,7 @@ def _summarise(statuses: list[RunStatus]) -> None:
     # Those that need attention come first.
     others.sort(key=lambda status: status.ended_at is not None)
     if others:
-        console.print(views.not_completed(others[:_MAX_LISTED]))
-    if len(others) > _MAX_LISTED:
-        console.print(
-            f"... and {len(others) - _MAX_LISTED:,} more. List them with: orchestrator runs --status STATUS"
-        )
-    console.print(views.counts(Counter(status.status for status in statuses)))
+        console.print(run_views.not_completed(others[: parts.MAX_LISTED]))
+    if unlisted := others[parts.MAX_LISTED :]:
+        console.print(f"... and {len(unlisted):,} more. List them with: orchestrator runs --status STATUS")
+    console.print(run_views.counts(Counter(status.status for status in statuses)))

@@ -9,7 +9,9 @@ from orchestrator import spelling
 from orchestrator.app import admin
 from orchestrator.app.arguments import event_filter
 from orchestrator.app.orchestrator import Orchestrator
-from orchestrator.cli import flags, terminal, views
+from orchestrator.cli import terminal
+from orchestrator.cli.display import run_views
+from orchestrator.cli.inputs import flags
 from orchestrator.errors import InvalidInput, nearest
 from orchestrator.events.catalog import EVENT_TYPES
 from orchestrator.events.envelope import RUN_PREFIX, Event
@@ -83,7 +85,7 @@ def events(
             if as_json:
                 terminal.print_json(event, one_line=True)
             else:
-                console.print(views.event(event), soft_wrap=True)
+                console.print(run_views.event(event), soft_wrap=True)
     for name in () if found else flagged.types or ():
         if name not in EVENT_TYPES:
             terminal.complain(f"{name!r} is none of the engine's types.{nearest(name, EVENT_TYPES)}", "note")

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from orchestrator.cli import views as common
+from orchestrator.cli.display import parts
+from orchestrator.cli.display.parts import table_or, time, value, word
 from orchestrator.cli.terminal import text
-from orchestrator.cli.views import table_or, time, value, word
 from orchestrator.durations import in_words
 from orchestrator.projections.decisions.explaining import Remark
 from orchestrator.projections.decisions.status import DecisionStatus
@@ -19,7 +19,7 @@ from orchestrator.saga.fact import Fact
 
 
 def fact(one: Fact) -> RenderableType:
-    return common.facts(
+    return parts.facts(
         [
             ("key", one.key),
             ("version", str(one.version) if one.version else "0, since it was never written"),
@@ -43,7 +43,7 @@ def marker(one: Marker) -> RenderableType:
         return text(f"Nobody claims {one.key}.")
     return Group(
         text(f"The winner of {one.key} is {one.winner}."),
-        common.table(("agent", "sequence", "expires"), rows),
+        parts.table(("agent", "sequence", "expires"), rows),
     )
 
 
@@ -88,7 +88,7 @@ def decision(status: DecisionStatus) -> RenderableType:
     heard = {each.voter for each in status.ballots if each.term == status.term}
     heard |= {each.bidder for each in status.bids if each.term == status.term}
     silent = [name for name in status.parties if name not in heard] if status.state == "open" else []
-    return common.facts(
+    return parts.facts(
         [
             (status.kind, status.id),
             ("state", _state(status) + text(f" at version {status.version}")),
@@ -108,7 +108,7 @@ def decision(status: DecisionStatus) -> RenderableType:
 
 def explained(status: DecisionStatus, remarks: Sequence[Remark]) -> RenderableType:
     rows = [(time(each.at, "milliseconds"), each.by, each.what, each.reason) for each in remarks]
-    return Group(decision(status), Text(), common.table(("when", "who", "what", "why"), rows, whole=["when"]))
+    return Group(decision(status), Text(), parts.table(("when", "who", "what", "why"), rows, whole=["when"]))
 
 
 def _writer(one: Fact) -> str:

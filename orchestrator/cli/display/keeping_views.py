@@ -3,8 +3,8 @@
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from orchestrator.cli.display.parts import word
 from orchestrator.cli.terminal import text
-from orchestrator.cli.views import word
 from orchestrator.forensics.auditing.comparing import Fault
 from orchestrator.forensics.auditing.rebuilding import Rebuild
 from orchestrator.forensics.auditing.verifying import Verification

@@ -8,9 +8,10 @@ from typing import Any
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from orchestrator.cli import terminal, views
+from orchestrator.cli import terminal
+from orchestrator.cli.display import parts, run_views
+from orchestrator.cli.display.parts import table, table_or, time, word
 from orchestrator.cli.terminal import text
-from orchestrator.cli.views import table, table_or, time, word
 from orchestrator.durations import in_words
 from orchestrator.events.types import Role
 from orchestrator.forensics.explaining.explanation import Explanation
@@ -37,7 +38,7 @@ def frame(shown: Frame) -> Text:
         + _held(each, each.after)
         for each in shown.changes
     ]
-    return Text("\n").join([views.event(shown.event), *lines])
+    return Text("\n").join([run_views.event(shown.event), *lines])
 
 
 def explanation(told: Explanation) -> RenderableType:
@@ -78,7 +79,7 @@ def moment(then: Moment) -> RenderableType:
     held = sum(each.running for each in then.queues)
     queued = sum(each.ready + each.delayed + each.waiting + each.escalated for each in then.queues)
     return Group(
-        text(f"At {time(then.at, 'auto')}, ") + views.counts(Counter(then.runs)),
+        text(f"At {time(then.at, 'auto')}, ") + run_views.counts(Counter(then.runs)),
         Text(),
         table_or(
             "No queue had work.", ("queue", "", "ready", "running", "delayed", "waiting", "escalated"), queues
@@ -165,5 +166,5 @@ def _held(change: Change, value: Any) -> Text:
     return (
         word(value)
         if change.field == "status"
-        else text(views.value(value) if change.field == "result" else value)
+        else text(parts.value(value) if change.field == "result" else value)
     )

@@ -4,7 +4,8 @@ from rich.console import Group
 
 from orchestrator.app import admin, starting
 from orchestrator.app.orchestrator import Orchestrator
-from orchestrator.cli import flags, views
+from orchestrator.cli.display import run_views
+from orchestrator.cli.inputs import flags
 from orchestrator.cli.inputs.reading import single
 from orchestrator.cli.loading import load_app
 from orchestrator.cli.terminal import print_json, show, text
@@ -16,7 +17,7 @@ def cancel(db: str | None, run_id: str, reason: str, expected_version: int | Non
     with admin.existing(db) as app:
         run = app.get(run_id)
         run.cancel(reason, expected_version=expected_version)
-        show(run.status(), views.run, as_json)
+        show(run.status(), run_views.run, as_json)
 
 
 def signal(
@@ -32,7 +33,7 @@ def signal(
     with admin.existing(db) as app:
         run = app.get(run_id)
         run.signal(name, single(payload, "--payload"), id=signal_id, by=by, expected_version=expected_version)
-        show(run.status(), views.run, as_json)
+        show(run.status(), run_views.run, as_json)
 
 
 def rerun(
@@ -52,7 +53,7 @@ def rerun(
         prepared = [starting.again(app._runtime, run, new_id) for run in ids]
         if dry_run:
             note = f"{len(ids):,} would be rerun. Nothing was changed."
-            show(admin.statuses(app, ids), lambda found: Group(views.runs(found), text(note)), as_json)
+            show(admin.statuses(app, ids), lambda found: Group(run_views.runs(found), text(note)), as_json)
             return
         started = admin.statuses(
             app, starting.start_together(prepared) if new_id is None else prepared[0].start()
@@ -75,7 +76,7 @@ def _matching(app: Orchestrator, selection: flags.Selection) -> list[str]:
 def unschedule(db: str | None, name: str, as_json: bool) -> None:
     with admin.existing(db) as app:
         app.unschedule(name)
-        show(app.schedules(), views.schedules, as_json)
+        show(app.schedules(), run_views.schedules, as_json)
 
 
 def migrate(db: str | None, as_json: bool) -> None:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from orchestrator import durations
 from orchestrator.app import admin
-from orchestrator.cli import coordination_views as look
-from orchestrator.cli import flags
+from orchestrator.cli.display import coordination_views as look
+from orchestrator.cli.inputs import flags
 from orchestrator.cli.inputs.reading import single
 from orchestrator.cli.terminal import show
 from orchestrator.coordination.decision import NOT_OFFERS, Decision

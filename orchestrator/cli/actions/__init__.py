@@ -1,0 +1,1 @@
+"""What the commands do: open the application, call it, and show the answer."""
