@@ -1,0 +1,1 @@
+"""The methods of `Orchestrator`, a class for each topic. Each checks its arguments and delegates."""
