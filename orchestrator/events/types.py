@@ -214,7 +214,7 @@ class TaskDeferred(TaskEvent):
 
 
 class LeaseExpired(TaskEvent):
-    """The claim was not renewed in time, and uses an attempt."""
+    """The claim was not renewed in time, or its process was seen to end. It uses an attempt."""
 
     worker: str
     fence: int

@@ -58,6 +58,12 @@ _OUTLOOK = Statement(
     )
 )
 
+_HELD = Statement(
+    in_phase(select(TASKS.c.stream, TASKS.c.task, TASKS.c.fence), "running").where(
+        TASKS.c.owner == bindparam("worker")
+    )
+)
+
 
 class Due(NamedTuple):
     """Commands by stream. `more`: the batch was full, so ask again. No other falls due before `next_us`.
@@ -87,3 +93,8 @@ def due(connection: Connection, now_us: int, avoid: set[str]) -> Due:
     topics = {stream: list[str]() for (stream,) in decisions} | reminders.by_stream(reminded)
     next_us = min(filter(None, outlook[len(_DUE) :]), default=None)
     return Due(commands, topics, schedules, silent, more, next_us)
+
+
+def held_by(connection: Connection, worker: str) -> list[Row]:
+    """The stream, task and fence of each of its claims."""
+    return connection.rows(_HELD, worker=worker)

@@ -201,6 +201,8 @@ class Expire:
     task: int
     fence: int
     renewed_us: int | None = None
+    # Its process was seen to end, so its lease ends now.
+    holder_is_dead: bool = False
 
 
 @dataclass(slots=True)

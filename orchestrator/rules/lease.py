@@ -26,6 +26,8 @@ def expire(state: RunState, command: Expire, now_us: int) -> list[Payload]:
     if not holds(task, command.fence):
         return []
     lease_us = max(task.due_us or 0, command.renewed_us or 0)
+    if command.holder_is_dead:
+        lease_us = min(lease_us, now_us)
     revoke_us = revoke_at(state, task)
     if revoke_us is not None and revoke_us <= min(now_us, lease_us):
         return time_out(state, task) if revoke_us == task.timeout_us else [about(task, events.TaskCancelled)]

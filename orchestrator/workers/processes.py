@@ -1,4 +1,4 @@
-"""Keeps a number of worker processes running. Leases, not this, recover a dead child's work."""
+"""Keeps a number of worker processes running, and frees the tasks of one that dies."""
 
 import logging
 import os
@@ -7,10 +7,16 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import partial
 
 from orchestrator.clock import steady
+from orchestrator.engine.engine import Engine
+from orchestrator.engine.mourning import mourn
+from orchestrator.errors import OrchestratorError
+from orchestrator.store.database import Database
+from orchestrator.workers.settings import host_name
 
 logger = logging.getLogger("orchestrator")
 
@@ -18,6 +24,7 @@ _POLL_S = 0.05
 # A child that dies younger than this is replaced after a growing pause, lest a broken one spin.
 _YOUNG_S = 5.0
 _LONGEST_PAUSE_S = 2.0
+_HELD_S = 1.0
 
 
 @dataclass(slots=True)
@@ -29,7 +36,10 @@ class _Place:
 
 
 class Children:
-    """`command(n)` starts child n. `final` maps the exit codes that end a child for good to ours."""
+    """`command(n)` starts child n, and `ended(n, pid)` hears of its end before the next is started.
+
+    `final` maps the exit codes that end a child for good to ours.
+    """
 
     def __init__(
         self,
@@ -37,11 +47,13 @@ class Children:
         count: int,
         environment: Mapping[str, str],
         final: Mapping[int, int],
+        ended: Callable[[int, int], None],
     ) -> None:
         self._command = command
         self._places = [_Place(number) for number in range(1, count + 1)]
         self._environment = {**os.environ, **environment}
         self._final = final
+        self._ended = ended
         self._stopping = False
         self._code = 0
 
@@ -84,6 +96,9 @@ class Children:
             child.stdin.close()
         if code is None:
             return
+        # A worker that was asked to stop, and did, holds nothing.
+        if code or not self._stopping:
+            self._ended(place.number, child.pid)
         if self._stopping or code in self._final:
             self._places.remove(place)
             self._code = max(self._code, self._final.get(code, 0))
@@ -92,6 +107,16 @@ class Children:
         place.child, place.start_at = None, steady() + (place.pause_s if young else 0)
         place.pause_s = min(place.pause_s * 2 + _POLL_S, _LONGEST_PAUSE_S) if young else 0
         logger.warning("Worker process %d ended with code %d, and is being replaced.", child.pid, code)
+
+
+def free_tasks(database: Database, worker: str, pid: int, actor: str) -> None:
+    """Of a process on this machine that has ended. It only saves time: leases would free them too."""
+    job = partial(mourn, worker=worker, host=host_name(), pid=pid, actor=actor)
+    try:
+        with closing(database):
+            Engine(database).commit(job, _HELD_S)
+    except OrchestratorError as error:
+        logger.warning("Any tasks of worker %r must wait for their leases: %s", worker, error)
 
 
 def stop_with_parent(stop: Callable[[], None]) -> None:

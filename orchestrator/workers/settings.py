@@ -54,7 +54,9 @@ class Settings:
     def heartbeat(self, state: Said, codes: list[Code]) -> Heartbeat:
         """Its times are filled in by the transaction that writes it."""
         lists = map(json.dumps, (self.queues, self.tags, codes))
-        return Heartbeat(self.name, 0, state, self.kind, _host(), os.getpid(), self.concurrency, 0, 0, *lists)
+        return Heartbeat(
+            self.name, 0, state, self.kind, host_name(), os.getpid(), self.concurrency, 0, 0, *lists
+        )
 
 
 def settings_from(
@@ -101,7 +103,7 @@ def for_agent(name: str, queue: str, lease: Duration, tags: Iterable[str]) -> Se
 
 def default_name() -> str:
     serial = next(_serial)
-    return f"{_host()}-{os.getpid()}" + (f"-{serial}" if serial > 1 else "")
+    return f"{host_name()}-{os.getpid()}" + (f"-{serial}" if serial > 1 else "")
 
 
 def default_lease_s() -> float:
@@ -120,5 +122,5 @@ def _tags(given: Iterable[str] | None) -> tuple[str, ...]:
     return tags
 
 
-def _host() -> str:
+def host_name() -> str:
     return storable(socket.gethostname().partition(".")[0])

@@ -19,7 +19,7 @@ folder.mkdir()
 with (
     freeze_time("2026-03-01 09:00:00Z", auto_tick_seconds=0.001),
     patch("getpass.getuser", return_value="operator"),
-    patch("orchestrator.workers.settings._host", return_value="host"),
+    patch("orchestrator.workers.settings.host_name", return_value="host"),
     patch("traceback.format_exception", return_value=["(left out)"]),
     Orchestrator(folder / "stored.db", sagas=world.SAGAS, **world.SETTINGS) as app,
 ):

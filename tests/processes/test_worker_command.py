@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from orchestrator.workers.processes import free_tasks
 from tests.helpers import PATIENCE_S, eventually, types, write
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
@@ -96,10 +97,36 @@ def test_a_killed_workers_task_is_taken_over(start, worker, app):
     assert states(app) == ["dead", "stopped"]
 
 
+@pytest.mark.parametrize("backend", ["sqlite", "postgres"])
+def test_a_killed_childs_task_does_not_wait_for_its_lease(start, worker, app):
+    worker("--processes", 2, "--concurrency", 1, "--lease", "1h", "--name", "crew")
+    runs = [start("gated"), start("gated")]
+    eventually(lambda: states(app) == ["busy", "busy"])
+    victim = min(app.workers(), key=lambda each: each.name)
+    os.kill(victim.pid, signal.SIGKILL)
+    eventually(Path("began-2").exists)
+    Path("go").touch()
+
+    assert victim.pid not in [run.result(PATIENCE_S) for run in runs]
+    expired = [event for run in runs for event in run.events() if event.type == "LeaseExpired"]
+    assert [(event.data["worker"], event.actor) for event in expired] == [("crew-1", "crew")]
+    assert "WorkerDied" in [event.type for event in app.events() if event.stream == "worker:crew-1"]
+
+
+def test_the_end_of_a_namesake_frees_nothing(start, worker, app):
+    run, process = start("gated"), worker("--lease", "1h", "--name", "twin")
+    eventually(Path("began-1").exists)
+    free_tasks(app._runtime.database.twin(), "twin", process.pid + 1, "parent")
+    Path("go").touch()
+
+    assert run.result(PATIENCE_S) == process.pid
+    assert "LeaseExpired" not in types(run)
+
+
 def test_a_step_that_kills_its_process_fails_and_children_are_replaced(start, worker):
     run = start("killer")
 
-    assert worker("--processes", 1, "--lease", "500ms", "--until-idle").wait(PATIENCE_S) == 0
+    assert worker("--processes", 1, "--lease", "1h", "--until-idle").wait(PATIENCE_S) == 0
     status = run.status()
     assert (status.status, status.error.type, status.steps["die"].attempts) == (
         "compensated",

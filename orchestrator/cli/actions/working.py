@@ -14,7 +14,7 @@ from orchestrator.cli import terminal
 from orchestrator.cli.loading import load_app
 from orchestrator.limits import MAX_PROCESSES, check_int, check_name
 from orchestrator.store.sqlite.database import SqliteDatabase
-from orchestrator.workers.processes import Children, stop_with_parent
+from orchestrator.workers.processes import Children, free_tasks, stop_with_parent
 from orchestrator.workers.replacing import exit_at_once, start_anew
 from orchestrator.workers.settings import DEFAULT_CONCURRENCY, Settings, settings_from
 from orchestrator.workers.signals import stopping_on_signals
@@ -104,6 +104,7 @@ def _keep_children(flags: Flags, settings: Settings, count: int) -> int:
         count,
         environment={_CHILD_DB: db} if db else {},
         final={_CHILD_IS_IDLE: 0, 4: 4} if flags.until_idle else {},
+        ended=lambda number, pid: free_tasks(database, f"{settings.name}-{number}", pid, settings.name),
     )
     with stopping_on_signals(children.stop):
         return children.run()
