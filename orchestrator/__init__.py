@@ -76,6 +76,9 @@ else:
         globals()[name] = value = getattr(import_module(f"orchestrator.{_HOMES[name]}"), name)
         return value
 
+    def __dir__():
+        return sorted({*globals(), *__all__})
+
 
 _HOMES = {
     "BackgroundWorker": "app.background",

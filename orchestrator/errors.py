@@ -2,7 +2,10 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from orchestrator.projections.status import RunStatus
 
 
 class OrchestratorError(Exception):
@@ -51,6 +54,8 @@ class LeaseLost(OrchestratorError):
 
 class RunFailed(OrchestratorError):
     """A result was asked of a run that did not complete. `status` is its `RunStatus`."""
+
+    status: "RunStatus"
 
     def __init__(self, message: str, status: Any = None) -> None:
         super().__init__(message)

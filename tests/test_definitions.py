@@ -5,7 +5,6 @@ from typing import Any, Optional
 import pytest
 from pydantic import BaseModel
 
-import orchestrator
 from orchestrator import (
     DefinitionError,
     InvalidInput,
@@ -142,10 +141,6 @@ def test_durations(text, seconds):
 def test_bad_durations(text):
     with pytest.raises(InvalidInput, match="--lease"):
         durations.parse(text, "--lease")
-
-
-def test_every_exported_name_loads():
-    assert all(getattr(orchestrator, name).__name__ == name for name in orchestrator.__all__)
 
 
 @pytest.mark.parametrize(

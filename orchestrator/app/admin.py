@@ -5,7 +5,10 @@ from collections.abc import Iterable, Sequence
 from copy import copy
 
 from orchestrator.app.orchestrator import Orchestrator
+from orchestrator.app.run import Run
+from orchestrator.errors import Conflict
 from orchestrator.events.envelope import RUN_PREFIX
+from orchestrator.limits import version_or_none
 from orchestrator.projections import facts, queues, runs, tallies
 from orchestrator.projections.queues import QueueStatus
 from orchestrator.projections.status import RunStatus
@@ -47,6 +50,14 @@ def migrate(app: Orchestrator) -> str | None:
     """Opening a database brings it up to date. Returns the schema's revision."""
     database = app._runtime.database
     return database.write(lambda connection: schema.revision_of(connection, database.name))
+
+
+def check_version(run: Run, expected: int | None) -> None:
+    """Before a rerun, which writes nothing to this run's stream, so that no rule would check it."""
+    if version_or_none(expected) is not None and (status := run.status()).version != expected:
+        raise Conflict(
+            f"Run {run.id!r} is at version {status.version}, not {expected}. Read it again first.", status
+        )
 
 
 def counts(app: Orchestrator) -> Counter[str]:

@@ -18,6 +18,9 @@ else:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
 
+    def __dir__():
+        return sorted({*globals(), *__all__})
+
 
 _HOMES = {
     "Proof": "proof",

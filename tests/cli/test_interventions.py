@@ -72,6 +72,15 @@ def test_bulk_actions_can_be_rehearsed(cli, escalated):
     assert len(statuses()) == 5
 
 
+def test_a_rerun_of_a_run_that_has_moved_on_starts_nothing(cli, escalated):
+    version = escalated.get("r0").status().version
+
+    cli("rerun", "r0", "--expected-version", version - 1).refused(3, f"is at version {version}")
+    cli("rerun", "r0", "r1", "--expected-version", version).refused(2, "one RUN")
+    assert len(escalated.runs()) == 3
+    assert cli("rerun", "r0", "--id", "again", "--expected-version", version).out == "again\n"
+
+
 def test_doctor_names_the_runs_that_new_code_could_not_finish(cli, escalated):
     escalated.schedule("nightly", "saga0", cron="@daily")
 

@@ -42,13 +42,18 @@ def rerun(
     policies: str | None,
     chosen: flags.Choice[flags.Selection],
     new_id: str | None,
+    expected_version: int | None,
     dry_run: bool,
     as_json: bool,
 ) -> None:
     """All start, or none."""
     if new_id is not None and len(chosen.ids) != 1:
         raise InvalidInput("--id names one new run, so it goes with one RUN.")
+    if expected_version is not None and len(chosen.ids) != 1:
+        raise InvalidInput("--expected-version is that of one run, so it goes with one RUN.")
     with admin.restrict(load_app(target, db, policies), "upgrade") as app:
+        if expected_version is not None:
+            admin.check_version(app.get(chosen.ids[0]), expected_version)
         ids = list(dict.fromkeys(app.get(run).id for run in chosen.ids)) or _matching(app, chosen.filters)
         prepared = [starting.again(app._runtime, run, new_id) for run in ids]
         if dry_run:

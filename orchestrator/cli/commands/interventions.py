@@ -137,6 +137,7 @@ def rerun(
     since: Since = None,
     policies: Policies = None,
     dry_run: DryRun = False,
+    expected_version: ExpectedVersion = None,
     db: Db = None,
     as_json: Json = False,
 ) -> None:
@@ -145,7 +146,7 @@ def rerun(
     from orchestrator.cli.inputs import flags
 
     chosen = flags.Choice(runs or [], everything, flags.Selection(status, saga, labels, since))
-    operating.rerun(db, app, policies, chosen, id, dry_run, as_json)
+    operating.rerun(db, app, policies, chosen, id, expected_version, dry_run, as_json)
 
 
 @cli.command()

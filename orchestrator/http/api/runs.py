@@ -8,9 +8,9 @@ from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
 
 from orchestrator import spelling
-from orchestrator.app import steering
+from orchestrator.app import admin, steering
 from orchestrator.app.run import Run
-from orchestrator.errors import Conflict, Refused
+from orchestrator.errors import Refused
 from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.events.plan import Backoff, OnFailure
 from orchestrator.http.answers import answer, by_cursor, page, versioned
@@ -193,10 +193,7 @@ def cancel(
 def rerun(call: Call, id: Name, body: Rerun, expected: Expected) -> Response:
     """A new run of the same input and labels. This one does not change, so give `id` to do it once."""
     run = call.app.get(id)
-    if expected is not None and (status := run.status()).version != expected:
-        raise Conflict(
-            f"Run {id!r} is at version {status.version}, not {expected}. Read it again first.", status
-        )
+    admin.check_version(run, expected)
     return _created(call, run.rerun(id=body.id))
 
 
