@@ -1,6 +1,7 @@
 """A user's function, with its annotations."""
 
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping
+from copy import copy
 from typing import Annotated, Any, get_args, get_origin
 
 from orchestrator.errors import DefinitionError
@@ -16,6 +17,11 @@ class Function:
         self.is_async = callables.is_async(call)
         self._names = callables.enclosing_names(call) if (self._last, self._returns) != (Any, Any) else {}
         self._codec: Codec | None = None
+
+    def known_as(self, what: str) -> "Function":
+        renamed = copy(self)
+        renamed.what, renamed._codec = what, None
+        return renamed
 
     def last_parameter(self) -> Any:
         try:

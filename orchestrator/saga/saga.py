@@ -17,7 +17,6 @@ from orchestrator.saga.options import (
     StepOptions,
     hook_plan,
     step_plan,
-    with_compensation,
 )
 from orchestrator.saga.program import DEFAULT_GRACE_S, Program, compile_saga
 from orchestrator.saga.step import Step, name_of
@@ -73,6 +72,8 @@ class Saga:
         return f"Saga({self.name!r}, version={self.version})"
 
     @overload
+    def step(self, fn: Step[T], /, *, name: str | None = None, **options: Unpack[StepOptions]) -> Step[T]: ...
+    @overload
     def step(
         self,
         fn: Callable[..., Coroutine[Any, Any, T]],
@@ -106,11 +107,14 @@ class Saga:
         self, /, *, each: Each, name: str | None = None, **options: Unpack[StepOptions]
     ) -> EachDecorator: ...
     def step(self, fn: Any = None, /, *, name: str | None = None, **options: Any) -> Any:
-        """Declare `fn(ctx)` as a step. Without `after`, it follows the step declared just before."""
+        """Declare `fn(ctx)` as a step. Without `after`, it follows the step declared just before.
+
+        Given a step of another saga or version, it takes that over with its name, keywords and undo.
+        """
         if fn is None:
             return lambda fn: self.step(fn, name=name, **options)
-        if isinstance(fn, Step) and fn._do is not None:
-            fn = fn._do.call
+        if isinstance(fn, Step):
+            return self._take_over(fn, fn.name if name is None else name, options)
         fn, adapted = actors.adapt(fn, options)
         name = callables.name_of(fn) if name is None else name
         return self._add(name, Function(fn, ("ctx",), f"Step {name!r}"), adapted)
@@ -119,7 +123,7 @@ class Saga:
         """Declare a step that an outside agent claims. With `compensate`, an agent claims its undo too."""
         step = self._add(name, None, options)
         if compensate:
-            step._plan = with_compensation(step._plan, {})
+            step._set_undo(None, {})
         return step
 
     @overload
@@ -151,6 +155,12 @@ class Saga:
         self._settings[name], self._hooks[name] = hook_plan(name, options), function
         self._changed()
         return fn
+
+    def _take_over(self, original: Step[Any], name: str, options: Any) -> Step[Any]:
+        do = original._do and original._do.known_as(f"Step {name!r}")
+        step = self._add(name, do, original._options | options)
+        step._inherit_undo(original)
+        return step
 
     def _add(self, name: str, do: Function | None, options: AllStepOptions) -> Step[Any]:
         name = check_name(name, f"A step's name in saga {self.name!r}", DefinitionError)

@@ -24,7 +24,14 @@ class Step(Generic[T_co]):
     ) -> None:
         self._plan = plan
         self._do = do
+        # `after` and `requires` may have been iterators, which the plan has used up.
+        self._options = options.copy()
+        self._options["requires"] = plan.do.requires
+        if options.get("after") is not None:
+            self._options["after"] = plan.after
         self._undo: Function | None = None
+        self._undo_options: CompensationOptions | None = None
+        self._has_own_undo = False
         self._changed = changed
         self._others = _other_functions(plan.name, options)
         if do is not None:
@@ -56,15 +63,30 @@ class Step(Generic[T_co]):
             return lambda fn: self.compensate(fn, **options)
         if self._do is None:
             raise DefinitionError(f"Step {self.name!r} is remote. Declare its undo with compensate=True.")
-        if self._undo is not None:
+        if self._has_own_undo:
             raise DefinitionError(f"Step {self.name!r} already has a compensation.")
         call, options = actors.adapt(fn, options)
-        plan = with_compensation(self._plan, options)
-        undo = Function(call, ("ctx", "result"), f"The compensation of step {self.name!r}")
-        _require_optional_result(plan, undo)
-        self._plan, self._undo = plan, undo
-        self._changed()
+        self._set_undo(Function(call, ("ctx", "result"), self._undo_name()), options)
+        self._has_own_undo = True
         return fn
+
+    def _inherit_undo(self, original: "Step[Any]") -> None:
+        if original._undo_options is not None:
+            undo = original._undo and original._undo.known_as(self._undo_name())
+            self._set_undo(undo, original._undo_options)
+
+    def _set_undo(self, undo: Function | None, options: CompensationOptions) -> None:
+        """A remote step's undo has no function."""
+        plan = with_compensation(self._plan, options)
+        if undo is not None:
+            _require_optional_result(plan, undo)
+        self._plan, self._undo, self._undo_options = plan, undo, options.copy()
+        if "requires" in options and plan.undo is not None:
+            self._undo_options["requires"] = plan.undo.requires
+        self._changed()
+
+    def _undo_name(self) -> str:
+        return f"The compensation of step {self.name!r}"
 
     def _compile(self) -> "Compiled":
         functions = dict(self._others)
