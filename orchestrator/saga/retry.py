@@ -1,10 +1,12 @@
 """The retry policy that users write, and how a step asks for a retry at a time of its own."""
 
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import get_args
 
 from orchestrator.durations import Duration, seconds
-from orchestrator.errors import DefinitionError, OrchestratorError
+from orchestrator.errors import DefinitionError, InvalidInput, OrchestratorError
 from orchestrator.events.plan import Backoff, RetryPlan
 from orchestrator.events.types import Scope
 from orchestrator.limits import MAX_COUNT, check_choice, check_int
@@ -30,13 +32,29 @@ class Retry:
 class RetryAfter(OrchestratorError):
     """Raised by a step or a compensation that has done nothing: try again then, and count no attempt.
 
+    `duration` may be the text of an HTTP `Retry-After` header, in seconds or as a date.
     The scope `"key"` or `"queue"` holds back every worker from the rest of its key or its queue too.
     """
 
-    def __init__(self, duration: Duration, scope: Scope = "task") -> None:
+    def __init__(self, duration: Duration | str, scope: Scope = "task") -> None:
+        if isinstance(duration, str):
+            duration = _from_header(duration)
         self.duration = seconds(duration, "The duration of RetryAfter")
         self.scope = check_choice(scope, "The scope of RetryAfter", get_args(Scope))
         super().__init__(self.duration, scope)
+
+
+def _from_header(text: str) -> float:
+    # Slow to import, and seldom needed.
+    from email.utils import parsedate_to_datetime
+
+    with suppress(ValueError):
+        return float(text)
+    try:
+        due = parsedate_to_datetime(text)
+    except (ValueError, OverflowError):
+        raise InvalidInput(f"RetryAfter takes text only as seconds or an HTTP date, not {text!r}.") from None
+    return max((due.replace(tzinfo=due.tzinfo or UTC) - datetime.now(UTC)).total_seconds(), 0)
 
 
 def plan_of(retry: object) -> RetryPlan:
