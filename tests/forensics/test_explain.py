@@ -170,3 +170,13 @@ def test_the_first_cause_is_always_how_the_run_stands(make_app):
     app.drain()
 
     assert (causes(run)[0], causes(run)[-2]) == ("Run 'one' is completed.", "maria sent signal 'go'.")
+
+
+def test_the_critical_path_passes_the_step_whose_failure_undid_the_children(make_app):
+    child = one_step(lambda ctx: 1, name="child")
+    parent = one_step(lambda ctx: ctx.call("part", child), name="parent")
+    parent.step(declined)
+
+    run = drained(make_app(child), parent)
+
+    assert list(dict.fromkeys(span.step for span in run.explain().critical_path)) == ["step", "declined"]

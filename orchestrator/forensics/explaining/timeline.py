@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from heapq import nlargest
 from itertools import chain
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeGuard
 
 from orchestrator.durations import to_datetime
 from orchestrator.events import types as events
@@ -81,7 +81,7 @@ class Timeline:
         self._last: int | None = None
 
     def note(self, record: Record, event: Payload, state: RunState) -> None:
-        self._about.append(event.task if isinstance(event, events.TaskEvent) else self._about[-1])
+        self._about.append(event.task if self._moves_a_task(event) else self._about[-1])
         cause = self._about[min(record.cause or 0, len(self._about) - 1)]
         if isinstance(event, events.RunEnded):
             self._last = cause
@@ -136,6 +136,12 @@ class Timeline:
         still_open = (each._replace(end_us=now_us) for each in self._open.values())
         every = chain(*self._closed.values(), still_open)
         return sorted((each for each in every if each.kind == "running"), key=lambda each: each[:2])
+
+    def _moves_a_task(self, event: Payload) -> TypeGuard[events.TaskEvent]:
+        """The undo of children is told of under the task that spawned them, which may have ended long ago."""
+        if isinstance(event, events.ChildTold | events.ChildEnded):
+            return event.task in self._open
+        return isinstance(event, events.TaskEvent)
 
     def _path(self, by_task: dict[int, list[Stretch]], state: RunState) -> list[Stretch]:
         """Back from the task that ended the run, or that has been open longest, by what made each ready."""
