@@ -9,7 +9,8 @@ from typing import Any
 from orchestrator.engine.engine import Engine
 from orchestrator.engine.taking import Grant
 from orchestrator.errors import nearest
-from orchestrator.projections import ready
+from orchestrator.events.plan import QueuePlan
+from orchestrator.projections import queues, ready
 from orchestrator.projections.survey import Recorded
 from orchestrator.rules.commands import Report
 from orchestrator.rules.lanes import read_lane
@@ -54,7 +55,12 @@ class Host:
 
 
 def _queues_in_use(connection: Connection) -> set[str]:
-    return {*Recorded(connection).states, *(read_lane(lane).queue for lane in ready.lanes(connection))}
+    """Having been paused does not count, or a mistyped name would be known from its first use on."""
+    return {
+        *(name for name, state in Recorded(connection).states.items() if state.settings != QueuePlan()),
+        *(read_lane(lane).queue for lane in ready.lanes(connection)),
+        *(claim.queue for _, claim in queues.recent_claims(connection)),
+    }
 
 
 @dataclass(frozen=True, slots=True)

@@ -99,10 +99,9 @@ def _line(event: Event) -> Text | None:
         case "TaskDeferred":
             verb, detail = "retry", f"in {data['delay']:.1f} s, as it asked"
         case "WaitStarted":
-            verb, detail = (
-                "waiting",
-                "for its children" if data["children"] else f"for {data['kind']} {data['name']}",
-            )
+            awaited = data["topic"] or data["signal"] or data["name"]
+            verb = "waiting"
+            detail = "for its children" if data["children"] else f"for {data['kind']} {awaited}"
         case "ChildSpawned":
             verb, detail = "spawned", data["child"]
         case kind if kind in _VERBS:

@@ -22,7 +22,13 @@ def single(argument: str | None, flag: str = "--input") -> Any:
         return None
     if argument.startswith("@"):
         return documents.one(read_text(argument[1:]), argument[1:])
-    return documents.one(argument, flag)
+    try:
+        return documents.one(argument, flag)
+    except InvalidInput as error:
+        if not argument[:1].isalpha():
+            raise
+        hint = "Text needs JSON's quotes inside the shell's: '\"like this\"'. For a file, write @FILE."
+        raise InvalidInput(f"{error} {hint}") from None
 
 
 def each(path: str, codec: Codec, id_pattern: str | None, conventions: Conventions) -> list[Entry]:
