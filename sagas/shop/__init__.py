@@ -1,0 +1,1 @@
+"""A shop's checkout, on FastAPI and PostgreSQL. README.md says how to run it."""

@@ -1,0 +1,1 @@
+"""A manager, agents and reviewers that write a report. README.md says how to run it."""
