@@ -4,9 +4,11 @@ import json
 import resource
 import subprocess
 import sys
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from statistics import median
-from time import perf_counter
+from time import perf_counter, sleep
 
 
 class Contender:
@@ -47,9 +49,38 @@ def peak_megabytes(_: int) -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
 
 
-def check_results(results: list[int]) -> None:
-    """Saga i gets the input i, and each of its three steps adds one."""
-    if results != [index + 3 for index in range(len(results))]:
+@contextmanager
+def running(command: Sequence[str], is_ready: Callable[[], object]) -> Iterator[None]:
+    """Runs `python -m` with the command, from when it is ready."""
+    with subprocess.Popen([sys.executable, "-m", *command], stderr=subprocess.DEVNULL) as process:
+        try:
+            while not is_ready():
+                if process.poll() is not None:
+                    raise SystemExit(f"The workers of `{command[0]}` did not start.")
+                sleep(0.1)
+            yield
+        finally:
+            process.terminate()
+
+
+class Undone:
+    """The compensations that have run. The failed third step has one too."""
+
+    def __init__(self) -> None:
+        self._steps: defaultdict[int, list[int]] = defaultdict(list)
+
+    def note(self, saga: int, step: int) -> None:
+        self._steps[saga].append(step)
+
+    def check(self, count: int) -> None:
+        if self._steps != {saga: [3, 2, 1] for saga in range(count)}:
+            raise SystemExit("Not every step was undone once, last first, so the work was not really done.")
+        self._steps.clear()
+
+
+def check_results(results: list[int], steps: int = 3) -> None:
+    """Saga i gets the input i, and each of its steps adds one."""
+    if results != [index + steps for index in range(len(results))]:
         raise SystemExit("The results are wrong, so the work was not really done.")
 
 

@@ -15,7 +15,7 @@ def measure(database: str, empty: Callable[[], str], rounds: int, runs: int) -> 
     small, plain, dbos = (
         Entry(OURS, 1_000, (0,)),
         Entry(OURS, 4_000, (0,), "in_bulk"),
-        Entry("peer_dbos", 1_000, (1,)),
+        Entry("peers.dbos", 1_000, (1,)),
     )
     retried = plain._replace(measure="retried")
     met = [

@@ -1,11 +1,20 @@
 """Measures contenders in alternating rounds, and prints each figure against its target."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from statistics import median
 from typing import NamedTuple
 
 from benchmarks.contender import Contender
+
+_recorded: list[str] = []
+
+
+class Options(NamedTuple):
+    tables: Collection[str]
+    rounds: int
+    runs: int
+    publish: bool
 
 
 class Entry(NamedTuple):
@@ -33,14 +42,29 @@ class Race(NamedTuple):
     def lower_is_better(self) -> bool:
         return self.measure == "latency"
 
+    def written(self, figure: float) -> str:
+        return f"{figure:,.{2 if self.lower_is_better else 0}f}"
+
+
+@contextmanager
+def recording() -> Iterator[list[str]]:
+    """Gives the lines that are printed from now on."""
+    _recorded.clear()
+    yield _recorded
+
+
+def _say(line: str) -> None:
+    _recorded.append(line)
+    print(line, flush=True)
+
 
 def heading(title: str, *peers: str) -> None:
     columns = [title, "ours", *peers, "ratio (range)", "target", ""]
-    print(f"\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+    _say(f"\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
 
 
 def report(*cells: str, met: bool) -> bool:
-    print(f"| {' | '.join(cells)} | {'met' if met else 'MISSED'} |", flush=True)
+    _say(f"| {' | '.join(cells)} | {'met' if met else '**missed**'} |")
     return met
 
 
@@ -77,17 +101,19 @@ def contenders(race: Race, empty_database: Callable[[], str]) -> Iterator[dict[E
 
 
 def judge(race: Race, running: dict[Entry, Contender], rounds: int) -> bool:
-    figures = _measure(race, running, rounds)
+    figures = measure(race, running, rounds)
+    return verdict(race, [race.written(median(column)) for column in zip(*figures, strict=True)], figures)
+
+
+def verdict(race: Race, cells: list[str], figures: list[list[float]]) -> bool:
     best = min if race.lower_is_better else max
     ratios = [ours / best(peers) for ours, *peers in figures]
-    digits = 2 if race.lower_is_better else 0
-    medians = [f"{median(column):,.{digits}f}" for column in zip(*figures, strict=True)]
     met = median(ratios) <= race.target if race.lower_is_better else median(ratios) >= race.target
     target = f"{'at most' if race.lower_is_better else 'at least'} {race.target:.3g}"
-    return report(race.title, *medians, spread(ratios), target, met=met)
+    return report(race.title, *cells, spread(ratios), target, met=met)
 
 
-def _measure(race: Race, running: dict[Entry, Contender], rounds: int) -> list[list[float]]:
+def measure(race: Race, running: dict[Entry, Contender], rounds: int) -> list[list[float]]:
     """One row a round, ours first."""
     entries, figures = list(running), []
     for number in range(rounds + 1):

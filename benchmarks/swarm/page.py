@@ -1,20 +1,12 @@
-"""Writes figures into the docs: plots as SVG files, and tables between their markers on the page."""
+"""The tables, verdicts and plots of the page on choosing a policy."""
 
-import re
 from collections.abc import Sequence
-from pathlib import Path
 
-import matplotlib
 from matplotlib.figure import Figure
 
-DOCS = Path(__file__).resolve().parents[2] / "docs"
-PAGE = DOCS / "choosing.md"
+from benchmarks import publishing
 
 Series = dict[str, list[float]]
-
-# Text stays text, and ids are stable, so that a redrawn file differs only where its figures do.
-matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "plots", "font.size": 9})
-matplotlib.rcParams.update({"axes.spines.top": False, "axes.spines.right": False})
 
 
 def table(name: str, headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
@@ -70,16 +62,9 @@ def _save(name: str, figure: Figure) -> None:
     figure.legend(
         *figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False
     )
-    (DOCS / "plots").mkdir(exist_ok=True)
-    figure.savefig(DOCS / "plots" / f"{name}.svg", metadata={"Date": None, "Creator": None})
+    publishing.save(name, figure)
 
 
 def _fill(name: str, text: str) -> None:
     print(text, end="\n\n", flush=True)
-    marked = re.compile(rf"(<!-- {name} -->\n).*?(<!-- end -->)", re.DOTALL)
-    page, count = marked.subn(
-        lambda found: f"{found[1]}\n{text}\n\n{found[2]}", PAGE.read_text(encoding="utf-8")
-    )
-    if count != 1:
-        raise SystemExit(f"{PAGE} must have the marker <!-- {name} --> once.")
-    PAGE.write_text(page, encoding="utf-8")
+    publishing.fill("choosing.md", name, text)

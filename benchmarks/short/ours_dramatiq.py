@@ -22,6 +22,6 @@ def in_bulk(count: int) -> float:
 
 
 if __name__ == "__main__":
-    with fleet(app, 2, "dramatiq", "benchmarks.ours_dramatiq:broker", "--processes", "2"):
+    with fleet(app, 2, "dramatiq", "benchmarks.short.ours_dramatiq:broker", "--processes", "2"):
         serve(one_by_one, in_bulk)
     app.close()

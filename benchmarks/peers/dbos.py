@@ -1,4 +1,4 @@
-"""DBOS at its fastest: no telemetry, and the workflow called directly.
+"""DBOS at its fastest: no telemetry, and the workflow called directly, which is quicker than its queues.
 
 On SQLite that is from one thread, in WAL mode. On PostgreSQL it is from a few. A fan-out is
 `asyncio.gather` over async steps.
@@ -7,6 +7,7 @@ On SQLite that is from one thread, in WAL mode. On PostgreSQL it is from a few. 
 import asyncio
 import sqlite3
 import sys
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from time import perf_counter
@@ -14,9 +15,9 @@ from time import perf_counter
 from dbos import DBOS
 from dbos._dbos import _get_dbos_instance
 
-from benchmarks.contender import check_durable, check_results, check_sum, p50_ms, serve
+from benchmarks.contender import Undone, check_durable, check_results, check_sum, p50_ms, serve
 
-url, threads = sys.argv[1], int(sys.argv[2])
+url, threads, undone = sys.argv[1], int(sys.argv[2]), Undone()
 if url.startswith("sqlite"):
     with closing(sqlite3.connect(url.removeprefix("sqlite:///"))) as connection:
         connection.execute("PRAGMA journal_mode = WAL")
@@ -31,6 +32,25 @@ def add_one(value: int) -> int:
 @DBOS.workflow()
 def three_steps(value: int) -> int:
     return add_one(add_one(add_one(value)))
+
+
+@DBOS.step()
+def decline(value: int) -> int:
+    raise ValueError("declined")
+
+
+@DBOS.step()
+def undo(step: int, value: int) -> None:
+    undone.note(value, step)
+
+
+@DBOS.workflow()
+def doomed(value: int) -> None:
+    try:
+        decline(add_one(add_one(value)))
+    except ValueError:
+        for step in (3, 2, 1):
+            undo(step, value)
 
 
 @DBOS.step()
@@ -51,18 +71,23 @@ def items_a_second(count: int) -> float:
     return count / elapsed
 
 
-def one_by_one(count: int) -> float:
+def timed(workflow: Callable[[int], object], count: int) -> tuple[float, list[int]]:
     with ThreadPoolExecutor(threads) as callers:
         began = perf_counter()
-        results = list((callers.map if threads > 1 else map)(three_steps, range(count)))
-        elapsed = perf_counter() - began
+        results = list((callers.map if threads > 1 else map)(workflow, range(count)))
+        return count / (perf_counter() - began), results
+
+
+def one_by_one(count: int) -> float:
+    rate, results = timed(three_steps, count)
     check_results(results)
-    return count / elapsed
+    return rate
 
 
-def in_bulk(count: int) -> float:
-    """Its queues are slower than direct calls."""
-    return one_by_one(count)
+def failing(count: int) -> float:
+    rate, _ = timed(doomed, count)
+    undone.check(count)
+    return rate
 
 
 def latency(count: int) -> float:
@@ -73,5 +98,5 @@ loop = asyncio.new_event_loop()
 DBOS.launch()
 with _get_dbos_instance()._sys_db.engine.connect() as own:
     check_durable(url, lambda sql: own.exec_driver_sql(sql).scalar())
-serve(one_by_one, in_bulk, latency, items_a_second)
+serve(one_by_one, failing, latency, items_a_second)
 DBOS.destroy()

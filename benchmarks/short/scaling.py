@@ -25,6 +25,6 @@ def rate_with(workers: int, url: str) -> float:
     flags = ["--db", url, "--processes", str(workers), "--concurrency", "1"]
     with (
         Orchestrator(url) as app,
-        fleet(app, workers, "orchestrator", "worker", "benchmarks.scaling", *flags),
+        fleet(app, workers, "orchestrator", "worker", "benchmarks.short.scaling", *flags),
     ):
         return 3 * rate(app, lambda: app.start_many(slow, range(SAGAS_A_WORKER * workers)))

@@ -6,14 +6,14 @@ Its workers run only during its own turns, so that their polling slows nobody el
 import multiprocessing
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import psycopg
 from absurd_sdk import Absurd
 from absurdctl import BUNDLED_SCHEMA_SQL
 
-from benchmarks.contender import check_durable, check_results, p50_ms, serve
+from benchmarks.contender import Undone, check_durable, check_results, p50_ms, serve
 
 BATCH = 32
 POLL_S = 0.002
@@ -25,9 +25,25 @@ def three_steps(value: int, ctx) -> int:
     return value
 
 
+def decline() -> None:
+    raise ValueError("declined")
+
+
+def doomed(value: int, ctx) -> list[int] | None:
+    """Gives the steps that it has undone."""
+    try:
+        ctx.step("first", lambda: value + 1)
+        ctx.step("second", lambda: value + 2)
+        ctx.step("third", decline)
+    except ValueError:
+        return [ctx.step(f"undo {step}", lambda step=step: step) for step in (3, 2, 1)]
+    return None
+
+
 def client(connection: psycopg.Connection | str) -> Absurd:
     app = Absurd(connection)
     app.register_task("three_steps")(three_steps)
+    app.register_task("doomed")(doomed)
     return app
 
 
@@ -54,8 +70,8 @@ def workers(count: int) -> Iterator[None]:
             process.join()
 
 
-def spawn(value: int) -> str:
-    return app.spawn("three_steps", value)["task_id"]
+def spawn(value: int, name: str = "three_steps") -> str:
+    return app.spawn(name, value)["task_id"]
 
 
 def result(task: str) -> int:
@@ -64,25 +80,36 @@ def result(task: str) -> int:
     return found.result
 
 
-def rate(count: int, around: AbstractContextManager) -> float:
+def rate(count: int, around: AbstractContextManager, name: str, check: Callable[[list], None]) -> float:
     with workers(processes):
         began = time.perf_counter()
         with around:
-            tasks = [spawn(index) for index in range(count)]
+            tasks = [spawn(index, name) for index in range(count)]
         unfinished = "SELECT FROM absurd.r_default WHERE state IN ('pending', 'running') LIMIT 1"
         while connection.execute(unfinished).rowcount:
             time.sleep(0.01)
         elapsed = time.perf_counter() - began
-    check_results([app.fetch_task_result(task).result for task in tasks])
+    check([app.fetch_task_result(task).result for task in tasks])
     return count / elapsed
 
 
 def one_by_one(count: int) -> float:
-    return rate(count, nullcontext())
+    return rate(count, nullcontext(), "three_steps", check_results)
 
 
 def in_bulk(count: int) -> float:
-    return rate(count, connection.transaction())
+    return rate(count, connection.transaction(), "three_steps", check_results)
+
+
+def failing(count: int) -> float:
+    def check(results: list[list[int]]) -> None:
+        undone = Undone()
+        for saga, steps in enumerate(results):
+            for step in steps:
+                undone.note(saga, step)
+        undone.check(count)
+
+    return rate(count, connection.transaction(), "doomed", check)
 
 
 def latency(count: int) -> float:
@@ -97,4 +124,4 @@ if __name__ == "__main__":
     app = client(connection)
     app.create_queue()
     check_durable(url, lambda sql: connection.execute(sql).fetchone()[0])
-    serve(one_by_one, in_bulk, latency)
+    serve(one_by_one, in_bulk, failing, latency)

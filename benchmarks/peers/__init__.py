@@ -1,0 +1,1 @@
+"""Other engines, each at its fastest, and each a contender of its own."""
