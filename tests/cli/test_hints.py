@@ -45,3 +45,12 @@ def test_a_mistyped_queue_is_warned_of_each_time_and_an_idle_one_never(cli):
     for _ in range(2):
         assert "no saga, task or setting names. Did you mean 'models'?" in cli("pause", "modles").err
     assert cli("pause", "models").err == ""
+
+
+def test_a_signal_that_nearly_has_the_awaited_name_is_kept_with_a_note(cli):
+    cli("run", "app.py", "release", "--input", '"spring"', "--id", "a")
+
+    mistyped = cli("signal", "a", "aproval")
+
+    assert (mistyped.code, "Did you mean 'approval'?" in mistyped.err) == (0, True)
+    assert cli("signal", "a", "for later").err == cli("signal", "a", "approval").err == ""

@@ -8,8 +8,8 @@ from orchestrator.cli.display import run_views
 from orchestrator.cli.inputs import flags
 from orchestrator.cli.inputs.reading import single
 from orchestrator.cli.loading import load_app
-from orchestrator.cli.terminal import print_json, show, text
-from orchestrator.errors import InvalidInput
+from orchestrator.cli.terminal import complain, print_json, show, text
+from orchestrator.errors import InvalidInput, nearest
 from orchestrator.wording import safe
 
 
@@ -32,7 +32,10 @@ def signal(
 ) -> None:
     with admin.existing(db) as app:
         run = app.get(run_id)
+        awaited = (run.status().waiting_for or "").split("; ")
         run.signal(name, single(payload, "--payload"), id=signal_id, by=by, expected_version=expected_version)
+        if name not in awaited and (hint := nearest(name, awaited)):
+            complain(f"Signal {name!r} is kept, but no step waits for it now.{hint}", "note")
         show(run.status(), run_views.run, as_json)
 
 
