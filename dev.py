@@ -1,4 +1,4 @@
-"""Runs the demo, console, tests, trials, linters or benchmarks, after setting up `.venv` itself."""
+"""Runs the demo, console, tests, trials, linters, docs or benchmarks, after setting up `.venv` itself."""
 
 import argparse
 import hashlib
@@ -29,6 +29,8 @@ COMMANDS = {
         ["-e", ".[all,test]", "ruff", "mypy", "import-linter", "types-pyyaml"],
         ["ruff check .", "ruff format --check .", "mypy --strict", "lint-imports"],
     ),
+    # ruff lays out the signatures of the API's page.
+    "docs": (["mkdocs", "mkdocs-material", "mkdocstrings-python", "ruff"], ["mkdocs build --strict"]),
     "package": (["build"], ["python .ci/check_package.py"]),
     "bench": (["-e", ".[all]", *PEERS, "matplotlib", "psutil"], ["python -m benchmarks"]),
     "swarm": (["-e", ".[all]", "matplotlib", "psutil"], ["python -m benchmarks.swarm"]),
