@@ -7,6 +7,7 @@ from collections import defaultdict
 from contextlib import closing, nullcontext, suppress
 from types import SimpleNamespace
 
+import freezegun
 import pytest
 from freezegun import freeze_time
 from sqlalchemy import NullPool, create_engine, event, make_url, text
@@ -17,6 +18,13 @@ from tests.servers.launcher import Launcher
 
 pytest_plugins = ["tests.servers.fixtures"]
 PYTHONPATH = os.environ.get("PYTHONPATH")
+
+
+def pytest_configure():
+    # A shell's background job ignores Ctrl-C, and so would every process to which a test sends it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    # By the stopped clock, `--durations` is wrong, and an older psycopg times out as soon as it connects.
+    freezegun.configure(extend_ignore_list=["_pytest.timing", "psycopg_binary"])
 
 
 def pytest_collection_finish():

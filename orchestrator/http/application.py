@@ -45,9 +45,9 @@ def assemble(site: Site, hosts: Iterable[str]) -> FastAPI:
     # Where paths could overlap, the longer come first: `past` and `events` before `runs`.
     modules = [claims, past, events, runs, facts, decisions, escalations, queues, upkeep, probes, data, pages]
     if find_spec("mcp") is not None:
-        from orchestrator.http import models
+        from orchestrator.http import mcp_route
 
-        modules.append(models)
+        modules.append(mcp_route)
     api = FastAPI(
         title="saga-orchestrator",
         version=version("saga-orchestrator"),

@@ -10,10 +10,11 @@ from orchestrator.app import admin
 from orchestrator.cli.display import coordination_views as look
 from orchestrator.cli.inputs import flags
 from orchestrator.cli.inputs.reading import single
-from orchestrator.cli.terminal import show
+from orchestrator.cli.terminal import offer_more, show
 from orchestrator.coordination.decision import NOT_OFFERS, Decision
 from orchestrator.errors import InvalidInput
 from orchestrator.events.decisions import Kind
+from orchestrator.rules.decisions.state import Phase
 
 
 class Common(NamedTuple):
@@ -36,6 +37,21 @@ class Common(NamedTuple):
                 **settings,
             )
             show(decision.status(), look.decision, self.as_json)
+
+
+def listing(
+    db: str | None,
+    prefix: str,
+    state: Phase | None,
+    kind: Kind | None,
+    after: str | None,
+    limit: int,
+    as_json: bool,
+) -> None:
+    with admin.existing(db) as app:
+        page = app.decisions.list(prefix, state=state, kind=kind, after=after, limit=limit)
+    show(page, look.decisions, as_json)
+    offer_more(page, limit, as_json)
 
 
 def vote(common: Common, voters: list[str], default: str, tie_breaker: str | None) -> None:

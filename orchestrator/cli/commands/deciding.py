@@ -50,14 +50,9 @@ def decisions(
     as_json: Json = False,
 ) -> None:
     """List votes, consensus and auctions, by id."""
-    from orchestrator.app import admin
-    from orchestrator.cli import terminal
-    from orchestrator.cli.display import coordination_views
+    from orchestrator.cli.actions import voting
 
-    with admin.existing(db) as app:
-        page = app.decisions.list(prefix, state=state, kind=kind, after=after, limit=limit)
-    terminal.show(page, coordination_views.decisions, as_json)
-    terminal.offer_more(page, limit, as_json)
+    voting.listing(db, prefix, state, kind, after, limit, as_json)
 
 
 @decision.command()
