@@ -63,6 +63,9 @@ nav:
       - agents.md
       - deploys.md
       - on-call.md
+      - Examples:
+          - source/sagas/shop/README.md
+          - source/sagas/swarm/README.md
   - Write:
       - sagas.md
       - runs.md
@@ -95,7 +98,7 @@ nav:
       - http.md
       - mcp.md
       - events.md
-      - event-format.md
+      - Event format: source/events/README.md
       - settings.md
       - limits.md
   - Understand:

@@ -19,6 +19,7 @@ from orchestrator.workers.settings import WorkOptions
 from tests.helpers import PATIENCE_S, ROOT, write
 
 PAGES = [ROOT / "README.md", ROOT / "events" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES += sorted(ROOT.glob("sagas/*/README.md"))
 
 # What differs from one reader's terminal to the next: times, durations, keys and workers' default names.
 VARYING = r"\d{4}-\d\d-\d\dT[\d:.]+Z|\b[\d.]+m?s\b|[\da-f]{8}-[\da-f-]{27}|(?<=worker ')[^']+"
