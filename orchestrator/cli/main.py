@@ -9,7 +9,7 @@ from typing import NoReturn
 import typer
 
 from orchestrator.cli import terminal
-from orchestrator.cli.commands.root import cli
+from orchestrator.cli.commands.root import cli_for
 from orchestrator.errors import (
     Conflict,
     LeaseLost,
@@ -23,10 +23,11 @@ from orchestrator.errors import (
 
 def main() -> NoReturn:
     terminal.prepare()
-    if sys.argv[1:] and "--help" not in sys.argv:
+    arguments = sys.argv[1:] or ["--help"]
+    if "--help" not in arguments:
         _import_for_good()
     try:
-        code = cli(sys.argv[1:] or ["--help"], prog_name="orchestrator", standalone_mode=False)
+        code = cli_for(arguments[0])(arguments, prog_name="orchestrator", standalone_mode=False)
     except typer.TyperException as error:
         terminal.complain(f"{error.format_message()} See --help.")
         code = 2

@@ -4,7 +4,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from typer.main import get_group
 
+from orchestrator.cli.commands.root import cli_for
 from tests.helpers import write
 
 
@@ -19,6 +21,13 @@ def test_help_does_not_import_the_database_libraries():
     assert "replay" in done.stdout
     assert "typer" in done.stderr
     assert "sqlalchemy" not in done.stderr
+
+
+def test_a_command_prepares_only_its_own_group_and_an_unknown_one_prepares_all():
+    everything = set(get_group(cli_for("stats")).commands)
+
+    for name in everything:
+        assert {name} <= set(get_group(cli_for(name)).commands) < everything
 
 
 def test_init_writes_a_saga_that_runs_and_a_test_that_passes(cli):

@@ -9,7 +9,7 @@ import typer
 
 import orchestrator
 from orchestrator import Orchestrator, http, mcp, testing
-from orchestrator.cli.commands.root import cli
+from orchestrator.cli.commands.root import cli_for
 from orchestrator.saga.options import ActionOptions, AllStepOptions, CompensationOptions
 from orchestrator.workers.settings import WorkOptions
 
@@ -27,7 +27,7 @@ KEYWORDS = {
 
 def lines():
     api = http.create_app(Orchestrator()).openapi()
-    return [*python(), *commands(typer.main.get_command(cli), "orchestrator"), *routes(api), *tools()]
+    return [*python(), *commands(typer.main.get_command(cli_for()), "orchestrator"), *routes(api), *tools()]
 
 
 def python():
