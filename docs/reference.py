@@ -7,7 +7,7 @@ from typing import get_args
 
 import typer.main
 
-from orchestrator.cli.main import cli
+from orchestrator.cli.commands.root import cli_for
 from orchestrator.events.catalog import EVENT_TYPES
 from orchestrator.events.types import TaskEvent
 
@@ -26,7 +26,7 @@ SECTIONS = {
 
 def commands(group=None, path=()):
     """Each command's full name, with the command."""
-    for name, command in (group or typer.main.get_command(cli)).commands.items():
+    for name, command in (group or typer.main.get_command(cli_for())).commands.items():
         if hasattr(command, "commands"):
             yield from commands(command, (*path, name))
         else:
