@@ -86,7 +86,7 @@ class Attempt:
                 value = self._to_its_end(arguments)
             else:
                 value = self._function.call(*arguments)
-                if hasattr(type(value), "__await__") and inspect.isawaitable(value):
+                if isinstance(value, Awaitable):
                     # A plain function that returns a coroutine, as a lambda or a decorator may.
                     self._future = self._runner.loop.submit(self._run_async(value))
                     return

@@ -4,10 +4,10 @@ import sqlite3
 from bisect import bisect_right
 from collections.abc import Collection, Sequence
 from functools import cache
-from itertools import chain
+from math import nan
 from typing import Any
 
-from sqlalchemy import FromClause, text
+from sqlalchemy import FromClause, LargeBinary, text
 from sqlalchemy.dialects import sqlite
 from sqlalchemy.dialects.sqlite.base import SQLiteCompiler
 
@@ -61,11 +61,14 @@ class SqliteConnection(Connection):
         return self._execute(sql, bound | as_text(parameters)).fetchall()  # type: ignore[no-any-return]
 
     def insert(self, statement: Insert, rows: Sequence[Row]) -> None:
-        done = 0
+        done, width = 0, len(statement.columns)
         while done < len(rows):
             size = _SIZES[bisect_right(_SIZES, len(rows) - done) - 1]
-            values = tuple(chain.from_iterable(rows[done : done + size]))
-            self._last_key = self._execute(_insert_sql(statement, size), values).lastrowid
+            # For None and bytes the driver looks for an adapter, which is slow. SQLite stores NaN as NULL.
+            values = [nan if value is None else value for row in rows[done : done + size] for value in row]
+            for column in _blob_columns(statement):
+                values[column::width] = map(bytearray, values[column::width])
+            self._last_key = self._execute(_insert_sql(statement, size), tuple(values)).lastrowid
             done += size
 
     def append(self, events: Sequence[Sealed], *, placed: bool) -> Sequence[int]:
@@ -108,6 +111,12 @@ class LenientConnection(OwnConnection):
                 raise
         self.raw.text_factory = lambda text: text.decode(errors="replace")
         return super().rows(statement, **parameters)
+
+
+@cache
+def _blob_columns(statement: Insert) -> list[int]:
+    columns = enumerate(statement.columns)
+    return [index for index, each in columns if isinstance(each.type, LargeBinary) and not each.nullable]
 
 
 @cache
