@@ -61,7 +61,8 @@ def _claim_some(transaction: Transaction, haul: Haul, wants: Wants, search: bool
     is_held = held_until_us and held_until_us > transaction.now_us
     if queues.any_pushes:
         transaction.deal()
-    if routed or is_held or queues.limited or transaction.outgrew_survey:
+    limited = queues.limited
+    if routed or is_held or transaction.outgrew_survey or (limited and _has_changed(transaction, limited)):
         transaction.flush()
         family = None if only is None else partial(_best, transaction, only, True)
         line = Line(
@@ -72,8 +73,19 @@ def _claim_some(transaction: Transaction, haul: Haul, wants: Wants, search: bool
         elif line.lanes:
             # Any lane that has come since may be under a policy.
             _claim_best(transaction, haul, line.lanes.__contains__, True)
+    elif limited:
+        # A task that has come to one of those queues since the survey waits for the next claim.
+        _claim_best(
+            transaction, haul, lambda lane: wants(lane) and read_lane(lane).queue not in limited, search
+        )
     else:
         _claim_best(transaction, haul, wants, search)
+
+
+def _has_changed(transaction: Transaction, queues: set[str]) -> bool:
+    """Whether a task of one of these queues has events that are not flushed."""
+    tasks = (task for stream in transaction.changed.values() for task in stream.changed_tasks.values())
+    return any(task.action.queue in queues for task in tasks)
 
 
 def _claim_in_line(transaction: Transaction, haul: Haul, line: Line) -> None:

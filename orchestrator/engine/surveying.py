@@ -1,8 +1,11 @@
 """What a transaction knows of the queues' policies, and how it keeps that up to date."""
 
+from functools import partial
+
 from orchestrator.durations import micros
 from orchestrator.engine.holdings import Holdings, Memory
 from orchestrator.events.types import TaskDeferred
+from orchestrator.projections.ready import LANES
 from orchestrator.projections.survey import GLANCE, Survey, survey
 from orchestrator.rules import order
 from orchestrator.rules.state import Task
@@ -14,9 +17,12 @@ class Surveying(Holdings):
     def __init__(self, connection: Connection, memory: Memory, epoch: int) -> None:
         super().__init__(connection, memory, epoch)
         self.has_declared = False
-        # It has made a hold, or a task with a key, an affinity or a backlog, which its survey cannot show.
+        # It has made what its survey cannot show: a hold, or a task with a key, affinity, backlog or limit.
         self.outgrew_survey = False
         self._glance, known = connection.ahead(GLANCE), memory.survey
+        self._lanes = (
+            connection.ahead(LANES) if known and known.queues.limited else partial(connection.rows, LANES)
+        )
         still_holds = connection.exclusive and known and known.epoch == epoch and not known.routed
         self._survey = known if still_holds else None
 
@@ -25,7 +31,9 @@ class Surveying(Holdings):
         if self._survey is None:
             # On a server, the clock's round trip brings the glance along.
             _ = self.now_us
-            self._survey = survey(self.connection, self._glance(), self.memory.survey, self.epoch)
+            self._survey = survey(
+                self.connection, self._glance(), self._lanes, self.memory.survey, self.epoch
+            )
         return self._survey
 
     def declare(self) -> None:
@@ -36,7 +44,8 @@ class Surveying(Holdings):
 
     def survey_again(self) -> None:
         """Once a change to a queue's stream is flushed."""
-        self._survey = survey(self.connection, self.connection.rows(GLANCE), None, self.epoch)
+        rows = self.connection.rows
+        self._survey = survey(self.connection, rows(GLANCE), partial(rows, LANES), None, self.epoch)
 
     def _hold(self, task: Task, deferred: TaskDeferred) -> None:
         key = order.key_of(task) if deferred.scope == "key" else None

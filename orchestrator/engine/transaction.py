@@ -292,6 +292,7 @@ class Transaction(Surveying):
                 self.connection.announce("work")
             if task.phase == "ready":
                 self.offered.add(task.action.lane)
+                self.outgrew_survey |= task.action.queue in queues.limited
                 self.connection.announce("work")
             elif task.phase == "running":
                 # The owner of a backlog may have no free slot now, which lets others steal.

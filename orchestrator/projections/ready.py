@@ -76,7 +76,7 @@ def _distinct(column: Column[Any], index: str) -> CTE:
 
 
 _lanes, _ranks = _distinct(TASKS.c.lane, "ready_by_lane"), _distinct(TASKS.c.rank, "ready")
-_LANES = Statement(select(_lanes.c.value).where(_lanes.c.value.is_not(None)))
+LANES = Statement(select(_lanes.c.value).where(_lanes.c.value.is_not(None)))
 
 _in_family = TASKS.c.origin == _AFTER[1]
 _has_family = in_phase(select(1).where(TASKS.c.rank == _ranks.c.value, _in_family), "ready")
@@ -169,7 +169,7 @@ def any_open(connection: Connection, wants: Wants, avoid: set[str], root: int | 
 
 def lanes(connection: Connection) -> list[str]:
     """Those that have a ready task."""
-    return [lane for (lane,) in connection.rows(_LANES)]
+    return [lane for (lane,) in connection.rows(LANES)]
 
 
 def by_lane(

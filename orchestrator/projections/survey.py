@@ -1,5 +1,6 @@
 """What a transaction must know before it claims or starts: whether any queue's policy is in play."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from sqlalchemy import BigInteger, and_, cast, func, select
@@ -7,6 +8,7 @@ from sqlalchemy import BigInteger, and_, cast, func, select
 from orchestrator.events.envelope import QUEUE_PREFIX, Record
 from orchestrator.events.upcasting import Unreadable, decode
 from orchestrator.projections import registers
+from orchestrator.rules.lanes import read_lane
 from orchestrator.rules.queue import QueueState, state_of
 from orchestrator.store.connection import Connection, Row
 from orchestrator.store.statements import Statement, constant, in_phase
@@ -50,7 +52,10 @@ class Recorded:
 
 
 class Survey(NamedTuple):
-    """`routed`: some ready task has a key, or is in a backlog. `epoch` is the database's when it was made."""
+    """`routed`: some ready task has a key, or is in a backlog or a limited queue.
+
+    `epoch` is the database's when it was made.
+    """
 
     queues: Recorded
     held_until_us: int
@@ -58,12 +63,21 @@ class Survey(NamedTuple):
     epoch: int
 
 
-def survey(connection: Connection, glance: list[Row], earlier: Survey | None, epoch: int) -> Survey:
-    """From the rows of `GLANCE`. The settings are read only if they have changed."""
+def survey(
+    connection: Connection,
+    glance: list[Row],
+    lanes: Callable[[], list[Row]],
+    earlier: Survey | None,
+    epoch: int,
+) -> Survey:
+    """From the rows of `GLANCE` and `ready.LANES`. The settings are read only if they have changed."""
     [(total, held_until_us, lane)] = glance
     unchanged = earlier is not None and earlier.queues.total == (total or 0)
     queues = earlier.queues if earlier and unchanged else Recorded(connection if total else None)
-    return Survey(queues, held_until_us or 0, lane is not None, epoch)
+    routed = lane is not None
+    if queues.limited and not routed:
+        routed = any(read_lane(text).queue in queues.limited for (text,) in lanes())
+    return Survey(queues, held_until_us or 0, routed, epoch)
 
 
 def _state(record: Record) -> QueueState:

@@ -65,7 +65,9 @@ class SqliteConnection(Connection):
         while done < len(rows):
             size = _SIZES[bisect_right(_SIZES, len(rows) - done) - 1]
             # For None and bytes the driver looks for an adapter, which is slow. SQLite stores NaN as NULL.
-            values = [nan if value is None else value for row in rows[done : done + size] for value in row]
+            values: list[Any] = [
+                nan if value is None else value for row in rows[done : done + size] for value in row
+            ]
             for column in _blob_columns(statement):
                 values[column::width] = map(bytearray, values[column::width])
             self._last_key = self._execute(_insert_sql(statement, size), tuple(values)).lastrowid
