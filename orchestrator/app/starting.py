@@ -142,9 +142,10 @@ def prepare(
     priority = check_int(priority, "priority", -MAX_PRIORITY, MAX_PRIORITY)
     delay_s = 0.0 if delay is None else seconds(delay, "delay")
     new, moment_us, spans = [], now_us(), tracing.spans()
+    random = os.urandom(24 * len(wanted))
     for index, (value, given_id, what) in enumerate(wanted):
         stored = codec.store(value, what, runtime.max_value_bytes)
-        entropy = os.urandom(24).hex()
+        entropy = random[index * 24 : index * 24 + 24].hex()
         # In order of time, so that a new run's rows go at the end of each index however large it is.
         run_id = (
             f"{moment_us + index:013x}{entropy[32:43]}"
