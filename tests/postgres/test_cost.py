@@ -25,12 +25,16 @@ READ = Statement(
 AGENT = for_agent("agent", "default", 3_600, ())
 
 
+def claim(transaction):
+    claimant = Claimant(AGENT.name, AGENT.lease_s, lambda lane: AGENT.serves(read_lane(lane)))
+    return outside.claim_one(transaction, claimant, AGENT.heartbeat("working", []))
+
+
 def rows_read(transaction):
     """By one claim."""
-    claimant = Claimant(AGENT.name, AGENT.lease_s, lambda lane: AGENT.serves(read_lane(lane)))
     read = partial(transaction.connection.rows, READ, schema=transaction.connection.schema)
     [(before,)] = read()
-    assert outside.claim_one(transaction, claimant, AGENT.heartbeat("working", []))
+    assert claim(transaction)
     transaction.flush()
     return read()[0][0] - before
 
@@ -85,6 +89,34 @@ def test_a_batch_takes_the_round_trips_of_one_run(app, monkeypatch):
     app.start_many(saga, range(2_000))
 
     assert (one, len(trips)) == (3, 6)
+
+
+def test_a_limit_on_another_queue_costs_a_claim_no_round_trip(make_app, monkeypatch):
+    trips, costs, sync = [], [], Wire.sync
+    monkeypatch.setattr("orchestrator.store.postgres.connection._FRESH_S", 3_600)
+    monkeypatch.setattr(Wire, "sync", lambda wire: trips.append(1) or sync(wire))
+    for queues in ([], [Queue("other", concurrency=1, rate="1/s")]):
+        app = make_app(queues=queues)
+        for _ in range(3):
+            app.enqueue("task")
+            trips.clear()
+            app._runtime.engine.commit(claim)
+        costs.append(len(trips))
+
+    assert 0 < costs[0] == costs[1]
+
+
+def test_a_task_that_comes_to_a_full_queue_after_the_survey_is_not_claimed(make_app):
+    app, rival = (make_app(queues=[Queue("default", concurrency=1)]) for _ in "12")
+    app.enqueue("holder")
+    app.claim(worker="other", lease=3_600)
+
+    def overtaken(transaction):
+        assert not transaction.survey.routed
+        rival.enqueue("late")
+        return claim(transaction)
+
+    assert app._runtime.engine.commit(overtaken) is None
 
 
 def test_a_batch_too_large_for_one_message_is_split(app, monkeypatch):
