@@ -43,12 +43,14 @@ def test_polling_alone_does_too(make_app, monkeypatch):
 def test_a_commit_notifies_once_and_only_of_what_others_can_use(app, url, postgres):
     saga, schema = recording([], chain("abc")), make_url(url).query["schema"]
     with postgres.connect(autocommit=True) as spy:
+        payloads = []
+        spy.add_notify_handler(lambda notice: payloads.append(notice.payload))
         spy.execute(f"LISTEN {listener.channel(schema, 'work')}")
         app.start_many(saga, range(100))
         app.run(saga)
         spy.execute(f"NOTIFY {listener.channel(schema, 'work')}, 'end'")
 
-        assert [notice.payload == "end" for notice in spy.notifies(timeout=0.2)] == [False, True]
+        assert [payload == "end" for payload in payloads] == [False, True]
 
 
 @pytest.mark.parametrize("wrong", ["2001-01-01", "2090-01-01"])
