@@ -38,6 +38,14 @@ class ActionPlan(_Part):
     pin: str | None = None
 
 
+class TaskPolicy(_Part):
+    """The settings that a worker's policy file gives one task, in place of those in the run's plan."""
+
+    retry: RetryPlan
+    timeout: float | None = None
+    on_failure: OnFailure | Literal["fallback"] = "compensate"
+
+
 class BreakerPlan(_Part):
     """The circuit breaker of this name opens after so many failures in a row, for so many seconds."""
 

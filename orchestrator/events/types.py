@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel
 
-from orchestrator.events.plan import Plan, QueuePlan
+from orchestrator.events.plan import Plan, QueuePlan, TaskPolicy
 
 Outcome = Literal["completed", "compensated", "cancelled", "abandoned"]
 Undone = Literal["compensated", "cancelled"]
@@ -184,6 +184,7 @@ class TaskClaimed(TaskEvent):
     """A worker holds the task for `lease` seconds, which it may renew. Fences rise within a run.
 
     `outside`: the worker is an outside agent, and `proof` is a hash of the secret in its claim's id.
+    With a `policy`, the task follows that from now on, and not the run's plan.
     """
 
     worker: str
@@ -194,6 +195,7 @@ class TaskClaimed(TaskEvent):
     key: str | None = None
     outside: bool = False
     proof: str = ""
+    policy: TaskPolicy | None = None
 
 
 class TaskReleased(TaskEvent):

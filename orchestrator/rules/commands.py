@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from orchestrator.events.plan import TaskPolicy
 from orchestrator.events.types import (
     Action,
     Emission,
@@ -85,6 +86,7 @@ class Claim:
     worker: str
     lease: float
     proof: str = ""
+    policy: TaskPolicy | None = None
 
 
 @dataclass(slots=True)

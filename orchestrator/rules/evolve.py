@@ -1,6 +1,7 @@
 """`evolve(state, event, at)`: the state after an event. It decides nothing and refuses nothing."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from orchestrator.durations import micros
@@ -45,6 +46,8 @@ def _claimed(state: RunState, event: events.TaskClaimed, at_us: int) -> Task:
     state.fences = task.fence = event.fence
     task.starts += 1
     task.due_us = at_us + micros(event.lease)
+    if (policy := event.policy) is not None:
+        task.policy, task.action = policy, replace(task.action, retry=policy.retry, timeout=policy.timeout)
     if task.action.timeout is not None:
         task.timeout_us = at_us + micros(task.action.timeout) - (task.paused_after_us or 0)
     if task.node.plan.pivot:

@@ -83,7 +83,7 @@ def failure(
 
 def own_policy(task: Task) -> AfterFailure:
     """A fallback has none of its own, and stands in for one item, never for the list of them."""
-    policy = task.node.plan.on_failure
+    policy = (task.policy or task.node.plan).on_failure
     if policy == "fallback" and (task.role == "fallback" or (task.role == "prepare" and task.node.plan.each)):
         return "compensate"
     return policy

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from orchestrator.events.plan import TaskPolicy
 from orchestrator.events.snapshots import ClaimEnd
 from orchestrator.events.types import (
     Emission,
@@ -67,6 +68,8 @@ class Task:
     backlog: str | None = None
     # The task that this one undoes, stands in for, or tells of.
     of: "Task | None" = None
+    # What a claim has put in place of the plan's settings. `action` has its retry and timeout too.
+    policy: TaskPolicy | None = None
     phase: Phase = "ready"
     attempts: int = 0
     # The attempts made before a person last gave it a fresh set.

@@ -32,6 +32,7 @@ def claim(state: RunState, command: commands.Claim, now_us: int) -> list[Payload
         key=task.key,
         outside=task.action.code is None,
         proof=command.proof,
+        policy=command.policy,
     )
     if task.backlog in (None, worker):
         return [claimed]
