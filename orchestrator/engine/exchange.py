@@ -100,7 +100,7 @@ def _record(transaction: Transaction, request: Request, answer: Answer) -> None:
         try:  # noqa: SIM105
             transaction.execute(stream, command, request.claimant.name)
         except LeaseLost:
-            # The failure of an attempt that was already given up on changes nothing.
+            # An unstarted claim that is handed back too late changes nothing.
             pass
 
 

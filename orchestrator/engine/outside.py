@@ -63,12 +63,12 @@ def renew(
 def report(
     transaction: Transaction, stream_id: str, command: Report, actor: str
 ) -> tuple[RunState, bool, LeaseLost | None]:
-    """Also whether it was news. A late result's refusal is returned, so that the result is kept."""
+    """Also whether it was news. A late report's refusal is returned, so that the report is kept."""
     stream = transaction.get(stream_id)
     state, before = stream.state, stream.state.version
     if isinstance(command, Complete):
         topics.check_expected(transaction, stream, command)
     transaction.execute(stream, command, actor)
-    is_late = isinstance(command, Complete) and state.ended_claims[command.fence] == "late"
+    is_late = state.ended_claims[command.fence] in ("late", "ended_late")
     refusal = lease_lost(state, state.tasks[command.task], command.fence) if is_late else None
     return state, state.version > before, refusal

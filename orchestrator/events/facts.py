@@ -25,12 +25,17 @@ class FactTypeSet(Payload):
 
 
 class MarkerClaimed(Payload):
-    """The agent claims the marker for `ttl` seconds. A renewal repeats the `sequence` of what it renews."""
+    """The agent claims the marker for `ttl` seconds. A renewal repeats the `sequence` of what it renews.
+
+    While `task` of `run` holds the claim, it does not expire.
+    """
 
     key: str
     agent: str
     sequence: int
     ttl: float
+    run: str | None = None
+    task: int = 0
 
 
 class MarkerReleased(Payload):

@@ -9,14 +9,14 @@ from orchestrator.events.types import Failure, Outcome, Payload, Role, Undone
 # A SHA-256. Those that name files must not be able to name any other.
 Hash = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
 Closed = Literal["completed", "failed", "skipped", "cancelled"]
-# How a claim ended. A lost one turns `late` once its result is in the log.
-ClaimEnd = Literal["completed", "failed", "released", "paused", "lost", "late"]
+# How a claim ended. A lost one turns `late` once its result is in the log, or `ended_late` without one.
+ClaimEnd = Literal["completed", "failed", "released", "paused", "lost", "late", "ended_late"]
 
 
 class UndoSummary(BaseModel):
     """Of a task that was undone: what the compensation of a late result would be given.
 
-    `waived`: a person skipped one of its compensations.
+    `waived`: a person skipped one of its compensations. `writes` are those that its compensations have made.
     """
 
     item: Any = None
@@ -24,6 +24,7 @@ class UndoSummary(BaseModel):
     key: str | None = None
     affinity: str | None = None
     waived: bool = False
+    writes: dict[str, Any] = {}
 
 
 class TaskSummary(BaseModel):
@@ -70,8 +71,8 @@ class RunSnapshot(Payload):
     The archive file named `archive` has them all, and only the first stays in the log. `unsettled` are the
     steps that were reached and not passed, and `listed` those whose `each` gave items, with their class.
     Fences go up to `fences`. A claim ended with its task's result, or with a wait, unless `claims` says how.
-    The run's error is that of `error_task`, if there is one. `signals` are the names and ids of the
-    latest 100 that had ids, and `artifacts` all that its events refer to.
+    The run's error is that of `error_task`, if there is one. `signals` are the names and ids of those
+    that had ids, `payloads` their digests in the same order, and `artifacts` all that its events refer to.
     """
 
     through: int
@@ -96,6 +97,8 @@ class RunSnapshot(Payload):
     children: list[ChildSummary] = []
     pivots: list[int | str] = []
     signals: list[tuple[str, str]] = []
+    payloads: list[str] = []
+    unconsumed: dict[str, int] = {}
     artifacts: list[Hash] = []
 
 

@@ -23,6 +23,9 @@ Scope = Literal["task", "key", "queue"]
 # An agent takes its tasks by `claim`. A guest works inside `run` or `drain`, and gets no backlog.
 WorkerKind = Literal["worker", "agent", "guest"]
 Order = Literal["start", "stop", "undo", "abandon"]
+# What a checkpoint stands for: a function's value, a write that the engine made with it, or any other
+# request to the engine, such as a marker claim or a signal.
+Effect = Literal["value", "write", "request"]
 
 
 class Payload(BaseModel):
@@ -50,6 +53,14 @@ class Emission(BaseModel):
 
     type: str
     data: dict[str, Any]
+
+
+class Owned(BaseModel):
+    """What ends with the task that made it: an auction, or the claim of this `sequence` on a marker."""
+
+    kind: Literal["auction", "marker"]
+    id: str
+    sequence: int = 0
 
 
 class Lineage(BaseModel):
@@ -131,9 +142,10 @@ class SignalReceived(Payload):
 
 
 class RunEnded(Payload):
-    """Nothing is left to do."""
+    """Nothing is left to do. `unconsumed` counts, by name, the signals that no wait has taken."""
 
     status: Outcome
+    unconsumed: dict[str, int] = {}
 
 
 class RunReopened(Payload):
@@ -152,10 +164,25 @@ class TaskEvent(Payload):
     index: int | None = None
 
 
+class CallEvent(TaskEvent):
+    """A call that a step's later passes do not make again.
+
+    `place` is how many calls the pass had got through, at each depth of checkpoints. A place beyond all
+    earlier ones is progress. A later pass must make a `required` call before any new one, and with the
+    arguments whose digest is `asked`.
+    """
+
+    fence: int
+    name: str
+    place: list[int] = []
+    required: bool = False
+    asked: str = ""
+
+
 class TaskEnqueued(TaskEvent):
     """The task exists, and is ready after `delay` seconds.
 
-    `of`: the task that it undoes, stands in for, or tells of. `undoes`: the fence of a late result.
+    `of`: the task that it undoes, stands in for, or tells of. `undoes`: the fence of a claim that ended late.
     """
 
     delay: float = 0
@@ -207,12 +234,14 @@ class TaskReleased(TaskEvent):
 class TaskDeferred(TaskEvent):
     """The step raised RetryAfter. It is ready again after `delay` seconds, and has used no attempt.
 
-    With a wider `scope`, nothing else of its key or its queue is claimed until then.
+    With a wider `scope`, nothing else of its key or its queue is claimed until then. `forgets` is as in
+    TaskFailed.
     """
 
     fence: int
     delay: float
     scope: Scope = "task"
+    forgets: list[str] = []
 
 
 class LeaseExpired(TaskEvent):
@@ -238,7 +267,8 @@ class TaskFailed(TaskEvent):
 
     `fault`: an error or timeout, Permanent, an open breaker or a loop of triggers (so there was no claim),
     or any other.
-    `wait` names the wait whose outcome led to it, which a person's retry makes anew.
+    `wait` names the wait whose outcome led to it, which a person's retry makes anew. `forgets` names the
+    stored errors of calls that the next attempt makes again.
     """
 
     fence: int
@@ -249,6 +279,7 @@ class TaskFailed(TaskEvent):
     revoked: bool = False
     fault: Fault = "error"
     wait: str | None = None
+    forgets: list[str] = []
 
 
 class TaskEscalated(TaskEvent):
@@ -277,10 +308,22 @@ class StepSkipped(TaskEvent):
 
 
 class LateResult(TaskEvent):
-    """A result came from a lost claim. It was refused, and is kept here."""
+    """A result came from a lost claim. It was refused, and is kept here with any refused `checkpoints`."""
 
     fence: int
     result: Any
+    checkpoints: dict[str, Any] = {}
+
+
+class LateEnding(TaskEvent):
+    """Code that had lost its claim has ended without a result: by this `error`, or else to wait.
+
+    `checkpoints` are those that it made and could not store.
+    """
+
+    fence: int
+    error: Failure | None = None
+    checkpoints: dict[str, Any] = {}
 
 
 class ResultDisputed(TaskEvent):
@@ -302,13 +345,23 @@ class RoutesListed(TaskEvent):
     routes: list[tuple[str | None, str | None]]
 
 
-class Checkpointed(TaskEvent):
-    """A value that later attempts get without a call, with the events that were emitted in making it."""
+class AnswersStored(TaskEvent):
+    """What the step had read, and the errors that it had caught, before the call that it stores next."""
 
     fence: int
-    name: str
+    answers: dict[str, Any]
+
+
+class Checkpointed(CallEvent):
+    """A value that later attempts get without a call, with the events that were emitted in making it.
+
+    A `write` is made once by all the compensations of one task together.
+    """
+
     value: Any
     emitted: list[Emission] = []
+    effect: Effect = "value"
+    owns: Owned | None = None
 
 
 class Emitted(TaskEvent):
@@ -318,14 +371,12 @@ class Emitted(TaskEvent):
     data: dict[str, Any]
 
 
-class WaitStarted(TaskEvent):
+class WaitStarted(CallEvent):
     """The task gives up its claim to wait, for at most `seconds`. That uses no attempt.
 
     `topic` is a decision's id, or the key of a fact that must pass `after_version`.
     """
 
-    fence: int
-    name: str
     kind: WaitKind
     seconds: float | None = None
     signal: str | None = None
@@ -346,15 +397,23 @@ class WaitEnded(TaskEvent):
     version: int = 0
 
 
-class ChildSpawned(TaskEvent):
-    """The run `child` exists, and starts once the children in `after` have completed."""
+class ChildSpawned(CallEvent):
+    """The run `child` exists, and starts once the children in `after` have completed.
 
-    fence: int
-    name: str
+    This run neither waits for a `detached` child nor undoes it.
+    """
+
     child: str
     saga: str
     saga_version: int
     after: list[str] = []
+    detached: bool = False
+
+
+class ChildrenDropped(TaskEvent):
+    """The task ends without these children, which its waits had passed over. They are to be undone."""
+
+    children: list[str]
 
 
 class ChildTold(TaskEvent):

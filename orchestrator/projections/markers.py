@@ -14,11 +14,9 @@ from orchestrator.store.statements import Statement, among, begins_with, bounds
 from orchestrator.store.tables import STAKES
 
 _OF = Statement(
-    select(STAKES.c.stream, STAKES.c.sequence, STAKES.c.agent, STAKES.c.until_us).where(
-        among(STAKES.c.stream, "streams")
-    )
+    select(STAKES).where(among(STAKES.c.stream, "streams"))
 )
-_standing = begins_with(STAKES.c.stream), STAKES.c.until_us > bindparam("now_us", type_=BigInteger)
+_standing = begins_with(STAKES.c.stream), (STAKES.c.until_us > bindparam("now_us", type_=BigInteger)) | STAKES.c.run.is_not(None)
 _CLAIMED = Statement(
     select(STAKES.c.stream).where(*_standing).distinct().order_by(STAKES.c.stream).limit(bindparam("limit"))
 )
@@ -29,12 +27,14 @@ _COUNT = Statement(select(func.count(STAKES.c.stream.distinct())).where(*_standi
 class MarkerClaim:
     """One agent's place in line for a marker.
 
-    `sequence` rises with each new claim on the marker, so the winner's can serve as a fence.
+    `sequence` rises with each new claim on the marker, so the winner's can serve as a fence. While a step of
+    the run `held_by` holds the claim, it lasts beyond `expires_at`.
     """
 
     agent: str
     sequence: int
     expires_at: datetime
+    held_by: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +50,7 @@ class Marker:
 
 
 def marker(key: str, stakes: list[Stake]) -> Marker:
-    claims = [MarkerClaim(each.agent, each.sequence, to_datetime(each.until_us)) for each in in_line(stakes)]
+    claims = [MarkerClaim(each.agent, each.sequence, to_datetime(each.until_us), each.run) for each in in_line(stakes)]
     return Marker(key, claims[0].agent if claims else None, claims)
 
 

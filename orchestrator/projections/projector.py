@@ -20,12 +20,12 @@ from orchestrator.store.connection import Connection, Row
 from orchestrator.store.statements import Insert, Statement, among, columns_from
 from orchestrator.store.tables import DECISIONS, LABELS, REGISTERS, RUNS, STAKES, TASKS
 
-_RUNS = Insert(RUNS, replace=("status", "outcome", "ended_us", "error_step", "error", "awaits", "compacted"))
+_RUNS = Insert(RUNS, replace=("status", "outcome", "ended_us", "error_step", "error", "awaits", "compacted", "unconsumed"))
 _TASKS = Insert(TASKS, replace=columns_from(TASKS, "phase"))
 _LABELS = Insert(LABELS)
 _REGISTERS = Insert(REGISTERS, replace=("version", "due_us"))
 _DECISIONS = Insert(DECISIONS, replace=columns_from(DECISIONS, "state"))
-_STAKES = Insert(STAKES, replace=("until_us",))
+_STAKES = Insert(STAKES, replace=columns_from(STAKES, "until_us"))
 _DROP_STAKE = Statement(
     delete(STAKES).where(STAKES.c.stream == bindparam("marker"), STAKES.c.sequence == bindparam("number"))
 )
@@ -124,6 +124,7 @@ def run_row(stream: str, origin: int, state: RunState, *, whole: bool = True) ->
         int(state.cleared_at == state.version),
         _json(state.labels) if whole and state.labels else "{}",
         _json(state.input) if whole else "",
+        _json(state.unconsumed) if state.unconsumed else None,
     )
 
 

@@ -22,6 +22,7 @@ class RunFields(NamedTuple):
     compacted: bool
     labels: str
     input: str
+    unconsumed: str | None
     version: int
 
 

@@ -23,7 +23,8 @@ from orchestrator.rules.state import RunState, Status
 class RunStatus:
     """How a run stands.
 
-    `version` is that of the run's stream. `input` and results are the stored JSON values.
+    `version` is that of the run's stream. `input` and results are the stored JSON values. Once it has
+    ended, `unconsumed_signals` counts, by name, the signals that it accepted and no wait took.
     """
 
     id: str
@@ -41,6 +42,7 @@ class RunStatus:
     # It may depend on what is not in this run's stream, such as live workers,
     # so a replay still compares equal.
     waiting_for: str | None = field(default=None, compare=False)
+    unconsumed_signals: dict[str, int] = field(default_factory=dict)
 
 
 def run_failed(status: RunStatus) -> RunFailed:
@@ -100,4 +102,5 @@ def status_of(
             for name, node in graph.nodes.items()
         },
         waiting_for=waiting_for,
+        unconsumed_signals=from_json(run.unconsumed) if run.unconsumed else {},
     )

@@ -8,6 +8,8 @@ from orchestrator.rules.state import FORWARD, RunState, Task
 
 E = TypeVar("E", bound=TaskEvent)
 
+LOST = ("lost", "late", "ended_late")
+
 
 def about(task: Task, kind: type[E], /, **fields: Any) -> E:
     fields["task"], fields["step"], fields["compensation"] = task.id, task.node.name, task.role == "undo"
@@ -32,7 +34,7 @@ def must_stop(state: RunState, task: Task) -> bool:
 
 def lease_lost(state: RunState, task: Task, fence: int) -> LeaseLost:
     end = state.ended_claims.get(fence, "lost")
-    how = "was lost to a lease expiry, a timeout or an undo" if end in ("lost", "late") else f"already {end}"
+    how = "was lost to a lease expiry, a timeout or an undo" if end in LOST else f"already {end}"
     return LeaseLost(
         f"The claim on step {task.node.name!r} of run {state.id!r} {how}. Stop, and claim other work."
     )
@@ -41,6 +43,13 @@ def lease_lost(state: RunState, task: Task, fence: int) -> LeaseLost:
 def require_claim(state: RunState, task: Task, fence: int, now_us: int) -> None:
     if not (holds(task, fence) and in_time(task, now_us)):
         raise lease_lost(state, task, fence)
+
+
+def require_leave(state: RunState, task: Task, fence: int, now_us: int) -> None:
+    """Before anything new begins."""
+    require_claim(state, task, fence, now_us)
+    if must_stop(state, task):
+        raise LeaseLost(f"Run {state.id!r} is being undone, so step {task.node.name!r} begins nothing new.")
 
 
 def may_write(state: RunState, task: Task, name: str, fence: int, now_us: int) -> bool:

@@ -1,11 +1,11 @@
 """A parent's side of its children: it spawns them, hears how they stand, and tells them when to act."""
 
-from orchestrator.errors import LimitExceeded, Refused
+from orchestrator.errors import LimitExceeded
 from orchestrator.events import types as events
 from orchestrator.events.types import Payload
 from orchestrator.limits import MAX_CHILD_DEPTH, MAX_CHILDREN
-from orchestrator.rules import commands, moves, undo, waits
-from orchestrator.rules.basics import about, may_write, must_stop
+from orchestrator.rules import commands, dropping, passes, undo, waits
+from orchestrator.rules.basics import about, may_write, require_leave
 from orchestrator.rules.keys import derive
 from orchestrator.rules.state import Brood, Child, Memo, RunState, Task
 
@@ -14,8 +14,7 @@ def spawn(state: RunState, command: commands.Spawn, now_us: int) -> list[Payload
     task, name, lineage = state.tasks[command.task], command.name, state.lineage
     if not may_write(state, task, name, command.fence, now_us):
         return []
-    if must_stop(state, task):
-        raise Refused(f"Run {state.id!r} is being undone, so it starts no child.")
+    require_leave(state, task, command.fence, now_us)
     if lineage is not None and lineage.depth >= MAX_CHILD_DEPTH:
         raise LimitExceeded(
             f"Child {name!r} would be past the limit on depth, {MAX_CHILD_DEPTH} generations."
@@ -26,25 +25,23 @@ def spawn(state: RunState, command: commands.Spawn, now_us: int) -> list[Payload
     unique = derive(state.seed, f"child:{command.fence}:{name}")[:8].hex()
     child = f"{(lineage.root if lineage else state.id)[:200]}/{name[:100]}-{unique}"
     plan = command.graph.plan
-    return [
-        about(
-            task,
-            events.ChildSpawned,
-            fence=command.fence,
-            name=name,
-            child=child,
-            saga=plan.saga,
-            saga_version=plan.version,
-            after=list(dict.fromkeys(command.after)),
-        )
-    ]
+    return passes.call(
+        task,
+        command,
+        events.ChildSpawned,
+        child=child,
+        saga=plan.saga,
+        saga_version=plan.version,
+        after=list(dict.fromkeys(command.after)),
+        detached=command.detached,
+    )
 
 
 def hear(state: RunState, news: commands.Hear, now_us: int) -> list[Payload]:
     """Only what differs from what the parent knows."""
     child, heard = state.children[news.child], list[Payload]()
     task = child.task
-    if task.role == "do" and news.past_pivot != (child.id in state.pivots):
+    if task.role == "do" and not child.detached and news.past_pivot != (child.id in state.pivots):
         heard.append(about(task, events.ChildPivoted, child=child.id, passed=news.past_pivot))
     # A completion can cross in the post with the order to undo it.
     if news.status == child.status or (news.status == "completed" and undo.awaits_undo(child)):
@@ -52,7 +49,8 @@ def hear(state: RunState, news: commands.Hear, now_us: int) -> list[Payload]:
     if news.status is None:
         return [*heard, about(task, events.ChildReopened, child=child.id)]
     # An ended run's stream stays closed, unless a hook or another child waits on this one. An undo asks anew.
-    if state.ended_us is not None and task.role != "hook" and (state.abandoned or not child.followers):
+    is_needed = any(each.detached or not state.abandoned for each in child.followers)
+    if state.ended_us is not None and task.role != "hook" and not is_needed:
         return heard
     ended = about(
         task,
@@ -74,16 +72,16 @@ def on_spawned(state: RunState, event: events.ChildSpawned, at_us: int) -> Task:
     child = Child(
         event.child, event.name, task, event.saga, event.saga_version, level, len(unmet), bool(unmet), after
     )
-    state.children[child.id] = child
+    state.children[child.id], child.detached = child, event.detached
     brood.children.append(child)
     brood.top = max(brood.top, level)
-    if task.role != "hook":
+    if task.role != "hook" and not child.detached:
         state.awaited[child] = None
     for earlier in unmet:
         earlier.followers.append(child)
         if earlier.status is not None:
             state.orders[child] = "undo"
-    moves.remember(task, event.name, Memo("child", child, event.fence))
+    passes.remember_call(task, event, Memo("child", child, event.fence))
     return task
 
 
@@ -93,6 +91,8 @@ def on_told(state: RunState, event: events.ChildTold, at_us: int) -> Task:
     child.gated = False
     if event.order in ("stop", "undo") and undo.is_recalled(child):
         child.status, state.awaited[child] = None, None
+    elif child.dropped:
+        _await_undo(state, child)
     return child.task
 
 
@@ -105,8 +105,9 @@ def on_ended(state: RunState, event: events.ChildEnded, at_us: int) -> Task:
     waits.child_ended(state, child)
     if undo.is_recalled(child):
         undo.child_moved(state, child)
-    else:
-        _pass_on(state, child)
+    elif child.dropped:
+        dropping.child_undone(state, child)
+    _pass_on(state, child)
     return child.task
 
 
@@ -116,6 +117,8 @@ def on_reopened(state: RunState, event: events.ChildReopened, at_us: int) -> Tas
     if undo.is_recalled(child):
         state.awaited[child] = None
         undo.child_moved(state, child)
+    elif child.dropped and state.ended_us is None:
+        _await_undo(state, child)
     return child.task
 
 
@@ -128,9 +131,18 @@ def on_pivoted(state: RunState, event: events.ChildPivoted, at_us: int) -> Task:
     return state.tasks[event.task]
 
 
+def _await_undo(state: RunState, child: Child) -> None:
+    child.status = None
+    if child.task.role != "hook":
+        state.awaited[child] = None
+
+
 def _pass_on(state: RunState, child: Child) -> None:
     """Those that come after a child start if it completed, and are cancelled if it did not."""
-    followers, child.followers = child.followers, []
+    # An undo has orders of its own for the children that it covers.
+    is_undone = child.dropped or undo.is_recalled(child)
+    followers = [each for each in child.followers if each.detached or not is_undone]
+    child.followers = [each for each in child.followers if is_undone and not each.detached]
     for follower in followers:
         follower.unmet -= child.status == "completed"
         if follower.gated and (child.status != "completed" or not follower.unmet):

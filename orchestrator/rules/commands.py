@@ -2,16 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 from orchestrator.events.plan import TaskPolicy
 from orchestrator.events.types import (
     Action,
+    Effect,
     Emission,
     Failure,
     Lineage,
     Order,
     Outcome,
+    Owned,
     Scope,
     Source,
     Undone,
@@ -19,6 +22,18 @@ from orchestrator.events.types import (
 )
 from orchestrator.rules.graph import Graph
 from orchestrator.rules.state import Route
+
+
+class Trace(NamedTuple):
+    """How a pass came to a call: the answers that it had got, and the fields of a `CallEvent`."""
+
+    answers: Mapping[str, Any] = MappingProxyType({})
+    place: Sequence[int] = ()
+    required: bool = False
+    asked: str = ""
+
+
+_UNTRACED = Trace()
 
 
 @dataclass(slots=True)
@@ -118,6 +133,7 @@ class Complete:
     """A preparation lists `pages` of items, whose class `model` may name, and their `routes`.
 
     `expect` has the versions of the facts that the result depends on. The engine checks those first.
+    `refused` has the checkpoints that the attempt made after it had lost its claim.
     """
 
     task: int
@@ -129,6 +145,7 @@ class Complete:
     routes: Sequence[Route] = ()
     took_us: int = 0
     expect: Mapping[str, int] | None = None
+    refused: dict[str, Any] | None = None
 
 
 @dataclass(slots=True)
@@ -136,6 +153,7 @@ class Fail:
     """`permanent`: the step said so. `hopeless`: it did not, but another attempt would end the same way.
 
     `escalate`: the fault lies in what is stored, so neither a retry nor an undo is the answer.
+    `only_if_late`: its worker has gone, so a claim that still stands is left to expire.
     """
 
     task: int
@@ -145,6 +163,9 @@ class Fail:
     hopeless: bool = False
     escalate: bool = False
     wait: str | None = None
+    forgets: Sequence[str] = ()
+    refused: dict[str, Any] | None = None
+    only_if_late: bool = False
 
 
 @dataclass(slots=True)
@@ -159,6 +180,7 @@ class Defer:
     fence: int
     delay: float
     scope: Scope = "task"
+    forgets: Sequence[str] = ()
 
 
 @dataclass(slots=True)
@@ -175,6 +197,7 @@ class Await:
     topic: str | None = None
     after_version: int = 0
     found: int = 0
+    trace: Trace = _UNTRACED
 
 
 @dataclass(slots=True)
@@ -184,6 +207,9 @@ class Checkpoint:
     name: str
     value: Any
     emitted: Sequence[Emission] = ()
+    trace: Trace = _UNTRACED
+    effect: Effect = "value"
+    owns: Owned | None = None
 
 
 @dataclass(slots=True)
@@ -194,6 +220,8 @@ class Spawn:
     graph: Graph
     input: Any
     after: Sequence[str] = ()
+    trace: Trace = _UNTRACED
+    detached: bool = False
 
 
 @dataclass(slots=True)

@@ -49,7 +49,8 @@ def _sequel_enqueued(state: RunState, task: Task, of: Task) -> None:
     if task.role == "undo":
         of.debt.task, fence = task, of.debt.owed.pop(0)
         task.key, task.affinity = of.key, of.affinity
-        task.subject = of.result if fence is None else (of.late or {})[fence]
+        task.subject, task.undoes = of.result if fence is None else (of.late or {}).get(fence), fence
+        task.memos = dict(of.debt.writes) or None
     else:
         of.debt.then = None
     undo.review(state, of)

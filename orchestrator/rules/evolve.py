@@ -7,8 +7,8 @@ from typing import Any
 from orchestrator.durations import micros
 from orchestrator.events import types as events
 from orchestrator.events.snapshots import RunSnapshot
-from orchestrator.rules import children, enqueuing, moves, order, people, pivot, run, snapshots, undo, waits
-from orchestrator.rules.state import Memo, RunState, Task
+from orchestrator.rules import children, dropping, enqueuing, late, moves, order, passes, people, pivot, run, snapshots, undo, waits
+from orchestrator.rules.state import RunState, Task
 
 
 def evolve(state: RunState, event: events.Payload, at_us: int) -> RunState:
@@ -69,6 +69,8 @@ def _deferred(state: RunState, event: events.TaskDeferred, at_us: int) -> Task:
     moves.pause(state, task, at_us)
     # The call is made anew, so it has its whole timeout again.
     task.paused_after_us = 0
+    task.deferrals += 1
+    passes.forget_errors(task, event.forgets)
     moves.delay(task, event.delay and at_us + micros(event.delay))
     return task
 
@@ -78,12 +80,6 @@ def _expired(state: RunState, event: events.LeaseExpired, at_us: int) -> Task:
     moves.end_claim(state, task, "lost")
     task.owner = task.backlog = None
     task.has_lost_lease = True
-    return task
-
-
-def _checkpointed(state: RunState, event: events.Checkpointed, at_us: int) -> Task:
-    task = state.tasks[event.task]
-    moves.remember(task, event.name, Memo("checkpoint", event.value, event.fence, None, tuple(event.emitted)))
     return task
 
 
@@ -115,6 +111,7 @@ def _failed(state: RunState, event: events.TaskFailed, at_us: int) -> Task:
             state, task, "lost" if event.revoked else "failed", harmless=event.fault == "permanent"
         )
     task.error, task.failed_wait = event.error, event.wait
+    passes.forget_errors(task, event.forgets)
     if event.then == "retry":
         task.owner = None
         moves.delay(task, event.retry_in and at_us + micros(event.retry_in))
@@ -149,21 +146,6 @@ def _skipped(state: RunState, event: events.StepSkipped, at_us: int) -> Task:
     return task
 
 
-def _late_result(state: RunState, event: events.LateResult, at_us: int) -> Task:
-    task = state.tasks[event.task]
-    state.ended_claims[event.fence] = "late"
-    if task.role != "do":
-        return task
-    task.late = {**(task.late or {}), event.fence: event.result}
-    if task.debt is None:
-        if task.phase == "completed":
-            moves.compare_late(state, task, event.fence)
-    elif "undo" in task.node.actions:
-        task.debt.owed.append(event.fence)
-        undo.review(state, task)
-    return task
-
-
 def _disputed(state: RunState, event: events.ResultDisputed, at_us: int) -> Task:
     task = state.disputable.pop(event.fence)
     task.disputed = True
@@ -185,7 +167,8 @@ _HANDLERS: dict[type, Callable[[RunState, Any, int], Task | None]] = {
     events.TaskReleased: _released,
     events.TaskDeferred: _deferred,
     events.LeaseExpired: _expired,
-    events.Checkpointed: _checkpointed,
+    events.AnswersStored: passes.on_answers,
+    events.Checkpointed: passes.on_checkpointed,
     events.ItemsListed: _items_listed,
     events.RoutesListed: _routes_listed,
     events.Emitted: lambda state, event, at_us: None,
@@ -193,12 +176,14 @@ _HANDLERS: dict[type, Callable[[RunState, Any, int], Task | None]] = {
     events.TaskFailed: _failed,
     events.TaskCancelled: _cancelled,
     events.StepSkipped: _skipped,
-    events.LateResult: _late_result,
+    events.LateResult: late.on_result,
+    events.LateEnding: late.on_ending,
     events.ResultDisputed: _disputed,
     events.WaitStarted: waits.on_started,
     events.WaitEnded: waits.on_ended,
     events.SignalReceived: waits.on_signal,
     events.ChildSpawned: children.on_spawned,
+    events.ChildrenDropped: dropping.on_dropped,
     events.ChildTold: children.on_told,
     events.ChildEnded: children.on_ended,
     events.ChildReopened: children.on_reopened,

@@ -1,22 +1,32 @@
 """Decides what follows a failure: a retry, the step's `on_failure`, or a person."""
 
+from collections.abc import Sequence
+
 from orchestrator.events import types as events
 from orchestrator.events.types import AfterFailure, Failure, Fault, Payload, Why
-from orchestrator.rules import commands, pivot
-from orchestrator.rules.basics import about, holds, lease_lost, must_stop, turn_back, undo_for
+from orchestrator.rules import commands, late, pivot
+from orchestrator.rules.basics import about, holds, must_stop, turn_back, undo_for
 from orchestrator.rules.retry import delay_after
 from orchestrator.rules.state import FORWARD, RunState, Task
 
 
 def fail(state: RunState, command: commands.Fail, now_us: int) -> list[Payload]:
-    task = state.tasks[command.task]
-    if holds(task, command.fence):
-        fault: Fault = "other" if command.hopeless or command.escalate else "error"
-        fault = "permanent" if command.permanent else fault
-        return failure(state, task, command.error, fault, escalate=command.escalate, wait=command.wait)
-    if state.ended_claims.get(command.fence) == "failed":
+    task, fence, error = state.tasks[command.task], command.fence, command.error
+    if not holds(task, fence):
+        is_repeat = state.ended_claims.get(fence) == "failed"
+        return [] if is_repeat else late.ending(state, task, fence, error, command.refused)
+    if command.refused:
+        # Its time had run out, though no sweep had seen that.
+        failed, *consequences = time_out(state, task)
+        ended = about(task, events.LateEnding, fence=fence, error=error, checkpoints=command.refused)
+        return [failed, ended, *consequences]
+    if command.only_if_late:
         return []
-    raise lease_lost(state, task, command.fence)
+    fault: Fault = "other" if command.hopeless or command.escalate else "error"
+    fault = "permanent" if command.permanent else fault
+    return failure(
+        state, task, error, fault, escalate=command.escalate, wait=command.wait, forgets=command.forgets
+    )
 
 
 def bar(state: RunState, command: commands.Bar, now_us: int) -> list[Payload]:
@@ -58,6 +68,7 @@ def failure(
     escalate: bool = False,
     revoked: bool = False,
     wait: str | None = None,
+    forgets: Sequence[str] = (),
 ) -> list[Payload]:
     """The current attempt has failed: that event, then what it leads to."""
     then, why = _after_failure(state, task, fault, escalate=escalate)
@@ -73,6 +84,7 @@ def failure(
         revoked=revoked,
         fault=fault,
         wait=wait,
+        forgets=list(forgets),
     )
     if then == "escalate":
         return [failed, about(task, events.TaskEscalated, why=why)]

@@ -1,6 +1,6 @@
 """What passes between the runs of a family. All of it is delivered in the transaction that causes it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from pydantic_core import to_json
@@ -12,7 +12,7 @@ from orchestrator.rules.basics import turn_back
 from orchestrator.rules.commands import Command, Hear, Obey, Spawn, Start
 from orchestrator.rules.graph import Graph
 from orchestrator.rules.keys import derive
-from orchestrator.rules.state import RunState
+from orchestrator.rules.state import Child, RunState
 from orchestrator.rules.undo import is_recalled
 
 
@@ -36,6 +36,10 @@ def letters(
             found.append(Letter(event.child, _order(state, event)))
         elif type(event) in (events.RunEnded, events.RunReopened):
             tell_parent = True
+        elif type(event) is events.RunAbandoned:
+            found += _abandon_below(state, [each for each in state.children.values() if each.status])
+    if type(command) is Obey and command.order == "abandon" and not (happened or state.abandoned):
+        found += _abandon_below(state, state.children.values())
     if tell_parent and state.lineage is not None:
         found.append(Letter(state.lineage.parent, _news(state)))
     return found
@@ -55,6 +59,12 @@ def obey(state: RunState, command: Obey, now_us: int) -> list[Payload]:
     error = Failure(type="Cancelled", message=command.reason)
     start = events.UndoStarted(outcome=command.outcome, error=error, gated=command.order == "stop")
     return [*([] if state.ended_us is None else [events.RunReopened()]), *turn_back(state, start)]
+
+
+def _abandon_below(state: RunState, children: Iterable[Child]) -> list[Letter]:
+    """A run that has ended stays as it is, and passes the order on to what still runs below it."""
+    order = Obey("abandon", "cancelled", f"A run above run {state.id!r} was abandoned.")
+    return [Letter(child.id, order) for child in children if child.task.role != "hook" and not child.detached]
 
 
 def _start(state: RunState, command: Spawn, event: events.ChildSpawned) -> Start:
@@ -79,6 +89,9 @@ def _order(state: RunState, event: events.ChildTold) -> Obey:
     if is_recalled(state.children[event.child]):
         reason = f"Step {event.step!r} of its parent, run {state.id!r}, is being undone."
         return Obey(event.order, state.undone or "compensated", reason)
+    if state.children[event.child].dropped:
+        reason = f"Step {event.step!r} of its parent, run {state.id!r}, has ended without its result."
+        return Obey(event.order, "cancelled", reason)
     return Obey(event.order, "cancelled", "A run that it comes after did not complete.")
 
 

@@ -6,7 +6,7 @@ from orchestrator.durations import micros
 from orchestrator.events.snapshots import ClaimEnd
 from orchestrator.rules import pivot, undo
 from orchestrator.rules.keys import same_value
-from orchestrator.rules.state import FORWARD, Memo, Phase, RunState, Task, Wait
+from orchestrator.rules.state import FORWARD, Phase, RunState, Task, Wait
 
 
 def end_claim(state: RunState, task: Task, end: ClaimEnd, *, harmless: bool = False) -> None:
@@ -30,12 +30,6 @@ def pause(state: RunState, task: Task, at_us: int) -> None:
 def delay(task: Task, until_us: float) -> None:
     """With 0, it is ready at once."""
     task.phase, task.due_us = ("delayed", int(until_us)) if until_us else ("ready", None)
-
-
-def remember(task: Task, name: str, memo: Memo) -> None:
-    if task.memos is None:
-        task.memos = {}
-    task.memos[name], task.uncertain = memo, True
 
 
 def stop_waiting(state: RunState, task: Task) -> Wait:

@@ -7,7 +7,7 @@ from orchestrator.errors import InvalidInput, NotFound, Refused
 from orchestrator.events import types as events
 from orchestrator.events.types import Action, Payload, Why
 from orchestrator.limits import MAX_ITEMS, check_count
-from orchestrator.rules import commands, deadline, moves, order, pivot, undo, waits
+from orchestrator.rules import commands, deadline, dropping, moves, order, pivot, undo, waits
 from orchestrator.rules.basics import about, check_version, turn_back, undo_for
 from orchestrator.rules.failing import own_policy
 from orchestrator.rules.state import DEADLINE, FORWARD, RunState, Task
@@ -49,6 +49,8 @@ def resolve(state: RunState, command: commands.Resolve, now_us: int) -> list[Pay
         result=command.result,
         delay=command.delay if action == "retry" else 0,
     )
+    if action == "complete":
+        return [*dropping.drop(state, task), resolved]
     if action == "compensate":
         return [resolved, *turn_back(state, undo_for(task), task)]
     return [resolved, events.RunAbandoned(reason=command.reason)] if action == "abandon" else [resolved]
@@ -102,7 +104,7 @@ def on_abandoned(state: RunState, event: events.RunAbandoned, at_us: int) -> Non
     state.abandoned = state.left_undone = True
     state.startable.clear()
     state.error = state.error or events.Failure(type="Abandoned", message=event.reason)
-    still_open = (child for child in state.children.values() if child.status is None)
+    still_open = (child for child in state.children.values() if child.status is None and not child.detached)
     state.orders = {child: "abandon" for child in still_open if child.task.role != "hook"}
 
 

@@ -92,7 +92,7 @@ def on_undo_started(state: RunState, event: events.UndoStarted, at_us: int) -> N
 
 
 def on_ended(state: RunState, event: events.RunEnded, at_us: int) -> None:
-    state.ended_us = at_us
+    state.ended_us, state.unconsumed = at_us, event.unconsumed
     if DEADLINE in state.tasks:
         deadline.disarm(state)
     if "on_end" in state.graph.hooks and state.told_end != event.status:

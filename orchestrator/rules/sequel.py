@@ -41,7 +41,15 @@ def follow_up(state: RunState, now_us: int) -> list[Payload]:
         return []
     if state.disputable and not state.undoing:
         return [about(task, events.ResultDisputed, fence=fence) for fence, task in state.disputable.items()]
-    return [events.RunEnded(status=state.outcome)] if state.ended_us is None else []
+    return [_end(state)] if state.ended_us is None else []
+
+
+def _end(state: RunState) -> Payload:
+    if not (state.signals or state.unconsumed):
+        return events.RunEnded(status=state.outcome)
+    # A snapshot has kept the counts alone.
+    counts = {name: len(payloads) for name, payloads in state.signals.items()}
+    return events.RunEnded(status=state.outcome, unconsumed=counts or state.unconsumed)
 
 
 def _begin_steps(state: RunState) -> list[Payload]:
@@ -109,4 +117,4 @@ def _wind_up(state: RunState) -> list[Payload]:
     if state.ended_us is not None:
         return []
     cancelled = [about(task, events.TaskCancelled) for task in state.open.values() if task.role != "hook"]
-    return [*cancelled, events.RunEnded(status="abandoned")]
+    return [*cancelled, _end(state)]

@@ -1,19 +1,22 @@
 """Sums up an ended run, and makes its state again from that: enough of it for any late result."""
 
+from itertools import zip_longest
+
 from orchestrator.events.snapshots import ChildSummary, ClaimEnd, RunSnapshot, TaskSummary, UndoSummary
 from orchestrator.rules import order
+from orchestrator.rules.passes import checkpoints_in
 from orchestrator.rules.state import Brood, Child, Debt, Memo, RunState, StepState, Task
-
-_MAX_SIGNALS = 100
 
 
 def is_at_rest(state: RunState) -> bool:
     """Nothing but a late result can move it: no hook is open, and no child waits for another."""
-    # Abandoning a run ends all its children but those of its hooks.
-    going_on = (
-        child for child in state.children.values() if not state.abandoned or child.task.role == "hook"
+    # Abandoning a run ends all its children but the detached ones, and those of its hooks.
+    is_waited_for = any(
+        not state.abandoned or child.task.role == "hook" or follower.detached
+        for child in state.children.values()
+        if child.status is None
+        for follower in child.followers
     )
-    is_waited_for = any(child.status is None and child.followers for child in going_on)
     return state.ended_us is not None and not state.open and not is_waited_for
 
 
@@ -57,7 +60,9 @@ def take(state: RunState, last_us: int, chain: str, archive: str) -> RunSnapshot
             for child in state.children.values()
         ],
         pivots=list(state.pivots),
-        signals=list(state.signal_ids)[-_MAX_SIGNALS:],
+        signals=list(state.signal_ids),
+        payloads=list(state.signal_ids.values()),
+        unconsumed=state.unconsumed,
     )
 
 
@@ -74,7 +79,8 @@ def on_snapshot(state: RunState, event: RunSnapshot, at_us: int) -> None:
     state.unwinding = state.undoing and not state.abandoned
     state.aged_from_us = event.aged_from_us or state.created_us
     state.told_end, state.pivots = event.status, dict.fromkeys(event.pivots)
-    state.signal_ids = dict.fromkeys(event.signals)
+    state.signal_ids = dict(zip_longest(event.signals, event.payloads, fillvalue=""))  # type: ignore[arg-type]
+    state.unconsumed = event.unconsumed
     for summary in event.tasks:
         _restore(state, summary)
     if event.error_task is not None:
@@ -97,7 +103,7 @@ _FORGOTTEN = (
     *("deadline_us", "tasks", "steps", "open", "open_forward", "open_hooks", "arrived", "escalations"),
     *("escalated", "signals", "listeners", "buffered", "children", "awaited", "hooks"),
     *("startable", "fillable", "orders", "wakeable", "undoable", "replannable", "disputable", "held_back"),
-    "untold",
+    *("untold", "has_owned"),
 )
 
 
@@ -137,12 +143,11 @@ def _undo_summary(state: RunState, task: Task, debt: Debt) -> UndoSummary:
         return UndoSummary()
     return UndoSummary(
         item=state.item_of(task),
-        checkpoints={
-            name: memo.value for name, memo in (task.memos or {}).items() if memo.kind == "checkpoint"
-        },
+        checkpoints=checkpoints_in(task.memos or {}),
         key=task.key,
         affinity=task.affinity,
         waived=debt.waived,
+        writes=checkpoints_in(debt.writes),
     )
 
 
@@ -170,6 +175,7 @@ def _restore(state: RunState, summary: TaskSummary) -> None:
     if undo is not None:
         task.debt, task.key, task.affinity = Debt([], None, waived=undo.waived), undo.key, undo.affinity
         task.memos = {name: Memo("checkpoint", value) for name, value in undo.checkpoints.items()}
+        task.debt.writes = {name: Memo("checkpoint", value, effect="write") for name, value in undo.writes.items()}
     if summary.told is not None:
         task.brood = Brood(left={}, told=set(summary.told))
     if role == "prepare":

@@ -8,11 +8,13 @@ from typing import Any, Literal, NamedTuple
 from orchestrator.events.plan import TaskPolicy
 from orchestrator.events.snapshots import ClaimEnd
 from orchestrator.events.types import (
+    Effect,
     Emission,
     Failure,
     Lineage,
     Order,
     Outcome,
+    Owned,
     Role,
     Source,
     Undone,
@@ -46,6 +48,18 @@ class Memo(NamedTuple):
     emitted: tuple[Emission, ...] = ()
     # Those that a wait was for.
     children: "Sequence[Child]" = ()
+    effect: Effect = "value"
+    # See `CallEvent`. It was stored by this attempt of its task.
+    required: bool = False
+    asked: str = ""
+    attempt: int = 0
+
+
+class Answer(NamedTuple):
+    """What a task read, or an error that it caught, when it had stored so many memos."""
+
+    value: Any
+    memos: int
 
 
 @dataclass(slots=True, eq=False)
@@ -72,8 +86,11 @@ class Task:
     policy: TaskPolicy | None = None
     phase: Phase = "ready"
     attempts: int = 0
-    # The attempts made before a person last gave it a fresh set.
+    # The attempts made before its latest progress, or before a person last gave it a fresh set.
     forgiven: int = 0
+    # The furthest place that a pass has reached, and how often it was deferred since.
+    furthest: Sequence[int] = ()
+    deferrals: int = 0
     # Its next claim goes on with the same attempt, which has run for this long.
     paused_after_us: int | None = None
     has_lost_lease: bool = False
@@ -88,6 +105,8 @@ class Task:
     error: Failure | None = None
     # What a compensation is given: the result that it undoes. For a hook: the version that it tells of.
     subject: Any = None
+    # For a compensation: the fence of the claim whose late end it undoes.
+    undoes: int | None = None
     disputed: bool = False
     # Some execution may have had an effect.
     uncertain: bool = False
@@ -95,6 +114,8 @@ class Task:
     version: int = 0
     escalation: int | None = None
     memos: dict[str, Memo] | None = None
+    answers: dict[str, Answer] | None = None
+    owned: list[Owned] | None = None
     wait: "Wait | None" = None
     # The name of the wait whose outcome led to its latest failure.
     failed_wait: str | None = None
@@ -102,6 +123,8 @@ class Task:
     debt: "Debt | None" = None
     # Fence -> the result that came from that lost claim.
     late: dict[int, Any] | None = None
+    # Fence -> the checkpoints that this lost claim made and could not store.
+    refused: dict[int, dict[str, Any]] | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -136,7 +159,7 @@ class StepState:
 class Debt:
     """What is left to undo of one task."""
 
-    # A compensation is owed for each: None stands for the task itself, a fence for a late result.
+    # A compensation is owed for each: None stands for the task itself, a fence for a claim that ended late.
     owed: list[int | None]
     # What follows once it is clear, if the run still goes forward.
     then: Literal["skip", "fallback"] | None
@@ -144,6 +167,8 @@ class Debt:
     clear: bool = True
     # A person has skipped one of its compensations.
     waived: bool = False
+    # What its compensations have written through the engine, which a further one does not write again.
+    writes: dict[str, Memo] = field(default_factory=dict)
 
 
 @dataclass(slots=True, eq=False)
@@ -157,6 +182,7 @@ class Wait:
     # A decision's id, or the key of a fact that must pass `after_version`.
     topic: str | None = None
     after_version: int = 0
+    required: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -179,6 +205,13 @@ class Child:
     ended_version: int = 0
     result: Any = None
     too_large: bool = False
+    detached: bool = False
+    # Whether a wait gave its result, or else ended without it.
+    taken: bool = False
+    passed_over: bool = False
+    # Once it is dropped: how many of the dropped children that come after it are not undone yet.
+    dropped: bool = False
+    undone_after: int = 0
 
 
 @dataclass(slots=True, eq=False)
@@ -238,7 +271,12 @@ class RunState:
     signals: dict[str, deque[Any]] = field(default_factory=dict)
     listeners: dict[str, dict[Task, None]] = field(default_factory=dict)
     buffered: int = 0
-    signal_ids: dict[tuple[str, str], None] = field(default_factory=dict)
+    # Name and id -> the payload's digest, unless a snapshot has kept none.
+    signal_ids: dict[tuple[str, str], str] = field(default_factory=dict)
+    # As of its end.
+    unconsumed: dict[str, int] = field(default_factory=dict)
+    # Some task owns an auction or a marker claim.
+    has_owned: bool = False
 
     children: dict[str, Child] = field(default_factory=dict)
     # Those that must end before this run can.

@@ -3,10 +3,11 @@
 from orchestrator.errors import Refused
 from orchestrator.events import types as events
 from orchestrator.events.types import Payload
-from orchestrator.rules import commands
+from orchestrator.rules import commands, dropping, late, passes
 from orchestrator.rules.basics import about, holds, in_time, lease_lost, may_write, must_stop
 from orchestrator.rules.failing import time_out
 from orchestrator.rules.keys import same_value
+from orchestrator.rules.retry import deferral
 from orchestrator.rules.state import RunState, Task
 
 _ROUTES_PER_EVENT = 1_000
@@ -40,12 +41,12 @@ def claim(state: RunState, command: commands.Claim, now_us: int) -> list[Payload
 
 
 def checkpoint(state: RunState, command: commands.Checkpoint, now_us: int) -> list[Payload]:
-    """A step that is asked to stop may still store one, since its compensation can use it."""
-    task, name, fence = state.tasks[command.task], command.name, command.fence
-    if not may_write(state, task, name, fence, now_us):
+    """A step that is asked to stop may still store one that it had begun, since its compensation can use it."""
+    task = state.tasks[command.task]
+    if not may_write(state, task, command.name, command.fence, now_us):
         return []
-    emitted = list(command.emitted)
-    return [about(task, events.Checkpointed, fence=fence, name=name, value=command.value, emitted=emitted)]
+    fields = {"emitted": list(command.emitted), "effect": command.effect, "owns": command.owns}
+    return passes.call(task, command, events.Checkpointed, value=command.value, **fields)
 
 
 def complete(state: RunState, command: commands.Complete, now_us: int) -> list[Payload]:
@@ -56,7 +57,7 @@ def complete(state: RunState, command: commands.Complete, now_us: int) -> list[P
             completed = about(
                 task, events.TaskCompleted, fence=fence, result=command.result, took_us=command.took_us
             )
-            if not (command.pages or command.routes or command.emitted):
+            if not (command.pages or command.routes or command.emitted or task.brood):
                 return [completed]
             routes, size = command.routes, _ROUTES_PER_EVENT
             return [
@@ -65,16 +66,17 @@ def complete(state: RunState, command: commands.Complete, now_us: int) -> list[P
                     about(task, events.RoutesListed, routes=routes[at : at + size])
                     for at in range(0, len(routes), size)
                 ),
+                *dropping.drop(state, task),
                 completed,
                 *(about(task, events.Emitted, type=each.type, data=each.data) for each in command.emitted),
             ]
         failed, *consequences = time_out(state, task)
-        return [failed, about(task, events.LateResult, fence=fence, result=command.result), *consequences]
+        return [failed, _late_result(task, command), *consequences]
     end = state.ended_claims.get(fence)
     if end == "late" or (end == "completed" and same_value(task.result, command.result)):
         return []
-    if end in ("lost", "failed", "released", "paused"):
-        return [about(task, events.LateResult, fence=fence, result=command.result)]
+    if end in ("lost", "failed", "released", "paused", "ended_late"):
+        return [_late_result(task, command)]
     raise lease_lost(state, task, fence)
 
 
@@ -90,19 +92,27 @@ def release(state: RunState, command: commands.Release, now_us: int) -> list[Pay
 def defer(state: RunState, command: commands.Defer, now_us: int) -> list[Payload]:
     task = state.tasks[command.task]
     scope = "task" if command.scope == "key" and task.key is None else command.scope
-    deferred = about(task, events.TaskDeferred, fence=command.fence, delay=command.delay, scope=scope)
-    return pause(state, deferred, now_us)
+    delay = deferral(command.delay, task.deferrals, task.action.retry)
+    fields = {"delay": delay, "scope": scope, "forgets": list(command.forgets)}
+    return pause(state, command, [about(task, events.TaskDeferred, fence=command.fence, **fields)], now_us)
 
 
-def pause(state: RunState, event: events.TaskDeferred | events.WaitStarted, now_us: int) -> list[Payload]:
-    """The claim ends with this event, and the attempt goes on later."""
-    task = state.tasks[event.task]
-    if holds(task, event.fence):
-        return _hand_back(state, task, event) if in_time(task, now_us) else time_out(state, task)
-    if state.ended_claims.get(event.fence) == "paused":
+def pause(
+    state: RunState, command: commands.Defer | commands.Await, pausing: list[Payload], now_us: int
+) -> list[Payload]:
+    """The claim ends with these events, and the attempt goes on later."""
+    task = state.tasks[command.task]
+    if holds(task, command.fence):
+        return _hand_back(state, task, *pausing) if in_time(task, now_us) else time_out(state, task)
+    if state.ended_claims.get(command.fence) == "paused":
         return []
-    raise lease_lost(state, task, event.fence)
+    return late.ending(state, task, command.fence)
 
 
-def _hand_back(state: RunState, task: Task, event: Payload) -> list[Payload]:
-    return [event, about(task, events.TaskCancelled)] if must_stop(state, task) else [event]
+def _hand_back(state: RunState, task: Task, *ending: Payload) -> list[Payload]:
+    return [*ending, about(task, events.TaskCancelled)] if must_stop(state, task) else [*ending]
+
+
+def _late_result(task: Task, command: commands.Complete) -> Payload:
+    refused = command.refused or {}
+    return about(task, events.LateResult, fence=command.fence, result=command.result, checkpoints=refused)

@@ -2,7 +2,7 @@
 
 A task is *clear* when its children are undone and it owes no compensation. A step is clear when its tasks
 are, and all the steps that follow it. A task's children go first, and then its compensations one at a time,
-once all the steps that follow it are clear. A late result makes a clear task owe again, which holds back
+once all the steps that follow it are clear. A late ending makes a clear task owe again, which holds back
 the earlier steps whose compensations are not yet enqueued.
 """
 
@@ -52,7 +52,7 @@ def review(state: RunState, task: Task) -> None:
 
 
 def is_recalled(child: Child) -> bool:
-    return child.task.brood is not None and child.task.brood.left is not None
+    return not child.detached and child.task.brood is not None and child.task.brood.left is not None
 
 
 def awaits_undo(child: Child) -> bool:
@@ -95,7 +95,7 @@ def _condemn(state: RunState, task: Task) -> Debt:
         if task.role == "do" and "undo" in task.node.actions:
             if task.phase == "completed" or (task.starts and task.node.plan.undo_unfinished):
                 task.debt.owed.append(None)
-            task.debt.owed.extend(task.late or ())
+            task.debt.owed.extend({**(task.late or {}), **(task.refused or {})})
         _recall(state, task)
     return task.debt
 
@@ -107,7 +107,7 @@ def _recall(state: RunState, task: Task) -> None:
         return
     brood.left = {}
     for child in sorted(brood.children, key=lambda child: child.level):
-        if child.id in state.pivots:
+        if child.detached or child.id in state.pivots:
             continue
         state.left_undone |= child.status == "abandoned"
         if child.status in (None, "completed"):

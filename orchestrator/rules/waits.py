@@ -4,22 +4,22 @@ from collections import deque
 from typing import Any
 
 from orchestrator.durations import micros
-from orchestrator.errors import LimitExceeded, Refused
+from orchestrator.errors import Conflict, LimitExceeded, Refused
 from orchestrator.events import types as events
 from orchestrator.events.types import Payload
 from orchestrator.limits import MAX_BUFFERED_SIGNALS
-from orchestrator.rules import commands, moves, order
+from orchestrator.rules import commands, moves, order, passes
 from orchestrator.rules.basics import about, check_version
+from orchestrator.rules.keys import digest
 from orchestrator.rules.state import Child, Memo, RunState, Task, Wait
 from orchestrator.rules.task import pause
 
 
 def begin(state: RunState, command: commands.Await, now_us: int) -> list[Payload]:
-    started = about(
+    started = passes.call(
         state.tasks[command.task],
+        command,
         events.WaitStarted,
-        fence=command.fence,
-        name=command.name,
         kind=command.kind,
         seconds=command.seconds,
         signal=command.signal,
@@ -27,8 +27,8 @@ def begin(state: RunState, command: commands.Await, now_us: int) -> list[Payload
         topic=command.topic,
         after_version=command.after_version,
     )
-    found = pause(state, started, now_us)
-    if command.found and found == [started]:
+    found = pause(state, command, started, now_us)
+    if command.found and found == started:
         found.append(_met(state.tasks[command.task], command.name, command.found))
     return found
 
@@ -43,11 +43,20 @@ def notice(state: RunState, command: commands.Notice, now_us: int) -> list[Paylo
 
 
 def signal(state: RunState, command: commands.Signal, now_us: int) -> list[Payload]:
-    if (command.name, command.id) in state.signal_ids:
+    if command.id is not None and (command.name, command.id) in state.signal_ids:
+        if state.signal_ids[command.name, command.id] not in ("", digest(command.payload)):
+            raise Conflict(
+                f"Run {state.id!r} has had signal {command.name!r} with the id {command.id!r} and another "
+                "payload. Use another id."
+            )
         return []
     check_version(state, command.expected_version, "signal it")
     if state.ended_us is not None and command.name not in state.listeners:
         raise Refused(f"Run {state.id!r} has ended as {state.status}, so it takes no signal.")
+    if state.undoing and command.name not in state.listeners:
+        raise Refused(
+            f"Run {state.id!r} is being undone, and no compensation waits for signal {command.name!r}."
+        )
     if state.buffered >= MAX_BUFFERED_SIGNALS and command.name not in state.listeners:
         raise LimitExceeded(
             f"Run {state.id!r} has {MAX_BUFFERED_SIGNALS:,} signals that no step has consumed, which is the "
@@ -86,10 +95,11 @@ def on_started(state: RunState, event: events.WaitStarted, at_us: int) -> Task:
     task = state.tasks[event.task]
     task.uncertain = True
     moves.pause(state, task, at_us)
+    passes.note_place(task, event)
     children = [state.children[child] for child in event.children]
     pending = {child for child in children if child.status is None}
     task.wait = wait = Wait(
-        event.name, event.kind, event.signal, children, pending, event.topic, event.after_version
+        event.name, event.kind, event.signal, children, pending, event.topic, event.after_version, event.required
     )
     task.phase = "delayed" if event.kind == "sleep" else "waiting"
     if event.signal is not None:
@@ -116,7 +126,9 @@ def on_ended(state: RunState, event: events.WaitEnded, at_us: int) -> Task:
         task.brood.floor = task.brood.top + 1
         for child in wait.pending:
             state.awaited.pop(child, None)
-    moves.remember(task, event.name, Memo(wait.kind, value, outcome=event.outcome, children=wait.children))
+        _note_children(wait, value if event.outcome == "completed" else [])
+    memo = Memo(wait.kind, value, outcome=event.outcome, children=wait.children, required=wait.required)
+    passes.remember(task, event.name, memo)
     task.phase, task.due_us = "ready", None
     order.woke(state, task, at_us)
     return task
@@ -126,7 +138,7 @@ def on_signal(state: RunState, event: events.SignalReceived, at_us: int) -> None
     state.signals.setdefault(event.name, deque()).append(event.payload)
     state.buffered += 1
     if event.id is not None:
-        state.signal_ids[event.name, event.id] = None
+        state.signal_ids[event.name, event.id] = digest(event.payload)
     _offer(state, event.name)
 
 
@@ -146,6 +158,7 @@ def forget_failed(task: Task) -> None:
             and child.name in memos
             and memos[child.name].value is child
         ):
+            passes.loosen(task, list(memos).index(child.name))
             del memos[child.name]
             pending += child.after
 
@@ -156,6 +169,13 @@ def child_ended(state: RunState, child: Child) -> None:
         wait.pending.remove(child)
         if not wait.pending or _decides(wait, child):
             state.wakeable[child.task] = None
+
+
+def _note_children(wait: Wait, taken: list[Child]) -> None:
+    for child in wait.children if wait.kind == "first" else wait.pending:
+        child.passed_over = True
+    for child in taken:
+        child.taken = True
 
 
 def _met(task: Task, name: str, version: int) -> Payload:

@@ -14,7 +14,7 @@ from orchestrator.store.statements import Statement
 from orchestrator.store.tables import FORMAT, TASKS, VERSION_TABLE
 
 # Oldest first. Listed here so that opening a current database does not import Alembic.
-REVISIONS = ("0001",)
+REVISIONS = ("0001", "0002")
 
 _VACUUM_OFTEN = (
     "autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 20000, vacuum_index_cleanup = on"

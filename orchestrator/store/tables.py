@@ -78,6 +78,7 @@ class RunRow(Base, table=True):
     compacted: bool
     labels: str = Field(sa_type=Text)
     input: str = Field(sa_type=Text)
+    unconsumed: str | None = Field(sa_type=Text)
 
 
 class LabelRow(Base, table=True):
@@ -208,6 +209,8 @@ class StakeRow(Base, table=True):
     sequence: int = Field(primary_key=True)
     agent: str = Field(sa_type=Text)
     until_us: int = Field(sa_type=BigInteger)
+    run: str | None = Field(sa_type=Text)
+    task: int = Field(sa_column_kwargs={"server_default": "0"})
 
 
 class ReminderRow(Base, table=True):

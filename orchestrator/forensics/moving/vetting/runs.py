@@ -4,14 +4,14 @@ from typing import Any
 
 from orchestrator.events import types as events
 from orchestrator.events.snapshots import RunSnapshot
-from orchestrator.rules import people, snapshots
+from orchestrator.rules import dropping, people, snapshots
 from orchestrator.rules.basics import holds
 from orchestrator.rules.sequel import follow_up
 from orchestrator.rules.state import DEADLINE, FORWARD, OPEN_PHASES, RunState, Task
 
 _BY_THE_HOLDER = {
     *(events.TaskReleased, events.TaskDeferred, events.LeaseExpired, events.Checkpointed),
-    *(events.WaitStarted, events.ChildSpawned),
+    *(events.WaitStarted, events.ChildSpawned, events.AnswersStored),
 }
 _OUTCOMES = {
     "sleep": ("elapsed",),
@@ -94,8 +94,10 @@ def _can_befall(state: RunState, task: Task, event: Any) -> bool:
             return bool(
                 task.wait and task.wait.name == event.name and event.outcome in _OUTCOMES[task.wait.kind]
             )
-        case events.LateResult():
+        case events.LateResult() | events.LateEnding():
             return event.fence in state.ended_claims
+        case events.ChildrenDropped():
+            return [event] == dropping.drop(state, task)
         case events.ChildTold() | events.ChildEnded() | events.ChildReopened() | events.ChildPivoted():
             return state.children[event.child].task is task
     return True

@@ -1,0 +1,90 @@
+"""What a task keeps for its later passes: the calls that it has made, and the answers that led to them."""
+
+from collections.abc import Iterable, Mapping
+from itertools import islice
+from typing import Any, TypeVar
+
+from orchestrator.events import types as events
+from orchestrator.events.types import CallEvent, Payload
+from orchestrator.rules.basics import about
+from orchestrator.rules.commands import Await, Checkpoint, Spawn
+from orchestrator.rules.state import Answer, Memo, RunState, Task
+
+C = TypeVar("C", bound=CallEvent)
+
+_ANSWERS_PER_EVENT = 1_000
+
+
+def call(task: Task, command: Await | Checkpoint | Spawn, kind: type[C], /, **fields: Any) -> list[Payload]:
+    """The answers that are not stored yet, and then the call's own event."""
+    answers, place, required, asked = command.trace
+    new = [each for each in answers.items() if each[0] not in (task.answers or ())]
+    pages = (dict(new[at : at + _ANSWERS_PER_EVENT]) for at in range(0, len(new), _ANSWERS_PER_EVENT))
+    fields |= {"name": command.name, "place": list(place), "required": required, "asked": asked}
+    return [
+        *(about(task, events.AnswersStored, fence=command.fence, answers=page) for page in pages),
+        about(task, kind, fence=command.fence, **fields),
+    ]
+
+
+def checkpoints_in(memos: Mapping[str, Memo]) -> dict[str, Any]:
+    """Those that a step can read by name."""
+    return {
+        name: memo.value
+        for name, memo in memos.items()
+        if memo.kind == "checkpoint" and memo.effect != "request"
+    }
+
+
+def on_answers(state: RunState, event: events.AnswersStored, at_us: int) -> Task:
+    task = state.tasks[event.task]
+    task.answers = task.answers or {}
+    task.answers.update((name, Answer(value, len(task.memos or ()))) for name, value in event.answers.items())
+    return task
+
+
+def on_checkpointed(state: RunState, event: events.Checkpointed, at_us: int) -> Task:
+    task = state.tasks[event.task]
+    memo = Memo("checkpoint", event.value, event.fence, None, tuple(event.emitted), effect=event.effect)
+    remember_call(task, event, memo)
+    if event.effect == "write" and task.role == "undo" and task.of is not None and task.of.debt is not None:
+        task.of.debt.writes[event.name] = Memo("checkpoint", event.value, effect="write")
+    if event.owns is not None:
+        task.owned, state.has_owned = task.owned or [], True
+        if event.owns not in task.owned:
+            task.owned.append(event.owns)
+    return task
+
+
+def remember_call(task: Task, event: CallEvent, memo: Memo) -> None:
+    remember(task, event.name, memo._replace(required=event.required, asked=event.asked))
+    note_place(task, event)
+
+
+def remember(task: Task, name: str, memo: Memo) -> None:
+    if task.memos is None:
+        task.memos = {}
+    task.memos[name], task.uncertain = memo._replace(attempt=task.attempts), True
+
+
+def note_place(task: Task, event: CallEvent) -> None:
+    """After progress, the attempt under way counts as the first.
+
+    A new name alone is no progress, or a step that names a checkpoint at random would be retried for ever.
+    """
+    if event.place > list(task.furthest):
+        task.furthest, task.forgiven, task.deferrals = event.place, task.attempts - 1, 0
+
+
+def forget_errors(task: Task, names: Iterable[str]) -> None:
+    """Those calls are made again, and if they succeed the step may go another way."""
+    for name in names:
+        if task.answers and name in task.answers:
+            loosen(task, task.answers.pop(name).memos)
+
+
+def loosen(task: Task, kept: int) -> None:
+    """A later pass need not make the calls that came after the first `kept`."""
+    memos = task.memos or {}
+    for name, memo in list(islice(memos.items(), kept, None)):
+        memos[name] = memo._replace(required=False)
