@@ -106,7 +106,7 @@ class Decision:
         return self._author.read(partial(explain, decision_id=self.id))[1]
 
     def wait(self, timeout: Duration | None = None) -> DecisionStatus:
-        """Block until it is decided or escalated, or raise `TimeoutError`. A step has `ctx.decision`."""
+        """Block until it is no longer open, or raise `TimeoutError`. A step has `ctx.decision`."""
         return block_on(self._wait(timeout))
 
     async def await_end(self, timeout: Duration | None = None) -> DecisionStatus:

@@ -124,6 +124,12 @@ class DecisionOverridden(Payload):
     reason: str
 
 
+class DecisionWithdrawn(Payload):
+    """The task that opened it is cancelled or undone. It has no outcome, and a winner's task is cancelled."""
+
+    why: str
+
+
 class OutcomeRead(Payload):
     """A step has read the outcome, so nobody can override it."""
 

@@ -42,7 +42,7 @@ def _figures(flag: str, help: str) -> Any:
 @cli.command()
 def decisions(
     prefix: Prefix = "",
-    state: Annotated[Literal["open", "decided", "escalated"] | None, Option()] = None,
+    state: Annotated[Literal["open", "decided", "escalated", "withdrawn"] | None, Option()] = None,
     kind: Annotated[Literal["vote", "consensus", "auction"] | None, Option()] = None,
     after: After = None,
     limit: Limit = 100,
@@ -58,7 +58,7 @@ def decisions(
 @decision.command()
 def show(
     id: Id,
-    wait: Annotated[bool, Option("--wait", help="First wait until it is decided or escalated.")] = False,
+    wait: Annotated[bool, Option("--wait", help="First wait until it is no longer open.")] = False,
     timeout: Timeout = None,
     db: Db = None,
     as_json: Json = False,

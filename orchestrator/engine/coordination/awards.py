@@ -35,9 +35,11 @@ def follow_up(transaction: Transaction, state: DecisionState, actor: str) -> lis
     return award.hear(state, auction, state.award, run, transaction.now_us)
 
 
-def withdraw(transaction: Transaction, state: DecisionState, lost: Award, actor: str) -> None:
+def cancel(transaction: Transaction, state: DecisionState, lost: Award, actor: str) -> None:
     stream = transaction.get(RUN_PREFIX + lost.run)
     if stream.state.ended_us is None:
-        transaction.execute(
-            stream, Cancel(f"The award of {state.name} has passed from {lost.bidder!r}."), actor
-        )
+        if state.phase == "withdrawn":
+            reason = f"The {state.name} is withdrawn. {state.why}"
+        else:
+            reason = f"The award of {state.name} has passed from {lost.bidder!r}."
+        transaction.execute(stream, Cancel(reason), actor)

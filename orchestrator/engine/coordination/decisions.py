@@ -11,7 +11,7 @@ from orchestrator.projections.decisions.queries import no_such_decision, unfold
 from orchestrator.projections.decisions.status import status_of
 from orchestrator.projections.projector import project_decision
 from orchestrator.rules.decisions import auction
-from orchestrator.rules.decisions.commands import Bid, Command
+from orchestrator.rules.decisions.commands import Bid, Command, Withdraw
 from orchestrator.rules.decisions.decide import check_same, decide, follow_up
 from orchestrator.rules.decisions.state import DecisionState, evolve, opened
 from orchestrator.store import log
@@ -54,6 +54,17 @@ def send(
     return None
 
 
+def withdraw(transaction: Transaction, decision_id: str, why: str, actor: str) -> None:
+    """End a decision without an outcome, cancel its winner's task, and wake the steps that wait for it.
+
+    One that is absent, withdrawn, or has an outcome that stands is left as it is. `Busy` comes before any
+    append.
+    """
+    state = settled(transaction, decision_id)
+    if state is not None and (events := decide(state, Withdraw(why))):
+        _apply(transaction, state, events, actor)
+
+
 def _refuse_guess(transaction: Transaction, state: DecisionState, bidder: str, actor: str) -> None:
     """A repeat that succeeds would tell one who speaks in another's name that it has guessed a sealed bid."""
     transaction.flush()
@@ -92,17 +103,17 @@ def _next(transaction: Transaction, state: DecisionState) -> list[Payload]:
 
 def _apply(transaction: Transaction, state: DecisionState, events: list[Payload], actor: str) -> None:
     stream, cause = DECISION_PREFIX + state.id, None
-    due_us, was_decided = state.due_us, state.phase == "decided"
+    due_us, had_ended_waits = state.due_us, state.ends_waits
     while events:
         for event in events:
             award = state.award
             head = transaction.registers.extend(stream, event, actor, cause)
             evolve(state, event, head.at_us)
             if award is not None and state.award is not award and not award.ended:
-                awards.withdraw(transaction, state, award, _ACTOR)
+                awards.cancel(transaction, state, award, _ACTOR)
         events, actor, cause = _next(transaction, state), _ACTOR, state.version
     _publish(transaction, state, due_us)
-    if state.phase == "decided" and not was_decided:
+    if state.ends_waits and not had_ended_waits:
         waking.wake(transaction, stream, state.version, _ACTOR)
 
 

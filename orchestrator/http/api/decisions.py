@@ -121,7 +121,7 @@ def explain_decision(call: Call, id: Name) -> Response:
 
 @routes("GET /decisions/{id}", LOOK_UP, DecisionStatus, also={304: {"description": "It has not changed"}})
 async def get_decision(call: Call, id: Name, wait: Wait = "0") -> Response:
-    """With `wait`, it answers once it is decided or escalated, or the time is over."""
+    """With `wait`, it answers once it is no longer open, or the time is over."""
     deadline, decision = steady() + waiting(wait), await run_in_threadpool(call.app.decisions.get, id)
     status, service = await run_in_threadpool(decision.status), call.service
     while status.deadline and (left_s := deadline - steady()) > 0 and not service.lookout.closed:

@@ -60,6 +60,8 @@ def _words(state: DecisionState, event: Payload, actor: str) -> tuple[str | None
             return event.by, f"answers {event.action}{choice}", event.reason
         case events.DecisionOverridden():
             return event.by, f"overrides it with {shown(event.choice)}", event.reason
+        case events.DecisionWithdrawn():
+            return None, "it is withdrawn", event.why
         case events.OutcomeRead():
             return f"step {event.step!r} of run {event.run!r}", "reads the outcome", ""
     return _award_words(event)

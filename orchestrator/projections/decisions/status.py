@@ -26,7 +26,7 @@ class Ballot:
 class Bid:
     """One bid in an auction.
 
-    While its round is open it is sealed: `cost`, `offers`, `reason` and `qualifies` are None.
+    Until its round closes it is sealed: `cost`, `offers`, `reason` and `qualifies` are None.
     """
 
     bidder: str
@@ -116,7 +116,8 @@ def parties_of(state: DecisionState) -> dict[str, float]:
 
 
 def is_sealed(state: DecisionState, term: int) -> bool:
-    return state.phase == "open" and term == state.term
+    """A round that is withdrawn never closes, so its bidders can bid again elsewhere."""
+    return (state.phase == "open" or state.withdrawn_while_open) and term == state.term
 
 
 def _bids(state: DecisionState, auction: AuctionOpened) -> list[Bid]:

@@ -55,4 +55,11 @@ class Read:
     step: str
 
 
-Command = Cast | Propose | Bid | Decline | Override | Read | Resolve
+@dataclass(frozen=True, slots=True)
+class Withdraw:
+    """The task that opened it is cancelled or undone."""
+
+    why: str
+
+
+Command = Cast | Propose | Bid | Decline | Override | Read | Resolve | Withdraw

@@ -1,11 +1,26 @@
 """`decide` gives the events that a command calls for, and `follow_up` those that ballots and time do."""
 
 from orchestrator.errors import Conflict, Refused
-from orchestrator.events.decisions import AuctionOpened, ConsensusOpened, Opening, VoteOpened
+from orchestrator.events.decisions import (
+    AuctionOpened,
+    ConsensusOpened,
+    DecisionWithdrawn,
+    Opening,
+    VoteOpened,
+)
 from orchestrator.events.types import Payload
 from orchestrator.rules.commands import Resolve
 from orchestrator.rules.decisions import auction, consensus, people, vote
-from orchestrator.rules.decisions.commands import Bid, Cast, Command, Decline, Override, Propose, Read
+from orchestrator.rules.decisions.commands import (
+    Bid,
+    Cast,
+    Command,
+    Decline,
+    Override,
+    Propose,
+    Read,
+    Withdraw,
+)
 from orchestrator.rules.decisions.state import DecisionState
 from orchestrator.rules.keys import same_value
 
@@ -34,7 +49,17 @@ def decide(state: DecisionState, command: Command) -> list[Payload]:
             return people.read(state, command)
         case _, Resolve():
             return people.resolve(state, command)
+        case _, Withdraw():
+            return [DecisionWithdrawn(why=command.why)] if can_withdraw(state) else []
     raise Refused(f"The {state.name} takes no {_SAID[type(command)]}.")
+
+
+def can_withdraw(state: DecisionState) -> bool:
+    """An outcome stands, unless it is that of an auction whose task has not been completed."""
+    if state.phase != "decided":
+        return state.phase != "withdrawn"
+    has_task = isinstance(state.opening, AuctionOpened) and state.opening.task is not None
+    return has_task and not (state.award and state.award.completed)
 
 
 def follow_up(state: DecisionState, now_us: int) -> list[Payload]:

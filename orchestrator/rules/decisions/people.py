@@ -24,6 +24,8 @@ def override(state: DecisionState, command: Override) -> list[Payload]:
         return []
     basics.check_version(state, command.expected_version)
     refusal = f"{by!r} cannot override {state.name}"
+    if state.phase == "withdrawn":
+        raise Refused(f"{refusal}: it is withdrawn. {state.why}")
     if last is not None and ranks.index(last) < ranks.index(by):
         raise Refused(f"{refusal}: {last!r} has, and is of higher rank.")
     if state.read_by is not None:

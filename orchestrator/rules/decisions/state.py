@@ -8,8 +8,8 @@ from orchestrator.events import decisions as events
 from orchestrator.events.decisions import Decided, Kind, Opening, Undecided
 from orchestrator.events.types import Payload
 
-Phase = Literal["open", "decided", "escalated"]
-How = Decided | Undecided | Literal["override", "resolved"]
+Phase = Literal["open", "decided", "escalated", "withdrawn"]
+How = Decided | Undecided | Literal["override", "resolved", "withdrawn"]
 
 _KINDS: dict[type, Kind] = {
     events.VoteOpened: "vote",
@@ -26,6 +26,7 @@ class Award:
     run: str
     accepted: bool = False
     ended: bool = False
+    completed: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -55,6 +56,7 @@ class DecisionState:
     read_by: str | None = None
     award: Award | None = None
     awards: int = 0
+    withdrawn_while_open: bool = False
     # The winners of this round who have lost their award.
     passed: set[str] = field(default_factory=set)
 
@@ -73,6 +75,11 @@ class DecisionState:
         if self.phase == "open":
             return self.deadline_us
         return self.deadline_us if self.award and not (self.award.accepted or self.award.ended) else None
+
+    @property
+    def ends_waits(self) -> bool:
+        """Whether steps that wait for it are woken. They wait on through an escalation."""
+        return self.phase in ("decided", "withdrawn")
 
     @property
     def is_unread(self) -> bool:
@@ -126,6 +133,9 @@ def evolve(state: DecisionState, event: Payload, at_us: int) -> None:
         case events.DecisionOverridden():
             _enter(state, "decided", at_us, event.choice, "override", f"{event.by}: {event.reason}")
             state.overridden_by = event.by
+        case events.DecisionWithdrawn():
+            state.withdrawn_while_open = state.phase == "open"
+            _enter(state, "withdrawn", at_us, None, "withdrawn", event.why)
         case events.OutcomeRead():
             state.read_by = f"step {event.step!r} of run {event.run!r}"
         case _:
@@ -140,7 +150,7 @@ def _evolve_award(state: DecisionState, event: Payload, at_us: int) -> None:
         case events.AwardAccepted() if state.award:
             state.award.accepted = True
         case events.AwardEnded() if state.award:
-            state.award.ended = True
+            state.award.ended, state.award.completed = True, event.status == "completed"
         case events.AwardLost():
             _enter(state, "open", at_us)
             state.passed.add(event.bidder)

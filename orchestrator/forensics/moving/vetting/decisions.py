@@ -4,13 +4,17 @@ from orchestrator.events import decisions as events
 from orchestrator.events.types import Payload
 from orchestrator.projections.decisions.status import status_of
 from orchestrator.rules.decisions import vote
-from orchestrator.rules.decisions.decide import follow_up
+from orchestrator.rules.decisions.decide import can_withdraw, follow_up
 from orchestrator.rules.decisions.state import DecisionState
 
 
 def can_follow(state: DecisionState, event: Payload) -> bool:
     opening, is_open = state.opening, state.phase == "open"
+    if state.phase == "withdrawn":
+        return False
     match opening, event:
+        case _, events.DecisionWithdrawn():
+            return can_withdraw(state)
         case events.VoteOpened(), events.BallotCast():
             return is_open and event.term == state.term and event.voter in vote.electorate(opening)
         case events.ConsensusOpened(), events.BallotCast():

@@ -16,7 +16,7 @@ export const all = {
     heading("Decisions"),
     h("div.card", filters("decisions", values, {
       prefix: { label: "Id begins with" },
-      state: { label: "State", choices: ["open", "decided", "escalated"] },
+      state: { label: "State", choices: ["open", "decided", "escalated", "withdrawn"] },
       kind: { label: "Kind", choices: ["vote", "consensus", "auction"] },
     })),
     h("div.card", found.length ? list(found) : nothing(values), pager("decisions", values, found.next)),
@@ -27,7 +27,7 @@ export const one = {
   title: ({ name }) => name,
   load: ({ name }, signal) => Promise.all([get(path(name), {}, signal), get(path(name, "/explanation"), {}, signal)]),
   view: ([decision, remarks]) => [
-    h("div.row.apart", h("div.row", h("h1", decision.id), badge(decision.state)), decision.authorities.length > 0 && override(decision)),
+    h("div.row.apart", h("div.row", h("h1", decision.id), badge(decision.state)), decision.authorities.length > 0 && decision.state !== "withdrawn" && override(decision)),
     decision.state === "escalated" && notice("escalated", decision.why, " ", h("a", { href: address("inbox", null, { error_type: "Undecided" }) }, "Answer it in the inbox")),
     h("div.run-columns",
       h("div.stack", outline(decision), decision.kind === "auction" ? bids(decision) : ballots(decision)),
