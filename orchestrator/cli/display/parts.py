@@ -17,6 +17,7 @@ _STYLES = {
         "compensating",
         "compensated",
         "cancelled",
+        "withdrawn",
         "skipped",
         "undoing",
         "undone",

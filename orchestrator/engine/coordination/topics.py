@@ -103,7 +103,7 @@ def _version(transaction: Transaction, topic: str, after_version: int = MAX_COUN
     """Under its lock, unless it is a fact past `after_version`. A decision without an outcome counts as 0."""
     if topic.startswith(DECISION_PREFIX):
         state = decisions.settled(transaction, topic.removeprefix(DECISION_PREFIX))
-        return state.version if state and state.phase == "decided" else 0
+        return state.version if state and state.ends_waits else 0
     version = transaction.registers.read(topic).version
     return version if version > after_version else transaction.registers.hold_latest(topic).version
 

@@ -9,6 +9,7 @@ from orchestrator.coordination.decisions import Decisions
 from orchestrator.coordination.facts import Facts
 from orchestrator.coordination.markers import Markers
 from orchestrator.durations import Duration
+from orchestrator.errors import Refused
 from orchestrator.limits import MAX_COUNT, check_int, check_name
 from orchestrator.projections.decisions import queries
 from orchestrator.projections.decisions.status import DecisionStatus, status_of
@@ -66,6 +67,9 @@ class AttemptContext(Waiting):
                 if memo.outcome == "timed_out":
                     raise TimeoutError(f"Decision {id!r} had no outcome in time.")
             if status := self._outcome(id, f"{name} read"):
+                with outcome_of(name):
+                    if status.state == "withdrawn":
+                        raise Refused(f"The {status.kind} {id!r} is withdrawn, with no outcome. {status.why}")
                 return status
 
     async def aexpect(self, versions: Mapping[str, int]) -> None:
@@ -81,7 +85,7 @@ class AttemptContext(Waiting):
             status = Decision(self._author, decision_id)._settle()
             if status.kind != "auction":
                 return status
-            version = status.version if status.state == "decided" else 0
+            version = status.version if status.state in ("decided", "withdrawn") else 0
         # Only an award can change once it is read, and each pass of the step must see the same.
         if version := self.checkpoint(name, lambda: version):
             return status_of(
