@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from pydantic import BaseModel, Field
 
-from orchestrator import Conflict, Context, Fact, Orchestrator, Permanent, Refused, Saga, Trigger
+from orchestrator import Conflict, Context, Fact, Orchestrator, Permanent, Saga, Trigger
 
 BIDDING_S = 1
 MAX_PLANS = 5
@@ -74,11 +74,8 @@ bidding = Saga("bidding", input=Fact[Load])
 def bid(ctx: Context[Fact[Load]]) -> None:
     truck, booking = TRUCKS[ctx.item], ctx.facts.get(f"bookings/{ctx.item}")
     if booking.value is None:
-        with suppress(Refused):
-            cost = truck.cents_a_km * ctx.input.value.km
-            ctx.decisions.get(ctx.input.key).bid(
-                ctx.item, cost, pallets=truck.pallets, booking=booking.version
-            )
+        cost = truck.cents_a_km * ctx.input.value.km
+        ctx.decisions.get(ctx.input.key).bid(ctx.item, cost, pallets=truck.pallets, booking=booking.version)
 
 
 app = Orchestrator(sagas=[haul], triggers=[Trigger(bidding, on="calls/*")], facts={"calls/*": Load})

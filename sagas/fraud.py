@@ -11,13 +11,12 @@ One of those payments waits for a review. See why, and let compliance settle it:
 
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from decimal import Decimal
 from typing import NamedTuple
 
 from pydantic import BaseModel, Field
 
-from orchestrator import Context, Orchestrator, Permanent, Refused, Saga
+from orchestrator import Context, Orchestrator, Permanent, Saga
 
 BUDGET_S = 0.5
 SANCTIONED = {"Volcano Holdings"}
@@ -73,6 +72,7 @@ def open_review(ctx: Screening) -> str:
     return ctx.decisions.vote(
         f"review/{ctx.run_id}",
         voters={name: assessor.weight for name, assessor in ASSESSORS.items()},
+        choices=["approve", "reject"],
         timeout=BUDGET_S,
         default="escalate",
         authorities=["compliance"],
@@ -83,10 +83,8 @@ def open_review(ctx: Screening) -> str:
 @screening.step(each=lambda ctx: list(ASSESSORS), on_failure="skip")
 def assess(ctx: Screening) -> Assessment:
     found = ctx.checkpoint("found", lambda: ASSESSORS[ctx.item].assess(ctx.input), Assessment)
-    # The others may have settled it already, or its time may be over.
-    with suppress(Refused):
-        choice = "reject" if found.risk >= REJECT_AT else "approve"
-        ctx.decisions.get(ctx.result(open_review)).cast(ctx.item, choice, reason=found.reason)
+    choice = "reject" if found.risk >= REJECT_AT else "approve"
+    ctx.decisions.get(ctx.result(open_review)).cast(ctx.item, choice, reason=found.reason)
     return found
 
 
@@ -114,9 +112,8 @@ def agree_to_freeze(ctx: Screening) -> bool:
         f"freeze/{ctx.run_id}", members=list(ASSESSORS), proposal="freeze", timeout=30, subject=ctx.input
     )
     for name, found in zip(ASSESSORS, ctx.result(assess), strict=True):
-        with suppress(Refused):
-            if found:
-                freezing.cast(name, found.risk >= FREEZE_AT, reason=found.reason)
+        if found:
+            freezing.cast(name, found.risk >= FREEZE_AT, reason=found.reason)
     return bool(ctx.decision(freezing.id).choice == "freeze")
 
 

@@ -10,12 +10,11 @@ The service's folder is `INCIDENT_DIR` (default: `incident-data`).
 import os
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 from pydantic import BaseModel
 
-from orchestrator import Context, Fact, Orchestrator, Refused, Retry, Saga, Trigger
+from orchestrator import Context, Fact, Orchestrator, Retry, Saga, Trigger
 from sagas.storefront import FAULTS, Storefront
 
 AGREE_WITHIN_S = 30
@@ -79,8 +78,7 @@ def peer(name: str, examine: Callable[[Storefront], Finding]) -> Saga:
             subject=ctx.input.value,
         )
         found = ctx.checkpoint("found", lambda: examine(storefront()), Finding)
-        with suppress(Refused):
-            agreement.cast(name, found.restart, reason=found.reason)
+        agreement.cast(name, found.restart, reason=found.reason)
         return found
 
     # A peer that has won the marker must not drop out unnoticed: the others have stood back.

@@ -1,7 +1,8 @@
 """Checks what callers give to facts, markers and decisions."""
 
+import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from decimal import Decimal
 from enum import Enum
 from typing import Any, TypedDict, TypeVar
@@ -105,6 +106,18 @@ def choice(given: Any, what: str) -> Any:
         return _whole(ANY_JSON.encode(plain, what, MAX_CHOICE_BYTES))
     except LimitExceeded as error:
         raise LimitExceeded(f"{what} is over {MAX_CHOICE_BYTES:,} bytes as JSON, or too deep.") from error
+
+
+def choices(given: object) -> list[Any]:
+    """In one order, so that peers who give a set open the same vote."""
+    if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
+        raise InvalidInput(f"choices must be a list of what a ballot may say, not {given!r}.")
+    found = [choice(each, "Each of the choices") for each in given]
+    check_count(len(found), MAX_PARTIES, "choices")
+    if not found:
+        raise InvalidInput("There are no choices, so no ballot could be cast.")
+    by_text = {json.dumps(each, sort_keys=True): each for each in found}
+    return [by_text[text] for text in sorted(by_text)]
 
 
 def _whole(stored: Any) -> Any:

@@ -28,7 +28,10 @@ NOT_OFFERS = {"self", "bidder", "reason"}
 
 
 class Decision:
-    """A handle on one decision. Saying the same again changes nothing, even after the close."""
+    """A handle on one decision. Saying the same again changes nothing, even after the close.
+
+    A late ballot, bid or proposal is not counted. In a step that is no error, and elsewhere it is `Refused`.
+    """
 
     def __init__(self, author: Author, id: str) -> None:
         self.id = id
@@ -40,7 +43,7 @@ class Decision:
     def cast(
         self, voter: str, choice: Any, *, reason: str = "", proposal: Any = None, term: int | None = None
     ) -> None:
-        """Cast a ballot. With `term`, it is refused once that term is over.
+        """Cast a ballot. With `term`, it is late once that term is over.
 
         In a consensus, `choice` is True, for `proposal` or else the first, or False, for none of them.
         """
@@ -76,7 +79,7 @@ class Decision:
     def override(self, by: str, choice: Any, *, reason: str, expected_version: int | None = None) -> None:
         """Set the outcome, as an authority. Earlier authorities outrank later ones.
 
-        It is refused once a step has read the outcome.
+        In an auction, `choice` names a bidder. It is refused once a step has read the outcome.
         """
         with self._author.checking():
             by, reason = (
@@ -138,7 +141,8 @@ class Decision:
         actor = self._author.sign(name)
         # A reason is left out, since a model may word it anew in each pass of a step.
         stem = f"{type(command).__name__.lower()} {digest(self.id, asdict(command) | {'reason': None})}"
-        self._author.say(lambda transaction, _: decisions.send(transaction, self.id, command, actor), stem)
+        send = decisions.send if self._author.reading is None else decisions.send_from_step
+        self._author.say(lambda transaction, _: send(transaction, self.id, command, actor), stem)
 
     def _settle(self) -> DecisionStatus:
         """Under its lock, where time takes effect and a step's reading is recorded."""

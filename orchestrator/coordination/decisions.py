@@ -17,8 +17,10 @@ from orchestrator.events.upcasting import Unreadable
 from orchestrator.limits import MAX_TERMS, check_choice, check_int, check_name
 from orchestrator.projections.decisions import queries
 from orchestrator.projections.decisions.status import DecisionStatus
+from orchestrator.rules.decisions import spelling
 from orchestrator.rules.decisions.auction import check_winner
 from orchestrator.rules.decisions.state import Phase
+from orchestrator.rules.decisions.vote import require_allowed
 from orchestrator.rules.facts import Origin
 from orchestrator.saga.codec import plain
 from orchestrator.store.connection import Connection
@@ -46,21 +48,29 @@ class Decisions:
         voters: Iterable[str] | Mapping[str, float],
         timeout: Duration,
         default: Any,
-        tie_breaker: Any = None,
+        choices: Iterable[Any] | None = None,
+        tie_voter: str | None = None,
+        tie_choice: Any = None,
         authorities: Iterable[str] = (),
         subject: Any = None,
     ) -> Decision:
         """The choice with the most weight wins, as soon as that is certain. Otherwise `default` does.
 
-        The default `"escalate"` sends it to a person. `tie_breaker` is a voter, an outsider or a choice.
+        The default `"escalate"` sends it to a person. A ballot must be among `choices`. Without those, it
+        must not be another spelling of the default or of an earlier ballot.
+
+        A tie goes to the ballot of `tie_voter`, who need not be among the voters, or else to `tie_choice`.
         """
         with self._author.checking():
             opening = VoteOpened(
                 **self._common(timeout, authorities, subject),
                 voters=arguments.weights(voters),
                 default=arguments.choice(default, 'A vote\'s default, a choice or "escalate",'),
-                tie_breaker=None if tie_breaker is None else arguments.choice(tie_breaker, "tie_breaker"),
+                choices=[] if choices is None else arguments.choices(choices),
+                tie_voter=None if tie_voter is None else check_name(tie_voter, "tie_voter"),
+                tie_choice=None if tie_choice is None else arguments.choice(tie_choice, "tie_choice"),
             )
+            _check_vote(opening, self._author.max_value_bytes)
         return self._open(id, opening)
 
     def consensus(
@@ -185,6 +195,16 @@ class Decisions:
         if refusal := self._author.commit(job):
             raise refusal
         return decision
+
+
+def _check_vote(vote: VoteOpened, max_bytes: int) -> None:
+    plain(vote.choices, "The list of choices", max_bytes)
+    if vote.default != ESCALATE:
+        spelling.check(vote.default, [*vote.choices, vote.tie_choice], "The default")
+    if vote.tie_choice is not None:
+        if vote.tie_voter is not None:
+            raise InvalidInput("Give tie_voter or tie_choice, not both: a tie has one rule.")
+        require_allowed(vote, vote.tie_choice, "tie_choice")
 
 
 def _check_auction(auction: AuctionOpened) -> None:

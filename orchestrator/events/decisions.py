@@ -1,6 +1,6 @@
 """The events of votes, consensus and auctions. Times are in seconds."""
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from orchestrator.events.types import Action, Outcome, Payload
 
@@ -24,11 +24,20 @@ class Opening(Payload):
 
 
 class VoteOpened(Opening):
-    """The choice with the most weight wins. Without one in time, `default` does, unless it is "escalate"."""
+    """The choice with the most weight wins. Without one in time, `default` does, unless it is "escalate".
+
+    A tie goes to the ballot of `tie_voter`, or without such a ballot to `tie_choice`. A ballot must be among
+    `choices`, if there are any. `unchecked` marks a vote of schema 1, which takes any ballot as it is spelt.
+    """
+
+    schema_version: ClassVar[int] = 2
 
     voters: dict[str, float]
     default: Any
-    tie_breaker: Any = None
+    choices: list[Any] = []
+    tie_voter: str | None = None
+    tie_choice: Any = None
+    unchecked: bool = False
 
 
 class ConsensusOpened(Opening):

@@ -10,8 +10,19 @@ from orchestrator.events.catalog import EVENT_TYPES
 from orchestrator.events.envelope import Record
 from orchestrator.events.types import Payload
 
+
+def _split_tie_breaker(data: dict[str, Any]) -> dict[str, Any]:
+    """Text that named no voter was both an outsider's name and a choice."""
+    breaker = data.pop("tie_breaker", None)
+    voter = breaker if isinstance(breaker, str) else None
+    choice = None if voter in data["voters"] else breaker
+    return data | {"tie_voter": voter, "tie_choice": choice, "unchecked": True}
+
+
 # (type, schema version) -> a function from that version's data to the next version's.
-UPCASTS: dict[tuple[str, int], Callable[[dict[str, Any]], dict[str, Any]]] = {}
+UPCASTS: dict[tuple[str, int], Callable[[dict[str, Any]], dict[str, Any]]] = {
+    ("VoteOpened", 1): _split_tie_breaker,
+}
 
 
 class Unreadable(StoreError):
@@ -45,7 +56,7 @@ def decode(record: Record, *, whole: bool = False) -> Payload:
             data, extra="forbid" if whole else "ignore"
         )
         return event
-    except (ValueError, KeyError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         if isinstance(error, ValidationError) and all(e["type"] == "extra_forbidden" for e in error.errors()):
             raise from_newer_release(f"Event {record.version} of {record.stream!r}") from error
         raise Unreadable(

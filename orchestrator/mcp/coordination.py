@@ -17,7 +17,9 @@ from orchestrator.serving.cutting import shown
 After = Annotated[str | None, Field(description="The `next` of the page before.")]
 Name = Annotated[str | None, Field(description="Your name in the decision.")]
 
-Detail = Literal["subject", "choice", "parties", "proposals", "require", "score", "ballots", "bids"]
+Detail = Literal[
+    "subject", "choice", "parties", "choices", "proposals", "require", "score", "ballots", "bids"
+]
 
 _PAGE = 25
 _PREVIEW_CHARS = 80
@@ -79,10 +81,14 @@ class Coordination:
         voter: Name = None,
         reason: str = "",
         proposal: Value = None,
+        term: Annotated[int | None, Field(description="The term that you read.")] = None,
     ) -> dict[str, Any]:
-        """Cast your one ballot. In a consensus, `choice` is true (for `proposal`, or the first) or false."""
+        """Cast your one ballot. In a vote, `choice` is exactly one of its `choices`, if it has any.
+
+        In a consensus, `choice` is true (for `proposal`, or the first) or false.
+        """
         decision, name = self._party(ctx, decision_id, voter)
-        decision.cast(name, choice, reason=reason, proposal=proposal)
+        decision.cast(name, choice, reason=reason, proposal=proposal, term=term)
         return _outline(decision.status())
 
     def bid(

@@ -1,12 +1,11 @@
 """The manager: it splits a goal among agents, and has reviewers and then a person pass their report."""
 
-from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 
 from pydantic import BaseModel
 
-from orchestrator import Permanent, Refused, Saga
+from orchestrator import Permanent, Saga
 
 from .agent import research
 from .desk import Job
@@ -36,12 +35,16 @@ def delegate(ctx: Job) -> str:
 @report.step(each=lambda ctx: REVIEWERS, queue="model", on_failure="skip")
 def review(ctx: Job) -> None:
     """Whichever reviewer is first opens the vote. One that keeps failing abstains."""
-    vote = ctx.decisions.vote(ctx.run_id, voters=REVIEWERS, timeout=timedelta(minutes=10), default="reject")
+    vote = ctx.decisions.vote(
+        ctx.run_id,
+        voters=REVIEWERS,
+        choices=["accept", "reject"],
+        timeout=timedelta(minutes=10),
+        default="reject",
+    )
     opinion = ctx.checkpoint("opinion", lambda: ctx.deps.model.ask(ctx.item, ctx.result(delegate)))
     choice, _, reason = opinion.partition(": ")
-    # The vote closes once two agree, so the third ballot may be too late.
-    with suppress(Refused):
-        vote.cast(ctx.item, choice, reason=reason)
+    vote.cast(ctx.item, choice, reason=reason)
 
 
 @report.step

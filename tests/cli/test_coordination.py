@@ -1,6 +1,7 @@
 import pytest
 
 from orchestrator import Trigger, View
+from tests.conformance.test_withdrawal import WHY, withdraw
 from tests.helpers import one_step, write
 
 MARKUP = "[red]\x1b[2J"
@@ -63,6 +64,28 @@ def test_a_vote_is_opened_escalated_answered_and_explained(cli):
     )
     assert "votes -1, with weight 1" in cli("decision", "show", "v", "--wait").out
     assert cli("decision", "show", "v", "--json").json()["remarks"][1]["reason"] == MARKUP
+
+
+def test_a_vote_takes_its_choices_and_its_rule_for_a_tie(cli, app):
+    common = "--voter", "a", "--voter", "b", "--timeout", "1m", "--default", "escalate"
+    assert (
+        "choices"
+        in cli("decision", "vote", "v", *common, "--choice", "1", "--choice", "no", "--tie-choice", "1").out
+    )
+    cli("decision", "vote", "w", *common, "--tie-voter", "1")
+    cli("decision", "cast", "v", "a", "No").refused(2, "Did you mean 'no'")
+    for words in ("v a 1", "w a yes", "w b no", "w 1 no"):
+        assert cli("decision", "cast", *words.split()).code == 0
+
+    assert [each.choice for each in app.decisions.list()] == [1, "no"]
+
+
+def test_a_withdrawn_decision_is_listed_and_explained(cli, app):
+    app.decisions.auction("load", timeout=60)
+    withdraw(app, "load")
+
+    assert "withdrawn" in cli("decisions", "--state", "withdrawn").out
+    assert WHY in cli("decision", "show", "load", "--wait").out
 
 
 def test_a_consensus_and_an_auction_take_their_flags(cli, app):

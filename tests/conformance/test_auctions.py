@@ -120,6 +120,23 @@ def test_an_override_moves_the_task(app):
     assert (app.claim(worker="van"), app.claim(worker="lorry").step) == (None, "haul")
 
 
+def test_an_override_must_name_a_bidder(app):
+    auction = app.decisions.auction("load", timeout=60, task="haul", default="post", authorities=["boss"])
+    auction.bid("lorry", 2)
+    with pytest.raises(Refused, match=r"'lory' is not one of the bidders.*Did you mean 'lorry'"):
+        auction.override("boss", "lory", reason="a slip")
+    with pytest.raises(InvalidInput, match="another spelling of 'lorry'"):
+        auction.override("boss", "Lorry", reason="a slip")
+    assert (holder(auction), app.runs()) == ((None, None), [])
+
+    for name in ("lorry", "post"):
+        auction.override("boss", name, reason="it is ours")
+        assert holder(auction) == (name, "override")
+    invited = app.decisions.auction("next", timeout=60, bidders=["van"], authorities=["boss"])
+    invited.override("boss", "van", reason="no time to wait")
+    assert holder(invited) == ("van", "override")
+
+
 def test_each_pass_of_a_step_sees_the_same_winner(app):
     seen = []
     auction = awarded(app, task=None, authorities=["boss"])

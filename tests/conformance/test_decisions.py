@@ -185,7 +185,10 @@ def test_rivals_that_split_the_members_get_a_new_term(app):
     decision.propose("ben", "stay")
     decision.cast("ana", True), decision.cast("ben", True, proposal="stay"), decision.cast("cy", False)
     decision.cast("cy", False, term=1)
+    with pytest.raises(Refused, match=r"cast this ballot in term 1.*give term=2"):
+        decision.cast("cy", False)
     assert (decision.status().term, outcome(decision)) == (2, ("open", None, None))
+    assert [each.term for each in decision.status().ballots] == [1, 1, 1]
 
     decision.cast("ana", True, proposal="stay"), decision.cast("ben", True, proposal="stay", term=2)
     assert outcome(decision) == ("decided", "stay", "consensus")
@@ -234,7 +237,7 @@ def test_a_step_does_not_cast_its_ballot_again_in_a_later_term(app):
     run.signal("on")
     app.drain()
     assert [each.term for each in decision.status().ballots if each.voter == "ana"] == [1]
-    decision.cast("ben", True, proposal="stay"), decision.cast("cy", True, proposal="stay")
+    decision.cast("ben", True, proposal="stay", term=2), decision.cast("cy", True, proposal="stay")
     decision.cast("ana", True)
     app.drain()
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from orchestrator import Refused
+from orchestrator import Orchestrator, Refused
 from orchestrator.engine.coordination import decisions
 from tests.conformance.test_auctions import awarded
 from tests.conformance.test_decisions import consensus, outcome, reader, vote
@@ -103,3 +103,13 @@ def test_what_is_absent_withdrawn_decided_or_done_is_left_as_it_is(app):
         withdraw(app, id)
 
     assert app.events() == before
+
+
+def test_a_withdrawn_auction_is_verified_rebuilt_and_moved(app, tmp_path):
+    awarded(app), withdraw(app, "load")
+    app.export(tmp_path / "export.jsonl")
+
+    assert (app.verify().faults, app.rebuild().faults) == ([], [])
+    with Orchestrator(tmp_path / "other.db") as other:
+        other.import_(tmp_path / "export.jsonl")
+        assert other.decisions.get("load").status() == app.decisions.get("load").status()

@@ -45,10 +45,8 @@ def votes(draw):
     weights = draw(
         st.dictionaries(st.sampled_from(NAMES[:4]), st.sampled_from([0.1, 0.2, 0.3, 1, 2]), min_size=1)
     )
-    breaker = draw(st.sampled_from([None, "a", "chair", "x"]))
-    opening = VoteOpened(
-        timeout=1, voters=weights, default=draw(st.sampled_from(["z", "escalate"])), tie_breaker=breaker
-    )
+    tie = draw(st.sampled_from([{}, {"tie_voter": "a"}, {"tie_voter": "chair"}, {"tie_choice": "x"}]))
+    opening = VoteOpened(timeout=1, voters=weights, default=draw(st.sampled_from(["z", "escalate"])), **tie)
     said = draw(st.dictionaries(st.sampled_from([*weights, "chair"]), st.sampled_from("xyw")))
     return opening, [Cast(voter, choice) for voter, choice in said.items()]
 
@@ -59,7 +57,7 @@ def counted(vote, said):
     for voter, weight in vote.voters.items():
         tally[said[voter]] = tally.get(said[voter], 0) + Fraction(str(weight))
     tied = [choice for choice, weight in tally.items() if weight == max(tally.values())]
-    picks = [*(tied if len(tied) == 1 else ()), said.get(vote.tie_breaker, vote.tie_breaker)]
+    picks = [*(tied if len(tied) == 1 else ()), said.get(vote.tie_voter, vote.tie_choice)]
     return next((pick for pick in picks if pick in tied), None)
 
 
@@ -91,19 +89,17 @@ def test_a_vote_closes_on_a_choice_exactly_when_every_full_count_gives_it(vote):
 
 
 @pytest.mark.parametrize(
-    ("breaker", "chair", "ends"),
+    ("tie", "chair", "ends"),
     [
-        ("b", None, "y"),
-        ("y", None, "y"),
-        ("chair", "x", "x"),
-        ("chair", "w", "default"),
-        (None, None, "default"),
+        ({"tie_voter": "b"}, None, "y"),
+        ({"tie_choice": "y"}, None, "y"),
+        ({"tie_voter": "chair"}, "x", "x"),
+        ({"tie_voter": "chair"}, "w", "default"),
+        ({}, None, "default"),
     ],
 )
-def test_a_tie_goes_to_the_tie_breaker(breaker, chair, ends):
-    vote = VoteOpened(
-        timeout=1, voters={"a": 0.1, "b": 0.3, "c": 0.2}, default="default", tie_breaker=breaker
-    )
+def test_a_tie_goes_to_the_tie_breaker(tie, chair, ends):
+    vote = VoteOpened(timeout=1, voters={"a": 0.1, "b": 0.3, "c": 0.2}, default="default", **tie)
     ballots = [Cast("a", "x"), Cast("c", "x"), Cast("b", "y"), *([Cast("chair", chair)] if chair else [])]
 
     assert result(after(vote, ballots)) == ("decided", ends)

@@ -94,6 +94,15 @@ def test_a_vote_is_cast_awaited_and_overridden(http, app):
     assert {each.actor for each in app.events() if each.type == "BallotCast"} == {"admin"}
 
 
+def test_a_vote_takes_its_choices_and_its_rule_for_a_tie(http):
+    settings = {"voters": ["ann", "bob"], "timeout": "1h", "default": "escalate", "tie_choice": "hold"}
+    assert http.do("/votes", id="v", choices=["ship", "hold"], **settings)["choices"] == ["hold", "ship"]
+    problem(http.send_json("/decisions/v/ballots", voter="ann", choice="Hold"), 422, "invalid_input")
+
+    assert http.do("/decisions/v/ballots", voter="ann", choice="hold")["how"] == "tie_breaker"
+    problem(http.send_json("/decisions/v/ballots", voter="bob", choice="ship"), 409, "refused")
+
+
 def test_an_auction_closes_at_its_deadline_with_nobody_but_a_waiter_there(http):
     http.do("/auctions", id="load", timeout="1h", require={"tons": 5}, bidders=["big", "small", "dear"])
     for bidder, cost, tons in (("big", 9, 8), ("small", 2, 1), ("dear", 20, 5)):

@@ -180,7 +180,14 @@ def test_answers_are_bounded_and_the_rest_can_be_read(play, app):
 
 
 def test_a_model_votes_and_bids(play, app):
-    vote = app.decisions.vote("v", voters=["ann"], timeout=3600, default="hold", subject="Ship?")
+    vote = app.decisions.vote(
+        "v",
+        voters={"ann": 2, "bob": 1},
+        choices=["ship", "hold"],
+        timeout=3600,
+        default="hold",
+        subject="Ship?",
+    )
     auction = app.decisions.auction("a", timeout=3600, require={"tons": 5}, bidders=["ann"])
 
     async def part(agent):
@@ -188,7 +195,10 @@ def test_a_model_votes_and_bids(play, app):
         assert (await agent.do("read_decision", decision_id="v"))["subject"] == "Ship?"
         assert await agent.do("read_decision", decision_id="a", field="require") == {"value": {"tons": 5}}
         assert "ann" in await agent.refused("vote", decision_id="v", voter="anne", choice="ship")
-        await agent.do("vote", decision_id="v", voter="ann", choice="ship")
+        assert (await agent.do("read_decision", decision_id="v"))["choices"] == ["hold", "ship"]
+        assert "mean 'ship'" in await agent.refused("vote", decision_id="v", voter="ann", choice="Ship")
+        await agent.do("vote", decision_id="v", voter="ann", choice="ship", term=1)
+        assert "carry on" in await agent.refused("vote", decision_id="v", voter="bob", choice="ship")
         await agent.do("bid", decision_id="a", bidder="ann", cost=9.5, offers={"tons": 6})
 
     play(part)

@@ -54,11 +54,23 @@ def listing(
     offer_more(page, limit, as_json)
 
 
-def vote(common: Common, voters: list[str], default: str, tie_breaker: str | None) -> None:
+def vote(
+    common: Common,
+    voters: list[str],
+    default: str,
+    choices: list[str] | None,
+    tie_voter: str | None,
+    tie_choice: str | None,
+) -> None:
     weights = flags.named([each if "=" in each else f"{each}=1" for each in voters], "--voter", last=True)
-    is_name = tie_breaker is None or tie_breaker in weights
-    breaker = tie_breaker if is_name else flags.choice(tie_breaker or "", "--tie-breaker")
-    common.open("vote", voters=weights, default=flags.choice(default, "--default"), tie_breaker=breaker)
+    common.open(
+        "vote",
+        voters=weights,
+        default=flags.choice(default, "--default"),
+        choices=[flags.choice(each, "--choice") for each in choices] if choices else None,
+        tie_voter=tie_voter,
+        tie_choice=None if tie_choice is None else flags.choice(tie_choice, "--tie-choice"),
+    )
 
 
 def offers(pairs: list[str] | None) -> dict[str, Any]:

@@ -75,7 +75,11 @@ def vote(
     voters: Annotated[list[str], Option("--voter", metavar="NAME[=WEIGHT]", help="May be repeated.")],
     timeout: Within,
     default: Annotated[str, Option(metavar="CHOICE", help="Without an outcome in time. Or: escalate.")],
-    tie_breaker: Annotated[str | None, Option(metavar="NAME|CHOICE")] = None,
+    choices: Annotated[
+        list[str] | None, Option("--choice", metavar="CHOICE", help="What a ballot may say. May be repeated.")
+    ] = None,
+    tie_voter: Annotated[str | None, Option(metavar="NAME", help="Whose ballot decides a tie.")] = None,
+    tie_choice: Annotated[str | None, Option(metavar="CHOICE", help="Wins a tie that it is part of.")] = None,
     authorities: Authorities = None,
     subject: Subject = None,
     db: Db = None,
@@ -84,7 +88,8 @@ def vote(
     """Open a vote, which goes to the choice with the most weight."""
     from orchestrator.cli.actions import voting
 
-    voting.vote(voting.Common(db, id, timeout, authorities, subject, as_json), voters, default, tie_breaker)
+    common = voting.Common(db, id, timeout, authorities, subject, as_json)
+    voting.vote(common, voters, default, choices, tie_voter, tie_choice)
 
 
 @decision.command()

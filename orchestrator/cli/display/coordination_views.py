@@ -96,6 +96,7 @@ def decision(status: DecisionStatus) -> RenderableType:
             ("term", status.term > 1 and status.term),
             ("require", status.require and value(status.require)),
             ("score", status.score and value(status.score)),
+            ("choices", ", ".join(map(value, status.choices))),
             ("proposals", ", ".join(map(value, status.proposals))),
             ("choice", _choice(status)),
             ("how", status.how and f"{status.how}: {status.why}"),

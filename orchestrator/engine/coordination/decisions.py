@@ -1,5 +1,7 @@
 """The one way through, for a decision: lock, fold, catch up with time, decide, append, project."""
 
+from dataclasses import replace
+
 from orchestrator.engine.coordination import awards, waking
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import Conflict, OrchestratorError
@@ -11,7 +13,8 @@ from orchestrator.projections.decisions.queries import no_such_decision, unfold
 from orchestrator.projections.decisions.status import status_of
 from orchestrator.projections.projector import project_decision
 from orchestrator.rules.decisions import auction
-from orchestrator.rules.decisions.commands import Bid, Command, Withdraw
+from orchestrator.rules.decisions.basics import Late
+from orchestrator.rules.decisions.commands import Bid, Cast, Command, Withdraw
 from orchestrator.rules.decisions.decide import check_same, decide, follow_up
 from orchestrator.rules.decisions.state import DecisionState, evolve, opened
 from orchestrator.store import log
@@ -52,6 +55,19 @@ def send(
     if events:
         _apply(transaction, state, events, actor)
     return None
+
+
+def send_from_step(
+    transaction: Transaction, decision_id: str, command: Command, actor: str
+) -> OrchestratorError | None:
+    """What is late is dropped, since it must not fail the step. A ballot is for the current term.
+
+    A step remembers what it has said, so its ballot is never one of an earlier term that is sent again.
+    """
+    if isinstance(command, Cast) and command.term is None and (state := settled(transaction, decision_id)):
+        command = replace(command, term=state.term)
+    refusal = send(transaction, decision_id, command, actor)
+    return None if isinstance(refusal, Late) else refusal
 
 
 def withdraw(transaction: Transaction, decision_id: str, why: str, actor: str) -> None:

@@ -30,7 +30,9 @@ class Opening(Body):
 class Vote(Opening):
     voters: list[str] | dict[str, int | float]
     default: Any
-    tie_breaker: Any = None
+    choices: list[Any] | None = None
+    tie_voter: str | None = None
+    tie_choice: Any = None
 
 
 class Consensus(Opening):

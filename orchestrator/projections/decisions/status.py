@@ -42,7 +42,8 @@ class Bid:
 class DecisionStatus:
     """How a vote, consensus or auction stands.
 
-    `choice` is None until it is decided. `term` counts an auction's rounds too.
+    `choice` is None until it is decided. `term` counts an auction's rounds too. `choices` are what a ballot
+    may say, if the vote names them.
 
     `parties` are its voters with their weights, or its members or invited bidders, each with 1. `run_id` is
     the run that opened it, and `task_id` that of the task which an auction's winner has.
@@ -59,6 +60,7 @@ class DecisionStatus:
     subject: Any
     parties: dict[str, float]
     authorities: list[str]
+    choices: list[Any]
     require: dict[str, Offer]
     score: dict[str, float]
     proposals: list[Any]
@@ -86,6 +88,7 @@ def status_of(state: DecisionState) -> DecisionStatus:
         subject=opening.subject,
         parties=parties_of(state),
         authorities=opening.authorities,
+        choices=list(opening.choices) if isinstance(opening, VoteOpened) else [],
         require=auction.require if auction else {},
         score=auction.score if auction else {},
         proposals=proposals,

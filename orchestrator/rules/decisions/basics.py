@@ -20,6 +20,10 @@ _MAX_SHOWN_CHARS = 80
 _MAX_NAMED = 5
 
 
+class Late(Refused):
+    """A ballot, bid or proposal has come after its term or its decision closed. Its sender did no wrong."""
+
+
 @lru_cache(maxsize=1_024, typed=True)
 def exactly(figure: events.Offer) -> Fraction:
     """As it was written, so that 0.1 and 0.2 tie with 0.3, in any order."""
@@ -47,7 +51,7 @@ def require_party(state: DecisionState, name: str, parties: Collection[str], rol
 
 def require_open(state: DecisionState, what: str) -> None:
     if state.phase != "open":
-        raise Refused(f"{what} is late: {state.name} is closed, and is {state.phase}.")
+        raise Late(f"{what} is late: {state.name} is closed, and is {state.phase}.")
 
 
 def check_version(state: DecisionState, expected: int | None) -> None:
@@ -73,7 +77,7 @@ def ballot(state: DecisionState, command: Cast, proposal: int = 0) -> list[Paylo
         raise Refused(f"{voter!r} has cast another ballot in {state.name}, and a ballot cannot be changed.")
     require_open(state, f"The ballot of {voter!r}")
     if term != state.term:
-        raise Refused(
+        raise (Late if term < state.term else Refused)(
             f"The ballot of {voter!r} is for term {term}, but {state.name} is in term {state.term}."
         )
     return [

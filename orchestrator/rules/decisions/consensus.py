@@ -7,7 +7,7 @@ that a network protocol would otherwise do.
 from collections import Counter
 from typing import Any
 
-from orchestrator.errors import InvalidInput, LimitExceeded, NotFound
+from orchestrator.errors import InvalidInput, LimitExceeded, NotFound, Refused
 from orchestrator.events.decisions import (
     ConsensusOpened,
     DecisionEscalated,
@@ -34,7 +34,21 @@ def cast(state: DecisionState, consensus: ConsensusOpened, command: Cast) -> lis
     number = 0 if command.proposal is None else _number_of(state, command.proposal)
     if number is None:
         raise NotFound(f"The {state.name} has no proposal {shown(command.proposal)}. Propose it first.")
-    return basics.ballot(state, command, number if command.choice else 0)
+    number = number if command.choice else 0
+    if (events := basics.ballot(state, command, number)) and command.term is None:
+        _refuse_resent(state, command, number)
+    return events
+
+
+def _refuse_resent(state: DecisionState, command: Cast, number: int) -> None:
+    """A ballot that is sent twice must not become its member's one vote of the next term."""
+    for term in range(state.first_term, state.term):
+        earlier, _ = state.ballots.get((term, command.voter), (None, 0))
+        if earlier is not None and (earlier.choice, earlier.proposal) == (command.choice, number):
+            raise Refused(
+                f"{command.voter!r} cast this ballot in term {term} of {state.name}, which is now in term "
+                f"{state.term}. To cast it anew, give term={state.term}."
+            )
 
 
 def propose(state: DecisionState, consensus: ConsensusOpened, command: Propose) -> list[Payload]:

@@ -78,7 +78,19 @@ def check_same(state: DecisionState, opening: Opening) -> None:
     """Any peer may open a decision, and a step may again, as long as all mean the same."""
     if type(opening) is not type(state.opening):
         raise Conflict(f"Decision {state.id!r} exists, and is of the kind {state.kind!r}. Use another id.")
-    ours, theirs = (each.model_dump(exclude=_OPENER) for each in (opening, state.opening))
+    ignored = _OPENER | _unknown_to(state.opening, opening)
+    ours, theirs = (each.model_dump(exclude=ignored) for each in (opening, state.opening))
     if differing := [name for name in ours if not same_value(ours[name], theirs[name])]:
         advice = "For a rival, call `propose` on it" if differing == ["proposal"] else "Use another id"
         raise Conflict(f"The {state.name} exists, and differs in {' and '.join(differing)}. {advice}.")
+
+
+def _unknown_to(stored: Opening, opening: Opening) -> set[str]:
+    """The settings that a vote of schema 1 could not have, and that the step which opened it may now give."""
+    if not (isinstance(stored, VoteOpened) and isinstance(opening, VoteOpened) and stored.unchecked):
+        return set()
+    unknown = {"unchecked", "choices"}
+    if stored.tie_voter is not None and stored.tie_choice is not None:
+        # Its tie-breaker was both, so either is the same.
+        unknown.add("tie_choice" if opening.tie_choice is None else "tie_voter")
+    return unknown

@@ -3,11 +3,18 @@
 from typing import Any
 
 from orchestrator.errors import InvalidInput, NotFound, Refused
-from orchestrator.events.decisions import AuctionOpened, DecisionOverridden, DecisionResolved, OutcomeRead
+from orchestrator.events.decisions import (
+    ESCALATE,
+    AuctionOpened,
+    DecisionOverridden,
+    DecisionResolved,
+    OutcomeRead,
+    VoteOpened,
+)
 from orchestrator.events.types import Action, Payload
 from orchestrator.limits import check_name
 from orchestrator.rules.commands import Resolve
-from orchestrator.rules.decisions import basics
+from orchestrator.rules.decisions import basics, spelling, vote
 from orchestrator.rules.decisions.auction import check_winner
 from orchestrator.rules.decisions.commands import Override, Read
 from orchestrator.rules.decisions.state import DecisionState
@@ -32,6 +39,8 @@ def override(state: DecisionState, command: Override) -> list[Payload]:
         raise Refused(f"{refusal}: its outcome has been read by {state.read_by}.")
     if state.award and state.award.accepted:
         raise Refused(f"{refusal}: its winner {state.award.bidder!r} has claimed the task.")
+    if isinstance(state.opening, AuctionOpened):
+        basics.require_party(state, choice, _bidders(state, state.opening), "bidders")
     return [DecisionOverridden(by=by, choice=choice, reason=command.reason)]
 
 
@@ -72,6 +81,22 @@ def _fit(state: DecisionState, choice: Any) -> Any:
         if len(state.proposals) > 1:
             raise InvalidInput(f"The {state.name} has rival proposals. Give the one that is chosen.")
         return state.proposals[0]
-    if isinstance(state.opening, AuctionOpened) and choice is not None:
-        check_winner(state.opening, check_name(choice, f"The choice of {state.name}, a bidder's name,"))
+    if choice is None:
+        return None
+    what = f"The choice of {state.name}"
+    match state.opening:
+        case AuctionOpened() as auction:
+            check_winner(auction, check_name(choice, f"{what}, a bidder's name,"))
+            spelling.check(choice, _bidders(state, auction), what)
+        case VoteOpened() as opening:
+            if choice == ESCALATE or not same_value(choice, opening.default):
+                vote.check_choice(state, opening, choice, what)
+        case _:
+            spelling.check(choice, state.proposals, what)
     return choice
+
+
+def _bidders(state: DecisionState, auction: AuctionOpened) -> list[str]:
+    """Those who are invited or have bid in any round, and the default winner."""
+    default = [] if auction.default is None or auction.default == ESCALATE else [auction.default]
+    return list(dict.fromkeys([*auction.bidders, *(bidder for _, bidder in state.bids), *default]))

@@ -6,12 +6,14 @@ from collections.abc import Collection
 from fractions import Fraction
 from typing import Any
 
-from orchestrator.events.decisions import BallotCast, DecisionMade, VoteOpened
+from orchestrator.errors import InvalidInput
+from orchestrator.events.decisions import ESCALATE, BallotCast, DecisionMade, VoteOpened
 from orchestrator.events.types import Payload
-from orchestrator.rules.decisions import basics
-from orchestrator.rules.decisions.basics import exactly, shown
+from orchestrator.rules.decisions import basics, spelling
+from orchestrator.rules.decisions.basics import exactly, listed, shown
 from orchestrator.rules.decisions.commands import Cast
 from orchestrator.rules.decisions.state import DecisionState
+from orchestrator.rules.keys import same_value
 
 # Stands for any choice that nobody has made yet. It is no value's JSON.
 _UNSEEN = ""
@@ -19,13 +21,39 @@ _UNSEEN = ""
 
 def cast(state: DecisionState, vote: VoteOpened, command: Cast) -> list[Payload]:
     basics.require_party(state, command.voter, electorate(vote), "voters")
-    return basics.ballot(state, command)
+    if events := basics.ballot(state, command):
+        check_choice(state, vote, command.choice, f"In {state.name}, the ballot of {command.voter!r}")
+    return events
+
+
+def check_choice(state: DecisionState, vote: VoteOpened, choice: Any, what: str) -> None:
+    """It must be among `choices`. Without those, it must not respell one that the vote knows."""
+    if vote.choices:
+        require_allowed(vote, choice, what)
+    elif not vote.unchecked:
+        default = None if vote.default == ESCALATE else vote.default
+        known = default, vote.tie_choice, *(ballot.choice for ballot in state.cast().values())
+        spelling.check(choice, known, what, ", or open votes with choices= that name both")
+
+
+def is_allowed(vote: VoteOpened, choice: Any) -> bool:
+    return not vote.choices or any(same_value(choice, each) for each in vote.choices)
+
+
+def require_allowed(vote: VoteOpened, choice: Any, what: str) -> None:
+    if not is_allowed(vote, choice):
+        meant = spelling.lookalike(choice, vote.choices)
+        hint = "" if meant is None else f" Did you mean {shown(meant)}?"
+        raise InvalidInput(
+            f"{what} is {shown(choice)}, which is not one of the choices: {listed(vote.choices)}.{hint}"
+        )
 
 
 def electorate(vote: VoteOpened) -> list[str]:
-    """A tie-breaker who is not a voter may cast a ballot too, which counts only in a tie."""
-    outsider = isinstance(vote.tie_breaker, str) and vote.tie_breaker not in vote.voters
-    return [*vote.voters, *([vote.tie_breaker] if outsider else [])]
+    """A `tie_voter` who is not among the voters may cast a ballot too, which counts only in a tie."""
+    if vote.tie_voter is None or vote.tie_voter in vote.voters:
+        return [*vote.voters]
+    return [*vote.voters, vote.tie_voter]
 
 
 def judge(state: DecisionState, vote: VoteOpened, now_us: int) -> list[Payload]:
@@ -43,7 +71,7 @@ def judge(state: DecisionState, vote: VoteOpened, now_us: int) -> list[Payload]:
     if not uncast:
         tie = f"{' and '.join(shown(json.loads(key)) for key in leaders[:5])} are tied at {float(top):g}"
         if pick := _break_tie(vote, ballots, leaders):
-            why = f"{tie}, and the tie-breaker is {shown(vote.tie_breaker)}."
+            why = f"{tie}, and {_tie_rule(vote, ballots)}."
             return [DecisionMade(choice=json.loads(pick), how="tie_breaker", why=why)]
         if not silent:
             return [basics.by_default(vote.default, "tie", f"{tie}, and no tie-breaker is for one of them.")]
@@ -70,20 +98,20 @@ def _lead(
     choice, total = json.loads(leader), sum(tally.values(), uncast)
     why = f"{shown(choice)} has {float(top):g} of {float(total):g}"
     if level:
-        why = f"{why}, and a tie would go to it, since the tie-breaker is {shown(vote.tie_breaker)}."
+        why = f"{why}, and a tie would go to it, since {_tie_rule(vote, ballots)}."
         return DecisionMade(choice=choice, how="tie_breaker", why=why)
     return DecisionMade(choice=choice, how="majority", why=f"{why}, and no other choice can reach that.")
 
 
 def _break_tie(vote: VoteOpened, ballots: dict[str, BallotCast], tied: Collection[str]) -> str | None:
-    """By the tie-breaker's ballot. One that is not a voter, and has cast none, may be a choice itself."""
-    breaker = vote.tie_breaker
-    name = breaker if isinstance(breaker, str) else None
-    if name is not None and name in ballots:
-        pick = ballots[name].choice
-    else:
-        pick = None if name in vote.voters else breaker
-    return _key(pick) if _key(pick) in tied else None
+    pick = _key(ballots[vote.tie_voter].choice if vote.tie_voter in ballots else vote.tie_choice)
+    return pick if pick in tied else None
+
+
+def _tie_rule(vote: VoteOpened, ballots: dict[str, BallotCast]) -> str:
+    if vote.tie_voter in ballots:
+        return f"the ballot of {shown(vote.tie_voter)} breaks ties"
+    return f"the choice for a tie is {shown(vote.tie_choice)}"
 
 
 def _key(choice: Any) -> str:

@@ -16,7 +16,8 @@ def can_follow(state: DecisionState, event: Payload) -> bool:
         case _, events.DecisionWithdrawn():
             return can_withdraw(state)
         case events.VoteOpened(), events.BallotCast():
-            return is_open and event.term == state.term and event.voter in vote.electorate(opening)
+            is_known = event.voter in vote.electorate(opening) and vote.is_allowed(opening, event.choice)
+            return is_open and event.term == state.term and is_known
         case events.ConsensusOpened(), events.BallotCast():
             is_known = event.voter in opening.members and event.proposal in range(len(state.proposals))
             return is_open and event.term == state.term and is_known

@@ -59,6 +59,7 @@ function outline(decision) {
     Opened: moment(decision.opened_at),
     Closes: decision.deadline && moment(decision.deadline),
     Closed: decision.closed_at && moment(decision.closed_at),
+    Choices: decision.choices.length > 0 && decision.choices.map((each) => [choice(each), " "]),
     Proposals: decision.proposals.length > 0 && decision.proposals.map((each) => [choice(each), " "]),
     Requires: Object.keys(decision.require).length > 0 && choice(decision.require),
     Authorities: decision.authorities.join(", "),
