@@ -22,7 +22,8 @@ _FREE = {
         "subject",
         "error",
     ),
-    *("choice", "proposal", "default", "tie_breaker", "reason", "why", "cost", "offers", "require", "score"),
+    *("choice", "proposal", "default", "reason", "why", "cost", "offers", "require", "score"),
+    *("choices", "tie_voter", "tie_choice"),
 }
 _TIME, _POSITION = (0, 2**57), (1, 2**47)
 # A child adds its steps' priorities to its parent's.
