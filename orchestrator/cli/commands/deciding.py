@@ -42,7 +42,7 @@ def _figures(flag: str, help: str) -> Any:
 @cli.command()
 def decisions(
     prefix: Prefix = "",
-    state: Annotated[Literal["open", "decided", "escalated"] | None, Option()] = None,
+    state: Annotated[Literal["open", "decided", "escalated", "withdrawn"] | None, Option()] = None,
     kind: Annotated[Literal["vote", "consensus", "auction"] | None, Option()] = None,
     after: After = None,
     limit: Limit = 100,
@@ -58,7 +58,7 @@ def decisions(
 @decision.command()
 def show(
     id: Id,
-    wait: Annotated[bool, Option("--wait", help="First wait until it is decided or escalated.")] = False,
+    wait: Annotated[bool, Option("--wait", help="First wait until it is no longer open.")] = False,
     timeout: Timeout = None,
     db: Db = None,
     as_json: Json = False,
@@ -75,7 +75,11 @@ def vote(
     voters: Annotated[list[str], Option("--voter", metavar="NAME[=WEIGHT]", help="May be repeated.")],
     timeout: Within,
     default: Annotated[str, Option(metavar="CHOICE", help="Without an outcome in time. Or: escalate.")],
-    tie_breaker: Annotated[str | None, Option(metavar="NAME|CHOICE")] = None,
+    choices: Annotated[
+        list[str] | None, Option("--choice", metavar="CHOICE", help="What a ballot may say. May be repeated.")
+    ] = None,
+    tie_voter: Annotated[str | None, Option(metavar="NAME", help="Whose ballot decides a tie.")] = None,
+    tie_choice: Annotated[str | None, Option(metavar="CHOICE", help="Wins a tie that it is part of.")] = None,
     authorities: Authorities = None,
     subject: Subject = None,
     db: Db = None,
@@ -84,7 +88,8 @@ def vote(
     """Open a vote, which goes to the choice with the most weight."""
     from orchestrator.cli.actions import voting
 
-    voting.vote(voting.Common(db, id, timeout, authorities, subject, as_json), voters, default, tie_breaker)
+    common = voting.Common(db, id, timeout, authorities, subject, as_json)
+    voting.vote(common, voters, default, choices, tie_voter, tie_choice)
 
 
 @decision.command()

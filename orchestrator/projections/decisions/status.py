@@ -26,7 +26,7 @@ class Ballot:
 class Bid:
     """One bid in an auction.
 
-    While its round is open it is sealed: `cost`, `offers`, `reason` and `qualifies` are None.
+    Until its round closes it is sealed: `cost`, `offers`, `reason` and `qualifies` are None.
     """
 
     bidder: str
@@ -42,7 +42,8 @@ class Bid:
 class DecisionStatus:
     """How a vote, consensus or auction stands.
 
-    `choice` is None until it is decided. `term` counts an auction's rounds too.
+    `choice` is None until it is decided. `term` counts an auction's rounds too. `choices` are what a ballot
+    may say, if the vote names them.
 
     `parties` are its voters with their weights, or its members or invited bidders, each with 1. `run_id` is
     the run that opened it, and `task_id` that of the task which an auction's winner has.
@@ -59,6 +60,7 @@ class DecisionStatus:
     subject: Any
     parties: dict[str, float]
     authorities: list[str]
+    choices: list[Any]
     require: dict[str, Offer]
     score: dict[str, float]
     proposals: list[Any]
@@ -86,6 +88,7 @@ def status_of(state: DecisionState) -> DecisionStatus:
         subject=opening.subject,
         parties=parties_of(state),
         authorities=opening.authorities,
+        choices=list(opening.choices) if isinstance(opening, VoteOpened) else [],
         require=auction.require if auction else {},
         score=auction.score if auction else {},
         proposals=proposals,
@@ -116,7 +119,8 @@ def parties_of(state: DecisionState) -> dict[str, float]:
 
 
 def is_sealed(state: DecisionState, term: int) -> bool:
-    return state.phase == "open" and term == state.term
+    """A round that is withdrawn never closes, so its bidders can bid again elsewhere."""
+    return (state.phase == "open" or state.withdrawn_while_open) and term == state.term
 
 
 def _bids(state: DecisionState, auction: AuctionOpened) -> list[Bid]:

@@ -4,15 +4,20 @@ from orchestrator.events import decisions as events
 from orchestrator.events.types import Payload
 from orchestrator.projections.decisions.status import status_of
 from orchestrator.rules.decisions import vote
-from orchestrator.rules.decisions.decide import follow_up
+from orchestrator.rules.decisions.decide import can_withdraw, follow_up
 from orchestrator.rules.decisions.state import DecisionState
 
 
 def can_follow(state: DecisionState, event: Payload) -> bool:
     opening, is_open = state.opening, state.phase == "open"
+    if state.phase == "withdrawn":
+        return False
     match opening, event:
+        case _, events.DecisionWithdrawn():
+            return can_withdraw(state)
         case events.VoteOpened(), events.BallotCast():
-            return is_open and event.term == state.term and event.voter in vote.electorate(opening)
+            is_known = event.voter in vote.electorate(opening) and vote.is_allowed(opening, event.choice)
+            return is_open and event.term == state.term and is_known
         case events.ConsensusOpened(), events.BallotCast():
             is_known = event.voter in opening.members and event.proposal in range(len(state.proposals))
             return is_open and event.term == state.term and is_known
