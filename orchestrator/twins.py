@@ -5,9 +5,10 @@ import threading
 from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import Future
 from contextlib import suppress
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, ParamSpec, TypeVar
 
+from orchestrator import running
 from orchestrator.clock import steady
 from orchestrator.errors import WaitedInVain
 
@@ -28,7 +29,8 @@ def awaitable(method: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
         if run_sync := getattr(kwargs.get("session"), "run_sync", None):
             call: Callable[..., T] = method
             return await run_sync(lambda inner: call(*args, **kwargs | {"session": inner}))  # type: ignore[no-any-return]
-        return await asyncio.to_thread(method, *args, **kwargs)
+        work, attempt = partial(asyncio.to_thread, method, *args, **kwargs), running.current.get()
+        return await (work() if attempt is None else attempt._see_through(work))
 
     twin.__name__ = f"a{method.__name__}"
     twin.__qualname__ = method.__qualname__.removesuffix(method.__name__) + twin.__name__

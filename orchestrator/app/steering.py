@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from orchestrator import running
 from orchestrator.app.arguments import name_or_none
 from orchestrator.app.runtime import Runtime
 from orchestrator.engine.apart import Apart
@@ -11,6 +12,7 @@ from orchestrator.engine.transaction import Transaction
 from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.limits import check_name, check_text, version_or_none
 from orchestrator.rules.commands import Cancel, Signal
+from orchestrator.rules.lanes import brief
 from orchestrator.saga.codec import plain
 from orchestrator.store import sessions
 
@@ -37,7 +39,13 @@ def signal(
     name = check_name(name, "A signal's name")
     stored = plain(payload, f"The payload of signal {name!r}", runtime.max_value_bytes)
     command = Signal(name, stored, name_or_none(id, "A signal's id"), version_or_none(expected_version))
-    _send(runtime, run_id, command, name_or_none(by, "by") or runtime.actor, session, lenient=lenient)
+    actor, asked = name_or_none(by, "by") or runtime.actor, running.Asked([command.id, stored])
+    stem = f"signal {brief(name)} to {brief(run_id)}"
+    with running.requesting(stem, lambda _: asked, in_session=session is not None) as request:
+        if request is not None:
+            command.id = command.id or request.token
+        if request is None or not request.is_done:
+            _send(runtime, run_id, command, actor, session, lenient=lenient)
 
 
 def _send(

@@ -1,10 +1,11 @@
 """On whose behalf facts, markers and decisions are read and written."""
 
-import json
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from hashlib import sha256
-from typing import TypeVar
+from functools import cache
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from pydantic import TypeAdapter
 
 from orchestrator.engine.engine import Engine
 from orchestrator.engine.transaction import Transaction
@@ -21,9 +22,24 @@ Job = Callable[[Transaction, Origin], T]
 Written = dict[str, Fact]
 
 
-def digest(*values: object) -> str:
-    """Stands for JSON values in the name that a step remembers a call by."""
-    return sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:32]
+class Stored(NamedTuple, Generic[T]):
+    """How a step stores an answer as JSON, and gets it back in a later pass."""
+
+    store: Callable[[T], Any]
+    load: Callable[[Any], T]
+
+
+AS_IT_IS: Stored[Any] = Stored(lambda value: value, lambda stored: stored)
+
+
+def by_type(kind: type[T]) -> Stored[T]:
+    return Stored(
+        lambda value: _adapter(kind).dump_python(value, mode="json"),  # type: ignore[arg-type]
+        lambda stored: _adapter(kind).validate_python(stored),  # type: ignore[arg-type]
+    )
+
+
+_adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
 class Author:
@@ -74,18 +90,37 @@ class Author:
     def commit(self, job: Job[T], *, has_effect: bool = True) -> T:
         return self.engine().commit(lambda transaction: job(transaction, Origin(self.actor)))
 
-    def say(self, job: Job[OrchestratorError | None], stem: str) -> None:
-        """Raises the refusal that the job gives. A step does not say it again in a later pass, or term."""
-        if refusal := self.commit(job):
-            raise refusal
+    def answer(self, question: tuple[Any, ...], get: Callable[[], T], stored: Stored[T]) -> T:
+        """A step gets the same answer in each pass. `question` is a word for it, and its JSON arguments."""
+        return get()
 
-    def write(self, job: Job[Written], name: str | None) -> Written:
-        """A step remembers it under this name, and does not repeat it."""
+    def request(
+        self,
+        stem: str,
+        job: Job[T | OrchestratorError],
+        stored: Stored[T],
+        *,
+        asked: Any = None,
+        is_new: bool = True,
+    ) -> T:
+        """Raises a refusal that the job gives.
+
+        A step makes it once, and each pass must have `asked` the same. What `is_new` is refused after a cancel.
+        """
+        if isinstance(outcome := self.commit(job), OrchestratorError):
+            raise outcome
+        return outcome
+
+    def once(self, stem: str, name: str | None, attempt: Callable[[], Written]) -> Written:
+        """`attempt` ends with a `write`. A step that has done it before gets that outcome."""
+        return attempt()
+
+    def put(self, stem: str, values: Any, by_content: str, attempt: Callable[[], Written]) -> Written:
+        """`once`, for `values` that each pass of a step must repeat."""
+        return attempt()
+
+    def write(self, job: Job[Written]) -> Written:
         return self.commit(job)
-
-    def once(self, stem: str, name: str | None, attempt: Callable[[str | None], Written]) -> Written:
-        """`attempt` is given the name for its `write`. A step that has done it before gets that outcome."""
-        return attempt(None)
 
 
 class Remote(Author):

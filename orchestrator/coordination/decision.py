@@ -1,13 +1,13 @@
 """A handle on one decision."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from decimal import Decimal
 from functools import partial
 from typing import Any
 
 from orchestrator.coordination import arguments
-from orchestrator.coordination.author import Author, digest
+from orchestrator.coordination.author import AS_IT_IS, Author, Stored, by_type
 from orchestrator.durations import Duration, timeout_or_none
 from orchestrator.engine.coordination import decisions
 from orchestrator.engine.transaction import Transaction
@@ -19,6 +19,7 @@ from orchestrator.projections.decisions.explaining import Remark, explain
 from orchestrator.projections.decisions.status import DecisionStatus, status_of
 from orchestrator.rules.decisions.commands import Bid, Cast, Command, Decline, Override, Propose
 from orchestrator.rules.facts import Origin
+from orchestrator.rules.keys import digest
 from orchestrator.store import reminders
 from orchestrator.store.connection import Connection
 from orchestrator.twins import Waiting, await_on, awaitable, block_on, polling
@@ -101,12 +102,15 @@ class Decision:
             has_news = state.award is not None and reminders.any_for(connection, DECISION_PREFIX + self.id)
             return None if is_unread or has_news or state.is_due(connection.now_us()) else status_of(state)
 
-        return self._author.read(read) or self._settle()
+        return self._answer("decision", lambda: self._author.read(read) or self._settle())
 
     def explain(self) -> list[Remark]:
         """Who said what, when and why."""
         self.status()
-        return self._author.read(partial(explain, decision_id=self.id))[1]
+        query = partial(explain, decision_id=self.id)
+        return self._author.answer(
+            ("remarks", self.id), lambda: self._author.read(query)[1], by_type(list[Remark])
+        )
 
     def wait(self, timeout: Duration | None = None) -> DecisionStatus:
         """Block until it is no longer open, or raise `TimeoutError`. A step has `ctx.decision`."""
@@ -142,7 +146,18 @@ class Decision:
         # A reason is left out, since a model may word it anew in each pass of a step.
         stem = f"{type(command).__name__.lower()} {digest(self.id, asdict(command) | {'reason': None})}"
         send = decisions.send if self._author.reading is None else decisions.send_from_step
-        self._author.say(lambda transaction, _: send(transaction, self.id, command, actor), stem)
+        self._author.request(
+            stem, lambda transaction, _: send(transaction, self.id, command, actor), AS_IT_IS
+        )
+
+    def _answer(self, word: str, get: Callable[[], DecisionStatus]) -> DecisionStatus:
+        """A step stores only the version that it has read."""
+        fold = partial(queries.fold, decision_id=self.id)
+        stored = Stored[DecisionStatus](
+            lambda status: status.version,
+            lambda version: status_of(self._author.read(partial(fold, version=version))),
+        )
+        return self._author.answer((word, self.id), get, stored)
 
     def _settle(self) -> DecisionStatus:
         """Under its lock, where time takes effect and a step's reading is recorded."""

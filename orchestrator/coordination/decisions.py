@@ -6,13 +6,14 @@ from functools import partial
 from typing import Any, get_args
 
 from orchestrator.coordination import arguments
-from orchestrator.coordination.author import Author
+from orchestrator.coordination.author import AS_IT_IS, Author
 from orchestrator.coordination.decision import NOT_OFFERS, Decision
 from orchestrator.durations import Duration, seconds
-from orchestrator.engine.coordination import decisions, topics
+from orchestrator.engine.coordination import decisions, owning, topics
 from orchestrator.engine.transaction import Transaction
-from orchestrator.errors import InvalidInput, OrchestratorError
+from orchestrator.errors import InvalidInput, NotFound, OrchestratorError
 from orchestrator.events.decisions import ESCALATE, AuctionOpened, ConsensusOpened, Kind, Opening, VoteOpened
+from orchestrator.events.types import Owned
 from orchestrator.events.upcasting import Unreadable
 from orchestrator.limits import MAX_TERMS, check_choice, check_int, check_name
 from orchestrator.projections.decisions import queries
@@ -22,6 +23,7 @@ from orchestrator.rules.decisions.auction import check_winner
 from orchestrator.rules.decisions.state import Phase
 from orchestrator.rules.decisions.vote import require_allowed
 from orchestrator.rules.facts import Origin
+from orchestrator.rules.lanes import brief
 from orchestrator.saga.codec import plain
 from orchestrator.store.connection import Connection
 from orchestrator.twins import awaitable
@@ -114,12 +116,13 @@ class Decisions:
         task: str | None = None,
         queue: str = "default",
         accept_within: Duration = _ACCEPT_WITHIN_S,
+        detach: bool = False,
     ) -> Decision:
         """The lowest bid that offers at least `require` wins, or with `score` the highest weighted sum.
 
         With `bidders`, it closes once they all have bid. With `task`, the winner gets a lone task of that
         name, whose input is `subject`. The award passes on if that is not claimed in time, or its holder
-        fails or dies.
+        fails or dies. If a step opens it and is undone, it is withdrawn, unless you `detach` it.
         """
         with self._author.checking():
             opening = AuctionOpened(
@@ -134,12 +137,21 @@ class Decisions:
                 accept_within=seconds(accept_within, "accept_within", zero=False),
             )
             _check_auction(opening)
-        return self._open(id, opening)
+        return self._open(id, opening, is_owned=not detach)
 
     def get(self, id: str) -> Decision:
         """A handle on a decision, or `NotFound`."""
         decision = self._handle(id)
-        self._author.read(partial(queries.require, decision_id=decision.id))
+
+        def exists() -> bool:
+            try:
+                self._author.read(partial(queries.require, decision_id=decision.id))
+            except NotFound:
+                return False
+            return True
+
+        if not self._author.answer(("exists", decision.id), exists, AS_IT_IS):
+            raise queries.no_such_decision(decision.id)
         return decision
 
     def list(
@@ -160,7 +172,10 @@ class Decisions:
             )
         found = []
         close_overdue(self._author)
-        for decision_id in self._author.read(partial(queries.search, wanted=wanted)):
+        search = partial(self._author.read, partial(queries.search, wanted=wanted))
+        for decision_id in self._author.answer(
+            ("decisions", prefix, state, kind, after, limit), search, AS_IT_IS
+        ):
             try:
                 found.append(Decision(self._author, decision_id).status())
             except Unreadable as fault:
@@ -186,14 +201,20 @@ class Decisions:
             "subject": plain(subject, "A decision's subject", self._author.max_value_bytes),
         }
 
-    def _open(self, decision_id: str, opening: Opening) -> Decision:
+    def _open(self, decision_id: str, opening: Opening, *, is_owned: bool = False) -> Decision:
         def job(transaction: Transaction, origin: Origin) -> OrchestratorError | None:
+            # Peers may all open it, and it belongs to the first.
+            owns = is_owned and origin.run is not None and not decisions.settled(transaction, decision.id)
             signed = opening.model_copy(update={"run": origin.run, "step": origin.step})
-            return decisions.begin(transaction, decision.id, signed, origin.actor)
+            refusal = decisions.begin(transaction, decision.id, signed, origin.actor)
+            if owns and refusal is None:
+                owning.take(transaction, origin, Owned(kind="auction", id=decision.id))
+            return refusal
 
         decision = self._handle(decision_id)
-        if refusal := self._author.commit(job):
-            raise refusal
+        # A timeout may be the time that is left until some moment.
+        asked = opening.model_dump(mode="json", exclude={"timeout"}, exclude_defaults=True)
+        self._author.request(f"open {brief(decision.id)}", job, AS_IT_IS, asked=asked)
         return decision
 
 

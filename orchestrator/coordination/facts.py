@@ -7,15 +7,19 @@ from functools import partial
 from typing import Any
 
 from orchestrator.coordination import arguments
-from orchestrator.coordination.author import Author, Written, digest
+from orchestrator.coordination.author import AS_IT_IS, Author, Job, Stored, Written
 from orchestrator.durations import Duration, timeout_or_none
 from orchestrator.engine.coordination import facts
 from orchestrator.engine.patience import patiently
+from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import Conflict, InvalidInput
 from orchestrator.limits import MAX_COUNT, MAX_PAGE, check_int
 from orchestrator.projections import facts as queries
+from orchestrator.rules.facts import Origin, Value
+from orchestrator.rules.keys import digest
 from orchestrator.rules.lanes import brief
 from orchestrator.saga.fact import Fact
+from orchestrator.store.connection import Connection
 from orchestrator.twins import Waiting, await_on, awaitable, block_on, polling
 
 # A loser that paused for longer would starve beside writers that never do.
@@ -41,7 +45,10 @@ class Facts:
         """Several facts by key, as they all were at one moment."""
         with self._author.checking():
             keys = arguments.keys(keys)
-        return self._author.decode_all(self._author.read(partial(queries.latest, keys=keys)))
+        found = self._read(
+            "get", lambda connection, keys: [*queries.latest(connection, keys).values()], keys=keys
+        )
+        return {fact.key: fact for fact in found}
 
     def put(self, key: str, value: Any, *, expected_version: int, by: str | None = None) -> Fact:
         """Write a fact, if it is still at `expected_version`, and give its new version.
@@ -64,8 +71,11 @@ class Facts:
         `expect` has the version that was read of each, and of any others that they rest on. A `Conflict` has
         all of those as they are now, by key.
         """
-        with self._author.decoding_conflicts():
-            return self._author.decode_all(self._put(values, expect, by, None))
+        author, (job, stored, versions) = self._author, self._prepare(values, expect, by)
+        stem, by_content = f"put {brief(' '.join(sorted(stored)))}", f"put {digest(stored, versions, by)}"
+        asked = {key: each.stored for key, each in stored.items()}
+        with author.decoding_conflicts():
+            return author.decode_all(author.put(stem, asked, by_content, partial(author.write, job)))
 
     def update(
         self, key: str, fn: Callable[[Any], Any], *, by: str | None = None, name: str | None = None
@@ -97,17 +107,18 @@ class Facts:
         with self._author.checking():
             keys, fn = arguments.keys(keys), arguments.function(fn)
 
-        def attempt(memo: str | None) -> Written:
-            read = self.get_many(keys)
+        def attempt() -> Written:
+            read = self._author.decode_all(self._author.read(partial(queries.latest, keys=keys)))
             values = fn({key: fact.value for key, fact in read.items()})
+            job, *_ = self._prepare(values, {key: fact.version for key, fact in read.items()}, by)
             try:
-                return self._put(values, {key: fact.version for key, fact in read.items()}, by, memo)
+                return self._author.write(job)
             except Conflict as conflict:
                 raise _Stale from conflict
 
-        def insist(memo: str | None) -> Written:
+        def insist() -> Written:
             try:
-                return patiently(partial(attempt, memo), through=_Stale, longest_pause_s=_LONGEST_PAUSE_S)
+                return patiently(attempt, through=_Stale, longest_pause_s=_LONGEST_PAUSE_S)
             except _Stale as stale:
                 current = self.get_many(keys)
                 raise Conflict(f"Others kept writing first. {stale.__cause__}", current) from None
@@ -120,19 +131,21 @@ class Facts:
         """A fact's versions, oldest first."""
         with self._author.checking():
             key, after = arguments.key(key), check_int(after_version, "after_version", 0, MAX_COUNT)
-            page = partial(queries.history, key=key, after_version=after, limit=arguments.limit(limit))
-        return [*map(self._author.decode, self._author.read(page))]
+            limit = arguments.limit(limit)
+        return self._read("history", queries.history, key=key, after_version=after, limit=limit)
 
     def list(self, prefix: str = "", *, after: str | None = None, limit: int = 100) -> builtins.list[Fact]:
         """The facts whose keys begin so, by key. `after` is the last key of the page before."""
         with self._author.checking():
-            page = partial(queries.listed, **arguments.page(prefix, after, limit))
-        return [*map(self._author.decode, self._author.read(page))]
+            page = arguments.page(prefix, after, limit)
+        return self._read("list", queries.listed, **page)
 
     def count(self, prefix: str = "") -> int:
         """How many facts have keys that begin so."""
         with self._author.checking():
-            return self._author.read(partial(queries.count, prefix=arguments.prefix(prefix)))
+            query = partial(queries.count, prefix=arguments.prefix(prefix))
+        count: int = self._author.answer(("count", prefix), partial(self._author.read, query), AS_IT_IS)
+        return count
 
     def wait(self, key: str, after_version: int = 0, timeout: Duration | None = None) -> Fact:
         """Block until the fact is past this version, or raise `TimeoutError`. A step has `wait_for_fact`."""
@@ -152,8 +165,25 @@ class Facts:
     alist = awaitable(list)
     acount = awaitable(count)
 
-    def _put(self, values: object, expect: object, by: str | None, memo: str | None) -> Written:
-        """Without a `memo`, a step remembers it by all that it says, so only the same write is a repeat."""
+    def _read(
+        self, word: str, query: Callable[..., builtins.list[Fact]], **given: Any
+    ) -> builtins.list[Fact]:
+        """A step stores only the keys and versions that it has read, since a version never changes."""
+        author = self._author
+
+        def load(read: builtins.list[tuple[str, int]], connection: Connection) -> builtins.list[Fact]:
+            return [queries.at_version(connection, key, version) for key, version in read]
+
+        stored = Stored[builtins.list[Fact]](
+            lambda found: [[fact.key, fact.version] for fact in found],
+            lambda read: author.read(partial(load, read)),
+        )
+        found = author.answer((word, given), partial(author.read, partial(query, **given)), stored)
+        return [*map(author.decode, found)]
+
+    def _prepare(
+        self, values: object, expect: object, by: str | None
+    ) -> tuple[Job[Written], dict[str, Value], dict[str, int]]:
         author = self._author
         with author.checking():
             if not isinstance(values, Mapping):
@@ -165,14 +195,11 @@ class Facts:
             }
             if unread := stored.keys() - versions.keys():
                 raise InvalidInput(f"Fact {min(unread)!r} is to be written, but its version is not given.")
-        if memo is None and author.reading is not None:
-            memo = f"put {digest(stored, versions, by)}"
-        return author.write(
-            lambda transaction, origin: facts.put(
-                transaction, origin._replace(actor=actor), stored, versions
-            ),
-            memo,
-        )
+
+        def job(transaction: Transaction, origin: Origin) -> Written:
+            return facts.put(transaction, origin._replace(actor=actor), stored, versions)
+
+        return job, stored, versions
 
     def _wait(self, key: str, after_version: int, timeout: Duration | None) -> Waiting[Fact]:
         self._author.refuse_blocking("ctx.facts.wait", "ctx.wait_for_fact")

@@ -1,19 +1,24 @@
 """Competing claims on markers."""
 
 import builtins
-from collections.abc import Callable
 from functools import partial
 
 from orchestrator.coordination import arguments
-from orchestrator.coordination.author import Author
+from orchestrator.coordination.author import AS_IT_IS, Author, by_type
 from orchestrator.durations import Duration, seconds
+from orchestrator.engine.coordination import owning
 from orchestrator.engine.coordination.markers import change
+from orchestrator.engine.transaction import Transaction
+from orchestrator.events.types import Owned
 from orchestrator.limits import check_name
 from orchestrator.projections import markers as queries
 from orchestrator.projections.markers import Marker
 from orchestrator.rules import markers
-from orchestrator.rules.markers import MarkerEvent, MarkerState
+from orchestrator.rules.facts import Origin
+from orchestrator.rules.lanes import brief
 from orchestrator.twins import awaitable
+
+_MARKER, _MARKERS = by_type(Marker), by_type(list[Marker])
 
 
 class Markers:
@@ -22,48 +27,64 @@ class Markers:
     def __init__(self, author: Author) -> None:
         self._author = author
 
-    def claim(self, key: str, agent: str, *, ttl: Duration = 30) -> Marker:
-        """Join the line for `ttl`, or keep your place for that much longer. Then look at `winner`."""
-        with self._author.checking():
+    def claim(self, key: str, agent: str, *, ttl: Duration = 30, detach: bool = False) -> Marker:
+        """Join the line for `ttl`, or keep your place for that much longer. Then look at `winner`.
+
+        A step's claim lasts until the step is done, and is released if it is undone, unless you `detach` it.
+        """
+        author = self._author
+        with author.checking():
             key, agent = arguments.key(key), check_name(agent, "The agent's name")
             rule = partial(markers.claim, agent=agent, ttl=seconds(ttl, "ttl", zero=False))
-        return self._change(key, rule, agent)
+
+        def job(transaction: Transaction, origin: Origin) -> Marker:
+            holder = None if detach or origin.run is None else (origin.run, origin.task or 0)
+            marker = change(transaction, key, partial(rule, holder=holder), author.sign(agent))
+            if holder is not None:
+                sequence = next(each.sequence for each in marker.claims if each.agent == agent)
+                owning.take(transaction, origin, Owned(kind="marker", id=key, sequence=sequence))
+            return marker
+
+        return author.answer(("claim", key, agent), partial(author.commit, job), _MARKER)
 
     def release(self, key: str, agent: str) -> Marker:
         """Leave the line. Without a claim, that changes nothing."""
         with self._author.checking():
             key, agent = arguments.key(key), check_name(agent, "The agent's name")
-        return self._change(key, partial(markers.release, agent=agent), agent)
+        rule, actor = partial(markers.release, agent=agent), self._author.sign(agent)
+        return self._author.request(
+            f"release {brief(f'{key} {agent}')}",
+            lambda transaction, _: change(transaction, key, rule, actor),
+            _MARKER,
+            is_new=False,
+        )
 
     def get(self, key: str) -> Marker:
         """The claims that stand on a key. If there are none, `winner` is None."""
         with self._author.checking():
             key = arguments.key(key)
-        return self._settled([key])[0]
+        return self._author.answer(("marker", key), lambda: self._settled([key])[0], _MARKER)
 
     def list(self, prefix: str = "", *, after: str | None = None, limit: int = 100) -> builtins.list[Marker]:
         """The claimed markers whose keys begin so, by key. `after` is the last key of the page before."""
-        with self._author.checking():
-            page = partial(queries.claimed, **arguments.page(prefix, after, limit))
-        return self._settled(self._author.read(page))
+        author = self._author
+        with author.checking():
+            page = arguments.page(prefix, after, limit)
+        query = partial(queries.claimed, **page)
+        return author.answer(("markers", page), lambda: self._settled(author.read(query)), _MARKERS)
 
     def count(self, prefix: str = "") -> int:
         """How many claimed markers have keys that begin so."""
         with self._author.checking():
-            return self._author.read(partial(queries.count, prefix=arguments.prefix(prefix)))
+            query = partial(queries.count, prefix=arguments.prefix(prefix))
+        count: int = self._author.answer(("claimed", prefix), partial(self._author.read, query), AS_IT_IS)
+        return count
 
     aclaim = awaitable(claim)
     arelease = awaitable(release)
     aget = awaitable(get)
     alist = awaitable(list)
     acount = awaitable(count)
-
-    def _change(
-        self, key: str, rule: Callable[[MarkerState], builtins.list[MarkerEvent]], actor: str
-    ) -> Marker:
-        return self._author.commit(
-            lambda transaction, _: change(transaction, key, rule, self._author.sign(actor))
-        )
 
     def _settled(self, keys: builtins.list[str]) -> builtins.list[Marker]:
         """A reader records the expiries that it finds, or a renewal on its way could make it wrong."""
@@ -73,7 +94,7 @@ class Markers:
         engine, actor = self._author.engine(), self._author.actor
         return [
             engine.commit(partial(change, key=key, rule=lambda state: [], actor=actor))
-            if any(stake.until_us <= now_us for stake in stakes)
+            if any(stake.is_overdue(now_us) for stake in stakes)
             else queries.marker(key, stakes)
             for key, stakes in found.items()
         ]

@@ -72,7 +72,10 @@ def exchange(transaction: Transaction, request: Request) -> Answer:
         answer.next_due_us = sweep(transaction, claimant)
     if request.held:
         _check(transaction, request.held, answer)
-    if request.slots > 0 and not (own and _is_over(own)):
+    if answer.lost:
+        # Their code is stopped first, and the next turn claims.
+        transaction.contended = True
+    elif request.slots > 0 and not (own and _is_over(own)):
         answer.grants = claims.claim(transaction, claimant, request.slots, search=request.search)
         answer.more_to_claim = 0 < (transaction.look_again_us or 0) <= transaction.now_us
     answer.run_is_over = own is not None and _is_over(own)

@@ -3,7 +3,7 @@
 from functools import cached_property
 
 from orchestrator.engine.breakers import Breakers
-from orchestrator.engine.holdings import Memory
+from orchestrator.engine.holdings import Estranged, Memory
 from orchestrator.engine.placing import Dealer
 from orchestrator.engine.registers import Registers
 from orchestrator.engine.streams import BYTES_PER_EVENT, Stream
@@ -20,6 +20,7 @@ from orchestrator.events.types import (
     TaskEnqueued,
     TaskStolen,
 )
+from orchestrator.events.upcasting import Unreadable
 from orchestrator.observing import tracing
 from orchestrator.projections.projector import project
 from orchestrator.projections.status import status_of_state
@@ -32,10 +33,12 @@ from orchestrator.rules.decisions.state import DecisionState
 from orchestrator.rules.evolve import evolve
 from orchestrator.rules.family import Letter, letters
 from orchestrator.rules.graph import Graph
+from orchestrator.rules.owning import concerned
 from orchestrator.rules.sequel import follow_up
-from orchestrator.rules.state import DEADLINE, RunState
+from orchestrator.rules.state import DEADLINE, RunState, Task
 from orchestrator.store import log, reminders
 from orchestrator.store.connection import Connection
+from orchestrator.store.database import Busy
 
 # These change a task's row and nothing else. After any other event the run's row is written too.
 _TASK_ONLY = frozenset({TaskEnqueued, TaskAssigned, TaskStolen, TaskClaimed, TaskCompleted})
@@ -71,6 +74,8 @@ class Transaction(Surveying):
         self._ended: list[RunState] = []
         self._plans: set[str] = set()
         self._pending: list[Sealed] = []
+        # The tasks whose auctions or marker claims may have to end.
+        self._owners: list[tuple[Stream, list[Task]]] = []
 
     @cached_property
     def registers(self) -> Registers:
@@ -124,12 +129,15 @@ class Transaction(Surveying):
             self.catch_up(stream, actor)
         if post := self._apply(stream, command, actor):
             self._deliver(stream, post, actor)
+        if self._owners:
+            self._settle_owned(actor)
 
     def catch_up(self, stream: Stream, actor: str) -> None:
         """A run's timeout takes effect before any later command, whether or not a sweep has seen it."""
         deadline_us = stream.state.deadline_us
         if deadline_us is not None and deadline_us <= self.now_us and stream.id not in self._unheld:
             self._deliver(stream, self._apply(stream, Wake(DEADLINE), actor), actor)
+            self._settle_owned(actor)
 
     def catch_up_ancestors(self, stream: Stream, actor: str) -> None:
         """Before a child's pivot is claimed, which would bind them."""
@@ -242,6 +250,19 @@ class Transaction(Surveying):
                         post += self._apply(relative, Wake(DEADLINE), actor)
                     post += self._apply(relative, command, actor)
 
+    def _settle_owned(self, actor: str) -> None:
+        # That module is built on this one.
+        from orchestrator.engine.coordination.owning import settle
+
+        owners, self._owners = self._owners, []
+        for stream, tasks in owners:
+            try:
+                settle(self, stream, tasks, actor)
+            except Estranged:
+                raise
+            except (Busy, Unreadable):
+                self.remind(stream.id)
+
     def _add(self, sealed: Sealed) -> None:
         self.appended += 1
         self._pending.append(sealed)
@@ -270,6 +291,8 @@ class Transaction(Surveying):
                 self._hold(task, event)
         elif DEADLINE in state.tasks:
             stream.changed_tasks[DEADLINE] = state.tasks[DEADLINE]
+        if state.has_owned and (owners := concerned(state, event, state.tasks[task_id] if task_id else None)):
+            self._owners.append((stream, owners))
         if type(event) not in _TASK_ONLY or state.children:
             stream.run_changed = True
             if state.undoing and not was_undoing:

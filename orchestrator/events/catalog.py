@@ -3,7 +3,7 @@
 from orchestrator.events import access, decisions, facts, snapshots, types
 from orchestrator.events.types import Payload
 
-_BASES = Payload, types.TaskEvent, decisions.Opening
+_BASES = Payload, types.TaskEvent, types.CallEvent, decisions.Opening
 
 EVENT_TYPES: dict[str, type[Payload]] = {
     name: kind

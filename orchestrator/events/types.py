@@ -268,7 +268,7 @@ class TaskFailed(TaskEvent):
     `fault`: an error or timeout, Permanent, an open breaker or a loop of triggers (so there was no claim),
     or any other.
     `wait` names the wait whose outcome led to it, which a person's retry makes anew. `forgets` names the
-    stored errors of calls that the next attempt makes again.
+    stored errors of calls that the next attempt makes again, and the writes that it may leave out.
     """
 
     fence: int
@@ -361,7 +361,12 @@ class Checkpointed(CallEvent):
     value: Any
     emitted: list[Emission] = []
     effect: Effect = "value"
-    owns: Owned | None = None
+
+
+class OwnershipTaken(TaskEvent):
+    """The task has opened this auction, or claimed this marker, and that ends when the task is undone."""
+
+    owned: Owned
 
 
 class Emitted(TaskEvent):

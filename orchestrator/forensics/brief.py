@@ -101,6 +101,8 @@ def _news(record: Record) -> str | None:
     ):
         return None
     match event := decode(record):
+        case events.Checkpointed(effect="request"):
+            what = f"{name_of(event)} made the request {event.name}"
         case events.Checkpointed():
             what = f"{name_of(event)} stored {event.name} = {_json(event.value)}"
         case events.SignalReceived():

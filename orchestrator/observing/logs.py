@@ -1,12 +1,10 @@
 """Puts the running attempt on log records."""
 
 import logging
-from contextvars import ContextVar
+
+from orchestrator.running import Attempt, current
 
 FIELDS = "run_id", "saga", "step", "attempt", "worker"
-
-# The `ctx` of the step that this thread or coroutine is in.
-current: ContextVar[object] = ContextVar("orchestrator_attempt", default=None)
 
 
 class LogContext(logging.Filter):
@@ -25,8 +23,8 @@ class LogContext(logging.Filter):
         return True
 
 
-def fields_of(ctx: object) -> dict[str, object]:
-    return {name: getattr(ctx, name, None) for name in FIELDS}
+def fields_of(attempt: Attempt | None) -> dict[str, object]:
+    return dict(zip(FIELDS, attempt._log_fields(), strict=True)) if attempt else dict.fromkeys(FIELDS)
 
 
 logging.getLogger("orchestrator").addFilter(LogContext())

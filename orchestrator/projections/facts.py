@@ -47,8 +47,12 @@ def history(connection: Connection, key: str, after_version: int, limit: int) ->
     return list(map(_fact, log.of_stream(connection, FACT_PREFIX + key, after_version, limit)))
 
 
+def at_version(connection: Connection, key: str, version: int) -> Fact:
+    return history(connection, key, version - 1, 1)[0] if version else Fact(key, None, 0)
+
+
 def at_versions(connection: Connection, versions: Mapping[str, int]) -> dict[str, Fact]:
-    return {key: history(connection, key, version - 1, 1)[0] for key, version in versions.items()}
+    return {key: at_version(connection, key, version) for key, version in versions.items()}
 
 
 def listed(connection: Connection, prefix: str, after: str | None, limit: int) -> list[Fact]:

@@ -13,10 +13,11 @@ from orchestrator.store.connection import Connection
 from orchestrator.store.statements import Statement, among, begins_with, bounds
 from orchestrator.store.tables import STAKES
 
-_OF = Statement(
-    select(STAKES).where(among(STAKES.c.stream, "streams"))
+_OF = Statement(select(STAKES).where(among(STAKES.c.stream, "streams")))
+_standing = (
+    begins_with(STAKES.c.stream),
+    (STAKES.c.until_us > bindparam("now_us", type_=BigInteger)) | STAKES.c.run.is_not(None),
 )
-_standing = begins_with(STAKES.c.stream), (STAKES.c.until_us > bindparam("now_us", type_=BigInteger)) | STAKES.c.run.is_not(None)
 _CLAIMED = Statement(
     select(STAKES.c.stream).where(*_standing).distinct().order_by(STAKES.c.stream).limit(bindparam("limit"))
 )
@@ -50,7 +51,10 @@ class Marker:
 
 
 def marker(key: str, stakes: list[Stake]) -> Marker:
-    claims = [MarkerClaim(each.agent, each.sequence, to_datetime(each.until_us), each.run) for each in in_line(stakes)]
+    claims = [
+        MarkerClaim(each.agent, each.sequence, to_datetime(each.until_us), each.run)
+        for each in in_line(stakes)
+    ]
     return Marker(key, claims[0].agent if claims else None, claims)
 
 

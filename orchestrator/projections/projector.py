@@ -20,7 +20,10 @@ from orchestrator.store.connection import Connection, Row
 from orchestrator.store.statements import Insert, Statement, among, columns_from
 from orchestrator.store.tables import DECISIONS, LABELS, REGISTERS, RUNS, STAKES, TASKS
 
-_RUNS = Insert(RUNS, replace=("status", "outcome", "ended_us", "error_step", "error", "awaits", "compacted", "unconsumed"))
+_RUNS = Insert(
+    RUNS,
+    replace=("status", "outcome", "ended_us", "error_step", "error", "awaits", "compacted", "unconsumed"),
+)
 _TASKS = Insert(TASKS, replace=columns_from(TASKS, "phase"))
 _LABELS = Insert(LABELS)
 _REGISTERS = Insert(REGISTERS, replace=("version", "due_us"))

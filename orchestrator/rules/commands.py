@@ -209,7 +209,14 @@ class Checkpoint:
     emitted: Sequence[Emission] = ()
     trace: Trace = _UNTRACED
     effect: Effect = "value"
-    owns: Owned | None = None
+
+
+@dataclass(slots=True)
+class Own:
+    """Sent in the commit that makes what is owned, which has checked the claim."""
+
+    task: int
+    owned: Owned
 
 
 @dataclass(slots=True)
@@ -258,4 +265,4 @@ class Hear:
 Report = Complete | Fail | Release | Defer | Await
 Write = Checkpoint | Spawn
 Nudge = Wake | Notice | Assign | Bar | Halt | Expire
-Command = Start | Cancel | Signal | Resolve | Claim | Obey | Hear | Nudge | Report | Write
+Command = Start | Cancel | Signal | Resolve | Claim | Obey | Hear | Own | Nudge | Report | Write

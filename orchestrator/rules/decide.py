@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from orchestrator.events.types import Payload
-from orchestrator.rules import children, commands, failing, family, lease, people, run, task, waits
+from orchestrator.rules import children, commands, failing, family, lease, owning, people, run, task, waits
 from orchestrator.rules.state import RunState
 
 _RULES: dict[type, Callable[[RunState, Any, int], list[Payload]]] = {
@@ -17,6 +17,7 @@ _RULES: dict[type, Callable[[RunState, Any, int], list[Payload]]] = {
     commands.Release: task.release,
     commands.Defer: task.defer,
     commands.Checkpoint: task.checkpoint,
+    commands.Own: owning.own,
     commands.Fail: failing.fail,
     commands.Bar: failing.bar,
     commands.Halt: failing.halt,

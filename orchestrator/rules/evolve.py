@@ -7,7 +7,22 @@ from typing import Any
 from orchestrator.durations import micros
 from orchestrator.events import types as events
 from orchestrator.events.snapshots import RunSnapshot
-from orchestrator.rules import children, dropping, enqueuing, late, moves, order, passes, people, pivot, run, snapshots, undo, waits
+from orchestrator.rules import (
+    children,
+    dropping,
+    enqueuing,
+    late,
+    moves,
+    order,
+    owning,
+    passes,
+    people,
+    pivot,
+    run,
+    snapshots,
+    undo,
+    waits,
+)
 from orchestrator.rules.state import RunState, Task
 
 
@@ -70,7 +85,7 @@ def _deferred(state: RunState, event: events.TaskDeferred, at_us: int) -> Task:
     # The call is made anew, so it has its whole timeout again.
     task.paused_after_us = 0
     task.deferrals += 1
-    passes.forget_errors(task, event.forgets)
+    passes.forget(task, event.forgets)
     moves.delay(task, event.delay and at_us + micros(event.delay))
     return task
 
@@ -111,7 +126,7 @@ def _failed(state: RunState, event: events.TaskFailed, at_us: int) -> Task:
             state, task, "lost" if event.revoked else "failed", harmless=event.fault == "permanent"
         )
     task.error, task.failed_wait = event.error, event.wait
-    passes.forget_errors(task, event.forgets)
+    passes.forget(task, event.forgets)
     if event.then == "retry":
         task.owner = None
         moves.delay(task, event.retry_in and at_us + micros(event.retry_in))
@@ -169,6 +184,7 @@ _HANDLERS: dict[type, Callable[[RunState, Any, int], Task | None]] = {
     events.LeaseExpired: _expired,
     events.AnswersStored: passes.on_answers,
     events.Checkpointed: passes.on_checkpointed,
+    events.OwnershipTaken: owning.on_taken,
     events.ItemsListed: _items_listed,
     events.RoutesListed: _routes_listed,
     events.Emitted: lambda state, event, at_us: None,

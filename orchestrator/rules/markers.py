@@ -81,7 +81,9 @@ def end(state: MarkerState, sequence: int, holder: Holder) -> list[MarkerEvent]:
 def evolve(state: MarkerState, event: MarkerEvent, at_us: int) -> MarkerState:
     stakes = dict(state.stakes)
     if isinstance(event, MarkerClaimed):
-        stakes[event.agent] = Stake(event.sequence, event.agent, at_us + micros(event.ttl), event.run, event.task)
+        stakes[event.agent] = Stake(
+            event.sequence, event.agent, at_us + micros(event.ttl), event.run, event.task
+        )
     else:
         del stakes[event.agent]
     return MarkerState(state.key, state.version + 1, stakes)

@@ -2,11 +2,34 @@
 
 from typing import Literal
 
-from orchestrator.events.types import Owned
+from orchestrator.events.types import Owned, OwnershipTaken, Payload, RunEnded, UndoStarted
+from orchestrator.rules.basics import about
+from orchestrator.rules.commands import Own
 from orchestrator.rules.state import RunState, Task
 
 # `let_go`: a marker claim is an ordinary one from now on, which expires after its ttl.
 Fate = Literal["keep", "let_go", "end"]
+
+
+def own(state: RunState, command: Own, now_us: int) -> list[Payload]:
+    task = state.tasks[command.task]
+    return [] if command.owned in (task.owned or ()) else [about(task, OwnershipTaken, owned=command.owned)]
+
+
+def on_taken(state: RunState, event: OwnershipTaken, at_us: int) -> Task:
+    task = state.tasks[event.task]
+    task.owned, state.has_owned = task.owned or [], True
+    task.owned.append(event.owned)
+    return task
+
+
+def concerned(state: RunState, event: Payload, task: Task | None) -> list[Task]:
+    """The owners for which the event may have changed a fate."""
+    if type(event) in (UndoStarted, RunEnded):
+        return [each for each in state.tasks.values() if each.owned]
+    if task is None or task.id in state.open and task.role != "fallback":
+        return []
+    return [each for each in (task, task.of) if each and each.owned]
 
 
 def fate(state: RunState, task: Task, owned: Owned) -> Fate:

@@ -49,10 +49,6 @@ def on_checkpointed(state: RunState, event: events.Checkpointed, at_us: int) -> 
     remember_call(task, event, memo)
     if event.effect == "write" and task.role == "undo" and task.of is not None and task.of.debt is not None:
         task.of.debt.writes[event.name] = Memo("checkpoint", event.value, effect="write")
-    if event.owns is not None:
-        task.owned, state.has_owned = task.owned or [], True
-        if event.owns not in task.owned:
-            task.owned.append(event.owns)
     return task
 
 
@@ -76,11 +72,13 @@ def note_place(task: Task, event: CallEvent) -> None:
         task.furthest, task.forgiven, task.deferrals = event.place, task.attempts - 1, 0
 
 
-def forget_errors(task: Task, names: Iterable[str]) -> None:
-    """Those calls are made again, and if they succeed the step may go another way."""
+def forget(task: Task, names: Iterable[str]) -> None:
+    """A call that had failed is made again, and if it succeeds the step may go another way."""
     for name in names:
         if task.answers and name in task.answers:
             loosen(task, task.answers.pop(name).memos)
+        elif task.memos and name in task.memos:
+            task.memos[name] = task.memos[name]._replace(required=False)
 
 
 def loosen(task: Task, kept: int) -> None:

@@ -175,7 +175,9 @@ def _restore(state: RunState, summary: TaskSummary) -> None:
     if undo is not None:
         task.debt, task.key, task.affinity = Debt([], None, waived=undo.waived), undo.key, undo.affinity
         task.memos = {name: Memo("checkpoint", value) for name, value in undo.checkpoints.items()}
-        task.debt.writes = {name: Memo("checkpoint", value, effect="write") for name, value in undo.writes.items()}
+        task.debt.writes = {
+            name: Memo("checkpoint", value, effect="write") for name, value in undo.writes.items()
+        }
     if summary.told is not None:
         task.brood = Brood(left={}, told=set(summary.told))
     if role == "prepare":

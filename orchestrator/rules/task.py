@@ -45,7 +45,7 @@ def checkpoint(state: RunState, command: commands.Checkpoint, now_us: int) -> li
     task = state.tasks[command.task]
     if not may_write(state, task, command.name, command.fence, now_us):
         return []
-    fields = {"emitted": list(command.emitted), "effect": command.effect, "owns": command.owns}
+    fields = {"emitted": list(command.emitted), "effect": command.effect}
     return passes.call(task, command, events.Checkpointed, value=command.value, **fields)
 
 

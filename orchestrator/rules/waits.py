@@ -99,7 +99,14 @@ def on_started(state: RunState, event: events.WaitStarted, at_us: int) -> Task:
     children = [state.children[child] for child in event.children]
     pending = {child for child in children if child.status is None}
     task.wait = wait = Wait(
-        event.name, event.kind, event.signal, children, pending, event.topic, event.after_version, event.required
+        event.name,
+        event.kind,
+        event.signal,
+        children,
+        pending,
+        event.topic,
+        event.after_version,
+        event.required,
     )
     task.phase = "delayed" if event.kind == "sleep" else "waiting"
     if event.signal is not None:

@@ -3,6 +3,7 @@
 import builtins
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
+from datetime import datetime
 from typing import TYPE_CHECKING, Any, Protocol, overload
 
 from typing_extensions import TypeVar
@@ -39,6 +40,7 @@ class Context(Protocol[Input, Deps]):
 
     A wait frees the worker by raising a `BaseException`, and the step is entered again from its top
     afterwards. So each call that takes a name is remembered by it, and a name serves once in a pass.
+    What the step has read through `ctx` is remembered too, so each pass sees the same.
     """
 
     @property
@@ -71,7 +73,7 @@ class Context(Protocol[Input, Deps]):
 
     @property
     def checkpoints(self) -> Mapping[str, Any]:
-        """What is stored so far, as plain JSON. A compensation or a fallback sees its step's too."""
+        """What is stored so far, as plain JSON. In a compensation, it is what its step has stored."""
 
     @property
     def labels(self) -> Mapping[str, str]:
@@ -103,7 +105,7 @@ class Context(Protocol[Input, Deps]):
 
     @property
     def facts(self) -> "Facts":
-        """The application's facts. A write checks this claim, and an `update` happens exactly once."""
+        """The application's facts. A write checks this claim, and happens exactly once."""
 
     @property
     def markers(self) -> "Markers":
@@ -123,6 +125,9 @@ class Context(Protocol[Input, Deps]):
     def result(self, step: "Step[Any] | str") -> Any:
         """The result of a step that this one follows. That of a skipped step is None."""
 
+    def now(self) -> datetime:
+        """The time in UTC. A later pass gets the same time here."""
+
     def progress(self, done: float, total: float | None = None) -> None:
         """Shown in the step's status while it runs. It is not an event, and this does not block."""
 
@@ -139,12 +144,21 @@ class Context(Protocol[Input, Deps]):
         """`fn(session)` writes to the log's database, in the same commit as its checkpoint: exactly once."""
 
     def spawn(
-        self, name: str, saga: "Saga | str", input: Any = None, after: Iterable[Child] | Child = ()
+        self,
+        name: str,
+        saga: "Saga | str",
+        input: Any = None,
+        after: Iterable[Child] | Child = (),
+        *,
+        detach: bool = False,
     ) -> Child:
-        """Start a child run, once the children in `after` have completed."""
+        """Start a child run, once the children in `after` have completed.
+
+        With `detach`, this run neither waits for it nor undoes it.
+        """
 
     def sleep(self, name: str, duration: Duration) -> None:
-        """Wait this long, and hold no worker meanwhile."""
+        """Wait this long, and hold no worker meanwhile. A negative duration counts as none."""
 
     @overload
     def wait_for(
@@ -171,7 +185,7 @@ class Context(Protocol[Input, Deps]):
         """All the children's results. `RunFailed` as soon as one has ended without completing."""
 
     def first(self, handles: Iterable[Child], timeout: Duration | None = None) -> Any:
-        """The result of the first child to complete, or `RunFailed` if none does. The others go on."""
+        """The result of the first child to complete, or `RunFailed` if none does. The others are undone."""
 
     def call(self, name: str, saga: "Saga | str", input: Any = None, timeout: Duration | None = None) -> Any:
         """Spawn a child, and wait for its result."""
@@ -196,7 +210,13 @@ class Context(Protocol[Input, Deps]):
         """The awaitable twin of `transaction`. `fn` is a plain function, and runs in a thread."""
 
     async def aspawn(
-        self, name: str, saga: "Saga | str", input: Any = None, after: Iterable[Child] | Child = ()
+        self,
+        name: str,
+        saga: "Saga | str",
+        input: Any = None,
+        after: Iterable[Child] | Child = (),
+        *,
+        detach: bool = False,
     ) -> Child:
         """The awaitable twin of `spawn`."""
 

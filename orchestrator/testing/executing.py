@@ -17,6 +17,7 @@ from orchestrator.saga.codec import Codec
 from orchestrator.testing.faults import Kind
 from orchestrator.testing.stage import Stage
 from orchestrator.workers.context.coordinating import AttemptContext
+from orchestrator.workers.context.record import Call
 from orchestrator.workers.host import Host, Runner
 from orchestrator.workers.middleware import Middleware
 from orchestrator.workers.runner import Attempt
@@ -130,13 +131,13 @@ class _Context(AttemptContext):
         self.injected = fault
         return injected(fault)
 
-    def _store(self, command: Checkpoint, codec: Codec) -> Any:
+    def _store(self, call: Call, command: Checkpoint, codec: Codec) -> Any:
         fault = None if self.has_died else self.at_checkpoint(command.name)
         self.has_died |= fault == "dies"
         self.struck_at = command.name if fault else self.struck_at
         if fault not in (None, "dies"):
             raise self.inject(fault)
-        return super()._store(command, codec)
+        return super()._store(call, command, codec)
 
     def _commit(self, work: Callable[[Transaction], T]) -> T:
         if self.has_died:

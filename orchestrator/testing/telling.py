@@ -21,6 +21,8 @@ _WORDS = {
     "TaskDeferred": "{task} asks to be tried later",
     "LeaseExpired": "{task} loses its claim: its worker is dead or stalled",
     "LateResult": "{task} completes{result} under a lost claim, too late",
+    "LateEnding": "{task} ends under a lost claim, with no result",
+    "ChildrenDropped": "{task} ends without some children, which are undone",
     "TaskCancelled": "{task} is stopped",
     "StepSkipped": "{task} is skipped",
     "Checkpointed": "{task} stores {name!r}: {value}",

@@ -6,13 +6,16 @@ import logging
 import time
 from collections.abc import Awaitable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
+from types import AsyncGeneratorType, GeneratorType
 from typing import Any, get_args
 
+from orchestrator import running
 from orchestrator.durations import micros
 from orchestrator.engine.runs import status_at
 from orchestrator.engine.taking import Grant
-from orchestrator.errors import Permanent
+from orchestrator.errors import DefinitionError, Permanent
 from orchestrator.events.types import Scope
 from orchestrator.observing import logs, tracing
 from orchestrator.rules.commands import Complete, Defer, Fail, Report
@@ -20,8 +23,9 @@ from orchestrator.rules.state import FORWARD
 from orchestrator.saga.function import Preparation
 from orchestrator.saga.retry import RetryAfter
 from orchestrator.workers import middleware
+from orchestrator.workers.context import flows
 from orchestrator.workers.context.coordinating import AttemptContext
-from orchestrator.workers.context.outcomes import StoredDataMismatch, is_hopeless, wait_behind
+from orchestrator.workers.context.outcomes import StoredDataMismatch, Suspended, is_hopeless, wait_behind
 from orchestrator.workers.failures import failure_of
 from orchestrator.workers.host import Runner
 from orchestrator.workers.preparing import Prepared, prepare
@@ -98,6 +102,7 @@ class Attempt:
     async def _run_async(self, started: Awaitable[Any] | None) -> None:
         try:
             if started is not None:
+                self._context._record.main = flows.caller_here()
                 value = await started
             else:
                 self._begin()
@@ -109,16 +114,27 @@ class Attempt:
                 else:
                     value = await self._function.call(*arguments)
         except BaseException as error:
-            # Checkpoints that run beside the call that raised still need the claim, or would be made again.
-            while self._context._in_flight and not self._context.cancelled:
-                await asyncio.sleep(0.005)
+            await self._finish_calls()
             self._failed(error)
         else:
+            if self._context._waiting is not None:
+                await self._finish_calls()
             self._returned(value)
+
+    async def _finish_calls(self) -> None:
+        """Those beside the one that ended the pass still need the claim, or they would be made again."""
+        calls = self._context._in_flight
+        while calls:
+            if self._future is not None and self._future.cancelled():
+                for call in list(calls):
+                    call.cancel()
+            with suppress(asyncio.CancelledError):
+                await asyncio.sleep(0.005)
 
     def _begin(self) -> None:
         self._began = time.monotonic()
-        logs.current.set(self._context)
+        running.current.set(self._context)
+        self._context._record.main = flows.caller_here()
         if logger.isEnabledFor(logging.DEBUG):
             grant = self._grant
             logger.debug(
@@ -133,7 +149,8 @@ class Attempt:
 
     def _deliver(self, report: Report) -> None:
         # This thread may go on to commit for others.
-        logs.current.set(None)
+        running.current.set(None)
+        self._context._is_over = True
         self._runner.deliver(self._grant, report)
 
     def _arguments(self) -> tuple[Any, ...]:
@@ -155,6 +172,7 @@ class Attempt:
             return value
 
         async def settle() -> Any:
+            self._context._record.main = flows.caller_here()
             return await value
 
         self._future = self._runner.loop.submit(settle())
@@ -162,15 +180,20 @@ class Attempt:
 
     def _returned(self, value: Any) -> None:
         grant, context, task = self._grant, self._context, self._grant.task
-        if context._waiting is not None:
-            # The step has swallowed the exception of its wait, so what it returns is not its result.
-            self._deliver(context._waiting)
+        if context._record.unmet and not (context._waiting or context.cancelled):
+            with suppress(StoredDataMismatch):
+                context._record.check_end()
+        if context._waiting is not None or context._record.fault is not None:
+            # The step may have swallowed the exception, so what it returns is not its result.
+            self._failed(Suspended())
             return
         complete = Complete(
             task.id, grant.fence, None, context._emitted, took_us=micros(time.monotonic() - self._began)
         )
-        complete.expect = context._expected
+        complete.expect, complete.refused = context._expected, context._refused
         try:
+            if task.role not in FORWARD and isinstance(value, GeneratorType | AsyncGeneratorType):
+                raise DefinitionError(f"{self._function.what} gave a generator, so its code has not run.")
             if type(value) is Prepared:
                 complete.result, complete.pages = value.result, value.pages
                 complete.model, complete.routes = value.model, value.routes
@@ -201,13 +224,14 @@ class Attempt:
 
     def _failed(self, error: BaseException) -> None:
         task, fence = self._grant.task.id, self._grant.fence
-        causes = _leaves(error)
-        report: Report | None = self._context._waiting
+        context, record = self._context, self._context._record
+        causes = _leaves(error := record.fault or error)
+        report: Report | None = None if record.fault else context._waiting
         asked = [cause for cause in causes if isinstance(cause, RetryAfter)]
         if report is None and len(asked) == len(causes):
             widest = max((each.scope for each in asked), key=get_args(Scope).index)
-            report = Defer(task, fence, max(each.duration for each in asked), widest)
-        if report is not None:
+            report = Defer(task, fence, max(each.duration for each in asked), widest, record.forgets(error))
+        if report is not None and not context._refused:
             self._deliver(report)
             return
         # Only a lone Permanent says that the attempt did nothing.
@@ -221,10 +245,12 @@ class Attempt:
                 hopeless=any(permanent) or any(map(is_hopeless, causes)),
                 escalate=any(isinstance(cause, StoredDataMismatch) for cause in causes),
                 wait=next(filter(None, map(wait_behind, causes)), None),
+                forgets=() if record.fault else record.forgets(error),
             )
         )
 
     def _report(self, fail: Fail) -> None:
+        fail.refused = self._context._refused
         grant, how = self._grant, f"{fail.error.type}: {fail.error.message!r}"
         if self._future is not None and self._future.cancelled():
             how = "it was cancelled, having lost its claim to a timeout, a lease expiry or an undo"

@@ -178,7 +178,9 @@ class Slots(Rider):
         return None if program is None else program.graph
 
     def _free(self) -> int:
-        return 0 if self.stopping or not self.seat.may_claim else self._settings.concurrency - len(self.held)
+        if self.stopping or not self.seat.may_claim or self.stragglers.any_ending():
+            return 0
+        return self._settings.concurrency - len(self.held)
 
     def _has_business(self) -> bool:
         if self.incoming:
@@ -251,7 +253,8 @@ class Slots(Rider):
             else:
                 self.held[grant] = self._begin(grant)
         self.seat.took(answer.grants)
-        empty, until = not (self.held or self.reports or contended), self._settings.until
+        is_busy = self.held or self.reports or contended or self.stragglers.any_ending()
+        empty, until = not is_busy, self._settings.until
         drained = (
             until == "drained"
             and request.ask_if_idle

@@ -6,6 +6,8 @@ from orchestrator.workers.runner import Attempt
 
 # One that is merely slow gets this long, or a shorter lease, to bring its late result.
 _SLOW_S = 5.0
+# A coroutine that was cancelled ends at once, unless it resists.
+_ENDING_S = 0.25
 
 
 class Stragglers:
@@ -19,6 +21,11 @@ class Stragglers:
 
     def forget(self, grant: Grant) -> None:
         self._lost.pop(grant, None)
+
+    def any_ending(self) -> bool:
+        """A compensation that began before such an attempt had ended would have to be made again."""
+        lost = list(self._lost.values())
+        return any(attempt.is_on_loop and steady() - since < _ENDING_S for attempt, since in lost)
 
     def hung(self) -> dict[Grant, Attempt]:
         self._lost = {grant: each for grant, each in self._lost.items() if each[0].lingers()}

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from functools import partial
 from queue import Empty, SimpleQueue
 
@@ -13,7 +14,8 @@ from orchestrator.engine import roster
 from orchestrator.engine.exchange import record_all
 from orchestrator.engine.taking import Grant
 from orchestrator.errors import OrchestratorError, StoreError
-from orchestrator.rules.commands import Complete, Report
+from orchestrator.events.types import Failure
+from orchestrator.rules.commands import Complete, Fail, Release, Report
 from orchestrator.rules.liveness import Said
 from orchestrator.store.connection import Topic
 from orchestrator.store.database import Unreachable
@@ -34,6 +36,7 @@ _RESTART_S = 60.0
 _RETRY_S = 0.1
 # Nothing renews a worker while its lifespan is entered, so it has this long before it is taken for dead.
 _START_S = 300.0
+_LEFT = Failure(type="LeaseLost", message="The step began to wait after its worker had stopped.")
 
 
 class Worker:
@@ -194,13 +197,17 @@ class Worker:
             self._slots.listed_as = state
 
     def _record_leftovers(self) -> None:
-        """A result that comes after the worker has gone is still recorded, so that it can be undone."""
+        """What ends after the worker has gone is still recorded, so that it can be undone."""
         results: list[tuple[Grant, Report]] = []
         with suppress(IndexError):
             while True:
                 grant, report = self._slots.incoming.popleft()
                 if isinstance(report, Complete):
                     results.append((grant, report))
+                elif isinstance(report, Fail):
+                    results.append((grant, replace(report, only_if_late=True)))
+                elif not isinstance(report, Release):
+                    results.append((grant, Fail(report.task, report.fence, _LEFT, only_if_late=True)))
         try:
             if results:
                 self._engine.commit(partial(record_all, claimant=self._slots.claimant, reports=results))

@@ -85,7 +85,7 @@ class History:
         elif isinstance(event, events.TaskClaimed):
             home, ready = self._homes.pop(task, None), self._ready.pop(task, at)
             self._stints[stream, event.fence] = Stint(event, self._lane(stream, event), home, ready, at)
-        elif stint and isinstance(event, events.LateResult):
+        elif stint and isinstance(event, events.LateResult | events.LateEnding):
             stint.late = at
         elif stint and stint.ended == math.inf and isinstance(event, _ENDING):
             stint.ended, stint.expired = at, isinstance(event, events.LeaseExpired)

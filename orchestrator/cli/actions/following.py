@@ -115,6 +115,7 @@ def _line(event: Event) -> Text | None:
 _VERBS = {
     "LeaseExpired": "expired",
     "LateResult": "late",
+    "LateEnding": "late",
     "StepSkipped": "skipped",
     "TaskCancelled": "cancelled",
     "TaskEscalated": "escalated",

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from orchestrator.engine.coordination import decisions, facts, waking
+from orchestrator.engine.coordination import decisions, facts, owning, waking
 from orchestrator.engine.holdings import Estranged
 from orchestrator.engine.streams import Stream
 from orchestrator.engine.transaction import Transaction
@@ -58,6 +58,8 @@ def attend(transaction: Transaction, stream_id: str, tokens: list[str], actor: s
             stream = transaction.get(stream_id)
             for task in list(stream.state.open.values()):
                 _catch_up(transaction, stream, task, actor, lock=False)
+            if stream.state.has_owned:
+                owning.settle(transaction, stream, list(stream.state.tasks.values()), actor)
         elif version := _version(transaction, stream_id):
             # If it leaves a new reminder, that goes to the back, and so holds up no others.
             moved = waking.wake(transaction, stream_id, version, actor)

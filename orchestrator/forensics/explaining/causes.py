@@ -10,7 +10,7 @@ from orchestrator.events.envelope import Record
 from orchestrator.events.types import Payload
 from orchestrator.forensics.explaining.incidents import Cause, Incident, cause, is_incident, quoted, told
 from orchestrator.rules.naming import name_of, task_name
-from orchestrator.rules.state import DEADLINE, RunState
+from orchestrator.rules.state import DEADLINE, Child, RunState
 from orchestrator.rules.undo import is_recalled
 from orchestrator.store.database import Database
 from orchestrator.wording import capital, counted
@@ -84,13 +84,15 @@ class Chain:
             )
         elif isinstance(event, events.TaskCompleted) and event.compensation:
             self._note_undone(record, "step", event.step)
-        elif isinstance(event, events.ChildEnded) and is_recalled(state.children[event.child]):
+        elif isinstance(event, events.ChildEnded) and _is_undone(state.children[event.child]):
             if event.status != "abandoned":
                 self._note_undone(record, "child run", event.child)
         elif is_incident(event):
             self._incidents[event.task].append(Incident(record, event, self._claims.get(event.task)))
             self._is_past_pivot |= isinstance(event, events.TaskEscalated) and event.why == "pivot"
-            if event.compensation or isinstance(event, events.TaskEscalated | events.LateResult):
+            if event.compensation or isinstance(
+                event, events.TaskEscalated | events.LateResult | events.LateEnding
+            ):
                 self._culprits |= {each.id: None for each in (task, task.of) if each}
 
     def _note_undone(self, record: Record, noun: str, name: str) -> None:
@@ -118,6 +120,10 @@ class Chain:
             yield incident.record.version, found
 
 
+def _is_undone(child: Child) -> bool:
+    return child.dropped or is_recalled(child)
+
+
 def _turn(state: RunState, record: Record, event: Payload) -> str:
     match event:
         case events.RunStarted():
@@ -140,7 +146,9 @@ def _turn(state: RunState, record: Record, event: Payload) -> str:
             return f"The run was abandoned: {quoted(event.reason)}"
         case events.RunEnded():
             age = in_words(max(record.at_us - state.created_us, 0) / 1e6)
-            return f"Run {state.id!r} ended as {event.status}, {age} after its start."
+            left = [f"{name!r} ({count:,})" for name, count in islice(event.unconsumed.items(), _MAX_NAMED)]
+            signals = f" No step consumed these signals: {', '.join(left)}." if left else ""
+            return f"Run {state.id!r} ended as {event.status}, {age} after its start.{signals}"
     return "The run was reopened, since there was more to undo."
 
 

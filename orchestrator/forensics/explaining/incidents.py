@@ -63,6 +63,7 @@ def is_incident(event: Payload) -> bool:
         | events.TaskEscalated
         | events.EscalationResolved
         | events.LateResult
+        | events.LateEnding
         | events.ResultDisputed,
     )
 
@@ -101,6 +102,8 @@ def told(database: Database, state: RunState, incident: Incident) -> Iterator[Ca
                 record,
                 f"{record.actor!r} gave a result for {name} after it had lost its claim.",
             )
+        case events.LateEnding():
+            yield cause(record, f"{record.actor!r} went on with {name} after it had lost its claim.")
         case events.ResultDisputed():
             yield cause(record, f"A late result of {name} differs from the recorded one.")
         case events.WaitEnded(outcome="failed"):

@@ -1,22 +1,26 @@
 """A step as the author of facts, markers and decisions."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from orchestrator.coordination.author import Author, Job, Written
+from orchestrator.coordination.author import Author, Job, Stored, Written
 from orchestrator.engine.transaction import Transaction
-from orchestrator.errors import OrchestratorError
+from orchestrator.errors import Conflict, OrchestratorError
+from orchestrator.events.types import Effect
 from orchestrator.projections.facts import at_versions
-from orchestrator.rules.basics import require_claim
+from orchestrator.rules.basics import require_claim, require_leave
 from orchestrator.rules.commands import Checkpoint
 from orchestrator.rules.decisions.commands import Read
 from orchestrator.rules.facts import Origin
+from orchestrator.rules.keys import digest
 from orchestrator.rules.state import Memo
+from orchestrator.running import Asked
 from orchestrator.saga.fact import Fact
-from orchestrator.workers.context.outcomes import Suspended, checking, misuse
-from orchestrator.workers.context.storing import Storing
+from orchestrator.workers.context.calling import Calling
+from orchestrator.workers.context.outcomes import checking, misuse
+from orchestrator.workers.context.record import Call
 from orchestrator.workers.context.values import decode
 
 T = TypeVar("T")
@@ -25,11 +29,11 @@ T = TypeVar("T")
 class StepAuthor(Author):
     """Each write checks the attempt's claim, under its run's lock and in the write's own commit."""
 
-    def __init__(self, context: Storing) -> None:
+    def __init__(self, context: Calling) -> None:
         host = context._runner.host
         super().__init__(lambda: host.engine, context.worker, host.fact_types, host.max_value_bytes)
         self.reading = Read(context.run_id, context.step)
-        self._context = context
+        self._context, self._record = context, context._record
 
     def checking(self) -> AbstractContextManager[None]:
         return checking()
@@ -41,67 +45,120 @@ class StepAuthor(Author):
         fact: Fact = decode(lambda fact, _: self.types.decode(fact), stored, f"Fact {stored.key!r}")
         return fact
 
+    def answer(self, question: tuple[Any, ...], get: Callable[[], T], stored: Stored[T]) -> T:
+        return self._context._answer(f"{question[0]} {digest(*question)[:12]}", get, *stored)
+
     def commit(self, job: Job[T], *, has_effect: bool = True) -> T:
         self._admit(has_effect)
-        return self._context._commit(lambda transaction: job(transaction, self._origin(transaction)))
-
-    def say(self, job: Job[OrchestratorError | None], stem: str) -> None:
-        def said(transaction: Transaction) -> OrchestratorError | None:
-            if (refusal := job(transaction, self._origin(transaction))) is None:
-                self._note(transaction, name, None)
-            return refusal
-
-        self._admit(has_effect=True)
-        with self._context._numbering(stem) as name, self._context._naming(name, "checkpoint") as memo:
-            if memo is None and (refusal := self._context._commit(said)):
-                raise refusal
-            self._context._memos[name] = Memo("checkpoint", None)
-
-    def write(self, job: Job[Written], name: str | None) -> Written:
-        context, grant = self._context, self._context._grant
-        assert name is not None
-
-        def remembered(transaction: Transaction) -> Written:
-            if memo := (transaction.get(grant.stream).state.tasks[grant.task.id].memos or {}).get(name):
-                transaction.flush()
-                return at_versions(transaction.connection, memo.value)
-            written = job(transaction, self._origin(transaction))
-            self._note(transaction, name, _versions(written))
-            return written
-
-        self._admit(has_effect=True)
-        written = context._commit(remembered)
-        context._memos[name] = Memo("checkpoint", _versions(written))
-        return written
-
-    def once(self, stem: str, name: str | None, attempt: Callable[[str | None], Written]) -> Written:
-        with self._context._numbering(stem, name) as name, self._context._naming(name, "checkpoint") as memo:
-            return attempt(name) if memo is None else self.read(partial(at_versions, versions=memo.value))
-
-    def _note(self, transaction: Transaction, name: str, value: object) -> None:
-        grant = self._context._grant
-        transaction.execute(
-            transaction.get(grant.stream), Checkpoint(grant.task.id, grant.fence, name, value), self.actor
+        return self._context._commit(
+            lambda transaction: job(transaction, self._origin(transaction, is_new=has_effect))
         )
 
-    def _admit(self, has_effect: bool) -> None:
-        context = self._context
-        if context._waiting is not None:
-            raise Suspended
-        context._refuse_in_transaction("ctx.facts, ctx.markers or ctx.decisions")
-        if has_effect:
-            context._require_effects("facts, ctx.markers or ctx.decisions to write")
+    def request(
+        self,
+        stem: str,
+        job: Job[T | OrchestratorError],
+        stored: Stored[T],
+        *,
+        asked: Any = None,
+        is_new: bool = True,
+    ) -> T:
+        self._admit(has_effect=True)
+        with self._record.numbering(stem) as name, self._context._calling(name, "checkpoint") as call:
+            if asked is not None:
+                self._record.compare(call, Asked(asked))
+            if call.memo is not None:
+                return stored.load(call.memo.value)
+            self._context._check_order(call)
+            return self._commit_call(call, job, stored, "request", is_new=is_new)
 
-    def _origin(self, transaction: Transaction) -> Origin:
+    def put(self, stem: str, values: Any, by_content: str, attempt: Callable[[], Written]) -> Written:
+        # Format 1 named a put by all that it said.
+        if memo := self._record.memos.get(by_content):
+            return self._written.load(memo.value)
+        numbered = self._context._stem(stem)
+        try:
+            return self.once(numbered, None, attempt, values if numbered == stem else None)
+        except Conflict as conflict:
+            if not hasattr(conflict, "current"):
+                conflict.current = self._written.load(vars(conflict)["versions"])
+            raise
+
+    def once(
+        self, stem: str, name: str | None, attempt: Callable[[], Written], values: Any = None
+    ) -> Written:
+        with self._record.numbering(stem, name) as name, self._context._calling(name, "checkpoint") as call:
+            if values is not None:
+                self._record.compare(call, Asked(values, partial(self._values_in, call.memo)))
+            if call.memo is not None:
+                return self._written.load(call.memo.value)
+            self._context._check_order(call)
+            try:
+                return attempt()
+            except Conflict as conflict:
+                # If the step catches it, this is how a later pass gets the same facts.
+                with suppress(AttributeError):
+                    vars(conflict)["versions"] = self._written.store(conflict.current)
+                raise
+
+    def write(self, job: Job[Written]) -> Written:
+        self._admit(has_effect=True)
+        return self._commit_call(self._record.scope, job, self._written, "write")
+
+    @property
+    def _written(self) -> Stored[Written]:
+        return Stored(
+            lambda written: {key: fact.version for key, fact in written.items()},
+            lambda versions: self.read(partial(at_versions, versions=versions)),
+        )
+
+    def _values_in(self, memo: Memo | None) -> dict[str, Any] | None:
+        return memo and {key: fact.value for key, fact in self._written.load(memo.value).items()}
+
+    def _commit_call(
+        self,
+        call: Call,
+        job: Job[T | OrchestratorError],
+        stored: Stored[T],
+        effect: Effect,
+        *,
+        is_new: bool = True,
+    ) -> T:
+        """A refusal that the job gives is raised after the commit, which keeps what else the job did."""
+        grant = self._context._grant
+
+        def once(transaction: Transaction) -> tuple[Memo | None, Callable[[], T | OrchestratorError]]:
+            stream = transaction.get(grant.stream)
+            task = stream.state.tasks[grant.task.id]
+            # An earlier try has committed, though its answer was lost.
+            if memo := (task.memos or {}).get(call.name):
+                return memo, partial(stored.load, memo.value)
+            outcome = job(transaction, self._origin(transaction, is_new=is_new))
+            if not isinstance(outcome, OrchestratorError):
+                value, trace = stored.store(outcome), call.trace()
+                command = Checkpoint(task.id, grant.fence, call.name, value, (), trace, effect)
+                transaction.execute(stream, command, self.actor)
+            return (task.memos or {}).get(call.name), lambda: outcome
+
+        memo, give = self._context._commit(once)
+        if memo is not None:
+            self._record.stored(call, memo)
+        if isinstance(outcome := give(), OrchestratorError):
+            raise outcome
+        return outcome
+
+    def _admit(self, has_effect: bool) -> None:
+        self._context._require_going("ctx.facts, ctx.markers or ctx.decisions")
+        if has_effect:
+            self._context._require_effects("facts, ctx.markers or ctx.decisions to write")
+
+    def _origin(self, transaction: Transaction, *, is_new: bool) -> Origin:
+        """What `is_new` is refused after a cancel."""
         grant = self._context._grant
         stream = transaction.get(grant.stream)
         transaction.catch_up(stream, self.actor)
         task = stream.state.tasks[grant.task.id]
-        require_claim(stream.state, task, grant.fence, transaction.now_us)
+        (require_leave if is_new else require_claim)(stream.state, task, grant.fence, transaction.now_us)
         source = (transaction.peek(stream.root) or stream).state.source
         depth = source.depth if source else 0
         return Origin(self.actor, stream.state.id, task.node.name, task.id, depth, task.role == "hook")
-
-
-def _versions(written: Written) -> dict[str, int]:
-    return {key: fact.version for key, fact in written.items()}

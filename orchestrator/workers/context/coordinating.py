@@ -47,8 +47,7 @@ class AttemptContext(Waiting):
     ) -> Fact:
         with checking():
             key, after_version = arguments.key(key), check_int(after_version, "after_version", 0, MAX_COUNT)
-        # Not named by the version, since a later pass may have read a later one.
-        with self._numbering(f"fact {brief(key)}", name) as name:
+        with self._record.numbering(f"fact {brief(key)}", name) as name:
             memo = self._wait(name, "fact", timeout, topic=key, after_version=after_version)
         with outcome_of(name):
             if memo.outcome == "timed_out":
@@ -61,7 +60,7 @@ class AttemptContext(Waiting):
         with checking():
             id = check_name(id.id if isinstance(id, Decision) else id, "A decision's id")
         while True:
-            with self._numbering(f"decision {brief(id)}") as name:
+            with self._record.numbering(f"decision {brief(id)}") as name:
                 memo = self._wait(name, "decision", timeout, topic=id)
             with outcome_of(name):
                 if memo.outcome == "timed_out":
@@ -80,18 +79,13 @@ class AttemptContext(Waiting):
 
     def _outcome(self, decision_id: str, name: str) -> DecisionStatus | None:
         """It is read only now, so it may have been overridden since the wait ended, or its award given up."""
-        version = 0
-        if name not in self._memos:
-            status = Decision(self._author, decision_id)._settle()
-            if status.kind != "auction":
-                return status
-            version = status.version if status.state in ("decided", "withdrawn") else 0
-        # Only an award can change once it is read, and each pass of the step must see the same.
-        if version := self.checkpoint(name, lambda: version):
-            return status_of(
-                self._author.read(partial(queries.fold, decision_id=decision_id, version=version))
-            )
-        return None
+        decision = Decision(self._author, decision_id)
+        # Format 1 kept the version that it had read in a checkpoint.
+        if memo := self._record.memos.get(name):
+            fold = partial(queries.fold, decision_id=decision_id, version=memo.value)
+            return status_of(self._author.read(fold)) if memo.value else None
+        status = decision._answer("outcome", decision._settle)
+        return status if status.kind != "auction" or status.state in ("decided", "withdrawn") else None
 
     @cached_property
     def _author(self) -> StepAuthor:

@@ -60,3 +60,14 @@ def checking() -> Iterator[None]:
     except (DefinitionError, InvalidInput, LimitExceeded, NotFound) as error:
         hopeless(error)
         raise
+
+
+def causes_of(error: BaseException) -> list[BaseException]:
+    """It, and all that it wraps or was raised in the handling of."""
+    found, pending = {}, [error]
+    while pending:
+        if id(each := pending.pop()) not in found:
+            found[id(each)] = each
+            pending += [inner for inner in (each.__cause__, each.__context__) if inner is not None]
+            pending += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+    return list(found.values())

@@ -2,66 +2,56 @@
 
 import asyncio
 import inspect
-import threading
-from collections import Counter
+import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
 from copy import deepcopy
 from functools import cached_property, partial
-from time import sleep
-from typing import Any, TypeVar
+from typing import Any
 
 from sqlalchemy import CursorResult
 from sqlmodel import Session
 
 from orchestrator.clock import steady
-from orchestrator.engine.taking import Grant
-from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import InvalidInput, LeaseLost, LimitExceeded
 from orchestrator.events.catalog import EVENT_TYPES
-from orchestrator.events.types import Emission
+from orchestrator.events.types import Effect, Emission
 from orchestrator.limits import MAX_EMITTED, check_name
-from orchestrator.rules.commands import Await, Checkpoint, Write
-from orchestrator.rules.lanes import brief
+from orchestrator.rules.commands import Checkpoint
+from orchestrator.rules.passes import checkpoints_in
 from orchestrator.rules.state import Memo
 from orchestrator.saga import callables
 from orchestrator.saga.codec import Codec, codec_of, plain
 from orchestrator.saga.function import Function
-from orchestrator.saga.program import Program
-from orchestrator.store.database import LOCK_WAIT_S, Unreachable
 from orchestrator.twins import awaitable
-from orchestrator.workers.context.outcomes import StoredDataMismatch, Suspended, checking, hopeless, misuse
-from orchestrator.workers.context.values import Values, decode
-from orchestrator.workers.host import Runner
+from orchestrator.workers.context import flows
+from orchestrator.workers.context.calling import Calling
+from orchestrator.workers.context.outcomes import checking, hopeless, misuse
+from orchestrator.workers.context.record import Call, CutShort
+from orchestrator.workers.context.values import decode
 
-T = TypeVar("T")
-
-# What the function of each checkpoint under way has emitted. A later pass does not call it again.
-_captures: ContextVar[tuple[list[Emission], ...]] = ContextVar("captures", default=())
-# The name of the innermost of those checkpoints.
-_within = ContextVar("within", default="")
-_numbering_lock = threading.Lock()
-_in_transaction = ContextVar("in_transaction", default=False)
+# How long a new checkpoint gives what runs beside it to get back to a wait that is over.
+_CATCH_UP_S = {True: 1.0, False: 10.0}
 
 
-class Storing(Values):
-    # The wait that ends this pass, once there is one.
-    _waiting: Await | None = None
-    # How many calls of `acheckpoint` are under way.
-    _in_flight = 0
+class Storing(Calling):
+    # The checkpoints that were made after the claim was lost.
+    _refused: dict[str, Any] | None = None
 
-    def __init__(self, runner: Runner, grant: Grant, program: Program) -> None:
-        """Called just after the claim's commit, when the task holds only what is stored."""
-        self._runner, self._grant, self._program = runner, grant, program
-        self._memos = grant.task.memos.copy() if grant.task.memos else {}
-        self._used: dict[str, object] = {}
-        self._emitted: list[Emission] = []
+    @cached_property
+    def _emitted(self) -> list[Emission]:
+        return []
 
     @property
     def checkpoints(self) -> Mapping[str, Any]:
-        memos = self._inherited() | self._memos
-        return {name: deepcopy(memo.value) for name, memo in memos.items() if memo.kind == "checkpoint"}
+        task, record = self._grant.task, self._record
+        found = checkpoints_in(task.of.memos.copy()) if task.of and task.of.memos else {}
+        if task.role != "undo":
+            # It may now leave out a call whose value it has seen here.
+            record.excuse(iter(own := checkpoints_in(record.memos.copy())))
+            found |= own
+        elif task.of and task.of.refused and task.undoes in task.of.refused:
+            found |= task.of.refused[task.undoes]
+        return deepcopy(found)
 
     def emit(self, type: str, data: Any = None) -> None:
         with checking():
@@ -74,32 +64,30 @@ class Storing(Values):
             self._keep([Emission(type=type, data=stored)])
 
     def checkpoint(self, name: str, fn: Callable[[], Any], type: Any = None) -> Any:
-        with self._naming(name, "checkpoint", inherit=self.role == "undo") as memo:
+        with self._calling(name, "checkpoint") as call:
             codec = self._codec(name, fn, (), type)
-            if memo is None:
-                with _capturing(name) as emitted:
-                    value = fn()
-                if inspect.isawaitable(value):
-                    getattr(value, "close", int)()
-                    raise misuse(
-                        f"Checkpoint {name!r} has an async function. Use `await ctx.acheckpoint(...)`."
-                    )
-                return self._store(self._command(name, value, codec, emitted), codec)
-            return self._recall(name, memo, codec)
+            if call.memo is not None:
+                return self._recall(name, call.memo, codec)
+            if not call.is_main and flows.current_task() is None:
+                for pause_s in self._catching_up(call):
+                    time.sleep(pause_s)
+            if call.is_main or flows.current_task() is None:
+                self._record.check_order(call)
+            self._require_leave()
+            value = fn()
+            if inspect.isawaitable(value):
+                getattr(value, "close", int)()
+                raise misuse(f"Checkpoint {name!r} has an async function. Use `await ctx.acheckpoint(...)`.")
+            return self._store(call, self._command(call, value, codec), codec)
 
     async def acheckpoint(self, name: str, fn: Callable[[], Any], type: Any = None) -> Any:
-        with self._naming(name, "checkpoint", inherit=self.role == "undo") as memo:
-            codec = self._codec(name, fn, (), type)
-            if memo is not None:
-                return self._recall(name, memo, codec)
-            self._in_flight += 1
-            try:
-                with _capturing(name) as emitted:
-                    value = fn()
-                    value = await value if inspect.isawaitable(value) else value
-                return await asyncio.to_thread(self._store, self._command(name, value, codec, emitted), codec)
-            finally:
-                self._in_flight -= 1
+        try:
+            return await self._see_through(partial(self._acheckpoint, name, fn, type))
+        except CutShort as error:
+            if flows.caller().flow is not self._record.main.flow:
+                # Whoever cancelled it then is about to do so again.
+                await asyncio.sleep(error.after_s + 1)
+            raise
 
     def transaction(self, name: str, fn: Callable[[Session], Any], type: Any = None) -> Any:
         self._require_effects("transaction")
@@ -107,22 +95,20 @@ class Storing(Values):
             raise misuse(
                 f"Transaction {name!r} must have a plain function. `atransaction` runs it in a thread."
             )
-        with self._naming(name, "checkpoint") as memo:
+        with self._calling(name, "checkpoint") as call:
             codec = self._codec(name, fn, ("session",), type)
-            if memo is not None:
-                return self._recall(name, memo, codec)
+            if call.memo is not None:
+                return self._recall(name, call.memo, codec)
+            self._check_order(call)
+            self._require_leave()
+            call.in_transaction = True
 
             def work(session: Session) -> Checkpoint:
-                token = _in_transaction.set(True)
-                try:
-                    with _capturing(name) as emitted:
-                        value = fn(session)
-                finally:
-                    _in_transaction.reset(token)
+                value = fn(session)
                 # So that a new row has its generated key.
                 session.flush()
                 only_wrote = isinstance(value, CursorResult) and not value.returns_rows
-                return self._command(name, None if only_wrote else value, codec, emitted)
+                return self._command(call, None if only_wrote else value, codec, "write")
 
             kept = len(self._emitted)
             try:
@@ -132,7 +118,8 @@ class Storing(Values):
                 # What was rolled back has not happened.
                 del self._emitted[kept:]
                 raise
-            return self._remember(name, stored, codec)
+            self._record.stored(call, Memo("checkpoint", stored, attempt=self._grant.attempt))
+            return self._decode(name, stored, codec)
 
     atransaction = awaitable(transaction)
 
@@ -142,66 +129,24 @@ class Storing(Values):
     async def aprogress(self, done: float, total: float | None = None) -> None:
         self.progress(done, total)
 
-    @contextmanager
-    def _naming(self, name: str, kind: str, *, inherit: bool = False) -> Iterator[Memo | None]:
-        """Gives what is stored under the name. A call that fails with nothing stored leaves the name free."""
-        if self._waiting is not None:
-            raise Suspended
-        self._refuse_in_transaction(name)
-        with checking():
-            check_name(name, "The name of a checkpoint, child or wait")
-        if self._used.setdefault(name, mine := object()) is not mine:
-            raise misuse(
-                f"Step {self.step!r} uses the name {name!r} twice in one pass. In a loop, number it."
-            )
-        memo = self._memos.get(name)
-        if memo is not None and memo.kind != kind:
-            raise StoredDataMismatch(
-                f"{name!r} is stored as a {memo.kind}, but the code now has it as a {kind}."
-            )
-        if memo is None and inherit and (theirs := self._inherited().get(name)) and theirs.kind == kind:
-            memo = theirs._replace(emitted=())
-        try:
-            yield memo
-        except Exception:
-            if name not in self._memos:
-                del self._used[name]
-            raise
+    async def _acheckpoint(self, name: str, fn: Callable[[], Any], type: Any) -> Any:
+        with self._calling(name, "checkpoint") as call:
+            codec = self._codec(name, fn, (), type)
+            if call.memo is not None:
+                return self._recall(name, call.memo, codec)
+            for pause_s in self._catching_up(call):
+                await asyncio.sleep(pause_s)
+            self._record.check_order(call)
+            await asyncio.to_thread(self._require_leave)
+            value = fn()
+            value = await value if inspect.isawaitable(value) else value
+            store = partial(asyncio.to_thread, self._store, call, self._command(call, value, codec), codec)
+            return await flows.see_through(store, self._in_flight, lambda: True)
 
-    @contextmanager
-    def _numbering(self, stem: str, given: str | None = None) -> Iterator[str]:
-        """For a call without a name: its stem, and how often this pass has made such a call before.
-
-        Those within a checkpoint are counted apart, since a later pass leaves them out.
-        """
-        if given is not None:
-            yield given
-            return
-        stem = f"{stem} in {brief(_within.get())}" if _within.get() else stem
-        with _numbering_lock:
-            number = self._numbers[stem] = self._numbers[stem] + 1
-        try:
-            yield (name := f"{stem} {number}")
-        except Exception:
-            with _numbering_lock:
-                self._numbers[stem] -= name not in self._memos and self._numbers[stem] == number
-            raise
-
-    @cached_property
-    def _numbers(self) -> Counter[str]:
-        return Counter()
-
-    def _refuse_in_transaction(self, name: str) -> None:
-        if _in_transaction.get():
-            raise misuse(f"{name!r} is asked for inside a transaction, which can only use its session.")
-
-    def _inherited(self) -> dict[str, Memo]:
-        of = self._grant.task.of
-        return dict(of.memos or ()) if of else {}
-
-    def _require_effects(self, call: str) -> None:
-        if self.role in ("prepare", "fallback"):
-            raise misuse(f"A preparation and a fallback are never undone, so they cannot use ctx.{call}.")
+    def _catching_up(self, call: Call) -> Iterator[float]:
+        until = steady() + _CATCH_UP_S[call.is_main]
+        while not call.is_free and self._record.awaits_wait() and steady() < until:
+            yield 0.005
 
     def _codec(self, name: str, fn: Callable[..., Any], parameters: tuple[str, ...], given: Any) -> Codec:
         what = f"Checkpoint {name!r}"
@@ -210,63 +155,34 @@ class Storing(Values):
                 return codec_of(given, what)
             return Function(fn, parameters, what).codec()
 
-    def _command(self, name: str, value: Any, codec: Codec, emitted: list[Emission]) -> Checkpoint:
+    def _command(self, call: Call, value: Any, codec: Codec, effect: Effect = "value") -> Checkpoint:
+        what, limit = f"The value of checkpoint {call.name!r}", self._runner.host.max_value_bytes
         with checking():
-            stored = codec.store(
-                value, f"The value of checkpoint {name!r}", self._runner.host.max_value_bytes
-            )
-        return Checkpoint(self._grant.task.id, self.fence, name, stored, emitted)
+            stored = codec.store(value, what, limit)
+        return Checkpoint(
+            self._grant.task.id, self.fence, call.name, stored, call.emitted, call.trace(), effect
+        )
 
-    def _store(self, command: Checkpoint, codec: Codec) -> Any:
-        return self._remember(command.name, self._write(command).value, codec)
-
-    def _remember(self, name: str, stored: Any, codec: Codec) -> Any:
-        self._memos[name] = Memo("checkpoint", stored)
-        return decode(codec.decode, stored, f"The stored value of checkpoint {name!r}")
+    def _store(self, call: Call, command: Checkpoint, codec: Codec) -> Any:
+        try:
+            return self._decode(call.name, self._write(call, command).value, codec)
+        except LeaseLost:
+            # Its effect has happened, and a compensation needs to know.
+            vars(self).setdefault("_refused", {})[call.name] = command.value
+            raise
 
     def _recall(self, name: str, memo: Memo, codec: Codec) -> Any:
         self._keep(list(memo.emitted))
-        return decode(codec.decode, memo.value, f"The stored value of checkpoint {name!r}")
+        return self._decode(name, memo.value, codec)
+
+    def _decode(self, name: str, stored: Any, codec: Codec) -> Any:
+        self._record.named()
+        return decode(codec.decode, stored, f"The stored value of checkpoint {name!r}")
 
     def _keep(self, emitted: list[Emission]) -> None:
+        """Also with each checkpoint under way, since a later pass does not call its function again."""
         if len(self._emitted) + len(emitted) > MAX_EMITTED:
             raise hopeless(LimitExceeded(f"A task may emit at most {MAX_EMITTED:,} events."))
-        for each in (self._emitted, *_captures.get()):
-            each += emitted
-
-    def _write(self, command: Write) -> Memo:
-        return self._commit(partial(self._record, command))
-
-    def _commit(self, work: Callable[[Transaction], T]) -> T:
-        """It outlasts a restart of the server, since what the step has so far may have been costly to get."""
-        commit, began = partial(self._runner.host.engine.commit, work), steady()
-        with self._noting_loss():
-            while steady() - began < LOCK_WAIT_S:
-                with suppress(Unreachable):
-                    return commit()
-                sleep(0.1)
-            return commit()
-
-    def _record(self, command: Write, transaction: Transaction) -> Memo:
-        stream = transaction.get(self._grant.stream)
-        transaction.execute(stream, command, self.worker)
-        return (stream.state.tasks[command.task].memos or {})[command.name]
-
-    @contextmanager
-    def _noting_loss(self) -> Iterator[None]:
-        try:
-            yield
-        except LeaseLost:
-            self.cancelled = True
-            raise
-
-
-@contextmanager
-def _capturing(name: str) -> Iterator[list[Emission]]:
-    emitted: list[Emission] = []
-    token, outer = _captures.set((*_captures.get(), emitted)), _within.set(name)
-    try:
-        yield emitted
-    finally:
-        _captures.reset(token)
-        _within.reset(outer)
+        self._emitted += emitted
+        for call in self._record.scope.outwards():
+            call.emitted += emitted

@@ -69,10 +69,6 @@ class Values:
         return MappingProxyType(self._grant.state.labels)
 
     @property
-    def attempt(self) -> int:
-        return self._grant.attempt
-
-    @property
     def fence(self) -> int:
         return self._grant.fence
 

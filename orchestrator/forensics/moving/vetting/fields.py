@@ -21,6 +21,8 @@ _FREE = {
         "late",
         "subject",
         "error",
+        "answers",
+        "writes",
     ),
     *("choice", "proposal", "default", "reason", "why", "cost", "offers", "require", "score"),
     *("choices", "tie_voter", "tie_choice"),

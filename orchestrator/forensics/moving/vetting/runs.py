@@ -96,6 +96,8 @@ def _can_befall(state: RunState, task: Task, event: Any) -> bool:
             )
         case events.LateResult() | events.LateEnding():
             return event.fence in state.ended_claims
+        case events.OwnershipTaken():
+            return task.phase == "running"
         case events.ChildrenDropped():
             return [event] == dropping.drop(state, task)
         case events.ChildTold() | events.ChildEnded() | events.ChildReopened() | events.ChildPivoted():

@@ -1,0 +1,13 @@
+"""The task that holds a claim on a marker, and the signals that a run ended without consuming."""
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0002"
+down_revision = "0001"
+
+
+def upgrade() -> None:
+    op.add_column("orchestrator_runs", sa.Column("unconsumed", sa.Text))
+    op.add_column("orchestrator_stakes", sa.Column("run", sa.Text))
+    op.add_column("orchestrator_stakes", sa.Column("task", sa.Integer, nullable=False, server_default="0"))

@@ -1,0 +1,48 @@
+"""The attempt that this thread or coroutine is in, for code that is not given its `ctx`."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+T = TypeVar("T")
+
+
+class Asked(NamedTuple):
+    """The JSON arguments of a call, which a later pass must repeat.
+
+    `earlier` fetches those of the first pass, to show or to compare by `same`, if the two differ as JSON.
+    """
+
+    now: Any
+    earlier: Callable[[], Any] | None = None
+    same: Callable[[Any], bool] | None = None
+
+
+class Request(NamedTuple):
+    """`token` and `at_us` are the same in each pass, for making ids. `is_done`: an earlier pass made it."""
+
+    token: str
+    at_us: int
+    is_done: bool = False
+
+
+class Attempt(Protocol):
+    def _log_fields(self) -> tuple[object, ...]: ...
+
+    async def _see_through(self, work: Callable[[], Awaitable[T]]) -> T: ...
+
+    def _requesting(
+        self, stem: str, asked: Callable[[Request], Asked], *, in_session: bool
+    ) -> AbstractContextManager[Request | None]: ...
+
+
+current: ContextVar[Attempt | None] = ContextVar("orchestrator_attempt", default=None)
+
+
+def requesting(
+    stem: str, asked: Callable[[Request], Asked], *, in_session: bool
+) -> AbstractContextManager[Request | None]:
+    """Around what a step must do only once, however often it runs. Outside a step it gives None."""
+    attempt = current.get()
+    return nullcontext() if attempt is None else attempt._requesting(stem, asked, in_session=in_session)

@@ -1,0 +1,89 @@
+"""Where a call on `ctx` comes from: which task or thread, and whether that is handling an error."""
+
+import asyncio
+import gc
+import sys
+import threading
+from collections.abc import Awaitable, Callable, Iterator
+from contextvars import ContextVar
+from types import CodeType, CoroutineType, MethodType
+from typing import Any, NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+
+class Caller(NamedTuple):
+    flow: object
+    handling: BaseException | None
+
+
+# The task that does an awaited call's work, and the caller that awaits it.
+_proxy: ContextVar[tuple[object, Caller] | None] = ContextVar("proxy", default=None)
+
+
+def current_task() -> "asyncio.Task[Any] | None":
+    try:
+        return asyncio.current_task()
+    except RuntimeError:
+        return None
+
+
+def caller() -> Caller:
+    task, proxy = current_task(), _proxy.get()
+    if proxy is not None and task in (None, proxy[0]):
+        return proxy[1]
+    return Caller(task or threading.current_thread(), sys.exception())
+
+
+def caller_here() -> Caller:
+    """As a step begins. It may have inherited the variables of the one whose commit claimed it."""
+    if _proxy.get() is not None:
+        _proxy.set(None)
+    return caller()
+
+
+async def see_through(
+    work: Callable[[], Awaitable[T]], under_way: "set[asyncio.Task[Any]]", must_finish: Callable[[], bool]
+) -> T:
+    """In a task of its own, so that a cancel can be put off until the work is done, if it `must_finish`."""
+    awaiting = caller()
+
+    async def outcome() -> tuple[Any, BaseException | None]:
+        _proxy.set((asyncio.current_task(), awaiting))
+        try:
+            return await work(), None
+        except BaseException as error:
+            # A SystemExit that left a task would stop the event loop.
+            return None, error
+
+    under_way.add(task := asyncio.create_task(outcome()))
+    task.add_done_callback(under_way.discard)
+    cancel = None
+    while not task.done():
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError as error:
+            cancel = error
+            if not must_finish():
+                task.cancel()
+    value, failure = (None, cancel) if cancel else task.result()
+    if failure is not None:
+        raise failure
+    return value  # type: ignore[return-value]
+
+
+def is_under_asyncio_timeout(flow: object, main: object) -> bool:
+    """asyncio keeps no list of a task's timeouts, so this looks at what its suspended coroutines hold."""
+    exits = (each.__self__ for _, held in _stack(flow) for each in held if type(each) is MethodType)
+    if any(type(each) is asyncio.Timeout and each.when() is not None for each in exits):
+        return True
+    # Before Python 3.12, `wait_for` runs what it is given in another task.
+    limited = (each for code, held in _stack(main) if code is asyncio.wait_for.__code__ for each in held)
+    return any(each is flow for each in limited)
+
+
+def _stack(flow: object) -> Iterator[tuple[CodeType, list[Any]]]:
+    awaited: object = flow.get_coro() if isinstance(flow, asyncio.Task) else None
+    while isinstance(awaited, CoroutineType):
+        yield awaited.cr_code, gc.get_referents(awaited)
+        awaited = awaited.cr_await
