@@ -14,7 +14,7 @@ from orchestrator.errors import Conflict, LeaseLost, OrchestratorError, StoreErr
 from orchestrator.limits import storable
 from orchestrator.projections.decisions.status import DecisionStatus
 from orchestrator.projections.status import RunStatus
-from orchestrator.rules.decisions.basics import Late
+from orchestrator.rules.decisions.basics import is_late
 from orchestrator.saga.fact import Fact
 
 MAX_CHARS = 8_000
@@ -24,7 +24,6 @@ MAX_ERROR_CHARS = 2_000
 _MAX_STALE = 10
 _ADVICE: dict[type, str] = {
     LeaseLost: "The task is no longer yours. Do nothing more for it, and call claim_task.",
-    Late: "That is no failure of your task. Call read_decision to see how it stands, and carry on.",
     StoreError: "Try the same call again in a moment.",
 }
 
@@ -82,6 +81,8 @@ def _text(value: Any) -> str:
 
 
 def _advice(error: OrchestratorError) -> str:
+    if is_late(error):
+        return "That is no failure of your task. Call read_decision to see how it stands, and carry on."
     if not isinstance(error, Conflict):
         return next((advice for kind, advice in _ADVICE.items() if isinstance(error, kind)), "")
     current = error.current

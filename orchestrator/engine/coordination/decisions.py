@@ -13,7 +13,7 @@ from orchestrator.projections.decisions.queries import no_such_decision, unfold
 from orchestrator.projections.decisions.status import status_of
 from orchestrator.projections.projector import project_decision
 from orchestrator.rules.decisions import auction
-from orchestrator.rules.decisions.basics import Late
+from orchestrator.rules.decisions.basics import is_late
 from orchestrator.rules.decisions.commands import Bid, Cast, Command, Withdraw
 from orchestrator.rules.decisions.decide import check_same, decide, follow_up
 from orchestrator.rules.decisions.state import DecisionState, evolve, opened
@@ -67,7 +67,7 @@ def send_from_step(
     if isinstance(command, Cast) and command.term is None and (state := settled(transaction, decision_id)):
         command = replace(command, term=state.term)
     refusal = send(transaction, decision_id, command, actor)
-    return None if isinstance(refusal, Late) else refusal
+    return None if is_late(refusal) else refusal
 
 
 def withdraw(transaction: Transaction, decision_id: str, why: str, actor: str) -> None:

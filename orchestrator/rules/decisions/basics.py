@@ -18,10 +18,18 @@ T = TypeVar("T")
 
 _MAX_SHOWN_CHARS = 80
 _MAX_NAMED = 5
+_LATE = "_orchestrator_late"
 
 
-class Late(Refused):
-    """A ballot, bid or proposal has come after its term or its decision closed. Its sender did no wrong."""
+def late(message: str) -> Refused:
+    """Refuses a ballot, bid or proposal whose only fault is that its term or its decision has closed."""
+    refusal = Refused(message)
+    setattr(refusal, _LATE, True)
+    return refusal
+
+
+def is_late(error: BaseException | None) -> bool:
+    return hasattr(error, _LATE)
 
 
 @lru_cache(maxsize=1_024, typed=True)
@@ -51,7 +59,7 @@ def require_party(state: DecisionState, name: str, parties: Collection[str], rol
 
 def require_open(state: DecisionState, what: str) -> None:
     if state.phase != "open":
-        raise Late(f"{what} is late: {state.name} is closed, and is {state.phase}.")
+        raise late(f"{what} is late: {state.name} is closed, and is {state.phase}.")
 
 
 def check_version(state: DecisionState, expected: int | None) -> None:
@@ -77,7 +85,7 @@ def ballot(state: DecisionState, command: Cast, proposal: int = 0) -> list[Paylo
         raise Refused(f"{voter!r} has cast another ballot in {state.name}, and a ballot cannot be changed.")
     require_open(state, f"The ballot of {voter!r}")
     if term != state.term:
-        raise (Late if term < state.term else Refused)(
+        raise (late if term < state.term else Refused)(
             f"The ballot of {voter!r} is for term {term}, but {state.name} is in term {state.term}."
         )
     return [
