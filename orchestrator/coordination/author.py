@@ -34,8 +34,8 @@ AS_IT_IS: Stored[Any] = Stored(lambda value: value, lambda stored: stored)
 
 def by_type(kind: type[T]) -> Stored[T]:
     return Stored(
-        lambda value: _adapter(kind).dump_python(value, mode="json"),  # type: ignore[arg-type]
-        lambda stored: _adapter(kind).validate_python(stored),  # type: ignore[arg-type]
+        lambda value: _adapter(kind).dump_python(value, mode="json"),
+        lambda stored: _adapter(kind).validate_python(stored),
     )
 
 
