@@ -5,10 +5,12 @@ import inspect
 import sys
 import types
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
-from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 from orchestrator.errors import DefinitionError
+from orchestrator.saga.annotations import Scope, evaluate
 
 
 def name_of(fn: Callable[..., Any]) -> str:
@@ -21,17 +23,40 @@ def is_async(fn: Callable[..., Any]) -> bool:
     return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
 
 
-def enclosing_names(fn: Callable[..., Any]) -> dict[str, Any]:
-    """The locals of the running functions that `fn` was defined in, which its annotations may name."""
+def refuse_generator(fn: Callable[..., Any], what: str) -> None:
+    """A decorator may consume the generator that it wraps, so only the outermost function counts."""
+    while isinstance(fn, partial):
+        fn = fn.func
+    for each in (fn, type(fn).__call__):
+        maker = getattr(getattr(each, "__code__", None), "co_qualname", None)
+        if (
+            inspect.isgeneratorfunction(each)
+            or inspect.isasyncgenfunction(each)
+            or maker in _CONTEXT_MANAGERS
+        ):
+            raise DefinitionError(
+                f"{what} is a generator, so a call would not run it. Take the `yield` out of {name_of(fn)}."
+            )
+
+
+def scope_of(fn: Callable[..., Any]) -> Scope:
+    """What the annotations of `fn` may name: its class's names, its closure, and the locals around it."""
     own = _defined(fn)
     qualname = getattr(own, "__qualname__", "")
-    names: dict[str, Any] = {}
-    frame = inspect.currentframe() if "<locals>" in qualname else None
-    while frame is not None:
-        if qualname.startswith(f"{frame.f_code.co_qualname}.<locals>."):
-            names = {**frame.f_locals, **names}
-        frame = frame.f_back
-    return names
+    owner = getattr(own, "__globals__", {}).get(qualname.partition(".")[0])
+    if not isinstance(owner, type):
+        owner = getattr(own, "__self__", fn)
+    names = {
+        name: each
+        for base in reversed((owner if isinstance(owner, type) else type(owner)).__mro__)
+        for name, each in (*vars(base).items(), (base.__name__, base))
+        if isinstance(each, type) and base.__module__ != "builtins"
+    }
+    if cells := getattr(own, "__closure__", None):
+        for name, cell in zip(own.__code__.co_freevars, cells, strict=True):
+            with suppress(ValueError):
+                names[name] = cell.cell_contents
+    return Scope(qualname, names)
 
 
 def annotations(fn: object, parameters: tuple[str, ...], what: str) -> tuple[Any, Any]:
@@ -42,22 +67,23 @@ def annotations(fn: object, parameters: tuple[str, ...], what: str) -> tuple[Any
         signature = inspect.signature(fn, **_UNEVALUATED)
     except ValueError:
         return Any, Any
+    returns = fn if isinstance(fn, type) else signature.return_annotation
     try:
         bound = list(signature.bind(*parameters).arguments)
     except TypeError as error:
-        raise DefinitionError(
-            f"{what} is called as fn({', '.join(parameters)}), but takes {signature} ({error})."
-        ) from None
-    found = signature.parameters[bound[-1]].annotation if bound else Any, signature.return_annotation
+        if not _is_wrapped_to_take(fn, parameters):
+            raise DefinitionError(
+                f"{what} is called as fn({', '.join(parameters)}), but takes {signature} ({error})."
+            ) from None
+        bound = []
+    found = signature.parameters[bound[-1]].annotation if bound else Any, returns
     parameter, result = (Any if each is inspect.Signature.empty else each for each in found)
     return parameter, result
 
 
-def resolve(annotation: Any, fn: Callable[..., Any], names: Mapping[str, Any]) -> Any:
-    """Evaluate one annotation alone, since the others may name what only a type checker imports."""
-    scope = getattr(_defined(fn), "__globals__", {})
-    holder = types.SimpleNamespace(__annotations__={"it": annotation})
-    hint = get_type_hints(holder, scope, names, include_extras=True)["it"]
+def resolve(annotation: Any, fn: Callable[..., Any], names: Mapping[str, Any], *, imports: bool) -> Any:
+    """Evaluate one annotation alone, since the others may name what only a type checker can import."""
+    hint = evaluate(annotation, getattr(_defined(fn), "__globals__", {}), names, imports=imports)
     if get_origin(hint) in (collections.abc.Awaitable, collections.abc.Coroutine):
         return (get_args(hint) or (Any,))[-1]
     return Any if getattr(hint, "__name__", None) in ("NoReturn", "Never") else hint
@@ -74,6 +100,15 @@ def allows_none(hint: Any) -> bool:
     return hasattr(hint, "__value__") and allows_none(hint.__value__)
 
 
+def _is_wrapped_to_take(fn: Callable[..., Any], parameters: tuple[str, ...]) -> bool:
+    """A decorator may supply arguments, such as a session, to the function whose signature it shows."""
+    try:
+        inspect.signature(fn, follow_wrapped=False, **_UNEVALUATED).bind(*parameters)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
 def _defined(fn: Callable[..., Any]) -> Any:
     """The function that a user wrote, behind partials, decorators and callable objects."""
     while isinstance(fn := inspect.unwrap(fn), partial):
@@ -81,6 +116,7 @@ def _defined(fn: Callable[..., Any]) -> Any:
     return fn if inspect.isroutine(fn) else inspect.unwrap(type(fn).__call__)
 
 
+_CONTEXT_MANAGERS = "contextmanager.<locals>.helper", "asynccontextmanager.<locals>.helper"
 _UNEVALUATED: dict[str, Any] = {}
 if sys.version_info >= (3, 14):
     from annotationlib import Format

@@ -1,25 +1,36 @@
 """Turns users' values into stored JSON and back, by their annotation, and refuses what would change."""
 
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import is_dataclass
 from datetime import date, time, timedelta
 from decimal import Decimal
+from functools import cached_property
+from itertools import product
 from typing import Any
 from uuid import UUID
 
-from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
-from pydantic_core import CoreConfig, SchemaSerializer, SchemaValidator, from_json, to_json
+from pydantic import BaseModel, PydanticUserError, ValidationError
+from pydantic_core import SchemaSerializer, SchemaValidator, from_json, to_json
 
 from orchestrator.errors import DefinitionError, InvalidInput, LimitExceeded
-from orchestrator.saga import faults
+from orchestrator.saga import faults, notes, schemas
+from orchestrator.saga.annotations import adapter_of
 
-_BASE64 = CoreConfig(ser_json_bytes="base64", val_json_bytes="base64")
+# A type with none of these nodes has no value that needs notes.
+_NOTED_KINDS = {"default", "datetime", "time", "set", "frozenset", "function-plain"}
+_KINDS_WITH_FIELDS = {"model", "dataclass", "typed-dict"}
 
 
 class Codec:
-    def __init__(self, annotation: Any, what: str) -> None:
+    """`names` and `imports` say where to find the types that the annotation's classes name as text."""
+
+    def __init__(
+        self, annotation: Any, what: str, names: Mapping[str, Any] | None = None, *, imports: bool = True
+    ) -> None:
         self.annotation = annotation
         try:
-            adapter = _adapter(annotation)
+            adapter = adapter_of(annotation, names or {}, imports=imports)
         except (PydanticUserError, NameError, TypeError) as error:
             raise DefinitionError(
                 f"{what} is annotated as {annotation!r}, which cannot be stored as JSON. Use a pydantic "
@@ -27,66 +38,83 @@ class Codec:
             ) from error
         self._adapter = adapter
         self._writer, self._reader = adapter.serializer, adapter.validator
-        self._holds_bytes = False
+        self._acceptor = self._reader
+        nodes: list[schemas.Node] = []
+        schemas.rewrite(adapter.core_schema, nodes.append)
+        kinds = {node["type"] for node in nodes}
         # The models and dataclasses within the type.
-        self.classes: set[type] = set()
-        schema: Any = self._with_base64(adapter.core_schema)
-        if self._holds_bytes:
+        self.classes: set[type] = {node["cls"] for node in nodes if node["type"] in ("model", "dataclass")}
+        self._needs_notes = bool(kinds & _NOTED_KINDS)
+        self._has_fields = bool(kinds & _KINDS_WITH_FIELDS)
+        self._schema = schemas.rewrite(adapter.core_schema, schemas.for_storage)
+        if kinds & {"bytes", "generator"}:
             # A model's own serializer knows nothing of our settings, so build new ones throughout.
-            self._writer = SchemaSerializer(schema, _BASE64, _use_prebuilt=False)
-            self._reader = SchemaValidator(schema, _BASE64, _use_prebuilt=False)
+            self._writer = SchemaSerializer(self._schema, schemas.BASE64, _use_prebuilt=False)
+            self._reader = SchemaValidator(self._schema, schemas.BASE64, _use_prebuilt=False)
+            self._acceptor = self._acceptor if "bytes" in kinds else self._reader
 
     def accept(self, value: Any, what: str) -> Any:
         """Validate a caller's input, which may be the type itself or plain data of its shape."""
-        if self.annotation is Any:
-            return value
-        try:
-            return self._adapter.validate_python(value)
-        except ValidationError as error:
-            refusal = error
-        try:
-            # Stored inputs use field names, and a strict model takes dates and the like as text in JSON only.
-            if faults.find(value, what) is None and from_json(text := to_json(value)) == value:
-                return self._adapter.validate_json(text, by_name=True)
-        except ValueError:
-            pass
-        raise InvalidInput(faults.describe(refusal, what)) from refusal
+        return self._accept(value, what, checks=True)
 
     def encode(self, value: Any, what: str, max_bytes: int, setting: str = "max_value_bytes") -> Any:
         """The JSON value to store. It is read back and compared first."""
-        try:
-            text = self._writer.to_json(value, by_alias=False, round_trip=True, warnings=False)
-            if len(text) > max_bytes:
-                raise LimitExceeded(
-                    f"{what} is {len(text):,} bytes as JSON; the limit is {max_bytes:,}. "
-                    f"Store it elsewhere and pass a reference, or raise {setting}."
-                )
-            stored = from_json(text, allow_inf_nan=False)
-            faults.check_depth(stored, text, what)
-            back = self._read(text)
-        except (ValueError, TypeError, RecursionError) as error:
-            raise faults.find(value, what) or InvalidInput(faults.describe(error, what)) from error
-        if not faults.equal(value, back):
-            raise faults.find(value, what) or faults.difference(value, back, what)
-        return stored
+        return self._encode(value, what, max_bytes, setting, trust=True)
 
     def decode(self, stored: Any, what: str) -> Any:
-        """A fresh copy of a stored value, as its type."""
-        try:
-            return self._read(to_json(stored))
-        except ValidationError as error:
-            raise InvalidInput(faults.describe(error, what)) from error
+        """A fresh copy of a stored value, as its type. It is refused if the type would drop a part of it.
 
-    def decode_foreign(self, stored: Any, what: str) -> Any:
-        """For JSON that others wrote, such as a webhook's, which may use a model's aliases."""
+        It passed its validators when it was stored, so one that refuses it now, as "must be in the future"
+        will, is passed over.
+        """
+        text = to_json(stored)
+        if self.annotation is Any:
+            return self._reader.validate_json(text)
+        refusal: Exception | None = None
+        # A field that has been renamed may have its old name as an alias.
+        for checks, by_alias in product((True, False), (False, True)):
+            try:
+                value = self._read(stored, text, checks=checks, by_alias=by_alias)
+                if dropped := self._dropped(value, stored, text, by_alias):
+                    raise faults.dropping(dropped, what)
+            except Exception as error:
+                refusal = error if refusal is None or not by_alias else refusal
+            else:
+                return value
+        assert refusal is not None
+        if isinstance(refusal, ValueError) and not isinstance(refusal, InvalidInput):
+            raise InvalidInput(faults.misfit(refusal, what)) from refusal
+        raise refusal
+
+    def decode_foreign(self, stored: Any, what: str, *, again: bool = False) -> Any:
+        """For JSON that others wrote, such as a webhook's, which may use a model's aliases or have more.
+
+        With `again`, it has passed its validators before, so they are treated as in `decode`.
+        """
+        if self.annotation is Any:
+            return notes.remove(stored)
+        if again:
+            with suppress(Exception):
+                return self.decode_foreign(stored, what)
         try:
-            return self._reader.validate_json(to_json(stored), by_alias=True, by_name=True)
-        except ValidationError as error:
-            raise InvalidInput(faults.describe(error, what)) from error
+            return self._read(stored, to_json(stored), checks=not again, by_alias=True)
+        except ValueError as error:
+            raise InvalidInput(faults.misfit(error, what)) from error
 
     def store(self, value: Any, what: str, max_bytes: int) -> Any:
-        """`accept`, and then `encode`."""
-        return self.encode(self.accept(value, what), what, max_bytes)
+        """`accept`, and then `encode`. Every validator must pass now."""
+        return self._encode(self.accept(value, what), what, max_bytes, "max_value_bytes", trust=False)
+
+    def repeats(self, value: Any, stored: Any) -> bool:
+        """Whether a caller's input is the one that was stored, though its validators may refuse it by now.
+
+        A field that neither has set does not count, since a default may be a new id or the time.
+        """
+        try:
+            given = self._accept(value, "The input", checks=False)
+            return faults.equal(given, self.decode(stored, "The input"), unset=False)
+        except InvalidInput:
+            return False
 
     def decode_each(self, stored: list[Any], what: str) -> list[Any]:
         """The results of a step's items. That of a skipped one is None."""
@@ -99,30 +127,101 @@ class Codec:
         except PydanticUserError:
             return {}
 
-    def _read(self, text: bytes) -> Any:
-        return self._reader.validate_json(text, by_alias=False, by_name=True)
+    @cached_property
+    def _lenient_reader(self) -> SchemaValidator:
+        schema = schemas.rewrite(self._schema, schemas.without_checks)
+        return SchemaValidator(schema, schemas.BASE64, _use_prebuilt=False)
 
-    def _with_base64(self, schema: Any) -> Any:
-        if type(schema) in (list, tuple):
-            return type(schema)(map(self._with_base64, schema))
-        if type(schema) is not dict:
-            return schema
-        kind = schema.get("type")
-        # These keys hold users' data in a schema, but are ordinary names in a mapping of fields.
-        opaque = ("default", "metadata") if isinstance(kind, str) else ()
-        copy = {key: part if key in opaque else self._with_base64(part) for key, part in schema.items()}
-        if kind == "bytes":
-            self._holds_bytes = True
-        elif kind in ("model", "dataclass", "typed-dict"):
-            copy["config"] = {**copy.get("config", {}), **_BASE64}
-            self.classes.update([schema["cls"]] if kind != "typed-dict" else ())
-        return copy
+    def _accept(self, value: Any, what: str, *, checks: bool) -> Any:
+        if self.annotation is Any:
+            return value
+        if type(value) in (dict, list, str):
+            with suppress(ValueError):
+                # A stored value, as an event holds it.
+                if notes.may_be_in(text := to_json(value)) and value == from_json(text) != notes.remove(
+                    value
+                ):
+                    return self._read(value, text, checks=checks, by_alias=True)
+        validator = self._acceptor if checks else self._lenient_reader
+        try:
+            return validator.validate_python(value)
+        except ValidationError as error:
+            refusal = error
+        try:
+            # Stored inputs use field names, and a strict model takes dates and the like as text in JSON only.
+            if faults.find(value, what) is None and from_json(text := to_json(value)) == value:
+                return validator.validate_json(text, by_name=True)
+        except ValueError:
+            pass
+        raise InvalidInput(faults.describe(refusal, what)) from refusal
+
+    def _encode(self, value: Any, what: str, max_bytes: int, setting: str, *, trust: bool) -> Any:
+        """With `trust`, models that were validated when they were made need not pass again."""
+        try:
+            text = self._write(value)
+            _check_size(text, what, max_bytes, setting)
+            stored = from_json(text, allow_inf_nan=False)
+            faults.check_depth(stored, text, what)
+            if self._needs_notes:
+                text = to_json(stored := notes.add(value, stored))
+                _check_size(text, what, max_bytes, setting)
+                faults.check_depth(stored, text, what)
+            try:
+                back = self._read(stored, text)
+            except Exception:
+                if not (trust and _is_validated(value)):
+                    raise
+                back = self._read(stored, text, checks=False)
+        except (ValueError, TypeError, RecursionError) as error:
+            raise faults.find(value, what) or InvalidInput(faults.describe(error, what)) from error
+        if not faults.equal(value, back):
+            raise faults.find(value, what) or faults.difference(value, back, what)
+        return stored
+
+    def _write(self, value: Any) -> bytes:
+        return self._writer.to_json(value, by_alias=False, round_trip=True, warnings=False)
+
+    def _read(self, stored: Any, text: bytes, *, checks: bool = True, by_alias: bool = False) -> Any:
+        """`text` is `stored` as JSON."""
+        reader = self._reader if checks else self._lenient_reader
+        if self.annotation is Any or not notes.may_be_in(text):
+            return reader.validate_json(text, by_alias=by_alias, by_name=True)
+        try:
+            value = reader.validate_json(to_json(notes.remove(stored)), by_alias=by_alias, by_name=True)
+        except Exception:
+            # pydantic does not validate a default, so a field's type or validator may refuse its None.
+            sparse = to_json(notes.remove(stored, unset_nulls=True))
+            value = reader.validate_json(sparse, by_alias=by_alias, by_name=True)
+        return notes.apply(value, stored)
+
+    def _dropped(self, value: Any, stored: Any, text: bytes, by_alias: bool) -> list[faults.Path]:
+        """The stored fields that `value` has no place for, and that no alias or validator has taken."""
+        if not self._has_fields or (written := self._write(value)) == text:
+            return []
+        if not (missing := list(faults.missing(stored, from_json(written)))):
+            return []
+        try:
+            bare = to_json(notes.remove(stored, unset_nulls=True))
+            self._lenient_reader.validate_json(bare, by_alias=by_alias, by_name=True, extra="forbid")
+        except ValidationError as error:
+            unknown = {each["loc"][-1] for each in error.errors() if each["type"] in faults.UNKNOWN_FIELD}
+            return [path for path in missing if path[-1] in unknown]
+        return []
 
 
-def _adapter(annotation: Any) -> TypeAdapter[Any]:
-    adapter = TypeAdapter(annotation)
-    adapter.rebuild(raise_errors=True)
-    return adapter
+def _check_size(text: bytes, what: str, max_bytes: int, setting: str) -> None:
+    if len(text) > max_bytes:
+        raise LimitExceeded(
+            f"{what} is {len(text):,} bytes as JSON; the limit is {max_bytes:,}. "
+            f"Store it elsewhere and pass a reference, or raise {setting}."
+        )
+
+
+def _is_validated(value: Any) -> bool:
+    """Whether it consists of objects whose checks ran when they were made."""
+    if isinstance(value, list | tuple | dict):
+        return all(map(_is_validated, value.values() if isinstance(value, dict) else value))
+    return any(hasattr(value, name) for name in ("__pydantic_validator__", "__post_init__"))
 
 
 ANY_JSON = Codec(Any, "A value")
@@ -130,7 +229,9 @@ _MAX_KNOWN = 1_024
 _known: dict[tuple[Any, str], Codec] = {}
 
 
-def codec_of(annotation: Any, what: str) -> Codec:
+def codec_of(
+    annotation: Any, what: str, names: Mapping[str, Any] | None = None, *, imports: bool = True
+) -> Codec:
     """Building one takes long, and a step may ask for the same at every checkpoint."""
     if annotation is Any:
         return ANY_JSON
@@ -139,17 +240,26 @@ def codec_of(annotation: Any, what: str) -> Codec:
     try:
         codec = _known.get(key)
     except TypeError:
-        return Codec(annotation, what)
+        return Codec(annotation, what, names, imports=imports)
     if codec is None:
         if len(_known) >= _MAX_KNOWN:
             _known.clear()
-        codec = _known[key] = Codec(annotation, what)
+        codec = _known[key] = Codec(annotation, what, names, imports=imports)
     return codec
 
 
 def plain(value: Any, what: str, max_bytes: int) -> Any:
     """For a value whose reader brings its own type: JSON, or one model, dataclass, date or the like."""
-    typed = isinstance(value, BaseModel | date | time | timedelta | Decimal | UUID) or (
+    return (codec_of(type(value), what) if _is_typed(value) else ANY_JSON).encode(value, what, max_bytes)
+
+
+def published(value: Any, what: str, max_bytes: int) -> Any:
+    """As `plain`, for a value that is never decoded by a type, and so needs no notes."""
+    stored = plain(value, what, max_bytes)
+    return notes.remove(stored) if _is_typed(value) else stored
+
+
+def _is_typed(value: Any) -> bool:
+    return isinstance(value, BaseModel | date | time | timedelta | Decimal | UUID) or (
         is_dataclass(value) and not isinstance(value, type)
     )
-    return (codec_of(type(value), what) if typed else ANY_JSON).encode(value, what, max_bytes)

@@ -56,7 +56,8 @@ class FactTypes:
         if not stored.version:
             return stored
         what = f"Version {stored.version} of fact {stored.key!r}"
-        return replace(stored, value=(self._codec(stored.key) or ANY_JSON).decode(stored.value, what))
+        codec = self._codec(stored.key)
+        return replace(stored, value=(codec.decode if codec else ANY_JSON.decode_foreign)(stored.value, what))
 
     def _codec(self, key: str) -> Codec | None:
         return next((codec for pattern, codec in self._codecs.items() if fits(key, pattern)), None)

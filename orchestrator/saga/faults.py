@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from datetime import datetime
 from decimal import Decimal
 from typing import Any
 
@@ -11,8 +12,14 @@ from pydantic_core import to_json
 
 from orchestrator.errors import InvalidInput, LimitExceeded, OrchestratorError
 from orchestrator.limits import MAX_DEPTH, is_unicode, storable
+from orchestrator.saga import notes
 
 Path = tuple[Any, ...]
+
+# The types of pydantic's errors for a key that a model or a dataclass does not have.
+UNKNOWN_FIELD = "extra_forbidden", "unexpected_keyword_argument"
+# A trigger's run is given a whole fact, and its type may take only some of these.
+_FACT_FIELDS = {"key", "value", "version", "at", "by", "run_id"}
 
 _MAX_LISTED = 5
 # pydantic writes a longer number, but does not read it.
@@ -25,6 +32,40 @@ def describe(error: Exception, what: str) -> str:
     problems = [f"{_place(tuple(each['loc']))}: {each['msg']}" for each in error.errors()[:_MAX_LISTED]]
     more = f"; and {error.error_count() - _MAX_LISTED} more" if error.error_count() > _MAX_LISTED else ""
     return storable(f"{what} does not fit its type: {'; '.join(problems)}{more}.")
+
+
+def misfit(error: Exception, what: str) -> str:
+    """Why a stored value could not be read."""
+    if isinstance(error, ValidationError):
+        return describe(error, what)
+    return storable(f"{what} cannot be read: {error}.")
+
+
+def missing(stored: Any, written: Any, path: Path = ()) -> Iterator[Path]:
+    """The keys in `stored` that are not in `written`, which is the same value after a type has read it."""
+    if type(stored) is type(written) is list and len(stored) == len(written):
+        for index, part in enumerate(stored):
+            yield from missing(part, written[index], (*path, index))
+    elif type(stored) is type(written) is dict:
+        # A field that nobody set may go, unless there is a new one, which may be it under another name.
+        spare = {notes.UNSET, *(notes.unset_in(stored) if written.keys() <= stored.keys() else ())}
+        if not path and stored.keys() == _FACT_FIELDS:
+            spare = _FACT_FIELDS
+        for key, part in stored.items():
+            if key in written:
+                yield from missing(part, written[key], (*path, key))
+            elif key not in spare:
+                yield (*path, key)
+
+
+def dropping(paths: list[Path], what: str) -> InvalidInput:
+    more = f" and {len(paths) - _MAX_LISTED:,} more" if len(paths) > _MAX_LISTED else ""
+    return InvalidInput(
+        storable(
+            f"{what} does not fit its type, which would drop {', '.join(map(_place, paths[:_MAX_LISTED]))}"
+            f"{more}. Put the field back, or give its old name as the validation_alias of the new one."
+        )
+    )
 
 
 def check_depth(stored: Any, text: bytes, what: str) -> None:
@@ -42,11 +83,22 @@ def check_depth(stored: Any, text: bytes, what: str) -> None:
         raise _too_deep(what)
 
 
-def equal(value: Any, back: Any) -> bool:
+def equal(value: Any, back: Any, *, unset: bool = True) -> bool:
+    """Without `unset`, a model's fields that are set in neither are left out."""
     try:
-        return bool(value == back)
+        if value == back:
+            return True
     except (ValueError, TypeError, ArithmeticError):
         return False
+    if isinstance(value, datetime) and isinstance(back, datetime):
+        # In the hour that happens twice, Python finds no time equal to one with another tzinfo object.
+        return value.isoformat() == back.isoformat()
+    ours, theirs = _children(value), _children(back)
+    if type(value) is not type(back) or ours is None or theirs is None or ours.keys() != theirs.keys():
+        return False
+    if isinstance(value, BaseModel) and not unset:
+        ours = {key: ours[key] for key in (value.model_fields_set | back.model_fields_set) & ours.keys()}
+    return all(equal(part, theirs[key], unset=unset) for key, part in ours.items())
 
 
 def find(value: Any, what: str) -> OrchestratorError | None:

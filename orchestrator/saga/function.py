@@ -1,21 +1,33 @@
 """A user's function, with its annotations."""
 
-from collections.abc import AsyncIterable, Callable, Iterable, Mapping
+from collections.abc import AsyncIterable, Callable, Collection, Generator, Iterable, Iterator, Mapping
 from copy import copy
+from types import GenericAlias
 from typing import Annotated, Any, get_args, get_origin
 
 from orchestrator.errors import DefinitionError
 from orchestrator.saga import callables
+from orchestrator.saga.annotations import Scope
 from orchestrator.saga.codec import Codec, codec_of
+
+_UNRESOLVED = NameError, AttributeError, TypeError, SyntaxError
 
 
 class Function:
-    def __init__(self, call: Callable[..., Any], parameters: tuple[str, ...], what: str) -> None:
+    """Only with `may_yield` can it be a generator function."""
+
+    def __init__(
+        self, call: Callable[..., Any], parameters: tuple[str, ...], what: str, *, may_yield: bool = False
+    ) -> None:
         self._last, self._returns = callables.annotations(call, parameters, what)
+        if not may_yield:
+            callables.refuse_generator(call, what)
         self.call = call
         self.what = what
         self.is_async = callables.is_async(call)
-        self._names = callables.enclosing_names(call) if (self._last, self._returns) != (Any, Any) else {}
+        self._scope = callables.scope_of(call) if (self._last, self._returns) != (Any, Any) else Scope()
+        if self._returns in (Any, None, "None"):
+            self._scope.close()
         self._codec: Codec | None = None
 
     def known_as(self, what: str) -> "Function":
@@ -25,23 +37,33 @@ class Function:
 
     def last_parameter(self) -> Any:
         try:
-            return callables.resolve(self._last, self.call, self._names)
-        except NameError:
+            return callables.resolve(self._last, self.call, self._scope.names(), imports=False)
+        except _UNRESOLVED:
             return Any
 
-    def returns(self) -> Any:
+    def returns(self, *, imports: bool = True) -> Any:
+        """With `imports`, what its module imports under `TYPE_CHECKING` is imported if it is needed."""
         try:
-            return callables.resolve(self._returns, self.call, self._names)
-        except NameError as error:
+            return callables.resolve(self._returns, self.call, self._scope.names(), imports=imports)
+        except _UNRESOLVED as error:
             raise DefinitionError(
                 f"{self.what} is annotated to return {self._returns!r}, but {error}. "
                 "The type must exist at run time, because results are decoded by it."
             ) from None
 
-    def codec(self) -> Codec:
+    def codec(self, *, imports: bool = True) -> Codec:
         if self._codec is None:
-            self._codec = codec_of(self.returns(), f"{self.what} has a result that")
+            hint = self.returns(imports=imports)
+            # What is stored is a list, such as a decorator makes of a generator.
+            if get_origin(hint) in (Collection, Iterator, Generator):
+                hint = GenericAlias(list, _item_type(hint))
+            self._codec = self._codec_of(hint, "has a result that", imports)
         return self._codec
+
+    def _codec_of(self, hint: Any, role: str, imports: bool) -> Codec:
+        codec = codec_of(hint, f"{self.what} {role}", self._scope.names(), imports=imports)
+        self._scope.close()
+        return codec
 
 
 class Preparation(Function):
@@ -53,15 +75,17 @@ class Preparation(Function):
         self.when, self.each, self.key, self.affinity = parts = [
             None
             if options.get(part) is None
-            else Function(options[part], ("ctx",), f"{part}= of step {step!r}")
+            else Function(options[part], ("ctx",), f"{part}= of step {step!r}", may_yield=part == "each")
             for part in self.PARTS
         ]
-        super().__init__(next(filter(None, parts)).call, ("ctx",), f"The preparation of step {step!r}")
+        what = f"The preparation of step {step!r}"
+        super().__init__(next(filter(None, parts)).call, ("ctx",), what, may_yield=True)
+        self._scope = self.each._scope if self.each else Scope()
 
-    def item_codec(self) -> Codec:
+    def item_codec(self, *, imports: bool = True) -> Codec:
         if self._codec is None:
-            hint = Any if self.each is None else _item_type(self.each.returns())
-            self._codec = codec_of(hint, f"{self.what} gives items that")
+            hint = Any if self.each is None else _item_type(self.each.returns(imports=imports))
+            self._codec = self._codec_of(hint, "gives items that", imports)
         return self._codec
 
 

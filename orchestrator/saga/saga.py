@@ -7,6 +7,7 @@ from orchestrator.durations import Duration, seconds
 from orchestrator.errors import DefinitionError, LimitExceeded
 from orchestrator.limits import MAX_COUNT, MAX_STEPS, check_int, check_name
 from orchestrator.saga import actors, callables
+from orchestrator.saga.annotations import Scope
 from orchestrator.saga.codec import ANY_JSON, Codec
 from orchestrator.saga.function import Function
 from orchestrator.saga.mermaid import flowchart
@@ -64,7 +65,14 @@ class Saga:
             what = f"The timeout of saga {name!r}"
             self._settings["timeout"] = seconds(timeout, what, DefinitionError, zero=False)
         self._hooks: dict[str, Function] = {}
-        self._input = ANY_JSON if input is None else Codec(input, f"The input of saga {name!r}")
+        self._input_type, self._scope = input, Scope(repr(input))
+        self._input = ANY_JSON if input is None else None
+        try:
+            self._input_codec(imports=False)
+        except DefinitionError as error:
+            # A type that is declared further down is looked for again when the saga is first used.
+            if not isinstance(error.__cause__, NameError):
+                raise
         self._steps: dict[str, Step[Any]] = {}
         self._compiled: Program | None = None
 
@@ -191,9 +199,16 @@ class Saga:
     def _changed(self) -> None:
         self._compiled = None
 
+    def _input_codec(self, *, imports: bool = True) -> Codec:
+        if self._input is None:
+            what = f"The input of saga {self.name!r}"
+            self._input = Codec(self._input_type, what, self._scope.names(), imports=imports)
+            self._scope = Scope()
+        return self._input
+
     def _program(self) -> Program:
         if self._compiled is None:
             self._compiled = compile_saga(
-                self.name, self.version, self._settings, self._input, self._steps, self._hooks
+                self.name, self.version, self._settings, self._input_codec(), self._steps, self._hooks
             )
         return self._compiled

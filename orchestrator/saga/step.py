@@ -36,9 +36,10 @@ class Step(Generic[T_co]):
         self._others = _other_functions(plan.name, options)
         if do is not None:
             self.__doc__ = do.call.__doc__
-        # Early, before a test can freeze `datetime`. A type declared further down is tried again later.
+        # Early, before a test can freeze `datetime`. A type declared further down is tried again later,
+        # as is one that needs an import, which could be circular now.
         with suppress(DefinitionError):
-            self._compile()
+            self._compile(imports=False)
 
     @property
     def name(self) -> str:
@@ -88,7 +89,7 @@ class Step(Generic[T_co]):
     def _undo_name(self) -> str:
         return f"The compensation of step {self.name!r}"
 
-    def _compile(self) -> "Compiled":
+    def _compile(self, *, imports: bool = True) -> "Compiled":
         functions = dict(self._others)
         if self._do is not None:
             functions["item" if self._plan.each else "do"] = self._do
@@ -99,8 +100,8 @@ class Step(Generic[T_co]):
         return Compiled(
             self._plan,
             functions,
-            ANY_JSON if self._do is None else self._do.codec(),
-            preparation.item_codec() if isinstance(preparation, Preparation) else ANY_JSON,
+            ANY_JSON if self._do is None else self._do.codec(imports=imports),
+            preparation.item_codec(imports=imports) if isinstance(preparation, Preparation) else ANY_JSON,
         )
 
 

@@ -1,6 +1,5 @@
 """A user's own projection of the log."""
 
-import inspect
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, TypeVar
 
@@ -63,8 +62,7 @@ class View:
     def _check(self, function: Callable[..., object], parameters: tuple[str, ...], part: str) -> None:
         what = f"{part} of view {self.name!r}"
         callables.annotations(function, parameters, what)
-        if inspect.isgeneratorfunction(function):
-            raise DefinitionError(f"{what} is a generator, so a call would not run it.")
+        callables.refuse_generator(function, what)
         if callables.is_async(function):
             raise DefinitionError(f"{what} must be a plain function, since its session is not async.")
 

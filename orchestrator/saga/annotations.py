@@ -1,0 +1,149 @@
+"""Finds the types that annotations name: local ones, later ones, and those imported for type checkers."""
+
+import ast
+import dataclasses
+import inspect
+import linecache
+import sys
+import typing
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from types import FrameType, SimpleNamespace
+from typing import Any, TypeVar, get_args, get_origin
+
+import typing_extensions
+from pydantic import BaseModel, PydanticUserError, TypeAdapter
+
+T = TypeVar("T")
+
+
+class Scope:
+    """The names that an annotation may use besides its module's.
+
+    They are the locals of the running functions in which `subject`, a qualified name or the text of a type,
+    was defined. Those are read at each use, since a class may be defined further down.
+    """
+
+    def __init__(self, subject: str = "", names: Mapping[str, Any] | None = None) -> None:
+        self._names = dict(names or {})
+        self._frames: list[FrameType] = []
+        frame = inspect.currentframe() if "<locals>" in subject else None
+        while frame is not None:
+            if f"{frame.f_code.co_qualname}.<locals>." in subject:
+                self._frames.insert(0, frame)
+            frame = frame.f_back
+
+    def names(self) -> dict[str, Any]:
+        return self._names | {name: value for frame in self._frames for name, value in frame.f_locals.items()}
+
+    def close(self) -> None:
+        """Keeps the names as they are now, and lets go of the frames, which hold those of all callers."""
+        self._names, self._frames = self.names(), []
+
+
+def evaluate(annotation: Any, module: dict[str, Any], names: Mapping[str, Any], *, imports: bool) -> Any:
+    """One annotation alone. With `imports`, a name that is imported under `TYPE_CHECKING` is imported now."""
+    holder, known = SimpleNamespace(__annotations__={"it": annotation}), dict(names)
+    return _supplying(
+        lambda: typing.get_type_hints(holder, module, known, include_extras=True)["it"],
+        module if imports else None,
+        known,
+    )
+
+
+def adapter_of(annotation: Any, names: Mapping[str, Any], *, imports: bool) -> TypeAdapter[Any]:
+    """Raises `NameError`, `TypeError` or `PydanticUserError` for a type that pydantic cannot take."""
+    with suppress(NameError, PydanticUserError):
+        return _built(annotation, {})
+    known = Scope(repr(annotation), names).names()
+    _prepare(annotation, known, set(), imports)
+    return _built(annotation, known)
+
+
+def _built(annotation: Any, names: dict[str, Any]) -> TypeAdapter[Any]:
+    adapter = TypeAdapter(annotation)
+    adapter.rebuild(raise_errors=True, _types_namespace=names)
+    return adapter
+
+
+def _prepare(annotation: Any, names: dict[str, Any], seen: set[type], imports: bool) -> None:
+    """Adds to `names` what the fields of the classes within a type need."""
+    for argument in get_args(annotation):
+        _prepare(argument, names, seen, imports)
+    kind = get_origin(annotation) or annotation
+    if not isinstance(kind, type) or kind in seen:
+        return
+    seen.add(kind)
+    is_model = issubclass(kind, BaseModel)
+    if is_model and kind.__pydantic_complete__:  # type: ignore[attr-defined]
+        return
+    if not (is_model or dataclasses.is_dataclass(kind) or issubclass(kind, tuple | dict)):
+        return
+    names.setdefault(kind.__name__, kind)
+    hints = {}
+    for base in reversed(kind.__mro__):
+        if base not in BaseModel.__mro__ and base.__module__ in sys.modules:
+            module = vars(sys.modules[base.__module__])
+            nested = {name: each for name, each in vars(base).items() if isinstance(each, type)}
+            for name, written in inspect.get_annotations(base).items():
+                # pydantic names whatever is still missing, if it needs it.
+                with suppress(NameError, TypeError):
+                    hints[name] = _supplying(
+                        lambda: _field_type(written, module, names | nested),  # noqa: B023
+                        module if imports else None,
+                        names,
+                    )
+    for hint in hints.values():
+        _prepare(hint, names, seen, imports)
+    if is_model:
+        kind.model_rebuild(raise_errors=False, _types_namespace=names)  # type: ignore[attr-defined]
+    elif sys.version_info < (3, 12) and typing.is_typeddict(kind) and len(hints) == len(kind.__annotations__):
+        _admit_typed_dict(kind, hints)
+
+
+def _field_type(written: Any, module: dict[str, Any], names: dict[str, Any]) -> Any:
+    holder = type("Holder", (), {"__annotations__": {"it": written}})
+    return typing.get_type_hints(holder, module, names, include_extras=True)["it"]
+
+
+def _admit_typed_dict(kind: Any, hints: dict[str, Any]) -> None:
+    """Before Python 3.12, pydantic takes only the `TypedDict` of typing_extensions, so it is given one."""
+    marks: Any = typing.NotRequired, typing.Required
+    fields = {
+        name: hint if get_origin(hint) in marks else marks[name in kind.__required_keys__][hint]
+        for name, hint in hints.items()
+    }
+    twin = typing_extensions.TypedDict(kind.__name__, fields)  # type: ignore[misc]
+    kind.__get_pydantic_core_schema__ = staticmethod(lambda _, handler: handler.generate_schema(twin))
+
+
+def _supplying(attempt: Callable[[], T], module: dict[str, Any] | None, names: dict[str, Any]) -> T:
+    """Tries again for as long as a name that is missing can be imported into `names`."""
+    while True:
+        try:
+            return attempt()
+        except NameError as error:
+            name = error.name or ""
+            if module is None or name in names or name not in (found := _import(name, module)):
+                raise
+            names[name] = found[name]
+
+
+def _import(name: str, module: dict[str, Any]) -> dict[str, Any]:
+    """Runs the module's imports of this name under `if TYPE_CHECKING:`, and no others."""
+    source = "".join(linecache.getlines(module.get("__file__") or "", module))
+    blocks = [
+        node.body
+        for node in ast.walk(ast.parse(source))
+        if isinstance(node, ast.If) and ast.unparse(node.test).endswith("TYPE_CHECKING")
+    ]
+    scope = {key: module.get(key) for key in ("__name__", "__package__", "__spec__")}
+    for statement in (each for block in blocks for each in block):
+        if isinstance(statement, ast.Import | ast.ImportFrom):
+            statement.names = [
+                each for each in statement.names if (each.asname or each.name.partition(".")[0]) == name
+            ]
+            if statement.names:
+                with suppress(ImportError):
+                    exec(ast.unparse(statement), scope)
+    return scope
