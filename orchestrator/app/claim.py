@@ -1,6 +1,5 @@
 """A task that an outside agent has claimed, with all that it is given."""
 
-from copy import deepcopy
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,6 +11,7 @@ from orchestrator.engine.outside import Won
 from orchestrator.engine.taking import Claimant
 from orchestrator.observing import tracing
 from orchestrator.rules.lanes import read_lane
+from orchestrator.saga import notes
 from orchestrator.store.database import Busy
 from orchestrator.workers.settings import Settings
 
@@ -31,7 +31,7 @@ class Claim(Held):
         self.id = claim_ids.written(won.stream.origin, won.version, secret)
         self.saga = state.graph.plan.saga
         self.labels = dict(state.labels)
-        self.item: Any = deepcopy(state.item_of(task))
+        self.item: Any = notes.remove(state.item_of(task))
         self.idempotency_key = grant.idempotency_key
         self.compensation = task.role == "undo"
         self.forward_key = grant.forward_key if self.compensation else None
@@ -41,7 +41,7 @@ class Claim(Held):
     @cached_property
     def input(self) -> Any:
         """The run's input."""
-        return deepcopy(self._grant.state.input)
+        return notes.remove(self._grant.state.input)
 
     @cached_property
     def result(self) -> Any:
@@ -61,7 +61,7 @@ class Claim(Held):
         )
 
     def _loaded(self, stored: Any) -> Any:
-        return self._runtime.host.storage.artifacts.load(deepcopy(stored))
+        return notes.remove(self._runtime.host.storage.artifacts.load(stored))
 
 
 def can_take(agent: Settings, text: str) -> bool:

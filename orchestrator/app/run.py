@@ -13,6 +13,7 @@ from orchestrator.projections import runs
 from orchestrator.projections.finding import no_such_run
 from orchestrator.projections.status import RunStatus, step_with_result
 from orchestrator.rules.state import OPEN_STATUSES
+from orchestrator.saga import notes
 from orchestrator.saga.step import Step, name_of
 from orchestrator.store.database import Unreachable
 from orchestrator.store.sessions import AnySession
@@ -151,9 +152,9 @@ class Run(Past):
         codec = (
             of._compile().result if isinstance(of, Step) else program.results.get(name) if program else None
         )
-        result = self._runtime.host.storage.artifacts.load(step.result)
+        result = self._runtime.host.storage.artifacts.load(step._stored())
         if codec is None or step.status == "skipped" or (result is None and step.error):
-            return result
+            return notes.remove(result)
         decode = codec.decode if step.items is None else codec.decode_each
         return decode(result, f"The stored result of step {name!r}")
 

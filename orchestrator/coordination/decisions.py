@@ -20,7 +20,7 @@ from orchestrator.projections.decisions.status import DecisionStatus
 from orchestrator.rules.decisions.auction import check_winner
 from orchestrator.rules.decisions.state import Phase
 from orchestrator.rules.facts import Origin
-from orchestrator.saga.codec import plain
+from orchestrator.saga.codec import published
 from orchestrator.store.connection import Connection
 from orchestrator.twins import awaitable
 
@@ -173,7 +173,7 @@ class Decisions:
         return {
             "timeout": seconds(timeout, "A decision's timeout", zero=False),
             "authorities": arguments.parties(authorities, "authorities", empty=True),
-            "subject": plain(subject, "A decision's subject", self._author.max_value_bytes),
+            "subject": published(subject, "A decision's subject", self._author.max_value_bytes),
         }
 
     def _open(self, decision_id: str, opening: Opening) -> Decision:

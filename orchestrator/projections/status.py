@@ -13,17 +13,25 @@ from orchestrator.errors import NotFound, RunFailed, nearest
 from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.projections.projector import run_row, task_row
 from orchestrator.projections.rows import RunFields, TaskFields
-from orchestrator.projections.steps import ErrorInfo, Progress, StepStatus, error_of, step_status
+from orchestrator.projections.steps import (
+    ErrorInfo,
+    Progress,
+    StepStatus,
+    WithStored,
+    error_of,
+    shown,
+    step_status,
+)
 from orchestrator.projections.waiting import in_words
 from orchestrator.rules.graph import Graph
 from orchestrator.rules.state import RunState, Status
 
 
 @dataclass(frozen=True, slots=True)
-class RunStatus:
+class RunStatus(WithStored):
     """How a run stands.
 
-    `version` is that of the run's stream. `input` and results are the stored JSON values.
+    `version` is that of the run's stream. `input` and results are plain JSON.
     """
 
     id: str
@@ -89,7 +97,7 @@ def status_of(
         saga_version=graph.plan.version,
         status=run.status,
         version=run.version,
-        input=from_json(run.input),
+        input=shown(run.input),
         labels=from_json(run.labels),
         parent=run.parent,
         created_at=to_datetime(run.created_us),
@@ -100,4 +108,4 @@ def status_of(
             for name, node in graph.nodes.items()
         },
         waiting_for=waiting_for,
-    )
+    )._keeping(run.input)

@@ -2,12 +2,13 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
 from pydantic_core import from_json
 
 from orchestrator.projections.rows import TaskFields
 from orchestrator.rules.state import Phase
+from orchestrator.saga import notes
 
 StepPhase: TypeAlias = Phase | Literal["pending", "preparing", "compensating", "compensated"]
 Progress: TypeAlias = tuple[float, float | None]
@@ -32,8 +33,26 @@ class ErrorInfo:
         return f"{self.type}: {self.message}" if self.message else self.type
 
 
+class WithStored:
+    """A status shows its input or result without notes. For a codec, it also keeps the text as stored."""
+
+    __slots__ = ("_text",)
+
+    def _keeping(self, text: str | None) -> Self:
+        object.__setattr__(self, "_text", text)
+        return self
+
+    def _stored(self) -> Any:
+        return from_json(getattr(self, "_text", None) or "null")
+
+
+def shown(text: str | None) -> Any:
+    value = None if text is None else from_json(text)
+    return notes.remove(value) if text and notes.may_be_in(text.encode()) else value
+
+
 @dataclass(frozen=True, slots=True)
-class StepStatus:
+class StepStatus(WithStored):
     """How one step of a run stands.
 
     `owner` holds the step, or held it last. `error` is that of a failing undo, else the step's own.
@@ -67,7 +86,8 @@ def step_status(tasks: list[TaskFields] | None, progress: dict[int, Progress], *
     if first.phase != "completed" or first.error is not None:
         status = _one(tasks, progress)
         preparing = len(tasks) == 1 and first.phase in ("ready", "running")
-        return replace(status, status="preparing" if preparing else status.status, attempts=0)
+        status = replace(status, status="preparing" if preparing else status.status, attempts=0)
+        return status._keeping(first.result)
     # `when` has said no, and the step is not skipped yet. In a run that is being undone, it never is.
     if each and first.result != "false":
         return _many(tasks[1:], int(first.result or 0), progress)
@@ -87,11 +107,11 @@ def _one(tasks: list[TaskFields], progress: dict[int, Progress]) -> StepStatus:
         status=_phase(own, latest),
         attempts=own.attempts,
         owner=latest.owner,
-        result=None if own.result is None else from_json(own.result),
+        result=shown(own.result),
         error=error_of(latest.error or own.error, own.step),
         disputed=bool(own.disputed),
         progress=progress.get(latest.fence) if latest.phase == "running" else None,
-    )
+    )._keeping(own.result)
 
 
 def _phase(own: TaskFields, latest: TaskFields) -> StepPhase:
@@ -128,20 +148,23 @@ def _many(tasks: list[TaskFields], count: int, progress: dict[int, Progress]) ->
     items = +Counter[str]([*phases, *["pending"] * (count - len(phases))])
     phase: StepPhase = next((each for each in _MOST_TELLING if each in items), "completed")
     if not by_item:
-        return StepStatus(phase, result=None if count else [], items=dict(items))
+        return StepStatus(phase, result=None if count else [], items=dict(items))._keeping(
+            None if count else "[]"
+        )
     own = [item[0] for item in by_item.values()]
     telling = next(
         (item for item, each in zip(by_item.values(), phases, strict=True) if each == phase), own[:1]
     )
     errors = (task for task in (*reversed(telling), *own) if task.error is not None)
     done = sum(task.phase in ("completed", "skipped") for task in own)
+    results = f"[{','.join(task.result or 'null' for task in own)}]" if done == count else None
     return StepStatus(
         status=phase,
         attempts=max(task.attempts for task in own),
         owner=telling[-1].owner,
-        result=from_json(f"[{','.join(task.result or 'null' for task in own)}]") if done == count else None,
+        result=shown(results),
         error=next((error_of(task.error, task.step) for task in errors), None),
         disputed=any(task.disputed for task in own),
         items=dict(items),
         progress=(done, count) if done < count else None,
-    )
+    )._keeping(results)

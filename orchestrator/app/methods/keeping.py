@@ -24,6 +24,7 @@ from orchestrator.forensics.moving.exporting import Export, Exporter
 from orchestrator.forensics.moving.importing import Import, take_in
 from orchestrator.forensics.searching import Search
 from orchestrator.limits import MAX_PAGE, MAX_POSITION, check_int
+from orchestrator.saga import notes
 from orchestrator.saga.step import Step
 from orchestrator.store import scans
 from orchestrator.store.storage import Place
@@ -100,7 +101,7 @@ class Keeping:
 
     def artifact(self, stored: Any) -> Any:
         """A result from a status or an event, with the content of any artifact in place of its reference."""
-        return self._runtime.host.storage.artifacts.load(stored)
+        return notes.remove(self._runtime.host.storage.artifacts.load(stored))
 
     aevents = awaitable(events)
     areplay = awaitable(replay)

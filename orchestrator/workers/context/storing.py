@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from copy import deepcopy
 from functools import cached_property, partial
 from time import sleep
 from typing import Any, TypeVar
@@ -25,8 +24,8 @@ from orchestrator.limits import MAX_EMITTED, check_name
 from orchestrator.rules.commands import Await, Checkpoint, Write
 from orchestrator.rules.lanes import brief
 from orchestrator.rules.state import Memo
-from orchestrator.saga import callables
-from orchestrator.saga.codec import Codec, codec_of, plain
+from orchestrator.saga import callables, notes
+from orchestrator.saga.codec import Codec, codec_of, published
 from orchestrator.saga.function import Function
 from orchestrator.saga.program import Program
 from orchestrator.store.database import LOCK_WAIT_S, Unreachable
@@ -61,14 +60,14 @@ class Storing(Values):
     @property
     def checkpoints(self) -> Mapping[str, Any]:
         memos = self._inherited() | self._memos
-        return {name: deepcopy(memo.value) for name, memo in memos.items() if memo.kind == "checkpoint"}
+        return {name: notes.remove(memo.value) for name, memo in memos.items() if memo.kind == "checkpoint"}
 
     def emit(self, type: str, data: Any = None) -> None:
         with checking():
             if check_name(type, "An event's type") in EVENT_TYPES:
                 raise InvalidInput(f"{type} is an event of the engine's own. Give yours another type.")
             what = f"The data of event {type!r}"
-            stored = plain({} if data is None else data, what, self._runner.host.max_value_bytes)
+            stored = published({} if data is None else data, what, self._runner.host.max_value_bytes)
             if not isinstance(stored, dict):
                 raise InvalidInput(f"{what} must be a dict or a model, not {data.__class__.__name__}.")
             self._keep([Emission(type=type, data=stored)])

@@ -143,7 +143,7 @@ class Waiting(Throttling):
         program = self._runner.host.registry.program(child.saga, child.saga_version)
         result = self._loaded(child.result)
         if program is None or result is None:
-            return decode(ANY_JSON.decode, result, what)
+            return decode(ANY_JSON.decode_foreign, result, what)
         last = program.graph.plan.steps[-1]
         codec = program.results[last.name]
         return decode(codec.decode_each if last.each else codec.decode, result, what)
