@@ -32,7 +32,7 @@ from orchestrator.projections.runs import of_streams
 from orchestrator.rules import cron
 from orchestrator.rules.commands import Start
 from orchestrator.rules.graph import Graph
-from orchestrator.saga import faults
+from orchestrator.saga.codec import Codec
 from orchestrator.saga.program import Program, without_code
 from orchestrator.saga.saga import Saga
 from orchestrator.store import log, sessions
@@ -96,9 +96,8 @@ class Prepared(NamedTuple):
         codec, commands, adopted = self.program.input, {run.stream: run.command for run in self.new}, False
         for status in of_streams(transaction.connection, transaction.memory.plans, list(commands)):
             command = commands[RUN_PREFIX + status.id]
-            with suppress(InvalidInput):
-                if faults.equal(codec.decode(status.input, "Input"), codec.decode(command.input, "Input")):
-                    command.input, adopted = status.input, True
+            if codec.repeats(command.input, status._stored()):
+                command.input, adopted = status._stored(), True
         return adopted
 
 
@@ -144,7 +143,7 @@ def prepare(
     new, moment_us, spans = [], now_us(), tracing.spans()
     random = os.urandom(24 * len(wanted))
     for index, (value, given_id, what) in enumerate(wanted):
-        stored = codec.store(value, what, runtime.max_value_bytes)
+        stored = _stored_input(runtime, codec, Entry(value, given_id, what))
         entropy = random[index * 24 : index * 24 + 24].hex()
         # In order of time, so that a new run's rows go at the end of each index however large it is.
         run_id = (
@@ -156,6 +155,19 @@ def prepare(
         command.trace = spans.begin(saga, run_id) if spans else None
         new.append(NewRun(RUN_PREFIX + run_id, command, may_exist=given_id is not None))
     return Prepared(runtime, program, new)
+
+
+def _stored_input(runtime: Runtime, codec: Codec, entry: Entry) -> Any:
+    """A validator may refuse the input of a repeated start by now, as when a date has passed."""
+    try:
+        return codec.store(entry.input, entry.what, runtime.max_value_bytes)
+    except InvalidInput:
+        if entry.id is not None and codec.annotation is not Any:
+            streams = [RUN_PREFIX + check_name(entry.id, "The id")]
+            for status in runtime.read(lambda connection, plans: of_streams(connection, plans, streams)):
+                if codec.repeats(entry.input, status._stored()):
+                    return status._stored()
+        raise
 
 
 def route(prepared: Prepared, key: object, assign: str | None, pin: str | None) -> None:
