@@ -90,6 +90,7 @@ def _problems(runtime: Runtime, status: RunStatus, graph: Graph) -> Iterator[str
             yield f"it has no version {status.saga_version} of saga {status.saga!r}."
         return
     yield from (f"it lacks {code}." for code in needed if code not in program.functions)
+    yield from _added_undos(program.graph, graph, status)
     if needed:
         yield from filter(None, _misfits(program, status, runtime.host.storage.artifacts))
     if needed and any(step.items for step in status.steps.values()):
@@ -100,6 +101,24 @@ def _problems(runtime: Runtime, status: RunStatus, graph: Graph) -> Iterator[str
             if isinstance(page, ItemsListed) and any(code.step == page.step for code in needed):
                 what, decoder = f"a stored item of step {page.step!r}", partial(_item, program, page)
                 yield from filter(None, (_misfit(decoder, item, what) for item in page.items))
+
+
+def _added_undos(code: Graph, recorded: Graph, run: RunStatus) -> Iterator[str]:
+    """A run keeps its plan, so it would read as compensated without having run such an undo."""
+    for name, node in recorded.nodes.items():
+        step = run.steps[name]
+        never_starts = run.status == "compensating" and not step.attempts and step.items is None
+        if name not in code.nodes or step.status == "skipped" or never_starts:
+            continue
+        old, new = node.plan, code.nodes[name].plan
+        if new.undo is not None and (old.undo is None or (new.undo_unfinished and not old.undo_unfinished)):
+            if old.undo is not None and step.status in ("completed", "compensated"):
+                continue
+            which = "a compensation" if old.undo is None else "a compensation of unfinished attempts"
+            yield (
+                f"step {name!r} now has {which}, which runs that started without it would not run. "
+                "Declare it in a new version of the saga, or let those runs end first."
+            )
 
 
 def _item(program: Program, page: ItemsListed, stored: object, what: str) -> object:
@@ -118,10 +137,10 @@ def _may_run(role: str, run: RunStatus, step: StepStatus) -> bool:
 
 
 def _misfits(program: Program, status: RunStatus, artifacts: Artifacts) -> Iterator[str | None]:
-    yield _misfit(program.input.decode, status.input, f"the stored input of saga {status.saga!r}")
+    yield _misfit(program.input.decode, status._stored(), f"the stored input of saga {status.saga!r}")
     for name, step in status.steps.items():
         if name in program.results and step.result is not None and step.status != "compensated":
-            for result in [step.result] if step.items is None else step.result:
+            for result in [step._stored()] if step.items is None else step._stored():
                 if result is not None:
                     decoder = partial(_result, program.results[name], artifacts)
                     yield _misfit(decoder, result, f"the stored result of step {name!r}")

@@ -32,7 +32,7 @@ def stuck(app):
     ]
 
 
-@pytest.mark.parametrize("change", [{"order": "cba"}, {"c": {"priority": 3}}, {"undo": "abc"}])
+@pytest.mark.parametrize("change", [{"order": "cba"}, {"c": {"priority": 3}}])
 def test_a_cosmetic_edit_or_a_reordering_goes_on_by_the_recorded_plan(make_app, change):
     calls = []
     run = drained(make_app(), release(calls), True)
@@ -67,6 +67,30 @@ def test_a_renamed_step_or_a_removed_undo_waits_visibly_until_a_roll_back(make_a
     old.drain()
 
     assert (calls, run.status().steps["c"].attempts) == (["a1", "b1", "c1", "undo a"], 1)
+
+
+def test_doctor_fails_for_open_runs_that_lack_an_undo_which_the_code_now_has(make_app):
+    old, new = release([]), release([], undo="ab")
+    run = drained(make_app(), old)
+
+    [(detail, ids)] = stuck(make_app(new))
+    assert ("step 'b' now has a compensation" in detail, ids) == (True, [run.id])
+    assert stuck(make_app(old, release([], undo="ab", version=2))) == []
+    run.signal("go")
+    make_app(new).drain()
+
+    assert stuck(make_app(new)) == []
+
+
+def test_doctor_fails_for_open_runs_that_would_not_undo_an_unfinished_step(make_app):
+    def declare(unfinished):
+        saga = Saga("saga")
+        saga.step(lambda ctx: ctx.wait_for("go")).compensate(lambda ctx, result: None, unfinished=unfinished)
+        return saga
+
+    drained(make_app(), declare(False))
+
+    assert "unfinished attempts" in stuck(make_app(declare(True)))[0][0]
 
 
 def test_versions_run_side_by_side(make_app):
