@@ -24,7 +24,7 @@ from orchestrator.rules.decisions.state import Phase
 from orchestrator.rules.decisions.vote import require_allowed
 from orchestrator.rules.facts import Origin
 from orchestrator.rules.lanes import brief
-from orchestrator.saga.codec import plain
+from orchestrator.saga.codec import plain, published
 from orchestrator.store.connection import Connection
 from orchestrator.twins import awaitable
 
@@ -198,7 +198,7 @@ class Decisions:
         return {
             "timeout": seconds(timeout, "A decision's timeout", zero=False),
             "authorities": arguments.parties(authorities, "authorities", empty=True),
-            "subject": plain(subject, "A decision's subject", self._author.max_value_bytes),
+            "subject": published(subject, "A decision's subject", self._author.max_value_bytes),
         }
 
     def _open(self, decision_id: str, opening: Opening, *, is_owned: bool = False) -> Decision:

@@ -4,7 +4,6 @@ import asyncio
 import inspect
 import time
 from collections.abc import Callable, Iterator, Mapping
-from copy import deepcopy
 from functools import cached_property, partial
 from typing import Any
 
@@ -19,8 +18,8 @@ from orchestrator.limits import MAX_EMITTED, check_name
 from orchestrator.rules.commands import Checkpoint
 from orchestrator.rules.passes import checkpoints_in
 from orchestrator.rules.state import Memo
-from orchestrator.saga import callables
-from orchestrator.saga.codec import Codec, codec_of, plain
+from orchestrator.saga import callables, notes
+from orchestrator.saga.codec import Codec, codec_of, published
 from orchestrator.saga.function import Function
 from orchestrator.twins import awaitable
 from orchestrator.workers.context import flows
@@ -51,14 +50,14 @@ class Storing(Calling):
             found |= own
         elif task.of and task.of.refused and task.undoes in task.of.refused:
             found |= task.of.refused[task.undoes]
-        return deepcopy(found)
+        return {name: notes.remove(value) for name, value in found.items()}
 
     def emit(self, type: str, data: Any = None) -> None:
         with checking():
             if check_name(type, "An event's type") in EVENT_TYPES:
                 raise InvalidInput(f"{type} is an event of the engine's own. Give yours another type.")
             what = f"The data of event {type!r}"
-            stored = plain({} if data is None else data, what, self._runner.host.max_value_bytes)
+            stored = published({} if data is None else data, what, self._runner.host.max_value_bytes)
             if not isinstance(stored, dict):
                 raise InvalidInput(f"{what} must be a dict or a model, not {data.__class__.__name__}.")
             self._keep([Emission(type=type, data=stored)])

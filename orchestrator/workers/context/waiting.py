@@ -79,7 +79,9 @@ class Waiting(Throttling):
         with outcome_of(name):
             if memo.outcome == "timed_out":
                 raise TimeoutError(f"Signal {signal!r} did not come in time.")
-            return decode(codec.decode_foreign, memo.value, f"The payload of signal {signal!r}")
+            # A pass that went on from here had accepted it.
+            again = name != next(reversed(self._record.memos.copy()))
+            return decode(partial(codec.decode_foreign, again=again), memo.value, f"The payload of signal {signal!r}")
 
     def gather(self, handles: Iterable[Child], timeout: Duration | None = None) -> list[Any]:
         ids = self._ids(handles)
@@ -198,7 +200,7 @@ class Waiting(Throttling):
         program = self._runner.host.registry.program(child.saga, child.saga_version)
         result = self._loaded(child.result)
         if program is None or result is None:
-            return decode(ANY_JSON.decode, result, what)
+            return decode(ANY_JSON.decode_foreign, result, what)
         last = program.graph.plan.steps[-1]
         codec = program.results[last.name]
         return decode(codec.decode_each if last.each else codec.decode, result, what)
