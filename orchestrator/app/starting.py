@@ -6,6 +6,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
+from orchestrator import running
+from orchestrator.app import nested
 from orchestrator.app.runtime import Runtime
 from orchestrator.clock import now_us
 from orchestrator.durations import Duration, seconds
@@ -64,6 +66,14 @@ class Prepared(NamedTuple):
 
     def start(self, session: object = None) -> list[str]:
         """All in one transaction, or none: the caller's own if there is a `session`. Gives their ids."""
+        if running.current.get() is None:
+            return self._start(session)
+        with nested.starting(self.runtime, self.program, self.new, in_session=session is not None) as is_due:
+            if is_due:
+                self._start(session)
+        return self.ids
+
+    def _start(self, session: object) -> list[str]:
         runtime, graph = self.runtime, self.program.graph
         # In the group commit, a long batch would keep this process's workers from renewing their leases.
         if session is None and not (len(self.new) > runs.CHUNK and runtime.database.has_many_writers):
@@ -140,7 +150,8 @@ def prepare(
     checked_labels = check_labels(labels)
     priority = check_int(priority, "priority", -MAX_PRIORITY, MAX_PRIORITY)
     delay_s = 0.0 if delay is None else seconds(delay, "delay")
-    new, moment_us, spans = [], now_us(), tracing.spans()
+    # In a step, a run's id is settled later.
+    new, moment_us, spans = [], now_us(), None if running.current.get() else tracing.spans()
     random = os.urandom(24 * len(wanted))
     for index, (value, given_id, what) in enumerate(wanted):
         stored = _stored_input(runtime, codec, Entry(value, given_id, what))
@@ -161,7 +172,9 @@ def _stored_input(runtime: Runtime, codec: Codec, entry: Entry) -> Any:
     """A validator may refuse the input of a repeated start by now, as when a date has passed."""
     try:
         return codec.store(entry.input, entry.what, runtime.max_value_bytes)
-    except InvalidInput:
+    except InvalidInput as error:
+        if running.current.get() is not None:
+            return nested.Refusal(entry.input, error)
         if entry.id is not None and codec.annotation is not Any:
             streams = [RUN_PREFIX + check_name(entry.id, "The id")]
             for status in runtime.read(lambda connection, plans: of_streams(connection, plans, streams)):

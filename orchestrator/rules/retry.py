@@ -6,6 +6,7 @@ from orchestrator.rules.keys import derive
 # By then any delay has passed its `max_delay`, and a float would soon overflow.
 _MAX_DOUBLINGS = 100
 _SHORTEST_DEFERRAL_S = 0.01
+_FREE_DEFERRALS = 3
 
 
 def delay_after(attempt: int, plan: RetryPlan, seed: str, task: int) -> float:
@@ -19,6 +20,6 @@ def delay_after(attempt: int, plan: RetryPlan, seed: str, task: int) -> float:
 
 def deferral(asked_s: float, earlier: int, plan: RetryPlan) -> float:
     """A step that keeps asking for no delay gets one that doubles, or it would call its service in a loop."""
-    if asked_s >= _SHORTEST_DEFERRAL_S or not earlier:
+    if asked_s >= _SHORTEST_DEFERRAL_S or earlier < _FREE_DEFERRALS:
         return asked_s
     return min(_SHORTEST_DEFERRAL_S * 2.0 ** min(earlier, _MAX_DOUBLINGS), max(plan.max_delay, 1))

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, Unpack
 
+from orchestrator import running
 from orchestrator.app import claim, starting
 from orchestrator.app.background import BackgroundWorker
 from orchestrator.app.claim import Claim
@@ -22,7 +23,11 @@ class Working(Launching):
         """Start a run, and work here on that run alone, until it ends or needs somebody else."""
         program, entry = self._runtime.registry.find(saga), Entry(input, id, "The input")
         prepared = starting.prepare(self._runtime, program, [entry])
-        Worker(self._runtime.host, for_one_run(*prepared.ids)).run(join=prepared.start)
+        if running.current.get() is None:
+            Worker(self._runtime.host, for_one_run(*prepared.ids)).run(join=prepared.start)
+        else:
+            # In a step, only the start tells the run's id.
+            Worker(self._runtime.host, for_one_run(*prepared.start())).run()
         return Run(self._runtime, *prepared.ids)
 
     async def arun(self, saga: Saga | str, input: Any = None, *, id: str | None = None) -> Run:

@@ -43,7 +43,8 @@ def as_things_stand(transaction: Transaction, stream: Stream, report: Report) ->
     except Busy:
         return None
     except Conflict as conflict:
-        return Fail(report.task, report.fence, Failure(type="Conflict", message=str(conflict)))
+        assert type(report) is Complete
+        return _out_of_date(stream.state.tasks[report.task], report, conflict)
     except Unreadable as fault:
         _report(transaction, fault, "A step that depends on it escalates.")
         return Fail(report.task, report.fence, Failure(type="StoreError", message=str(fault)), escalate=True)
@@ -92,6 +93,23 @@ def news_is_near(transaction: Transaction, wants: Wants, root: int | None) -> bo
         for topic in queries.due(connection, transaction.now_us + _SOON_US, avoid, _MAX_SOON)
         for stream_id, _, origin, lane in waiters.behind(connection, topic, 1, _MAX_SOON)
     )
+
+
+def _out_of_date(task: Task, report: Complete, conflict: Conflict) -> Fail:
+    """A retry cannot help if it would be given the same old version."""
+    old = [
+        [key, version]
+        for key, version in (report.expect or {}).items()
+        if conflict.current[key].version != version
+    ]
+    reads = [answer.value for answer in (task.answers or {}).values() if isinstance(answer.value, list)]
+    message = str(conflict)
+    if is_final := any(each in read for each in old for read in reads):
+        message = (
+            f"Fact {old[0][0]!r} has moved on from version {old[0][1]}. The step has made a checkpoint, a write "
+            "or a wait since it read that, so it cannot read again."
+        )
+    return Fail(report.task, report.fence, Failure(type="Conflict", message=message), hopeless=is_final)
 
 
 def _catch_up(transaction: Transaction, stream: Stream, task: Task, actor: str, *, lock: bool = True) -> None:

@@ -12,7 +12,7 @@ from orchestrator.clock import steady
 from orchestrator.durations import to_datetime
 from orchestrator.engine.taking import Grant
 from orchestrator.engine.transaction import Transaction
-from orchestrator.errors import LeaseLost
+from orchestrator.errors import Conflict, LeaseLost
 from orchestrator.limits import check_name
 from orchestrator.projections.standing import surely_stands
 from orchestrator.rules.basics import require_leave
@@ -106,11 +106,13 @@ class Calling(Values):
             if in_session:
                 if self._waiting is not None:
                     raise Suspended
+                asked(request)
                 yield request
                 return
             with self._calling(name, "checkpoint") as call:
+                arguments, is_repeat = asked(request), call.memo is not None
                 if numbered == stem:
-                    record.compare(call, asked(request))
+                    record.compare(call, arguments)
                 # A pass that went on to a later call had finished this one.
                 is_done = call.memo is not None and call.memo.required and bool(record.unmet)
                 if call.memo is None:
@@ -119,7 +121,9 @@ class Calling(Values):
                         self._grant.task.id, self.fence, name, None, (), call.trace(), "request"
                     )
                     self._write(call, command, is_begun=False)
-                yield request._replace(is_done=is_done)
+                # A handler may word the same request anew for each error.
+                with suppress(*[Conflict] if is_repeat and numbered != stem else []):
+                    yield request._replace(is_done=is_done)
 
     def _require_going(self, name: str) -> None:
         if self._record.fault is not None:

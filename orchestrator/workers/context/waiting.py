@@ -81,7 +81,9 @@ class Waiting(Throttling):
                 raise TimeoutError(f"Signal {signal!r} did not come in time.")
             # A pass that went on from here had accepted it.
             again = name != next(reversed(self._record.memos.copy()))
-            return decode(partial(codec.decode_foreign, again=again), memo.value, f"The payload of signal {signal!r}")
+            return decode(
+                partial(codec.decode_foreign, again=again), memo.value, f"The payload of signal {signal!r}"
+            )
 
     def gather(self, handles: Iterable[Child], timeout: Duration | None = None) -> list[Any]:
         ids = self._ids(handles)
