@@ -1,6 +1,7 @@
 """Faults put into the real engine on purpose, at least one for each check, to show that each can fail."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import NamedTuple
 from unittest.mock import patch
 
@@ -8,9 +9,11 @@ from orchestrator.engine import exchange, taking
 from orchestrator.engine.allowance import Allowance
 from orchestrator.events.types import LateResult, SignalReceived
 from orchestrator.projections import timers
-from orchestrator.rules import commands, evolve, keys, moves, pivot, task, undo, waits
+from orchestrator.rules import commands, dropping, evolve, keys, late, moves, passes, pivot, task, undo, waits
 from orchestrator.rules.state import RunState
 from orchestrator.store.archive import Archive
+from orchestrator.workers.context.calling import Calling
+from orchestrator.workers.context.record import Record
 from orchestrator.workers.settings import Settings
 
 BREAKS = {}
@@ -159,6 +162,48 @@ def signal_counted_twice():
         state.signal_ids.clear()
 
     return patch.dict(evolve._HANDLERS, {SignalReceived: receive})
+
+
+@breaks("rule 15", 0)
+def reads_not_stored():
+    """What a step has read is not stored with its next call."""
+    return patch.object(Record, "note", lambda *_: None)
+
+
+@breaks("rule 16", 0)
+def start_in_every_pass():
+    """A start or a signal inside a step is made as it would be outside."""
+    return patch.object(Calling, "_requesting", lambda *_, **__: nullcontext())
+
+
+@breaks("rule 17", 0)
+def difference_ignored():
+    """A pass goes on although it differs from the record."""
+    return patch.object(Record, "_differs", lambda *_: None)
+
+
+@breaks("rule 18", 0)
+def progress_not_counted():
+    """Attempts count from the task's start."""
+    return patch.object(passes, "note_place", lambda *_: None)
+
+
+@breaks("rule 19", 0)
+def checkpoint_after_cancel():
+    """A checkpoint's function is called without a look at the run."""
+    return patch.object(Calling, "_require_leave", lambda *_: None)
+
+
+@breaks("rule 20", 0)
+def losers_run_on():
+    """A step that ends leaves the children that its waits passed over."""
+    return patch.object(dropping, "drop", lambda *_: [])
+
+
+@breaks("rule 21", 0)
+def late_error_ignored():
+    """An error or a wait from a lost claim is not recorded."""
+    return patch.object(late, "ending", lambda *_: [])
 
 
 @breaks("policies", 4)

@@ -6,7 +6,7 @@ OF_STEPS = (
 )
 ACTS = (
     *("checkpoint", "transaction", "emit", "sleep", "signal", "children"),
-    *("fact", "marker", "decision", "throttle"),
+    *("fact", "marker", "decision", "throttle", "read", "start", "send", "differ"),
 )
 OF_SYSTEM = ("run timeout", "hooks", "queue limits", "round robin", "trigger", "schedule", "two versions")
 OF_CLIENTS = (
@@ -17,7 +17,19 @@ FAILURES = ("error", "permanent", "retry after", "slow")
 # Most rules are about what follows from the first of these. The last take much time, and bear on few rules.
 WEIGHTS = dict.fromkeys(("error", "permanent", "slow", "cancel", "resolve", "children", "compact"), 2)
 WEIGHTS |= dict.fromkeys(
-    ("view", "inspect", "follow", "verify", "rebuild", "schedule", "throttle", "lone task"), 0.4
+    (
+        "view",
+        "inspect",
+        "follow",
+        "verify",
+        "rebuild",
+        "schedule",
+        "throttle",
+        "lone task",
+        "start",
+        "differ",
+    ),
+    0.4,
 )
 # Half of the seeds dwell on one of these. By chance alone, their features would seldom all meet in one run.
 THEMES = (
@@ -48,5 +60,13 @@ THEMES = (
     (
         *("queue limits", "round robin", "key", "affinity", "each"),
         *("breaker", "error", "retry after", "stop worker"),
+    ),
+    (
+        *("read", "checkpoint", "sleep", "fact", "marker", "start"),
+        *("send", "differ", "error", "retry after", "cancel"),
+    ),
+    (
+        *("checkpoint", "transaction", "slow", "step timeout", "error"),
+        *("cancel", "busy undo", "marker", "skip", "compact"),
     ),
 )

@@ -3,7 +3,19 @@
 import json
 from textwrap import indent, shorten
 
-_LEFT_OUT = ("step", "role", "index", "compensation", "took_us", "seed", "plan", "proof", "hash", "archive")
+_LEFT_OUT = (
+    "step",
+    "role",
+    "index",
+    "compensation",
+    "took_us",
+    "seed",
+    "plan",
+    "proof",
+    "asked",
+    "hash",
+    "archive",
+)
 _MOST_VIOLATIONS = 5
 
 

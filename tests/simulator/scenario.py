@@ -9,6 +9,7 @@ from tests.simulator.features import ACTS, FAILURES, OF_CLIENTS, OF_STEPS, OF_SY
 from tests.simulator.machine.faults import FAULTS
 
 _SERVER_ONLY = ("repeated transaction", "stranger's lock")
+_OF_ASIDES = ("checkpoint", "transaction", "sleep", "signal", "children", "read", "start")
 
 
 def generate(seed):
@@ -47,8 +48,10 @@ class _Generator:
             sagas += [self.saga(leaf, 1, 1, None)] if leaf else []
         if self.has("trigger"):
             sagas.append(self.saga("echo", 1, 1, None))
-            loop = [{"act": "update", "key": "alarm"}] if self.chance(0.5) else []
+            loop = [{"act": "update", "name": "fact", "key": "alarm"}] if self.chance(0.5) else []
             sagas[-1]["steps"][0].update(acts=loop, each=False, remote=False)
+        if self.has("start"):
+            sagas.append(_errand())
         sagas += [
             _lone("chore", pick((1, 2)), pick(("compensate", "escalate"))),
             _lone("award", 1, "compensate"),
@@ -126,6 +129,9 @@ class _Generator:
             "same_result": self.chance(0.2),
             "undo": None,
         }
+        # The act that differs comes first, where no forgotten error can excuse it.
+        step["acts"].sort(key=lambda act: act["act"] != "differ")
+        step["asks_attempt"] = all(act["act"] != "differ" for act in step["acts"]) and self.chance(0.3)
         step |= {each: has(each, 0.4) for each in ("pivot", "when", "each", "key", "affinity", "remote")}
         if self.chance(0.85):
             step["undo"] = self.aside(child) | {"unfinished": step["remote"] or self.chance(0.8)}
@@ -141,7 +147,7 @@ class _Generator:
     def aside(self, child):
         """A compensation or a hook."""
         failures = FAILURES if self.has("failing undo") else ("error", "slow")
-        acts = ("checkpoint", "transaction", "sleep", "signal", "children") if self.has("busy undo") else ()
+        acts = _OF_ASIDES if self.has("busy undo") else ()
         action = self.action(failures, acts, child, "own ")
         if self.has("failing undo", 0.5):
             action["failures"]["permanent"] = 0.5
@@ -159,28 +165,50 @@ class _Generator:
             "tags": ["gpu"] if has("tags", 0.5) else [],
             "takes": pick((0.005, 0.05, 0.2)),
             "failures": {each: pick((0.15, 0.3, 0.6)) for each in failures if has(each, 0.5)},
-            "acts": [self.act(kind, f"{prefix}{kind}", child) for kind in chosen[:3]],
+            "acts": [self.act(kind, f"{prefix}{kind}", child) for kind in chosen[:4]],
         }
 
     def act(self, kind, name, child):
         pick = self.pick
         act = {"act": kind, "name": name, "timeout": pick((None, None, 0.1, 0.7)), "caught": self.chance(0.5)}
-        if kind == "sleep":
+        if kind == "checkpoint":
+            act |= {"flaky": self.chance(0.4), "takes": pick((0.01, 0.01, 0.3))}
+        elif kind == "read":
+            act["of"] = pick(("fact", "marker", "time"))
+        elif kind == "differ":
+            act["by"] = pick(("name", "value", "omission"))
+        elif kind == "marker":
+            act["detach"] = self.chance(0.2)
+        elif kind == "send":
+            act["signal"] = pick(("go", "note"))
+        elif kind == "sleep":
             act["seconds"] = pick((0, 0.1, 0.6))
         elif kind == "signal":
             act |= {"signal": pick(("go", "go", "halt")), "typed": self.chance(0.3)}
         elif kind == "children":
-            how = pick(("call", "gather", "gather", "first", "leave", "two waves"))
+            how = pick(("call", "gather", "gather", "first", "first", "leave", "two waves"))
             act |= {"saga": child, "how": how, "chained": self.chance(0.4)}
+            act["detached"] = pick(("", "", "", "", "a", "b"))
         elif kind == "fact":
             act |= {
-                "act": pick(("update", "wait for fact", "expect")),
+                "act": pick(("update", "put", "wait for fact", "expect")),
                 "key": "count",
                 "after": pick((0, 1, 2)),
             }
         elif kind == "decision":
-            act |= {"kind": pick(("vote", "consensus", "auction")), "default": pick(("no", "escalate"))}
+            act |= {"kind": pick(("vote", "consensus", "auction", "auction"))}
+            act |= {
+                "default": pick(("no", "escalate")),
+                "detach": act["kind"] == "auction" and self.chance(0.2),
+            }
         return act
+
+
+def _errand():
+    """What steps start. It is as small as a saga can be."""
+    saga = _lone("errand", 2, "compensate") | {"version": 1, "grace": 0.3}
+    saga["steps"][0] |= {"remote": False, "acts": [], "priority": 0, "asks_attempt": True, "trips_after": 1}
+    return saga
 
 
 def _lone(name, attempts, on_failure):

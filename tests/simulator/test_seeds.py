@@ -23,7 +23,7 @@ ROOT = Path(__file__).parents[2]
 CHECKER = sorted(Path(__file__).with_name("checker").glob("*.py"))
 
 _NOT_SIMULATED = {
-    *("FactTypeSet", "MarkerReleased", "TriggerRemoved", "TokenIssued", "TokenRevoked"),
+    *("FactTypeSet", "TriggerRemoved", "TokenIssued", "TokenRevoked"),
     *("ProposalMade", "TermBegan"),
 }
 _PLACES = ("before a commit", "after a commit", "inside a transaction", "after a read", "in a step")
@@ -97,7 +97,7 @@ def test_every_rule_holds_and_every_feature_fault_and_clause_is_reached():
         with campaign.simulator() as evidence_of:
             pytest.fail(report.story(evidence_of(seed), tally.failed[seed]), pytrace=False)
     assert not unreached()
-    assert {check for check, _ in tally.tested} == CHECKS.keys() >= {f"rule {n}" for n in range(1, 15)}
+    assert {check for check, _ in tally.tested} == CHECKS.keys() >= {f"rule {n}" for n in range(1, 22)}
 
 
 def test_the_checker_shares_no_code_with_the_engine():

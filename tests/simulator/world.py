@@ -47,9 +47,8 @@ class World:
     def execution(self, **known):
         """User code has begun under a claim. `outcome` stays None if its process dies first."""
         scheduler = self.scheduler
-        execution = SimpleNamespace(
-            process=scheduler.process, outcome=None, value=None, got={}, made={}, reports=[], **known
-        )
+        execution = SimpleNamespace(process=scheduler.process, outcome=None, error=None, value=None, **known)
+        vars(execution).update(got={}, made={}, reads={}, caught={}, calls=[], reports=[], way=None)
         self.executions.append(execution)
         return execution
 

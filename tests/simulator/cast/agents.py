@@ -53,6 +53,7 @@ class Agent:
             if world.chance(0.3):
                 with world.call("heartbeat", run=claim.run_id, fence=claim.fence):
                     claim.heartbeat()
+        execution.ended = world.disk.position
         if fate in ("error", "permanent"):
             execution.outcome = fate
             report = partial(claim.fail, "The agent could not.", permanent=fate == "permanent")

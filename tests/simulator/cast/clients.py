@@ -1,10 +1,10 @@
 """What applications ask of the engine while the faults last. Each call has a mark to find its event by."""
 
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from itertools import count
 
-from orchestrator import Run
+from orchestrator import Refused, Run
 from tests.simulator.cast.acts import VOTERS
 from tests.simulator.cast.sagas import retry_of
 
@@ -95,7 +95,7 @@ class Clients:
     def give_signal(self, run, name, payload, signal_id=None, expected=None):
         mark = f"sender {next(self.marks)}"
         known = {"run": run, "name": name, "id": signal_id, "mark": mark, "expected": expected}
-        with self._world.call("signal", **known), self._session() as session:
+        with self._world.call("signal", payload=payload, **known), self._session() as session:
             self._handle(run).signal(
                 name, payload, id=signal_id, by=mark, session=session, expected_version=expected
             )
@@ -119,6 +119,10 @@ class Clients:
         with world.call("take part", decision=name):
             decision = self.app.decisions.get(name)
             if world.chance(0.15):
+                if "auction" in name:
+                    # Only a bidder can be given the award. One that has bid already is refused here.
+                    with suppress(Refused):
+                        decision.bid("agent0", 2)
                 decision.override("boss", "agent0" if "auction" in name else "yes", reason="it must be")
             for voter in VOTERS[: pick((0, 2, 3))]:
                 if "auction" in name:

@@ -46,7 +46,7 @@ class Steps:
 
     def forward(self, step):
         def forward(ctx):
-            with self._executing(ctx) as execution:
+            with self._executing(ctx, asks_attempt=step["asks_attempt"]) as execution:
                 execution.item = ctx.item
                 execution.inputs = {name: ctx.result(name) for name in step["after"]}
                 self._perform(ctx, execution, step, step["acts"])
@@ -109,13 +109,14 @@ class Steps:
         return self._answers[claim]
 
     @contextmanager
-    def _executing(self, ctx):
+    def _executing(self, ctx, asks_attempt=True):
+        """A step that asks for its attempt may differ from earlier attempts, so not all of them do."""
         execution = self._world.execution(
             run=ctx.run_id,
             step=ctx.step,
             role=ctx.role,
             fence=ctx.fence,
-            attempt=ctx.attempt,
+            attempt=ctx.attempt if asks_attempt else None,
             key=ctx.idempotency_key,
             worker=ctx.worker,
             version=self._version,
@@ -128,10 +129,11 @@ class Steps:
         except BaseException as error:
             named = (name for kind, name in _OUTCOMES if isinstance(error, kind))
             execution.outcome = next(named, f"unforeseen {error!r}")
+            execution.error = type(error).__name__
             raise error.__cause__ if isinstance(error, acts.WaitFailed) else error from None
         finally:
             execution.was_asked_to_stop = ctx.cancelled
-            execution.ended_at = self._world.scheduler.now
+            execution.ended, execution.ended_at = self._world.disk.position, self._world.scheduler.now
 
     def _perform(self, ctx, execution, action, its_acts):
         world, linger = self._world, self._world.faults.linger

@@ -31,16 +31,23 @@ def writes_are_fenced(history, expect):
             expect(len(names) == len(set(names)), "a checkpoint is stored once", task.enqueued)
     for events in history.named("fact:").values():
         for event in events:
-            if event.run is not None:
+            if event.run is not None and "fence" in event.value:
                 task = history.by_id[event.run].tasks[event.task]
                 expect(
                     _is_under_claim(task, event.value["fence"], event), "a lost claim writes no fact", event
                 )
-    for event in history.streams.get("marker:spot", ()):
-        if event.what == "MarkerClaimed":
-            fence, _, run = event.agent.partition(" of ")
-            task = history.by_id[run].claims[int(fence)].task
-            expect(_is_under_claim(task, int(fence), event), "a lost claim claims no marker", event)
+    for task, events in history.stakes.items():
+        for event in events:
+            # When a task ends, the engine renews its claim in a worker's name.
+            if event.what == "MarkerClaimed" and event.actor == event.agent:
+                is_asked = any(
+                    event in history.markers_claimed(claim)
+                    and call.kind == "claim"
+                    and call.began < event.pos
+                    for claim in task.claims
+                    for call in (claim.execution.calls if claim.execution else ())
+                )
+                expect(is_asked, "a lost claim claims no marker", event)
     for execution in history.evidence.executions:
         expect(history.claim_of(execution), "user code runs only under a claim in the log", None, execution)
 
@@ -54,7 +61,7 @@ def _check_execution(claim, expect):
     task, execution, start = claim.task, claim.execution, claim.start
     if execution is None:
         return
-    seen = execution.step, execution.role, execution.worker, execution.attempt
+    seen = execution.step, execution.role, execution.worker, execution.attempt or start.attempt
     expect(seen == (task.step, task.role, start.worker, start.attempt), "a claim is its owner's", start, seen)
     expect(
         len(claim.executions) == 1 and claim.end.what != "TaskReleased", "a claim is run at most once", start
@@ -141,7 +148,7 @@ def attempts_are_counted_and_keys_kept(history, expect):
                 rows = ledger.pop((task.run.id, event.name, event.fence), 0)
                 expect(rows == 1, "a transaction's rows are written exactly once", event)
     expect(not ledger, "no transaction's rows stand without its checkpoint", None, ledger)
-    for events in history.named("fact:").values():
+    for events in (history.streams.get(f"fact:{key}", []) for key in ("count", "alarm")):
         writers = [(event.run, event.task) for event in events if event.run]
         for event in events:
             once = event.run is None or writers.count((event.run, event.task)) == 1

@@ -5,6 +5,8 @@ from tests.simulator.checker.questions import (
     owes,
 )
 
+_READABLE = ("checkpoint", "transaction", "write", "way")
+
 
 def what_started_is_compensated(history, expect):
     for run in history.runs:
@@ -15,6 +17,11 @@ def what_started_is_compensated(history, expect):
                 expect(is_owed, "only a step that has started is compensated, and once", undo.enqueued)
                 _check_what_it_is_given(undo, task.result.result, expect)
             for undo in task.undos:
+                fence = undo.enqueued.undoes
+                if fence is not None and not run.claims[fence].late:
+                    is_owed = fence in owes(task, undo.enqueued.pos)
+                    expect(is_owed, "a late ending is compensated only where it must be", undo.enqueued)
+                    _check_what_it_is_given(undo, None, expect)
                 has_reason = min(run.undo.pos, task.given_up.pos) < undo.enqueued.pos
                 expect(has_reason, "a step that stands is not compensated", undo.enqueued)
             for end in run.of_kind["RunEnded"]:
@@ -29,7 +36,9 @@ def what_started_is_compensated(history, expect):
 def _check_what_it_is_given(undo, subject, expect):
     task = undo.of
     keys = [claim.execution.key for claim in task.claims if claim.execution]
-    stored = {event.name: event.value for event in task.all("Checkpointed")}
+    stored = {each.name: each.value for each in task.all("Checkpointed") if each.call.kind in _READABLE}
+    if late := task.run.claims.get(undo.enqueued.undoes):
+        stored |= (late.late or late.ending).checkpoints
     for claim in undo.claims:
         if (execution := claim.execution) is None:
             continue

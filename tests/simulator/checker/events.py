@@ -3,7 +3,7 @@
 import gzip
 import json
 from math import inf
-from types import SimpleNamespace
+from types import MappingProxyType, SimpleNamespace
 
 _COLUMNS = ("position", "stream", "version", "type", "schema_version", "at_us", "actor", "cause", "data")
 
@@ -12,11 +12,12 @@ class Event:
     """Its data are its attributes. The log leaves out those that have these defaults."""
 
     task = index = of = undoes = child = seconds = signal = topic = key = id = run = None
-    result = payload = choice = lineage = source = None
+    input = result = payload = choice = lineage = source = None
     role, fault, queue, scope, reason = "do", "error", "default", "task", ""
     attempt = 1
+    checkpoints = labels = MappingProxyType({})
     delay = retry_in = after_version = version = 0
-    revoked = gated = outside = False
+    revoked = gated = outside = detached = False
     children = after = emitted = ()
 
     def __init__(self, row, commit):

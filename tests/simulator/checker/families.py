@@ -96,7 +96,12 @@ def _check_spawning(history, task, expect):
                 begun,
             )
         end = first(run.turns, "RunEnded", child.spawned.pos)
-        if task.role != "hook" and end.pos < run.abandoned.pos and first(child.turns).pos > end.pos:
+        if (
+            task.role != "hook"
+            and child in task.owned
+            and end.pos < run.abandoned.pos
+            and first(child.turns).pos > end.pos
+        ):
             waited = any(child.id in each.children for each in task.all("WaitStarted"))
             expect(waited, "a run outlasts its children, but for those that a wait has left behind", end)
 
@@ -113,12 +118,12 @@ def _check_undoing(history, task, expect):
             children_are_undone(task, event.pos), "a child is undone before the step that started it", event
         )
     stop = min(run.undo, task.given_up, key=lambda event: event.pos)
-    for child in task.children:
+    for child in task.owned:
         if stop.pos < run.abandoned.pos and not is_past_pivot(child, stop.pos):
             _check_stopped(child, stop, expect)
         if child.undo.gated:
             began = first([each.enqueued for each in child.with_role("undo")], after=child.undo.pos)
-            for later in task.children if began else ():
+            for later in task.owned if began else ():
                 if child.id in later.spawned.after and not is_past_pivot(later, began.pos):
                     ended = first([end for end in later.of_kind["RunEnded"] if end.status != "completed"])
                     expect(ended.pos < began.pos, "children are undone in reverse order", began)
@@ -133,5 +138,5 @@ def _check_stopped(child, stop, expect):
         claimed = task.claims[-1].start if task.claims else NEVER
         if task.spec["pivot"] and claimed:
             expect(claimed.pos < stop.pos, "no pivot is claimed once an ancestor is undoing", claimed)
-        for grandchild in task.children:
+        for grandchild in task.owned:
             _check_stopped(grandchild, stop, expect)

@@ -123,11 +123,11 @@ def stale_versions_are_refused(history, expect):
         run = history.by_id[call.run]
         what, field = _MARKED.get(call.kind, ("EscalationResolved", "reason"))
         made = [event for event in run.of_kind[what] if getattr(event, field) == call.mark]
-        _check_versioned(call, made, run.start, expect)
+        _check_versioned(call, [_opening_event(run, event) for event in made], run.start, expect)
         if call.expected is None or call.ended is None:
             continue
         before, after = run.version_at(call.began), run.version_at(call.ended)
-        if call.outcome == "Conflict":
+        if call.outcome == "Conflict" and not _reuses_id(run, call):
             is_current = call.current is not None and before <= call.current != call.expected
             expect(is_current, "a refusal holds the current state", run.start, call)
         elif call.outcome == "ok" and not made and call.kind == "cancel":
@@ -151,6 +151,26 @@ def stale_versions_are_refused(history, expect):
                     "a result is refused once a fact that it rests on has moved",
                     claim.end,
                 )
+
+
+def _opening_event(run, event):
+    """A person's result comes just after the children that its task drops."""
+    before = run.events[event.seq - 2]
+    return before if before.what == "ChildrenDropped" else event
+
+
+def _reuses_id(run, call):
+    """With another payload, which is a conflict at any version."""
+    return (
+        call.kind == "signal"
+        and call.id
+        and any(
+            (each.name, each.id) == (call.name, call.id)
+            and each.payload != call.payload
+            and each.pos <= call.ended
+            for each in run.of_kind["SignalReceived"]
+        )
+    )
 
 
 def _check_versioned(call, made, where, expect):

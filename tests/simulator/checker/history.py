@@ -7,12 +7,15 @@ from tests.simulator.checker.events import NEVER, events_of, first, last, stored
 FORWARD = ("do", "prepare", "fallback")
 UNDONE = ("compensated", "cancelled")
 _CLAIM_ENDS = ("TaskCompleted", "TaskFailed", "TaskReleased", "TaskDeferred", "WaitStarted", "LeaseExpired")
+_CALLS = ("Checkpointed", "ChildSpawned", "WaitStarted")
 
 
 class Claim:
+    """`late` is its LateResult and `ending` its LateEnding. `stored` has its calls' events."""
+
     def __init__(self, task, start):
         self.task, self.start, self.end, self.late = task, start, NEVER, NEVER
-        self.executions = []
+        self.ending, self.stored, self.executions = NEVER, [], []
         self.execution = None
 
 
@@ -27,15 +30,31 @@ class Task:
         self.action = self.spec["undo"] if self.role == "undo" else self.spec
         self.of = run.tasks.get(enqueued.of)
         self.events, self.claims, self.undos, self.children = [], [], [], []
+        # The children that its code has not detached, and the calls that got further than any before.
+        self.owned, self.progress = [], []
         self.closed = self.result = self.passed = self.given_up = NEVER
 
     def all(self, *kinds):
         return [event for event in self.events if event.what in kinds]
 
+    def has_heard_of(self, child, begun, ended):
+        """Whether the child's end was known as this wait ended. News comes in order, within a commit too."""
+        news = [each for each in self.all("ChildEnded", "ChildReopened") if each.child == child.id]
+        return any(
+            each.what == "ChildEnded"
+            for each in (last(news, begun.pos), first(news, after=begun.pos))
+            if each.pos < ended.pos
+        )
+
     def note(self, event):
         self.events.append(event)
         what, answer = event.what, event.action if event.what == "EscalationResolved" else None
-        if what == "TaskClaimed":
+        if what in _CALLS and (claim := self.run.claims.get(event.fence)):
+            claim.stored.append(event)
+        if what == "LateEnding":
+            claim = self.run.claims[event.fence]
+            claim.ending = claim.ending or event
+        elif what == "TaskClaimed":
             self.claims.append(self.run.claims.setdefault(event.fence, Claim(self, event)))
         elif what == "TaskCancelled" and self.claims:
             self.claims[-1].end = self.claims[-1].end or event
@@ -137,6 +156,22 @@ class Run:
         ]
 
 
+def _link_calls(task):
+    """Gives each call's event the `call` that the code had noted, and counts the progress from those notes."""
+    furthest = 0, 0
+    for claim in task.claims:
+        for event in claim.stored:
+            call = event.call = next(
+                each for each in reversed(claim.execution.calls) if each.began < event.pos
+            )
+            is_wait = event.what == "WaitStarted"
+            # A step waits anew for an auction whose award has passed on, and such waits are numbered.
+            turn = int(event.name.rpartition(" ")[2]) if is_wait and event.kind == "decision" else 0
+            if (place := (call.passed + (call.counts_as if is_wait else 1), turn)) > furthest:
+                furthest = place
+                task.progress.append(event)
+
+
 class History:
     def __init__(self, evidence):
         self.evidence, self.scenario = evidence, evidence.scenario
@@ -167,16 +202,47 @@ class History:
         run = self.by_id.get(execution.run)
         return run and run.claims.get(execution.fence)
 
+    def requested(self, task, kind, fence=None):
+        """The events of the starts, or of the signals, that a task's code has asked for."""
+        key = next(claim.execution.key for claim in task.claims if claim.execution)
+        if kind == "start":
+            found = [
+                (run.start, run.start.labels.get("fence")) for run in self.runs if run.start.input == key
+            ]
+        else:
+            signals = (event for run in self.runs for event in run.of_kind["SignalReceived"])
+            found = [(each, each.actor.removeprefix("claim ")) for each in signals if each.payload == key]
+        return [event for event, by in found if fence is None or by == str(fence)]
+
+    def markers_claimed(self, claim):
+        """While the claim was held."""
+        events = self.stakes.get(claim.task, ())
+        return [
+            each
+            for each in events
+            if each.what == "MarkerClaimed" and claim.start.pos < each.pos < claim.end.pos
+        ]
+
     def _link(self):
         for task in self.tasks:
             for event in task.all("ChildSpawned"):
                 if child := self.by_id.get(event.child):
                     child.parent, child.spawned = task, event
                     task.children.append(child)
+                    if not any(event.name in (*act.get("detached", ""),) for act in task.action["acts"]):
+                        task.owned.append(child)
         for execution in self.evidence.executions:
             if claim := self.claim_of(execution):
                 claim.executions.append(execution)
                 claim.execution = execution
+        for task in self.tasks:
+            _link_calls(task)
+        # By task, the events of its claim on the marker. The agent's name is the task's key.
+        self.stakes = defaultdict(list)
+        if events := self.streams.get("marker:spot"):
+            owners = {claim.execution.key: claim.task for claim in self.claims if claim.execution}
+            for event in events:
+                self.stakes[owners[event.agent]].append(event)
 
     def _spec_of(self, start):
         version = self.streams[f"plan:{start.plan}"][0].plan["version"]

@@ -87,9 +87,9 @@ def _check_end(run, end, expect):
         run.abandoned.pos < end.pos
         or not all(task.result for task in undos)
         or any(
-            each.status == "abandoned" and each.pos < end.pos and _was_to_be_undone(task, end)
+            each.status == "abandoned" and each.pos < end.pos and _was_to_be_undone(task, child, end)
             for task in tasks
-            for child in task.children
+            for child in task.owned
             # One that is past its pivot was never to be undone.
             if not is_past_pivot(child, end.pos)
             for each in child.of_kind["RunEnded"]
@@ -99,5 +99,7 @@ def _check_end(run, end, expect):
     expect(end.status == wanted, "a run's status says what became of it", end, wanted)
 
 
-def _was_to_be_undone(task, end):
+def _was_to_be_undone(task, child, end):
+    if any(child.id in each.children and each.pos < end.pos for each in task.all("ChildrenDropped")):
+        return True
     return task.role == "do" and min(task.run.undo.pos, task.given_up.pos) < end.pos

@@ -1,4 +1,4 @@
-"""What is promised beside the 14 rules: queues' limits, breakers, triggers, schedules and hooks."""
+"""What is promised beside the numbered rules: queues' limits, breakers, triggers, schedules and hooks."""
 
 from itertools import pairwise
 

@@ -13,12 +13,34 @@ def has_started(task):
 
 
 def owes(task, pos):
-    """What must be compensated of it: None for the task itself, and the fence of each late result."""
+    """What must be compensated of it: None for the task itself, and the fence of each claim that ended late."""
     undo = task.spec.get("undo")
     if task.role != "do" or undo is None:
         return []
     itself = [None] if task.result or (undo["unfinished"] and has_started(task)) else []
-    return itself + [claim.start.fence for claim in task.claims if claim.late.pos < pos]
+    late = (
+        claim
+        for claim in task.claims
+        if claim.late.pos < pos or (undo["unfinished"] and claim.ending.pos < pos and not _is_covered(claim))
+    )
+    return itself + [claim.start.fence for claim in late]
+
+
+def _is_covered(claim):
+    """A late ending needs no compensation of its own if it brings no checkpoint, and one has yet to begin."""
+    task, pos = claim.task, claim.ending.pos
+    begun = [
+        undo.enqueued.undoes
+        for undo in task.undos
+        for each in undo.claims
+        if each.start.pos < pos and not (each.end.what == "TaskReleased" and each.end.pos < pos)
+    ]
+    return not claim.ending.checkpoints and any(debt not in begun for debt in owes(task, pos))
+
+
+def undone_from(task):
+    """The event that condemns it: its run's undo, or its own failure."""
+    return min(task.run.undo, task.given_up, key=lambda event: event.pos)
 
 
 def is_compensated(task, pos):
@@ -30,7 +52,7 @@ def children_are_undone(task, pos):
     """One that is past its pivot cannot be, and only a person's skip leaves it behind."""
     return all(
         child.status_before(pos) in (*UNDONE, "abandoned") or is_past_pivot(child, pos)
-        for child in task.children
+        for child in task.owned
     )
 
 
@@ -47,7 +69,7 @@ def binds(task, pos):
     """Whether this task, or a descendant, may have passed the point of no return."""
     if task.role != "do":
         return False
-    if any(is_past_pivot(child, pos) for child in task.children):
+    if any(is_past_pivot(child, pos) for child in task.owned):
         return True
     if not task.spec["pivot"]:
         return False
@@ -64,8 +86,9 @@ def _did_nothing(claim):
 
 
 def attempts_used(task, pos):
-    """Since a person last gave it a fresh set, up to and with the event at `pos`."""
-    since = max((each.pos for each in task.all("EscalationResolved") if each.pos < pos), default=0)
+    """Since its last progress, or since a person gave it a fresh set, up to and with the event at `pos`."""
+    renewals = (*task.progress, *task.all("EscalationResolved"))
+    since = max((each.pos for each in renewals if each.pos < pos), default=0)
     return sum(
         claim.end.what in ("TaskFailed", "LeaseExpired") and since < claim.end.pos <= pos
         for claim in task.claims

@@ -109,7 +109,7 @@ def _was_prompt(task, forward, later):
     awaited = [
         *(run.undo, *run.of_kind["RunReleased"], *(each.closed for each in forward)),
         *(undo.closed for each in undone for undo in each.undos),
-        *(claim.late for claim in task.of.claims),
+        *(event for claim in task.of.claims for event in (claim.late, claim.ending)),
         *(turn for each in undone for child in each.children for turn in child.turns),
     ]
     return any(event.commit is task.enqueued.commit for event in awaited)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from tests.simulator.checker.events import NEVER, first, last, micros
 from tests.simulator.checker.questions import is_overdue, is_undisturbed
 
-_CLOSES = ("DecisionMade", "DecisionEscalated", "DecisionOverridden", "DecisionResolved")
+_CLOSES = ("DecisionMade", "DecisionEscalated", "DecisionOverridden", "DecisionResolved", "DecisionWithdrawn")
 
 
 def a_wait_has_one_outcome(history, expect):
@@ -25,7 +25,8 @@ def a_wait_has_one_outcome(history, expect):
         if call.outcome == "ok":
             run = history.by_id[call.run]
             is_kept = any(
-                each.actor == call.mark or (call.id and (each.name, each.id) == (call.name, call.id))
+                each.actor == call.mark
+                or (call.id and (each.name, each.id, each.payload) == (call.name, call.id, call.payload))
                 for each in run.of_kind["SignalReceived"]
             )
             expect(is_kept, "an accepted signal is in the log", run.start, call)
@@ -40,6 +41,10 @@ def _check_signals(run, expect):
     for event, following in zip(events, [*events[1:], NEVER], strict=False):
         if event.what == "SignalReceived":
             buffered[event.name].append(event.payload)
+            if run.undo.pos < event.pos:
+                expect(
+                    event.name in waiting.values(), "an undone run takes only a signal that it awaits", event
+                )
             if event.id is not None:
                 expect((event.name, event.id) not in ids, "a signal is counted once by its id", event)
                 ids.add((event.name, event.id))
@@ -107,6 +112,7 @@ def _outcome_of(history, begun, ended, due, payloads, expect):
             "a wait for a decision is met by its outcome",
             ended,
         )
+        return "Refused"
     elif begun.children and ended.outcome != "timed_out":
         children = [history.by_id[each] for each in begun.children]
         completed = [
