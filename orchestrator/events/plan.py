@@ -29,6 +29,8 @@ class ActionPlan(_Part):
     """The policy of a step's forward action, or of its compensation. `timeout` is in seconds.
 
     Only a worker with all the tags in `requires`, and named `pin` if that is given, may claim it.
+    `set_for_saga` and `set_for_step` name the settings that a policy file gave in those scopes, which a
+    worker's own file replaces only from a scope that is as narrow.
     """
 
     queue: str
@@ -36,6 +38,8 @@ class ActionPlan(_Part):
     timeout: float | None = None
     requires: tuple[str, ...] = ()
     pin: str | None = None
+    set_for_saga: tuple[str, ...] = ()
+    set_for_step: tuple[str, ...] = ()
 
 
 class TaskPolicy(_Part):
