@@ -34,9 +34,9 @@ recovery_timeout = 0.3
 
 
 def shop():
-    saga, own = Saga("shop"), Retry(9, 20, 40, "constant", jitter=False)
-    saga.step(lambda ctx: 1 / 0, name="reserve", retry=own, timeout=7).compensate(lambda ctx, result: None)
-    saga.step(lambda ctx: 1, name="charge", retry=own)
+    saga = Saga("shop")
+    saga.step(lambda ctx: 1 / 0, name="reserve", timeout=7).compensate(lambda ctx, result: None)
+    saga.step(lambda ctx: 1, name="charge")
     return saga
 
 
@@ -97,9 +97,34 @@ def test_a_step_overrides_its_saga_and_that_all_steps_setting_by_setting():
 
     reserve, charge = plan["steps"].values()
     assert (plan["timeout"], reserve["do"]["timeout"], charge["do"]["timeout"]) == (7_200, None, 60)
-    assert list(charge["do"]["retry"].values()) == [4, 0.5, 0.5, "constant", False]
+    assert list(charge["do"]["retry"].values()) == [4, 0.5, 0.5, "exponential", True]
     assert (reserve["breaker"], list(charge["breaker"].values())) == (None, ["shop", 5, 30, "wait"])
     assert list(reserve["undo"]["retry"].values())[:3] == [50, 0.5, 0.5]
+
+
+def test_what_a_step_sets_itself_yields_only_to_the_files_entry_for_that_step():
+    saga = Saga("shop", timeout=100)
+    own = {"retry": Retry(3, 20), "timeout": None, "breaker": Breaker("api", 5)}
+    for name in ("kept", "named"):
+        saga.step(lambda ctx: 1, name=name, **own).compensate(lambda ctx, result: None, retry=Retry(1))
+    wide = {"max_attempts": 7, "max_delay": 5, "jitter": False, "timeout": 9}
+    breaker = {"name": "all", "failure_threshold": 1, "when_open": "wait", "enabled": False}
+    named = {"max_attempts": 2, "timeout": 8, "circuit_breaker": {"enabled": False}}
+    of_saga = {"max_attempts": 6, "steps": {"named": named}}
+    file = {**wide, "run_timeout": 1, "circuit_breaker": breaker, "compensation": wide}
+
+    plan = recorded(file | {"sagas": {"shop": of_saga}}, saga)
+
+    kept, named = plan["steps"].values()
+    assert list(kept["do"]["retry"].values()) == [3, 20, 20, "exponential", False]
+    assert (plan["timeout"], kept["do"]["timeout"], list(kept["breaker"].values())) == (
+        100,
+        None,
+        ["api", 5, 30, "wait"],
+    )
+    assert (kept["undo"]["retry"]["max_attempts"], kept["undo"]["timeout"]) == (1, 9)
+    assert (named["do"]["retry"]["max_attempts"], named["do"]["timeout"], named["breaker"]) == (2, 8, None)
+    assert recorded({"sagas": {"shop": {"run_timeout": 1}}}, saga)["timeout"] == 1
 
 
 def test_a_mapping_or_the_environment_serves_too_and_a_breaker_in_the_code_keeps_its_name(monkeypatch):

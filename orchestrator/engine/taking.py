@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, TypeVar
 from orchestrator.engine.schedules import Plans
 from orchestrator.engine.streams import Stream
 from orchestrator.engine.transaction import Transaction
+from orchestrator.events.plan import TaskPolicy
 from orchestrator.projections.ready import Candidate, Wants
 from orchestrator.rules import order
 from orchestrator.rules.commands import Bar, Claim
@@ -25,6 +26,7 @@ class Claimant(NamedTuple):
 
     With `plans`, it fires schedules too. `actor` and `proof` are for the claim of an outside agent.
     `admits_suspect` says whether a task that must run alone may be claimed, after those claims.
+    `policy_for` gives the settings that a task follows from its claim on, if not those that it has.
     """
 
     name: str
@@ -35,6 +37,7 @@ class Claimant(NamedTuple):
     admits_suspect: "Callable[[list[Grant]], Admission] | None" = None
     actor: str | None = None
     proof: str = ""
+    policy_for: Callable[[RunState, Task], TaskPolicy | None] | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -72,7 +75,7 @@ class Haul:
 
     def take(self, transaction: Transaction, picks: Sequence[C]) -> list[C]:
         """Returns those that could not be had."""
-        missed, (name, lease_s, *_, admits_suspect, actor, proof) = [], self.claimant
+        missed, (name, lease_s, *_, admits_suspect, actor, proof, policy_for) = [], self.claimant
         transaction.load([pick[3] for pick in picks])
         for pick in picks:
             stream, before = transaction.find(pick[3]), transaction.appended
@@ -90,7 +93,8 @@ class Haul:
                     transaction.passed_over.add(stream.id)
             if admission in (None, "now") and _may_start(transaction, stream, task, name):
                 alone = admission is not None
-                transaction.execute(stream, Claim(task.id, name, lease_s, proof), actor or name)
+                policy = policy_for(stream.state, task) if policy_for else None
+                transaction.execute(stream, Claim(task.id, name, lease_s, proof, policy), actor or name)
                 self.grants.append(
                     Grant(stream.id, stream.state, task, task.fence, task.attempts, None, alone)
                 )

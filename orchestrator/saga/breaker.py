@@ -1,14 +1,16 @@
 """The circuit breaker that users write."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import get_args
 
 from orchestrator.durations import Duration, seconds
 from orchestrator.errors import DefinitionError
 from orchestrator.events.plan import BreakerPlan, WhenOpen
 from orchestrator.limits import MAX_COUNT, check_choice, check_int, check_name
+from orchestrator.saga.arguments import remembers_arguments
 
 
+@remembers_arguments
 @dataclass(frozen=True, slots=True)
 class Breaker:
     """A circuit breaker, shared by name across steps and workers.
@@ -22,6 +24,7 @@ class Breaker:
     failure_threshold: int = 5
     recovery_timeout: Duration = 30
     when_open: WhenOpen = "fail"
+    _given: frozenset[str] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         plan_of(self)

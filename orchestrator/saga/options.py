@@ -1,7 +1,7 @@
 """The keywords of a step and of a compensation, checked and turned into parts of a plan."""
 
-from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, get_args
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict, get_args
 
 from orchestrator.durations import Duration, seconds
 from orchestrator.errors import DefinitionError, nearest
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 
 Each: TypeAlias = Callable[[Any], Iterable[Any] | AsyncIterable[Any] | Awaitable[Iterable[Any]]]
+Section = Literal["do", "undo", "breaker"]
 
 
 class ActionOptions(TypedDict, total=False):
@@ -77,6 +78,18 @@ def with_compensation(step: StepPlan, options: CompensationOptions) -> StepPlan:
     inherited: ActionOptions = {"queue": step.do.queue, "requires": step.do.requires, "pin": step.do.pin}
     undo = _action_plan(inherited | options, COMPENSATION_RETRY, what)
     return step.model_copy(update={"undo": undo, "undo_unfinished": bool(options.get("unfinished", True))})
+
+
+def own_settings(step: str, options: StepOptions, undo: ActionOptions) -> Iterator[tuple[str, Section, str]]:
+    """The settings that the code gives this step, of those that a policy file has too."""
+    actions: dict[Section, ActionOptions] = {"do": options, "undo": undo}
+    for section, action in actions.items():
+        if retry := action.get("retry"):
+            yield from ((step, section, key) for key in retry._given)
+        if "timeout" in action:
+            yield step, section, "timeout"
+    if guard := options.get("breaker"):
+        yield from ((step, "breaker", key) for key in (*guard._given, "enabled"))
 
 
 def hook_plan(name: str, options: ActionOptions) -> ActionPlan:

@@ -1,10 +1,11 @@
 """A compiled saga: the plan that is recorded, and the code and types that only this process has."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from graphlib import CycleError, TopologicalSorter
-from typing import Any
+from itertools import chain
+from typing import Any, TypeAlias
 
 from orchestrator.errors import DefinitionError, InvalidInput, nearest
 from orchestrator.events.plan import OnFailure, Plan, StepPlan
@@ -13,12 +14,15 @@ from orchestrator.rules.graph import Graph
 from orchestrator.rules.lanes import Code
 from orchestrator.saga.codec import ANY_JSON, Codec, codec_of
 from orchestrator.saga.function import Function
-from orchestrator.saga.options import AllStepOptions, step_plan
+from orchestrator.saga.options import AllStepOptions, Section, own_settings, step_plan
 from orchestrator.saga.retry import Retry
 from orchestrator.saga.step import Step
 
 DEFAULT_GRACE_S = 10.0
 _MAX_CYCLE_SHOWN = 12
+
+# The step, section and name of each setting that the code gives. None if that is unknown: any may be.
+Own: TypeAlias = frozenset[tuple[str, Section, str]] | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +34,7 @@ class Program:
     results: dict[str, Codec]
     items: dict[str, Codec]
     functions: dict[Code, Function]
+    own: Own = None
 
     def model(self, name: str) -> type | None:
         """The one class of this name within the types of the saga's input, results and items."""
@@ -66,10 +71,10 @@ def compile_saga(
         functions |= {Code(name, version, step.name, part): function for part, function in parts.items()}
     _check_graph(name, plans)
     graph = graph_of(Plan(saga=name, version=version, steps=tuple(plans), **settings))
-    return Program(graph, input, results, items, functions)
+    own = (own_settings(step.name, step._options, step._undo_options or {}) for step in steps.values())
+    return Program(graph, input, results, items, functions, frozenset(chain.from_iterable(own)))
 
 
-@lru_cache(maxsize=1_024)
 def lone_task(
     name: str,
     queue: str,
@@ -79,9 +84,25 @@ def lone_task(
     pin: str | None,
 ) -> Program:
     """A saga of one remote step."""
+    # A Retry that spells out a default equals one that leaves it out, but a policy file treats them apart.
+    given = retry._given if isinstance(retry, Retry) else frozenset()
+    return _lone_task(name, queue, retry, on_failure, requires, pin, given)
+
+
+@lru_cache(maxsize=1_024)
+def _lone_task(
+    name: str,
+    queue: str,
+    retry: Retry | None,
+    on_failure: OnFailure,
+    requires: tuple[str, ...],
+    pin: str | None,
+    given: frozenset[str],
+) -> Program:
     options = AllStepOptions(queue=queue, retry=retry, on_failure=on_failure, requires=requires, pin=pin)
     step = step_plan(name, (), options, remote=True)
-    return without_code(graph_of(Plan(saga=name, version=1, grace=DEFAULT_GRACE_S, steps=(step,))))
+    graph = graph_of(Plan(saga=name, version=1, grace=DEFAULT_GRACE_S, steps=(step,)))
+    return replace(without_code(graph), own=frozenset((name, "do", key) for key in given))
 
 
 def without_code(graph: Graph) -> Program:

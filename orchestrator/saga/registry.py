@@ -3,7 +3,9 @@
 from collections.abc import Iterable
 
 from orchestrator.errors import DefinitionError, NotFound, nearest
+from orchestrator.events.plan import TaskPolicy
 from orchestrator.rules.lanes import Code
+from orchestrator.rules.state import RunState, Task
 from orchestrator.saga.policies.applying import Policies
 from orchestrator.saga.policies.reading import Source, read_policies
 from orchestrator.saga.program import Program
@@ -26,9 +28,23 @@ class Registry:
                 source, [saga._program().graph.plan for saga in self._sagas.values()]
             )
 
+    @property
+    def has_policies_for_starts(self) -> bool:
+        return self._policies is not None and self._policies.has_settings_for_starts
+
     def tuned(self, program: Program) -> Program:
         """As a run that starts now gets it."""
         return program if self._policies is None else self._policies.apply(program)
+
+    def policy_for(self, state: RunState, task: Task) -> TaskPolicy | None:
+        """What the policy file makes of a task that is about to be claimed here, if that changes it."""
+        if self._policies is None or task.role == "hook":
+            return None
+        plan, action = state.graph.plan, task.action
+        if (program := self.program(plan.saga, plan.version)) is None:
+            return None
+        policy = self._policies.for_task(plan.saga, task.node.plan, task.role, program.own)
+        return None if (policy.retry, policy.timeout) == (action.retry, action.timeout) else policy
 
     def latest(self, name: str) -> Program | None:
         versions = [version for known, version in list(self._sagas) if known == name]

@@ -1,7 +1,7 @@
 """The retry policy that users write, and how a step asks for a retry at a time of its own."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import get_args
 
@@ -10,8 +10,10 @@ from orchestrator.errors import DefinitionError, InvalidInput, OrchestratorError
 from orchestrator.events.plan import Backoff, RetryPlan
 from orchestrator.events.types import Scope
 from orchestrator.limits import MAX_COUNT, check_choice, check_int
+from orchestrator.saga.arguments import remembers_arguments
 
 
+@remembers_arguments
 @dataclass(frozen=True, slots=True)
 class Retry:
     """How often a task is tried, and how far apart.
@@ -24,6 +26,7 @@ class Retry:
     max_delay: Duration = 10
     backoff: Backoff = "exponential"
     jitter: bool = True
+    _given: frozenset[str] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         plan_of(self)

@@ -48,7 +48,13 @@ class Slots(Rider):
         self.seat = Seat(room, self.held, settings.lease_s)
         self.stragglers = Stragglers(settings.lease_s)
         self.claimant = Claimant(
-            settings.name, settings.lease_s, self._wants, settings.only, self._plan_of, self.seat.admits
+            settings.name,
+            settings.lease_s,
+            self._wants,
+            settings.only,
+            self._plan_of,
+            self.seat.admits,
+            policy_for=registry.policy_for,
         )
         self.finished = False
         # As of the latest heartbeat.

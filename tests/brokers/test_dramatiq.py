@@ -10,7 +10,7 @@ import pytest
 from sqlalchemy.orm import Session
 
 from orchestrator import DefinitionError, InvalidInput, Orchestrator, Queue, Retry, Saga
-from tests.helpers import PATIENCE_S, chain, eventually, recording, saga_of, write
+from tests.helpers import PATIENCE_S, chain, eventually, one_step, recording, saga_of, write
 from tests.servers.base import free_port
 from tests.servers.postgres import PASSWORD
 
@@ -262,3 +262,14 @@ def test_tags_pins_limits_and_stealing_hold_through_dramatiq(server, make_app, h
 
     assert (max(peaks), [each.steals for each in quick.workers()]) == (2, [5, 0])
     assert "--queues has 'gpuu', which no saga or actor names. Did you mean 'gpu'?" in caplog.text
+
+
+def test_a_hosts_policy_file_applies_to_a_run_that_was_started_without(redis, make_app, hosted, monkeypatch):
+    saga = one_step(lambda ctx: 1 / 0)
+    run = make_app(saga).start(saga)
+    monkeypatch.setenv("ORCHESTRATOR_POLICIES", write("p.yaml", "max_attempts: 1"))
+
+    with hosted(make_app(saga, broker=redis.url()).broker):
+        status = run.wait(PATIENCE_S)
+
+    assert (status.status, status.steps["step"].attempts) == ("compensated", 1)

@@ -32,7 +32,10 @@ def escalated():
 
 def test_one_run_from_its_escalation_to_its_end(cli):
     write("review.py", REVIEW)
-    policies = write("p.yaml", "retry_policy:\nmax_attempts: 2\ncircuit_breaker:\nfailure_threshold: 2")
+    policies = write(
+        "p.yaml",
+        "circuit_breaker:\nfailure_threshold: 2\nsagas: {review: {steps: {score: {max_attempts: 2}}}}",
+    )
     assert cli("run", "review.py", "review", "--id", "a@b", "--policies", policies).code == 1
 
     [listed] = cli("escalations", "--json").json()

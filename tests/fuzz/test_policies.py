@@ -1,20 +1,22 @@
 """Policy files: one set of settings in every notation, and damaged files."""
 
 import json
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
 import pytest
 import yaml
 
-from orchestrator import InvalidInput, Orchestrator, Retry
+from orchestrator import InvalidInput, Retry
 from orchestrator.events.plan import Plan
 from orchestrator.saga.policies.reading import read_policies
 from tests.fuzz.harness import REFUSED, bounded_time, fuzz, outcome
 from tests.fuzz.mutating import mangled_file
 from tests.test_policies import AS_TOML, PASTED, shop
 
-PROGRAM = Orchestrator(":memory:", sagas=[shop()])._runtime.registry.find("shop")
+# Without settings of its own, which would hide those of the file.
+PROGRAM = replace(shop()._program(), own=frozenset())
 WORDS = [
     *(
         "sagas",

@@ -71,10 +71,10 @@ def _serve(flags: Flags, settings: Settings, *, is_child: bool = False) -> int:
     anew = partial(exit_at_once, _CHILD_IS_WORN_OUT) if is_child else partial(start_anew, Path.cwd())
     with load_app(flags.app, flags.db, flags.policies) as app:
         terminal.show_logs(logging.INFO)
-        if flags.policies and not is_child:
+        if flags.policies and not is_child and app._runtime.registry.has_policies_for_starts:
             terminal.complain(
-                "A run keeps the policies that it started with. These are for the child runs and scheduled "
-                "runs that this worker starts; give them to `start` or `run` for others.",
+                "A run's breakers and run_timeout are fixed when it starts, so give this file to whatever "
+                "starts runs too. Its other settings apply to every step that this worker runs.",
                 "note",
             )
         worker = Worker(app._runtime.host, settings, replace=anew)

@@ -30,7 +30,7 @@ Dates = Annotated[Literal["dmy", "mdy"] | None, Option(help="How to read a CSV d
 Decimal = Annotated[Literal["point", "comma"] | None, Option(help="The decimal mark in CSV numbers.")]
 Policies = Annotated[
     str | None,
-    Option(metavar="FILE", help="YAML or TOML that overrides retries, timeouts and breakers of new runs."),
+    Option(metavar="FILE", help="YAML or TOML that sets retries, timeouts and breakers."),
 ]
 ExpectedVersion = Annotated[int | None, Option(metavar="N", help="Refuse if its version has moved on.")]
 OfSaga = Annotated[str | None, Option("--saga", help="Only those of this saga.")]
