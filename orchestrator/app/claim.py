@@ -71,7 +71,12 @@ def can_take(agent: Settings, text: str) -> bool:
 def take(runtime: Runtime, agent: Settings) -> Claim | None:
     secret, actor = claim_ids.new_secret(), runtime.author.sign(agent.name)
     claimant = Claimant(
-        agent.name, agent.lease_s, partial(can_take, agent), actor=actor, proof=claim_ids.proof_of(secret)
+        agent.name,
+        agent.lease_s,
+        partial(can_take, agent),
+        actor=actor,
+        proof=claim_ids.proof_of(secret),
+        policy_for=runtime.registry.policy_for,
     )
     try:
         job = partial(outside.claim_one, claimant=claimant, heartbeat=agent.heartbeat("working", []))

@@ -73,7 +73,7 @@ class _WithoutJitter(Registry):
         self._steady = Policies(Scope({"retry": {"jitter": False}, "undo_retry": {"jitter": False}}))
 
     def tuned(self, program: Program) -> Program:
-        return self._steady.apply(super().tuned(program))
+        return self._steady.apply(replace(super().tuned(program), own=frozenset()))
 
 
 class _AtHome(SharedCommits):
