@@ -7,6 +7,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from orchestrator.projections.status import RunStatus
 
+# An error with this attribute is not retried. Unlike `Permanent`, it may have come after an effect.
+HOPELESS = "_orchestrator_hopeless"
+
 
 class OrchestratorError(Exception):
     """The base of all errors below."""

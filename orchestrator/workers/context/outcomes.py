@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from orchestrator.errors import DefinitionError, InvalidInput, LimitExceeded, NotFound, Permanent
+from orchestrator.errors import HOPELESS, DefinitionError, InvalidInput, LimitExceeded, NotFound, Permanent
 
 E = TypeVar("E", bound=BaseException)
 
-_HOPELESS, _WAIT = "_orchestrator_hopeless", "_orchestrator_wait"
+_WAIT = "_orchestrator_wait"
 
 
 class Suspended(BaseException):
@@ -21,12 +21,12 @@ class StoredDataMismatch(BaseException):
 
 def hopeless(error: E) -> E:
     """Marks an error that any other attempt would meet too. The step may still catch it by its own type."""
-    setattr(error, _HOPELESS, True)
+    setattr(error, HOPELESS, True)
     return error
 
 
 def is_hopeless(error: BaseException) -> bool:
-    return hasattr(error, _HOPELESS)
+    return hasattr(error, HOPELESS)
 
 
 @contextmanager
