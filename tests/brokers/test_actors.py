@@ -2,11 +2,13 @@
 
 import asyncio
 import functools
+import threading
 from datetime import date
 
 import dramatiq
 import pytest
 from dramatiq.brokers.stub import StubBroker
+from dramatiq.middleware import Retries, TimeLimitExceeded
 from pydantic import BaseModel
 
 from orchestrator import Context, Permanent, Retry, RunFailed, Saga
@@ -130,3 +132,65 @@ def test_its_options_carry_over_unless_the_step_gives_its_own(app, actor):
         each.data["plan"] for each in app.events() if "plan:" in each.stream and "five" in str(each.data)
     ]
     assert (plan["steps"][0]["do"]["timeout"], plan["steps"][0]["do"]["queue"]) == (2.5, "sums")
+
+
+def below(count):
+    return lambda retries, error: retries < count and isinstance(error, OSError)
+
+
+@pytest.mark.parametrize("backend", ["sqlite", "postgres"])
+@pytest.mark.parametrize(
+    ("of_broker", "of_actor", "calls"),
+    [
+        ({}, {"retry_when": below(0)}, 1),
+        ({}, {"retry_when": below(4), "max_retries": 0}, 5),
+        ({}, {"retry_when": lambda retries, error: 1 / 0}, 1),
+        ({"retry_when": below(1)}, {"max_retries": 9}, 2),
+        ({"max_retries": 0}, {}, 1),
+        ({"max_retries": 4}, {}, 5),
+        ({"max_retries": 0}, {"max_retries": 1}, 2),
+        (None, {}, 1),
+    ],
+)
+def test_it_is_called_as_often_as_dramatiq_would_and_then_undone(make_app, of_broker, of_actor, calls):
+    broker = StubBroker(middleware=[] if of_broker is None else [Retries(max_backoff=1, **of_broker)])
+    seen, saga = [], Saga("saga")
+
+    @dramatiq.actor(broker=broker, **of_actor)
+    def charge():
+        seen.append("charge")
+        raise OSError("no answer")
+
+    worker = dramatiq.Worker(broker, worker_timeout=10, worker_threads=1)
+    worker.start()
+    charge.send()
+    broker.join("default", fail_fast=False)
+    worker.stop()
+    assert len(seen) == calls
+    seen.clear()
+    saga.step(charge).compensate(lambda ctx, result: seen.append("undo"))
+
+    status = make_app(policies={"max_attempts": 3}).run(saga).status()
+
+    assert (seen, status.error.type) == (["charge"] * calls + ["undo"], "OSError")
+
+
+def test_a_steps_own_retry_replaces_only_the_settings_that_it_gives(app, actor):
+    once = actor(lambda: 1 / 0, actor_name="once", max_retries=0)
+
+    assert app.run(saga_of(once, retry=Retry(initial_delay=0))).status().steps["once"].attempts == 1
+
+
+def test_retry_when_is_asked_about_a_timeout_before_the_actor_is_called_again(app, actor):
+    calls, asked, over = [], [], threading.Event()
+
+    @actor(time_limit=50, max_backoff=1, retry_when=lambda count, error: asked.append((count, type(error))))
+    def slow():
+        calls.append(1)
+        over.wait(PATIENCE_S)
+
+    status = app.run(saga_of(slow)).status()
+    over.set()
+
+    assert (status.status, status.error.type) == ("compensated", "TimeoutError")
+    assert (calls, asked) == ([1], [(0, TimeLimitExceeded)])
