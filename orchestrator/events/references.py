@@ -1,9 +1,11 @@
 """How a large result stands in the log: as `{"$artifact": SHA-256, "bytes": size}`.
 
 A user's own value that looks like a reference is stored as an artifact too, so none is ever mistaken.
+Without a folder, that reference has the value's JSON in a third field, `text`, and names no file.
 """
 
 import re
+from hashlib import sha256
 from typing import Any
 
 from orchestrator.events.envelope import Record
@@ -11,6 +13,7 @@ from orchestrator.events.snapshots import RunSnapshot
 from orchestrator.events.upcasting import decode
 
 KEY = "$artifact"
+TEXT = "text"
 # Any event that refers to one has this in its text.
 TRACE = "artifact"
 _HASH = re.compile("[0-9a-f]{64}")
@@ -18,6 +21,10 @@ _HASH = re.compile("[0-9a-f]{64}")
 
 def reference(name: str, size: int) -> dict[str, Any]:
     return {KEY: name, "bytes": size}
+
+
+def embedded(text: bytes) -> dict[str, Any]:
+    return reference(sha256(text).hexdigest(), len(text)) | {TEXT: text.decode()}
 
 
 def is_hash(text: object) -> bool:
@@ -40,5 +47,5 @@ def named_by(record: Record) -> list[str]:
     event = decode(record)
     if isinstance(event, RunSnapshot):
         return event.artifacts
-    name = name_in(getattr(event, "result", None)) if event.of_task else None
-    return [name] if name else []
+    result: Any = getattr(event, "result", None) if event.of_task else None
+    return [name] if (name := name_in(result)) and TEXT not in result else []
