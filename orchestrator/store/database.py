@@ -112,7 +112,7 @@ class Database(ABC):
 
     @abstractmethod
     def folder_for(self, kind: str) -> str:
-        """Where files of this kind go, unless somebody says."""
+        """The default for files of this kind. A server's is only read: format 1 wrote there."""
 
     @abstractmethod
     def restore(self, tables: Sequence[sqlalchemy.Table]) -> None:

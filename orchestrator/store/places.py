@@ -23,5 +23,11 @@ def read(connection: Connection, kind: Kind) -> dict[str, bool]:
     return {url: bool(chosen_us) for url, chosen_us in connection.rows(_OF_KIND, kind=kind)}
 
 
-def note(connection: Connection, kind: Kind, url: str, *, chosen: bool) -> None:
-    connection.insert(_NOTE, [(kind, url, connection.now_us() if chosen else 0)])
+def confirmed(connection: Connection, kind: Kind) -> set[str]:
+    """Those that have a default folder's name, and that somebody did choose."""
+    return {url for url, _ in connection.rows(_OF_KIND, kind=f"confirmed {kind}")}
+
+
+def note(connection: Connection, kind: Kind, url: str, *, chosen: bool, confirms: bool) -> None:
+    kinds = [kind, f"confirmed {kind}"] if confirms else [kind]
+    connection.insert(_NOTE, [(each, url, connection.now_us() if chosen else 0) for each in kinds])

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from hashlib import sha256
+from pathlib import Path
 
-from orchestrator.errors import StoreError
+from orchestrator.errors import InvalidInput, StoreError
 from orchestrator.store import places
 from orchestrator.store.database import Busy, Database
 from orchestrator.store.folders import Folder
@@ -67,9 +68,9 @@ class Shelf:
             self._settle_in(home)
         return name
 
-    def is_named(self) -> bool:
-        """False if new files would go to a folder that nobody chose, and that is not beside the log."""
-        return bool(self.given or not self._database.has_many_writers or any(self._noted().values()))
+    def has_home(self) -> bool:
+        """False on a server until somebody names a folder. This process's own would be lost to all others."""
+        return self._home is not None or self._chosen() is not None
 
     def discard(self, name: str) -> None:
         """Only for a file that nobody else can have made, and that nothing names."""
@@ -77,18 +78,39 @@ class Shelf:
             self.home().remove(self._path(name))
 
     def home(self) -> Folder:
-        """Where new files go."""
+        """Where new files go. It raises if there is no such folder."""
         if self._home is not None:
             return self._home
-        chosen = (url for url, is_chosen in self._noted().items() if is_chosen)
-        return self._folder(self.given or next(chosen, None) or self._database.folder_for(self._kind))
+        if (url := self._chosen()) is None:
+            kind = self._kind
+            raise InvalidInput(
+                f"On PostgreSQL, name a folder for the {kind} with {kind}=, --{kind} or "
+                f"ORCHESTRATOR_{kind.upper()}: one that all machines share, and that outlasts them. "
+                "The database will have no copy of its files, and has not been changed."
+            )
+        return self._folder(url)
+
+    def _chosen(self) -> str | None:
+        if self.given:
+            return self.given
+        chosen = [url for url, is_chosen in self._noted().items() if is_chosen]
+        if not self._database.has_many_writers:
+            return chosen[0] if chosen else self._database.folder_for(self._kind)
+        return next((url for url in chosen if not self._may_be_unnamed(url)), None)
+
+    def _may_be_unnamed(self, url: str) -> bool:
+        """Format 1 noted a server's default folder, under any working directory, as if it had been named."""
+        if not self._database.has_many_writers or "://" in url:
+            return False
+        is_like_default = Path(url).name == Path(self._database.folder_for(self._kind)).name
+        return is_like_default and url not in self._database.read(partial(places.confirmed, kind=self._kind))
 
     def _settle_in(self, home: Folder) -> None:
         # A SQLite file's own folder moves with it, so that one is only ever searched.
         chosen = self._database.has_many_writers or home.url != self._database.folder_for(self._kind)
-        noted = self._noted()
-        if home.url not in noted or (chosen and home.url != next(iter(noted))):
-            note = partial(places.note, kind=self._kind, url=home.url, chosen=chosen)
+        noted, confirms = self._noted(), self._may_be_unnamed(home.url)
+        if confirms or home.url not in noted or (chosen and home.url != next(iter(noted))):
+            note = partial(places.note, kind=self._kind, url=home.url, chosen=chosen, confirms=confirms)
             try:
                 self._database.write(note)
             except Busy:

@@ -8,6 +8,14 @@ def backend(request):
     return request.param
 
 
+@pytest.fixture(autouse=True)
+def _named_folders(backend, tmp_path, monkeypatch, _own_folder):
+    """PostgreSQL has no default ones."""
+    if backend != "sqlite":
+        monkeypatch.setenv("ORCHESTRATOR_ARCHIVE", str(tmp_path / "archive"))
+        monkeypatch.setenv("ORCHESTRATOR_ARTIFACTS", str(tmp_path / "artifacts"))
+
+
 @pytest.fixture
 def tamper(sql, backend):
     """Runs statements as someone who has taken the log's guards away."""

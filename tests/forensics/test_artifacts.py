@@ -8,7 +8,7 @@ import fsspec
 import pytest
 from pydantic import BaseModel
 
-from orchestrator import InvalidInput, Retry, Saga, StoreError
+from orchestrator import InvalidInput, Orchestrator, Saga, StoreError
 from tests.helpers import declined, drained, one_step
 
 TEXT = "é" * 200_000
@@ -16,6 +16,11 @@ TEXT = "é" * 200_000
 
 class Report(BaseModel):
     text: str
+
+
+@pytest.fixture(autouse=True)
+def _named_folders():
+    """Each of these tests names its own, or none."""
 
 
 def log_bytes(sql):
@@ -69,6 +74,10 @@ def test_outside_agents_give_and_get_large_results_through_any_file_system(make_
 def test_a_result_that_looks_like_a_reference_stays_itself(make_app, result):
     app = make_app()
     assert app.run(one_step(lambda ctx: result)).result() == result
+    with Orchestrator(":memory:") as copy:
+        app.export("all.jsonl")
+        copy.import_("all.jsonl")
+        assert copy.get(app.runs()[0].id).result() == result
     drained(app, one_step(declined, name="stuck", on_failure="escalate"))
 
     with pytest.raises(InvalidInput, match="cannot have the key"):
@@ -97,28 +106,27 @@ def test_a_missing_artifact_escalates_until_it_is_back(make_app):
         run.result(of="step")
 
 
-def test_where_no_file_can_be_written_a_result_goes_into_the_log_if_it_fits(make_app):
+def test_where_no_file_can_be_written_a_result_goes_into_the_log(make_app):
     Path("file").touch()
     app = make_app(artifacts="file/large")
-    saga = one_step(lambda ctx: "x" * ctx.input, retry=Retry(2, initial_delay=0))
+    saga = one_step(lambda ctx: "x" * ctx.input)
 
-    assert app.run(saga, 300_000).status().steps["step"].result == "x" * 300_000
-    failed = app.run(saga, 5_000_000).status()
-    assert (failed.status, failed.steps["step"].attempts) == ("compensated", 2)
-    assert "file/large cannot be written" in failed.error.message
+    for size in (300_000, 5_000_000):
+        assert app.run(saga, size).status().steps["step"].result == "x" * size
 
 
-def test_a_server_keeps_what_fits_in_the_log_until_a_folder_is_named(app, backend):
+def test_a_server_keeps_every_result_in_the_log_until_a_folder_is_named(app, make_app, backend):
     saga = one_step(lambda ctx: "x" * ctx.input)
 
     sizes = [300_000, 5_000_000]
     runs = [app.run(saga, size) for size in sizes]
 
-    assert [type(run.status().steps["step"].result) for run in runs] == [
-        dict if backend == "sqlite" else str,
-        dict,
-    ]
-    assert [len(run.result()) for run in runs] == sizes
+    assert {type(run.status().steps["step"].result) for run in runs} == {dict if backend == "sqlite" else str}
+    assert [len(make_app().get(run.id).result()) for run in runs] == sizes
+    assert not Path("orchestrator-artifacts").exists()
+    make_app(artifacts="large").run(saga, 300_000)
+    make_app().run(saga, 5_000_001)
+    assert len(list(Path("large").glob("*/*"))) == 2
 
 
 def test_a_short_outage_of_the_folder_is_sat_out(make_app):

@@ -293,7 +293,8 @@ def test_live_runs_are_claimed_while_two_compactors_are_in_mid_batch(make_app, m
     assert ([run.result(0) for run in live], app.verify().faults) == (list(range(10)), [])
 
 
-def test_workers_compact_on_a_schedule(make_app):
+def test_workers_compact_on_a_schedule(make_app, monkeypatch):
+    monkeypatch.delenv("ORCHESTRATOR_ARCHIVE", raising=False)
     retention = Retention(0, failures_older_than=3_600, every=0.05)
     app = make_app(order, retention=retention, archive="cold")
     with pytest.raises(DefinitionError, match="needs archive="):

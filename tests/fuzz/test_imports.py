@@ -45,7 +45,9 @@ def empty_app(backend, url, sql, caplog):
         if not apps:
             Path(folder := f"files{next(numbers)}").mkdir()
             location = f"{folder}/log.db" if backend == "sqlite" else f"{url}_{folder}"
-            apps.append((Orchestrator(location, archive=folder, **exports.SETTINGS), folder))
+            apps.append(
+                (Orchestrator(location, archive=folder, artifacts=folder, **exports.SETTINGS), folder)
+            )
         is_empty = False
         try:
             yield apps[0][0]

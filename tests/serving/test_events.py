@@ -100,4 +100,4 @@ def test_a_runs_large_events_are_read_a_few_at_a_time(http, app, monkeypatch):
     for _ in ("live", "archived"):
         assert [each.version for each in app._runtime.sources.page("run:r", 2, 200)] == [3, 4]
         assert [each["version"] for each in http.read("/runs/r/events")][: len(versions)] == versions
-        app.compact(older_than=0)
+        app.compact(older_than=0, archive="cold")

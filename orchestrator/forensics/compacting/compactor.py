@@ -1,6 +1,5 @@
 """Picks the runs to compact, a small batch at a time, and gives way to live work."""
 
-import logging
 import threading
 from collections import Counter, deque
 from collections.abc import Collection
@@ -29,8 +28,6 @@ from orchestrator.rules import snapshots
 from orchestrator.store import checkpoints, log, scans
 from orchestrator.store.connection import Connection
 from orchestrator.store.shelf import Missing
-
-logger = logging.getLogger("orchestrator")
 
 _BATCH_EVENTS = 1_000
 _BATCH_BYTES = 4 * 1024 * 1024
@@ -72,7 +69,7 @@ class Compactor:
 
     def run(self, age_us: int, failure_age_us: int) -> Compaction:
         database, shelf = self._sources.database, self._sources.storage.archive.shelf
-        folder, is_named = shelf.home().url, shelf.is_named()
+        folder = shelf.home().url
         if folder.startswith("memory://"):
             raise InvalidInput(
                 f"The archive {folder} would be lost with this process, and its events with it."
@@ -83,10 +80,6 @@ class Compactor:
         while before < 0 or (self._runs > before and self._spared[_HAS_PARENT]):
             before, self._spared = self._runs, Counter()
             self._pass(now_us - age_us, now_us - failure_age_us)
-        if self._runs and not is_named:
-            logger.warning(
-                "The only copy of the compacted events is in %s, on this machine. Keep it.", folder
-            )
         return Compaction(self._runs, self._events, self._files, folder, dict(+self._spared))
 
     def _pass(self, until_us: int, failures_until_us: int) -> None:
