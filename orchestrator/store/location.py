@@ -26,12 +26,15 @@ _NOT_A_PATH = re.compile(
     r"://|^\s*postgres(ql)?(\+\w+)?(:|//)|^[^/\\][^/\\:]*:[^/\\]*@|(^|\s)(host|dbname|password)=", re.I
 )
 _MAX_SCHEMA_BYTES = 63
+_POSTGRES_PORT = 5432
 
 
 def database_at(location: "Location | None", schema: str | None = None) -> Database:
     """A URL's own `?schema=` wins over `schema`, which SQLite has no use for."""
     if location is None:
-        location = os.environ.get("ORCHESTRATOR_DB") or DEFAULT_URL
+        location = os.environ.get("ORCHESTRATOR_DB", DEFAULT_URL)
+        if not location.strip():
+            raise InvalidInput(f"ORCHESTRATOR_DB is set, but empty. {_ADVICE} Unset it to use {DEFAULT_URL}.")
     location = getattr(location, "sync_engine", location)
     if isinstance(location, Engine | URL) or (isinstance(location, str) and _NOT_A_PATH.search(location)):
         url = _read(location.url if isinstance(location, Engine) else location)
@@ -41,6 +44,28 @@ def database_at(location: "Location | None", schema: str | None = None) -> Datab
     if isinstance(location, str | os.PathLike) and os.fspath(location).strip():
         return _file(os.fspath(location))
     raise InvalidInput(f"{location!r} does not name a database. {_ADVICE}")
+
+
+def is_named_by_environment(database: Database, schema: str | None) -> bool:
+    """Whether `ORCHESTRATOR_DB` names it too, for an application with this `schema`."""
+    try:
+        return "ORCHESTRATOR_DB" in os.environ and _identity(database_at(None, schema)) == _identity(database)
+    except InvalidInput:
+        return False
+
+
+def _identity(database: Database) -> object:
+    """The same for names that differ only in a link, a user, or how a default is spelt."""
+    if isinstance(database, SqliteDatabase):
+        return os.path.realpath(database.name)
+    url = make_url(database.name)
+    host, port = url.query.get("host", url.host), url.query.get("port", url.port)
+    return (
+        "localhost" if host in ("127.0.0.1", "::1") else host,
+        str(port or _POSTGRES_PORT),
+        url.query.get("dbname", url.database),
+        url.query.get("schema", "public"),
+    )
 
 
 def _read(location: str | URL) -> URL:

@@ -9,9 +9,10 @@ from orchestrator.clock import steady
 from orchestrator.durations import MAX_SECONDS, Duration, micros, seconds
 from orchestrator.engine.taking import Grant
 from orchestrator.engine.transaction import Transaction
-from orchestrator.errors import InvalidInput, LimitExceeded
+from orchestrator.errors import InvalidInput, LimitExceeded, Refused
 from orchestrator.projections import timers
 from orchestrator.store import advancing
+from orchestrator.store.location import is_named_by_environment
 from orchestrator.workers import solitude
 from orchestrator.workers.settings import for_drain
 from orchestrator.workers.worker import Worker
@@ -22,7 +23,10 @@ _STEP_S = 1.0
 
 
 def advance(app: Orchestrator, duration: Duration) -> None:
-    """Let this much time pass at once, for every process on the database. It drains at each timer."""
+    """Let this much time pass at once, for every process on the database. It drains at each timer.
+
+    The clock stays ahead, so the database that `ORCHESTRATOR_DB` names is refused.
+    """
     _advance(app, duration, None)
 
 
@@ -34,6 +38,12 @@ async def aadvance(app: Orchestrator, duration: Duration) -> None:
 def _advance(app: Orchestrator, duration: Duration, loop: asyncio.AbstractEventLoop | None) -> None:
     if not isinstance(app, Orchestrator):
         raise InvalidInput(f"advance takes an Orchestrator and then a duration, not {app!r}.")
+    if is_named_by_environment(app._runtime.database, app._schema):
+        raise Refused(
+            f"advance would move the clock of {app._runtime.database.name} for good, and ORCHESTRATOR_DB "
+            "names that database, so real runs may be in it. Give the test's Orchestrator a database of its "
+            "own, as the saga_app fixture does."
+        )
     host, left_us = app._runtime.host, micros(seconds(duration, "duration"))
     if app._runtime.database.read(advancing.ahead_us) + left_us > micros(10 * MAX_SECONDS):
         raise LimitExceeded("That would put the clock over 1,000 years ahead, which is the limit.")

@@ -1,19 +1,16 @@
 """What an application lends its workers, and a worker its attempts."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.engine.engine import Engine
 from orchestrator.engine.taking import Grant
-from orchestrator.errors import nearest
-from orchestrator.events.plan import QueuePlan
-from orchestrator.projections import queues, ready
-from orchestrator.projections.survey import Recorded
+from orchestrator.errors import NotFound, nearest
+from orchestrator.projections import queue_names
 from orchestrator.rules.commands import Report
-from orchestrator.rules.lanes import read_lane
 from orchestrator.saga.fact import FactTypes
 from orchestrator.saga.registry import Registry
 from orchestrator.saga.view import View
@@ -45,22 +42,27 @@ class Host:
 
     def warn_if_unknown(self, queue: str, what: str) -> None:
         """It is no error, since the sagas that use the queue may be yet to come."""
-        known = self.registry.queues()
-        if queue not in known:
-            known |= self.engine.database.read(_queues_in_use)
-        if queue not in known:
-            logger.warning(
-                "%s queue %r, which no saga, task or setting names.%s", what, queue, nearest(queue, known)
+        if (hint := self._hint_if_unknown(queue, queue_names.with_tasks_or_settings)) is not None:
+            logger.warning("%s queue %r, which no saga, task or setting names.%s", what, queue, hint)
+
+    def require_queue(self, queue: str) -> None:
+        if (hint := self._hint_if_unknown(queue, queue_names.existing)) is not None:
+            raise NotFound(
+                f"There is no queue named {queue!r}: no saga, task, setting or worker names it.{hint}"
             )
 
+    def _hint_if_unknown(self, queue: str, names: Callable[[Connection], Iterable[str]]) -> str | None:
+        known = self.registry.queues()
 
-def _queues_in_use(connection: Connection) -> set[str]:
-    """Having been paused does not count, or a mistyped name would be known from its first use on."""
-    return {
-        *(name for name, state in Recorded(connection).states.items() if state.settings != QueuePlan()),
-        *(read_lane(lane).queue for lane in ready.lanes(connection)),
-        *(claim.queue for _, claim in queues.recent_claims(connection)),
-    }
+        def search(connection: Connection) -> None:
+            for name in names(connection):
+                known.add(name)
+                if name == queue:
+                    return
+
+        if queue not in known:
+            self.engine.database.read(search)
+        return None if queue in known else nearest(queue, known)
 
 
 @dataclass(frozen=True, slots=True)

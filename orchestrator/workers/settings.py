@@ -5,7 +5,7 @@ import json
 import os
 import socket
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, TypedDict
 
 from orchestrator.durations import Duration, parse, seconds
@@ -82,11 +82,11 @@ def settings_from(
 
 
 def for_one_run(run_id: str) -> Settings:
-    return Settings(default_name(), until="idle", only=RUN_PREFIX + run_id, kind="guest", tags=_tags(None))
+    return replace(settings_from(until_idle=True), only=RUN_PREFIX + run_id, kind="guest")
 
 
 def for_drain() -> Settings:
-    return Settings(default_name(), concurrency=1, until="drained", kind="guest", tags=_tags(None))
+    return replace(settings_from(concurrency=1), until="drained", kind="guest")
 
 
 def for_agent(name: str, queue: str, lease: Duration, tags: Iterable[str]) -> Settings:
@@ -107,7 +107,7 @@ def default_name() -> str:
 
 
 def default_lease_s() -> float:
-    """From the environment, since `dramatiq` has no flag that could carry it."""
+    """From the environment, since `dramatiq`, `run` and `drain` have no other way to be told."""
     variable = "ORCHESTRATOR_LEASE"
     text = os.environ.get(variable, "").strip()
     return seconds(parse(text, variable), variable, zero=False) if text else DEFAULT_LEASE_S

@@ -39,11 +39,11 @@ def test_a_wait_is_named_by_what_would_end_it(cli):
     assert "   waiting  count  for decision ballot" in lines
 
 
-def test_a_mistyped_queue_is_warned_of_each_time_and_an_idle_one_never(cli):
+def test_a_mistyped_queue_is_refused_and_an_idle_one_is_not(cli):
     cli("run", "app.py", "release", "--input", '"spring"')
 
-    for _ in range(2):
-        assert "no saga, task or setting names. Did you mean 'models'?" in cli("pause", "modles").err
+    for command in ("pause", "resume"):
+        cli(command, "modles").refused(2, "no queue named 'modles'", "Did you mean 'models'?")
     assert cli("pause", "models").err == ""
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from orchestrator import InvalidInput, Saga
+from orchestrator import InvalidInput, NotFound, Queue, Saga
 from tests.helpers import PATIENCE_S, declined, one_step, taken, types
 
 
@@ -57,12 +57,10 @@ def test_an_unknown_queue_is_warned_of_with_the_nearest_name(make_app, caplog):
     app = make_app(one_step(lambda ctx: 1, queue="payments"))
     app.enqueue("task", queue="agents")
     app.work(until_idle=True, name="w", queues=["payments", "agents", "paymnets"])
-    app.pause("agnets")
 
     assert [record.getMessage() for record in caplog.records] == [
         "Worker 'w' is told to serve queue 'paymnets', which no saga, task or setting names. "
         "Did you mean 'payments'?",
-        "Pausing queue 'agnets', which no saga, task or setting names. Did you mean 'agents'?",
     ]
 
 
@@ -82,3 +80,37 @@ def test_a_task_that_no_agent_asks_for_says_so_after_a_while(app, clock):
     taken(app, queue="agents")
 
     assert run.status().waiting_for == "an agent on queue 'agnets'"
+
+
+def test_only_a_queue_that_something_names_can_be_paused(make_app):
+    saga = one_step(lambda ctx: ctx.wait_for("go"))
+    saga.step(lambda ctx: 1, name="later", queue="payments").compensate(
+        lambda ctx, result: 1, queue="refunds"
+    )
+    app, operator = make_app(saga, queues=[Queue("declared")]), make_app()
+    app.start(saga)
+    app.claim("asked for", worker="agent")
+
+    for name in ("payments", "refunds", "declared", "asked for"):
+        operator.pause(name)
+    for change in (operator.pause, operator.resume):
+        with pytest.raises(NotFound, match=r"no queue named 'paymnets'.*Did you mean 'payments'"):
+            change("paymnets")
+
+    assert [each.name for each in operator.queues() if each.paused] == [
+        "asked for",
+        "declared",
+        "payments",
+        "refunds",
+    ]
+
+
+def test_run_and_drain_have_the_lease_of_the_environment(app, monkeypatch):
+    monkeypatch.setenv("ORCHESTRATOR_LEASE", "2m")
+    saga = one_step(lambda ctx: 1)
+
+    app.run(saga)
+    app.start(saga)
+    app.drain()
+
+    assert [event.data["lease"] for event in app.events(type="TaskClaimed")] == [120, 120]

@@ -108,7 +108,7 @@ def _registers(app, clock):
     app.schedule("nightly", waiter, cron="0 3 1 1 *", timezone="Europe/Berlin")
     app.tokens.create("robot", ["read"])
     app.facts.put("price", 1, expected_version=0)
-    app.pause("other")
+    app.pause("default")
 
 
 SCENES = {

@@ -100,8 +100,8 @@ def test_a_session_needs_its_csrf_token_and_ends_with_its_token(http, app, sql):
             csrf | {"Sec-Fetch-Site": "same-site"},
             csrf | {"Origin": "http://127.0.0.1:1"},
         ):
-            problem(browser.post("/queues/q/pause", headers=headers), 403, "cross_site")
-        assert ok(browser.post("/queues/q/pause", headers=csrf))["paused"]
+            problem(browser.post("/queues/default/pause", headers=headers), 403, "cross_site")
+        assert ok(browser.post("/queues/default/pause", headers=csrf))["paused"]
         assert app.events()[-1].actor == "ana"
         app.tokens.revoke("ana")
         app.tokens.create("ana", ["read"])

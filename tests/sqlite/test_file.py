@@ -1,4 +1,6 @@
-from orchestrator import Orchestrator
+import pytest
+
+from orchestrator import InvalidInput, Orchestrator
 
 
 def test_building_an_application_does_no_io_and_any_path_will_do(tmp_path, monkeypatch):
@@ -10,3 +12,14 @@ def test_building_an_application_does_no_io_and_any_path_will_do(tmp_path, monke
         app.enqueue("task")
 
     assert [path.name for path in folder.iterdir()] == ["é.db"]
+
+
+@pytest.mark.parametrize("value", ["", " "])
+def test_an_empty_variable_is_refused_and_not_taken_for_the_default_file(monkeypatch, cli, tmp_path, value):
+    monkeypatch.setenv("ORCHESTRATOR_DB", value)
+
+    with pytest.raises(InvalidInput, match="ORCHESTRATOR_DB is set, but empty"):
+        Orchestrator()
+    cli("migrate").refused(2, "ORCHESTRATOR_DB is set, but empty")
+
+    assert (list(tmp_path.iterdir()), cli("migrate", "--db", "named.db").code) == ([], 0)

@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 from sqlalchemy.orm import Session
 
-from orchestrator import InvalidInput, LeaseLost, LimitExceeded, Queue, Retry, Saga
+from orchestrator import InvalidInput, LeaseLost, LimitExceeded, Orchestrator, Queue, Refused, Retry, Saga
 from orchestrator.testing import aadvance, advance
 from tests.helpers import PATIENCE_S, one_step, types
 
@@ -135,3 +135,19 @@ def test_bad_input(app):
     with pytest.raises(LimitExceeded, match="1,000 years"):
         for _ in range(11):
             advance(app, timedelta(days=36_500))
+
+
+def test_the_database_that_the_environment_names_is_refused_and_no_other(app, url, backend, monkeypatch):
+    run = app.run(one_step(lambda ctx: ctx.wait_for("paid", timeout=HOUR)))
+    other_spelling = "orchestrator.db" if backend == "sqlite" else url.replace("127.0.0.1", "localhost")
+    monkeypatch.setenv("ORCHESTRATOR_DB", other_spelling)
+
+    for live in (app, Orchestrator()):
+        with pytest.raises(Refused, match="ORCHESTRATOR_DB names that database"):
+            advance(live, 2 * HOUR)
+    app.drain()
+    assert run.status().status == "running"
+
+    monkeypatch.setenv("ORCHESTRATOR_DB", "live.db" if backend == "sqlite" else url + "_live")
+    advance(app, 2 * HOUR)
+    assert run.status().status == "compensated"

@@ -30,7 +30,10 @@ class Dispatching:
         return self._runtime.read(lambda connection, _: registers.breakers(connection))
 
     def pause(self, queue: str, *, expected_version: int | None = None) -> None:
-        """No worker claims from the queue until `resume`. Running tasks finish, and new ones wait."""
+        """No worker claims from the queue until `resume`. Running tasks finish, and new ones wait.
+
+        A queue that no saga, task, setting or worker names is `NotFound`.
+        """
         self._set_paused(queue, True, expected_version)
 
     def resume(self, queue: str, *, expected_version: int | None = None) -> None:
@@ -41,7 +44,7 @@ class Dispatching:
         runtime, name = self._runtime, check_name(queue, "The queue's name")
         version = version_or_none(version)
         runtime.declare()
-        runtime.host.warn_if_unknown(name, "Pausing" if paused else "Resuming")
+        runtime.host.require_queue(name)
         runtime.engine.commit(
             partial(set_paused, name=name, paused=paused, expected_version=version, actor=runtime.actor)
         )

@@ -1,6 +1,5 @@
 """The work of the commands about queues and workers."""
 
-import logging
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -55,7 +54,6 @@ def workers(db: str | None, as_json: bool) -> None:
 
 
 def set_paused(db: str | None, queue: str, paused: bool, version: int | None, as_json: bool) -> None:
-    terminal.show_logs(logging.WARNING)
     with admin.existing(db) as app:
         (app.pause if paused else app.resume)(queue, expected_version=version)
         status = admin.queue(app, queue)
