@@ -64,7 +64,9 @@ def url(backend, tmp_path, request, monkeypatch):
     if backend == "sqlite":
         return f"sqlite:///{tmp_path}/orchestrator.db"
     url = request.getfixturevalue("empty_schema")
-    monkeypatch.setenv("ORCHESTRATOR_DB", url)
+    # `advance` refuses the database that this names.
+    if not {"advance", "aadvance"} & {*vars(request.module)}:
+        monkeypatch.setenv("ORCHESTRATOR_DB", url)
     return url
 
 

@@ -64,7 +64,10 @@ def _compare(
 ) -> tuple[list[list[float]], float]:
     """Each round's cost in each database, and the peak megabytes of the first one's worker."""
     with ExitStack() as stack:
-        apps, workers = [stack.enter_context(Orchestrator(url, queues=[queue])) for url in urls], []
+        apps, workers = (
+            [stack.enter_context(Orchestrator(url, queues=[queue, Queue("other")])) for url in urls],
+            [],
+        )
         for app, url in zip(apps, urls, strict=True):
             app.resume("bulk")
             app.pause("other" if saga is apart else "bulk")

@@ -46,6 +46,8 @@ class Operators:
 
     def pause_queue(self):
         queue, world = self._pick(("default", "side")), self._world
+        if queue not in {*world.scenario["queues"], *self._clients.app._runtime.registry.queues()}:
+            queue = "default"
         with world.call("pause queue"):
             self._clients.app.pause(queue)
         world.scheduler.park(0.5 * world.random.random())
