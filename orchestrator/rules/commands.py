@@ -1,7 +1,7 @@
 """What can be asked of a run. A command about a claim carries its fence: the version of it that was read."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from orchestrator.events.plan import TaskPolicy
@@ -23,6 +23,8 @@ from orchestrator.rules.state import Route
 
 @dataclass(slots=True)
 class Start:
+    """`options` are the caller's choices, by keyword, that an existing run of this id must have too."""
+
     saga: str
     seed: str
     input: Any
@@ -36,6 +38,7 @@ class Start:
     assign: str | None = None
     source: Source | None = None
     trace: str | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(slots=True)

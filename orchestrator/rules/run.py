@@ -1,13 +1,12 @@
 """A run as a whole: its start, a cancel, its timers, its undo and its end."""
 
 from orchestrator.durations import micros
-from orchestrator.errors import Conflict, Refused
+from orchestrator.errors import Refused
 from orchestrator.events import types as events
 from orchestrator.events.types import Failure, Payload
-from orchestrator.rules import deadline, undo
+from orchestrator.rules import deadline, starts, undo
 from orchestrator.rules.basics import about, check_version, turn_back, undo_for
 from orchestrator.rules.commands import Cancel, Start, Wake
-from orchestrator.rules.keys import same_value
 from orchestrator.rules.state import DEADLINE, RunState
 from orchestrator.rules.waits import run_out
 
@@ -32,10 +31,7 @@ def start(state: RunState, command: Start, now_us: int) -> list[Payload]:
                 trace=command.trace,
             )
         ]
-    if command.saga != state.graph.plan.saga:
-        raise Conflict(f"Run {state.id!r} exists, and is of saga {state.graph.plan.saga!r}. Use another id.")
-    if not same_value(state.input, command.input):
-        raise Conflict(f"Run {state.id!r} exists with another input. Use another id.")
+    starts.check_repeat(state, command, now_us)
     return []
 
 
