@@ -15,6 +15,7 @@ from orchestrator.engine.runs import NewRun
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import Conflict, InvalidInput, LimitExceeded
 from orchestrator.events.envelope import RUN_PREFIX
+from orchestrator.events.plan import StepPlan
 from orchestrator.events.types import RunStarted, ScheduleSet
 from orchestrator.events.upcasting import decode
 from orchestrator.limits import (
@@ -32,8 +33,10 @@ from orchestrator.projections.runs import of_streams
 from orchestrator.rules import cron
 from orchestrator.rules.commands import Start
 from orchestrator.rules.graph import Graph
+from orchestrator.rules.keys import derive
 from orchestrator.saga import faults
 from orchestrator.saga.program import Program, without_code
+from orchestrator.saga.retry import Retry
 from orchestrator.saga.saga import Saga
 from orchestrator.store import log, sessions
 from orchestrator.store.connection import Connection
@@ -103,7 +106,7 @@ class Prepared(NamedTuple):
 
 
 def start_together(batch: Sequence[Prepared]) -> list[str]:
-    """Runs of any sagas, with ids that are new: all in one transaction, or none."""
+    """Runs of any sagas: all in one transaction, or none."""
 
     def job(transaction: Transaction) -> None:
         for number, (runtime, program, new) in enumerate(batch, 1):
@@ -143,6 +146,7 @@ def prepare(
     delay_s = 0.0 if delay is None else seconds(delay, "delay")
     new, moment_us, spans = [], now_us(), tracing.spans()
     random = os.urandom(24 * len(wanted))
+    options = {"labels": checked_labels, "priority": priority, "delay": delay_s}
     for index, (value, given_id, what) in enumerate(wanted):
         stored = codec.store(value, what, runtime.max_value_bytes)
         entropy = random[index * 24 : index * 24 + 24].hex()
@@ -152,23 +156,43 @@ def prepare(
             if given_id is None
             else check_name(given_id, "The id")
         )
-        command = Start(saga, entropy[:32], stored, checked_labels, priority, delay_s)
+        command = Start(saga, entropy[:32], stored, checked_labels, priority, delay_s, options=options)
         command.trace = spans.begin(saga, run_id) if spans else None
         new.append(NewRun(RUN_PREFIX + run_id, command, may_exist=given_id is not None))
     return Prepared(runtime, program, new)
 
 
-def route(prepared: Prepared, key: object, assign: str | None, pin: str | None) -> None:
-    """Of a lone task."""
-    if assign is not None and pin is not None:
+def with_any_delay(prepared: Prepared) -> Prepared:
+    """For `run`, which takes no delay, and may work on a run that was started with one."""
+    for run in prepared.new:
+        run.command.options = {name: each for name, each in run.command.options.items() if name != "delay"}
+    return prepared
+
+
+def route(prepared: Prepared, step: StepPlan, retry: Retry | None, key: object, assign: str | None) -> None:
+    """Of a lone task, whose `step` is as the caller gave it, before any policy file."""
+    if assign is not None and step.do.pin is not None:
         raise InvalidInput("Give assign or pin, not both: a pinned task is for that worker alone.")
     command = prepared.new[0].command
     command.key = check_route(key, "The key")
     command.assign = None if assign is None else check_name(assign, "The worker to assign to")
+    command.options = {
+        "queue": step.do.queue,
+        "pin": step.do.pin,
+        "requires": step.do.requires,
+        "on_failure": step.on_failure,
+        "key": command.key,
+        "assign": command.assign,
+        **{name: value for name, value in step.do.retry if retry and name in retry._given},
+        **command.options,
+    }
 
 
-def again(runtime: Runtime, run_id: str, new_id: str | None = None) -> Prepared:
-    """A run like this one. It is nobody's child, even if this one is."""
+def again(runtime: Runtime, run_id: str, new_id: str | None = None, *, once: bool = False) -> Prepared:
+    """A run like this one. It is nobody's child, even if this one is.
+
+    With `once`, its id derives from this run, so that callers who race start the same one.
+    """
 
     def read(connection: Connection, plans: Plans) -> tuple[RunStarted, Graph]:
         for record in log.of_stream(connection, RUN_PREFIX + run_id, limit=1):
@@ -179,18 +203,16 @@ def again(runtime: Runtime, run_id: str, new_id: str | None = None) -> Prepared:
     first, graph = runtime.read(read)
     if new_id == run_id:
         raise InvalidInput(f"A rerun of {run_id!r} needs an id of its own.")
+    if once:
+        new_id = derive(first.seed, "rerun")[:12].hex()
     program = runtime.registry.latest(first.saga) or runtime.registry.tuned(without_code(graph))
     what = f"The input of run {run_id!r}"
-    prepared = prepare(
-        runtime, program, [Entry(program.input.decode(first.input, what), new_id, what)], first.labels
-    )
+    entry = Entry(program.input.decode(first.input, what), new_id, what)
+    prepared = prepare(runtime, program, [entry], first.labels)
     command = prepared.new[0].command
-    command.priority, command.rerun_of, command.key, command.assign = (
-        first.priority,
-        run_id,
-        first.key,
-        first.assign,
-    )
+    command.priority, command.rerun_of = first.priority, run_id
+    command.key, command.assign = first.key, first.assign
+    command.options = {"labels": first.labels, "priority": first.priority, "key": first.key}
     return prepared
 
 
@@ -205,3 +227,14 @@ def recurring(runtime: Runtime, name: str, saga: Saga | str, input: Any, line: s
     program = runtime.registry.find(saga)
     stored = program.input.store(input, "The input", runtime.max_value_bytes)
     return ScheduleSet(saga=program.graph.plan.saga, input=stored, cron=line, timezone=zone)
+
+
+def scheduled_plan(runtime: Runtime, saga: str, stored: Any) -> Graph | None:
+    """None unless this application has the saga, and that takes a schedule's stored input."""
+    if (program := runtime.registry.latest(saga)) is None:
+        return None
+    try:
+        program.input.decode(stored, "The input")
+    except InvalidInput:
+        return None
+    return program.graph

@@ -116,3 +116,38 @@ def test_a_bad_line_or_zone_is_refused(app, cron, zone, said):
         app.schedule("it", report, cron=cron, timezone=zone)
 
     assert app.events() == []
+
+
+def test_a_deploy_that_leaves_no_worker_for_some_minutes_loses_no_firing(app, clock):
+    app.schedule("often", report, cron="* * * * *")
+    clock.tick(3.5 * 60)
+
+    app.drain()
+
+    assert fired(app, "often") == ["03-01T09:01Z", "03-01T09:02Z", "03-01T09:03Z"]
+    assert not any(event.data["missed"] for event in app.events() if event.type == "ScheduleFired")
+
+
+@pytest.mark.parametrize(
+    ("saga", "input", "first"),
+    [
+        (report, 2, ("report", 1)),
+        (one_step(lambda ctx: 1, "renamed"), 2, ("renamed", 2)),
+        (one_step(lambda ctx: 1, "report", {"input": list[int]}), [2], ("report", [2])),
+    ],
+)
+def test_new_settings_lose_no_firing_that_was_due_by_the_old(make_app, clock, saga, input, first):
+    make_app().schedule("it", report, 1, cron="@hourly")
+    clock.tick(HOUR + 5)
+
+    for new in (make_app(saga), make_app(saga)):
+        new.schedule("it", saga, input, cron="30 * * * *")
+    clock.tick(HOUR / 2)
+    new.drain()
+
+    assert fired(new, "it") == ["03-01T10:00Z", "03-01T10:30Z"]
+    assert [(run.saga, run.input) for run in reversed(new.runs(status="completed"))] == [
+        first,
+        (saga.name, input),
+    ]
+    assert (new.schedules()[0].next_at.minute, new.verify().faults) == (30, [])

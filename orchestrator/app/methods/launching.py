@@ -37,7 +37,7 @@ class Launching:
         priority: int = 0,
         session: "AnySession | None" = None,
     ) -> Run:
-        """Record a run for workers to take. The same id and input again gives the same run.
+        """Record a run for workers to take. The same id, input and options again give the same run.
 
         With `session`, it is part of the caller's transaction, and exists only once that commits.
         """
@@ -90,11 +90,12 @@ class Launching:
             tuple(check_names(requires, "A tag in requires")),
             None if pin is None else check_name(pin, "pin"),
         )
-        program = self._runtime.registry.tuned(lone_task(name, queue, retry, on_failure, tags, pin))
+        task = lone_task(name, queue, retry, on_failure, tags, pin)
+        program = self._runtime.registry.tuned(task)
         prepared = starting.prepare(
             self._runtime, program, [Entry(input, id, "The input")], labels, delay, priority
         )
-        starting.route(prepared, key, assign, pin)
+        starting.route(prepared, task.graph.plan.steps[0], retry, key, assign)
         return Run(self._runtime, *prepared.start(session))
 
     def schedule(
@@ -102,8 +103,10 @@ class Launching:
     ) -> None:
         """Have workers start the saga at each time of `cron`. The same name again replaces its settings."""
         wanted = starting.recurring(self._runtime, name, saga, input, cron, timezone)
+        graph, actor = self._runtime.registry.find(saga).graph, self._runtime.actor
+        plan_for = partial(starting.scheduled_plan, self._runtime)
         self._runtime.engine.commit(
-            partial(schedules.put, name=name, wanted=wanted, actor=self._runtime.actor)
+            partial(schedules.put, name=name, wanted=wanted, graph=graph, plan_for=plan_for, actor=actor)
         )
 
     def unschedule(self, name: str) -> None:

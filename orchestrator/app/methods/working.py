@@ -1,5 +1,6 @@
 """The part of the application that runs steps, or hands them to an outside agent."""
 
+import asyncio
 from collections.abc import Iterable
 from typing import Any, Unpack
 
@@ -20,14 +21,13 @@ from orchestrator.workers.worker import Worker
 class Working(Launching):
     def run(self, saga: Saga | str, input: Any = None, *, id: str | None = None) -> Run:
         """Start a run, and work here on that run alone, until it ends or needs somebody else."""
-        program, entry = self._runtime.registry.find(saga), Entry(input, id, "The input")
-        prepared = starting.prepare(self._runtime, program, [entry])
+        prepared = self._prepared(saga, input, id)
         Worker(self._runtime.host, for_one_run(*prepared.ids)).run(join=prepared.start)
         return Run(self._runtime, *prepared.ids)
 
     async def arun(self, saga: Saga | str, input: Any = None, *, id: str | None = None) -> Run:
         """The awaitable twin of `run`. Async steps run on the caller's event loop."""
-        run = await self.astart(saga, input, id=id)
+        run = Run(self._runtime, *await asyncio.to_thread(lambda: self._prepared(saga, input, id).start()))
         await BackgroundWorker(self._runtime.host, for_one_run(run.id))._to_its_end()
         return run
 
@@ -63,6 +63,10 @@ class Working(Launching):
     ) -> Claim | None:
         """Take the best ready lone task or remote step of this queue, after expiring what is overdue."""
         return claim.take(self._runtime, for_agent(worker, queue, lease, tags))
+
+    def _prepared(self, saga: Saga | str, input: Any, id: str | None) -> starting.Prepared:
+        program, entry = self._runtime.registry.find(saga), Entry(input, id, "The input")
+        return starting.with_any_delay(starting.prepare(self._runtime, program, [entry]))
 
     aworker = worker
     aclaim = awaitable(claim)

@@ -48,7 +48,7 @@ def start(launch: Launch, as_json: bool) -> None:
 
 
 def run(launch: Launch, as_json: bool) -> int:
-    with _started(launch, quiet=as_json) as (app, ids):
+    with _started(launch, quiet=as_json, to_run=True) as (app, ids):
         terminal.show_logs(logging.ERROR)
         if launch.each is None:
             following.one_run(app, ids[0], silent=as_json)
@@ -66,7 +66,9 @@ def run(launch: Launch, as_json: bool) -> int:
 
 
 @contextmanager
-def _started(launch: Launch, *, quiet: bool) -> Iterator[tuple[Orchestrator, list[str]]]:
+def _started(
+    launch: Launch, *, quiet: bool, to_run: bool = False
+) -> Iterator[tuple[Orchestrator, list[str]]]:
     """`quiet` sends what the user's code prints to standard error, so that ours stands alone."""
     if launch.input is not None and launch.each is not None:
         raise InvalidInput("Give --input for one run or --each for many, not both.")
@@ -81,7 +83,8 @@ def _started(launch: Launch, *, quiet: bool) -> Iterator[tuple[Orchestrator, lis
             entries = [Entry(single(launch.input), launch.id, "The input")]
         else:
             entries = each(launch.each, program.input, launch.id, Conventions(launch.dates, launch.decimal))
-        yield app, starting.prepare(app._runtime, program, entries, labels, delay).start()
+        prepared = starting.prepare(app._runtime, program, entries, labels, delay)
+        yield app, (starting.with_any_delay(prepared) if to_run else prepared).start()
 
 
 def _summarise(statuses: list[RunStatus]) -> None:

@@ -2,7 +2,7 @@
 
 from rich.console import Group
 
-from orchestrator.app import admin, starting
+from orchestrator.app import admin, reruns, starting
 from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.cli.display import run_views
 from orchestrator.cli.inputs import flags
@@ -49,7 +49,7 @@ def rerun(
     dry_run: bool,
     as_json: bool,
 ) -> None:
-    """All start, or none."""
+    """All start, or none. One run that is named alone is always rerun; of many, each is only once."""
     if new_id is not None and len(chosen.ids) != 1:
         raise InvalidInput("--id names one new run, so it goes with one RUN.")
     if expected_version is not None and len(chosen.ids) != 1:
@@ -58,16 +58,26 @@ def rerun(
         if expected_version is not None:
             admin.check_version(app.get(chosen.ids[0]), expected_version)
         ids = list(dict.fromkeys(app.get(run).id for run in chosen.ids)) or _matching(app, chosen.filters)
-        prepared = [starting.again(app._runtime, run, new_id) for run in ids]
+        if is_one := len(chosen.ids) == 1:
+            prepared = {ids[0]: starting.again(app._runtime, ids[0], new_id)}
+        else:
+            prepared = reruns.prepare(app._runtime, ids)
+        if passed_over := len(ids) - len(prepared):
+            complain(
+                f"Passed over {passed_over:,}: rerun before, or itself a rerun that is open or completed. "
+                "To rerun such a run, name it alone.",
+                "note",
+            )
+        ids = list(prepared)
         if dry_run:
             note = f"{len(ids):,} would be rerun. Nothing was changed."
             show(admin.statuses(app, ids), lambda found: Group(run_views.runs(found), text(note)), as_json)
             return
         started = admin.statuses(
-            app, starting.start_together(prepared) if new_id is None else prepared[0].start()
+            app, prepared[ids[0]].start() if is_one else starting.start_together([*prepared.values()])
         )
     if as_json:
-        print_json(started[0] if len(chosen.ids) == 1 else started)
+        print_json(started[0] if is_one else started)
     else:
         print(*(safe(status.id) for status in started), sep="\n", end="\n" if started else "")
 

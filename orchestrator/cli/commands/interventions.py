@@ -141,7 +141,7 @@ def rerun(
     db: Db = None,
     as_json: Json = False,
 ) -> None:
-    """Start new runs with the inputs of earlier ones."""
+    """Start new runs with the inputs of earlier ones. Of many, each is rerun only once."""
     from orchestrator.cli.actions import operating
     from orchestrator.cli.inputs import flags
 
