@@ -34,9 +34,9 @@ def stored_by_format_1(app, tie_breaker, voters=TWO):
     return app.decisions.get("v")
 
 
-def test_a_tie_voter_is_no_choice(app):
-    decision = vote(app, voters=TWO, tie_voter="ana")
-    decision.cast("x", "ana"), decision.cast("y", "ben")
+def test_a_tie_breaker_is_no_choice(app):
+    decision = vote(app, voters=TWO, choices=["eva", "ben"], tie_breaker="ana")
+    decision.cast("x", "eva"), decision.cast("y", "ben")
     assert outcome(decision) == ("open", None, None)
     decision.cast("ana", "ben")
 
@@ -77,9 +77,8 @@ def test_a_vote_of_format_1_ends_as_it_would_have(app, clock, tie_breaker, ballo
 def test_upgraded_code_opens_its_vote_of_format_1_again(app):
     stored_by_format_1(app, "hold")
     same = {"voters": TWO, "default": "none", "choices": ["ship", "hold"]}
-    for tie in ({"tie_choice": "hold"}, {"tie_voter": "hold"}):
-        assert vote(app, **same, **tie).status().version == 1
-    for tie in ({"tie_choice": "ship"}, {"tie_voter": "x"}, {}):
+    assert vote(app, **same, tie_choice="hold").status().version == 1
+    for tie in ({"tie_choice": "ship"}, {"tie_breaker": "x"}, {}):
         with pytest.raises(Conflict, match="differs in tie_"):
             vote(app, **same, **tie)
 
@@ -160,8 +159,10 @@ def test_settings_that_cannot_work_are_refused(app):
         ("cannot be None", {"choices": [None]}),
         ("default is 'hold', which is another spelling of 'Hold'", {"choices": ["Hold"]}),
         ("tie_choice is 'b', which is not one of the choices", {"choices": ["a"], "tie_choice": "b"}),
-        ("not both", {"tie_voter": "ana", "tie_choice": "hold"}),
-        ("tie_voter", {"tie_voter": 7}),
+        ("not both", {"tie_breaker": "ana", "tie_choice": "hold"}),
+        ("tie_breaker", {"tie_breaker": 7}),
+        ("as tie_choice", {"tie_breaker": "hold"}),
+        ("as tie_choice", {"tie_breaker": "hold", "choices": ["ship", "hold"]}),
     ]:
         with pytest.raises(InvalidInput, match=words):
             vote(app, **settings)

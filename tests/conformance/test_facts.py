@@ -121,9 +121,10 @@ def test_a_step_whose_facts_have_moved_on_plans_again(app):
     def plan(ctx):
         stock = ctx.facts.get("stock")
         ctx.expect({"stock": stock.version, "own": ctx.facts.get("own").version})
-        ctx.facts.update("own", plus_one)
         if ctx.attempt == 1:
             app.facts.put("stock", 3, expected_version=0)
+        else:
+            ctx.facts.update("own", plus_one)
         return stock.value
 
     run = drained(app, one_step(plan, retry=AT_ONCE))

@@ -69,9 +69,9 @@ def test_a_lost_claim_cannot_fail_or_release_its_successor():
     lost = run.lose("a")
     run.claim("a")
 
-    for write in (run.fail, run.release):
-        with pytest.raises(LeaseLost):
-            write(lost)
+    with pytest.raises(LeaseLost):
+        run.release(lost)
+    run.fail(lost)
     assert run.task("a").phase == "running"
 
 

@@ -78,7 +78,7 @@ def vote(
     choices: Annotated[
         list[str] | None, Option("--choice", metavar="CHOICE", help="What a ballot may say. May be repeated.")
     ] = None,
-    tie_voter: Annotated[str | None, Option(metavar="NAME", help="Whose ballot decides a tie.")] = None,
+    tie_breaker: Annotated[str | None, Option(metavar="NAME", help="Whose ballot decides a tie.")] = None,
     tie_choice: Annotated[str | None, Option(metavar="CHOICE", help="Wins a tie that it is part of.")] = None,
     authorities: Authorities = None,
     subject: Subject = None,
@@ -89,7 +89,7 @@ def vote(
     from orchestrator.cli.actions import voting
 
     common = voting.Common(db, id, timeout, authorities, subject, as_json)
-    voting.vote(common, voters, default, choices, tie_voter, tie_choice)
+    voting.vote(common, voters, default, choices, tie_breaker, tie_choice)
 
 
 @decision.command()

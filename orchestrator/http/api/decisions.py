@@ -31,7 +31,7 @@ class Vote(Opening):
     voters: list[str] | dict[str, int | float]
     default: Any
     choices: list[Any] | None = None
-    tie_voter: str | None = None
+    tie_breaker: str | None = None
     tie_choice: Any = None
 
 
