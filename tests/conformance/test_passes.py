@@ -1,0 +1,526 @@
+"""A later pass of a step sees what the first saw, repeats nothing, and stops if it goes another way."""
+
+import asyncio
+import threading
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from itertools import count
+from uuid import UUID, uuid4
+
+import pytest
+from pydantic import BaseModel, Field, field_validator
+from sqlalchemy import text
+from sqlmodel import Session
+
+from orchestrator import Conflict, LeaseLost, NotFound, Retry, RetryAfter, Saga
+from orchestrator.workers.context import storing
+from tests.helpers import agrees_with_its_log, drained, one_step, types
+
+AT_ONCE = Retry(initial_delay=0)
+ECHO = one_step(lambda ctx: ctx.input, name="echo")
+LISTENER = one_step(lambda ctx: ctx.wait_for("never"), name="listener")
+
+
+def resumed(app, run, payload=None):
+    run.signal("go", payload)
+    app.drain()
+    return agrees_with_its_log(run)
+
+
+def failing_once():
+    errors = [ConnectionError("blip")]
+
+    def call():
+        if errors:
+            raise errors.pop()
+
+    return call
+
+
+def test_every_answer_is_the_same_after_a_wait(app, clock):
+    app.facts.put("quote", 40, expected_version=0)
+    app.decisions.vote("vote", voters=["ana"], timeout=600, default="no")
+    seen = []
+
+    def step(ctx):
+        facts, markers, decisions = ctx.facts, ctx.markers, ctx.decisions
+        try:
+            later = decisions.get("later").id
+        except NotFound:
+            later = None
+        seen.append(
+            [
+                *(facts.get("quote"), facts.get_many(["quote", "new"]), facts.history("quote")),
+                *(facts.list(), facts.count(), markers.get("job"), markers.list(), markers.count()),
+                *(decisions.get("vote").status(), decisions.get("vote").explain(), decisions.list(), later),
+                *(markers.claim("own", "me"), ctx.now()),
+            ]
+        )
+        ctx.wait_for("go")
+        return [facts.get("quote").value, (ctx.now() - seen[-1][-1]).total_seconds()]
+
+    run = drained(app, one_step(step))
+    clock.tick(60)
+    app.facts.put_many({"quote": 9_000, "new": 1}, expect={"quote": 1, "new": 0})
+    app.markers.claim("job", "ben"), app.markers.claim("own", "ben")
+    app.decisions.get("vote").cast("ana", "yes")
+    app.decisions.vote("later", voters=["ana"], timeout=600, default="no")
+
+    assert resumed(app, run).steps["step"].result == [9_000, 60]
+    assert seen[0] == seen[1] and seen[0][0].value == 40
+
+
+def test_a_retry_reads_afresh_only_what_came_after_the_last_call(app):
+    seen, blip = [], failing_once()
+
+    def step(ctx):
+        before = ctx.facts.get("n").version
+        ctx.checkpoint("mark", int)
+        seen.append((before, ctx.facts.get("n").version))
+        app.facts.update("n", lambda _: 1)
+        blip()
+
+    drained(app, one_step(step, retry=AT_ONCE))
+
+    assert seen == [(0, 0), (0, 1)]
+
+
+def test_a_step_that_lost_a_marker_may_try_for_it_again(app):
+    app.markers.claim("job", "ben")
+
+    def step(ctx):
+        if ctx.markers.claim("job", "me").winner != "me":
+            app.markers.release("job", "ben")
+            raise RetryAfter(0)
+
+    assert drained(app, one_step(step)).status().status == "completed"
+
+
+def test_a_result_that_rests_on_an_old_fact_fails_at_once_if_the_step_has_acted_on_it(app):
+    paid = []
+
+    def step(ctx):
+        quote = ctx.facts.get("quote")
+        ctx.expect({"quote": quote.version})
+        ctx.wait_for("go")
+        paid.append(quote.value)
+
+    app.facts.put("quote", 40, expected_version=0)
+    run = drained(app, one_step(step, retry=AT_ONCE))
+    app.facts.put("quote", 9_000, expected_version=1)
+
+    assert "cannot read again" in resumed(app, run).error.message
+    assert paid == [40]
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_writes_starts_and_signals_happen_once_through_a_retry_and_a_wait(make_app, is_async):
+    app, blip, started = make_app(ECHO, LISTENER), failing_once(), []
+    other = app.start(LISTENER)
+    app.facts.put("stock", 10, expected_version=0)
+
+    def step(ctx):
+        stock = ctx.facts.get("stock")
+        ctx.facts.put("stock", stock.value - 1, expected_version=stock.version)
+        ctx.markers.claim("job", "me"), ctx.markers.release("job", "me")
+        other.signal("ping"), other.signal("ping")
+        runs = [app.enqueue("mail"), app.enqueue("mail"), *app.start_many(ECHO, [1, 2]), app.run(ECHO, 3)]
+        started.append([run.id for run in runs])
+        blip()
+        ctx.wait_for("go")
+
+    async def astep(ctx):
+        stock = await ctx.facts.aget("stock")
+        await ctx.facts.aput("stock", stock.value - 1, expected_version=stock.version)
+        await ctx.markers.aclaim("job", "me"), await ctx.markers.arelease("job", "me")
+        await other.asignal("ping"), await other.asignal("ping")
+        runs = [await app.aenqueue("mail"), await app.aenqueue("mail"), *await app.astart_many(ECHO, [1, 2])]
+        started.append([run.id for run in (*runs, await app.astart(ECHO, 3))])
+        blip()
+        await ctx.await_for("go")
+
+    status = resumed(app, drained(app, one_step(astep if is_async else step, retry=AT_ONCE)))
+
+    assert (status.status, app.facts.get("stock").value) == ("completed", 9)
+    assert (len(app.events(type="MarkerClaimed")), types(other).count("SignalReceived")) == (1, 2)
+    assert started == [started[0]] * 3
+    assert (len(app.runs(saga="mail")), len(app.runs(saga="echo"))) == (2, 3)
+
+
+def test_a_start_in_a_session_of_the_step_happens_once(app, engine):
+    def step(ctx):
+        with Session(engine) as session:
+            app.enqueue("mail", session=session)
+            session.commit()
+        ctx.transaction("within", lambda session: app.enqueue("mail", session=session).id)
+        ctx.wait_for("go")
+
+    app.enqueue("warm")
+
+    assert resumed(app, drained(app, one_step(step))).status == "completed"
+    assert len(app.runs(saga="mail")) == 2
+
+
+class Trip(BaseModel):
+    at: datetime
+    id: UUID = Field(default_factory=uuid4)
+
+    @field_validator("at")
+    @classmethod
+    def ahead(cls, at):
+        assert at > datetime.now(UTC)
+        return at
+
+
+def test_an_input_with_a_fresh_default_or_a_validator_of_the_moment_is_the_same_input(app, clock):
+    trip = one_step(lambda ctx: None, name="trip", saga={"input": Trip})
+    soon = {"at": (datetime.now(UTC) + timedelta(seconds=30)).isoformat()}
+
+    def step(ctx):
+        ctx.spawn("child", trip, soon), app.start(trip, soon)
+        ctx.wait_for("go", type=Trip)
+        ctx.sleep("later", 60)
+
+    run = drained(app, one_step(step))
+    resumed(app, run, soon)
+    clock.tick(61)
+    app.drain()
+
+    assert (run.status().status, len(app.runs(saga="trip"))) == ("completed", 2)
+
+
+class Declined(Exception):
+    def __init__(self, code, *, headers):
+        super().__init__(f"declined with {code}")
+        self.code, self.headers, self.client = code, headers, object()
+
+
+def test_an_error_that_the_step_caught_comes_again_without_the_call(app):
+    calls = []
+
+    def card():
+        calls.append("card")
+        raise Declined(51, headers={"Authorization": "hunter2"})
+
+    def step(ctx):
+        try:
+            ctx.checkpoint("card", card)
+        except Declined as error:
+            reason = [error.code, str(error)]
+            ctx.checkpoint("invoice", lambda: calls.append("invoice"))
+        ctx.wait_for("go")
+        return reason
+
+    run = drained(app, one_step(step))
+
+    assert resumed(app, run).steps["step"].result == [51, "declined with 51"]
+    assert calls == ["card", "invoice"]
+    assert "hunter2" not in str([event.data for event in run.events()])
+
+
+def test_a_conflict_that_the_step_caught_comes_again_with_its_fact(app):
+    app.facts.put("seat", "ben", expected_version=0)
+
+    def step(ctx):
+        try:
+            ctx.facts.put("seat", "me", expected_version=0)
+        except Conflict as conflict:
+            holder = conflict.current.value
+        ctx.wait_for("go")
+        return holder
+
+    run = drained(app, one_step(step))
+    app.facts.put("seat", "eva", expected_version=1)
+
+    assert resumed(app, run).steps["step"].result == "ben"
+
+
+@pytest.mark.parametrize("how", ["timeout", "wait_for"])
+def test_a_checkpoint_that_asyncio_timed_out_is_not_made_again(app, how):
+    calls = []
+
+    async def slow():
+        calls.append("slow")
+        await asyncio.sleep(60)
+
+    async def step(ctx):
+        with suppress(TimeoutError):
+            if how == "wait_for":
+                await asyncio.wait_for(ctx.acheckpoint("slow", slow), 0.3)
+            async with asyncio.timeout(0.3):
+                await ctx.acheckpoint("slow", slow)
+        await ctx.await_for("go")
+
+    assert (resumed(app, drained(app, one_step(step))).status, calls) == ("completed", ["slow"])
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_a_retry_leaves_out_what_reported_the_failure(app, inside):
+    blip = failing_once()
+
+    def step(ctx):
+        try:
+            ctx.checkpoint("work", blip) if inside else blip()
+        except ConnectionError as error:
+            ctx.checkpoint("alert", int)
+            app.enqueue("mail", str(error))
+            ctx.facts.put("state", "failed", expected_version=ctx.facts.get("state").version)
+            raise
+        ctx.checkpoint("ship", int)
+        app.enqueue("mail", "shipped")
+        ctx.facts.put("state", "shipped", expected_version=ctx.facts.get("state").version)
+
+    assert drained(app, one_step(step, retry=AT_ONCE)).status().status == "completed"
+    assert sorted(run.input for run in app.runs(saga="mail")) == ["blip", "shipped"]
+    assert [fact.value for fact in app.facts.history("state")] == ["failed", "shipped"]
+
+
+def test_a_retry_leaves_out_the_write_that_came_just_before_a_raise(app):
+    busy = [True]
+
+    def step(ctx):
+        if busy and busy.pop():
+            ctx.facts.update("rejections", lambda _: 1)
+            raise RetryAfter(0)
+        ctx.checkpoint("ship", int)
+
+    assert drained(app, one_step(step)).status().status == "completed"
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "shown"),
+    [
+        ("ctx.checkpoint('charge', effect)", "ctx.checkpoint('pay', effect)", ["'charge'", "'pay'"]),
+        ("ctx.checkpoint('charge', effect)", "return", ["'charge'", "returns without it"]),
+        ("pass", "ctx.transaction('new', lambda _: effect())", ["signal 'go'", "'new'"]),
+        ("ctx.spawn('a', ECHO, 'one')", "ctx.spawn('a', ECHO, 'two')", ['"one"', '"two"']),
+        ("ctx.spawn('a', ECHO)", "ctx.spawn('a', LISTENER)", ["echo", "listener"]),
+        ("app.enqueue('mail', 40)", "app.enqueue('mail', 9000)", ["[40]", "[9000]"]),
+        ("app.enqueue('mail', id='a')", "app.enqueue('mail', id='b')", ["as a", "as b"]),
+        (
+            "ctx.facts.put('k', 40, expected_version=0)",
+            "ctx.facts.put('k', 9000, expected_version=0)",
+            ["40", "9000"],
+        ),
+    ],
+)
+def test_a_pass_that_differs_stops_shows_both_sides_and_can_be_mended(make_app, first, second, shown):
+    app, effects = make_app(ECHO, LISTENER), []
+
+    def deploy(line):
+        exec(f"def code(ctx):\n {line}\n ctx.wait_for('go')", names)
+
+    names = {"app": app, "ECHO": ECHO, "LISTENER": LISTENER, "effect": lambda: effects.append(1)}
+    deploy(first)
+    run = drained(app, one_step(lambda ctx: names["code"](ctx)))
+    before = len(effects), len(app.runs()), app.facts.get("k")
+    deploy(second)
+
+    status = resumed(app, run)
+    assert (status.status, (len(effects), len(app.runs()), app.facts.get("k"))) == ("escalated", before)
+    assert all(each in status.error.message for each in shown), status.error.message
+
+    deploy(first)
+    app.escalations()[0].resolve("retry", by="ana", reason="rolled back")
+    app.drain()
+    assert (run.status().status, len(effects)) == ("completed", before[0])
+
+
+def test_a_renamed_checkpoint_beside_others_stops_too(app, monkeypatch):
+    monkeypatch.setitem(storing._CATCH_UP_S, False, 0.1)
+    names, effects = ["a", "b"], []
+
+    async def step(ctx):
+        calls = (ctx.acheckpoint(name, lambda: effects.append(1)) for name in names)
+        await asyncio.gather(*calls, return_exceptions=True)
+        await ctx.await_for("go")
+
+    run = drained(app, one_step(step))
+    names[0] = "c"
+
+    assert (resumed(app, run).status, effects) == ("escalated", [1, 1])
+
+
+@pytest.mark.parametrize("asks", ["attempt", "checkpoints"])
+def test_a_step_that_asks_where_it_stands_may_go_another_way(app, asks):
+    blip = failing_once()
+
+    def step(ctx):
+        is_first = ctx.attempt == 1 if asks == "attempt" else "large" not in ctx.checkpoints
+        model = (
+            ctx.checkpoint("large", lambda: "large") if is_first else ctx.checkpoint("small", lambda: "small")
+        )
+        blip()
+        return model
+
+    assert drained(app, one_step(step, retry=AT_ONCE)).result(0) == "small"
+
+
+def billing(blips, charged, **options):
+    def charge(month):
+        if month in blips:
+            blips.remove(month)
+            raise ConnectionError
+        charged.append(month)
+
+    def bill(ctx):
+        for month in range(1, 13):
+            ctx.checkpoint(f"charge {month}", lambda month=month: charge(month))
+            ctx.sleep(f"month {month}", 0)
+
+    return one_step(bill, **options)
+
+
+@pytest.mark.parametrize(
+    ("blips", "attempts", "months"), [([2, 2, 5, 5, 9, 9], 3, 12), ([2, 5, 5, 5], 3, 4), ([2], 1, 1)]
+)
+def test_attempts_count_since_the_last_progress(app, blips, attempts, months):
+    charged = []
+    run = drained(app, billing(list(blips), charged, retry=Retry(attempts, initial_delay=0)))
+
+    assert charged == list(range(1, months + 1))
+    assert agrees_with_its_log(run).status == ("completed" if months == 12 else "compensated")
+
+
+def test_a_new_name_in_each_attempt_is_no_progress(app):
+    def step(ctx):
+        ctx.checkpoint(f"note {ctx.attempt}", int)
+        raise ConnectionError
+
+    assert drained(app, one_step(step, retry=AT_ONCE)).status().steps["step"].attempts == 3
+
+
+def test_retry_after_no_time_backs_off(app, clock):
+    calls = count()
+
+    def step(ctx):
+        next(calls)
+        raise RetryAfter("0")
+
+    run = drained(app, one_step(step))
+    for _ in range(4):
+        clock.tick(1)
+        app.drain()
+
+    delays = [event.data["delay"] for event in run.events() if event.type == "TaskDeferred"]
+    assert delays == [0, 0, 0, 0.08, 0.16, 0.32, 0.64, 1.28]
+
+
+def test_a_wait_that_has_ended_ignores_its_arguments_and_a_past_time_is_no_error(app, clock):
+    due, durations = datetime.now(UTC) + timedelta(hours=1), iter([0, "no longer a duration"] * 2)
+
+    def step(ctx):
+        ctx.sleep("slot", due - datetime.now(UTC))
+        ctx.sleep("past", timedelta(days=-1))
+        with pytest.raises(TimeoutError):
+            ctx.wait_for("late", timeout=-5)
+        ctx.sleep("odd", next(durations))
+
+    run = drained(app, one_step(step))
+    clock.tick(3_700)
+    app.drain()
+
+    assert run.status().status == "completed"
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_work_beside_a_wait_in_a_task_group_happens_once(app, nested):
+    sent = []
+
+    async def step(ctx):
+        began = asyncio.Event()
+
+        async def email():
+            sent.append("began"), began.set()
+            await asyncio.sleep(0.1)
+            sent.append("sent")
+
+        async def tools():
+            await ctx.acheckpoint("email", email)
+            await ctx.acheckpoint("next", lambda: sent.append("next"))
+
+        async def approval():
+            await (began.wait() if not sent else asyncio.sleep(0.05))
+            await ctx.await_for("go")
+
+        async with asyncio.TaskGroup() as group:
+            group.create_task(tools())
+            group.create_task(ctx.acheckpoint("ask", approval) if nested else approval())
+
+    assert resumed(app, drained(app, one_step(step))).status == "completed"
+    assert sent == ["began", "sent", "next"]
+
+
+async def either(ctx):
+    waits = [asyncio.ensure_future(ctx.await_for(name)) for name in ("yes", "no")]
+    await asyncio.gather(*waits, return_exceptions=True)
+
+
+async def two_calls(ctx):
+    async with asyncio.TaskGroup() as group:
+        group.create_task(ctx.acall("a", ECHO)), group.create_task(ctx.asleep("b", 5))
+
+
+async def under_timeout(ctx):
+    async with asyncio.timeout(60):
+        await ctx.await_for("yes")
+
+
+async def under_wait_for(ctx):
+    await asyncio.wait_for(ctx.await_for("yes"), 60)
+
+
+@pytest.mark.parametrize(
+    ("step", "said"),
+    [(either, "at once"), (two_calls, "at once"), (under_timeout, "timeout="), (under_wait_for, "timeout=")],
+)
+def test_a_wait_that_could_not_work_is_refused(make_app, step, said):
+    status = drained(make_app(ECHO), one_step(step)).status()
+
+    assert (status.status, status.steps["step"].attempts) == ("compensated", 1)
+    assert said in status.error.message
+
+
+def test_a_wait_after_an_asyncio_timeout_or_with_its_own_is_fine(app):
+    async def step(ctx):
+        async with asyncio.timeout(60) as limit:
+            await ctx.asleep("own", 0)
+        return [await ctx.await_for("go"), limit.expired()]
+
+    assert resumed(app, drained(app, one_step(lambda ctx: step(ctx))), 7).steps["step"].result == [7, False]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda ctx, app, effect: ctx.checkpoint("next", effect),
+        lambda ctx, app, effect: asyncio.run(ctx.acheckpoint("next", effect)),
+        lambda ctx, app, effect: ctx.transaction("next", lambda db: [effect(), db.scalar(text("SELECT 1"))]),
+        lambda ctx, app, effect: ctx.facts.put("k", 1, expected_version=0),
+        lambda ctx, app, effect: ctx.markers.claim("k", "me"),
+        lambda ctx, app, effect: ctx.decisions.auction("a", timeout=60),
+        lambda ctx, app, effect: ctx.spawn("next", ECHO),
+        lambda ctx, app, effect: app.enqueue("mail"),
+    ],
+)
+def test_nothing_new_begins_after_a_cancel(make_app, call):
+    app, operator, effects, refusals = make_app(ECHO), make_app(), [], []
+
+    def step(ctx):
+        def cancel():
+            canceller = threading.Thread(target=operator.get(ctx.run_id).cancel)
+            canceller.start(), canceller.join()
+            return "kept"
+
+        ctx.checkpoint("begun", cancel)
+        try:
+            call(ctx, app, lambda: effects.append(1))
+        except LeaseLost as error:
+            refusals.append(str(error))
+
+    saga, seen = Saga("saga"), []
+    saga.step(step).compensate(lambda ctx, _: seen.append(dict(ctx.checkpoints)))
+
+    assert drained(app, saga).status().status == "cancelled"
+    assert (effects, len(refusals), seen) == ([], 1, [{"begun": "kept"}])
+    assert (len(app.runs()), app.facts.count(), app.markers.count(), app.decisions.list()) == (1, 0, 0, [])
