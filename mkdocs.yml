@@ -101,6 +101,7 @@ nav:
       - Event format: source/events/README.md
       - settings.md
       - limits.md
+      - Changelog: source/CHANGELOG.md
   - Understand:
       - guarantees.md
       - architecture.md

@@ -16,7 +16,7 @@ EVERYWHERE = "--db", "--json"
 # An event goes in the first section whose pattern its name begins with.
 SECTIONS = {
     "Runs": "Plan|Run|Undo|Signal",
-    "Tasks": "Task|Lease|Escalation|Step|Late|Result|Items|Routes|Answers|Checkpointed|Ownership|Emitted|Wait|Child",
+    "Tasks": "Task|Lease|Escalation|Step|Late|Result|Items|Routes|Answers|Checkp|Owner|Emitted|Wait|Child",
     "Queues, workers, breakers and schedules": "Queue|Worker|Breaker|Schedule",
     "Facts, markers and triggers": "Fact|Marker|Trigger",
     "Decisions": "Vote|Consensus|Auction|Proposal|Ballot|Bid|Term|Decision|Outcome|Award",

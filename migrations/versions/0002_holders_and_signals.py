@@ -11,3 +11,4 @@ def upgrade() -> None:
     op.add_column("orchestrator_runs", sa.Column("unconsumed", sa.Text))
     op.add_column("orchestrator_stakes", sa.Column("run", sa.Text))
     op.add_column("orchestrator_stakes", sa.Column("task", sa.Integer, nullable=False, server_default="0"))
+    op.execute("INSERT INTO orchestrator_format (revision, oldest) VALUES ('0002', '0001')")

@@ -105,7 +105,8 @@ class Author:
     ) -> T:
         """Raises a refusal that the job gives.
 
-        A step makes it once, and each pass must have `asked` the same. What `is_new` is refused after a cancel.
+        A step makes it once, and each pass must have `asked` the same. After a cancel, it is refused
+        if it `is_new`.
         """
         if isinstance(outcome := self.commit(job), OrchestratorError):
             raise outcome

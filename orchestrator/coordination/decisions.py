@@ -231,8 +231,8 @@ def _check_vote(vote: VoteOpened, max_bytes: int) -> None:
     is_outsider = vote.tie_voter is not None and vote.tie_voter not in vote.voters
     if is_outsider and (not vote.choices or vote.tie_voter in vote.choices):
         raise InvalidInput(
-            f"The tie_breaker {vote.tie_voter!r} is not among the voters. If it is the choice that wins a tie, "
-            "give it as tie_choice. If it is an outsider's name, give the vote choices that do not have it."
+            f"The tie_breaker {vote.tie_voter!r} is not among the voters. If it is the choice that wins a "
+            "tie, give it as tie_choice. If it is an outsider's name, give the vote choices without it."
         )
 
 

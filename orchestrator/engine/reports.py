@@ -20,6 +20,7 @@ from orchestrator.projections.status import RunStatus
 from orchestrator.rules.decisions.people import OPEN_ACTIONS
 from orchestrator.rules.decisions.state import DecisionState
 from orchestrator.rules.naming import NOUNS, name_of
+from orchestrator.rules.passes import checkpoints_in
 from orchestrator.rules.people import WHY, open_actions
 from orchestrator.rules.state import RunState, StepState, Task
 from orchestrator.store import log
@@ -205,11 +206,7 @@ def _standing(name: str, step: StepState) -> Standing | None:
         status="completed" if done else "unfinished",
         tasks=len(tasks),
         result=_cut(results) if done else None,
-        checkpoints={
-            key: _cut(memo.value)
-            for key, memo in list(memos.items())[-_MAX_ENTRIES:]
-            if memo.kind == "checkpoint"
-        },
+        checkpoints={key: _cut(value) for key, value in list(checkpoints_in(memos).items())[-_MAX_ENTRIES:]},
         children=[child.id for child in children if child.status not in ("compensated", "cancelled")][
             -_MAX_ENTRIES:
         ],

@@ -50,6 +50,8 @@ def _lines(status: RunStatus, tasks: list[TaskFields], recent: list[Record]) -> 
     yield from (_trouble(status, *group) for group in alike.values())
     if status.waiting_for:
         yield f"WAITING for {status.waiting_for}"
+    if status.unconsumed_signals:
+        yield f"UNCONSUMED signals: {_json(status.unconsumed_signals)}"
     yield f"input: {_json(status.input)}"
     told = {(task.step, task.phase) for task in tasks if task.role == "do"}
     for name, step in reversed(status.steps.items()):

@@ -27,7 +27,7 @@ def concerned(state: RunState, event: Payload, task: Task | None) -> list[Task]:
     """The owners for which the event may have changed a fate."""
     if type(event) in (UndoStarted, RunEnded):
         return [each for each in state.tasks.values() if each.owned]
-    if task is None or task.id in state.open and task.role != "fallback":
+    if task is None or (task.id in state.open and task.role != "fallback"):
         return []
     return [each for each in (task, task.of) if each and each.owned]
 

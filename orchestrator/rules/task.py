@@ -41,7 +41,7 @@ def claim(state: RunState, command: commands.Claim, now_us: int) -> list[Payload
 
 
 def checkpoint(state: RunState, command: commands.Checkpoint, now_us: int) -> list[Payload]:
-    """A step that is asked to stop may still store one that it had begun, since its compensation can use it."""
+    """A step that is asked to stop still stores one that it had begun, for its compensation."""
     task = state.tasks[command.task]
     if not may_write(state, task, command.name, command.fence, now_us):
         return []

@@ -5,6 +5,7 @@ import threading
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from itertools import count
+from types import SimpleNamespace
 from uuid import UUID, uuid4
 
 import pytest
@@ -192,7 +193,7 @@ def test_an_input_with_a_fresh_default_or_a_validator_of_the_moment_is_the_same_
 class Declined(Exception):
     def __init__(self, code, *, headers):
         super().__init__(f"declined with {code}")
-        self.code, self.headers, self.client = code, headers, object()
+        self.code, self.headers, self.response = code, headers, SimpleNamespace(status_code=402)
 
 
 def test_an_error_that_the_step_caught_comes_again_without_the_call(app):
@@ -206,14 +207,14 @@ def test_an_error_that_the_step_caught_comes_again_without_the_call(app):
         try:
             ctx.checkpoint("card", card)
         except Declined as error:
-            reason = [error.code, str(error)]
+            reason = [error.code, error.response.status_code, str(error)]
             ctx.checkpoint("invoice", lambda: calls.append("invoice"))
         ctx.wait_for("go")
         return reason
 
     run = drained(app, one_step(step))
 
-    assert resumed(app, run).steps["step"].result == [51, "declined with 51"]
+    assert resumed(app, run).steps["step"].result == [51, 402, "declined with 51"]
     assert calls == ["card", "invoice"]
     assert "hunter2" not in str([event.data for event in run.events()])
 

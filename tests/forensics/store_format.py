@@ -21,8 +21,9 @@ with (
     patch("getpass.getuser", return_value="operator"),
     patch("orchestrator.workers.settings.host_name", return_value="host"),
     patch("traceback.format_exception", return_value=["(left out)"]),
-    Orchestrator(folder / "stored.db", sagas=world.SAGAS, **world.SETTINGS) as app,
+    Orchestrator(folder / "stored.db", sagas=[*world.SAGAS, world.holding], **world.SETTINGS) as app,
 ):
+    world.populate_format_2(app)
     world.populate(app)
     app.export(folder / "export.jsonl")
     (folder / "digest.txt").write_text(f"{app.verify().digest}\n")

@@ -1,4 +1,4 @@
-"""What format 1 stored opens in this release, and its runs finish. See `events/README.md`."""
+"""What each format stored opens in this release, and its runs finish. See `events/README.md`."""
 
 import shutil
 
@@ -8,13 +8,26 @@ from orchestrator import Orchestrator
 from tests.forensics import world
 from tests.helpers import ROOT
 
-STORED = ROOT / "events" / "format-1"
+SAGAS = *world.SAGAS, world.holding
 
 
-def check(app):
-    assert app.verify((STORED / "digest.txt").read_text()).faults == []
+@pytest.fixture(params=["format-1", "format-2"])
+def stored(request):
+    return ROOT / "events" / request.param
+
+
+def check(app, stored):
+    assert app.verify((stored / "digest.txt").read_text()).faults == []
     assert app.rebuild().faults == []
-    assert {run.id: run.status for run in app.runs() if run.parent is None} == {
+    roots = {run.id: run.status for run in app.runs() if run.parent is None}
+    if stored.name != "format-1":
+        assert [roots.pop(name) for name in ("late", "holding", "spare")] == [
+            "compensated",
+            "running",
+            "completed",
+        ]
+        world.finish_format_2(app)
+    assert roots == {
         **dict.fromkeys(["old", "large", "family", "done", "restock:stock/ink:1"], "completed"),
         **dict.fromkeys(["open", "lone", "signal", "fact", "decision"], "running"),
         "declined": "compensated",
@@ -26,12 +39,12 @@ def check(app):
 
 
 @pytest.mark.parametrize("backend", ["sqlite"])
-def test_the_stored_database(backend):
-    with Orchestrator(shutil.copytree(STORED, "copy") + "/stored.db", sagas=world.SAGAS) as app:
-        check(app)
+def test_the_stored_database(backend, stored):
+    with Orchestrator(shutil.copytree(stored, "copy") + "/stored.db", sagas=SAGAS) as app:
+        check(app, stored)
 
 
-def test_the_stored_export(make_app):
-    app = make_app(*world.SAGAS)
-    app.import_(STORED / "export.jsonl")
-    check(app)
+def test_the_stored_export(make_app, stored):
+    app = make_app(*SAGAS)
+    app.import_(stored / "export.jsonl")
+    check(app, stored)

@@ -1,8 +1,9 @@
 """A database with some of everything, and the ways to compare two."""
 
+from contextlib import suppress
 from dataclasses import replace
 
-from orchestrator import Permanent, Queue, Retry, Saga, Trigger
+from orchestrator import LeaseLost, Permanent, Queue, Retry, Saga, Trigger
 
 PROJECTIONS = [
     f"orchestrator_{name}" for name in ("runs", "tasks", "labels", "registers", "decisions", "stakes")
@@ -105,3 +106,44 @@ def statuses(app):
 
 def rows(sql):
     return {table: set(sql(f"SELECT * FROM {table}")) for table in PROJECTIONS}
+
+
+holding = Saga("holding")
+
+
+@holding.step
+def hold(ctx):
+    price = ctx.facts.get("quote")
+    ctx.markers.claim("crane", "ana", ttl=1)
+    ctx.decisions.auction("haul", timeout=3_000_000_000, task="haul")
+    ctx.facts.put("quote", price.value + 1, expected_version=price.version)
+    ctx.spawn("detached", order, "detached", detach=True)
+    ctx.first([ctx.spawn("fast", order, "fast"), ctx.spawn("slow", approval, "signal")])
+    ctx.wait_for("go")
+    return price.value
+
+
+def populate_format_2(app):
+    """Beside the rest: stored answers, what a task owns, dropped children, a late ending, a spare signal."""
+    app.facts.put("quote", 40, expected_version=0)
+    app.enqueue("late", id="late", queue="stalled", retry=Retry(1))
+    claim = app.claim("stalled", worker="agent", lease=0.001)
+    while app.get("late").status().ended_at is None:
+        app.claim("stalled", worker="other")
+    with suppress(LeaseLost):
+        claim.fail("too late")
+    app.start(holding, id="holding")
+    app.drain()
+    app.start(order, "spare", id="spare").signal("unheard", id="once")
+    app.drain()
+
+
+def finish_format_2(app):
+    assert app.markers.get("crane").claims[0].held_by == "holding"
+    assert app.get("spare").status().unconsumed_signals == {"unheard": 1}
+    app.get("holding").signal("go")
+    app.drain()
+
+    assert (app.get("holding").result(0), app.facts.get("quote").value) == (40, 41)
+    ends = {each.input: each.status for each in app.runs(parent="holding")}
+    assert ends == {"detached": "completed", "fast": "completed", "signal": "cancelled"}

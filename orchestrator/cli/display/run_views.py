@@ -27,6 +27,7 @@ def run(status: RunStatus) -> RenderableType:
         ("started", time(status.created_at)),
         ("ended", status.ended_at and time(status.ended_at)),
         ("waiting for", status.waiting_for),
+        ("unconsumed signals", ", ".join(f"{name} ({n:,})" for name, n in status.unconsumed_signals.items())),
         ("error", cause(status)),
     ]
     steps = [

@@ -106,8 +106,8 @@ def _out_of_date(task: Task, report: Complete, conflict: Conflict) -> Fail:
     message = str(conflict)
     if is_final := any(each in read for each in old for read in reads):
         message = (
-            f"Fact {old[0][0]!r} has moved on from version {old[0][1]}. The step has made a checkpoint, a write "
-            "or a wait since it read that, so it cannot read again."
+            f"Fact {old[0][0]!r} has moved on from version {old[0][1]}. The step has made a checkpoint, "
+            "a write or a wait since it read that, so it cannot read again."
         )
     return Fail(report.task, report.fence, Failure(type="Conflict", message=message), hopeless=is_final)
 

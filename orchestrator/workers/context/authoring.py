@@ -81,7 +81,7 @@ class StepAuthor(Author):
             return self.once(numbered, None, attempt, values if numbered == stem else None)
         except Conflict as conflict:
             if not hasattr(conflict, "current"):
-                conflict.current = self._written.load(vars(conflict)["versions"])
+                conflict.current = self._written.load(dict(vars(conflict)["versions"]))
             raise
 
     def once(
@@ -98,7 +98,7 @@ class StepAuthor(Author):
             except Conflict as conflict:
                 # If the step catches it, this is how a later pass gets the same facts.
                 with suppress(AttributeError):
-                    vars(conflict)["versions"] = self._written.store(conflict.current)
+                    vars(conflict)["versions"] = [*map(list, self._written.store(conflict.current).items())]
                 raise
 
     def write(self, job: Job[Written]) -> Written:

@@ -13,6 +13,7 @@ from orchestrator.durations import to_datetime
 from orchestrator.engine.taking import Grant
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import Conflict, LeaseLost
+from orchestrator.events.types import Emission
 from orchestrator.limits import check_name
 from orchestrator.projections.standing import surely_stands
 from orchestrator.rules.basics import require_leave
@@ -40,6 +41,7 @@ class Calling(Values):
     def __init__(self, runner: Runner, grant: Grant, program: Program) -> None:
         self._runner, self._grant, self._program = runner, grant, program
         self._record = Record(grant.task)
+        self._emitted: list[Emission] = []
         # The awaited calls that are under way.
         self._in_flight: set[asyncio.Task[Any]] = set()
 
@@ -47,7 +49,7 @@ class Calling(Values):
     def attempt(self) -> int:
         """A step that asks for this may go another way in each attempt."""
         record, attempt = self._record, self._grant.attempt
-        record.excuse(name for name, memo in record.memos.copy().items() if memo.attempt < attempt)
+        record.excuse(name for name, memo in record.unmet.copy().items() if memo.attempt < attempt)
         return attempt
 
     def now(self) -> datetime:

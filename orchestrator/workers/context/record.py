@@ -7,7 +7,7 @@ something that the step has read, or an error that it has caught. It is stored w
 import asyncio
 import json
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -82,6 +82,8 @@ class Record:
         """Just after the claim's commit, when the task holds only what is stored."""
         self.memos = task.memos.copy() if task.memos else {}
         self.answers = task.answers.copy() if task.answers else {}
+        # Where the earlier passes had got to.
+        self.latest = next(reversed(self.memos), None)
         # The required calls that this pass has yet to make.
         self.unmet = {name: memo for name, memo in self.memos.items() if memo.required} if self.memos else {}
         # Once this is raised, the pass has failed whatever the step does about it.
@@ -210,8 +212,9 @@ class Record:
         for name, memo in self.unmet.items():
             self._differs(f"the {memo.kind} {name!r} next", "returns without it")
 
-    def excuse(self, names: Iterator[str]) -> None:
-        for name in list(names):
+    def excuse(self, names: Iterable[str]) -> None:
+        """This pass need not make those calls."""
+        for name in names:
             self.unmet.pop(name, None)
 
     def forgets(self, error: BaseException) -> list[str]:

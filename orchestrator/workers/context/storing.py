@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import time
 from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from sqlalchemy import CursorResult
@@ -36,17 +36,13 @@ class Storing(Calling):
     # The checkpoints that were made after the claim was lost.
     _refused: dict[str, Any] | None = None
 
-    @cached_property
-    def _emitted(self) -> list[Emission]:
-        return []
-
     @property
     def checkpoints(self) -> Mapping[str, Any]:
         task, record = self._grant.task, self._record
         found = checkpoints_in(task.of.memos.copy()) if task.of and task.of.memos else {}
         if task.role != "undo":
             # It may now leave out a call whose value it has seen here.
-            record.excuse(iter(own := checkpoints_in(record.memos.copy())))
+            record.excuse(own := checkpoints_in(record.memos.copy()))
             found |= own
         elif task.of and task.of.refused and task.undoes in task.of.refused:
             found |= task.of.refused[task.undoes]

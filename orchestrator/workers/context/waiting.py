@@ -80,7 +80,7 @@ class Waiting(Throttling):
             if memo.outcome == "timed_out":
                 raise TimeoutError(f"Signal {signal!r} did not come in time.")
             # A pass that went on from here had accepted it.
-            again = name != next(reversed(self._record.memos.copy()))
+            again = name != self._record.latest
             return decode(
                 partial(codec.decode_foreign, again=again), memo.value, f"The payload of signal {signal!r}"
             )
@@ -144,8 +144,8 @@ class Waiting(Throttling):
         # One that is over is no second wait, and a `finally` block may come here as the first ends the pass.
         if name not in record.memos and not record.is_handling_error():
             record.fault = misuse(
-                f"Step {self.step!r} waits for {first.name!r} and {name!r} at once, but a step has one wait at "
-                "a time. Wait for them in turn, send one signal with the answer as its payload, or spawn "
+                f"Step {self.step!r} waits for {first.name!r} and {name!r} at once, but a step has one wait "
+                "at a time. Wait for them in turn, send one signal with the answer as its payload, or spawn "
                 "children and use ctx.gather or ctx.first."
             )
             raise record.fault
