@@ -51,7 +51,7 @@ class Decisions:
         timeout: Duration,
         default: Any,
         choices: Iterable[Any] | None = None,
-        tie_voter: str | None = None,
+        tie_breaker: str | None = None,
         tie_choice: Any = None,
         authorities: Iterable[str] = (),
         subject: Any = None,
@@ -61,7 +61,8 @@ class Decisions:
         The default `"escalate"` sends it to a person. A ballot must be among `choices`. Without those, it
         must not be another spelling of the default or of an earlier ballot.
 
-        A tie goes to the ballot of `tie_voter`, who need not be among the voters, or else to `tie_choice`.
+        A tie goes to the ballot of `tie_breaker`, or else to `tie_choice`. With `choices`, the tie-breaker
+        need not be among the voters.
         """
         with self._author.checking():
             opening = VoteOpened(
@@ -69,7 +70,7 @@ class Decisions:
                 voters=arguments.weights(voters),
                 default=arguments.choice(default, 'A vote\'s default, a choice or "escalate",'),
                 choices=[] if choices is None else arguments.choices(choices),
-                tie_voter=None if tie_voter is None else check_name(tie_voter, "tie_voter"),
+                tie_voter=None if tie_breaker is None else check_name(tie_breaker, "tie_breaker, a name,"),
                 tie_choice=None if tie_choice is None else arguments.choice(tie_choice, "tie_choice"),
             )
             _check_vote(opening, self._author.max_value_bytes)
@@ -224,8 +225,15 @@ def _check_vote(vote: VoteOpened, max_bytes: int) -> None:
         spelling.check(vote.default, [*vote.choices, vote.tie_choice], "The default")
     if vote.tie_choice is not None:
         if vote.tie_voter is not None:
-            raise InvalidInput("Give tie_voter or tie_choice, not both: a tie has one rule.")
+            raise InvalidInput("Give tie_breaker or tie_choice, not both: a tie has one rule.")
         require_allowed(vote, vote.tie_choice, "tie_choice")
+    # Otherwise a tie would wait in vain for the ballot of a choice.
+    is_outsider = vote.tie_voter is not None and vote.tie_voter not in vote.voters
+    if is_outsider and (not vote.choices or vote.tie_voter in vote.choices):
+        raise InvalidInput(
+            f"The tie_breaker {vote.tie_voter!r} is not among the voters. If it is the choice that wins a "
+            "tie, give it as tie_choice. If it is an outsider's name, give the vote choices without it."
+        )
 
 
 def _check_auction(auction: AuctionOpened) -> None:

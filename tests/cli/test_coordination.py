@@ -72,7 +72,7 @@ def test_a_vote_takes_its_choices_and_its_rule_for_a_tie(cli, app):
         "choices"
         in cli("decision", "vote", "v", *common, "--choice", "1", "--choice", "no", "--tie-choice", "1").out
     )
-    cli("decision", "vote", "w", *common, "--tie-voter", "1")
+    cli("decision", "vote", "w", *common, "--choice", "yes", "--choice", "no", "--tie-breaker", "1")
     cli("decision", "cast", "v", "a", "No").refused(2, "Did you mean 'no'")
     for words in ("v a 1", "w a yes", "w b no", "w 1 no"):
         assert cli("decision", "cast", *words.split()).code == 0

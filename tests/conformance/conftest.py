@@ -29,7 +29,7 @@ def _replayed_migration(request, monkeypatch):
         migrate(connection)
         _MIGRATED[dialect] = [each for each in seen if not each.startswith(("SELECT", "PRAGMA"))]
 
-    if request.path.stem != "test_releases":
+    if request.path.stem not in ("test_releases", "test_format"):
         monkeypatch.setattr(schema, "upgrade", upgrade)
 
 

@@ -102,7 +102,7 @@ def test_checkpoints_beside_a_wait_are_stored_before_the_claim_is_given_up(app):
         (lambda ctx: ctx.checkpoint("a", lambda: asyncio.sleep(0)), "acheckpoint"),
         (lambda ctx: ctx.checkpoint("", int), "is empty"),
         (lambda ctx: ctx.transaction("a", lambda session: ctx.checkpoint("b", int)), "inside a transaction"),
-        (lambda ctx: ctx.sleep("a", -1), "0 or more"),
+        (lambda ctx: ctx.sleep("a", "soon"), "duration of sleep"),
         (lambda ctx: ctx.gather(["id"]), "not a handle"),
         (lambda ctx: ctx.first([]), "at least one"),
         (lambda ctx: ctx.spawn("a", "sega"), "Did you mean 'saga'"),
@@ -127,17 +127,17 @@ def test_a_name_is_free_again_after_its_function_failed(app):
     assert drained(app, one_step(step)).result(0) == 2
 
 
-def test_the_compensation_of_a_failed_step_reads_its_checkpoints(app):
+def test_a_compensation_has_names_of_its_own_and_reads_those_of_its_step(app):
     saga, seen = Saga("saga"), []
     book = saga.step(lambda ctx: ctx.checkpoint("booking", lambda: "B1") and declined(ctx), name="book")
 
     @book.compensate
     def unbook(ctx, result):
-        seen.extend([result, ctx.checkpoint("booking", lambda: None), dict(ctx.checkpoints)])
+        seen.extend([result, ctx.checkpoint("booking", lambda: "unbooked"), dict(ctx.checkpoints)])
 
     drained(app, saga)
 
-    assert seen == [None, "B1", {"booking": "B1"}]
+    assert seen == [None, "unbooked", {"booking": "B1"}]
 
 
 def test_a_fallback_makes_its_own_checkpoint_of_the_same_name(app):

@@ -125,15 +125,13 @@ def test_a_failed_child_fails_the_gather_and_cancels_those_after_it(app):
     }
 
 
-def test_first_gives_the_first_to_complete_and_leaves_the_others_going(app):
+def test_first_gives_the_first_to_complete(app):
     parts = part([])
     saga = one_step(lambda ctx: ctx.first([ctx.spawn(name, parts, name) for name in ctx.input]))
 
     run = app.run(saga, ["slow", "bad", "good"])
     assert run.result(0) == "GOOD"
-    child(app, "slow").signal("go")
-    app.drain()
-    assert (child(app, "slow").result(0), types(run)[-1]) == ("SLOW", "RunEnded")
+    assert (child(app, "slow").status().status, types(run)[-1]) == ("cancelled", "RunEnded")
 
     assert "is compensated" in app.run(saga, ["bad 1", "bad 2"]).status().error.message
 

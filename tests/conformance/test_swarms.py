@@ -29,9 +29,11 @@ def act(ctx):
             raise RuntimeError("not now")
         case 3 | 4:
             raise RetryAfter(0.02, scope=random.choice(["task", "key", "queue"]))
-        case 5:
+    # Each pass must make the same calls.
+    match Random(f"{ctx.input} {ctx.step} {ctx.item}").randrange(15):
+        case 0:
             ctx.sleep("nap", 0.02)
-        case 6:
+        case 1:
             ctx.call("child", CHILD)
 
 

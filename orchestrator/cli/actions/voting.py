@@ -59,7 +59,7 @@ def vote(
     voters: list[str],
     default: str,
     choices: list[str] | None,
-    tie_voter: str | None,
+    tie_breaker: str | None,
     tie_choice: str | None,
 ) -> None:
     weights = flags.named([each if "=" in each else f"{each}=1" for each in voters], "--voter", last=True)
@@ -68,7 +68,7 @@ def vote(
         voters=weights,
         default=flags.choice(default, "--default"),
         choices=[flags.choice(each, "--choice") for each in choices] if choices else None,
-        tie_voter=tie_voter,
+        tie_breaker=tie_breaker,
         tie_choice=None if tie_choice is None else flags.choice(tie_choice, "--tie-choice"),
     )
 
