@@ -1,9 +1,10 @@
 """What a generated step does with its `Context`, and its own notes on that.
 
-`execution.got` has what each checkpoint or wait gave, `reads` has each answer, and `calls` each call in order.
+`execution.got` has what each checkpoint or wait gave, `reads` each answer, and `calls` each call in order.
 """
 
 from contextlib import contextmanager, suppress
+from math import inf
 from types import SimpleNamespace
 
 from sqlalchemy import text
@@ -31,9 +32,14 @@ def _calling(world, execution, kind, counts_as=1):
     passed = sum(each.counts_as for each in execution.calls if each.is_through)
     call = SimpleNamespace(kind=kind, counts_as=counts_as, passed=passed, began=world.disk.position)
     call.act, call.ran, call.is_through = execution.act, False, kind == "wait"
+    call.ended = inf
     execution.calls.append(call)
-    yield call
-    call.is_through = True
+    try:
+        yield call
+    except Exception:
+        call.ended = world.disk.position
+        raise
+    call.ended, call.is_through = world.disk.position, True
 
 
 @contextmanager
@@ -51,13 +57,15 @@ def _reading(world, execution, name, get):
     """`truth` is what a fresh read may give, where the step can tell."""
     began = world.disk.position
     value = get()
-    execution.reads[name] = SimpleNamespace(value=value, began=began, ended=world.disk.position, truth=None)
+    execution.reads[name] = SimpleNamespace(value=value, began=began, ended=world.disk.position)
+    vars(execution.reads[name]).update(truth=None, is_of_fact=False)
     return value
 
 
 def _read_fact(world, ctx, execution, name):
     earliest = world.disk.versions.get("fact:count", 0)
     version = _reading(world, execution, name, lambda: ctx.facts.get("count").version)
+    execution.reads[name].is_of_fact = True
     execution.reads[name].truth = range(earliest, world.disk.versions.get("fact:count", 0) + 1)
     return version
 
@@ -143,17 +151,16 @@ def _signal(world, ctx, execution, act):
 
 
 def _start(world, ctx, execution, act):
-    """The input says which task asks, and the label which of its claims."""
-    app, labels = world.scheduler.process.app, {"fence": str(ctx.fence)}
+    """The input says which task asks."""
     with _calling(world, execution, "start") as call:
-        call.run = app.start("errand", ctx.idempotency_key, labels=labels).id
+        call.run = world.scheduler.process.app.start("errand", ctx.idempotency_key).id
 
 
 def _send(world, ctx, execution, act):
     """To the root of its family, which may have ended or be undoing."""
     root = Run(world.scheduler.process.app._runtime, ctx.run_id.partition("/")[0])
     with suppress(Refused), _calling(world, execution, "send"):
-        root.signal(act["signal"], ctx.idempotency_key, by=f"claim {ctx.fence}")
+        root.signal(act["signal"], ctx.idempotency_key)
 
 
 def _children(world, ctx, execution, act):

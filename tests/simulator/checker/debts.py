@@ -88,8 +88,9 @@ def _check_it_is_kept(history, claim, expect):
             said = end.what == "TaskCompleted" if call.outcome == "ok" else claim.late.pos <= call.ended
             expect(said, "an agent is told whether its result was accepted", claim.start, call)
     if not (claim.start.outside or process.crashed or process.has_given_up_results):
-        rests_on_old_fact = end.what == "TaskFailed" and end.error["type"] == "Conflict"
-        is_kept = end.what == "TaskCompleted" or claim.late or rests_on_old_fact
+        # It rests on an old fact, or its pass has left out a call.
+        is_refused = end.what == "TaskFailed" and end.error["type"] in ("Conflict", "StoredDataMismatch")
+        is_kept = end.what == "TaskCompleted" or claim.late or is_refused
         expect(is_kept, "a live worker's result is in the log", claim.start, execution)
 
 

@@ -15,7 +15,7 @@ class Event:
     input = result = payload = choice = lineage = source = None
     role, fault, queue, scope, reason = "do", "error", "default", "task", ""
     attempt = 1
-    checkpoints = labels = MappingProxyType({})
+    checkpoints = MappingProxyType({})
     delay = retry_in = after_version = version = 0
     revoked = gated = outside = detached = False
     children = after = emitted = ()

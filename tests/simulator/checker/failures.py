@@ -49,9 +49,10 @@ def called_for(task, failure):
     run, claim = task.run, task.run.claims.get(failure.fence)
     if claim is None:
         cause = failure.fault
+    elif failure.revoked:
+        cause = "error"
     else:
-        # A result that rests on an outdated fact fails as an error does.
-        cause = "error" if failure.revoked else claim.execution.outcome.replace("returned", "error")
+        cause = _why_refused(claim) if claim.execution.outcome == "returned" else claim.execution.outcome
     if task.role in FORWARD and run.undo.pos < failure.pos:
         return "stop"
     if cause == "error" and attempts_used(task, failure.pos) < task.action["attempts"]:
@@ -61,6 +62,21 @@ def called_for(task, failure):
     policy = policy_of(task)
     is_bound = is_past_pivot(run, failure.pos) if policy == "compensate" else binds(task, failure.pos)
     return "escalate" if is_bound else policy
+
+
+def _why_refused(claim):
+    """Of a result. One that rests on an outdated fact is an error, unless a retry must read the same."""
+    if claim.end.error["type"] == "StoredDataMismatch":
+        return "mismatch"
+    is_stored = any(
+        read.is_of_fact
+        and read.value == claim.execution.expected["count"]
+        and first(each.stored, after=read.ended)
+        for each in claim.task.claims
+        if each.execution and each.start.pos <= claim.start.pos
+        for read in each.execution.reads.values()
+    )
+    return "outdated" if is_stored else "error"
 
 
 def policy_of(task):

@@ -157,7 +157,7 @@ class Run:
 
 
 def _link_calls(task):
-    """Gives each call's event the `call` that the code had noted, and counts the progress from those notes."""
+    """Gives each call's event the `call` that the code had noted, and counts progress from those notes."""
     furthest = 0, 0
     for claim in task.claims:
         for event in claim.stored:
@@ -202,17 +202,12 @@ class History:
         run = self.by_id.get(execution.run)
         return run and run.claims.get(execution.fence)
 
-    def requested(self, task, kind, fence=None):
+    def requested(self, task, kind):
         """The events of the starts, or of the signals, that a task's code has asked for."""
         key = next(claim.execution.key for claim in task.claims if claim.execution)
         if kind == "start":
-            found = [
-                (run.start, run.start.labels.get("fence")) for run in self.runs if run.start.input == key
-            ]
-        else:
-            signals = (event for run in self.runs for event in run.of_kind["SignalReceived"])
-            found = [(each, each.actor.removeprefix("claim ")) for each in signals if each.payload == key]
-        return [event for event, by in found if fence is None or by == str(fence)]
+            return [run.start for run in self.runs if run.start.input == key]
+        return [each for run in self.runs for each in run.of_kind["SignalReceived"] if each.payload == key]
 
     def markers_claimed(self, claim):
         """While the claim was held."""

@@ -37,17 +37,27 @@ def _is_unfit(failure):
 
 
 def nothing_begins_after_a_cancel(history, expect):
-    for claim in history.claims:
-        task, execution = claim.task, claim.execution
-        undo = task.run.undo if task.role in FORWARD else NEVER
-        stop = min(undo.pos, claim.end.pos)
-        for call in execution.calls if execution else ():
-            if call.began < stop:
-                continue
-            effects = [each for each in claim.stored if each.call is call and each.what != "WaitStarted"]
-            if call.kind in ("start", "send"):
-                effects += history.requested(task, call.kind, claim.start.fence)
-            expect(not (call.ran or effects), "no call begins once its step must stop", claim.start, call)
-        for event in (*claim.stored, *history.markers_claimed(claim)) if undo else ():
-            if event.what in ("ChildSpawned", "MarkerClaimed") or event.call.kind in ("write", "open"):
-                expect(event.pos < undo.pos, "the engine makes no write for a step that must stop", event)
+    for task in history.tasks:
+        undo, in_time = task.run.undo if task.role in FORWARD else NEVER, []
+        for claim in task.claims:
+            for call in claim.execution.calls if claim.execution else ():
+                if call.began < min(undo.pos, claim.end.pos):
+                    in_time.append(call)
+                    continue
+                effects = [each for each in claim.stored if each.call is call and each.what != "WaitStarted"]
+                expect(not (call.ran or effects), "no call begins once its step must stop", claim.start, call)
+        for kind in sorted({call.kind for call in in_time} & {"start", "send"}):
+            for event in history.requested(task, kind):
+                is_begun = any(call.kind == kind and call.began < event.pos <= call.ended for call in in_time)
+                expect(is_begun, "a start or a signal was begun before its step had to stop", event)
+        for event in _writes_of(history, task) if undo else ():
+            expect(event.pos < undo.pos, "the engine makes no write for a step that must stop", event)
+
+
+def _writes_of(history, task):
+    facts = (event for events in history.named("fact:").values() for event in events)
+    return [
+        *(event for event in facts if (event.run, event.task) == (task.run.id, task.id)),
+        *(event for claim in task.claims for event in history.markers_claimed(claim)),
+        *task.all("ChildSpawned"),
+    ]

@@ -13,7 +13,7 @@ def has_started(task):
 
 
 def owes(task, pos):
-    """What must be compensated of it: None for the task itself, and the fence of each claim that ended late."""
+    """What must be compensated: None for the task itself, and the fence of each claim that ended late."""
     undo = task.spec.get("undo")
     if task.role != "do" or undo is None:
         return []
