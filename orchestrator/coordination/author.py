@@ -90,7 +90,9 @@ class Author:
     def commit(self, job: Job[T], *, has_effect: bool = True) -> T:
         return self.engine().commit(lambda transaction: job(transaction, Origin(self.actor)))
 
-    def answer(self, question: tuple[Any, ...], get: Callable[[], T], stored: Stored[T]) -> T:
+    def answer(
+        self, question: tuple[Any, ...], get: Callable[[], T], stored: Stored[T], *, has_effect: bool = False
+    ) -> T:
         """A step gets the same answer in each pass. `question` is a word for it, and its JSON arguments."""
         return get()
 

@@ -45,7 +45,7 @@ class Markers:
                 owning.take(transaction, origin, Owned(kind="marker", id=key, sequence=sequence))
             return marker
 
-        return author.answer(("claim", key, agent), partial(author.commit, job), _MARKER)
+        return author.answer(("claim", key, agent), partial(author.commit, job), _MARKER, has_effect=True)
 
     def release(self, key: str, agent: str) -> Marker:
         """Leave the line. Without a claim, that changes nothing."""

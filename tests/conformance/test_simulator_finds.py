@@ -5,7 +5,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from orchestrator import Conflict, LeaseLost, Permanent, Queue, Retry, Saga
+from orchestrator import Conflict, LeaseLost, Permanent, Queue, Retry, Saga, StoreError
+from orchestrator.app import steering
 from orchestrator.workers.runner import Attempt
 from tests.helpers import PATIENCE_S, agrees_with_its_log, declined, drained, eventually, one_step, statuses
 
@@ -214,3 +215,59 @@ def test_an_abandoned_run_is_not_compacted_while_its_hooks_children_wait_for_eac
     app.drain()
 
     assert [child.status for child in app.runs(parent=run.id)] == ["completed", "completed"]
+
+
+def test_a_pass_that_differs_claims_no_marker(app):
+    passes = []
+
+    def step(ctx):
+        passes.append(None)
+        if len(passes) > 1:
+            ctx.markers.claim("spot", "me")
+        ctx.wait_for("go")
+
+    run = drained(app, one_step(step))
+    run.signal("go")
+    app.drain()
+
+    status = agrees_with_its_log(run)
+    assert status.status == "escalated"
+    assert "the signal 'go' next, but this pass has the claim of 'spot'" in status.error.message
+    assert app.markers.get("spot").winner is None
+
+
+def test_a_later_pass_may_renew_its_marker_claim_more_often(app):
+    passes = []
+
+    def step(ctx):
+        passes.append(None)
+        for _ in passes:
+            ctx.markers.claim("spot", "me")
+        ctx.wait_for("go")
+
+    run = drained(app, one_step(step))
+    run.signal("go")
+    app.drain()
+
+    assert agrees_with_its_log(run).status == "completed"
+
+
+def test_a_signal_that_was_stored_but_not_sent_is_not_sent_after_a_cancel(app, monkeypatch):
+    listener = drained(app, one_step(lambda ctx: ctx.wait_for("go"), "listener"))
+    send, failures = steering._send, [StoreError("The commit failed.")]
+
+    def failing_once(*arguments, **options):
+        if failures:
+            raise failures.pop()
+        send(*arguments, **options)
+
+    def step(ctx):
+        if not failures:
+            app.get(ctx.run_id).cancel("no longer wanted")
+        listener.signal("go")
+
+    monkeypatch.setattr(steering, "_send", failing_once)
+    run = drained(app, one_step(step, retry=AT_ONCE))
+
+    assert agrees_with_its_log(run).status == "cancelled"
+    assert listener.status().status == "running"

@@ -45,8 +45,14 @@ class StepAuthor(Author):
         fact: Fact = decode(lambda fact, _: self.types.decode(fact), stored, f"Fact {stored.key!r}")
         return fact
 
-    def answer(self, question: tuple[Any, ...], get: Callable[[], T], stored: Stored[T]) -> T:
-        return self._context._answer(f"{question[0]} {digest(*question)[:12]}", get, *stored)
+    def answer(
+        self, question: tuple[Any, ...], get: Callable[[], T], stored: Stored[T], *, has_effect: bool = False
+    ) -> T:
+        stem = f"{question[0]} {digest(*question)[:12]}"
+        # The same again only renews, and a step may do that as often as it takes.
+        if has_effect and f"{stem} 1" not in self._record.answers:
+            self._record.check_effect(f"the {question[0]} of {question[1]!r}")
+        return self._context._answer(stem, get, *stored)
 
     def commit(self, job: Job[T], *, has_effect: bool = True) -> T:
         self._admit(has_effect)

@@ -123,6 +123,9 @@ class Calling(Values):
                         self._grant.task.id, self.fence, name, None, (), call.trace(), "request"
                     )
                     self._write(call, command, is_begun=False)
+                elif not is_done:
+                    # The pass that stored it may not have made it.
+                    self._require_leave()
                 # A handler may word the same request anew for each error.
                 with suppress(*[Conflict] if is_repeat and numbered != stem else []):
                     yield request._replace(is_done=is_done)

@@ -208,6 +208,14 @@ class Record:
             if is_strict or memo.outcome:
                 self._differs(f"the {memo.kind} {name!r} next", f"has the {call.kind} {call.name!r}")
 
+    def check_effect(self, what: str) -> None:
+        """Before an answer that has an effect. An earlier pass would have stored it with its next call."""
+        is_free = self.scope.outer is not None or self.is_handling_error()
+        if not is_free and flows.caller().flow is self.main.flow:
+            for name, memo in list(self.unmet.items()):
+                if memo.outcome or not self._has_sides:
+                    self._differs(f"the {memo.kind} {name!r} next", f"has {what}")
+
     def check_end(self) -> None:
         for name, memo in self.unmet.items():
             self._differs(f"the {memo.kind} {name!r} next", "returns without it")

@@ -39,14 +39,16 @@ def _is_unfit(failure):
 def nothing_begins_after_a_cancel(history, expect):
     for task in history.tasks:
         undo, in_time = task.run.undo if task.role in FORWARD else NEVER, []
+        kinds = set()
         for claim in task.claims:
             for call in claim.execution.calls if claim.execution else ():
+                kinds.add(call.kind)
                 if call.began < min(undo.pos, claim.end.pos):
                     in_time.append(call)
                     continue
                 effects = [each for each in claim.stored if each.call is call and each.what != "WaitStarted"]
                 expect(not (call.ran or effects), "no call begins once its step must stop", claim.start, call)
-        for kind in sorted({call.kind for call in in_time} & {"start", "send"}):
+        for kind in sorted(kinds & {"start", "send"}):
             for event in history.requested(task, kind):
                 is_begun = any(call.kind == kind and call.began < event.pos <= call.ended for call in in_time)
                 expect(is_begun, "a start or a signal was begun before its step had to stop", event)
