@@ -63,6 +63,7 @@ class ChildSummary(BaseModel):
     saga_version: int
     level: int = 0
     status: Outcome | None = "completed"
+    detached: bool = False
 
 
 class RunSnapshot(Payload):

@@ -34,10 +34,15 @@ def on_dropped(state: RunState, event: events.ChildrenDropped, at_us: int) -> Ta
     return state.tasks[event.task]
 
 
+def is_looked_after(state: RunState, child: Child) -> bool:
+    """Abandoning a run ends the children that it has dropped, but not those of its hooks."""
+    return not state.abandoned or child.task.role == "hook"
+
+
 def child_undone(state: RunState, child: Child) -> None:
     state.left_undone |= child.status == "abandoned" and child.task.role != "hook"
     after, child.after = child.after, []
     for earlier in after:
         earlier.undone_after -= 1
-        if earlier.dropped and not earlier.undone_after and not state.abandoned:
+        if earlier.dropped and not earlier.undone_after and is_looked_after(state, earlier):
             state.orders[earlier] = "undo"

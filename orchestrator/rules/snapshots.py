@@ -3,7 +3,7 @@
 from itertools import zip_longest
 
 from orchestrator.events.snapshots import ChildSummary, ClaimEnd, RunSnapshot, TaskSummary, UndoSummary
-from orchestrator.rules import order
+from orchestrator.rules import dropping, order
 from orchestrator.rules.passes import checkpoints_in
 from orchestrator.rules.state import Brood, Child, Debt, Memo, RunState, StepState, Task
 
@@ -17,7 +17,14 @@ def is_at_rest(state: RunState) -> bool:
         if child.status is None
         for follower in child.followers
     )
-    return state.ended_us is not None and not state.open and not is_waited_for
+    awaits_its_turn = any(
+        child.dropped
+        and child.undone_after
+        and child.status is None
+        and dropping.is_looked_after(state, child)
+        for child in state.children.values()
+    )
+    return state.ended_us is not None and not (state.open or is_waited_for or awaits_its_turn)
 
 
 def take(state: RunState, last_us: int, chain: str, archive: str) -> RunSnapshot:
@@ -56,6 +63,7 @@ def take(state: RunState, last_us: int, chain: str, archive: str) -> RunSnapshot
                 saga_version=child.saga_version,
                 level=child.level,
                 status=child.status,
+                detached=child.detached,
             )
             for child in state.children.values()
         ],
@@ -95,6 +103,7 @@ def on_snapshot(state: RunState, event: RunSnapshot, at_us: int) -> None:
         task = state.tasks[each.task]
         child = Child(each.id, each.name, task, each.saga, each.saga_version, each.level, 0, False, [])
         child.status, state.children[each.id], task.brood = each.status, child, task.brood or Brood()
+        child.detached = each.detached
         task.brood.children.append(child)
 
 

@@ -1,12 +1,14 @@
 """Faults that the simulator has found, each as a plain test."""
 
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import pytest
 
 from orchestrator import Conflict, LeaseLost, Permanent, Queue, Retry, Saga, StoreError
 from orchestrator.app import steering
+from orchestrator.engine.coordination import owning
+from orchestrator.store.database import Busy
 from orchestrator.workers.runner import Attempt
 from tests.helpers import PATIENCE_S, agrees_with_its_log, declined, drained, eventually, one_step, statuses
 
@@ -271,3 +273,75 @@ def test_a_signal_that_was_stored_but_not_sent_is_not_sent_after_a_cancel(app, m
 
     assert agrees_with_its_log(run).status == "cancelled"
     assert listener.status().status == "running"
+
+
+def dropping_two_in_a_row(undone):
+    """A hook's code. The undo of its second child waits for a signal, and that of its first comes after."""
+    first, second = Saga("first"), Saga("second")
+    first.step(lambda ctx: None, name="book").compensate(lambda ctx, _: undone.append("first"))
+    second.step(lambda ctx: ctx.wait_for("never"), name="book").compensate(lambda ctx, _: ctx.wait_for("go"))
+
+    def hook(ctx, status):
+        earlier = ctx.spawn("first", first)
+        with suppress(TimeoutError):
+            ctx.first([earlier, ctx.spawn("second", second, after=earlier)], timeout=0)
+        ctx.wait_for("finish")
+
+    return hook
+
+
+@pytest.mark.parametrize("end", ["completed", "abandoned", "compacted"])
+def test_the_children_that_a_hook_drops_are_all_undone_whatever_has_become_of_its_run(app, tmp_path, end):
+    undone = []
+    saga = one_step(declined, on_failure="escalate")
+    saga.on_end(dropping_two_in_a_row(undone))
+    run = drained(app, saga)
+    app.escalations()[0].resolve("abandon" if end == "abandoned" else "skip", **ANA)
+    app.drain()
+    run.signal("finish")
+    app.drain()
+    if end == "compacted":
+        app.compact(0, archive=tmp_path / "archive")
+    assert not undone
+
+    app.get(app.runs(saga="second")[0].id).signal("go")
+    app.drain()
+
+    assert undone == ["first"]
+    assert [child.status for child in app.runs(parent=run.id)] == ["cancelled", "cancelled"]
+
+
+def test_a_child_is_still_detached_once_its_parent_is_compacted(app, clock, tmp_path):
+    listener, saga = one_step(lambda ctx: ctx.wait_for("go"), "listener"), Saga("saga")
+    saga.remote("book", compensate=True, retry=Retry(1), after=[])
+    saga.step(lambda ctx: ctx.spawn("listener", listener, detach=True).id, name="launch", after=[])
+    run = drained(app, saga)
+    stalled = app.claim(worker="agent", lease=1)
+    clock.tick(60)
+    app.drain()
+    app.claim(worker="agent").complete()
+    assert app.compact(0, archive=tmp_path / "archive").runs == 1
+    with pytest.raises(LeaseLost):
+        stalled.complete("booked")
+    app.claim(worker="agent").fail("It cannot be undone.", permanent=True)
+
+    app.escalations()[0].resolve("abandon", **ANA)
+
+    assert run.status().status == "abandoned"
+    assert [child.status for child in app.runs(parent=run.id)] == ["running"]
+
+
+def test_a_run_is_not_compacted_before_its_marker_claim_is_released(app, monkeypatch, tmp_path):
+    def held(*_):
+        raise Busy("Another transaction holds the marker.")
+
+    run = drained(app, one_step(lambda ctx: (ctx.markers.claim("spot", "me"), ctx.wait_for("go"))))
+    with monkeypatch.context() as patch:
+        patch.setattr(owning, "settle", held)
+        run.cancel("no longer wanted")
+
+    app.compact(0, archive=tmp_path / "archive")
+    app.drain()
+
+    assert app.markers.get("spot").winner is None
+    assert app.compact(0, archive=tmp_path / "archive").runs == 1

@@ -158,7 +158,7 @@ class Compactor:
             and len(to_json(snapshot, exclude_none=True)) > MAX_SNAPSHOT_BYTES
         ):
             return "its snapshot would be too large"
-        return Summed(stream.id, stream.root, history, snapshot, versions)
+        return Summed(stream.id, stream.root, history, snapshot, versions, has_owned=stream.state.has_owned)
 
     def _give_way(self, appended: int) -> None:
         expected, self._position = self._position + appended, self._sources.database.read(log.last_position)

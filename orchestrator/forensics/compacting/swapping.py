@@ -9,7 +9,7 @@ from orchestrator.events.envelope import ARCHIVE_STREAM, Record, seal
 from orchestrator.events.snapshots import ArchiveWritten, RunSnapshot
 from orchestrator.forensics.sources import Sources
 from orchestrator.projections.projector import project_compaction
-from orchestrator.store import log, lookback
+from orchestrator.store import log, lookback, reminders
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Busy
 
@@ -28,6 +28,8 @@ class Summed(NamedTuple):
     # The versions that are to leave the log, from the last down.
     versions: list[int]
     is_stored: bool = False
+    # Its tasks have had auctions or marker claims, of which a snapshot keeps nothing.
+    has_owned: bool = False
 
     def parts(self) -> list[tuple[int, int]]:
         """Each is after one version, and until another. `swap` removes the first, and leaves the others."""
@@ -70,6 +72,8 @@ def _commit(runs: list[Summed], file: ArchiveWritten, connection: Connection) ->
     heads = {run.stream: run.snapshot.through for run in runs}
     tails, locked = connection.tails(heads, lock={run.root for run in runs})
     moved = {record.stream for record in map(Record._make, tails)}
+    # A reminder stands for those that it has yet to end.
+    moved |= {run.stream for run in runs if run.has_owned and reminders.any_for(connection, run.stream)}
     still = [run for run in runs if run.stream not in moved and run.root in locked]
     if not still:
         return []
