@@ -40,7 +40,7 @@ def _wrapped(owner, name, wrapper):
     return patch.object(owner, name, lambda *arguments, **options: wrapper(real, *arguments, **options))
 
 
-@breaks("rule 1", 3)
+@breaks("rule 1", 4)
 def early_join():
     """A step starts once any step that it follows is done."""
 
@@ -53,13 +53,13 @@ def early_join():
     return _wrapped(moves, "settle", settle)
 
 
-@breaks("rule 2", 83)
+@breaks("rule 2", 51)
 def no_fencing():
     """Any claim's result is accepted while the task is running."""
     return patch.object(task, "holds", lambda own, fence: own.phase == "running")
 
 
-@breaks("rule 3", 10)
+@breaks("rule 3", 48)
 def no_renewal():
     """Workers do not renew their leases."""
     return patch.object(exchange, "_renew", lambda *_: None)
@@ -72,7 +72,7 @@ def new_key_each_attempt():
     return patch.object(taking.Grant, "idempotency_key", key)
 
 
-@breaks("rule 5", 3)
+@breaks("rule 5", 4)
 def tags_ignored():
     """A worker claims steps whose tags it lacks."""
     return _wrapped(
@@ -80,13 +80,13 @@ def tags_ignored():
     )
 
 
-@breaks("rule 6", 7)
+@breaks("rule 6", 0)
 def version_ignored():
     """A signal is accepted whatever version it carries."""
     return patch.object(waits, "check_version", lambda *_: None)
 
 
-@breaks("rule 7", 19)
+@breaks("rule 7", 195)
 def skip_before_undo():
     """A failed step is passed over at once, and compensated meanwhile."""
 
@@ -111,7 +111,7 @@ def wrong_undo_order():
     return _wrapped(undo, "_review_task", review)
 
 
-@breaks("rule 9", 6)
+@breaks("rule 9", 0)
 def failed_step_not_undone():
     """Only steps that completed are compensated."""
 
@@ -124,7 +124,7 @@ def failed_step_not_undone():
     return _wrapped(undo, "_condemn", condemn)
 
 
-@breaks("rule 10", 12)
+@breaks("rule 10", 0)
 def late_result_not_undone():
     """A late result is kept, but owes no compensation."""
 
@@ -134,14 +134,14 @@ def late_result_not_undone():
     return patch.dict(evolve._HANDLERS, {LateResult: keep})
 
 
-@breaks("rule 11", 39)
+@breaks("rule 11", 13)
 def skipped_undo_hidden():
     """A run reads `compensated` although a person has skipped a compensation."""
     outcome = property(lambda state: "abandoned" if state.abandoned else state.undone or "completed")
     return patch.object(RunState, "outcome", outcome)
 
 
-@breaks("rule 12", 19)
+@breaks("rule 12", 5)
 def pivot_lifted_by_any_error():
     """A pivot that has failed in any way is taken to have done nothing."""
     return patch.object(pivot, "claim_ended", lambda state, own, harmless: state.pivots.pop(own.id, None))
@@ -153,7 +153,7 @@ def children_left_standing():
     return patch.object(undo, "_recall", lambda *_: None)
 
 
-@breaks("rule 14", 0)
+@breaks("rule 14", 15)
 def signal_counted_twice():
     """A signal's id is forgotten."""
 
@@ -164,55 +164,55 @@ def signal_counted_twice():
     return patch.dict(evolve._HANDLERS, {SignalReceived: receive})
 
 
-@breaks("rule 15", 0)
+@breaks("rule 15", 48)
 def reads_not_stored():
     """What a step has read is not stored with its next call."""
     return patch.object(Record, "note", lambda *_: None)
 
 
-@breaks("rule 16", 0)
+@breaks("rule 16", 4)
 def start_in_every_pass():
     """A start or a signal inside a step is made as it would be outside."""
     return patch.object(Calling, "_requesting", lambda *_, **__: nullcontext())
 
 
-@breaks("rule 17", 0)
+@breaks("rule 17", 104)
 def difference_ignored():
     """A pass goes on although it differs from the record."""
     return patch.object(Record, "_differs", lambda *_: None)
 
 
-@breaks("rule 18", 0)
+@breaks("rule 18", 72)
 def progress_not_counted():
     """Attempts count from the task's start."""
     return patch.object(passes, "note_place", lambda *_: None)
 
 
-@breaks("rule 19", 0)
+@breaks("rule 19", 21)
 def checkpoint_after_cancel():
     """A checkpoint's function is called without a look at the run."""
     return patch.object(Calling, "_require_leave", lambda *_: None)
 
 
-@breaks("rule 20", 0)
+@breaks("rule 20", 16)
 def losers_run_on():
     """A step that ends leaves the children that its waits passed over."""
     return patch.object(dropping, "drop", lambda *_: [])
 
 
-@breaks("rule 21", 0)
+@breaks("rule 21", 52)
 def late_error_ignored():
     """An error or a wait from a lost claim is not recorded."""
     return patch.object(late, "ending", lambda *_: [])
 
 
-@breaks("policies", 4)
+@breaks("policies", 13)
 def limit_ignored():
     """A queue's running tasks take up none of its slots."""
     return patch.object(Allowance, "_is_limited", lambda *_: False)
 
 
-@breaks("log", 3)
+@breaks("log", 0)
 def skipped_event():
     """Compaction leaves one event out of its archive."""
     return _wrapped(
@@ -220,7 +220,7 @@ def skipped_event():
     )
 
 
-@breaks("liveness", 0)
+@breaks("liveness", 6)
 def lost_timer():
     """No sweep finds the delays and waits that are due."""
 

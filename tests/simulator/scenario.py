@@ -64,7 +64,7 @@ class _Generator:
             "fault_rate": pick((0.005, 0.02, 0.05)),
             "storm": pick((0.7, 1.2, 2)),
             "poll": pick((0.05, 0.2, 0.2, 0.2)),
-            "runs": pick((1, 1, 1, 1, 1, 2, 2, 3)),
+            "runs": pick((1, 1, 1, 1, 1, 1, 1, 1, 1, 2, 2, 3)),
             "workers": [self.worker(number) for number in range(pick((1, 1, 2, 2, 2, 2, 2, 3, 3, 5)))],
             "queues": self.queues(),
             "sagas": sagas,

@@ -98,8 +98,11 @@ def _check_stopped(history, claim, recorded, expect):
     execution, end = claim.execution, claim.end
     effects = claim.stored + [call for call in execution.calls if call.ran] + history.markers_claimed(claim)
     expect(not effects, "a pass that differs has no new effect", claim.start, execution)
-    if end.what == "TaskCompleted":
-        expect(claim.task.run.undo.pos < end.pos, "a pass that differs does not complete its step", end)
+    expect(
+        end.what != "TaskCompleted" or claim.task.run.undo.pos < end.pos,
+        "a pass that differs does not complete its step",
+        end,
+    )
     if (
         end.what == "TaskFailed"
         and execution.outcome == "mismatch"
