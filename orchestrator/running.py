@@ -33,7 +33,7 @@ class Attempt(Protocol):
     async def _see_through(self, work: Callable[[], Awaitable[T]]) -> T: ...
 
     def _requesting(
-        self, stem: str, asked: Callable[[Request], Asked], *, in_session: bool
+        self, stem: str, arguments: Any, asked: Callable[[Request], Asked], *, in_session: bool
     ) -> AbstractContextManager[Request | None]: ...
 
 
@@ -41,8 +41,15 @@ current: ContextVar[Attempt | None] = ContextVar("orchestrator_attempt", default
 
 
 def requesting(
-    stem: str, asked: Callable[[Request], Asked], *, in_session: bool
+    stem: str, arguments: Any, asked: Callable[[Request], Asked], *, in_session: bool
 ) -> AbstractContextManager[Request | None]:
-    """Around what a step must do only once, however often it runs. Outside a step it gives None."""
+    """Around what a step must do only once, however often it runs. Outside a step it gives None.
+
+    `asked` is called once the request has its token, and may settle the JSON `arguments` by that.
+    """
     attempt = current.get()
-    return nullcontext() if attempt is None else attempt._requesting(stem, asked, in_session=in_session)
+    return (
+        nullcontext()
+        if attempt is None
+        else attempt._requesting(stem, arguments, asked, in_session=in_session)
+    )

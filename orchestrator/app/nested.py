@@ -57,7 +57,8 @@ def starting(runtime: Runtime, program: Program, new: list[NewRun], *, in_sessio
         return Asked([run.command.input for run in new], lambda: [*stored().values()], same)
 
     stem = f"start {brief(saga)}" + (f" as {brief(' '.join(given))}" if given else "")
-    with running.requesting(stem, asked, in_session=in_session) as request:
+    inputs = [repr(each.input) if isinstance(each := run.command.input, Refusal) else each for run in new]
+    with running.requesting(stem, inputs, asked, in_session=in_session) as request:
         settle_refusals()
         is_due = request is None or not request.is_done
         if is_due and (spans := tracing.spans()):

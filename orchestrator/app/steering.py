@@ -41,7 +41,7 @@ def signal(
     command = Signal(name, stored, name_or_none(id, "A signal's id"), version_or_none(expected_version))
     actor, asked = name_or_none(by, "by") or runtime.actor, running.Asked([command.id, stored])
     stem = f"signal {brief(name)} to {brief(run_id)}"
-    with running.requesting(stem, lambda _: asked, in_session=session is not None) as request:
+    with running.requesting(stem, asked.now, lambda _: asked, in_session=session is not None) as request:
         if request is not None:
             command.id = command.id or request.token
         if request is None or not request.is_done:

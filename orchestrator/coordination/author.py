@@ -90,8 +90,13 @@ class Author:
     def commit(self, job: Job[T], *, has_effect: bool = True) -> T:
         return self.engine().commit(lambda transaction: job(transaction, Origin(self.actor)))
 
-    def answer(self, question: tuple[Any, ...], get: Callable[[], T], stored: Stored[T]) -> T:
-        """A step gets the same answer in each pass. `question` is a word for it, and its JSON arguments."""
+    def answer(
+        self, question: tuple[Any, ...], get: Callable[[], T], stored: Stored[T], until: str | None = None
+    ) -> T:
+        """A step gets the same answer in each pass. `question` is a word for it, and its JSON arguments.
+
+        It is asked again if the step fails just after the request whose stem is `until`.
+        """
         return get()
 
     def request(
@@ -112,12 +117,12 @@ class Author:
             raise outcome
         return outcome
 
-    def once(self, stem: str, name: str | None, attempt: Callable[[], Written]) -> Written:
+    def update(self, stem: str, name: str | None, fn: object, attempt: Callable[[], Written]) -> Written:
         """`attempt` ends with a `write`. A step that has done it before gets that outcome."""
         return attempt()
 
     def put(self, stem: str, values: Any, by_content: str, attempt: Callable[[], Written]) -> Written:
-        """`once`, for `values` that each pass of a step must repeat."""
+        """The same, for `values` that each pass of a step must repeat."""
         return attempt()
 
     def write(self, job: Job[Written]) -> Written:

@@ -74,6 +74,12 @@ class Decisions:
                 tie_choice=None if tie_choice is None else arguments.choice(tie_choice, "tie_choice"),
             )
             _check_vote(opening, self._author.max_value_bytes)
+            # A vote that format 1 has stored may be opened again.
+            if _may_be_a_choice(opening) and not self._exists(self._handle(id)):
+                raise InvalidInput(
+                    f"The tie_breaker {tie_breaker!r} is not among the voters. If it is the choice that wins a "
+                    "tie, give it as tie_choice. If it is an outsider's name, give the vote choices without it."
+                )
         return self._open(id, opening)
 
     def consensus(
@@ -143,15 +149,7 @@ class Decisions:
     def get(self, id: str) -> Decision:
         """A handle on a decision, or `NotFound`."""
         decision = self._handle(id)
-
-        def exists() -> bool:
-            try:
-                self._author.read(partial(queries.require, decision_id=decision.id))
-            except NotFound:
-                return False
-            return True
-
-        if not self._author.answer(("exists", decision.id), exists, AS_IT_IS):
+        if not self._author.answer(("exists", decision.id), partial(self._exists, decision), AS_IT_IS):
             raise queries.no_such_decision(decision.id)
         return decision
 
@@ -188,6 +186,13 @@ class Decisions:
     aauction = awaitable(auction)
     aget = awaitable(get)
     alist = awaitable(list)
+
+    def _exists(self, decision: Decision) -> bool:
+        try:
+            self._author.read(partial(queries.require, decision_id=decision.id))
+        except NotFound:
+            return False
+        return True
 
     def _handle(self, decision_id: str) -> Decision:
         with self._author.checking():
@@ -227,13 +232,12 @@ def _check_vote(vote: VoteOpened, max_bytes: int) -> None:
         if vote.tie_voter is not None:
             raise InvalidInput("Give tie_breaker or tie_choice, not both: a tie has one rule.")
         require_allowed(vote, vote.tie_choice, "tie_choice")
-    # Otherwise a tie would wait in vain for the ballot of a choice.
+
+
+def _may_be_a_choice(vote: VoteOpened) -> bool:
+    """Of its tie-breaker. A tie would wait in vain for the ballot of a choice."""
     is_outsider = vote.tie_voter is not None and vote.tie_voter not in vote.voters
-    if is_outsider and (not vote.choices or vote.tie_voter in vote.choices):
-        raise InvalidInput(
-            f"The tie_breaker {vote.tie_voter!r} is not among the voters. If it is the choice that wins a "
-            "tie, give it as tie_choice. If it is an outsider's name, give the vote choices without it."
-        )
+    return is_outsider and (not vote.choices or vote.tie_voter in vote.choices)
 
 
 def _check_auction(auction: AuctionOpened) -> None:

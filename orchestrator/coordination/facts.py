@@ -93,7 +93,7 @@ class Facts:
                     )
             return {key: value}
 
-        return self.update_many([key], change, by=by, name=name)[key]
+        return self._update([key], change, by, name, fn)[key]
 
     def update_many(
         self,
@@ -106,7 +106,16 @@ class Facts:
         """`update` for several facts at once. `fn` gets their values by key, and gives those to write."""
         with self._author.checking():
             keys, fn = arguments.keys(keys), arguments.function(fn)
+        return self._update(keys, fn, by, name, fn)
 
+    def _update(
+        self,
+        keys: builtins.list[str],
+        fn: Callable[[dict[str, Any]], Mapping[str, Any]],
+        by: str | None,
+        name: str | None,
+        given: object,
+    ) -> dict[str, Fact]:
         def attempt() -> Written:
             read = self._author.decode_all(self._author.read(partial(queries.latest, keys=keys)))
             values = fn({key: fact.value for key, fact in read.items()})
@@ -124,7 +133,7 @@ class Facts:
                 raise Conflict(f"Others kept writing first. {stale.__cause__}", current) from None
 
         return self._author.decode_all(
-            self._author.once(f"update {brief(' '.join(sorted(keys)))}", name, insist)
+            self._author.update(f"update {brief(' '.join(sorted(keys)))}", name, given, insist)
         )
 
     def history(self, key: str, *, after_version: int = 0, limit: int = MAX_PAGE) -> builtins.list[Fact]:

@@ -16,6 +16,7 @@ from orchestrator.projections.markers import Marker
 from orchestrator.rules import markers
 from orchestrator.rules.facts import Origin
 from orchestrator.rules.lanes import brief
+from orchestrator.rules.passes import RELEASE
 from orchestrator.twins import awaitable
 
 _MARKER, _MARKERS = by_type(Marker), by_type(list[Marker])
@@ -45,7 +46,9 @@ class Markers:
                 owning.take(transaction, origin, Owned(kind="marker", id=key, sequence=sequence))
             return marker
 
-        return author.answer(("claim", key, agent), partial(author.commit, job), _MARKER)
+        return author.answer(
+            ("claim", key, agent), partial(author.commit, job), _MARKER, _release_of(key, agent)
+        )
 
     def release(self, key: str, agent: str) -> Marker:
         """Leave the line. Without a claim, that changes nothing."""
@@ -53,7 +56,7 @@ class Markers:
             key, agent = arguments.key(key), check_name(agent, "The agent's name")
         rule, actor = partial(markers.release, agent=agent), self._author.sign(agent)
         return self._author.request(
-            f"release {brief(f'{key} {agent}')}",
+            _release_of(key, agent),
             lambda transaction, _: change(transaction, key, rule, actor),
             _MARKER,
             is_new=False,
@@ -98,3 +101,7 @@ class Markers:
             else queries.marker(key, stakes)
             for key, stakes in found.items()
         ]
+
+
+def _release_of(key: str, agent: str) -> str:
+    return RELEASE + brief(f"{key} {agent}")

@@ -268,7 +268,8 @@ class TaskFailed(TaskEvent):
     `fault`: an error or timeout, Permanent, an open breaker or a loop of triggers (so there was no claim),
     or any other.
     `wait` names the wait whose outcome led to it, which a person's retry makes anew. `forgets` names the
-    stored errors of calls that the next attempt makes again, and the writes that it may leave out.
+    stored errors of calls that the next attempt makes again, the markers that it claims again, and the writes
+    that it may leave out.
     """
 
     fence: int

@@ -20,6 +20,8 @@ class Origin(NamedTuple):
     task: int | None = None
     depth: int = 0
     is_hook: bool = False
+    # What its own task has written since the read is no conflict.
+    replaces_own: bool = False
 
 
 class Value(NamedTuple):

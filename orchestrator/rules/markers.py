@@ -60,9 +60,11 @@ def release(state: MarkerState, agent: str) -> list[MarkerEvent]:
 
 
 def let_go(state: MarkerState, sequence: int, holder: Holder, now_us: int) -> list[MarkerEvent]:
-    """Its task is done, so the claim has what is left of its ttl."""
-    for stake in state.stakes.values():
+    """Its task is done, so a winner has what is left of its ttl. A loser would only stand in others' way."""
+    for place, stake in enumerate(in_line(state.stakes.values())):
         if (stake.sequence, stake.run, stake.task) == (sequence, *holder):
+            if place:
+                return [MarkerReleased(key=state.key, agent=stake.agent)]
             if (left_s := (stake.until_us - now_us) / 1e6) <= 0:
                 return [MarkerExpired(key=state.key, agent=stake.agent)]
             return [MarkerClaimed(key=state.key, agent=stake.agent, sequence=sequence, ttl=left_s)]

@@ -12,6 +12,8 @@ from orchestrator.rules.state import Answer, Memo, RunState, Task
 
 C = TypeVar("C", bound=CallEvent)
 
+# How the names of stored errors, and of releases of markers, begin.
+ERROR, RELEASE = "error ", "release "
 _ANSWERS_PER_EVENT = 1_000
 
 
@@ -73,12 +75,19 @@ def note_place(task: Task, event: CallEvent) -> None:
 
 
 def forget(task: Task, names: Iterable[str]) -> None:
-    """A call that had failed is made again, and if it succeeds the step may go another way."""
+    """A call that had failed is made again, and if it succeeds the step may go another way.
+
+    So are the claim and the release of a marker that the step has given up.
+    """
+    answers, memos = task.answers or {}, task.memos or {}
     for name in names:
-        if task.answers and name in task.answers:
-            loosen(task, task.answers.pop(name).memos)
-        elif task.memos and name in task.memos:
-            task.memos[name] = task.memos[name]._replace(required=False)
+        if name in answers:
+            answer = answers.pop(name)
+            loosen(task, answer.memos if name.startswith(ERROR) else len(memos))
+        elif name in memos and name.startswith(RELEASE):
+            del memos[name]
+        elif name in memos:
+            memos[name] = memos[name]._replace(required=False, forgotten=True)
 
 
 def loosen(task: Task, kept: int) -> None:

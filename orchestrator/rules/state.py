@@ -53,6 +53,8 @@ class Memo(NamedTuple):
     required: bool = False
     asked: str = ""
     attempt: int = 0
+    # It belonged to a failure, so a later pass may make another call in its place.
+    forgotten: bool = False
 
 
 class Answer(NamedTuple):

@@ -79,6 +79,14 @@ def remove(stored: Any, *, unset_nulls: bool = False) -> Any:
     return bare(stored)
 
 
+def only_set(stored: Any) -> Any:
+    """Without the fields that were not set, whose defaults may be new ids or the time."""
+    if type(stored) is dict:
+        unset = {UNSET, *unset_in(stored)}
+        return {key: only_set(item) for key, item in stored.items() if key not in unset}
+    return [*map(only_set, stored)] if type(stored) is list else stored
+
+
 def unset_in(stored: dict[str, Any]) -> list[str]:
     names = stored.get(UNSET)
     return [name for name in names if type(name) is str] if type(names) is list else []

@@ -225,12 +225,14 @@ class Attempt:
     def _failed(self, error: BaseException) -> None:
         task, fence = self._grant.task.id, self._grant.fence
         context, record = self._context, self._context._record
-        causes = _leaves(error := record.fault or error)
+        causes = [*map(record.explains, _leaves(error := record.fault or error))]
         report: Report | None = None if record.fault else context._waiting
         asked = [cause for cause in causes if isinstance(cause, RetryAfter)]
         if report is None and len(asked) == len(causes):
             widest = max((each.scope for each in asked), key=get_args(Scope).index)
-            report = Defer(task, fence, max(each.duration for each in asked), widest, record.forgets(error))
+            report = Defer(
+                task, fence, max(each.duration for each in asked), widest, record.forgets(error, defers=True)
+            )
         if report is not None and not context._refused:
             self._deliver(report)
             return
@@ -240,7 +242,7 @@ class Attempt:
             Fail(
                 task,
                 fence,
-                failure_of(error),
+                failure_of(causes[0] if len(causes) == 1 else error),
                 permanent=all(permanent),
                 hopeless=any(permanent) or any(map(is_hopeless, causes)),
                 escalate=any(isinstance(cause, StoredDataMismatch) for cause in causes),

@@ -2,19 +2,22 @@
 
 import asyncio
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from decimal import Decimal
 from itertools import count
+from subprocess import CalledProcessError
 from types import SimpleNamespace
 from uuid import UUID, uuid4
 
 import pytest
-from pydantic import BaseModel, Field, field_validator
+from pydantic import BaseModel, Field, ValidationError, field_validator
 from sqlalchemy import text
 from sqlmodel import Session
 
 from orchestrator import Conflict, LeaseLost, NotFound, Retry, RetryAfter, Saga
-from orchestrator.workers.context import storing
+from orchestrator.workers.context import calling
 from tests.helpers import agrees_with_its_log, drained, one_step, types
 
 AT_ONCE = Retry(initial_delay=0)
@@ -160,6 +163,11 @@ def test_a_start_in_a_session_of_the_step_happens_once(app, engine):
 
     assert resumed(app, drained(app, one_step(step))).status == "completed"
     assert len(app.runs(saga="mail")) == 2
+
+
+class Mail(BaseModel):
+    to: str
+    id: UUID = Field(default_factory=uuid4)
 
 
 class Trip(BaseModel):
@@ -328,7 +336,7 @@ def test_a_pass_that_differs_stops_shows_both_sides_and_can_be_mended(make_app, 
 
 
 def test_a_renamed_checkpoint_beside_others_stops_too(app, monkeypatch):
-    monkeypatch.setitem(storing._CATCH_UP_S, False, 0.1)
+    monkeypatch.setitem(calling._CATCH_UP_S, False, 0.1)
     names, effects = ["a", "b"], []
 
     async def step(ctx):
@@ -525,3 +533,223 @@ def test_nothing_new_begins_after_a_cancel(make_app, call):
     assert drained(app, saga).status().status == "cancelled"
     assert (effects, len(refusals), seen) == ([], 1, [{"begun": "kept"}])
     assert (len(app.runs()), app.facts.count(), app.markers.count(), app.decisions.list()) == (1, 0, 0, [])
+
+
+@pytest.mark.parametrize("rival_takes_it", [False, True])
+def test_a_retry_claims_again_the_marker_that_its_failure_released(app, rival_takes_it):
+    blip = failing_once()
+
+    def step(ctx):
+        if ctx.markers.claim("job", "me").winner != "me":
+            return "not mine"
+        try:
+            if rival_takes_it:
+                app.markers.claim("job", "ben")
+            blip()
+            return ctx.markers.get("job").winner
+        finally:
+            ctx.markers.release("job", "me")
+
+    run = drained(app, one_step(step, retry=AT_ONCE))
+
+    assert run.result(0) == ("not mine" if rival_takes_it else "me")
+    assert [claim.agent for claim in app.markers.get("job").claims] == ["ben"] * rival_takes_it
+
+
+def test_a_loop_that_met_a_conflict_writes_once(app):
+    app.facts.put("n", 0, expected_version=0)
+    blip, rivals = failing_once(), [10]
+
+    def step(ctx):
+        while True:
+            fact = ctx.facts.get("n")
+            if rivals:
+                app.facts.put("n", rivals.pop(), expected_version=1)
+            with suppress(Conflict):
+                ctx.facts.put("n", fact.value + 1, expected_version=fact.version)
+                break
+        blip()
+        ctx.wait_for("go")
+
+    assert resumed(app, drained(app, one_step(step, retry=AT_ONCE))).status == "completed"
+    assert app.facts.get("n").value == 11
+
+
+def test_a_retry_does_not_make_a_call_whose_fallback_is_done(app):
+    paid, declined, blip = [], failing_once(), failing_once()
+
+    def step(ctx):
+        try:
+            ctx.checkpoint("card", lambda: declined() or paid.append("card"))
+        except ConnectionError:
+            ctx.checkpoint("wallet", lambda: paid.append("wallet"))
+        blip()
+
+    assert (drained(app, one_step(step, retry=AT_ONCE)).status().status, paid) == ("completed", ["wallet"])
+
+
+def test_what_a_handler_wrote_does_not_take_the_place_of_a_later_write(app):
+    blips = [failing_once(), failing_once()]
+
+    def step(ctx):
+        for month, blip in enumerate(blips):
+            try:
+                ctx.checkpoint(f"charge {month}", blip)
+            except ConnectionError:
+                ctx.facts.update("account", lambda entries: [*(entries or ()), "failed"])
+                app.enqueue("mail", "delayed")
+                raise
+            ctx.facts.update("account", lambda entries: [*entries, "paid"])
+
+    drained(app, one_step(step, retry=AT_ONCE))
+
+    assert (app.facts.get("account").value, len(app.runs(saga="mail"))) == (["failed", "paid"] * 2, 2)
+
+
+def test_a_step_may_report_that_it_is_pending_and_then_that_it_is_done(app):
+    states = ["done", "pending", "pending"]
+
+    def step(ctx):
+        state = states[-1] if len(states) == 1 else states.pop()
+        ctx.facts.put("state", state, expected_version=ctx.facts.get("state").version)
+        app.enqueue("mail", state)
+        if state == "pending":
+            raise RetryAfter(0)
+        ctx.wait_for("go")
+
+    assert resumed(app, drained(app, one_step(step))).status == "completed"
+    assert [fact.value for fact in app.facts.history("state")] == ["pending", "done"]
+    assert [run.input for run in app.runs(saga="mail")] == ["done", "pending"]
+
+
+def test_tools_side_by_side_keep_their_own_answers_in_any_order(app):
+    app.facts.put_many({"stock": 100, "tickets": 0}, expect={"stock": 0, "tickets": 0})
+    seen, blip = [], failing_once()
+
+    async def step(ctx):
+        # The first to come differs from pass to pass.
+        turns, first = asyncio.Event(), ["ana", "ben"][len(seen) % 2]
+        seen.append({})
+
+        async def tool(name, count):
+            if name != first:
+                await turns.wait()
+                blip()
+            ticket = await ctx.facts.aupdate("tickets", lambda last: last + 1)
+            await ctx.facts.aupdate("stock", lambda stock: stock - count)
+            await app.aenqueue("mail", name)
+            seen[-1][name] = ticket.value
+            turns.set()
+
+        await asyncio.gather(tool("ana", 1), tool("ben", 5))
+        await ctx.await_for("go")
+
+    assert resumed(app, drained(app, one_step(step, retry=AT_ONCE))).status == "completed"
+    assert (app.facts.get("stock").value, app.facts.get("tickets").value) == (94, 2)
+    assert (seen[1], len(app.runs(saga="mail"))) == (seen[2], 2)
+
+
+def test_a_pool_inside_a_checkpoint_takes_no_later_write_for_its_own(app):
+    def step(ctx):
+        def count(_):
+            return ctx.facts.update("n", lambda n: (n or 0) + 1).value
+
+        with ThreadPoolExecutor(2) as pool:
+            ctx.checkpoint("pool", lambda: len(list(pool.map(count, range(3)))))
+        ctx.wait_for("go")
+        ctx.facts.update("n", lambda n: n + 100)
+
+    resumed(app, drained(app, one_step(step)))
+
+    assert app.facts.get("n").value == 103
+
+
+class Short(Exception):
+    def __init__(self, amount):
+        self.amount, self.tokens_used, self.socket = amount, 7, threading.Lock()
+
+    def __str__(self):
+        return f"short, and locked: {self.socket.locked()}"
+
+
+def invalid():
+    try:
+        Trip(at="soon")
+    except ValidationError as error:
+        return error
+
+
+@pytest.mark.parametrize(
+    ("error", "look"),
+    [
+        (Short(Decimal("9.99")), lambda error: (error.amount, error.tokens_used, str(error))),
+        (CalledProcessError(3, "ls", stderr=b"\xff"), lambda error: (error.returncode, error.stderr)),
+        (FileNotFoundError(2, "gone", "a.txt"), lambda error: (error.errno, error.filename, str(error))),
+        (ExceptionGroup("all", [KeyError("k")]), repr),
+        (invalid(), lambda error: [(each["loc"], each["msg"]) for each in error.errors()]),
+    ],
+    ids=["own", "process", "file", "group", "pydantic"],
+)
+def test_a_caught_error_keeps_what_handlers_look_at(app, error, look):
+    seen, calls = [], []
+
+    def fail():
+        calls.append(1)
+        raise error
+
+    def step(ctx):
+        try:
+            ctx.checkpoint("call", fail)
+        except type(error) as caught:
+            seen.append(look(caught))
+        ctx.wait_for("go")
+
+    assert resumed(app, drained(app, one_step(step))).status == "completed"
+    assert (seen, calls) == ([look(error)] * 2, [1])
+
+
+def test_a_handler_that_needs_more_of_its_error_escalates_without_the_call(app):
+    calls = []
+
+    def fail():
+        calls.append(1)
+        raise Short(1)
+
+    def step(ctx):
+        try:
+            ctx.checkpoint("call", fail)
+        except Short as error:
+            error.socket.locked()
+        ctx.wait_for("go")
+
+    status = resumed(app, drained(app, one_step(step, retry=AT_ONCE)))
+
+    assert (status.status, calls, "'socket'" in status.error.message) == ("escalated", [1], True)
+
+
+def test_models_with_fresh_defaults_serve_as_the_inputs_of_children_and_tasks(app):
+    mail = one_step(lambda ctx: ctx.input.to, name="mail", saga={"input": Mail})
+
+    def step(ctx):
+        app.enqueue("task", Mail(to="ben"))
+        return ctx.call("child", mail, Mail(to="ana"))
+
+    assert drained(app, one_step(step)).result(0) == "ana"
+    assert [run.input["to"] for run in app.runs(saga="task")] == ["ben"]
+
+
+def test_a_put_that_format_1_made_before_a_wait_is_not_made_again(app):
+    def step(ctx):
+        if not app.facts.get("stock").version:
+            # As format 1 stored it: by the digest of all that it said, and without the read.
+            app.facts.put("stock", 9, expected_version=0)
+            ctx.checkpoint("put " + "0" * 32, lambda: {"stock": 1})
+        else:
+            stock = ctx.facts.get("stock")
+            ctx.facts.put("stock", stock.value - 1, expected_version=stock.version)
+        assert "other" not in ctx.checkpoints
+        ctx.wait_for("go")
+        ctx.facts.put("stock", 100, expected_version=1)
+
+    assert resumed(app, drained(app, one_step(step))).status == "completed"
+    assert [fact.value for fact in app.facts.history("stock")] == [9, 100]

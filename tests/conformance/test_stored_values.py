@@ -157,7 +157,7 @@ def test_every_valid_time_comes_back_with_its_zone_and_fold(app):
         assert behaviour(app.run(saga, value).result()) == behaviour(value)
 
 
-@pytest.mark.parametrize("value", [*TIMES, Patch(email=None)], ids=repr)
+@pytest.mark.parametrize("value", [*TIMES, pytest.param(Patch(email=None), id="patch")], ids=repr)
 def test_it_does_not_matter_where_a_value_is_nested(value):
     kind = type(value)
     look = (lambda patch: (patch, patch.model_fields_set)) if kind is Patch else behaviour

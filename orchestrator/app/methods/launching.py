@@ -16,6 +16,7 @@ from orchestrator.events.plan import OnFailure
 from orchestrator.limits import check_choice, check_name, check_names
 from orchestrator.projections import registers
 from orchestrator.projections.registers import ScheduleStatus
+from orchestrator.saga.codec import plain
 from orchestrator.saga.program import lone_task
 from orchestrator.saga.retry import Retry
 from orchestrator.saga.saga import Saga
@@ -92,9 +93,8 @@ class Launching:
         )
         task = lone_task(name, queue, retry, on_failure, tags, pin)
         program = self._runtime.registry.tuned(task)
-        prepared = starting.prepare(
-            self._runtime, program, [Entry(input, id, "The input")], labels, delay, priority
-        )
+        entry = Entry(plain(input, "The input", self._runtime.max_value_bytes), id, "The input")
+        prepared = starting.prepare(self._runtime, program, [entry], labels, delay, priority)
         starting.route(prepared, task.graph.plan.steps[0], retry, key, assign)
         return Run(self._runtime, *prepared.start(session))
 

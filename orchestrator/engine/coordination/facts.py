@@ -43,7 +43,8 @@ def expect(transaction: Transaction, versions: Mapping[str, int], own: tuple[str
 def put(
     transaction: Transaction, origin: Origin, values: Mapping[str, Value], versions: Mapping[str, int]
 ) -> dict[str, Fact]:
-    expect(transaction, versions)
+    own = (origin.run, origin.task) if origin.replaces_own and origin.run and origin.task else None
+    expect(transaction, versions, own)
     registers, written = transaction.registers, {}
     typed = [] if all(each.is_checked for each in values.values()) else queries.typed(transaction.connection)
     events = [facts.write(key, value, origin, typed) for key, value in values.items()]

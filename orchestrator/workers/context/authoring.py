@@ -19,8 +19,9 @@ from orchestrator.rules.state import Memo
 from orchestrator.running import Asked
 from orchestrator.saga.fact import Fact
 from orchestrator.workers.context.calling import Calling
+from orchestrator.workers.context.functions import likeness_of, site_of
 from orchestrator.workers.context.outcomes import checking, misuse
-from orchestrator.workers.context.record import Call
+from orchestrator.workers.context.record import Call, is_of_format_1, is_substitute
 from orchestrator.workers.context.values import decode
 
 T = TypeVar("T")
@@ -45,8 +46,10 @@ class StepAuthor(Author):
         fact: Fact = decode(lambda fact, _: self.types.decode(fact), stored, f"Fact {stored.key!r}")
         return fact
 
-    def answer(self, question: tuple[Any, ...], get: Callable[[], T], stored: Stored[T]) -> T:
-        return self._context._answer(f"{question[0]} {digest(*question)[:12]}", get, *stored)
+    def answer(
+        self, question: tuple[Any, ...], get: Callable[[], T], stored: Stored[T], until: str | None = None
+    ) -> T:
+        return self._context._answer(f"{question[0]} {digest(*question)[:12]}", get, *stored, until)
 
     def commit(self, job: Job[T], *, has_effect: bool = True) -> T:
         self._admit(has_effect)
@@ -73,23 +76,41 @@ class StepAuthor(Author):
             return self._commit_call(call, job, stored, "request", is_new=is_new)
 
     def put(self, stem: str, values: Any, by_content: str, attempt: Callable[[], Written]) -> Written:
-        # Format 1 named a put by all that it said.
-        if memo := self._record.memos.get(by_content):
+        if memo := self._record.put_of_format_1(by_content, values):
             return self._written.load(memo.value)
-        numbered = self._context._stem(stem)
         try:
-            return self.once(numbered, None, attempt, values if numbered == stem else None)
+            with self._context._numbering(stem, values) as (name, is_compared):
+                return self._once(name, attempt, values, is_compared=is_compared)
         except Conflict as conflict:
             if not hasattr(conflict, "current"):
                 conflict.current = self._written.load(dict(vars(conflict)["versions"]))
             raise
 
-    def once(
-        self, stem: str, name: str | None, attempt: Callable[[], Written], values: Any = None
+    def update(self, stem: str, name: str | None, fn: object, attempt: Callable[[], Written]) -> Written:
+        if not (self._record.is_main() or is_of_format_1(self._record.memos.get(f"{stem} 1"))):
+            stem = f"{stem} {likeness_of(fn)[:12]}"
+        site = site_of(fn)
+        with self._record.numbering(stem, name, site) as numbered:
+            written = self._once(numbered, attempt, site=site)
+        if name is not None:
+            self._record.named()
+        return written
+
+    def _once(
+        self,
+        name: str,
+        attempt: Callable[[], Written],
+        values: Any = None,
+        site: str = "",
+        *,
+        is_compared: bool = True,
     ) -> Written:
-        with self._record.numbering(stem, name) as name, self._context._calling(name, "checkpoint") as call:
+        with self._context._calling(name, "checkpoint") as call:
+            call.asked = site
             if values is not None:
-                self._record.compare(call, Asked(values, partial(self._values_in, call.memo)))
+                self._record.compare(
+                    call, Asked(values, partial(self._values_in, call.memo)), strictly=is_compared
+                )
             if call.memo is not None:
                 return self._written.load(call.memo.value)
             self._context._check_order(call)
@@ -103,7 +124,14 @@ class StepAuthor(Author):
 
     def write(self, job: Job[Written]) -> Written:
         self._admit(has_effect=True)
-        return self._commit_call(self._record.scope, job, self._written, "write")
+        # Its reads are those of the pass that failed, so they are from before the write that it replaces.
+        replaces = is_substitute(call := self._record.scope)
+        return self._commit_call(
+            call,
+            lambda transaction, origin: job(transaction, origin._replace(replaces_own=replaces)),
+            self._written,
+            "write",
+        )
 
     @property
     def _written(self) -> Stored[Written]:

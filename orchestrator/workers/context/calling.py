@@ -21,6 +21,7 @@ from orchestrator.rules.commands import Await, Checkpoint, Write
 from orchestrator.rules.keys import digest
 from orchestrator.rules.state import FORWARD, Memo
 from orchestrator.running import Asked, Request
+from orchestrator.saga import notes
 from orchestrator.saga.program import Program
 from orchestrator.store.database import LOCK_WAIT_S, Unreachable
 from orchestrator.workers.context import flows
@@ -30,6 +31,9 @@ from orchestrator.workers.context.values import Values
 from orchestrator.workers.host import Runner
 
 T = TypeVar("T")
+
+# How long a new call gives what runs beside it to get back to a wait that is over, by whether it is main.
+_CATCH_UP_S = {True: 1.0, False: 10.0}
 
 
 class Calling(Values):
@@ -70,9 +74,12 @@ class Calling(Values):
         get: Callable[[], T],
         store: Callable[[T], Any] = lambda value: value,
         load: Callable[[Any], T] = lambda stored: stored,
+        until: str | None = None,
     ) -> T:
         record = self._record
         key = record.next_name(self._stem(stem))
+        if until is not None:
+            record.claims.setdefault(until, []).append(key)
         if key in record.answers:
             return load(record.answers[key].value)
         record.note(key, store(value := get()))
@@ -80,7 +87,23 @@ class Calling(Values):
 
     def _stem(self, stem: str) -> str:
         """What a handler does is counted apart, since a retry that succeeds leaves it out."""
-        return f"{stem} on error" if self._record.is_handling_error() else stem
+        record = self._record
+        if not record.is_handling_error():
+            return stem
+        return f"{stem} on error {digest(record.last_begun if record.is_main() else '')[:6]}"
+
+    @contextmanager
+    def _numbering(self, stem: str, arguments: Any) -> Iterator[tuple[str, bool]]:
+        """Gives a name for a call with these JSON arguments, and whether a later pass must repeat them.
+
+        Calls that run side by side come in any order, so they are known by their arguments. A handler may
+        have less of an error in a later pass, and so word the same call otherwise.
+        """
+        record, asked = self._record, digest(notes.only_set(arguments))
+        numbered = self._stem(stem if record.is_main() else f"{stem} {asked[:12]}")
+        is_compared = not record.is_handling_error()
+        with record.numbering(numbered, asked=asked) as name:
+            yield name, is_compared
 
     @contextmanager
     def _calling(self, name: str, kind: str) -> Iterator[Call]:
@@ -92,7 +115,7 @@ class Calling(Values):
 
     @contextmanager
     def _requesting(
-        self, stem: str, asked: Callable[[Request], Asked], *, in_session: bool
+        self, stem: str, arguments: Any, asked: Callable[[Request], Asked], *, in_session: bool
     ) -> Iterator[Request | None]:
         """Around a start or a signal, which its id makes happen once, in this database or another.
 
@@ -103,7 +126,7 @@ class Calling(Values):
         if self._is_over or record.scope.in_transaction:
             yield None
             return
-        with record.numbering(numbered := self._stem(stem)) as name:
+        with self._numbering(stem, arguments) as (name, is_compared):
             request = Request(digest(self.idempotency_key, name), self._grant.state.created_us)
             if in_session:
                 if self._waiting is not None:
@@ -112,9 +135,8 @@ class Calling(Values):
                 yield request
                 return
             with self._calling(name, "checkpoint") as call:
-                arguments, is_repeat = asked(request), call.memo is not None
-                if numbered == stem:
-                    record.compare(call, arguments)
+                settled, is_repeat = asked(request), call.memo is not None
+                record.compare(call, settled, strictly=is_compared)
                 # A pass that went on to a later call had finished this one.
                 is_done = call.memo is not None and call.memo.required and bool(record.unmet)
                 if call.memo is None:
@@ -123,8 +145,7 @@ class Calling(Values):
                         self._grant.task.id, self.fence, name, None, (), call.trace(), "request"
                     )
                     self._write(call, command, is_begun=False)
-                # A handler may word the same request anew for each error.
-                with suppress(*[Conflict] if is_repeat and numbered != stem else []):
+                with suppress(*[Conflict] if is_repeat and not is_compared else []):
                     yield request._replace(is_done=is_done)
 
     def _require_going(self, name: str) -> None:
@@ -143,9 +164,18 @@ class Calling(Values):
             raise misuse(f"A preparation and a fallback are never undone, so they cannot use ctx.{call}.")
 
     def _check_order(self, call: Call) -> None:
-        """Not of a write beside the step's own flow, which may simply have overtaken that."""
-        if call.is_main:
-            self._record.check_order(call)
+        """On the event loop it cannot wait for the others, so it takes a call beside them on trust."""
+        if not call.is_main:
+            if flows.current_task() is not None:
+                return
+            for pause_s in self._catching_up(call):
+                sleep(pause_s)
+        self._record.check_order(call)
+
+    def _catching_up(self, call: Call) -> Iterator[float]:
+        until = steady() + _CATCH_UP_S[call.is_main]
+        while not call.is_free and self._record.awaits_wait() and steady() < until:
+            yield 0.005
 
     def _require_leave(self) -> None:
         """Before the user's function is called. The worker would hear of a cancel only a little later."""

@@ -11,19 +11,25 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NoReturn
 
+from orchestrator import running
 from orchestrator.clock import steady
+from orchestrator.errors import Conflict
 from orchestrator.events.types import Emission
 from orchestrator.rules.commands import Trace
 from orchestrator.rules.keys import digest
 from orchestrator.rules.lanes import brief
+from orchestrator.rules.passes import ERROR
 from orchestrator.rules.state import Memo, Task
 from orchestrator.running import Asked
+from orchestrator.saga import notes
 from orchestrator.workers.context import caught, flows
+from orchestrator.workers.context.functions import label_of
 from orchestrator.workers.context.outcomes import StoredDataMismatch, causes_of, misuse, wait_behind
 
-_ERROR = "error "
+_INSTEAD = "instead"
 _SHOWN_CHARS = 300
 _ADVICE = (
     "If the code has changed, deploy the old code and retry. If it depends on the time, on chance or on "
@@ -48,7 +54,7 @@ class Call:
     memo: Memo | None = None
     # It comes from the step's own thread or task, and not from one beside it.
     is_main: bool = True
-    # It is nested, handles an error or is made again after one, so the record's order says nothing of it.
+    # It is nested or handles an error, so the record's order says nothing of it.
     is_free: bool = False
     in_transaction: bool = False
     asked: str = ""
@@ -92,12 +98,18 @@ class Record:
         self._step = task.node.name
         self._outermost: Call | None = None
         self._used: dict[str, object] = {}
+        self._taken: set[str] = set()
         self._counts: dict[str, int] = {}
         self._errors: dict[str, BaseException] = {}
-        self._stored_errors: list[str] = []
-        # The latest calls, back to one that the step has named itself.
-        self._unnamed: list[str] = []
+        # What a failure of this pass would make the next forget: the calls and stored errors since the
+        # latest call that the step has named itself, and the calls of its handlers.
+        self._latest: list[str] = []
+        self._handled: list[str] = []
+        # The answers to its claims on markers, by the stem of the release that ends each.
+        self.claims: dict[str, list[str]] = {}
         self._has_sides = False
+        # The latest call that the step's own flow has begun outside a handler.
+        self.last_begun = ""
         self._lock = threading.Lock()
 
     @property
@@ -113,57 +125,87 @@ class Record:
         handling = flows.caller().handling
         return handling is not None and handling is not self.main.handling
 
+    def is_main(self) -> bool:
+        return flows.caller().flow is self.main.flow
+
     def next_name(self, stem: str) -> str:
         """The stem, and how often this pass has used it. A later pass leaves out what is within a call."""
-        stem = f"{stem} in {brief(outer)}" if (outer := self.scope.name) else stem
-        return f"{stem} {self._count(stem)}"
+        if outer := self.scope.name:
+            stem = f"{stem} in {brief(outer)}"
+        elif running.current.get() is None and not is_of_format_1(self.memos.get(f"{stem} 1")):
+            # Without the step's variables, there is no telling whether it is within a call.
+            stem = f"{stem} in a thread"
+        # Like calls that run side by side may come in another order, so each task looks for its own.
+        label = "" if self.is_main() else label_of(flows.caller().flow)
+        turn = label and f"turn {self._count(label + stem)} of {label} at {stem}"
+        with self._lock:
+            free = self._counts.get(stem, 0) + 1
+            while f"{stem} {free}" in self._taken:
+                free += 1
+            number = self.answers[turn].value if turn in self.answers else free
+            number = free if f"{stem} {number}" in self._taken else number
+            self._counts[stem] = free - 1
+            self._taken.add(name := f"{stem} {number}")
+        if turn and turn not in self.answers:
+            self.note(turn, number)
+        return name
 
     @contextmanager
-    def numbering(self, stem: str, given: str | None = None) -> Iterator[str]:
-        """For a call without a name. One that fails with nothing stored gives its number back."""
+    def numbering(self, stem: str, given: str | None = None, asked: str = "") -> Iterator[str]:
+        """For a call without a name. One that fails with nothing stored gives its number back.
+
+        A call that has not `asked` the same as one which belonged to a failure is another call.
+        """
         if given is not None:
             yield given
             return
-        name = self.next_name(stem)
+        names = [self.next_name(stem)]
+        if (memo := self.memos.get(names[0])) and memo.forgotten and asked and memo.asked not in ("", asked):
+            names.append(self.next_name(f"{stem} {_INSTEAD} {asked[:12]}"))
+        is_handling = self.is_handling_error()
         try:
-            yield name
+            yield names[-1]
         except Exception:
-            stem, _, number = name.rpartition(" ")
             with self._lock:
-                self._counts[stem] -= name not in self.memos and self._counts[stem] == int(number)
+                for name in () if names[-1] in self._used else names:
+                    self._taken.remove(name)
+                    self._counts.pop(name.rpartition(" ")[0], None)
             raise
-        self._unnamed.append(name)
+        own = [names[-1], *self.claims.pop(stem, ())]
+        (self._handled if is_handling else self._latest).extend(own)
 
     @contextmanager
     def calling(self, name: str, kind: str) -> Iterator[Call]:
         """Raises the error that an earlier pass caught here. A call that fails leaves its name free."""
         if self._used.setdefault(name, mine := object()) is not mine:
-            raise misuse(
-                f"Step {self._step!r} uses the name {name!r} twice in one pass. In a loop, number it."
-            )
+            how = "give each wait its own name=" if kind == "signal" else "number it"
+            raise misuse(f"Step {self._step!r} uses the name {name!r} twice in one pass. In a loop, {how}.")
         outer, began = self.scope, steady()
-        call = Call(self, outer, name, kind, self.memos.get(name), flows.caller().flow is self.main.flow)
+        call = Call(self, outer, name, kind, self.memos.get(name), self.is_main())
         if call.memo is not None and call.memo.kind != kind:
             self.stop(f"{name!r} is stored as a {call.memo.kind}, but the code now has it as a {kind}.")
         call.is_free = outer.outer is not None or self.is_handling_error()
         self._has_sides |= not call.is_main
+        if call.is_main and not call.is_free:
+            self.last_begun = name
         self.unmet.pop(name, None)
         with self._lock:
             call.answers = {key: value for each in outer.outwards() for key, value in each.pending.items()}
-        key = f"{_ERROR}{self._count(_ERROR + name)} of {name}"
+        key = f"{ERROR}{self._count(ERROR + name)} of {name}"
         token = _innermost.set(call)
         try:
             if key in self.answers:
-                call.is_free = True
-                if error := _restore(self.answers[key].value):
-                    raise error
+                raise self._restored(key, name)
             yield call
         except (Exception, asyncio.CancelledError) as error:
             self._errors[key] = error
-            if key not in self.answers:
-                is_error = isinstance(error, Exception)
-                self.note(key, caught.store(error) if is_error else {"after": steady() - began}, outer)  # type: ignore[arg-type]
-            if call.memo is None or key in self.answers:
+            if key in self.answers:
+                stored = self.answers[key].value
+                self._latest += [] if isinstance(error, Conflict) else [key]
+            else:
+                stored = caught.store(error) if isinstance(error, Exception) else {"after": steady() - began}
+                self.note(key, stored := stored | {"kept_name": call.memo is not None}, outer)
+            if not stored["kept_name"]:
                 del self._used[name]
             raise
         finally:
@@ -171,8 +213,8 @@ class Record:
         outer.done += 1
 
     def named(self) -> None:
-        """The step has made a call under a name of its own."""
-        self._unnamed.clear()
+        """The step has made a call under a name of its own, or a wait."""
+        self._latest.clear()
 
     def note(self, key: str, value: Any, scope: Call | None = None) -> None:
         scope = scope or self.scope
@@ -182,14 +224,18 @@ class Record:
     def stored(self, call: Call, memo: Memo) -> None:
         call.memo = self.memos[call.name] = memo
         with self._lock:
-            self._stored_errors += [key for key in call.answers if key.startswith(_ERROR)]
+            self._latest += [
+                key
+                for key in call.answers
+                if key in self._errors and not isinstance(self._errors[key], Conflict)
+            ]
             for scope in call.outwards():
                 for key in call.answers.keys() & scope.pending.keys():
                     del scope.pending[key]
 
-    def compare(self, call: Call, asked: Asked) -> None:
-        call.asked = digest(asked.now)
-        if call.memo is None or call.memo.asked in ("", call.asked):
+    def compare(self, call: Call, asked: Asked, *, strictly: bool = True) -> None:
+        call.asked = digest(notes.only_set(asked.now))
+        if not strictly or call.memo is None or call.memo.asked in ("", call.asked):
             return
         earlier = asked.earlier and asked.earlier()
         if earlier is None or asked.same is None or not asked.same(earlier):
@@ -217,21 +263,78 @@ class Record:
         for name in names:
             self.unmet.pop(name, None)
 
-    def forgets(self, error: BaseException) -> list[str]:
+    def forgets(self, error: BaseException, *, defers: bool = False) -> list[str]:
         """What belongs to the failure of this pass, so that the next may go another way.
 
-        If no call or wait is behind the error, the step has raised it itself. Any error that it has caught
-        since its last wait may then be why, and its last writes may be how it reports that.
+        An error that the step has dealt with stays, or a retry could do both the call and its fallback.
+        Only a deferral, which may repeat for ever, tries the latest ones again.
         """
-        causes, calls = causes_of(error), list(self.memos.values())
-        behind = [key for key, each in self._errors.items() if any(each is cause for cause in causes)]
-        waited = max((at for at, memo in enumerate(calls) if memo.outcome), default=-1)
-        earlier = (key for key, each in self.answers.items() if each.memos > waited)
-        recent = [*(key for key in earlier if key.startswith(_ERROR)), *self._stored_errors]
+        causes = causes_of(error)
+        cancels = any(isinstance(cause, BaseExceptionGroup | asyncio.CancelledError) for cause in causes)
+        behind = [
+            key
+            for key, each in self._errors.items()
+            if any(each is cause for cause in causes)
+            or (cancels and isinstance(each, asyncio.CancelledError))
+        ]
         if behind or any(map(wait_behind, causes)):
-            cut = (key for key in recent if isinstance(self._errors.get(key), asyncio.CancelledError))
-            return [key for key in behind if key in self.answers or key in recent] + [*cut]
-        return [*dict.fromkeys(recent), *self._unnamed]
+            unstored = {key for scope in self.scope.outwards() for key in scope.pending}
+            return [*(key for key in behind if key not in unstored), *self._handled]
+        # The step has raised it itself, and its last writes may be how it reports that.
+        return [*(name for name in self._latest if defers or name not in self._errors), *self._handled]
+
+    def explains(self, error: BaseException) -> BaseException:
+        """A handler that needs more of an error than was stored is for a person, whose retry calls anew."""
+        replayed = [each for key, each in self._errors.items() if key in self.answers]
+        if isinstance(error, AttributeError) and (
+            isinstance(error.obj, caught.StoredResponse) or any(error.obj is each for each in replayed)
+        ):
+            mismatch = StoredDataMismatch(
+                f"Step {self._step!r} asks for {error.name!r} of an error that an earlier pass caught, and that "
+                "was not stored. Catch the error inside the checkpoint's function. A retry makes the call again."
+            )
+            mismatch.__cause__ = error
+            return mismatch
+        return error
+
+    def put_of_format_1(self, by_content: str, keys: Iterable[str]) -> Memo | None:
+        """Format 1 named a put by all that it said, and stored no reads, so this pass may say it otherwise.
+
+        Any put that comes before a wait which is over has been made.
+        """
+        found = by_content if by_content in self.memos else None
+        memos = self.memos.copy() if found is None and self._has_old_puts else {}
+        before: list[str] = []
+        for name, memo in memos.items():
+            if name in self._used:
+                continue
+            if name.startswith("put ") and is_of_format_1(memo) and memo.value.keys() == set(keys):
+                before.append(name)
+            elif memo.outcome and before:
+                found = before[0]
+                break
+        if found is not None:
+            self._used.setdefault(found, found)
+        return None if found is None else self.memos[found]
+
+    @cached_property
+    def _has_old_puts(self) -> bool:
+        return any(
+            name.startswith("put ") and is_of_format_1(memo) for name, memo in self.memos.copy().items()
+        )
+
+    def _restored(self, key: str, name: str) -> Exception:
+        if "after" in (stored := self.answers[key].value):
+            error = CutShort()
+            error.after_s = stored["after"]
+            return error
+        try:
+            return caught.restore(stored)
+        except Exception:
+            self.stop(
+                f"An earlier pass of step {self._step!r} caught a {stored['type']} from {name!r}, which cannot "
+                "be raised again. Import that class at the top of the step's module, and retry."
+            )
 
     def stop(self, problem: str) -> NoReturn:
         self.fault = StoredDataMismatch(problem)
@@ -249,14 +352,17 @@ class Record:
         return number
 
 
-def _restore(stored: dict[str, Any]) -> Exception | None:
-    if "after" not in stored:
-        return caught.restore(stored)
-    error = CutShort()
-    error.after_s = stored["after"]
-    return error
+def is_of_format_1(memo: Memo | None) -> bool:
+    """Of a write to facts. A later format marks it as one."""
+    return (
+        memo is not None and memo.kind == "checkpoint" and memo.effect == "value" and type(memo.value) is dict
+    )
+
+
+def is_substitute(call: Call) -> bool:
+    return f" {_INSTEAD} " in call.name
 
 
 def _shown(value: Any) -> str:
-    text = json.dumps(value, ensure_ascii=False)
+    text = json.dumps(notes.remove(value), ensure_ascii=False)
     return text if len(text) <= _SHOWN_CHARS else f"{text[:_SHOWN_CHARS]}…"

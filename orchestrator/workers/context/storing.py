@@ -2,15 +2,13 @@
 
 import asyncio
 import inspect
-import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 from sqlalchemy import CursorResult
 from sqlmodel import Session
 
-from orchestrator.clock import steady
 from orchestrator.errors import InvalidInput, LeaseLost, LimitExceeded
 from orchestrator.events.catalog import EVENT_TYPES
 from orchestrator.events.types import Effect, Emission
@@ -27,9 +25,6 @@ from orchestrator.workers.context.calling import Calling
 from orchestrator.workers.context.outcomes import checking, hopeless, misuse
 from orchestrator.workers.context.record import Call, CutShort
 from orchestrator.workers.context.values import decode
-
-# How long a new checkpoint gives what runs beside it to get back to a wait that is over.
-_CATCH_UP_S = {True: 1.0, False: 10.0}
 
 
 class Storing(Calling):
@@ -63,11 +58,7 @@ class Storing(Calling):
             codec = self._codec(name, fn, (), type)
             if call.memo is not None:
                 return self._recall(name, call.memo, codec)
-            if not call.is_main and flows.current_task() is None:
-                for pause_s in self._catching_up(call):
-                    time.sleep(pause_s)
-            if call.is_main or flows.current_task() is None:
-                self._record.check_order(call)
+            self._check_order(call)
             self._require_leave()
             value = fn()
             if inspect.isawaitable(value):
@@ -79,7 +70,7 @@ class Storing(Calling):
         try:
             return await self._see_through(partial(self._acheckpoint, name, fn, type))
         except CutShort as error:
-            if flows.caller().flow is not self._record.main.flow:
+            if not self._record.is_main():
                 # Whoever cancelled it then is about to do so again.
                 await asyncio.sleep(error.after_s + 1)
             raise
@@ -137,11 +128,6 @@ class Storing(Calling):
             value = await value if inspect.isawaitable(value) else value
             store = partial(asyncio.to_thread, self._store, call, self._command(call, value, codec), codec)
             return await flows.see_through(store, self._in_flight, lambda: True)
-
-    def _catching_up(self, call: Call) -> Iterator[float]:
-        until = steady() + _CATCH_UP_S[call.is_main]
-        while not call.is_free and self._record.awaits_wait() and steady() < until:
-            yield 0.005
 
     def _codec(self, name: str, fn: Callable[..., Any], parameters: tuple[str, ...], given: Any) -> Codec:
         what = f"Checkpoint {name!r}"

@@ -166,7 +166,7 @@ class Waiting(Throttling):
         def same(earlier: dict[str, Any]) -> bool:
             return name in earlier and program.input.repeats(input, earlier[name])
 
-        self._record.compare(call, Asked({name: now}, lambda: {child.saga: read().input}, same))
+        self._record.compare(call, Asked({name: now}, lambda: {child.saga: read()._stored()}, same))
 
     def _ids(self, handles: Iterable[Child]) -> list[str]:
         if not isinstance(handles, Iterable):
