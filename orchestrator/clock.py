@@ -14,7 +14,13 @@ steady: Callable[[], float] = (
     else partial(time.monotonic)
 )
 
+# Set while a proof has moved Python's clock, which other logs of the process must not follow.
+unmoved_us: Callable[[], int] | None = None
+
 
 def now_us() -> int:
     # Unlike `time.time`, this stays frozen in every thread under freezegun.
-    return to_us(datetime.now(UTC))
+    before, now = unmoved_us, datetime.now(UTC)
+    # Another thread may begin or end its move between the two reads.
+    unmoved = before or unmoved_us
+    return to_us(now) if unmoved is None else unmoved()
