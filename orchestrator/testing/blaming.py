@@ -33,7 +33,14 @@ class Blame:
         if not is_held:
             return
         self._failing.pop(key, None)
-        if outcome.was_robbed:
+        if isinstance(report, Fail) and report.escalate:
+            self._failing[key] = grant
+            what = capital(task_name(grant.task.node.name, grant.task.role, grant.task.index))
+            self.complaint = self.complaint or (
+                f"{what} does not match what it has stored, so the run stops for a person:\n"
+                f"{report.error.message}"
+            )
+        elif outcome.was_robbed:
             self._robbed[key] = outcome.checkpoint
         elif isinstance(report, Fail) and not outcome.was_injected:
             self._failing[key] = grant
@@ -56,7 +63,7 @@ class Blame:
 
 
 def _is_last_straw(grant: Grant, report: Fail) -> bool:
-    if report.permanent or report.escalate or must_stop(grant.state, grant.task):
+    if report.permanent or must_stop(grant.state, grant.task):
         return False
     return report.hopeless or not has_attempts(grant.task)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import copy_context
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple, TypeVar
 
@@ -59,8 +60,49 @@ def injected(kind: Kind) -> Exception:
     return InjectedFault("after its effect" if kind.endswith("after") else "before its effect")
 
 
+class FaultyContext(AttemptContext):
+    stage: Stage
+    at_checkpoint: Callable[[str], Kind | None]
+    has_died = False
+    # It stalled just after it had found its claim to stand, on its way into a checkpoint's function.
+    has_stalled = False
+    injected: Kind | None = None
+    # The name of the checkpoint that had a fault.
+    struck_at: str | None = None
+
+    def inject(self, fault: Kind) -> Exception:
+        self.injected = fault
+        return injected(fault)
+
+    def _store(self, call: Call, command: Checkpoint, codec: Codec) -> Any:
+        fault = None if self.has_died else self.at_checkpoint(command.name)
+        self.has_died |= fault == "dies"
+        self.struck_at = command.name if fault else self.struck_at
+        if fault not in (None, "dies"):
+            raise self.inject(fault)
+        return super()._store(call, command, codec)
+
+    def _commit(self, work: Callable[[Transaction], T]) -> T:
+        if self.has_died:
+            raise _Died
+        return super()._commit(work)
+
+    def _require_leave(self) -> None:
+        has_stalled, self.has_stalled = self.has_stalled, False
+        if not has_stalled:
+            super()._require_leave()
+
+    def _book(self, name: str, rate: str | float, cost: float) -> Turn:
+        """A throttle needs no claim, and its wait takes simulated time."""
+        turn = super()._book(name, rate, cost)
+        self.stage.scratch.move_by(micros(turn.wait_s))
+        return turn._replace(wait_s=0)
+
+
 class Execution(Attempt):
     """`at_checkpoint` is told each name that is about to be stored, and gives the fault for that."""
+
+    context_type = FaultyContext
 
     def __init__(
         self, stage: Stage, host: Host, grant: Grant, at_checkpoint: Callable[[str], Kind | None]
@@ -70,14 +112,15 @@ class Execution(Attempt):
             host, stage.loop, WORKER, stage.deps, lambda _, report: self._reports.put(report), lambda: None
         )
         super().__init__(runner, grant)
-        self._context = self.context = _Context(runner, grant, self._program)
+        self._context = self.context = self.context_type(runner, grant, self._program)
         self.context.stage, self.context.at_checkpoint = stage, at_checkpoint
         self._fault: Kind | None = None
 
     def perform(self, fault: Kind | None) -> Outcome:
         """Its own work takes real time, which counts only where it passes the step's timeout."""
         self._fault, context, task, began = fault, self.context, self._grant.task, steady()
-        self.start()
+        # A sync step runs in this thread, which must not keep its context variables.
+        copy_context().run(self.start)
         try:
             report = self._reports.get(timeout=task.action.timeout)
         except Empty:
@@ -115,44 +158,3 @@ class Execution(Attempt):
             # Ours has no traceback worth the time that it takes to write.
             is_ours = isinstance(error, InjectedFault | InjectedRefusal | _Died)
             super()._failed(error.with_traceback(None) if is_ours else error)
-
-
-class _Context(AttemptContext):
-    stage: Stage
-    at_checkpoint: Callable[[str], Kind | None]
-    has_died = False
-    # It has written what a lost claim could not.
-    has_written = False
-    injected: Kind | None = None
-    # The name of the checkpoint that had a fault.
-    struck_at: str | None = None
-
-    def inject(self, fault: Kind) -> Exception:
-        self.injected = fault
-        return injected(fault)
-
-    def _store(self, call: Call, command: Checkpoint, codec: Codec) -> Any:
-        fault = None if self.has_died else self.at_checkpoint(command.name)
-        self.has_died |= fault == "dies"
-        self.struck_at = command.name if fault else self.struck_at
-        if fault not in (None, "dies"):
-            raise self.inject(fault)
-        return super()._store(call, command, codec)
-
-    def _commit(self, work: Callable[[Transaction], T]) -> T:
-        if self.has_died:
-            raise _Died
-        return super()._commit(work)
-
-    @contextmanager
-    def _noting_loss(self) -> Iterator[None]:
-        self.has_written = True
-        with super()._noting_loss():
-            yield
-
-    def _book(self, name: str, rate: str | float, cost: float) -> Turn:
-        """A throttle needs no claim, and its wait takes simulated time."""
-        has_written, turn = self.has_written, super()._book(name, rate, cost)
-        self.has_written = has_written
-        self.stage.scratch.move_by(micros(turn.wait_s))
-        return turn._replace(wait_s=0)

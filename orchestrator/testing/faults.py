@@ -1,5 +1,6 @@
 """The faults that a proof injects, the places where it can, and how both are written and said."""
 
+import re
 from typing import Literal, NamedTuple, get_args
 from urllib.parse import quote
 
@@ -16,6 +17,7 @@ Kind = Literal[
     "cancel",
     "last",
     "late",
+    "late-fails",
 ]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 
@@ -29,7 +31,10 @@ _WORDS: dict[Kind, str] = {
     "cancel": "the run is cancelled during {}",
     "last": "{} finishes in another order: after all that can run beside it",
     "late": "{} stalls and loses its claim, and has its effect only after the undo has ended",
+    "late-fails": "{} stalls and loses its claim, has its effect after the undo has ended, and then raises",
 }
+
+_ID = re.compile(r"(?=[\w-]*\d)[\w-]{16,}|\b\d+\b")
 
 
 class Fault(NamedTuple):
@@ -62,6 +67,11 @@ class Opening(NamedTuple):
 
 def escaped(name: str) -> str:
     return quote(name, safe="")
+
+
+def without_ids(name: str) -> str:
+    """Ids differ in each scenario, and numbers in each round of a loop."""
+    return _ID.sub("*", name)
 
 
 def in_words(fault: Fault, what: str) -> str:

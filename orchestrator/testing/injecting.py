@@ -45,11 +45,14 @@ class Injector:
         label = self._paths[state.id] + _label(task)
         self._executions[label] = nth = self._executions[label] + 1
         words = task_name(task.node.name, task.role, task.index)
-        words += f" in child saga {state.graph.plan.saga!r}" if self._paths[state.id] else ""
+        words += self.within(state)
         words += f", on its execution {nth}," if nth > 1 else ""
         is_retry = (grant.stream, task.id) in self._tasks
         self._tasks.add((grant.stream, task.id))
         return Site(grant, f"{label}#{nth}" if nth > 1 else label, label, words, _kinds_for(task), is_retry)
+
+    def within(self, state: RunState) -> str:
+        return f" in child saga {state.graph.plan.saga!r}" if self._paths.get(state.id) else ""
 
     def adopt_children(self, state: RunState, task: Task) -> None:
         """By number, since a child's name may differ between scenarios."""
@@ -78,10 +81,10 @@ class Injector:
             self._open(site, within, site.kinds & {"dies", "keeps-failing-after"})
         return fault
 
-    def passed(self, site: Site, *, completed: bool, can_be_late: bool) -> None:
+    def passed(self, site: Site, *, completed: bool) -> None:
         """It has run without a fault."""
-        kinds = site.kinds if completed else site.kinds - {"fails-after", "keeps-failing-after"}
-        self._open(site, site.name, kinds if can_be_late else kinds - {"late"})
+        kinds = site.kinds if completed else site.kinds - {"fails-after", "keeps-failing-after", "late-fails"}
+        self._open(site, site.name, kinds)
 
     def lift(self) -> None:
         self._lasting.clear()
@@ -121,7 +124,7 @@ def _kinds_for(task: Task) -> set[Kind]:
     kinds: set[Kind] = {"dies", "fails", "fails-after", "late"}
     if task.role == "undo":
         return kinds | {"cancel"}
-    kinds |= {"cancel", "keeps-failing", "keeps-failing-after"}
+    kinds |= {"cancel", "keeps-failing", "keeps-failing-after", "late-fails"}
     if not has_attempts(task):
         kinds -= {"fails", "fails-after"}
     return kinds | {"declines"} if task.node.plan.pivot else kinds

@@ -1,15 +1,20 @@
 """Tries one scenario, from `reset` to `check`, and says what is wrong with how it ended."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import unquote
 
 from orchestrator.projections.status import RunStatus
+from orchestrator.testing import wall_clock
+from orchestrator.testing.comparing import Comparison, Difference, Wait, Way, leaves
 from orchestrator.testing.faults import Fault, Opening, Scenario
 from orchestrator.testing.playing import Play, Subject
 from orchestrator.testing.stage import Stage
 from orchestrator.testing.telling import history
+from orchestrator.testing.watching import Watch
 
 
 @dataclass(slots=True)
@@ -30,48 +35,90 @@ class Trial:
 
 @dataclass(slots=True)
 class Judge:
+    """With `in_place`, a scenario is played both ways if it is the first to reach a wait, or fails."""
+
     stage: Stage
     subject: Subject
-    check: Callable[[RunStatus], Any]
+    check: Callable[[RunStatus], Any] | None
     reset: Callable[[], Any] | None
+    in_place: bool
     # Over all scenarios so far. Steps are given with their sagas.
     outcomes: dict[str, int] = field(default_factory=dict)
     reached: set[tuple[str, str]] = field(default_factory=set)
-    never_late: set[tuple[str, str]] = field(default_factory=set)
     signalled: set[str] = field(default_factory=set)
+    # Whether each wait has been resumed in place too.
+    waits: dict[Wait, bool] = field(default_factory=dict)
+    # The effects that repeat after a wait, and that `check` has accepted.
+    repeats: dict[str, Difference] = field(default_factory=dict)
     retried: int = 0
     # Scenarios with a fault whose site never came.
     astray: int = 0
 
     def try_out(self, scenario: Scenario) -> Trial:
         __tracebackhide__ = True
-        if self.stage.is_called_off():
-            raise CancelledError
-        host = self.stage.clear()
-        if self.reset is not None:
-            self.stage.call(self.reset)
-        play = Play(self.stage, host, self.subject, scenario)
-        play.to_its_end()
-        injector, status = play.injector, play.run.status()
-        length, has_crashed = (
-            play.blame.executions.total(),
-            play.blame.has_crashed and status.status != "completed",
-        )
-        trial = Trial(scenario, injector.struck, injector.openings, length, status, has_crashed)
-        trial.complaint = play.blame.complaint or self._unfinished(play, status) or self._checked(trial)
-        if trial.error and scenario and self.reset is None:
+        play, trial, _ = self._play(scenario, None, is_watched=False)
+        is_new = bool(play.waits.keys() - self.waits.keys())
+        self.waits = dict.fromkeys(play.waits, False) | self.waits
+        # What the saga's own code raises says more than a comparison would.
+        if self.in_place and play.waits and not play.blame.complaint and (is_new or trial.complaint):
+            self._compare(trial, list(play.waits))
+        if trial.error and (scenario or play.waits) and self.reset is None:
             trial.complaint = (
                 f"{trial.complaint}\nThere is no reset=, so check sees what earlier scenarios left too."
             )
-        if trial.complaint:
-            trial.history = history(play.run)
-        self.outcomes[status.status] = self.outcomes.get(status.status, 0) + 1
+        self.outcomes[trial.status.status] = self.outcomes.get(trial.status.status, 0) + 1
         self.reached |= play.reached
-        self.never_late |= play.never_late
         self.signalled |= play.outsiders.signalled
         self.retried += play.outsiders.has_retried
-        self.astray += len(injector.struck) < len(scenario)
+        self.astray += len(trial.struck) < len(scenario)
         return trial
+
+    def _compare(self, trial: Trial, waits: list[Wait]) -> None:
+        __tracebackhide__ = True
+        failed = [trial] if trial.complaint else []
+
+        def play(entered_again: set[Wait] | None, is_checked: bool) -> Way:
+            _, other, way = self._play(trial.scenario, entered_again, is_watched=True, is_checked=is_checked)
+            failed.extend([other] if other.complaint else [])
+            return way
+
+        again = play(None, False)._replace(complaint=trial.complaint)
+        comparison = Comparison(play, again, waits)
+        self.waits |= dict.fromkeys(comparison.in_place.stayed, True)
+        self.repeats = {each.what: each for each in comparison.effects} | self.repeats
+        if complaint := comparison.complaint(by_effects=self.check is None):
+            told = failed[0] if again.complaint or comparison.in_place.complaint else trial
+            trial.complaint, trial.history, trial.error = complaint, told.history, told.error
+
+    def _play(
+        self,
+        scenario: Scenario,
+        entered_again: set[Wait] | None,
+        *,
+        is_watched: bool,
+        is_checked: bool = True,
+    ) -> tuple[Play, Trial, Way]:
+        __tracebackhide__ = True
+        if self.stage.is_called_off():
+            raise CancelledError
+        with wall_clock.movable() as self.stage.scratch.on_move:
+            host = self.stage.clear()
+            if self.reset is not None:
+                self.stage.call(self.reset)
+            play = Play(self.stage, host, self.subject, scenario, entered_again)
+            watch = Watch(self.stage.users_objects() if is_watched else (), play.keys)
+            with watch.counting() if is_watched else nullcontext():
+                play.to_its_end()
+            injector, status, length = play.injector, play.run.status(), play.blame.executions.total()
+            has_crashed = play.blame.has_crashed and status.status != "completed"
+            trial = Trial(scenario, injector.struck, injector.openings, length, status, has_crashed)
+            trial.complaint = play.blame.complaint or self._unfinished(play, status)
+            if is_checked and not trial.complaint:
+                trial.complaint = self._checked(trial)
+        if trial.complaint or (entered_again is None and play.waits.keys() - self.waits.keys()):
+            trial.history = history(play.run)
+        values = dict(_values(play, status)) if is_watched else {}
+        return play, trial, Way(trial.complaint, values, watch.effects, play.stayed)
 
     def _unfinished(self, play: Play, status: RunStatus) -> str | None:
         if play.is_endless and status.ended_at is None:
@@ -92,7 +139,7 @@ class Judge:
     def _checked(self, trial: Trial) -> str | None:
         ending = f"The run is {trial.status.status}, and check"
         try:
-            if self.stage.call(self.check, trial.status) is False:
+            if self.check is not None and self.stage.call(self.check, trial.status) is False:
                 return f"{ending} returns False."
         except (KeyboardInterrupt, SystemExit):
             raise
@@ -101,3 +148,11 @@ class Judge:
             trial.error = error
             return f"{ending} raises {type(error).__name__}{f': {error}' if str(error) else '.'}"
         return None
+
+
+def _values(play: Play, status: RunStatus) -> Iterator[tuple[str, Any]]:
+    yield "the status of the run", status.status
+    for name, step in status.steps.items():
+        yield f"the status of step {name!r}", step.status
+    for label, result in play.results.items():
+        yield from leaves(f"the result of step {unquote(label)!r}", result)

@@ -49,6 +49,8 @@ def passed(plans: list[Plan], plain: Trial, judge: Judge, explorer: Explorer, se
         f"{counted(len(singles & tried), 'single fault')} and {counted(len(pairs & tried), 'pair')}. "
         f"Runs: {ends}."
     )
+    if both := sum(judge.waits.values()):
+        summary += f" {counted(both, 'wait')} ran both ways: resumed in place, and entered again."
     if judge.retried:
         summary += f" In {judge.retried:,}, a person had to retry what a fault had escalated."
     left_out = list(_gaps(plans, plain, judge))
@@ -123,11 +125,12 @@ def _gaps(plans: list[Plan], plain: Trial, judge: Judge) -> Iterator[str]:
         yield f"steps that no scenario reached: {names}"
     if names := named(key for key, step in steps.items() if step.remote and key in judge.reached):
         yield f"what outside agents do in {names}. Their results came from remote=, or were None"
-    if names := named(key for key in steps if key in judge.never_late):
-        yield (
-            f"a lost claim's effect after the undo in {names}, which would be refused before its result, "
-            "and so not undone again. Try that with stragglers=True"
-        )
+    if judge.check is None:
+        yield "whether the effects are right, and are undone. Give check="
+    if waits := [str(wait) for wait, stayed in judge.waits.items() if not stayed]:
+        yield f"going on in place from {', '.join(waits[:_MAX_NAMED])}"
+    for repeat in list(judge.repeats.values())[:_MAX_NAMED]:
+        yield f"an effect before a wait that repeats, which check accepts. {str(repeat).removesuffix('.')}"
     if unused := sorted({name for name, _ in judge.subject.script.signals} - judge.signalled):
         yield f"signals that no step waited for: {', '.join(map(repr, unused))}"
     if unused := sorted(judge.subject.script.results.keys() - {step for _, step in judge.reached}):

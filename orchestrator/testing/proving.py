@@ -43,7 +43,7 @@ class Options(TypedDict, total=False):
     remote: Mapping[str, Any] | None
     budget: int | None
     seed: int
-    stragglers: bool
+    in_place: bool
     replay: str | None
 
 
@@ -51,14 +51,14 @@ def prove(
     saga: Saga | str,
     input: Any = None,
     *,
-    check: Check,
+    check: Check | None = None,
     reset: Callable[[], Any] | None = None,
     app: Orchestrator | None = None,
     signals: Signals | None = None,
     remote: Mapping[str, Any] | None = None,
     budget: int | None = None,
     seed: int = 0,
-    stragglers: bool = False,
+    in_place: bool = True,
     replay: str | None = None,
 ) -> Proof:
     """Run the saga under injected faults, with `reset()` before each scenario and `check(status)` after it.
@@ -66,9 +66,12 @@ def prove(
     Raises `AssertionError` with the shortest scenario that fails. `app` lends its deps, sagas and policies,
     and is on a throwaway log meanwhile. `signals` and `remote` have payloads and agents' results by name.
     `budget` is the most scenarios, which are sampled from `seed` beyond that. `replay` tries only one.
+    Each wait is entered again with time moved on, and with `in_place` also resumed where it is.
     """
     __tracebackhide__ = True
-    if not callable(check) or inspect.isgeneratorfunction(check) or not (reset is None or callable(reset)):
+    if inspect.isgeneratorfunction(check) or not all(
+        each is None or callable(each) for each in (check, reset)
+    ):
         raise InvalidInput("check must be a function of a run's status, and reset a function of nothing.")
     if not isinstance(app, Orchestrator | None):
         raise InvalidInput(f"app must be an Orchestrator, not {app!r}.")
@@ -80,8 +83,8 @@ def prove(
             stage.is_called_off = caller.has_left.is_set
         runtime = stage.app._runtime
         name = runtime.registry.find(saga).graph.plan.saga
-        subject = Subject(saga, input, script_of(signals, remote, runtime.max_value_bytes), stragglers)
-        new_judge = partial(Judge, stage, subject, check, reset)
+        subject = Subject(saga, input, script_of(signals, remote, runtime.max_value_bytes))
+        new_judge = partial(Judge, stage, subject, check, reset, in_place)
         try:
             trial = _replayed(new_judge(), name, replay)
             found = proof.replayed(trial, seed) if trial else _explored(new_judge(), budget, seed)
@@ -93,7 +96,9 @@ def prove(
     raise AssertionError(proof.failed(failed)) from failed.error
 
 
-async def aprove(saga: Saga | str, input: Any = None, *, check: Check, **options: Unpack[Options]) -> Proof:
+async def aprove(
+    saga: Saga | str, input: Any = None, *, check: Check | None = None, **options: Unpack[Options]
+) -> Proof:
     """Async steps, and an async `check`, `reset` or lifespan, run on the caller's event loop."""
     __tracebackhide__ = True
     caller, pool = _Caller(asyncio.get_running_loop(), threading.Event()), ThreadPoolExecutor(1)

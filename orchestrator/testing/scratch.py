@@ -44,6 +44,7 @@ class Scratch(SqliteDatabase):
         )
         # Tasks are ranked by their run's start, in steps. So every scenario begins at the start of one.
         self._start_us = now_us() // _MINUTE_US * _MINUTE_US
+        self.on_move: Callable[[int], object] = int
         self.empty()
 
     def empty(self) -> None:
@@ -53,7 +54,9 @@ class Scratch(SqliteDatabase):
             self._connection.time_us = self._start_us
 
     def move_by(self, span_us: int) -> None:
-        self._connection.time_us += max(span_us, 0)
+        if span_us > 0:
+            self._connection.time_us += span_us
+            self.on_move(span_us)
 
     def discard(self) -> None:
         self._connection.raw.close()

@@ -45,6 +45,14 @@ class Stage:
         runtime.engine.shared = _AtHome(self._home, runtime.engine)
         return replace(runtime.host, threads=_ThisThread())
 
+    def users_objects(self) -> Iterator[tuple[str, object]]:
+        """Those from which the steps' own data can be reached, each with a name."""
+        yield "ctx.deps", self.deps
+        registry = self.app._runtime.registry
+        for code in registry.codes():
+            if program := registry.program(code.saga, code.version):
+                yield "", program.functions[code].call
+
     def call(self, function: Callable[..., Any], *arguments: object) -> Any:
         """A user's function, sync or async."""
         value = function(*arguments)

@@ -74,8 +74,8 @@ def _is_of_task(event: Event) -> bool:
 
 def _fields(event: Event) -> dict[str, Any]:
     data = event.data
-    fields = data | {name: _short(data[name]) for name in ("input", "value", "payload") if name in data}
-    fields["result"] = "" if data.get("result") is None else f" with {_short(data['result'])}"
+    fields = data | {name: short(data[name]) for name in ("input", "value", "payload") if name in data}
+    fields["result"] = "" if data.get("result") is None else f" with {short(data['result'])}"
     if _is_of_task(event):
         fields["task"] = task_name(data["step"], data["role"], data["index"])
     if error := data.get("error"):
@@ -83,7 +83,7 @@ def _fields(event: Event) -> dict[str, Any]:
     return fields
 
 
-def _short(value: Any) -> str:
+def short(value: Any) -> str:
     return _cut(json.dumps(value, ensure_ascii=False))
 
 

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from orchestrator import Permanent, Saga
+from orchestrator import Permanent, Retry, Saga
 from tests.testing.world import World, faults_in, scenario_in
 
 
@@ -183,14 +183,85 @@ def test_a_fault_that_takes_two():
     assert scenario_in(message) == "shop: dies a, dies c"
 
 
-def test_an_effect_before_a_wait_is_made_late_only_on_request():
-    world, saga = World("a"), Saga("shop")
-    saga.step(lambda ctx: [world.take(ctx), ctx.sleep("rest", 60)], name="a").compensate(world.give_back)
+@pytest.mark.parametrize("ending", ["waits", "is refused at a checkpoint", "is refused at a write"])
+@pytest.mark.parametrize("is_sound", [True, False])
+def test_a_late_effect_with_no_result_is_undone_again(ending, is_sound):
+    world, saga, undone = World("a"), Saga("shop"), set()
+    step = {
+        "waits": lambda ctx: [world.take(ctx), ctx.sleep("rest", 60)],
+        "is refused at a checkpoint": lambda ctx: ctx.checkpoint("take", lambda: world.take(ctx)),
+        "is refused at a write": lambda ctx: [world.take(ctx), ctx.facts.update("n", lambda _: 1)][0],
+    }[ending]
 
-    proof = world.prove(saga)
+    @saga.step(step, name="a").compensate
+    def undo(ctx, result):
+        if is_sound or ctx.forward_key not in undone:
+            world.give_back(ctx, result)
+            undone.add(ctx.forward_key)
 
-    assert "a lost claim's effect after the undo in 'a'" in str(proof)
-    assert scenario_in(world.failure(saga, stragglers=True)) == "shop: late a"
+    if is_sound:
+        assert world.prove(saga).outcomes.keys() == {"completed", "compensated", "cancelled"}
+    else:
+        message = world.failure(saga)
+        assert scenario_in(message) == "shop: late a"
+        assert message.index("the run ends cancelled") < message.index("with no result")
+
+
+def test_an_undo_that_misses_the_late_effect_of_a_step_that_then_raises():
+    world, saga, undone = World("a"), Saga("shop"), set()
+
+    @saga.step(world.take, name="a").compensate
+    def undo(ctx, result):
+        if result or ctx.forward_key not in undone:
+            world.give_back(ctx, result)
+            undone.add(ctx.forward_key)
+
+    assert faults_in(world.failure(saga)) == [
+        "Step 'a' stalls and loses its claim, has its effect after the undo has ended, and then raises."
+    ]
+
+
+@pytest.mark.parametrize("has_undo", [True, False])
+def test_the_loser_of_a_race_needs_an_undo(has_undo):
+    world, saga, offer = World("a"), Saga("shop"), Saga("offer", input=int)
+    take = offer.step(world.take, name="a")
+    offer.step(lambda ctx: ctx.sleep("think", ctx.input), name="answer")
+    saga.step(lambda ctx: ctx.first([ctx.spawn(f"offer {n}", offer, n) for n in (60, 600)]), name="race")
+
+    if has_undo:
+        take.compensate(world.give_back)
+        assert world.prove(saga, budget=150).outcomes.keys() == {"completed", "compensated", "cancelled"}
+    else:
+        assert "fails with no fault injected" in world.failure(saga)
+
+
+def test_a_pass_that_differs_from_the_record_fails_with_both_sides():
+    world, saga, passes = World(""), Saga("shop"), []
+
+    @saga.step
+    def pay(ctx):
+        passes.append(1)
+        ctx.checkpoint("card" if len(passes) == 1 else "invoice", lambda: 1)
+
+    message = world.failure(saga, check=None, reset=passes.clear)
+
+    assert scenario_in(message) == "shop: dies pay"
+    assert "Step 'pay' does not match what it has stored" in message
+    assert "The record has the checkpoint 'card' next, but this pass has the checkpoint 'invoice'" in message
+
+
+def test_faults_with_progress_between_them_do_not_use_up_the_attempts():
+    def bill(ctx):
+        for month in range(3):
+            ctx.checkpoint(f"bill {month}", lambda: 1)
+            ctx.sleep(f"month {month}", 30 * 86_400)
+
+    saga = Saga("shop")
+    saga.step(bill, retry=Retry(max_attempts=2))
+
+    proof = World("").prove(saga, replay="shop: fails bill, fails bill#3, fails bill#5")
+
+    assert proof.outcomes == {"completed": 1}
 
 
 def test_a_run_that_a_fault_leaves_waiting_for_ever():

@@ -28,8 +28,8 @@ def test_it_says_what_it_ran_and_left_out(capsys):
 
     assert proof.scenarios == len(resets) == len(world.statuses) == len({each.id for each in world.statuses})
     assert proof.outcomes == Counter(each.status for each in world.statuses)
-    # Seven for each step. Five for each compensation: with a result, with None, and of a late result.
-    assert f"passed {proof.scenarios} scenarios: no fault, {2 * 7 + 2 * 5 * 3} single faults and " in str(
+    # Eight for each step. Five for each compensation: with a result, with None, and of a late result.
+    assert f"passed {proof.scenarios} scenarios: no fault, {2 * 8 + 2 * 5 * 3} single faults and " in str(
         proof
     )
     assert (proof.sampled, capsys.readouterr().out) == (False, f"{proof}\n")
@@ -342,7 +342,7 @@ def test_an_interrupt_in_a_step_ends_the_proof_and_leaves_no_thread():
 @pytest.mark.parametrize(
     ("options", "error", "words"),
     [
-        ({"check": None}, InvalidInput, "check must be a function"),
+        ({"check": True}, InvalidInput, "check must be a function"),
         ({"reset": {}}, InvalidInput, "reset a function"),
         ({"app": "shop.db"}, InvalidInput, "app must be an Orchestrator"),
         ({"budget": 0}, InvalidInput, "budget must be a whole number"),
