@@ -1,9 +1,11 @@
 """The attempt that this thread or coroutine is in, for code that is not given its `ctx`."""
 
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol, TypeVar
+
+from orchestrator.errors import Conflict
 
 T = TypeVar("T")
 
@@ -20,11 +22,19 @@ class Asked(NamedTuple):
 
 
 class Request(NamedTuple):
-    """`token` and `at_us` are the same in each pass, for making ids. `is_done`: an earlier pass made it."""
+    """`token` and `at_us` are the same in each pass, for making ids.
+
+    `is_repeat`: an earlier pass has set out to make it. `is_done`: and has surely made it.
+    """
 
     token: str
     at_us: int
+    is_repeat: bool = False
     is_done: bool = False
+
+    def sparing_own(self) -> AbstractContextManager[None]:
+        """Around the use of an id made from the token. A `Conflict` can only be with an earlier pass."""
+        return suppress(Conflict) if self.is_repeat else nullcontext()
 
 
 class Attempt(Protocol):

@@ -1,7 +1,7 @@
 """Runs that a step starts. Their ids derive from the step's task, so that no later pass starts them again."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 from orchestrator import running
@@ -64,4 +64,5 @@ def starting(runtime: Runtime, program: Program, new: list[NewRun], *, in_sessio
         if is_due and (spans := tracing.spans()):
             for run in new:
                 run.command.trace = spans.begin(saga, run.stream.removeprefix(RUN_PREFIX))
-        yield is_due
+        with nullcontext() if request is None or given else request.sparing_own():
+            yield is_due

@@ -1,6 +1,7 @@
 """Cancels a run, or signals it. `lenient` is the weaker check of a version that `engine.steering` has."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from orchestrator import running
@@ -42,10 +43,14 @@ def signal(
     actor, asked = name_or_none(by, "by") or runtime.actor, running.Asked([command.id, stored])
     stem = f"signal {brief(name)} to {brief(run_id)}"
     with running.requesting(stem, asked.now, lambda _: asked, in_session=session is not None) as request:
-        if request is not None:
-            command.id = command.id or request.token
-        if request is None or not request.is_done:
-            _send(runtime, run_id, command, actor, session, lenient=lenient)
+        if request is not None and request.is_done:
+            return
+        send = partial(_send, runtime, run_id, actor=actor, session=session, lenient=lenient)
+        if request is None or command.id is not None or command.expected_version is not None:
+            send(replace(command, id=command.id or (request and request.token)))
+        else:
+            with request.sparing_own():
+                send(replace(command, id=request.token))
 
 
 def _send(

@@ -75,7 +75,7 @@ class _StayingContext(FaultyContext):
         self._grant, self._waiting = grant, None
         record.memos[name] = (grant.task.memos or {})[name]
         del record._used[name]
-        record._stored_errors.clear()
+        record.latest = name
         return super()._wait(name, *args, **kwargs)
 
     def _require_going(self, name: str) -> None:

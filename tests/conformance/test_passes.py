@@ -729,12 +729,14 @@ def test_a_handler_that_needs_more_of_its_error_escalates_without_the_call(app):
 
 def test_models_with_fresh_defaults_serve_as_the_inputs_of_children_and_tasks(app):
     mail = one_step(lambda ctx: ctx.input.to, name="mail", saga={"input": Mail})
+    blip = failing_once()
 
     def step(ctx):
         app.enqueue("task", Mail(to="ben"))
+        blip()
         return ctx.call("child", mail, Mail(to="ana"))
 
-    assert drained(app, one_step(step)).result(0) == "ana"
+    assert drained(app, one_step(step, retry=AT_ONCE)).result(0) == "ana"
     assert [run.input["to"] for run in app.runs(saga="task")] == ["ben"]
 
 

@@ -12,7 +12,7 @@ from orchestrator.clock import steady
 from orchestrator.durations import to_datetime
 from orchestrator.engine.taking import Grant
 from orchestrator.engine.transaction import Transaction
-from orchestrator.errors import Conflict, LeaseLost
+from orchestrator.errors import LeaseLost
 from orchestrator.events.types import Emission
 from orchestrator.limits import check_name
 from orchestrator.projections.standing import surely_stands
@@ -145,8 +145,7 @@ class Calling(Values):
                         self._grant.task.id, self.fence, name, None, (), call.trace(), "request"
                     )
                     self._write(call, command, is_begun=False)
-                with suppress(*[Conflict] if is_repeat and not is_compared else []):
-                    yield request._replace(is_done=is_done)
+                yield request._replace(is_repeat=is_repeat, is_done=is_done)
 
     def _require_going(self, name: str) -> None:
         if self._record.fault is not None:
