@@ -77,8 +77,9 @@ class Decisions:
             # A vote that format 1 has stored may be opened again.
             if _may_be_a_choice(opening) and not self._exists(self._handle(id)):
                 raise InvalidInput(
-                    f"The tie_breaker {tie_breaker!r} is not among the voters. If it is the choice that wins a "
-                    "tie, give it as tie_choice. If it is an outsider's name, give the vote choices without it."
+                    f"The tie_breaker {tie_breaker!r} is not among the voters. If it is the choice that "
+                    "wins a tie, give it as tie_choice. If it is an outsider's name, give the vote choices "
+                    "without it."
                 )
         return self._open(id, opening)
 

@@ -126,21 +126,21 @@ def test_writes_starts_and_signals_happen_once_through_a_retry_and_a_wait(make_a
     def step(ctx):
         stock = ctx.facts.get("stock")
         ctx.facts.put("stock", stock.value - 1, expected_version=stock.version)
-        ctx.markers.claim("job", "me"), ctx.markers.release("job", "me")
         other.signal("ping"), other.signal("ping")
         runs = [app.enqueue("mail"), app.enqueue("mail"), *app.start_many(ECHO, [1, 2]), app.run(ECHO, 3)]
         started.append([run.id for run in runs])
         blip()
+        ctx.markers.claim("job", "me"), ctx.markers.release("job", "me")
         ctx.wait_for("go")
 
     async def astep(ctx):
         stock = await ctx.facts.aget("stock")
         await ctx.facts.aput("stock", stock.value - 1, expected_version=stock.version)
-        await ctx.markers.aclaim("job", "me"), await ctx.markers.arelease("job", "me")
         await other.asignal("ping"), await other.asignal("ping")
         runs = [await app.aenqueue("mail"), await app.aenqueue("mail"), *await app.astart_many(ECHO, [1, 2])]
         started.append([run.id for run in (*runs, await app.astart(ECHO, 3))])
         blip()
+        await ctx.markers.aclaim("job", "me"), await ctx.markers.arelease("job", "me")
         await ctx.await_for("go")
 
     status = resumed(app, drained(app, one_step(astep if is_async else step, retry=AT_ONCE)))

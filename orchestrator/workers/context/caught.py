@@ -124,7 +124,8 @@ def _class_named(name: str, bases: tuple[type, ...]) -> Any:
 
 
 def _kinds(base: type) -> list[type]:
-    return [base, *(kind for direct in type.__subclasses__(base) for kind in _kinds(direct))]
+    below: list[type] = type.__subclasses__(base)
+    return [base, *(kind for direct in below for kind in _kinds(direct))]
 
 
 def _text(value: object) -> str:

@@ -138,15 +138,17 @@ class Record:
         # Like calls that run side by side may come in another order, so each task looks for its own.
         label = "" if self.is_main() else label_of(flows.caller().flow)
         turn = label and f"turn {self._count(label + stem)} of {label} at {stem}"
+        own = None
+        while turn in self.answers:
+            own, turn = self.answers[turn].value, f"{turn}'"
         with self._lock:
             free = self._counts.get(stem, 0) + 1
             while f"{stem} {free}" in self._taken:
                 free += 1
-            number = self.answers[turn].value if turn in self.answers else free
-            number = free if f"{stem} {number}" in self._taken else number
+            number = free if own is None or f"{stem} {own}" in self._taken else own
             self._counts[stem] = free - 1
             self._taken.add(name := f"{stem} {number}")
-        if turn and turn not in self.answers:
+        if turn and number != own:
             self.note(turn, number)
         return name
 
@@ -160,7 +162,8 @@ class Record:
             yield given
             return
         names = [self.next_name(stem)]
-        if (memo := self.memos.get(names[0])) and memo.forgotten and asked and memo.asked not in ("", asked):
+        memo, has_failed = self.memos.get(names[0]), self._error_key(names[0]) in self.answers
+        if memo and memo.forgotten and asked and memo.asked not in ("", asked) and not has_failed:
             names.append(self.next_name(f"{stem} {_INSTEAD} {asked[:12]}"))
         is_handling = self.is_handling_error()
         try:
@@ -191,7 +194,8 @@ class Record:
         self.unmet.pop(name, None)
         with self._lock:
             call.answers = {key: value for each in outer.outwards() for key, value in each.pending.items()}
-        key = f"{ERROR}{self._count(ERROR + name)} of {name}"
+        key = self._error_key(name)
+        self._count(ERROR + name)
         token = _innermost.set(call)
         try:
             if key in self.answers:
@@ -290,8 +294,9 @@ class Record:
             isinstance(error.obj, caught.StoredResponse) or any(error.obj is each for each in replayed)
         ):
             mismatch = StoredDataMismatch(
-                f"Step {self._step!r} asks for {error.name!r} of an error that an earlier pass caught, and that "
-                "was not stored. Catch the error inside the checkpoint's function. A retry makes the call again."
+                f"Step {self._step!r} asks for {error.name!r} of an error that an earlier pass caught, and "
+                "that was not stored. Catch the error inside the checkpoint's function. A retry makes the "
+                "call again."
             )
             mismatch.__cause__ = error
             return mismatch
@@ -332,8 +337,8 @@ class Record:
             return caught.restore(stored)
         except Exception:
             self.stop(
-                f"An earlier pass of step {self._step!r} caught a {stored['type']} from {name!r}, which cannot "
-                "be raised again. Import that class at the top of the step's module, and retry."
+                f"An earlier pass of step {self._step!r} caught a {stored['type']} from {name!r}, which "
+                "cannot be raised again. Import that class at the top of the step's module, and retry."
             )
 
     def stop(self, problem: str) -> NoReturn:
@@ -345,6 +350,10 @@ class Record:
             f"Step {self._step!r} differs from its earlier pass. The record has {recorded}, but this pass "
             f"{now}. {_ADVICE}"
         )
+
+    def _error_key(self, name: str) -> str:
+        """Of the next call of that name."""
+        return f"{ERROR}{self._counts.get(ERROR + name, 0) + 1} of {name}"
 
     def _count(self, stem: str) -> int:
         with self._lock:
