@@ -95,7 +95,7 @@ class Author:
     ) -> T:
         """A step gets the same answer in each pass. `question` is a word for it, and its JSON arguments.
 
-        It is asked again if the step fails just after the request whose stem is `until`.
+        With `until` it is a claim, which is made again if the step fails just after the request of that stem.
         """
         return get()
 

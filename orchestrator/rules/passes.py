@@ -20,7 +20,8 @@ _ANSWERS_PER_EVENT = 1_000
 def call(task: Task, command: Await | Checkpoint | Spawn, kind: type[C], /, **fields: Any) -> list[Payload]:
     """The answers that are not stored yet, and then the call's own event."""
     answers, place, required, asked = command.trace
-    new = [each for each in answers.items() if each[0] not in (task.answers or ())]
+    stored = task.answers or {}
+    new = [(key, value) for key, value in answers.items() if key not in stored or stored[key].value is None]
     pages = (dict(new[at : at + _ANSWERS_PER_EVENT]) for at in range(0, len(new), _ANSWERS_PER_EVENT))
     fields |= {"name": command.name, "place": list(place), "required": required, "asked": asked}
     return [
@@ -81,9 +82,11 @@ def forget(task: Task, names: Iterable[str]) -> None:
     """
     answers, memos = task.answers or {}, task.memos or {}
     for name in names:
-        if name in answers:
-            answer = answers.pop(name)
-            loosen(task, answer.memos if name.startswith(ERROR) else len(memos))
+        if name in answers and name.startswith(ERROR):
+            loosen(task, answers.pop(name).memos)
+        elif name in answers:
+            # It keeps its place in the record.
+            answers[name] = answers[name]._replace(value=None)
         elif name in memos and name.startswith(RELEASE):
             del memos[name]
         elif name in memos:

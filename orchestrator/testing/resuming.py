@@ -74,7 +74,7 @@ class _StayingContext(FaultyContext):
                 raise
         self._grant, self._waiting = grant, None
         record.memos[name] = (grant.task.memos or {})[name]
-        del record._used[name]
+        del record.used[name]
         record.latest = name
         return super()._wait(name, *args, **kwargs)
 

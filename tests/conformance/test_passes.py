@@ -545,6 +545,8 @@ def test_a_retry_claims_again_the_marker_that_its_failure_released(app, rival_ta
         try:
             if rival_takes_it:
                 app.markers.claim("job", "ben")
+            else:
+                ctx.checkpoint("begun", int)
             blip()
             return ctx.markers.get("job").winner
         finally:

@@ -18,10 +18,11 @@ from orchestrator.rules.keys import digest
 from orchestrator.rules.state import Memo
 from orchestrator.running import Asked
 from orchestrator.saga.fact import Fact
+from orchestrator.workers.context import format_1
 from orchestrator.workers.context.calling import Calling
 from orchestrator.workers.context.functions import likeness_of, site_of
 from orchestrator.workers.context.outcomes import checking, misuse
-from orchestrator.workers.context.record import Call, is_of_format_1, is_substitute
+from orchestrator.workers.context.record import Call, is_substitute
 from orchestrator.workers.context.values import decode
 
 T = TypeVar("T")
@@ -35,6 +36,7 @@ class StepAuthor(Author):
         super().__init__(lambda: host.engine, context.worker, host.fact_types, host.max_value_bytes)
         self.reading = Read(context.run_id, context.step)
         self._context, self._record = context, context._record
+        self._old_puts = format_1.puts_in(self._record.memos.copy())
 
     def checking(self) -> AbstractContextManager[None]:
         return checking()
@@ -49,7 +51,19 @@ class StepAuthor(Author):
     def answer(
         self, question: tuple[Any, ...], get: Callable[[], T], stored: Stored[T], until: str | None = None
     ) -> T:
-        return self._context._answer(f"{question[0]} {digest(*question)[:12]}", get, *stored, until)
+        stem = f"{question[0]} {digest(*question)[:12]}"
+        if until is None:
+            return self._context._answer(stem, get, *stored)
+        record = self._record
+        key = record.next_name(self._context._stem(stem))
+        # Any but the first only renews it, and a step may do that as often as it takes.
+        if key not in record.answers and key.endswith(" 1"):
+            record.check_effect(f"the {question[0]} of {question[1]!r}")
+        record.claims.setdefault(until, []).append(key)
+        if key in record.answers and record.answers[key].value is not None:
+            return stored.load(record.answers[key].value)
+        record.note(key, stored.store(value := get()))
+        return value
 
     def commit(self, job: Job[T], *, has_effect: bool = True) -> T:
         self._admit(has_effect)
@@ -76,8 +90,14 @@ class StepAuthor(Author):
             return self._commit_call(call, job, stored, "request", is_new=is_new)
 
     def put(self, stem: str, values: Any, by_content: str, attempt: Callable[[], Written]) -> Written:
-        if memo := self._record.put_of_format_1(by_content, values):
-            return self._written.load(memo.value)
+        record, old = self._record, self._old_puts
+        if old and (
+            found := by_content
+            if by_content in old
+            else format_1.put_before_a_wait(record.memos.copy(), old, values, record.used)
+        ):
+            old.remove(found)
+            return self._written.load(record.memos[found].value)
         try:
             with self._context._numbering(stem, values) as (name, is_compared):
                 return self._once(name, attempt, values, is_compared=is_compared)
@@ -87,7 +107,7 @@ class StepAuthor(Author):
             raise
 
     def update(self, stem: str, name: str | None, fn: object, attempt: Callable[[], Written]) -> Written:
-        if not (self._record.is_main() or is_of_format_1(self._record.memos.get(f"{stem} 1"))):
+        if not (self._record.is_main() or format_1.is_write(self._record.memos.get(f"{stem} 1"))):
             stem = f"{stem} {likeness_of(fn)[:12]}"
         site = site_of(fn)
         with self._record.numbering(stem, name, site) as numbered:

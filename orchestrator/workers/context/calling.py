@@ -74,12 +74,9 @@ class Calling(Values):
         get: Callable[[], T],
         store: Callable[[T], Any] = lambda value: value,
         load: Callable[[Any], T] = lambda stored: stored,
-        until: str | None = None,
     ) -> T:
         record = self._record
         key = record.next_name(self._stem(stem))
-        if until is not None:
-            record.claims.setdefault(until, []).append(key)
         if key in record.answers:
             return load(record.answers[key].value)
         record.note(key, store(value := get()))
@@ -145,6 +142,9 @@ class Calling(Values):
                         self._grant.task.id, self.fence, name, None, (), call.trace(), "request"
                     )
                     self._write(call, command, is_begun=False)
+                elif not is_done:
+                    # The pass that stored it may not have made it.
+                    self._require_leave()
                 yield request._replace(is_repeat=is_repeat, is_done=is_done)
 
     def _require_going(self, name: str) -> None:

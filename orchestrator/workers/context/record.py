@@ -11,7 +11,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NoReturn
 
 from orchestrator import running
@@ -25,7 +24,7 @@ from orchestrator.rules.passes import ERROR
 from orchestrator.rules.state import Memo, Task
 from orchestrator.running import Asked
 from orchestrator.saga import notes
-from orchestrator.workers.context import caught, flows
+from orchestrator.workers.context import caught, flows, format_1
 from orchestrator.workers.context.functions import label_of
 from orchestrator.workers.context.outcomes import StoredDataMismatch, causes_of, misuse, wait_behind
 
@@ -97,7 +96,7 @@ class Record:
         self.main = flows.Caller(None, None)
         self._step = task.node.name
         self._outermost: Call | None = None
-        self._used: dict[str, object] = {}
+        self.used: dict[str, object] = {}
         self._taken: set[str] = set()
         self._counts: dict[str, int] = {}
         self._errors: dict[str, BaseException] = {}
@@ -132,7 +131,7 @@ class Record:
         """The stem, and how often this pass has used it. A later pass leaves out what is within a call."""
         if outer := self.scope.name:
             stem = f"{stem} in {brief(outer)}"
-        elif running.current.get() is None and not is_of_format_1(self.memos.get(f"{stem} 1")):
+        elif running.current.get() is None and not format_1.is_write(self.memos.get(f"{stem} 1")):
             # Without the step's variables, there is no telling whether it is within a call.
             stem = f"{stem} in a thread"
         # Like calls that run side by side may come in another order, so each task looks for its own.
@@ -170,7 +169,7 @@ class Record:
             yield names[-1]
         except Exception:
             with self._lock:
-                for name in () if names[-1] in self._used else names:
+                for name in () if names[-1] in self.used else names:
                     self._taken.remove(name)
                     self._counts.pop(name.rpartition(" ")[0], None)
             raise
@@ -180,7 +179,7 @@ class Record:
     @contextmanager
     def calling(self, name: str, kind: str) -> Iterator[Call]:
         """Raises the error that an earlier pass caught here. A call that fails leaves its name free."""
-        if self._used.setdefault(name, mine := object()) is not mine:
+        if self.used.setdefault(name, mine := object()) is not mine:
             how = "give each wait its own name=" if kind == "signal" else "number it"
             raise misuse(f"Step {self._step!r} uses the name {name!r} twice in one pass. In a loop, {how}.")
         outer, began = self.scope, steady()
@@ -210,7 +209,7 @@ class Record:
                 stored = caught.store(error) if isinstance(error, Exception) else {"after": steady() - began}
                 self.note(key, stored := stored | {"kept_name": call.memo is not None}, outer)
             if not stored["kept_name"]:
-                del self._used[name]
+                del self.used[name]
             raise
         finally:
             _innermost.reset(token)
@@ -258,6 +257,14 @@ class Record:
             if is_strict or memo.outcome:
                 self._differs(f"the {memo.kind} {name!r} next", f"has the {call.kind} {call.name!r}")
 
+    def check_effect(self, what: str) -> None:
+        """Before an answer that has an effect. An earlier pass would have stored it with its next call."""
+        is_free = self.scope.outer is not None or self.is_handling_error()
+        if not is_free and self.is_main():
+            for name, memo in list(self.unmet.items()):
+                if memo.outcome or not self._has_sides:
+                    self._differs(f"the {memo.kind} {name!r} next", f"has {what}")
+
     def check_end(self) -> None:
         for name, memo in self.unmet.items():
             self._differs(f"the {memo.kind} {name!r} next", "returns without it")
@@ -302,32 +309,6 @@ class Record:
             return mismatch
         return error
 
-    def put_of_format_1(self, by_content: str, keys: Iterable[str]) -> Memo | None:
-        """Format 1 named a put by all that it said, and stored no reads, so this pass may say it otherwise.
-
-        Any put that comes before a wait which is over has been made.
-        """
-        found = by_content if by_content in self.memos else None
-        memos = self.memos.copy() if found is None and self._has_old_puts else {}
-        before: list[str] = []
-        for name, memo in memos.items():
-            if name in self._used:
-                continue
-            if name.startswith("put ") and is_of_format_1(memo) and memo.value.keys() == set(keys):
-                before.append(name)
-            elif memo.outcome and before:
-                found = before[0]
-                break
-        if found is not None:
-            self._used.setdefault(found, found)
-        return None if found is None else self.memos[found]
-
-    @cached_property
-    def _has_old_puts(self) -> bool:
-        return any(
-            name.startswith("put ") and is_of_format_1(memo) for name, memo in self.memos.copy().items()
-        )
-
     def _restored(self, key: str, name: str) -> Exception:
         if "after" in (stored := self.answers[key].value):
             error = CutShort()
@@ -359,13 +340,6 @@ class Record:
         with self._lock:
             number = self._counts[stem] = self._counts.get(stem, 0) + 1
         return number
-
-
-def is_of_format_1(memo: Memo | None) -> bool:
-    """Of a write to facts. A later format marks it as one."""
-    return (
-        memo is not None and memo.kind == "checkpoint" and memo.effect == "value" and type(memo.value) is dict
-    )
 
 
 def is_substitute(call: Call) -> bool:
