@@ -1,9 +1,11 @@
 """The attempt that this thread or coroutine is in, for code that is not given its `ctx`."""
 
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol, TypeVar
+
+from orchestrator.errors import Conflict
 
 T = TypeVar("T")
 
@@ -20,11 +22,19 @@ class Asked(NamedTuple):
 
 
 class Request(NamedTuple):
-    """`token` and `at_us` are the same in each pass, for making ids. `is_done`: an earlier pass made it."""
+    """`token` and `at_us` are the same in each pass, for making ids.
+
+    `is_repeat`: an earlier pass has set out to make it. `is_done`: and has surely made it.
+    """
 
     token: str
     at_us: int
+    is_repeat: bool = False
     is_done: bool = False
+
+    def sparing_own(self) -> AbstractContextManager[None]:
+        """Around the use of an id made from the token. A `Conflict` can only be with an earlier pass."""
+        return suppress(Conflict) if self.is_repeat else nullcontext()
 
 
 class Attempt(Protocol):
@@ -33,7 +43,7 @@ class Attempt(Protocol):
     async def _see_through(self, work: Callable[[], Awaitable[T]]) -> T: ...
 
     def _requesting(
-        self, stem: str, asked: Callable[[Request], Asked], *, in_session: bool
+        self, stem: str, arguments: Any, asked: Callable[[Request], Asked], *, in_session: bool
     ) -> AbstractContextManager[Request | None]: ...
 
 
@@ -41,8 +51,15 @@ current: ContextVar[Attempt | None] = ContextVar("orchestrator_attempt", default
 
 
 def requesting(
-    stem: str, asked: Callable[[Request], Asked], *, in_session: bool
+    stem: str, arguments: Any, asked: Callable[[Request], Asked], *, in_session: bool
 ) -> AbstractContextManager[Request | None]:
-    """Around what a step must do only once, however often it runs. Outside a step it gives None."""
+    """Around what a step must do only once, however often it runs. Outside a step it gives None.
+
+    `asked` is called once the request has its token, and may settle the JSON `arguments` by that.
+    """
     attempt = current.get()
-    return nullcontext() if attempt is None else attempt._requesting(stem, asked, in_session=in_session)
+    return (
+        nullcontext()
+        if attempt is None
+        else attempt._requesting(stem, arguments, asked, in_session=in_session)
+    )

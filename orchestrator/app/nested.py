@@ -1,7 +1,7 @@
 """Runs that a step starts. Their ids derive from the step's task, so that no later pass starts them again."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 from orchestrator import running
@@ -57,10 +57,12 @@ def starting(runtime: Runtime, program: Program, new: list[NewRun], *, in_sessio
         return Asked([run.command.input for run in new], lambda: [*stored().values()], same)
 
     stem = f"start {brief(saga)}" + (f" as {brief(' '.join(given))}" if given else "")
-    with running.requesting(stem, asked, in_session=in_session) as request:
+    inputs = [repr(each.input) if isinstance(each := run.command.input, Refusal) else each for run in new]
+    with running.requesting(stem, inputs, asked, in_session=in_session) as request:
         settle_refusals()
         is_due = request is None or not request.is_done
         if is_due and (spans := tracing.spans()):
             for run in new:
                 run.command.trace = spans.begin(saga, run.stream.removeprefix(RUN_PREFIX))
-        yield is_due
+        with nullcontext() if request is None or given else request.sparing_own():
+            yield is_due

@@ -12,13 +12,16 @@ from orchestrator.rules.state import Answer, Memo, RunState, Task
 
 C = TypeVar("C", bound=CallEvent)
 
+# How the names of stored errors, and of releases of markers, begin.
+ERROR, RELEASE = "error ", "release "
 _ANSWERS_PER_EVENT = 1_000
 
 
 def call(task: Task, command: Await | Checkpoint | Spawn, kind: type[C], /, **fields: Any) -> list[Payload]:
     """The answers that are not stored yet, and then the call's own event."""
     answers, place, required, asked = command.trace
-    new = [each for each in answers.items() if each[0] not in (task.answers or ())]
+    stored = task.answers or {}
+    new = [(key, value) for key, value in answers.items() if key not in stored or stored[key].value is None]
     pages = (dict(new[at : at + _ANSWERS_PER_EVENT]) for at in range(0, len(new), _ANSWERS_PER_EVENT))
     fields |= {"name": command.name, "place": list(place), "required": required, "asked": asked}
     return [
@@ -73,12 +76,21 @@ def note_place(task: Task, event: CallEvent) -> None:
 
 
 def forget(task: Task, names: Iterable[str]) -> None:
-    """A call that had failed is made again, and if it succeeds the step may go another way."""
+    """A call that had failed is made again, and if it succeeds the step may go another way.
+
+    So are the claim and the release of a marker that the step has given up.
+    """
+    answers, memos = task.answers or {}, task.memos or {}
     for name in names:
-        if task.answers and name in task.answers:
-            loosen(task, task.answers.pop(name).memos)
-        elif task.memos and name in task.memos:
-            task.memos[name] = task.memos[name]._replace(required=False)
+        if name in answers and name.startswith(ERROR):
+            loosen(task, answers.pop(name).memos)
+        elif name in answers:
+            # It keeps its place in the record.
+            answers[name] = answers[name]._replace(value=None)
+        elif name in memos and name.startswith(RELEASE):
+            del memos[name]
+        elif name in memos:
+            memos[name] = memos[name]._replace(required=False, forgotten=True)
 
 
 def loosen(task: Task, kept: int) -> None:
