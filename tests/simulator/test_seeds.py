@@ -70,6 +70,7 @@ TO_REACH = {
 _RARE = {
     *("ChildReopened", "TaskDeferred key", "LateResult after a snapshot"),
     "a running step is asked to stop",
+    "a step's compensations make each write once",
     "a step that keeps deferring without progress is slowed",
     "a compensation is shown a checkpoint that came too late",
     "a child is spawned again only if undone, and for a person",

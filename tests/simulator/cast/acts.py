@@ -125,6 +125,9 @@ def _differ(world, ctx, execution, act):
     if act["by"] == "value":
         with _calling(world, execution, "way"):
             ctx.facts.put(f"way {ctx.idempotency_key}", f"way {way}", expected_version=0)
+        # A retry may replace a write that was the last thing before the step's own failure.
+        with _calling(world, execution, "checkpoint") as call:
+            ctx.checkpoint("went on", lambda: setattr(call, "ran", True))
     elif act["by"] == "name" or not way:
         with _calling(world, execution, "way") as call:
             ctx.checkpoint(f"way {way}", lambda: setattr(call, "ran", True))

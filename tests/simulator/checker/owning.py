@@ -23,7 +23,7 @@ def a_task_owns_what_it_starts(history, expect):
         if events[0].what == "AuctionOpened":
             _check_auction(history, name, events, expect)
     for task, events in history.stakes.items():
-        _check_marker(task, events, expect)
+        _check_marker(history, task, events, expect)
 
 
 def _owned_below(run, event):
@@ -95,17 +95,28 @@ def _was_undone(task, event):
     return any(task.closed.pos < pos and is_undone(task, pos) for pos in moments)
 
 
-def _check_marker(task, events, expect):
+def _has_lost(history, release):
+    """Whether another claim stood before it in line."""
+    line = {}
+    for event in history.streams[release.stream][: release.seq - 1]:
+        if event.what == "MarkerClaimed":
+            line[event.agent] = event.sequence
+        else:
+            del line[event.agent]
+    return min(line, key=line.get) != release.agent
+
+
+def _check_marker(history, task, events, expect):
     """`events` are those of the task's own claim."""
     run, is_detached = task.run, any(act.get("detach") for act in task.spec["acts"] if act["act"] == "marker")
     for event in events:
         if event.what == "MarkerExpired" and not is_detached:
             expect(task.closed.pos < event.pos, "a step's marker claim lasts while it is open", event)
         elif event.what == "MarkerReleased":
-            is_over = _was_undone(task, event)
+            is_over = _was_undone(task, event) or (task.closed.pos < event.pos and _has_lost(history, event))
             expect(
                 not is_detached and (is_over or run.abandoned.pos < event.pos),
-                "a marker claim is released only once its step is undone",
+                "a marker claim is released only once its step is undone, or is over and has lost",
                 event,
             )
     status, latest = run.status_before(NEVER.pos), events[-1]

@@ -53,8 +53,8 @@ def a_later_pass_repeats_nothing(history, expect):
             for event in claim.stored:
                 call = event.call
                 if call.kind not in ("wait", "spawn"):
-                    expect(call.act not in stored, "each call is stored once", event, call)
-                    stored.add(call.act)
+                    expect((call.act, call.kind) not in stored, "each call is stored once", event, call)
+                    stored.add((call.act, call.kind))
             for call in claim.execution.calls if claim.execution else ():
                 if call.kind in made:
                     made[call.kind].append(call)
