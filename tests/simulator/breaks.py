@@ -176,7 +176,7 @@ def start_in_every_pass():
     return patch.object(Calling, "_requesting", lambda *_, **__: nullcontext())
 
 
-@breaks("rule 17", 104)
+@breaks("rule 17", 320)
 def difference_ignored():
     """A pass goes on although it differs from the record."""
     return patch.object(Record, "_differs", lambda *_: None)
