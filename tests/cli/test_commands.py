@@ -139,7 +139,7 @@ def test_an_app_is_a_file_a_module_or_an_attribute_and_db_wins(cli, shop, target
 
 
 def test_migrate_creates_the_tables_and_can_be_repeated(cli):
-    assert [cli("migrate", "--json").json()["schema"] for _ in range(2)] == ["0001"] * 2
+    assert [cli("migrate", "--json").json()["schema"] for _ in range(2)] == ["0002"] * 2
     assert cli("runs", "--json").json() == []
 
 

@@ -41,7 +41,7 @@ def test_it_reports_on_the_schema_and_never_changes_it(cli, make_app, sql, monke
     assert cli("doctor").code == 2
     make_app().runs()
     with monkeypatch.context() as patch, pytest.raises(StoreError, match="orchestrator migrate"):
-        patch.setattr("orchestrator.store.schema.REVISIONS", ("0001", "0002"))
+        patch.setattr("orchestrator.store.schema.REVISIONS", ("0001", "0002", "next"))
         examine(admin.restrict(make_app(), "inspect"))
 
     sql("UPDATE orchestrator_alembic_version SET version_num = 'next'")

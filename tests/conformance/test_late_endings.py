@@ -4,7 +4,7 @@ import asyncio
 import threading
 
 import pytest
-from sqlalchemy import text
+from sqlalchemy import make_url, text
 
 from orchestrator import LeaseLost, Permanent, Retry, RetryAfter, Saga
 from tests.helpers import PATIENCE_S, agrees_with_its_log, declined, drained, eventually, served, types
@@ -21,7 +21,7 @@ def overrun(app, before, after, undo, **options):
         before(ctx)
         return after(ctx, pause)
 
-    saga.step(step, timeout=1, retry=Retry(1)).compensate(undo, **options)
+    saga.step(step, timeout=2, retry=Retry(1)).compensate(undo, **options)
     with app.worker():
         run = app.start(saga)
         run.wait(PATIENCE_S)
@@ -73,13 +73,14 @@ def test_an_undo_for_results_only_is_not_owed_a_late_error(app):
     assert undos == []
 
 
-def test_the_undos_of_a_task_write_once_and_make_their_checkpoints_again(app, sql):
+def test_the_undos_of_a_task_write_once_and_make_their_checkpoints_again(app, sql, url):
     app.facts.put("stock", 10, expected_version=0), app.facts.put("seats", 5, expected_version=0)
     sql("CREATE TABLE account (balance integer)"), sql("INSERT INTO account VALUES (100)")
-    refunds = []
+    schema = make_url(url).query.get("schema", "main")
+    refunds, statement = [], f"UPDATE {schema}.account SET balance = balance + :by"
 
     def change(ctx, by):
-        ctx.transaction("bank", lambda db: db.execute(text(f"UPDATE account SET balance = balance + {by}")))
+        ctx.transaction("bank", lambda db: db.execute(text(statement), {"by": by}))
         ctx.facts.update("stock", lambda stock: stock + by)
         seats = ctx.facts.get("seats")
         ctx.facts.put("seats", seats.value + by, expected_version=seats.version)

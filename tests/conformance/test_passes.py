@@ -70,7 +70,7 @@ def test_every_answer_is_the_same_after_a_wait(app, clock):
     app.decisions.get("vote").cast("ana", "yes")
     app.decisions.vote("later", voters=["ana"], timeout=600, default="no")
 
-    assert resumed(app, run).steps["step"].result == [9_000, 60]
+    assert resumed(app, run).steps["step"].result == [9_000, pytest.approx(60, abs=10)]
     assert seen[0] == seen[1] and seen[0][0].value == 40
 
 

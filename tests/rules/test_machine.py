@@ -43,6 +43,8 @@ class Audit:
         self.holder, self.attempts, self.fence = {}, Counter(), 0
         self.done, self.completed, self.given_up = set(), set(), set()
         self.started, self.late, self.enqueued, self.undone = Counter(), Counter(), Counter(), Counter()
+        # By step: the claims on its latest compensation that were not handed back.
+        self.undo_starts = Counter()
         self.running_forward, self.undoing, self.ended = set(), False, False
 
     def owed(self, name):
@@ -59,7 +61,7 @@ class Audit:
 
     def read(self, event):
         kind = type(event).__name__
-        assert not self.ended or kind in ("LateResult", "ResultDisputed", "RunReopened")
+        assert not self.ended or kind in ("LateResult", "LateEnding", "ResultDisputed", "RunReopened")
         if kind in ("TaskCompleted", "TaskReleased", "LeaseExpired"):
             assert self.holder.pop(event.task) == event.fence
         elif kind in ("TaskFailed", "TaskCancelled"):
@@ -76,6 +78,7 @@ class Audit:
             return
         assert self.enqueued[name] == self.undone[name] < self.owed(name)
         self.enqueued[name] += 1
+        self.undo_starts[name] = 0
         if self.undoing:
             assert not self.running_forward
             assert all(self.undone[later] == self.owed(later) for later in self.later_than(name))
@@ -88,6 +91,7 @@ class Audit:
         assert event.attempt == self.attempts[event.task]
         assert event.attempt <= (plan.undo if event.compensation else plan.do).retry.max_attempts
         self.holder[event.task] = self.fence = event.fence
+        self.undo_starts[event.step] += event.compensation
         if not event.compensation:
             assert not self.undoing
             self.started[event.step] += 1
@@ -96,6 +100,7 @@ class Audit:
     def TaskReleased(self, event):
         self.attempts[event.task] -= 1
         self.started[event.step] -= not event.compensation
+        self.undo_starts[event.step] -= event.compensation
 
     def TaskCompleted(self, event):
         if event.compensation:
@@ -119,6 +124,11 @@ class Audit:
 
     def LateResult(self, event):
         self.late[event.step] += not event.compensation
+
+    def LateEnding(self, event):
+        name = event.step
+        all_have_begun = self.undo_starts[name] > 0 and self.enqueued[name] == self.owed(name)
+        self.late[name] += not event.compensation and self.steps[name].undo_unfinished and all_have_begun
 
     def UndoStarted(self, event):
         assert not self.undoing

@@ -40,8 +40,8 @@ def test_each_method_has_an_awaitable_twin_with_its_parameters(name):
     methods = dict(inspect.getmembers(getattr(orchestrator, name), inspect.isfunction))
     twins = {key for key, method in methods.items() if inspect.iscoroutinefunction(method)} | {"aworker"}
     for key in (each for each in methods.keys() - twins if each[0] != "_"):
-        # A step has its results in memory.
-        if (name, key) != ("Context", "result"):
+        # A step has its results and the time in memory.
+        if (name, key) not in (("Context", "result"), ("Context", "now")):
             [twin] = (each for each in twins if each == f"a{key}" or (key == "wait" and "await_" in each))
             assert listing.signature(methods[twin]).startswith(listing.signature(methods[key]))
 
