@@ -11,8 +11,11 @@ from orchestrator.engine.engine import Engine
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import Conflict, OrchestratorError
 from orchestrator.limits import check_name
+from orchestrator.projections.markers import Marker
 from orchestrator.rules.decisions.commands import Read
 from orchestrator.rules.facts import Origin
+from orchestrator.rules.lanes import brief
+from orchestrator.rules.passes import RELEASE
 from orchestrator.saga.fact import Fact, FactTypes
 from orchestrator.store.connection import Connection
 
@@ -40,6 +43,12 @@ def by_type(kind: type[T]) -> Stored[T]:
 
 
 _adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
+MARKER = by_type(Marker)
+
+
+def release_of(key: str, agent: str) -> str:
+    """The stem of the name that a step remembers it by."""
+    return RELEASE + brief(f"{key} {agent}")
 
 
 class Author:
@@ -90,14 +99,13 @@ class Author:
     def commit(self, job: Job[T], *, has_effect: bool = True) -> T:
         return self.engine().commit(lambda transaction: job(transaction, Origin(self.actor)))
 
-    def answer(
-        self, question: tuple[Any, ...], get: Callable[[], T], stored: Stored[T], until: str | None = None
-    ) -> T:
-        """A step gets the same answer in each pass. `question` is a word for it, and its JSON arguments.
-
-        With `until` it is a claim, which is made again if the step fails just after the request of that stem.
-        """
+    def answer(self, question: tuple[Any, ...], get: Callable[[], T], stored: Stored[T]) -> T:
+        """A step gets the same answer in each pass. `question` is a word for it, and its JSON arguments."""
         return get()
+
+    def claim(self, key: str, agent: str, job: Job[Marker]) -> Marker:
+        """An answer too, but a step claims again if it has failed just after its release."""
+        return self.commit(job)
 
     def request(
         self,

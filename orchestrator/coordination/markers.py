@@ -4,7 +4,7 @@ import builtins
 from functools import partial
 
 from orchestrator.coordination import arguments
-from orchestrator.coordination.author import AS_IT_IS, Author, by_type
+from orchestrator.coordination.author import AS_IT_IS, MARKER, Author, by_type, release_of
 from orchestrator.durations import Duration, seconds
 from orchestrator.engine.coordination import owning
 from orchestrator.engine.coordination.markers import change
@@ -15,11 +15,9 @@ from orchestrator.projections import markers as queries
 from orchestrator.projections.markers import Marker
 from orchestrator.rules import markers
 from orchestrator.rules.facts import Origin
-from orchestrator.rules.lanes import brief
-from orchestrator.rules.passes import RELEASE
 from orchestrator.twins import awaitable
 
-_MARKER, _MARKERS = by_type(Marker), by_type(list[Marker])
+_MARKERS = by_type(list[Marker])
 
 
 class Markers:
@@ -46,9 +44,7 @@ class Markers:
                 owning.take(transaction, origin, Owned(kind="marker", id=key, sequence=sequence))
             return marker
 
-        return author.answer(
-            ("claim", key, agent), partial(author.commit, job), _MARKER, _release_of(key, agent)
-        )
+        return author.claim(key, agent, job)
 
     def release(self, key: str, agent: str) -> Marker:
         """Leave the line. Without a claim, that changes nothing."""
@@ -56,9 +52,9 @@ class Markers:
             key, agent = arguments.key(key), check_name(agent, "The agent's name")
         rule, actor = partial(markers.release, agent=agent), self._author.sign(agent)
         return self._author.request(
-            _release_of(key, agent),
+            release_of(key, agent),
             lambda transaction, _: change(transaction, key, rule, actor),
-            _MARKER,
+            MARKER,
             is_new=False,
         )
 
@@ -66,7 +62,7 @@ class Markers:
         """The claims that stand on a key. If there are none, `winner` is None."""
         with self._author.checking():
             key = arguments.key(key)
-        return self._author.answer(("marker", key), lambda: self._settled([key])[0], _MARKER)
+        return self._author.answer(("marker", key), lambda: self._settled([key])[0], MARKER)
 
     def list(self, prefix: str = "", *, after: str | None = None, limit: int = 100) -> builtins.list[Marker]:
         """The claimed markers whose keys begin so, by key. `after` is the last key of the page before."""
@@ -101,7 +97,3 @@ class Markers:
             else queries.marker(key, stakes)
             for key, stakes in found.items()
         ]
-
-
-def _release_of(key: str, agent: str) -> str:
-    return RELEASE + brief(f"{key} {agent}")

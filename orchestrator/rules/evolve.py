@@ -85,7 +85,7 @@ def _deferred(state: RunState, event: events.TaskDeferred, at_us: int) -> Task:
     # The call is made anew, so it has its whole timeout again.
     task.paused_after_us = 0
     task.deferrals += 1
-    passes.forget(task, event.forgets)
+    passes.forget(task, event.forgets, defers=True)
     moves.delay(task, event.delay and at_us + micros(event.delay))
     return task
 

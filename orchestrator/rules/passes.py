@@ -12,8 +12,12 @@ from orchestrator.rules.state import Answer, Memo, RunState, Task
 
 C = TypeVar("C", bound=CallEvent)
 
-# How the names of stored errors, and of releases of markers, begin.
-ERROR, RELEASE = "error ", "release "
+# How the names of stored errors, and of claims on markers and their releases, begin.
+ERROR, CLAIM, RELEASE = "error ", "claim ", "release "
+# Before the name of an error whose call is made again, though the step must then go the same way.
+AGAIN = "again "
+# In the name of a handler's call.
+ON_ERROR = " on error"
 _ANSWERS_PER_EVENT = 1_000
 
 
@@ -75,22 +79,24 @@ def note_place(task: Task, event: CallEvent) -> None:
         task.furthest, task.forgiven, task.deferrals = event.place, task.attempts - 1, 0
 
 
-def forget(task: Task, names: Iterable[str]) -> None:
-    """A call that had failed is made again, and if it succeeds the step may go another way.
+def forget(task: Task, names: Iterable[str], *, defers: bool = False) -> None:
+    """A call that had failed is made again, as are the claim and the release of a marker that was given up.
 
-    So are the claim and the release of a marker that the step has given up.
+    The step may then go another way. An answer without a value keeps such a call's place in the record.
     """
     answers, memos = task.answers or {}, task.memos or {}
-    for name in names:
-        if name in answers and name.startswith(ERROR):
-            loosen(task, answers.pop(name).memos)
-        elif name in answers:
-            # It keeps its place in the record.
-            answers[name] = answers[name]._replace(value=None)
-        elif name in memos and name.startswith(RELEASE):
-            del memos[name]
-        elif name in memos:
-            memos[name] = memos[name]._replace(required=False, forgotten=True)
+    for given in names:
+        if (name := given.removeprefix(AGAIN)) in answers:
+            answer = answers.pop(name)
+            if name.startswith((ERROR, CLAIM)):
+                answers[name] = answer._replace(value=None)
+                loosen(task, answer.memos if name == given else len(memos))
+        elif given in memos and given.startswith(RELEASE):
+            del memos[given]
+        elif memo := memos.get(given):
+            # A start or a signal with other arguments would be a second one, unless it only reported.
+            forgotten = memo.forgotten or defers or memo.effect == "write" or ON_ERROR in given
+            memos[given] = memo._replace(required=False, forgotten=forgotten)
 
 
 def loosen(task: Task, kept: int) -> None:

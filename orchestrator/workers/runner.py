@@ -230,9 +230,7 @@ class Attempt:
         asked = [cause for cause in causes if isinstance(cause, RetryAfter)]
         if report is None and len(asked) == len(causes):
             widest = max((each.scope for each in asked), key=get_args(Scope).index)
-            report = Defer(
-                task, fence, max(each.duration for each in asked), widest, record.forgets(error, defers=True)
-            )
+            report = Defer(task, fence, max(each.duration for each in asked), widest, record.forgets(error))
         if report is not None and not context._refused:
             self._deliver(report)
             return

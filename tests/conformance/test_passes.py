@@ -757,3 +757,142 @@ def test_a_put_that_format_1_made_before_a_wait_is_not_made_again(app):
 
     assert resumed(app, drained(app, one_step(step))).status == "completed"
     assert [fact.value for fact in app.facts.history("stock")] == [9, 100]
+
+
+@pytest.mark.parametrize("failing", [["a"], ["a", "b"], ["after", "plain"]])
+def test_a_finally_block_writes_and_starts_once(app, failing):
+    left = list(failing)
+
+    def blip(where):
+        if left and left[0] == where:
+            raise ConnectionError(left.pop(0))
+
+    def step(ctx):
+        ctx.facts.update("busy", lambda busy: (busy or 0) + 1)
+        running = ctx.facts.put("state", "running", expected_version=0)
+        try:
+            blip("plain")
+            for name in "ab":
+                ctx.checkpoint(name, lambda name=name: blip(name))
+        except ConnectionError:
+            ctx.facts.put("state", "failed", expected_version=ctx.facts.get("state").version)
+            raise
+        finally:
+            ctx.facts.update("busy", lambda busy: busy - 1)
+            app.enqueue("report")
+        blip("after")
+        ctx.facts.put("state", "done", expected_version=running.version)
+
+    assert drained(app, one_step(step, retry=AT_ONCE)).status().status == "completed"
+    assert ([fact.value for fact in app.facts.list()], len(app.runs(saga="report"))) == ([0, "done"], 1)
+
+
+def test_an_update_whose_code_was_mended_is_not_made_again(app):
+    updates, blip = [lambda n: (n or 0) + 10, lambda total: 10 + int(total or 0)], failing_once()
+
+    def step(ctx):
+        ctx.facts.update("balance", updates.pop(0))
+        blip()
+
+    drained(app, one_step(step, retry=AT_ONCE))
+
+    assert app.facts.get("balance").value == 10
+
+
+def test_a_start_with_a_random_input_escalates_in_a_retry(app):
+    def step(ctx):
+        app.enqueue("mail", str(uuid4()))
+        raise ConnectionError
+
+    run = drained(app, one_step(step, retry=AT_ONCE))
+
+    assert (run.status().status, len(app.runs(saga="mail"))) == ("escalated", 1)
+
+
+def test_a_wrapper_that_counts_errors_does_not_keep_the_reads_before_them(app):
+    def step(ctx):
+        try:
+            if not ctx.facts.get("ready").value:
+                app.facts.update("ready", lambda _: True)
+                raise ConnectionError
+        except Exception:
+            ctx.facts.update("errors", lambda errors: (errors or 0) + 1)
+            raise
+
+    assert drained(app, one_step(step, retry=AT_ONCE)).status().status == "completed"
+
+
+def test_a_step_that_collects_failures_and_then_raises_tries_those_calls_again(app):
+    sent, blip = [], failing_once()
+
+    def step(ctx):
+        failed = []
+        for name in "abc":
+            try:
+                ctx.checkpoint(name, lambda name=name: (name == "b" and blip()) or sent.append(name))
+            except ConnectionError:
+                failed.append(name)
+        if failed:
+            raise RuntimeError(failed)
+
+    assert (drained(app, one_step(step, retry=AT_ONCE)).status().status, sent) == ("completed", [*"acb"])
+
+
+def test_a_step_that_waited_for_a_marker_and_failed_claims_it_again(app):
+    app.markers.claim("lock", "ben")
+    blip = failing_once()
+
+    def step(ctx):
+        for turn in count():
+            if ctx.markers.claim("lock", "me").winner == "me":
+                break
+            ctx.checkpoint(f"nudge {turn}", lambda: app.markers.release("lock", "ben").winner)
+            ctx.sleep(f"turn {turn}", 0)
+        try:
+            ctx.checkpoint("work", blip)
+        finally:
+            ctx.markers.release("lock", "me")
+
+    assert drained(app, one_step(step, retry=AT_ONCE)).status().status == "completed"
+    assert app.markers.get("lock").winner is None
+
+
+def test_tasks_that_share_a_dict_or_are_given_lists_update_once_each(app):
+    blips = {"late": failing_once(), "end": failing_once()}
+
+    async def step(ctx):
+        prices, is_first_done = {}, asyncio.Event()
+
+        async def price(sku, cents):
+            prices[sku] = cents
+            prices[str(uuid4())] = 0
+            await ctx.facts.aupdate("priced", lambda total: (total or 0) + prices[sku])
+
+        async def load(rows):
+            if rows == [1, 2] and not (await app.facts.aget("loaded")).value:
+                await is_first_done.wait()
+            if rows == [1, 2]:
+                blips["late"]()
+            else:
+                await asyncio.sleep(0.1)
+            await ctx.facts.aupdate("loaded", lambda total: (total or 0) + sum(rows))
+            is_first_done.set()
+
+        await asyncio.gather(price("a", 1), price("b", 100), load([1, 2]), load([100, 200]))
+        blips["end"]()
+
+    assert drained(app, one_step(step, retry=Retry(5, initial_delay=0))).status().status == "completed"
+    assert [fact.value for fact in app.facts.list()] == [303, 101]
+
+
+def test_an_update_in_a_handler_that_goes_on_to_wait_is_made_once(app):
+    def step(ctx):
+        try:
+            ctx.wait_for("reply", timeout=0)
+        except TimeoutError:
+            note = str(uuid4())
+            ctx.facts.update("notes", lambda notes: [*(notes or ()), note])
+            ctx.wait_for("go")
+
+    assert resumed(app, drained(app, one_step(step))).status == "completed"
+    assert len(app.facts.get("notes").value) == 1

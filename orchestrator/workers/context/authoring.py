@@ -5,24 +5,26 @@ from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from orchestrator.coordination.author import Author, Job, Stored, Written
+from orchestrator.coordination.author import MARKER, Author, Job, Stored, Written, release_of
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import Conflict, OrchestratorError
 from orchestrator.events.types import Effect
 from orchestrator.projections.facts import at_versions
+from orchestrator.projections.markers import Marker
 from orchestrator.rules.basics import require_claim, require_leave
 from orchestrator.rules.commands import Checkpoint
 from orchestrator.rules.decisions.commands import Read
 from orchestrator.rules.facts import Origin
 from orchestrator.rules.keys import digest
+from orchestrator.rules.passes import CLAIM
 from orchestrator.rules.state import Memo
 from orchestrator.running import Asked
 from orchestrator.saga.fact import Fact
-from orchestrator.workers.context import format_1
+from orchestrator.workers.context import flows, format_1
 from orchestrator.workers.context.calling import Calling
-from orchestrator.workers.context.functions import likeness_of, site_of
+from orchestrator.workers.context.functions import code_of, likeness_of
 from orchestrator.workers.context.outcomes import checking, misuse
-from orchestrator.workers.context.record import Call, is_substitute
+from orchestrator.workers.context.record import FINALLY, Call
 from orchestrator.workers.context.values import decode
 
 T = TypeVar("T")
@@ -36,6 +38,8 @@ class StepAuthor(Author):
         super().__init__(lambda: host.engine, context.worker, host.fact_types, host.max_value_bytes)
         self.reading = Read(context.run_id, context.step)
         self._context, self._record = context, context._record
+        self._has_won: dict[str, bool] = {}
+        self._has_forgotten = any(memo.forgotten for memo in self._record.memos.copy().values())
         self._old_puts = format_1.puts_in(self._record.memos.copy())
 
     def checking(self) -> AbstractContextManager[None]:
@@ -48,22 +52,24 @@ class StepAuthor(Author):
         fact: Fact = decode(lambda fact, _: self.types.decode(fact), stored, f"Fact {stored.key!r}")
         return fact
 
-    def answer(
-        self, question: tuple[Any, ...], get: Callable[[], T], stored: Stored[T], until: str | None = None
-    ) -> T:
-        stem = f"{question[0]} {digest(*question)[:12]}"
-        if until is None:
-            return self._context._answer(stem, get, *stored)
+    def answer(self, question: tuple[Any, ...], get: Callable[[], T], stored: Stored[T]) -> T:
+        return self._context._answer(f"{question[0]} {digest(*question)[:12]}", get, *stored)
+
+    def claim(self, key: str, agent: str, job: Job[Marker]) -> Marker:
         record = self._record
-        key = record.next_name(self._context._stem(stem))
+        name = record.next_name(f"{CLAIM}{digest(key, agent)[:12]}{record.path()}")
         # Any but the first only renews it, and a step may do that as often as it takes.
-        if key not in record.answers and key.endswith(" 1"):
-            record.check_effect(f"the {question[0]} of {question[1]!r}")
-        record.claims.setdefault(until, []).append(key)
-        if key in record.answers and record.answers[key].value is not None:
-            return stored.load(record.answers[key].value)
-        record.note(key, stored.store(value := get()))
-        return value
+        if name not in record.answers and name.endswith(" 1"):
+            record.check_effect(f"the claim of {key!r}")
+        if name in record.answers and record.answers[name].value is not None:
+            marker = MARKER.load(record.answers[name].value)
+        else:
+            record.note(name, MARKER.store(marker := self.commit(job)))
+        # A claim that was lost before this one stays lost, with what the step did about that.
+        release = release_of(key, agent)
+        earlier = record.claims.get(release, []) if self._has_won.get(release) else []
+        record.claims[release], self._has_won[release] = [*earlier, name], marker.winner == agent
+        return marker
 
     def commit(self, job: Job[T], *, has_effect: bool = True) -> T:
         self._admit(has_effect)
@@ -107,11 +113,17 @@ class StepAuthor(Author):
             raise
 
     def update(self, stem: str, name: str | None, fn: object, attempt: Callable[[], Written]) -> Written:
-        if not (self._record.is_main() or format_1.is_write(self._record.memos.get(f"{stem} 1"))):
-            stem = f"{stem} {likeness_of(fn)[:12]}"
-        site = site_of(fn)
-        with self._record.numbering(stem, name, site) as numbered:
-            written = self._once(numbered, attempt, site=site)
+        record = self._record
+        # Format 1 numbered all the updates of a key alike.
+        is_old = format_1.is_write(record.memos.get(f"{stem} 1"))
+        path, asked = "" if is_old else record.path(), code_of(fn)
+        likeness = partial(likeness_of, fn, flows.caller().flow)
+        if not (is_old or record.is_main()):
+            stem = f"{stem} {likeness()[:12]}"
+        if path not in ("", FINALLY):
+            asked = likeness()
+        with record.numbering(stem, name, asked, path, may_differ=bool(path)) as numbered:
+            written = self._once(numbered, attempt, asked=asked)
         if name is not None:
             self._record.named()
         return written
@@ -121,12 +133,12 @@ class StepAuthor(Author):
         name: str,
         attempt: Callable[[], Written],
         values: Any = None,
-        site: str = "",
+        asked: str = "",
         *,
         is_compared: bool = True,
     ) -> Written:
         with self._context._calling(name, "checkpoint") as call:
-            call.asked = site
+            call.asked = asked
             if values is not None:
                 self._record.compare(
                     call, Asked(values, partial(self._values_in, call.memo)), strictly=is_compared
@@ -144,8 +156,8 @@ class StepAuthor(Author):
 
     def write(self, job: Job[Written]) -> Written:
         self._admit(has_effect=True)
-        # Its reads are those of the pass that failed, so they are from before the write that it replaces.
-        replaces = is_substitute(call := self._record.scope)
+        # It may rest on a read from before the write with which a failed attempt reported that.
+        call, replaces = self._record.scope, self._has_forgotten
         return self._commit_call(
             call,
             lambda transaction, origin: job(transaction, origin._replace(replaces_own=replaces)),

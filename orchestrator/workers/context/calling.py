@@ -76,18 +76,11 @@ class Calling(Values):
         load: Callable[[Any], T] = lambda stored: stored,
     ) -> T:
         record = self._record
-        key = record.next_name(self._stem(stem))
+        key = record.next_name(stem + record.path())
         if key in record.answers:
             return load(record.answers[key].value)
         record.note(key, store(value := get()))
         return value
-
-    def _stem(self, stem: str) -> str:
-        """What a handler does is counted apart, since a retry that succeeds leaves it out."""
-        record = self._record
-        if not record.is_handling_error():
-            return stem
-        return f"{stem} on error {digest(record.last_begun if record.is_main() else '')[:6]}"
 
     @contextmanager
     def _numbering(self, stem: str, arguments: Any) -> Iterator[tuple[str, bool]]:
@@ -97,10 +90,9 @@ class Calling(Values):
         have less of an error in a later pass, and so word the same call otherwise.
         """
         record, asked = self._record, digest(notes.only_set(arguments))
-        numbered = self._stem(stem if record.is_main() else f"{stem} {asked[:12]}")
-        is_compared = not record.is_handling_error()
-        with record.numbering(numbered, asked=asked) as name:
-            yield name, is_compared
+        stem, path = stem if record.is_main() else f"{stem} {asked[:12]}", record.path()
+        with record.numbering(stem, asked=asked, path=path) as name:
+            yield name, not path
 
     @contextmanager
     def _calling(self, name: str, kind: str) -> Iterator[Call]:

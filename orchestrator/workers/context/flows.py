@@ -1,6 +1,7 @@
 """Where a call on `ctx` comes from: which task or thread, and whether that is handling an error."""
 
 import asyncio
+import dis
 import gc
 import sys
 import threading
@@ -40,6 +41,16 @@ def caller_here() -> Caller:
     if _proxy.get() is not None:
         _proxy.set(None)
     return caller()
+
+
+def is_in_finally(error: BaseException) -> bool:
+    """Of the code that handles it. Python compiles a `finally` block once for each way into it."""
+    if error.__traceback__ is None:
+        return False
+    frame = error.__traceback__.tb_frame
+    steps = list(dis.get_instructions(frame.f_code))
+    now = [each for each in steps if each.offset <= frame.f_lasti][-1]
+    return sum((each.opname, each.positions) == (now.opname, now.positions) for each in steps) > 1
 
 
 async def see_through(

@@ -3,6 +3,7 @@
 import asyncio
 import dis
 import inspect
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import is_dataclass
 from decimal import Decimal
@@ -16,53 +17,60 @@ from pydantic import BaseModel
 
 from orchestrator.rules.keys import digest
 
+_STEADY = str, int, Decimal, UUID, Enum
 _STORES = "STORE_SUBSCR", "STORE_ATTR", "STORE_DEREF"
 
 
-def site_of(fn: object) -> str:
-    """Where it is written."""
+def code_of(fn: object) -> str:
+    """What it says, wherever in its file that is."""
     code = getattr(getattr(fn, "func", fn), "__code__", None)
-    return digest(code.co_qualname, code.co_firstlineno) if code else ""
+    literals = [repr(each) for each in code.co_consts if isinstance(each, str | int | float)] if code else []
+    return digest(code.co_qualname, code.co_names, literals) if code else digest(type(fn).__qualname__)
 
 
-def likeness_of(fn: object) -> str:
-    """Its name and the values that it holds, apart from those that may differ in each pass, as times do."""
-    return digest(_steady(fn, depth=4))
+def likeness_of(fn: object, flow: object) -> str:
+    """Its code and the values that it holds, apart from those that may differ in each pass.
+
+    A captured float may be a time, and a captured container may be shared and filled meanwhile. But a
+    container that is all that its task was given is that task's own.
+    """
+    given = _arguments(flow)
+    own = [] if any(isinstance(each, _STEADY) for each in given) else given
+    held = [each for each in _captured(fn) if isinstance(each, _STEADY) or any(each is one for one in own)]
+    bound = (fn.args, fn.keywords) if isinstance(fn, partial) else getattr(fn, "__defaults__", None)
+    return digest(code_of(fn), _plain([held, bound], depth=5))
 
 
 def label_of(flow: object) -> str:
-    """Of a task: its function and arguments. A framework's may be new in each pass."""
+    """Of a task, by its arguments. A framework's may be new in each pass."""
+    return digest(_plain(_arguments(flow), depth=5))[:12] if isinstance(flow, asyncio.Task) else ""
+
+
+def _arguments(flow: object) -> list[Any]:
     frame = getattr(flow.get_coro(), "cr_frame", None) if isinstance(flow, asyncio.Task) else None
     if frame is None:
-        return ""
+        return []
     names, rest, keywords, values = inspect.getargvalues(frame)
-    given = tuple(values.get(name) for name in (*names, rest, keywords) if name)
-    return digest(frame.f_code.co_qualname, _steady(given, depth=6))[:12]
+    return [values.get(name) for name in (*names, rest, keywords) if name]
 
 
-def _steady(value: Any, depth: int) -> Any:
-    if isinstance(value, str | int | Decimal | UUID | Enum):
-        return str(value)
-    parts: Any = ()
-    if isinstance(value, partial):
-        parts = value.func, *value.args, *value.keywords.values()
-    elif isinstance(value, FunctionType):
-        code, held = value.__code__, list(value.__defaults__ or ())
-        # What a function changes, as one that counts its calls does, says nothing of which it is.
-        is_pure = not any(each.opname in _STORES for each in dis.get_instructions(code))
-        for cell in value.__closure__ or () if is_pure else ():
+def _captured(fn: object) -> Iterator[Any]:
+    """What a function changes, as one that counts its calls does, says nothing of which it is."""
+    if isinstance(fn, FunctionType) and not any(each.opname in _STORES for each in dis.get_instructions(fn)):
+        for cell in fn.__closure__ or ():
             # A variable may have no value yet.
             with suppress(ValueError):
-                held.append(cell.cell_contents)
-        parts = code.co_qualname, *code.co_names, *map(repr, _literals(code.co_consts)), *held
-    elif isinstance(value, BaseModel):
+                yield cell.cell_contents
+
+
+def _plain(value: Any, depth: int) -> Any:
+    if isinstance(value, (*_STEADY, float)):
+        return str(value)
+    parts: Any = ()
+    if isinstance(value, BaseModel):
         parts = [getattr(value, name) for name in sorted(value.model_fields_set)]
     elif is_dataclass(value):
         parts = [getattr(value, name, None) for name in value.__dataclass_fields__]
-    elif isinstance(value, dict | tuple):
-        parts = value.values() if isinstance(value, dict) else value
-    return [_steady(part, depth - 1) for part in parts] if depth else []
-
-
-def _literals(constants: tuple[object, ...]) -> list[object]:
-    return [each for each in constants if isinstance(each, str | int | float)]
+    elif isinstance(value, dict | list | tuple):
+        parts = list(value.values() if isinstance(value, dict) else value)
+    return [_plain(part, depth - 1) for part in parts] if depth else []

@@ -20,15 +20,16 @@ from orchestrator.events.types import Emission
 from orchestrator.rules.commands import Trace
 from orchestrator.rules.keys import digest
 from orchestrator.rules.lanes import brief
-from orchestrator.rules.passes import ERROR
+from orchestrator.rules.passes import AGAIN, ERROR, ON_ERROR
 from orchestrator.rules.state import Memo, Task
 from orchestrator.running import Asked
 from orchestrator.saga import notes
 from orchestrator.workers.context import caught, flows, format_1
 from orchestrator.workers.context.functions import label_of
+from orchestrator.workers.context.names import Names
 from orchestrator.workers.context.outcomes import StoredDataMismatch, causes_of, misuse, wait_behind
 
-_INSTEAD = "instead"
+FINALLY = f"{ON_ERROR} finally"
 _SHOWN_CHARS = 300
 _ADVICE = (
     "If the code has changed, deploy the old code and retry. If it depends on the time, on chance or on "
@@ -55,6 +56,7 @@ class Call:
     is_main: bool = True
     # It is nested or handles an error, so the record's order says nothing of it.
     is_free: bool = False
+    handling: BaseException | None = None
     in_transaction: bool = False
     asked: str = ""
     # The answers that were not stored when it began, and those that were got inside it.
@@ -97,18 +99,23 @@ class Record:
         self._step = task.node.name
         self._outermost: Call | None = None
         self.used: dict[str, object] = {}
-        self._taken: set[str] = set()
-        self._counts: dict[str, int] = {}
+        self._names: Names | None = None
+        self._labels: dict[object, str] = {}
+        self._failures: dict[str, int] = {}
         self._errors: dict[str, BaseException] = {}
-        # What a failure of this pass would make the next forget: the calls and stored errors since the
-        # latest call that the step has named itself, and the calls of its handlers.
+        # What a failure of this pass would make the next forget. The calls since the latest that the step
+        # has named itself, and those of its handlers:
         self._latest: list[str] = []
         self._handled: list[str] = []
-        # The answers to its claims on markers, by the stem of the release that ends each.
+        # The errors since the latest wait for which no handler has made a call:
+        self._open_errors: list[str] = []
+        # The reads that only the handler of this error has stored:
+        self._handled_reads: dict[str, BaseException] = {}
+        # The answers to its claims on markers, by the stem of the release that ends each:
         self.claims: dict[str, list[str]] = {}
         self._has_sides = False
         # The latest call that the step's own flow has begun outside a handler.
-        self.last_begun = ""
+        self._last_begun = ""
         self._lock = threading.Lock()
 
     @property
@@ -120,61 +127,90 @@ class Record:
             self._outermost = self._outermost or Call(self)
             return self._outermost
 
-    def is_handling_error(self) -> bool:
-        handling = flows.caller().handling
-        return handling is not None and handling is not self.main.handling
+    @property
+    def names(self) -> Names:
+        with self._lock:
+            self._names = self._names or Names()
+            return self._names
+
+    def handling(self) -> BaseException | None:
+        """The error that the calling code handles, in an `except` or a `finally` block."""
+        error = flows.caller().handling
+        return None if error is self.main.handling else error
 
     def is_main(self) -> bool:
         return flows.caller().flow is self.main.flow
 
+    def path(self) -> str:
+        """What a handler does is counted apart, since a retry that succeeds leaves it out."""
+        if (error := self.handling()) is None:
+            return ""
+        if flows.is_in_finally(error):
+            return FINALLY
+        return f"{ON_ERROR} {digest(self._last_begun if self.is_main() else '')[:6]}"
+
     def next_name(self, stem: str) -> str:
-        """The stem, and how often this pass has used it. A later pass leaves out what is within a call."""
-        if outer := self.scope.name:
-            stem = f"{stem} in {brief(outer)}"
-        elif running.current.get() is None and not format_1.is_write(self.memos.get(f"{stem} 1")):
-            # Without the step's variables, there is no telling whether it is within a call.
-            stem = f"{stem} in a thread"
+        """The stem, and how often this pass has used it."""
+        stem, flow = self._scoped(stem), flows.caller().flow
+        if flow is self.main.flow or not (label := self._labels.get(flow) or label_of(flow)):
+            return self.names.take(stem)
         # Like calls that run side by side may come in another order, so each task looks for its own.
-        label = "" if self.is_main() else label_of(flows.caller().flow)
-        turn = label and f"turn {self._count(label + stem)} of {label} at {stem}"
-        own = None
+        self._labels[flow], turn, own = label, self.names.take(f"turn of {label} at {stem}"), None
         while turn in self.answers:
             own, turn = self.answers[turn].value, f"{turn}'"
-        with self._lock:
-            free = self._counts.get(stem, 0) + 1
-            while f"{stem} {free}" in self._taken:
-                free += 1
-            number = free if own is None or f"{stem} {own}" in self._taken else own
-            self._counts[stem] = free - 1
-            self._taken.add(name := f"{stem} {number}")
-        if turn and number != own:
+        name = self.names.take(stem, own)
+        if (number := int(name.rpartition(" ")[2])) != own:
             self.note(turn, number)
         return name
 
     @contextmanager
-    def numbering(self, stem: str, given: str | None = None, asked: str = "") -> Iterator[str]:
+    def numbering(
+        self, stem: str, given: str | None = None, asked: str = "", path: str = "", *, may_differ: bool = True
+    ) -> Iterator[str]:
         """For a call without a name. One that fails with nothing stored gives its number back.
 
-        A call that has not `asked` the same as one which belonged to a failure is another call.
+        If it `may_differ`, one that has not `asked` the same as a forgotten call is another call.
         """
         if given is not None:
             yield given
             return
-        names = [self.next_name(stem)]
+        names = [self.next_name(stem + path)]
         memo, has_failed = self.memos.get(names[0]), self._error_key(names[0]) in self.answers
-        if memo and memo.forgotten and asked and memo.asked not in ("", asked) and not has_failed:
-            names.append(self.next_name(f"{stem} {_INSTEAD} {asked[:12]}"))
-        is_handling = self.is_handling_error()
+        if memo is None and asked and (twin := self._twin(stem, asked, path)):
+            names.append(twin)
+        elif (
+            may_differ
+            and memo
+            and memo.forgotten
+            and asked
+            and memo.asked not in ("", asked)
+            and not has_failed
+        ):
+            names.append(self.next_name(f"{stem}{path} instead {asked[:12]}"))
+        is_handling = self.handling() is not None
         try:
             yield names[-1]
         except Exception:
-            with self._lock:
-                for name in () if names[-1] in self.used else names:
-                    self._taken.remove(name)
-                    self._counts.pop(name.rpartition(" ")[0], None)
+            for name in () if names[-1] in self.used else names:
+                self.names.give_back(name)
             raise
-        own = [names[-1], *self.claims.pop(stem, ())]
-        (self._handled if is_handling else self._latest).extend(own)
+        (self._handled if is_handling else self._latest).extend([names[-1], *self.claims.pop(stem, ())])
+
+    def _scoped(self, stem: str) -> str:
+        """A later pass leaves out what is within a call, so that is counted apart."""
+        if outer := self.scope.name:
+            return f"{stem} in {brief(outer)}"
+        # Without the step's variables, there is no telling whether it is within a call.
+        is_apart = running.current.get() is None and not format_1.is_write(self.memos.get(f"{stem} 1"))
+        return f"{stem} in a thread" if is_apart else stem
+
+    def _twin(self, stem: str, asked: str, path: str) -> str | None:
+        """The same call of a `finally` block, as an earlier pass made it with an error or without."""
+        if path not in ("", FINALLY):
+            return None
+        other = self._scoped(stem if path else stem + FINALLY)
+        memo = self.memos.get(self.names.peek(other))
+        return self.names.take(other) if memo is not None and memo.asked == asked else None
 
     @contextmanager
     def calling(self, name: str, kind: str) -> Iterator[Call]:
@@ -182,29 +218,34 @@ class Record:
         if self.used.setdefault(name, mine := object()) is not mine:
             how = "give each wait its own name=" if kind == "signal" else "number it"
             raise misuse(f"Step {self._step!r} uses the name {name!r} twice in one pass. In a loop, {how}.")
-        outer, began = self.scope, steady()
+        outer, began, handling = self.scope, steady(), self.handling()
         call = Call(self, outer, name, kind, self.memos.get(name), self.is_main())
         if call.memo is not None and call.memo.kind != kind:
             self.stop(f"{name!r} is stored as a {call.memo.kind}, but the code now has it as a {kind}.")
-        call.is_free = outer.outer is not None or self.is_handling_error()
+        call.is_free = outer.outer is not None or handling is not None
         self._has_sides |= not call.is_main
         if call.is_main and not call.is_free:
-            self.last_begun = name
+            self._last_begun = name
         self.unmet.pop(name, None)
         with self._lock:
+            call.handling = handling
+            self._open_errors = [key for key in self._open_errors if self._errors[key] is not handling]
             call.answers = {key: value for each in outer.outwards() for key, value in each.pending.items()}
         key = self._error_key(name)
-        self._count(ERROR + name)
+        is_replayed = key in self.answers and self.answers[key].value is not None
+        call.is_free |= key in self.answers
         token = _innermost.set(call)
         try:
-            if key in self.answers:
+            if is_replayed:
                 raise self._restored(key, name)
             yield call
         except (Exception, asyncio.CancelledError) as error:
-            self._errors[key] = error
-            if key in self.answers:
+            self._errors[key], self._failures[name] = error, self._failures.get(name, 0) + 1
+            self._open_errors += (
+                [] if isinstance(error, Conflict | asyncio.CancelledError | CutShort) else [key]
+            )
+            if is_replayed:
                 stored = self.answers[key].value
-                self._latest += [] if isinstance(error, Conflict) else [key]
             else:
                 stored = caught.store(error) if isinstance(error, Exception) else {"after": steady() - began}
                 self.note(key, stored := stored | {"kept_name": call.memo is not None}, outer)
@@ -214,6 +255,8 @@ class Record:
         finally:
             _innermost.reset(token)
         outer.done += 1
+        if call.is_wait:
+            self._open_errors = []
 
     def named(self) -> None:
         """The step has made a call under a name of its own, or a wait."""
@@ -227,11 +270,10 @@ class Record:
     def stored(self, call: Call, memo: Memo) -> None:
         call.memo = self.memos[call.name] = memo
         with self._lock:
-            self._latest += [
-                key
-                for key in call.answers
-                if key in self._errors and not isinstance(self._errors[key], Conflict)
-            ]
+            if call.handling is None:
+                self._handled_reads.clear()
+            else:
+                self._handled_reads |= {key: call.handling for key in call.answers if key not in self._errors}
             for scope in call.outwards():
                 for key in call.answers.keys() & scope.pending.keys():
                     del scope.pending[key]
@@ -259,7 +301,7 @@ class Record:
 
     def check_effect(self, what: str) -> None:
         """Before an answer that has an effect. An earlier pass would have stored it with its next call."""
-        is_free = self.scope.outer is not None or self.is_handling_error()
+        is_free = self.scope.outer is not None or self.handling() is not None
         if not is_free and self.is_main():
             for name, memo in list(self.unmet.items()):
                 if memo.outcome or not self._has_sides:
@@ -274,11 +316,10 @@ class Record:
         for name in names:
             self.unmet.pop(name, None)
 
-    def forgets(self, error: BaseException, *, defers: bool = False) -> list[str]:
+    def forgets(self, error: BaseException) -> list[str]:
         """What belongs to the failure of this pass, so that the next may go another way.
 
-        An error that the step has dealt with stays, or a retry could do both the call and its fallback.
-        Only a deferral, which may repeat for ever, tries the latest ones again.
+        An error that a handler has dealt with stays, or a retry could do both the call and its fallback.
         """
         causes = causes_of(error)
         cancels = any(isinstance(cause, BaseExceptionGroup | asyncio.CancelledError) for cause in causes)
@@ -288,11 +329,15 @@ class Record:
             if any(each is cause for cause in causes)
             or (cancels and isinstance(each, asyncio.CancelledError))
         ]
+        reads = [
+            key for key, handled in self._handled_reads.items() if any(handled is each for each in causes)
+        ]
+        unstored = {key for scope in self.scope.outwards() for key in scope.pending}
         if behind or any(map(wait_behind, causes)):
-            unstored = {key for scope in self.scope.outwards() for key in scope.pending}
-            return [*(key for key in behind if key not in unstored), *self._handled]
-        # The step has raised it itself, and its last writes may be how it reports that.
-        return [*(name for name in self._latest if defers or name not in self._errors), *self._handled]
+            return [*(key for key in behind if key not in unstored), *reads, *self._handled]
+        # The step has raised it itself. Its last writes may be how it reports that, and failed calls why.
+        again = [AGAIN + key for key in self._open_errors if key not in unstored]
+        return [*again, *reads, *self._latest, *self._handled]
 
     def explains(self, error: BaseException) -> BaseException:
         """A handler that needs more of an error than was stored is for a person, whose retry calls anew."""
@@ -334,16 +379,7 @@ class Record:
 
     def _error_key(self, name: str) -> str:
         """Of the next call of that name."""
-        return f"{ERROR}{self._counts.get(ERROR + name, 0) + 1} of {name}"
-
-    def _count(self, stem: str) -> int:
-        with self._lock:
-            number = self._counts[stem] = self._counts.get(stem, 0) + 1
-        return number
-
-
-def is_substitute(call: Call) -> bool:
-    return f" {_INSTEAD} " in call.name
+        return f"{ERROR}{self._failures.get(name, 0) + 1} of {name}"
 
 
 def _shown(value: Any) -> str:

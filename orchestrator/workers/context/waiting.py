@@ -142,7 +142,7 @@ class Waiting(Throttling):
         if first is None or record.fault is not None or flows.caller().flow is self._waiter:
             return
         # One that is over is no second wait, and a `finally` block may come here as the first ends the pass.
-        if name not in record.memos and not record.is_handling_error():
+        if name not in record.memos and record.handling() is None:
             record.fault = misuse(
                 f"Step {self.step!r} waits for {first.name!r} and {name!r} at once, but a step has one wait "
                 "at a time. Wait for them in turn, send one signal with the answer as its payload, or spawn "
