@@ -896,3 +896,18 @@ def test_an_update_in_a_handler_that_goes_on_to_wait_is_made_once(app):
 
     assert resumed(app, drained(app, one_step(step))).status == "completed"
     assert len(app.facts.get("notes").value) == 1
+
+
+def test_a_pass_that_fails_on_its_way_back_to_a_wait_forgets_nothing(app):
+    calls, passes = [], count()
+
+    def step(ctx):
+        with suppress(ZeroDivisionError):
+            ctx.checkpoint("call", lambda: calls.append(1) or 1 / 0)
+        ctx.markers.claim("job", "me"), ctx.markers.release("job", "me")
+        if next(passes) == 1:
+            raise ConnectionError
+        ctx.wait_for("go")
+
+    assert resumed(app, drained(app, one_step(step, retry=AT_ONCE))).status == "completed"
+    assert (calls, len(app.events(type="MarkerClaimed"))) == ([1], 1)

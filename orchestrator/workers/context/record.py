@@ -333,7 +333,8 @@ class Record:
             key for key, handled in self._handled_reads.items() if any(handled is each for each in causes)
         ]
         unstored = {key for scope in self.scope.outwards() for key in scope.pending}
-        if behind or any(map(wait_behind, causes)):
+        # A pass that fails on its way back has not reached the end of the record.
+        if behind or self.unmet or any(map(wait_behind, causes)):
             return [*(key for key in behind if key not in unstored), *reads, *self._handled]
         # The step has raised it itself. Its last writes may be how it reports that, and failed calls why.
         again = [AGAIN + key for key in self._open_errors if key not in unstored]
