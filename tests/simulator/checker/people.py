@@ -90,8 +90,8 @@ def _check_end(run, end, expect):
             each.status == "abandoned" and each.pos < end.pos and _was_to_be_undone(task, child, end)
             for task in tasks
             for child in task.owned
-            # One that is past its pivot was never to be undone.
-            if not is_past_pivot(child, end.pos)
+            # One that is past its pivot was never to be undone, unless a compensation has dropped it.
+            if not is_past_pivot(child, end.pos) or (task.role == "undo" and _was_dropped(task, child, end))
             for each in child.of_kind["RunEnded"]
         )
     )
@@ -99,7 +99,11 @@ def _check_end(run, end, expect):
     expect(end.status == wanted, "a run's status says what became of it", end, wanted)
 
 
+def _was_dropped(task, child, end):
+    return any(child.id in each.children and each.pos < end.pos for each in task.all("ChildrenDropped"))
+
+
 def _was_to_be_undone(task, child, end):
-    if any(child.id in each.children and each.pos < end.pos for each in task.all("ChildrenDropped")):
+    if _was_dropped(task, child, end):
         return True
     return task.role == "do" and min(task.run.undo.pos, task.given_up.pos) < end.pos
