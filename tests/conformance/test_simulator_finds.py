@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from orchestrator import Conflict, LeaseLost, Permanent, Queue, Retry, Saga, StoreError
+from orchestrator import Conflict, LeaseLost, Permanent, Queue, QueueFull, Retry, Saga, StoreError
 from orchestrator.app import steering
 from orchestrator.engine.coordination import owning
 from orchestrator.store.database import Busy
@@ -345,3 +345,21 @@ def test_a_run_is_not_compacted_before_its_marker_claim_is_released(app, monkeyp
 
     assert app.markers.get("spot").winner is None
     assert app.compact(0, archive=tmp_path / "archive").runs == 1
+
+
+def test_a_start_that_was_refused_is_made_by_the_retry_that_tries_it_again(make_app):
+    app = make_app(queues=[Queue("mail", max_depth=1)])
+    app.enqueue("earlier", queue="mail")
+
+    def step(ctx):
+        is_sent = False
+        with suppress(QueueFull):
+            is_sent = bool(app.enqueue("receipt", queue="mail"))
+        ctx.checkpoint("after", int)
+        if not is_sent:
+            app.claim("mail", worker="agent").complete()
+            raise ConnectionError
+
+    run = drained(app, one_step(step, retry=Retry(initial_delay=0)))
+
+    assert (run.status().status, len(app.runs(saga="receipt"))) == ("completed", 1)

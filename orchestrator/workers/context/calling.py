@@ -126,8 +126,8 @@ class Calling(Values):
             with self._calling(name, "checkpoint") as call:
                 settled, is_repeat = asked(request), call.memo is not None
                 record.compare(call, settled, strictly=is_compared)
-                # A pass that went on to a later call had finished this one.
-                is_done = call.memo is not None and call.memo.required and bool(record.unmet)
+                # A pass that went on to a later call had finished this one, unless it had caught its error.
+                is_done = bool(call.memo and call.memo.required and record.unmet and not call.has_failed)
                 if call.memo is None:
                     self._check_order(call)
                     command = Checkpoint(

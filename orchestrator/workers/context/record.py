@@ -57,6 +57,8 @@ class Call:
     # It is nested or handles an error, so the record's order says nothing of it.
     is_free: bool = False
     handling: BaseException | None = None
+    # An earlier pass went on after this call had failed.
+    has_failed: bool = False
     in_transaction: bool = False
     asked: str = ""
     # The answers that were not stored when it began, and those that were got inside it.
@@ -233,7 +235,8 @@ class Record:
             call.answers = {key: value for each in outer.outwards() for key, value in each.pending.items()}
         key = self._error_key(name)
         is_replayed = key in self.answers and self.answers[key].value is not None
-        call.is_free |= key in self.answers
+        call.has_failed = key in self.answers
+        call.is_free |= call.has_failed
         token = _innermost.set(call)
         try:
             if is_replayed:
