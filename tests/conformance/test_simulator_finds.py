@@ -363,3 +363,19 @@ def test_a_start_that_was_refused_is_made_by_the_retry_that_tries_it_again(make_
     run = drained(app, one_step(step, retry=Retry(initial_delay=0)))
 
     assert (run.status().status, len(app.runs(saga="receipt"))) == ("completed", 1)
+
+
+def test_a_pass_that_differs_stops_before_a_failed_call_is_made_again(app):
+    calls, first = [], [True]
+
+    def step(ctx):
+        if first:
+            ctx.checkpoint("first", first.pop)
+        with suppress(ZeroDivisionError):
+            ctx.checkpoint("flaky", lambda: calls.append(1) or 1 / 0)
+        app.enqueue("note")
+        raise ConnectionError
+
+    run = drained(app, one_step(step, retry=Retry(initial_delay=0)))
+
+    assert (run.status().status, calls) == ("escalated", [1])

@@ -236,6 +236,8 @@ class Record:
         key = self._error_key(name)
         is_replayed = key in self.answers and self.answers[key].value is not None
         call.has_failed = key in self.answers
+        if call.has_failed and not is_replayed and call.is_main and not call.is_free:
+            self.check_place(key, f"the {kind} {name!r}")
         call.is_free |= call.has_failed
         token = _innermost.set(call)
         try:
@@ -309,6 +311,13 @@ class Record:
             for name, memo in list(self.unmet.items()):
                 if memo.outcome or not self._has_sides:
                     self._differs(f"the {memo.kind} {name!r} next", f"has {what}")
+
+    def check_place(self, key: str, what: str) -> None:
+        """Before a call that had failed is made again. What was stored before it must have come first."""
+        if self.unmet and not self._has_sides:
+            for name in list(self.memos)[: self.answers[key].memos]:
+                if name in self.unmet and name not in self.used:
+                    self._differs(f"the {self.unmet[name].kind} {name!r} next", f"has {what}")
 
     def check_end(self) -> None:
         for name, memo in self.unmet.items():
