@@ -86,7 +86,7 @@ class PostgresDatabase(Database):
 
     @contextmanager
     def lend(self, silence_s: float | None = None) -> Iterator[sqlalchemy.Connection]:
-        with self._server.lender().begin() as connection:
+        with self._server.dialer.lender().begin() as connection:
             connection.execute(opening.to_lend(self._facts().synchronous_commit, silence_s))
             self._joiner.vouch_for(connection, self._facts().schema)
             yield connection
@@ -137,7 +137,7 @@ class PostgresDatabase(Database):
 
     def close(self) -> None:
         self._listener.close()
-        self._server.close()
+        self._server.dialer.close()
         for link in (self._writer, self._reader):
             with link.lock:
                 link.close()
@@ -194,4 +194,4 @@ class PostgresDatabase(Database):
         if self._server.facts is None:
             self.read(lambda _: None)
         facts = self._facts()
-        return None if facts.pooled else (self._server.dial(), facts.schema)
+        return None if facts.pooled else (self._server.dialer.dial(), facts.schema)
