@@ -69,12 +69,20 @@ class StoreError(OrchestratorError):
     """The database failed, or holds something that this release cannot read."""
 
 
+class Unreachable(StoreError):
+    """A server that has answered before does not now. It may be restarting."""
+
+
 class Permanent(OrchestratorError):
     """Raised by a step or a compensation: another attempt would not help."""
 
 
 class WaitedInVain(TimeoutError):
     """A caller's own timeout, which the command line tells from one in a user's code."""
+
+
+class Unanswered(Unreachable, WaitedInVain):
+    """A caller's timeout has run out while the database did not answer."""
 
 
 def nearest(name: object, known: Iterable[str]) -> str:

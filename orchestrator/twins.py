@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from orchestrator import running
 from orchestrator.clock import steady
+from orchestrator.deadlines import Timeout
 from orchestrator.errors import WaitedInVain
 
 P = ParamSpec("P")
@@ -83,11 +84,10 @@ def _bounded(timeout_s: float | None) -> float | None:
 
 def polling(look: Callable[[], T | None], timeout_s: float | None, missed: Callable[[], str]) -> Waiting[T]:
     """Until `look` gives something: often at first, and less often as the wait goes on."""
-    began = steady()
-    while (found := look()) is None:
-        waited_s = steady() - began
-        if timeout_s is not None and waited_s >= timeout_s:
-            raise WaitedInVain(missed())
-        pause_s = min(max(waited_s / 10, _POLL_S[0]), _POLL_S[1])
-        yield Future(), pause_s if timeout_s is None else min(pause_s, timeout_s - waited_s)
+    began, limit = steady(), Timeout(timeout_s)
+    while (found := limit.read(look)) is None:
+        if (left_s := limit.left_s()) == 0:
+            raise WaitedInVain(limit.read(missed))
+        pause_s = min(max((steady() - began) / 10, _POLL_S[0]), _POLL_S[1])
+        yield Future(), pause_s if left_s is None else min(pause_s, left_s)
     return found

@@ -1,13 +1,14 @@
 """A handle on one run."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar, overload
 
 from orchestrator.app import starting, steering
 from orchestrator.app.past import Past
 from orchestrator.app.runtime import Runtime
-from orchestrator.clock import steady
-from orchestrator.durations import Duration, seconds
+from orchestrator.deadlines import Timeout
+from orchestrator.durations import Duration, timeout_or_none
 from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.projections import runs
 from orchestrator.projections.finding import no_such_run
@@ -15,7 +16,6 @@ from orchestrator.projections.status import RunStatus, step_with_result
 from orchestrator.rules.state import OPEN_STATUSES
 from orchestrator.saga import notes
 from orchestrator.saga.step import Step, name_of
-from orchestrator.store.database import Unreachable
 from orchestrator.store.sessions import AnySession
 from orchestrator.twins import Waiting, await_on, awaitable, block_on
 
@@ -111,32 +111,25 @@ class Run(Past):
     def _status_when(
         self, settled: Callable[[str, str], bool], timeout: Duration | None
     ) -> Waiting[RunStatus]:
-        deadline = None if timeout is None else steady() + seconds(timeout, "timeout")
-        watcher = self._runtime.watcher
+        limit, watcher = Timeout(timeout_or_none(timeout)), self._runtime.watcher
         while True:
             with watcher.watch(self._stream) as hint:
-                left_s = None if deadline is None else max(deadline - steady(), 0)
-                if left_s == 0 or not watcher.knows_is_moving(self._stream):
-                    status = self._look(settled, out_of_time=left_s == 0)
+                is_late = limit.left_s() == 0
+                if is_late or not watcher.knows_is_moving(self._stream):
+                    status = limit.read(partial(self._look, settled, out_of_time=is_late))
                     if status is not None:
                         return status
                 watcher.poll_others()
-                yield hint, left_s
+                yield hint, limit.left_s()
                 if hint.done() and (final := hint.result()) is not None:
                     return final
 
     def _look(self, settled: Callable[[str, str], bool], *, out_of_time: bool) -> RunStatus | None:
         """The status, if the run has settled. The cheap read comes first, since mostly it has not."""
-        try:
-            current, outcome = self._standing()
-            if not (settled(current, outcome) or out_of_time):
-                return None
-            status = self.status()
-        except Unreachable:
-            # The run outlasts a restart of the server, and so does the wait for it.
-            if out_of_time:
-                raise
+        current, outcome = self._standing()
+        if not (settled(current, outcome) or out_of_time):
             return None
+        status = self.status()
         # Checked again, since the run can move between the two reads.
         if settled(status.status, outcome):
             return status

@@ -97,11 +97,12 @@ class ViewHandle:
 
     def _wait(self, position: int | None, timeout: Duration | None) -> Waiting[ViewStatus]:
         timeout_s = timeout_or_none(timeout)
-        if position is None:
-            position = self._runtime.database.read(log.last_position)
-        wanted = check_int(position, "position", 0, MAX_POSITION)
+        wanted = None if position is None else check_int(position, "position", 0, MAX_POSITION)
 
         def look() -> ViewStatus | None:
+            nonlocal wanted
+            if wanted is None:
+                wanted = self._runtime.database.read(log.last_position)
             status = self.status()
             if status.position < wanted and status.error:
                 raise Refused(f"View {self.name!r} has stopped at position {status.position}. {status.error}")

@@ -66,8 +66,14 @@ def exchange(transaction: Transaction, request: Request) -> Answer:
             return answer
     _record(transaction, request, answer)
     if request.heartbeat is not None:
-        roster.beat(transaction, request.heartbeat, claimant.lease_s, first=request.first)
-        _renew(transaction, claimant, [*request.held, *(grant for grant, _ in answer.deferred)])
+        held = [*request.held, *(grant for grant, _ in answer.deferred)]
+        if roster.beat(transaction, request.heartbeat, claimant.lease_s, first=request.first):
+            for grant in held:
+                grant.was_renewed = True
+        else:
+            # That transaction holds their renewals too, and waiting for those would fail every turn.
+            held = [grant for grant in held if not grant.was_renewed]
+        _renew(transaction, claimant, held)
     if request.sweep:
         answer.next_due_us = sweep(transaction, claimant)
     if request.held:

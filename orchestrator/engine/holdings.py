@@ -48,6 +48,8 @@ class Memory:
     dealt: dict[int, int] = field(default_factory=dict)
     # A queue's depth as last counted, and the log's position then.
     depths: dict[str, tuple[int, int]] = field(default_factory=dict)
+    # The claims whose own transactions the latest sweep has ended, each a stream and a fence.
+    ended_claims: set[tuple[str, int]] = field(default_factory=set)
     generation: int = 0
 
     def complain(self, message: str) -> None:

@@ -21,7 +21,8 @@ logger = logging.getLogger("orchestrator")
 _AGENT_BEATS_PER_LEASE = 10
 
 
-def beat(transaction: Transaction, heartbeat: Heartbeat, lease_s: float, *, first: bool) -> None:
+def beat(transaction: Transaction, heartbeat: Heartbeat, lease_s: float, *, first: bool) -> bool:
+    """False if an earlier transaction of this worker still holds its row, as a frozen server process may."""
     earlier = heartbeats.latest(transaction.connection, heartbeat.name)
     if first and earlier and earlier.is_working and not earlier.has_lapsed(transaction.now_us):
         logger.warning(
@@ -29,7 +30,8 @@ def beat(transaction: Transaction, heartbeat: Heartbeat, lease_s: float, *, firs
             "Give each its own name.",
             *(earlier.name, earlier.pid, earlier.host),
         )
-    _beat(transaction, heartbeat._replace(deadline_us=transaction.now_us + micros(lease_s)), earlier, first)
+    deadline_us = transaction.now_us + micros(lease_s)
+    return _beat(transaction, heartbeat._replace(deadline_us=deadline_us), earlier, first)
 
 
 def beat_for_agent(transaction: Transaction, heartbeat: Heartbeat, lease_s: float, actor: str | None) -> None:
@@ -70,7 +72,9 @@ def _beat(
     earlier: Heartbeat | None,
     first: bool,
     actor: str | None = None,
-) -> None:
+) -> bool:
+    if not transaction.connection.try_lock(f"heartbeat:{heartbeat.name}"):
+        return False
     joined = WorkerJoined(
         kind=heartbeat.kind,
         host=heartbeat.host,
@@ -86,6 +90,7 @@ def _beat(
     if said == "working" and events and isinstance(events[-1], WorkerRecovered):
         heartbeat = heartbeat._replace(state="recovered")
     heartbeats.beat(transaction.connection, heartbeat._replace(seen_us=transaction.now_us))
+    return True
 
 
 def _record(

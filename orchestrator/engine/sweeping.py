@@ -25,6 +25,7 @@ def sweep(transaction: Transaction, claimant: Claimant) -> int | None:
     if due.commands and not connection.exclusive and isinstance(due.commands[0][1], Expire):
         # A claim may have been renewed just before we had its stream.
         due = timers.due(connection, now_us, avoid)
+    _end_transactions(transaction, due.commands)
     done = sum(_fire(transaction, *each, actor) for each in due.commands)
     attended = sum(topics.attend(transaction, *each, actor) for each in due.topics.items())
     # An auction may have to hear what has just become of its winner's task.
@@ -37,6 +38,18 @@ def sweep(transaction: Transaction, claimant: Claimant) -> int | None:
     if held or attended < len(due.topics) or transaction.has_reminded:
         return min(transaction.now_us + _RETRY_US, due.next_us or MAX_POSITION)
     return due.next_us
+
+
+def _end_transactions(transaction: Transaction, commands: list[tuple[str, Wake | Expire]]) -> None:
+    """A step that has lost its claim can commit nothing, so its `ctx.transaction` must not keep its locks.
+
+    That may hold the run itself. Then the sweep comes round often, and the server is not asked each time.
+    """
+    memory = transaction.memory
+    claims = {(stream_id, each.fence) for stream_id, each in commands if isinstance(each, Expire)}
+    if claims - memory.ended_claims:
+        transaction.connection.end_transactions_of(claims)
+    memory.ended_claims = claims
 
 
 def _fire(transaction: Transaction, stream_id: str, command: Wake | Expire, actor: str) -> bool:

@@ -52,6 +52,8 @@ class Grant:
     # As JSON. Its holder sets this, and the next renewal writes it.
     progress: str | None = None
     is_alone: bool = False
+    # Whether it has been renewed together with its worker's heartbeat.
+    was_renewed: bool = False
 
     @property
     def idempotency_key(self) -> str:

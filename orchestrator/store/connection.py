@@ -52,6 +52,9 @@ class Connection(ABC):
         It never waits for a lock. A stream that another transaction holds is read all the same.
         """
 
+    def end_transactions_of(self, claims: Collection[tuple[str, int]]) -> None:  # noqa: B027
+        """End what `Database.lend` has opened for these claims, each a stream and a fence, in any process."""
+
     def hold_log(self) -> None:  # noqa: B027
         """Keep all others from appending until this transaction ends, so that it can choose positions."""
 

@@ -25,10 +25,6 @@ class Busy(StoreError):
     """Another transaction holds what this one needs. Nothing was written, and a later try may succeed."""
 
 
-class Unreachable(StoreError):
-    """A server that has answered before does not now. It may be restarting."""
-
-
 @dataclass(frozen=True, slots=True)
 class Finding:
     """The outcome of one of `doctor`'s checks."""

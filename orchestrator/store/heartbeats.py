@@ -37,7 +37,10 @@ _still_lapsed = (
     select(WORKERS.c.name).where(_named, _lapsed).with_for_update(skip_locked=True).correlate(None)
 )
 _BURY = Statement(update(WORKERS).where(WORKERS.c.name.in_(_still_lapsed)).values(state=constant("dead")))
-_COUNT_STEALS = Statement(update(WORKERS).where(_named).values(steals=WORKERS.c.steals + bindparam("more")))
+_unheld = select(WORKERS.c.name).where(_named).with_for_update(skip_locked=True).correlate(None)
+_COUNT_STEALS = Statement(
+    update(WORKERS).where(WORKERS.c.name.in_(_unheld)).values(steals=WORKERS.c.steals + bindparam("more"))
+)
 
 
 class Heartbeat(NamedTuple):

@@ -13,12 +13,11 @@ from orchestrator.clock import steady
 from orchestrator.engine import roster
 from orchestrator.engine.exchange import record_all
 from orchestrator.engine.taking import Grant
-from orchestrator.errors import OrchestratorError, StoreError
+from orchestrator.errors import OrchestratorError, StoreError, Unreachable
 from orchestrator.events.types import Failure
 from orchestrator.rules.commands import Complete, Fail, Release, Report
 from orchestrator.rules.liveness import Said
 from orchestrator.store.connection import Topic
-from orchestrator.store.database import Unreachable
 from orchestrator.workers import lifespan, solitude, views
 from orchestrator.workers.eventloop import EventLoop
 from orchestrator.workers.host import Host, Runner

@@ -12,13 +12,12 @@ from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.cli import terminal
 from orchestrator.cli.display import run_views
 from orchestrator.cli.inputs import flags
-from orchestrator.errors import InvalidInput, nearest
+from orchestrator.errors import InvalidInput, Unreachable, nearest
 from orchestrator.events.catalog import EVENT_TYPES
 from orchestrator.events.envelope import RUN_PREFIX, Event
 from orchestrator.forensics.searching import EventFilter, Search
 from orchestrator.limits import MAX_POSITION, check_int
 from orchestrator.store import lookback
-from orchestrator.store.database import Unreachable
 
 _FOLLOW_S = 0.1
 _PAGE = 1_000

@@ -14,9 +14,9 @@ from orchestrator.cli import terminal
 from orchestrator.cli.display import swarm_views
 from orchestrator.cli.terminal import show, text
 from orchestrator.clock import steady
+from orchestrator.errors import Unreachable
 from orchestrator.limits import MAX_COUNT, check_int
 from orchestrator.projections.queues import QueueStatus
-from orchestrator.store.database import Unreachable
 
 _REFRESH_S = 0.5
 # Counting a very deep queue takes a while, and watching it must not keep the database busy.

@@ -12,7 +12,7 @@ from pydantic_core import to_json
 from orchestrator.clock import steady
 from orchestrator.events.envelope import Record, Sealed
 from orchestrator.store.connection import Connection, Row, Topic
-from orchestrator.store.postgres import horizon, sql
+from orchestrator.store.postgres import horizon, sql, standbys, transactions
 from orchestrator.store.postgres.listener import NOTIFY, channel
 from orchestrator.store.postgres.opening import Step
 from orchestrator.store.postgres.wire import Answer, Wire
@@ -56,6 +56,9 @@ class PostgresConnection(Connection):
         locked = self.send(sql.TRY_LOCK, name=f"{self.schema}.{name}")
         self._read_clock()
         return bool(locked[0][0])
+
+    def end_transactions_of(self, claims: Collection[tuple[str, int]]) -> None:
+        self.rows(transactions.END_OF_CLAIMS, keys=transactions.keys_of_claims(self.schema, claims))
 
     def hold_log(self) -> None:
         self.rows(sql.holding_log(self.schema))
@@ -108,6 +111,11 @@ class OwnConnection(PostgresConnection):
     def __init__(self, wire: Wire, schema: str) -> None:
         super().__init__(schema)
         self.wire = wire
+        # Its transactions hold a lock on this, by which another connection finds them.
+        self.key = transactions.new_key()
+        # Whether the server may have a transaction open.
+        self.is_open = False
+        self._standbys = standbys.Confirmation(wire.raw)
         self._opening: list[Step] = []
         self._topics: set[Topic] = set()
         # What `ahead` was asked for, with its answer once it is sent.
@@ -129,6 +137,11 @@ class OwnConnection(PostgresConnection):
         except psycopg.Error:
             if not committed.done:
                 raise
+        if self._standbys.was_cancelled:
+            # It is then looked up, like a commit whose answer was lost.
+            self.wire.close()
+            raise standbys.Unconfirmed
+        self.is_open = False
 
     def rollback(self) -> None:
         self.wire.discard()
@@ -137,9 +150,11 @@ class OwnConnection(PostgresConnection):
         if not (self.wire.is_broken or self.wire.is_idle):
             with suppress(psycopg.Error):
                 self.wire.ask(b"ROLLBACK")
+        self.is_open &= self.wire.is_broken
 
     def send(self, statement: Statement, **parameters: Any) -> Answer:
         if self._opening:
+            self.is_open = True
             for step in self._opening:
                 self.wire.send(*step)
             self._opening = []

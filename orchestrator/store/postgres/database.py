@@ -5,29 +5,30 @@ A fourth is open for the length of a write that is kept apart from the group com
 """
 
 import threading
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import psycopg
 import sqlalchemy
 from sqlalchemy import URL, Engine
 
+from orchestrator import deadlines
 from orchestrator.clock import now_us, steady
 from orchestrator.errors import OrchestratorError
-from orchestrator.events.envelope import Sealed
 from orchestrator.store import schema
 from orchestrator.store.connection import Connection, Topic
-from orchestrator.store.database import LOCK_WAIT_S, Database, Finding
-from orchestrator.store.postgres import failures, health, opening, sql
+from orchestrator.store.database import Database, Finding
+from orchestrator.store.postgres import failures, health, opening
 from orchestrator.store.postgres.connection import OwnConnection
 from orchestrator.store.postgres.joining import Joiner
-from orchestrator.store.postgres.link import RETRY_S, Link, in_doubt
+from orchestrator.store.postgres.link import Link
 from orchestrator.store.postgres.listener import NOTIFY, Listener, channel
+from orchestrator.store.postgres.lost_commits import was_stored
 from orchestrator.store.postgres.server import Facts, Server
+from orchestrator.store.postgres.wire import Wire
 
 T = TypeVar("T")
 
@@ -59,17 +60,21 @@ class PostgresDatabase(Database):
         return self._listener.epoch
 
     def write(self, work: Callable[[Connection], T]) -> T:
-        with self._writer.lock:
-            self.asked_at = self._writer.lost_at or steady()
-            return self._writer.persist(partial(self._write, self._writer, work))
+        began = steady()
+
+        def attempt(writer: OwnConnection) -> T:
+            self.asked_at = min(began, self._writer.lost_at or began)
+            return self._write(self._writer, work, writer)
+
+        return self._writer.run(attempt)
 
     def write_apart(self, work: Callable[[Connection], T]) -> T:
-        with self._spare.lock, closing(self._spare):
-            return self._spare.persist(partial(self._write, self._spare, work))
+        with closing(self._spare):
+            return self._spare.run(partial(self._write, self._spare, work))
 
     def read(self, work: Callable[[Connection], T], *, following: bool = False) -> T:
         def attempt(reader: OwnConnection) -> T:
-            reader.begin(*opening.to_read(following=following))
+            reader.begin(*opening.to_read(reader.key, following=following))
             try:
                 result = work(reader)
                 reader.commit()
@@ -78,8 +83,7 @@ class PostgresDatabase(Database):
                 raise
             return result
 
-        with self._reader.lock:
-            return self._reader.persist(attempt)
+        return self._reader.run(attempt, deadlines.current.get())
 
     def join(self, caller: sqlalchemy.Connection, work: Callable[[Connection], T]) -> T:
         return self._joiner.join(caller, work)
@@ -138,21 +142,16 @@ class PostgresDatabase(Database):
     def close(self) -> None:
         self._listener.close()
         self._server.dialer.close()
-        for link in (self._writer, self._reader):
-            with link.lock:
-                link.close()
+        self._writer.close()
+        self._reader.close()
 
     def _facts(self) -> Facts:
         assert self._server.facts is not None, "asked only with a connection in hand"
         return self._server.facts
 
     def _write(self, link: Link, work: Callable[[Connection], T], writer: OwnConnection) -> T:
-        self.generation, key = self._writer.made, opening.new_key()
-        # A transaction that was ended for its silence may only have been slow, so the next gets longer.
-        silence_s = self._silence_s * 2 ** min(link.losses, 6)
-        writer.begin(
-            *opening.to_write(key, silence_s, self._facts().synchronous_commit, shared=link is self._writer)
-        )
+        self.generation = self._writer.made
+        self._begin(link, writer)
         try:
             result = work(writer)
         except BaseException:
@@ -163,35 +162,30 @@ class PostgresDatabase(Database):
             writer.commit(self._listener.sender)
         except psycopg.Error as error:
             writer.rollback()
-            if not (
-                writer.last_event
-                and writer.wire.is_broken
-                and self._landed(link, key, writer.last_event, error)
-            ):
+            event, begin = writer.last_event, partial(self._begin, link)
+            if not (event and writer.wire.is_broken and was_stored(link, begin, event, error, self.name)):
                 raise
         return result
 
-    def _landed(self, link: Link, key: str, event: Sealed, error: psycopg.Error) -> bool:
-        """The answer to a commit was lost. Wait until that transaction has ended, and look for its event."""
-        deadline = steady() + LOCK_WAIT_S
-        while steady() < deadline:
-            with suppress(psycopg.Error):
-                writer = link.get()
-                [(has_ended,)] = writer.wire.ask(*opening.has_ended(key))
-                if has_ended:
-                    return bool(
-                        writer.rows(sql.IS_STORED, stream=event[0], version=event[1], hash=event[8].hex())
-                    )
-            time.sleep(RETRY_S)
-        raise in_doubt(self.name, error) from error
+    def _begin(self, link: Link, writer: OwnConnection) -> None:
+        # A transaction that was ended for its silence may only have been slow, so the next gets longer.
+        silence_s, is_shared = self._silence_s * 2 ** min(link.losses, 6), link is self._writer
+        writer.begin(
+            *opening.to_write(writer.key, silence_s, self._facts().synchronous_commit, shared=is_shared)
+        )
 
     def _announce(self) -> None:
-        with self._reader.lock, suppress(OrchestratorError):
+        def notify(reader: OwnConnection) -> None:
             self._announcing = False
-            self._reader.persist(lambda reader: reader.wire.ask(NOTIFY, channel(reader.schema, "work"), ""))
+            reader.wire.ask(NOTIFY, channel(reader.schema, "work"), "")
 
-    def _dial_listener(self) -> tuple[psycopg.Connection[Any], str] | None:
+        try:
+            self._reader.run(notify)
+        except OrchestratorError:
+            self._announcing = False
+
+    def _dial_listener(self) -> tuple[Wire, str] | None:
         if self._server.facts is None:
             self.read(lambda _: None)
         facts = self._facts()
-        return None if facts.pooled else (self._server.dialer.dial(), facts.schema)
+        return None if facts.pooled else (self._server.plain_wire(), facts.schema)

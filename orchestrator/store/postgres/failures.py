@@ -21,6 +21,8 @@ _ADVICE = {
     "connection option|invalid .* value|bad value": "Check the options in its URL",
     "resolve|translate host": "Check the host in its URL",
     "refused|timeout expired|No such file|unreachable|No route": "Check its host and port, and that it runs",
+    "synchronous standby": "Check that the standbys in its synchronous_standby_names are running",
+    "has not answered": "Check that it is running, and any proxy in front of it",
     "permission denied": "Grant the user that right; `orchestrator migrate` needs more than workers do",
     "No space left on device": "Free some space on the server's disk, and try again",
     "too many|remaining connection slots": "Raise max_connections, or put PgBouncer in front of it",

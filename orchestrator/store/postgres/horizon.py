@@ -6,6 +6,7 @@ read the sequence, then the marks, then the events: up to the lowest of those nu
 is known. The sequence must keep `CACHE 1`.
 """
 
+from psycopg.errors import InsufficientPrivilege
 from sqlalchemy import text
 
 from orchestrator.store.connection import Connection
@@ -13,7 +14,13 @@ from orchestrator.store.postgres.sql import quote, sequence
 from orchestrator.store.statements import Statement
 from orchestrator.store.tables import EVENTS
 
-_LAST_DRAWN = Statement(text("SELECT coalesce(pg_sequence_last_value(CAST(:sequence AS regclass)), 0)"))
+# To a role without rights on the sequence, PostgreSQL 18 gives NULL, as for one that is unused.
+_LAST_DRAWN = Statement(
+    text(
+        "SELECT coalesce(pg_sequence_last_value(CAST(:sequence AS regclass)), 0), "
+        "has_sequence_privilege(CAST(:sequence AS regclass), 'SELECT, USAGE')"
+    )
+)
 _MARKS = Statement(
     text(
         "SELECT (CAST(classid AS bigint) % 65536 << 32) + CAST(objid AS bigint), pid FROM pg_locks "
@@ -26,7 +33,11 @@ _MARKS = Statement(
 
 def horizon(connection: Connection, schema: str) -> int:
     last = connection.send(_LAST_DRAWN, sequence=sequence(schema))
-    return min([*(mark for mark, _ in marks(connection, schema)), int(last[0][0])])
+    open_marks = [mark for mark, _ in marks(connection, schema)]
+    [(drawn, may_read)] = last
+    if not may_read:
+        raise InsufficientPrivilege(f"permission denied for sequence {EVENTS.name}_position_seq")
+    return min([*open_marks, int(drawn)])
 
 
 def marks(connection: Connection, schema: str) -> list[tuple[int, int | None]]:

@@ -1,4 +1,4 @@
-"""One connection, for one thread at a time, that is made again when it is lost."""
+"""One connection, for one thread at a time, that is made again when it is lost or stops answering."""
 
 import logging
 import threading
@@ -8,12 +8,15 @@ from typing import TypeVar
 
 import psycopg
 
+from orchestrator import deadlines
 from orchestrator.clock import steady
-from orchestrator.errors import StoreError
-from orchestrator.store.database import Unreachable
-from orchestrator.store.postgres import failures
+from orchestrator.errors import StoreError, Unanswered, Unreachable
+from orchestrator.store.postgres import failures, transactions, wire
+from orchestrator.store.postgres.connecting import Connecting
 from orchestrator.store.postgres.connection import OwnConnection
 from orchestrator.store.postgres.server import Server
+from orchestrator.store.postgres.transactions import Found
+from orchestrator.store.postgres.wire import Silent
 
 T = TypeVar("T")
 
@@ -22,11 +25,23 @@ logger = logging.getLogger("orchestrator")
 # How long a call waits for a server that has gone away.
 RECONNECT_S = 5.0
 RETRY_S = 0.1
+# After a silence, the next try may take twice as long, or this many times if the server was still working.
+_FOR_SLOW_WORK = 12
+_LONGEST_ANSWER_S = 3_600
+
+
+class StillCommitting(psycopg.OperationalError):
+    """An earlier commit has not ended. Each further one would wait too, and hold a server process."""
+
+    def __init__(self, found: Found) -> None:
+        super().__init__(
+            f"a commit waits for {'a synchronous standby' if found.awaits_standby else 'its disk'}"
+        )
 
 
 class Link:
     def __init__(self, server: Server, name: str) -> None:
-        self.lock = threading.Lock()
+        self._lock = threading.Lock()
         # How many connections were made, and how many were lost since the server last answered.
         self.made = 0
         self.losses = 0
@@ -35,50 +50,109 @@ class Link:
         self._server = server
         self._name = name
         self._connection: OwnConnection | None = None
+        self._connecting = Connecting(server.dialer.dial)
+        # The server's count of silences when the connection was made.
+        self._silences = 0
+        # The key of a transaction whose connection was lost, and which the server may still have open.
+        self._abandoned: int | None = None
+        # When a call last gave up, and why.
+        self._gave_up: tuple[float, psycopg.Error] | None = None
 
-    def get(self) -> OwnConnection:
-        if self._connection is None or self._connection.wire.is_broken:
-            self.close()
-            self._connection = self._server.connect()
+    def run(self, attempt: Callable[[OwnConnection], T], deadline: float | None = None) -> T:
+        """Calls `attempt` with the connection, and again with a new one if that is lost."""
+        began = steady()
+        wait_s = -1 if deadline is None else deadlines.shortened(threading.TIMEOUT_MAX, deadline)
+        if not self._lock.acquire(timeout=wait_s):
+            raise Unanswered(f"The database {self._name} has not answered in time.")
+        try:
+            if self._gave_up and self._gave_up[0] > began:
+                # Those who queued behind that call do not each wait in turn.
+                raise failures.explain(self._gave_up[1], self._name, Unreachable)
+            return self._persist(attempt, deadline)
+        finally:
+            self._lock.release()
+
+    def get(self, deadline: float | None = None) -> OwnConnection:
+        """Whatever silenced one connection of this process has probably silenced the others too."""
+        current = self._connection
+        if current is None or current.wire.is_broken or self._silences != self._server.silences:
+            self._drop()
+            self._silences = self._server.silences
+            self._connection = current = self._server.meet(self._connecting.connect(deadline), deadline)
             self.made += 1
-        return self._connection
+        current.wire.answer_s, current.wire.deadline = wire.ANSWER_S, deadline
+        return current
 
-    def persist(self, attempt: Callable[[OwnConnection], T]) -> T:
-        """With `lock` held. A server that has never answered is not waited for: its URL may be wrong."""
+    def end_abandoned(self, connection: OwnConnection) -> Found:
+        """Gives the state in which that transaction was found. One that is committing is left to finish."""
+        if self._abandoned is None:
+            return Found("over")
+        found = transactions.find(connection.wire, self._abandoned)
+        if found.state == "over":
+            self._abandoned = None
+        elif found.state != "committing":
+            transactions.end(connection.wire, self._abandoned)
+        return found
+
+    def note_loss(self, error: psycopg.Error) -> None:
+        if not isinstance(error, StillCommitting):
+            self.losses += self._connection is not None
+            self._server.silences += isinstance(error, Silent)
+            self._drop()
+        if self.lost_at is None:
+            self.lost_at = steady()
+            logger.warning("Connecting to the database %s again: %s.", self._name, failures.cause(error))
+
+    def close(self) -> None:
+        with self._lock:
+            self._drop()
+            self._connecting.close()
+
+    def _drop(self) -> None:
+        if (connection := self._connection) is not None:
+            connection.wire.close()
+            if connection.is_open:
+                self._abandoned = connection.key
+        self._connection = None
+
+    def _persist(self, attempt: Callable[[OwnConnection], T], deadline: float | None) -> T:
+        """A server that has never answered is not waited for: its URL may be wrong."""
+        answer_s, was_silent = wire.ANSWER_S, False
         while True:
             used, lost = None, False
             try:
-                return attempt(used := self.get())
+                used = self.get(deadline)
+                if self._abandoned is not None:
+                    found = self.end_abandoned(used)
+                    if found.state == "committing":
+                        raise StillCommitting(found)
+                    self._abandoned = None
+                    if was_silent and found.state == "working":
+                        answer_s, self.lost_at = answer_s * _FOR_SLOW_WORK / 2, None
+                used.wire.answer_s = min(answer_s, _LONGEST_ANSWER_S)
+                return attempt(used)
             except psycopg.Error as error:
                 if self._server.facts is not None and not failures.is_contention(error):
                     lost = used is None or used.wire.is_broken or failures.is_loss(error)
-                if not lost:
-                    raise failures.explain(error, self._name) from error
-                self._note_loss(error)
+                    lost |= isinstance(error, StillCommitting)
+                if was_silent := isinstance(error, Silent):
+                    answer_s *= 2
+                if lost:
+                    self._wait_to_retry(error, deadline)
+                else:
+                    kind = Unanswered if deadlines.has_passed(deadline) else StoreError
+                    raise failures.explain(error, self._name, kind) from error
             finally:
                 if not lost:
                     self.losses, self.lost_at = 0, None
 
-    def close(self) -> None:
-        if self._connection is not None:
-            self._connection.wire.close()
-        self._connection = None
-
-    def _note_loss(self, error: psycopg.Error) -> None:
-        self.losses += self._connection is not None
-        self.close()
-        if self.lost_at is None:
-            self.lost_at = steady()
-            logger.warning("Connecting to the database %s again: %s.", self._name, failures.cause(error))
-            return
-        time.sleep(RETRY_S)
-        # All callers share one deadline, so that those who queue here do not each wait in turn.
-        if steady() - self.lost_at > RECONNECT_S:
-            raise failures.explain(error, self._name, Unreachable) from error
-
-
-def in_doubt(name: str, error: psycopg.Error) -> StoreError:
-    return Unreachable(
-        f"The database {name} went away during a commit ({failures.cause(error)}), which may or may not have "
-        "been stored. Send the same command again; a start needs the same id."
-    )
+    def _wait_to_retry(self, error: psycopg.Error, deadline: float | None) -> None:
+        since = self.lost_at
+        self.note_loss(error)
+        if deadlines.has_passed(deadline) and (since is not None or isinstance(error, Silent)):
+            raise failures.explain(error, self._name, Unanswered) from error
+        if since is not None:
+            time.sleep(RETRY_S)
+            if steady() - since > RECONNECT_S:
+                self._gave_up = steady(), error
+                raise failures.explain(error, self._name, Unreachable) from error

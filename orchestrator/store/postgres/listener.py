@@ -9,14 +9,13 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import lru_cache
 from hashlib import sha256
-from typing import Any
 
 import psycopg
 
 from orchestrator.clock import steady
 from orchestrator.errors import OrchestratorError
 from orchestrator.store.connection import Topic
-from orchestrator.store.postgres.wire import Selector
+from orchestrator.store.postgres.wire import Selector, Wire
 
 NOTIFY = b"SELECT 1 FROM pg_notify($1, $2)"
 
@@ -26,9 +25,10 @@ DEAF_POLL_S = 0.05
 # The connection is kept this long for the next who waits.
 _LINGER_S = 10.0
 _RETRY_S = 0.25
+_CHECK_S = 5.0
 
 # Gives a connection and its schema, or None behind a pooler, where `LISTEN` would not stay ours.
-Dial = Callable[[], tuple[psycopg.Connection[Any], str] | None]
+Dial = Callable[[], tuple[Wire, str] | None]
 
 
 @lru_cache(maxsize=256)
@@ -110,11 +110,9 @@ class Listener:
                 self._bell, self._heard = None, set()
             return self._bell is bell
 
-    def _listen(
-        self, raw: psycopg.Connection[Any], schema: str, bell: socket.socket, far: socket.socket
-    ) -> None:
+    def _listen(self, wire: Wire, schema: str, bell: socket.socket, far: socket.socket) -> None:
         heard = self._heard = set[Topic]()
-        pgconn, needed_at = raw.pgconn, steady()
+        pgconn, needed_at, asked_at = wire.raw.pgconn, steady(), steady()
         with closing(Selector()) as selector:
             selector.register(far, selectors.EVENT_READ)
             selector.register(pgconn.socket, selectors.EVENT_READ)
@@ -122,9 +120,11 @@ class Listener:
                 while self._bell is bell and steady() - needed_at < _LINGER_S:
                     # What was said before we listened must be looked for.
                     news = bool(unheard := self._wanted.keys() - heard)
-                    for topic in unheard:
-                        raw.execute(f"LISTEN {channel(schema, topic)}".encode())
+                    # Listening again changes nothing, but shows whether the server still answers.
+                    for topic in unheard or ([*heard] if steady() - asked_at >= _CHECK_S else ()):
+                        wire.ask(f"LISTEN {channel(schema, topic)}".encode())
                         heard.add(topic)
+                        asked_at = steady()
                     pgconn.consume_input()
                     while notice := pgconn.notifies():
                         news |= notice.extra != self.sender
@@ -132,7 +132,7 @@ class Listener:
                         self._rise()
                         for wake in self._wakes:
                             wake()
-                    if any(key.fileobj is far for key, _ in selector.select(_LINGER_S)):
+                    if any(key.fileobj is far for key, _ in selector.select(_CHECK_S)):
                         far.recv(1024)
                     needed_at = steady() if self._wanted else needed_at
             finally:

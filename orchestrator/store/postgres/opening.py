@@ -1,11 +1,11 @@
 """How our transactions begin. Every setting is local to one, since behind a pooler we have no session."""
 
-import os
 from collections.abc import Sequence
 
-from sqlalchemy import Executable, func, select
+from sqlalchemy import Executable, Integer, cast, func, select
 
 from orchestrator.store.database import LOCK_WAIT_S
+from orchestrator.store.postgres.transactions import OF_CLAIM, OURS
 
 Step = tuple[bytes, Sequence[bytes]]
 
@@ -16,8 +16,8 @@ _BY_INDEX = dict.fromkeys(
 )
 _SILENCE = "idle_in_transaction_session_timeout"
 _LONGEST_SILENCE_S = 86_400
-# "orch" as a number: the first half of the advisory lock by which a transaction of ours can be awaited.
-_OURS = int.from_bytes(b"orch")
+# So that `standbys.py` hears its warning.
+_WARNINGS = "client_min_messages"
 
 
 def _setting(settings: dict[str, str]) -> str:
@@ -34,40 +34,37 @@ _WRITE = (
             "lock_timeout": "$4",
             _SILENCE: "$1",
             "synchronous_commit": "$2",
+            _WARNINGS: "'warning'",
         }
     )
-    + f", pg_advisory_xact_lock_shared({_OURS}, $3)"
+    + f", pg_advisory_xact_lock_shared({OURS}, $3)"
 ).encode()
-_READ = _setting(_BY_INDEX | {_SILENCE: f"'{LOCK_WAIT_S}s'"}).encode()
-_HAS_ENDED = f"SELECT pg_try_advisory_xact_lock({_OURS}, $1)".encode()
+_READ = (
+    _setting(_BY_INDEX | {_SILENCE: f"'{LOCK_WAIT_S}s'"}) + f", pg_advisory_xact_lock_shared({OURS}, $1)"
+).encode()
 
 
-def new_key() -> str:
-    return str(int.from_bytes(os.urandom(4), signed=True))
-
-
-def to_write(key: str, silence_s: float, synchronous_commit: str, *, shared: bool) -> list[Step]:
+def to_write(key: int, silence_s: float, synchronous_commit: str, *, shared: bool) -> list[Step]:
     """Whatever the database's default level: a statement after a lock must see what its last holder wrote."""
-    values = [b"%dms" % (silence_s * 1000), synchronous_commit.encode(), key.encode()]
+    values = [b"%dms" % (silence_s * 1000), synchronous_commit.encode(), b"%d" % key]
     # We wait only for a run that another transaction is starting, or for a migration. Both limits are under
     # `deadlock_timeout`, and a group commit's is short, since its process's renewals wait too.
     values.append(b"50ms" if shared else b"250ms")
     return [(b"BEGIN ISOLATION LEVEL READ COMMITTED", ()), (_WRITE, values)]
 
 
-def to_read(*, following: bool) -> list[Step]:
+def to_read(key: int, *, following: bool) -> list[Step]:
     """A follower's snapshot must be taken after its horizon, and so not when the transaction begins."""
     level = b"READ COMMITTED" if following else b"REPEATABLE READ"
-    return [(b"BEGIN READ ONLY ISOLATION LEVEL " + level, ()), (_READ, ())]
+    return [(b"BEGIN READ ONLY ISOLATION LEVEL " + level, ()), (_READ, [b"%d" % key])]
 
 
-def to_lend(synchronous_commit: str, silence_s: float | None) -> Executable:
-    settings = {"synchronous_commit": synchronous_commit}
+def to_lend(key: int, claim_keys: list[int], synchronous_commit: str, silence_s: float | None) -> Executable:
+    settings = {"synchronous_commit": synchronous_commit, _WARNINGS: "warning"}
     if silence_s is not None:
         settings[_SILENCE] = f"{min(silence_s, _LONGEST_SILENCE_S) * 1000:.0f}ms"
-    return select(*(func.set_config(name, value, True) for name, value in settings.items()))
-
-
-def has_ended(key: str) -> tuple[bytes, str]:
-    """Asks whether the transaction that `to_write` began with this key is over."""
-    return _HAS_ENDED, key
+    locks = [(OURS, key), *((OF_CLAIM, each) for each in claim_keys)]
+    return select(
+        *(func.set_config(name, value, True) for name, value in settings.items()),
+        *(func.pg_advisory_xact_lock_shared(*(cast(half, Integer) for half in lock)) for lock in locks),
+    )

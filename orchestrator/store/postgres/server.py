@@ -14,6 +14,7 @@ from orchestrator.errors import NotFound, StoreError
 from orchestrator.store import schema as migrations
 from orchestrator.store.database import LOCK_WAIT_S, Access
 from orchestrator.store.postgres import sql
+from orchestrator.store.postgres.connecting import Connecting
 from orchestrator.store.postgres.connection import CallersConnection, OwnConnection
 from orchestrator.store.postgres.dialing import Dialer
 from orchestrator.store.postgres.wire import Wire
@@ -44,14 +45,23 @@ class Server:
     ) -> None:
         self.facts: Facts | None = None
         self.dialer = Dialer(source, name)
+        # How often a connection of this process has stopped answering.
+        self.silences = 0
         self._name = name
         self.schema = schema
         self._access = access
 
-    def connect(self) -> OwnConnection:
-        wire = Wire(self.dialer.dial())
+    def plain_wire(self) -> Wire:
+        """Makes a connection for statements that need none of our tables."""
+        with closing(Connecting(self.dialer.dial)) as connecting:
+            return Wire(connecting.connect())
+
+    def meet(self, raw: psycopg.Connection[Any], deadline: float | None) -> OwnConnection:
+        """Makes a new connection ready for use."""
+        wire = Wire(raw)
+        wire.deadline = deadline
         try:
-            facts = self._meet(wire)
+            facts = self._facts_from(wire)
             wire.prepares = not facts.pooled
             connection = OwnConnection(wire, facts.schema)
             if self._is_behind(connection):
@@ -62,7 +72,7 @@ class Server:
         self.facts, self.schema = facts, facts.schema
         return connection
 
-    def _meet(self, wire: Wire) -> Facts:
+    def _facts_from(self, wire: Wire) -> Facts:
         [(pid, encoding, standby, synchronous)] = wire.ask(_FACTS)
         [(schema,)] = OwnConnection(wire, "").rows(sql.HOME, schema=self.schema)
         if encoding not in ("UTF8", "SQL_ASCII"):

@@ -53,8 +53,11 @@ LOCK = Statement(
     .where(among(EVENTS.c.stream, "streams"), EVENTS.c.version == literal_column("1"))
     .with_for_update(key_share=True, skip_locked=True)
 )
+# The lock is written to the WAL. So its commit waits for the disk and the standbys to have the event too.
 IS_STORED = Statement(
-    select(EVENTS.c.position).where(
+    select(EVENTS.c.position)
+    .with_for_update(read=True, key_share=True)
+    .where(
         EVENTS.c.stream == bindparam("stream"),
         EVENTS.c.version == bindparam("version"),
         func.encode(EVENTS.c.hash, constant("hex")) == bindparam("hash", type_=Text),

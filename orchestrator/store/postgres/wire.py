@@ -13,6 +13,7 @@ from psycopg.adapt import Transformer
 from psycopg.pq import ConnStatus, ExecStatus, Format, TransactionStatus
 from psycopg.pq.abc import PGresult
 
+from orchestrator import deadlines
 from orchestrator.store.connection import Row
 
 # `poll` needs no descriptor of its own, and unlike `select` it takes any.
@@ -22,6 +23,17 @@ Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 # statements, where it never times out. So each write ends in a sync, and a larger statement goes alone.
 _BURST_BYTES = 7_000
 _ENVELOPE_BYTES = 150
+
+# How long the server may be silent while we wait for it. It gets a second more for each megabyte sent.
+ANSWER_S = 5.0
+_BYTES_A_SECOND = 1_000_000
+
+
+class Silent(psycopg.OperationalError):
+    """The server has neither answered in time, nor closed the connection."""
+
+    def __init__(self, seconds: float) -> None:
+        super().__init__(f"it has not answered for {seconds:.0f} s")
 
 
 class Answer(list[Row]):
@@ -35,6 +47,10 @@ class Wire:
         self.raw = raw
         # Prepared statements belong to a server's session, which a pooler may change under us.
         self.prepares = False
+        self.answer_s = ANSWER_S
+        # When the caller's own time runs out, by the steady clock.
+        self.deadline: float | None = None
+        self._unanswered_bytes = 0
         self._pgconn = raw.pgconn
         self._decoder = Transformer()
         self._names: dict[bytes, bytes] = {}
@@ -65,6 +81,7 @@ class Wire:
         answer = Answer()
         self._queued.append((sql, list(values), once, answer))
         self._queued_bytes += size
+        self._unanswered_bytes += size
         if size > _BURST_BYTES:
             self._push()
         return answer
@@ -83,6 +100,7 @@ class Wire:
             # Halfway through an exchange, so nothing more can be said on this connection.
             self.close()
             raise
+        self._unanswered_bytes = 0
         if failure is not None:
             raise failure
 
@@ -157,5 +175,8 @@ class Wire:
         raise psycopg.OperationalError("the connection was lost")
 
     def _read(self) -> None:
-        self._selector.select()
+        wait_s = deadlines.shortened(self.answer_s + self._unanswered_bytes / _BYTES_A_SECOND, self.deadline)
+        # Asked twice, since this process may have been the one that was frozen.
+        if not (self._selector.select(wait_s) or self._selector.select(0)):
+            raise Silent(wait_s)
         self._pgconn.consume_input()

@@ -12,7 +12,7 @@ from orchestrator.clock import steady
 from orchestrator.durations import to_datetime
 from orchestrator.engine.taking import Grant
 from orchestrator.engine.transaction import Transaction
-from orchestrator.errors import LeaseLost
+from orchestrator.errors import LeaseLost, Unreachable
 from orchestrator.events.types import Emission
 from orchestrator.limits import check_name
 from orchestrator.projections.standing import surely_stands
@@ -23,7 +23,7 @@ from orchestrator.rules.state import FORWARD, Memo
 from orchestrator.running import Asked, Request
 from orchestrator.saga import notes
 from orchestrator.saga.program import Program
-from orchestrator.store.database import LOCK_WAIT_S, Unreachable
+from orchestrator.store.database import LOCK_WAIT_S
 from orchestrator.workers.context import flows
 from orchestrator.workers.context.outcomes import Suspended, checking, misuse
 from orchestrator.workers.context.record import Call, Record

@@ -1,0 +1,87 @@
+"""Finds a transaction of ours from another connection, and ends it.
+
+Each holds an advisory lock on a key. Its server process would not do as its name, since a pooler hides that.
+"""
+
+import os
+import zlib
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Literal, NamedTuple
+
+import psycopg
+from sqlalchemy import text
+
+from orchestrator.store.postgres.wire import Wire
+from orchestrator.store.statements import Statement
+
+# The first halves of the locks, which are "orch" and "orcc" as numbers. The second is that of the
+# transactions that a step opens, and its key stands for the step's claim.
+OURS = int.from_bytes(b"orch")
+OF_CLAIM = int.from_bytes(b"orcc")
+_MAX_KEY = 2**31 - 1
+
+# `idle`: it waits for its client. `committing`: it waits for the disk, or for a synchronous standby.
+State = Literal["over", "idle", "working", "committing"]
+
+
+class Found(NamedTuple):
+    """`seconds` is how long ago its latest statement began or ended."""
+
+    state: State
+    seconds: float = 0
+    awaits_standby: bool = False
+
+
+def holders(kind: int) -> str:
+    """Gives the SQL that lists, as `l` and `a`, the locks of this kind and the processes that hold them."""
+    return (
+        "FROM pg_locks l JOIN pg_stat_activity a ON a.pid = l.pid WHERE l.locktype = 'advisory' "
+        f"AND l.objsubid = 2 AND l.classid = {kind} AND a.datname = current_database()"
+    )
+
+
+_WITH_KEY = f"{holders(OURS)} AND l.objid = CAST($1 AS oid)"
+_FIND = (
+    "SELECT a.wait_event_type, a.wait_event, a.state, "
+    f"CAST(extract(epoch FROM clock_timestamp() - a.state_change) AS float8) {_WITH_KEY}"
+).encode()
+# The server raises an error for a process that we may not signal, so those are passed over.
+_END = (
+    "SELECT pg_terminate_backend(a.pid) {} AND (current_setting('is_superuser') = 'on' OR "
+    "(pg_has_role(a.usesysid, 'USAGE') OR pg_has_role('pg_signal_backend', 'USAGE')) "
+    "AND NOT (SELECT rolsuper FROM pg_roles WHERE oid = a.usesysid))"
+)
+_END_ONE = _END.format(_WITH_KEY).encode()
+END_OF_CLAIMS = Statement(
+    text(
+        _END.format(
+            f"{holders(OF_CLAIM)} AND CAST(l.objid AS text) IN "
+            "(SELECT json_array_elements_text(CAST(:keys AS json)))"
+        )
+    )
+)
+
+
+def new_key() -> int:
+    return int.from_bytes(os.urandom(4)) & _MAX_KEY
+
+
+def keys_of_claims(schema: str, claims: Iterable[tuple[str, int]]) -> list[int]:
+    """Takes each claim's stream and fence."""
+    return [zlib.crc32(f"{schema}\0{stream}\0{fence}".encode()) & _MAX_KEY for stream, fence in claims]
+
+
+def find(wire: Wire, key: int) -> Found:
+    for kind, event, state, seconds in wire.ask(_FIND, str(key)):
+        if event == "SyncRep" or (kind in ("IO", "LWLock") and event.lower().startswith("wal")):
+            return Found("committing", seconds, awaits_standby=event == "SyncRep")
+        # Of another role's process the server shows none of these.
+        return Found("idle" if kind == "Client" or state not in ("active", None) else "working", seconds or 0)
+    return Found("over")
+
+
+def end(wire: Wire, key: int) -> None:
+    """Asks its server process to end. One that is frozen does so only when it runs again."""
+    with suppress(psycopg.errors.InsufficientPrivilege):
+        wire.ask(_END_ONE, str(key))
