@@ -1,12 +1,15 @@
 """Where the awaitable twins come from. Each method is written once, as blocking code or as a generator."""
 
 import asyncio
+import inspect
 import threading
 from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial, wraps
 from typing import Any, ParamSpec, TypeVar
+
+from sqlalchemy.util import greenlet_spawn
 
 from orchestrator import running
 from orchestrator.clock import steady
@@ -29,12 +32,19 @@ def awaitable(method: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
         if run_sync := getattr(kwargs.get("session"), "run_sync", None):
             call: Callable[..., T] = method
             return await run_sync(lambda inner: call(*args, **kwargs | {"session": inner}))  # type: ignore[no-any-return]
+        if is_async_session(kwargs.get("session")):
+            return await greenlet_spawn(partial(method, *args, **kwargs))
         work, attempt = partial(asyncio.to_thread, method, *args, **kwargs), running.current.get()
         return await (work() if attempt is None else attempt._see_through(work))
 
     twin.__name__ = f"a{method.__name__}"
     twin.__qualname__ = method.__qualname__.removesuffix(method.__name__) + twin.__name__
     return twin
+
+
+def is_async_session(session: object) -> bool:
+    """Whether it is one of SQLAlchemy's async kinds, or an async connection of psycopg's."""
+    return hasattr(session, "run_sync") or inspect.iscoroutinefunction(getattr(session, "commit", None))
 
 
 def block_on(waiting: Waiting[T]) -> T:

@@ -1,6 +1,7 @@
 """A step's own writes and its checkpoint, in one commit."""
 
 import threading
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -9,13 +10,19 @@ from typing import Any
 import sqlalchemy
 from sqlmodel import Session
 
+from orchestrator.clock import steady
 from orchestrator.engine.holdings import Memory
-from orchestrator.engine.patience import patiently
+from orchestrator.engine.patience import next_pause_s, patiently
 from orchestrator.engine.taking import Grant
 from orchestrator.engine.transaction import Transaction
 from orchestrator.rules.commands import Checkpoint
 from orchestrator.store.connection import Connection
-from orchestrator.store.database import Busy, Database
+from orchestrator.store.database import LOCK_WAIT_S, Busy, Database, RolledBack
+
+# Above READ COMMITTED, any event that the run gains during a transaction fails it. So that a slow one ends
+# beside busy steps, later tries lock the run before they begin.
+_UNLOCKED_TRIES = 2
+_LEAST_TRIES = 10
 
 
 class _Repeated(Exception):
@@ -42,9 +49,23 @@ class SharedCommits:
         self._epoch = 0
 
     def commit(self, grant: Grant, actor: str, work: Callable[[Session], Checkpoint]) -> Any:
-        """Gives the stored value. The run is locked, and the claim checked, only once `work` is done."""
+        """Gives the stored value. After a serialization failure or a deadlock, `work` is called again."""
+        began, failed = steady(), 0
+        while True:
+            try:
+                return self._try(grant, actor, work, locks_first=failed >= _UNLOCKED_TRIES)
+            except RolledBack:
+                failed, waited_s = failed + 1, steady() - began
+                if failed >= _LEAST_TRIES and waited_s > LOCK_WAIT_S:
+                    raise
+            time.sleep(next_pause_s(waited_s / 10))
+
+    def _try(self, grant: Grant, actor: str, work: Callable[[Session], Checkpoint], locks_first: bool) -> Any:
+        """As a rule the run is locked, and the claim checked, only once `work` is done."""
         try:
             with ExitStack() as after_commit, self._database.lend() as caller:
+                if locks_first:
+                    patiently(partial(self._database.join, caller, partial(self._lock_run, grant)))
                 command = in_session(caller, work)
                 transaction = patiently(
                     partial(self._join, caller, partial(self._record, grant, command, actor))
@@ -66,6 +87,9 @@ class SharedCommits:
         except BaseException:
             self._lock.release()
             raise
+
+    def _lock_run(self, grant: Grant, connection: Connection) -> None:
+        Transaction(connection, Memory(plans=self._memory.plans), epoch=0, asked_at=0).get(grant.stream)
 
     def _record(self, grant: Grant, command: Checkpoint, actor: str, connection: Connection) -> Transaction:
         if self._database.generation != self._memory.generation:

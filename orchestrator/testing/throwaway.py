@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from sqlalchemy import make_url
 
 from orchestrator.errors import InvalidInput
+from orchestrator.store import hosts
 from orchestrator.store.location import database_at
 
 
@@ -20,7 +20,7 @@ def throwaway_url(server: str | None, folder: Path) -> Iterator[str]:
     if not database_at(server).has_many_writers:
         raise InvalidInput("--saga-db takes a PostgreSQL URL. Leave it out for SQLite.")
     schema = f"saga_test_{os.urandom(8).hex()}"
-    url = make_url(server).update_query_dict({"schema": schema}).render_as_string(hide_password=False)
+    url = hosts.parse(server).update_query_dict({"schema": schema}).render_as_string(hide_password=False)
     with closing(database_at(url)) as database:
         database.read(lambda _: None)
         try:

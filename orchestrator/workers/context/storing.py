@@ -90,19 +90,18 @@ class Storing(Calling):
             call.in_transaction = True
 
             def work(session: Session) -> Checkpoint:
+                self._take_back_emitted(call)
                 value = fn(session)
                 # So that a new row has its generated key.
                 session.flush()
                 only_wrote = isinstance(value, CursorResult) and not value.returns_rows
                 return self._command(call, None if only_wrote else value, codec, "write")
 
-            kept = len(self._emitted)
             try:
                 with self._noting_loss():
                     stored = self._runner.host.engine.shared.commit(self._grant, self.worker, work)
             except BaseException:
-                # What was rolled back has not happened.
-                del self._emitted[kept:]
+                self._take_back_emitted(call)
                 raise
             self._record.stored(call, Memo("checkpoint", stored, attempt=self._grant.attempt))
             return self._decode(name, stored, codec)
@@ -159,6 +158,12 @@ class Storing(Calling):
     def _decode(self, name: str, stored: Any, codec: Codec) -> Any:
         self._record.named()
         return decode(codec.decode, stored, f"The stored value of checkpoint {name!r}")
+
+    def _take_back_emitted(self, call: Call) -> None:
+        """What a transaction emitted before it was rolled back has not happened."""
+        if undone := set(map(id, call.emitted)):
+            for emitted in (self._emitted, *(each.emitted for each in self._record.scope.outwards())):
+                emitted[:] = [each for each in emitted if id(each) not in undone]
 
     def _keep(self, emitted: list[Emission]) -> None:
         """Also with each checkpoint under way, since a later pass does not call its function again."""
