@@ -25,6 +25,14 @@ class Busy(StoreError):
     """Another transaction holds what this one needs. Nothing was written, and a later try may succeed."""
 
 
+class Outdated(StoreError):
+    """The caller's transaction reads from a snapshot that others have overtaken, so it must begin again."""
+
+
+class RolledBack(Busy):
+    """A lent transaction conflicted with another, and was rolled back. A new one may succeed."""
+
+
 class Unreachable(StoreError):
     """A server that has answered before does not now. It may be restarting."""
 

@@ -5,12 +5,14 @@ import re
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
+from urllib.parse import unquote, urlsplit
 
-from sqlalchemy import URL, Engine, make_url
+from sqlalchemy import URL, Engine
 from sqlalchemy.exc import ArgumentError
 
 from orchestrator.errors import InvalidInput, missing_extra
 from orchestrator.limits import check_name, is_unicode
+from orchestrator.store import hosts
 from orchestrator.store.database import Database
 from orchestrator.store.sqlite.database import SqliteDatabase
 
@@ -26,7 +28,7 @@ _NOT_A_PATH = re.compile(
     r"://|^\s*postgres(ql)?(\+\w+)?(:|//)|^[^/\\][^/\\:]*:[^/\\]*@|(^|\s)(host|dbname|password)=", re.I
 )
 _MAX_SCHEMA_BYTES = 63
-_POSTGRES_PORT = 5432
+_POSTGRES_PORT = "5432"
 
 
 def database_at(location: "Location | None", schema: str | None = None) -> Database:
@@ -38,9 +40,10 @@ def database_at(location: "Location | None", schema: str | None = None) -> Datab
     location = getattr(location, "sync_engine", location)
     if isinstance(location, Engine | URL) or (isinstance(location, str) and _NOT_A_PATH.search(location)):
         url = _read(location.url if isinstance(location, Engine) else location)
+        engine = location if isinstance(location, Engine) else None
         if url.get_backend_name() == "sqlite":
-            return _file(_path_in(url))
-        return _server(url, location if isinstance(location, Engine) else None, schema)
+            return _file(_path_in(url)) if engine is None else _file(_path_of(engine), engine)
+        return _server(url, engine, schema)
     if isinstance(location, str | os.PathLike) and os.fspath(location).strip():
         return _file(os.fspath(location))
     raise InvalidInput(f"{location!r} does not name a database. {_ADVICE}")
@@ -58,11 +61,12 @@ def _identity(database: Database) -> object:
     """The same for names that differ only in a link, a user, or how a default is spelt."""
     if isinstance(database, SqliteDatabase):
         return os.path.realpath(database.name)
-    url = make_url(database.name)
-    host, port = url.query.get("host", url.host), url.query.get("port", url.port)
+    url = hosts.parse(database.name)
     return (
-        "localhost" if host in ("127.0.0.1", "::1") else host,
-        str(port or _POSTGRES_PORT),
+        {
+            ("localhost" if host in ("127.0.0.1", "::1") else host, port or _POSTGRES_PORT)
+            for host, port in hosts.hosts_of(url)
+        },
         url.query.get("dbname", url.database),
         url.query.get("schema", "public"),
     )
@@ -71,7 +75,7 @@ def _identity(database: Database) -> object:
 def _read(location: str | URL) -> URL:
     # The text may hold a password, so no error repeats it.
     try:
-        url = make_url(location.strip() if isinstance(location, str) else location)
+        url = hosts.parse(location.strip()) if isinstance(location, str) else location
     except (ArgumentError, ValueError):
         raise InvalidInput(f"The database URL cannot be read. {_ADVICE}") from None
     if url.get_backend_name() not in ("sqlite", "postgresql", "postgres"):
@@ -85,7 +89,7 @@ def _read(location: str | URL) -> URL:
     return url
 
 
-def _file(path: str) -> Database:
+def _file(path: str, engine: Engine | None = None) -> Database:
     if "\0" in path:
         raise InvalidInput(f"The database's path holds a NUL character. {_ADVICE}")
     try:
@@ -94,7 +98,18 @@ def _file(path: str) -> Database:
         raise InvalidInput(
             f"The database's path holds a character that no file's name can. {_ADVICE}"
         ) from None
-    return SqliteDatabase(None if path == ":memory:" else Path(os.path.expanduser(path)).absolute())  # noqa: PTH111
+    if path == ":memory:":
+        return SqliteDatabase(None)
+    return SqliteDatabase(Path(os.path.expanduser(path)).absolute(), engine)  # noqa: PTH111
+
+
+def _path_of(engine: Engine) -> str:
+    """The options in an engine's URL are its driver's, and one of them makes the path a URI."""
+    [path], options = engine.dialect.create_connect_args(engine.url)
+    if not (options.get("uri") and path.startswith("file:")):
+        return str(path)
+    uri = urlsplit(path)
+    return ":memory:" if "mode=memory" in uri.query else unquote(uri.path)
 
 
 def _path_in(url: URL) -> str:
@@ -131,4 +146,4 @@ def _server(url: URL, engine: Engine | None, schema: str | None) -> Database:
     shown = {name: value for name, value in url.query.items() if name in ("host", "port", "dbname")}
     name = url.set(drivername="postgresql", query=shown | ({"schema": schema} if schema else {}))
     source = engine or url.difference_update_query(["schema"])
-    return PostgresDatabase(source, name.render_as_string(hide_password=True), schema)
+    return PostgresDatabase(source, hosts.shown(name), schema)

@@ -1,24 +1,35 @@
-"""What is common to working inside a caller's own SQLAlchemy transaction."""
+"""What is common to working inside a caller's own transaction."""
 
 import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar, cast
 
 import sqlalchemy
 from sqlalchemy.exc import SQLAlchemyError, UnboundExecutionError
 from sqlalchemy.orm import Session, scoped_session
 from sqlalchemy.util import await_
+from sqlalchemy.util.concurrency import in_greenlet
 
 from orchestrator.errors import InvalidInput
+from orchestrator.store import borrowing, django
+from orchestrator.twins import is_async_session
 
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncConnection, AsyncSession
 
 T = TypeVar("T")
 
+
+class DriversConnection(Protocol):
+    """A connection of Django, psycopg, psycopg2 or sqlite3."""
+
+    def cursor(self) -> Any: ...
+
+
 AnySession: TypeAlias = (
     "Session | scoped_session[Any] | sqlalchemy.Connection | AsyncSession | AsyncConnection"
+    " | DriversConnection"
 )
 
 
@@ -34,15 +45,20 @@ def connection_of(session: object) -> sqlalchemy.Connection:
             raise InvalidInput(
                 "session has no default database. Pass session.connection(bind_arguments=...) instead."
             ) from None
-    if hasattr(session, "run_sync"):
+    if is_async_session(session) and not in_greenlet():
         raise InvalidInput("session is async, so use the awaitable twin, as in `await app.astart(...)`.")
-    raise InvalidInput(f"session must be a SQLAlchemy Session or Connection, not {type(session).__name__}.")
+    if (borrowed := borrowing.borrow(_within(session) if django.is_connection(session) else session)) is None:
+        raise InvalidInput(
+            "session must be a SQLAlchemy Session or Connection, or a connection of Django, psycopg or sqlite3 "
+            f"to this application's database, not {type(session).__name__}."
+        )
+    return borrowed
 
 
 def after_commit(session: object, action: Callable[[set[str]], None], lanes: set[str]) -> None:
-    """Each action is called once, with all the lanes given for it, and at once if there is no session.
+    """Calls the action with the lanes once the session has committed, and at once if there is no session.
 
-    A bare `Connection` has no such hook, so its runs are found by polling.
+    A connection that is not Django's has no such hook, so its runs are found by polling.
     """
     if session is None:
         action(lanes)
@@ -51,11 +67,13 @@ def after_commit(session: object, action: Callable[[set[str]], None], lanes: set
         if _ACTIONS not in own.info:
             sqlalchemy.event.listen(own, "after_commit", _act)
         own.info.setdefault(_ACTIONS, {}).setdefault(action, set()).update(lanes)
+    elif django.is_connection(own):
+        cast(Any, own).on_commit(lambda: action(lanes), robust=True)
 
 
 def aside(caller: sqlalchemy.Connection | None, blocking: Callable[[], T]) -> T:
     """Under an async session we are on the caller's event loop, which our own I/O must not hold up."""
-    return await_(asyncio.to_thread(blocking)) if caller and caller.dialect.is_async else blocking()
+    return await_(asyncio.to_thread(blocking)) if caller and in_greenlet() else blocking()
 
 
 @contextmanager
@@ -86,6 +104,18 @@ def in_autocommit() -> InvalidInput:
 
 
 _ACTIONS = "orchestrator.after_commit"
+
+
+def _within(connection: Any) -> Any:
+    """Gives the driver's connection beneath one of Django's, which must be in a transaction."""
+    if not connection.in_atomic_block:
+        raise InvalidInput(
+            "session is a Django connection outside transaction.atomic(), so it has no transaction to join. "
+            "Call this inside such a block, in sync code, or leave session= out."
+        )
+    connection.validate_thread_sharing()
+    connection.validate_no_broken_transaction()
+    return connection.connection
 
 
 def _act(session: Session) -> None:

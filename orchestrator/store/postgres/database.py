@@ -25,6 +25,7 @@ from orchestrator.store.database import LOCK_WAIT_S, Database, Finding
 from orchestrator.store.postgres import failures, health, opening, sql
 from orchestrator.store.postgres.connection import OwnConnection
 from orchestrator.store.postgres.joining import Joiner
+from orchestrator.store.postgres.lending import Lender
 from orchestrator.store.postgres.link import RETRY_S, Link, in_doubt
 from orchestrator.store.postgres.listener import NOTIFY, Listener, channel
 from orchestrator.store.postgres.server import Facts, Server
@@ -50,6 +51,7 @@ class PostgresDatabase(Database):
         self._reader = Link(self._server, name)
         self._listener = Listener(self._dial_listener)
         self._joiner = Joiner(self._server, name, self.read)
+        self._lender = Lender(self._server.dialer, name)
         self._silence_s = _SILENCE_S[1]
         self._clock: tuple[int, float] | None = None
         self._announcing = False
@@ -86,8 +88,9 @@ class PostgresDatabase(Database):
 
     @contextmanager
     def lend(self, silence_s: float | None = None) -> Iterator[sqlalchemy.Connection]:
-        with self._server.dialer.lender().begin() as connection:
-            connection.execute(opening.to_lend(self._facts().synchronous_commit, silence_s))
+        if self._server.facts is None:
+            self.read(lambda _: None)
+        with self._lender.lend(opening.to_lend(self._facts().synchronous_commit, silence_s)) as connection:
             self._joiner.vouch_for(connection, self._facts().schema)
             yield connection
 
@@ -137,7 +140,7 @@ class PostgresDatabase(Database):
 
     def close(self) -> None:
         self._listener.close()
-        self._server.dialer.close()
+        self._lender.close()
         for link in (self._writer, self._reader):
             with link.lock:
                 link.close()

@@ -1,34 +1,47 @@
 """Makes connections from a URL, or with the settings of a user's engine."""
 
+import inspect
 import threading
-from typing import Any
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from contextvars import ContextVar
+from typing import Any, Literal
 
 import psycopg
 import sqlalchemy
-from sqlalchemy import URL, Engine, NullPool
+from sqlalchemy import URL, Dialect, Engine
+from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
 from sqlalchemy.exc import ArgumentError, DBAPIError
+from sqlalchemy.util import await_
 
 from orchestrator.errors import InvalidInput
+from orchestrator.store.hosts import hosts_of
+from orchestrator.store.postgres import options
+from orchestrator.store.private_pool import PrivatePool
 
-# Without these, a server that vanishes is waited for for hours. The URL's own options win.
-_DEFAULTS = {
-    "connect_timeout": "5",
-    "keepalives_idle": "10",
-    "keepalives_interval": "5",
-    "keepalives_count": "3",
-    "tcp_user_timeout": "30000",
-    "fallback_application_name": "orchestrator",
-}
-_MAX_LENT = 8
+# What we want of a user's engine while it connects: the connection, or only the arguments for it.
+_wanted: ContextVar[Literal["connection", "arguments"] | None] = ContextVar("wanted", default=None)
+
+
+class _Arguments(Exception):
+    """Stops an engine just before it connects. Holds what it would have given its driver."""
 
 
 class Dialer:
+    """Our own connections are psycopg's, whatever the driver of the user's engine is."""
+
     def __init__(self, source: URL | Engine, name: str) -> None:
         self._source = source
         self._name = name
         self._pool: sqlalchemy.Pool | None = None
-        self._lender: Engine | None = None
         self._lock = threading.Lock()
+        self._has_connected = False
+        if isinstance(source, Engine):
+            self._lending = source
+            if not sqlalchemy.event.contains(source, "do_connect", _intercept):
+                sqlalchemy.event.listen(source, "do_connect", _intercept)
+        else:
+            self._lending = self.engine()
 
     def is_at(self, url: URL) -> bool:
         """Whether that URL plainly names this database too. An engine's may leave all that to a hook."""
@@ -36,57 +49,115 @@ class Dialer:
         return bool(own.database) and _address(url) == _address(own)
 
     def dial(self) -> psycopg.Connection[Any]:
-        if self._pool is None:
-            try:
-                self._pool = _pool_for(self._source)
-            except ArgumentError as error:
-                raise InvalidInput(f"The options in the URL of {self._name} are wrong: {error}") from None
         try:
-            pooled = self._pool.connect()
+            raw = self._connect()
         except UnicodeError as error:
             raise psycopg.OperationalError("its host's name is not one that could be resolved") from error
         except DBAPIError as error:
             # SQLAlchemy asks a pool's first connection some questions, and wraps what those raise.
             raise error.orig or error from None
-        raw: psycopg.Connection[Any] = pooled.driver_connection  # type: ignore[assignment]
-        pooled.detach()
         raw.rollback()
         raw.autocommit, raw.prepare_threshold = True, None
         if raw.info.encoding != "utf-8":
             raw.execute("SET client_encoding = 'UTF8'")
         return raw
 
-    def lender(self) -> Engine:
-        with self._lock:
-            self._lender = self._lender or self.engine(
-                pool_size=_MAX_LENT, max_overflow=0, pool_timeout=None, pool_pre_ping=True
-            )
-            return self._lender
+    def engine(self, **settings: Any) -> Engine:
+        """Makes an engine on connections of our own, which have no `autocommit` there."""
 
-    def close(self) -> None:
-        if self._lender is not None:
-            self._lender.dispose()
+        def connect() -> psycopg.Connection[Any]:
+            raw = self.dial()
+            raw.autocommit = False
+            return raw
 
-    def engine(self, **pooling: Any) -> Engine:
-        return sqlalchemy.create_engine(
-            "postgresql+psycopg://", creator=self.dial, isolation_level="READ COMMITTED", **pooling
-        )
+        return sqlalchemy.create_engine("postgresql+psycopg://", creator=connect, **settings)
+
+    def new_pool(self) -> PrivatePool:
+        """Makes a pool for the user's own queries, which `connect_in` takes."""
+        return PrivatePool(self._lending)
+
+    def connect_in(self, pool: PrivatePool) -> sqlalchemy.Connection:
+        with _wanting("connection"):
+            if not self._has_connected:
+                # An engine learns about its server on its first connection, and no other may overtake that.
+                with self._lock:
+                    if not self._has_connected:
+                        connection, self._has_connected = pool.connect(), True
+                        return connection
+            return pool.connect()
+
+    def _connect(self) -> psycopg.Connection[Any]:
+        source = self._source
+        if isinstance(source, Engine) and source.dialect.driver == "psycopg" and not source.dialect.is_async:
+            self._pool = self._pool or source.pool.recreate()
+            with _wanting("connection"):
+                pooled = self._pool.connect()
+            raw: psycopg.Connection[Any] = pooled.driver_connection  # type: ignore[assignment]
+            pooled.detach()
+            return raw
+        try:
+            given = self._options_of(source) if isinstance(source, Engine) else _options_in(source)
+        except (ArgumentError, ValueError) as error:
+            raise InvalidInput(f"The options in the URL of {self._name} are wrong: {error}") from None
+        except options.Untranslatable as what:
+            raise InvalidInput(
+                f"The log's own connections to {self._name} are made with psycopg, which cannot be given "
+                f"{what}, and so might be less safe than yours. Give Orchestrator a URL with libpq's "
+                "options, such as ?sslmode=verify-full&sslrootcert=ca.pem, or a sync engine on psycopg."
+            ) from None
+        with options.with_files(given | options.missing_defaults(given)) as settled:
+            return psycopg.connect(**settled, client_encoding="utf8", prepare_threshold=None)
+
+    def _options_of(self, engine: Engine) -> dict[str, Any]:
+        """Asks anew for each connection, since a hook may supply a password that expires."""
+        try:
+            with _wanting("arguments"), closing(PrivatePool(engine)) as pool:
+                pool.connect().close()
+        except _Arguments as stopped:
+            given = options.for_libpq(stopped.args[0])
+        except Exception as error:
+            raise psycopg.OperationalError(f"its engine could not connect: {error}") from error
+        else:
+            raise options.Untranslatable("the function that makes your engine's connections")
+        # Of the search paths, only that in the URL says where our tables are, as it does for a command.
+        if given.get("options") not in (None, engine.url.query.get("options")):
+            given["options"] = options.without_search_path(given["options"])
+        return given
+
+
+@contextmanager
+def _wanting(what: Literal["connection", "arguments"]) -> Iterator[None]:
+    token = _wanted.set(what)
+    try:
+        yield
+    finally:
+        _wanted.reset(token)
+
+
+def _intercept(dialect: Dialect, record: Any, positional: list[Any], named: dict[str, Any]) -> Any:
+    """Listens for `do_connect` on a user's engine, and does nothing unless the connection is for us."""
+    if (wanted := _wanted.get()) is None:
+        return None
+    # Listeners that were added after this one have their turn first. One may use the engine itself.
+    _wanted.set(None)
+    listeners = list(dialect.dispatch.do_connect)
+    for later in listeners[listeners.index(_intercept) + 1 :]:
+        if (made := later(dialect, record, positional, named)) is not None:
+            return made
+    given = named | ({"dsn": positional[0]} if any(positional) else {})
+    if wanted == "connection":
+        defaults = options.missing_defaults(given, is_libpq=dialect.driver.startswith("psycopg"))
+        return dialect.connect(*positional, **named, **defaults)
+    if callable(given.get("password")):
+        password = given["password"]()
+        given["password"] = await_(password) if inspect.isawaitable(password) else password
+    raise _Arguments(given)
+
+
+def _options_in(url: URL) -> dict[str, Any]:
+    _, given = PGDialect_psycopg().create_connect_args(url)  # type: ignore[no-untyped-call]
+    return options.for_libpq(given)
 
 
 def _address(url: URL) -> tuple[object, ...]:
-    return url.host, url.port, url.database, *(url.query.get(name) for name in ("host", "port", "dbname"))
-
-
-def _pool_for(source: URL | Engine) -> sqlalchemy.Pool:
-    """We keep the connections that it makes, so a user's engine lends us its settings and not its pool."""
-    if isinstance(source, Engine):
-        if source.dialect.driver == "psycopg" and not source.dialect.is_async:
-            return source.pool.recreate()
-        source = source.url
-    # asyncpg's name for it.
-    options = {"sslmode" if name == "ssl" else name: value for name, value in source.query.items()}
-    url = source.set(drivername="postgresql+psycopg", query=_DEFAULTS | options)
-    connect_args = {"prepare_threshold": None, "client_encoding": "utf8"}
-    return sqlalchemy.create_engine(
-        url, poolclass=NullPool, connect_args=connect_args, use_native_hstore=False
-    ).pool
+    return frozenset(hosts_of(url)), url.query.get("dbname", url.database)

@@ -8,6 +8,8 @@ from orchestrator.store.database import DROPPED, Busy
 EXISTS = "23505"
 # A run's first event exists or is on its way, a lock was not had in time, or the server chose us to yield.
 _CONTENTION = {EXISTS, "55P03", "40001", "40P01"}
+# A serialization failure, or a deadlock: the whole transaction must be run again.
+TRY_AGAIN = "40001", "40P01"
 # A connection's failure, a shutdown, a transaction left open too long, or a primary that is now a standby.
 _LOSS = ("08", "57P", "25P03", "25006")
 
@@ -36,6 +38,9 @@ def is_loss(error: BaseException) -> bool:
 
 
 def code_of(error: BaseException) -> str:
+    # pg8000 gives the fields of the server's message.
+    if error.args and isinstance(error.args[0], dict):
+        return str(error.args[0].get("C", ""))
     return str(getattr(error, "sqlstate", None) or getattr(error, "pgcode", None) or "")
 
 

@@ -13,6 +13,7 @@ from sqlalchemy.exc import DBAPIError
 from orchestrator.store import schema as migrations
 from orchestrator.store import sessions
 from orchestrator.store.connection import Connection, Row
+from orchestrator.store.database import Busy, Outdated
 from orchestrator.store.postgres import failures, sql
 from orchestrator.store.postgres.connection import CallersConnection
 from orchestrator.store.postgres.server import Server
@@ -20,7 +21,9 @@ from orchestrator.store.postgres.server import Server
 T = TypeVar("T")
 
 _NO_TRANSACTION = "25P01"
+_UNSERIALIZABLE = "40001"
 _TRIES = 3
+_LENT = "orchestrator.lent"
 _SCHEMA = "orchestrator.schema"
 
 
@@ -47,14 +50,28 @@ class Joiner:
                 cause, tries = error.orig or error, tries + 1
                 if failures.code_of(cause) == _NO_TRANSACTION:
                     raise sessions.in_autocommit() from None
-                # Another transaction has just started the same run. The next try sees it, unless the
-                # caller's isolation level hides it.
+                if failures.code_of(cause) in (failures.EXISTS, _UNSERIALIZABLE) and _has_snapshot(caller):
+                    raise self._outdated(failures.cause(cause)) from error
+                # Another transaction has just started the same run, and the next try sees it.
                 if failures.code_of(cause) != failures.EXISTS or tries == _TRIES:
                     raise failures.explain(cause, self._name) from error
+            except Busy as error:
+                # What the run's holder commits, this transaction would never see. Nor may it keep the
+                # rows that it has locked from a holder that waits for them.
+                if (_LENT, self._name) in caller.info and _has_snapshot(caller):
+                    raise self._outdated("another transaction holds the run") from error
+                raise
 
     def vouch_for(self, caller: sqlalchemy.Connection, schema: str) -> None:
         """It is a connection of our own making, and needs no check."""
         caller.info[_SCHEMA, self._name] = schema
+        caller.info[_LENT, self._name] = True
+
+    def _outdated(self, cause: str) -> Outdated:
+        return Outdated(
+            f"Your transaction's isolation level hides what another has done in the database {self._name}: "
+            f"{cause}. Roll it back, and run it again."
+        )
 
     def _schema_for(self, caller: sqlalchemy.Connection) -> str:
         """Each of the caller's pooled connections is checked once."""
@@ -82,3 +99,11 @@ class Joiner:
             raise sessions.elsewhere(self._name)
         assert self._server.facts is not None
         return self._server.facts.schema
+
+
+def _has_snapshot(caller: sqlalchemy.Connection) -> bool:
+    """Whether all of the transaction's statements see the database as its first did."""
+    return caller.exec_driver_sql("SHOW transaction_isolation").scalar() in (
+        "repeatable read",
+        "serializable",
+    )

@@ -91,7 +91,7 @@ class Server:
 
     def alter(self, schema: str, change: Callable[[sqlalchemy.Connection], None]) -> None:
         """All or nothing, and safe beside other processes that do the same."""
-        engine = self.dialer.engine(poolclass=NullPool)
+        engine = self.dialer.engine(poolclass=NullPool, isolation_level="READ COMMITTED")
         try:
             with closing(engine.connect()) as wrapped, wrapped.begin():
                 raw: Any = wrapped.connection.driver_connection

@@ -6,10 +6,10 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import sqlalchemy
 from sqlalchemy.exc import DBAPIError
@@ -19,7 +19,7 @@ from orchestrator.errors import NotFound
 from orchestrator.store import schema
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Database, Finding
-from orchestrator.store.sqlite import driver, joining
+from orchestrator.store.sqlite import driver, joining, lending
 from orchestrator.store.sqlite.connection import LenientConnection, OwnConnection
 
 T = TypeVar("T")
@@ -30,13 +30,14 @@ _SLOWEST_POLL_S = 0.015
 class SqliteDatabase(Database):
     failures = sqlite3.Error
 
-    def __init__(self, path: Path | None) -> None:
+    def __init__(self, path: Path | None, engine: sqlalchemy.Engine | None = None) -> None:
         if path is None:
             # Connections cannot share an in-memory database in WAL mode, so a temporary file stands in.
             self._folder = tempfile.TemporaryDirectory(prefix="orchestrator-", ignore_cleanup_errors=True)
             path = Path(self._folder.name, "throwaway.db")
         self.path = path
         self.name = str(path)
+        self._engine = engine
         self._epoch = self._ahead_us = 0
         self._changed_at = 0.0
         self._write_lock = threading.Lock()
@@ -95,19 +96,14 @@ class SqliteDatabase(Database):
 
     @contextmanager
     def lend(self, silence_s: float | None = None) -> Iterator[sqlalchemy.Connection]:
-        with ExitStack() as stack:
-            # One at a time, so that this process's threads do not all compete with its worker for the file.
-            stack.enter_context(self._lend_lock)
-            try:
-                connection = stack.enter_context(self._lender.connect())
-                transaction = connection.begin()
-                raw: Any = connection.connection.driver_connection
-                driver.patiently(raw, "BEGIN IMMEDIATE")
-            except (sqlite3.Error, DBAPIError) as error:
-                raise driver.explain(getattr(error, "orig", error), self.path) from error
-            yield connection
-            transaction.commit()
-            self._keep_wal_small(raw)
+        if self._writer is None:
+            # A user's engine would neither refuse a missing file nor turn WAL mode on.
+            self.write(lambda _: None)
+        # One at a time, so that this process's threads do not all compete with its worker for the file.
+        with self._lend_lock:
+            with lending.lend(self._lender, self.path) as connection:
+                yield connection
+            self._keep_wal_small_after_lending()
 
     def now_us(self) -> int:
         if (writer := self._writer) and (ahead_us := writer.ahead_us) is not None:
@@ -136,7 +132,7 @@ class SqliteDatabase(Database):
         return self
 
     def twin(self) -> Database:
-        twin = SqliteDatabase(self.path)
+        twin = SqliteDatabase(self.path, self._engine)
         twin.access, twin._kind = self.access, LenientConnection
         return twin
 
@@ -144,7 +140,6 @@ class SqliteDatabase(Database):
         return f"{self.path}-{kind}"
 
     def restore(self, tables: Sequence[sqlalchemy.Table]) -> None:
-        self.read(lambda _: None)
         try:
             with self.lend() as connection:
                 schema.restore(connection, tables)
@@ -164,15 +159,7 @@ class SqliteDatabase(Database):
 
     @cached_property
     def _lender(self) -> sqlalchemy.Engine:
-        """It keeps no connection, which a fork would have to close."""
-        path = self.path
-
-        def connect() -> sqlite3.Connection:
-            raw = driver.connect(path, create=False)
-            driver.prepare_writer(raw)
-            return raw
-
-        return sqlalchemy.create_engine("sqlite://", creator=connect, poolclass=sqlalchemy.NullPool)
+        return self._engine or lending.engine_for(self.path)
 
     def _hold_closed(self) -> None:
         self._write_lock.acquire()
@@ -191,6 +178,13 @@ class SqliteDatabase(Database):
         with suppress(OSError, sqlite3.Error):
             if self._wal.stat().st_size > driver.WAL_BYTES:
                 driver.checkpoint(writer, self.path)
+
+    def _keep_wal_small_after_lending(self) -> None:
+        with suppress(OSError, sqlite3.Error):
+            if self._wal.stat().st_size > driver.WAL_BYTES:
+                with closing(driver.connect(self.path, create=False)) as writer:
+                    driver.prepare_writer(writer)
+                    driver.checkpoint(writer, self.path)
 
     def _note_changes(self, writer: OwnConnection) -> None:
         [(version,)] = writer.raw.execute("PRAGMA data_version").fetchall()

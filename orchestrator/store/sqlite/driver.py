@@ -4,14 +4,28 @@ import random
 import re
 import sqlite3
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from orchestrator.clock import steady
 from orchestrator.errors import StoreError
 from orchestrator.store.database import DROPPED, LOCK_WAIT_S, Finding
 
+T = TypeVar("T")
+
 WAL_BYTES = 4 * 1024 * 1024
+DURABILITY = (
+    "PRAGMA synchronous = FULL",
+    # On macOS, a plain fsync leaves the data in the drive's cache. Elsewhere this does nothing.
+    "PRAGMA fullfsync = ON",
+    # See `checkpoint`.
+    "PRAGMA wal_autocheckpoint = 0",
+    f"PRAGMA journal_size_limit = {WAL_BYTES}",
+)
+# SQLite's own wait backs off to 100 ms, and so starves beside a busy writer. `patiently` waits instead.
+IMPATIENCE = "PRAGMA busy_timeout = 0"
 
 _ADVICE = {
     sqlite3.SQLITE_NOTADB: "is not a SQLite database. Check the path",
@@ -36,14 +50,10 @@ def connect(path: Path, *, create: bool) -> sqlite3.Connection:
         cached_statements=256,
     )
     try:
-        patiently(raw, "PRAGMA synchronous = FULL")
+        for pragma in DURABILITY:
+            patiently(raw, pragma)
         # For a new file. Each commit writes a few whole pages, so smaller ones make it quicker.
         raw.execute("PRAGMA page_size = 2048")
-        # On macOS, a plain fsync leaves the data in the drive's cache. Elsewhere this does nothing.
-        raw.execute("PRAGMA fullfsync = ON")
-        # See `checkpoint`.
-        raw.execute("PRAGMA wal_autocheckpoint = 0")
-        raw.execute(f"PRAGMA journal_size_limit = {WAL_BYTES}")
         raw.execute("PRAGMA temp_store = MEMORY")
     except BaseException:
         raw.close()
@@ -55,17 +65,20 @@ def prepare_writer(raw: sqlite3.Connection) -> None:
     (mode,) = patiently(raw, "PRAGMA journal_mode = WAL").fetchone()
     if mode != "wal":
         raise sqlite3.OperationalError("its file system does not support WAL mode")
-    # SQLite's own wait backs off to 100 ms, and so starves beside a busy writer. `patiently` waits instead.
-    raw.execute("PRAGMA busy_timeout = 0")
+    raw.execute(IMPATIENCE)
 
 
 def patiently(raw: sqlite3.Connection, sql: str) -> sqlite3.Cursor:
     """Run a statement that takes a lock, trying often until it is free."""
+    return when_free(partial(raw.execute, sql))
+
+
+def when_free(attempt: Callable[[], T]) -> T:
     deadline = None
     pause_s = 0.000_2
     while True:
         try:
-            return raw.execute(sql)
+            return attempt()
         except sqlite3.OperationalError as error:
             deadline = deadline or steady() + LOCK_WAIT_S
             if _code(error) != sqlite3.SQLITE_BUSY or steady() > deadline:

@@ -1,0 +1,139 @@
+"""Translates the connection options of asyncpg, pg8000 and psycopg2 into libpq's, never to weaker ones."""
+
+import math
+import os
+import re
+import ssl
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from psycopg.conninfo import conninfo_to_dict
+
+# Without these, a server that vanishes is waited for for hours. The user's own options win.
+_DEFAULTS = {
+    "connect_timeout": "5",
+    "keepalives_idle": "10",
+    "keepalives_interval": "5",
+    "keepalives_count": "3",
+    "tcp_user_timeout": "30000",
+    "fallback_application_name": "orchestrator",
+}
+# These tune a driver's own Python side, and say nothing about where or how safely it connects.
+_DRIVERS_OWN = frozenset(
+    {
+        *("async_fallback", "command_timeout", "connection_class", "loop", "record_class"),
+        *("max_cacheable_statement_size", "max_cached_statement_lifetime", "statement_cache_size"),
+        *("prepared_statement_cache_size", "prepared_statement_name_func"),
+        *("autocommit", "context", "cursor_factory", "prepare_threshold", "row_factory"),
+        *("client_encoding", "connection_factory", "source_address", "tcp_keepalive"),
+    }
+)
+_SEARCH_PATH = re.compile(r"(-c\s*|--)search[_-]path=(\\.|\S)*")
+_BOOLEANS = {"true": True, "false": False}
+
+
+class Untranslatable(Exception):
+    """libpq cannot be given this option. The message names it."""
+
+
+class _Authorities(str):
+    """Certificates in PEM, which libpq reads only from a file."""
+
+
+def for_libpq(given: Mapping[str, Any]) -> dict[str, Any]:
+    """An option that is not known here is passed on, so that libpq refuses it unless it is its own."""
+    options = {name: value for name, value in given.items() if value is not None and name not in _DRIVERS_OWN}
+    for name in ("async_creator_fn", "sock"):
+        if name in options:
+            raise Untranslatable(f"its {name}")
+    if "database" in options:
+        options["dbname"] = options.pop("database")
+    options = _with_conninfo(options)
+    for name in ("host", "port"):
+        if isinstance(options.get(name), list | tuple):
+            options[name] = ",".join(map(str, options[name]))
+    for name in ("user", "password", "dbname", "application_name"):
+        if isinstance(options.get(name), bytes):
+            options[name] = options[name].decode()
+    if socket := options.pop("unix_sock", None):
+        options["host"], _, options["port"] = socket.rpartition("/.s.PGSQL.")
+    if timeout := options.pop("timeout", None):
+        options["connect_timeout"] = math.ceil(float(timeout))
+    if _as_boolean(options.pop("direct_tls", False)):
+        options["sslnegotiation"] = "direct"
+    for name in ("server_settings", "startup_params"):
+        options |= _identifying(options.pop(name, {}))
+    # To asyncpg True means a verified server, and to pg8000 only encryption.
+    if (tls := _as_boolean(options.pop("ssl", None))) is not None:
+        options |= _tls(ssl.create_default_context() if tls is True else tls)
+    if (tls := _as_boolean(options.pop("ssl_context", None))) is not None:
+        options |= _tls("require" if tls is True else tls)
+    return options
+
+
+def missing_defaults(given: Mapping[str, Any], *, is_libpq: bool = True) -> dict[str, str]:
+    """Gives those of our defaults that the options leave open. With several hosts, the primary is sought."""
+    options = _with_conninfo(given) if is_libpq else given
+    defaults = dict(_DEFAULTS) if is_libpq else {}
+    hosts = options.get("host") or options.get("hostaddr") or os.environ.get("PGHOST", "")
+    if (isinstance(hosts, list | tuple) or "," in str(hosts)) and "PGTARGETSESSIONATTRS" not in os.environ:
+        defaults["target_session_attrs"] = "read-write"
+    return {name: value for name, value in defaults.items() if name not in options}
+
+
+@contextmanager
+def with_files(options: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Writes the certificates among the options to a file, which lasts while a connection is made."""
+    if not isinstance(authorities := options.get("sslrootcert"), _Authorities):
+        yield options
+        return
+    with tempfile.TemporaryDirectory(prefix="orchestrator-") as folder:
+        (path := Path(folder, "authorities.pem")).write_text(authorities, encoding="ascii")
+        yield options | {"sslrootcert": str(path)}
+
+
+def without_search_path(options: str) -> str:
+    return _SEARCH_PATH.sub("", options)
+
+
+def _with_conninfo(given: Mapping[str, Any]) -> dict[str, Any]:
+    options = dict(given)
+    return conninfo_to_dict(options.pop("dsn", None) or options.pop("conninfo", "")) | options
+
+
+def _as_boolean(value: Any) -> Any:
+    """A URL can only spell one."""
+    return _BOOLEANS.get(value.lower(), value) if isinstance(value, str) else value
+
+
+def _identifying(settings: Mapping[str, str]) -> dict[str, str]:
+    """Gives the session settings that say who connects. The others are meant for the user's own queries."""
+    options = {name: settings[name] for name in ("application_name", "options") if name in settings}
+    if role := settings.get("role"):
+        escaped = re.sub(r"[\s\\]", r"\\\g<0>", role)
+        options["options"] = f"{options.get('options', '')} -c role={escaped}"
+    return options
+
+
+def _tls(tls: object) -> dict[str, str]:
+    if tls is False:
+        return {"sslmode": "disable"}
+    # libpq would take GSSAPI's encryption instead, and then check no certificate.
+    options = {"gssencmode": "disable"}
+    if not isinstance(tls, ssl.SSLContext):
+        return options | {"sslmode": str(getattr(tls, "name", tls)).replace("_", "-")}
+    if tls.minimum_version == ssl.TLSVersion.TLSv1_3:
+        options["ssl_min_protocol_version"] = "TLSv1.3"
+    if tls.verify_mode == ssl.CERT_NONE:
+        return options | {"sslmode": "require"}
+    if tls.verify_flags & ssl.VERIFY_CRL_CHECK_LEAF:
+        raise Untranslatable("the revocation lists in its SSLContext")
+    if not (authorities := tls.get_ca_certs(binary_form=True)):
+        raise Untranslatable("its SSLContext, which lists no certificate authority")
+    return options | {
+        "sslmode": "verify-full" if tls.check_hostname else "verify-ca",
+        "sslrootcert": _Authorities("".join(map(ssl.DER_cert_to_PEM_cert, authorities))),
+    }

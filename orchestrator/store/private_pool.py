@@ -1,0 +1,79 @@
+"""Connects as a user's engine does, with its driver, settings and hooks, but outside its pool."""
+
+import asyncio
+import threading
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import sqlalchemy
+from sqlalchemy import Engine
+from sqlalchemy.util import greenlet_spawn
+
+T = TypeVar("T")
+
+
+class PrivatePool:
+    """An empty copy of the engine's pool, for one user at a time, so that its kind and size do not matter.
+
+    An async driver's connections belong to one event loop, so it has its own, and they block like any other.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._pool = engine.pool.recreate()
+        self._loop: asyncio.AbstractEventLoop | None = None
+        if engine.dialect.is_async:
+            # psycopg cannot use the kind that is the default on Windows.
+            self._loop = asyncio.SelectorEventLoop()
+            self._stop = weakref.finalize(self, self._loop.call_soon_threadsafe, self._loop.stop)
+            self._stop.atexit = False
+            threading.Thread(
+                target=_serve, args=(self._loop,), name="orchestrator-driver", daemon=True
+            ).start()
+
+    def connect(self) -> sqlalchemy.Connection:
+        """Raises the driver's own error if that fails."""
+        pooled: Any = self._call(self._pool.connect)
+        if self._loop is not None:
+            pooled = _Blocking(pooled, self._call)
+        try:
+            return sqlalchemy.Connection(self._engine, pooled)
+        except BaseException:
+            pooled.invalidate()
+            raise
+
+    def close(self) -> None:
+        self._call(self._pool.dispose)
+        if self._loop is not None:
+            self._stop()
+
+    def _call(self, function: Callable[..., T], /, *arguments: Any, **options: Any) -> T:
+        if self._loop is None:
+            return function(*arguments, **options)
+        call = greenlet_spawn(partial(function, *arguments, **options))
+        return asyncio.run_coroutine_threadsafe(call, self._loop).result()
+
+
+class _Blocking:
+    """Stands in for an async driver's DBAPI connection or cursor, and calls its methods through `call`."""
+
+    def __init__(self, target: Any, call: Callable[..., Any]) -> None:
+        vars(self).update(_target=target, _call=call)
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._target, name)
+        if name == "dbapi_connection":
+            return value and _Blocking(value, self._call)
+        if name == "cursor":
+            return lambda *given, **options: _Blocking(self._call(value, *given, **options), self._call)
+        return partial(self._call, value) if callable(value) else value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._call(setattr, self._target, name, value)
+
+
+def _serve(loop: asyncio.AbstractEventLoop) -> None:
+    with asyncio.Runner(loop_factory=lambda: loop) as runner:
+        runner.get_loop().run_forever()
