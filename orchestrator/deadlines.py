@@ -1,6 +1,7 @@
 """Makes a caller's timeout hold for the reads of the database that are made while it waits."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
 
@@ -29,17 +30,24 @@ class Timeout:
     def left_s(self) -> float | None:
         return None if self._end is None else max(self._end - steady(), 0)
 
-    def read(self, query: Callable[[], T]) -> T | None:
-        """Gives None if the server is away and time is left, so that a wait outlasts a restart."""
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Within the block, a read that the server has not answered in time raises `Unanswered`."""
         token = current.set(self._deadline)
         try:
-            return query()
+            yield
+        finally:
+            current.reset(token)
+
+    def read(self, query: Callable[[], T]) -> T | None:
+        """Gives None if the server is away and time is left, so that a wait outlasts a restart."""
+        try:
+            with self.applied():
+                return query()
         except Unreachable as error:
             if self.left_s() == 0:
                 raise Unanswered(str(error)) from error
             return None
-        finally:
-            current.reset(token)
 
 
 def shortened(wait_s: float, deadline: float | None) -> float:

@@ -4,13 +4,14 @@ from orchestrator.app import readiness
 from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.clock import now_us, steady
 from orchestrator.durations import in_words, to_us
+from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.projections import queues, ready, registers, views
 from orchestrator.projections.survey import Recorded
 from orchestrator.projections.workers import Roster
 from orchestrator.rules.lanes import brief, read_lane
 from orchestrator.store import advancing, log, schema
 from orchestrator.store.connection import Connection
-from orchestrator.store.database import Finding
+from orchestrator.store.database import Blocker, Finding
 
 _CLOCK_SLACK_S = 2.0
 _OVERDUE_S = 60
@@ -22,9 +23,19 @@ def examine(app: Orchestrator, *, with_code: bool = False) -> list[Finding]:
     revision = database.read(lambda connection: schema.revision_of(connection, database.name))
     began = steady()
     database.read(lambda connection: connection.has_tables())
-    return [
+    first = [
         Finding("connection", "ok", f"{database.name} answers in {(steady() - began) * 1000:.1f} ms."),
         _schema(revision),
+    ]
+    blockers = database.blockers()
+    first += (
+        map(_blocked, blockers) if blockers else [Finding("locks", "ok", "No transaction holds work up.")]
+    )
+    if any(each.stops_all for each in blockers):
+        # Other checks might wait for it too, and would blame the workers.
+        return first
+    return [
+        *first,
         *database.examine(),
         database.read(_clock),
         *database.read(of_the_work),
@@ -36,6 +47,11 @@ def examine(app: Orchestrator, *, with_code: bool = False) -> list[Finding]:
 def of_the_work(connection: Connection) -> list[Finding]:
     """What is held up, and by what."""
     return [*_queues(connection), *_registers(connection), *_views(connection)]
+
+
+def _blocked(blocker: Blocker) -> Finding:
+    runs = [stream.removeprefix(RUN_PREFIX) for stream in blocker.streams]
+    return Finding("locks", "fault" if runs or blocker.stops_all else "warning", blocker.detail, runs)
 
 
 def _schema(revision: str | None) -> Finding:

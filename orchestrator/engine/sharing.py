@@ -63,7 +63,10 @@ class SharedCommits:
     def _try(self, grant: Grant, actor: str, work: Callable[[Session], Checkpoint], locks_first: bool) -> Any:
         """As a rule the run is locked, and the claim checked, only once `work` is done."""
         try:
-            with ExitStack() as after_commit, self._database.lend() as caller:
+            with (
+                ExitStack() as after_commit,
+                self._database.lend(claim=(grant.stream, grant.fence)) as caller,
+            ):
                 if locks_first:
                     patiently(partial(self._database.join, caller, partial(self._lock_run, grant)))
                 command = in_session(caller, work)

@@ -3,6 +3,7 @@
 The database narrows them down by their text, a bounded stretch of the log at a time, and `matches` decides.
 """
 
+import logging
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,11 +17,17 @@ from orchestrator.events.upcasting import decode
 from orchestrator.forensics.sources import Sources
 from orchestrator.limits import MAX_POSITION
 from orchestrator.projections import runs
-from orchestrator.store import log, lookback, pages, scans
+from orchestrator.store import gaps, log, lookback, pages, scans
 from orchestrator.store.connection import Connection
 from orchestrator.store.statements import Statement
 from orchestrator.store.tables import EVENTS, LABELS
 
+logger = logging.getLogger("orchestrator")
+
+_LOST = (
+    "The database %s has lost the event at position %d, as in a failover. What a reader saw after position "
+    "%d is gone, and it goes on from there."
+)
 _STRETCH = 100_000
 _IN_SPAN = (
     scans.LIGHT.where(EVENTS.c.position > bindparam("after"), EVENTS.c.position <= bindparam("end"))
@@ -88,6 +95,8 @@ class Search:
     def _read(self, after: int, until: int, connection: Connection) -> tuple[pages.Page, tuple[int, int]]:
         # From the next event, and not the next position, since an import can leave a wide gap.
         first, end = log.position_after(connection, after), log.last_settled_position(connection)
+        if first and first > after + 1 and (gap := gaps.around(connection, after)):
+            logger.warning(_LOST, self._database.name, after, gap.after)
         end = min(end, first + _STRETCH, until) if first else after
         rows = connection.rows(self._statement, after=after, end=end, limit=self._page)
         records = pages.first_of(scans.whole(connection, rows))

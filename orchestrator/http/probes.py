@@ -12,7 +12,6 @@ from orchestrator.http.answers import answer
 from orchestrator.http.problems import Problem, Refusal, logger
 from orchestrator.http.routing import ANY, PUBLIC, READ, Call, Routes
 from orchestrator.http.site import site_of
-from orchestrator.store import log
 
 routes = Routes("server", prefix="")
 
@@ -20,13 +19,13 @@ routes = Routes("server", prefix="")
 @routes("HEAD /healthz", PUBLIC, listed=False)
 @routes("GET /healthz", PUBLIC, dict[str, str])
 async def health(request: Request) -> Response:
-    """503 while the database does not answer."""
+    """503 while the database does not answer, or cannot be written."""
     try:
-        await site_of(request).service.peek(log.last_position)
+        await site_of(request).service.health.check()
     except OrchestratorError as error:
         logger.warning("%s", error)
         # Anyone may ask, so the database's name stays in the log.
-        raise Refusal(503, "store_error", "The database does not answer.", {"Retry-After": "1"}) from None
+        raise Refusal(503, "store_error", "The database cannot be used.", {"Retry-After": "1"}) from None
     return answer({"status": "ok"})
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from orchestrator.errors import NotFound, nearest
-from orchestrator.store import checkpoints, log
+from orchestrator.store import checkpoints, gaps, log
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.connection import Connection
 
@@ -50,7 +50,7 @@ def _status(connection: Connection, checkpoint: Checkpoint) -> ViewStatus:
         name=checkpoint.name,
         state="stopped" if checkpoint.error else "running" if owner else "idle",
         position=position,
-        lag=max(log.last_position(connection) - position, 0),
+        lag=gaps.distance(connection, position, log.last_position(connection)),
         lag_seconds=0 if next_us is None else max(now_us - next_us, 0) / 1e6,
         owner=owner,
         error=checkpoint.error,

@@ -16,6 +16,7 @@ from orchestrator.forensics.sources import Sources
 from orchestrator.serving.desk import Desk
 from orchestrator.serving.feed import Feed
 from orchestrator.serving.gauges import Gauges
+from orchestrator.serving.health import Health
 from orchestrator.serving.lookout import Lookout
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import LOCK_WAIT_S, Busy
@@ -73,6 +74,7 @@ class Service:
         """It can be used again, as under a second lifespan."""
         self.lookout.close()
         self.gauges.close()
+        self.health.close()
         for threads in (self._peeker, self._reporters, self.desk.threads, self.feed.reader):
             threads.shutdown(wait=False)
         self.quick.close()
@@ -82,6 +84,7 @@ class Service:
         runtime = self.app._runtime
         self.acting = lru_cache(_MAX_ACTING)(partial(admin.on_behalf_of, self.app))
         self.quick = runtime.database.twin()
+        self.health = Health(self.quick)
         self.lookout = Lookout(runtime.database)
         self.desk = Desk(runtime, self.lookout)
         self.feed = Feed(self.lookout)

@@ -18,6 +18,8 @@ Access = Literal["create", "upgrade", "inspect"]
 
 # How long a command waits for what another transaction holds.
 LOCK_WAIT_S = 60
+# A transaction that has been open for this long is named as the cause of what waits for it.
+BLOCKING_S = 2.0
 DROPPED = "If a projection was dropped, `orchestrator rebuild` makes it again"
 
 
@@ -42,6 +44,20 @@ class Finding:
     detail: str
     # The ids of the runs that it concerns.
     runs: Sequence[str] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Blocker:
+    """An open transaction that holds up the runs with these `streams`, or everything.
+
+    `id` stays the same while it lasts. `seconds` is its age, or None where the server does not show that.
+    """
+
+    detail: str
+    id: str
+    seconds: float | None
+    streams: Sequence[str]
+    stops_all: bool = False
 
 
 class Database(ABC):
@@ -78,10 +94,13 @@ class Database(ABC):
         """Run `work`, whole or not at all, inside the caller's transaction. That is left open."""
 
     @abstractmethod
-    def lend(self, silence_s: float | None = None) -> AbstractContextManager[sqlalchemy.Connection]:
+    def lend(
+        self, silence_s: float | None = None, claim: tuple[str, int] | None = None
+    ) -> AbstractContextManager[sqlalchemy.Connection]:
         """A transaction for a user's own writes, as durable as ours. It commits as the block ends.
 
-        A server ends it once it has been silent for `silence_s`.
+        A server ends it once it has been silent for `silence_s`. A step's has its `claim`, as a stream and a
+        fence. It is ended when that expires, or when its process has been frozen for a lease.
         """
 
     @abstractmethod
@@ -125,6 +144,14 @@ class Database(ABC):
     @abstractmethod
     def examine(self) -> list[Finding]:
         """The checks that only this kind of database has."""
+
+    @abstractmethod
+    def blockers(self, streams: list[str] | None = None) -> list[Blocker]:
+        """Finds what holds up these runs, or any. If there is something, that can take a few seconds."""
+
+    @abstractmethod
+    def check_health(self) -> None:
+        """Raises `StoreError` unless the database can be read and written."""
 
     @abstractmethod
     def close(self) -> None:

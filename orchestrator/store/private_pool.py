@@ -21,6 +21,8 @@ class PrivatePool:
     """
 
     def __init__(self, engine: Engine) -> None:
+        # Whether a call to an async driver is under way.
+        self.is_waiting = False
         self._engine = engine
         self._pool = engine.pool.recreate()
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -49,11 +51,20 @@ class PrivatePool:
         if self._loop is not None:
             self._stop()
 
+    def call_soon(self, function: Callable[[], object]) -> None:
+        """Runs a function on an async driver's loop. Any thread may call this."""
+        assert self._loop is not None
+        self._loop.call_soon_threadsafe(function)
+
     def _call(self, function: Callable[..., T], /, *arguments: Any, **options: Any) -> T:
         if self._loop is None:
             return function(*arguments, **options)
         call = greenlet_spawn(partial(function, *arguments, **options))
-        return asyncio.run_coroutine_threadsafe(call, self._loop).result()
+        self.is_waiting = True
+        try:
+            return asyncio.run_coroutine_threadsafe(call, self._loop).result()
+        finally:
+            self.is_waiting = False
 
 
 class _Blocking:

@@ -323,6 +323,26 @@ class SignInRow(Base, table=True):
     until_us: int = Field(sa_type=BigInteger)
 
 
+class GapRow(Base, table=True):
+    """Not from the log: positions that were skipped. See `gaps.py`."""
+
+    __tablename__ = "orchestrator_gaps"
+
+    until: int = Field(primary_key=True, sa_type=BigInteger, sa_column_kwargs={"autoincrement": False})
+    after: int = Field(sa_type=BigInteger)
+
+
+class InstanceRow(Base, table=True):
+    """Not from the log: the ids that PostgreSQL has for this database and its log.
+
+    The table is unlogged, so a crash or a failover empties it. After a restore, the ids are others.
+    """
+
+    __tablename__ = "orchestrator_instance"
+
+    ids: str = Field(primary_key=True, sa_type=Text)
+
+
 class FormatRow(Base, table=True):
     """For rolling deploys: a migration to `revision` names the `oldest` that may still use it."""
 
@@ -336,7 +356,8 @@ def _tables(*names: str) -> list[Table]:
     return [Base.metadata.tables[f"orchestrator_{name}"] for name in names]
 
 
-EVENTS, FORMAT, VIEWS, PLACES, SIGN_INS = _tables("events", "format", "views", "places", "sign_ins")
+EVENTS, GAPS, FORMAT = _tables("events", "gaps", "format")
+VIEWS, PLACES, SIGN_INS = _tables("views", "places", "sign_ins")
 RUNS, LABELS, TASKS, TALLIES = _tables("runs", "labels", "tasks", "tallies")
 REGISTERS, DECISIONS, STAKES, CLOCK = _tables("registers", "decisions", "stakes", "clock")
 LEASES, WORKERS, BUCKETS, HOLDS, REMINDERS = _tables("leases", "workers", "buckets", "holds", "reminders")

@@ -8,7 +8,7 @@ from orchestrator.store.tables import EVENTS, VERSION_TABLE
 _RESTING = 3
 # Beyond this, the dead rows would cost more than new tables.
 _MAX_EVENTS = 1_000
-_KEPT = "orchestrator_format", VERSION_TABLE
+_KEPT = "orchestrator_format", VERSION_TABLE, "orchestrator_instance"
 
 
 class Spares:

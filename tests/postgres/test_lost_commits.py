@@ -1,14 +1,13 @@
 """The connection drops around `COMMIT`, so the client cannot know what became of it."""
 
-import threading
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import closing
+from contextlib import ExitStack, closing, suppress
 
 import pytest
 from sqlalchemy import text
 
 from orchestrator import Orchestrator, Retry, StoreError
-from tests.helpers import PATIENCE_S, chain, eventually, recording, saga_of, types
+from tests.helpers import chain, recording, saga_of, types
+from tests.servers.hangs import frozen
 from tests.servers.proxy import Proxy
 
 either_way = pytest.mark.parametrize("how", ["done", "dropped"])
@@ -60,26 +59,30 @@ def test_an_agent_gets_the_one_task_that_it_claimed(app, proxy, how):
     assert (proxy.cuts, first.result(0), types(second)[-1]) == (2, 1, "TaskEnqueued")
 
 
-def test_a_commit_that_is_still_on_its_way_is_waited_for(app, proxy):
+def test_a_commit_that_is_still_on_its_way_is_ended_and_made_once(app, proxy):
     run = app.start(saga)
     proxy.cut_next_commit("held")
-    with ThreadPoolExecutor() as pool:
-        cancel = pool.submit(run.cancel, expected_version=2)
-        eventually(lambda: proxy.cuts)
-        assert not wait([cancel], timeout=0.5).done
+    run.cancel(expected_version=2)
+    with suppress(OSError):
         proxy.release()
 
-        assert cancel.result(PATIENCE_S) is None
-    assert types(run).count("UndoStarted") == 1
+    assert (proxy.cuts, types(run).count("UndoStarted")) == (1, 1)
 
 
-def test_a_doubt_that_cannot_be_settled_is_said_to_be_one(app, proxy, monkeypatch):
-    monkeypatch.setattr("orchestrator.store.postgres.database.LOCK_WAIT_S", 0.3)
+def test_a_doubt_that_cannot_be_settled_is_said_to_be_one(app, proxy, postgres, monkeypatch):
+    """The server process is frozen with the commit in its socket, so it can be neither awaited nor ended."""
     app.runs()
-    proxy.cut_next_commit("held")
-    with pytest.raises(StoreError, match="may or may not have been stored"):
-        app.start(saga, id="once")
-    threading.Timer(0.3, proxy.release).start()
+    with ExitStack() as thaw:
+
+        def freeze_first(*arguments):
+            thaw.enter_context(frozen(postgres.backends("state = 'idle in transaction'")))
+            cut(*arguments)
+
+        cut = proxy._cut
+        monkeypatch.setattr(proxy, "_cut", freeze_first)
+        proxy.cut_next_commit("done")
+        with pytest.raises(StoreError, match="may or may not have been stored"):
+            app.start(saga, id="once")
 
     assert types(app.start(saga, id="once")) == ["RunStarted", "TaskEnqueued"]
 

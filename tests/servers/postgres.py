@@ -49,6 +49,11 @@ class Postgres(Endpoint):
     def command(self):
         return [postgres_program("postgres"), "-D", "data", "-h", HOST, "-p", self.port, "-k", ""]
 
+    def backends(self, where="true"):
+        """Gives the ids of the server processes that serve other clients."""
+        clients = "backend_type = 'client backend' AND pid <> pg_backend_pid()"
+        return [pid for (pid,) in self.sql(f"SELECT pid FROM pg_stat_activity WHERE {clients} AND {where}")]
+
     def new_database(self, options=""):
         name = f"db{next(self._serial)}"
         self.sql(f"CREATE DATABASE {name} {options}")

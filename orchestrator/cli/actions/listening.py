@@ -15,6 +15,7 @@ from orchestrator.cli.inputs import flags
 from orchestrator.errors import InvalidInput, Unreachable, nearest
 from orchestrator.events.catalog import EVENT_TYPES
 from orchestrator.events.envelope import RUN_PREFIX, Event
+from orchestrator.forensics.following import RunFollower
 from orchestrator.forensics.searching import EventFilter, Search
 from orchestrator.limits import MAX_POSITION, check_int
 from orchestrator.store import lookback
@@ -44,13 +45,13 @@ class _OfRun:
     """Like a `Search`, iterating again goes on from where it was."""
 
     def __init__(self, app: Orchestrator, run: str, wanted: EventFilter, after: int) -> None:
-        self._sources, self._stream = app._runtime.sources, RUN_PREFIX + app.get(run).id
-        self._wanted, self._after, self._version = wanted, after, 0
+        self._follower = RunFollower(app._runtime.sources, RUN_PREFIX + app.get(run).id, 0)
+        self._wanted, self._after = wanted, after
 
     def __iter__(self) -> Iterator[Event]:
-        records = self._sources.since(self._stream, self._version)
-        self._version = records[-1].version if records else self._version
-        return self._wanted.events(record for record in records if record.position > self._after)
+        return self._wanted.events(
+            record for record in self._follower.page() if record.position > self._after
+        )
 
 
 def events(

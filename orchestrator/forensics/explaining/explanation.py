@@ -60,10 +60,18 @@ class Reading:
         seconds: dict[str, float] = {}
         for span in path:
             seconds[span.kind] = round(seconds.get(span.kind, 0) + span.seconds, 6)
-        waiting = (
-            [] if self._is_past else sources.database.read(partial(standstill.reasons, state, sources.plans))
-        )
+        waiting = [] if self._is_past else _waiting(sources, state)
         return Explanation(state.id, state.status, self._causes, waiting, shown, count, path, seconds)
+
+
+def _waiting(sources: Sources, state: RunState) -> list[str]:
+    """A family of runs has its root's lock."""
+    streams = sorted(
+        {RUN_PREFIX + state.id, RUN_PREFIX + (state.lineage.root if state.lineage else state.id)}
+    )
+    blockers = sources.database.blockers(streams) if state.ended_us is None or state.open else []
+    reasons = partial(standstill.reasons, state, sources.plans, is_locked=bool(blockers))
+    return [*(each.detail for each in blockers), *sources.database.read(reasons)]
 
 
 def _read(

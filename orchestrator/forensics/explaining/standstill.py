@@ -29,9 +29,12 @@ _MAX_CHILDREN = 3
 _OVERDUE_US = 2_000_000
 
 
-def reasons(state: RunState, plans: Plans, connection: Connection) -> list[str]:
-    """One line for a step's tasks that stand alike, those that need a person first."""
-    looking, lines = _Looking(connection, plans, state), []
+def reasons(state: RunState, plans: Plans, connection: Connection, *, is_locked: bool = False) -> list[str]:
+    """Gives one line for a step's tasks that stand alike, those that need a person first.
+
+    `is_locked`: another transaction holds the run up, so no worker is to blame.
+    """
+    looking, lines = _Looking(connection, plans, state, is_locked), []
     alike: dict[object, list[Task]] = defaultdict(list)
     # The run's timeout can be escalated, and is never open.
     for task in dict.fromkeys([*(task for task, _ in state.escalations.values()), *state.open.values()]):
@@ -47,7 +50,8 @@ def reasons(state: RunState, plans: Plans, connection: Connection) -> list[str]:
 
 
 class _Looking:
-    def __init__(self, connection: Connection, plans: Plans, state: RunState) -> None:
+    def __init__(self, connection: Connection, plans: Plans, state: RunState, is_locked: bool) -> None:
+        self._is_locked = is_locked
         self._connection = connection
         self._plans = plans
         self._state = state
@@ -83,7 +87,8 @@ class _Looking:
         what = self._awaited(task.wait) if task.wait else delay
         if task.due_us is None:
             return f"has waited {age} for {what}, with no timeout"
-        late = ". That is past, so no worker is running" if self._now_us - task.due_us > _OVERDUE_US else ""
+        why = "but that transaction is in the way" if self._is_locked else "so no worker is running"
+        late = f". That is past, {why}" if self._now_us - task.due_us > _OVERDUE_US else ""
         return f"waits for {what}, until {moment(task.due_us)}{late}"
 
     def beyond_tasks(self) -> Iterator[str]:
@@ -100,11 +105,15 @@ class _Looking:
     def _held(self, task: Task) -> str:
         holder = self._roster.owner(brief(task.owner or ""))
         said = f"is held by worker {task.owner!r}, in attempt {task.attempts}"
+        if self._is_locked:
+            return said
         if holder is not None and holder.state not in ("dead", "stopped"):
             return f"{said}. That worker is alive"
         return f"{said}. That worker is gone, so the next one that runs will expire its lease and go on"
 
     def _hindrance(self, task: Task) -> str:
+        if self._is_locked:
+            return "that transaction to end"
         row = TaskFields._make(task_row(RUN_PREFIX + self._state.id, 0, self._state, task))
         lane, found = read_lane(order.lane_of(task)), list(self._hindrances.of([row]))
         settings, able = self._queues[lane.queue].settings, self._roster.able(lane)

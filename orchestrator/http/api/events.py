@@ -10,6 +10,7 @@ from starlette.responses import Response
 from orchestrator import spelling
 from orchestrator.app.arguments import event_filter
 from orchestrator.events.envelope import RUN_PREFIX, Event
+from orchestrator.forensics.following import RunFollower
 from orchestrator.forensics.searching import EventFilter, Search
 from orchestrator.forensics.sources import Sources
 from orchestrator.http.answers import Entry, page
@@ -91,16 +92,23 @@ def list_run_events(
     if not _wants_stream(call):
         return page(call.request, _of_run(call.app._runtime.sources, stream, wanted, after), limit)
 
-    def read(last: int) -> feed.Page:
-        records = call.service.followed.page(stream, last, feed.PAGE)
-        text = b"".join(feed.frame(event.version, event) for event in wanted.events(records))
-        return feed.Page(text, records[-1].version if records else last)
+    start = after if last_event_id is None else min(last_event_id, MAX_COUNT)
+    follower = RunFollower(call.service.followed, stream, start, resumed=last_event_id is not None)
+    is_current = False
+
+    def read() -> feed.Page:
+        nonlocal is_current
+        records = follower.page(feed.PAGE)
+        text, is_current = b"".join(feed.frame(each.version, each) for each in wanted.events(records)), True
+        return feed.Page(text, follower.version)
 
     async def next_page(last: int, wait_s: float) -> feed.Page:
-        has_news = await call.service.feed.passes(stream, last, wait_s)
-        return await run_in_threadpool(read, last) if has_news else feed.Page(b"", last)
+        # It reads also when no later version has come, since the run may have gone back.
+        if is_current:
+            await call.service.feed.passes(stream, last, wait_s)
+        return await run_in_threadpool(read)
 
-    return EventStream(call, after if last_event_id is None else min(last_event_id, MAX_COUNT), next_page)
+    return EventStream(call, start, next_page)
 
 
 def _wants_stream(call: Calling) -> bool:

@@ -39,7 +39,7 @@ class Connecting:
 
     def close(self) -> None:
         if self._pending is not None:
-            self._pending.add_done_callback(lambda done: done.exception() or done.result().close())
+            self._pending.add_done_callback(_discard)
         self._pending = None
 
     def _try(self, pending: Future[psycopg.Connection[Any]]) -> None:
@@ -47,3 +47,8 @@ class Connecting:
             pending.set_result(self._dial())
         except BaseException as error:
             pending.set_exception(error)
+
+
+def _discard(done: Future[psycopg.Connection[Any]]) -> None:
+    if done.exception() is None:
+        done.result().close()

@@ -5,8 +5,9 @@ A fourth is open for the length of a write that is kept apart from the group com
 """
 
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -20,11 +21,11 @@ from orchestrator.clock import now_us, steady
 from orchestrator.errors import OrchestratorError
 from orchestrator.store import schema
 from orchestrator.store.connection import Connection, Topic
-from orchestrator.store.database import Database, Finding
-from orchestrator.store.postgres import failures, health, opening
+from orchestrator.store.database import BLOCKING_S, Blocker, Database, Finding
+from orchestrator.store.postgres import blockers, failures, health, opening
 from orchestrator.store.postgres.connection import OwnConnection
 from orchestrator.store.postgres.joining import Joiner
-from orchestrator.store.postgres.lending import Lender
+from orchestrator.store.postgres.lending import Lender, Terms
 from orchestrator.store.postgres.link import Link
 from orchestrator.store.postgres.listener import NOTIFY, Listener, channel
 from orchestrator.store.postgres.lost_commits import was_stored
@@ -35,6 +36,8 @@ T = TypeVar("T")
 
 # The server ends a transaction of ours that has been silent for a lease, within these bounds.
 _SILENCE_S = 1.0, 10.0
+# A step's own transaction may be silent for the longest lease of its process, or for this long.
+_SHORTEST_LEASE_S = 3.0
 # Notifications wake those who wait, so a poll reads only the steady clock.
 _POLL_PAUSE_S = 0.015
 
@@ -48,12 +51,13 @@ class PostgresDatabase(Database):
         self._copy = partial(type(self), source, name, schema)
         self._server = Server(source, name, schema, lambda: self.access)
         self._writer = Link(self._server, name)
-        self._spare = Link(self._server, name)
+        self._spare = Link(self._server, name, kept=False)
         self._reader = Link(self._server, name)
         self._listener = Listener(self._dial_listener)
         self._joiner = Joiner(self._server, name, self.read)
-        self._lender = Lender(self._server.dialer, name)
+        self._lender = Lender(self._server, name)
         self._silence_s = _SILENCE_S[1]
+        self._lease_s = _SHORTEST_LEASE_S
         self._clock: tuple[int, float] | None = None
         self._announcing = False
 
@@ -71,8 +75,7 @@ class PostgresDatabase(Database):
         return self._writer.run(attempt)
 
     def write_apart(self, work: Callable[[Connection], T]) -> T:
-        with closing(self._spare):
-            return self._spare.run(partial(self._write, self._spare, work))
+        return self._spare.run(partial(self._write, self._spare, work))
 
     def read(self, work: Callable[[Connection], T], *, following: bool = False) -> T:
         def attempt(reader: OwnConnection) -> T:
@@ -91,10 +94,13 @@ class PostgresDatabase(Database):
         return self._joiner.join(caller, work)
 
     @contextmanager
-    def lend(self, silence_s: float | None = None) -> Iterator[sqlalchemy.Connection]:
+    def lend(
+        self, silence_s: float | None = None, claim: tuple[str, int] | None = None
+    ) -> Iterator[sqlalchemy.Connection]:
         if self._server.facts is None:
             self.read(lambda _: None)
-        with self._lender.lend(opening.to_lend(self._facts().synchronous_commit, silence_s)) as connection:
+        terms = Terms(self._facts(), self._lease_s if claim else silence_s, claim)
+        with self._lender.lend(terms) as connection:
             self._joiner.vouch_for(connection, self._facts().schema)
             yield connection
 
@@ -119,6 +125,7 @@ class PostgresDatabase(Database):
 
     def expect_lease(self, lease_s: float) -> None:
         self._silence_s = min(self._silence_s, max(lease_s, _SILENCE_S[0]))
+        self._lease_s = max(self._lease_s, lease_s)
 
     def after_fork(self) -> Database:
         # The connections are the parent's. psycopg knows that, and leaves them open when it drops them.
@@ -141,6 +148,21 @@ class PostgresDatabase(Database):
 
     def examine(self) -> list[Finding]:
         return self.read(lambda connection: health.examine(connection, self._facts()), following=True)
+
+    def blockers(self, streams: list[str] | None = None) -> list[Blocker]:
+        def find(connection: Connection) -> list[Blocker]:
+            return blockers.find(connection, self._facts().schema, streams)
+
+        found = self.read(find, following=True)
+        if all(each.seconds is not None for each in found):
+            return found
+        # The age of another role's transaction is hidden, so it counts if it is still there.
+        time.sleep(BLOCKING_S)
+        earlier = {each.id for each in found}
+        return [each for each in self.read(find, following=True) if each.id in earlier]
+
+    def check_health(self) -> None:
+        self.read(partial(health.check, name=self.name))
 
     def close(self) -> None:
         self._listener.close()

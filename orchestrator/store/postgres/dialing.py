@@ -56,6 +56,7 @@ class Dialer:
         except DBAPIError as error:
             # SQLAlchemy asks a pool's first connection some questions, and wraps what those raise.
             raise error.orig or error from None
+        options.note_answer(raw.info.host, raw.info.port)
         raw.rollback()
         raw.autocommit, raw.prepare_threshold = True, None
         if raw.info.encoding != "utf-8":
@@ -105,7 +106,7 @@ class Dialer:
                 f"{what}, and so might be less safe than yours. Give Orchestrator a URL with libpq's "
                 "options, such as ?sslmode=verify-full&sslrootcert=ca.pem, or a sync engine on psycopg."
             ) from None
-        with options.with_files(given | options.missing_defaults(given)) as settled:
+        with options.with_files(options.best_host_first(given) | options.missing_defaults(given)) as settled:
             return psycopg.connect(**settled, client_encoding="utf8", prepare_threshold=None)
 
     def _options_of(self, engine: Engine) -> dict[str, Any]:
@@ -147,7 +148,7 @@ def _intercept(dialect: Dialect, record: Any, positional: list[Any], named: dict
     given = named | ({"dsn": positional[0]} if any(positional) else {})
     if wanted == "connection":
         defaults = options.missing_defaults(given, is_libpq=dialect.driver.startswith("psycopg"))
-        return dialect.connect(*positional, **named, **defaults)
+        return dialect.connect(*positional, **options.best_host_first(named), **defaults)
     if callable(given.get("password")):
         password = given["password"]()
         given["password"] = await_(password) if inspect.isawaitable(password) else password

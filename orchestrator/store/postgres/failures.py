@@ -39,6 +39,11 @@ def is_loss(error: BaseException) -> bool:
     return code_of(error).startswith(_LOSS)
 
 
+def is_silence(error: BaseException) -> bool:
+    """Whether the server gave no answer at all, as opposed to a refusal. With several hosts, any of them."""
+    return bool(re.search("timeout expired|has not answered|unreachable|No route", str(error)))
+
+
 def code_of(error: BaseException) -> str:
     # pg8000 gives the fields of the server's message.
     if error.args and isinstance(error.args[0], dict):

@@ -1,10 +1,12 @@
-"""What `doctor` asks of a PostgreSQL server."""
+"""What `doctor` and a health check ask of a PostgreSQL server."""
 
 from sqlalchemy import bindparam, select, text
 
+from orchestrator.errors import StoreError
+from orchestrator.store import log
 from orchestrator.store.connection import Connection
-from orchestrator.store.database import Finding
-from orchestrator.store.postgres import horizon
+from orchestrator.store.database import BLOCKING_S, Finding
+from orchestrator.store.postgres import horizon, transactions
 from orchestrator.store.postgres.listener import DEAF_POLL_S
 from orchestrator.store.postgres.server import Facts
 from orchestrator.store.statements import Statement
@@ -16,6 +18,19 @@ _SETTINGS = Statement(text("SELECT current_setting('server_version'), current_se
 _HELD_BACK = Statement(
     select(EVENTS.c.at_us).where(EVENTS.c.position > bindparam("mark")).order_by(EVENTS.c.position).limit(1)
 )
+_WRITABLE = Statement(
+    text(
+        "SELECT current_setting('default_transaction_read_only'), "
+        f"EXISTS (SELECT {transactions.holders(transactions.OURS)} "
+        f"AND a.wait_event = 'SyncRep' AND pg_catalog.clock_timestamp() - a.state_change > '{BLOCKING_S}s')"
+    )
+)
+
+
+def check(connection: Connection, name: str) -> None:
+    log.last_position(connection)
+    if why := _why_unwritable(connection):
+        raise StoreError(f"The database {name} cannot be written. {why}")
 
 
 def examine(connection: Connection, facts: Facts) -> list[Finding]:
@@ -26,7 +41,16 @@ def examine(connection: Connection, facts: Facts) -> list[Finding]:
     server = Finding("server", "ok", f"PostgreSQL {version.split()[0]}, reached {route}.")
     if fsync != "on":
         server = Finding("server", "fault", "fsync is off, so a power cut can lose commits. Turn it on.")
+    if why := _why_unwritable(connection):
+        server = Finding("server", "fault", f"Nothing can be stored. {why}")
     return [server, _followers(connection, facts.schema)]
+
+
+def _why_unwritable(connection: Connection) -> str | None:
+    [(read_only, awaits_standby)] = connection.rows(_WRITABLE)
+    if awaits_standby:
+        return "Commits wait for a synchronous standby. Check those in synchronous_standby_names."
+    return "Its default_transaction_read_only is on." if read_only == "on" else None
 
 
 def _followers(connection: Connection, schema: str) -> Finding:

@@ -1,37 +1,53 @@
 """Lends transactions for a user's own writes, on connections that have the settings of the user's engine."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
 
 import sqlalchemy
-from sqlalchemy import Executable
+from sqlalchemy import Dialect
 from sqlalchemy.exc import DBAPIError
 
 from orchestrator.store.database import Outdated, RolledBack
-from orchestrator.store.postgres import failures
-from orchestrator.store.postgres.dialing import Dialer
+from orchestrator.store.postgres import failures, opening, transactions
+from orchestrator.store.postgres.server import Facts, Server
+from orchestrator.store.postgres.watchdog import Asyncpg, Driver, Libpq
 from orchestrator.store.private_pool import PrivatePool
 
 _MAX_LENT = 8
+# So many pings are sent within the silence that the server allows.
+_PINGS = 4
+
+
+class Terms(NamedTuple):
+    """With a `claim`, the transaction is kept from falling silent for as long as its process runs."""
+
+    facts: Facts
+    silence_s: float | None
+    claim: tuple[str, int] | None
 
 
 class Lender:
-    def __init__(self, dialer: Dialer, name: str) -> None:
-        self._dialer = dialer
+    def __init__(self, server: Server, name: str) -> None:
+        self._server = server
         self._name = name
         self._room = threading.Semaphore(_MAX_LENT)
         # Each keeps at most one connection. The last was used most recently.
         self._idle: list[PrivatePool] = []
         self._lock = threading.Lock()
+        self._silences = 0
 
     @contextmanager
-    def lend(self, opening: Executable) -> Iterator[sqlalchemy.Connection]:
-        """Begins with `opening`, and raises `RolledBack` where the server asks for the transaction again."""
+    def lend(self, terms: Terms) -> Iterator[sqlalchemy.Connection]:
+        """Raises `RolledBack` where the server asks for the transaction again."""
         try:
-            with self._pool() as pool, self._begin(pool, opening) as connection:
-                yield connection
+            with self._pool() as pool, ExitStack() as stack:
+                connection, stop_pings = self._begin(stack, pool, terms)
+                try:
+                    yield connection
+                finally:
+                    stop_pings()
                 connection.commit()
         except Exception as error:
             if conflict := _conflict_behind(error):
@@ -50,38 +66,59 @@ class Lender:
     @contextmanager
     def _pool(self) -> Iterator[PrivatePool]:
         with self._room:
+            if self._silences != self._server.silences:
+                self._silences = self._server.silences
+                self.close()
             with self._lock:
-                pool = self._idle.pop() if self._idle else self._dialer.new_pool()
+                pool = self._idle.pop() if self._idle else self._server.dialer.new_pool()
             try:
                 yield pool
             finally:
                 with self._lock:
                     self._idle.append(pool)
 
-    def _begin(self, pool: PrivatePool, opening: Executable) -> sqlalchemy.Connection:
+    def _begin(
+        self, stack: ExitStack, pool: PrivatePool, terms: Terms
+    ) -> tuple[sqlalchemy.Connection, Callable[[], None]]:
         """A connection that was lost while it idled is replaced."""
         try:
-            return _begun(self._dialer.connect_in(pool), opening)
+            return self._begun(stack, pool, terms)
         except DBAPIError as error:
             if not error.connection_invalidated:
                 raise
-        return _begun(self._dialer.connect_in(pool), opening)
+        stack.close()
+        return self._begun(stack, pool, terms)
 
-
-def _begun(connection: sqlalchemy.Connection, opening: Executable) -> sqlalchemy.Connection:
-    try:
+    def _begun(
+        self, stack: ExitStack, pool: PrivatePool, terms: Terms
+    ) -> tuple[sqlalchemy.Connection, Callable[[], None]]:
+        # The watchdog outlasts the connection, whose rollback too waits for the server.
+        watching = stack.enter_context(ExitStack())
+        connection = stack.enter_context(self._server.dialer.connect_in(pool))
+        raw: Any = connection.connection.driver_connection
+        driver, key = _driver_of(connection.dialect, raw, pool), transactions.new_key()
+        claims, silence_s, ping_s = [terms.claim] if terms.claim else [], terms.silence_s, None
+        if claims:
+            silence_s = silence_s if driver.can_ping else None
+            ping_s = silence_s and silence_s / _PINGS
+        stop_pings = watching.enter_context(self._server.watchdog.watching(driver, key, ping_s))
         # The writes and their checkpoint need one transaction, even if the engine has none.
         if connection.dialect.detect_autocommit_setting(connection.connection.dbapi_connection):  # type: ignore[arg-type]
             connection.execution_options(isolation_level=connection.default_isolation_level)
-        connection.execute(opening).close()
+        claim_keys = transactions.keys_of_claims(terms.facts.schema, claims)
+        connection.execute(
+            opening.to_lend(key, claim_keys, terms.facts.synchronous_commit, silence_s)
+        ).close()
         # The checkpoint may hold any text. Of the drivers, only psycopg follows a change of encoding.
-        raw: Any = connection.connection.driver_connection
         if connection.dialect.driver == "psycopg" and raw.info.encoding != "utf-8":
             connection.exec_driver_sql("SET LOCAL client_encoding = 'UTF8'")
-    except BaseException:
-        connection.close()
-        raise
-    return connection
+        return connection, stop_pings
+
+
+def _driver_of(dialect: Dialect, raw: Any, pool: PrivatePool) -> Driver:
+    if dialect.driver.startswith("psycopg"):
+        return Libpq(raw, is_async=dialect.is_async)
+    return Asyncpg(raw, pool) if dialect.driver == "asyncpg" else Driver()
 
 
 def _conflict_behind(error: BaseException | None) -> BaseException | None:

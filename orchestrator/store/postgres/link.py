@@ -40,7 +40,10 @@ class StillCommitting(psycopg.OperationalError):
 
 
 class Link:
-    def __init__(self, server: Server, name: str) -> None:
+    """Unless it is `kept`, the connection is closed after each call."""
+
+    def __init__(self, server: Server, name: str, *, kept: bool = True) -> None:
+        self._is_kept = kept
         self._lock = threading.Lock()
         # How many connections were made, and how many were lost since the server last answered.
         self.made = 0
@@ -70,6 +73,8 @@ class Link:
                 raise failures.explain(self._gave_up[1], self._name, Unreachable)
             return self._persist(attempt, deadline)
         finally:
+            if not self._is_kept:
+                self._drop()
             self._lock.release()
 
     def get(self, deadline: float | None = None) -> OwnConnection:

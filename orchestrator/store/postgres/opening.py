@@ -16,8 +16,6 @@ _BY_INDEX = dict.fromkeys(
 )
 _SILENCE = "idle_in_transaction_session_timeout"
 _LONGEST_SILENCE_S = 86_400
-# So that `standbys.py` hears its warning.
-_WARNINGS = "client_min_messages"
 
 
 def _setting(settings: dict[str, str]) -> str:
@@ -34,13 +32,15 @@ _WRITE = (
             "lock_timeout": "$4",
             _SILENCE: "$1",
             "synchronous_commit": "$2",
-            _WARNINGS: "'warning'",
+            # So that `standbys.py` hears its warning.
+            "client_min_messages": "'warning'",
         }
     )
     + f", pg_advisory_xact_lock_shared({OURS}, $3)"
 ).encode()
 _READ = (
-    _setting(_BY_INDEX | {_SILENCE: f"'{LOCK_WAIT_S}s'"}) + f", pg_advisory_xact_lock_shared({OURS}, $1)"
+    _setting(_BY_INDEX | {_SILENCE: f"'{LOCK_WAIT_S}s'", "lock_timeout": "'50s'"})
+    + f", pg_advisory_xact_lock_shared({OURS}, $1)"
 ).encode()
 
 
@@ -60,7 +60,7 @@ def to_read(key: int, *, following: bool) -> list[Step]:
 
 
 def to_lend(key: int, claim_keys: list[int], synchronous_commit: str, silence_s: float | None) -> Executable:
-    settings = {"synchronous_commit": synchronous_commit, _WARNINGS: "warning"}
+    settings = {"synchronous_commit": synchronous_commit}
     if silence_s is not None:
         settings[_SILENCE] = f"{min(silence_s, _LONGEST_SILENCE_S) * 1000:.0f}ms"
     locks = [(OURS, key), *((OF_CLAIM, each) for each in claim_keys)]

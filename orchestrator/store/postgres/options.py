@@ -12,6 +12,8 @@ from typing import Any
 
 from psycopg.conninfo import conninfo_to_dict
 
+from orchestrator.clock import steady
+
 # Without these, a server that vanishes is waited for for hours. The user's own options win.
 _DEFAULTS = {
     "connect_timeout": "5",
@@ -33,6 +35,9 @@ _DRIVERS_OWN = frozenset(
 )
 _SEARCH_PATH = re.compile(r"(-c\s*|--)search[_-]path=(\\.|\S)*")
 _BOOLEANS = {"true": True, "false": False}
+
+# When each host and port last took a connection of this process, by the steady clock.
+_answered_at: dict[tuple[str, str], float] = {}
 
 
 class Untranslatable(Exception):
@@ -82,6 +87,27 @@ def missing_defaults(given: Mapping[str, Any], *, is_libpq: bool = True) -> dict
     if (isinstance(hosts, list | tuple) or "," in str(hosts)) and "PGTARGETSESSIONATTRS" not in os.environ:
         defaults["target_session_attrs"] = "read-write"
     return {name: value for name, value in defaults.items() if name not in options}
+
+
+def note_answer(host: str, port: int) -> None:
+    _answered_at[host, str(port)] = steady()
+
+
+def best_host_first(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Puts first the host that last took a connection, so that the next does not wait for one that hangs."""
+    hosts, ports = (_listed(given.get(name)) for name in ("host", "port"))
+    if len(hosts) == 1 or len(ports) not in (1, len(hosts)) or "hostaddr" in given:
+        return dict(given)
+    pairs = zip(hosts, ports * (len(hosts) // len(ports)), strict=True)
+    ordered = sorted(pairs, key=lambda pair: -_answered_at.get((pair[0], pair[1] or "5432"), 0))
+    names, numbers = zip(*ordered, strict=True)
+    if not isinstance(given["host"], str):
+        return {**given, "host": list(names), "port": [int(port or 5432) for port in numbers]}
+    return {**given, "host": ",".join(names), "port": ",".join(numbers)}
+
+
+def _listed(value: Any) -> list[str]:
+    return list(map(str, value)) if isinstance(value, list | tuple) else str(value or "").split(",")
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Learns what is at the other end of a new connection, and sees that our tables are there."""
 
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,10 +13,11 @@ from sqlalchemy.exc import DBAPIError
 from orchestrator.errors import NotFound, StoreError
 from orchestrator.store import schema as migrations
 from orchestrator.store.database import LOCK_WAIT_S, Access
-from orchestrator.store.postgres import sql
+from orchestrator.store.postgres import opening, sql, transactions
 from orchestrator.store.postgres.connecting import Connecting
 from orchestrator.store.postgres.connection import CallersConnection, OwnConnection
 from orchestrator.store.postgres.dialing import Dialer
+from orchestrator.store.postgres.watchdog import Libpq, Watchdog
 from orchestrator.store.postgres.wire import Wire
 from orchestrator.store.tables import VERSION_TABLE
 
@@ -29,6 +30,7 @@ _ELSEWHERE = f"SELECT schemaname::text FROM pg_tables WHERE tablename = '{VERSIO
 _MIGRATION_LOCK = int.from_bytes(b"orchestr")
 # A migration that waited for a table would hold up everyone behind it, so it gives way and is tried again.
 _MIGRATION_WAIT = "500ms"
+_OTHER_MIGRATION_WAIT = "60s"
 
 
 class Facts(NamedTuple):
@@ -47,6 +49,7 @@ class Server:
         self.dialer = Dialer(source, name)
         # How often a connection of this process has stopped answering.
         self.silences = 0
+        self.watchdog = Watchdog(self.plain_wire, name)
         self._name = name
         self.schema = schema
         self._access = access
@@ -103,9 +106,11 @@ class Server:
         """All or nothing, and safe beside other processes that do the same."""
         engine = self.dialer.engine(poolclass=NullPool, isolation_level="READ COMMITTED")
         try:
-            with closing(engine.connect()) as wrapped, wrapped.begin():
+            with ExitStack() as watching, closing(engine.connect()) as wrapped, wrapped.begin():
                 raw: Any = wrapped.connection.driver_connection
-                raw.execute(f"SET LOCAL idle_in_transaction_session_timeout = '{LOCK_WAIT_S}s'")
+                watching.enter_context(self.watchdog.watching(Libpq(raw), key := transactions.new_key()))
+                wrapped.execute(opening.to_lend(key, [], "on", LOCK_WAIT_S))
+                raw.execute(f"SET LOCAL lock_timeout = '{_OTHER_MIGRATION_WAIT}'")
                 raw.execute(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
                 raw.execute(f"SET LOCAL lock_timeout = '{_MIGRATION_WAIT}'")
                 # IF NOT EXISTS would need the right to create, even where there is nothing to do.

@@ -21,8 +21,9 @@ OURS = int.from_bytes(b"orch")
 OF_CLAIM = int.from_bytes(b"orcc")
 _MAX_KEY = 2**31 - 1
 
-# `idle`: it waits for its client. `committing`: it waits for the disk, or for a synchronous standby.
-State = Literal["over", "idle", "working", "committing"]
+# `idle`: it waits for a statement. `transferring`: it waits for its client in the middle of one.
+# `committing`: it waits for the disk, or for a synchronous standby.
+State = Literal["over", "idle", "transferring", "working", "committing"]
 
 
 class Found(NamedTuple):
@@ -76,8 +77,10 @@ def find(wire: Wire, key: int) -> Found:
     for kind, event, state, seconds in wire.ask(_FIND, str(key)):
         if event == "SyncRep" or (kind in ("IO", "LWLock") and event.lower().startswith("wal")):
             return Found("committing", seconds, awaits_standby=event == "SyncRep")
-        # Of another role's process the server shows none of these.
-        return Found("idle" if kind == "Client" or state not in ("active", None) else "working", seconds or 0)
+        # Of another role's process, the server shows none of these.
+        if state not in ("active", None):
+            return Found("idle", seconds or 0)
+        return Found("transferring" if kind == "Client" else "working", seconds or 0)
     return Found("over")
 
 

@@ -16,15 +16,16 @@ from sqlalchemy.exc import DBAPIError
 
 from orchestrator.clock import now_us, steady
 from orchestrator.errors import NotFound
-from orchestrator.store import schema
+from orchestrator.store import log, schema
 from orchestrator.store.connection import Connection
-from orchestrator.store.database import Database, Finding
-from orchestrator.store.sqlite import driver, joining, lending
+from orchestrator.store.database import Blocker, Database, Finding
+from orchestrator.store.sqlite import driver, joining, lending, write_lock
 from orchestrator.store.sqlite.connection import LenientConnection, OwnConnection
 
 T = TypeVar("T")
 
 _SLOWEST_POLL_S = 0.015
+_HEALTHY_S = 1.0
 
 
 class SqliteDatabase(Database):
@@ -43,6 +44,9 @@ class SqliteDatabase(Database):
         self._write_lock = threading.Lock()
         self._read_lock = threading.Lock()
         self._lend_lock = threading.Lock()
+        # Held while a connection of `write_lock.py` is open.
+        self._probe_lock = threading.Lock()
+        self._written_at = -_HEALTHY_S
         self._writer: OwnConnection | None = None
         self._reader: OwnConnection | None = None
         self._kind = OwnConnection
@@ -95,7 +99,9 @@ class SqliteDatabase(Database):
             raise driver.explain(error.orig or error, self.path, wait="too long") from error
 
     @contextmanager
-    def lend(self, silence_s: float | None = None) -> Iterator[sqlalchemy.Connection]:
+    def lend(
+        self, silence_s: float | None = None, claim: tuple[str, int] | None = None
+    ) -> Iterator[sqlalchemy.Connection]:
         if self._writer is None:
             # A user's engine would neither refuse a missing file nor turn WAL mode on.
             self.write(lambda _: None)
@@ -103,7 +109,7 @@ class SqliteDatabase(Database):
         with self._lend_lock:
             with lending.lend(self._lender, self.path) as connection:
                 yield connection
-            self._keep_wal_small_after_lending()
+            self._keep_wal_small_apart()
 
     def now_us(self) -> int:
         if (writer := self._writer) and (ahead_us := writer.ahead_us) is not None:
@@ -149,6 +155,22 @@ class SqliteDatabase(Database):
     def examine(self) -> list[Finding]:
         return [driver.judge_library(sqlite3.sqlite_version_info)]
 
+    def blockers(self, streams: list[str] | None = None) -> list[Blocker]:
+        with self._probe_lock:
+            return write_lock.blockers(self.path)
+
+    def check_health(self) -> None:
+        self.read(log.last_position)
+        # Anyone may ask, and each write costs a flush.
+        if steady() - self._written_at > _HEALTHY_S:
+            try:
+                with self._probe_lock:
+                    write_lock.try_write(self.path)
+                    self._keep_wal_small_apart()
+            except sqlite3.Error as error:
+                raise driver.explain(error, self.path) from error
+            self._written_at = steady()
+
     def close(self) -> None:
         self._hold_closed()
         self._release()
@@ -164,12 +186,14 @@ class SqliteDatabase(Database):
     def _hold_closed(self) -> None:
         self._write_lock.acquire()
         self._read_lock.acquire()
+        self._probe_lock.acquire()
         for connection in (self._reader, self._writer):
             if connection is not None:
                 connection.raw.close()
         self._reader = self._writer = self._data_version = None
 
     def _release(self) -> None:
+        self._probe_lock.release()
         self._read_lock.release()
         self._write_lock.release()
 
@@ -179,7 +203,7 @@ class SqliteDatabase(Database):
             if self._wal.stat().st_size > driver.WAL_BYTES:
                 driver.checkpoint(writer, self.path)
 
-    def _keep_wal_small_after_lending(self) -> None:
+    def _keep_wal_small_apart(self) -> None:
         with suppress(OSError, sqlite3.Error):
             if self._wal.stat().st_size > driver.WAL_BYTES:
                 with closing(driver.connect(self.path, create=False)) as writer:

@@ -81,7 +81,7 @@ def when_free(attempt: Callable[[], T]) -> T:
             return attempt()
         except sqlite3.OperationalError as error:
             deadline = deadline or steady() + LOCK_WAIT_S
-            if _code(error) != sqlite3.SQLITE_BUSY or steady() > deadline:
+            if not is_busy(error) or steady() > deadline:
                 raise
         time.sleep(pause_s * (0.5 + _jitter.random()))
         # A long wait means many rivals, whose tries would otherwise take the cores from the lock's holder.
@@ -123,6 +123,10 @@ def explain(error: BaseException, path: Path | str, wait: str = f"{LOCK_WAIT_S} 
     if re.match("no such (table|index): orchestrator_", str(error)):
         advice = f"failed: {error}. {DROPPED}"
     return StoreError(f"The database {path} {advice or f'failed: {error}'}.")
+
+
+def is_busy(error: BaseException) -> bool:
+    return _code(error) == sqlite3.SQLITE_BUSY
 
 
 def _code(error: Any) -> int:

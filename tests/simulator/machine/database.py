@@ -7,7 +7,8 @@ from functools import partial
 from greenlet import GreenletExit
 
 from orchestrator import StoreError
-from orchestrator.store.database import Busy, Database, Unreachable
+from orchestrator.errors import Unreachable
+from orchestrator.store.database import Busy, Database
 from tests.simulator.machine.lines import Collision, Line, ServerLine
 from tests.simulator.machine.threads import Lock
 
@@ -59,7 +60,7 @@ class SimulatedDatabase(Database):
         return result
 
     @contextmanager
-    def lend(self, silence_s=None):
+    def lend(self, silence_s=None, claim=None):
         with self._lending:
             yield from self._lend()
 
@@ -120,6 +121,12 @@ class SimulatedDatabase(Database):
 
     def examine(self):
         return []
+
+    def blockers(self, streams=None):
+        return []
+
+    def check_health(self):
+        self._refuse_the_dead()
 
     def close(self):
         """It has no connection of its own."""

@@ -1,0 +1,229 @@
+"""The server stops answering, and closes no connection. Whatever is not over by `PATIENCE_S` hangs."""
+
+import logging
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+
+import pytest
+from sqlalchemy import create_engine, make_url, text
+from sqlalchemy.ext.asyncio import create_async_engine
+
+from orchestrator import Orchestrator, Retry, StoreError, View
+from orchestrator.engine import exchange
+from orchestrator.store.postgres import wire
+from tests.helpers import PATIENCE_S, eventually, saga_of, types, write
+from tests.servers.hangs import Relay, frozen
+from tests.serving.hosting import served
+
+saga = saga_of(lambda ctx: "done")
+
+
+@pytest.fixture
+def relay(request, backend):
+    with closing(Relay(request.getfixturevalue(backend))) as relay:
+        yield relay
+
+
+@pytest.fixture
+def app(relay, url):
+    with Orchestrator(relay.reroute(url) + "&application_name=silenced&connect_timeout=2") as app:
+        yield app
+
+
+@pytest.fixture
+def quick(monkeypatch):
+    monkeypatch.setattr(wire, "ANSWER_S", 1.5)
+
+
+@pytest.fixture(params=["silent link", "frozen backends"])
+def hang(request, relay, postgres):
+    with ExitStack() as stack:
+        if request.param == "silent link":
+            yield relay.silence
+        else:
+            yield lambda: stack.enter_context(frozen(postgres.backends("application_name = 'silenced'")))
+
+
+def soon(call, *arguments, **options):
+    pool = ThreadPoolExecutor(1)
+    try:
+        return pool.submit(call, *arguments, **options).result(PATIENCE_S)
+    finally:
+        pool.shutdown(wait=False)
+
+
+def test_a_worker_and_its_callers_go_on_with_new_connections(app, hang, quick, caplog):
+    running, finish = threading.Event(), threading.Event()
+    slow = saga_of(lambda ctx: running.set() or finish.wait(PATIENCE_S), name="slow", retry=Retry(1))
+    first = app.start(slow)
+    with app.worker(), caplog.at_level(logging.WARNING):
+        assert running.wait(PATIENCE_S)
+        first.status()
+        hang()
+        finish.set()
+
+        assert soon(lambda: app.start(saga).result()) == "done"
+        assert soon(first.result) is True
+    assert types(first).count("TaskClaimed") == 1
+    assert "has not answered" in caplog.text
+
+
+@pytest.mark.parametrize("backend", ["pgbouncer"])
+def test_a_silent_link_to_a_pooler_is_replaced(app, relay, quick):
+    app.start(saga).status()
+    relay.silence()
+
+    assert soon(app.run, saga).result() == "done"
+
+
+def test_every_timeout_holds_though_the_server_gets_for_ever_to_answer(app, relay, monkeypatch):
+    app.enqueue("task", id="open").status()
+    vote = app.decisions.vote("vote", voters=["ana"], timeout="1h")
+    run = app.get("open")
+    waits = [
+        run.wait,
+        run.result,
+        vote.wait,
+        lambda timeout: app.facts.wait("never", timeout=timeout),
+        lambda timeout: app.view("unknown").wait(timeout=timeout),
+    ]
+    monkeypatch.setattr(wire, "ANSWER_S", 3_600)
+    with relay.down(), ThreadPoolExecutor(len(waits)) as pool:
+        errors = [each.exception(PATIENCE_S) for each in [pool.submit(wait, 0.2) for wait in waits]]
+
+    assert all(isinstance(each, TimeoutError) and "database" in str(each) for each in errors), errors
+    assert run.status().status == "running"
+
+
+def test_calls_that_queue_for_a_server_that_never_answers_are_told_together(app, relay, quick, monkeypatch):
+    monkeypatch.setattr("orchestrator.store.postgres.link.RECONNECT_S", 0.2)
+    app.runs()
+    with relay.down(), ThreadPoolExecutor(100) as pool:
+        errors = [each.exception(PATIENCE_S) for each in [pool.submit(app.runs) for _ in range(100)]]
+
+    assert all(isinstance(each, StoreError) for each in errors)
+    assert app.runs() == []
+
+
+def test_a_query_that_is_only_slow_gets_the_time_that_it_needs(app, sql, postgres, monkeypatch):
+    app.runs()
+    sql(
+        "CREATE FUNCTION slow() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_sleep(2); RETURN NULL; END'"
+    )
+    sql("CREATE TRIGGER slow BEFORE INSERT ON orchestrator_runs EXECUTE FUNCTION slow()")
+    monkeypatch.setattr(wire, "ANSWER_S", 0.7)
+    monkeypatch.setattr("orchestrator.store.postgres.link.RECONNECT_S", 0.2)
+
+    assert types(soon(app.start, saga)) == ["RunStarted", "TaskEnqueued"]
+
+
+def test_health_is_bad_while_the_server_is_silent_and_good_after(app, hang):
+    with served(app) as http:
+        assert http.get(f"{http.root}/healthz").status_code == 200
+        hang()
+
+        assert http.get(f"{http.root}/healthz").status_code == 503
+        eventually(lambda: http.get(f"{http.root}/healthz").status_code == 200)
+
+
+def test_an_idle_worker_listens_again(app, relay, make_app, no_polling, quick, monkeypatch):
+    monkeypatch.setattr("orchestrator.store.postgres.listener._CHECK_S", 0.3)
+    app.run(saga)
+    with app.worker(lease=3_600):
+        assert make_app().start(saga).result(PATIENCE_S) == "done"
+        relay.silence()
+
+        assert make_app().start(saga).result(PATIENCE_S) == "done"
+
+
+def test_sigterm_stops_a_worker_whose_server_never_answers(relay, url, spawn, make_app):
+    write("shop.py", "from orchestrator import Saga\nsaga = Saga('saga')\nsaga.step(lambda ctx: 1, name='a')")
+    worker = spawn(
+        "-m", "orchestrator", "worker", "shop.py", "--db", relay.reroute(url) + "&connect_timeout=2"
+    )
+    eventually(make_app().workers)
+    with relay.down():
+        eventually(lambda: relay.dropped)
+        worker.send_signal(signal.SIGTERM)
+
+        assert worker.wait(PATIENCE_S) is not None
+
+
+@pytest.mark.parametrize("driver", ["psycopg", "asyncpg"])
+def test_a_steps_own_transaction_is_given_up_and_written_once(relay, hang, url, sql, quick, driver):
+    address, tries = make_url(relay.reroute(url)), []
+    schema = address.query["schema"]
+    make = create_async_engine if driver == "asyncpg" else create_engine
+    named = {"application_name": "silenced"}
+    engine = make(
+        address.set(drivername=f"postgresql+{driver}", query={}),
+        connect_args={"server_settings": named} if driver == "asyncpg" else named,
+    )
+    sql("CREATE TABLE ledger (amount INTEGER)")
+
+    def pay(session):
+        tries.append(session.execute(text(f"INSERT INTO {schema}.ledger VALUES (1)")))
+        if len(tries) == 1:
+            hang()
+
+    with Orchestrator(engine, schema=schema) as app:
+        run = soon(app.run, saga_of(lambda ctx: ctx.transaction("pay", pay), retry=Retry(initial_delay=0)))
+
+        assert (run.status().status, len(tries), sql("TABLE ledger")) == ("completed", 2, [(1,)])
+
+
+def test_a_steps_own_slow_statement_and_long_pause_are_left_alone(make_app):
+    def slow(session):
+        session.execute(text("SELECT pg_sleep(3.5)"))
+        threading.Event().wait(3.5)
+        return session.execute(text("SELECT 1")).scalar()
+
+    app = make_app()
+    run = app.start(saga_of(lambda ctx: ctx.transaction("slow", slow), retry=Retry(1)))
+    app.work(until_idle=True, lease=3)
+
+    assert run.result() == 1
+
+
+def test_a_view_goes_on(relay, url, quick):
+    view, seen = View("starts"), []
+
+    @view.on("RunStarted")
+    def note(session, event):
+        seen.append(event.stream)
+        if len(seen) == 1:
+            relay.silence()
+
+    with Orchestrator(relay.reroute(url), views=[view]) as app, app.worker():
+        app.enqueue("task", id="one")
+
+        assert app.view("starts").wait(timeout=PATIENCE_S).error is None
+    assert seen == ["run:one", "run:one"]
+
+
+def test_a_backend_that_freezes_with_a_workers_heartbeat_stops_no_other_work(
+    app, postgres, quick, monkeypatch
+):
+    renew, has_frozen = exchange._renew, threading.Event()
+    running, finish = threading.Event(), threading.Event()
+    slow = saga_of(lambda ctx: running.set() or finish.wait(PATIENCE_S), name="slow")
+    app.run(saga)
+    with ExitStack() as stack:
+
+        def renew_and_freeze(transaction, claimant, held):
+            renew(transaction, claimant, held)
+            if held and not has_frozen.is_set():
+                transaction.connection.wait()
+                stack.enter_context(frozen([transaction.connection.wire.raw.info.backend_pid]))
+                has_frozen.set()
+
+        monkeypatch.setattr(exchange, "_renew", renew_and_freeze)
+        app.start(slow)
+        stack.enter_context(app.worker(lease=3))
+        stack.callback(finish.set)
+        assert has_frozen.wait(PATIENCE_S)
+        longer = saga_of(lambda ctx: threading.Event().wait(4), name="longer", retry=Retry(1))
+
+        assert soon(lambda: app.start(longer).result()) is False
