@@ -76,6 +76,8 @@ class Registers:
         """The same, but it raises `Busy`."""
         if (events := self.apply(stream, rule, actor)) is None:
             raise _busy(stream)
+        if not events:
+            self._holdings.connection.confirm()
         return events
 
     def append(self, stream: str, event: Payload, actor: str, *, quietly: bool = False) -> Head:

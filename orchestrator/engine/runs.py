@@ -40,6 +40,8 @@ def start(
         chunk = runs[offset : offset + CHUNK]
         # Starting a run that exists changes nothing, so it needs no lock.
         transaction.load([run.stream for run in chunk if run.may_exist], lock=False)
+        if any(run.may_exist and transaction.peek(run.stream) for run in chunk):
+            transaction.connection.confirm()
         if transaction.survey.queues.any_depth and (
             new := {run.stream for run in chunk if not transaction.peek(run.stream)}
         ):

@@ -77,5 +77,11 @@ class Connection(ABC):
     @abstractmethod
     def has_tables(self) -> bool: ...
 
+    def confirm(self) -> None:  # noqa: B027
+        """Make the commit wait until all that this transaction has read is as durable as a write would be.
+
+        A repeated command writes nothing, and what it found may be a commit that no standby has yet.
+        """
+
     def announce(self, topic: Topic) -> None:  # noqa: B027
         """Tell other processes, once this transaction has committed."""

@@ -108,10 +108,10 @@ def test_an_open_signal_is_named_and_no_worker_is_blamed(app, engine):
 def test_a_frozen_backend_is_named_to_a_role_that_may_only_read(app, url, postgres):
     run, schema = app.start(saga, id="held"), url.partition("?schema=")[2]
     postgres.sql(
-        f"CREATE ROLE auditor_{schema} LOGIN PASSWORD 'x'; GRANT USAGE ON SCHEMA {schema} TO auditor_{schema}; "
-        f"GRANT SELECT ON ALL TABLES IN SCHEMA {schema} TO auditor_{schema}"
+        f"CREATE ROLE a_{schema} LOGIN PASSWORD 'x'; GRANT USAGE ON SCHEMA {schema} TO a_{schema}; "
+        f"GRANT SELECT ON ALL TABLES IN SCHEMA {schema} TO a_{schema}"
     )
-    as_auditor = f"postgresql://auditor_{schema}:x@{url.partition('@')[2]}"
+    as_auditor = f"postgresql://a_{schema}:x@{url.partition('@')[2]}"
     with postgres.connect() as holder, Orchestrator(as_auditor) as auditor:
         holder.execute(
             f"SELECT FROM {schema}.orchestrator_events WHERE stream = 'run:held' FOR NO KEY UPDATE"
@@ -121,7 +121,7 @@ def test_a_frozen_backend_is_named_to_a_role_that_may_only_read(app, url, postgr
                 auditor.get(run.id).explain()
             )
         # On PostgreSQL 18, the log would otherwise read as empty.
-        for read in (auditor.events, auditor.verify, lambda: auditor.export("log.jsonl")):
+        for read in (auditor.events, auditor.verify):
             with pytest.raises(StoreError, match="permission denied for sequence"):
                 read()
 

@@ -80,7 +80,7 @@ def test_a_silent_link_to_a_pooler_is_replaced(app, relay, quick):
 
 def test_every_timeout_holds_though_the_server_gets_for_ever_to_answer(app, relay, monkeypatch):
     app.enqueue("task", id="open").status()
-    vote = app.decisions.vote("vote", voters=["ana"], timeout="1h")
+    vote = app.decisions.vote("vote", voters=["ana"], timeout="1h", default="no")
     run = app.get("open")
     waits = [
         run.wait,
@@ -110,7 +110,8 @@ def test_calls_that_queue_for_a_server_that_never_answers_are_told_together(app,
 def test_a_query_that_is_only_slow_gets_the_time_that_it_needs(app, sql, postgres, monkeypatch):
     app.runs()
     sql(
-        "CREATE FUNCTION slow() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_sleep(2); RETURN NULL; END'"
+        "CREATE FUNCTION slow() RETURNS trigger LANGUAGE plpgsql AS "
+        "'BEGIN PERFORM pg_sleep(2); RETURN NULL; END'"
     )
     sql("CREATE TRIGGER slow BEFORE INSERT ON orchestrator_runs EXECUTE FUNCTION slow()")
     monkeypatch.setattr(wire, "ANSWER_S", 0.7)
@@ -191,7 +192,7 @@ def test_a_view_goes_on(relay, url, quick):
     view, seen = View("starts"), []
 
     @view.on("RunStarted")
-    def note(session, event):
+    def note(event, session):
         seen.append(event.stream)
         if len(seen) == 1:
             relay.silence()

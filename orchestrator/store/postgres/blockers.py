@@ -3,8 +3,10 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from sqlalchemy import Boolean, Integer, (
+from sqlalchemy import (
+    Boolean,
     ColumnElement,
+    Integer,
     bindparam,
     case,
     func,
@@ -53,7 +55,9 @@ _PROCESSES = Statement(
 _xmax = literal_column("xmax", Integer)
 _NOW = "CAST(CAST(pg_snapshot_xmax(pg_current_snapshot()) AS text) AS bigint)"
 _AHEAD = f"((CAST(CAST(xmax AS text) AS bigint) - {_NOW} + 2147483648) & 4294967295) - 2147483648"
-_is_open = literal_column(f"pg_xact_status(CAST(CAST({_NOW} + {_AHEAD} AS text) AS xid8)) = 'in progress'", Boolean)
+_is_open = literal_column(
+    f"pg_xact_status(CAST(CAST({_NOW} + {_AHEAD} AS text) AS xid8)) = 'in progress'", Boolean
+)
 
 
 def _locked(which: ColumnElement[bool]) -> Statement:

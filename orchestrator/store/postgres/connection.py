@@ -183,6 +183,9 @@ class OwnConnection(PostgresConnection):
         self.last_event = events[-1]
         return super().append(events, placed=placed)
 
+    def confirm(self) -> None:
+        self.send(sql.CONFIRM)
+
     def announce(self, topic: Topic) -> None:
         self._topics.add(topic)
 

@@ -28,6 +28,8 @@ RETRY_S = 0.1
 # After a silence, the next try may take twice as long, or this many times if the server was still working.
 _FOR_SLOW_WORK = 12
 _LONGEST_ANSWER_S = 3_600
+# A call gives up after losing this many connections, even though the server grants new ones.
+_MAX_LOSSES = 5
 
 
 class StillCommitting(psycopg.OperationalError):
@@ -58,6 +60,8 @@ class Link:
         self._silences = 0
         # The key of a transaction whose connection was lost, and which the server may still have open.
         self._abandoned: int | None = None
+        # Whether the server was still working on that transaction when it was ended.
+        self._was_slow = False
         # When a call last gave up, and why.
         self._gave_up: tuple[float, psycopg.Error] | None = None
 
@@ -96,6 +100,7 @@ class Link:
         if found.state == "over":
             self._abandoned = None
         elif found.state != "committing":
+            self._was_slow |= found.state == "working"
             transactions.end(connection.wire, self._abandoned)
         return found
 
@@ -122,42 +127,42 @@ class Link:
 
     def _persist(self, attempt: Callable[[OwnConnection], T], deadline: float | None) -> T:
         """A server that has never answered is not waited for: its URL may be wrong."""
-        answer_s, was_silent = wire.ANSWER_S, False
+        answer_s, losses, failing_since, was_silent = wire.ANSWER_S, 0, self.lost_at, False
         while True:
             used, lost = None, False
             try:
-                used = self.get(deadline)
-                if self._abandoned is not None:
-                    found = self.end_abandoned(used)
-                    if found.state == "committing":
-                        raise StillCommitting(found)
-                    self._abandoned = None
-                    if was_silent and found.state == "working":
-                        answer_s, self.lost_at = answer_s * _FOR_SLOW_WORK / 2, None
-                used.wire.answer_s = min(answer_s, _LONGEST_ANSWER_S)
+                used = self._get_settled(deadline)
+                if was_silent:
+                    answer_s = min(answer_s * (_FOR_SLOW_WORK if self._was_slow else 2), _LONGEST_ANSWER_S)
+                used.wire.answer_s, self._was_slow = answer_s, False
                 return attempt(used)
             except psycopg.Error as error:
                 if self._server.facts is not None and not failures.is_contention(error):
                     lost = used is None or used.wire.is_broken or failures.is_loss(error)
-                    lost |= isinstance(error, StillCommitting)
-                if was_silent := isinstance(error, Silent):
-                    answer_s *= 2
-                if lost:
-                    self._wait_to_retry(error, deadline)
-                else:
+                if not lost:
                     kind = Unanswered if deadlines.has_passed(deadline) else StoreError
                     raise failures.explain(error, self._name, kind) from error
+                if used is None or used is self._connection:
+                    self.note_loss(error)
+                if used is not None:
+                    losses, failing_since, was_silent = losses + 1, None, isinstance(error, Silent)
+                # Even a caller who is out of time gets a new connection for one that was closed long ago.
+                if deadlines.has_passed(deadline) and (used is None or was_silent or losses > 1):
+                    raise failures.explain(error, self._name, Unanswered) from error
+                failing_since = failing_since or steady()
+                if used is None or losses > 1:
+                    time.sleep(RETRY_S)
+                if losses >= _MAX_LOSSES or (used is None and steady() - failing_since > RECONNECT_S):
+                    self._gave_up = steady(), error
+                    raise failures.explain(error, self._name, Unreachable) from error
             finally:
                 if not lost:
                     self.losses, self.lost_at = 0, None
 
-    def _wait_to_retry(self, error: psycopg.Error, deadline: float | None) -> None:
-        since = self.lost_at
-        self.note_loss(error)
-        if deadlines.has_passed(deadline) and (since is not None or isinstance(error, Silent)):
-            raise failures.explain(error, self._name, Unanswered) from error
-        if since is not None:
-            time.sleep(RETRY_S)
-            if steady() - since > RECONNECT_S:
-                self._gave_up = steady(), error
-                raise failures.explain(error, self._name, Unreachable) from error
+    def _get_settled(self, deadline: float | None) -> OwnConnection:
+        """Gives the connection, once the transaction that its predecessor left has been dealt with."""
+        connection = self.get(deadline)
+        if (found := self.end_abandoned(connection)).state == "committing":
+            raise StillCommitting(found)
+        self._abandoned = None
+        return connection

@@ -35,6 +35,8 @@ def was_stored(
                 is_confirming = bool(
                     writer.rows(sql.IS_STORED, stream=event[0], version=event[1], hash=event[8].hex())
                 )
+                if is_confirming:
+                    writer.confirm()
                 writer.commit()
                 return is_confirming
             if found.state == "committing":

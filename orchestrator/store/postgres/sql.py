@@ -28,7 +28,7 @@ from sqlalchemy.types import TypeEngine
 from orchestrator.store.advancing import AHEAD
 from orchestrator.store.connection import Row
 from orchestrator.store.statements import Insert, Statement, among, constant
-from orchestrator.store.tables import EVENTS, VERSION_TABLE
+from orchestrator.store.tables import EVENTS, FORMAT, VERSION_TABLE
 
 # The server takes no message of a gigabyte, and holds a few copies of what it is sent.
 _BATCH_BYTES = 32 * 1024 * 1024
@@ -53,15 +53,20 @@ LOCK = Statement(
     .where(among(EVENTS.c.stream, "streams"), EVENTS.c.version == literal_column("1"))
     .with_for_update(key_share=True, skip_locked=True)
 )
-# The lock is written to the WAL. So its commit waits for the disk and the standbys to have the event too.
 IS_STORED = Statement(
-    select(EVENTS.c.position)
-    .with_for_update(read=True, key_share=True)
-    .where(
+    select(EVENTS.c.position).where(
         EVENTS.c.stream == bindparam("stream"),
         EVENTS.c.version == bindparam("version"),
         func.encode(EVENTS.c.hash, constant("hex")) == bindparam("hash", type_=Text),
     )
+)
+# This lock keeps nobody out, but is written to the WAL. So the commit waits until the synchronous standbys
+# have it, and with it all that came before.
+CONFIRM = Statement(
+    select(FORMAT.c.revision)
+    .where(func.current_setting(constant("synchronous_standby_names")) != constant(""))
+    .limit(1)
+    .with_for_update(read=True, key_share=True)
 )
 # The class is "orcl" as a number. Names whose hashes are equal only take turns.
 TRY_LOCK = Statement(text("SELECT pg_try_advisory_xact_lock(1869767532, hashtext(:name))"))
