@@ -1,6 +1,5 @@
 """Reads the schema's version, and creates or upgrades the tables with Alembic."""
 
-import threading
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -25,9 +24,6 @@ _STAMP = Statement(
         _VERSIONS, FORMAT, FORMAT.c.revision == _VERSIONS.c.version_num
     )
 )
-
-# Alembic keeps its context in module globals, so two threads collide even on different databases.
-_alembic_lock = threading.Lock()
 
 
 def revision_of(connection: Connection, name: str) -> str | None:
@@ -61,13 +57,18 @@ def is_behind(connection: Connection, name: str, access: Access) -> bool:
 
 def upgrade(connection: sqlalchemy.Connection) -> None:
     """In the caller's transaction, which must keep out all others that would do the same."""
-    from alembic import command
-    from alembic.config import Config
+    from alembic.migration import MigrationContext
+    from alembic.operations import Operations
+    from alembic.script import ScriptDirectory
 
-    config = Config(attributes={"connection": connection})
-    config.set_main_option("script_location", str(migrations_folder()).replace("%", "%%"))
-    with _alembic_lock:
-        command.upgrade(config, "head")
+    scripts = ScriptDirectory(migrations_folder())
+    context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE})
+    for script in reversed(list(scripts.iterate_revisions("head", context.get_current_revision()))):
+        # Alembic's commands work through the globals `op` and `context`, which a run of the user's or
+        # another thread may be using. The module is loaded anew for each `ScriptDirectory`.
+        vars(script.module)["op"] = Operations(context)
+        script.module.upgrade()
+    context.stamp(scripts, "head")
 
 
 def restore(connection: sqlalchemy.Connection, tables: Iterable[Table]) -> None:

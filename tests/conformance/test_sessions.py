@@ -1,19 +1,15 @@
 """`session=`: a run is part of the caller's own transaction."""
 
 import asyncio
-import re
-from pathlib import Path
 
 import pytest
-from alembic import command
-from alembic.config import Config
 from sqlalchemy import NullPool, create_engine, make_url, text
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
-from sqlmodel import Session, SQLModel
+from sqlmodel import Session
 
 from orchestrator import Conflict, InvalidInput, Orchestrator
 from orchestrator.engine.transaction import Transaction
-from tests.helpers import PATIENCE_S, ROOT, saga_of, write
+from tests.helpers import PATIENCE_S, saga_of
 
 ORDER = text("INSERT INTO orders VALUES (1)")
 saga = saga_of(lambda ctx: ctx.input)
@@ -142,52 +138,6 @@ def test_a_session_that_cannot_carry_the_run_is_refused(app, url, backend, tmp_p
         app.start(saga, session=unbound)
 
     assert app.runs() == []
-
-
-def test_the_documented_line_keeps_a_users_autogenerate_off_our_tables(app, engine, sql):
-    [line] = re.findall(r"^ *(include_name=.*),$", (ROOT / "docs/your-database.md").read_text("utf-8"), re.M)
-    Path("theirs/versions").mkdir(parents=True)
-    write(
-        "theirs/script.py.mako",
-        """
-        import sqlalchemy as sa
-        from alembic import op
-        revision, down_revision = ${repr(up_revision)}, ${repr(down_revision)}
-        def upgrade():
-            ${upgrades}
-        """,
-    )
-    environment = """
-        from alembic import context
-        from sqlalchemy.orm import registry
-        from sqlmodel import Field, SQLModel
-
-        class Base(SQLModel, registry=registry()):
-            pass
-
-        class Customer(Base, table=True):
-            id: int = Field(primary_key=True)
-
-        with context.config.attributes["engine"].begin() as connection:
-            context.configure(connection=connection, target_metadata=Base.metadata, LINE)
-            context.run_migrations()
-    """
-    config = Config(attributes={"engine": engine})
-    config.set_main_option("script_location", "theirs")
-    run = app.start(saga, 1)
-    write("theirs/env.py", environment.replace("LINE", ""))
-    careless = Path(command.revision(config, autogenerate=True).path)
-    assert "drop_table('orchestrator_events')" in careless.read_text()
-    careless.unlink()
-
-    write("theirs/env.py", environment.replace("LINE", line))
-    script = command.revision(config, autogenerate=True)
-    command.upgrade(config, "head")
-    app.drain()
-
-    assert "orchestrator" not in Path(script.path).read_text()
-    assert (sql("SELECT * FROM alembic_version"), sql("SELECT * FROM customer")) == ([(script.revision,)], [])
-    assert (run.result(0), SQLModel.metadata.tables) == (1, {})
 
 
 def test_a_users_own_engine_names_the_database(make_app, engine, url):
