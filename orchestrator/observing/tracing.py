@@ -2,15 +2,17 @@
 
 import os
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from orchestrator.errors import missing_extra
+from orchestrator.errors import InvalidInput, missing_extra
 
 if TYPE_CHECKING:
     from orchestrator.observing.spans import Spans
 
 _UNSET = "ProxyTracerProvider", "NoOpTracerProvider"
 _ENDPOINTS = "OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"
+_PROTOCOLS = "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL"
+_OTLP = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}
 
 
 def spans() -> "Spans | None":
@@ -24,22 +26,58 @@ def spans() -> "Spans | None":
 
 
 def export_as_configured() -> None:
-    """For our commands: send spans where the standard variables say, unless the user has a provider."""
-    if spans() is not None or not any(map(os.environ.get, _ENDPOINTS)):
+    """For our commands: send spans as the standard variables say, unless the user has a provider.
+
+    The SDK reads all of them itself, apart from those that choose the exporters.
+    """
+    if spans() is not None or not (names := _exporter_names()):
         return
     try:
         from opentelemetry import trace
-        from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
         from opentelemetry.sdk.resources import Resource
         from opentelemetry.sdk.trace import TracerProvider
         from opentelemetry.sdk.trace.export import BatchSpanProcessor
     except ImportError:
-        raise missing_extra("Sending spans to an OTLP endpoint", "opentelemetry-sdk", "otel") from None
-    is_named = os.environ.get("OTEL_SERVICE_NAME") or "service.name" in os.environ.get(
-        "OTEL_RESOURCE_ATTRIBUTES", ""
-    )
-    provider = TracerProvider(
-        resource=Resource.create({} if is_named else {"service.name": "saga-orchestrator"})
-    )
-    provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+        raise missing_extra("Sending spans", "opentelemetry-sdk", "otel") from None
+    try:
+        resource = Resource.create()
+        if str(resource.attributes["service.name"]).startswith("unknown_service"):
+            resource = resource.merge(Resource({"service.name": "saga-orchestrator"}))
+        provider = TracerProvider(resource=resource)
+        for exporter in list(map(_exporter, names)):
+            provider.add_span_processor(BatchSpanProcessor(exporter))
+    except InvalidInput:
+        raise
+    except Exception as error:
+        raise InvalidInput(f"No spans are sent, because an OTEL_ variable is wrong: {error}") from None
     trace.set_tracer_provider(provider)
+
+
+def _exporter_names() -> list[str]:
+    """Gives the names under which OpenTelemetry's packages register the exporters that are asked for."""
+    default = "otlp" if any(map(_setting, _ENDPOINTS)) else "none"
+    names = [name.strip() for name in (_setting("OTEL_TRACES_EXPORTER") or default).split(",")]
+    if "none" in names or _setting("OTEL_SDK_DISABLED") == "true":
+        return []
+    protocol = next(filter(None, map(_setting, _PROTOCOLS)), "http/protobuf")
+    if "otlp" in names and protocol not in _OTLP:
+        raise InvalidInput(
+            f"No spans are sent: the OTLP protocol must be {' or '.join(_OTLP)}, not {protocol!r}."
+        )
+    return list(dict.fromkeys(_OTLP[protocol] if name == "otlp" else name for name in names if name))
+
+
+def _exporter(name: str) -> Any:
+    from importlib.metadata import entry_points
+
+    for found in entry_points(group="opentelemetry_traces_exporter", name=name):
+        # A command's standard output is for its answer.
+        return found.load()(out=sys.stderr) if name == "console" else found.load()()
+    advice = "Check OTEL_TRACES_EXPORTER, or install the package that has it."
+    if name in _OTLP.values():
+        advice = f"Run: pip install opentelemetry-exporter-{name.replace('_', '-')}"
+    raise InvalidInput(f"No spans are sent: the exporter {name!r} is not installed. {advice}")
+
+
+def _setting(name: str) -> str:
+    return os.environ.get(name, "").strip().lower()
