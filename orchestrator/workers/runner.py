@@ -6,7 +6,7 @@ import logging
 import time
 from collections.abc import Awaitable, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any, get_args
@@ -22,6 +22,7 @@ from orchestrator.rules.commands import Complete, Defer, Fail, Report
 from orchestrator.rules.state import FORWARD
 from orchestrator.saga.function import Preparation
 from orchestrator.saga.retry import RetryAfter
+from orchestrator.store import django
 from orchestrator.workers import middleware
 from orchestrator.workers.context import flows
 from orchestrator.workers.context.coordinating import AttemptContext
@@ -143,6 +144,9 @@ class Attempt:
 
     def _layers(self) -> Sequence[middleware.Middleware]:
         grant, own = self._grant, self._runner.host.middleware
+        if django.is_in_use():
+            is_async = self._function.is_async and grant.task.role != "prepare"
+            own = [django.own_thread if is_async else django.fresh_connections, *own]
         if (spans := tracing.spans()) is None:
             return own
         return [lambda _: spans.attempt(grant.state, grant.task, grant.attempt, self._runner.worker), *own]
@@ -173,7 +177,8 @@ class Attempt:
 
         async def settle() -> Any:
             self._context._record.main = flows.caller_here()
-            return await value
+            async with django.own_thread() if django.is_in_use() else nullcontext():
+                return await value
 
         self._future = self._runner.loop.submit(settle())
         return self._future.result()
