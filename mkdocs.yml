@@ -59,6 +59,7 @@ nav:
       - comparison.md
   - How to:
       - fastapi.md
+      - django.md
       - task-queues.md
       - agents.md
       - deploys.md
