@@ -1,10 +1,10 @@
 """A person's answers to escalations, checked and committed, singly or in bulk."""
 
 import re
+import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from time import sleep
 from typing import Any, get_args
 
 from orchestrator.app.runtime import Runtime
@@ -93,7 +93,7 @@ def resolve_many(
     done = Resolutions([], {})
     for offset in range(0, len(places), size):
         if paced and offset:
-            sleep(size * gap_s)
+            time.sleep(size * gap_s)
         batch = places[offset : offset + size]
         answers = [_answer(runtime, place, verdict, turn * gap_s) for turn, place in enumerate(batch, offset)]
         for place, refusal in zip(batch, _commit(runtime, answers, dry_run=dry_run), strict=True):

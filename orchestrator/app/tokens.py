@@ -2,13 +2,13 @@
 
 import builtins
 import secrets
+import time
 from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 from hashlib import sha256
-from time import sleep
 from typing import get_args
 
 from orchestrator.app.runtime import Runtime
@@ -63,7 +63,7 @@ class Tokens:
     def revoke(self, name: str) -> None:
         """Once this returns, every server refuses it, and its console sessions have ended."""
         self._change(name := _checked(name), partial(tokens.revoke, name=name))
-        sleep(TRUST_S)
+        time.sleep(TRUST_S)
 
     def list(self) -> builtins.list[TokenStatus]:
         """The tokens that are not revoked, by name."""

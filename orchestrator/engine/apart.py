@@ -1,10 +1,10 @@
 """Writes outside the group commit, in a transaction that may stay open for long, or be rolled back."""
 
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from time import sleep
 from typing import TypeVar
 
 from orchestrator.engine.engine import Engine
@@ -43,7 +43,7 @@ class Apart:
     def commit_patiently(self, work: Callable[[Transaction], T]) -> T:
         """For work on a run that exists, which a worker may be holding."""
         return patiently(
-            partial(self.commit, work), pause=lambda s: sessions.aside(self._caller, partial(sleep, s))
+            partial(self.commit, work), pause=lambda s: sessions.aside(self._caller, partial(time.sleep, s))
         )
 
     def _run(self, work: Callable[[Transaction], T], connection: Connection) -> T:

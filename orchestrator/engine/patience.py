@@ -18,7 +18,7 @@ _jitter = random.Random()
 def patiently(
     attempt: Callable[[], T],
     patience_s: float = LOCK_WAIT_S,
-    pause: Callable[[float], None] = time.sleep,
+    pause: Callable[[float], None] | None = None,
     through: type[Exception] = Busy,
     longest_pause_s: float = 1,
 ) -> T:
@@ -30,7 +30,7 @@ def patiently(
             waited_s = steady() - began
             if waited_s > patience_s:
                 raise
-        pause(next_pause_s(waited_s, longest_pause_s))
+        (pause or time.sleep)(next_pause_s(waited_s, longest_pause_s))
 
 
 def next_pause_s(waited_s: float, longest_s: float = 1) -> float:

@@ -1,10 +1,10 @@
 """Tells waiting callers when a run has ended or escalated. One thread polls for all of them."""
 
+import queue
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, InvalidStateError
 from contextlib import contextmanager, suppress
-from queue import Empty, SimpleQueue
 
 from orchestrator.engine.engine import Engine, Rider
 from orchestrator.engine.transaction import Transaction
@@ -68,10 +68,11 @@ class Watcher(Rider):
                 hint.set_result(final)
 
     def _poll(self) -> None:
-        seen, news = None, SimpleQueue[None]()
+        seen = None
+        news: queue.SimpleQueue[None] = queue.SimpleQueue()
         with self._database.listening(["settled"], lambda: news.put(None) if news.empty() else None):
             while True:
-                with suppress(Empty):
+                with suppress(queue.Empty):
                     news.get(timeout=self._database.poll_pause())
                 with self._lock:
                     if not (self._hints or self._waited):

@@ -2,12 +2,12 @@
 
 import asyncio
 import logging
+import queue
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, InvalidStateError
 from contextlib import contextmanager, suppress
-from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from orchestrator.clock import steady
@@ -40,7 +40,7 @@ class Lookout:
         self._lock = threading.Lock()
         self._waiting: dict[Look[Any], dict[Future[Any], Any]] = {}
         self._seats = 0
-        self._nudges: SimpleQueue[None] = SimpleQueue()
+        self._nudges: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
 
     @contextmanager
@@ -104,7 +104,7 @@ class Lookout:
         seen, due, needed_at = None, 0.0, steady()
         with self.database.listening(["work", "settled"], self.nudge):
             while True:
-                with suppress(Empty):
+                with suppress(queue.Empty):
                     self._nudges.get(timeout=max(min(self.database.poll_pause(), due - steady()), 0))
                     due = 0
                 with self._lock:

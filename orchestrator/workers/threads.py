@@ -4,25 +4,26 @@
 good, and keep the process from exiting.
 """
 
+import queue
 import threading
 from collections.abc import Callable
-from queue import Empty, SimpleQueue
 
 _IDLE_S = 5.0
 
 
-class _Local(threading.local):
-    is_ours = False
-    offered = False
-    next: Callable[[], None] | None = None
-
-
 class Threads:
     def __init__(self) -> None:
-        self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._idle = 0
-        self._local = _Local()
+
+        # Declared only now, since gevent may replace `threading.local` after this module is imported.
+        class Local(threading.local):
+            is_ours = False
+            offered = False
+            next: Callable[[], None] | None = None
+
+        self._local = Local()
 
     def submit(self, job: Callable[[], None]) -> None:
         """The job starts at once. It must not raise."""
@@ -56,7 +57,7 @@ class Threads:
         while True:
             try:
                 job = self._jobs.get(timeout=_IDLE_S)
-            except Empty:
+            except queue.Empty:
                 # If none counts as idle, a job that was promised to this thread is on its way.
                 if self._take_idle():
                     return

@@ -2,9 +2,9 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from time import sleep
 
 from orchestrator.clock import steady
 from orchestrator.engine.viewing import Follower, Progress
@@ -55,7 +55,7 @@ def catch_up(database: Database, follower: Follower, goes_on: Callable[[Progress
     """As far as the log went when this was called."""
     end = database.read(log.last_position)
     while goes_on(progress := follower.turn()) and follower.position < end:
-        sleep(_PAUSES_S[progress][0])
+        time.sleep(_PAUSES_S[progress][0])
 
 
 @contextmanager

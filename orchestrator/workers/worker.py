@@ -2,12 +2,12 @@
 
 import asyncio
 import logging
+import queue
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
-from queue import Empty, SimpleQueue
 
 from orchestrator.clock import steady
 from orchestrator.engine import roster
@@ -54,7 +54,7 @@ class Worker:
         self._engine = host.engine
         self._loop = EventLoop(loop)
         # Its `put` is safe in a signal handler, where a lock's or an event's is not.
-        self._nudges: SimpleQueue[None] = SimpleQueue()
+        self._nudges: queue.SimpleQueue[None] = queue.SimpleQueue()
         # A step may call `run`, which must then not wait for that step.
         room = solitude.PROCESS if settings.kind == "worker" else solitude.Room()
         self._slots = Slots(
@@ -83,8 +83,8 @@ class Worker:
                     stack.enter_context(views.following(host, self._settings, lambda: self._was_stopped))
                 if self._settings.until == "stopped":
                     stack.enter_context(host.upkeep())
-                for queue in self._settings.queues or ():
-                    host.warn_if_unknown(queue, f"Worker {self._settings.name!r} is told to serve")
+                for name in self._settings.queues or ():
+                    host.warn_if_unknown(name, f"Worker {self._settings.name!r} is told to serve")
                 with database.listening(self._topics(), self._nudge):
                     while not slots.finished:
                         self._wait_for_business()
@@ -153,7 +153,7 @@ class Worker:
             self._replacement.consider()
             try:
                 self._nudges.get(timeout=slots.pause_s(database.poll_pause()))
-            except Empty:
+            except queue.Empty:
                 epoch = database.poll()
             else:
                 epoch = database.epoch

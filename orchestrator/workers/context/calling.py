@@ -1,11 +1,11 @@
 """What every call on `ctx` goes through: the record of earlier passes, the check for a cancel, the commit."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from functools import partial
-from time import sleep
 from typing import Any, TypeVar
 
 from orchestrator.clock import steady
@@ -160,7 +160,7 @@ class Calling(Values):
             if flows.current_task() is not None:
                 return
             for pause_s in self._catching_up(call):
-                sleep(pause_s)
+                time.sleep(pause_s)
         self._record.check_order(call)
 
     def _catching_up(self, call: Call) -> Iterator[float]:
@@ -213,5 +213,5 @@ def _outlasting_restart(work: Callable[[], T]) -> T:
     while steady() - began < LOCK_WAIT_S:
         with suppress(Unreachable):
             return work()
-        sleep(0.1)
+        time.sleep(0.1)
     return work()

@@ -8,6 +8,7 @@ import getpass
 import itertools
 import logging
 import os
+import queue
 import random
 import secrets
 import socket
@@ -18,7 +19,6 @@ import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from queue import SimpleQueue
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -64,15 +64,15 @@ class Isolation:
             (real_guest, lambda run_id: replace(real_guest(run_id), lease_s=_GUEST_LEASE_S)),
             (clock.steady, steady),
             (clock.now_us, lambda: self.scheduler.now_us()),
-            (time.sleep, sleep),
             (time.thread_time, steady),
-            (SimpleQueue, on_fibers(threads.Queue)),
+            like(queue, SimpleQueue=on_fibers(threads.Queue)),
             (ThreadPoolExecutor, threads.InlineExecutor),
             (patience._jitter, SimpleNamespace(random=lambda: self.entropy.random())),
             (settings._serial, iter(lambda: next(self.serial), None)),
             like(time, sleep=sleep, monotonic=steady),
             like(
                 threading,
+                local=threads.Local,
                 Lock=on_fibers(threads.Lock),
                 Event=on_fibers(threads.Event),
                 Thread=on_fibers(threads.Thread),
@@ -119,12 +119,6 @@ def isolated():
             for name, value in list(vars(module).items()):
                 if id(value) in stand_ins:
                     stack.enter_context(patch.object(module, name, stand_ins[id(value)]))
-                elif isinstance(value, type) and issubclass(value, threading.local):
-                    stack.enter_context(patch.object(module, name, threads.fiber_local(value)))
-        # A default argument was bound at import.
-        real = patience.patiently.__defaults__
-        patience.patiently.__defaults__ = tuple(stand_ins.get(id(each), each) for each in real)
-        stack.callback(setattr, patience.patiently, "__defaults__", real)
         stack.enter_context(patch.multiple(logger, handlers=[_Complaints(isolation)], propagate=False))
         stack.callback(logger.setLevel, logger.level)
         logger.setLevel(logging.WARNING)

@@ -102,17 +102,15 @@ class Thread:
         self._over.set()
 
 
-def fiber_local(thread_local):
-    """A class like this subclass of `threading.local`, whose values belong to fibers."""
+class Local:
+    """Stands in for `threading.local`. Its values belong to fibers."""
 
-    class Local:
-        def __getattr__(self, name):
-            return getcurrent().locals.get((self, name), getattr(thread_local, name))
+    def __getattribute__(self, name):
+        values = getattr(getcurrent(), "locals", {})
+        return values[self, name] if (self, name) in values else super().__getattribute__(name)
 
-        def __setattr__(self, name, value):
-            getcurrent().locals[self, name] = value
-
-    return Local
+    def __setattr__(self, name, value):
+        getcurrent().locals[self, name] = value
 
 
 class InlineExecutor:
