@@ -12,7 +12,7 @@ from sqlalchemy.util import await_
 
 
 def borrow(raw: Any) -> sqlalchemy.Connection | None:
-    """Gives None unless it is a connection of sqlite3, psycopg or psycopg2. Its rows' format is left alone."""
+    """Gives None unless it is a connection of sqlite3, psycopg or psycopg2. None of its settings changes."""
     psycopg, psycopg2 = sys.modules.get("psycopg"), sys.modules.get("psycopg2.extensions")
     if isinstance(raw, sqlite3.Connection):
         return _wrap("sqlite+pysqlite", raw, partial(sqlite3.Cursor, raw))

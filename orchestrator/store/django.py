@@ -12,7 +12,7 @@ def is_in_use() -> bool:
 
 
 def is_connection(session: object) -> bool:
-    """Whether it is one of `django.db.connections`, or `django.db.connection`, which stands for the default."""
+    """Whether it is one of `django.db.connections`, or the proxy `django.db.connection`."""
     base = sys.modules.get("django.db.backends.base.base")
     return is_in_use() and (
         session is sys.modules["django.db"].connection

@@ -49,8 +49,8 @@ def connection_of(session: object) -> sqlalchemy.Connection:
         raise InvalidInput("session is async, so use the awaitable twin, as in `await app.astart(...)`.")
     if (borrowed := borrowing.borrow(_within(session) if django.is_connection(session) else session)) is None:
         raise InvalidInput(
-            "session must be a SQLAlchemy Session or Connection, or a connection of Django, psycopg or sqlite3 "
-            f"to this application's database, not {type(session).__name__}."
+            "session must be a SQLAlchemy Session or Connection, or a connection of Django, psycopg or "
+            f"sqlite3, not {type(session).__name__}."
         )
     return borrowed
 

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-
 from orchestrator.errors import InvalidInput
 from orchestrator.store import hosts
 from orchestrator.store.location import database_at

@@ -1,6 +1,7 @@
 """Makes connections from a URL, or with the settings of a user's engine."""
 
 import inspect
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -26,6 +27,11 @@ _wanted: ContextVar[Literal["connection", "arguments"] | None] = ContextVar("wan
 class _Arguments(Exception):
     """Stops an engine just before it connects. Holds what it would have given its driver."""
 
+    def __init__(self, given: dict[str, Any]) -> None:
+        # Not in `args`, which a traceback would show with the password.
+        super().__init__()
+        self.given = given
+
 
 class Dialer:
     """Our own connections are psycopg's, whatever the driver of the user's engine is."""
@@ -36,10 +42,11 @@ class Dialer:
         self._pool: sqlalchemy.Pool | None = None
         self._lock = threading.Lock()
         self._has_connected = False
+        _cooperate_with_gevent()
         if isinstance(source, Engine):
             self._lending = source
-            if not sqlalchemy.event.contains(source, "do_connect", _intercept):
-                sqlalchemy.event.listen(source, "do_connect", _intercept)
+            if _intercept not in source.dialect.dispatch.do_connect:
+                sqlalchemy.event.listen(source.dialect, "do_connect", _intercept)
         else:
             self._lending = self.engine()
 
@@ -114,7 +121,7 @@ class Dialer:
             with _wanting("arguments"), closing(PrivatePool(engine)) as pool:
                 pool.connect().close()
         except _Arguments as stopped:
-            given = options.for_libpq(stopped.args[0])
+            given = options.for_libpq(stopped.given)
         except Exception as error:
             raise psycopg.OperationalError(f"its engine could not connect: {error}") from error
         else:
@@ -123,6 +130,15 @@ class Dialer:
         if given.get("options") not in (None, engine.url.query.get("options")):
             given["options"] = options.without_search_path(given["options"])
         return given
+
+
+def _cooperate_with_gevent() -> None:
+    """psycopg chooses how to wait as it is imported, and under `gunicorn --preload` gevent comes later.
+
+    A greenlet that waited for a row would then block the one that holds it, for ever.
+    """
+    if (monkey := sys.modules.get("gevent.monkey")) and monkey.is_module_patched("select"):
+        psycopg.waiting.wait = psycopg.waiting.wait_poll
 
 
 @contextmanager

@@ -38,6 +38,7 @@ class SqliteDatabase(Database):
         self.path = path
         self.name = str(path)
         self._engine = engine
+        self._parent: SqliteDatabase | None = None
         self._epoch = self._ahead_us = 0
         self._changed_at = 0.0
         self._write_lock = threading.Lock()
@@ -128,8 +129,12 @@ class SqliteDatabase(Database):
         return min(0.001 + (steady() - self._changed_at) / 10, _SLOWEST_POLL_S)
 
     def after_fork(self) -> Database:
-        self._lend_lock = threading.Lock()
-        return self
+        # With new locks: a thread of the parent's may hold one, and gevent may have changed their kind.
+        child = SqliteDatabase(self.path, self._engine)
+        child.access, child._kind = self.access, self._kind
+        # A temporary folder is removed once nothing refers to its database.
+        child._parent = self
+        return child
 
     def twin(self) -> Database:
         twin = SqliteDatabase(self.path, self._engine)
@@ -232,21 +237,21 @@ class SqliteDatabase(Database):
 # A child that inherits an open SQLite connection believes that it holds the parent's file locks, and its
 # commits can then be lost. So every connection is closed for a fork, and opens again on its next use.
 _open_databases: weakref.WeakSet[SqliteDatabase] = weakref.WeakSet()
-_held_for_fork: list[SqliteDatabase] = []
-_fork_lock = threading.Lock()
+# By the thread that is forking.
+_held_for_fork: dict[int, list[SqliteDatabase]] = {}
 
 
 def _before_fork() -> None:
-    _fork_lock.acquire()
-    for database in list(_open_databases):
+    held = _held_for_fork[threading.get_ident()] = []
+    # In one order, since two threads may fork at once.
+    for database in sorted(_open_databases, key=id):
         database._hold_closed()
-        _held_for_fork.append(database)
+        held.append(database)
 
 
 def _after_fork() -> None:
-    while _held_for_fork:
-        _held_for_fork.pop()._release()
-    _fork_lock.release()
+    for database in _held_for_fork.pop(threading.get_ident()):
+        database._release()
 
 
 if hasattr(os, "register_at_fork"):
