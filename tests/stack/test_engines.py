@@ -166,6 +166,25 @@ def test_a_slow_transaction_ends_although_its_run_keeps_gaining_events(engine_on
     assert on_server(empty, "SELECT * FROM charge") == [(1,)]
 
 
+def test_a_view_is_not_stopped_by_a_serialization_failure(engine_on, empty, caplog):
+    on_server(empty, "CREATE TABLE tally AS SELECT 0 AS total")
+    view, calls = View("tally"), []
+
+    @view.on("RunStarted")
+    def add(event, session):
+        total = session.scalar(text("SELECT total FROM tally"))
+        calls.append(total)
+        if len(calls) == 1:
+            on_server(empty, "UPDATE tally SET total = total + 10")
+        session.execute(text(f"UPDATE tally SET total = {total + 1}"))
+
+    engine = engine_on("psycopg", empty, isolation_level="REPEATABLE READ")
+    with Orchestrator(engine, views=[view]) as app, app.worker():
+        app.enqueue("task")
+        eventually(lambda: on_server(empty, "SELECT * FROM tally") == [(11,)])
+    assert (calls, "has stopped" in caplog.text) == ([0, 10], False)
+
+
 @ON_POSTGRES
 def test_an_engine_in_autocommit_still_gets_one_transaction(engine_on, empty, driver):
     on_server(empty, "CREATE TABLE charge (id int)")
