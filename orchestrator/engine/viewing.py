@@ -10,6 +10,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Literal
 
+from sqlalchemy.exc import DBAPIError
+
 from orchestrator.durations import micros
 from orchestrator.engine.handling import Handlers, Undone
 from orchestrator.errors import StoreError
@@ -55,6 +57,8 @@ class Follower:
         self._owner = owner
         self._lease_s = lease_s
         self._said: str | None = None
+        # The position from which a batch last lost its connection.
+        self._lost_at: int | None = None
         self._handlers = Handlers(view)
 
     def turn(self) -> Progress:
@@ -138,6 +142,10 @@ class Follower:
         except (Busy, _Overtaken, Undone):
             raise
         except (Exception, SystemExit) as error:
+            if has_begun and _has_lost_connection(error) and self._lost_at != seen.position:
+                # The handlers are blamed only if it happens again.
+                self._lost_at = seen.position
+                raise StoreError(f"View {seen.name!r} lost its connection during a batch.") from error
             if has_begun:
                 raise _Failed from error
             raise StoreError(
@@ -180,3 +188,9 @@ class Follower:
         checkpoints.save(
             connection, Checkpoint(seen.name, position, fresh, can_reset, owner, until_us, error)
         )
+
+
+def _has_lost_connection(error: BaseException) -> bool:
+    return any(
+        isinstance(each, DBAPIError) and each.connection_invalidated for each in (error, error.__cause__)
+    )

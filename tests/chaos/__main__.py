@@ -1,4 +1,4 @@
-"""Ships orders while processes are killed and frozen, servers restart and the disk fills. Then audits."""
+"""Ships orders while processes are killed, servers restart or hang, and the disk fills. Then audits."""
 
 import argparse
 import logging

@@ -16,10 +16,10 @@ def frozen(pids):
     """Stops these processes for the length of the block."""
     assert pids
     try:
-        _signal_all(pids, signal.SIGSTOP)
+        signal_all(pids, signal.SIGSTOP)
         yield pids
     finally:
-        _signal_all(pids, signal.SIGCONT)
+        signal_all(pids, signal.SIGCONT)
 
 
 def processes_of(server):
@@ -27,27 +27,27 @@ def processes_of(server):
     return [server._process.pid, *(child.pid for child in psutil.Process(server._process.pid).children())]
 
 
-def _signal_all(pids, how):
+def signal_all(pids, how):
     for pid in pids:
         with suppress(ProcessLookupError):
             os.kill(pid, how)
 
 
 class Relay:
-    """A proxy that passes bytes on without reading them, and can stop doing so."""
+    """A proxy that passes bytes on without reading them, and can stop doing so. `server` may be changed."""
 
     def __init__(self, server):
-        self._server = server
+        self.server = server
         self._listener = socket.create_server((HOST, 0))
         self.port = self._listener.getsockname()[1]
         # How many times bytes were dropped.
         self.dropped = 0
-        self._links = []
+        self._links = set()
         self._is_down = False
         threading.Thread(target=self._accept, daemon=True).start()
 
     def reroute(self, url):
-        return url.replace(f":{self._server.port}", f":{self.port}")
+        return url.replace(f":{self.server.port}", f":{self.port}")
 
     def silence(self):
         """The connections that are open now pass nothing more, not even their end. New ones work."""
@@ -65,31 +65,30 @@ class Relay:
             self._is_down = False
 
     def close(self):
-        for each in (self._listener, *(end for ends, _ in self._links for end in ends)):
+        for each in (self._listener, *(end for ends, _ in list(self._links) for end in ends)):
             _shut(each)
-            each.close()
+        self._listener.close()
 
     def _accept(self):
         with suppress(OSError):
             while True:
                 client, _ = self._listener.accept()
-                try:
-                    ends, is_silent = (
-                        (client, socket.create_connection((HOST, self._server.port))),
-                        threading.Event(),
-                    )
-                except ConnectionError:
-                    client.close()
-                    continue
-                self._links.append((ends, is_silent))
-                if self._is_down:
-                    is_silent.set()
-                for pair in (ends, ends[::-1]):
-                    pair[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                    threading.Thread(target=self._pass_on, args=(*pair, is_silent), daemon=True).start()
+                threading.Thread(target=self._serve, args=(client,), daemon=True).start()
+
+    def _serve(self, client):
+        with client, suppress(OSError), socket.create_connection((HOST, self.server.port)) as upstream:
+            self._links.add(link := ((client, upstream), is_silent := threading.Event()))
+            if self._is_down:
+                is_silent.set()
+            back = threading.Thread(target=self._pass_on, args=(upstream, client, is_silent), daemon=True)
+            back.start()
+            self._pass_on(client, upstream, is_silent)
+            back.join()
+            self._links.discard(link)
 
     def _pass_on(self, source, target, is_silent):
         with suppress(OSError):
+            target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while data := source.recv(1 << 20):
                 if is_silent.is_set():
                     self.dropped += 1
