@@ -80,7 +80,7 @@ def test_a_silent_link_to_a_pooler_is_replaced(app, relay, quick):
 
 def test_every_timeout_holds_though_the_server_gets_for_ever_to_answer(app, relay, monkeypatch):
     app.enqueue("task", id="open").status()
-    vote = app.decisions.vote("vote", voters=["ana"], timeout="1h", default="no")
+    vote = app.decisions.vote("vote", voters=["ana"], timeout=3_600, default="no")
     run = app.get("open")
     waits = [
         run.wait,
