@@ -1,7 +1,7 @@
 """Learns what is at the other end of a new connection, and sees that our tables are there."""
 
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,9 +13,11 @@ from sqlalchemy.exc import DBAPIError
 from orchestrator.errors import NotFound, StoreError
 from orchestrator.store import schema as migrations
 from orchestrator.store.database import LOCK_WAIT_S, Access
-from orchestrator.store.postgres import sql
+from orchestrator.store.postgres import opening, sql, transactions
+from orchestrator.store.postgres.connecting import Connecting
 from orchestrator.store.postgres.connection import CallersConnection, OwnConnection
 from orchestrator.store.postgres.dialing import Dialer
+from orchestrator.store.postgres.watchdog import Libpq, Watchdog
 from orchestrator.store.postgres.wire import Wire
 from orchestrator.store.tables import VERSION_TABLE
 
@@ -28,6 +30,7 @@ _ELSEWHERE = f"SELECT schemaname::text FROM pg_tables WHERE tablename = '{VERSIO
 _MIGRATION_LOCK = int.from_bytes(b"orchestr")
 # A migration that waited for a table would hold up everyone behind it, so it gives way and is tried again.
 _MIGRATION_WAIT = "500ms"
+_OTHER_MIGRATION_WAIT = "60s"
 
 
 class Facts(NamedTuple):
@@ -44,14 +47,24 @@ class Server:
     ) -> None:
         self.facts: Facts | None = None
         self.dialer = Dialer(source, name)
+        # How often a connection of this process has stopped answering.
+        self.silences = 0
+        self.watchdog = Watchdog(self.plain_wire, name)
         self._name = name
         self.schema = schema
         self._access = access
 
-    def connect(self) -> OwnConnection:
-        wire = Wire(self.dialer.dial())
+    def plain_wire(self) -> Wire:
+        """Makes a connection for statements that need none of our tables."""
+        with closing(Connecting(self.dialer.dial)) as connecting:
+            return Wire(connecting.connect())
+
+    def meet(self, raw: psycopg.Connection[Any], deadline: float | None) -> OwnConnection:
+        """Makes a new connection ready for use."""
+        wire = Wire(raw)
+        wire.deadline = deadline
         try:
-            facts = self._meet(wire)
+            facts = self._facts_from(wire)
             wire.prepares = not facts.pooled
             connection = OwnConnection(wire, facts.schema)
             if self._is_behind(connection):
@@ -62,7 +75,7 @@ class Server:
         self.facts, self.schema = facts, facts.schema
         return connection
 
-    def _meet(self, wire: Wire) -> Facts:
+    def _facts_from(self, wire: Wire) -> Facts:
         [(pid, encoding, standby, synchronous)] = wire.ask(_FACTS)
         [(schema,)] = OwnConnection(wire, "").rows(sql.HOME, schema=self.schema)
         if encoding not in ("UTF8", "SQL_ASCII"):
@@ -93,9 +106,11 @@ class Server:
         """All or nothing, and safe beside other processes that do the same."""
         engine = self.dialer.engine(poolclass=NullPool, isolation_level="READ COMMITTED")
         try:
-            with closing(engine.connect()) as wrapped, wrapped.begin():
+            with ExitStack() as watching, closing(engine.connect()) as wrapped, wrapped.begin():
                 raw: Any = wrapped.connection.driver_connection
-                raw.execute(f"SET LOCAL idle_in_transaction_session_timeout = '{LOCK_WAIT_S}s'")
+                watching.enter_context(self.watchdog.watching(Libpq(raw), key := transactions.new_key()))
+                wrapped.execute(opening.to_lend(key, [], "on", LOCK_WAIT_S))
+                raw.execute(f"SET LOCAL lock_timeout = '{_OTHER_MIGRATION_WAIT}'")
                 raw.execute(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
                 raw.execute(f"SET LOCAL lock_timeout = '{_MIGRATION_WAIT}'")
                 # IF NOT EXISTS would need the right to create, even where there is nothing to do.
