@@ -13,16 +13,20 @@ from sqlmodel import Session
 from orchestrator.clock import steady
 from orchestrator.engine.holdings import Memory
 from orchestrator.engine.patience import next_pause_s, patiently
+from orchestrator.engine.streams import Stream
 from orchestrator.engine.taking import Grant
 from orchestrator.engine.transaction import Transaction
+from orchestrator.errors import LeaseLost, Unreachable
+from orchestrator.rules.basics import holds
 from orchestrator.rules.commands import Checkpoint
 from orchestrator.store.connection import Connection
-from orchestrator.store.database import LOCK_WAIT_S, Busy, Database, RolledBack
+from orchestrator.store.database import LOCK_WAIT_S, Busy, Database, Disconnected, RolledBack
 
 # Above READ COMMITTED, any event that the run gains during a transaction fails it. So that a slow one ends
 # beside busy steps, later tries lock the run before they begin.
 _UNLOCKED_TRIES = 2
 _LEAST_TRIES = 10
+_SEEN = "orchestrator.shared_commits"
 
 
 class _Repeated(Exception):
@@ -48,35 +52,38 @@ class SharedCommits:
         self._lock = threading.Lock()
         self._epoch = 0
 
-    def commit(self, grant: Grant, actor: str, work: Callable[[Session], Checkpoint]) -> Any:
-        """Gives the stored value. After a serialization failure or a deadlock, `work` is called again."""
-        began, failed = steady(), 0
+    def commit(self, grant: Grant, actor: str, name: str, work: Callable[[Session], Checkpoint]) -> Any:
+        """Gives the stored value. After a conflict or a lost connection, `work` is called again."""
+        began, failed, is_in_doubt = steady(), 0, False
         while True:
             try:
+                if is_in_doubt:
+                    patiently(partial(self._database.write, partial(self._require_unstored, grant, name)))
+                    is_in_doubt = False
                 return self._try(grant, actor, work, locks_first=failed >= _UNLOCKED_TRIES)
+            except _Repeated as repeated:
+                return repeated.args[0]
             except RolledBack:
-                failed, waited_s = failed + 1, steady() - began
-                if failed >= _LEAST_TRIES and waited_s > LOCK_WAIT_S:
+                failed += 1
+                if failed >= _LEAST_TRIES and steady() - began > LOCK_WAIT_S:
                     raise
-            time.sleep(next_pause_s(waited_s / 10))
+            except Unreachable as error:
+                # Another may be an error of the user's own code.
+                is_in_doubt |= isinstance(error, Disconnected)
+                if not is_in_doubt or steady() - began > LOCK_WAIT_S:
+                    raise
+            time.sleep(next_pause_s((steady() - began) / 10))
 
     def _try(self, grant: Grant, actor: str, work: Callable[[Session], Checkpoint], locks_first: bool) -> Any:
         """As a rule the run is locked, and the claim checked, only once `work` is done."""
-        try:
-            with (
-                ExitStack() as after_commit,
-                self._database.lend(claim=(grant.stream, grant.fence)) as caller,
-            ):
-                if locks_first:
-                    patiently(partial(self._database.join, caller, partial(self._lock_run, grant)))
-                command = in_session(caller, work)
-                transaction = patiently(
-                    partial(self._join, caller, partial(self._record, grant, command, actor))
-                )
-                after_commit.callback(self._lock.release)
-                after_commit.push(lambda failed, *_: None if failed else transaction.committed())
-        except _Repeated as repeated:
-            return repeated.args[0]
+        claim = grant.stream, grant.fence
+        with ExitStack() as after_commit, self._database.lend(claim=claim) as caller:
+            if locks_first:
+                patiently(partial(self._database.join, caller, partial(self._lock_run, grant)))
+            command = in_session(caller, work)
+            transaction = patiently(partial(self._join, caller, partial(self._record, grant, command, actor)))
+            after_commit.callback(self._lock.release)
+            after_commit.push(lambda failed, *_: None if failed else transaction.committed())
         return command.value
 
     def _join(
@@ -86,13 +93,27 @@ class SharedCommits:
         if not self._lock.acquire(timeout=1):
             raise Busy("Another step's transaction has not ended.")
         try:
+            if self._database.has_many_writers and caller.info.get(_SEEN) is not self:
+                # A new connection may be to a server that has lost commits, before the group commit knows.
+                self._memory.begin_generation(self._memory.generation)
+                caller.info[_SEEN] = self
             return self._database.join(caller, record)
         except BaseException:
             self._lock.release()
             raise
 
-    def _lock_run(self, grant: Grant, connection: Connection) -> None:
-        Transaction(connection, Memory(plans=self._memory.plans), epoch=0, asked_at=0).get(grant.stream)
+    def _lock_run(self, grant: Grant, connection: Connection) -> Stream:
+        return Transaction(connection, Memory(plans=self._memory.plans), epoch=0, asked_at=0).get(
+            grant.stream
+        )
+
+    def _require_unstored(self, grant: Grant, name: str, connection: Connection) -> None:
+        """Raises if the transaction that lost its connection did commit, or was ended with its claim."""
+        task = self._lock_run(grant, connection).state.tasks.get(grant.task.id)
+        if task and (memo := (task.memos or {}).get(name)):
+            raise _Repeated(memo.value)
+        if task is None or not holds(task, grant.fence):
+            raise LeaseLost(f"The claim was lost during transaction {name!r}, which has been rolled back.")
 
     def _record(self, grant: Grant, command: Checkpoint, actor: str, connection: Connection) -> Transaction:
         if self._database.generation != self._memory.generation:

@@ -8,7 +8,7 @@ from typing import Literal, TypeVar
 
 import sqlalchemy
 
-from orchestrator.errors import StoreError
+from orchestrator.errors import StoreError, Unreachable
 from orchestrator.store.connection import Connection, Topic
 
 T = TypeVar("T")
@@ -33,6 +33,10 @@ class Outdated(StoreError):
 
 class RolledBack(Busy):
     """A lent transaction conflicted with another, and was rolled back. A new one may succeed."""
+
+
+class Disconnected(Unreachable):
+    """A step's transaction has lost its connection, perhaps after it had committed."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -91,7 +91,7 @@ def test_a_doubt_that_cannot_be_settled_is_said_to_be_one(app, proxy, postgres, 
 def test_a_checkpoint_and_a_transaction_are_each_stored_once(app, proxy, sql, url, how):
     calls, table = [], f"{url.partition('?schema=')[2]}.ledger"
     app.runs()
-    sql("CREATE TABLE ledger (amount INTEGER)")
+    sql("CREATE TABLE ledger (amount INTEGER UNIQUE)")
 
     def write(session):
         session.execute(text(f"INSERT INTO {table} VALUES (1)"))
@@ -102,6 +102,6 @@ def test_a_checkpoint_and_a_transaction_are_each_stored_once(app, proxy, sql, ur
         ctx.checkpoint("ask", lambda: calls.append(proxy.cut_next_commit(how, b"Checkpointed")))
         ctx.transaction("pay", write)
 
-    run = app.run(saga_of(step, retry=Retry(initial_delay=0)))
+    run = app.run(saga_of(step, retry=Retry(1)))
 
     assert (run.status().status, proxy.cuts, len(calls), sql("TABLE ledger")) == ("completed", 2, 1, [(1,)])

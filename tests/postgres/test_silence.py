@@ -170,7 +170,7 @@ def test_a_steps_own_transaction_is_given_up_and_written_once(relay, hang, url, 
             hang()
 
     with Orchestrator(engine, schema=schema) as app:
-        run = soon(app.run, saga_of(lambda ctx: ctx.transaction("pay", pay), retry=Retry(initial_delay=0)))
+        run = soon(app.run, saga_of(lambda ctx: ctx.transaction("pay", pay), retry=Retry(1)))
 
         assert (run.status().status, len(tries), sql("TABLE ledger")) == ("completed", 2, [(1,)])
 

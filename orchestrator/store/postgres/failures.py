@@ -44,6 +44,12 @@ def is_silence(error: BaseException) -> bool:
     return bool(re.search("timeout expired|has not answered|unreachable|No route", str(error)))
 
 
+def is_outage(error: BaseException) -> bool:
+    """Whether a failure to connect may pass by itself, as in a restart or a failover."""
+    words = "refused|starting up|shutting down|in recovery|read-only|hot standby|closed the connection"
+    return isinstance(error, OSError) or is_silence(error) or bool(re.search(words, str(error)))
+
+
 def code_of(error: BaseException) -> str:
     # pg8000 gives the fields of the server's message.
     if error.args and isinstance(error.args[0], dict):

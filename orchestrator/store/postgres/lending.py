@@ -9,7 +9,7 @@ import sqlalchemy
 from sqlalchemy import Dialect
 from sqlalchemy.exc import DBAPIError
 
-from orchestrator.store.database import Outdated, RolledBack
+from orchestrator.store.database import Disconnected, Outdated, RolledBack
 from orchestrator.store.postgres import failures, opening, transactions
 from orchestrator.store.postgres.server import Facts, Server
 from orchestrator.store.postgres.watchdog import Asyncpg, Driver, Libpq
@@ -40,20 +40,28 @@ class Lender:
 
     @contextmanager
     def lend(self, terms: Terms) -> Iterator[sqlalchemy.Connection]:
-        """Raises `RolledBack` where the server asks for the transaction again."""
+        """Raises `RolledBack` after a conflict. A step's transaction may also raise `Disconnected`."""
+        connection, is_lost = None, False
         try:
             with self._pool() as pool, ExitStack() as stack:
                 connection, stop_pings = self._begin(stack, pool, terms)
                 try:
                     yield connection
+                    stop_pings()
+                    connection.commit()
                 finally:
                     stop_pings()
-                connection.commit()
+                    is_lost = connection.invalidated
         except Exception as error:
             if conflict := _conflict_behind(error):
                 raise RolledBack(
                     f"A transaction in the database {self._name} was rolled back for a conflict: "
                     f"{failures.cause(conflict)}."
+                ) from error
+            if terms.claim and (is_lost or (connection is None and failures.is_outage(error))):
+                cause = failures.cause(getattr(error, "orig", None) or error)
+                raise Disconnected(
+                    f"A transaction in the database {self._name} lost its connection: {cause}."
                 ) from error
             raise
 

@@ -99,7 +99,7 @@ class Storing(Calling):
 
             try:
                 with self._noting_loss():
-                    stored = self._runner.host.engine.shared.commit(self._grant, self.worker, work)
+                    stored = self._runner.host.engine.shared.commit(self._grant, self.worker, call.name, work)
             except BaseException:
                 self._take_back_emitted(call)
                 raise
