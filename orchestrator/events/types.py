@@ -235,13 +235,24 @@ class TaskDeferred(TaskEvent):
     """The step raised RetryAfter. It is ready again after `delay` seconds, and has used no attempt.
 
     With a wider `scope`, nothing else of its key or its queue is claimed until then. `forgets` is as in
-    TaskFailed.
+    TaskFailed. If `interrupted`, the step raised nothing: other code had blocked its event loop.
     """
 
     fence: int
     delay: float
     scope: Scope = "task"
     forgets: list[str] = []
+    interrupted: bool = False
+
+
+class TimeoutMoved(TaskEvent):
+    """Other code has held up the attempt's event loop, which does not count towards its timeout.
+
+    It has `left` seconds from now. Without those, its clock is stopped until the next such event.
+    """
+
+    fence: int
+    left: float | None = None
 
 
 class LeaseExpired(TaskEvent):

@@ -178,12 +178,24 @@ class Release:
 
 
 @dataclass(slots=True)
+class MoveTimeout:
+    """The attempt has `left` seconds from now. None stops its clock."""
+
+    task: int
+    fence: int
+    left: float | None
+
+
+@dataclass(slots=True)
 class Defer:
+    """`interrupted`: the step did not ask for this. Other code blocked its event loop."""
+
     task: int
     fence: int
     delay: float
     scope: Scope = "task"
     forgets: Sequence[str] = ()
+    interrupted: bool = False
 
 
 @dataclass(slots=True)
@@ -265,7 +277,7 @@ class Hear:
     too_large: bool = False
 
 
-Report = Complete | Fail | Release | Defer | Await
+Report = Complete | Fail | Release | Defer | Await | MoveTimeout
 Write = Checkpoint | Spawn
 Nudge = Wake | Notice | Assign | Bar | Halt | Expire
 Command = Start | Cancel | Signal | Resolve | Claim | Obey | Hear | Own | Nudge | Report | Write

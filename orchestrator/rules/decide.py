@@ -16,6 +16,7 @@ _RULES: dict[type, Callable[[RunState, Any, int], list[Payload]]] = {
     commands.Complete: task.complete,
     commands.Release: task.release,
     commands.Defer: task.defer,
+    commands.MoveTimeout: task.move_timeout,
     commands.Checkpoint: task.checkpoint,
     commands.Own: owning.own,
     commands.Fail: failing.fail,

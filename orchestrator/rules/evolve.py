@@ -81,12 +81,23 @@ def _released(state: RunState, event: events.TaskReleased, at_us: int) -> Task:
 
 def _deferred(state: RunState, event: events.TaskDeferred, at_us: int) -> Task:
     task = state.tasks[event.task]
-    moves.pause(state, task, at_us)
+    if event.interrupted:
+        # Its code may have had an effect, and may yet report.
+        moves.end_claim(state, task, "lost")
+        task.owner = task.backlog = None
+    else:
+        moves.pause(state, task, at_us)
     # The call is made anew, so it has its whole timeout again.
     task.paused_after_us = 0
     task.deferrals += 1
     passes.forget(task, event.forgets, defers=True)
     moves.delay(task, event.delay and at_us + micros(event.delay))
+    return task
+
+
+def _timeout_moved(state: RunState, event: events.TimeoutMoved, at_us: int) -> Task:
+    task = state.tasks[event.task]
+    task.timeout_us = None if event.left is None else at_us + micros(event.left)
     return task
 
 
@@ -181,6 +192,7 @@ _HANDLERS: dict[type, Callable[[RunState, Any, int], Task | None]] = {
     events.TaskClaimed: _claimed,
     events.TaskReleased: _released,
     events.TaskDeferred: _deferred,
+    events.TimeoutMoved: _timeout_moved,
     events.LeaseExpired: _expired,
     events.AnswersStored: passes.on_answers,
     events.Checkpointed: passes.on_checkpointed,

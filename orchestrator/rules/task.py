@@ -94,7 +94,18 @@ def defer(state: RunState, command: commands.Defer, now_us: int) -> list[Payload
     scope = "task" if command.scope == "key" and task.key is None else command.scope
     delay = deferral(command.delay, task.deferrals, task.action.retry)
     fields = {"delay": delay, "scope": scope, "forgets": list(command.forgets)}
-    return pause(state, command, [about(task, events.TaskDeferred, fence=command.fence, **fields)], now_us)
+    deferred = about(
+        task, events.TaskDeferred, fence=command.fence, interrupted=command.interrupted, **fields
+    )
+    return pause(state, command, [deferred], now_us)
+
+
+def move_timeout(state: RunState, command: commands.MoveTimeout, now_us: int) -> list[Payload]:
+    """Also past the timeout, if no sweep has seen that: the time was not the attempt's own."""
+    task = state.tasks[command.task]
+    if not holds(task, command.fence) or task.action.timeout is None:
+        return []
+    return [about(task, events.TimeoutMoved, fence=command.fence, left=command.left)]
 
 
 def pause(

@@ -1,6 +1,7 @@
 import pytest
 
 from orchestrator import LeaseLost
+from orchestrator.rules.commands import Defer, MoveTimeout
 from tests.rules.spec import LEASE_S, Given, step
 
 
@@ -94,3 +95,34 @@ def test_a_differing_late_result_is_flagged_whenever_it_comes(late, flags):
     assert before.complete("a", "same") == ["TaskCompleted a", *flags, "RunEnded"]
     assert after.complete(lost, late) == ["LateResult a", *flags]
     assert after.state.status == "completed"
+
+
+def test_a_timeout_that_is_stopped_and_moved_counts_from_the_move():
+    run = Given(step("a", timeout=5))
+    claim = run.claim("a")
+
+    assert run.after(4).send(MoveTimeout(*claim, None)) == ["TimeoutMoved a"]
+    assert run.after(100).expire(claim, renewed_us=run.now_us * 2) == []
+    run.send(MoveTimeout(*claim, 2))
+    assert run.after(1.9).expire(claim, renewed_us=run.now_us * 2) == []
+    assert run.after(0.1).expire(claim, renewed_us=run.now_us * 2) == ["TaskFailed a"]
+    assert run.send(MoveTimeout(*claim, None)) == []
+
+
+def test_a_lease_expires_while_the_timeout_is_stopped():
+    run = Given(step("a", timeout=5))
+    claim = run.claim("a")
+    run.send(MoveTimeout(*claim, None))
+
+    assert run.after(LEASE_S).expire(claim) == ["LeaseExpired a"]
+
+
+def test_an_interrupted_claim_uses_no_attempt_but_may_have_had_an_effect():
+    run = Given(step("a", pivot=True))
+    claim = run.claim("a")
+
+    assert run.send(Defer(*claim, 0, interrupted=True)) == ["TaskDeferred a"]
+    assert run.state.pivots
+    assert run.fail(claim) == ["LateEnding a"]
+    run.claim("a")
+    assert run.task("a").attempts == 1

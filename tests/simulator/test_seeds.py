@@ -24,7 +24,7 @@ CHECKER = sorted(Path(__file__).with_name("checker").glob("*.py"))
 
 _NOT_SIMULATED = {
     *("FactTypeSet", "TriggerRemoved", "TokenIssued", "TokenRevoked"),
-    *("ProposalMade", "TermBegan"),
+    *("ProposalMade", "TermBegan", "TimeoutMoved"),
 }
 _PLACES = ("before a commit", "after a commit", "inside a transaction", "after a read", "in a step")
 TO_REACH = {

@@ -97,7 +97,8 @@ def _line(event: Event) -> Text | None:
             if data["then"] == "retry":
                 verb, detail = "retry", f"in {data['retry_in']:.1f} s, after {detail}"
         case "TaskDeferred":
-            verb, detail = "retry", f"in {data['delay']:.1f} s, as it asked"
+            why = "as its event loop was blocked" if data.get("interrupted") else "as it asked"
+            verb, detail = "retry", f"in {data['delay']:.1f} s, {why}"
         case "WaitStarted":
             awaited = data["topic"] or data["signal"] or data["name"]
             verb = "waiting"

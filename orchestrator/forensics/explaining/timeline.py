@@ -95,6 +95,7 @@ class Timeline:
             outcome = (
                 getattr(event, "outcome", None)
                 or getattr(event, "action", None)
+                or ("interrupted" if getattr(event, "interrupted", False) else None)
                 or _ENDINGS.get(type(event), "")
             )
             if record.at_us > was.start_us or was.kind == "running":

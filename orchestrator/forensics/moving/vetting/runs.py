@@ -11,7 +11,7 @@ from orchestrator.rules.state import DEADLINE, FORWARD, OPEN_PHASES, RunState, T
 
 _BY_THE_HOLDER = {
     *(events.TaskReleased, events.TaskDeferred, events.LeaseExpired, events.Checkpointed),
-    *(events.WaitStarted, events.ChildSpawned, events.AnswersStored),
+    *(events.WaitStarted, events.ChildSpawned, events.AnswersStored, events.TimeoutMoved),
 }
 _OUTCOMES = {
     "sleep": ("elapsed",),
