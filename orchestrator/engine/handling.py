@@ -1,6 +1,7 @@
 """Calls a view's handlers for one batch of events, in a session that they share."""
 
 from collections.abc import Sequence
+from contextvars import copy_context
 
 import sqlalchemy
 from sqlmodel import Session
@@ -57,7 +58,7 @@ class Handlers:
         self.sound = 0
         with _Shared(connection, join_transaction_mode="create_savepoint", expire_on_commit=False) as session:
             if reset and self._reset is not None:
-                self._reset(session)
+                copy_context().run(self._reset, session)
             until = steady() + _BATCH_S
             for event in events:
                 self._handle(event, session)
@@ -71,7 +72,7 @@ class Handlers:
 
     def _handle(self, event: Event, session: _Shared) -> None:
         for handler in self._by_type.get(event.type, self._of_others):
-            handler(event, session)
+            copy_context().run(handler, event, session)
             if session.earlier is not None:
                 session.look_for_loss()
             if session.has_lost_rows:

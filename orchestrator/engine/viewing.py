@@ -5,6 +5,7 @@ twice whoever runs it. The lease only keeps the other instances from trying.
 """
 
 import logging
+from asyncio import CancelledError
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -137,7 +138,7 @@ class Follower:
                 database.join(caller, partial(self._save, seen, position, None))
         except (Busy, _Overtaken, Undone):
             raise
-        except (Exception, SystemExit) as error:
+        except (Exception, SystemExit, GeneratorExit, CancelledError, BaseExceptionGroup) as error:
             if has_begun:
                 raise _Failed from error
             raise StoreError(
