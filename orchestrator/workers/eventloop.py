@@ -1,39 +1,39 @@
-"""The one event loop that a worker's async steps share."""
+"""The event loop on which one worker runs async code."""
 
 import asyncio
-import threading
 from collections.abc import Coroutine, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import AbstractAsyncContextManager, contextmanager, suppress
+from contextlib import AbstractAsyncContextManager, contextmanager
 from contextvars import Context, copy_context
 from typing import Any, TypeVar
 
-from orchestrator.clock import steady
+from orchestrator.workers.guarding import guard
+from orchestrator.workers.loops import SHARED, Loop
 
 T = TypeVar("T")
 
-_SHUTDOWN_S = 2.0
-
 
 class EventLoop:
-    """Borrows the caller's loop if there is one. Otherwise it starts its own when first needed."""
+    """Borrows the caller's loop if there is one. Otherwise it uses the one that the process shares."""
 
     def __init__(self, borrowed: asyncio.AbstractEventLoop | None) -> None:
-        self._loop = borrowed
-        self._thread: threading.Thread | None = None
-        self._lock = threading.Lock()
+        self.is_used = False
+        if borrowed is not None:
+            guard(borrowed)
+        # An async step that calls `run` holds the shared loop until that returns.
+        self._is_private = borrowed is None and SHARED.is_running_here()
+        self.current = Loop(borrowed) if borrowed or self._is_private else SHARED.join(self)
 
-    def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
-        with self._lock:
-            if self._loop is None:
-                self._loop = asyncio.new_event_loop()
-                # So that `asyncio.sleep` still ends while freezegun holds the clock.
-                self._loop.time = steady  # type: ignore[method-assign]
-                self._thread = threading.Thread(
-                    target=_serve, args=(self._loop,), name="orchestrator-async", daemon=True
-                )
-                self._thread.start()
-        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+    def submit(self, coroutine: Coroutine[Any, Any, T], loop: Loop | None = None) -> Future[T]:
+        self.is_used = True
+        return (loop or self.current).submit(coroutine)
+
+    def move(self) -> bool:
+        """Leave a blocked loop for a new one, unless that could break a client. Returns whether it did."""
+        if self.current.is_borrowed or self._is_private or self.current.has_clients():
+            return False
+        self.current = SHARED.replace(self.current, self)
+        return True
 
     @contextmanager
     def holding(self, manager: AbstractAsyncContextManager[T]) -> Iterator[T]:
@@ -72,14 +72,8 @@ class EventLoop:
             holder.result()
 
     def close(self) -> None:
-        if self._loop is not None and self._thread is not None:
-            with suppress(RuntimeError):
-                self._loop.call_soon_threadsafe(self._loop.stop)
-            # A step that blocks the loop must not keep the worker from ending.
-            self._thread.join(_SHUTDOWN_S)
-
-
-def _serve(loop: asyncio.AbstractEventLoop) -> None:
-    # On its way out, the runner cancels what is left and closes async generators.
-    with asyncio.Runner(loop_factory=lambda: loop) as runner:
-        runner.get_loop().run_forever()
+        self.current.users.discard(self)
+        if self._is_private:
+            self.current.close()
+        elif self.is_used and not self.current.is_borrowed:
+            self.current.unanswered = self.current.probe()

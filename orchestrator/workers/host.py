@@ -3,7 +3,8 @@
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from contextvars import Context, copy_context
+from dataclasses import dataclass, field
 from typing import Any
 
 from orchestrator.engine.engine import Engine
@@ -17,6 +18,7 @@ from orchestrator.saga.view import View
 from orchestrator.store.connection import Connection
 from orchestrator.store.storage import Storage
 from orchestrator.workers.eventloop import EventLoop
+from orchestrator.workers.leaks import Leaks
 from orchestrator.workers.lifespan import Lifespan
 from orchestrator.workers.middleware import Middleware
 from orchestrator.workers.threads import Threads
@@ -67,7 +69,10 @@ class Host:
 
 @dataclass(frozen=True, slots=True)
 class Runner:
-    """`progressed` asks the worker to write its attempts' progress soon."""
+    """`progressed` asks the worker to write its attempts' progress soon.
+
+    Each attempt starts from a copy of `variables`.
+    """
 
     host: Host
     loop: EventLoop
@@ -75,3 +80,5 @@ class Runner:
     deps: Any
     deliver: Callable[[Grant, Report], None]
     progressed: Callable[[], None]
+    leaks: Leaks | None = None
+    variables: Context = field(default_factory=copy_context)

@@ -13,19 +13,29 @@ from typing import Any
 
 from orchestrator.errors import DefinitionError
 from orchestrator.workers.eventloop import EventLoop
+from orchestrator.workers.loops import Loop
 
 Middleware = Callable[[Any], AbstractContextManager[Any] | AbstractAsyncContextManager[Any]]
 
 
 @contextmanager
-def around(middleware: Sequence[Middleware], ctx: object, loop: EventLoop) -> Iterator[None]:
-    """In a sync step's thread. An async manager is entered and left on the worker's loop."""
+def around(
+    middleware: Sequence[Middleware], ctx: object, loop: EventLoop, waits_for: Callable[[Loop | None], None]
+) -> Iterator[None]:
+    """In a sync step's thread. An async manager is entered and left on the worker's loop.
+
+    `waits_for` is told that loop while the thread waits for it, and then None.
+    """
     with _unswallowed() as raised, ExitStack() as stack:
         for factory in middleware:
             manager = _manager(factory, ctx)
-            stack.enter_context(
-                manager if isinstance(manager, AbstractContextManager) else loop.holding(manager)
-            )
+            if isinstance(manager, AbstractContextManager):
+                stack.enter_context(manager)
+                continue
+            waits_for(current := loop.current)
+            stack.enter_context(loop.holding(manager))
+            waits_for(None)
+            stack.callback(waits_for, current)
         stack.push(lambda _, error, __: raised.append(error))
         yield
 

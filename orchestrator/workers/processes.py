@@ -25,6 +25,8 @@ _POLL_S = 0.05
 _YOUNG_S = 5.0
 _LONGEST_PAUSE_S = 2.0
 _HELD_S = 1.0
+# The longest that the parent waits for the database, while it tends no child.
+_FREEING_S = 5.0
 
 
 @dataclass(slots=True)
@@ -56,6 +58,7 @@ class Children:
         self._ended = ended
         self._stopping = False
         self._code = 0
+        self._freeing: threading.Thread | None = None
 
     def run(self) -> int:
         """Returns once no child is left, with the highest exit code that `final` gave."""
@@ -98,7 +101,7 @@ class Children:
             return
         # A worker that was asked to stop, and did, holds nothing.
         if code or not self._stopping:
-            self._ended(place.number, child.pid)
+            self._tell_of_end(place.number, child.pid)
         if self._stopping or code in self._final:
             self._places.remove(place)
             self._code = max(self._code, self._final.get(code, 0))
@@ -107,6 +110,15 @@ class Children:
         place.child, place.start_at = None, steady() + (place.pause_s if young else 0)
         place.pause_s = min(place.pause_s * 2 + _POLL_S, _LONGEST_PAUSE_S) if young else 0
         logger.warning("Worker process %d ended with code %d, and is being replaced.", child.pid, code)
+
+    def _tell_of_end(self, number: int, pid: int) -> None:
+        """While one call of `ended` hangs, no other is made."""
+        if self._freeing is None or not self._freeing.is_alive():
+            self._freeing = threading.Thread(
+                target=self._ended, args=(number, pid), name="orchestrator-free", daemon=True
+            )
+            self._freeing.start()
+            self._freeing.join(_FREEING_S)
 
 
 def free_tasks(database: Database, worker: str, pid: int, actor: str) -> None:

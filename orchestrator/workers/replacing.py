@@ -12,6 +12,7 @@ from typing import NoReturn
 from orchestrator.clock import steady
 from orchestrator.rules.failing import has_attempts
 from orchestrator.wording import counted
+from orchestrator.workers.exiting import prepare_to_vanish
 from orchestrator.workers.settings import Settings
 from orchestrator.workers.slots import Slots
 
@@ -35,6 +36,10 @@ class Replacement:
         self._cleaned_up = threading.Event()
         self._thread = threading.Thread(target=self._carry_out, name="orchestrator-replace", daemon=True)
 
+    @property
+    def is_due(self) -> bool:
+        return self._replace is not None and self._worn_out_at is not None
+
     def consider(self) -> None:
         slots = self._slots
         if self._worn_out_at is None:
@@ -44,10 +49,9 @@ class Replacement:
                 self._wear_out()
         elif self._replace and steady() - self._worn_out_at > _DRAIN_S:
             # What is on a blocked event loop will never finish.
-            held, is_blocked = list(slots.held.items()), self._is_blocked()
-            if all(
-                has_attempts(grant.task) or (is_blocked and attempt.is_on_loop) for grant, attempt in held
-            ):
+            held = list(slots.held.items())
+            blocked = {attempt.loop for attempt in slots.hung.values() if attempt.finds_loop_blocked()}
+            if all(has_attempts(grant.task) or attempt.loop in blocked for grant, attempt in held):
                 slots.finished = True
 
     def call_off(self) -> None:
@@ -55,7 +59,7 @@ class Replacement:
 
     def begin(self) -> None:
         """Before the worker cleans up, which may wait for ever on what a hung step holds."""
-        if self._replace and self._worn_out_at is not None:
+        if self.is_due:
             self._thread.start()
 
     def close(self) -> None:
@@ -91,18 +95,6 @@ class Replacement:
 
 def start_anew(folder: Path) -> NoReturn:
     """The same command, in the same process id, so that whatever supervises it sees no exit."""
-    _flush()
+    prepare_to_vanish()
     os.chdir(folder)
     os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
-
-
-def exit_at_once(code: int) -> NoReturn:
-    """An orderly exit would wait for any thread pool that a hung step has used."""
-    _flush()
-    os._exit(code)
-
-
-def _flush() -> None:
-    logging.shutdown()
-    for stream in (sys.stdout, sys.stderr):
-        stream.flush()

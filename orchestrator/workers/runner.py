@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import logging
 import time
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Coroutine, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -12,30 +12,36 @@ from types import AsyncGeneratorType, GeneratorType
 from typing import Any, get_args
 
 from orchestrator import running
+from orchestrator.clock import steady
 from orchestrator.durations import micros
 from orchestrator.engine.runs import status_at
 from orchestrator.engine.taking import Grant
 from orchestrator.errors import DefinitionError, Permanent
 from orchestrator.events.types import Scope
 from orchestrator.observing import logs, tracing
-from orchestrator.rules.commands import Complete, Defer, Fail, Report
+from orchestrator.rules.commands import Complete, Defer, Fail, Release, Report
 from orchestrator.rules.state import FORWARD
 from orchestrator.saga.function import Preparation
 from orchestrator.saga.retry import RetryAfter
-from orchestrator.workers import middleware
+from orchestrator.workers import leaks, middleware, variables
 from orchestrator.workers.context import flows
 from orchestrator.workers.context.coordinating import AttemptContext
 from orchestrator.workers.context.outcomes import StoredDataMismatch, Suspended, is_hopeless, wait_behind
 from orchestrator.workers.failures import failure_of
 from orchestrator.workers.host import Runner
+from orchestrator.workers.loops import Loop
 from orchestrator.workers.preparing import Prepared, prepare
+from orchestrator.workers.stalls import BLOCKED_S
+from orchestrator.workers.timing import Timing
 
 logger = logging.getLogger("orchestrator")
 
+# A timeout of a step's own that passed while the loop was blocked is raised within this long afterwards.
+_AFTERMATH_S = 1.0
+_MAX_CAUSES = 32
+
 
 class Attempt:
-    __slots__ = ("_began", "_context", "_function", "_future", "_grant", "_probe", "_program", "_runner")
-
     def __init__(self, runner: Runner, grant: Grant) -> None:
         code = grant.task.action.code
         program = code and runner.host.registry.program(code.saga, code.version)
@@ -48,19 +54,51 @@ class Attempt:
         self._future: Future[Any] | None = None
         self._probe: Future[Any] | None = None
         self._began = 0.0
+        self._threads: list[leaks.Started] = []
+        # Holds one item until its coroutine begins or is withdrawn. Of two threads, only one can pop it.
+        self._unstarted: list[None] = []
+        # The event loop that it cannot go on without, if there is one.
+        self.loop: Loop | None = None
+        self.timing = Timing(grant.task)
+        # Its claim is lost, or has been handed back.
+        self.is_given_up = False
+
+    @property
+    def ctx(self) -> AttemptContext:
+        return self._context
+
+    @property
+    def may_run_again(self) -> bool:
+        return self._grant.task.action.retry.max_attempts > 1
+
+    @property
+    def is_ending(self) -> bool:
+        """Whether its coroutine has begun and has yet to report."""
+        return self.is_on_loop and bool(self._began) and not self._context._is_over
 
     def start(self) -> None:
+        own = variables.copy_of(self._runner.variables)
         if self._function.is_async and self._grant.task.role != "prepare":
-            self._future = self._runner.loop.submit(self._run_async(None))
+            self._unstarted.append(None)
+            own.run(self._submit, self._run_async(None)).add_done_callback(self._release_if_unstarted)
         else:
-            self._runner.host.threads.submit(self._run_sync)
+            self._runner.host.threads.submit(partial(own.run, self._run_sync))
+
+    def withdraw(self) -> bool:
+        """Keep its coroutine from beginning. Returns False if it is too late for that."""
+        if not self._take_start():
+            return False
+        self.is_given_up = True
+        return True
 
     def ask_to_stop(self) -> None:
         self._context.cancelled = True
 
     def abandon(self) -> None:
         """The claim is lost. A coroutine is cancelled; a thread can only be left to finish."""
-        self._context.cancelled = True
+        self._context.cancelled = self.is_given_up = True
+        if self.timing.held_up_s:
+            self.withdraw()
         if self._future is not None:
             self._future.cancel()
 
@@ -70,21 +108,38 @@ class Attempt:
 
     def finds_loop_blocked(self) -> bool:
         """Whether the event loop has had no turn since this was first asked."""
-        if self._future is None:
+        if self._future is None or self.loop is None:
             return False
-        self._probe = self._probe or self._runner.loop.submit(asyncio.sleep(0))
+        self._probe = self._probe or self.loop.probe()
         return not self._probe.done()
 
     @property
     def is_on_loop(self) -> bool:
         return self._future is not None
 
+    def _submit(self, coroutine: Coroutine[Any, Any, Any]) -> Future[Any]:
+        self.loop = self._runner.loop.current
+        self._future = self._runner.loop.submit(coroutine, self.loop)
+        return self._future
+
+    def _take_start(self) -> bool:
+        try:
+            self._unstarted.pop()
+        except IndexError:
+            return False
+        return True
+
+    def _release_if_unstarted(self, _: Future[Any]) -> None:
+        """A neighbour that cancels every task on the loop would otherwise leave this claim held for ever."""
+        if not self.is_given_up and self.withdraw():
+            self._runner.deliver(self._grant, Release(self._grant.task.id, self._grant.fence))
+
     def _run_sync(self) -> None:
         try:
             self._begin()
             arguments = self._arguments()
             if layers := self._layers():
-                with middleware.around(layers, self._context, self._runner.loop):
+                with middleware.around(layers, self._context, self._runner.loop, self._wait_for):
                     value = self._to_its_end(arguments)
             elif type(self._function) is Preparation:
                 value = self._to_its_end(arguments)
@@ -92,14 +147,19 @@ class Attempt:
                 value = self._function.call(*arguments)
                 if isinstance(value, Awaitable):
                     # A plain function that returns a coroutine, as a lambda or a decorator may.
-                    self._future = self._runner.loop.submit(self._run_async(value))
+                    self._submit(self._run_async(value))
                     return
         except BaseException as error:
             self._failed(error)
         else:
             self._returned(value)
 
+    def _wait_for(self, loop: Loop | None) -> None:
+        self.loop = loop
+
     async def _run_async(self, started: Awaitable[Any] | None) -> None:
+        if started is None and not self._take_start():
+            return
         try:
             if started is not None:
                 self._context._record.main = flows.caller_here()
@@ -134,6 +194,7 @@ class Attempt:
     def _begin(self) -> None:
         self._began = time.monotonic()
         running.current.set(self._context)
+        leaks.started.set(self._threads)
         self._context._record.main = flows.caller_here()
         if logger.isEnabledFor(logging.DEBUG):
             grant = self._grant
@@ -150,7 +211,11 @@ class Attempt:
     def _deliver(self, report: Report) -> None:
         # This thread may go on to commit for others.
         running.current.set(None)
+        leaks.started.set(None)
         self._context._is_over = True
+        if self._threads and self._runner.leaks is not None:
+            context = self._context
+            self._runner.leaks.add(context.saga, self._function.what, context.run_id, self._threads)
         self._runner.deliver(self._grant, report)
 
     def _arguments(self) -> tuple[Any, ...]:
@@ -175,8 +240,9 @@ class Attempt:
             self._context._record.main = flows.caller_here()
             return await value
 
-        self._future = self._runner.loop.submit(settle())
-        return self._future.result()
+        result = self._submit(settle()).result()
+        self.loop = None
+        return result
 
     def _returned(self, value: Any) -> None:
         grant, context, task = self._grant, self._context, self._grant.task
@@ -231,6 +297,8 @@ class Attempt:
         if report is None and len(asked) == len(causes):
             widest = max((each.scope for each in asked), key=get_args(Scope).index)
             report = Defer(task, fence, max(each.duration for each in asked), widest, record.forgets(error))
+        if report is None and len(causes) == 1 and self._was_timed_out_by_another(causes[0]):
+            report = Defer(task, fence, 0, forgets=record.forgets(error), interrupted=True)
         if report is not None and not context._refused:
             self._deliver(report)
             return
@@ -248,6 +316,21 @@ class Attempt:
                 forgets=() if record.fault else record.forgets(error),
             )
         )
+
+    def _was_timed_out_by_another(self, error: BaseException) -> bool:
+        """Whether a timeout of its own, such as an HTTP client's, passed as other code blocked the loop."""
+        timing = self.timing
+        if timing.held_up_s < BLOCKED_S or steady() - timing.held_up_at > _AFTERMATH_S or timing.has_blocked:
+            return False
+        is_final = isinstance(error, Permanent) or is_hopeless(error) or wait_behind(error)
+        if is_final or self.is_given_up or self._context._record.fault or not self.may_run_again:
+            return False
+        cause: BaseException | None = error
+        for _ in range(_MAX_CAUSES):
+            if cause is None or isinstance(cause, TimeoutError):
+                break
+            cause = cause.__cause__ or cause.__context__
+        return isinstance(cause, TimeoutError)
 
     def _report(self, fail: Fail) -> None:
         fail.refused = self._context._refused

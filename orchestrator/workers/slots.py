@@ -12,7 +12,7 @@ from orchestrator.engine.engine import Rider
 from orchestrator.engine.exchange import Answer, Request, exchange
 from orchestrator.engine.taking import Claimant, Grant
 from orchestrator.engine.transaction import Transaction
-from orchestrator.rules.commands import Release, Report
+from orchestrator.rules.commands import MoveTimeout, Release, Report
 from orchestrator.rules.graph import Graph
 from orchestrator.rules.lanes import read_lane
 from orchestrator.rules.liveness import Said
@@ -57,14 +57,20 @@ class Slots(Rider):
             policy_for=registry.policy_for,
         )
         self.finished = False
+        # While the event loop is blocked no async step is claimed. A worker that ends by itself waits for
+        # those that it has passed over, unless the attempt that blocks the loop is hung.
+        self.loop_is_blocked = self.waits_for_loop = self.loop_is_hung = False
         # As of the latest heartbeat.
         self.hung: dict[Grant, Attempt] = {}
+        # When a transaction that it took part in was last committed.
+        self.answered_at = 0.0
         self.error: Exception | None = None
         # The state in the latest heartbeat, if there was one.
         self.listed_as: str | None = None
         self._settings = settings
         self._registry = registry
-        self._wanted: set[str] = set()
+        # By lane: whether its code is async.
+        self._wanted: dict[str, bool] = {}
         self._begin = begin
         self._nudge = nudge
         self._now_us = now_us
@@ -143,7 +149,8 @@ class Slots(Rider):
         if self._exchanged is not None:
             self._take(*self._exchanged, transaction)
             self._exchanged = None
-        self._agenda.note_wait(steady() - transaction.asked_at)
+        self.answered_at = steady()
+        self._agenda.note_wait(self.answered_at - transaction.asked_at)
         if mark := self._mark(transaction):
             self._agenda.log_changed()
             self._backlog |= mark != self._seen
@@ -164,8 +171,9 @@ class Slots(Rider):
 
     def _collect(self) -> None:
         while self.incoming:
-            self.reports.append(self.incoming.popleft())
-            if self.held.pop(grant := self.reports[-1][0], None) is None:
+            grant, report = self.incoming.popleft()
+            self.reports.append((grant, report))
+            if type(report) is not MoveTimeout and self.held.pop(grant, None) is None:
                 self.stragglers.forget(grant)
 
     def _wants(self, text: str) -> bool:
@@ -176,7 +184,11 @@ class Slots(Rider):
                 return False
             if len(self._wanted) >= _MAX_LANES_KNOWN:
                 self._wanted.clear()
-            self._wanted.add(text)
+            program = self._registry.program(lane.code.saga, lane.code.version)
+            self._wanted[text] = program is not None and program.functions[lane.code].is_async
+        if self.loop_is_blocked and self._wanted[text]:
+            self.waits_for_loop = True
+            return False
         return True
 
     def _plan_of(self, saga: str) -> Graph | None:
@@ -266,7 +278,8 @@ class Slots(Rider):
             and request.ask_if_idle
             and not (self._agenda.has_overdue(answer.at_us) or answer.more_to_claim)
         )
-        self.finished = empty and (drained or answer.nothing_under_way)
+        is_waiting = self.waits_for_loop and not self.loop_is_hung
+        self.finished = empty and not is_waiting and (drained or answer.nothing_under_way)
         if answer.run_is_over:
             # Children that the run no longer waits for get a moment to finish the steps that they are in.
             self._leave_at = self._leave_at or steady() + _FAREWELL_S

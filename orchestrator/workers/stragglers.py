@@ -22,6 +22,9 @@ class Stragglers:
     def forget(self, grant: Grant) -> None:
         self._lost.pop(grant, None)
 
+    def attempts(self) -> list[Attempt]:
+        return [attempt for attempt, _ in list(self._lost.values())]
+
     def any_ending(self) -> bool:
         """A compensation that began before such an attempt had ended would have to be made again."""
         lost = list(self._lost.values())

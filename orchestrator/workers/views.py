@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from contextvars import copy_context
 from time import sleep
 
 from orchestrator.clock import steady
@@ -64,7 +65,10 @@ def _in_threads(followers: list[Follower], lease_s: float) -> Iterator[None]:
     over = threading.Event()
     threads = {
         each: threading.Thread(
-            target=_follow, args=(each, lease_s, over), name="orchestrator-view", daemon=True
+            target=copy_context().run,
+            args=(_follow, each, lease_s, over),
+            name="orchestrator-view",
+            daemon=True,
         )
         for each in followers
     }

@@ -4,7 +4,9 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from concurrent.futures import wait
 from contextlib import ExitStack, closing, suppress
+from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -15,16 +17,18 @@ from orchestrator.engine.exchange import record_all
 from orchestrator.engine.taking import Grant
 from orchestrator.errors import OrchestratorError, StoreError
 from orchestrator.events.types import Failure
-from orchestrator.rules.commands import Complete, Fail, Release, Report
+from orchestrator.rules.commands import Complete, Fail, MoveTimeout, Release, Report
 from orchestrator.rules.liveness import Said
 from orchestrator.store.connection import Topic
 from orchestrator.store.database import Unreachable
-from orchestrator.workers import lifespan, solitude, views
+from orchestrator.workers import forking, lifespan, solitude, views
+from orchestrator.workers.blocking import Neighbours
 from orchestrator.workers.eventloop import EventLoop
 from orchestrator.workers.host import Host, Runner
+from orchestrator.workers.leaks import Leaks
 from orchestrator.workers.replacing import Replacement
 from orchestrator.workers.runner import Attempt
-from orchestrator.workers.settings import Settings
+from orchestrator.workers.settings import DEFAULT_LEASE_S, Settings
 from orchestrator.workers.slots import Slots
 
 logger = logging.getLogger("orchestrator")
@@ -36,11 +40,19 @@ _RESTART_S = 60.0
 _RETRY_S = 0.1
 # Nothing renews a worker while its lifespan is entered, so it has this long before it is taken for dead.
 _START_S = 300.0
+# A worker that ends gives the coroutines that it has cancelled this long to report.
+_ENDING_S = 2.0
+# One that is told to stop is stuck once it has had no answer from the database for a lease and this long.
+_STUCK_S = 5.0
+_LIFESPAN_EXIT_S = 60.0
 _LEFT = Failure(type="LeaseLost", message="The step began to wait after its worker had stopped.")
 
 
 class Worker:
-    """`replace` gets a new process for it, once too many of its steps hang."""
+    """`replace` gets a new process for it, once too many of its steps hang.
+
+    User code starts from the context variables of whoever made the worker, and those that its lifespan sets.
+    """
 
     def __init__(
         self,
@@ -61,19 +73,39 @@ class Worker:
             settings, host.registry, self._begin, self._nudge, host.engine.database.now_us, room
         )
         self._replacement = Replacement(settings, self._slots, replace)
-        self._gone = self._was_stopped = False
+        may_move = host.deps is None and host.lifespan is None
+        self._neighbours = Neighbours(settings, self._slots, self._loop, self._nudge, may_move=may_move)
+        self._leaks = Leaks()
+        self._runner: Runner | None = None
+        self._variables = copy_context()
+        self._gone = self._was_stopped = self._is_leaving_lifespan = False
+        # When it was told to stop, or last made progress after that.
+        self._progressed_at = steady()
 
     def run(self, join: Callable[[], object] | None = None) -> None:
         """Work for as long as the settings say. `join` makes the first commit, whose failure is raised."""
+        with forking.resetting_signals(), closing(self._leaks):
+            self._variables.run(self._run, join)
+
+    def _run(self, join: Callable[[], object] | None) -> None:
         host, slots, database = self._host, self._slots, self._engine.database
         with closing(self._replacement), closing(self._loop), ExitStack() as stack:
+            stack.callback(self._wait_for_cancelled)
             if host.lifespan is not None and self._settings.kind == "worker":
                 self._say("starting", _START_S)
             try:
+                stack.callback(self._note_lifespan, is_leaving=False)
                 deps = stack.enter_context(lifespan.entered(host.lifespan, self._loop))
+                stack.callback(self._note_lifespan, is_leaving=True)
                 deps = host.deps if deps is None else deps
                 self._runner = Runner(
-                    host, self._loop, self._settings.name, deps, self._deliver, slots.note_progress
+                    host,
+                    self._loop,
+                    self._settings.name,
+                    deps,
+                    self._deliver,
+                    slots.note_progress,
+                    self._leaks,
                 )
                 database.expect_lease(self._settings.lease_s)
                 slots.seat.enter()
@@ -89,7 +121,7 @@ class Worker:
                     while not slots.finished:
                         self._wait_for_business()
                         self._insist_on_turn()
-                        self._replacement.consider()
+                        self._supervise()
             finally:
                 self._leave()
             self._replacement.begin()
@@ -103,9 +135,23 @@ class Worker:
 
     def stop(self) -> None:
         """Claim no more, and end once the running steps have. Safe from any thread or signal handler."""
+        if not self._was_stopped:
+            self._progressed_at = steady()
         self._slots.stopping = self._was_stopped = True
         self._replacement.call_off()
         self._nudge()
+
+    def why_stuck(self) -> str | None:
+        """Says why a worker that was told to stop should not be waited for any longer, if that is so."""
+        limit_s = max(self._settings.lease_s, DEFAULT_LEASE_S) + _STUCK_S
+        what = "has had no answer from its database"
+        if self._is_leaving_lifespan:
+            limit_s, what = _LIFESPAN_EXIT_S, "has been leaving its lifespan"
+        elif self._runner is None and self._host.lifespan is not None:
+            what = "has been starting"
+        if not self._was_stopped or steady() - max(self._progressed_at, self._slots.answered_at) < limit_s:
+            return None
+        return f"Worker {self._settings.name!r} was told to stop, and {what} for {limit_s:g} s."
 
     def look(self) -> None:
         """Search the log now, without waiting for a signal from the database. Safe from any thread."""
@@ -125,8 +171,11 @@ class Worker:
             self._nudges.put(None)
 
     def _begin(self, grant: Grant) -> Attempt:
+        assert self._runner is not None
         attempt = Attempt(self._runner, grant)
         attempt.start()
+        if attempt.loop is not None:
+            self._neighbours.watch()
         return attempt
 
     def _deliver(self, grant: Grant, report: Report) -> None:
@@ -146,13 +195,30 @@ class Worker:
         else:
             self._nudge()
 
+    def _supervise(self) -> None:
+        self._replacement.consider()
+        self._neighbours.protect(is_leaving=self._replacement.is_due)
+        self._leaks.report()
+
+    def _note_lifespan(self, *, is_leaving: bool) -> None:
+        self._progressed_at, self._is_leaving_lifespan = steady(), is_leaving
+
+    def _wait_for_cancelled(self) -> None:
+        until = steady() + _ENDING_S
+        for attempt in [*self._slots.held.values(), *self._slots.stragglers.attempts()]:
+            while attempt.is_ending and steady() < until:
+                time.sleep(0.005)
+        if self._loop.is_used and not self._loop.current.is_borrowed:
+            # An attempt that has just ended is still recording its late result, on the loop.
+            wait([self._loop.current.probe()], max(until - steady(), 0))
+
     def _wait_for_business(self) -> None:
         database, slots = self._engine.database, self._slots
         epoch = database.epoch
         while not (slots.finished or (self._engine.is_idle and slots.wants_turn(epoch))):
-            self._replacement.consider()
+            self._supervise()
             try:
-                self._nudges.get(timeout=slots.pause_s(database.poll_pause()))
+                self._nudges.get(timeout=self._neighbours.pause_s(slots.pause_s(database.poll_pause())))
             except Empty:
                 epoch = database.poll()
             else:
@@ -206,7 +272,7 @@ class Worker:
                     results.append((grant, report))
                 elif isinstance(report, Fail):
                     results.append((grant, replace(report, only_if_late=True)))
-                elif not isinstance(report, Release):
+                elif not isinstance(report, Release | MoveTimeout):
                     results.append((grant, Fail(report.task, report.fence, _LEFT, only_if_late=True)))
         try:
             if results:

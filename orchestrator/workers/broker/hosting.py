@@ -9,18 +9,21 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import copy_context
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import dramatiq
 
+from orchestrator.clock import steady
 from orchestrator.errors import OrchestratorError, nearest
 from orchestrator.limits import MAX_CONCURRENCY
 from orchestrator.projections import ready
 from orchestrator.rules.lanes import read_lane
 from orchestrator.workers.broker import messages
 from orchestrator.workers.broker.publisher import Publisher
+from orchestrator.workers.exiting import bound_exit
 from orchestrator.workers.host import Host
 from orchestrator.workers.settings import Settings, default_lease_s, settings_from
 from orchestrator.workers.worker import Worker
@@ -29,6 +32,7 @@ logger = logging.getLogger("orchestrator")
 
 REFILL_S = 2.0
 _RETRY_S = 2.0
+_POLL_S = 0.25
 # Dramatiq's own default for its actors.
 _SHUTDOWN_S = 600.0
 
@@ -86,6 +90,8 @@ class Hosting(dramatiq.Middleware):
     def after_worker_shutdown(self, broker: dramatiq.Broker, worker: dramatiq.Worker) -> None:
         for tenant in self._tenants.pop(worker, ()):
             tenant.wait()
+        if _command_pid() is not None:
+            bound_exit(0, runs_handlers=False)
 
 
 def _served(worker: dramatiq.Worker, declared: set[str]) -> list[str] | None:
@@ -98,18 +104,23 @@ def _served(worker: dramatiq.Worker, declared: set[str]) -> list[str] | None:
     return queues
 
 
-def _reloader() -> Callable[[], None] | None:
-    """The `dramatiq` command ends if one of its processes does, but starts them all anew on SIGHUP."""
+def _command_pid() -> int | None:
+    """Gives the process id of the `dramatiq` command, if this is one of its worker processes."""
     parent = multiprocessing.parent_process()
     target = getattr(multiprocessing.current_process(), "_target", None)
-    if not (parent and parent.pid and getattr(target, "__module__", "") == "dramatiq.cli"):
+    return parent.pid if parent and getattr(target, "__module__", "") == "dramatiq.cli" else None
+
+
+def _reloader() -> Callable[[], None] | None:
+    """The `dramatiq` command ends if one of its processes does, but starts them all anew on SIGHUP."""
+    if (pid := _command_pid()) is None:
         return None
     # As `python -m dramatiq` it comes back as the PATH's `python`, and another environment's would fail.
     python = shutil.which("python")
     is_lost = sys.argv[0].endswith("__main__.py") and (
         not python or Path(python).parent != Path(sys.executable).parent
     )
-    return None if is_lost or not hasattr(signal, "SIGHUP") else partial(os.kill, parent.pid, signal.SIGHUP)
+    return None if is_lost or not hasattr(signal, "SIGHUP") else partial(os.kill, pid, signal.SIGHUP)
 
 
 class _Tenant:
@@ -121,7 +132,9 @@ class _Tenant:
         self._settings = settings
         self._worker = Worker(host, settings, replace=_reloader())
         self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._work, name="orchestrator-worker", daemon=True)
+        self._thread = threading.Thread(
+            target=copy_context().run, args=(self._work,), name="orchestrator-worker", daemon=True
+        )
 
     def start(self) -> None:
         self._thread.start()
@@ -135,7 +148,12 @@ class _Tenant:
         self._worker.stop()
 
     def wait(self) -> None:
-        self._thread.join(_SHUTDOWN_S)
+        until = steady() + _SHUTDOWN_S
+        while self._thread.is_alive() and steady() < until:
+            if why := self._worker.why_stuck():
+                logger.error("%s It is not waited for.", why)
+                break
+            self._thread.join(_POLL_S)
         self._publisher.flush()
 
     def _work(self) -> None:

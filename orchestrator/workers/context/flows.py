@@ -10,6 +10,8 @@ from contextvars import ContextVar
 from types import CodeType, CoroutineType, MethodType
 from typing import Any, NamedTuple, TypeVar
 
+from orchestrator.workers.guarding import Guarded
+
 T = TypeVar("T")
 
 
@@ -37,7 +39,7 @@ def caller() -> Caller:
 
 
 def caller_here() -> Caller:
-    """As a step begins. It may have inherited the variables of the one whose commit claimed it."""
+    """As a step begins. It may have inherited the variables of a step that called `run`."""
     if _proxy.get() is not None:
         _proxy.set(None)
     return caller()
@@ -95,6 +97,8 @@ def is_under_asyncio_timeout(flow: object, main: object) -> bool:
 
 def _stack(flow: object) -> Iterator[tuple[CodeType, list[Any]]]:
     awaited: object = flow.get_coro() if isinstance(flow, asyncio.Task) else None
+    if isinstance(awaited, Guarded):
+        awaited = awaited.inner
     while isinstance(awaited, CoroutineType):
         yield awaited.cr_code, gc.get_referents(awaited)
         awaited = awaited.cr_await

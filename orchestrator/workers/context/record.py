@@ -122,7 +122,7 @@ class Record:
 
     @property
     def scope(self) -> Call:
-        """A thread that leads a commit may begin another attempt, which then inherits its variables."""
+        """The attempts of a `run` that a step calls inherit that step's variables."""
         if (call := _innermost.get()) is not None and call.record is self:
             return call
         with self._lock:
