@@ -41,6 +41,10 @@ def main() -> NoReturn:
         # A fault in the user's lifespan, or in this package: the traceback is the useful message.
         print(terminal.safe_lines(traceback.format_exc()), end="", file=sys.stderr)
         code = 1
+    if "--help" not in arguments:
+        from orchestrator.workers.exiting import bound_exit
+
+        bound_exit(code or 0)
     sys.exit(code or 0)
 
 

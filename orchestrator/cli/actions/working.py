@@ -3,7 +3,7 @@
 import logging
 import os
 import sys
-from contextlib import redirect_stdout
+from contextlib import ExitStack, redirect_stdout
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -14,8 +14,9 @@ from orchestrator.cli import terminal
 from orchestrator.cli.loading import load_app
 from orchestrator.limits import MAX_PROCESSES, check_int, check_name
 from orchestrator.store.sqlite.database import SqliteDatabase
+from orchestrator.workers.exiting import bounded_stop, exit_at_once
 from orchestrator.workers.processes import Children, free_tasks, stop_with_parent
-from orchestrator.workers.replacing import exit_at_once, start_anew
+from orchestrator.workers.replacing import start_anew
 from orchestrator.workers.settings import DEFAULT_CONCURRENCY, Settings, settings_from
 from orchestrator.workers.signals import stopping_on_signals
 from orchestrator.workers.worker import Worker
@@ -23,6 +24,7 @@ from orchestrator.workers.worker import Worker
 # Not 0, which a step that ends its process could give as well.
 _CHILD_IS_IDLE = 100
 _CHILD_IS_WORN_OUT = 101
+_STORE_FAILED = 4
 # Not a flag, since a URL may hold a password, and anyone can list a process's arguments.
 _CHILD_DB = "_ORCHESTRATOR_CHILD_DB"
 
@@ -69,7 +71,8 @@ def child(flags: Flags) -> int:
 
 def _serve(flags: Flags, settings: Settings, *, is_child: bool = False) -> int:
     anew = partial(exit_at_once, _CHILD_IS_WORN_OUT) if is_child else partial(start_anew, Path.cwd())
-    with load_app(flags.app, flags.db, flags.policies) as app:
+    # The stop is bounded until the application has closed its connections too.
+    with ExitStack() as outer, load_app(flags.app, flags.db, flags.policies) as app:
         terminal.show_logs(logging.INFO)
         if flags.policies and not is_child and app._runtime.registry.has_policies_for_starts:
             terminal.complain(
@@ -80,6 +83,7 @@ def _serve(flags: Flags, settings: Settings, *, is_child: bool = False) -> int:
         worker = Worker(app._runtime.host, settings, replace=anew)
         if is_child:
             stop_with_parent(worker.stop)
+        outer.enter_context(bounded_stop(worker.stop, worker.why_stuck, _STORE_FAILED))
         with stopping_on_signals(worker.stop):
             worker.run(worker.join_aloud)
     return 0
@@ -103,7 +107,7 @@ def _keep_children(flags: Flags, settings: Settings, count: int) -> int:
         lambda number: [*command, f"--name={settings.name}-{number}", "--", flags.app],
         count,
         environment={_CHILD_DB: db} if db else {},
-        final={_CHILD_IS_IDLE: 0, 4: 4} if flags.until_idle else {},
+        final={_CHILD_IS_IDLE: 0, _STORE_FAILED: _STORE_FAILED} if flags.until_idle else {},
         ended=lambda number, pid: free_tasks(database, f"{settings.name}-{number}", pid, settings.name),
     )
     with stopping_on_signals(children.stop):
