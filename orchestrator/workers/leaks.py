@@ -1,13 +1,13 @@
 """Reports the threads that an attempt started and left running."""
 
 import logging
-import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextvars import ContextVar
 from functools import cache, wraps
+from threading import Thread
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
@@ -30,7 +30,7 @@ class Started(NamedTuple):
 
 # What the running attempt has started.
 started: ContextVar[list[Started] | None] = ContextVar("started", default=None)
-_of_steps: WeakSet[threading.Thread] = WeakSet()
+_of_steps: WeakSet[Thread] = WeakSet()
 
 
 class Leaks:
@@ -68,7 +68,7 @@ def note_call(future: Future[Any]) -> None:
     _note(Started("asyncio.to_thread", future.running))
 
 
-def was_started_by_a_step(thread: threading.Thread) -> bool:
+def was_started_by_a_step(thread: Thread) -> bool:
     return thread in _of_steps
 
 
@@ -86,13 +86,13 @@ def _note(thread: Started) -> None:
 @cache
 def _watch_starts() -> None:
     """Wraps `Thread.start`, as tracing libraries do. Python keeps no record of who started a thread."""
-    start = threading.Thread.start
+    start = Thread.start
 
     @wraps(start)
-    def start_and_note(thread: threading.Thread) -> None:
+    def start_and_note(thread: Thread) -> None:
         start(thread)
         if started.get() is not None and not thread.name.startswith("orchestrator-"):
             _of_steps.add(thread)
             _note(Started(thread.name, thread.is_alive))
 
-    threading.Thread.start = start_and_note  # type: ignore[method-assign,assignment]
+    Thread.start = start_and_note  # type: ignore[method-assign,assignment]
