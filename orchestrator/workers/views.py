@@ -14,6 +14,7 @@ from orchestrator.store import log
 from orchestrator.store.database import Database
 from orchestrator.workers.host import Host
 from orchestrator.workers.settings import Settings
+from orchestrator.workers.variables import copy_of
 
 logger = logging.getLogger("orchestrator")
 
@@ -65,7 +66,7 @@ def _in_threads(followers: list[Follower], lease_s: float) -> Iterator[None]:
     over = threading.Event()
     threads = {
         each: threading.Thread(
-            target=copy_context().run,
+            target=copy_of(copy_context()).run,
             args=(_follow, each, lease_s, over),
             name="orchestrator-view",
             daemon=True,
