@@ -5,6 +5,7 @@ twice whoever runs it. The lease only keeps the other instances from trying.
 """
 
 import logging
+from asyncio import CancelledError
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -141,7 +142,7 @@ class Follower:
                 database.join(caller, partial(self._save, seen, position, None))
         except (Busy, _Overtaken, Undone):
             raise
-        except (Exception, SystemExit) as error:
+        except (Exception, SystemExit, GeneratorExit, CancelledError, BaseExceptionGroup) as error:
             if has_begun and _has_lost_connection(error) and self._lost_at != seen.position:
                 # The handlers are blamed only if it happens again.
                 self._lost_at = seen.position

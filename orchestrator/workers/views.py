@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from contextvars import copy_context
 
 from orchestrator.clock import steady
 from orchestrator.engine.viewing import Follower, Progress
@@ -13,6 +14,7 @@ from orchestrator.store import log
 from orchestrator.store.database import Database
 from orchestrator.workers.host import Host
 from orchestrator.workers.settings import Settings
+from orchestrator.workers.variables import copy_of
 
 logger = logging.getLogger("orchestrator")
 
@@ -64,7 +66,10 @@ def _in_threads(followers: list[Follower], lease_s: float) -> Iterator[None]:
     over = threading.Event()
     threads = {
         each: threading.Thread(
-            target=_follow, args=(each, lease_s, over), name="orchestrator-view", daemon=True
+            target=copy_of(copy_context()).run,
+            args=(_follow, each, lease_s, over),
+            name="orchestrator-view",
+            daemon=True,
         )
         for each in followers
     }
