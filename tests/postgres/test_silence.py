@@ -78,16 +78,18 @@ def test_a_silent_link_to_a_pooler_is_replaced(app, relay, quick):
     assert soon(app.run, saga).result() == "done"
 
 
-def test_every_timeout_holds_though_the_server_gets_for_ever_to_answer(app, relay, monkeypatch):
+def test_every_timeout_holds_though_the_server_gets_for_ever_to_answer(app, url, relay, monkeypatch):
     app.enqueue("task", id="open").status()
     vote = app.decisions.vote("vote", voters=["ana"], timeout=3_600, default="no")
-    run = app.get("open")
+    with Orchestrator(url, views=[View("idle")]) as other:
+        other.view("idle").catch_up()
+    run, view = app.get("open"), app.view("idle")
     waits = [
         run.wait,
         run.result,
         vote.wait,
         lambda timeout: app.facts.wait("never", timeout=timeout),
-        lambda timeout: app.view("unknown").wait(timeout=timeout),
+        lambda timeout: view.wait(timeout=timeout),
     ]
     monkeypatch.setattr(wire, "ANSWER_S", 3_600)
     with relay.down(), ThreadPoolExecutor(len(waits)) as pool:
