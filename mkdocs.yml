@@ -88,6 +88,7 @@ nav:
       - server.md
       - console.md
       - observability.md
+      - secrets.md
       - forensics.md
       - retention.md
       - backup.md

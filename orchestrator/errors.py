@@ -1,18 +1,28 @@
 """Every error that the package raises, and the one that a step raises to give up."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any
+
+from orchestrator.credentials import without_credentials
+from orchestrator.sizes import is_printable
 
 if TYPE_CHECKING:
     from orchestrator.projections.status import RunStatus
 
 # An error with this attribute is not retried. Unlike `Permanent`, it may have come after an effect.
 HOPELESS = "_orchestrator_hopeless"
+_MAX_MESSAGE_CHARS = 2_000
+_MAX_SHOWN_CHARS = 200
 
 
 class OrchestratorError(Exception):
     """The base of all errors below."""
+
+    def __init__(self, *args: object) -> None:
+        # A message may quote a URL, a driver's error, or a caller's value of any length.
+        super().__init__(*(_fit_to_show(each) if isinstance(each, str) else each for each in args))
 
 
 class DefinitionError(OrchestratorError):
@@ -72,6 +82,10 @@ class StoreError(OrchestratorError):
 class Permanent(OrchestratorError):
     """Raised by a step or a compensation: another attempt would not help."""
 
+    def __init__(self, *args: object) -> None:
+        # Its text is the user's, and is redacted where it is recorded.
+        super(OrchestratorError, self).__init__(*args)
+
 
 class WaitedInVain(TimeoutError):
     """A caller's own timeout, which the command line tells from one in a user's code."""
@@ -80,8 +94,32 @@ class WaitedInVain(TimeoutError):
 def nearest(name: object, known: Iterable[str]) -> str:
     """The end of an error message about an unknown name: a suggestion, or nothing."""
     # Comparing takes time with the square of the length, and no name is this long.
-    matches = get_close_matches(str(name), list(known), n=1) if len(str(name)) < 1_000 else []
+    matches = get_close_matches(str(name), list(known), n=1) if is_printable(name, 1_000) else []
     return f" Did you mean {matches[0]!r}?" if matches else ""
+
+
+def shown(value: object) -> str:
+    """Returns a short `repr` of a caller's value, for an error message."""
+    if isinstance(value, str) or is_printable(value, 100_000):
+        # Python refuses to print a number of thousands of digits.
+        with suppress(ValueError):
+            return cut(without_credentials(repr(value)), _MAX_SHOWN_CHARS)
+    return f"a very large {type(value).__name__}"
+
+
+def cut(text: str, limit: int) -> str:
+    """Returns a text that is over the limit without its middle."""
+    if len(text) <= limit:
+        return text
+    half = limit // 2
+    return f"{text[:half]} [{len(text) - 2 * half:,} characters cut] {text[-half:]}"
+
+
+def _fit_to_show(message: str) -> str:
+    text = without_credentials(message)
+    # The margin keeps a message that quotes a cut one from being cut again.
+    text = cut(text, _MAX_MESSAGE_CHARS) if len(text) > _MAX_MESSAGE_CHARS * 3 // 2 else text
+    return text.encode(errors="backslashreplace").decode()
 
 
 def missing_extra(what: str, package: str, extra: str) -> InvalidInput:

@@ -1,7 +1,9 @@
-"""Puts the running attempt on log records."""
+"""Puts the running attempt on log records, and redacts the package's own."""
 
 import logging
 
+from orchestrator.credentials import without_credentials
+from orchestrator.observing.redaction import PROCESS, traceback_of
 from orchestrator.running import Attempt, current
 
 FIELDS = "run_id", "saga", "step", "attempt", "worker"
@@ -27,4 +29,21 @@ def fields_of(attempt: Attempt | None) -> dict[str, object]:
     return dict(zip(FIELDS, attempt._log_fields(), strict=True)) if attempt else dict.fromkeys(FIELDS)
 
 
+def _redact(record: logging.LogRecord) -> bool:
+    """A traceback with nothing to remove keeps its `exc_info`, for handlers that use it."""
+    if isinstance(record.args, tuple):
+        record.args = tuple(
+            PROCESS.message(each) if isinstance(each, BaseException) else each for each in record.args
+        )
+    if (message := without_credentials(said := record.getMessage())) != said:
+        record.msg, record.args = message, ()
+    if record.exc_info and (error := record.exc_info[1]) is not None:
+        printed = traceback_of(error, record.exc_info[2])
+        record.exc_text = (redacted := PROCESS.text(printed)).removesuffix("\n")
+        if redacted != printed:
+            record.exc_info = None
+    return True
+
+
 logging.getLogger("orchestrator").addFilter(LogContext())
+logging.getLogger("orchestrator").addFilter(_redact)

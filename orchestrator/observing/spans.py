@@ -11,6 +11,8 @@ from opentelemetry.trace import Link, NonRecordingSpan, Span, SpanContext, SpanK
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from orchestrator.events.types import Failure
+from orchestrator.limits import MAX_TRACEBACK_CHARS, storable
+from orchestrator.observing.redaction import Redactor
 from orchestrator.rules.keys import derive
 from orchestrator.rules.state import RunState, Task
 from orchestrator.saga.retry import RetryAfter
@@ -37,7 +39,9 @@ class Spans:
         return _header(self._parent(state))
 
     @contextmanager
-    def attempt(self, state: RunState, task: Task, attempt: int, worker: str) -> Iterator[None]:
+    def attempt(
+        self, state: RunState, task: Task, attempt: int, worker: str, redactor: Redactor
+    ) -> Iterator[None]:
         """A wait or a RetryAfter ends the span, and is no error."""
         span = self._of_attempt(state, task, attempt, worker, None)
         with trace.use_span(span, end_on_exit=True, record_exception=False, set_status_on_exception=False):
@@ -46,7 +50,7 @@ class Spans:
             except RetryAfter:
                 raise
             except Exception as error:
-                span.record_exception(error)
+                span.add_event("exception", _of_error(error, redactor))
                 span.set_status(StatusCode.ERROR, type(error).__name__)
                 raise
 
@@ -100,6 +104,16 @@ spans_of = lru_cache(maxsize=1)(Spans)
 
 def _of_run(saga: str, run_id: str) -> dict[str, Any]:
     return {"orchestrator.saga": saga, "orchestrator.run_id": run_id}
+
+
+def _of_error(error: Exception, redactor: Redactor) -> dict[str, str]:
+    """Returns the attributes that `record_exception` would set, redacted."""
+    kind = type(error)
+    return {
+        "exception.type": f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins."),
+        "exception.message": storable(redactor.message(error)),
+        "exception.stacktrace": storable(redactor.traceback(error, error.__traceback__), MAX_TRACEBACK_CHARS),
+    }
 
 
 def _header(context: Context) -> str | None:

@@ -13,11 +13,16 @@ from uuid import UUID
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import PydanticCustomError
+from sqlalchemy.exc import StatementError
 
+from orchestrator.credentials import MASK, is_secret_name, without_credentials
+from orchestrator.observing.redaction import WITHHELD, Redactor, message_of
 from orchestrator.saga.codec import codec_of
+from orchestrator.sizes import is_printable
 
 _MAX_CHARS = 4_000
 _MAX_PARTS = 100
+_NOTED_CHARS = 60
 _TYPED = bytes, Decimal, date, time, timedelta, UUID, Enum, BaseModel
 # Clients keep their requests' credentials on their errors.
 _SECRET = re.compile(
@@ -36,27 +41,99 @@ class StoredResponse:
         return json.loads(self.text)
 
 
-def store(error: Exception) -> dict[str, Any]:
-    """Its class, its text, and those of its arguments and attributes that are small and plain."""
-    attributes = _public(vars(error), depth=1)
+def store(error: Exception, redactor: Redactor) -> dict[str, Any]:
+    """Returns its class, its text, and its small and plain arguments and attributes, all redacted."""
+    texts = _Texts(redactor)
+    stored = _store(error, texts)
+    return stored | {"redacted": texts.changed} if texts.changed else stored
+
+
+def is_quoted(redacted: list[str], arguments: Any) -> bool:
+    """Returns whether a call's JSON arguments hold redacted text, where the first pass had the original."""
+    if not redacted:
+        return False
+    text = json.dumps(arguments)
+    return MASK in text or any(json.dumps(each)[1:-1] in text for each in redacted)
+
+
+class _Texts:
+    """Redacts the strings of one error, and leaves numbers, keys and structure for handlers to go by."""
+
+    def __init__(self, redactor: Redactor) -> None:
+        # The beginning of each text that has changed.
+        self.changed: list[str] = []
+        self.parts_left = _MAX_PARTS * 10
+        self._redactor = redactor
+
+    def text(self, text: str) -> str:
+        if (redacted := self._redactor.text(text)) != text:
+            self._note(redacted)
+        return _storable(redacted)
+
+    def within(self, value: Any, name: str = "") -> Any:
+        if isinstance(value, dict):
+            return {without_credentials(key): self.within(each, key) for key, each in value.items()}
+        if isinstance(value, list):
+            # A header may be a list of its name and its value.
+            if (
+                len(value) == 2
+                and isinstance(value[0], str)
+                and " " not in value[0]
+                and not is_secret_name(name)
+            ):
+                return [self.text(value[0]), self.within(value[1], value[0])]
+            return [self.within(each, name) for each in value]
+        if isinstance(value, str) and is_secret_name(name):
+            self._note(MASK)
+            return MASK
+        return self.text(value) if isinstance(value, str) else value
+
+    def fields(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """One that a failing `redact` has withheld is left out, so a handler that needs it escalates."""
+        redacted = {name: self.within(value) for name, value in fields.items()}
+        return {name: value for name, value in redacted.items() if WITHHELD not in str(value)}
+
+    def body(self, text: str) -> str:
+        """JSON stays JSON, so that `response.json()` works in a later pass."""
+        with suppress(ValueError, RecursionError):
+            if len(text) <= _MAX_CHARS:
+                redacted = self.within(parsed := json.loads(text))
+                return _storable(text if redacted == parsed else json.dumps(redacted, ensure_ascii=False))
+        return self.text(text)
+
+    def _note(self, redacted: str) -> None:
+        if (start := _storable(redacted)[:_NOTED_CHARS]) not in self.changed:
+            self.changed.append(start)
+
+
+def _store(error: Exception, texts: _Texts) -> dict[str, Any]:
+    attributes, text = _public(vars(error), depth=1), texts.text(message_of(error))
     if isinstance(error, OSError) and error.filename is not None:
         attributes["filename"] = error.filename
+    plain = _public({name: value for name, value in attributes.items() if _is_plain(value)})
+    if isinstance(error, StatementError):
+        plain["params"] = None
     stored = {
         "type": _name(type(error)),
-        "text": _text(error),
-        "args": list(error.args) if _is_plain(list(error.args)) else [_text(error)],
-        "attributes": _public({name: value for name, value in attributes.items() if _is_plain(value)}),
-        "others": {name: tagged for name, value in attributes.items() if (tagged := _tagged(value))},
+        "text": text,
+        "args": texts.within(list(error.args)) if _is_plain(list(error.args)) else [text],
+        "attributes": texts.fields(plain),
+        "others": {name: tagged for name, value in attributes.items() if (tagged := _tagged(value, texts))},
     }
     with suppress(Exception):
         response = attributes["response"]
         stored["response"] = [int(response.status_code), ""]
-        stored["response"] = [int(response.status_code), _text(response.text)]
+        stored["response"] = [int(response.status_code), texts.body(str(response.text))]
     if isinstance(error, ExceptionGroup):
-        stored["group"] = [error.message, [store(each) for each in error.exceptions[:_MAX_PARTS]]]
+        members = error.exceptions[: max(min(_MAX_PARTS, texts.parts_left), 1)]
+        texts.parts_left -= len(members)
+        stored["group"] = [texts.text(error.message), [_store(each, texts) for each in members]]
     elif isinstance(error, ValidationError):
-        faults = [[each["type"], each["msg"], list(each["loc"])] for each in error.errors()[:_MAX_PARTS]]
-        stored["faults"] = [error.title, faults]
+        listed = error.errors()[:_MAX_PARTS]
+        stored["faults"] = [
+            error.title,
+            [[each["type"], texts.text(each["msg"]), list(each["loc"])] for each in listed],
+        ]
     return stored
 
 
@@ -75,7 +152,7 @@ def restore(stored: dict[str, Any]) -> Exception:
     if "group" in stored:
         return kind.__new__(kind, stored["group"][0], [*map(restore, stored["group"][1])])
     error = _made(kind, stored)
-    if _text(error) == stored["text"]:
+    if _storable(message_of(error)) == stored["text"]:
         return error
     # Its text is made from something that was not kept.
     return _made(
@@ -97,12 +174,16 @@ def _made(kind: type[Exception], stored: dict[str, Any]) -> Exception:
     return error
 
 
-def _tagged(value: object) -> list[Any] | None:
+def _tagged(value: object, texts: _Texts) -> list[Any] | None:
     """A small value of a type that JSON lacks, with the name of that."""
     if isinstance(value, _TYPED):
         with suppress(Exception):
+            if isinstance(value, bytes) and len(value) <= _MAX_CHARS:
+                value = texts.body(value.decode("latin-1")).encode("latin-1", "replace")
             stored = codec_of(type(value), "An attribute").encode(value, "An attribute", _MAX_CHARS)
-            return [_name(type(value)), stored] if _public(stored) == stored else None
+            # A model may not take a masked field back, so one with a secret is left out.
+            is_clean = not isinstance(value, BaseModel) or texts.within(_public(stored)) == stored
+            return [_name(type(value)), stored] if is_clean else None
     return None
 
 
@@ -128,14 +209,13 @@ def _kinds(base: type) -> list[type]:
     return [base, *(kind for direct in below for kind in _kinds(direct))]
 
 
-def _text(value: object) -> str:
-    try:
-        return str(value)[:_MAX_CHARS].encode(errors="replace").decode()
-    except Exception:
-        return ""
+def _storable(text: str) -> str:
+    return text[:_MAX_CHARS].encode(errors="replace").decode()
 
 
 def _is_plain(value: Any) -> bool:
+    if not is_printable(value, _MAX_CHARS):
+        return False
     try:
         text = json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
     except (TypeError, ValueError, RecursionError):

@@ -1,0 +1,230 @@
+"""Finds credentials, and the values that libraries quote, in an error's text, and replaces them.
+
+The text may be hostile, so every rule takes linear time: a repetition is possessive or bounded, and a scan
+without a bound consumes what it has read.
+"""
+
+import re
+from collections.abc import Callable
+from urllib.parse import unquote
+
+MASK = "***"
+
+_KINDS_OF_KEY = (
+    "api access account app auth client encryption functions master private secret signing subscription"
+)
+_WORDS = (
+    r"pass(?:word|wd|phrase)|pwd|secret|token|credentials?|signature|authorization|cookies?|session[_-]?id"
+    r"|auth(?<![a-z]auth)|pass(?<=[_-]pass)"
+) + "".join(f"|{kind}[_-]?key" for kind in _KINDS_OF_KEY.split())
+_SECRET_NAME = re.compile(rf"(?:{_WORDS})$", re.I)
+# In a query these are credentials too. Elsewhere they are ordinary words.
+_SECRET_IN_QUERY = re.compile(r"(?:key|(?<![a-z])(?:sig|code|pass|pw|jwt|sid|appid|session|ticket))$", re.I)
+_UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.I)
+_RANDOM = re.compile(r"(?=.*[0-9])(?=.*[a-z])[\w+/=-]{24,}", re.I | re.A)
+_PLAIN_WORD = re.compile(r"[A-Za-z][a-z]{0,15}[.:!?]?|[A-Z]{1,10}|\W{1,3}|[0-9]{1,3}\.?")
+
+# What follows `://`, up to the next URL.
+_AUTHORITY = re.compile(r""":\\?/\\?/((?:(?!:\\?/\\?/)[^\s"<>])*+)""")
+_PORT = re.compile(r":[0-9]++[/?#,'\\]")
+_AFTER_HOST = re.compile(r"@[^@/?#]*+[/?#]")
+
+_PARAMETER = re.compile(r"(?:[?&#;]|\\u0026)([\w.%\[\]-]{1,100}+)=")
+_PARAMETER_VALUE = re.compile(r"""[^\s&#"'<>\\]*+""")
+_ONE_VALUE = re.compile(r"""[^\s?&#;"'<>\\]{0,2000}+""")
+_NESTED = re.compile(rf"://[^/:@]*+:[^/@]*+@|(?:{_WORDS}|[?&]key)=", re.I)
+
+_NAMED = re.compile(
+    rf"(?P<name>{_WORDS})"
+    r"""(?P<closed>\\*+["'])?+(?P<link>[ \t]*+(?:=>|=(?!=)|:|,)[ \t]*+|[ ])"""
+)
+_NAME_BEFORE = re.compile(r"""(?:\(b?\\?["']|(?<![\w-]))[\w-]*+\Z""")
+_SCHEME = re.compile(r"(?:basic|bearer|token|bot|negotiate|ntlm|api-?key|key|ssws) ++", re.I)
+_WHOLE_HEADER = re.compile(r"cookie: *+[\w.-]{1,100}+=|authorization: *+(?:digest|oauth|aws4\S{0,20}) ", re.I)
+_HEADER_LINE = re.compile(r"(?:[^\r\n\\]|\\(?![rn]))*+")
+
+# The `input` in pydantic's `errors()`, which is also the body of FastAPI's 422.
+_LISTED_INPUT = re.compile(r"""["'], ?\\*+["']input\\*+["']: ?""")
+_OPENING = re.compile(r"""\[?b?(\\*+["'])""")
+_QUOTES = re.compile(r"""(?<!\\)\\*+["']|\n""")
+_BARE = re.compile(r"""[^\s"'\\]*+""")
+_SCALAR = re.compile(r"[^\s,}]*+")
+_TOKENS = re.compile(r"""[\[({\])}\n]|(?<!\\)\\*+["']""")
+
+_KEY_PREFIXES = "orc_ sk- sk_live_ sk_test_ rk_live_ ghp_ gho_ ghs_ github_pat_ glpat- xoxb- xoxp- AIza"
+# With each, a text that it cannot match without. The first group stays, and the rest of a match is masked.
+_QUOTED = [
+    (clue, re.compile(pattern))
+    for clue, pattern in (
+        # pydantic shortens an input to about 50 characters, among which there may be line breaks.
+        ("input_value=", r"(input_value=)(?:(?s:.{0,52})(?=, input_type=)|.*?(?=, input_type=|(?m:$)))"),
+        ("Input tag '", r"(Input tag ').{0,200}?(?=' found using)"),
+        # SQLAlchemy's parameters, and PostgreSQL's copies of them.
+        ("[parameters: ", r"(\[parameters: )(?:[^\n\]]|\](?![\"']?(?m:$)|\\n\(Background))*+"),
+        ("Failing row", r"(Failing row contains \()(?:[^)]|\)(?!\.(?:(?m:$)|\\n|[\"'])))*+"),
+        (")=(", r"(Key \([^\n=]{1,200}\)=\()(?:[^\n)]|\)(?! already| is | conflicts))*+"),
+        ("parameter $", r"(parameter \$[0-9]{1,5} = ).++"),
+        # A parser that has taken part of a URL's password for something else.
+        *(
+            (said, rf"((?:{said}|for int\(\) with base 10:) \\?['\"])[^\s'\"\\]*+")
+            for said in ("nonnumeric port:", "Invalid port:", "Port could not be cast to integer value as")
+        ),
+        *(
+            (said, rf'({said} \\?")[^\n"\\]*+')
+            for said in ("percent-encoded token:", "percent-encoded value:", "unexpected spaces found in")
+        ),
+        ("resolve host", r"(resolve host ')[^\s'@]*+(?=@)"),
+        # A client that refuses a header, mostly for the line break after a key that was read from a file.
+        ("header value", r"(header value:? b?\\?['\"])[^\n'\"]*+"),
+        ("Header part", r"(Header part \()[^\n]{0,2000}?(?=\) from )"),
+        ("earer ", r"(\b[Bb]earer )(?!realm=|error=|[A-Za-z][a-z]{0,15}(?![\w~+/=-]|\.\w))[\w.~+/=-]{6,}+"),
+        ("PRIVATE KEY", r"(-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----)(?:[^-]|-(?!----))*+"),
+        # Webhooks whose path is their key.
+        ("hooks.slack.com", r"(hooks\.slack\.com/[a-z]{1,20}/)[\w/-]++"),
+        ("/api/webhooks/", r"(/api/webhooks/[0-9]{1,30}/)[\w-]++"),
+        ("/bot", r"(/bot[0-9]{1,20}:)[\w-]++"),
+        # Keys that are known by their form.
+        ("eyJ", r"(?<![\w-])()eyJ[\w-]{8,}+\.[\w-]{8,}+\.[\w-]*+"),
+        *((start, rf"({start})(?<![\w-]{start})[\w-]{{20,}}+") for start in _KEY_PREFIXES.split()),
+    )
+]
+
+
+def without_credentials(text: str) -> str:
+    """Returns the text with a mask in place of each credential. Doing so again changes nothing."""
+    for clue, pattern in _QUOTED:
+        if clue in text:
+            text = pattern.sub(_after_first_group, text)
+    if "msg" in text and "input" in text:
+        text = _mask_values(text, _LISTED_INPUT, _any_value)
+    text = _without_url_secrets(text)
+    # Of the same length, and several times quicker to search than with IGNORECASE.
+    lowered = text.encode("ascii", "replace").lower().decode()
+    return _mask_values(text, _NAMED, _named_value, lowered)
+
+
+def is_secret_name(name: str) -> bool:
+    """Returns whether a field or a header of this name holds a credential."""
+    return _SECRET_NAME.search(name[-40:]) is not None
+
+
+def _after_first_group(match: re.Match[str]) -> str:
+    return match[1] + MASK
+
+
+def _mask_values(
+    text: str,
+    names: re.Pattern[str],
+    find: Callable[[str, re.Match[str]], tuple[int, int] | None],
+    searched: str = "",
+) -> str:
+    """Masks the span that `find` gives after each of the `names`, and goes on from the end of that."""
+    parts, done, position = list[str](), 0, 0
+    while match := names.search(searched or text, position):
+        position = match.end()
+        if (span := find(text, match)) and span[0] < span[1]:
+            parts += text[done : span[0]], MASK
+            done = position = span[1]
+    return "".join([*parts, text[done:]])
+
+
+def _without_url_secrets(text: str) -> str:
+    if "@" in text:
+        text = _mask_values(text, _AUTHORITY, _user_info)
+    return _mask_values(text, _PARAMETER, _parameter_value) if "=" in text else text
+
+
+def _user_info(text: str, match: re.Match[str]) -> tuple[int, int] | None:
+    """Finds a password, even one with an unescaped `@` or `/`, or a token that stands in for the user."""
+    start, rest = match.start(1), match[1]
+    user, colon, _ = rest.partition(":")
+    is_web = text[max(match.start() - 5, 0) : match.start()].lower().endswith(("http", "https"))
+    if "/" in user or "?" in user or not colon:
+        user, at, _ = re.split(r"[/?#]", user, maxsplit=1)[0].rpartition("@")
+        return (start, start + len(user)) if at and is_web else None
+    if user.startswith("[") or _PORT.match(rest, len(user)):
+        return None
+    # Only the web has paths with an `@` in them.
+    host = _AFTER_HOST.search(rest, len(user)) if is_web else None
+    if (end := host.start() if host else rest.rfind("@")) < len(user):
+        return (start, start + user.rfind("@")) if "@" in user and is_web else None
+    is_token = is_web and (end == len(user) + 1 or len(user) >= 20)
+    return start if is_token else start + len(user) + 1, start + end
+
+
+def _parameter_value(text: str, match: re.Match[str]) -> tuple[int, int] | None:
+    start, name = match.end(), match[1].rstrip("]")
+    if is_secret_name(name) or (match[0][0] != ";" and _SECRET_IN_QUERY.search(name)):
+        return start, _end(_PARAMETER_VALUE, text, start)
+    value = unquote(text[start : _end(_ONE_VALUE, text, start)])
+    is_random = _RANDOM.fullmatch(value) and not _UUID.fullmatch(value)
+    # An escaped URL, as in `?next=`, may have credentials of its own.
+    if is_random or _NESTED.search(value):
+        return start, _end(_PARAMETER_VALUE, text, start)
+    return None
+
+
+def _named_value(text: str, match: re.Match[str]) -> tuple[int, int] | None:
+    """Tells `password: hunter2` from `password: too short`, and a header from a sentence."""
+    start, name, link = match.end(), match["name"], match["link"].strip()
+    before = _NAME_BEFORE.search(text, max(match.start() - 40, 0), match.start())
+    prefix, opening = before[0] if before else "", _OPENING.match(text, start)
+    is_option = prefix.lstrip("('\"b").startswith("--")
+    # A comma links the two halves of a header, or an option to its value, but not the names in a list.
+    if link == "," and not (opening and match["closed"] and (is_option or prefix.startswith("("))):
+        return None
+    if not link and (not is_option or text.startswith("-", start)):
+        return None
+    if opening:
+        return opening.end(), _closing(text, opening.end(), opening[1])
+    if match["closed"] or (link == "=" and match["link"] != "=" and not text[start : start + 1].isalnum()):
+        return None
+    if match["link"] == "=" and text.startswith(("(", "{"), start):
+        return _any_value(text, match)
+    if name == "authorization" and (scheme := _SCHEME.match(text, start)):
+        return scheme.end(), _end(_BARE, text, scheme.end())
+    if link == ":" and _WHOLE_HEADER.match(text, match.start()):
+        return start, _end(_HEADER_LINE, text, start)
+    word = text[start : _end(_BARE, text, start, 100)]
+    if match["link"] == "=":
+        if word.rstrip(",)") in ("None", "True", "False") or word.startswith(MASK):
+            return None
+    elif link and ("(" in word or (link == "=" and not any(map(str.isdigit, word)))):
+        # A line of source code.
+        return None
+    elif ("-" not in prefix + name or is_option) and _PLAIN_WORD.fullmatch(word):
+        return None
+    return start, start + len(text[start : _end(_BARE, text, start)].rstrip(",;)]}"))
+
+
+def _any_value(text: str, match: re.Match[str]) -> tuple[int, int]:
+    """Finds the literal that follows: a string, a word, or all up to the matching bracket."""
+    start = match.end()
+    if text[start : start + 1] not in ("[", "(", "{"):
+        if opening := _OPENING.match(text, start):
+            return opening.end(), _closing(text, opening.end(), opening[1])
+        return start, _end(_SCALAR, text, start)
+    depth, position = 0, start
+    while (token := _TOKENS.search(text, position)) and token[0] != "\n":
+        position = token.end()
+        if token[0][-1] in "\"'":
+            position = _closing(text, position, token[0]) + len(token[0])
+        elif (depth := depth + (token[0] in "[({") - (token[0] in "])}")) == 0:
+            return start + 1, token.start()
+    return start + 1, token.start() if token else len(text)
+
+
+def _closing(text: str, start: int, quote: str) -> int:
+    """Returns where a string ends, or else its line. In a quoted string, quotes have backslashes."""
+    for match in _QUOTES.finditer(text, start):
+        slashes = len(match[0]) - 1
+        if match[0] == "\n":
+            return match.start()
+        if match[0][-1] == quote[-1] and slashes % (2 * len(quote)) == len(quote) - 1:
+            return match.end() - len(quote)
+    return len(text)
+
+
+def _end(pattern: re.Pattern[str], text: str, start: int, most: int | None = None) -> int:
+    match = pattern.match(text, start, len(text) if most is None else start + most)
+    return match.end() if match else start

@@ -1,0 +1,120 @@
+"""Measures a value without writing it out. Forty lists that each hold the next twice would be terabytes."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView
+from functools import lru_cache
+from itertools import chain
+from operator import attrgetter
+from typing import Any
+
+# Far beyond what can be stored, and well within Python's stack.
+_MAX_DEPTH = 250
+# A smaller part is measured again wherever it appears, which is quicker than remembering it.
+_REMEMBERED_BYTES = 256
+_OPEN = -1, None
+# No error's text is worth more time than it takes to print this.
+_MAX_PRINTED_BYTES = 4 * 1024 * 1024
+
+
+class Endless(Exception):
+    """The value contains itself, or is nested too deeply to measure."""
+
+
+class Measure:
+    """Finds a lower bound on the bytes of a value's JSON, in time that grows with its distinct parts.
+
+    It stops once that is over `most`. Each part counts `overhead` bytes more.
+    """
+
+    __slots__ = ("_known", "_most", "_step", "has_iterator")
+
+    def __init__(self, most: int, overhead: int = 0) -> None:
+        self.has_iterator = False
+        self._most = most
+        self._step = 2 + overhead
+        # A part is kept with its size, so that no other can get its id.
+        self._known: dict[int, tuple[int, object]] = {}
+
+    def of(self, value: object) -> int:
+        try:
+            return self._sum((value,), 0) - 2
+        except RecursionError:
+            raise Endless from None
+        finally:
+            self._known.clear()
+
+    def _sum(self, parts: Iterable[Any], depth: int) -> int:
+        total, step, most = 0, self._step, self._most
+        for part in parts:
+            kind = type(part)
+            if kind is str:
+                total += step + len(part)
+            elif kind is int:
+                total += step + (part.bit_length() >> 2)
+            elif part is None or kind is float or kind is bool:
+                total += step + 2
+            elif (total := total + step + self._of_other(part, depth + 1)) > most:
+                break
+        return total
+
+    def _of_other(self, part: Any, depth: int) -> int:
+        if (known := self._known.get(key := id(part))) is _OPEN or depth > _MAX_DEPTH:
+            raise Endless
+        if known is not None:
+            return known[0]
+        if (read := _reader_of(type(part))) is None:
+            self.has_iterator |= isinstance(part, Iterator)
+            return _of_leaf(part)
+        self._known[key] = _OPEN
+        size = self._sum(read(part), depth)
+        if size < _REMEMBERED_BYTES:
+            del self._known[key]
+        else:
+            self._known[key] = size, part
+        return size
+
+
+@lru_cache(maxsize=1_024)
+def _reader_of(kind: type) -> Callable[[Any], Iterable[Any]] | None:
+    """Returns the function that gives the parts of a value of this type, if it has any."""
+    if issubclass(kind, Mapping):
+        return lambda value: chain(value, value.values())
+    if issubclass(kind, list | tuple | set | frozenset | deque | MappingView):
+        return iter
+    if (fields := getattr(kind, "__dataclass_fields__", None)) is not None:
+        return lambda value: [getattr(value, name, None) for name in fields]
+    if (fields := getattr(kind, "__pydantic_fields__", None)) is not None:
+        names = [name for name, field in fields.items() if not field.exclude]
+        return lambda value: [
+            *map(vars(value).get, names),
+            *(getattr(value, "__pydantic_extra__", None) or {}).values(),
+        ]
+    return attrgetter("args") if issubclass(kind, BaseException) else None
+
+
+def is_printable(value: object, most: int = _MAX_PRINTED_BYTES) -> bool:
+    """Returns whether `repr` would soon be done with it. A cycle is fine, since `repr` cuts that short."""
+    try:
+        return Measure(most).of(value) <= most
+    except Endless:
+        return _is_small_cycle(value, most)
+
+
+def _is_small_cycle(value: Any, most: int) -> bool:
+    """Counts as `repr` prints, with each part once for every path to it."""
+    left = min(most, 100_000)
+    pending: list[tuple[Any, tuple[int, ...]]] = [(value, ())]
+    while pending and left > 0:
+        part, path = pending.pop()
+        left -= 2 + _of_leaf(part)
+        if id(part) not in path and (read := _reader_of(type(part))) is not None:
+            if len(path := (*path, id(part))) > _MAX_DEPTH:
+                return False
+            pending += ((each, path) for each, _ in zip(read(part), range(left), strict=False))
+    return left > 0
+
+
+def _of_leaf(value: object) -> int:
+    if isinstance(value, range):
+        return 2 * max((value.stop - value.start) // value.step, 0)
+    return len(value) if isinstance(value, str | bytes | bytearray) else 0
