@@ -4,12 +4,14 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import IO, Any
 
+from orchestrator.credentials import without_credentials
 from orchestrator.errors import InvalidInput, StoreError
 from orchestrator.limits import check_name
+from orchestrator.store.permissions import OWNER_ONLY, Rights
 
 _PASSWORD = re.compile(r"://[^/]*:[^/]*@")
 
@@ -17,20 +19,22 @@ _PASSWORD = re.compile(r"://[^/]*:[^/]*@")
 def address(given: object, what: str) -> str:
     """A URL as it is, or a path made absolute. It does no I/O."""
     text = check_name(os.fspath(given) if isinstance(given, os.PathLike) else given, what)
-    if _PASSWORD.search(text):
+    if _PASSWORD.search(text) or ("://" in text and without_credentials(text) != text):
         raise InvalidInput(
-            f"{what} holds a password, which would be kept in the database. Put it in fsspec's settings."
+            f"{what} holds a password or a key, which would be kept in the database. "
+            "Put it in fsspec's settings."
         )
     text = text.removeprefix("file://")
     return text.rstrip("/") if "://" in text else str(Path(text).expanduser().absolute())
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
+def replacing(path: Path, rights: Rights) -> Iterator[IO[bytes]]:
     """The file appears whole, and on disk, or not at all."""
     draft = path.with_name(f".{path.name}.{os.urandom(6).hex()}.part")
     try:
-        with draft.open("wb") as file:
+        with open(draft, "xb", opener=partial(os.open, mode=OWNER_ONLY)) as file:
+            rights.give(draft)
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -42,7 +46,9 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 
 
 class Folder:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, database: Path | None = None) -> None:
+        """New local files take the rights of the SQLite file `database`, or else those of the folder."""
+        self._database = database
         self.url = url
         self.is_local = "://" not in url
 
@@ -61,11 +67,15 @@ class Folder:
                 return
             # fsspec's local files are neither atomic nor flushed.
             path = Path(self.url, name)
+            rights = (
+                Rights.of_database(self._database) if self._database else Rights.shared_by(Path(self.url))
+            )
             for folder in reversed(path.parents):
                 if not folder.is_dir():
-                    folder.mkdir(exist_ok=True)
+                    folder.mkdir(0o700, exist_ok=True)
+                    rights.give(folder)
                     _sync(folder.parent)
-            with replacing(path) as file:
+            with replacing(path, rights) as file:
                 file.write(content)
 
     def remove(self, name: str) -> None:

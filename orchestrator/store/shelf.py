@@ -11,6 +11,7 @@ from orchestrator.store import places
 from orchestrator.store.database import Busy, Database
 from orchestrator.store.folders import Folder
 from orchestrator.store.places import Kind
+from orchestrator.store.sqlite.database import SqliteDatabase
 
 _NOUNS = {"archive": "Archive file", "artifacts": "Artifact"}
 _SUFFIXES = {"archive": ".jsonl.gz", "artifacts": ".json"}
@@ -127,7 +128,8 @@ class Shelf:
         return self._database.read(partial(places.read, kind=self._kind))
 
     def _folder(self, url: str) -> Folder:
-        return self._folders.setdefault(url, Folder(url))
+        file = self._database.path if isinstance(self._database, SqliteDatabase) else None
+        return self._folders.setdefault(url, Folder(url, file))
 
     def _path(self, name: str) -> str:
         return f"{name[:2]}/{name}{_SUFFIXES[self._kind]}"

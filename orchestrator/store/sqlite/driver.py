@@ -9,6 +9,7 @@ from typing import Any
 
 from orchestrator.clock import steady
 from orchestrator.errors import StoreError
+from orchestrator.store import permissions
 from orchestrator.store.database import DROPPED, LOCK_WAIT_S, Finding
 
 WAL_BYTES = 4 * 1024 * 1024
@@ -27,6 +28,8 @@ _OLDEST = (3, 38, 0)
 
 
 def connect(path: Path, *, create: bool) -> sqlite3.Connection:
+    if create:
+        permissions.create_database(path)
     raw = sqlite3.connect(
         f"{path.as_uri()}?mode={'rwc' if create else 'rw'}",
         uri=True,
