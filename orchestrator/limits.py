@@ -1,11 +1,20 @@
 """The stated limits, and the checks on names and numbers that come from callers."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any, TypeVar
 from uuid import UUID
 
-from orchestrator.errors import DefinitionError, InvalidInput, LimitExceeded, OrchestratorError, nearest
+from orchestrator.errors import (
+    DefinitionError,
+    InvalidInput,
+    LimitExceeded,
+    OrchestratorError,
+    cut,
+    nearest,
+    shown,
+)
 
 T = TypeVar("T")
 
@@ -18,12 +27,24 @@ INLINE_RESULT_BYTES = 256 * 1024
 MAX_SNAPSHOT_BYTES = 64 * 1024 * 1024
 # Of an export. The largest event, escaped, stays under it.
 MAX_LINE_CHARS = 1024 * 1024 * 1024
+# Of an export's first line, and of the blank lines before any other.
+MAX_HEADER_CHARS = 1024 * 1024
+MAX_EACH_FILE_BYTES = 64 * 1024 * 1024
+MAX_EACH_FILE_PARTS = 5_000_000
+# A file may be indented, or in UTF-16, so it may be this many times the size of its value.
+MAX_FILE_TO_VALUE = 4
 MAX_DEPTH = 100
 MAX_NAME_CHARS = 512
 # The ids of a schedule's runs add their time to its name.
 MAX_SCHEDULE_CHARS = 480
 # For names that share an index entry, of which PostgreSQL allows about 2,700 bytes.
 MAX_KEY_BYTES = 2_400
+# Of `start_many` and `--each`, which are held in memory and stored in one transaction.
+MAX_STARTS = 1_000_000
+MAX_STARTS_BYTES = 256 * 1024 * 1024
+MAX_RESOLVED = 1_000_000
+# Any other list that a caller gives, unless it has a lower limit of its own.
+MAX_LISTED = 100_000
 MAX_STEPS = 10_000
 MAX_ITEMS = 1_000_000
 MAX_ITEMS_BYTES = 512 * 1024 * 1024
@@ -69,13 +90,23 @@ def check_int(
     value: object, what: str, low: int, high: int, error: type[OrchestratorError] = InvalidInput
 ) -> int:
     if isinstance(value, bool) or not isinstance(value, int) or not low <= value <= high:
-        raise error(f"{what} must be a whole number from {low:,} to {high:,}, not {value!r}.")
+        raise error(f"{what} must be a whole number from {low:,} to {high:,}, not {shown(value)}.")
     return int(value)
 
 
 def check_count(count: int, most: int, what: str) -> None:
     if count > most:
         raise LimitExceeded(f"There are {count:,} {what}; the limit is {most:,}.")
+
+
+def bounded(
+    given: Iterable[T], what: str, most: int = MAX_LISTED, error: type[OrchestratorError] | None = None
+) -> Iterator[T]:
+    """Yields a caller's items, and refuses the first beyond the limit, since there may be no last."""
+    rest = iter(given)
+    yield from islice(rest, most)
+    for _ in rest:
+        raise (error or LimitExceeded)(f"{what}: there are more than {most:,}, which is the limit.")
 
 
 def version_or_none(version: int | None) -> int | None:
@@ -88,7 +119,7 @@ def check_choice(
     if not isinstance(value, str) or value not in choices:
         *others, last = map(repr, choices)
         listed = f"{', '.join(others)} or {last}" if others else last
-        raise error(f"{what} must be {listed}, not {value!r}.{nearest(value, choices)}")
+        raise error(f"{what} must be {listed}, not {shown(value)}.{nearest(value, choices)}")
     return choices[choices.index(value)]
 
 
@@ -123,15 +154,16 @@ def check_name(
 def check_names(given: object, what: str, error: type[OrchestratorError] | None = None) -> list[str]:
     """A single name is not taken for a list of its letters."""
     listed = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    return [check_name(name, what, error) for name in listed]
+    return [check_name(name, what, error) for name in bounded(listed, what, error=error)]
 
 
 def listed_as(given: object, kind: type[T], keyword: str) -> list[T]:
     """What an application is given under this keyword."""
-    listed = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [None]
+    items = given if isinstance(given, Iterable) and not isinstance(given, str) else [None]
+    listed = list(bounded(items, f"{keyword}=", error=DefinitionError))
     found = [each for each in listed if isinstance(each, kind)]
     if len(found) != len(listed):
-        raise DefinitionError(f"{keyword}= takes a list of {kind.__name__} objects, not {given!r}.")
+        raise DefinitionError(f"{keyword}= takes a list of {kind.__name__} objects, not {shown(given)}.")
     return found
 
 
@@ -174,7 +206,4 @@ def is_unicode(text: str) -> bool:
 
 def storable(text: str, limit: int = MAX_MESSAGE_CHARS) -> str:
     """Text that must never be refused, such as an error's: surrogates escaped, and a long middle cut."""
-    if len(text) > limit:
-        half = limit // 2
-        text = f"{text[:half]} [{len(text) - 2 * half:,} characters cut] {text[-half:]}"
-    return text.encode(errors="backslashreplace").decode()
+    return cut(text, limit).encode(errors="backslashreplace").decode()

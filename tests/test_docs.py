@@ -187,7 +187,9 @@ LIMITS = {
     "## Names and numbers": "MAX_NAME_CHARS MAX_KEY_BYTES MAX_SCHEDULE_CHARS MAX_TOKEN_NAME_CHARS MAX_LABELS "
     "MAX_TAGS MAX_PRIORITY MAX_SECONDS MAX_COUNT MAX_PAGE",
     "## Runs and workers": "MAX_STEPS MAX_ITEMS MAX_ITEMS_BYTES MAX_CHILDREN MAX_CHILD_DEPTH "
-    "MAX_BUFFERED_SIGNALS MAX_EMITTED MAX_SNAPSHOT_BYTES MAX_CONCURRENCY MAX_PROCESSES MAX_POLICY_CHARS",
+    "MAX_BUFFERED_SIGNALS MAX_EMITTED MAX_SNAPSHOT_BYTES MAX_CONCURRENCY MAX_PROCESSES",
+    "## Lists and files": "MAX_STARTS MAX_STARTS_BYTES MAX_RESOLVED MAX_LISTED MAX_POLICY_CHARS "
+    "MAX_FILE_TO_VALUE MAX_EACH_FILE_BYTES MAX_EACH_FILE_PARTS MAX_HEADER_CHARS MAX_LINE_CHARS",
     "## Coordination": "MAX_FACTS_TOGETHER MAX_TRIGGER_DEPTH MAX_PARTIES MAX_CHOICE_BYTES MAX_PROPOSALS "
     "MAX_OFFERS MAX_TERMS",
 }
@@ -207,5 +209,5 @@ def test_the_limits_are_those_of_the_code():
         assert stated == [values.pop(name) for name in names.split()], heading
     assert f"{values.pop('MAX_WAITERS'):,} at a time" in text_of("server.md")
     assert f"of up to {values.pop('MAX_WAIT_S')} seconds" in text_of("http.md")
-    # Nothing that the engine writes can reach these.
-    assert set(values) == {"MAX_LINE_CHARS", "MAX_POSITION"}
+    # Nothing that the engine writes can reach this.
+    assert set(values) == {"MAX_POSITION"}

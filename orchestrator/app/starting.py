@@ -1,10 +1,10 @@
 """Checks what callers give to start runs, all of it before anything is written."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from orchestrator import running
 from orchestrator.app import nested
@@ -23,6 +23,9 @@ from orchestrator.events.upcasting import decode
 from orchestrator.limits import (
     MAX_PRIORITY,
     MAX_SCHEDULE_CHARS,
+    MAX_STARTS,
+    MAX_STARTS_BYTES,
+    bounded,
     check_int,
     check_labels,
     check_name,
@@ -36,14 +39,20 @@ from orchestrator.rules import cron
 from orchestrator.rules.commands import Start
 from orchestrator.rules.graph import Graph
 from orchestrator.rules.keys import derive
+from orchestrator.saga import faults
 from orchestrator.saga.codec import Codec
 from orchestrator.saga.program import Program, without_code
 from orchestrator.saga.retry import Retry
 from orchestrator.saga.saga import Saga
+from orchestrator.sizes import Endless, Measure
 from orchestrator.store import log, sessions
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Busy
 
+T = TypeVar("T")
+
+# About what Python needs for each number, text or container in a value.
+_BYTES_A_PART = 32
 # Enough for a second try, which spares a start that only shared a commit with a blocked one.
 _SHARED_PATIENCE_S = 0.1
 
@@ -134,11 +143,27 @@ def entries(inputs: Iterable[Any], ids: Iterable[str] | None) -> list[Entry]:
             raise InvalidInput(
                 f"{name} must be a list with one item for each run, not {type(given).__name__}."
             )
-    values = list(inputs)
-    names: Sequence[str | None] = [None] * len(values) if ids is None else list(ids)
+    values = list(within_limits(inputs, "inputs"))
+    names: Sequence[str | None] = [None] * len(values) if ids is None else list(within_limits(ids, "ids"))
     if len(names) != len(values):
         raise InvalidInput(f"There are {len(values):,} inputs but {len(names):,} ids.")
     return [Entry(value, names[index], f"inputs[{index}]") for index, value in enumerate(values)]
+
+
+def within_limits(rows: Iterable[T], what: str) -> Iterator[T]:
+    """Yields what is to be started together, and refuses it as soon as it is too much. It may have no end."""
+    measure, size = Measure(MAX_STARTS_BYTES, _BYTES_A_PART), 0
+    for row in bounded(rows, what, MAX_STARTS):
+        try:
+            size += measure.of(row)
+        except Endless:
+            raise faults.too_deep(f"One of the {what}") from None
+        if size > MAX_STARTS_BYTES:
+            raise LimitExceeded(
+                f"The {what} take more than {MAX_STARTS_BYTES:,} bytes together, which is the limit. "
+                "Start them in smaller batches."
+            )
+        yield row
 
 
 def prepare(

@@ -1,6 +1,6 @@
 """Turns users' values into stored JSON and back, by their annotation, and refuses what would change."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import is_dataclass
 from datetime import date, time, timedelta
@@ -13,7 +13,8 @@ from uuid import UUID
 from pydantic import BaseModel, PydanticUserError, ValidationError
 from pydantic_core import SchemaSerializer, SchemaValidator, from_json, to_json
 
-from orchestrator.errors import DefinitionError, InvalidInput, LimitExceeded
+from orchestrator.errors import DefinitionError, InvalidInput
+from orchestrator.limits import MAX_VALUE_BYTES
 from orchestrator.saga import faults, notes, schemas
 from orchestrator.saga.annotations import adapter_of
 
@@ -59,6 +60,7 @@ class Codec:
 
     def encode(self, value: Any, what: str, max_bytes: int, setting: str = "max_value_bytes") -> Any:
         """The JSON value to store. It is read back and compared first."""
+        faults.check_extent(value, what, max_bytes, setting)
         return self._encode(value, what, max_bytes, setting, trust=True)
 
     def decode(self, stored: Any, what: str) -> Any:
@@ -103,6 +105,9 @@ class Codec:
 
     def store(self, value: Any, what: str, max_bytes: int) -> Any:
         """`accept`, and then `encode`. Every validator must pass now."""
+        if self.annotation is not Any and isinstance(value, Iterator):
+            value = faults.drawn(value, what, max_bytes)
+        faults.check_extent(value, what, max_bytes, "max_value_bytes")
         return self._encode(self.accept(value, what), what, max_bytes, "max_value_bytes", trust=False)
 
     def repeats(self, value: Any, stored: Any) -> bool:
@@ -111,6 +116,7 @@ class Codec:
         A field that neither has set does not count, since a default may be a new id or the time.
         """
         try:
+            faults.check_extent(value, "The input", MAX_VALUE_BYTES, "max_value_bytes")
             given = self._accept(value, "The input", checks=False)
             return faults.equal(given, self.decode(stored, "The input"), unset=False)
         except InvalidInput:
@@ -211,10 +217,7 @@ class Codec:
 
 def _check_size(text: bytes, what: str, max_bytes: int, setting: str) -> None:
     if len(text) > max_bytes:
-        raise LimitExceeded(
-            f"{what} is {len(text):,} bytes as JSON; the limit is {max_bytes:,}. "
-            f"Store it elsewhere and pass a reference, or raise {setting}."
-        )
+        raise faults.too_large(what, f"{len(text):,}", max_bytes, setting)
 
 
 def _is_validated(value: Any) -> bool:

@@ -11,8 +11,9 @@ from pydantic import BaseModel, Secret, SecretBytes, SecretStr, ValidationError
 from pydantic_core import to_json
 
 from orchestrator.errors import InvalidInput, LimitExceeded, OrchestratorError
-from orchestrator.limits import MAX_DEPTH, is_unicode, storable
+from orchestrator.limits import MAX_DEPTH, is_unicode
 from orchestrator.saga import notes
+from orchestrator.sizes import Endless, Measure
 
 Path = tuple[Any, ...]
 
@@ -22,6 +23,8 @@ UNKNOWN_FIELD = "extra_forbidden", "unexpected_keyword_argument"
 _FACT_FIELDS = {"key", "value", "version", "at", "by", "run_id"}
 
 _MAX_LISTED = 5
+# Up to this size, a value is written out so that its refusal can give the exact figure.
+_ALWAYS_WRITTEN_BYTES = 6 * 1024 * 1024
 # pydantic writes a longer number, but does not read it.
 _MAX_INT = 10**4_299
 
@@ -31,14 +34,14 @@ def describe(error: Exception, what: str) -> str:
         return f"{what} cannot be stored as JSON: {error}."
     problems = [f"{_place(tuple(each['loc']))}: {each['msg']}" for each in error.errors()[:_MAX_LISTED]]
     more = f"; and {error.error_count() - _MAX_LISTED} more" if error.error_count() > _MAX_LISTED else ""
-    return storable(f"{what} does not fit its type: {'; '.join(problems)}{more}.")
+    return f"{what} does not fit its type: {'; '.join(problems)}{more}."
 
 
 def misfit(error: Exception, what: str) -> str:
     """Why a stored value could not be read."""
     if isinstance(error, ValidationError):
         return describe(error, what)
-    return storable(f"{what} cannot be read: {error}.")
+    return f"{what} cannot be read: {error}."
 
 
 def missing(stored: Any, written: Any, path: Path = ()) -> Iterator[Path]:
@@ -61,10 +64,42 @@ def missing(stored: Any, written: Any, path: Path = ()) -> Iterator[Path]:
 def dropping(paths: list[Path], what: str) -> InvalidInput:
     more = f" and {len(paths) - _MAX_LISTED:,} more" if len(paths) > _MAX_LISTED else ""
     return InvalidInput(
-        storable(
-            f"{what} does not fit its type, which would drop {', '.join(map(_place, paths[:_MAX_LISTED]))}"
-            f"{more}. Put the field back, or give its old name as the validation_alias of the new one."
-        )
+        f"{what} does not fit its type, which would drop {', '.join(map(_place, paths[:_MAX_LISTED]))}"
+        f"{more}. Put the field back, or give its old name as the validation_alias of the new one."
+    )
+
+
+def check_extent(value: Any, what: str, max_bytes: int, setting: str) -> None:
+    """Refuses a value that could not even be written out, before anything walks through all of it."""
+    measure = Measure(most := max(max_bytes, _ALWAYS_WRITTEN_BYTES))
+    try:
+        size = measure.of(value)
+    except Endless:
+        raise too_deep(what) from None
+    if size > most:
+        raise too_large(what, f"at least {size:,}", max_bytes, setting)
+    if measure.has_iterator:
+        raise find(value, what) or InvalidInput(f"{what} cannot be stored: it holds an iterator.")
+
+
+def drawn(items: Iterator[Any], what: str, max_bytes: int) -> list[Any]:
+    """Returns an iterator's items as a list, unless they outgrow the limit on a value. They may never end."""
+    found, size, measure = [], 0, Measure(max_bytes)
+    for item in items:
+        try:
+            size += measure.of(item) + 2
+        except Endless:
+            raise too_deep(what) from None
+        if size > max_bytes:
+            raise too_large(what, f"at least {size:,}", max_bytes, "max_value_bytes")
+        found.append(item)
+    return found
+
+
+def too_large(what: str, size: str, max_bytes: int, setting: str) -> LimitExceeded:
+    return LimitExceeded(
+        f"{what} is {size} bytes as JSON; the limit is {max_bytes:,}. "
+        f"Store it elsewhere and pass a reference, or raise {setting}."
     )
 
 
@@ -80,7 +115,7 @@ def check_depth(stored: Any, text: bytes, what: str) -> None:
             for child in (parent.values() if isinstance(parent, dict) else parent)
         ]
     if any(isinstance(value, dict | list) for value in level):
-        raise _too_deep(what)
+        raise too_deep(what)
 
 
 def equal(value: Any, back: Any, *, unset: bool = True) -> bool:
@@ -104,16 +139,21 @@ def equal(value: Any, back: Any, *, unset: bool = True) -> bool:
 def find(value: Any, what: str) -> OrchestratorError | None:
     """The first part of a value that JSON cannot hold, if there is one."""
     pending: list[tuple[Path, Any]] = [((), value)]
+    # A shared part is searched once at each depth.
+    seen: dict[tuple[int, int], Any] = {}
     while pending:
         path, part = pending.pop()
+        if (id(part), len(path)) in seen:
+            continue
         children = _children(part)
         if children is not None:
+            seen[id(part), len(path)] = part
             if len(path) >= MAX_DEPTH:
-                return _too_deep(what)
+                return too_deep(what)
             for key, child in reversed(children.items()):
                 pending += [((*path, key), child), ((*path, key), key)]
         elif problem := _problem(part):
-            return InvalidInput(storable(f"{what} cannot be stored: {_place(path)} {problem}."))
+            return InvalidInput(f"{what} cannot be stored: {_place(path)} {problem}.")
     return None
 
 
@@ -130,7 +170,7 @@ def difference(value: Any, back: Any, what: str) -> InvalidInput:
         path = (*path, changed[0])
         if changed[0] not in theirs:
             return InvalidInput(
-                storable(f"{what} cannot be stored: {_place(path)} would be lost. Keys come back as text.")
+                f"{what} cannot be stored: {_place(path)} would be lost. Keys come back as text."
             )
         value, back = ours[changed[0]], theirs[changed[0]]
     how = (
@@ -139,10 +179,8 @@ def difference(value: Any, back: Any, what: str) -> InvalidInput:
         else f"is {type(value).__name__} and would come back as {type(back).__name__}"
     )
     return InvalidInput(
-        storable(
-            f"{what} cannot be stored: {_place(path)} {how}. Annotate its type "
-            "(a checkpoint also takes type=), put it in a model, or use plain JSON."
-        )
+        f"{what} cannot be stored: {_place(path)} {how}. Annotate its type "
+        "(a checkpoint also takes type=), put it in a model, or use plain JSON."
     )
 
 
@@ -187,5 +225,5 @@ def _place(path: Path) -> str:
     return f"field {'.'.join(map(str, path))!r}" if path else "the value"
 
 
-def _too_deep(what: str) -> LimitExceeded:
+def too_deep(what: str) -> LimitExceeded:
     return LimitExceeded(f"{what} is nested more than {MAX_DEPTH} levels deep, or contains itself.")

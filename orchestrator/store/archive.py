@@ -3,6 +3,7 @@
 import gzip
 import io
 import os
+import zlib
 from collections.abc import Iterable, Iterator
 
 from pydantic_core import from_json
@@ -13,6 +14,7 @@ from orchestrator.events.snapshots import RunSnapshot
 from orchestrator.events.upcasting import decode, from_newer_release, misplaced
 from orchestrator.store.database import Database
 from orchestrator.store.shelf import Missing, Shelf
+from orchestrator.textfiles import json_lines
 
 _FORMAT = 1
 
@@ -56,13 +58,17 @@ class Archive:
 
 
 def records_in(name: str, content: bytes, stream: str | None = None) -> Iterator[Record]:
-    lines = io.BufferedReader(gzip.GzipFile(fileobj=io.BytesIO(content)))
-    wanted = b"" if stream is None else b'"stream":' + ascii_line(stream)[:-1]
+    lines = json_lines(io.TextIOWrapper(gzip.GzipFile(fileobj=io.BytesIO(content)), "ascii"))
+    wanted = "" if stream is None else '"stream":' + ascii_line(stream)[:-1].decode()
     try:
         if from_json(next(lines))["format"] != _FORMAT:
             raise from_newer_release(f"Archive file {name}")
+        position = 0
         for line in lines:
             if wanted in line:
-                yield record_in(line)[0]
-    except (OSError, EOFError, ValueError, LookupError, TypeError, StopIteration) as error:
+                # One line, repeated, would otherwise fill the memory from a small file.
+                if position >= (position := (record := record_in(line)[0]).position):
+                    raise ValueError("its events are not in the order of the log")
+                yield record
+    except (OSError, zlib.error, EOFError, ValueError, LookupError, TypeError, StopIteration) as error:
         raise Missing(f"Archive file {name} was not written by a compaction: {error}") from error

@@ -1,5 +1,6 @@
 """An import's checks must never refuse a real backup, whatever faults its log has been through."""
 
+from functools import partial
 from hashlib import sha256
 from pathlib import Path
 
@@ -23,7 +24,7 @@ def vetted(rows, archive):
         check = form.check_of_frame(frame, check)
         lines.append(ascii_line(frame.model_dump() | {"check": check}))
     Path("export.jsonl").write_bytes(b"".join(lines))
-    (vetting := Vetting(Reader(Path("export.jsonl"), "The export"))).run()
+    (vetting := Vetting(Reader(partial(Path("export.jsonl").open, "rb"), "The export"))).run()
     return vetting.first, vetting.files
 
 

@@ -3,35 +3,40 @@
 import json
 import math
 import re
+from collections.abc import Iterator
+from itertools import chain, islice
 from typing import Any
 
 from orchestrator.errors import InvalidInput, LimitExceeded
 from orchestrator.limits import MAX_DEPTH
 
 USE_EACH = " For one run each, use --each."
+_MAX_COUNTED = 1_000
 _SPACE = re.compile(r"\s*")
 
 
 def one(text: str, source: str) -> Any:
-    values = _values(text, source)
+    values = list(islice(_values(text, source), _MAX_COUNTED + 1))
     if len(values) != 1:
-        hint = USE_EACH if values else ""
-        raise InvalidInput(f"{source} must hold one JSON value, but holds {len(values)}.{hint}")
+        count = f"more than {_MAX_COUNTED:,}" if len(values) > _MAX_COUNTED else len(values)
+        raise InvalidInput(
+            f"{source} must hold one JSON value, but holds {count}.{USE_EACH if values else ''}"
+        )
     return values[0][1]
 
 
-def many(text: str, source: str, *, lines: bool) -> list[tuple[int | None, Any]]:
+def many(text: str, source: str, *, lines: bool) -> Iterator[tuple[int | None, Any]]:
     """A list's items, or else each value in turn, with its line."""
-    values = _values(text, source)
-    if len(values) == 1 and isinstance(values[0][1], list) and not lines:
-        return [(None, item) for item in values[0][1]]
-    return list(values)
+    first = list(islice(rest := _values(text, source), 2))
+    if len(first) == 1 and isinstance(first[0][1], list) and not lines:
+        return ((None, item) for item in first[0][1])
+    return chain(first, rest)
 
 
-def _values(text: str, source: str) -> list[tuple[int, Any]]:
+def _values(text: str, source: str) -> Iterator[tuple[int, Any]]:
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     decoder = json.JSONDecoder(object_pairs_hook=_object, parse_float=_number)
-    values, line, counted, end = [], 1, 0, 0
+    line, counted, end = 1, 0, 0
     while (start := _SPACE.match(text, end).end()) < len(text):  # type: ignore[union-attr]
         line, counted = line + text.count("\n", counted, start), start
         try:
@@ -47,8 +52,7 @@ def _values(text: str, source: str) -> list[tuple[int, Any]]:
             raise LimitExceeded(f"{source} is nested more than {MAX_DEPTH} levels deep.") from None
         except ValueError as error:
             raise InvalidInput(f"{source}, in the value that begins on line {line}: {error}.") from None
-        values.append((line, value))
-    return values
+        yield line, value
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,27 +1,35 @@
 """Turns `--input` and `--each` into the runs to start."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from orchestrator.app.starting import Entry
+from orchestrator.app.starting import Entry, within_limits
 from orchestrator.cli.inputs import documents, table
 from orchestrator.cli.inputs.cells import Conventions
 from orchestrator.cli.inputs.columns import columns_of, key_of
-from orchestrator.errors import InvalidInput, nearest
-from orchestrator.limits import check_name
+from orchestrator.errors import InvalidInput, LimitExceeded, nearest
+from orchestrator.limits import (
+    DEFAULT_VALUE_BYTES,
+    MAX_EACH_FILE_BYTES,
+    MAX_EACH_FILE_PARTS,
+    MAX_FILE_TO_VALUE,
+    check_name,
+)
 from orchestrator.saga.codec import Codec
 from orchestrator.textfiles import read_text
 
+_SEPARATORS = ",;|\t[{\n\r"
 _FIELD = re.compile(r"\{([^{}]*)\}")
 
 
-def single(argument: str | None, flag: str = "--input") -> Any:
+def single(argument: str | None, max_value_bytes: int = DEFAULT_VALUE_BYTES, flag: str = "--input") -> Any:
     if argument is None:
         return None
     if argument.startswith("@"):
-        return documents.one(read_text(argument[1:]), argument[1:])
+        most = MAX_FILE_TO_VALUE * max(max_value_bytes, DEFAULT_VALUE_BYTES)
+        return documents.one(read_text(argument[1:], most, f"{most:,} bytes"), argument[1:])
     try:
         return documents.one(argument, flag)
     except InvalidInput as error:
@@ -32,15 +40,25 @@ def single(argument: str | None, flag: str = "--input") -> Any:
 
 
 def each(path: str, codec: Codec, id_pattern: str | None, conventions: Conventions) -> list[Entry]:
-    text, suffix = read_text(path), Path(path).suffix.lower()
+    text = read_text(path, MAX_EACH_FILE_BYTES, f"{MAX_EACH_FILE_BYTES:,} bytes. Split it")
+    suffix = Path(path).suffix.lower()
     if not text.strip():
         raise InvalidInput(f"{path} is empty.")
     looks_like_json = suffix not in (".csv", ".tsv") and text.lstrip()[0] in "[{"
+    if sum(map(text.count, _SEPARATORS)) > MAX_EACH_FILE_PARTS:
+        # Each becomes an object, at many times its size in the file.
+        raise LimitExceeded(
+            f"{path} is too large: the limit is {MAX_EACH_FILE_PARTS:,} separators, brackets and line "
+            "breaks. Split it."
+        )
+    rows: Iterable[tuple[int | None, Any]]
     if suffix in (".json", ".jsonl", ".ndjson") or looks_like_json:
         # A line that is a list is one row, unless the rows are known to be objects.
         rows = documents.many(text, path, lines=suffix in (".jsonl", ".ndjson") and not columns_of(codec))
     else:
         rows = table.rows(text, path, columns_of(codec), conventions)
+    # All rows first, so that too many are refused before more is made of each.
+    rows = list(within_limits(rows, f"rows of {path}"))
     entries, places = [], dict[str | None, str]()
     for number, (line, value) in enumerate(rows, 1):
         what = f"{path} row {number}" + (f" (line {line})" if line else "")

@@ -1,7 +1,7 @@
 """Reads CSV: finds the separator and the header, and matches headers to the input's fields."""
 
 import csv
-import io
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -17,6 +17,8 @@ from orchestrator.limits import MAX_VALUE_BYTES
 
 _SEPARATORS = ",;\t|"
 _ROWS_SEARCHED = 50
+# Lines as `open(newline="")` gives them. A StringIO would copy the text at four bytes a character.
+_LINE = re.compile(r"[^\r\n]*+(?:\r\n?|\n)|[^\r\n]++")
 
 
 class _Row(NamedTuple):
@@ -30,23 +32,23 @@ class _Row(NamedTuple):
 
 def rows(
     text: str, path: str, columns: dict[str, Column], conventions: Conventions
-) -> list[tuple[int | None, dict[str, Any]]]:
+) -> Iterator[tuple[int | None, dict[str, Any]]]:
     csv.field_size_limit(MAX_VALUE_BYTES)
     separator, header = _find_header(text, path, columns)
     layout = _layout(header, path, columns)
     conventions = replace(conventions, semicolons=separator == ";")
-    found: list[tuple[int | None, dict[str, Any]]] = []
+    count, nullable = 0, [each.name for each in layout if each and each.required and "null" in each.kinds]
     for row in _split(text, separator, path, header.line):
         # Files that were joined repeat their header.
         if row.line > header.line and (row.cells != header.cells or row.width == 1):
-            where = f"{path} row {len(found) + 1} (line {row.line})"
-            found.append((row.line, _record(row, layout, conventions, where)))
-    return found
+            count += 1
+            record = _record(row, layout, conventions, f"{path} row {count} (line {row.line})")
+            yield row.line, record | {name: None for name in nullable if name not in record}
 
 
 def _split(text: str, separator: str, path: str, first: int = 1, *, strict: bool = True) -> Iterator[_Row]:
     """The rows that are not empty, from line `first`. An unclosed quote would swallow the rows after it."""
-    lines = islice(io.StringIO(text, newline=""), first - 1, None)
+    lines = islice((line[0] for line in _LINE.finditer(text)), first - 1, None)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
     line = first
     try:
@@ -96,6 +98,8 @@ def _known(row: _Row, columns: dict[str, Column]) -> int:
 def _layout(header: _Row, path: str, columns: dict[str, Column]) -> list[Column | None]:
     """A column for each header cell. One that the type does not know is passed on as text."""
     layout = [columns.get(key_of(cell), Column(cell)) if cell else None for cell in header.cells]
+    while layout[-1] is None:
+        layout.pop()
     names = Counter(column.name for column in layout if column)
     where = f"The header of {path} (line {header.line})"
     for name, count in names.items():
@@ -117,23 +121,20 @@ def _layout(header: _Row, path: str, columns: dict[str, Column]) -> list[Column 
 
 
 def _record(row: _Row, layout: list[Column | None], conventions: Conventions, where: str) -> dict[str, Any]:
-    if any(row.cells[max(index for index, column in enumerate(layout) if column) + 1 :]):
+    if any(row.cells[len(layout) :]):
         raise InvalidInput(
             f"{where} has more values than the header has columns. Put quotes round a value that holds the "
             "separator, such as a decimal comma."
         )
     record: dict[str, Any] = {}
-    for index, column in enumerate(layout):
+    for column, text in zip(layout, row.cells, strict=False):
         if column is None:
             continue
-        text = row.cells[index] if index < len(row.cells) else None
         if text:
             try:
                 record[column.name] = cells.read(text, column, conventions)
             except ValueError as error:
                 raise InvalidInput(f"{where}, field {column.name!r}: {error}.") from None
-        elif column.required and "null" in column.kinds:
-            record[column.name] = None
-        elif text is not None and (not column.kinds or (column.required and column.kinds == {"string"})):
+        elif not column.kinds or (column.required and column.kinds == {"string"}):
             record[column.name] = ""
     return record

@@ -3,10 +3,8 @@
 import binascii
 import gzip
 import zlib
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
 from hashlib import sha256
-from pathlib import Path
 from typing import IO, NamedTuple, TypeVar
 
 from pydantic import ValidationError
@@ -19,7 +17,6 @@ from orchestrator.events.lines import record_in
 from orchestrator.events.upcasting import Unreadable
 from orchestrator.forensics import chains
 from orchestrator.forensics.moving import form
-from orchestrator.limits import MAX_LINE_CHARS
 from orchestrator.store.places import Kind
 
 F = TypeVar("F", bound=form.Frame)
@@ -39,10 +36,10 @@ class Content(NamedTuple):
 class Reader:
     """It can be read more than once. `name` is what errors call it, and `line` the number of the latest."""
 
-    def __init__(self, path: Path, name: str) -> None:
+    def __init__(self, open_file: Callable[[], IO[bytes]], name: str) -> None:
         self.header: form.Header | None = None
         self.line = 0
-        self._path = path
+        self._open_file = open_file
         self._name = name
 
     def __iter__(self) -> Iterator[Record | Content]:
@@ -77,11 +74,14 @@ class Reader:
 
     def _lines(self) -> Iterator[str]:
         try:
-            with opened(self._path) as file, textfiles.as_text(file) as text:
-                for line in iter(partial(text.readline, MAX_LINE_CHARS), ""):
+            with self._open_file() as file, textfiles.as_text(unpacked(file)) as text:
+                for line in textfiles.json_lines(text):
                     self.line += 1
-                    if line := line.strip(textfiles.PADDING):
+                    if line:
                         yield line
+        except ValueError:
+            self.line += 1
+            raise
         except (EOFError, zlib.error, gzip.BadGzipFile):
             raise ValueError("What is compressed after this is cut off or damaged.") from None
         except OSError as error:
@@ -145,10 +145,10 @@ class Reader:
         self._check = wanted
 
 
-def opened(path: Path) -> IO[bytes]:
-    with path.open("rb") as file:
-        is_packed = file.read(2) == b"\x1f\x8b"
-    return gzip.open(path) if is_packed else path.open("rb")  # type: ignore[return-value]
+def unpacked(file: IO[bytes]) -> IO[bytes]:
+    is_packed = file.read(2) == b"\x1f\x8b"
+    file.seek(0)
+    return gzip.GzipFile(fileobj=file, mode="rb") if is_packed else file  # type: ignore[return-value]
 
 
 def _frame(kind: type[F], text: str) -> F:

@@ -12,11 +12,17 @@ from typing import Any
 import yaml
 
 from orchestrator.errors import InvalidInput, LimitExceeded
+from orchestrator.limits import MAX_STEPS
+from orchestrator.sizes import is_printable
 from orchestrator.textfiles import read_text
 
 MAX_CHARS = 1_000_000
 _MAX_DEPTH = 10
 _MAX_ENTRIES = 200_000
+_MAX_MERGES = 100
+_MAX_KEYS = 2 * MAX_STEPS
+# With each alias, or each shared part of a mapping, written out.
+_MAX_EXPANDED_CHARS = 4 * MAX_CHARS
 _NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
 # `[table]` or `key = value`, before any line that has a colon.
 _LOOKS_LIKE_TOML = re.compile(r"(?:\s|#.*+)*+(\[|[\w.\"'-]+\s*=)")
@@ -40,7 +46,8 @@ class Entry:
 
 
 def from_file(path: str) -> list[Entry]:
-    text = read_text(path, workbook_advice="Save it as YAML or TOML text.")
+    # In UTF-32, with a mark.
+    text = read_text(path, 4 * MAX_CHARS + 4, f"{MAX_CHARS:,} characters", "Save it as YAML or TOML text.")
     if len(text) > MAX_CHARS:
         raise LimitExceeded(f"{path} has {len(text):,} characters; the limit is {MAX_CHARS:,}.")
     has_tabs, text = "\n\t" in text, _as_typed(text)
@@ -48,7 +55,7 @@ def from_file(path: str) -> list[Entry]:
     try:
         if suffix == ".toml" or (suffix not in (".yaml", ".yml") and _LOOKS_LIKE_TOML.match(text)):
             return _from_toml(path, text)
-        root = yaml.compose(text, yaml.SafeLoader)
+        root = yaml.compose(text, _BoundedLoader)
         return [] if root is None or root.tag == _NULL else _Yaml(path).entries(root, 0)
     except tomllib.TOMLDecodeError as error:
         raise InvalidInput(f"{path} is not valid TOML: {error}.") from None
@@ -64,6 +71,8 @@ def from_file(path: str) -> list[Entry]:
 
 
 def from_mapping(data: Mapping[str, Any]) -> list[Entry]:
+    if not is_printable(data, _MAX_EXPANDED_CHARS):
+        raise LimitExceeded("policies is too large or too deeply nested to be a policy.")
     return _entries(data, (), lambda keys: f"policies, at {'.'.join(keys)}")
 
 
@@ -126,19 +135,37 @@ def _place_in_toml(path: str, text: str, keys: tuple[str, ...]) -> str:
     return f"{path}, at {'.'.join(keys)}"
 
 
+class _BoundedLoader(yaml.SafeLoader):
+    """Stops at shapes that no policy has. PyYAML's time for each token grows with the open brackets."""
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
+        # A list can only be one of merges.
+        most = _MAX_MERGES if isinstance(parent, yaml.SequenceNode) else _MAX_KEYS
+        if parent is not None and len(parent.value) >= most:
+            problem = f"it has more than {most:,} entries in one place"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=parent.start_mark)
+        return super().compose_node(parent, index)
+
+    def fetch_flow_collection_start(self, token: Any) -> None:
+        if self.flow_level > 2 * _MAX_DEPTH:
+            raise yaml.MarkedYAMLError(problem="it is nested too deeply", problem_mark=self.get_mark())
+        super().fetch_flow_collection_start(token)
+
+
 class _Yaml:
     """From nodes, so no tag builds an object, and a step named `no` or `010` stays text."""
 
     def __init__(self, path: str) -> None:
         self._path = path
-        self._count = 0
+        self._count = self._chars = 0
 
     def entries(self, node: yaml.Node, depth: int) -> list[Entry]:
         if not isinstance(node, yaml.MappingNode):
             raise InvalidInput(f"{self._place(node)}: expected settings, each as `key: value`.")
         self._count += len(node.value) + 1
+        self._chars += sum(len(each.value) for pair in node.value for each in pair)
         # Aliases can make a small file endless.
-        if depth > _MAX_DEPTH or self._count > _MAX_ENTRIES:
+        if depth > _MAX_DEPTH or self._count > _MAX_ENTRIES or self._chars > _MAX_EXPANDED_CHARS:
             raise InvalidInput(f"{self._place(node)}: this is too large or too deeply nested to be a policy.")
         merged, own = dict[str, Entry](), []
         for key, value in node.value:
