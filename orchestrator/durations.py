@@ -4,7 +4,7 @@ import re
 from datetime import UTC, datetime, timedelta
 from typing import TypeAlias
 
-from orchestrator.errors import InvalidInput, OrchestratorError, nearest
+from orchestrator.errors import InvalidInput, OrchestratorError, nearest, shown
 
 Duration: TypeAlias = float | timedelta
 
@@ -26,10 +26,10 @@ def seconds(
     if isinstance(value, timedelta):
         value = value.total_seconds()
     if isinstance(value, bool) or not isinstance(value, int | float):
-        raise error(f"{what} must be a number of seconds or a timedelta, not {value!r}.")
+        raise error(f"{what} must be a number of seconds or a timedelta, not {shown(value)}.")
     if not 0 <= value <= MAX_SECONDS or (value == 0 and not zero):
         least = "0 or more" if zero else "more than 0"
-        raise error(f"{what} must be {least} seconds, and at most 100 years, not {value!r}.")
+        raise error(f"{what} must be {least} seconds, and at most 100 years, not {shown(value)}.")
     return float(value)
 
 

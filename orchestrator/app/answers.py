@@ -13,12 +13,14 @@ from orchestrator.durations import seconds, spacing
 from orchestrator.engine import resolving
 from orchestrator.engine.patience import patiently
 from orchestrator.engine.resolving import Answer
-from orchestrator.errors import InvalidInput, NotFound, OrchestratorError
+from orchestrator.errors import InvalidInput, NotFound, OrchestratorError, shown
 from orchestrator.events.envelope import DECISION_PREFIX, RUN_PREFIX
 from orchestrator.events.references import KEY, names_in
 from orchestrator.events.types import Action
 from orchestrator.limits import (
     MAX_COUNT,
+    MAX_RESOLVED,
+    bounded,
     check_choice,
     check_name,
     check_text,
@@ -66,7 +68,7 @@ def place_of(escalation_id: object) -> Place:
     match = _ID.fullmatch(escalation_id) if isinstance(escalation_id, str) else None
     if match is None or int(match[3]) > MAX_COUNT:
         raise NotFound(
-            f"{escalation_id!r} is not an escalation's id, which is a run's id, an @ and a number."
+            f"{shown(escalation_id)} is not an escalation's id, which is a run's id, an @ and a number."
         )
     name = check_name(match[1], "The run in an escalation's id")
     return (DECISION_PREFIX if match[2] else RUN_PREFIX) + name, int(match[3])
@@ -86,7 +88,9 @@ def resolve_many(
         raise InvalidInput(f"ids must be a list of escalations' ids, not {type(ids).__name__}.")
     _answer(runtime, ("", 0), verdict)
     gap_s = 0 if rate is None else spacing(rate, "rate")
-    places = list(dict.fromkeys(place_of(getattr(each, "id", each)) for each in ids))
+    places = list(
+        dict.fromkeys(place_of(getattr(each, "id", each)) for each in bounded(ids, "ids", MAX_RESOLVED))
+    )
     seconds(gap_s * len(places), "The time that all would take at that rate")
     paced = gap_s > 0 and verdict.action != "retry" and not dry_run
     size = min(max(int(0.1 / gap_s), 1), BATCH) if paced else BATCH

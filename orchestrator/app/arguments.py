@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 from typing import get_args
 
 from orchestrator.durations import Duration, micros, seconds, to_us
-from orchestrator.errors import InvalidInput, nearest
+from orchestrator.errors import InvalidInput, nearest, shown
 from orchestrator.forensics.replaying import Point
 from orchestrator.forensics.searching import EventFilter
 from orchestrator.limits import MAX_COUNT, MAX_PAGE, check_int, check_labels, check_name, check_names
@@ -101,5 +101,5 @@ def _time_or_age(given: object, what: str) -> tuple[int | None, int | None]:
     if isinstance(given, datetime):
         return moment_us(given, what), None
     if not isinstance(given, int | float | timedelta | None):
-        raise InvalidInput(f"{what} must be a datetime or a duration, not {given!r}.")
+        raise InvalidInput(f"{what} must be a datetime or a duration, not {shown(given)}.")
     return None, None if given is None else micros(seconds(given, what))

@@ -7,7 +7,7 @@ from orchestrator.app.runtime import Runtime
 from orchestrator.coordination import arguments
 from orchestrator.engine import outside
 from orchestrator.engine.runs import replayed
-from orchestrator.errors import LeaseLost
+from orchestrator.errors import LeaseLost, shown
 from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.events.types import Failure
 from orchestrator.limits import storable
@@ -15,6 +15,7 @@ from orchestrator.observing import tracing
 from orchestrator.rules.commands import Complete, Expire, Fail, Release, Report
 from orchestrator.rules.state import RunState, Task
 from orchestrator.saga.codec import ANY_JSON
+from orchestrator.sizes import is_printable
 from orchestrator.store.database import LOCK_WAIT_S
 from orchestrator.twins import awaitable
 from orchestrator.workers.failures import failure_of
@@ -74,10 +75,14 @@ class Held:
 
     def fail(self, message: str | BaseException, permanent: bool = False) -> None:
         """Fail this attempt. The task is tried again by its policy, unless the failure is `permanent`."""
+        redactor = self._runtime.host.redactor
         if isinstance(message, BaseException):
-            error = failure_of(message, trace=False)
+            error = failure_of(message, redactor, trace=False)
         else:
-            error = Failure(type="Permanent" if permanent else "Error", message=storable(str(message)))
+            text = redactor.text(
+                str(message) if isinstance(message, str) or is_printable(message) else shown(message)
+            )
+            error = Failure(type="Permanent" if permanent else "Error", message=storable(text))
         self._report(Fail(self._hold.task, self.fence, error, permanent=permanent))
 
     def release(self) -> None:
@@ -96,7 +101,8 @@ class Held:
 
     def _escalate(self, error: Exception) -> None:
         """What the task needs is not there, and an undo would need it too."""
-        self._report(Fail(self._hold.task, self.fence, failure_of(error, trace=False), escalate=True))
+        failure = failure_of(error, self._runtime.host.redactor, trace=False)
+        self._report(Fail(self._hold.task, self.fence, failure, escalate=True))
 
     def _report(self, command: Report) -> None:
         hold = self._hold
@@ -105,7 +111,8 @@ class Held:
             self._patience_s,
         )
         if is_news and not isinstance(command, Release) and (spans := tracing.spans()):
-            error = failure_of(refusal, trace=False) if refusal else getattr(command, "error", None)
+            redactor = self._runtime.host.redactor
+            error = failure_of(refusal, redactor, trace=False) if refusal else getattr(command, "error", None)
             spans.reported(
                 state, state.tasks[hold.task], hold.attempt, self._agent.name, hold.since_us, error
             )

@@ -1,7 +1,7 @@
 """The application: how it is built and closed. What it does is in `methods`."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from orchestrator.app.methods.coordinating import Coordinating
@@ -11,9 +11,10 @@ from orchestrator.app.methods.overseeing import Overseeing
 from orchestrator.app.methods.working import Working
 from orchestrator.app.runtime import Declared, Kept, Lent, Runtime
 from orchestrator.app.tokens import Tokens
-from orchestrator.errors import DefinitionError
+from orchestrator.errors import DefinitionError, shown
 from orchestrator.forensics.compacting.retention import Retention
-from orchestrator.limits import DEFAULT_RESULT_BYTES, DEFAULT_VALUE_BYTES, listed_as, value_bytes
+from orchestrator.limits import DEFAULT_RESULT_BYTES, DEFAULT_VALUE_BYTES, bounded, listed_as, value_bytes
+from orchestrator.observing.redaction import Redactor
 from orchestrator.saga.fact import FactTypes
 from orchestrator.saga.policies.reading import Source
 from orchestrator.saga.queue import Queue, plans_of
@@ -40,6 +41,7 @@ class Orchestrator(Working, Overseeing, Dispatching, Coordinating, Keeping):
     and bind every process. Its workers keep `views` up to date.
     `policies` is a YAML or TOML file, read at once, and defaults to `ORCHESTRATOR_POLICIES`.
     `artifacts` and `archive` are folders or fsspec URLs, for large results and for compacted events.
+    `redact` is given each error's text before it is stored, logged or traced, and returns what may be kept.
     """
 
     def __init__(
@@ -62,10 +64,15 @@ class Orchestrator(Working, Overseeing, Dispatching, Coordinating, Keeping):
         artifacts: Place | None = None,
         archive: Place | None = None,
         retention: Retention | None = None,
+        redact: Callable[[str], str] | None = None,
     ) -> None:
         if lifespan is not None and not callable(lifespan):
             raise DefinitionError("lifespan must be a function that returns a context manager.")
-        layers = tuple(middleware) if isinstance(middleware, Iterable) else (None,)
+        layers = (
+            tuple(bounded(middleware, "middleware=", error=DefinitionError))
+            if isinstance(middleware, Iterable)
+            else (None,)
+        )
         if not all(map(callable, layers)):
             raise DefinitionError(
                 "middleware must be a list of functions that each return a context manager."
@@ -76,12 +83,12 @@ class Orchestrator(Working, Overseeing, Dispatching, Coordinating, Keeping):
             os.environ.get("ORCHESTRATOR_POLICIES") or None if policies is None else policies,
         )
         if not isinstance(retention, Retention | None):
-            raise DefinitionError(f"retention= takes a Retention, not {retention!r}.")
+            raise DefinitionError(f"retention= takes a Retention, not {shown(retention)}.")
         sizes = (
             value_bytes(max_value_bytes, "max_value_bytes", DEFAULT_VALUE_BYTES),
             value_bytes(max_result_bytes, "max_result_bytes", DEFAULT_RESULT_BYTES),
         )
-        lent = Lent(deps, lifespan, layers, *sizes, FactTypes(facts), views_by_name(views))
+        lent = Lent(deps, lifespan, layers, *sizes, FactTypes(facts), views_by_name(views), Redactor(redact))
         kept = Kept(Folders.named(archive, artifacts), retention)
         database = database_at(url, schema)
         if retention and database.has_many_writers and not kept.folders.archive:

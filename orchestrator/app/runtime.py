@@ -21,6 +21,7 @@ from orchestrator.forensics.compacting.compactor import Compaction, Compactor
 from orchestrator.forensics.compacting.retention import Retention, enforced
 from orchestrator.forensics.sources import Sources
 from orchestrator.limits import storable
+from orchestrator.observing.redaction import Redactor
 from orchestrator.projections.plans import Plans
 from orchestrator.saga.fact import FactTypes
 from orchestrator.saga.registry import Registry
@@ -57,6 +58,7 @@ class Lent(NamedTuple):
     max_result_bytes: int
     fact_types: FactTypes
     views: dict[str, View]
+    redactor: Redactor
 
 
 class Kept(NamedTuple):

@@ -51,7 +51,7 @@ class ViewHandle:
         runtime = self._runtime
         if (view := runtime.host.views.get(self.name)) is None:
             raise NotFound(f"This application has no code for view {self.name!r}. Add it to views=.")
-        follower = Follower(runtime.host.storage, view, default_name(), 0)
+        follower = Follower(runtime.host.storage, view, default_name(), 0, runtime.host.redactor)
         catch_up(runtime.database, follower, lambda progress: progress == "moved")
         return self.status()
 

@@ -13,6 +13,7 @@ from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.cli import terminal
 from orchestrator.errors import InvalidInput, OrchestratorError, nearest
 from orchestrator.observing import tracing
+from orchestrator.observing.redaction import PROCESS
 from orchestrator.saga.saga import Saga
 from orchestrator.saga.trigger import Trigger
 from orchestrator.saga.view import View
@@ -96,4 +97,4 @@ def _search_first(folder: Path) -> None:
 def _describe(error: BaseException) -> str:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
     place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
-    return f"{type(error).__name__}: {error}{place}"
+    return f"{type(error).__name__}: {PROCESS.message(error)}{place}"

@@ -2,7 +2,6 @@
 
 import gc
 import sys
-import traceback
 from importlib import import_module
 from typing import NoReturn
 
@@ -37,9 +36,11 @@ def main() -> NoReturn:
     except WaitedInVain as error:
         terminal.complain(str(error))
         code = 1
-    except Exception:
+    except Exception as error:
+        from orchestrator.observing.redaction import PROCESS
+
         # A fault in the user's lifespan, or in this package: the traceback is the useful message.
-        print(terminal.safe_lines(traceback.format_exc()), end="", file=sys.stderr)
+        print(terminal.safe_lines(PROCESS.traceback(error, error.__traceback__)), end="", file=sys.stderr)
         code = 1
     sys.exit(code or 0)
 

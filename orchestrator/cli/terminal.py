@@ -4,7 +4,6 @@ import dataclasses
 import io
 import json
 import logging
-import re
 import sys
 from collections.abc import Callable, Sequence
 from datetime import datetime
@@ -13,12 +12,11 @@ from typing import Any, TextIO, TypeVar
 from rich.console import Console, RenderableType
 from rich.text import Text
 
+from orchestrator.credentials import without_credentials
 from orchestrator.wording import safe
 
 T = TypeVar("T")
 
-# A usage error repeats the arguments, and one of those may be a URL or a connection string.
-_PASSWORD = re.compile(r"(?<=://)([^\s:/]*:)\S*(?=@)|\b(password=)[^\s&)]+")
 # Piped output is for programs, which do not want lines folded.
 _PIPE_WIDTH = 100_000
 
@@ -45,7 +43,8 @@ def console(stream: TextIO | None = None) -> Console:
 
 def complain(message: str, label: str = "error") -> None:
     style = "bold red" if label == "error" else "yellow"
-    masked = _PASSWORD.sub(lambda match: f"{match[1] or match[2]}***", message)
+    # A usage error repeats the arguments, and one of those may be a URL or a connection string.
+    masked = without_credentials(message)
     console(sys.stderr).print(text(f"{label}: ", style) + text(masked), soft_wrap=True)
 
 

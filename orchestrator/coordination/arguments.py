@@ -2,12 +2,12 @@
 
 import json
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sized
 from decimal import Decimal
 from enum import Enum
 from typing import Any, TypedDict, TypeVar
 
-from orchestrator.errors import InvalidInput, LimitExceeded
+from orchestrator.errors import InvalidInput, LimitExceeded, shown
 from orchestrator.events.decisions import Offer
 from orchestrator.limits import (
     MAX_CHOICE_BYTES,
@@ -16,6 +16,7 @@ from orchestrator.limits import (
     MAX_OFFERS,
     MAX_PAGE,
     MAX_PARTIES,
+    bounded,
     check_count,
     check_int,
     check_name,
@@ -48,7 +49,9 @@ def keys(given: object) -> list[str]:
 
 def versions(given: object) -> dict[str, int]:
     if not isinstance(given, Mapping):
-        raise InvalidInput(f"expect must be a mapping of facts' keys to the versions read, not {given!r}.")
+        raise InvalidInput(
+            f"expect must be a mapping of facts' keys to the versions read, not {shown(given)}."
+        )
     return {
         key: check_int(version, f"The expected version of fact {key!r}", 0, MAX_COUNT)
         for key, version in zip(keys(given), given.values(), strict=True)
@@ -57,7 +60,7 @@ def versions(given: object) -> dict[str, int]:
 
 def function(given: F) -> F:
     if not callable(given) or callables.is_async(given):
-        raise InvalidInput(f"An update takes a plain function of the current value, not {given!r}.")
+        raise InvalidInput(f"An update takes a plain function of the current value, not {shown(given)}.")
     return given
 
 
@@ -93,7 +96,7 @@ def weights(voters: object) -> dict[str, float]:
     }
     for name, weight in found.items():
         if weight <= 0:
-            raise InvalidInput(f"The weight of voter {name!r} must be positive, not {weight!r}.")
+            raise InvalidInput(f"The weight of voter {name!r} must be positive, not {shown(weight)}.")
     return found
 
 
@@ -111,9 +114,10 @@ def choice(given: Any, what: str) -> Any:
 def choices(given: object) -> list[Any]:
     """In one order, so that peers who give a set open the same vote."""
     if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
-        raise InvalidInput(f"choices must be a list of what a ballot may say, not {given!r}.")
-    found = [choice(each, "Each of the choices") for each in given]
-    check_count(len(found), MAX_PARTIES, "choices")
+        raise InvalidInput(f"choices must be a list of what a ballot may say, not {shown(given)}.")
+    if isinstance(given, Sized):
+        check_count(len(given), MAX_PARTIES, "choices")
+    found = [choice(each, "Each of the choices") for each in bounded(given, "choices", MAX_PARTIES)]
     if not found:
         raise InvalidInput("There are no choices, so no ballot could be cast.")
     by_text = {json.dumps(each, sort_keys=True): each for each in found}
@@ -136,16 +140,16 @@ def figure(given: object, what: str) -> int | float:
     if isinstance(given, Decimal) and given.is_finite() and Decimal(repr(float(given))) == given:
         given = float(given)
     if isinstance(given, bool) or not isinstance(given, int | float):
-        raise InvalidInput(f"{what} must be a finite number of at most 15 digits, not {given!r}.")
+        raise InvalidInput(f"{what} must be a finite number of at most 15 digits, not {shown(given)}.")
     if not abs(given) <= (_LARGEST_WHOLE if isinstance(given, int) else _LARGEST_FIGURE):
         size = "a finite number" if isinstance(given, float) and not math.isfinite(given) else "smaller"
-        raise InvalidInput(f"{what} must be {size}, not {given!r}.")
+        raise InvalidInput(f"{what} must be {size}, not {shown(given)}.")
     return int(given) if isinstance(given, int) else float(given)
 
 
 def by_name(given: object, what: str, check: Callable[[object, str], Any]) -> dict[str, Any]:
     if not isinstance(given, Mapping):
-        raise InvalidInput(f"{what} must be a mapping of offers' names to figures, not {given!r}.")
+        raise InvalidInput(f"{what} must be a mapping of offers' names to figures, not {shown(given)}.")
     check_count(len(given), MAX_OFFERS, f"entries in {what}")
     return {
         check_name(name, f"A name in {what}"): check(each, f"{name!r} in {what}")
@@ -157,5 +161,5 @@ def offer(given: object, what: str) -> Offer:
     if isinstance(given, str):
         return check_name(given, what, empty=True)
     if not isinstance(given, int | float | Decimal):
-        raise InvalidInput(f"{what} must be a number, a flag or text, not {given!r}.")
+        raise InvalidInput(f"{what} must be a number, a flag or text, not {shown(given)}.")
     return given if isinstance(given, bool) else figure(given, what)

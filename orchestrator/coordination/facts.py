@@ -12,7 +12,7 @@ from orchestrator.durations import Duration, timeout_or_none
 from orchestrator.engine.coordination import facts
 from orchestrator.engine.patience import patiently
 from orchestrator.engine.transaction import Transaction
-from orchestrator.errors import Conflict, InvalidInput
+from orchestrator.errors import Conflict, InvalidInput, shown
 from orchestrator.limits import MAX_COUNT, MAX_PAGE, check_int
 from orchestrator.projections import facts as queries
 from orchestrator.rules.facts import Origin, Value
@@ -196,7 +196,9 @@ class Facts:
         author = self._author
         with author.checking():
             if not isinstance(values, Mapping):
-                raise InvalidInput(f"The facts to write must be a mapping of keys to values, not {values!r}.")
+                raise InvalidInput(
+                    f"The facts to write must be a mapping of keys to values, not {shown(values)}."
+                )
             versions, actor = arguments.versions(expect), author.name_or_own(by)
             stored = {
                 key: author.types.encode(key, value, author.max_value_bytes)

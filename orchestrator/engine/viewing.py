@@ -16,6 +16,7 @@ from orchestrator.errors import StoreError
 from orchestrator.events.envelope import Event, present
 from orchestrator.events.upcasting import Unreadable, decode
 from orchestrator.limits import storable
+from orchestrator.observing.redaction import Redactor
 from orchestrator.saga.view import View
 from orchestrator.store import checkpoints, pages
 from orchestrator.store.checkpoints import Checkpoint
@@ -46,7 +47,7 @@ class _Failed(Exception):
 class Follower:
     """One instance of a view. With a lease of 0 it holds the view for the length of a batch alone."""
 
-    def __init__(self, storage: Storage, view: View, owner: str, lease_s: float) -> None:
+    def __init__(self, storage: Storage, view: View, owner: str, lease_s: float, redactor: Redactor) -> None:
         # As last read or written.
         self.position = 0
         self._database = storage.database
@@ -54,6 +55,7 @@ class Follower:
         self._view = view
         self._owner = owner
         self._lease_s = lease_s
+        self._redactor = redactor
         self._said: str | None = None
         self._handlers = Handlers(view)
 
@@ -121,7 +123,7 @@ class Follower:
                 continue
             except _Failed as failed:
                 if not (sound := self._handlers.sound):
-                    return self._stop_for(seen, events[:1], failed.__cause__)
+                    return self._stop_for(seen, events[:1], failed.__cause__ or failed)
                 events, end = events[:sound], events[sound].position - 1
             else:
                 return "moved"
@@ -144,8 +146,8 @@ class Follower:
                 f"View {seen.name!r} could not begin a batch: {getattr(error, 'orig', error)}"
             ) from error
 
-    def _stop_for(self, seen: Checkpoint, events: Sequence[Event], error: BaseException | None) -> Progress:
-        cause = f"{type(error).__name__}: {error}"
+    def _stop_for(self, seen: Checkpoint, events: Sequence[Event], error: BaseException) -> Progress:
+        cause = f"{type(error).__name__}: {self._redactor.message(error)}"
         if not events:
             return self._stop(seen, 0, f"Its reset failed: {cause}", error)
         [event] = events

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import get_args
 
 from orchestrator.durations import Duration, seconds
-from orchestrator.errors import DefinitionError
+from orchestrator.errors import DefinitionError, shown
 from orchestrator.events.plan import BreakerPlan, WhenOpen
 from orchestrator.limits import MAX_COUNT, check_choice, check_int, check_name
 from orchestrator.saga.arguments import remembers_arguments
@@ -32,7 +32,9 @@ class Breaker:
 
 def plan_of(breaker: object) -> BreakerPlan:
     if not isinstance(breaker, Breaker):
-        raise DefinitionError(f"breaker must be a Breaker, such as Breaker('payments'), not {breaker!r}.")
+        raise DefinitionError(
+            f"breaker must be a Breaker, such as Breaker('payments'), not {shown(breaker)}."
+        )
     return BreakerPlan(
         name=check_name(breaker.name, "A breaker's name", DefinitionError),
         failure_threshold=check_int(

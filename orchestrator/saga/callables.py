@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
-from orchestrator.errors import DefinitionError
+from orchestrator.errors import DefinitionError, shown
 from orchestrator.saga.annotations import Scope, evaluate
 
 
@@ -62,7 +62,7 @@ def scope_of(fn: Callable[..., Any]) -> Scope:
 def annotations(fn: object, parameters: tuple[str, ...], what: str) -> tuple[Any, Any]:
     """The annotations of the last of `parameters` and of the result, as written. Missing ones are `Any`."""
     if not callable(fn):
-        raise DefinitionError(f"{what} must be a callable, not {fn!r}. Options go by keyword.")
+        raise DefinitionError(f"{what} must be a callable, not {shown(fn)}. Options go by keyword.")
     try:
         signature = inspect.signature(fn, **_UNEVALUATED)
     except ValueError:

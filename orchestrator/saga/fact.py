@@ -7,7 +7,7 @@ from typing import Any, Generic
 
 from typing_extensions import TypeVar
 
-from orchestrator.errors import DefinitionError
+from orchestrator.errors import DefinitionError, shown
 from orchestrator.limits import check_name
 from orchestrator.rules.facts import Value, fits
 from orchestrator.saga.codec import ANY_JSON, Codec, codec_of
@@ -36,7 +36,7 @@ class FactTypes:
 
     def __init__(self, types: Mapping[str, Any] | None) -> None:
         if not isinstance(types, Mapping | None):
-            raise DefinitionError(f"facts= takes a mapping of key patterns to types, not {types!r}.")
+            raise DefinitionError(f"facts= takes a mapping of key patterns to types, not {shown(types)}.")
         self._codecs = {
             check_name(pattern, "A pattern in facts=", DefinitionError): codec_of(kind, f"Fact {pattern!r}")
             for pattern, kind in (types or {}).items()

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import get_args
 
 from orchestrator.durations import Duration, seconds, spacing
-from orchestrator.errors import DefinitionError
+from orchestrator.errors import DefinitionError, shown
 from orchestrator.events.plan import Policy, QueuePlan
 from orchestrator.limits import MAX_COUNT, check_choice, check_int, check_name, listed_as
 
@@ -52,7 +52,7 @@ def _plan_of(queue: Queue) -> tuple[str, QueuePlan]:
         return None if value is None else check_int(value, f"{setting} {of}", 1, MAX_COUNT, DefinitionError)
 
     if not isinstance(queue.steal, bool):
-        raise DefinitionError(f"steal {of} must be True or False, not {queue.steal!r}.")
+        raise DefinitionError(f"steal {of} must be True or False, not {shown(queue.steal)}.")
     return name, QueuePlan(
         concurrency=limit("concurrency"),
         per_key=limit("per_key"),

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from orchestrator.errors import DefinitionError, NotFound, nearest
+from orchestrator.errors import DefinitionError, NotFound, nearest, shown
 from orchestrator.events.plan import TaskPolicy
 from orchestrator.rules.lanes import Code
 from orchestrator.rules.state import RunState, Task
@@ -84,7 +84,7 @@ class Registry:
 
     def _add(self, saga: object) -> Program:
         if not isinstance(saga, Saga):
-            raise DefinitionError(f"Expected a Saga, not {saga!r}.")
+            raise DefinitionError(f"Expected a Saga, not {shown(saga)}.")
         program = saga._program()
         if self._sagas.setdefault((saga.name, saga.version), saga) is not saga:
             raise DefinitionError(

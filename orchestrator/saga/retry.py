@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from typing import get_args
 
 from orchestrator.durations import Duration, seconds
-from orchestrator.errors import DefinitionError, InvalidInput, OrchestratorError
+from orchestrator.errors import DefinitionError, InvalidInput, OrchestratorError, shown
 from orchestrator.events.plan import Backoff, RetryPlan
 from orchestrator.events.types import Scope
 from orchestrator.limits import MAX_COUNT, check_choice, check_int
@@ -56,13 +56,15 @@ def _from_header(text: str) -> float:
     try:
         due = parsedate_to_datetime(text)
     except (ValueError, OverflowError):
-        raise InvalidInput(f"RetryAfter takes text only as seconds or an HTTP date, not {text!r}.") from None
+        raise InvalidInput(
+            f"RetryAfter takes text only as seconds or an HTTP date, not {shown(text)}."
+        ) from None
     return max((due.replace(tzinfo=due.tzinfo or UTC) - datetime.now(UTC)).total_seconds(), 0)
 
 
 def plan_of(retry: object) -> RetryPlan:
     if not isinstance(retry, Retry):
-        raise DefinitionError(f"retry must be a Retry, such as Retry(max_attempts=5), not {retry!r}.")
+        raise DefinitionError(f"retry must be a Retry, such as Retry(max_attempts=5), not {shown(retry)}.")
     initial_delay = seconds(retry.initial_delay, "initial_delay", DefinitionError)
     return RetryPlan(
         max_attempts=check_int(retry.max_attempts, "max_attempts", 1, MAX_COUNT, DefinitionError),

@@ -4,8 +4,8 @@ from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, Protocol, TypeVar, Unpack, overload
 
 from orchestrator.durations import Duration, seconds
-from orchestrator.errors import DefinitionError, LimitExceeded
-from orchestrator.limits import MAX_COUNT, MAX_STEPS, check_int, check_name
+from orchestrator.errors import DefinitionError, LimitExceeded, shown
+from orchestrator.limits import MAX_COUNT, MAX_STEPS, bounded, check_int, check_name
 from orchestrator.saga import actors, callables
 from orchestrator.saga.annotations import Scope
 from orchestrator.saga.codec import ANY_JSON, Codec
@@ -185,11 +185,15 @@ class Saga:
         if given is None:
             return (next(reversed(self._steps)),) if self._steps else ()
         steps: list[Any] = (
-            list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+            list(bounded(given, f"after= of step {name!r}", error=DefinitionError))
+            if isinstance(given, Iterable) and not isinstance(given, str)
+            else [given]
         )
         for step in steps:
             if not isinstance(step, Step | str):
-                raise DefinitionError(f"after= of step {name!r} takes steps or their names, not {step!r}.")
+                raise DefinitionError(
+                    f"after= of step {name!r} takes steps or their names, not {shown(step)}."
+                )
         names = dict.fromkeys(
             check_name(name_of(step), f"A name in after= of step {name!r}", DefinitionError) for step in steps
         )

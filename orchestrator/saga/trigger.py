@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 
-from orchestrator.errors import DefinitionError
+from orchestrator.errors import DefinitionError, shown
 from orchestrator.limits import MAX_TRIGGER_DEPTH, check_int, check_names, listed_as
 from orchestrator.saga.fact import Fact
 from orchestrator.saga.saga import Saga
@@ -27,7 +27,7 @@ class Trigger:
 
     def __post_init__(self) -> None:
         if not isinstance(self.saga, Saga):
-            raise DefinitionError(f"A Trigger takes a Saga first, and then on=, not {self.saga!r}.")
+            raise DefinitionError(f"A Trigger takes a Saga first, and then on=, not {shown(self.saga)}.")
         of = f"of the trigger of saga {self.saga.name!r}"
         patterns = tuple(check_names(self.on, f"A pattern {of}", DefinitionError))
         if not patterns:

@@ -11,7 +11,7 @@ from orchestrator.app.held import Held
 from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.clock import steady
 from orchestrator.engine.patience import next_pause_s
-from orchestrator.errors import DefinitionError
+from orchestrator.errors import DefinitionError, shown
 from orchestrator.forensics.sources import Sources
 from orchestrator.serving.desk import Desk
 from orchestrator.serving.feed import Feed
@@ -34,7 +34,7 @@ class Service:
 
     def __init__(self, app: Orchestrator) -> None:
         if not isinstance(app, Orchestrator):
-            raise DefinitionError(f"Expected an Orchestrator, not {app!r}.")
+            raise DefinitionError(f"Expected an Orchestrator, not {shown(app)}.")
         self.app = app
         self._wire()
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from sqlalchemy import URL, Engine, make_url
 from sqlalchemy.exc import ArgumentError
 
-from orchestrator.errors import InvalidInput, missing_extra
+from orchestrator.errors import InvalidInput, missing_extra, shown
 from orchestrator.limits import check_name, is_unicode
 from orchestrator.store.database import Database
 from orchestrator.store.sqlite.database import SqliteDatabase
@@ -43,7 +43,7 @@ def database_at(location: "Location | None", schema: str | None = None) -> Datab
         return _server(url, location if isinstance(location, Engine) else None, schema)
     if isinstance(location, str | os.PathLike) and os.fspath(location).strip():
         return _file(os.fspath(location))
-    raise InvalidInput(f"{location!r} does not name a database. {_ADVICE}")
+    raise InvalidInput(f"{shown(location)} does not name a database. {_ADVICE}")
 
 
 def is_named_by_environment(database: Database, schema: str | None) -> bool:

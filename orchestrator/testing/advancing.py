@@ -9,7 +9,7 @@ from orchestrator.clock import steady
 from orchestrator.durations import MAX_SECONDS, Duration, micros, seconds
 from orchestrator.engine.taking import Grant
 from orchestrator.engine.transaction import Transaction
-from orchestrator.errors import InvalidInput, LimitExceeded, Refused
+from orchestrator.errors import InvalidInput, LimitExceeded, Refused, shown
 from orchestrator.projections import timers
 from orchestrator.store import advancing
 from orchestrator.store.location import is_named_by_environment
@@ -37,7 +37,7 @@ async def aadvance(app: Orchestrator, duration: Duration) -> None:
 
 def _advance(app: Orchestrator, duration: Duration, loop: asyncio.AbstractEventLoop | None) -> None:
     if not isinstance(app, Orchestrator):
-        raise InvalidInput(f"advance takes an Orchestrator and then a duration, not {app!r}.")
+        raise InvalidInput(f"advance takes an Orchestrator and then a duration, not {shown(app)}.")
     if is_named_by_environment(app._runtime.database, app._schema):
         raise Refused(
             f"advance would move the clock of {app._runtime.database.name} for good, and ORCHESTRATOR_DB "

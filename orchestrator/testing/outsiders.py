@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 from orchestrator.engine.taking import Grant
 from orchestrator.engine.transaction import Transaction
-from orchestrator.errors import InvalidInput
+from orchestrator.errors import InvalidInput, shown
 from orchestrator.events.envelope import RUN_PREFIX
-from orchestrator.limits import check_name
+from orchestrator.limits import bounded, check_name
+from orchestrator.observing.redaction import Redactor
 from orchestrator.rules.commands import Command, Complete, Fail, Resolve, Signal
 from orchestrator.rules.state import RunState
 from orchestrator.saga.codec import plain
@@ -33,13 +34,15 @@ class Script(NamedTuple):
 
 def script_of(signals: Signals | None, remote: Mapping[str, Any] | None, max_bytes: int) -> Script:
     given: Any = signals.items() if isinstance(signals, Mapping) else signals or ()
-    pairs: list[Any] = list(given) if isinstance(given, Iterable) else [None]
+    pairs: list[Any] = list(bounded(given, "signals")) if isinstance(given, Iterable) else [None]
     if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
         raise InvalidInput(
-            f"signals must map names to payloads, or list (name, payload) pairs, not {signals!r}."
+            f"signals must map names to payloads, or list (name, payload) pairs, not {shown(signals)}."
         )
     if not isinstance(remote, Mapping | None):
-        raise InvalidInput(f"remote must map the names of remote steps to their results, not {remote!r}.")
+        raise InvalidInput(
+            f"remote must map the names of remote steps to their results, not {shown(remote)}."
+        )
     return Script(
         [
             (
@@ -70,7 +73,7 @@ class Outsiders:
         if fault in (None, "cancel"):
             result = self._script.results.get(task.node.name) if task.role == "do" else None
             return Outcome(Complete(task.id, grant.fence, result))
-        error = failure_of(injected(fault), trace=False)
+        error = failure_of(injected(fault), Redactor(), trace=False)
         return Outcome(Fail(task.id, grant.fence, error, hopeless=True), was_injected=True)
 
     def signal(self, state: RunState) -> Signal | None:

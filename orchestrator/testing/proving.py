@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypedDict, Unpack
 
 from orchestrator.app.orchestrator import Orchestrator
-from orchestrator.errors import InvalidInput, nearest
+from orchestrator.errors import InvalidInput, nearest, shown
 from orchestrator.limits import MAX_COUNT, MAX_POSITION, check_int
 from orchestrator.projections.status import RunStatus
 from orchestrator.saga.saga import Saga
@@ -74,7 +74,7 @@ def prove(
     ):
         raise InvalidInput("check must be a function of a run's status, and reset a function of nothing.")
     if not isinstance(app, Orchestrator | None):
-        raise InvalidInput(f"app must be an Orchestrator, not {app!r}.")
+        raise InvalidInput(f"app must be an Orchestrator, not {shown(app)}.")
     budget = None if budget is None else check_int(budget, "budget", 1, MAX_COUNT)
     seed = check_int(seed, "seed", 0, MAX_POSITION)
     caller = _awaiting.get()

@@ -9,6 +9,7 @@ from typing import Any
 from orchestrator.engine.engine import Engine
 from orchestrator.engine.taking import Grant
 from orchestrator.errors import NotFound, nearest
+from orchestrator.observing.redaction import Redactor
 from orchestrator.projections import queue_names
 from orchestrator.rules.commands import Report
 from orchestrator.saga.fact import FactTypes
@@ -39,6 +40,7 @@ class Host:
     max_result_bytes: int
     fact_types: FactTypes
     views: Mapping[str, View]
+    redactor: Redactor
 
     def warn_if_unknown(self, queue: str, what: str) -> None:
         """It is no error, since the sagas that use the queue may be yet to come."""

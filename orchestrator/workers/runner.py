@@ -145,7 +145,8 @@ class Attempt:
         grant, own = self._grant, self._runner.host.middleware
         if (spans := tracing.spans()) is None:
             return own
-        return [lambda _: spans.attempt(grant.state, grant.task, grant.attempt, self._runner.worker), *own]
+        worker, redactor = self._runner.worker, self._runner.host.redactor
+        return [lambda _: spans.attempt(grant.state, grant.task, grant.attempt, worker, redactor), *own]
 
     def _deliver(self, report: Report) -> None:
         # This thread may go on to commit for others.
@@ -206,7 +207,14 @@ class Attempt:
                     )
         except BaseException as error:
             # The effect has happened, and another attempt would only give the same result.
-            self._report(Fail(task.id, grant.fence, failure_of(error, trace=False), hopeless=True))
+            self._report(
+                Fail(
+                    task.id,
+                    grant.fence,
+                    failure_of(error, self._runner.host.redactor, trace=False),
+                    hopeless=True,
+                )
+            )
         else:
             if self._runner.host.storage.artifacts.is_needed(complete.result):
                 # Not here, which may be the event loop.
@@ -218,7 +226,11 @@ class Attempt:
         try:
             complete.result = self._runner.host.storage.artifacts.stow(complete.result)
         except Exception as error:
-            self._report(Fail(complete.task, complete.fence, failure_of(error, trace=False)))
+            self._report(
+                Fail(
+                    complete.task, complete.fence, failure_of(error, self._runner.host.redactor, trace=False)
+                )
+            )
         else:
             self._deliver(complete)
 
@@ -240,7 +252,7 @@ class Attempt:
             Fail(
                 task,
                 fence,
-                failure_of(causes[0] if len(causes) == 1 else error),
+                failure_of(causes[0] if len(causes) == 1 else error, self._runner.host.redactor),
                 permanent=all(permanent),
                 hopeless=any(permanent) or any(map(is_hopeless, causes)),
                 escalate=any(isinstance(cause, StoredDataMismatch) for cause in causes),
@@ -264,6 +276,12 @@ class Attempt:
 
 def _leaves(error: BaseException) -> list[BaseException]:
     """A task group wraps what its tasks raise."""
-    if isinstance(error, BaseExceptionGroup):
-        return [leaf for inner in error.exceptions for leaf in _leaves(inner)]
-    return [error]
+    leaves, pending, seen = [], [error], set()
+    while pending:
+        if id(each := pending.pop()) not in seen:
+            seen.add(id(each))
+            if isinstance(each, BaseExceptionGroup):
+                pending += reversed(each.exceptions)
+            else:
+                leaves.append(each)
+    return leaves

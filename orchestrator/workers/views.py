@@ -34,7 +34,10 @@ def following(host: Host, settings: Settings, was_stopped: Callable[[], bool]) -
     """A worker for one run leaves them alone, and `drain` only catches them up at its end."""
     database, is_worker = host.engine.database, settings.kind == "worker"
     views = list(host.views.values()) if settings.only is None else []
-    followers = [Follower(host.storage, view, settings.name, settings.lease_s * is_worker) for view in views]
+    followers = [
+        Follower(host.storage, view, settings.name, settings.lease_s * is_worker, host.redactor)
+        for view in views
+    ]
     with _in_threads(followers, settings.lease_s) if is_worker else nullcontext():
         yield
     until = steady() + _FAREWELL_S

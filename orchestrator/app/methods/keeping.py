@@ -9,7 +9,7 @@ from typing import Any
 from orchestrator.app import arguments
 from orchestrator.app.runtime import Runtime
 from orchestrator.durations import Duration
-from orchestrator.errors import InvalidInput
+from orchestrator.errors import InvalidInput, shown
 from orchestrator.events.envelope import Event
 from orchestrator.forensics import moments
 from orchestrator.forensics.auditing import digests, rebuilding
@@ -59,7 +59,7 @@ class Keeping:
     def replay(self, at: datetime, *, limit: int = 100) -> Moment:
         """The whole system then: what was queued, and who held what. `limit` is for each list of tasks."""
         if not isinstance(at, datetime):
-            raise InvalidInput(f"at must be a datetime with a time zone, not {at!r}.")
+            raise InvalidInput(f"at must be a datetime with a time zone, not {shown(at)}.")
         return moments.at(
             self._runtime.sources, arguments.moment_us(at, "The time"), check_int(limit, "limit", 0, MAX_PAGE)
         )

@@ -62,7 +62,7 @@ def resolve(
     db: str | None, target: str | None, chosen: flags.Choice[Filters], answer: Answer, as_json: bool
 ) -> int:
     with admin.restrict(load_app(target, db), "upgrade") as app:
-        runtime, result = app._runtime, single(answer.result, "--result")
+        runtime, result = app._runtime, single(answer.result, app._runtime.max_value_bytes, "--result")
         by = runtime.actor if answer.by is None else answer.by
         verdict = Verdict(answer.action, by, answer.reason, result, answer.expected_version)
         ids = [_one_id(app, each) for each in chosen.ids] or _ids(app, chosen.filters.checked())

@@ -80,7 +80,7 @@ def _started(
     ):
         program = app._runtime.registry.find(launch.saga)
         if launch.each is None:
-            entries = [Entry(single(launch.input), launch.id, "The input")]
+            entries = [Entry(single(launch.input, app._runtime.max_value_bytes), launch.id, "The input")]
         else:
             entries = each(launch.each, program.input, launch.id, Conventions(launch.dates, launch.decimal))
         prepared = starting.prepare(app._runtime, program, entries, labels, delay)

@@ -33,7 +33,8 @@ def signal(
     with admin.existing(db) as app:
         run = app.get(run_id)
         awaited = (run.status().waiting_for or "").split("; ")
-        run.signal(name, single(payload, "--payload"), id=signal_id, by=by, expected_version=expected_version)
+        value = single(payload, app._runtime.max_value_bytes, "--payload")
+        run.signal(name, value, id=signal_id, by=by, expected_version=expected_version)
         if name not in awaited and (hint := nearest(name, awaited)):
             complain(f"Signal {name!r} is kept, but no step waits for it now.{hint}", "note")
         show(run.status(), run_views.run, as_json)

@@ -62,8 +62,7 @@ def put(
     keys, given = words[::2], words[1::2]
     if len(keys) != len(given):
         raise InvalidInput(f"Fact {keys[-1]!r} has no value. Give each key, and then its JSON.")
-    values = {key: single(value, f"The value of {key!r}") for key, value in zip(keys, given, strict=True)}
-    if len(values) < len(keys):
+    if len(set(keys)) < len(keys):
         raise InvalidInput("A key is given twice. Give each one value.")
     first = [] if version is None else [f"{keys[0]}={version}"]
     versions = flags.named([*first, *(expect or ())], "--expect", last=True)
@@ -71,6 +70,10 @@ def put(
         flag = "--expected-version N" if key == keys[0] else f"--expect {key}=N"
         raise InvalidInput(f"Give the version of {key!r} that you read, as {flag}. That of a new fact is 0.")
     with admin.restrict(load_app(target, db), "upgrade") as app:
+        most = app._runtime.max_value_bytes
+        values = {
+            key: single(text, most, f"The value of {key!r}") for key, text in zip(keys, given, strict=True)
+        }
         written = admin.as_stored(app, app.facts.put_many(values, expect=versions, by=by).values())
     show(written[0] if len(written) == 1 else written, lambda _: look.facts(written), as_json)
 

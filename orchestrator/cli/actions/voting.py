@@ -33,7 +33,7 @@ class Common(NamedTuple):
                 self.id,
                 timeout=durations.parse(self.timeout, "--timeout"),
                 authorities=self.authorities or (),
-                subject=single(self.subject, "--subject"),
+                subject=single(self.subject, app._runtime.max_value_bytes, "--subject"),
                 **settings,
             )
             show(decision.status(), look.decision, self.as_json)

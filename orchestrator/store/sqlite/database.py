@@ -16,7 +16,7 @@ from sqlalchemy.exc import DBAPIError
 
 from orchestrator.clock import now_us, steady
 from orchestrator.errors import NotFound
-from orchestrator.store import schema
+from orchestrator.store import permissions, schema
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Database, Finding
 from orchestrator.store.sqlite import driver, joining
@@ -216,6 +216,7 @@ class SqliteDatabase(Database):
         try:
             if schema.is_behind(connection, self.name, self.access):
                 self._upgrade(connection)
+            permissions.align_side_files(self.path)
         except BaseException:
             connection.raw.close()
             raise

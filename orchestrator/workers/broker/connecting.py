@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 from dramatiq import Broker
 
 from orchestrator.errors import InvalidInput, missing_extra
+from orchestrator.observing.redaction import PROCESS
 
 _ADVICE = "Give a URL such as redis://host:6379/0 or amqp://user:password@host:5672, or a Dramatiq broker."
 
@@ -50,7 +51,7 @@ def hang_up(broker: Any) -> None:
 
 
 def explain(error: Exception) -> str:
-    cause = str(error).strip().partition("\n")[0] or repr(error)
+    cause = PROCESS.message(error).strip().partition("\n")[0] or PROCESS.text(repr(error))
     secret = any(word in repr(error).lower() for word in ("auth", "password", "access_refused"))
     advice = "Check the user and password in its URL" if secret else "Check its URL, and that it runs"
     return f"The broker failed: {cause.rstrip('.')}. {advice}."

@@ -52,7 +52,7 @@ class Publisher(Rider):
             self.offer(transaction.offered)
 
     def eject(self, error: Exception) -> None:
-        logger.error("No more messages go to the broker: %r", error)
+        logger.error("No more messages go to the broker: %s: %s", type(error).__name__, error)
 
     def _serve(self) -> None:
         while batch := self._take():

@@ -44,7 +44,7 @@ class Calling(Values):
 
     def __init__(self, runner: Runner, grant: Grant, program: Program) -> None:
         self._runner, self._grant, self._program = runner, grant, program
-        self._record = Record(grant.task)
+        self._record = Record(grant.task, runner.host.redactor)
         self._emitted: list[Emission] = []
         # The awaited calls that are under way.
         self._in_flight: set[asyncio.Task[Any]] = set()

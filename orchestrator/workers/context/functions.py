@@ -18,6 +18,8 @@ from pydantic import BaseModel
 from orchestrator.rules.keys import digest
 
 _STEADY = str, int, Decimal, UUID, Enum
+# Shared lists can make a small value endless.
+_MAX_PARTS = 100_000
 _STORES = "STORE_SUBSCR", "STORE_ATTR", "STORE_DEREF"
 
 
@@ -38,12 +40,14 @@ def likeness_of(fn: object, flow: object) -> str:
     own = [] if any(isinstance(each, _STEADY) for each in given) else given
     held = [each for each in _captured(fn) if isinstance(each, _STEADY) or any(each is one for one in own)]
     bound = (fn.args, fn.keywords) if isinstance(fn, partial) else getattr(fn, "__defaults__", None)
-    return digest(code_of(fn), _plain([held, bound], depth=5))
+    return digest(code_of(fn), _plain([held, bound], 5, iter(range(_MAX_PARTS))))
 
 
 def label_of(flow: object) -> str:
     """Of a task, by its arguments. A framework's may be new in each pass."""
-    return digest(_plain(_arguments(flow), depth=5))[:12] if isinstance(flow, asyncio.Task) else ""
+    if not isinstance(flow, asyncio.Task):
+        return ""
+    return digest(_plain(_arguments(flow), 5, iter(range(_MAX_PARTS))))[:12]
 
 
 def _arguments(flow: object) -> list[Any]:
@@ -63,9 +67,11 @@ def _captured(fn: object) -> Iterator[Any]:
                 yield cell.cell_contents
 
 
-def _plain(value: Any, depth: int) -> Any:
+def _plain(value: Any, depth: int, budget: Iterator[int]) -> Any:
     if isinstance(value, (*_STEADY, float)):
         return str(value)
+    if not depth:
+        return []
     parts: Any = ()
     if isinstance(value, BaseModel):
         parts = [getattr(value, name) for name in sorted(value.model_fields_set)]
@@ -73,4 +79,4 @@ def _plain(value: Any, depth: int) -> Any:
         parts = [getattr(value, name, None) for name in value.__dataclass_fields__]
     elif isinstance(value, dict | list | tuple):
         parts = list(value.values() if isinstance(value, dict) else value)
-    return [_plain(part, depth - 1) for part in parts] if depth else []
+    return [_plain(part, depth - 1, budget) for part, _ in zip(parts, budget, strict=False)]

@@ -17,6 +17,7 @@ from orchestrator import running
 from orchestrator.clock import steady
 from orchestrator.errors import Conflict
 from orchestrator.events.types import Emission
+from orchestrator.observing.redaction import Redactor
 from orchestrator.rules.commands import Trace
 from orchestrator.rules.keys import digest
 from orchestrator.rules.lanes import brief
@@ -87,7 +88,7 @@ _innermost: ContextVar[Call | None] = ContextVar("call", default=None)
 
 
 class Record:
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, redactor: Redactor) -> None:
         """Just after the claim's commit, when the task holds only what is stored."""
         self.memos = task.memos.copy() if task.memos else {}
         self.answers = task.answers.copy() if task.answers else {}
@@ -99,6 +100,9 @@ class Record:
         self.fault: BaseException | None = None
         self.main = flows.Caller(None, None)
         self._step = task.node.name
+        self._redactor = redactor
+        # The texts of replayed errors, where they are not as the first pass had them.
+        self._redacted: list[str] = []
         self._outermost: Call | None = None
         self.used: dict[str, object] = {}
         self._names: Names | None = None
@@ -252,7 +256,11 @@ class Record:
             if is_replayed:
                 stored = self.answers[key].value
             else:
-                stored = caught.store(error) if isinstance(error, Exception) else {"after": steady() - began}
+                stored = (
+                    caught.store(error, self._redactor)
+                    if isinstance(error, Exception)
+                    else {"after": steady() - began}
+                )
                 self.note(key, stored := stored | {"kept_name": call.memo is not None}, outer)
             if not stored["kept_name"]:
                 del self.used[name]
@@ -286,6 +294,8 @@ class Record:
     def compare(self, call: Call, asked: Asked, *, strictly: bool = True) -> None:
         call.asked = digest(notes.only_set(asked.now))
         if not strictly or call.memo is None or call.memo.asked in ("", call.asked):
+            return
+        if caught.is_quoted(self._redacted, asked.now):
             return
         earlier = asked.earlier and asked.earlier()
         if earlier is None or asked.same is None or not asked.same(earlier):
@@ -372,6 +382,7 @@ class Record:
             error = CutShort()
             error.after_s = stored["after"]
             return error
+        self._redacted += stored.get("redacted", ())
         try:
             return caught.restore(stored)
         except Exception:

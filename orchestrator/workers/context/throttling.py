@@ -10,7 +10,7 @@ from orchestrator.clock import steady
 from orchestrator.durations import seconds, spacing
 from orchestrator.engine import throttling
 from orchestrator.engine.throttling import Turn
-from orchestrator.errors import InvalidInput, LeaseLost, OrchestratorError
+from orchestrator.errors import InvalidInput, LeaseLost, OrchestratorError, shown
 from orchestrator.limits import check_name
 from orchestrator.workers.context.outcomes import checking
 from orchestrator.workers.context.storing import Storing
@@ -35,7 +35,9 @@ class Throttling(Storing):
             name = check_name(name, "A throttle's name")
             gap_s = spacing(rate, f"In throttle {name!r}, rate")
             if isinstance(cost, bool) or not isinstance(cost, int | float) or not cost > 0:
-                raise InvalidInput(f"The cost in throttle {name!r} must be a number above 0, not {cost!r}.")
+                raise InvalidInput(
+                    f"The cost in throttle {name!r} must be a number above 0, not {shown(cost)}."
+                )
             span_s = seconds(gap_s * cost, f"The time that this cost takes in throttle {name!r}")
         turn = self._commit(
             partial(throttling.book, name=name, span_s=span_s, timeout_us=self._grant.task.timeout_us)

@@ -10,7 +10,7 @@ from pydantic_core import to_json
 
 from orchestrator.engine.patience import patiently
 from orchestrator.engine.taking import Grant
-from orchestrator.errors import InvalidInput, LeaseLost, nearest
+from orchestrator.errors import InvalidInput, LeaseLost, nearest, shown
 from orchestrator.events.references import names_in
 from orchestrator.projections.steps import ErrorInfo
 from orchestrator.rules.state import StepState
@@ -100,7 +100,7 @@ class Values:
     def progress(self, done: float, total: float | None = None) -> None:
         for figure in (done, 0 if total is None else total):
             if not isinstance(figure, int | float) or not -math.inf < figure < math.inf:
-                raise misuse(f"progress takes finite numbers, not {figure!r}.")
+                raise misuse(f"progress takes finite numbers, not {shown(figure)}.")
         self._grant.progress = to_json([done + 0, total]).decode()
         self._runner.progressed()
 

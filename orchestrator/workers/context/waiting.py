@@ -9,10 +9,10 @@ from hashlib import sha256
 from typing import Any
 
 from orchestrator.durations import Duration, seconds, timeout_or_none
-from orchestrator.errors import DefinitionError, InvalidInput, LimitExceeded, RunFailed
+from orchestrator.errors import DefinitionError, InvalidInput, LimitExceeded, RunFailed, shown
 from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.events.types import WaitKind
-from orchestrator.limits import MAX_VALUE_BYTES, check_name
+from orchestrator.limits import MAX_VALUE_BYTES, bounded, check_name
 from orchestrator.projections import runs
 from orchestrator.projections.status import run_failed
 from orchestrator.rules import state
@@ -170,12 +170,13 @@ class Waiting(Throttling):
 
     def _ids(self, handles: Iterable[Child]) -> list[str]:
         if not isinstance(handles, Iterable):
-            raise misuse(f"Expected a list of handles from ctx.spawn, not {handles!r}.")
-        listed = list(handles)
+            raise misuse(f"Expected a list of handles from ctx.spawn, not {shown(handles)}.")
+        with checking():
+            listed = list(bounded(handles, "The handles"))
         for handle in listed:
             memo = self._record.memos.get(handle.name) if isinstance(handle, Child) else None
             if memo is None or memo.kind != "child" or memo.value.id != handle.id:
-                raise misuse(f"{handle!r} is not a handle that this task got from ctx.spawn.")
+                raise misuse(f"{shown(handle)} is not a handle that this task got from ctx.spawn.")
         return [handle.id for handle in listed]
 
     def _join(self, kind: WaitKind, ids: list[str], timeout: Duration | None) -> list[Any]:
