@@ -57,12 +57,12 @@ class Measure:
                 break
         return total
 
-    def _of_other(self, part: Any, depth: int) -> int:
+    def _of_other(self, part: object, depth: int) -> int:
         if (known := self._known.get(key := id(part))) is _OPEN or depth > _MAX_DEPTH:
             raise Endless
         if known is not None:
             return known[0]
-        if (read := _reader_of(type(part))) is None:
+        if (read := _reader_of(type(part))) is None:  # type: ignore[arg-type]
             self.has_iterator |= isinstance(part, Iterator)
             return _of_leaf(part)
         self._known[key] = _OPEN
@@ -81,8 +81,8 @@ def _reader_of(kind: type) -> Callable[[Any], Iterable[Any]] | None:
         return lambda value: chain(value, value.values())
     if issubclass(kind, list | tuple | set | frozenset | deque | MappingView):
         return iter
-    if (fields := getattr(kind, "__dataclass_fields__", None)) is not None:
-        return lambda value: [getattr(value, name, None) for name in fields]
+    if names := list(getattr(kind, "__dataclass_fields__", ())):
+        return lambda value: [getattr(value, name, None) for name in names]
     if (fields := getattr(kind, "__pydantic_fields__", None)) is not None:
         names = [name for name, field in fields.items() if not field.exclude]
         return lambda value: [
@@ -103,11 +103,11 @@ def is_printable(value: object, most: int = _MAX_PRINTED_BYTES) -> bool:
 def _is_small_cycle(value: Any, most: int) -> bool:
     """Counts as `repr` prints, with each part once for every path to it."""
     left = min(most, 100_000)
-    pending: list[tuple[Any, tuple[int, ...]]] = [(value, ())]
+    pending: list[tuple[object, tuple[int, ...]]] = [(value, ())]
     while pending and left > 0:
         part, path = pending.pop()
         left -= 2 + _of_leaf(part)
-        if id(part) not in path and (read := _reader_of(type(part))) is not None:
+        if id(part) not in path and (read := _reader_of(type(part))) is not None:  # type: ignore[arg-type]
             if len(path := (*path, id(part))) > _MAX_DEPTH:
                 return False
             pending += ((each, path) for each, _ in zip(read(part), range(left), strict=False))
