@@ -10,7 +10,7 @@ from urllib.parse import unquote, urlsplit
 from sqlalchemy import URL, Engine
 from sqlalchemy.exc import ArgumentError
 
-from orchestrator.errors import InvalidInput, missing_extra
+from orchestrator.errors import InvalidInput, missing_extra, shown
 from orchestrator.limits import check_name, is_unicode
 from orchestrator.store import hosts
 from orchestrator.store.database import Database
@@ -46,7 +46,7 @@ def database_at(location: "Location | None", schema: str | None = None) -> Datab
         return _server(url, engine, schema)
     if isinstance(location, str | os.PathLike) and os.fspath(location).strip():
         return _file(os.fspath(location))
-    raise InvalidInput(f"{location!r} does not name a database. {_ADVICE}")
+    raise InvalidInput(f"{shown(location)} does not name a database. {_ADVICE}")
 
 
 def is_named_by_environment(database: Database, schema: str | None) -> bool:
