@@ -10,6 +10,7 @@ from orchestrator.errors import InvalidInput
 from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.events.types import ItemsListed
 from orchestrator.events.upcasting import decode
+from orchestrator.observing.redaction import PROCESS
 from orchestrator.projections import registers, runs
 from orchestrator.projections.finding import RunFilter
 from orchestrator.projections.plans import Plans
@@ -156,7 +157,7 @@ def _misfit(decoder: Callable[[Any, str], object], stored: object, what: str) ->
     except (InvalidInput, Missing) as error:
         return str(error)
     except Exception as error:
-        return f"{what} could not be decoded: {error!r}."
+        return f"{what} could not be decoded: {type(error).__name__}: {PROCESS.message(error)}."
     return None
 
 
