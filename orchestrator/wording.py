@@ -14,5 +14,15 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def via(name: str | None, actor: str | None) -> str | None:
+    """Gives the actor if it acted in a name that is neither its own nor under its own."""
+    return None if name is None or actor is None or f"{name}/".startswith(f"{actor}/") else actor
+
+
+def signed(name: str, actor: str | None) -> str:
+    """Gives the name, and the actor too if that is another: "ben via ana"."""
+    return f"{name} via {actor}" if via(name, actor) else name
+
+
 def capital(text: str) -> str:
     return text[:1].upper() + text[1:]

@@ -1,0 +1,73 @@
+"""Finds the token that acted in another's name, so that a view can show both. Views call it `via`."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from sqlalchemy import func, select
+
+from orchestrator.events.envelope import MARKER_PREFIX, Record
+from orchestrator.events.types import TaskClaimed
+from orchestrator.events.upcasting import decode
+from orchestrator.projections.markers import Marker
+from orchestrator.projections.status import RunStatus
+from orchestrator.rules.state import RunState
+from orchestrator.store.connection import Connection
+from orchestrator.store.statements import Statement, among, constant
+from orchestrator.store.tables import EVENTS, STAKES
+from orchestrator.wording import via
+
+_worker = constant('"worker":"').concat(EVENTS.c.actor)
+# The text leaves out most claims in the actor's own names, and `via` decides on the rest.
+_CLAIMS_FOR_OTHERS = Statement(
+    select(EVENTS).where(
+        among(EVENTS.c.stream, "streams"),
+        EVENTS.c.type == constant("TaskClaimed"),
+        *(
+            func.replace(EVENTS.c.data, _worker.concat(constant(end)), constant("")) == EVENTS.c.data
+            for end in '"/'
+        ),
+    )
+)
+_first_claim = EVENTS.c.stream == STAKES.c.stream, EVENTS.c.version == STAKES.c.sequence
+_STAKE_ACTORS = Statement(
+    select(
+        STAKES.c.stream, STAKES.c.sequence, select(EVENTS.c.actor).where(*_first_claim).scalar_subquery()
+    ).where(among(STAKES.c.stream, "streams"))
+)
+
+
+def claims_for_others(connection: Connection, streams: list[str]) -> dict[str, list[Record]]:
+    """Gives, by stream, the TaskClaimed events of these runs that may be in another's name."""
+    found: dict[str, list[Record]] = {}
+    for record in map(Record._make, connection.rows(_CLAIMS_FOR_OTHERS, streams=streams) if streams else ()):
+        found.setdefault(record.stream, []).append(record)
+    return found
+
+
+def fences_of(state: RunState) -> dict[str, int]:
+    return {task.node.name: task.fence for task in state.tasks.values()}
+
+
+def note_claims(status: RunStatus, fences: dict[str, int], records: Iterable[Record]) -> None:
+    """Fills in the `via` of a run's steps from its events. `fences` has each step's latest claim."""
+    for record in records:
+        if record.type == "TaskClaimed" and isinstance(claim := decode(record), TaskClaimed):
+            step, token = status.steps.get(claim.step), via(claim.worker, record.actor)
+            if token and step and step.owner == claim.worker and fences.get(claim.step) == claim.fence:
+                status.steps[claim.step] = replace(step, via=token)._keeping(getattr(step, "_text", None))
+
+
+def of_markers(connection: Connection, markers: list[Marker]) -> list[Marker]:
+    """Gives the markers with the `via` of their claims filled in."""
+    rows = connection.rows(_STAKE_ACTORS, streams=[MARKER_PREFIX + each.key for each in markers])
+    actors = {(stream.removeprefix(MARKER_PREFIX), sequence): actor for stream, sequence, actor in rows}
+    return [
+        replace(
+            marker,
+            claims=[
+                replace(each, via=via(each.agent, actors.get((marker.key, each.sequence))))
+                for each in marker.claims
+            ],
+        )
+        for marker in markers
+    ]
