@@ -6,7 +6,7 @@ from orchestrator.engine.line import Line
 from orchestrator.engine.streams import Stream
 from orchestrator.engine.taking import Claimant, Grant, Haul
 from orchestrator.engine.transaction import Transaction
-from orchestrator.projections import ready
+from orchestrator.projections import reach, ready
 from orchestrator.projections.ready import Candidate, Wants
 from orchestrator.rules import order
 from orchestrator.rules.lanes import read_lane
@@ -62,7 +62,12 @@ def _claim_some(transaction: Transaction, haul: Haul, wants: Wants, search: bool
     if queues.any_pushes:
         transaction.deal()
     limited = queues.limited
-    if routed or is_held or transaction.outgrew_survey or (limited and _has_changed(transaction, limited)):
+    if haul.claimant.sagas is not None:
+        transaction.flush()
+        lanes = [*filter(wants, ready.lanes(transaction.connection))]
+        of_sagas = partial(_best_of_sagas, transaction, haul.claimant.sagas, lanes)
+        _claim_in_line(transaction, haul, Line(transaction, haul.claimant.name, lanes, of_sagas))
+    elif routed or is_held or transaction.outgrew_survey or (limited and _has_changed(transaction, limited)):
         transaction.flush()
         family = None if only is None else partial(_best, transaction, only, True)
         line = Line(
@@ -80,6 +85,15 @@ def _claim_some(transaction: Transaction, haul: Haul, wants: Wants, search: bool
         )
     else:
         _claim_best(transaction, haul, wants, search)
+
+
+def _best_of_sagas(
+    transaction: Transaction, sagas: tuple[str, ...], lanes: list[str], wants: Wants, limit: int
+) -> list[Candidate]:
+    found = reach.best_ready(
+        transaction.connection, sagas, [*filter(wants, lanes)], limit, transaction.unclaimable
+    )
+    return [each for each in found if not transaction.is_busy(each[3])]
 
 
 def _has_changed(transaction: Transaction, queues: set[str]) -> bool:

@@ -24,6 +24,7 @@ Admission = Literal["now", "wait", "pass"]
 class Claimant(NamedTuple):
     """`wants` picks lanes. With `only`, nothing is claimed outside that run and its descendants.
 
+    With `sagas`, only the tasks of those sagas are claimed.
     With `plans`, it fires schedules too. `actor` and `proof` are for the claim of an outside agent.
     `admits_suspect` says whether a task that must run alone may be claimed, after those claims.
     `policy_for` gives the settings that a task follows from its claim on, if not those that it has.
@@ -38,6 +39,7 @@ class Claimant(NamedTuple):
     actor: str | None = None
     proof: str = ""
     policy_for: Callable[[RunState, Task], TaskPolicy | None] | None = None
+    sagas: tuple[str, ...] | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -75,7 +77,7 @@ class Haul:
 
     def take(self, transaction: Transaction, picks: Sequence[C]) -> list[C]:
         """Returns those that could not be had."""
-        missed, (name, lease_s, *_, admits_suspect, actor, proof, policy_for) = [], self.claimant
+        missed, (name, lease_s, *_, admits_suspect, actor, proof, policy_for, _) = [], self.claimant
         transaction.load([pick[3] for pick in picks])
         for pick in picks:
             stream, before = transaction.find(pick[3]), transaction.appended

@@ -12,6 +12,7 @@ from sqlalchemy import BigInteger, ColumnElement, Select, bindparam, func, selec
 from orchestrator.errors import NotFound
 from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.limits import MAX_POSITION
+from orchestrator.projections.reach import Reach
 from orchestrator.store.connection import Connection, Row
 from orchestrator.store.statements import S, Statement, among, constant, in_phase, indexed
 from orchestrator.store.tables import LABELS, RUNS, TASKS
@@ -36,6 +37,7 @@ class RunFilter:
     limit: int
     signal: str | None = None
     parent: str | None = None
+    reach: Reach | None = None
 
 
 class _Way(NamedTuple):
@@ -135,6 +137,8 @@ def _ways(wanted: RunFilter) -> Iterator[_Way]:
     yield from (_Way(key, [value], is_label=True) for key, value in wanted.labels.items())
     if wanted.saga is not None:
         yield _Way("saga", [wanted.saga])
+    elif wanted.reach is not None and wanted.reach.sagas is not None:
+        yield _Way("saga", list(wanted.reach.sagas))
     if wanted.statuses is not None:
         yield _Way("status", sorted(set(wanted.statuses)))
 
@@ -152,6 +156,8 @@ def _rarest(connection: Connection, ways: list[_Way]) -> tuple[int, _Way]:
 
 def _conditions(wanted: RunFilter, ways: list[_Way]) -> list[ColumnElement[bool]]:
     found = [each.condition() for each in ways]
+    if wanted.reach is not None:
+        found.append(wanted.reach.condition())
     if wanted.signal is not None:
         waiting = select(TASKS.c.stream).where(TASKS.c.awaits == f"signal:{wanted.signal}")
         found.append(RUNS.c.stream.in_(in_phase(waiting, "waiting", "waiting_for")))

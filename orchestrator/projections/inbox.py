@@ -8,6 +8,7 @@ from sqlalchemy import BigInteger, ColumnElement, Select, Tuple, bindparam, func
 
 from orchestrator.errors import NotFound
 from orchestrator.projections.finding import with_labels
+from orchestrator.projections.reach import Reach
 from orchestrator.store.connection import Connection, Row
 from orchestrator.store.statements import Statement, in_phase, indexed
 from orchestrator.store.tables import DECISIONS, EVENTS, RUNS, TASKS
@@ -37,6 +38,7 @@ class InboxFilter:
     version: int | None = None
     after: Place | None = None
     limit: int = 100
+    reach: Reach | None = None
 
 
 def search(connection: Connection, wanted: InboxFilter) -> list[Place]:
@@ -82,6 +84,8 @@ def _page(
     ):
         if value is not None:
             query = query.where(column == value)
+    if wanted.reach is not None:
+        query = query.where(wanted.reach.of_run(run))
     if after is not None:
         query = query.where(tuple_(*order) > after)
     return connection.rows(Statement(query.order_by(*order).limit(wanted.limit), once=True))

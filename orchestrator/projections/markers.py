@@ -29,13 +29,15 @@ class MarkerClaim:
     """One agent's place in line for a marker.
 
     `sequence` rises with each new claim on the marker, so the winner's can serve as a fence. While a step of
-    the run `held_by` holds the claim, it lasts beyond `expires_at`.
+    the run `held_by` holds the claim, it lasts beyond `expires_at`. `via` is the token that claimed in
+    the agent's name, if that is another.
     """
 
     agent: str
     sequence: int
     expires_at: datetime
     held_by: str | None = None
+    via: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,7 @@ from pydantic_core import from_json
 from sqlalchemy import bindparam, func, select, union_all
 
 from orchestrator.events.envelope import RUN_PREFIX
-from orchestrator.projections import finding
+from orchestrator.projections import agency, finding
 from orchestrator.projections.finding import RunFilter, no_such_run, with_labels
 from orchestrator.projections.hindrances import Hindrances
 from orchestrator.projections.plans import Plans
@@ -129,7 +129,7 @@ def _statuses(connection: Connection, plans: Plans, rows: list[Row]) -> list[Run
             done, total = from_json(figures)
             progress[stream][fence] = done, total
     hindrances = Hindrances(connection)
-    return [
+    found = [
         status_of(
             run,
             tasks[run.stream],
@@ -139,6 +139,17 @@ def _statuses(connection: Connection, plans: Plans, rows: list[Row]) -> list[Run
         )
         for run in runs
     ]
+    with_agents = {
+        run.stream: status
+        for run, status in zip(runs, found, strict=True)
+        if any(
+            step.remote and status.steps[step.name].owner
+            for step in plans.graph(connection, run.plan).plan.steps
+        )
+    }
+    for stream, claims in agency.claims_for_others(connection, list(with_agents)).items():
+        agency.note_claims(with_agents[stream], {task.step: task.fence for task in tasks[stream]}, claims)
+    return found
 
 
 def _held_up_by(

@@ -55,7 +55,8 @@ def shown(text: str | None) -> Any:
 class StepStatus(WithStored):
     """How one step of a run stands.
 
-    `owner` holds the step, or held it last. `error` is that of a failing undo, else the step's own.
+    `owner` holds the step, or held it last, and `via` is the token that claimed it in that name, if another.
+    `error` is that of a failing undo, else the step's own.
 
     `disputed`: the run completed, but a lost claim on this step gave a different result.
     Under `each`, `items` counts the items by status, and `attempts` is the most that one took.
@@ -70,6 +71,7 @@ class StepStatus(WithStored):
     items: dict[str, int] | None = None
     # What a running step last told `ctx.progress`, which is not in the log.
     progress: Progress | None = field(default=None, compare=False)
+    via: str | None = field(default=None, compare=False)
 
 
 _PENDING = StepStatus()

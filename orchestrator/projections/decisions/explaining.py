@@ -8,28 +8,42 @@ from orchestrator.events import decisions as events
 from orchestrator.events.types import Payload
 from orchestrator.projections.decisions.queries import story
 from orchestrator.projections.decisions.status import is_sealed, parties_of
-from orchestrator.rules.decisions.auction import shortfall
+from orchestrator.rules.decisions.auction import DECLINED, shortfall
 from orchestrator.rules.decisions.basics import listed, shown
 from orchestrator.rules.decisions.state import DecisionState
 from orchestrator.store.connection import Connection
+from orchestrator.wording import via
 
 
 @dataclass(frozen=True, slots=True)
 class Remark:
-    """One entry in a decision's history. `by` is None for what follows from the decision's own rule."""
+    """One entry in a decision's history. `by` is None for what follows from the decision's own rule.
+
+    `via` is the token that acted in the name of `by`, if that is another.
+    """
 
     at: datetime
     by: str | None
     what: str
     reason: str
+    via: str | None = None
 
 
 def explain(connection: Connection, decision_id: str) -> tuple[DecisionState, list[Remark]]:
     told = story(connection, decision_id)
     return told[0][2], [
-        Remark(to_datetime(record.at_us), *_words(state, event, record.actor))
+        Remark(to_datetime(record.at_us), *_words(state, event, record.actor), _via(event, record.actor))
         for record, event, state in told
     ]
+
+
+def _via(event: Payload, actor: str) -> str | None:
+    match event:
+        case events.BallotCast(voter=name) | events.BidEntered(bidder=name) | events.ProposalMade(by=name):
+            return via(name, actor)
+        case events.DecisionResolved(by=name) | events.DecisionOverridden(by=name):
+            return via(name, actor)
+    return None
 
 
 def _words(state: DecisionState, event: Payload, actor: str) -> tuple[str | None, str, str]:
@@ -64,6 +78,8 @@ def _words(state: DecisionState, event: Payload, actor: str) -> tuple[str | None
             return None, "it is withdrawn", event.why
         case events.OutcomeRead():
             return f"step {event.step!r} of run {event.run!r}", "reads the outcome", ""
+        case events.AwardLost() if event.why.startswith(DECLINED) and via(event.bidder, actor):
+            return None, f"{event.bidder!r} loses the award, which {actor!r} declines in that name", event.why
     return _award_words(event)
 
 

@@ -7,10 +7,11 @@ from sqlalchemy import BigInteger, bindparam, select
 
 from orchestrator.errors import NotFound
 from orchestrator.events.decisions import Opening
-from orchestrator.events.envelope import DECISION_PREFIX, Record
+from orchestrator.events.envelope import DECISION_PREFIX, RUN_PREFIX, Record
 from orchestrator.events.types import Payload
 from orchestrator.events.upcasting import decode, misplaced
 from orchestrator.limits import MAX_COUNT
+from orchestrator.projections.reach import Reach
 from orchestrator.rules.decisions.state import DecisionState, evolve, opened
 from orchestrator.store import log
 from orchestrator.store.connection import Connection
@@ -22,7 +23,7 @@ DUE = (
     .where(DECISIONS.c.due_us <= bindparam("now_us", type_=BigInteger), ~among(DECISIONS.c.stream, "avoid"))
     .order_by(DECISIONS.c.due_us)
 )
-_EXISTS = Statement(select(DECISIONS.c.kind).where(DECISIONS.c.stream == bindparam("stream")))
+_EXISTS = Statement(select(DECISIONS.c.run).where(DECISIONS.c.stream == bindparam("stream")))
 _DUE = Statement(DUE.limit(bindparam("limit")))
 
 
@@ -32,6 +33,7 @@ class Listing(NamedTuple):
     kind: str | None
     after: str | None
     limit: int
+    reach: Reach | None = None
 
 
 def no_such_decision(decision_id: str) -> NotFound:
@@ -41,6 +43,13 @@ def no_such_decision(decision_id: str) -> NotFound:
 def require(connection: Connection, decision_id: str) -> None:
     if not connection.rows(_EXISTS, stream=DECISION_PREFIX + decision_id):
         raise no_such_decision(decision_id)
+
+
+def opener(connection: Connection, decision_id: str) -> str | None:
+    """Gives the id of the run that opened the decision, if one did."""
+    for (run,) in connection.rows(_EXISTS, stream=DECISION_PREFIX + decision_id):
+        return None if run is None else str(run).removeprefix(RUN_PREFIX)
+    raise no_such_decision(decision_id)
 
 
 def unfold(records: Iterable[Record]) -> Iterator[tuple[Record, Payload, DecisionState]]:
@@ -54,7 +63,7 @@ def unfold(records: Iterable[Record]) -> Iterator[tuple[Record, Payload, Decisio
             elif state is None or record.version != state.version + 1:
                 raise LookupError(record.version)
             else:
-                evolve(state, event, record.at_us)
+                evolve(state, event, record.at_us, record.actor)
         except LookupError as error:
             raise misplaced(record) from error
         yield record, event, state
@@ -84,6 +93,8 @@ def search(connection: Connection, wanted: Listing) -> list[str]:
     for column, value in ((DECISIONS.c.state, wanted.state), (DECISIONS.c.kind, wanted.kind)):
         if value is not None:
             query = query.where(column == value)
+    if wanted.reach is not None:
+        query = query.where(wanted.reach.of_run(DECISIONS.c.run))
     page = Statement(query.order_by(DECISIONS.c.stream).limit(wanted.limit), once=True)
     rows = connection.rows(page, **bounds(DECISION_PREFIX, wanted.prefix, wanted.after))
     return [stream.removeprefix(DECISION_PREFIX) for (stream,) in rows]

@@ -8,11 +8,15 @@ from orchestrator.durations import to_datetime
 from orchestrator.events.decisions import AuctionOpened, ConsensusOpened, Kind, Offer, VoteOpened
 from orchestrator.rules.decisions.auction import shortfall
 from orchestrator.rules.decisions.state import DecisionState, How, Phase
+from orchestrator.wording import via
 
 
 @dataclass(frozen=True, slots=True)
 class Ballot:
-    """One voter's ballot. In a consensus, `proposal` is the one that a yes is for."""
+    """One voter's ballot. In a consensus, `proposal` is the one that a yes is for.
+
+    `via` is the token that cast it in the voter's name, if that is another.
+    """
 
     voter: str
     choice: Any
@@ -20,6 +24,7 @@ class Ballot:
     proposal: Any
     term: int
     at: datetime
+    via: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +32,7 @@ class Bid:
     """One bid in an auction.
 
     Until its round closes it is sealed: `cost`, `offers`, `reason` and `qualifies` are None.
+    `via` is the token that entered it in the bidder's name, if that is another.
     """
 
     bidder: str
@@ -36,6 +42,7 @@ class Bid:
     qualifies: bool | None
     term: int
     at: datetime
+    via: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,7 +103,7 @@ def status_of(state: DecisionState) -> DecisionStatus:
             Ballot(
                 *(each.voter, each.choice, each.reason),
                 proposals[each.proposal] if proposals and each.choice else None,
-                *(each.term, to_datetime(at_us)),
+                *(each.term, to_datetime(at_us), _via(state, each.term, each.voter)),
             )
             for each, at_us in state.ballots.values()
         ],
@@ -123,9 +130,22 @@ def is_sealed(state: DecisionState, term: int) -> bool:
     return (state.phase == "open" or state.withdrawn_while_open) and term == state.term
 
 
+def _via(state: DecisionState, term: int, name: str) -> str | None:
+    return via(name, state.actors[term, name])
+
+
 def _bids(state: DecisionState, auction: AuctionOpened) -> list[Bid]:
     return [
-        Bid(bid.bidder, None, None, None, None, bid.term, to_datetime(at_us))
+        Bid(
+            bid.bidder,
+            None,
+            None,
+            None,
+            None,
+            bid.term,
+            to_datetime(at_us),
+            _via(state, bid.term, bid.bidder),
+        )
         if is_sealed(state, bid.term)
         else Bid(
             bid.bidder,
@@ -135,6 +155,7 @@ def _bids(state: DecisionState, auction: AuctionOpened) -> list[Bid]:
             not shortfall(auction, bid),
             bid.term,
             to_datetime(at_us),
+            _via(state, bid.term, bid.bidder),
         )
         for bid, at_us in state.bids.values()
     ]
