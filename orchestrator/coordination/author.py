@@ -107,6 +107,10 @@ class Author:
         """An answer too, but a step claims again if it has failed just after its release."""
         return self.commit(job)
 
+    def has_made(self, stem: str) -> bool:
+        """Says whether an earlier pass of a step has made a request of this stem."""
+        return False
+
     def request(
         self,
         stem: str,

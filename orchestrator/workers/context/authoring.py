@@ -77,6 +77,9 @@ class StepAuthor(Author):
             lambda transaction: job(transaction, self._origin(transaction, is_new=has_effect))
         )
 
+    def has_made(self, stem: str) -> bool:
+        return any(name.startswith(stem) for name in self._record.memos.copy())
+
     def request(
         self,
         stem: str,
