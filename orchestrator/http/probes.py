@@ -33,7 +33,9 @@ async def health(request: Request) -> Response:
 @routes("GET /metrics", READ, also={200: {"content": {"text/plain": {}}}})
 def metrics(call: Call) -> Response:
     """For Prometheus."""
-    return Response(call.site.meters.text(call.service.gauges.read()), media_type="text/plain; version=0.0.4")
+    return Response(
+        call.site.meters.text(call.service.gauges, call.access), media_type="text/plain; version=0.0.4"
+    )
 
 
 @routes("GET /openapi.json", ANY, dict[str, Any])
@@ -47,5 +49,5 @@ def openapi(request: Request) -> Response:
         made["components"]["schemas"]["Problem"] = TypeAdapter(Problem).json_schema()
         made["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
         api.openapi_schema = made
-    root = request.scope["root_path"]
-    return answer(api.openapi_schema | ({"servers": [{"url": root}]} if root else {}))
+    # Relative to this document, so that it keeps any prefix that a proxy has stripped.
+    return answer(api.openapi_schema | {"servers": [{"url": "."}]})

@@ -18,7 +18,7 @@ from orchestrator.rules.state import RunState
 from orchestrator.store import scans
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Database
-from orchestrator.wording import capital
+from orchestrator.wording import capital, signed
 
 _MAX_QUOTED = 400
 _THEN = {
@@ -96,7 +96,8 @@ def told(database: Database, state: RunState, incident: Incident) -> Iterator[Ca
         case events.TaskEscalated():
             yield cause(record, f"{capital(name)} went to a person. {WHY[event.why]}")
         case events.EscalationResolved():
-            yield cause(record, f"{event.by} {_ANSWERS[event.action].format(name)}: {quoted(event.reason)}")
+            by = signed(event.by, record.actor)
+            yield cause(record, f"{by} {_ANSWERS[event.action].format(name)}: {quoted(event.reason)}")
         case events.LateResult():
             yield cause(
                 record,
