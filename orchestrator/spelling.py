@@ -25,13 +25,13 @@ def point(text: str | None, what: str) -> int | datetime | None:
     return int(text) if re.fullmatch(r"-?[0-9]{1,18}", text) else time(text, what, "a version, or ")
 
 
-def age_or_time(text: str | None, what: str) -> float | datetime | None:
+def age_or_time(text: str | None, what: str, span: str = "an age such as 2h") -> float | datetime | None:
     if text is None:
         return None
     try:
         return durations.parse(text, what)
     except InvalidInput:
-        return time(text, what, "an age such as 2h, or ")
+        return time(text, what, f"{span}, or ")
 
 
 def time(text: str, what: str, other: str = "") -> datetime:

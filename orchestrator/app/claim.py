@@ -26,9 +26,18 @@ class Claim(Held):
     def __init__(self, runtime: Runtime, agent: Settings, won: Won, secret: str) -> None:
         grant = self._grant = won.grant
         state, task = grant.state, grant.task
-        hold = Hold(grant.stream, task.id, task.node.name, grant.fence, grant.attempt, won.at_us)
+        hold = Hold(
+            grant.stream,
+            task.id,
+            task.node.name,
+            grant.fence,
+            grant.attempt,
+            won.at_us,
+            runtime.author.sign(agent.name),
+        )
         super().__init__(runtime, agent, hold)
         self.id = claim_ids.written(won.stream.origin, won.version, secret)
+        self.worker = agent.name
         self.saga = state.graph.plan.saga
         self.labels = dict(state.labels)
         self.item: Any = notes.remove(state.item_of(task))
@@ -68,12 +77,13 @@ def can_take(agent: Settings, text: str) -> bool:
     return (lane := read_lane(text)).code is None and agent.serves(lane)
 
 
-def take(runtime: Runtime, agent: Settings) -> Claim | None:
+def take(runtime: Runtime, agent: Settings, sagas: tuple[str, ...] | None = None) -> Claim | None:
     secret, actor = claim_ids.new_secret(), runtime.author.sign(agent.name)
     claimant = Claimant(
         agent.name,
         agent.lease_s,
         partial(can_take, agent),
+        sagas=sagas,
         actor=actor,
         proof=claim_ids.proof_of(secret),
         policy_for=runtime.registry.policy_for,

@@ -53,5 +53,5 @@ def find(runtime: Runtime, database: Database, claim_id: str) -> Held:
     event = None if record is None else decode(record)
     if record is None or not isinstance(event, TaskClaimed) or event.proof != proof_of(match[3]):
         raise unknown
-    hold = Hold(record.stream, event.task, event.step, event.fence, event.attempt, record.at_us)
+    hold = Hold(record.stream, event.task, event.step, event.fence, event.attempt, record.at_us, record.actor)
     return Held(runtime, for_agent(event.worker, event.queue, event.lease, json.loads(tags)), hold)

@@ -22,7 +22,7 @@ from orchestrator.workers.settings import Settings
 
 
 class Hold(NamedTuple):
-    """What a TaskClaimed says, with its stream and its time."""
+    """What a TaskClaimed says, with its stream, its time and its actor."""
 
     stream: str
     task: int
@@ -30,6 +30,7 @@ class Hold(NamedTuple):
     fence: int
     attempt: int
     since_us: int
+    actor: str
 
 
 class Held:

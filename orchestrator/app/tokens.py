@@ -5,14 +5,15 @@ import secrets
 from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from datetime import datetime
-from functools import partial
+from datetime import datetime, timedelta
 from hashlib import sha256
+from itertools import islice
 from time import sleep
 from typing import get_args
 
+from orchestrator.app.arguments import moment_us
 from orchestrator.app.runtime import Runtime
-from orchestrator.durations import to_datetime
+from orchestrator.durations import Duration, micros, seconds, to_datetime
 from orchestrator.errors import InvalidInput, LimitExceeded, OrchestratorError
 from orchestrator.events.access import Permission, TokenIssued
 from orchestrator.events.envelope import TOKEN_PREFIX
@@ -21,6 +22,8 @@ from orchestrator.events.upcasting import decode
 from orchestrator.limits import MAX_TOKEN_NAME_CHARS, check_choice, check_name, check_names
 from orchestrator.projections import registers
 from orchestrator.rules import tokens
+from orchestrator.saga.queue import Queue
+from orchestrator.saga.saga import Saga
 from orchestrator.store.connection import Connection
 from orchestrator.twins import awaitable
 
@@ -30,16 +33,23 @@ _MARK = "orc_"
 _SECRET_BYTES = 32
 # A server looks a token up again after this long.
 TRUST_S = 0.2
+# The most names in each of a token's acts_as, sagas and queues.
+MAX_NAMES = 100
 
 
 @dataclass(frozen=True, slots=True)
 class TokenStatus:
-    """A token that is not revoked, without its secret."""
+    """A token that is not revoked, without its secret. `sagas` and `queues` are None where it has all."""
 
     name: str
     scopes: list[Permission]
     created_at: datetime
     created_by: str
+    acts_as: list[str]
+    sagas: list[str] | None
+    queues: list[str] | None
+    expires_at: datetime | None
+    expired: bool
 
 
 class Tokens:
@@ -48,41 +58,68 @@ class Tokens:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
 
-    def create(self, name: str, scopes: Iterable[Permission]) -> str:
-        """Issue a token, and give its secret, which cannot be read again."""
+    def create(
+        self,
+        name: str,
+        scopes: Iterable[Permission],
+        *,
+        acts_as: Iterable[str] = (),
+        sagas: Iterable[Saga | str] | None = None,
+        queues: Iterable[str] | None = None,
+        expires: datetime | Duration | None = None,
+    ) -> str:
+        """Issue a token, and give its secret, which cannot be read again.
+
+        It acts in its own name and in those of `acts_as`. `sagas` and `queues` narrow what it can see and do.
+        `expires` is a time, or a duration from now.
+        """
         name, given = _checked(name), check_names(scopes, "A scope")
         chosen = {check_choice(each, "A scope", SCOPES) for each in given}
         if not chosen:
             raise InvalidInput(f"A token needs at least one scope: {', '.join(SCOPES)}.")
         encoded = urlsafe_b64encode(secrets.token_bytes(_SECRET_BYTES) + name.encode())
         secret = _MARK + encoded.decode().rstrip("=")
-        token = TokenIssued(hash=hashed(secret), scopes=[each for each in SCOPES if each in chosen])
-        self._change(name, partial(tokens.issue, name=name, token=token))
+        token = TokenIssued(
+            hash=hashed(secret),
+            scopes=[each for each in SCOPES if each in chosen],
+            acts_as=_names(acts_as, "acts_as"),
+            sagas=_narrowed(sagas, "sagas"),
+            queues=_narrowed(queues, "queues"),
+            expires_us=self._expiry_us(expires),
+        )
+        self._change(name, lambda latest, now_us: tokens.issue(latest, name, token, now_us))
         return secret
 
     def revoke(self, name: str) -> None:
         """Once this returns, every server refuses it, and its console sessions have ended."""
-        self._change(name := _checked(name), partial(tokens.revoke, name=name))
+        self._change(name := _checked(name), lambda latest, _: tokens.revoke(latest, name))
         sleep(TRUST_S)
 
     def list(self) -> builtins.list[TokenStatus]:
-        """The tokens that are not revoked, by name."""
-        records = self._runtime.database.read(partial(registers.latest_under, kind=TOKEN_PREFIX))
-        return [
-            TokenStatus(
-                each.stream.removeprefix(TOKEN_PREFIX), token.scopes, to_datetime(each.at_us), each.actor
-            )
-            for each in records
-            if isinstance(token := decode(each), TokenIssued)
-        ]
+        """The tokens that are not revoked, by name. Those that have expired are among them."""
+        return builtins.list(self._runtime.database.read(standing).values())
 
     acreate = awaitable(create)
     arevoke = awaitable(revoke)
     alist = awaitable(list)
 
-    def _change(self, name: str, rule: Callable[[Payload | None], builtins.list[Payload]]) -> None:
+    def _expiry_us(self, expires: object) -> int | None:
+        if expires is None:
+            return None
+        if isinstance(expires, datetime):
+            return moment_us(expires, "expires")
+        if not isinstance(expires, int | float | timedelta):
+            raise InvalidInput(f"expires must be a datetime, a timedelta or seconds, not {expires!r}.")
+        span_us = micros(seconds(expires, "expires", zero=False))
+        return self._runtime.database.read(lambda connection: connection.now_us()) + span_us
+
+    def _change(self, name: str, rule: Callable[[Payload | None, int], builtins.list[Payload]]) -> None:
         stream, actor = TOKEN_PREFIX + name, self._runtime.actor
-        self._runtime.engine.commit(lambda transaction: transaction.registers.insist(stream, rule, actor))
+        self._runtime.engine.commit(
+            lambda transaction: transaction.registers.insist(
+                stream, lambda latest: rule(latest, transaction.now_us), actor
+            )
+        )
 
 
 def hashed(secret: str) -> str:
@@ -101,6 +138,37 @@ def name_in(secret: str) -> str | None:
 def issued(connection: Connection, name: str) -> TokenIssued | None:
     latest = registers.head(connection, TOKEN_PREFIX + name).event
     return latest if isinstance(latest, TokenIssued) else None
+
+
+def standing(connection: Connection, prefix: str = "") -> dict[str, TokenStatus]:
+    """Gives the tokens that are not revoked and whose names begin so, by name."""
+    found = {}
+    for record in registers.latest_under(connection, TOKEN_PREFIX, prefix):
+        if isinstance(token := decode(record), TokenIssued):
+            name = record.stream.removeprefix(TOKEN_PREFIX)
+            found[name] = TokenStatus(
+                *(name, token.scopes, to_datetime(record.at_us), record.actor),
+                *(token.acts_as, token.sagas, token.queues),
+                None if token.expires_us is None else to_datetime(token.expires_us),
+                tokens.has_expired(token, connection.now_us()),
+            )
+    return found
+
+
+def _names(given: object, what: str) -> list[str]:
+    listed = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    some = list(islice(listed, MAX_NAMES + 1))
+    if len(some) > MAX_NAMES:
+        raise LimitExceeded(f"A token's {what} has more than {MAX_NAMES} names, which is the limit.")
+    names = (each.name if isinstance(each, Saga | Queue) else each for each in some)
+    return sorted(set(check_names(names, f"A name in {what}")))
+
+
+def _narrowed(given: object, what: str) -> list[str] | None:
+    names = None if given is None else _names(given, what)
+    if names == []:
+        raise InvalidInput(f"{what} is empty, so the token could do nothing. Leave it out to allow all.")
+    return names
 
 
 def _checked(given: object) -> str:

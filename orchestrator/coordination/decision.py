@@ -11,12 +11,13 @@ from orchestrator.coordination.author import AS_IT_IS, Author, Stored, by_type
 from orchestrator.durations import Duration, timeout_or_none
 from orchestrator.engine.coordination import decisions
 from orchestrator.engine.transaction import Transaction
-from orchestrator.errors import InvalidInput
+from orchestrator.errors import InvalidInput, OrchestratorError
 from orchestrator.events.envelope import DECISION_PREFIX
 from orchestrator.limits import MAX_COUNT, check_int, check_name, check_text, version_or_none
 from orchestrator.projections.decisions import queries
 from orchestrator.projections.decisions.explaining import Remark, explain
 from orchestrator.projections.decisions.status import DecisionStatus, status_of
+from orchestrator.rules.decisions import auction
 from orchestrator.rules.decisions.commands import Bid, Cast, Command, Decline, Override, Propose
 from orchestrator.rules.facts import Origin
 from orchestrator.rules.keys import digest
@@ -146,9 +147,29 @@ class Decision:
         # A reason is left out, since a model may word it anew in each pass of a step.
         stem = f"{type(command).__name__.lower()} {digest(self.id, asdict(command) | {'reason': None})}"
         send = decisions.send if self._author.reading is None else decisions.send_from_step
-        self._author.request(
+        # Format 1 named a bid so too.
+        if isinstance(command, Bid) and self._author.reading is not None and not self._author.has_made(stem):
+            return self._bid_from_step(command, actor)
+        return self._author.request(
             stem, lambda transaction, _: send(transaction, self.id, command, actor), AS_IT_IS
         )
+
+    def _bid_from_step(self, bid: Bid, actor: str) -> None:
+        """Stores only the bid's round with the step, since a digest in its events would confirm a guess.
+
+        A later pass is held against the bid in the auction itself.
+        """
+
+        def job(transaction: Transaction, _: Origin) -> int | OrchestratorError | None:
+            if refusal := decisions.send_from_step(transaction, self.id, bid, actor):
+                return refusal
+            return auction.round_of(transaction.decisions[self.id], bid)
+
+        term = self._author.request(f"bid {digest(self.id, bid.bidder)}", job, AS_IT_IS)
+        if term is not None:
+            state = self._author.read(partial(queries.fold, decision_id=self.id))
+            if not auction.is_same(state.bids[term, bid.bidder][0], bid):
+                raise auction.sealed(state, bid.bidder)
 
     def _answer(self, word: str, get: Callable[[], DecisionStatus]) -> DecisionStatus:
         """A step stores only the version that it has read."""

@@ -11,6 +11,7 @@ from orchestrator.engine.coordination.markers import change
 from orchestrator.engine.transaction import Transaction
 from orchestrator.events.types import Owned
 from orchestrator.limits import check_name
+from orchestrator.projections import agency
 from orchestrator.projections import markers as queries
 from orchestrator.projections.markers import Marker
 from orchestrator.rules import markers
@@ -91,9 +92,10 @@ class Markers:
             lambda connection: (queries.stakes(connection, keys), connection.now_us())
         )
         engine, actor = self._author.engine(), self._author.actor
-        return [
+        settled = [
             engine.commit(partial(change, key=key, rule=lambda state: [], actor=actor))
             if any(stake.is_overdue(now_us) for stake in stakes)
             else queries.marker(key, stakes)
             for key, stakes in found.items()
         ]
+        return self._author.read(partial(agency.of_markers, markers=settled))

@@ -25,7 +25,7 @@ from orchestrator.rules.people import WHY, open_actions
 from orchestrator.rules.state import RunState, StepState, Task
 from orchestrator.store import log
 from orchestrator.store.connection import Connection
-from orchestrator.wording import capital
+from orchestrator.wording import capital, via
 
 # A report stays small whatever the run's size: lists keep their latest entries, and values are cut.
 _MAX_ENTRIES = 50
@@ -36,11 +36,12 @@ _THEN = {"skip": "is undone and skipped", "fallback": "is undone, and its fallba
 
 
 class Ruling(TypedDict):
-    """`by` is a person, or None where the saga's policy decided."""
+    """`by` is a person, or None where the saga's policy decided. `via` is a token that acted for them."""
 
     at: str
     what: str
     by: str | None
+    via: str | None
     reason: str
 
 
@@ -50,6 +51,7 @@ class Attempt(TypedDict):
     at: str
     attempt: int | None
     worker: str | None
+    via: str | None
     error: dict[str, Any]
 
 
@@ -89,7 +91,7 @@ class Dossier:
     def __init__(self, connection: Connection, plans: Plans, stream_id: str) -> None:
         self._decided: list[Ruling] = []
         self._tried: dict[int, list[Attempt]] = defaultdict(list)
-        self._claims: dict[int, events.TaskClaimed] = {}
+        self._claims: dict[int, tuple[events.TaskClaimed, str]] = {}
         stream: Stream | None = None
         while records := log.of_stream(connection, stream_id, stream.state.version if stream else 0, _PAGE):
             for record in records:
@@ -122,7 +124,7 @@ class Dossier:
 
     def _note(self, event: Payload, record: Record) -> None:
         if isinstance(event, events.TaskClaimed):
-            self._claims[event.task] = event
+            self._claims[event.task] = event, record.actor
         elif isinstance(event, events.LeaseExpired):
             self._try(
                 record, event.task, Failure(type="LeaseExpired", message="The worker died or lost touch.")
@@ -155,16 +157,23 @@ class Dossier:
 
     def _decide(self, record: Record, what: str, reason: str, by: str | None = None) -> None:
         self._decided.append(
-            Ruling(at=to_datetime(record.at_us).isoformat(), what=what, by=by, reason=reason)
+            Ruling(
+                at=to_datetime(record.at_us).isoformat(),
+                what=what,
+                by=by,
+                via=via(by, record.actor),
+                reason=reason,
+            )
         )
 
     def _try(self, record: Record, task: int, error: Failure, *, claimed: bool = True) -> None:
-        claim = self._claims[task] if claimed else None
+        claim, actor = self._claims[task] if claimed else (None, None)
         self._tried[task].append(
             Attempt(
                 at=to_datetime(record.at_us).isoformat(),
                 attempt=claim.attempt if claim else None,
                 worker=claim.worker if claim else None,
+                via=via(claim.worker, actor) if claim else None,
                 error={"type": error.type, "message": error.message},
             )
         )
@@ -173,7 +182,8 @@ class Dossier:
 def of_decision(state: DecisionState, remarks: list[Remark], run: RunStatus | None) -> Report:
     """`run` is the one that opened it."""
     said = [
-        Ruling(at=each.at.isoformat(), what=each.what, by=each.by, reason=each.reason) for each in remarks
+        Ruling(at=each.at.isoformat(), what=each.what, by=each.by, via=each.via, reason=each.reason)
+        for each in remarks
     ]
     return Report(
         run_id=state.opening.run,

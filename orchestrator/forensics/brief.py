@@ -17,7 +17,7 @@ from orchestrator.projections.steps import StepStatus, error_of
 from orchestrator.rules.naming import name_of, task_name
 from orchestrator.store import scans
 from orchestrator.store.connection import Connection
-from orchestrator.wording import safe
+from orchestrator.wording import safe, signed
 
 _RECENT_EVENTS = 200
 _MAX_RECENT = 10
@@ -78,7 +78,9 @@ def _trouble(status: RunStatus, task: TaskFields, *others: TaskFields) -> str:
         parts.append(f"a person must resolve {status.id}@{task.escalation}")
     elif task.phase != "failed":
         phase = "waiting" if task.awaits else task.phase
-        parts.append(f"running on {task.owner}" if phase == "running" else _AFTERMATH.get(phase, phase))
+        step = status.steps.get(task.step)
+        owner = signed(task.owner or "", step.via if step else None)
+        parts.append(f"running on {owner}" if phase == "running" else _AFTERMATH.get(phase, phase))
     if task.attempts > 1:
         parts.append(f"attempt {task.attempts}")
     error = error_of(task.error, task.step)
@@ -114,7 +116,9 @@ def _news(record: Record) -> str | None:
         case events.LeaseExpired():
             what = f"{event.worker} lost its lease on {name_of(event)}"
         case events.EscalationResolved():
-            what = f"{event.by} chose {event.action} for {name_of(event)}: {event.reason}"
+            what = (
+                f"{signed(event.by, record.actor)} chose {event.action} for {name_of(event)}: {event.reason}"
+            )
         case _:
             return None
     return f"at version {record.version}: {what}"

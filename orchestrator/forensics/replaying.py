@@ -13,6 +13,7 @@ from orchestrator.events.envelope import RUN_PREFIX, Event, Record, present
 from orchestrator.events.types import Failure, Payload, Role, TaskEvent
 from orchestrator.events.upcasting import decode
 from orchestrator.forensics.sources import Sources
+from orchestrator.projections import agency
 from orchestrator.projections.plans import Graphs
 from orchestrator.projections.status import RunStatus, status_of_state
 from orchestrator.rules.keys import same_value
@@ -60,7 +61,10 @@ class _Look(NamedTuple):
 
 
 def status(sources: Sources, stream: str, point: Point) -> RunStatus:
-    return status_of_state(replayed(sources.graphs, until(sources.history(stream), point)).state)
+    records = list(until(sources.history(stream), point))
+    state = replayed(sources.graphs, records).state
+    agency.note_claims(found := status_of_state(state), agency.fences_of(state), records)
+    return found
 
 
 def difference(sources: Sources, stream: str, first: Point, second: Point) -> list[Change]:

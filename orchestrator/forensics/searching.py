@@ -16,6 +16,8 @@ from orchestrator.events.upcasting import decode
 from orchestrator.forensics.sources import Sources
 from orchestrator.limits import MAX_POSITION
 from orchestrator.projections import runs
+from orchestrator.projections.decisions import sealing
+from orchestrator.projections.reach import Reach, within
 from orchestrator.store import log, lookback, pages, scans
 from orchestrator.store.connection import Connection
 from orchestrator.store.statements import Statement
@@ -38,9 +40,10 @@ class EventFilter:
     since_us: int | None = None
     until_us: int | None = None
     labels: Mapping[str, str] = field(default_factory=dict)
+    reach: Reach | None = None
 
     def matches(self, record: Record, payload: Payload) -> bool:
-        """Apart from the labels, which are its run's."""
+        """Apart from the labels and the reach, which are its run's."""
         kind, fields = payload.type if type(payload) is Emitted else record.type, payload.__dict__
         own = record.stream.removeprefix(WORKER_PREFIX) if record.stream.startswith(WORKER_PREFIX) else None
         return (
@@ -82,8 +85,15 @@ class Search:
         page, mark = self._database.read(partial(self._read, position, until), following=True)
         if self._lookback is not None and page.end > position < mark[0]:
             page = self._lookback.filled(page, position, mark)
-            page = page._replace(records=self._with_labels(list(page.records)))
-        return self._wanted.events(page.records), max(page.end, position)
+            page = page._replace(records=self._within_reach(self._with_labels(list(page.records))))
+        return self._shown(list(page.records)), max(page.end, position)
+
+    def _shown(self, records: list[Record]) -> Iterator[Event]:
+        events = self._wanted.events(records)
+        if not (suspects := sealing.suspects(records)):
+            return events
+        hidden = self._database.read(partial(sealing.sealed_positions, records=suspects))
+        return (sealing.sealed(each) if each.position in hidden else each for each in events)
 
     def _read(self, after: int, until: int, connection: Connection) -> tuple[pages.Page, tuple[int, int]]:
         # From the next event, and not the next position, since an import can leave a wide gap.
@@ -104,6 +114,13 @@ class Search:
         labelled = self._database.read(partial(runs.labelled, streams=streams, labels=self._wanted.labels))
         return [record for record in records if record.stream in labelled]
 
+    def _within_reach(self, records: list[Record]) -> list[Record]:
+        if self._wanted.reach is None:
+            return records
+        streams = list({record.stream for record in records})
+        reached = self._database.read(partial(within, reach=self._wanted.reach, streams=streams))
+        return [record for record in records if record.stream in reached]
+
 
 def _conditions(wanted: EventFilter) -> Iterator[ColumnElement[bool]]:
     if wanted.types is not None:
@@ -120,6 +137,8 @@ def _conditions(wanted: EventFilter) -> Iterator[ColumnElement[bool]]:
         yield EVENTS.c.at_us >= wanted.since_us
     if wanted.until_us is not None:
         yield EVENTS.c.at_us <= wanted.until_us
+    if wanted.reach is not None:
+        yield wanted.reach.of_run(EVENTS.c.stream)
     for key, value in wanted.labels.items():
         yield (
             select(1)

@@ -34,6 +34,16 @@ def versioned(request: Request, value: Any, status: int = 200) -> Response:
     return answer(value, status, headers)
 
 
+def link(request: Request, path: str) -> str:
+    """Gives one of our paths relative to the request's, so that it keeps a prefix that a proxy strips."""
+    return "../" * (_own_path(request).count("/") - 1) + path.removeprefix("/")
+
+
+def _own_path(request: Request) -> str:
+    path: str = request.scope["path"]
+    return path.removeprefix(request.scope["root_path"])
+
+
 def page(request: Request, entries: Iterable[Entry], limit: int) -> Response:
     """A list, with a `Link` to the next page unless this is the last."""
     items: list[bytes] = []
@@ -42,7 +52,7 @@ def page(request: Request, entries: Iterable[Entry], limit: int) -> Response:
         if cursor is not None and (len(items) == limit or size > _PAGE_BYTES or steady() > deadline):
             query = [each for each in request.query_params.multi_items() if each[0] != "after"]
             headers["Link"] = (
-                f'<{request.scope["path"]}?{urlencode([*query, ("after", cursor)])}>; rel="next"'
+                f'<{link(request, _own_path(request))}?{urlencode([*query, ("after", cursor)])}>; rel="next"'
             )
             break
         cursor = following

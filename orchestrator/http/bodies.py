@@ -4,6 +4,7 @@ import asyncio
 import re
 from codecs import BOM_UTF8
 from collections.abc import AsyncIterator
+from concurrent.futures import Executor
 from typing import Any
 
 from pydantic_core import from_json
@@ -13,6 +14,9 @@ from orchestrator.http.problems import Refusal
 from orchestrator.limits import MAX_DEPTH
 
 SILENCE_S = 30.0
+MAX_CONTAINERS = 2_000_000
+# So much is parsed in about a millisecond, which the event loop can spare.
+_SMALL_BYTES = 64 * 1024
 _PLACE = re.compile(r"at line (\d+) column (\d+)$")
 # An error this near the end of a part may only be that of a token which is cut in two.
 _TOKEN_BYTES = 16
@@ -40,18 +44,51 @@ async def parts(request: Request, most: int) -> AsyncIterator[bytearray]:
         yield body
 
 
-async def json_of(request: Request, most: int) -> tuple[bytes, Any]:
+async def json_of(request: Request, most: int, parser: Executor) -> tuple[bytes, Any]:
     """Whatever its Content-Type, which `curl -d` gets wrong. No body is an empty object.
 
-    What has come is parsed each time that it has doubled, so all that costs as much as one more parse.
+    While it is small, what has come is parsed each time that it has doubled, so that a bad start is refused
+    early. A large one is parsed once, by `parser`.
     """
     body, checked, declared = bytearray(), 0, request.headers.get("content-length")
     async for body in parts(request, most):
-        if len(body) > max(2 * checked, len(BOM_UTF8)) and str(len(body)) != declared:
+        if (
+            len(body) > max(2 * checked, len(BOM_UTF8))
+            and checked < _SMALL_BYTES
+            and str(len(body)) != declared
+        ):
             checked = len(body)
-            _parsed(bytes(body).removeprefix(BOM_UTF8), is_whole=False)
+            _parsed(bytes(body[:_SMALL_BYTES]).removeprefix(BOM_UTF8), is_whole=False)
     text = bytes(body).removeprefix(BOM_UTF8) or b"{}"
-    return text, _parsed(text, is_whole=True)
+    if len(text) <= _SMALL_BYTES:
+        return text, _parsed(text, is_whole=True)
+    body.clear()
+    return text, await asyncio.wrap_future(parser.submit(_parsed_if_bounded, text))
+
+
+def _parsed_if_bounded(text: bytes) -> Any:
+    """An empty array takes 3 bytes as text and over 60 as an object, so size alone does not bound memory."""
+    if text.count(b"[") + text.count(b"{") > MAX_CONTAINERS and _has_too_many_containers(text):
+        raise Refusal(
+            413,
+            "too_large",
+            f"The body has more than {MAX_CONTAINERS:,} arrays and objects, which is the limit. "
+            "Send such a value as text, or store it elsewhere and pass a reference.",
+        )
+    return _parsed(text, is_whole=True)
+
+
+def _has_too_many_containers(text: bytes) -> bool:
+    """Counts the brackets outside strings, a slice at a time so that other threads can run."""
+    count, is_in_string, escape = 0, False, b""
+    for start in range(0, len(text), _SMALL_BYTES):
+        part = (escape + text[start : start + _SMALL_BYTES]).replace(b"\\\\", b"").replace(b'\\"', b"")
+        pieces, escape = part.split(b'"'), b"\\" if part.endswith(b"\\") else b""
+        outside = b"".join(pieces[is_in_string::2])
+        is_in_string ^= len(pieces) % 2 == 0
+        if (count := count + outside.count(b"[") + outside.count(b"{")) > MAX_CONTAINERS:
+            return True
+    return False
 
 
 def _parsed(text: bytes, *, is_whole: bool) -> Any:

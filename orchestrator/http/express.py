@@ -26,7 +26,7 @@ class Express:
             path = scope["path"].removeprefix(scope["root_path"])
             for route, body in self._routes if "%" not in path else ():
                 if match := route.path_regex.match(path):
-                    scope["route"] = route
+                    scope["route"], scope["path_params"] = route, match.groupdict()
                     handle = partial(_handle, route, body, match.groupdict())
                     response: Response = await route.guard(handle, Request(scope, receive))
                     return await response(scope, receive, send)

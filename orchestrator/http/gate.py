@@ -5,7 +5,6 @@ import os
 import secrets
 from collections.abc import Collection
 from functools import partial
-from typing import NamedTuple
 
 from starlette.requests import Request
 
@@ -15,6 +14,8 @@ from orchestrator.clock import steady
 from orchestrator.durations import micros
 from orchestrator.errors import InvalidInput
 from orchestrator.http.problems import Refusal
+from orchestrator.serving import callers
+from orchestrator.serving.callers import Caller
 from orchestrator.serving.service import Service
 from orchestrator.store import sign_ins
 from orchestrator.store.connection import Connection
@@ -22,15 +23,6 @@ from orchestrator.store.sign_ins import SignIn
 
 SESSION_S = 12 * 3_600
 _CHALLENGE = {"WWW-Authenticate": 'Bearer realm="orchestrator"'}
-
-
-class Caller(NamedTuple):
-    """`hash` is its token's. A session has a `csrf`, which each of its writes must repeat."""
-
-    name: str
-    scopes: Collection[str]
-    hash: str
-    csrf: str | None = None
 
 
 def own_token(given: str | None, name: str = "admin") -> Caller | None:
@@ -60,11 +52,7 @@ class Gate:
             caller = await self._by_cookie(request, cookie)
         else:
             raise Refusal(401, "unauthorized", "Send a token, as Authorization: Bearer TOKEN.", _CHALLENGE)
-        if not any(scope in caller.scopes for scope in scopes):
-            needs = " or ".join(map(repr, scopes))
-            raise Refusal(
-                403, "forbidden", f"This needs the scope {needs}, which token {caller.name!r} lacks."
-            )
+        caller.require(scopes)
         return caller
 
     async def by_token(self, secret: str) -> Caller:
@@ -74,11 +62,12 @@ class Gate:
         if (known := self._trusted.get(digest)) and now < known[1]:
             return known[0]
         name = tokens.name_in(secret)
-        caller = await self._service.peek(partial(_stored, name=name)) if name else None
+        caller = await self._service.peek(partial(callers.stored, name=name)) if name else None
         if caller is None or not hmac.compare_digest(digest, caller.hash):
             self._trusted.pop(digest, None)
             raise Refusal(401, "unauthorized", "The token is wrong, or has been revoked.", _CHALLENGE)
-        self._trusted[digest] = caller, now + TRUST_S
+        _refuse_expired(caller)
+        self._trusted[digest] = caller, min(now + TRUST_S, caller.until)
         return caller
 
     def open_session(self, caller: Caller) -> str:
@@ -102,6 +91,7 @@ class Gate:
         caller = await self._service.peek(partial(self._of_session, cookie))
         if caller is None:
             raise Refusal(401, "unauthorized", "The session has ended. Sign in again.", _CHALLENGE)
+        _refuse_expired(caller)
         csrf = hashed(f"csrf {cookie}")
         if request.method not in ("GET", "HEAD"):
             refuse_other_sites(request)
@@ -112,8 +102,13 @@ class Gate:
     def _of_session(self, cookie: str, connection: Connection) -> Caller | None:
         if (found := sign_ins.find(connection, hashed(cookie))) is None:
             return None
-        callers = filter(None, (self._own, _stored(connection, found.name)))
-        return next((each for each in callers if hashed(cookie + each.hash) == found.bond), None)
+        known = filter(None, (self._own, callers.stored(connection, found.name)))
+        return next((each for each in known if hashed(cookie + each.hash) == found.bond), None)
+
+
+def _refuse_expired(caller: Caller) -> None:
+    if not caller.seconds_left:
+        raise Refusal(401, "unauthorized", f"Token {caller.name!r} has expired.", _CHALLENGE)
 
 
 def cookie_name(request: Request) -> str:
@@ -130,8 +125,3 @@ def refuse_other_sites(request: Request) -> None:
         is_ours = origin is None or origin.partition("://")[2] == request.headers.get("host")
     if not is_ours:
         raise Refusal(403, "cross_site", "This request was made by a page of another site.")
-
-
-def _stored(connection: Connection, name: str) -> Caller | None:
-    token = tokens.issued(connection, name)
-    return None if token is None else Caller(name, token.scopes, token.hash)

@@ -1,8 +1,11 @@
 """MCP over HTTP. It keeps no session, so any server of several can take any request."""
 
 import asyncio
+from typing import Any
 
+from pydantic_core import to_json
 from starlette.concurrency import run_in_threadpool
+from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
@@ -10,15 +13,18 @@ from orchestrator.errors import Refused
 from orchestrator.http import bodies
 from orchestrator.http.hanging_up import while_connected
 from orchestrator.http.problems import Refusal
-from orchestrator.http.routing import WORK, Call, Calling, Routes
+from orchestrator.http.routing import Call, Calling, Routes
 from orchestrator.http.site import Site
 
 routes = Routes(None, prefix="")
 
+_MAX_ENVELOPE_BYTES = 256 * 1024
 
-@routes("POST /mcp", WORK)
+
+@routes("POST /mcp", ("work", "signal"))
 async def speak(call: Call) -> Response:
-    text, message = await bodies.json_of(call.request, call.most_bytes(of_result=True))
+    _refuse_other_origins(call.request.headers)
+    _, message = await bodies.json_of(call.request, call.most_bytes(of_result=True), call.service.parser)
     if call.site.mcp is None:
         await run_in_threadpool(_prepare, call.site)
     if message.get("method") == "notifications/cancelled" and isinstance(
@@ -26,7 +32,34 @@ async def speak(call: Call) -> Response:
     ):
         for each in call.site.exchanges:
             each.is_cancelled |= each.name == (call.caller.hash, given.get("requestId"))
-    return _Exchange(call, text, message.get("id"))
+    arguments = _take_arguments(message)
+    if len(text := to_json(message)) > _MAX_ENVELOPE_BYTES:
+        raise Refusal(
+            413,
+            "too_large",
+            f"Apart from a tool's arguments, a message may have {_MAX_ENVELOPE_BYTES:,} bytes.",
+        )
+    return _Exchange(call, text, message.get("id"), arguments)
+
+
+def _refuse_other_origins(headers: Headers) -> None:
+    """The specification asks for this whatever the credentials. `Host` has been checked by now."""
+    origin = headers.get("origin")
+    if origin is not None and origin.partition("://")[2].lower() != headers.get("host", "").lower():
+        raise Refusal(403, "cross_site", f"MCP takes no request from a page of the origin {origin[:300]!r}.")
+
+
+def _take_arguments(message: dict[str, Any]) -> dict[str, Any] | None:
+    """Takes a tool's arguments out of the message, since the SDK would parse them again on the event loop."""
+    params = message.get("params")
+    if (
+        message.get("method") == "tools/call"
+        and isinstance(params, dict)
+        and isinstance(params.get("arguments"), dict)
+    ):
+        arguments: dict[str, Any] = params.pop("arguments")
+        return arguments
+    return None
 
 
 def _prepare(site: Site) -> None:
@@ -36,14 +69,17 @@ def _prepare(site: Site) -> None:
 
 
 class _Exchange(Response):
-    def __init__(self, call: Calling, text: bytes, request_id: object) -> None:
+    def __init__(
+        self, call: Calling, text: bytes, request_id: object, arguments: dict[str, Any] | None
+    ) -> None:
         super().__init__()
         # Without sessions, two clients of one token may share this. The wrong one then only has to ask again.
         self.name = call.caller.hash, request_id
         self.is_cancelled = False
-        self._call, self._text = call, text
+        self._call, self._text, self._arguments = call, text, arguments
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        from orchestrator.mcp.caller import Acting
         from orchestrator.mcp.server import exchange
 
         unread = [self._text]
@@ -56,7 +92,7 @@ class _Exchange(Response):
         scope["headers"] = [each for each in scope["headers"] if each[0] != b"content-length"]
         # The SDK notices a hang-up only in its latest protocol, and a claim would be made for nobody.
         call = self._call
-        caller = call.app, self._readmit
+        caller = Acting(call.access, self._readmit, self._arguments)
         call.site.exchanges.add(self)
         try:
             await while_connected(

@@ -5,13 +5,14 @@ from typing import Annotated, Any
 from urllib.parse import quote, unquote
 
 from fastapi import Depends, Header, Path, Query
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from orchestrator import durations
 from orchestrator.http.problems import Refusal
 from orchestrator.limits import MAX_COUNT, MAX_WAIT_S
 
 MAX_LIMIT = 1_000
+_MAX_FIELDS = 100
 # Clients take `.` and `..` out of a path, even when they are encoded. No id has a NUL.
 _DOTS = {".%00": ".", "..%00": ".."}
 _TAG = re.compile(r'\s*(?:W/)?"?([0-9]{1,10})"?\s*')
@@ -21,11 +22,11 @@ def encoded(name: str) -> str:
     return quote(name, safe="") + ("%00" if name in _DOTS.values() else "")
 
 
-def _decoded(text: str) -> str:
+def decoded(text: str) -> str:
     return _DOTS.get(text) or unquote(text, errors="surrogateescape")
 
 
-Name = Annotated[str, Path(description="Any text, percent-encoded."), AfterValidator(_decoded)]
+Name = Annotated[str, Path(description="Any text, percent-encoded."), AfterValidator(decoded)]
 Limit = Annotated[int, Query(ge=1, le=MAX_LIMIT)]
 After = Annotated[str | None, Query(description="The last id or key of the page before.")]
 AfterNumber = Annotated[int, Query(ge=0, le=MAX_COUNT, description="The last version of the page before.")]
@@ -43,6 +44,13 @@ Duration = Annotated[float | str, Field(description="Seconds, or such as 500ms, 
 
 class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_many_fields(cls, given: Any) -> Any:
+        if isinstance(given, dict) and len(given) > _MAX_FIELDS:
+            raise ValueError(f"it has {len(given):,} fields, and takes only {', '.join(cls.model_fields)}")
+        return given
 
     def keywords(self, *durations: str) -> dict[str, Any]:
         """The fields that were given, with those that are durations in seconds."""

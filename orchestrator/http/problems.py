@@ -15,6 +15,7 @@ from starlette.responses import Response
 
 from orchestrator import errors
 from orchestrator.limits import storable
+from orchestrator.serving.callers import Forbidden
 from orchestrator.serving.lookout import Crowded
 
 logger = logging.getLogger("orchestrator")
@@ -22,6 +23,7 @@ logger = logging.getLogger("orchestrator")
 MEDIA_TYPE = "application/problem+json"
 _MAX_FAULTS = 5
 _STATUSES: dict[type[Exception], int] = {
+    Forbidden: 403,
     errors.NotFound: 404,
     errors.Conflict: 409,
     errors.Refused: 409,

@@ -1,7 +1,9 @@
 """Declares routes. None can be declared without its scopes, which are checked before its body is read."""
 
+import asyncio
 import re
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from time import perf_counter
@@ -9,16 +11,19 @@ from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, Depends
 from fastapi.routing import APIRoute
+from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import Response
 
 from orchestrator.app.orchestrator import Orchestrator
-from orchestrator.errors import InvalidInput, nearest
-from orchestrator.http import bodies, problems
-from orchestrator.http.gate import Caller
+from orchestrator.errors import Conflict, InvalidInput, nearest
+from orchestrator.http import bodies, narrowing, problems
 from orchestrator.http.hanging_up import while_connected
+from orchestrator.http.parameters import decoded
 from orchestrator.http.problems import Refusal
 from orchestrator.http.site import Site, site_of
+from orchestrator.serving.access import Access
+from orchestrator.serving.callers import Caller
 from orchestrator.serving.lookout import Crowded
 from orchestrator.serving.service import Service
 
@@ -34,8 +39,9 @@ READ: Scopes = ("read",)
 LOOK_UP: Scopes = ("read", "work")
 WORK: Scopes = ("work",)
 ACT: Scopes = ("work", "operate")
+SIGNAL: Scopes = ("signal", "operate")
 OPERATE: Scopes = ("operate",)
-ANY: Scopes = ("read", "work", "operate")
+ANY: Scopes = ("read", "work", "signal", "operate")
 # A body has room for one value of the largest size, and for what goes with it.
 _SLACK_BYTES = 256 * 1024
 _MAX_UNKNOWN = 20
@@ -47,28 +53,36 @@ class Calling:
 
     request: Request
     site: Site
-    caller: Caller
-    app: Orchestrator
+    access: Access
+
+    @property
+    def caller(self) -> Caller:
+        return self.access.caller
+
+    @property
+    def app(self) -> Orchestrator:
+        return self.access.app
 
     @property
     def service(self) -> Service:
         return self.site.service
 
-    def name(self, given: str | None) -> str:
-        return self.caller.name if given is None else given
-
     async def readmit(self) -> None:
-        """Its token may have been revoked while it waited."""
+        """Its token may have been revoked, or have expired, while it waited."""
         await self.site.gate.admit(self.request, self.request.scope["route"].openapi_extra["x-scopes"])
 
     async def wait_for(self, news: Coroutine[Any, Any, bool]) -> bool | None:
-        """A long poll. None if the caller has hung up."""
+        """A long poll. None if the caller has hung up. It is refused once the token is no longer good."""
+        found = None
         try:
-            with self.service.lookout.seat():
-                return await while_connected(self.request.receive, news)
+            with self.service.lookout.seat(), suppress(TimeoutError):
+                async with asyncio.timeout(self.caller.seconds_left):
+                    found = await while_connected(self.request.receive, news)
         except Crowded:
             news.close()
             raise
+        await self.readmit()
+        return found
 
     def most_bytes(self, *, of_result: bool) -> int:
         host = self.app._runtime.host
@@ -90,7 +104,7 @@ class Guarded(APIRoute):
         site, began = site_of(request), perf_counter()
         try:
             await self._admit(request, site)
-            response = await handle(request)
+            response = await _screened(handle, request)
         except Exception as error:
             response = problems.of(error, request)
         site.meters.note(request.method, self.path_format, response.status_code, perf_counter() - began)
@@ -100,15 +114,17 @@ class Guarded(APIRoute):
         if not (scopes := (self.openapi_extra or {})["x-scopes"]):
             return
         caller = await site.gate.admit(request, scopes)
-        call = Calling(request, site, caller, site.service.acting(caller.name))
+        call = Calling(request, site, site.service.access(caller))
         request.scope[CALL] = call
         if request.scope["query_string"]:
             self._refuse_misspellings(request)
         if request.method != "GET" and "if-match" in request.headers and "if-match" not in self._parameters:
             raise Refusal(400, "invalid_input", "This route takes no If-Match, so nothing was done.")
+        subject = decoded(next(iter(request.path_params.values()), ""))
+        await narrowing.rule_of(request.method, self.path_format)(site.service, call.access, subject)
         if self.body_field is not None:
             most = call.most_bytes(of_result=self.path_format.endswith("/complete"))
-            request._body, request._json = await bodies.json_of(request, most)
+            request._body, request._json = await bodies.json_of(request, most, site.service.parser)
             headers = request.headers
             headers._list[:] = [each for each in headers._list if each[0] != b"content-type"]
 
@@ -123,6 +139,14 @@ class Guarded(APIRoute):
         for name in list(request.query_params.keys() - known)[:_MAX_UNKNOWN]:
             if advice := nearest(name[:100], known):
                 raise InvalidInput(f"There is no parameter {name[:100]!r} here.{advice}")
+
+
+async def _screened(handle: Handler, request: Request) -> Response:
+    try:
+        return await handle(request)
+    except Conflict as conflict:
+        await run_in_threadpool(request.scope[CALL].access.check_conflict, conflict)
+        raise
 
 
 class Routes:

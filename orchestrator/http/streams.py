@@ -7,6 +7,7 @@ from contextlib import suppress
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from orchestrator.app.tokens import TRUST_S
 from orchestrator.clock import steady
 from orchestrator.errors import OrchestratorError
 from orchestrator.http import problems
@@ -18,7 +19,7 @@ from orchestrator.serving.lookout import Crowded
 
 # A reader that takes nothing for this long is dropped.
 STALL_S = 20.0
-# So often, a quiet stream gets a comment, and the token of any stream is checked again.
+# So often, a quiet stream gets a comment, and its token is checked again. A busy one's is checked as it goes.
 BEAT_S = 10.0
 _SLICE = 64 * 1024
 _HEADERS = [(b"content-type", b"text/event-stream"), (b"x-accel-buffering", b"no")]
@@ -41,12 +42,17 @@ class EventStream(Response):
 
     async def _pump(self, send: Send) -> None:
         call, after, check_at = self._call, self._after, steady() + BEAT_S
+        trusted_until = steady()
         await _write(send, b"retry: 1000\n\n")
         try:
             while not call.service.lookout.closed:
-                text, after = await self._next_page(after, max(check_at - steady(), 0))
-                if steady() >= check_at:
+                text, after, _ = await self._next_page(
+                    after, max(min(check_at, call.caller.until) - steady(), 0)
+                )
+                if steady() >= trusted_until:
                     await call.readmit()
+                    trusted_until = min(steady() + TRUST_S, call.caller.until)
+                if steady() >= check_at:
                     text, check_at = text or b": alive\n\n", steady() + BEAT_S
                 await _write(send, text)
                 # A page that was at hand has let no other task run.

@@ -17,6 +17,7 @@ from pydantic import BeforeValidator, ValidationError, WithJsonSchema
 
 from orchestrator.errors import nearest
 from orchestrator.limits import storable
+from orchestrator.mcp.caller import Caller, of_request
 from orchestrator.mcp.replies import MAX_ERROR_CHARS, replying
 
 
@@ -41,15 +42,17 @@ class ExactServer(MCPServer):
         super().__init__(name, **options)
         self._parameters: dict[str, dict[str, object]] = {}
 
-    def add_exact_tool(self, tool: Callable[..., Any]) -> None:
+    def add_exact_tool(self, tool: Callable[..., Any], caller: Caller) -> None:
         name, parameters = tool.__name__, inspect.signature(tool).parameters.values()
         self._parameters[name] = {each.name: each.annotation for each in parameters if each.name != "ctx"}
         hints = ToolAnnotations(read_only_hint=name.startswith(("read", "list")), open_world_hint=False)
-        self.add_tool(replying(tool), annotations=hints, structured_output=False)
+        self.add_tool(replying(tool, caller), annotations=hints, structured_output=False)
 
     async def call_tool(
         self, name: str, arguments: dict[str, Any], context: Context[Any, Any] | None = None
     ) -> CallToolResult | InputRequiredResult:
+        if context is not None and (acting := of_request(context)) and acting.arguments is not None:
+            arguments = acting.arguments
         try:
             return await super().call_tool(name, self._exact(name, arguments), context)
         except ToolError as error:
@@ -64,7 +67,7 @@ class ExactServer(MCPServer):
     def _exact(self, tool: str, arguments: dict[str, Any]) -> dict[str, Any]:
         if (known := self._parameters.get(tool)) is None:
             return arguments
-        for name in sorted(arguments.keys() - known.keys()):
+        for name in (each for each in arguments if each not in known):
             raise ToolError(
                 f"{tool} has no argument {name[:100]!r}, so nothing was done.{nearest(name[:100], known)} "
                 f"It takes {', '.join(known)}."

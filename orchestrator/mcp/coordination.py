@@ -13,9 +13,10 @@ from orchestrator.mcp.replies import MAX_CHARS, part
 from orchestrator.mcp.work import Offset
 from orchestrator.projections.decisions.status import DecisionStatus
 from orchestrator.serving.cutting import shown
+from orchestrator.serving.shapes import ByName
 
 After = Annotated[str | None, Field(description="The `next` of the page before.")]
-Name = Annotated[str | None, Field(description="Your name in the decision.")]
+Name = Annotated[str | None, Field(description="Your name in the decision. Default: your token's.")]
 
 Detail = Literal[
     "subject", "choice", "parties", "choices", "proposals", "require", "score", "ballots", "bids"
@@ -50,7 +51,7 @@ class Coordination:
 
     def list_decisions(self, ctx: Context, prefix: str = "", after: After = None) -> dict[str, Any]:
         """The votes, consensus rounds and auctions that are open."""
-        found = self._caller.app(ctx).decisions.list(prefix, state="open", after=after, limit=_PAGE + 1)
+        found = self._caller.access(ctx).decisions(prefix, "open", None, after, _PAGE + 1)
         rows = [
             {"decision_id": each.id, "kind": each.kind, "subject": _glimpse(each.subject)} for each in found
         ]
@@ -66,7 +67,7 @@ class Coordination:
         offset: Offset = 0,
     ) -> dict[str, Any]:
         """What a decision is about, who takes part, and how it stands. Bids are sealed while it is open."""
-        status = self._caller.app(ctx).decisions.get(decision_id).status()
+        status = self._caller.access(ctx).decision(decision_id).status()
         if field is not None:
             return part(getattr(status, field), offset)
         return _outline(status) | {
@@ -96,7 +97,7 @@ class Coordination:
         ctx: Context,
         decision_id: str,
         cost: int | float,
-        offers: dict[str, Offer] | None = None,
+        offers: ByName[Offer] | None = None,
         bidder: Name = None,
         reason: str = "",
     ) -> dict[str, Any]:
@@ -106,8 +107,7 @@ class Coordination:
         return _outline(decision.status())
 
     def _party(self, ctx: Context, decision_id: str, name: str | None) -> tuple[Decision, str]:
-        decision = self._caller.app(ctx).decisions.get(decision_id)
-        return decision, self._caller.worker(ctx) if name is None else name
+        return self._caller.access(ctx).decision(decision_id), self._caller.party(ctx, name)
 
 
 def _outline(status: DecisionStatus) -> dict[str, Any]:

@@ -12,10 +12,13 @@ from pydantic_core import from_json, to_json
 
 from orchestrator.errors import Conflict, LeaseLost, OrchestratorError, StoreError
 from orchestrator.limits import storable
+from orchestrator.mcp import permissions
+from orchestrator.mcp.caller import Caller
 from orchestrator.projections.decisions.status import DecisionStatus
 from orchestrator.projections.status import RunStatus
 from orchestrator.rules.decisions.basics import is_late
 from orchestrator.saga.fact import Fact
+from orchestrator.serving.access import Access
 
 MAX_CHARS = 8_000
 # Of a value that is read in parts. Escaped once more, it still fits.
@@ -28,16 +31,13 @@ _ADVICE: dict[type, str] = {
 }
 
 
-def replying(tool: Callable[..., Any]) -> Callable[..., Any]:
+def replying(tool: Callable[..., Any], caller: Caller) -> Callable[..., Any]:
     """`tool` gives a dict."""
 
     @wraps(tool)
     async def reply(**arguments: Any) -> CallToolResult:
         try:
-            if inspect.iscoroutinefunction(tool):
-                given = await tool(**arguments)
-            else:
-                given = await to_thread.run_sync(partial(tool, **arguments))
+            given = await _call(tool, caller.access(arguments["ctx"]), arguments)
         except OrchestratorError as error:
             raise ToolError(
                 f"{storable(str(error), MAX_ERROR_CHARS // 2)} {_advice(error)}".strip()
@@ -48,6 +48,17 @@ def replying(tool: Callable[..., Any]) -> Callable[..., Any]:
         )
 
     return reply
+
+
+async def _call(tool: Callable[..., Any], access: Access, arguments: dict[str, Any]) -> Any:
+    permissions.admit(tool.__name__, access)
+    try:
+        if inspect.iscoroutinefunction(tool):
+            return await tool(**arguments)
+        return await to_thread.run_sync(partial(tool, **arguments))
+    except Conflict as conflict:
+        await to_thread.run_sync(access.check_conflict, conflict)
+        raise
 
 
 def part(value: Any, offset: int) -> dict[str, Any]:

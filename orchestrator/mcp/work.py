@@ -15,6 +15,7 @@ from orchestrator.mcp.arguments import Value
 from orchestrator.mcp.caller import Caller
 from orchestrator.mcp.replies import MAX_CHARS, part
 from orchestrator.projections.status import step_named
+from orchestrator.serving.shapes import ByName, Items
 from orchestrator.workers.settings import for_agent
 
 Offset = Annotated[int, Field(ge=0, description="The next_offset of the part before.")]
@@ -29,10 +30,11 @@ class Work:
 
     def list_sagas(self, ctx: Context, saga: str | None = None) -> dict[str, Any]:
         """The sagas that start_run can start. With `saga`: its steps and its input's JSON Schema."""
-        registry = self._caller.app(ctx)._runtime.registry
+        access = self._caller.access(ctx)
         if saga is None:
-            return {"sagas": registry.names()}
-        program = registry.find(saga)
+            return {"sagas": access.sagas()}
+        access.check_saga(saga, start=False)
+        program = access.app._runtime.registry.find(saga)
         steps = [
             {"name": each.name, "after": each.after, "queue": each.do.queue, "for_agents": each.remote}
             for each in program.graph.plan.steps
@@ -45,22 +47,24 @@ class Work:
         saga: str,
         input: Value = None,
         id: str | None = None,
-        labels: dict[str, str] | None = None,
+        labels: ByName[str] | None = None,
     ) -> dict[str, Any]:
         """Start a run of a saga. Give an `id` to make this safe to repeat."""
+        self._caller.access(ctx).check_saga(saga)
         return _standing(self._caller.app(ctx).start(saga, input, id=id, labels=labels))
 
     def enqueue_task(
         self, ctx: Context, name: str, input: Value = None, queue: str = "default", id: str | None = None
     ) -> dict[str, Any]:
         """Put up a lone task for any agent to claim. Give an `id` to make this safe to repeat."""
+        self._caller.access(ctx).check_task(name, queue)
         return _standing(self._caller.app(ctx).enqueue(name, input, queue=queue, id=id))
 
     def signal_run(
         self, ctx: Context, run_id: str, name: str, payload: Value = None, id: str | None = None
     ) -> dict[str, Any]:
         """Send a run a signal, which is kept until a step waits for it. An `id` makes it safe to repeat."""
-        (run := self._caller.app(ctx).get(run_id)).signal(name, payload, id=id)
+        (run := self._caller.access(ctx).run(run_id, change=True)).signal(name, payload, id=id)
         return _standing(run)
 
     async def claim_task(
@@ -70,16 +74,16 @@ class Work:
         worker: Annotated[str | None, Field(description="Your name in the swarm.")] = None,
         lease: Annotated[float, Field(gt=0, description="Seconds.")] = _LEASE_S,
         wait: Annotated[float, Field(ge=0, le=MAX_WAIT_S, description="Seconds to wait for a task.")] = 0,
-        tags: list[str] | None = None,
+        tags: Items[str] | None = None,
     ) -> dict[str, Any]:
         """Take the next task of a queue. It is yours for `lease` seconds, and then goes to another agent.
 
         `results` are those of the steps before it. If `compensation` is true, undo what gave `result`.
         A field that `cut` names is only the start of its JSON: read_task has the rest.
         """
-        agent = for_agent(self._caller.worker(ctx) if worker is None else worker, queue, lease, tags or ())
+        agent = for_agent(self._caller.worker(ctx, worker), queue, lease, tags or ())
         task = await self._caller.service.desk.claim(
-            self._caller.app(ctx)._runtime, agent, wait, self._caller.readmit(ctx)
+            self._caller.access(ctx), agent, wait, self._caller.readmit(ctx)
         )
         if task is None:
             return {
@@ -97,9 +101,10 @@ class Work:
         return {"cancelled": (await self._caller.report(ctx, claim_id, Held.heartbeat)).cancelled}
 
     async def complete_task(
-        self, ctx: Context, claim_id: str, result: Value = None, expect: dict[str, int] | None = None
+        self, ctx: Context, claim_id: str, result: Value = None, expect: ByName[int] | None = None
     ) -> dict[str, Any]:
         """Finish a task with its result. `expect` has, by key, the versions of the facts that it rests on."""
+        self._caller.access(ctx).check_expect(expect)
         return await self._end(ctx, claim_id, lambda held: held.complete(result, expect=expect))
 
     async def fail_task(
@@ -117,7 +122,7 @@ class Work:
         self, ctx: Context, run_id: str, max_chars: Annotated[int, Field(ge=1)] = 2000
     ) -> dict[str, Any]:
         """How a run stands, with failures and open work first."""
-        run = self._caller.app(ctx).get(run_id)
+        run = self._caller.access(ctx).run(run_id)
         return _standing(run) | {"brief": run.brief(min(max_chars, MAX_CHARS * 3 // 4))}
 
     def read_value(
@@ -130,7 +135,7 @@ class Work:
     ) -> dict[str, Any]:
         """A run's input, or a step's result. A large one comes as parts of its JSON text."""
         app = self._caller.app(ctx)
-        status = app.get(run_id).status()
+        status = self._caller.access(ctx).run(run_id).status()
         if what == "input":
             return part(status.input, offset)
         _, found = step_named(status, step)
@@ -145,7 +150,7 @@ class Work:
     ) -> dict[str, Any]:
         """A field of your task that claim_task had to cut, as parts of its JSON text."""
         app = self._caller.app(ctx)
-        state, task = self._caller.service.held(app, claim_id)._task()
+        state, task = self._caller.service.held(self._caller.access(ctx), claim_id)._task()
         values: dict[str, Callable[[], Any]] = {
             "input": lambda: state.input,
             "item": lambda: state.item_of(task),

@@ -1,14 +1,20 @@
 """A name has at most one token at a time."""
 
-from orchestrator.errors import Conflict, NotFound
+from orchestrator.errors import Conflict, InvalidInput, NotFound
 from orchestrator.events.access import TokenIssued, TokenRevoked
 from orchestrator.events.types import Payload
 
 
-def issue(latest: Payload | None, name: str, token: TokenIssued) -> list[Payload]:
-    if isinstance(latest, TokenIssued):
+def issue(latest: Payload | None, name: str, token: TokenIssued, now_us: int) -> list[Payload]:
+    if has_expired(token, now_us):
+        raise InvalidInput("expires has passed already, so the token would never work.")
+    if isinstance(latest, TokenIssued) and not has_expired(latest, now_us):
         raise Conflict(f"There is a token named {name!r}. Revoke it first, or use another name.")
     return [token]
+
+
+def has_expired(token: TokenIssued, now_us: int) -> bool:
+    return token.expires_us is not None and token.expires_us <= now_us
 
 
 def revoke(latest: Payload | None, name: str) -> list[Payload]:

@@ -7,11 +7,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from orchestrator.app import claim
 from orchestrator.app.claim import Claim
-from orchestrator.app.held import Hold
+from orchestrator.app.held import Held, Hold
 from orchestrator.app.runtime import Runtime
 from orchestrator.clock import steady
 from orchestrator.engine.sweeping import sweep
@@ -20,6 +20,7 @@ from orchestrator.errors import OrchestratorError
 from orchestrator.projections import ready, timers
 from orchestrator.projections.survey import Recorded
 from orchestrator.rules.lanes import Lane, brief, read_lane
+from orchestrator.serving.access import Access
 from orchestrator.serving.lookout import SAFETY_S, Lookout, wake
 from orchestrator.store.connection import Connection
 from orchestrator.store.shelf import Missing, Unavailable
@@ -39,6 +40,7 @@ class Task:
     """A claim, with all that it is given. Renew it within `lease` seconds."""
 
     id: str
+    worker: str
     run_id: str
     saga: str
     step: str
@@ -55,6 +57,13 @@ class Task:
     cancelled: bool
     traceparent: str | None
     lease: float
+
+
+class Asker(NamedTuple):
+    """An agent that asks for a task. With `sagas`, it gets only tasks of those."""
+
+    agent: Settings
+    sagas: tuple[str, ...] | None
 
 
 @dataclass(slots=True)
@@ -83,29 +92,40 @@ class Desk:
         self._luck: dict[object, _Luck] = {}
 
     async def claim(
-        self, runtime: Runtime, agent: Settings, wait_s: float, readmit: Readmit | None
+        self, access: Access, agent: Settings, wait_s: float, readmit: Readmit | None
     ) -> Task | None:
         """If the caller is cancelled, what was claimed for it is handed back."""
+        for queue in agent.queues or ():
+            access.check_claiming(queue)
+        caller, runtime = access.caller, access.app._runtime
+        asker = Asker(agent, caller.reach.sagas if caller.reach else None)
         deadline = steady() + wait_s
-        if (task := await self._take(runtime, agent)) or not wait_s:
+        if (task := await self._take(runtime, asker)) or not wait_s:
             return task
         # Each claim is a sign of life, and one that waits must not be taken for dead, if it can be in time.
         renewal_s = agent.lease_s / 2 if agent.lease_s >= 2 * SAFETY_S else wait_s
         with self._lookout.seat():
             while task is None and (left_s := deadline - steady()) > 0:
-                luck: _Luck | None = await self._lookout.until(self._look, agent, min(left_s, renewal_s))
+                luck: _Luck | None = await self._lookout.until(
+                    self._look, asker, min(left_s, renewal_s, caller.seconds_left)
+                )
                 if self._lookout.closed:
                     break
                 if readmit is not None:
                     await readmit()
-                task = await self._take(runtime, agent)
+                task = await self._take(runtime, asker)
                 if luck is not None:
                     luck.note(won=task is not None)
                     self._lookout.nudge()
         return task
 
-    async def _take(self, runtime: Runtime, agent: Settings) -> Task | None:
-        taking = self.threads.submit(_take, runtime, agent)
+    def remember(self, claim_id: str, held: Held) -> None:
+        if len(self.given) >= _MAX_GIVEN:
+            self.given = {}
+        self.given[claim_id] = held._agent, held._hold
+
+    async def _take(self, runtime: Runtime, asker: Asker) -> Task | None:
+        taking = self.threads.submit(_take, runtime, *asker)
         try:
             taken = await asyncio.wrap_future(taking)
         except asyncio.CancelledError:
@@ -113,12 +133,10 @@ class Desk:
             raise
         if taken is None:
             return None
-        if len(self.given) >= _MAX_GIVEN:
-            self.given = {}
-        self.given[taken[0].id] = agent, taken[0]._hold
+        self.remember(taken[0].id, taken[0])
         return taken[1]
 
-    def _look(self, waiters: dict[Future[Any], Settings]) -> float | None:
+    def _look(self, waiters: dict[Future[Any], Asker]) -> float | None:
         engine = self._runtime.engine
         lanes, is_due = self._lookout.database.read(partial(_outlook, avoid=engine.memory.unreadable))
         if is_due:
@@ -143,14 +161,14 @@ def _outlook(connection: Connection, avoid: set[str]) -> tuple[list[Lane], bool]
     return [lane for lane in lanes if lane.queue not in paused], bool(due.commands or due.topics)
 
 
-def _able(waiters: dict[Future[Any], Settings], lanes: list[Lane]) -> dict[object, list[Future[Any]]]:
+def _able(waiters: dict[Future[Any], Asker], lanes: list[Lane]) -> dict[object, list[Future[Any]]]:
     """Those who might get something, longest waiting first, grouped by all that a claim would go by."""
     named = {name for lane in lanes for name in (lane.pin, lane.backlog) if name}
     groups: dict[object, list[Future[Any]]] = defaultdict(list)
     verdicts: dict[object, bool] = {}
-    for woken, agent in waiters.items() if lanes else ():
+    for woken, (agent, sagas) in waiters.items() if lanes else ():
         is_named = agent.name in named or brief(agent.name) in named
-        likeness = *(agent.queues or ()), agent.tags, is_named and agent.name
+        likeness = *(agent.queues or ()), agent.tags, sagas, is_named and agent.name
         if likeness not in verdicts:
             verdicts[likeness] = any(map(agent.serves, lanes))
         if verdicts[likeness]:
@@ -158,8 +176,8 @@ def _able(waiters: dict[Future[Any], Settings], lanes: list[Lane]) -> dict[objec
     return groups
 
 
-def _take(runtime: Runtime, agent: Settings) -> tuple[Claim, Task] | None:
-    while taken := claim.take(runtime, agent):
+def _take(runtime: Runtime, agent: Settings, sagas: tuple[str, ...] | None) -> tuple[Claim, Task] | None:
+    while taken := claim.take(runtime, agent, sagas):
         try:
             given = {name: getattr(taken, name) for name in Task.__slots__ if name != "lease"}
         except Missing as error:

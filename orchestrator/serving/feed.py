@@ -25,10 +25,11 @@ _MAX_BYTES = 8 * 1024 * 1024
 
 
 class Page(NamedTuple):
-    """`text` is server-sent events, and `end` is how far they go."""
+    """`text` is server-sent events, and `end` is how far they go. A sealed bid reads otherwise later."""
 
     text: bytes
     end: int
+    has_sealed: bool = False
 
 
 class Feed:
@@ -51,7 +52,9 @@ class Feed:
         try:
             return reading.result() if reading.done() else await asyncio.shield(asyncio.wrap_future(reading))
         finally:
-            if reading.done() and (reading.exception() or reading.result().end <= after):
+            if reading.done() and (
+                reading.exception() or reading.result().end <= after or reading.result().has_sealed
+            ):
                 with self._lock:
                     self._pages.pop((likeness, after), None)
 
@@ -67,7 +70,9 @@ class Feed:
         if end <= after:
             # The database has gone back in time, as after a restore.
             self._head = 0
-        return Page(b"".join(frame(event.position, event) for event in events), end)
+        events = list(events)
+        text = b"".join(frame(event.position, event) for event in events)
+        return Page(text, end, not all(event.hash for event in events))
 
     def _forget_old(self) -> None:
         size = 0

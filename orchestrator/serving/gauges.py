@@ -14,6 +14,7 @@ from orchestrator.errors import OrchestratorError
 from orchestrator.projections import flow, inbox, queues, registers, tallies, views, workers
 from orchestrator.projections.inbox import InboxFilter
 from orchestrator.projections.queues import QueueStatus
+from orchestrator.projections.reach import Reach, run_counts
 from orchestrator.projections.registers import BreakerStatus
 from orchestrator.projections.views import ViewStatus
 from orchestrator.store import log
@@ -79,6 +80,13 @@ class Gauges:
                 usual_s, self._took_s = min(took_s, self._took_s), took_s
                 self._kept = reading, steady() + (usual_s * _REUSE if usual_s > _SLOW_S else 0)
             return self._kept[0]
+
+    def count(self, reach: Reach) -> tuple[Counter[str], int]:
+        """Counts the runs within a token's reach by status, and their open escalations."""
+        wanted = InboxFilter(limit=MAX_ESCALATIONS, reach=reach)
+        return self._database.read(
+            lambda connection: (run_counts(connection, reach), len(inbox.search(connection, wanted)))
+        )
 
     def close(self) -> None:
         self._closed.set()

@@ -12,7 +12,7 @@ from orchestrator.forensics.explaining.explanation import Reading
 from orchestrator.forensics.replaying import Point
 from orchestrator.forensics.sources import Sources
 from orchestrator.limits import storable
-from orchestrator.projections import runs
+from orchestrator.projections import agency, runs
 from orchestrator.projections.projector import task_row
 from orchestrator.projections.rows import TaskFields
 from orchestrator.projections.status import RunStatus, status_of_state
@@ -51,6 +51,7 @@ def picture(sources: Sources, run_id: str, version: int | None) -> dict[str, Any
     if at == len(history) and state.open and len(state.tasks) <= _FEW_TASKS:
         stored = sources.database.read(lambda connection: runs.one(connection, sources.plans, stream))
         status = stored if stored.version == at else status
+    agency.note_claims(status, agency.fences_of(state), history[:at])
     marked = [(each.version, _MARKED[each.type]) for each in history if each.type in _MARKED]
     return {
         **{
@@ -99,7 +100,7 @@ def _step(node: Node, step: StepStatus, most: int) -> dict[str, Any]:
     return {
         **{
             name: getattr(step, name)
-            for name in ("status", "attempts", "owner", "items", "progress", "disputed")
+            for name in ("status", "attempts", "owner", "via", "items", "progress", "disputed")
         },
         "name": node.name,
         "queue": node.plan.do.queue,

@@ -13,6 +13,8 @@ from orchestrator.clock import steady
 from orchestrator.engine.patience import next_pause_s
 from orchestrator.errors import DefinitionError
 from orchestrator.forensics.sources import Sources
+from orchestrator.serving.access import Access
+from orchestrator.serving.callers import Caller
 from orchestrator.serving.desk import Desk
 from orchestrator.serving.feed import Feed
 from orchestrator.serving.gauges import Gauges
@@ -46,16 +48,31 @@ class Service:
         """A short read."""
         return await asyncio.wrap_future(self._peeker.submit(self.quick.read, query))
 
-    def held(self, acting: Orchestrator, claim_id: str) -> Held:
-        if known := self.desk.given.get(claim_id):
-            return Held(acting._runtime, *known)
-        return claim_ids.find(acting._runtime, self.quick, claim_id)
+    def access(self, caller: Caller) -> Access:
+        return Access(caller, self.acting(caller.name))
 
-    async def report(self, acting: Orchestrator, claim_id: str, action: Callable[[Held], None]) -> Held:
+    def held(self, access: Access, claim_id: str) -> Held:
+        """Finds a claim that the caller may report on."""
+        if known := self.desk.given.get(claim_id):
+            held = Held(access.app._runtime, *known)
+        else:
+            held = claim_ids.find(access.app._runtime, self.quick, claim_id)
+            self.desk.remember(claim_id, held)
+        access.check_claim(held)
+        return held
+
+    async def claim_of(self, access: Access, claim_id: str) -> Held:
+        """Does the same as `held`, and takes a thread only where that needs the database."""
+        if access.caller.reach is None and (known := self.desk.given.get(claim_id)):
+            access.check_claim(held := Held(access.app._runtime, *known))
+            return held
+        return await asyncio.wrap_future(self._reporters.submit(self.held, access, claim_id))
+
+    async def report(self, access: Access, claim_id: str, action: Callable[[Held], None]) -> Held:
         """If another transaction holds the run, it waits for that without a thread."""
 
         def attempt() -> Held:
-            held = self.held(acting, claim_id)
+            held = self.held(access, claim_id)
             held._patience_s = 0
             action(held)
             return held
@@ -73,7 +90,7 @@ class Service:
         """It can be used again, as under a second lifespan."""
         self.lookout.close()
         self.gauges.close()
-        for threads in (self._peeker, self._reporters, self.desk.threads, self.feed.reader):
+        for threads in (self._peeker, self._reporters, self.desk.threads, self.feed.reader, self.parser):
             threads.shutdown(wait=False)
         self.quick.close()
         self._wire()
@@ -87,4 +104,6 @@ class Service:
         self.feed = Feed(self.lookout)
         self.gauges = Gauges(runtime)
         self._peeker = ThreadPoolExecutor(1, "orchestrator-peek")
+        # One thread, so that large bodies are not all in memory as objects at once.
+        self.parser = ThreadPoolExecutor(1, "orchestrator-parse")
         self._reporters = ThreadPoolExecutor(_REPORTERS, "orchestrator-report")

@@ -6,7 +6,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.helpers import PATIENCE_S
 from tests.servers.fixtures import missing
-from tests.serving.conftest import _replayed_migration, http, serve  # noqa: F401
+from tests.serving.conftest import _replayed_migration, behind_nginx, http, serve  # noqa: F401
 from tests.serving.hosting import TOKEN
 
 

@@ -3,7 +3,10 @@ from contextlib import ExitStack
 import pytest
 
 from tests.conformance.conftest import _replayed_migration  # noqa: F401
-from tests.serving.hosting import served
+from tests.servers.base import Missing
+from tests.servers.fixtures import missing
+from tests.servers.nginx import Nginx
+from tests.serving.hosting import Client, served
 
 both = pytest.mark.parametrize("backend", ["sqlite", "postgres"])
 
@@ -18,3 +21,27 @@ def serve(make_app):
 @pytest.fixture
 def http(serve, app):
     return serve(app)
+
+
+@pytest.fixture
+def holder(http, app):
+    """Makes a token, and gives a client that has it."""
+    with ExitStack() as stack:
+        yield lambda name, *scopes, **options: stack.enter_context(
+            Client(http.root, app.tokens.create(name, scopes, **options))
+        )
+
+
+@pytest.fixture
+def behind_nginx():
+    """Puts nginx before a server, and gives its URL there, which has a prefix."""
+    with ExitStack() as stack:
+
+        def start(server):
+            try:
+                proxy = Nginx(server.root)
+            except Missing as error:
+                missing(str(error))
+            return stack.enter_context(proxy)
+
+        yield start

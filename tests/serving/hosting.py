@@ -18,6 +18,7 @@ from orchestrator.http.server import Server, listen
 from tests.helpers import PATIENCE_S
 
 TOKEN = "a token for every scope"
+MCP_ACCEPT = {"Accept": "application/json, text/event-stream"}
 # Loading the certificates takes longer than most tests.
 _NO_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
@@ -40,10 +41,21 @@ class Client(httpx2.Client):
     def do(self, path, version=None, /, **body):
         return ok(self.send_json(path, version, **body))
 
+    def tool(self, name, /, **arguments):
+        """Calls an MCP tool, and gives whether that failed and its text."""
+        call = {
+            "jsonrpc": "2.0",
+            "id": 1,
+            "method": "tools/call",
+            "params": {"name": name, "arguments": arguments},
+        }
+        result = ok(self.post(f"{self.root}/mcp", json=call, headers=MCP_ACCEPT))["result"]
+        return result.get("isError", False), result["content"][0]["text"]
+
     def pages(self, path, **query):
         found = [answer := self.get(path, params=query)]
         while "next" in answer.links:
-            found.append(answer := self.get(self.base_url.join(answer.links["next"]["url"])))
+            found.append(answer := self.get(answer.url.join(answer.links["next"]["url"])))
         return list(map(ok, found))
 
     @contextmanager

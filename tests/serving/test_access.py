@@ -15,13 +15,17 @@ OPEN = {"GET /healthz", "HEAD /healthz", "GET /sign-in", "POST /sign-in", "GET /
 ALSO_FOR_WORK = (
     r"GET (/openapi.json|/api/v1/(runs/\{id\}(/result|/brief)?|(fact|marker|decision|artifact).*))"
 )
-FOR_WORK = r"POST (/mcp|/api/v1/(claims.*|markers.*|decisions/\{id\}/(ballots|proposals|bids|decline)))"
-FOR_BOTH = r"(POST|PUT) /api/v1/(runs|run-batches|tasks|.*/signals|fact.*|votes|consensuses|auctions)"
+FOR_WORK = r"POST /api/v1/(claims.*|markers.*|decisions/\{id\}/(ballots|proposals|bids|decline))"
+FOR_BOTH = r"(POST|PUT) /api/v1/(runs|run-batches|tasks|fact.*|votes|consensuses|auctions)"
 
 
 def passes(route):
     if route == "GET /openapi.json":
-        return {"read", "work", "operate"}
+        return {"read", "work", "signal", "operate"}
+    if route == "POST /mcp":
+        return {"work", "signal"}
+    if route.endswith("/signals"):
+        return {"signal", "operate"}
     if re.fullmatch(ALSO_FOR_WORK, route):
         return {"read", "work"}
     if route == "POST /sign-out" or (route.startswith("GET") and route != "GET /api/v1/export"):
@@ -32,7 +36,7 @@ def passes(route):
 
 
 def test_every_route_but_health_and_sign_in_refuses_a_missing_token_and_a_wrong_scope(http, app):
-    tokens = {scope: app.tokens.create(scope, [scope]) for scope in ("read", "work", "operate")}
+    tokens = {scope: app.tokens.create(scope, [scope]) for scope in ("read", "work", "signal", "operate")}
     routes = {f"{method} {each.path_format}" for each in http.api.routes for method in each.methods}
     assert len(routes) > 60 and routes > OPEN
 

@@ -1,5 +1,6 @@
 """`orchestrator serve` as a process, and the workers that the docs have."""
 
+import json
 import os
 import re
 import shutil
@@ -14,8 +15,9 @@ import pytest
 
 from orchestrator import Saga
 from tests.helpers import PATIENCE_S, ROOT, data_of, eventually, write
+from tests.servers.base import free_port
 from tests.servers.fixtures import missing
-from tests.serving.hosting import TOKEN, Client, command, problem
+from tests.serving.hosting import Client, command, problem
 
 SOURCE = """
 from orchestrator import Saga
@@ -24,6 +26,14 @@ print("loading")
 double = Saga("double")
 double.step(lambda ctx: ctx.input * 2, name="step")
 """
+MOUNTED = """
+from fastapi import FastAPI
+from orchestrator import Orchestrator
+from orchestrator.http import create_app
+
+api = FastAPI()
+api.mount("/sagas", create_app(Orchestrator({url!r}), token={token!r}))
+"""
 # How each is run, and a change that makes its work slow.
 WORKERS = {
     "sh": ("worker.sh", ["sh", "curl", "jq"], "  jq -e 'if", "  sleep 600; jq -e 'if"),
@@ -31,8 +41,19 @@ WORKERS = {
 }
 
 
-def test_with_no_token_it_makes_one_and_stops_on_sigterm(spawn, app, url):
-    process, told = command(spawn, write("flow.py", SOURCE), "--work", "--db", url)
+@pytest.fixture
+def terminal():
+    """Gives a terminal for a child to write to, and what is on its screen."""
+    screen, device = pytest.importorskip("pty").openpty()
+    with os.fdopen(screen, encoding="utf-8") as lines, os.fdopen(device, "wb") as output:
+        yield output, lines
+
+
+def test_on_a_terminal_with_no_token_it_makes_one_and_stops_on_sigterm(spawn, app, url, terminal):
+    app.tokens.create("narrow", ["read", "operate"], sagas=["double"])
+    serve = "-m", "orchestrator", "serve", write("flow.py", SOURCE), "--work", "--port", 0, "--json"
+    process = spawn(*serve, "--db", url, stdout=terminal[0])
+    told = json.loads(terminal[1].readline())
     assert re.fullmatch(r"http://127\.0\.0\.1:\d+", told["url"])
     with Client(told["url"], None) as browser, Client(told["url"], told["token"]) as http:
         problem(browser.get("/runs"), 401, "unauthorized")
@@ -44,7 +65,61 @@ def test_with_no_token_it_makes_one_and_stops_on_sigterm(spawn, app, url):
             eventually(lambda: "patient" in {each.name for each in app.workers()})
             process.send_signal(signal.SIGTERM)
             assert (poll.result(), list(frames)) == (None, [])
-    assert (process.wait(PATIENCE_S), process.stdout.read()) == (0, "")
+    assert process.wait(PATIENCE_S) == 0
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+def test_into_a_log_it_prints_no_token_but_how_to_get_one(spawn, url, flags):
+    serve = "-m", "orchestrator", "serve", "--port", 0, "--db", url
+    process = spawn(*serve, *flags, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    log = ""
+    for line in process.stdout:
+        log += line
+        if "orchestrator token create" in line or "token=" in line:
+            break
+    process.terminate()
+    log += process.stdout.read()
+
+    assert "http://127.0.0.1:" in log and "orchestrator token create" in log
+    assert not re.search(r"token=|\"token\": ?\"", log)
+
+
+def test_a_sign_in_link_stays_out_of_uvicorns_access_log(spawn, url):
+    write("web.py", MOUNTED.format(url=url, token="t" * 32))
+    port = free_port()
+    process = spawn(
+        "-m",
+        "uvicorn",
+        "web:api",
+        "--port",
+        port,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    assert any("Uvicorn running" in line for line in process.stdout)
+    with Client(f"http://127.0.0.1:{port}/sagas", None) as browser:
+        assert browser.get(f"{browser.root}/sign-in?token={'t' * 32}").status_code == 303
+    process.terminate()
+    log = process.stdout.read()
+
+    assert "GET /sagas/sign-in" in log and "t" * 32 not in log
+
+
+def test_the_command_narrows_a_token_and_lists_that(cli, app, url):
+    app.tokens.create("plain", ["read"])
+    create = "token", "create", "--scope", "work,signal", "--db", url
+    flags = "--acts-as", "ben", "--saga", "review", "--queue", "words", "--queue", "text", "--expires", "30d"
+    assert cli(*create, "ana", *flags).code == cli(*create, "bo", "--expires", "2999-01-01T00:00Z").code == 0
+    cli(*create, "cy", "--expires", "soon").refused(2, "--expires", "30d")
+    ana, bo, _ = app.tokens.list()
+
+    assert (ana.acts_as, ana.sagas, ana.queues) == (["ben"], ["review"], ["text", "words"])
+    assert (round((ana.expires_at - ana.created_at).total_seconds() / 86_400), bo.expires_at.year) == (
+        30,
+        2999,
+    )
+    assert {"ben", "review", "words", "never", "all"} <= set(cli("tokens", "--db", url).out.split())
 
 
 def test_tokens_are_made_and_revoked_by_commands(spawn, cli, url):
@@ -73,9 +148,10 @@ def test_it_says_why_it_cannot_serve(cli):
 
 
 @pytest.fixture
-def start_worker(http):
+def start_worker(http, app):
     started, page = [], (ROOT / "docs" / "http.md").read_text(encoding="utf-8")
-    env = os.environ | {"ORCHESTRATOR_URL": http.root, "ORCHESTRATOR_TOKEN": TOKEN, "no_proxy": "*"}
+    token = app.tokens.create("ana", ["work"], queues=["words"])
+    env = os.environ | {"ORCHESTRATOR_URL": http.root, "ORCHESTRATOR_TOKEN": token, "no_proxy": "*"}
 
     def start(language, lease=30, slow=False):
         name, programs, quick, slowed = WORKERS[language]
@@ -122,4 +198,7 @@ def test_an_agent_that_is_killed_in_mid_task_loses_it_to_another(start_worker, a
     doomed.wait()
 
     assert run.result(PATIENCE_S) == {"words": 2}
-    assert data_of(app, "TaskClaimed", "worker") == [(f"{first}-{doomed.pid}",), (f"{second}-{heir.pid}",)]
+    assert data_of(app, "TaskClaimed", "worker") == [
+        (f"ana/{first}-{doomed.pid}",),
+        (f"ana/{second}-{heir.pid}",),
+    ]

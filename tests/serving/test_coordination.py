@@ -128,7 +128,7 @@ def test_a_sealed_bid_cannot_be_found_by_repeating_guesses(http, app):
     http.do("/auctions", id="a", timeout="1h")
     for _ in range(2):
         http.do("/decisions/a/bids", bidder="ann", cost=17)
-    with Client(http.root, app.tokens.create("rival", ["work"])) as rival:
+    with Client(http.root, app.tokens.create("rival", ["work"], acts_as=["ann"])) as rival:
         wrong, right = (rival.send_json("/decisions/a/bids", bidder="ann", cost=cost) for cost in (16, 17))
         assert problem(wrong, 409, "refused") == problem(right, 409, "refused")
         assert rival.read("/decisions/a")["bids"][0]["cost"] is None

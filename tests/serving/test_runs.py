@@ -39,7 +39,7 @@ def test_a_run_is_started_once_by_its_id(serve, make_app):
     body = {"saga": "saga", "input": {"pallets": 2}, "id": "order/1", "labels": {"to": "Leeds"}}
     first, again = http.post("/runs", json=body), http.post("/runs", json=body)
 
-    assert (first.status_code, first.headers["location"]) == (201, "/api/v1/runs/order%2F1")
+    assert (first.status_code, first.headers["location"]) == (201, "../../api/v1/runs/order%2F1")
     assert first.json() == ok(again) == json.loads(to_json(app.get("order/1").status()))
     other = problem(http.post("/runs", json=body | {"input": {"pallets": 3}}), 409, "conflict", "order/1")
     assert other["current"]["input"] == {"pallets": 2}
@@ -168,12 +168,12 @@ def test_it_mounts_in_a_users_application(serve, app):
     for name in ("a/1", "a/2"):
         answer = http.send_json("/tasks", name="t", id=name)
 
-    assert answer.headers["location"] == "/ops/sagas/api/v1/runs/a%2F2"
+    assert answer.url.join(answer.headers["location"]) == f"{http.root}/api/v1/runs/a%2F2"
     assert [page[0]["id"] for page in http.pages("/runs", limit=1)] == ["a/2", "a/1"]
     assert http.do("/claims", wait=1)["run_id"] == "a/1"
     described = http.read(f"{http.root}/openapi.json")
     assert (described["servers"], "/api/v1/runs/{id}" in described["paths"]) == (
-        [{"url": "/ops/sagas"}],
+        [{"url": "."}],
         True,
     )
     assert ok(http.get(http.base_url.join("/own"))) == "mine"

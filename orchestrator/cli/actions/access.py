@@ -4,16 +4,20 @@ from typing import Any
 
 from rich.console import RenderableType
 
+from orchestrator import spelling
 from orchestrator.app import admin
 from orchestrator.app.tokens import TokenStatus
 from orchestrator.cli.display import parts
 from orchestrator.cli.terminal import complain, print_json, show, text
 
 
-def create(db: str | None, name: str, scopes: list[str], as_json: bool) -> None:
+def create(
+    db: str | None, name: str, scopes: list[str], expires: str | None, as_json: bool, **names: Any
+) -> None:
     listed: list[Any] = [scope.strip() for each in scopes for scope in each.split(",")]
+    when = spelling.age_or_time(expires, "--expires", "a duration such as 30d")
     with admin.existing(db) as app:
-        secret = app.tokens.create(name, listed)
+        secret = app.tokens.create(name, listed, expires=when, **names)
     if as_json:
         print_json({"name": name, "token": secret})
     else:
@@ -34,10 +38,16 @@ def listed(db: str | None, as_json: bool) -> None:
 
 def _table(found: list[TokenStatus]) -> RenderableType:
     rows = [
-        (each.name, ", ".join(each.scopes), parts.time(each.created_at), each.created_by) for each in found
+        (
+            *(each.name, ", ".join(each.scopes), ", ".join(each.acts_as)),
+            *(", ".join(names or ["all"]) for names in (each.sagas, each.queues)),
+            "expired" if each.expired else parts.time(each.expires_at) if each.expires_at else "never",
+            *(parts.time(each.created_at), each.created_by),
+        )
+        for each in found
     ]
     return parts.table_or(
         "No tokens. `orchestrator token create NAME --scope read` makes one.",
-        ("name", "scopes", "made", "by"),
+        ("name", "scopes", "acts as", "sagas", "queues", "expires", "made", "by"),
         rows,
     )

@@ -25,6 +25,7 @@ from typing import NamedTuple
 
 from orchestrator.app import admin
 from orchestrator.app.orchestrator import Orchestrator
+from orchestrator.app.tokens import TokenStatus
 from orchestrator.cli import terminal
 from orchestrator.cli.loading import load_app
 from orchestrator.errors import InvalidInput, missing_extra
@@ -33,6 +34,10 @@ from orchestrator.serving.service import Service
 from orchestrator.wording import safe
 
 _SHORT_TOKEN = 16
+_HOW_TO_GET_IN = (
+    "No token was made, since the output is not a terminal. To get in, run `orchestrator token create NAME "
+    "--scope read --scope operate` on this database, or start the server with ORCHESTRATOR_TOKEN set."
+)
 
 
 class Target(NamedTuple):
@@ -69,11 +74,9 @@ def serve(target: Target, host: str, port: int, hosts: list[str], as_json: bool)
         target.working(app),
         _stopping_quietly(),
     ):
-        made = (
-            None
-            if own or any("operate" in each.scopes for each in app.tokens.list())
-            else secrets.token_urlsafe(32)
-        )
+        has_operator = own is not None or any(map(_can_operate, app.tokens.list()))
+        # Anything but a terminal may be a service's log.
+        made = secrets.token_urlsafe(32) if out.isatty() and not has_operator else None
         service, url = Service(app), _url(host, listener)
         site = Site(service, gate.Gate(service, own or gate.own_token(made, app._runtime.actor)))
         api = application.assemble(site, [*names, url.partition("//")[2]])
@@ -81,8 +84,14 @@ def serve(target: Target, host: str, port: int, hosts: list[str], as_json: bool)
         def ready() -> None:
             with redirect_stdout(out):
                 _announce(app, url, made, as_json)
+            if not (has_operator or made):
+                terminal.complain(_HOW_TO_GET_IN, "note")
 
         server.Server(api, service, ready).run([listener])
+
+
+def _can_operate(token: TokenStatus) -> bool:
+    return "operate" in token.scopes and not token.expired and token.sagas is None and token.queues is None
 
 
 def speak_mcp(target: Target) -> None:

@@ -61,14 +61,29 @@ def tokens(db: Db = None, as_json: Json = False) -> None:
 @token.command()
 def create(
     name: TokenName,
-    scopes: Annotated[list[str], Option("--scope", metavar="S", help="read, work or operate. Repeatable.")],
+    scopes: Annotated[
+        list[str], Option("--scope", metavar="S", help="read, work, signal or operate. Repeatable.")
+    ],
+    acts_as: Annotated[
+        list[str] | None,
+        Option("--acts-as", metavar="NAME", help="Another name that it may act in. Repeatable."),
+    ] = None,
+    sagas: Annotated[
+        list[str] | None, Option("--saga", metavar="NAME", help="Narrow it to this saga. Repeatable.")
+    ] = None,
+    queues: Annotated[
+        list[str] | None, Option("--queue", metavar="NAME", help="Narrow it to this queue. Repeatable.")
+    ] = None,
+    expires: Annotated[
+        str | None, Option(metavar="WHEN", help="A duration such as 30d, or a time with its zone.")
+    ] = None,
     db: Db = None,
     as_json: Json = False,
 ) -> None:
     """Make a token, and print it. Only its hash is kept."""
     from orchestrator.cli.actions import access
 
-    access.create(db, name, scopes, as_json)
+    access.create(db, name, scopes, expires, as_json, acts_as=acts_as or (), sagas=sagas, queues=queues)
 
 
 @token.command()

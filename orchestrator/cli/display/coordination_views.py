@@ -16,6 +16,7 @@ from orchestrator.projections.facts import TriggerStatus
 from orchestrator.projections.markers import Marker
 from orchestrator.projections.views import ViewStatus
 from orchestrator.saga.fact import Fact
+from orchestrator.wording import signed
 
 
 def fact(one: Fact) -> RenderableType:
@@ -38,7 +39,7 @@ def facts(found: Sequence[Fact]) -> RenderableType:
 
 
 def marker(one: Marker) -> RenderableType:
-    rows = [(each.agent, each.sequence, time(each.expires_at)) for each in one.claims]
+    rows = [(signed(each.agent, each.via), each.sequence, time(each.expires_at)) for each in one.claims]
     if not rows:
         return text(f"Nobody claims {one.key}.")
     return Group(
@@ -49,7 +50,12 @@ def marker(one: Marker) -> RenderableType:
 
 def markers(found: Sequence[Marker]) -> RenderableType:
     rows = [
-        (each.key, each.winner, len(each.claims), time(each.claims[0].expires_at))
+        (
+            each.key,
+            signed(each.claims[0].agent, each.claims[0].via),
+            len(each.claims),
+            time(each.claims[0].expires_at),
+        )
         for each in found
         if each.claims
     ]
@@ -88,6 +94,8 @@ def decision(status: DecisionStatus) -> RenderableType:
     heard = {each.voter for each in status.ballots if each.term == status.term}
     heard |= {each.bidder for each in status.bids if each.term == status.term}
     silent = [name for name in status.parties if name not in heard] if status.state == "open" else []
+    for_others = [signed(each.voter, each.via) for each in status.ballots if each.via]
+    for_others += [signed(each.bidder, each.via) for each in status.bids if each.via]
     return parts.facts(
         [
             (status.kind, status.id),
@@ -101,6 +109,7 @@ def decision(status: DecisionStatus) -> RenderableType:
             ("choice", _choice(status)),
             ("how", status.how and f"{status.how}: {status.why}"),
             ("closes", status.deadline and time(status.deadline, "milliseconds")),
+            ("for others", ", ".join(for_others)),
             ("waiting for", ", ".join(map(repr, silent))),
             ("task", status.task_id),
         ]
@@ -108,7 +117,10 @@ def decision(status: DecisionStatus) -> RenderableType:
 
 
 def explained(status: DecisionStatus, remarks: Sequence[Remark]) -> RenderableType:
-    rows = [(time(each.at, "milliseconds"), each.by, each.what, each.reason) for each in remarks]
+    rows = [
+        (time(each.at, "milliseconds"), each.by and signed(each.by, each.via), each.what, each.reason)
+        for each in remarks
+    ]
     return Group(decision(status), Text(), parts.table(("when", "who", "what", "why"), rows, whole=["when"]))
 
 

@@ -9,6 +9,7 @@ from orchestrator.cli.display import coordination_views, parts, run_views
 from orchestrator.cli.terminal import text
 from orchestrator.projections.decisions.status import DecisionStatus
 from orchestrator.projections.status import RunStatus
+from orchestrator.wording import signed
 
 
 def standing(status: RunStatus | DecisionStatus) -> RenderableType:
@@ -53,9 +54,17 @@ def _report(escalation: Escalation) -> list[RenderableType]:
         ("error", parts.failure(report["error"])),
         ("why", report["why"]),
     ]
-    decided = [(each["what"], each["by"] or "policy", each["reason"]) for each in report["decided"]]
+    decided = [
+        (each["what"], signed(each["by"] or "policy", each["via"]), each["reason"])
+        for each in report["decided"]
+    ]
     tried = [
-        (each["attempt"], each["at"][:19] + "Z", each["worker"], parts.failure(each["error"]))
+        (
+            each["attempt"],
+            each["at"][:19] + "Z",
+            each["worker"] and signed(each["worker"], each["via"]),
+            parts.failure(each["error"]),
+        )
         for each in report["tried"]
     ]
     standing = [

@@ -13,7 +13,7 @@ from orchestrator.projections.registers import BreakerStatus, ScheduleStatus
 from orchestrator.projections.status import RunStatus
 from orchestrator.projections.steps import StepStatus
 from orchestrator.store.database import Finding
-from orchestrator.wording import counted
+from orchestrator.wording import counted, signed
 
 
 def run(status: RunStatus) -> RenderableType:
@@ -37,7 +37,7 @@ def run(status: RunStatus) -> RenderableType:
             + text(_extent(step))
             + text(" (a late result differs)" if step.disputed else "", "red"),
             step.attempts or "",
-            step.owner,
+            step.owner and signed(step.owner, step.via),
             str(step.error) if step.error else "" if step.result is None else value(step.result),
         )
         for name, step in status.steps.items()

@@ -8,7 +8,6 @@ from orchestrator.errors import Conflict, OrchestratorError
 from orchestrator.events.decisions import Opening
 from orchestrator.events.envelope import DECISION_PREFIX, RUN_PREFIX
 from orchestrator.events.types import Payload
-from orchestrator.events.upcasting import decode
 from orchestrator.projections.decisions.queries import no_such_decision, unfold
 from orchestrator.projections.decisions.status import status_of
 from orchestrator.projections.projector import project_decision
@@ -17,7 +16,6 @@ from orchestrator.rules.decisions.basics import is_late
 from orchestrator.rules.decisions.commands import Bid, Cast, Command, Withdraw
 from orchestrator.rules.decisions.decide import check_same, decide, follow_up
 from orchestrator.rules.decisions.state import DecisionState, evolve, opened
-from orchestrator.store import log
 
 # No one party makes a decision close.
 _ACTOR = "decision"
@@ -49,7 +47,7 @@ def send(
     try:
         events = [] if command is None else decide(state, command)
         if isinstance(command, Bid) and not events and actor != command.bidder:
-            _refuse_guess(transaction, state, command.bidder, actor)
+            _refuse_guess(state, command.bidder, actor)
     except OrchestratorError as refusal:
         return _with_status(refusal, state)
     if events:
@@ -81,15 +79,9 @@ def withdraw(transaction: Transaction, decision_id: str, why: str, actor: str) -
         _apply(transaction, state, events, actor)
 
 
-def _refuse_guess(transaction: Transaction, state: DecisionState, bidder: str, actor: str) -> None:
+def _refuse_guess(state: DecisionState, bidder: str, actor: str) -> None:
     """A repeat that succeeds would tell one who speaks in another's name that it has guessed a sealed bid."""
-    transaction.flush()
-    records = log.of_stream(transaction.connection, DECISION_PREFIX + state.id)
-    if not any(
-        each.actor == actor and getattr(decode(each), "bidder", None) == bidder
-        for each in records
-        if each.type == "BidEntered"
-    ):
+    if not any(name == bidder and each == actor for (_, name), each in state.actors.items()):
         raise auction.sealed(state, bidder)
 
 
@@ -124,7 +116,7 @@ def _apply(transaction: Transaction, state: DecisionState, events: list[Payload]
         for event in events:
             award = state.award
             head = transaction.registers.extend(stream, event, actor, cause)
-            evolve(state, event, head.at_us)
+            evolve(state, event, head.at_us, actor)
             if award is not None and state.award is not award and not award.ended:
                 awards.cancel(transaction, state, award, _ACTOR)
         events, actor, cause = _next(transaction, state), _ACTOR, state.version

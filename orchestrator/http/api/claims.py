@@ -12,26 +12,27 @@ from orchestrator.http.hanging_up import while_connected
 from orchestrator.http.parameters import Body, Duration, Name, seconds, waiting
 from orchestrator.http.routing import WORK, Call, Calling, Routes
 from orchestrator.serving.desk import Task
+from orchestrator.serving.shapes import ByName, Items
 from orchestrator.workers.settings import for_agent
 
 routes = Routes("claims")
 
 
 class Ask(Body):
-    """`worker` is by default the token's name."""
+    """`worker` is by default the token's name. A name that is not the token's is recorded as `TOKEN/name`."""
 
     queue: str = "default"
     worker: str | None = None
     lease: Duration = 30
     wait: Duration = 0
-    tags: list[str] = []
+    tags: Items[str] = []
 
 
 class Complete(Body):
     """`expect` has the versions of the facts that the result rests on."""
 
     result: Any = None
-    expect: dict[str, int] | None = None
+    expect: ByName[int] | None = None
 
 
 class Fail(Body):
@@ -51,9 +52,9 @@ class Receipt:
 @routes("POST /claims", WORK, Task, also={204: {"description": "There is nothing to do"}})
 async def claim(call: Call, body: Ask) -> Response:
     """The queue's best ready lone task or remote step. With `wait`, it answers as soon as there is one."""
-    worker, wait_s = call.name(body.worker), waiting(body.wait)
+    worker, wait_s = call.caller.worker(body.worker), waiting(body.wait)
     agent = for_agent(worker, body.queue, seconds(body.lease, "lease"), body.tags)
-    taking = call.service.desk.claim(call.app._runtime, agent, wait_s, call.readmit)
+    taking = call.service.desk.claim(call.access, agent, wait_s, call.readmit)
     task = await while_connected(call.request.receive, taking)
     return Response(status_code=204) if task is None else answer(task)
 
@@ -67,6 +68,7 @@ async def heartbeat(call: Call, id: Name) -> Response:
 @routes("POST /claims/{id}/complete", WORK, Receipt)
 async def complete(call: Call, id: Name, body: Complete) -> Response:
     """Safe to repeat. 409 `lease_lost` if the claim is lost; after 409 `conflict` it is still held."""
+    call.access.check_expect(body.expect)
     return await _act(call, id, lambda held: held.complete(body.result, expect=body.expect))
 
 
@@ -83,5 +85,5 @@ async def release(call: Call, id: Name) -> Response:
 
 
 async def _act(call: Calling, claim_id: str, action: Callable[[Held], None]) -> Response:
-    held = await call.service.report(call.app, claim_id, action)
+    held = await call.service.report(call.access, claim_id, action)
     return answer(Receipt(held.run_id, held.step, held.cancelled))

@@ -1,4 +1,4 @@
-"""Votes, consensus and auctions. A name that a body leaves out is the token's."""
+"""Votes, consensus and auctions. A name in a body is the token's, by default, or one of its `acts_as`."""
 
 from typing import Any
 
@@ -16,6 +16,7 @@ from orchestrator.http.routing import ACT, LOOK_UP, OPERATE, WORK, Call, Calling
 from orchestrator.projections.decisions.explaining import Remark
 from orchestrator.projections.decisions.status import DecisionStatus
 from orchestrator.rules.decisions.state import Phase
+from orchestrator.serving.shapes import ByName, Items
 
 routes = Routes("decisions")
 
@@ -23,12 +24,12 @@ routes = Routes("decisions")
 class Opening(Body):
     id: str
     timeout: Duration
-    authorities: list[str] = []
+    authorities: Items[str] = []
     subject: Any = None
 
 
 class Vote(Opening):
-    voters: list[str] | dict[str, int | float]
+    voters: Items[str] | ByName[int | float]
     default: Any
     choices: list[Any] | None = None
     tie_breaker: str | None = None
@@ -36,15 +37,15 @@ class Vote(Opening):
 
 
 class Consensus(Opening):
-    members: list[str]
+    members: Items[str]
     proposal: Any
     terms: int = 3
 
 
 class Auction(Opening):
-    require: dict[str, Offer] | None = None
-    score: dict[str, int | float] | None = None
-    bidders: list[str] = []
+    require: ByName[Offer] | None = None
+    score: ByName[int | float] | None = None
+    bidders: Items[str] = []
     rounds: int = 1
     default: str | None = "escalate"
     task: str | None = None
@@ -73,7 +74,7 @@ class Decline(Body):
 
 class Tender(Decline):
     cost: int | float
-    offers: dict[str, Offer] = {}
+    offers: ByName[Offer] = {}
 
 
 class Override(Body):
@@ -110,7 +111,7 @@ def list_decisions(
     """By id."""
 
     def fetch(last: str | None, size: int) -> list[DecisionStatus]:
-        return call.app.decisions.list(prefix, state=state, kind=kind, after=last, limit=size)
+        return call.access.decisions(prefix, state, kind, last, size)
 
     return page(call.request, by_cursor(fetch, "id", after, limit), limit)
 
@@ -141,27 +142,31 @@ async def get_decision(call: Call, id: Name, wait: Wait = "0") -> Response:
 @routes("POST /decisions/{id}/ballots", WORK, DecisionStatus)
 def cast(call: Call, id: Name, body: Cast) -> Response:
     """In a consensus, the choice is true or false."""
-    given: dict[str, Any] = body.keywords() | {"voter": call.name(body.voter)}
+    given: dict[str, Any] = body.keywords() | {"voter": call.caller.party(body.voter)}
     (decision := call.app.decisions.get(id)).cast(**given)
     return _standing(call, decision)
 
 
 @routes("POST /decisions/{id}/proposals", WORK, DecisionStatus)
 def propose(call: Call, id: Name, body: Propose) -> Response:
-    (decision := call.app.decisions.get(id)).propose(call.name(body.by), body.proposal, reason=body.reason)
+    (decision := call.app.decisions.get(id)).propose(
+        call.caller.party(body.by), body.proposal, reason=body.reason
+    )
     return _standing(call, decision)
 
 
 @routes("POST /decisions/{id}/bids", WORK, DecisionStatus)
 def bid(call: Call, id: Name, body: Tender) -> Response:
-    (decision := call.app.decisions.get(id))._bid(call.name(body.bidder), body.cost, body.offers, body.reason)
+    (decision := call.app.decisions.get(id))._bid(
+        call.caller.party(body.bidder), body.cost, body.offers, body.reason
+    )
     return _standing(call, decision)
 
 
 @routes("POST /decisions/{id}/decline", WORK, DecisionStatus)
 def decline(call: Call, id: Name, body: Decline) -> Response:
     """The winner gives the award up."""
-    (decision := call.app.decisions.get(id)).decline(call.name(body.bidder), reason=body.reason)
+    (decision := call.app.decisions.get(id)).decline(call.caller.party(body.bidder), reason=body.reason)
     return _standing(call, decision)
 
 
@@ -169,7 +174,7 @@ def decline(call: Call, id: Name, body: Decline) -> Response:
 def override(call: Call, id: Name, body: Override, expected: Expected) -> Response:
     """For its authorities."""
     decision = call.app.decisions.get(id)
-    decision.override(call.name(body.by), body.choice, reason=body.reason, expected_version=expected)
+    decision.override(call.caller.party(body.by), body.choice, reason=body.reason, expected_version=expected)
     return _standing(call, decision)
 
 

@@ -17,6 +17,7 @@ from orchestrator.http.answers import answer, by_cursor, page, versioned
 from orchestrator.http.parameters import After, Body, Expected, Labels, Lenient, Limit, Name
 from orchestrator.http.routing import OPERATE, READ, Call, Routes
 from orchestrator.projections.inbox import InboxFilter
+from orchestrator.serving.shapes import ByName, Items
 
 routes = Routes("escalations")
 
@@ -50,8 +51,8 @@ class Resolve(Answer):
 class ResolveMany(Answer):
     """`versions` has, by id, the version that an escalation was read at. `rate` spreads retries out."""
 
-    ids: Annotated[list[str], Field(max_length=answers.BATCH)]
-    versions: dict[str, int] = {}
+    ids: Annotated[Items[str], Field(max_length=answers.BATCH)]
+    versions: ByName[int] = {}
     rate: str | float | None = None
     dry_run: bool = False
 
@@ -70,9 +71,7 @@ def list_escalations(
     labels = spelling.pairs(label, "label")
 
     def fetch(last: str | None, size: int) -> list[Escalation]:
-        found = call.app.escalations(
-            saga=saga, step=step, labels=labels, error_type=error_type, after=last, limit=size
-        )
+        found = call.access.escalations(escalations.inbox_filter(saga, step, labels, error_type, last, size))
         return list(map(_plain, found))
 
     return page(call.request, by_cursor(fetch, "id", after, limit), limit)
@@ -90,7 +89,9 @@ def get_escalation(call: Call, id: Name) -> Response:
 def resolve(
     call: Call, id: Name, body: Resolve, expected: Expected, despite_progress: Lenient = False
 ) -> Response:
-    verdict = Verdict(body.action, call.name(body.by), body.reason, body.result, expected, despite_progress)
+    verdict = Verdict(
+        body.action, call.caller.party(body.by), body.reason, body.result, expected, despite_progress
+    )
     answers.resolve_one(call.app._runtime, id, verdict)
     return answer(Resolutions([id], {}))
 
@@ -102,9 +103,11 @@ def resolve_many(call: Call, body: ResolveMany, despite_progress: Lenient = Fals
         raise InvalidInput("rate goes with 'retry'. For another action, pace your own calls.")
     if unknown := body.versions.keys() - set(body.ids):
         raise InvalidInput(f"versions has {min(unknown)!r}, which is not among the ids.")
+    for id in body.ids if call.caller.reach is not None else ():
+        call.access.check_escalation(id, change=True)
     versions = {answers.place_of(id): version for id, version in body.versions.items()}
     verdict = Verdict(
-        body.action, call.name(body.by), body.reason, lenient=despite_progress, versions=versions
+        body.action, call.caller.party(body.by), body.reason, lenient=despite_progress, versions=versions
     )
     return answer(answers.resolve_many(call.app._runtime, body.ids, verdict, body.rate, dry_run=body.dry_run))
 

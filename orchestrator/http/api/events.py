@@ -1,6 +1,7 @@
 """The log, and a run's part of it: as pages, or as server-sent events."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Annotated, Any
 
 from fastapi import Depends, Header, Query
@@ -41,7 +42,8 @@ async def _asked(
 ) -> Filtering:
     def checked(call: Calling, labels: list[str] | None) -> EventFilter:
         span = spelling.age_or_time(since, "since"), spelling.age_or_time(until, "until")
-        return event_filter(call.service.quick, type, worker, step, *span, spelling.pairs(labels, "label"))
+        wanted = event_filter(call.service.quick, type, worker, step, *span, spelling.pairs(labels, "label"))
+        return replace(wanted, reach=call.caller.reach)
 
     return checked
 

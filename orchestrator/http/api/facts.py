@@ -1,5 +1,6 @@
 """Facts, and the claims on markers."""
 
+from functools import partial
 from typing import Annotated, Any
 
 from fastapi import Header, Query
@@ -22,9 +23,11 @@ from orchestrator.http.parameters import (
     waiting,
 )
 from orchestrator.http.problems import Refusal
-from orchestrator.http.routing import ACT, LOOK_UP, WORK, Call, Routes
+from orchestrator.http.routing import ACT, LOOK_UP, WORK, Call, Calling, Routes
+from orchestrator.projections import agency
 from orchestrator.projections.markers import Marker
 from orchestrator.saga.fact import Fact
+from orchestrator.serving.shapes import ByName
 
 routes = Routes("facts")
 
@@ -37,11 +40,11 @@ class Values(Body):
     """`expect` has the version that was read of each, and of any others that they rest on."""
 
     values: dict[str, Any]
-    expect: dict[str, int]
+    expect: ByName[int]
 
 
 class Stake(Body):
-    """`agent` is by default the token's name."""
+    """`agent` is the token's name, which is the default, or `TOKEN/name`, or one of its `acts_as`."""
 
     agent: str | None = None
 
@@ -135,9 +138,16 @@ def get_marker(call: Call, key: Name) -> Response:
 @routes("POST /markers/{key}/claim", WORK, Marker)
 def claim_marker(call: Call, key: Name, body: TimedStake) -> Response:
     """Join the line, or keep your place for `ttl` more. Then look at `winner`."""
-    return answer(call.app.markers.claim(key, call.name(body.agent), ttl=seconds(body.ttl, "ttl")))
+    return _marker(
+        call, call.app.markers.claim(key, call.caller.holder(body.agent), ttl=seconds(body.ttl, "ttl"))
+    )
 
 
 @routes("POST /markers/{key}/release", WORK, Marker)
 def release_marker(call: Call, key: Name, body: Stake) -> Response:
-    return answer(call.app.markers.release(key, call.name(body.agent)))
+    return _marker(call, call.app.markers.release(key, call.caller.holder(body.agent)))
+
+
+def _marker(call: Calling, marker: Marker) -> Response:
+    [shown] = call.app._runtime.database.read(partial(agency.of_markers, markers=[marker]))
+    return answer(shown)

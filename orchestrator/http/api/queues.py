@@ -29,7 +29,9 @@ class Schedule(Body):
 
 @routes("GET /queues", READ, list[QueueStatus])
 def list_queues(call: Call, after: After = None, limit: Limit = 1000) -> Response:
-    return _by_name(call, call.app.queues(), after, limit)
+    return _by_name(
+        call, [each for each in call.app.queues() if call.access.sees_queue(each.name)], after, limit
+    )
 
 
 @routes("GET /queues/{name}", READ, QueueStatus)

@@ -1,6 +1,6 @@
 """Starting runs, finding them, and stepping in."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 from fastapi import Depends, Query
@@ -9,11 +9,12 @@ from starlette.responses import Response
 
 from orchestrator import spelling
 from orchestrator.app import admin, steering
+from orchestrator.app.arguments import run_filter
 from orchestrator.app.run import Run
 from orchestrator.errors import Refused
 from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.events.plan import Backoff, OnFailure
-from orchestrator.http.answers import answer, by_cursor, page, versioned
+from orchestrator.http.answers import answer, by_cursor, link, page, versioned
 from orchestrator.http.parameters import (
     After,
     Body,
@@ -28,11 +29,13 @@ from orchestrator.http.parameters import (
     encoded,
     waiting,
 )
-from orchestrator.http.routing import ACT, API, LOOK_UP, OPERATE, READ, Call, Calling, Routes
+from orchestrator.http.routing import ACT, API, LOOK_UP, OPERATE, READ, SIGNAL, Call, Calling, Routes
 from orchestrator.limits import check_name
+from orchestrator.projections.finding import RunFilter
 from orchestrator.projections.status import RunStatus, step_with_result
 from orchestrator.rules.state import MOVING_STATUSES, Status
 from orchestrator.saga.retry import Retry
+from orchestrator.serving.shapes import ByName, Items
 
 routes = Routes("runs")
 
@@ -41,7 +44,7 @@ class Start(Body):
     saga: str
     input: Any = None
     id: str | None = None
-    labels: dict[str, str] | None = None
+    labels: ByName[str] | None = None
     delay: Duration | None = None
     priority: int = 0
 
@@ -49,8 +52,8 @@ class Start(Body):
 class StartMany(Body):
     saga: str
     inputs: list[Any]
-    ids: list[str] | None = None
-    labels: dict[str, str] | None = None
+    ids: Items[str] | None = None
+    labels: ByName[str] | None = None
     priority: int = 0
 
 
@@ -73,9 +76,9 @@ class Enqueue(Body):
     on_failure: OnFailure = "compensate"
     assign: str | None = None
     pin: str | None = None
-    requires: list[str] = []
+    requires: Items[str] = []
     key: str | int | None = None
-    labels: dict[str, str] | None = None
+    labels: ByName[str] | None = None
 
 
 class Signal(Body):
@@ -111,7 +114,7 @@ async def _wanted(
     since: Time = None,
     until: Time = None,
 ) -> dict[str, Any]:
-    times = {"since": spelling.age_or_time(since, "since"), "until": spelling.age_or_time(until, "until")}
+    span = spelling.age_or_time(since, "since"), spelling.age_or_time(until, "until")
     labels = spelling.pairs(label, "label")
     return {
         "status": status,
@@ -119,28 +122,36 @@ async def _wanted(
         "labels": labels,
         "waiting_for": waiting_for,
         "parent": parent,
-        **times,
+        "span": span,
     }
 
 
 Wanted = Annotated[dict[str, Any], Depends(_wanted)]
 
 
+def filter_of(call: Calling, wanted: dict[str, Any], after: str | None, limit: int) -> RunFilter:
+    checked = run_filter(call.app._runtime.database, **wanted, after=after, limit=limit)
+    return replace(checked, reach=call.caller.reach)
+
+
 @routes("POST /runs", ACT, RunStatus, 201)
 def start(call: Call, body: Start) -> Response:
     """The same id and input again gives the same run, and another input 409."""
+    call.access.check_saga(body.saga)
     return _created(call, call.app.start(**body.keywords("delay")))
 
 
 @routes("POST /run-batches", ACT, Started, 201)
 def start_many(call: Call, body: StartMany) -> Response:
     """A run for each input: all of them, or none."""
+    call.access.check_saga(body.saga)
     return answer(Started([run.id for run in call.app.start_many(**body.keywords())]), 201)
 
 
 @routes("POST /tasks", ACT, RunStatus, 201)
 def enqueue(call: Call, body: Enqueue) -> Response:
     """A lone task for an agent to claim, as a run with one step."""
+    call.access.check_task(body.name, body.queue)
     retry = body.retry and Retry(**body.retry.keywords("initial_delay", "max_delay"))
     given: dict[str, Any] = body.keywords("delay") | {"retry": retry}
     return _created(call, call.app.enqueue(**given))
@@ -149,7 +160,9 @@ def enqueue(call: Call, body: Enqueue) -> Response:
 @routes("GET /runs", READ, list[RunStatus])
 def list_runs(call: Call, wanted: Wanted, after: After = None, limit: Limit = 100) -> Response:
     """Newest first."""
-    found = by_cursor(lambda last, size: call.app.runs(**wanted, after=last, limit=size), "id", after, limit)
+    found = by_cursor(
+        lambda last, size: call.access.runs(filter_of(call, wanted, last, size)), "id", after, limit
+    )
     return page(call.request, found, limit)
 
 
@@ -169,7 +182,7 @@ async def get_run(call: Call, id: Name, wait: Wait = "0") -> Response:
     return versioned(call.request, await _settled(call, id, waiting(wait)))
 
 
-@routes("POST /runs/{id}/signals", ACT, RunStatus)
+@routes("POST /runs/{id}/signals", SIGNAL, RunStatus)
 def signal(
     call: Call, id: Name, body: Signal, expected: Expected, despite_progress: Lenient = False
 ) -> Response:
@@ -194,12 +207,15 @@ def rerun(call: Call, id: Name, body: Rerun, expected: Expected) -> Response:
     """A new run of the same input and labels. This one does not change, so give `id` to do it once."""
     run = call.app.get(id)
     admin.check_version(run, expected)
-    return _created(call, run.rerun(id=body.id))
+    return _created(call, call.access.rerun(id, body.id))
 
 
 def _created(call: Calling, run: Run) -> Response:
+    if call.caller.reach is not None:
+        # A start that is repeated gives the earlier run, whose plan may have other queues.
+        call.access.run(run.id)
     response = versioned(call.request, run.status(), 201)
-    response.headers["Location"] = f"{call.request.scope['root_path']}{API}/runs/{encoded(run.id)}"
+    response.headers["Location"] = link(call.request, f"{API}/runs/{encoded(run.id)}")
     return response
 
 

@@ -7,6 +7,7 @@ from typing import IO
 
 from starlette.responses import Response, StreamingResponse
 
+from orchestrator.coordination.decisions import close_overdue
 from orchestrator.errors import Refused
 from orchestrator.forensics.auditing.rebuilding import Rebuild
 from orchestrator.forensics.auditing.verifying import Verification
@@ -14,6 +15,7 @@ from orchestrator.forensics.compacting.compactor import Compaction
 from orchestrator.http.answers import answer
 from orchestrator.http.parameters import Body, Duration
 from orchestrator.http.routing import OPERATE, Call, Calling, Routes
+from orchestrator.projections.decisions import sealing
 
 routes = Routes("upkeep")
 
@@ -56,11 +58,25 @@ def export(call: Call, run: str | None = None, files: bool = True) -> Response:
     file = tempfile.TemporaryFile()  # noqa: SIM115
     try:
         with _alone(call):
+            _refuse_sealed_bids(call, run)
             call.app.export(file, run=run, files=files)
+            # A bid may have come before the export's snapshot was taken.
+            _refuse_sealed_bids(call, run)
     except BaseException:
         file.close()
         raise
     return StreamingResponse(_chunks(file), headers={"Content-Length": str(file.tell())}, media_type=_LINES)
+
+
+def _refuse_sealed_bids(call: Calling, run: str | None) -> None:
+    """An export without the bids would not import. That of one run has no decisions."""
+    if run is None:
+        close_overdue(call.app._runtime.author)
+        if (auction := call.app._runtime.database.read(sealing.open_auction_with_bids)) is not None:
+            raise Refused(
+                f"Auction {auction!r} is open, and an export would show its sealed bids. Ask again when it "
+                "has closed, or run `orchestrator export` on the database."
+            )
 
 
 def _chunks(file: IO[bytes]) -> Iterator[bytes]:

@@ -8,10 +8,9 @@ from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
 
 from orchestrator.app import admin
-from orchestrator.app.arguments import run_filter
 from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.http.answers import answer
-from orchestrator.http.api.runs import Wanted
+from orchestrator.http.api.runs import Wanted, filter_of
 from orchestrator.http.parameters import After, Limit, Name
 from orchestrator.http.routing import READ, Call, Routes
 from orchestrator.limits import MAX_COUNT, check_name
@@ -28,8 +27,10 @@ _REFRESH_S = 3
 
 @routes("GET /session", READ)
 async def session(call: Call) -> Response:
-    caller, sagas = call.caller, call.app._runtime.registry.names()
-    known = {"name": caller.name, "scopes": list(caller.scopes), "csrf": caller.csrf}
+    caller, sagas = call.caller, call.access.sagas()
+    known: dict[str, object] = {"name": caller.name, "scopes": list(caller.scopes), "csrf": caller.csrf}
+    acts_as = None if caller.acts_as is None else sorted(caller.acts_as)
+    known |= {"acts_as": acts_as, "narrowed": caller.reach and str(caller.reach)}
     return answer(known | {"database": admin.name_of(call.app), "sagas": sagas})
 
 
@@ -40,10 +41,8 @@ def overview(call: Call) -> Response:
 
 @routes("GET /runs", READ)
 def runs(call: Call, wanted: Wanted, after: After = None, limit: Limit = 50) -> Response:
-    database = call.app._runtime.database
-    span = wanted.pop("since"), wanted.pop("until")
-    checked = run_filter(database, **wanted, span=span, after=after, limit=limit + 1)
-    found = database.read(partial(summaries.page, wanted=checked))
+    checked = filter_of(call, wanted, after, limit + 1)
+    found = call.app._runtime.database.read(partial(summaries.page, wanted=checked))
     return answer({"runs": found[:limit], "has_more": len(found) > limit})
 
 

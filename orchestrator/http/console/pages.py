@@ -3,6 +3,7 @@
 from functools import cache
 from html import escape
 from importlib.resources import files
+from math import ceil
 from urllib.parse import parse_qs
 
 from starlette.concurrency import run_in_threadpool
@@ -16,12 +17,15 @@ from orchestrator.http.parameters import Name
 from orchestrator.http.problems import Refusal
 from orchestrator.http.routing import PUBLIC, READ, Call, Routes
 from orchestrator.http.site import site_of
+from orchestrator.serving.callers import Forbidden
 
 routes = Routes(None, prefix="")
 
 _TYPES = {"js": "text/javascript", "css": "text/css", "svg": "image/svg+xml"}
 _FOR_SIGN_IN = "base.css", "icon.svg", "sign-in.js", "theme.js"
 _FORM_BYTES = 16 * 1024
+# A browser gives a cookie without a path the folder of the URL that set it, with any proxy's prefix.
+_BESIDE_SIGN_IN = ""
 
 
 @routes("GET /", PUBLIC)
@@ -29,9 +33,10 @@ async def front(request: Request) -> Response:
     """Without a session it is refused too, but with the form for a body."""
     try:
         await site_of(request).gate.admit(request, READ)
-    except Refusal as refusal:
+    except (Refusal, Forbidden) as error:
         if "text/html" not in request.headers.get("accept", ""):
             raise
+        refusal = error if isinstance(error, Refusal) else Refusal(403, "forbidden", str(error))
         return _form(refusal, tell=refusal.status != 401)
     return HTMLResponse(_files()["index.html"])
 
@@ -48,6 +53,8 @@ async def static_for_sign_in(name: Name) -> Response:
 
 @routes("GET /sign-in", PUBLIC)
 async def sign_in_by_link(request: Request, token: str | None = None) -> Response:
+    # uvicorn writes its access log from this scope when the answer begins, also under a mount.
+    request.scope["query_string"] = b""
     return _form(None) if token is None else await _signed_in(request, token)
 
 
@@ -64,7 +71,7 @@ async def sign_in(request: Request) -> Response:
 def sign_out(call: Call) -> Response:
     call.site.gate.end_session(call.request)
     response = Response(status_code=204)
-    response.delete_cookie(cookie_name(call.request), _cookie_path(call.request))
+    response.delete_cookie(cookie_name(call.request), path=_BESIDE_SIGN_IN)
     return response
 
 
@@ -79,16 +86,18 @@ async def _signed_in(request: Request, token: str) -> Response:
     except Refusal as refusal:
         return _form(refusal, tell=True)
     response, cookie = RedirectResponse("./", 303), await run_in_threadpool(gate.open_session, caller)
-    is_secure, path = request.scope["scheme"] == "https", _cookie_path(request)
+    is_secure, age_s = request.scope["scheme"] == "https", ceil(min(SESSION_S, caller.seconds_left))
     # Lax, so that a link to a run in a chat or an alert opens it. No GET changes anything.
     response.set_cookie(
-        cookie_name(request), cookie, SESSION_S, path=path, secure=is_secure, httponly=True, samesite="lax"
+        cookie_name(request),
+        cookie,
+        age_s,
+        path=_BESIDE_SIGN_IN,
+        secure=is_secure,
+        httponly=True,
+        samesite="lax",
     )
     return response
-
-
-def _cookie_path(request: Request) -> str:
-    return f"{request.scope['root_path']}/"
 
 
 def _form(refusal: Refusal | None, *, tell: bool = False) -> Response:

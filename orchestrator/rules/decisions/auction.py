@@ -20,6 +20,8 @@ from orchestrator.rules.decisions.commands import Bid, Decline
 from orchestrator.rules.decisions.state import DecisionState
 from orchestrator.rules.lanes import Lane, write_lane
 
+DECLINED = "It declined"
+
 
 def sealed(state: DecisionState, bidder: str) -> Refused:
     return Refused(f"{bidder!r} has made another bid in {state.name}, and a sealed bid cannot be changed.")
@@ -31,7 +33,7 @@ def bid(state: DecisionState, auction: AuctionOpened, command: Bid) -> list[Payl
     if auction.bidders:
         basics.require_party(state, bidder, auction.bidders, "bidders")
     for earlier in basics.repeatable(state, state.bids, state.term, bidder):
-        if (earlier.cost, earlier.offers) == (command.cost, command.offers):
+        if is_same(earlier, command):
             return []
     if bidder in entered:
         raise sealed(state, bidder)
@@ -53,6 +55,15 @@ def bid(state: DecisionState, auction: AuctionOpened, command: Bid) -> list[Payl
     ]
 
 
+def is_same(entered: BidEntered, command: Bid) -> bool:
+    return (entered.bidder, entered.cost, entered.offers) == (command.bidder, command.cost, command.offers)
+
+
+def round_of(state: DecisionState, command: Bid) -> int | None:
+    """Gives the latest round that has this bid, or None if it came too late for any."""
+    return max((each.term for each, _ in state.bids.values() if is_same(each, command)), default=None)
+
+
 def decline(state: DecisionState, auction: AuctionOpened, command: Decline) -> list[Payload]:
     bidder = command.bidder
     if state.phase != "decided" or state.choice != bidder:
@@ -62,7 +73,7 @@ def decline(state: DecisionState, auction: AuctionOpened, command: Decline) -> l
     if state.award and state.award.ended:
         raise Refused(f"The task that {bidder!r} won in {state.name} has ended, so cannot be declined.")
     return [
-        AwardLost(bidder=bidder, why=f"It declined: {command.reason}" if command.reason else "It declined.")
+        AwardLost(bidder=bidder, why=f"{DECLINED}: {command.reason}" if command.reason else f"{DECLINED}.")
     ]
 
 

@@ -7,6 +7,7 @@ from orchestrator.durations import micros
 from orchestrator.events import decisions as events
 from orchestrator.events.decisions import Decided, Kind, Opening, Undecided
 from orchestrator.events.types import Payload
+from orchestrator.wording import signed
 
 Phase = Literal["open", "decided", "escalated", "withdrawn"]
 How = Decided | Undecided | Literal["override", "resolved", "withdrawn"]
@@ -47,6 +48,8 @@ class DecisionState:
     # By term and name, each with its time.
     ballots: dict[tuple[int, str], tuple[events.BallotCast, int]] = field(default_factory=dict)
     bids: dict[tuple[int, str], tuple[events.BidEntered, int]] = field(default_factory=dict)
+    # Who cast or entered each of those, which for a server's caller is its token.
+    actors: dict[tuple[int, str], str | None] = field(default_factory=dict)
     choice: Any = None
     how: How | None = None
     why: str = ""
@@ -107,7 +110,7 @@ def opened(decision_id: str, opening: Opening, at_us: int) -> DecisionState:
     return state
 
 
-def evolve(state: DecisionState, event: Payload, at_us: int) -> None:
+def evolve(state: DecisionState, event: Payload, at_us: int, actor: str | None = None) -> None:
     """In place. It raises `LookupError` for an event that cannot follow."""
     state.version += 1
     match event:
@@ -115,8 +118,10 @@ def evolve(state: DecisionState, event: Payload, at_us: int) -> None:
             state.proposals.append(event.proposal)
         case events.BallotCast():
             state.ballots[event.term, event.voter] = event, at_us
+            state.actors[event.term, event.voter] = actor
         case events.BidEntered():
             state.bids[event.term, event.bidder] = event, at_us
+            state.actors[event.term, event.bidder] = actor
         case events.TermBegan():
             _begin_term(state, event.seconds, at_us)
         case events.DecisionMade():
@@ -129,9 +134,23 @@ def evolve(state: DecisionState, event: Payload, at_us: int) -> None:
             _begin_term(state, state.opening.timeout, at_us)
             state.first_term = state.term
         case events.DecisionResolved():
-            _enter(state, "decided", at_us, event.choice, "resolved", f"{event.by}: {event.reason}")
+            _enter(
+                state,
+                "decided",
+                at_us,
+                event.choice,
+                "resolved",
+                f"{signed(event.by, actor)}: {event.reason}",
+            )
         case events.DecisionOverridden():
-            _enter(state, "decided", at_us, event.choice, "override", f"{event.by}: {event.reason}")
+            _enter(
+                state,
+                "decided",
+                at_us,
+                event.choice,
+                "override",
+                f"{signed(event.by, actor)}: {event.reason}",
+            )
             state.overridden_by = event.by
         case events.DecisionWithdrawn():
             state.withdrawn_while_open = state.phase == "open"

@@ -10,9 +10,9 @@ let fading;
 
 addEventListener("hashchange", () => dialog.close());
 
-export function button(label, onclick, attributes = {}) {
-  const may = session.scopes.includes("operate");
-  return h("button", { type: "button", onclick, disabled: !may, title: may ? null : "Your token lacks the scope 'operate'.", ...attributes }, label);
+export function button(label, onclick, attributes = {}, scopes = ["operate"]) {
+  const may = scopes.some((scope) => session.scopes.includes(scope));
+  return h("button", { type: "button", onclick, disabled: !may, title: may ? null : `Your token lacks the scope '${scopes[0]}'.`, ...attributes }, label);
 }
 
 /**

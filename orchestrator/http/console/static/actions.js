@@ -3,7 +3,7 @@
 import { ask, button } from "./acting.js";
 import { Problem, get, post, query, segment } from "./api.js";
 import { address } from "./parts.js";
-import { capital, counted, second } from "./words.js";
+import { capital, counted, second, signed } from "./words.js";
 
 export const MEANINGS = {
   retry: "It gets a fresh set of attempts, with the same idempotency key.",
@@ -18,7 +18,7 @@ const OF_DECISIONS = {
   abandon: "The decision ends without a choice.",
 };
 const TURNS = {
-  EscalationResolved: ({ actor, data }) => `${actor} answered ${data.action}: ${data.reason}`,
+  EscalationResolved: ({ actor, data }) => `${signed(data.by, actor)} answered ${data.action}: ${data.reason}`,
   UndoStarted: ({ actor, data }) => (data.outcome === "cancelled" ? `${actor} cancelled it. ${data.reason}` : "Its undo began."),
   SignalReceived: ({ actor, data }) => `${actor} sent the signal ${data.name}.`,
   RunAbandoned: ({ actor }) => `${actor} abandoned it.`,
@@ -66,7 +66,7 @@ export function runButtons({ id, version, can_cancel, signals, ended_at }) {
     },
   });
   return [
-    ended_at ? button("Rerun", rerun) : button("Signal", () => signal()),
+    ended_at ? button("Rerun", rerun) : button("Signal", () => signal(), {}, ["signal", "operate"]),
     can_cancel && button("Cancel", cancel),
   ];
 }

@@ -1,6 +1,6 @@
 // Calls the server. Paths are relative, so that the console works under any mount.
 
-export const session = { name: "", scopes: [], csrf: "", database: "", sagas: [] };
+export const session = { name: "", scopes: [], csrf: "", database: "", sagas: [], acts_as: null, narrowed: null };
 
 export class Problem extends Error {
   constructor(status, body) {

@@ -4,7 +4,7 @@ import { ask, button } from "./acting.js";
 import { get, post, segment, session } from "./api.js";
 import { h } from "./dom.js";
 import { address, badge, block, card, code, empty, filters, heading, link, notice, pager, table, terms } from "./parts.js";
-import { counted, glimpse, json, moment, number } from "./words.js";
+import { counted, glimpse, json, moment, number, signed } from "./words.js";
 
 const path = (id, rest = "") => `api/v1/decisions/${segment(id)}${rest}`;
 const choice = (value) => value != null && code(glimpse(value));
@@ -31,8 +31,8 @@ export const one = {
     decision.state === "escalated" && notice("escalated", decision.why, " ", h("a", { href: address("inbox", null, { error_type: "Undecided" }) }, "Answer it in the inbox")),
     h("div.run-columns",
       h("div.stack", outline(decision), decision.kind === "auction" ? bids(decision) : ballots(decision)),
-      card("What was said", h("ol.story", remarks.map(({ at, by, what, reason }) =>
-        h("li", h("p", by && [h("strong", by), " "], what), reason && h("p.quiet", reason), h("span.quiet", moment(at))))))),
+      card("What was said", h("ol.story", remarks.map(({ at, by, via, what, reason }) =>
+        h("li", h("p", by && [h("strong", signed(by, via)), " "], what), reason && h("p.quiet", reason), h("span.quiet", moment(at))))))),
   ],
 };
 
@@ -72,7 +72,7 @@ function ballots({ ballots: cast, parties, term, state }) {
   const heard = new Set(cast.filter((each) => each.term === term).map((each) => each.voter));
   const silent = Object.keys(parties).filter((name) => !heard.has(name));
   return card("Ballots", cast.length > 0 && table({
-    Voter: (each) => each.voter,
+    Voter: (each) => signed(each.voter, each.via),
     Choice: (each) => [choice(each.choice), each.proposal != null && [" for ", choice(each.proposal)]],
     "#Weight": (each) => (Object.hasOwn(parties, each.voter) ? String(parties[each.voter]) : "tie-breaker"),
     "#Term": (each) => each.term,
@@ -82,7 +82,7 @@ function ballots({ ballots: cast, parties, term, state }) {
 
 function bids({ bids: made }) {
   return card("Bids", !made.length ? h("p.quiet", "Nobody has bid.") : table({
-    Bidder: (each) => each.bidder,
+    Bidder: (each) => signed(each.bidder, each.via),
     "#Cost": (each) => (each.cost == null ? "sealed" : json(each.cost)),
     Offers: (each) => each.offers && Object.keys(each.offers).length > 0 && choice(each.offers),
     Qualifies: (each) => each.qualifies != null && (each.qualifies ? "yes" : "no"),
@@ -92,15 +92,17 @@ function bids({ bids: made }) {
 }
 
 function override({ id, version, authorities }) {
+  const names = authorities.includes(session.name) ? [session.name] : authorities.filter((each) => session.acts_as?.includes(each) ?? true);
+  const barred = !names.length && { disabled: true, title: "Your token cannot act as any of its authorities." };
   return button("Override", () => ask({
     title: `Override ${id}`,
     verb: "Override",
     about: "An authority's choice stands in place of the outcome, unless a step has read that already.",
     fields: {
-      by: { label: "As", choices: authorities.includes(session.name) ? [session.name] : authorities },
+      by: { label: "As", choices: names },
       choice: { label: "Choice (JSON)", json: true, required: true },
       reason: { label: "Why (kept in the log)", required: true },
     },
     send: (values) => post(path(id, "/override"), values, version).then(() => "The decision is overridden."),
-  }));
+  }), { ...barred });
 }

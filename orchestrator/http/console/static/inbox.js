@@ -5,7 +5,7 @@ import { MEANINGS, resolveButtons, resolveMany } from "./actions.js";
 import { get, session } from "./api.js";
 import { h } from "./dom.js";
 import { address, block, empty, filters, heading, labels, link, pager, table, terms } from "./parts.js";
-import { capital, counted, moment, number } from "./words.js";
+import { capital, counted, moment, number, signed } from "./words.js";
 
 const PAGE = 100;
 const ticked = new Set();
@@ -73,10 +73,10 @@ function reported({ input, item, error, tried, decided, not_undone }) {
   return h("div.stack.tight",
     terms({ Input: h("span.data", input), Item: item && h("span.data", item) }),
     part("What was tried", {
-      When: (each) => moment(each.at), "#Attempt": (each) => each.attempt, Worker: (each) => each.worker,
+      When: (each) => moment(each.at), "#Attempt": (each) => each.attempt, Worker: (each) => signed(each.worker, each.via),
       Error: (each) => `${each.error.type}: ${each.error.message}`,
     }, tried),
-    part("What was decided", { When: (each) => moment(each.at), By: (each) => each.by ?? "policy", What: (each) => each.what, Why: (each) => each.reason }, decided),
+    part("What was decided", { When: (each) => moment(each.at), By: (each) => signed(each.by ?? "policy", each.via), What: (each) => each.what, Why: (each) => each.reason }, decided),
     part("What is not undone", {
       Step: (each) => each.step, Status: (each) => each.status, Result: (each) => each.result && h("span.data", each.result),
       Checkpoints: (each) => Object.entries(each.checkpoints).map(([name, value]) => h("div.data", `${name}: ${value}`)),

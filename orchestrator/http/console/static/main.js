@@ -17,17 +17,22 @@ import * as workers from "./workers.js";
 
 const LISTS = { overview, runs, inbox, workers, queues, decisions: decisions.all, facts: facts.all };
 const DETAILS = { runs: run, decisions: decisions.one, facts: facts.one };
+const OF_THE_WHOLE_SYSTEM = ["overview", "workers", "facts"];
 const REFRESH_MS = 2000;
 const [header, main, trouble] = ["header", "main", "trouble"].map((id) => document.getElementById(id));
 let visit = null;
 let shown = null;
+
+function sections() {
+  return Object.keys(LISTS).filter((name) => !(session.narrowed && OF_THE_WHOLE_SYSTEM.includes(name)));
+}
 
 function routeOf(hash) {
   const [, section, name, search] = hash.match(/^#?\/?([^/?]*)(?:\/([^?]+))?\??(.*)$/s);
   const given = new URLSearchParams(search);
   const values = Object.fromEntries([...given.keys()].map((key) => [key, key === "label" ? given.getAll(key) : given.get(key)]));
   const decoded = name && new URLSearchParams(`name=${name.replace(/[+&]/g, encodeURIComponent)}`).get("name").replace(/\0$/, "");
-  return { section: Object.hasOwn(LISTS, section) ? section : "overview", name: decoded, values };
+  return { section: Object.hasOwn(LISTS, section) ? section : sections()[0], name: decoded, values };
 }
 
 async function open() {
@@ -96,9 +101,9 @@ function frame(section) {
   return [
     h("button.unseen", { onclick: () => main.focus() }, "Skip to the content"),
     h("a.brand", { href: "#/", title: session.database }, h("img", { src: "console/static/icon.svg", alt: "", width: 24, height: 24 }), "Sagas"),
-    h("nav", { "aria-label": "Sections" }, Object.keys(LISTS).map(tab)),
+    h("nav", { "aria-label": "Sections" }, sections().map(tab)),
     h("div.row",
-      h("span.quiet", { title: `Scopes: ${session.scopes.join(", ")}` }, session.name),
+      h("span.quiet", { title: `Scopes: ${session.scopes.join(", ")}${session.narrowed ? `, for ${session.narrowed}` : ""}` }, session.name),
       h("button.plain", { onclick: switchTheme }, "Theme"),
       h("button.plain", { onclick: signOut }, "Sign out")),
   ];

@@ -3,7 +3,7 @@
 import { h } from "./dom.js";
 import { tally } from "./graph.js";
 import { badge, block, legend, notice, table, terms } from "./parts.js";
-import { counted, number } from "./words.js";
+import { counted, number, signed } from "./words.js";
 
 const MAX_ROWS = 30;
 
@@ -21,7 +21,7 @@ function one(step) {
   return [
     h("div.row", h("h2", step.name), badge(step.status)),
     terms({
-      Worker: step.owner,
+      Worker: signed(step.owner, step.via),
       Attempts: step.attempts,
       Queue: `${step.queue}${step.remote ? ", for an outside agent" : ""}`,
       Items: step.items && legend(step.items),
@@ -54,7 +54,7 @@ function many(members, route, choose, redraw) {
     table({
       Step: (step) => h("button.plain", { onclick: () => choose([step.name]) }, step.name),
       Status: (step) => badge(step.status),
-      Worker: (step) => step.owner,
+      Worker: (step) => signed(step.owner, step.via),
       Error: (step) => step.error?.message,
     }, found.slice(0, MAX_ROWS)),
     found.length > MAX_ROWS && h("p.quiet", `${number(found.length - MAX_ROWS)} more. Those in trouble come first; type to find another.`),

@@ -33,3 +33,6 @@ export function json(value, most = MAX_VALUE_CHARS, indent = 2) {
 }
 
 export const glimpse = (value) => json(value, 120, 0);
+
+/** Gives a name, with the token that acted in it if that is another. */
+export const signed = (name, via) => (via == null || via === name || name.startsWith(`${via}/`) ? name : `${name} via ${via}`);

@@ -1,0 +1,160 @@
+"""Holds a caller to the sagas and queues of its token. The HTTP API, the console and MCP use this."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NoReturn
+
+from orchestrator.app import answers, escalations
+from orchestrator.app.escalations import Escalation
+from orchestrator.app.held import Held
+from orchestrator.app.orchestrator import Orchestrator
+from orchestrator.app.run import Run
+from orchestrator.coordination import arguments
+from orchestrator.coordination.decision import Decision
+from orchestrator.coordination.decisions import close_overdue
+from orchestrator.errors import Conflict
+from orchestrator.events.envelope import DECISION_PREFIX, RUN_PREFIX
+from orchestrator.events.plan import Plan
+from orchestrator.limits import check_name
+from orchestrator.projections import runs
+from orchestrator.projections.decisions import queries
+from orchestrator.projections.decisions.status import DecisionStatus
+from orchestrator.projections.finding import RunFilter, no_such_run
+from orchestrator.projections.inbox import InboxFilter
+from orchestrator.projections.plans import Plans
+from orchestrator.projections.status import RunStatus
+from orchestrator.serving.callers import Caller, Forbidden
+from orchestrator.store.connection import Connection
+
+
+@dataclass(frozen=True, slots=True)
+class Access:
+    """`app` acts in the caller's name. A method gives what was asked for, or raises `Forbidden`."""
+
+    caller: Caller
+    app: Orchestrator
+
+    def refuse(self, what: str) -> NoReturn:
+        raise Forbidden(
+            f"Token {self.caller.name!r} is narrowed to {self.caller.reach}, so it cannot {what}."
+        )
+
+    def require_all(self, what: str) -> None:
+        """Refuses a narrowed token, for what belongs to no one saga or queue."""
+        if self.caller.reach is not None:
+            self.refuse(what)
+
+    def run(self, run_id: str, *, change: bool = False) -> Run:
+        if (reach := self.caller.reach) is None:
+            return self.app.get(run_id)
+        plan = self._plan_of(check_name(run_id, "The id"))
+        if not (reach.covers(plan) if change else reach.shows(plan)):
+            self.refuse(f"{'change' if change else 'read'} run {run_id!r}")
+        return Run(self.app._runtime, run_id)
+
+    def runs(self, wanted: RunFilter) -> list[RunStatus]:
+        return self.app._runtime.read(partial(runs.search, wanted=replace(wanted, reach=self.caller.reach)))
+
+    def sagas(self) -> list[str]:
+        """Gives the names of the application's sagas that the caller may see."""
+        registry, reach = self.app._runtime.registry, self.caller.reach
+        return [
+            name for name in registry.names() if reach is None or reach.shows(registry.find(name).graph.plan)
+        ]
+
+    def check_saga(self, name: str, *, start: bool = True) -> None:
+        """Refuses another's saga before it is looked up, since that error suggests the names of others."""
+        if (reach := self.caller.reach) is not None and not (
+            name in self.sagas()
+            and (not start or reach.covers(self.app._runtime.registry.find(name).graph.plan))
+        ):
+            self.refuse(f"{'start' if start else 'read'} saga {name[:100]!r}")
+
+    def check_task(self, name: str, queue: str) -> None:
+        if (reach := self.caller.reach) is not None and not (reach.has_saga(name) and reach.has_queue(queue)):
+            self.refuse(f"put a task named {name[:100]!r} in queue {queue[:100]!r}")
+
+    def rerun(self, run_id: str, new_id: str | None) -> Run:
+        """Starts a run again, if the token covers today's version of its saga too."""
+        run = self.run(run_id, change=True)
+        if self.caller.reach is not None and self.app._runtime.registry.latest(
+            saga := self._plan_of(run_id).saga
+        ):
+            self.check_saga(saga)
+        return run.rerun(id=new_id)
+
+    def sees_queue(self, name: str) -> bool:
+        """Says whether the caller may read a queue's figures, which count the tasks of every saga."""
+        return (reach := self.caller.reach) is None or name in (reach.queues or ())
+
+    def check_queue(self, name: str, *, change: bool = False) -> None:
+        reach = self.caller.reach
+        if not self.sees_queue(name) or (change and reach is not None and reach.sagas is not None):
+            self.refuse(f"{'pause or resume' if change else 'read'} queue {name[:100]!r}")
+
+    def check_claiming(self, queue: str) -> None:
+        if (reach := self.caller.reach) is not None and not reach.has_queue(queue):
+            self.refuse(f"claim from queue {queue[:100]!r}")
+
+    def check_claim(self, held: Held) -> None:
+        """Refuses a claim that another token has made, unless it is in a name of this one's."""
+        caller, agent = self.caller, held._agent
+        if held._hold.actor != caller.name and not caller.owns(agent.name):
+            raise Forbidden(
+                f"This claim is held by {agent.name!r}, and token {caller.name!r} cannot act as that."
+            )
+        if (reach := caller.reach) is not None:
+            for queue in agent.queues or ():
+                self.check_claiming(queue)
+            if reach.sagas is not None and not reach.has_saga(self._plan_of(held.run_id).saga):
+                self.refuse(f"report on run {held.run_id!r}")
+
+    def check_expect(self, expect: Any) -> None:
+        """Refuses a narrowed token's `expect`, since a conflict answers with the facts."""
+        if expect:
+            self.require_all("use facts")
+
+    def decision(self, decision_id: str, *, change: bool = False) -> Decision:
+        """A decision counts as part of the run that opened it."""
+        decision = self.app.decisions.get(decision_id)
+        if (reach := self.caller.reach) is not None:
+            opener = self.app._runtime.database.read(partial(queries.opener, decision_id=decision_id))
+            if opener is None or not (reach.covers if change else reach.shows)(self._plan_of(opener)):
+                self.refuse(f"{'change' if change else 'take part in'} decision {decision_id!r}")
+        return decision
+
+    def decisions(
+        self, prefix: str, state: Any, kind: Any, after: str | None, limit: int
+    ) -> list[DecisionStatus]:
+        if (reach := self.caller.reach) is None:
+            return self.app.decisions.list(prefix, state=state, kind=kind, after=after, limit=limit)
+        wanted = queries.Listing(state=state, kind=kind, reach=reach, **arguments.page(prefix, after, limit))
+        close_overdue(self.app._runtime.author)
+        ids = self.app._runtime.database.read(partial(queries.search, wanted=wanted))
+        return [self.app.decisions.get(each).status() for each in ids]
+
+    def check_escalation(self, escalation_id: str, *, change: bool = False) -> None:
+        """Refuses an escalation whose run or decision is unknown, or is another's."""
+        stream, _ = answers.place_of(escalation_id)
+        if stream.startswith(DECISION_PREFIX):
+            self.decision(stream.removeprefix(DECISION_PREFIX), change=change)
+        else:
+            self.run(stream.removeprefix(RUN_PREFIX), change=change)
+
+    def escalations(self, wanted: InboxFilter) -> list[Escalation]:
+        return escalations.listed(self.app._runtime, replace(wanted, reach=self.caller.reach))
+
+    def check_conflict(self, conflict: Conflict) -> None:
+        """Refuses in place of a conflict that would show another's run, as when a start reuses its id."""
+        if self.caller.reach is not None and isinstance(conflict.current, RunStatus):
+            self.run(conflict.current.id)
+
+    def _plan_of(self, run_id: str) -> Plan:
+        stream = RUN_PREFIX + run_id
+
+        def read(connection: Connection, plans: Plans) -> Plan:
+            for digest, _ in runs.plans_and_children(connection, [stream]).values():
+                return plans.graph(connection, digest).plan
+            raise no_such_run(stream)
+
+        return self.app._runtime.read(read)
