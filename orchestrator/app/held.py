@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from pydantic_core import to_json
+
 from orchestrator.app.runtime import Runtime
 from orchestrator.coordination import arguments
 from orchestrator.engine import outside
@@ -14,6 +16,7 @@ from orchestrator.limits import storable
 from orchestrator.observing import tracing
 from orchestrator.rules.commands import Complete, Expire, Fail, Release, Report
 from orchestrator.rules.state import RunState, Task
+from orchestrator.saga import faults
 from orchestrator.saga.codec import ANY_JSON
 from orchestrator.store.database import LOCK_WAIT_S
 from orchestrator.twins import awaitable
@@ -65,13 +68,7 @@ class Held:
         After that, or a result that cannot be stored, the claim is still held.
         """
         host, what = self._runtime.host, f"The result of step {self.step!r}"
-        versions = None if expect is None else arguments.versions(expect)
-        stored = host.storage.artifacts.stow(
-            ANY_JSON.encode(result, what, host.max_result_bytes, "max_result_bytes")
-        )
-        took_us = max(self._runtime.database.now_us() - self._hold.since_us, 0)
-        with self._runtime.author.decoding_conflicts():
-            self._report(Complete(self._hold.task, self.fence, stored, took_us=took_us, expect=versions))
+        self._complete(ANY_JSON.encode(result, what, host.max_result_bytes, "max_result_bytes"), expect)
 
     def fail(self, message: str | BaseException, permanent: bool = False) -> None:
         """Fail this attempt. The task is tried again by its policy, unless the failure is `permanent`."""
@@ -89,6 +86,22 @@ class Held:
     acomplete = awaitable(complete)
     afail = awaitable(fail)
     arelease = awaitable(release)
+
+    def _complete_parsed(self, result: Any, expect: Mapping[str, int] | None) -> None:
+        """Records a result that was parsed from JSON, without the two copies that check a Python value."""
+        text = to_json(result)
+        # A number such as 1e999 is parsed as infinite.
+        if len(text) > self._runtime.host.max_result_bytes or b"Infinity" in text:
+            return self.complete(result, expect=expect)
+        faults.check_depth(result, text, f"The result of step {self.step!r}")
+        return self._complete(result, expect)
+
+    def _complete(self, encoded: Any, expect: Mapping[str, int] | None) -> None:
+        versions = None if expect is None else arguments.versions(expect)
+        stored = self._runtime.host.storage.artifacts.stow(encoded)
+        took_us = max(self._runtime.database.now_us() - self._hold.since_us, 0)
+        with self._runtime.author.decoding_conflicts():
+            self._report(Complete(self._hold.task, self.fence, stored, took_us=took_us, expect=versions))
 
     def _task(self) -> tuple[RunState, Task]:
         sources = self._runtime.sources

@@ -1,6 +1,7 @@
 """Reads a request's body, and refuses a bad one as soon as that shows."""
 
 import asyncio
+import gc
 import re
 from codecs import BOM_UTF8
 from collections.abc import AsyncIterator
@@ -75,7 +76,14 @@ def _parsed_if_bounded(text: bytes) -> Any:
             f"The body has more than {MAX_CONTAINERS:,} arrays and objects, which is the limit. "
             "Send such a value as text, or store it elsewhere and pass a reference.",
         )
-    return _parsed(text, is_whole=True)
+    # The parser keeps the GIL, and the collector would take three quarters of its time and find nothing.
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return _parsed(text, is_whole=True)
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _has_too_many_containers(text: bytes) -> bool:

@@ -12,7 +12,7 @@ from orchestrator.app.held import Held
 from orchestrator.app.run import Run
 from orchestrator.limits import MAX_WAIT_S
 from orchestrator.mcp.arguments import Value
-from orchestrator.mcp.caller import Caller
+from orchestrator.mcp.caller import Caller, of_request
 from orchestrator.mcp.replies import MAX_CHARS, part
 from orchestrator.projections.status import step_named
 from orchestrator.serving.shapes import ByName, Items
@@ -105,6 +105,8 @@ class Work:
     ) -> dict[str, Any]:
         """Finish a task with its result. `expect` has, by key, the versions of the facts that it rests on."""
         self._caller.access(ctx).check_expect(expect)
+        if of_request(ctx) is not None:
+            return await self._end(ctx, claim_id, lambda held: held._complete_parsed(result, expect))
         return await self._end(ctx, claim_id, lambda held: held.complete(result, expect=expect))
 
     async def fail_task(

@@ -96,3 +96,15 @@ def test_only_brackets_outside_strings_count_wherever_a_slice_ends(monkeypatch, 
     for limit, is_over in (4, True), (5, False):
         monkeypatch.setattr(bodies, "MAX_CONTAINERS", limit)
         assert bodies._has_too_many_containers(text) == is_over
+
+
+def test_a_parsed_result_is_held_to_the_limits_on_values(serve, make_app):
+    http = serve(app := make_app(max_result_bytes=1000))
+    app.enqueue("t")
+    path = f"/claims/{http.do('/claims', lease=600)['id']}/complete"
+    problem(http.send_json(path, result="x" * 1000), 413, "limit_exceeded", "max_result_bytes")
+    problem(
+        http.post(path, content=b'{"result": %b}' % (b"[" * 120 + b"]" * 120)), 413, "limit_exceeded", "deep"
+    )
+    assert http.post(path, content=b'{"result": 1e999}').status_code in (400, 422)
+    http.do(path, result="Infinity")

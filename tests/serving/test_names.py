@@ -86,6 +86,13 @@ def test_only_its_holder_reports_on_a_claim(holder, http, serve, make_app, app):
     assert run.result(0) == 1
 
 
+def test_a_plain_token_is_stored_as_format_1_stored_it(holder, app, sql):
+    ana = holder("ana", "read")
+    [(data,)] = sql("SELECT data FROM orchestrator_events WHERE type = 'TokenIssued'")
+    run = app.enqueue("t")
+    assert (json.loads(data).keys(), ana.read("/runs")[0]["id"]) == ({"hash", "scopes"}, run.id)
+
+
 def test_a_signal_needs_its_scope_over_mcp_too(holder, app):
     run, agent, hook = app.enqueue("t"), holder("agent", "work"), holder("hook", "signal")
     assert "needs the scope 'signal'" in agent.tool("signal_run", run_id=run.id, name="approved")[1]

@@ -3,6 +3,7 @@
 import pytest
 
 from orchestrator import Orchestrator, Retry
+from orchestrator.workers.context.authoring import StepAuthor
 from tests.helpers import drained, one_step
 from tests.serving.conftest import both
 from tests.serving.hosting import problem
@@ -93,3 +94,22 @@ def test_a_later_pass_must_repeat_its_bid(app, costs, status):
 
     run = drained(app, one_step(bid, retry=Retry(max_attempts=2, initial_delay=0)))
     assert (run.status().status, len(auction.status().bids)) == (status, 1)
+
+
+def test_a_step_goes_on_from_a_bid_that_is_stored_under_the_name_of_format_1(app, monkeypatch):
+    auction = app.decisions.auction("a", timeout=600)
+
+    def bid(ctx):
+        ctx.decisions.get("a").bid("ben", 1)
+        ctx.wait_for("go")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(StepAuthor, "has_made", lambda *_: True)
+        run = drained(app, one_step(bid))
+    run.signal("go")
+    app.drain()
+    assert (run.status().status, len(run.events(type="Checkpointed")), len(auction.status().bids)) == (
+        "completed",
+        1,
+        1,
+    )

@@ -69,7 +69,7 @@ async def heartbeat(call: Call, id: Name) -> Response:
 async def complete(call: Call, id: Name, body: Complete) -> Response:
     """Safe to repeat. 409 `lease_lost` if the claim is lost; after 409 `conflict` it is still held."""
     call.access.check_expect(body.expect)
-    return await _act(call, id, lambda held: held.complete(body.result, expect=body.expect))
+    return await _act(call, id, lambda held: held._complete_parsed(body.result, body.expect))
 
 
 @routes("POST /claims/{id}/fail", WORK, Receipt)
