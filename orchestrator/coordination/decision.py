@@ -149,8 +149,9 @@ class Decision:
         send = decisions.send if self._author.reading is None else decisions.send_from_step
         # Format 1 named a bid so too.
         if isinstance(command, Bid) and self._author.reading is not None and not self._author.has_made(stem):
-            return self._bid_from_step(command, actor)
-        return self._author.request(
+            self._bid_from_step(command, actor)
+            return
+        self._author.request(
             stem, lambda transaction, _: send(transaction, self.id, command, actor), AS_IT_IS
         )
 

@@ -66,7 +66,7 @@ class Gate:
         if caller is None or not hmac.compare_digest(digest, caller.hash):
             self._trusted.pop(digest, None)
             raise Refusal(401, "unauthorized", "The token is wrong, or has been revoked.", _CHALLENGE)
-        _refuse_expired(caller)
+        refuse_expired(caller)
         self._trusted[digest] = caller, min(now + TRUST_S, caller.until)
         return caller
 
@@ -91,7 +91,7 @@ class Gate:
         caller = await self._service.peek(partial(self._of_session, cookie))
         if caller is None:
             raise Refusal(401, "unauthorized", "The session has ended. Sign in again.", _CHALLENGE)
-        _refuse_expired(caller)
+        refuse_expired(caller)
         csrf = hashed(f"csrf {cookie}")
         if request.method not in ("GET", "HEAD"):
             refuse_other_sites(request)
@@ -106,7 +106,7 @@ class Gate:
         return next((each for each in known if hashed(cookie + each.hash) == found.bond), None)
 
 
-def _refuse_expired(caller: Caller) -> None:
+def refuse_expired(caller: Caller) -> None:
     if not caller.seconds_left:
         raise Refusal(401, "unauthorized", f"Token {caller.name!r} has expired.", _CHALLENGE)
 

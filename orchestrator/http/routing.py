@@ -18,6 +18,7 @@ from starlette.responses import Response
 from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.errors import Conflict, InvalidInput, nearest
 from orchestrator.http import bodies, narrowing, problems
+from orchestrator.http.gate import refuse_expired
 from orchestrator.http.hanging_up import while_connected
 from orchestrator.http.parameters import decoded
 from orchestrator.http.problems import Refusal
@@ -45,6 +46,8 @@ ANY: Scopes = ("read", "work", "signal", "operate")
 # A body has room for one value of the largest size, and for what goes with it.
 _SLACK_BYTES = 256 * 1024
 _MAX_UNKNOWN = 20
+# An event loop's timer may fire this early.
+_TIMER_SLACK_S = 0.02
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +72,7 @@ class Calling:
 
     async def readmit(self) -> None:
         """Its token may have been revoked, or have expired, while it waited."""
+        refuse_expired(self.caller)
         await self.site.gate.admit(self.request, self.request.scope["route"].openapi_extra["x-scopes"])
 
     async def wait_for(self, news: Coroutine[Any, Any, bool]) -> bool | None:
@@ -76,7 +80,7 @@ class Calling:
         found = None
         try:
             with self.service.lookout.seat(), suppress(TimeoutError):
-                async with asyncio.timeout(self.caller.seconds_left):
+                async with asyncio.timeout(self.caller.seconds_left + _TIMER_SLACK_S):
                     found = await while_connected(self.request.receive, news)
         except Crowded:
             news.close()
@@ -120,7 +124,8 @@ class Guarded(APIRoute):
             self._refuse_misspellings(request)
         if request.method != "GET" and "if-match" in request.headers and "if-match" not in self._parameters:
             raise Refusal(400, "invalid_input", "This route takes no If-Match, so nothing was done.")
-        subject = decoded(next(iter(request.path_params.values()), ""))
+        # By this route's own parameter, since a mount's path may have others.
+        subject = next((decoded(request.path_params[name]) for name in self.param_convertors), "")
         await narrowing.rule_of(request.method, self.path_format)(site.service, call.access, subject)
         if self.body_field is not None:
             most = call.most_bytes(of_result=self.path_format.endswith("/complete"))

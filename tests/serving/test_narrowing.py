@@ -13,7 +13,7 @@ from orchestrator.http import narrowing
 from orchestrator.mcp import create_server, permissions
 from tests.helpers import eventually
 from tests.serving.conftest import both
-from tests.serving.hosting import problem, waiters
+from tests.serving.hosting import Client, problem, waiters
 
 EVERY_SCOPE = "read", "work", "signal", "operate"
 EITHER = pytest.mark.parametrize(
@@ -154,6 +154,15 @@ def test_it_sees_and_steers_its_own(world, holder, http, app, reach):
     problem(ana.send_json(f"/claims/{claim}/complete", expect={"theirs-0": 0}), 403, "forbidden", "facts")
     ana.do(f"/claims/{claim}/complete")
     assert ana.do("/runs/ours-0/rerun")["saga"] == ana.do("/runs", saga="ours")["saga"] == "ours"
+
+
+def test_a_parameter_in_the_mounts_path_is_not_taken_for_the_run(serve, app):
+    app.enqueue("ours", id="own")
+    app.enqueue("other", id="foreign")
+    root = serve(app, mount="/{site}").root.replace("{site}", "own")
+    with Client(root, app.tokens.create("ana", ["read"], sagas=["ours"])) as ana:
+        assert ana.read("/runs/own")["id"] == "own"
+        problem(ana.get("/runs/foreign"), 403, "forbidden")
 
 
 def test_archived_events_are_narrowed_too(holder, app):
