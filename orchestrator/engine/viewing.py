@@ -5,10 +5,13 @@ twice whoever runs it. The lease only keeps the other instances from trying.
 """
 
 import logging
+from asyncio import CancelledError
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Literal
+
+from sqlalchemy.exc import DBAPIError
 
 from orchestrator.durations import micros
 from orchestrator.engine.handling import Handlers, Undone
@@ -55,6 +58,8 @@ class Follower:
         self._owner = owner
         self._lease_s = lease_s
         self._said: str | None = None
+        # The position from which a batch last lost its connection.
+        self._lost_at: int | None = None
         self._handlers = Handlers(view)
 
     def turn(self) -> Progress:
@@ -137,7 +142,11 @@ class Follower:
                 database.join(caller, partial(self._save, seen, position, None))
         except (Busy, _Overtaken, Undone):
             raise
-        except (Exception, SystemExit) as error:
+        except (Exception, SystemExit, GeneratorExit, CancelledError, BaseExceptionGroup) as error:
+            if has_begun and _has_lost_connection(error) and self._lost_at != seen.position:
+                # The handlers are blamed only if it happens again.
+                self._lost_at = seen.position
+                raise StoreError(f"View {seen.name!r} lost its connection during a batch.") from error
             if has_begun:
                 raise _Failed from error
             raise StoreError(
@@ -180,3 +189,9 @@ class Follower:
         checkpoints.save(
             connection, Checkpoint(seen.name, position, fresh, can_reset, owner, until_us, error)
         )
+
+
+def _has_lost_connection(error: BaseException) -> bool:
+    return any(
+        isinstance(each, DBAPIError) and each.connection_invalidated for each in (error, error.__cause__)
+    )

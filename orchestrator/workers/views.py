@@ -2,9 +2,10 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from time import sleep
+from contextvars import copy_context
 
 from orchestrator.clock import steady
 from orchestrator.engine.viewing import Follower, Progress
@@ -13,6 +14,7 @@ from orchestrator.store import log
 from orchestrator.store.database import Database
 from orchestrator.workers.host import Host
 from orchestrator.workers.settings import Settings
+from orchestrator.workers.variables import copy_of
 
 logger = logging.getLogger("orchestrator")
 
@@ -55,7 +57,7 @@ def catch_up(database: Database, follower: Follower, goes_on: Callable[[Progress
     """As far as the log went when this was called."""
     end = database.read(log.last_position)
     while goes_on(progress := follower.turn()) and follower.position < end:
-        sleep(_PAUSES_S[progress][0])
+        time.sleep(_PAUSES_S[progress][0])
 
 
 @contextmanager
@@ -64,7 +66,10 @@ def _in_threads(followers: list[Follower], lease_s: float) -> Iterator[None]:
     over = threading.Event()
     threads = {
         each: threading.Thread(
-            target=_follow, args=(each, lease_s, over), name="orchestrator-view", daemon=True
+            target=copy_of(copy_context()).run,
+            args=(_follow, each, lease_s, over),
+            name="orchestrator-view",
+            daemon=True,
         )
         for each in followers
     }

@@ -6,8 +6,12 @@ import time
 
 from tests.chaos.receipts import Receipts
 from tests.chaos.stage import CLIENTS, LEASE_S
+from tests.servers.hangs import frozen
 
 _NO_ROOM = re.compile("disk is full|disk may be full|No space left on device")
+_NO_ANSWER = re.compile("has not answered")
+# Well beyond the time after which a connection is given up.
+_SILENCE_S = 20
 
 
 def _busy_worker(stage, chance):
@@ -76,9 +80,51 @@ def _amid_work(act):
     return fault
 
 
+def _reports(stage, words):
+    return sum(len(words.findall(stage.nursery.output(name))) for name in stage.names)
+
+
 def refusals(stage):
     """How often the workers and the clients have said that a write failed for want of room."""
-    return sum(len(_NO_ROOM.findall(stage.nursery.output(name))) for name in stage.names)
+    return _reports(stage, _NO_ROOM)
+
+
+def _goes_unanswered(stage, before):
+    """Whether a worker or a client gives a connection up, and says so."""
+    return bool(stage.within(_SILENCE_S, lambda: _reports(stage, _NO_ANSWER) > before))
+
+
+def silence_links(stage, chance):
+    """Every open connection passes nothing more, for good. New ones work."""
+    if not _busy_worker(stage, chance):
+        return False
+    before = _reports(stage, _NO_ANSWER)
+    stage.cluster.relays[0].silence()
+    return _goes_unanswered(stage, before)
+
+
+def freeze_backends(stage, chance):
+    if not _busy_worker(stage, chance):
+        return False
+    before = _reports(stage, _NO_ANSWER)
+    with frozen(stage.postgres.backends()):
+        landed = _goes_unanswered(stage, before)
+        stage.within(chance.uniform(0, 3), lambda: False)
+    return landed
+
+
+def fail_over(stage, chance):
+    """The primary hangs, and its standby is promoted. It lands once a worker has stored a result there."""
+    results = "SELECT count(*) FROM orchestrator_events WHERE type = 'TaskCompleted'"
+    with stage.cluster.standby() as standby:
+        # The work may have been finished while the standby was made.
+        stage.release(CLIENTS)
+        if not _busy_worker(stage, chance):
+            return False
+        with stage.cluster.failing_over(standby):
+            before = standby.sql(results)
+            stage.release(CLIENTS)
+            return bool(stage.within(2 * _SILENCE_S, lambda: standby.sql(results) > before))
 
 
 def fill_disk(stage, chance):
@@ -111,6 +157,9 @@ FAULTS = {
     "full disks": fill_disk,
     "fast restarts": _amid_work(lambda stage, pause_s: stage.postgres.restart(signal.SIGINT, pause_s)),
     "immediate restarts": _amid_work(lambda stage, pause_s: stage.postgres.restart(signal.SIGQUIT, pause_s)),
+    "silent links": silence_links,
+    "frozen backends": freeze_backends,
+    "failovers": fail_over,
     "Redis restarts": _amid_work(lambda stage, pause_s: stage.redis.restart(signal.SIGKILL, pause_s)),
     "Redis flushes": _amid_work(lambda stage, _: stage.redis.wipe()),
 }
@@ -128,6 +177,7 @@ def quotas(setup, faults):
     }
     if setup != "sqlite":
         wanted |= {"fast restarts": few, "immediate restarts": few}
+        wanted |= dict.fromkeys(("silent links", "frozen backends", "failovers"), max(faults // 100, 1))
     if setup == "dramatiq":
         wanted |= {"Redis restarts": few, "Redis flushes": few}
     return wanted

@@ -11,12 +11,12 @@ from typing import NamedTuple
 from orchestrator import Orchestrator, StoreError
 from orchestrator.clock import steady
 from tests.chaos import orders
+from tests.chaos.cluster import Cluster
 from tests.chaos.disk import Disk
 from tests.chaos.nursery import Nursery
 from tests.chaos.receipts import Receipts
 from tests.chaos.rig import Rig
 from tests.servers.brokers import Redis
-from tests.servers.postgres import Postgres
 
 SETUPS = ("sqlite", "postgres", "dramatiq")
 WORKERS, SLOTS, CLIENTS, LEASE_S = 4, 8, 2, 1
@@ -50,10 +50,11 @@ class Stage(Rig):
         self._have_worked = set()
 
     def _open(self):
-        self.disk = self.enter_context(Disk(self.folder / "disk", 128 * 2**20 + self.count * 50_000))
-        self.postgres = None if self.setup == "sqlite" else self.enter_context(Postgres(self.disk.path))
+        # A failover needs room for two servers.
+        self.disk = self.enter_context(Disk(self.folder / "disk", 256 * 2**20 + self.count * 75_000))
+        self.cluster = None if self.setup == "sqlite" else self.enter_context(Cluster(self.disk.path))
         self.redis = self.enter_context(Redis()) if self.setup == "dramatiq" else None
-        url = self.postgres.url() if self.postgres else f"sqlite:///{self.disk.path}/log.db"
+        url = self.cluster.url if self.cluster else f"sqlite:///{self.disk.path}/log.db"
         environment = {
             "ORCHESTRATOR_DB": url,
             "ORCHESTRATOR_LEASE": f"{LEASE_S}s",
@@ -71,6 +72,10 @@ class Stage(Rig):
             self.start(f"client{place}", ("tests.chaos.client", self.seed, place, CLIENTS))
         for _ in range(WORKERS):
             self.start("worker", ())
+
+    @property
+    def postgres(self):
+        return self.cluster and self.cluster.primary
 
     def release(self, more):
         """Lets the clients start that many more orders."""

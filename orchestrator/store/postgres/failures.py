@@ -8,6 +8,8 @@ from orchestrator.store.database import DROPPED, Busy
 EXISTS = "23505"
 # A run's first event exists or is on its way, a lock was not had in time, or the server chose us to yield.
 _CONTENTION = {EXISTS, "55P03", "40001", "40P01"}
+# A serialization failure, or a deadlock: the whole transaction must be run again.
+TRY_AGAIN = "40001", "40P01"
 # A connection's failure, a shutdown, a transaction left open too long, or a primary that is now a standby.
 _LOSS = ("08", "57P", "25P03", "25006")
 
@@ -21,6 +23,8 @@ _ADVICE = {
     "connection option|invalid .* value|bad value": "Check the options in its URL",
     "resolve|translate host": "Check the host in its URL",
     "refused|timeout expired|No such file|unreachable|No route": "Check its host and port, and that it runs",
+    "synchronous standby": "Check that the standbys in its synchronous_standby_names are running",
+    "has not answered": "Check that it is running, and any proxy in front of it",
     "permission denied": "Grant the user that right; `orchestrator migrate` needs more than workers do",
     "No space left on device": "Free some space on the server's disk, and try again",
     "too many|remaining connection slots": "Raise max_connections, or put PgBouncer in front of it",
@@ -35,7 +39,21 @@ def is_loss(error: BaseException) -> bool:
     return code_of(error).startswith(_LOSS)
 
 
+def is_silence(error: BaseException) -> bool:
+    """Whether the server gave no answer at all, as opposed to a refusal. With several hosts, any of them."""
+    return bool(re.search("timeout expired|has not answered|unreachable|No route", str(error)))
+
+
+def is_outage(error: BaseException) -> bool:
+    """Whether a failure to connect may pass by itself, as in a restart or a failover."""
+    words = "refused|starting up|shutting down|in recovery|read-only|hot standby|closed the connection"
+    return isinstance(error, OSError) or is_silence(error) or bool(re.search(words, str(error)))
+
+
 def code_of(error: BaseException) -> str:
+    # pg8000 gives the fields of the server's message.
+    if error.args and isinstance(error.args[0], dict):
+        return str(error.args[0].get("C", ""))
     return str(getattr(error, "sqlstate", None) or getattr(error, "pgcode", None) or "")
 
 
