@@ -44,6 +44,14 @@ def claims_for_others(connection: Connection, streams: list[str]) -> dict[str, l
     return found
 
 
+def of_claim(connection: Connection, stream: str, fence: int) -> str | None:
+    """Gives the token that made this claim in another's name, if one did."""
+    for record in claims_for_others(connection, [stream]).get(stream, ()):
+        if isinstance(claim := decode(record), TaskClaimed) and claim.fence == fence:
+            return via(claim.worker, record.actor)
+    return None
+
+
 def fences_of(state: RunState) -> dict[str, int]:
     return {task.node.name: task.fence for task in state.tasks.values()}
 

@@ -130,6 +130,7 @@ def test_where_one_acts_for_another_runs_show_both(holder, app, cli, url):
     for status in (run.status(), run.replay()):
         assert (status.steps["t"].owner, status.steps["t"].via) == ("ben", "bot")
     assert "running on ben via bot" in run.brief()
+    assert "held by worker 'ben' via 'bot'" in str(run.explain().waiting)
     assert "ben via bot" in cli("status", run.id, "--db", url).out
 
     bot.do(f"/claims/{claim}/fail", message="no", permanent=True)

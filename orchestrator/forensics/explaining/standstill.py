@@ -6,7 +6,7 @@ from heapq import nsmallest
 
 from orchestrator.durations import in_words
 from orchestrator.events.envelope import RUN_PREFIX
-from orchestrator.projections import queues, runs
+from orchestrator.projections import agency, queues, runs
 from orchestrator.projections.hindrances import Hindrances
 from orchestrator.projections.plans import Plans
 from orchestrator.projections.projector import task_row
@@ -104,7 +104,10 @@ class _Looking:
 
     def _held(self, task: Task) -> str:
         holder = self._roster.owner(brief(task.owner or ""))
-        said = f"is held by worker {task.owner!r}, in attempt {task.attempts}"
+        token = task.node.plan.remote and agency.of_claim(
+            self._connection, RUN_PREFIX + self._state.id, task.fence
+        )
+        said = f"is held by worker {task.owner!r}{f' via {token!r}' if token else ''}, in attempt {task.attempts}"
         if self._is_locked:
             return said
         if holder is not None and holder.state not in ("dead", "stopped"):
