@@ -107,7 +107,8 @@ class _Looking:
         token = task.node.plan.remote and agency.of_claim(
             self._connection, RUN_PREFIX + self._state.id, task.fence
         )
-        said = f"is held by worker {task.owner!r}{f' via {token!r}' if token else ''}, in attempt {task.attempts}"
+        through = f" via {token!r}" if token else ""
+        said = f"is held by worker {task.owner!r}{through}, in attempt {task.attempts}"
         if self._is_locked:
             return said
         if holder is not None and holder.state not in ("dead", "stopped"):
