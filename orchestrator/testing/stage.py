@@ -91,7 +91,7 @@ class _AtHome(SharedCommits):
         self._database = home
         self._engine = engine
 
-    def commit(self, grant: Grant, actor: str, work: Callable[[Session], Checkpoint]) -> Any:
+    def commit(self, grant: Grant, actor: str, name: str, work: Callable[[Session], Checkpoint]) -> Any:
         # Only a database that has been opened can be lent.
         self._database.read(lambda _: None)
         with self._database.lend() as caller:
