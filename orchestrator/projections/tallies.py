@@ -1,6 +1,6 @@
 """How many runs have ended in each way, kept as a sum so that nobody has to count them.
 
-Each of a server's processes adds to a row of its own, so writers seldom meet.
+On a server, each transaction adds to one of many rows, so writers seldom meet.
 """
 
 from collections import Counter

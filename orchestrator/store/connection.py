@@ -35,6 +35,10 @@ class Connection(ABC):
         """Hold this name until the transaction ends, unless another does."""
         return True
 
+    def entries_read(self, index: str) -> list[Row]:
+        """Like `send`, a counter of the entries read from this index, where those can include dead ones."""
+        return [(0,)]
+
     def wait(self) -> None:  # noqa: B027
         """For the answers to all that was sent."""
 

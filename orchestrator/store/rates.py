@@ -2,7 +2,7 @@
 
 from sqlalchemy import bindparam, select
 
-from orchestrator.store.connection import Connection
+from orchestrator.store.connection import Connection, Row
 from orchestrator.store.statements import Insert, Statement, delete_unless_held
 from orchestrator.store.tables import BUCKETS, HOLDS
 
@@ -16,6 +16,7 @@ _UNBOOK = Statement(delete_unless_held(BUCKETS, _named, BUCKETS.c.next_us == bin
 _TIDY_BUCKETS = Statement(delete_unless_held(BUCKETS, BUCKETS.c.next_us < bindparam("before_us")))
 _HOLD = Insert(HOLDS, replace=("key",))
 _HOLDS = Statement(select(HOLDS).where(HOLDS.c.until_us > bindparam("now_us")).order_by(HOLDS.c.until_us))
+_ENDING_AT = Statement(select(HOLDS).where(HOLDS.c.until_us == bindparam("until_us")))
 _TIDY_HOLDS = Statement(delete_unless_held(HOLDS, HOLDS.c.until_us < bindparam("now_us")))
 
 
@@ -41,3 +42,8 @@ def hold(connection: Connection, queue: str, key: str, until_us: int, now_us: in
 def holds(connection: Connection, now_us: int) -> dict[tuple[str, str], int]:
     """Until when each queue and key is held."""
     return {(queue, key): until_us for until_us, queue, key in connection.rows(_HOLDS, now_us=now_us)}
+
+
+def ending_at(connection: Connection, until_us: int) -> list[Row]:
+    """The rows of those holds, which may share the next round trip."""
+    return connection.send(_ENDING_AT, until_us=until_us)

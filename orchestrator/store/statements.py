@@ -8,6 +8,7 @@ from sqlalchemy import (
     ColumnElement,
     Delete,
     Executable,
+    Integer,
     Select,
     Table,
     Text,
@@ -76,7 +77,27 @@ def _compile_among(element: _Among, compiler: SQLCompiler, **options: Any) -> st
     column, items = (compiler.process(part, **options) for part in element.clauses)
     if compiler.dialect.name == "sqlite":
         return f"({column} IN (SELECT value FROM json_each({items})))"
-    return f"({column} = ANY(ARRAY(SELECT json_array_elements_text(CAST({items} AS json)))))"
+    values = f"ARRAY(SELECT json_array_elements_text(CAST({items} AS json)))"
+    is_number = isinstance(next(iter(element.clauses)).type, Integer)
+    return f"({column} = ANY({f'CAST({values} AS bigint[])' if is_number else values}))"
+
+
+class leads_with(FunctionElement[bool]):
+    """`column = value`, for a query that is ordered by this column and the next of one index.
+
+    On PostgreSQL it is a range, so that only that index gives the order, whatever the statistics say.
+    SQLite searches by the next column only after an equality.
+    """
+
+    inherit_cache = True
+
+
+@compiles(leads_with)
+def _compile_leads_with(element: leads_with, compiler: SQLCompiler, **options: Any) -> str:
+    column, value = (compiler.process(part, **options) for part in element.clauses)
+    if compiler.dialect.name == "sqlite":
+        return f"({column} = {value})"
+    return f"({column} >= {value} AND {column} <= {value})"
 
 
 class size_of(FunctionElement[int]):

@@ -60,6 +60,9 @@ class PostgresConnection(Connection):
     def end_transactions_of(self, claims: Collection[tuple[str, int]]) -> None:
         self.rows(transactions.END_OF_CLAIMS, keys=transactions.keys_of_claims(self.schema, claims))
 
+    def entries_read(self, index: str) -> list[Row]:
+        return self.send(sql.ENTRIES_READ, index=f"{sql.quote(self.schema)}.{index}")
+
     def hold_log(self) -> None:
         self.rows(sql.holding_log(self.schema))
 
@@ -124,6 +127,8 @@ class OwnConnection(PostgresConnection):
     def begin(self, *opening: Step) -> None:
         self._opening, self._topics, self._ahead = list(opening), set(), {}
         self.last_event = self.clock = None
+        # An update walks all the versions of its row that some open transaction keeps, so they are spread.
+        self.shard = _any_shard()
 
     def commit(self, sender: bytes = b"") -> None:
         if self._opening:
@@ -145,8 +150,6 @@ class OwnConnection(PostgresConnection):
 
     def rollback(self) -> None:
         self.wire.discard()
-        # Its holder may be what this transaction has waited for in vain.
-        self.shard = _any_shard()
         if not (self.wire.is_broken or self.wire.is_idle):
             with suppress(psycopg.Error):
                 self.wire.ask(b"ROLLBACK")

@@ -70,6 +70,7 @@ CONFIRM = Statement(
 )
 # The class is "orcl" as a number. Names whose hashes are equal only take turns.
 TRY_LOCK = Statement(text("SELECT pg_try_advisory_xact_lock(1869767532, hashtext(:name))"))
+ENTRIES_READ = Statement(text("SELECT coalesce(pg_stat_get_xact_tuples_returned(to_regclass(:index)), 0)"))
 # `now()` would be the transaction's start.
 _now = literal_column("CAST(extract(epoch FROM clock_timestamp()) * 1000000 AS bigint)", BigInteger)
 CLOCK = Statement(select(_now + AHEAD.scalar_subquery()))
