@@ -1,7 +1,9 @@
-"""The task that holds a claim on a marker, and the signals that a run ended without consuming."""
+"""The task that holds a claim on a marker, a run's unconsumed signals, and further indexes."""
 
 import sqlalchemy as sa
 from alembic import op
+
+from orchestrator.store import label_pairs
 
 revision = "0002"
 down_revision = "0001"
@@ -17,6 +19,10 @@ def upgrade() -> None:
             "CREATE VIEW orchestrator_log_must_not_be_dropped AS SELECT FROM orchestrator_events LIMIT 0"
         )
     add_gaps()
+    partial_index("runs", "open_children", "parent IS NOT NULL AND ended_us IS NULL", "origin")
+    partial_index("tasks", "waiting_hooks", "phase = 'waiting' AND role = 'hook'", "step")
+    op.create_index("orchestrator_leases_by_deadline", "orchestrator_leases", ["deadline_us"])
+    pair_labels()
     op.execute("INSERT INTO orchestrator_format (revision, oldest) VALUES ('0002', '0001')")
 
 
@@ -84,3 +90,40 @@ def grant_as_on_log(*tables: str) -> None:
     )
     for right, role in rights.all():
         op.get_bind().exec_driver_sql(f"GRANT {right} ON {', '.join(tables)} TO {role}".replace("%", "%%"))
+
+
+def partial_index(table: str, name: str, where: str, column: str) -> None:
+    table, only = f"orchestrator_{table}", sa.text(where)
+    op.create_index(f"{table}_{name}", table, [column], sqlite_where=only, postgresql_where=only)
+
+
+def pair_labels() -> None:
+    key, dialect = sa.Text().with_variant(sa.Text(collation="C"), "postgresql"), op.get_context().dialect.name
+    op.create_table(
+        "orchestrator_label_pairs",
+        sa.Column("one", key, primary_key=True),
+        sa.Column("other", key, primary_key=True),
+        sa.Column("origin", sa.BigInteger, primary_key=True),
+        sa.Column("stream", key, nullable=False),
+        sqlite_with_rowid=False,
+    )
+    # On PostgreSQL this keeps writers of labels out until the commit, so the fill misses none.
+    for statement in label_pairs.trigger(dialect):
+        op.execute(statement)
+    op.execute(
+        """
+        WITH counted AS (SELECT stream, origin, count(*) AS labels FROM orchestrator_labels GROUP BY 1, 2)
+        INSERT INTO orchestrator_label_pairs (one, other, origin, stream)
+        SELECT '', '', origin, stream FROM counted WHERE labels > 8
+        UNION SELECT substr('=' || saga, 1, 300), substr(key || '=' || value, 1, 300), c.origin, c.stream
+        FROM counted c JOIN orchestrator_labels l ON l.stream = c.stream
+        JOIN orchestrator_runs r ON r.origin = c.origin WHERE c.labels <= 8
+        UNION SELECT substr(a.key || '=' || a.value, 1, 300), substr(b.key || '=' || b.value, 1, 300),
+            c.origin, c.stream
+        FROM counted c JOIN orchestrator_labels a ON a.stream = c.stream
+        JOIN orchestrator_labels b ON b.stream = c.stream AND a.key < b.key WHERE c.labels <= 8
+        """
+    )
+    op.create_index("orchestrator_label_pairs_by_stream", "orchestrator_label_pairs", ["stream"])
+    if dialect == "postgresql":
+        grant_as_on_log("orchestrator_label_pairs")

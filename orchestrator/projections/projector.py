@@ -16,6 +16,7 @@ from orchestrator.rules.decisions.state import DecisionState
 from orchestrator.rules.lease import revoke_at
 from orchestrator.rules.markers import MarkerState
 from orchestrator.rules.state import RunState, Task
+from orchestrator.store import label_pairs
 from orchestrator.store.connection import Connection, Row
 from orchestrator.store.statements import Insert, Statement, among, columns_from
 from orchestrator.store.tables import DECISIONS, LABELS, REGISTERS, RUNS, STAKES, TASKS
@@ -107,6 +108,13 @@ def decision_row(state: DecisionState) -> Row:
 
 def label_rows(stream: str, origin: int, state: RunState) -> list[Row]:
     return [(key, value, origin, stream) for key, value in state.labels.items()]
+
+
+def label_pair_rows(stream: str, origin: int, state: RunState) -> list[Row]:
+    """The rows that the database's trigger adds to those of the labels."""
+    return [
+        (*pair, origin, stream) for pair in sorted(label_pairs.pairs(state.graph.plan.saga, state.labels))
+    ]
 
 
 def run_row(stream: str, origin: int, state: RunState, *, whole: bool = True) -> Row:

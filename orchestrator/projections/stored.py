@@ -6,13 +6,13 @@ from sqlalchemy import Table, bindparam, delete, select
 
 from orchestrator.store.connection import Connection, Row
 from orchestrator.store.statements import Insert, S, Statement, among, indexed
-from orchestrator.store.tables import DECISIONS, LABELS, REGISTERS, RUNS, STAKES, TASKS
+from orchestrator.store.tables import DECISIONS, LABEL_PAIRS, LABELS, REGISTERS, RUNS, STAKES, TASKS
 
-BY_STREAM = RUNS, TASKS, LABELS, REGISTERS, DECISIONS, STAKES
+BY_STREAM = RUNS, TASKS, LABELS, LABEL_PAIRS, REGISTERS, DECISIONS, STAKES
 
 
 def _by_stream(query: S, table: Table) -> S:
-    return indexed(query, table, "by_stream") if table in (RUNS, LABELS) else query
+    return indexed(query, table, "by_stream") if table in (RUNS, LABELS, LABEL_PAIRS) else query
 
 
 _BETWEEN = {

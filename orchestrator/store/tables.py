@@ -5,15 +5,30 @@ Times are microseconds since 1970 UTC, and JSON is kept as text. Writers pass ro
 
 from typing import Any
 
-from sqlalchemy import BigInteger, Index, Integer, LargeBinary, Table, Text, UniqueConstraint, text
+from sqlalchemy import (
+    BigInteger,
+    Connection,
+    Index,
+    Integer,
+    LargeBinary,
+    Table,
+    Text,
+    UniqueConstraint,
+    event,
+    text,
+)
 from sqlalchemy.orm import registry
 from sqlmodel import Field, SQLModel
+
+from orchestrator.store import label_pairs
 
 VERSION_TABLE = "orchestrator_alembic_version"
 # The workers that a sweep may yet find dead.
 PRESENT = "state NOT IN ('dead', 'stopped')"
 # The runs that a compaction may yet take.
 UNCOMPACTED = "ended_us IS NOT NULL AND NOT compacted"
+# The child runs in which a step may be waiting for a signal.
+OPEN_CHILD = "parent IS NOT NULL AND ended_us IS NULL"
 
 # SQLite generates keys only for a column that is spelt INTEGER.
 Position = BigInteger().with_variant(Integer(), "sqlite")
@@ -61,6 +76,7 @@ class RunRow(Base, table=True):
         Index("orchestrator_runs_by_time", "created_us", "origin"),
         _partial("orchestrator_runs_by_parent", "parent IS NOT NULL", "parent", "origin"),
         _partial("orchestrator_runs_uncompacted", UNCOMPACTED, "ended_us", "origin"),
+        _partial("orchestrator_runs_open_children", OPEN_CHILD, "origin"),
     )
 
     origin: int = Field(primary_key=True, sa_type=Position, sa_column_kwargs={"autoincrement": False})
@@ -92,6 +108,21 @@ class LabelRow(Base, table=True):
 
     key: str = Field(primary_key=True, sa_type=Key)
     value: str = Field(primary_key=True, sa_type=Key)
+    origin: int = Field(primary_key=True, sa_type=BigInteger)
+    stream: str = Field(sa_type=Key)
+
+
+class LabelPairRow(Base, table=True):
+    """Projection: finds runs by two labels. A trigger writes it; see `label_pairs.py`."""
+
+    __tablename__ = "orchestrator_label_pairs"
+    __table_args__ = (
+        Index("orchestrator_label_pairs_by_stream", "stream"),
+        {"sqlite_with_rowid": False},
+    )
+
+    one: str = Field(primary_key=True, sa_type=Key)
+    other: str = Field(primary_key=True, sa_type=Key)
     origin: int = Field(primary_key=True, sa_type=BigInteger)
     stream: str = Field(sa_type=Key)
 
@@ -137,6 +168,7 @@ class TaskRow(Base, table=True):
         _while("running", "running", "due_us"),
         _while("waiting", "waiting", "due_us"),
         _while("waiting", "waiting_for", "awaits", "origin"),
+        _partial("orchestrator_tasks_waiting_hooks", "phase = 'waiting' AND role = 'hook'", "step"),
         _while("escalated", "escalated", "due_us", "stream", "escalation"),
         {"sqlite_with_rowid": False},
     )
@@ -241,7 +273,10 @@ class LeaseRow(Base, table=True):
     """Not from the log: a claim's latest renewal, and its progress as JSON. Without either it has no row."""
 
     __tablename__ = "orchestrator_leases"
-    __table_args__ = ({"sqlite_with_rowid": False},)
+    __table_args__ = (
+        Index("orchestrator_leases_by_deadline", "deadline_us"),
+        {"sqlite_with_rowid": False},
+    )
 
     stream: str = Field(primary_key=True, sa_type=Key)
     fence: int = Field(primary_key=True)
@@ -361,3 +396,11 @@ VIEWS, PLACES, SIGN_INS = _tables("views", "places", "sign_ins")
 RUNS, LABELS, TASKS, TALLIES = _tables("runs", "labels", "tasks", "tallies")
 REGISTERS, DECISIONS, STAKES, CLOCK = _tables("registers", "decisions", "stakes", "clock")
 LEASES, WORKERS, BUCKETS, HOLDS, REMINDERS = _tables("leases", "workers", "buckets", "holds", "reminders")
+[LABEL_PAIRS] = _tables("label_pairs")
+
+
+@event.listens_for(LABELS, "after_create")
+def _create_trigger(table: Table, connection: Connection, **_: Any) -> None:
+    """A table that was dropped has lost its trigger."""
+    for statement in label_pairs.trigger(connection.dialect.name):
+        connection.exec_driver_sql(statement)

@@ -19,7 +19,7 @@ from orchestrator.rules import markers
 from orchestrator.rules.state import RunState
 from orchestrator.store import log
 from orchestrator.store.connection import Connection, Row
-from orchestrator.store.tables import DECISIONS, LABELS, REGISTERS, RUNS, STAKES, TASKS
+from orchestrator.store.tables import DECISIONS, LABEL_PAIRS, LABELS, REGISTERS, RUNS, STAKES, TASKS
 
 Rows = dict[Table, list[Row]]
 
@@ -87,6 +87,7 @@ def rows_of_run(stream: str, origin: int, place: int, state: RunState) -> Rows:
         RUNS: [projector.run_row(stream, origin, state)],
         TASKS: [projector.task_row(stream, place, state, task) for task in state.tasks.values()],
         LABELS: projector.label_rows(stream, origin, state),
+        LABEL_PAIRS: projector.label_pair_rows(stream, origin, state),
     }
 
 

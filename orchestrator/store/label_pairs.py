@@ -1,0 +1,55 @@
+"""The index of runs by two labels, or by a label and the saga.
+
+A trigger on the labels writes it, so it also has the runs that an older release starts during a deploy.
+An entry only names a candidate: long labels are cut short, and a run with many has one entry for them all.
+"""
+
+from collections.abc import Mapping
+from itertools import combinations
+
+# The pairs grow with the square of the labels. A run with more labels has only the entry `UNPAIRED`.
+MAX_PAIRED = 8
+UNPAIRED = "", ""
+# Two terms then fit in an entry of PostgreSQL's index, at four bytes a character.
+_TERM_CHARS = 300
+
+
+def terms(saga: str | None, labels: Mapping[str, str]) -> list[str]:
+    """In the order that they have in a pair. The saga counts as a label without a name."""
+    named = labels if saga is None else {"": saga, **labels}
+    return [f"{key}={named[key]}"[:_TERM_CHARS] for key in sorted(named)]
+
+
+def pairs(saga: str, labels: Mapping[str, str]) -> set[tuple[str, str]]:
+    """What the trigger writes for a run."""
+    return {UNPAIRED} if len(labels) > MAX_PAIRED else set(combinations(terms(saga, labels), 2))
+
+
+def trigger(dialect: str) -> list[str]:
+    """The statements that create the trigger. It pairs a new label with those whose names sort before it."""
+    is_sqlite = dialect == "sqlite"
+    of_run = "FROM orchestrator_runs WHERE origin = NEW.origin"
+    each = "json_each({})" if is_sqlite else "json_each_text(CAST({} AS json))"
+    labels = each.format(f"(SELECT labels {of_run})")
+    insert = f"""
+        INSERT INTO orchestrator_label_pairs (one, other, origin, stream)
+        SELECT CASE WHEN paired THEN substr(term, 1, {_TERM_CHARS}) ELSE '' END,
+            CASE WHEN paired THEN substr(NEW.key || '=' || NEW.value, 1, {_TERM_CHARS}) ELSE '' END,
+            NEW.origin, NEW.stream
+        FROM (SELECT count(*) <= {MAX_PAIRED} AS paired FROM {labels}) AS run, (
+            SELECT '=' || saga AS term {of_run}
+            UNION ALL SELECT key || '=' || value FROM {labels} WHERE key < NEW.key
+        ) AS earlier
+        WHERE paired OR substr(term, 1, 1) = '=' ON CONFLICT DO NOTHING;
+    """
+    create = "CREATE TRIGGER orchestrator_labels_pair AFTER INSERT ON orchestrator_labels FOR EACH ROW"
+    if is_sqlite:
+        return [f"{create} BEGIN {insert} END"]
+    return [
+        "CREATE OR REPLACE FUNCTION orchestrator_pair() RETURNS trigger LANGUAGE plpgsql "
+        # The schema may have been renamed. The function's own setting restores the caller's path at its end.
+        "SET search_path = '' SET enable_seqscan = off SET jit = off AS $$ BEGIN "
+        f"PERFORM set_config('search_path', quote_ident(TG_TABLE_SCHEMA), true); {insert} "
+        "RETURN NULL; END $$",
+        f"{create} EXECUTE FUNCTION orchestrator_pair()",
+    ]
