@@ -8,9 +8,10 @@ from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from orchestrator.engine.task_cache import TaskCache
 from orchestrator.engine.transaction import Transaction
 from orchestrator.limits import MAX_COUNT
-from orchestrator.projections import queues
+from orchestrator.projections import within_lanes
 from orchestrator.projections.ready import Ready
 from orchestrator.rules import rate
 from orchestrator.rules.lanes import Lane, brief, read_lane
@@ -19,12 +20,16 @@ from orchestrator.store import rates
 
 @dataclass(slots=True)
 class _Room:
-    """`left` starts are allowed. With a rate, they count from `from_us`, and it allows `rated` of them."""
+    """`left` starts are allowed. With a rate, they count from `from_us`, and it allows `rated` of them.
+
+    `by_key` counts the slots of the keys that have been asked about.
+    """
 
     left: int = MAX_COUNT
     taken: int = 0
     per_key: int = MAX_COUNT
     by_key: Counter[str] = field(default_factory=Counter)
+    tasks: TaskCache | None = None
     gap_us: float = 0
     from_us: int = 0
     rated: int = 0
@@ -47,7 +52,23 @@ class Allowance:
         if not key:
             return True
         room = self._room(lane.queue)
+        if room.tasks and key not in room.by_key:
+            room.by_key[key] = room.tasks.taken_by_key[lane.queue, key]
         return room.by_key[key] < room.per_key and not self._is_held(lane.queue, key)
+
+    def next_keys(self, lane: str, after: str, limit: int) -> list[str]:
+        """The lane's keys that have a ready task, without those that were full or held before this claim."""
+        transaction, room = self._transaction, self._room(read_lane(lane).queue)
+        if not room.per_key:
+            return []
+        if not (room.tasks or self._holds):
+            return within_lanes.keys(transaction.connection, lane, after, limit)
+        tasks = room.tasks or transaction.tasks()
+        full = tasks.full_keys(lane, room.per_key)
+        found = full.others(transaction.connection, after, limit)
+        if full and tasks.next_hold_end_us:
+            transaction.look_again(tasks.next_hold_end_us)
+        return found
 
     def take(self, task: Ready) -> bool:
         lane = read_lane(task.lane)
@@ -74,7 +95,7 @@ class Allowance:
     def _holds(self) -> dict[tuple[str, str], int]:
         transaction = self._transaction
         if transaction.outgrew_survey or transaction.survey.held_until_us > transaction.now_us:
-            return rates.holds(transaction.connection, transaction.now_us)
+            return transaction.tasks().holds
         return {}
 
     def _is_held(self, queue: str, key: str) -> bool:
@@ -110,10 +131,9 @@ class Allowance:
             transaction.contended = True
             return _Room(left=0, per_key=0)
         if name in recorded.with_slots:
-            for text, key, _, count in queues.running(connection):
-                if (lane := read_lane(text)).queue == name and lane.has_effects:
-                    room.by_key[key or ""] += count
-            room.left = (settings.concurrency or MAX_COUNT) - room.by_key.total()
+            # The lock's last holder may have claimed since this transaction last looked.
+            room.tasks = transaction.tasks(again=not connection.exclusive)
+            room.left = (settings.concurrency or MAX_COUNT) - room.tasks.taken[name]
         if settings.spacing:
             room.gap_us = settings.spacing * 1e6
             next_us = rates.next_us(connection, _bucket(name, room))

@@ -70,9 +70,8 @@ def _claim_some(transaction: Transaction, haul: Haul, wants: Wants, search: bool
     elif routed or is_held or transaction.outgrew_survey or (limited and _has_changed(transaction, limited)):
         transaction.flush()
         family = None if only is None else partial(_best, transaction, only, True)
-        line = Line(
-            transaction, haul.claimant.name, [*filter(wants, ready.lanes(transaction.connection))], family
-        )
+        lanes = ready.lanes(transaction.connection, transaction.floors)
+        line = Line(transaction, haul.claimant.name, [*filter(wants, lanes)], family)
         if line.has_policy:
             _claim_in_line(transaction, haul, line)
         elif line.lanes:
@@ -152,7 +151,7 @@ def _best(
     connection, avoid = transaction.connection, transaction.unclaimable
     if only is None:
         if search or transaction.flushed:
-            found = ready.best(connection, wants, limit, avoid)
+            found = ready.best(connection, wants, limit, avoid, transaction.floors)
         fresh = [(stream, stream.changed_tasks) for stream in transaction.changed.values()]
     elif (own := transaction.peek_or_load(only)) is None or is_small(own):
         fresh = [(own, own.state.open)] if own else []
@@ -176,7 +175,14 @@ def _instead_of(transaction: Transaction, wants: Wants, missed: list[Candidate])
     found: list[Candidate] = []
     tried: set[str] = set()
     while (limit := len(missed) - len(found)) and len(tried) < _MAX_LANES_TRIED:
-        others = ready.best(connection, lambda lane: lane not in tried and wants(lane), limit, avoid, after)
+        others = ready.best(
+            connection,
+            lambda lane: lane not in tried and wants(lane),
+            limit,
+            avoid,
+            transaction.floors,
+            after,
+        )
         picks = sorted(others)[:limit]
         found += ready.lock_instead(connection, picks, avoid, after)
         tried.update(pick[4] for pick in picks)

@@ -145,7 +145,14 @@ def _any_under_way(transaction: Transaction, claimant: Claimant, own: Stream | N
         if not any(task.wait and task.wait.topic is not None for task in tasks):
             return False
     transaction.flush()
-    avoid = transaction.memory.unreadable
-    return ready.any_open(transaction.connection, wants, avoid, root) or topics.news_is_near(
-        transaction, wants, root
-    )
+    return _any_open(transaction, wants, root) or topics.news_is_near(transaction, wants, root)
+
+
+def _any_open(transaction: Transaction, wants: ready.Wants, root: int | None) -> bool:
+    connection, avoid = transaction.connection, transaction.memory.unreadable
+    if root is None and (floors := transaction.floors):
+        if ready.any_open_above(connection, wants, avoid, floors):
+            return True
+        if not transaction.refresh_tasks():
+            return False
+    return ready.any_open(connection, wants, avoid, root)

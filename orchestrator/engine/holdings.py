@@ -9,12 +9,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from orchestrator.engine.streams import Stream, StreamCache, fold
+from orchestrator.engine.task_cache import TaskCache
 from orchestrator.engine.turns import Turns
 from orchestrator.events.envelope import Record
 from orchestrator.events.upcasting import Unreadable
 from orchestrator.projections.finding import no_such_run
 from orchestrator.projections.plans import Plans
 from orchestrator.projections.survey import Survey
+from orchestrator.projections.timers import Checked
 from orchestrator.rules.breaker import Verdict
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Busy
@@ -44,6 +46,9 @@ class Memory:
     # Until that is done, the job that records the application's queues and triggers.
     undeclared: Callable[[Any], None] | None = None
     survey: Survey | None = None
+    # A transaction takes this out, and puts it back once it has committed.
+    tasks: TaskCache | None = None
+    checked: Checked | None = None
     turns: Turns = field(default_factory=Turns)
     dealt: dict[int, int] = field(default_factory=dict)
     # A queue's depth as last counted, and the log's position then.
@@ -60,7 +65,7 @@ class Memory:
     def begin_generation(self, generation: int) -> None:
         """Forget what a database that has gone back in time may no longer have."""
         self.generation, self.streams, self.recorded_plans = generation, StreamCache(), set()
-        self.survey, self.depths = None, {}
+        self.survey, self.tasks, self.checked, self.depths = None, None, None, {}
 
 
 class Holdings:

@@ -15,7 +15,8 @@ _RETRY_US = 20_000
 def sweep(transaction: Transaction, claimant: Claimant) -> int | None:
     """Fire a batch. Returns when to sweep again: the time at which it began, if there are more."""
     connection, now_us, avoid = transaction.connection, transaction.now_us, transaction.memory.unreadable
-    due, actor, held = timers.due(connection, now_us, avoid), claimant.actor or claimant.name, False
+    due = timers.due(connection, now_us, avoid, transaction.floors, transaction.memory.checked)
+    transaction.memory.checked, actor, held = due.checked, claimant.actor or claimant.name, False
     if claimant.plans is not None:
         for (stream_id,) in due.schedules:
             held |= not schedules.fire(transaction, stream_id, claimant.plans, actor)
@@ -24,7 +25,7 @@ def sweep(transaction: Transaction, claimant: Claimant) -> int | None:
     transaction.load([stream_id for stream_id, _ in due.commands])
     if due.commands and not connection.exclusive and isinstance(due.commands[0][1], Expire):
         # A claim may have been renewed just before we had its stream.
-        due = timers.due(connection, now_us, avoid)
+        due = timers.due(connection, now_us, avoid, transaction.floors)
     _end_transactions(transaction, due.commands)
     done = sum(_fire(transaction, *each, actor) for each in due.commands)
     attended = sum(topics.attend(transaction, *each, actor) for each in due.topics.items())

@@ -181,6 +181,7 @@ class Transaction(Surveying):
             stream.is_new = stream.run_changed = False
             stream.changed_tasks.clear()
         self._pending, self.changed, self.flushed = [], {}, True
+        self._tasks_are_fresh = False
 
     def unload(self) -> None:
         """Flush and forget all streams, so that a very large transaction stays small in memory."""

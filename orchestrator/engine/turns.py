@@ -7,7 +7,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable
 from itertools import count
 
-from orchestrator.projections import queues, within_lanes
+from orchestrator.projections import queues
 from orchestrator.projections.ready import Ready
 from orchestrator.rules.lanes import brief, read_lane
 from orchestrator.store.connection import Connection
@@ -30,14 +30,23 @@ class Turns:
         self._first_cursor = ""
         self._has_history = False
 
-    def keys(self, connection: Connection, lane: str, admits: Callable[[str], bool]) -> list[str]:
-        """The next of the lane's keys that may start a task, going round them all in turn."""
+    def keys(
+        self,
+        connection: Connection,
+        lane: str,
+        pages: Callable[[str, int], list[str]],
+        admits: Callable[[str], bool],
+    ) -> list[str]:
+        """The next of the lane's keys that may start a task, going round them all in turn.
+
+        `pages` gives so many of the keys that follow one.
+        """
         self._recall(connection)
         found: dict[str, None] = {}
         start = after = self._cursors.get(lane, self._first_cursor)
         has_wrapped = not start
         while len(found) < KEYS_AT_ONCE:
-            page = within_lanes.keys(connection, lane, after, KEYS_AT_ONCE)
+            page = pages(after, KEYS_AT_ONCE)
             found.update(dict.fromkeys(filter(admits, page)))
             if len(page) == KEYS_AT_ONCE and not (has_wrapped and start and page[-1] >= start):
                 after = page[-1]

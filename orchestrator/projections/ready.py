@@ -14,7 +14,7 @@ from sqlalchemy import (
     union_all,
 )
 
-from orchestrator.limits import MAX_POSITION
+from orchestrator.projections.floors import FRONT, Floors, Place
 from orchestrator.rules import order
 from orchestrator.rules.state import Task
 from orchestrator.store.connection import Connection
@@ -24,8 +24,6 @@ from orchestrator.store.tables import EVENTS, TASKS
 Wants = Callable[[str], bool]
 # The fields of `Ready`, as a plain tuple, which is quicker to make.
 Candidate = tuple[int, int, int, str, str, str | None, int, int]
-# (rank, origin): a search that begins after this passes over a whole run at once.
-Place = tuple[int, int]
 
 
 class Ready(NamedTuple):
@@ -43,8 +41,6 @@ class Ready(NamedTuple):
     def in_line(self) -> tuple[int, ...]:
         return self[:3]
 
-
-_FRONT = (-MAX_POSITION, 0)
 
 ORDER = TASKS.c.rank, TASKS.c.origin, TASKS.c.task
 _AFTER = bindparam("rank", type_=BigInteger), bindparam("origin", type_=BigInteger)
@@ -96,6 +92,12 @@ _SOME_OPEN = Statement(
         select(_lanes.c.value).where(~among(_lanes.c.value, "unwanted"), _has_allowed.exists()),
     ).limit(100)
 )
+_SOME_DELAYED = Statement(
+    in_phase(_open, "delayed")
+    .where(TASKS.c.due_us >= bindparam("floor", type_=BigInteger))
+    .order_by(TASKS.c.due_us)
+    .limit(100)
+)
 _SOME_OF_FAMILY = Statement(
     union_all(
         in_phase(_open.where(_in_family), "running"),
@@ -112,29 +114,40 @@ def candidate(stream: str, place: int, task: Task) -> Candidate:
 
 
 def best(
-    connection: Connection, wants: Wants, limit: int, avoid: set[str], after: Place = _FRONT
+    connection: Connection,
+    wants: Wants,
+    limit: int,
+    avoid: set[str],
+    floors: Floors | None,
+    after: Place = FRONT,
 ) -> list[Candidate]:
     """At least the `limit` best tasks in the wanted lanes, in no order, apart from the streams to `avoid`."""
-    head = connection.rows(_OVERALL, limit=limit, rank=after[0], origin=after[1])
-    found = [row for row in head if wants(row[4]) and row[3] not in avoid]
-    if len(head) < limit or len(found) == limit:
-        return found
-    # Others' work stands at the front, and there may be any amount of it.
-    return fronts(connection, dict.fromkeys(filter(wants, lanes(connection)), limit), avoid, after)
+    if floors is None:
+        head = connection.rows(_OVERALL, limit=limit, rank=after[0], origin=after[1])
+        found = [row for row in head if wants(row[4]) and row[3] not in avoid]
+        if len(head) < limit or len(found) == limit:
+            return found
+    # Others' work stands at the front, or dead entries do, and there may be any amount of either.
+    limits = dict.fromkeys(filter(wants, lanes(connection, floors)), limit)
+    return fronts(connection, limits, avoid, floors, after)
 
 
 def fronts(
-    connection: Connection, limits: Mapping[str, int], avoid: set[str], after: Place = _FRONT
+    connection: Connection,
+    limits: Mapping[str, int],
+    avoid: set[str],
+    floors: Floors | None,
+    after: Place = FRONT,
 ) -> list[Candidate]:
     """So many of the best tasks of each lane."""
-    return by_lane(connection, _IN_LANE, limits, avoid, after)
+    return by_lane(connection, _IN_LANE, limits, avoid, floors, after)
 
 
 def lock_instead(
     connection: Connection, picks: list[Candidate], avoid: set[str], after: Place
 ) -> list[Candidate]:
     """As many tasks from the same lanes, in streams that nobody holds, however many rivals are ahead."""
-    return by_lane(connection, _NOT_HELD, Counter(pick[4] for pick in picks), avoid, after)
+    return by_lane(connection, _NOT_HELD, Counter(pick[4] for pick in picks), avoid, None, after)
 
 
 def best_of_family(
@@ -158,18 +171,31 @@ def best_of_family(
 
 def any_open(connection: Connection, wants: Wants, avoid: set[str], root: int | None = None) -> bool:
     """Whether a task in the wanted lanes is ready, running or delayed: anywhere, or in one family."""
-    unwanted: set[str] = set()
     statement = _SOME_OPEN if root is None else _SOME_OF_FAMILY
-    while rows := connection.rows(statement, avoid=list(avoid), unwanted=list(unwanted), origin=root):
+    return _any_wanted(connection, statement, wants, avoid=list(avoid), origin=root)
+
+
+def any_open_above(connection: Connection, wants: Wants, avoid: set[str], floors: Floors) -> bool:
+    """The same for anywhere, but it may miss a task that has changed since the floors were found."""
+    if any(wants(entry.lane) and entry.stream not in avoid for entry in floors.running()):
+        return True
+    if fronts(connection, dict.fromkeys(filter(wants, floors.lanes), 1), avoid, floors):
+        return True
+    return _any_wanted(connection, _SOME_DELAYED, wants, avoid=list(avoid), floor=floors.due_us["delayed"])
+
+
+def _any_wanted(connection: Connection, statement: Statement, wants: Wants, **parameters: object) -> bool:
+    unwanted: set[str] = set()
+    while rows := connection.rows(statement, unwanted=list(unwanted), **parameters):
         if any(wants(lane) for (lane,) in rows):
             return True
         unwanted.update(lane for (lane,) in rows)
     return False
 
 
-def lanes(connection: Connection) -> list[str]:
+def lanes(connection: Connection, floors: Floors | None = None) -> list[str]:
     """Those that have a ready task."""
-    return [lane for (lane,) in connection.rows(LANES)]
+    return list(floors.lanes) if floors else [lane for (lane,) in connection.rows(LANES)]
 
 
 def by_lane(
@@ -177,11 +203,18 @@ def by_lane(
     statement: Statement,
     limits: Mapping[str, int],
     avoid: set[str],
-    after: Place = _FRONT,
+    floors: Floors | None = None,
+    after: Place = FRONT,
 ) -> list[Candidate]:
-    answers = [
-        connection.send(statement, lane=lane, limit=limit, avoid=list(avoid), rank=after[0], origin=after[1])
-        for lane, limit in limits.items()
-    ]
+    answers = []
+    for lane, limit in limits.items():
+        # A lane without a floor has no ready task.
+        if floor := floors.lanes.get(lane) if floors else FRONT:
+            rank, origin = max(after, floor)
+            answers.append(
+                connection.send(
+                    statement, lane=lane, limit=limit, avoid=list(avoid), rank=rank, origin=origin
+                )
+            )
     connection.wait()
     return [row for answer in answers for row in answer]

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from sqlalchemy import BigInteger, and_, cast, func, select
+from sqlalchemy import BigInteger, Text, and_, cast, func, select
 
 from orchestrator.events.envelope import QUEUE_PREFIX, Record
 from orchestrator.events.upcasting import Unreadable, decode
@@ -19,13 +19,13 @@ _is_queue = and_(
     REGISTERS.c.stream < constant(QUEUE_PREFIX.replace(":", ";")),
 )
 _routed = in_phase(select(TASKS.c.lane).where(TASKS.c.key.is_not(None)), "ready", "ready_by_key")
-GLANCE = Statement(
-    select(
-        select(cast(func.sum(REGISTERS.c.version), BigInteger)).where(_is_queue).scalar_subquery(),
-        select(func.max(HOLDS.c.until_us)).scalar_subquery(),
-        _routed.order_by(TASKS.c.lane, TASKS.c.key).limit(1).scalar_subquery(),
-    )
+_settings = (
+    select(cast(func.sum(REGISTERS.c.version), BigInteger)).where(_is_queue).scalar_subquery(),
+    select(func.max(HOLDS.c.until_us)).scalar_subquery(),
 )
+GLANCE = Statement(select(*_settings, _routed.order_by(TASKS.c.lane, TASKS.c.key).limit(1).scalar_subquery()))
+# It reads no tasks, and answers as if one were routed. A claim then looks at each lane for a policy.
+GLANCE_AT_SETTINGS = Statement(select(*_settings, cast(constant(""), Text)))
 _PLAIN = QueueState()
 
 
