@@ -81,7 +81,7 @@ class Line:
 
     def _fronts(self, lanes: list[str], limit: int) -> list[Ready]:
         limits = {text: min(limit, self.allowance.room_in(self.lanes[text])) for text in lanes}
-        found = ready.fronts(self._transaction.connection, limits, self._avoid)
+        found = ready.fronts(self._transaction.connection, limits, self._avoid, self._transaction.floors)
         for text in set(lanes) - {row[4] for row in found}:
             del self.lanes[text], limits[text]
         return list(map(Ready._make, found + self._by_key(limits)))
@@ -90,9 +90,9 @@ class Line:
         """So many of each lane, shared among the next of its keys that have room."""
         connection, turns, found = self._transaction.connection, self._transaction.memory.turns, []
         for text, most in limits.items():
-            lane = self.lanes[text]
+            lane, pages = self.lanes[text], partial(self.allowance.next_keys, text)
             if lane.keyed and (
-                keys := turns.keys(connection, text, partial(self.allowance.admits_key, lane))
+                keys := turns.keys(connection, text, pages, partial(self.allowance.admits_key, lane))
             ):
                 found += within_lanes.of_keys(connection, text, keys, -(-most // len(keys)), self._avoid)
         return found
@@ -133,7 +133,8 @@ class Line:
         choosy = {text: _DEEP for text, wait in waits.items() if wait or self.lanes[text].keyed}
         found = within_lanes.backs(connection, dict.fromkeys(waits, limit) | choosy, self._avoid)
         # The back may be all too fresh, or all of keys that are full.
-        found += ready.fronts(connection, choosy, self._avoid) + self._by_key(dict.fromkeys(choosy, 1))
+        found += ready.fronts(connection, choosy, self._avoid, self._transaction.floors)
+        found += self._by_key(dict.fromkeys(choosy, 1))
         return sorted(map(Ready._make, set(found)), reverse=True)
 
     def _has_waited(self, task: Ready, wait_us: int) -> bool:
