@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from benchmarks import coordination, forensics, long_lived, serving
+from benchmarks import coordination, forensics, growth, long_lived, serving
 from benchmarks.races import Options, report
 from benchmarks.short import heats, tables
 from tests.servers.brokers import Redis
@@ -24,6 +24,7 @@ def measure(folder: Path, options: Options) -> list[bool]:
                 races = heats.on_postgres(folder, plain.url(), synced.url())
                 met += tables.measure(f"PostgreSQL {number.split()[0]}", races, empty, options)
         met += long_lived.measure("PostgreSQL", empty, rounds, runs) if "long" in wanted else []
+        met += growth.measure("PostgreSQL", empty, rounds) if "growth" in wanted else []
         met += coordination.measure("PostgreSQL", empty, rounds, runs) if "coordination" in wanted else []
         if runs and "forensics" in wanted:
             met += forensics.measure("PostgreSQL", empty, folder, rounds, runs)

@@ -4,7 +4,7 @@ import itertools
 import sqlite3
 from pathlib import Path
 
-from benchmarks import coordination, forensics, long_lived, proving, serving
+from benchmarks import coordination, forensics, growth, long_lived, proving, serving
 from benchmarks.races import Options
 from benchmarks.short import heats, tables
 
@@ -15,6 +15,7 @@ def measure(folder: Path, options: Options) -> list[bool]:
     if "short" in wanted:
         met += tables.measure(f"SQLite {sqlite3.sqlite_version}", heats.on_sqlite(), empty, options)
     met += long_lived.measure("SQLite", empty, rounds, runs) if "long" in wanted else []
+    met += growth.measure("SQLite", empty, rounds) if "growth" in wanted else []
     met += coordination.measure("SQLite", empty, rounds, runs) if "coordination" in wanted else []
     met += proving.measure(empty, rounds) if "prove" in wanted else []
     met += forensics.measure("SQLite", empty, folder, rounds, runs) if runs and "forensics" in wanted else []
