@@ -1,15 +1,22 @@
 import itertools
+import os
 import signal
 from pathlib import Path
 
-from tests.servers.base import HOST, Server, need_module, program
+from tests.servers.base import HOST, Missing, Server, need_module, program
+from tests.servers.tls import certify
 
 USER, PASSWORD = "tester", "s3cret-word"
 POOL_SIZE = 8
 
 
 def postgres_program(name):
-    """Debian keeps each version's programs off the PATH."""
+    """Finds it in the folder that ORCHESTRATOR_TEST_POSTGRES names, or else in the newest installation."""
+    if folder := os.environ.get("ORCHESTRATOR_TEST_POSTGRES"):
+        if not (path := Path(folder, name)).is_file():
+            raise Missing(f"needs {name}, which is not in ORCHESTRATOR_TEST_POSTGRES ({folder})")
+        return str(path)
+    # Debian keeps each version's programs off the PATH.
     versions = sorted(Path("/usr/lib/postgresql").glob("*/bin"), key=lambda path: -float(path.parent.name))
     return program(name, "postgresql", *versions)
 
@@ -36,6 +43,8 @@ class Postgres(Endpoint):
     """With its default settings, durability included."""
 
     stop_signal = signal.SIGINT
+    # Whether it refuses connections without TLS. Clients ask for TLS by default, so the URL is the same.
+    tls = bool(os.environ.get("ORCHESTRATOR_TEST_TLS"))
     _serial = itertools.count(1)
 
     def prepare(self):
@@ -45,6 +54,15 @@ class Postgres(Endpoint):
         # SCRAM, which is libpq's business and not ours, would be half of the cost of each connection.
         if self.launch([*initdb, "--auth=md5", "--pwfile=password"]).wait():
             raise RuntimeError(self.log())
+        if self.tls:
+            self._require_tls(self.folder / "data")
+
+    def _require_tls(self, data):
+        """Keeps all of it in the data folder, so that a standby made from a backup requires TLS too."""
+        certify(self, data)
+        with (data / "postgresql.conf").open("a") as settings:
+            settings.write("ssl = on\n")
+        (data / "pg_hba.conf").write_text("hostssl all all all md5\nhostssl replication all all md5\n")
 
     def command(self):
         return [postgres_program("postgres"), "-D", "data", "-h", HOST, "-p", self.port, "-k", ""]
@@ -70,6 +88,13 @@ class PgBouncer(Endpoint):
             "auth_type = plain\nauth_file = users\npool_mode = transaction\nserver_round_robin = 1\n"
             f"default_pool_size = {POOL_SIZE}\nserver_login_retry = 1\nserver_idle_timeout = 5\n"
         )
+        if self._postgres.tls:
+            certify(self, self.folder)
+            with (self.folder / "pgbouncer.ini").open("a") as settings:
+                settings.write(
+                    "server_tls_sslmode = require\nclient_tls_sslmode = require\n"
+                    "client_tls_cert_file = server.crt\nclient_tls_key_file = server.key\n"
+                )
 
     def command(self):
         return [program("pgbouncer", "pgbouncer"), "pgbouncer.ini"]

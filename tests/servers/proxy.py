@@ -1,8 +1,12 @@
 import socket
+import struct
 import threading
 from contextlib import suppress
 
 from tests.servers.base import HOST
+from tests.servers.tls import terminate
+
+_SSL_REQUEST = struct.pack("!ii", 8, 80877103)
 
 
 class Proxy:
@@ -45,8 +49,20 @@ class Proxy:
                 client, _ = self._listener.accept()
                 upstream = socket.create_connection((HOST, self._server.port))
                 self._sockets += client, upstream
-                for target in (self._forward, self._back):
-                    threading.Thread(target=target, args=(client, upstream), daemon=True).start()
+                threading.Thread(target=self._serve, args=(client, upstream), daemon=True).start()
+
+    def _serve(self, client, upstream):
+        try:
+            if self._server.tls and client.recv(8, socket.MSG_PEEK | socket.MSG_WAITALL) == _SSL_REQUEST:
+                upstream.sendall(client.recv(8))
+                client.sendall(upstream.recv(1))
+                client, upstream = terminate(client, upstream, self._server.folder / "data")
+        except OSError:
+            _shut(client)
+            _shut(upstream)
+            return
+        threading.Thread(target=self._back, args=(client, upstream), daemon=True).start()
+        self._forward(client, upstream)
 
     def _forward(self, client, upstream):
         """A prepared statement is sent by its name, so we learn which name is the commit's."""
