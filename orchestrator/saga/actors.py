@@ -12,6 +12,7 @@ from pydantic_core import to_jsonable_python
 
 from orchestrator.errors import HOPELESS, Permanent
 from orchestrator.limits import MAX_COUNT
+from orchestrator.saga.annotations import signature_of
 from orchestrator.saga.context import Context
 from orchestrator.saga.retry import Retry, RetryAfter
 
@@ -83,7 +84,7 @@ def _function_of(actor: Any, settings: dict[str, Any]) -> Callable[..., Any]:
     # Dramatiq wraps a coroutine function for a loop of its own, which a built-in worker does not have.
     is_async = getattr(getattr(actor.fn, "__code__", None), "co_qualname", "").startswith("async_to_sync.")
     fn = actor.fn.__wrapped__ if is_async else actor.fn
-    signature = inspect.signature(fn)
+    signature = signature_of(fn)
     takes_context = _takes_context(signature)
 
     def invoke(*given: Any) -> Any:
@@ -110,7 +111,7 @@ def _takes_context(signature: inspect.Signature) -> bool:
     first = next(iter(signature.parameters.values()), None)
     if first is None:
         return False
-    hint = first.annotation
+    hint = getattr(first.annotation, "__forward_arg__", first.annotation)
     return first.name == "ctx" or (get_origin(hint) or hint) is Context or bool(_CONTEXT.match(str(hint)))
 
 

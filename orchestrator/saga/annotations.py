@@ -7,7 +7,7 @@ import linecache
 import sys
 import typing
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from types import FrameType, SimpleNamespace
 from typing import Any, TypeVar, get_args, get_origin
 
@@ -15,6 +15,11 @@ import typing_extensions
 from pydantic import BaseModel, PydanticUserError, TypeAdapter
 
 T = TypeVar("T")
+
+# From Python 3.14 on, reading annotations evaluates them. In this format, an unknown name raises nothing.
+_SIGNATURE_OPTIONS: dict[str, Any] = {}
+if sys.version_info >= (3, 14):
+    _SIGNATURE_OPTIONS["annotation_format"] = typing_extensions.Format.FORWARDREF
 
 
 class Scope:
@@ -39,6 +44,11 @@ class Scope:
     def close(self) -> None:
         """Keeps the names as they are now, and lets go of the frames, which hold those of all callers."""
         self._names, self._frames = self.names(), []
+
+
+def signature_of(fn: Callable[..., Any], *, follow_wrapped: bool = True) -> inspect.Signature:
+    """Gives its signature, even if the annotations name what is not defined."""
+    return inspect.signature(fn, follow_wrapped=follow_wrapped, **_SIGNATURE_OPTIONS)
 
 
 def evaluate(annotation: Any, module: dict[str, Any], names: Mapping[str, Any], *, imports: bool) -> Any:
@@ -80,14 +90,15 @@ def _prepare(annotation: Any, names: dict[str, Any], seen: set[type], imports: b
     if not (is_model or dataclasses.is_dataclass(kind) or issubclass(kind, tuple | dict)):
         return
     names.setdefault(kind.__name__, kind)
-    hints = {}
+    hints, needs_twin = {}, sys.version_info < (3, 12) and typing.is_typeddict(kind)
     for base in reversed(kind.__mro__):
         if base not in BaseModel.__mro__ and base.__module__ in sys.modules:
             module = vars(sys.modules[base.__module__])
             nested = {name: each for name, each in vars(base).items() if isinstance(each, type)}
-            for name, written in inspect.get_annotations(base).items():
-                # pydantic names whatever is still missing, if it needs it.
-                with suppress(NameError, TypeError):
+            fields = typing_extensions.get_annotations(base, format=typing_extensions.Format.FORWARDREF)
+            for name, written in fields.items():
+                # pydantic names whatever is still missing, if it needs it and can read the class.
+                with suppress(TypeError), nullcontext() if needs_twin else suppress(NameError):
                     hints[name] = _supplying(
                         lambda: _field_type(written, module, names | nested),  # noqa: B023
                         module if imports else None,
@@ -97,7 +108,7 @@ def _prepare(annotation: Any, names: dict[str, Any], seen: set[type], imports: b
         _prepare(hint, names, seen, imports)
     if is_model:
         kind.model_rebuild(raise_errors=False, _types_namespace=names)  # type: ignore[attr-defined]
-    elif sys.version_info < (3, 12) and typing.is_typeddict(kind) and len(hints) == len(kind.__annotations__):
+    elif needs_twin and len(hints) == len(kind.__annotations__):
         _admit_typed_dict(kind, hints)
 
 

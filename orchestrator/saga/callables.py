@@ -2,7 +2,6 @@
 
 import collections.abc
 import inspect
-import sys
 import types
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -10,7 +9,7 @@ from functools import partial
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 from orchestrator.errors import DefinitionError
-from orchestrator.saga.annotations import Scope, evaluate
+from orchestrator.saga.annotations import Scope, evaluate, signature_of
 
 
 def name_of(fn: Callable[..., Any]) -> str:
@@ -64,7 +63,7 @@ def annotations(fn: object, parameters: tuple[str, ...], what: str) -> tuple[Any
     if not callable(fn):
         raise DefinitionError(f"{what} must be a callable, not {fn!r}. Options go by keyword.")
     try:
-        signature = inspect.signature(fn, **_UNEVALUATED)
+        signature = signature_of(fn)
     except ValueError:
         return Any, Any
     returns = fn if isinstance(fn, type) else signature.return_annotation
@@ -103,7 +102,7 @@ def allows_none(hint: Any) -> bool:
 def _is_wrapped_to_take(fn: Callable[..., Any], parameters: tuple[str, ...]) -> bool:
     """A decorator may supply arguments, such as a session, to the function whose signature it shows."""
     try:
-        inspect.signature(fn, follow_wrapped=False, **_UNEVALUATED).bind(*parameters)
+        signature_of(fn, follow_wrapped=False).bind(*parameters)
     except (TypeError, ValueError):
         return False
     return True
@@ -117,8 +116,3 @@ def _defined(fn: Callable[..., Any]) -> Any:
 
 
 _CONTEXT_MANAGERS = "contextmanager.<locals>.helper", "asynccontextmanager.<locals>.helper"
-_UNEVALUATED: dict[str, Any] = {}
-if sys.version_info >= (3, 14):
-    from annotationlib import Format
-
-    _UNEVALUATED["annotation_format"] = Format.FORWARDREF
