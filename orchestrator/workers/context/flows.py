@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Awaitable, Callable, Iterator
 from contextvars import ContextVar
+from itertools import pairwise
 from types import CodeType, CoroutineType, MethodType
 from typing import Any, NamedTuple, TypeVar
 
@@ -85,12 +86,19 @@ async def see_through(
 
 def is_under_asyncio_timeout(flow: object, main: object) -> bool:
     """asyncio keeps no list of a task's timeouts, so this looks at what its suspended coroutines hold."""
-    exits = (each.__self__ for _, held in _stack(flow) for each in held if type(each) is MethodType)
-    if any(type(each) is asyncio.Timeout and each.when() is not None for each in exits):
+    if any(each.when() is not None for _, held in _stack(flow) for each in _entered_timeouts(held)):
         return True
     # Before Python 3.12, `wait_for` runs what it is given in another task.
     limited = (each for code, held in _stack(main) if code is asyncio.wait_for.__code__ for each in held)
     return any(each is flow for each in limited)
+
+
+def _entered_timeouts(held: list[Any]) -> Iterator[asyncio.Timeout]:
+    """`async with` holds the bound `__aexit__`, and from Python 3.14 on the function and then its object."""
+    for each, following in pairwise([*held, None]):
+        function, owner = (each.__func__, each.__self__) if type(each) is MethodType else (each, following)
+        if function is asyncio.Timeout.__aexit__ and type(owner) is asyncio.Timeout:
+            yield owner
 
 
 def _stack(flow: object) -> Iterator[tuple[CodeType, list[Any]]]:
