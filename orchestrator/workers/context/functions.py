@@ -1,7 +1,6 @@
 """Tells apart a step's tasks, and the functions that it gives to `facts.update`, where their order cannot."""
 
 import asyncio
-import dis
 import inspect
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,16 +15,17 @@ from uuid import UUID
 from pydantic import BaseModel
 
 from orchestrator.rules.keys import digest
+from orchestrator.workers.context import bytecode
 
 _STEADY = str, int, Decimal, UUID, Enum
-_STORES = "STORE_SUBSCR", "STORE_ATTR", "STORE_DEREF"
 
 
 def code_of(fn: object) -> str:
     """What it says, wherever in its file that is."""
     code = getattr(getattr(fn, "func", fn), "__code__", None)
-    literals = [repr(each) for each in code.co_consts if isinstance(each, str | int | float)] if code else []
-    return digest(code.co_qualname, code.co_names, literals) if code else digest(type(fn).__qualname__)
+    return (
+        digest(bytecode.name_of(code), bytecode.outline_of(code)) if code else digest(type(fn).__qualname__)
+    )
 
 
 def likeness_of(fn: object, flow: object) -> str:
@@ -56,7 +56,7 @@ def _arguments(flow: object) -> list[Any]:
 
 def _captured(fn: object) -> Iterator[Any]:
     """What a function changes, as one that counts its calls does, says nothing of which it is."""
-    if isinstance(fn, FunctionType) and not any(each.opname in _STORES for each in dis.get_instructions(fn)):
+    if isinstance(fn, FunctionType) and not bytecode.stores(fn.__code__):
         for cell in fn.__closure__ or ():
             # A variable may have no value yet.
             with suppress(ValueError):
