@@ -9,14 +9,14 @@ from tests.helpers import chain, declined, drained, one_step, recording
 
 
 def test_each_frame_has_what_its_event_changed_and_a_difference_sums_them_up(app, clock):
-    run = app.start(one_step(lambda ctx: 1 // (ctx.attempt - 1), retry=Retry(initial_delay=60, jitter=False)))
+    run = app.start(one_step(lambda ctx: 1 / (ctx.attempt - 1), retry=Retry(initial_delay=60, jitter=False)))
     app.drain()
     failed_at = datetime.now(UTC)
     clock.tick(60)
     app.drain()
 
     frames = run.frames(after=3, until=5)
-    error = "ZeroDivisionError: integer division or modulo by zero"
+    error = "ZeroDivisionError: division by zero"
     assert [(each.event.type, [astuple(change)[3:] for change in each.changes]) for each in frames] == [
         (
             "TaskFailed",

@@ -45,8 +45,11 @@ class Soak(Rig):
         settings["SOAK_BROKER"] = redis.url()
         self._start("postgres dramatiq", settings, "dramatiq", f"{APP}:broker", "--processes", 1)
         eventually(self._all_answer)
-        # The steps run in the child of `dramatiq`.
-        [self.processes["postgres dramatiq"]] = self.processes["postgres dramatiq"].children()
+        # The steps run in a descendant of `dramatiq`. A fork server, if there is one, has no threads.
+        below = self.processes["postgres dramatiq"].children
+        [self.processes["postgres dramatiq"]] = eventually(
+            lambda: [each for each in below(recursive=True) if each.num_threads() > 1]
+        )
 
     def run(self, seconds, rate):
         """Gives each process's samples. `rate` is the errands a second on each database."""
