@@ -100,3 +100,15 @@ def test_a_signature_may_name_types_that_are_imported_for_type_checkers(app, loa
 def test_a_type_that_exists_nowhere_is_named(load, step, input):
     with pytest.raises(DefinitionError, match="'Missing' is not defined"):
         Orchestrator(sagas=[load(step, "class Kind(BaseModel):\n    part: Missing", input)])
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="type parameters need Python 3.12")
+@pytest.mark.parametrize(
+    "step",
+    [
+        "@saga.step\ndef step[T](ctx) -> 'list[T]': return [1]",
+        "class Steps[T]:\n    def step(self, ctx) -> 'list[T]': return [1]\nsaga.step(Steps().step)",
+    ],
+)
+def test_an_annotation_that_is_text_may_name_a_type_parameter(app, load, step):
+    assert app.run(load(step)).result() == [1]

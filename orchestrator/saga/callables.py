@@ -39,7 +39,7 @@ def refuse_generator(fn: Callable[..., Any], what: str) -> None:
 
 
 def scope_of(fn: Callable[..., Any]) -> Scope:
-    """What the annotations of `fn` may name: its class's names, its closure, and the locals around it."""
+    """What the annotations of `fn` may name: its class's names, type parameters, closure and outer locals."""
     own = _defined(fn)
     qualname = getattr(own, "__qualname__", "")
     owner = getattr(own, "__globals__", {}).get(qualname.partition(".")[0])
@@ -51,6 +51,8 @@ def scope_of(fn: Callable[..., Any]) -> Scope:
         for name, each in (*vars(base).items(), (base.__name__, base))
         if isinstance(each, type) and base.__module__ != "builtins"
     }
+    for generic in (owner, own):
+        names |= {each.__name__: each for each in getattr(generic, "__type_params__", ())}
     if cells := getattr(own, "__closure__", None):
         for name, cell in zip(own.__code__.co_freevars, cells, strict=True):
             with suppress(ValueError):
