@@ -3,13 +3,19 @@
 import argparse
 import hashlib
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
+# What `test --newest` installs from conda-forge.
+NEWEST = {"python": "3.15", "postgresql": "18"}
+ON_NEWEST = sys.argv[1:2] == ["test"] and "--newest" in sys.argv
 # `package` has its own, so that it can install while another command does.
-VENV = ROOT / (".venv-package" if sys.argv[1:2] == ["package"] else ".venv")
+VENV = ROOT / (".venv-newest" if ON_NEWEST else ".venv-package" if sys.argv[1:2] == ["package"] else ".venv")
 BIN = VENV / ("Scripts" if os.name == "nt" else "bin")
 PYTHON = BIN / ("python.exe" if os.name == "nt" else "python")
 PEERS = ["absurd-sdk", "absurdctl", "dbos", "huey", "pgqueuer", "temporalio"]
@@ -44,9 +50,38 @@ def succeeds(*command):
         return False
 
 
+def install_newest(folder, name, *more):
+    """Makes a conda environment in `folder` that has the newest version of this program."""
+    if os.name != "posix":
+        sys.exit("--newest works only on Linux and macOS.")
+    if shutil.which("micromamba") is None:
+        sys.exit(
+            "--newest installs Python and PostgreSQL from conda-forge with micromamba, which is not on your "
+            "PATH. Install micromamba, or leave out --newest."
+        )
+    print(f"Installing {name} {NEWEST[name]} from conda-forge ...", file=sys.stderr, flush=True)
+    create = ["micromamba", "create", "--quiet", "--yes", "--override-channels", "--channel", "conda-forge"]
+    if subprocess.run([*create, "--prefix", folder, f"{name}={NEWEST[name]}", *more], umask=0o022).returncode:
+        sys.exit("The installation failed; micromamba's message is above.")
+
+
+@contextmanager
+def newest_postgres():
+    """Gives the variables with which the tests use it, and require TLS."""
+    # Under root the servers run as `nobody`, who may be unable to enter the checkout.
+    with tempfile.TemporaryDirectory(prefix="postgresql-", dir="/var/tmp") as folder:
+        Path(folder).chmod(0o755)
+        install_newest(f"{folder}/conda", "postgresql")
+        yield {"ORCHESTRATOR_TEST_POSTGRES": f"{folder}/conda/bin", "ORCHESTRATOR_TEST_TLS": "1"}
+
+
 def pip():
     """The command for a pip that installs into `.venv`, which is made if it is absent or broken."""
     own = [PYTHON, "-m", "pip"]
+    if ON_NEWEST:
+        shutil.rmtree(VENV, ignore_errors=True)
+        install_newest(VENV, "python", "pip")
+        return own
     if succeeds(*own, "--version") or succeeds(sys.executable, "-m", "venv", "--clear", VENV):
         return own
     # Debian and Ubuntu ship `venv` without the part that installs pip.
@@ -59,7 +94,7 @@ def pip():
 def set_up(name, requirements):
     """Does nothing, and needs no network, if the same was installed before."""
     inputs = [(ROOT / file).read_bytes() for file in ("pyproject.toml", "constraints.txt")]
-    wanted = hashlib.sha256(repr([ROOT, requirements, inputs]).encode()).hexdigest()
+    wanted = hashlib.sha256(repr([ROOT, requirements, inputs, ON_NEWEST and NEWEST]).encode()).hexdigest()
     stamp = VENV / f"{name}.stamp"
     if stamp.exists() and stamp.read_text() == wanted and succeeds(PYTHON, "-V"):
         return
@@ -84,9 +119,15 @@ def main():
     set_up(arguments.command, requirements)
     programs = [line.split() for line in lines]
     programs[-1] += arguments.more
-    for program, *rest in programs:
-        if code := subprocess.run([BIN / program, *rest], cwd=ROOT).returncode:
-            return code
+    if arguments.command == "test" and set(arguments.more) <= {"--full", "--newest"}:
+        # Many tests wait for a lease or a process, so three can share two cores.
+        programs[-1] += ["-n", "3", "--dist", "worksteal"]
+    with newest_postgres() if ON_NEWEST else nullcontext({}) as variables:
+        for program, *rest in programs:
+            if code := subprocess.run(
+                [BIN / program, *rest], cwd=ROOT, env=os.environ | variables
+            ).returncode:
+                return code
     return 0
 
 

@@ -16,7 +16,7 @@ from orchestrator import Orchestrator
 from tests.helpers import Result
 from tests.servers.launcher import Launcher
 
-pytest_plugins = ["tests.servers.fixtures"]
+pytest_plugins = ["tests.quick", "tests.servers.fixtures"]
 PYTHONPATH = os.environ.get("PYTHONPATH")
 
 
