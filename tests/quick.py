@@ -2,20 +2,26 @@
 
 import pytest
 
-# Folders that need servers, a browser or many processes, and files of large or random cases.
+# Folders that need servers, a browser or many processes, and files that take several seconds of CPU.
 SLOW = (
     "tests/apps/",
     "tests/brokers/",
     "tests/chaos/",
+    "tests/cli/test_coordination.py",
+    "tests/cli/test_forensics.py",
+    "tests/conformance/test_late_endings.py",
+    "tests/conformance/test_real_graphs.py",
     "tests/console/",
     "tests/postgres/",
     "tests/processes/",
     "tests/rules/test_machine.py",
     "tests/serving/test_command.py",
+    "tests/serving/test_observing.py",
     "tests/serving/test_schemathesis.py",
     "tests/simulator/test_seeds.py",
     "tests/sqlite/test_cost.py",
     "tests/sqlite/test_families.py",
+    "tests/testing/test_both_ways.py",
     "tests/testing/test_plugin.py",
     "tests/testing/test_sagas.py",
 )
