@@ -59,6 +59,7 @@ nav:
       - comparison.md
   - How to:
       - fastapi.md
+      - django.md
       - task-queues.md
       - agents.md
       - deploys.md
@@ -88,6 +89,7 @@ nav:
       - server.md
       - console.md
       - observability.md
+      - secrets.md
       - forensics.md
       - retention.md
       - backup.md

@@ -1,6 +1,7 @@
 """Where the awaitable twins come from. Each method is written once, as blocking code or as a generator."""
 
 import asyncio
+import inspect
 import threading
 from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import Future
@@ -8,8 +9,11 @@ from contextlib import suppress
 from functools import partial, wraps
 from typing import Any, ParamSpec, TypeVar
 
+from sqlalchemy.util import greenlet_spawn
+
 from orchestrator import running
 from orchestrator.clock import steady
+from orchestrator.deadlines import Timeout
 from orchestrator.errors import WaitedInVain
 
 P = ParamSpec("P")
@@ -29,12 +33,19 @@ def awaitable(method: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
         if run_sync := getattr(kwargs.get("session"), "run_sync", None):
             call: Callable[..., T] = method
             return await run_sync(lambda inner: call(*args, **kwargs | {"session": inner}))  # type: ignore[no-any-return]
+        if is_async_session(kwargs.get("session")):
+            return await greenlet_spawn(partial(method, *args, **kwargs))
         work, attempt = partial(asyncio.to_thread, method, *args, **kwargs), running.current.get()
         return await (work() if attempt is None else attempt._see_through(work))
 
     twin.__name__ = f"a{method.__name__}"
     twin.__qualname__ = method.__qualname__.removesuffix(method.__name__) + twin.__name__
     return twin
+
+
+def is_async_session(session: object) -> bool:
+    """Whether it is one of SQLAlchemy's async kinds, or an async connection of psycopg's."""
+    return hasattr(session, "run_sync") or inspect.iscoroutinefunction(getattr(session, "commit", None))
 
 
 def block_on(waiting: Waiting[T]) -> T:
@@ -83,11 +94,10 @@ def _bounded(timeout_s: float | None) -> float | None:
 
 def polling(look: Callable[[], T | None], timeout_s: float | None, missed: Callable[[], str]) -> Waiting[T]:
     """Until `look` gives something: often at first, and less often as the wait goes on."""
-    began = steady()
-    while (found := look()) is None:
-        waited_s = steady() - began
-        if timeout_s is not None and waited_s >= timeout_s:
-            raise WaitedInVain(missed())
-        pause_s = min(max(waited_s / 10, _POLL_S[0]), _POLL_S[1])
-        yield Future(), pause_s if timeout_s is None else min(pause_s, timeout_s - waited_s)
+    began, limit = steady(), Timeout(timeout_s)
+    while (found := limit.read(look)) is None:
+        if (left_s := limit.left_s()) == 0:
+            raise WaitedInVain(limit.read(missed))
+        pause_s = min(max((steady() - began) / 10, _POLL_S[0]), _POLL_S[1])
+        yield Future(), pause_s if left_s is None else min(pause_s, left_s)
     return found

@@ -51,7 +51,7 @@ class ViewHandle:
         runtime = self._runtime
         if (view := runtime.host.views.get(self.name)) is None:
             raise NotFound(f"This application has no code for view {self.name!r}. Add it to views=.")
-        follower = Follower(runtime.host.storage, view, default_name(), 0)
+        follower = Follower(runtime.host.storage, view, default_name(), 0, runtime.host.redactor)
         catch_up(runtime.database, follower, lambda progress: progress == "moved")
         return self.status()
 
@@ -97,11 +97,12 @@ class ViewHandle:
 
     def _wait(self, position: int | None, timeout: Duration | None) -> Waiting[ViewStatus]:
         timeout_s = timeout_or_none(timeout)
-        if position is None:
-            position = self._runtime.database.read(log.last_position)
-        wanted = check_int(position, "position", 0, MAX_POSITION)
+        wanted = None if position is None else check_int(position, "position", 0, MAX_POSITION)
 
         def look() -> ViewStatus | None:
+            nonlocal wanted
+            if wanted is None:
+                wanted = self._runtime.database.read(log.last_position)
             status = self.status()
             if status.position < wanted and status.error:
                 raise Refused(f"View {self.name!r} has stopped at position {status.position}. {status.error}")

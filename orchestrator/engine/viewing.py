@@ -5,10 +5,13 @@ twice whoever runs it. The lease only keeps the other instances from trying.
 """
 
 import logging
+from asyncio import CancelledError
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Literal
+
+from sqlalchemy.exc import DBAPIError
 
 from orchestrator.durations import micros
 from orchestrator.engine.handling import Handlers, Undone
@@ -16,6 +19,7 @@ from orchestrator.errors import StoreError
 from orchestrator.events.envelope import Event, present
 from orchestrator.events.upcasting import Unreadable, decode
 from orchestrator.limits import storable
+from orchestrator.observing.redaction import Redactor
 from orchestrator.saga.view import View
 from orchestrator.store import checkpoints, pages
 from orchestrator.store.checkpoints import Checkpoint
@@ -46,7 +50,7 @@ class _Failed(Exception):
 class Follower:
     """One instance of a view. With a lease of 0 it holds the view for the length of a batch alone."""
 
-    def __init__(self, storage: Storage, view: View, owner: str, lease_s: float) -> None:
+    def __init__(self, storage: Storage, view: View, owner: str, lease_s: float, redactor: Redactor) -> None:
         # As last read or written.
         self.position = 0
         self._database = storage.database
@@ -54,7 +58,10 @@ class Follower:
         self._view = view
         self._owner = owner
         self._lease_s = lease_s
+        self._redactor = redactor
         self._said: str | None = None
+        # The position from which a batch last lost its connection.
+        self._lost_at: int | None = None
         self._handlers = Handlers(view)
 
     def turn(self) -> Progress:
@@ -121,7 +128,7 @@ class Follower:
                 continue
             except _Failed as failed:
                 if not (sound := self._handlers.sound):
-                    return self._stop_for(seen, events[:1], failed.__cause__)
+                    return self._stop_for(seen, events[:1], failed.__cause__ or failed)
                 events, end = events[:sound], events[sound].position - 1
             else:
                 return "moved"
@@ -137,15 +144,19 @@ class Follower:
                 database.join(caller, partial(self._save, seen, position, None))
         except (Busy, _Overtaken, Undone):
             raise
-        except (Exception, SystemExit) as error:
+        except (Exception, SystemExit, GeneratorExit, CancelledError, BaseExceptionGroup) as error:
+            if has_begun and _has_lost_connection(error) and self._lost_at != seen.position:
+                # The handlers are blamed only if it happens again.
+                self._lost_at = seen.position
+                raise StoreError(f"View {seen.name!r} lost its connection during a batch.") from error
             if has_begun:
                 raise _Failed from error
             raise StoreError(
                 f"View {seen.name!r} could not begin a batch: {getattr(error, 'orig', error)}"
             ) from error
 
-    def _stop_for(self, seen: Checkpoint, events: Sequence[Event], error: BaseException | None) -> Progress:
-        cause = f"{type(error).__name__}: {error}"
+    def _stop_for(self, seen: Checkpoint, events: Sequence[Event], error: BaseException) -> Progress:
+        cause = f"{type(error).__name__}: {self._redactor.message(error)}"
         if not events:
             return self._stop(seen, 0, f"Its reset failed: {cause}", error)
         [event] = events
@@ -180,3 +191,9 @@ class Follower:
         checkpoints.save(
             connection, Checkpoint(seen.name, position, fresh, can_reset, owner, until_us, error)
         )
+
+
+def _has_lost_connection(error: BaseException) -> bool:
+    return any(
+        isinstance(each, DBAPIError) and each.connection_invalidated for each in (error, error.__cause__)
+    )

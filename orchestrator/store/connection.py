@@ -52,6 +52,9 @@ class Connection(ABC):
         It never waits for a lock. A stream that another transaction holds is read all the same.
         """
 
+    def end_transactions_of(self, claims: Collection[tuple[str, int]]) -> None:  # noqa: B027
+        """End what `Database.lend` has opened for these claims, each a stream and a fence, in any process."""
+
     def hold_log(self) -> None:  # noqa: B027
         """Keep all others from appending until this transaction ends, so that it can choose positions."""
 
@@ -73,6 +76,12 @@ class Connection(ABC):
 
     @abstractmethod
     def has_tables(self) -> bool: ...
+
+    def confirm(self) -> None:  # noqa: B027
+        """Make the commit wait until all that this transaction has read is as durable as a write would be.
+
+        A repeated command writes nothing, and what it found may be a commit that no standby has yet.
+        """
 
     def announce(self, topic: Topic) -> None:  # noqa: B027
         """Tell other processes, once this transaction has committed."""

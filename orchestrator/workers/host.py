@@ -3,12 +3,14 @@
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from contextvars import Context, copy_context
+from dataclasses import dataclass, field
 from typing import Any
 
 from orchestrator.engine.engine import Engine
 from orchestrator.engine.taking import Grant
 from orchestrator.errors import NotFound, nearest
+from orchestrator.observing.redaction import Redactor
 from orchestrator.projections import queue_names
 from orchestrator.rules.commands import Report
 from orchestrator.saga.fact import FactTypes
@@ -17,6 +19,7 @@ from orchestrator.saga.view import View
 from orchestrator.store.connection import Connection
 from orchestrator.store.storage import Storage
 from orchestrator.workers.eventloop import EventLoop
+from orchestrator.workers.leaks import Leaks
 from orchestrator.workers.lifespan import Lifespan
 from orchestrator.workers.middleware import Middleware
 from orchestrator.workers.threads import Threads
@@ -39,6 +42,7 @@ class Host:
     max_result_bytes: int
     fact_types: FactTypes
     views: Mapping[str, View]
+    redactor: Redactor
 
     def warn_if_unknown(self, queue: str, what: str) -> None:
         """It is no error, since the sagas that use the queue may be yet to come."""
@@ -67,7 +71,10 @@ class Host:
 
 @dataclass(frozen=True, slots=True)
 class Runner:
-    """`progressed` asks the worker to write its attempts' progress soon."""
+    """`progressed` asks the worker to write its attempts' progress soon.
+
+    Each attempt starts from a copy of `variables`.
+    """
 
     host: Host
     loop: EventLoop
@@ -75,3 +82,5 @@ class Runner:
     deps: Any
     deliver: Callable[[Grant, Report], None]
     progressed: Callable[[], None]
+    leaks: Leaks | None = None
+    variables: Context = field(default_factory=copy_context)

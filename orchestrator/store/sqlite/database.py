@@ -6,42 +6,48 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import sqlalchemy
 from sqlalchemy.exc import DBAPIError
 
 from orchestrator.clock import now_us, steady
 from orchestrator.errors import NotFound
-from orchestrator.store import schema
+from orchestrator.store import log, permissions, schema
 from orchestrator.store.connection import Connection
-from orchestrator.store.database import Database, Finding
-from orchestrator.store.sqlite import driver, joining
+from orchestrator.store.database import Blocker, Database, Finding
+from orchestrator.store.sqlite import driver, joining, lending, write_lock
 from orchestrator.store.sqlite.connection import LenientConnection, OwnConnection
 
 T = TypeVar("T")
 
 _SLOWEST_POLL_S = 0.015
+_HEALTHY_S = 1.0
 
 
 class SqliteDatabase(Database):
     failures = sqlite3.Error
 
-    def __init__(self, path: Path | None) -> None:
+    def __init__(self, path: Path | None, engine: sqlalchemy.Engine | None = None) -> None:
         if path is None:
             # Connections cannot share an in-memory database in WAL mode, so a temporary file stands in.
             self._folder = tempfile.TemporaryDirectory(prefix="orchestrator-", ignore_cleanup_errors=True)
             path = Path(self._folder.name, "throwaway.db")
         self.path = path
         self.name = str(path)
+        self._engine = engine
+        self._parent: SqliteDatabase | None = None
         self._epoch = self._ahead_us = 0
         self._changed_at = 0.0
         self._write_lock = threading.Lock()
         self._read_lock = threading.Lock()
         self._lend_lock = threading.Lock()
+        # Held while a connection of `write_lock.py` is open.
+        self._probe_lock = threading.Lock()
+        self._written_at = -_HEALTHY_S
         self._writer: OwnConnection | None = None
         self._reader: OwnConnection | None = None
         self._kind = OwnConnection
@@ -94,20 +100,17 @@ class SqliteDatabase(Database):
             raise driver.explain(error.orig or error, self.path, wait="too long") from error
 
     @contextmanager
-    def lend(self, silence_s: float | None = None) -> Iterator[sqlalchemy.Connection]:
-        with ExitStack() as stack:
-            # One at a time, so that this process's threads do not all compete with its worker for the file.
-            stack.enter_context(self._lend_lock)
-            try:
-                connection = stack.enter_context(self._lender.connect())
-                transaction = connection.begin()
-                raw: Any = connection.connection.driver_connection
-                driver.patiently(raw, "BEGIN IMMEDIATE")
-            except (sqlite3.Error, DBAPIError) as error:
-                raise driver.explain(getattr(error, "orig", error), self.path) from error
-            yield connection
-            transaction.commit()
-            self._keep_wal_small(raw)
+    def lend(
+        self, silence_s: float | None = None, claim: tuple[str, int] | None = None
+    ) -> Iterator[sqlalchemy.Connection]:
+        if self._writer is None:
+            # A user's engine would neither refuse a missing file nor turn WAL mode on.
+            self.write(lambda _: None)
+        # One at a time, so that this process's threads do not all compete with its worker for the file.
+        with self._lend_lock:
+            with lending.lend(self._lender, self.path) as connection:
+                yield connection
+            self._keep_wal_small_apart()
 
     def now_us(self) -> int:
         if (writer := self._writer) and (ahead_us := writer.ahead_us) is not None:
@@ -132,11 +135,15 @@ class SqliteDatabase(Database):
         return min(0.001 + (steady() - self._changed_at) / 10, _SLOWEST_POLL_S)
 
     def after_fork(self) -> Database:
-        self._lend_lock = threading.Lock()
-        return self
+        # With new locks: a thread of the parent's may hold one, and gevent may have changed their kind.
+        child = SqliteDatabase(self.path, self._engine)
+        child.access, child._kind = self.access, self._kind
+        # A temporary folder is removed once nothing refers to its database.
+        child._parent = self
+        return child
 
     def twin(self) -> Database:
-        twin = SqliteDatabase(self.path)
+        twin = SqliteDatabase(self.path, self._engine)
         twin.access, twin._kind = self.access, LenientConnection
         return twin
 
@@ -144,7 +151,6 @@ class SqliteDatabase(Database):
         return f"{self.path}-{kind}"
 
     def restore(self, tables: Sequence[sqlalchemy.Table]) -> None:
-        self.read(lambda _: None)
         try:
             with self.lend() as connection:
                 schema.restore(connection, tables)
@@ -153,6 +159,22 @@ class SqliteDatabase(Database):
 
     def examine(self) -> list[Finding]:
         return [driver.judge_library(sqlite3.sqlite_version_info)]
+
+    def blockers(self, streams: list[str] | None = None) -> list[Blocker]:
+        with self._probe_lock:
+            return write_lock.blockers(self.path)
+
+    def check_health(self) -> None:
+        self.read(log.last_position)
+        # Anyone may ask, and each write costs a flush.
+        if steady() - self._written_at > _HEALTHY_S:
+            try:
+                with self._probe_lock:
+                    write_lock.try_write(self.path)
+                    self._keep_wal_small_apart()
+            except sqlite3.Error as error:
+                raise driver.explain(error, self.path) from error
+            self._written_at = steady()
 
     def close(self) -> None:
         self._hold_closed()
@@ -164,25 +186,19 @@ class SqliteDatabase(Database):
 
     @cached_property
     def _lender(self) -> sqlalchemy.Engine:
-        """It keeps no connection, which a fork would have to close."""
-        path = self.path
-
-        def connect() -> sqlite3.Connection:
-            raw = driver.connect(path, create=False)
-            driver.prepare_writer(raw)
-            return raw
-
-        return sqlalchemy.create_engine("sqlite://", creator=connect, poolclass=sqlalchemy.NullPool)
+        return self._engine or lending.engine_for(self.path)
 
     def _hold_closed(self) -> None:
         self._write_lock.acquire()
         self._read_lock.acquire()
+        self._probe_lock.acquire()
         for connection in (self._reader, self._writer):
             if connection is not None:
                 connection.raw.close()
         self._reader = self._writer = self._data_version = None
 
     def _release(self) -> None:
+        self._probe_lock.release()
         self._read_lock.release()
         self._write_lock.release()
 
@@ -191,6 +207,13 @@ class SqliteDatabase(Database):
         with suppress(OSError, sqlite3.Error):
             if self._wal.stat().st_size > driver.WAL_BYTES:
                 driver.checkpoint(writer, self.path)
+
+    def _keep_wal_small_apart(self) -> None:
+        with suppress(OSError, sqlite3.Error):
+            if self._wal.stat().st_size > driver.WAL_BYTES:
+                with closing(driver.connect(self.path, create=False)) as writer:
+                    driver.prepare_writer(writer)
+                    driver.checkpoint(writer, self.path)
 
     def _note_changes(self, writer: OwnConnection) -> None:
         [(version,)] = writer.raw.execute("PRAGMA data_version").fetchall()
@@ -216,6 +239,7 @@ class SqliteDatabase(Database):
         try:
             if schema.is_behind(connection, self.name, self.access):
                 self._upgrade(connection)
+            permissions.align_side_files(self.path)
         except BaseException:
             connection.raw.close()
             raise
@@ -238,21 +262,21 @@ class SqliteDatabase(Database):
 # A child that inherits an open SQLite connection believes that it holds the parent's file locks, and its
 # commits can then be lost. So every connection is closed for a fork, and opens again on its next use.
 _open_databases: weakref.WeakSet[SqliteDatabase] = weakref.WeakSet()
-_held_for_fork: list[SqliteDatabase] = []
-_fork_lock = threading.Lock()
+# By the thread that is forking.
+_held_for_fork: dict[int, list[SqliteDatabase]] = {}
 
 
 def _before_fork() -> None:
-    _fork_lock.acquire()
-    for database in list(_open_databases):
+    held = _held_for_fork[threading.get_ident()] = []
+    # In one order, since two threads may fork at once.
+    for database in sorted(_open_databases, key=id):
         database._hold_closed()
-        _held_for_fork.append(database)
+        held.append(database)
 
 
 def _after_fork() -> None:
-    while _held_for_fork:
-        _held_for_fork.pop()._release()
-    _fork_lock.release()
+    for database in _held_for_fork.pop(threading.get_ident()):
+        database._release()
 
 
 if hasattr(os, "register_at_fork"):

@@ -4,14 +4,29 @@ import random
 import re
 import sqlite3
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from orchestrator.clock import steady
 from orchestrator.errors import StoreError
+from orchestrator.store import permissions
 from orchestrator.store.database import DROPPED, LOCK_WAIT_S, Finding
 
+T = TypeVar("T")
+
 WAL_BYTES = 4 * 1024 * 1024
+DURABILITY = (
+    "PRAGMA synchronous = FULL",
+    # On macOS, a plain fsync leaves the data in the drive's cache. Elsewhere this does nothing.
+    "PRAGMA fullfsync = ON",
+    # See `checkpoint`.
+    "PRAGMA wal_autocheckpoint = 0",
+    f"PRAGMA journal_size_limit = {WAL_BYTES}",
+)
+# SQLite's own wait backs off to 100 ms, and so starves beside a busy writer. `patiently` waits instead.
+IMPATIENCE = "PRAGMA busy_timeout = 0"
 
 _ADVICE = {
     sqlite3.SQLITE_NOTADB: "is not a SQLite database. Check the path",
@@ -27,6 +42,8 @@ _OLDEST = (3, 38, 0)
 
 
 def connect(path: Path, *, create: bool) -> sqlite3.Connection:
+    if create:
+        permissions.create_database(path)
     raw = sqlite3.connect(
         f"{path.as_uri()}?mode={'rwc' if create else 'rw'}",
         uri=True,
@@ -36,14 +53,10 @@ def connect(path: Path, *, create: bool) -> sqlite3.Connection:
         cached_statements=256,
     )
     try:
-        patiently(raw, "PRAGMA synchronous = FULL")
+        for pragma in DURABILITY:
+            patiently(raw, pragma)
         # For a new file. Each commit writes a few whole pages, so smaller ones make it quicker.
         raw.execute("PRAGMA page_size = 2048")
-        # On macOS, a plain fsync leaves the data in the drive's cache. Elsewhere this does nothing.
-        raw.execute("PRAGMA fullfsync = ON")
-        # See `checkpoint`.
-        raw.execute("PRAGMA wal_autocheckpoint = 0")
-        raw.execute(f"PRAGMA journal_size_limit = {WAL_BYTES}")
         raw.execute("PRAGMA temp_store = MEMORY")
     except BaseException:
         raw.close()
@@ -55,20 +68,23 @@ def prepare_writer(raw: sqlite3.Connection) -> None:
     (mode,) = patiently(raw, "PRAGMA journal_mode = WAL").fetchone()
     if mode != "wal":
         raise sqlite3.OperationalError("its file system does not support WAL mode")
-    # SQLite's own wait backs off to 100 ms, and so starves beside a busy writer. `patiently` waits instead.
-    raw.execute("PRAGMA busy_timeout = 0")
+    raw.execute(IMPATIENCE)
 
 
 def patiently(raw: sqlite3.Connection, sql: str) -> sqlite3.Cursor:
     """Run a statement that takes a lock, trying often until it is free."""
+    return when_free(partial(raw.execute, sql))
+
+
+def when_free(attempt: Callable[[], T]) -> T:
     deadline = None
     pause_s = 0.000_2
     while True:
         try:
-            return raw.execute(sql)
+            return attempt()
         except sqlite3.OperationalError as error:
             deadline = deadline or steady() + LOCK_WAIT_S
-            if _code(error) != sqlite3.SQLITE_BUSY or steady() > deadline:
+            if not is_busy(error) or steady() > deadline:
                 raise
         time.sleep(pause_s * (0.5 + _jitter.random()))
         # A long wait means many rivals, whose tries would otherwise take the cores from the lock's holder.
@@ -110,6 +126,10 @@ def explain(error: BaseException, path: Path | str, wait: str = f"{LOCK_WAIT_S} 
     if re.match("no such (table|index): orchestrator_", str(error)):
         advice = f"failed: {error}. {DROPPED}"
     return StoreError(f"The database {path} {advice or f'failed: {error}'}.")
+
+
+def is_busy(error: BaseException) -> bool:
+    return _code(error) == sqlite3.SQLITE_BUSY
 
 
 def _code(error: Any) -> int:

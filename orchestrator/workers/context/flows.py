@@ -11,6 +11,8 @@ from itertools import pairwise
 from types import CodeType, CoroutineType, MethodType
 from typing import Any, NamedTuple, TypeVar
 
+from orchestrator.workers.guarding import Guarded
+
 T = TypeVar("T")
 
 
@@ -38,7 +40,7 @@ def caller() -> Caller:
 
 
 def caller_here() -> Caller:
-    """As a step begins. It may have inherited the variables of the one whose commit claimed it."""
+    """As a step begins. It may have inherited the variables of a step that called `run`."""
     if _proxy.get() is not None:
         _proxy.set(None)
     return caller()
@@ -103,6 +105,8 @@ def _entered_timeouts(held: list[Any]) -> Iterator[asyncio.Timeout]:
 
 def _stack(flow: object) -> Iterator[tuple[CodeType, list[Any]]]:
     awaited: object = flow.get_coro() if isinstance(flow, asyncio.Task) else None
+    if isinstance(awaited, Guarded):
+        awaited = awaited.inner
     while isinstance(awaited, CoroutineType):
         yield awaited.cr_code, gc.get_referents(awaited)
         awaited = awaited.cr_await
