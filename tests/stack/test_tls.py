@@ -18,8 +18,7 @@ IS_ENCRYPTED = Statement(text("SELECT ssl FROM pg_stat_ssl WHERE pid = pg_backen
 
 
 class Plain(Postgres):
-    def command(self):
-        return [*super().command(), "-c", "ssl=off"]
+    tls = False
 
 
 class Encrypting(Postgres):
