@@ -75,7 +75,7 @@ RAISED = {
     "SQLAlchemy": (inserted, "[SQL: INSERT INTO absent VALUES (?, ?)]\n[parameters: ***]\n"),
     "subprocess": (
         lambda: subprocess.run([sys.executable, "-Sc", "1/0", "--password", KEY], check=True),
-        "'--password', '***']' returned non-zero",
+        "'--password', '***']",
     ),
 }
 

@@ -1,5 +1,6 @@
 """No secret in an error reaches the database, a log record or a span, by whatever way the error comes."""
 
+import gc
 import io
 import logging
 
@@ -17,6 +18,12 @@ URL = f"https://ana:{KEY}@shop.invalid/pay?api_key={KEY}"
 SAID = f"{URL} refused {CARD}"
 KEPT = "https://ana:***@shop.invalid/pay?api_key=*** refused [card]"
 ONCE = {"retry": Retry(1), "on_failure": "skip"}
+
+
+@pytest.fixture(autouse=True)
+def _no_earlier_application():
+    """An application's `redact` applies to the process's log until the application is collected."""
+    gc.collect()
 
 
 def cards(text):
