@@ -36,7 +36,8 @@ SOURCE = """
     ],
     ids=str,
 )
-def test_only_a_run_that_names_nothing_is_quick(arguments, outcome):
+def test_only_a_run_that_names_nothing_is_quick(arguments, outcome, monkeypatch):
+    monkeypatch.delenv("PYTEST_ADDOPTS", raising=False)
     Path("tests/chaos").mkdir(parents=True)
     shutil.copy(ROOT / "tests/quick.py", "conftest.py")
     write("pytest.ini", "[pytest]\ntestpaths = tests")
