@@ -2,7 +2,6 @@
 
 import collections.abc
 import inspect
-import sys
 import types
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -10,7 +9,7 @@ from functools import partial
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 from orchestrator.errors import DefinitionError, shown
-from orchestrator.saga.annotations import Scope, evaluate
+from orchestrator.saga.annotations import Scope, evaluate, signature_of
 
 
 def name_of(fn: Callable[..., Any]) -> str:
@@ -40,7 +39,7 @@ def refuse_generator(fn: Callable[..., Any], what: str) -> None:
 
 
 def scope_of(fn: Callable[..., Any]) -> Scope:
-    """What the annotations of `fn` may name: its class's names, its closure, and the locals around it."""
+    """What the annotations of `fn` may name: its class's names, type parameters, closure and outer locals."""
     own = _defined(fn)
     qualname = getattr(own, "__qualname__", "")
     owner = getattr(own, "__globals__", {}).get(qualname.partition(".")[0])
@@ -52,6 +51,8 @@ def scope_of(fn: Callable[..., Any]) -> Scope:
         for name, each in (*vars(base).items(), (base.__name__, base))
         if isinstance(each, type) and base.__module__ != "builtins"
     }
+    for generic in (owner, own):
+        names |= {each.__name__: each for each in getattr(generic, "__type_params__", ())}
     if cells := getattr(own, "__closure__", None):
         for name, cell in zip(own.__code__.co_freevars, cells, strict=True):
             with suppress(ValueError):
@@ -64,7 +65,7 @@ def annotations(fn: object, parameters: tuple[str, ...], what: str) -> tuple[Any
     if not callable(fn):
         raise DefinitionError(f"{what} must be a callable, not {shown(fn)}. Options go by keyword.")
     try:
-        signature = inspect.signature(fn, **_UNEVALUATED)
+        signature = signature_of(fn)
     except ValueError:
         return Any, Any
     returns = fn if isinstance(fn, type) else signature.return_annotation
@@ -103,7 +104,7 @@ def allows_none(hint: Any) -> bool:
 def _is_wrapped_to_take(fn: Callable[..., Any], parameters: tuple[str, ...]) -> bool:
     """A decorator may supply arguments, such as a session, to the function whose signature it shows."""
     try:
-        inspect.signature(fn, follow_wrapped=False, **_UNEVALUATED).bind(*parameters)
+        signature_of(fn, follow_wrapped=False).bind(*parameters)
     except (TypeError, ValueError):
         return False
     return True
@@ -117,8 +118,3 @@ def _defined(fn: Callable[..., Any]) -> Any:
 
 
 _CONTEXT_MANAGERS = "contextmanager.<locals>.helper", "asynccontextmanager.<locals>.helper"
-_UNEVALUATED: dict[str, Any] = {}
-if sys.version_info >= (3, 14):
-    from annotationlib import Format
-
-    _UNEVALUATED["annotation_format"] = Format.FORWARDREF
