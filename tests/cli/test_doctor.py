@@ -32,7 +32,7 @@ def test_work_without_a_worker_is_a_fault_until_one_comes(cli, make_app, backend
     assert "Queue 'agents' has work for outside agents" in sick.out
     own = ["sqlite"] if backend == "sqlite" else ["server", "followers"]
     checks = {each["check"]: each["status"] for each in well.json()["checks"]}
-    assert list(checks) == ["connection", "schema", *own, "clock", "queues"]
+    assert list(checks) == ["connection", "schema", "locks", *own, "clock", "queues"]
     assert {status for check, status in checks.items() if check != "sqlite"} == {"ok"}
 
 

@@ -96,6 +96,10 @@ def note_answer(host: str, port: int) -> None:
 def best_host_first(given: Mapping[str, Any]) -> dict[str, Any]:
     """Puts first the host that last took a connection, so that the next does not wait for one that hangs."""
     hosts, ports = (_listed(given.get(name)) for name in ("host", "port"))
+    wanted = given.get("target_session_attrs", os.environ.get("PGTARGETSESSIONATTRS", "primary"))
+    if wanted not in ("primary", "read-write"):
+        # Then several hosts may do, and their order is the user's choice.
+        return dict(given)
     if len(hosts) == 1 or len(ports) not in (1, len(hosts)) or "hostaddr" in given:
         return dict(given)
     pairs = zip(hosts, ports * (len(hosts) // len(ports)), strict=True)
