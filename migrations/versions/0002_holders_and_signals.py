@@ -1,4 +1,4 @@
-"""The task that holds a claim on a marker, a run's unconsumed signals, and further indexes."""
+"""Format 2: holders of markers, unconsumed signals, gaps in positions, pairs of labels, and indexes."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -86,7 +86,8 @@ def grant_as_on_log(*tables: str) -> None:
     """Roles have the rights on new tables that they have on the log, so that none must be granted again."""
     rights = op.get_bind().exec_driver_sql(
         "SELECT privilege_type, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END "
-        "FROM pg_class, aclexplode(relacl) WHERE oid = 'orchestrator_events'::regclass"
+        "FROM pg_class, aclexplode(coalesce(relacl, acldefault('r', relowner))) "
+        "WHERE oid = 'orchestrator_events'::regclass"
     )
     for right, role in rights.all():
         op.get_bind().exec_driver_sql(f"GRANT {right} ON {', '.join(tables)} TO {role}".replace("%", "%%"))

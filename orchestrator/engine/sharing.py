@@ -19,8 +19,9 @@ from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import LeaseLost, Unreachable
 from orchestrator.rules.basics import holds
 from orchestrator.rules.commands import Checkpoint
+from orchestrator.rules.state import Memo
 from orchestrator.store.connection import Connection
-from orchestrator.store.database import LOCK_WAIT_S, Busy, Database, Disconnected, RolledBack
+from orchestrator.store.database import LOCK_WAIT_S, Busy, Database, InDoubt, RolledBack
 
 # Above READ COMMITTED, any event that the run gains during a transaction fails it. So that a slow one ends
 # beside busy steps, later tries lock the run before they begin.
@@ -54,25 +55,25 @@ class SharedCommits:
 
     def commit(self, grant: Grant, actor: str, name: str, work: Callable[[Session], Checkpoint]) -> Any:
         """Gives the stored value. After a conflict or a lost connection, `work` is called again."""
-        began, failed, is_in_doubt = steady(), 0, False
+        failed, failing_since, is_in_doubt = 0, None, False
         while True:
             try:
                 if is_in_doubt:
-                    patiently(partial(self._database.write, partial(self._require_unstored, grant, name)))
+                    if memo := patiently(partial(self._database.write, partial(self._stored, grant, name))):
+                        return memo.value
                     is_in_doubt = False
                 return self._try(grant, actor, work, locks_first=failed >= _UNLOCKED_TRIES)
             except _Repeated as repeated:
                 return repeated.args[0]
-            except RolledBack:
-                failed += 1
-                if failed >= _LEAST_TRIES and steady() - began > LOCK_WAIT_S:
+            except (RolledBack, Unreachable) as error:
+                is_in_doubt |= isinstance(error, InDoubt)
+                if not (is_in_doubt or isinstance(error, RolledBack)):
+                    # The user's own code has raised it.
                     raise
-            except Unreachable as error:
-                # Another may be an error of the user's own code.
-                is_in_doubt |= isinstance(error, Disconnected)
-                if not is_in_doubt or steady() - began > LOCK_WAIT_S:
+                failed, failing_since = failed + 1, failing_since or steady()
+                if steady() - failing_since > LOCK_WAIT_S and (is_in_doubt or failed >= _LEAST_TRIES):
                     raise
-            time.sleep(next_pause_s((steady() - began) / 10))
+                time.sleep(next_pause_s((steady() - failing_since) / 10))
 
     def _try(self, grant: Grant, actor: str, work: Callable[[Session], Checkpoint], locks_first: bool) -> Any:
         """As a rule the run is locked, and the claim checked, only once `work` is done."""
@@ -107,13 +108,13 @@ class SharedCommits:
             grant.stream
         )
 
-    def _require_unstored(self, grant: Grant, name: str, connection: Connection) -> None:
-        """Raises if the transaction that lost its connection did commit, or was ended with its claim."""
+    def _stored(self, grant: Grant, name: str, connection: Connection) -> Memo | None:
+        """Finds what a transaction in doubt has stored. Our lock's commit waits for the standbys."""
         task = self._lock_run(grant, connection).state.tasks.get(grant.task.id)
-        if task and (memo := (task.memos or {}).get(name)):
-            raise _Repeated(memo.value)
-        if task is None or not holds(task, grant.fence):
+        memo = (task.memos or {}).get(name) if task else None
+        if memo is None and not (task and holds(task, grant.fence)):
             raise LeaseLost(f"The claim was lost during transaction {name!r}, which has been rolled back.")
+        return memo
 
     def _record(self, grant: Grant, command: Checkpoint, actor: str, connection: Connection) -> Transaction:
         if self._database.generation != self._memory.generation:

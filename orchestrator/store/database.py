@@ -35,8 +35,8 @@ class RolledBack(Busy):
     """A lent transaction conflicted with another, and was rolled back. A new one may succeed."""
 
 
-class Disconnected(Unreachable):
-    """A step's transaction has lost its connection, perhaps after it had committed."""
+class InDoubt(Unreachable):
+    """A step's transaction is in doubt: its connection was lost, or no standby has confirmed it."""
 
 
 @dataclass(frozen=True, slots=True)

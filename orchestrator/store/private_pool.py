@@ -4,6 +4,7 @@ import asyncio
 import threading
 import weakref
 from collections.abc import Callable
+from concurrent.futures import wait
 from functools import partial
 from typing import Any, TypeVar
 
@@ -12,6 +13,8 @@ from sqlalchemy import Engine
 from sqlalchemy.util import greenlet_spawn
 
 T = TypeVar("T")
+
+_CLOSE_S = 2.0
 
 
 class PrivatePool:
@@ -47,9 +50,15 @@ class PrivatePool:
             raise
 
     def close(self) -> None:
-        self._call(self._pool.dispose)
-        if self._loop is not None:
-            self._stop()
+        if self._loop is None:
+            self._pool.dispose()
+            return
+        # asyncpg waits for the server to hang up, which one that is silent never does.
+        disposal = asyncio.wait_for(greenlet_spawn(self._pool.dispose), _CLOSE_S)
+        (closed := asyncio.run_coroutine_threadsafe(disposal, self._loop)).add_done_callback(
+            lambda _: self._stop()
+        )
+        wait([closed], _CLOSE_S / 10)
 
     def call_soon(self, function: Callable[[], object]) -> None:
         """Runs a function on an async driver's loop. Any thread may call this."""

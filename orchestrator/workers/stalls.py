@@ -41,6 +41,11 @@ class Stall:
     def length_s(self) -> float:
         return self._looked_at - self._since
 
+    @property
+    def holder_s(self) -> float:
+        """The current holder's part of the stall. A loop that goes from one to the next is not stuck."""
+        return self._held_ms[self.holder] / 1000
+
     def look(self) -> None:
         now = steady()
         if self.is_pending:

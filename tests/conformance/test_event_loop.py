@@ -330,3 +330,22 @@ def test_an_async_step_may_call_the_blocking_run(make_app):
     app = make_app(deps=object())
 
     assert app.run(one_step(outer, name="outer")).result(0) == "inner"
+
+
+def test_steps_that_each_block_briefly_are_not_run_twice(make_app, monkeypatch):
+    """Together they keep the loop from its next turn for longer than a step waits for it."""
+    monkeypatch.setattr("orchestrator.workers.blocking._LEAST_PATIENCE_S", 0)
+    monkeypatch.setattr("orchestrator.workers.stalls.BLOCKED_S", 0.2)
+    charged = []
+
+    async def charge(ctx):
+        await asyncio.sleep(0.1)
+        time.sleep(0.4)
+        charged.append(ctx.input)
+        await asyncio.sleep(0.05)
+
+    app = make_app()
+    app.start_many(one_step(charge), range(10))
+    app.work(until_idle=True, lease=2)
+
+    assert sorted(charged) == list(range(10))

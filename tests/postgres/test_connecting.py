@@ -4,11 +4,13 @@ import traceback
 from pathlib import Path
 
 import pytest
+from alembic.script import ScriptDirectory
 from sqlalchemy import create_engine, text
 from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.orm import Session
 
 from orchestrator import InvalidInput, Orchestrator, StoreError
+from orchestrator.store import gaps
 from orchestrator.store.statements import Statement
 from tests.helpers import eventually, saga_of, write
 from tests.servers.base import free_port
@@ -154,3 +156,23 @@ def test_a_missing_extra_is_named(cli, module, options, extra):
 
     # With any option it gets a process of its own, which has not imported the package yet.
     cli("worker", write("shop.py", source), cwd=".").refused(2, f"pip install 'saga-orchestrator[{extra}]'")
+
+
+def test_the_owner_can_use_the_tables_that_an_administrators_migration_adds(postgres, monkeypatch):
+    database = postgres.new_database()
+    postgres.sql(
+        f"CREATE ROLE {database} LOGIN PASSWORD 'x'; GRANT CREATE ON SCHEMA public TO {database}",
+        database=database,
+    )
+    own = f"postgresql://{database}:x@{postgres.url(database).partition('@')[2]}"
+    with monkeypatch.context() as patch, Orchestrator(own) as old:
+        revisions = ScriptDirectory.iterate_revisions
+        patch.setattr(ScriptDirectory, "iterate_revisions", lambda own, *_: revisions(own, "0001", None))
+        old.workers()
+    postgres.sql("UPDATE orchestrator_alembic_version SET version_num = '0001'", database=database)
+    with Orchestrator(postgres.url(database)) as administrator, Orchestrator(own) as app:
+        administrator.runs()
+        app.enqueue("task", labels={"a": "1", "b": "2"})
+
+        assert app._runtime.database.read(lambda connection: gaps.since(connection, 0)) == []
+        assert len(app.runs(labels={"a": "1", "b": "2"})) == 1

@@ -4,6 +4,7 @@ import json
 import logging
 import signal
 import subprocess
+import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing
 
@@ -153,3 +154,37 @@ def test_a_commit_is_acknowledged_once_a_late_standby_has_it(primary, standby, m
 
         assert paying.result(PATIENCE_S).id == "pay"
         assert len(app.runs()) == 2
+
+
+@pytest.mark.parametrize("driver", ["psycopg", "psycopg2"])
+def test_a_steps_own_transaction_waits_for_the_standby_though_that_wait_is_cancelled(primary, driver):
+    calls, returned = [], threading.Event()
+
+    def pay(ctx):
+        set_synchronous(primary, "absent")
+        ctx.transaction("pay", lambda session: calls.append(1))
+        returned.set()
+
+    engine = create_engine(primary.url().replace("postgresql", f"postgresql+{driver}"))
+    with Orchestrator(engine) as app, ThreadPoolExecutor() as pool:
+        running = pool.submit(app.run, saga_of(pay))
+        [pid] = eventually(lambda: primary.backends("wait_event = 'SyncRep' AND query = 'COMMIT'"))
+        primary.sql(f"SELECT pg_cancel_backend({pid})")
+        is_early = returned.wait(1)
+        set_synchronous(primary, "")
+
+        assert (is_early, running.result(PATIENCE_S).status().status, calls) == (False, "completed", [1])
+
+
+def test_after_a_crash_an_open_start_holds_up_no_other(primary):
+    with Orchestrator(primary.url(), sagas=[saga]) as app, app.worker(lease=1):
+        app.start(saga).wait(PATIENCE_S)
+        primary.restart(signal.SIGQUIT)
+        eventually(lambda: primary.sql("TABLE orchestrator_gaps"))
+        with create_engine(primary.url()).connect() as session, ThreadPoolExecutor() as pool:
+            app.start(saga, session=session)
+            other = pool.submit(lambda: app.start(saga).result())
+            is_done = wait([other], PATIENCE_S).done
+            session.rollback()
+
+        assert is_done

@@ -230,3 +230,52 @@ def test_a_backend_that_freezes_with_a_workers_heartbeat_stops_no_other_work(
         longer = saga_of(lambda ctx: threading.Event().wait(4), name="longer", retry=Retry(1))
 
         assert soon(lambda: app.start(longer).result()) is False
+
+
+ENGINES = {
+    "asyncpg": lambda address: create_async_engine(address.set(drivername="postgresql+asyncpg")),
+    "pre-ping": lambda address: create_engine(address, pool_pre_ping=True),
+}
+
+
+@pytest.mark.parametrize("kind", ENGINES)
+def test_a_kept_connection_that_went_silent_while_it_idled_is_replaced(relay, url, quick, kind):
+    address = make_url(relay.reroute(url))
+    one = saga_of(lambda ctx: ctx.transaction("one", lambda session: session.scalar(text("SELECT 1"))))
+
+    with Orchestrator(ENGINES[kind](address.set(query={})), schema=address.query["schema"]) as app:
+        assert app.run(one).result() == 1
+        relay.silence()
+
+        assert soon(app.run, one).result() == 1
+
+
+@pytest.mark.parametrize("settings", [{"pool_pre_ping": True}, {"connect_args": {"options": "-c role=shop"}}])
+def test_a_frozen_backend_is_noticed_whatever_the_engines_settings(postgres, settings):
+    database, pids = postgres.new_database(), []
+    if not postgres.sql("SELECT FROM pg_roles WHERE rolname = 'shop'"):
+        postgres.sql("CREATE ROLE shop")
+    postgres.sql("GRANT CREATE ON SCHEMA public TO shop", database=database)
+
+    def ask(session):
+        pids.append(session.scalar(text("SELECT pg_backend_pid()")))
+
+    asking = saga_of(lambda ctx: ctx.transaction("ask", ask), retry=Retry(1))
+    with Orchestrator(create_engine(postgres.url(database), **settings)) as app:
+        app.run(asking)
+        with frozen(pids[:1]):
+            assert soon(app.run, asking).status().status == "completed"
+    assert len(set(pids)) == 2
+
+
+def test_a_copy_that_is_read_slowly_is_left_alone(make_app):
+    tries = []
+
+    def read(session):
+        tries.append(cursor := session.connection().connection.driver_connection.cursor())
+        with cursor.copy("COPY (SELECT generate_series(1, 9)) TO STDOUT") as rows:
+            return sum(1 for _ in rows if not threading.Event().wait(0.5))
+
+    run = make_app().run(saga_of(lambda ctx: ctx.transaction("read", read)))
+
+    assert (run.result(), len(tries)) == (9, 1)

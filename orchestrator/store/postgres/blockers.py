@@ -111,7 +111,9 @@ class _Process(NamedTuple):
 
 def find(connection: Connection, schema: str, streams: list[str] | None) -> list[Blocker]:
     """Looks at these runs, or with None at the whole database."""
-    processes = {row[0]: _Process._make(row) for row in connection.rows(_PROCESSES, schema=sql.quote(schema))}
+    with transactions.as_login_role(connection):
+        rows = connection.rows(_PROCESSES, schema=sql.quote(schema))
+    processes = {row[0]: _Process._make(row) for row in rows}
     if not any(each.is_older_than(BLOCKING_S) for each in processes.values() if each.writes or each.claim):
         return []
     for each in processes.values():

@@ -58,7 +58,7 @@ class PostgresConnection(Connection):
         return bool(locked[0][0])
 
     def end_transactions_of(self, claims: Collection[tuple[str, int]]) -> None:
-        self.rows(transactions.END_OF_CLAIMS, keys=transactions.keys_of_claims(self.schema, claims))
+        transactions.end_of_claims(self, self.schema, claims)
 
     def entries_read(self, index: str) -> list[Row]:
         return self.send(sql.ENTRIES_READ, index=f"{sql.quote(self.schema)}.{index}")
@@ -118,7 +118,8 @@ class OwnConnection(PostgresConnection):
         self.key = transactions.new_key()
         # Whether the server may have a transaction open.
         self.is_open = False
-        self._standbys = standbys.Confirmation(wire.raw)
+        self._standbys = standbys.Confirmation()
+        wire.raw.add_notice_handler(self._standbys.hear)
         self._opening: list[Step] = []
         self._topics: set[Topic] = set()
         # What `ahead` was asked for, with its answer once it is sent.

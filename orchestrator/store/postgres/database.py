@@ -22,7 +22,7 @@ from orchestrator.errors import OrchestratorError
 from orchestrator.store import schema
 from orchestrator.store.connection import Connection, Topic
 from orchestrator.store.database import BLOCKING_S, Blocker, Database, Finding
-from orchestrator.store.postgres import blockers, failures, health, opening
+from orchestrator.store.postgres import blockers, failures, health, opening, sql
 from orchestrator.store.postgres.connection import OwnConnection
 from orchestrator.store.postgres.joining import Joiner
 from orchestrator.store.postgres.lending import Lender, Terms
@@ -175,6 +175,8 @@ class PostgresDatabase(Database):
         return self._server.facts
 
     def _write(self, link: Link, work: Callable[[Connection], T], writer: OwnConnection) -> T:
+        if self.generation not in (0, self._writer.made) and link is self._writer:
+            self._append_nothing(writer)
         self.generation = self._writer.made
         self._begin(link, writer)
         try:
@@ -191,6 +193,16 @@ class PostgresDatabase(Database):
             if not (event and writer.wire.is_broken and was_stored(link, begin, event, error, self.name)):
                 raise
         return result
+
+    def _append_nothing(self, writer: OwnConnection) -> None:
+        self._begin(self._writer, writer)
+        try:
+            writer.send(sql.APPEND_NOTHING)
+            writer.commit()
+        except psycopg.Error:
+            writer.rollback()
+            if writer.wire.is_broken:
+                raise
 
     def _begin(self, link: Link, writer: OwnConnection) -> None:
         # A transaction that was ended for its silence may only have been slow, so the next gets longer.

@@ -39,15 +39,15 @@ def is_loss(error: BaseException) -> bool:
     return code_of(error).startswith(_LOSS)
 
 
-def is_silence(error: BaseException) -> bool:
-    """Whether the server gave no answer at all, as opposed to a refusal. With several hosts, any of them."""
-    return bool(re.search("timeout expired|has not answered|unreachable|No route", str(error)))
+def is_unreachable(error: BaseException) -> bool:
+    """Whether a try to connect got no answer at all, as opposed to a refusal, from any of the hosts."""
+    return bool(re.search("timeout expired|unreachable|No route", str(error)))
 
 
 def is_outage(error: BaseException) -> bool:
     """Whether a failure to connect may pass by itself, as in a restart or a failover."""
     words = "refused|starting up|shutting down|in recovery|read-only|hot standby|closed the connection"
-    return isinstance(error, OSError) or is_silence(error) or bool(re.search(words, str(error)))
+    return isinstance(error, OSError) or is_unreachable(error) or bool(re.search(words, str(error)))
 
 
 def code_of(error: BaseException) -> str:

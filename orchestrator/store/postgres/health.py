@@ -47,7 +47,8 @@ def examine(connection: Connection, facts: Facts) -> list[Finding]:
 
 
 def _why_unwritable(connection: Connection) -> str | None:
-    [(read_only, awaits_standby)] = connection.rows(_WRITABLE)
+    with transactions.as_login_role(connection):
+        [(read_only, awaits_standby)] = connection.rows(_WRITABLE)
     if awaits_standby:
         return "Commits wait for a synchronous standby. Check those in synchronous_standby_names."
     return "Its default_transaction_read_only is on." if read_only == "on" else None

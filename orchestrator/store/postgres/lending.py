@@ -1,18 +1,18 @@
 """Lends transactions for a user's own writes, on connections that have the settings of the user's engine."""
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import sqlalchemy
 from sqlalchemy import Dialect
 from sqlalchemy.exc import DBAPIError
 
-from orchestrator.store.database import Disconnected, Outdated, RolledBack
-from orchestrator.store.postgres import failures, opening, transactions
+from orchestrator.store.database import InDoubt, Outdated, RolledBack
+from orchestrator.store.postgres import failures, opening, standbys, transactions
 from orchestrator.store.postgres.server import Facts, Server
-from orchestrator.store.postgres.watchdog import Asyncpg, Driver, Libpq
+from orchestrator.store.postgres.watchdog import Asyncpg, Driver, Libpq, Watch
 from orchestrator.store.private_pool import PrivatePool
 
 _MAX_LENT = 8
@@ -28,30 +28,47 @@ class Terms(NamedTuple):
     claim: tuple[str, int] | None
 
 
+class _Slot:
+    """Keeps at most one connection. `raw` is the driver's own, as it was last lent."""
+
+    def __init__(self, pool: PrivatePool) -> None:
+        self.pool = pool
+        self.raw: Any = None
+        self.dialect: Dialect | None = None
+
+    def driver(self) -> Driver:
+        if self.dialect is not None and self.dialect.driver == "asyncpg":
+            return Asyncpg(self.raw, self.pool)
+        if self.dialect is not None and self.dialect.driver.startswith("psycopg") and not self.raw.closed:
+            return Libpq(self.raw, is_async=self.dialect.is_async)
+        return Driver()
+
+
 class Lender:
     def __init__(self, server: Server, name: str) -> None:
         self._server = server
         self._name = name
         self._room = threading.Semaphore(_MAX_LENT)
-        # Each keeps at most one connection. The last was used most recently.
-        self._idle: list[PrivatePool] = []
+        # The last was used most recently.
+        self._idle: list[_Slot] = []
         self._lock = threading.Lock()
         self._silences = 0
 
     @contextmanager
     def lend(self, terms: Terms) -> Iterator[sqlalchemy.Connection]:
-        """Raises `RolledBack` after a conflict. A step's transaction may also raise `Disconnected`."""
+        """Raises `RolledBack` after a conflict. A step's transaction may also raise `InDoubt`."""
         connection, is_lost = None, False
         try:
-            with self._pool() as pool, ExitStack() as stack:
-                connection, stop_pings = self._begin(stack, pool, terms)
-                try:
-                    yield connection
-                    stop_pings()
-                    connection.commit()
-                finally:
-                    stop_pings()
-                    is_lost = connection.invalidated
+            with self._slot() as slot, self._server.watchdog.watching() as watch:
+                connection, has_standbys = self._begin(slot, watch, terms)
+                with connection:
+                    try:
+                        with _given_to_user(connection, watch):
+                            yield connection
+                        with standbys.listening(slot.raw) as confirmation:
+                            connection.commit()
+                    finally:
+                        is_lost = connection.invalidated
         except Exception as error:
             if conflict := _conflict_behind(error):
                 raise RolledBack(
@@ -60,73 +77,88 @@ class Lender:
                 ) from error
             if terms.claim and (is_lost or (connection is None and failures.is_outage(error))):
                 cause = failures.cause(getattr(error, "orig", None) or error)
-                raise Disconnected(
+                raise InDoubt(
                     f"A transaction in the database {self._name} lost its connection: {cause}."
                 ) from error
             raise
+        if terms.claim and has_standbys and (confirmation is None or confirmation.was_cancelled):
+            raise InDoubt(f"No synchronous standby of {self._name} has confirmed a transaction.")
 
     def close(self) -> None:
         with self._lock:
             idle, self._idle = self._idle, []
-        for pool in idle:
-            pool.close()
+        for slot in idle:
+            slot.pool.close()
 
     @contextmanager
-    def _pool(self) -> Iterator[PrivatePool]:
+    def _slot(self) -> Iterator[_Slot]:
         with self._room:
             if self._silences != self._server.silences:
                 self._silences = self._server.silences
                 self.close()
             with self._lock:
-                pool = self._idle.pop() if self._idle else self._server.dialer.new_pool()
+                slot = self._idle.pop() if self._idle else _Slot(self._server.dialer.new_pool())
             try:
-                yield pool
+                yield slot
             finally:
                 with self._lock:
-                    self._idle.append(pool)
+                    self._idle.append(slot)
 
-    def _begin(
-        self, stack: ExitStack, pool: PrivatePool, terms: Terms
-    ) -> tuple[sqlalchemy.Connection, Callable[[], None]]:
-        """A connection that was lost while it idled is replaced."""
+    def _begin(self, slot: _Slot, watch: Watch, terms: Terms) -> tuple[sqlalchemy.Connection, bool]:
+        """Also gives whether the server has synchronous standbys. A connection that was lost is replaced."""
         try:
-            return self._begun(stack, pool, terms)
+            return self._begun(slot, watch, terms)
         except DBAPIError as error:
             if not error.connection_invalidated:
                 raise
-        stack.close()
-        return self._begun(stack, pool, terms)
+        return self._begun(slot, watch, terms)
 
-    def _begun(
-        self, stack: ExitStack, pool: PrivatePool, terms: Terms
-    ) -> tuple[sqlalchemy.Connection, Callable[[], None]]:
-        # The watchdog outlasts the connection, whose rollback too waits for the server.
-        watching = stack.enter_context(ExitStack())
-        connection = stack.enter_context(self._server.dialer.connect_in(pool))
-        raw: Any = connection.connection.driver_connection
-        driver, key = _driver_of(connection.dialect, raw, pool), transactions.new_key()
-        claims, silence_s, ping_s = [terms.claim] if terms.claim else [], terms.silence_s, None
-        if claims:
-            silence_s = silence_s if driver.can_ping else None
-            ping_s = silence_s and silence_s / _PINGS
-        stop_pings = watching.enter_context(self._server.watchdog.watching(driver, key, ping_s))
-        # The writes and their checkpoint need one transaction, even if the engine has none.
-        if connection.dialect.detect_autocommit_setting(connection.connection.dbapi_connection):  # type: ignore[arg-type]
-            connection.execution_options(isolation_level=connection.default_isolation_level)
-        claim_keys = transactions.keys_of_claims(terms.facts.schema, claims)
-        connection.execute(
-            opening.to_lend(key, claim_keys, terms.facts.synchronous_commit, silence_s)
-        ).close()
-        # The checkpoint may hold any text. Of the drivers, only psycopg follows a change of encoding.
-        if connection.dialect.driver == "psycopg" and raw.info.encoding != "utf-8":
-            connection.exec_driver_sql("SET LOCAL client_encoding = 'UTF8'")
-        return connection, stop_pings
+    def _begun(self, slot: _Slot, watch: Watch, terms: Terms) -> tuple[sqlalchemy.Connection, bool]:
+        # The engine's pool may use the kept connection before it hands it out, as for `pool_pre_ping`.
+        watch.use(slot.driver())
+        connection = self._server.dialer.connect_in(slot.pool)
+        try:
+            if (raw := connection.connection.driver_connection) is not slot.raw:
+                slot.raw, slot.dialect = raw, connection.dialect
+                watch.use(slot.driver())
+            return connection, _open(connection, watch, terms)
+        except BaseException:
+            connection.close()
+            raise
 
 
-def _driver_of(dialect: Dialect, raw: Any, pool: PrivatePool) -> Driver:
-    if dialect.driver.startswith("psycopg"):
-        return Libpq(raw, is_async=dialect.is_async)
-    return Asyncpg(raw, pool) if dialect.driver == "asyncpg" else Driver()
+def _open(connection: sqlalchemy.Connection, watch: Watch, terms: Terms) -> bool:
+    # The writes and their checkpoint need one transaction, even if the engine has none.
+    if connection.dialect.detect_autocommit_setting(connection.connection.dbapi_connection):  # type: ignore[arg-type]
+        connection.execution_options(isolation_level=connection.default_isolation_level)
+    claim_keys = transactions.keys_of_claims(terms.facts.schema, [terms.claim] if terms.claim else [])
+    silence_s = terms.silence_s if watch.driver.can_ping or not terms.claim else None
+    statement = opening.to_lend(watch.key, claim_keys, terms.facts.synchronous_commit, silence_s)
+    standby_names = connection.execute(statement).scalar()
+    # The checkpoint may hold any text. Of the drivers, only psycopg follows a change of encoding.
+    raw: Any = connection.connection.driver_connection
+    if connection.dialect.driver == "psycopg" and raw.info.encoding != "utf-8":
+        connection.exec_driver_sql("SET LOCAL client_encoding = 'UTF8'")
+    if terms.claim and silence_s:
+        watch.ping_every(silence_s / _PINGS)
+    return bool(standby_names)
+
+
+@contextmanager
+def _given_to_user(connection: sqlalchemy.Connection, watch: Watch) -> Iterator[None]:
+    """Tells the watchdog when the user's code is within a statement."""
+    watch.is_in_call = False
+    sqlalchemy.event.listen(
+        connection, "before_cursor_execute", lambda *_: setattr(watch, "is_in_call", True)
+    )
+    sqlalchemy.event.listen(
+        connection, "after_cursor_execute", lambda *_: setattr(watch, "is_in_call", False)
+    )
+    try:
+        yield
+    finally:
+        watch.is_in_call = True
+        watch.ping_every(None)
 
 
 def _conflict_behind(error: BaseException | None) -> BaseException | None:

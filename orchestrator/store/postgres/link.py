@@ -41,6 +41,36 @@ class StillCommitting(psycopg.OperationalError):
         )
 
 
+class _Tries:
+    """How one call has fared so far."""
+
+    def __init__(self, away_since: float | None) -> None:
+        self.are_over = False
+        # The connection may have been closed long ago, so even a caller who is out of time gets a new one.
+        self.is_first_closed_connection = False
+        self._away_since = away_since
+        self._connections_lost = 0
+        self._answer_s = wire.ANSWER_S
+        self._was_silent = False
+
+    def note(self, error: psycopg.Error, *, had_connection: bool) -> None:
+        if had_connection:
+            self._connections_lost += 1
+            self._away_since, self._was_silent = steady(), isinstance(error, Silent)
+            self.are_over = self._connections_lost >= _MAX_LOSSES
+        else:
+            self._away_since = self._away_since or steady()
+            self.are_over = steady() - self._away_since >= RECONNECT_S
+        self.is_first_closed_connection = (
+            had_connection and self._connections_lost == 1 and not self._was_silent
+        )
+
+    def next_answer_s(self, *, was_slow: bool) -> float:
+        if self._was_silent:
+            self._answer_s = min(self._answer_s * (_FOR_SLOW_WORK if was_slow else 2), _LONGEST_ANSWER_S)
+        return self._answer_s
+
+
 class Link:
     """Unless it is `kept`, the connection is closed after each call."""
 
@@ -127,14 +157,12 @@ class Link:
 
     def _persist(self, attempt: Callable[[OwnConnection], T], deadline: float | None) -> T:
         """A server that has never answered is not waited for: its URL may be wrong."""
-        answer_s, losses, failing_since, was_silent = wire.ANSWER_S, 0, self.lost_at, False
+        tries = _Tries(self.lost_at)
         while True:
             used, lost = None, False
             try:
                 used = self._get_settled(deadline)
-                if was_silent:
-                    answer_s = min(answer_s * (_FOR_SLOW_WORK if self._was_slow else 2), _LONGEST_ANSWER_S)
-                used.wire.answer_s, self._was_slow = answer_s, False
+                used.wire.answer_s, self._was_slow = tries.next_answer_s(was_slow=self._was_slow), False
                 return attempt(used)
             except psycopg.Error as error:
                 if self._server.facts is not None and not failures.is_contention(error):
@@ -142,17 +170,15 @@ class Link:
                 if not lost:
                     kind = Unanswered if deadlines.has_passed(deadline) else StoreError
                     raise failures.explain(error, self._name, kind) from error
+                # The lookup of a lost commit has noted it, and has made a new connection.
                 if used is None or used is self._connection:
                     self.note_loss(error)
-                if used is not None:
-                    losses, failing_since, was_silent = losses + 1, None, isinstance(error, Silent)
-                # Even a caller who is out of time gets a new connection for one that was closed long ago.
-                if deadlines.has_passed(deadline) and (used is None or was_silent or losses > 1):
+                tries.note(error, had_connection=used is not None)
+                if deadlines.has_passed(deadline) and not tries.is_first_closed_connection:
                     raise failures.explain(error, self._name, Unanswered) from error
-                failing_since = failing_since or steady()
-                if used is None or losses > 1:
+                if not tries.is_first_closed_connection:
                     time.sleep(RETRY_S)
-                if losses >= _MAX_LOSSES or (used is None and steady() - failing_since > RECONNECT_S):
+                if tries.are_over:
                     self._gave_up = steady(), error
                     raise failures.explain(error, self._name, Unreachable) from error
             finally:

@@ -60,11 +60,13 @@ def to_read(key: int, *, following: bool) -> list[Step]:
 
 
 def to_lend(key: int, claim_keys: list[int], synchronous_commit: str, silence_s: float | None) -> Executable:
+    """Its first column has the names of the synchronous standbys."""
     settings = {"synchronous_commit": synchronous_commit}
     if silence_s is not None:
         settings[_SILENCE] = f"{min(silence_s, _LONGEST_SILENCE_S) * 1000:.0f}ms"
     locks = [(OURS, key), *((OF_CLAIM, each) for each in claim_keys)]
     return select(
+        func.current_setting("synchronous_standby_names"),
         *(func.set_config(name, value, True) for name, value in settings.items()),
         *(func.pg_advisory_xact_lock_shared(*(cast(half, Integer) for half in lock)) for lock in locks),
     )

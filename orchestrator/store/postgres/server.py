@@ -1,7 +1,7 @@
 """Learns what is at the other end of a new connection, and sees that our tables are there."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import closing
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from sqlalchemy.exc import DBAPIError
 from orchestrator.errors import NotFound, StoreError
 from orchestrator.store import schema as migrations
 from orchestrator.store.database import LOCK_WAIT_S, Access
-from orchestrator.store.postgres import opening, sql, transactions
+from orchestrator.store.postgres import opening, sql
 from orchestrator.store.postgres.connecting import Connecting
 from orchestrator.store.postgres.connection import CallersConnection, OwnConnection
 from orchestrator.store.postgres.dialing import Dialer
@@ -106,10 +106,10 @@ class Server:
         """All or nothing, and safe beside other processes that do the same."""
         engine = self.dialer.engine(poolclass=NullPool, isolation_level="READ COMMITTED")
         try:
-            with ExitStack() as watching, closing(engine.connect()) as wrapped, wrapped.begin():
+            with self.watchdog.watching() as watch, closing(engine.connect()) as wrapped, wrapped.begin():
                 raw: Any = wrapped.connection.driver_connection
-                watching.enter_context(self.watchdog.watching(Libpq(raw), key := transactions.new_key()))
-                wrapped.execute(opening.to_lend(key, [], "on", LOCK_WAIT_S))
+                watch.use(Libpq(raw))
+                wrapped.execute(opening.to_lend(watch.key, [], "on", LOCK_WAIT_S))
                 raw.execute(f"SET LOCAL lock_timeout = '{_OTHER_MIGRATION_WAIT}'")
                 raw.execute(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
                 raw.execute(f"SET LOCAL lock_timeout = '{_MIGRATION_WAIT}'")

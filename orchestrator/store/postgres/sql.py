@@ -15,6 +15,7 @@ from sqlalchemy import (
     Text,
     bindparam,
     cast,
+    false,
     func,
     literal_column,
     select,
@@ -67,6 +68,11 @@ CONFIRM = Statement(
     .where(func.current_setting(constant("synchronous_standby_names")) != constant(""))
     .limit(1)
     .with_for_update(read=True, key_share=True)
+)
+# It appends nothing, but fires the trigger that makes positions jump after a crash. All other appends wait
+# for the transaction in which that happens, so it should be a short one of ours, and not a user's.
+APPEND_NOTHING = Statement(
+    postgresql.insert(EVENTS).from_select(["stream"], select(constant("")).where(false())), once=True
 )
 # The class is "orcl" as a number. Names whose hashes are equal only take turns.
 TRY_LOCK = Statement(text("SELECT pg_try_advisory_xact_lock(1869767532, hashtext(:name))"))

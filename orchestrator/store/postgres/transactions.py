@@ -5,13 +5,14 @@ Each holds an advisory lock on a key. Its server process would not do as its nam
 
 import os
 import zlib
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Literal, NamedTuple
 
 import psycopg
 from sqlalchemy import text
 
+from orchestrator.store.connection import Connection
 from orchestrator.store.postgres.wire import Wire
 from orchestrator.store.statements import Statement
 
@@ -54,7 +55,7 @@ _END = (
     "AND NOT (SELECT rolsuper FROM pg_roles WHERE oid = a.usesysid))"
 )
 _END_ONE = _END.format(_WITH_KEY).encode()
-END_OF_CLAIMS = Statement(
+_END_OF_CLAIMS = Statement(
     text(
         _END.format(
             f"{holders(OF_CLAIM)} AND CAST(l.objid AS text) IN "
@@ -62,6 +63,23 @@ END_OF_CLAIMS = Statement(
         )
     )
 )
+# A role that an engine has set can neither see nor end the processes of the role that logged in.
+_AS_LOGIN_ROLE = b"SELECT set_config('role', 'none', true)"
+_SWAP_ROLE = Statement(text("SELECT current_setting('role'), set_config('role', :role, true)"))
+
+
+@contextmanager
+def as_login_role(connection: Connection) -> Iterator[None]:
+    """After an error the transaction is rolled back, and its role with it."""
+    [(role, _)] = connection.rows(_SWAP_ROLE, role="none")
+    yield
+    connection.send(_SWAP_ROLE, role=role)
+
+
+def end_of_claims(connection: Connection, schema: str, claims: Iterable[tuple[str, int]]) -> None:
+    with as_login_role(connection):
+        connection.send(_END_OF_CLAIMS, keys=keys_of_claims(schema, claims))
+    connection.wait()
 
 
 def new_key() -> int:
@@ -74,6 +92,7 @@ def keys_of_claims(schema: str, claims: Iterable[tuple[str, int]]) -> list[int]:
 
 
 def find(wire: Wire, key: int) -> Found:
+    wire.send(_AS_LOGIN_ROLE, once=True)
     for kind, event, state, seconds in wire.ask(_FIND, str(key)):
         if event == "SyncRep" or (kind in ("IO", "LWLock") and event.lower().startswith("wal")):
             return Found("committing", seconds, awaits_standby=event == "SyncRep")
@@ -87,4 +106,5 @@ def find(wire: Wire, key: int) -> Found:
 def end(wire: Wire, key: int) -> None:
     """Asks its server process to end. One that is frozen does so only when it runs again."""
     with suppress(psycopg.errors.InsufficientPrivilege):
+        wire.send(_AS_LOGIN_ROLE, once=True)
         wire.ask(_END_ONE, str(key))

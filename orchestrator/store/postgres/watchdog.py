@@ -5,6 +5,7 @@ really working on it.
 """
 
 import logging
+import math
 import socket
 import threading
 from collections.abc import Callable, Iterator
@@ -17,7 +18,7 @@ from psycopg.pq import TransactionStatus
 from orchestrator.clock import steady
 from orchestrator.errors import OrchestratorError
 from orchestrator.store.postgres import failures, transactions
-from orchestrator.store.postgres.wire import Wire
+from orchestrator.store.postgres.wire import Silent, Wire
 from orchestrator.store.private_pool import PrivatePool
 
 logger = logging.getLogger("orchestrator")
@@ -25,7 +26,9 @@ logger = logging.getLogger("orchestrator")
 _TICK_S = 0.25
 _ASK_EVERY_S = 2.5
 # The connection is lost if the server has been in this state for so long, while we wait for it.
-_LOST_AFTER_S = {"over": 0.0, "idle": 2.0, "transferring": 600.0}
+_LOST_AFTER_S = {"idle": 2.0, "transferring": 600.0}
+# The same if the server takes connections, and answers on none.
+_UNKNOWN_S = 60.0
 
 
 class Driver:
@@ -56,7 +59,7 @@ class Libpq(Driver):
         self._socket = socket.fromfd(raw.fileno(), socket.AF_INET, socket.SOCK_STREAM)
 
     def is_waiting(self) -> bool:
-        return bool(self._raw.info.transaction_status == TransactionStatus.ACTIVE)
+        return not self._raw.closed and self._raw.info.transaction_status == TransactionStatus.ACTIVE
 
     def ping(self) -> None:
         # In a failed transaction this raises, and the server has still heard from us.
@@ -85,6 +88,40 @@ class Asyncpg(Driver):
         self._pool.call_soon(self._raw.terminate)
 
 
+class Watch:
+    """One transaction, from before it has a connection. Its owner sets `driver` and `is_in_call`."""
+
+    def __init__(self) -> None:
+        self.key = transactions.new_key()
+        self.driver = Driver()
+        # While this is false the user may be reading a COPY at leisure, which looks like waiting to libpq.
+        self.is_in_call = True
+        self.over = threading.Event()
+        self._ping_s: float | None = None
+        self._pinged_at = steady()
+        self._pinging = threading.Lock()
+
+    def use(self, driver: Driver) -> None:
+        earlier, self.driver = self.driver, driver
+        earlier.close()
+
+    def ping_every(self, seconds: float | None) -> None:
+        """None stops the pings, which must be done first: one after the commit would open a transaction."""
+        with self._pinging:
+            self._ping_s = seconds
+
+    def ping_if_due(self) -> None:
+        """Uses a thread of its own, since a ping too may get no answer."""
+        if (every_s := self._ping_s) is not None and steady() - self._pinged_at >= every_s:
+            self._pinged_at = steady()
+            threading.Thread(target=self._ping, name="orchestrator-ping", daemon=True).start()
+
+    def _ping(self) -> None:
+        with self._pinging:
+            if self._ping_s is not None:
+                self.driver.ping()
+
+
 class Watchdog:
     def __init__(self, connect: Callable[[], Wire], name: str) -> None:
         self._connect = connect
@@ -93,68 +130,49 @@ class Watchdog:
         self._asking = threading.Lock()
 
     @contextmanager
-    def watching(self, driver: Driver, key: int, ping_s: float | None = None) -> Iterator[Callable[[], None]]:
-        """Watches the transaction with this key. Gives a function that stops its pings, before it ends."""
-        watch = _Watch(driver, ping_s)
-        threading.Thread(
-            target=self._watch, args=(watch, key), name="orchestrator-watchdog", daemon=True
-        ).start()
+    def watching(self) -> Iterator[Watch]:
+        watch = Watch()
+        threading.Thread(target=self._watch, args=(watch,), name="orchestrator-watchdog", daemon=True).start()
         try:
-            yield watch.stop_pings
+            yield watch
         finally:
-            watch.stop_pings()
             watch.over.set()
-            driver.close()
+            watch.use(Driver())
 
-    def _watch(self, watch: "_Watch", key: int) -> None:
-        ask_at, doubts = steady() + _ASK_EVERY_S, 0
+    def _watch(self, watch: Watch) -> None:
+        asked_at = sound_at = steady()
+        driver, doubts = watch.driver, 0
         while not watch.over.wait(_TICK_S):
-            if not watch.driver.is_waiting():
-                ask_at, doubts = steady() + _ASK_EVERY_S, 0
+            if driver is not watch.driver or not driver.is_waiting():
+                asked_at = sound_at = steady()
+                driver, doubts = watch.driver, 0
                 watch.ping_if_due()
-            elif steady() >= ask_at:
-                # Asked twice, since the answer may have been on its way.
-                doubts = doubts + 1 if self._seems_lost(key, ending=doubts > 0) else 0
-                ask_at = steady() + (_TICK_S if doubts else _ASK_EVERY_S)
-                if doubts > 1 and not watch.over.is_set():
-                    logger.warning(
-                        "A transaction in the database %s gets no answer, and is given up.", self._name
-                    )
-                    watch.driver.cut()
-                    return
+            elif doubts or steady() - asked_at >= _ASK_EVERY_S:
+                is_lost = self._is_lost(watch, ending=doubts > 0)
+                asked_at = steady()
+                if is_lost is None:
+                    is_lost = asked_at - sound_at > _UNKNOWN_S
+                else:
+                    sound_at = asked_at
+                # It is asked twice, since the statement's answer may have been on its way.
+                doubts = doubts + 1 if is_lost else 0
+                if doubts > 1 and driver is watch.driver:
+                    logger.warning("A transaction in %s gets no answer, and is given up.", self._name)
+                    driver.cut()
+                    doubts = 0
 
-    def _seems_lost(self, key: int, *, ending: bool) -> bool:
+    def _is_lost(self, watch: Watch, *, ending: bool) -> bool | None:
+        """None if the question gets no answer either, as when it has to queue in a pooler."""
         try:
             with self._asking, closing(self._connect()) as wire:
-                found = transactions.find(wire, key)
-                is_lost = found.seconds >= _LOST_AFTER_S.get(found.state, float("inf"))
+                found = transactions.find(wire, watch.key)
+                is_lost = found.state == "over" or (
+                    watch.is_in_call and found.seconds >= _LOST_AFTER_S.get(found.state, math.inf)
+                )
                 if is_lost and ending:
-                    transactions.end(wire, key)
+                    transactions.end(wire, watch.key)
                 return is_lost
+        except Silent:
+            return None
         except (psycopg.Error, OrchestratorError) as error:
-            return failures.is_silence(error)
-
-
-class _Watch:
-    def __init__(self, driver: Driver, ping_s: float | None) -> None:
-        self.driver = driver
-        self.over = threading.Event()
-        self._ping_s = ping_s
-        self._pinged_at = steady()
-        self._pinging = threading.Lock()
-
-    def ping_if_due(self) -> None:
-        """In a thread of its own, since a ping too may get no answer."""
-        if (every_s := self._ping_s) is not None and steady() - self._pinged_at >= every_s:
-            self._pinged_at = steady()
-            threading.Thread(target=self._ping, name="orchestrator-ping", daemon=True).start()
-
-    def stop_pings(self) -> None:
-        """One that came after the commit would open a new transaction."""
-        with self._pinging:
-            self._ping_s = None
-
-    def _ping(self) -> None:
-        with self._pinging:
-            if self._ping_s is not None:
-                self.driver.ping()
+            return failures.is_unreachable(error)
