@@ -11,6 +11,7 @@ down_revision = "0001"
 
 def upgrade() -> None:
     op.add_column("orchestrator_runs", sa.Column("unconsumed", sa.Text))
+    op.add_column("orchestrator_workers", sa.Column("blocked_by", sa.Text))
     op.add_column("orchestrator_stakes", sa.Column("run", sa.Text))
     op.add_column("orchestrator_stakes", sa.Column("task", sa.Integer, nullable=False, server_default="0"))
     if op.get_bind().dialect.name == "postgresql":

@@ -93,6 +93,8 @@ def _queues(connection: Connection) -> list[Finding]:
     roster, found = Roster(connection), dict[tuple[str, str], Finding]()
     for queue in sorted(Recorded(connection).paused):
         found[queue, "paused"] = Finding("queues", "warning", f"Queue {queue!r} is paused.")
+    for detail in roster.blocked():
+        found[detail, "loop"] = Finding("queues", "fault", detail)
     holders = ((text, roster.owner(brief(owner))) for text, _, owner, _ in queues.running(connection))
     orphaned = [text for text, holder in holders if holder and holder.state == "dead"]
     for text in (*ready.lanes(connection), *orphaned):

@@ -107,7 +107,10 @@ class Search:
         first, end = log.position_after(connection, after), log.last_settled_position(connection)
         if first and first > after + 1 and (gap := gaps.around(connection, after)):
             logger.warning(_LOST, self._database.name, after, gap.after)
-        end = min(end, first + _STRETCH, until) if first else after
+        if first and end > first + _STRETCH:
+            # At an event, since a cursor within a gap would be taken for one that was lost.
+            end = log.last_position_until(connection, first + _STRETCH)
+        end = min(end, until) if first else after
         rows = connection.rows(self._statement, after=after, end=end, limit=self._page)
         records = pages.first_of(scans.whole(connection, rows))
         if sum(len(record.data) for record in records) > pages.MAX_BYTES:

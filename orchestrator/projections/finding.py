@@ -130,6 +130,8 @@ def with_labels(query: S, labels: Mapping[str, str]) -> S:
 def page(connection: Connection, columns: Query, wanted: RunFilter) -> list[Row]:
     """Newest first: by position, or by time if a time is asked for."""
     place = None if wanted.after is None else _place_of(connection, RUN_PREFIX + wanted.after)
+    if wanted.statuses == []:
+        return []
     search = _Search(connection, wanted)
     # A planner would walk a bare column's whole index to spare itself a small sort.
     order = [(RUNS.c.created_us + 0).desc(), (RUNS.c.origin + 0).desc()]

@@ -142,9 +142,11 @@ def due(
     topics = {stream: list[str]() for (stream,) in decisions} | reminders.by_stream(reminded)
     if floors and not silent:
         floors.workers_us = now_us
+    # What this call has passed over may have changed, so it must be looked at soon.
+    recheck_us = checked and min(checked.next_us, checked.at_us + _RECHECK_US)
     if many_renewed and not claims:
         checked = Checked(now_us, min(filter(None, outlook[-2:])))
-    next_us = min(filter(None, [*outlook[len(searches) :], checked and checked.next_us]), default=None)
+    next_us = min(filter(None, [*outlook[len(searches) :], recheck_us]), default=None)
     return Due(commands, topics, schedules, silent, more, next_us, checked)
 
 

@@ -112,6 +112,14 @@ class Roster:
     def able(self, lane: Lane) -> list[Heartbeat]:
         return [beat for beat in self._present.values() if beat.is_working and can_run(beat, lane)]
 
+    def blocked(self, beats: Iterable[Heartbeat] | None = None) -> list[str]:
+        """Gives a sentence for each of these workers, or of all, whose event loop is blocked."""
+        return [
+            f"{beat.blocked_by} has blocked the event loop of worker {beat.name!r}, whose async steps wait."
+            for beat in (self._present.values() if beats is None else beats)
+            if beat.blocked_by and beat.state != "dead"
+        ]
+
     def lacking(self, lanes: Iterable[str]) -> str | None:
         """In words, the worker that the first uncovered lane waits for. Any agent may come at any time."""
         for lane in map(read_lane, lanes):

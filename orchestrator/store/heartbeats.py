@@ -60,6 +60,8 @@ class Heartbeat(NamedTuple):
     codes: str
     # For an agent, as JSON: until when it is taken to serve each queue that it has asked.
     asked: str = "{}"
+    # In words, the code that has blocked its event loop, if that keeps it from taking async steps.
+    blocked_by: str | None = None
 
     @property
     def is_working(self) -> bool:

@@ -136,7 +136,11 @@ def last_position(connection: Connection) -> int:
 
 def last_settled_position(connection: Connection) -> int:
     """No event will ever appear before it that is not there now."""
-    return int(connection.rows(_SETTLED, horizon=connection.horizon())[0][0] or 0)
+    return last_position_until(connection, connection.horizon())
+
+
+def last_position_until(connection: Connection, position: int) -> int:
+    return int(connection.rows(_SETTLED, horizon=position)[0][0] or 0)
 
 
 def remove(connection: Connection, stream: str, after: int, until: int) -> None:

@@ -81,14 +81,11 @@ class Neighbours:
 
     def _on_blocked(self, stall: Stall) -> None:
         fields, stack = logs.fields_of(stall.holder), stall.stack()
-        culprit = "Code outside any step"
-        if stall.holder is not None:
-            culprit = f"Step {fields['step']!r} of run {fields['run_id']!r}"
         has_moved = stall.loop is not self._loop.current or (self._may_move and self._loop.move())
         logger.warning(
             "%s has blocked the event loop of worker %r for %.1f s. %s Use a sync step or asyncio.to_thread "
             "for this call:\n%s",
-            *(culprit, self._settings.name, stall.length_s),
+            *(_culprit(stall), self._settings.name, stall.length_s),
             "Other async steps go to a new loop."
             if has_moved
             else "Clients may be bound to that loop, so other async steps wait or go to other workers.",
@@ -102,6 +99,7 @@ class Neighbours:
         slots.waits_for_loop &= is_blocked
         slots.loop_is_hung = stall is not None and self._is_hung(stall, self._patience_s)
         was_blocked, slots.loop_is_blocked = slots.loop_is_blocked, is_blocked
+        slots.blocked_by = _culprit(stall) if stall and is_blocked else None
         if was_blocked and not is_blocked:
             slots.doubt_emptiness()
 
@@ -130,3 +128,10 @@ class Neighbours:
         if timing.move(_NEAR_S, is_held_up=is_counted):
             return MoveTimeout(task.id, grant.fence, timing.left_s)
         return None
+
+
+def _culprit(stall: Stall) -> str:
+    if stall.holder is None:
+        return "Code outside any step"
+    fields = logs.fields_of(stall.holder)
+    return f"Step {fields['step']!r} of run {fields['run_id']!r}"

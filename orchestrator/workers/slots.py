@@ -60,6 +60,8 @@ class Slots(Rider):
         # While the event loop is blocked no async step is claimed. A worker that ends by itself waits for
         # those that it has passed over, unless the attempt that blocks the loop is hung.
         self.loop_is_blocked = self.waits_for_loop = self.loop_is_hung = False
+        # In words, the code that blocks it.
+        self.blocked_by: str | None = None
         # As of the latest heartbeat.
         self.hung: dict[Grant, Attempt] = {}
         # When a transaction that it took part in was last committed.
@@ -245,7 +247,8 @@ class Slots(Rider):
             self._agenda.progressed = False
             request.first = self.listed_as is None
             state: Said = "draining" if self.stopping else "working"
-            request.heartbeat = self._settings.heartbeat(state, self._registry.codes())
+            heartbeat = self._settings.heartbeat(state, self._registry.codes())
+            request.heartbeat = heartbeat._replace(blocked_by=self.blocked_by)
         return request
 
     def _take(self, request: Request, answer: Answer, transaction: Transaction) -> None:

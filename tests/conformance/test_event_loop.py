@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager, suppress
 import pytest
 
 from orchestrator import Retry
+from orchestrator.app.doctor import examine
 from orchestrator.workers.executor import THREADS_PER_ATTEMPT
 from tests.helpers import PATIENCE_S, agrees_with_its_log, data_of, eventually, one_step, types
 
@@ -349,3 +350,21 @@ def test_steps_that_each_block_briefly_are_not_run_twice(make_app, monkeypatch):
     app.work(until_idle=True, lease=2)
 
     assert sorted(charged) == list(range(10))
+
+
+def test_doctor_and_explain_name_the_step_that_blocks_the_loop(make_app):
+    blocker, quick = Blocker(), one_step(worker_name)
+    app = make_app(blocker.saga, quick, deps=object())
+    said = "Step 'step' of run 'culprit' has blocked the event loop of worker 'blocked'"
+
+    def faults():
+        return [each.detail for each in examine(app) if each.status == "fault"]
+
+    with app.worker(name="blocked", lease=3):
+        with blocker.start(app):
+            [fault] = eventually(faults)
+            waiting = app.start(quick)
+
+            assert said in fault
+            assert said in str(waiting.explain())
+        eventually(lambda: not faults())

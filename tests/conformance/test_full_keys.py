@@ -7,6 +7,7 @@ from statistics import median
 import pytest
 
 from orchestrator import Queue, RetryAfter
+from orchestrator.projections import timers
 from tests.costs import claim_many, enqueue_keyed, renew_all, work_of_app
 from tests.helpers import data_of, one_step, served, taken
 
@@ -153,3 +154,16 @@ def test_two_processes_claim_exactly_when_some_key_has_room(make_app, monkeypatc
                 claim.complete()
 
     assert empty > 20
+
+
+def test_a_sweep_that_passes_over_the_renewed_claims_asks_for_another_within_a_second(app, clock):
+    enqueue_keyed(app, [str(number) for number in range(40)])
+    renew_all(app, claim_many(app, 40))
+
+    def sweep(checked):
+        return app._runtime.database.read(lambda own: timers.due(own, own.now_us(), set(), None, checked))
+
+    first = sweep(None)
+    second = sweep(first.checked)
+
+    assert first.next_us > first.checked.at_us + 1_000_000 == second.next_us

@@ -113,6 +113,19 @@ def test_sessions_that_hold_a_poolers_every_connection_do_not_wait_for_one_more(
     assert len(cold.runs()) == POOL_SIZE * 2
 
 
+@pytest.mark.parametrize("backend", ["pgbouncer"])
+def test_nor_do_a_drivers_own_connections_in_a_new_process(make_app, pgbouncer):
+    make_app().runs()
+    app = make_app()
+    with ExitStack() as stack:
+        sessions = [stack.enter_context(pgbouncer.connect()) for _ in range(POOL_SIZE)]
+        for session in sessions:
+            session.execute("SELECT 1")
+        app.start(saga, id="one", session=sessions[0])
+
+    assert [run.id for run in app.runs()] == ["one"]
+
+
 def test_a_snapshot_that_is_older_than_the_plan_can_repeat_its_start(make_app, engine):
     make_app().runs()
     app = make_app()

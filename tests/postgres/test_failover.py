@@ -83,6 +83,8 @@ def test_readers_skip_nothing_after_a_failover_that_lost_commits(
         assert [next(stream)["hash"] for stream in streams] == [new[0].hash] * 4
         assert next(resumed)["data"]["hash"] == new[0].hash
         assert app.verify().ok
+        caplog.clear()
+        assert (places(app.events()), "lost the event" in caplog.text) == (places(kept + new), False)
 
 
 def test_a_restored_dump_issues_no_position_again(postgres):
@@ -188,3 +190,12 @@ def test_after_a_crash_an_open_start_holds_up_no_other(primary):
             session.rollback()
 
         assert is_done
+
+
+def test_without_a_primary_the_error_says_what_each_host_is(primary, standby):
+    primary.stop()
+    with Orchestrator(url_of(primary, standby)) as app, pytest.raises(StoreError) as raised:
+        app.runs()
+
+    assert f":{primary.port}: Connection refused; " in str(raised.value)
+    assert f":{standby.port}: session is read-only)" in str(raised.value)

@@ -193,3 +193,9 @@ def test_a_page_by_a_signal_or_by_common_labels_reads_as_little_among_many_runs(
     assert {
         given: (few, costs[1][given]) for given, few in costs[0].items() if costs[1][given] > 1.5 * few + 10
     } == {}
+
+
+def test_no_status_picks_no_run_with_a_time_too(app):
+    app.enqueue("task")
+
+    assert app.runs(status=[], since=3_600) == app.runs(status=[]) == []

@@ -21,6 +21,7 @@ from orchestrator.rules.naming import task_name
 from orchestrator.rules.people import open_actions
 from orchestrator.rules.state import RunState, Task, Wait
 from orchestrator.store.connection import Connection
+from orchestrator.store.heartbeats import Heartbeat
 from orchestrator.wording import capital, counted
 
 _MAX_LINES = 20
@@ -59,6 +60,8 @@ class _Looking:
         self._roster = Roster(connection)
         self._hindrances = Hindrances(connection)
         self._queues = Recorded(connection)
+        # Those that hold a task that has been described, or could take it.
+        self._workers: dict[str, Heartbeat] = {}
         # The slots that are taken: by queue, and by queue and key.
         self._taken = Counter[object]()
         for text, key, _, count in queues.running(connection):
@@ -93,6 +96,7 @@ class _Looking:
 
     def beyond_tasks(self) -> Iterator[str]:
         state = self._state
+        yield from self._roster.blocked(self._workers.values())
         if state.ended_us is None and state.gated:
             yield (
                 "It waits for its turn in its parent's undo."
@@ -108,6 +112,7 @@ class _Looking:
             self._connection, RUN_PREFIX + self._state.id, task.fence
         )
         through = f" via {token!r}" if token else ""
+        self._workers |= {holder.name: holder} if holder else {}
         said = f"is held by worker {task.owner!r}{through}, in attempt {task.attempts}"
         if self._is_locked:
             return said
@@ -121,6 +126,7 @@ class _Looking:
         row = TaskFields._make(task_row(RUN_PREFIX + self._state.id, 0, self._state, task))
         lane, found = read_lane(order.lane_of(task)), list(self._hindrances.of([row]))
         settings, able = self._queues[lane.queue].settings, self._roster.able(lane)
+        self._workers |= {beat.name: beat for beat in able}
         if not (found or able):
             found.append(f"an agent to claim from queue {lane.queue!r}")
         if settings.concurrency and self._taken[lane.queue] >= settings.concurrency:

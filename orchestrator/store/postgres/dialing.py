@@ -50,10 +50,18 @@ class Dialer:
         else:
             self._lending = self.engine()
 
-    def is_at(self, url: URL) -> bool:
-        """Whether that URL plainly names this database too. An engine's may leave all that to a hook."""
+    def is_at(self, caller: sqlalchemy.Connection) -> bool:
+        """Whether its address plainly names this database too. An engine may leave all that to a hook."""
         own = self._source.url if isinstance(self._source, Engine) else self._source
-        return bool(own.database) and _address(url) == _address(own)
+        if not own.database:
+            return False
+        if caller.engine.url.database or not caller.dialect.driver.startswith("psycopg"):
+            return _address(caller.engine.url) == _address(own)
+        # A connection of Django's, or a driver's own, has no URL.
+        raw: Any = caller.connection.dbapi_connection
+        theirs = raw.info
+        hosts = {(host, port or "5432") for host, port in hosts_of(own)}
+        return (theirs.host, str(theirs.port)) in hosts and theirs.dbname == _address(own)[1]
 
     def dial(self) -> psycopg.Connection[Any]:
         try:

@@ -29,6 +29,8 @@ _ADVICE = {
     "No space left on device": "Free some space on the server's disk, and try again",
     "too many|remaining connection slots": "Raise max_connections, or put PgBouncer in front of it",
 }
+# psycopg's line for each address that it has tried.
+_TRIED = re.compile(r"^- host: '(.*?)', port: '?(.*?)'?, hostaddr: .*?['e]: (.*)", re.M)
 
 
 def is_contention(error: BaseException) -> bool:
@@ -65,6 +67,13 @@ def explain(error: BaseException, name: str, kind: type[StoreError] = StoreError
 
 
 def cause(error: BaseException) -> str:
-    """The driver's first line, without the address that it repeats."""
-    line = str(error).strip().partition("\n")[0]
-    return re.sub(r"^.*failed: +(FATAL: +)?", "", line).rstrip(".") or type(error).__name__
+    """Gives the driver's first line without the address that it repeats, or one for each host."""
+    tried = {f"{host}:{port}": _first_line(text) for host, port, text in _TRIED.findall(str(error))}
+    if len(tried) > 1:
+        each = "; ".join(f"{address}: {text}" for address, text in tried.items())
+        return f"none of its hosts is a primary that answers ({each})"
+    return _first_line(str(error)) or type(error).__name__
+
+
+def _first_line(text: str) -> str:
+    return re.sub(r"^.*failed: +(FATAL: +)?", "", text.strip().partition("\n")[0]).rstrip(".")

@@ -81,7 +81,7 @@ class Joiner:
         return str(caller.info[key])
 
     def _find_by_address(self, caller: sqlalchemy.Connection) -> str | None:
-        if not self._server.dialer.is_at(caller.engine.url):
+        if not self._server.dialer.is_at(caller):
             return None
         if self._server.facts is not None:
             return self._server.facts.schema

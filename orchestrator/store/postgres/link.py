@@ -163,7 +163,10 @@ class Link:
             try:
                 used = self._get_settled(deadline)
                 used.wire.answer_s, self._was_slow = tries.next_answer_s(was_slow=self._was_slow), False
-                return attempt(used)
+                result = attempt(used)
+                if self.lost_at is not None:
+                    logger.info("The database %s answers again.", self._name)
+                return result
             except psycopg.Error as error:
                 if self._server.facts is not None and not failures.is_contention(error):
                     lost = used is None or used.wire.is_broken or failures.is_loss(error)
