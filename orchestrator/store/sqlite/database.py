@@ -105,7 +105,11 @@ class SqliteDatabase(Database):
     ) -> Iterator[sqlalchemy.Connection]:
         if self._writer is None:
             # A user's engine would neither refuse a missing file nor turn WAL mode on.
-            self.write(lambda _: None)
+            try:
+                with self._write_lock:
+                    self._writer = self._writer or self._open_writer()
+            except sqlite3.Error as error:
+                raise driver.explain(error, self.path) from error
         # One at a time, so that this process's threads do not all compete with its worker for the file.
         with self._lend_lock:
             with lending.lend(self._lender, self.path) as connection:
