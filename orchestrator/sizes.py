@@ -1,11 +1,12 @@
 """Measures a value without writing it out. Forty lists that each hold the next twice would be terabytes."""
 
+import pickle
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView
 from functools import lru_cache
 from itertools import chain
 from operator import attrgetter
-from typing import Any
+from typing import Any, NoReturn
 
 # Far beyond what can be stored, and well within Python's stack.
 _MAX_DEPTH = 250
@@ -14,6 +15,10 @@ _REMEMBERED_BYTES = 256
 _OPEN = -1, None
 # No error's text is worth more time than it takes to print this.
 _MAX_PRINTED_BYTES = 4 * 1024 * 1024
+# Rows may share a part, so a value's text may be this many times its size in memory.
+_MAX_GROWTH = 100
+_REFERENCE_BYTES = 8
+_MAX_CYCLE_BYTES = 100_000
 
 
 class Endless(Exception):
@@ -92,17 +97,83 @@ def _reader_of(kind: type) -> Callable[[Any], Iterable[Any]] | None:
     return attrgetter("args") if issubclass(kind, BaseException) else None
 
 
+class _Unsuited(Exception):
+    """The value is too large for `is_small_and_plain`, or has a part of another type."""
+
+
+class _Counter:
+    """A file that counts what is written to it, and refuses more than `left` bytes."""
+
+    __slots__ = ("left",)
+
+    def __init__(self, left: int) -> None:
+        self.left = left
+
+    def write(self, data: Any) -> None:
+        self.left -= len(data)
+        if self.left < 0:
+            raise _Unsuited
+
+
+class _PlainPickler(pickle.Pickler):
+    def reducer_override(self, _: object) -> NoReturn:
+        """Is called for each part that is not of a built-in type, before any code of that part."""
+        raise _Unsuited
+
+
+def is_small_and_plain(value: object, most: int) -> bool:
+    """Returns whether it is a dict or list of built-in types that takes about `most` bytes at most.
+
+    This is several times quicker than `Measure`, because pickle walks the value in C. Nothing is kept.
+    """
+    if type(value) is not dict and type(value) is not list:
+        return False
+    pickler = _PlainPickler(_Counter(most), 4)
+    # A shared part is then written wherever it appears, as in JSON.
+    pickler.fast = True
+    try:
+        pickler.dump(value)
+    except (_Unsuited, ValueError, RecursionError):
+        return False
+    return True
+
+
+def explodes(value: object) -> bool:
+    """Returns whether shared references would make its `repr` far larger than it is in memory."""
+    if is_printable(value):
+        return False
+    held = _in_memory(value)
+    try:
+        return Measure(most := _MAX_PRINTED_BYTES + _MAX_GROWTH * held).of(value) > most
+    except Endless:
+        return not _is_small_cycle(value, _MAX_CYCLE_BYTES + 2 * held)
+
+
+def _in_memory(value: object) -> int:
+    """Returns a rough count of its bytes, with a shared part counted once."""
+    total, pending, seen = 0, [value], dict[int, object]()
+    while pending:
+        total += _REFERENCE_BYTES
+        if id(part := pending.pop()) not in seen:
+            seen[id(part)] = part
+            if (read := _reader_of(type(part))) is None:  # type: ignore[arg-type]
+                total += _of_leaf(part)
+            else:
+                pending += read(part)
+    return total
+
+
 def is_printable(value: object, most: int = _MAX_PRINTED_BYTES) -> bool:
     """Returns whether `repr` would soon be done with it. A cycle is fine, since `repr` cuts that short."""
     try:
         return Measure(most).of(value) <= most
     except Endless:
-        return _is_small_cycle(value, most)
+        return _is_small_cycle(value, min(most, _MAX_CYCLE_BYTES))
 
 
 def _is_small_cycle(value: Any, most: int) -> bool:
     """Counts as `repr` prints, with each part once for every path to it."""
-    left = min(most, 100_000)
+    left = most
     pending: list[tuple[object, tuple[int, ...]]] = [(value, ())]
     while pending and left > 0:
         part, path = pending.pop()

@@ -13,7 +13,7 @@ from pydantic_core import to_json
 from orchestrator.errors import InvalidInput, LimitExceeded, OrchestratorError
 from orchestrator.limits import MAX_DEPTH, is_unicode
 from orchestrator.saga import notes
-from orchestrator.sizes import Endless, Measure
+from orchestrator.sizes import Endless, Measure, is_small_and_plain
 
 Path = tuple[Any, ...]
 
@@ -71,6 +71,8 @@ def dropping(paths: list[Path], what: str) -> InvalidInput:
 
 def check_extent(value: Any, what: str, max_bytes: int, setting: str) -> None:
     """Refuses a value that could not even be written out, before anything walks through all of it."""
+    if is_small_and_plain(value, _ALWAYS_WRITTEN_BYTES):
+        return
     measure = Measure(most := max(max_bytes, _ALWAYS_WRITTEN_BYTES))
     try:
         size = measure.of(value)
