@@ -11,15 +11,40 @@ from urllib.parse import unquote
 MASK = "***"
 
 _KINDS_OF_KEY = (
-    "api access account app auth client encryption functions master private secret signing subscription"
+    "api access account admin app application auth client consumer developer encryption functions licence "
+    "license master private secret service session signing subscription"
 )
-_WORDS = (
-    r"pass(?:word|wd|phrase)|pwd|secret|token|credentials?|signature|authorization|cookies?|session[_-]?id"
-    r"|auth(?<![a-z]auth)|pass(?<=[_-]pass)"
-) + "".join(f"|{kind}[_-]?key" for kind in _KINDS_OF_KEY.split())
+# These say where a listing goes on, or how long an answer may be.
+_KINDS_OF_PLAIN_TOKEN = "next page continuation max"
+# Any other header of the form `X-Vendor-Key` is a credential.
+_KINDS_OF_PLAIN_KEY = "idempotency cache partition routing sort request"
+_WORDS = "|".join(
+    [
+        r"pass(?:word|wd|phrase)|pwd|secret|credentials?|signature|authorization|cookies?|session[_-]?id",
+        r"auth(?<![a-z]auth)|pass(?<=[_-]pass)",
+        "token" + "".join(f"(?<!{kind}token)(?<!{kind}[_-]token)" for kind in _KINDS_OF_PLAIN_TOKEN.split()),
+        r"x(?<![\w-]x)-(?:[a-z0-9]{1,20}+-){0,4}key"
+        + "".join(f"(?<!{kind}-key)" for kind in _KINDS_OF_PLAIN_KEY.split()),
+        *(f"{kind}[_-]?key" for kind in _KINDS_OF_KEY.split()),
+    ]
+)
 _SECRET_NAME = re.compile(rf"(?:{_WORDS})$", re.I)
-# In a query these are credentials too. Elsewhere they are ordinary words.
-_SECRET_IN_QUERY = re.compile(r"(?:key|(?<![a-z])(?:sig|code|pass|pw|jwt|sid|appid|session|ticket))$", re.I)
+# As a query parameter's whole name, these are credentials too. Elsewhere they are ordinary words.
+_SECRET_IN_QUERY = re.compile(
+    r"(?:^|[.\[])(?:key|sig|pass|pw|jwt|sid|appid|session|ticket|(?:(?:auth\w*|access|device)[_-]?)?code)$",
+    re.I,
+)
+# Such a word is an error's code, as in `("invalid_token", "expired")`, and not a header's name.
+_ERROR_CODE = re.compile(r"(?:invalid|expired|missing|bad|wrong|unknown|revoked|no)[_-]", re.I)
+# What comes before the last part of an id in our own messages, as in `Run 'reset-password:4711'`.
+_IN_ID = re.compile(
+    r"""\b(?:(?:run|id|fact|marker|decision|vote|auction|escalation|step|task|saga|queue|schedule|signal"""
+    r"""|stream|checkpoint|child|named) \\?["'][^"'\n]*+|run[ :][^\s"']*+)\Z""",
+    re.I,
+)
+_WORDS_AND_NUMBERS = re.compile(r"(?:(?:[a-z]{1,15}+|[0-9]{1,8}+)(?:[_-]|$))++")
+_NUMBER = re.compile(r"-?[0-9][0-9.]*+(?=[ \t]*+(?:[,}]|\\n|(?m:$)))")
+_SENTENCES = re.compile(r"""\[\s*+(?:\]|\\*+["'][A-Z][a-z]*+ [a-z]++[ .])""")
 _UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.I)
 _RANDOM = re.compile(r"(?=.*[0-9])(?=.*[a-z])[\w+/=-]{24,}", re.I | re.A)
 _PLAIN_WORD = re.compile(r"[A-Za-z][a-z]{0,15}[.:!?]?|[A-Z]{1,10}|\W{1,3}|[0-9]{1,3}\.?")
@@ -51,7 +76,7 @@ _BARE = re.compile(r"""[^\s"'\\]*+""")
 _SCALAR = re.compile(r"[^\s,}]*+")
 _TOKENS = re.compile(r"""[\[({\])}\n]|(?<!\\)\\*+["']""")
 
-_KEY_PREFIXES = "orc_ sk- sk_live_ sk_test_ rk_live_ ghp_ gho_ ghs_ github_pat_ glpat- xoxb- xoxp- AIza"
+_KEY_PREFIXES = "orc_ sk_live_ sk_test_ rk_live_ ghp_ gho_ ghs_ github_pat_ glpat- xoxb- xoxp- AIza"
 # With each, a text that it cannot match without. The first group stays, and the rest of a match is masked.
 _QUOTED = [
     (clue, re.compile(pattern))
@@ -85,6 +110,7 @@ _QUOTED = [
         ("/bot", r"(/bot[0-9]{1,20}:)[\w-]++"),
         # Keys that are known by their form.
         ("eyJ", r"(?<![\w-])()eyJ[\w-]{8,}+\.[\w-]{8,}+\.[\w-]*+"),
+        ("sk-", r"(sk-)(?<![\w-]sk-)(?=[\w-]{0,200}?\w{16})[\w-]{20,}+"),
         *((start, rf"({start})(?<![\w-]{start})[\w-]{{20,}}+") for start in _KEY_PREFIXES.split()),
     )
 ]
@@ -106,6 +132,11 @@ def without_credentials(text: str) -> str:
 def is_secret_name(name: str) -> bool:
     """Returns whether a field or a header of this name holds a credential."""
     return _SECRET_NAME.search(name[-40:]) is not None
+
+
+def names_secret(first: str) -> bool:
+    """Returns whether the second of a pair, such as a header's name and value, is a credential."""
+    return " " not in first and is_secret_name(first) and not _ERROR_CODE.match(first)
 
 
 def _after_first_group(match: re.Match[str]) -> str:
@@ -142,7 +173,7 @@ def _user_info(text: str, match: re.Match[str]) -> tuple[int, int] | None:
     if "/" in user or "?" in user or not colon:
         user, at, _ = re.split(r"[/?#]", user, maxsplit=1)[0].rpartition("@")
         return (start, start + len(user)) if at and is_web else None
-    if user.startswith("[") or _PORT.match(rest, len(user)):
+    if user.startswith("[") or _has_port(rest, len(user), is_web):
         return None
     # Only the web has paths with an `@` in them.
     host = _AFTER_HOST.search(rest, len(user)) if is_web else None
@@ -152,12 +183,30 @@ def _user_info(text: str, match: re.Match[str]) -> tuple[int, int] | None:
     return start if is_token else start + len(user) + 1, start + end
 
 
+def _has_port(authority: str, colon: int, is_web: bool) -> bool:
+    """Tells `host:5432/a?user=b@c` from `user:2024#Winter@host`, whose password begins with digits."""
+    if not colon or not (port := _PORT.match(authority, colon)):
+        return False
+    between, at, after = authority[port.end() - 1 :].partition("@")
+    if (
+        not at
+        or between[0] in "'\\"
+        or after.startswith("sha256:")
+        or re.search(r"[?&][\w.-]{1,100}+=", between)
+    ):
+        return True
+    # Only the web has paths with an `@` in them.
+    return is_web and between[0] == "/"
+
+
 def _parameter_value(text: str, match: re.Match[str]) -> tuple[int, int] | None:
     start, name = match.end(), match[1].rstrip("]")
     if is_secret_name(name) or (match[0][0] != ";" and _SECRET_IN_QUERY.search(name)):
         return start, _end(_PARAMETER_VALUE, text, start)
     value = unquote(text[start : _end(_ONE_VALUE, text, start)])
-    is_random = _RANDOM.fullmatch(value) and not _UUID.fullmatch(value)
+    is_random = _RANDOM.fullmatch(value) and not (
+        _UUID.fullmatch(value) or _WORDS_AND_NUMBERS.fullmatch(value)
+    )
     # An escaped URL, as in `?next=`, may have credentials of its own.
     if is_random or _NESTED.search(value):
         return start, _end(_PARAMETER_VALUE, text, start)
@@ -173,8 +222,14 @@ def _named_value(text: str, match: re.Match[str]) -> tuple[int, int] | None:
     # A comma links the two halves of a header, or an option to its value, but not the names in a list.
     if link == "," and not (opening and match["closed"] and (is_option or prefix.startswith("("))):
         return None
+    if link == "," and _ERROR_CODE.match(prefix.partition("'")[2] or prefix.partition('"')[2]):
+        return None
+    if match["link"] == ":" and not match["closed"] and _is_in_id(text, match.start()):
+        return None
     if not link and (not is_option or text.startswith("-", start)):
         return None
+    if match["closed"] and link in (":", "=>") and (not opening or text.startswith("[", start)):
+        return _field_value(text, match)
     if opening:
         return opening.end(), _closing(text, opening.end(), opening[1])
     if match["closed"] or (link == "=" and match["link"] != "=" and not text[start : start + 1].isalnum()):
@@ -195,6 +250,18 @@ def _named_value(text: str, match: re.Match[str]) -> tuple[int, int] | None:
     elif ("-" not in prefix + name or is_option) and _PLAIN_WORD.fullmatch(word):
         return None
     return start, start + len(text[start : _end(_BARE, text, start)].rstrip(",;)]}"))
+
+
+def _is_in_id(text: str, position: int) -> bool:
+    return _IN_ID.search(text, max(position - 150, 0), position) is not None
+
+
+def _field_value(text: str, match: re.Match[str]) -> tuple[int, int] | None:
+    """Finds a number or a collection after a quoted name, but not a form's list of faults in that field."""
+    if number := _NUMBER.match(text, match.end()):
+        return number.span()
+    is_collection = text.startswith(("(", "{", "["), match.end()) and not _SENTENCES.match(text, match.end())
+    return _any_value(text, match) if is_collection else None
 
 
 def _any_value(text: str, match: re.Match[str]) -> tuple[int, int]:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any
 
-from orchestrator.credentials import without_credentials
+from orchestrator.masking import cut, masked, registered
 from orchestrator.sizes import is_printable
 
 if TYPE_CHECKING:
@@ -111,22 +111,21 @@ def shown(value: object) -> str:
     if isinstance(value, str) or is_printable(value, 100_000):
         # Python refuses to print a number of thousands of digits.
         with suppress(ValueError):
-            return cut(without_credentials(repr(value)), _MAX_SHOWN_CHARS)
+            return _shortened(repr(value), _MAX_SHOWN_CHARS, _MAX_SHOWN_CHARS)
     return f"a very large {type(value).__name__}"
 
 
-def cut(text: str, limit: int) -> str:
-    """Returns a text that is over the limit without its middle."""
-    if len(text) <= limit:
-        return text
-    half = limit // 2
-    return f"{text[:half]} [{len(text) - 2 * half:,} characters cut] {text[-half:]}"
+def _shortened(text: str, most: int, limit: int) -> str:
+    """Masks a text, and cuts one of over `most` characters, which no `redact` would see whole afterwards."""
+    if len(text) <= most:
+        return masked(text, (), limit)
+    text = masked(text, registered(), limit, is_own=True)
+    return cut(text, limit) if len(text) > most else text
 
 
 def _fit_to_show(message: str) -> str:
-    text = without_credentials(message)
     # The margin keeps a message that quotes a cut one from being cut again.
-    text = cut(text, _MAX_MESSAGE_CHARS) if len(text) > _MAX_MESSAGE_CHARS * 3 // 2 else text
+    text = _shortened(message, _MAX_MESSAGE_CHARS * 3 // 2, _MAX_MESSAGE_CHARS)
     return text.encode(errors="backslashreplace").decode()
 
 

@@ -11,10 +11,10 @@ from orchestrator.errors import (
     InvalidInput,
     LimitExceeded,
     OrchestratorError,
-    cut,
     nearest,
     shown,
 )
+from orchestrator.masking import cut
 
 T = TypeVar("T")
 

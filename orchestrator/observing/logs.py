@@ -2,7 +2,8 @@
 
 import logging
 
-from orchestrator.credentials import without_credentials
+from orchestrator.limits import MAX_TRACEBACK_CHARS
+from orchestrator.masking import masked
 from orchestrator.observing.redaction import PROCESS, traceback_of
 from orchestrator.running import Attempt, current
 
@@ -35,11 +36,11 @@ def _redact(record: logging.LogRecord) -> bool:
         record.args = tuple(
             PROCESS.message(each) if isinstance(each, BaseException) else each for each in record.args
         )
-    if (message := without_credentials(said := record.getMessage())) != said:
+    if (message := masked(said := record.getMessage(), (), MAX_TRACEBACK_CHARS)) != said:
         record.msg, record.args = message, ()
     if record.exc_info and (error := record.exc_info[1]) is not None:
         printed = traceback_of(error, record.exc_info[2])
-        record.exc_text = (redacted := PROCESS.text(printed)).removesuffix("\n")
+        record.exc_text = (redacted := PROCESS.text(printed, MAX_TRACEBACK_CHARS)).removesuffix("\n")
         if redacted != printed:
             record.exc_info = None
     return True

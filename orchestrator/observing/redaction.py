@@ -1,21 +1,22 @@
 """Turns an error into text that may be stored, logged or traced. This must never fail itself."""
 
 import traceback
-import weakref
 from collections.abc import Callable, Iterator
 from itertools import islice
 from types import TracebackType
 
 from pydantic import ValidationError
 
-from orchestrator.credentials import without_credentials
+from orchestrator import masking
 from orchestrator.errors import DefinitionError, shown
-from orchestrator.sizes import is_printable
+from orchestrator.limits import MAX_MESSAGE_CHARS, MAX_TRACEBACK_CHARS
+from orchestrator.sizes import explodes
 
-WITHHELD = "(withheld, because redact= "
+_HEADING = "Traceback (most recent call last):\n"
 _MAX_STACKS = 64
 _MAX_FAULTS = 100
 _MAX_LINKED = 100_000
+_MAX_CAUSES = 20
 # In an outage many steps fail in one place, and printing a stack reads the state of each of its files.
 _stacks: dict[tuple[object, ...], list[str]] = {}
 
@@ -28,25 +29,18 @@ class Redactor:
             raise DefinitionError(f"redact= takes a function from text to text, not {shown(own)}.")
         self._own = own
         if own is not None:
-            _with_own.add(weakref.ref(self, _with_own.discard))
+            masking.register(self, own)
 
-    def text(self, text: str) -> str:
-        """Withholds the whole text if a user's function fails. Its error may quote the text too."""
-        for own in self._functions():
-            try:
-                text = own(text)
-            except BaseException as error:
-                return f"{WITHHELD}raised {type(error).__name__})"
-            if not isinstance(text, str):
-                return f"{WITHHELD}returned {type(text).__name__}, and not text)"
-        return without_credentials(text)
+    def text(self, text: str, limit: int = MAX_MESSAGE_CHARS) -> str:
+        """Returns the text without its secrets. One that is too long to read is also cut to `limit`."""
+        return masking.masked(text, self._functions(), limit)
 
     def message(self, error: BaseException) -> str:
         return self.text(message_of(error))
 
     def traceback(self, error: BaseException, frames: TracebackType | None) -> str:
         """Prints the error from `frames` on, with its causes, its notes and the members of a group."""
-        return self.text(traceback_of(error, frames))
+        return self.text(traceback_of(error, frames), MAX_TRACEBACK_CHARS)
 
     def _functions(self) -> list[Callable[[str], str]]:
         return [] if self._own is None else [self._own]
@@ -54,11 +48,9 @@ class Redactor:
 
 class _OfEveryApplication(Redactor):
     def _functions(self) -> list[Callable[[str], str]]:
-        alive = [each() for each in _with_own.copy()]
-        return list({id(each._own): each._own for each in alive if each and each._own}.values())
+        return masking.registered()
 
 
-_with_own: set[weakref.ref[Redactor]] = set()
 # For what a process has only one of, such as its logger and its terminal.
 PROCESS: Redactor = _OfEveryApplication()
 
@@ -85,14 +77,24 @@ def traceback_of(error: BaseException, frames: TracebackType | None) -> str:
         # Python suggests a correction for these from their frames.
         is_plain = len(linked) == 1 and not isinstance(error, NameError | AttributeError | ImportError)
         if not is_printed:
-            last = [f"{type(error).__name__}: {message_of(error)}\n"]
-        elif frames is not None and is_plain:
-            last = traceback.format_exception_only(error)
-        else:
-            return "".join(traceback.format_exception(type(error), error, frames))
-        return "".join(["Traceback (most recent call last):\n", *_stack(frames), *last])
+            return _in_brief(error, frames)
+        if frames is not None and is_plain:
+            return "".join([_HEADING, *_stack(frames), *traceback.format_exception_only(error)])
+        return "".join(traceback.format_exception(type(error), error, frames))
     except Exception:
         return "(the traceback could not be printed)"
+
+
+def _in_brief(error: BaseException, frames: TracebackType | None) -> str:
+    """Prints an error and its causes where Python cannot, since it would print what one of them holds."""
+    parts: list[str] = []
+    for _ in range(_MAX_CAUSES):
+        parts.append("".join([_HEADING, *_stack(frames), f"{type(error).__name__}: {message_of(error)}\n"]))
+        cause = error.__cause__ if error.__suppress_context__ else error.__context__
+        if cause is None:
+            break
+        error, frames = cause, cause.__traceback__
+    return "\nThe above exception led to the following exception:\n\n".join(reversed(parts))
 
 
 def _linked(error: BaseException) -> Iterator[BaseException]:
@@ -108,7 +110,7 @@ def _linked(error: BaseException) -> Iterator[BaseException]:
 
 
 def _is_printable(error: BaseException) -> bool:
-    """A string is no threat however long it is, since it is in memory already."""
+    """A value is no threat however large it is, unless its text would be far larger than it is in memory."""
     if isinstance(error, BaseExceptionGroup):
         return True
     if isinstance(error, ValidationError):
@@ -117,7 +119,7 @@ def _is_printable(error: BaseException) -> bool:
     else:
         # A `__str__` that is written in Python may print any attribute.
         parts = [*error.args, *(vars(error).values() if hasattr(type(error).__str__, "__code__") else ())]
-    return is_printable([part for part in parts if not isinstance(part, str | bytes)])
+    return not explodes([part for part in parts if not isinstance(part, str | bytes)])
 
 
 def _stack(frames: TracebackType | None) -> list[str]:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from orchestrator.errors import DefinitionError, NotFound, nearest, shown
 from orchestrator.events.plan import TaskPolicy
+from orchestrator.limits import check_name
 from orchestrator.rules.lanes import Code
 from orchestrator.rules.state import RunState, Task
 from orchestrator.saga.policies.applying import Policies
@@ -57,7 +58,7 @@ class Registry:
         """A name gives its highest version. A `Saga` that is new here is registered."""
         if not isinstance(saga, str):
             return self.tuned(self._add(saga))
-        program = self.latest(saga)
+        program = self.latest(check_name(saga, "A saga's name"))
         if program is None:
             names = self.names()
             hint = nearest(saga, names) or f" It has: {', '.join(map(repr, names)) or 'none'}."

@@ -2,12 +2,28 @@
 
 import io
 import logging
+import subprocess
+import sys
 
 import httpx2
 import pytest
 import sqlalchemy
 
-from orchestrator import DefinitionError, InvalidInput, Orchestrator, Retry, Saga, StoreError, View
+from orchestrator import (
+    DefinitionError,
+    InvalidInput,
+    LimitExceeded,
+    Orchestrator,
+    Retry,
+    RunFailed,
+    Saga,
+    StoreError,
+    View,
+    masking,
+)
+from orchestrator.saga import faults
+from orchestrator.saga.codec import ANY_JSON
+from orchestrator.workers.failures import failure_of
 from tests.helpers import drained, one_step, write
 from tests.serving.conftest import both, serve  # noqa: F401
 from tests.serving.test_observing import spans  # noqa: F401
@@ -173,7 +189,7 @@ def test_a_replayed_handler_gets_all_of_a_caught_error_but_its_secrets(make_app)
         # The first pass gives the child other words than the second.
         ctx.call("notify", child, str(caught).replace(KEY, "").replace(CARD, ""))
         body = caught.response.json()
-        return [list(caught.args), caught.code, caught.details, caught.raw.decode(), body]
+        return [list(caught.args), caught.code, caught.details, hasattr(caught, "raw"), body]
 
     app = make_app(saga := one_step(step), child, redact=cards)
 
@@ -181,7 +197,7 @@ def test_a_replayed_handler_gets_all_of_a_caught_error_but_its_secrets(make_app)
         [KEPT, 402],
         "card_declined",
         {"sent": [["X-Api-Key", "***"]], "card": "[card]", "tries": 2},
-        KEPT,
+        False,
         {"access_token": "***", "why": f'"{KEPT}"', "retry": False},
     ]
     assert calls == [1]
@@ -224,3 +240,154 @@ def test_the_command_line_prints_no_secret_from_an_import_or_a_lifespan(cli, whe
 
     assert KEPT in done.err
     assert is_clean(done.out + done.err)
+
+
+def replaying(fail, handle):
+    """Gives a saga whose step handles a caught error in its second pass."""
+
+    def step(ctx):
+        try:
+            ctx.checkpoint("call", fail)
+        except Exception as error:
+            caught = error
+        ctx.sleep("pause", 0.001)
+        return handle(caught)
+
+    return one_step(step, **ONCE)
+
+
+def finished(make_app, saga, **options):
+    app = make_app(saga, **options)
+    return app, app.run(saga).status()
+
+
+def test_a_caught_error_loses_what_is_secret_by_its_place(make_app):
+    def fail():
+        try:
+            subprocess.run([sys.executable, "-Sc", "exit(1)", "--password", KEY, "-v"], check=True)
+        except subprocess.CalledProcessError as error:
+            detail = [{"loc": ["body"], "msg": "Field required", "input": {"card": CARD}}]
+            error.response = httpx2.Response(422, json={"detail": detail, "auth": {"pin": 8675309123}})
+            raise
+
+    app, status = finished(make_app, replaying(fail, lambda e: [e.returncode, e.response.json()["detail"]]))
+
+    assert status.steps["step"].result == [1, [{"loc": ["body"], "msg": "Field required", "input": "***"}]]
+    assert is_clean(stored(app))
+    assert "8675309123" not in stored(app)
+
+
+class Throttled(Exception):
+    def __init__(self, retry_url):
+        super().__init__("invalid_token", "expired")
+        self.retry_url, self.next_token, self.message = retry_url, "c17", retry_url
+
+
+def throttled(url):
+    def fail():
+        raise Throttled(url)
+
+    return fail
+
+
+def test_a_later_pass_gets_what_is_no_secret_unchanged(make_app):
+    url = "https://shop.invalid/?country_code=DE&sort_key=name"
+    saga = replaying(throttled(url), lambda e: [*e.args, e.retry_url, e.next_token])
+
+    assert finished(make_app, saga)[1].steps["step"].result == ["invalid_token", "expired", url, "c17"]
+
+
+def test_a_handler_that_needs_a_redacted_attribute_escalates(make_app):
+    app, status = finished(make_app, replaying(throttled(URL), lambda e: [e.message, e.retry_url]))
+
+    assert status.status == "escalated"
+    assert "asks for 'retry_url'" in status.steps["step"].error.message
+    assert is_clean(stored(app))
+
+
+def test_a_failed_bulk_insert_keeps_its_message_and_its_cause(sql, engine):
+    sql("CREATE TABLE notes (id INTEGER PRIMARY KEY, body TEXT)")
+    rows = [{"id": min(number, 19_998), "body": f"{KEY}{number:250}"} for number in range(20_000)]
+    with pytest.raises(sqlalchemy.exc.IntegrityError) as raised, engine.begin() as connection:
+        connection.execute(sqlalchemy.text("INSERT INTO notes VALUES (:id, :body)"), rows)
+
+    failure = failure_of(raised.value)
+
+    assert "UNIQUE constraint failed: notes.id" in failure.message
+    assert "sqlite3.IntegrityError: UNIQUE" in failure.traceback
+    assert is_clean(failure.model_dump_json())
+
+
+def test_only_an_error_whose_text_would_explode_is_held_back():
+    class Rejected(Exception):
+        def __str__(self):
+            return "rejected"
+
+    large, shared = Rejected(), []
+    large.rows = [[str(number) * 100] for number in range(20_000)]
+    assert failure_of(large).message == "rejected"
+    large.rows.append(large.rows)
+    assert failure_of(large).message == "rejected"
+
+    for _ in range(40):
+        shared = [shared, shared]
+    (error := ValueError(shared)).__cause__ = OSError("disk full")
+    assert "too large to print" in failure_of(error).message
+    assert "OSError: disk full" in failure_of(error).traceback
+
+
+def test_only_the_ends_of_a_huge_text_are_redacted(make_app, monkeypatch):
+    read, app, huge = [], make_app(), "first\n" + "token " * 2_000_000 + "\nlast"
+    monkeypatch.setattr(masking, "without_credentials", lambda text: read.append(len(text)) or text)
+    run = app.enqueue("task", retry=Retry(1))
+
+    app.claim(worker="ana").fail(huge)
+    with pytest.raises(LimitExceeded, match="A saga's name has 12,000,011 characters"):
+        app.start(huge)
+    with pytest.raises(InvalidInput, match="priority must be"):
+        app.enqueue("task", priority=huge)
+
+    message = run.status().steps["task"].error.message
+    assert message.startswith("first\ntoken") and message.endswith("characters cut] last")
+    assert sum(read) < 1_000_000
+
+
+@pytest.mark.parametrize("shift", range(0, len(SAID), 7))
+def test_no_part_of_a_secret_survives_at_the_edge_of_what_is_read(shift):
+    edge = masking.MAX_READ_CHARS // 2
+    # The long value shrinks to a mask, which brings the edge into what is kept.
+    before = f"password='{'p' * (edge - 12 - shift)}' "
+    after = f" password='{'p' * (edge - 12 - shift)}'"
+    texts = before + SAID + " " * 3 * edge + SAID + after, f"password='{KEY * edge}' refused"
+
+    for text in texts:
+        kept = masking.masked(text, [cards], 4_000)
+        assert "password='***" in kept
+        assert not any(part in kept for part in ("ana:h", "=h", "2x", "411", "111 p"))
+
+
+def test_redact_sees_our_own_errors_before_they_are_cut(make_app):
+    def step(ctx):
+        raise InvalidInput("x" * 994 + CARD + "y" * 3_000)
+
+    _, status = finished(make_app, one_step(step, **ONCE), redact=cards)
+
+    assert "x[card] [" in status.steps["step"].error.message
+
+
+def test_our_own_messages_keep_a_runs_id(make_app, caplog):
+    caplog.set_level(logging.DEBUG, "orchestrator")
+    app = make_app(saga := one_step(lambda ctx: 1 / 0, retry=Retry(1)))
+
+    with pytest.raises(RunFailed, match="Run 'reset-password:4711' is"):
+        app.run(saga, id="reset-password:4711").result()
+
+    assert "'reset-password:4711' failed" in caplog.text
+    assert "***" not in caplog.text
+
+
+def test_an_ordinary_value_is_encoded_without_a_walk_in_python(monkeypatch):
+    rows = [{"id": number, "tags": ["a", None], "price": 1.5} for number in range(2_000)]
+    monkeypatch.delattr(faults, "Measure")
+
+    assert ANY_JSON.encode(rows, "The rows", 1 << 20) == rows

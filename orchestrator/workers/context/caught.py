@@ -1,7 +1,6 @@
 """An error that a step has caught, as JSON and back, so that a later pass gets it without the call."""
 
 import json
-import re
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,8 +14,9 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import PydanticCustomError
 from sqlalchemy.exc import StatementError
 
-from orchestrator.credentials import MASK, is_secret_name, without_credentials
-from orchestrator.observing.redaction import WITHHELD, Redactor, message_of
+from orchestrator.credentials import MASK, is_secret_name, names_secret, without_credentials
+from orchestrator.masking import WITHHELD
+from orchestrator.observing.redaction import Redactor, message_of
 from orchestrator.saga.codec import codec_of
 from orchestrator.sizes import is_printable
 
@@ -24,10 +24,8 @@ _MAX_CHARS = 4_000
 _MAX_PARTS = 100
 _NOTED_CHARS = 60
 _TYPED = bytes, Decimal, date, time, timedelta, UUID, Enum, BaseModel
-# Clients keep their requests' credentials on their errors.
-_SECRET = re.compile(
-    r"(^|[_\W])(\w*headers?|cookies?|auth|authorization|token|secret|password|api_?key)$", re.IGNORECASE
-)
+# These hold words for people, as `str(error)` does.
+_MESSAGES = "message", "msg", "detail", "reason", "description"
 
 
 @dataclass(frozen=True)
@@ -70,28 +68,39 @@ class _Texts:
             self._note(redacted)
         return _storable(redacted)
 
-    def within(self, value: Any, name: str = "") -> Any:
+    def within(self, value: Any, *, is_secret: bool = False) -> Any:
+        """Redacts plain data. A value is also a secret by its key, or by the item before it."""
         if isinstance(value, dict):
-            return {without_credentials(key): self.within(each, key) for key, each in value.items()}
+            # One of pydantic's `errors()`, as in the body of FastAPI's 422.
+            is_fault = "msg" in value and "input" in value
+            return {
+                without_credentials(key): self._mask()
+                if is_fault and key == "input"
+                else self.within(each, is_secret=is_secret or is_secret_name(key))
+                for key, each in value.items()
+            }
         if isinstance(value, list):
-            # A header may be a list of its name and its value.
-            if (
-                len(value) == 2
-                and isinstance(value[0], str)
-                and " " not in value[0]
-                and not is_secret_name(name)
-            ):
-                return [self.text(value[0]), self.within(value[1], value[0])]
-            return [self.within(each, name) for each in value]
-        if isinstance(value, str) and is_secret_name(name):
-            self._note(MASK)
-            return MASK
+            return [
+                self.within(each, is_secret=is_secret or _follows_secret_name(value, index))
+                for index, each in enumerate(value)
+            ]
+        if is_secret and value is not None and not isinstance(value, bool):
+            return self._mask()
         return self.text(value) if isinstance(value, str) else value
 
-    def fields(self, fields: dict[str, Any]) -> dict[str, Any]:
-        """One that a failing `redact` has withheld is left out, so a handler that needs it escalates."""
+    def fields(self, fields: dict[str, Any], kind: type) -> dict[str, Any]:
+        """Leaves out those that redaction has changed, so that a handler that needs one escalates.
+
+        A message stays, and so does a dict, which may hold a code. So does one for which the class has a
+        default, since a handler would silently get that.
+        """
         redacted = {name: self.within(value) for name, value in fields.items()}
-        return {name: value for name, value in redacted.items() if WITHHELD not in str(value)}
+        return {
+            name: value
+            for name, value in redacted.items()
+            if WITHHELD not in str(value)
+            and (value == fields[name] or name in _MESSAGES or isinstance(value, dict) or hasattr(kind, name))
+        }
 
     def body(self, text: str) -> str:
         """JSON stays JSON, so that `response.json()` works in a later pass."""
@@ -101,9 +110,20 @@ class _Texts:
                 return _storable(text if redacted == parsed else json.dumps(redacted, ensure_ascii=False))
         return self.text(text)
 
+    def _mask(self) -> str:
+        self._note(MASK)
+        return MASK
+
     def _note(self, redacted: str) -> None:
         if (start := _storable(redacted)[:_NOTED_CHARS]) not in self.changed:
             self.changed.append(start)
+
+
+def _follows_secret_name(items: list[Any], index: int) -> bool:
+    """Returns whether the item is a header's value after its name, or a command's after its option."""
+    if not index or not isinstance(before := items[index - 1], str) or not names_secret(before):
+        return False
+    return not str(items[index]).startswith("--") if before.startswith("-") else len(items) == 2
 
 
 def _store(error: Exception, texts: _Texts) -> dict[str, Any]:
@@ -117,7 +137,7 @@ def _store(error: Exception, texts: _Texts) -> dict[str, Any]:
         "type": _name(type(error)),
         "text": text,
         "args": texts.within(list(error.args)) if _is_plain(list(error.args)) else [text],
-        "attributes": texts.fields(plain),
+        "attributes": texts.fields(plain, type(error)),
         "others": {name: tagged for name, value in attributes.items() if (tagged := _tagged(value, texts))},
     }
     with suppress(Exception):
@@ -178,8 +198,9 @@ def _tagged(value: object, texts: _Texts) -> list[Any] | None:
     """A small value of a type that JSON lacks, with the name of that."""
     if isinstance(value, _TYPED):
         with suppress(Exception):
-            if isinstance(value, bytes) and len(value) <= _MAX_CHARS:
-                value = texts.body(value.decode("latin-1")).encode("latin-1", "replace")
+            text = value.decode("latin-1") if isinstance(value, bytes) and len(value) <= _MAX_CHARS else ""
+            if text and texts.body(text) != text:
+                return None
             stored = codec_of(type(value), "An attribute").encode(value, "An attribute", _MAX_CHARS)
             # A model may not take a masked field back, so one with a secret is left out.
             is_clean = not isinstance(value, BaseModel) or texts.within(_public(stored)) == stored
@@ -223,7 +244,12 @@ def _is_plain(value: Any) -> bool:
     return len(text) <= _MAX_CHARS and json.loads(text) == value
 
 
+def _is_private(name: str) -> bool:
+    """Clients keep their requests' credentials on their errors, also among headers of any name."""
+    return is_secret_name(name) or name.lower().endswith(("header", "headers"))
+
+
 def _public(value: Any, depth: int = -1) -> Any:
     if depth and isinstance(value, dict):
-        return {name: _public(each, depth - 1) for name, each in value.items() if not _SECRET.search(name)}
+        return {name: _public(each, depth - 1) for name, each in value.items() if not _is_private(name)}
     return [_public(each, depth - 1) for each in value] if depth and isinstance(value, list) else value
