@@ -13,6 +13,7 @@ def upgrade() -> None:
     op.add_column("orchestrator_runs", sa.Column("unconsumed", sa.Text))
     op.add_column("orchestrator_stakes", sa.Column("run", sa.Text))
     op.add_column("orchestrator_stakes", sa.Column("task", sa.Integer, nullable=False, server_default="0"))
+    op.add_column("orchestrator_workers", sa.Column("via", sa.Text))
     if op.get_bind().dialect.name == "postgresql":
         # While a view depends on the log, DROP TABLE without CASCADE fails, and so does its whole migration.
         op.execute(

@@ -14,6 +14,7 @@ from orchestrator.events.upcasting import Unreadable
 from orchestrator.rules import liveness
 from orchestrator.store import heartbeats
 from orchestrator.store.heartbeats import Heartbeat
+from orchestrator.wording import via
 
 logger = logging.getLogger("orchestrator")
 
@@ -45,7 +46,7 @@ def beat_for_agent(transaction: Transaction, heartbeat: Heartbeat, lease_s: floa
             return
         asked = {name: time_us for name, time_us in json.loads(earlier.asked).items() if time_us > now_us}
         is_fresh = until_us - asked.get(queue, 0) < micros(lease_s) // _AGENT_BEATS_PER_LEASE
-        if is_fresh and heartbeat.tags == earlier.tags:
+        if is_fresh and heartbeat.tags == earlier.tags and earlier.via == via(heartbeat.name, actor):
             return
     asked[queue] = max(asked.get(queue, 0), until_us)
     served, deadline_us = json.dumps(sorted(asked)), max(asked.values())
@@ -89,7 +90,8 @@ def _beat(
     events = _record(transaction, heartbeat.name, rule, actor or heartbeat.name)
     if said == "working" and events and isinstance(events[-1], WorkerRecovered):
         heartbeat = heartbeat._replace(state="recovered")
-    heartbeats.beat(transaction.connection, heartbeat._replace(seen_us=transaction.now_us))
+    heartbeat = heartbeat._replace(seen_us=transaction.now_us, via=via(heartbeat.name, actor))
+    heartbeats.beat(transaction.connection, heartbeat)
     return True
 
 

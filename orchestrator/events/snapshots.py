@@ -74,6 +74,7 @@ class RunSnapshot(Payload):
     Fences go up to `fences`. A claim ended with its task's result, or with a wait, unless `claims` says how.
     The run's error is that of `error_task`, if there is one. `signals` are the names and ids of those
     that had ids, `payloads` their digests in the same order, and `artifacts` all that its events refer to.
+    `via` has, by fence, the token that made a task's last claim in another's name.
     """
 
     through: int
@@ -101,6 +102,7 @@ class RunSnapshot(Payload):
     payloads: list[str] = []
     unconsumed: dict[str, int] = {}
     artifacts: list[Hash] = []
+    via: dict[int, str] = {}
 
 
 class ArchiveWritten(Payload):

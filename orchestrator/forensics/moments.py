@@ -15,7 +15,7 @@ from orchestrator.events.snapshots import RunSnapshot
 from orchestrator.events.types import Role
 from orchestrator.events.upcasting import decode
 from orchestrator.forensics.sources import Sources
-from orchestrator.projections import lifetimes, registers
+from orchestrator.projections import agency, lifetimes, registers
 from orchestrator.rules import queue
 from orchestrator.rules.state import RunState, Task
 from orchestrator.store import log, scans
@@ -27,7 +27,10 @@ _LIVES = {"WorkerJoined": "alive", "WorkerRecovered": "alive", "WorkerDraining":
 
 @dataclass(frozen=True, slots=True)
 class TaskThen:
-    """A task that was open. `worker` held it, or had it in its backlog. `since` is when it last moved."""
+    """A task that was open. `worker` held it, or had it in its backlog. `since` is when it last moved.
+
+    `via` is the token that claimed it in the name of `worker`, if that is another.
+    """
 
     run_id: str
     step: str
@@ -38,6 +41,7 @@ class TaskThen:
     attempt: int
     worker: str | None
     since: datetime
+    via: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,12 +61,14 @@ class QueueThen:
 class WorkerThen:
     """A worker at a `Moment`.
 
-    `state` is `alive` or `draining`, or `gone` for one whose claims had yet to expire.
+    `state` is `alive` or `draining`, or `gone` for one whose claims had yet to expire. `via` is a token
+    that held a claim in this name, if that is another.
     """
 
     name: str
     state: str
     running: int
+    via: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,11 +90,14 @@ def at(sources: Sources, at_us: int, limit: int) -> Moment:
     runs, holders = Counter[str](), Counter[str]()
     depths = defaultdict[str, Counter[str]](Counter)
     lists: dict[bool, list[TaskThen]] = {True: [], False: []}
-    for state in _states(sources, at_us, runs):
+    tokens: dict[str | None, str] = {}
+    for state, records in _states(sources, at_us, runs):
+        vias = agency.of_running(state, records)
+        tokens |= {state.tasks[task].owner: token for task, token in vias.items()}
         for task in state.open.values():
             depths[task.action.queue][task.phase] += 1
             holders[task.owner or ""] += task.phase == "running"
-            (listed := lists[task.phase == "running"]).append(_then(state, task))
+            (listed := lists[task.phase == "running"]).append(_then(state, task, vias.get(task.id)))
             if len(listed) > 2 * limit + 1_000:
                 listed[:] = _oldest(listed, limit)
     settings, lives = (
@@ -104,7 +113,7 @@ def at(sources: Sources, at_us: int, limit: int) -> Moment:
             for name in sorted({*depths, *paused})
         ],
         [
-            WorkerThen(name, present.get(name, "gone"), holders[name])
+            WorkerThen(name, present.get(name, "gone"), holders[name], tokens.get(name))
             for name in sorted({*present, *+holders})
         ],
         _oldest(lists[True], limit),
@@ -112,7 +121,7 @@ def at(sources: Sources, at_us: int, limit: int) -> Moment:
     )
 
 
-def _states(sources: Sources, at_us: int, counts: Counter[str]) -> Iterator[RunState]:
+def _states(sources: Sources, at_us: int, counts: Counter[str]) -> Iterator[tuple[RunState, list[Record]]]:
     """Those that had ended by then, hooks and all, are only counted."""
     graphs, origin = sources.graphs, 0
     while page := sources.database.read(partial(lifetimes.begun_by, at_us=at_us, after=origin)):
@@ -122,11 +131,10 @@ def _states(sources: Sources, at_us: int, counts: Counter[str]) -> Iterator[RunS
             if has_ended and not (graphs(run.plan).hooks and _may_have_hooks(sources, run, at_us)):
                 counts[run.status] += 1
                 continue
-            state = replayed(
-                graphs, takewhile(lambda each: each.at_us <= at_us, sources.history(run.stream))
-            ).state
+            records = list(takewhile(lambda each: each.at_us <= at_us, sources.history(run.stream)))
+            state = replayed(graphs, records).state
             counts[state.status] += 1
-            yield state
+            yield state, records
 
 
 def _may_have_hooks(sources: Sources, run: lifetimes.Lifetime, at_us: int) -> bool:
@@ -145,10 +153,10 @@ def _latest(kind: str, at_us: int, connection: Connection) -> dict[str, Record]:
     }
 
 
-def _then(state: RunState, task: Task) -> TaskThen:
+def _then(state: RunState, task: Task, via: str | None) -> TaskThen:
     worker = task.owner if task.phase == "running" else task.backlog
     where = state.id, task.node.name, task.role, task.index, task.action.queue
-    return TaskThen(*where, task.phase, task.attempts, worker, to_datetime(task.since_us))
+    return TaskThen(*where, task.phase, task.attempts, worker, to_datetime(task.since_us), via)
 
 
 def _oldest(tasks: list[TaskThen], limit: int) -> list[TaskThen]:

@@ -7,6 +7,7 @@ import logging
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 from pydantic_core import to_json
 from sqlalchemy import ColumnElement, bindparam, or_, select
@@ -68,6 +69,14 @@ class EventFilter:
                 yield present(record, payload)
 
 
+class Found(NamedTuple):
+    """A page of a search. `end` is how far it has looked. A sealed event reads otherwise later."""
+
+    events: Iterable[Event]
+    end: int
+    has_sealed: bool
+
+
 class Search:
     """`position` is how far it has looked. Iterating again goes on from there, to the log's new end."""
 
@@ -83,24 +92,25 @@ class Search:
         self._statement = Statement(_IN_SPAN.where(*conditions), once=True) if conditions else _ALL
 
     def __iter__(self) -> Iterator[Event]:
-        while (page := self.page_after(self.position))[1] > self.position:
-            yield from page[0]
-            self.position = page[1]
+        while (page := self.page_after(self.position)).end > self.position:
+            yield from page.events
+            self.position = page.end
 
-    def page_after(self, position: int, until: int = MAX_POSITION) -> tuple[Iterable[Event], int]:
-        """Also gives how far it has looked, which is not beyond `until`."""
+    def page_after(self, position: int, until: int = MAX_POSITION) -> Found:
+        """Gives the next page, which does not look beyond `until`."""
         page, mark = self._database.read(partial(self._read, position, until), following=True)
         if self._lookback is not None and page.end > position < mark[0]:
             page = self._lookback.filled(page, position, mark)
             page = page._replace(records=self._within_reach(self._with_labels(list(page.records))))
-        return self._shown(list(page.records)), max(page.end, position)
+        return self._shown(list(page.records), max(page.end, position))
 
-    def _shown(self, records: list[Record]) -> Iterator[Event]:
+    def _shown(self, records: list[Record], end: int) -> Found:
         events = self._wanted.events(records)
         if not (suspects := sealing.suspects(records)):
-            return events
+            return Found(events, end, False)
         hidden = self._database.read(partial(sealing.sealed_positions, records=suspects))
-        return (sealing.sealed(each) if each.position in hidden else each for each in events)
+        shown = (sealing.sealed(each) if each.position in hidden else each for each in events)
+        return Found(shown, end, bool(hidden))
 
     def _read(self, after: int, until: int, connection: Connection) -> tuple[pages.Page, tuple[int, int]]:
         # From the next event, and not the next position, since an import can leave a wide gap.

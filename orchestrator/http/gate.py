@@ -118,10 +118,16 @@ def cookie_name(request: Request) -> str:
 
 
 def refuse_other_sites(request: Request) -> None:
-    site, origin = request.headers.get("sec-fetch-site"), request.headers.get("origin")
-    if site is not None:
-        is_ours = site in ("same-origin", "none")
-    else:
-        is_ours = origin is None or origin.partition("://")[2] == request.headers.get("host")
-    if not is_ours:
+    """Goes by the browser's own word where it gives one, since a proxy may have changed `Host`."""
+    if (site := request.headers.get("sec-fetch-site")) is None:
+        refuse_other_origins(request)
+    elif site not in ("same-origin", "none"):
         raise Refusal(403, "cross_site", "This request was made by a page of another site.")
+
+
+def refuse_other_origins(request: Request) -> None:
+    origin = request.headers.get("origin")
+    if origin is not None and origin.partition("://")[2].lower() != request.headers.get("host", "").lower():
+        raise Refusal(
+            403, "cross_site", f"This request was made by a page of another site, {origin[:300]!r}."
+        )

@@ -5,12 +5,12 @@ from typing import Any
 
 from pydantic_core import to_json
 from starlette.concurrency import run_in_threadpool
-from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from orchestrator.errors import Refused
 from orchestrator.http import bodies
+from orchestrator.http.gate import refuse_other_origins
 from orchestrator.http.hanging_up import while_connected
 from orchestrator.http.problems import Refusal
 from orchestrator.http.routing import Call, Calling, Routes
@@ -21,9 +21,10 @@ routes = Routes(None, prefix="")
 _MAX_ENVELOPE_BYTES = 256 * 1024
 
 
-@routes("POST /mcp", ("work", "signal"))
+@routes("POST /mcp", ("work", "signal", "operate"))
 async def speak(call: Call) -> Response:
-    _refuse_other_origins(call.request.headers)
+    # The specification asks for this whatever the credentials. `Host` has been checked by now.
+    refuse_other_origins(call.request)
     _, message = await bodies.json_of(call.request, call.most_bytes(of_result=True), call.service.parser)
     if call.site.mcp is None:
         await run_in_threadpool(_prepare, call.site)
@@ -40,13 +41,6 @@ async def speak(call: Call) -> Response:
             f"Apart from a tool's arguments, a message may have {_MAX_ENVELOPE_BYTES:,} bytes.",
         )
     return _Exchange(call, text, message.get("id"), arguments)
-
-
-def _refuse_other_origins(headers: Headers) -> None:
-    """The specification asks for this whatever the credentials. `Host` has been checked by now."""
-    origin = headers.get("origin")
-    if origin is not None and origin.partition("://")[2].lower() != headers.get("host", "").lower():
-        raise Refusal(403, "cross_site", f"MCP takes no request from a page of the origin {origin[:300]!r}.")
 
 
 def _take_arguments(message: dict[str, Any]) -> dict[str, Any] | None:
@@ -79,7 +73,7 @@ class _Exchange(Response):
         self._call, self._text, self._arguments = call, text, arguments
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        from orchestrator.mcp.caller import Acting
+        from orchestrator.mcp.identity import Acting
         from orchestrator.mcp.server import exchange
 
         unread = [self._text]

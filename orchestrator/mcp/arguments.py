@@ -17,7 +17,7 @@ from pydantic import BeforeValidator, ValidationError, WithJsonSchema
 
 from orchestrator.errors import nearest
 from orchestrator.limits import storable
-from orchestrator.mcp.caller import Caller, of_request
+from orchestrator.mcp.identity import Identity, of_request
 from orchestrator.mcp.replies import MAX_ERROR_CHARS, replying
 
 
@@ -42,11 +42,11 @@ class ExactServer(MCPServer):
         super().__init__(name, **options)
         self._parameters: dict[str, dict[str, object]] = {}
 
-    def add_exact_tool(self, tool: Callable[..., Any], caller: Caller) -> None:
+    def add_exact_tool(self, tool: Callable[..., Any], identity: Identity) -> None:
         name, parameters = tool.__name__, inspect.signature(tool).parameters.values()
         self._parameters[name] = {each.name: each.annotation for each in parameters if each.name != "ctx"}
         hints = ToolAnnotations(read_only_hint=name.startswith(("read", "list")), open_world_hint=False)
-        self.add_tool(replying(tool, caller), annotations=hints, structured_output=False)
+        self.add_tool(replying(tool, identity), annotations=hints, structured_output=False)
 
     async def call_tool(
         self, name: str, arguments: dict[str, Any], context: Context[Any, Any] | None = None

@@ -8,7 +8,7 @@ from pydantic import Field
 from orchestrator.coordination.decision import Decision
 from orchestrator.events.decisions import Offer
 from orchestrator.mcp.arguments import Value
-from orchestrator.mcp.caller import Caller
+from orchestrator.mcp.identity import Identity
 from orchestrator.mcp.replies import MAX_CHARS, part
 from orchestrator.mcp.work import Offset
 from orchestrator.projections.decisions.status import DecisionStatus
@@ -27,31 +27,31 @@ _PREVIEW_CHARS = 80
 
 
 class Coordination:
-    def __init__(self, caller: Caller) -> None:
-        self._caller = caller
+    def __init__(self, identity: Identity) -> None:
+        self._identity = identity
 
     def read_fact(self, ctx: Context, key: str, offset: Offset = 0) -> dict[str, Any]:
         """A shared value and its version. One that was never written is null, at version 0.
 
         A large one comes as parts of its JSON text. If its version changes between parts, begin again.
         """
-        fact = self._caller.app(ctx).facts.get(key)
+        fact = self._identity.app(ctx).facts.get(key)
         return {"key": key, "version": fact.version, "by": fact.by, **part(fact.value, offset)}
 
     def write_fact(self, ctx: Context, key: str, value: Value, expected_version: int) -> dict[str, Any]:
         """Write a fact. `expected_version` is what read_fact gave, or 0 for a new one. A stale one fails."""
-        fact = self._caller.app(ctx).facts.put(key, value, expected_version=expected_version)
+        fact = self._identity.app(ctx).facts.put(key, value, expected_version=expected_version)
         return {"key": key, "version": fact.version}
 
     def list_facts(self, ctx: Context, prefix: str = "", after: After = None) -> dict[str, Any]:
         """The facts whose keys begin so, each with a glimpse of its value."""
-        found = self._caller.app(ctx).facts.list(prefix, after=after, limit=_PAGE + 1)
+        found = self._identity.app(ctx).facts.list(prefix, after=after, limit=_PAGE + 1)
         rows = [{"key": each.key, "version": each.version, "glimpse": _glimpse(each.value)} for each in found]
         return _page("facts", rows, "key")
 
     def list_decisions(self, ctx: Context, prefix: str = "", after: After = None) -> dict[str, Any]:
         """The votes, consensus rounds and auctions that are open."""
-        found = self._caller.access(ctx).decisions(prefix, "open", None, after, _PAGE + 1)
+        found = self._identity.access(ctx).decisions(prefix, "open", None, after, _PAGE + 1)
         rows = [
             {"decision_id": each.id, "kind": each.kind, "subject": _glimpse(each.subject)} for each in found
         ]
@@ -67,7 +67,7 @@ class Coordination:
         offset: Offset = 0,
     ) -> dict[str, Any]:
         """What a decision is about, who takes part, and how it stands. Bids are sealed while it is open."""
-        status = self._caller.access(ctx).decision(decision_id).status()
+        status = self._identity.access(ctx).decision(decision_id).status()
         if field is not None:
             return part(getattr(status, field), offset)
         return _outline(status) | {
@@ -107,7 +107,7 @@ class Coordination:
         return _outline(decision.status())
 
     def _party(self, ctx: Context, decision_id: str, name: str | None) -> tuple[Decision, str]:
-        return self._caller.access(ctx).decision(decision_id), self._caller.party(ctx, name)
+        return self._identity.access(ctx).decision(decision_id), self._identity.party(ctx, name)
 
 
 def _outline(status: DecisionStatus) -> dict[str, Any]:

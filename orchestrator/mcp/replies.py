@@ -13,7 +13,7 @@ from pydantic_core import from_json, to_json
 from orchestrator.errors import Conflict, LeaseLost, OrchestratorError, StoreError
 from orchestrator.limits import storable
 from orchestrator.mcp import permissions
-from orchestrator.mcp.caller import Caller
+from orchestrator.mcp.identity import Identity
 from orchestrator.projections.decisions.status import DecisionStatus
 from orchestrator.projections.status import RunStatus
 from orchestrator.rules.decisions.basics import is_late
@@ -31,13 +31,13 @@ _ADVICE: dict[type, str] = {
 }
 
 
-def replying(tool: Callable[..., Any], caller: Caller) -> Callable[..., Any]:
+def replying(tool: Callable[..., Any], identity: Identity) -> Callable[..., Any]:
     """`tool` gives a dict."""
 
     @wraps(tool)
     async def reply(**arguments: Any) -> CallToolResult:
         try:
-            given = await _call(tool, caller.access(arguments["ctx"]), arguments)
+            given = await _call(tool, identity.access(arguments["ctx"]), arguments)
         except OrchestratorError as error:
             raise ToolError(
                 f"{storable(str(error), MAX_ERROR_CHARS // 2)} {_advice(error)}".strip()

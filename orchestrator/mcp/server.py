@@ -11,8 +11,8 @@ from starlette.types import Receive, Scope, Send
 
 from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.mcp.arguments import ExactServer
-from orchestrator.mcp.caller import ACTING, Acting, Caller
 from orchestrator.mcp.coordination import Coordination
+from orchestrator.mcp.identity import ACTING, Acting, Identity
 from orchestrator.mcp.work import Work
 from orchestrator.serving.service import Service
 
@@ -57,10 +57,10 @@ def on_service(service: Service, **options: Any) -> MCPServer:
         subscriptions=False,
         **options,
     )
-    caller = Caller(service)
-    for group in (Work(caller), Coordination(caller)):
+    identity = Identity(service)
+    for group in (Work(identity), Coordination(identity)):
         for name in (each for each in vars(type(group)) if not each.startswith("_")):
-            server.add_exact_tool(getattr(group, name), caller)
+            server.add_exact_tool(getattr(group, name), identity)
     return server
 
 

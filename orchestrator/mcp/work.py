@@ -12,7 +12,7 @@ from orchestrator.app.held import Held
 from orchestrator.app.run import Run
 from orchestrator.limits import MAX_WAIT_S
 from orchestrator.mcp.arguments import Value
-from orchestrator.mcp.caller import Caller, of_request
+from orchestrator.mcp.identity import Identity, of_request
 from orchestrator.mcp.replies import MAX_CHARS, part
 from orchestrator.projections.status import step_named
 from orchestrator.serving.shapes import ByName, Items
@@ -25,12 +25,12 @@ _LEASE_S = 300
 
 
 class Work:
-    def __init__(self, caller: Caller) -> None:
-        self._caller = caller
+    def __init__(self, identity: Identity) -> None:
+        self._identity = identity
 
     def list_sagas(self, ctx: Context, saga: str | None = None) -> dict[str, Any]:
         """The sagas that start_run can start. With `saga`: its steps and its input's JSON Schema."""
-        access = self._caller.access(ctx)
+        access = self._identity.access(ctx)
         if saga is None:
             return {"sagas": access.sagas()}
         access.check_saga(saga, start=False)
@@ -50,21 +50,19 @@ class Work:
         labels: ByName[str] | None = None,
     ) -> dict[str, Any]:
         """Start a run of a saga. Give an `id` to make this safe to repeat."""
-        self._caller.access(ctx).check_saga(saga)
-        return _standing(self._caller.app(ctx).start(saga, input, id=id, labels=labels))
+        return _standing(self._identity.access(ctx).start(saga, input=input, id=id, labels=labels))
 
     def enqueue_task(
         self, ctx: Context, name: str, input: Value = None, queue: str = "default", id: str | None = None
     ) -> dict[str, Any]:
         """Put up a lone task for any agent to claim. Give an `id` to make this safe to repeat."""
-        self._caller.access(ctx).check_task(name, queue)
-        return _standing(self._caller.app(ctx).enqueue(name, input, queue=queue, id=id))
+        return _standing(self._identity.access(ctx).enqueue(name, queue, input=input, id=id))
 
     def signal_run(
         self, ctx: Context, run_id: str, name: str, payload: Value = None, id: str | None = None
     ) -> dict[str, Any]:
         """Send a run a signal, which is kept until a step waits for it. An `id` makes it safe to repeat."""
-        (run := self._caller.access(ctx).run(run_id, change=True)).signal(name, payload, id=id)
+        (run := self._identity.access(ctx).run(run_id, change=True)).signal(name, payload, id=id)
         return _standing(run)
 
     async def claim_task(
@@ -81,9 +79,9 @@ class Work:
         `results` are those of the steps before it. If `compensation` is true, undo what gave `result`.
         A field that `cut` names is only the start of its JSON: read_task has the rest.
         """
-        agent = for_agent(self._caller.worker(ctx, worker), queue, lease, tags or ())
-        task = await self._caller.service.desk.claim(
-            self._caller.access(ctx), agent, wait, self._caller.readmit(ctx)
+        agent = for_agent(self._identity.worker(ctx, worker), queue, lease, tags or ())
+        task = await self._identity.service.desk.claim(
+            self._identity.access(ctx), agent, wait, self._identity.readmit(ctx)
         )
         if task is None:
             return {
@@ -98,13 +96,13 @@ class Work:
 
     async def heartbeat_task(self, ctx: Context, claim_id: str) -> dict[str, Any]:
         """Renew your lease. If `cancelled` is true, the run is being undone: stop, and call fail_task."""
-        return {"cancelled": (await self._caller.report(ctx, claim_id, Held.heartbeat)).cancelled}
+        return {"cancelled": (await self._identity.report(ctx, claim_id, Held.heartbeat)).cancelled}
 
     async def complete_task(
         self, ctx: Context, claim_id: str, result: Value = None, expect: ByName[int] | None = None
     ) -> dict[str, Any]:
         """Finish a task with its result. `expect` has, by key, the versions of the facts that it rests on."""
-        self._caller.access(ctx).check_expect(expect)
+        self._identity.access(ctx).check_expect(expect)
         if of_request(ctx) is not None:
             return await self._end(ctx, claim_id, lambda held: held._complete_parsed(result, expect))
         return await self._end(ctx, claim_id, lambda held: held.complete(result, expect=expect))
@@ -117,14 +115,14 @@ class Work:
 
     async def release_task(self, ctx: Context, claim_id: str) -> dict[str, Any]:
         """Hand back a task that you have not begun, for another agent to take."""
-        await self._caller.report(ctx, claim_id, Held.release)
+        await self._identity.report(ctx, claim_id, Held.release)
         return {"released": True}
 
     def read_brief(
         self, ctx: Context, run_id: str, max_chars: Annotated[int, Field(ge=1)] = 2000
     ) -> dict[str, Any]:
         """How a run stands, with failures and open work first."""
-        run = self._caller.access(ctx).run(run_id)
+        run = self._identity.access(ctx).run(run_id)
         return _standing(run) | {"brief": run.brief(min(max_chars, MAX_CHARS * 3 // 4))}
 
     def read_value(
@@ -136,8 +134,8 @@ class Work:
         offset: Offset = 0,
     ) -> dict[str, Any]:
         """A run's input, or a step's result. A large one comes as parts of its JSON text."""
-        app = self._caller.app(ctx)
-        status = self._caller.access(ctx).run(run_id).status()
+        app = self._identity.app(ctx)
+        status = self._identity.access(ctx).run(run_id).status()
         if what == "input":
             return part(status.input, offset)
         _, found = step_named(status, step)
@@ -151,8 +149,8 @@ class Work:
         offset: Offset = 0,
     ) -> dict[str, Any]:
         """A field of your task that claim_task had to cut, as parts of its JSON text."""
-        app = self._caller.app(ctx)
-        state, task = self._caller.service.held(self._caller.access(ctx), claim_id)._task()
+        app = self._identity.app(ctx)
+        state, task = self._identity.service.held(self._identity.access(ctx), claim_id)._task()
         values: dict[str, Callable[[], Any]] = {
             "input": lambda: state.input,
             "item": lambda: state.item_of(task),
@@ -163,7 +161,7 @@ class Work:
         return part(values[field](), offset)
 
     async def _end(self, ctx: Context, claim_id: str, action: Callable[[Held], None]) -> dict[str, Any]:
-        held = await self._caller.report(ctx, claim_id, action)
+        held = await self._identity.report(ctx, claim_id, action)
         return await to_thread.run_sync(_standing, Run(held._runtime, held.run_id))
 
 

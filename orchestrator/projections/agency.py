@@ -1,11 +1,12 @@
 """Finds the token that acted in another's name, so that a view can show both. Views call it `via`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from sqlalchemy import func, select
+from sqlalchemy import and_, func, or_, select
 
 from orchestrator.events.envelope import MARKER_PREFIX, Record
+from orchestrator.events.snapshots import RunSnapshot
 from orchestrator.events.types import TaskClaimed
 from orchestrator.events.upcasting import decode
 from orchestrator.projections.markers import Marker
@@ -18,15 +19,19 @@ from orchestrator.wording import via
 
 _worker = constant('"worker":"').concat(EVENTS.c.actor)
 # The text leaves out most claims in the actor's own names, and `via` decides on the rest.
+_is_claim = and_(
+    EVENTS.c.type == constant("TaskClaimed"),
+    *(
+        func.replace(EVENTS.c.data, _worker.concat(constant(end)), constant("")) == EVENTS.c.data
+        for end in '"/'
+    ),
+)
+_is_snapshot = and_(
+    EVENTS.c.type == constant("RunSnapshot"),
+    func.replace(EVENTS.c.data, constant('"via"'), constant("")) != EVENTS.c.data,
+)
 _CLAIMS_FOR_OTHERS = Statement(
-    select(EVENTS).where(
-        among(EVENTS.c.stream, "streams"),
-        EVENTS.c.type == constant("TaskClaimed"),
-        *(
-            func.replace(EVENTS.c.data, _worker.concat(constant(end)), constant("")) == EVENTS.c.data
-            for end in '"/'
-        ),
-    )
+    select(EVENTS).where(among(EVENTS.c.stream, "streams"), or_(_is_claim, _is_snapshot))
 )
 _first_claim = EVENTS.c.stream == STAKES.c.stream, EVENTS.c.version == STAKES.c.sequence
 _STAKE_ACTORS = Statement(
@@ -37,7 +42,7 @@ _STAKE_ACTORS = Statement(
 
 
 def claims_for_others(connection: Connection, streams: list[str]) -> dict[str, list[Record]]:
-    """Gives, by stream, the TaskClaimed events of these runs that may be in another's name."""
+    """Gives, by stream, the events of these runs that may tell of a claim in another's name."""
     found: dict[str, list[Record]] = {}
     for record in map(Record._make, connection.rows(_CLAIMS_FOR_OTHERS, streams=streams) if streams else ()):
         found.setdefault(record.stream, []).append(record)
@@ -58,11 +63,34 @@ def fences_of(state: RunState) -> dict[str, int]:
 
 def note_claims(status: RunStatus, fences: dict[str, int], records: Iterable[Record]) -> None:
     """Fills in the `via` of a run's steps from its events. `fences` has each step's latest claim."""
+    for name, worker, fence, token in _for_others(records):
+        if (step := status.steps.get(name)) and step.owner == worker and fences.get(name) == fence:
+            status.steps[name] = replace(step, via=token)._keeping(getattr(step, "_text", None))
+
+
+def of_last_claims(state: RunState, records: Iterable[Record]) -> dict[int, str]:
+    """Gives, by fence, the tokens that made the latest claims on a run's tasks in another's name."""
+    fences = {task.fence for task in state.tasks.values() if task.node.plan.remote}
+    return {fence: token for _, _, fence, token in _for_others(records if fences else ()) if fence in fences}
+
+
+def of_running(state: RunState, records: Iterable[Record]) -> dict[int, str]:
+    """Gives, by task, the tokens that hold a run's tasks in another's name."""
+    running = [task for task in state.open.values() if task.phase == "running"]
+    tokens = of_last_claims(state, records) if running else {}
+    return {task.id: tokens[task.fence] for task in running if task.fence in tokens}
+
+
+def _for_others(records: Iterable[Record]) -> Iterator[tuple[str, str | None, int, str]]:
+    """Yields the step, the worker, the fence and the token of each claim in another's name."""
     for record in records:
-        if record.type == "TaskClaimed" and isinstance(claim := decode(record), TaskClaimed):
-            step, token = status.steps.get(claim.step), via(claim.worker, record.actor)
-            if token and step and step.owner == claim.worker and fences.get(claim.step) == claim.fence:
-                status.steps[claim.step] = replace(step, via=token)._keeping(getattr(step, "_text", None))
+        event = decode(record) if record.type in ("TaskClaimed", "RunSnapshot") else None
+        if isinstance(event, TaskClaimed) and (token := via(event.worker, record.actor)):
+            yield event.step, event.worker, event.fence, token
+        elif isinstance(event, RunSnapshot):
+            for task in event.tasks:
+                if task.fence in event.via:
+                    yield task.step, task.owner, task.fence, event.via[task.fence]
 
 
 def of_markers(connection: Connection, markers: list[Marker]) -> list[Marker]:

@@ -24,6 +24,7 @@ class WorkerStatus:
     """A worker or an outside agent, as of its latest heartbeat.
 
     `queues` is None for a worker that serves all. `steals` counts the tasks that it took from others.
+    `via` is the token that gave that heartbeat in this name, if that is another.
     """
 
     name: str
@@ -38,6 +39,7 @@ class WorkerStatus:
     kind: WorkerKind
     backlog: int
     steals: int
+    via: str | None = None
 
 
 def workers(connection: Connection) -> list[WorkerStatus]:
@@ -60,6 +62,7 @@ def workers(connection: Connection) -> list[WorkerStatus]:
             kind=beat.kind,
             backlog=backlogs[name],
             steals=beat.steals,
+            via=beat.via,
         )
         for name, beat in roster.everyone.items()
     ]

@@ -70,7 +70,19 @@ class Access:
         ):
             self.refuse(f"{'start' if start else 'read'} saga {name[:100]!r}")
 
-    def check_task(self, name: str, queue: str) -> None:
+    def start(self, saga: str, **options: Any) -> Run:
+        self.check_saga(saga)
+        return self._started(self.app.start(saga, **options))
+
+    def enqueue(self, name: str, queue: str = "default", **options: Any) -> Run:
+        self._check_task(name, queue)
+        return self._started(self.app.enqueue(name, queue=queue, **options))
+
+    def _started(self, run: Run) -> Run:
+        """Checks the run itself. A start that is repeated gives the earlier run, whose queues may differ."""
+        return run if self.caller.reach is None else self.run(run.id)
+
+    def _check_task(self, name: str, queue: str) -> None:
         if (reach := self.caller.reach) is not None and not (reach.has_saga(name) and reach.has_queue(queue)):
             self.refuse(f"put a task named {name[:100]!r} in queue {queue[:100]!r}")
 
@@ -81,7 +93,7 @@ class Access:
             saga := self._plan_of(run_id).saga
         ):
             self.check_saga(saga)
-        return run.rerun(id=new_id)
+        return self._started(run.rerun(id=new_id))
 
     def sees_queue(self, name: str) -> bool:
         """Says whether the caller may read a queue's figures, which count the tasks of every saga."""

@@ -66,13 +66,12 @@ class Feed:
         return bool(await self._lookout.until(self._look_at_runs, stream, wait_s))
 
     def _read(self, search: Search, after: int) -> Page:
-        events, end = search.page_after(after, self._head)
+        events, end, has_sealed = search.page_after(after, self._head)
         if end <= after:
             # The database has gone back in time, as after a restore.
             self._head = 0
-        events = list(events)
         text = b"".join(frame(event.position, event) for event in events)
-        return Page(text, end, not all(event.hash for event in events))
+        return Page(text, end, has_sealed)
 
     def _forget_old(self) -> None:
         size = 0

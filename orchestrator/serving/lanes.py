@@ -7,6 +7,7 @@ from typing import Any
 from orchestrator.forensics.explaining.timeline import Stretch
 from orchestrator.rules.naming import task_name
 from orchestrator.rules.state import RunState
+from orchestrator.wording import signed
 
 _MAX_WORKERS = 16
 _MAX_ATTEMPTS = 100
@@ -21,8 +22,9 @@ def by_worker(attempts: list[Stretch], state: RunState, now_us: int) -> dict[str
     length_us = max(max(last_us, now_us if state.ended_us is None else state.ended_us) - first_us, 1)
     lanes: dict[str | None, list[Stretch]] = defaultdict(list)
     for each in attempts:
-        has_room = each.worker in lanes or len(lanes) < _MAX_WORKERS
-        lanes[each.worker if has_room else None].append(each)
+        worker = each.worker and signed(each.worker, each.via)
+        has_room = worker in lanes or len(lanes) < _MAX_WORKERS
+        lanes[worker if has_room else None].append(each)
     return {
         "waited": (first_us - state.created_us) / 1e6,
         "seconds": length_us / 1e6,

@@ -60,6 +60,8 @@ class Heartbeat(NamedTuple):
     codes: str
     # For an agent, as JSON: until when it is taken to serve each queue that it has asked.
     asked: str = "{}"
+    # The token that gave this heartbeat in the worker's name, if that is another.
+    via: str | None = None
 
     @property
     def is_working(self) -> bool:

@@ -303,6 +303,7 @@ class WorkerRow(Base, table=True):
     tags: str = Field(sa_type=Text)
     codes: str = Field(sa_type=Text)
     asked: str = Field(sa_type=Text)
+    via: str | None = Field(default=None, sa_type=Text)
 
 
 class BucketRow(Base, table=True):

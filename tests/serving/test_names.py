@@ -132,16 +132,51 @@ def test_where_one_acts_for_another_runs_show_both(holder, app, cli, url):
     assert "running on ben via bot" in run.brief()
     assert "held by worker 'ben' via 'bot'" in str(run.explain().waiting)
     assert "ben via bot" in cli("status", run.id, "--db", url).out
+    then = app.replay(datetime.now(UTC))
+    assert [each.via for each in (*then.held, *then.workers, *app.workers())] == ["bot"] * 3
+    assert run.explain().timeline[-1].via == "bot"
+    assert "ben via bot" in cli("workers", "--db", url).out
 
     bot.do(f"/claims/{claim}/fail", message="no", permanent=True)
     bot.do(f"/escalations/{app.escalations()[0].id}/resolve", by="ben", action="retry", reason="again")
     own = app.claim(worker="ben")
     assert run.status().steps["t"].via is None
+    assert app.workers()[0].via is None
     own.fail("no", permanent=True)
     report = app.escalations()[0].report
     assert [each["via"] for each in report["tried"]] == ["bot", None]
     assert [(each["by"], each["via"]) for each in report["decided"] if each["by"]] == [("ben", "bot")]
     assert "ben via bot chose retry" in run.brief() and "ben via bot" in str(run.explain())
+
+
+@both
+def test_a_compacted_run_shows_who_acted_for_another(holder, make_app, tmp_path):
+    bot, app = holder("bot", "work", acts_as=["ben"]), make_app(archive=tmp_path / "archive")
+    run = app.enqueue("t")
+    bot.do(f"/claims/{bot.do('/claims', worker='ben')['id']}/complete", result=1)
+
+    assert app.compact(0).runs == 1
+
+    assert run.status().steps["t"].via == "bot"
+    assert app.verify().ok
+
+
+def test_an_operator_may_signal_over_mcp_and_use_no_other_tool(holder, app):
+    operator, run = holder("op", "operate"), app.enqueue("t")
+
+    assert not operator.tool("signal_run", run_id=run.id, name="go")[0]
+    failed, said = operator.tool("claim_task")
+    assert failed and "needs the scope 'work'" in said
+
+
+def test_a_repeated_start_over_mcp_does_not_show_a_run_of_another_queue(holder, app):
+    app.enqueue("job", 1, queue="private", id="j1")
+
+    failed, said = holder("n", "work", queues=["words"]).tool(
+        "enqueue_task", name="job", input=1, queue="words", id="j1"
+    )
+
+    assert failed and "cannot read run 'j1'" in said
 
 
 @both

@@ -18,6 +18,7 @@ from orchestrator.forensics.explaining.explanation import Explanation
 from orchestrator.forensics.explaining.timeline import Span
 from orchestrator.forensics.moments import Moment, TaskThen
 from orchestrator.forensics.replaying import Change, Frame
+from orchestrator.wording import signed
 
 _BAR_CELLS = 8, 30
 _MAX_PATH_SHOWN = 30
@@ -75,7 +76,7 @@ def moment(then: Moment) -> RenderableType:
         )
         for each in then.queues
     ]
-    workers = [(each.name, each.state, each.running) for each in then.workers]
+    workers = [(signed(each.name, each.via), each.state, each.running) for each in then.workers]
     held = sum(each.running for each in then.queues)
     queued = sum(each.ready + each.delayed + each.waiting + each.escalated for each in then.queues)
     return Group(
@@ -99,7 +100,7 @@ def _tasks(at: datetime, tasks: Sequence[TaskThen], count: int, worker: str) -> 
             each.queue,
             word(each.status),
             each.attempt or "",
-            each.worker,
+            each.worker and signed(each.worker, each.via),
             in_words((at - each.since).total_seconds()),
         )
         for each in tasks
@@ -130,7 +131,7 @@ def _timeline(told: Explanation) -> RenderableType:
             each.kind,
             f"+{in_words(offset)}",
             in_words(each.seconds),
-            each.worker or "",
+            signed(each.worker or "", each.via),
             "so far" if each.outcome is None else each.outcome,
         ]
         for offset, each in zip(offsets, told.timeline, strict=True)

@@ -12,6 +12,7 @@ from orchestrator.cli.terminal import text
 from orchestrator.durations import in_words
 from orchestrator.projections.queues import QueueStatus
 from orchestrator.projections.workers import WorkerStatus
+from orchestrator.wording import signed
 
 _BAR_CELLS = 16
 _PACE = "oldest wait", "rate", "time left"
@@ -46,7 +47,7 @@ def bars(statuses: Sequence[QueueStatus], peaks: Mapping[str, int]) -> Renderabl
 def workers(statuses: Sequence[WorkerStatus]) -> RenderableType:
     rows = [
         (
-            each.name,
+            signed(each.name, each.via),
             word(each.state),
             f"{each.running}/{each.concurrency}",
             each.backlog,

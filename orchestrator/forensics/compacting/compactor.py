@@ -22,7 +22,7 @@ from orchestrator.forensics.compacting import swapping
 from orchestrator.forensics.compacting.swapping import Summed
 from orchestrator.forensics.sources import Sources
 from orchestrator.limits import MAX_POSITION, MAX_SNAPSHOT_BYTES
-from orchestrator.projections import ended
+from orchestrator.projections import agency, ended
 from orchestrator.projections.ended import Ended
 from orchestrator.rules import snapshots
 from orchestrator.store import checkpoints, log, scans
@@ -152,6 +152,7 @@ class Compactor:
         if not snapshots.is_at_rest(stream.state):
             return "it has a hook or a child that is under way"
         snapshot = snapshots.take(stream.state, history[-1].at_us, stream.hash.hex(), "0" * 64)
+        snapshot.via = agency.of_last_claims(stream.state, history)
         snapshot.artifacts = sorted({name for record in history for name in references.named_by(record)})
         if (
             stream.weight > MAX_SNAPSHOT_BYTES

@@ -12,6 +12,7 @@ from orchestrator.events import types as events
 from orchestrator.events.envelope import Record
 from orchestrator.events.types import Payload, Role
 from orchestrator.rules.state import RunState, Task
+from orchestrator.wording import via
 
 Kind = Literal["queued", "running", "delayed", "waiting", "escalated"]
 
@@ -38,7 +39,10 @@ _ENDINGS: dict[type, str] = {
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """A stretch of one task's life. One that goes on has no `outcome`, and its `seconds` are those so far."""
+    """A stretch of one task's life. One that goes on has no `outcome`, and its `seconds` are those so far.
+
+    `via` is the token that claimed the task in the name of `worker`, if that is another.
+    """
 
     step: str
     role: Role
@@ -50,6 +54,7 @@ class Span:
     worker: str | None
     outcome: str | None
     critical: bool = False
+    via: str | None = None
 
 
 class Stretch(NamedTuple):
@@ -61,6 +66,7 @@ class Stretch(NamedTuple):
     worker: str | None
     end_us: int = 0
     outcome: str | None = None
+    via: str | None = None
 
     @property
     def has_failed(self) -> bool:
@@ -105,7 +111,9 @@ class Timeline:
             del self._open[task.id]
         if kind and task.id not in self._open:
             worker = task.owner if kind == "running" else None
-            self._open[task.id] = Stretch(record.at_us, record.version, task, kind, task.attempts, worker)
+            self._open[task.id] = Stretch(
+                record.at_us, record.version, task, kind, task.attempts, worker, via=via(worker, record.actor)
+            )
 
     def spans(self, state: RunState, now_us: int) -> tuple[list[Span], list[Span], int]:
         """At most `MAX_SPANS` of all, the whole critical path, and how many there are."""
@@ -167,4 +175,5 @@ def _span(each: Stretch, critical: bool) -> Span:
         each.worker,
         each.outcome,
         critical,
+        each.via,
     )

@@ -119,8 +119,8 @@ def _wants_stream(call: Calling) -> bool:
 
 def _of_log(search: Search) -> Iterator[Entry]:
     after = search.position
-    while (found := search.page_after(after))[1] > after:
-        events, after = found
+    while (found := search.page_after(after)).end > after:
+        events, after = found.events, found.end
         yield from _or_progress([(event.position, event) for event in events], after)
 
 

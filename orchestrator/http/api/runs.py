@@ -137,8 +137,7 @@ def filter_of(call: Calling, wanted: dict[str, Any], after: str | None, limit: i
 @routes("POST /runs", ACT, RunStatus, 201)
 def start(call: Call, body: Start) -> Response:
     """The same id and input again gives the same run, and another input 409."""
-    call.access.check_saga(body.saga)
-    return _created(call, call.app.start(**body.keywords("delay")))
+    return _created(call, call.access.start(**body.keywords("delay")))
 
 
 @routes("POST /run-batches", ACT, Started, 201)
@@ -151,10 +150,9 @@ def start_many(call: Call, body: StartMany) -> Response:
 @routes("POST /tasks", ACT, RunStatus, 201)
 def enqueue(call: Call, body: Enqueue) -> Response:
     """A lone task for an agent to claim, as a run with one step."""
-    call.access.check_task(body.name, body.queue)
     retry = body.retry and Retry(**body.retry.keywords("initial_delay", "max_delay"))
     given: dict[str, Any] = body.keywords("delay") | {"retry": retry}
-    return _created(call, call.app.enqueue(**given))
+    return _created(call, call.access.enqueue(**given))
 
 
 @routes("GET /runs", READ, list[RunStatus])
@@ -211,9 +209,6 @@ def rerun(call: Call, id: Name, body: Rerun, expected: Expected) -> Response:
 
 
 def _created(call: Calling, run: Run) -> Response:
-    if call.caller.reach is not None:
-        # A start that is repeated gives the earlier run, whose plan may have other queues.
-        call.access.run(run.id)
     response = versioned(call.request, run.status(), 201)
     response.headers["Location"] = link(call.request, f"{API}/runs/{encoded(run.id)}")
     return response

@@ -3,7 +3,7 @@
 import { get } from "./api.js";
 import { h } from "./dom.js";
 import { badge, code, empty, heading, legend, pager, table } from "./parts.js";
-import { moment, number } from "./words.js";
+import { moment, number, signed } from "./words.js";
 
 const ORDER = ["busy", "idle", "recovered", "starting", "draining", "dead", "stopped"];
 
@@ -23,7 +23,7 @@ export function view(found, { values }) {
 function list(rows) {
   const longest = Math.max(...rows.map((each) => each.backlog), 1);
   return table({
-    Worker: (each) => each.name,
+    Worker: (each) => signed(each.name, each.via),
     State: (each) => badge(each.state),
     Kind: (each) => (each.kind === "agent" ? "outside agent" : `process ${each.pid} on ${each.host}`),
     "#Running": (each) => `${number(each.running)} of ${number(each.concurrency)}`,

@@ -7,8 +7,8 @@ from mcp.server.mcpserver import Context
 
 from orchestrator.app.held import Held
 from orchestrator.app.orchestrator import Orchestrator
-from orchestrator.serving import callers
 from orchestrator.serving.access import Access
+from orchestrator.serving.callers import Caller
 from orchestrator.serving.desk import Readmit
 from orchestrator.serving.service import Service
 from orchestrator.workers.settings import default_name
@@ -24,16 +24,16 @@ class Acting(NamedTuple):
     arguments: dict[str, Any] | None
 
 
-class Caller:
+class Identity:
+    """Finds the caller of a tool, and the names that it may act in."""
+
     def __init__(self, service: Service) -> None:
         self.service = service
         self._own_name = f"mcp-{default_name()}"
 
     def access(self, ctx: Context) -> Access:
         acting = of_request(ctx)
-        return (
-            acting.access if acting else self.service.access(callers.Caller(self.service.app._runtime.actor))
-        )
+        return acting.access if acting else self.service.access(Caller(self.service.app._runtime.actor))
 
     def app(self, ctx: Context) -> Orchestrator:
         return self.access(ctx).app
