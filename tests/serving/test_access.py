@@ -23,7 +23,7 @@ def passes(route):
     if route == "GET /openapi.json":
         return {"read", "work", "signal", "operate"}
     if route == "POST /mcp":
-        return {"work", "signal"}
+        return {"work", "signal", "operate"}
     if route.endswith("/signals"):
         return {"signal", "operate"}
     if re.fullmatch(ALSO_FOR_WORK, route):
