@@ -79,7 +79,7 @@ def test_the_system_at_a_time_has_what_was_queued_and_who_held_what(make_app, cl
         ("second", "ready"),
         ("hooked", "delayed"),
     ]
-    assert list(map(astuple, second.workers)) == [("ana", "alive", 0), ("ben", "alive", 1)]
+    assert list(map(astuple, second.workers)) == [("ana", "alive", 0, None), ("ben", "alive", 1, None)]
     assert (third.runs, third.queues, third.held) == ({"completed": 2, "compensated": 1}, [], [])
     assert app.replay(times[0] - timedelta(seconds=1)).runs == {}
     with pytest.raises(InvalidInput, match="outside the years"):
