@@ -62,6 +62,8 @@ class Heartbeat(NamedTuple):
     asked: str = "{}"
     # In words, the code that has blocked its event loop, if that keeps it from taking async steps.
     blocked_by: str | None = None
+    # The token that gave this heartbeat in the worker's name, if that is another.
+    via: str | None = None
 
     @property
     def is_working(self) -> bool:

@@ -304,6 +304,7 @@ class WorkerRow(Base, table=True):
     codes: str = Field(sa_type=Text)
     asked: str = Field(sa_type=Text)
     blocked_by: str | None = Field(sa_type=Text)
+    via: str | None = Field(default=None, sa_type=Text)
 
 
 class BucketRow(Base, table=True):
