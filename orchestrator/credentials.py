@@ -88,6 +88,7 @@ _QUOTED = [
         ("[parameters: ", r"(\[parameters: )(?:[^\n\]]|\](?![\"']?(?m:$)|\\n\(Background))*+"),
         ("Failing row", r"(Failing row contains \()(?:[^)]|\)(?!\.(?:(?m:$)|\\n|[\"'])))*+"),
         (")=(", r"(Key \([^\n=]{1,200}\)=\()(?:[^\n)]|\)(?! already| is | conflicts))*+"),
+        ("invalid input", r'(invalid input (?:syntax for type|value for enum) [\w ]{1,64}: \\?")[^\n"\\]*+'),
         ("parameter $", r"(parameter \$[0-9]{1,5} = ).++"),
         # A parser that has taken part of a URL's password for something else.
         *(
@@ -179,7 +180,7 @@ def _user_info(text: str, match: re.Match[str]) -> tuple[int, int] | None:
     host = _AFTER_HOST.search(rest, len(user)) if is_web else None
     if (end := host.start() if host else rest.rfind("@")) < len(user):
         return (start, start + user.rfind("@")) if "@" in user and is_web else None
-    is_token = is_web and (end == len(user) + 1 or len(user) >= 20)
+    is_token = is_web and (end <= len(user) + 2 or len(user) >= 20)
     return start if is_token else start + len(user) + 1, start + end
 
 
@@ -200,7 +201,7 @@ def _has_port(authority: str, colon: int, is_web: bool) -> bool:
 
 
 def _parameter_value(text: str, match: re.Match[str]) -> tuple[int, int] | None:
-    start, name = match.end(), match[1].rstrip("]")
+    start, name = match.end(), unquote(match[1]).rstrip("]")
     if is_secret_name(name) or (match[0][0] != ";" and _SECRET_IN_QUERY.search(name)):
         return start, _end(_PARAMETER_VALUE, text, start)
     value = unquote(text[start : _end(_ONE_VALUE, text, start)])

@@ -55,6 +55,8 @@ MAX_EMITTED = 10_000
 MAX_LABELS = 64
 MAX_TAGS = 256
 MAX_TOKEN_NAME_CHARS = 64
+# In each of a token's lists.
+MAX_TOKEN_NAMES = 100
 MAX_FACTS_TOGETHER = 256
 # The voters, members, authorities or bids of one decision, and the claims on one marker.
 MAX_PARTIES = 1_000

@@ -19,7 +19,7 @@ from orchestrator.events.access import Permission, TokenIssued
 from orchestrator.events.envelope import TOKEN_PREFIX
 from orchestrator.events.types import Payload
 from orchestrator.events.upcasting import decode
-from orchestrator.limits import MAX_TOKEN_NAME_CHARS, check_choice, check_name, check_names
+from orchestrator.limits import MAX_TOKEN_NAME_CHARS, MAX_TOKEN_NAMES, check_choice, check_name, check_names
 from orchestrator.projections import registers
 from orchestrator.rules import tokens
 from orchestrator.saga.queue import Queue
@@ -34,7 +34,6 @@ _SECRET_BYTES = 32
 # A server looks a token up again after this long.
 TRUST_S = 0.2
 # The most names in each of a token's acts_as, sagas and queues.
-MAX_NAMES = 100
 
 
 @dataclass(frozen=True, slots=True)
@@ -157,9 +156,9 @@ def standing(connection: Connection, prefix: str = "") -> dict[str, TokenStatus]
 
 def _names(given: object, what: str) -> list[str]:
     listed = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    some = list(islice(listed, MAX_NAMES + 1))
-    if len(some) > MAX_NAMES:
-        raise LimitExceeded(f"A token's {what} has more than {MAX_NAMES} names, which is the limit.")
+    some = list(islice(listed, MAX_TOKEN_NAMES + 1))
+    if len(some) > MAX_TOKEN_NAMES:
+        raise LimitExceeded(f"A token's {what} has more than {MAX_TOKEN_NAMES} names, which is the limit.")
     names = (each.name if isinstance(each, Saga | Queue) else each for each in some)
     return sorted(set(check_names(names, f"A name in {what}")))
 

@@ -53,6 +53,11 @@ def header():
 RAISED = {
     "httpx password": (lambda: answered(f"https://ana:{KEY}@shop.invalid/v1"), "ana:***@shop.invalid/v1"),
     "httpx query": (lambda: answered(f"https://shop.invalid/?page=2&key={KEY}&n=1"), "page=2&key=***&n=1"),
+    "httpx nested query": (
+        lambda: answered(f"https://shop.invalid/?auth%5Btoken%5D={KEY[:9]}"),
+        "token%5D=***",
+    ),
+    "httpx key as user": (lambda: answered(f"https://{KEY}:x@shop.invalid/v1"), "https://***@shop.invalid"),
     "httpx port": (lambda: httpx2.URL(f"https://ana:{KEY}/x@shop.invalid"), "Invalid port"),
     "urllib password": (
         lambda: urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
@@ -191,3 +196,10 @@ PIECES = [
 @given(st.lists(st.sampled_from(PIECES)).map("".join))
 def test_no_text_before_a_url_hides_its_password(text):
     assert KEY not in without_credentials(f"{text}\nhttps://ana:{KEY}@shop.invalid/")
+
+
+def test_what_postgresql_could_not_convert_is_masked(postgres):
+    with pytest.raises(Exception, match="hunter2") as raised:
+        postgres.sql("SELECT CAST(%s AS text)::integer", "hunter2")
+
+    assert without_credentials(str(raised.value)) == 'invalid input syntax for type integer: "***"'

@@ -256,3 +256,12 @@ def test_mcp_refuses_a_page_of_another_origin(http, app):
                 client.post("/mcp", json=listing, headers={"Origin": "https://other.example"}).status_code
                 == 403
             )
+
+
+def test_a_token_that_may_only_signal_reads_nothing_of_the_run(holder, app):
+    run, hook = app.enqueue("t", {"card": "4711"}), holder("hook", "signal")
+    sent = hook.do(f"/runs/{run.id}/signals", name="paid")
+    stale = hook.send_json(f"/runs/{run.id}/signals", 1, name="paid")
+
+    assert sent == {"id": run.id, "status": "running", "version": 3}
+    assert (stale.status_code, stale.json()["current"]) == (412, sent)

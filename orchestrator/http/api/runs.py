@@ -11,7 +11,7 @@ from orchestrator import spelling
 from orchestrator.app import admin, steering
 from orchestrator.app.arguments import run_filter
 from orchestrator.app.run import Run
-from orchestrator.errors import Refused
+from orchestrator.errors import Conflict, Refused
 from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.events.plan import Backoff, OnFailure
 from orchestrator.http.answers import answer, by_cursor, link, page, versioned
@@ -180,14 +180,35 @@ async def get_run(call: Call, id: Name, wait: Wait = "0") -> Response:
     return versioned(call.request, await _settled(call, id, waiting(wait)))
 
 
-@routes("POST /runs/{id}/signals", SIGNAL, RunStatus)
+@dataclass(frozen=True, slots=True)
+class Standing:
+    """All that a token with only the scope `signal` learns of a run."""
+
+    id: str
+    status: str
+    version: int
+
+
+@routes("POST /runs/{id}/signals", SIGNAL, RunStatus | Standing)
 def signal(
     call: Call, id: Name, body: Signal, expected: Expected, despite_progress: Lenient = False
 ) -> Response:
     """It is kept until a step waits for it. The same name and id again changes nothing."""
     run, runtime = call.app.get(id), call.app._runtime
-    steering.signal(runtime, id, body.name, body.payload, body.id, expected, lenient=despite_progress)
-    return versioned(call.request, run.status())
+
+    def shown(status: RunStatus) -> RunStatus | Standing:
+        return (
+            Standing(status.id, status.status, status.version)
+            if {*call.caller.scopes} == {"signal"}
+            else status
+        )
+
+    try:
+        steering.signal(runtime, id, body.name, body.payload, body.id, expected, lenient=despite_progress)
+    except Conflict as error:
+        error.current = error.current and shown(error.current)
+        raise
+    return versioned(call.request, shown(run.status()))
 
 
 @routes("POST /runs/{id}/cancel", OPERATE, RunStatus)
