@@ -1,7 +1,7 @@
 """Applies users' `redact` functions and the built-in rules to a text, and cuts it, in bounded time."""
 
 from collections.abc import Callable, Sequence
-from os.path import commonprefix
+from itertools import takewhile
 from weakref import WeakKeyDictionary
 
 from orchestrator.credentials import without_credentials
@@ -40,7 +40,7 @@ def masked(text: str, functions: Sequence[Redact], limit: int, *, is_own: bool =
     half = (limit - _NOTE_CHARS) // 2
     # Half of a secret is not recognised, so keep only what is the same wherever the reading stops.
     starts = [_masked(text[:end], functions)[:half] for end in (_END_CHARS, _END_CHARS - _MARGIN_CHARS)]
-    head = commonprefix(starts)  # noqa: RUF071
+    head = "".join(one for one, _ in takewhile(lambda pair: pair[0] == pair[1], zip(*starts, strict=False)))
     tail = _masked(text[-_END_CHARS:], functions)[_MARGIN_CHARS:]
     # A library may quote a value of any length, whose name has not been read, but it ends with its line.
     tail = (tail if is_own else tail.partition("\n")[2])[-half:]

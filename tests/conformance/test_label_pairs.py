@@ -27,7 +27,7 @@ def _format_1(url, sql, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(ScriptDirectory, "iterate_revisions", lambda own, *_: revisions(own, "0001", None))
         with Orchestrator(url) as old:
-            old.workers()
+            old.breakers()
     sql("UPDATE orchestrator_alembic_version SET version_num = '0001'")
 
 

@@ -168,7 +168,7 @@ def test_the_owner_can_use_the_tables_that_an_administrators_migration_adds(post
     with monkeypatch.context() as patch, Orchestrator(own) as old:
         revisions = ScriptDirectory.iterate_revisions
         patch.setattr(ScriptDirectory, "iterate_revisions", lambda own, *_: revisions(own, "0001", None))
-        old.workers()
+        old.breakers()
     postgres.sql("UPDATE orchestrator_alembic_version SET version_num = '0001'", database=database)
     with Orchestrator(postgres.url(database)) as administrator, Orchestrator(own) as app:
         administrator.runs()

@@ -1,7 +1,9 @@
 """A PostgreSQL URL may list several hosts, as libpq's do."""
 
+from types import SimpleNamespace
+
 import pytest
-from sqlalchemy import make_url, text
+from sqlalchemy import create_engine, text
 
 from orchestrator import InvalidInput, Orchestrator, StoreError
 from orchestrator.store.location import database_at, is_named_by_environment
@@ -89,5 +91,8 @@ def test_order_and_spelling_do_not_make_it_another_database(monkeypatch):
         monkeypatch.setenv("ORCHESTRATOR_DB", url)
         assert is_named_by_environment(database, None) is is_same
 
-    assert database._server.dialer.is_at(make_url("postgresql:///db?host=two:2&host=one:5432"))
-    assert not database._server.dialer.is_at(make_url("postgresql://two:2/db"))
+    for url, is_same in (
+        ("postgresql:///db?host=two:2&host=one:5432", True),
+        ("postgresql://two:2/db", False),
+    ):
+        assert database._server.dialer.is_at(SimpleNamespace(engine=create_engine(url))) is is_same
