@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from orchestrator.clock import steady
-from orchestrator.store.database import LOCK_WAIT_S, Busy
+from orchestrator.errors import StoreError
+from orchestrator.store.database import BLOCKING_S, LOCK_WAIT_S, Busy, Database
 
 T = TypeVar("T")
 
@@ -35,3 +36,29 @@ def patiently(
 
 def next_pause_s(waited_s: float, longest_s: float = 1) -> float:
     return min(max(waited_s / 2, _SHORTEST_S), longest_s) * (0.5 + _jitter.random())
+
+
+class HeldByFrozen(StoreError):
+    """A run is locked by a server process that has stopped answering, and could not be ended."""
+
+
+def unless_frozen(attempt: Callable[[], T], database: Database, *, may_run_again: bool) -> T:
+    """Waits for a step's run as `patiently` does, but not for a frozen process if the step may run again.
+
+    Such a process may hold the runs of all of a worker's steps, which would then keep every slot. It is
+    suspected when a lock outlasts a silence, since our silent transactions are ended at once otherwise.
+    """
+    busy_since = None
+
+    def once() -> T:
+        nonlocal busy_since
+        try:
+            return attempt()
+        except Busy as error:
+            busy_since = busy_since or steady()
+            is_suspect = steady() - busy_since > BLOCKING_S and steady() - database.silent_at < LOCK_WAIT_S
+            if is_suspect and may_run_again:
+                raise HeldByFrozen(f"{error} Its server process seems to be frozen.") from error
+            raise
+
+    return patiently(once)

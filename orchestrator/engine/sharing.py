@@ -5,14 +5,14 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import sqlalchemy
 from sqlmodel import Session
 
 from orchestrator.clock import steady
 from orchestrator.engine.holdings import Memory
-from orchestrator.engine.patience import next_pause_s, patiently
+from orchestrator.engine.patience import next_pause_s, unless_frozen
 from orchestrator.engine.streams import Stream
 from orchestrator.engine.taking import Grant
 from orchestrator.engine.transaction import Transaction
@@ -22,6 +22,8 @@ from orchestrator.rules.commands import Checkpoint
 from orchestrator.rules.state import Memo
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import LOCK_WAIT_S, Busy, Database, InDoubt, RolledBack
+
+T = TypeVar("T")
 
 # Above READ COMMITTED, any event that the run gains during a transaction fails it. So that a slow one ends
 # beside busy steps, later tries lock the run before they begin.
@@ -59,7 +61,7 @@ class SharedCommits:
         while True:
             try:
                 if is_in_doubt:
-                    if memo := patiently(partial(self._database.write, partial(self._stored, grant, name))):
+                    if memo := self._await(grant, self._database.write, partial(self._stored, grant, name)):
                         return memo.value
                     is_in_doubt = False
                 return self._try(grant, actor, work, locks_first=failed >= _UNLOCKED_TRIES)
@@ -80,12 +82,15 @@ class SharedCommits:
         claim = grant.stream, grant.fence
         with ExitStack() as after_commit, self._database.lend(claim=claim) as caller:
             if locks_first:
-                patiently(partial(self._database.join, caller, partial(self._lock_run, grant)))
+                self._await(grant, self._database.join, caller, partial(self._lock_run, grant))
             command = in_session(caller, work)
-            transaction = patiently(partial(self._join, caller, partial(self._record, grant, command, actor)))
+            transaction = self._await(grant, self._join, caller, partial(self._record, grant, command, actor))
             after_commit.callback(self._lock.release)
             after_commit.push(lambda failed, *_: None if failed else transaction.committed())
         return command.value
+
+    def _await(self, grant: Grant, attempt: Callable[..., T], *arguments: object) -> T:
+        return unless_frozen(partial(attempt, *arguments), self._database, may_run_again=grant.may_run_again)
 
     def _join(
         self, caller: sqlalchemy.Connection, record: Callable[[Connection], Transaction]

@@ -58,6 +58,10 @@ class Grant:
     was_renewed: bool = False
 
     @property
+    def may_run_again(self) -> bool:
+        return self.task.action.retry.max_attempts > 1
+
+    @property
     def idempotency_key(self) -> str:
         return idempotency_key(self.state.seed, self.task.id)
 

@@ -235,7 +235,7 @@ class TaskDeferred(TaskEvent):
     """The step raised RetryAfter. It is ready again after `delay` seconds, and has used no attempt.
 
     With a wider `scope`, nothing else of its key or its queue is claimed until then. `forgets` is as in
-    TaskFailed. If `interrupted`, the step raised nothing: other code had blocked its event loop.
+    TaskFailed. If `interrupted`, the step raised nothing: its event loop was blocked, or its run locked.
     """
 
     fence: int

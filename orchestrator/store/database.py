@@ -1,5 +1,6 @@
 """What the layers above need of a database. Building one does no I/O."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -80,6 +81,11 @@ class Database(ABC):
     @abstractmethod
     def epoch(self) -> int:
         """Rises when what others have committed may be worth a look. Our own commits leave it alone."""
+
+    @property
+    def silent_at(self) -> float:
+        """When, by the steady clock, a connection last stopped answering."""
+        return -math.inf
 
     @abstractmethod
     def write(self, work: Callable[[Connection], T]) -> T:

@@ -14,6 +14,7 @@ from typing import Any, get_args
 from orchestrator import running
 from orchestrator.clock import steady
 from orchestrator.durations import micros
+from orchestrator.engine.patience import HeldByFrozen
 from orchestrator.engine.runs import status_at
 from orchestrator.engine.taking import Grant
 from orchestrator.errors import DefinitionError, Permanent
@@ -70,7 +71,7 @@ class Attempt:
 
     @property
     def may_run_again(self) -> bool:
-        return self._grant.task.action.retry.max_attempts > 1
+        return self._grant.may_run_again
 
     @property
     def is_ending(self) -> bool:
@@ -314,7 +315,8 @@ class Attempt:
         if report is None and len(asked) == len(causes):
             widest = max((each.scope for each in asked), key=get_args(Scope).index)
             report = Defer(task, fence, max(each.duration for each in asked), widest, record.forgets(error))
-        if report is None and len(causes) == 1 and self._was_timed_out_by_another(causes[0]):
+        is_held = all(isinstance(cause, HeldByFrozen) for cause in causes)
+        if report is None and (is_held or (len(causes) == 1 and self._was_timed_out_by_another(causes[0]))):
             report = Defer(task, fence, 0, forgets=record.forgets(error), interrupted=True)
         if report is not None and not context._refused:
             self._deliver(report)

@@ -279,3 +279,30 @@ def test_a_copy_that_is_read_slowly_is_left_alone(make_app):
     run = make_app().run(saga_of(lambda ctx: ctx.transaction("read", read)))
 
     assert (run.result(), len(tries)) == (9, 1)
+
+
+@pytest.mark.parametrize("call", ["checkpoint", "transaction"])
+def test_steps_whose_runs_a_frozen_backend_holds_give_up_their_slots(app, quick, call):
+    running, go = threading.Event(), threading.Event()
+
+    def store(ctx):
+        running.set()
+        go.wait(PATIENCE_S)
+        return getattr(ctx, call)("one", lambda *_: 1)
+
+    held = app.start(saga_of(store, name="held"))
+    with app.worker(concurrency=1), ExitStack() as thaw:
+        assert running.wait(PATIENCE_S)
+
+        def lock_and_freeze(transaction):
+            if not go.is_set():
+                transaction.get(f"run:{held.id}")
+                thaw.enter_context(frozen([transaction.connection.wire.raw.info.backend_pid]))
+                go.set()
+
+        app._runtime.engine.commit(lock_and_freeze)
+        assert app.start(saga).result(PATIENCE_S / 2) == "done"
+        thaw.close()
+
+        assert held.result(PATIENCE_S) == 1
+    assert held.status().steps["store"].attempts == 1

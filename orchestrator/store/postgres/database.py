@@ -65,6 +65,10 @@ class PostgresDatabase(Database):
     def epoch(self) -> int:
         return self._listener.epoch
 
+    @property
+    def silent_at(self) -> float:
+        return self._server.watchdog.silent_at
+
     def write(self, work: Callable[[Connection], T]) -> T:
         began = steady()
 

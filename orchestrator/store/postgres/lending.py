@@ -9,6 +9,7 @@ import sqlalchemy
 from sqlalchemy import Dialect
 from sqlalchemy.exc import DBAPIError
 
+from orchestrator.clock import steady
 from orchestrator.store.database import InDoubt, Outdated, RolledBack
 from orchestrator.store.postgres import failures, opening, standbys, transactions
 from orchestrator.store.postgres.server import Facts, Server
@@ -52,7 +53,7 @@ class Lender:
         # The last was used most recently.
         self._idle: list[_Slot] = []
         self._lock = threading.Lock()
-        self._silences = 0
+        self._emptied_at = 0.0
 
     @contextmanager
     def lend(self, terms: Terms) -> Iterator[sqlalchemy.Connection]:
@@ -93,8 +94,8 @@ class Lender:
     @contextmanager
     def _slot(self) -> Iterator[_Slot]:
         with self._room:
-            if self._silences != self._server.silences:
-                self._silences = self._server.silences
+            if self._emptied_at < self._server.watchdog.silent_at:
+                self._emptied_at = steady()
                 self.close()
             with self._lock:
                 slot = self._idle.pop() if self._idle else _Slot(self._server.dialer.new_pool())

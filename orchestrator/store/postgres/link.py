@@ -86,8 +86,7 @@ class Link:
         self._name = name
         self._connection: OwnConnection | None = None
         self._connecting = Connecting(server.dialer.dial)
-        # The server's count of silences when the connection was made.
-        self._silences = 0
+        self._connected_at = 0.0
         # The key of a transaction whose connection was lost, and which the server may still have open.
         self._abandoned: int | None = None
         # Whether the server was still working on that transaction when it was ended.
@@ -114,9 +113,9 @@ class Link:
     def get(self, deadline: float | None = None) -> OwnConnection:
         """Whatever silenced one connection of this process has probably silenced the others too."""
         current = self._connection
-        if current is None or current.wire.is_broken or self._silences != self._server.silences:
+        if current is None or current.wire.is_broken or self._connected_at < self._server.watchdog.silent_at:
             self._drop()
-            self._silences = self._server.silences
+            self._connected_at = steady()
             self._connection = current = self._server.meet(self._connecting.connect(deadline), deadline)
             self.made += 1
         current.wire.answer_s, current.wire.deadline = wire.ANSWER_S, deadline
@@ -137,7 +136,8 @@ class Link:
     def note_loss(self, error: psycopg.Error) -> None:
         if not isinstance(error, StillCommitting):
             self.losses += self._connection is not None
-            self._server.silences += isinstance(error, Silent)
+            if isinstance(error, Silent):
+                self._server.watchdog.silent_at = steady()
             self._drop()
         if self.lost_at is None:
             self.lost_at = steady()

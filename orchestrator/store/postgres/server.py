@@ -47,8 +47,6 @@ class Server:
     ) -> None:
         self.facts: Facts | None = None
         self.dialer = Dialer(source, name)
-        # How often a connection of this process has stopped answering.
-        self.silences = 0
         self.watchdog = Watchdog(self.plain_wire, name)
         self._name = name
         self.schema = schema

@@ -124,6 +124,8 @@ class Watch:
 
 class Watchdog:
     def __init__(self, connect: Callable[[], Wire], name: str) -> None:
+        # When a connection of this process last stopped answering. Older ones are then in doubt too.
+        self.silent_at = -math.inf
         self._connect = connect
         self._name = name
         # So that it adds one connection at most.
@@ -141,14 +143,14 @@ class Watchdog:
 
     def _watch(self, watch: Watch) -> None:
         asked_at = sound_at = steady()
-        driver, doubts = watch.driver, 0
+        driver, doubts, silent_at = watch.driver, 0, self.silent_at
         while not watch.over.wait(_TICK_S):
             if driver is not watch.driver or not driver.is_waiting():
                 asked_at = sound_at = steady()
                 driver, doubts = watch.driver, 0
                 watch.ping_if_due()
-            elif doubts or steady() - asked_at >= _ASK_EVERY_S:
-                is_lost = self._is_lost(watch, ending=doubts > 0)
+            elif doubts or silent_at != self.silent_at or steady() - asked_at >= _ASK_EVERY_S:
+                silent_at, is_lost = self.silent_at, self._is_lost(watch, ending=doubts > 0)
                 asked_at = steady()
                 if is_lost is None:
                     is_lost = asked_at - sound_at > _UNKNOWN_S
@@ -158,6 +160,7 @@ class Watchdog:
                 doubts = doubts + 1 if is_lost else 0
                 if doubts > 1 and driver is watch.driver:
                     logger.warning("A transaction in %s gets no answer, and is given up.", self._name)
+                    self.silent_at = steady()
                     driver.cut()
                     doubts = 0
 

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from orchestrator.clock import steady
 from orchestrator.durations import to_datetime
+from orchestrator.engine.patience import unless_frozen
 from orchestrator.engine.taking import Grant
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import LeaseLost, Unreachable
@@ -195,8 +196,10 @@ class Calling(Values):
         return memo
 
     def _commit(self, work: Callable[[Transaction], T]) -> T:
+        engine = self._runner.host.engine
+        once, again = partial(engine.commit, work, patience_s=0), self._grant.may_run_again
         with self._noting_loss():
-            return _outlasting_restart(partial(self._runner.host.engine.commit, work))
+            return _outlasting_restart(partial(unless_frozen, once, engine.database, may_run_again=again))
 
     @contextmanager
     def _noting_loss(self) -> Iterator[None]:
