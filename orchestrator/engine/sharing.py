@@ -21,7 +21,7 @@ from orchestrator.rules.basics import holds
 from orchestrator.rules.commands import Checkpoint
 from orchestrator.rules.state import Memo
 from orchestrator.store.connection import Connection
-from orchestrator.store.database import LOCK_WAIT_S, Busy, Database, InDoubt, RolledBack
+from orchestrator.store.database import LOCK_WAIT_S, OWN_STATEMENTS, Busy, Database, InDoubt, RolledBack
 
 T = TypeVar("T")
 
@@ -84,6 +84,7 @@ class SharedCommits:
             if locks_first:
                 self._await(grant, self._database.join, caller, partial(self._lock_run, grant))
             command = in_session(caller, work)
+            caller.execution_options(**{OWN_STATEMENTS: True})
             transaction = self._await(grant, self._join, caller, partial(self._record, grant, command, actor))
             after_commit.callback(self._lock.release)
             after_commit.push(lambda failed, *_: None if failed else transaction.committed())

@@ -21,6 +21,8 @@ Access = Literal["create", "upgrade", "inspect"]
 LOCK_WAIT_S = 60
 # A transaction that has been open for this long is named as the cause of what waits for it.
 BLOCKING_S = 2.0
+# An execution option of a lent connection. It says that only our own statements follow, which are brief.
+OWN_STATEMENTS = "orchestrator_own_statements"
 DROPPED = "If a projection was dropped, `orchestrator rebuild` makes it again"
 
 

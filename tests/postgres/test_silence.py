@@ -306,3 +306,21 @@ def test_steps_whose_runs_a_frozen_backend_holds_give_up_their_slots(app, quick,
 
         assert held.result(PATIENCE_S) == 1
     assert held.status().steps["store"].attempts == 1
+
+
+def test_a_backend_that_freezes_as_it_stores_a_transaction_holds_up_no_other(app, sql, postgres):
+    app.runs()
+    sql(
+        "CREATE FUNCTION slow() RETURNS trigger LANGUAGE plpgsql AS "
+        "'BEGIN PERFORM pg_sleep(1); RETURN NEW; END';"
+        "CREATE TRIGGER slow BEFORE INSERT ON orchestrator_events FOR EACH ROW "
+        "WHEN (NEW.stream = 'run:held' AND NEW.type = 'Checkpointed') EXECUTE FUNCTION slow()"
+    )
+    storing = saga_of(lambda ctx: ctx.transaction("one", lambda session: 1))
+    held = app.start(storing, id="held")
+    with app.worker():
+        with frozen(eventually(lambda: postgres.backends("wait_event = 'PgSleep'"))):
+            assert app.start(storing).result(PATIENCE_S / 2) == 1
+
+        assert held.result(PATIENCE_S) == 1
+    assert "TaskFailed" not in types(held)

@@ -10,7 +10,7 @@ from sqlalchemy import Dialect
 from sqlalchemy.exc import DBAPIError
 
 from orchestrator.clock import steady
-from orchestrator.store.database import InDoubt, Outdated, RolledBack
+from orchestrator.store.database import OWN_STATEMENTS, InDoubt, Outdated, RolledBack
 from orchestrator.store.postgres import failures, opening, standbys, transactions
 from orchestrator.store.postgres.server import Facts, Server
 from orchestrator.store.postgres.watchdog import Asyncpg, Driver, Libpq, Watch
@@ -58,10 +58,12 @@ class Lender:
     @contextmanager
     def lend(self, terms: Terms) -> Iterator[sqlalchemy.Connection]:
         """Raises `RolledBack` after a conflict. A step's transaction may also raise `InDoubt`."""
-        connection, is_lost = None, False
+        connection, watch, is_lost = None, None, False
         try:
             with self._slot() as slot, self._server.watchdog.watching() as watch:
                 connection, has_standbys = self._begin(slot, watch, terms)
+                # A connection that was cut before this one is done with.
+                watch.was_cut = False
                 with connection:
                     try:
                         with _given_to_user(connection, watch):
@@ -76,6 +78,8 @@ class Lender:
                     f"A transaction in the database {self._name} was rolled back for a conflict: "
                     f"{failures.cause(conflict)}."
                 ) from error
+            # The rollback after another error may be what got no answer.
+            is_lost |= watch is not None and watch.was_cut
             if terms.claim and (is_lost or (connection is None and failures.is_outage(error))):
                 cause = failures.cause(getattr(error, "orig", None) or error)
                 raise InDoubt(
@@ -148,17 +152,21 @@ def _open(connection: sqlalchemy.Connection, watch: Watch, terms: Terms) -> bool
 @contextmanager
 def _given_to_user(connection: sqlalchemy.Connection, watch: Watch) -> Iterator[None]:
     """Tells the watchdog when the user's code is within a statement."""
-    watch.is_in_call = False
-    sqlalchemy.event.listen(
-        connection, "before_cursor_execute", lambda *_: setattr(watch, "is_in_call", True)
-    )
-    sqlalchemy.event.listen(
-        connection, "after_cursor_execute", lambda *_: setattr(watch, "is_in_call", False)
-    )
+
+    def begin_statement(*_: object) -> None:
+        watch.is_in_call, watch.is_brief = True, OWN_STATEMENTS in connection.get_execution_options()
+
+    def end_statement(*_: object) -> None:
+        watch.is_in_call = False
+
+    end_statement()
+    sqlalchemy.event.listen(connection, "before_cursor_execute", begin_statement)
+    sqlalchemy.event.listen(connection, "after_cursor_execute", end_statement)
     try:
         yield
     finally:
-        watch.is_in_call = True
+        # A commit checks the user's deferred constraints, which may take long.
+        watch.is_in_call, watch.is_brief = True, False
         watch.ping_every(None)
 
 

@@ -18,7 +18,7 @@ from psycopg.pq import TransactionStatus
 from orchestrator.clock import steady
 from orchestrator.errors import OrchestratorError
 from orchestrator.store.postgres import failures, transactions
-from orchestrator.store.postgres.wire import Silent, Wire
+from orchestrator.store.postgres.wire import ANSWER_S, Silent, Wire
 from orchestrator.store.private_pool import PrivatePool
 
 logger = logging.getLogger("orchestrator")
@@ -89,13 +89,16 @@ class Asyncpg(Driver):
 
 
 class Watch:
-    """One transaction, from before it has a connection. Its owner sets `driver` and `is_in_call`."""
+    """One transaction, from before it has a connection. Its owner says what it is doing."""
 
     def __init__(self) -> None:
         self.key = transactions.new_key()
         self.driver = Driver()
         # While this is false the user may be reading a COPY at leisure, which looks like waiting to libpq.
         self.is_in_call = True
+        # The statement is a brief one of ours, so a server that is long at work on it is taken to be frozen.
+        self.is_brief = False
+        self.was_cut = False
         self.over = threading.Event()
         self._ping_s: float | None = None
         self._pinged_at = steady()
@@ -161,6 +164,7 @@ class Watchdog:
                 if doubts > 1 and driver is watch.driver:
                     logger.warning("A transaction in %s gets no answer, and is given up.", self._name)
                     self.silent_at = steady()
+                    watch.was_cut = True
                     driver.cut()
                     doubts = 0
 
@@ -169,8 +173,9 @@ class Watchdog:
         try:
             with self._asking, closing(self._connect()) as wire:
                 found = transactions.find(wire, watch.key)
+                limits = _LOST_AFTER_S | ({"working": ANSWER_S} if watch.is_brief else {})
                 is_lost = found.state == "over" or (
-                    watch.is_in_call and found.seconds >= _LOST_AFTER_S.get(found.state, math.inf)
+                    watch.is_in_call and found.seconds >= limits.get(found.state, math.inf)
                 )
                 if is_lost and ending:
                     transactions.end(wire, watch.key)
