@@ -23,7 +23,7 @@ _AGENT_BEATS_PER_LEASE = 10
 
 
 def beat(transaction: Transaction, heartbeat: Heartbeat, lease_s: float, *, first: bool) -> bool:
-    """False if an earlier transaction of this worker still holds its row, as a frozen server process may."""
+    """Writes the heartbeat. Gives False if an earlier transaction, as in a frozen process, has its row."""
     earlier = heartbeats.latest(transaction.connection, heartbeat.name)
     if first and earlier and earlier.is_working and not earlier.has_lapsed(transaction.now_us):
         logger.warning(

@@ -61,7 +61,9 @@ class SharedCommits:
         while True:
             try:
                 if is_in_doubt:
-                    if memo := self._await(grant, self._database.write, partial(self._stored, grant, name)):
+                    if memo := self._retry_while_locked(
+                        grant, self._database.write, partial(self._stored, grant, name)
+                    ):
                         return memo.value
                     is_in_doubt = False
                 return self._try(grant, actor, work, locks_first=failed >= _UNLOCKED_TRIES)
@@ -82,15 +84,17 @@ class SharedCommits:
         claim = grant.stream, grant.fence
         with ExitStack() as after_commit, self._database.lend(claim=claim) as caller:
             if locks_first:
-                self._await(grant, self._database.join, caller, partial(self._lock_run, grant))
+                self._retry_while_locked(grant, self._database.join, caller, partial(self._lock_run, grant))
             command = in_session(caller, work)
             caller.execution_options(**{OWN_STATEMENTS: True})
-            transaction = self._await(grant, self._join, caller, partial(self._record, grant, command, actor))
+            transaction = self._retry_while_locked(
+                grant, self._join, caller, partial(self._record, grant, command, actor)
+            )
             after_commit.callback(self._lock.release)
             after_commit.push(lambda failed, *_: None if failed else transaction.committed())
         return command.value
 
-    def _await(self, grant: Grant, attempt: Callable[..., T], *arguments: object) -> T:
+    def _retry_while_locked(self, grant: Grant, attempt: Callable[..., T], *arguments: object) -> T:
         return unless_frozen(partial(attempt, *arguments), self._database, may_run_again=grant.may_run_again)
 
     def _join(

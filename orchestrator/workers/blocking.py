@@ -123,7 +123,7 @@ class Neighbours:
                 return Release(task.id, grant.fence)
             # It doubles, or frequent blocks would never let a long step finish.
             patience_s = self._patience_s * 2 ** min(task.deferrals, _MAX_DOUBLINGS)
-            if (is_leaving or stall.holder_s > patience_s) and attempt.may_run_again and attempt.is_on_loop:
+            if (is_leaving or stall.holder_s > patience_s) and grant.may_run_again and attempt.is_on_loop:
                 return Defer(task.id, grant.fence, 0, interrupted=True)
         if timing.move(_NEAR_S, is_held_up=is_counted):
             return MoveTimeout(task.id, grant.fence, timing.left_s)

@@ -70,10 +70,6 @@ class Attempt:
         return self._context
 
     @property
-    def may_run_again(self) -> bool:
-        return self._grant.may_run_again
-
-    @property
     def is_ending(self) -> bool:
         """Whether its coroutine has begun and has yet to report."""
         return self.is_on_loop and bool(self._began) and not self._context._is_over
@@ -342,7 +338,7 @@ class Attempt:
         if timing.held_up_s < BLOCKED_S or steady() - timing.held_up_at > _AFTERMATH_S or timing.has_blocked:
             return False
         is_final = isinstance(error, Permanent) or is_hopeless(error) or wait_behind(error)
-        if is_final or self.is_given_up or self._context._record.fault or not self.may_run_again:
+        if is_final or self.is_given_up or self._context._record.fault or not self._grant.may_run_again:
             return False
         cause: BaseException | None = error
         for _ in range(_MAX_CAUSES):

@@ -199,6 +199,7 @@ class PostgresDatabase(Database):
         return result
 
     def _append_nothing(self, writer: OwnConnection) -> None:
+        """Makes positions jump now if the server has crashed or failed over. See `store/gaps.py`."""
         self._begin(self._writer, writer)
         try:
             writer.send(sql.APPEND_NOTHING)

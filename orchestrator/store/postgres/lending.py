@@ -22,7 +22,7 @@ _PINGS = 4
 
 
 class Terms(NamedTuple):
-    """With a `claim`, the transaction is kept from falling silent for as long as its process runs."""
+    """The settings of one lent transaction. A step's has its `claim`, and is pinged while it idles."""
 
     facts: Facts
     silence_s: float | None
@@ -57,12 +57,12 @@ class Lender:
 
     @contextmanager
     def lend(self, terms: Terms) -> Iterator[sqlalchemy.Connection]:
-        """Raises `RolledBack` after a conflict. A step's transaction may also raise `InDoubt`."""
+        """Opens a transaction, and commits it. It may raise `RolledBack`, or for a step `InDoubt`."""
         connection, watch, is_lost = None, None, False
         try:
             with self._slot() as slot, self._server.watchdog.watching() as watch:
                 connection, has_standbys = self._begin(slot, watch, terms)
-                # A connection that was cut before this one is done with.
+                # Only a cut of this connection counts, and not one of the dead connection that it replaced.
                 watch.was_cut = False
                 with connection:
                     try:
@@ -110,15 +110,15 @@ class Lender:
                     self._idle.append(slot)
 
     def _begin(self, slot: _Slot, watch: Watch, terms: Terms) -> tuple[sqlalchemy.Connection, bool]:
-        """Also gives whether the server has synchronous standbys. A connection that was lost is replaced."""
+        """Begins on a live connection. Gives that, and whether the server has synchronous standbys."""
         try:
-            return self._begun(slot, watch, terms)
+            return self._begin_once(slot, watch, terms)
         except DBAPIError as error:
             if not error.connection_invalidated:
                 raise
-        return self._begun(slot, watch, terms)
+        return self._begin_once(slot, watch, terms)
 
-    def _begun(self, slot: _Slot, watch: Watch, terms: Terms) -> tuple[sqlalchemy.Connection, bool]:
+    def _begin_once(self, slot: _Slot, watch: Watch, terms: Terms) -> tuple[sqlalchemy.Connection, bool]:
         # The engine's pool may use the kept connection before it hands it out, as for `pool_pre_ping`.
         watch.use(slot.driver())
         connection = self._server.dialer.connect_in(slot.pool)
@@ -171,7 +171,7 @@ def _given_to_user(connection: sqlalchemy.Connection, watch: Watch) -> Iterator[
 
 
 def _conflict_behind(error: BaseException | None) -> BaseException | None:
-    """The user's code may have raised an error of its own from the driver's."""
+    """Finds a conflict among the error's causes, since the user's code may have wrapped the driver's."""
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))

@@ -72,7 +72,7 @@ class _Tries:
 
 
 class Link:
-    """Unless it is `kept`, the connection is closed after each call."""
+    """Runs calls on one connection, and replaces it when it is lost. Unless `kept`, each call closes it."""
 
     def __init__(self, server: Server, name: str, *, kept: bool = True) -> None:
         self._is_kept = kept
@@ -111,7 +111,7 @@ class Link:
             self._lock.release()
 
     def get(self, deadline: float | None = None) -> OwnConnection:
-        """Whatever silenced one connection of this process has probably silenced the others too."""
+        """Gives the connection, or a new one if it is broken or another has since stopped answering."""
         current = self._connection
         if current is None or current.wire.is_broken or self._connected_at < self._server.watchdog.silent_at:
             self._drop()
@@ -122,7 +122,7 @@ class Link:
         return current
 
     def end_abandoned(self, connection: OwnConnection) -> Found:
-        """Gives the state in which that transaction was found. One that is committing is left to finish."""
+        """Ends the transaction of a lost connection, unless it is committing. Gives its state before."""
         if self._abandoned is None:
             return Found("over")
         found = transactions.find(connection.wire, self._abandoned)
@@ -156,7 +156,7 @@ class Link:
         self._connection = None
 
     def _persist(self, attempt: Callable[[OwnConnection], T], deadline: float | None) -> T:
-        """A server that has never answered is not waited for: its URL may be wrong."""
+        """Retries after a lost connection, but not if the server never answered: its URL may be wrong."""
         tries = _Tries(self.lost_at)
         while True:
             used, lost = None, False

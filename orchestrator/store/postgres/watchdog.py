@@ -46,11 +46,11 @@ class Driver:
         """Makes the call that is waiting raise."""
 
     def close(self) -> None:
-        """Leaves the connection itself open."""
+        """Releases what watching needed. The connection itself stays open."""
 
 
 class Libpq(Driver):
-    """Both psycopg and psycopg2 let threads share a connection, unless it is async."""
+    """A connection of psycopg or psycopg2. Threads may share one, unless it is async."""
 
     def __init__(self, raw: Any, *, is_async: bool = False) -> None:
         self.can_ping = not is_async
@@ -89,7 +89,7 @@ class Asyncpg(Driver):
 
 
 class Watch:
-    """One transaction, from before it has a connection. Its owner says what it is doing."""
+    """What the watchdog knows of one transaction. The transaction's thread keeps the flags current."""
 
     def __init__(self) -> None:
         self.key = transactions.new_key()
@@ -109,12 +109,12 @@ class Watch:
         earlier.close()
 
     def ping_every(self, seconds: float | None) -> None:
-        """None stops the pings, which must be done first: one after the commit would open a transaction."""
+        """Sets how often to ping. Give None before the commit, or a later one opens a transaction."""
         with self._pinging:
             self._ping_s = seconds
 
     def ping_if_due(self) -> None:
-        """Uses a thread of its own, since a ping too may get no answer."""
+        """Sends a ping that is due from a new thread, since a ping too may get no answer."""
         if (every_s := self._ping_s) is not None and steady() - self._pinged_at >= every_s:
             self._pinged_at = steady()
             threading.Thread(target=self._ping, name="orchestrator-ping", daemon=True).start()
@@ -145,20 +145,20 @@ class Watchdog:
             watch.use(Driver())
 
     def _watch(self, watch: Watch) -> None:
-        asked_at = sound_at = steady()
+        asked_at = answered_at = steady()
         driver, doubts, silent_at = watch.driver, 0, self.silent_at
         while not watch.over.wait(_TICK_S):
             if driver is not watch.driver or not driver.is_waiting():
-                asked_at = sound_at = steady()
+                asked_at = answered_at = steady()
                 driver, doubts = watch.driver, 0
                 watch.ping_if_due()
             elif doubts or silent_at != self.silent_at or steady() - asked_at >= _ASK_EVERY_S:
                 silent_at, is_lost = self.silent_at, self._is_lost(watch, ending=doubts > 0)
                 asked_at = steady()
                 if is_lost is None:
-                    is_lost = asked_at - sound_at > _UNKNOWN_S
+                    is_lost = asked_at - answered_at > _UNKNOWN_S
                 else:
-                    sound_at = asked_at
+                    answered_at = asked_at
                 # It is asked twice, since the statement's answer may have been on its way.
                 doubts = doubts + 1 if is_lost else 0
                 if doubts > 1 and driver is watch.driver:
@@ -169,7 +169,7 @@ class Watchdog:
                     doubts = 0
 
     def _is_lost(self, watch: Watch, *, ending: bool) -> bool | None:
-        """None if the question gets no answer either, as when it has to queue in a pooler."""
+        """Asks the server whether the connection is lost. Gives None if that gets no answer either."""
         try:
             with self._asking, closing(self._connect()) as wire:
                 found = transactions.find(wire, watch.key)
