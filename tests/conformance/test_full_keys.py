@@ -33,6 +33,7 @@ def costs_of_claims(app):
     return [median(of_one(key) for _ in range(7)) for key in (None, "0020 free")]
 
 
+@pytest.mark.usefixtures("no_other_transactions")
 @pytest.mark.parametrize("concurrency", [None, 10_000])
 def test_a_claim_costs_the_same_beside_ten_times_the_full_keys_and_their_backlogs(
     make_app, concurrency, clock
@@ -47,6 +48,7 @@ def test_a_claim_costs_the_same_beside_ten_times_the_full_keys_and_their_backlog
     assert all(many <= few * 1.2 + 10 for few, many in zip(*costs, strict=True)), costs
 
 
+@pytest.mark.usefixtures("no_other_transactions")
 def test_a_claim_costs_the_same_beside_ten_times_the_held_keys(app):
     def refuse(ctx):
         raise RetryAfter(3_600, scope="key")

@@ -30,6 +30,7 @@ def rows_read(transaction):
     return read()[0][0] - before
 
 
+@pytest.mark.usefixtures("no_other_transactions")
 @pytest.mark.parametrize("analysed", ["never", "empty", "full"])
 def test_a_claim_reads_as_few_rows_however_many_tasks_wait_or_are_done(app, sql, analysed):
     blocked, finished = saga_of(lambda ctx: 1, name="blocked", queue="other"), saga_of(lambda ctx: 1)
@@ -50,6 +51,7 @@ def test_a_claim_reads_as_few_rows_however_many_tasks_wait_or_are_done(app, sql,
     assert 0 < costs[1] <= costs[0] + 5
 
 
+@pytest.mark.usefixtures("no_other_transactions")
 @pytest.mark.parametrize("analysed", [False, True])
 def test_a_claim_and_a_steal_read_as_few_rows_however_many_tasks_a_policy_holds_back(make_app, sql, analysed):
     app, costs = make_app(queues=[Queue("default", per_key=1)]), []

@@ -16,7 +16,7 @@ SAGA = recording([], chain("abc"))
 
 
 @pytest.fixture(autouse=True)
-def snapshot(postgres, monkeypatch):
+def snapshot(postgres, no_other_transactions, monkeypatch):
     monkeypatch.setattr(task_cache, "MANY_DEAD", 20)
     monkeypatch.setattr(task_cache, "COUNT_EVERY", 2)
     monkeypatch.setattr(task_cache, "KEPT_S", 3_600)

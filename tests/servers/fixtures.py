@@ -77,6 +77,29 @@ def empty_schema(request, backend):
 
 
 @pytest.fixture
+def no_other_transactions(request, backend):
+    """Ends the server's other transactions and pauses autovacuum, for a test that counts the rows read.
+
+    While any older snapshot is open, PostgreSQL reads the index entries of replaced rows again and again.
+    """
+    if backend == "sqlite":
+        yield
+        return
+    server = request.getfixturevalue("postgres")
+    server.sql("ALTER SYSTEM SET autovacuum = off")
+    server.sql("SELECT pg_reload_conf()")
+    end_others = (
+        "SELECT pg_terminate_backend(pid, 10000) FROM pg_stat_activity WHERE pid <> pg_backend_pid() "
+        "AND (backend_type = 'autovacuum worker' OR backend_xid IS NOT NULL OR backend_xmin IS NOT NULL)"
+    )
+    while server.sql(end_others) or server.sql("SHOW autovacuum") != [("off",)]:
+        pass
+    yield
+    server.sql("ALTER SYSTEM RESET autovacuum")
+    server.sql("SELECT pg_reload_conf()")
+
+
+@pytest.fixture
 def no_polling(postgres, monkeypatch):
     """So that only a signal can wake anyone in this process."""
     for name in ("SAFETY_POLL_S", "DEAF_POLL_S"):

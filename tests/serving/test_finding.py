@@ -15,7 +15,7 @@ from tests.costs import start_in_turns, work_of
 from tests.helpers import one_step
 from tests.serving.conftest import both
 
-pytestmark = both
+pytestmark = [both, pytest.mark.usefixtures("no_other_transactions")]
 
 
 def work(ctx):
