@@ -13,7 +13,7 @@ validation:
   absolute_links: warn
   unrecognized_links: warn
   anchors: warn
-hooks: [docs/hooks.py]
+hooks: [docs/_build/hooks.py]
 
 theme:
   name: material
@@ -22,7 +22,7 @@ theme:
   palette:
     - { media: "(prefers-color-scheme: light)", scheme: default }
     - { media: "(prefers-color-scheme: dark)", scheme: slate }
-extra_css: [site.css]
+extra_css: [assets/site.css]
 
 markdown_extensions:
   - pymdownx.highlight
@@ -36,7 +36,7 @@ plugins:
         python:
           paths: [.]
           options:
-            extensions: [docs/twins.py]
+            extensions: [docs/_build/twins.py]
             filters: ["!^_"]
             heading_level: 3
             inherited_members: true
@@ -55,60 +55,51 @@ plugins:
 nav:
   - Start:
       - Overview: index.md
-      - tutorial.md
-      - comparison.md
-  - How to:
-      - fastapi.md
-      - django.md
-      - task-queues.md
-      - agents.md
-      - deploys.md
-      - on-call.md
-      - Examples:
-          - source/sagas/shop/README.md
-          - source/sagas/swarm/README.md
-  - Write:
-      - sagas.md
-      - runs.md
-      - testing.md
-      - fan-out.md
-      - waiting.md
-      - policies.md
-      - escalations.md
-      - your-database.md
-      - facts.md
-      - decisions.md
-      - views.md
+      - start/tutorial.md
+      - start/comparison.md
+      - start/glossary.md
+  - Guide:
+      - guide/sagas.md
+      - guide/runs.md
+      - guide/waiting.md
+      - guide/fan-out.md
+      - guide/failures.md
+      - guide/testing.md
+      - guide/your-database.md
+      - guide/workers.md
+      - guide/queues.md
+  - Recipes:
+      - recipes/fastapi.md
+      - recipes/django.md
+      - recipes/dramatiq-and-celery.md
+      - recipes/llm-agents.md
+      - source/sagas/shop/README.md
+      - source/sagas/swarm/README.md
+  - Coordination:
+      - coordination/facts.md
+      - coordination/decisions.md
+      - coordination/views.md
   - Operate:
-      - workers.md
-      - queues.md
-      - choosing.md
-      - deployment.md
-      - postgresql.md
-      - dramatiq.md
-      - server.md
-      - console.md
-      - observability.md
-      - secrets.md
-      - forensics.md
-      - retention.md
-      - backup.md
+      - operate/production.md
+      - operate/upgrading.md
+      - operate/troubleshooting.md
+      - operate/monitoring.md
+      - operate/server.md
+      - operate/secrets.md
+      - operate/backup-and-retention.md
+      - operate/tuning.md
   - Reference:
-      - api.md
-      - command-line.md
-      - commands.md
-      - http.md
-      - mcp.md
-      - events.md
+      - reference/python.md
+      - reference/cli.md
+      - reference/http.md
+      - reference/events.md
       - Event format: source/events/README.md
-      - settings.md
-      - limits.md
+      - reference/settings-and-limits.md
+      - reference/guarantees.md
       - Changelog: source/CHANGELOG.md
-  - Understand:
-      - guarantees.md
-      - architecture.md
-      - performance.md
-      - simulator.md
-      - chaos.md
-      - cases.md
-      - contributing.md
+  - Internals:
+      - internals/architecture.md
+      - internals/performance.md
+      - internals/verification.md
+      - internals/known-faults.md
+      - internals/contributing.md

@@ -1,1 +1,1 @@
-"""Speed and memory beside peers: `python -m benchmarks`. See docs/performance.md."""
+"""Speed and memory beside peers: `python -m benchmarks`. See docs/internals/performance.md."""

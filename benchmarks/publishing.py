@@ -14,8 +14,7 @@ matplotlib.rcParams.update({"axes.spines.top": False, "axes.spines.right": False
 
 
 def save(name: str, figure: Figure) -> None:
-    (DOCS / "plots").mkdir(exist_ok=True)
-    figure.savefig(DOCS / "plots" / f"{name}.svg", metadata={"Date": None, "Creator": None})
+    figure.savefig(DOCS / "assets" / f"{name}.svg", metadata={"Date": None, "Creator": None})
 
 
 def fill(page: str, name: str, text: str) -> None:

@@ -1,4 +1,4 @@
-"""`docs/cases.md` names real tests, and leaves out no known fault."""
+"""`docs/internals/known-faults.md` names real tests, and leaves out no known fault."""
 
 import re
 
@@ -6,7 +6,7 @@ import pytest
 
 from tests.helpers import ROOT
 
-PAGE, REPORTED = ROOT / "docs" / "cases.md", ROOT.parent / "shared" / "cases.md"
+PAGE, REPORTED = ROOT / "docs/internals/known-faults.md", ROOT.parent / "shared" / "cases.md"
 
 
 def rows(page):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from docs import reference
+from docs._build import reference
 from orchestrator import Orchestrator, Queue, limits
 from orchestrator.durations import MAX_SECONDS
 from orchestrator.saga.options import AllStepOptions
@@ -18,9 +18,11 @@ from orchestrator.saga.policies import documents
 from orchestrator.workers.settings import WorkOptions
 from tests.helpers import PATIENCE_S, ROOT, write
 
-PAGES = [ROOT / "README.md", ROOT / "events" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "events" / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 PAGES += sorted(ROOT.glob("sagas/*/README.md"))
 
+SETTINGS = "reference/settings-and-limits.md"
+TABLE = r"(?m)^\|---.*\n((?:\|.*\n)+)"
 # What differs from one reader's terminal to the next: times, durations, keys and workers' default names.
 VARYING = r"\d{4}-\d\d-\d\dT[\d:.]+Z|\b[\d.]+m?s\b|[\da-f]{8}-[\da-f-]{27}|(?<=worker ')[^']+"
 
@@ -31,12 +33,16 @@ def text_of(name):
 
 def rows(name, heading):
     """The cells of the first table after that heading."""
-    table = re.search(r"^\|---.*\n((?:\|.*\n)+)", text_of(name).partition(heading + "\n")[2], re.MULTILINE)
+    table = re.search(TABLE, text_of(name).partition(heading + "\n")[2])
     return [line[2:-2].split(" | ") for line in table[1].splitlines()]
 
 
-def listed(name, heading, column=0):
-    return {word for row in rows(name, heading) for word in re.findall(r"`(\w+)`", row[column])}
+def listed(name, column=0):
+    """For each table of a page, the names in that column."""
+    return [
+        {word for line in table.splitlines() for word in re.findall(r"`(\w+)`", line.split(" | ")[column])}
+        for table in re.findall(TABLE, text_of(name))
+    ]
 
 
 def examples(page):
@@ -70,7 +76,9 @@ def test_links_lead_somewhere():
 
 
 def test_the_tests_that_the_guarantees_name_exist():
-    named = re.findall(r"`(\w+/test_\w+\.py)`", (ROOT / "docs" / "guarantees.md").read_text(encoding="utf-8"))
+    named = re.findall(
+        r"`(\w+/test_\w+\.py)`", (ROOT / "docs/reference/guarantees.md").read_text(encoding="utf-8")
+    )
 
     assert len(named) > 10
     assert [path for path in named if not (ROOT / "tests" / path).exists()] == []
@@ -97,7 +105,7 @@ def test_the_tutorial_does_what_it_shows(cli, monkeypatch):
         assert result.code in (0, 1), result
         return result.out + result.err
 
-    blocks = re.findall(r'^```(\w+)(?: title="(.*?)")?\n(.*?)^```', text_of("tutorial.md"), re.S | re.M)
+    blocks = re.findall(r'^```(\w+)(?: title="(.*?)")?\n(.*?)^```', text_of("start/tutorial.md"), re.S | re.M)
     for language, name, body in blocks:
         if language == "python":
             with Path(name).open("a", encoding="utf-8") as file:
@@ -137,34 +145,32 @@ def test_the_commands_that_pages_show_have_those_flags():
 
 @pytest.mark.parametrize("name", reference.PAGES)
 def test_a_generated_page_is_up_to_date(name):
-    assert text_of(name) == reference.PAGES[name](), "Run: python -m docs.reference"
+    assert text_of(name) == reference.updated(name), "Run: python -m docs._build.reference"
 
 
 def test_every_command_has_a_purpose():
-    assert listed("command-line.md", "# Command line", 1) == {
-        name.split()[0] for name, _ in reference.commands()
-    }
+    assert {name.split()[0] for name, _ in reference.commands()} in listed("reference/cli.md", 1)
 
 
 def test_the_api_page_has_every_public_name():
     modules = ["orchestrator", *(f"orchestrator.{name}" for name in ("testing", "http", "mcp"))]
     public = [f"{module}.{name}" for module in modules for name in import_module(module).__all__]
 
-    assert sorted(re.findall(r"^::: (.*)", text_of("api.md"), re.MULTILINE)) == sorted(public)
+    assert sorted(re.findall(r"^::: (.*)", text_of("reference/python.md"), re.MULTILINE)) == sorted(public)
 
 
 @pytest.mark.parametrize(
-    ("page", "heading", "keywords"),
+    ("page", "keywords"),
     [
-        ("settings.md", "## The application", inspect.signature(Orchestrator).parameters),
-        ("sagas.md", "## Steps", ["name", *AllStepOptions.__annotations__]),
-        ("workers.md", "# Workers", WorkOptions.__annotations__),
-        ("queues.md", "# Queues", inspect.signature(Queue).parameters.keys() - {"name"}),
+        (SETTINGS, inspect.signature(Orchestrator).parameters),
+        ("guide/sagas.md", ["name", *AllStepOptions.__annotations__]),
+        ("guide/workers.md", WorkOptions.__annotations__),
+        ("guide/queues.md", inspect.signature(Queue).parameters.keys() - {"name"}),
     ],
     ids=["application", "step", "worker", "queue"],
 )
-def test_a_table_of_keywords_has_them_all(page, heading, keywords):
-    assert listed(page, heading) == set(keywords)
+def test_a_table_of_keywords_has_them_all(page, keywords):
+    assert set(keywords) in listed(page)
 
 
 def test_the_settings_have_every_variable_and_extra():
@@ -176,11 +182,11 @@ def test_the_settings_have_every_variable_and_extra():
     variables = (set(re.findall(r"ORCHESTRATOR_[A-Z_]+", source)) | derived) - {"ORCHESTRATOR_CHILD_DB"}
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
 
-    assert listed("settings.md", "## Environment variables") == variables
-    assert listed("settings.md", "## Extras") == set(project["optional-dependencies"])
+    assert variables in listed(SETTINGS)
+    assert set(project["optional-dependencies"]) in listed(SETTINGS)
 
 
-# For each table of `limits.md`, the constants that its figures are, in order.
+# For each table of limits, the constants that its figures are, in order.
 LIMITS = {
     "## Values": "DEFAULT_VALUE_BYTES DEFAULT_RESULT_BYTES MAX_VALUE_BYTES INLINE_RESULT_BYTES MAX_DEPTH "
     "MAX_MESSAGE_CHARS MAX_TRACEBACK_CHARS",
@@ -203,11 +209,11 @@ def test_the_limits_are_those_of_the_code():
     values |= {"MAX_SECONDS": MAX_SECONDS, "MAX_POLICY_CHARS": documents.MAX_CHARS}
 
     for heading, names in LIMITS.items():
-        cells = " ".join(limit for _, limit in rows("limits.md", heading))
+        cells = " ".join(limit for _, limit in rows(SETTINGS, heading))
         figures = re.findall(r"(\d[\d,]*)( KiB| MiB| years)?", cells)
         stated = [int(number.replace(",", "")) * units[unit] for number, unit in figures]
         assert stated == [values.pop(name) for name in names.split()], heading
-    assert f"{values.pop('MAX_WAITERS'):,} at a time" in text_of("server.md")
-    assert f"of up to {values.pop('MAX_WAIT_S')} seconds" in text_of("http.md")
+    assert f"{values.pop('MAX_WAITERS'):,} at a time" in text_of("operate/server.md")
+    assert f"of up to {values.pop('MAX_WAIT_S')} seconds" in text_of("reference/http.md")
     # Nothing that the engine writes can reach this.
     assert set(values) == {"MAX_POSITION"}

@@ -28,7 +28,7 @@ def measure(title: str, heats: Sequence[Heat], empty: Empty, options: races.Opti
     if options.publish:
         engines = [*heats[0].peers, *heats[0].ceilings]
         versions = ", ".join(f"`{(each := PACKAGES.get(e, e.lower()))}` {version(each)}" for e in engines)
-        publishing.fill("performance.md", name, "\n".join([f"With {versions}.", *lines]))
+        publishing.fill("internals/performance.md", name, "\n".join([f"With {versions}.", *lines]))
         field.plot(name, min(len(heats), 6))
     return met
 

@@ -1,1 +1,1 @@
-"""Measures scheduling with real workers, and redraws the plots and tables of `docs/choosing.md`."""
+"""Measures scheduling with real workers, and redraws the plots and tables of `docs/operate/tuning.md`."""

@@ -1,4 +1,4 @@
-"""Measures scheduling, redraws docs/choosing.md, and exits with 1 if a target is missed."""
+"""Measures scheduling, redraws docs/operate/tuning.md, and exits with 1 if a target is missed."""
 
 import argparse
 import logging

@@ -67,4 +67,4 @@ def _save(name: str, figure: Figure) -> None:
 
 def _fill(name: str, text: str) -> None:
     print(text, end="\n\n", flush=True)
-    publishing.fill("choosing.md", name, text)
+    publishing.fill("operate/tuning.md", name, text)

@@ -149,7 +149,7 @@ def test_it_says_why_it_cannot_serve(cli):
 
 @pytest.fixture
 def start_worker(http, app):
-    started, page = [], (ROOT / "docs" / "http.md").read_text(encoding="utf-8")
+    started, page = [], (ROOT / "docs/reference/http.md").read_text(encoding="utf-8")
     token = app.tokens.create("ana", ["work"], queues=["words"])
     env = os.environ | {"ORCHESTRATOR_URL": http.root, "ORCHESTRATOR_TOKEN": token, "no_proxy": "*"}
 

@@ -1,1 +1,1 @@
-"""A deterministic simulator of the engine. `docs/simulator.md` says what it does and what it leaves out."""
+"""A deterministic simulator of the engine. `docs/internals/verification.md` describes it."""

@@ -1,4 +1,4 @@
-"""The project of docs/django.md, in processes of its own."""
+"""The project of docs/recipes/django.md, in processes of its own."""
 
 import re
 import subprocess
@@ -43,7 +43,7 @@ def project(request):
         database = {"ENGINE": "django.db.backends.postgresql", "NAME": parts.database, "USER": parts.username}
         database |= {"PASSWORD": parts.password, "HOST": parts.host, "PORT": parts.port}
         database["OPTIONS"] = {"application_name": "django"}
-    page = (ROOT / "docs/django.md").read_text("utf-8")
+    page = (ROOT / "docs/recipes/django.md").read_text("utf-8")
     for name, source in re.findall(r"^```py\n# (\S+)\n(.*?)^```", page, re.S | re.M):
         Path(name).parent.mkdir(exist_ok=True)
         write(name, source)
