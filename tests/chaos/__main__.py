@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tests.chaos.disk import enter_private_mounts
 from tests.chaos.faults import FAULTS
-from tests.chaos.stage import SETUPS
+from tests.chaos.setup import SETUPS
 from tests.chaos.table import print_table
 from tests.chaos.trial import run_trial
 from tests.servers.base import Missing

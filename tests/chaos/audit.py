@@ -4,7 +4,8 @@ from collections import Counter
 from itertools import zip_longest
 
 from sagas.logistics import Order
-from tests.chaos import books, orders
+from tests.chaos import orders
+from tests.chaos import service_checks as books
 from tests.chaos.receipts import Receipts, acknowledged, summary
 
 _ENDS = ("completed", "compensated", "cancelled")

@@ -5,7 +5,7 @@ import signal
 import time
 
 from tests.chaos.receipts import Receipts
-from tests.chaos.stage import CLIENTS, LEASE_S
+from tests.chaos.setup import CLIENTS, LEASE_S
 from tests.servers.hangs import frozen
 
 _NO_ROOM = re.compile("disk is full|disk may be full|No space left on device")

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.chaos.stage import SETUPS
+from tests.chaos.setup import SETUPS
 from tests.helpers import ROOT
 from tests.servers.fixtures import missing
 

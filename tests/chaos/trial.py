@@ -10,7 +10,7 @@ from orchestrator.clock import steady
 from tests.chaos import faults
 from tests.chaos.audit import Audit
 from tests.chaos.receipts import Receipts
-from tests.chaos.stage import APP, Stage, Stuck
+from tests.chaos.setup import APP, Stage, Stuck
 
 # More would let the faults run ahead of the work, and leave most orders to finish in peace.
 _MOST_OPEN_RUNS = 100

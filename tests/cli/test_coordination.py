@@ -1,7 +1,7 @@
 import pytest
 
 from orchestrator import Trigger, View
-from tests.conformance.test_withdrawal import WHY, withdraw
+from tests.conformance.test_withdrawn_decisions import WHY, withdraw
 from tests.helpers import one_step, write
 
 MARKUP = "[red]\x1b[2J"

@@ -4,7 +4,7 @@ import pytest
 from sqlalchemy import event, make_url
 
 from orchestrator.store import schema
-from tests.conformance.spares import Spares
+from tests.conformance.schema_pool import Spares
 
 _MIGRATED = {}
 

@@ -5,9 +5,14 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.helpers import PATIENCE_S
+from tests.http.conftest import (
+    _replayed_migration,  # noqa: F401
+    behind_nginx,  # noqa: F401
+    http,  # noqa: F401
+    serve,  # noqa: F401
+)
+from tests.http.servers import TOKEN
 from tests.servers.fixtures import missing
-from tests.serving.conftest import _replayed_migration, behind_nginx, http, serve  # noqa: F401
-from tests.serving.hosting import TOKEN
 
 
 # Not for the session, since Playwright keeps an event loop running in this thread.

@@ -10,7 +10,7 @@ from orchestrator import Breaker, Permanent, Retry, Saga
 from tests.conformance import test_real_graphs as graphs
 from tests.console.conftest import confirm, go, press
 from tests.helpers import PATIENCE_S, chain, declined, drained, one_step, recording
-from tests.serving.hosting import TOKEN, for_agents, segment
+from tests.http.servers import TOKEN, for_agents, segment
 
 ESCALATING = one_step(declined, on_failure="escalate")
 PAGES = "overview", "runs", "inbox", "workers", "queues", "decisions", "facts"

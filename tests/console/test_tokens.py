@@ -3,7 +3,7 @@
 from playwright.sync_api import expect
 
 from tests.console.conftest import confirm, go, press
-from tests.serving.hosting import TOKEN
+from tests.http.servers import TOKEN
 
 
 def test_it_works_behind_a_proxy_that_strips_a_prefix(visit, http, app, behind_nginx):

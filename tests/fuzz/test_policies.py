@@ -13,7 +13,7 @@ from orchestrator.events.plan import Plan
 from orchestrator.saga.policies.reading import read_policies
 from tests.fuzz.harness import REFUSED, bounded_time, fuzz, outcome
 from tests.fuzz.mutating import mangled_file
-from tests.test_policies import AS_TOML, PASTED, shop
+from tests.saga.test_policies import AS_TOML, PASTED, shop
 
 # Without settings of its own, which would hide those of the file.
 PROGRAM = replace(shop()._program(), own=frozenset())

@@ -15,11 +15,11 @@ from orchestrator import Orchestrator, StoreError
 from orchestrator.app.doctor import examine
 from orchestrator.store.postgres import wire
 from tests.helpers import PATIENCE_S, eventually, saga_of
+from tests.http.servers import served
 from tests.servers.fixtures import running
 from tests.servers.hangs import Relay, frozen, processes_of
 from tests.servers.postgres import Postgres, postgres_program
 from tests.servers.standby import Standby, set_synchronous, url_of
-from tests.serving.hosting import served
 
 saga = saga_of(lambda ctx: "done")
 

@@ -14,8 +14,8 @@ from orchestrator import Orchestrator, Retry, StoreError, View
 from orchestrator.engine import exchange
 from orchestrator.store.postgres import wire
 from tests.helpers import PATIENCE_S, eventually, saga_of, types, write
+from tests.http.servers import served
 from tests.servers.hangs import Relay, frozen
-from tests.serving.hosting import served
 
 saga = saga_of(lambda ctx: "done")
 

@@ -1,6 +1,6 @@
 """The sample orders. `tests/chaos/` runs this saga under faults."""
 
-from tests.chaos.books import imbalances
+from tests.chaos.service_checks import imbalances
 from tests.helpers import ROOT
 
 LOGISTICS = ROOT / "sagas" / "logistics.py"

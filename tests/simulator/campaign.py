@@ -13,7 +13,7 @@ from pathlib import Path
 from tests.simulator.breaks import BREAKS
 from tests.simulator.checker import Violation, judge
 from tests.simulator.coverage import reached_in
-from tests.simulator.machine.isolation import isolated
+from tests.simulator.environment.isolation import isolated
 from tests.simulator.simulation import simulate
 
 _BATCH = 250

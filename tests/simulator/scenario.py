@@ -5,8 +5,8 @@ Each seed turns on its own few features and faults. All at once would mostly cut
 
 import random
 
+from tests.simulator.environment.faults import FAULTS
 from tests.simulator.features import ACTS, FAILURES, OF_CLIENTS, OF_STEPS, OF_SYSTEM, THEMES, WEIGHTS
-from tests.simulator.machine.faults import FAULTS
 
 _SERVER_ONLY = ("repeated transaction", "stranger's lock")
 _OF_ASIDES = ("checkpoint", "transaction", "sleep", "signal", "children", "read", "start")

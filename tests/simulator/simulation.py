@@ -6,9 +6,9 @@ from functools import partial
 from operator import itemgetter
 from types import SimpleNamespace
 
-from tests.simulator.cast.clients import Clients
-from tests.simulator.cast.fleet import Fleet
-from tests.simulator.cast.operators import Operators
+from tests.simulator.actors.clients import Clients
+from tests.simulator.actors.operators import Operators
+from tests.simulator.actors.processes import Fleet
 from tests.simulator.scenario import generate
 from tests.simulator.world import World
 

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 
 from orchestrator import OrchestratorError
-from tests.simulator.machine.disk import Disk
-from tests.simulator.machine.faults import Faults
-from tests.simulator.machine.scheduler import Process, Scheduler
+from tests.simulator.environment.disk import Disk
+from tests.simulator.environment.faults import Faults
+from tests.simulator.environment.scheduler import Process, Scheduler
 
 # 2030-01-01, just before a whole minute, so that a schedule soon fires.
 _BEGINNING_US = 1_893_456_059_300_000

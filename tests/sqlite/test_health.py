@@ -9,7 +9,7 @@ import pytest
 
 from orchestrator.app.doctor import examine
 from tests.helpers import eventually, saga_of
-from tests.serving import hosting
+from tests.http import servers as hosting
 
 
 def health(http):

@@ -18,7 +18,7 @@ from sqlalchemy import text
 from orchestrator import Breaker, InvalidInput, NotFound, Orchestrator, Queue, Retry, RetryAfter, Saga
 from orchestrator.testing import aprove, prove
 from tests.helpers import declined, one_step, write
-from tests.testing.world import World, faults_in
+from tests.testing.fake_services import World, faults_in
 
 
 def test_it_says_what_it_ran_and_left_out(capsys):

@@ -9,7 +9,7 @@ from contextlib import suppress
 import psutil
 
 from orchestrator.clock import steady
-from tests.chaos.nursery import own_environment
+from tests.chaos.fork_server import own_environment
 from tests.chaos.rig import Rig
 from tests.chaos.soak.judge import sample
 from tests.chaos.soak.load import TOKEN, Load

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from tests.simulator.checker.events import first, last, micros
-from tests.simulator.checker.questions import attempts_used, is_overdue, is_undisturbed, timeout_at
+from tests.simulator.checker.queries import attempts_used, is_overdue, is_undisturbed, timeout_at
 
 _WRITES = ("TaskCompleted", "Checkpointed", "ChildSpawned", "WaitStarted", "TaskDeferred", "TaskReleased")
 

@@ -2,7 +2,7 @@
 
 from tests.simulator.checker.events import first
 from tests.simulator.checker.history import FORWARD
-from tests.simulator.checker.questions import (
+from tests.simulator.checker.queries import (
     attempts_used,
     binds,
     is_compensated,

@@ -3,7 +3,7 @@
 from tests.simulator.checker.events import NEVER, first
 from tests.simulator.checker.failures import policy_of
 from tests.simulator.checker.history import FORWARD, UNDONE
-from tests.simulator.checker.questions import binds, children_are_undone, is_past_pivot, may_have_timed_out
+from tests.simulator.checker.queries import binds, children_are_undone, is_past_pivot, may_have_timed_out
 
 
 def a_pivot_forbids_an_undo(history, expect):

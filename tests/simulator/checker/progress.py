@@ -2,7 +2,7 @@
 
 from tests.simulator.checker.events import NEVER, first, last
 from tests.simulator.checker.history import FORWARD
-from tests.simulator.checker.questions import attempts_used
+from tests.simulator.checker.queries import attempts_used
 
 _FREE_DEFERRALS = 3
 

@@ -2,7 +2,7 @@
 
 from tests.simulator.checker.events import first, last, micros
 from tests.simulator.checker.history import FORWARD
-from tests.simulator.checker.questions import (
+from tests.simulator.checker.queries import (
     is_overdue,
     is_undisturbed,
     is_undone,

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from tests.simulator.checker.events import NEVER, first, last, micros
-from tests.simulator.checker.questions import is_overdue, is_undisturbed
+from tests.simulator.checker.queries import is_overdue, is_undisturbed
 
 _CLOSES = ("DecisionMade", "DecisionEscalated", "DecisionOverridden", "DecisionResolved", "DecisionWithdrawn")
 

@@ -1,0 +1,176 @@
+"""A process's `Database` in a simulation. Its commits are slow, fail, and lose their answers."""
+
+import sqlite3
+from contextlib import contextmanager
+from functools import partial
+
+from greenlet import GreenletExit
+
+from orchestrator import StoreError
+from orchestrator.errors import Unreachable
+from orchestrator.store.database import Busy, Database
+from tests.simulator.environment.threads import Lock
+from tests.simulator.environment.transactions import Collision, Line, ServerLine
+
+# On a server, a process that has heard nothing for this long looks for itself.
+SAFETY_NET_S = 1.0
+
+
+class SimulatedDatabase(Database):
+    name = "simulated"
+    failures = sqlite3.Error
+
+    def __init__(self, world):
+        self.has_many_writers = world.scenario["server"]
+        self._world, self._disk, self._scheduler = world, world.disk, world.scheduler
+        self._kind = ServerLine if self.has_many_writers else Line
+        self._writing, self._lending = Lock(world.scheduler), Lock(world.scheduler)
+        self._epoch = self._changes = 0
+        self._heard_at = world.scheduler.now
+        self._lent = None
+
+    @property
+    def epoch(self):
+        return self._epoch
+
+    def write(self, work):
+        world = self._world
+        with self._writing:
+            self.asked_at = self._scheduler.now
+            world.faults.linger("before a commit")
+            fault = world.faults.of_commit()
+            if fault == "repeated transaction":
+                self._transact(work, commit=False)
+                self.generation += 1
+            result = self._transact(work, commit=fault != "failed commit")
+            world.faults.linger("after a commit")
+            self._fail(fault)
+            return result
+
+    def read(self, work, *, following=False):
+        self._refuse_the_dead()
+        line = self._kind(self._world)
+        was_atomic, self._scheduler.is_atomic = self._scheduler.is_atomic, True
+        try:
+            result = work(line)
+        finally:
+            self._scheduler.is_atomic = was_atomic
+        # What was read may be out of date by the time that it is used.
+        self._world.faults.linger("after a read")
+        return result
+
+    @contextmanager
+    def lend(self, silence_s=None, claim=None):
+        with self._lending:
+            yield from self._lend()
+
+    def _lend(self):
+        faults = self._world.faults
+        faults.linger("before a commit")
+        # It cannot wait for a lock once it has written, so it waits here.
+        while any(not holder.process.is_dead for holder in self._disk.locks.values()):
+            self._scheduler.park(0.01)
+        fault, line = faults.of_commit(), self._kind(self._world)
+        line.meets_rivals, self._lent, committed = False, line, False
+        line.begin_writing()
+        try:
+            with self._disk.engine.begin() as connection:
+                yield connection
+            committed = fault != "failed commit"
+        finally:
+            line.end(commit=committed)
+        if committed:
+            self._publish(line, None)
+        faults.linger("after a commit")
+        self._fail(fault)
+
+    def join(self, caller, work):
+        return work(self._lent)
+
+    def now_us(self):
+        return self._scheduler.now_us()
+
+    def poll(self):
+        if not self.has_many_writers:
+            self._epoch += self._changes != self._disk.changes
+            self._changes = self._disk.changes
+        elif self._scheduler.now - self._heard_at > SAFETY_NET_S:
+            self._epoch, self._heard_at = self._epoch + 1, self._scheduler.now
+        return self._epoch
+
+    def poll_pause(self):
+        return self._world.scenario["poll"]
+
+    @contextmanager
+    def listening(self, topics, wake):
+        listener = self, set(topics), wake, self._scheduler.process
+        self._disk.listeners.append(listener)
+        try:
+            yield
+        finally:
+            self._disk.listeners.remove(listener)
+
+    def twin(self):
+        return SimulatedDatabase(self._world)
+
+    def folder_for(self, kind):
+        return str(self._world.folder / kind)
+
+    def restore(self, tables):
+        """A simulation empties tables, and drops none."""
+
+    def examine(self):
+        return []
+
+    def blockers(self, streams=None):
+        return []
+
+    def check_health(self):
+        self._refuse_the_dead()
+
+    def close(self):
+        """It has no connection of its own."""
+
+    def _transact(self, work, *, commit):
+        self._refuse_the_dead()
+        if not self.has_many_writers:
+            self.poll()
+        line = self._kind(self._world)
+        try:
+            result = work(line)
+        except BaseException as error:
+            line.end(commit=False)
+            if isinstance(error, Collision):
+                self._world.reached["two starts of one stream"] += 1
+                raise Busy("Another transaction has begun the same stream.") from error
+            raise
+        line.end(commit=commit)
+        if commit:
+            self._publish(line, self)
+            self._changes = self._disk.changes
+        return result
+
+    def _publish(self, line, sender):
+        self._disk.changes += bool(line.appended or line.topics)
+        for database, topics, wake, process in self._disk.listeners:
+            if database is not sender and topics & line.topics and not process.is_dead:
+                for delay_s in self._world.faults.deliveries("wake-up"):
+                    self._scheduler.call_later(delay_s, partial(database._hear, wake))
+
+    def _hear(self, wake):
+        self._heard_at = self._scheduler.now
+        self._epoch += self.has_many_writers
+        self.poll()
+        wake()
+
+    def _fail(self, fault):
+        if fault in ("failed commit", "lost commit answer"):
+            # The process connects again, and then trusts nothing that it had read.
+            self._epoch += 1
+            if fault == "failed commit":
+                raise StoreError("The commit failed, and nothing was written.")
+            raise Unreachable("The connection was lost during a commit, whose outcome is not known.")
+
+    def _refuse_the_dead(self):
+        if self._scheduler.process.is_dead:
+            raise GreenletExit

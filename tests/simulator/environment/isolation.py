@@ -1,0 +1,125 @@
+"""Cuts the engine off from all that a seed does not decide: clocks, entropy, threads, host and environment.
+
+It replaces the names that the engine's modules have imported. So the product needs no hooks, and pytest and
+the standard library keep the real things.
+"""
+
+import getpass
+import itertools
+import logging
+import os
+import queue
+import random
+import secrets
+import socket
+import sys
+import threading
+import time
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import orchestrator.app.orchestrator  # noqa: F401 (imports every module that a simulation runs)
+from orchestrator import OrchestratorError, clock
+from orchestrator.engine import patience
+from orchestrator.workers import settings
+from tests.simulator.environment import threads
+
+_LAYERS = tuple(
+    f"orchestrator.{name}"
+    for name in ("app", "coordination", "engine", "forensics", "projections", "store", "twins", "workers")
+)
+# In place of 15 s, which a guest that crashes would leave the others to spend on heartbeats.
+_GUEST_LEASE_S = 1.5
+
+
+class Isolation:
+    """Patching takes longer than a seed, so one of these serves many. `begin` turns it to the next."""
+
+    def begin(self, seed, scheduler, complain):
+        self.scheduler, self.complain = scheduler, complain
+        self.entropy = random.Random(f"entropy {seed}")
+        self.serial = itertools.count(1)
+
+    def stand_ins(self):
+        """Pairs of a real thing and what takes its place."""
+
+        def steady():
+            return self.scheduler.now
+
+        def sleep(seconds):
+            self.scheduler.park(seconds)
+
+        def on_fibers(kind):
+            return lambda *arguments, **options: kind(self.scheduler, *arguments, **options)
+
+        def like(module, **own):
+            return module, SimpleNamespace(**vars(module) | own)
+
+        real_guest = settings.for_one_run
+        return [
+            (real_guest, lambda run_id: replace(real_guest(run_id), lease_s=_GUEST_LEASE_S)),
+            (clock.steady, steady),
+            (clock.now_us, lambda: self.scheduler.now_us()),
+            (time.thread_time, steady),
+            like(queue, SimpleQueue=on_fibers(threads.Queue)),
+            (ThreadPoolExecutor, threads.InlineExecutor),
+            (patience._jitter, SimpleNamespace(random=lambda: self.entropy.random())),
+            (settings._serial, iter(lambda: next(self.serial), None)),
+            like(time, sleep=sleep, monotonic=steady),
+            like(
+                threading,
+                local=threads.Local,
+                Lock=on_fibers(threads.Lock),
+                Event=on_fibers(threads.Event),
+                Thread=on_fibers(threads.Thread),
+            ),
+            like(
+                os,
+                urandom=lambda size: self.entropy.randbytes(size),
+                getpid=lambda: 1,
+                fsync=lambda descriptor: None,
+                environ={"ORCHESTRATOR_TAGS": "gpu"},
+            ),
+            like(secrets, token_hex=lambda size: self.entropy.randbytes(size).hex()),
+            like(socket, gethostname=lambda: "guest"),
+            like(getpass, getuser=lambda: "client"),
+            like(traceback, format_exception=_unless_foreseen),
+        ]
+
+
+def _unless_foreseen(kind, error, frames):
+    """A traceback is slow to make, and its paths would tie the log to one checkout."""
+    foreseen = isinstance(error, OrchestratorError | ConnectionError | TimeoutError)
+    if foreseen or not isinstance(error, Exception):
+        return [kind.__name__]
+    return traceback.format_exception(kind, error, frames)
+
+
+class _Complaints(logging.Handler):
+    def __init__(self, isolation):
+        super().__init__()
+        self._isolation = isolation
+
+    def emit(self, record):
+        self._isolation.complain(record)
+
+
+@contextmanager
+def isolated():
+    isolation = Isolation()
+    stand_ins = {id(real): stand_in for real, stand_in in isolation.stand_ins()}
+    modules = [module for name, module in sys.modules.items() if name.startswith(_LAYERS)]
+    logger = logging.getLogger("orchestrator")
+    with ExitStack() as stack:
+        for module in modules:
+            for name, value in list(vars(module).items()):
+                if id(value) in stand_ins:
+                    stack.enter_context(patch.object(module, name, stand_ins[id(value)]))
+        stack.enter_context(patch.multiple(logger, handlers=[_Complaints(isolation)], propagate=False))
+        stack.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.WARNING)
+        yield isolation
