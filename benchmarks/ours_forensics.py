@@ -13,8 +13,8 @@ from sqlalchemy import NullPool, create_engine
 from benchmarks.contender import peak_megabytes, serve
 from benchmarks.three_steps import rate, three_steps
 from orchestrator import Orchestrator
-from orchestrator.app import admin
-from orchestrator.projections.stored import BY_STREAM
+from orchestrator.app import operations
+from orchestrator.queries.rows import BY_STREAM
 from orchestrator.store import log
 from orchestrator.store.tables import TALLIES
 
@@ -55,7 +55,7 @@ def exported(_: int) -> float:
 def status_ms(calls: int) -> float:
     """What `orchestrator status` asks, and then `status RUN`."""
     run = app.get(app.runs(limit=1)[0].id)
-    return _median_ms(calls, lambda: (admin.counts(app), app.queues(), app.workers(), run.status()))
+    return _median_ms(calls, lambda: (operations.counts(app), app.queues(), app.workers(), run.status()))
 
 
 def runs_ms(calls: int) -> float:
@@ -97,7 +97,7 @@ def bytes_a_saga(_: int) -> list[float]:
         else:
             connection.exec_driver_sql("VACUUM FULL")
             size = ask("SELECT sum(pg_total_relation_size(relid)) FROM pg_stat_user_tables")
-    sagas = admin.counts(app).total()
+    sagas = operations.counts(app).total()
     return [size / sagas, sum(file.stat().st_size for file in folder.glob("archive/*/*")) / sagas]
 
 

@@ -23,42 +23,36 @@ from orchestrator.errors import (
 )
 
 if TYPE_CHECKING:
-    from orchestrator.app.answers import Resolutions
-    from orchestrator.app.background import BackgroundWorker
+    from orchestrator.app.background_worker import BackgroundWorker
     from orchestrator.app.claim import Claim
-    from orchestrator.app.escalations import Escalation
+    from orchestrator.app.escalations import Escalation, Resolutions
     from orchestrator.app.orchestrator import Orchestrator
     from orchestrator.app.run import Run
     from orchestrator.app.tokens import Tokens, TokenStatus
-    from orchestrator.app.view import ViewHandle
-    from orchestrator.coordination.decision import Decision
-    from orchestrator.coordination.decisions import Decisions
-    from orchestrator.coordination.facts import Facts
-    from orchestrator.coordination.markers import Markers
+    from orchestrator.app.views import ViewHandle
+    from orchestrator.coordination.decisions.handle import Decision, Decisions
+    from orchestrator.coordination.decisions.status import Ballot, Bid, DecisionStatus, Remark
+    from orchestrator.coordination.facts.handle import Facts
+    from orchestrator.coordination.facts.queries import TriggerStatus
+    from orchestrator.coordination.markers.handle import Markers
+    from orchestrator.coordination.markers.queries import Marker, MarkerClaim
     from orchestrator.events.envelope import Event
-    from orchestrator.forensics.auditing.comparing import Fault
-    from orchestrator.forensics.auditing.rebuilding import Rebuild
-    from orchestrator.forensics.auditing.verifying import Verification
-    from orchestrator.forensics.compacting.compactor import Compaction
-    from orchestrator.forensics.compacting.retention import Retention
-    from orchestrator.forensics.explaining.explanation import Explanation
-    from orchestrator.forensics.explaining.incidents import Cause
-    from orchestrator.forensics.explaining.timeline import Span
-    from orchestrator.forensics.moments import Moment, QueueThen, TaskThen, WorkerThen
-    from orchestrator.forensics.moving.exporting import Export
-    from orchestrator.forensics.moving.importing import Import
-    from orchestrator.forensics.replaying import Change, Frame
-    from orchestrator.observing.logs import LogContext
-    from orchestrator.projections.decisions.explaining import Remark
-    from orchestrator.projections.decisions.status import Ballot, Bid, DecisionStatus
-    from orchestrator.projections.facts import TriggerStatus
-    from orchestrator.projections.markers import Marker, MarkerClaim
-    from orchestrator.projections.queues import QueueStatus
-    from orchestrator.projections.registers import BreakerStatus, ScheduleStatus
-    from orchestrator.projections.status import RunStatus
-    from orchestrator.projections.steps import ErrorInfo, StepStatus
-    from orchestrator.projections.views import ViewStatus
-    from orchestrator.projections.workers import WorkerStatus
+    from orchestrator.history.explain import Cause, Explanation
+    from orchestrator.history.replay import Change, Frame
+    from orchestrator.history.snapshot_at import Moment, QueueThen, TaskThen, WorkerThen
+    from orchestrator.history.timeline import Span
+    from orchestrator.maintenance.compact import Compaction, Retention
+    from orchestrator.maintenance.export import Export
+    from orchestrator.maintenance.import_ import Import
+    from orchestrator.maintenance.projection_check import Fault
+    from orchestrator.maintenance.rebuild import Rebuild
+    from orchestrator.maintenance.verify import Verification
+    from orchestrator.observability.logs import LogContext
+    from orchestrator.queries.queues import QueueStatus
+    from orchestrator.queries.registers import BreakerStatus, ScheduleStatus
+    from orchestrator.queries.run_status import ErrorInfo, RunStatus, StepStatus
+    from orchestrator.queries.views import ViewStatus
+    from orchestrator.queries.workers import WorkerStatus
     from orchestrator.saga.breaker import Breaker
     from orchestrator.saga.context import Child, Context
     from orchestrator.saga.fact import Fact
@@ -81,63 +75,63 @@ else:
 
 
 _HOMES = {
-    "BackgroundWorker": "app.background",
-    "Ballot": "projections.decisions.status",
-    "Bid": "projections.decisions.status",
+    "BackgroundWorker": "app.background_worker",
+    "Ballot": "coordination.decisions.status",
+    "Bid": "coordination.decisions.status",
     "Breaker": "saga.breaker",
-    "BreakerStatus": "projections.registers",
-    "Cause": "forensics.explaining.incidents",
-    "Change": "forensics.replaying",
+    "BreakerStatus": "queries.registers",
+    "Cause": "history.explain",
+    "Change": "history.replay",
     "Child": "saga.context",
     "Claim": "app.claim",
-    "Compaction": "forensics.compacting.compactor",
+    "Compaction": "maintenance.compact",
     "Context": "saga.context",
-    "Decision": "coordination.decision",
-    "DecisionStatus": "projections.decisions.status",
-    "Decisions": "coordination.decisions",
-    "ErrorInfo": "projections.steps",
+    "Decision": "coordination.decisions.handle",
+    "DecisionStatus": "coordination.decisions.status",
+    "Decisions": "coordination.decisions.handle",
+    "ErrorInfo": "queries.run_status",
     "Escalation": "app.escalations",
     "Event": "events.envelope",
-    "Explanation": "forensics.explaining.explanation",
-    "Export": "forensics.moving.exporting",
+    "Explanation": "history.explain",
+    "Export": "maintenance.export",
     "Fact": "saga.fact",
-    "Facts": "coordination.facts",
-    "Fault": "forensics.auditing.comparing",
-    "Frame": "forensics.replaying",
-    "Import": "forensics.moving.importing",
-    "LogContext": "observing.logs",
-    "Marker": "projections.markers",
-    "MarkerClaim": "projections.markers",
-    "Markers": "coordination.markers",
-    "Moment": "forensics.moments",
+    "Facts": "coordination.facts.handle",
+    "Fault": "maintenance.projection_check",
+    "Frame": "history.replay",
+    "Import": "maintenance.import_",
+    "LogContext": "observability.logs",
+    "Marker": "coordination.markers.queries",
+    "MarkerClaim": "coordination.markers.queries",
+    "Markers": "coordination.markers.handle",
+    "Moment": "history.snapshot_at",
     "Orchestrator": "app.orchestrator",
     "Queue": "saga.queue",
-    "QueueStatus": "projections.queues",
-    "QueueThen": "forensics.moments",
-    "Rebuild": "forensics.auditing.rebuilding",
-    "Remark": "projections.decisions.explaining",
-    "Resolutions": "app.answers",
-    "Retention": "forensics.compacting.retention",
+    "QueueStatus": "queries.queues",
+    "QueueThen": "history.snapshot_at",
+    "Rebuild": "maintenance.rebuild",
+    "Remark": "coordination.decisions.status",
+    "Resolutions": "app.escalations",
+    "Retention": "maintenance.compact",
     "Retry": "saga.retry",
     "RetryAfter": "saga.retry",
     "Run": "app.run",
-    "RunStatus": "projections.status",
+    "RunStatus": "queries.run_status",
     "Saga": "saga.saga",
-    "ScheduleStatus": "projections.registers",
-    "Span": "forensics.explaining.timeline",
+    "ScheduleStatus": "queries.registers",
+    "Span": "history.timeline",
     "Step": "saga.step",
-    "StepStatus": "projections.steps",
-    "TaskThen": "forensics.moments",
+    "StepStatus": "queries.run_status",
+    "TaskThen": "history.snapshot_at",
     "TokenStatus": "app.tokens",
     "Tokens": "app.tokens",
     "Trigger": "saga.trigger",
-    "TriggerStatus": "projections.facts",
-    "Verification": "forensics.auditing.verifying",
+    "TriggerStatus": "coordination.facts.queries",
+    "Verification": "maintenance.verify",
     "View": "saga.view",
-    "ViewHandle": "app.view",
-    "ViewStatus": "projections.views",
-    "WorkerStatus": "projections.workers",
-    "WorkerThen": "forensics.moments",
+    "ViewHandle": "app.views",
+    "ViewStatus": "queries.views",
+    "WorkerStatus": "queries.workers",
+    "WorkerThen": "history.snapshot_at",
 }
 
 __all__ = [

@@ -5,11 +5,11 @@ from contextlib import suppress
 from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any
 
-from orchestrator.masking import cut, masked, registered
-from orchestrator.sizes import is_printable
+from orchestrator.redaction import cut, masked, registered
+from orchestrator.value_size import is_printable
 
 if TYPE_CHECKING:
-    from orchestrator.projections.status import RunStatus
+    from orchestrator.queries.run_status import RunStatus
 
 # An error with this attribute is not retried. Unlike `Permanent`, it may have come after an effect.
 HOPELESS = "_orchestrator_hopeless"
@@ -91,11 +91,11 @@ class Permanent(OrchestratorError):
         super(OrchestratorError, self).__init__(*args)
 
 
-class WaitedInVain(TimeoutError):
+class WaitTimeout(TimeoutError):
     """A caller's own timeout, which the command line tells from one in a user's code."""
 
 
-class Unanswered(Unreachable, WaitedInVain):
+class Unanswered(Unreachable, WaitTimeout):
     """A caller's timeout has run out while the database did not answer."""
 
 

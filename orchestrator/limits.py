@@ -14,7 +14,7 @@ from orchestrator.errors import (
     nearest,
     shown,
 )
-from orchestrator.masking import cut
+from orchestrator.redaction import cut
 
 T = TypeVar("T")
 

@@ -4,10 +4,10 @@ from functools import partial
 
 from sqlalchemy import text
 
-from orchestrator.app import starting
-from orchestrator.engine import claims
-from orchestrator.engine.taking import Claimant
+from orchestrator.app import start
+from orchestrator.engine.claimed_task import Claimant
 from orchestrator.saga.program import lone_task
+from orchestrator.scheduling import claim
 from orchestrator.store import leases
 from orchestrator.store.statements import Statement
 
@@ -56,9 +56,9 @@ def work_of_app(app, action):
 def start_in_turns(app, runs):
     """In one commit. Each run is a saga, its input and its labels. Gives their ids."""
     runtime = app._runtime
-    return starting.start_together(
+    return start.start_together(
         [
-            starting.prepare(runtime, runtime.registry.find(saga), starting.entries([input], None), labels)
+            start.prepare(runtime, runtime.registry.find(saga), start.entries([input], None), labels)
             for saga, input, labels in runs
         ]
     )
@@ -67,7 +67,7 @@ def start_in_turns(app, runs):
 def enqueue_keyed(app, keys):
     """A lone task for each of these keys, in one commit."""
     program = lone_task("task", "default", None, "compensate", (), None)
-    prepared = starting.prepare(app._runtime, program, starting.entries(keys, None))
+    prepared = start.prepare(app._runtime, program, start.entries(keys, None))
     for run, key in zip(prepared.new, keys, strict=True):
         run.command.key = key
     prepared.start()
@@ -76,7 +76,7 @@ def enqueue_keyed(app, keys):
 def claim_many(app, count):
     """In one commit, with the lease of a minute."""
     claimant = Claimant("holder", 60, lambda lane: True)
-    grants = app._runtime.engine.commit(lambda transaction: claims.claim(transaction, claimant, count))
+    grants = app._runtime.engine.commit(lambda transaction: claim.claim(transaction, claimant, count))
     assert len(grants) == count
     return grants
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from orchestrator import Permanent, Saga
-from orchestrator.app import starting
+from orchestrator.app import start
 from orchestrator.clock import steady
 from orchestrator.saga.program import lone_task
 
@@ -131,7 +131,7 @@ def flood_under_policies(app, count):
     """Tasks that the agent "agent" must pass over in queue "default": pinned, of a full key, or another's."""
     for routing in ({"pin": "other"}, {"key": "full"}, {"assign": "other"}):
         program = lone_task("flood", "default", None, "compensate", (), routing.get("pin"))
-        prepared = starting.prepare(app._runtime, program, starting.entries(range(count), None), priority=9)
+        prepared = start.prepare(app._runtime, program, start.entries(range(count), None), priority=9)
         for run in prepared.new:
             run.command.key, run.command.assign = routing.get("key"), routing.get("assign")
         prepared.start()

@@ -6,10 +6,10 @@ from typing import get_args
 
 from orchestrator.durations import Duration, micros, seconds, to_us
 from orchestrator.errors import InvalidInput, nearest, shown
-from orchestrator.forensics.replaying import Point
-from orchestrator.forensics.searching import EventFilter
+from orchestrator.history.replay import Point
+from orchestrator.history.search import EventFilter
 from orchestrator.limits import MAX_COUNT, MAX_PAGE, check_int, check_labels, check_name, check_names
-from orchestrator.projections.finding import RunFilter
+from orchestrator.queries.run_search import RunFilter
 from orchestrator.rules.state import Status
 from orchestrator.saga.saga import Saga
 from orchestrator.saga.step import Step

@@ -1,15 +1,15 @@
 """Checks that a deployment is fit to work."""
 
-from orchestrator.app import readiness
+from orchestrator.app import deploy_check
 from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.clock import now_us, steady
 from orchestrator.durations import in_words, to_us
 from orchestrator.events.envelope import RUN_PREFIX
-from orchestrator.projections import queues, ready, registers, views
-from orchestrator.projections.survey import Recorded
-from orchestrator.projections.workers import Roster
+from orchestrator.queries import queues, ready_tasks, registers, views
+from orchestrator.queries.queue_snapshot import QueueSettings
+from orchestrator.queries.workers import WorkerDirectory
 from orchestrator.rules.lanes import brief, read_lane
-from orchestrator.store import advancing, log, schema
+from orchestrator.store import log, schema, test_clock
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Blocker, Finding
 
@@ -39,7 +39,7 @@ def examine(app: Orchestrator, *, with_code: bool = False) -> list[Finding]:
         *database.examine(),
         database.read(_clock),
         *database.read(of_the_work),
-        *(readiness.open_runs(runtime) + readiness.schedules(runtime) if with_code else []),
+        *(deploy_check.open_runs(runtime) + deploy_check.schedules(runtime) if with_code else []),
         *([] if runtime.fleet is None else [runtime.fleet.examine()]),
     ]
 
@@ -63,7 +63,7 @@ def _schema(revision: str | None) -> Finding:
 
 
 def _clock(connection: Connection) -> Finding:
-    if ahead_us := advancing.ahead_us(connection):
+    if ahead_us := test_clock.ahead_us(connection):
         moved = in_words(ahead_us / 1e6)
         return Finding(
             "clock", "warning", f"`testing.advance` has moved this database's clock {moved} ahead."
@@ -90,14 +90,14 @@ def _clock(connection: Connection) -> Finding:
 
 
 def _queues(connection: Connection) -> list[Finding]:
-    roster, found = Roster(connection), dict[tuple[str, str], Finding]()
-    for queue in sorted(Recorded(connection).paused):
+    roster, found = WorkerDirectory(connection), dict[tuple[str, str], Finding]()
+    for queue in sorted(QueueSettings(connection).paused):
         found[queue, "paused"] = Finding("queues", "warning", f"Queue {queue!r} is paused.")
     for detail in roster.blocked():
         found[detail, "loop"] = Finding("queues", "fault", detail)
     holders = ((text, roster.owner(brief(owner))) for text, _, owner, _ in queues.running(connection))
     orphaned = [text for text, holder in holders if holder and holder.state == "dead"]
-    for text in (*ready.lanes(connection), *orphaned):
+    for text in (*ready_tasks.lanes(connection), *orphaned):
         lane = read_lane(text)
         worker, queue = roster.lacking([text]), lane.queue
         if worker and lane.code:

@@ -1,23 +1,103 @@
-"""A handle on one run."""
+"""A handle on one run.
 
-from collections.abc import Callable
+MERGED: The part of a run's handle that reads its history. It needs none of the saga's code.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from datetime import datetime
 from functools import partial
 from typing import Any, TypeVar, overload
 
-from orchestrator.app import starting, steering
-from orchestrator.app.past import Past
+from orchestrator.aio import Waiting, await_on, awaitable, block_on
+from orchestrator.app import run_commands, start
+from orchestrator.app.arguments import event_filter, point
 from orchestrator.app.runtime import Runtime
 from orchestrator.deadlines import Timeout
 from orchestrator.durations import Duration, timeout_or_none
-from orchestrator.events.envelope import RUN_PREFIX
-from orchestrator.projections import runs
-from orchestrator.projections.finding import no_such_run
-from orchestrator.projections.status import RunStatus, step_with_result
+from orchestrator.events.envelope import RUN_PREFIX, Event
+from orchestrator.history import replay
+from orchestrator.history.brief import brief
+from orchestrator.history.explain import Explanation, RunHistory
+from orchestrator.history.replay import Change, Frame
+from orchestrator.limits import MAX_COUNT, check_int
+from orchestrator.queries import runs
+from orchestrator.queries.plans import Plans
+from orchestrator.queries.run_search import no_such_run
+from orchestrator.queries.run_status import RunStatus, step_with_result
 from orchestrator.rules.state import OPEN_STATUSES
-from orchestrator.saga import notes
+from orchestrator.saga import codec_metadata
+from orchestrator.saga.saga import flowchart
 from orchestrator.saga.step import Step, name_of
-from orchestrator.store.sessions import AnySession
-from orchestrator.twins import Waiting, await_on, awaitable, block_on
+from orchestrator.store.caller_session import AnySession
+from orchestrator.store.connection import Connection
+
+
+class Past:
+    __slots__ = ("_runtime", "_stream")
+
+    _runtime: Runtime
+    _stream: str
+
+    def events(
+        self,
+        *,
+        after: int = 0,
+        type: str | Iterable[str] | None = None,
+        worker: str | None = None,
+        step: Step[Any] | str | None = None,
+        since: datetime | Duration | None = None,
+        until: datetime | Duration | None = None,
+    ) -> list[Event]:
+        """The run's stream from the version after `after`, archived events too."""
+        sources, after = self._runtime.sources, check_int(after, "after", 0, MAX_COUNT)
+        wanted = event_filter(sources.database, type, worker, step, since, until, None)
+        return list(wanted.events(sources.since(self._stream, after)))
+
+    def replay(self, at: int | datetime | None = None) -> RunStatus:
+        """The status after that version or at that time, folded from its events alone."""
+        return replay.status(self._runtime.sources, self._stream, point(at))
+
+    def frames(self, after: int | datetime | None = None, until: int | datetime | None = None) -> list[Frame]:
+        """A replay step by step: each event between two versions or times, with what it changed."""
+        return list(self._frames(after, until))
+
+    def diff(self, before: int | datetime, after: int | datetime | None = None) -> list[Change]:
+        """What differs between two versions or times. The second is by default now."""
+        return replay.difference(self._runtime.sources, self._stream, point(before), point(after))
+
+    def explain(self, at: int | datetime | None = None) -> Explanation:
+        """Why it stands as it does, what it waits for, and where its time went: now, or `at` a point."""
+        return RunHistory(self._runtime.sources, self._stream, point(at)).explanation()
+
+    def brief(self, max_chars: int = 2000) -> str:
+        """Text of at most this length for a model's context, with failures and open work first."""
+        max_chars = check_int(max_chars, "max_chars", 1, MAX_COUNT)
+        return self._runtime.read(partial(brief, stream=self._stream, max_chars=max_chars))
+
+    def mermaid(self) -> str:
+        """Its graph as a Mermaid flowchart, with each step's status."""
+
+        def draw(connection: Connection, plans: Plans) -> str:
+            steps = runs.one(connection, plans, self._stream).steps
+            plan, _ = runs.plans_and_children(connection, [self._stream])[self._stream]
+            return flowchart(
+                plans.graph(connection, plan), {name: step.status for name, step in steps.items()}
+            )
+
+        return self._runtime.read(draw)
+
+    aevents = awaitable(events)
+    areplay = awaitable(replay)
+    aframes = awaitable(frames)
+    adiff = awaitable(diff)
+    aexplain = awaitable(explain)
+    abrief = awaitable(brief)
+    amermaid = awaitable(mermaid)
+
+    def _frames(self, after: int | datetime | None, until: int | datetime | None) -> Iterator[Frame]:
+        first = None if after is None or after == 0 else point(after)
+        return replay.frames(self._runtime.sources, self._stream, first, point(until))
+
 
 T = TypeVar("T")
 
@@ -75,7 +155,7 @@ class Run(Past):
 
     def cancel(self, reason: str = "", *, expected_version: int | None = None) -> None:
         """Stop the run and undo it. One that is already being undone goes on as it was."""
-        steering.cancel(self._runtime, self.id, reason, expected_version)
+        run_commands.cancel(self._runtime, self.id, reason, expected_version)
 
     def signal(
         self,
@@ -91,11 +171,13 @@ class Run(Past):
 
         The same name and `id` again changes nothing. With `session`, it is part of the caller's transaction.
         """
-        steering.signal(self._runtime, self.id, name, payload, id, expected_version, by=by, session=session)
+        run_commands.signal(
+            self._runtime, self.id, name, payload, id, expected_version, by=by, session=session
+        )
 
     def rerun(self, *, id: str | None = None) -> "Run":
         """A new run of the same input and labels: of the saga's highest version, else of this plan."""
-        return Run(self._runtime, starting.again(self._runtime, self.id, id).start()[0])
+        return Run(self._runtime, start.again(self._runtime, self.id, id).start()[0])
 
     astatus = awaitable(status)
     acancel = awaitable(cancel)
@@ -147,7 +229,7 @@ class Run(Past):
         )
         result = self._runtime.host.storage.artifacts.load(step._stored())
         if codec is None or step.status == "skipped" or (result is None and step.error):
-            return notes.remove(result)
+            return codec_metadata.remove(result)
         decode = codec.decode if step.items is None else codec.decode_each
         return decode(result, f"The stored result of step {name!r}")
 

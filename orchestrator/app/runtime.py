@@ -9,20 +9,19 @@ from copy import copy
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from orchestrator.coordination.author import Author, Remote
+from orchestrator.coordination.caller import Author, RemoteAuthor
+from orchestrator.coordination.facts import writes as fact_writes
 from orchestrator.durations import Duration, micros, seconds
 from orchestrator.engine import queues
-from orchestrator.engine.coordination import facts, triggers
-from orchestrator.engine.engine import Engine
+from orchestrator.engine.group_commit import Engine
+from orchestrator.engine.notifier import RunNotifier
 from orchestrator.engine.transaction import Transaction
-from orchestrator.engine.watcher import Watcher
 from orchestrator.events.plan import QueuePlan
-from orchestrator.forensics.compacting.compactor import Compaction, Compactor
-from orchestrator.forensics.compacting.retention import Retention, enforced
-from orchestrator.forensics.sources import Sources
+from orchestrator.history.sources import Sources
 from orchestrator.limits import storable
-from orchestrator.observing.redaction import Redactor
-from orchestrator.projections.plans import Plans
+from orchestrator.maintenance.compact import Compaction, Compactor, Retention, enforced
+from orchestrator.observability.error_text import Redactor
+from orchestrator.queries.plans import Plans
 from orchestrator.saga.fact import FactTypes
 from orchestrator.saga.registry import Registry
 from orchestrator.saga.trigger import Trigger
@@ -30,13 +29,12 @@ from orchestrator.saga.view import View
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Database
 from orchestrator.store.storage import Folders, Place, Storage
-from orchestrator.workers.host import Host
-from orchestrator.workers.lifespan import Lifespan
-from orchestrator.workers.middleware import Middleware
-from orchestrator.workers.threads import Threads
+from orchestrator.worker.config import Host
+from orchestrator.worker.middleware import Lifespan, Middleware
+from orchestrator.worker.threads import ThreadPool
 
 if TYPE_CHECKING:
-    from orchestrator.workers.broker.fleet import Fleet
+    from orchestrator.worker.dramatiq.middleware import BrokerBinding
 
 T = TypeVar("T")
 
@@ -83,12 +81,12 @@ class Runtime:
         self._declared = declared
         self._lent = lent
         self._kept = kept
-        self.fleet: Fleet | None = None
+        self.fleet: BrokerBinding | None = None
         if broker is not None:
             # Only now, since importing Dramatiq takes time.
-            from orchestrator.workers.broker import fleet
+            from orchestrator.worker.dramatiq import middleware
 
-            self.fleet = fleet.Fleet(broker, lambda: self.host, registry.queues())
+            self.fleet = middleware.BrokerBinding(broker, lambda: self.host, registry.queues())
         self.use(database)
 
     def use(self, database: Database) -> None:
@@ -111,8 +109,8 @@ class Runtime:
         engine = Engine(database)
         engine.memory.undeclared = undeclared
         storage = Storage(database, self._kept.folders)
-        self._host = Host(engine, storage, self._upkeep, Threads(), self.registry, *self._lent)
-        self._watcher = Watcher(engine)
+        self._host = Host(engine, storage, self._upkeep, ThreadPool(), self.registry, *self._lent)
+        self._watcher = RunNotifier(engine)
         if self.fleet is not None:
             self.fleet.follow(engine)
         self._pid = os.getpid()
@@ -123,7 +121,7 @@ class Runtime:
         return self._host
 
     @property
-    def watcher(self) -> Watcher:
+    def watcher(self) -> RunNotifier:
         self._renew_after_fork()
         return self._watcher
 
@@ -156,7 +154,7 @@ class Runtime:
         self._renew_after_fork()
         acting = copy(self)
         acting.actor = name
-        acting.author = Remote(lambda: self.engine, name, self._lent.fact_types, self.max_value_bytes)
+        acting.author = RemoteAuthor(lambda: self.engine, name, self._lent.fact_types, self.max_value_bytes)
         return acting
 
     def declare(self) -> None:
@@ -196,10 +194,10 @@ class Runtime:
 
     def _record(self, transaction: Transaction) -> None:
         queues.declare(transaction, self._declared.queues, self.actor)
-        facts.declare_types(transaction, self._lent.fact_types.patterns(), self.actor)
+        fact_writes.declare_types(transaction, self._lent.fact_types.patterns(), self.actor)
         for each in self._declared.triggers:
             graph = self.registry.find(each.saga).graph
-            triggers.declare(transaction, graph, list(each.on), each.max_depth, self.actor)
+            fact_writes.declare(transaction, graph, list(each.on), each.max_depth, self.actor)
 
     def _renew_after_fork(self) -> None:
         # A child has its parent's locks and queues, but none of the threads that would release them.

@@ -11,21 +11,21 @@ from hashlib import sha256
 from itertools import islice
 from typing import get_args
 
+from orchestrator.aio import awaitable
 from orchestrator.app.arguments import moment_us
 from orchestrator.app.runtime import Runtime
 from orchestrator.durations import Duration, micros, seconds, to_datetime
 from orchestrator.errors import InvalidInput, LimitExceeded, OrchestratorError
-from orchestrator.events.access import Permission, TokenIssued
+from orchestrator.events.catalog import decode
 from orchestrator.events.envelope import TOKEN_PREFIX
+from orchestrator.events.tokens import Permission, TokenIssued
 from orchestrator.events.types import Payload
-from orchestrator.events.upcasting import decode
 from orchestrator.limits import MAX_TOKEN_NAME_CHARS, MAX_TOKEN_NAMES, check_choice, check_name, check_names
-from orchestrator.projections import registers
+from orchestrator.queries import registers
 from orchestrator.rules import tokens
 from orchestrator.saga.queue import Queue
 from orchestrator.saga.saga import Saga
 from orchestrator.store.connection import Connection
-from orchestrator.twins import awaitable
 
 SCOPES: tuple[Permission, ...] = get_args(Permission)
 # So that a scanner for leaked secrets can know one.

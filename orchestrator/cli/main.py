@@ -16,7 +16,7 @@ from orchestrator.errors import (
     QueueFull,
     Refused,
     StoreError,
-    WaitedInVain,
+    WaitTimeout,
 )
 
 
@@ -33,17 +33,17 @@ def main() -> NoReturn:
     except OrchestratorError as error:
         terminal.complain(str(error))
         code = exit_code(error)
-    except WaitedInVain as error:
+    except WaitTimeout as error:
         terminal.complain(str(error))
         code = 1
     except Exception as error:
-        from orchestrator.observing.redaction import PROCESS
+        from orchestrator.observability.error_text import PROCESS
 
         # A fault in the user's lifespan, or in this package: the traceback is the useful message.
         print(terminal.safe_lines(PROCESS.traceback(error, error.__traceback__)), end="", file=sys.stderr)
         code = 1
     if "--help" not in arguments:
-        from orchestrator.workers.exiting import bound_exit
+        from orchestrator.worker.shutdown import bound_exit
 
         bound_exit(code or 0)
     sys.exit(code or 0)

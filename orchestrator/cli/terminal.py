@@ -13,7 +13,7 @@ from rich.console import Console, RenderableType
 from rich.text import Text
 
 from orchestrator.credentials import without_credentials
-from orchestrator.wording import safe
+from orchestrator.text import safe
 
 T = TypeVar("T")
 

@@ -22,7 +22,7 @@ from orchestrator.limits import (
     check_name,
     check_names,
 )
-from orchestrator.saga import callables
+from orchestrator.saga import function as saga_function
 from orchestrator.saga.codec import ANY_JSON
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -31,7 +31,7 @@ _LARGEST_WHOLE = 2**63 - 1
 _LARGEST_FIGURE = 1e100
 
 
-class Page(TypedDict):
+class PageRequest(TypedDict):
     prefix: str
     after: str | None
     limit: int
@@ -59,7 +59,7 @@ def versions(given: object) -> dict[str, int]:
 
 
 def function(given: F) -> F:
-    if not callable(given) or callables.is_async(given):
+    if not callable(given) or saga_function.is_async(given):
         raise InvalidInput(f"An update takes a plain function of the current value, not {shown(given)}.")
     return given
 
@@ -72,9 +72,9 @@ def limit(given: object) -> int:
     return check_int(given, "limit", 0, MAX_PAGE)
 
 
-def page(begins: object, after: object, most: object) -> Page:
+def page(begins: object, after: object, most: object) -> PageRequest:
     last = None if after is None else check_name(after, "after")
-    return Page(prefix=prefix(begins), after=last, limit=limit(most))
+    return PageRequest(prefix=prefix(begins), after=last, limit=limit(most))
 
 
 def parties(given: object, role: str, *, empty: bool = False) -> list[str]:

@@ -3,15 +3,15 @@
 from collections.abc import Callable
 from typing import Literal
 
-from orchestrator.engine.holdings import Holdings
+from orchestrator.engine.loaded_runs import LoadedRuns
 from orchestrator.engine.registers import Registers
+from orchestrator.events.catalog import Unreadable
 from orchestrator.events.envelope import BREAKER_PREFIX, RUN_PREFIX
 from orchestrator.events.types import BreakerHalfOpened, Payload
-from orchestrator.events.upcasting import Unreadable
 from orchestrator.rules import breaker
-from orchestrator.rules.basics import holds
-from orchestrator.rules.breaker import Verdict
-from orchestrator.rules.state import RunState, Task
+from orchestrator.rules.breaker import ClaimOutcome
+from orchestrator.rules.common import holds
+from orchestrator.rules.state import RunState, TaskState
 
 # `probe`: the next claim may go through, and no other until that has ended.
 Passage = Literal["closed", "probe", "barred"]
@@ -21,7 +21,7 @@ _ACTOR = "breaker"
 
 
 class Breakers:
-    def __init__(self, holdings: Holdings, registers: Registers, look_again: Callable[[int], None]) -> None:
+    def __init__(self, holdings: LoadedRuns, registers: Registers, look_again: Callable[[int], None]) -> None:
         self._holdings = holdings
         self._registers = registers
         self._look_again = look_again
@@ -42,7 +42,7 @@ class Breakers:
         self._look_again(probe_us)
         return "barred"
 
-    def admit(self, name: str, state: RunState, task: Task) -> Passage | None:
+    def admit(self, name: str, state: RunState, task: TaskState) -> Passage | None:
         """On `probe`, the caller must claim the task at once. None: a rival is changing the breaker."""
         if self.passage(name) == "probe" and self._registers.lock(BREAKER_PREFIX + name) is None:
             return None
@@ -52,11 +52,11 @@ class Breakers:
             self._registers.append(BREAKER_PREFIX + name, probe, _ACTOR)
         return passage
 
-    def hear(self, verdicts: list[Verdict]) -> list[Verdict]:
+    def hear(self, verdicts: list[ClaimOutcome]) -> list[ClaimOutcome]:
         """Returns those whose breaker another transaction holds. A healthy one is only read."""
         return [verdict for verdict in verdicts if not self._tell(verdict)]
 
-    def _tell(self, verdict: Verdict) -> bool:
+    def _tell(self, verdict: ClaimOutcome) -> bool:
         def rule(latest: Payload | None) -> list[Payload]:
             return [event] if (event := breaker.judge(latest, verdict)) else []
 

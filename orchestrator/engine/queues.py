@@ -10,8 +10,8 @@ from orchestrator.events.envelope import QUEUE_PREFIX
 from orchestrator.events.plan import QueuePlan
 from orchestrator.events.types import Payload
 from orchestrator.limits import MAX_COUNT
-from orchestrator.projections import queues
-from orchestrator.rules import queue
+from orchestrator.queries import queues
+from orchestrator.rules import queues as rules_queues
 from orchestrator.rules.graph import Graph
 from orchestrator.store import log
 from orchestrator.store.database import Busy
@@ -19,7 +19,7 @@ from orchestrator.store.database import Busy
 
 def declare(transaction: Transaction, settings: Mapping[str, QueuePlan], actor: str) -> None:
     for name, plan in sorted(settings.items()):
-        _change(transaction, name, partial(queue.configure, settings=plan), actor)
+        _change(transaction, name, partial(rules_queues.configure, settings=plan), actor)
 
 
 def set_paused(
@@ -30,7 +30,7 @@ def set_paused(
         if latest.version != expected_version:
             message = f"Queue {name!r} is at version {latest.version}, not {expected_version}. Read it again."
             raise Conflict(message, queues.one(transaction.connection, name))
-    _change(transaction, name, partial(queue.pause, paused=paused), actor)
+    _change(transaction, name, partial(rules_queues.pause, paused=paused), actor)
 
 
 def make_room(transaction: Transaction, graph: Graph, runs: int, *, lock: bool) -> None:

@@ -5,12 +5,12 @@ For most of them, the *registers*, that event is their whole state. So they need
 
 from collections.abc import Callable, Collection
 
-from orchestrator.engine.holdings import Holdings
+from orchestrator.engine.loaded_runs import LoadedRuns
+from orchestrator.engine.projector import project_register
 from orchestrator.events.envelope import Record, Sealed, seal
 from orchestrator.events.types import Payload
 from orchestrator.limits import MAX_FACTS_TOGETHER
-from orchestrator.projections.projector import project_register
-from orchestrator.projections.registers import Head, head_of
+from orchestrator.queries.registers import Head, head_of
 from orchestrator.store import log
 from orchestrator.store.database import Busy
 
@@ -19,7 +19,7 @@ _MAX_UNWRITTEN = 2 * MAX_FACTS_TOGETHER
 
 
 class Registers:
-    def __init__(self, holdings: Holdings, add: Callable[[Sealed], None]) -> None:
+    def __init__(self, holdings: LoadedRuns, add: Callable[[Sealed], None]) -> None:
         self._holdings = holdings
         self._add = add
         self._heads: dict[str, Head] = {}

@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from orchestrator.engine import queues
-from orchestrator.engine.streams import Stream, fold
+from orchestrator.engine.cache import Stream, fold
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import LeaseLost
 from orchestrator.events.envelope import RUN_PREFIX, Record
 from orchestrator.limits import MAX_NAME_CHARS
-from orchestrator.projections.plans import Graphs, Plans
-from orchestrator.projections.status import RunStatus, status_of_state
-from orchestrator.rules.commands import Start
+from orchestrator.queries.plans import Graphs, Plans
+from orchestrator.queries.run_status import RunStatus, status_of_state
+from orchestrator.rules.commands import StartRun
 from orchestrator.rules.graph import Graph
-from orchestrator.store import scans
+from orchestrator.store import log_scans
 from orchestrator.store.connection import Connection
 
 CHUNK = 2_048
@@ -26,7 +26,7 @@ class NewRun:
     """A run whose id is new and random need not be looked for, until a transaction has tried to store it."""
 
     stream: str
-    command: Start
+    command: StartRun
     may_exist: bool
 
 
@@ -72,7 +72,7 @@ def replayed(graph_of: Graphs, records: Iterable[Record]) -> Stream:
 
 def status_at(connection: Connection, plans: Plans, stream_id: str, version: int) -> RunStatus:
     """For a hook. A compaction takes that version only once the hook is over, and its claim lost."""
-    records = takewhile(lambda record: record.version <= version, scans.of_stream(connection, stream_id))
+    records = takewhile(lambda record: record.version <= version, log_scans.of_stream(connection, stream_id))
     state = replayed(plans.through(connection), records).state
     if state.version != version:
         raise LeaseLost(f"Run {state.id!r} has been compacted since this hook was claimed. Stop.")

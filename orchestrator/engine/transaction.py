@@ -1,14 +1,21 @@
-"""The one way through: load a stream, decide, append the events, project them."""
+"""The one way through: load a stream, decide, append the events, project them.
 
-from functools import cached_property
+MERGED: What a transaction knows of the queues' policies, and how it keeps that up to date.
+"""
 
+from functools import cached_property, partial
+
+from orchestrator.coordination.decisions.state import DecisionState
+from orchestrator.durations import micros
+from orchestrator.engine.backlogs import BacklogAssigner
 from orchestrator.engine.breakers import Breakers
-from orchestrator.engine.holdings import Estranged, Memory
-from orchestrator.engine.placing import Dealer
+from orchestrator.engine.cache import BYTES_PER_EVENT, Stream
+from orchestrator.engine.loaded_runs import LoadedRuns, ProcessCache, UnreadableRelative
+from orchestrator.engine.projector import project
 from orchestrator.engine.registers import Registers
-from orchestrator.engine.streams import BYTES_PER_EVENT, Stream
-from orchestrator.engine.surveying import Surveying
+from orchestrator.engine.task_cache import TaskCache
 from orchestrator.errors import Conflict
+from orchestrator.events.catalog import Unreadable
 from orchestrator.events.envelope import DECISION_PREFIX, PLAN_PREFIX, RUN_PREFIX, Sealed, seal
 from orchestrator.events.types import (
     Payload,
@@ -20,25 +27,105 @@ from orchestrator.events.types import (
     TaskEnqueued,
     TaskStolen,
 )
-from orchestrator.events.upcasting import Unreadable
-from orchestrator.observing import tracing
-from orchestrator.projections.projector import project
-from orchestrator.projections.status import status_of_state
-from orchestrator.projections.workers import Roster
-from orchestrator.rules.basics import must_stop
-from orchestrator.rules.breaker import Verdict, verdict_of
-from orchestrator.rules.commands import Assign, Claim, Command, Hear, Wake
+from orchestrator.observability import tracing
+from orchestrator.queries.index_floors import IndexFloors
+from orchestrator.queries.queue_snapshot import POLICY_PROBE, SETTINGS_PROBE, QueueSnapshot, survey
+from orchestrator.queries.ready_tasks import LANES
+from orchestrator.queries.run_status import status_of_state
+from orchestrator.queries.workers import WorkerDirectory
+from orchestrator.rules import priority
+from orchestrator.rules.breaker import ClaimOutcome, verdict_of
+from orchestrator.rules.children import Message, letters
+from orchestrator.rules.commands import AssignTask, ChildUpdate, ClaimTask, Command, WakeTask
+from orchestrator.rules.common import must_stop
 from orchestrator.rules.decide import decide
-from orchestrator.rules.decisions.state import DecisionState
 from orchestrator.rules.evolve import evolve
-from orchestrator.rules.family import Letter, letters
+from orchestrator.rules.follow_up import follow_up
 from orchestrator.rules.graph import Graph
-from orchestrator.rules.owning import concerned
-from orchestrator.rules.sequel import follow_up
-from orchestrator.rules.state import DEADLINE, RunState, Task
-from orchestrator.store import log, reminders
+from orchestrator.rules.ownership import concerned
+from orchestrator.rules.state import DEADLINE, RunState, TaskState
+from orchestrator.store import log, outbox, rate_limits
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Busy
+
+
+class Surveying(LoadedRuns):
+    def __init__(self, connection: Connection, memory: ProcessCache, epoch: int) -> None:
+        super().__init__(connection, memory, epoch)
+        self.has_declared = False
+        # It has made what its survey cannot show: a hold, or a task with a key, affinity, backlog or limit.
+        self.outgrew_survey = False
+        self._tasks: TaskCache | None = None
+        # Nothing has been flushed since the cache of tasks was refreshed.
+        self._tasks_are_fresh = False
+        known = memory.survey
+        # A search for routed tasks would walk their dead entries. A claim has floors, and looks itself.
+        skips = known and (known.routed or known.queues.limited) and memory.tasks and memory.tasks.floors
+        self._glance = connection.ahead(SETTINGS_PROBE if skips else POLICY_PROBE)
+        is_limited = known and known.queues.limited and not skips
+        self._lanes = connection.ahead(LANES) if is_limited else partial(connection.rows, LANES)
+        still_holds = connection.exclusive and known and known.epoch == epoch and not known.routed
+        self._survey = known if still_holds else None
+
+    @property
+    def survey(self) -> QueueSnapshot:
+        if self._survey is None:
+            # On a server, the clock's round trip brings the glance along.
+            _ = self.now_us
+            self._survey = survey(
+                self.connection, self._glance(), self._lanes, self.memory.survey, self.epoch
+            )
+        return self._survey
+
+    def tasks(self, *, again: bool = False) -> TaskCache:
+        """As of the latest flush. With `again`, it has all that others have committed until now."""
+        if again or not self._tasks_are_fresh:
+            self.refresh_tasks()
+        return self._take_tasks()
+
+    def refresh_tasks(self) -> bool:
+        """Returns whether any task may have changed."""
+        self._tasks_are_fresh = True
+        return self._take_tasks().refresh(self.connection, self.now_us)
+
+    @property
+    def floors(self) -> IndexFloors | None:
+        """Where searches of the tasks begin, if not at the front of their indexes."""
+        return self.tasks().floors if self._has_many_dead else None
+
+    @cached_property
+    def _has_many_dead(self) -> bool:
+        return not self.connection.exclusive and self._take_tasks().has_many_dead(self.connection)
+
+    def _take_tasks(self) -> TaskCache:
+        if self._tasks is None:
+            self._tasks, self.memory.tasks = self.memory.tasks or TaskCache(), None
+        return self._tasks
+
+    def declare(self) -> None:
+        """What the application says of its queues and triggers, ahead of its first write."""
+        if self.memory.undeclared is not None:
+            self.memory.undeclared(self)
+            self.has_declared = True
+
+    def survey_again(self) -> None:
+        """Once a change to a queue's stream is flushed."""
+        rows = self.connection.rows
+        self._survey = survey(self.connection, rows(POLICY_PROBE), partial(rows, LANES), None, self.epoch)
+
+    def _hold(self, task: TaskState, deferred: TaskDeferred) -> None:
+        key = priority.key_of(task) if deferred.scope == "key" else None
+        until_us = self.now_us + micros(deferred.delay)
+        rate_limits.hold(self.connection, task.action.queue, key or "", until_us, self.now_us)
+        self.outgrew_survey = True
+
+    def _remember_survey(self) -> None:
+        self.memory.tasks = self._tasks or self.memory.tasks
+        if self.has_declared:
+            self.memory.undeclared = None
+        if known := self._survey or self.memory.survey:
+            self.memory.survey = known._replace(epoch=-1) if self.outgrew_survey else known
+
 
 # These change a task's row and nothing else. After any other event the run's row is written too.
 _TASK_ONLY = frozenset({TaskEnqueued, TaskAssigned, TaskStolen, TaskClaimed, TaskCompleted})
@@ -50,7 +137,7 @@ _DEALER = "queue"
 
 
 class Transaction(Surveying):
-    def __init__(self, connection: Connection, memory: Memory, epoch: int, asked_at: float) -> None:
+    def __init__(self, connection: Connection, memory: ProcessCache, epoch: int, asked_at: float) -> None:
         super().__init__(connection, memory, epoch)
         # When, by the steady clock, the database was asked for.
         self.asked_at = asked_at
@@ -69,13 +156,13 @@ class Transaction(Surveying):
         self.look_again_us: int | None = None
         # Runs with a task that must run alone, and cannot here.
         self.passed_over: set[str] = set()
-        self.verdicts: list[Verdict] = memory.verdicts.copy()
+        self.verdicts: list[ClaimOutcome] = memory.verdicts.copy()
         self._has_begun = False
         self._ended: list[RunState] = []
         self._plans: set[str] = set()
         self._pending: list[Sealed] = []
         # The tasks whose auctions or marker claims may have to end.
-        self._owners: list[tuple[Stream, list[Task]]] = []
+        self._owners: list[tuple[Stream, list[TaskState]]] = []
 
     @cached_property
     def registers(self) -> Registers:
@@ -95,7 +182,7 @@ class Transaction(Surveying):
         return self.memory.unreadable | self.passed_over if self.passed_over else self.memory.unreadable
 
     def remind(self, stream_id: str) -> None:
-        reminders.leave(self.connection, stream_id, self.now_us)
+        outbox.leave(self.connection, stream_id, self.now_us)
         self.has_reminded = True
 
     def look_again(self, at_us: int) -> None:
@@ -124,7 +211,7 @@ class Transaction(Surveying):
 
     def execute(self, stream: Stream, command: Command, actor: str) -> None:
         """Append what the command calls for, and all that follows from it. A refusal changes nothing."""
-        if stream.state.deadline_us is not None and type(command) is not Claim:
+        if stream.state.deadline_us is not None and type(command) is not ClaimTask:
             # Whoever claims has caught up before it saw the task ready.
             self.catch_up(stream, actor)
         if post := self._apply(stream, command, actor):
@@ -136,7 +223,7 @@ class Transaction(Surveying):
         """A run's timeout takes effect before any later command, whether or not a sweep has seen it."""
         deadline_us = stream.state.deadline_us
         if deadline_us is not None and deadline_us <= self.now_us and stream.id not in self._unheld:
-            self._deliver(stream, self._apply(stream, Wake(DEADLINE), actor), actor)
+            self._deliver(stream, self._apply(stream, WakeTask(DEADLINE), actor), actor)
             self._settle_owned(actor)
 
     def catch_up_ancestors(self, stream: Stream, actor: str) -> None:
@@ -154,11 +241,11 @@ class Transaction(Surveying):
 
     def deal(self) -> None:
         """Put the tasks that have become ready into backlogs, where that is called for."""
-        dealer = Dealer(Roster(self.connection), self.survey.queues, self.memory.dealt)
+        dealer = BacklogAssigner(WorkerDirectory(self.connection), self.survey.queues, self.memory.dealt)
         for stream in self.changed.values():
             for task in stream.changed_tasks.values():
                 if task.phase == "ready" and task.backlog is None and (worker := dealer.worker_for(task)):
-                    self._apply(stream, Assign(task.id, worker), _DEALER)
+                    self._apply(stream, AssignTask(task.id, worker), _DEALER)
 
     def flush(self) -> None:
         """Write the pending events and their projections, so that queries see them."""
@@ -209,7 +296,7 @@ class Transaction(Surveying):
             for ended in self._ended:
                 spans.ended(ended)
 
-    def _apply(self, stream: Stream, command: Command, actor: str) -> list[Letter]:
+    def _apply(self, stream: Stream, command: Command, actor: str) -> list[Message]:
         """Returns what the run's relatives must be told."""
         state, now_us = stream.state, self.now_us
         try:
@@ -233,7 +320,7 @@ class Transaction(Surveying):
             events = follow_up(state, now_us)
         return letters(state, command, happened, was_past_pivot) if state.children or state.lineage else []
 
-    def _deliver(self, sender: Stream, post: list[Letter], actor: str) -> None:
+    def _deliver(self, sender: Stream, post: list[Message], actor: str) -> None:
         """The sender's lock is the whole family's, so none of them is held by another transaction."""
         while post:
             self.load([RUN_PREFIX + letter.run for letter in post if letter.graph is None])
@@ -245,21 +332,21 @@ class Transaction(Surveying):
                 if relative := self.relative(RUN_PREFIX + run, sender):
                     if (
                         relative.state.deadline_us is not None
-                        and type(command) is Hear
+                        and type(command) is ChildUpdate
                         and not command.past_pivot
                     ):
-                        post += self._apply(relative, Wake(DEADLINE), actor)
+                        post += self._apply(relative, WakeTask(DEADLINE), actor)
                     post += self._apply(relative, command, actor)
 
     def _settle_owned(self, actor: str) -> None:
         # That module is built on this one.
-        from orchestrator.engine.coordination.owning import settle
+        from orchestrator.coordination.ownership import settle
 
         owners, self._owners = self._owners, []
         for stream, tasks in owners:
             try:
                 settle(self, stream, tasks, actor)
-            except Estranged:
+            except UnreadableRelative:
                 raise
             except (Busy, Unreadable):
                 self.remind(stream.id)

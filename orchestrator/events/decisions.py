@@ -13,7 +13,7 @@ Offer = bool | int | float | str
 ESCALATE = "escalate"
 
 
-class Opening(Payload):
+class DecisionOpening(Payload):
     """A decision's first event. `run` and `step` are those that opened it, if a step did."""
 
     timeout: float
@@ -23,7 +23,7 @@ class Opening(Payload):
     step: str | None = None
 
 
-class VoteOpened(Opening):
+class VoteOpened(DecisionOpening):
     """The choice with the most weight wins. Without one in time, `default` does, unless it is "escalate".
 
     A tie goes to the ballot of `tie_voter`, or without such a ballot to `tie_choice`. A ballot must be among
@@ -40,7 +40,7 @@ class VoteOpened(Opening):
     unchecked: bool = False
 
 
-class ConsensusOpened(Opening):
+class ConsensusOpened(DecisionOpening):
     """A proposal is committed by more than half of the members, in one of at most `terms` terms."""
 
     members: list[str]
@@ -48,7 +48,7 @@ class ConsensusOpened(Opening):
     terms: int
 
 
-class AuctionOpened(Opening):
+class AuctionOpened(DecisionOpening):
     """The lowest bid that meets `require` wins, or the highest sum of its figures times those of `score`.
 
     With `task`, the winner is given a lone task of that name, and must claim it within `accept_within`.

@@ -13,15 +13,25 @@ from starlette.exceptions import HTTPException
 from starlette.types import Scope
 
 from orchestrator.app.orchestrator import Orchestrator
-from orchestrator.http import probes, problems
-from orchestrator.http.api import claims, decisions, escalations, events, facts, past, queues, runs, upkeep
-from orchestrator.http.console import data, pages
-from orchestrator.http.edge import Edge, checked_hosts
+from orchestrator.app.service import Service
+from orchestrator.http import health, problems
+from orchestrator.http.api import (
+    claims,
+    decisions,
+    escalations,
+    events,
+    facts,
+    history,
+    maintenance,
+    queues,
+    runs,
+)
+from orchestrator.http.auth import Authenticator, own_token
+from orchestrator.http.console import routes
 from orchestrator.http.express import Express
-from orchestrator.http.gate import Gate, own_token
+from orchestrator.http.middleware import SecurityMiddleware, checked_hosts
 from orchestrator.http.routing import API
-from orchestrator.http.site import Site
-from orchestrator.serving.service import Service
+from orchestrator.http.state import ServerState
 
 _ABOUT = (
     "Durable sagas on one event log. `x-scopes` lists the scopes of which a token needs one. "
@@ -38,12 +48,25 @@ def create_app(app: Orchestrator, *, token: str | None = None, hosts: Iterable[s
     `ORCHESTRATOR_HOSTS`.
     """
     service = Service(app)
-    return assemble(Site(service, Gate(service, own_token(token))), hosts)
+    return assemble(ServerState(service, Authenticator(service, own_token(token))), hosts)
 
 
-def assemble(site: Site, hosts: Iterable[str]) -> FastAPI:
+def assemble(site: ServerState, hosts: Iterable[str]) -> FastAPI:
     # Where paths could overlap, the longer come first: `past` and `events` before `runs`.
-    modules = [claims, past, events, runs, facts, decisions, escalations, queues, upkeep, probes, data, pages]
+    modules = [
+        claims,
+        history,
+        events,
+        runs,
+        facts,
+        decisions,
+        escalations,
+        queues,
+        maintenance,
+        health,
+        routes,
+        routes,
+    ]
     if find_spec("mcp") is not None:
         from orchestrator.http import mcp_route
 
@@ -61,7 +84,7 @@ def assemble(site: Site, hosts: Iterable[str]) -> FastAPI:
     )
     api.state.site = site
     api.add_middleware(Express, routes=claims.routes.router.routes)
-    api.add_middleware(Edge, hosts=checked_hosts(hosts))
+    api.add_middleware(SecurityMiddleware, hosts=checked_hosts(hosts))
     return api
 
 

@@ -5,7 +5,7 @@ import re
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from orchestrator.http import streams
+from orchestrator.http import server_sent_events
 
 # Longer than the idle time of common clients and load balancers, so that it is they who hang up.
 IDLE_S = 75
@@ -20,7 +20,7 @@ class Watchful(HttpToolsProtocol):
         super().connection_made(transport)
         self._unsent, self._busy_at, self._seen = 0, self.loop.time(), self.cycle
         self._is_in_head, self._overhead = True, 0
-        self._watch = self.loop.call_later(streams.STALL_S / 2, self._look)
+        self._watch = self.loop.call_later(server_sent_events.STALL_S / 2, self._look)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._watch.cancel()
@@ -59,4 +59,7 @@ class Watchful(HttpToolsProtocol):
         if 0 < self._unsent == unsent or now - self._busy_at > IDLE_S:
             self.transport.abort()
         else:
-            self._unsent, self._watch = unsent, self.loop.call_later(streams.STALL_S / 2, self._look)
+            self._unsent, self._watch = (
+                unsent,
+                self.loop.call_later(server_sent_events.STALL_S / 2, self._look),
+            )

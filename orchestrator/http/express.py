@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from orchestrator.http.routing import CALL, Guarded
+from orchestrator.http.routing import CALL, AuthorizedRoute
 
 
 class Express:
@@ -34,7 +34,7 @@ class Express:
 
 
 async def _handle(
-    route: Guarded, body: Parameter | None, given: dict[str, Any], request: Request
+    route: AuthorizedRoute, body: Parameter | None, given: dict[str, Any], request: Request
 ) -> Response:
     if body is not None:
         given["body"] = _validated(body.annotation, request._json)

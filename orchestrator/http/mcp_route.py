@@ -9,12 +9,12 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from orchestrator.errors import Refused
-from orchestrator.http import bodies
-from orchestrator.http.gate import refuse_other_origins
-from orchestrator.http.hanging_up import while_connected
-from orchestrator.http.problems import Refusal
-from orchestrator.http.routing import Call, Calling, Routes
-from orchestrator.http.site import Site
+from orchestrator.http import requests
+from orchestrator.http.auth import refuse_other_origins
+from orchestrator.http.problems import HttpError
+from orchestrator.http.requests import while_connected
+from orchestrator.http.routing import Call, CallContext, Routes
+from orchestrator.http.state import ServerState
 
 routes = Routes(None, prefix="")
 
@@ -25,7 +25,7 @@ _MAX_ENVELOPE_BYTES = 256 * 1024
 async def speak(call: Call) -> Response:
     # The specification asks for this whatever the credentials. `Host` has been checked by now.
     refuse_other_origins(call.request)
-    _, message = await bodies.json_of(call.request, call.most_bytes(of_result=True), call.service.parser)
+    _, message = await requests.json_of(call.request, call.most_bytes(of_result=True), call.service.parser)
     if call.site.mcp is None:
         await run_in_threadpool(_prepare, call.site)
     if message.get("method") == "notifications/cancelled" and isinstance(
@@ -35,7 +35,7 @@ async def speak(call: Call) -> Response:
             each.is_cancelled |= each.name == (call.caller.hash, given.get("requestId"))
     arguments = _take_arguments(message)
     if len(text := to_json(message)) > _MAX_ENVELOPE_BYTES:
-        raise Refusal(
+        raise HttpError(
             413,
             "too_large",
             f"Apart from a tool's arguments, a message may have {_MAX_ENVELOPE_BYTES:,} bytes.",
@@ -56,7 +56,7 @@ def _take_arguments(message: dict[str, Any]) -> dict[str, Any] | None:
     return None
 
 
-def _prepare(site: Site) -> None:
+def _prepare(site: ServerState) -> None:
     from orchestrator.mcp.server import on_service
 
     site.mcp = on_service(site.service)
@@ -64,7 +64,7 @@ def _prepare(site: Site) -> None:
 
 class _Exchange(Response):
     def __init__(
-        self, call: Calling, text: bytes, request_id: object, arguments: dict[str, Any] | None
+        self, call: CallContext, text: bytes, request_id: object, arguments: dict[str, Any] | None
     ) -> None:
         super().__init__()
         # Without sessions, two clients of one token may share this. The wrong one then only has to ask again.
@@ -73,7 +73,7 @@ class _Exchange(Response):
         self._call, self._text, self._arguments = call, text, arguments
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        from orchestrator.mcp.identity import Acting
+        from orchestrator.mcp.access import HttpCall
         from orchestrator.mcp.server import exchange
 
         unread = [self._text]
@@ -86,7 +86,7 @@ class _Exchange(Response):
         scope["headers"] = [each for each in scope["headers"] if each[0] != b"content-length"]
         # The SDK notices a hang-up only in its latest protocol, and a claim would be made for nobody.
         call = self._call
-        caller = Acting(call.access, self._readmit, self._arguments)
+        caller = HttpCall(call.access, self._readmit, self._arguments)
         call.site.exchanges.add(self)
         try:
             await while_connected(
@@ -100,5 +100,5 @@ class _Exchange(Response):
             raise Refused("The wait was cancelled, and nothing was claimed. Ask again.")
         try:
             await self._call.readmit()
-        except Refusal as refusal:
+        except HttpError as refusal:
             raise Refused(refusal.detail) from None

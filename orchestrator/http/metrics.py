@@ -8,18 +8,18 @@ import prometheus_client
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from orchestrator.projections.queues import QueueStatus
-from orchestrator.projections.workers import State
+from orchestrator.app.access import Access
+from orchestrator.app.stats import StatsSample, StatsSampler
+from orchestrator.queries.queues import QueueStatus
+from orchestrator.queries.workers import State
 from orchestrator.rules.state import Status
-from orchestrator.serving.access import Access
-from orchestrator.serving.gauges import Gauges, Reading
 
 MAX_NAMES = 100
 _OTHERS = "(others)"
 _BUCKETS = 0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60
 
 
-class Meters:
+class Metrics:
     def __init__(self) -> None:
         self._registry = registry = prometheus_client.CollectorRegistry()
         self._requests = prometheus_client.Counter(
@@ -40,7 +40,7 @@ class Meters:
         self._requests.labels(method, route, str(status)).inc()
         self._seconds.labels(method, route).observe(seconds)
 
-    def text(self, gauges: Gauges, access: Access) -> bytes:
+    def text(self, gauges: StatsSampler, access: Access) -> bytes:
         """A narrowed token gets the figures of its own runs and queues, and none of the whole system."""
         reading, reach = gauges.read(), access.caller.reach
         if reach is None:
@@ -57,7 +57,7 @@ class _Families:
         return self._families
 
 
-def _of_system(now: Reading) -> Iterator[Metric]:
+def _of_system(now: StatsSample) -> Iterator[Metric]:
     """These are of the database, so every server on it gives the same."""
     yield CounterMetricFamily("orchestrator_log_position", "The log's last position.", now.position)
     yield from _of_work(now.runs, now.escalations, now.queues)

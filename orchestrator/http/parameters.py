@@ -8,7 +8,7 @@ from fastapi import Depends, Header, Path, Query
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from orchestrator import durations
-from orchestrator.http.problems import Refusal
+from orchestrator.http.problems import HttpError
 from orchestrator.limits import MAX_COUNT, MAX_WAIT_S
 
 MAX_LIMIT = 1_000
@@ -64,7 +64,7 @@ def seconds(given: float | str, what: str) -> float:
 
 def waiting(given: float | str) -> float:
     if (wait_s := seconds(given, "wait")) > MAX_WAIT_S:
-        raise Refusal(
+        raise HttpError(
             422, "invalid_input", f"wait is {wait_s:g} seconds; the limit is {MAX_WAIT_S}. Ask again instead."
         )
     return wait_s
@@ -81,7 +81,7 @@ async def _expected(
     if if_match is None or if_match.strip() == "*":
         return None
     if (version := version_in(if_match)) is None:
-        raise Refusal(
+        raise HttpError(
             400,
             "invalid_input",
             f'If-Match must be one ETag that was read, such as "7", not {if_match[:100]!r}.',

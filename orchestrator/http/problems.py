@@ -14,9 +14,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from orchestrator import errors
+from orchestrator.app.access import Forbidden
+from orchestrator.app.event_feed import TooManyWaiters
 from orchestrator.limits import storable
-from orchestrator.serving.callers import Forbidden
-from orchestrator.serving.lookout import Crowded
 
 logger = logging.getLogger("orchestrator")
 
@@ -33,7 +33,7 @@ _STATUSES: dict[type[Exception], int] = {
     errors.InvalidInput: 422,
     errors.DefinitionError: 422,
     errors.QueueFull: 429,
-    Crowded: 429,
+    TooManyWaiters: 429,
     errors.StoreError: 503,
 }
 
@@ -50,7 +50,7 @@ class Problem:
     current: Any = None
 
 
-class Refusal(Exception):
+class HttpError(Exception):
     """One that is about HTTP itself."""
 
     def __init__(self, status: int, code: str, detail: str, headers: Mapping[str, str] | None = None) -> None:
@@ -63,26 +63,26 @@ class Refusal(Exception):
 
 
 def of(error: Exception, request: Request) -> Response:
-    if isinstance(error, Refusal):
+    if isinstance(error, HttpError):
         return error.response()
     if isinstance(error, RequestValidationError):
-        return Refusal(422, "invalid_input", _faults(error)).response()
+        return HttpError(422, "invalid_input", _faults(error)).response()
     for kind, status in _STATUSES.items():
         if isinstance(error, kind):
             return _of_engine(error, kind, status, request)
     logger.error("%s %s failed.", request.method, request.scope["route"].path_format, exc_info=error)
-    return Refusal(500, "internal_error", "The server failed. Its log has the cause.").response()
+    return HttpError(500, "internal_error", "The server failed. Its log has the cause.").response()
 
 
 async def of_routing(request: Request, error: Any) -> Response:
     assert isinstance(error, HTTPException)
     code = HTTPStatus(error.status_code).name.lower()
     detail = f"There is no route for {request.method} at this path. /openapi.json lists them."
-    return Refusal(error.status_code, code, detail, error.headers).response()
+    return HttpError(error.status_code, code, detail, error.headers).response()
 
 
 def _of_engine(error: Exception, kind: type[Exception], status: int, request: Request) -> Response:
-    refusal = Refusal(status, re.sub("(?<=.)(?=[A-Z])", "_", kind.__name__).lower(), str(error))
+    refusal = HttpError(status, re.sub("(?<=.)(?=[A-Z])", "_", kind.__name__).lower(), str(error))
     current = getattr(error, "current", None) or getattr(error, "status", None)
     if status in (429, 503):
         refusal.headers["Retry-After"] = "1"

@@ -15,18 +15,17 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import Response
 
+from orchestrator.app.access import Access, Caller
+from orchestrator.app.event_feed import TooManyWaiters
 from orchestrator.app.orchestrator import Orchestrator
+from orchestrator.app.service import Service
 from orchestrator.errors import Conflict, InvalidInput, nearest
-from orchestrator.http import bodies, narrowing, problems
-from orchestrator.http.gate import refuse_expired
-from orchestrator.http.hanging_up import while_connected
+from orchestrator.http import permissions, problems, requests
+from orchestrator.http.auth import refuse_expired
 from orchestrator.http.parameters import decoded
-from orchestrator.http.problems import Refusal
-from orchestrator.http.site import Site, site_of
-from orchestrator.serving.access import Access
-from orchestrator.serving.callers import Caller
-from orchestrator.serving.lookout import Crowded
-from orchestrator.serving.service import Service
+from orchestrator.http.problems import HttpError
+from orchestrator.http.requests import while_connected
+from orchestrator.http.state import ServerState, site_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 Scopes = tuple[str, ...]
@@ -51,11 +50,11 @@ _TIMER_SLACK_S = 0.02
 
 
 @dataclass(frozen=True, slots=True)
-class Calling:
+class CallContext:
     """`app` acts in the caller's name."""
 
     request: Request
-    site: Site
+    site: ServerState
     access: Access
 
     @property
@@ -82,7 +81,7 @@ class Calling:
             with self.service.lookout.seat(), suppress(TimeoutError):
                 async with asyncio.timeout(self.caller.seconds_left + _TIMER_SLACK_S):
                     found = await while_connected(self.request.receive, news)
-        except Crowded:
+        except TooManyWaiters:
             news.close()
             raise
         await self.readmit()
@@ -97,10 +96,10 @@ async def _calling(request: Request) -> Any:
     return request.scope[CALL]
 
 
-Call = Annotated[Calling, Depends(_calling)]
+Call = Annotated[CallContext, Depends(_calling)]
 
 
-class Guarded(APIRoute):
+class AuthorizedRoute(APIRoute):
     def get_route_handler(self) -> Handler:
         return partial(self.guard, super().get_route_handler())
 
@@ -114,22 +113,22 @@ class Guarded(APIRoute):
         site.meters.note(request.method, self.path_format, response.status_code, perf_counter() - began)
         return response
 
-    async def _admit(self, request: Request, site: Site) -> None:
+    async def _admit(self, request: Request, site: ServerState) -> None:
         if not (scopes := (self.openapi_extra or {})["x-scopes"]):
             return
         caller = await site.gate.admit(request, scopes)
-        call = Calling(request, site, site.service.access(caller))
+        call = CallContext(request, site, site.service.access(caller))
         request.scope[CALL] = call
         if request.scope["query_string"]:
             self._refuse_misspellings(request)
         if request.method != "GET" and "if-match" in request.headers and "if-match" not in self._parameters:
-            raise Refusal(400, "invalid_input", "This route takes no If-Match, so nothing was done.")
+            raise HttpError(400, "invalid_input", "This route takes no If-Match, so nothing was done.")
         # By this route's own parameter, since a mount's path may have others.
         subject = next((decoded(request.path_params[name]) for name in self.param_convertors), "")
-        await narrowing.rule_of(request.method, self.path_format)(site.service, call.access, subject)
+        await permissions.rule_of(request.method, self.path_format)(site.service, call.access, subject)
         if self.body_field is not None:
             most = call.most_bytes(of_result=self.path_format.endswith("/complete"))
-            request._body, request._json = await bodies.json_of(request, most, site.service.parser)
+            request._body, request._json = await requests.json_of(request, most, site.service.parser)
             headers = request.headers
             headers._list[:] = [each for each in headers._list if each[0] != b"content-type"]
 
@@ -161,7 +160,7 @@ class Routes:
         self.router = APIRouter(
             prefix=prefix,
             tags=[tag] if tag else None,
-            route_class=Guarded,
+            route_class=AuthorizedRoute,
             include_in_schema=tag is not None,
             strict_content_type=False,
             generate_unique_id_function=lambda route: route.name,

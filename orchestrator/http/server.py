@@ -8,15 +8,15 @@ from typing import Any
 import uvicorn
 from fastapi import FastAPI
 
+from orchestrator.app.service import Service
 from orchestrator.errors import InvalidInput
 from orchestrator.http.connection import IDLE_S, Watchful
 from orchestrator.limits import MAX_WAITERS
-from orchestrator.serving.service import Service
 
 _GRACE_S = 10
 
 
-class Server(uvicorn.Server):
+class HttpServer(uvicorn.Server):
     def __init__(self, api: FastAPI, service: Service, ready: Callable[[], None]) -> None:
         # No access log, in which sign-in links and claims' ids would stand.
         options: dict[str, Any] = {

@@ -17,7 +17,7 @@ from pydantic import BeforeValidator, ValidationError, WithJsonSchema
 
 from orchestrator.errors import nearest
 from orchestrator.limits import storable
-from orchestrator.mcp.identity import Identity, of_request
+from orchestrator.mcp.access import Identity, of_request
 from orchestrator.mcp.replies import MAX_ERROR_CHARS, replying
 
 

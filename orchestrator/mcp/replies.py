@@ -10,15 +10,15 @@ from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import CallToolResult, TextContent
 from pydantic_core import from_json, to_json
 
+from orchestrator.app.access import Access
+from orchestrator.coordination.decisions.commands import is_late
+from orchestrator.coordination.decisions.status import DecisionStatus
 from orchestrator.errors import Conflict, LeaseLost, OrchestratorError, StoreError
 from orchestrator.limits import storable
-from orchestrator.mcp import permissions
-from orchestrator.mcp.identity import Identity
-from orchestrator.projections.decisions.status import DecisionStatus
-from orchestrator.projections.status import RunStatus
-from orchestrator.rules.decisions.basics import is_late
+from orchestrator.mcp import access as mcp_access
+from orchestrator.mcp.access import Identity
+from orchestrator.queries.run_status import RunStatus
 from orchestrator.saga.fact import Fact
-from orchestrator.serving.access import Access
 
 MAX_CHARS = 8_000
 # Of a value that is read in parts. Escaped once more, it still fits.
@@ -51,7 +51,7 @@ def replying(tool: Callable[..., Any], identity: Identity) -> Callable[..., Any]
 
 
 async def _call(tool: Callable[..., Any], access: Access, arguments: dict[str, Any]) -> Any:
-    permissions.admit(tool.__name__, access)
+    mcp_access.admit(tool.__name__, access)
     try:
         if inspect.iscoroutinefunction(tool):
             return await tool(**arguments)

@@ -10,7 +10,7 @@ from orchestrator.events.types import Payload
 State = Literal["closed", "open", "half_open"]
 
 
-class Verdict(NamedTuple):
+class ClaimOutcome(NamedTuple):
     """How one claim on a step with this breaker ended: with a result, or with an error or a timeout."""
 
     breaker: BreakerPlan
@@ -19,12 +19,12 @@ class Verdict(NamedTuple):
     succeeded: bool
 
 
-def verdict_of(breaker: BreakerPlan, run: str, event: Payload) -> Verdict | None:
+def verdict_of(breaker: BreakerPlan, run: str, event: Payload) -> ClaimOutcome | None:
     """Permanent, RetryAfter and a dead worker say nothing of the service's health."""
     if type(event) is events.TaskCompleted:
-        return Verdict(breaker, run, event.fence, succeeded=True)
+        return ClaimOutcome(breaker, run, event.fence, succeeded=True)
     if type(event) is events.TaskFailed and event.fault == "error":
-        return Verdict(breaker, run, event.fence, succeeded=False)
+        return ClaimOutcome(breaker, run, event.fence, succeeded=False)
     return None
 
 
@@ -43,7 +43,7 @@ def probe_at(latest: Payload | None, at_us: int) -> int | None:
     return at_us + micros(latest.recovery_timeout) if type(latest) is events.BreakerOpened else None
 
 
-def judge(latest: Payload | None, verdict: Verdict) -> Payload | None:
+def judge(latest: Payload | None, verdict: ClaimOutcome) -> Payload | None:
     """Once it is open only the probe counts, since older claims tell of an older time."""
     opened = events.BreakerOpened(recovery_timeout=verdict.breaker.recovery_timeout)
     if type(latest) is events.BreakerHalfOpened and (latest.run, latest.fence) == verdict[1:3]:

@@ -24,7 +24,7 @@ from orchestrator.rules.graph import Graph
 from orchestrator.rules.state import Route
 
 
-class Trace(NamedTuple):
+class CallTrace(NamedTuple):
     """How a pass came to a call: the answers that it had got, and the fields of a `CallEvent`."""
 
     answers: Mapping[str, Any] = MappingProxyType({})
@@ -33,11 +33,11 @@ class Trace(NamedTuple):
     asked: str = ""
 
 
-_UNTRACED = Trace()
+_UNTRACED = CallTrace()
 
 
 @dataclass(slots=True)
-class Start:
+class StartRun:
     """`options` are the caller's choices, by keyword, that an existing run of this id must have too."""
 
     saga: str
@@ -57,13 +57,13 @@ class Start:
 
 
 @dataclass(slots=True)
-class Cancel:
+class CancelRun:
     reason: str = ""
     expected_version: int | None = None
 
 
 @dataclass(slots=True)
-class Signal:
+class SignalRun:
     name: str
     payload: Any = None
     id: str | None = None
@@ -71,7 +71,7 @@ class Signal:
 
 
 @dataclass(slots=True)
-class Resolve:
+class ResolveEscalation:
     """`escalation` is the version of its TaskEscalated. `delay` spreads many retries out."""
 
     escalation: int
@@ -84,20 +84,20 @@ class Resolve:
 
 
 @dataclass(slots=True)
-class Wake:
+class WakeTask:
     """A task's delay or wait, or the run's time, seems to be over."""
 
     task: int
 
 
 @dataclass(slots=True)
-class Assign:
+class AssignTask:
     task: int
     worker: str
 
 
 @dataclass(slots=True)
-class Claim:
+class ClaimTask:
     """A claim on a task in another's backlog steals it."""
 
     task: int
@@ -108,14 +108,14 @@ class Claim:
 
 
 @dataclass(slots=True)
-class Bar:
+class FailByBreaker:
     """The ready task's breaker is open."""
 
     task: int
 
 
 @dataclass(slots=True)
-class Halt:
+class HaltTriggerLoop:
     """The run has just been started by more triggers in a row than `max_depth`."""
 
     task: int
@@ -123,7 +123,7 @@ class Halt:
 
 
 @dataclass(slots=True)
-class Notice:
+class NotifyWaiter:
     """What the task waits for is there at `version`, and has been since `since_us`."""
 
     task: int
@@ -132,7 +132,7 @@ class Notice:
 
 
 @dataclass(slots=True)
-class Complete:
+class CompleteTask:
     """A preparation lists `pages` of items, whose class `model` may name, and their `routes`.
 
     `expect` has the versions of the facts that the result depends on. The engine checks those first.
@@ -152,7 +152,7 @@ class Complete:
 
 
 @dataclass(slots=True)
-class Fail:
+class FailTask:
     """`permanent`: the step said so. `hopeless`: it did not, but another attempt would end the same way.
 
     `escalate`: the fault lies in what is stored, so neither a retry nor an undo is the answer.
@@ -172,7 +172,7 @@ class Fail:
 
 
 @dataclass(slots=True)
-class Release:
+class ReleaseTask:
     task: int
     fence: int
 
@@ -187,7 +187,7 @@ class MoveTimeout:
 
 
 @dataclass(slots=True)
-class Defer:
+class DeferTask:
     """`interrupted`: the step did not ask for this. Other code blocked its event loop."""
 
     task: int
@@ -199,7 +199,7 @@ class Defer:
 
 
 @dataclass(slots=True)
-class Await:
+class BeginWait:
     """`found` is the version of the `topic` that meets the wait already, if one does."""
 
     task: int
@@ -212,22 +212,22 @@ class Await:
     topic: str | None = None
     after_version: int = 0
     found: int = 0
-    trace: Trace = _UNTRACED
+    trace: CallTrace = _UNTRACED
 
 
 @dataclass(slots=True)
-class Checkpoint:
+class StoreCheckpoint:
     task: int
     fence: int
     name: str
     value: Any
     emitted: Sequence[Emission] = ()
-    trace: Trace = _UNTRACED
+    trace: CallTrace = _UNTRACED
     effect: Effect = "value"
 
 
 @dataclass(slots=True)
-class Own:
+class RecordOwnership:
     """Sent in the commit that makes what is owned, which has checked the claim."""
 
     task: int
@@ -235,19 +235,19 @@ class Own:
 
 
 @dataclass(slots=True)
-class Spawn:
+class SpawnChild:
     task: int
     fence: int
     name: str
     graph: Graph
     input: Any
     after: Sequence[str] = ()
-    trace: Trace = _UNTRACED
+    trace: CallTrace = _UNTRACED
     detached: bool = False
 
 
 @dataclass(slots=True)
-class Expire:
+class ExpireClaim:
     """A claim seems overdue. `renewed_us` is the deadline of its latest renewal, if it had one."""
 
     task: int
@@ -258,7 +258,7 @@ class Expire:
 
 
 @dataclass(slots=True)
-class Obey:
+class ParentOrder:
     """From a parent to its child."""
 
     order: Order
@@ -267,7 +267,7 @@ class Obey:
 
 
 @dataclass(slots=True)
-class Hear:
+class ChildUpdate:
     """From a child to its parent: where it stands now. `status` is None while it is open."""
 
     child: str
@@ -277,7 +277,19 @@ class Hear:
     too_large: bool = False
 
 
-Report = Complete | Fail | Release | Defer | Await | MoveTimeout
-Write = Checkpoint | Spawn
-Nudge = Wake | Notice | Assign | Bar | Halt | Expire
-Command = Start | Cancel | Signal | Resolve | Claim | Obey | Hear | Own | Nudge | Report | Write
+Report = CompleteTask | FailTask | ReleaseTask | DeferTask | BeginWait | MoveTimeout
+Write = StoreCheckpoint | SpawnChild
+Nudge = WakeTask | NotifyWaiter | AssignTask | FailByBreaker | HaltTriggerLoop | ExpireClaim
+Command = (
+    StartRun
+    | CancelRun
+    | SignalRun
+    | ResolveEscalation
+    | ClaimTask
+    | ParentOrder
+    | ChildUpdate
+    | RecordOwnership
+    | Nudge
+    | Report
+    | Write
+)

@@ -4,32 +4,32 @@ from collections.abc import Callable
 from typing import Any
 
 from orchestrator.events.types import Payload
-from orchestrator.rules import children, commands, failing, family, lease, owning, people, run, task, waits
+from orchestrator.rules import children, commands, escalations, failures, ownership, run, tasks, waits
 from orchestrator.rules.state import RunState
 
 _RULES: dict[type, Callable[[RunState, Any, int], list[Payload]]] = {
-    commands.Start: run.start,
-    commands.Cancel: run.cancel,
-    commands.Wake: run.wake,
-    commands.Assign: task.assign,
-    commands.Claim: task.claim,
-    commands.Complete: task.complete,
-    commands.Release: task.release,
-    commands.Defer: task.defer,
-    commands.MoveTimeout: task.move_timeout,
-    commands.Checkpoint: task.checkpoint,
-    commands.Own: owning.own,
-    commands.Fail: failing.fail,
-    commands.Bar: failing.bar,
-    commands.Halt: failing.halt,
-    commands.Expire: lease.expire,
-    commands.Await: waits.begin,
-    commands.Notice: waits.notice,
-    commands.Signal: waits.signal,
-    commands.Spawn: children.spawn,
-    commands.Hear: children.hear,
-    commands.Obey: family.obey,
-    commands.Resolve: people.resolve,
+    commands.StartRun: run.start,
+    commands.CancelRun: run.cancel,
+    commands.WakeTask: run.wake,
+    commands.AssignTask: tasks.assign,
+    commands.ClaimTask: tasks.claim,
+    commands.CompleteTask: tasks.complete,
+    commands.ReleaseTask: tasks.release,
+    commands.DeferTask: tasks.defer,
+    commands.MoveTimeout: tasks.move_timeout,
+    commands.StoreCheckpoint: tasks.checkpoint,
+    commands.RecordOwnership: ownership.own,
+    commands.FailTask: failures.fail,
+    commands.FailByBreaker: failures.bar,
+    commands.HaltTriggerLoop: failures.halt,
+    commands.ExpireClaim: tasks.expire,
+    commands.BeginWait: waits.begin,
+    commands.NotifyWaiter: waits.notice,
+    commands.SignalRun: waits.signal,
+    commands.SpawnChild: children.spawn,
+    commands.ChildUpdate: children.hear,
+    commands.ParentOrder: children.obey,
+    commands.ResolveEscalation: escalations.resolve,
 }
 
 

@@ -3,9 +3,10 @@
 from itertools import zip_longest
 
 from orchestrator.events.snapshots import ChildSummary, ClaimEnd, RunSnapshot, TaskSummary, UndoSummary
-from orchestrator.rules import dropping, order
-from orchestrator.rules.passes import checkpoints_in
-from orchestrator.rules.state import Brood, Child, Debt, Memo, RunState, StepState, Task
+from orchestrator.rules import dropped_children
+from orchestrator.rules import priority as rules_priority
+from orchestrator.rules.checkpoints import checkpoints_in
+from orchestrator.rules.state import ChildGroup, ChildState, Memo, PendingUndo, RunState, StepState, TaskState
 
 
 def is_at_rest(state: RunState) -> bool:
@@ -21,7 +22,7 @@ def is_at_rest(state: RunState) -> bool:
         child.dropped
         and child.undone_after
         and child.status is None
-        and dropping.is_looked_after(state, child)
+        and dropped_children.is_looked_after(state, child)
         for child in state.children.values()
     )
     return state.ended_us is not None and not (state.open or is_waited_for or awaits_its_turn)
@@ -101,8 +102,8 @@ def on_snapshot(state: RunState, event: RunSnapshot, at_us: int) -> None:
     state.ended_claims = _usual_ends(state) | event.claims
     for each in event.children:
         task = state.tasks[each.task]
-        child = Child(each.id, each.name, task, each.saga, each.saga_version, each.level, 0, False, [])
-        child.status, state.children[each.id], task.brood = each.status, child, task.brood or Brood()
+        child = ChildState(each.id, each.name, task, each.saga, each.saga_version, each.level, 0, False, [])
+        child.status, state.children[each.id], task.brood = each.status, child, task.brood or ChildGroup()
         child.detached = each.detached
         task.brood.children.append(child)
 
@@ -125,7 +126,7 @@ def _usual_ends(state: RunState) -> dict[int, ClaimEnd]:
     return ends
 
 
-def _summary(state: RunState, task: Task) -> TaskSummary:
+def _summary(state: RunState, task: TaskState) -> TaskSummary:
     return TaskSummary(
         task=task.id,
         step=task.node.name,
@@ -147,7 +148,7 @@ def _summary(state: RunState, task: Task) -> TaskSummary:
     )
 
 
-def _undo_summary(state: RunState, task: Task, debt: Debt) -> UndoSummary:
+def _undo_summary(state: RunState, task: TaskState, debt: PendingUndo) -> UndoSummary:
     if "undo" not in task.node.actions:
         return UndoSummary()
     return UndoSummary(
@@ -168,10 +169,10 @@ def _restore(state: RunState, summary: TaskSummary) -> None:
         else (graph.hooks if role == "hook" else graph.nodes)[summary.step]
     )
     priority = 0 if role == "deadline" else state.priority + node.plan.priority
-    task = state.tasks[summary.task] = Task(
+    task = state.tasks[summary.task] = TaskState(
         summary.task, node, node.actions[role], role, priority, summary.index
     )
-    order.line_up(task, 0)
+    rules_priority.line_up(task, 0)
     task.phase, task.owner, task.result, task.error = (
         summary.status,
         summary.owner,
@@ -182,13 +183,17 @@ def _restore(state: RunState, summary: TaskSummary) -> None:
     task.version, task.disputed, task.late = summary.version, summary.disputed, summary.late or None
     task.of = None if summary.of is None else state.tasks[summary.of]
     if undo is not None:
-        task.debt, task.key, task.affinity = Debt([], None, waived=undo.waived), undo.key, undo.affinity
+        task.debt, task.key, task.affinity = (
+            PendingUndo([], None, waived=undo.waived),
+            undo.key,
+            undo.affinity,
+        )
         task.memos = {name: Memo("checkpoint", value) for name, value in undo.checkpoints.items()}
         task.debt.writes = {
             name: Memo("checkpoint", value, effect="write") for name, value in undo.writes.items()
         }
     if summary.told is not None:
-        task.brood = Brood(left={}, told=set(summary.told))
+        task.brood = ChildGroup(left={}, told=set(summary.told))
     if role == "prepare":
         state.steps[node.name] = StepState([], preparation=task)
     elif role == "do":

@@ -39,7 +39,7 @@ Route = tuple[str | None, str | None]
 
 
 class Memo(NamedTuple):
-    """What a task remembers under one name: a checkpoint's value, a `Child`, or a wait's outcome."""
+    """What a task remembers under one name: a checkpoint's value, a `ChildState`, or a wait's outcome."""
 
     kind: WaitKind | Literal["checkpoint", "child"]
     value: Any
@@ -47,7 +47,7 @@ class Memo(NamedTuple):
     outcome: WaitOutcome | None = None
     emitted: tuple[Emission, ...] = ()
     # Those that a wait was for.
-    children: "Sequence[Child]" = ()
+    children: "Sequence[ChildState]" = ()
     effect: Effect = "value"
     # See `CallEvent`. It was stored by this attempt of its task.
     required: bool = False
@@ -57,7 +57,7 @@ class Memo(NamedTuple):
     forgotten: bool = False
 
 
-class Answer(NamedTuple):
+class RecordedAnswer(NamedTuple):
     """What a task read, or an error that it caught, when it had stored so many memos."""
 
     value: Any
@@ -65,7 +65,7 @@ class Answer(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class Task:
+class TaskState:
     id: int
     node: Node
     action: Action
@@ -83,7 +83,7 @@ class Task:
     # The worker in whose backlog it is.
     backlog: str | None = None
     # The task that this one undoes, stands in for, or tells of.
-    of: "Task | None" = None
+    of: "TaskState | None" = None
     # What a claim has put in place of the plan's settings. `action` has its retry and timeout too.
     policy: TaskPolicy | None = None
     phase: Phase = "ready"
@@ -116,13 +116,13 @@ class Task:
     version: int = 0
     escalation: int | None = None
     memos: dict[str, Memo] | None = None
-    answers: dict[str, Answer] | None = None
+    answers: dict[str, RecordedAnswer] | None = None
     owned: list[Owned] | None = None
-    wait: "Wait | None" = None
+    wait: "WaitState | None" = None
     # The name of the wait whose outcome led to its latest failure.
     failed_wait: str | None = None
-    brood: "Brood | None" = None
-    debt: "Debt | None" = None
+    brood: "ChildGroup | None" = None
+    debt: "PendingUndo | None" = None
     # Fence -> the result that came from that lost claim.
     late: dict[int, Any] | None = None
     # Fence -> the checkpoints that this lost claim made and could not store.
@@ -134,10 +134,10 @@ class StepState:
     """A step that the run has reached."""
 
     # Its own tasks, in item order: only one without `each`.
-    tasks: list[Task]
+    tasks: list[TaskState]
     # How many tasks have yet to complete or be skipped.
     unsettled: int = 1
-    preparation: Task | None = None
+    preparation: TaskState | None = None
     items: list[Any] | None = None
     model: str | None = None
     # In the order of `tasks`.
@@ -158,14 +158,14 @@ class StepState:
 
 
 @dataclass(slots=True, eq=False)
-class Debt:
+class PendingUndo:
     """What is left to undo of one task."""
 
     # A compensation is owed for each: None stands for the task itself, a fence for a claim that ended late.
     owed: list[int | None]
     # What follows once it is clear, if the run still goes forward.
     then: Literal["skip", "fallback"] | None
-    task: Task | None = None
+    task: TaskState | None = None
     clear: bool = True
     # A person has skipped one of its compensations.
     waived: bool = False
@@ -174,13 +174,13 @@ class Debt:
 
 
 @dataclass(slots=True, eq=False)
-class Wait:
+class WaitState:
     name: str
     kind: WaitKind
     signal: str | None
-    children: "list[Child]"
+    children: "list[ChildState]"
     # Those of them that have not ended.
-    pending: "set[Child]"
+    pending: "set[ChildState]"
     # A decision's id, or the key of a fact that must pass `after_version`.
     topic: str | None = None
     after_version: int = 0
@@ -188,12 +188,12 @@ class Wait:
 
 
 @dataclass(slots=True, eq=False)
-class Child:
+class ChildState:
     """A child run, as far as its parent has heard. `status` is None until it ends."""
 
     id: str
     name: str
-    task: Task
+    task: TaskState
     saga: str
     saga_version: int
     # Children are undone from the highest level down.
@@ -201,8 +201,8 @@ class Child:
     # How many of the children that it comes after have yet to complete.
     unmet: int
     gated: bool
-    after: "list[Child]"
-    followers: "list[Child]" = field(default_factory=list)
+    after: "list[ChildState]"
+    followers: "list[ChildState]" = field(default_factory=list)
     status: Outcome | None = None
     ended_version: int = 0
     result: Any = None
@@ -217,15 +217,15 @@ class Child:
 
 
 @dataclass(slots=True, eq=False)
-class Brood:
+class ChildGroup:
     """The children of one task."""
 
-    children: list[Child] = field(default_factory=list)
+    children: list[ChildState] = field(default_factory=list)
     # The least level of the next child, and the highest level so far.
     floor: int = 0
     top: int = -1
     # Once they are to be undone: by level, those that are not yet, and the levels that were told to begin.
-    left: dict[int, dict[Child, None]] | None = None
+    left: dict[int, dict[ChildState, None]] | None = None
     told: set[int] = field(default_factory=set)
 
 
@@ -252,10 +252,10 @@ class RunState:
     error: Failure | None = None
     error_step: str | None = None
 
-    tasks: dict[int, Task] = field(default_factory=dict)
+    tasks: dict[int, TaskState] = field(default_factory=dict)
     last_task: int = 0
     steps: dict[str, StepState] = field(default_factory=dict)
-    open: dict[int, Task] = field(default_factory=dict)
+    open: dict[int, TaskState] = field(default_factory=dict)
     open_forward: int = 0
     open_hooks: int = 0
     fences: int = 0
@@ -264,14 +264,14 @@ class RunState:
     arrived: dict[str, int] = field(default_factory=dict)
 
     # Version -> its task and cause, for those that are open. A hook's does not hold the run.
-    escalations: dict[int, tuple[Task, Why]] = field(default_factory=dict)
+    escalations: dict[int, tuple[TaskState, Why]] = field(default_factory=dict)
     escalated: int = 0
     # The pivot tasks, and the ids of children, that may have passed the point of no return.
     pivots: dict[int | str, None] = field(default_factory=dict)
 
     # By name: the payloads not yet consumed, and the tasks that wait for one.
     signals: dict[str, deque[Any]] = field(default_factory=dict)
-    listeners: dict[str, dict[Task, None]] = field(default_factory=dict)
+    listeners: dict[str, dict[TaskState, None]] = field(default_factory=dict)
     buffered: int = 0
     # Name and id -> the payload's digest, unless a snapshot has kept none.
     signal_ids: dict[tuple[str, str], str] = field(default_factory=dict)
@@ -280,9 +280,9 @@ class RunState:
     # Some task owns an auction or a marker claim.
     has_owned: bool = False
 
-    children: dict[str, Child] = field(default_factory=dict)
+    children: dict[str, ChildState] = field(default_factory=dict)
     # Those that must end before this run can.
-    awaited: dict[Child, None] = field(default_factory=dict)
+    awaited: dict[ChildState, None] = field(default_factory=dict)
 
     # Why the run turned back, and when running steps lose their claims.
     undone: Undone | None = None
@@ -293,7 +293,7 @@ class RunState:
     left_undone: bool = False
     abandoned: bool = False
     # The latest hook task for each step's escalations, and the outcome that `on_end` was last told.
-    hooks: dict[str, Task] = field(default_factory=dict)
+    hooks: dict[str, TaskState] = field(default_factory=dict)
     told_end: Outcome | None = None
 
     # The version of its latest snapshot; the same again if the log has only the first event before that.
@@ -302,15 +302,15 @@ class RunState:
     # What `follow_up` has yet to act on, in order.
     startable: dict[str, None] = field(default_factory=dict)
     fillable: dict[str, None] = field(default_factory=dict)
-    orders: dict[Child, Order] = field(default_factory=dict)
-    wakeable: dict[Task, None] = field(default_factory=dict)
-    undoable: dict[str, dict[Task, None]] = field(default_factory=dict)
-    replannable: dict[Task, None] = field(default_factory=dict)
-    disputable: dict[int, Task] = field(default_factory=dict)
+    orders: dict[ChildState, Order] = field(default_factory=dict)
+    wakeable: dict[TaskState, None] = field(default_factory=dict)
+    undoable: dict[str, dict[TaskState, None]] = field(default_factory=dict)
+    replannable: dict[TaskState, None] = field(default_factory=dict)
+    disputable: dict[int, TaskState] = field(default_factory=dict)
     # Failures that would have undone the run, but for a pivot that may yet be lifted.
-    held_back: dict[Task, None] = field(default_factory=dict)
+    held_back: dict[TaskState, None] = field(default_factory=dict)
     # A step, or None for the run's end -> the task and the version that a hook is to tell of.
-    untold: dict[str | None, tuple[Task | None, int]] = field(default_factory=dict)
+    untold: dict[str | None, tuple[TaskState | None, int]] = field(default_factory=dict)
 
     @property
     def undoing(self) -> bool:
@@ -329,6 +329,6 @@ class RunState:
             return "escalated"
         return "running" if self.stop_us is None else "compensating"
 
-    def item_of(self, task: Task) -> Any:
+    def item_of(self, task: TaskState) -> Any:
         items = None if task.index is None else self.steps[task.node.name].items
         return items[task.index] if items and task.index is not None else None

@@ -1,7 +1,7 @@
 """A name has at most one token at a time."""
 
 from orchestrator.errors import Conflict, InvalidInput, NotFound
-from orchestrator.events.access import TokenIssued, TokenRevoked
+from orchestrator.events.tokens import TokenIssued, TokenRevoked
 from orchestrator.events.types import Payload
 
 

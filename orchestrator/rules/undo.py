@@ -4,14 +4,38 @@ A task is *clear* when its children are undone and it owes no compensation. A st
 are, and all the steps that follow it. A task's children go first, and then its compensations one at a time,
 once all the steps that follow it are clear. A late ending makes a clear task owe again, which holds back
 the earlier steps whose compensations are not yet enqueued.
+
+MERGED: The point of no return. It holds from a pivot task's claim, until that is known to have done nothing.
 """
 
 from typing import Literal
 
-from orchestrator.rules.state import Child, Debt, RunState, Task
+from orchestrator.rules.state import ChildState, PendingUndo, RunState, TaskState
 
 
-def give_up(state: RunState, task: Task, then: Literal["skip", "fallback"]) -> None:
+def forbids_undo(state: RunState, failing: TaskState, *, whole_run: bool, declined: bool) -> bool:
+    """Whether a pivot stands in the way of undoing the run, or else this task alone, once it has failed."""
+    own = failing.id in state.pivots
+    if own and (failing.uncertain or not declined):
+        return True
+    if whole_run:
+        return len(state.pivots) > own
+    return failing.brood is not None and any(child.id in state.pivots for child in failing.brood.children)
+
+
+def claimed(state: RunState, task: TaskState) -> None:
+    if task.role == "do":
+        state.pivots[task.id] = None
+
+
+def claim_ended(state: RunState, task: TaskState, *, harmless: bool) -> None:
+    if harmless and not task.uncertain:
+        state.pivots.pop(task.id, None)
+    else:
+        task.uncertain = True
+
+
+def give_up(state: RunState, task: TaskState, then: Literal["skip", "fallback"]) -> None:
     """The failed task is undone alone, and then the run goes on."""
     if task.role == "fallback" and task.of is not None:
         task = task.of
@@ -44,23 +68,23 @@ def unwind_if_stopped(state: RunState) -> None:
         _review_step(state, name)
 
 
-def review(state: RunState, task: Task) -> None:
+def review(state: RunState, task: TaskState) -> None:
     """Bring a task's standing up to date, and that of each earlier step that it changes."""
     _review_task(state, task)
     if state.unwinding:
         _review_step(state, task.node.name)
 
 
-def is_recalled(child: Child) -> bool:
+def is_recalled(child: ChildState) -> bool:
     return not child.detached and child.task.brood is not None and child.task.brood.left is not None
 
 
-def awaits_undo(child: Child) -> bool:
+def awaits_undo(child: ChildState) -> bool:
     left = child.task.brood.left if child.task.brood else None
     return left is not None and child in left.get(child.level, ())
 
 
-def child_moved(state: RunState, child: Child) -> None:
+def child_moved(state: RunState, child: ChildState) -> None:
     """A recalled child has ended, or has reopened."""
     left = child.task.brood.left if child.task.brood else None
     assert left is not None
@@ -75,7 +99,7 @@ def child_moved(state: RunState, child: Child) -> None:
     review(state, child.task)
 
 
-def pivot_lifted(state: RunState, child: Child) -> None:
+def pivot_lifted(state: RunState, child: ChildState) -> None:
     """A child that was left alone for its pivot is undone after all. It could outlast its parent's undo."""
     brood = child.task.brood
     if brood is None or brood.left is None or child.status not in (None, "completed"):
@@ -89,9 +113,9 @@ def pivot_lifted(state: RunState, child: Child) -> None:
     review(state, child.task)
 
 
-def _condemn(state: RunState, task: Task) -> Debt:
+def _condemn(state: RunState, task: TaskState) -> PendingUndo:
     if task.debt is None:
-        task.debt = Debt([], None)
+        task.debt = PendingUndo([], None)
         if task.role == "do" and "undo" in task.node.actions:
             if task.phase == "completed" or (task.starts and task.node.plan.undo_unfinished):
                 task.debt.owed.append(None)
@@ -100,7 +124,7 @@ def _condemn(state: RunState, task: Task) -> Debt:
     return task.debt
 
 
-def _recall(state: RunState, task: Task) -> None:
+def _recall(state: RunState, task: TaskState) -> None:
     """A child that is past its pivot is left alone. Only a person's skip can come to that."""
     brood = task.brood
     if brood is None or brood.left is not None:
@@ -115,7 +139,7 @@ def _recall(state: RunState, task: Task) -> None:
             state.orders[child] = "stop"
 
 
-def _review_task(state: RunState, task: Task) -> None:
+def _review_task(state: RunState, task: TaskState) -> None:
     debt, brood, name = task.debt, task.brood, task.node.name
     if debt is None or state.abandoned:
         return

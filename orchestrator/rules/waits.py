@@ -8,15 +8,15 @@ from orchestrator.errors import Conflict, LimitExceeded, Refused
 from orchestrator.events import types as events
 from orchestrator.events.types import Payload
 from orchestrator.limits import MAX_BUFFERED_SIGNALS
-from orchestrator.rules import commands, moves, order, passes
-from orchestrator.rules.basics import about, check_version
-from orchestrator.rules.keys import digest
-from orchestrator.rules.state import Child, Memo, RunState, Task, Wait
-from orchestrator.rules.task import pause
+from orchestrator.rules import checkpoints, commands, priority, task_transitions
+from orchestrator.rules.common import check_version, task_event
+from orchestrator.rules.derived_keys import digest
+from orchestrator.rules.state import ChildState, Memo, RunState, TaskState, WaitState
+from orchestrator.rules.tasks import pause
 
 
-def begin(state: RunState, command: commands.Await, now_us: int) -> list[Payload]:
-    started = passes.call(
+def begin(state: RunState, command: commands.BeginWait, now_us: int) -> list[Payload]:
+    started = checkpoints.call(
         state.tasks[command.task],
         command,
         events.WaitStarted,
@@ -33,7 +33,7 @@ def begin(state: RunState, command: commands.Await, now_us: int) -> list[Payload
     return found
 
 
-def notice(state: RunState, command: commands.Notice, now_us: int) -> list[Payload]:
+def notice(state: RunState, command: commands.NotifyWaiter, now_us: int) -> list[Payload]:
     """What came in time counts, however late the run hears of it."""
     task = state.tasks[command.task]
     assert task.wait is not None
@@ -42,7 +42,7 @@ def notice(state: RunState, command: commands.Notice, now_us: int) -> list[Paylo
     return [_met(task, task.wait.name, command.version)]
 
 
-def signal(state: RunState, command: commands.Signal, now_us: int) -> list[Payload]:
+def signal(state: RunState, command: commands.SignalRun, now_us: int) -> list[Payload]:
     if command.id is not None and (command.name, command.id) in state.signal_ids:
         if state.signal_ids[command.name, command.id] not in ("", digest(command.payload)):
             raise Conflict(
@@ -65,9 +65,9 @@ def signal(state: RunState, command: commands.Signal, now_us: int) -> list[Paylo
     return [events.SignalReceived(name=command.name, payload=command.payload, id=command.id)]
 
 
-def run_out(task: Task, wait: Wait) -> Payload:
+def run_out(task: TaskState, wait: WaitState) -> Payload:
     outcome = "elapsed" if wait.kind == "sleep" else "timed_out"
-    return about(task, events.WaitEnded, name=wait.name, outcome=outcome)
+    return task_event(task, events.WaitEnded, name=wait.name, outcome=outcome)
 
 
 def end_next(state: RunState, now_us: int) -> Payload:
@@ -78,27 +78,27 @@ def end_next(state: RunState, now_us: int) -> Payload:
     if not _is_met(state, wait) or (task.due_us is not None and task.due_us <= now_us):
         return run_out(task, wait)
     if wait.kind == "signal":
-        return about(task, events.WaitEnded, name=wait.name, outcome="signalled")
+        return task_event(task, events.WaitEnded, name=wait.name, outcome="signalled")
     completes = wait.kind == "first"
     deciders = [child for child in wait.children if _decides(wait, child)]
     if not deciders:
         last = max(wait.children, key=lambda child: child.ended_version).id if completes else None
         outcome = "failed" if completes else "completed"
-        return about(task, events.WaitEnded, name=wait.name, outcome=outcome, child=last)
+        return task_event(task, events.WaitEnded, name=wait.name, outcome=outcome, child=last)
     first = min(deciders, key=lambda child: child.ended_version).id
-    return about(
+    return task_event(
         task, events.WaitEnded, name=wait.name, outcome="completed" if completes else "failed", child=first
     )
 
 
-def on_started(state: RunState, event: events.WaitStarted, at_us: int) -> Task:
+def on_started(state: RunState, event: events.WaitStarted, at_us: int) -> TaskState:
     task = state.tasks[event.task]
     task.uncertain = True
-    moves.pause(state, task, at_us)
-    passes.note_place(task, event)
+    task_transitions.pause(state, task, at_us)
+    checkpoints.note_place(task, event)
     children = [state.children[child] for child in event.children]
     pending = {child for child in children if child.status is None}
-    task.wait = wait = Wait(
+    task.wait = wait = WaitState(
         event.name,
         event.kind,
         event.signal,
@@ -119,9 +119,9 @@ def on_started(state: RunState, event: events.WaitStarted, at_us: int) -> Task:
     return task
 
 
-def on_ended(state: RunState, event: events.WaitEnded, at_us: int) -> Task:
+def on_ended(state: RunState, event: events.WaitEnded, at_us: int) -> TaskState:
     task = state.tasks[event.task]
-    wait = moves.stop_waiting(state, task)
+    wait = task_transitions.stop_waiting(state, task)
     value: Any = wait.children if event.child is None else [state.children[event.child]]
     if wait.signal is not None:
         value = _consume(state, wait.signal) if event.outcome == "signalled" else None
@@ -135,9 +135,9 @@ def on_ended(state: RunState, event: events.WaitEnded, at_us: int) -> Task:
             state.awaited.pop(child, None)
         _note_children(wait, value if event.outcome == "completed" else [])
     memo = Memo(wait.kind, value, outcome=event.outcome, children=wait.children, required=wait.required)
-    passes.remember(task, event.name, memo)
+    checkpoints.remember(task, event.name, memo)
     task.phase, task.due_us = "ready", None
-    order.woke(state, task, at_us)
+    priority.woke(state, task, at_us)
     return task
 
 
@@ -149,7 +149,7 @@ def on_signal(state: RunState, event: events.SignalReceived, at_us: int) -> None
     _offer(state, event.name)
 
 
-def forget_failed(task: Task) -> None:
+def forget_failed(task: TaskState) -> None:
     """So that the step waits anew, and spawns again those children that it waited for and that are undone.
 
     If it has stored anything since, it has acted on the wait's outcome, which must then stand.
@@ -165,12 +165,12 @@ def forget_failed(task: Task) -> None:
             and child.name in memos
             and memos[child.name].value is child
         ):
-            passes.loosen(task, list(memos).index(child.name))
+            checkpoints.loosen(task, list(memos).index(child.name))
             del memos[child.name]
             pending += child.after
 
 
-def child_ended(state: RunState, child: Child) -> None:
+def child_ended(state: RunState, child: ChildState) -> None:
     wait = child.task.wait
     if wait is not None and child in wait.pending:
         wait.pending.remove(child)
@@ -178,23 +178,23 @@ def child_ended(state: RunState, child: Child) -> None:
             state.wakeable[child.task] = None
 
 
-def _note_children(wait: Wait, taken: list[Child]) -> None:
+def _note_children(wait: WaitState, taken: list[ChildState]) -> None:
     for child in wait.children if wait.kind == "first" else wait.pending:
         child.passed_over = True
     for child in taken:
         child.taken = True
 
 
-def _met(task: Task, name: str, version: int) -> Payload:
-    return about(task, events.WaitEnded, name=name, outcome="met", version=version)
+def _met(task: TaskState, name: str, version: int) -> Payload:
+    return task_event(task, events.WaitEnded, name=name, outcome="met", version=version)
 
 
-def _decides(wait: Wait, child: Child) -> bool:
+def _decides(wait: WaitState, child: ChildState) -> bool:
     """One child that completes ends a `first`, and one that does not ends a `gather`."""
     return child.status is not None and (child.status == "completed") == (wait.kind == "first")
 
 
-def _is_met(state: RunState, wait: Wait) -> bool:
+def _is_met(state: RunState, wait: WaitState) -> bool:
     if wait.children:
         return not wait.pending or any(_decides(wait, child) for child in wait.children)
     return wait.signal in state.signals

@@ -22,7 +22,7 @@ if sys.version_info >= (3, 14):
     _SIGNATURE_OPTIONS["annotation_format"] = typing_extensions.Format.FORWARDREF
 
 
-class Scope:
+class Namespace:
     """The names that an annotation may use besides its module's.
 
     They are the locals of the running functions in which `subject`, a qualified name or the text of a type,
@@ -65,7 +65,7 @@ def adapter_of(annotation: Any, names: Mapping[str, Any], *, imports: bool) -> T
     """Raises `NameError`, `TypeError` or `PydanticUserError` for a type that pydantic cannot take."""
     with suppress(NameError, PydanticUserError):
         return _built(annotation, {})
-    known = Scope(repr(annotation), names).names()
+    known = Namespace(repr(annotation), names).names()
     _prepare(annotation, known, set(), imports)
     return _built(annotation, known)
 

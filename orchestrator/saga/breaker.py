@@ -7,7 +7,7 @@ from orchestrator.durations import Duration, seconds
 from orchestrator.errors import DefinitionError, shown
 from orchestrator.events.plan import BreakerPlan, WhenOpen
 from orchestrator.limits import MAX_COUNT, check_choice, check_int, check_name
-from orchestrator.saga.arguments import remembers_arguments
+from orchestrator.saga.codec_metadata import remembers_arguments
 
 
 @remembers_arguments

@@ -15,7 +15,7 @@ from pydantic_core import SchemaSerializer, SchemaValidator, from_json, to_json
 
 from orchestrator.errors import DefinitionError, InvalidInput
 from orchestrator.limits import MAX_VALUE_BYTES
-from orchestrator.saga import faults, notes, schemas
+from orchestrator.saga import codec_errors, codec_metadata, codec_schemas
 from orchestrator.saga.annotations import adapter_of
 
 # A type with none of these nodes has no value that needs notes.
@@ -40,18 +40,18 @@ class Codec:
         self._adapter = adapter
         self._writer, self._reader = adapter.serializer, adapter.validator
         self._acceptor = self._reader
-        nodes: list[schemas.Node] = []
-        schemas.rewrite(adapter.core_schema, nodes.append)
+        nodes: list[codec_schemas.Node] = []
+        codec_schemas.rewrite(adapter.core_schema, nodes.append)
         kinds = {node["type"] for node in nodes}
         # The models and dataclasses within the type.
         self.classes: set[type] = {node["cls"] for node in nodes if node["type"] in ("model", "dataclass")}
         self._needs_notes = bool(kinds & _NOTED_KINDS)
         self._has_fields = bool(kinds & _KINDS_WITH_FIELDS)
-        self._schema = schemas.rewrite(adapter.core_schema, schemas.for_storage)
+        self._schema = codec_schemas.rewrite(adapter.core_schema, codec_schemas.for_storage)
         if kinds & {"bytes", "generator"}:
             # A model's own serializer knows nothing of our settings, so build new ones throughout.
-            self._writer = SchemaSerializer(self._schema, schemas.BASE64, _use_prebuilt=False)
-            self._reader = SchemaValidator(self._schema, schemas.BASE64, _use_prebuilt=False)
+            self._writer = SchemaSerializer(self._schema, codec_schemas.BASE64, _use_prebuilt=False)
+            self._reader = SchemaValidator(self._schema, codec_schemas.BASE64, _use_prebuilt=False)
             self._acceptor = self._acceptor if "bytes" in kinds else self._reader
 
     def accept(self, value: Any, what: str) -> Any:
@@ -60,7 +60,7 @@ class Codec:
 
     def encode(self, value: Any, what: str, max_bytes: int, setting: str = "max_value_bytes") -> Any:
         """The JSON value to store. It is read back and compared first."""
-        faults.check_extent(value, what, max_bytes, setting)
+        codec_errors.check_extent(value, what, max_bytes, setting)
         return self._encode(value, what, max_bytes, setting, trust=True)
 
     def decode(self, stored: Any, what: str) -> Any:
@@ -78,14 +78,14 @@ class Codec:
             try:
                 value = self._read(stored, text, checks=checks, by_alias=by_alias)
                 if dropped := self._dropped(value, stored, text, by_alias):
-                    raise faults.dropping(dropped, what)
+                    raise codec_errors.dropping(dropped, what)
             except Exception as error:
                 refusal = error if refusal is None or not by_alias else refusal
             else:
                 return value
         assert refusal is not None
         if isinstance(refusal, ValueError) and not isinstance(refusal, InvalidInput):
-            raise InvalidInput(faults.misfit(refusal, what)) from refusal
+            raise InvalidInput(codec_errors.misfit(refusal, what)) from refusal
         raise refusal
 
     def decode_foreign(self, stored: Any, what: str, *, again: bool = False) -> Any:
@@ -94,20 +94,20 @@ class Codec:
         With `again`, it has passed its validators before, so they are treated as in `decode`.
         """
         if self.annotation is Any:
-            return notes.remove(stored)
+            return codec_metadata.remove(stored)
         if again:
             with suppress(Exception):
                 return self.decode_foreign(stored, what)
         try:
             return self._read(stored, to_json(stored), checks=not again, by_alias=True)
         except ValueError as error:
-            raise InvalidInput(faults.misfit(error, what)) from error
+            raise InvalidInput(codec_errors.misfit(error, what)) from error
 
     def store(self, value: Any, what: str, max_bytes: int) -> Any:
         """`accept`, and then `encode`. Every validator must pass now."""
         if self.annotation is not Any and isinstance(value, Iterator):
-            value = faults.drawn(value, what, max_bytes)
-        faults.check_extent(value, what, max_bytes, "max_value_bytes")
+            value = codec_errors.drawn(value, what, max_bytes)
+        codec_errors.check_extent(value, what, max_bytes, "max_value_bytes")
         return self._encode(self.accept(value, what), what, max_bytes, "max_value_bytes", trust=False)
 
     def repeats(self, value: Any, stored: Any) -> bool:
@@ -116,9 +116,9 @@ class Codec:
         A field that neither has set does not count, since a default may be a new id or the time.
         """
         try:
-            faults.check_extent(value, "The input", MAX_VALUE_BYTES, "max_value_bytes")
+            codec_errors.check_extent(value, "The input", MAX_VALUE_BYTES, "max_value_bytes")
             given = self._accept(value, "The input", checks=False)
-            return faults.equal(given, self.decode(stored, "The input"), unset=False)
+            return codec_errors.equal(given, self.decode(stored, "The input"), unset=False)
         except InvalidInput:
             return False
 
@@ -135,8 +135,8 @@ class Codec:
 
     @cached_property
     def _lenient_reader(self) -> SchemaValidator:
-        schema = schemas.rewrite(self._schema, schemas.without_checks)
-        return SchemaValidator(schema, schemas.BASE64, _use_prebuilt=False)
+        schema = codec_schemas.rewrite(self._schema, codec_schemas.without_checks)
+        return SchemaValidator(schema, codec_schemas.BASE64, _use_prebuilt=False)
 
     def _accept(self, value: Any, what: str, *, checks: bool) -> Any:
         if self.annotation is Any:
@@ -144,9 +144,9 @@ class Codec:
         if type(value) in (dict, list, str):
             with suppress(ValueError):
                 # A stored value, as an event holds it.
-                if notes.may_be_in(text := to_json(value)) and value == from_json(text) != notes.remove(
-                    value
-                ):
+                if codec_metadata.may_be_in(text := to_json(value)) and value == from_json(
+                    text
+                ) != codec_metadata.remove(value):
                     return self._read(value, text, checks=checks, by_alias=True)
         validator = self._acceptor if checks else self._lenient_reader
         try:
@@ -155,11 +155,11 @@ class Codec:
             refusal = error
         try:
             # Stored inputs use field names, and a strict model takes dates and the like as text in JSON only.
-            if faults.find(value, what) is None and from_json(text := to_json(value)) == value:
+            if codec_errors.find(value, what) is None and from_json(text := to_json(value)) == value:
                 return validator.validate_json(text, by_name=True)
         except ValueError:
             pass
-        raise InvalidInput(faults.describe(refusal, what)) from refusal
+        raise InvalidInput(codec_errors.describe(refusal, what)) from refusal
 
     def _encode(self, value: Any, what: str, max_bytes: int, setting: str, *, trust: bool) -> Any:
         """With `trust`, models that were validated when they were made need not pass again."""
@@ -167,11 +167,11 @@ class Codec:
             text = self._write(value)
             _check_size(text, what, max_bytes, setting)
             stored = from_json(text, allow_inf_nan=False)
-            faults.check_depth(stored, text, what)
+            codec_errors.check_depth(stored, text, what)
             if self._needs_notes:
-                text = to_json(stored := notes.add(value, stored))
+                text = to_json(stored := codec_metadata.add(value, stored))
                 _check_size(text, what, max_bytes, setting)
-                faults.check_depth(stored, text, what)
+                codec_errors.check_depth(stored, text, what)
             try:
                 back = self._read(stored, text)
             except Exception:
@@ -179,9 +179,11 @@ class Codec:
                     raise
                 back = self._read(stored, text, checks=False)
         except (ValueError, TypeError, RecursionError) as error:
-            raise faults.find(value, what) or InvalidInput(faults.describe(error, what)) from error
-        if not faults.equal(value, back):
-            raise faults.find(value, what) or faults.difference(value, back, what)
+            raise codec_errors.find(value, what) or InvalidInput(
+                codec_errors.describe(error, what)
+            ) from error
+        if not codec_errors.equal(value, back):
+            raise codec_errors.find(value, what) or codec_errors.difference(value, back, what)
         return stored
 
     def _write(self, value: Any) -> bytes:
@@ -190,34 +192,38 @@ class Codec:
     def _read(self, stored: Any, text: bytes, *, checks: bool = True, by_alias: bool = False) -> Any:
         """`text` is `stored` as JSON."""
         reader = self._reader if checks else self._lenient_reader
-        if self.annotation is Any or not notes.may_be_in(text):
+        if self.annotation is Any or not codec_metadata.may_be_in(text):
             return reader.validate_json(text, by_alias=by_alias, by_name=True)
         try:
-            value = reader.validate_json(to_json(notes.remove(stored)), by_alias=by_alias, by_name=True)
+            value = reader.validate_json(
+                to_json(codec_metadata.remove(stored)), by_alias=by_alias, by_name=True
+            )
         except Exception:
             # pydantic does not validate a default, so a field's type or validator may refuse its None.
-            sparse = to_json(notes.remove(stored, unset_nulls=True))
+            sparse = to_json(codec_metadata.remove(stored, unset_nulls=True))
             value = reader.validate_json(sparse, by_alias=by_alias, by_name=True)
-        return notes.apply(value, stored)
+        return codec_metadata.apply(value, stored)
 
-    def _dropped(self, value: Any, stored: Any, text: bytes, by_alias: bool) -> list[faults.Path]:
+    def _dropped(self, value: Any, stored: Any, text: bytes, by_alias: bool) -> list[codec_errors.Path]:
         """The stored fields that `value` has no place for, and that no alias or validator has taken."""
         if not self._has_fields or (written := self._write(value)) == text:
             return []
-        if not (missing := list(faults.missing(stored, from_json(written)))):
+        if not (missing := list(codec_errors.missing(stored, from_json(written)))):
             return []
         try:
-            bare = to_json(notes.remove(stored, unset_nulls=True))
+            bare = to_json(codec_metadata.remove(stored, unset_nulls=True))
             self._lenient_reader.validate_json(bare, by_alias=by_alias, by_name=True, extra="forbid")
         except ValidationError as error:
-            unknown = {each["loc"][-1] for each in error.errors() if each["type"] in faults.UNKNOWN_FIELD}
+            unknown = {
+                each["loc"][-1] for each in error.errors() if each["type"] in codec_errors.UNKNOWN_FIELD
+            }
             return [path for path in missing if path[-1] in unknown]
         return []
 
 
 def _check_size(text: bytes, what: str, max_bytes: int, setting: str) -> None:
     if len(text) > max_bytes:
-        raise faults.too_large(what, f"{len(text):,}", max_bytes, setting)
+        raise codec_errors.too_large(what, f"{len(text):,}", max_bytes, setting)
 
 
 def _is_validated(value: Any) -> bool:
@@ -259,7 +265,7 @@ def plain(value: Any, what: str, max_bytes: int) -> Any:
 def published(value: Any, what: str, max_bytes: int) -> Any:
     """As `plain`, for a value that is never decoded by a type, and so needs no notes."""
     stored = plain(value, what, max_bytes)
-    return notes.remove(stored) if _is_typed(value) else stored
+    return codec_metadata.remove(stored) if _is_typed(value) else stored
 
 
 def _is_typed(value: Any) -> bool:

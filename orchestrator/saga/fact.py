@@ -7,9 +7,9 @@ from typing import Any, Generic
 
 from typing_extensions import TypeVar
 
+from orchestrator.coordination.facts.rules import FactValue, fits
 from orchestrator.errors import DefinitionError, shown
 from orchestrator.limits import check_name
-from orchestrator.rules.facts import Value, fits
 from orchestrator.saga.codec import ANY_JSON, Codec, codec_of
 
 T = TypeVar("T", covariant=True, default=Any)
@@ -46,10 +46,10 @@ class FactTypes:
         """Each with whether its type refuses anything."""
         return {pattern: codec is not ANY_JSON for pattern, codec in self._codecs.items()}
 
-    def encode(self, key: str, value: Any, max_bytes: int) -> Value:
+    def encode(self, key: str, value: Any, max_bytes: int) -> FactValue:
         codec = self._codec(key)
         what = f"The value of fact {key!r}" + (", which has no type in facts=," if codec is None else "")
-        return Value((codec or ANY_JSON).store(value, what, max_bytes), codec is not None)
+        return FactValue((codec or ANY_JSON).store(value, what, max_bytes), codec is not None)
 
     def decode(self, stored: Fact) -> Fact:
         """With a value that is the caller's own to change."""

@@ -14,9 +14,8 @@ from orchestrator.rules.graph import Graph
 from orchestrator.rules.lanes import Code
 from orchestrator.saga.codec import ANY_JSON, Codec, codec_of
 from orchestrator.saga.function import Function
-from orchestrator.saga.options import AllStepOptions, Section, own_settings, step_plan
 from orchestrator.saga.retry import Retry
-from orchestrator.saga.step import Step
+from orchestrator.saga.step import AllStepOptions, Section, Step, own_settings, step_plan
 
 DEFAULT_GRACE_S = 10.0
 _MAX_CYCLE_SHOWN = 12

@@ -6,9 +6,9 @@ from orchestrator.errors import DefinitionError, NotFound, nearest, shown
 from orchestrator.events.plan import TaskPolicy
 from orchestrator.limits import check_name
 from orchestrator.rules.lanes import Code
-from orchestrator.rules.state import RunState, Task
-from orchestrator.saga.policies.applying import Policies
-from orchestrator.saga.policies.reading import Source, read_policies
+from orchestrator.rules.state import RunState, TaskState
+from orchestrator.saga.policies import Policies
+from orchestrator.saga.policy_files import Source, read_policies
 from orchestrator.saga.program import Program
 from orchestrator.saga.saga import Saga
 
@@ -37,7 +37,7 @@ class Registry:
         """As a run that starts now gets it."""
         return program if self._policies is None else self._policies.apply(program)
 
-    def policy_for(self, state: RunState, task: Task) -> TaskPolicy | None:
+    def policy_for(self, state: RunState, task: TaskState) -> TaskPolicy | None:
         """What the policy file makes of a task that is about to be claimed here, if that changes it."""
         if self._policies is None or task.role == "hook":
             return None

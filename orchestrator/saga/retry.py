@@ -10,7 +10,7 @@ from orchestrator.errors import DefinitionError, InvalidInput, OrchestratorError
 from orchestrator.events.plan import Backoff, RetryPlan
 from orchestrator.events.types import Scope
 from orchestrator.limits import MAX_COUNT, check_choice, check_int
-from orchestrator.saga.arguments import remembers_arguments
+from orchestrator.saga.codec_metadata import remembers_arguments
 
 
 @remembers_arguments

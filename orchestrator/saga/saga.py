@@ -1,26 +1,60 @@
-"""A saga as users declare it."""
+"""A saga as users declare it.
 
-from collections.abc import Callable, Coroutine, Iterable
+MERGED: A saga's graph as a Mermaid flowchart.
+"""
+
+import re
+from collections.abc import Callable, Coroutine, Iterable, Mapping
 from typing import Any, Protocol, TypeVar, Unpack, overload
 
 from orchestrator.durations import Duration, seconds
 from orchestrator.errors import DefinitionError, LimitExceeded, shown
 from orchestrator.limits import MAX_COUNT, MAX_STEPS, bounded, check_int, check_name
-from orchestrator.saga import actors, callables
-from orchestrator.saga.annotations import Scope
+from orchestrator.rules.graph import Graph, Node
+from orchestrator.saga import dramatiq_actors, function
+from orchestrator.saga.annotations import Namespace
 from orchestrator.saga.codec import ANY_JSON, Codec
 from orchestrator.saga.function import Function
-from orchestrator.saga.mermaid import flowchart
-from orchestrator.saga.options import (
+from orchestrator.saga.program import DEFAULT_GRACE_S, Program, compile_saga
+from orchestrator.saga.step import (
     ActionOptions,
     AllStepOptions,
     Each,
+    Step,
     StepOptions,
     hook_plan,
+    name_of,
     step_plan,
 )
-from orchestrator.saga.program import DEFAULT_GRACE_S, Program, compile_saga
-from orchestrator.saga.step import Step, name_of
+
+_COLOURS = {
+    "#c8e6c9": ("completed",),
+    "#bbdefb": ("preparing", "ready", "running", "waiting", "delayed"),
+    "#ffe0b2": ("compensating", "compensated", "cancelled", "skipped"),
+    "#ffcdd2": ("failed", "escalated"),
+}
+# All else in a name is written by its number, so that it cannot be read as Mermaid, Markdown or HTML.
+_SPECIAL = re.compile(r"[^\w .,/-]|(?<![^\W_])_|_(?![^\W_])")
+
+
+def flowchart(graph: Graph, statuses: Mapping[str, str] | None = None) -> str:
+    """With its steps' `statuses`, it is a run's."""
+    nodes, statuses = graph.nodes.values(), statuses or {}
+    lines = [f's{node.index}["{_label(node, statuses.get(node.name))}"]' for node in nodes]
+    lines += [f"s{graph.nodes[name].index} --> s{node.index}" for node in nodes for name in node.after]
+    for number, (colour, alike) in enumerate(_COLOURS.items()):
+        if members := [f"s{node.index}" for node in nodes if statuses.get(node.name) in alike]:
+            lines += [f"classDef c{number} fill:{colour},color:#000", f"class {','.join(members)} c{number}"]
+    return "\n    ".join(["flowchart TD", *lines])
+
+
+def _label(node: Node, status: str | None) -> str:
+    plan = node.plan
+    traits = {"each": plan.each, "when": plan.when, "pivot": plan.pivot, "remote": plan.remote}
+    notes = [*(trait for trait, has in traits.items() if has), *([status] if status else [])]
+    name = _SPECIAL.sub(lambda match: f"#{ord(match[0])};", node.name)
+    return f"{name}<br>{', '.join(notes)}" if notes else name
+
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -65,7 +99,7 @@ class Saga:
             what = f"The timeout of saga {name!r}"
             self._settings["timeout"] = seconds(timeout, what, DefinitionError, zero=False)
         self._hooks: dict[str, Function] = {}
-        self._input_type, self._scope = input, Scope(repr(input))
+        self._input_type, self._scope = input, Namespace(repr(input))
         self._input = ANY_JSON if input is None else None
         try:
             self._input_codec(imports=False)
@@ -123,8 +157,8 @@ class Saga:
             return lambda fn: self.step(fn, name=name, **options)
         if isinstance(fn, Step):
             return self._take_over(fn, fn.name if name is None else name, options)
-        fn, adapted = actors.adapt(fn, options)
-        name = callables.name_of(fn) if name is None else name
+        fn, adapted = dramatiq_actors.adapt(fn, options)
+        name = function.name_of(fn) if name is None else name
         return self._add(name, Function(fn, ("ctx",), f"Step {name!r}"), adapted)
 
     def remote(self, name: str, *, compensate: bool = False, **options: Unpack[AllStepOptions]) -> Step[Any]:
@@ -207,7 +241,7 @@ class Saga:
         if self._input is None:
             what = f"The input of saga {self.name!r}"
             self._input = Codec(self._input_type, what, self._scope.names(), imports=imports)
-            self._scope = Scope()
+            self._scope = Namespace()
         return self._input
 
     def _program(self) -> Program:

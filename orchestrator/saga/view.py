@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, TypeVar
 from orchestrator.errors import DefinitionError
 from orchestrator.events.envelope import Event
 from orchestrator.limits import check_name, check_names, listed_as
-from orchestrator.saga import callables
+from orchestrator.saga import function as saga_function
 
 if TYPE_CHECKING:
     from sqlmodel import Session
@@ -61,9 +61,9 @@ class View:
 
     def _check(self, function: Callable[..., object], parameters: tuple[str, ...], part: str) -> None:
         what = f"{part} of view {self.name!r}"
-        callables.annotations(function, parameters, what)
-        callables.refuse_generator(function, what)
-        if callables.is_async(function):
+        saga_function.annotations(function, parameters, what)
+        saga_function.refuse_generator(function, what)
+        if saga_function.is_async(function):
             raise DefinitionError(f"{what} must be a plain function, since its session is not async.")
 
 

@@ -12,7 +12,7 @@ from sqlalchemy.exc import ArgumentError
 
 from orchestrator.errors import InvalidInput, missing_extra, shown
 from orchestrator.limits import check_name, is_unicode
-from orchestrator.store import hosts
+from orchestrator.store import postgres_url
 from orchestrator.store.database import Database
 from orchestrator.store.sqlite.database import SqliteDatabase
 
@@ -61,11 +61,11 @@ def _identity(database: Database) -> object:
     """The same for names that differ only in a link, a user, or how a default is spelt."""
     if isinstance(database, SqliteDatabase):
         return os.path.realpath(database.name)
-    url = hosts.parse(database.name)
+    url = postgres_url.parse(database.name)
     return (
         {
             ("localhost" if host in ("127.0.0.1", "::1") else host, port or _POSTGRES_PORT)
-            for host, port in hosts.hosts_of(url)
+            for host, port in postgres_url.hosts_of(url)
         },
         url.query.get("dbname", url.database),
         url.query.get("schema", "public"),
@@ -75,7 +75,7 @@ def _identity(database: Database) -> object:
 def _read(location: str | URL) -> URL:
     # The text may hold a password, so no error repeats it.
     try:
-        url = hosts.parse(location.strip()) if isinstance(location, str) else location
+        url = postgres_url.parse(location.strip()) if isinstance(location, str) else location
     except (ArgumentError, ValueError):
         raise InvalidInput(f"The database URL cannot be read. {_ADVICE}") from None
     if url.get_backend_name() not in ("sqlite", "postgresql", "postgres"):
@@ -146,4 +146,4 @@ def _server(url: URL, engine: Engine | None, schema: str | None) -> Database:
     shown = {name: value for name, value in url.query.items() if name in ("host", "port", "dbname")}
     name = url.set(drivername="postgresql", query=shown | ({"schema": schema} if schema else {}))
     source = engine or url.difference_update_query(["schema"])
-    return PostgresDatabase(source, hosts.shown(name), schema)
+    return PostgresDatabase(source, postgres_url.shown(name), schema)

@@ -7,10 +7,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from orchestrator.testing.advancing import aadvance, advance
-    from orchestrator.testing.proof import Proof
-    from orchestrator.testing.proving import aprove, prove
-    from orchestrator.testing.telling import history
+    from orchestrator.testing.advance_clock import aadvance, advance
+    from orchestrator.testing.proof.api import aprove, prove
+    from orchestrator.testing.proof.result import Proof
+    from orchestrator.testing.run_history import history
 else:
 
     def __getattr__(name):
@@ -23,12 +23,12 @@ else:
 
 
 _HOMES = {
-    "Proof": "proof",
-    "aadvance": "advancing",
-    "advance": "advancing",
-    "aprove": "proving",
-    "history": "telling",
-    "prove": "proving",
+    "Proof": "proof.result",
+    "aadvance": "advance_clock",
+    "advance": "advance_clock",
+    "aprove": "proof.api",
+    "history": "run_history",
+    "prove": "proof.api",
 }
 
 __all__ = ["Proof", "aadvance", "advance", "aprove", "history", "prove"]

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from orchestrator.errors import OrchestratorError
-from orchestrator.wording import safe
+from orchestrator.text import safe
 
 if TYPE_CHECKING:
     from orchestrator import Orchestrator, Run
@@ -37,7 +37,7 @@ def make_saga_app(
 ) -> Iterator[Callable[..., "Orchestrator"]]:
     """Makes applications from `Orchestrator`'s keywords, all on this test's one throwaway database."""
     from orchestrator import Orchestrator
-    from orchestrator.testing.throwaway import throwaway_url
+    from orchestrator.testing.temporary_database import throwaway_url
 
     folder, apps = tmp_path_factory.mktemp("sagas"), request.node.stash.setdefault(_APPS, [])
     with ExitStack() as stack:
@@ -64,7 +64,7 @@ def pytest_runtest_makereport(
     report = yield
     add = getattr(report.longrepr, "addsection", None)
     if add and call.when == "call" and call.excinfo and "orchestrator.app.run" in sys.modules:
-        from orchestrator.testing.telling import history
+        from orchestrator.testing.run_history import history
 
         try:
             for run in _runs_of(item, call.excinfo)[:_MAX_RUNS]:

@@ -7,8 +7,8 @@ import pytest
 from pydantic import BaseModel, Field
 
 from orchestrator import InvalidInput
-from orchestrator.cli.inputs.cells import Conventions
-from orchestrator.cli.inputs.reading import each
+from orchestrator.cli.inputs.csv_files import Conventions
+from orchestrator.cli.inputs.run_inputs import each
 from orchestrator.saga.codec import Codec
 
 

@@ -4,7 +4,7 @@ from decimal import Decimal
 import pytest
 
 from orchestrator import Permanent, Refused, Retry, RunFailed, Saga, StoreError
-from orchestrator.events.upcasting import decode, from_newer_release
+from orchestrator.events.catalog import decode, from_newer_release
 from tests.helpers import agrees_with_its_log, declined, drained, eventually, one_step, types
 
 
@@ -334,7 +334,7 @@ def test_a_release_that_cannot_read_a_child_leaves_its_parent_alone(make_app, mo
         return decode(record, **how)
 
     with monkeypatch.context() as patched:
-        patched.setattr("orchestrator.engine.streams.decode", older)
+        patched.setattr("orchestrator.engine.cache.decode", older)
         with pytest.raises(StoreError, match="relative"):
             make_app().get(run.id).cancel()
         clock.tick(60)

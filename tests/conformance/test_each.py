@@ -53,8 +53,8 @@ def test_the_join_fires_once_after_all_items(app, count):
 
 
 def test_items_beyond_the_window_are_enqueued_and_undone_in_batches(app, monkeypatch):
-    monkeypatch.setattr("orchestrator.rules.sequel.WINDOW", 10)
-    monkeypatch.setattr("orchestrator.rules.sequel._BATCH", 4)
+    monkeypatch.setattr("orchestrator.rules.follow_up.WINDOW", 10)
+    monkeypatch.setattr("orchestrator.rules.follow_up._BATCH", 4)
     calls = []
 
     run = app.run(fan_out(calls, fail=[70]), 500)
@@ -222,7 +222,7 @@ def test_the_limit_on_a_values_size_is_for_each_item(make_app):
     ],
 )
 def test_what_cannot_be_listed_fails_at_once(app, items, said, monkeypatch):
-    monkeypatch.setattr("orchestrator.saga.items.MAX_ITEMS_BYTES", 20_000_000)
+    monkeypatch.setattr("orchestrator.saga.fan_out.MAX_ITEMS_BYTES", 20_000_000)
 
     run = drained(app, one_step(lambda ctx: 1, each=lambda ctx: items()))
 

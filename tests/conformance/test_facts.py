@@ -221,7 +221,7 @@ def test_a_step_can_wait_until_a_fact_has_a_value_or_time_is_up(app, clock):
 
 
 def test_more_waits_than_one_write_ends_are_all_met_even_past_their_timeout(app, clock, monkeypatch):
-    monkeypatch.setattr("orchestrator.engine.coordination.waking._BATCH", 2)
+    monkeypatch.setattr("orchestrator.coordination.wake_ups._BATCH", 2)
     saga = one_step(
         lambda ctx: ctx.wait_for_fact("go", timeout=ctx.item).value, each=lambda ctx: [5, None] * 4
     )

@@ -10,7 +10,7 @@ from sqlalchemy import text
 from orchestrator import Retry
 from orchestrator.engine import transaction
 from orchestrator.events.types import TaskClaimed
-from orchestrator.projections import timers
+from orchestrator.queries import timers
 from orchestrator.store import leases
 from orchestrator.store.statements import Statement
 from tests.helpers import PATIENCE_S, eventually, one_step, types

@@ -45,7 +45,7 @@ def test_lists_and_counts_are_of_the_claims_that_stand(app, clock):
 
 
 def test_a_bad_claim_is_refused(app, monkeypatch):
-    monkeypatch.setattr("orchestrator.rules.markers.MAX_PARTIES", 1)
+    monkeypatch.setattr("orchestrator.coordination.markers.rules.MAX_PARTIES", 1)
     app.markers.claim("job", "ana")
     with pytest.raises(LimitExceeded, match="'job' has 1 claims"):
         app.markers.claim("job", "ben")

@@ -17,7 +17,7 @@ from sqlalchemy import text
 from sqlmodel import Session
 
 from orchestrator import Conflict, LeaseLost, NotFound, Retry, RetryAfter, Saga
-from orchestrator.workers.context import calling
+from orchestrator.worker.context import context
 from tests.helpers import agrees_with_its_log, drained, one_step, types
 
 AT_ONCE = Retry(initial_delay=0)
@@ -336,7 +336,7 @@ def test_a_pass_that_differs_stops_shows_both_sides_and_can_be_mended(make_app, 
 
 
 def test_a_renamed_checkpoint_beside_others_stops_too(app, monkeypatch):
-    monkeypatch.setitem(calling._CATCH_UP_S, False, 0.1)
+    monkeypatch.setitem(context._CATCH_UP_S, False, 0.1)
     names, effects = ["a", "b"], []
 
     async def step(ctx):

@@ -6,10 +6,10 @@ from contextlib import contextmanager, suppress
 import pytest
 
 from orchestrator import Conflict, LeaseLost, Permanent, Queue, QueueFull, Retry, Saga, StoreError
-from orchestrator.app import steering
-from orchestrator.engine.coordination import owning
+from orchestrator.app import run_commands
+from orchestrator.coordination import ownership
 from orchestrator.store.database import Busy
-from orchestrator.workers.runner import Attempt
+from orchestrator.worker.attempt import Attempt
 from tests.helpers import PATIENCE_S, agrees_with_its_log, declined, drained, eventually, one_step, statuses
 
 ANA = {"by": "ana", "reason": "checked by hand"}
@@ -256,7 +256,7 @@ def test_a_later_pass_may_renew_its_marker_claim_more_often(app):
 
 def test_a_signal_that_was_stored_but_not_sent_is_not_sent_after_a_cancel(app, monkeypatch):
     listener = drained(app, one_step(lambda ctx: ctx.wait_for("go"), "listener"))
-    send, failures = steering._send, [StoreError("The commit failed.")]
+    send, failures = run_commands._send, [StoreError("The commit failed.")]
 
     def failing_once(*arguments, **options):
         if failures:
@@ -268,7 +268,7 @@ def test_a_signal_that_was_stored_but_not_sent_is_not_sent_after_a_cancel(app, m
             app.get(ctx.run_id).cancel("no longer wanted")
         listener.signal("go")
 
-    monkeypatch.setattr(steering, "_send", failing_once)
+    monkeypatch.setattr(run_commands, "_send", failing_once)
     run = drained(app, one_step(step, retry=AT_ONCE))
 
     assert agrees_with_its_log(run).status == "cancelled"
@@ -337,7 +337,7 @@ def test_a_run_is_not_compacted_before_its_marker_claim_is_released(app, monkeyp
 
     run = drained(app, one_step(lambda ctx: (ctx.markers.claim("spot", "me"), ctx.wait_for("go"))))
     with monkeypatch.context() as patch:
-        patch.setattr(owning, "settle", held)
+        patch.setattr(ownership, "settle", held)
         run.cancel("no longer wanted")
 
     app.compact(0, archive=tmp_path / "archive")

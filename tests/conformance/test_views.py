@@ -107,7 +107,7 @@ def test_one_worker_runs_a_view_and_another_takes_over(make_app, seen):
 
 
 def test_a_page_of_large_events_is_cut_by_their_size(make_app, monkeypatch):
-    monkeypatch.setattr("orchestrator.store.pages.MAX_BYTES", 2_500)
+    monkeypatch.setattr("orchestrator.store.log_scans.MAX_BYTES", 2_500)
     view, sessions = View("large"), []
     view.on("*")(lambda event, session: sessions.append(session))
     app = make_app(views=[view])

@@ -3,7 +3,7 @@
 import pytest
 
 from orchestrator import Orchestrator, Refused
-from orchestrator.engine.coordination import decisions
+from orchestrator.coordination.decisions import writes as decision_writes
 from tests.conformance.test_auctions import awarded
 from tests.conformance.test_decisions import consensus, outcome, reader, vote
 from tests.helpers import agrees_with_its_log, drained
@@ -20,7 +20,7 @@ OPENERS = {
 
 
 def withdraw(app, id):
-    app._runtime.engine.commit(lambda transaction: decisions.withdraw(transaction, id, WHY, "operator"))
+    app._runtime.engine.commit(lambda transaction: decision_writes.withdraw(transaction, id, WHY, "operator"))
 
 
 @pytest.mark.parametrize("kind", OPENERS)

@@ -82,7 +82,7 @@ def test_retries_timers_and_undo_stay_in_the_log(server, make_app, hosted):
 @pytest.mark.parametrize("backend", ["pgbouncer"])
 def test_a_message_alone_wakes_a_host(server, make_app, hosted, no_polling, monkeypatch, engine):
     monkeypatch.setenv("ORCHESTRATOR_LEASE", "1h")
-    monkeypatch.setattr("orchestrator.workers.broker.hosting.REFILL_S", 3_600)
+    monkeypatch.setattr("orchestrator.worker.dramatiq.middleware.REFILL_S", 3_600)
     saga = saga_of(lambda ctx: done.release())
     done, client, host = (
         threading.Semaphore(0),
@@ -103,7 +103,7 @@ def test_a_message_alone_wakes_a_host(server, make_app, hosted, no_polling, monk
 
 @pytest.mark.parametrize("backend", ["sqlite", "postgres"])
 def test_a_wiped_broker_is_refilled_from_the_log_once(server, make_app, hosted, monkeypatch):
-    monkeypatch.setattr("orchestrator.workers.broker.hosting.REFILL_S", 0.1)
+    monkeypatch.setattr("orchestrator.worker.dramatiq.middleware.REFILL_S", 0.1)
     saga = saga_of(lambda ctx: "cpu")
     saga.step(lambda ctx: "gpu", name="train", queue="gpu")
     # It knows no broker, which is also how a sender looks that died between its commit and its message.
@@ -180,7 +180,7 @@ def test_work_goes_on_while_the_broker_is_down_and_messages_resume(server, make_
 
 
 def test_a_host_that_boots_before_its_database_keeps_trying(redis, postgres, hosted, caplog, monkeypatch):
-    monkeypatch.setattr("orchestrator.workers.broker.hosting._RETRY_S", 0.05)
+    monkeypatch.setattr("orchestrator.worker.dramatiq.middleware._RETRY_S", 0.05)
     name = f"late_{free_port()}"
     saga = saga_of(lambda ctx: 1)
     with Orchestrator(postgres.url(name), sagas=[saga], broker=redis.url()) as app, hosted(app.broker):

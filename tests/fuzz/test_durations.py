@@ -7,7 +7,7 @@ from string import ascii_letters
 import pytest
 
 from orchestrator import DefinitionError, InvalidInput, Queue, durations
-from orchestrator.rules import rate
+from orchestrator.rules import queues
 from tests.fuzz.harness import REFUSED, bounded_time, fuzz, outcome
 from tests.fuzz.mutating import mutated
 
@@ -64,7 +64,7 @@ def test_rates():
             assert found is REFUSED, text
         else:
             assert found == pytest.approx(right, rel=1e-9), text
-            assert rate.allowed(0, found * 1e6, 50_000)[1] >= 1, text
+            assert queues.allowed(0, found * 1e6, 50_000)[1] >= 1, text
 
     fuzz(check, 1_000)
 

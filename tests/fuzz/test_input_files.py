@@ -14,8 +14,8 @@ from pydantic import BaseModel
 
 from orchestrator import InvalidInput
 from orchestrator.cli.inputs import flags
-from orchestrator.cli.inputs.cells import Conventions
-from orchestrator.cli.inputs.reading import each, single
+from orchestrator.cli.inputs.csv_files import Conventions
+from orchestrator.cli.inputs.run_inputs import each, single
 from orchestrator.limits import DEFAULT_VALUE_BYTES
 from orchestrator.saga.codec import ANY_JSON, Codec
 from tests.fuzz.harness import REFUSED, bounded_time, fuzz, outcome

@@ -6,10 +6,11 @@ from urllib.parse import quote
 
 import pytest
 
-from orchestrator import InvalidInput, LimitExceeded, NotFound, spelling
-from orchestrator.app import answers, claim_ids
+from orchestrator import InvalidInput, LimitExceeded, NotFound, parsing
+from orchestrator.app import claim as app_claim
+from orchestrator.app import escalations
 from orchestrator.durations import to_datetime, to_us
-from orchestrator.forensics.auditing import digests
+from orchestrator.maintenance import verify
 from orchestrator.rules import cron
 from orchestrator.store.location import database_at
 from tests.fuzz.harness import REFUSED, fuzz, outcome
@@ -94,14 +95,14 @@ def test_times(app):
         moment = moment.replace(year=chance.choice([1, 2024, 9_999]), month=chance.choice([1, 12]))
         moment = moment.replace(day=chance.choice([1, 31]))
         text = moment.isoformat(chance.choice("T "))
-        assert spelling.point(text, "at") == spelling.age_or_time(text, "since") == moment
-        assert spelling.time(moment.isoformat().replace("+", " "), "at") == moment
+        assert parsing.point(text, "at") == parsing.age_or_time(text, "since") == moment
+        assert parsing.time(moment.isoformat().replace("+", " "), "at") == moment
 
         text = chance.choice([text, mutated(chance, chance.choice([text, "3", "2h"]), [" UTC", "W09"])])
-        outcome(lambda text: run.replay(spelling.point(text, "at")), text, refusals=UNKNOWN)
-        outcome(lambda text: app.replay(spelling.time(text, "at")), text)
-        outcome(lambda text: app.runs(since=spelling.age_or_time(text, "since")), text)
-        outcome(lambda text: app.events(until=spelling.age_or_time(text, "until")), text)
+        outcome(lambda text: run.replay(parsing.point(text, "at")), text, refusals=UNKNOWN)
+        outcome(lambda text: app.replay(parsing.time(text, "at")), text)
+        outcome(lambda text: app.runs(since=parsing.age_or_time(text, "since")), text)
+        outcome(lambda text: app.events(until=parsing.age_or_time(text, "until")), text)
 
     fuzz(check, 100)
 
@@ -112,9 +113,9 @@ def test_digests(app):
 
     def check(chance):
         text = mutated(chance, digest, ["9" * 18])
-        if (found := outcome(digests.parse, text)) is not REFUSED:
-            assert digests.parse(str(found)) == found
-            assert app.verify(text).ok == (found[1:] == digests.parse(digest)[1:] and found.position >= 3), (
+        if (found := outcome(verify.parse, text)) is not REFUSED:
+            assert verify.parse(str(found)) == found
+            assert app.verify(text).ok == (found[1:] == verify.parse(digest)[1:] and found.position >= 3), (
                 text
             )
 
@@ -131,13 +132,13 @@ def test_no_other_id_reaches_a_claim_or_an_escalation(app):
 
     def check(chance):
         text = mutated(chance, claim.id, ["9" * 9, "9" * 18])
-        if outcome(claim_ids.find, runtime, runtime.database, text, refusals=NotFound) is not REFUSED:
+        if outcome(app_claim.find, runtime, runtime.database, text, refusals=NotFound) is not REFUSED:
             assert text.split("-")[1:] == claim.id.split("-")[1:]
 
         text = mutated(chance, escalation.id, ["d", "@d"])
-        if (place := outcome(answers.place_of, text, refusals=UNKNOWN)) is not REFUSED:
-            assert answers.place_of(answers.id_of(place)) == place
-        if place != answers.place_of(escalation.id):
+        if (place := outcome(escalations.place_of, text, refusals=UNKNOWN)) is not REFUSED:
+            assert escalations.place_of(escalations.id_of(place)) == place
+        if place != escalations.place_of(escalation.id):
             done = outcome(app.resolve_many, [text], "skip", by="ana", reason="why not", refusals=UNKNOWN)
             assert done is REFUSED or done.resolved == [], text
 

@@ -5,26 +5,29 @@ from hashlib import sha256
 from pathlib import Path
 
 from orchestrator.events.envelope import Record
-from orchestrator.events.lines import ascii_line, line_of
-from orchestrator.forensics.moving import form
-from orchestrator.forensics.moving.reading import Reader
-from orchestrator.forensics.moving.vetting.whole import Vetting
+from orchestrator.events.export_lines import ascii_line, line_of
+from orchestrator.maintenance import export_file
+from orchestrator.maintenance.export_file import ExportReader
+from orchestrator.maintenance.import_checks import ExportChecker
 from tests.fuzz.harness import SEEDS
 from tests.simulator.campaign import simulator
 
 
 def vetted(rows, archive):
-    header, records = form.Header(created_at="", run=None, views=[]), sorted(rows, key=lambda row: row[1:3])
-    check = form.check_of_frame(header, 0)
+    header, records = (
+        export_file.Header(created_at="", run=None, views=[]),
+        sorted(rows, key=lambda row: row[1:3]),
+    )
+    check = export_file.check_of_frame(header, 0)
     lines = [ascii_line(header.model_dump() | {"check": check})]
     for record in map(Record._make, records):
-        lines.append(line_of(record, check := form.check_of_event(record, check)))
-    files = [form.File.of("archive", sha256(content).hexdigest(), content) for content in archive]
-    for frame in (*files, form.Trailer(events=len(rows), files=len(files))):
-        check = form.check_of_frame(frame, check)
+        lines.append(line_of(record, check := export_file.check_of_event(record, check)))
+    files = [export_file.FileLine.of("archive", sha256(content).hexdigest(), content) for content in archive]
+    for frame in (*files, export_file.Trailer(events=len(rows), files=len(files))):
+        check = export_file.check_of_frame(frame, check)
         lines.append(ascii_line(frame.model_dump() | {"check": check}))
     Path("export.jsonl").write_bytes(b"".join(lines))
-    (vetting := Vetting(Reader(partial(Path("export.jsonl").open, "rb"), "The export"))).run()
+    (vetting := ExportChecker(ExportReader(partial(Path("export.jsonl").open, "rb"), "The export"))).run()
     return vetting.first, vetting.files
 
 

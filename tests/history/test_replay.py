@@ -91,7 +91,7 @@ def test_the_system_at_a_time_has_what_was_queued_and_who_held_what(make_app, cl
 
 @pytest.mark.parametrize("compacted", [False, True])
 def test_events_are_filtered_by_type_worker_step_time_and_label(make_app, clock, monkeypatch, compacted):
-    monkeypatch.setattr("orchestrator.forensics.searching._STRETCH", 4)
+    monkeypatch.setattr("orchestrator.history.search._STRETCH", 4)
     odd = "100%_\"é'\\"
     saga = recording([], chain(["a", odd]))
     saga.step(lambda ctx: ctx.emit("Sold", {"step": "a", "worker": odd}), name="sell")

@@ -12,9 +12,9 @@ import httpx2
 from fastapi import FastAPI
 
 from orchestrator import Saga, StoreError
-from orchestrator.app import admin
+from orchestrator.app import operations
 from orchestrator.http import create_app
-from orchestrator.http.server import Server, listen
+from orchestrator.http.server import HttpServer, listen
 from tests.helpers import PATIENCE_S
 
 TOKEN = "a token for every scope"
@@ -112,7 +112,7 @@ def served(app, mount=None, **options):
     """With `mount`, inside a FastAPI application of a user's own."""
     # As the command does. The sampler would otherwise race a test for the schema.
     with suppress(StoreError):
-        admin.migrate(app)
+        operations.migrate(app)
     outer = api = create_app(app, token=TOKEN, **options)
     if mount:
         outer = FastAPI()
@@ -120,7 +120,7 @@ def served(app, mount=None, **options):
         outer.mount(mount, api)
     service, ready = api.state.site.service, threading.Event()
     with listen("127.0.0.1", 0) as listener:
-        server = Server(outer, service, ready.set)
+        server = HttpServer(outer, service, ready.set)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         assert ready.wait(PATIENCE_S)

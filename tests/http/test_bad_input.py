@@ -85,7 +85,7 @@ def test_a_body_of_no_stated_length_is_cut_off_at_the_limit(serve, make_app):
 
 
 def test_a_body_that_never_comes_is_408(http, monkeypatch):
-    monkeypatch.setattr("orchestrator.http.bodies.SILENCE_S", 0.05)
+    monkeypatch.setattr("orchestrator.http.requests.SILENCE_S", 0.05)
     with http.raw("POST /api/v1/tasks", "Content-Length: 100") as peer:
         assert answer_on(peer)[0] == 408
 
@@ -104,7 +104,7 @@ def test_an_offer_of_http_2_loses_no_body(http):
 
 
 def test_a_connection_that_asks_nothing_is_dropped(serve, app, monkeypatch):
-    monkeypatch.setattr("orchestrator.http.streams.STALL_S", 0.05)
+    monkeypatch.setattr("orchestrator.http.server_sent_events.STALL_S", 0.05)
     monkeypatch.setattr("orchestrator.http.connection.IDLE_S", 0.1)
     http = serve(app)
     with socket.create_connection((http.base_url.host, http.base_url.port), PATIENCE_S) as peer:

@@ -9,8 +9,8 @@ import pytest
 from fastapi.testclient import TestClient
 
 from orchestrator import Queue, Retry
+from orchestrator.app import claim_waiters
 from orchestrator.http import create_app
-from orchestrator.serving import desk
 from tests.helpers import eventually, types
 from tests.http.conftest import both
 from tests.http.servers import TOKEN, Client, for_agents, problem, waiters
@@ -141,7 +141,7 @@ def test_an_agent_that_hangs_up_while_it_waits_is_given_nothing(http, app):
 
 
 def test_more_waiters_than_the_limit_are_429(http, app, monkeypatch):
-    monkeypatch.setattr("orchestrator.serving.lookout.MAX_WAITERS", 1)
+    monkeypatch.setattr("orchestrator.app.event_feed.MAX_WAITERS", 1)
     app.enqueue("t", id="r", queue="other")
     with http.follow("/events"):
         problem(http.send_json("/claims", wait=5), 429, "crowded", "long polls")
@@ -187,7 +187,7 @@ def test_an_agents_name_is_never_the_actor(http, app):
 
 @pytest.mark.parametrize("backend", ["postgres"])
 def test_reports_on_a_locked_run_hold_up_no_other_heartbeat(serve, make_app, engine, monkeypatch):
-    monkeypatch.setattr("orchestrator.serving.service._REPORTERS", 1)
+    monkeypatch.setattr("orchestrator.app.service._REPORTERS", 1)
     http = serve(app := make_app())
     locked, _ = app.enqueue("t"), app.enqueue("t")
     first, second = (http.do("/claims", worker=name)["id"] for name in "ab")
@@ -203,7 +203,7 @@ def test_reports_on_a_locked_run_hold_up_no_other_heartbeat(serve, make_app, eng
 
 
 def test_slow_pages_hold_up_no_heartbeat(http, app, monkeypatch):
-    monkeypatch.setattr("orchestrator.http.gate.TRUST_S", 0)
+    monkeypatch.setattr("orchestrator.http.auth.TRUST_S", 0)
     app.enqueue("t")
     with Client(http.root, app.tokens.create("bot", ["work"])) as bot, ThreadPoolExecutor(45) as pool:
         claim = bot.do("/claims")
@@ -216,14 +216,14 @@ def test_slow_pages_hold_up_no_heartbeat(http, app, monkeypatch):
 
 
 def test_waiting_outlives_a_fault_and_a_first_lifespan(app, monkeypatch, caplog):
-    api, faults, look = create_app(app, token=TOKEN), [MemoryError()], desk._outlook
+    api, faults, look = create_app(app, token=TOKEN), [MemoryError()], claim_waiters._outlook
 
     def once_faulty(*arguments, **options):
         if faults:
             raise faults.pop()
         return look(*arguments, **options)
 
-    monkeypatch.setattr(desk, "_outlook", once_faulty)
+    monkeypatch.setattr(claim_waiters, "_outlook", once_faulty)
     for _ in range(2):
         with TestClient(api, "http://localhost", headers={"Authorization": f"Bearer {TOKEN}"}) as client:
             run = app.enqueue("t", delay=0.3)

@@ -62,7 +62,7 @@ def test_a_stream_that_resumes_after_a_compaction_skips_nothing(http, app):
 
 
 def test_a_stream_ends_when_its_token_is_revoked(http, app, monkeypatch):
-    monkeypatch.setattr("orchestrator.http.streams.BEAT_S", 0.05)
+    monkeypatch.setattr("orchestrator.http.server_sent_events.BEAT_S", 0.05)
     with Client(http.root, app.tokens.create("watcher", ["read"])) as own, own.follow("/events") as frames:
         app.tokens.revoke("watcher")
         *_, last = frames
@@ -71,7 +71,7 @@ def test_a_stream_ends_when_its_token_is_revoked(http, app, monkeypatch):
 
 
 def test_a_reader_that_takes_nothing_is_dropped_and_holds_up_nobody(serve, app, monkeypatch):
-    monkeypatch.setattr("orchestrator.http.streams.STALL_S", 0.4)
+    monkeypatch.setattr("orchestrator.http.server_sent_events.STALL_S", 0.4)
     http = serve(app)
     with http.raw("GET /api/v1/events", "Accept: text/event-stream", receive_buffer=4096) as slow:
         eventually(lambda: waiters(http))
@@ -90,7 +90,7 @@ def test_a_reader_that_takes_nothing_is_dropped_and_holds_up_nobody(serve, app, 
 
 @both
 def test_a_runs_large_events_are_read_a_few_at_a_time(http, app, monkeypatch):
-    monkeypatch.setattr("orchestrator.store.pages.MAX_BYTES", 150_000)
+    monkeypatch.setattr("orchestrator.store.log_scans.MAX_BYTES", 150_000)
     run = app.enqueue("t", id="r")
     for _ in range(6):
         run.signal("large", "x" * 100_000)

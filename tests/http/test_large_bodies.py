@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.http import bodies
+from orchestrator.http import requests
 from tests.http.servers import MCP_ACCEPT, TOKEN, Client, command, problem
 
 MIB = 1024 * 1024
@@ -92,10 +92,10 @@ def test_a_wrong_token_is_refused_before_its_body_is_sent(http):
 @pytest.mark.parametrize("slice_bytes", [1, 2, 3, 5, 64])
 def test_only_brackets_outside_strings_count_wherever_a_slice_ends(monkeypatch, slice_bytes):
     text = json.dumps({"a": ['\\"[{', "\\", ["\\\\", '"', {"[": "{\n["}], []]}).encode()
-    monkeypatch.setattr(bodies, "_SMALL_BYTES", slice_bytes)
+    monkeypatch.setattr(requests, "_SMALL_BYTES", slice_bytes)
     for limit, is_over in (4, True), (5, False):
-        monkeypatch.setattr(bodies, "MAX_CONTAINERS", limit)
-        assert bodies._has_too_many_containers(text) == is_over
+        monkeypatch.setattr(requests, "MAX_CONTAINERS", limit)
+        assert requests._has_too_many_containers(text) == is_over
 
 
 def test_a_parsed_result_is_held_to_the_limits_on_values(serve, make_app):

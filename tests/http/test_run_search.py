@@ -9,7 +9,7 @@ from sqlalchemy import select
 
 from orchestrator import Permanent
 from orchestrator.app.arguments import run_filter
-from orchestrator.projections import finding
+from orchestrator.queries import run_search
 from orchestrator.store.tables import RUNS
 from tests.costs import start_in_turns, work_of
 from tests.helpers import one_step
@@ -43,7 +43,7 @@ def cost(app, given):
     wanted = run_filter(database, **plain | {"span": (None, None), "limit": 5} | given)
 
     def count(connection):
-        return work_of(connection, lambda: finding.page(connection, select(RUNS.c.stream), wanted))
+        return work_of(connection, lambda: run_search.page(connection, select(RUNS.c.stream), wanted))
 
     # On PostgreSQL, the first search marks the index entries of replaced rows as dead.
     return [database.read(count) for _ in "12"][-1]
@@ -58,7 +58,7 @@ def paged(app, limit, **wanted):
 
 @pytest.mark.parametrize("longest", [2, 1_000])
 def test_any_filter_finds_what_a_scan_would_page_by_page(app, clock, monkeypatch, longest):
-    monkeypatch.setattr(finding, "_LONGEST_ROUND", longest)
+    monkeypatch.setattr(run_search, "_LONGEST_ROUND", longest)
     draw = random.Random(8)
     for number in range(40):
         labels = {"a": draw.choice("xy"), "b": draw.choice("xxxy")}

@@ -3,7 +3,7 @@
 import pytest
 
 from orchestrator import Orchestrator, Retry
-from orchestrator.workers.context.authoring import StepAuthor
+from orchestrator.worker.context.context import StepAuthor
 from tests.helpers import drained, one_step
 from tests.http.conftest import both
 from tests.http.servers import problem

@@ -9,8 +9,8 @@ from itertools import islice
 import pytest
 
 from orchestrator import Queue, Saga
-from orchestrator.http import narrowing
-from orchestrator.mcp import create_server, permissions
+from orchestrator.http import permissions
+from orchestrator.mcp import access, create_server
 from tests.helpers import eventually
 from tests.http.conftest import both
 from tests.http.servers import Client, problem, waiters
@@ -61,14 +61,14 @@ def guarded(http):
 
 
 def test_every_route_and_tool_has_a_rule_for_narrowed_tokens(http, app):
-    assert guarded(http) == narrowing.RULES.keys()
-    assert {tool.name for tool in asyncio.run(create_server(app).list_tools())} == permissions.NEEDS.keys()
+    assert guarded(http) == permissions.RULES.keys()
+    assert {tool.name for tool in asyncio.run(create_server(app).list_tools())} == access.NEEDS.keys()
 
 
 def test_a_route_or_tool_without_a_rule_refuses_them(holder, monkeypatch):
     ana = holder("ana", *EVERY_SCOPE, sagas=["ours"])
-    monkeypatch.delitem(narrowing.RULES, "GET /api/v1/runs")
-    monkeypatch.delitem(permissions.NEEDS, "list_sagas")
+    monkeypatch.delitem(permissions.RULES, "GET /api/v1/runs")
+    monkeypatch.delitem(access.NEEDS, "list_sagas")
     problem(ana.get("/runs"), 403, "forbidden", "the sagas 'ours'")
     assert "narrowed" in ana.tool("list_sagas")[1]
 

@@ -34,6 +34,6 @@ def tamper(sql, backend):
 
 @pytest.fixture
 def small_batches(monkeypatch):
-    monkeypatch.setattr("orchestrator.store.scans.PAGE", 7)
-    monkeypatch.setattr("orchestrator.forensics.compacting.compactor._BATCH_EVENTS", 20)
-    monkeypatch.setattr("orchestrator.forensics.compacting.swapping._MAX_REMOVED", 6)
+    monkeypatch.setattr("orchestrator.store.log_scans.PAGE", 7)
+    monkeypatch.setattr("orchestrator.maintenance.compact._BATCH_EVENTS", 20)
+    monkeypatch.setattr("orchestrator.maintenance.compact._MAX_REMOVED", 6)

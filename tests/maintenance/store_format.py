@@ -19,8 +19,8 @@ folder.mkdir()
 with (
     freeze_time("2026-03-01 09:00:00Z", auto_tick_seconds=0.001),
     patch("getpass.getuser", return_value="operator"),
-    patch("orchestrator.workers.settings.host_name", return_value="host"),
-    patch("orchestrator.observing.redaction.traceback_of", return_value="(left out)"),
+    patch("orchestrator.worker.settings.host_name", return_value="host"),
+    patch("orchestrator.observability.error_text.traceback_of", return_value="(left out)"),
     Orchestrator(folder / "stored.db", sagas=[*world.SAGAS, world.holding], **world.SETTINGS) as app,
 ):
     world.populate_format_2(app)

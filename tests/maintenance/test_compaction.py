@@ -19,7 +19,7 @@ from orchestrator import (
     StoreError,
     View,
 )
-from orchestrator.forensics.compacting import swapping
+from orchestrator.maintenance import compact
 from orchestrator.store.archive import Archive
 from tests.helpers import PATIENCE_S, chain, drained, eventually, one_step, recording, types
 from tests.maintenance import sample_database as world
@@ -156,7 +156,7 @@ def test_open_runs_their_children_and_open_hooks_are_spared(make_app):
 def test_a_view_holds_back_what_it_has_not_read_and_reads_the_archive_when_rebuilt(
     make_app, small_batches, monkeypatch
 ):
-    monkeypatch.setattr("orchestrator.store.lookback.MAX_EVENTS", 9)
+    monkeypatch.setattr("orchestrator.store.archive.MAX_EVENTS", 9)
     view, seen = View("all"), []
     view.on("*")(lambda event, session: seen.append(event))
     view.reset(lambda session: seen.clear())
@@ -200,14 +200,14 @@ def test_a_run_that_moves_during_its_compaction_is_left_whole(make_app, clock, m
     frozen = app.claim(worker="frozen", lease=1)
     clock.tick(2)
     app.claim(worker="agent").complete("first")
-    swap = swapping.swap
+    swap = compact.swap
 
     def late_swap(sources, runs):
         with pytest.raises(LeaseLost):
             frozen.complete("second")
         return swap(sources, runs)
 
-    monkeypatch.setattr(swapping, "swap", late_swap)
+    monkeypatch.setattr(compact, "swap", late_swap)
     assert app.compact(0, archive="cold").spared == {"another transaction had it": 1}
     assert live(app, run) == types(run)
     assert (run.status().steps["task"].disputed, list(Path("cold").glob("*/*"))) == (True, [])
@@ -241,8 +241,8 @@ def test_a_snapshot_grows_with_the_tasks_and_not_with_their_history(make_app):
 
 
 def test_two_compactors_beside_a_worker_take_each_run_once(make_app, monkeypatch):
-    monkeypatch.setattr("orchestrator.forensics.compacting.compactor._BATCH_EVENTS", 60)
-    monkeypatch.setattr("orchestrator.forensics.compacting.compactor._PAUSE", 0)
+    monkeypatch.setattr("orchestrator.maintenance.compact._BATCH_EVENTS", 60)
+    monkeypatch.setattr("orchestrator.maintenance.compact._PAUSE", 0)
     saga = recording([], chain("ab"))
     app, over = make_app(saga), threading.Event()
 
@@ -265,8 +265,8 @@ def test_two_compactors_beside_a_worker_take_each_run_once(make_app, monkeypatch
 
 
 def test_live_runs_are_claimed_while_two_compactors_are_in_mid_batch(make_app, monkeypatch):
-    monkeypatch.setattr("orchestrator.forensics.compacting.compactor._BATCH_EVENTS", 50)
-    monkeypatch.setattr("orchestrator.forensics.compacting.compactor._PAUSE", 0)
+    monkeypatch.setattr("orchestrator.maintenance.compact._BATCH_EVENTS", 50)
+    monkeypatch.setattr("orchestrator.maintenance.compact._PAUSE", 0)
     app, write, arrived, go_on = make_app(), Archive.write, threading.Semaphore(0), threading.Event()
     app.start_many(one_step(lambda ctx: 1), range(100))
     app.work(until_idle=True)

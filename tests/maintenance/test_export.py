@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from orchestrator import Conflict, InvalidInput, NotFound, Orchestrator, StoreError
-from orchestrator.app import admin
+from orchestrator.app import operations
 from tests.helpers import drained
 from tests.maintenance import sample_database as world
 from tests.maintenance.sample_database import order, statuses
@@ -37,10 +37,10 @@ def test_a_live_system_moves_there_and_back_with_its_keys_and_hashes(make_app, e
 
     with Orchestrator("back.db", sagas=world.SAGAS) as back:
         back.import_("back.jsonl.gz")
-        assert (back.events(archived=True), back.runs(), admin.counts(back)) == (
+        assert (back.events(archived=True), back.runs(), operations.counts(back)) == (
             log,
             runs,
-            admin.counts(there),
+            operations.counts(there),
         )
         world.keys.clear()
         for app in (there, back):
@@ -70,7 +70,7 @@ def test_one_run_goes_with_its_family_and_its_archived_events_into_a_database_in
 
     assert app.events()[-1].position < len(app.events()) + 10
     assert [event.hash for event in app.get(child).events()] == hashes
-    assert (admin.counts(app), app.get("large").result(of="reserve")) == ({"completed": 6}, world.LARGE)
+    assert (operations.counts(app), app.get("large").result(of="reserve")) == ({"completed": 6}, world.LARGE)
     assert (app.compact(0).runs, app.verify().faults) == (6, [])
     assert not Path("none.jsonl").exists()
 

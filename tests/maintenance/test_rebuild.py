@@ -5,8 +5,8 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from orchestrator import StoreError
-from orchestrator.app import admin
-from orchestrator.forensics.auditing import rebuilding
+from orchestrator.app import operations
+from orchestrator.maintenance import rebuild
 from orchestrator.store.tables import VERSION_TABLE, Base
 from tests.helpers import PATIENCE_S, chain, drained, recording
 from tests.maintenance import sample_database as world
@@ -17,7 +17,7 @@ from tests.maintenance.sample_database import PROJECTIONS, approval
 def test_lost_projections_come_back_as_the_same_rows(make_app, sql, engine, small_batches, loss):
     app = make_app(*world.SAGAS, **world.SETTINGS)
     world.populate(app)
-    before, counts, log = world.rows(sql), admin.counts(app), app.events()
+    before, counts, log = world.rows(sql), operations.counts(app), app.events()
     for table in (*PROJECTIONS, "orchestrator_tallies"):
         sql(f"{loss} {table}")
     if loss == "DROP TABLE":
@@ -27,7 +27,7 @@ def test_lost_projections_come_back_as_the_same_rows(make_app, sql, engine, smal
     assert make_app().rebuild().faults == []
 
     assert all(before.values())
-    assert (world.rows(sql), admin.counts(app), app.events()) == (before, counts, log)
+    assert (world.rows(sql), operations.counts(app), app.events()) == (before, counts, log)
     assert counts == {"completed": 7, "compensated": 1, "running": 5, "escalated": 1}
     with engine.begin() as connection:
         context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE})
@@ -61,7 +61,7 @@ def test_a_wait_whose_news_came_while_its_rows_were_gone_is_woken(make_app, sql)
 
 
 def test_a_run_that_moves_between_its_replay_and_its_repair_gets_its_latest_rows(app, sql, monkeypatch):
-    run, compare = app.enqueue("task"), rebuilding.compare
+    run, compare = app.enqueue("task"), rebuild.compare
     claim = app.claim(worker="agent")
     sql("UPDATE orchestrator_runs SET saga = 'wrong'")
 
@@ -70,7 +70,7 @@ def test_a_run_that_moves_between_its_replay_and_its_repair_gets_its_latest_rows
         claim.complete(7)
         return batch
 
-    monkeypatch.setattr(rebuilding, "compare", overtaken)
+    monkeypatch.setattr(rebuild, "compare", overtaken)
     app.rebuild()
 
     assert (run.status().saga, run.result(0), app.verify().faults) == ("task", 7, [])
@@ -89,5 +89,5 @@ def test_rebuilds_and_checks_run_beside_a_worker(make_app, sql):
         assert app.verify().faults == []
         assert {run.result(PATIENCE_S) for run in runs} == {"c"}
 
-    assert (len(calls), admin.counts(app)) == (300, {"completed": 100})
+    assert (len(calls), operations.counts(app)) == (300, {"completed": 100})
     assert app.verify().faults == []

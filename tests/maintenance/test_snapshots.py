@@ -7,7 +7,7 @@ from contextlib import suppress
 import pytest
 
 from orchestrator import LeaseLost, Orchestrator
-from orchestrator.rules.commands import Complete
+from orchestrator.rules.commands import CompleteTask
 from tests.maintenance.sample_database import statuses
 from tests.sqlite.test_families import SEEDS, World, play
 
@@ -15,7 +15,7 @@ from tests.sqlite.test_families import SEEDS, World, play
 def deliver_late(app, claims):
     """As their holders would, if they had been frozen all this time."""
     for claim in claims:
-        command = Complete(claim.data["task"], claim.data["fence"], "late")
+        command = CompleteTask(claim.data["task"], claim.data["fence"], "late")
         with suppress(LeaseLost):
             app._runtime.engine.commit(lambda own: own.execute(own.get(claim.stream), command, "frozen"))  # noqa: B023
     for _ in range(3):
@@ -33,7 +33,7 @@ def tail(app, position):
 @pytest.mark.parametrize("backend", ["sqlite"])
 @pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 2])
 def test_a_compacted_family_and_its_whole_twin_go_on_alike(make_app, clock, monkeypatch, seed):
-    monkeypatch.setattr("orchestrator.workers.settings.default_name", lambda: "worker")
+    monkeypatch.setattr("orchestrator.worker.settings.default_name", lambda: "worker")
     world, copy = World(seed), io.BytesIO()
     app = play(world, make_app, clock, [])
     world.healed = True

@@ -4,7 +4,7 @@ import pytest
 from sqlalchemy import text
 
 from orchestrator import StoreError
-from orchestrator.engine.coordination import facts
+from orchestrator.coordination.facts import writes as fact_writes
 from tests.helpers import PATIENCE_S, drained, eventually, one_step, types
 
 
@@ -38,8 +38,8 @@ def test_a_fact_that_a_write_rests_on_cannot_be_created_meanwhile(make_app):
     app, rival = make_app(), make_app()
 
     def rest_on_it(transaction):
-        facts.expect(transaction, {"absent": 0})
+        fact_writes.expect(transaction, {"absent": 0})
         with pytest.raises(StoreError, match="Fact 'absent' is held"):
-            rival._runtime.engine.commit(lambda other: facts.expect(other, {"absent": 0}), patience_s=0)
+            rival._runtime.engine.commit(lambda other: fact_writes.expect(other, {"absent": 0}), patience_s=0)
 
     app._runtime.engine.commit(rest_on_it)

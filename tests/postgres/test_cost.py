@@ -5,11 +5,11 @@ from functools import partial
 import pytest
 
 from orchestrator import Queue
-from orchestrator.engine import outside
-from orchestrator.engine.taking import Claimant
+from orchestrator.engine.claimed_task import Claimant
 from orchestrator.rules.lanes import read_lane
-from orchestrator.store.postgres.wire import Wire
-from orchestrator.workers.settings import for_agent
+from orchestrator.scheduling import poll
+from orchestrator.store.postgres.pipeline import Pipeline
+from orchestrator.worker.settings import for_agent
 from tests.costs import READ
 from tests.helpers import PATIENCE_S, chain, flood_under_policies, recording, saga_of
 
@@ -18,7 +18,7 @@ AGENT = for_agent("agent", "default", 3_600, ())
 
 def claim(transaction):
     claimant = Claimant(AGENT.name, AGENT.lease_s, lambda lane: AGENT.serves(read_lane(lane)))
-    return outside.claim_one(transaction, claimant, AGENT.heartbeat("working", []))
+    return poll.claim_one(transaction, claimant, AGENT.heartbeat("working", []))
 
 
 def rows_read(transaction):
@@ -71,10 +71,10 @@ def test_a_claim_and_a_steal_read_as_few_rows_however_many_tasks_a_policy_holds_
 
 
 def test_a_batch_takes_the_round_trips_of_one_run(app, monkeypatch):
-    saga, trips, sync = recording([], chain("abc")), [], Wire.sync
+    saga, trips, sync = recording([], chain("abc")), [], Pipeline.sync
     app.start(saga)
     monkeypatch.setattr("orchestrator.store.postgres.connection._FRESH_S", 3_600)
-    monkeypatch.setattr(Wire, "sync", lambda wire: trips.append(1) or sync(wire))
+    monkeypatch.setattr(Pipeline, "sync", lambda wire: trips.append(1) or sync(wire))
     app.start(saga)
     one = len(trips)
     app.start_many(saga, range(2_000))
@@ -83,9 +83,9 @@ def test_a_batch_takes_the_round_trips_of_one_run(app, monkeypatch):
 
 
 def test_a_limit_on_another_queue_costs_a_claim_no_round_trip(make_app, monkeypatch):
-    trips, costs, sync = [], [], Wire.sync
+    trips, costs, sync = [], [], Pipeline.sync
     monkeypatch.setattr("orchestrator.store.postgres.connection._FRESH_S", 3_600)
-    monkeypatch.setattr(Wire, "sync", lambda wire: trips.append(1) or sync(wire))
+    monkeypatch.setattr(Pipeline, "sync", lambda wire: trips.append(1) or sync(wire))
     for queues in ([], [Queue("other", concurrency=1, rate="1/s")]):
         app = make_app(queues=queues)
         for _ in range(3):

@@ -13,7 +13,7 @@ from sqlalchemy import create_engine
 
 from orchestrator import Orchestrator, StoreError
 from orchestrator.app.doctor import examine
-from orchestrator.store.postgres import wire
+from orchestrator.store.postgres import pipeline
 from tests.helpers import PATIENCE_S, eventually, saga_of
 from tests.http.servers import served
 from tests.servers.fixtures import running
@@ -113,7 +113,7 @@ def test_a_clean_restart_leaves_no_gap(app, postgres):
 
 
 def test_work_goes_on_when_a_hung_primarys_standby_is_promoted(primary, standby, monkeypatch):
-    monkeypatch.setattr(wire, "ANSWER_S", 1.5)
+    monkeypatch.setattr(pipeline, "ANSWER_S", 1.5)
     with Orchestrator(url_of(primary, standby) + "?connect_timeout=2", sagas=[saga]) as app, app.worker():
         assert app.start(saga).result(PATIENCE_S) == "done"
         standby.catch_up(primary)
@@ -125,8 +125,8 @@ def test_work_goes_on_when_a_hung_primarys_standby_is_promoted(primary, standby,
 
 @pytest.mark.parametrize("how", ["pg_terminate_backend", "pg_cancel_backend"])
 def test_a_commit_that_no_synchronous_standby_has_is_not_acknowledged(primary, monkeypatch, how):
-    monkeypatch.setattr(wire, "ANSWER_S", 2)
-    monkeypatch.setattr("orchestrator.store.postgres.link.RECONNECT_S", 0.2)
+    monkeypatch.setattr(pipeline, "ANSWER_S", 2)
+    monkeypatch.setattr("orchestrator.store.postgres.reconnect.RECONNECT_S", 0.2)
     with Orchestrator(primary.url()) as app, ThreadPoolExecutor() as pool:
         app.enqueue("task")
         set_synchronous(primary, "absent")
@@ -146,7 +146,7 @@ def test_a_commit_that_no_synchronous_standby_has_is_not_acknowledged(primary, m
 
 
 def test_a_commit_is_acknowledged_once_a_late_standby_has_it(primary, standby, monkeypatch):
-    monkeypatch.setattr(wire, "ANSWER_S", 1)
+    monkeypatch.setattr(pipeline, "ANSWER_S", 1)
     set_synchronous(primary, "standby")
     with Orchestrator(primary.url()) as app, ThreadPoolExecutor() as pool:
         app.enqueue("task")

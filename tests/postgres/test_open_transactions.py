@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session
 from orchestrator import Queue, Saga
 from orchestrator.engine import task_cache
 from orchestrator.store import heartbeats, leases
-from orchestrator.workers.settings import for_agent
+from orchestrator.worker.settings import for_agent
 from tests.costs import work_of_app
 from tests.helpers import PATIENCE_S, chain, data_of, eventually, one_step, recording, served, taken
 

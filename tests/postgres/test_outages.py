@@ -35,8 +35,8 @@ def test_an_idle_worker_listens_again_after_a_restart(make_app, postgres, no_pol
 
 @pytest.mark.parametrize("backend", ["postgres", "pgbouncer"])
 def test_an_outage_longer_than_the_lease_costs_no_attempt(make_app, postgres, caplog, monkeypatch, backend):
-    monkeypatch.setattr("orchestrator.store.postgres.link.RECONNECT_S", 0.2)
-    monkeypatch.setattr("orchestrator.workers.worker._PATIENCE_S", 0.2)
+    monkeypatch.setattr("orchestrator.store.postgres.reconnect.RECONNECT_S", 0.2)
+    monkeypatch.setattr("orchestrator.worker.worker._PATIENCE_S", 0.2)
     running, finish = threading.Semaphore(0), [threading.Event(), threading.Event()]
     saga = saga_of(lambda ctx: running.release() or finish[ctx.input].wait(PATIENCE_S))
     app = make_app(saga)
@@ -60,7 +60,7 @@ def test_an_outage_longer_than_the_lease_costs_no_attempt(make_app, postgres, ca
 
 
 def test_a_caller_is_told_of_a_server_that_stays_away_and_a_follower_waits(app, postgres, spawn, monkeypatch):
-    monkeypatch.setattr("orchestrator.store.postgres.link.RECONNECT_S", 0.2)
+    monkeypatch.setattr("orchestrator.store.postgres.reconnect.RECONNECT_S", 0.2)
     app.enqueue("task")
     follower = spawn("-m", "orchestrator", "events", "--follow", stdout=subprocess.PIPE)
     assert b"PlanRecorded" in follower.stdout.readline()
@@ -77,7 +77,7 @@ def test_a_caller_is_told_of_a_server_that_stays_away_and_a_follower_waits(app, 
 
 
 def test_each_dropped_connection_gets_its_own_time_to_come_back(app, postgres, monkeypatch):
-    monkeypatch.setattr("orchestrator.store.postgres.link.RECONNECT_S", 0)
+    monkeypatch.setattr("orchestrator.store.postgres.reconnect.RECONNECT_S", 0)
     run = app.enqueue("task")
     run.status()
     for _ in range(2):

@@ -11,8 +11,8 @@ from sqlalchemy import create_engine, make_url, text
 from sqlalchemy.ext.asyncio import create_async_engine
 
 from orchestrator import Orchestrator, Retry, StoreError, View
-from orchestrator.engine import exchange
-from orchestrator.store.postgres import wire
+from orchestrator.scheduling import poll
+from orchestrator.store.postgres import pipeline
 from tests.helpers import PATIENCE_S, eventually, saga_of, types, write
 from tests.http.servers import served
 from tests.servers.hangs import Relay, frozen
@@ -34,7 +34,7 @@ def app(relay, url):
 
 @pytest.fixture
 def quick(monkeypatch):
-    monkeypatch.setattr(wire, "ANSWER_S", 1.5)
+    monkeypatch.setattr(pipeline, "ANSWER_S", 1.5)
 
 
 @pytest.fixture(params=["silent link", "frozen backends"])
@@ -91,7 +91,7 @@ def test_every_timeout_holds_though_the_server_gets_for_ever_to_answer(app, url,
         lambda timeout: app.facts.wait("never", timeout=timeout),
         lambda timeout: view.wait(timeout=timeout),
     ]
-    monkeypatch.setattr(wire, "ANSWER_S", 3_600)
+    monkeypatch.setattr(pipeline, "ANSWER_S", 3_600)
     with relay.down(), ThreadPoolExecutor(len(waits)) as pool:
         errors = [each.exception(PATIENCE_S) for each in [pool.submit(wait, 0.2) for wait in waits]]
 
@@ -100,7 +100,7 @@ def test_every_timeout_holds_though_the_server_gets_for_ever_to_answer(app, url,
 
 
 def test_calls_that_queue_for_a_server_that_never_answers_are_told_together(app, relay, quick, monkeypatch):
-    monkeypatch.setattr("orchestrator.store.postgres.link.RECONNECT_S", 0.2)
+    monkeypatch.setattr("orchestrator.store.postgres.reconnect.RECONNECT_S", 0.2)
     app.runs()
     with relay.down(), ThreadPoolExecutor(100) as pool:
         errors = [each.exception(PATIENCE_S) for each in [pool.submit(app.runs) for _ in range(100)]]
@@ -116,8 +116,8 @@ def test_a_query_that_is_only_slow_gets_the_time_that_it_needs(app, sql, postgre
         "'BEGIN PERFORM pg_sleep(2); RETURN NULL; END'"
     )
     sql("CREATE TRIGGER slow BEFORE INSERT ON orchestrator_runs EXECUTE FUNCTION slow()")
-    monkeypatch.setattr(wire, "ANSWER_S", 0.7)
-    monkeypatch.setattr("orchestrator.store.postgres.link.RECONNECT_S", 0.2)
+    monkeypatch.setattr(pipeline, "ANSWER_S", 0.7)
+    monkeypatch.setattr("orchestrator.store.postgres.reconnect.RECONNECT_S", 0.2)
 
     assert types(soon(app.start, saga)) == ["RunStarted", "TaskEnqueued"]
 
@@ -209,7 +209,7 @@ def test_a_view_goes_on(relay, url, quick):
 def test_a_backend_that_freezes_with_a_workers_heartbeat_stops_no_other_work(
     app, postgres, quick, monkeypatch
 ):
-    renew, has_frozen = exchange._renew, threading.Event()
+    renew, has_frozen = poll._renew, threading.Event()
     running, finish = threading.Event(), threading.Event()
     slow = saga_of(lambda ctx: running.set() or finish.wait(PATIENCE_S), name="slow")
     app.run(saga)
@@ -222,7 +222,7 @@ def test_a_backend_that_freezes_with_a_workers_heartbeat_stops_no_other_work(
                 stack.enter_context(frozen([transaction.connection.wire.raw.info.backend_pid]))
                 has_frozen.set()
 
-        monkeypatch.setattr(exchange, "_renew", renew_and_freeze)
+        monkeypatch.setattr(poll, "_renew", renew_and_freeze)
         app.start(slow)
         stack.enter_context(app.worker(lease=3))
         stack.callback(finish.set)

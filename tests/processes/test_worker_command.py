@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.workers.processes import free_tasks
+from orchestrator.worker.supervisor import free_tasks
 from tests.helpers import PATIENCE_S, eventually, types, write
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")

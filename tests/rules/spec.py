@@ -6,8 +6,8 @@ from orchestrator.events.types import Failure
 from orchestrator.rules import commands
 from orchestrator.rules.decide import decide
 from orchestrator.rules.evolve import evolve
+from orchestrator.rules.follow_up import follow_up
 from orchestrator.rules.graph import Graph
-from orchestrator.rules.sequel import follow_up
 from orchestrator.rules.state import RunState
 
 LEASE_S = 30
@@ -36,7 +36,7 @@ class Given:
         self.now_us = 1
         self.history = []
         self.claims = {}
-        self.started = self.send(commands.Start("saga", "seed", {"n": 1}, {}))
+        self.started = self.send(commands.StartRun("saga", "seed", {"n": 1}, {}))
 
     def send(self, command):
         before = len(self.history)
@@ -60,7 +60,7 @@ class Given:
     def claim(self, name):
         """Returns the claim, as (task, fence)."""
         task = self.task(name)
-        self.send(commands.Claim(task.id, "worker", LEASE_S))
+        self.send(commands.ClaimTask(task.id, "worker", LEASE_S))
         self.claims[name] = task.id, task.fence
         return self.claims[name]
 
@@ -71,16 +71,16 @@ class Given:
         return self.claims[claim] if self.task(claim).phase == "running" else self.claim(claim)
 
     def complete(self, claim, result=None):
-        return self.send(commands.Complete(*self.held(claim), result))
+        return self.send(commands.CompleteTask(*self.held(claim), result))
 
     def fail(self, claim, **how):
-        return self.send(commands.Fail(*self.held(claim), BOOM, **how))
+        return self.send(commands.FailTask(*self.held(claim), BOOM, **how))
 
     def release(self, claim):
-        return self.send(commands.Release(*self.held(claim)))
+        return self.send(commands.ReleaseTask(*self.held(claim)))
 
     def expire(self, claim, renewed_us=None):
-        return self.send(commands.Expire(*self.held(claim), renewed_us))
+        return self.send(commands.ExpireClaim(*self.held(claim), renewed_us))
 
     def lose(self, name):
         """Claim the task, and let its lease run out."""
@@ -89,10 +89,10 @@ class Given:
         return claim
 
     def wake(self, name):
-        return self.send(commands.Wake(self.task(name).id))
+        return self.send(commands.WakeTask(self.task(name).id))
 
     def cancel(self, **fields):
-        return self.send(commands.Cancel(**fields))
+        return self.send(commands.CancelRun(**fields))
 
 
 def describe(event):

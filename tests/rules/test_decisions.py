@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orchestrator import Refused
+from orchestrator.coordination.decisions.commands import CastBallot, DeclineAuction, MakeProposal, PlaceBid
+from orchestrator.coordination.decisions.rules import decide, follow_up_decision
+from orchestrator.coordination.decisions.state import evolve, opened
 from orchestrator.events.decisions import AuctionOpened, ConsensusOpened, VoteOpened
-from orchestrator.rules.decisions.commands import Bid, Cast, Decline, Propose
-from orchestrator.rules.decisions.decide import decide, follow_up
-from orchestrator.rules.decisions.state import evolve, opened
 
 SECOND = 1_000_000
 NAMES = "abcde"
@@ -20,7 +20,7 @@ seeded = settings(max_examples=150, derandomize=True, deadline=None, database=No
 
 
 def settle(state, now_us):
-    while events := follow_up(state, now_us):
+    while events := follow_up_decision(state, now_us):
         for event in events:
             evolve(state, event, now_us)
     return state
@@ -48,7 +48,7 @@ def votes(draw):
     tie = draw(st.sampled_from([{}, {"tie_voter": "a"}, {"tie_voter": "chair"}, {"tie_choice": "x"}]))
     opening = VoteOpened(timeout=1, voters=weights, default=draw(st.sampled_from(["z", "escalate"])), **tie)
     said = draw(st.dictionaries(st.sampled_from([*weights, "chair"]), st.sampled_from("xyw")))
-    return opening, [Cast(voter, choice) for voter, choice in said.items()]
+    return opening, [CastBallot(voter, choice) for voter, choice in said.items()]
 
 
 def counted(vote, said):
@@ -100,7 +100,12 @@ def test_a_vote_closes_on_a_choice_exactly_when_every_full_count_gives_it(vote):
 )
 def test_a_tie_goes_to_the_tie_breaker(tie, chair, ends):
     vote = VoteOpened(timeout=1, voters={"a": 0.1, "b": 0.3, "c": 0.2}, default="default", **tie)
-    ballots = [Cast("a", "x"), Cast("c", "x"), Cast("b", "y"), *([Cast("chair", chair)] if chair else [])]
+    ballots = [
+        CastBallot("a", "x"),
+        CastBallot("c", "x"),
+        CastBallot("b", "y"),
+        *([CastBallot("chair", chair)] if chair else []),
+    ]
 
     assert result(after(vote, ballots)) == ("decided", ends)
 
@@ -116,11 +121,11 @@ def test_a_consensus_commits_only_what_a_majority_of_one_term_is_for_in_any_orde
 
     def ends(order):
         said = [
-            Cast(member, pick is not None, proposal=pick, term=term)
+            CastBallot(member, pick is not None, proposal=pick, term=term)
             for term, picks in enumerate(terms, 1)
             for member, pick in order(list(picks.items()))
         ]
-        return after(opening, [Propose("a", "q"), Propose("a", "r"), *said], SECOND)
+        return after(opening, [MakeProposal("a", "q"), MakeProposal("a", "r"), *said], SECOND)
 
     state = ends(list)
     assert result(ends(lambda picks: chance.sample(picks, len(picks)))) == result(state)
@@ -139,11 +144,11 @@ def test_a_consensus_commits_only_what_a_majority_of_one_term_is_for_in_any_orde
 )
 def test_an_award_goes_down_the_qualifying_bids_in_one_order_and_then_ends(bids, rounds, chance):
     opening = AuctionOpened(timeout=1, rounds=rounds, default="escalate", require={"size": 1})
-    said = [Bid(name, cost, {"size": size}) for name, (cost, size) in bids.items()]
+    said = [PlaceBid(name, cost, {"size": size}) for name, (cost, size) in bids.items()]
     state, winners = after(opening, chance.sample(said, len(said)), SECOND), []
     while state.phase == "decided":
         winners.append(state.choice)
-        evolve(state, *decide(state, Decline(state.choice)), SECOND)
+        evolve(state, *decide(state, DeclineAuction(state.choice)), SECOND)
         settle(state, SECOND)
 
     assert winners == [

@@ -3,7 +3,7 @@ import pytest
 from orchestrator import Conflict, LeaseLost, Refused
 from orchestrator.events.plan import RetryPlan
 from orchestrator.rules import commands
-from orchestrator.rules.retry import delay_after
+from orchestrator.rules.failures import delay_after
 from tests.rules.spec import Given, step
 
 
@@ -25,13 +25,13 @@ def test_a_join_waits_for_all_that_it_follows():
 
 
 def test_the_same_start_again_changes_nothing():
-    assert Given(step("a")).send(commands.Start("saga", "other seed", {"n": 1}, {})) == []
+    assert Given(step("a")).send(commands.StartRun("saga", "other seed", {"n": 1}, {})) == []
 
 
 @pytest.mark.parametrize(("saga", "input"), [("saga", {"n": 2}), ("saga", {"n": True}), ("other", {"n": 1})])
 def test_another_start_of_the_same_id_conflicts(saga, input):
     with pytest.raises(Conflict):
-        Given(step("a")).send(commands.Start(saga, "seed", input, {}))
+        Given(step("a")).send(commands.StartRun(saga, "seed", input, {}))
 
 
 def test_a_task_is_held_by_one_claim_at_a_time():

@@ -1,7 +1,7 @@
 import pytest
 
 from orchestrator import LeaseLost
-from orchestrator.rules.commands import Defer, MoveTimeout
+from orchestrator.rules.commands import DeferTask, MoveTimeout
 from tests.rules.spec import LEASE_S, Given, step
 
 
@@ -121,7 +121,7 @@ def test_an_interrupted_claim_uses_no_attempt_but_may_have_had_an_effect():
     run = Given(step("a", pivot=True))
     claim = run.claim("a")
 
-    assert run.send(Defer(*claim, 0, interrupted=True)) == ["TaskDeferred a"]
+    assert run.send(DeferTask(*claim, 0, interrupted=True)) == ["TaskDeferred a"]
     assert run.state.pivots
     assert run.fail(claim) == ["LateEnding a"]
     run.claim("a")

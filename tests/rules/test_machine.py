@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from orchestrator import LeaseLost, Refused
-from orchestrator.projections.status import status_of_state
+from orchestrator.queries.run_status import status_of_state
 from orchestrator.rules import commands
 from orchestrator.rules.evolve import evolve
 from orchestrator.rules.state import RunState
@@ -159,13 +159,13 @@ class Machine(RuleBasedStateMachine):
         return [task for task in self.run.state.open.values() if task.phase == phase]
 
     def take(self, task):
-        self.run.send(commands.Claim(task.id, "worker", LEASE_S))
+        self.run.send(commands.ClaimTask(task.id, "worker", LEASE_S))
         self.claims.append((task.id, task.fence))
         return self.claims[-1]
 
     def sweep(self):
         for task in self.tasks("delayed"):
-            self.run.send(commands.Wake(task.id))
+            self.run.send(commands.WakeTask(task.id))
         for claim in self.claims:
             self.run.expire(claim)
 

@@ -17,7 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.credentials import without_credentials
-from orchestrator.workers.failures import failure_of
+from orchestrator.worker.attempt import failure_of
 
 KEY = "hunter2x"
 

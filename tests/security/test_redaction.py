@@ -20,11 +20,11 @@ from orchestrator import (
     Saga,
     StoreError,
     View,
-    masking,
+    redaction,
 )
-from orchestrator.saga import faults
+from orchestrator.saga import codec_errors
 from orchestrator.saga.codec import ANY_JSON
-from orchestrator.workers.failures import failure_of
+from orchestrator.worker.attempt import failure_of
 from tests.helpers import drained, one_step, write
 from tests.http.conftest import (
     both,
@@ -349,7 +349,7 @@ def test_only_an_error_whose_text_would_explode_is_held_back():
 
 def test_only_the_ends_of_a_huge_text_are_redacted(make_app, monkeypatch):
     read, app, huge = [], make_app(), "first\n" + "token " * 2_000_000 + "\nlast"
-    monkeypatch.setattr(masking, "without_credentials", lambda text: read.append(len(text)) or text)
+    monkeypatch.setattr(redaction, "without_credentials", lambda text: read.append(len(text)) or text)
     run = app.enqueue("task", retry=Retry(1))
 
     app.claim(worker="ana").fail(huge)
@@ -365,14 +365,14 @@ def test_only_the_ends_of_a_huge_text_are_redacted(make_app, monkeypatch):
 
 @pytest.mark.parametrize("shift", range(0, len(SAID), 7))
 def test_no_part_of_a_secret_survives_at_the_edge_of_what_is_read(shift):
-    edge = masking.MAX_READ_CHARS // 2
+    edge = redaction.MAX_READ_CHARS // 2
     # The long value shrinks to a mask, which brings the edge into what is kept.
     before = f"password='{'p' * (edge - 12 - shift)}' "
     after = f" password='{'p' * (edge - 12 - shift)}'"
     texts = before + SAID + " " * 3 * edge + SAID + after, f"password='{KEY * edge}' refused"
 
     for text in texts:
-        kept = masking.masked(text, [cards], 4_000)
+        kept = redaction.masked(text, [cards], 4_000)
         assert "password='***" in kept
         assert not any(part in kept for part in ("ana:h", "=h", "2x", "411", "111 p"))
 
@@ -399,6 +399,6 @@ def test_our_own_messages_keep_a_runs_id(make_app, caplog):
 
 def test_an_ordinary_value_is_encoded_without_a_walk_in_python(monkeypatch):
     rows = [{"id": number, "tags": ["a", None], "price": 1.5} for number in range(2_000)]
-    monkeypatch.delattr(faults, "Measure")
+    monkeypatch.delattr(codec_errors, "Measure")
 
     assert ANY_JSON.encode(rows, "The rows", 1 << 20) == rows

@@ -5,16 +5,28 @@ from contextlib import nullcontext
 from typing import NamedTuple
 from unittest.mock import patch
 
-from orchestrator.engine import exchange, taking
-from orchestrator.engine.allowance import Allowance
+from orchestrator.engine import claimed_task
 from orchestrator.events.types import LateResult, SignalReceived
-from orchestrator.projections import timers
-from orchestrator.rules import commands, dropping, evolve, keys, late, moves, passes, pivot, task, undo, waits
+from orchestrator.queries import timers
+from orchestrator.rules import (
+    checkpoints,
+    commands,
+    derived_keys,
+    dropped_children,
+    evolve,
+    late_results,
+    task_transitions,
+    tasks,
+    undo,
+    waits,
+)
 from orchestrator.rules.state import RunState
+from orchestrator.scheduling import poll
+from orchestrator.scheduling.limits import QueueCapacity
 from orchestrator.store.archive import Archive
-from orchestrator.workers.context.calling import Calling
-from orchestrator.workers.context.record import Record
-from orchestrator.workers.settings import Settings
+from orchestrator.worker.context.call_record import CallRecord
+from orchestrator.worker.context.context import ContextCalls
+from orchestrator.worker.settings import Settings
 
 BREAKS = {}
 
@@ -50,26 +62,28 @@ def early_join():
         real(state, own)
         state.startable = {name: None for name in state.startable if name not in state.steps}
 
-    return _wrapped(moves, "settle", settle)
+    return _wrapped(task_transitions, "settle", settle)
 
 
 @breaks("rule 2", 51)
 def no_fencing():
     """Any claim's result is accepted while the task is running."""
-    return patch.object(task, "holds", lambda own, fence: own.phase == "running")
+    return patch.object(tasks, "holds", lambda own, fence: own.phase == "running")
 
 
 @breaks("rule 3", 48)
 def no_renewal():
     """Workers do not renew their leases."""
-    return patch.object(exchange, "_renew", lambda *_: None)
+    return patch.object(poll, "_renew", lambda *_: None)
 
 
 @breaks("rule 4", 0)
 def new_key_each_attempt():
     """A retry has another idempotency key."""
-    key = property(lambda grant: keys.idempotency_key(grant.state.seed, grant.task.id * 100 + grant.attempt))
-    return patch.object(taking.Grant, "idempotency_key", key)
+    key = property(
+        lambda grant: derived_keys.idempotency_key(grant.state.seed, grant.task.id * 100 + grant.attempt)
+    )
+    return patch.object(claimed_task.ClaimedTask, "idempotency_key", key)
 
 
 @breaks("rule 5", 4)
@@ -144,7 +158,7 @@ def skipped_undo_hidden():
 @breaks("rule 12", 5)
 def pivot_lifted_by_any_error():
     """A pivot that has failed in any way is taken to have done nothing."""
-    return patch.object(pivot, "claim_ended", lambda state, own, harmless: state.pivots.pop(own.id, None))
+    return patch.object(undo, "claim_ended", lambda state, own, harmless: state.pivots.pop(own.id, None))
 
 
 @breaks("rule 13", 3)
@@ -167,49 +181,49 @@ def signal_counted_twice():
 @breaks("rule 15", 48)
 def reads_not_stored():
     """What a step has read is not stored with its next call."""
-    return patch.object(Record, "note", lambda *_: None)
+    return patch.object(CallRecord, "note", lambda *_: None)
 
 
 @breaks("rule 16", 4)
 def start_in_every_pass():
     """A start or a signal inside a step is made as it would be outside."""
-    return patch.object(Calling, "_requesting", lambda *_, **__: nullcontext())
+    return patch.object(ContextCalls, "_requesting", lambda *_, **__: nullcontext())
 
 
 @breaks("rule 17", 320)
 def difference_ignored():
     """A pass goes on although it differs from the record."""
-    return patch.object(Record, "_differs", lambda *_: None)
+    return patch.object(CallRecord, "_differs", lambda *_: None)
 
 
 @breaks("rule 18", 72)
 def progress_not_counted():
     """Attempts count from the task's start."""
-    return patch.object(passes, "note_place", lambda *_: None)
+    return patch.object(checkpoints, "note_place", lambda *_: None)
 
 
 @breaks("rule 19", 21)
 def checkpoint_after_cancel():
     """A checkpoint's function is called without a look at the run."""
-    return patch.object(Calling, "_require_leave", lambda *_: None)
+    return patch.object(ContextCalls, "_require_leave", lambda *_: None)
 
 
 @breaks("rule 20", 16)
 def losers_run_on():
     """A step that ends leaves the children that its waits passed over."""
-    return patch.object(dropping, "drop", lambda *_: [])
+    return patch.object(dropped_children, "drop", lambda *_: [])
 
 
 @breaks("rule 21", 52)
 def late_error_ignored():
     """An error or a wait from a lost claim is not recorded."""
-    return patch.object(late, "ending", lambda *_: [])
+    return patch.object(late_results, "ending", lambda *_: [])
 
 
 @breaks("policies", 13)
 def limit_ignored():
     """A queue's running tasks take up none of its slots."""
-    return patch.object(Allowance, "_is_limited", lambda *_: False)
+    return patch.object(QueueCapacity, "_is_limited", lambda *_: False)
 
 
 @breaks("log", 0)
@@ -227,7 +241,7 @@ def lost_timer():
     def due(real, *arguments):
         found = real(*arguments)
         return found._replace(
-            commands=[each for each in found.commands if type(each[1]) is not commands.Wake]
+            commands=[each for each in found.commands if type(each[1]) is not commands.WakeTask]
         )
 
     return _wrapped(timers, "due", due)

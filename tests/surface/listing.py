@@ -10,8 +10,8 @@ import typer
 import orchestrator
 from orchestrator import Orchestrator, http, mcp, testing
 from orchestrator.cli.commands.root import cli_for
-from orchestrator.saga.options import ActionOptions, AllStepOptions, CompensationOptions
-from orchestrator.workers.settings import WorkOptions
+from orchestrator.saga.step import ActionOptions, AllStepOptions, CompensationOptions
+from orchestrator.worker.settings import WorkOptions
 
 PINNED = Path(__file__).with_name("pinned.txt")
 # Users get all other classes from the application, so those constructors are private.

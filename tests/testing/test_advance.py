@@ -80,7 +80,7 @@ def test_every_application_on_the_database_has_the_new_time(make_app, engine, cl
 
 
 def test_a_background_worker_finishes_its_step_first_unless_that_blocks(make_app, monkeypatch):
-    monkeypatch.setattr("orchestrator.testing.advancing._STEP_S", PATIENCE_S)
+    monkeypatch.setattr("orchestrator.testing.advance_clock._STEP_S", PATIENCE_S)
     go = threading.Event()
     saga = one_step(lambda ctx: go.wait(ctx.input), timeout=HOUR / 2, retry=Retry(max_attempts=1))
     app = make_app(saga)
@@ -88,7 +88,7 @@ def test_a_background_worker_finishes_its_step_first_unless_that_blocks(make_app
     with app.worker():
         brief = app.start(saga, 0.2)
         advance(app, HOUR)
-        monkeypatch.setattr("orchestrator.testing.advancing._STEP_S", 0.05)
+        monkeypatch.setattr("orchestrator.testing.advance_clock._STEP_S", 0.05)
         blocking = app.start(saga, PATIENCE_S)
         advance(app, HOUR)
         outcomes = [run.status().status for run in (brief, blocking)]
@@ -118,7 +118,7 @@ def test_it_works_under_a_stopped_clock_and_on_an_event_loop(app, clock):
 
 
 def test_a_step_that_polls_does_not_make_a_year_endless(app, monkeypatch):
-    monkeypatch.setattr("orchestrator.testing.advancing.MAX_STOPS", 5)
+    monkeypatch.setattr("orchestrator.testing.advance_clock.MAX_STOPS", 5)
     run = app.start(napping(*[1] * 100))
 
     advance(app, timedelta(days=365))

@@ -2,7 +2,7 @@ import traceback
 
 import pytest
 
-from orchestrator.workers.failures import failure_of
+from orchestrator.worker.attempt import failure_of
 
 BODIES = [
     "raise ValueError(number)",

@@ -2,8 +2,8 @@
 
 import pytest
 
-from orchestrator.rules.keys import digest
-from orchestrator.workers.context.functions import code_of, likeness_of
+from orchestrator.rules.derived_keys import digest
+from orchestrator.worker.context.function_identity import code_of, likeness_of
 
 UPDATES = [
     "lambda v: v + 1",

@@ -4,8 +4,8 @@ from typing import Any
 
 from rich.console import RenderableType
 
-from orchestrator import spelling
-from orchestrator.app import admin
+from orchestrator import parsing
+from orchestrator.app import operations
 from orchestrator.app.tokens import TokenStatus
 from orchestrator.cli.display import parts
 from orchestrator.cli.terminal import complain, print_json, show, text
@@ -15,8 +15,8 @@ def create(
     db: str | None, name: str, scopes: list[str], expires: str | None, as_json: bool, **names: Any
 ) -> None:
     listed: list[Any] = [scope.strip() for each in scopes for scope in each.split(",")]
-    when = spelling.age_or_time(expires, "--expires", "a duration such as 30d")
-    with admin.existing(db) as app:
+    when = parsing.age_or_time(expires, "--expires", "a duration such as 30d")
+    with operations.existing(db) as app:
         secret = app.tokens.create(name, listed, expires=when, **names)
     if as_json:
         print_json({"name": name, "token": secret})
@@ -26,13 +26,13 @@ def create(
 
 
 def revoke(db: str | None, name: str, as_json: bool) -> None:
-    with admin.existing(db) as app:
+    with operations.existing(db) as app:
         app.tokens.revoke(name)
         show(app.tokens.list(), lambda _: text(f"Token {name} is revoked."), as_json)
 
 
 def listed(db: str | None, as_json: bool) -> None:
-    with admin.existing(db) as app:
+    with operations.existing(db) as app:
         show(app.tokens.list(), _table, as_json)
 
 

@@ -8,15 +8,15 @@ from itertools import islice
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-from orchestrator.app import admin
-from orchestrator.app.background import BackgroundWorker
+from orchestrator.app import operations
+from orchestrator.app.background_worker import BackgroundWorker
 from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.cli import terminal
 from orchestrator.cli.display import parts
 from orchestrator.cli.terminal import text
 from orchestrator.events.envelope import Event
-from orchestrator.workers.settings import Settings, for_one_run, settings_from
-from orchestrator.workers.signals import stopping_on_signals
+from orchestrator.worker.settings import Settings, for_one_run, settings_from
+from orchestrator.worker.shutdown import stopping_on_signals
 
 _REFRESH_S = 0.05
 # Older runs go first, so the ones that end next are among the oldest that are open.
@@ -49,7 +49,7 @@ def many_runs(app: Orchestrator, ids: list[str], *, silent: bool) -> None:
 
         def advance() -> bool:
             while True:
-                ended = admin.ended(app, list(islice(waiting, _WINDOW)))
+                ended = operations.ended(app, list(islice(waiting, _WINDOW)))
                 for run_id in ended:
                     del waiting[run_id]
                 outcomes.update(ended.values())

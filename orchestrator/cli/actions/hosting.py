@@ -23,15 +23,15 @@ from importlib.util import find_spec
 from ipaddress import ip_address
 from typing import NamedTuple
 
-from orchestrator.app import admin
+from orchestrator.app import operations
 from orchestrator.app.orchestrator import Orchestrator
+from orchestrator.app.service import Service
 from orchestrator.app.tokens import TokenStatus
 from orchestrator.cli import terminal
-from orchestrator.cli.loading import load_app
+from orchestrator.cli.load_app import load_app
 from orchestrator.errors import InvalidInput, missing_extra
 from orchestrator.limits import check_int
-from orchestrator.serving.service import Service
-from orchestrator.wording import safe
+from orchestrator.text import safe
 
 _SHORT_TOKEN = 16
 _HOW_TO_GET_IN = (
@@ -52,7 +52,7 @@ class Target(NamedTuple):
             raise InvalidInput("--work needs APP, whose steps it is to run.")
         with load_app(self.app, self.db, self.policies) as app:
             terminal.show_logs(logging.INFO)
-            admin.migrate(app)
+            operations.migrate(app)
             yield app
 
     def working(self, app: Orchestrator) -> AbstractContextManager[object]:
@@ -63,10 +63,10 @@ def serve(target: Target, host: str, port: int, hosts: list[str], as_json: bool)
     for package in ("uvicorn", "httptools"):
         if find_spec(package) is None:
             raise missing_extra("The server", package, "server")
-    from orchestrator.http import application, edge, gate, server
-    from orchestrator.http.site import Site
+    from orchestrator.http import application, auth, middleware, server
+    from orchestrator.http.state import ServerState
 
-    own, names, out = gate.own_token(None), edge.checked_hosts(hosts), sys.stdout
+    own, names, out = auth.own_token(None), middleware.checked_hosts(hosts), sys.stdout
     with (
         server.listen(host, check_int(port, "--port", 0, 65_535)) as listener,
         redirect_stdout(sys.stderr if as_json else out),
@@ -78,7 +78,9 @@ def serve(target: Target, host: str, port: int, hosts: list[str], as_json: bool)
         # Anything but a terminal may be a service's log.
         made = secrets.token_urlsafe(32) if out.isatty() and not has_operator else None
         service, url = Service(app), _url(host, listener)
-        site = Site(service, gate.Gate(service, own or gate.own_token(made, app._runtime.actor)))
+        site = ServerState(
+            service, auth.Authenticator(service, own or auth.own_token(made, app._runtime.actor))
+        )
         api = application.assemble(site, [*names, url.partition("//")[2]])
 
         def ready() -> None:
@@ -87,7 +89,7 @@ def serve(target: Target, host: str, port: int, hosts: list[str], as_json: bool)
             if not (has_operator or made):
                 terminal.complain(_HOW_TO_GET_IN, "note")
 
-        server.Server(api, service, ready).run([listener])
+        server.HttpServer(api, service, ready).run([listener])
 
 
 def _can_operate(token: TokenStatus) -> bool:
@@ -156,8 +158,8 @@ def _announce(app: Orchestrator, url: str, made: str | None, as_json: bool) -> N
     elif link:
         print(f"Sign in at {link}")
         print(
-            f"That token has every scope until this server stops. It serves {safe(admin.name_of(app))}.",
+            f"That token has every scope until this server stops. It serves {safe(operations.name_of(app))}.",
             flush=True,
         )
     else:
-        print(f"Serving {safe(admin.name_of(app))} at {url}/ . Sign in with a token.", flush=True)
+        print(f"Serving {safe(operations.name_of(app))} at {url}/ . Sign in with a token.", flush=True)

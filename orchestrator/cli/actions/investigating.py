@@ -2,21 +2,21 @@
 
 import sys
 
-from orchestrator import spelling
-from orchestrator.app import admin
+from orchestrator import parsing
+from orchestrator.app import operations
 from orchestrator.cli import terminal
 from orchestrator.cli.display import forensic_views as look
 from orchestrator.cli.display import run_views
 from orchestrator.cli.terminal import print_json, safe_lines, show
 from orchestrator.errors import InvalidInput
-from orchestrator.events import references
+from orchestrator.events import artifacts as events_artifacts
 
 
 def replay(
     db: str | None, archive: str | None, run: str, start: str | None, at: str | None, as_json: bool
 ) -> None:
-    first, last = spelling.point(start, "--from"), spelling.point(at, "--at")
-    with admin.existing(db, archive) as app:
+    first, last = parsing.point(start, "--from"), parsing.point(at, "--at")
+    with operations.existing(db, archive) as app:
         if first is None:
             show(app.get(run).replay(last), run_views.run, as_json)
         else:
@@ -27,9 +27,9 @@ def step_through(
     db: str | None, archive: str | None, run: str, start: str | None, at: str | None, as_json: bool
 ) -> None:
     """On a terminal it waits for Enter after each event."""
-    first, last = spelling.point(start, "--from"), spelling.point(at, "--at")
+    first, last = parsing.point(start, "--from"), parsing.point(at, "--at")
     console, pauses = terminal.console(), sys.stdin.isatty() and sys.stdout.isatty()
-    with admin.existing(db, archive) as app:
+    with operations.existing(db, archive) as app:
         for number, frame in enumerate(app.get(run)._frames(first, last)):
             if as_json:
                 print_json(frame, one_line=True)
@@ -44,7 +44,7 @@ def step_through(
 
 
 def explain(db: str | None, archive: str | None, run: str, mermaid: bool, as_json: bool) -> None:
-    with admin.existing(db, archive) as app:
+    with operations.existing(db, archive) as app:
         if mermaid:
             _print_text(app.get(run).mermaid(), as_json)
         else:
@@ -52,15 +52,15 @@ def explain(db: str | None, archive: str | None, run: str, mermaid: bool, as_jso
 
 
 def brief(db: str | None, run: str, max_chars: int, as_json: bool) -> None:
-    with admin.existing(db) as app:
+    with operations.existing(db) as app:
         _print_text(app.get(run).brief(max_chars), as_json)
 
 
 def artifact(db: str | None, artifacts: str | None, name: str) -> None:
-    if not references.is_hash(name):
+    if not events_artifacts.is_hash(name):
         raise InvalidInput(f"{name!r} is not an artifact's hash, which has 64 hexadecimal digits.")
-    with admin.existing(db, None, artifacts) as app:
-        print_json(app.artifact(references.reference(name, 0)), one_line=True)
+    with operations.existing(db, None, artifacts) as app:
+        print_json(app.artifact(events_artifacts.reference(name, 0)), one_line=True)
 
 
 def _print_text(text: str, as_json: bool) -> None:

@@ -5,13 +5,13 @@ import threading
 from typing import NamedTuple
 
 from orchestrator import durations
-from orchestrator.app import admin
+from orchestrator.app import operations
 from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.cli import terminal
 from orchestrator.cli.display import keeping_views as look
 from orchestrator.cli.terminal import show
 from orchestrator.errors import StoreError
-from orchestrator.workers.signals import stopping_on_signals
+from orchestrator.worker.shutdown import stopping_on_signals
 
 
 class Where(NamedTuple):
@@ -21,7 +21,7 @@ class Where(NamedTuple):
 
 
 def verify(where: Where, digest: str | None, files: bool, as_json: bool) -> int:
-    with admin.existing(*where) as app:
+    with operations.existing(*where) as app:
         found = app.verify(digest, files=files)
     show(found, lambda _: look.verification(found, compared=digest is not None, with_files=files), as_json)
     if found.digest and not as_json:
@@ -31,7 +31,7 @@ def verify(where: Where, digest: str | None, files: bool, as_json: bool) -> int:
 
 
 def rebuild(where: Where, as_json: bool) -> int:
-    with admin.existing(*where) as app:
+    with operations.existing(*where) as app:
         done = app.rebuild()
     show(done, look.rebuild, as_json)
     return 1 if done.fault_count else 0
@@ -46,7 +46,7 @@ def compact(where: Where, age: str, failure_age: str | None, every: str | None, 
     stop = threading.Event()
     # The handler runs in this thread, which may be holding the event's lock.
     with (
-        admin.existing(*where) as app,
+        operations.existing(*where) as app,
         stopping_on_signals(lambda: threading.Thread(target=stop.set).start()),
     ):
         if every_s is None:
@@ -62,7 +62,7 @@ def compact(where: Where, age: str, failure_age: str | None, every: str | None, 
 
 
 def export(where: Where, file: str, run: str | None, files: bool, as_json: bool) -> int:
-    with admin.existing(*where) as app:
+    with operations.existing(*where) as app:
         done = app.export(sys.stdout.buffer if file == "-" else file, run=run, files=files)
     if file not in ("-", "/dev/stdout"):
         show(done, lambda _: look.export(done, file), as_json)
@@ -74,4 +74,4 @@ def export(where: Where, file: str, run: str | None, files: bool, as_json: bool)
 def import_(where: Where, file: str, as_json: bool) -> None:
     with Orchestrator(where.db, archive=where.archive, artifacts=where.artifacts) as app:
         done = app.import_(sys.stdin.buffer if file == "-" else file)
-        show(done, lambda _: look.import_(done, admin.name_of(app)), as_json)
+        show(done, lambda _: look.import_(done, operations.name_of(app)), as_json)

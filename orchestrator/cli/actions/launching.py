@@ -8,19 +8,20 @@ from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 
 from orchestrator import durations
-from orchestrator.app import admin, starting
+from orchestrator.app import operations
+from orchestrator.app import start as app_start
 from orchestrator.app.orchestrator import Orchestrator
-from orchestrator.app.starting import Entry
+from orchestrator.app.start import StartRequest
 from orchestrator.cli import terminal
 from orchestrator.cli.actions import following
 from orchestrator.cli.display import parts, run_views
 from orchestrator.cli.inputs import flags
-from orchestrator.cli.inputs.cells import Conventions, DateOrder, DecimalMark
-from orchestrator.cli.inputs.reading import each, single
-from orchestrator.cli.loading import load_app
+from orchestrator.cli.inputs.csv_files import Conventions, DateOrder, DecimalMark
+from orchestrator.cli.inputs.run_inputs import each, single
+from orchestrator.cli.load_app import load_app
 from orchestrator.errors import InvalidInput
-from orchestrator.projections.status import RunStatus
-from orchestrator.wording import safe
+from orchestrator.queries.run_status import RunStatus
+from orchestrator.text import safe
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Launch:
 
 def start(launch: Launch, as_json: bool) -> None:
     with _started(launch, quiet=True) as (app, ids):
-        statuses = admin.statuses(app, ids) if as_json else []
+        statuses = operations.statuses(app, ids) if as_json else []
     if as_json:
         terminal.print_json(statuses if launch.each is not None else statuses[0])
     else:
@@ -54,7 +55,7 @@ def run(launch: Launch, as_json: bool) -> int:
             following.one_run(app, ids[0], silent=as_json)
         else:
             following.many_runs(app, ids, silent=as_json)
-        statuses = admin.statuses(app, ids)
+        statuses = operations.statuses(app, ids)
     if launch.each is None:
         terminal.show(statuses[0], run_views.outcome, as_json)
         return int(statuses[0].status != "completed")
@@ -80,11 +81,13 @@ def _started(
     ):
         program = app._runtime.registry.find(launch.saga)
         if launch.each is None:
-            entries = [Entry(single(launch.input, app._runtime.max_value_bytes), launch.id, "The input")]
+            entries = [
+                StartRequest(single(launch.input, app._runtime.max_value_bytes), launch.id, "The input")
+            ]
         else:
             entries = each(launch.each, program.input, launch.id, Conventions(launch.dates, launch.decimal))
-        prepared = starting.prepare(app._runtime, program, entries, labels, delay)
-        yield app, (starting.with_any_delay(prepared) if to_run else prepared).start()
+        prepared = app_start.prepare(app._runtime, program, entries, labels, delay)
+        yield app, (app_start.with_any_delay(prepared) if to_run else prepared).start()
 
 
 def _summarise(statuses: list[RunStatus]) -> None:

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from orchestrator import spelling
-from orchestrator.app import admin
+from orchestrator import parsing
+from orchestrator.app import operations
 from orchestrator.app.arguments import event_filter
 from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.cli import terminal
@@ -15,10 +15,9 @@ from orchestrator.cli.inputs import flags
 from orchestrator.errors import InvalidInput, Unreachable, nearest
 from orchestrator.events.catalog import EVENT_TYPES
 from orchestrator.events.envelope import RUN_PREFIX, Event
-from orchestrator.forensics.following import RunFollower
-from orchestrator.forensics.searching import EventFilter, Search
+from orchestrator.history.search import EventFilter, EventSearch, RunFollower
 from orchestrator.limits import MAX_POSITION, check_int
-from orchestrator.store import lookback
+from orchestrator.store import archive as store_archive
 
 _FOLLOW_S = 0.1
 _PAGE = 1_000
@@ -33,8 +32,8 @@ class Wanted(NamedTuple):
     labels: list[str] | None
 
     def checked(self, app: Orchestrator) -> EventFilter:
-        since = spelling.age_or_time(self.since, "--since")
-        until = spelling.age_or_time(self.until, "--until")
+        since = parsing.age_or_time(self.since, "--since")
+        until = parsing.age_or_time(self.until, "--until")
         labels = flags.labels(self.labels)
         return event_filter(
             app._runtime.database, self.types or None, self.worker, self.step, since, until, labels
@@ -42,7 +41,7 @@ class Wanted(NamedTuple):
 
 
 class _OfRun:
-    """Like a `Search`, iterating again goes on from where it was."""
+    """Like a `EventSearch`, iterating again goes on from where it was."""
 
     def __init__(self, app: Orchestrator, run: str, wanted: EventFilter, after: int) -> None:
         self._follower = RunFollower(app._runtime.sources, RUN_PREFIX + app.get(run).id, 0)
@@ -69,14 +68,18 @@ def events(
     if run is not None and flagged.labels:
         raise InvalidInput("--label picks runs, so it does not go with a RUN.")
     console, found = terminal.console(), False
-    with admin.existing(db, archive) as app:
+    with operations.existing(db, archive) as app:
         wanted, sources = flagged.checked(app), app._runtime.sources
         source: Iterable[Event] = (
-            Search(sources, wanted, after, _PAGE, archived=archived)
+            EventSearch(sources, wanted, after, _PAGE, archived=archived)
             if run is None
             else _OfRun(app, run, wanted, after)
         )
-        if run is None and not archived and (mark := sources.database.read(lookback.watermark)[0]) > after:
+        if (
+            run is None
+            and not archived
+            and (mark := sources.database.read(store_archive.watermark)[0]) > after
+        ):
             terminal.complain(
                 f"Some events up to position {mark} are archived. --archived adds them.", "note"
             )

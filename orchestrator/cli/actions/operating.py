@@ -2,19 +2,19 @@
 
 from rich.console import Group
 
-from orchestrator.app import admin, reruns, starting
+from orchestrator.app import operations, run_commands, start
 from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.cli.display import run_views
 from orchestrator.cli.inputs import flags
-from orchestrator.cli.inputs.reading import single
-from orchestrator.cli.loading import load_app
+from orchestrator.cli.inputs.run_inputs import single
+from orchestrator.cli.load_app import load_app
 from orchestrator.cli.terminal import complain, print_json, show, text
 from orchestrator.errors import InvalidInput, nearest
-from orchestrator.wording import safe
+from orchestrator.text import safe
 
 
 def cancel(db: str | None, run_id: str, reason: str, expected_version: int | None, as_json: bool) -> None:
-    with admin.existing(db) as app:
+    with operations.existing(db) as app:
         run = app.get(run_id)
         run.cancel(reason, expected_version=expected_version)
         show(run.status(), run_views.run, as_json)
@@ -30,7 +30,7 @@ def signal(
     expected_version: int | None,
     as_json: bool,
 ) -> None:
-    with admin.existing(db) as app:
+    with operations.existing(db) as app:
         run = app.get(run_id)
         awaited = (run.status().waiting_for or "").split("; ")
         value = single(payload, app._runtime.max_value_bytes, "--payload")
@@ -55,14 +55,14 @@ def rerun(
         raise InvalidInput("--id names one new run, so it goes with one RUN.")
     if expected_version is not None and len(chosen.ids) != 1:
         raise InvalidInput("--expected-version is that of one run, so it goes with one RUN.")
-    with admin.restrict(load_app(target, db, policies), "upgrade") as app:
+    with operations.restrict(load_app(target, db, policies), "upgrade") as app:
         if expected_version is not None:
-            admin.check_version(app.get(chosen.ids[0]), expected_version)
+            operations.check_version(app.get(chosen.ids[0]), expected_version)
         ids = list(dict.fromkeys(app.get(run).id for run in chosen.ids)) or _matching(app, chosen.filters)
         if is_one := len(chosen.ids) == 1:
-            prepared = {ids[0]: starting.again(app._runtime, ids[0], new_id)}
+            prepared = {ids[0]: start.again(app._runtime, ids[0], new_id)}
         else:
-            prepared = reruns.prepare(app._runtime, ids)
+            prepared = run_commands.prepare(app._runtime, ids)
         if passed_over := len(ids) - len(prepared):
             complain(
                 f"Passed over {passed_over:,}: rerun before, or itself a rerun that is open or completed. "
@@ -72,10 +72,12 @@ def rerun(
         ids = list(prepared)
         if dry_run:
             note = f"{len(ids):,} would be rerun. Nothing was changed."
-            show(admin.statuses(app, ids), lambda found: Group(run_views.runs(found), text(note)), as_json)
+            show(
+                operations.statuses(app, ids), lambda found: Group(run_views.runs(found), text(note)), as_json
+            )
             return
-        started = admin.statuses(
-            app, prepared[ids[0]].start() if is_one else starting.start_together([*prepared.values()])
+        started = operations.statuses(
+            app, prepared[ids[0]].start() if is_one else start.start_together([*prepared.values()])
         )
     if as_json:
         print_json(started[0] if is_one else started)
@@ -93,12 +95,12 @@ def _matching(app: Orchestrator, selection: flags.Selection) -> list[str]:
 
 
 def unschedule(db: str | None, name: str, as_json: bool) -> None:
-    with admin.existing(db) as app:
+    with operations.existing(db) as app:
         app.unschedule(name)
         show(app.schedules(), run_views.schedules, as_json)
 
 
 def migrate(db: str | None, as_json: bool) -> None:
     with Orchestrator(db) as app:
-        revision, name = admin.migrate(app), admin.name_of(app)
+        revision, name = operations.migrate(app), operations.name_of(app)
     show({"database": name, "schema": revision}, lambda _: text(f"{name} is at schema {revision}."), as_json)

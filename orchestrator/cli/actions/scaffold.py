@@ -7,7 +7,7 @@ from pathlib import Path
 
 from orchestrator.cli import terminal
 from orchestrator.errors import InvalidInput
-from orchestrator.wording import safe
+from orchestrator.text import safe
 
 _FILES = ("checkout.py", "test_checkout.py")
 

@@ -6,15 +6,15 @@ from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from orchestrator import durations
-from orchestrator.app import admin
+from orchestrator.app import operations
 from orchestrator.cli.display import coordination_views as look
 from orchestrator.cli.inputs import flags
-from orchestrator.cli.inputs.reading import single
+from orchestrator.cli.inputs.run_inputs import single
 from orchestrator.cli.terminal import offer_more, show
-from orchestrator.coordination.decision import NOT_OFFERS, Decision
+from orchestrator.coordination.decisions.handle import NOT_OFFERS, Decision
+from orchestrator.coordination.decisions.state import Phase
 from orchestrator.errors import InvalidInput
 from orchestrator.events.decisions import Kind
-from orchestrator.rules.decisions.state import Phase
 
 
 class Common(NamedTuple):
@@ -28,7 +28,7 @@ class Common(NamedTuple):
     as_json: bool
 
     def open(self, kind: Kind, **settings: Any) -> None:
-        with admin.existing(self.db) as app:
+        with operations.existing(self.db) as app:
             decision = getattr(app.decisions, kind)(
                 self.id,
                 timeout=durations.parse(self.timeout, "--timeout"),
@@ -48,7 +48,7 @@ def listing(
     limit: int,
     as_json: bool,
 ) -> None:
-    with admin.existing(db) as app:
+    with operations.existing(db) as app:
         page = app.decisions.list(prefix, state=state, kind=kind, after=after, limit=limit)
     show(page, look.decisions, as_json)
     offer_more(page, limit, as_json)
@@ -84,13 +84,13 @@ def offers(pairs: list[str] | None) -> dict[str, Any]:
 def taking_part(db: str | None, words: list[str], as_json: bool) -> Iterator[Decision]:
     """`words` are the command's arguments, of which the first is the id."""
     flags.refuse_unknown(words)
-    with admin.existing(db) as app:
+    with operations.existing(db) as app:
         yield (decision := app.decisions.get(words[0]))
         show(decision.status(), look.decision, as_json)
 
 
 def explain(db: str | None, decision_id: str, wait: bool, timeout: str | None, as_json: bool) -> None:
-    with admin.existing(db) as app:
+    with operations.existing(db) as app:
         decision = app.decisions.get(decision_id)
         status = decision.wait(flags.timeout(timeout)) if wait or timeout else decision.status()
         remarks = decision.explain()

@@ -9,17 +9,16 @@ from functools import partial
 from pathlib import Path
 
 from orchestrator import durations
-from orchestrator.app import admin
+from orchestrator.app import operations
 from orchestrator.cli import terminal
-from orchestrator.cli.loading import load_app
+from orchestrator.cli.load_app import load_app
 from orchestrator.limits import MAX_PROCESSES, check_int, check_name
 from orchestrator.store.sqlite.database import SqliteDatabase
-from orchestrator.workers.exiting import bounded_stop, exit_at_once
-from orchestrator.workers.processes import Children, free_tasks, stop_with_parent
-from orchestrator.workers.replacing import start_anew
-from orchestrator.workers.settings import DEFAULT_CONCURRENCY, Settings, settings_from
-from orchestrator.workers.signals import stopping_on_signals
-from orchestrator.workers.worker import Worker
+from orchestrator.worker.hung_steps import start_anew
+from orchestrator.worker.settings import DEFAULT_CONCURRENCY, Settings, settings_from
+from orchestrator.worker.shutdown import bounded_stop, exit_at_once, stopping_on_signals
+from orchestrator.worker.supervisor import Supervisor, free_tasks, stop_with_parent
+from orchestrator.worker.worker import Worker
 
 # Not 0, which a step that ends its process could give as well.
 _CHILD_IS_IDLE = 100
@@ -92,7 +91,7 @@ def _serve(flags: Flags, settings: Settings, *, is_child: bool = False) -> int:
 def _keep_children(flags: Flags, settings: Settings, count: int) -> int:
     # What would fail in every child fails here, once.
     with load_app(flags.app, flags.db, flags.policies) as app:
-        admin.migrate(app)
+        operations.migrate(app)
     terminal.show_logs(logging.INFO)
     database = app._runtime.database
     # A file goes by its path, since a throwaway one has no other name.
@@ -103,7 +102,7 @@ def _keep_children(flags: Flags, settings: Settings, count: int) -> int:
     command += [f"--tag={tag}" for tag in settings.tags]
     command += ["--until-idle"] if flags.until_idle else []
     command += [f"--policies={flags.policies}"] if flags.policies else []
-    children = Children(
+    children = Supervisor(
         lambda number: [*command, f"--name={settings.name}-{number}", "--", flags.app],
         count,
         environment={_CHILD_DB: db} if db else {},

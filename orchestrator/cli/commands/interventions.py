@@ -116,7 +116,7 @@ def resolve(
 
     check_choice(words[-1], "The last argument, the action,", get_args(Action))
     chosen = flags.Choice(words[:-1], everything, inbox.Filters(saga, step, labels, error_type))
-    answer = inbox.Answer(words[-1], by, reason, result, expected_version, rate, dry_run)
+    answer = inbox.ResolveFlags(words[-1], by, reason, result, expected_version, rate, dry_run)
     return inbox.resolve(db, app, chosen, answer, as_json)
 
 

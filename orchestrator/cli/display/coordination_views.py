@@ -9,14 +9,13 @@ from rich.text import Text
 from orchestrator.cli.display import parts
 from orchestrator.cli.display.parts import table_or, time, value, word
 from orchestrator.cli.terminal import text
+from orchestrator.coordination.decisions.status import DecisionStatus, Remark
+from orchestrator.coordination.facts.queries import TriggerStatus
+from orchestrator.coordination.markers.queries import Marker
 from orchestrator.durations import in_words
-from orchestrator.projections.decisions.explaining import Remark
-from orchestrator.projections.decisions.status import DecisionStatus
-from orchestrator.projections.facts import TriggerStatus
-from orchestrator.projections.markers import Marker
-from orchestrator.projections.views import ViewStatus
+from orchestrator.queries.views import ViewStatus
 from orchestrator.saga.fact import Fact
-from orchestrator.wording import signed
+from orchestrator.text import signed
 
 
 def fact(one: Fact) -> RenderableType:

@@ -14,11 +14,11 @@ from orchestrator.cli.display.parts import table, table_or, time, word
 from orchestrator.cli.terminal import text
 from orchestrator.durations import in_words
 from orchestrator.events.types import Role
-from orchestrator.forensics.explaining.explanation import Explanation
-from orchestrator.forensics.explaining.timeline import Span
-from orchestrator.forensics.moments import Moment, TaskThen
-from orchestrator.forensics.replaying import Change, Frame
-from orchestrator.wording import signed
+from orchestrator.history.explain import Explanation
+from orchestrator.history.replay import Change, Frame
+from orchestrator.history.snapshot_at import Moment, TaskThen
+from orchestrator.history.timeline import Span
+from orchestrator.text import signed
 
 _BAR_CELLS = 8, 30
 _MAX_PATH_SHOWN = 30

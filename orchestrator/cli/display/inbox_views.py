@@ -3,13 +3,12 @@
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from orchestrator.app.answers import Resolutions
-from orchestrator.app.escalations import Escalation
+from orchestrator.app.escalations import Escalation, Resolutions
 from orchestrator.cli.display import coordination_views, parts, run_views
 from orchestrator.cli.terminal import text
-from orchestrator.projections.decisions.status import DecisionStatus
-from orchestrator.projections.status import RunStatus
-from orchestrator.wording import signed
+from orchestrator.coordination.decisions.status import DecisionStatus
+from orchestrator.queries.run_status import RunStatus
+from orchestrator.text import signed
 
 
 def standing(status: RunStatus | DecisionStatus) -> RenderableType:

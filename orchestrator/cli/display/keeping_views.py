@@ -5,13 +5,13 @@ from rich.text import Text
 
 from orchestrator.cli.display.parts import word
 from orchestrator.cli.terminal import text
-from orchestrator.forensics.auditing.comparing import Fault
-from orchestrator.forensics.auditing.rebuilding import Rebuild
-from orchestrator.forensics.auditing.verifying import Verification
-from orchestrator.forensics.compacting.compactor import Compaction
-from orchestrator.forensics.moving.exporting import Export
-from orchestrator.forensics.moving.importing import Import
-from orchestrator.wording import counted
+from orchestrator.maintenance.compact import Compaction
+from orchestrator.maintenance.export import Export
+from orchestrator.maintenance.import_ import Import
+from orchestrator.maintenance.projection_check import Fault
+from orchestrator.maintenance.rebuild import Rebuild
+from orchestrator.maintenance.verify import Verification
+from orchestrator.text import counted
 
 
 def verification(found: Verification, *, compared: bool, with_files: bool) -> RenderableType:

@@ -9,11 +9,10 @@ from rich.text import Text
 from orchestrator.cli.display.parts import facts, failure, table, table_or, time, value, word
 from orchestrator.cli.terminal import text
 from orchestrator.events.envelope import Event
-from orchestrator.projections.registers import BreakerStatus, ScheduleStatus
-from orchestrator.projections.status import RunStatus
-from orchestrator.projections.steps import StepStatus
+from orchestrator.queries.registers import BreakerStatus, ScheduleStatus
+from orchestrator.queries.run_status import RunStatus, StepStatus
 from orchestrator.store.database import Finding
-from orchestrator.wording import counted, signed
+from orchestrator.text import counted, signed
 
 
 def run(status: RunStatus) -> RenderableType:

@@ -6,13 +6,13 @@ from datetime import UTC, datetime
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from orchestrator.app.tuning.advice import Advice
+from orchestrator.app.tuning import Advice
 from orchestrator.cli.display.parts import table, word
 from orchestrator.cli.terminal import text
 from orchestrator.durations import in_words
-from orchestrator.projections.queues import QueueStatus
-from orchestrator.projections.workers import WorkerStatus
-from orchestrator.wording import signed
+from orchestrator.queries.queues import QueueStatus
+from orchestrator.queries.workers import WorkerStatus
+from orchestrator.text import signed
 
 _BAR_CELLS = 16
 _PACE = "oldest wait", "rate", "time left"

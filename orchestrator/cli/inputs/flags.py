@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from orchestrator import durations, spelling
-from orchestrator.cli.inputs import documents
+from orchestrator import durations, parsing
+from orchestrator.cli.inputs import json_files
 from orchestrator.errors import InvalidInput
 
 F = TypeVar("F", bound=tuple[Any, ...])
@@ -25,8 +25,8 @@ class Selection(NamedTuple):
     until: str | None = None
 
     def keywords(self) -> dict[str, Any]:
-        since = spelling.age_or_time(self.since, "--since")
-        until = spelling.age_or_time(self.until, "--until")
+        since = parsing.age_or_time(self.since, "--since")
+        until = parsing.age_or_time(self.until, "--until")
         read = {"status": self.status or None, "labels": labels(self.labels), "since": since, "until": until}
         return self._asdict() | read
 
@@ -50,20 +50,20 @@ class Choice(Generic[F]):
 
 
 def labels(pairs: list[str] | None) -> dict[str, str]:
-    return spelling.pairs(pairs, "--label")
+    return parsing.pairs(pairs, "--label")
 
 
 def named(pairs: list[str] | None, flag: str, *, last: bool = False) -> dict[str, Any]:
     """Each value is read as a `choice`. With `last`, it follows the last `=`, so that a name may have one."""
     return {
-        name: choice(text, f"{flag} {name}") for name, text in spelling.pairs(pairs, flag, last=last).items()
+        name: choice(text, f"{flag} {name}") for name, text in parsing.pairs(pairs, flag, last=last).items()
     }
 
 
 def choice(text: str, what: str) -> Any:
     """JSON, or else text. What only looks like JSON is refused, and not taken for text."""
     if text.lstrip()[:1] in ("{", "[", '"') or _SCALAR.fullmatch(text):
-        return documents.one(text, what)
+        return json_files.one(text, what)
     return text
 
 

@@ -6,14 +6,14 @@ from typing import Any
 
 from starlette.responses import Response
 
-from orchestrator.app.held import Held
-from orchestrator.http.answers import answer
-from orchestrator.http.hanging_up import while_connected
+from orchestrator.app.claim import ClaimActions
+from orchestrator.app.claim_waiters import Task
+from orchestrator.app.service import ByName, Items
 from orchestrator.http.parameters import Body, Duration, Name, seconds, waiting
-from orchestrator.http.routing import WORK, Call, Calling, Routes
-from orchestrator.serving.desk import Task
-from orchestrator.serving.shapes import ByName, Items
-from orchestrator.workers.settings import for_agent
+from orchestrator.http.requests import while_connected
+from orchestrator.http.responses import answer
+from orchestrator.http.routing import WORK, Call, CallContext, Routes
+from orchestrator.worker.settings import for_agent
 
 routes = Routes("claims")
 
@@ -62,7 +62,7 @@ async def claim(call: Call, body: Ask) -> Response:
 @routes("POST /claims/{id}/heartbeat", WORK, Receipt)
 async def heartbeat(call: Call, id: Name) -> Response:
     """Renew the lease from now. 409 once the claim is lost."""
-    return await _act(call, id, Held.heartbeat)
+    return await _act(call, id, ClaimActions.heartbeat)
 
 
 @routes("POST /claims/{id}/complete", WORK, Receipt)
@@ -81,9 +81,9 @@ async def fail(call: Call, id: Name, body: Fail) -> Response:
 @routes("POST /claims/{id}/release", WORK, Receipt)
 async def release(call: Call, id: Name) -> Response:
     """Hand the task back unstarted. That uses no attempt."""
-    return await _act(call, id, Held.release)
+    return await _act(call, id, ClaimActions.release)
 
 
-async def _act(call: Calling, claim_id: str, action: Callable[[Held], None]) -> Response:
+async def _act(call: CallContext, claim_id: str, action: Callable[[ClaimActions], None]) -> Response:
     held = await call.service.report(call.access, claim_id, action)
     return answer(Receipt(held.run_id, held.step, held.cancelled))

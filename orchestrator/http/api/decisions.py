@@ -5,18 +5,17 @@ from typing import Any
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
 
+from orchestrator.app.service import ByName, Items
 from orchestrator.clock import steady
-from orchestrator.coordination.decision import Decision
+from orchestrator.coordination.decisions.handle import Decision
+from orchestrator.coordination.decisions.state import Phase
+from orchestrator.coordination.decisions.status import DecisionStatus, Remark
 from orchestrator.durations import to_us
 from orchestrator.events.decisions import Kind, Offer
 from orchestrator.events.envelope import DECISION_PREFIX
-from orchestrator.http.answers import answer, by_cursor, page, versioned
 from orchestrator.http.parameters import After, Body, Duration, Expected, Limit, Name, Wait, waiting
-from orchestrator.http.routing import ACT, LOOK_UP, OPERATE, WORK, Call, Calling, Routes
-from orchestrator.projections.decisions.explaining import Remark
-from orchestrator.projections.decisions.status import DecisionStatus
-from orchestrator.rules.decisions.state import Phase
-from orchestrator.serving.shapes import ByName, Items
+from orchestrator.http.responses import answer, by_cursor, page, versioned
+from orchestrator.http.routing import ACT, LOOK_UP, OPERATE, WORK, Call, CallContext, Routes
 
 routes = Routes("decisions")
 
@@ -178,5 +177,5 @@ def override(call: Call, id: Name, body: Override, expected: Expected) -> Respon
     return _standing(call, decision)
 
 
-def _standing(call: Calling, decision: Decision, status: int = 200) -> Response:
+def _standing(call: CallContext, decision: Decision, status: int = 200) -> Response:
     return versioned(call.request, decision.status(), status)

@@ -7,17 +7,17 @@ from typing import Annotated, Any
 from pydantic import Field
 from starlette.responses import Response
 
-from orchestrator import spelling
-from orchestrator.app import answers, escalations
-from orchestrator.app.answers import Resolutions, Verdict
-from orchestrator.engine.reports import Report
+from orchestrator import parsing
+from orchestrator.app import escalations
+from orchestrator.app.escalations import ResolutionInput, Resolutions
+from orchestrator.app.service import ByName, Items
 from orchestrator.errors import InvalidInput, NotFound
 from orchestrator.events.types import Action
-from orchestrator.http.answers import answer, by_cursor, page, versioned
+from orchestrator.history.escalation_report import Report
 from orchestrator.http.parameters import After, Body, Expected, Labels, Lenient, Limit, Name
+from orchestrator.http.responses import answer, by_cursor, page, versioned
 from orchestrator.http.routing import OPERATE, READ, Call, Routes
-from orchestrator.projections.inbox import InboxFilter
-from orchestrator.serving.shapes import ByName, Items
+from orchestrator.queries.escalations import EscalationFilter
 
 routes = Routes("escalations")
 
@@ -51,7 +51,7 @@ class Resolve(Answer):
 class ResolveMany(Answer):
     """`versions` has, by id, the version that an escalation was read at. `rate` spreads retries out."""
 
-    ids: Annotated[Items[str], Field(max_length=answers.BATCH)]
+    ids: Annotated[Items[str], Field(max_length=escalations.BATCH)]
     versions: ByName[int] = {}
     rate: str | float | None = None
     dry_run: bool = False
@@ -68,7 +68,7 @@ def list_escalations(
     limit: Limit = 100,
 ) -> Response:
     """The open ones, oldest first."""
-    labels = spelling.pairs(label, "label")
+    labels = parsing.pairs(label, "label")
 
     def fetch(last: str | None, size: int) -> list[Escalation]:
         found = call.access.escalations(escalations.inbox_filter(saga, step, labels, error_type, last, size))
@@ -79,8 +79,8 @@ def list_escalations(
 
 @routes("GET /escalations/{id}", READ, Escalation)
 def get_escalation(call: Call, id: Name) -> Response:
-    stream, version = answers.place_of(id)
-    for found in escalations.listed(call.app._runtime, InboxFilter(stream=stream, version=version)):
+    stream, version = escalations.place_of(id)
+    for found in escalations.listed(call.app._runtime, EscalationFilter(stream=stream, version=version)):
         return versioned(call.request, _plain(found))
     raise NotFound(f"There is no open escalation with the id {id!r}.")
 
@@ -89,10 +89,10 @@ def get_escalation(call: Call, id: Name) -> Response:
 def resolve(
     call: Call, id: Name, body: Resolve, expected: Expected, despite_progress: Lenient = False
 ) -> Response:
-    verdict = Verdict(
+    verdict = ResolutionInput(
         body.action, call.caller.party(body.by), body.reason, body.result, expected, despite_progress
     )
-    answers.resolve_one(call.app._runtime, id, verdict)
+    escalations.resolve_one(call.app._runtime, id, verdict)
     return answer(Resolutions([id], {}))
 
 
@@ -105,11 +105,13 @@ def resolve_many(call: Call, body: ResolveMany, despite_progress: Lenient = Fals
         raise InvalidInput(f"versions has {min(unknown)!r}, which is not among the ids.")
     for id in body.ids if call.caller.reach is not None else ():
         call.access.check_escalation(id, change=True)
-    versions = {answers.place_of(id): version for id, version in body.versions.items()}
-    verdict = Verdict(
+    versions = {escalations.place_of(id): version for id, version in body.versions.items()}
+    verdict = ResolutionInput(
         body.action, call.caller.party(body.by), body.reason, lenient=despite_progress, versions=versions
     )
-    return answer(answers.resolve_many(call.app._runtime, body.ids, verdict, body.rate, dry_run=body.dry_run))
+    return answer(
+        escalations.resolve_many(call.app._runtime, body.ids, verdict, body.rate, dry_run=body.dry_run)
+    )
 
 
 def _plain(found: escalations.Escalation) -> Escalation:

@@ -8,18 +8,17 @@ from fastapi import Depends, Header, Query
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
 
-from orchestrator import spelling
+from orchestrator import parsing
+from orchestrator.app import event_feed
 from orchestrator.app.arguments import event_filter
 from orchestrator.events.envelope import RUN_PREFIX, Event
-from orchestrator.forensics.following import RunFollower
-from orchestrator.forensics.searching import EventFilter, Search
-from orchestrator.forensics.sources import Sources
-from orchestrator.http.answers import Entry, page
+from orchestrator.history.search import EventFilter, EventSearch, RunFollower
+from orchestrator.history.sources import Sources
 from orchestrator.http.parameters import AfterNumber, Labels, Limit, Name, Time
-from orchestrator.http.routing import READ, Call, Calling, Routes
-from orchestrator.http.streams import EventStream
+from orchestrator.http.responses import Entry, page
+from orchestrator.http.routing import READ, Call, CallContext, Routes
+from orchestrator.http.server_sent_events import EventStream
 from orchestrator.limits import MAX_COUNT, MAX_POSITION
-from orchestrator.serving import feed
 
 routes = Routes("events")
 
@@ -31,7 +30,7 @@ Resumed = Annotated[
 _STREAM: dict[int | str, Any] = {200: {"content": {"text/event-stream": {}}}}
 
 # Makes the filter, given the labels, which only the whole log is filtered by.
-Filtering = Callable[[Calling, list[str] | None], EventFilter]
+Filtering = Callable[[CallContext, list[str] | None], EventFilter]
 
 
 async def _asked(
@@ -41,9 +40,9 @@ async def _asked(
     since: Time = None,
     until: Time = None,
 ) -> Filtering:
-    def checked(call: Calling, labels: list[str] | None) -> EventFilter:
-        span = spelling.age_or_time(since, "since"), spelling.age_or_time(until, "until")
-        wanted = event_filter(call.service.quick, type, worker, step, *span, spelling.pairs(labels, "label"))
+    def checked(call: CallContext, labels: list[str] | None) -> EventFilter:
+        span = parsing.age_or_time(since, "since"), parsing.age_or_time(until, "until")
+        wanted = event_filter(call.service.quick, type, worker, step, *span, parsing.pairs(labels, "label"))
         return replace(wanted, reach=call.caller.reach)
 
     return checked
@@ -67,11 +66,11 @@ def list_events(
     """By position, skipping none. With `Accept: text/event-stream` it goes on; ids are positions."""
     wanted = asked(call, label)
     if not _wants_stream(call):
-        search = Search(
-            call.app._runtime.sources, wanted, after, min(limit + 1, feed.PAGE), archived=bool(archived)
+        search = EventSearch(
+            call.app._runtime.sources, wanted, after, min(limit + 1, event_feed.PAGE), archived=bool(archived)
         )
         return page(call.request, _of_log(search), limit)
-    search = Search(call.service.followed, wanted, 0, feed.PAGE, archived=archived is not False)
+    search = EventSearch(call.service.followed, wanted, 0, event_feed.PAGE, archived=archived is not False)
     likeness = repr(wanted), archived is not False
     return EventStream(
         call,
@@ -98,13 +97,16 @@ def list_run_events(
     follower = RunFollower(call.service.followed, stream, start, resumed=last_event_id is not None)
     is_current = False
 
-    def read() -> feed.Page:
+    def read() -> event_feed.FeedPage:
         nonlocal is_current
-        records = follower.page(feed.PAGE)
-        text, is_current = b"".join(feed.frame(each.version, each) for each in wanted.events(records)), True
-        return feed.Page(text, follower.version)
+        records = follower.page(event_feed.PAGE)
+        text, is_current = (
+            b"".join(event_feed.frame(each.version, each) for each in wanted.events(records)),
+            True,
+        )
+        return event_feed.FeedPage(text, follower.version)
 
-    async def next_page(last: int, wait_s: float) -> feed.Page:
+    async def next_page(last: int, wait_s: float) -> event_feed.FeedPage:
         # It reads also when no later version has come, since the run may have gone back.
         if is_current:
             await call.service.feed.passes(stream, last, wait_s)
@@ -113,11 +115,11 @@ def list_run_events(
     return EventStream(call, start, next_page)
 
 
-def _wants_stream(call: Calling) -> bool:
+def _wants_stream(call: CallContext) -> bool:
     return "text/event-stream" in call.request.headers.get("accept", "").lower()
 
 
-def _of_log(search: Search) -> Iterator[Entry]:
+def _of_log(search: EventSearch) -> Iterator[Entry]:
     after = search.position
     while (found := search.page_after(after)).end > after:
         events, after = found.events, found.end
@@ -125,7 +127,7 @@ def _of_log(search: Search) -> Iterator[Entry]:
 
 
 def _of_run(sources: Sources, stream: str, wanted: EventFilter, after: int) -> Iterator[Entry]:
-    while records := sources.page(stream, after, feed.PAGE):
+    while records := sources.page(stream, after, event_feed.PAGE):
         after = records[-1].version
         yield from _or_progress([(event.version, event) for event in wanted.events(records)], after)
 

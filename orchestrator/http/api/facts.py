@@ -7,9 +7,10 @@ from fastapi import Header, Query
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
 
+from orchestrator.app.service import ByName
+from orchestrator.coordination.markers.queries import Marker
 from orchestrator.errors import Conflict
 from orchestrator.events.envelope import FACT_PREFIX
-from orchestrator.http.answers import answer, by_cursor, page, versioned
 from orchestrator.http.parameters import (
     After,
     AfterNumber,
@@ -22,12 +23,11 @@ from orchestrator.http.parameters import (
     seconds,
     waiting,
 )
-from orchestrator.http.problems import Refusal
-from orchestrator.http.routing import ACT, LOOK_UP, WORK, Call, Calling, Routes
-from orchestrator.projections import agency
-from orchestrator.projections.markers import Marker
+from orchestrator.http.problems import HttpError
+from orchestrator.http.responses import answer, by_cursor, page, versioned
+from orchestrator.http.routing import ACT, LOOK_UP, WORK, Call, CallContext, Routes
+from orchestrator.queries import delegation
 from orchestrator.saga.fact import Fact
-from orchestrator.serving.shapes import ByName
 
 routes = Routes("facts")
 
@@ -83,7 +83,7 @@ def put_fact(
     """With `If-Match`, 412 if that version is old. Without it, only a new fact is written."""
     facts, is_any = call.app.facts, expected is None and "if-match" in call.request.headers
     if if_none_match is not None and (if_none_match.strip() != "*" or "if-match" in call.request.headers):
-        raise Refusal(400, "invalid_input", "A write takes either If-Match, or If-None-Match: *.")
+        raise HttpError(400, "invalid_input", "A write takes either If-Match, or If-None-Match: *.")
     if is_any:
         if not (current := facts.get(key)).version:
             raise Conflict(f"Fact {key!r} has never been written.", current)
@@ -94,7 +94,7 @@ def put_fact(
         if expected is not None or if_none_match is not None:
             raise
         detail = f"Fact {key!r} exists. Send the ETag that you read of it as If-Match."
-        return Refusal(428, "version_required", detail, {"ETag": f'"{conflict.current.version}"'}).response(
+        return HttpError(428, "version_required", detail, {"ETag": f'"{conflict.current.version}"'}).response(
             conflict.current
         )
 
@@ -148,6 +148,6 @@ def release_marker(call: Call, key: Name, body: Stake) -> Response:
     return _marker(call, call.app.markers.release(key, call.caller.holder(body.agent)))
 
 
-def _marker(call: Calling, marker: Marker) -> Response:
-    [shown] = call.app._runtime.database.read(partial(agency.of_markers, markers=[marker]))
+def _marker(call: CallContext, marker: Marker) -> Response:
+    [shown] = call.app._runtime.database.read(partial(delegation.of_markers, markers=[marker]))
     return answer(shown)

@@ -6,16 +6,16 @@ from typing import Any
 
 from starlette.responses import Response
 
-from orchestrator.app import admin
-from orchestrator.http.answers import answer, page, versioned
+from orchestrator.app import operations
+from orchestrator.coordination.facts.queries import TriggerStatus
 from orchestrator.http.parameters import After, Body, Expected, Limit, Name
-from orchestrator.http.routing import OPERATE, READ, Call, Calling, Routes
+from orchestrator.http.responses import answer, page, versioned
+from orchestrator.http.routing import OPERATE, READ, Call, CallContext, Routes
 from orchestrator.limits import check_name
-from orchestrator.projections.facts import TriggerStatus
-from orchestrator.projections.queues import QueueStatus
-from orchestrator.projections.registers import BreakerStatus, ScheduleStatus
-from orchestrator.projections.views import ViewStatus
-from orchestrator.projections.workers import WorkerStatus
+from orchestrator.queries.queues import QueueStatus
+from orchestrator.queries.registers import BreakerStatus, ScheduleStatus
+from orchestrator.queries.views import ViewStatus
+from orchestrator.queries.workers import WorkerStatus
 
 routes = Routes("operations")
 
@@ -37,7 +37,7 @@ def list_queues(call: Call, after: After = None, limit: Limit = 1000) -> Respons
 @routes("GET /queues/{name}", READ, QueueStatus)
 def get_queue(call: Call, name: Name) -> Response:
     """Its version is that of its settings and its pause, and not of its counts."""
-    status = admin.queue(call.app, check_name(name, "The queue's name"))
+    status = operations.queue(call.app, check_name(name, "The queue's name"))
     return answer(status, headers={"ETag": f'"{status.version}"'})
 
 
@@ -45,13 +45,13 @@ def get_queue(call: Call, name: Name) -> Response:
 def pause(call: Call, name: Name, expected: Expected) -> Response:
     """Nobody claims from it until it is resumed. Running tasks finish."""
     call.app.pause(name, expected_version=expected)
-    return versioned(call.request, admin.queue(call.app, name))
+    return versioned(call.request, operations.queue(call.app, name))
 
 
 @routes("POST /queues/{name}/resume", OPERATE, QueueStatus)
 def resume(call: Call, name: Name, expected: Expected) -> Response:
     call.app.resume(name, expected_version=expected)
-    return versioned(call.request, admin.queue(call.app, name))
+    return versioned(call.request, operations.queue(call.app, name))
 
 
 @routes("GET /workers", READ, list[WorkerStatus])
@@ -107,7 +107,7 @@ def remove_view(call: Call, name: Name, force: bool = False) -> None:
 
 
 def _by_name(
-    call: Calling, found: Sequence[Any], after: str | None, limit: int, field: str = "name"
+    call: CallContext, found: Sequence[Any], after: str | None, limit: int, field: str = "name"
 ) -> Response:
     name_of = attrgetter(field)
     entries = ((name_of(each), each) for each in sorted(found, key=name_of) if name_of(each) > (after or ""))

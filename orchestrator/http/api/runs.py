@@ -7,14 +7,14 @@ from fastapi import Depends, Query
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
 
-from orchestrator import spelling
-from orchestrator.app import admin, steering
+from orchestrator import parsing
+from orchestrator.app import operations, run_commands
 from orchestrator.app.arguments import run_filter
 from orchestrator.app.run import Run
+from orchestrator.app.service import ByName, Items
 from orchestrator.errors import Conflict, Refused
 from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.events.plan import Backoff, OnFailure
-from orchestrator.http.answers import answer, by_cursor, link, page, versioned
 from orchestrator.http.parameters import (
     After,
     Body,
@@ -29,13 +29,13 @@ from orchestrator.http.parameters import (
     encoded,
     waiting,
 )
-from orchestrator.http.routing import ACT, API, LOOK_UP, OPERATE, READ, SIGNAL, Call, Calling, Routes
+from orchestrator.http.responses import answer, by_cursor, link, page, versioned
+from orchestrator.http.routing import ACT, API, LOOK_UP, OPERATE, READ, SIGNAL, Call, CallContext, Routes
 from orchestrator.limits import check_name
-from orchestrator.projections.finding import RunFilter
-from orchestrator.projections.status import RunStatus, step_with_result
+from orchestrator.queries.run_search import RunFilter
+from orchestrator.queries.run_status import RunStatus, step_with_result
 from orchestrator.rules.state import MOVING_STATUSES, Status
 from orchestrator.saga.retry import Retry
-from orchestrator.serving.shapes import ByName, Items
 
 routes = Routes("runs")
 
@@ -114,8 +114,8 @@ async def _wanted(
     since: Time = None,
     until: Time = None,
 ) -> dict[str, Any]:
-    span = spelling.age_or_time(since, "since"), spelling.age_or_time(until, "until")
-    labels = spelling.pairs(label, "label")
+    span = parsing.age_or_time(since, "since"), parsing.age_or_time(until, "until")
+    labels = parsing.pairs(label, "label")
     return {
         "status": status,
         "saga": saga,
@@ -129,7 +129,7 @@ async def _wanted(
 Wanted = Annotated[dict[str, Any], Depends(_wanted)]
 
 
-def filter_of(call: Calling, wanted: dict[str, Any], after: str | None, limit: int) -> RunFilter:
+def filter_of(call: CallContext, wanted: dict[str, Any], after: str | None, limit: int) -> RunFilter:
     checked = run_filter(call.app._runtime.database, **wanted, after=after, limit=limit)
     return replace(checked, reach=call.caller.reach)
 
@@ -204,7 +204,7 @@ def signal(
         )
 
     try:
-        steering.signal(runtime, id, body.name, body.payload, body.id, expected, lenient=despite_progress)
+        run_commands.signal(runtime, id, body.name, body.payload, body.id, expected, lenient=despite_progress)
     except Conflict as error:
         error.current = error.current and shown(error.current)
         raise
@@ -217,7 +217,7 @@ def cancel(
 ) -> Response:
     """Stop the run, and undo it."""
     run = call.app.get(id)
-    steering.cancel(call.app._runtime, id, body.reason, expected, lenient=despite_progress)
+    run_commands.cancel(call.app._runtime, id, body.reason, expected, lenient=despite_progress)
     return versioned(call.request, run.status())
 
 
@@ -225,17 +225,17 @@ def cancel(
 def rerun(call: Call, id: Name, body: Rerun, expected: Expected) -> Response:
     """A new run of the same input and labels. This one does not change, so give `id` to do it once."""
     run = call.app.get(id)
-    admin.check_version(run, expected)
+    operations.check_version(run, expected)
     return _created(call, call.access.rerun(id, body.id))
 
 
-def _created(call: Calling, run: Run) -> Response:
+def _created(call: CallContext, run: Run) -> Response:
     response = versioned(call.request, run.status(), 201)
     response.headers["Location"] = link(call.request, f"{API}/runs/{encoded(run.id)}")
     return response
 
 
-async def _settled(call: Calling, run_id: str, wait_s: float) -> RunStatus:
+async def _settled(call: CallContext, run_id: str, wait_s: float) -> RunStatus:
     look = Run(call.app._runtime, check_name(run_id, "The id")).status
     status = await run_in_threadpool(look)
     if not wait_s or status.status not in MOVING_STATUSES:

@@ -17,7 +17,7 @@ from sqlalchemy import (
 
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import BLOCKING_S, Blocker
-from orchestrator.store.postgres import sql, transactions
+from orchestrator.store.postgres import backends, sql
 from orchestrator.store.statements import Statement, among, in_phase
 from orchestrator.store.tables import EVENTS, RUNS, TASKS
 
@@ -34,7 +34,7 @@ _PROCESSES = Statement(
                     AND l.mode IN ('ShareLock', 'ExclusiveLock', 'AccessExclusiveLock')) AS locks_table,
                 bool_or(NOT l.granted) AS waits,
                 max(CAST(l.objid AS bigint)) FILTER (
-                    WHERE l.locktype = 'advisory' AND l.objsubid = 2 AND l.classid = {transactions.OF_CLAIM}
+                    WHERE l.locktype = 'advisory' AND l.objsubid = 2 AND l.classid = {backends.OF_CLAIM}
                 ) AS claim
             FROM pg_locks l LEFT JOIN pg_class c ON c.oid = l.relation
                 AND c.relnamespace = CAST(:schema AS regnamespace) AND starts_with(c.relname, 'orchestrator_')
@@ -111,7 +111,7 @@ class _Process(NamedTuple):
 
 def find(connection: Connection, schema: str, streams: list[str] | None) -> list[Blocker]:
     """Looks at these runs, or with None at the whole database."""
-    with transactions.as_login_role(connection):
+    with backends.as_login_role(connection):
         rows = connection.rows(_PROCESSES, schema=sql.quote(schema))
     processes = {row[0]: _Process._make(row) for row in rows}
     if not any(each.is_older_than(BLOCKING_S) for each in processes.values() if each.writes or each.claim):
@@ -155,7 +155,7 @@ def _of_steps(
     if not waiting:
         return []
     claims = connection.rows(_ALL_CLAIMS if streams is None else _CLAIMS_AMONG, streams=streams)
-    keys = transactions.keys_of_claims(schema, claims)
+    keys = backends.keys_of_claims(schema, claims)
     stream_of = {key: stream for key, (stream, _) in zip(keys, claims, strict=True)}
     blocked = defaultdict[_Process, set[str]](set)
     for each in waiting:

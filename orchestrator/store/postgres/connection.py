@@ -12,10 +12,10 @@ from pydantic_core import to_json
 from orchestrator.clock import steady
 from orchestrator.events.envelope import Record, Sealed
 from orchestrator.store.connection import Connection, Row, Topic
-from orchestrator.store.postgres import horizon, sql, standbys, transactions
+from orchestrator.store.postgres import backends, horizon, sql, standbys
+from orchestrator.store.postgres.begin import Step
 from orchestrator.store.postgres.listener import NOTIFY, channel
-from orchestrator.store.postgres.opening import Step
-from orchestrator.store.postgres.wire import Answer, Wire
+from orchestrator.store.postgres.pipeline import Pipeline, QueryResult
 from orchestrator.store.statements import APPEND, Insert, Statement, as_text
 
 # A reading of the server's clock serves for this long.
@@ -58,7 +58,7 @@ class PostgresConnection(Connection):
         return bool(locked[0][0])
 
     def end_transactions_of(self, claims: Collection[tuple[str, int]]) -> None:
-        transactions.end_of_claims(self, self.schema, claims)
+        backends.end_of_claims(self, self.schema, claims)
 
     def entries_read(self, index: str) -> list[Row]:
         return self.send(sql.ENTRIES_READ, index=f"{sql.quote(self.schema)}.{index}")
@@ -108,14 +108,14 @@ class CallersConnection(PostgresConnection):
         return list(map(tuple, result)) if result.returns_rows else []
 
 
-class OwnConnection(PostgresConnection):
+class PipelinedConnection(PostgresConnection):
     """`BEGIN` goes with the first query, and all writes go with `COMMIT`."""
 
-    def __init__(self, wire: Wire, schema: str) -> None:
+    def __init__(self, wire: Pipeline, schema: str) -> None:
         super().__init__(schema)
         self.wire = wire
         # Its transactions hold a lock on this, by which another connection finds them.
-        self.key = transactions.new_key()
+        self.key = backends.new_key()
         # Whether the server may have a transaction open.
         self.is_open = False
         self._standbys = standbys.Confirmation()
@@ -123,7 +123,7 @@ class OwnConnection(PostgresConnection):
         self._opening: list[Step] = []
         self._topics: set[Topic] = set()
         # What `ahead` was asked for, with its answer once it is sent.
-        self._ahead: dict[Statement, Answer | None] = {}
+        self._ahead: dict[Statement, QueryResult | None] = {}
 
     def begin(self, *opening: Step) -> None:
         self._opening, self._topics, self._ahead = list(opening), set(), {}
@@ -156,7 +156,7 @@ class OwnConnection(PostgresConnection):
                 self.wire.ask(b"ROLLBACK")
         self.is_open &= self.wire.is_broken
 
-    def send(self, statement: Statement, **parameters: Any) -> Answer:
+    def send(self, statement: Statement, **parameters: Any) -> QueryResult:
         if self._opening:
             self.is_open = True
             for step in self._opening:

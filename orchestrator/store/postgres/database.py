@@ -22,15 +22,15 @@ from orchestrator.errors import OrchestratorError
 from orchestrator.store import schema
 from orchestrator.store.connection import Connection, Topic
 from orchestrator.store.database import BLOCKING_S, Blocker, Database, Finding
-from orchestrator.store.postgres import blockers, failures, health, opening, sql
-from orchestrator.store.postgres.connection import OwnConnection
-from orchestrator.store.postgres.joining import Joiner
-from orchestrator.store.postgres.lending import Lender, Terms
-from orchestrator.store.postgres.link import Link
+from orchestrator.store.postgres import begin, blockers, errors, health, sql
+from orchestrator.store.postgres.caller_session import CallerSessions
+from orchestrator.store.postgres.connection import PipelinedConnection
 from orchestrator.store.postgres.listener import NOTIFY, Listener, channel
 from orchestrator.store.postgres.lost_commits import was_stored
-from orchestrator.store.postgres.server import Facts, Server
-from orchestrator.store.postgres.wire import Wire
+from orchestrator.store.postgres.pipeline import Pipeline
+from orchestrator.store.postgres.reconnect import ReconnectingConnection
+from orchestrator.store.postgres.server_check import ServerCheck, ServerInfo
+from orchestrator.store.postgres.step_transaction import Lender, TransactionSettings
 
 T = TypeVar("T")
 
@@ -49,12 +49,12 @@ class PostgresDatabase(Database):
     def __init__(self, source: URL | Engine, name: str, schema: str | None) -> None:
         self.name = name
         self._copy = partial(type(self), source, name, schema)
-        self._server = Server(source, name, schema, lambda: self.access)
-        self._writer = Link(self._server, name)
-        self._spare = Link(self._server, name, kept=False)
-        self._reader = Link(self._server, name)
+        self._server = ServerCheck(source, name, schema, lambda: self.access)
+        self._writer = ReconnectingConnection(self._server, name)
+        self._spare = ReconnectingConnection(self._server, name, kept=False)
+        self._reader = ReconnectingConnection(self._server, name)
         self._listener = Listener(self._dial_listener)
-        self._joiner = Joiner(self._server, name, self.read)
+        self._joiner = CallerSessions(self._server, name, self.read)
         self._lender = Lender(self._server, name)
         self._silence_s = _SILENCE_S[1]
         self._lease_s = _SHORTEST_LEASE_S
@@ -72,7 +72,7 @@ class PostgresDatabase(Database):
     def write(self, work: Callable[[Connection], T]) -> T:
         began = steady()
 
-        def attempt(writer: OwnConnection) -> T:
+        def attempt(writer: PipelinedConnection) -> T:
             self.asked_at = min(began, self._writer.lost_at or began)
             return self._write(self._writer, work, writer)
 
@@ -82,8 +82,8 @@ class PostgresDatabase(Database):
         return self._spare.run(partial(self._write, self._spare, work))
 
     def read(self, work: Callable[[Connection], T], *, following: bool = False) -> T:
-        def attempt(reader: OwnConnection) -> T:
-            reader.begin(*opening.to_read(reader.key, following=following))
+        def attempt(reader: PipelinedConnection) -> T:
+            reader.begin(*begin.to_read(reader.key, following=following))
             try:
                 result = work(reader)
                 reader.commit()
@@ -103,7 +103,7 @@ class PostgresDatabase(Database):
     ) -> Iterator[sqlalchemy.Connection]:
         if self._server.facts is None:
             self.read(lambda _: None)
-        terms = Terms(self._facts(), self._lease_s if claim else silence_s, claim)
+        terms = TransactionSettings(self._facts(), self._lease_s if claim else silence_s, claim)
         with self._lender.lend(terms) as connection:
             self._joiner.vouch_for(connection, self._facts().schema)
             yield connection
@@ -148,7 +148,7 @@ class PostgresDatabase(Database):
         try:
             self._server.alter(self._facts().schema, partial(schema.restore, tables=tables))
         except psycopg.Error as error:
-            raise failures.explain(error, self.name) from error
+            raise errors.explain(error, self.name) from error
 
     def examine(self) -> list[Finding]:
         return self.read(lambda connection: health.examine(connection, self._facts()), following=True)
@@ -174,11 +174,13 @@ class PostgresDatabase(Database):
         self._writer.close()
         self._reader.close()
 
-    def _facts(self) -> Facts:
+    def _facts(self) -> ServerInfo:
         assert self._server.facts is not None, "asked only with a connection in hand"
         return self._server.facts
 
-    def _write(self, link: Link, work: Callable[[Connection], T], writer: OwnConnection) -> T:
+    def _write(
+        self, link: ReconnectingConnection, work: Callable[[Connection], T], writer: PipelinedConnection
+    ) -> T:
         if self.generation not in (0, self._writer.made) and link is self._writer:
             self._append_nothing(writer)
         self.generation = self._writer.made
@@ -198,7 +200,7 @@ class PostgresDatabase(Database):
                 raise
         return result
 
-    def _append_nothing(self, writer: OwnConnection) -> None:
+    def _append_nothing(self, writer: PipelinedConnection) -> None:
         """Makes positions jump now if the server has crashed or failed over. See `store/gaps.py`."""
         self._begin(self._writer, writer)
         try:
@@ -209,15 +211,15 @@ class PostgresDatabase(Database):
             if writer.wire.is_broken:
                 raise
 
-    def _begin(self, link: Link, writer: OwnConnection) -> None:
+    def _begin(self, link: ReconnectingConnection, writer: PipelinedConnection) -> None:
         # A transaction that was ended for its silence may only have been slow, so the next gets longer.
         silence_s, is_shared = self._silence_s * 2 ** min(link.losses, 6), link is self._writer
         writer.begin(
-            *opening.to_write(writer.key, silence_s, self._facts().synchronous_commit, shared=is_shared)
+            *begin.to_write(writer.key, silence_s, self._facts().synchronous_commit, shared=is_shared)
         )
 
     def _announce(self) -> None:
-        def notify(reader: OwnConnection) -> None:
+        def notify(reader: PipelinedConnection) -> None:
             self._announcing = False
             reader.wire.ask(NOTIFY, channel(reader.schema, "work"), "")
 
@@ -226,7 +228,7 @@ class PostgresDatabase(Database):
         except OrchestratorError:
             self._announcing = False
 
-    def _dial_listener(self) -> tuple[Wire, str] | None:
+    def _dial_listener(self) -> tuple[Pipeline, str] | None:
         if self._server.facts is None:
             self.read(lambda _: None)
         facts = self._facts()

@@ -6,9 +6,9 @@ from orchestrator.errors import StoreError
 from orchestrator.store import log
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import BLOCKING_S, Finding
-from orchestrator.store.postgres import horizon, transactions
+from orchestrator.store.postgres import backends, horizon
 from orchestrator.store.postgres.listener import DEAF_POLL_S
-from orchestrator.store.postgres.server import Facts
+from orchestrator.store.postgres.server_check import ServerInfo
 from orchestrator.store.statements import Statement
 from orchestrator.store.tables import EVENTS
 
@@ -21,7 +21,7 @@ _HELD_BACK = Statement(
 _WRITABLE = Statement(
     text(
         "SELECT current_setting('default_transaction_read_only'), "
-        f"EXISTS (SELECT {transactions.holders(transactions.OURS)} "
+        f"EXISTS (SELECT {backends.holders(backends.OURS)} "
         f"AND a.wait_event = 'SyncRep' AND pg_catalog.clock_timestamp() - a.state_change > '{BLOCKING_S}s')"
     )
 )
@@ -33,7 +33,7 @@ def check(connection: Connection, name: str) -> None:
         raise StoreError(f"The database {name} cannot be written. {why}")
 
 
-def examine(connection: Connection, facts: Facts) -> list[Finding]:
+def examine(connection: Connection, facts: ServerInfo) -> list[Finding]:
     [(version, fsync)] = connection.rows(_SETTINGS)
     route = (
         f"through a pooler, so workers poll every {DEAF_POLL_S * 1000:g} ms" if facts.pooled else "directly"
@@ -47,7 +47,7 @@ def examine(connection: Connection, facts: Facts) -> list[Finding]:
 
 
 def _why_unwritable(connection: Connection) -> str | None:
-    with transactions.as_login_role(connection):
+    with backends.as_login_role(connection):
         [(read_only, awaits_standby)] = connection.rows(_WRITABLE)
     if awaits_standby:
         return "Commits wait for a synchronous standby. Check those in synchronous_standby_names."

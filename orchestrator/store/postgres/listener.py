@@ -15,7 +15,7 @@ import psycopg
 from orchestrator.clock import steady
 from orchestrator.errors import OrchestratorError
 from orchestrator.store.connection import Topic
-from orchestrator.store.postgres.wire import Selector, Wire
+from orchestrator.store.postgres.pipeline import Pipeline, Selector
 
 NOTIFY = b"SELECT 1 FROM pg_notify($1, $2)"
 
@@ -28,7 +28,7 @@ _RETRY_S = 0.25
 _CHECK_S = 5.0
 
 # Gives a connection and its schema, or None behind a pooler, where `LISTEN` would not stay ours.
-Dial = Callable[[], tuple[Wire, str] | None]
+Dial = Callable[[], tuple[Pipeline, str] | None]
 
 
 @lru_cache(maxsize=256)
@@ -110,7 +110,7 @@ class Listener:
                 self._bell, self._heard = None, set()
             return self._bell is bell
 
-    def _listen(self, wire: Wire, schema: str, bell: socket.socket, far: socket.socket) -> None:
+    def _listen(self, wire: Pipeline, schema: str, bell: socket.socket, far: socket.socket) -> None:
         heard = self._heard = set[Topic]()
         pgconn, needed_at, asked_at = wire.raw.pgconn, steady(), steady()
         with closing(Selector()) as selector:

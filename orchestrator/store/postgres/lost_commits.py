@@ -8,10 +8,10 @@ import psycopg
 from orchestrator.clock import steady
 from orchestrator.errors import Unreachable
 from orchestrator.events.envelope import Sealed
-from orchestrator.store.postgres import failures, sql
-from orchestrator.store.postgres.connection import OwnConnection
-from orchestrator.store.postgres.link import RETRY_S, Link, StillCommitting
-from orchestrator.store.postgres.wire import Silent
+from orchestrator.store.postgres import errors, sql
+from orchestrator.store.postgres.connection import PipelinedConnection
+from orchestrator.store.postgres.pipeline import Silent
+from orchestrator.store.postgres.reconnect import RETRY_S, ReconnectingConnection, StillCommitting
 
 # How long we wait: for a server that is away, for a commit that waits for the disk or a standby, and for a
 # server process that was told to end. The writes of the whole process wait meanwhile.
@@ -21,7 +21,11 @@ _ENDING_S = 2.0
 
 
 def was_stored(
-    link: Link, begin: Callable[[OwnConnection], None], event: Sealed, error: psycopg.Error, name: str
+    link: ReconnectingConnection,
+    begin: Callable[[PipelinedConnection], None],
+    event: Sealed,
+    error: psycopg.Error,
+    name: str,
 ) -> bool:
     """Waits until the transaction has ended, and looks for its last event. Raises if that cannot be known."""
     deadline = steady() + _AWAY_S
@@ -49,6 +53,6 @@ def was_stored(
                 break
         time.sleep(RETRY_S)
     raise Unreachable(
-        f"The database {name} failed during a commit ({failures.cause(error)}), which may or may not have "
+        f"The database {name} failed during a commit ({errors.cause(error)}), which may or may not have "
         "been stored. Send the same command again; a start needs the same id."
     ) from error

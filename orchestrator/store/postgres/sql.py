@@ -26,10 +26,10 @@ from sqlalchemy.dialects import postgresql
 from sqlalchemy.dialects.postgresql.base import PGDialect
 from sqlalchemy.types import TypeEngine
 
-from orchestrator.store.advancing import AHEAD
 from orchestrator.store.connection import Row
 from orchestrator.store.statements import Insert, Statement, among, constant
 from orchestrator.store.tables import EVENTS, FORMAT, VERSION_TABLE
+from orchestrator.store.test_clock import AHEAD
 
 # The server takes no message of a gigabyte, and holds a few copies of what it is sent.
 _BATCH_BYTES = 32 * 1024 * 1024
@@ -162,21 +162,21 @@ def _quoted(value: str) -> str:
     return '"' + value.replace("\\", "\\\\").replace('"', '\\"') + '"'
 
 
-class Compiled(NamedTuple):
+class CompiledStatement(NamedTuple):
     """`bound` has the parameters in their order, each with the value that it was written with."""
 
     sql: bytes
     bound: dict[str, Any]
 
 
-def compiled(statement: Statement, schema: str) -> Compiled:
+def compiled(statement: Statement, schema: str) -> CompiledStatement:
     key = "postgresql", schema
     if key not in statement.compiled:
         found = statement.clause.compile(
             dialect=_DIALECT, schema_translate_map={None: _SCHEMA}, render_schema_translate=True
         )
         sql = str(found).replace(f"{_SCHEMA}.", f"{quote(schema)}.")
-        statement.compiled[key] = Compiled(
+        statement.compiled[key] = CompiledStatement(
             sql.encode(), {name: found.params[name] for name in found.positiontup}
         )
     return statement.compiled[key]  # type: ignore[no-any-return]

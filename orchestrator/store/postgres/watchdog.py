@@ -17,8 +17,8 @@ from psycopg.pq import TransactionStatus
 
 from orchestrator.clock import steady
 from orchestrator.errors import OrchestratorError
-from orchestrator.store.postgres import failures, transactions
-from orchestrator.store.postgres.wire import ANSWER_S, Silent, Wire
+from orchestrator.store.postgres import backends, errors
+from orchestrator.store.postgres.pipeline import ANSWER_S, Pipeline, Silent
 from orchestrator.store.private_pool import PrivatePool
 
 logger = logging.getLogger("orchestrator")
@@ -88,11 +88,11 @@ class Asyncpg(Driver):
         self._pool.call_soon(self._raw.terminate)
 
 
-class Watch:
+class WatchedTransaction:
     """What the watchdog knows of one transaction. The transaction's thread keeps the flags current."""
 
     def __init__(self) -> None:
-        self.key = transactions.new_key()
+        self.key = backends.new_key()
         self.driver = Driver()
         # While this is false the user may be reading a COPY at leisure, which looks like waiting to libpq.
         self.is_in_call = True
@@ -126,7 +126,7 @@ class Watch:
 
 
 class Watchdog:
-    def __init__(self, connect: Callable[[], Wire], name: str) -> None:
+    def __init__(self, connect: Callable[[], Pipeline], name: str) -> None:
         # When a connection of this process last stopped answering. Older ones are then in doubt too.
         self.silent_at = -math.inf
         self._connect = connect
@@ -135,8 +135,8 @@ class Watchdog:
         self._asking = threading.Lock()
 
     @contextmanager
-    def watching(self) -> Iterator[Watch]:
-        watch = Watch()
+    def watching(self) -> Iterator[WatchedTransaction]:
+        watch = WatchedTransaction()
         threading.Thread(target=self._watch, args=(watch,), name="orchestrator-watchdog", daemon=True).start()
         try:
             yield watch
@@ -144,7 +144,7 @@ class Watchdog:
             watch.over.set()
             watch.use(Driver())
 
-    def _watch(self, watch: Watch) -> None:
+    def _watch(self, watch: WatchedTransaction) -> None:
         asked_at = answered_at = steady()
         driver, doubts, silent_at = watch.driver, 0, self.silent_at
         while not watch.over.wait(_TICK_S):
@@ -168,19 +168,19 @@ class Watchdog:
                     driver.cut()
                     doubts = 0
 
-    def _is_lost(self, watch: Watch, *, ending: bool) -> bool | None:
+    def _is_lost(self, watch: WatchedTransaction, *, ending: bool) -> bool | None:
         """Asks the server whether the connection is lost. Gives None if that gets no answer either."""
         try:
             with self._asking, closing(self._connect()) as wire:
-                found = transactions.find(wire, watch.key)
+                found = backends.find(wire, watch.key)
                 limits = _LOST_AFTER_S | ({"working": ANSWER_S} if watch.is_brief else {})
                 is_lost = found.state == "over" or (
                     watch.is_in_call and found.seconds >= limits.get(found.state, math.inf)
                 )
                 if is_lost and ending:
-                    transactions.end(wire, watch.key)
+                    backends.end(wire, watch.key)
                 return is_lost
         except Silent:
             return None
         except (psycopg.Error, OrchestratorError) as error:
-            return failures.is_unreachable(error)
+            return errors.is_unreachable(error)

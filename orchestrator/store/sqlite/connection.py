@@ -14,7 +14,7 @@ from sqlalchemy.dialects.sqlite.base import SQLiteCompiler
 from orchestrator.clock import now_us
 from orchestrator.events.envelope import Record, Sealed
 from orchestrator.limits import MAX_POSITION
-from orchestrator.store import advancing
+from orchestrator.store import test_clock
 from orchestrator.store.connection import Connection, Row
 from orchestrator.store.statements import APPEND, Insert, Statement, as_text
 from orchestrator.store.tables import EVENTS, VERSION_TABLE
@@ -83,7 +83,7 @@ class SqliteConnection(Connection):
 
     def now_us(self) -> int:
         if self.ahead_us is None:
-            self.ahead_us = advancing.ahead_us(self)
+            self.ahead_us = test_clock.ahead_us(self)
         return now_us() + self.ahead_us
 
     def forget_clock(self) -> None:
@@ -96,13 +96,13 @@ class SqliteConnection(Connection):
         return bool(self.rows(_HAS_TABLES))
 
 
-class OwnConnection(SqliteConnection):
+class DirectConnection(SqliteConnection):
     def __init__(self, raw: sqlite3.Connection) -> None:
         super().__init__(raw.execute)
         self.raw = raw
 
 
-class LenientConnection(OwnConnection):
+class LenientConnection(DirectConnection):
     """Damaged text is read with U+FFFD in it, so that whoever checks the log can say where it is."""
 
     def rows(self, statement: Statement, **parameters: Any) -> list[Row]:

@@ -16,11 +16,11 @@ from sqlalchemy.exc import DBAPIError
 
 from orchestrator.clock import now_us, steady
 from orchestrator.errors import NotFound
-from orchestrator.store import log, permissions, schema
+from orchestrator.store import file_permissions, log, schema
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Blocker, Database, Finding
-from orchestrator.store.sqlite import driver, joining, lending, write_lock
-from orchestrator.store.sqlite.connection import LenientConnection, OwnConnection
+from orchestrator.store.sqlite import caller_session, driver, write_lock
+from orchestrator.store.sqlite.connection import DirectConnection, LenientConnection
 
 T = TypeVar("T")
 
@@ -48,9 +48,9 @@ class SqliteDatabase(Database):
         # Held while a connection of `write_lock.py` is open.
         self._probe_lock = threading.Lock()
         self._written_at = -_HEALTHY_S
-        self._writer: OwnConnection | None = None
-        self._reader: OwnConnection | None = None
-        self._kind = OwnConnection
+        self._writer: DirectConnection | None = None
+        self._reader: DirectConnection | None = None
+        self._kind = DirectConnection
         self._commits = 0
         self._data_version: int | None = None
         _open_databases.add(self)
@@ -95,7 +95,7 @@ class SqliteDatabase(Database):
 
     def join(self, caller: sqlalchemy.Connection, work: Callable[[Connection], T]) -> T:
         try:
-            return joining.join(caller, self.path, lambda: self.read(lambda _: None), work)
+            return caller_session.join(caller, self.path, lambda: self.read(lambda _: None), work)
         except DBAPIError as error:
             raise driver.explain(error.orig or error, self.path, wait="too long") from error
 
@@ -112,7 +112,7 @@ class SqliteDatabase(Database):
                 raise driver.explain(error, self.path) from error
         # One at a time, so that this process's threads do not all compete with its worker for the file.
         with self._lend_lock:
-            with lending.lend(self._lender, self.path) as connection:
+            with caller_session.lend(self._lender, self.path) as connection:
                 yield connection
             self._keep_wal_small_apart()
 
@@ -190,7 +190,7 @@ class SqliteDatabase(Database):
 
     @cached_property
     def _lender(self) -> sqlalchemy.Engine:
-        return self._engine or lending.engine_for(self.path)
+        return self._engine or caller_session.engine_for(self.path)
 
     def _hold_closed(self) -> None:
         self._write_lock.acquire()
@@ -219,14 +219,14 @@ class SqliteDatabase(Database):
                     driver.prepare_writer(writer)
                     driver.checkpoint(writer, self.path)
 
-    def _note_changes(self, writer: OwnConnection) -> None:
+    def _note_changes(self, writer: DirectConnection) -> None:
         [(version,)] = writer.raw.execute("PRAGMA data_version").fetchall()
         if version != self._data_version:
             self._data_version, self._changed_at = version, steady()
             self._epoch += 1
             writer.forget_clock()
 
-    def _open_writer(self) -> OwnConnection:
+    def _open_writer(self) -> DirectConnection:
         writer = self._open()
         try:
             driver.prepare_writer(writer.raw)
@@ -235,7 +235,7 @@ class SqliteDatabase(Database):
             raise
         return writer
 
-    def _open(self) -> OwnConnection:
+    def _open(self) -> DirectConnection:
         create = self.access == "create"
         if not create and not os.path.exists(self.path):  # noqa: PTH110
             raise NotFound(f"There is no database at {self.path}. Check the path; nothing was created.")
@@ -243,13 +243,13 @@ class SqliteDatabase(Database):
         try:
             if schema.is_behind(connection, self.name, self.access):
                 self._upgrade(connection)
-            permissions.align_side_files(self.path)
+            file_permissions.align_side_files(self.path)
         except BaseException:
             connection.raw.close()
             raise
         return connection
 
-    def _upgrade(self, connection: OwnConnection) -> None:
+    def _upgrade(self, connection: DirectConnection) -> None:
         """All or nothing, and safe beside other processes that do the same."""
         raw = connection.raw
         driver.patiently(raw, "PRAGMA journal_mode = WAL").fetchall()

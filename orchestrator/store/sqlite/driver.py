@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from orchestrator.clock import steady
 from orchestrator.errors import StoreError
-from orchestrator.store import permissions
+from orchestrator.store import file_permissions
 from orchestrator.store.database import DROPPED, LOCK_WAIT_S, Finding
 
 T = TypeVar("T")
@@ -43,7 +43,7 @@ _OLDEST = (3, 38, 0)
 
 def connect(path: Path, *, create: bool) -> sqlite3.Connection:
     if create:
-        permissions.create_database(path)
+        file_permissions.create_database(path)
     raw = sqlite3.connect(
         f"{path.as_uri()}?mode={'rwc' if create else 'rw'}",
         uri=True,

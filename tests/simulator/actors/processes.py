@@ -8,9 +8,9 @@ from unittest.mock import patch
 from sqlalchemy import text
 
 from orchestrator import Orchestrator, Queue, StoreError, Trigger, View
-from orchestrator.workers import solitude
-from orchestrator.workers.settings import settings_from
-from orchestrator.workers.worker import Worker
+from orchestrator.worker import crash_isolation
+from orchestrator.worker.settings import settings_from
+from orchestrator.worker.worker import Worker
 from tests.simulator.actors import sagas
 from tests.simulator.actors.agents import Agent
 from tests.simulator.environment.database import SimulatedDatabase
@@ -86,7 +86,7 @@ class Fleet:
 
         process = self._process(described["name"], "worker", described["lacks"])
         options = {name: value for name, value in described.items() if name != "lacks"}
-        with patch.object(solitude, "PROCESS", solitude.Room()):
+        with patch.object(crash_isolation, "PROCESS", crash_isolation.IsolationGate()):
             process.worker = Worker(process.app._runtime.host, settings_from(**options))
         process.successor = partial(self._start_worker, described)
         self._scheduler.spawn(process, work)

@@ -24,8 +24,8 @@ from unittest.mock import patch
 
 import orchestrator.app.orchestrator  # noqa: F401 (imports every module that a simulation runs)
 from orchestrator import OrchestratorError, clock
-from orchestrator.engine import patience
-from orchestrator.workers import settings
+from orchestrator.engine import retries
+from orchestrator.worker import settings
 from tests.simulator.environment import threads
 
 _LAYERS = tuple(
@@ -67,7 +67,7 @@ class Isolation:
             (time.thread_time, steady),
             like(queue, SimpleQueue=on_fibers(threads.Queue)),
             (ThreadPoolExecutor, threads.InlineExecutor),
-            (patience._jitter, SimpleNamespace(random=lambda: self.entropy.random())),
+            (retries._jitter, SimpleNamespace(random=lambda: self.entropy.random())),
             (settings._serial, iter(lambda: next(self.serial), None)),
             like(time, sleep=sleep, monotonic=steady),
             like(

@@ -1,0 +1,165 @@
+"""Says, before a deploy, which open runs and schedules an application's code could not carry on."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from orchestrator.app.runtime import Runtime
+from orchestrator.errors import InvalidInput
+from orchestrator.events.catalog import decode
+from orchestrator.events.envelope import RUN_PREFIX
+from orchestrator.events.types import ItemsListed
+from orchestrator.observability.error_text import PROCESS
+from orchestrator.queries import registers, runs
+from orchestrator.queries.plans import Plans
+from orchestrator.queries.run_search import RunFilter
+from orchestrator.queries.run_status import RunStatus, StepStatus
+from orchestrator.rules.graph import Graph
+from orchestrator.rules.lanes import read_lane
+from orchestrator.rules.state import OPEN_STATUSES
+from orchestrator.saga.codec import Codec
+from orchestrator.saga.program import Program
+from orchestrator.store import log
+from orchestrator.store.connection import Connection
+from orchestrator.store.database import Finding
+from orchestrator.store.files import MissingFile
+from orchestrator.store.storage import Artifacts
+
+_OPEN = RunFilter(list(OPEN_STATUSES), None, {}, None, None, None, 500)
+_MAX_NAMED = 10
+_MAX_FINDINGS = 50
+
+
+def open_runs(runtime: Runtime) -> list[Finding]:
+    """A completed child of an open run counts too, since it may yet be undone."""
+    stuck: dict[str, dict[str, None]] = {}
+    filters, count = [_OPEN], 0
+    while filters:
+        wanted = filters.pop()
+        page = runtime.read(lambda connection, plans: _page(connection, plans, wanted))  # noqa: B023
+        if len(page) == wanted.limit:
+            filters.append(replace(wanted, after=page[-1][0].id))
+        for status, graph, has_children in page:
+            count += status.ended_at is None
+            if has_children:
+                filters.append(replace(_OPEN, statuses=["completed"], parent=status.id))
+            if problem := next(_problems(runtime, status, graph), None):
+                stuck.setdefault(problem, {})[status.id] = None
+    for stream, lane in runtime.read(lambda connection, _: runs.open_hooks(connection)):
+        code, run = read_lane(lane).code, stream.removeprefix(RUN_PREFIX)
+        if code and not runtime.registry.has(code):
+            stuck.setdefault(f"it lacks {code}.", {})[run] = None
+    worst = sorted(((problem, list(ids)) for problem, ids in stuck.items()), key=lambda each: -len(each[1]))
+    found = [Finding("runs", "fault", _stuck(ids, problem), ids) for problem, ids in worst[:_MAX_FINDINGS]]
+    if rest := [run for _, ids in worst[_MAX_FINDINGS:] for run in ids]:
+        found.append(Finding("runs", "fault", _stuck(rest, "for other reasons."), rest))
+    return found or [Finding("runs", "ok", f"This code can finish every open run ({count:,}).")]
+
+
+def schedules(runtime: Runtime) -> list[Finding]:
+    found = []
+    for schedule in runtime.read(lambda connection, _: registers.schedules(connection)):
+        program = runtime.registry.latest(schedule.saga)
+        gone = f"it has no saga named {schedule.saga!r}."
+        if problem := gone if program is None else _misfit(program.input.decode, schedule.input, "its input"):
+            found.append(
+                Finding(
+                    "schedules", "fault", f"This code could not fire schedule {schedule.name!r}: {problem}"
+                )
+            )
+    return found
+
+
+def _page(connection: Connection, plans: Plans, wanted: RunFilter) -> list[tuple[RunStatus, Graph, bool]]:
+    statuses = runs.search(connection, plans, wanted)
+    kin = runs.plans_and_children(connection, [RUN_PREFIX + status.id for status in statuses])
+    found = [(status, *kin[RUN_PREFIX + status.id]) for status in statuses]
+    return [(status, plans.graph(connection, plan), has_children) for status, plan, has_children in found]
+
+
+def _problems(runtime: Runtime, status: RunStatus, graph: Graph) -> Iterator[str]:
+    needed = [
+        action.code
+        for node, role, action in graph.actions()
+        if action.code and (role == "hook" or _may_run(role, status, status.steps[node.name]))
+    ]
+    program = runtime.registry.program(status.saga, status.saga_version)
+    if program is None:
+        if needed:
+            yield f"it has no version {status.saga_version} of saga {status.saga!r}."
+        return
+    yield from (f"it lacks {code}." for code in needed if code not in program.functions)
+    yield from _added_undos(program.graph, graph, status)
+    if needed:
+        yield from filter(None, _misfits(program, status, runtime.host.storage.artifacts))
+    if needed and any(step.items for step in status.steps.values()):
+        for record in runtime.read(
+            lambda connection, _: log.of_type(connection, RUN_PREFIX + status.id, "ItemsListed")
+        ):
+            page = decode(record)
+            if isinstance(page, ItemsListed) and any(code.step == page.step for code in needed):
+                what, decoder = f"a stored item of step {page.step!r}", partial(_item, program, page)
+                yield from filter(None, (_misfit(decoder, item, what) for item in page.items))
+
+
+def _added_undos(code: Graph, recorded: Graph, run: RunStatus) -> Iterator[str]:
+    """A run keeps its plan, so it would read as compensated without having run such an undo."""
+    for name, node in recorded.nodes.items():
+        step = run.steps[name]
+        never_starts = run.status == "compensating" and not step.attempts and step.items is None
+        if name not in code.nodes or step.status == "skipped" or never_starts:
+            continue
+        old, new = node.plan, code.nodes[name].plan
+        if new.undo is not None and (old.undo is None or (new.undo_unfinished and not old.undo_unfinished)):
+            if old.undo is not None and step.status in ("completed", "compensated"):
+                continue
+            which = "a compensation" if old.undo is None else "a compensation of unfinished attempts"
+            yield (
+                f"step {name!r} now has {which}, which runs that started without it would not run. "
+                "Declare it in a new version of the saga, or let those runs end first."
+            )
+
+
+def _item(program: Program, page: ItemsListed, stored: object, what: str) -> object:
+    return program.item_codec(page.step, page.model).decode(stored, what)
+
+
+def _may_run(role: str, run: RunStatus, step: StepStatus) -> bool:
+    if role == "undo":
+        return step.status not in ("compensated", "skipped")
+    if role == "prepare":
+        return (
+            step.items is None and not step.attempts and step.status not in ("skipped", "cancelled", "failed")
+        )
+    past = ("completed", "compensated", "skipped", "cancelled")
+    return run.status != "compensating" and step.status not in past
+
+
+def _misfits(program: Program, status: RunStatus, artifacts: Artifacts) -> Iterator[str | None]:
+    yield _misfit(program.input.decode, status._stored(), f"the stored input of saga {status.saga!r}")
+    for name, step in status.steps.items():
+        if name in program.results and step.result is not None and step.status != "compensated":
+            for result in [step._stored()] if step.items is None else step._stored():
+                if result is not None:
+                    decoder = partial(_result, program.results[name], artifacts)
+                    yield _misfit(decoder, result, f"the stored result of step {name!r}")
+
+
+def _result(codec: Codec, artifacts: Artifacts, stored: object, what: str) -> object:
+    return codec.decode(artifacts.load(stored), what)
+
+
+def _misfit(decoder: Callable[[Any, str], object], stored: object, what: str) -> str | None:
+    try:
+        decoder(stored, what)
+    except (InvalidInput, MissingFile) as error:
+        return str(error)
+    except Exception as error:
+        return f"{what} could not be decoded: {type(error).__name__}: {PROCESS.message(error)}."
+    return None
+
+
+def _stuck(ids: list[str], problem: str) -> str:
+    more = f" and {len(ids) - _MAX_NAMED:,} more" if len(ids) > _MAX_NAMED else ""
+    return f"This code could not finish {', '.join(ids[:_MAX_NAMED])}{more}: {problem}"

@@ -1,1 +1,0 @@
-"""The methods of `Orchestrator`, a class for each topic. Each checks its arguments and delegates."""

@@ -1,1 +1,0 @@
-"""Advice on a deployment's settings, from its own log."""

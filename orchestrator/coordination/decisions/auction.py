@@ -1,0 +1,154 @@
+"""What an auction makes of the lone task that it has pinned to its winner.
+
+MERGED: An auction goes to the best sealed bid that meets its constraints, and among equals to the first name.
+"""
+
+from fractions import Fraction
+
+from orchestrator.coordination.decisions import commands as decision_commands
+from orchestrator.coordination.decisions.commands import DeclineAuction, PlaceBid, exactly, shown
+from orchestrator.coordination.decisions.state import Award, DecisionState
+from orchestrator.durations import in_words
+from orchestrator.errors import InvalidInput, LimitExceeded, Refused
+from orchestrator.events.decisions import (
+    ESCALATE,
+    AuctionOpened,
+    AwardAccepted,
+    AwardEnded,
+    AwardLost,
+    BidEntered,
+    DecisionMade,
+    Offer,
+    TermBegan,
+)
+from orchestrator.events.types import Payload
+from orchestrator.limits import MAX_PARTIES, check_key
+from orchestrator.rules.lanes import Lane, write_lane
+from orchestrator.rules.state import RunState
+
+DECLINED = "It declined"
+
+
+def sealed(state: DecisionState, bidder: str) -> Refused:
+    return Refused(f"{bidder!r} has made another bid in {state.name}, and a sealed bid cannot be changed.")
+
+
+def bid(state: DecisionState, auction: AuctionOpened, command: PlaceBid) -> list[Payload]:
+    """One that falls short of the constraints is taken too, and loses."""
+    bidder, entered = command.bidder, state.entered()
+    if auction.bidders:
+        decision_commands.require_party(state, bidder, auction.bidders, "bidders")
+    for earlier in decision_commands.repeatable(state, state.bids, state.term, bidder):
+        if is_same(earlier, command):
+            return []
+    if bidder in entered:
+        raise sealed(state, bidder)
+    decision_commands.require_open(state, f"The bid of {bidder!r}")
+    for name, offer in command.offers.items():
+        if isinstance(offer, str) and (
+            name in auction.score or not isinstance(auction.require.get(name, ""), str)
+        ):
+            raise InvalidInput(
+                f"In {state.name}, {name!r} is not text, but {bidder!r} offers {shown(offer)}."
+            )
+    check_winner(auction, bidder)
+    if len(entered) >= MAX_PARTIES:
+        raise LimitExceeded(f"The {state.name} has {MAX_PARTIES:,} bids, which is the limit.")
+    return [
+        BidEntered(
+            bidder=bidder, cost=command.cost, offers=command.offers, reason=command.reason, term=state.term
+        )
+    ]
+
+
+def is_same(entered: BidEntered, command: PlaceBid) -> bool:
+    return (entered.bidder, entered.cost, entered.offers) == (command.bidder, command.cost, command.offers)
+
+
+def round_of(state: DecisionState, command: PlaceBid) -> int | None:
+    """Gives the latest round that has this bid, or None if it came too late for any."""
+    return max((each.term for each, _ in state.bids.values() if is_same(each, command)), default=None)
+
+
+def decline(state: DecisionState, auction: AuctionOpened, command: DeclineAuction) -> list[Payload]:
+    bidder = command.bidder
+    if state.phase != "decided" or state.choice != bidder:
+        if bidder in state.passed:
+            return []
+        raise Refused(f"{bidder!r} does not hold the award of {state.name}, so cannot decline it.")
+    if state.award and state.award.ended:
+        raise Refused(f"The task that {bidder!r} won in {state.name} has ended, so cannot be declined.")
+    return [
+        AwardLost(bidder=bidder, why=f"{DECLINED}: {command.reason}" if command.reason else f"{DECLINED}.")
+    ]
+
+
+def judge(state: DecisionState, auction: AuctionOpened, now_us: int) -> list[Payload]:
+    entered = state.entered()
+    if not (state.is_due(now_us) or state.passed or len(entered) == len(auction.bidders) > 0):
+        return []
+    left = [
+        each for each in entered.values() if each.bidder not in state.passed and not shortfall(auction, each)
+    ]
+    if left:
+        best = min(left, key=lambda each: (-_score(auction, each), each.bidder))
+        measure = "best score" if auction.score else "lowest cost"
+        why = f"At a cost of {best.cost}, it has the {measure} of the {len(left):,} that qualify."
+        return [DecisionMade(choice=best.bidder, how="runner_up" if state.passed else "award", why=why)]
+    why = "No bid is left that qualifies." if entered else "Nobody has bid."
+    if state.has_terms_left(auction.rounds):
+        # A round follows the last one's deadline, however late that is noticed.
+        seconds = auction.timeout - max(now_us - state.deadline_us, 0) / 1e6
+        return [TermBegan(term=state.term + 1, seconds=seconds, why=why)]
+    return [
+        decision_commands.by_default(
+            ESCALATE if auction.default in state.passed else auction.default, "no_bids", why
+        )
+    ]
+
+
+def check_winner(auction: AuctionOpened, name: str) -> None:
+    """Ahead of the close, which nothing may refuse."""
+    if auction.task is not None:
+        check_key(write_lane(Lane(auction.queue, pin=name)), "The names of a bidder and of the task's queue")
+
+
+def shortfall(auction: AuctionOpened, bid: BidEntered) -> str | None:
+    """In words, why the bid does not qualify."""
+    for name in (*auction.require, *auction.score):
+        if name != "cost" and name not in bid.offers:
+            return f"it offers no {name!r}"
+    for name, least in auction.require.items():
+        if not _meets(bid.offers[name], least):
+            return f"{name!r} is required to be {shown(least)}"
+    return None
+
+
+def _meets(offer: Offer, least: Offer) -> bool:
+    if isinstance(offer, str) or isinstance(least, str | bool):
+        return offer == least
+    return offer >= least
+
+
+def _score(auction: AuctionOpened, bid: BidEntered) -> Fraction:
+    figures, factors = {**bid.offers, "cost": bid.cost}, auction.score or {"cost": -1}
+    return sum((exactly(factor) * exactly(figures[name]) for name, factor in factors.items()), Fraction())
+
+
+def hear(
+    state: DecisionState, auction: AuctionOpened, award: Award, run: RunState, now_us: int
+) -> list[Payload]:
+    """The task has one attempt, so its run is undone when its holder fails or dies."""
+    [task], bidder = run.tasks.values(), award.bidder
+    if task.starts and not award.accepted:
+        return [AwardAccepted(bidder=bidder)]
+    if run.undone == "compensated" and run.error is not None:
+        return [AwardLost(bidder=bidder, why=f"Its task failed: {run.error.type}: {run.error.message}")]
+    if run.ended_us is not None:
+        return [AwardEnded(bidder=bidder, status=run.outcome)]
+    if task.phase == "ready" and task.fence:
+        return [AwardLost(bidder=bidder, why="It handed its task back.")]
+    if state.is_due(now_us):
+        why = f"It did not claim its task within {in_words(auction.accept_within)}."
+        return [AwardLost(bidder=bidder, why=why)]
+    return []

@@ -1,0 +1,112 @@
+"""Queries on facts, their types and triggers. All are registers, and are read from the log itself."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+from sqlalchemy import func, select
+
+from orchestrator.durations import to_datetime
+from orchestrator.events.catalog import decode, misplaced
+from orchestrator.events.envelope import FACT_PREFIX, TRIGGER_PREFIX, TYPE_PREFIX, Record
+from orchestrator.events.facts import FactTypeSet, FactWritten, TriggerSet
+from orchestrator.queries import registers
+from orchestrator.queries.plans import Plans
+from orchestrator.saga.fact import Fact
+from orchestrator.store import log
+from orchestrator.store.connection import Connection
+from orchestrator.store.statements import Statement, begins_with, bounds
+from orchestrator.store.tables import REGISTERS
+
+P = TypeVar("P")
+
+_PAGE = 100
+_COUNT = Statement(select(func.count()).select_from(REGISTERS).where(begins_with(REGISTERS.c.stream)))
+
+
+@dataclass(frozen=True, slots=True)
+class TriggerStatus:
+    """A recorded trigger. A fact whose key fits one of `on` starts this version of the saga."""
+
+    saga: str
+    saga_version: int
+    on: list[str]
+    max_depth: int
+
+
+def latest(connection: Connection, keys: Iterable[str]) -> dict[str, Fact]:
+    wanted = list(keys)
+    records = log.latest_of_each(connection, [FACT_PREFIX + key for key in wanted])
+    return {
+        key: Fact(key, None, 0) if record is None else _fact(record)
+        for key, record in zip(wanted, records, strict=True)
+    }
+
+
+def history(connection: Connection, key: str, after_version: int, limit: int) -> list[Fact]:
+    return list(map(_fact, log.of_stream(connection, FACT_PREFIX + key, after_version, limit)))
+
+
+def at_version(connection: Connection, key: str, version: int) -> Fact:
+    return history(connection, key, version - 1, 1)[0] if version else Fact(key, None, 0)
+
+
+def at_versions(connection: Connection, versions: Mapping[str, int]) -> dict[str, Fact]:
+    return {key: at_version(connection, key, version) for key, version in versions.items()}
+
+
+def listed(connection: Connection, prefix: str, after: str | None, limit: int) -> list[Fact]:
+    return list(map(_fact, registers.latest_under(connection, FACT_PREFIX, prefix, after, limit)))
+
+
+def count(connection: Connection, prefix: str) -> int:
+    return int(connection.rows(_COUNT, **bounds(FACT_PREFIX, prefix))[0][0])
+
+
+def sole_writer(connection: Connection, key: str, after_version: int) -> tuple[str | None, int | None] | None:
+    """The run and task that wrote every later version, if one did."""
+    writers: set[tuple[str | None, int | None]] = set()
+    while len(writers) < 2 and (
+        records := log.of_stream(connection, FACT_PREFIX + key, after_version, _PAGE)
+    ):
+        writers |= {(event.run, event.task) for event in map(_written, records)}
+        after_version = records[-1].version
+    return writers.pop() if len(writers) == 1 else None
+
+
+def typed(connection: Connection) -> list[str]:
+    """The patterns that an application has given a type."""
+    return [
+        pattern for pattern, event in _settings(connection, TYPE_PREFIX, FactTypeSet).items() if event.typed
+    ]
+
+
+def triggers(connection: Connection) -> dict[str, TriggerSet]:
+    """By saga."""
+    return _settings(connection, TRIGGER_PREFIX, TriggerSet)
+
+
+def trigger_statuses(connection: Connection, plans: Plans) -> list[TriggerStatus]:
+    return [
+        TriggerStatus(saga, plans.graph(connection, each.plan).plan.version, each.patterns, each.max_depth)
+        for saga, each in triggers(connection).items()
+    ]
+
+
+def _settings(connection: Connection, prefix: str, kind: type[P]) -> dict[str, P]:
+    """One that a later release has made is refused, since a write must not pass it by."""
+    records = registers.latest_under(connection, prefix)
+    events = {record.stream.removeprefix(prefix): decode(record, whole=True) for record in records}
+    return {name: event for name, event in events.items() if isinstance(event, kind)}
+
+
+def _written(record: Record) -> FactWritten:
+    event = decode(record, whole=True)
+    if not isinstance(event, FactWritten):
+        raise misplaced(record)
+    return event
+
+
+def _fact(record: Record) -> Fact:
+    event = _written(record)
+    return Fact(event.key, event.value, record.version, to_datetime(record.at_us), record.actor, event.run)

@@ -1,0 +1,130 @@
+"""Writes facts. The runs that they start and the steps that they wake share the commit.
+
+MERGED: Records triggers, and starts their runs. A trigger names a recorded plan, so writers need no code.
+"""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
+from functools import partial
+from typing import NamedTuple
+
+from orchestrator.coordination import wake_ups
+from orchestrator.coordination.facts import queries as fact_queries
+from orchestrator.coordination.facts import rules as fact_rules
+from orchestrator.coordination.facts.rules import FactValue, Origin, fires
+from orchestrator.durations import to_datetime
+from orchestrator.engine.runs import unused_stream
+from orchestrator.engine.transaction import Transaction
+from orchestrator.errors import Conflict, NotFound, nearest
+from orchestrator.events.envelope import FACT_PREFIX, TRIGGER_PREFIX, TYPE_PREFIX
+from orchestrator.events.facts import TriggerRemoved, TriggerSet
+from orchestrator.events.types import Source
+from orchestrator.rules.commands import HaltTriggerLoop, StartRun
+from orchestrator.rules.graph import Graph
+from orchestrator.saga.fact import Fact
+
+
+class ActiveTrigger(NamedTuple):
+    graph: Graph
+    max_depth: int
+
+
+def declare(transaction: Transaction, graph: Graph, patterns: list[str], max_depth: int, actor: str) -> None:
+    """The same again changes nothing, so every process may as it starts."""
+    stream = TRIGGER_PREFIX + graph.plan.saga
+    wanted = TriggerSet(patterns=patterns, plan=graph.digest, max_depth=max_depth)
+    if transaction.registers.insist(stream, lambda latest: [] if latest == wanted else [wanted], actor):
+        transaction.record_plan(graph, actor)
+        transaction.flush()
+
+
+def remove(transaction: Transaction, saga: str, actor: str) -> None:
+    stream = TRIGGER_PREFIX + saga
+    latest = transaction.registers.hold_latest(stream).event
+    if latest is None:
+        raise NotFound(
+            f"Saga {saga!r} has no trigger.{nearest(saga, fact_queries.triggers(transaction.connection))}"
+        )
+    if isinstance(latest, TriggerSet):
+        transaction.registers.append(stream, TriggerRemoved(), actor, quietly=True)
+        transaction.flush()
+
+
+def set_off_by(
+    transaction: Transaction, keys: Iterable[str], origin: Origin
+) -> dict[str, list[ActiveTrigger]]:
+    connection, plans = transaction.connection, transaction.memory.plans
+    recorded = fact_queries.triggers(connection).values()
+    return {
+        key: [
+            ActiveTrigger(plans.whole_graph(connection, each.plan), each.max_depth)
+            for each in recorded
+            if fires(each, key, origin)
+        ]
+        for key in keys
+    }
+
+
+def fire(transaction: Transaction, trigger: ActiveTrigger, fact: Fact, origin: Origin) -> None:
+    saga, actor = trigger.graph.plan.saga, origin.actor
+    source = Source(fact=fact.key, version=fact.version, depth=origin.depth + 1)
+    given = asdict(fact) | {"at": fact.at and fact.at.isoformat()}
+    stream_id = unused_stream(transaction, f"{saga}:{fact.key}:{fact.version}")
+    stream = transaction.get_or_begin(stream_id, trigger.graph, actor)
+    transaction.execute(
+        stream, StartRun(saga, os.urandom(16).hex(), given, {"fact": fact.key}, source=source), actor
+    )
+    if source.depth > trigger.max_depth:
+        for task in list(stream.state.open):
+            transaction.execute(stream, HaltTriggerLoop(task, trigger.max_depth), actor)
+
+
+def declare_types(transaction: Transaction, patterns: Mapping[str, bool], actor: str) -> None:
+    for pattern, typed in patterns.items():
+        if transaction.registers.insist(
+            TYPE_PREFIX + pattern, partial(fact_rules.set_type, typed=typed), actor
+        ):
+            transaction.flush()
+
+
+def expect(transaction: Transaction, versions: Mapping[str, int], own: tuple[str, int] | None = None) -> None:
+    """Holds the facts at these versions until the commit. A `Conflict` has them all as they are, by key.
+
+    What the run and task `own` has written since does not count.
+    """
+    streams, connection = [FACT_PREFIX + key for key in versions], transaction.connection
+    transaction.registers.hold(streams)
+    found = {
+        key: head.version for key, head in zip(versions, transaction.registers.read_all(streams), strict=True)
+    }
+    if found == versions:
+        return
+    transaction.flush()
+    for key, version in versions.items():
+        if own and version < found[key] and fact_queries.sole_writer(connection, key, version) == own:
+            found[key] = version
+    if problem := fact_rules.moved_on(found, versions):
+        raise Conflict(problem, fact_queries.latest(connection, versions))
+
+
+def put(
+    transaction: Transaction, origin: Origin, values: Mapping[str, FactValue], versions: Mapping[str, int]
+) -> dict[str, Fact]:
+    own = (origin.run, origin.task) if origin.replaces_own and origin.run and origin.task else None
+    expect(transaction, versions, own)
+    registers, written = transaction.registers, {}
+    typed = (
+        [] if all(each.is_checked for each in values.values()) else fact_queries.typed(transaction.connection)
+    )
+    events = [fact_rules.write(key, value, origin, typed) for key, value in values.items()]
+    fired = set_off_by(transaction, values, origin)
+    for event in events:
+        stream = FACT_PREFIX + event.key
+        head = registers.append(stream, event, origin.actor, quietly=True)
+        fact = Fact(event.key, event.value, head.version, to_datetime(head.at_us), origin.actor, origin.run)
+        written[fact.key] = fact
+        for trigger in fired[fact.key]:
+            fire(transaction, trigger, fact, origin)
+        wake_ups.wake(transaction, stream, head.version, origin.actor)
+    return written

@@ -1,1 +1,0 @@
-"""The commands of facts, markers, triggers and decisions, and how news of them reaches runs."""

@@ -1,1 +1,0 @@
-"""Reads the past back, proves the record whole, and keeps it small. None of it needs a user's code."""

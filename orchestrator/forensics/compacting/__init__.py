@@ -1,1 +1,0 @@
-"""Moves the events of old runs from the log to the archive."""

@@ -1,1 +1,0 @@
-"""What happened to a run, and why, in plain words."""

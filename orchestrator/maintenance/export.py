@@ -1,0 +1,119 @@
+"""Writes the log, or one family of runs, as it stands at one moment."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import IO
+
+from orchestrator.durations import to_datetime
+from orchestrator.errors import StoreError
+from orchestrator.events import artifacts, hash_chain
+from orchestrator.events.catalog import Unreadable, decode, misplaced
+from orchestrator.events.envelope import ARCHIVE_STREAM, PLAN_PREFIX, RUN_PREFIX, Record
+from orchestrator.events.export_lines import ascii_line, line_of
+from orchestrator.events.types import RunStarted
+from orchestrator.history.sources import Sources
+from orchestrator.maintenance import export_file
+from orchestrator.queries import runs
+from orchestrator.queries.run_search import no_such_run
+from orchestrator.store import archive, log, log_scans, view_cursors
+from orchestrator.store.connection import Connection
+from orchestrator.store.files import Kind, MissingFile
+
+
+@dataclass(frozen=True, slots=True)
+class Export:
+    """What `export` wrote.
+
+    `damage` is the first bad event, if one was met. It is exported as it is, and will not import.
+    """
+
+    events: int
+    files: int
+    damage: str | None
+
+
+class Exporter:
+    def __init__(
+        self, sources: Sources, out: IO[bytes], run: str | None, *, with_files: bool, replaces: bool
+    ) -> None:
+        """`replaces`: an earlier export, which one that will not import must never do."""
+        self._replaces = replaces
+        self._sources = sources
+        self._out = out
+        self._run = run
+        self._with_files = with_files
+        self._check: int | None = None
+        self._files: dict[tuple[Kind, str], None] = {}
+        self._damage: str | None = None
+
+    def run(self) -> Export:
+        events, count = self._sources.database.read(self._write_log), 0
+        for kind, name in self._files if self._with_files else ():
+            try:
+                self._write(export_file.FileLine.of(kind, name, self._sources.storage.shelf(kind).get(name)))
+            except MissingFile as error:
+                raise MissingFile(f"{error} Or export with --no-files.") from None
+            count += 1
+        self._write(export_file.Trailer(events=events, files=count))
+        return Export(events, count, self._damage)
+
+    def _write_log(self, connection: Connection) -> int:
+        if self._check is not None:
+            raise StoreError("The connection was lost in the middle of the export. Run it again.")
+        records = (
+            log_scans.everything(connection) if self._run is None else self._family(connection, self._run)
+        )
+        views = [] if self._run else [each.name for each in view_cursors.read_all(connection)]
+        now = to_datetime(connection.now_us()).isoformat()
+        check = self._write(export_file.Header(created_at=now, run=self._run, views=views))
+        count, before, write = 0, None, self._out.write
+        for record in records:
+            try:
+                hash_chain.check(before if before and before.stream == record.stream else None, record)
+                if artifacts.TRACE in record.data or record.stream == ARCHIVE_STREAM:
+                    self._note_files(record)
+            except Unreadable as fault:
+                if not _has_its_types(record):
+                    raise
+                if self._replaces:
+                    raise StoreError(
+                        f"The log is damaged. {fault} The earlier export was left as it is. "
+                        "To keep the evidence, export to a new name."
+                    ) from None
+                self._damage = self._damage or str(fault)
+            check = export_file.check_of_event(record, check)
+            write(line_of(record, check))
+            count, before = count + 1, record
+        self._check = check
+        return count
+
+    def _note_files(self, record: Record) -> None:
+        if record.stream == ARCHIVE_STREAM:
+            self._files["archive", archive.written(record).archive] = None
+        for name in artifacts.named_by(record):
+            self._files["artifacts", name] = None
+
+    def _write(self, frame: export_file.ControlLine) -> int:
+        self._check = export_file.check_of_frame(frame, self._check or 0)
+        self._out.write(ascii_line(frame.model_dump() | {"check": self._check}))
+        return self._check
+
+    def _family(self, connection: Connection, run: str) -> Iterator[Record]:
+        """A run cannot go on without its relatives. Archived events are put back, so it stands alone."""
+        first = log.of_stream(connection, RUN_PREFIX + run, limit=1)
+        if not first:
+            raise no_such_run(RUN_PREFIX + run)
+        if not isinstance(started := decode(first[0]), RunStarted):
+            raise misplaced(first[0])
+        family = runs.family(connection, started.lineage.root if started.lineage else run)
+        streams = sorted({*family, *(PLAN_PREFIX + plan for plan in family.values())})
+        whole = self._sources.storage.archive.whole
+        return (
+            record for stream in streams for record in whole(list(log_scans.of_stream(connection, stream)))
+        )
+
+
+def _has_its_types(record: Record) -> bool:
+    """SQLite lets any column hold anything."""
+    texts = record.stream, record.type, record.actor, record.data
+    return all(type(each) is str for each in texts) and type(record.hash) is bytes

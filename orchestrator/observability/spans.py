@@ -1,0 +1,134 @@
+"""A run's spans. Their parent is in its first event, so they meet in one trace whoever makes them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any
+
+from opentelemetry import trace
+from opentelemetry.context import Context
+from opentelemetry.trace import Link, NonRecordingSpan, Span, SpanContext, SpanKind, StatusCode, TraceFlags
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from orchestrator.events.types import Failure
+from orchestrator.limits import MAX_TRACEBACK_CHARS, storable
+from orchestrator.observability.error_text import Redactor
+from orchestrator.rules.derived_keys import derive
+from orchestrator.rules.state import RunState, TaskState
+from orchestrator.saga.retry import RetryAfter
+
+_W3C = TraceContextTextMapPropagator()
+
+
+class Spans:
+    def __init__(self, provider: trace.TracerProvider) -> None:
+        self._tracer = provider.get_tracer("orchestrator")
+        self._sampler = getattr(provider, "sampler", None)
+
+    def begin(self, saga: str, run_id: str) -> str | None:
+        """A new trace, linked to the caller's, which may start any number. Gives its traceparent."""
+        caller = trace.get_current_span().get_span_context()
+        links = [Link(caller)] if caller.is_valid else []
+        span = self._tracer.start_span(
+            f"start {saga}", Context(), SpanKind.PRODUCER, _of_run(saga, run_id), links
+        )
+        span.end()
+        return _header(trace.set_span_in_context(span, Context()))
+
+    def traceparent(self, state: RunState) -> str | None:
+        return _header(self._parent(state))
+
+    @contextmanager
+    def attempt(
+        self, state: RunState, task: TaskState, attempt: int, worker: str, redactor: Redactor
+    ) -> Iterator[None]:
+        """A wait or a RetryAfter ends the span, and is no error."""
+        span = self._of_attempt(state, task, attempt, worker, None)
+        with trace.use_span(span, end_on_exit=True, record_exception=False, set_status_on_exception=False):
+            try:
+                yield
+            except RetryAfter:
+                raise
+            except Exception as error:
+                span.add_event("exception", _of_error(error, redactor))
+                span.set_status(StatusCode.ERROR, type(error).__name__)
+                raise
+
+    def reported(
+        self,
+        state: RunState,
+        task: TaskState,
+        attempt: int,
+        worker: str,
+        since_us: int,
+        error: Failure | None,
+    ) -> None:
+        """An outside agent's attempt, once it has ended."""
+        _ended(self._of_attempt(state, task, attempt, worker, since_us * 1_000), error, None)
+
+    def ended(self, state: RunState) -> None:
+        saga = state.graph.plan.saga
+        attributes = _of_run(saga, state.id) | {"orchestrator.status": state.status}
+        span = self._tracer.start_span(
+            f"run {saga}", self._parent(state), attributes=attributes, start_time=state.created_us * 1_000
+        )
+        _ended(span, None if state.status == "completed" else state.error, (state.ended_us or 0) * 1_000)
+
+    def _of_attempt(
+        self, state: RunState, task: TaskState, attempt: int, worker: str, since_ns: int | None
+    ) -> Span:
+        own = {
+            "step": task.node.name,
+            "role": task.role,
+            "item": task.index,
+            "attempt": attempt,
+            "worker": worker,
+        }
+        attributes = _of_run(state.graph.plan.saga, state.id)
+        attributes |= {f"orchestrator.{name}": value for name, value in own.items() if value is not None}
+        name = f"{'step' if task.role == 'do' else task.role} {task.node.name}"
+        return self._tracer.start_span(
+            name, self._parent(state), SpanKind.CONSUMER, attributes, start_time=since_ns
+        )
+
+    def _parent(self, state: RunState) -> Context:
+        """A run that began without a trace gets one from its seed, the same in every process."""
+        if state.trace is not None:
+            return _W3C.extract({"traceparent": state.trace}, Context())
+        drawn = derive(state.seed, "trace")
+        trace_id, span_id = int.from_bytes(drawn[:16]), int.from_bytes(drawn[16:24])
+        is_kept = (
+            self._sampler is None
+            or self._sampler.should_sample(Context(), trace_id, "").decision.is_sampled()
+        )
+        parent = SpanContext(trace_id, span_id, True, TraceFlags(TraceFlags.SAMPLED if is_kept else 0))
+        return trace.set_span_in_context(NonRecordingSpan(parent), Context())
+
+
+spans_of = lru_cache(maxsize=1)(Spans)
+
+
+def _of_run(saga: str, run_id: str) -> dict[str, Any]:
+    return {"orchestrator.saga": saga, "orchestrator.run_id": run_id}
+
+
+def _of_error(error: Exception, redactor: Redactor) -> dict[str, str]:
+    """Returns the attributes that `record_exception` would set, redacted."""
+    kind = type(error)
+    return {
+        "exception.type": f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins."),
+        "exception.message": storable(redactor.message(error)),
+        "exception.stacktrace": storable(redactor.traceback(error, error.__traceback__), MAX_TRACEBACK_CHARS),
+    }
+
+
+def _header(context: Context) -> str | None:
+    carrier: dict[str, str] = {}
+    _W3C.inject(carrier, context)
+    return carrier.get("traceparent")
+
+
+def _ended(span: Span, error: Failure | None, at_ns: int | None) -> None:
+    if error is not None:
+        span.set_status(StatusCode.ERROR, str(error))
+    span.end(at_ns)

@@ -1,1 +1,0 @@
-"""What the engine tells `logging` and OpenTelemetry."""

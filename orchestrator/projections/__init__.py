@@ -1,1 +1,0 @@
-"""The read models and their queries."""

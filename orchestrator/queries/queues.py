@@ -1,0 +1,186 @@
+"""How deep each queue is, how fast it moves, and what it is running.
+
+MERGED: Finds which queues exist. A queue needs no declaration, so any of several things may name it.
+"""
+
+import json
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from sqlalchemy import bindparam, func, select, union_all
+
+from orchestrator.events.catalog import Unreadable, decode
+from orchestrator.events.envelope import PLAN_PREFIX, QUEUE_PREFIX, Record
+from orchestrator.events.plan import Plan, Policy
+from orchestrator.events.types import PlanRecorded, TaskClaimed
+from orchestrator.queries.queue_snapshot import QueueSettings
+from orchestrator.rules.lanes import lanes_of, read_lane
+from orchestrator.store import heartbeats, log
+from orchestrator.store.connection import Connection, Row
+from orchestrator.store.statements import Statement, begins_with, bounds, in_phase
+from orchestrator.store.tables import EVENTS, TASKS
+
+_PAGE = 100
+_PLANS = Statement(select(EVENTS).where(begins_with(EVENTS.c.stream)).order_by(EVENTS.c.stream).limit(_PAGE))
+
+
+def with_tasks_or_settings(connection: Connection) -> Iterator[str]:
+    """Those that were declared, or that a recorded plan names. A name may come more than once."""
+    yield "default"
+    for name in QueueSettings(connection).states:
+        if log.has_any(connection, QUEUE_PREFIX + name, 0, ["QueueConfigured"]):
+            yield name
+    for plan in _plans(connection):
+        actions = [plan.on_end, plan.on_escalation, *(each for s in plan.steps for each in (s.do, s.undo))]
+        yield from (action.queue for action in actions if action)
+
+
+def existing(connection: Connection) -> Iterator[str]:
+    """Also those that are paused, or that a worker or an agent has asked for by name."""
+    yield from QueueSettings(connection).paused
+    for beat in heartbeats.read_present(connection):
+        yield from json.loads(beat.queues) or ()
+    yield from with_tasks_or_settings(connection)
+
+
+def _plans(connection: Connection) -> Iterator[Plan]:
+    after = None
+    while rows := connection.rows(_PLANS, **bounds(PLAN_PREFIX, after=after)):
+        for record in map(Record._make, rows):
+            # A plan that cannot be read must not hide the queues of the others.
+            with suppress(Unreadable):
+                if isinstance(event := decode(record), PlanRecorded):
+                    yield event.plan
+        after = record.stream.removeprefix(PLAN_PREFIX)
+
+
+# A rate is that of the last minute, or of a slow queue's last few claims, within the log's last events.
+_RATE_US = 60_000_000
+_RATE_CLAIMS = 5
+_RATE_EVENTS = 5_000
+
+_by_lane = select(TASKS.c.lane, func.count(), func.min(TASKS.c.since_us)).group_by(TASKS.c.lane)
+_DEPTH = {
+    phase: Statement(in_phase(_by_lane, phase, index))
+    for phase, index in (("ready", "ready_by_lane"), ("running", None), ("delayed", None))
+}
+_held = TASKS.c.lane, TASKS.c.key, TASKS.c.owner
+_RUNNING = Statement(in_phase(select(*_held, func.count()).group_by(*_held), "running"))
+_of_queue = select(TASKS.c.lane).where(TASKS.c.lane >= bindparam("low"), TASKS.c.lane < bindparam("high"))
+_waiting = union_all(
+    in_phase(_of_queue, "ready", "ready_by_lane"),
+    in_phase(_of_queue.where(TASKS.c.awaits.is_(None)), "delayed", "delayed_by_lane"),
+)
+_WAITING = Statement(select(func.count()).select_from(_waiting.limit(bindparam("limit")).subquery()))
+
+
+@dataclass(frozen=True, slots=True)
+class QueueStatus:
+    """A queue's counts of tasks, and its settings.
+
+    `delayed` tasks wait for a retry, their start, or the end of a sleep. `oldest_wait` is that of a ready
+    task, and `time_left` how long all those would take at the recent `rate` of claims a second. Both are in
+    seconds. The fields from `concurrency` on are the recorded settings.
+    """
+
+    name: str
+    ready: int
+    running: int
+    delayed: int
+    oldest_wait: float | None
+    rate: float
+    time_left: float | None
+    paused: bool
+    version: int
+    concurrency: int | None
+    per_key: int | None
+    rate_limit: float | None
+    max_depth: int | None
+    policy: Policy
+    steal: bool
+    steal_after: float
+
+
+def queues(connection: Connection, declared: set[str]) -> list[QueueStatus]:
+    """Every queue with open tasks or a stream, and the `declared` ones even when they are empty."""
+    recorded, now_us = QueueSettings(connection), connection.now_us()
+    depth: dict[str, Counter[str]] = defaultdict(
+        Counter, {name: Counter() for name in {*declared, *recorded.states}}
+    )
+    waits: dict[str, float] = {}
+    for phase, statement in _DEPTH.items():
+        for lane, count, since_us in connection.rows(statement):
+            depth[name := read_lane(lane).queue][phase] += count
+            if phase == "ready":
+                waits[name] = max(waits.get(name, 0.0), (now_us - since_us) / 1e6)
+    rates, found = _rates(connection, now_us), []
+    for name, counts in sorted(depth.items()):
+        (settings, paused), rate = recorded[name], rates.get(name, 0.0)
+        found.append(
+            QueueStatus(
+                name=name,
+                ready=counts["ready"],
+                running=counts["running"],
+                delayed=counts["delayed"],
+                oldest_wait=waits.get(name),
+                rate=rate,
+                time_left=_time_left(counts["ready"], 0 if paused else rate),
+                paused=paused,
+                version=recorded.versions.get(name, 0),
+                rate_limit=settings.spacing and 1 / settings.spacing,
+                **settings.model_dump(exclude={"spacing"}),
+            )
+        )
+    return found
+
+
+def one(connection: Connection, name: str) -> QueueStatus:
+    return next(each for each in queues(connection, {name}) if each.name == name)
+
+
+def ready_by_lane(connection: Connection) -> dict[str, int]:
+    return {lane: count for lane, count, _ in connection.rows(_DEPTH["ready"])}
+
+
+def running(connection: Connection) -> list[Row]:
+    """(lane, key, owner, count)"""
+    return connection.rows(_RUNNING)
+
+
+def waiting(connection: Connection, queue: str, most: int) -> int:
+    """The tasks that are ready, or delayed by anything but a sleep, counted up to `most`."""
+    low, high = lanes_of(queue)
+    return int(connection.rows(_WAITING, low=low, high=high, limit=most)[0][0])
+
+
+def recent_claims(connection: Connection) -> list[tuple[int, TaskClaimed]]:
+    """Each with its time, oldest first."""
+    found = []
+    for record in log.recent(connection, "TaskClaimed", _RATE_EVENTS):
+        # A run that cannot be read must hold up no other.
+        with suppress(Unreadable):
+            if isinstance(event := decode(record), TaskClaimed):
+                found.append((record.at_us, event))
+    return found
+
+
+def _rates(connection: Connection, now_us: int) -> dict[str, float]:
+    times: dict[str, list[int]] = defaultdict(list)
+    for at_us, claim in recent_claims(connection):
+        times[claim.queue].append(at_us)
+    rates = {}
+    for queue, each in times.items():
+        recent = each[min(bisect_left(each, now_us - _RATE_US), max(len(each) - _RATE_CLAIMS, 0)) :]
+        if now_us > recent[0]:
+            # The claims at the first instant took none of the time that follows it.
+            rates[queue] = (len(recent) - recent.count(recent[0])) * 1e6 / (now_us - recent[0])
+    return rates
+
+
+def _time_left(ready: int, rate: float) -> float | None:
+    if not ready:
+        return 0.0
+    return ready / rate if rate else None

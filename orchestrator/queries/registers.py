@@ -1,0 +1,115 @@
+"""Queries on *registers*, such as breakers and schedules: streams whose latest event is their whole state."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from sqlalchemy import and_, bindparam, select
+
+from orchestrator.durations import to_datetime
+from orchestrator.events.catalog import decode
+from orchestrator.events.envelope import BREAKER_PREFIX, SCHEDULE_PREFIX, Record
+from orchestrator.events.types import Payload, ScheduleFired, ScheduleSet
+from orchestrator.limits import MAX_COUNT
+from orchestrator.rules.breaker import State, failures_of, probe_at, state_of
+from orchestrator.store import log
+from orchestrator.store.connection import Connection
+from orchestrator.store.statements import Statement, begins_with, bounds
+from orchestrator.store.tables import EVENTS, REGISTERS
+
+_DUE_TIMES = Statement(
+    select(REGISTERS.c.stream, REGISTERS.c.due_us)
+    .where(begins_with(REGISTERS.c.stream))
+    .order_by(REGISTERS.c.stream)
+)
+_is_latest = and_(EVENTS.c.stream == REGISTERS.c.stream, EVENTS.c.version == REGISTERS.c.version)
+_LATEST = Statement(
+    select(EVENTS)
+    .join_from(REGISTERS, EVENTS, _is_latest)
+    .where(begins_with(REGISTERS.c.stream))
+    .order_by(REGISTERS.c.stream)
+    .limit(bindparam("limit"))
+)
+
+
+class Head(NamedTuple):
+    """A register's latest event. One that was never written has none."""
+
+    event: Payload | None = None
+    version: int = 0
+    at_us: int = 0
+    hash: bytes = b""
+
+
+@dataclass(frozen=True, slots=True)
+class BreakerStatus:
+    """How a circuit breaker stands.
+
+    `failures` in a row count while it is closed. An open one lets a probe through from `probe_at`.
+    """
+
+    name: str
+    state: State
+    failures: int
+    probe_at: datetime | None
+
+
+@dataclass(frozen=True, slots=True)
+class ScheduleStatus:
+    """A recurring start, as it is recorded.
+
+    A `next_at` in the past means that no worker with the saga's code has been there to start it.
+    """
+
+    name: str
+    saga: str
+    input: Any
+    cron: str
+    timezone: str
+    next_at: datetime
+    last_run: str | None
+
+
+def head(connection: Connection, stream: str) -> Head:
+    return head_of(log.latest_of(connection, stream))
+
+
+def head_of(record: Record | None) -> Head:
+    if record is None:
+        return Head()
+    return Head(decode(record, whole=True), record.version, record.at_us, record.hash)
+
+
+def latest_under(
+    connection: Connection, kind: str, prefix: str = "", after: str | None = None, limit: int = MAX_COUNT
+) -> list[Record]:
+    """The latest event of each register of this kind, by name."""
+    return list(map(Record._make, connection.rows(_LATEST, **bounds(kind, prefix, after), limit=limit)))
+
+
+def breaker(connection: Connection, name: str) -> BreakerStatus:
+    event, _, at_us, _ = head(connection, BREAKER_PREFIX + name)
+    probe_us = probe_at(event, at_us)
+    return BreakerStatus(
+        name, state_of(event), failures_of(event), to_datetime(probe_us) if probe_us else None
+    )
+
+
+def breakers(connection: Connection) -> list[BreakerStatus]:
+    return [breaker(connection, name) for name, _ in _named(connection, BREAKER_PREFIX)]
+
+
+def schedules(connection: Connection) -> list[ScheduleStatus]:
+    found = []
+    for name, due_us in _named(connection, SCHEDULE_PREFIX):
+        event = head(connection, SCHEDULE_PREFIX + name).event
+        if isinstance(event, ScheduleSet | ScheduleFired):
+            last_run = event.run if isinstance(event, ScheduleFired) else None
+            settings = event.saga, event.input, event.cron, event.timezone
+            found.append(ScheduleStatus(name, *settings, to_datetime(due_us), last_run))
+    return found
+
+
+def _named(connection: Connection, prefix: str) -> list[tuple[str, Any]]:
+    rows = connection.rows(_DUE_TIMES, **bounds(prefix))
+    return [(stream.removeprefix(prefix), due_us) for stream, due_us in rows]

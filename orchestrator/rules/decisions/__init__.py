@@ -1,1 +1,0 @@
-"""Votes, consensus and auctions: what may be said, and when that amounts to an outcome."""

@@ -1,0 +1,240 @@
+"""What pydantic's JSON leaves out of a value: the fields that were not set, and a time's zone and fold.
+
+A model's object holds every field, and lists those that were not set under `UNSET`. A time's text ends in
+suffixes such as `[_zone=Europe/Berlin]`. Notes are added to pydantic's JSON, taken off before pydantic reads
+it, and then applied to the value, so users' serializers and validators never see them.
+
+MERGED: Tells which fields of a dataclass its caller gave, since a default and an equal argument look alike.
+"""
+
+import dataclasses
+import re
+from collections import deque
+from collections.abc import Callable, Mapping, MutableMapping
+from contextlib import suppress
+from datetime import datetime, time, timedelta, timezone
+from functools import wraps
+from typing import Any, TypeVar
+from zoneinfo import ZoneInfo
+
+from pydantic import AliasChoices, BaseModel, RootModel
+from pydantic_core import to_json
+
+T = TypeVar("T")
+
+
+def remembers_arguments(cls: type[T]) -> type[T]:
+    """For a dataclass that has the field `_given`, which gets the names of the arguments."""
+    init: Callable[..., None] = cls.__init__
+
+    @wraps(init)
+    def remembering(self: Any, *args: Any, **kwargs: Any) -> None:
+        init(self, *args, **kwargs)
+        object.__setattr__(self, "_given", frozenset({*self.__match_args__[: len(args)], *kwargs}))
+
+    cls.__init__ = remembering  # type: ignore[method-assign]
+    return cls
+
+
+UNSET = "__unset__"
+
+_UNSET_KEY = to_json(UNSET)
+_MICROSECOND = timedelta(microseconds=1)
+_CLOCK = r"(?:\d{4}-\d\d-\d\d[T ])?\d\d:\d\d(?::\d\d(?:\.\d+)?)?(?:Z|[-+][\d:.]+)?"
+_BARE_TIME = re.compile(_CLOCK, re.ASCII)
+_NOTED_TIME = re.compile(
+    rf"(?P<bare>{_CLOCK})(?=\[)(?:\[_zone=(?P<zone>[-+\w/]+)\]|\[_offset=(?P<offset_us>-?\d{{1,11}})us\])?"
+    r"(?P<fold>\[_fold=1\])?",
+    re.ASCII,
+)
+
+
+def may_be_in(text: bytes) -> bool:
+    return _UNSET_KEY in text or b"[_" in text
+
+
+def add(value: Any, written: Any) -> Any:
+    """`written`, which is pydantic's JSON for `value`, with its notes and with its sets in order."""
+    if isinstance(value, RootModel):
+        return add(value.root, written)
+    if type(written) is str:
+        return _with_suffixes(value, written) if isinstance(value, datetime | time) else written
+    if type(written) is list:
+        if not (isinstance(value, list | tuple | deque | set | frozenset) and len(value) == len(written)):
+            return written
+        items = list(map(add, value, written))
+        return sorted(items, key=_rank) if isinstance(value, set | frozenset) else items
+    if type(written) is not dict:
+        return written
+    if isinstance(value, Mapping):
+        if len(value) != len(written):
+            return written
+        return {
+            add(key, name): add(value.get(name, item), part)
+            for (key, item), (name, part) in zip(value.items(), written.items(), strict=True)
+        }
+    fields = _fields(value)
+    noted = {name: add(fields.get(name), part) for name, part in written.items()}
+    if isinstance(value, BaseModel):
+        given = value.model_fields_set
+        if unset := [name for name in type(value).model_fields if name not in given and name in written]:
+            noted[UNSET] = unset
+    return noted
+
+
+def remove(stored: Any, *, unset_nulls: bool = False) -> Any:
+    """A copy without notes. With `unset_nulls`, also without the fields that are null and were not set."""
+
+    def bare(part: Any) -> Any:
+        if type(part) is str:
+            return match["bare"] if (match := _noted_time(part)) else part
+        if type(part) is list:
+            return list(map(bare, part))
+        if type(part) is not dict:
+            return part
+        omitted = [name for name in unset_in(part) if part.get(name) is None] if unset_nulls else ()
+        return {bare(key): bare(item) for key, item in part.items() if key != UNSET and key not in omitted}
+
+    return bare(stored)
+
+
+def only_set(stored: Any) -> Any:
+    """Without the fields that were not set, whose defaults may be new ids or the time."""
+    if type(stored) is dict:
+        unset = {UNSET, *unset_in(stored)}
+        return {key: only_set(item) for key, item in stored.items() if key not in unset}
+    return [*map(only_set, stored)] if type(stored) is list else stored
+
+
+def unset_in(stored: dict[str, Any]) -> list[str]:
+    names = stored.get(UNSET)
+    return [name for name in names if type(name) is str] if type(names) is list else []
+
+
+def apply(value: Any, stored: Any) -> Any:
+    """`value`, which was just read from `remove(stored)`, as the notes describe it. It may be changed."""
+    if isinstance(value, RootModel):
+        value.__dict__["root"] = apply(value.root, stored)
+    elif type(stored) is str:
+        return _with_zone(value, match) if (match := _noted_time(stored)) else value
+    elif type(stored) is list:
+        return _apply_to_items(value, stored)
+    elif type(stored) is dict and isinstance(value, MutableMapping):
+        _apply_to_entries(value, stored)
+    elif type(stored) is dict:
+        _apply_to_fields(value, stored)
+    return value
+
+
+def _apply_to_items(value: Any, stored: list[Any]) -> Any:
+    if isinstance(value, set | frozenset):
+        noted = {_text(bare): part for part in stored if (bare := remove(part)) != part}
+        return type(value)(apply(item, noted.get(_text(item))) for item in value) if noted else value
+    if not (isinstance(value, list | tuple | deque) and len(value) == len(stored)):
+        return value
+    items = list(map(apply, value, stored))
+    if isinstance(value, tuple):
+        return tuple.__new__(type(value), items)
+    value.clear()
+    value.extend(items)
+    return value
+
+
+def _apply_to_entries(value: MutableMapping[Any, Any], stored: dict[str, Any]) -> None:
+    names = [name for name in stored if name != UNSET]
+    if len(names) != len(value):
+        names = list(value)
+    # A TypedDict has its keys in the order of its class. Other keys are in the stored order.
+    names = [key if key in stored else name for key, name in zip(value, names, strict=True)]
+    entries = [
+        (apply(key, name), apply(item, stored.get(name)))
+        for (key, item), name in zip(value.items(), names, strict=True)
+    ]
+    value.clear()
+    for key, item in entries:
+        value[key] = item
+
+
+def _apply_to_fields(value: Any, stored: dict[str, Any]) -> None:
+    is_model, unset, fields = isinstance(value, BaseModel), unset_in(stored), _fields(value)
+    for name, part in fields.items():
+        key = name if name in stored or not is_model else _alias_in(stored, type(value), name)
+        if (changed := apply(part, stored.get(key))) is not part:
+            if not is_model:
+                object.__setattr__(value, name, changed)
+            else:
+                (value.__dict__ if name in value.__dict__ else value.__pydantic_extra__)[name] = changed
+        # A validator may have moved a field that was not set to a new name.
+        moved = key not in stored and part is None and not fields.keys() >= set(unset)
+        if is_model and (key in unset or moved):
+            value.__pydantic_fields_set__.discard(name)
+
+
+def _alias_in(stored: dict[str, Any], model: type[BaseModel], name: str) -> str:
+    alias = getattr(model.model_fields.get(name), "validation_alias", None)
+    choices = alias.choices if isinstance(alias, AliasChoices) else [alias]
+    return next((each for each in choices if isinstance(each, str) and each in stored), name)
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    if isinstance(value, BaseModel):
+        return value.__dict__ | (getattr(value, "__pydantic_extra__", None) or {})
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    return {}
+
+
+def _with_suffixes(value: datetime | time, text: str) -> str:
+    zone, offset = _zone_name(value), value.utcoffset()
+    suffixes = f"[_zone={zone}]" if zone else ""
+    if not zone and offset and offset % timedelta(minutes=1):
+        suffixes = f"[_offset={offset // _MICROSECOND}us]"
+        # pydantic rounds the largest offsets to one that it cannot read.
+        text = re.sub("([-+])24:00$", r"\g<1>23:59", text)
+    suffixes += "[_fold=1]" if value.fold else ""
+    # A serializer may have written the time in a form of its own.
+    return text + suffixes if suffixes and _BARE_TIME.fullmatch(text) else text
+
+
+def _zone_name(value: datetime | time) -> str | None:
+    if isinstance(value.tzinfo, ZoneInfo):
+        return value.tzinfo.key
+    # A zone of dateutil's knows only its file.
+    if name := str(getattr(value.tzinfo, "_filename", "")).rpartition("zoneinfo/")[2]:
+        with suppress(KeyError, ValueError, OSError):
+            return name if value.replace(tzinfo=ZoneInfo(name)).utcoffset() == value.utcoffset() else None
+    return None
+
+
+def _noted_time(text: str) -> re.Match[str] | None:
+    return _NOTED_TIME.fullmatch(text) if text.endswith("]") else None
+
+
+def _with_zone(value: Any, noted: re.Match[str]) -> Any:
+    if type(value) is str and value == noted["bare"]:
+        return noted[0]
+    if not isinstance(value, datetime | time):
+        return value
+    written = (datetime if isinstance(value, datetime) else time).fromisoformat(noted["bare"])
+    if written.replace(tzinfo=None) != value.replace(tzinfo=None):
+        # A validator has moved it to another zone.
+        return value
+    zone = value.tzinfo
+    if noted["zone"]:
+        try:
+            zone = ZoneInfo(noted["zone"])
+        except (KeyError, OSError):
+            raise ValueError(f"this machine has no time zone named {noted['zone']!r}") from None
+    elif noted["offset_us"]:
+        zone = timezone(int(noted["offset_us"]) * _MICROSECOND)
+    return value.replace(tzinfo=zone, fold=int(bool(noted["fold"])))
+
+
+def _text(item: Any) -> bytes:
+    """The same for an item of a set and for the JSON that it was read from."""
+    text = to_json(item, by_alias=False, round_trip=True, bytes_mode="base64", fallback=str)
+    return re.sub(b'[-+]00:00"', b'Z"', text)
+
+
+def _rank(item: Any) -> tuple[bool, Any]:
+    return (False, item) if type(item) in (int, float) else (True, to_json(item))

@@ -1,1 +1,0 @@
-"""Policy files: retries, timeouts and breakers that override those in the code."""

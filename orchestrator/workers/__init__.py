@@ -1,1 +1,0 @@
-"""Runs steps: the pull worker, and the runner and context that each attempt gets."""
