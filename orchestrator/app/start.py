@@ -1,6 +1,7 @@
 """Checks what callers give to start runs, all of it before anything is written.
 
-MERGED: Runs that a step starts. Their ids derive from the step's task, so that no later pass starts them again.
+MERGED: Runs that a step starts. Their ids derive from the step's task, so that no later pass starts them
+again.
 """
 
 import os

@@ -27,7 +27,7 @@ from orchestrator.http.api import (
     runs,
 )
 from orchestrator.http.auth import Authenticator, own_token
-from orchestrator.http.console import routes
+from orchestrator.http.console.routes import data_routes, page_routes
 from orchestrator.http.express import Express
 from orchestrator.http.middleware import SecurityMiddleware, checked_hosts
 from orchestrator.http.routing import API
@@ -52,30 +52,18 @@ def create_app(app: Orchestrator, *, token: str | None = None, hosts: Iterable[s
 
 
 def assemble(site: ServerState, hosts: Iterable[str]) -> FastAPI:
-    # Where paths could overlap, the longer come first: `past` and `events` before `runs`.
-    modules = [
-        claims,
-        history,
-        events,
-        runs,
-        facts,
-        decisions,
-        escalations,
-        queues,
-        maintenance,
-        health,
-        routes,
-        routes,
-    ]
+    # Where paths could overlap, the longer come first: `history` and `events` before `runs`.
+    modules = [claims, history, events, runs, facts, decisions, escalations, queues, maintenance, health]
+    groups = [*(module.routes for module in modules), data_routes, page_routes]
     if find_spec("mcp") is not None:
         from orchestrator.http import mcp_route
 
-        modules.append(mcp_route)
+        groups.append(mcp_route.routes)
     api = FastAPI(
         title="saga-orchestrator",
         version=version("saga-orchestrator"),
         description=_ABOUT,
-        routes=[route for module in modules for route in module.routes.router.routes],
+        routes=[route for group in groups for route in group.router.routes],
         openapi_url=None,
         redirect_slashes=False,
         lifespan=partial(_lifespan, site.service),

@@ -1,8 +1,10 @@
 """Opens what an export is written to, or read from.
 
-MERGED: Reads an export line by line, and refuses it at the first that is not as it was written.
+MERGED: Reads an export line by line, and refuses it at the first that is not as it was
+written.
 
-MERGED: The form of an export: a header, events by stream and version, the files that they name, and a trailer.
+MERGED: The form of an export: a header, events by stream and version, the files that they name, and a
+trailer.
 
 Each line has a `check` that covers it and all lines before it, so that any slip shows at its own line.
 """

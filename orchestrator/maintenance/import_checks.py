@@ -1,14 +1,17 @@
 """Goes through an export once, and checks what its streams say of each other.
 
-MERGED: Checks that an export's files are those that its events name, and that its snapshots sum them up.
+MERGED: Checks that an export's files are those that its events name, and that its snapshots sum them
+up.
 
 MERGED: Replays one stream of an export, of any kind, without a database.
 
-MERGED: Whether an event can follow a run's state. `evolve` takes that on trust, since `decide` made the event.
+MERGED: Whether an event can follow a run's state. `evolve` takes that on trust, since `decide` made the
+event.
 
 MERGED: Whether an event can follow a decision's state.
 
-MERGED: The bounds of events' fields, which their types leave open because the engine never passes them.
+MERGED: The bounds of events' fields, which their types leave open because the engine never passes
+them.
 """
 
 from array import array

@@ -1,6 +1,7 @@
 """A run as a whole: its start, a cancel, its timers, its undo and its end.
 
-MERGED: Decides whether a start with the id of an existing run repeats the start of that run, or conflicts with it.
+MERGED: Decides whether a start with the id of an existing run repeats the start of that run, or conflicts
+with it.
 
 Only what the caller chose is compared. What the code or a policy file chose may have changed in a deploy.
 """

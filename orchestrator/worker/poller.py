@@ -5,7 +5,8 @@ claimed in the same commit, and a step's own thread can record its result and go
 
 MERGED: Counts the attempts that go on long after their claims were lost.
 
-MERGED: When a worker next needs the database: to renew its leases, to look at timers and cancels, or to claim.
+MERGED: When a worker next needs the database: to renew its leases, to look at timers and cancels, or to
+claim.
 """
 
 from collections import deque

@@ -4,8 +4,7 @@ from collections import Counter
 from itertools import zip_longest
 
 from sagas.logistics import Order
-from tests.chaos import orders
-from tests.chaos import service_checks as books
+from tests.chaos import orders, service_checks
 from tests.chaos.receipts import Receipts, acknowledged, summary
 
 _ENDS = ("completed", "compensated", "cancelled")
@@ -39,7 +38,9 @@ class Audit:
             "the follower read the same log": list(self._misread_events()),
             "every run ended": list(self._open_runs()),
             "each result is recorded once": list(self._miscounted_results()),
-            "the books balance": list(books.imbalances(self._folder / "services", self.runs.values())),
+            "the books balance": list(
+                service_checks.imbalances(self._folder / "services", self.runs.values())
+            ),
         }
 
     def _lost_starts(self):

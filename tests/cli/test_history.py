@@ -11,15 +11,15 @@ from pathlib import Path
 import pytest
 
 from tests.helpers import PATIENCE_S, drained
-from tests.maintenance import sample_database as world
+from tests.maintenance import sample_database
 
 HOSTILE = "[bold]\x1b[2J\u202e"
 
 
 @pytest.fixture
 def app(make_app):
-    app = make_app(*world.SAGAS, **world.SETTINGS)
-    world.populate(app)
+    app = make_app(*sample_database.SAGAS, **sample_database.SETTINGS)
+    sample_database.populate(app)
     return app
 
 
@@ -66,8 +66,8 @@ def test_events_by_filter_with_and_without_the_archive(app, cli):
 
 
 def test_users_text_stays_text(make_app, cli):
-    app = make_app(world.order)
-    drained(app, world.order, "stuck", id=HOSTILE)
+    app = make_app(sample_database.order)
+    drained(app, sample_database.order, "stuck", id=HOSTILE)
     app.escalations()[0].resolve("abandon", by=HOSTILE, reason=HOSTILE)
 
     for command in (["explain"], ["brief"], ["replay", "--step"]):
@@ -109,7 +109,7 @@ def test_compact_export_and_import(app, cli):
     cli("explain", "done").refused(4, "of run 'done' is missing", "cold")
     assert cli("explain", "done", "--db", "new.db").code == 0
     name = cli("status", "large", "--json").json()["steps"]["reserve"]["result"]["$artifact"]
-    assert cli("artifact", name, "--db", "new.db").json() == world.LARGE
+    assert cli("artifact", name, "--db", "new.db").json() == sample_database.LARGE
 
 
 @pytest.mark.skipif(os.name != "posix", reason="it needs signals and a pseudo-terminal")

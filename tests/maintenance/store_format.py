@@ -12,7 +12,7 @@ from unittest.mock import patch
 from freezegun import freeze_time
 
 from orchestrator import Orchestrator
-from tests.maintenance import sample_database as world
+from tests.maintenance import sample_database
 
 folder = Path(sys.argv[1])
 folder.mkdir()
@@ -21,10 +21,14 @@ with (
     patch("getpass.getuser", return_value="operator"),
     patch("orchestrator.worker.settings.host_name", return_value="host"),
     patch("orchestrator.observability.error_text.traceback_of", return_value="(left out)"),
-    Orchestrator(folder / "stored.db", sagas=[*world.SAGAS, world.holding], **world.SETTINGS) as app,
+    Orchestrator(
+        folder / "stored.db",
+        sagas=[*sample_database.SAGAS, sample_database.holding],
+        **sample_database.SETTINGS,
+    ) as app,
 ):
-    world.populate_format_2(app)
-    world.populate(app)
+    sample_database.populate_format_2(app)
+    sample_database.populate(app)
     app.export(folder / "export.jsonl")
     (folder / "digest.txt").write_text(f"{app.verify().digest}\n")
 with closing(sqlite3.connect(folder / "stored.db", isolation_level=None)) as database:

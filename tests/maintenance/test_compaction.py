@@ -22,7 +22,7 @@ from orchestrator import (
 from orchestrator.maintenance import compact
 from orchestrator.store.archive import Archive
 from tests.helpers import PATIENCE_S, chain, drained, eventually, one_step, recording, types
-from tests.maintenance import sample_database as world
+from tests.maintenance import sample_database
 from tests.maintenance.sample_database import family, order, statuses
 
 
@@ -31,7 +31,7 @@ def live(app, run):
 
 
 def test_a_compacted_run_keeps_two_events_and_reads_as_it_did(make_app, small_batches):
-    app = make_app(*world.SAGAS)
+    app = make_app(*sample_database.SAGAS)
     runs = [drained(app, order, name, id=name, labels={"a": "b"}) for name in ("fine", "declined")]
     before, log = statuses(app), app.events()
     past = [(run.events(), run.replay(5), run.explain(), run.frames()) for run in runs]
@@ -182,7 +182,7 @@ def test_a_compaction_that_cannot_write_its_archive_changes_nothing(make_app, sq
     app = make_app(order)
     drained(app, order, "fine")
     Path("file").touch()
-    log, rows = app.events(), world.rows(sql)
+    log, rows = app.events(), sample_database.rows(sql)
 
     with pytest.raises(StoreError, match=r"file/cold cannot be written"):
         app.compact(0, archive="file/cold")
@@ -190,7 +190,7 @@ def test_a_compaction_that_cannot_write_its_archive_changes_nothing(make_app, sq
         app.compact(0, archive="ftp://ana:secret@127.0.0.1/cold")
     with pytest.raises(InvalidInput, match="would be lost"):
         app.compact(0, archive="memory://cold")
-    assert (app.events(), world.rows(sql)) == (log, rows)
+    assert (app.events(), sample_database.rows(sql)) == (log, rows)
     assert app.compact(0).runs == 1
 
 

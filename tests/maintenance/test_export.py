@@ -9,7 +9,7 @@ import pytest
 from orchestrator import Conflict, InvalidInput, NotFound, Orchestrator, StoreError
 from orchestrator.app import operations
 from tests.helpers import drained
-from tests.maintenance import sample_database as world
+from tests.maintenance import sample_database
 from tests.maintenance.sample_database import order, statuses
 
 
@@ -17,8 +17,10 @@ from tests.maintenance.sample_database import order, statuses
 def exported(tmp_path_factory):
     """From SQLite, whose files are then gone: the export, the log, the statuses and a digest."""
     folder, out = tmp_path_factory.mktemp("source"), io.BytesIO()
-    with Orchestrator(folder / "source.db", sagas=world.SAGAS, **world.SETTINGS) as source:
-        world.populate(source)
+    with Orchestrator(
+        folder / "source.db", sagas=sample_database.SAGAS, **sample_database.SETTINGS
+    ) as source:
+        sample_database.populate(source)
         source.export(out)
         found = out.getvalue(), source.events(archived=True), source.runs(), source.verify().digest
     shutil.rmtree(folder)
@@ -27,7 +29,7 @@ def exported(tmp_path_factory):
 
 def test_a_live_system_moves_there_and_back_with_its_keys_and_hashes(make_app, exported, small_batches):
     content, log, runs, digest = exported
-    there = make_app(*world.SAGAS, artifacts="large")
+    there = make_app(*sample_database.SAGAS, artifacts="large")
     Path("out.jsonl").write_bytes(content)
 
     assert there.import_("out.jsonl").files > 1
@@ -35,21 +37,21 @@ def test_a_live_system_moves_there_and_back_with_its_keys_and_hashes(make_app, e
     assert there.import_("out.jsonl").events == 0
     there.export("back.jsonl.gz")
 
-    with Orchestrator("back.db", sagas=world.SAGAS) as back:
+    with Orchestrator("back.db", sagas=sample_database.SAGAS) as back:
         back.import_("back.jsonl.gz")
         assert (back.events(archived=True), back.runs(), operations.counts(back)) == (
             log,
             runs,
             operations.counts(there),
         )
-        world.keys.clear()
+        sample_database.keys.clear()
         for app in (there, back):
-            world.finish(app)
+            sample_database.finish(app)
             assert app.verify(digest).ok
             assert app.facts.put("stock/ink", 2, expected_version=1).version == 2
             assert len(app.runs(saga="restock")) == 2
-    assert len(world.keys) == 2
-    assert world.keys[0] == world.keys[1]
+    assert len(sample_database.keys) == 2
+    assert sample_database.keys[0] == sample_database.keys[1]
 
 
 def test_one_run_goes_with_its_family_and_its_archived_events_into_a_database_in_use(make_app, exported):
@@ -61,7 +63,7 @@ def test_one_run_goes_with_its_family_and_its_archived_events_into_a_database_in
         hashes = [event.hash for event in source.get(child).events()]
         with pytest.raises(NotFound):
             source.export("none.jsonl", run="nobody")
-    app = make_app(*world.SAGAS)
+    app = make_app(*sample_database.SAGAS)
     drained(app, order, "ours", id="ours")
 
     for name in ("fami", "larg", "open"):
@@ -70,7 +72,10 @@ def test_one_run_goes_with_its_family_and_its_archived_events_into_a_database_in
 
     assert app.events()[-1].position < len(app.events()) + 10
     assert [event.hash for event in app.get(child).events()] == hashes
-    assert (operations.counts(app), app.get("large").result(of="reserve")) == ({"completed": 6}, world.LARGE)
+    assert (operations.counts(app), app.get("large").result(of="reserve")) == (
+        {"completed": 6},
+        sample_database.LARGE,
+    )
     assert (app.compact(0).runs, app.verify().faults) == (6, [])
     assert not Path("none.jsonl").exists()
 

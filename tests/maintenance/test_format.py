@@ -6,9 +6,9 @@ import pytest
 
 from orchestrator import Orchestrator
 from tests.helpers import ROOT
-from tests.maintenance import sample_database as world
+from tests.maintenance import sample_database
 
-SAGAS = *world.SAGAS, world.holding
+SAGAS = *sample_database.SAGAS, sample_database.holding
 
 
 @pytest.fixture(params=["format-1", "format-2"])
@@ -26,7 +26,7 @@ def check(app, stored):
             "running",
             "completed",
         ]
-        world.finish_format_2(app)
+        sample_database.finish_format_2(app)
     assert roots == {
         **dict.fromkeys(["old", "large", "family", "done", "restock:stock/ink:1"], "completed"),
         **dict.fromkeys(["open", "lone", "signal", "fact", "decision"], "running"),
@@ -35,7 +35,7 @@ def check(app, stored):
     }
     assert app.get("declined").replay(at=4).steps["reserve"].result == "reserved declined"
     assert "card declined" in str(app.get("declined").explain())
-    world.finish(app)
+    sample_database.finish(app)
 
 
 @pytest.mark.parametrize("backend", ["sqlite"])

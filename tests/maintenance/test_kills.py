@@ -6,17 +6,17 @@ import pytest
 
 from orchestrator import Orchestrator
 from tests.helpers import PATIENCE_S, write
-from tests.maintenance import sample_database as world
+from tests.maintenance import sample_database
 from tests.maintenance.sample_database import PROJECTIONS, statuses
 
 DOOMED = """
     import os, signal, sys
     from orchestrator import Orchestrator
-    from orchestrator.forensics.compacting import compactor, swapping
-    from orchestrator.store import connection, scans
+    from orchestrator.maintenance import compact
+    from orchestrator.store import connection, log_scans
 
     url, moment, call, *arguments = sys.argv[1:]
-    scans.PAGE, compactor._BATCH_EVENTS, swapping._MAX_REMOVED = 40, 30, 16
+    log_scans.PAGE, compact._BATCH_EVENTS, compact._MAX_REMOVED = 40, 30, 16
     app, passed = Orchestrator(url), 0
 
     def point():
@@ -58,9 +58,9 @@ def survives(url, launcher, spawn):
 
 
 def test_compaction(make_app, survives):
-    app = make_app(*world.SAGAS, **world.SETTINGS)
-    world.populate(app)
-    world.finish(app)
+    app = make_app(*sample_database.SAGAS, **sample_database.SETTINGS)
+    sample_database.populate(app)
+    sample_database.finish(app)
     before, history, digest = statuses(app), app.events(archived=True), app.verify().digest
 
     commits = 0
@@ -79,22 +79,22 @@ def test_compaction(make_app, survives):
 
 
 def test_rebuild(make_app, survives, sql):
-    app = make_app(*world.SAGAS, **world.SETTINGS)
-    world.populate(app)
-    right = world.rows(sql)
+    app = make_app(*sample_database.SAGAS, **sample_database.SETTINGS)
+    sample_database.populate(app)
+    right = sample_database.rows(sql)
     sql("UPDATE orchestrator_runs SET saga = 'old'")
     sql("UPDATE orchestrator_tasks SET owner = 'old'")
     sql("DELETE FROM orchestrator_tallies")
 
     commits = 0
     while True:
-        old = world.rows(sql)
+        old = sample_database.rows(sql)
         if survives(BEFORE_THE_COMMIT, "rebuild"):
             break
-        assert world.rows(sql) == old
+        assert sample_database.rows(sql) == old
         commits += 1
         assert not survives(AFTER_IT, "rebuild")
-        now = world.rows(sql)
+        now = sample_database.rows(sql)
         assert all(
             now[table] <= old[table] | right[table] and len(now[table]) == len(right[table])
             for table in PROJECTIONS
@@ -103,16 +103,16 @@ def test_rebuild(make_app, survives, sql):
             (run.saga == "old") == (next(iter(run.steps.values())).owner == "old") for run in app.runs()
         )
 
-    assert (commits > 2, world.rows(sql)) == (True, right)
-    world.finish(app)
+    assert (commits > 2, sample_database.rows(sql)) == (True, right)
+    sample_database.finish(app)
 
 
 def test_import(make_app, survives):
-    with Orchestrator("source.db", sagas=world.SAGAS, **world.SETTINGS) as source:
-        world.populate(source)
+    with Orchestrator("source.db", sagas=sample_database.SAGAS, **sample_database.SETTINGS) as source:
+        sample_database.populate(source)
         source.export("all.jsonl")
         runs, digest = source.runs(), source.verify().digest
-    app, outcomes = make_app(*world.SAGAS), []
+    app, outcomes = make_app(*sample_database.SAGAS), []
     # Its folders are noted first, each in a commit of its own.
     for moment in (BEFORE_THE_COMMIT, AFTER_IT) * 2:
         assert not survives(moment, "import_", "all.jsonl")
@@ -126,4 +126,4 @@ def test_import(make_app, survives):
 
     assert (len(outcomes) > 4, outcomes[-1], app.verify().digest) == (True, runs, digest)
     assert survives(0, "import_", "all.jsonl")
-    world.finish(app)
+    sample_database.finish(app)

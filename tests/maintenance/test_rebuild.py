@@ -9,15 +9,15 @@ from orchestrator.app import operations
 from orchestrator.maintenance import rebuild
 from orchestrator.store.tables import VERSION_TABLE, Base
 from tests.helpers import PATIENCE_S, chain, drained, recording
-from tests.maintenance import sample_database as world
+from tests.maintenance import sample_database
 from tests.maintenance.sample_database import PROJECTIONS, approval
 
 
 @pytest.mark.parametrize("loss", ["DELETE FROM", "DROP TABLE"])
 def test_lost_projections_come_back_as_the_same_rows(make_app, sql, engine, small_batches, loss):
-    app = make_app(*world.SAGAS, **world.SETTINGS)
-    world.populate(app)
-    before, counts, log = world.rows(sql), operations.counts(app), app.events()
+    app = make_app(*sample_database.SAGAS, **sample_database.SETTINGS)
+    sample_database.populate(app)
+    before, counts, log = sample_database.rows(sql), operations.counts(app), app.events()
     for table in (*PROJECTIONS, "orchestrator_tallies"):
         sql(f"{loss} {table}")
     if loss == "DROP TABLE":
@@ -27,13 +27,13 @@ def test_lost_projections_come_back_as_the_same_rows(make_app, sql, engine, smal
     assert make_app().rebuild().faults == []
 
     assert all(before.values())
-    assert (world.rows(sql), operations.counts(app), app.events()) == (before, counts, log)
+    assert (sample_database.rows(sql), operations.counts(app), app.events()) == (before, counts, log)
     assert counts == {"completed": 7, "compensated": 1, "running": 5, "escalated": 1}
     with engine.begin() as connection:
         context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE})
         assert compare_metadata(context, Base.metadata) == []
     assert app.rebuild().repaired == 0
-    world.finish(app)
+    sample_database.finish(app)
 
 
 def test_a_damaged_stream_keeps_its_rows_and_holds_up_no_other(app, sql, tamper):

@@ -6,7 +6,7 @@ import pytest
 from orchestrator import InvalidInput, StoreError
 from orchestrator.events.envelope import link
 from tests.helpers import drained
-from tests.maintenance import sample_database as world
+from tests.maintenance import sample_database
 from tests.maintenance.sample_database import order
 
 EVENTS = "orchestrator_events"
@@ -15,8 +15,8 @@ DONE = "stream = 'run:done'"
 
 @pytest.fixture
 def app(make_app, small_batches):
-    app = make_app(*world.SAGAS, **world.SETTINGS, archive="cold", artifacts="large")
-    world.populate(app)
+    app = make_app(*sample_database.SAGAS, **sample_database.SETTINGS, archive="cold", artifacts="large")
+    sample_database.populate(app)
     return app
 
 
@@ -93,7 +93,7 @@ def test_a_changed_projection_a_removed_stream_and_a_removed_end_are_found(app, 
 
 def test_a_digest_holds_while_the_log_grows_and_is_compacted(app):
     digests = [app.verify().digest]
-    world.finish(app)
+    sample_database.finish(app)
     digests.append(app.verify().digest)
     assert app.compact(0).runs > 5
     drained(app, order, "later")

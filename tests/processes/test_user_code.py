@@ -150,7 +150,7 @@ STUCK = """
     import ctypes, threading
     from pathlib import Path
     from orchestrator import Orchestrator
-    from orchestrator.workers import worker
+    from orchestrator.worker import worker
 
     worker.DEFAULT_LEASE_S = worker._STUCK_S = 1
     app = Orchestrator()

@@ -9,7 +9,7 @@ import pytest
 
 from orchestrator.app.doctor import examine
 from tests.helpers import eventually, saga_of
-from tests.http import servers as hosting
+from tests.http import servers
 
 
 def health(http):
@@ -18,7 +18,7 @@ def health(http):
 
 def test_an_open_transaction_is_named_and_makes_the_server_unhealthy(app, engine):
     run = app.start(saga_of(lambda ctx: None))
-    with hosting.served(app) as http:
+    with servers.served(app) as http:
         with engine.connect() as session:
             run.signal("paid", session=session)
             [finding] = [each for each in examine(app) if each.status == "fault"]
@@ -35,7 +35,7 @@ def test_an_open_transaction_is_named_and_makes_the_server_unhealthy(app, engine
 
 def test_a_health_check_keeps_the_users_version_and_sees_a_file_that_is_gone(app, tmp_path):
     app.runs()
-    with closing(sqlite3.connect(tmp_path / "orchestrator.db")) as raw, hosting.served(app) as http:
+    with closing(sqlite3.connect(tmp_path / "orchestrator.db")) as raw, servers.served(app) as http:
         raw.execute("PRAGMA user_version = 7")
         assert (health(http), raw.execute("PRAGMA user_version").fetchall()) == (200, [(7,)])
         (tmp_path / "orchestrator.db").unlink()
@@ -50,8 +50,8 @@ def test_a_server_that_cannot_write_is_unhealthy_until_it_can(app, url, spawn):
     import resource
 
     app.runs()
-    process, said = hosting.command(spawn, "--db", url)
-    with hosting.Client(said["url"].rstrip("/"), None) as http:
+    process, said = servers.command(spawn, "--db", url)
+    with servers.Client(said["url"].rstrip("/"), None) as http:
         assert health(http) == 200
         before = resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (1, resource.RLIM_INFINITY))
         eventually(lambda: health(http) == 503)

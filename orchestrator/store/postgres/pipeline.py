@@ -57,7 +57,7 @@ class Pipeline:
         self._serial = itertools.count()
         self._queued: list[tuple[bytes, list[bytes | None], bool, QueryResult]] = []
         self._queued_bytes = 0
-        # What each result on its way is for: an `QueryResult`, a statement being prepared, or None for a sync.
+        # What each result on its way is for: a `QueryResult`, a statement to prepare, or None for a sync.
         self._expected: list[QueryResult | bytes | None] = []
         self._selector = Selector()
         self._socket = self._pgconn.socket

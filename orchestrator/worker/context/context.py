@@ -4,11 +4,14 @@ MERGED: A step as the author of facts, markers and decisions.
 
 MERGED: An attempt's children and waits.
 
-MERGED: An attempt's waits for its turn under a shared rate. They keep its claim and its slot.
+MERGED: An attempt's waits for its turn under a shared rate. They keep its claim and its
+slot.
 
-MERGED: What an attempt stores under a name: checkpoints and transactions, and the events that it emits.
+MERGED: What an attempt stores under a name: checkpoints and transactions, and the events that it
+emits.
 
-MERGED: What every call on `ctx` goes through: the record of earlier passes, the check for a cancel, the commit.
+MERGED: What every call on `ctx` goes through: the record of earlier passes, the check for a cancel, the
+commit.
 
 MERGED: What an attempt reads of its run.
 """

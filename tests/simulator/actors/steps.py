@@ -6,7 +6,7 @@ from greenlet import GreenletExit
 
 from orchestrator import LeaseLost, Permanent, Refused, RetryAfter, RunFailed, StoreError
 from orchestrator.worker.context.outcomes import StoredDataMismatch, Suspended
-from tests.simulator.actors import context_calls as acts
+from tests.simulator.actors import context_calls
 
 _OUTCOMES = (
     (Suspended, "suspended"),
@@ -14,7 +14,7 @@ _OUTCOMES = (
     (Permanent, "permanent"),
     (StoredDataMismatch, "mismatch"),
     # A wait's outcome is stored, so another attempt would meet it again.
-    (acts.WaitFailed, "failed wait"),
+    (context_calls.WaitFailed, "failed wait"),
     (ConnectionError | TimeoutError | RunFailed | StoreError | LeaseLost | Refused, "error"),
 )
 
@@ -130,7 +130,7 @@ class Steps:
             named = (name for kind, name in _OUTCOMES if isinstance(error, kind))
             execution.outcome = next(named, f"unforeseen {error!r}")
             execution.error = type(error).__name__
-            raise error.__cause__ if isinstance(error, acts.WaitFailed) else error from None
+            raise error.__cause__ if isinstance(error, context_calls.WaitFailed) else error from None
         finally:
             execution.was_asked_to_stop = ctx.cancelled
             execution.ended, execution.ended_at = self._world.disk.position, self._world.scheduler.now
@@ -145,7 +145,7 @@ class Steps:
             if number == turn:
                 self._meet(fate, ctx)
             if number < len(its_acts):
-                acts.perform(world, ctx, execution, its_acts[number])
+                context_calls.perform(world, ctx, execution, its_acts[number])
 
     def _meet(self, fate, ctx):
         if fate == "error" or (ctx.cancelled and self._world.chance(0.3)):
