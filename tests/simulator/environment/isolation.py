@@ -30,7 +30,18 @@ from tests.simulator.environment import threads
 
 _LAYERS = tuple(
     f"orchestrator.{name}"
-    for name in ("app", "coordination", "engine", "forensics", "projections", "store", "twins", "workers")
+    for name in (
+        "aio",
+        "app",
+        "coordination",
+        "engine",
+        "history",
+        "maintenance",
+        "queries",
+        "scheduling",
+        "store",
+        "worker",
+    )
 )
 # In place of 15 s, which a guest that crashes would leave the others to spend on heartbeats.
 _GUEST_LEASE_S = 1.5
