@@ -35,7 +35,7 @@ _PAGE = 10_000
 _THEN = {"skip": "is undone and skipped", "fallback": "is undone, and its fallback stands in"}
 
 
-class ResolutionReport(TypedDict):
+class Ruling(TypedDict):
     """`by` is a person, or None where the saga's policy decided. `via` is a token that acted for them."""
 
     at: str
@@ -45,7 +45,7 @@ class ResolutionReport(TypedDict):
     reason: str
 
 
-class AttemptReport(TypedDict):
+class Attempt(TypedDict):
     """An open breaker or a loop of triggers fails a step without an attempt or a worker."""
 
     at: str
@@ -79,8 +79,8 @@ class Report(TypedDict):
     item: str | None
     error: dict[str, Any]
     why: str
-    decided: list[ResolutionReport]
-    tried: list[AttemptReport]
+    decided: list[Ruling]
+    tried: list[Attempt]
     not_undone: list[StandingEffect]
     actions: list[str]
 
@@ -89,8 +89,8 @@ class ReportBuilder:
     """One reading of a run's stream, for the reports of all its open escalations."""
 
     def __init__(self, connection: Connection, plans: Plans, stream_id: str) -> None:
-        self._decided: list[ResolutionReport] = []
-        self._tried: dict[int, list[AttemptReport]] = defaultdict(list)
+        self._decided: list[Ruling] = []
+        self._tried: dict[int, list[Attempt]] = defaultdict(list)
         self._claims: dict[int, tuple[events.TaskClaimed, str]] = {}
         stream: Stream | None = None
         while records := log.of_stream(connection, stream_id, stream.state.version if stream else 0, _PAGE):
@@ -157,7 +157,7 @@ class ReportBuilder:
 
     def _decide(self, record: Record, what: str, reason: str, by: str | None = None) -> None:
         self._decided.append(
-            ResolutionReport(
+            Ruling(
                 at=to_datetime(record.at_us).isoformat(),
                 what=what,
                 by=by,
@@ -169,7 +169,7 @@ class ReportBuilder:
     def _try(self, record: Record, task: int, error: Failure, *, claimed: bool = True) -> None:
         claim, actor = self._claims[task] if claimed else (None, None)
         self._tried[task].append(
-            AttemptReport(
+            Attempt(
                 at=to_datetime(record.at_us).isoformat(),
                 attempt=claim.attempt if claim else None,
                 worker=claim.worker if claim else None,
@@ -182,7 +182,7 @@ class ReportBuilder:
 def of_decision(state: DecisionState, remarks: list[Remark], run: RunStatus | None) -> Report:
     """`run` is the one that opened it."""
     said = [
-        ResolutionReport(at=each.at.isoformat(), what=each.what, by=each.by, via=each.via, reason=each.reason)
+        Ruling(at=each.at.isoformat(), what=each.what, by=each.by, via=each.via, reason=each.reason)
         for each in remarks
     ]
     return Report(

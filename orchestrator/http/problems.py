@@ -1,7 +1,6 @@
 """Every refusal, as an RFC 9457 problem."""
 
 import logging
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from http import HTTPStatus
@@ -22,19 +21,20 @@ logger = logging.getLogger("orchestrator")
 
 MEDIA_TYPE = "application/problem+json"
 _MAX_FAULTS = 5
-_STATUSES: dict[type[Exception], int] = {
-    Forbidden: 403,
-    errors.NotFound: 404,
-    errors.Conflict: 409,
-    errors.Refused: 409,
-    errors.LeaseLost: 409,
-    errors.RunFailed: 409,
-    errors.LimitExceeded: 413,
-    errors.InvalidInput: 422,
-    errors.DefinitionError: 422,
-    errors.QueueFull: 429,
-    TooManyWaiters: 429,
-    errors.StoreError: 503,
+# Each error's HTTP status, and the `code` by which clients tell it from the others.
+_PROBLEMS: dict[type[Exception], tuple[int, str]] = {
+    Forbidden: (403, "forbidden"),
+    errors.NotFound: (404, "not_found"),
+    errors.Conflict: (409, "conflict"),
+    errors.Refused: (409, "refused"),
+    errors.LeaseLost: (409, "lease_lost"),
+    errors.RunFailed: (409, "run_failed"),
+    errors.LimitExceeded: (413, "limit_exceeded"),
+    errors.InvalidInput: (422, "invalid_input"),
+    errors.DefinitionError: (422, "definition_error"),
+    errors.QueueFull: (429, "queue_full"),
+    TooManyWaiters: (429, "crowded"),
+    errors.StoreError: (503, "store_error"),
 }
 
 
@@ -67,9 +67,9 @@ def of(error: Exception, request: Request) -> Response:
         return error.response()
     if isinstance(error, RequestValidationError):
         return HttpError(422, "invalid_input", _faults(error)).response()
-    for kind, status in _STATUSES.items():
+    for kind, (status, code) in _PROBLEMS.items():
         if isinstance(error, kind):
-            return _of_engine(error, kind, status, request)
+            return _of_engine(error, kind, status, code, request)
     logger.error("%s %s failed.", request.method, request.scope["route"].path_format, exc_info=error)
     return HttpError(500, "internal_error", "The server failed. Its log has the cause.").response()
 
@@ -81,8 +81,8 @@ async def of_routing(request: Request, error: Any) -> Response:
     return HttpError(error.status_code, code, detail, error.headers).response()
 
 
-def _of_engine(error: Exception, kind: type[Exception], status: int, request: Request) -> Response:
-    refusal = HttpError(status, re.sub("(?<=.)(?=[A-Z])", "_", kind.__name__).lower(), str(error))
+def _of_engine(error: Exception, kind: type[Exception], status: int, code: str, request: Request) -> Response:
+    refusal = HttpError(status, code, str(error))
     current = getattr(error, "current", None) or getattr(error, "status", None)
     if status in (429, 503):
         refusal.headers["Retry-After"] = "1"

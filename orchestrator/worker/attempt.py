@@ -139,7 +139,7 @@ _AFTERMATH_S = 1.0
 _MAX_CAUSES = 32
 
 
-class Attempt:
+class RunningAttempt:
     def __init__(self, runner: Runner, grant: ClaimedTask) -> None:
         code = grant.task.action.code
         program = code and runner.host.registry.program(code.saga, code.version)

@@ -7,7 +7,7 @@ from orchestrator.clock import steady
 from orchestrator.engine.claimed_task import ClaimedTask
 from orchestrator.observability import logs
 from orchestrator.rules.commands import DeferTask, MoveTimeout, ReleaseTask, Report
-from orchestrator.worker.attempt import Attempt
+from orchestrator.worker.attempt import RunningAttempt
 from orchestrator.worker.event_loop import EventLoop, Loop
 from orchestrator.worker.loop_stalls import LOOK_EVERY_S, Stall
 from orchestrator.worker.poller import Poller
@@ -106,7 +106,9 @@ class BlockedLoopGuard:
         hung = self._slots.hung.values()
         return stall.length_s > after_s and any(attempt.ctx is stall.holder for attempt in hung)
 
-    def _spare(self, grant: ClaimedTask, attempt: Attempt, stall: Stall, is_leaving: bool) -> Report | None:
+    def _spare(
+        self, grant: ClaimedTask, attempt: RunningAttempt, stall: Stall, is_leaving: bool
+    ) -> Report | None:
         task, timing = grant.task, attempt.timing
         if attempt.is_given_up:
             return None

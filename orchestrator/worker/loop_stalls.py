@@ -83,7 +83,7 @@ def _holder(frame: FrameType | None) -> current_attempt.CurrentAttempt | None:
                 current_attempt.current
             )
             return attempt
-        if frame.f_code.co_qualname == "Attempt._run_async":
+        if frame.f_code.co_qualname == "RunningAttempt._run_async":
             return frame.f_locals["self"].ctx  # type: ignore[no-any-return]
         frame = frame.f_back
     return None

@@ -24,7 +24,7 @@ from orchestrator.rules.workers import Said
 from orchestrator.saga.registry import Registry
 from orchestrator.scheduling.poll import PollRequest, PollResult, exchange
 from orchestrator.store.leases import RENEWALS_PER_LEASE
-from orchestrator.worker.attempt import Attempt
+from orchestrator.worker.attempt import RunningAttempt
 from orchestrator.worker.crash_isolation import IsolationGate, IsolationTicket
 from orchestrator.worker.settings import Settings
 
@@ -111,16 +111,16 @@ _ENDING_S = 0.25
 class HungAttempts:
     def __init__(self, lease_s: float) -> None:
         self._slow_s = min(lease_s, _SLOW_S)
-        self._lost: dict[ClaimedTask, tuple[Attempt, float]] = {}
+        self._lost: dict[ClaimedTask, tuple[RunningAttempt, float]] = {}
 
-    def add(self, grant: ClaimedTask, attempt: Attempt) -> None:
+    def add(self, grant: ClaimedTask, attempt: RunningAttempt) -> None:
         if attempt.lingers():
             self._lost[grant] = attempt, steady()
 
     def forget(self, grant: ClaimedTask) -> None:
         self._lost.pop(grant, None)
 
-    def attempts(self) -> list[Attempt]:
+    def attempts(self) -> list[RunningAttempt]:
         return [attempt for attempt, _ in list(self._lost.values())]
 
     def any_ending(self) -> bool:
@@ -128,7 +128,7 @@ class HungAttempts:
         lost = list(self._lost.values())
         return any(attempt.is_on_loop and steady() - since < _ENDING_S for attempt, since in lost)
 
-    def hung(self) -> dict[ClaimedTask, Attempt]:
+    def hung(self) -> dict[ClaimedTask, RunningAttempt]:
         self._lost = {grant: each for grant, each in self._lost.items() if each[0].lingers()}
         return {grant: each for grant, (each, since) in self._lost.items() if steady() - since > self._slow_s}
 
@@ -145,7 +145,7 @@ class Poller(CommitHook):
         self,
         settings: Settings,
         registry: Registry,
-        begin: Callable[[ClaimedTask], Attempt],
+        begin: Callable[[ClaimedTask], RunningAttempt],
         nudge: Callable[[], None],
         now_us: Callable[[], int],
         room: IsolationGate,
@@ -153,7 +153,7 @@ class Poller(CommitHook):
         # Any thread may add to these two. All else belongs to the leader of the moment.
         self.incoming: deque[tuple[ClaimedTask, Report]] = deque()
         self.stopping = False
-        self.held: dict[ClaimedTask, Attempt] = {}
+        self.held: dict[ClaimedTask, RunningAttempt] = {}
         self.reports: list[tuple[ClaimedTask, Report]] = []
         self.seat = IsolationTicket(room, self.held, settings.lease_s)
         self.stragglers = HungAttempts(settings.lease_s)
@@ -173,7 +173,7 @@ class Poller(CommitHook):
         # In words, the code that blocks it.
         self.blocked_by: str | None = None
         # As of the latest heartbeat.
-        self.hung: dict[ClaimedTask, Attempt] = {}
+        self.hung: dict[ClaimedTask, RunningAttempt] = {}
         # When a transaction that it took part in was last committed.
         self.answered_at = 0.0
         self.error: Exception | None = None

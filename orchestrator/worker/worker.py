@@ -21,7 +21,7 @@ from orchestrator.scheduling import heartbeats
 from orchestrator.scheduling.poll import record_all
 from orchestrator.store.connection import Topic
 from orchestrator.worker import crash_isolation, middleware, shutdown, views
-from orchestrator.worker.attempt import Attempt
+from orchestrator.worker.attempt import RunningAttempt
 from orchestrator.worker.blocked_loop import BlockedLoopGuard
 from orchestrator.worker.config import Host, Runner
 from orchestrator.worker.event_loop import EventLoop
@@ -169,9 +169,9 @@ class Worker:
         if self._nudges.empty():
             self._nudges.put(None)
 
-    def _begin(self, grant: ClaimedTask) -> Attempt:
+    def _begin(self, grant: ClaimedTask) -> RunningAttempt:
         assert self._runner is not None
-        attempt = Attempt(self._runner, grant)
+        attempt = RunningAttempt(self._runner, grant)
         attempt.start()
         if attempt.loop is not None:
             self._neighbours.watch()

@@ -9,7 +9,7 @@ from orchestrator import Conflict, LeaseLost, Permanent, Queue, QueueFull, Retry
 from orchestrator.app import run_commands
 from orchestrator.coordination import ownership
 from orchestrator.store.database import Busy
-from orchestrator.worker.attempt import Attempt
+from orchestrator.worker.attempt import RunningAttempt
 from tests.helpers import PATIENCE_S, agrees_with_its_log, declined, drained, eventually, one_step, statuses
 
 ANA = {"by": "ana", "reason": "checked by hand"}
@@ -19,7 +19,7 @@ AT_ONCE = Retry(initial_delay=0)
 @contextmanager
 def frozen_once(monkeypatch, role):
     """The first attempt of this role stops between its claim and its code, as in a paused process."""
-    run_sync, thaw, frozen, over = Attempt._run_sync, threading.Event(), [], threading.Event()
+    run_sync, thaw, frozen, over = RunningAttempt._run_sync, threading.Event(), [], threading.Event()
 
     def slow_to_begin(attempt):
         if attempt._grant.task.role != role or frozen:
@@ -29,7 +29,7 @@ def frozen_once(monkeypatch, role):
         run_sync(attempt)
         return over.set()
 
-    monkeypatch.setattr(Attempt, "_run_sync", slow_to_begin)
+    monkeypatch.setattr(RunningAttempt, "_run_sync", slow_to_begin)
     try:
         yield frozen
     finally:

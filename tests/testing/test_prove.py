@@ -278,7 +278,7 @@ def test_a_saga_that_never_works_passes_only_with_a_warning():
     ) as said:
         World("").prove(one_step(lambda ctx: ctx.idempotency_kye))
 
-    assert said.pop(UserWarning).filename.endswith("world.py")
+    assert said.pop(UserWarning).filename.endswith("fake_services.py")
 
 
 @pytest.mark.parametrize("is_async", [False, True])

@@ -31,7 +31,7 @@ from orchestrator.scheduling.limits import RateReservation
 from orchestrator.testing.proof.faults import Kind
 from orchestrator.testing.proof.sandbox import Sandbox
 from orchestrator.testing.proof.side_effects import reachable
-from orchestrator.worker.attempt import Attempt
+from orchestrator.worker.attempt import RunningAttempt
 from orchestrator.worker.config import Host, Runner
 from orchestrator.worker.context import call_origin
 from orchestrator.worker.context.call_record import Call
@@ -115,7 +115,7 @@ class FaultyContext(AttemptContext):
         return turn._replace(wait_s=0)
 
 
-class Execution(Attempt):
+class Execution(RunningAttempt):
     """`at_checkpoint` is told each name that is about to be stored, and gives the fault for that."""
 
     context_type = FaultyContext
