@@ -8,18 +8,24 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from hashlib import sha256
-from itertools import islice
 from typing import get_args
 
 from orchestrator.app.arguments import moment_us
 from orchestrator.app.runtime import Runtime
 from orchestrator.durations import Duration, micros, seconds, to_datetime
-from orchestrator.errors import InvalidInput, LimitExceeded, OrchestratorError
+from orchestrator.errors import InvalidInput, LimitExceeded, OrchestratorError, shown
 from orchestrator.events.access import Permission, TokenIssued
 from orchestrator.events.envelope import TOKEN_PREFIX
 from orchestrator.events.types import Payload
 from orchestrator.events.upcasting import decode
-from orchestrator.limits import MAX_TOKEN_NAME_CHARS, MAX_TOKEN_NAMES, check_choice, check_name, check_names
+from orchestrator.limits import (
+    MAX_TOKEN_NAME_CHARS,
+    MAX_TOKEN_NAMES,
+    bounded,
+    check_choice,
+    check_name,
+    check_names,
+)
 from orchestrator.projections import registers
 from orchestrator.rules import tokens
 from orchestrator.saga.queue import Queue
@@ -33,7 +39,6 @@ _MARK = "orc_"
 _SECRET_BYTES = 32
 # A server looks a token up again after this long.
 TRUST_S = 0.2
-# The most names in each of a token's acts_as, sagas and queues.
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,7 +113,7 @@ class Tokens:
         if isinstance(expires, datetime):
             return moment_us(expires, "expires")
         if not isinstance(expires, int | float | timedelta):
-            raise InvalidInput(f"expires must be a datetime, a timedelta or seconds, not {expires!r}.")
+            raise InvalidInput(f"expires must be a datetime, a timedelta or seconds, not {shown(expires)}.")
         span_us = micros(seconds(expires, "expires", zero=False))
         return self._runtime.database.read(lambda connection: connection.now_us()) + span_us
 
@@ -156,9 +161,7 @@ def standing(connection: Connection, prefix: str = "") -> dict[str, TokenStatus]
 
 def _names(given: object, what: str) -> list[str]:
     listed = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    some = list(islice(listed, MAX_TOKEN_NAMES + 1))
-    if len(some) > MAX_TOKEN_NAMES:
-        raise LimitExceeded(f"A token's {what} has more than {MAX_TOKEN_NAMES} names, which is the limit.")
+    some = list(bounded(listed, f"The names in a token's {what}", MAX_TOKEN_NAMES))
     names = (each.name if isinstance(each, Saga | Queue) else each for each in some)
     return sorted(set(check_names(names, f"A name in {what}")))
 

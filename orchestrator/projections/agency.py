@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from sqlalchemy import and_, func, or_, select
+from sqlalchemy import and_, or_, select
 
 from orchestrator.events.envelope import MARKER_PREFIX, Record
 from orchestrator.events.snapshots import RunSnapshot
@@ -13,7 +13,7 @@ from orchestrator.projections.markers import Marker
 from orchestrator.projections.status import RunStatus
 from orchestrator.rules.state import RunState
 from orchestrator.store.connection import Connection
-from orchestrator.store.statements import Statement, among, constant
+from orchestrator.store.statements import Statement, among, constant, has_text
 from orchestrator.store.tables import EVENTS, STAKES
 from orchestrator.wording import via
 
@@ -21,14 +21,11 @@ _worker = constant('"worker":"').concat(EVENTS.c.actor)
 # The text leaves out most claims in the actor's own names, and `via` decides on the rest.
 _is_claim = and_(
     EVENTS.c.type == constant("TaskClaimed"),
-    *(
-        func.replace(EVENTS.c.data, _worker.concat(constant(end)), constant("")) == EVENTS.c.data
-        for end in '"/'
-    ),
+    *(~has_text(EVENTS.c.data, _worker.concat(constant(end))) for end in '"/'),
 )
 _is_snapshot = and_(
     EVENTS.c.type == constant("RunSnapshot"),
-    func.replace(EVENTS.c.data, constant('"via"'), constant("")) != EVENTS.c.data,
+    has_text(EVENTS.c.data, constant('"via"')),
 )
 _CLAIMS_FOR_OTHERS = Statement(
     select(EVENTS).where(among(EVENTS.c.stream, "streams"), or_(_is_claim, _is_snapshot))

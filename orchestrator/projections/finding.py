@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import combinations
 from typing import Any, NamedTuple
 
-from sqlalchemy import BigInteger, ColumnElement, Select, Table, bindparam, select, text
+from sqlalchemy import BigInteger, Select, Table, bindparam, select, text
 
 from orchestrator.errors import NotFound
 from orchestrator.events.envelope import RUN_PREFIX
@@ -17,7 +17,16 @@ from orchestrator.limits import MAX_POSITION
 from orchestrator.projections.reach import Reach
 from orchestrator.store import label_pairs
 from orchestrator.store.connection import Connection, Row
-from orchestrator.store.statements import S, Statement, among, constant, in_phase, indexed, leads_with
+from orchestrator.store.statements import (
+    S,
+    Statement,
+    among,
+    constant,
+    in_phase,
+    indexed,
+    leads_with,
+    unindexed,
+)
 from orchestrator.store.tables import LABEL_PAIRS, LABELS, OPEN_CHILD, RUNS, TASKS
 
 Query = Select[*tuple[Any, ...]]
@@ -72,11 +81,6 @@ def _newest(query: Query, table: Table, name: str) -> Statement:
     return Statement(query.order_by(column.desc(), origin.desc()).limit(bindparam("limit")))
 
 
-def _unindexed(column: ColumnElement[str]) -> ColumnElement[str]:
-    """The same text, in a form that no planner will search by."""
-    return column.concat(constant(""))
-
-
 def _entries(table: Table) -> Query:
     return select(table.c.origin, table.c.stream)
 
@@ -92,7 +96,7 @@ _WAITERS = _newest(in_phase(_entries(TASKS), "waiting", "waiting_for"), TASKS, "
 _own_origin = indexed(select(RUNS.c.origin), RUNS, "by_stream").where(RUNS.c.stream == TASKS.c.stream)
 _WAITING_HOOKS = Statement(
     in_phase(select(_own_origin.scalar_subquery(), TASKS.c.stream), "waiting", "waiting_hooks")
-    .where(TASKS.c.role == constant("hook"), _unindexed(TASKS.c.awaits) == bindparam("value"))
+    .where(TASKS.c.role == constant("hook"), unindexed(TASKS.c.awaits) == bindparam("value"))
     .order_by(TASKS.c.step)
 )
 _latest = _entries(RUNS).where(RUNS.c.origin < _BEFORE).order_by(RUNS.c.origin.desc())
@@ -254,17 +258,15 @@ def _meeting(query: Query, wanted: RunFilter) -> Query:
     """Adds all conditions but those of time."""
     for column, value in ((RUNS.c.parent, wanted.parent), (RUNS.c.saga, wanted.saga)):
         if value is not None:
-            query = query.where(_unindexed(column) == value)
+            query = query.where(unindexed(column) == value)
     if wanted.statuses:
-        query = query.where(
-            _unindexed(RUNS.c.status).in_([bindparam(None, each) for each in wanted.statuses])
-        )
+        query = query.where(unindexed(RUNS.c.status).in_([bindparam(None, each) for each in wanted.statuses]))
     if wanted.reach is not None:
         query = query.where(wanted.reach.condition())
     if wanted.signal is not None:
         waiting = select(TASKS.c.task).where(
             TASKS.c.stream == RUNS.c.stream,
-            _unindexed(TASKS.c.phase) == constant("waiting"),
+            unindexed(TASKS.c.phase) == constant("waiting"),
             TASKS.c.awaits == f"signal:{wanted.signal}",
         )
         query = query.where(waiting.limit(1).scalar_subquery().is_not(None))

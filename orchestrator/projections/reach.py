@@ -9,15 +9,14 @@ from sqlalchemy import ColumnElement, and_, bindparam, func, or_, select
 from orchestrator.events.envelope import PLAN_PREFIX
 from orchestrator.events.plan import Plan
 from orchestrator.projections.ready import ALLOWED, ORDER, TASK_ROWS, Candidate
+from orchestrator.projections.within_lanes import ONLY_LANE
 from orchestrator.store.connection import Connection
-from orchestrator.store.statements import Statement, among, bounds, constant, in_phase
+from orchestrator.store.statements import Statement, among, bounds, has_text, in_phase, unindexed
 from orchestrator.store.tables import EVENTS, RUNS, TASKS
 
 _saga = select(RUNS.c.saga).where(RUNS.c.stream == TASKS.c.stream).scalar_subquery()
-# The lane is a range, as in `ready`, so that its own index gives the order.
-_in_lane = TASKS.c.lane >= bindparam("lane"), TASKS.c.lane <= bindparam("lane")
 _READY = Statement(
-    in_phase(TASK_ROWS.where(*_in_lane, ALLOWED, among(_saga, "sagas")), "ready", "ready_by_lane").order_by(
+    in_phase(TASK_ROWS.where(*ONLY_LANE, ALLOWED, among(_saga, "sagas")), "ready", "ready_by_lane").order_by(
         TASKS.c.lane, *ORDER
     )
 )
@@ -55,17 +54,15 @@ class Reach:
         """Gives `shows` as a condition on the table of runs, in a form that no planner will search by."""
         conditions: list[ColumnElement[bool]] = []
         if self.sagas is not None:
-            conditions.append(
-                RUNS.c.saga.concat(constant("")).in_([bindparam(None, each) for each in self.sagas])
-            )
+            conditions.append(unindexed(RUNS.c.saga).in_([bindparam(None, each) for each in self.sagas]))
         if self.queues is not None:
             plans, span = EVENTS.alias(), bounds(PLAN_PREFIX)
-            # Not LIKE, which ignores case on SQLite. Within a JSON string, these quotes would be escaped.
+            # Within a JSON string, these quotes would be escaped.
             needles = (f'"queue":{to_json(each).decode()}' for each in self.queues)
             digests = select(func.substr(plans.c.stream, len(PLAN_PREFIX) + 1)).where(
                 plans.c.stream >= span["low"],
                 plans.c.stream < span["high"],
-                or_(*(func.replace(plans.c.data, each, "") != plans.c.data for each in needles)),
+                or_(*(has_text(plans.c.data, each) for each in needles)),
             )
             conditions.append(RUNS.c.plan.in_(digests))
         return and_(*conditions)

@@ -10,13 +10,13 @@ from orchestrator.store.statements import Statement, in_phase
 from orchestrator.store.tables import TASKS
 
 # Ranges, not equalities: only the right index then gives the order, whatever the statistics say.
-_only_lane = TASKS.c.lane >= bindparam("lane"), TASKS.c.lane <= bindparam("lane")
+ONLY_LANE = TASKS.c.lane >= bindparam("lane"), TASKS.c.lane <= bindparam("lane")
 _BACK_OF_LANE = Statement(
-    in_phase(TASK_ROWS.where(*_only_lane, ALLOWED), "ready", "ready_by_lane").order_by(
+    in_phase(TASK_ROWS.where(*ONLY_LANE, ALLOWED), "ready", "ready_by_lane").order_by(
         *(column.desc() for column in (TASKS.c.lane, *ORDER))
     )
 )
-_some = in_phase(select(TASKS.c.lane).where(*_only_lane), "ready", "ready_by_lane").order_by(TASKS.c.lane)
+_some = in_phase(select(TASKS.c.lane).where(*ONLY_LANE), "ready", "ready_by_lane").order_by(TASKS.c.lane)
 _LENGTH = Statement(select(func.count()).select_from(_some.limit(bindparam("limit")).subquery()))
 
 _keyed = TASKS.c.lane == bindparam("lane"), TASKS.c.key.is_not(None)

@@ -15,6 +15,7 @@ from sqlalchemy import (
     and_,
     bindparam,
     delete,
+    func,
     literal_column,
     select,
     tuple_,
@@ -66,6 +67,16 @@ def as_text(parameters: dict[str, Any]) -> dict[str, Any]:
 def columns_from(table: Table, first: str) -> tuple[str, ...]:
     names = table.columns.keys()
     return tuple(names[names.index(first) :])
+
+
+def unindexed(column: ColumnElement[str]) -> ColumnElement[str]:
+    """Returns the column's text as an expression, so that no planner searches the column's index for it."""
+    return column.concat(constant(""))
+
+
+def has_text(column: ColumnElement[str], part: ColumnElement[str] | str) -> ColumnElement[bool]:
+    """Returns the condition that the column contains `part`. `LIKE` would ignore case on SQLite."""
+    return func.replace(column, part, constant("")) != column
 
 
 class _Among(FunctionElement[bool]):

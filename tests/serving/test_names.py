@@ -265,3 +265,11 @@ def test_a_token_that_may_only_signal_reads_nothing_of_the_run(holder, app):
 
     assert sent == {"id": run.id, "status": "running", "version": 3}
     assert (stale.status_code, stale.json()["current"]) == (412, sent)
+
+
+def test_a_tokens_name_has_at_most_64_characters(app):
+    app.tokens.create("a" * 64, ["read"])
+    with pytest.raises(LimitExceeded, match="has 65 characters; the limit is 64"):
+        app.tokens.create("b" * 65, ["read"])
+
+    assert [token.name for token in app.tokens.list()] == ["a" * 64]

@@ -30,8 +30,10 @@ class Connecting:
             self.close()
             self._pending = pending = Future()
             self._ends_at = began + _CONNECT_S
-            call = contextvars.copy_context().run, self._try, pending
-            threading.Thread(target=call[0], args=call[1:], name="orchestrator-connect", daemon=True).start()
+            run = contextvars.copy_context().run
+            threading.Thread(
+                target=run, args=(self._try, pending), name="orchestrator-connect", daemon=True
+            ).start()
         if not wait([pending], deadlines.shortened(self._ends_at - began, deadline)).done:
             raise Silent(steady() - began)
         self._pending = None

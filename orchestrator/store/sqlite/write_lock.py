@@ -40,7 +40,7 @@ def try_write(path: Path) -> None:
 def _is_stuck(raw: sqlite3.Connection) -> bool:
     """False once it has the lock itself, or has seen another connection commit."""
     deadline, seen = steady() + BLOCKING_S, raw.execute("PRAGMA data_version").fetchall()
-    raw.execute("PRAGMA busy_timeout = 0")
+    raw.execute(driver.IMPATIENCE)
     while steady() < deadline:
         try:
             raw.execute("BEGIN IMMEDIATE")
