@@ -24,7 +24,6 @@ from orchestrator.coordination.decisions import writes as decision_writes
 from orchestrator.coordination.decisions.handle import close_overdue
 from orchestrator.coordination.decisions.status import explain
 from orchestrator.durations import seconds, spacing, to_datetime
-from orchestrator.engine.retries import patiently
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import InvalidInput, NotFound, OrchestratorError, StoreError, shown
 from orchestrator.events.artifacts import KEY, names_in
@@ -52,7 +51,7 @@ from orchestrator.rules.decide import decide
 from orchestrator.rules.state import RunState, TaskState
 from orchestrator.saga.codec import plain
 from orchestrator.store.connection import Connection
-from orchestrator.store.database import Busy
+from orchestrator.store.database import Busy, retry_while_locked
 
 
 class ResolveRequest(NamedTuple):
@@ -247,7 +246,7 @@ def _commit(
         if left:
             raise Busy(str(outcomes[left[0]]))
 
-    patiently(attempt)
+    retry_while_locked(attempt)
     return outcomes
 
 

@@ -22,9 +22,8 @@ from orchestrator.app.claim_waiters import ClaimWaiters
 from orchestrator.app.event_feed import EventFeed, LogWatcher
 from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.app.stats import StatsSampler
-from orchestrator.clock import steady
+from orchestrator.backoff import Backoff
 from orchestrator.deadlines import Timeout
-from orchestrator.engine.retries import next_pause_s
 from orchestrator.errors import DefinitionError, StoreError, shown
 from orchestrator.history.sources import Sources
 from orchestrator.store.connection import Connection
@@ -118,14 +117,14 @@ class Service:
             action(held)
             return held
 
-        began = steady()
+        backoff = Backoff(LOCK_WAIT_S)
         while True:
             try:
                 return await asyncio.wrap_future(self._reporters.submit(attempt))
             except Busy:
-                if (waited_s := steady() - began) > LOCK_WAIT_S:
+                if backoff.has_expired:
                     raise
-            await asyncio.sleep(next_pause_s(waited_s))
+            await asyncio.sleep(backoff.next_pause_s())
 
     def close(self) -> None:
         """It can be used again, as under a second lifespan."""

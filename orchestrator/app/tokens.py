@@ -19,7 +19,14 @@ from orchestrator.events.catalog import decode
 from orchestrator.events.envelope import TOKEN_PREFIX
 from orchestrator.events.tokens import Permission, TokenIssued
 from orchestrator.events.types import Payload
-from orchestrator.limits import MAX_TOKEN_NAME_CHARS, MAX_TOKEN_NAMES, bounded, check_choice, check_name, check_names
+from orchestrator.limits import (
+    MAX_TOKEN_NAME_CHARS,
+    MAX_TOKEN_NAMES,
+    bounded,
+    check_choice,
+    check_name,
+    check_names,
+)
 from orchestrator.queries import registers
 from orchestrator.rules import tokens
 from orchestrator.saga.queue import Queue

@@ -5,7 +5,6 @@ from functools import partial
 from orchestrator.aio import Waiting, await_on, awaitable, block_on, polling
 from orchestrator.app.runtime import Runtime
 from orchestrator.durations import Duration, timeout_or_none
-from orchestrator.engine.retries import patiently
 from orchestrator.engine.views import ViewFollower
 from orchestrator.errors import NotFound, Refused
 from orchestrator.limits import MAX_POSITION, check_int
@@ -13,6 +12,7 @@ from orchestrator.queries import views
 from orchestrator.queries.views import ViewStatus
 from orchestrator.store import log, view_cursors
 from orchestrator.store.connection import Connection
+from orchestrator.store.database import retry_while_locked
 from orchestrator.worker.settings import default_name
 from orchestrator.worker.views import catch_up
 
@@ -69,7 +69,7 @@ class ViewHandle:
                 )
             view_cursors.save(connection, found._replace(position=0, fresh=True, error=None))
 
-        patiently(partial(self._runtime.database.write, rewind))
+        retry_while_locked(partial(self._runtime.database.write, rewind))
 
     def remove(self, *, force: bool = False) -> None:
         """Forget the checkpoint of a view that no application has any more. Its tables are left alone.
@@ -88,7 +88,7 @@ class ViewHandle:
                 )
             view_cursors.forget(connection, self.name)
 
-        patiently(partial(self._runtime.database.write, forget))
+        retry_while_locked(partial(self._runtime.database.write, forget))
 
     astatus = awaitable(status)
     acatch_up = awaitable(catch_up)

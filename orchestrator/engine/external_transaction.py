@@ -9,13 +9,13 @@ from typing import TypeVar
 
 from orchestrator.engine.group_commit import Engine
 from orchestrator.engine.loaded_runs import ProcessCache
-from orchestrator.engine.retries import patiently
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import OrchestratorError
 from orchestrator.events.envelope import PLAN_PREFIX
 from orchestrator.rules.graph import Graph
 from orchestrator.store import caller_session, log
 from orchestrator.store.connection import Connection
+from orchestrator.store.database import retry_while_locked
 
 T = TypeVar("T")
 
@@ -37,14 +37,14 @@ class ExternalTransaction:
     def commit(self, work: Callable[[Transaction], T]) -> T:
         database, run = self._engine.database, partial(self._run, work)
         if self._caller is None:
-            return patiently(partial(database.write_apart, run))
+            return retry_while_locked(partial(database.write_apart, run))
         return database.join(self._caller, run)
 
     def commit_patiently(self, work: Callable[[Transaction], T]) -> T:
         """For work on a run that exists, which a worker may be holding."""
-        return patiently(
+        return retry_while_locked(
             partial(self.commit, work),
-            pause=lambda s: caller_session.aside(self._caller, partial(time.sleep, s)),
+            sleep=lambda s: caller_session.aside(self._caller, partial(time.sleep, s)),
         )
 
     def _run(self, work: Callable[[Transaction], T], connection: Connection) -> T:

@@ -9,15 +9,15 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, Generic, Literal, TypeVar
 
+from orchestrator.backoff import Backoff, retry
 from orchestrator.engine.cache import Stream
 from orchestrator.engine.loaded_runs import LoadedRuns, ProcessCache, UnreadableRelative
-from orchestrator.engine.retries import patiently
 from orchestrator.engine.step_transaction import StepTransactions
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import OrchestratorError, StoreError
 from orchestrator.queries.plans import Plans
 from orchestrator.store.connection import Connection
-from orchestrator.store.database import LOCK_WAIT_S, Database
+from orchestrator.store.database import LOCK_WAIT_S, Busy, Database
 
 T = TypeVar("T")
 
@@ -79,7 +79,7 @@ class Engine:
         It may be run again after a rollback, so it must have no effect outside the transaction. If it needs
         what another transaction holds, its caller waits out here, where that holds up nobody else.
         """
-        return patiently(partial(self._share, work), patience_s)
+        return retry(partial(self._share, work), Busy, Backoff(patience_s))
 
     def commit_on(self, stream_ids: Iterable[str], work: Callable[[Transaction], T]) -> T:
         """For runs that are new to this process: they are folded first, where that holds up no writer."""

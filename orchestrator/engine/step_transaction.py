@@ -1,7 +1,6 @@
 """A step's own writes and its checkpoint, in one commit."""
 
 import threading
-import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -10,18 +9,27 @@ from typing import Any, TypeVar
 import sqlalchemy
 from sqlmodel import Session
 
+from orchestrator.backoff import Backoff
 from orchestrator.clock import steady
 from orchestrator.engine.cache import Stream
 from orchestrator.engine.claimed_task import ClaimedTask
 from orchestrator.engine.loaded_runs import ProcessCache
-from orchestrator.engine.retries import next_pause_s, unless_frozen
 from orchestrator.engine.transaction import Transaction
-from orchestrator.errors import LeaseLost, Unreachable
+from orchestrator.errors import LeaseLost, StoreError, Unreachable
 from orchestrator.rules.commands import StoreCheckpoint
 from orchestrator.rules.common import holds
 from orchestrator.rules.state import Memo
 from orchestrator.store.connection import Connection
-from orchestrator.store.database import LOCK_WAIT_S, OWN_STATEMENTS, Busy, Database, InDoubt, RolledBack
+from orchestrator.store.database import (
+    BLOCKING_S,
+    LOCK_WAIT_S,
+    OWN_STATEMENTS,
+    Busy,
+    Database,
+    InDoubt,
+    RolledBack,
+    retry_while_locked,
+)
 
 T = TypeVar("T")
 
@@ -34,6 +42,32 @@ _SEEN = "orchestrator.shared_commits"
 
 class _AlreadyCommitted(Exception):
     """An earlier try committed, though its answer was lost. Holds the value that it stored."""
+
+
+class HeldByFrozen(StoreError):
+    """A run is locked by a server process that has stopped answering, and could not be ended."""
+
+
+def unless_frozen(attempt: Callable[[], T], database: Database, *, may_run_again: bool) -> T:
+    """Waits for a step's run to be unlocked, but not for a frozen process if the step may run again.
+
+    Such a process may hold the runs of all of a worker's steps, which would then keep every slot. It is
+    suspected when a lock outlasts a silence, since our silent transactions are ended at once otherwise.
+    """
+    busy_since = None
+
+    def once() -> T:
+        nonlocal busy_since
+        try:
+            return attempt()
+        except Busy as error:
+            busy_since = busy_since or steady()
+            is_suspect = steady() - busy_since > BLOCKING_S and steady() - database.silent_at < LOCK_WAIT_S
+            if is_suspect and may_run_again:
+                raise HeldByFrozen(f"{error} Its server process seems to be frozen.") from error
+            raise
+
+    return retry_while_locked(once)
 
 
 def in_session(caller: sqlalchemy.Connection, work: Callable[[Session], StoreCheckpoint]) -> StoreCheckpoint:
@@ -59,7 +93,7 @@ class StepTransactions:
         self, grant: ClaimedTask, actor: str, name: str, work: Callable[[Session], StoreCheckpoint]
     ) -> Any:
         """Gives the stored value. After a conflict or a lost connection, `work` is called again."""
-        failed, failing_since, is_in_doubt = 0, None, False
+        failed, backoff, is_in_doubt = 0, None, False
         while True:
             try:
                 if is_in_doubt:
@@ -76,10 +110,10 @@ class StepTransactions:
                 if not (is_in_doubt or isinstance(error, RolledBack)):
                     # The user's own code has raised it.
                     raise
-                failed, failing_since = failed + 1, failing_since or steady()
-                if steady() - failing_since > LOCK_WAIT_S and (is_in_doubt or failed >= _LEAST_TRIES):
+                failed, backoff = failed + 1, backoff or Backoff(LOCK_WAIT_S, growth=0.05)
+                if backoff.has_expired and (is_in_doubt or failed >= _LEAST_TRIES):
                     raise
-                time.sleep(next_pause_s((steady() - failing_since) / 10))
+                backoff.pause()
 
     def _try(
         self, grant: ClaimedTask, actor: str, work: Callable[[Session], StoreCheckpoint], locks_first: bool

@@ -22,7 +22,6 @@ from pydantic_core import to_json
 from orchestrator.clock import steady
 from orchestrator.durations import Duration, seconds
 from orchestrator.engine.projector import project_compaction
-from orchestrator.engine.retries import patiently
 from orchestrator.engine.runs import replayed
 from orchestrator.errors import DefinitionError, InvalidInput, OrchestratorError
 from orchestrator.events import artifacts
@@ -37,7 +36,7 @@ from orchestrator.queries.runs import Ended
 from orchestrator.rules import snapshots
 from orchestrator.store import archive, log, log_scans, outbox, view_cursors
 from orchestrator.store.connection import Connection
-from orchestrator.store.database import Busy
+from orchestrator.store.database import Busy, retry_while_locked
 from orchestrator.store.files import MissingFile
 
 # A run with more loses them in several commits, from the last down, so that what is left can always be read.
@@ -74,7 +73,7 @@ def swap(sources: Sources, runs: list[SnapshottedRun]) -> list[SnapshottedRun]:
     file = ArchiveWritten(
         archive=name, runs=len(runs), events=len(records), first=first, last=last, watermark=last
     )
-    done = patiently(partial(sources.database.write, partial(_commit, runs, file)))
+    done = retry_while_locked(partial(sources.database.write, partial(_commit, runs, file)))
     if not done:
         archive.shelf.discard(name)
     return done
@@ -209,7 +208,7 @@ class Compactor:
         for run in [*done, *(each for each in summed if isinstance(each, SnapshottedRun) and each.is_stored)]:
             for part in run.parts()[0 if run.is_stored else 1 :]:
                 remove = partial(self._sources.database.write, partial(remove_part, run, part))
-                if self._stop.is_set() or not patiently(remove):
+                if self._stop.is_set() or not retry_while_locked(remove):
                     break
                 self._give_way(0)
 

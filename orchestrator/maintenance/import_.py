@@ -12,7 +12,6 @@ from functools import cached_property, partial
 from itertools import groupby
 from operator import attrgetter
 
-from orchestrator.engine.retries import patiently
 from orchestrator.errors import Conflict, InvalidInput
 from orchestrator.events.catalog import Unreadable
 from orchestrator.events.envelope import ARCHIVE_STREAM, PLAN_PREFIX, WORKER_PREFIX, Record
@@ -28,6 +27,7 @@ from orchestrator.rules import workers
 from orchestrator.store import heartbeats, log, log_scans
 from orchestrator.store.archive import Archive
 from orchestrator.store.connection import Connection
+from orchestrator.store.database import retry_while_locked
 from orchestrator.store.heartbeats import Heartbeat
 
 
@@ -113,7 +113,7 @@ def take_in(sources: Sources, reader: ExportReader) -> Import:
         if isinstance(item, Content):
             (shelf := sources.storage.shelf(item.kind)).put(item.content)
             folders[shelf.home().url] = None
-    events = patiently(partial(sources.database.write_apart, partial(_store, merger)))
+    events = retry_while_locked(partial(sources.database.write_apart, partial(_store, merger)))
     return Import(events, merger.present, files, list(folders), reader.header.views if reader.header else [])
 
 

@@ -6,7 +6,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
-from orchestrator.engine.retries import patiently
 from orchestrator.events.catalog import Unreadable
 from orchestrator.events.envelope import Record
 from orchestrator.events.hash_chain import checked
@@ -26,7 +25,7 @@ from orchestrator.queries import rows, run_counts
 from orchestrator.queries.plans import Plans
 from orchestrator.store import log_scans, outbox
 from orchestrator.store.connection import Connection
-from orchestrator.store.database import Busy, Database
+from orchestrator.store.database import Busy, Database, retry_while_locked
 from orchestrator.store.tables import TALLIES
 
 
@@ -51,7 +50,7 @@ class Rebuild:
 
 def rebuild(sources: Sources) -> Rebuild:
     database, faults = sources.database, FaultList()
-    patiently(partial(database.restore, [*rows.BY_STREAM, TALLIES]))
+    retry_while_locked(partial(database.restore, [*rows.BY_STREAM, TALLIES]))
     events = streams = repaired = removed = 0
     changes: list[str] = []
     for batch in _repaired(sources):
@@ -104,7 +103,7 @@ def _repair_all(sources: Sources, batch: CheckedBatch) -> CheckedBatch:
             raise Busy(f"The stream {min(left)!r} is held by another transaction.")
 
     if left:
-        patiently(attempt)
+        retry_while_locked(attempt)
     return batch
 
 
@@ -134,4 +133,4 @@ def _repair(
 def _recount(database: Database) -> None:
     """By a difference, which stays right whatever ends meanwhile. A rival rebuild may call for a second."""
     while lack := database.read(run_counts.shortfall):
-        patiently(partial(database.write, partial(run_counts.add, changes=lack)))
+        retry_while_locked(partial(database.write, partial(run_counts.add, changes=lack)))

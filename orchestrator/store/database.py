@@ -9,6 +9,7 @@ from typing import Literal, TypeVar
 
 import sqlalchemy
 
+from orchestrator.backoff import Backoff, retry
 from orchestrator.errors import StoreError, Unreachable
 from orchestrator.store.connection import Connection, Topic
 
@@ -28,6 +29,11 @@ DROPPED = "If a projection was dropped, `orchestrator rebuild` makes it again"
 
 class Busy(StoreError):
     """Another transaction holds what this one needs. Nothing was written, and a later try may succeed."""
+
+
+def retry_while_locked(attempt: Callable[[], T], sleep: Callable[[float], None] | None = None) -> T:
+    """Calls `attempt` again for as long as it raises `Busy`, for at most `LOCK_WAIT_S`."""
+    return retry(attempt, Busy, Backoff(LOCK_WAIT_S), sleep)
 
 
 class Outdated(StoreError):

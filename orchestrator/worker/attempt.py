@@ -26,8 +26,8 @@ from orchestrator import current_attempt
 from orchestrator.clock import steady
 from orchestrator.durations import micros
 from orchestrator.engine.claimed_task import ClaimedTask
-from orchestrator.engine.retries import HeldByFrozen
 from orchestrator.engine.runs import status_at
+from orchestrator.engine.step_transaction import HeldByFrozen
 from orchestrator.errors import DefinitionError, Permanent
 from orchestrator.events.plan import StepPlan
 from orchestrator.events.types import Failure, Scope

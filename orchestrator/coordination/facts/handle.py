@@ -7,13 +7,13 @@ from functools import partial
 from typing import Any
 
 from orchestrator.aio import Waiting, await_on, awaitable, block_on, polling
+from orchestrator.backoff import Backoff, retry
 from orchestrator.coordination import arguments
 from orchestrator.coordination.caller import AS_IT_IS, AnswerCodec, Author, Job, Written
 from orchestrator.coordination.facts import queries as fact_queries
 from orchestrator.coordination.facts import writes as fact_writes
 from orchestrator.coordination.facts.rules import FactValue, Origin
 from orchestrator.durations import Duration, timeout_or_none
-from orchestrator.engine.retries import patiently
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import Conflict, InvalidInput, shown
 from orchestrator.limits import MAX_COUNT, MAX_PAGE, check_int
@@ -21,6 +21,7 @@ from orchestrator.rules.derived_keys import digest
 from orchestrator.rules.lanes import brief
 from orchestrator.saga.fact import Fact
 from orchestrator.store.connection import Connection
+from orchestrator.store.database import LOCK_WAIT_S
 
 # A loser that paused for longer would starve beside writers that never do.
 _LONGEST_PAUSE_S = 0.05
@@ -127,7 +128,7 @@ class Facts:
 
         def insist() -> Written:
             try:
-                return patiently(attempt, through=_Stale, longest_pause_s=_LONGEST_PAUSE_S)
+                return retry(attempt, _Stale, Backoff(LOCK_WAIT_S, longest_s=_LONGEST_PAUSE_S))
             except _Stale as stale:
                 current = self.get_many(keys)
                 raise Conflict(f"Others kept writing first. {stale.__cause__}", current) from None

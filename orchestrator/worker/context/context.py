@@ -34,6 +34,7 @@ from sqlalchemy import CursorResult
 from sqlmodel import Session
 
 from orchestrator.aio import awaitable
+from orchestrator.backoff import Backoff, retry
 from orchestrator.clock import steady
 from orchestrator.coordination import arguments
 from orchestrator.coordination.caller import MARKER, AnswerCodec, Author, Job, Written, release_of
@@ -49,7 +50,7 @@ from orchestrator.coordination.markers.queries import Marker
 from orchestrator.current_attempt import CallArguments, NestedRequest
 from orchestrator.durations import Duration, seconds, spacing, timeout_or_none, to_datetime
 from orchestrator.engine.claimed_task import ClaimedTask
-from orchestrator.engine.retries import patiently, unless_frozen
+from orchestrator.engine.step_transaction import unless_frozen
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import (
     Conflict,
@@ -236,7 +237,7 @@ class ContextValues:
         """A missing artifact is for a person, since an undo would need it too. A short outage is sat out."""
         load = partial(self._runner.host.storage.artifacts.load, stored)
         try:
-            return patiently(load, _OUTAGE_S, through=FolderUnavailable) if names_in(stored) else stored
+            return retry(load, FolderUnavailable, Backoff(_OUTAGE_S)) if names_in(stored) else stored
         except MissingFile as error:
             raise StoredDataMismatch(str(error)) from None
 

@@ -23,8 +23,7 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 import orchestrator.app.orchestrator  # noqa: F401 (imports every module that a simulation runs)
-from orchestrator import OrchestratorError, clock
-from orchestrator.engine import retries
+from orchestrator import OrchestratorError, backoff, clock
 from orchestrator.worker import settings
 from tests.simulator.environment import threads
 
@@ -33,6 +32,7 @@ _LAYERS = tuple(
     for name in (
         "aio",
         "app",
+        "backoff",
         "coordination",
         "engine",
         "history",
@@ -78,7 +78,7 @@ class Isolation:
             (time.thread_time, steady),
             like(queue, SimpleQueue=on_fibers(threads.Queue)),
             (ThreadPoolExecutor, threads.InlineExecutor),
-            (retries._jitter, SimpleNamespace(random=lambda: self.entropy.random())),
+            (backoff._jitter, SimpleNamespace(random=lambda: self.entropy.random())),
             (settings._serial, iter(lambda: next(self.serial), None)),
             like(time, sleep=sleep, monotonic=steady),
             like(
