@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, Literal
 
 from orchestrator.events.envelope import Record, Sealed
-from orchestrator.store.statements import PLACE, Insert, Statement
+from orchestrator.store.statements import PLACE, Insert, Query, R, Statement
 
 Row = tuple[Any, ...]
 # What other processes may be waiting to hear: a task needs a worker's attention, or a run has settled.
@@ -26,6 +26,23 @@ class Connection(ABC):
     def send(self, statement: Statement, **parameters: Any) -> list[Row]:
         """Like `rows`, but it may share the next round trip. The list is filled by then, or by `wait`."""
         return self.rows(statement, **parameters)
+
+    def fetch(self, query: Query[R], /, **parameters: Any) -> list[R]:
+        """Runs a query, and returns its rows with named fields."""
+        return list(map(query.make_row, self.rows(query, **parameters)))
+
+    def fetch_one(self, query: Query[R], /, **parameters: Any) -> R | None:
+        """Runs a query, and returns its first row with named fields, or None if it has no rows."""
+        rows = self.rows(query, **parameters)
+        return query.make_row(rows[0]) if rows else None
+
+    def fetch_later(self, query: Query[R], /, **parameters: Any) -> Callable[[], list[R]]:
+        """Queues a query as `send` does, and returns a function that gives its rows with named fields.
+
+        Call that function only after the next round trip.
+        """
+        rows = self.send(query, **parameters)
+        return lambda: list(map(query.make_row, rows))
 
     def ahead(self, statement: Statement) -> Callable[[], list[Row]]:
         """For rows that may be wanted later. A server is asked with the first statement, if there is one."""

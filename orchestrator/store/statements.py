@@ -1,7 +1,8 @@
 """Statements are written with SQLAlchemy Core. Each database compiles them once, for its driver."""
 
-from collections.abc import Hashable
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from pydantic_core import to_json
 from sqlalchemy import (
@@ -28,6 +29,7 @@ from orchestrator.limits import MAX_NAME_CHARS
 from orchestrator.store.tables import EVENTS, TASKS
 
 S = TypeVar("S", bound=Select[*tuple[Any, ...]])
+R = TypeVar("R", bound=NamedTuple)
 
 
 class Statement:
@@ -37,6 +39,20 @@ class Statement:
         self.clause: Any = clause
         self.once = once
         self.compiled: dict[Hashable, Any] = {}
+
+
+class Query(Statement, Generic[R]):
+    """A query is a statement whose rows `Connection.fetch` returns as instances of a `NamedTuple`.
+
+    The fields of `row_type` must be in the order of the selected columns.
+    """
+
+    def __init__(self, row_type: type[R], clause: Executable, *, once: bool = False) -> None:
+        super().__init__(clause, once=once)
+        if isinstance(clause, Select) and not once:
+            assert len(clause.selected_columns) == len(row_type._fields), f"columns of {row_type.__name__}"
+        # This does what `row_type._make` does, without a Python call for each row.
+        self.make_row: Callable[[tuple[Any, ...]], R] = partial(tuple.__new__, row_type)
 
 
 class Insert:
