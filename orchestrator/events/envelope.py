@@ -27,9 +27,6 @@ TOKEN_PREFIX = "token:"
 # Has an event for each of the archive's files.
 ARCHIVE_STREAM = "archive:files"
 
-# A `Record` that has no position yet.
-Sealed = tuple[str, int, str, int, int, str, int | None, str, bytes]
-
 
 class Record(NamedTuple):
     """A row of the log."""
@@ -44,6 +41,23 @@ class Record(NamedTuple):
     cause: int | None
     data: str
     hash: bytes
+
+
+class NewRecord(NamedTuple):
+    """A `NewRecord` is a row that is ready to be appended to the log: a `Record` with no position yet."""
+
+    stream: str
+    version: int
+    type: str
+    schema_version: int
+    at_us: int
+    actor: str
+    cause: int | None
+    data: str
+    hash: bytes
+
+
+Sealed = NewRecord  # MOVED
 
 
 # Not frozen, which would take three times as long to make.
@@ -68,9 +82,9 @@ class Event:
     emitted: bool = False
 
 
-def seal(
+def new_record(
     payload: Payload, stream: str, version: int, at_us: int, actor: str, cause: int | None, previous: bytes
-) -> Sealed:
+) -> NewRecord:
     """Write the data and chain it to `previous`, which is empty for a stream's first event.
 
     The position is left out of the hash, so that a stream can move between databases.
@@ -79,16 +93,23 @@ def seal(
     name, schema = kind.__name__, kind.schema_version
     data = kind.__pydantic_serializer__.to_json(payload, exclude_defaults=True).decode()
     fields = stream, version, name, schema, at_us, actor, cause, data
-    return *fields, link(previous, fields)
+    # This runs for every event, and `tuple.__new__` skips the Python-level constructor of a named tuple.
+    return tuple.__new__(NewRecord, (*fields, chain_hash(previous, fields)))
 
 
-def link(previous: bytes, fields: Sequence[Any]) -> bytes:
+seal = new_record  # MOVED
+
+
+def chain_hash(previous: bytes, fields: Sequence[Any]) -> bytes:
     """An event's hash, from its predecessor's and from its columns `stream` to `data`."""
     stream, version, name, schema, at_us, actor, cause, data = fields
     text = (
         f"{stream}\0{version}\0{name}\0{schema}\0{at_us}\0{actor}\0{'' if cause is None else cause}\0{data}"
     )
     return sha256(previous + text.encode()).digest()
+
+
+link = chain_hash  # MOVED
 
 
 def present(record: Record, payload: Payload) -> Event:
