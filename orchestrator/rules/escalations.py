@@ -17,6 +17,7 @@ from orchestrator.rules import (
     waits,
 )
 from orchestrator.rules.common import check_version, task_event, turn_back, undo_for
+from orchestrator.rules.dispatch import operator_action
 from orchestrator.rules.failures import own_policy
 from orchestrator.rules.state import DEADLINE, FORWARD, RunState, TaskState
 
@@ -29,8 +30,16 @@ WHY: dict[Why, str] = {
 }
 
 
-def open_actions(state: RunState, task: TaskState) -> list[Action]:
+def allowed_resolutions(state: RunState, task: TaskState) -> list[Action]:
     return [action for action in get_args(Action) if _obstacle(state, task, action) is None]
+
+
+open_actions = allowed_resolutions  # MOVED
+
+
+@operator_action("resolve")
+def _allows_resolve(state: RunState) -> bool:
+    return any(allowed_resolutions(state, task) for task, _ in state.escalations.values())
 
 
 def resolve(state: RunState, command: commands.ResolveEscalation, now_us: int) -> list[Payload]:
@@ -41,7 +50,7 @@ def resolve(state: RunState, command: commands.ResolveEscalation, now_us: int) -
         raise Refused(f"Escalation {command.escalation} of run {state.id!r} is not open. List them again.")
     task, action = state.escalations[command.escalation][0], command.action
     if obstacle := _obstacle(state, task, action):
-        others = ", ".join(open_actions(state, task))
+        others = ", ".join(allowed_resolutions(state, task))
         raise Refused(
             f"The action {action!r} is not open in run {state.id!r}: {obstacle}. Open are: {others}."
         )

@@ -16,6 +16,7 @@ from orchestrator.rules import run_timeout, undo
 from orchestrator.rules.commands import CancelRun, StartRun, WakeTask
 from orchestrator.rules.common import check_version, task_event, turn_back, undo_for
 from orchestrator.rules.derived_keys import same_value
+from orchestrator.rules.dispatch import operator_action
 from orchestrator.rules.state import DEADLINE, RunState
 from orchestrator.rules.waits import run_out
 
@@ -100,14 +101,31 @@ def start(state: RunState, command: StartRun, now_us: int) -> list[Payload]:
 
 def cancel(state: RunState, command: CancelRun, now_us: int) -> list[Payload]:
     check_version(state, command.expected_version, "cancel")
-    if state.undoing and (state.ended_us is None or state.outcome == "cancelled"):
+    if _is_cancel_redundant(state):
         return []
+    if refusal := _cancel_refusal(state):
+        raise refusal
+    return turn_back(state, types.UndoStarted(outcome="cancelled", reason=command.reason))
+
+
+@operator_action("cancel")
+def _allows_cancel(state: RunState) -> bool:
+    return not _is_cancel_redundant(state) and _cancel_refusal(state) is None
+
+
+def _is_cancel_redundant(state: RunState) -> bool:
+    return state.undoing and (state.ended_us is None or state.outcome == "cancelled")
+
+
+def _cancel_refusal(state: RunState) -> Refused | None:
     # A late result may have reopened a run whose snapshot has kept nothing for undoing the rest.
     if state.ended_us is not None or state.summed_at:
-        raise Refused(f"Run {state.id!r} has ended as {state.outcome}, so it cannot be cancelled.")
+        return Refused(f"Run {state.id!r} has ended as {state.outcome}, so it cannot be cancelled.")
     if state.pivots:
-        raise Refused(f"Run {state.id!r} is past its pivot, so it goes only forward and cannot be cancelled.")
-    return turn_back(state, types.UndoStarted(outcome="cancelled", reason=command.reason))
+        return Refused(
+            f"Run {state.id!r} is past its pivot, so it goes only forward and cannot be cancelled."
+        )
+    return None
 
 
 def wake(state: RunState, command: WakeTask, now_us: int) -> list[Payload]:

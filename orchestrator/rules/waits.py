@@ -11,6 +11,7 @@ from orchestrator.limits import MAX_BUFFERED_SIGNALS
 from orchestrator.rules import checkpoints, commands, priority, task_transitions
 from orchestrator.rules.common import check_version, task_event
 from orchestrator.rules.derived_keys import digest
+from orchestrator.rules.dispatch import operator_action
 from orchestrator.rules.state import ChildState, Memo, RunState, TaskState, WaitState
 from orchestrator.rules.tasks import pause
 
@@ -51,18 +52,30 @@ def signal(state: RunState, command: commands.SignalRun, now_us: int) -> list[Pa
             )
         return []
     check_version(state, command.expected_version, "signal it")
-    if state.ended_us is not None and command.name not in state.listeners:
-        raise Refused(f"Run {state.id!r} has ended as {state.status}, so it takes no signal.")
-    if state.undoing and command.name not in state.listeners:
-        raise Refused(
-            f"Run {state.id!r} is being undone, and no compensation waits for signal {command.name!r}."
-        )
-    if state.buffered >= MAX_BUFFERED_SIGNALS and command.name not in state.listeners:
-        raise LimitExceeded(
+    if refusal := _signal_refusal(state, command.name):
+        raise refusal
+    return [events.SignalReceived(name=command.name, payload=command.payload, id=command.id)]
+
+
+@operator_action("signal")
+def _allows_signal(state: RunState) -> bool:
+    """Returns whether the run accepts a signal of some name."""
+    return _signal_refusal(state, next(iter(state.listeners), "")) is None
+
+
+def _signal_refusal(state: RunState, name: str) -> Refused | LimitExceeded | None:
+    if name in state.listeners:
+        return None
+    if state.ended_us is not None:
+        return Refused(f"Run {state.id!r} has ended as {state.status}, so it takes no signal.")
+    if state.undoing:
+        return Refused(f"Run {state.id!r} is being undone, and no compensation waits for signal {name!r}.")
+    if state.buffered >= MAX_BUFFERED_SIGNALS:
+        return LimitExceeded(
             f"Run {state.id!r} has {MAX_BUFFERED_SIGNALS:,} signals that no step has consumed, which is the "
             "limit. Check the signal's name, or send it once the run has caught up."
         )
-    return [events.SignalReceived(name=command.name, payload=command.payload, id=command.id)]
+    return None
 
 
 def run_out(task: TaskState, wait: WaitState) -> Payload:

@@ -29,9 +29,9 @@ def step(name, *after, attempts=3, delay=1, timeout=None, undo=True, undo_attemp
 class Given:
     """A started run. A method sends a command, and returns its events as "Type step" or "Type undo:step"."""
 
-    def __init__(self, *steps):
+    def __init__(self, *steps, **plan):
         self.state = RunState(
-            "run", Graph(Plan(saga="saga", version=1, grace=GRACE_S, steps=steps), "digest")
+            "run", Graph(Plan(saga="saga", version=1, grace=GRACE_S, steps=steps, **plan), "digest")
         )
         self.now_us = 1
         self.history = []

@@ -1,0 +1,100 @@
+"""What a run says that it allows is exactly what `decide` accepts, in every state of seeded random runs."""
+
+from contextlib import suppress
+from random import Random
+from typing import get_args
+
+from orchestrator import LeaseLost, LimitExceeded, Refused
+from orchestrator.events.types import Action
+from orchestrator.rules import commands, snapshots
+from orchestrator.rules.decide import decide
+from orchestrator.rules.dispatch import OPERATOR_ACTIONS
+from orchestrator.rules.escalations import allowed_resolutions
+from orchestrator.rules.evolve import evolve
+from orchestrator.rules.machine import allowed_actions
+from tests.rules.spec import BOOM, LEASE_S, Given, step
+
+RESOLUTIONS = get_args(Action)
+SIGNALS = "go", "other"
+HASH = "0" * 64
+
+
+def resolve(escalation, action):
+    return commands.ResolveEscalation(escalation, action, "ann", "test")
+
+
+def commands_by_action(state):
+    return {
+        "cancel": [commands.CancelRun()],
+        "signal": [commands.SignalRun(name) for name in SIGNALS],
+        "resolve": [resolve(each, action) for each in state.escalations for action in RESOLUTIONS],
+    }
+
+
+def changes(run, command):
+    try:
+        return bool(decide(run.state, command, run.now_us))
+    except (Refused, LimitExceeded):
+        return False
+
+
+def random_run(random):
+    hook = random.choice([None, step("hook", attempts=1).do])
+    steps = [
+        step(
+            name,
+            *(earlier for earlier in "abc"[:index] if random.random() < 0.6),
+            attempts=random.randint(1, 2),
+            undo_attempts=1,
+            pivot=random.random() < 0.2,
+            on_failure=random.choice(["compensate", "skip", "escalate"]),
+        )
+        for index, name in enumerate("abc")
+    ]
+    return Given(*steps, timeout=random.choice([None, 100]), on_end=hook)
+
+
+def move(run, random, claims):
+    """Sends one random command, which may be refused, or compacts the run."""
+    state = run.state
+    if snapshots.is_at_rest(state) and not state.summed_at and random.random() < 0.5:
+        evolve(state, snapshots.take(state, run.now_us, HASH, HASH), run.now_us)
+        return
+    options = [random.choice(found) for found in commands_by_action(state).values() if found]
+    options = options if random.random() < 0.3 else []
+    for task in state.tasks.values():
+        if task.phase == "ready":
+            options.append(commands.ClaimTask(task.id, "worker", LEASE_S))
+        elif task.due_us is not None and task.phase != "running":
+            options.append(commands.WakeTask(task.id))
+    for claim in claims[-3:]:
+        wait = commands.BeginWait(*claim, f"wait {state.version}", "signal", signal="go")
+        reports = commands.CompleteTask(*claim, 1), commands.FailTask(*claim, BOOM), wait
+        options.append(random.choice([*reports, commands.ExpireClaim(*claim)]))
+    command = random.choice(options or [commands.SignalRun("other")])
+    with suppress(Refused, LeaseLost, LimitExceeded):
+        run.after(random.choice([0, 1, LEASE_S])).send(command)
+    if type(command) is commands.ClaimTask:
+        claims.append((command.task, state.fences))
+
+
+def test_the_allowed_actions_are_those_that_decide_accepts(monkeypatch):
+    monkeypatch.setattr("orchestrator.rules.waits.MAX_BUFFERED_SIGNALS", 2)
+    seen = set()
+    for seed in range(200):
+        random, claims = Random(seed), []
+        run = random_run(random)
+        for _ in range(50):
+            move(run, random, claims)
+            state = run.state
+            candidates = commands_by_action(state)
+            assert candidates.keys() == OPERATOR_ACTIONS.keys()
+            accepted = [name for name in candidates if any(changes(run, each) for each in candidates[name])]
+            assert allowed_actions(state) == sorted(accepted), f"seed {seed}"
+            seen |= {(name, name in accepted) for name in candidates}
+            for escalation, (task, _) in state.escalations.items():
+                accepted = [action for action in RESOLUTIONS if changes(run, resolve(escalation, action))]
+                assert allowed_resolutions(state, task) == accepted, f"seed {seed}"
+                seen |= {(action, action in accepted) for action in RESOLUTIONS}
+    for name in (*OPERATOR_ACTIONS, "complete", "compensate", "abandon"):
+        assert {(name, True), (name, False)} <= seen
