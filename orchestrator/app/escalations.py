@@ -161,6 +161,14 @@ def place_of(escalation_id: object) -> Place:
     return (DECISION_PREFIX if match[2] else RUN_PREFIX) + name, int(match[3])
 
 
+def versions_by_place(versions: Mapping[str, int] | None) -> dict[Place, int]:
+    if not isinstance(versions, Mapping | None):
+        raise InvalidInput(
+            f"expected_versions must be a mapping of escalations' ids to versions, not {shown(versions)}."
+        )
+    return {place_of(escalation_id): version for escalation_id, version in (versions or {}).items()}
+
+
 def resolve_one(runtime: Runtime, escalation_id: str, verdict: ResolutionInput) -> None:
     answer = _answer(runtime, place_of(escalation_id), verdict)
     if refusal := _commit(runtime, [answer], dry_run=False)[0]:
@@ -178,6 +186,8 @@ def resolve_many(
     places = list(
         dict.fromkeys(place_of(getattr(each, "id", each)) for each in bounded(ids, "ids", MAX_RESOLVED))
     )
+    if unknown := (verdict.versions or {}).keys() - places:
+        raise InvalidInput(f"A version is given for {id_of(min(unknown))!r}, which is not among the ids.")
     seconds(gap_s * len(places), "The time that all would take at that rate")
     paced = gap_s > 0 and verdict.action != "retry" and not dry_run
     size = min(max(int(0.1 / gap_s), 1), BATCH) if paced else BATCH
@@ -269,10 +279,21 @@ class Escalation:
     _runtime: Runtime = field(repr=False, compare=False)
 
     def resolve(
-        self, action: Action, *, by: str, reason: str, result: Any = None, expected_version: int | None = None
+        self,
+        action: Action,
+        *,
+        by: str,
+        reason: str,
+        result: Any = None,
+        expected_version: int | None = None,
+        despite_progress: bool = False,
     ) -> None:
         """`retry`, `complete` with `result`, `skip`, `compensate` or `abandon`, in the name of `by`."""
-        resolve_one(self._runtime, self.id, ResolutionInput(action, by, reason, result, expected_version))
+        resolve_one(
+            self._runtime,
+            self.id,
+            ResolutionInput(action, by, reason, result, expected_version, despite_progress),
+        )
 
     aresolve = awaitable(resolve)
 

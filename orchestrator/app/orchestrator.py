@@ -435,10 +435,17 @@ class Overseeing:
         reason: str,
         rate: str | float | None = None,
         dry_run: bool = False,
+        expected_versions: Mapping[str, int] | None = None,
+        despite_progress: bool = False,
     ) -> Resolutions:
         """One action on many escalations, at a `rate` such as `"100/s"`. A refusal stops no other."""
+        versions = escalations.versions_by_place(expected_versions)
         return escalations.resolve_many(
-            self._runtime, ids, ResolutionInput(action, by, reason), rate, dry_run=dry_run
+            self._runtime,
+            ids,
+            ResolutionInput(action, by, reason, None, None, despite_progress, versions),
+            rate,
+            dry_run=dry_run,
         )
 
     aget = awaitable(get)

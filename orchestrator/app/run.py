@@ -153,9 +153,11 @@ class Run(Past):
         """The awaitable twin of `result`."""
         return await await_on(self._result(timeout, of))
 
-    def cancel(self, reason: str = "", *, expected_version: int | None = None) -> None:
+    def cancel(
+        self, reason: str = "", *, expected_version: int | None = None, despite_progress: bool = False
+    ) -> None:
         """Stop the run and undo it. One that is already being undone goes on as it was."""
-        run_commands.cancel(self._runtime, self.id, reason, expected_version)
+        run_commands.cancel(self._runtime, self.id, reason, expected_version, lenient=despite_progress)
 
     def signal(
         self,
@@ -166,13 +168,22 @@ class Run(Past):
         by: str | None = None,
         session: "AnySession | None" = None,
         expected_version: int | None = None,
+        despite_progress: bool = False,
     ) -> None:
         """Send a signal, which is kept until a `wait_for` consumes it.
 
         The same name and `id` again changes nothing. With `session`, it is part of the caller's transaction.
         """
         run_commands.signal(
-            self._runtime, self.id, name, payload, id, expected_version, by=by, session=session
+            self._runtime,
+            self.id,
+            name,
+            payload,
+            id,
+            expected_version,
+            by=by,
+            session=session,
+            lenient=despite_progress,
         )
 
     def rerun(self, *, id: str | None = None) -> "Run":

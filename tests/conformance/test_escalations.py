@@ -350,3 +350,30 @@ def test_a_declined_pivot_that_a_person_completes_is_passed(app):
     app.drain()
 
     assert (run.status().status, run.status().error.step) == ("escalated", "ship")
+
+
+def test_despite_progress_resolves_although_another_step_has_moved_on(app):
+    saga = Saga("saga")
+    saga.step(declined, name="stuck", on_failure="escalate")
+    saga.step(lambda ctx: None, name="other", after=[], queue="later")
+    app.pause("default")
+    runs = [app.start(saga) for _ in range(2)]
+    app.pause("later")
+    app.resume("default")
+    app.drain()
+    first, second = app.escalations()
+    app.resume("later")
+    app.drain()
+    versions = {second.id: second.version}
+
+    with pytest.raises(Conflict):
+        first.resolve("skip", **ANA, expected_version=first.version)
+    assert [*app.resolve_many([second], "skip", **ANA, expected_versions=versions).refused] == [second.id]
+    with pytest.raises(InvalidInput, match="not among the ids"):
+        app.resolve_many([first], "skip", **ANA, expected_versions=versions)
+    with pytest.raises(InvalidInput, match="mapping"):
+        app.resolve_many([first], "skip", **ANA, expected_versions=[1])
+
+    first.resolve("skip", **ANA, expected_version=first.version, despite_progress=True)
+    app.resolve_many([second], "skip", **ANA, expected_versions=versions, despite_progress=True)
+    assert [run.status().status for run in runs] == ["completed"] * 2

@@ -275,3 +275,21 @@ def test_a_delayed_start_waits(app, clock):
     clock.tick(1)
     app.drain()
     assert run.status().status == "completed"
+
+
+@pytest.mark.parametrize(
+    "act", [lambda run, **given: run.cancel(**given), lambda run, **given: run.signal("go", **given)]
+)
+def test_despite_progress_accepts_a_version_that_only_tasks_have_outdated(app, act):
+    run, signalled = app.enqueue("task"), app.enqueue("task", queue="other")
+    seen = run.status().version
+    app.claim(worker="agent")
+    signalled.signal("earlier")
+
+    with pytest.raises(Conflict):
+        act(run, expected_version=seen)
+    with pytest.raises(Conflict):
+        act(signalled, expected_version=seen, despite_progress=True)
+    before = run.status().version
+    act(run, expected_version=seen, despite_progress=True)
+    assert run.status().version > before
