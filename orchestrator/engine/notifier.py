@@ -1,10 +1,12 @@
-"""Tells waiting callers when a run has ended or escalated. One thread polls for all of them."""
+"""This module lets a thread wait until the event log changes, or until a run ends or escalates."""
 
+import math
 import queue
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, InvalidStateError
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
+from typing import TypeVar
 
 from orchestrator.engine.group_commit import CommitHook, Engine
 from orchestrator.engine.transaction import Transaction
@@ -12,88 +14,143 @@ from orchestrator.errors import OrchestratorError
 from orchestrator.queries import runs
 from orchestrator.queries.run_status import RunStatus, status_of_state
 from orchestrator.rules.state import MOVING_STATUSES
+from orchestrator.store.connection import Topic
+from orchestrator.store.database import Database
+
+T = TypeVar("T")
+
+
+class LogListener:
+    """A `LogListener` blocks one thread until another process may have appended to the event log.
+
+    PostgreSQL sends a notification, and SQLite has to be polled. Either way the database's `epoch` rises,
+    so a caller reads the log only when the epoch differs from the last one that it saw.
+    """
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        # A queue's `put` is safe in a signal handler, unlike the methods of a lock or an event.
+        self._wake_ups: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    def subscribed(self, topics: Iterable[Topic]) -> AbstractContextManager[None]:
+        """Returns a context inside which PostgreSQL's notifications on `topics` end a `wait`."""
+        return self._database.listening(topics, self.wake)
+
+    def wake(self) -> None:
+        """Ends the current `wait`, or else the next one. It is safe in any thread or signal handler."""
+        if self._wake_ups.empty():
+            self._wake_ups.put(None)
+
+    def wait(self, timeout_s: float = math.inf) -> bool:
+        """Blocks until a wake-up, the timeout or the database's next poll, and returns whether it was woken.
+
+        If it was not woken, it polls the database, which brings `database.epoch` up to date.
+        """
+        try:
+            self._wake_ups.get(timeout=max(min(timeout_s, self._database.poll_pause()), 0))
+        except queue.Empty:
+            self._database.poll()
+            return False
+        return True
+
+
+def wake_waiter(waiter: Future[T], result: T) -> bool:
+    """Resolves a waiting caller's future. Returns False if it was already resolved or cancelled."""
+    try:
+        waiter.set_result(result)
+    except InvalidStateError:
+        return False
+    return True
 
 
 class RunNotifier(CommitHook):
+    """A `RunNotifier` wakes the callers that are waiting for a run to end or escalate.
+
+    It sees this process's commits as a commit hook. One background thread watches for the commits of other
+    processes, on behalf of all the callers.
+    """
+
     def __init__(self, engine: Engine) -> None:
         self._database = engine.database
-        self._memory = engine.memory
+        self._cache = engine.memory
         self._lock = threading.Lock()
-        self._hints: dict[str, set[Future[RunStatus | None]]] = {}
-        self._waited = False
-        self._polling = False
+        self._waiters: dict[str, set[Future[RunStatus | None]]] = {}
+        # Whether any caller has begun to wait since the background thread last checked.
+        self._was_needed = False
+        self._is_listening = False
         engine.attach(self)
 
     @contextmanager
     def watch(self, stream: str) -> Iterator[Future[RunStatus | None]]:
-        """A future that resolves when the run is worth another look. Enter this first, and then look.
+        """Yields a future that resolves when the run may have ended or escalated.
 
-        If this process ended the run, the future holds its final status, which saves that look.
+        Enter this context before reading the run's status, so that no change is missed. If this process
+        ends the run, the future's result is the final status, which saves a read. Otherwise it is None.
         """
-        hint: Future[RunStatus | None] = Future()
+        waiter: Future[RunStatus | None] = Future()
         with self._lock:
-            self._hints.setdefault(stream, set()).add(hint)
+            self._waiters.setdefault(stream, set()).add(waiter)
         try:
-            yield hint
+            yield waiter
         finally:
             with self._lock:
-                self._hints[stream].discard(hint)
-                if not self._hints[stream]:
-                    del self._hints[stream]
+                self._waiters[stream].discard(waiter)
+                if not self._waiters[stream]:
+                    del self._waiters[stream]
 
-    def knows_is_moving(self, stream: str) -> bool:
-        """True if this process wrote the run's latest state, and a hint is sure to follow when it settles."""
-        state = self._memory.streams.current(stream, self._database.epoch)
+    def is_known_in_progress(self, stream: str) -> bool:
+        """Returns whether the cache has the run's latest state, and the run has neither ended nor escalated.
+
+        If so, a caller inside `watch` can wait without reading the run's status first.
+        """
+        state = self._cache.streams.current(stream, self._database.epoch)
         return state is not None and state.status in MOVING_STATUSES
 
-    def poll_others(self) -> None:
-        """Call this before a real wait, so that other processes' commits are seen too."""
+    knows_is_moving = is_known_in_progress  # MOVED
+
+    def start_listening(self) -> None:
+        """Starts watching for other processes' commits. Call it just before blocking on a `watch` future."""
         with self._lock:
-            self._waited = True
-            if not self._polling:
-                threading.Thread(target=self._poll, name="orchestrator-watcher", daemon=True).start()
-                self._polling = True
+            self._was_needed = True
+            if not self._is_listening:
+                threading.Thread(target=self._listen, name="orchestrator-watcher", daemon=True).start()
+                self._is_listening = True
+
+    poll_others = start_listening  # MOVED
 
     def arrive(self, transaction: Transaction) -> None:
-        for stream in transaction.settled if self._hints else ():
-            if stream.id in self._hints:
-                ended = stream.state.ended_us is not None
-                self._resolve([stream.id], status_of_state(stream.state) if ended else None)
+        for stream in transaction.settled if self._waiters else ():
+            if stream.id in self._waiters:
+                has_ended = stream.state.ended_us is not None
+                self._wake([stream.id], status_of_state(stream.state) if has_ended else None)
 
-    def _resolve(self, streams: list[str], final: RunStatus | None = None) -> None:
+    def _wake(self, streams: list[str], final_status: RunStatus | None = None) -> None:
         with self._lock:
-            hints = [hint for stream in streams for hint in self._hints.get(stream, ())]
-        for hint in hints:
-            with suppress(InvalidStateError):
-                hint.set_result(final)
+            waiters = [waiter for stream in streams for waiter in self._waiters.get(stream, ())]
+        for waiter in waiters:
+            wake_waiter(waiter, final_status)
 
-    def _poll(self) -> None:
-        seen = None
-        news: queue.SimpleQueue[None] = queue.SimpleQueue()
-        with self._database.listening(["settled"], lambda: news.put(None) if news.empty() else None):
+    def _listen(self) -> None:
+        listener, checked_epoch = LogListener(self._database), None
+        with listener.subscribed(["settled"]):
             while True:
-                with suppress(queue.Empty):
-                    news.get(timeout=self._database.poll_pause())
+                try:
+                    listener.wait()
+                    if self._waiters and (epoch := self._database.epoch) != checked_epoch:
+                        self._wake_settled()
+                        checked_epoch = epoch
+                except OrchestratorError:
+                    # Each waiter then gets the error from its own read.
+                    self._wake(list(self._waiters))
+                    checked_epoch = None
                 with self._lock:
-                    if not (self._hints or self._waited):
-                        self._polling = False
+                    if not (self._waiters or self._was_needed):
+                        self._is_listening = False
                         return
-                    self._waited = False
-                if self._hints:
-                    seen = self._look(seen)
+                    self._was_needed = False
 
-    def _look(self, seen: int | None) -> int | None:
-        try:
-            epoch = self._database.poll()
-            if epoch != seen:
-                with self._lock:
-                    streams = list(self._hints)
-                standings = self._database.read(lambda connection: runs.standings(connection, streams))
-                self._resolve(
-                    [stream for stream, (status, _) in standings.items() if status not in MOVING_STATUSES]
-                )
-        except OrchestratorError:
-            # Each waiter meets the error in its own read.
-            self._resolve(list(self._hints))
-            return None
-        return epoch
+    def _wake_settled(self) -> None:
+        with self._lock:
+            streams = list(self._waiters)
+        statuses = self._database.read(lambda connection: runs.standings(connection, streams))
+        self._wake([stream for stream, (status, _) in statuses.items() if status not in MOVING_STATUSES])
