@@ -303,7 +303,7 @@ class RunningAttempt:
             own = [django.own_thread if is_async else django.fresh_connections, *own]
         if (spans := tracing.spans()) is None:
             return own
-        worker, redactor = self._runner.worker, self._runner.host.redactor
+        worker, redactor = self._runner.worker_name, self._runner.host.redactor
         return [lambda _: spans.attempt(grant.state, grant.task, grant.attempt, worker, redactor), *own]
 
     def _deliver(self, report: Report) -> None:

@@ -1,4 +1,4 @@
-"""What an application lends its workers, and a worker its attempts."""
+"""This module defines what an application gives its workers, and what a worker gives its attempts."""
 
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -26,11 +26,13 @@ logger = logging.getLogger("orchestrator")
 
 
 @dataclass(frozen=True, slots=True)
-class Host:
+class AppConfig:
+    """An `AppConfig` holds everything that a worker needs from its application, such as engine and sagas."""
+
     engine: Engine
     storage: Storage
-    # Entered by each lasting worker, for what it does beside its steps.
-    upkeep: Callable[[], AbstractContextManager[None]]
+    # Runs background jobs such as compaction. Each worker that runs until it is stopped enters it.
+    maintenance: Callable[[], AbstractContextManager[None]]
     threads: ThreadPool
     registry: Registry
     deps: Any
@@ -43,17 +45,22 @@ class Host:
     redactor: Redactor
 
     def warn_if_unknown(self, queue: str, what: str) -> None:
-        """It is no error, since the sagas that use the queue may be yet to come."""
+        """Logs a warning that begins with `what` if no saga, task or setting names the queue.
+
+        An unknown queue is not an error, because the sagas that use it may be deployed later.
+        """
         if (hint := self._hint_if_unknown(queue, queues.with_tasks_or_settings)) is not None:
             logger.warning("%s queue %r, which no saga, task or setting names.%s", what, queue, hint)
 
     def require_queue(self, queue: str) -> None:
+        """Raises `NotFound` if no saga, task, setting or worker names the queue."""
         if (hint := self._hint_if_unknown(queue, queues.existing)) is not None:
             raise NotFound(
                 f"There is no queue named {queue!r}: no saga, task, setting or worker names it.{hint}"
             )
 
     def _hint_if_unknown(self, queue: str, names: Callable[[Connection], Iterable[str]]) -> str | None:
+        """Returns None for a known queue, and otherwise a suggestion of a similar name (possibly empty)."""
         known = self.registry.queues()
 
         def search(connection: Connection) -> None:
@@ -68,17 +75,26 @@ class Host:
 
 
 @dataclass(frozen=True, slots=True)
-class Runner:
-    """`progressed` asks the worker to write its attempts' progress soon.
+class WorkerServices:
+    """A `WorkerServices` holds what all the attempts of one worker share, such as its event loop."""
 
-    Each attempt starts from a copy of `variables`.
-    """
-
-    host: Host
+    config: AppConfig
     loop: EventLoop
-    worker: str
+    worker_name: str
+    # What the application's lifespan yielded, or else the application's `deps`.
     deps: Any
+    # Hands the outcome of an attempt to the worker, which records it.
     deliver: Callable[[ClaimedTask, Report], None]
-    progressed: Callable[[], None]
+    # Asks the worker to write its attempts' progress soon.
+    on_progress: Callable[[], None]
     leaks: ThreadLeakReporter | None = None
+    # Each attempt starts from a copy of these context variables.
     variables: Context = field(default_factory=copy_context)
+
+    @property  # MOVED
+    def host(self) -> AppConfig:
+        return self.config
+
+
+Host = AppConfig  # MOVED
+Runner = WorkerServices  # MOVED

@@ -113,7 +113,7 @@ class Worker:
                 if host.views:
                     stack.enter_context(views.following(host, self._settings, lambda: self._was_stopped))
                 if self._settings.until == "stopped":
-                    stack.enter_context(host.upkeep())
+                    stack.enter_context(host.maintenance())
                 for name in self._settings.queues or ():
                     host.warn_if_unknown(name, f"Worker {self._settings.name!r} is told to serve")
                 with database.listening(self._topics(), self._nudge):

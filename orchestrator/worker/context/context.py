@@ -131,7 +131,7 @@ class ContextValues:
 
     @property
     def worker(self) -> str:
-        return self._runner.worker
+        return self._runner.worker_name
 
     @property
     def saga(self) -> str:
@@ -187,7 +187,7 @@ class ContextValues:
             if not isinstance(figure, int | float) or not -math.inf < figure < math.inf:
                 raise misuse(f"progress takes finite numbers, not {shown(figure)}.")
         self._grant.progress = to_json([done + 0, total]).decode()
-        self._runner.progressed()
+        self._runner.on_progress()
 
     def _arguments(self) -> tuple[Any, ...]:
         """Decodes what the function is given, so that a mismatch shows before any effect."""
