@@ -97,7 +97,7 @@ class Caller(NamedTuple):
 
 def stored(connection: Connection, name: str) -> Caller | None:
     """Gives the holder of the stored token of this name, which may have expired."""
-    if (token := tokens.issued(connection, name)) is None:
+    if (token := tokens.find(connection, name)) is None:
         return None
     sagas, queues = (None if each is None else tuple(each) for each in (token.sagas, token.queues))
     return Caller(
@@ -105,7 +105,7 @@ def stored(connection: Connection, name: str) -> Caller | None:
         token.scopes,
         token.hash,
         frozenset(token.acts_as),
-        list(tokens.standing(connection, f"{name}/")),
+        list(tokens.unrevoked(connection, f"{name}/")),
         None if sagas is None and queues is None else TokenScope(sagas, queues),
         inf if token.expires_us is None else steady() + (token.expires_us - connection.now_us()) / 1e6,
     )
@@ -132,25 +132,29 @@ class Access:
         if (reach := self.caller.reach) is None:
             return self.app.get(run_id)
         plan = self._plan_of(check_name(run_id, "The id"))
-        if not (reach.covers(plan) if change else reach.shows(plan)):
+        if not (reach.allows_changing(plan) if change else reach.allows_reading(plan)):
             self.refuse(f"{'change' if change else 'read'} run {run_id!r}")
         return Run(self.app._runtime, run_id)
 
     def runs(self, wanted: RunFilter) -> list[RunStatus]:
-        return self.app._runtime.read(partial(runs.search, wanted=replace(wanted, reach=self.caller.reach)))
+        return self.app._runtime.read(
+            partial(runs.search, wanted=replace(wanted, restriction=self.caller.reach))
+        )
 
     def sagas(self) -> list[str]:
         """Gives the names of the application's sagas that the caller may see."""
         registry, reach = self.app._runtime.registry, self.caller.reach
         return [
-            name for name in registry.names() if reach is None or reach.shows(registry.find(name).graph.plan)
+            name
+            for name in registry.names()
+            if reach is None or reach.allows_reading(registry.find(name).graph.plan)
         ]
 
     def check_saga(self, name: str, *, start: bool = True) -> None:
         """Refuses another's saga before it is looked up, since that error suggests the names of others."""
         if (reach := self.caller.reach) is not None and not (
             name in self.sagas()
-            and (not start or reach.covers(self.app._runtime.registry.find(name).graph.plan))
+            and (not start or reach.allows_changing(self.app._runtime.registry.find(name).graph.plan))
         ):
             self.refuse(f"{'start' if start else 'read'} saga {name[:100]!r}")
 
@@ -171,7 +175,7 @@ class Access:
             self.refuse(f"put a task named {name[:100]!r} in queue {queue[:100]!r}")
 
     def rerun(self, run_id: str, new_id: str | None) -> Run:
-        """Starts a run again, if the token covers today's version of its saga too."""
+        """Starts a run again, if the token allows_changing today's version of its saga too."""
         run = self.run(run_id, change=True)
         if self.caller.reach is not None and self.app._runtime.registry.latest(
             saga := self._plan_of(run_id).saga
@@ -217,7 +221,9 @@ class Access:
             opener = self.app._runtime.database.read(
                 partial(decision_queries.opener, decision_id=decision_id)
             )
-            if opener is None or not (reach.covers if change else reach.shows)(self._plan_of(opener)):
+            if opener is None or not (reach.allows_changing if change else reach.allows_reading)(
+                self._plan_of(opener)
+            ):
                 self.refuse(f"{'change' if change else 'take part in'} decision {decision_id!r}")
         return decision
 

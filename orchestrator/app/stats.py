@@ -21,7 +21,7 @@ from orchestrator.queries import run_counts as run_count_queries
 from orchestrator.queries.escalations import EscalationFilter
 from orchestrator.queries.queues import QueueStatus
 from orchestrator.queries.registers import BreakerStatus
-from orchestrator.queries.token_scope import TokenScope, run_counts
+from orchestrator.queries.token_restriction import TokenScope, count_readable_runs
 from orchestrator.queries.views import ViewStatus
 from orchestrator.store import log
 from orchestrator.store.connection import Connection
@@ -119,7 +119,10 @@ class StatsSampler:
         """Counts the runs within a token's reach by status, and their open escalations."""
         wanted = EscalationFilter(limit=MAX_ESCALATIONS, reach=reach)
         return self._database.read(
-            lambda connection: (run_counts(connection, reach), len(escalations.search(connection, wanted)))
+            lambda connection: (
+                count_readable_runs(connection, reach),
+                len(escalations.search(connection, wanted)),
+            )
         )
 
     def close(self) -> None:

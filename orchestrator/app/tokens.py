@@ -1,4 +1,4 @@
-"""The tokens that the server accepts. The log has only their hashes."""
+"""This module creates, revokes and lists the access tokens of the HTTP server. Only hashes are stored."""
 
 import builtins
 import secrets
@@ -34,16 +34,19 @@ from orchestrator.saga.saga import Saga
 from orchestrator.store.connection import Connection
 
 SCOPES: tuple[Permission, ...] = get_args(Permission)
-# So that a scanner for leaked secrets can know one.
-_MARK = "orc_"
+# The prefix lets a scanner for leaked secrets recognise a token.
+_SECRET_PREFIX = "orc_"
 _SECRET_BYTES = 32
-# A server looks a token up again after this long.
-TRUST_S = 0.2
+# An HTTP server caches a valid token for this long, so revoking a token waits for as long.
+TOKEN_CACHE_S = 0.2
 
 
 @dataclass(frozen=True, slots=True)
 class TokenStatus:
-    """A token that is not revoked, without its secret. `sagas` and `queues` are None where it has all."""
+    """A token status describes an access token that has not been revoked, without its secret.
+
+    `sagas` and `queues` are None unless the token is restricted to certain sagas or queues.
+    """
 
     name: str
     scopes: list[Permission]
@@ -57,7 +60,10 @@ class TokenStatus:
 
 
 class Tokens:
-    """The tokens that the server accepts. What is done with a token has its name as the events' actor."""
+    """`app.tokens` manages the access tokens that the HTTP server accepts.
+
+    The events that a request causes have the name of the request's token as their actor.
+    """
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
@@ -72,36 +78,36 @@ class Tokens:
         queues: Iterable[str] | None = None,
         expires: datetime | Duration | None = None,
     ) -> str:
-        """Issue a token, and give its secret, which cannot be read again.
+        """Creates a token and returns its secret, which cannot be read again later.
 
-        It acts in its own name and in those of `acts_as`. `sagas` and `queues` narrow what it can see and do.
-        `expires` is a time, or a duration from now.
+        The token can act in its own name and in the names in `acts_as`. `sagas` and `queues` restrict what
+        the token can see and do. `expires` is a time, or a duration from now.
         """
-        name, given = _checked(name), check_names(scopes, "A scope")
+        name, given = _check_token_name(name), check_names(scopes, "A scope")
         chosen = {check_choice(each, "A scope", SCOPES) for each in given}
         if not chosen:
             raise InvalidInput(f"A token needs at least one scope: {', '.join(SCOPES)}.")
         encoded = urlsafe_b64encode(secrets.token_bytes(_SECRET_BYTES) + name.encode())
-        secret = _MARK + encoded.decode().rstrip("=")
+        secret = _SECRET_PREFIX + encoded.decode().rstrip("=")
         token = TokenIssued(
-            hash=hashed(secret),
+            hash=hash_secret(secret),
             scopes=[each for each in SCOPES if each in chosen],
-            acts_as=_names(acts_as, "acts_as"),
-            sagas=_narrowed(sagas, "sagas"),
-            queues=_narrowed(queues, "queues"),
+            acts_as=_sorted_names(acts_as, "acts_as"),
+            sagas=_restriction(sagas, "sagas"),
+            queues=_restriction(queues, "queues"),
             expires_us=self._expiry_us(expires),
         )
         self._change(name, lambda latest, now_us: tokens.issue(latest, name, token, now_us))
         return secret
 
     def revoke(self, name: str) -> None:
-        """Once this returns, every server refuses it, and its console sessions have ended."""
-        self._change(name := _checked(name), lambda latest, _: tokens.revoke(latest, name))
-        time.sleep(TRUST_S)
+        """Revokes a token. Once this returns, every server refuses the token and its console sessions."""
+        self._change(name := _check_token_name(name), lambda latest, _: tokens.revoke(latest, name))
+        time.sleep(TOKEN_CACHE_S)
 
     def list(self) -> builtins.list[TokenStatus]:
-        """The tokens that are not revoked, by name. Those that have expired are among them."""
-        return builtins.list(self._runtime.database.read(standing).values())
+        """Returns the tokens that have not been revoked, including expired ones, sorted by name."""
+        return builtins.list(self._runtime.database.read(unrevoked).values())
 
     acreate = awaitable(create)
     arevoke = awaitable(revoke)
@@ -126,54 +132,62 @@ class Tokens:
         )
 
 
-def hashed(secret: str) -> str:
-    """A secret is 256 random bits, so a slow hash would add nothing."""
+def hash_secret(secret: str) -> str:
+    """Returns the SHA-256 of a secret. A secret has 256 random bits, so a slow hash would add nothing."""
     return sha256(secret.encode(errors="replace")).hexdigest()
 
 
-def name_in(secret: str) -> str | None:
-    """The name that it says it has, which only its hash can prove."""
+def name_in_secret(secret: str) -> str | None:
+    """Returns the token name that is encoded in a secret, if any. This does not verify the secret."""
     try:
-        return _checked(urlsafe_b64decode(secret.removeprefix(_MARK) + "==")[_SECRET_BYTES:].decode())
+        return _check_token_name(
+            urlsafe_b64decode(secret.removeprefix(_SECRET_PREFIX) + "==")[_SECRET_BYTES:].decode()
+        )
     except (ValueError, OrchestratorError):
         return None
 
 
-def issued(connection: Connection, name: str) -> TokenIssued | None:
+def find(connection: Connection, name: str) -> TokenIssued | None:
+    """Returns the event that created the token `name`, or None if the token is unknown or revoked."""
     latest = registers.head(connection, TOKEN_PREFIX + name).event
     return latest if isinstance(latest, TokenIssued) else None
 
 
-def standing(connection: Connection, prefix: str = "") -> dict[str, TokenStatus]:
-    """Gives the tokens that are not revoked and whose names begin so, by name."""
+def unrevoked(connection: Connection, prefix: str = "") -> dict[str, TokenStatus]:
+    """Returns, by name, the tokens that have not been revoked and whose names start with `prefix`."""
     found = {}
     for record in registers.latest_under(connection, TOKEN_PREFIX, prefix):
         if isinstance(token := decode(record), TokenIssued):
             name = record.stream.removeprefix(TOKEN_PREFIX)
             found[name] = TokenStatus(
-                *(name, token.scopes, to_datetime(record.at_us), record.actor),
-                *(token.acts_as, token.sagas, token.queues),
-                None if token.expires_us is None else to_datetime(token.expires_us),
-                tokens.has_expired(token, connection.now_us()),
+                name=name,
+                scopes=token.scopes,
+                created_at=to_datetime(record.at_us),
+                created_by=record.actor,
+                acts_as=token.acts_as,
+                sagas=token.sagas,
+                queues=token.queues,
+                expires_at=None if token.expires_us is None else to_datetime(token.expires_us),
+                expired=tokens.has_expired(token, connection.now_us()),
             )
     return found
 
 
-def _names(given: object, what: str) -> list[str]:
+def _sorted_names(given: object, what: str) -> list[str]:
     listed = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     some = list(bounded(listed, f"The names in a token's {what}", MAX_TOKEN_NAMES))
     names = (each.name if isinstance(each, Saga | Queue) else each for each in some)
     return sorted(set(check_names(names, f"A name in {what}")))
 
 
-def _narrowed(given: object, what: str) -> list[str] | None:
-    names = None if given is None else _names(given, what)
+def _restriction(given: object, what: str) -> list[str] | None:
+    names = None if given is None else _sorted_names(given, what)
     if names == []:
         raise InvalidInput(f"{what} is empty, so the token could do nothing. Leave it out to allow all.")
     return names
 
 
-def _checked(given: object) -> str:
+def _check_token_name(given: object) -> str:
     name = check_name(given, "A token's name")
     if len(name) > MAX_TOKEN_NAME_CHARS:
         raise LimitExceeded(

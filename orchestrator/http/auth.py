@@ -11,7 +11,7 @@ from starlette.requests import Request
 from orchestrator.app import access, tokens
 from orchestrator.app.access import Caller
 from orchestrator.app.service import Service
-from orchestrator.app.tokens import SCOPES, TRUST_S, hashed
+from orchestrator.app.tokens import SCOPES, TOKEN_CACHE_S, hash_secret
 from orchestrator.clock import steady
 from orchestrator.durations import micros
 from orchestrator.errors import InvalidInput
@@ -31,11 +31,11 @@ def own_token(given: str | None, name: str = "admin") -> Caller | None:
         return None
     if not (isinstance(secret, str) and secret.strip() and secret.isascii() and secret.isprintable()):
         raise InvalidInput("The server's token must be printable ASCII text, or no header could carry it.")
-    return Caller(name, SCOPES, hashed(secret.strip()))
+    return Caller(name, SCOPES, hash_secret(secret.strip()))
 
 
 class Authenticator:
-    """A stored token is trusted for `TRUST_S` from a look at it, and a revocation waits as long."""
+    """A stored token is trusted for `TOKEN_CACHE_S` from a look at it, and a revocation waits as long."""
 
     def __init__(self, service: Service, own: Caller | None) -> None:
         self._service = service
@@ -55,18 +55,18 @@ class Authenticator:
         return caller
 
     async def by_token(self, secret: str) -> Caller:
-        digest, now = hashed(secret), steady()
+        digest, now = hash_secret(secret), steady()
         if self._own is not None and hmac.compare_digest(digest, self._own.hash):
             return self._own
         if (known := self._trusted.get(digest)) and now < known[1]:
             return known[0]
-        name = tokens.name_in(secret)
+        name = tokens.name_in_secret(secret)
         caller = await self._service.peek(partial(access.stored, name=name)) if name else None
         if caller is None or not hmac.compare_digest(digest, caller.hash):
             self._trusted.pop(digest, None)
             raise HttpError(401, "unauthorized", "The token is wrong, or has been revoked.", _CHALLENGE)
         refuse_expired(caller)
-        self._trusted[digest] = caller, min(now + TRUST_S, caller.until)
+        self._trusted[digest] = caller, min(now + TOKEN_CACHE_S, caller.until)
         return caller
 
     def open_session(self, caller: Caller) -> str:
@@ -77,14 +77,14 @@ class Authenticator:
             until_us = connection.now_us() + micros(SESSION_S)
             console_sessions.add(
                 connection,
-                ConsoleSession(hashed(cookie), caller.name, hashed(cookie + caller.hash), until_us),
+                ConsoleSession(hash_secret(cookie), caller.name, hash_secret(cookie + caller.hash), until_us),
             )
 
         self._service.app._runtime.database.write(add)
         return cookie
 
     def end_session(self, request: Request) -> None:
-        digest = hashed(request.cookies.get(cookie_name(request), ""))
+        digest = hash_secret(request.cookies.get(cookie_name(request), ""))
         self._service.app._runtime.database.write(partial(console_sessions.end, hash=digest))
 
     async def _by_cookie(self, request: Request, cookie: str) -> Caller:
@@ -92,7 +92,7 @@ class Authenticator:
         if caller is None:
             raise HttpError(401, "unauthorized", "The session has ended. Sign in again.", _CHALLENGE)
         refuse_expired(caller)
-        csrf = hashed(f"csrf {cookie}")
+        csrf = hash_secret(f"csrf {cookie}")
         if request.method not in ("GET", "HEAD"):
             refuse_other_sites(request)
             if not hmac.compare_digest(request.headers.get("x-csrf-token", "").encode(), csrf.encode()):
@@ -102,10 +102,10 @@ class Authenticator:
         return caller._replace(csrf=csrf)
 
     def _of_session(self, cookie: str, connection: Connection) -> Caller | None:
-        if (found := console_sessions.find(connection, hashed(cookie))) is None:
+        if (found := console_sessions.find(connection, hash_secret(cookie))) is None:
             return None
         known = filter(None, (self._own, access.stored(connection, found.name)))
-        return next((each for each in known if hashed(cookie + each.hash) == found.bond), None)
+        return next((each for each in known if hash_secret(cookie + each.hash) == found.bond), None)
 
 
 def refuse_expired(caller: Caller) -> None:

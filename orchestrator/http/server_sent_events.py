@@ -8,7 +8,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from orchestrator.app.event_feed import FeedPage, TooManyWaiters
-from orchestrator.app.tokens import TRUST_S
+from orchestrator.app.tokens import TOKEN_CACHE_S
 from orchestrator.clock import steady
 from orchestrator.errors import OrchestratorError
 from orchestrator.http import problems
@@ -52,7 +52,7 @@ class EventStream(Response):
                 )
                 if steady() >= trusted_until:
                     await call.readmit()
-                    trusted_until = min(steady() + TRUST_S, call.caller.until)
+                    trusted_until = min(steady() + TOKEN_CACHE_S, call.caller.until)
                 if steady() >= check_at:
                     text, check_at = text or b": alive\n\n", steady() + BEAT_S
                 await _write(send, text)

@@ -1,7 +1,12 @@
-"""Finds the token that acted in another's name, so that a view can show both. Views call it `via`."""
+"""This module finds the token behind a claim that was made in someone else's name.
+
+A token may claim a task or a marker under a name from its `acts_as` list. The event then has the token as its
+actor, and statuses show the token in their `via` field. This module calls such a claim *delegated*.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from sqlalchemy import and_, or_, select
 
@@ -13,87 +18,105 @@ from orchestrator.events.types import TaskClaimed
 from orchestrator.queries.run_status import RunStatus
 from orchestrator.rules.state import RunState
 from orchestrator.store.connection import Connection
-from orchestrator.store.statements import Statement, among, constant, has_text
+from orchestrator.store.statements import Query, Statement, among, constant, has_text
 from orchestrator.store.tables import EVENTS, STAKES
 from orchestrator.text import via
 
-_worker = constant('"worker":"').concat(EVENTS.c.actor)
-# The text leaves out most claims in the actor's own names, and `via` decides on the rest.
+_own_worker = constant('"worker":"').concat(EVENTS.c.actor)
+# Matching on the JSON text discards most claims in the token's own name. The function `via` checks the rest.
 _is_claim = and_(
     EVENTS.c.type == constant("TaskClaimed"),
-    *(~has_text(EVENTS.c.data, _worker.concat(constant(end))) for end in '"/'),
+    *(~has_text(EVENTS.c.data, _own_worker.concat(constant(end))) for end in '"/'),
 )
 _is_snapshot = and_(
     EVENTS.c.type == constant("RunSnapshot"),
     has_text(EVENTS.c.data, constant('"via"')),
 )
-_CLAIMS_FOR_OTHERS = Statement(
-    select(EVENTS).where(among(EVENTS.c.stream, "streams"), or_(_is_claim, _is_snapshot))
+_POSSIBLY_DELEGATED = Query(
+    Record, select(EVENTS).where(among(EVENTS.c.stream, "streams"), or_(_is_claim, _is_snapshot))
 )
 _first_claim = EVENTS.c.stream == STAKES.c.stream, EVENTS.c.version == STAKES.c.sequence
-_STAKE_ACTORS = Statement(
+_MARKER_CLAIM_ACTORS = Statement(
     select(
         STAKES.c.stream, STAKES.c.sequence, select(EVENTS.c.actor).where(*_first_claim).scalar_subquery()
     ).where(among(STAKES.c.stream, "streams"))
 )
 
 
-def claims_for_others(connection: Connection, streams: list[str]) -> dict[str, list[Record]]:
-    """Gives, by stream, the events of these runs that may tell of a claim in another's name."""
+class _DelegatedClaim(NamedTuple):
+    """A delegated claim is a claim on a task that `token` made in the name of `worker`."""
+
+    step: str
+    worker: str | None
+    fence: int
+    token: str
+
+
+def delegation_events(connection: Connection, streams: list[str]) -> dict[str, list[Record]]:
+    """Returns, by run stream, the events that may record a claim which a token made in another name."""
     found: dict[str, list[Record]] = {}
-    for record in map(Record._make, connection.rows(_CLAIMS_FOR_OTHERS, streams=streams) if streams else ()):
+    for record in connection.fetch(_POSSIBLY_DELEGATED, streams=streams) if streams else ():
         found.setdefault(record.stream, []).append(record)
     return found
 
 
-def of_claim(connection: Connection, stream: str, fence: int) -> str | None:
-    """Gives the token that made this claim in another's name, if one did."""
-    for record in claims_for_others(connection, [stream]).get(stream, ()):
+def token_of_claim(connection: Connection, stream: str, fence: int) -> str | None:
+    """Returns the token that made the claim `fence` in another name, or None if it used its own name."""
+    for record in delegation_events(connection, [stream]).get(stream, ()):
         if isinstance(claim := decode(record), TaskClaimed) and claim.fence == fence:
             return via(claim.worker, record.actor)
     return None
 
 
-def fences_of(state: RunState) -> dict[str, int]:
+def fences_by_step(state: RunState) -> dict[str, int]:
+    """Returns the fencing token of the latest claim on each step of a run."""
     return {task.node.name: task.fence for task in state.tasks.values()}
 
 
-def note_claims(status: RunStatus, fences: dict[str, int], records: Iterable[Record]) -> None:
-    """Fills in the `via` of a run's steps from its events. `fences` has each step's latest claim."""
-    for name, worker, fence, token in _for_others(records):
+def fill_via(status: RunStatus, fences: dict[str, int], records: Iterable[Record]) -> None:
+    """Sets the `via` field of each step in `status` from the run's events.
+
+    `fences` has the fencing token of the latest claim on each step.
+    """
+    for name, worker, fence, token in _delegated_claims(records):
         if (step := status.steps.get(name)) and step.owner == worker and fences.get(name) == fence:
             status.steps[name] = replace(step, via=token)._keeping(getattr(step, "_text", None))
 
 
-def of_last_claims(state: RunState, records: Iterable[Record]) -> dict[int, str]:
-    """Gives, by fence, the tokens that made the latest claims on a run's tasks in another's name."""
+def tokens_by_fence(state: RunState, records: Iterable[Record]) -> dict[int, str]:
+    """Returns, by fence, the token behind each task's latest claim, if that claim was in another name."""
     fences = {task.fence for task in state.tasks.values() if task.node.plan.remote}
-    return {fence: token for _, _, fence, token in _for_others(records if fences else ()) if fence in fences}
+    claims = _delegated_claims(records if fences else ())
+    return {claim.fence: claim.token for claim in claims if claim.fence in fences}
 
 
-def of_running(state: RunState, records: Iterable[Record]) -> dict[int, str]:
-    """Gives, by task, the tokens that hold a run's tasks in another's name."""
+def tokens_by_running_task(state: RunState, records: Iterable[Record]) -> dict[int, str]:
+    """Returns, by task id, the token that holds each running task, if it does so in another name."""
     running = [task for task in state.open.values() if task.phase == "running"]
-    tokens = of_last_claims(state, records) if running else {}
+    tokens = tokens_by_fence(state, records) if running else {}
     return {task.id: tokens[task.fence] for task in running if task.fence in tokens}
 
 
-def _for_others(records: Iterable[Record]) -> Iterator[tuple[str, str | None, int, str]]:
-    """Yields the step, the worker, the fence and the token of each claim in another's name."""
+def _delegated_claims(records: Iterable[Record]) -> Iterator[_DelegatedClaim]:
     for record in records:
         event = decode(record) if record.type in ("TaskClaimed", "RunSnapshot") else None
         if isinstance(event, TaskClaimed) and (token := via(event.worker, record.actor)):
-            yield event.step, event.worker, event.fence, token
+            yield _DelegatedClaim(event.step, event.worker, event.fence, token)
         elif isinstance(event, RunSnapshot):
             for task in event.tasks:
                 if task.fence in event.via:
-                    yield task.step, task.owner, task.fence, event.via[task.fence]
+                    yield _DelegatedClaim(task.step, task.owner, task.fence, event.via[task.fence])
+
+
+def marker_claim_actors(connection: Connection, keys: Iterable[str]) -> dict[tuple[str, int], str]:
+    """Returns the actor that made each claim on the markers `keys`, by key and sequence number."""
+    rows = connection.rows(_MARKER_CLAIM_ACTORS, streams=[MARKER_PREFIX + key for key in keys])
+    return {(stream.removeprefix(MARKER_PREFIX), sequence): actor for stream, sequence, actor in rows}
 
 
 def of_markers(connection: Connection, markers: list[Marker]) -> list[Marker]:
-    """Gives the markers with the `via` of their claims filled in."""
-    rows = connection.rows(_STAKE_ACTORS, streams=[MARKER_PREFIX + each.key for each in markers])
-    actors = {(stream.removeprefix(MARKER_PREFIX), sequence): actor for stream, sequence, actor in rows}
+    """Returns the markers with the `via` field of their claims filled in."""
+    actors = marker_claim_actors(connection, [each.key for each in markers])
     return [
         replace(
             marker,
@@ -104,3 +127,11 @@ def of_markers(connection: Connection, markers: list[Marker]) -> list[Marker]:
         )
         for marker in markers
     ]
+
+
+claims_for_others = delegation_events  # MOVED
+of_claim = token_of_claim  # MOVED
+fences_of = fences_by_step  # MOVED
+note_claims = fill_via  # MOVED
+of_last_claims = tokens_by_fence  # MOVED
+of_running = tokens_by_running_task  # MOVED

@@ -203,7 +203,7 @@ def test_reports_on_a_locked_run_hold_up_no_other_heartbeat(serve, make_app, eng
 
 
 def test_slow_pages_hold_up_no_heartbeat(http, app, monkeypatch):
-    monkeypatch.setattr("orchestrator.http.auth.TRUST_S", 0)
+    monkeypatch.setattr("orchestrator.http.auth.TOKEN_CACHE_S", 0)
     app.enqueue("t")
     with Client(http.root, app.tokens.create("bot", ["work"])) as bot, ThreadPoolExecutor(45) as pool:
         claim = bot.do("/claims")

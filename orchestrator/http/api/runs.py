@@ -131,7 +131,7 @@ Wanted = Annotated[dict[str, Any], Depends(_wanted)]
 
 def filter_of(call: CallContext, wanted: dict[str, Any], after: str | None, limit: int) -> RunFilter:
     checked = run_filter(call.app._runtime.database, **wanted, after=after, limit=limit)
-    return replace(checked, reach=call.caller.reach)
+    return replace(checked, restriction=call.caller.reach)
 
 
 @routes("POST /runs", ACT, RunStatus, 201)

@@ -56,7 +56,7 @@ def overview(call: Call) -> Response:
 @data_routes("GET /runs", READ)
 def runs(call: Call, wanted: Wanted, after: After = None, limit: Limit = 50) -> Response:
     checked = filter_of(call, wanted, after, limit + 1)
-    found = call.app._runtime.database.read(partial(run_search.summaries, wanted=checked))
+    found = call.app._runtime.database.read(partial(run_search.summaries, run_filter=checked))
     return answer({"runs": found[:limit], "has_more": len(found) > limit})
 
 

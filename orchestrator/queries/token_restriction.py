@@ -1,0 +1,112 @@
+"""This module describes the sagas and queues that a restricted token may use, and filters queries by them."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from pydantic_core import to_json
+from sqlalchemy import ColumnElement, and_, bindparam, func, or_, select
+
+from orchestrator.events.envelope import PLAN_PREFIX
+from orchestrator.events.plan import Plan
+from orchestrator.queries.ready_tasks import ALLOWED, ONLY_LANE, ORDER, TASK_ROWS, Candidate
+from orchestrator.store.connection import Connection
+from orchestrator.store.statements import Statement, among, bounds, has_text, in_phase, unindexed
+from orchestrator.store.tables import EVENTS, RUNS, TASKS
+
+_saga = select(RUNS.c.saga).where(RUNS.c.stream == TASKS.c.stream).scalar_subquery()
+_READY = Statement(
+    in_phase(TASK_ROWS.where(*ONLY_LANE, ALLOWED, among(_saga, "sagas")), "ready", "ready_by_lane").order_by(
+        TASKS.c.lane, *ORDER
+    )
+)
+
+
+@dataclass(frozen=True, slots=True)
+class TokenRestriction:
+    """A token restriction limits a token to some sagas, some queues, or both.
+
+    A field that is None allows everything. The name of a standalone task counts as the name of a saga.
+    """
+
+    sagas: tuple[str, ...] | None
+    queues: tuple[str, ...] | None
+
+    def __str__(self) -> str:
+        kinds = ("sagas", self.sagas), ("queues", self.queues)
+        return " and ".join(f"the {kind} {', '.join(map(repr, names))}" for kind, names in kinds if names)
+
+    def has_saga(self, name: str) -> bool:
+        return self.sagas is None or name in self.sagas
+
+    def has_queue(self, name: str) -> bool:
+        return self.queues is None or name in self.queues
+
+    def allows_reading(self, plan: Plan) -> bool:
+        """Returns whether the token may read runs of `plan`. It needs the saga, and any one of its queues."""
+        actions = (*(each for step in plan.steps for each in (step.do, step.undo)), plan.on_end)
+        queues = (each.queue for each in (*actions, plan.on_escalation) if each)
+        return self.has_saga(plan.saga) and (self.queues is None or any(map(self.has_queue, queues)))
+
+    def allows_changing(self, plan: Plan) -> bool:
+        """Returns whether the token may start or change runs of `plan`. It needs the queue of every step."""
+        queues = (each.queue for step in plan.steps for each in (step.do, step.undo) if each)
+        return self.has_saga(plan.saga) and all(map(self.has_queue, queues))
+
+    def condition(self) -> ColumnElement[bool]:
+        """Returns `allows_reading` as an SQL condition on the runs table.
+
+        The condition can use no index, so that adding it does not change the plan of a query.
+        """
+        conditions: list[ColumnElement[bool]] = []
+        if self.sagas is not None:
+            conditions.append(unindexed(RUNS.c.saga).in_([bindparam(None, each) for each in self.sagas]))
+        if self.queues is not None:
+            plans, span = EVENTS.alias(), bounds(PLAN_PREFIX)
+            # These cannot match inside a JSON string of the plan, where the quotes would be escaped.
+            fragments = (f'"queue":{to_json(each).decode()}' for each in self.queues)
+            digests = select(func.substr(plans.c.stream, len(PLAN_PREFIX) + 1)).where(
+                plans.c.stream >= span["low"],
+                plans.c.stream < span["high"],
+                or_(*(has_text(plans.c.data, each) for each in fragments)),
+            )
+            conditions.append(RUNS.c.plan.in_(digests))
+        return and_(*conditions)
+
+    def condition_for_stream(self, stream: ColumnElement[str]) -> ColumnElement[bool]:
+        """Returns an SQL condition that the run whose stream is in the column `stream` may be read."""
+        run = select(RUNS.c.origin).where(RUNS.c.stream == stream, self.condition()).correlate_except(RUNS)
+        return run.scalar_subquery().is_not(None)
+
+    of_run = condition_for_stream  # MOVED
+
+
+def readable_streams(connection: Connection, reach: TokenRestriction, streams: list[str]) -> set[str]:
+    """Returns the streams, among `streams`, of the runs that a restricted token may read."""
+    query = select(RUNS.c.stream).where(among(RUNS.c.stream, "streams"), reach.condition())
+    return {stream for (stream,) in connection.rows(Statement(query, once=True), streams=streams)}
+
+
+def count_readable_runs(connection: Connection, restriction: TokenRestriction) -> Counter[str]:
+    """Counts the runs that a restricted token may read, by status."""
+    query = select(RUNS.c.status, func.count()).where(restriction.condition()).group_by(RUNS.c.status)
+    if restriction.sagas is not None:
+        query = query.where(among(RUNS.c.saga, "sagas"))
+    rows = connection.rows(Statement(query, once=True), sagas=list(restriction.sagas or ()))
+    return Counter({status: count for status, count in rows})  # noqa: C416
+
+
+def ready_tasks_of_sagas(
+    connection: Connection, sagas: tuple[str, ...], lanes: list[str], limit: int, avoid: set[str]
+) -> list[Candidate]:
+    """Returns ready tasks of `sagas` in the order for claiming, up to `limit` from each lane.
+
+    The lane of an external agent's task does not name the saga. The query therefore looks up the run of each
+    task in the lane until it has found enough. It skips the streams in `avoid`.
+    """
+    parameters = {"sagas": list(sagas), "avoid": list(avoid), "limit": limit}
+    return sorted(row for lane in lanes for row in connection.rows(_READY, lane=lane, **parameters))
+
+
+TokenScope = TokenRestriction  # MOVED
+within = readable_streams  # MOVED
+best_ready = ready_tasks_of_sagas  # MOVED
