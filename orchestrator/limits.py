@@ -1,4 +1,8 @@
-"""The stated limits, and the checks on names and numbers that come from callers."""
+"""This module holds the documented limits, and checks the names, numbers and lists that callers pass.
+
+Each check returns the value in the form to store, and takes `what`, the words that name the value in an
+error.
+"""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -19,31 +23,32 @@ from orchestrator.redaction import cut
 T = TypeVar("T")
 
 DEFAULT_VALUE_BYTES = 4 * 1024 * 1024
-# A value is escaped once more on its way to PostgreSQL, which takes no message of a gigabyte.
+# A value is escaped again on its way to PostgreSQL, which accepts no message of a gigabyte or more.
 MAX_VALUE_BYTES = 128 * 1024 * 1024
 DEFAULT_RESULT_BYTES = 64 * 1024 * 1024
-# A larger result is an artifact.
+# A larger result is stored as a file (an artifact), and not in the event.
 INLINE_RESULT_BYTES = 256 * 1024
 MAX_SNAPSHOT_BYTES = 64 * 1024 * 1024
-# Of an export. The largest event, escaped, stays under it.
+# The longest line of an export file. The largest event stays under it, even when escaped.
 MAX_LINE_CHARS = 1024 * 1024 * 1024
-# Of an export's first line, and of the blank lines before any other.
+# The longest first line of an export file, and the most blank text before any other line.
 MAX_HEADER_CHARS = 1024 * 1024
 MAX_EACH_FILE_BYTES = 64 * 1024 * 1024
 MAX_EACH_FILE_PARTS = 5_000_000
-# A file may be indented, or in UTF-16, so it may be this many times the size of its value.
+# An input file may be this many times the size of its value, since it may be indented or in UTF-16.
 MAX_FILE_TO_VALUE = 4
+MAX_POLICY_CHARS = 1_000_000
 MAX_DEPTH = 100
 MAX_NAME_CHARS = 512
-# The ids of a schedule's runs add their time to its name.
+# Less than `MAX_NAME_CHARS`, because the id of a scheduled run is the schedule's name plus a time.
 MAX_SCHEDULE_CHARS = 480
-# For names that share an index entry, of which PostgreSQL allows about 2,700 bytes.
+# The limit for names that are indexed together. PostgreSQL allows about 2,700 bytes in an index entry.
 MAX_KEY_BYTES = 2_400
-# Of `start_many` and `--each`, which are held in memory and stored in one transaction.
+# The limits of `start_many` and `--each`, whose runs are held in memory and stored in one transaction.
 MAX_STARTS = 1_000_000
 MAX_STARTS_BYTES = 256 * 1024 * 1024
 MAX_RESOLVED = 1_000_000
-# Any other list that a caller gives, unless it has a lower limit of its own.
+# The limit for any list that a caller gives, unless that list has a lower limit of its own.
 MAX_LISTED = 100_000
 MAX_STEPS = 10_000
 MAX_ITEMS = 1_000_000
@@ -55,21 +60,21 @@ MAX_EMITTED = 10_000
 MAX_LABELS = 64
 MAX_TAGS = 256
 MAX_TOKEN_NAME_CHARS = 64
-# In each of a token's lists.
+# The most names in each of an access token's lists.
 MAX_TOKEN_NAMES = 100
 MAX_FACTS_TOGETHER = 256
-# The voters, members, authorities or bids of one decision, and the claims on one marker.
+# The most voters, members, authorities or bids in one decision, and the most claims on one marker.
 MAX_PARTIES = 1_000
 MAX_PROPOSALS = 100
 MAX_TERMS = 10
 MAX_OFFERS = 64
-# A decision is read whole at each command, so what is said in it stays small.
+# Every command on a decision reads all its events, so a vote, bid or proposal must stay small.
 MAX_CHOICE_BYTES = 16 * 1024
 MAX_TRIGGER_DEPTH = 10_000
 MAX_PRIORITY = 1_000_000
 MAX_CONCURRENCY = 10_000
 MAX_PROCESSES = 256
-# Of one server: the long polls and streams at a time, and the seconds that a poll may ask for.
+# The most long polls and event streams that one HTTP server keeps open, and the longest poll in seconds.
 MAX_WAITERS = 2_000
 MAX_WAIT_S = 120
 MAX_PAGE = 1_000_000
@@ -80,7 +85,9 @@ MAX_TRACEBACK_CHARS = 16_000
 
 
 def value_bytes(given: int | None, name: str, default: int) -> int:
-    """A limit on one value: the argument, else the environment's, else the default."""
+    """Returns a size limit: the argument if given, else the variable `ORCHESTRATOR_<NAME>`, else
+    the default.
+    """
     if given is not None:
         return check_int(given, name, 1, MAX_VALUE_BYTES)
     variable = f"ORCHESTRATOR_{name.upper()}"
@@ -104,7 +111,9 @@ def check_count(count: int, most: int, what: str) -> None:
 def bounded(
     given: Iterable[T], what: str, most: int = MAX_LISTED, error: type[OrchestratorError] | None = None
 ) -> Iterator[T]:
-    """Yields a caller's items, and refuses the first beyond the limit, since there may be no last."""
+    """Yields a caller's items, and raises at the first one beyond `most`, since the iterable may
+    never end.
+    """
     rest = iter(given)
     yield from islice(rest, most)
     for _ in rest:
@@ -112,6 +121,7 @@ def bounded(
 
 
 def version_or_none(version: int | None) -> int | None:
+    """Checks a caller's `expected_version`, which may be None."""
     return None if version is None else check_int(version, "expected_version", 0, MAX_COUNT)
 
 
@@ -126,7 +136,7 @@ def check_choice(
 
 
 def check_text(value: object, what: str) -> str:
-    """A person's words, such as a reason."""
+    """Checks free text, such as a reason for a cancel, and shortens it if it is too long to store."""
     if not isinstance(value, str):
         raise InvalidInput(f"{what} must be text, not {type(value).__name__}.")
     return storable(value)
@@ -135,7 +145,7 @@ def check_text(value: object, what: str) -> str:
 def check_name(
     value: object, what: str, error: type[OrchestratorError] | None = None, *, empty: bool = False
 ) -> str:
-    """An id or a name: any text that every database can keep in a column."""
+    """Checks an id or a name, which may be any short text that both databases can store in a column."""
     invalid = error or InvalidInput
     if not isinstance(value, str):
         raise invalid(f"{what} must be text, not {type(value).__name__}.")
@@ -149,18 +159,18 @@ def check_name(
         raise invalid(f"{what} holds a NUL character, which cannot be stored: {value!r}.")
     if not is_unicode(value):
         raise invalid(f"{what} holds a lone surrogate, which cannot be stored: {value!r}.")
-    # A member of a `(str, Enum)` would otherwise format as its name.
+    # Convert to a plain `str`, or a member of a `(str, Enum)` class would be formatted as its name.
     return str.__str__(value)
 
 
 def check_names(given: object, what: str, error: type[OrchestratorError] | None = None) -> list[str]:
-    """A single name is not taken for a list of its letters."""
+    """Checks a list of names. A single string counts as a list of one name."""
     listed = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     return [check_name(name, what, error) for name in bounded(listed, what, error=error)]
 
 
 def listed_as(given: object, kind: type[T], keyword: str) -> list[T]:
-    """What an application is given under this keyword."""
+    """Checks that an argument of `Orchestrator`, such as `queues=`, is a list of objects of one class."""
     items = given if isinstance(given, Iterable) and not isinstance(given, str) else [None]
     listed = list(bounded(items, f"{keyword}=", error=DefinitionError))
     found = [each for each in listed if isinstance(each, kind)]
@@ -170,7 +180,7 @@ def listed_as(given: object, kind: type[T], keyword: str) -> list[T]:
 
 
 def check_route(value: object, what: str) -> str | None:
-    """A key or an affinity. None or empty text means that there is none."""
+    """Checks a task's key or affinity, and returns it as text. None and empty text both give None."""
     if isinstance(value, bool) or not isinstance(value, str | int | UUID | None):
         raise InvalidInput(f"{what} must be text, a whole number or a UUID, not {type(value).__name__}.")
     text = value if isinstance(value, str) else "" if value is None else str(value)
@@ -193,12 +203,13 @@ def check_labels(labels: object) -> dict[str, str]:
 
 
 def check_key(together: str, what: str) -> None:
+    """Checks that names which are indexed together, given here joined, fit in one index entry."""
     if (size := len(together.encode())) > MAX_KEY_BYTES:
         raise LimitExceeded(f"{what} take {size:,} bytes together; the limit is {MAX_KEY_BYTES:,}.")
 
 
 def is_unicode(text: str) -> bool:
-    """False for text with a lone surrogate, which UTF-8 cannot hold."""
+    """Returns False for text with a lone surrogate, which UTF-8 cannot encode."""
     try:
         text.encode()
     except UnicodeEncodeError:
@@ -207,5 +218,5 @@ def is_unicode(text: str) -> bool:
 
 
 def storable(text: str, limit: int = MAX_MESSAGE_CHARS) -> str:
-    """Text that must never be refused, such as an error's: surrogates escaped, and a long middle cut."""
+    """Makes any text fit to store, such as an error message: escapes surrogates and cuts a long middle."""
     return cut(text, limit).encode(errors="backslashreplace").decode()

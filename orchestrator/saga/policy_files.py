@@ -1,332 +1,234 @@
-"""Checks a policy document, key by key.
+"""This module validates a policy file against the pydantic models that list its settings.
 
-No two settings share a name, so `retry_policy` and `circuit_breaker` are only headings. That is why a paste
-which has lost its indentation still says the same.
-
-MERGED: Reads YAML, TOML or a mapping as one tree, in which each entry knows its line and each value is text.
+No two settings share a name, so `retry_policy` and `circuit_breaker` are only headings. A pasted file that
+has lost its indentation therefore still means the same.
 """
 
 import math
 import os
-import re
-import tomllib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from datetime import timedelta
-from functools import partial
-from pathlib import Path
-from typing import Any, TypeAlias, get_args
+from typing import Annotated, Any, TypeAlias
 
-import yaml
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    InstanceOf,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from orchestrator import durations
-from orchestrator.errors import InvalidInput, LimitExceeded, nearest
-from orchestrator.events.plan import Backoff, Plan, WhenOpen
-from orchestrator.limits import MAX_COUNT, MAX_STEPS, check_choice, check_int, check_name
+from orchestrator.errors import InvalidInput, nearest, shown
+from orchestrator.events.plan import Backoff, Plan, RetryPlan, WhenOpen
+from orchestrator.limits import MAX_COUNT, MAX_POLICY_CHARS, check_name
 from orchestrator.saga.policies import Policies, PolicyScope
-from orchestrator.textfiles import read_text
-from orchestrator.value_size import is_printable
-
-MAX_CHARS = 1_000_000
-_MAX_DEPTH = 10
-_MAX_ENTRIES = 200_000
-_MAX_MERGES = 100
-_MAX_KEYS = 2 * MAX_STEPS
-# With each alias, or each shared part of a mapping, written out.
-_MAX_EXPANDED_CHARS = 4 * MAX_CHARS
-_NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
-# `[table]` or `key = value`, before any line that has a colon.
-_LOOKS_LIKE_TOML = re.compile(r"(?:\s|#.*+)*+(\[|[\w.\"'-]+\s*=)")
-# tomllib's time and memory grow with the square of a dotted key's parts.
-_ENDLESS_KEY = re.compile(
-    r"""(?m)(?:^|[\[{,])(?:[ \t]*+(?:[\w-]++|"(?:\\.|[^"\\\n])*+"|'[^'\n]*+')[ \t]*+\.){100}"""
-)
-_MAX_SEARCHED_CHARS = 2 * MAX_CHARS
-
-
-@dataclass(frozen=True, slots=True)
-class DocumentEntry:
-    """`value` is None where it is left empty. `place` says where it stands, for an error."""
-
-    key: str
-    value: "list[DocumentEntry] | str | None"
-    place: Callable[[], str]
-
-    def refusal(self, problem: str) -> InvalidInput:
-        return InvalidInput(f"{self.place()}: {problem}")
-
-
-def from_file(path: str) -> list[DocumentEntry]:
-    # In UTF-32, with a mark.
-    text = read_text(path, 4 * MAX_CHARS + 4, f"{MAX_CHARS:,} characters", "Save it as YAML or TOML text.")
-    if len(text) > MAX_CHARS:
-        raise LimitExceeded(f"{path} has {len(text):,} characters; the limit is {MAX_CHARS:,}.")
-    has_tabs, text = "\n\t" in text, _as_typed(text)
-    suffix = Path(path).suffix.lower()
-    try:
-        if suffix == ".toml" or (suffix not in (".yaml", ".yml") and _LOOKS_LIKE_TOML.match(text)):
-            return _from_toml(path, text)
-        root = yaml.compose(text, _BoundedLoader)
-        return [] if root is None or root.tag == _NULL else _Yaml(path).entries(root, 0)
-    except tomllib.TOMLDecodeError as error:
-        raise InvalidInput(f"{path} is not valid TOML: {error}.") from None
-    except yaml.MarkedYAMLError as error:
-        line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = " Indent with spaces or with tabs, not both." if has_tabs else ""
-        raise InvalidInput(f"{path}{line} is not valid YAML: {error.problem}.{hint}") from None
-    except yaml.reader.ReaderError as error:
-        number = text.count("\n", 0, error.position) + 1
-        raise InvalidInput(f"{path} line {number} is not valid YAML: {error.reason}.") from None
-    except (RecursionError, OverflowError, ValueError) as error:
-        raise InvalidInput(f"{path} cannot be read: {error}.") from None
-
-
-def from_mapping(data: Mapping[str, Any]) -> list[DocumentEntry]:
-    if not is_printable(data, _MAX_EXPANDED_CHARS):
-        raise LimitExceeded("policies is too large or too deeply nested to be a policy.")
-    return _entries(data, (), lambda keys: f"policies, at {'.'.join(keys)}")
-
-
-def _from_toml(path: str, text: str) -> list[DocumentEntry]:
-    if endless := _ENDLESS_KEY.search(text):
-        number = text.count("\n", 0, endless.end()) + 1
-        raise InvalidInput(f"{path} line {number}: this is nested too deeply to be a policy.")
-    return _entries(tomllib.loads(text), (), partial(_place_in_toml, path, text))
-
-
-def _as_typed(text: str) -> str:
-    """Without what a paste brings: a Markdown fence, and the tabs and no-break spaces that YAML refuses."""
-    text = re.sub("\r\n?", "\n", text).replace("\xa0", " ")
-    text = re.sub(r"(?m)^[ \t]*```\w*[ \t]*$", "", text)
-    return re.sub(r"(?m)^[ \t]+|(?<=:)\t+|(?<![ \t])[ \t]+$", lambda blank: blank[0].expandtabs(4), text)
-
-
-def _entries(
-    data: Mapping[Any, Any], keys: tuple[str, ...], place: Callable[[tuple[str, ...]], str]
-) -> list[DocumentEntry]:
-    if len(keys) > _MAX_DEPTH:
-        raise InvalidInput(f"{place(keys)}: this is nested too deeply to be a policy.")
-    found = []
-    for key, value in data.items():
-        here = (*keys, str(key))
-        if isinstance(value, list | tuple):
-            raise InvalidInput(f"{place(here)}: {key} needs one value, or settings under it, and not a list.")
-        try:
-            content = _entries(value, here, place) if isinstance(value, Mapping) else _text(value)
-        except ValueError:
-            raise InvalidInput(f"{place(here)}: this number has too many digits.") from None
-        found.append(DocumentEntry(here[-1], content, partial(place, here)))
-    return found
-
-
-def _text(value: object) -> str | None:
-    if isinstance(value, timedelta):
-        return f"{value.total_seconds():f}s"
-    if isinstance(value, float):
-        return f"{value:f}".rstrip("0").rstrip(".")
-    return None if value is None else str(value)
-
-
-def _place_in_toml(path: str, text: str, keys: tuple[str, ...]) -> str:
-    """The parser gives no lines, so this finds the shortest beginning of the file that has the key."""
-    lines, searched = text.split("\n"), 0
-    for number, line in enumerate(lines, 1):
-        if keys[-1] not in line or line.lstrip().startswith("#"):
-            continue
-        beginning = "\n".join(lines[:number])
-        if (searched := searched + len(beginning)) > _MAX_SEARCHED_CHARS:
-            break
-        try:
-            data: Any = tomllib.loads(beginning)
-            for key in keys:
-                data = data[key]
-        except (tomllib.TOMLDecodeError, LookupError, TypeError):
-            continue
-        return f"{path} line {number}"
-    return f"{path}, at {'.'.join(keys)}"
-
-
-class _BoundedLoader(yaml.SafeLoader):
-    """Stops at shapes that no policy has. PyYAML's time for each token grows with the open brackets."""
-
-    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
-        # A list can only be one of merges.
-        most = _MAX_MERGES if isinstance(parent, yaml.SequenceNode) else _MAX_KEYS
-        if parent is not None and len(parent.value) >= most:
-            problem = f"it has more than {most:,} entries in one place"
-            raise yaml.MarkedYAMLError(problem=problem, problem_mark=parent.start_mark)
-        return super().compose_node(parent, index)
-
-    def fetch_flow_collection_start(self, token: Any) -> None:
-        if self.flow_level > 2 * _MAX_DEPTH:
-            raise yaml.MarkedYAMLError(problem="it is nested too deeply", problem_mark=self.get_mark())
-        super().fetch_flow_collection_start(token)
-
-
-class _Yaml:
-    """From nodes, so no tag builds an object, and a step named `no` or `010` stays text."""
-
-    def __init__(self, path: str) -> None:
-        self._path = path
-        self._count = self._chars = 0
-
-    def entries(self, node: yaml.Node, depth: int) -> list[DocumentEntry]:
-        if not isinstance(node, yaml.MappingNode):
-            raise InvalidInput(f"{self._place(node)}: expected settings, each as `key: value`.")
-        self._count += len(node.value) + 1
-        self._chars += sum(len(each.value) for pair in node.value for each in pair)
-        # Aliases can make a small file endless.
-        if depth > _MAX_DEPTH or self._count > _MAX_ENTRIES or self._chars > _MAX_EXPANDED_CHARS:
-            raise InvalidInput(f"{self._place(node)}: this is too large or too deeply nested to be a policy.")
-        merged, own = dict[str, DocumentEntry](), []
-        for key, value in node.value:
-            if key.tag == _MERGE:
-                for part in reversed(value.value) if isinstance(value, yaml.SequenceNode) else [value]:
-                    merged |= {entry.key: entry for entry in self.entries(part, depth + 1)}
-                continue
-            if not isinstance(key, yaml.ScalarNode):
-                raise InvalidInput(f"{self._place(key)}: expected the name of a setting.")
-            scalar = isinstance(value, yaml.ScalarNode)
-            content = (
-                None if value.tag == _NULL else value.value if scalar else self.entries(value, depth + 1)
-            )
-            own.append(DocumentEntry(key.value, content, partial(self._place, key)))
-        overridden = {entry.key for entry in own}
-        return [*(entry for entry in merged.values() if entry.key not in overridden), *own]
-
-    def _place(self, node: yaml.Node) -> str:
-        return f"{self._path} line {node.start_mark.line + 1}"
-
+from orchestrator.saga.policy_parser import PolicyEntry, from_file, from_mapping
 
 Source: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
+MAX_CHARS = MAX_POLICY_CHARS  # MOVED
 
-_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_HEADINGS = ("retry_policy", "circuit_breaker")
+# These fields may also be written with the suffix `_ms`, and a number of milliseconds.
+_DURATIONS = "initial_delay", "max_delay", "timeout", "run_timeout", "recovery_timeout"
+# These fields have other settings under them, and no value of their own.
+_SECTIONS = "circuit_breaker", "compensation", "sagas", "steps"
 
-
-def _count(text: str, key: str) -> int:
-    return check_int(int(text) if text.isdecimal() and len(text) < 20 else text, key, 1, MAX_COUNT)
-
-
-def _flag(text: str, key: str) -> bool:
-    return _TRUTH[text.lower() if text.lower() in _TRUTH else check_choice(text, key, ("true", "false"))]
-
-
-def _delay(text: str, key: str) -> float:
-    bare = not text[-1:].isalpha() and key.endswith("_ms")
-    return durations.parse(text, key) / (1000 if bare else 1)
+_Count = Annotated[int, Field(ge=1, le=MAX_COUNT)]
+_Period = Annotated[float, Field(gt=0)]
+_LOWER_CASE = BeforeValidator(str.lower)
 
 
-def _period(text: str, key: str) -> float:
-    return durations.seconds(_delay(text, key), key, zero=False)
+class _SettingsModel(BaseModel):
+    """This base class validates a list of `PolicyEntry` objects, and reports an error with its
+    entry's line.
+    """
+
+    # Most programs have no policy file, so the validators are built only when they are needed.
+    model_config = ConfigDict(defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _assign_to_fields(cls, entries: list[PolicyEntry]) -> dict[str, Any]:
+        fields: dict[str, Any] = {}
+        for entry in _without_retry_headings(entries):
+            name = _field_name(entry)
+            if "circuit_breaker" in cls.model_fields and _is_for_breaker(name, "circuit_breaker" in fields):
+                fields.setdefault("circuit_breaker", []).extend(_breaker_entries(entry))
+            elif name not in cls.model_fields:
+                raise entry.refusal(f"{entry.key!r} is not a key that can stand here.{cls._hint(entry.key)}")
+            elif name in fields:
+                raise entry.refusal(f"{entry.key} is set twice.")
+            elif name in ("sagas", "steps"):
+                fields[name] = {named: _section(named) for named in _distinct(_section(entry))}
+            else:
+                fields[name] = _section(entry) if name == "compensation" else entry
+        return fields
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _validate_entry(cls, entry: Any, validate: Callable[[Any], Any], info: ValidationInfo) -> Any:
+        if info.field_name in _SECTIONS:
+            return validate(entry)
+        if not isinstance(entry.value, str):
+            raise entry.refusal(f"{entry.key} needs one value.")
+        text = entry.value.strip()
+        try:
+            value = validate(_seconds(text, entry.key) if info.field_name in _DURATIONS else text)
+        except InvalidInput as error:
+            raise entry.refusal(str(error)) from None
+        except ValidationError as error:
+            problem = error.errors()[0]
+            expected = problem["msg"].removeprefix("Input should be ").partition(", unable")[0]
+            hint = nearest(text.lower(), expected.split("'")[1::2])
+            raise entry.refusal(f"{entry.key} must be {expected}, not {shown(text)}.{hint}") from None
+        if info.field_name == "max_delay" and info.data["initial_delay"] > value:
+            raise entry.refusal("initial_delay is longer than max_delay.")
+        return value
+
+    @classmethod
+    def _hint(cls, key: str) -> str:
+        keys = [*cls.model_fields, "retry_policy"]
+        if "circuit_breaker" in keys:
+            keys += "failure_threshold", "recovery_timeout", "when_open"
+        in_milliseconds = [f"{each}_ms" for each in keys if each in _DURATIONS]
+        return nearest(key, [*keys, *in_milliseconds]) or f" Those are: {', '.join(keys)}."
 
 
-def _timeout(text: str, key: str) -> float | None:
-    return None if text.lower() == "none" else _period(text, key)
+# In these models, only the fields that the file sets are used. The defaults merely make the others optional.
+class _BreakerSettings(_SettingsModel):
+    """This model lists the keys of a circuit breaker in a policy file."""
+
+    name: Annotated[str, AfterValidator(lambda name: check_name(name, "name"))] = ""
+    enabled: bool = True
+    failure_threshold: _Count = 1
+    recovery_timeout: _Period = 1
+    when_open: Annotated[WhenOpen, _LOWER_CASE] = "fail"
 
 
-# Key -> its section, its field there, and how its text is read.
-_SETTINGS: dict[str, tuple[str, str, Callable[[str, str], Any]]] = {
-    "max_attempts": ("retry", "max_attempts", _count),
-    "backoff": ("retry", "backoff", lambda text, key: check_choice(text.lower(), key, get_args(Backoff))),
-    "initial_delay": ("retry", "initial_delay", _delay),
-    "max_delay": ("retry", "max_delay", _delay),
-    "jitter": ("retry", "jitter", _flag),
-    "timeout": ("action", "timeout", _timeout),
-    "run_timeout": ("run", "timeout", _timeout),
-    "name": ("breaker", "name", check_name),
-    "enabled": ("breaker", "enabled", _flag),
-    "failure_threshold": ("breaker", "failure_threshold", _count),
-    "recovery_timeout": ("breaker", "recovery_timeout", _period),
-    "when_open": (
-        "breaker",
-        "when_open",
-        lambda text, key: check_choice(text.lower(), key, get_args(WhenOpen)),
-    ),
-}
-_SETTINGS |= {f"{key}_ms": each for key, each in _SETTINGS.items() if each[2] in (_delay, _period, _timeout)}
+class _ActionSettings(_SettingsModel):
+    """This model lists the keys of a policy file that a step and a compensation both have."""
+
+    max_attempts: _Count = 1
+    backoff: Annotated[Backoff, _LOWER_CASE] = "exponential"
+    initial_delay: float = 0
+    max_delay: float = math.inf
+    jitter: bool = True
+    timeout: _Period | None = None
+
+    def sections(self, prefix: str = "") -> dict[str, dict[str, Any]]:
+        """Returns the settings that the file gives, grouped as `PolicyScope` holds them."""
+        sections = {"retry": set(RetryPlan.model_fields), "action": {"timeout"}}
+        return {
+            prefix + section: {name: getattr(self, name) for name in names & self.model_fields_set}
+            for section, names in sections.items()
+        }
+
+
+class _StepSettings(_ActionSettings):
+    """This model lists the keys that a policy file may have under a step's name."""
+
+    circuit_breaker: _BreakerSettings | None = None
+    compensation: _ActionSettings | None = None
+
+    def scope(self) -> PolicyScope:
+        settings = self.sections() | (self.compensation.sections("undo_") if self.compensation else {})
+        if self.circuit_breaker is not None:
+            settings["breaker"] = self.circuit_breaker.model_dump(exclude_unset=True)
+        return PolicyScope(settings)
+
+
+class _RunSettings(_StepSettings):
+    """This model adds the key that applies to a whole run, and so cannot stand under a step's name."""
+
+    run_timeout: _Period | None = None
+
+    def scope(self) -> PolicyScope:
+        scope = super().scope()
+        if "run_timeout" in self.model_fields_set:
+            scope.settings["run"] = {"timeout": self.run_timeout}
+        return scope
+
+
+class _SagaSettings(_RunSettings):
+    """This model lists the keys that a policy file may have under a saga's name."""
+
+    steps: dict[InstanceOf[PolicyEntry], _StepSettings] = Field(default_factory=dict)
+
+
+class _PolicyFile(_RunSettings):
+    """This model lists the keys at the top level of a policy file, whose settings apply to every step."""
+
+    sagas: dict[InstanceOf[PolicyEntry], _SagaSettings] = Field(default_factory=dict)
 
 
 def read_policies(source: Source, plans: Sequence[Plan]) -> Policies:
-    """Names are checked against `plans`, unless there are none."""
+    """Reads a policy file or mapping. Its sagas and steps must be in `plans`, unless `plans` is empty."""
     if isinstance(source, Mapping):
         entries = from_mapping(source)
     elif isinstance(source, str | os.PathLike):
         entries = from_file(os.fspath(source))
     else:
         raise InvalidInput(f"policies must be a file's path or a mapping, not {type(source).__name__}.")
-    steps: dict[str, set[str]] = {}
+    known_steps: dict[str, set[str]] = {}
     for plan in plans:
-        steps.setdefault(plan.saga, set()).update(step.name for step in plan.steps)
-    everything, sagas = _scope(entries, "sagas")
-    for saga in sagas:
-        _check_known(saga, "saga", set(steps))
-        own, named = _scope(_section(saga), "steps")
-        everything.within[saga.key] = own
-        for step in named:
-            _check_known(step, f"step of saga {saga.key!r}", steps.get(saga.key, set()))
-            own.within[step.key] = _scope(_section(step), None)[0]
-    return Policies(everything)
+        known_steps.setdefault(plan.saga, set()).update(step.name for step in plan.steps)
+    file = _PolicyFile.model_validate(entries)
+    top = file.scope()
+    for saga, saga_settings in file.sagas.items():
+        _check_known(saga, "saga", set(known_steps))
+        top.within[saga.key] = saga_scope = saga_settings.scope()
+        for step, step_settings in saga_settings.steps.items():
+            _check_known(step, f"step of saga {saga.key!r}", known_steps.get(saga.key, set()))
+            saga_scope.within[step.key] = step_settings.scope()
+    return Policies(top)
 
 
-def _scope(entries: list[DocumentEntry], nested: str | None) -> tuple[PolicyScope, list[DocumentEntry]]:
-    """Also gives what stands under the key `nested`."""
-    scope, within = PolicyScope(), list[DocumentEntry]()
-    sections = ["retry", "action", "breaker", *(["run"] if nested else [])]
+def _field_name(entry: PolicyEntry) -> str:
+    name = entry.key.removesuffix("_ms")
+    return name if name in _DURATIONS else entry.key
+
+
+def _seconds(text: str, key: str) -> float | None:
+    if text.lower() == "none" and key.removesuffix("_ms") in ("timeout", "run_timeout"):
+        return None
+    is_milliseconds = key.endswith("_ms") and not text[-1:].isalpha()
+    return durations.parse(text, key) / (1000 if is_milliseconds else 1)
+
+
+def _is_for_breaker(name: str, has_breaker: bool) -> bool:
+    # A `name` or `enabled` alone is more likely a mistake than a request for a circuit breaker.
+    if name in ("name", "enabled"):
+        return has_breaker
+    return name == "circuit_breaker" or name in _BreakerSettings.model_fields
+
+
+def _breaker_entries(entry: PolicyEntry) -> list[PolicyEntry]:
+    return _under_heading(entry) if entry.key == "circuit_breaker" else [entry]
+
+
+def _without_retry_headings(entries: list[PolicyEntry]) -> Iterator[PolicyEntry]:
+    """Yields the entries, with those under `retry_policy` in place of that heading."""
     for entry in _distinct(entries):
-        if entry.key == nested:
-            within = list(_distinct(_section(entry)))
-        elif entry.key == "compensation":
-            for inner in _distinct(_section(entry)):
-                _set(scope, inner, ["retry", "action"], "undo_", [])
-        else:
-            _set(scope, entry, sections, "", ["compensation", *filter(None, [nested])])
-    return scope, within
+        yield from _without_retry_headings(_under_heading(entry)) if entry.key == "retry_policy" else [entry]
 
 
-def _set(
-    scope: PolicyScope, entry: DocumentEntry, sections: list[str], prefix: str, others: list[str]
-) -> None:
-    headings = _HEADINGS if "breaker" in sections else _HEADINGS[:1]
-    if entry.key in headings:
-        if isinstance(entry.value, str):
-            raise entry.refusal(f"{entry.key} is a heading, so its settings go on the lines below it.")
-        if entry.key == "circuit_breaker":
-            scope.settings.setdefault("breaker", {})
-        for inner in _distinct(entry.value or []):
-            # Under a breaker, a bare `timeout` would be taken for its recovery time, and must not pass.
-            _set(scope, inner, ["breaker"] if entry.key == "circuit_breaker" else sections, prefix, [])
-        return
-    known = [key for key, (section, _, _) in _SETTINGS.items() if section in sections]
-    if "breaker" not in scope.settings:
-        # These two say nothing of a breaker by themselves.
-        known = [key for key in known if key not in ("name", "enabled")]
-    if entry.key not in known:
-        valid = [*known, *headings, *others]
-        hint = nearest(entry.key, [key for key in valid if key != entry.key])
-        listed = f" Those are: {', '.join(key for key in valid if not key.endswith('_ms'))}."
-        raise entry.refusal(f"{entry.key!r} is not a key that can stand here.{hint or listed}")
-    section, name, read = _SETTINGS[entry.key]
-    settings = scope.settings.setdefault(prefix + section, {})
-    if name in settings:
-        raise entry.refusal(f"{entry.key} is set twice.")
-    if not isinstance(entry.value, str):
-        raise entry.refusal(f"{entry.key} needs one value.")
-    try:
-        settings[name] = read(entry.value.strip(), entry.key)
-    except InvalidInput as error:
-        raise entry.refusal(str(error)) from None
-    if settings.get("initial_delay", 0) > settings.get("max_delay", math.inf):
-        raise entry.refusal("initial_delay is longer than max_delay.")
+def _under_heading(entry: PolicyEntry) -> list[PolicyEntry]:
+    if isinstance(entry.value, str):
+        raise entry.refusal(f"{entry.key} is a heading, so its settings go on the lines below it.")
+    return entry.value or []
 
 
-def _section(entry: DocumentEntry) -> list[DocumentEntry]:
+def _section(entry: PolicyEntry) -> list[PolicyEntry]:
     if not isinstance(entry.value, list):
         raise entry.refusal(f"{entry.key!r} needs settings under it, indented further than it is.")
     return entry.value
 
 
-def _distinct(entries: list[DocumentEntry]) -> Iterator[DocumentEntry]:
+def _distinct(entries: list[PolicyEntry]) -> Iterator[PolicyEntry]:
     seen = set()
     for entry in entries:
         if entry.key in seen:
@@ -335,7 +237,7 @@ def _distinct(entries: list[DocumentEntry]) -> Iterator[DocumentEntry]:
         yield entry
 
 
-def _check_known(entry: DocumentEntry, what: str, known: set[str]) -> None:
+def _check_known(entry: PolicyEntry, what: str, known: set[str]) -> None:
     if known and entry.key not in known:
         hint = nearest(entry.key, known) or f" There are: {', '.join(sorted(known)[:20])}."
         raise entry.refusal(f"there is no {what} named {entry.key!r}.{hint}")
