@@ -1,7 +1,14 @@
-"""Finds credentials, and the values that libraries quote, in an error's text, and replaces them.
+"""This module finds passwords, tokens and quoted user data in an error's text, and replaces them with `***`.
 
-The text may be hostile, so every rule takes linear time: a repetition is possessive or bounded, and a scan
-without a bound consumes what it has read.
+There are four kinds of rule, which `without_credentials` applies in this order:
+
+1. fixed patterns, for keys of a known form and for values that libraries quote in their errors;
+2. the `input` fields in pydantic's lists of errors;
+3. the password and the secret query parameters of a URL;
+4. any value that follows a secret's name, as in `password=...` or `Authorization: ...`.
+
+The text may be hostile, so every rule takes linear time. Each repetition in a pattern is possessive or
+bounded, and a scan that has no bound never reads the same text twice.
 """
 
 import re
@@ -14,9 +21,9 @@ _KINDS_OF_KEY = (
     "api access account admin app application auth client consumer developer encryption functions licence "
     "license master private secret service session signing subscription"
 )
-# These say where a listing goes on, or how long an answer may be.
+# A "next token" or a "page token" is a position in a listing, and "max tokens" is a length. None is secret.
 _KINDS_OF_PLAIN_TOKEN = "next page continuation max"
-# Any other header of the form `X-Vendor-Key` is a credential.
+# Apart from these kinds, any header of the form `X-Vendor-Key` is a credential.
 _KINDS_OF_PLAIN_KEY = "idempotency cache partition routing sort request"
 _WORDS = "|".join(
     [
@@ -36,7 +43,8 @@ _SECRET_IN_QUERY = re.compile(
 )
 # Such a word is an error's code, as in `("invalid_token", "expired")`, and not a header's name.
 _ERROR_CODE = re.compile(r"(?:invalid|expired|missing|bad|wrong|unknown|revoked|no)[_-]", re.I)
-# What comes before the last part of an id in our own messages, as in `Run 'reset-password:4711'`.
+# Matches the start of an id in this package's own messages. In `Run 'reset-password:4711'`, 4711 is no
+# secret.
 _IN_ID = re.compile(
     r"""\b(?:(?:run|id|fact|marker|decision|vote|auction|escalation|step|task|saga|queue|schedule|signal"""
     r"""|stream|checkpoint|child|named) \\?["'][^"'\n]*+|run[ :][^\s"']*+)\Z""",
@@ -49,7 +57,7 @@ _UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.I)
 _RANDOM = re.compile(r"(?=.*[0-9])(?=.*[a-z])[\w+/=-]{24,}", re.I | re.A)
 _PLAIN_WORD = re.compile(r"[A-Za-z][a-z]{0,15}[.:!?]?|[A-Z]{1,10}|\W{1,3}|[0-9]{1,3}\.?")
 
-# What follows `://`, up to the next URL.
+# Matches what follows `://` in a URL, up to the next URL.
 _AUTHORITY = re.compile(r""":\\?/\\?/((?:(?!:\\?/\\?/)[^\s"<>])*+)""")
 _PORT = re.compile(r":[0-9]++[/?#,'\\]")
 _AFTER_HOST = re.compile(r"@[^@/?#]*+[/?#]")
@@ -77,7 +85,8 @@ _SCALAR = re.compile(r"[^\s,}]*+")
 _TOKENS = re.compile(r"""[\[({\])}\n]|(?<!\\)\\*+["']""")
 
 _KEY_PREFIXES = "orc_ sk_live_ sk_test_ rk_live_ ghp_ gho_ ghs_ github_pat_ glpat- xoxb- xoxp- AIza"
-# With each, a text that it cannot match without. The first group stays, and the rest of a match is masked.
+# Pairs of a clue and a pattern. The pattern is tried only if the text contains the clue. The pattern's first
+# group is kept, and the rest of its match is masked.
 _QUOTED = [
     (clue, re.compile(pattern))
     for clue, pattern in (
@@ -90,7 +99,7 @@ _QUOTED = [
         (")=(", r"(Key \([^\n=]{1,200}\)=\()(?:[^\n)]|\)(?! already| is | conflicts))*+"),
         ("invalid input", r'(invalid input (?:syntax for type|value for enum) [\w ]{1,64}: \\?")[^\n"\\]*+'),
         ("parameter $", r"(parameter \$[0-9]{1,5} = ).++"),
-        # A parser that has taken part of a URL's password for something else.
+        # A URL parser may mistake part of a password for a port or a host, and quote it.
         *(
             (said, rf"((?:{said}|for int\(\) with base 10:) \\?['\"])[^\s'\"\\]*+")
             for said in ("nonnumeric port:", "Invalid port:", "Port could not be cast to integer value as")
@@ -100,7 +109,8 @@ _QUOTED = [
             for said in ("percent-encoded token:", "percent-encoded value:", "unexpected spaces found in")
         ),
         ("resolve host", r"(resolve host ')[^\s'@]*+(?=@)"),
-        # A client that refuses a header, mostly for the line break after a key that was read from a file.
+        # An HTTP client quotes a header that it refuses, usually for the line break after a key read from a
+        # file.
         ("header value", r"(header value:? b?\\?['\"])[^\n'\"]*+"),
         ("Header part", r"(Header part \()[^\n]{0,2000}?(?=\) from )"),
         ("earer ", r"(\b[Bb]earer )(?!realm=|error=|[A-Za-z][a-z]{0,15}(?![\w~+/=-]|\.\w))[\w.~+/=-]{6,}+"),
@@ -125,7 +135,7 @@ def without_credentials(text: str) -> str:
     if "msg" in text and "input" in text:
         text = _mask_values(text, _LISTED_INPUT, _any_value)
     text = _without_url_secrets(text)
-    # Of the same length, and several times quicker to search than with IGNORECASE.
+    # The lower-case copy has the same length, and is several times quicker to search than with IGNORECASE.
     lowered = text.encode("ascii", "replace").lower().decode()
     return _mask_values(text, _NAMED, _named_value, lowered)
 
@@ -136,7 +146,7 @@ def is_secret_name(name: str) -> bool:
 
 
 def names_secret(first: str) -> bool:
-    """Returns whether the second of a pair, such as a header's name and value, is a credential."""
+    """Returns whether the first item of a pair, such as a header's name, says that the second is a secret."""
     return " " not in first and is_secret_name(first) and not _ERROR_CODE.match(first)
 
 
@@ -150,7 +160,9 @@ def _mask_values(
     find: Callable[[str, re.Match[str]], tuple[int, int] | None],
     searched: str = "",
 ) -> str:
-    """Masks the span that `find` gives after each of the `names`, and goes on from the end of that."""
+    """Masks, after each match of `names`, the span that `find` returns. `searched` is a copy to search
+    instead.
+    """
     parts, done, position = list[str](), 0, 0
     while match := names.search(searched or text, position):
         position = match.end()
@@ -167,7 +179,7 @@ def _without_url_secrets(text: str) -> str:
 
 
 def _user_info(text: str, match: re.Match[str]) -> tuple[int, int] | None:
-    """Finds a password, even one with an unescaped `@` or `/`, or a token that stands in for the user."""
+    """Finds a URL's password, even with an unescaped `@` or `/`, or a token that is used as the user name."""
     start, rest = match.start(1), match[1]
     user, colon, _ = rest.partition(":")
     is_web = text[max(match.start() - 5, 0) : match.start()].lower().endswith(("http", "https"))
@@ -176,7 +188,7 @@ def _user_info(text: str, match: re.Match[str]) -> tuple[int, int] | None:
         return (start, start + len(user)) if at and is_web else None
     if user.startswith("[") or _has_port(rest, len(user), is_web):
         return None
-    # Only the web has paths with an `@` in them.
+    # Only an HTTP URL is likely to have an `@` in its path.
     host = _AFTER_HOST.search(rest, len(user)) if is_web else None
     if (end := host.start() if host else rest.rfind("@")) < len(user):
         return (start, start + user.rfind("@")) if "@" in user and is_web else None
@@ -196,11 +208,12 @@ def _has_port(authority: str, colon: int, is_web: bool) -> bool:
         or re.search(r"[?&][\w.-]{1,100}+=", between)
     ):
         return True
-    # Only the web has paths with an `@` in them.
+    # Only an HTTP URL is likely to have an `@` in its path.
     return is_web and between[0] == "/"
 
 
 def _parameter_value(text: str, match: re.Match[str]) -> tuple[int, int] | None:
+    """Finds the value of a query parameter if its name is a secret's, or if the value looks like a key."""
     start, name = match.end(), unquote(match[1]).rstrip("]")
     if is_secret_name(name) or (match[0][0] != ";" and _SECRET_IN_QUERY.search(name)):
         return start, _end(_PARAMETER_VALUE, text, start)
@@ -215,12 +228,15 @@ def _parameter_value(text: str, match: re.Match[str]) -> tuple[int, int] | None:
 
 
 def _named_value(text: str, match: re.Match[str]) -> tuple[int, int] | None:
-    """Tells `password: hunter2` from `password: too short`, and a header from a sentence."""
+    """Finds the secret after a name such as `password`. `password: hunter2` has one; `password: too short`
+    not.
+    """
     start, name, link = match.end(), match["name"], match["link"].strip()
     before = _NAME_BEFORE.search(text, max(match.start() - 40, 0), match.start())
     prefix, opening = before[0] if before else "", _OPENING.match(text, start)
     is_option = prefix.lstrip("('\"b").startswith("--")
-    # A comma links the two halves of a header, or an option to its value, but not the names in a list.
+    # A comma can join a header's name to its value, or an option to its value. In a list of names it does
+    # not.
     if link == "," and not (opening and match["closed"] and (is_option or prefix.startswith("("))):
         return None
     if link == "," and _ERROR_CODE.match(prefix.partition("'")[2] or prefix.partition('"')[2]):
@@ -246,7 +262,7 @@ def _named_value(text: str, match: re.Match[str]) -> tuple[int, int] | None:
         if word.rstrip(",)") in ("None", "True", "False") or word.startswith(MASK):
             return None
     elif link and ("(" in word or (link == "=" and not any(map(str.isdigit, word)))):
-        # A line of source code.
+        # This is a line of source code in a traceback.
         return None
     elif ("-" not in prefix + name or is_option) and _PLAIN_WORD.fullmatch(word):
         return None
@@ -258,7 +274,7 @@ def _is_in_id(text: str, position: int) -> bool:
 
 
 def _field_value(text: str, match: re.Match[str]) -> tuple[int, int] | None:
-    """Finds a number or a collection after a quoted name, but not a form's list of faults in that field."""
+    """Finds a number or a collection after a quoted name, unless it is a form's list of error messages."""
     if number := _NUMBER.match(text, match.end()):
         return number.span()
     is_collection = text.startswith(("(", "{", "["), match.end()) and not _SENTENCES.match(text, match.end())
@@ -266,7 +282,7 @@ def _field_value(text: str, match: re.Match[str]) -> tuple[int, int] | None:
 
 
 def _any_value(text: str, match: re.Match[str]) -> tuple[int, int]:
-    """Finds the literal that follows: a string, a word, or all up to the matching bracket."""
+    """Finds the literal after a match: a string, a word, or everything up to the matching bracket."""
     start = match.end()
     if text[start : start + 1] not in ("[", "(", "{"):
         if opening := _OPENING.match(text, start):
@@ -283,7 +299,10 @@ def _any_value(text: str, match: re.Match[str]) -> tuple[int, int]:
 
 
 def _closing(text: str, start: int, quote: str) -> int:
-    """Returns where a string ends, or else its line. In a quoted string, quotes have backslashes."""
+    """Returns the index at which a string ends, or else the end of its line.
+
+    The string may be inside another string, and then its quotes are escaped with backslashes.
+    """
     for match in _QUOTES.finditer(text, start):
         slashes = len(match[0]) - 1
         if match[0] == "\n":

@@ -1,4 +1,4 @@
-"""Makes a caller's timeout hold for the reads of the database that are made while it waits."""
+"""This module applies a caller's timeout to the database reads that are made while the caller waits."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,17 +10,20 @@ from orchestrator.errors import Unanswered, Unreachable
 
 T = TypeVar("T")
 
-# A timeout of 0 still means one read, which may have to connect first.
+# Even a timeout of 0 allows one read, and that read may have to connect first.
 _SHORTEST_S = 2.0
-# The read that is made as the time runs out gets this long for each answer.
+# A read that starts just before the deadline still gets this long for each answer from the database.
 _LAST_ANSWER_S = 1.0
 
-# When, by the steady clock, the current caller's time runs out.
+# The time on the steady clock at which the current caller's timeout runs out.
 current: ContextVar[float | None] = ContextVar("deadline", default=None)
 
 
 class Timeout:
-    """The time that a caller is willing to wait. With None, there is no limit."""
+    """A `Timeout` tracks how much is left of the time that a caller is willing to wait.
+
+    None means no limit.
+    """
 
     def __init__(self, seconds: float | None) -> None:
         began = steady()
@@ -28,11 +31,12 @@ class Timeout:
         self._deadline = None if seconds is None else began + max(seconds, _SHORTEST_S)
 
     def left_s(self) -> float | None:
+        """Returns the seconds that are left, or None if there is no limit."""
         return None if self._end is None else max(self._end - steady(), 0)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Within the block, a read that the server has not answered in time raises `Unanswered`."""
+        """Makes database reads inside the block raise `Unanswered` if they outlast this timeout."""
         token = current.set(self._deadline)
         try:
             yield
@@ -40,7 +44,11 @@ class Timeout:
             current.reset(token)
 
     def read(self, query: Callable[[], T]) -> T | None:
-        """Gives None if the server is away and time is left, so that a wait outlasts a restart."""
+        """Runs a query within this timeout.
+
+        Returns None if the database is unreachable and time is left, so that the caller can keep waiting
+        through a restart of the database.
+        """
         try:
             with self.applied():
                 return query()
@@ -51,7 +59,7 @@ class Timeout:
 
 
 def shortened(wait_s: float, deadline: float | None) -> float:
-    """Gives how long one wait for the server may last, if it could otherwise last `wait_s`."""
+    """Returns `wait_s`, reduced so that one wait for the database does not go far past the deadline."""
     return wait_s if deadline is None else min(wait_s, max(deadline - steady(), _LAST_ANSWER_S))
 
 

@@ -1,4 +1,4 @@
-"""Durations, rates and moments, between their forms in Python, in text and in the log."""
+"""This module parses, checks and converts durations, rates and points in time."""
 
 import re
 from datetime import UTC, datetime, timedelta
@@ -9,7 +9,7 @@ from orchestrator.errors import InvalidInput, OrchestratorError, nearest, shown
 Duration: TypeAlias = float | timedelta
 
 MAX_SECONDS = 100 * 365 * 86_400
-# No machine can tell a faster rate from this, and dividing by its gap could overflow.
+# The shortest interval that a rate may have. Dividing by a smaller one could overflow.
 _LEAST_GAP_S = 1e-12
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
@@ -23,6 +23,7 @@ _SPELT_OUT = {"milliseconds": "ms", "seconds": "s", "minutes": "m", "hours": "h"
 def seconds(
     value: object, what: str, error: type[OrchestratorError] = InvalidInput, *, zero: bool = True
 ) -> float:
+    """Returns a caller's duration in seconds, or raises `error`. With `zero=False`, 0 is refused too."""
     if isinstance(value, timedelta):
         value = value.total_seconds()
     if isinstance(value, bool) or not isinstance(value, int | float):
@@ -38,6 +39,7 @@ def timeout_or_none(timeout: Duration | None) -> float | None:
 
 
 def parse(text: str, what: str) -> float:
+    """Returns the seconds in a text such as `500ms` or `2h`. `what` names the setting in an error."""
     match = _TEXT.fullmatch(text.strip())
     if match is None or match[2] not in _UNITS:
         hint = _nearest_unit(match[1], match[2].lower()) if match else ""
@@ -48,7 +50,7 @@ def parse(text: str, what: str) -> float:
 
 
 def spacing(rate: object, what: str, error: type[OrchestratorError] = InvalidInput) -> float:
-    """The seconds between two events at this rate: `100/s`, `20/5m`, or a number a second."""
+    """Returns the seconds between two starts at a rate such as `100/s` or `20/5m`. A number is per second."""
     count, slash, period = (part.strip() for part in str(rate).partition("/"))
     try:
         if slash and not period:
@@ -61,7 +63,7 @@ def spacing(rate: object, what: str, error: type[OrchestratorError] = InvalidInp
 
 
 def in_words(duration_s: float) -> str:
-    """To about three figures, in a form that `parse` reads."""
+    """Formats a duration to about three digits, in a form that `parse` can read, such as `2.5h`."""
     unit = next((unit for unit in "dhm" if duration_s >= 2 * _UNITS[unit]), "s" if duration_s >= 1 else "ms")
     count = duration_s / _UNITS[unit]
     return f"{round(count, 0 if count >= 100 else 1 if count >= 1 else 3):g}{unit}"
@@ -80,6 +82,7 @@ def to_datetime(moment_us: int) -> datetime:
 
 
 def _nearest_unit(number: str, unit: str) -> str:
+    """Returns a suggestion for a misspelt unit, to end an error message, or empty text."""
     begun = [short for word, short in _SPELT_OUT.items() if word.startswith(unit[:3])]
     if begun and unit not in _UNITS:
         return f" Did you mean '{number}{begun[0]}'?"

@@ -1,4 +1,4 @@
-"""Every error that the package raises, and the one that a step raises to give up."""
+"""This module defines the package's public exceptions, and the functions that help to word their messages."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -11,18 +11,19 @@ from orchestrator.value_size import is_printable
 if TYPE_CHECKING:
     from orchestrator.queries.run_status import RunStatus
 
-# An error with this attribute is not retried. Unlike `Permanent`, it may have come after an effect.
+# A task that raises an error with this attribute is not retried. Unlike `Permanent`, such an error does not
+# promise that the task had no effect.
 HOPELESS = "_orchestrator_hopeless"
 _MAX_MESSAGE_CHARS = 2_000
 _MAX_SHOWN_CHARS = 200
 
 
 class OrchestratorError(Exception):
-    """The base of all errors below."""
+    """This is the base class of the exceptions that the package defines."""
 
     def __init__(self, *args: object) -> None:
-        # A message may quote a URL, a driver's error, or a caller's value of any length.
-        super().__init__(*(_fit_to_show(each) if isinstance(each, str) else each for each in args))
+        # A message may quote a URL with a password, a driver's error, or a very long value from a caller.
+        super().__init__(*(_safe_message(each) if isinstance(each, str) else each for each in args))
 
 
 class DefinitionError(OrchestratorError):
@@ -30,7 +31,7 @@ class DefinitionError(OrchestratorError):
 
 
 class InvalidInput(OrchestratorError):
-    """A value or an argument has the wrong shape."""
+    """A value or an argument has the wrong type or form."""
 
 
 class LimitExceeded(OrchestratorError):
@@ -38,11 +39,14 @@ class LimitExceeded(OrchestratorError):
 
 
 class NotFound(OrchestratorError):
-    """No such run, saga, step, decision, view or database."""
+    """The run, saga, step, decision, view or database that was named does not exist."""
 
 
 class Conflict(OrchestratorError):
-    """The caller is out of date. `current` is what to plan from: a `RunStatus`, a `Fact`, and so on."""
+    """The object has changed since the version that the caller read.
+
+    `current` holds the object as it is now, such as a `RunStatus` or a `Fact`.
+    """
 
     def __init__(self, message: str, current: Any = None) -> None:
         super().__init__(message)
@@ -50,11 +54,11 @@ class Conflict(OrchestratorError):
 
 
 class Refused(OrchestratorError):
-    """The command is not allowed as its run, fact or decision stands."""
+    """The command is not allowed in the current state of its run, fact or decision."""
 
 
 class QueueFull(OrchestratorError):
-    """A queue is at its `max_depth`, so nothing was started. `queue` is its name."""
+    """A queue has reached its `max_depth`, so nothing was started. `queue` is the queue's name."""
 
     def __init__(self, message: str, queue: str = "") -> None:
         super().__init__(message)
@@ -62,11 +66,11 @@ class QueueFull(OrchestratorError):
 
 
 class LeaseLost(OrchestratorError):
-    """The claim is no longer held."""
+    """The worker or agent no longer holds its claim on the task, usually because the lease expired."""
 
 
 class RunFailed(OrchestratorError):
-    """A result was asked of a run that did not complete. `status` is its `RunStatus`."""
+    """The caller asked for the result of a run that did not complete. `status` is the run's `RunStatus`."""
 
     status: "RunStatus"
 
@@ -76,32 +80,35 @@ class RunFailed(OrchestratorError):
 
 
 class StoreError(OrchestratorError):
-    """The database failed, or holds something that this release cannot read."""
+    """The database failed, or holds data that this release cannot read."""
 
 
 class Unreachable(StoreError):
-    """A server that has answered before does not now. It may be restarting."""
+    """The database server was reachable earlier, and is not now. It may be restarting."""
 
 
 class Permanent(OrchestratorError):
-    """Raised by a step or a compensation: another attempt would not help."""
+    """A step or a compensation raises this to fail at once, because another attempt would not help."""
 
     def __init__(self, *args: object) -> None:
-        # Its text is the user's, and is redacted where it is recorded.
+        # Skip the base class's redaction. This text is the user's, and is redacted when it is recorded.
         super(OrchestratorError, self).__init__(*args)
 
 
 class WaitTimeout(TimeoutError):
-    """A caller's own timeout, which the command line tells from one in a user's code."""
+    """The timeout that a caller gave to a waiting method has run out.
+
+    It has its own class so that the command line can tell it from a `TimeoutError` in a user's code.
+    """
 
 
 class Unanswered(Unreachable, WaitTimeout):
-    """A caller's timeout has run out while the database did not answer."""
+    """A caller's timeout ran out while the database was not answering."""
 
 
 def nearest(name: object, known: Iterable[str]) -> str:
-    """The end of an error message about an unknown name: a suggestion, or nothing."""
-    # Comparing takes time with the square of the length, and no name is this long.
+    """Returns " Did you mean ...?" with the known name that is closest to `name`, or else empty text."""
+    # The comparison takes quadratic time, and no valid name is this long.
     matches = get_close_matches(str(name), list(known), n=1) if is_printable(name, 1_000) else []
     return f" Did you mean {matches[0]!r}?" if matches else ""
 
@@ -116,18 +123,24 @@ def shown(value: object) -> str:
 
 
 def _shortened(text: str, most: int, limit: int) -> str:
-    """Masks a text, and cuts one of over `most` characters, which no `redact` would see whole afterwards."""
+    """Masks the secrets in a text, and cuts it to `limit` if it has more than `most` characters.
+
+    Before a cut, users' `redact` functions are applied too, because they might not recognise half a secret
+    later.
+    """
     if len(text) <= most:
         return masked(text, (), limit)
     text = masked(text, registered(), limit, is_own=True)
     return cut(text, limit) if len(text) > most else text
 
 
-def _fit_to_show(message: str) -> str:
-    # The margin keeps a message that quotes a cut one from being cut again.
+def _safe_message(message: str) -> str:
+    """Returns a message that has no secrets, is of bounded length, and can be encoded as UTF-8."""
+    # Allow half as much again, so that a message which quotes a cut message is not cut a second time.
     text = _shortened(message, _MAX_MESSAGE_CHARS * 3 // 2, _MAX_MESSAGE_CHARS)
     return text.encode(errors="backslashreplace").decode()
 
 
 def missing_extra(what: str, package: str, extra: str) -> InvalidInput:
+    """Returns the error for a feature whose optional dependency is not installed."""
     return InvalidInput(f"{what} needs the {package} package. Run: pip install 'saga-orchestrator[{extra}]'")

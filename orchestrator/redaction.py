@@ -1,4 +1,7 @@
-"""Applies users' `redact` functions and the built-in rules to a text, and cuts it, in bounded time."""
+"""This module removes secrets from a text, and shortens the text, in bounded time.
+
+It applies users' `redact` functions first, and then the built-in rules of `credentials.py`.
+"""
 
 from collections.abc import Callable, Sequence
 from itertools import takewhile
@@ -9,10 +12,10 @@ from orchestrator.credentials import without_credentials
 Redact = Callable[[str], str]
 
 WITHHELD = "(withheld, because redact= "
-# Of a longer text, only the two ends are read.
+# If a text is longer than this, only its two ends are searched and kept.
 MAX_READ_CHARS = 128 * 1024
 _END_CHARS = MAX_READ_CHARS // 2
-# A secret of up to this length is recognised even if it lies across the edge of what is read.
+# A secret of up to this length is still found when it crosses the edge of a searched end.
 _MARGIN_CHARS = 16 * 1024
 _NOTE_CHARS = 40
 
@@ -20,35 +23,37 @@ _registered: WeakKeyDictionary[object, Redact] = WeakKeyDictionary()
 
 
 def register(owner: object, function: Redact) -> None:
-    """Adds a function to `registered` for as long as its owner lives."""
+    """Adds a `redact` function to those that `registered` returns, for as long as its owner lives."""
     _registered[owner] = function
 
 
 def registered() -> list[Redact]:
-    """Returns the `redact` of every application in this process."""
+    """Returns the `redact` function of every application in this process."""
     alive = [_registered.get(owner) for each in _registered.keyrefs() if (owner := each()) is not None]
     return list({id(each): each for each in alive if each is not None}.values())
 
 
 def masked(text: str, functions: Sequence[Redact], limit: int, *, is_own: bool = False) -> str:
-    """Returns the text without its secrets. One that is too long to read is also cut, to about `limit`.
+    """Returns the text without its secrets. A text that is too long to search is also cut to about `limit`.
 
-    A message of our own keeps the end of its last line, where it says what is wrong with a long name.
+    `is_own` marks a message that this package wrote. Such a message keeps the end of its last line, which
+    says what is wrong with the long name that it quotes.
     """
     if len(text) <= MAX_READ_CHARS:
         return _masked(text, functions)
     half = (limit - _NOTE_CHARS) // 2
-    # Half of a secret is not recognised, so keep only what is the same wherever the reading stops.
+    # A secret that is cut in two would not be found. So search up to two different points, and keep only what
+    # both results agree on.
     starts = [_masked(text[:end], functions)[:half] for end in (_END_CHARS, _END_CHARS - _MARGIN_CHARS)]
     head = "".join(one for one, _ in takewhile(lambda pair: pair[0] == pair[1], zip(*starts, strict=False)))
     tail = _masked(text[-_END_CHARS:], functions)[_MARGIN_CHARS:]
-    # A library may quote a value of any length, whose name has not been read, but it ends with its line.
+    # The tail may begin inside a long secret whose name was cut off. Drop the rest of that line.
     tail = (tail if is_own else tail.partition("\n")[2])[-half:]
     return _joined(head, len(text) - len(head) - len(tail), tail)
 
 
 def cut(text: str, limit: int) -> str:
-    """Returns a text that is over the limit without its middle."""
+    """Replaces the middle of a text that is over the limit with a note of how much was cut."""
     if len(text) <= limit:
         return text
     half = limit // 2
@@ -60,7 +65,11 @@ def _joined(head: str, missing: int, tail: str) -> str:
 
 
 def _masked(text: str, functions: Sequence[Redact]) -> str:
-    """Withholds the whole text if a user's function fails. Its error may quote the text too."""
+    """Applies the functions and then the built-in rules.
+
+    If a user's function fails, the whole text is withheld, and so is the function's error, which may quote
+    the text.
+    """
     for function in functions:
         try:
             text = function(text)

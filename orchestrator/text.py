@@ -1,7 +1,4 @@
-"""Values as text of a bounded length.
-
-MERGED: Small helpers for sentences.
-"""
+"""This module has small functions that format values for messages, terminals and pages."""
 
 import re
 from typing import Any
@@ -14,21 +11,25 @@ _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\
 
 
 def safe(value: object) -> str:
-    """On one line, with control and direction codes escaped."""
+    """Returns a value as one line of text, with control characters and direction marks escaped."""
     return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), str(value))
 
 
 def counted(count: int, noun: str) -> str:
+    """Returns a count with its noun, such as "1 run" or "1,200 runs"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def via(name: str | None, actor: str | None) -> str | None:
-    """Gives the actor if it acted in a name that is neither its own nor under its own."""
+    """Returns `actor` if it acted on behalf of someone else, and otherwise None.
+
+    An actor acts for itself when `name` is its own name, or begins with its name and a slash.
+    """
     return None if name is None or actor is None or f"{name}/".startswith(f"{actor}/") else actor
 
 
 def signed(name: str, actor: str | None) -> str:
-    """Gives the name, and the actor too if that is another: "ben via ana"."""
+    """Returns the name, followed by the actor if that acted on its behalf: "ben via ana"."""
     return f"{name} via {actor}" if via(name, actor) else name
 
 
@@ -37,5 +38,8 @@ def capital(text: str) -> str:
 
 
 def shown(value: Any, most: int, *, indent: int | None = 2) -> str:
-    """As JSON. A browser that was given the value itself would round its large numbers."""
+    """Formats a value as JSON text of at most about `most` characters.
+
+    A browser that was given the value itself would round its large numbers.
+    """
     return storable(to_json(value, indent=indent).decode(), most)

@@ -1,4 +1,8 @@
-"""Measures a value without writing it out. Forty lists that each hold the next twice would be terabytes."""
+"""This module estimates how large a value's JSON or `repr` would be, without producing that text.
+
+Producing it could exhaust memory. Forty lists that each hold the next list twice take little memory, but
+their text would be terabytes long.
+"""
 
 import pickle
 from collections import deque
@@ -8,14 +12,15 @@ from itertools import chain
 from operator import attrgetter
 from typing import Any, NoReturn
 
-# Far beyond what can be stored, and well within Python's stack.
+# This is far deeper than a value that can be stored, and well within Python's recursion limit.
 _MAX_DEPTH = 250
-# A smaller part is measured again wherever it appears, which is quicker than remembering it.
+# A smaller part is measured again each time that it appears, which is quicker than caching its size.
 _REMEMBERED_BYTES = 256
+# Marks a part that is being measured. Meeting it again means that the value contains itself.
 _OPEN = -1, None
-# No error's text is worth more time than it takes to print this.
+# A larger value is not printed in an error message, because that would take too long.
 _MAX_PRINTED_BYTES = 4 * 1024 * 1024
-# Rows may share a part, so a value's text may be this many times its size in memory.
+# Ordinary data repeats shared parts, so its text may be up to this many times its size in memory.
 _MAX_GROWTH = 100
 _REFERENCE_BYTES = 8
 _MAX_CYCLE_BYTES = 100_000
@@ -26,9 +31,10 @@ class Endless(Exception):
 
 
 class Measure:
-    """Finds a lower bound on the bytes of a value's JSON, in time that grows with its distinct parts.
+    """A `Measure` computes a lower bound on the size of a value's JSON, in bytes.
 
-    It stops once that is over `most`. Each part counts `overhead` bytes more.
+    The time that it takes grows with the number of distinct parts, however often each is repeated. It stops
+    early once the size is over `most`. Each part counts `overhead` extra bytes.
     """
 
     __slots__ = ("_known", "_most", "_step", "has_iterator")
@@ -37,10 +43,11 @@ class Measure:
         self.has_iterator = False
         self._most = most
         self._step = 2 + overhead
-        # A part is kept with its size, so that no other can get its id.
+        # Sizes by `id`. The part itself is kept too, so that Python cannot reuse its id.
         self._known: dict[int, tuple[int, object]] = {}
 
     def of(self, value: object) -> int:
+        """Returns the lower bound for this value. Raises `Endless` if it contains itself or is too deep."""
         try:
             return self._sum((value,), 0) - 2
         except RecursionError:
@@ -67,7 +74,7 @@ class Measure:
             raise Endless
         if known is not None:
             return known[0]
-        if (read := _reader_of(type(part))) is None:  # type: ignore[arg-type]
+        if (read := _parts_getter(type(part))) is None:  # type: ignore[arg-type]
             self.has_iterator |= isinstance(part, Iterator)
             return _of_leaf(part)
         self._known[key] = _OPEN
@@ -80,7 +87,7 @@ class Measure:
 
 
 @lru_cache(maxsize=1_024)
-def _reader_of(kind: type) -> Callable[[Any], Iterable[Any]] | None:
+def _parts_getter(kind: type) -> Callable[[Any], Iterable[Any]] | None:
     """Returns the function that gives the parts of a value of this type, if it has any."""
     if issubclass(kind, Mapping):
         return lambda value: chain(value, value.values())
@@ -97,12 +104,12 @@ def _reader_of(kind: type) -> Callable[[Any], Iterable[Any]] | None:
     return attrgetter("args") if issubclass(kind, BaseException) else None
 
 
-class _Unsuited(Exception):
-    """The value is too large for `is_small_and_plain`, or has a part of another type."""
+class _NotSmallAndPlain(Exception):
+    """This exception stops `is_small_and_plain` when a value is too large or is not of built-in types."""
 
 
-class _Counter:
-    """A file that counts what is written to it, and refuses more than `left` bytes."""
+class _ByteCounter:
+    """This file object discards what is written to it, and raises after `left` bytes."""
 
     __slots__ = ("left",)
 
@@ -112,34 +119,41 @@ class _Counter:
     def write(self, data: Any) -> None:
         self.left -= len(data)
         if self.left < 0:
-            raise _Unsuited
+            raise _NotSmallAndPlain
 
 
 class _PlainPickler(pickle.Pickler):
+    """This pickler raises at the first object that is not of a built-in type."""
+
     def reducer_override(self, _: object) -> NoReturn:
-        """Is called for each part that is not of a built-in type, before any code of that part."""
-        raise _Unsuited
+        """Raises. Pickle calls this for each object of another type, before it runs any of that object's
+        code.
+        """
+        raise _NotSmallAndPlain
 
 
 def is_small_and_plain(value: object, most: int) -> bool:
-    """Returns whether it is a dict or list of built-in types that takes about `most` bytes at most.
+    """Returns whether the value is a dict or list of built-in types, of at most about `most` bytes.
 
-    This is several times quicker than `Measure`, because pickle walks the value in C. Nothing is kept.
+    This is several times quicker than `Measure`, because pickle walks the value in C. The pickled bytes are
+    discarded.
     """
     if type(value) is not dict and type(value) is not list:
         return False
-    pickler = _PlainPickler(_Counter(most), 4)
-    # A shared part is then written wherever it appears, as in JSON.
+    pickler = _PlainPickler(_ByteCounter(most), 4)
+    # In fast mode, pickle writes a shared part each time that it appears, as JSON does.
     pickler.fast = True
     try:
         pickler.dump(value)
-    except (_Unsuited, ValueError, RecursionError):
+    except (_NotSmallAndPlain, ValueError, RecursionError):
         return False
     return True
 
 
 def explodes(value: object) -> bool:
-    """Returns whether shared references would make its `repr` far larger than it is in memory."""
+    """Returns whether shared references would make a value's `repr` far larger than the value is in
+    memory.
+    """
     if is_printable(value):
         return False
     held = _in_memory(value)
@@ -150,13 +164,13 @@ def explodes(value: object) -> bool:
 
 
 def _in_memory(value: object) -> int:
-    """Returns a rough count of its bytes, with a shared part counted once."""
+    """Returns a rough count of a value's bytes in memory, with each shared part counted once."""
     total, pending, seen = 0, [value], dict[int, object]()
     while pending:
         total += _REFERENCE_BYTES
         if id(part := pending.pop()) not in seen:
             seen[id(part)] = part
-            if (read := _reader_of(type(part))) is None:  # type: ignore[arg-type]
+            if (read := _parts_getter(type(part))) is None:  # type: ignore[arg-type]
                 total += _of_leaf(part)
             else:
                 pending += read(part)
@@ -164,7 +178,7 @@ def _in_memory(value: object) -> int:
 
 
 def is_printable(value: object, most: int = _MAX_PRINTED_BYTES) -> bool:
-    """Returns whether `repr` would soon be done with it. A cycle is fine, since `repr` cuts that short."""
+    """Returns whether a value's `repr` would be at most about `most` bytes. The value may contain itself."""
     try:
         return Measure(most).of(value) <= most
     except Endless:
@@ -172,13 +186,13 @@ def is_printable(value: object, most: int = _MAX_PRINTED_BYTES) -> bool:
 
 
 def _is_small_cycle(value: Any, most: int) -> bool:
-    """Counts as `repr` prints, with each part once for every path to it."""
+    """Measures a value that contains itself as `repr` would print it: each part once for every path to it."""
     left = most
     pending: list[tuple[object, tuple[int, ...]]] = [(value, ())]
     while pending and left > 0:
         part, path = pending.pop()
         left -= 2 + _of_leaf(part)
-        if id(part) not in path and (read := _reader_of(type(part))) is not None:  # type: ignore[arg-type]
+        if id(part) not in path and (read := _parts_getter(type(part))) is not None:  # type: ignore[arg-type]
             if len(path := (*path, id(part))) > _MAX_DEPTH:
                 return False
             pending += ((each, path) for each, _ in zip(read(part), range(left), strict=False))

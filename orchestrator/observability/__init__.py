@@ -1,1 +1,1 @@
-"""MERGED: say what this package is for."""
+"""This package produces log records, OpenTelemetry spans and the redacted text of errors."""

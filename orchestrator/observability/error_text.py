@@ -1,4 +1,4 @@
-"""Turns an error into text that may be stored, logged or traced. This must never fail itself."""
+"""This module turns an exception into text that is safe to store, log or trace. It never raises itself."""
 
 import traceback
 from collections.abc import Callable, Iterator
@@ -14,15 +14,18 @@ from orchestrator.value_size import explodes
 
 _HEADING = "Traceback (most recent call last):\n"
 _MAX_STACKS = 64
-_MAX_FAULTS = 100
+_MAX_VALIDATION_ERRORS = 100
 _MAX_LINKED = 100_000
 _MAX_CAUSES = 20
-# In an outage many steps fail in one place, and printing a stack reads the state of each of its files.
+# Formatted stacks are cached. Formatting one checks each of its files on disk, and in an outage many steps
+# fail at the same line.
 _stacks: dict[tuple[object, ...], list[str]] = {}
 
 
 class Redactor:
-    """Removes credentials from errors' texts, after an application's own `redact` has seen them."""
+    """A `Redactor` removes secrets from error texts, with an application's `redact` and the
+    built-in rules.
+    """
 
     def __init__(self, own: Callable[[str], str] | None = None) -> None:
         if own is not None and not callable(own):
@@ -32,27 +35,31 @@ class Redactor:
             redaction.register(self, own)
 
     def text(self, text: str, limit: int = MAX_MESSAGE_CHARS) -> str:
-        """Returns the text without its secrets. One that is too long to read is also cut to `limit`."""
+        """Returns the text without its secrets. A text that is too long to search is also cut to `limit`."""
         return redaction.masked(text, self._functions(), limit)
 
     def message(self, error: BaseException) -> str:
         return self.text(message_of(error))
 
     def traceback(self, error: BaseException, frames: TracebackType | None) -> str:
-        """Prints the error from `frames` on, with its causes, its notes and the members of a group."""
+        """Returns the redacted traceback from `frames` on, with the error's causes, notes and
+        grouped errors.
+        """
         return self.text(traceback_of(error, frames), MAX_TRACEBACK_CHARS)
 
     def _functions(self) -> list[Callable[[str], str]]:
         return [] if self._own is None else [self._own]
 
 
-class _OfEveryApplication(Redactor):
+class _ProcessRedactor(Redactor):
+    """This redactor applies the `redact` function of every application in the process."""
+
     def _functions(self) -> list[Callable[[str], str]]:
         return redaction.registered()
 
 
-# For what a process has only one of, such as its logger and its terminal.
-PROCESS: Redactor = _OfEveryApplication()
+# The redactor for outputs that all applications in a process share, such as the logger and the terminal.
+PROCESS: Redactor = _ProcessRedactor()
 
 
 def message_of(error: BaseException) -> str:
@@ -61,7 +68,7 @@ def message_of(error: BaseException) -> str:
         if _is_printable(error):
             return str(error)
         if isinstance(error, ValidationError):
-            faults = error.errors(include_input=False)[:_MAX_FAULTS]
+            faults = error.errors(include_input=False)[:_MAX_VALIDATION_ERRORS]
             lines = [f"{'.'.join(map(str, each['loc']))}\n  {each['msg']}" for each in faults]
             return "\n".join([f"{error.error_count()} validation errors for {error.title}", *lines])
         return f"(the {type(error).__name__} holds a value that is too large to print)"
@@ -74,10 +81,10 @@ def traceback_of(error: BaseException, frames: TracebackType | None) -> str:
     try:
         linked = list(islice(_linked(error), _MAX_LINKED))
         is_printed = len(linked) < _MAX_LINKED and all(map(_is_printable, linked))
-        # Python suggests a correction for these from their frames.
+        # For these errors, Python's own formatter uses the frames to suggest a correct name.
         is_plain = len(linked) == 1 and not isinstance(error, NameError | AttributeError | ImportError)
         if not is_printed:
-            return _in_brief(error, frames)
+            return _brief_traceback(error, frames)
         if frames is not None and is_plain:
             return "".join([_HEADING, *_stack(frames), *traceback.format_exception_only(error)])
         return "".join(traceback.format_exception(type(error), error, frames))
@@ -85,8 +92,10 @@ def traceback_of(error: BaseException, frames: TracebackType | None) -> str:
         return "(the traceback could not be printed)"
 
 
-def _in_brief(error: BaseException, frames: TracebackType | None) -> str:
-    """Prints an error and its causes where Python cannot, since it would print what one of them holds."""
+def _brief_traceback(error: BaseException, frames: TracebackType | None) -> str:
+    """Formats an error and its causes without Python's formatter, which would print a value that is too
+    large.
+    """
     parts: list[str] = []
     for _ in range(_MAX_CAUSES):
         parts.append("".join([_HEADING, *_stack(frames), f"{type(error).__name__}: {message_of(error)}\n"]))
@@ -98,7 +107,9 @@ def _in_brief(error: BaseException, frames: TracebackType | None) -> str:
 
 
 def _linked(error: BaseException) -> Iterator[BaseException]:
-    """Yields what Python would print: a cause once, and a group's member wherever it appears."""
+    """Yields the exceptions that Python would print: each cause once, and a group's members at each
+    appearance.
+    """
     pending, seen = [error], {id(error)}
     while pending:
         yield (each := pending.pop())
@@ -110,7 +121,7 @@ def _linked(error: BaseException) -> Iterator[BaseException]:
 
 
 def _is_printable(error: BaseException) -> bool:
-    """A value is no threat however large it is, unless its text would be far larger than it is in memory."""
+    """Returns False only if the error's text would be far larger than the values that it holds in memory."""
     if isinstance(error, BaseExceptionGroup):
         return True
     if isinstance(error, ValidationError):
@@ -127,7 +138,7 @@ def _stack(frames: TracebackType | None) -> list[str]:
     each = frames
     while each is not None:
         code = each.tb_frame.f_code
-        # Code from two files can be equal.
+        # The file name is part of the key, because code objects from two files can be equal.
         places += code, code.co_filename, each.tb_lasti
         each = each.tb_next
     if (lines := _stacks.get(key := tuple(places))) is None:

@@ -1,4 +1,4 @@
-"""Puts the running attempt on log records, and redacts the package's own."""
+"""This module adds the current run and step to log records, and redacts the records of this package."""
 
 import logging
 
@@ -11,7 +11,7 @@ FIELDS = "run_id", "saga", "step", "attempt", "worker"
 
 
 class LogContext(logging.Filter):
-    """A logging filter, to add to a handler.
+    """This logging filter adds the current step's details to log records. Add it to a handler.
 
     Records get `run_id`, `saga`, `step`, `attempt` and `worker`, which are None outside a step.
     """
@@ -20,7 +20,7 @@ class LogContext(logging.Filter):
         super().__init__()
 
     def filter(self, record: logging.LogRecord) -> bool:
-        """Add the fields, and let every record pass."""
+        """Adds the fields to the record. No record is filtered out."""
         for name, value in fields_of(current.get()).items():
             record.__dict__.setdefault(name, value)
         return True
@@ -31,12 +31,12 @@ def fields_of(attempt: CurrentAttempt | None) -> dict[str, object]:
 
 
 def _redact(record: logging.LogRecord) -> bool:
-    """A traceback with nothing to remove keeps its `exc_info`, for handlers that use it."""
+    """Removes secrets from a record. If its traceback has none, `exc_info` stays for handlers that use it."""
     if isinstance(record.args, tuple):
         record.args = tuple(
             PROCESS.message(each) if isinstance(each, BaseException) else each for each in record.args
         )
-    if (message := masked(said := record.getMessage(), (), MAX_TRACEBACK_CHARS)) != said:
+    if (message := masked(original := record.getMessage(), (), MAX_TRACEBACK_CHARS)) != original:
         record.msg, record.args = message, ()
     if record.exc_info and (error := record.exc_info[1]) is not None:
         printed = traceback_of(error, record.exc_info[2])

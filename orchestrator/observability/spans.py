@@ -1,4 +1,7 @@
-"""A run's spans. Their parent is in its first event, so they meet in one trace whoever makes them."""
+"""This module creates the OpenTelemetry spans of runs and attempts.
+
+A run's first event stores the parent span, so spans from different processes all belong to the same trace.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,12 +24,18 @@ _W3C = TraceContextTextMapPropagator()
 
 
 class Spans:
+    """This class creates the spans of runs and attempts with one tracer provider."""
+
     def __init__(self, provider: trace.TracerProvider) -> None:
         self._tracer = provider.get_tracer("orchestrator")
         self._sampler = getattr(provider, "sampler", None)
 
     def begin(self, saga: str, run_id: str) -> str | None:
-        """A new trace, linked to the caller's, which may start any number. Gives its traceparent."""
+        """Starts the trace of a new run, and returns its `traceparent` header.
+
+        The trace is linked to the caller's and is not part of it, because one caller may start any number of
+        runs.
+        """
         caller = trace.get_current_span().get_span_context()
         links = [Link(caller)] if caller.is_valid else []
         span = self._tracer.start_span(
@@ -42,7 +51,10 @@ class Spans:
     def attempt(
         self, state: RunState, task: TaskState, attempt: int, worker: str, redactor: Redactor
     ) -> Iterator[None]:
-        """A wait or a RetryAfter ends the span, and is no error."""
+        """Records a span around a worker's attempt.
+
+        A wait or a `RetryAfter` ends the span without an error.
+        """
         span = self._of_attempt(state, task, attempt, worker, None)
         with trace.use_span(span, end_on_exit=True, record_exception=False, set_status_on_exception=False):
             try:
@@ -63,10 +75,11 @@ class Spans:
         since_us: int,
         error: Failure | None,
     ) -> None:
-        """An outside agent's attempt, once it has ended."""
+        """Records the span of an external agent's attempt, after the agent has reported its outcome."""
         _ended(self._of_attempt(state, task, attempt, worker, since_us * 1_000), error, None)
 
     def ended(self, state: RunState) -> None:
+        """Records the span that covers a whole run, after the run has ended."""
         saga = state.graph.plan.saga
         attributes = _of_run(saga, state.id) | {"orchestrator.status": state.status}
         span = self._tracer.start_span(
@@ -92,7 +105,9 @@ class Spans:
         )
 
     def _parent(self, state: RunState) -> Context:
-        """A run that began without a trace gets one from its seed, the same in every process."""
+        """Returns the run's trace context. A run that started untraced derives one from its seed, in any
+        process.
+        """
         if state.trace is not None:
             return _W3C.extract({"traceparent": state.trace}, Context())
         drawn = derive(state.seed, "trace")

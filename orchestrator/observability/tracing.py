@@ -1,4 +1,7 @@
-"""Tracing is on in a process that has set an OpenTelemetry provider. In any other it costs one look."""
+"""This module finds out whether tracing is on, and sets up span exporters for the command line.
+
+Tracing is on in a process that has set an OpenTelemetry provider. Other processes never import OpenTelemetry.
+"""
 
 import os
 import sys
@@ -16,7 +19,8 @@ _OTLP = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}
 
 
 def spans() -> "Spans | None":
-    # Another thread may be halfway through importing it.
+    """Returns the object that creates spans, or None if tracing is off."""
+    # Use `getattr`, because another thread may be halfway through importing the module.
     get_provider = getattr(sys.modules.get("opentelemetry.trace"), "get_tracer_provider", None)
     if get_provider is None or type(provider := get_provider()).__name__ in _UNSET:
         return None
@@ -26,9 +30,9 @@ def spans() -> "Spans | None":
 
 
 def export_as_configured() -> None:
-    """For our commands: send spans as the standard variables say, unless the user has a provider.
+    """Exports spans as the standard `OTEL_` variables ask, unless the user has already set a provider.
 
-    The SDK reads all of them itself, apart from those that choose the exporters.
+    The SDK reads those variables itself, except for the ones that choose the exporters.
     """
     if spans() is not None or not (names := _exporter_names()):
         return
@@ -54,7 +58,7 @@ def export_as_configured() -> None:
 
 
 def _exporter_names() -> list[str]:
-    """Gives the names under which OpenTelemetry's packages register the exporters that are asked for."""
+    """Returns the entry point names of the exporters that the environment asks for."""
     default = "otlp" if any(map(_setting, _ENDPOINTS)) else "none"
     names = [name.strip() for name in (_setting("OTEL_TRACES_EXPORTER") or default).split(",")]
     if "none" in names or _setting("OTEL_SDK_DISABLED") == "true":
@@ -71,7 +75,7 @@ def _exporter(name: str) -> Any:
     from importlib.metadata import entry_points
 
     for found in entry_points(group="opentelemetry_traces_exporter", name=name):
-        # A command's standard output is for its answer.
+        # Standard output is reserved for the command's own result.
         return found.load()(out=sys.stderr) if name == "console" else found.load()()
     advice = "Check OTEL_TRACES_EXPORTER, or install the package that has it."
     if name in _OTLP.values():

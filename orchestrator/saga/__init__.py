@@ -1,1 +1,3 @@
-"""What users write. A saga compiles to a plan, and to the handlers that run its steps."""
+"""This package has the classes with which users declare sagas, and compiles a saga into a plan and
+its code.
+"""

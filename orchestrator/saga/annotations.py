@@ -1,4 +1,8 @@
-"""Finds the types that annotations name: local ones, later ones, and those imported for type checkers."""
+"""This module resolves the type annotations of users' functions and classes.
+
+It handles the cases that `typing.get_type_hints` does not: a type that is local to a function, one that is
+defined further down, and one that is imported only under `TYPE_CHECKING`.
+"""
 
 import ast
 import dataclasses
@@ -16,17 +20,18 @@ from pydantic import BaseModel, PydanticUserError, TypeAdapter
 
 T = TypeVar("T")
 
-# From Python 3.14 on, reading annotations evaluates them. In this format, an unknown name raises nothing.
+# From Python 3.14 on, reading annotations evaluates them. With this format, an unknown name does not raise.
 _SIGNATURE_OPTIONS: dict[str, Any] = {}
 if sys.version_info >= (3, 14):
     _SIGNATURE_OPTIONS["annotation_format"] = typing_extensions.Format.FORWARDREF
 
 
 class Namespace:
-    """The names that an annotation may use besides its module's.
+    """A `Namespace` holds the local names that an annotation may use, in addition to its module's names.
 
-    They are the locals of the running functions in which `subject`, a qualified name or the text of a type,
-    was defined. Those are read at each use, since a class may be defined further down.
+    They are the local variables of the running functions in which `subject` was defined. `subject` is a
+    qualified name or the `repr` of a type. The variables are read again at each use, since a class may be
+    defined further down in the function.
     """
 
     def __init__(self, subject: str = "", names: Mapping[str, Any] | None = None) -> None:
@@ -42,19 +47,23 @@ class Namespace:
         return self._names | {name: value for frame in self._frames for name, value in frame.f_locals.items()}
 
     def close(self) -> None:
-        """Keeps the names as they are now, and lets go of the frames, which hold those of all callers."""
+        """Copies the names as they are now, and releases the frames, which keep every caller's
+        frame alive.
+        """
         self._names, self._frames = self.names(), []
 
 
 def signature_of(fn: Callable[..., Any], *, follow_wrapped: bool = True) -> inspect.Signature:
-    """Gives its signature, even if the annotations name what is not defined."""
+    """Returns a function's signature, even if its annotations use names that are not defined."""
     return inspect.signature(fn, follow_wrapped=follow_wrapped, **_SIGNATURE_OPTIONS)
 
 
 def evaluate(annotation: Any, module: dict[str, Any], names: Mapping[str, Any], *, imports: bool) -> Any:
-    """One annotation alone. With `imports`, a name that is imported under `TYPE_CHECKING` is imported now."""
+    """Evaluates one annotation. With `imports`, it also runs a `TYPE_CHECKING` import that the annotation
+    needs.
+    """
     holder, known = SimpleNamespace(__annotations__={"it": annotation}), dict(names)
-    return _supplying(
+    return _importing_missing_names(
         lambda: typing.get_type_hints(holder, module, known, include_extras=True)["it"],
         module if imports else None,
         known,
@@ -62,11 +71,11 @@ def evaluate(annotation: Any, module: dict[str, Any], names: Mapping[str, Any], 
 
 
 def adapter_of(annotation: Any, names: Mapping[str, Any], *, imports: bool) -> TypeAdapter[Any]:
-    """Raises `NameError`, `TypeError` or `PydanticUserError` for a type that pydantic cannot take."""
+    """Returns pydantic's adapter for a type, or raises `NameError`, `TypeError` or `PydanticUserError`."""
     with suppress(NameError, PydanticUserError):
         return _built(annotation, {})
     known = Namespace(repr(annotation), names).names()
-    _prepare(annotation, known, set(), imports)
+    _collect_field_names(annotation, known, set(), imports)
     return _built(annotation, known)
 
 
@@ -76,10 +85,10 @@ def _built(annotation: Any, names: dict[str, Any]) -> TypeAdapter[Any]:
     return adapter
 
 
-def _prepare(annotation: Any, names: dict[str, Any], seen: set[type], imports: bool) -> None:
-    """Adds to `names` what the fields of the classes within a type need."""
+def _collect_field_names(annotation: Any, names: dict[str, Any], seen: set[type], imports: bool) -> None:
+    """Adds to `names` every name that is needed by the field annotations of the classes within a type."""
     for argument in get_args(annotation):
-        _prepare(argument, names, seen, imports)
+        _collect_field_names(argument, names, seen, imports)
     kind = get_origin(annotation) or annotation
     if not isinstance(kind, type) or kind in seen:
         return
@@ -90,26 +99,27 @@ def _prepare(annotation: Any, names: dict[str, Any], seen: set[type], imports: b
     if not (is_model or dataclasses.is_dataclass(kind) or issubclass(kind, tuple | dict)):
         return
     names.setdefault(kind.__name__, kind)
-    hints, needs_twin = {}, sys.version_info < (3, 12) and typing.is_typeddict(kind)
+    hints, needs_backport = {}, sys.version_info < (3, 12) and typing.is_typeddict(kind)
     for base in reversed(kind.__mro__):
         if base not in BaseModel.__mro__ and base.__module__ in sys.modules:
             module = vars(sys.modules[base.__module__])
             nested = {name: each for name, each in vars(base).items() if isinstance(each, type)}
             fields = typing_extensions.get_annotations(base, format=typing_extensions.Format.FORWARDREF)
             for name, written in fields.items():
-                # pydantic names whatever is still missing, if it needs it and can read the class.
-                with suppress(TypeError), nullcontext() if needs_twin else suppress(NameError):
-                    hints[name] = _supplying(
+                # Ignore a name that is still missing. If pydantic needs it, pydantic's own error will name
+                # it.
+                with suppress(TypeError), nullcontext() if needs_backport else suppress(NameError):
+                    hints[name] = _importing_missing_names(
                         lambda: _field_type(written, module, names | nested),  # noqa: B023
                         module if imports else None,
                         names,
                     )
     for hint in hints.values():
-        _prepare(hint, names, seen, imports)
+        _collect_field_names(hint, names, seen, imports)
     if is_model:
         kind.model_rebuild(raise_errors=False, _types_namespace=names)  # type: ignore[attr-defined]
-    elif needs_twin and len(hints) == len(kind.__annotations__):
-        _admit_typed_dict(kind, hints)
+    elif needs_backport and len(hints) == len(kind.__annotations__):
+        _backport_typed_dict(kind, hints)
 
 
 def _field_type(written: Any, module: dict[str, Any], names: dict[str, Any]) -> Any:
@@ -117,19 +127,25 @@ def _field_type(written: Any, module: dict[str, Any], names: dict[str, Any]) -> 
     return typing.get_type_hints(holder, module, names, include_extras=True)["it"]
 
 
-def _admit_typed_dict(kind: Any, hints: dict[str, Any]) -> None:
-    """Before Python 3.12, pydantic takes only the `TypedDict` of typing_extensions, so it is given one."""
+def _backport_typed_dict(kind: Any, hints: dict[str, Any]) -> None:
+    """Gives pydantic a copy of a `TypedDict` from typing_extensions, the only kind it takes before Python
+    3.12.
+    """
     marks: Any = typing.NotRequired, typing.Required
     fields = {
         name: hint if get_origin(hint) in marks else marks[name in kind.__required_keys__][hint]
         for name, hint in hints.items()
     }
-    twin = typing_extensions.TypedDict(kind.__name__, fields)  # type: ignore[misc]
-    kind.__get_pydantic_core_schema__ = staticmethod(lambda _, handler: handler.generate_schema(twin))
+    backport = typing_extensions.TypedDict(kind.__name__, fields)  # type: ignore[misc]
+    kind.__get_pydantic_core_schema__ = staticmethod(lambda _, handler: handler.generate_schema(backport))
 
 
-def _supplying(attempt: Callable[[], T], module: dict[str, Any] | None, names: dict[str, Any]) -> T:
-    """Tries again for as long as a name that is missing can be imported into `names`."""
+def _importing_missing_names(
+    attempt: Callable[[], T], module: dict[str, Any] | None, names: dict[str, Any]
+) -> T:
+    """Calls `attempt`, and after each `NameError` imports the missing name into `names` and calls
+    it again.
+    """
     while True:
         try:
             return attempt()
@@ -141,7 +157,7 @@ def _supplying(attempt: Callable[[], T], module: dict[str, Any] | None, names: d
 
 
 def _import(name: str, module: dict[str, Any]) -> dict[str, Any]:
-    """Runs the module's imports of this name under `if TYPE_CHECKING:`, and no others."""
+    """Runs the module's `if TYPE_CHECKING:` imports of this one name, and returns what they define."""
     source = "".join(linecache.getlines(module.get("__file__") or "", module))
     blocks = [
         node.body

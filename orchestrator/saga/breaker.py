@@ -1,4 +1,4 @@
-"""The circuit breaker that users write."""
+"""This module defines `Breaker`, with which users give a step a circuit breaker."""
 
 from dataclasses import dataclass, field
 from typing import get_args
@@ -7,17 +7,17 @@ from orchestrator.durations import Duration, seconds
 from orchestrator.errors import DefinitionError, shown
 from orchestrator.events.plan import BreakerPlan, WhenOpen
 from orchestrator.limits import MAX_COUNT, check_choice, check_int, check_name
-from orchestrator.saga.codec_metadata import remembers_arguments
+from orchestrator.saga.retry import remembers_arguments
 
 
 @remembers_arguments
 @dataclass(frozen=True, slots=True)
 class Breaker:
-    """A circuit breaker, shared by name across steps and workers.
+    """A circuit breaker stops attempts at a service that keeps failing. Steps and workers share it by name.
 
-    It opens once `failure_threshold` attempts in a row have failed. Open, it sends a step straight to its
-    `on_failure`, or with `when_open="wait"` holds it. After `recovery_timeout`, one attempt probes the
-    service, and closes it or opens it again.
+    The breaker opens once `failure_threshold` attempts in a row have failed. While it is open, a step goes
+    straight to its `on_failure`, or with `when_open="wait"` it waits. After `recovery_timeout`, one attempt
+    tests the service. Its success closes the breaker, and its failure opens the breaker again.
     """
 
     name: str
@@ -31,6 +31,7 @@ class Breaker:
 
 
 def plan_of(breaker: object) -> BreakerPlan:
+    """Checks a user's `Breaker`, and returns the form that is stored in a plan."""
     if not isinstance(breaker, Breaker):
         raise DefinitionError(
             f"breaker must be a Breaker, such as Breaker('payments'), not {shown(breaker)}."

@@ -1,4 +1,7 @@
-"""Turns users' values into stored JSON and back, by their annotation, and refuses what would change."""
+"""This module converts users' values to stored JSON and back, by their type annotations.
+
+A value is refused if it would not come back equal, so a step sees the same value before and after a crash.
+"""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -14,17 +17,25 @@ from pydantic import BaseModel, PydanticUserError, ValidationError
 from pydantic_core import SchemaSerializer, SchemaValidator, from_json, to_json
 
 from orchestrator.errors import DefinitionError, InvalidInput
-from orchestrator.limits import MAX_VALUE_BYTES
+from orchestrator.limits import MAX_DEPTH, MAX_VALUE_BYTES
 from orchestrator.saga import codec_errors, codec_metadata, codec_schemas
 from orchestrator.saga.annotations import adapter_of
+from orchestrator.value_size import Endless, Measure, is_small_and_plain
 
-# A type with none of these nodes has no value that needs notes.
-_NOTED_KINDS = {"default", "datetime", "time", "set", "frozenset", "function-plain"}
+# Only a type whose pydantic schema has one of these kinds of node can need metadata (see `codec_metadata`).
+_KINDS_WITH_METADATA = {"default", "datetime", "time", "set", "frozenset", "function-plain"}
 _KINDS_WITH_FIELDS = {"model", "dataclass", "typed-dict"}
+# A value of up to this size is serialised before it is refused, so that the error can give its exact size.
+_ALWAYS_WRITTEN_BYTES = 6 * 1024 * 1024
+_MAX_CACHED = 1_024
 
 
 class Codec:
-    """`names` and `imports` say where to find the types that the annotation's classes name as text."""
+    """A `Codec` encodes values of one type as JSON for the event log, and decodes them again.
+
+    `what` names the value in errors. `names` and `imports` help to resolve annotations that are written as
+    text: see `annotations.evaluate`.
+    """
 
     def __init__(
         self, annotation: Any, what: str, names: Mapping[str, Any] | None = None, *, imports: bool = True
@@ -39,35 +50,40 @@ class Codec:
             ) from error
         self._adapter = adapter
         self._writer, self._reader = adapter.serializer, adapter.validator
-        self._acceptor = self._reader
+        self._input_validator = self._reader
         nodes: list[codec_schemas.Node] = []
         codec_schemas.rewrite(adapter.core_schema, nodes.append)
         kinds = {node["type"] for node in nodes}
         # The models and dataclasses within the type.
         self.classes: set[type] = {node["cls"] for node in nodes if node["type"] in ("model", "dataclass")}
-        self._needs_notes = bool(kinds & _NOTED_KINDS)
+        self._needs_metadata = bool(kinds & _KINDS_WITH_METADATA)
         self._has_fields = bool(kinds & _KINDS_WITH_FIELDS)
         self._schema = codec_schemas.rewrite(adapter.core_schema, codec_schemas.for_storage)
         if kinds & {"bytes", "generator"}:
-            # A model's own serializer knows nothing of our settings, so build new ones throughout.
+            # A model's prebuilt serializer would ignore the base64 setting, so build new ones for every part.
             self._writer = SchemaSerializer(self._schema, codec_schemas.BASE64, _use_prebuilt=False)
             self._reader = SchemaValidator(self._schema, codec_schemas.BASE64, _use_prebuilt=False)
-            self._acceptor = self._acceptor if "bytes" in kinds else self._reader
+            self._input_validator = self._input_validator if "bytes" in kinds else self._reader
 
     def accept(self, value: Any, what: str) -> Any:
-        """Validate a caller's input, which may be the type itself or plain data of its shape."""
+        """Validates a caller's input, which may be an instance of the type or plain data of the
+        same shape.
+        """
         return self._accept(value, what, checks=True)
 
     def encode(self, value: Any, what: str, max_bytes: int, setting: str = "max_value_bytes") -> Any:
-        """The JSON value to store. It is read back and compared first."""
-        codec_errors.check_extent(value, what, max_bytes, setting)
+        """Returns the JSON value to store, after checking that it decodes to an equal value.
+
+        `setting` names the setting that raises `max_bytes`, for the error about a value that is too large.
+        """
+        check_extent(value, what, max_bytes, setting)
         return self._encode(value, what, max_bytes, setting, trust=True)
 
     def decode(self, stored: Any, what: str) -> Any:
-        """A fresh copy of a stored value, as its type. It is refused if the type would drop a part of it.
+        """Returns a new copy of a stored value, as its type. Raises if the type would drop part of the value.
 
-        It passed its validators when it was stored, so one that refuses it now, as "must be in the future"
-        will, is passed over.
+        The value passed its validators when it was stored. So a validator that refuses it now is skipped, as
+        one that asks for a date in the future eventually will.
         """
         text = to_json(stored)
         if self.annotation is Any:
@@ -89,9 +105,10 @@ class Codec:
         raise refusal
 
     def decode_foreign(self, stored: Any, what: str, *, again: bool = False) -> Any:
-        """For JSON that others wrote, such as a webhook's, which may use a model's aliases or have more.
+        """Decodes JSON that another program wrote, such as a webhook's, which may use aliases or extra
+        fields.
 
-        With `again`, it has passed its validators before, so they are treated as in `decode`.
+        `again` says that the value has passed its validators before, so one that refuses it now is skipped.
         """
         if self.annotation is Any:
             return codec_metadata.remove(stored)
@@ -104,30 +121,30 @@ class Codec:
             raise InvalidInput(codec_errors.misfit(error, what)) from error
 
     def store(self, value: Any, what: str, max_bytes: int) -> Any:
-        """`accept`, and then `encode`. Every validator must pass now."""
+        """Validates a caller's input and encodes it, as `accept` and `encode` do. No validator is skipped."""
         if self.annotation is not Any and isinstance(value, Iterator):
-            value = codec_errors.drawn(value, what, max_bytes)
-        codec_errors.check_extent(value, what, max_bytes, "max_value_bytes")
+            value = _to_list(value, what, max_bytes)
+        check_extent(value, what, max_bytes, "max_value_bytes")
         return self._encode(self.accept(value, what), what, max_bytes, "max_value_bytes", trust=False)
 
     def repeats(self, value: Any, stored: Any) -> bool:
-        """Whether a caller's input is the one that was stored, though its validators may refuse it by now.
+        """Returns whether a caller's input equals the stored one, even if a validator would refuse it by now.
 
-        A field that neither has set does not count, since a default may be a new id or the time.
+        A field that is set in neither is not compared, since its default may be a new id or the current time.
         """
         try:
-            codec_errors.check_extent(value, "The input", MAX_VALUE_BYTES, "max_value_bytes")
+            check_extent(value, "The input", MAX_VALUE_BYTES, "max_value_bytes")
             given = self._accept(value, "The input", checks=False)
             return codec_errors.equal(given, self.decode(stored, "The input"), unset=False)
         except InvalidInput:
             return False
 
     def decode_each(self, stored: list[Any], what: str) -> list[Any]:
-        """The results of a step's items. That of a skipped one is None."""
+        """Decodes the results of a step's items. The result of a skipped item is None."""
         return [None if each is None else self.decode(each, what) for each in stored]
 
     def json_schema(self, *, by_alias: bool) -> dict[str, Any]:
-        """Empty where the type has none."""
+        """Returns the type's JSON Schema, or an empty one if the type has none."""
         try:
             return self._adapter.json_schema(by_alias=by_alias)
         except PydanticUserError:
@@ -143,12 +160,12 @@ class Codec:
             return value
         if type(value) in (dict, list, str):
             with suppress(ValueError):
-                # A stored value, as an event holds it.
+                # The caller may have copied a stored value from an event, with its metadata still in it.
                 if codec_metadata.may_be_in(text := to_json(value)) and value == from_json(
                     text
                 ) != codec_metadata.remove(value):
                     return self._read(value, text, checks=checks, by_alias=True)
-        validator = self._acceptor if checks else self._lenient_reader
+        validator = self._input_validator if checks else self._lenient_reader
         try:
             return validator.validate_python(value)
         except ValidationError as error:
@@ -162,16 +179,16 @@ class Codec:
         raise InvalidInput(codec_errors.describe(refusal, what)) from refusal
 
     def _encode(self, value: Any, what: str, max_bytes: int, setting: str, *, trust: bool) -> Any:
-        """With `trust`, models that were validated when they were made need not pass again."""
+        """With `trust`, a model that was validated when it was created need not pass its validators again."""
         try:
             text = self._write(value)
             _check_size(text, what, max_bytes, setting)
             stored = from_json(text, allow_inf_nan=False)
-            codec_errors.check_depth(stored, text, what)
-            if self._needs_notes:
+            check_depth(stored, text, what)
+            if self._needs_metadata:
                 text = to_json(stored := codec_metadata.add(value, stored))
                 _check_size(text, what, max_bytes, setting)
-                codec_errors.check_depth(stored, text, what)
+                check_depth(stored, text, what)
             try:
                 back = self._read(stored, text)
             except Exception:
@@ -190,7 +207,7 @@ class Codec:
         return self._writer.to_json(value, by_alias=False, round_trip=True, warnings=False)
 
     def _read(self, stored: Any, text: bytes, *, checks: bool = True, by_alias: bool = False) -> Any:
-        """`text` is `stored` as JSON."""
+        """Decodes `stored`, whose JSON text is `text`. Without `checks`, validators that fail are skipped."""
         reader = self._reader if checks else self._lenient_reader
         if self.annotation is Any or not codec_metadata.may_be_in(text):
             return reader.validate_json(text, by_alias=by_alias, by_name=True)
@@ -205,7 +222,9 @@ class Codec:
         return codec_metadata.apply(value, stored)
 
     def _dropped(self, value: Any, stored: Any, text: bytes, by_alias: bool) -> list[codec_errors.Path]:
-        """The stored fields that `value` has no place for, and that no alias or validator has taken."""
+        """Returns the stored fields that `value` has no place for, and that no alias or validator
+        has used.
+        """
         if not self._has_fields or (written := self._write(value)) == text:
             return []
         if not (missing := list(codec_errors.missing(stored, from_json(written)))):
@@ -221,49 +240,102 @@ class Codec:
         return []
 
 
+def check_extent(value: Any, what: str, max_bytes: int, setting: str) -> None:
+    """Refuses a value that is far too large or too deep to serialise, before any code walks through all of
+    it.
+    """
+    if is_small_and_plain(value, _ALWAYS_WRITTEN_BYTES):
+        return
+    measure = Measure(most := max(max_bytes, _ALWAYS_WRITTEN_BYTES))
+    try:
+        size = measure.of(value)
+    except Endless:
+        raise codec_errors.too_deep(what) from None
+    if size > most:
+        raise codec_errors.too_large(what, f"at least {size:,}", max_bytes, setting)
+    if measure.has_iterator:
+        raise codec_errors.find(value, what) or InvalidInput(
+            f"{what} cannot be stored: it holds an iterator."
+        )
+
+
+def _to_list(items: Iterator[Any], what: str, max_bytes: int) -> list[Any]:
+    """Returns an iterator's items as a list. Raises once they exceed the size limit, since they may never
+    end.
+    """
+    found, size, measure = [], 0, Measure(max_bytes)
+    for item in items:
+        try:
+            size += measure.of(item) + 2
+        except Endless:
+            raise codec_errors.too_deep(what) from None
+        if size > max_bytes:
+            raise codec_errors.too_large(what, f"at least {size:,}", max_bytes, "max_value_bytes")
+        found.append(item)
+    return found
+
+
+def check_depth(stored: Any, text: bytes, what: str) -> None:
+    """Refuses a JSON value that is nested too deeply. `text` is the value's JSON text."""
+    if len(text) <= 2 * MAX_DEPTH or text.count(b"[") + text.count(b"{") <= MAX_DEPTH:
+        return
+    level = [stored]
+    for _ in range(MAX_DEPTH):
+        level = [
+            child
+            for parent in level
+            if isinstance(parent, dict | list)
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+        ]
+    if any(isinstance(value, dict | list) for value in level):
+        raise codec_errors.too_deep(what)
+
+
 def _check_size(text: bytes, what: str, max_bytes: int, setting: str) -> None:
     if len(text) > max_bytes:
         raise codec_errors.too_large(what, f"{len(text):,}", max_bytes, setting)
 
 
 def _is_validated(value: Any) -> bool:
-    """Whether it consists of objects whose checks ran when they were made."""
+    """Returns whether a value consists only of objects that were validated when they were created."""
     if isinstance(value, list | tuple | dict):
         return all(map(_is_validated, value.values() if isinstance(value, dict) else value))
     return any(hasattr(value, name) for name in ("__pydantic_validator__", "__post_init__"))
 
 
 ANY_JSON = Codec(Any, "A value")
-_MAX_KNOWN = 1_024
-_known: dict[tuple[Any, str], Codec] = {}
+_cache: dict[tuple[Any, str], Codec] = {}
 
 
 def codec_of(
     annotation: Any, what: str, names: Mapping[str, Any] | None = None, *, imports: bool = True
 ) -> Codec:
-    """Building one takes long, and a step may ask for the same at every checkpoint."""
+    """Returns a cached codec for a type. Building one is slow, and a step may need it at every checkpoint."""
     if annotation is Any:
         return ANY_JSON
-    # Unions are equal in any order, but do not decode alike.
+    # `A | B` equals `B | A`, but they decode differently, so the key includes the `repr`.
     key = annotation, repr(annotation)
     try:
-        codec = _known.get(key)
+        codec = _cache.get(key)
     except TypeError:
         return Codec(annotation, what, names, imports=imports)
     if codec is None:
-        if len(_known) >= _MAX_KNOWN:
-            _known.clear()
-        codec = _known[key] = Codec(annotation, what, names, imports=imports)
+        if len(_cache) >= _MAX_CACHED:
+            _cache.clear()
+        codec = _cache[key] = Codec(annotation, what, names, imports=imports)
     return codec
 
 
 def plain(value: Any, what: str, max_bytes: int) -> Any:
-    """For a value whose reader brings its own type: JSON, or one model, dataclass, date or the like."""
+    """Encodes a value that has no declared type, such as a signal's payload, whose reader supplies the type.
+
+    The value must be plain JSON, or one model, dataclass, date or the like.
+    """
     return (codec_of(type(value), what) if _is_typed(value) else ANY_JSON).encode(value, what, max_bytes)
 
 
 def published(value: Any, what: str, max_bytes: int) -> Any:
-    """As `plain`, for a value that is never decoded by a type, and so needs no notes."""
+    """Encodes a value as `plain` does, but without metadata, because nothing will decode it to a type."""
     stored = plain(value, what, max_bytes)
     return codec_metadata.remove(stored) if _is_typed(value) else stored
 

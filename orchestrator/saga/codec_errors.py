@@ -1,4 +1,7 @@
-"""Says which field of a value cannot be stored, and why. Messages never quote a value: it may be secret."""
+"""This module finds the field that keeps a value from being stored or read, and words the error.
+
+A message never quotes a value, because the value may be secret.
+"""
 
 import dataclasses
 import math
@@ -13,23 +16,21 @@ from pydantic_core import to_json
 from orchestrator.errors import InvalidInput, LimitExceeded, OrchestratorError
 from orchestrator.limits import MAX_DEPTH, is_unicode
 from orchestrator.saga import codec_metadata
-from orchestrator.value_size import Endless, Measure, is_small_and_plain
 
 Path = tuple[Any, ...]
 
 # The types of pydantic's errors for a key that a model or a dataclass does not have.
 UNKNOWN_FIELD = "extra_forbidden", "unexpected_keyword_argument"
-# A trigger's run is given a whole fact, and its type may take only some of these.
+# A triggered run gets a whole `Fact` as input, and its input type may leave out some of these fields.
 _FACT_FIELDS = {"key", "value", "version", "at", "by", "run_id"}
 
 _MAX_LISTED = 5
-# Up to this size, a value is written out so that its refusal can give the exact figure.
-_ALWAYS_WRITTEN_BYTES = 6 * 1024 * 1024
 # pydantic writes a longer number, but does not read it.
 _MAX_INT = 10**4_299
 
 
 def describe(error: Exception, what: str) -> str:
+    """Returns the message for a value that could not be validated or serialised."""
     if not isinstance(error, ValidationError):
         return f"{what} cannot be stored as JSON: {error}."
     problems = [f"{_place(tuple(each['loc']))}: {each['msg']}" for each in error.errors()[:_MAX_LISTED]]
@@ -38,19 +39,21 @@ def describe(error: Exception, what: str) -> str:
 
 
 def misfit(error: Exception, what: str) -> str:
-    """Why a stored value could not be read."""
+    """Returns the message for a stored value that could not be decoded."""
     if isinstance(error, ValidationError):
         return describe(error, what)
     return f"{what} cannot be read: {error}."
 
 
 def missing(stored: Any, written: Any, path: Path = ()) -> Iterator[Path]:
-    """The keys in `stored` that are not in `written`, which is the same value after a type has read it."""
+    """Yields the paths of the keys that were lost when `stored` was decoded and serialised again as
+    `written`.
+    """
     if type(stored) is type(written) is list and len(stored) == len(written):
         for index, part in enumerate(stored):
             yield from missing(part, written[index], (*path, index))
     elif type(stored) is type(written) is dict:
-        # A field that nobody set may go, unless there is a new one, which may be it under another name.
+        # An unset field may be dropped, unless the type has a new field, which may be the same one renamed.
         spare = {
             codec_metadata.UNSET,
             *(codec_metadata.unset_in(stored) if written.keys() <= stored.keys() else ()),
@@ -65,40 +68,12 @@ def missing(stored: Any, written: Any, path: Path = ()) -> Iterator[Path]:
 
 
 def dropping(paths: list[Path], what: str) -> InvalidInput:
+    """Returns the error for a stored value that has fields which its type no longer has."""
     more = f" and {len(paths) - _MAX_LISTED:,} more" if len(paths) > _MAX_LISTED else ""
     return InvalidInput(
         f"{what} does not fit its type, which would drop {', '.join(map(_place, paths[:_MAX_LISTED]))}"
         f"{more}. Put the field back, or give its old name as the validation_alias of the new one."
     )
-
-
-def check_extent(value: Any, what: str, max_bytes: int, setting: str) -> None:
-    """Refuses a value that could not even be written out, before anything walks through all of it."""
-    if is_small_and_plain(value, _ALWAYS_WRITTEN_BYTES):
-        return
-    measure = Measure(most := max(max_bytes, _ALWAYS_WRITTEN_BYTES))
-    try:
-        size = measure.of(value)
-    except Endless:
-        raise too_deep(what) from None
-    if size > most:
-        raise too_large(what, f"at least {size:,}", max_bytes, setting)
-    if measure.has_iterator:
-        raise find(value, what) or InvalidInput(f"{what} cannot be stored: it holds an iterator.")
-
-
-def drawn(items: Iterator[Any], what: str, max_bytes: int) -> list[Any]:
-    """Returns an iterator's items as a list, unless they outgrow the limit on a value. They may never end."""
-    found, size, measure = [], 0, Measure(max_bytes)
-    for item in items:
-        try:
-            size += measure.of(item) + 2
-        except Endless:
-            raise too_deep(what) from None
-        if size > max_bytes:
-            raise too_large(what, f"at least {size:,}", max_bytes, "max_value_bytes")
-        found.append(item)
-    return found
 
 
 def too_large(what: str, size: str, max_bytes: int, setting: str) -> LimitExceeded:
@@ -108,30 +83,15 @@ def too_large(what: str, size: str, max_bytes: int, setting: str) -> LimitExceed
     )
 
 
-def check_depth(stored: Any, text: bytes, what: str) -> None:
-    if len(text) <= 2 * MAX_DEPTH or text.count(b"[") + text.count(b"{") <= MAX_DEPTH:
-        return
-    level = [stored]
-    for _ in range(MAX_DEPTH):
-        level = [
-            child
-            for parent in level
-            if isinstance(parent, dict | list)
-            for child in (parent.values() if isinstance(parent, dict) else parent)
-        ]
-    if any(isinstance(value, dict | list) for value in level):
-        raise too_deep(what)
-
-
 def equal(value: Any, back: Any, *, unset: bool = True) -> bool:
-    """Without `unset`, a model's fields that are set in neither are left out."""
+    """Returns whether a value equals its decoded copy. Without `unset`, fields set in neither are ignored."""
     try:
         if value == back:
             return True
     except (ValueError, TypeError, ArithmeticError):
         return False
     if isinstance(value, datetime) and isinstance(back, datetime):
-        # In the hour that happens twice, Python finds no time equal to one with another tzinfo object.
+        # In the repeated hour at a clock change, times with different tzinfo objects never compare equal.
         return value.isoformat() == back.isoformat()
     ours, theirs = _children(value), _children(back)
     if type(value) is not type(back) or ours is None or theirs is None or ours.keys() != theirs.keys():
@@ -142,7 +102,7 @@ def equal(value: Any, back: Any, *, unset: bool = True) -> bool:
 
 
 def find(value: Any, what: str) -> OrchestratorError | None:
-    """The first part of a value that JSON cannot hold, if there is one."""
+    """Returns an error for the first part of a value that JSON cannot represent, or None if there is none."""
     pending: list[tuple[Path, Any]] = [((), value)]
     # A shared part is searched once at each depth.
     seen: dict[tuple[int, int], Any] = {}
@@ -163,7 +123,7 @@ def find(value: Any, what: str) -> OrchestratorError | None:
 
 
 def difference(value: Any, back: Any, what: str) -> InvalidInput:
-    """Names the innermost part that came back changed."""
+    """Returns an error that names the innermost part of a value that differs in its decoded copy, `back`."""
     path: Path = ()
     while type(value) is type(back):
         ours, theirs = _children(value), _children(back)
@@ -228,6 +188,12 @@ def _children(part: Any) -> dict[Any, Any] | None:
 
 def _place(path: Path) -> str:
     return f"field {'.'.join(map(str, path))!r}" if path else "the value"
+
+
+def check_depth(stored: Any, text: bytes, what: str) -> None:  # MOVED
+    from orchestrator.saga import codec
+
+    codec.check_depth(stored, text, what)
 
 
 def too_deep(what: str) -> LimitExceeded:

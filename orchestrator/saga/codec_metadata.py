@@ -1,40 +1,22 @@
-"""What pydantic's JSON leaves out of a value: the fields that were not set, and a time's zone and fold.
+"""This module stores what pydantic's JSON leaves out: which fields were unset, and a time's zone and fold.
 
-A model's object holds every field, and lists those that were not set under `UNSET`. A time's text ends in
-suffixes such as `[_zone=Europe/Berlin]`. Notes are added to pydantic's JSON, taken off before pydantic reads
-it, and then applied to the value, so users' serializers and validators never see them.
-
-MERGED: Tells which fields of a dataclass its caller gave, since a default and an equal argument look alike.
+A model's JSON object holds every field, and lists the unset ones under the key `UNSET`. A time's text gets
+suffixes such as `[_zone=Europe/Berlin]`. This metadata is added after pydantic has written the JSON. It is
+removed before pydantic reads the JSON, and is then applied to the decoded value. So users' serializers and
+validators never see it.
 """
 
 import dataclasses
 import re
 from collections import deque
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Mapping, MutableMapping
 from contextlib import suppress
 from datetime import datetime, time, timedelta, timezone
-from functools import wraps
-from typing import Any, TypeVar
+from typing import Any
 from zoneinfo import ZoneInfo
 
 from pydantic import AliasChoices, BaseModel, RootModel
 from pydantic_core import to_json
-
-T = TypeVar("T")
-
-
-def remembers_arguments(cls: type[T]) -> type[T]:
-    """For a dataclass that has the field `_given`, which gets the names of the arguments."""
-    init: Callable[..., None] = cls.__init__
-
-    @wraps(init)
-    def remembering(self: Any, *args: Any, **kwargs: Any) -> None:
-        init(self, *args, **kwargs)
-        object.__setattr__(self, "_given", frozenset({*self.__match_args__[: len(args)], *kwargs}))
-
-    cls.__init__ = remembering  # type: ignore[method-assign]
-    return cls
-
 
 UNSET = "__unset__"
 
@@ -50,11 +32,12 @@ _NOTED_TIME = re.compile(
 
 
 def may_be_in(text: bytes) -> bool:
+    """Returns False if a JSON text certainly has no metadata, which is quicker than searching the value."""
     return _UNSET_KEY in text or b"[_" in text
 
 
 def add(value: Any, written: Any) -> Any:
-    """`written`, which is pydantic's JSON for `value`, with its notes and with its sets in order."""
+    """Returns `written`, pydantic's JSON for `value`, with the metadata added and every set sorted."""
     if isinstance(value, RootModel):
         return add(value.root, written)
     if type(written) is str:
@@ -83,7 +66,7 @@ def add(value: Any, written: Any) -> Any:
 
 
 def remove(stored: Any, *, unset_nulls: bool = False) -> Any:
-    """A copy without notes. With `unset_nulls`, also without the fields that are null and were not set."""
+    """Returns a copy of a stored value without metadata. With `unset_nulls`, unset null fields go too."""
 
     def bare(part: Any) -> Any:
         if type(part) is str:
@@ -99,7 +82,7 @@ def remove(stored: Any, *, unset_nulls: bool = False) -> Any:
 
 
 def only_set(stored: Any) -> Any:
-    """Without the fields that were not set, whose defaults may be new ids or the time."""
+    """Returns a stored value without its unset fields, whose defaults may be new ids or the current time."""
     if type(stored) is dict:
         unset = {UNSET, *unset_in(stored)}
         return {key: only_set(item) for key, item in stored.items() if key not in unset}
@@ -107,12 +90,13 @@ def only_set(stored: Any) -> Any:
 
 
 def unset_in(stored: dict[str, Any]) -> list[str]:
+    """Returns the names of the fields that a stored object lists as unset."""
     names = stored.get(UNSET)
     return [name for name in names if type(name) is str] if type(names) is list else []
 
 
 def apply(value: Any, stored: Any) -> Any:
-    """`value`, which was just read from `remove(stored)`, as the notes describe it. It may be changed."""
+    """Applies the metadata in `stored` to `value`, which was just decoded from it. `value` may be changed."""
     if isinstance(value, RootModel):
         value.__dict__["root"] = apply(value.root, stored)
     elif type(stored) is str:
@@ -144,7 +128,7 @@ def _apply_to_entries(value: MutableMapping[Any, Any], stored: dict[str, Any]) -
     names = [name for name in stored if name != UNSET]
     if len(names) != len(value):
         names = list(value)
-    # A TypedDict has its keys in the order of its class. Other keys are in the stored order.
+    # A decoded TypedDict has its keys in the order of its class. Any other mapping keeps the stored order.
     names = [key if key in stored else name for key, name in zip(value, names, strict=True)]
     entries = [
         (apply(key, name), apply(item, stored.get(name)))
@@ -192,14 +176,14 @@ def _with_suffixes(value: datetime | time, text: str) -> str:
         # pydantic rounds the largest offsets to one that it cannot read.
         text = re.sub("([-+])24:00$", r"\g<1>23:59", text)
     suffixes += "[_fold=1]" if value.fold else ""
-    # A serializer may have written the time in a form of its own.
+    # Leave the text alone if a user's serializer wrote the time in a format of its own.
     return text + suffixes if suffixes and _BARE_TIME.fullmatch(text) else text
 
 
 def _zone_name(value: datetime | time) -> str | None:
     if isinstance(value.tzinfo, ZoneInfo):
         return value.tzinfo.key
-    # A zone of dateutil's knows only its file.
+    # A dateutil zone has no name, only the path of its file.
     if name := str(getattr(value.tzinfo, "_filename", "")).rpartition("zoneinfo/")[2]:
         with suppress(KeyError, ValueError, OSError):
             return name if value.replace(tzinfo=ZoneInfo(name)).utcoffset() == value.utcoffset() else None
@@ -231,7 +215,7 @@ def _with_zone(value: Any, noted: re.Match[str]) -> Any:
 
 
 def _text(item: Any) -> bytes:
-    """The same for an item of a set and for the JSON that it was read from."""
+    """Returns a key that is equal for an item of a set and for the JSON from which that item was decoded."""
     text = to_json(item, by_alias=False, round_trip=True, bytes_mode="base64", fallback=str)
     return re.sub(b'[-+]00:00"', b'Z"', text)
 

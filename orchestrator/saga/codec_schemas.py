@@ -1,4 +1,6 @@
-"""Rewrites pydantic's core schema of a type, for the ways in which stored values are read."""
+"""This module rewrites a type's pydantic core schema, to change how stored values are written and
+validated.
+"""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,12 +18,13 @@ _BOUNDS = "now_op", "gt", "ge", "lt", "le"
 
 
 def rewrite(schema: Any, change: Callable[[Node], Any]) -> Any:
-    """A copy in which each node is what `change` makes of a copy of it, innermost first."""
+    """Returns a copy of a schema in which `change` has been applied to every node, innermost first."""
     if type(schema) in (list, tuple):
         return type(schema)(rewrite(part, change) for part in schema)
     if type(schema) is not dict:
         return schema
-    # These keys hold users' data in a node, but are ordinary names in a mapping of fields.
+    # In a node, these keys hold users' data and must not be rewritten. In a mapping of fields they are just
+    # names.
     is_node = isinstance(schema.get("type"), str)
     opaque = ("default", "metadata") if is_node else ()
     copy = {key: part if key in opaque else rewrite(part, change) for key, part in schema.items()}
@@ -29,7 +32,7 @@ def rewrite(schema: Any, change: Callable[[Node], Any]) -> Any:
 
 
 def for_storage(node: Node) -> Node:
-    """Bytes are base64, and an `Iterable` is a list."""
+    """Changes a node so that bytes are stored as base64, and an `Iterable` as a list."""
     if node["type"] in ("model", "dataclass", "typed-dict"):
         node["config"] = {**node.get("config", {}), **BASE64}
     elif node["type"] == "generator":
@@ -38,12 +41,16 @@ def for_storage(node: Node) -> Node:
 
 
 def without_init(node: Node) -> Node:
-    """A model with an `__init__` of its own would validate by its own schema, and not by this copy."""
+    """Turns off a model's custom `__init__`, which would validate by the original schema and not by
+    the copy.
+    """
     return node | {"custom_init": False} if node.get("custom_init") else node
 
 
 def without_checks(node: Node) -> Any:
-    """Types hold, but bounds on times do not, and a user's validator that raises is passed over."""
+    """Changes a node so that it still checks types, but ignores bounds on times and users' failing
+    validators.
+    """
     kind = node["type"]
     if kind in ("date", "datetime"):
         return {key: part for key, part in node.items() if key not in _BOUNDS}
@@ -57,7 +64,10 @@ def without_checks(node: Node) -> Any:
 
 
 def _is_users_check(validator: Any) -> bool:
-    """pydantic's own functions, and those of a custom type, make the value and cannot be passed over."""
+    """Returns whether a validator is a user's check, which may be skipped.
+
+    pydantic's own validators, and those of a custom type, construct the value, so they must always run.
+    """
     while isinstance(validator, partial):
         validator = validator.func
     owner = validator if isinstance(validator, type) else getattr(validator, "__self__", None)

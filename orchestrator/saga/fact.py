@@ -1,13 +1,13 @@
-"""A version of a fact, and the types that users give facts."""
+"""This module defines `Fact`, and encodes and decodes facts' values by the types that users give them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
-from typing import Any, Generic
+from fnmatch import fnmatchcase
+from typing import Any, Generic, NamedTuple
 
 from typing_extensions import TypeVar
 
-from orchestrator.coordination.facts.rules import FactValue, fits
 from orchestrator.errors import DefinitionError, shown
 from orchestrator.limits import check_name
 from orchestrator.saga.codec import ANY_JSON, Codec, codec_of
@@ -17,10 +17,11 @@ T = TypeVar("T", covariant=True, default=Any)
 
 @dataclass(frozen=True)
 class Fact(Generic[T]):
-    """One version of a shared value. One that was never written has the value None, at version 0.
+    """A `Fact` is one version of a shared value. A fact that was never written has version 0 and the value
+    None.
 
-    `run_id` is that of a step that wrote it. It is also the input of a run that a trigger starts:
-    `Saga("restock", input=Fact[Stock])`.
+    If a step wrote this version, `run_id` names the step's run. A run that a trigger starts gets a `Fact` as
+    its input: `Saga("restock", input=Fact[Stock])`.
     """
 
     key: str
@@ -31,8 +32,22 @@ class Fact(Generic[T]):
     run_id: str | None = None
 
 
+class FactValue(NamedTuple):
+    """A `FactValue` is a fact's value as JSON. `is_checked` is true if its writer declared a type for it."""
+
+    stored: Any
+    is_checked: bool
+
+
+def key_matches(key: str, pattern: str) -> bool:
+    """Returns whether a fact's key matches a pattern, in which only `*` is special and matches any text."""
+    return fnmatchcase(key, pattern.replace("[", "[[]").replace("?", "[?]"))
+
+
 class FactTypes:
-    """The first pattern that fits a key gives its type."""
+    """This class holds an application's `facts=` argument. A key has the type of the first pattern it
+    matches.
+    """
 
     def __init__(self, types: Mapping[str, Any] | None) -> None:
         if not isinstance(types, Mapping | None):
@@ -43,7 +58,7 @@ class FactTypes:
         }
 
     def patterns(self) -> dict[str, bool]:
-        """Each with whether its type refuses anything."""
+        """Returns each pattern, with whether its type is stricter than `Any`."""
         return {pattern: codec is not ANY_JSON for pattern, codec in self._codecs.items()}
 
     def encode(self, key: str, value: Any, max_bytes: int) -> FactValue:
@@ -52,7 +67,9 @@ class FactTypes:
         return FactValue((codec or ANY_JSON).store(value, what, max_bytes), codec is not None)
 
     def decode(self, stored: Fact) -> Fact:
-        """With a value that is the caller's own to change."""
+        """Returns the fact with its value decoded to its type. The value is a new copy, which the caller may
+        change.
+        """
         if not stored.version:
             return stored
         what = f"Version {stored.version} of fact {stored.key!r}"
@@ -60,4 +77,4 @@ class FactTypes:
         return replace(stored, value=(codec.decode if codec else ANY_JSON.decode_foreign)(stored.value, what))
 
     def _codec(self, key: str) -> Codec | None:
-        return next((codec for pattern, codec in self._codecs.items() if fits(key, pattern)), None)
+        return next((codec for pattern, codec in self._codecs.items() if key_matches(key, pattern)), None)

@@ -1,4 +1,4 @@
-"""Turns what `each` gives into pages of stored items. It is read lazily, since it may never end."""
+"""This module reads the items that a step's `each` function returns, and groups them into pages to store."""
 
 from collections.abc import AsyncIterable, Iterable, Sized
 from itertools import islice
@@ -12,12 +12,19 @@ from orchestrator.limits import MAX_ITEMS, MAX_ITEMS_BYTES
 from orchestrator.saga.codec import ANY_JSON, codec_of
 from orchestrator.saga.program import Program
 
-# A page is one event. The next is sized by the last, to be about this large.
+# Each page is stored as one event. The size of the last page decides how many items make about this many
+# bytes.
 _PAGE_BYTES = 256 * 1024
 _MAX_PAGE_ITEMS = 10_000
 
 
 class Pages:
+    """This class encodes a step's items into pages. It reads them lazily, because the iterable may never end.
+
+    If the items have no declared type, but are of a class that the saga uses elsewhere, `model` names that
+    class.
+    """
+
     def __init__(self, step: str, program: Program, max_bytes: int) -> None:
         self.pages: list[list[Any]] = []
         self.count = 0

@@ -1,6 +1,5 @@
-"""A user's function, with its annotations.
-
-MERGED: Reads what a user's callable is: its name, whether it is async, and its annotations.
+"""This module inspects the functions that users give a saga: their names, their signatures and
+their types.
 """
 
 import collections.abc
@@ -17,6 +16,9 @@ from orchestrator.errors import DefinitionError, shown
 from orchestrator.saga.annotations import Namespace, evaluate, signature_of
 from orchestrator.saga.codec import Codec, codec_of
 
+_CONTEXT_MANAGERS = "contextmanager.<locals>.helper", "asynccontextmanager.<locals>.helper"
+_UNRESOLVED = NameError, AttributeError, TypeError, SyntaxError
+
 
 def name_of(fn: Callable[..., Any]) -> str:
     while isinstance(fn, partial):
@@ -29,7 +31,10 @@ def is_async(fn: Callable[..., Any]) -> bool:
 
 
 def refuse_generator(fn: Callable[..., Any], what: str) -> None:
-    """A decorator may consume the generator that it wraps, so only the outermost function counts."""
+    """Raises if calling `fn` would only create a generator or a context manager, and run none of its code.
+
+    Only the outermost function is checked, because a decorator may consume the generator that it wraps.
+    """
     while isinstance(fn, partial):
         fn = fn.func
     for each in (fn, type(fn).__call__):
@@ -45,7 +50,10 @@ def refuse_generator(fn: Callable[..., Any], what: str) -> None:
 
 
 def scope_of(fn: Callable[..., Any]) -> Namespace:
-    """What the annotations of `fn` may name: its class's names, type parameters, closure and outer locals."""
+    """Returns the local names that a function's annotations may use.
+
+    They come from its class, its type parameters, its closure, and the functions in which it was defined.
+    """
     own = _defined(fn)
     qualname = getattr(own, "__qualname__", "")
     owner = getattr(own, "__globals__", {}).get(qualname.partition(".")[0])
@@ -67,7 +75,10 @@ def scope_of(fn: Callable[..., Any]) -> Namespace:
 
 
 def annotations(fn: object, parameters: tuple[str, ...], what: str) -> tuple[Any, Any]:
-    """The annotations of the last of `parameters` and of the result, as written. Missing ones are `Any`."""
+    """Checks that `fn` accepts `parameters`, and returns the annotations of the last one and of the result.
+
+    The annotations are not evaluated. A missing one is returned as `Any`.
+    """
     if not callable(fn):
         raise DefinitionError(f"{what} must be a callable, not {shown(fn)}. Options go by keyword.")
     try:
@@ -89,7 +100,10 @@ def annotations(fn: object, parameters: tuple[str, ...], what: str) -> tuple[Any
 
 
 def resolve(annotation: Any, fn: Callable[..., Any], names: Mapping[str, Any], *, imports: bool) -> Any:
-    """Evaluate one annotation alone, since the others may name what only a type checker can import."""
+    """Evaluates one annotation of `fn`.
+
+    Its other annotations may use names that only a type checker knows.
+    """
     hint = evaluate(annotation, getattr(_defined(fn), "__globals__", {}), names, imports=imports)
     if get_origin(hint) in (collections.abc.Awaitable, collections.abc.Coroutine):
         return (get_args(hint) or (Any,))[-1]
@@ -108,7 +122,9 @@ def allows_none(hint: Any) -> bool:
 
 
 def _is_wrapped_to_take(fn: Callable[..., Any], parameters: tuple[str, ...]) -> bool:
-    """A decorator may supply arguments, such as a session, to the function whose signature it shows."""
+    """Returns whether a decorator around `fn` accepts `parameters`. It may supply the rest, such as a
+    session.
+    """
     try:
         signature_of(fn, follow_wrapped=False).bind(*parameters)
     except (TypeError, ValueError):
@@ -117,20 +133,17 @@ def _is_wrapped_to_take(fn: Callable[..., Any], parameters: tuple[str, ...]) -> 
 
 
 def _defined(fn: Callable[..., Any]) -> Any:
-    """The function that a user wrote, behind partials, decorators and callable objects."""
+    """Returns the function that the user wrote, from inside any partials, decorators and callable objects."""
     while isinstance(fn := inspect.unwrap(fn), partial):
         fn = fn.func
     return fn if inspect.isroutine(fn) else inspect.unwrap(type(fn).__call__)
 
 
-_CONTEXT_MANAGERS = "contextmanager.<locals>.helper", "asynccontextmanager.<locals>.helper"
-
-
-_UNRESOLVED = NameError, AttributeError, TypeError, SyntaxError
-
-
 class Function:
-    """Only with `may_yield` can it be a generator function."""
+    """A `Function` wraps one of a user's functions, such as a step, and gives the codec for its results.
+
+    `what` names the function in errors. A generator function is refused unless `may_yield` is true.
+    """
 
     def __init__(
         self, call: Callable[..., Any], parameters: tuple[str, ...], what: str, *, may_yield: bool = False
@@ -147,18 +160,22 @@ class Function:
         self._codec: Codec | None = None
 
     def known_as(self, what: str) -> "Function":
+        """Returns a copy that errors call by another name."""
         renamed = copy(self)
         renamed.what, renamed._codec = what, None
         return renamed
 
     def last_parameter(self) -> Any:
+        """Returns the type of the last parameter that the engine passes, or `Any` if it cannot be
+        resolved.
+        """
         try:
             return resolve(self._last, self.call, self._scope.names(), imports=False)
         except _UNRESOLVED:
             return Any
 
     def returns(self, *, imports: bool = True) -> Any:
-        """With `imports`, what its module imports under `TYPE_CHECKING` is imported if it is needed."""
+        """Returns the result's type. With `imports`, a `TYPE_CHECKING` import is run if the type needs it."""
         try:
             return resolve(self._returns, self.call, self._scope.names(), imports=imports)
         except _UNRESOLVED as error:
@@ -170,7 +187,7 @@ class Function:
     def codec(self, *, imports: bool = True) -> Codec:
         if self._codec is None:
             hint = self.returns(imports=imports)
-            # What is stored is a list, such as a decorator makes of a generator.
+            # Store such a result as a list. A decorator may have turned a generator into one.
             if get_origin(hint) in (Collection, Iterator, Generator):
                 hint = GenericAlias(list, _item_type(hint))
             self._codec = self._codec_of(hint, "has a result that", imports)
@@ -183,7 +200,9 @@ class Function:
 
 
 class Preparation(Function):
-    """A step's `when`, `each`, `key` and `affinity`, which one task calls in that order."""
+    """A `Preparation` holds a step's `when`, `each`, `key` and `affinity` functions, which one task calls in
+    order.
+    """
 
     PARTS = "when", "each", "key", "affinity"
 
@@ -206,6 +225,7 @@ class Preparation(Function):
 
 
 def _item_type(hint: Any) -> Any:
+    """Returns the type of the items of an iterable type, or `Any` if the type does not say."""
     origin, arguments = get_origin(hint), get_args(hint)
     if origin is Annotated:
         return _item_type(arguments[0])
@@ -215,5 +235,5 @@ def _item_type(hint: Any) -> Any:
         return Any
     if origin is tuple and not {*arguments[1:]} <= {arguments[0], ...}:
         return Any
-    # Of a mapping, that is its keys, which is what iterating gives; but `items()` gives pairs.
+    # Iterating over a mapping gives its keys, which is the first argument. `items()` gives pairs.
     return tuple[arguments] if origin.__name__ == "ItemsView" else arguments[0]  # type: ignore[valid-type]

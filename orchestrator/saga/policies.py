@@ -1,7 +1,8 @@
-"""Lays policies over a plan, setting by setting. The most specific one wins.
+"""This module applies a policy file's settings to a saga's plan.
 
-From the least specific: the file's setting for all steps, the file's for the saga, the step's own in its
-code, and the file's for that step.
+Each setting comes from the most specific source that has it. From least to most specific, the sources are the
+file's settings for all steps, the file's entry for the saga, the step's own code, and the file's entry for
+that step.
 """
 
 from collections.abc import Iterable
@@ -14,18 +15,21 @@ from orchestrator.events.types import Role
 from orchestrator.limits import MAX_NAME_CHARS
 from orchestrator.rules.graph import Graph
 from orchestrator.saga import breaker
-from orchestrator.saga.program import Own, Program, graph_of
+from orchestrator.saga.program import CodeSettings, Program, graph_of
 from orchestrator.saga.step import Section
 
-_MAX_KEPT = 1_024
+_MAX_CACHED = 1_024
 _DEFAULT, _ALL_STEPS, _SAGA, _CODE, _STEP = range(5)
 
 
 @dataclass(slots=True)
 class PolicyScope:
-    """What is said of all steps, of one saga's, or of one step. `within` are its sagas or its steps."""
+    """A `PolicyScope` holds a policy file's settings for all steps, for one saga, or for one step.
 
-    # By section: retry, breaker, action, run, and those of a compensation, undo_retry and undo_action.
+    `within` holds the narrower scopes by name: the sagas of the whole file, or the steps of a saga.
+    """
+
+    # The sections are retry, breaker, action and run, and for a compensation undo_retry and undo_action.
     settings: dict[str, dict[str, Any]] = field(default_factory=dict)
     within: dict[str, "PolicyScope"] = field(default_factory=dict)
 
@@ -34,50 +38,58 @@ class PolicyScope:
 
 
 class _Setting(NamedTuple):
-    """A value from the file, and how specific its scope is."""
+    """This tuple holds a value from the policy file, and a rank that is higher for a more specific scope."""
 
     value: Any
     rank: int
 
 
 class Policies:
-    def __init__(self, everything: PolicyScope) -> None:
-        self._everything = everything
-        self._graphs: dict[tuple[str, Own], Graph] = {}
+    """This class applies one policy file, both to the plans of new runs and to tasks as a worker
+    claims them.
+    """
+
+    def __init__(self, top: PolicyScope) -> None:
+        self._top = top
+        self._graphs: dict[tuple[str, CodeSettings], Graph] = {}
 
     @property
     def has_settings_for_starts(self) -> bool:
-        """Whether it has any that a claim cannot carry."""
-        return self._everything.has("breaker") or self._everything.has("run")
+        """Whether the file sets a breaker or a run timeout, which apply only when a run starts."""
+        return self._top.has("breaker") or self._top.has("run")
 
     def apply(self, program: Program) -> Program:
         key = program.graph.digest, program.own
         if (graph := self._graphs.get(key)) is None:
-            if len(self._graphs) >= _MAX_KEPT:
+            if len(self._graphs) >= _MAX_CACHED:
                 self._graphs.clear()
             graph = self._graphs[key] = graph_of(self._plan(program.graph.plan, program.own))
         return replace(program, graph=graph)
 
-    def for_task(self, saga: str, step: StepPlan, role: Role, own: Own) -> TaskPolicy:
-        """For a task of a step as a run has recorded it, which another file may have changed already."""
-        tuner = self._tuner(saga, step.name, own)
+    def for_task(self, saga: str, step: StepPlan, role: Role, own: CodeSettings) -> TaskPolicy:
+        """Returns the settings for one task of a run. `step` is from the run's plan, which another file may
+        have set.
+        """
+        policy = self._step_policy(saga, step.name, own)
         undo = step.undo if role == "undo" else None
-        action = tuner.action(undo or step.do, is_undo=undo is not None)
+        action = policy.action(undo or step.do, is_undo=undo is not None)
         # A step's timeout is not for its preparation or its fallback.
         timeout = action.timeout if role in ("do", "undo") else None
         return TaskPolicy(retry=action.retry, timeout=timeout, on_failure=step.on_failure)
 
-    def _plan(self, plan: Plan, own: Own) -> Plan:
-        changes = {"steps": tuple(self._tuner(plan.saga, step.name, own).step(step) for step in plan.steps)}
+    def _plan(self, plan: Plan, own: CodeSettings) -> Plan:
+        changes = {
+            "steps": tuple(self._step_policy(plan.saga, step.name, own).step(step) for step in plan.steps)
+        }
         if plan.timeout is None:
-            changes |= self._everything.settings.get("run", {})
-        saga = self._everything.within.get(plan.saga, PolicyScope())
+            changes |= self._top.settings.get("run", {})
+        saga = self._top.within.get(plan.saga, PolicyScope())
         return plan.model_copy(update=changes | saga.settings.get("run", {}))
 
-    def _tuner(self, saga: str, step: str, own: Own) -> "_StepPolicy":
-        of_saga = self._everything.within.get(saga, PolicyScope())
+    def _step_policy(self, saga: str, step: str, own: CodeSettings) -> "_StepPolicy":
+        of_saga = self._top.within.get(saga, PolicyScope())
         scopes = {
-            _ALL_STEPS: self._everything,
+            _ALL_STEPS: self._top,
             _SAGA: of_saga,
             _STEP: of_saga.within.get(step, PolicyScope()),
         }
@@ -85,12 +97,12 @@ class Policies:
 
 
 class _StepPolicy(NamedTuple):
-    """The scopes that bear on one step, by rank."""
+    """This class picks each setting of one step from the scopes that apply to it, which it holds by rank."""
 
     saga: str
     name: str
     scopes: dict[int, PolicyScope]
-    own: Own
+    own: CodeSettings
 
     def step(self, step: StepPlan) -> StepPlan:
         changes = {
@@ -102,12 +114,14 @@ class _StepPolicy(NamedTuple):
 
     def action(self, action: ActionPlan, *, is_undo: bool) -> ActionPlan:
         section: Section = "undo" if is_undo else "do"
-        held = dict.fromkeys(action.set_for_saga, _SAGA)
-        held |= self._in_code(section, [*RetryPlan.model_fields, "timeout"])
-        held |= dict.fromkeys(action.set_for_step, _STEP)
-        said = self._said(["undo_retry", "undo_action"] if is_undo else ["retry", "action"], held)
-        ranks = held | {key: each.rank for key, each in said.items()}
-        values = {key: each.value for key, each in said.items()}
+        other_ranks = dict.fromkeys(action.set_for_saga, _SAGA)
+        other_ranks |= self._in_code(section, [*RetryPlan.model_fields, "timeout"])
+        other_ranks |= dict.fromkeys(action.set_for_step, _STEP)
+        from_file = self._from_file(
+            ["undo_retry", "undo_action"] if is_undo else ["retry", "action"], other_ranks
+        )
+        ranks = other_ranks | {key: each.rank for key, each in from_file.items()}
+        values = {key: each.value for key, each in from_file.items()}
         timeout = values.pop("timeout", action.timeout)
         retry = action.retry.model_copy(update=values)
         if retry.initial_delay > retry.max_delay:
@@ -125,8 +139,8 @@ class _StepPolicy(NamedTuple):
     def _breaker(self, plan: BreakerPlan | None) -> BreakerPlan | None:
         if not any("breaker" in scope.settings for scope in self.scopes.values()):
             return plan
-        held = self._in_code("breaker", [*BreakerPlan.model_fields, "enabled"]) if plan else {}
-        values = {key: each.value for key, each in self._said(["breaker"], held).items()}
+        other_ranks = self._in_code("breaker", [*BreakerPlan.model_fields, "enabled"]) if plan else {}
+        values = {key: each.value for key, each in self._from_file(["breaker"], other_ranks).items()}
         if not values.pop("enabled", True):
             return None
         plan = plan or breaker.plan_of(breaker.Breaker(_breaker_name(self.saga, self.name)))
@@ -135,14 +149,14 @@ class _StepPolicy(NamedTuple):
     def _in_code(self, section: Section, keys: Iterable[str]) -> dict[str, int]:
         return {key: _CODE for key in keys if self.own is None or (self.name, section, key) in self.own}
 
-    def _said(self, sections: list[str], held: dict[str, int]) -> dict[str, _Setting]:
-        """The file's settings, without those that a more specific source has `held`."""
+    def _from_file(self, sections: list[str], other_ranks: dict[str, int]) -> dict[str, _Setting]:
+        """Returns the file's settings, except those for which `other_ranks` names a more specific source."""
         return {
             key: _Setting(value, rank)
             for rank, scope in self.scopes.items()
             for section in sections
             for key, value in scope.settings.get(section, {}).items()
-            if rank >= held.get(key, _DEFAULT)
+            if rank >= other_ranks.get(key, _DEFAULT)
         }
 
 

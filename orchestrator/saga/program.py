@@ -1,4 +1,6 @@
-"""A compiled saga: the plan that is recorded, and the code and types that only this process has."""
+"""This module compiles a saga into a `Program`: the plan to store, with the code and types that stay in
+memory.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -20,29 +22,40 @@ from orchestrator.saga.step import AllStepOptions, Section, Step, own_settings, 
 DEFAULT_GRACE_S = 10.0
 _MAX_CYCLE_SHOWN = 12
 
-# The step, section and name of each setting that the code gives. None if that is unknown: any may be.
-Own: TypeAlias = frozenset[tuple[str, Section, str]] | None
+# The settings that a saga's code gives explicitly, each as (step, section, name). None means that they are
+# unknown, so every setting is treated as explicit.
+CodeSettings: TypeAlias = frozenset[tuple[str, Section, str]] | None
 
 
 @dataclass(frozen=True, slots=True)
 class Program:
-    """`results` and `items` are by step. Under `each`, a result's type is that of one item's."""
+    """A `Program` is a compiled saga: its plan, the codecs for its values, and its functions.
+
+    `results` and `items` are keyed by step name. For a step with `each`, `results` has the codec for the
+    result of one item. `own` lists the settings that the code gives explicitly.
+    """
 
     graph: Graph
     input: Codec
     results: dict[str, Codec]
     items: dict[str, Codec]
     functions: dict[Code, Function]
-    own: Own = None
+    own: CodeSettings = None
 
     def model(self, name: str) -> type | None:
-        """The one class of this name within the types of the saga's input, results and items."""
+        """Returns the class of this name among the saga's input, result and item types, if there is exactly
+        one.
+        """
         codecs = (self.input, *self.results.values(), *self.items.values())
         found = {each for codec in codecs for each in codec.classes if each.__name__ == name}
         return found.pop() if len(found) == 1 else None
 
     def item_codec(self, step: str, model: str | None) -> Codec:
-        """`each=lambda ctx: ctx.input.lines` has no annotation, so the log names its items' class."""
+        """Returns the codec for a step's items.
+
+        An `each` function such as `lambda ctx: ctx.input.lines` has no annotation, so the event log records
+        the name of the items' class, which is passed as `model`.
+        """
         if model is None or self.items[step] is not ANY_JSON:
             return self.items[step]
         if (kind := self.model(model)) is None:
@@ -60,6 +73,7 @@ def compile_saga(
     steps: Mapping[str, Step[Any]],
     hooks: Mapping[str, Function],
 ) -> Program:
+    """Checks that a saga's steps form a valid graph, and returns the saga's `Program`."""
     if not steps:
         raise DefinitionError(f"Saga {name!r} has no steps. Declare them before you make the Orchestrator.")
     plans, results, items = [], {}, {}
@@ -82,8 +96,9 @@ def lone_task(
     requires: tuple[str, ...],
     pin: str | None,
 ) -> Program:
-    """A saga of one remote step."""
-    # A Retry that spells out a default equals one that leaves it out, but a policy file treats them apart.
+    """Returns the program of a standalone task, which is a saga with one remote step."""
+    # `Retry(max_attempts=3)` equals `Retry()`, but a policy file overrides only the second. So the cache's
+    # key includes the names of the arguments.
     given = retry._given if isinstance(retry, Retry) else frozenset()
     return _lone_task(name, queue, retry, on_failure, requires, pin, given)
 
@@ -105,10 +120,12 @@ def _lone_task(
 
 
 def without_code(graph: Graph) -> Program:
+    """Returns a program for a plan whose Python code this process does not have."""
     return Program(graph, ANY_JSON, {}, {}, {})
 
 
 def graph_of(plan: Plan) -> Graph:
+    """Returns the graph of a plan, after checking that its lanes are short enough to index."""
     graph = Graph(plan, plan.digest())
     for node, _, action in graph.actions():
         check_key(action.lane, f"The names of step {node.name!r}, its saga, queue, breaker, tags and pin")

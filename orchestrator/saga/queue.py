@@ -1,4 +1,4 @@
-"""The settings that users give a queue."""
+"""This module defines `Queue`, with which users set a queue's limits and policy."""
 
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
@@ -12,12 +12,13 @@ from orchestrator.limits import MAX_COUNT, check_choice, check_int, check_name, 
 
 @dataclass(frozen=True, slots=True)
 class Queue:
-    """A queue's limits and policy. They are recorded on first use, and then bind every process.
+    """A `Queue` declares a queue's limits and policy. They are stored on first use, and apply to every
+    process.
 
-    `concurrency` and `per_key` limit the tasks that run at once: in all, and for each key. `rate`, such as
-    `"100/s"`, spaces their starts evenly. With `max_depth` tasks waiting, a start raises `QueueFull`.
-    `"round_robin"` deals tasks out to the workers' backlogs, from which an idle worker may `steal` those that
-    have waited for `steal_after`.
+    `concurrency` limits how many tasks run at once, and `per_key` how many with the same key. `rate`, such as
+    `"100/s"`, spaces their starts evenly. When `max_depth` tasks are waiting, a start raises `QueueFull`. The
+    policy `"round_robin"` assigns tasks to the workers' backlogs in turn. With `steal`, an idle worker may
+    take a task that has waited in another worker's backlog for `steal_after`.
     """
 
     name: str
@@ -35,6 +36,7 @@ class Queue:
 
 
 def plans_of(queues: Iterable[Queue]) -> dict[str, QueuePlan]:
+    """Checks an application's `queues=` argument, and returns the settings to store, by queue name."""
     plans: dict[str, QueuePlan] = {}
     for queue in listed_as(queues, Queue, "queues"):
         name, plan = _plan_of(queue)

@@ -1,4 +1,4 @@
-"""The sagas that one application has code for."""
+"""This module keeps the sagas whose code an application has, and applies the policy file to them."""
 
 from collections.abc import Iterable
 
@@ -14,6 +14,8 @@ from orchestrator.saga.saga import Saga
 
 
 class Registry:
+    """A `Registry` finds an application's compiled sagas by name and version."""
+
     def __init__(self, sagas: Iterable[Saga], policies: Source | None = None) -> None:
         self._policies: Policies | None = None
         self._sagas: dict[tuple[str, int], Saga] = {}
@@ -23,7 +25,9 @@ class Registry:
         self.obey(policies)
 
     def obey(self, source: Source | None) -> None:
-        """Sagas may be registered later, so names are checked only if there are some to check against."""
+        """Reads a policy file. The names in it are checked against the registered sagas, if there are any
+        yet.
+        """
         if source is not None:
             self._policies = read_policies(
                 source, [saga._program().graph.plan for saga in self._sagas.values()]
@@ -34,11 +38,13 @@ class Registry:
         return self._policies is not None and self._policies.has_settings_for_starts
 
     def tuned(self, program: Program) -> Program:
-        """As a run that starts now gets it."""
+        """Returns the program with the policy file applied, as a run that starts now would get it."""
         return program if self._policies is None else self._policies.apply(program)
 
     def policy_for(self, state: RunState, task: TaskState) -> TaskPolicy | None:
-        """What the policy file makes of a task that is about to be claimed here, if that changes it."""
+        """Returns the settings that the policy file gives a task at its claim, or None if they change
+        nothing.
+        """
         if self._policies is None or task.role == "hook":
             return None
         plan, action = state.graph.plan, task.action
@@ -55,7 +61,7 @@ class Registry:
         return sorted({name for name, _ in list(self._sagas)})
 
     def find(self, saga: Saga | str) -> Program:
-        """A name gives its highest version. A `Saga` that is new here is registered."""
+        """Returns the program to start. A name gives its highest version, and a new `Saga` is registered."""
         if not isinstance(saga, str):
             return self.tuned(self._add(saga))
         program = self.latest(check_name(saga, "A saga's name"))
@@ -70,6 +76,7 @@ class Registry:
         return None if saga is None else saga._program()
 
     def was_left_out(self, saga: Saga) -> bool:
+        """Returns whether the application was given a list of sagas, and this saga is not registered."""
         return self._lists_sagas and (saga.name, saga.version) not in self._sagas
 
     def has(self, code: Code) -> bool:
@@ -77,6 +84,7 @@ class Registry:
         return program is not None and code in program.functions
 
     def codes(self) -> list[Code]:
+        """Returns an identifier for every function that the registered sagas have."""
         return [code for saga in list(self._sagas.values()) for code in saga._program().functions]
 
     def queues(self) -> set[str]:

@@ -1,24 +1,46 @@
-"""The retry policy that users write, and how a step asks for a retry at a time of its own."""
+"""This module defines `Retry`, a step's retry policy, and `RetryAfter`, which asks for a retry at a
+set time.
+"""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import get_args
+from functools import wraps
+from typing import Any, TypeVar, get_args
 
 from orchestrator.durations import Duration, seconds
 from orchestrator.errors import DefinitionError, InvalidInput, OrchestratorError, shown
 from orchestrator.events.plan import Backoff, RetryPlan
 from orchestrator.events.types import Scope
 from orchestrator.limits import MAX_COUNT, check_choice, check_int
-from orchestrator.saga.codec_metadata import remembers_arguments
+
+T = TypeVar("T")
+
+
+def remembers_arguments(cls: type[T]) -> type[T]:
+    """Makes a dataclass store the names of the arguments that it was given, in its field `_given`.
+
+    A policy file overrides a default but not an argument, even if the two are equal.
+    """
+    init: Callable[..., None] = cls.__init__
+
+    @wraps(init)
+    def remembering(self: Any, *args: Any, **kwargs: Any) -> None:
+        init(self, *args, **kwargs)
+        object.__setattr__(self, "_given", frozenset({*self.__match_args__[: len(args)], *kwargs}))
+
+    cls.__init__ = remembering  # type: ignore[method-assign]
+    return cls
 
 
 @remembers_arguments
 @dataclass(frozen=True, slots=True)
 class Retry:
-    """How often a task is tried, and how far apart.
+    """A retry policy says how many attempts a task gets, and how long to wait between them.
 
-    The first try is an attempt. Delays double up to `max_delay`, and jitter takes off up to half.
+    The first try counts as an attempt. Delays double up to `max_delay`, and jitter shortens each by up to
+    half.
     """
 
     max_attempts: int = 3
@@ -33,10 +55,11 @@ class Retry:
 
 
 class RetryAfter(OrchestratorError):
-    """Raised by a step or a compensation that has done nothing: try again then, and count no attempt.
+    """A step or compensation raises this to be retried after `duration`, without using up an attempt.
 
-    `duration` may be the text of an HTTP `Retry-After` header, in seconds or as a date.
-    The scope `"key"` or `"queue"` holds back every worker from the rest of its key or its queue too.
+    Raise it only if the attempt has had no effect. `duration` may be the text of an HTTP `Retry-After`
+    header, in seconds or as a date. With the scope `"key"` or `"queue"`, every worker also delays the other
+    tasks of the same key or queue.
     """
 
     def __init__(self, duration: Duration | str, scope: Scope = "task") -> None:
@@ -48,7 +71,7 @@ class RetryAfter(OrchestratorError):
 
 
 def _from_header(text: str) -> float:
-    # Slow to import, and seldom needed.
+    # This module is slow to import, and seldom needed.
     from email.utils import parsedate_to_datetime
 
     with suppress(ValueError):
@@ -63,13 +86,14 @@ def _from_header(text: str) -> float:
 
 
 def plan_of(retry: object) -> RetryPlan:
+    """Checks a user's `Retry`, and returns the form that is stored in a plan."""
     if not isinstance(retry, Retry):
         raise DefinitionError(f"retry must be a Retry, such as Retry(max_attempts=5), not {shown(retry)}.")
     initial_delay = seconds(retry.initial_delay, "initial_delay", DefinitionError)
     return RetryPlan(
         max_attempts=check_int(retry.max_attempts, "max_attempts", 1, MAX_COUNT, DefinitionError),
         initial_delay=initial_delay,
-        # Whoever asks for a first delay of a minute does not mean the default cap to cut it short.
+        # A long `initial_delay` raises the cap, so that the default `max_delay` does not shorten it.
         max_delay=max(initial_delay, seconds(retry.max_delay, "max_delay", DefinitionError)),
         backoff=check_choice(retry.backoff, "backoff", get_args(Backoff), DefinitionError),
         jitter=bool(retry.jitter),

@@ -1,20 +1,16 @@
-"""A saga as users declare it.
+"""This module defines `Saga`, with which users declare a workflow's steps and hooks."""
 
-MERGED: A saga's graph as a Mermaid flowchart.
-"""
-
-import re
-from collections.abc import Callable, Coroutine, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, Protocol, TypeVar, Unpack, overload
 
 from orchestrator.durations import Duration, seconds
 from orchestrator.errors import DefinitionError, LimitExceeded, shown
 from orchestrator.limits import MAX_COUNT, MAX_STEPS, bounded, check_int, check_name
-from orchestrator.rules.graph import Graph, Node
 from orchestrator.saga import dramatiq_actors, function
 from orchestrator.saga.annotations import Namespace
 from orchestrator.saga.codec import ANY_JSON, Codec
 from orchestrator.saga.function import Function
+from orchestrator.saga.mermaid import flowchart as flowchart  # MOVED
 from orchestrator.saga.program import DEFAULT_GRACE_S, Program, compile_saga
 from orchestrator.saga.step import (
     ActionOptions,
@@ -27,40 +23,13 @@ from orchestrator.saga.step import (
     step_plan,
 )
 
-_COLOURS = {
-    "#c8e6c9": ("completed",),
-    "#bbdefb": ("preparing", "ready", "running", "waiting", "delayed"),
-    "#ffe0b2": ("compensating", "compensated", "cancelled", "skipped"),
-    "#ffcdd2": ("failed", "escalated"),
-}
-# All else in a name is written by its number, so that it cannot be read as Mermaid, Markdown or HTML.
-_SPECIAL = re.compile(r"[^\w .,/-]|(?<![^\W_])_|_(?![^\W_])")
-
-
-def flowchart(graph: Graph, statuses: Mapping[str, str] | None = None) -> str:
-    """With its steps' `statuses`, it is a run's."""
-    nodes, statuses = graph.nodes.values(), statuses or {}
-    lines = [f's{node.index}["{_label(node, statuses.get(node.name))}"]' for node in nodes]
-    lines += [f"s{graph.nodes[name].index} --> s{node.index}" for node in nodes for name in node.after]
-    for number, (colour, alike) in enumerate(_COLOURS.items()):
-        if members := [f"s{node.index}" for node in nodes if statuses.get(node.name) in alike]:
-            lines += [f"classDef c{number} fill:{colour},color:#000", f"class {','.join(members)} c{number}"]
-    return "\n    ".join(["flowchart TD", *lines])
-
-
-def _label(node: Node, status: str | None) -> str:
-    plan = node.plan
-    traits = {"each": plan.each, "when": plan.when, "pivot": plan.pivot, "remote": plan.remote}
-    notes = [*(trait for trait, has in traits.items() if has), *([status] if status else [])]
-    name = _SPECIAL.sub(lambda match: f"#{ord(match[0])};", node.name)
-    return f"{name}<br>{', '.join(notes)}" if notes else name
-
-
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 class StepDecorator(Protocol):
+    """This protocol tells type checkers what `@saga.step(...)` returns."""
+
     @overload
     def __call__(self, fn: Callable[..., Coroutine[Any, Any, T]], /) -> Step[T]: ...
     @overload
@@ -68,6 +37,10 @@ class StepDecorator(Protocol):
 
 
 class EachDecorator(Protocol):
+    """This protocol tells type checkers what `@saga.step(each=...)` returns: a step with a list of
+    results.
+    """
+
     @overload
     def __call__(self, fn: Callable[..., Coroutine[Any, Any, T]], /) -> Step[list[T]]: ...
     @overload
@@ -75,10 +48,10 @@ class EachDecorator(Protocol):
 
 
 class Saga:
-    """A graph of steps, each with an optional undo.
+    """A `Saga` is a workflow made of steps, each of which may have a compensation that reverses it.
 
-    `input` is the type of a run's input. A run that has not ended within `timeout` is undone.
-    `grace` is how long running steps get to stop once an undo begins.
+    `input` is the type of a run's input. A run that has not ended within `timeout` is undone. `grace` is how
+    long running steps get to stop once an undo begins.
     """
 
     def __init__(
@@ -149,20 +122,25 @@ class Saga:
         self, /, *, each: Each, name: str | None = None, **options: Unpack[StepOptions]
     ) -> EachDecorator: ...
     def step(self, fn: Any = None, /, *, name: str | None = None, **options: Any) -> Any:
-        """Declare `fn(ctx)` as a step. Without `after`, it follows the step declared just before.
+        """Declares `fn(ctx)` as a step. Without `after`, the step follows the one that was declared just
+        before.
 
-        Given a step of another saga or version, it takes that over with its name, keywords and undo.
+        `fn` may also be a step of another saga or version, which is then reused with its name, options and
+        compensation.
         """
         if fn is None:
             return lambda fn: self.step(fn, name=name, **options)
         if isinstance(fn, Step):
-            return self._take_over(fn, fn.name if name is None else name, options)
+            return self._reuse(fn, fn.name if name is None else name, options)
         fn, adapted = dramatiq_actors.adapt(fn, options)
         name = function.name_of(fn) if name is None else name
         return self._add(name, Function(fn, ("ctx",), f"Step {name!r}"), adapted)
 
     def remote(self, name: str, *, compensate: bool = False, **options: Unpack[AllStepOptions]) -> Step[Any]:
-        """Declare a step that an outside agent claims. With `compensate`, an agent claims its undo too."""
+        """Declares a step that an external agent executes.
+
+        With `compensate`, an agent executes its undo too.
+        """
         step = self._add(name, None, options)
         if compensate:
             step._set_undo(None, {})
@@ -173,7 +151,7 @@ class Saga:
     @overload
     def on_end(self, /, **options: Unpack[ActionOptions]) -> Callable[[F], F]: ...
     def on_end(self, fn: Any = None, /, **options: Unpack[ActionOptions]) -> Any:
-        """Declare `fn(ctx, status)`, a task that runs once a run has ended, in whatever way."""
+        """Declares `fn(ctx, status)` as a hook that runs after a run has ended, whatever the outcome."""
         return self._hook("on_end", fn, options)
 
     @overload
@@ -181,11 +159,11 @@ class Saga:
     @overload
     def on_escalation(self, /, **options: Unpack[ActionOptions]) -> Callable[[F], F]: ...
     def on_escalation(self, fn: Any = None, /, **options: Unpack[ActionOptions]) -> Any:
-        """Declare `fn(ctx, status)`, a task that runs when a run needs a person."""
+        """Declares `fn(ctx, status)` as a hook that runs when a run is escalated to an operator."""
         return self._hook("on_escalation", fn, options)
 
     def mermaid(self) -> str:
-        """Its graph as a Mermaid flowchart."""
+        """Returns the saga's steps as a Mermaid flowchart."""
         return flowchart(self._program().graph)
 
     def _hook(self, name: str, fn: Any, options: ActionOptions) -> Any:
@@ -198,7 +176,7 @@ class Saga:
         self._changed()
         return fn
 
-    def _take_over(self, original: Step[Any], name: str, options: Any) -> Step[Any]:
+    def _reuse(self, original: Step[Any], name: str, options: Any) -> Step[Any]:
         do = original._do and original._do.known_as(f"Step {name!r}")
         step = self._add(name, do, original._options | options)
         step._inherit_undo(original)
@@ -231,7 +209,7 @@ class Saga:
         names = dict.fromkeys(
             check_name(name_of(step), f"A name in after= of step {name!r}", DefinitionError) for step in steps
         )
-        # A set's order differs between processes, and the plan's hash must not.
+        # Sort a set, because its order differs between processes and the plan's hash must not.
         return tuple(sorted(names) if isinstance(given, set | frozenset) else names)
 
     def _changed(self) -> None:

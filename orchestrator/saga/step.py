@@ -1,6 +1,5 @@
-"""A declared step: its part of the plan, its functions, and the type of its result.
-
-MERGED: The keywords of a step and of a compensation, checked and turned into parts of a plan.
+"""This module defines `Step`, and turns the options of steps, compensations and hooks into parts of
+a plan.
 """
 
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Iterator, Mapping
@@ -33,7 +32,13 @@ Each: TypeAlias = Callable[[Any], Iterable[Any] | AsyncIterable[Any] | Awaitable
 Section = Literal["do", "undo", "breaker"]
 
 
+T_co = TypeVar("T_co", covariant=True)
+F = TypeVar("F", bound=Callable[..., Any])
+
+
 class ActionOptions(TypedDict, total=False):
+    """These are the keyword options that steps, compensations and hooks all accept."""
+
     queue: str
     retry: Retry | None
     timeout: Duration | None
@@ -42,6 +47,8 @@ class ActionOptions(TypedDict, total=False):
 
 
 class StepOptions(ActionOptions, total=False):
+    """These are the keyword options of a step, apart from `each`."""
+
     after: "Step[Any] | str | Iterable[Step[Any] | str] | None"
     priority: int
     on_failure: OnFailure | Callable[[Any, Any], Any]
@@ -53,20 +60,23 @@ class StepOptions(ActionOptions, total=False):
 
 
 class AllStepOptions(StepOptions, total=False):
-    """`each` is apart, since it changes the type of the step's result."""
+    """These are all the options of a step. `each` is separate because it changes the type of the result."""
 
     each: Each | None
 
 
 class CompensationOptions(ActionOptions, total=False):
+    """These are the keyword options of a compensation."""
+
     unfinished: bool
 
 
 def step_plan(name: str, after: tuple[str, ...], options: AllStepOptions, *, remote: bool) -> StepPlan:
+    """Checks a step's options, and returns the step's part of the plan."""
     what = f"step {name!r}"
     _refuse_unknown(options, [*AllStepOptions.__optional_keys__, "name"], what)
     on_failure = options.get("on_failure", "compensate")
-    priority, guard = options.get("priority", 0), options.get("breaker")
+    priority, step_breaker = options.get("priority", 0), options.get("breaker")
     return StepPlan(
         name=name,
         after=after,
@@ -81,29 +91,32 @@ def step_plan(name: str, after: tuple[str, ...], options: AllStepOptions, *, rem
         each=options.get("each") is not None,
         key=options.get("key") is not None,
         affinity=options.get("affinity") is not None,
-        breaker=None if guard is None else breaker.plan_of(guard),
+        breaker=None if step_breaker is None else breaker.plan_of(step_breaker),
     )
 
 
 def with_compensation(step: StepPlan, options: CompensationOptions) -> StepPlan:
+    """Checks a compensation's options, and returns the step's plan with the compensation added."""
     what = f"the compensation of step {step.name!r}"
     _refuse_unknown(options, CompensationOptions.__optional_keys__, what)
-    # An undo calls the same service as its step, so it needs the same workers.
+    # A compensation usually calls the same service as its step, so by default it needs the same workers.
     inherited: ActionOptions = {"queue": step.do.queue, "requires": step.do.requires, "pin": step.do.pin}
     undo = _action_plan(inherited | options, COMPENSATION_RETRY, what)
     return step.model_copy(update={"undo": undo, "undo_unfinished": bool(options.get("unfinished", True))})
 
 
 def own_settings(step: str, options: StepOptions, undo: ActionOptions) -> Iterator[tuple[str, Section, str]]:
-    """The settings that the code gives this step, of those that a policy file has too."""
+    """Yields the settings that a step's code gives explicitly, among those that a policy file can
+    give too.
+    """
     actions: dict[Section, ActionOptions] = {"do": options, "undo": undo}
     for section, action in actions.items():
         if retry := action.get("retry"):
             yield from ((step, section, key) for key in retry._given)
         if "timeout" in action:
             yield step, section, "timeout"
-    if guard := options.get("breaker"):
-        yield from ((step, "breaker", key) for key in (*guard._given, "enabled"))
+    if step_breaker := options.get("breaker"):
+        yield from ((step, "breaker", key) for key in (*step_breaker._given, "enabled"))
 
 
 def hook_plan(name: str, options: ActionOptions) -> ActionPlan:
@@ -134,12 +147,10 @@ def _refuse_unknown(options: Mapping[str, object], known: Iterable[str], what: s
             raise DefinitionError(f"{option!r} is not an option of {what}.{nearest(option, known)}")
 
 
-T_co = TypeVar("T_co", covariant=True)
-F = TypeVar("F", bound=Callable[..., Any])
-
-
 class Step(Generic[T_co]):
-    """A declared step, from `Saga.step`. Calling it calls the function itself, as a unit test may."""
+    """A `Step` is what `Saga.step` returns. Calling it calls your function directly, for example in a unit
+    test.
+    """
 
     def __init__(
         self, plan: StepPlan, do: Function | None, options: AllStepOptions, changed: Callable[[], None]
@@ -155,17 +166,17 @@ class Step(Generic[T_co]):
         self._undo_options: CompensationOptions | None = None
         self._has_own_undo = False
         self._changed = changed
-        self._others = _other_functions(plan.name, options)
+        self._extra_functions = _preparation_and_fallback(plan.name, options)
         if do is not None:
             self.__doc__ = do.call.__doc__
-        # Early, before a test can freeze `datetime`. A type declared further down is tried again later,
-        # as is one that needs an import, which could be circular now.
+        # Build the codecs now, before a test can freeze `datetime`. If a type is declared further down, or
+        # needs an import that could be circular now, this is tried again when the saga is first used.
         with suppress(DefinitionError):
             self._compile(imports=False)
 
     @property
     def name(self) -> str:
-        """Its name in its saga."""
+        """The step's name in its saga."""
         return self._plan.name
 
     def __repr__(self) -> str:
@@ -181,7 +192,10 @@ class Step(Generic[T_co]):
     @overload
     def compensate(self, /, **options: Unpack[CompensationOptions]) -> Callable[[F], F]: ...
     def compensate(self, fn: Any = None, /, **options: Unpack[CompensationOptions]) -> Any:
-        """Declare `fn(ctx, result)` as this step's undo. `result` is None if the step did not finish."""
+        """Declares `fn(ctx, result)` as the step's compensation.
+
+        `result` is None if the step did not finish.
+        """
         if fn is None:
             return lambda fn: self.compensate(fn, **options)
         if self._do is None:
@@ -199,7 +213,10 @@ class Step(Generic[T_co]):
             self._set_undo(undo, original._undo_options)
 
     def _set_undo(self, undo: Function | None, options: CompensationOptions) -> None:
-        """A remote step's undo has no function."""
+        """Sets the compensation.
+
+        `undo` is None for a remote step, whose compensation has no function here.
+        """
         plan = with_compensation(self._plan, options)
         if undo is not None:
             _require_optional_result(plan, undo)
@@ -212,7 +229,7 @@ class Step(Generic[T_co]):
         return f"The compensation of step {self.name!r}"
 
     def _compile(self, *, imports: bool = True) -> "CompiledStep":
-        functions = dict(self._others)
+        functions = dict(self._extra_functions)
         if self._do is not None:
             functions["item" if self._plan.each else "do"] = self._do
         if self._undo is not None:
@@ -228,7 +245,10 @@ class Step(Generic[T_co]):
 
 
 class CompiledStep(NamedTuple):
-    """Under `each`, `result` is the type of one item's result."""
+    """This tuple holds one step's plan, functions and codecs.
+
+    With `each`, `result` is for one item's result.
+    """
 
     plan: StepPlan
     functions: dict[Part, Function]
@@ -236,7 +256,7 @@ class CompiledStep(NamedTuple):
     item: Codec
 
 
-def _other_functions(name: str, options: AllStepOptions) -> dict[Part, Function]:
+def _preparation_and_fallback(name: str, options: AllStepOptions) -> dict[Part, Function]:
     functions: dict[Part, Function] = {}
     if any(options.get(part) is not None for part in Preparation.PARTS):
         functions["prepare"] = Preparation(name, options)

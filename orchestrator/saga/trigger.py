@@ -1,4 +1,4 @@
-"""A saga that facts start."""
+"""This module defines `Trigger`, which starts a run whenever a matching fact is written."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
@@ -8,16 +8,16 @@ from orchestrator.limits import MAX_TRIGGER_DEPTH, check_int, check_names, liste
 from orchestrator.saga.fact import Fact
 from orchestrator.saga.saga import Saga
 
-_GIVEN = {field.name for field in fields(Fact)}
+_FACT_FIELDS = {field.name for field in fields(Fact)}
 
 
 @dataclass(frozen=True, slots=True)
 class Trigger:
-    """Each new version of a fact whose key fits a pattern in `on` starts one run, with the `Fact` as input.
+    """A `Trigger` starts one run for each new version of a fact whose key matches a pattern in `on`.
 
-    In a pattern, `*` stands for any text. A run that more than `max_depth` triggers in a row have led to is
-    escalated before its first step. An application records this when it is first used, and it then holds for
-    the facts that any process writes.
+    The run's input is the `Fact`. In a pattern, `*` stands for any text. If a chain of more than `max_depth`
+    triggered runs has led to a run, that run is escalated before its first step. An application stores its
+    triggers when it is first used, and from then on they apply to the facts that any process writes.
     """
 
     saga: Saga
@@ -37,6 +37,9 @@ class Trigger:
 
 
 def checked_triggers(triggers: Iterable[Trigger]) -> list[Trigger]:
+    """Checks an application's `triggers=` argument: each saga has one trigger, and takes a `Fact`
+    as input.
+    """
     found: dict[str, Trigger] = {}
     for trigger in listed_as(triggers, Trigger, "triggers"):
         if found.setdefault(trigger.saga.name, trigger) != trigger:
@@ -44,6 +47,6 @@ def checked_triggers(triggers: Iterable[Trigger]) -> list[Trigger]:
                 f"Saga {trigger.saga.name!r} has two triggers. Give one all the patterns, as a list."
             )
         shape = trigger.saga._program().input.json_schema(by_alias=False)
-        if shape.get("type", "object") != "object" or {*shape.get("required", ())} - _GIVEN:
+        if shape.get("type", "object") != "object" or {*shape.get("required", ())} - _FACT_FIELDS:
             raise DefinitionError(f"Saga {trigger.saga.name!r} has a trigger, so it needs input=Fact[...].")
     return list(found.values())

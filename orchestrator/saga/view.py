@@ -1,4 +1,4 @@
-"""A user's own projection of the log."""
+"""This module defines `View`, with which users keep their own tables up to date from the event log."""
 
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, TypeVar
@@ -20,9 +20,10 @@ EVERY_TYPE = "*"
 
 
 class View:
-    """Handlers that are given the log's events in order. What they write commits with the view's checkpoint.
+    """A `View` is a set of handlers that receive the log's events in order, and write to your own tables.
 
-    So each event changes the rows exactly once, though a handler may be called for it again after a rollback.
+    A handler's writes commit together with the view's cursor. So each event changes the rows exactly once,
+    though a handler may be called with the same event again after a rollback.
     """
 
     def __init__(self, name: str) -> None:
@@ -34,7 +35,9 @@ class View:
         return f"View({self.name!r})"
 
     def on(self, *types: str) -> Callable[[H], H]:
-        """Declare `fn(event, session)` for these types: the engine's, those that steps emit, or `"*"`."""
+        """Declares `fn(event, session)` for these event types: the engine's, ones that steps emit,
+        or `"*"`.
+        """
         if not types or callable(types[0]):
             raise DefinitionError(f'In view {self.name!r}, `on` takes event types: @view.on("RunEnded").')
         names = set(check_names(types, f"An event's type in view {self.name!r}", DefinitionError))
@@ -52,7 +55,9 @@ class View:
         return declare
 
     def reset(self, reset: R) -> R:
-        """Declare `fn(session)`, which creates or empties its tables: at first, and for a rebuild."""
+        """Declares `fn(session)`, which creates or empties the view's tables, at first use and for
+        a rebuild.
+        """
         self._check(reset, ("session",), "The reset")
         if self._reset is not None:
             raise DefinitionError(f"View {self.name!r} has a reset already.")
@@ -68,6 +73,7 @@ class View:
 
 
 def views_by_name(views: Iterable[View]) -> dict[str, View]:
+    """Checks an application's `views=` argument, and returns the views by name."""
     found: dict[str, View] = {}
     for view in listed_as(views, View, "views"):
         if found.setdefault(view.name, view) is not view:
