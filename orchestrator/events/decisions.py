@@ -11,6 +11,8 @@ Offer = bool | int | float | str
 
 # As a default, it sends the decision to a person.
 ESCALATE = "escalate"
+# `AwardLost.why` starts with this text if the winner declined the award.
+DECLINED = "It declined"
 
 
 class DecisionOpening(Payload):
