@@ -1,6 +1,5 @@
 """This module lets a thread wait until the event log changes, or until a run ends or escalates."""
 
-import math
 import queue
 import threading
 from collections.abc import Iterable, Iterator
@@ -41,13 +40,14 @@ class LogListener:
         if self._wake_ups.empty():
             self._wake_ups.put(None)
 
-    def wait(self, timeout_s: float = math.inf) -> bool:
-        """Blocks until a wake-up, the timeout or the database's next poll, and returns whether it was woken.
+    def wait(self, timeout_s: float | None = None) -> bool:
+        """Blocks until `wake` is called or the timeout passes, and returns whether it was woken.
 
-        If it was not woken, it polls the database, which brings `database.epoch` up to date.
+        The default timeout is the database's polling interval. After a timeout this polls the database,
+        which brings `database.epoch` up to date.
         """
         try:
-            self._wake_ups.get(timeout=max(min(timeout_s, self._database.poll_pause()), 0))
+            self._wake_ups.get(timeout=self._database.poll_pause() if timeout_s is None else timeout_s)
         except queue.Empty:
             self._database.poll()
             return False
