@@ -70,8 +70,9 @@ def workers(app, clock):
 
 
 def decisions(app, clock):
+    app.decisions.auction("unwanted", timeout=1, rounds=2)
     app.decisions.vote("silent", voters=["ana"], timeout=1, default="escalate")
-    plan = app.decisions.consensus("plan", members=["ana", "ben", "cy"], proposal=1, timeout=1, terms=2)
+    plan = app.decisions.consensus("plan", members=["ana", "ben", "cy"], proposal=1, timeout=1)
     plan.propose("ben", 2)
     vote = app.decisions.vote("vote", voters=["ana"], timeout=60, default="no", authorities=["cy"])
     vote.override("cy", "go", reason="I know better")
