@@ -1,6 +1,7 @@
-"""For users' tests: find the faults in a saga, move time, and tell a run's history.
+"""This package helps users test their sagas: it injects faults, moves time, and shows a run's history.
 
-The names load on first use, since pytest imports this package's plugin in every project that has it.
+Its names load on first use, because pytest imports this package's plugin in every project that has it
+installed.
 """
 
 from importlib import import_module
@@ -14,15 +15,15 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name):
-        if name not in _HOMES:
+        if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
 
     def __dir__():
         return sorted({*globals(), *__all__})
 
 
-_HOMES = {
+_MODULES = {
     "Proof": "proof.result",
     "aadvance": "advance_clock",
     "advance": "advance_clock",

@@ -1,11 +1,10 @@
-"""Moves a database's clock forward, and does what falls due on the way."""
+"""This module moves a test database's clock forward, and runs the work that falls due on the way."""
 
 import asyncio
-import time
 from functools import partial
 
 from orchestrator.app.orchestrator import Orchestrator
-from orchestrator.clock import steady
+from orchestrator.backoff import Backoff
 from orchestrator.durations import MAX_SECONDS, Duration, micros, seconds
 from orchestrator.engine.claimed_task import ClaimedTask
 from orchestrator.engine.transaction import Transaction
@@ -17,21 +16,24 @@ from orchestrator.worker import crash_isolation
 from orchestrator.worker.settings import for_drain
 from orchestrator.worker.worker import Worker
 
-# A step that polls each second must not make a year take days. After so many, the rest is one jump.
+# After this many timers, the remaining time is one jump. Otherwise a step that polls each second would make
+# a simulated year take days.
 MAX_STOPS = 10_000
+# How long a step that a background worker is running gets to finish before the clock moves.
 _STEP_S = 1.0
 
 
 def advance(app: Orchestrator, duration: Duration) -> None:
-    """Let this much time pass at once, for every process on the database. It drains at each timer.
+    """Moves the database's clock forward at once, for every process that uses the database.
 
-    The clock stays ahead, so the database that `ORCHESTRATOR_DB` names is refused.
+    The clock stops at each timer on the way, and the tasks that are due there are run. The clock stays ahead
+    afterwards, so the database that `ORCHESTRATOR_DB` names is refused.
     """
     _advance(app, duration, None)
 
 
 async def aadvance(app: Orchestrator, duration: Duration) -> None:
-    """The awaitable twin of `advance`."""
+    """Runs `advance` without blocking the event loop."""
     await asyncio.to_thread(_advance, app, duration, asyncio.get_running_loop())
 
 
@@ -40,46 +42,55 @@ def _advance(app: Orchestrator, duration: Duration, loop: asyncio.AbstractEventL
         raise InvalidInput(f"advance takes an Orchestrator and then a duration, not {shown(app)}.")
     if is_named_by_environment(app._runtime.database, app._schema):
         raise Refused(
-            f"advance would move the clock of {app._runtime.database.name} for good, and ORCHESTRATOR_DB "
+            f"advance would move the clock of {app._runtime.database.name} permanently, and ORCHESTRATOR_DB "
             "names that database, so real runs may be in it. Give the test's Orchestrator a database of its "
             "own, as the saga_app fixture does."
         )
-    host, left_us = app._runtime.host, micros(seconds(duration, "duration"))
+    config, left_us = app._runtime.host, micros(seconds(duration, "duration"))
     if app._runtime.database.read(test_clock.ahead_us) + left_us > micros(10 * MAX_SECONDS):
         raise LimitExceeded("That would put the clock over 1,000 years ahead, which is the limit.")
     stops, blocked = 0, set[ClaimedTask]()
     while True:
-        (worker := Worker(host, for_drain(), loop)).run()
-        if _waited_for_workers(blocked):
+        (worker := Worker(config, for_drain(), loop)).run()
+        if _wait_for_running_steps(blocked):
             continue
         if not left_us:
             return
         stops += 1
-        move = partial(_move, most_us=left_us, claim_us=worker.next_claim_us, at_once=stops > MAX_STOPS)
-        left_us -= host.engine.commit(move)
+        move = partial(
+            _move_to_next_timer, max_us=left_us, claim_us=worker.next_claim_us, skip_timers=stops > MAX_STOPS
+        )
+        left_us -= config.engine.commit(move)
 
 
-def _waited_for_workers(blocked: set[ClaimedTask]) -> bool:
-    """A jump would take their leases from this process's workers. A step that blocks is awaited once."""
+def _wait_for_running_steps(blocked: set[ClaimedTask]) -> bool:
+    """Waits briefly for the steps that this process's workers are running, and returns whether there were
+    any.
+
+    A jump of the clock would expire their leases. A step that does not finish in time is added to `blocked`,
+    and is not waited for again.
+    """
 
     def running() -> set[ClaimedTask]:
         return set(crash_isolation.PROCESS.claims()) - blocked
 
     if not (awaited := running()):
         return False
-    until = steady() + _STEP_S
-    while awaited & running() and steady() < until:
-        time.sleep(0.002)
+    backoff = Backoff(_STEP_S, shortest_s=0.002, longest_s=0.002)
+    while awaited & running() and not backoff.has_expired:
+        backoff.pause()
     blocked |= awaited & running()
     return True
 
 
-def _move(transaction: Transaction, most_us: int, claim_us: int | None, at_once: bool) -> int:
-    """To the next timer, if that is nearer. Gives by how much."""
+def _move_to_next_timer(
+    transaction: Transaction, max_us: int, claim_us: int | None, skip_timers: bool
+) -> int:
+    """Moves the clock to the next timer, but by at most `max_us`, and returns how far it moved."""
     now_us = transaction.now_us
     due = timers.due(transaction.connection, now_us, transaction.memory.unreadable)
     # The clock has run on since the drain, so something may be due already.
     next_us = now_us if due.commands else min(filter(None, (due.next_us, claim_us)), default=None)
-    by_us = most_us if at_once or next_us is None else min(max(next_us - now_us, 0), most_us)
+    by_us = max_us if skip_timers or next_us is None else min(max(next_us - now_us, 0), max_us)
     test_clock.move(transaction.connection, by_us)
     return by_us

@@ -1,18 +1,20 @@
-"""The pytest plugin: throwaway applications, and runs' histories in the report of a test that fails.
+"""This pytest plugin provides applications on temporary databases, and adds runs' histories to failures.
 
-pytest loads it in every project that has this package, so it imports the engine only when that is used.
+pytest loads it in every project that has this package installed, so it imports the engine only when a test
+uses it.
 """
 
 import os
 import re
 import sys
 from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from orchestrator.errors import OrchestratorError
+from orchestrator.errors import InvalidInput, OrchestratorError
 from orchestrator.text import safe
 
 if TYPE_CHECKING:
@@ -24,6 +26,7 @@ _PROOF = re.compile(r"^Saga .* passed [\d,]+ scenarios?\b.*\nLeft out:(?:\n  - .
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
+    """Adds the option `--saga-db`."""
     parser.getgroup("saga-orchestrator").addoption(
         "--saga-db",
         metavar="URL",
@@ -35,17 +38,16 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def make_saga_app(
     request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory
 ) -> Iterator[Callable[..., "Orchestrator"]]:
-    """Makes applications from `Orchestrator`'s keywords, all on this test's one throwaway database."""
+    """Returns a function that makes an `Orchestrator` from keywords, on this test's temporary database."""
     from orchestrator import Orchestrator
-    from orchestrator.testing.temporary_database import throwaway_url
 
     folder, apps = tmp_path_factory.mktemp("sagas"), request.node.stash.setdefault(_APPS, [])
     with ExitStack() as stack:
-        url = stack.enter_context(throwaway_url(request.config.getoption("--saga-db"), folder))
+        url = stack.enter_context(_temporary_database(request.config.getoption("--saga-db"), folder))
 
         def make(**options: Any) -> Orchestrator:
-            own: dict[str, Any] = {"archive": folder / "archive", "artifacts": folder / "artifacts"}
-            apps.append(app := stack.enter_context(Orchestrator(url, **own | options)))
+            folders: dict[str, Any] = {"archive": folder / "archive", "artifacts": folder / "artifacts"}
+            apps.append(app := stack.enter_context(Orchestrator(url, **folders | options)))
             return app
 
         yield make
@@ -53,7 +55,7 @@ def make_saga_app(
 
 @pytest.fixture
 def saga_app(make_saga_app: Callable[..., "Orchestrator"]) -> "Orchestrator":
-    """An application on a throwaway database. A saga is registered when it is first started."""
+    """Returns an application on a temporary database. A saga is registered when it is first started."""
     return make_saga_app()
 
 
@@ -61,23 +63,24 @@ def saga_app(make_saga_app: Callable[..., "Orchestrator"]) -> "Orchestrator":
 def pytest_runtest_makereport(
     item: pytest.Item, call: pytest.CallInfo[None]
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    """Adds the histories of a failed test's runs to its report."""
     report = yield
-    add = getattr(report.longrepr, "addsection", None)
-    if add and call.when == "call" and call.excinfo and "orchestrator.app.run" in sys.modules:
+    add_section = getattr(report.longrepr, "addsection", None)
+    if add_section and call.when == "call" and call.excinfo and "orchestrator.app.run" in sys.modules:
         from orchestrator.testing.run_history import history
 
         try:
             for run in _runs_of(item, call.excinfo)[:_MAX_RUNS]:
                 status = run.status()
                 waits = f", waiting for {status.waiting_for}" if status.waiting_for else ""
-                add(safe(f"run {run.id}: {status.status}{waits}"), history(run))
+                add_section(safe(f"run {run.id}: {status.status}{waits}"), history(run))
         except OrchestratorError as error:
-            add("runs", safe(f"Their history cannot be read. {error}"))
+            add_section("runs", safe(f"Their history cannot be read. {error}"))
     return report
 
 
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
-    """What a proof has left out would otherwise be hidden with the output of its test."""
+    """Prints what each passed proof left out, which pytest would otherwise hide with the test's output."""
     passed = terminalreporter.stats.get("passed", []) if terminalreporter.verbosity >= 0 else []
     proofs = [(report.nodeid, found) for report in passed for found in _PROOF.findall(report.capstdout)]
     if proofs:
@@ -87,7 +90,7 @@ def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
 
 
 def _runs_of(item: pytest.Item, failure: pytest.ExceptionInfo[BaseException]) -> "list[Run]":
-    """Those in the test's own variables, and then the latest in its throwaway database."""
+    """Returns the runs in the test's own variables, and then the latest runs in its temporary database."""
     from orchestrator import Run
 
     frames = (entry.frame for entry in failure.traceback if os.fspath(entry.path) == os.fspath(item.path))
@@ -95,3 +98,29 @@ def _runs_of(item: pytest.Item, failure: pytest.ExceptionInfo[BaseException]) ->
     for app in item.stash.get(_APPS, [])[:1]:
         runs += [app.get(status.id) for status in app.runs(limit=10 * _MAX_RUNS) if status.parent is None]
     return list(dict.fromkeys(runs))
+
+
+@contextmanager
+def _temporary_database(postgres: str | None, folder: Path) -> Iterator[str]:
+    """Yields the URL of a SQLite file in the folder, or of a PostgreSQL schema that is dropped afterwards."""
+    from orchestrator.store import postgres_url
+    from orchestrator.store.location import database_at
+
+    if postgres is None:
+        yield str(folder / "orchestrator.db")
+        return
+    if not database_at(postgres).has_many_writers:
+        raise InvalidInput("--saga-db takes a PostgreSQL URL. Leave it out for SQLite.")
+    schema = f"saga_test_{os.urandom(8).hex()}"
+    url = (
+        postgres_url.parse(postgres)
+        .update_query_dict({"schema": schema})
+        .render_as_string(hide_password=False)
+    )
+    with closing(database_at(url)) as database:
+        database.read(lambda _: None)
+        try:
+            yield url
+        finally:
+            with database.lend() as connection:
+                connection.exec_driver_sql(f"DROP SCHEMA {schema} CASCADE")

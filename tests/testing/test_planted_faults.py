@@ -22,7 +22,7 @@ def test_a_step_that_is_not_idempotent():
 
     assert faults_in(message) == ["The worker of step 'b' dies after its effect, before that is recorded."]
     assert "The run is completed, and check raises AssertionError" in message
-    assert "step 'b' loses its claim" in message
+    assert "The lease on step 'b' expired" in message
 
 
 def test_a_step_that_raises_when_it_runs_again_though_the_undo_is_clean():
@@ -146,7 +146,7 @@ def test_an_undo_that_takes_a_late_effect_for_one_that_it_has_undone():
     message = world.failure(saga)
 
     assert scenario_in(message) == "shop: late a"
-    assert message.index("the run ends cancelled") < message.index("too late") < message.index("is reopened")
+    assert message.index("ended as cancelled") < message.index("too late") < message.index("was reopened")
 
 
 def test_an_effect_that_a_checkpoint_does_not_make_safe_to_repeat():
@@ -204,7 +204,7 @@ def test_a_late_effect_with_no_result_is_undone_again(ending, is_sound):
     else:
         message = world.failure(saga)
         assert scenario_in(message) == "shop: late a"
-        assert message.index("the run ends cancelled") < message.index("with no result")
+        assert message.index("ended as cancelled") < message.index("with no result")
 
 
 def test_an_undo_that_misses_the_late_effect_of_a_step_that_then_raises():

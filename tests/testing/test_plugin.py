@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -49,8 +50,8 @@ def test_each_test_has_its_own_database_and_a_failure_tells_its_runs_history(dat
     assert "2 failed, 1 passed" in out
     assert "test_shop.py::test_second\nSaga 'shop' passed 2 scenarios" in out
     assert "run one: running, waiting for approve" in out
-    assert "step 'pay' waits: signal 'approve'" in out
-    assert "step 'pay' fails on attempt 1: Permanent: no money" in out
+    assert "Step 'pay' began to wait for signal 'approve'" in out
+    assert "Attempt 1 of step 'pay' failed permanently: Permanent: no money" in out
     assert list(request.getfixturevalue("tmp_path").glob("*.db*")) == []
     if server:
         assert server.sql("SELECT nspname FROM pg_namespace WHERE starts_with(nspname, 'saga_test')") == []
@@ -77,7 +78,7 @@ def test_a_history_has_children_and_open_claims_and_keeps_users_text_as_text(app
 
     lines = [line.split(maxsplit=1)[1] for line in history(run).splitlines()]
 
-    assert lines[0] == """saga 'saga' starts with {"a": "é"}"""
-    assert lines[1] == rf"""step 'call' stores '{{0}}\n': "{"x" * 96}..."""
-    assert r"kid\x1b: step 'step' fails on attempt 1: Permanent: declined" in lines
-    assert lines[-2:] == ["step 'emit' completes", "step 'outside' is running on agent"]
+    assert re.fullmatch(r"""Run '.+' of saga 'saga' was started by .+, with input {"a":"é"}\.""", lines[0])
+    assert lines[1] == rf"""Step 'call' stored '{{0}}\n' = "{"x" * 96}..."""
+    assert r"kid\x1b: Attempt 1 of step 'step' failed permanently: Permanent: declined." in lines
+    assert lines[-2:] == ["Step 'emit' completed.", "Step 'outside' was claimed by worker 'agent'."]

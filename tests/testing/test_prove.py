@@ -118,7 +118,7 @@ def test_every_kind_of_step_passes_in_simulated_time():
     assert world.statuses[0].steps["rest"].result[0] == "yes"
     for words in (
         "no scenario reached: 'never'",
-        "outside agents do in 'agent'",
+        "external agents do in 'agent'",
         "waited for: 'typo'",
         "asked for: 'agnt'",
     ):
@@ -144,7 +144,7 @@ def test_a_person_retries_what_a_fault_has_escalated(options):
     )
 
     assert proof.outcomes.keys() == {"completed", "compensated", "cancelled"}
-    assert "a person had to retry" in str(proof)
+    assert "an operator had to retry" in str(proof)
 
 
 def test_listed_signals_go_once_each_and_in_order():

@@ -1,1 +1,1 @@
-"""MERGED: say what this package is for."""
+"""This package implements `prove`, which tests a saga by running it under injected faults."""

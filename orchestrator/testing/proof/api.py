@@ -1,4 +1,4 @@
-"""`prove`: a saga's real steps on the real engine, under every single fault and many pairs."""
+"""This module provides `prove`, which runs a saga on the real engine under one or two faults at a time."""
 
 import asyncio
 import inspect
@@ -18,24 +18,28 @@ from orchestrator.limits import MAX_COUNT, MAX_POSITION, check_int
 from orchestrator.queries.run_status import RunStatus
 from orchestrator.saga.saga import Saga
 from orchestrator.testing.proof import faults, result
-from orchestrator.testing.proof.checks import ScenarioChecker, Trial
+from orchestrator.testing.proof.checks import ScenarioChecker, ScenarioResult
 from orchestrator.testing.proof.result import Proof
-from orchestrator.testing.proof.sandbox import staged
-from orchestrator.testing.proof.scenario import Signals, Subject, script_of
-from orchestrator.testing.proof.scenario_search import Explorer, ScenarioFailed
+from orchestrator.testing.proof.sandbox import open_sandbox
+from orchestrator.testing.proof.scenario import ProofSubject, Signals, external_inputs_of
+from orchestrator.testing.proof.scenario_search import ScenarioFailed, ScenarioSearch
 
 Check = Callable[[RunStatus], Any]
 
 
 class _AsyncCaller(NamedTuple):
+    """An `_AsyncCaller` describes the caller of `aprove`: its event loop, and whether it was cancelled."""
+
     loop: asyncio.AbstractEventLoop
-    has_left: threading.Event
+    is_cancelled: threading.Event
 
 
-_awaiting: ContextVar[_AsyncCaller | None] = ContextVar("awaiting", default=None)
+_async_caller: ContextVar[_AsyncCaller | None] = ContextVar("awaiting", default=None)
 
 
-class Options(TypedDict, total=False):
+class ProveOptions(TypedDict, total=False):
+    """`ProveOptions` lists the keywords that `aprove` passes on to `prove`."""
+
     reset: Callable[[], Any] | None
     app: Orchestrator | None
     signals: Signals | None
@@ -60,12 +64,15 @@ def prove(
     in_place: bool = True,
     replay: str | None = None,
 ) -> Proof:
-    """Run the saga under injected faults, with `reset()` before each scenario and `check(status)` after it.
+    """Runs the saga under injected faults, with `reset()` before each scenario and `check(status)` after it.
 
-    Raises `AssertionError` with the shortest scenario that fails. `app` lends its deps, sagas and policies,
-    and is on a throwaway log meanwhile. `signals` and `remote` have payloads and agents' results by name.
-    `budget` is the most scenarios, which are sampled from `seed` beyond that. `replay` tries only one.
-    Each wait is entered again with time moved on, and with `in_place` also resumed where it is.
+    Raises `AssertionError` with the shortest scenario that fails. The proof uses the deps, sagas and policies
+    of `app`, which is switched to a temporary event log until the proof ends. `signals` gives the payloads of
+    signals by name, and `remote` gives the results of remote steps by name. `budget` is the maximum number of
+    scenarios. If more are possible, a sample is drawn from `seed`. `replay` names a single scenario to run.
+
+    After each wait, the step runs again from its top with the clock moved on. With `in_place`, the step is
+    also resumed where it waited, and the two outcomes are compared.
     """
     __tracebackhide__ = True
     if inspect.isgeneratorfunction(check) or not all(
@@ -76,68 +83,78 @@ def prove(
         raise InvalidInput(f"app must be an Orchestrator, not {shown(app)}.")
     budget = None if budget is None else check_int(budget, "budget", 1, MAX_COUNT)
     seed = check_int(seed, "seed", 0, MAX_POSITION)
-    caller = _awaiting.get()
-    with staged(app, caller.loop if caller else None) as stage:
+    caller = _async_caller.get()
+    with open_sandbox(app, caller.loop if caller else None) as sandbox:
         if caller:
-            stage.is_called_off = caller.has_left.is_set
-        runtime = stage.app._runtime
+            sandbox.is_cancelled = caller.is_cancelled.is_set
+        runtime = sandbox.app._runtime
         name = runtime.registry.find(saga).graph.plan.saga
-        subject = Subject(saga, input, script_of(signals, remote, runtime.max_value_bytes))
-        new_judge = partial(ScenarioChecker, stage, subject, check, reset, in_place)
+        subject = ProofSubject(saga, input, external_inputs_of(signals, remote, runtime.max_value_bytes))
+        new_checker = partial(ScenarioChecker, sandbox, subject, check, reset, in_place)
         try:
-            trial = _replayed(new_judge(), name, replay)
-            found = result.replayed(trial, seed) if trial else _explored(new_judge(), budget, seed)
+            outcome = _run_replay(new_checker(), name, replay)
+            proof = result.replay_proof(outcome, seed) if outcome else _run_all(new_checker(), budget, seed)
         except ScenarioFailed as failure:
-            failed = failure.trial
+            failed = failure.result
         else:
-            print(found)
-            return found
-    raise AssertionError(result.failed(failed)) from failed.error
+            print(proof)
+            return proof
+    raise AssertionError(result.failure_message(failed)) from failed.error
 
 
 async def aprove(
-    saga: Saga | str, input: Any = None, *, check: Check | None = None, **options: Unpack[Options]
+    saga: Saga | str, input: Any = None, *, check: Check | None = None, **options: Unpack[ProveOptions]
 ) -> Proof:
-    """Async steps, and an async `check`, `reset` or lifespan, run on the caller's event loop."""
+    """Runs `prove` without blocking the event loop.
+
+    Async steps, and an async `check`, `reset` or lifespan, run on the caller's event loop.
+    """
     __tracebackhide__ = True
     caller, pool = _AsyncCaller(asyncio.get_running_loop(), threading.Event()), ThreadPoolExecutor(1)
-    # The pool's thread is new, so nothing else sees this.
-    pool.submit(_awaiting.set, caller)
+    # The pool's thread is new, so no other code sees this context variable.
+    pool.submit(_async_caller.set, caller)
     try:
         return await await_thread(
-            pool.submit(prove, saga, input, check=check, **options), caller.has_left.set
+            pool.submit(prove, saga, input, check=check, **options), caller.is_cancelled.set
         )
     finally:
         pool.shutdown(wait=False)
 
 
-def _explored(judge: ScenarioChecker, budget: int | None, seed: int) -> Proof:
+def _run_all(checker: ScenarioChecker, budget: int | None, seed: int) -> Proof:
+    """Runs the scenarios that the search chooses, and returns the proof if all of them pass."""
     __tracebackhide__ = True
-    registry, explorer = judge.stage.app._runtime.registry, Explorer(judge, seed)
-    plain = explorer.explore(budget)
-    if plain.has_crashed:
-        warnings.warn(result.crashed(plain.status), stacklevel=3)
-    others = sorted({other for other, _ in judge.reached} - {plain.status.saga})
-    programs = [registry.find(judge.subject.saga), *map(registry.latest, others)]
-    return result.passed([each.graph.plan for each in programs if each], plain, judge, explorer, seed)
+    registry, search = checker.sandbox.app._runtime.registry, ScenarioSearch(checker, seed)
+    baseline = search.explore(budget)
+    if baseline.has_crashed:
+        warnings.warn(result.crash_warning(baseline.status), stacklevel=3)
+    others = sorted({other for other, _ in checker.reached} - {baseline.status.saga})
+    programs = [registry.find(checker.subject.saga), *map(registry.latest, others)]
+    return result.passed_proof(
+        [each.graph.plan for each in programs if each], baseline, checker, search, seed
+    )
 
 
-def _replayed(judge: ScenarioChecker, saga: str, given: str | None) -> Trial | None:
-    """The environment's scenario is for whichever proof comes to its faults. The others run whole."""
+def _run_replay(checker: ScenarioChecker, saga: str, replay: str | None) -> ScenarioResult | None:
+    """Runs the one scenario that `replay` or the environment names. Returns None if neither applies.
+
+    The environment variable is seen by every proof in the process. So its scenario applies only to a proof of
+    the same saga that reaches all of the scenario's faults, and other proofs run in full.
+    """
     __tracebackhide__ = True
-    if given is None and not os.environ.get(result.REPLAY):
+    if replay is None and not os.environ.get(result.REPLAY_VARIABLE):
         return None
-    scenario = faults.read(os.environ[result.REPLAY] if given is None else given, saga)
+    scenario = faults.parse_scenario(os.environ[result.REPLAY_VARIABLE] if replay is None else replay, saga)
     if scenario is None:
-        if given is None:
+        if replay is None:
             return None
-        raise InvalidInput(f"The scenario {given!r} is not of saga {saga!r}.")
-    trial = judge.try_out(scenario)
-    for fault in (each for each in scenario if each not in trial.struck):
-        if given is None:
+        raise InvalidInput(f"The scenario {replay!r} is not of saga {saga!r}.")
+    outcome = checker.check_scenario(scenario)
+    for fault in (each for each in scenario if each not in outcome.injected):
+        if replay is None:
             return None
-        hint = nearest(fault.site, {opening.site for opening in trial.openings} - {fault.site})
+        hint = nearest(fault.site, {opportunity.site for opportunity in outcome.opportunities} - {fault.site})
         raise InvalidInput(f"The run never came to {' '.join(fault)!r}, so that was not replayed.{hint}")
-    if trial.complaint:
-        raise ScenarioFailed(trial)
-    return trial
+    if outcome.problem:
+        raise ScenarioFailed(outcome)
+    return outcome

@@ -1,4 +1,4 @@
-"""Tries one scenario, from `reset` to `check`, and says what is wrong with how it ended."""
+"""This module runs one scenario between the user's `reset` and `check`, and decides whether it passed."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
@@ -8,157 +8,177 @@ from typing import Any
 from urllib.parse import unquote
 
 from orchestrator.queries.run_status import RunStatus
-from orchestrator.testing.proof import sandbox
 from orchestrator.testing.proof.faults import FaultOpportunity, PlannedFault, Scenario
-from orchestrator.testing.proof.sandbox import Sandbox
-from orchestrator.testing.proof.scenario import ScenarioRunner, Subject
+from orchestrator.testing.proof.sandbox import Sandbox, movable_clock
+from orchestrator.testing.proof.scenario import ProofSubject, ScenarioRunner
 from orchestrator.testing.proof.side_effects import EffectCounter
 from orchestrator.testing.proof.wait_comparison import (
-    Comparison,
-    Difference,
+    Observation,
     ObservedWait,
-    PlayResult,
-    leaves,
+    WaitComparison,
+    WaitDifference,
+    leaf_values,
 )
 from orchestrator.testing.run_history import history
 
 
 @dataclass(slots=True)
-class Trial:
-    """`length` counts executions. A failed one has a `complaint`, its `history`, and what `check` raised."""
+class ScenarioResult:
+    """A `ScenarioResult` records how one scenario went. `length` is its number of executions.
+
+    If the scenario failed, `problem` says why, `history` has the run's events in words, and `error` is what
+    `check` raised.
+    """
 
     scenario: Scenario
-    struck: dict[PlannedFault, str]
-    openings: list[FaultOpportunity]
+    injected: dict[PlannedFault, str]
+    opportunities: list[FaultOpportunity]
     length: int
     status: RunStatus
-    # The run did not complete, and a step has raised an error of its own, other than `Permanent`.
+    # The run did not complete, and a step raised an error of its own that was not `Permanent`.
     has_crashed: bool
-    complaint: str | None = None
+    problem: str | None = None
     history: str = ""
     error: BaseException | None = None
 
 
 @dataclass(slots=True)
 class ScenarioChecker:
-    """With `in_place`, a scenario is played both ways if it is the first to reach a wait, or fails."""
+    """A `ScenarioChecker` runs the scenarios of one proof, and keeps totals for the proof's summary.
 
-    stage: Sandbox
-    subject: Subject
+    With `in_place`, a scenario that fails or is the first to reach a wait also runs with its waits resumed in
+    place, and the two outcomes are compared.
+    """
+
+    sandbox: Sandbox
+    subject: ProofSubject
     check: Callable[[RunStatus], Any] | None
     reset: Callable[[], Any] | None
     in_place: bool
-    # Over all scenarios so far. Steps are given with their sagas.
+    # The rest accumulates over all scenarios so far. `reached` has pairs of a saga and a step.
     outcomes: dict[str, int] = field(default_factory=dict)
     reached: set[tuple[str, str]] = field(default_factory=set)
     signalled: set[str] = field(default_factory=set)
     # Whether each wait has been resumed in place too.
     waits: dict[ObservedWait, bool] = field(default_factory=dict)
     # The effects that repeat after a wait, and that `check` has accepted.
-    repeats: dict[str, Difference] = field(default_factory=dict)
+    repeats: dict[str, WaitDifference] = field(default_factory=dict)
+    # The number of scenarios in which an escalation was retried.
     retried: int = 0
-    # Scenarios with a fault whose site never came.
-    astray: int = 0
+    # The number of scenarios that never reached the site of one of their faults.
+    diverged: int = 0
 
-    def try_out(self, scenario: Scenario) -> Trial:
+    def check_scenario(self, scenario: Scenario) -> ScenarioResult:
+        """Runs a scenario and returns its result, which has a `problem` if the scenario failed."""
         __tracebackhide__ = True
-        play, trial, _ = self._play(scenario, None, is_watched=False)
-        is_new = bool(play.waits.keys() - self.waits.keys())
-        self.waits = dict.fromkeys(play.waits, False) | self.waits
-        # What the saga's own code raises says more than a comparison would.
-        if self.in_place and play.waits and not play.blame.complaint and (is_new or trial.complaint):
-            self._compare(trial, list(play.waits))
-        if trial.error and (scenario or play.waits) and self.reset is None:
-            trial.complaint = (
-                f"{trial.complaint}\nThere is no reset=, so check sees what earlier scenarios left too."
+        runner, result, _ = self._run(scenario, None, count_effects=False)
+        is_new = bool(runner.waits.keys() - self.waits.keys())
+        self.waits = dict.fromkeys(runner.waits, False) | self.waits
+        # An error from the saga's own code explains more than a comparison would.
+        if self.in_place and runner.waits and not runner.classifier.problem and (is_new or result.problem):
+            self._compare(result, list(runner.waits))
+        if result.error and (scenario or runner.waits) and self.reset is None:
+            result.problem = (
+                f"{result.problem}\nThere is no reset=, so check sees what earlier scenarios left too."
             )
-        self.outcomes[trial.status.status] = self.outcomes.get(trial.status.status, 0) + 1
-        self.reached |= play.reached
-        self.signalled |= play.outsiders.signalled
-        self.retried += play.outsiders.has_retried
-        self.astray += len(trial.struck) < len(scenario)
-        return trial
+        self.outcomes[result.status.status] = self.outcomes.get(result.status.status, 0) + 1
+        self.reached |= runner.reached
+        self.signalled |= runner.external_parties.signalled
+        self.retried += runner.external_parties.has_retried
+        self.diverged += len(result.injected) < len(scenario)
+        return result
 
-    def _compare(self, trial: Trial, waits: list[ObservedWait]) -> None:
+    def _compare(self, result: ScenarioResult, waits: list[ObservedWait]) -> None:
+        """Compares resuming the waits in place with entering the steps again, and puts any problem in
+        `result`.
+        """
         __tracebackhide__ = True
-        failed = [trial] if trial.complaint else []
+        failed = [result] if result.problem else []
 
-        def play(entered_again: set[ObservedWait] | None, is_checked: bool) -> PlayResult:
-            _, other, way = self._play(trial.scenario, entered_again, is_watched=True, is_checked=is_checked)
-            failed.extend([other] if other.complaint else [])
-            return way
+        def observe(entered_again: set[ObservedWait] | None, is_checked: bool) -> Observation:
+            _, other, observation = self._run(
+                result.scenario, entered_again, count_effects=True, is_checked=is_checked
+            )
+            failed.extend([other] if other.problem else [])
+            return observation
 
-        again = play(None, False)._replace(complaint=trial.complaint)
-        comparison = Comparison(play, again, waits)
-        self.waits |= dict.fromkeys(comparison.in_place.stayed, True)
+        again = observe(None, False)._replace(problem=result.problem)
+        comparison = WaitComparison(observe, again, waits)
+        self.waits |= dict.fromkeys(comparison.in_place.resumed, True)
         self.repeats = {each.what: each for each in comparison.effects} | self.repeats
-        if complaint := comparison.complaint(by_effects=self.check is None):
-            told = failed[0] if again.complaint or comparison.in_place.complaint else trial
-            trial.complaint, trial.history, trial.error = complaint, told.history, told.error
+        if problem := comparison.problem(by_effects=self.check is None):
+            reported = failed[0] if again.problem or comparison.in_place.problem else result
+            result.problem, result.history, result.error = problem, reported.history, reported.error
 
-    def _play(
+    def _run(
         self,
         scenario: Scenario,
         entered_again: set[ObservedWait] | None,
         *,
-        is_watched: bool,
+        count_effects: bool,
         is_checked: bool = True,
-    ) -> tuple[ScenarioRunner, Trial, PlayResult]:
+    ) -> tuple[ScenarioRunner, ScenarioResult, Observation]:
         __tracebackhide__ = True
-        if self.stage.is_called_off():
+        if self.sandbox.is_cancelled():
             raise CancelledError
-        with sandbox.movable() as self.stage.scratch.on_move:
-            host = self.stage.clear()
+        with movable_clock() as self.sandbox.database.on_move:
+            config = self.sandbox.reset()
             if self.reset is not None:
-                self.stage.call(self.reset)
-            play = ScenarioRunner(self.stage, host, self.subject, scenario, entered_again)
-            watch = EffectCounter(self.stage.users_objects() if is_watched else (), play.keys)
-            with watch.counting() if is_watched else nullcontext():
-                play.to_its_end()
-            injector, status, length = play.injector, play.run.status(), play.blame.executions.total()
-            has_crashed = play.blame.has_crashed and status.status != "completed"
-            trial = Trial(scenario, injector.struck, injector.openings, length, status, has_crashed)
-            trial.complaint = play.blame.complaint or self._unfinished(play, status)
-            if is_checked and not trial.complaint:
-                trial.complaint = self._checked(trial)
-        if trial.complaint or (entered_again is None and play.waits.keys() - self.waits.keys()):
-            trial.history = history(play.run)
-        values = dict(_values(play, status)) if is_watched else {}
-        return play, trial, PlayResult(trial.complaint, values, watch.effects, play.stayed)
+                self.sandbox.call(self.reset)
+            runner = ScenarioRunner(self.sandbox, config, self.subject, scenario, entered_again)
+            counter = EffectCounter(self.sandbox.user_objects() if count_effects else (), runner.keys)
+            with counter.counting() if count_effects else nullcontext():
+                runner.run_to_end()
+            injector, status, length = (
+                runner.injector,
+                runner.run.status(),
+                runner.classifier.executions.total(),
+            )
+            has_crashed = runner.classifier.has_crashed and status.status != "completed"
+            result = ScenarioResult(
+                scenario, injector.injected, injector.opportunities, length, status, has_crashed
+            )
+            result.problem = runner.classifier.problem or self._why_unfinished(runner, status)
+            if is_checked and not result.problem:
+                result.problem = self._call_check(result)
+        if result.problem or (entered_again is None and runner.waits.keys() - self.waits.keys()):
+            result.history = history(runner.run)
+        values = dict(_observed_values(runner, status)) if count_effects else {}
+        return runner, result, Observation(result.problem, values, counter.effects, runner.resumed)
 
-    def _unfinished(self, play: ScenarioRunner, status: RunStatus) -> str | None:
-        if play.is_endless and status.ended_at is None:
+    def _why_unfinished(self, runner: ScenarioRunner, status: RunStatus) -> str | None:
+        if runner.is_endless and status.ended_at is None:
             return "The run never ends: a step goes on waiting or trying again."
-        if status.ended_at is None and not self.stage.app.escalations(limit=1):
-            waits = {name for state in play.states.values() for name in state.listeners}
+        if status.ended_at is None and not self.sandbox.app.escalations(limit=1):
+            waits = {name for state in runner.states.values() for name in state.listeners}
             if waits:
                 names = ", ".join(map(repr, sorted(waits)))
                 how = (
                     "a (name, payload) pair for each wait"
-                    if waits <= play.outsiders.signalled
+                    if waits <= runner.external_parties.signalled
                     else "its payload"
                 )
                 return f"The run never ends: it waits for signal {names}. Give {how} in signals=."
             return f"The run never ends: it waits for {status.waiting_for or 'what never comes'}."
         return None
 
-    def _checked(self, trial: Trial) -> str | None:
-        ending = f"The run is {trial.status.status}, and check"
+    def _call_check(self, result: ScenarioResult) -> str | None:
+        ending = f"The run is {result.status.status}, and check"
         try:
-            if self.check is not None and self.stage.call(self.check, trial.status) is False:
+            if self.check is not None and self.sandbox.call(self.check, result.status) is False:
                 return f"{ending} returns False."
         except (KeyboardInterrupt, SystemExit):
             raise
         # `pytest.fail` raises no `Exception`.
         except BaseException as error:
-            trial.error = error
+            result.error = error
             return f"{ending} raises {type(error).__name__}{f': {error}' if str(error) else '.'}"
         return None
 
 
-def _values(play: ScenarioRunner, status: RunStatus) -> Iterator[tuple[str, Any]]:
+def _observed_values(runner: ScenarioRunner, status: RunStatus) -> Iterator[tuple[str, Any]]:
     yield "the status of the run", status.status
     for name, step in status.steps.items():
         yield f"the status of step {name!r}", step.status
-    for label, result in play.results.items():
-        yield from leaves(f"the result of step {unquote(label)!r}", result)
+    for label, result in runner.results.items():
+        yield from leaf_values(f"the result of step {unquote(label)!r}", result)

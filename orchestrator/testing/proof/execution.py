@@ -1,8 +1,9 @@
-"""An execution that stays at its wait and goes on from there, where a worker would enter it again.
+"""This module executes one attempt of a user's function with the worker's own code, and injects a fault into
+it.
 
-A sync step waits in a greenlet, so it keeps the calling thread and all that is bound to that.
-
-MERGED: One execution of a user's function, by the workers' own runner, with a fault put into it.
+An execution can also pause at a wait and later resume from there, whereas a worker runs the function again
+from its top. A sync step pauses in a greenlet, so it keeps the calling thread and everything bound to that
+thread.
 """
 
 import asyncio
@@ -28,7 +29,7 @@ from orchestrator.rules.commands import BeginWait, CompleteTask, FailTask, Repor
 from orchestrator.rules.state import Memo
 from orchestrator.saga.codec import Codec
 from orchestrator.scheduling.limits import RateReservation
-from orchestrator.testing.proof.faults import Kind
+from orchestrator.testing.proof.faults import FaultKind
 from orchestrator.testing.proof.sandbox import Sandbox
 from orchestrator.testing.proof.side_effects import reachable
 from orchestrator.worker.attempt import RunningAttempt
@@ -42,65 +43,70 @@ from orchestrator.worker.middleware import Middleware
 T = TypeVar("T")
 
 WORKER = "prover"
-# A step may have a million attempts. A fault that lasts them all uses them up after so many.
+# A step may allow a million attempts, so a fault that lasts for every attempt becomes final after this many.
 _MAX_FAILURES = 10
+_LOCK, _REENTRANT_LOCK = type(threading.Lock()), type(threading.RLock())
 
 
 class InjectedFault(Exception):
-    pass
+    """An `InjectedFault` is the retryable error that a proof raises in a step."""
 
 
 class InjectedRefusal(Permanent):
-    pass
+    """An `InjectedRefusal` is the permanent error that a proof raises in a pivot step."""
 
 
-class _Died(BaseException):
-    """Not an `Exception`, so that the step does not handle its own death."""
+class _WorkerDeath(BaseException):
+    """A `_WorkerDeath` ends a step whose worker has died. It is no `Exception`, so steps do not catch it."""
 
 
 class ExecutionResult(NamedTuple):
-    """No `report` comes from a worker that has died.
+    """An `ExecutionResult` says how one execution of a task ended under a proof.
 
-    `was_robbed`: it had succeeded when its fault struck, or else its `checkpoint` of that name had.
+    `report` is None if the worker died. `had_succeeded` means that the fault came after the function had
+    succeeded, or, if `checkpoint` names one, after that checkpoint's function had succeeded.
     """
 
     report: Report | None
     was_injected: bool = False
-    was_robbed: bool = False
+    had_succeeded: bool = False
     checkpoint: str | None = None
 
 
-def injected(kind: Kind) -> Exception:
+def error_for(kind: FaultKind) -> Exception:
+    """Returns the exception that a fault of this kind raises."""
     if kind == "declines":
         return InjectedRefusal("before its effect")
     return InjectedFault("after its effect" if kind.endswith("after") else "before its effect")
 
 
 class FaultyContext(AttemptContext):
-    stage: Sandbox
-    at_checkpoint: Callable[[str], Kind | None]
-    has_died = False
-    # It stalled just after it had found its claim to stand, on its way into a checkpoint's function.
-    has_stalled = False
-    injected: Kind | None = None
-    # The name of the checkpoint that had a fault.
-    struck_at: str | None = None
+    """A `FaultyContext` is a step's `ctx` that injects faults at checkpoints, including a worker's death."""
 
-    def inject(self, fault: Kind) -> Exception:
-        self.injected = fault
-        return injected(fault)
+    sandbox: Sandbox
+    at_checkpoint: Callable[[str], FaultKind | None]
+    has_died = False
+    # The step stalled just after its claim was checked, on its way into a checkpoint's function.
+    has_stalled = False
+    injected_fault: FaultKind | None = None
+    faulty_checkpoint: str | None = None
+
+    def inject(self, fault: FaultKind) -> Exception:
+        """Notes that the fault was injected, and returns the exception to raise."""
+        self.injected_fault = fault
+        return error_for(fault)
 
     def _store(self, call: Call, command: StoreCheckpoint, codec: Codec) -> Any:
         fault = None if self.has_died else self.at_checkpoint(command.name)
         self.has_died |= fault == "dies"
-        self.struck_at = command.name if fault else self.struck_at
+        self.faulty_checkpoint = command.name if fault else self.faulty_checkpoint
         if fault not in (None, "dies"):
             raise self.inject(fault)
         return super()._store(call, command, codec)
 
     def _commit(self, work: Callable[[Transaction], T]) -> T:
         if self.has_died:
-            raise _Died
+            raise _WorkerDeath
         return super()._commit(work)
 
     def _require_leave(self) -> None:
@@ -109,32 +115,48 @@ class FaultyContext(AttemptContext):
             super()._require_leave()
 
     def _book(self, name: str, rate: str | float, cost: float) -> RateReservation:
-        """A throttle needs no claim, and its wait takes simulated time."""
-        turn = super()._book(name, rate, cost)
-        self.stage.scratch.move_by(micros(turn.wait_s))
-        return turn._replace(wait_s=0)
+        """Reserves a throttle's capacity, which needs no claim, and moves the clock instead of sleeping."""
+        reservation = super()._book(name, rate, cost)
+        self.sandbox.database.move_by(micros(reservation.wait_s))
+        return reservation._replace(wait_s=0)
 
 
 class Execution(RunningAttempt):
-    """`at_checkpoint` is told each name that is about to be stored, and gives the fault for that."""
+    """An `Execution` runs one attempt of a task synchronously, with or without a fault.
+
+    `at_checkpoint` is called with the name of each checkpoint that is about to be stored, and returns the
+    fault to inject there, if any.
+    """
 
     context_type = FaultyContext
 
     def __init__(
-        self, stage: Sandbox, host: Host, grant: ClaimedTask, at_checkpoint: Callable[[str], Kind | None]
+        self,
+        sandbox: Sandbox,
+        config: Host,
+        claimed: ClaimedTask,
+        at_checkpoint: Callable[[str], FaultKind | None],
     ) -> None:
         self._reports: SimpleQueue[Report | KeyboardInterrupt] = SimpleQueue()
         runner = Runner(
-            host, stage.loop, WORKER, stage.deps, lambda _, report: self._reports.put(report), lambda: None
+            config,
+            sandbox.loop,
+            WORKER,
+            sandbox.deps,
+            lambda _, report: self._reports.put(report),
+            lambda: None,
         )
-        super().__init__(runner, grant)
-        self._context = self.context = self.context_type(runner, grant, self._program)
-        self.context.stage, self.context.at_checkpoint = stage, at_checkpoint
-        self._fault: Kind | None = None
+        super().__init__(runner, claimed)
+        self._context = self.context = self.context_type(runner, claimed, self._program)
+        self.context.sandbox, self.context.at_checkpoint = sandbox, at_checkpoint
+        self._fault: FaultKind | None = None
 
-    def perform(self, fault: Kind | None) -> ExecutionResult:
-        """Its own work takes real time, which counts only where it passes the step's timeout."""
-        self._fault, context, task, began = fault, self.context, self._grant.task, steady()
+    def perform(self, fault: FaultKind | None) -> ExecutionResult:
+        """Runs the attempt with the given fault, and returns how it ended.
+
+        The real time that the function takes moves the simulated clock only if it exceeds the step's timeout.
+        """
+        self._fault, context, task, started_at = fault, self.context, self._grant.task, steady()
         # A sync step runs in this thread, which must not keep its context variables.
         copy_context().run(self.start)
         try:
@@ -145,25 +167,26 @@ class Execution(RunningAttempt):
             report = FailTask(task.id, self._grant.fence, error)
         if isinstance(report, KeyboardInterrupt):
             raise report
-        if task.action.timeout is not None and (took_s := steady() - began) > task.action.timeout:
-            context.stage.scratch.move_by(micros(took_s))
+        if task.action.timeout is not None and (took_s := steady() - started_at) > task.action.timeout:
+            context.sandbox.database.move_by(micros(took_s))
         if fault == "dies" or context.has_died:
             return ExecutionResult(
-                None, True, context.has_died or isinstance(report, CompleteTask), context.struck_at
+                None, True, context.has_died or isinstance(report, CompleteTask), context.faulty_checkpoint
             )
-        # Not told by the error that comes out, which the step or its middleware may have wrapped.
-        if (kind := context.injected) is None:
+        # The reported error cannot show whether it was injected, since the step or middleware may wrap it.
+        if (kind := context.injected_fault) is None:
             return ExecutionResult(report)
         if isinstance(report, FailTask) and kind.startswith("keeps") and self._grant.attempt >= _MAX_FAILURES:
             report.hopeless = True
-        return ExecutionResult(report, True, kind.endswith("after"), context.struck_at)
+        return ExecutionResult(report, True, kind.endswith("after"), context.faulty_checkpoint)
 
     def _layers(self) -> Sequence[Middleware]:
         own = super()._layers()
-        return own if self._fault in (None, "dies", "cancel") else [*own, self._failing]
+        return own if self._fault in (None, "dies", "cancel") else [*own, self._raise_fault]
 
     @contextmanager
-    def _failing(self, ctx: object) -> Iterator[None]:
+    def _raise_fault(self, ctx: object) -> Iterator[None]:
+        """Raises the fault before or after the function, as the innermost middleware."""
         assert self._fault is not None
         if self._fault.endswith("after"):
             yield
@@ -173,31 +196,32 @@ class Execution(RunningAttempt):
         if isinstance(error, KeyboardInterrupt):
             self._reports.put(error)
         else:
-            # Ours has no traceback worth the time that it takes to write.
-            is_ours = isinstance(error, InjectedFault | InjectedRefusal | _Died)
-            super()._failed(error.with_traceback(None) if is_ours else error)
-
-
-_LOCK, _REENTRANT_LOCK = type(threading.Lock()), type(threading.RLock())
+            # Formatting a traceback is slow, and that of an injected error is of no use.
+            is_injected = isinstance(error, InjectedFault | InjectedRefusal | _WorkerDeath)
+            super()._failed(error.with_traceback(None) if is_injected else error)
 
 
 def _may_be_held(value: Any) -> bool:
+    """Returns whether the value is a held lock, any semaphore, or a SQLite connection in a transaction."""
     kind = type(value)
     if issubclass(kind, (_LOCK, asyncio.Lock)):
         return bool(value.locked())
     if kind is _REENTRANT_LOCK:
         return not repr(value).startswith("<unlocked")
     if issubclass(kind, sqlite3.Connection):
-        # A closed one raises.
+        # A closed connection raises.
         with suppress(sqlite3.Error):
             return bool(value.in_transaction)
     return issubclass(kind, threading.Semaphore | asyncio.Semaphore)
 
 
 def _in_own_thread(method: Callable[..., Any]) -> Any:
-    """Any number of steps may wait at once, and the event loop's own pool has few threads."""
+    """Returns an async version of a wait method, which runs the method in a new thread.
 
-    async def twin(context: FaultyContext, *args: Any, **kwargs: Any) -> Any:
+    Any number of steps may be paused at once, and the event loop's own pool has too few threads for that.
+    """
+
+    async def call_in_thread(context: FaultyContext, *args: Any, **kwargs: Any) -> Any:
         def work() -> Awaitable[Any]:
             call = partial(copy_context().run, method, context, *args, **kwargs)
             return asyncio.get_running_loop().run_in_executor(pool, call)
@@ -208,14 +232,16 @@ def _in_own_thread(method: Callable[..., Any]) -> Any:
         finally:
             pool.shutdown(wait=False)
 
-    return twin
+    return call_in_thread
 
 
-class _StayingContext(FaultyContext):
-    # Gives the next claim of its task, or None if the pass is to end as it would on a worker.
-    stay: Callable[[BeginWait], ClaimedTask | None]
-    # Something that runs beside the wait has made a call, and has been told that the pass is over.
-    is_disturbed = False
+class _ResumableContext(FaultyContext):
+    """A `_ResumableContext` is a step's `ctx` whose waits can pause the function and not end its pass."""
+
+    # Pauses at a wait. Returns the task's next claim, or None if the pass is to end as it would on a worker.
+    pause: Callable[[BeginWait], ClaimedTask | None]
+    # Code that runs concurrently with the wait has called `ctx`, and has been told that the pass is over.
+    cannot_resume = False
 
     def _wait(self, name: str, *args: Any, **kwargs: Any) -> Memo:
         try:
@@ -223,16 +249,16 @@ class _StayingContext(FaultyContext):
         except Suspended:
             wait, record = self._waiting, self._record
             is_alone = call_origin.caller().flow is record.main.flow and len(self._in_flight) <= 1
-            if wait is None or self.is_disturbed or not is_alone or (grant := self.stay(wait)) is None:
+            if wait is None or self.cannot_resume or not is_alone or (claimed := self.pause(wait)) is None:
                 raise
-        self._grant, self._waiting = grant, None
-        record.memos[name] = (grant.task.memos or {})[name]
+        self._grant, self._waiting = claimed, None
+        record.memos[name] = (claimed.task.memos or {})[name]
         del record.used[name]
         record.latest = name
         return super()._wait(name, *args, **kwargs)
 
     def _require_going(self, name: str) -> None:
-        self.is_disturbed |= self._waiting is not None
+        self.cannot_resume |= self._waiting is not None
         super()._require_going(name)
 
     asleep = _in_own_thread(FaultyContext.sleep)
@@ -244,71 +270,84 @@ class _StayingContext(FaultyContext):
     adecision = _in_own_thread(FaultyContext.decision)
 
 
-class Resumable(Execution):
-    """`stays_at` says whether to stay at a wait. While it does, that is its `wait`."""
+class ResumableExecution(Execution):
+    """A `ResumableExecution` is an execution that can pause at a wait, and resume there under a later claim.
 
-    context_type = _StayingContext
-    context: _StayingContext
-    stays_at: Callable[[BeginWait], bool]
+    `should_pause_at` decides for each wait whether to pause. While the execution is paused, `wait` is that
+    wait.
+    """
+
+    context_type = _ResumableContext
+    context: _ResumableContext
+    should_pause_at: Callable[[BeginWait], bool]
     wait: BeginWait | None = None
     _greenlet: greenlet | None = None
     _is_on_loop = False
-    _go_on: Callable[[ClaimedTask | None], object]
+    _resume: Callable[[ClaimedTask | None], object]
 
     def start(self) -> None:
         if self.wait is not None:
             self.wait = None
-            self._go_on(self._grant)
+            self._resume(self._grant)
             return
-        self.context.stay = self._stay
+        self.context.pause = self._pause
         self._greenlet = greenlet(super().start)
         self._greenlet.gr_context = copy_context()
         self._greenlet.switch()
 
-    def perform(self, fault: Kind | None) -> ExecutionResult:
+    def perform(self, fault: FaultKind | None) -> ExecutionResult:
         try:
             return super().perform(fault)
         except BaseException:
-            # An interrupt. A thread that stayed now would keep the process from exiting.
-            self.context.is_disturbed = True
+            # On an interrupt, a thread that stayed paused would keep the process from exiting.
+            self.context.cannot_resume = True
             if self.wait is not None:
-                self._go_on(None)
+                self._resume(None)
             raise
 
     def may_hold_lock(self) -> bool:
-        """A wait on a worker releases it. If the step stayed, the next to want it would block the proof."""
+        """Returns whether the step can reach a lock, a semaphore or a transaction that it may be holding.
+
+        On a worker, a wait ends the function and so releases the lock. If the step paused instead, the next
+        step that needs the lock would block the proof.
+        """
         runner = self._runner
         roots = self._function.call, runner.deps, *runner.host.middleware
         return any(_may_be_held(value) for _, value in reachable(("", each) for each in roots))
 
-    def take_over(self, later: Execution) -> bool:
-        """Goes on in place of that execution of its task when it is next performed, if it can."""
-        grant, context = later._grant, self.context
-        if self.wait is None or self.wait.name not in (grant.task.memos or ()) or context.is_disturbed:
+    def resume_as(self, later: Execution) -> bool:
+        """Takes over the claim of a later execution of the same task, and returns whether that was possible.
+
+        The next call of `perform` then resumes the function at its wait.
+        """
+        claimed, context = later._grant, self.context
+        if self.wait is None or self.wait.name not in (claimed.task.memos or ()) or context.cannot_resume:
             return False
-        self._grant, context.at_checkpoint = grant, later.context.at_checkpoint
+        self._grant, context.at_checkpoint = claimed, later.context.at_checkpoint
         context.cancelled = later.context.cancelled
         return True
 
-    def leave(self) -> None:
-        """Ends the pass at its wait, which has been reported already."""
-        self.wait, self.context.is_disturbed = None, True
-        self._go_on(None)
+    def end_pass(self) -> None:
+        """Ends the paused function at its wait. That wait has been reported already."""
+        self.wait, self.context.cannot_resume = None, True
+        self._resume(None)
         self._reports.get()
 
     async def _run_async(self, started: Awaitable[Any] | None) -> None:
         self._is_on_loop = True
         await super()._run_async(started)
 
-    def _stay(self, wait: BeginWait) -> ClaimedTask | None:
+    def _pause(self, wait: BeginWait) -> ClaimedTask | None:
         own = self._greenlet if getcurrent() is self._greenlet else None
-        # Elsewhere, staying would block the event loop, or the thread that plays the scenario.
-        can_stay = call_origin.current_task() is None and (own is not None or self._is_on_loop)
-        is_sound = self._fault is None and not (self.context.injected or self.context.cancelled)
-        if not (can_stay and is_sound and self.stays_at(wait)):
+        # Anywhere else, pausing would block the event loop or the thread that runs the scenario.
+        can_pause = call_origin.current_task() is None and (own is not None or self._is_on_loop)
+        is_fault_free = self._fault is None and not (self.context.injected_fault or self.context.cancelled)
+        if not (can_pause and is_fault_free and self.should_pause_at(wait)):
             return None
-        grants: SimpleQueue[ClaimedTask | None] = SimpleQueue()
-        self.wait, self._go_on = wait, grants.put if own is None else own.switch
+        next_claims: SimpleQueue[ClaimedTask | None] = SimpleQueue()
+        self.wait, self._resume = wait, next_claims.put if own is None else own.switch
         self._reports.put(wait)
-        grant: ClaimedTask | None = own.parent.switch() if own is not None and own.parent else grants.get()
-        return grant
+        claimed: ClaimedTask | None = (
+            own.parent.switch() if own is not None and own.parent else next_claims.get()
+        )
+        return claimed

@@ -1,73 +1,85 @@
-"""Tells the failures that a saga's own code raises from those that were injected."""
+"""This module tells the failures that a saga's own code raises from those that a proof has injected."""
 
 from collections import Counter
 
 from orchestrator.engine.claimed_task import ClaimedTask
+from orchestrator.events.descriptions import task_name
 from orchestrator.rules.commands import FailTask
-from orchestrator.rules.common import must_stop, task_name
+from orchestrator.rules.common import must_stop
 from orchestrator.rules.failures import has_attempts
 from orchestrator.rules.state import RunState, TaskState
 from orchestrator.testing.proof.execution import ExecutionResult
 from orchestrator.text import capital
 
-# A compensation that is to go last outlasts so many attempts of another.
-_OUTLASTED = 20
+# A compensation that is postponed by the fault `last` waits for this many attempts of another compensation.
+_MAX_OUTLASTED_ATTEMPTS = 20
 
 
 class FailureClassifier:
-    """An error of the saga's own is a fault by itself, unless it is `Permanent`, which is said on purpose."""
+    """A `FailureClassifier` watches the executions of one scenario for failures that no fault explains.
+
+    `problem` describes the first such failure that fails the proof. `has_crashed` means that a task used up
+    its attempts on errors of its own. A `Permanent` error counts as neither, because a step raises it on
+    purpose.
+    """
 
     def __init__(self) -> None:
-        self.complaint: str | None = None
+        self.problem: str | None = None
         self.has_crashed = False
-        # By run and task.
+        # How often each task has been executed, by run id and task number.
         self.executions = Counter[tuple[str, int]]()
-        # The tasks whose latest execution failed by itself, and those that had succeeded but for a fault.
+        # The tasks whose latest execution failed without an injected fault.
         self._failing: dict[tuple[str, int], ClaimedTask] = {}
-        self._robbed: dict[tuple[str, int], str | None] = {}
+        # The tasks that had succeeded when a fault was injected, each with the checkpoint that had, if any.
+        self._succeeded_before: dict[tuple[str, int], str | None] = {}
 
-    def note(self, grant: ClaimedTask, outcome: ExecutionResult, *, is_held: bool) -> None:
-        key, report = (grant.state.id, grant.task.id), outcome.report
+    def record(self, claimed: ClaimedTask, outcome: ExecutionResult, *, holds_claim: bool) -> None:
+        """Records how an execution ended. An execution that had lost its claim is only counted."""
+        key, report = (claimed.state.id, claimed.task.id), outcome.report
         self.executions[key] += 1
-        if not is_held:
+        if not holds_claim:
             return
         self._failing.pop(key, None)
         if isinstance(report, FailTask) and report.escalate:
-            self._failing[key] = grant
-            what = capital(task_name(grant.task.node.name, grant.task.role, grant.task.index))
-            self.complaint = self.complaint or (
-                f"{what} does not match what it has stored, so the run stops for a person:\n"
+            self._failing[key] = claimed
+            what = capital(task_name(claimed.task.node.name, claimed.task.role, claimed.task.index))
+            self.problem = self.problem or (
+                f"{what} does not match what it has stored, so the run stops for an operator:\n"
                 f"{report.error.message}"
             )
-        elif outcome.was_robbed:
-            self._robbed[key] = outcome.checkpoint
+        elif outcome.had_succeeded:
+            self._succeeded_before[key] = outcome.checkpoint
         elif isinstance(report, FailTask) and not outcome.was_injected:
-            self._failing[key] = grant
-            if _is_last_straw(grant, report):
+            self._failing[key] = claimed
+            if _is_final_failure(claimed, report):
                 self.has_crashed |= report.wait is None
-                # A checkpoint that has been stored since is not what fails.
-                is_repeat = key in self._robbed and self._robbed[key] not in (grant.task.memos or ())
-                self.complaint = self.complaint or _complaint(grant.task, report, is_repeat)
+                # If that checkpoint has been stored since, then repeating it is not what fails.
+                is_repeat = key in self._succeeded_before and self._succeeded_before[key] not in (
+                    claimed.task.memos or ()
+                )
+                self.problem = self.problem or _describe_problem(claimed.task, report, is_repeat)
 
-    def is_own(self, state: RunState, task: TaskState) -> bool:
-        """A child's failure is judged in the child."""
+    def failed_by_itself(self, state: RunState, task: TaskState) -> bool:
+        """Returns whether the task's latest failure was its own, and not injected or a child run's."""
         return (state.id, task.id) in self._failing and not (task.error and task.error.type == "RunFailed")
 
-    def has_struggling_undo(self) -> bool:
-        """One that may only be waiting for another's effect."""
-        tasks = (grant.task for grant in self._failing.values())
+    def has_retrying_compensation(self) -> bool:
+        """Returns whether a compensation is being retried, perhaps for lack of another one's effect."""
+        tasks = (claimed.task for claimed in self._failing.values())
         return any(
-            each.role == "undo" and each.phase == "delayed" and each.attempts < _OUTLASTED for each in tasks
+            each.role == "undo" and each.phase == "delayed" and each.attempts < _MAX_OUTLASTED_ATTEMPTS
+            for each in tasks
         )
 
 
-def _is_last_straw(grant: ClaimedTask, report: FailTask) -> bool:
-    if report.permanent or must_stop(grant.state, grant.task):
+def _is_final_failure(claimed: ClaimedTask, report: FailTask) -> bool:
+    """Returns whether an unintended error has ended the task's last attempt."""
+    if report.permanent or must_stop(claimed.state, claimed.task):
         return False
-    return report.hopeless or not has_attempts(grant.task)
+    return report.hopeless or not has_attempts(claimed.task)
 
 
-def _complaint(task: TaskState, report: FailTask, had_succeeded: bool) -> str | None:
+def _describe_problem(task: TaskState, report: FailTask, had_succeeded: bool) -> str | None:
     if had_succeeded:
         how = "had succeeded, and cannot run twice"
     elif task.role in ("undo", "hook"):

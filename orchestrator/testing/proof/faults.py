@@ -1,7 +1,4 @@
-"""Names the executions of one scenario, gives each its fault, and notes where others could strike.
-
-MERGED: The faults that a proof injects, the places where it can, and how both are written and said.
-"""
+"""This module defines the faults that a proof can inject, and decides which execution gets which fault."""
 
 import re
 from collections import Counter
@@ -11,12 +8,12 @@ from urllib.parse import quote
 
 from orchestrator.engine.claimed_task import ClaimedTask
 from orchestrator.errors import InvalidInput, nearest
-from orchestrator.rules.common import task_name
+from orchestrator.events.descriptions import task_name
 from orchestrator.rules.failures import has_attempts
 from orchestrator.rules.state import RunState, TaskState
 
-# In the order in which they are tried, which puts the simplest stories first.
-Kind = Literal[
+# Faults are tried in this order, so that the failure that is easiest to understand is found first.
+FaultKind = Literal[
     "dies",
     "fails",
     "fails-after",
@@ -28,9 +25,9 @@ Kind = Literal[
     "late",
     "late-fails",
 ]
-KINDS: tuple[Kind, ...] = get_args(Kind)
+FAULT_KINDS: tuple[FaultKind, ...] = get_args(FaultKind)
 
-_WORDS: dict[Kind, str] = {
+_DESCRIPTIONS: dict[FaultKind, str] = {
     "dies": "the worker of {} dies after its effect, before that is recorded",
     "fails": "{} fails once, before its effect",
     "fails-after": "{} fails once, after its effect",
@@ -47,13 +44,14 @@ _ID = re.compile(r"(?=[\w-]*\d)[\w-]{16,}|\b\d+\b")
 
 
 class PlannedFault(NamedTuple):
-    """`site` names one execution, or one checkpoint in it, in the same way in every scenario.
+    """A `PlannedFault` is one fault of a scenario: its kind, and the site at which it is injected.
 
+    `site` names one execution, or one checkpoint in it, in the same way in every scenario. For example,
     `book.2/undo:hotel[3]#2@1` is the first checkpoint in the second execution of the compensation of item 3
     of step `hotel`, in the second child of step `book`.
     """
 
-    kind: Kind
+    kind: FaultKind
     site: str
 
 
@@ -61,168 +59,184 @@ Scenario = tuple[PlannedFault, ...]
 
 
 class FaultOpportunity(NamedTuple):
-    """A site that a scenario came to, and the faults that would make sense there.
+    """A `FaultOpportunity` is a site that a scenario reached, with the kinds of fault that make sense there.
 
-    `step` is the same for all items and attempts. `is_retry`: its task has been executed before.
-    `undoes_result`: it is a compensation of a step that completed.
+    `step` is the same for all items and attempts of a step. `is_retry` means that the task was executed
+    before. `undoes_result` means that the task is the compensation of a step that completed.
     """
 
     site: str
-    kinds: tuple[Kind, ...]
+    kinds: tuple[FaultKind, ...]
     step: str
     is_retry: bool
     undoes_result: bool
 
 
-def escaped(name: str) -> str:
+def escape_name(name: str) -> str:
+    """Returns a saga's or step's name with the characters escaped that a scenario's text uses itself."""
     return quote(name, safe="")
 
 
 def without_ids(name: str) -> str:
-    """Ids differ in each scenario, and numbers in each round of a loop."""
+    """Replaces ids and numbers with `*`, since they differ between scenarios and between rounds of a loop."""
     return _ID.sub("*", name)
 
 
-def in_words(fault: PlannedFault, what: str) -> str:
-    return _WORDS[fault.kind].format(what)
+def format_scenario(saga: str, scenario: Scenario) -> str:
+    """Returns a scenario as the text that `replay=` accepts, such as "shop: dies pay"."""
+    return f"{escape_name(saga)}: {', '.join(map(' '.join, scenario)) or 'no fault'}"
 
 
-def written(saga: str, scenario: Scenario) -> str:
-    return f"{escaped(saga)}: {', '.join(map(' '.join, scenario)) or 'no fault'}"
-
-
-def read(text: object, saga: str) -> Scenario | None:
-    """None if it is of another saga."""
+def parse_scenario(text: object, saga: str) -> Scenario | None:
+    """Parses the text of a scenario. Returns None if the scenario belongs to another saga."""
     if not isinstance(text, str) or ": " not in text:
         raise InvalidInput(
             f"{text!r} is not a scenario. Copy it from a proof's last line, as in 'shop: dies pay'."
         )
-    name, _, listed = text.strip().partition(": ")
-    if name != escaped(saga):
+    name, _, fault_list = text.strip().partition(": ")
+    if name != escape_name(saga):
         return None
     faults = []
-    for each in [] if listed == "no fault" else listed.split(","):
+    for each in [] if fault_list == "no fault" else fault_list.split(","):
         kind, _, site = each.strip().partition(" ")
-        if kind not in KINDS:
-            raise InvalidInput(f"The scenario {text!r} has an unknown fault, {kind!r}.{nearest(kind, KINDS)}")
+        if kind not in FAULT_KINDS:
+            raise InvalidInput(
+                f"The scenario {text!r} has an unknown fault, {kind!r}.{nearest(kind, FAULT_KINDS)}"
+            )
         faults.append(PlannedFault(kind, site.strip()))
     return tuple(faults)
 
 
 @dataclass(slots=True)
 class FaultSite:
-    """One execution. `label` is the same for all those of a step's item, and `kinds` are what suits it."""
+    """A `FaultSite` is one execution of a task, seen as a place at which faults can be injected.
 
-    grant: ClaimedTask
+    `name` is unique to the execution, and `label` is shared by all executions of the same step and item.
+    `kinds` are the faults that make sense for the task.
+    """
+
+    claimed: ClaimedTask
     name: str
     label: str
-    words: str
-    kinds: set[Kind]
+    description: str
+    kinds: set[FaultKind]
     is_retry: bool
     checkpoints: int = 0
     has_fault: bool = False
 
 
-class Injector:
+class FaultInjector:
+    """A `FaultInjector` hands out the faults of one scenario, and records where further faults could go."""
+
     def __init__(self, scenario: Scenario, root: str) -> None:
-        # Those that have struck, in order, each in words.
-        self.struck: dict[PlannedFault, str] = {}
-        # The openings after the latest fault.
-        self.openings: list[FaultOpportunity] = []
+        # The faults injected so far, in order, each with its description.
+        self.injected: dict[PlannedFault, str] = {}
+        # The places since the latest fault at which a further fault could be injected.
+        self.opportunities: list[FaultOpportunity] = []
         self._faults = set(scenario)
         self._paths = {root: ""}
         self._executions = Counter[str]()
         self._tasks: set[tuple[str, int]] = set()
-        # The faults that last every attempt, by a task's label and perhaps its checkpoint's name.
-        self._lasting: dict[tuple[str, str | None], Kind] = {}
+        # The faults that last for every attempt, by the task's label and the checkpoint's name, if any.
+        self._lasting: dict[tuple[str, str | None], FaultKind] = {}
 
-    def site_of(self, grant: ClaimedTask) -> FaultSite | None:
-        """None for what gets no faults: tasks without effects, hooks, and runs of other families."""
-        state, task = grant.state, grant.task
+    def site_of(self, claimed: ClaimedTask) -> FaultSite | None:
+        """Returns the site of a claimed task's execution, or None if the task gets no faults.
+
+        Only the steps and compensations in the run tree under test get faults.
+        """
+        state, task = claimed.state, claimed.task
         if task.role not in ("do", "undo") or state.id not in self._paths:
             return None
         label = self._paths[state.id] + _label(task)
         self._executions[label] = nth = self._executions[label] + 1
-        words = task_name(task.node.name, task.role, task.index)
-        words += self.within(state)
-        words += f", on its execution {nth}," if nth > 1 else ""
-        is_retry = (grant.stream, task.id) in self._tasks
-        self._tasks.add((grant.stream, task.id))
+        description = task_name(task.node.name, task.role, task.index)
+        description += self.child_suffix(state)
+        description += f", on its execution {nth}," if nth > 1 else ""
+        is_retry = (claimed.stream, task.id) in self._tasks
+        self._tasks.add((claimed.stream, task.id))
         return FaultSite(
-            grant, f"{label}#{nth}" if nth > 1 else label, label, words, _kinds_for(task), is_retry
+            claimed, f"{label}#{nth}" if nth > 1 else label, label, description, _kinds_for(task), is_retry
         )
 
-    def within(self, state: RunState) -> str:
+    def child_suffix(self, state: RunState) -> str:
+        """Returns " in child saga 'name'" for a child of the run under test, and otherwise nothing."""
         return f" in child saga {state.graph.plan.saga!r}" if self._paths.get(state.id) else ""
 
-    def adopt_children(self, state: RunState, task: TaskState) -> None:
-        """By number, since a child's name may differ between scenarios."""
+    def name_children(self, state: RunState, task: TaskState) -> None:
+        """Gives each child run of the task a path, by number, since its name may differ between scenarios."""
         if task.brood is not None and state.id in self._paths:
             for number, child in enumerate(task.brood.children, 1):
                 self._paths.setdefault(child.id, f"{self._paths[state.id]}{_label(task)}.{number}/")
 
     def goes_last(self, site: FaultSite) -> bool:
-        """Asked while others are ready beside it."""
-        if self._strikes("last", site.name, site.words):
+        """Returns whether the scenario postpones this execution. Call it only while other tasks are ready."""
+        if self._inject("last", site.name, site.description):
             return True
-        self._open(site, site.name, {"last"})
+        self._add_opportunity(site, site.name, {"last"})
         return False
 
-    def fault_at(self, site: FaultSite) -> Kind | None:
-        fault = self._fault(site.name, site.words, (site.label, None))
+    def fault_at(self, site: FaultSite) -> FaultKind | None:
+        """Returns the fault to inject into this execution, if any."""
+        fault = self._fault_for(site.name, site.description, (site.label, None))
         site.has_fault = fault is not None
         return fault
 
-    def fault_at_checkpoint(self, site: FaultSite, name: str) -> Kind | None:
+    def fault_at_checkpoint(self, site: FaultSite, name: str) -> FaultKind | None:
+        """Returns the fault to inject just before the execution stores this checkpoint, if any."""
         site.checkpoints += 1
-        within = f"{site.name}@{site.checkpoints}"
-        fault = self._fault(within, f"checkpoint {name!r} of {site.words}", (site.label, name))
+        checkpoint_site = f"{site.name}@{site.checkpoints}"
+        fault = self._fault_for(
+            checkpoint_site, f"checkpoint {name!r} of {site.description}", (site.label, name)
+        )
         site.has_fault |= fault is not None
         if not site.has_fault:
-            self._open(site, within, site.kinds & {"dies", "keeps-failing-after"})
+            self._add_opportunity(site, checkpoint_site, site.kinds & {"dies", "keeps-failing-after"})
         return fault
 
-    def passed(self, site: FaultSite, *, completed: bool) -> None:
-        """It has run without a fault."""
+    def note_no_fault(self, site: FaultSite, *, completed: bool) -> None:
+        """Records that the execution ran without a fault, so that later scenarios can inject one there."""
         kinds = site.kinds if completed else site.kinds - {"fails-after", "keeps-failing-after", "late-fails"}
-        self._open(site, site.name, kinds)
+        self._add_opportunity(site, site.name, kinds)
 
-    def lift(self) -> None:
+    def clear_lasting_faults(self) -> None:
+        """Ends the faults that last for every attempt, as an operator does before a retry."""
         self._lasting.clear()
 
-    def _fault(self, site: str, words: str, task: tuple[str, str | None]) -> Kind | None:
+    def _fault_for(self, site: str, description: str, task: tuple[str, str | None]) -> FaultKind | None:
         for kind, where in self._faults:
-            if where == site and kind != "last" and self._strikes(kind, site, words):
+            if where == site and kind != "last" and self._inject(kind, site, description):
                 if kind.startswith("keeps"):
                     self._lasting[task] = kind
                 return kind
         return self._lasting.get(task)
 
-    def _strikes(self, kind: Kind, site: str, words: str) -> bool:
+    def _inject(self, kind: FaultKind, site: str, description: str) -> bool:
+        """Returns whether the scenario has this fault at this site, and if so records it as injected."""
         if (fault := PlannedFault(kind, site)) not in self._faults:
             return False
-        self.struck[fault] = in_words(fault, words).rstrip(",").replace(",,", ",")
-        self.openings.clear()
+        self.injected[fault] = _DESCRIPTIONS[kind].format(description).rstrip(",").replace(",,", ",")
+        self.opportunities.clear()
         return True
 
-    def _open(self, site: FaultSite, name: str, kinds: set[Kind]) -> None:
-        task = site.grant.task
-        step = f"{site.grant.state.graph.plan.saga} {task.node.name} {task.role}"
+    def _add_opportunity(self, site: FaultSite, name: str, kinds: set[FaultKind]) -> None:
+        task = site.claimed.task
+        step = f"{site.claimed.state.graph.plan.saga} {task.node.name} {task.role}"
         undoes_result = task.of is not None and task.of.phase == "completed"
-        ordered = tuple(kind for kind in KINDS if kind in kinds)
-        self.openings.append(FaultOpportunity(name, ordered, step, site.is_retry, undoes_result))
+        ordered = tuple(kind for kind in FAULT_KINDS if kind in kinds)
+        self.opportunities.append(FaultOpportunity(name, ordered, step, site.is_retry, undoes_result))
 
 
 def _label(task: TaskState) -> str:
     index = "" if task.index is None else f"[{task.index}]"
-    return f"{'' if task.role == 'do' else task.role + ':'}{escaped(task.node.name)}{index}"
+    return f"{'' if task.role == 'do' else task.role + ':'}{escape_name(task.node.name)}{index}"
 
 
-def _kinds_for(task: TaskState) -> set[Kind]:
+def _kinds_for(task: TaskState) -> set[FaultKind]:
     if task.action.code is None:
-        # An outside agent's effects are not here to repeat.
+        # An external agent's code does not run in a proof, so it has no effects to repeat.
         return {"keeps-failing", "cancel"} if task.role == "do" else set()
-    kinds: set[Kind] = {"dies", "fails", "fails-after", "late"}
+    kinds: set[FaultKind] = {"dies", "fails", "fails-after", "late"}
     if task.role == "undo":
         return kinds | {"cancel"}
     kinds |= {"cancel", "keeps-failing", "keeps-failing-after", "late-fails"}

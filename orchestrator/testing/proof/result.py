@@ -1,4 +1,4 @@
-"""What a proof says: how much it has tried and what it left out, or the scenario that fails."""
+"""This module writes the outcome of a proof: what was tried and left out, or the scenario that failed."""
 
 import os
 import shlex
@@ -12,18 +12,22 @@ from orchestrator.events.plan import Plan
 from orchestrator.queries.run_status import RunStatus
 from orchestrator.rules.state import OPEN_STATUSES
 from orchestrator.testing.proof import faults
-from orchestrator.testing.proof.checks import ScenarioChecker, Trial
-from orchestrator.testing.proof.scenario_search import Explorer
+from orchestrator.testing.proof.checks import ScenarioChecker, ScenarioResult
+from orchestrator.testing.proof.scenario_search import ScenarioSearch
 from orchestrator.text import capital, counted, safe
 
-REPLAY = "ORCHESTRATOR_REPLAY"
+REPLAY_VARIABLE = "ORCHESTRATOR_REPLAY"
 
 _MAX_NAMED = 8
 
 
 @dataclass(frozen=True, slots=True)
 class Proof:
-    """`outcomes` counts the scenarios by their run's status. `sampled`: not all ran, and `seed` chose."""
+    """A `Proof` is what `prove` returns when every scenario has passed.
+
+    `outcomes` counts the scenarios by the status of their run. `sampled` means that not every possible
+    scenario ran, and that `seed` chose those that did. `left_out` lists what the proof did not test.
+    """
 
     saga: str
     scenarios: int
@@ -37,57 +41,74 @@ class Proof:
         return "\n".join(map(safe, [self._summary, "Left out:", *(f"  - {each}" for each in self.left_out)]))
 
 
-def passed(plans: list[Plan], plain: Trial, judge: ScenarioChecker, explorer: Explorer, seed: int) -> Proof:
-    tried, singles, pairs = explorer.tried, explorer.singles, explorer.pairs
+def passed_proof(
+    plans: list[Plan], baseline: ScenarioResult, checker: ScenarioChecker, search: ScenarioSearch, seed: int
+) -> Proof:
+    """Returns the proof of a search in which every scenario passed. `baseline` is the scenario without
+    faults.
+    """
+    tried, singles, pairs = search.tried, search.singles, search.pairs
     missed = {"single fault": len(singles - tried), "pair": len(pairs - tried)}
     ends = ", ".join(
-        f"{count:,} {status}{' until a person acts' * (status in OPEN_STATUSES)}"
-        for status, count in sorted(judge.outcomes.items())
+        f"{count:,} {status}{' until an operator acts' * (status in OPEN_STATUSES)}"
+        for status, count in sorted(checker.outcomes.items())
     )
     summary = (
-        f"Saga {plain.status.saga!r} passed {counted(len(tried), 'scenario')}: no fault, "
+        f"Saga {baseline.status.saga!r} passed {counted(len(tried), 'scenario')}: no fault, "
         f"{counted(len(singles & tried), 'single fault')} and {counted(len(pairs & tried), 'pair')}. "
         f"Runs: {ends}."
     )
-    if both := sum(judge.waits.values()):
+    if both := sum(checker.waits.values()):
         summary += f" {counted(both, 'wait')} ran both ways: resumed in place, and entered again."
-    if judge.retried:
-        summary += f" In {judge.retried:,}, a person had to retry what a fault had escalated."
-    left_out = list(_gaps(plans, plain, judge))
+    if checker.retried:
+        summary += f" In {checker.retried:,}, an operator had to retry what a fault had escalated."
+    left_out = list(_left_out(plans, baseline, checker))
     if any(missed.values()):
         what = " and ".join(counted(count, noun) for noun, count in missed.items() if count)
-        sampled = f"the budget of {explorer.budget:,}, so scenarios were sampled from seed {seed}"
+        sampled = f"the budget of {search.budget:,}, so scenarios were sampled from seed {seed}"
         # Only a single fault that has run shows what can follow it.
         if missed["single fault"]:
             left_out.insert(0, f"at least {what}. The saga is too large for {sampled}. Raise budget=")
         else:
             left_out.insert(0, f"{what}. They are beyond {sampled}. budget={len(tried | pairs)} runs all")
-    return Proof(plain.status.saga, len(tried), judge.outcomes, any(missed.values()), seed, left_out, summary)
+    return Proof(
+        baseline.status.saga, len(tried), checker.outcomes, any(missed.values()), seed, left_out, summary
+    )
 
 
-def replayed(trial: Trial, seed: int) -> Proof:
-    saga, status = trial.status.saga, trial.status.status
-    summary = f"Saga {saga!r} passed 1 scenario, the replay of {faults.written(saga, trial.scenario)!r}."
+def replay_proof(result: ScenarioResult, seed: int) -> Proof:
+    """Returns the proof of a single replayed scenario that passed."""
+    saga, status = result.status.saga, result.status.status
+    summary = (
+        f"Saga {saga!r} passed 1 scenario, the replay of {faults.format_scenario(saga, result.scenario)!r}."
+    )
     return Proof(saga, 1, {status: 1}, False, seed, ["every other scenario"], summary)
 
 
-def failed(trial: Trial) -> str:
-    saga, told = trial.status.saga, [f"{capital(words)}." for words in trial.struck.values()]
-    if told:
-        story = [f"Saga {saga!r} fails in this scenario:", *(f"  {n}. {s}" for n, s in enumerate(told, 1))]
+def failure_message(result: ScenarioResult) -> str:
+    """Returns the message for a failed scenario: its faults, problem and history, and how to replay it."""
+    saga, fault_lines = result.status.saga, [f"{capital(words)}." for words in result.injected.values()]
+    if fault_lines:
+        heading = [
+            f"Saga {saga!r} fails in this scenario:",
+            *(f"  {n}. {s}" for n, s in enumerate(fault_lines, 1)),
+        ]
     else:
-        story = [f"Saga {saga!r} fails with no fault injected, so no fault was tried."]
-    scenario = faults.written(saga, tuple(trial.struck))
+        heading = [f"Saga {saga!r} fails with no fault injected, so no fault was tried."]
+    scenario = faults.format_scenario(saga, tuple(result.injected))
     lines = [
-        *story,
-        *(trial.complaint or "").splitlines(),
+        *heading,
+        *(result.problem or "").splitlines(),
         "History:",
-        *indent(trial.history, "  ").splitlines(),
+        *indent(result.history, "  ").splitlines(),
     ]
-    return "\n".join(map(safe, [*lines, f"Replay: {REPLAY}={shlex.quote(scenario)} {_command()}"]))
+    return "\n".join(
+        map(safe, [*lines, f"Replay: {REPLAY_VARIABLE}={shlex.quote(scenario)} {_replay_command()}"])
+    )
 
 
-def crashed(status: RunStatus) -> str:
+def crash_warning(status: RunStatus) -> str:
+    """Returns the warning for a saga that fails even without a fault."""
     return safe(f"The proof of saga {status.saga!r} says little: {_without_faults(status)}.")
 
 
@@ -99,7 +120,8 @@ def _without_faults(status: RunStatus) -> str:
     )
 
 
-def _command() -> str:
+def _replay_command() -> str:
+    """Returns the shell command that runs the current test or script again."""
     if test := os.environ.get("PYTEST_CURRENT_TEST"):
         # Its path is from pytest's root, which may be above the current folder.
         path, _, rest = test.rpartition(" (")[0].partition("::")
@@ -109,9 +131,9 @@ def _command() -> str:
     return shlex.join(sys.orig_argv)
 
 
-def _gaps(plans: list[Plan], plain: Trial, judge: ScenarioChecker) -> Iterator[str]:
-    """`plans` has the proved saga's first, and then those of all others that ran."""
-    status, own = plain.status, plans[0].saga
+def _left_out(plans: list[Plan], baseline: ScenarioResult, checker: ScenarioChecker) -> Iterator[str]:
+    """Yields what the proof did not test. `plans` has the plan under test first, then the others that ran."""
+    status, own = baseline.status, plans[0].saga
     steps = {(plan.saga, step.name): step for plan in plans for step in plan.steps}
 
     def named(keys: Iterable[tuple[str, str]]) -> str:
@@ -121,20 +143,23 @@ def _gaps(plans: list[Plan], plain: Trial, judge: ScenarioChecker) -> Iterator[s
 
     if status.status != "completed":
         yield f"the way to completion: {_without_faults(status)}"
-    if names := named(key for key in steps if key not in judge.reached):
+    if names := named(key for key in steps if key not in checker.reached):
         yield f"steps that no scenario reached: {names}"
-    if names := named(key for key, step in steps.items() if step.remote and key in judge.reached):
-        yield f"what outside agents do in {names}. Their results came from remote=, or were None"
-    if judge.check is None:
+    if names := named(key for key, step in steps.items() if step.remote and key in checker.reached):
+        yield f"what external agents do in {names}. Their results came from remote=, or were None"
+    if checker.check is None:
         yield "whether the effects are right, and are undone. Give check="
-    if waits := [str(wait) for wait, stayed in judge.waits.items() if not stayed]:
+    if waits := [str(wait) for wait, resumed in checker.waits.items() if not resumed]:
         yield f"going on in place from {', '.join(waits[:_MAX_NAMED])}"
-    for repeat in list(judge.repeats.values())[:_MAX_NAMED]:
+    for repeat in list(checker.repeats.values())[:_MAX_NAMED]:
         yield f"an effect before a wait that repeats, which check accepts. {str(repeat).removesuffix('.')}"
-    if unused := sorted({name for name, _ in judge.subject.script.signals} - judge.signalled):
+    if unused := sorted({name for name, _ in checker.subject.external_inputs.signals} - checker.signalled):
         yield f"signals that no step waited for: {', '.join(map(repr, unused))}"
-    if unused := sorted(judge.subject.script.results.keys() - {step for _, step in judge.reached}):
+    if unused := sorted(
+        checker.subject.external_inputs.results.keys() - {step for _, step in checker.reached}
+    ):
         yield f"results in remote= that no step asked for: {', '.join(map(repr, unused))}"
-    if judge.astray:
-        yield f"faults in {counted(judge.astray, 'scenario')} that went another way. Does reset() reset all?"
+    if checker.diverged:
+        scenarios = counted(checker.diverged, "scenario")
+        yield f"faults in {scenarios} that went another way. Does reset() reset all?"
     yield "three faults at once; faults in hooks, fallbacks, when= and each=; timeouts; overlaps; views"

@@ -1,8 +1,6 @@
-"""Puts an application on a scratch log for the length of a proof, with its own sagas, policies and deps.
+"""This module provides the environment of a proof: an event log in memory, and a simulated clock.
 
-MERGED: Moves the clock that a user's code reads, as far as a scenario has moved the log's.
-
-MERGED: A log in memory, with a clock of its own, that is emptied between scenarios.
+The user's application runs on that log until the proof ends, with its own sagas, policies and deps.
 """
 
 import asyncio
@@ -44,17 +42,25 @@ from orchestrator.worker.threads import ThreadPool
 T = TypeVar("T")
 
 _MINUTE_US = 60_000_000
+# A process has one clock, so the scenarios of concurrent proofs take turns.
+_clock_lock = threading.RLock()
 
 
-class _Timed(DirectConnection):
+class _SimulatedClockConnection(DirectConnection):
+    """A `_SimulatedClockConnection` is a SQLite connection whose time is whatever `time_us` is set to."""
+
     time_us = 0
 
     def now_us(self) -> int:
         return self.time_us
 
 
-class Scratch(SqliteDatabase):
-    """It is all one transaction. Rolling that back keeps the prepared statements, as a new file would not."""
+class InMemoryDatabase(SqliteDatabase):
+    """An `InMemoryDatabase` holds a proof's event log and clock, and is emptied between scenarios.
+
+    A scenario is one SQLite transaction. Rolling it back keeps the prepared statements, which a new database
+    would lose.
+    """
 
     def __init__(self) -> None:
         super().__init__(None)
@@ -63,29 +69,32 @@ class Scratch(SqliteDatabase):
             ":memory:", isolation_level=None, check_same_thread=False, cached_statements=256
         )
         raw.execute("PRAGMA temp_store = MEMORY")
-        self._connection = _Timed(raw)
-        # Not by the migrations, which give the same tables and take as long as a hundred scenarios.
+        self._connection = _SimulatedClockConnection(raw)
+        # The migrations would give the same tables, but take as long as a hundred scenarios.
         Base.metadata.create_all(
             sqlalchemy.create_engine("sqlite://", creator=lambda: raw, poolclass=sqlalchemy.StaticPool),
             checkfirst=False,
         )
-        # Tasks are ranked by their run's start, in steps. So every scenario begins at the start of one.
+        # Tasks are ranked by their run's start time, rounded down. A whole minute makes the ranks repeatable.
         self._start_us = now_us() // _MINUTE_US * _MINUTE_US
         self.on_move: Callable[[int], object] = int
         self.empty()
 
     def empty(self) -> None:
+        """Removes all rows, and sets the clock back to its start."""
         with self._lock:
             self._connection.raw.rollback()
             self._connection.raw.execute("BEGIN")
             self._connection.time_us = self._start_us
 
     def move_by(self, span_us: int) -> None:
+        """Moves the log's clock forward, and reports the move to `on_move`."""
         if span_us > 0:
             self._connection.time_us += span_us
             self.on_move(span_us)
 
     def discard(self) -> None:
+        """Closes the database and deletes its temporary folder."""
         self._connection.raw.close()
         self._folder.cleanup()
 
@@ -117,13 +126,9 @@ class Scratch(SqliteDatabase):
         return self
 
 
-# A process has one clock, so the scenarios of proofs that run at once take turns.
-_turn = threading.RLock()
-
-
 @contextmanager
-def movable() -> Iterator[Callable[[int], None]]:
-    """Gives a function that moves it on by so many microseconds. It is put back at the end."""
+def movable_clock() -> Iterator[Callable[[int], None]]:
+    """Yields a function that moves Python's clock forward by some microseconds, and restores it at exit."""
     traveller = None
 
     def move_by(span_us: int) -> None:
@@ -132,21 +137,21 @@ def movable() -> Iterator[Callable[[int], None]]:
         if traveller is not None:
             traveller.shift(span)
             return
-        # It refuses while freezegun holds the clock, which then stays where the test has put it.
+        # time_machine refuses while freezegun holds the clock, which then stays where the test has put it.
         with suppress(RuntimeError), ExitStack() as moving:
-            moving.enter_context(_engines_unmoved())
+            moving.enter_context(_real_time_for_engines())
             traveller = moving.enter_context(time_machine.travel(span))
             stack.push(moving.pop_all())
 
-    with _turn, ExitStack() as stack:
+    with _clock_lock, ExitStack() as stack:
         yield move_by
 
 
 @contextmanager
-def _engines_unmoved() -> Iterator[None]:
-    """A worker of another SQLite database in this process would fire its timers early."""
-    outer, began_us, began = clock.unmoved_us, clock.now_us(), clock.steady()
-    clock.unmoved_us = lambda: began_us + micros(clock.steady() - began)
+def _real_time_for_engines() -> Iterator[None]:
+    """Keeps other engines in this process on the real time, or their SQLite timers would fire early."""
+    outer, start_us, start_s = clock.unmoved_us, clock.now_us(), clock.steady()
+    clock.unmoved_us = lambda: start_us + micros(clock.steady() - start_s)
     try:
         yield
     finally:
@@ -154,26 +159,32 @@ def _engines_unmoved() -> Iterator[None]:
 
 
 class Sandbox:
-    def __init__(self, app: Orchestrator, home: Database, scratch: Scratch, loop: EventLoop) -> None:
+    """A `Sandbox` holds the application under test, with the database and the event loop of the proof."""
+
+    def __init__(
+        self, app: Orchestrator, user_database: Database, database: InMemoryDatabase, loop: EventLoop
+    ) -> None:
         self.app = app
-        self.scratch = scratch
+        self.database = database
         self.loop = loop
         self.deps: Any = None
-        self.is_called_off: Callable[[], bool] = bool
-        self._home = home
+        self.is_cancelled: Callable[[], bool] = bool
+        self._user_database = user_database
         self._plans = Plans()
 
-    def clear(self) -> Host:
-        """For the next scenario. Gives what its attempts are run with."""
-        self.scratch.empty()
+    def reset(self) -> Host:
+        """Empties the log for the next scenario, and returns the configuration for its attempts."""
+        self.database.empty()
         runtime = self.app._runtime
-        runtime.use(self.scratch)
+        runtime.use(self.database)
         runtime.engine.memory.plans = self._plans
-        runtime.engine.shared = _UserTransactions(self._home, runtime.engine)
-        return replace(runtime.host, threads=_ThisThread())
+        runtime.engine.shared = _UserTransactions(self._user_database, runtime.engine)
+        return replace(runtime.host, threads=_InlineThreadPool())
 
-    def users_objects(self) -> Iterator[tuple[str, object]]:
-        """Those from which the steps' own data can be reached, each with a name."""
+    def user_objects(self) -> Iterator[tuple[str, object]]:
+        """Yields the deps and the step functions, from which the user's data can be reached, each with a
+        name.
+        """
         yield "ctx.deps", self.deps
         registry = self.app._runtime.registry
         for code in registry.codes():
@@ -181,54 +192,72 @@ class Sandbox:
                 yield "", program.functions[code].call
 
     def call(self, function: Callable[..., Any], *arguments: object) -> Any:
-        """A user's function, sync or async."""
+        """Calls a user's sync or async function, and returns its result."""
         value = function(*arguments)
         return self.loop.submit(value).result() if inspect.iscoroutine(value) else value
 
 
 @contextmanager
-def staged(app: Orchestrator | None, borrowed: asyncio.AbstractEventLoop | None) -> Iterator[Sandbox]:
-    """The application itself is moved, and not a copy, so that steps and checks which name it follow."""
+def open_sandbox(
+    app: Orchestrator | None, caller_loop: asyncio.AbstractEventLoop | None
+) -> Iterator[Sandbox]:
+    """Switches the application to a log in memory, and switches it back at exit.
+
+    The application itself is switched, and not a copy, so that steps and checks which refer to it use that
+    log too.
+    """
     with ExitStack() as stack:
         app = app or stack.enter_context(Orchestrator(":memory:"))
-        runtime, scratch = app._runtime, Scratch()
-        stack.callback(scratch.discard)
-        stage = Sandbox(app, runtime.database, scratch, stack.enter_context(closing(EventLoop(borrowed))))
-        stack.enter_context(runtime.detached(_WithoutJitter(runtime.registry), scratch))
-        deps = stack.enter_context(middleware.entered(runtime.host.lifespan, stage.loop))
-        stage.deps = runtime.host.deps if deps is None else deps
-        yield stage
+        runtime, database = app._runtime, InMemoryDatabase()
+        stack.callback(database.discard)
+        sandbox = Sandbox(
+            app, runtime.database, database, stack.enter_context(closing(EventLoop(caller_loop)))
+        )
+        stack.enter_context(runtime.detached(_JitterFreeRegistry(runtime.registry), database))
+        deps = stack.enter_context(middleware.entered(runtime.host.lifespan, sandbox.loop))
+        sandbox.deps = runtime.host.deps if deps is None else deps
+        yield sandbox
 
 
-class _WithoutJitter(Registry):
-    """Each scenario has new keys, and jitter derives from the same seed. A replay would go another way."""
+class _JitterFreeRegistry(Registry):
+    """A `_JitterFreeRegistry` is a copy of an application's sagas whose retry delays have no jitter.
+
+    Jitter derives from a run's seed, which is new in each scenario. With jitter, a replay could take another
+    course.
+    """
 
     def __init__(self, registry: Registry) -> None:
         vars(self).update(vars(registry), _sagas=dict(registry._sagas))
-        self._steady = Policies(PolicyScope({"retry": {"jitter": False}, "undo_retry": {"jitter": False}}))
+        self._no_jitter = Policies(PolicyScope({"retry": {"jitter": False}, "undo_retry": {"jitter": False}}))
 
     def tuned(self, program: Program) -> Program:
-        return self._steady.apply(replace(super().tuned(program), own=frozenset()))
+        return self._no_jitter.apply(replace(super().tuned(program), own=frozenset()))
 
 
 class _UserTransactions(StepTransactions):
-    """`ctx.transaction` writes where the user's tables are. No fault is injected between the two commits."""
+    """`_UserTransactions` runs `ctx.transaction` on the application's real database, where the user's tables
+    are.
 
-    def __init__(self, home: Database, engine: Engine) -> None:
-        self._database = home
+    The checkpoint goes to the log in memory, and no fault is injected between the two commits.
+    """
+
+    def __init__(self, user_database: Database, engine: Engine) -> None:
+        self._database = user_database
         self._engine = engine
 
     def commit(
-        self, grant: ClaimedTask, actor: str, name: str, work: Callable[[Session], StoreCheckpoint]
+        self, claimed: ClaimedTask, actor: str, name: str, work: Callable[[Session], StoreCheckpoint]
     ) -> Any:
-        # Only a database that has been opened can be lent.
+        # A read opens the database, which must be open before it can lend a connection.
         self._database.read(lambda _: None)
         with self._database.lend() as caller:
             command = in_session(caller, work)
-            self._engine.commit(lambda own: own.execute(own.get(grant.stream), command, actor))
+            self._engine.commit(lambda own: own.execute(own.get(claimed.stream), command, actor))
         return command.value
 
 
-class _ThisThread(ThreadPool):
+class _InlineThreadPool(ThreadPool):
+    """An `_InlineThreadPool` runs each job at once, in the calling thread."""
+
     def submit(self, job: Callable[[], None]) -> None:
         job()

@@ -1,6 +1,6 @@
-"""Plays one scenario as the only worker: a task at a time, with jumps of the clock when none is ready.
+"""This module runs one scenario of a proof, acting as the only worker and as everyone the run waits for.
 
-MERGED: Plays those whom a run may wait for: the senders of signals, outside agents, and the person on call.
+Tasks execute one at a time, and the clock jumps to the next timer when no task is ready.
 """
 
 from collections import deque
@@ -14,6 +14,7 @@ from orchestrator.engine.claimed_task import Claimant, ClaimedTask
 from orchestrator.engine.group_commit import CommitHook
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import InvalidInput, Refused, shown
+from orchestrator.events.descriptions import task_name
 from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.limits import bounded, check_name
 from orchestrator.observability.error_text import Redactor
@@ -28,16 +29,22 @@ from orchestrator.rules.commands import (
     ResolveEscalation,
     SignalRun,
 )
-from orchestrator.rules.common import must_stop, task_name
+from orchestrator.rules.common import must_stop
 from orchestrator.rules.lanes import read_lane
 from orchestrator.rules.state import RunState
 from orchestrator.saga.codec import plain
 from orchestrator.saga.saga import Saga
 from orchestrator.scheduling.poll import PollRequest, exchange
 from orchestrator.store import leases
-from orchestrator.testing.proof.execution import WORKER, Execution, ExecutionResult, Resumable, injected
+from orchestrator.testing.proof.execution import (
+    WORKER,
+    Execution,
+    ExecutionResult,
+    ResumableExecution,
+    error_for,
+)
 from orchestrator.testing.proof.failure_classifier import FailureClassifier
-from orchestrator.testing.proof.faults import FaultSite, Injector, Kind, Scenario, without_ids
+from orchestrator.testing.proof.faults import FaultInjector, FaultKind, FaultSite, Scenario, without_ids
 from orchestrator.testing.proof.sandbox import Sandbox
 from orchestrator.testing.proof.wait_comparison import ObservedWait
 from orchestrator.worker.attempt import failure_of
@@ -47,18 +54,31 @@ from orchestrator.worker.settings import DEFAULT_CONCURRENCY
 Signals = Mapping[str, Any] | Iterable[tuple[str, Any]]
 
 _MAX_RETRIES = 3
-_PERSON = "a person"
+# The actor of the signals, cancels and retries that a scenario sends.
+_OPERATOR = "an operator"
+# The clock moves only when nothing can run. So a short lease harms no live claim, and a death costs no time.
+_LEASE_S = 0.001
+_FOREVER_US = 2**60
+# A run counts as endless after this many executions of one task, or this many jumps of the clock.
+MAX_EXECUTIONS = 2_000
+_MAX_JUMPS = 20_000
 
 
-class Script(NamedTuple):
-    """What outsiders say. With `to_each`, every task that waits for a signal gets it; else each goes once."""
+class ExternalInputs(NamedTuple):
+    """`ExternalInputs` holds the signals and the remote steps' results that the caller of `prove` supplied.
+
+    With `signals_every_task`, each task that waits for a signal gets it. Otherwise each signal is sent once.
+    """
 
     signals: list[tuple[str, Any]]
-    to_each: bool
+    signals_every_task: bool
     results: dict[str, Any]
 
 
-def script_of(signals: Signals | None, remote: Mapping[str, Any] | None, max_bytes: int) -> Script:
+def external_inputs_of(
+    signals: Signals | None, remote: Mapping[str, Any] | None, max_bytes: int
+) -> ExternalInputs:
+    """Validates the `signals` and `remote` arguments of `prove`, and converts their values to JSON data."""
     given: Any = signals.items() if isinstance(signals, Mapping) else signals or ()
     pairs: list[Any] = list(bounded(given, "signals")) if isinstance(given, Iterable) else [None]
     if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
@@ -69,7 +89,7 @@ def script_of(signals: Signals | None, remote: Mapping[str, Any] | None, max_byt
         raise InvalidInput(
             f"remote must map the names of remote steps to their results, not {shown(remote)}."
         )
-    return Script(
+    return ExternalInputs(
         [
             (
                 check_name(name, "A signal's name"),
@@ -86,75 +106,67 @@ def script_of(signals: Signals | None, remote: Mapping[str, Any] | None, max_byt
 
 
 class ExternalParties:
-    def __init__(self, script: Script) -> None:
+    """`ExternalParties` acts as a scenario's senders of signals, external agents and operator."""
+
+    def __init__(self, external_inputs: ExternalInputs) -> None:
         self.signalled: set[str] = set()
         self.has_retried = False
-        self._script = script
-        self._unsent = list(script.signals)
-        self._told: set[tuple[str, int, str]] = set()
+        self._inputs = external_inputs
+        self._unsent = list(external_inputs.signals)
+        self._delivered: set[tuple[str, int, str]] = set()
         self._retries: dict[tuple[str, int], int] = {}
 
-    def agent(self, grant: ClaimedTask, fault: Kind | None) -> ExecutionResult:
-        task = grant.task
+    def run_as_agent(self, claimed: ClaimedTask, fault: FaultKind | None) -> ExecutionResult:
+        """Completes a remote task with its supplied result, or fails it if a fault is given."""
+        task = claimed.task
         if fault in (None, "cancel"):
-            result = self._script.results.get(task.node.name) if task.role == "do" else None
-            return ExecutionResult(CompleteTask(task.id, grant.fence, result))
-        error = failure_of(injected(fault), Redactor(), trace=False)
-        return ExecutionResult(FailTask(task.id, grant.fence, error, hopeless=True), was_injected=True)
+            result = self._inputs.results.get(task.node.name) if task.role == "do" else None
+            return ExecutionResult(CompleteTask(task.id, claimed.fence, result))
+        error = failure_of(error_for(fault), Redactor(), trace=False)
+        return ExecutionResult(FailTask(task.id, claimed.fence, error, hopeless=True), was_injected=True)
 
-    def signal(self, state: RunState) -> SignalRun | None:
+    def next_signal(self, state: RunState) -> SignalRun | None:
+        """Returns the next supplied signal that a task of the run is waiting for, if any."""
         for name, payload in self._unsent:
             for task in state.listeners.get(name, ()):
-                if not self._script.to_each:
+                if not self._inputs.signals_every_task:
                     self._unsent.remove((name, payload))
-                elif (state.id, task.id, name) in self._told:
+                elif (state.id, task.id, name) in self._delivered:
                     continue
-                self._told.add((state.id, task.id, name))
+                self._delivered.add((state.id, task.id, name))
                 self.signalled.add(name)
                 return SignalRun(name, payload)
         return None
 
-    def retry(self, state: RunState, blame: FailureClassifier) -> ResolveEscalation | None:
-        """Only what an injected fault has sent to a person. Other escalations are the saga's own."""
+    def next_retry(self, state: RunState, classifier: FailureClassifier) -> ResolveEscalation | None:
+        """Returns a retry for an escalation that an injected fault caused. Other escalations stay open."""
         for version, (task, _) in state.escalations.items():
             tries = self._retries.get((state.id, task.id), 0)
-            if tries < _MAX_RETRIES and not blame.is_own(state, task):
+            if tries < _MAX_RETRIES and not classifier.failed_by_itself(state, task):
                 self._retries[state.id, task.id], self.has_retried = tries + 1, True
                 delay = task.action.breaker.recovery_timeout if task.action.breaker else 0
-                return ResolveEscalation(version, "retry", _PERSON, "the fault has passed", delay=delay)
+                return ResolveEscalation(version, "retry", _OPERATOR, "the fault has passed", delay=delay)
         return None
 
 
-def sending(run_id: str, command: Command) -> partial[None]:
-    return partial(_send, RUN_PREFIX + run_id, command)
+class ProofSubject(NamedTuple):
+    """A `ProofSubject` is what a proof tests: a saga, its input, and what it receives from outside."""
 
-
-def _send(stream_id: str, command: Command, transaction: Transaction) -> None:
-    transaction.execute(transaction.get(stream_id), command, _PERSON)
-
-
-# Leases end only when nothing else can run. So a short one harms no live claim, and a death takes no time.
-_LEASE_S = 0.001
-_LONG_US = 2**60
-# Of one task, and of the clock.
-MAX_EXECUTIONS = 2_000
-_MAX_JUMPS = 20_000
-
-
-class Subject(NamedTuple):
     saga: Saga | str
     input: Any
-    script: Script
+    external_inputs: ExternalInputs
 
 
-class _PausedTask(NamedTuple):
-    grant: ClaimedTask
+class _HeldTask(NamedTuple):
+    """A `_HeldTask` is a task that the scenario has claimed. A remote task has no `execution`."""
+
+    claimed: ClaimedTask
     site: FaultSite | None
     execution: Execution | None
 
 
-class _States(CommitHook):
-    """Each run as its latest commit left it."""
+class _StateRecorder(CommitHook):
+    """A `_StateRecorder` keeps the state of each run as its latest commit left it."""
 
     def __init__(self) -> None:
         self.latest: dict[str, RunState] = {}
@@ -165,216 +177,246 @@ class _States(CommitHook):
 
 
 class ScenarioRunner:
-    """Only the waits in `entered_again` end their step's pass, or all of them if that is None."""
+    """A `ScenarioRunner` starts the saga under test and drives it to its end under one scenario's faults.
+
+    After the waits in `entered_again`, the step runs again from its top. Other waits are resumed in place
+    where possible. If `entered_again` is None, the step runs again after every wait.
+    """
 
     def __init__(
         self,
-        stage: Sandbox,
-        host: Host,
-        subject: Subject,
+        sandbox: Sandbox,
+        config: Host,
+        subject: ProofSubject,
         scenario: Scenario,
         entered_again: set[ObservedWait] | None,
     ) -> None:
-        host.engine.attach(watcher := _States())
-        self.run = stage.app.start(subject.saga, subject.input)
-        self.injector = Injector(scenario, self.run.id)
-        self.outsiders = ExternalParties(subject.script)
-        self.states = watcher.latest
-        self.blame = FailureClassifier()
+        config.engine.attach(recorder := _StateRecorder())
+        self.run = sandbox.app.start(subject.saga, subject.input)
+        self.injector = FaultInjector(scenario, self.run.id)
+        self.external_parties = ExternalParties(subject.external_inputs)
+        self.states = recorder.latest
+        self.classifier = FailureClassifier()
         # The sagas and steps that have run.
         self.reached: set[tuple[str, str]] = set()
-        # The waits that a step has come back from, in order, and those of them that it never left.
+        # The waits that have ended, in order, and those of them that were resumed in place.
         self.waits: dict[ObservedWait, None] = {}
-        self.stayed: set[ObservedWait] = set()
-        # Of each step and item, by its label.
+        self.resumed: set[ObservedWait] = set()
+        # The result of each step and item, by its label.
         self.results: dict[str, Any] = {}
+        # The idempotency keys of the tasks that have run.
         self.keys: set[str] = set()
         self.is_endless = False
-        self._stage, self._host, self._subject = stage, host, subject
-        self._claimant = Claimant(WORKER, _LEASE_S, self._wants)
-        self._ready: deque[_PausedTask] = deque()
-        self._last: deque[_PausedTask] = deque()
-        self._stalled: deque[tuple[_PausedTask, Kind]] = deque()
+        self._sandbox, self._config, self._subject = sandbox, config, subject
+        self._claimant = Claimant(WORKER, _LEASE_S, self._can_claim)
+        self._ready: deque[_HeldTask] = deque()
+        self._postponed: deque[_HeldTask] = deque()
+        self._stalled: deque[tuple[_HeldTask, FaultKind]] = deque()
         self._entered_again = entered_again
-        self._can_stay: dict[ObservedWait, bool] = {}
-        # By run and task.
+        self._can_pause: dict[ObservedWait, bool] = {}
+        # The tasks that wait, and those of them that are paused in place, by run id and task number.
         self._waiting: dict[tuple[str, int], ObservedWait] = {}
-        self._staying: dict[tuple[str, int], Resumable] = {}
+        self._paused: dict[tuple[str, int], ResumableExecution] = {}
         self._reports: list[tuple[ClaimedTask, Report]] = []
         self._next_us: int | None = None
         self._jumps = 0
 
-    def to_its_end(self) -> None:
+    def run_to_end(self) -> None:
+        """Executes tasks until nothing more can happen, or until the run counts as endless."""
         try:
-            self._turn()
-            while not self.is_endless and self._move():
+            self._poll()
+            while not self.is_endless and self._advance():
                 pass
         finally:
-            for execution in self._staying.values():
-                execution.leave()
+            for execution in self._paused.values():
+                execution.end_pass()
 
-    def _move(self) -> bool:
-        """The next thing that can happen, in the order of how little time it needs."""
+    def _advance(self) -> bool:
+        """Takes the scenario's next action, preferring one that takes no time. Returns False at the end."""
         sweep = False
         if self._ready:
             held = self._ready.popleft()
-            if held.site and (self._ready or self._outlasts(held)) and self.injector.goes_last(held.site):
-                self._last.append(held)
-                self._renew(held, _LONG_US)
+            if (
+                held.site
+                and (self._ready or self._waits_for_retries(held))
+                and self.injector.goes_last(held.site)
+            ):
+                self._postponed.append(held)
+                self._renew(held, _FOREVER_US)
             else:
                 self._begin(held)
-        elif self._signal():
+        elif self._send_signal():
             pass
-        elif self._last and not all(map(self._outlasts, self._last)):
-            self._renew(held := next(filterfalse(self._outlasts, self._last)), 0)
-            self._last.remove(held)
+        elif self._postponed and not all(map(self._waits_for_retries, self._postponed)):
+            self._renew(held := next(filterfalse(self._waits_for_retries, self._postponed)), 0)
+            self._postponed.remove(held)
             self._begin(held)
-        elif self._retry() or self._thaw():
+        elif self._retry_escalation() or self._wake_stalled():
             pass
         elif self._next_us is not None:
-            self._stage.scratch.move_by(self._next_us - self._stage.scratch.now_us())
+            self._sandbox.database.move_by(self._next_us - self._sandbox.database.now_us())
             self._jumps += 1
             self.is_endless, sweep = self._jumps > _MAX_JUMPS, True
         else:
             return False
-        self._turn(sweep=sweep)
+        self._poll(sweep=sweep)
         return True
 
-    def _outlasts(self, held: _PausedTask) -> bool:
-        """A slow compensation may still be running when another has used up its attempts."""
-        task = held.grant.task
-        return task.role == "undo" and task.action.timeout is None and self.blame.has_struggling_undo()
+    def _waits_for_retries(self, held: _HeldTask) -> bool:
+        """Returns whether a postponed compensation should also wait for another compensation's retries.
 
-    def _renew(self, held: _PausedTask, for_us: int) -> None:
-        now_us, grant = self._stage.scratch.now_us(), held.grant
-        renewal = grant.stream, grant.fence, now_us + for_us, None
-        self._stage.scratch.write(partial(leases.renew, renewals=[renewal], now_us=now_us))
+        A slow compensation may still be running when another has used up its attempts.
+        """
+        task = held.claimed.task
+        return (
+            task.role == "undo"
+            and task.action.timeout is None
+            and self.classifier.has_retrying_compensation()
+        )
 
-    def _begin(self, held: _PausedTask) -> None:
-        grant, site, execution = held
+    def _renew(self, held: _HeldTask, for_us: int) -> None:
+        now_us, claimed = self._sandbox.database.now_us(), held.claimed
+        renewal = claimed.stream, claimed.fence, now_us + for_us, None
+        self._sandbox.database.write(partial(leases.renew, renewals=[renewal], now_us=now_us))
+
+    def _begin(self, held: _HeldTask) -> None:
+        claimed, site, execution = held
         fault = self.injector.fault_at(site) if site else None
         is_late = fault in ("late", "late-fails")
-        if fault == "cancel" or (is_late and grant.task.role == "do"):
+        if fault == "cancel" or (is_late and claimed.task.role == "do"):
             with suppress(Refused):
                 self._send(self.run.id, CancelRun("an injected fault"))
         if fault and is_late:
             self._stalled.append((held, fault))
             return
-        # A step that the cancel strikes is already under way, and so has not seen it.
-        if execution and fault != "cancel" and must_stop(grant.state, grant.task):
+        # A step that the fault `cancel` is injected into is already running, so it has not seen the cancel.
+        if execution and fault != "cancel" and must_stop(claimed.state, claimed.task):
             execution.ask_to_stop()
         report = self._perform(self._after_wait(held, fault), fault)
         if site and not site.has_fault:
-            self.injector.passed(site, completed=type(report) is CompleteTask)
+            self.injector.note_no_fault(site, completed=type(report) is CompleteTask)
 
-    def _after_wait(self, held: _PausedTask, fault: Kind | None) -> _PausedTask:
-        """With the execution that has stayed at this task's wait, if that can go on."""
-        state, task = held.grant.state, held.grant.task
-        if task.of and (undone := self._staying.pop((state.id, task.of.id), None)):
-            undone.leave()
+    def _after_wait(self, held: _HeldTask, fault: FaultKind | None) -> _HeldTask:
+        """Returns the task with the execution that is paused at its wait, if that execution can resume."""
+        state, task = held.claimed.state, held.claimed.task
+        if task.of and (undone := self._paused.pop((state.id, task.of.id), None)):
+            undone.end_pass()
         if (wait := self._waiting.pop((state.id, task.id), None)) is None:
             return held
         self.waits[wait] = None
-        if staying := self._staying.pop((state.id, task.id), None):
-            if fault is None and held.execution and staying.take_over(held.execution):
-                self.stayed.add(wait)
-                return held._replace(execution=staying)
-            staying.leave()
+        if paused := self._paused.pop((state.id, task.id), None):
+            if fault is None and held.execution and paused.resume_as(held.execution):
+                self.resumed.add(wait)
+                return held._replace(execution=paused)
+            paused.end_pass()
         return held
 
-    def _wait_of(self, grant: ClaimedTask, wait: BeginWait) -> ObservedWait:
-        """A wait for children is named by their ids, which say nothing."""
-        task = task_name(grant.task.node.name, grant.task.role, None) + self.injector.within(grant.state)
+    def _wait_of(self, claimed: ClaimedTask, wait: BeginWait) -> ObservedWait:
+        """Returns a name for the wait that is the same in every scenario, so without the ids of children."""
+        task = task_name(claimed.task.node.name, claimed.task.role, None) + self.injector.child_suffix(
+            claimed.state
+        )
         if wait.children:
             return ObservedWait(task, f"the wait for children ({wait.kind})")
         return ObservedWait(task, f"the wait {without_ids(wait.name)!r}")
 
-    def _perform(self, held: _PausedTask, fault: Kind | None, *, is_held: bool = True) -> Report | None:
-        grant, site, execution = held
-        state, task = grant.state, grant.task
+    def _perform(
+        self, held: _HeldTask, fault: FaultKind | None, *, holds_claim: bool = True
+    ) -> Report | None:
+        claimed, site, execution = held
+        state, task = claimed.state, claimed.task
         if site and task.role == "do":
             self.reached.add((state.graph.plan.saga, task.node.name))
-        outcome = execution.perform(fault) if execution else self.outsiders.agent(grant, fault)
-        self.blame.note(grant, outcome, is_held=is_held)
-        self.is_endless |= self.blame.executions[state.id, task.id] > MAX_EXECUTIONS
-        self.injector.adopt_children(state, task)
-        self.keys |= {grant.idempotency_key, grant.forward_key}
-        if is_held and isinstance(outcome.report, BeginWait):
-            self._waiting[state.id, task.id] = self._wait_of(grant, outcome.report)
-        if isinstance(execution, Resumable) and execution.wait:
-            self._staying[state.id, task.id] = execution
-        if site and is_held and task.role == "do" and isinstance(outcome.report, CompleteTask):
+        outcome = (
+            execution.perform(fault) if execution else self.external_parties.run_as_agent(claimed, fault)
+        )
+        self.classifier.record(claimed, outcome, holds_claim=holds_claim)
+        self.is_endless |= self.classifier.executions[state.id, task.id] > MAX_EXECUTIONS
+        self.injector.name_children(state, task)
+        self.keys |= {claimed.idempotency_key, claimed.forward_key}
+        if holds_claim and isinstance(outcome.report, BeginWait):
+            self._waiting[state.id, task.id] = self._wait_of(claimed, outcome.report)
+        if isinstance(execution, ResumableExecution) and execution.wait:
+            self._paused[state.id, task.id] = execution
+        if site and holds_claim and task.role == "do" and isinstance(outcome.report, CompleteTask):
             self.results[site.label] = outcome.report.result
         if outcome.report is not None:
-            self._reports.append((grant, outcome.report))
+            self._reports.append((claimed, outcome.report))
         return outcome.report
 
-    def _signal(self) -> bool:
-        for state in self._open_runs() if self._subject.script.signals else ():
-            if signal := self.outsiders.signal(state):
+    def _send_signal(self) -> bool:
+        for state in self._open_runs() if self._subject.external_inputs.signals else ():
+            if signal := self.external_parties.next_signal(state):
                 self._send(state.id, signal)
                 return True
         return False
 
-    def _retry(self) -> bool:
-        for state in self._open_runs() if self.injector.struck else ():
-            if retry := self.outsiders.retry(state, self.blame):
-                self.injector.lift()
+    def _retry_escalation(self) -> bool:
+        for state in self._open_runs() if self.injector.injected else ():
+            if retry := self.external_parties.next_retry(state, self.classifier):
+                self.injector.clear_lasting_faults()
                 self._send(state.id, retry)
                 return True
         return False
 
-    def _thaw(self) -> bool:
-        """A stalled step never wakes in a run that completes, as when a pivot has refused the cancel."""
+    def _wake_stalled(self) -> bool:
+        """Executes one stalled task after the run has ended, and returns whether there was one.
+
+        A stalled step never wakes in a run that completed, as when a pivot has refused the cancel.
+        """
         if not self._stalled or (root := self.states[self.run.id]).ended_us is None:
             return False
         held, fault = self._stalled.popleft()
-        if root.undoing or held.grant.task.role == "undo":
+        if root.undoing or held.claimed.task.role == "undo":
             if held.execution:
                 held.execution.context.has_stalled = True
-            if isinstance(held.execution, Resumable):
-                held.execution.stays_at = lambda wait: False
-            self._perform(held, "fails-after" if fault == "late-fails" else None, is_held=False)
+            if isinstance(held.execution, ResumableExecution):
+                held.execution.should_pause_at = lambda wait: False
+            self._perform(held, "fails-after" if fault == "late-fails" else None, holds_claim=False)
         return True
 
-    def _turn(self, *, sweep: bool = False) -> None:
+    def _poll(self, *, sweep: bool = False) -> None:
+        """Records the pending reports, and claims the tasks that are ready."""
         slots = DEFAULT_CONCURRENCY - len(self._ready)
         request, self._reports = PollRequest(self._claimant, self._reports, slots, sweep=sweep), []
-        for grant in self._host.engine.commit(partial(self._exchange, request)):
-            site = self.injector.site_of(grant)
-            execution = self._execution(grant, site) if grant.task.action.code else None
-            self._ready.append(_PausedTask(grant, site, execution))
+        for claimed in self._config.engine.commit(partial(self._claim_tasks, request)):
+            site = self.injector.site_of(claimed)
+            execution = self._execution(claimed, site) if claimed.task.action.code else None
+            self._ready.append(_HeldTask(claimed, site, execution))
 
-    def _execution(self, grant: ClaimedTask, site: FaultSite | None) -> Execution:
-        asks = partial(self.injector.fault_at_checkpoint, site) if site else lambda name: None
+    def _execution(self, claimed: ClaimedTask, site: FaultSite | None) -> Execution:
+        at_checkpoint = partial(self.injector.fault_at_checkpoint, site) if site else lambda name: None
         if self._entered_again is None:
-            return Execution(self._stage, self._host, grant, asks)
-        execution = Resumable(self._stage, self._host, grant, asks)
-        execution.stays_at = partial(self._stays, execution, grant)
+            return Execution(self._sandbox, self._config, claimed, at_checkpoint)
+        execution = ResumableExecution(self._sandbox, self._config, claimed, at_checkpoint)
+        execution.should_pause_at = partial(self._should_pause, execution, claimed)
         return execution
 
-    def _stays(self, execution: Resumable, grant: ClaimedTask, command: BeginWait) -> bool:
-        wait = self._wait_of(grant, command)
-        if wait not in self._can_stay:
-            self._can_stay[wait] = wait not in (self._entered_again or ()) and not execution.may_hold_lock()
-        return self._can_stay[wait]
+    def _should_pause(self, execution: ResumableExecution, claimed: ClaimedTask, command: BeginWait) -> bool:
+        wait = self._wait_of(claimed, command)
+        if wait not in self._can_pause:
+            self._can_pause[wait] = wait not in (self._entered_again or ()) and not execution.may_hold_lock()
+        return self._can_pause[wait]
 
-    def _exchange(self, request: PollRequest, transaction: Transaction) -> list[ClaimedTask]:
-        grants, now_us = exchange(transaction, request).grants, transaction.now_us
-        if not (grants or self._ready):
+    def _claim_tasks(self, request: PollRequest, transaction: Transaction) -> list[ClaimedTask]:
+        claimed_tasks, now_us = exchange(transaction, request).grants, transaction.now_us
+        if not (claimed_tasks or self._ready):
             transaction.flush()
             due = timers.due(transaction.connection, now_us, set())
             times = now_us if due.commands or due.topics else due.next_us, transaction.look_again_us
             self._next_us = min(filter(None, times), default=None)
-        return grants
+        return claimed_tasks
 
     def _open_runs(self) -> list[RunState]:
         return [state for state in self.states.values() if state.ended_us is None or state.open]
 
     def _send(self, run_id: str, command: Command) -> None:
-        self._host.engine.commit(sending(run_id, command))
+        def execute(transaction: Transaction) -> None:
+            transaction.execute(transaction.get(RUN_PREFIX + run_id), command, _OPERATOR)
 
-    def _wants(self, lane: str) -> bool:
-        """Whatever its queue, tags or pin."""
+        self._config.engine.commit(execute)
+
+    def _can_claim(self, lane: str) -> bool:
+        """Returns whether the proof has the code for a lane, whatever the lane's queue, tags or pin."""
         code = read_lane(lane).code
-        return code is None or self._host.registry.has(code)
+        return code is None or self._config.registry.has(code)

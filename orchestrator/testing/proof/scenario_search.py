@@ -1,142 +1,183 @@
-"""Chooses the scenarios. Each trial shows where a further fault could strike, so none is tried in vain."""
+"""This module chooses which scenarios a proof runs.
+
+Each scenario that runs shows where a further fault could be injected, so no scenario aims at a site that is
+never reached.
+"""
 
 from collections.abc import Iterator
 from itertools import zip_longest
 from random import Random
 
-from orchestrator.testing.proof.checks import ScenarioChecker, Trial
+from orchestrator.testing.proof.checks import ScenarioChecker, ScenarioResult
 from orchestrator.testing.proof.faults import FaultOpportunity, PlannedFault, Scenario
 
-# The default budget is so many scenarios for each execution of the run without faults, within these bounds.
-_EACH = 70
-_FEWEST, _MOST = 350, 700
-# A very large saga gets fewer, so that they have about this many executions, but at least so many.
-_EXECUTIONS, _AT_LEAST = 30_000, 40
-# Beside a death these add little, so their pairs come last.
-_MILD = "fails", "fails-after"
-# The faults of compensations are only found by those of steps, which must leave them some of the budget.
+# The default budget grows with the number of executions in the run without faults, within these bounds.
+_SCENARIOS_PER_EXECUTION = 70
+_MIN_BUDGET, _MAX_BUDGET = 350, 700
+# A very large saga gets fewer scenarios, so that together they have about this many executions.
+_MAX_TOTAL_EXECUTIONS, _MIN_LARGE_BUDGET = 30_000, 40
+# These faults find little that `dies` does not, so pairs that include them are tried last.
+_MILD_FAULTS = "fails", "fails-after"
+# The faults of steps first get only this share of the budget, to leave some for the faults of compensations.
 _FIRST_SHARE = 0.5
 _MAX_SHRINKS = 30
 
-# Each scenario with what makes it like others: a sample has some of every sort.
-Choices = dict[Scenario, tuple[str, str]]
+# Each scenario with its group: the kind and the step of its last fault. A sample draws from every group.
+Candidates = dict[Scenario, tuple[str, str]]
 
 
 class ScenarioFailed(Exception):
-    def __init__(self, trial: Trial) -> None:
-        self.trial = trial
+    """`ScenarioFailed` ends the search, and carries the result of the scenario that failed."""
+
+    def __init__(self, result: ScenarioResult) -> None:
+        self.result = result
 
 
-class Explorer:
-    """A *single* fault is one alone, or one in a compensation together with a fault that starts the undo."""
+class ScenarioSearch:
+    """A `ScenarioSearch` tries the run without faults, then single faults, then pairs, within a budget.
 
-    def __init__(self, judge: ScenarioChecker, seed: int) -> None:
+    A fault in a compensation counts as single together with the fault that starts the undo.
+    """
+
+    def __init__(self, checker: ScenarioChecker, seed: int) -> None:
         self.budget = 0
         self.tried: set[Scenario] = set()
         self.singles: set[Scenario] = set()
         self.pairs: set[Scenario] = set()
-        self._judge = judge
-        self._chance = Random(seed)
-        self._alone: list[Trial] = []
+        self._checker = checker
+        self._random = Random(seed)
+        self._one_fault_results: list[ScenarioResult] = []
 
-    def explore(self, budget: int | None) -> Trial:
-        """Gives the trial without faults. Raises `ScenarioFailed` with the shortest that fails."""
-        __tracebackhide__ = True
-        plain = self._try(())
-        self.budget = budget or _default_budget(max(plain.length, 1))
-        alone: Choices = {(fault,): (fault.kind, opening.step) for fault, opening in _further(plain)}
-        behind: Choices = {}
-        for share in (_FIRST_SHARE, 1):
-            self._try_some(alone, int(self.budget * share))
-            behind = self._behind_others(plain, behind)
-            self._try_some(behind, self.budget)
-        pairs: Choices = {
-            (*trial.scenario, fault): (fault.kind, opening.step)
-            for trial in self._alone
-            for fault, opening in _further(trial)
-            # Nothing comes of cancelling what is being undone, which the single faults have shown.
-            if not (fault.kind == "cancel" and opening.step.endswith(" undo"))
-        }
-        harsh = {pair: sort for pair, sort in pairs.items() if all(each.kind not in _MILD for each in pair)}
-        for choices in (harsh, pairs):
-            self._try_some(choices, self.budget)
-        self.singles = {*alone, *behind}
-        self.pairs = pairs.keys() - self.singles
-        return plain
+    def explore(self, budget: int | None) -> ScenarioResult:
+        """Runs the scenarios, and returns the result of the one without faults.
 
-    def _behind_others(self, plain: Trial, chosen: Choices) -> Choices:
-        """Each fault that only another leads to, after the one that gets there soonest.
-
-        An order of undos shows only if there is much to undo, so `last` goes after the one that gives most.
+        Raises `ScenarioFailed` with the shortest scenario that fails.
         """
-        seen = {(fault, opening.undoes_result) for fault, opening in _further(plain)}
+        __tracebackhide__ = True
+        baseline = self._try(())
+        self.budget = budget or _default_budget(max(baseline.length, 1))
+        direct: Candidates = {
+            (fault,): (fault.kind, opportunity.step) for fault, opportunity in _next_faults(baseline)
+        }
+        indirect: Candidates = {}
+        for share in (_FIRST_SHARE, 1):
+            self._try_some(direct, int(self.budget * share))
+            indirect = self._indirect_faults(baseline, indirect)
+            self._try_some(indirect, self.budget)
+        pairs: Candidates = {
+            (*result.scenario, fault): (fault.kind, opportunity.step)
+            for result in self._one_fault_results
+            for fault, opportunity in _next_faults(result)
+            # Cancelling a run that is being undone changes nothing, and the single faults cover that.
+            if not (fault.kind == "cancel" and opportunity.step.endswith(" undo"))
+        }
+        harsh = {
+            pair: group
+            for pair, group in pairs.items()
+            if all(each.kind not in _MILD_FAULTS for each in pair)
+        }
+        for candidates in (harsh, pairs):
+            self._try_some(candidates, self.budget)
+        self.singles = {*direct, *indirect}
+        self.pairs = pairs.keys() - self.singles
+        return baseline
+
+    def _indirect_faults(self, baseline: ScenarioResult, chosen: Candidates) -> Candidates:
+        """Adds to `chosen` each fault whose site is reached only after another fault.
+
+        Each is paired with the first fault that gets there soonest. The order of compensations matters only
+        if there is much to undo, so `last` is paired with the fault that leaves the most to undo.
+        """
+        seen = {(fault, opportunity.undoes_result) for fault, opportunity in _next_faults(baseline)}
         seen |= {
-            (fault, opening.undoes_result)
-            for trial in self._alone
-            for fault, opening in _further(trial)
-            if (*trial.scenario, fault) in chosen
+            (fault, opportunity.undoes_result)
+            for result in self._one_fault_results
+            for fault, opportunity in _next_faults(result)
+            if (*result.scenario, fault) in chosen
         }
         found = dict(chosen)
-        for is_order, key in ((True, _undone), (False, _length)):
-            for trial in sorted(self._alone, key=key):
-                for fault, opening in _further(trial):
-                    novelty = fault, opening.undoes_result
-                    if (fault.kind == "last") == is_order and not opening.is_retry and novelty not in seen:
+        for is_order, key in ((True, _most_undone_first), (False, _length)):
+            for result in sorted(self._one_fault_results, key=key):
+                for fault, opportunity in _next_faults(result):
+                    novelty = fault, opportunity.undoes_result
+                    if (
+                        (fault.kind == "last") == is_order
+                        and not opportunity.is_retry
+                        and novelty not in seen
+                    ):
                         seen.add(novelty)
-                        found[*trial.scenario, fault] = fault.kind, opening.step
+                        found[*result.scenario, fault] = fault.kind, opportunity.step
         return found
 
-    def _try_some(self, choices: Choices, up_to: int) -> None:
+    def _try_some(self, candidates: Candidates, up_to: int) -> None:
+        """Runs untried candidates until `up_to` scenarios have run in all, sampling if there are too many."""
         __tracebackhide__ = True
-        untried = [scenario for scenario in choices if scenario not in self.tried]
+        untried = [scenario for scenario in candidates if scenario not in self.tried]
         if len(untried) > (room := max(up_to - len(self.tried), 0)):
-            sample = self._sample(untried, choices, room)
+            sample = self._sample(untried, candidates, room)
             untried = [scenario for scenario in untried if scenario in sample]
         for scenario in untried:
             self._try(scenario)
 
-    def _sample(self, scenarios: list[Scenario], choices: Choices, count: int) -> set[Scenario]:
-        sorts: dict[tuple[str, str], list[Scenario]] = {}
-        for scenario in self._chance.sample(scenarios, len(scenarios)):
-            sorts.setdefault(choices[scenario], []).append(scenario)
-        in_turn = [scenario for turn in zip_longest(*sorts.values()) for scenario in turn if scenario]
-        return set(in_turn[:count])
+    def _sample(self, scenarios: list[Scenario], candidates: Candidates, count: int) -> set[Scenario]:
+        groups: dict[tuple[str, str], list[Scenario]] = {}
+        for scenario in self._random.sample(scenarios, len(scenarios)):
+            groups.setdefault(candidates[scenario], []).append(scenario)
+        interleaved = [scenario for turn in zip_longest(*groups.values()) for scenario in turn if scenario]
+        return set(interleaved[:count])
 
-    def _try(self, scenario: Scenario) -> Trial:
+    def _try(self, scenario: Scenario) -> ScenarioResult:
         __tracebackhide__ = True
         self.tried.add(scenario)
-        trial = self._judge.try_out(scenario)
-        if trial.complaint:
-            raise ScenarioFailed(self._shrunk(trial))
+        result = self._checker.check_scenario(scenario)
+        if result.problem:
+            raise ScenarioFailed(self._shrink(result))
         if len(scenario) == 1:
-            self._alone.append(trial)
-        return trial
+            self._one_fault_results.append(result)
+        return result
 
-    def _shrunk(self, failed: Trial) -> Trial:
-        """Of a pair, the first is known to pass. The second may fail alone, or after a shorter way there."""
+    def _shrink(self, failed: ScenarioResult) -> ScenarioResult:
+        """Returns the shortest failing variant of a failed pair of faults.
+
+        The pair's first fault is known to pass alone. The second may fail alone, or after a first fault that
+        reaches it sooner.
+        """
         if len(failed.scenario) < 2:
             return failed
         second = failed.scenario[1]
-        leads = (each for each in sorted(self._alone, key=_length) if second in dict(_further(each)))
-        others = [(second,), *((*lead.scenario, second) for lead in leads)]
+        first_faults = (
+            each
+            for each in sorted(self._one_fault_results, key=_length)
+            if second in dict(_next_faults(each))
+        )
+        others = [(second,), *((*first.scenario, second) for first in first_faults)]
         for scenario in [each for each in others if each not in self.tried][:_MAX_SHRINKS]:
-            trial = self._judge.try_out(scenario)
-            if trial.complaint and (len(trial.struck), trial.length) < (len(failed.struck), failed.length):
-                failed = trial
+            result = self._checker.check_scenario(scenario)
+            if result.problem and (len(result.injected), result.length) < (
+                len(failed.injected),
+                failed.length,
+            ):
+                failed = result
         return failed
 
 
 def _default_budget(length: int) -> int:
-    return min(max(_EACH * length, _FEWEST), _MOST, max(_EXECUTIONS // length, _AT_LEAST))
+    return min(
+        max(_SCENARIOS_PER_EXECUTION * length, _MIN_BUDGET),
+        _MAX_BUDGET,
+        max(_MAX_TOTAL_EXECUTIONS // length, _MIN_LARGE_BUDGET),
+    )
 
 
-def _further(trial: Trial) -> Iterator[tuple[PlannedFault, FaultOpportunity]]:
-    return ((PlannedFault(kind, each.site), each) for each in trial.openings for kind in each.kinds)
+def _next_faults(result: ScenarioResult) -> Iterator[tuple[PlannedFault, FaultOpportunity]]:
+    return ((PlannedFault(kind, each.site), each) for each in result.opportunities for kind in each.kinds)
 
 
-def _length(trial: Trial) -> int:
-    return trial.length
+def _length(result: ScenarioResult) -> int:
+    return result.length
 
 
-def _undone(trial: Trial) -> tuple[int, int]:
-    return -len({opening.site for opening in trial.openings if opening.undoes_result}), trial.length
+def _most_undone_first(result: ScenarioResult) -> tuple[int, int]:
+    return -len(
+        {opportunity.site for opportunity in result.opportunities if opportunity.undoes_result}
+    ), result.length

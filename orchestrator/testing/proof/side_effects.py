@@ -1,6 +1,6 @@
-"""Counts the effects of a scenario that show without a `check`: in the steps' own data, and sent away.
+"""This module counts the side effects of a scenario that can be seen without a `check` function.
 
-MERGED: Walks the objects that a user's functions can reach: their variables, and what those hold.
+Those are changes to the data that the user's functions can reach, HTTP requests, and emails.
 """
 
 import inspect
@@ -17,30 +17,42 @@ from typing import Any
 
 from orchestrator.testing.proof.faults import without_ids
 
-MAX_OBJECTS = 20_000
+_MAX_OBJECTS = 20_000
 _MAX_DEPTH = 8
 _LIBRARIES = tuple({sysconfig.get_path(each) for each in ("stdlib", "platstdlib", "purelib", "platlib")})
+# A number this large is a time or an id, and not a counter.
+_MIN_TIMESTAMP = 10**9
+# The other HTTP methods are idempotent by definition.
+_REQUEST = re.compile(rb"(POST|PATCH) ([^ ?]*)\S* HTTP/")
+_KEY_HEADER = re.compile(rb"idempotency[-_]?key: *(\S+)", re.IGNORECASE)
+
+_active_counters: list["EffectCounter"] = []
 
 
 def reachable(roots: Iterable[tuple[str, object]]) -> Iterator[tuple[str, Any]]:
-    """The nearest first, each with the expression that names it."""
+    """Yields the user's objects that the roots lead to, nearest first, each with the expression that names
+    it.
+    """
     seen: dict[int, object] = {}
     pending = deque((name, root, 0) for name, root in roots)
-    while pending and len(seen) < MAX_OBJECTS:
+    while pending and len(seen) < _MAX_OBJECTS:
         name, value, depth = pending.popleft()
         if type(value) in (int, float):
             yield name, value
         elif depth < _MAX_DEPTH and id(value) not in seen:
             seen[id(value)] = value
             yield name, value
-            pending += ((inner, each, depth + 1) for inner, each in parts_of(name, value))
+            pending += ((inner, each, depth + 1) for inner, each in _parts_of(name, value))
 
 
-def parts_of(name: str, value: Any) -> list[tuple[str, object]]:
-    """What the user's own code can reach from it. Libraries keep caches and counters, so they stay closed."""
+def _parts_of(name: str, value: Any) -> list[tuple[str, object]]:
+    """Returns the named objects that the user's code can reach directly from a value.
+
+    The objects of libraries are not opened, since their caches and counters would look like effects.
+    """
     kind = type(value)
     if issubclass(kind, dict):
-        items = islice(list(dict.items(value)), MAX_OBJECTS)
+        items = islice(list(dict.items(value)), _MAX_OBJECTS)
         return [(f"{name}[{key!r}]", each) for key, each in items if type(key) in (str, int)]
     if kind is partial:
         return [(name, each) for each in (value.func, *value.args, *value.keywords.values())]
@@ -49,7 +61,7 @@ def parts_of(name: str, value: Any) -> list[tuple[str, object]]:
     if kind is FunctionType:
         return _variables(value)
     is_namespace = issubclass(kind, type | ModuleType)
-    if kind is not SimpleNamespace and not _is_users(value if is_namespace else kind):
+    if kind is not SimpleNamespace and not _is_user_code(value if is_namespace else kind):
         return []
     fields = dict(getattr(value, "__dict__", {}))
     slots = (each for each in vars(kind).values() if inspect.ismemberdescriptor(each) and not is_namespace)
@@ -59,8 +71,9 @@ def parts_of(name: str, value: Any) -> list[tuple[str, object]]:
 
 
 def _variables(function: Any) -> list[tuple[str, object]]:
+    """Returns the closure variables and the globals that a user's function refers to."""
     found = [("", function.__wrapped__)] if "__wrapped__" in vars(function) else []
-    if not _is_users(function):
+    if not _is_user_code(function):
         return found
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         try:
@@ -76,8 +89,8 @@ def _variables(function: Any) -> list[tuple[str, object]]:
     return found
 
 
-def _is_users(thing: Any) -> bool:
-    """Of a module, a class or a function."""
+def _is_user_code(thing: Any) -> bool:
+    """Returns whether a module, class or function is the user's own, and not a library's."""
     name = str(thing.__name__ if inspect.ismodule(thing) else thing.__module__)
     if name.partition(".")[0] in ("orchestrator", *sys.builtin_module_names):
         return False
@@ -85,21 +98,15 @@ def _is_users(thing: Any) -> bool:
     return not str(file).startswith(_LIBRARIES)
 
 
-# A number this large is a time or an id, and counts nothing.
-_TIMESTAMP = 10**9
-# The other methods are idempotent by their definition.
-_REQUEST = re.compile(rb"(POST|PATCH) ([^ ?]*)\S* HTTP/")
-_KEY_HEADER = re.compile(rb"idempotency[-_]?key: *(\S+)", re.IGNORECASE)
-
-_watches: list["EffectCounter"] = []
-
-
 class EffectCounter:
-    """`roots` are the user's functions and deps, by name. `effects` has how often each thing was done."""
+    """An `EffectCounter` counts the side effects of one run of a scenario, by description, in `effects`.
+
+    `roots` are the user's functions and deps, each with a name.
+    """
 
     def __init__(self, roots: Iterable[tuple[str, object]], keys: set[str]) -> None:
         self.effects = defaultdict[str, float](int)
-        # What carries one of these idempotency keys is safe to repeat, so it is not counted.
+        # An effect that carries one of these idempotency keys is safe to repeat, so it is not counted.
         self._keys = keys
         self._roots = list(roots)
         self._requests: list[tuple[str, bytearray]] = []
@@ -107,18 +114,20 @@ class EffectCounter:
 
     @contextmanager
     def counting(self) -> Iterator[None]:
-        _listen()
+        """Counts the effects that happen inside the `with` block."""
+        _install_audit_hook()
         before = self._sizes()
-        _watches.append(self)
+        _active_counters.append(self)
         try:
             yield
         finally:
-            _watches.remove(self)
+            _active_counters.remove(self)
         grown = ((what, size - before.get(what, 0)) for what, size in self._sizes().items())
         for what, count in (*grown, *self._sent()):
             self.effects[without_ids(what)] += count
 
-    def hear(self, event: str, connection: Any, data: Any) -> None:
+    def record_send(self, event: str, connection: Any, data: Any) -> None:
+        """Records data that `http.client` or `smtplib` is sending, as reported by the audit hook."""
         if event == "smtplib.send":
             if data in (b"data\r\n", b"DATA\r\n"):
                 self._requests.append(("the number of mails sent", bytearray()))
@@ -142,7 +151,7 @@ class EffectCounter:
     def _sizes(self) -> dict[str, float]:
         sizes: dict[str, float] = {}
         for name, value in reachable(self._roots):
-            if type(value) in (int, float) and abs(value) < _TIMESTAMP:
+            if type(value) in (int, float) and abs(value) < _MIN_TIMESTAMP:
                 sizes.setdefault(f"the change in `{name}`", value)
             elif issubclass(type(value), list | deque | set | dict):
                 sizes.setdefault(f"the growth of `{name}`", self._length(value))
@@ -151,21 +160,21 @@ class EffectCounter:
     def _length(self, items: Any) -> int:
         if isinstance(items, set | dict) or not self._keys:
             return len(items)
-        return len(items) - sum(map(self._has_key, list(items)[-MAX_OBJECTS:]))
+        return len(items) - sum(map(self._has_key, list(items)[-_MAX_OBJECTS:]))
 
     def _has_key(self, value: object, depth: int = 0) -> bool:
         if type(value) is str:
             return any(key in value for key in self._keys)
-        parts = enumerate(value) if type(value) in (tuple, list) else parts_of("", value)  # type: ignore[arg-type]
+        parts = enumerate(value) if type(value) in (tuple, list) else _parts_of("", value)  # type: ignore[arg-type]
         return depth < 3 and any(self._has_key(each, depth + 1) for _, each in parts)
 
 
 @cache
-def _listen() -> None:
-    """An audit hook cannot be removed, so there is one for all proofs."""
+def _install_audit_hook() -> None:
+    """Installs one audit hook for all proofs, because an audit hook cannot be removed."""
 
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
-        if _watches and event in ("http.client.send", "smtplib.send"):
-            _watches[-1].hear(event, *arguments)
+        if _active_counters and event in ("http.client.send", "smtplib.send"):
+            _active_counters[-1].record_send(event, *arguments)
 
     sys.addaudithook(hook)

@@ -1,19 +1,24 @@
-"""Plays a scenario with its waits resumed in place and entered again, and says how the two ways differ."""
+"""This module finds code that misbehaves because a step runs again from its top after a wait.
+
+It runs a scenario in two modes, with the waits resumed in place and with the steps entered again, and
+compares the outcomes.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from orchestrator.testing.run_history import short
+from orchestrator.events.descriptions import short_json
 from orchestrator.text import capital
 
-# A value that is drawn by chance may differ between the ways too, but not in the same way so many times.
+# A difference is reported only if it repeats this many times, which a random value would not.
 _CONFIRMATIONS = 12
 _MAX_SHOWN = 5
-_MAX_SUSPECTS = 20
+_MAX_VALUE_CHARS = 100
+_MAX_WAITS_TRIED = 20
 
 
 class ObservedWait(NamedTuple):
-    """`task` is in words, and the same for all items. So is `name` in all scenarios."""
+    """An `ObservedWait` identifies a wait in words that are the same for all items and in all scenarios."""
 
     task: str
     name: str
@@ -22,16 +27,22 @@ class ObservedWait(NamedTuple):
         return f"{self.name} of {self.task}"
 
 
-class PlayResult(NamedTuple):
-    """How one play went. `values` are its statuses and results, and `stayed` the waits resumed in place."""
+class Observation(NamedTuple):
+    """An `Observation` holds what could be seen of one run of a scenario.
 
-    complaint: str | None
+    `values` are the statuses and results, `effects` counts the side effects, and `resumed` has the waits that
+    were resumed in place.
+    """
+
+    problem: str | None
     values: dict[str, Any]
     effects: dict[str, float]
-    stayed: set[ObservedWait]
+    resumed: set[ObservedWait]
 
 
-class Difference(NamedTuple):
+class WaitDifference(NamedTuple):
+    """A `WaitDifference` is a value or an effect that depends on whether a wait is resumed in place."""
+
     what: str
     in_place: Any
     again: Any
@@ -39,49 +50,59 @@ class Difference(NamedTuple):
 
     def __str__(self) -> str:
         return (
-            f"{capital(self.what)} is {short(self.in_place)} when resumed in place, "
-            f"and {short(self.again)} when entered again."
+            f"{capital(self.what)} is {short_json(self.in_place, _MAX_VALUE_CHARS)} when resumed in place, "
+            f"and {short_json(self.again, _MAX_VALUE_CHARS)} when entered again."
         )
 
 
-class Comparison:
-    """`play` is given the waits to enter again, or None for all, and whether to call `check`."""
+class WaitComparison:
+    """A `WaitComparison` finds how a scenario differs when its waits are resumed in place.
+
+    `observe` runs the scenario. It takes the waits after which to enter the step again, or None for all, and
+    whether to call `check`. `again` is the observation with every step entered again.
+    """
 
     def __init__(
         self,
-        play: Callable[[set[ObservedWait] | None, bool], PlayResult],
-        again: PlayResult,
+        observe: Callable[[set[ObservedWait] | None, bool], Observation],
+        again: Observation,
         waits: list[ObservedWait],
     ) -> None:
-        self.in_place = play(set(), True)
-        self._play, self._again = play, again
-        self._waits = [wait for wait in waits if wait in self.in_place.stayed]
-        self.values: list[Difference] = []
-        self.effects: list[Difference] = []
-        if self._waits and not (again.complaint and self.in_place.complaint):
+        self.in_place = observe(set(), True)
+        self._observe, self._again = observe, again
+        self._waits = [wait for wait in waits if wait in self.in_place.resumed]
+        self.values: list[WaitDifference] = []
+        self.effects: list[WaitDifference] = []
+        if self._waits and not (again.problem and self.in_place.problem):
             self._confirm()
 
-    def complaint(self, *, by_effects: bool) -> str | None:
-        """`by_effects`: there is no `check` to say which effects matter."""
-        again, in_place = self._again.complaint, self.in_place.complaint
+    def problem(self, *, by_effects: bool) -> str | None:
+        """Returns the message with which the scenario fails, or None if it passes.
+
+        With `by_effects`, any repeated effect is a failure, because there is no `check` to say which effects
+        matter.
+        """
+        again, in_place = self._again.problem, self.in_place.problem
         if not self._waits or (again and in_place):
             return again
-        # A check that sees what earlier plays have left, or that depends on chance, says nothing of the ways.
+        # A check that sees what earlier runs left, or that depends on chance, proves nothing about waits.
         if (again or in_place) and not self._verdicts_repeat():
             return again
         shown = [*self.effects, *self.values]
         if again:
-            wait = self._suspect(lambda way: bool(way.complaint))
+            wait = self._find_responsible_wait(lambda observation: bool(observation.problem))
             lines = [again, "It passes when each step goes on from its wait."]
         elif in_place:
-            wait = self._suspect(lambda way: not way.complaint)
+            wait = self._find_responsible_wait(lambda observation: not observation.problem)
             lines = [
                 in_place,
                 "That is when each step goes on from its wait. It passes only by running again.",
             ]
         elif found := (self.effects if by_effects else []) + self.values:
             shown, first = found, found[0]
-            wait = self._suspect(lambda way: _seen(way, first) != first.in_place)
+            wait = self._find_responsible_wait(
+                lambda observation: _observed(observation, first) != first.in_place
+            )
             lines = ["The outcome depends on whether a step goes on from its wait, or is entered again."]
         else:
             return None
@@ -93,51 +114,61 @@ class Comparison:
             "in a checkpoint too, and the time with ctx.now()."
         )
         if by_effects and self.effects:
-            lines.append("If that is safe to repeat, give check=, which then judges effects.")
+            lines.append("If that is safe to repeat, give check=, which then decides which effects matter.")
         return "\n".join(lines)
 
     def _verdicts_repeat(self) -> bool:
-        ways = (None, self._again), (set[ObservedWait](), self.in_place)
-        return all(bool(self._play(waits, True).complaint) == bool(way.complaint) for waits, way in ways * 2)
+        """Returns whether each mode passes or fails as before when it runs twice more."""
+        expected = (None, self._again), (set[ObservedWait](), self.in_place)
+        return all(
+            bool(self._observe(waits, True).problem) == bool(observation.problem)
+            for waits, observation in expected * 2
+        )
 
     def _confirm(self) -> None:
-        """Ids, times and what earlier scenarios left differ in any two plays, so they are dropped."""
+        """Keeps only the differences that repeat, which drops ids, times and what earlier scenarios left."""
         in_place, again = self.in_place, self._again
         values = [
-            Difference(what, in_place.values.get(what), again.values.get(what))
+            WaitDifference(what, in_place.values.get(what), again.values.get(what))
             for what in in_place.values | again.values
         ]
         effects = [
-            Difference(what, in_place.effects.get(what, 0), count, True)
+            WaitDifference(what, in_place.effects.get(what, 0), count, True)
             for what, count in again.effects.items()
         ]
         found = [each for each in (*values, *effects) if each.in_place != each.again]
-        # Each way follows itself and the other, so that a state which alternates is dropped too.
+        # Each mode runs after itself and after the other, so that a value which alternates is dropped too.
         for is_again in (False, True, True, False) * (_CONFIRMATIONS // 2):
             if found:
-                way = self._play(None if is_again else set(), False)
+                observation = self._observe(None if is_again else set(), False)
                 found = [
-                    each for each in found if _seen(way, each) == (each.again if is_again else each.in_place)
+                    each
+                    for each in found
+                    if _observed(observation, each) == (each.again if is_again else each.in_place)
                 ]
         self.values = [each for each in found if not each.is_effect]
         self.effects = [each for each in found if each.is_effect]
 
-    def _suspect(self, shows: Callable[[PlayResult], bool]) -> str:
-        """The first wait that shows it when no other is entered again."""
+    def _find_responsible_wait(self, shows: Callable[[Observation], bool]) -> str:
+        """Names the first wait that `shows` the problem when it alone makes its step run again."""
         if len(self._waits) == 1:
             return str(self._waits[0])
-        alone = (wait for wait in self._waits[:_MAX_SUSPECTS] if shows(self._play({wait}, True)))
+        alone = (wait for wait in self._waits[:_MAX_WAITS_TRIED] if shows(self._observe({wait}, True)))
         return str(next(alone, None) or " and ".join(map(str, self._waits[:_MAX_SHOWN])))
 
 
-def leaves(what: str, value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Each part by itself, so that an id in a result does not hide the rest."""
+def leaf_values(what: str, value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields each part of a nested value with its path, so that an id in a result does not hide the rest."""
     if isinstance(value, dict | list) and value:
         for key, each in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from leaves(what, each, f"{path}[{key!r}]")
+            yield from leaf_values(what, each, f"{path}[{key!r}]")
     else:
         yield f"{what}{path and ' at ' + path}", value
 
 
-def _seen(way: PlayResult, difference: Difference) -> Any:
-    return way.effects.get(difference.what, 0) if difference.is_effect else way.values.get(difference.what)
+def _observed(observation: Observation, difference: WaitDifference) -> Any:
+    return (
+        observation.effects.get(difference.what, 0)
+        if difference.is_effect
+        else observation.values.get(difference.what)
+    )
