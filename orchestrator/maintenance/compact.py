@@ -244,9 +244,9 @@ class Compactor:
         if len(history) > len(records) and isinstance(last := decode(records[-1]), RunSnapshot):
             # An earlier compaction, or a rival, has not removed it all yet.
             return SnapshottedRun(stream.id, stream.root, history, last, versions[1:] or [1], is_stored=True)
-        if not snapshots.is_at_rest(stream.state):
+        if not snapshots.can_snapshot(stream.state):
             return "it has a hook or a child that is under way"
-        snapshot = snapshots.take(stream.state, history[-1].at_us, stream.hash.hex(), "0" * 64)
+        snapshot = snapshots.take_snapshot(stream.state, history[-1].at_us, stream.hash.hex(), "0" * 64)
         snapshot.via = delegation.of_last_claims(stream.state, history)
         snapshot.artifacts = sorted({name for record in history for name in artifacts.named_by(record)})
         if (

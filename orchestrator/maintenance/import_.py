@@ -159,7 +159,7 @@ def _project(connection: Connection, position: int) -> None:
 def _lapse(connection: Connection, stream: str) -> None:
     """A worker that had not stopped gets a heartbeat that has run out, so that a sweep records its end."""
     latest, now_us = registers.head(connection, stream), connection.now_us()
-    if workers.on_silence(latest.event):
+    if workers.record_death(latest.event):
         name = stream.removeprefix(WORKER_PREFIX)
         kind = latest.event.kind if isinstance(latest.event, WorkerJoined) else "worker"
         heartbeats.beat(

@@ -47,11 +47,8 @@ from orchestrator.limits import MAX_CHILD_DEPTH, MAX_COUNT, MAX_POSITION, MAX_PR
 from orchestrator.maintenance.export_file import BadExport, Content, ExportReader
 from orchestrator.maintenance.projection_check import rows_of_run
 from orchestrator.queries.plans import Graphs
-from orchestrator.rules import dropped_children, escalations, snapshots
-from orchestrator.rules.common import holds
-from orchestrator.rules.follow_up import follow_up
+from orchestrator.rules import machine
 from orchestrator.rules.graph import Graph
-from orchestrator.rules.state import DEADLINE, FORWARD, OPEN_PHASES, RunState, TaskState
 from orchestrator.saga.program import graph_of
 from orchestrator.store.archive import records_in
 
@@ -146,125 +143,10 @@ def rehearse(state: DecisionState) -> None:
     follow_up_decision(state, state.deadline_us)
 
 
-_BY_THE_HOLDER = {
-    *(types.TaskReleased, types.TaskDeferred, types.LeaseExpired, types.Checkpointed),
-    *(types.WaitStarted, types.ChildSpawned, types.AnswersStored, types.TimeoutMoved),
-}
-_OUTCOMES = {
-    "sleep": ("elapsed",),
-    "signal": ("signalled", "timed_out"),
-    **dict.fromkeys(("gather", "first"), ("completed", "failed", "timed_out")),
-    **dict.fromkeys(("fact", "decision"), ("met", "timed_out")),
-}
-
-
-def can_follow_in_run(state: RunState, event: Any) -> bool:
-    """Any event but the first. What names a task, step or child that the run lacks raises `LookupError`."""
-    if type(event) is types.TaskEnqueued:
-        return _can_enqueue(state, event)
-    if event.of_task:
-        task = state.tasks[event.task]
-        is_named = (event.step, event.role, event.index) == (task.node.name, task.role, task.index)
-        return is_named and event.compensation == (task.role == "undo") and _can_befall(state, task, event)
-    match event:
-        case types.RunEnded():
-            return (state.ended_us, len(state.open), state.outcome) == (None, state.open_hooks, event.status)
-        case types.UndoStarted():
-            return not state.undoing and state.ended_us is None
-        case types.RunReleased():
-            return state.gated
-        case RunSnapshot():
-            is_whole = event.through == state.version
-            return event.fences <= event.through and (snapshots.is_at_rest(state) or not is_whole)
-    return type(event) is not types.RunStarted
-
-
-def is_settled(state: RunState, at_us: int) -> bool:
-    """A commit holds all that follows from its command. How many items it enqueues is up to the release."""
-    return all(task.phase in OPEN_PHASES for task in state.open.values()) and all(
-        type(event) is types.TaskEnqueued and event.index is not None and state.steps[event.step].fresh
-        for event in follow_up(state, at_us)
-    )
-
-
-def _can_enqueue(state: RunState, event: types.TaskEnqueued) -> bool:
-    if event.task != state.last_task + 1 or event.compensation != (event.role == "undo"):
-        return False
-    if event.role == "hook":
-        return event.index is None
-    if state.ended_us is not None:
-        return False
-    if event.role in ("undo", "fallback"):
-        of = state.tasks[event.of or DEADLINE]
-        return (of.node.name, of.index) == (event.step, event.index)
-    step = None if event.role == state.graph.nodes[event.step].first else state.steps[event.step]
-    return event.of is None and event.index == (None if not step or step.items is None else len(step.tasks))
-
-
-def _can_befall(state: RunState, task: TaskState, event: Any) -> bool:
-    kind = type(event)
-    if kind is types.TaskClaimed:
-        attempt = task.attempts + (task.paused_after_us is None)
-        return (task.phase, event.fence, event.attempt) == ("ready", state.fences + 1, attempt)
-    if kind is types.TaskCompleted:
-        return holds(task, event.fence) and (task.role != "prepare" or _counts(state, task, event.result))
-    if kind in _BY_THE_HOLDER:
-        return holds(task, event.fence) and (kind is not types.WaitStarted or _has_its_subject(event))
-    match event:
-        case types.TaskAssigned() | types.TaskStolen():
-            return task.phase == "ready"
-        case types.TaskDue():
-            return task.phase == "delayed" and task.wait is None
-        case types.ItemsListed() | types.RoutesListed():
-            return (task.phase, task.role) == ("running", "prepare")
-        case types.TaskFailed():
-            # A lease's expiry has ended the claim already, and a breaker or a loop fails a task without one.
-            phases = ("running", "ready") if event.fence else ("ready", "delayed")
-            is_forward = task.role in FORWARD or event.then in ("retry", "escalate")
-            return task.phase in phases and event.fence in (0, task.fence) and is_forward
-        case types.TaskEscalated():
-            return task.phase == "waiting" if task.id == DEADLINE else _has_just_failed(state, task)
-        case types.EscalationResolved():
-            is_open = state.escalations[event.escalation][0] is task
-            return is_open and event.action in escalations.open_actions(state, task)
-        case types.WaitEnded():
-            return bool(
-                task.wait and task.wait.name == event.name and event.outcome in _OUTCOMES[task.wait.kind]
-            )
-        case types.LateResult() | types.LateEnding():
-            return event.fence in state.ended_claims
-        case types.OwnershipTaken():
-            return task.phase == "running"
-        case types.ChildrenDropped():
-            return [event] == dropped_children.drop(state, task)
-        case types.ChildTold() | types.ChildEnded() | types.ChildReopened() | types.ChildPivoted():
-            return state.children[event.child].task is task
-    return True
-
-
-def _has_just_failed(state: RunState, task: TaskState) -> bool:
-    return task.phase == "failed" and task.id in state.open
-
-
-def _counts(state: RunState, task: TaskState, result: object) -> bool:
-    """A preparation gives whether to run the step, or how many items it has listed, each with any route."""
-    step, is_fanned = state.steps[task.node.name], task.node.plan.each
-    count = len(step.items or ()) if is_fanned else 1
-    if result is False or not is_fanned:
-        return type(result) is bool and step.items is None and len(step.routes or [None]) == 1
-    return type(result) is int and result == count and (not step.routes or len(step.routes) == count)
-
-
-def _has_its_subject(wait: types.WaitStarted) -> bool:
-    wanted = wait.kind == "signal", wait.kind in ("gather", "first"), wait.kind in ("fact", "decision")
-    found = wait.signal is not None, bool(wait.children), wait.topic is not None
-    return wanted == found and (wait.kind != "sleep" or wait.seconds is not None)
-
-
 Decoded = Iterable[tuple[Record, Payload]]
 
 # How the names of each kind of stream's events begin. Runs and decisions know their own.
-_TYPES = {
+EVENT_NAME_PREFIXES = {
     envelope.RUN_PREFIX: "",
     envelope.DECISION_PREFIX: "",
     envelope.PLAN_PREFIX: "PlanRecorded",
@@ -289,7 +171,7 @@ def require(condition: object, otherwise: str = OUT_OF_PLACE) -> None:
 def decoded(stream: str, records: Iterable[Record]) -> Iterator[tuple[Record, Payload]]:
     """With the checks that need no other event."""
     kind, colon, name = stream.partition(":")
-    begins = "ArchiveWritten" if stream == envelope.ARCHIVE_STREAM else _TYPES.get(kind + colon)
+    begins = "ArchiveWritten" if stream == envelope.ARCHIVE_STREAM else EVENT_NAME_PREFIXES.get(kind + colon)
     for record in records:
         if begins is None:
             raise from_newer_release("its kind of stream")
@@ -329,13 +211,16 @@ def run(
     stream: Stream | None = None
     before: Record | None = None
     for record, event in events:
-        require(can_follow_in_run(stream.state, event) if stream else isinstance(event, types.RunStarted))
+        require(machine.can_follow(stream.state, event) if stream else isinstance(event, types.RunStarted))
         stream = fold(graphs, stream, record)
         if at_gap and before and record.version > before.version + 1 and isinstance(event, RunSnapshot):
             at_gap(stream, before, record, event)
         before = record
     assert stream is not None
-    require(is_settled(stream.state, record.at_us), "the events that follow from it are missing")
+    require(
+        machine.is_at_commit_boundary(stream.state, record.at_us),
+        "the events that follow from it are missing",
+    )
     return stream
 
 
@@ -408,7 +293,7 @@ class FileChecker:
 
 
 def _gist(stream: Stream, chain: str) -> int:
-    rows = rows_of_run(stream.id, stream.origin, 0, replace(stream.state, cleared_at=0))
+    rows = rows_of_run(stream.id, stream.origin, 0, replace(stream.state, compacted_version=0))
     return hash((chain, *map(tuple, rows.values())))
 
 

@@ -1,110 +1,212 @@
-"""What a task keeps for its later passes: the calls that it has made, and the answers that led to them."""
+"""This module records what a step's later passes replay: its checkpoints and other calls, and its answers.
 
-from collections.abc import Iterable, Mapping
+A *call* is a checkpoint, a wait or the start of a child run. An *answer* is a value that the step read from
+its context, or an error that it caught. Answers are stored together with the next call.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import islice
-from typing import Any, TypeVar
+from types import MappingProxyType
+from typing import Any, NamedTuple, Protocol
 
 from orchestrator.events import types as events
-from orchestrator.events.types import CallEvent, Payload
-from orchestrator.rules.commands import BeginWait, SpawnChild, StoreCheckpoint
-from orchestrator.rules.common import task_event
-from orchestrator.rules.state import Memo, RecordedAnswer, RunState, TaskState
+from orchestrator.events.types import CallEvent, Effect, Emission, Payload
+from orchestrator.rules.dispatch import Command, decides, evolves
+from orchestrator.rules.state import RecordedAnswer, RecordedCall, RunState, TaskState
+from orchestrator.rules.tasks import is_from_holder, require_claim, task_event
 
-C = TypeVar("C", bound=CallEvent)
+# The name of a call or an answer shows what kind it is. These parts of names are a stored format.
+# An answer that holds the error with which a call failed:
+CAUGHT_ERROR_PREFIX = "error "
+# An answer that holds the outcome of a claim on a marker:
+MARKER_CLAIM_PREFIX = "claim "
+# A call that released a marker:
+MARKER_RELEASE_PREFIX = "release "
+# A call that was made in an `except` or `finally` block:
+ERROR_HANDLER_INFIX = " on error"
+# In an event's `forgets`, a caught error whose call is made again, after which the step must still make the
+# calls that it had recorded:
+SAME_PATH_PREFIX = "again "
 
-# How the names of stored errors, and of claims on markers and their releases, begin.
-ERROR, CLAIM, RELEASE = "error ", "claim ", "release "
-# Before the name of an error whose call is made again, though the step must then go the same way.
-AGAIN = "again "
-# In the name of a handler's call.
-ON_ERROR = " on error"
+ERROR = CAUGHT_ERROR_PREFIX  # MOVED
+CLAIM = MARKER_CLAIM_PREFIX  # MOVED
+RELEASE = MARKER_RELEASE_PREFIX  # MOVED
+ON_ERROR = ERROR_HANDLER_INFIX  # MOVED
+AGAIN = SAME_PATH_PREFIX  # MOVED
+
 _ANSWERS_PER_EVENT = 1_000
 
 
-def call(
-    task: TaskState, command: BeginWait | StoreCheckpoint | SpawnChild, kind: type[C], /, **fields: Any
+class CallTrace(NamedTuple):
+    """A call trace says how a pass of a step reached a call: the answers so far, and the call's position.
+
+    `CallEvent` describes `place`, `required` and `asked`.
+    """
+
+    answers: Mapping[str, Any] = MappingProxyType({})
+    place: Sequence[int] = ()
+    required: bool = False
+    asked: str = ""
+
+
+NO_TRACE = CallTrace()
+
+
+class _TracedCommand(Protocol):
+    """This protocol has the fields that every command for a call shares."""
+
+    fence: int
+    name: str
+    trace: CallTrace
+
+
+@dataclass(slots=True)
+class StoreCheckpoint(Command):
+    """This command stores a value under a name, so that later passes of the step need not compute it."""
+
+    task: int
+    fence: int
+    name: str
+    value: Any
+    emitted: Sequence[Emission] = ()
+    trace: CallTrace = NO_TRACE
+    effect: Effect = "value"
+
+
+@decides(StoreCheckpoint)
+def _store_checkpoint(state: RunState, command: StoreCheckpoint, now_us: int) -> list[Payload]:
+    """Stores the checkpoint even if the step must stop for an undo, because its compensation may need it."""
+    task = state.tasks[command.task]
+    if not is_new_call(state, task, command, now_us):
+        return []
+    emitted, effect = list(command.emitted), command.effect
+    return call_events(
+        task, command, events.Checkpointed, value=command.value, emitted=emitted, effect=effect
+    )
+
+
+def is_new_call(state: RunState, task: TaskState, command: _TracedCommand, now_us: int) -> bool:
+    """Returns whether the task has no recorded call with the command's name.
+
+    Raises `LeaseLost` if the command's claim has ended, unless that same claim recorded the call.
+    """
+    recorded = task.calls.get(command.name) if task.calls else None
+    if recorded is not None and recorded.fence == command.fence:
+        return False
+    require_claim(state, task, command.fence, now_us)
+    return recorded is None
+
+
+def call_events(
+    task: TaskState, command: _TracedCommand, event_type: type[CallEvent], /, **fields: Any
 ) -> list[Payload]:
-    """The answers that are not stored yet, and then the call's own event."""
-    answers, place, required, asked = command.trace
-    stored = task.answers or {}
-    new = [(key, value) for key, value in answers.items() if key not in stored or stored[key].value is None]
-    pages = (dict(new[at : at + _ANSWERS_PER_EVENT]) for at in range(0, len(new), _ANSWERS_PER_EVENT))
-    fields |= {"name": command.name, "place": list(place), "required": required, "asked": asked}
+    """Returns the events that store the step's new answers, followed by the call's own event."""
+    trace, stored = command.trace, task.answers or {}
+    new = [
+        (key, value) for key, value in trace.answers.items() if key not in stored or stored[key].value is None
+    ]
+    pages = (
+        dict(new[start : start + _ANSWERS_PER_EVENT]) for start in range(0, len(new), _ANSWERS_PER_EVENT)
+    )
+    fields.update(name=command.name, place=list(trace.place), required=trace.required, asked=trace.asked)
     return [
         *(task_event(task, events.AnswersStored, fence=command.fence, answers=page) for page in pages),
-        task_event(task, kind, fence=command.fence, **fields),
+        task_event(task, event_type, fence=command.fence, **fields),
     ]
 
 
-def checkpoints_in(memos: Mapping[str, Memo]) -> dict[str, Any]:
-    """Those that a step can read by name."""
+def checkpoints_in(calls: Mapping[str, RecordedCall]) -> dict[str, Any]:
+    """Returns the values of the checkpoints that a step or its compensation can read, by name."""
     return {
-        name: memo.value
-        for name, memo in memos.items()
-        if memo.kind == "checkpoint" and memo.effect != "request"
+        name: call.value
+        for name, call in calls.items()
+        if call.kind == "checkpoint" and call.effect != "request"
     }
 
 
-def on_answers(state: RunState, event: events.AnswersStored, at_us: int) -> TaskState:
+@evolves(events.AnswersStored, valid_if=is_from_holder)
+def _on_answers_stored(state: RunState, event: events.AnswersStored, at_us: int) -> TaskState:
     task = state.tasks[event.task]
-    task.answers = task.answers or {}
-    task.answers.update(
-        (name, RecordedAnswer(value, len(task.memos or ()))) for name, value in event.answers.items()
+    task.answers, calls_before = task.answers or {}, len(task.calls or ())
+    task.answers.update((name, RecordedAnswer(value, calls_before)) for name, value in event.answers.items())
+    return task
+
+
+@evolves(events.Checkpointed, valid_if=is_from_holder)
+def _on_checkpointed(state: RunState, event: events.Checkpointed, at_us: int) -> TaskState:
+    task = state.tasks[event.task]
+    call = RecordedCall(
+        "checkpoint", event.value, event.fence, None, tuple(event.emitted), effect=event.effect
     )
+    record_call_event(task, event, call)
+    if event.effect == "write" and task.role == "undo" and task.of and task.of.pending_undo:
+        task.of.pending_undo.writes[event.name] = RecordedCall("checkpoint", event.value, effect="write")
     return task
 
 
-def on_checkpointed(state: RunState, event: events.Checkpointed, at_us: int) -> TaskState:
-    task = state.tasks[event.task]
-    memo = Memo("checkpoint", event.value, event.fence, None, tuple(event.emitted), effect=event.effect)
-    remember_call(task, event, memo)
-    if event.effect == "write" and task.role == "undo" and task.of is not None and task.of.debt is not None:
-        task.of.debt.writes[event.name] = Memo("checkpoint", event.value, effect="write")
-    return task
+def record_call_event(task: TaskState, event: CallEvent, call: RecordedCall) -> None:
+    """Adds the call that an event describes to the task's recorded calls, and notes any progress."""
+    record_call(task, event.name, call._replace(required=event.required, asked=event.asked))
+    note_progress(task, event)
 
 
-def remember_call(task: TaskState, event: CallEvent, memo: Memo) -> None:
-    remember(task, event.name, memo._replace(required=event.required, asked=event.asked))
-    note_place(task, event)
+def record_call(task: TaskState, name: str, call: RecordedCall) -> None:
+    """Adds a call to the task's recorded calls, as made by the current attempt."""
+    if task.calls is None:
+        task.calls = {}
+    task.calls[name], task.may_have_effect = call._replace(attempt=task.attempts), True
 
 
-def remember(task: TaskState, name: str, memo: Memo) -> None:
-    if task.memos is None:
-        task.memos = {}
-    task.memos[name], task.uncertain = memo._replace(attempt=task.attempts), True
+def note_progress(task: TaskState, event: CallEvent) -> None:
+    """Counts the current attempt as the task's first if this call lies further into the step than any before.
 
-
-def note_place(task: TaskState, event: CallEvent) -> None:
-    """After progress, the attempt under way counts as the first.
-
-    A new name alone is no progress, or a step that names a checkpoint at random would be retried for ever.
+    A new name alone is not progress, or a step that names a checkpoint at random would be retried forever.
     """
-    if event.place > list(task.furthest):
-        task.furthest, task.forgiven, task.deferrals = event.place, task.attempts - 1, 0
+    if event.place > list(task.furthest_place):
+        task.furthest_place, task.uncounted_attempts, task.deferrals = event.place, task.attempts - 1, 0
 
 
-def forget(task: TaskState, names: Iterable[str], *, defers: bool = False) -> None:
-    """A call that had failed is made again, as are the claim and the release of a marker that was given up.
+def forget(task: TaskState, entries: Iterable[str], *, is_deferral: bool = False) -> None:
+    """Frees the task's next pass from the answers and calls that led to a failure or a deferral.
 
-    The step may then go another way. An answer without a value keeps such a call's place in the record.
+    Each entry is the name of an answer or a call. An answer's name may have `SAME_PATH_PREFIX` before it.
     """
-    answers, memos = task.answers or {}, task.memos or {}
-    for given in names:
-        if (name := given.removeprefix(AGAIN)) in answers:
+    answers, calls = task.answers or {}, task.calls or {}
+    for entry in entries:
+        if (name := entry.removeprefix(SAME_PATH_PREFIX)) in answers:
             answer = answers.pop(name)
-            if name.startswith((ERROR, CLAIM)):
+            if _is_outcome_of_call(name):
+                # The call is made again. An answer without a value keeps the call's place in the record.
                 answers[name] = answer._replace(value=None)
-                loosen(task, answer.memos if name == given else len(memos))
-        elif given in memos and given.startswith(RELEASE):
-            del memos[given]
-        elif memo := memos.get(given):
-            # A start or a signal with other arguments would be a second one, unless it only reported.
-            forgotten = memo.forgotten or defers or memo.effect == "write" or ON_ERROR in given
-            memos[given] = memo._replace(required=False, forgotten=forgotten)
+                may_take_other_path = name == entry
+                if may_take_other_path:
+                    make_optional(task, answer.calls_before)
+        elif entry in calls and _is_marker_release(entry):
+            # The next pass claims the marker again, so it must also release the marker again.
+            del calls[entry]
+        elif call := calls.get(entry):
+            # A start or a signal with other arguments would be a second one, so a different call may replace
+            # it only after a deferral, or if it merely reported an error.
+            is_replaceable = is_deferral or call.effect == "write" or _is_in_error_handler(entry)
+            calls[entry] = call._replace(required=False, forgotten=call.forgotten or is_replaceable)
 
 
-def loosen(task: TaskState, kept: int) -> None:
-    """A later pass need not make the calls that came after the first `kept`."""
-    memos = task.memos or {}
-    for name, memo in list(islice(memos.items(), kept, None)):
-        memos[name] = memo._replace(required=False)
+def _is_outcome_of_call(answer_name: str) -> bool:
+    """Returns whether an answer holds a call's error or the outcome of a marker claim, and not a read."""
+    return answer_name.startswith((CAUGHT_ERROR_PREFIX, MARKER_CLAIM_PREFIX))
+
+
+def _is_marker_release(call_name: str) -> bool:
+    return call_name.startswith(MARKER_RELEASE_PREFIX)
+
+
+def _is_in_error_handler(call_name: str) -> bool:
+    return ERROR_HANDLER_INFIX in call_name
+
+
+def make_optional(task: TaskState, start: int) -> None:
+    """Lets later passes leave out the task's recorded calls from the position `start` onwards."""
+    calls = task.calls or {}
+    for name, call in list(islice(calls.items(), start, None)):
+        calls[name] = call._replace(required=False)

@@ -1,4 +1,4 @@
-"""When a schedule fires. Around a change of the clocks, it does as Debian's cron does."""
+"""This module computes when a cron schedule fires. It treats daylight saving time as Debian's cron does."""
 
 import re
 from collections.abc import Iterator
@@ -22,15 +22,15 @@ _FIELDS = "minute (0-59), hour (0-23), day of month (1-31), month (1-12 or JAN),
 _DAYS = "SUNDAY MONDAY TUESDAY WEDNESDAY THURSDAY FRIDAY SATURDAY".split()  # noqa: SIM905
 _MONTHS = "JANUARY FEBRUARY MARCH APRIL MAY JUNE JULY AUGUST SEPTEMBER OCTOBER NOVEMBER DECEMBER".split()  # noqa: SIM905
 _WORDS = [name[:3] for name in (*_DAYS, *_MONTHS)]
-# For each field, the values of one cycle and their names.
+# These two give, for each of the five fields, its values and the names of those values.
 _CYCLES = range(60), range(24), range(1, 32), range(1, 13), range(7)
 _NAMES: list[list[str]] = [[], [], [], _MONTHS, _DAYS]
 _RANGE = re.compile(r"([0-9]{1,2})-([0-9]{1,2})(?:/0*([1-9][0-9]?))?")
 
 
 def next_after(cron: str, timezone: str, moment_us: int) -> int:
-    """Anything wrong with the line or the zone is raised."""
-    # In the hour that happens twice, the library's first answer can be from the first time round.
+    """Returns a schedule's first time after `moment_us`. Raises `InvalidInput` for a bad line or zone."""
+    # In the hour that repeats when the clocks go back, cronsim's first answer can lie before `moment_us`.
     found = next((time for time in _times(cron, timezone, moment_us) if time > moment_us), None)
     if found is None:
         raise InvalidInput(f"The cron line {cron!r} names no time in the next 50 years.")
@@ -38,7 +38,7 @@ def next_after(cron: str, timezone: str, moment_us: int) -> int:
 
 
 def latest_until(cron: str, timezone: str, first_us: int, now_us: int) -> int:
-    """The last of its times from `first_us`, which is one of them, until now."""
+    """Returns a schedule's latest time up to `now_us`. `first_us` is a time when it is known to be due."""
     earlier = _times(cron, timezone, now_us + 1, reverse=True)
     return max(first_us, next((time for time in earlier if time <= now_us), first_us))
 
@@ -46,21 +46,21 @@ def latest_until(cron: str, timezone: str, first_us: int, now_us: int) -> int:
 def _times(cron: str, timezone: str, moment_us: int, *, reverse: bool = False) -> Iterator[int]:
     fields = re.sub(r"\s*,\s*", ",", _ALIASES.get(cron.strip().lower(), cron)).upper().split()
     try:
-        # With six, programs disagree on which is the seconds.
+        # Six fields are refused, because programs disagree on which of them holds the seconds.
         if len(fields) != 5:
             raise CronSimError(f"It has {len(fields)} fields, not 5")
-        line = " ".join(map(_standard, fields, _CYCLES, _NAMES))
-        # The library takes `5-5/3` for `5/3`, which goes on to the field's end.
+        line = " ".join(map(_normalise_field, fields, _CYCLES, _NAMES))
+        # cronsim reads `5-5/3` as `5/3`, which continues to the end of the field's range.
         line = re.sub(r"\b(\w+)-\1/0*[1-9][0-9]*\b", r"\1", line)
         return map(to_us, CronSim(line, to_datetime(moment_us).astimezone(_zone(timezone)), reverse))
     except (CronSimError, ValueError) as error:
         raise InvalidInput(
-            f"The cron line {cron!r} is not valid: {error}. Its fields are {_FIELDS}.{_hint(cron)}"
+            f"The cron line {cron!r} is not valid: {error}. Its fields are {_FIELDS}.{_spelling_hint(cron)}"
         ) from None
 
 
-def _standard(field: str, cycle: range, names: list[str]) -> str:
-    """The library takes no `?`, no full names, and no range past the field's end, such as `FRI-MON`."""
+def _normalise_field(field: str, cycle: range, names: list[str]) -> str:
+    """Rewrites what cronsim does not accept in a field: `?`, full names, and ranges such as `FRI-MON`."""
     if field == "?":
         return "*"
     numbers = {form: str(cycle[index]) for index, name in enumerate(names) for form in (name, name[:3])}
@@ -70,10 +70,11 @@ def _standard(field: str, cycle: range, names: list[str]) -> str:
     elif names:
         numbers["SEPT"] = "9"
     terms = re.sub("(?<![0-9/#A-Z])[A-Z]+(?![0-9A-Z])", lambda word: numbers.get(word[0], word[0]), field)
-    return ",".join(_unwrapped(term, cycle) for term in terms.split(","))
+    return ",".join(_expand_wrapping_range(term, cycle) for term in terms.split(","))
 
 
-def _unwrapped(term: str, cycle: range) -> str:
+def _expand_wrapping_range(term: str, cycle: range) -> str:
+    """Rewrites a range that wraps around, such as `22-2` for hours, as a list of its values."""
     if (match := _RANGE.fullmatch(term)) is None:
         return term
     first, last = int(match[1]), int(match[2])
@@ -85,7 +86,8 @@ def _unwrapped(term: str, cycle: range) -> str:
     return ",".join(map(str, values[:: int(match[3] or 1)]))
 
 
-def _hint(cron: str) -> str:
+def _spelling_hint(cron: str) -> str:
+    """Returns a suggestion for a misspelt alias, day or month in a cron line, or an empty string."""
     if len(cron.split()) == 1:
         return nearest(f"@{cron.strip().lstrip('@').lower()}", _ALIASES)
     words = "".join(letter if letter.isalpha() else " " for letter in cron.upper()).split()
@@ -96,7 +98,7 @@ def _hint(cron: str) -> str:
 def _zone(name: str) -> ZoneInfo:
     try:
         return ZoneInfo(name)
-    # The name's folders are imported as packages of `tzdata`, which can fail in any of these ways.
+    # `zoneinfo` imports the folders in a zone's name as packages, which can fail in any of these ways.
     except (ZoneInfoNotFoundError, ValueError, OSError, TypeError, RecursionError):
         zones, wanted = sorted(available_timezones()), name.strip().lower().replace(" ", "_")
         alike = [zone for zone in zones if wanted in (zone.lower(), zone.rpartition("/")[2].lower())]

@@ -1,20 +1,27 @@
-"""Children that a task ends without: the losers of `first`, and those that outlasted a wait."""
+"""This module undoes the child runs whose results a completed task has not used.
+
+Those are the losers of a `first`, and the children that were still open when a wait for them ended.
+"""
 
 from orchestrator.events import types as events
 from orchestrator.events.types import Payload
-from orchestrator.rules.common import task_event
+from orchestrator.rules.dispatch import evolves
 from orchestrator.rules.state import ChildState, RunState, TaskState
+from orchestrator.rules.tasks import task_event
 
 
 def drop(state: RunState, task: TaskState) -> list[Payload]:
-    """A child stays if it is past its pivot, or if one that stays comes after it."""
-    if task.brood is None or task.brood.left is not None:
+    """Returns the event that drops the unused children of a task that is completing, if there are any.
+
+    A child is kept if it is detached or past its pivot, or if a child that is kept comes after it.
+    """
+    if task.child_group is None or task.child_group.to_undo is not None:
         return []
     dropped, needed = [], set[ChildState]()
-    for child in reversed(task.brood.children):
+    for child in reversed(task.child_group.children):
         if child.status not in (None, "completed"):
             continue
-        is_kept = child.taken or child.detached or child in needed or child.id in state.pivots
+        is_kept = child.result_taken or child.detached or child in needed or child.id in state.pivots
         if child.passed_over and not is_kept:
             dropped.append(child.id)
         else:
@@ -22,27 +29,31 @@ def drop(state: RunState, task: TaskState) -> list[Payload]:
     return [task_event(task, events.ChildrenDropped, children=dropped[::-1])] if dropped else []
 
 
-def on_dropped(state: RunState, event: events.ChildrenDropped, at_us: int) -> TaskState:
-    """All stop at once. One that came after another is undone first."""
+@evolves(
+    events.ChildrenDropped, valid_if=lambda state, event: [event] == drop(state, state.tasks[event.task])
+)
+def _on_dropped(state: RunState, event: events.ChildrenDropped, at_us: int) -> TaskState:
+    """Stops all the dropped children at once. A child is undone only after those that came after it."""
     children = [state.children[each] for each in event.children]
     for child in children:
         child.dropped = True
         for earlier in child.after:
-            earlier.undone_after += 1
+            earlier.followers_to_undo += 1
     for child in children:
-        state.orders[child] = "stop" if child.undone_after else "undo"
+        state.orders_to_send[child] = "stop" if child.followers_to_undo else "undo"
     return state.tasks[event.task]
 
 
-def is_looked_after(state: RunState, child: ChildState) -> bool:
-    """Abandoning a run ends the children that it has dropped, but not those of its hooks."""
+def still_takes_orders(state: RunState, child: ChildState) -> bool:
+    """Returns whether a child still gets orders. Abandoning a run ends its children, but not its hooks'."""
     return not state.abandoned or child.task.role == "hook"
 
 
 def child_undone(state: RunState, child: ChildState) -> None:
-    state.left_undone |= child.status == "abandoned" and child.task.role != "hook"
+    """Orders the undo of the dropped children that were waiting only for this dropped child to end."""
+    state.undo_incomplete |= child.status == "abandoned" and child.task.role != "hook"
     after, child.after = child.after, []
     for earlier in after:
-        earlier.undone_after -= 1
-        if earlier.dropped and not earlier.undone_after and is_looked_after(state, earlier):
-            state.orders[earlier] = "undo"
+        earlier.followers_to_undo -= 1
+        if earlier.dropped and not earlier.followers_to_undo and still_takes_orders(state, earlier):
+            state.orders_to_send[earlier] = "undo"

@@ -1,4 +1,4 @@
-"""A plan, indexed so that each rule finds what it needs in constant time."""
+"""This module indexes a saga's plan, so that each rule finds a step and its settings in constant time."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -6,85 +6,99 @@ from graphlib import TopologicalSorter
 
 from orchestrator.events.plan import ActionPlan, BreakerPlan, Plan, RetryPlan, StepPlan
 from orchestrator.events.types import Role
-from orchestrator.rules.lanes import Code, Lane, Part, write_lane
+from orchestrator.rules.lanes import CodeRef, Lane, StepPart, write_lane
 
 
 @dataclass(frozen=True, slots=True)
-class Action:
-    """How the tasks of one role are run. `code` is None where an outside agent does it."""
+class ActionSettings:
+    """These settings say how to run the tasks of one role in a step, such as the step's compensations."""
 
     queue: str
     retry: RetryPlan
     timeout: float | None
-    code: Code | None
+    # The function that a worker calls, or None if an external agent does the work.
+    code: CodeRef | None
+    # The stored text of the lane for tasks that have no key and are in no backlog.
     lane: str
     breaker: BreakerPlan | None
 
 
 @dataclass(frozen=True, slots=True)
 class Node:
-    """A step, a hook, or the run's deadline. `first` is the role of the task that it begins with."""
+    """A node is a part of a plan that tasks belong to: a step, a hook, or the run's timeout."""
 
     name: str
+    # The step's position in the plan, or -1 if the node is not a step.
     index: int
     plan: StepPlan
+    # The steps that come directly before this one. `followers` has those that come directly after it.
     after: tuple[str, ...]
-    first: Role
-    actions: dict[Role, Action]
+    # The role of the node's first task.
+    first_role: Role
+    actions: dict[Role, ActionSettings]
     followers: list[str] = field(default_factory=list)
+
+    @property  # MOVED
+    def first(self) -> Role:
+        return self.first_role
 
 
 class Graph:
+    """A graph is a saga's plan with its steps indexed by name and linked to the steps around them."""
+
     def __init__(self, plan: Plan, digest: str) -> None:
         self.plan = plan
         self.digest = digest
-        self.nodes = {step.name: self._step(index, step) for index, step in enumerate(plan.steps)}
+        self.nodes = {step.name: self._step_node(index, step) for index, step in enumerate(plan.steps)}
         for node in self.nodes.values():
             for name in node.after:
                 self.nodes[name].followers.append(node.name)
         self.roots = [node.name for node in self.nodes.values() if not node.after]
         hooks = {"on_end": plan.on_end, "on_escalation": plan.on_escalation}
-        self.hooks = {name: self._aside(name, action, "hook") for name, action in hooks.items() if action}
-        self.deadline = self._aside("", plan.steps[0].do, "deadline")
+        self.hooks = {name: self._non_step_node(name, hook, "hook") for name, hook in hooks.items() if hook}
+        self.deadline = self._non_step_node("", plan.steps[0].do, "deadline")
 
     def follows(self, step: str, other: str) -> bool:
-        """Whether `other` must be done before `step` starts, directly or through other steps."""
+        """Returns whether `other` must be done before `step` starts, directly or through other steps."""
         return other in self.nodes[step].after or bool(self._ancestors[step] >> self.nodes[other].index & 1)
 
-    def actions(self) -> list[tuple[Node, Role, Action]]:
+    def actions(self) -> list[tuple[Node, Role, ActionSettings]]:
+        """Returns the settings of every role of every step and hook."""
         nodes = (*self.nodes.values(), *self.hooks.values())
         return [(node, role, action) for node in nodes for role, action in node.actions.items()]
 
     @cached_property
     def _ancestors(self) -> dict[str, int]:
+        """Returns, for each step, a bit mask of the positions of all the steps that come before it."""
         masks: dict[str, int] = {}
-        for name in TopologicalSorter({n.name: n.after for n in self.nodes.values()}).static_order():
+        for name in TopologicalSorter({node.name: node.after for node in self.nodes.values()}).static_order():
             masks[name] = 0
             for earlier in self.nodes[name].after:
                 masks[name] |= masks[earlier] | 1 << self.nodes[earlier].index
         return masks
 
-    def _step(self, index: int, step: StepPlan) -> Node:
-        name, prepared = step.name, step.when or step.each or step.key or step.affinity
-        own: Part | None = None if step.remote else "item" if step.each else "do"
-        actions: dict[Role, Action] = {"do": self._action(name, step.do, own, step.breaker)}
+    def _step_node(self, index: int, step: StepPlan) -> Node:
+        name, is_prepared = step.name, step.when or step.each or step.key or step.affinity
+        part: StepPart | None = None if step.remote else "item" if step.each else "do"
+        actions: dict[Role, ActionSettings] = {"do": self._settings(name, step.do, part, step.breaker)}
         if step.undo:
-            actions["undo"] = self._action(name, step.undo, None if step.remote else "undo")
-        # The step's timeout, tags and pin are for the call of its service, not for preparing or standing in.
-        plain = ActionPlan(queue=step.do.queue, retry=step.do.retry)
-        if prepared:
-            actions["prepare"] = self._action(name, plain, "prepare")
+            actions["undo"] = self._settings(name, step.undo, None if step.remote else "undo")
+        # A step's timeout, tags and pin apply to its own function, and not to its preparation or fallback.
+        unrestricted = ActionPlan(queue=step.do.queue, retry=step.do.retry)
+        if is_prepared:
+            actions["prepare"] = self._settings(name, unrestricted, "prepare")
         if step.on_failure == "fallback":
-            actions["fallback"] = self._action(name, plain, "fallback")
-        return Node(name, index, step, step.after, "prepare" if prepared else "do", actions)
+            actions["fallback"] = self._settings(name, unrestricted, "fallback")
+        return Node(name, index, step, step.after, "prepare" if is_prepared else "do", actions)
 
-    def _aside(self, name: str, plan: ActionPlan, role: Role) -> Node:
-        return Node(name, -1, StepPlan(name=name, do=plan), (), role, {role: self._action(name, plan, role)})
+    def _non_step_node(self, name: str, plan: ActionPlan, role: Role) -> Node:
+        actions = {role: self._settings(name, plan, role)}
+        return Node(name, -1, StepPlan(name=name, do=plan), (), role, actions)
 
-    def _action(
-        self, name: str, plan: ActionPlan, part: Part | None, breaker: BreakerPlan | None = None
-    ) -> Action:
-        code = None if part is None else Code(self.plan.saga, self.plan.version, name, part)
+    def _settings(
+        self, name: str, plan: ActionPlan, part: StepPart | None, breaker: BreakerPlan | None = None
+    ) -> ActionSettings:
+        code = None if part is None else CodeRef(self.plan.saga, self.plan.version, name, part)
         held_by = breaker.name if breaker and breaker.when_open == "wait" else None
         lane = write_lane(Lane(plan.queue, code, held_by, plan.requires, plan.pin))
-        return Action(plan.queue, plan.retry, plan.timeout, code, lane, breaker)
+        return ActionSettings(plan.queue, plan.retry, plan.timeout, code, lane, breaker)

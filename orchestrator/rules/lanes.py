@@ -1,20 +1,23 @@
-"""Tasks that the same workers can claim at the same times share a *lane*, and are passed over together.
+"""This module defines lanes, which group the ready tasks that the same workers can claim at the same times.
 
-A lane is stored as JSON text that begins with its queue.
+A worker skips a whole lane when it cannot run that lane's tasks. Each task's row stores its lane as JSON text
+that begins with the queue's name.
 """
 
 import json
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import lru_cache
 from hashlib import sha256
 from typing import Literal, NamedTuple
 
 from orchestrator.events.types import Role
 
-# A step that has gained or lost its `each` since a run started is not the code that the run needs.
-Part = Role | Literal["item"]
+# The function of a step with `each=` is the part "item" and not "do". So a step that has gained or lost its
+# `each=` since a run started does not count as the code that the run needs.
+StepPart = Role | Literal["item"]
+Part = StepPart  # MOVED
 
-_PARTS = {
+_PART_NAMES = {
     "do": "step",
     "item": "the items of step",
     "undo": "the compensation of step",
@@ -22,68 +25,90 @@ _PARTS = {
     "fallback": "the fallback of step",
     "hook": "hook",
 }
-_MAX_BRIEF_BYTES = 64
+_MAX_UNHASHED_BYTES = 64
 
 
-class Code(NamedTuple):
-    """Names the function that a worker must have to take a task."""
+class CodeRef(NamedTuple):
+    """A code reference names the function that a worker must have in order to claim a task."""
 
     saga: str
     version: int
     step: str
-    part: Part
+    part: StepPart
 
     def __str__(self) -> str:
-        return f"{_PARTS[self.part]} {self.step!r} of saga {self.saga!r}, version {self.version}"
+        return f"{_PART_NAMES[self.part]} {self.step!r} of saga {self.saga!r}, version {self.version}"
+
+
+Code = CodeRef  # MOVED
 
 
 class Lane(NamedTuple):
-    """`code` is None where an outside agent does the work. `held_by` is a breaker that holds it while open.
+    """A lane describes which workers can claim a group of tasks, and what can hold those tasks back.
 
-    `backlog` is the `brief` name of the worker in whose backlog its tasks are.
+    The names and the order of the fields are part of the stored text.
     """
 
     queue: str
-    code: Code | None = None
+    # This is None if an external agent does the work.
+    code: CodeRef | None = None
+    # The name of a circuit breaker that makes the tasks wait while it is open.
     held_by: str | None = None
+    # The tags that a worker must have, and the name that it must have.
     requires: tuple[str, ...] = ()
     pin: str | None = None
+    # The tasks have keys.
     keyed: bool = False
+    # The shortened name of the worker whose backlog holds the tasks.
     backlog: str | None = None
 
     @property
     def has_effects(self) -> bool:
-        """Without any, its tasks call no service, so limits leave them alone."""
+        """Returns whether the lane's tasks may call a service. A queue's limits apply only to such tasks."""
         return self.code is None or self.code.part not in ("prepare", "fallback")
 
-    def suits(self, worker: str, queues: Collection[str] | None, tags: Collection[str]) -> bool:
-        """`queues` is None for a worker that serves all."""
+    def accepts_worker(self, worker: str, queues: Collection[str] | None, tags: Collection[str]) -> bool:
+        """Returns whether a worker's name, queues and tags fit the lane. None stands for all queues."""
         serves = queues is None or self.queue in queues
         return serves and self.pin in (None, worker) and all(tag in tags for tag in self.requires)
+
+    @property  # MOVED
+    def suits(self) -> "Callable[..., bool]":
+        return self.accepts_worker
 
 
 @lru_cache(maxsize=16_384)
 def write_lane(lane: Lane) -> str:
-    rest = {name: value for name, value in zip(Lane._fields[2:], lane[2:], strict=True) if value}
-    parts = [lane.queue, *(lane.code or ()), *([rest] if rest else ())]
+    """Returns the text under which a lane is stored."""
+    options = {name: value for name, value in zip(Lane._fields[2:], lane[2:], strict=True) if value}
+    parts = [lane.queue, *(lane.code or ()), *([options] if options else ())]
     return json.dumps(parts, ensure_ascii=False, separators=(",", ":"))
 
 
 @lru_cache(maxsize=16_384)
 def read_lane(lane: str) -> Lane:
+    """Parses the text that `write_lane` returns."""
     queue, *code = json.loads(lane)
-    rest = code.pop() if len(code) % len(Code._fields) else {}
-    return Lane(queue, Code(*code) if code else None, **rest | {"requires": tuple(rest.get("requires", ()))})
+    options = code.pop() if len(code) % len(CodeRef._fields) else {}
+    options["requires"] = tuple(options.get("requires", ()))
+    return Lane(queue, CodeRef(*code) if code else None, **options)
 
 
-def lanes_of(queue: str) -> tuple[str, str]:
-    """All of a queue's lanes sort between these two."""
+def lane_range(queue: str) -> tuple[str, str]:
+    """Returns two strings between which the stored text of every lane of a queue sorts."""
     start = write_lane(Lane(queue)).removesuffix("]")
     return start, start + "^"
 
 
-def brief(name: str) -> str:
-    """Stands for a key or a worker's name in an index entry, which the lane may nearly fill."""
+def shorten(name: str) -> str:
+    """Returns a name unchanged if it is short and printable, and otherwise a hash of it.
+
+    A key or a worker's name shares an index entry with the lane, which may nearly fill that entry.
+    """
     data = name.encode()
-    plain = len(data) <= _MAX_BRIEF_BYTES and name.isprintable()
-    return name if plain else sha256(data).hexdigest() + "#"
+    is_short = len(data) <= _MAX_UNHASHED_BYTES and name.isprintable()
+    return name if is_short else sha256(data).hexdigest() + "#"
+
+
+lanes_of = lane_range  # MOVED
+brief = shorten  # MOVED

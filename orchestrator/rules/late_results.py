@@ -1,63 +1,89 @@
-"""What comes from a claim that was lost. Its code ran on, so its task may have to be undone again."""
+"""This module handles reports from a worker that has already lost its claim on the task.
+
+The worker's code kept running after the claim was lost, so the task may have to be undone again.
+"""
 
 from typing import Any
 
 from orchestrator.events import types as events
 from orchestrator.events.types import Failure, Payload
-from orchestrator.rules import task_transitions, undo
-from orchestrator.rules.common import LOST, lease_lost, task_event
+from orchestrator.rules import tasks, undo
+from orchestrator.rules.dispatch import always, evolves
 from orchestrator.rules.state import RunState, TaskState
+from orchestrator.rules.tasks import LOST_CLAIM_ENDS, lease_lost, task_event
 
 
-def ending(
+def end_without_result(
     state: RunState,
     task: TaskState,
     fence: int,
     error: Failure | None = None,
-    refused: dict[str, Any] | None = None,
+    checkpoints: dict[str, Any] | None = None,
 ) -> list[Payload]:
-    """Of a claim that is no longer held, and has given no result."""
+    """Returns the event for code that lost its claim and then failed or began to wait, unless it is a repeat.
+
+    Raises `LeaseLost` if the claim was not lost, but was ended by its holder.
+    """
     end = state.ended_claims.get(fence)
-    if end not in LOST:
+    if end not in LOST_CLAIM_ENDS:
         raise lease_lost(state, task, fence)
-    ended = task_event(task, events.LateEnding, fence=fence, error=error, checkpoints=refused or {})
+    ended = task_event(task, events.LateEnding, fence=fence, error=error, checkpoints=checkpoints or {})
     return [ended] if end == "lost" else []
 
 
-def on_result(state: RunState, event: events.LateResult, at_us: int) -> TaskState:
+def _has_claim_ended(state: RunState, event: events.LateResult | events.LateEnding) -> bool:
+    return event.fence in state.ended_claims
+
+
+@evolves(events.LateResult, valid_if=_has_claim_ended)
+def _on_late_result(state: RunState, event: events.LateResult, at_us: int) -> TaskState:
     task = state.tasks[event.task]
     state.ended_claims[event.fence] = "late"
     if task.role != "do":
         return task
-    task.late = {**(task.late or {}), event.fence: event.result}
+    task.late_results = {**(task.late_results or {}), event.fence: event.result}
     _keep_checkpoints(task, event)
-    if task.debt is not None:
-        _owe(state, task, event.fence)
+    if task.pending_undo is not None:
+        _compensate_again(state, task, event.fence)
     elif task.phase == "completed":
-        task_transitions.compare_late(state, task, event.fence)
+        tasks.compare_late_result(state, task, event.fence)
     return task
 
 
-def on_ending(state: RunState, event: events.LateEnding, at_us: int) -> TaskState:
-    """A compensation that has yet to begin covers it, unless it has checkpoints that only it can show."""
+@evolves(events.LateEnding, valid_if=_has_claim_ended)
+def _on_late_ending(state: RunState, event: events.LateEnding, at_us: int) -> TaskState:
     task = state.tasks[event.task]
     state.ended_claims[event.fence] = "ended_late"
     if task.role != "do" or not task.node.plan.undo_unfinished:
         return task
     _keep_checkpoints(task, event)
-    if (debt := task.debt) is not None:
-        is_covered = bool(debt.owed) or (debt.task is not None and not debt.task.starts)
-        if event.checkpoints or not is_covered:
-            _owe(state, task, event.fence)
+    if (pending := task.pending_undo) is not None:
+        # A compensation that has not started will undo this work too, but it would not see these checkpoints.
+        has_unstarted = pending.to_compensate or (pending.compensation and not pending.compensation.starts)
+        if event.checkpoints or not has_unstarted:
+            _compensate_again(state, task, event.fence)
     return task
 
 
 def _keep_checkpoints(task: TaskState, event: events.LateResult | events.LateEnding) -> None:
     if event.checkpoints:
-        task.refused = {**(task.refused or {}), event.fence: event.checkpoints}
+        task.late_checkpoints = {**(task.late_checkpoints or {}), event.fence: event.checkpoints}
 
 
-def _owe(state: RunState, task: TaskState, fence: int) -> None:
-    if task.debt is not None and "undo" in task.node.actions:
-        task.debt.owed.append(fence)
-        undo.review(state, task)
+def _compensate_again(state: RunState, task: TaskState, fence: int) -> None:
+    if task.pending_undo is not None and "undo" in task.node.actions:
+        task.pending_undo.to_compensate.append(fence)
+        undo.update_progress(state, task)
+
+
+def dispute(state: RunState) -> list[Payload]:
+    """Returns a `ResultDisputed` event for each late result that differs from its task's recorded result."""
+    disputed = state.results_to_dispute.items()
+    return [task_event(task, events.ResultDisputed, fence=fence) for fence, task in disputed]
+
+
+@evolves(events.ResultDisputed, valid_if=always)
+def _on_disputed(state: RunState, event: events.ResultDisputed, at_us: int) -> TaskState:
+    task = state.results_to_dispute.pop(event.fence)
+    task.disputed = True
+    return task

@@ -1,32 +1,46 @@
-"""What becomes of the auctions that a task has opened, and of its claims on markers."""
+"""This module decides when the auctions that a task has opened, and its claims on markers, must end."""
 
+from dataclasses import dataclass
 from typing import Literal
 
 from orchestrator.events.types import Owned, OwnershipTaken, Payload, RunEnded, UndoStarted
-from orchestrator.rules.commands import RecordOwnership
-from orchestrator.rules.common import task_event
+from orchestrator.rules.dispatch import Command, decides, evolves
 from orchestrator.rules.state import RunState, TaskState
+from orchestrator.rules.tasks import task_event
 
-# `let_go`: a marker claim is an ordinary one from now on, which expires after its ttl.
-Fate = Literal["keep", "let_go", "end"]
+# With `let_go`, a marker claim no longer belongs to the task, and expires after its ttl like any other.
+Disposition = Literal["keep", "let_go", "end"]
 
 
-def own(state: RunState, command: RecordOwnership, now_us: int) -> list[Payload]:
+@dataclass(slots=True)
+class RecordOwnership(Command):
+    """This command records that a task has opened an auction or claimed a marker.
+
+    It is sent in the transaction that does so, which has already checked the task's claim.
+    """
+
+    task: int
+    owned: Owned
+
+
+@decides(RecordOwnership)
+def _record_ownership(state: RunState, command: RecordOwnership, now_us: int) -> list[Payload]:
     task = state.tasks[command.task]
-    return (
-        [] if command.owned in (task.owned or ()) else [task_event(task, OwnershipTaken, owned=command.owned)]
-    )
+    if command.owned in (task.owned or ()):
+        return []
+    return [task_event(task, OwnershipTaken, owned=command.owned)]
 
 
-def on_taken(state: RunState, event: OwnershipTaken, at_us: int) -> TaskState:
+@evolves(OwnershipTaken, valid_if=lambda state, event: state.tasks[event.task].phase == "running")
+def _on_taken(state: RunState, event: OwnershipTaken, at_us: int) -> TaskState:
     task = state.tasks[event.task]
     task.owned, state.has_owned = task.owned or [], True
     task.owned.append(event.owned)
     return task
 
 
-def concerned(state: RunState, event: Payload, task: TaskState | None) -> list[TaskState]:
-    """The owners for which the event may have changed a fate."""
+def affected_owners(state: RunState, event: Payload, task: TaskState | None) -> list[TaskState]:
+    """Returns the tasks whose auctions or marker claims may have to end because of an event."""
     if type(event) in (UndoStarted, RunEnded):
         return [each for each in state.tasks.values() if each.owned]
     if task is None or (task.id in state.open and task.role != "fallback"):
@@ -34,10 +48,18 @@ def concerned(state: RunState, event: Payload, task: TaskState | None) -> list[T
     return [each for each in (task, task.of) if each and each.owned]
 
 
-def fate(state: RunState, task: TaskState, owned: Owned) -> Fate:
-    """An auction ends as an undo begins. A marker is kept until the work under it has been undone."""
+def disposition_of(state: RunState, task: TaskState, owned: Owned) -> Disposition:
+    """Returns what must now happen to an auction or a marker claim that a task owns.
+
+    An auction ends as soon as an undo begins. A marker is kept until the work done under it has been undone.
+    """
     if state.abandoned and task.role != "hook":
         return "end"
-    if task.role == "do" and (state.undoing or task.debt is not None):
-        return "end" if owned.kind == "auction" or (task.debt is not None and task.debt.clear) else "keep"
+    pending = task.pending_undo
+    if task.role == "do" and (state.undoing or pending is not None):
+        return "end" if owned.kind == "auction" or (pending is not None and pending.is_done) else "keep"
     return "keep" if owned.kind == "auction" or task.id in state.open else "let_go"
+
+
+concerned = affected_owners  # MOVED
+fate = disposition_of  # MOVED

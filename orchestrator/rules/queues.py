@@ -1,60 +1,75 @@
-"""Even spacing: how many starts a rate allows now. Its whole state is the time of the next start.
+"""This module holds the rules of a queue: its settings, its pause, and how its rate limit spaces starts.
 
-MERGED: A queue's settings and its pause. Its stream's latest event is its whole state.
+The latest event in a queue's stream holds its settings and its pause. The whole state of a rate limit is the
+earliest time of the next start.
 """
 
 from math import ceil
 from typing import NamedTuple
 
-from orchestrator.events import types
+from orchestrator.events import types as events
 from orchestrator.events.plan import QueuePlan
 from orchestrator.events.types import Payload
 
+# A worker cannot wake on time for starts that are closer together than this. At such rates it may make up
+# for being late, by at most `_MAX_CATCH_UP_US`.
+_SHORT_GAP_US = 20_000
+_MAX_CATCH_UP_US = 10_000
+# A start that is later than this means that the queue was idle, and idle time earns no burst.
+_IDLE_US = 100_000
+
 
 class QueueState(NamedTuple):
+    """This class holds a queue's settings, and whether the queue is paused."""
+
     settings: QueuePlan = QueuePlan()
     paused: bool = False
 
 
 def state_of(latest: Payload | None) -> QueueState:
-    if isinstance(latest, types.QueueConfigured):
+    """Returns the state of the queue whose latest event is `latest`."""
+    if isinstance(latest, events.QueueConfigured):
         return QueueState(latest.settings, latest.paused)
-    if isinstance(latest, types.QueuePaused | types.QueueResumed):
-        return QueueState(latest.settings, isinstance(latest, types.QueuePaused))
+    if isinstance(latest, events.QueuePaused | events.QueueResumed):
+        return QueueState(latest.settings, isinstance(latest, events.QueuePaused))
     return QueueState()
 
 
 def configure(latest: Payload | None, settings: QueuePlan) -> list[Payload]:
-    """A deploy leaves a paused queue paused."""
+    """Returns the event that gives a queue these settings, unless it has them. A pause stays in place."""
     state = state_of(latest)
     if latest is not None and state.settings == settings:
         return []
-    return [types.QueueConfigured(settings=settings, paused=state.paused)]
+    return [events.QueueConfigured(settings=settings, paused=state.paused)]
 
 
 def pause(latest: Payload | None, paused: bool) -> list[Payload]:
+    """Returns the event that pauses or resumes a queue, unless the queue is in that state already."""
     state = state_of(latest)
     if state.paused == paused:
         return []
-    return [(types.QueuePaused if paused else types.QueueResumed)(settings=state.settings)]
+    return [(events.QueuePaused if paused else events.QueueResumed)(settings=state.settings)]
 
 
-# A worker cannot wake on time for starts that are closer than this. So it makes up for being late, a little.
-_FAST_US = 20_000
-_CATCH_UP_US = 10_000
-# Any later than this, and the queue was idle. Idle time earns no burst.
-_IDLE_US = 100_000
+def allowed_starts(next_us: int, gap_us: float, now_us: int) -> tuple[int, int]:
+    """Returns the time from which starts are counted, and how many starts a rate limit allows now.
 
-
-def allowed(next_us: int, gap_us: float, now_us: int) -> tuple[int, int]:
-    """The time from which the starts count, and how many there may be."""
+    `next_us` is the earliest time of the next start, and `gap_us` is the least time between two starts.
+    """
     late_us = now_us - next_us
     if late_us < 0:
         return next_us, 0
-    credit_us = min(late_us, _CATCH_UP_US) if gap_us < _FAST_US and late_us < _IDLE_US else 0
+    credit_us = min(late_us, _MAX_CATCH_UP_US) if gap_us < _SHORT_GAP_US and late_us < _IDLE_US else 0
     return now_us - credit_us, int(credit_us / gap_us) + 1
 
 
-def next_after(from_us: int, starts: int, gap_us: float, now_us: int) -> int:
-    """`now_us` is the time of the last of these starts, which may be later than it was allowed."""
-    return (from_us if gap_us < _FAST_US or not starts else now_us) + ceil(starts * gap_us)
+def next_start_after(from_us: int, starts: int, gap_us: float, now_us: int) -> int:
+    """Returns the earliest time of the next start, after `starts` starts that were counted from `from_us`.
+
+    `now_us` is the time of the last of those starts, which may be later than the time when it was allowed.
+    """
+    return (from_us if gap_us < _SHORT_GAP_US or not starts else now_us) + ceil(starts * gap_us)
+
+
+allowed = allowed_starts  # MOVED
+next_after = next_start_after  # MOVED

@@ -1,39 +1,93 @@
-"""A run as a whole: its start, a cancel, its timers, its undo and its end.
+"""This module holds the rules for a run as a whole: its start, cancellation, undo, timeout and end."""
 
-MERGED: Decides whether a start with the id of an existing run repeats the start of that run, or conflicts
-with it.
-
-Only what the caller chose is compared. What the code or a policy file chose may have changed in a deploy.
-"""
-
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from orchestrator.durations import micros
 from orchestrator.errors import Conflict, Refused
-from orchestrator.events import types
-from orchestrator.events.types import Failure, Payload
-from orchestrator.rules import run_timeout, undo
-from orchestrator.rules.commands import CancelRun, StartRun, WakeTask
-from orchestrator.rules.common import check_version, task_event, turn_back, undo_for
+from orchestrator.events import types as events
+from orchestrator.events.types import Failure, Lineage, Payload, Source
+from orchestrator.rules import tasks, undo
 from orchestrator.rules.derived_keys import same_value
-from orchestrator.rules.dispatch import operator_action
-from orchestrator.rules.state import DEADLINE, RunState
-from orchestrator.rules.waits import run_out
+from orchestrator.rules.dispatch import Command, always, decides, evolves, operator_action
+from orchestrator.rules.state import DEADLINE_TASK, FORWARD_ROLES, RunState, TaskState
+from orchestrator.rules.tasks import task_event
 
 # A caller that computes a delay from a due time reads its own clock, some time before the start is stored.
 _DELAY_TOLERANCE_S = 30
 
 
-def check_repeat(state: RunState, command: StartRun, now_us: int) -> None:
-    """Raises `Conflict`, with the first difference."""
+def check_version(state: RunState, expected: int | None, verb: str) -> None:
+    """Raises `Conflict` if the caller expects another version of the run. `verb` completes the message."""
+    if expected not in (None, state.version):
+        raise Conflict(
+            f"Run {state.id!r} is at version {state.version}, not {expected}. "
+            f"Read it again before you {verb}."
+        )
+
+
+# Starting
+
+
+@dataclass(slots=True)
+class StartRun(Command):
+    """This command starts a run. The `RunStarted` event describes all its fields except `options`."""
+
+    saga: str
+    seed: str
+    input: Any
+    labels: dict[str, str]
+    priority: int = 0
+    delay: float = 0
+    lineage: Lineage | None = None
+    gated: bool = False
+    rerun_of: str | None = None
+    key: str | None = None
+    assign: str | None = None
+    source: Source | None = None
+    trace: str | None = None
+    # The keyword arguments that the caller chose. If a run with this id exists, it must have the same.
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+
+@decides(StartRun)
+def _start(state: RunState, command: StartRun, now_us: int) -> list[Payload]:
+    if state.version:
+        _check_repeated_start(state, command, now_us)
+        return []
+    started = events.RunStarted(
+        saga=state.graph.plan.saga,
+        plan=state.graph.digest,
+        seed=command.seed,
+        input=command.input,
+        labels=command.labels,
+        priority=command.priority,
+        delay=command.delay,
+        lineage=command.lineage,
+        gated=command.gated,
+        rerun_of=command.rerun_of,
+        key=command.key,
+        assign=command.assign,
+        source=command.source,
+        trace=command.trace,
+    )
+    return [started]
+
+
+def _check_repeated_start(state: RunState, command: StartRun, now_us: int) -> None:
+    """Raises `Conflict`, naming the first difference, unless the command repeats the existing run's start.
+
+    Only the caller's choices are compared, because a deploy may have changed the code or a policy file.
+    """
     plan = state.graph.plan
     if command.saga != plan.saga:
-        raise _conflict(state, f"exists, and is of saga {plan.saga!r}")
+        raise _id_conflict(state, f"exists, and is of saga {plan.saga!r}")
     if not same_value(state.input, command.input):
-        raise _conflict(state, "exists with another input")
+        raise _id_conflict(state, "exists with another input")
     if "queue" in command.options and not (len(plan.steps) == 1 and plan.steps[0].remote):
-        raise _conflict(state, "exists, and is not a lone task")
-    recorded = _options_of(state)
+        raise _id_conflict(state, "exists, and is not a standalone task")
+    recorded = _recorded_options(state)
     for name, given in command.options.items():
         if name == "delay":
             is_same = _is_same_delay(state, given, now_us)
@@ -43,11 +97,10 @@ def check_repeat(state: RunState, command: StartRun, now_us: int) -> None:
         else:
             is_same = recorded[name] == given or name in plan.steps[0].do.set_for_step
         if not is_same:
-            raise _conflict(state, f"exists with {name}={recorded[name]!r}, not {given!r}")
+            raise _id_conflict(state, f"exists with {name}={recorded[name]!r}, not {given!r}")
 
 
-def _options_of(state: RunState) -> dict[str, Any]:
-    """Those from `queue` on are given only for a lone task."""
+def _recorded_options(state: RunState) -> dict[str, Any]:
     step = state.graph.plan.steps[0]
     return {
         "labels": state.labels,
@@ -55,6 +108,7 @@ def _options_of(state: RunState) -> dict[str, Any]:
         "delay": state.delay,
         "key": state.key,
         "assign": state.assign,
+        # A caller gives the remaining options only for a standalone task.
         "queue": step.do.queue,
         "pin": step.do.pin,
         "requires": step.do.requires,
@@ -64,48 +118,56 @@ def _options_of(state: RunState) -> dict[str, Any]:
 
 
 def _is_same_delay(state: RunState, delay: float, now_us: int) -> bool:
-    """A repeat gives the same length of time again, or what is left of it by now."""
+    """Returns whether `delay` lies between the run's original delay and what is left of that by now."""
     if delay and not state.delay:
         return False
     left = state.delay - (now_us - state.created_us) / 1e6
     return left - _DELAY_TOLERANCE_S <= delay <= state.delay + _DELAY_TOLERANCE_S
 
 
-def _conflict(state: RunState, difference: str) -> Conflict:
+def _id_conflict(state: RunState, difference: str) -> Conflict:
     return Conflict(f"Run {state.id!r} {difference}. Use another id.")
 
 
-def start(state: RunState, command: StartRun, now_us: int) -> list[Payload]:
-    if state.version == 0:
-        return [
-            types.RunStarted(
-                saga=state.graph.plan.saga,
-                plan=state.graph.digest,
-                seed=command.seed,
-                input=command.input,
-                labels=command.labels,
-                priority=command.priority,
-                delay=command.delay,
-                lineage=command.lineage,
-                gated=command.gated,
-                rerun_of=command.rerun_of,
-                key=command.key,
-                assign=command.assign,
-                source=command.source,
-                trace=command.trace,
-            )
-        ]
-    check_repeat(state, command, now_us)
-    return []
+@evolves(events.RunStarted, valid_if=lambda state, event: state.version == 0)
+def _on_started(state: RunState, event: events.RunStarted, at_us: int) -> None:
+    state.seed, state.input, state.labels = event.seed, event.input, event.labels
+    state.priority, state.delay, state.created_us = event.priority, event.delay, at_us
+    state.lineage, state.gated, state.source = event.lineage, event.gated, event.source
+    state.key, state.assign, state.aged_from_us = event.key, event.assign, at_us
+    state.trace, state.steps_to_start = event.trace, dict.fromkeys(state.graph.roots)
+    if state.graph.plan.timeout is not None and not event.gated:
+        start_timeout(state, at_us + micros(event.delay))
 
 
-def cancel(state: RunState, command: CancelRun, now_us: int) -> list[Payload]:
+@evolves(events.RunReleased, valid_if=lambda state, event: state.gated)
+def _on_released(state: RunState, event: events.RunReleased, at_us: int) -> None:
+    state.gated = False
+    if state.undoing:
+        undo.compensate_if_stopped(state)
+    else:
+        start_timeout(state, at_us)
+
+
+# Cancelling and undoing
+
+
+@dataclass(slots=True)
+class CancelRun(Command):
+    """This command cancels a run: its steps are stopped, and every step that has started is undone."""
+
+    reason: str = ""
+    expected_version: int | None = None
+
+
+@decides(CancelRun)
+def _cancel(state: RunState, command: CancelRun, now_us: int) -> list[Payload]:
     check_version(state, command.expected_version, "cancel")
     if _is_cancel_redundant(state):
         return []
     if refusal := _cancel_refusal(state):
-        raise refusal
-    return turn_back(state, types.UndoStarted(outcome="cancelled", reason=command.reason))
+        raise Refused(f"Run {state.id!r} {refusal}.")
+    return start_undo(state, events.UndoStarted(outcome="cancelled", reason=command.reason))
 
 
 @operator_action("cancel")
@@ -117,64 +179,122 @@ def _is_cancel_redundant(state: RunState) -> bool:
     return state.undoing and (state.ended_us is None or state.outcome == "cancelled")
 
 
-def _cancel_refusal(state: RunState) -> Refused | None:
-    # A late result may have reopened a run whose snapshot has kept nothing for undoing the rest.
-    if state.ended_us is not None or state.summed_at:
-        return Refused(f"Run {state.id!r} has ended as {state.outcome}, so it cannot be cancelled.")
+def _cancel_refusal(state: RunState) -> str | None:
+    # A late result can reopen a compacted run, but its snapshot has kept nothing for undoing the other steps.
+    if state.ended_us is not None or state.snapshot_version:
+        return f"has ended as {state.outcome}, so it cannot be cancelled"
     if state.pivots:
-        return Refused(
-            f"Run {state.id!r} is past its pivot, so it goes only forward and cannot be cancelled."
-        )
+        return "is past its pivot, so it goes only forward and cannot be cancelled"
     return None
 
 
-def wake(state: RunState, command: WakeTask, now_us: int) -> list[Payload]:
-    task = state.tasks[command.task]
-    if task.phase not in ("delayed", "waiting") or task.due_us is None or task.due_us > now_us:
-        return []
-    if task.id != DEADLINE:
-        return [task_event(task, types.TaskDue) if task.wait is None else run_out(task, task.wait)]
-    if state.pivots:
-        return [task_event(task, types.TaskEscalated, why="pivot")]
-    return turn_back(state, undo_for(task))
+def start_undo(state: RunState, started: events.UndoStarted, ended: TaskState | None = None) -> list[Payload]:
+    """Returns the event `started`, and a `TaskCancelled` for each forward task that is not running.
+
+    Running tasks get the plan's grace period to stop. `ended` is a task that the caller's own events end.
+    """
+    idle = (task for task in state.open.values() if task.role in FORWARD_ROLES and task.phase != "running")
+    return [started, *(task_event(task, events.TaskCancelled) for task in idle if task is not ended)]
 
 
-def on_started(state: RunState, event: types.RunStarted, at_us: int) -> None:
-    state.seed, state.input, state.labels = event.seed, event.input, event.labels
-    state.priority, state.delay, state.created_us = event.priority, event.delay, at_us
-    state.lineage, state.gated, state.source = event.lineage, event.gated, event.source
-    state.key, state.assign, state.aged_from_us = event.key, event.assign, at_us
-    state.trace, state.startable = event.trace, dict.fromkeys(state.graph.roots)
-    if state.graph.plan.timeout is not None and not event.gated:
-        run_timeout.arm(state, at_us + micros(event.delay))
+def undo_caused_by(failed: TaskState) -> events.UndoStarted:
+    """Returns the event that starts a run's undo because of this task's failure."""
+    return events.UndoStarted(outcome="compensated", step=failed.node.name or None, task=failed.id)
 
 
-def on_released(state: RunState, event: types.RunReleased, at_us: int) -> None:
-    state.gated = False
-    if state.undoing:
-        undo.unwind_if_stopped(state)
-    else:
-        run_timeout.arm(state, at_us)
-
-
-def on_undo_started(state: RunState, event: types.UndoStarted, at_us: int) -> None:
-    state.undone, state.stop_us = event.outcome, at_us + micros(state.graph.plan.grace)
+@evolves(events.UndoStarted, valid_if=lambda state, event: not state.undoing and state.ended_us is None)
+def _on_undo_started(state: RunState, event: events.UndoStarted, at_us: int) -> None:
+    state.undo_outcome, state.stop_us = event.outcome, at_us + micros(state.graph.plan.grace)
     state.error_step, state.gated = event.step, event.gated
     if event.task is None:
         state.error = event.error or Failure(type="Cancelled", message=event.reason)
     else:
-        state.error = (run_timeout.expire(state) if event.task == DEADLINE else state.tasks[event.task]).error
-    run_timeout.disarm(state)
+        failed = mark_timed_out(state) if event.task == DEADLINE_TASK else state.tasks[event.task]
+        state.error = failed.error
+    stop_timeout(state)
     undo.begin(state)
 
 
-def on_ended(state: RunState, event: types.RunEnded, at_us: int) -> None:
+# The run's timeout, which is kept as the task `DEADLINE_TASK`
+
+
+def start_timeout(state: RunState, from_us: int) -> None:
+    """Starts or restarts the run's timeout at `from_us`, if the run's plan has a timeout."""
+    node, timeout = state.graph.deadline, state.graph.plan.timeout
+    if timeout is not None:
+        task = state.tasks.setdefault(
+            DEADLINE_TASK, TaskState(DEADLINE_TASK, node, node.actions["deadline"], "deadline", 0)
+        )
+        task.phase, task.version = "waiting", state.version
+        task.due_us = state.deadline_us = from_us + micros(timeout)
+
+
+def time_out(state: RunState) -> list[Payload]:
+    """Returns the events for a run whose timeout has passed: an undo, or an escalation after a pivot."""
+    task = state.tasks[DEADLINE_TASK]
+    if state.pivots:
+        return [task_event(task, events.TaskEscalated, why="pivot")]
+    return start_undo(state, undo_caused_by(task))
+
+
+def mark_timed_out(state: RunState) -> TaskState:
+    """Gives the task that stands for the run's timeout its error, and returns that task."""
+    task, state.deadline_us = state.tasks[DEADLINE_TASK], None
+    message = f"The run did not end within its timeout of {state.graph.plan.timeout:g} s."
+    task.error = Failure(type="TimeoutError", message=message)
+    return task
+
+
+def stop_timeout(state: RunState) -> None:
+    """Cancels the run's timeout, and closes its escalation if one is open."""
+    if task := state.tasks.get(DEADLINE_TASK):
+        if task.escalation is not None:
+            tasks.close_escalation(state, task)
+        task.phase, task.due_us, state.deadline_us = "cancelled", None, None
+
+
+# Ending
+
+
+def end(state: RunState) -> Payload:
+    """Returns the event that ends a run that has nothing left to do."""
+    if not (state.signals or state.unconsumed):
+        return events.RunEnded(status=state.outcome)
+    counts = {name: len(payloads) for name, payloads in state.signals.items()}
+    # A run that was restored from a snapshot has the counts of its signals, but not their payloads.
+    return events.RunEnded(status=state.outcome, unconsumed=counts or state.unconsumed)
+
+
+def end_abandoned(state: RunState) -> list[Payload]:
+    """Returns the events that cancel an abandoned run's tasks, except for its hooks, and end the run."""
+    if state.ended_us is not None:
+        return []
+    to_cancel = (task for task in state.open.values() if task.role != "hook")
+    return [*(task_event(task, events.TaskCancelled) for task in to_cancel), end(state)]
+
+
+@evolves(events.RunAbandoned, valid_if=always)
+def _on_abandoned(state: RunState, event: events.RunAbandoned, at_us: int) -> None:
+    state.abandoned = state.undo_incomplete = True
+    state.steps_to_start.clear()
+    state.error = state.error or Failure(type="Abandoned", message=event.reason)
+    still_open = (child for child in state.children.values() if child.status is None and not child.detached)
+    state.orders_to_send = {child: "abandon" for child in still_open if child.task.role != "hook"}
+
+
+def _can_end(state: RunState, event: events.RunEnded) -> bool:
+    return state.ended_us is None and len(state.open) == state.open_hooks and event.status == state.outcome
+
+
+@evolves(events.RunEnded, valid_if=_can_end)
+def _on_ended(state: RunState, event: events.RunEnded, at_us: int) -> None:
     state.ended_us, state.unconsumed = at_us, event.unconsumed
-    if DEADLINE in state.tasks:
-        run_timeout.disarm(state)
-    if "on_end" in state.graph.hooks and state.told_end != event.status:
-        state.told_end, state.untold[None] = event.status, (None, state.version)
+    if DEADLINE_TASK in state.tasks:
+        stop_timeout(state)
+    if "on_end" in state.graph.hooks and state.reported_outcome != event.status:
+        state.reported_outcome, state.hooks_to_call[None] = event.status, (None, state.version)
 
 
-def on_reopened(state: RunState, event: types.RunReopened, at_us: int) -> None:
+@evolves(events.RunReopened, valid_if=always)
+def _on_reopened(state: RunState, event: events.RunReopened, at_us: int) -> None:
     state.ended_us = None

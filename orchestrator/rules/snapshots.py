@@ -1,43 +1,67 @@
-"""Sums up an ended run, and makes its state again from that: enough of it for any late result."""
+"""This module summarises an ended run in a snapshot for compaction, and restores a state from a snapshot.
 
+The restored state is enough to show the run and to handle any late result, but not to undo the whole run.
+"""
+
+from dataclasses import fields
 from itertools import zip_longest
 
 from orchestrator.events.snapshots import ChildSummary, ClaimEnd, RunSnapshot, TaskSummary, UndoSummary
-from orchestrator.rules import dropped_children
-from orchestrator.rules import priority as rules_priority
 from orchestrator.rules.checkpoints import checkpoints_in
-from orchestrator.rules.state import ChildGroup, ChildState, Memo, PendingUndo, RunState, StepState, TaskState
+from orchestrator.rules.dispatch import evolves
+from orchestrator.rules.dropped_children import still_takes_orders
+from orchestrator.rules.state import (
+    ChildGroup,
+    ChildState,
+    PendingUndo,
+    RecordedCall,
+    RunState,
+    StepState,
+    TaskState,
+)
+from orchestrator.rules.tasks import set_rank
+
+# A run's first event stays in the log, so these fields of the state need no snapshot.
+_FROM_FIRST_EVENT = {
+    *("id", "graph", "seed", "input", "labels", "priority", "delay", "lineage"),
+    *("key", "assign", "source", "trace", "created_us"),
+}
+# A snapshot resets every other field, including any that is added later, and then restores what it has kept.
+_RESET_FIELDS = [each.name for each in fields(RunState) if each.name not in _FROM_FIRST_EVENT]
 
 
-def is_at_rest(state: RunState) -> bool:
-    """Nothing but a late result can move it: no hook is open, and no child waits for another."""
-    # Abandoning a run ends all its children but the detached ones, and those of its hooks.
-    is_waited_for = any(
-        not state.abandoned or child.task.role == "hook" or follower.detached
-        for child in state.children.values()
-        if child.status is None
+def can_snapshot(state: RunState) -> bool:
+    """Returns whether a run has ended, has no open hook, and has no child that waits for another child.
+
+    Only a late result can change such a run.
+    """
+    open_children = [child for child in state.children.values() if child.status is None]
+    # Abandoning a run ends all its children, except detached children and the children of hooks.
+    has_start_to_order = any(
+        still_takes_orders(state, child) or follower.detached
+        for child in open_children
         for follower in child.followers
     )
-    awaits_its_turn = any(
-        child.dropped
-        and child.undone_after
-        and child.status is None
-        and dropped_children.is_looked_after(state, child)
-        for child in state.children.values()
+    has_undo_to_order = any(
+        child.dropped and child.followers_to_undo and still_takes_orders(state, child)
+        for child in open_children
     )
-    return state.ended_us is not None and not (state.open or is_waited_for or awaits_its_turn)
+    return state.ended_us is not None and not (state.open or has_start_to_order or has_undo_to_order)
 
 
-def take(state: RunState, last_us: int, chain: str, archive: str) -> RunSnapshot:
-    """Of a run at rest. `chain` is the hash of its last event, and `last_us` that event's time."""
+def take_snapshot(state: RunState, last_us: int, last_hash: str, archive: str) -> RunSnapshot:
+    """Returns the snapshot of a run for which `can_snapshot` is true.
+
+    `last_us` and `last_hash` are the time and hash of the run's last event. `archive` names the archive file.
+    """
     assert state.ended_us is not None
-    usual = _usual_ends(state)
+    default_ends = _default_claim_ends(state)
     failed = next(
         (task.id for task in state.tasks.values() if state.error and task.error == state.error), None
     )
     return RunSnapshot(
         through=state.version,
-        hash=chain,
+        hash=last_hash,
         archive=archive,
         status=state.outcome,
         ended_us=state.ended_us,
@@ -45,29 +69,17 @@ def take(state: RunState, last_us: int, chain: str, archive: str) -> RunSnapshot
         error=state.error if failed is None else None,
         error_task=failed,
         error_step=state.error_step,
-        undone=state.undone,
+        undone=state.undo_outcome,
         stop_us=state.stop_us,
         aged_from_us=None if state.aged_from_us == state.created_us else state.aged_from_us,
         abandoned=state.abandoned,
         gated=state.gated,
-        tasks=[_summary(state, task) for task in state.tasks.values()],
+        tasks=[_summarise_task(state, task) for task in state.tasks.values()],
         unsettled=[name for name, step in state.steps.items() if step.unsettled > 0],
         listed={name: step.model for name, step in state.steps.items() if step.items is not None},
         fences=state.fences,
-        claims={fence: end for fence, end in state.ended_claims.items() if end != usual[fence]},
-        children=[
-            ChildSummary(
-                id=child.id,
-                name=child.name,
-                task=child.task.id,
-                saga=child.saga,
-                saga_version=child.saga_version,
-                level=child.level,
-                status=child.status,
-                detached=child.detached,
-            )
-            for child in state.children.values()
-        ],
+        claims={fence: end for fence, end in state.ended_claims.items() if end != default_ends[fence]},
+        children=[_summarise_child(child) for child in state.children.values()],
         pivots=list(state.pivots),
         signals=list(state.signal_ids),
         payloads=list(state.signal_ids.values()),
@@ -75,50 +87,11 @@ def take(state: RunState, last_us: int, chain: str, archive: str) -> RunSnapshot
     )
 
 
-def on_snapshot(state: RunState, event: RunSnapshot, at_us: int) -> None:
-    """The state is then the same whether or not the events that it sums up were read."""
-    only_first_was_read, blank = state.version == 2, RunState(state.id, state.graph)
-    for name in _FORGOTTEN:
-        setattr(state, name, getattr(blank, name))
-    state.version = event.through + 1
-    state.summed_at, state.cleared_at = state.version, state.version * only_first_was_read
-    state.ended_us, state.error, state.error_step = event.ended_us, event.error, event.error_step
-    state.undone, state.stop_us, state.gated = event.undone, event.stop_us, event.gated
-    state.abandoned, state.left_undone = event.abandoned, event.status == "abandoned"
-    state.unwinding = state.undoing and not state.abandoned
-    state.aged_from_us = event.aged_from_us or state.created_us
-    state.told_end, state.pivots = event.status, dict.fromkeys(event.pivots)
-    state.signal_ids = dict(zip_longest(event.signals, event.payloads, fillvalue=""))  # type: ignore[arg-type]
-    state.unconsumed = event.unconsumed
-    for summary in event.tasks:
-        _restore(state, summary)
-    if event.error_task is not None:
-        state.error = state.tasks[event.error_task].error
-    for name, step in state.steps.items():
-        step.unsettled, step.clear = int(name in event.unsettled), state.unwinding
-        if name in event.listed:
-            step.model, step.items = event.listed[name], step.items or []
-    state.fences, state.last_task = event.fences, max(state.tasks, default=0)
-    state.ended_claims = _usual_ends(state) | event.claims
-    for each in event.children:
-        task = state.tasks[each.task]
-        child = ChildState(each.id, each.name, task, each.saga, each.saga_version, each.level, 0, False, [])
-        child.status, state.children[each.id], task.brood = each.status, child, task.brood or ChildGroup()
-        child.detached = each.detached
-        task.brood.children.append(child)
+def _default_claim_ends(state: RunState) -> dict[int, ClaimEnd]:
+    """Returns how each claim is assumed to have ended unless the snapshot says otherwise.
 
-
-# The first event gives the other fields, or the snapshot does.
-_FORGOTTEN = (
-    *("deadline_us", "tasks", "steps", "open", "open_forward", "open_hooks", "arrived", "escalations"),
-    *("escalated", "signals", "listeners", "buffered", "children", "awaited", "hooks"),
-    *("startable", "fillable", "orders", "wakeable", "undoable", "replannable", "disputable", "held_back"),
-    *("untold", "has_owned"),
-)
-
-
-def _usual_ends(state: RunState) -> dict[int, ClaimEnd]:
-    """A task may wait any number of times, so those claims must take no room."""
+    A task may wait any number of times, so a claim that ended with a wait must take no room in the snapshot.
+    """
     ends: dict[int, ClaimEnd] = dict.fromkeys(range(1, state.fences + 1), "paused")
     for task in state.tasks.values():
         if task.fence:
@@ -126,7 +99,8 @@ def _usual_ends(state: RunState) -> dict[int, ClaimEnd]:
     return ends
 
 
-def _summary(state: RunState, task: TaskState) -> TaskSummary:
+def _summarise_task(state: RunState, task: TaskState) -> TaskSummary:
+    group = task.child_group
     return TaskSummary(
         task=task.id,
         step=task.node.name,
@@ -142,58 +116,109 @@ def _summary(state: RunState, task: TaskState) -> TaskSummary:
         fence=task.fence,
         version=task.version,
         disputed=task.disputed,
-        late=task.late or {},
-        undo=_undo_summary(state, task, task.debt) if task.debt else None,
-        told=sorted(task.brood.told) if task.brood and task.brood.left is not None else None,
+        late=task.late_results or {},
+        undo=_summarise_undo(state, task, task.pending_undo) if task.pending_undo else None,
+        told=sorted(group.levels_ordered) if group and group.to_undo is not None else None,
     )
 
 
-def _undo_summary(state: RunState, task: TaskState, debt: PendingUndo) -> UndoSummary:
+def _summarise_undo(state: RunState, task: TaskState, pending: PendingUndo) -> UndoSummary:
     if "undo" not in task.node.actions:
         return UndoSummary()
     return UndoSummary(
         item=state.item_of(task),
-        checkpoints=checkpoints_in(task.memos or {}),
+        checkpoints=checkpoints_in(task.calls or {}),
         key=task.key,
         affinity=task.affinity,
-        waived=debt.waived,
-        writes=checkpoints_in(debt.writes),
+        waived=pending.waived,
+        writes=checkpoints_in(pending.writes),
     )
 
 
-def _restore(state: RunState, summary: TaskSummary) -> None:
+def _summarise_child(child: ChildState) -> ChildSummary:
+    return ChildSummary(
+        id=child.id,
+        name=child.name,
+        task=child.task.id,
+        saga=child.saga,
+        saga_version=child.saga_version,
+        level=child.level,
+        status=child.status,
+        detached=child.detached,
+    )
+
+
+def _is_plausible(state: RunState, event: RunSnapshot) -> bool:
+    has_read_all_events = event.through == state.version
+    return event.fences <= event.through and (can_snapshot(state) or not has_read_all_events)
+
+
+@evolves(RunSnapshot, valid_if=_is_plausible)
+def _on_snapshot(state: RunState, event: RunSnapshot, at_us: int) -> None:
+    """Restores a run's state from a snapshot, whether or not the events that it summarises were read."""
+    only_first_was_read, blank = state.version == 2, RunState(state.id, state.graph)
+    for name in _RESET_FIELDS:
+        setattr(state, name, getattr(blank, name))
+    state.version = state.snapshot_version = event.through + 1
+    state.compacted_version = state.version if only_first_was_read else 0
+    state.ended_us, state.error, state.error_step = event.ended_us, event.error, event.error_step
+    state.undo_outcome, state.stop_us, state.gated = event.undone, event.stop_us, event.gated
+    state.abandoned, state.undo_incomplete = event.abandoned, event.status == "abandoned"
+    state.forward_stopped = state.undoing and not state.abandoned
+    state.aged_from_us = event.aged_from_us or state.created_us
+    state.reported_outcome, state.pivots = event.status, dict.fromkeys(event.pivots)
+    state.signal_ids = dict(zip_longest(event.signals, event.payloads, fillvalue=""))  # type: ignore[arg-type]
+    state.unconsumed = event.unconsumed
+    for summary in event.tasks:
+        _restore_task(state, summary)
+    if event.error_task is not None:
+        state.error = state.tasks[event.error_task].error
+    for name, step in state.steps.items():
+        step.unsettled, step.is_undone = int(name in event.unsettled), state.forward_stopped
+        if name in event.listed:
+            step.model, step.items = event.listed[name], step.items or []
+    state.fences, state.last_task = event.fences, max(state.tasks, default=0)
+    state.ended_claims = _default_claim_ends(state) | event.claims
+    for child in event.children:
+        _restore_child(state, child)
+
+
+def _restore_task(state: RunState, summary: TaskSummary) -> None:
     graph, role, undo = state.graph, summary.role, summary.undo
-    node = (
-        graph.deadline
-        if role == "deadline"
-        else (graph.hooks if role == "hook" else graph.nodes)[summary.step]
-    )
-    priority = 0 if role == "deadline" else state.priority + node.plan.priority
+    if role == "deadline":
+        node, priority = graph.deadline, 0
+    else:
+        node = (graph.hooks if role == "hook" else graph.nodes)[summary.step]
+        priority = state.priority + node.plan.priority
     task = state.tasks[summary.task] = TaskState(
-        summary.task, node, node.actions[role], role, priority, summary.index
+        summary.task,
+        node,
+        node.actions[role],
+        role,
+        priority,
+        index=summary.index,
+        phase=summary.status,
+        owner=summary.owner,
+        result=summary.result,
+        error=summary.error,
+        attempts=summary.attempts,
+        starts=summary.starts,
+        fence=summary.fence,
+        version=summary.version,
+        disputed=summary.disputed,
+        late_results=summary.late or None,
     )
-    rules_priority.line_up(task, 0)
-    task.phase, task.owner, task.result, task.error = (
-        summary.status,
-        summary.owner,
-        summary.result,
-        summary.error,
-    )
-    task.attempts, task.starts, task.fence = summary.attempts, summary.starts, summary.fence
-    task.version, task.disputed, task.late = summary.version, summary.disputed, summary.late or None
+    set_rank(task, 0)
     task.of = None if summary.of is None else state.tasks[summary.of]
     if undo is not None:
-        task.debt, task.key, task.affinity = (
-            PendingUndo([], None, waived=undo.waived),
-            undo.key,
-            undo.affinity,
-        )
-        task.memos = {name: Memo("checkpoint", value) for name, value in undo.checkpoints.items()}
-        task.debt.writes = {
-            name: Memo("checkpoint", value, effect="write") for name, value in undo.writes.items()
+        writes = {
+            name: RecordedCall("checkpoint", value, effect="write") for name, value in undo.writes.items()
         }
+        task.pending_undo = PendingUndo([], None, waived=undo.waived, writes=writes)
+        task.key, task.affinity = undo.key, undo.affinity
+        task.calls = {name: RecordedCall("checkpoint", value) for name, value in undo.checkpoints.items()}
     if summary.told is not None:
-        task.brood = ChildGroup(left={}, told=set(summary.told))
+        task.child_group = ChildGroup(to_undo={}, levels_ordered=set(summary.told))
     if role == "prepare":
         state.steps[node.name] = StepState([], preparation=task)
     elif role == "do":
@@ -202,3 +227,22 @@ def _restore(state: RunState, summary: TaskSummary) -> None:
         if task.index is not None:
             step.items = step.items or []
             step.items.append(undo.item if undo else None)
+
+
+def _restore_child(state: RunState, summary: ChildSummary) -> None:
+    task = state.tasks[summary.task]
+    child = state.children[summary.id] = ChildState(
+        id=summary.id,
+        name=summary.name,
+        task=task,
+        saga=summary.saga,
+        saga_version=summary.saga_version,
+        level=summary.level,
+        unmet_dependencies=0,
+        gated=False,
+        after=[],
+        status=summary.status,
+        detached=summary.detached,
+    )
+    task.child_group = task.child_group or ChildGroup()
+    task.child_group.children.append(child)

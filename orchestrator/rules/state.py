@@ -1,4 +1,9 @@
-"""What a run's events add up to. Only `evolve` changes it, in place, so that an event costs constant time."""
+"""This module defines the state of a run, which is the result of replaying the run's events.
+
+Only `evolve` changes the state. It does so in place, so that applying an event takes constant time. The names
+of these fields are not stored, because a snapshot has its own classes in `events`. A `dict` whose values are
+None serves as an ordered set. A field that ends in `_us` is in microseconds, and a time counts from 1970.
+"""
 
 from collections import deque
 from collections.abc import Sequence
@@ -22,135 +27,192 @@ from orchestrator.events.types import (
     WaitOutcome,
     Why,
 )
-from orchestrator.rules.graph import Action, Graph, Node
+from orchestrator.rules.graph import ActionSettings, Graph, Node
 
 Phase = Literal[
     "delayed", "ready", "running", "waiting", "escalated", "completed", "failed", "skipped", "cancelled"
 ]
 OPEN_PHASES = ("delayed", "ready", "running", "waiting", "escalated")
 Status = Literal["running", "compensating", "escalated", "completed", "compensated", "cancelled", "abandoned"]
+# A run with one of these statuses can make progress without an operator.
 MOVING_STATUSES = ("running", "compensating")
 OPEN_STATUSES = (*MOVING_STATUSES, "escalated")
-# The roles of the tasks that an undo stops.
-FORWARD = frozenset({"do", "prepare", "fallback"})
-DEADLINE = 0
+# Tasks with these roles move a run forward, and an undo stops them.
+FORWARD_ROLES = frozenset({"do", "prepare", "fallback"})
+FORWARD = FORWARD_ROLES  # MOVED
+# A run's timeout is kept as a task with this id, so that it can wait and escalate like any other task.
+DEADLINE_TASK = 0
+DEADLINE = DEADLINE_TASK  # MOVED
 # A task's key and its affinity.
 Route = tuple[str | None, str | None]
 
 
-class Memo(NamedTuple):
-    """What a task remembers under one name: a checkpoint's value, a `ChildState`, or a wait's outcome."""
+class RecordedCall(NamedTuple):
+    """A recorded call is a checkpoint, child run or finished wait that later passes of a step replay."""
 
     kind: WaitKind | Literal["checkpoint", "child"]
+    # The checkpoint's value, the `ChildState`, or what the wait returns.
     value: Any
+    # The fencing token of the claim that made the call.
     fence: int = 0
     outcome: WaitOutcome | None = None
     emitted: tuple[Emission, ...] = ()
-    # Those that a wait was for.
+    # For a wait: the child runs that it waited for.
     children: "Sequence[ChildState]" = ()
     effect: Effect = "value"
-    # See `CallEvent`. It was stored by this attempt of its task.
+    # A later pass must make this call before it makes any new call.
     required: bool = False
+    # The digest of the call's arguments.
     asked: str = ""
+    # The number of the attempt that stored the call.
     attempt: int = 0
-    # It belonged to a failure, so a later pass may make another call in its place.
+    # The call was part of a failure, so a later pass may make a different call in its place.
     forgotten: bool = False
 
 
+Memo = RecordedCall  # MOVED
+
+
 class RecordedAnswer(NamedTuple):
-    """What a task read, or an error that it caught, when it had stored so many memos."""
+    """A recorded answer is a value that a step read, or an error that it caught, kept for later passes."""
 
     value: Any
-    memos: int
+    # How many recorded calls the task had when the answer was stored.
+    calls_before: int
+
+    @property  # MOVED
+    def memos(self) -> int:
+        return self.calls_before
 
 
 @dataclass(slots=True, eq=False)
 class TaskState:
+    """This class holds the state of one task of a run, such as a step, an item, a compensation or a hook."""
+
     id: int
     node: Node
-    action: Action
+    action: ActionSettings
     role: Role
     priority: int
+    # The position of the task's item in the step's list, if the step has `each=`.
     index: int | None = None
-    # Its place in line, of which the lowest rank goes first. See `order`.
+
+    # These three give the task's place in its queue, where the lowest rank goes first. See `tasks.set_rank`.
     aged_from_us: int = 0
     urgency: int = 0
     rank: int = 0
-    # The time of its latest event.
+    # The time of the task's latest event.
     since_us: int = 0
     key: str | None = None
     affinity: str | None = None
-    # The worker in whose backlog it is.
+    # The name of the worker whose backlog holds the task.
     backlog: str | None = None
-    # The task that this one undoes, stands in for, or tells of.
+    # For a compensation or a fallback: the task that it undoes or replaces.
     of: "TaskState | None" = None
-    # What a claim has put in place of the plan's settings. `action` has its retry and timeout too.
+    # The settings that a claim has put in place of the plan's. `action` then has their retry and timeout.
     policy: TaskPolicy | None = None
     phase: Phase = "ready"
+
     attempts: int = 0
-    # The attempts made before its latest progress, or before a person last gave it a fresh set.
-    forgiven: int = 0
-    # The furthest place that a pass has reached, and how often it was deferred since.
-    furthest: Sequence[int] = ()
+    # The attempts made before the latest progress or an operator's retry. `max_attempts` ignores them.
+    uncounted_attempts: int = 0
+    # The furthest point in the step's code that any pass has reached. See `CallEvent.place`.
+    furthest_place: Sequence[int] = ()
+    # How often the task has been deferred since its latest progress.
     deferrals: int = 0
-    # Its next claim goes on with the same attempt, which has run for this long.
+    # If this is set, the next claim resumes the current attempt, which has already run for this long.
     paused_after_us: int | None = None
+    # A lease has expired since the task last waited or was deferred.
     has_lost_lease: bool = False
-    # The claims that were not handed back unstarted.
+    # The number of claims, not counting those that were released before the task's code started.
     starts: int = 0
+    # The fencing token of the latest claim, or 0 if the task has never been claimed.
     fence: int = 0
+    # The worker or external agent that holds the claim, or whose claim ended the task.
     owner: str | None = None
-    # Delayed or waiting: when that ends. Running: when its lease ends, unless renewed. Escalated: since when.
+    # Delayed or waiting: when that ends. Running: when the lease ends unless renewed. Escalated: since when.
     due_us: int | None = None
+    # When the running attempt times out.
     timeout_us: int | None = None
+
     result: Any = None
     error: Failure | None = None
-    # What a compensation is given: the result that it undoes. For a hook: the version that it tells of.
+    # For a compensation: the result that it undoes. For a hook: the version of the event that it reports.
     subject: Any = None
-    # For a compensation: the fence of the claim whose late end it undoes.
+    # For a compensation: the fencing token of the lost claim whose work it undoes, if any.
     undoes: int | None = None
+    # A late result differs from `result`.
     disputed: bool = False
-    # Some execution may have had an effect.
-    uncertain: bool = False
-    # The stream version of the task's latest event, which is the cause of its next one.
+    # Some attempt may have had an effect, even if the task then fails. This matters for a pivot step.
+    may_have_effect: bool = False
+    # The version of the task's latest event, which is recorded as the cause of its next event.
     version: int = 0
+    # The version of the `TaskEscalated` event, while that escalation is open.
     escalation: int | None = None
-    memos: dict[str, Memo] | None = None
+
+    # What later passes replay, by name, in the order in which it was stored.
+    calls: dict[str, RecordedCall] | None = None
     answers: dict[str, RecordedAnswer] | None = None
+    # The auctions that the task has opened, and the markers that it has claimed.
     owned: list[Owned] | None = None
     wait: "WaitState | None" = None
-    # The name of the wait whose outcome led to its latest failure.
+    # The name of the wait whose outcome led to the task's latest failure.
     failed_wait: str | None = None
-    brood: "ChildGroup | None" = None
-    debt: "PendingUndo | None" = None
-    # Fence -> the result that came from that lost claim.
-    late: dict[int, Any] | None = None
-    # Fence -> the checkpoints that this lost claim made and could not store.
-    refused: dict[int, dict[str, Any]] | None = None
+    child_group: "ChildGroup | None" = None
+    # This is set once the task is to be undone, and stays set afterwards.
+    pending_undo: "PendingUndo | None" = None
+    # By the fencing token of a lost claim: its result, and the checkpoints that it made but could not store.
+    late_results: dict[int, Any] | None = None
+    late_checkpoints: dict[int, dict[str, Any]] | None = None
+
+    @property  # MOVED
+    def forgiven(self) -> int:
+        return self.uncounted_attempts
+
+    @property  # MOVED
+    def memos(self) -> dict[str, RecordedCall] | None:
+        return self.calls
+
+    @property  # MOVED
+    def brood(self) -> "ChildGroup | None":
+        return self.child_group
+
+    @property  # MOVED
+    def debt(self) -> "PendingUndo | None":
+        return self.pending_undo
+
+    @property  # MOVED
+    def late(self) -> dict[int, Any] | None:
+        return self.late_results
+
+    @property  # MOVED
+    def refused(self) -> dict[int, dict[str, Any]] | None:
+        return self.late_checkpoints
 
 
 @dataclass(slots=True, eq=False)
 class StepState:
-    """A step that the run has reached."""
+    """This class holds the state of a step that the run has reached."""
 
-    # Its own tasks, in item order: only one without `each`.
+    # The tasks that call the step's function, in item order. A step without `each=` has one.
     tasks: list[TaskState]
-    # How many tasks have yet to complete or be skipped.
+    # How many of those tasks have yet to complete or be skipped, including any not yet enqueued.
     unsettled: int = 1
     preparation: TaskState | None = None
+    # The items that `each=` gave, and the name of their class if no annotation gives it.
     items: list[Any] | None = None
     model: str | None = None
-    # In the order of `tasks`.
+    # The key and affinity of each task, in item order.
     routes: list[Route] | None = None
-    # Its tasks and compensations that were enqueued and never claimed.
-    fresh: int = 0
-    # In an undo: the steps that follow it and are not clear, and its own tasks that are not.
-    waits: int = 0
-    unclear: int = 0
-    clear: bool = False
+    # How many of the step's open tasks and compensations have never been claimed.
+    unclaimed: int = 0
+    # In an undo: how many of the steps directly after this one, and of its own tasks, are not undone yet.
+    followers_to_undo: int = 0
+    tasks_to_undo: int = 0
+    is_undone: bool = False
 
     def result(self) -> Any:
-        """Of a step that is done."""
+        """Returns the result of a finished step. For a step with `each=`, that is its items' results."""
         if self.items is not None:
             return [task.result for task in self.tasks]
         task = self.tasks[0] if self.tasks else self.preparation
@@ -159,167 +221,207 @@ class StepState:
 
 @dataclass(slots=True, eq=False)
 class PendingUndo:
-    """What is left to undo of one task."""
+    """A pending undo records which compensations one task still needs, and what happens after them."""
 
-    # A compensation is owed for each: None stands for the task itself, a fence for a claim that ended late.
-    owed: list[int | None]
-    # What follows once it is clear, if the run still goes forward.
+    # One entry for each compensation not yet enqueued: None for the task's own work, or the fencing token
+    # of a lost claim whose code ran on.
+    to_compensate: list[int | None]
+    # What happens once the task is undone, if the run is still going forward.
     then: Literal["skip", "fallback"] | None
-    task: TaskState | None = None
-    clear: bool = True
-    # A person has skipped one of its compensations.
+    # The compensation that is open now.
+    compensation: TaskState | None = None
+    # The task's child runs are undone, and it needs no further compensation.
+    is_done: bool = True
+    # An operator has skipped one of the compensations.
     waived: bool = False
-    # What its compensations have written through the engine, which a further one does not write again.
-    writes: dict[str, Memo] = field(default_factory=dict)
+    # What the compensations have written through the engine. A further compensation does not write it again.
+    writes: dict[str, RecordedCall] = field(default_factory=dict)
+
+    @property  # MOVED
+    def clear(self) -> bool:
+        return self.is_done
 
 
 @dataclass(slots=True, eq=False)
 class WaitState:
+    """This class describes what a waiting task is waiting for."""
+
     name: str
     kind: WaitKind
     signal: str | None
     children: "list[ChildState]"
-    # Those of them that have not ended.
+    # The members of `children` that have not ended.
     pending: "set[ChildState]"
-    # A decision's id, or the key of a fact that must pass `after_version`.
+    # The id of a decision, or the key of a fact whose version must exceed `after_version`.
     topic: str | None = None
     after_version: int = 0
+    # See `RecordedCall.required`.
     required: bool = False
 
 
 @dataclass(slots=True, eq=False)
 class ChildState:
-    """A child run, as far as its parent has heard. `status` is None until it ends."""
+    """This class holds what a parent run knows about one of its child runs."""
 
     id: str
+    # The name of the call that spawned the child, and the task that made the call.
     name: str
     task: TaskState
     saga: str
     saga_version: int
-    # Children are undone from the highest level down.
+    # A task's children are undone one level at a time, from the highest level down.
     level: int
-    # How many of the children that it comes after have yet to complete.
-    unmet: int
+    # How many of the children in `after` have yet to complete.
+    unmet_dependencies: int
+    # The child does nothing until its parent sends it an order.
     gated: bool
+    # The children that must complete before this one starts, and the children that still wait for this one.
     after: "list[ChildState]"
     followers: "list[ChildState]" = field(default_factory=list)
+    # This is None while the child is open.
     status: Outcome | None = None
+    # The version of the parent's `ChildEnded` event.
     ended_version: int = 0
     result: Any = None
+    # The result was too large to copy into the parent's stream.
     too_large: bool = False
+    # The parent neither waits for the child nor undoes it.
     detached: bool = False
-    # Whether a wait gave its result, or else ended without it.
-    taken: bool = False
+    # A wait has returned the child's result.
+    result_taken: bool = False
+    # The child was in a `first`, or was still open when a wait for it ended.
     passed_over: bool = False
-    # Once it is dropped: how many of the dropped children that come after it are not undone yet.
+    # The task has completed without the child's result, so the child is being undone.
     dropped: bool = False
-    undone_after: int = 0
+    # How many of the dropped children that come after this one are not undone yet.
+    followers_to_undo: int = 0
 
 
 @dataclass(slots=True, eq=False)
 class ChildGroup:
-    """The children of one task."""
+    """A child group holds the child runs of one task, and tracks the order in which they are undone."""
 
     children: list[ChildState] = field(default_factory=list)
-    # The least level of the next child, and the highest level so far.
-    floor: int = 0
-    top: int = -1
-    # Once they are to be undone: by level, those that are not yet, and the levels that were told to begin.
-    left: dict[int, dict[ChildState, None]] | None = None
-    told: set[int] = field(default_factory=set)
+    # The lowest level that the next child can have, and the highest level of any child so far.
+    min_level: int = 0
+    max_level: int = -1
+    # This is set once the children are to be undone. It has those that are not undone yet, by level.
+    to_undo: dict[int, dict[ChildState, None]] | None = None
+    # The levels whose children have been ordered to begin their undo.
+    levels_ordered: set[int] = field(default_factory=set)
 
 
 @dataclass(slots=True, eq=False)
 class RunState:
+    """This class holds the whole state of one run: its tasks, steps, signals, children and undo."""
+
     id: str
     graph: Graph
     version: int = 0
+
+    # The `RunStarted` event gives these fields, and describes them.
     seed: str = ""
     input: Any = None
     labels: dict[str, str] = field(default_factory=dict)
     priority: int = 0
     delay: float = 0
     lineage: Lineage | None = None
-    gated: bool = False
     key: str | None = None
     assign: str | None = None
     source: Source | None = None
     trace: str | None = None
     created_us: int = 0
+
+    # A gated child run neither starts steps nor compensates them until its parent releases it.
+    gated: bool = False
+    # The run's age counts from this time when its tasks are ranked. Delays and waits move it forward.
     aged_from_us: int = 0
+    # When the run times out, while its timeout is running.
     deadline_us: int | None = None
     ended_us: int | None = None
     error: Failure | None = None
     error_step: str | None = None
 
+    # Every task by its id, and the highest id so far.
     tasks: dict[int, TaskState] = field(default_factory=dict)
     last_task: int = 0
     steps: dict[str, StepState] = field(default_factory=dict)
+    # The tasks that have not ended, and how many of those are forward tasks and hooks.
     open: dict[int, TaskState] = field(default_factory=dict)
     open_forward: int = 0
     open_hooks: int = 0
+    # The highest fencing token so far, and how each past claim ended, by its fencing token.
     fences: int = 0
     ended_claims: dict[int, ClaimEnd] = field(default_factory=dict)
-    # Step -> how many of the steps that it follows are done, until all are.
-    arrived: dict[str, int] = field(default_factory=dict)
+    # For each step that is waiting for some of its predecessors: how many of them are done.
+    predecessors_done: dict[str, int] = field(default_factory=dict)
 
-    # Version -> its task and cause, for those that are open. A hook's does not hold the run.
+    # The task and the reason of each open escalation, by the version of its `TaskEscalated` event.
     escalations: dict[int, tuple[TaskState, Why]] = field(default_factory=dict)
+    # How many open escalations hold the run up. The escalation of a hook does not.
     escalated: int = 0
-    # The pivot tasks, and the ids of children, that may have passed the point of no return.
+    # The ids of the pivot tasks and the child runs that may have passed the point of no return.
     pivots: dict[int | str, None] = field(default_factory=dict)
 
-    # By name: the payloads not yet consumed, and the tasks that wait for one.
+    # By signal name: the payloads that no wait has consumed, and the tasks that are waiting for one.
     signals: dict[str, deque[Any]] = field(default_factory=dict)
-    listeners: dict[str, dict[TaskState, None]] = field(default_factory=dict)
-    buffered: int = 0
-    # Name and id -> the payload's digest, unless a snapshot has kept none.
+    signal_waiters: dict[str, dict[TaskState, None]] = field(default_factory=dict)
+    # The number of payloads in `signals`.
+    buffered_signals: int = 0
+    # The digest of each signal's payload, by name and id. It is empty if a snapshot kept no digest.
     signal_ids: dict[tuple[str, str], str] = field(default_factory=dict)
-    # As of its end.
+    # How many signals of each name were unconsumed when the run ended.
     unconsumed: dict[str, int] = field(default_factory=dict)
-    # Some task owns an auction or a marker claim.
+    # Some task has opened an auction or claimed a marker.
     has_owned: bool = False
 
     children: dict[str, ChildState] = field(default_factory=dict)
-    # Those that must end before this run can.
-    awaited: dict[ChildState, None] = field(default_factory=dict)
+    # The children that must end before this run can end.
+    awaited_children: dict[ChildState, None] = field(default_factory=dict)
 
-    # Why the run turned back, and when running steps lose their claims.
-    undone: Undone | None = None
+    # Once an undo has started: the status that it leads to, and when running steps lose their claims.
+    undo_outcome: Undone | None = None
     stop_us: int | None = None
-    # Every forward task has stopped, so compensations may run.
-    unwinding: bool = False
-    # A person has left something not undone, or has ended the run outright.
-    left_undone: bool = False
+    # Every forward task has stopped for the undo, so compensations may run.
+    forward_stopped: bool = False
+    # An operator has skipped a compensation, or abandoned this run or a child that it had to undo.
+    undo_incomplete: bool = False
     abandoned: bool = False
-    # The latest hook task for each step's escalations, and the outcome that `on_end` was last told.
-    hooks: dict[str, TaskState] = field(default_factory=dict)
-    told_end: Outcome | None = None
+    # The latest `on_escalation` task for each step, and the outcome that was last reported to `on_end`.
+    escalation_hooks: dict[str, TaskState] = field(default_factory=dict)
+    reported_outcome: Outcome | None = None
 
-    # The version of its latest snapshot; the same again if the log has only the first event before that.
-    summed_at: int = 0
-    cleared_at: int = 0
-    # What `follow_up` has yet to act on, in order.
-    startable: dict[str, None] = field(default_factory=dict)
-    fillable: dict[str, None] = field(default_factory=dict)
-    orders: dict[ChildState, Order] = field(default_factory=dict)
-    wakeable: dict[TaskState, None] = field(default_factory=dict)
-    undoable: dict[str, dict[TaskState, None]] = field(default_factory=dict)
-    replannable: dict[TaskState, None] = field(default_factory=dict)
-    disputable: dict[int, TaskState] = field(default_factory=dict)
-    # Failures that would have undone the run, but for a pivot that may yet be lifted.
-    held_back: dict[TaskState, None] = field(default_factory=dict)
-    # A step, or None for the run's end -> the task and the version that a hook is to tell of.
-    untold: dict[str | None, tuple[TaskState | None, int]] = field(default_factory=dict)
+    # The version of the run's latest snapshot, or 0.
+    snapshot_version: int = 0
+    # The same version if compaction has removed every event between the first and that snapshot, or else 0.
+    compacted_version: int = 0
+
+    # The remaining fields hold the work that `machine.follow_up` has yet to turn into events.
+    steps_to_start: dict[str, None] = field(default_factory=dict)
+    # The prepared steps that still have tasks to enqueue.
+    steps_to_fill: dict[str, None] = field(default_factory=dict)
+    orders_to_send: dict[ChildState, Order] = field(default_factory=dict)
+    waits_to_end: dict[TaskState, None] = field(default_factory=dict)
+    # By step name: the tasks whose next compensation can be enqueued.
+    tasks_to_compensate: dict[str, dict[TaskState, None]] = field(default_factory=dict)
+    # The tasks to skip, or to replace with their fallback.
+    tasks_to_bypass: dict[TaskState, None] = field(default_factory=dict)
+    # By fencing token: the tasks whose late result differs from their recorded result.
+    results_to_dispute: dict[int, TaskState] = field(default_factory=dict)
+    # The failed tasks that will undo the run if every pivot turns out to have had no effect.
+    blocked_by_pivot: dict[TaskState, None] = field(default_factory=dict)
+    # By step name, or None for the run's end: the task and the event version that a hook is to report.
+    hooks_to_call: dict[str | None, tuple[TaskState | None, int]] = field(default_factory=dict)
 
     @property
     def undoing(self) -> bool:
+        """Returns whether an undo has started. This stays true after the run has ended."""
         return self.stop_us is not None
 
     @property
     def outcome(self) -> Outcome:
-        """What the run is heading for."""
-        return "abandoned" if self.left_undone else self.undone or "completed"
+        """Returns the status that the run has ended with, or will end with if nothing else goes wrong."""
+        return "abandoned" if self.undo_incomplete else self.undo_outcome or "completed"
 
     @property
     def status(self) -> Status:
@@ -330,5 +432,26 @@ class RunState:
         return "running" if self.stop_us is None else "compensating"
 
     def item_of(self, task: TaskState) -> Any:
+        """Returns the item that a task processes, or None if the task's step has no `each=`."""
         items = None if task.index is None else self.steps[task.node.name].items
         return items[task.index] if items and task.index is not None else None
+
+    @property  # MOVED
+    def listeners(self) -> dict[str, dict[TaskState, None]]:
+        return self.signal_waiters
+
+    @property  # MOVED
+    def awaited(self) -> dict[ChildState, None]:
+        return self.awaited_children
+
+    @property  # MOVED
+    def undone(self) -> Undone | None:
+        return self.undo_outcome
+
+    @property  # MOVED
+    def cleared_at(self) -> int:
+        return self.compacted_version
+
+    @property  # MOVED
+    def summed_at(self) -> int:
+        return self.snapshot_version

@@ -1,175 +1,478 @@
-"""Decides when a claim is lost: its lease ran out, its attempt timed out, or an undo's grace ended.
+"""This module holds the life cycle that all tasks share: how a task is enqueued, ranked, paused and closed.
 
-MERGED: Decides a task's life: it is claimed, stores checkpoints, and completes or is handed back.
+The other rules of a run build on it. The commands that a worker sends about a task are in `claims`.
 """
 
-from orchestrator.errors import Refused
-from orchestrator.events import types
-from orchestrator.events.types import Failure, Payload
-from orchestrator.rules import checkpoints, commands, dropped_children, late_results
-from orchestrator.rules.commands import ExpireClaim
-from orchestrator.rules.common import holds, in_time, lease_lost, may_write, must_stop, task_event
+from itertools import islice
+from typing import Any, TypeVar
+
+from orchestrator.durations import micros
+from orchestrator.errors import LeaseLost
+from orchestrator.events import types as events
+from orchestrator.events.snapshots import ClaimEnd
+from orchestrator.events.types import Payload, Role, TaskEvent
+from orchestrator.rules import undo
 from orchestrator.rules.derived_keys import same_value
-from orchestrator.rules.failures import deferral, failure, has_attempts, time_out
-from orchestrator.rules.state import FORWARD, RunState, TaskState
+from orchestrator.rules.dispatch import always, evolves
+from orchestrator.rules.lanes import read_lane, shorten, write_lane
+from orchestrator.rules.state import (
+    DEADLINE_TASK,
+    FORWARD_ROLES,
+    Phase,
+    RunState,
+    StepState,
+    TaskState,
+    WaitState,
+)
 
-_ROUTES_PER_EVENT = 1_000
+E = TypeVar("E", bound=TaskEvent)
+
+# The ways in which a claim can have ended that mean it was taken from its holder.
+LOST_CLAIM_ENDS = ("lost", "late", "ended_late")
+
+# A step has at most this many tasks that have never been claimed, and gets more once there is room for a
+# batch. So the size of a transaction, even one that cancels the run, does not grow with the number of items.
+MAX_UNCLAIMED = 10_000
+_MIN_BATCH = 1_000
+
+# Ages are rounded to ticks, so that there are few distinct ranks. A tick is less than one point of
+# priority, or else rounding could make a task tie with one of the next priority.
+_TICK_US = 15_000_000
+_TICKS_PER_POINT = 4
+# This exceeds any priority plus age, so compensations are claimed before all other tasks.
+_COMPENSATION_BOOST = 2**30
 
 
-def assign(state: RunState, command: commands.AssignTask, now_us: int) -> list[Payload]:
-    task = state.tasks[command.task]
-    return [task_event(task, types.TaskAssigned, worker=command.worker)] if task.phase == "ready" else []
+def task_event(task: TaskState, event_type: type[E], /, **fields: Any) -> E:
+    """Returns an event of the given type about a task, with the fields that identify the task filled in."""
+    fields["task"], fields["step"], fields["compensation"] = task.id, task.node.name, task.role == "undo"
+    fields["role"], fields["index"] = task.role, task.index
+    # This is faster than calling the class, and most events are made here.
+    return event_type.__pydantic_validator__.validate_python(fields)  # type: ignore[no-any-return]
 
 
-def claim(state: RunState, command: commands.ClaimTask, now_us: int) -> list[Payload]:
-    task, worker = state.tasks[command.task], command.worker
-    if task.phase != "ready":
-        raise Refused(f"Step {task.node.name!r} of run {state.id!r} is {task.phase}, not ready.")
-    claimed = task_event(
-        task,
-        types.TaskClaimed,
-        worker=worker,
-        lease=command.lease,
-        attempt=task.attempts + (task.paused_after_us is None),
-        fence=state.fences + 1,
-        queue=task.action.queue,
-        key=task.key,
-        outside=task.action.code is None,
-        proof=command.proof,
-        policy=command.policy,
+def describes_its_task(state: RunState, event: TaskEvent) -> bool:
+    """Returns whether an imported event has the step, role and item of the task that it names."""
+    task = state.tasks[event.task]
+    expected = task.node.name, task.role, task.index, task.role == "undo"
+    return (event.step, event.role, event.index, event.compensation) == expected
+
+
+# Checks on a task's claim
+
+
+def holds_claim(task: TaskState, fence: int) -> bool:
+    """Returns whether the task is running under the claim that has this fencing token."""
+    return task.phase == "running" and task.fence == fence
+
+
+def is_from_holder(state: RunState, event: Any) -> bool:
+    """Returns whether an imported event carries the fencing token of its task's current claim."""
+    return holds_claim(state.tasks[event.task], event.fence)
+
+
+def is_within_timeout(task: TaskState, now_us: int) -> bool:
+    """Returns whether the task's running attempt still has time left.
+
+    A timeout counts even before a timer has noticed it, so the outcome does not depend on who looks first.
+    """
+    return task.timeout_us is None or now_us < task.timeout_us
+
+
+def must_stop(state: RunState, task: TaskState) -> bool:
+    """Returns whether the run's undo requires this task to stop. Compensations and hooks never have to."""
+    return state.stop_us is not None and task.role in FORWARD_ROLES
+
+
+def lease_lost(state: RunState, task: TaskState, fence: int) -> LeaseLost:
+    """Returns the error for a caller whose claim on the task has ended."""
+    end = state.ended_claims.get(fence, "lost")
+    how = "was lost to a lease expiry, a timeout or an undo" if end in LOST_CLAIM_ENDS else f"already {end}"
+    return LeaseLost(
+        f"The claim on step {task.node.name!r} of run {state.id!r} {how}. Stop, and claim other work."
     )
-    if task.backlog in (None, worker):
-        return [claimed]
-    return [task_event(task, types.TaskStolen, victim=task.backlog, worker=worker), claimed]
 
 
-def checkpoint(state: RunState, command: commands.StoreCheckpoint, now_us: int) -> list[Payload]:
-    """A step that is asked to stop still stores one that it had begun, for its compensation."""
-    task = state.tasks[command.task]
-    if not may_write(state, task, command.name, command.fence, now_us):
-        return []
-    fields = {"emitted": list(command.emitted), "effect": command.effect}
-    return checkpoints.call(task, command, types.Checkpointed, value=command.value, **fields)
+def require_claim(state: RunState, task: TaskState, fence: int, now_us: int) -> None:
+    """Raises `LeaseLost` unless the claim with this fencing token is current and within its timeout."""
+    if not (holds_claim(task, fence) and is_within_timeout(task, now_us)):
+        raise lease_lost(state, task, fence)
 
 
-def complete(state: RunState, command: commands.CompleteTask, now_us: int) -> list[Payload]:
-    """A lost claim's result is kept as a `LateResult`. It is for the caller to tell the holder."""
-    task, fence = state.tasks[command.task], command.fence
-    if holds(task, fence):
-        if in_time(task, now_us):
-            completed = task_event(
-                task, types.TaskCompleted, fence=fence, result=command.result, took_us=command.took_us
-            )
-            if not (command.pages or command.routes or command.emitted or task.brood):
-                return [completed]
-            routes, size = command.routes, _ROUTES_PER_EVENT
+def require_may_begin_work(state: RunState, task: TaskState, fence: int, now_us: int) -> None:
+    """Raises `LeaseLost` if the step must begin nothing new, because it lost its claim or is being undone."""
+    require_claim(state, task, fence, now_us)
+    if must_stop(state, task):
+        raise LeaseLost(f"Run {state.id!r} is being undone, so step {task.node.name!r} begins nothing new.")
+
+
+# A task's place in its queue
+
+
+def set_rank(task: TaskState, aged_from_us: int) -> None:
+    """Sets the task's rank, which orders the ready tasks of a queue: the lowest rank is claimed first.
+
+    A run gains one point of priority for each minute since `aged_from_us`. All runs age at the same rate, so
+    their order never changes, and a database index can hold it.
+    """
+    task.aged_from_us = aged_from_us
+    task.urgency = task.priority + _COMPENSATION_BOOST if task.role == "undo" else task.priority
+    task.rank = aged_from_us // _TICK_US - task.urgency * _TICKS_PER_POINT
+
+
+def rank_after_wait(state: RunState, task: TaskState, at_us: int) -> None:
+    """Ranks a task again after a delay, wait or escalation. Time spent outside the queue adds no priority."""
+    set_rank(task, min(task.aged_from_us + at_us - task.since_us, at_us))
+    state.aged_from_us = max(state.aged_from_us, task.aged_from_us)
+
+
+def lane_of(task: TaskState) -> str:
+    """Returns the task's lane, as the text that is stored in the task's row."""
+    if task.key is None and task.backlog is None:
+        return task.action.lane
+    keyed, backlog = task.key is not None, task.backlog and shorten(task.backlog)
+    return write_lane(read_lane(task.action.lane)._replace(keyed=keyed, backlog=backlog))
+
+
+def indexed_key_of(task: TaskState) -> str | None:
+    """Returns the task's key as it is stored in the task's row.
+
+    A task in a backlog that has no key gets "", so that one index covers all tasks with a key or a backlog.
+    """
+    return shorten(task.key) if task.key is not None else None if task.backlog is None else ""
+
+
+# Enqueuing tasks
+
+
+def start_steps(state: RunState) -> list[Payload]:
+    """Returns the events that enqueue the first task of each step whose predecessors are all done."""
+    delay, nodes = 0 if state.last_task else state.delay, state.graph.nodes
+    return [
+        events.TaskEnqueued(
+            task=task_id, step=step, compensation=False, role=nodes[step].first_role, delay=delay
+        )
+        for task_id, step in enumerate(state.steps_to_start, state.last_task + 1)
+    ]
+
+
+def enqueue_items(state: RunState) -> list[Payload]:
+    """Returns the events that enqueue the next tasks of the first prepared step that has room for more."""
+    for name in state.steps_to_fill:
+        step = state.steps[name]
+        if room := _room_for_tasks(step):
+            indexes = [None] if step.items is None else range(len(step.tasks), len(step.items))[:room]
             return [
-                *(
-                    task_event(task, types.ItemsListed, items=page, model=command.model)
-                    for page in command.pages
-                ),
-                *(
-                    task_event(task, types.RoutesListed, routes=routes[at : at + size])
-                    for at in range(0, len(routes), size)
-                ),
-                *dropped_children.drop(state, task),
-                completed,
-                *(
-                    task_event(task, types.Emitted, type=each.type, data=each.data)
-                    for each in command.emitted
-                ),
+                events.TaskEnqueued(task=task_id, step=name, compensation=False, index=index)
+                for task_id, index in enumerate(indexes, state.last_task + 1)
             ]
-        failed, *consequences = time_out(state, task)
-        return [failed, _late_result(task, command), *consequences]
-    end = state.ended_claims.get(fence)
-    if end == "late" or (end == "completed" and same_value(task.result, command.result)):
-        return []
-    if end in ("lost", "failed", "released", "paused", "ended_late"):
-        return [_late_result(task, command)]
-    raise lease_lost(state, task, fence)
+    return []
 
 
-def release(state: RunState, command: commands.ReleaseTask, now_us: int) -> list[Payload]:
-    task = state.tasks[command.task]
-    if holds(task, command.fence):
-        return _hand_back(state, task, task_event(task, types.TaskReleased, fence=command.fence))
-    if state.ended_claims.get(command.fence) == "released":
-        return []
-    raise lease_lost(state, task, command.fence)
+def enqueue_compensations(state: RunState) -> list[Payload]:
+    """Returns the events that enqueue the compensations that are due, as far as their steps have room."""
+    due = [
+        task
+        for name, tasks in state.tasks_to_compensate.items()
+        for task in islice(tasks, _room_for_tasks(state.steps[name]))
+    ]
+    return [_enqueue_for(task, "undo", new_id) for new_id, task in enumerate(due, state.last_task + 1)]
 
 
-def defer(state: RunState, command: commands.DeferTask, now_us: int) -> list[Payload]:
-    task = state.tasks[command.task]
-    scope = "task" if command.scope == "key" and task.key is None else command.scope
-    delay = deferral(command.delay, task.deferrals, task.action.retry)
-    fields = {"delay": delay, "scope": scope, "forgets": list(command.forgets)}
-    deferred = task_event(
-        task, types.TaskDeferred, fence=command.fence, interrupted=command.interrupted, **fields
+def bypass_next(state: RunState) -> Payload:
+    """Returns the event that skips the next task in `tasks_to_bypass`, or enqueues that task's fallback."""
+    task = next(iter(state.tasks_to_bypass))
+    if task.pending_undo is not None and task.pending_undo.then == "fallback":
+        return _enqueue_for(task, "fallback", state.last_task + 1)
+    return task_event(task, events.StepSkipped)
+
+
+def enqueue_hook(state: RunState) -> list[Payload]:
+    """Returns the event that enqueues the next hook that is due, or no event if every hook must wait.
+
+    A step has one `on_escalation` call at a time, so the escalations of its items are reported together.
+    """
+    for step, (task, _) in state.hooks_to_call.items():
+        earlier = None if step is None else state.escalation_hooks.get(step)
+        if earlier is None or earlier.id not in state.open or earlier.phase == "escalated":
+            name, of = ("on_end", None) if task is None else ("on_escalation", task.id)
+            new_id = state.last_task + 1
+            return [events.TaskEnqueued(task=new_id, step=name, compensation=False, role="hook", of=of)]
+    return []
+
+
+def _room_for_tasks(step: StepState) -> int:
+    return MAX_UNCLAIMED - step.unclaimed if step.unclaimed <= MAX_UNCLAIMED - _MIN_BATCH else 0
+
+
+def _enqueue_for(original: TaskState, role: Role, new_id: int) -> Payload:
+    """Returns the event that enqueues a compensation or a fallback for the task `original`."""
+    pending = original.pending_undo
+    return events.TaskEnqueued(
+        task=new_id,
+        step=original.node.name,
+        compensation=role == "undo",
+        role=role,
+        index=original.index,
+        of=original.id,
+        undoes=pending.to_compensate[0] if role == "undo" and pending else None,
     )
-    return pause(state, command, [deferred], now_us)
 
 
-def move_timeout(state: RunState, command: commands.MoveTimeout, now_us: int) -> list[Payload]:
-    """Also past the timeout, if no sweep has seen that: the time was not the attempt's own."""
-    task = state.tasks[command.task]
-    if not holds(task, command.fence) or task.action.timeout is None:
-        return []
-    return [task_event(task, types.TimeoutMoved, fence=command.fence, left=command.left)]
+def _can_be_enqueued(state: RunState, event: events.TaskEnqueued) -> bool:
+    if event.task != state.last_task + 1 or event.compensation != (event.role == "undo"):
+        return False
+    if event.role == "hook":
+        return event.index is None
+    if state.ended_us is not None:
+        return False
+    if event.role in ("undo", "fallback"):
+        original = state.tasks[event.of or DEADLINE_TASK]
+        return (original.node.name, original.index) == (event.step, event.index)
+    step = None if event.role == state.graph.nodes[event.step].first_role else state.steps[event.step]
+    return event.of is None and event.index == (None if not step or step.items is None else len(step.tasks))
 
 
-def pause(
-    state: RunState, command: commands.DeferTask | commands.BeginWait, pausing: list[Payload], now_us: int
-) -> list[Payload]:
-    """The claim ends with these events, and the attempt goes on later."""
-    task = state.tasks[command.task]
-    if holds(task, command.fence):
-        return _hand_back(state, task, *pausing) if in_time(task, now_us) else time_out(state, task)
-    if state.ended_claims.get(command.fence) == "paused":
-        return []
-    return late_results.ending(state, task, command.fence)
+@evolves(events.TaskEnqueued, valid_if=_can_be_enqueued)
+def _on_enqueued(state: RunState, event: events.TaskEnqueued, at_us: int) -> TaskState:
+    name, role = event.step, event.role
+    node = state.graph.hooks[name] if role == "hook" else state.graph.nodes[name]
+    task = TaskState(
+        event.task, node, node.actions[role], role, state.priority + node.plan.priority, event.index
+    )
+    state.tasks[task.id] = state.open[task.id] = task
+    state.last_task = task.id
+    set_rank(task, state.aged_from_us)
+    if event.delay:
+        delay_until(task, at_us + micros(event.delay))
+    if event.of is not None:
+        task.of = state.tasks[event.of]
+    if role == "hook":
+        _add_hook(state, task)
+        return task
+    if role == node.first_role:
+        state.steps[name] = StepState([task]) if role == "do" else StepState([], preparation=task)
+        del state.steps_to_start[name]
+        task.key, task.backlog = state.key, state.assign
+    elif task.of is None:
+        _add_item(state, task)
+    else:
+        _add_compensation_or_fallback(state, task, task.of)
+    state.steps[name].unclaimed += 1
+    state.open_forward += role != "undo"
+    return task
 
 
-def _hand_back(state: RunState, task: TaskState, *ending: Payload) -> list[Payload]:
-    return [*ending, task_event(task, types.TaskCancelled)] if must_stop(state, task) else [*ending]
+def _add_item(state: RunState, task: TaskState) -> None:
+    step = state.steps[task.node.name]
+    if step.routes:
+        task.key, task.affinity = step.routes[len(step.tasks)]
+    step.tasks.append(task)
+    if len(step.tasks) >= len(step.items or ()):
+        del state.steps_to_fill[task.node.name]
 
 
-def _late_result(task: TaskState, command: commands.CompleteTask) -> Payload:
-    refused = command.refused or {}
-    return task_event(task, types.LateResult, fence=command.fence, result=command.result, checkpoints=refused)
+def _add_compensation_or_fallback(state: RunState, task: TaskState, original: TaskState) -> None:
+    pending = original.pending_undo
+    if pending is None:
+        raise LookupError(original.id)
+    if task.role == "undo":
+        pending.compensation, fence = task, pending.to_compensate.pop(0)
+        task.key, task.affinity, task.undoes = original.key, original.affinity, fence
+        task.subject = original.result if fence is None else (original.late_results or {}).get(fence)
+        task.calls = dict(pending.writes) or None
+    else:
+        pending.then = None
+    undo.update_progress(state, original)
+
+
+def _add_hook(state: RunState, task: TaskState) -> None:
+    step = None if task.of is None else task.of.node.name
+    _, task.subject = state.hooks_to_call.pop(step)
+    task.of = None
+    state.open_hooks += 1
+    if step is not None:
+        state.escalation_hooks[step] = task
+
+
+# What a preparation lists
+
+
+def _is_being_prepared(state: RunState, event: TaskEvent) -> bool:
+    return state.tasks[event.task].phase == "running" and event.role == "prepare"
+
+
+@evolves(events.ItemsListed, valid_if=_is_being_prepared)
+def _on_items_listed(state: RunState, event: events.ItemsListed, at_us: int) -> TaskState:
+    step = state.steps[event.step]
+    step.items, step.model = step.items or [], event.model
+    step.items += event.items
+    return state.tasks[event.task]
+
+
+@evolves(events.RoutesListed, valid_if=_is_being_prepared)
+def _on_routes_listed(state: RunState, event: events.RoutesListed, at_us: int) -> TaskState:
+    step = state.steps[event.step]
+    step.routes = step.routes or []
+    step.routes += event.routes
+    return state.tasks[event.task]
+
+
+# Changes of phase that several events share
+
+
+def end_claim(state: RunState, task: TaskState, end: ClaimEnd, *, had_no_effect: bool = False) -> None:
+    """Records how the task's claim ended, and leaves the task ready."""
+    state.ended_claims[task.fence] = end
+    task.phase, task.due_us, task.timeout_us = "ready", None, None
+    if end != "released":
+        task.paused_after_us = None
+    if state.pivots:
+        undo.pivot_claim_ended(state, task, had_no_effect=had_no_effect)
+
+
+def pause_attempt(state: RunState, task: TaskState, at_us: int) -> None:
+    """Ends the task's claim but not its attempt. The time that the attempt has run counts when it resumes."""
+    timeout, timeout_us = task.action.timeout, task.timeout_us
+    end_claim(state, task, "paused", had_no_effect=True)
+    task.paused_after_us = micros(timeout) - (timeout_us - at_us) if timeout and timeout_us else 0
+    # This attempt has got further than any attempt whose worker died.
+    task.owner, task.has_lost_lease = None, False
+
+
+def delay_until(task: TaskState, until_us: float) -> None:
+    """Delays the task until the given time, or makes it ready at once if that time is 0."""
+    task.phase, task.due_us = ("delayed", int(until_us)) if until_us else ("ready", None)
+
+
+def stop_waiting(state: RunState, task: TaskState) -> WaitState:
+    """Removes the task's wait, and returns it."""
+    wait, task.wait = task.wait, None
+    if wait is None:
+        raise LookupError(task.id)
+    state.waits_to_end.pop(task, None)
+    if wait.signal is not None:
+        del state.signal_waiters[wait.signal][task]
+        if not state.signal_waiters[wait.signal]:
+            del state.signal_waiters[wait.signal]
+    return wait
+
+
+def close_escalation(state: RunState, task: TaskState) -> None:
+    """Closes the task's escalation. If the run showed this task's error, it now shows the next one's."""
+    del state.escalations[task.escalation or 0]
+    task.escalation = None
+    state.blocked_by_pivot.pop(task, None)
+    if task.role == "hook":
+        return
+    state.escalated -= 1
+    if state.error is task.error and not (state.undoing or state.abandoned):
+        other = next((each for each, _ in state.escalations.values() if each.role != "hook"), None)
+        state.error, state.error_step = (other.error, other.node.name or None) if other else (None, None)
+
+
+def close(state: RunState, task: TaskState, phase: Phase) -> None:
+    """Ends the task in the given phase, and lets an undo that was waiting for the task go on."""
+    task.phase, task.due_us = phase, None
+    del state.open[task.id]
+    if task.role == "hook":
+        state.open_hooks -= 1
+        return
+    if not task.fence:
+        state.steps[task.node.name].unclaimed -= 1
+    if task.role in FORWARD_ROLES:
+        state.open_forward -= 1
+        if state.stop_us is not None:
+            undo.compensate_if_stopped(state)
+    elif task.of is not None and task.of.pending_undo is not None:
+        task.of.pending_undo.compensation = None
+        undo.update_progress(state, task.of)
+
+
+def close_with_result(state: RunState, task: TaskState, result: Any) -> None:
+    """Completes the task with a result from its claim's holder or an operator, and lets the run go on."""
+    task.result, task.error = result, None
+    close(state, task, "completed")
+    if task.role == "do":
+        _advance_past(state, task)
+        for fence in task.late_results or ():
+            compare_late_result(state, task, fence)
+    elif task.role == "prepare":
+        _apply_preparation(state, task)
+    elif task.role == "fallback" and task.of is not None:
+        task.of.phase, task.of.result = "completed", result
+        _advance_past(state, task.of)
+
+
+def compare_late_result(state: RunState, task: TaskState, fence: int) -> None:
+    """Marks the late result of the claim `fence` for dispute if it differs from the task's result."""
+    if task.late_results and not same_value(task.late_results[fence], task.result):
+        state.results_to_dispute[fence] = task
+
+
+def _advance_past(state: RunState, task: TaskState) -> None:
+    """Counts a task as done. After a step's last task, marks the following steps that can now start."""
+    step = state.steps[task.node.name]
+    step.unsettled -= 1
+    if step.unsettled > 0 or state.stop_us is not None:
+        return
+    for name in task.node.followers:
+        done = state.predecessors_done.pop(name, 0) + 1
+        if done == len(state.graph.nodes[name].after):
+            state.steps_to_start[name] = None
+        else:
+            state.predecessors_done[name] = done
+
+
+def _apply_preparation(state: RunState, task: TaskState) -> None:
+    step = state.steps[task.node.name]
+    if state.undoing:
+        return
+    if task.result is False:
+        state.tasks_to_bypass[task] = None
+    elif task.node.plan.each and not step.items:
+        step.items = []
+        _advance_past(state, task)
+    else:
+        step.unsettled = len(step.items or [None])
+        state.steps_to_fill[task.node.name] = None
+
+
+@evolves(events.TaskCancelled, valid_if=always)
+def _on_cancelled(state: RunState, event: events.TaskCancelled, at_us: int) -> TaskState:
+    task = state.tasks[event.task]
+    if task.phase == "running":
+        end_claim(state, task, "lost")
+    elif task.phase == "escalated":
+        close_escalation(state, task)
+    elif task.wait is not None:
+        stop_waiting(state, task)
+    close(state, task, "cancelled")
+    return task
+
+
+@evolves(events.StepSkipped, valid_if=always)
+def _on_skipped(state: RunState, event: events.StepSkipped, at_us: int) -> TaskState:
+    task = state.tasks[event.task]
+    task.phase, task.result = "skipped", None
+    if task.pending_undo is not None:
+        task.pending_undo.then = None
+    del state.tasks_to_bypass[task]
+    _advance_past(state, task)
+    return task
 
 
 def revoke_at(state: RunState, task: TaskState) -> int | None:
-    """When a running task loses its claim, however often that is renewed."""
-    if state.stop_us is None or task.role not in FORWARD:
+    """Returns when a running task loses its claim to a timeout or an undo, even if its lease is renewed."""
+    if state.stop_us is None or task.role not in FORWARD_ROLES:
         return task.timeout_us
     return min(state.stop_us, task.timeout_us or state.stop_us)
 
 
-def is_suspect(task: TaskState) -> bool:
-    """Of a ready task: it may be what killed its workers, and its next claim is for its last attempt."""
-    return task.has_lost_lease and task.attempts + 1 - task.forgiven >= task.action.retry.max_attempts
+def may_crash_workers(task: TaskState) -> bool:
+    """Returns whether a ready task is about to use its last attempt, and may have crashed a worker before."""
+    counted = task.attempts - task.uncounted_attempts
+    return task.has_lost_lease and counted + 1 >= task.action.retry.max_attempts
 
 
-def expire(state: RunState, command: ExpireClaim, now_us: int) -> list[Payload]:
-    """Whoever sends this read a projection, so all is checked again: same claim, and really overdue."""
-    task = state.tasks[command.task]
-    if not holds(task, command.fence):
-        return []
-    lease_us = max(task.due_us or 0, command.renewed_us or 0)
-    if command.holder_is_dead:
-        lease_us = min(lease_us, now_us)
-    revoke_us = revoke_at(state, task)
-    if revoke_us is not None and revoke_us <= min(now_us, lease_us):
-        return (
-            time_out(state, task) if revoke_us == task.timeout_us else [task_event(task, types.TaskCancelled)]
-        )
-    if lease_us > now_us:
-        return []
-    expired = task_event(task, types.LeaseExpired, worker=task.owner, fence=task.fence)
-    if must_stop(state, task):
-        return [expired, task_event(task, types.TaskCancelled)]
-    if has_attempts(task):
-        return [expired]
-    message = f"Worker {task.owner!r} died or lost touch during attempt {task.attempts}, which was the last."
-    error = Failure(type="LeaseExpired", message=message)
-    return [expired, *failure(state, task, error, "other", revoked=True)]
+is_suspect = may_crash_workers  # MOVED

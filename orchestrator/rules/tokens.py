@@ -1,4 +1,4 @@
-"""A name has at most one token at a time."""
+"""This module decides when an access token can be issued or revoked. A name has one token at a time."""
 
 from orchestrator.errors import Conflict, InvalidInput, NotFound
 from orchestrator.events.tokens import TokenIssued, TokenRevoked
@@ -6,6 +6,7 @@ from orchestrator.events.types import Payload
 
 
 def issue(latest: Payload | None, name: str, token: TokenIssued, now_us: int) -> list[Payload]:
+    """Returns the event that issues a token, unless the token has expired or its name is in use."""
     if has_expired(token, now_us):
         raise InvalidInput("expires has passed already, so the token would never work.")
     if isinstance(latest, TokenIssued) and not has_expired(latest, now_us):
@@ -18,6 +19,7 @@ def has_expired(token: TokenIssued, now_us: int) -> bool:
 
 
 def revoke(latest: Payload | None, name: str) -> list[Payload]:
+    """Returns the event that revokes the token with this name, unless it has been revoked already."""
     if latest is None:
         raise NotFound(f"There is no token named {name!r}.")
     return [TokenRevoked()] if isinstance(latest, TokenIssued) else []

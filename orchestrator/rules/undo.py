@@ -1,182 +1,218 @@
-"""The part of `evolve` that keeps the books of an undo: what is owed, and whose turn it is.
+"""This module tracks an undo: which compensations are still needed, and in what order they may run.
 
-A task is *clear* when its children are undone and it owes no compensation. A step is clear when its tasks
-are, and all the steps that follow it. A task's children go first, and then its compensations one at a time,
-once all the steps that follow it are clear. A late ending makes a clear task owe again, which holds back
-the earlier steps whose compensations are not yet enqueued.
+A task is undone when its child runs are undone and it needs no further compensation. A step is undone when
+its tasks are, and so are all the steps that follow it. A task's turn comes once the steps that follow it are
+undone. Its children then go first, and after them its compensations, one at a time. A late report from a lost
+claim can make an undone task need another compensation. That holds back the earlier steps whose
+compensations are not enqueued yet.
 
-MERGED: The point of no return. It holds from a pivot task's claim, until that is known to have done nothing.
+A pivot step forbids an undo from the moment its task is claimed, until the task is known to have had no
+effect. The functions here are called by the evolve functions of other modules, and produce no events.
 """
 
 from typing import Literal
 
 from orchestrator.rules.state import ChildState, PendingUndo, RunState, TaskState
 
+# Pivots
 
-def forbids_undo(state: RunState, failing: TaskState, *, whole_run: bool, declined: bool) -> bool:
-    """Whether a pivot stands in the way of undoing the run, or else this task alone, once it has failed."""
-    own = failing.id in state.pivots
-    if own and (failing.uncertain or not declined):
+
+def pivot_forbids_undo(state: RunState, failed: TaskState, *, whole_run: bool, had_no_effect: bool) -> bool:
+    """Returns whether a pivot forbids undoing the whole run, or else only the task that has just failed.
+
+    `had_no_effect` says whether the failed attempt is known to have had no effect.
+    """
+    is_pivot = failed.id in state.pivots
+    if is_pivot and (failed.may_have_effect or not had_no_effect):
         return True
     if whole_run:
-        return len(state.pivots) > own
-    return failing.brood is not None and any(child.id in state.pivots for child in failing.brood.children)
+        return len(state.pivots) > is_pivot
+    group = failed.child_group
+    return group is not None and any(child.id in state.pivots for child in group.children)
 
 
-def claimed(state: RunState, task: TaskState) -> None:
+def pass_pivot(state: RunState, task: TaskState) -> None:
+    """Records that a task of a pivot step may have its effect from now on."""
     if task.role == "do":
         state.pivots[task.id] = None
 
 
-def claim_ended(state: RunState, task: TaskState, *, harmless: bool) -> None:
-    if harmless and not task.uncertain:
+def pivot_claim_ended(state: RunState, task: TaskState, *, had_no_effect: bool) -> None:
+    """Lifts the task's pivot, if it is one, when none of the task's claims can have had an effect."""
+    if had_no_effect and not task.may_have_effect:
         state.pivots.pop(task.id, None)
     else:
-        task.uncertain = True
+        task.may_have_effect = True
 
 
-def give_up(state: RunState, task: TaskState, then: Literal["skip", "fallback"]) -> None:
-    """The failed task is undone alone, and then the run goes on."""
-    if task.role == "fallback" and task.of is not None:
-        task = task.of
-    _condemn(state, task).then = then
-    review(state, task)
+def child_pivot_lifted(state: RunState, child: ChildState) -> None:
+    """Undoes a child run that its parent's undo had left out because of the child's pivot.
+
+    This can happen after the parent's undo has ended.
+    """
+    group = child.task.child_group
+    if group is None or group.to_undo is None or child.status not in (None, "completed"):
+        return
+    # If the parent is compacted then the child may be too, and its snapshot has kept nothing for an undo.
+    if state.abandoned or state.snapshot_version:
+        return
+    group.to_undo = dict(sorted({child.level: {}, **group.to_undo}.items()))
+    group.to_undo[child.level][child] = None
+    state.orders_to_send[child] = "undo" if child.level in group.levels_ordered else "stop"
+    update_progress(state, child.task)
+
+
+# Starting an undo
 
 
 def begin(state: RunState) -> None:
-    """Nothing new starts, here or in any child."""
-    for pending in (state.startable, state.fillable, state.undoable, state.replannable, state.held_back):
-        pending.clear()
+    """Begins the undo of a whole run. Nothing new starts from now on, in this run or in its children."""
+    state.steps_to_start.clear()
+    state.steps_to_fill.clear()
+    state.tasks_to_compensate.clear()
+    state.tasks_to_bypass.clear()
+    state.blocked_by_pivot.clear()
     for task in dict.fromkeys(child.task for child in state.children.values()):
         if task.role == "do":
-            _recall(state, task)
-    unwind_if_stopped(state)
+            _stop_children(state, task)
+    compensate_if_stopped(state)
 
 
-def unwind_if_stopped(state: RunState) -> None:
-    """Once an undone run has no forward task left, every task that it reached is condemned."""
-    if not state.undoing or state.unwinding or state.open_forward or state.gated or state.abandoned:
+def compensate_if_stopped(state: RunState) -> None:
+    """Marks every step that the run has reached for undoing, once the undo has stopped all forward tasks."""
+    if not state.undoing or state.forward_stopped or state.open_forward or state.gated or state.abandoned:
         return
-    state.unwinding = True
+    state.forward_stopped = True
     for name, step in state.steps.items():
-        step.waits = sum(follower in state.steps for follower in state.graph.nodes[name].followers)
+        step.followers_to_undo = sum(each in state.steps for each in state.graph.nodes[name].followers)
     for step in state.steps.values():
         for task in step.tasks:
-            _condemn(state, task)
-            _review_task(state, task)
+            _mark_for_undo(state, task)
+            _update_task(state, task)
     for name in reversed(state.steps):
-        _review_step(state, name)
+        _update_steps(state, name)
 
 
-def review(state: RunState, task: TaskState) -> None:
-    """Bring a task's standing up to date, and that of each earlier step that it changes."""
-    _review_task(state, task)
-    if state.unwinding:
-        _review_step(state, task.node.name)
+def undo_failed_task(state: RunState, task: TaskState, then: Literal["skip", "fallback"]) -> None:
+    """Undoes only the failed task. The run then goes on by skipping the task or by using its fallback."""
+    if task.role == "fallback" and task.of is not None:
+        task = task.of
+    _mark_for_undo(state, task).then = then
+    update_progress(state, task)
 
 
-def is_recalled(child: ChildState) -> bool:
-    return not child.detached and child.task.brood is not None and child.task.brood.left is not None
+def _mark_for_undo(state: RunState, task: TaskState) -> PendingUndo:
+    if task.pending_undo is None:
+        task.pending_undo = pending = PendingUndo([], None)
+        if task.role == "do" and "undo" in task.node.actions:
+            if task.phase == "completed" or (task.starts and task.node.plan.undo_unfinished):
+                pending.to_compensate.append(None)
+            pending.to_compensate.extend({**(task.late_results or {}), **(task.late_checkpoints or {})})
+        _stop_children(state, task)
+    return task.pending_undo
+
+
+def _stop_children(state: RunState, task: TaskState) -> None:
+    """Orders the task's child runs to stop, and lists them for undoing.
+
+    A child that is past its pivot is left out. That case arises only when an operator skips the task.
+    """
+    group = task.child_group
+    if group is None or group.to_undo is not None:
+        return
+    group.to_undo = {}
+    for child in sorted(group.children, key=lambda child: child.level):
+        if child.detached or child.id in state.pivots:
+            continue
+        state.undo_incomplete |= child.status == "abandoned"
+        if child.status in (None, "completed"):
+            group.to_undo.setdefault(child.level, {})[child] = None
+            state.orders_to_send[child] = "stop"
+
+
+# Child runs in an undo
+
+
+def is_undone_with_task(child: ChildState) -> bool:
+    """Returns whether the undo of the task that started a child run has begun, and covers that child."""
+    group = child.task.child_group
+    return not child.detached and group is not None and group.to_undo is not None
+
+
+is_recalled = is_undone_with_task  # MOVED
 
 
 def awaits_undo(child: ChildState) -> bool:
-    left = child.task.brood.left if child.task.brood else None
-    return left is not None and child in left.get(child.level, ())
+    """Returns whether a child run is listed for undoing, and has not reported the end of its undo."""
+    to_undo = child.task.child_group.to_undo if child.task.child_group else None
+    return to_undo is not None and child in to_undo.get(child.level, ())
 
 
-def child_moved(state: RunState, child: ChildState) -> None:
-    """A recalled child has ended, or has reopened."""
-    left = child.task.brood.left if child.task.brood else None
-    assert left is not None
+def child_status_changed(state: RunState, child: ChildState) -> None:
+    """Updates a task's undo after one of the child runs that it covers has ended or reopened."""
+    to_undo = child.task.child_group.to_undo if child.task.child_group else None
+    assert to_undo is not None
     if child.status is None:
         if child.id not in state.pivots:
-            left.setdefault(child.level, {})[child] = None
+            to_undo.setdefault(child.level, {})[child] = None
     elif awaits_undo(child):
-        state.left_undone |= child.status == "abandoned"
-        del left[child.level][child]
-        if not left[child.level]:
-            del left[child.level]
-    review(state, child.task)
+        state.undo_incomplete |= child.status == "abandoned"
+        del to_undo[child.level][child]
+        if not to_undo[child.level]:
+            del to_undo[child.level]
+    update_progress(state, child.task)
 
 
-def pivot_lifted(state: RunState, child: ChildState) -> None:
-    """A child that was left alone for its pivot is undone after all. It could outlast its parent's undo."""
-    brood = child.task.brood
-    if brood is None or brood.left is None or child.status not in (None, "completed"):
+# Finding what is undone next
+
+
+def update_progress(state: RunState, task: TaskState) -> None:
+    """Works out what can be undone next after a task's undo has changed, in this step and earlier ones."""
+    _update_task(state, task)
+    if state.forward_stopped:
+        _update_steps(state, task.node.name)
+
+
+def _update_task(state: RunState, task: TaskState) -> None:
+    """Schedules the next part of a task's undo if its turn has come, and notes whether the task is undone."""
+    pending, group, name = task.pending_undo, task.child_group, task.node.name
+    if pending is None or state.abandoned:
         return
-    # The child may be compacted too, and its snapshot has kept nothing for an undo.
-    if state.abandoned or state.summed_at:
-        return
-    brood.left = dict(sorted({child.level: {}, **brood.left}.items()))
-    brood.left[child.level][child] = None
-    state.orders[child] = "undo" if child.level in brood.told else "stop"
-    review(state, child.task)
-
-
-def _condemn(state: RunState, task: TaskState) -> PendingUndo:
-    if task.debt is None:
-        task.debt = PendingUndo([], None)
-        if task.role == "do" and "undo" in task.node.actions:
-            if task.phase == "completed" or (task.starts and task.node.plan.undo_unfinished):
-                task.debt.owed.append(None)
-            task.debt.owed.extend({**(task.late or {}), **(task.refused or {})})
-        _recall(state, task)
-    return task.debt
-
-
-def _recall(state: RunState, task: TaskState) -> None:
-    """A child that is past its pivot is left alone. Only a person's skip can come to that."""
-    brood = task.brood
-    if brood is None or brood.left is not None:
-        return
-    brood.left = {}
-    for child in sorted(brood.children, key=lambda child: child.level):
-        if child.detached or child.id in state.pivots:
-            continue
-        state.left_undone |= child.status == "abandoned"
-        if child.status in (None, "completed"):
-            brood.left.setdefault(child.level, {})[child] = None
-            state.orders[child] = "stop"
-
-
-def _review_task(state: RunState, task: TaskState) -> None:
-    debt, brood, name = task.debt, task.brood, task.node.name
-    if debt is None or state.abandoned:
-        return
-    step, children = state.steps[name], brood.left if brood else None
-    # Between the start of an undo and the last running step's end, no compensation begins.
-    its_turn = not step.waits and state.undoing == state.unwinding
-    if its_turn and brood and children and (level := next(reversed(children))) not in brood.told:
-        brood.told.add(level)
-        state.orders.update(dict.fromkeys(children[level], "undo"))
-    if its_turn and debt.owed and debt.task is None and not children:
-        state.undoable.setdefault(name, {})[task] = None
-    elif name in state.undoable:
-        state.undoable[name].pop(task, None)
-        if not state.undoable[name]:
-            del state.undoable[name]
-    clear = not (debt.owed or debt.task or children)
-    step.unclear += debt.clear - clear
-    debt.clear = clear
-    if clear and debt.then and not state.undoing:
-        state.replannable[task] = None
+    step, children = state.steps[name], group.to_undo if group else None
+    # No compensation begins between the start of a run's undo and the end of its last forward task.
+    has_turn = not step.followers_to_undo and state.undoing == state.forward_stopped
+    if has_turn and group and children and (level := next(reversed(children))) not in group.levels_ordered:
+        group.levels_ordered.add(level)
+        state.orders_to_send.update(dict.fromkeys(children[level], "undo"))
+    if has_turn and pending.to_compensate and pending.compensation is None and not children:
+        state.tasks_to_compensate.setdefault(name, {})[task] = None
+    elif name in state.tasks_to_compensate:
+        state.tasks_to_compensate[name].pop(task, None)
+        if not state.tasks_to_compensate[name]:
+            del state.tasks_to_compensate[name]
+    is_done = not (pending.to_compensate or pending.compensation or children)
+    step.tasks_to_undo += pending.is_done - is_done
+    pending.is_done = is_done
+    if is_done and pending.then and not state.undoing:
+        state.tasks_to_bypass[task] = None
     else:
-        state.replannable.pop(task, None)
+        state.tasks_to_bypass.pop(task, None)
 
 
-def _review_step(state: RunState, name: str) -> None:
-    pending = [name]
-    while pending:
-        name = pending.pop()
+def _update_steps(state: RunState, changed_step: str) -> None:
+    """Notes whether a step is undone, and passes any change on to the steps before it."""
+    to_visit = [changed_step]
+    while to_visit:
+        name = to_visit.pop()
         step = state.steps[name]
-        clear = not (step.waits or step.unclear)
-        if clear == step.clear:
+        is_undone = not (step.followers_to_undo or step.tasks_to_undo)
+        if is_undone == step.is_undone:
             continue
-        step.clear = clear
-        for earlier in state.graph.nodes[name].after:
-            before = state.steps[earlier]
-            before.waits += -1 if clear else 1
-            if before.waits == (0 if clear else 1):
-                for task in before.tasks:
-                    _review_task(state, task)
-                pending.append(earlier)
+        step.is_undone = is_undone
+        for earlier_name in state.graph.nodes[name].after:
+            earlier = state.steps[earlier_name]
+            earlier.followers_to_undo += -1 if is_undone else 1
+            if earlier.followers_to_undo == (0 if is_undone else 1):
+                for task in earlier.tasks:
+                    _update_task(state, task)
+                to_visit.append(earlier_name)

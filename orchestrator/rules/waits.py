@@ -1,24 +1,55 @@
-"""Waits and signals. A wait holds no claim, and has exactly one outcome."""
+"""This module decides when a task's wait or delay ends.
 
-from collections import deque
+A step can wait for a time, a signal, child runs, a fact or a decision. A waiting task has no claim, and each
+wait has exactly one outcome.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.durations import micros
-from orchestrator.errors import Conflict, LimitExceeded, Refused
 from orchestrator.events import types as events
-from orchestrator.events.types import Payload
-from orchestrator.limits import MAX_BUFFERED_SIGNALS
-from orchestrator.rules import checkpoints, commands, priority, task_transitions
-from orchestrator.rules.common import check_version, task_event
-from orchestrator.rules.derived_keys import digest
-from orchestrator.rules.dispatch import operator_action
-from orchestrator.rules.state import ChildState, Memo, RunState, TaskState, WaitState
-from orchestrator.rules.tasks import pause
+from orchestrator.events.types import Payload, WaitKind
+from orchestrator.rules import checkpoints, claims, run, signals, tasks
+from orchestrator.rules.checkpoints import NO_TRACE, CallTrace
+from orchestrator.rules.dispatch import Command, decides, evolves
+from orchestrator.rules.state import DEADLINE_TASK, ChildState, RecordedCall, RunState, TaskState, WaitState
+from orchestrator.rules.tasks import is_from_holder, task_event
+
+_POSSIBLE_OUTCOMES = {
+    "sleep": ("elapsed",),
+    "signal": ("signalled", "timed_out"),
+    "gather": ("completed", "failed", "timed_out"),
+    "first": ("completed", "failed", "timed_out"),
+    "fact": ("met", "timed_out"),
+    "decision": ("met", "timed_out"),
+}
 
 
-def begin(state: RunState, command: commands.BeginWait, now_us: int) -> list[Payload]:
-    started = checkpoints.call(
-        state.tasks[command.task],
+@dataclass(slots=True)
+class BeginWait(Command):
+    """This command gives up a task's claim so that its step can wait. `WaitStarted` describes its fields."""
+
+    task: int
+    fence: int
+    name: str
+    kind: WaitKind
+    seconds: float | None = None
+    signal: str | None = None
+    children: Sequence[str] = ()
+    topic: str | None = None
+    after_version: int = 0
+    # The version of the fact or decision that already satisfies the wait, or 0.
+    found: int = 0
+    trace: CallTrace = NO_TRACE
+
+
+@decides(BeginWait)
+def _begin_wait(state: RunState, command: BeginWait, now_us: int) -> list[Payload]:
+    task = state.tasks[command.task]
+    started = checkpoints.call_events(
+        task,
         command,
         events.WaitStarted,
         kind=command.kind,
@@ -28,200 +59,197 @@ def begin(state: RunState, command: commands.BeginWait, now_us: int) -> list[Pay
         topic=command.topic,
         after_version=command.after_version,
     )
-    found = pause(state, command, started, now_us)
-    if command.found and found == started:
-        found.append(_met(state.tasks[command.task], command.name, command.found))
-    return found
+    decided = claims.pause(state, task, command.fence, started, now_us)
+    if command.found and decided == started:
+        decided.append(_end_as_met(task, command.name, command.found))
+    return decided
 
 
-def notice(state: RunState, command: commands.NotifyWaiter, now_us: int) -> list[Payload]:
-    """What came in time counts, however late the run hears of it."""
-    task = state.tasks[command.task]
-    assert task.wait is not None
-    if task.due_us is not None and task.due_us <= command.since_us:
-        return [run_out(task, task.wait)]
-    return [_met(task, task.wait.name, command.version)]
+def _can_start_wait(state: RunState, event: events.WaitStarted) -> bool:
+    """Returns whether the event comes from the claim's holder, and has the fields that its kind needs."""
+    needed = event.kind == "signal", event.kind in ("gather", "first"), event.kind in ("fact", "decision")
+    given = event.signal is not None, bool(event.children), event.topic is not None
+    has_fields = needed == given and (event.kind != "sleep" or event.seconds is not None)
+    return is_from_holder(state, event) and has_fields
 
 
-def signal(state: RunState, command: commands.SignalRun, now_us: int) -> list[Payload]:
-    if command.id is not None and (command.name, command.id) in state.signal_ids:
-        if state.signal_ids[command.name, command.id] not in ("", digest(command.payload)):
-            raise Conflict(
-                f"Run {state.id!r} has had signal {command.name!r} with the id {command.id!r} and another "
-                "payload. Use another id."
-            )
-        return []
-    check_version(state, command.expected_version, "signal it")
-    if refusal := _signal_refusal(state, command.name):
-        raise refusal
-    return [events.SignalReceived(name=command.name, payload=command.payload, id=command.id)]
-
-
-@operator_action("signal")
-def _allows_signal(state: RunState) -> bool:
-    """Returns whether the run accepts a signal of some name."""
-    return _signal_refusal(state, next(iter(state.listeners), "")) is None
-
-
-def _signal_refusal(state: RunState, name: str) -> Refused | LimitExceeded | None:
-    if name in state.listeners:
-        return None
-    if state.ended_us is not None:
-        return Refused(f"Run {state.id!r} has ended as {state.status}, so it takes no signal.")
-    if state.undoing:
-        return Refused(f"Run {state.id!r} is being undone, and no compensation waits for signal {name!r}.")
-    if state.buffered >= MAX_BUFFERED_SIGNALS:
-        return LimitExceeded(
-            f"Run {state.id!r} has {MAX_BUFFERED_SIGNALS:,} signals that no step has consumed, which is the "
-            "limit. Check the signal's name, or send it once the run has caught up."
-        )
-    return None
-
-
-def run_out(task: TaskState, wait: WaitState) -> Payload:
-    outcome = "elapsed" if wait.kind == "sleep" else "timed_out"
-    return task_event(task, events.WaitEnded, name=wait.name, outcome=outcome)
-
-
-def end_next(state: RunState, now_us: int) -> Payload:
-    """What comes after a wait's time is too late, even if no sweep has seen that yet."""
-    task = next(iter(state.wakeable))
-    wait = task.wait
-    assert wait is not None
-    if not _is_met(state, wait) or (task.due_us is not None and task.due_us <= now_us):
-        return run_out(task, wait)
-    if wait.kind == "signal":
-        return task_event(task, events.WaitEnded, name=wait.name, outcome="signalled")
-    completes = wait.kind == "first"
-    deciders = [child for child in wait.children if _decides(wait, child)]
-    if not deciders:
-        last = max(wait.children, key=lambda child: child.ended_version).id if completes else None
-        outcome = "failed" if completes else "completed"
-        return task_event(task, events.WaitEnded, name=wait.name, outcome=outcome, child=last)
-    first = min(deciders, key=lambda child: child.ended_version).id
-    return task_event(
-        task, events.WaitEnded, name=wait.name, outcome="completed" if completes else "failed", child=first
-    )
-
-
-def on_started(state: RunState, event: events.WaitStarted, at_us: int) -> TaskState:
+@evolves(events.WaitStarted, valid_if=_can_start_wait)
+def _on_started(state: RunState, event: events.WaitStarted, at_us: int) -> TaskState:
     task = state.tasks[event.task]
-    task.uncertain = True
-    task_transitions.pause(state, task, at_us)
-    checkpoints.note_place(task, event)
+    task.may_have_effect = True
+    tasks.pause_attempt(state, task, at_us)
+    checkpoints.note_progress(task, event)
     children = [state.children[child] for child in event.children]
-    pending = {child for child in children if child.status is None}
     task.wait = wait = WaitState(
-        event.name,
-        event.kind,
-        event.signal,
-        children,
-        pending,
-        event.topic,
-        event.after_version,
-        event.required,
+        name=event.name,
+        kind=event.kind,
+        signal=event.signal,
+        children=children,
+        pending={child for child in children if child.status is None},
+        topic=event.topic,
+        after_version=event.after_version,
+        required=event.required,
     )
     task.phase = "delayed" if event.kind == "sleep" else "waiting"
     if event.signal is not None:
-        state.listeners.setdefault(event.signal, {})[task] = None
-    met = _is_met(state, wait)
-    if met or event.seconds == 0:
-        state.wakeable[task] = None
-    if not met and event.seconds is not None:
+        state.signal_waiters.setdefault(event.signal, {})[task] = None
+    is_met = _is_met(state, wait)
+    if is_met or event.seconds == 0:
+        state.waits_to_end[task] = None
+    if not is_met and event.seconds is not None:
         task.due_us = at_us + micros(event.seconds)
     return task
 
 
-def on_ended(state: RunState, event: events.WaitEnded, at_us: int) -> TaskState:
+@dataclass(slots=True)
+class WakeTask(Command):
+    """This command ends a task's delay or wait, or times the run out, if the time for that has come."""
+
+    task: int
+
+
+@decides(WakeTask)
+def _wake(state: RunState, command: WakeTask, now_us: int) -> list[Payload]:
+    task = state.tasks[command.task]
+    if task.phase not in ("delayed", "waiting") or task.due_us is None or task.due_us > now_us:
+        return []
+    if task.id == DEADLINE_TASK:
+        return run.time_out(state)
+    return [task_event(task, events.TaskDue) if task.wait is None else _end_by_time(task, task.wait)]
+
+
+def _is_delayed(state: RunState, event: events.TaskDue) -> bool:
     task = state.tasks[event.task]
-    wait = task_transitions.stop_waiting(state, task)
-    value: Any = wait.children if event.child is None else [state.children[event.child]]
-    if wait.signal is not None:
-        value = _consume(state, wait.signal) if event.outcome == "signalled" else None
-        _offer(state, wait.signal)
-    elif wait.topic is not None:
-        value = event.version
-    if task.brood is not None and wait.children:
-        # The step may act on what it has learnt, so its next children are undone before these.
-        task.brood.floor = task.brood.top + 1
-        for child in wait.pending:
-            state.awaited.pop(child, None)
-        _note_children(wait, value if event.outcome == "completed" else [])
-    memo = Memo(wait.kind, value, outcome=event.outcome, children=wait.children, required=wait.required)
-    checkpoints.remember(task, event.name, memo)
+    return task.phase == "delayed" and task.wait is None
+
+
+@evolves(events.TaskDue, valid_if=_is_delayed)
+def _on_due(state: RunState, event: events.TaskDue, at_us: int) -> TaskState:
+    task = state.tasks[event.task]
     task.phase, task.due_us = "ready", None
-    priority.woke(state, task, at_us)
+    tasks.rank_after_wait(state, task, at_us)
     return task
 
 
-def on_signal(state: RunState, event: events.SignalReceived, at_us: int) -> None:
-    state.signals.setdefault(event.name, deque()).append(event.payload)
-    state.buffered += 1
-    if event.id is not None:
-        state.signal_ids[event.name, event.id] = digest(event.payload)
-    _offer(state, event.name)
+@dataclass(slots=True)
+class NotifyWaiter(Command):
+    """This command tells a task that the fact or decision it waits for reached `version` at `since_us`."""
+
+    task: int
+    version: int
+    since_us: int
 
 
-def forget_failed(task: TaskState) -> None:
-    """So that the step waits anew, and spawns again those children that it waited for and that are undone.
+@decides(NotifyWaiter)
+def _notify_waiter(state: RunState, command: NotifyWaiter, now_us: int) -> list[Payload]:
+    """Ends the wait as met if the change came before the wait's deadline, however late the command is."""
+    task = state.tasks[command.task]
+    assert task.wait is not None
+    if task.due_us is not None and task.due_us <= command.since_us:
+        return [_end_by_time(task, task.wait)]
+    return [_end_as_met(task, task.wait.name, command.version)]
 
-    If it has stored anything since, it has acted on the wait's outcome, which must then stand.
+
+def end_next_wait(state: RunState, now_us: int) -> Payload:
+    """Returns the event that ends the first wait in `waits_to_end`.
+
+    A signal or a child's end that comes after the wait's deadline is too late, even if no timer has fired.
     """
-    memos = task.memos
-    if not memos or next(reversed(memos)) != task.failed_wait:
-        return
-    pending = list(memos.popitem()[1].children)
-    while pending:
-        child = pending.pop()
-        if (
-            child.status in ("compensated", "cancelled")
-            and child.name in memos
-            and memos[child.name].value is child
-        ):
-            checkpoints.loosen(task, list(memos).index(child.name))
-            del memos[child.name]
-            pending += child.after
+    task = next(iter(state.waits_to_end))
+    wait = task.wait
+    assert wait is not None
+    if not _is_met(state, wait) or (task.due_us is not None and task.due_us <= now_us):
+        return _end_by_time(task, wait)
+    if wait.kind == "signal":
+        return task_event(task, events.WaitEnded, name=wait.name, outcome="signalled")
+    is_first = wait.kind == "first"
+    if deciders := [child for child in wait.children if _decides_wait(wait, child)]:
+        outcome = "completed" if is_first else "failed"
+        decider: str | None = min(deciders, key=lambda child: child.ended_version).id
+    else:
+        # Every child of a `first` has failed, or every child of a `gather` has completed.
+        outcome = "failed" if is_first else "completed"
+        decider = max(wait.children, key=lambda child: child.ended_version).id if is_first else None
+    return task_event(task, events.WaitEnded, name=wait.name, outcome=outcome, child=decider)
 
 
 def child_ended(state: RunState, child: ChildState) -> None:
+    """Wakes the task that is waiting for a child run, if the child's end settles the task's wait."""
     wait = child.task.wait
     if wait is not None and child in wait.pending:
         wait.pending.remove(child)
-        if not wait.pending or _decides(wait, child):
-            state.wakeable[child.task] = None
+        if not wait.pending or _decides_wait(wait, child):
+            state.waits_to_end[child.task] = None
 
 
-def _note_children(wait: WaitState, taken: list[ChildState]) -> None:
-    for child in wait.children if wait.kind == "first" else wait.pending:
-        child.passed_over = True
-    for child in taken:
-        child.taken = True
+def _end_by_time(task: TaskState, wait: WaitState) -> Payload:
+    outcome = "elapsed" if wait.kind == "sleep" else "timed_out"
+    return task_event(task, events.WaitEnded, name=wait.name, outcome=outcome)
 
 
-def _met(task: TaskState, name: str, version: int) -> Payload:
+def _end_as_met(task: TaskState, name: str, version: int) -> Payload:
     return task_event(task, events.WaitEnded, name=name, outcome="met", version=version)
 
 
-def _decides(wait: WaitState, child: ChildState) -> bool:
-    """One child that completes ends a `first`, and one that does not ends a `gather`."""
+def _decides_wait(wait: WaitState, child: ChildState) -> bool:
+    """Returns whether this child alone ends the wait, by completing a `first` or failing a `gather`."""
     return child.status is not None and (child.status == "completed") == (wait.kind == "first")
 
 
 def _is_met(state: RunState, wait: WaitState) -> bool:
     if wait.children:
-        return not wait.pending or any(_decides(wait, child) for child in wait.children)
+        return not wait.pending or any(_decides_wait(wait, child) for child in wait.children)
     return wait.signal in state.signals
 
 
-def _consume(state: RunState, name: str) -> Any:
-    payload = state.signals[name].popleft()
-    state.buffered -= 1
-    if not state.signals[name]:
-        del state.signals[name]
-    return payload
+def _can_end_wait(state: RunState, event: events.WaitEnded) -> bool:
+    wait = state.tasks[event.task].wait
+    return wait is not None and wait.name == event.name and event.outcome in _POSSIBLE_OUTCOMES[wait.kind]
 
 
-def _offer(state: RunState, name: str) -> None:
-    """To the task that has waited longest."""
-    if name in state.signals and name in state.listeners:
-        state.wakeable[next(iter(state.listeners[name]))] = None
+@evolves(events.WaitEnded, valid_if=_can_end_wait)
+def _on_ended(state: RunState, event: events.WaitEnded, at_us: int) -> TaskState:
+    task = state.tasks[event.task]
+    wait = tasks.stop_waiting(state, task)
+    value: Any = wait.children if event.child is None else [state.children[event.child]]
+    if wait.signal is not None:
+        value = signals.consume(state, wait.signal) if event.outcome == "signalled" else None
+        signals.wake_first_waiter(state, wait.signal)
+    elif wait.topic is not None:
+        value = event.version
+    if task.child_group is not None and wait.children:
+        # The step may act on this outcome, so the children that it starts next are undone before these.
+        task.child_group.min_level = task.child_group.max_level + 1
+        for child in wait.pending:
+            state.awaited_children.pop(child, None)
+        for child in wait.children if wait.kind == "first" else wait.pending:
+            child.passed_over = True
+        for child in value if event.outcome == "completed" else ():
+            child.result_taken = True
+    call = RecordedCall(
+        wait.kind, value, outcome=event.outcome, children=wait.children, required=wait.required
+    )
+    checkpoints.record_call(task, event.name, call)
+    task.phase, task.due_us = "ready", None
+    tasks.rank_after_wait(state, task, at_us)
+    return task
+
+
+def forget_failed_wait(task: TaskState) -> None:
+    """Removes the recorded wait that made a task fail, so that an operator's retry waits again.
+
+    The retry also starts again those children of the wait that were undone. Nothing is removed if the step
+    has recorded a call since the wait, because the step has then acted on the wait's outcome.
+    """
+    calls = task.calls
+    if not calls or next(reversed(calls)) != task.failed_wait:
+        return
+    _, wait = calls.popitem()
+    to_visit = list(wait.children)
+    while to_visit:
+        child = to_visit.pop()
+        is_recorded = child.name in calls and calls[child.name].value is child
+        if is_recorded and child.status in ("compensated", "cancelled"):
+            checkpoints.make_optional(task, list(calls).index(child.name))
+            del calls[child.name]
+            to_visit += child.after

@@ -1,31 +1,44 @@
-"""A worker's life, as a state machine. Its stream's latest event is its state."""
+"""This module decides which events record a worker's life: joining, draining, stopping, dying and recovering.
+
+The latest event in a worker's stream is the worker's whole state.
+"""
 
 from typing import Literal
 
 from orchestrator.events import types as events
 from orchestrator.events.types import Payload
 
-# What a worker says of itself. Only others can find it dead.
-Said = Literal["starting", "working", "draining", "stopped"]
+# The status that a worker reports in its heartbeat. Only other processes can find a worker dead.
+ReportedStatus = Literal["starting", "working", "draining", "stopped"]
+Said = ReportedStatus  # MOVED
 
 
-def on_beat(
-    latest: Payload | None, said: Said, joined: events.WorkerJoined, *, first: bool, lapsed: bool
+def record_heartbeat(
+    latest: Payload | None, said: ReportedStatus, joined: events.WorkerJoined, *, first: bool, lapsed: bool
 ) -> list[Payload]:
-    """`first`: this worker has not been heard before. `lapsed`: the last of its name ran out unnoticed."""
-    found: list[Payload] = []
-    if lapsed and (died := on_silence(latest)):
-        found, latest = died, died[-1]
+    """Returns the events that bring a worker's stream up to date with the status in its heartbeat.
+
+    `first` means that this is the worker's first heartbeat. `lapsed` means that the previous heartbeat under
+    this name expired without anyone noticing.
+    """
+    new: list[Payload] = []
+    if lapsed and (died := record_death(latest)):
+        new, latest = died, died[-1]
     if isinstance(latest, events.WorkerDied):
-        found.append(latest := events.WorkerRecovered())
+        new.append(latest := events.WorkerRecovered())
     if first or latest is None or (isinstance(latest, events.WorkerStopped) and said != "stopped"):
-        found.append(latest := joined)
+        new.append(latest := joined)
     if said == "draining" and not isinstance(latest, events.WorkerDraining):
-        found.append(events.WorkerDraining())
+        new.append(events.WorkerDraining())
     if said == "stopped" and not isinstance(latest, events.WorkerStopped):
-        found.append(events.WorkerStopped())
-    return found
+        new.append(events.WorkerStopped())
+    return new
 
 
-def on_silence(latest: Payload | None) -> list[Payload]:
+def record_death(latest: Payload | None) -> list[Payload]:
+    """Returns the event for a worker whose heartbeat has expired, unless it has already died or stopped."""
     return [] if isinstance(latest, events.WorkerDied | events.WorkerStopped) else [events.WorkerDied()]
+
+
+on_beat = record_heartbeat  # MOVED
+on_silence = record_death  # MOVED

@@ -53,8 +53,8 @@ def test_the_join_fires_once_after_all_items(app, count):
 
 
 def test_items_beyond_the_window_are_enqueued_and_undone_in_batches(app, monkeypatch):
-    monkeypatch.setattr("orchestrator.rules.follow_up.WINDOW", 10)
-    monkeypatch.setattr("orchestrator.rules.follow_up._BATCH", 4)
+    monkeypatch.setattr("orchestrator.rules.tasks.MAX_UNCLAIMED", 10)
+    monkeypatch.setattr("orchestrator.rules.tasks._MIN_BATCH", 4)
     calls = []
 
     run = app.run(fan_out(calls, fail=[70]), 500)

@@ -43,7 +43,7 @@ def test_a_batch_with_other_labels_starts_nothing_and_a_saga_is_no_lone_task(app
 
     with pytest.raises(Conflict, match="labels="):
         app.start_many(saga, [None, None], ids=["a", "b"], labels={"tenant": "b"})
-    with pytest.raises(Conflict, match="not a lone task"):
+    with pytest.raises(Conflict, match="not a standalone task"):
         app.enqueue("saga", id="b", labels={"tenant": "a"})
 
     assert [run.id for run in app.runs()] == ["b"]

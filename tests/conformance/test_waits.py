@@ -156,7 +156,7 @@ def test_a_payload_has_its_type_or_escalates(app):
 
 
 def test_buffered_signals_are_limited(app, monkeypatch):
-    monkeypatch.setattr("orchestrator.rules.waits.MAX_BUFFERED_SIGNALS", 2)
+    monkeypatch.setattr("orchestrator.rules.signals.MAX_BUFFERED_SIGNALS", 2)
     run = drained(app, approval())
     run.signal("aprove")
     run.signal("aprove")

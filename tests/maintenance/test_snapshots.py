@@ -7,7 +7,7 @@ from contextlib import suppress
 import pytest
 
 from orchestrator import LeaseLost, Orchestrator
-from orchestrator.rules.commands import CompleteTask
+from orchestrator.rules.claims import CompleteTask
 from tests.maintenance.sample_database import statuses
 from tests.sqlite.test_families import SEEDS, World, play
 

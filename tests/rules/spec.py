@@ -3,12 +3,13 @@
 from orchestrator.durations import micros
 from orchestrator.events.plan import ActionPlan, Plan, RetryPlan, StepPlan
 from orchestrator.events.types import Failure
-from orchestrator.rules import commands
-from orchestrator.rules.decide import decide
-from orchestrator.rules.evolve import evolve
-from orchestrator.rules.follow_up import follow_up
+from orchestrator.rules.claims import ClaimTask, CompleteTask, ExpireClaim, ReleaseTask
+from orchestrator.rules.failures import FailTask
 from orchestrator.rules.graph import Graph
+from orchestrator.rules.machine import decide, evolve, follow_up
+from orchestrator.rules.run import CancelRun, StartRun
 from orchestrator.rules.state import RunState
+from orchestrator.rules.waits import WakeTask
 
 LEASE_S = 30
 GRACE_S = 10
@@ -36,7 +37,7 @@ class Given:
         self.now_us = 1
         self.history = []
         self.claims = {}
-        self.started = self.send(commands.StartRun("saga", "seed", {"n": 1}, {}))
+        self.started = self.send(StartRun("saga", "seed", {"n": 1}, {}))
 
     def send(self, command):
         before = len(self.history)
@@ -60,7 +61,7 @@ class Given:
     def claim(self, name):
         """Returns the claim, as (task, fence)."""
         task = self.task(name)
-        self.send(commands.ClaimTask(task.id, "worker", LEASE_S))
+        self.send(ClaimTask(task.id, "worker", LEASE_S))
         self.claims[name] = task.id, task.fence
         return self.claims[name]
 
@@ -71,16 +72,16 @@ class Given:
         return self.claims[claim] if self.task(claim).phase == "running" else self.claim(claim)
 
     def complete(self, claim, result=None):
-        return self.send(commands.CompleteTask(*self.held(claim), result))
+        return self.send(CompleteTask(*self.held(claim), result))
 
     def fail(self, claim, **how):
-        return self.send(commands.FailTask(*self.held(claim), BOOM, **how))
+        return self.send(FailTask(*self.held(claim), BOOM, **how))
 
     def release(self, claim):
-        return self.send(commands.ReleaseTask(*self.held(claim)))
+        return self.send(ReleaseTask(*self.held(claim)))
 
     def expire(self, claim, renewed_us=None):
-        return self.send(commands.ExpireClaim(*self.held(claim), renewed_us))
+        return self.send(ExpireClaim(*self.held(claim), renewed_us))
 
     def lose(self, name):
         """Claim the task, and let its lease run out."""
@@ -89,10 +90,10 @@ class Given:
         return claim
 
     def wake(self, name):
-        return self.send(commands.WakeTask(self.task(name).id))
+        return self.send(WakeTask(self.task(name).id))
 
     def cancel(self, **fields):
-        return self.send(commands.CancelRun(**fields))
+        return self.send(CancelRun(**fields))
 
 
 def describe(event):

@@ -6,12 +6,15 @@ from typing import get_args
 
 from orchestrator import LeaseLost, LimitExceeded, Refused
 from orchestrator.events.types import Action
-from orchestrator.rules import commands, snapshots
-from orchestrator.rules.decide import decide
+from orchestrator.rules import snapshots
+from orchestrator.rules.claims import ClaimTask, CompleteTask, ExpireClaim
 from orchestrator.rules.dispatch import OPERATOR_ACTIONS
-from orchestrator.rules.escalations import allowed_resolutions
-from orchestrator.rules.evolve import evolve
-from orchestrator.rules.machine import allowed_actions
+from orchestrator.rules.escalations import ResolveEscalation, allowed_resolutions
+from orchestrator.rules.failures import FailTask
+from orchestrator.rules.machine import allowed_actions, decide, evolve
+from orchestrator.rules.run import CancelRun
+from orchestrator.rules.signals import SignalRun
+from orchestrator.rules.waits import BeginWait, WakeTask
 from tests.rules.spec import BOOM, LEASE_S, Given, step
 
 RESOLUTIONS = get_args(Action)
@@ -20,13 +23,13 @@ HASH = "0" * 64
 
 
 def resolve(escalation, action):
-    return commands.ResolveEscalation(escalation, action, "ann", "test")
+    return ResolveEscalation(escalation, action, "ann", "test")
 
 
 def commands_by_action(state):
     return {
-        "cancel": [commands.CancelRun()],
-        "signal": [commands.SignalRun(name) for name in SIGNALS],
+        "cancel": [CancelRun()],
+        "signal": [SignalRun(name) for name in SIGNALS],
         "resolve": [resolve(each, action) for each in state.escalations for action in RESOLUTIONS],
     }
 
@@ -57,29 +60,29 @@ def random_run(random):
 def move(run, random, claims):
     """Sends one random command, which may be refused, or compacts the run."""
     state = run.state
-    if snapshots.is_at_rest(state) and not state.summed_at and random.random() < 0.5:
-        evolve(state, snapshots.take(state, run.now_us, HASH, HASH), run.now_us)
+    if snapshots.can_snapshot(state) and not state.snapshot_version and random.random() < 0.5:
+        evolve(state, snapshots.take_snapshot(state, run.now_us, HASH, HASH), run.now_us)
         return
     options = [random.choice(found) for found in commands_by_action(state).values() if found]
     options = options if random.random() < 0.3 else []
     for task in state.tasks.values():
         if task.phase == "ready":
-            options.append(commands.ClaimTask(task.id, "worker", LEASE_S))
+            options.append(ClaimTask(task.id, "worker", LEASE_S))
         elif task.due_us is not None and task.phase != "running":
-            options.append(commands.WakeTask(task.id))
+            options.append(WakeTask(task.id))
     for claim in claims[-3:]:
-        wait = commands.BeginWait(*claim, f"wait {state.version}", "signal", signal="go")
-        reports = commands.CompleteTask(*claim, 1), commands.FailTask(*claim, BOOM), wait
-        options.append(random.choice([*reports, commands.ExpireClaim(*claim)]))
-    command = random.choice(options or [commands.SignalRun("other")])
+        wait = BeginWait(*claim, f"wait {state.version}", "signal", signal="go")
+        reports = CompleteTask(*claim, 1), FailTask(*claim, BOOM), wait
+        options.append(random.choice([*reports, ExpireClaim(*claim)]))
+    command = random.choice(options or [SignalRun("other")])
     with suppress(Refused, LeaseLost, LimitExceeded):
         run.after(random.choice([0, 1, LEASE_S])).send(command)
-    if type(command) is commands.ClaimTask:
+    if type(command) is ClaimTask:
         claims.append((command.task, state.fences))
 
 
 def test_the_allowed_actions_are_those_that_decide_accepts(monkeypatch):
-    monkeypatch.setattr("orchestrator.rules.waits.MAX_BUFFERED_SIGNALS", 2)
+    monkeypatch.setattr("orchestrator.rules.signals.MAX_BUFFERED_SIGNALS", 2)
     seen = set()
     for seed in range(200):
         random, claims = Random(seed), []

@@ -2,8 +2,8 @@ import pytest
 
 from orchestrator import Conflict, LeaseLost, Refused
 from orchestrator.events.plan import RetryPlan
-from orchestrator.rules import commands
-from orchestrator.rules.failures import delay_after
+from orchestrator.rules.failures import retry_delay
+from orchestrator.rules.run import StartRun
 from tests.rules.spec import Given, step
 
 
@@ -25,13 +25,13 @@ def test_a_join_waits_for_all_that_it_follows():
 
 
 def test_the_same_start_again_changes_nothing():
-    assert Given(step("a")).send(commands.StartRun("saga", "other seed", {"n": 1}, {})) == []
+    assert Given(step("a")).send(StartRun("saga", "other seed", {"n": 1}, {})) == []
 
 
 @pytest.mark.parametrize(("saga", "input"), [("saga", {"n": 2}), ("saga", {"n": True}), ("other", {"n": 1})])
 def test_another_start_of_the_same_id_conflicts(saga, input):
     with pytest.raises(Conflict):
-        Given(step("a")).send(commands.StartRun(saga, "seed", input, {}))
+        Given(step("a")).send(StartRun(saga, "seed", input, {}))
 
 
 def test_a_task_is_held_by_one_claim_at_a_time():
@@ -85,16 +85,16 @@ def test_a_released_claim_uses_no_attempt():
 def test_delays(backoff, delays):
     plan = RetryPlan(max_attempts=9, initial_delay=1, max_delay=10, backoff=backoff, jitter=False)
 
-    assert [delay_after(attempt, plan, "seed", 1) for attempt in (1, 2, 3, 4, 5, 100_000)] == delays
+    assert [retry_delay(attempt, plan, "seed", 1) for attempt in (1, 2, 3, 4, 5, 100_000)] == delays
 
 
 def test_jitter_spreads_over_the_upper_half_and_replays():
     plan = RetryPlan(max_attempts=9, initial_delay=8, max_delay=8, backoff="constant", jitter=True)
-    delays = [delay_after(1, plan, f"seed {index}", 1) for index in range(200)]
+    delays = [retry_delay(1, plan, f"seed {index}", 1) for index in range(200)]
 
     assert 4 <= min(delays) < 4.2
     assert 7.8 < max(delays) <= 8
-    assert delays[0] == delay_after(1, plan, "seed 0", 1)
+    assert delays[0] == retry_delay(1, plan, "seed 0", 1)
 
 
 def test_a_command_with_an_old_version_is_refused():

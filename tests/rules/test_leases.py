@@ -1,7 +1,7 @@
 import pytest
 
 from orchestrator import LeaseLost
-from orchestrator.rules.commands import DeferTask, MoveTimeout
+from orchestrator.rules.claims import DeferTask, MoveTimeout
 from tests.rules.spec import LEASE_S, Given, step
 
 

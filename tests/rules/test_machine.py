@@ -9,9 +9,10 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from orchestrator import LeaseLost, Refused
 from orchestrator.queries.run_status import status_of_state
-from orchestrator.rules import commands
-from orchestrator.rules.evolve import evolve
+from orchestrator.rules.claims import ClaimTask
+from orchestrator.rules.machine import evolve
 from orchestrator.rules.state import RunState
+from orchestrator.rules.waits import WakeTask
 from tests.rules.spec import LEASE_S, Given, step
 
 picks = st.integers(0, 1_000)
@@ -159,13 +160,13 @@ class Machine(RuleBasedStateMachine):
         return [task for task in self.run.state.open.values() if task.phase == phase]
 
     def take(self, task):
-        self.run.send(commands.ClaimTask(task.id, "worker", LEASE_S))
+        self.run.send(ClaimTask(task.id, "worker", LEASE_S))
         self.claims.append((task.id, task.fence))
         return self.claims[-1]
 
     def sweep(self):
         for task in self.tasks("delayed"):
-            self.run.send(commands.WakeTask(task.id))
+            self.run.send(WakeTask(task.id))
         for claim in self.claims:
             self.run.expire(claim)
 

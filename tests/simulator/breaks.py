@@ -10,17 +10,17 @@ from orchestrator.events.types import LateResult, SignalReceived
 from orchestrator.queries import timers
 from orchestrator.rules import (
     checkpoints,
-    commands,
+    claims,
     derived_keys,
+    dispatch,
     dropped_children,
-    evolve,
     late_results,
-    task_transitions,
+    signals,
     tasks,
     undo,
-    waits,
 )
 from orchestrator.rules.state import RunState
+from orchestrator.rules.waits import WakeTask
 from orchestrator.scheduling import poll
 from orchestrator.scheduling.limits import QueueCapacity
 from orchestrator.store.archive import Archive
@@ -56,19 +56,19 @@ def _wrapped(owner, name, wrapper):
 def early_join():
     """A step starts once any step that it follows is done."""
 
-    def settle(real, state, own):
+    def advance(real, state, own):
         followers = [name for name in own.node.followers if name not in state.steps]
-        state.arrived.update({name: len(state.graph.nodes[name].after) - 1 for name in followers})
+        state.predecessors_done.update({name: len(state.graph.nodes[name].after) - 1 for name in followers})
         real(state, own)
-        state.startable = {name: None for name in state.startable if name not in state.steps}
+        state.steps_to_start = {name: None for name in state.steps_to_start if name not in state.steps}
 
-    return _wrapped(task_transitions, "settle", settle)
+    return _wrapped(tasks, "_advance_past", advance)
 
 
 @breaks("rule 2", 51)
 def no_fencing():
     """Any claim's result is accepted while the task is running."""
-    return patch.object(tasks, "holds", lambda own, fence: own.phase == "running")
+    return patch.object(claims, "holds_claim", lambda own, fence: own.phase == "running")
 
 
 @breaks("rule 3", 48)
@@ -97,45 +97,45 @@ def tags_ignored():
 @breaks("rule 6", 0)
 def version_ignored():
     """A signal is accepted whatever version it carries."""
-    return patch.object(waits, "check_version", lambda *_: None)
+    return patch.object(signals, "check_version", lambda *_: None)
 
 
 @breaks("rule 7", 195)
 def skip_before_undo():
     """A failed step is passed over at once, and compensated meanwhile."""
 
-    def give_up(real, state, own, then):
+    def undo_failed_task(real, state, own, then):
         real(state, own, then)
         if own.role == "do":
-            state.replannable[own] = None
+            state.tasks_to_bypass[own] = None
 
-    return _wrapped(undo, "give_up", give_up)
+    return _wrapped(undo, "undo_failed_task", undo_failed_task)
 
 
 @breaks("rule 8", 3)
 def wrong_undo_order():
     """A step is compensated without waiting for those that follow it."""
 
-    def review(real, state, own):
+    def update_task(real, state, own):
         step = state.steps[own.node.name]
-        waits_for, step.waits = step.waits, 0
+        waits_for, step.followers_to_undo = step.followers_to_undo, 0
         real(state, own)
-        step.waits = waits_for
+        step.followers_to_undo = waits_for
 
-    return _wrapped(undo, "_review_task", review)
+    return _wrapped(undo, "_update_task", update_task)
 
 
 @breaks("rule 9", 0)
 def failed_step_not_undone():
     """Only steps that completed are compensated."""
 
-    def condemn(real, state, own):
+    def mark_for_undo(real, state, own):
         starts, own.starts = own.starts, 0
-        debt = real(state, own)
+        pending = real(state, own)
         own.starts = starts
-        return debt
+        return pending
 
-    return _wrapped(undo, "_condemn", condemn)
+    return _wrapped(undo, "_mark_for_undo", mark_for_undo)
 
 
 @breaks("rule 10", 0)
@@ -145,26 +145,28 @@ def late_result_not_undone():
     def keep(state, event, at_us):
         state.ended_claims[event.fence] = "late"
 
-    return patch.dict(evolve._HANDLERS, {LateResult: keep})
+    return patch.dict(dispatch.EVOLVE, {LateResult: keep})
 
 
 @breaks("rule 11", 13)
 def skipped_undo_hidden():
     """A run reads `compensated` although a person has skipped a compensation."""
-    outcome = property(lambda state: "abandoned" if state.abandoned else state.undone or "completed")
+    outcome = property(lambda state: "abandoned" if state.abandoned else state.undo_outcome or "completed")
     return patch.object(RunState, "outcome", outcome)
 
 
 @breaks("rule 12", 5)
 def pivot_lifted_by_any_error():
     """A pivot that has failed in any way is taken to have done nothing."""
-    return patch.object(undo, "claim_ended", lambda state, own, harmless: state.pivots.pop(own.id, None))
+    return patch.object(
+        undo, "pivot_claim_ended", lambda state, own, had_no_effect: state.pivots.pop(own.id, None)
+    )
 
 
 @breaks("rule 13", 3)
 def children_left_standing():
     """An undo does not reach the children."""
-    return patch.object(undo, "_recall", lambda *_: None)
+    return patch.object(undo, "_stop_children", lambda *_: None)
 
 
 @breaks("rule 14", 15)
@@ -172,10 +174,10 @@ def signal_counted_twice():
     """A signal's id is forgotten."""
 
     def receive(state, event, at_us):
-        waits.on_signal(state, event, at_us)
+        signals._on_received(state, event, at_us)
         state.signal_ids.clear()
 
-    return patch.dict(evolve._HANDLERS, {SignalReceived: receive})
+    return patch.dict(dispatch.EVOLVE, {SignalReceived: receive})
 
 
 @breaks("rule 15", 48)
@@ -199,7 +201,7 @@ def difference_ignored():
 @breaks("rule 18", 72)
 def progress_not_counted():
     """Attempts count from the task's start."""
-    return patch.object(checkpoints, "note_place", lambda *_: None)
+    return patch.object(checkpoints, "note_progress", lambda *_: None)
 
 
 @breaks("rule 19", 21)
@@ -217,7 +219,7 @@ def losers_run_on():
 @breaks("rule 21", 52)
 def late_error_ignored():
     """An error or a wait from a lost claim is not recorded."""
-    return patch.object(late_results, "ending", lambda *_: [])
+    return patch.object(late_results, "end_without_result", lambda *_: [])
 
 
 @breaks("policies", 13)
@@ -240,8 +242,6 @@ def lost_timer():
 
     def due(real, *arguments):
         found = real(*arguments)
-        return found._replace(
-            commands=[each for each in found.commands if type(each[1]) is not commands.WakeTask]
-        )
+        return found._replace(commands=[each for each in found.commands if type(each[1]) is not WakeTask])
 
     return _wrapped(timers, "due", due)
