@@ -1,7 +1,7 @@
-"""Durable sagas on one event log.
+"""This package runs durable sagas on one event log.
 
-The names below are the public interface, with those that `http`, `mcp` and `testing` export.
-All else is private. They load on first use, so that `--help` does not pay for the database libraries.
+The public interface is the names below, and the names that `http`, `mcp` and `testing` export. Everything
+else is private. The names load on first use, so that `--help` does not have to import the database libraries.
 """
 
 from importlib import import_module
@@ -65,16 +65,16 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name):
-        if name not in _HOMES:
+        if name not in _MODULE_OF:
             raise AttributeError(f"module 'orchestrator' has no attribute {name!r}")
-        globals()[name] = value = getattr(import_module(f"orchestrator.{_HOMES[name]}"), name)
+        globals()[name] = value = getattr(import_module(f"orchestrator.{_MODULE_OF[name]}"), name)
         return value
 
     def __dir__():
         return sorted({*globals(), *__all__})
 
 
-_HOMES = {
+_MODULE_OF = {
     "BackgroundWorker": "app.background_worker",
     "Ballot": "coordination.decisions.status",
     "Bid": "coordination.decisions.status",

@@ -1,1 +1,1 @@
-"""The facade: `Orchestrator`, `Run` and `Claim`."""
+"""This package is the facade: `Orchestrator`, `Run` and `Claim`, and all else that the surfaces may call."""

@@ -1,5 +1,9 @@
-"""Checks the arguments of queries."""
+"""This module checks the arguments that users pass to `Orchestrator` and `Run`, and builds search filters."""
 
+from orchestrator.errors import DefinitionError
+from orchestrator.limits import bounded
+from orchestrator.maintenance.compact import Retention
+from orchestrator.worker.middleware import Lifespan, Middleware
 from collections.abc import Iterable, Mapping
 from datetime import datetime, timedelta
 from typing import get_args
@@ -16,7 +20,31 @@ from orchestrator.saga.step import Step
 from orchestrator.store.database import Database
 
 
+def lifespan(given: Lifespan | None) -> Lifespan | None:
+    """Checks the `lifespan=` argument of `Orchestrator`."""
+    if given is not None and not callable(given):
+        raise DefinitionError("lifespan must be a function that returns a context manager.")
+    return given
+
+
+def middleware(given: Iterable[Middleware]) -> tuple[Middleware, ...]:
+    """Checks the `middleware=` argument of `Orchestrator`."""
+    if isinstance(given, Iterable):
+        layers = tuple(bounded(given, "middleware=", error=DefinitionError))
+        if all(map(callable, layers)):
+            return layers
+    raise DefinitionError("middleware must be a list of functions that each return a context manager.")
+
+
+def retention(given: Retention | None) -> Retention | None:
+    """Checks the `retention=` argument of `Orchestrator`."""
+    if not isinstance(given, Retention | None):
+        raise DefinitionError(f"retention= takes a Retention, not {shown(given)}.")
+    return given
+
+
 def moment_us(moment: datetime, what: str) -> int:
+    """Converts a datetime with a time zone to microseconds since the epoch. Errors call it `what`."""
     if moment.utcoffset() is None:
         raise InvalidInput(
             f"{what} {moment.isoformat()} has no time zone, so it is ambiguous. Add one, such as UTC."
@@ -27,6 +55,7 @@ def moment_us(moment: datetime, what: str) -> int:
 
 
 def name_or_none(name: object, what: str) -> str | None:
+    """Returns a checked name, the name of a `Saga` or `Step`, or None if `name` is None."""
     return None if name is None else check_name(name.name if isinstance(name, Saga | Step) else name, what)
 
 
@@ -41,12 +70,13 @@ def run_filter(
     waiting_for: str | None = None,
     parent: str | None = None,
 ) -> RunFilter:
+    """Checks the arguments of a search for runs, and returns them as a filter. `span` is (since, until)."""
     statuses = None if status is None else check_names(status, "status")
     for name in statuses or ():
         if name not in get_args(Status):
             hint = nearest(name, get_args(Status)) or f" It is one of {', '.join(get_args(Status))}."
             raise InvalidInput(f"{name!r} is not a run's status.{hint}")
-    since_us, until_us = _bounds(database, *span)
+    since_us, until_us = _time_range_us(database, *span)
     return RunFilter(
         statuses=statuses,
         saga=name_or_none(saga, "saga"),
@@ -61,6 +91,7 @@ def run_filter(
 
 
 def point(at: int | datetime | None) -> Point:
+    """Converts a version, a time, or None for now, to a point in a run's history."""
     if isinstance(at, datetime):
         return Point(at_us=moment_us(at, "The time"))
     return Point(None if at is None else check_int(at, "A version", 1, MAX_COUNT))
@@ -75,7 +106,8 @@ def event_filter(
     until: object,
     labels: object,
 ) -> EventFilter:
-    since_us, until_us = _bounds(database, since, until)
+    """Checks the arguments of a search for events, and returns them as a filter."""
+    since_us, until_us = _time_range_us(database, since, until)
     return EventFilter(
         types=None if type is None else check_names(type, "An event's type"),
         worker=name_or_none(worker, "worker"),
@@ -86,7 +118,8 @@ def event_filter(
     )
 
 
-def _bounds(database: Database, since: object, until: object) -> tuple[int | None, int | None]:
+def _time_range_us(database: Database, since: object, until: object) -> tuple[int | None, int | None]:
+    """Converts `since` and `until` to timestamps. An age counts back from the database's clock."""
     def bound(given: object, what: str) -> int | None:
         at_us, age_us = _time_or_age(given, what)
         return at_us if age_us is None else database.read(lambda connection: connection.now_us()) - age_us
@@ -98,6 +131,7 @@ def _bounds(database: Database, since: object, until: object) -> tuple[int | Non
 
 
 def _time_or_age(given: object, what: str) -> tuple[int | None, int | None]:
+    """Returns (timestamp, None) for a time and (None, age) for a duration, both in microseconds."""
     if isinstance(given, datetime):
         return moment_us(given, what), None
     if not isinstance(given, int | float | timedelta | None):

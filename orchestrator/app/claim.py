@@ -1,11 +1,4 @@
-"""A task that an outside agent has claimed, with all that it is given.
-
-MERGED: A claim's id says where its TaskClaimed is, and has a secret whose hash that event holds.
-
-So any process can act on one, and nobody can make one up, even with the whole log to read.
-
-MERGED: What an outside agent can do with a claim that it holds.
-"""
+"""This module lets an external agent claim a task, renew its lease, and report the task's outcome."""
 
 import json
 import re
@@ -32,7 +25,7 @@ from orchestrator.rules.commands import CompleteTask, ExpireClaim, FailTask, Rel
 from orchestrator.rules.lanes import read_lane
 from orchestrator.rules.state import RunState, TaskState
 from orchestrator.saga import codec_errors, codec_metadata
-from orchestrator.saga.codec import ANY_JSON
+from orchestrator.saga.codec import ANY_JSON, check_depth
 from orchestrator.scheduling import poll
 from orchestrator.scheduling.poll import ExternalClaim
 from orchestrator.store import heartbeats, log
@@ -43,8 +36,110 @@ from orchestrator.worker.attempt import failure_of
 from orchestrator.worker.settings import Settings, for_agent
 
 
+# A claim's id is "<origin>-<version>-<secret>": the position of the run's first event, the version of the
+# `TaskClaimed` event, and a secret whose hash that event holds. So any process can act on an id, and
+# nobody can forge an id, even with the whole log to read.
+_CLAIM_ID = re.compile(r"([0-9]{1,18})-([1-9][0-9]{0,8})-([0-9a-f]{32})")
+
+
+class Claim:
+    """A `Claim` is an external agent's exclusive right to execute one task. `Orchestrator.claim` returns it.
+
+    Only `heartbeat` renews the claim's lease. Once the claim has been lost, its methods raise `LeaseLost`.
+    All values are plain JSON. If the task is a compensation, `forward_key` is the idempotency key of the
+    action that the compensation undoes.
+    """
+
+    def __init__(self, runtime: Runtime, agent: Settings, granted: ExternalClaim, secret: str) -> None:
+        claimed = self._claimed = granted.grant
+        state, task = claimed.state, claimed.task
+        self.id = f"{granted.stream.origin}-{granted.version}-{secret}"
+        self.run_id = claimed.stream.removeprefix(RUN_PREFIX)
+        self.saga = state.graph.plan.saga
+        self.step = task.node.name
+        self.attempt = claimed.attempt
+        self.fence = claimed.fence
+        self.worker = agent.name
+        self.labels = dict(state.labels)
+        self.item: Any = codec_metadata.remove(state.item_of(task))
+        self.idempotency_key = claimed.idempotency_key
+        self.compensation = task.role == "undo"
+        self.forward_key = claimed.forward_key if self.compensation else None
+        self.traceparent = spans.traceparent(state) if (spans := tracing.spans()) else state.trace
+        actor = runtime.requester.actor_for(agent.name)
+        record = ClaimRecord(claimed.stream, task.id, self.step, self.fence, self.attempt, granted.at_us, actor)
+        self._runtime = runtime
+        self._reporter = ClaimReporter(runtime, agent, record)
+
+    def __repr__(self) -> str:
+        return (
+            f"Claim(run_id={self.run_id!r}, step={self.step!r}, attempt={self.attempt}, fence={self.fence})"
+        )
+
+    # The next three values are copied only on demand. For a step with `each`, one of them may be as large as
+    # all the items together.
+    @cached_property
+    def input(self) -> Any:
+        """The run's input."""
+        return codec_metadata.remove(self._claimed.state.input)
+
+    @cached_property
+    def result(self) -> Any:
+        """For a compensation, the result of the step that it undoes, or None if that step returned none."""
+        return self._runtime.load_result(self._claimed.task.subject)
+
+    @cached_property
+    def results(self) -> dict[str, Any]:
+        """The results of the steps that this step directly follows, by their names."""
+        steps = self._claimed.state.steps
+        return {name: self._runtime.load_result(steps[name].result()) for name in self._claimed.task.node.after}
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether the latest `heartbeat` found that the agent should stop working on the task."""
+        return self._reporter.cancelled
+
+    def heartbeat(self) -> None:
+        """Renews the lease, counting from now, and updates `cancelled`."""
+        self._reporter.heartbeat()
+
+    def complete(self, result: Any = None, *, expect: Mapping[str, int] | None = None) -> None:
+        """Records the task's result.
+
+        `expect` maps the keys of the facts that you read to their versions. If one of those facts has changed,
+        the call raises `Conflict`, whose `current` has the facts by key. You still hold the claim after a
+        `Conflict`, and after passing a result that cannot be stored.
+        """
+        self._reporter.complete(result, expect=expect)
+
+    def fail(self, message: str | BaseException, permanent: bool = False) -> None:
+        """Records that this attempt failed. The task's retry policy applies unless `permanent` is true."""
+        self._reporter.fail(message, permanent)
+
+    def release(self) -> None:
+        """Returns an unstarted task to its queue. That uses up no attempt, and leaves nothing to undo."""
+        self._reporter.release()
+
+    aheartbeat = awaitable(heartbeat)
+    acomplete = awaitable(complete)
+    afail = awaitable(fail)
+    arelease = awaitable(release)
+
+    @property  # MOVED
+    def _agent(self) -> Settings:
+        return self._reporter.agent
+
+    @property  # MOVED
+    def _hold(self) -> "ClaimRecord":
+        return self._reporter.record
+
+    @property  # MOVED
+    def _escalate(self) -> Any:
+        return self._reporter.escalate
+
+
 class ClaimRecord(NamedTuple):
-    """What a TaskClaimed says, with its stream, its time and its actor."""
+    """A `ClaimRecord` identifies one claim on a task, and says when and by which actor it was made."""
 
     stream: str
     task: int
@@ -55,23 +150,27 @@ class ClaimRecord(NamedTuple):
     actor: str
 
 
-class ClaimActions:
-    def __init__(self, runtime: Runtime, agent: Settings, hold: ClaimRecord) -> None:
-        self.run_id = hold.stream.removeprefix(RUN_PREFIX)
-        self.step = hold.step
-        self.attempt = hold.attempt
-        self.fence = hold.fence
+class ClaimReporter:
+    """A `ClaimReporter` commits an external agent's heartbeats and outcome for one claimed task.
+
+    `Claim` delegates to this class, and documents its methods. A server uses this class directly, because a
+    request brings only the claim's id, and needs none of the task's data.
+    """
+
+    def __init__(self, runtime: Runtime, agent: Settings, record: ClaimRecord) -> None:
+        self.agent = agent
+        self.record = record
+        self.run_id = record.stream.removeprefix(RUN_PREFIX)
         self.cancelled = False
-        self._runtime = runtime
-        self._agent = agent
-        self._hold = hold
+        # How long a commit waits for another transaction that has locked the run, before it raises `Busy`.
         self._patience_s: float = LOCK_WAIT_S
-        self._actor = runtime.author.sign(agent.name)
+        self._runtime = runtime
+        self._actor = runtime.requester.actor_for(agent.name)
 
     def heartbeat(self) -> None:
-        """Renew the lease from now, and bring `cancelled` up to date."""
-        stream, claim = self._hold.stream, ExpireClaim(self._hold.task, self.fence)
-        heartbeat, lease_s = self._agent.heartbeat("working", []), self._agent.lease_s
+        """Renews the lease, and updates `cancelled`."""
+        stream, claim = self.record.stream, ExpireClaim(self.record.task, self.record.fence)
+        heartbeat, lease_s = self.agent.heartbeat("working", []), self.agent.lease_s
         outcome = self._runtime.engine.commit(
             lambda transaction: poll.renew(transaction, stream, claim, heartbeat, lease_s, self._actor),
             self._patience_s,
@@ -81,17 +180,22 @@ class ClaimActions:
             raise outcome
 
     def complete(self, result: Any = None, *, expect: Mapping[str, int] | None = None) -> None:
-        """Record the task's result.
+        """Records the task's result, if the facts in `expect` are still at those versions."""
+        what, max_bytes = f"The result of step {self.record.step!r}", self._runtime.config.max_result_bytes
+        self._complete_encoded(ANY_JSON.encode(result, what, max_bytes, "max_result_bytes"), expect)
 
-        `expect` has the versions of the facts that were read. A `Conflict` has those as they are, by key.
-        After that, or a result that cannot be stored, the claim is still held.
-        """
-        host, what = self._runtime.host, f"The result of step {self.step!r}"
-        self._complete(ANY_JSON.encode(result, what, host.max_result_bytes, "max_result_bytes"), expect)
+    def complete_parsed(self, result: Any, expect: Mapping[str, int] | None) -> None:
+        """Records a result that was parsed from JSON, without the two copies that check a Python value."""
+        text = to_json(result)
+        # A number such as 1e999 is parsed as infinite.
+        if len(text) > self._runtime.config.max_result_bytes or b"Infinity" in text:
+            return self.complete(result, expect=expect)
+        check_depth(result, text, f"The result of step {self.record.step!r}")
+        return self._complete_encoded(result, expect)
 
     def fail(self, message: str | BaseException, permanent: bool = False) -> None:
-        """Fail this attempt. The task is tried again by its policy, unless the failure is `permanent`."""
-        redactor = self._runtime.host.redactor
+        """Records that this attempt failed, with the message redacted."""
+        redactor = self._runtime.config.redactor
         if isinstance(message, BaseException):
             error = failure_of(message, redactor, trace=False)
         else:
@@ -99,174 +203,116 @@ class ClaimActions:
                 str(message) if isinstance(message, str) or is_printable(message) else shown(message)
             )
             error = Failure(type="Permanent" if permanent else "Error", message=storable(text))
-        self._report(FailTask(self._hold.task, self.fence, error, permanent=permanent))
+        self._report(FailTask(self.record.task, self.record.fence, error, permanent=permanent))
+
+    def escalate(self, error: Exception) -> None:
+        """Escalates the task because data that it needs is missing, and an undo would need that data too."""
+        failure = failure_of(error, self._runtime.config.redactor, trace=False)
+        self._report(FailTask(self.record.task, self.record.fence, failure, escalate=True))
 
     def release(self) -> None:
-        """Hand the task back unstarted. That uses no attempt, and leaves nothing to undo."""
-        self._report(ReleaseTask(self._hold.task, self.fence))
+        """Returns the unstarted task to its queue."""
+        self._report(ReleaseTask(self.record.task, self.record.fence))
 
-    aheartbeat = awaitable(heartbeat)
-    acomplete = awaitable(complete)
-    afail = awaitable(fail)
-    arelease = awaitable(release)
-
-    def _complete_parsed(self, result: Any, expect: Mapping[str, int] | None) -> None:
-        """Records a result that was parsed from JSON, without the two copies that check a Python value."""
-        text = to_json(result)
-        # A number such as 1e999 is parsed as infinite.
-        if len(text) > self._runtime.host.max_result_bytes or b"Infinity" in text:
-            return self.complete(result, expect=expect)
-        codec_errors.check_depth(result, text, f"The result of step {self.step!r}")
-        return self._complete(result, expect)
-
-    def _complete(self, encoded: Any, expect: Mapping[str, int] | None) -> None:
-        versions = None if expect is None else arguments.versions(expect)
-        stored = self._runtime.host.storage.artifacts.stow(encoded)
-        took_us = max(self._runtime.database.now_us() - self._hold.since_us, 0)
-        with self._runtime.author.decoding_conflicts():
-            self._report(CompleteTask(self._hold.task, self.fence, stored, took_us=took_us, expect=versions))
-
-    def _task(self) -> tuple[RunState, TaskState]:
+    def read_task(self) -> tuple[RunState, TaskState]:
+        """Returns the current state of the run and of the claimed task, by replaying the run's events."""
         sources = self._runtime.sources
-        state = replayed(sources.graphs, sources.history(self._hold.stream)).state
-        return state, state.tasks[self._hold.task]
+        state = replayed(sources.graphs, sources.history(self.record.stream)).state
+        return state, state.tasks[self.record.task]
 
-    def _escalate(self, error: Exception) -> None:
-        """What the task needs is not there, and an undo would need it too."""
-        failure = failure_of(error, self._runtime.host.redactor, trace=False)
-        self._report(FailTask(self._hold.task, self.fence, failure, escalate=True))
+    _complete_parsed = complete_parsed  # MOVED
+    _escalate = escalate  # MOVED
+    _task = read_task  # MOVED
+
+    @property  # MOVED
+    def _agent(self) -> Settings:
+        return self.agent
+
+    @property  # MOVED
+    def _hold(self) -> ClaimRecord:
+        return self.record
+
+    def _complete_encoded(self, encoded: Any, expect: Mapping[str, int] | None) -> None:
+        record, versions = self.record, None if expect is None else arguments.versions(expect)
+        stored = self._runtime.config.storage.artifacts.stow(encoded)
+        took_us = max(self._runtime.database.now_us() - record.since_us, 0)
+        with self._runtime.requester.decoding_conflicts():
+            self._report(CompleteTask(record.task, record.fence, stored, took_us=took_us, expect=versions))
 
     def _report(self, command: Report) -> None:
-        hold = self._hold
-        state, is_news, refusal = self._runtime.engine.commit(
-            lambda transaction: poll.report(transaction, hold.stream, command, self._actor),
+        record = self.record
+        state, was_appended, refusal = self._runtime.engine.commit(
+            lambda transaction: poll.report(transaction, record.stream, command, self._actor),
             self._patience_s,
         )
-        if is_news and not isinstance(command, ReleaseTask) and (spans := tracing.spans()):
-            redactor = self._runtime.host.redactor
+        if was_appended and not isinstance(command, ReleaseTask) and (spans := tracing.spans()):
+            redactor = self._runtime.config.redactor
             error = failure_of(refusal, redactor, trace=False) if refusal else getattr(command, "error", None)
             spans.reported(
-                state, state.tasks[hold.task], hold.attempt, self._agent.name, hold.since_us, error
+                state, state.tasks[record.task], record.attempt, self.agent.name, record.since_us, error
             )
         if refusal is not None:
             raise refusal
 
 
-_ID = re.compile(r"([0-9]{1,18})-([1-9][0-9]{0,8})-([0-9a-f]{32})")
+ClaimActions = ClaimReporter  # MOVED
 
 
-def new_secret() -> str:
-    return secrets.token_hex(16)
+def claim_next(runtime: Runtime, agent: Settings, sagas: tuple[str, ...] | None = None) -> Claim | None:
+    """Claims the next ready task that an external agent may execute, optionally only from `sagas`.
 
-
-def proof_of(secret: str) -> str:
-    return sha256(secret.encode()).hexdigest()[:32]
-
-
-def written(origin: int, version: int, secret: str) -> str:
-    return f"{origin}-{version}-{secret}"
-
-
-def find(runtime: Runtime, database: Database, claim_id: str) -> ClaimActions:
-    """One that was lost is found too, so that its late result is kept."""
-    unknown = NotFound("No claim has this id. Use the `id` that came with the claim, exactly as it was.")
-    if (match := _ID.fullmatch(claim_id)) is None:
-        raise unknown
-    version = int(match[2])
-
-    def read(connection: Connection) -> tuple[Record | None, str]:
-        record = log.in_stream_of(connection, int(match[1]), version)
-        worker = record and getattr(decode(record), "worker", None)
-        beat = heartbeats.latest(connection, worker) if worker else None
-        return record, beat.tags if beat else "[]"
-
-    record, tags = database.read(read)
-    if record is not None and record.version > version:
-        record = runtime.host.storage.archive.covered_by(record)[version - 1]
-    event = None if record is None else decode(record)
-    if record is None or not isinstance(event, TaskClaimed) or event.proof != proof_of(match[3]):
-        raise unknown
-    hold = ClaimRecord(
-        record.stream, event.task, event.step, event.fence, event.attempt, record.at_us, record.actor
-    )
-    return ClaimActions(runtime, for_agent(event.worker, event.queue, event.lease, json.loads(tags)), hold)
-
-
-class Claim(ClaimActions):
-    """A task that an outside agent holds, from `Orchestrator.claim`. A lost one raises `LeaseLost`.
-
-    Nothing renews it but `heartbeat`, and `cancelled` is as of the latest one. All values are plain JSON. In
-    a compensation, `forward_key` is the idempotency key of the action that it undoes.
+    Returns None if there is no such task, or if the database stays locked for too long.
     """
-
-    def __init__(self, runtime: Runtime, agent: Settings, won: ExternalClaim, secret: str) -> None:
-        grant = self._grant = won.grant
-        state, task = grant.state, grant.task
-        hold = ClaimRecord(
-            grant.stream,
-            task.id,
-            task.node.name,
-            grant.fence,
-            grant.attempt,
-            won.at_us,
-            runtime.author.sign(agent.name),
-        )
-        super().__init__(runtime, agent, hold)
-        self.id = written(won.stream.origin, won.version, secret)
-        self.worker = agent.name
-        self.saga = state.graph.plan.saga
-        self.labels = dict(state.labels)
-        self.item: Any = codec_metadata.remove(state.item_of(task))
-        self.idempotency_key = grant.idempotency_key
-        self.compensation = task.role == "undo"
-        self.forward_key = grant.forward_key if self.compensation else None
-        self.traceparent = spans.traceparent(state) if (spans := tracing.spans()) else state.trace
-
-    # Copied only if asked for, since under `each` they may be as large as all the items together.
-    @cached_property
-    def input(self) -> Any:
-        """The run's input."""
-        return codec_metadata.remove(self._grant.state.input)
-
-    @cached_property
-    def result(self) -> Any:
-        """In a compensation, the result that it undoes: None if the step gave none."""
-        return self._loaded(self._grant.task.subject)
-
-    @cached_property
-    def results(self) -> dict[str, Any]:
-        """The results of the steps that this one directly follows, by name."""
-        return {
-            name: self._loaded(self._grant.state.steps[name].result()) for name in self._grant.task.node.after
-        }
-
-    def __repr__(self) -> str:
-        return (
-            f"Claim(run_id={self.run_id!r}, step={self.step!r}, attempt={self.attempt}, fence={self.fence})"
-        )
-
-    def _loaded(self, stored: Any) -> Any:
-        return codec_metadata.remove(self._runtime.host.storage.artifacts.load(stored))
-
-
-def can_take(agent: Settings, text: str) -> bool:
-    return (lane := read_lane(text)).code is None and agent.serves(lane)
-
-
-def take(runtime: Runtime, agent: Settings, sagas: tuple[str, ...] | None = None) -> Claim | None:
-    secret, actor = new_secret(), runtime.author.sign(agent.name)
+    secret = secrets.token_hex(16)
     claimant = Claimant(
         agent.name,
         agent.lease_s,
-        partial(can_take, agent),
+        partial(_can_claim_from, agent),
         sagas=sagas,
-        actor=actor,
-        proof=proof_of(secret),
+        actor=runtime.requester.actor_for(agent.name),
+        proof=_hash_of(secret),
         policy_for=runtime.registry.policy_for,
     )
     try:
         job = partial(poll.claim_one, claimant=claimant, heartbeat=agent.heartbeat("working", []))
-        won = runtime.engine.commit(job, poll.CLAIM_PATIENCE_S)
+        granted = runtime.engine.commit(job, poll.CLAIM_PATIENCE_S)
     except Busy:
         return None
-    return None if won is None else Claim(runtime, agent, won, secret)
+    return None if granted is None else Claim(runtime, agent, granted, secret)
+
+
+take = claim_next  # MOVED
+
+
+def find(runtime: Runtime, database: Database, claim_id: str) -> ClaimReporter:
+    """Returns the reporter for a claim's id. A lost claim is found too, so that its late result is recorded."""
+    unknown = NotFound("No claim has this id. Use the `id` that came with the claim, exactly as it was.")
+    if (match := _CLAIM_ID.fullmatch(claim_id)) is None:
+        raise unknown
+    origin, version, secret = int(match[1]), int(match[2]), match[3]
+
+    def read(connection: Connection) -> tuple[Record | None, str]:
+        record = log.in_stream_of(connection, origin, version)
+        worker = record and getattr(decode(record), "worker", None)
+        heartbeat = heartbeats.latest(connection, worker) if worker else None
+        return record, heartbeat.tags if heartbeat else "[]"
+
+    record, tags = database.read(read)
+    if record is not None and record.version > version:
+        # The run has been compacted, so this is its snapshot, and the claim's event is in the archive.
+        record = runtime.config.storage.archive.covered_by(record)[version - 1]
+    event = None if record is None else decode(record)
+    if record is None or not isinstance(event, TaskClaimed) or event.proof != _hash_of(secret):
+        raise unknown
+    claim = ClaimRecord(
+        record.stream, event.task, event.step, event.fence, event.attempt, record.at_us, record.actor
+    )
+    return ClaimReporter(runtime, for_agent(event.worker, event.queue, event.lease, json.loads(tags)), claim)
+
+
+def _can_claim_from(agent: Settings, lane_text: str) -> bool:
+    return (lane := read_lane(lane_text)).code is None and agent.serves(lane)
+
+
+def _hash_of(secret: str) -> str:
+    return sha256(secret.encode()).hexdigest()[:32]

@@ -1,4 +1,6 @@
-"""Says, before a deploy, which open runs and schedules an application's code could not carry on."""
+"""This module checks, before a deploy, whether an application's code can continue its open runs and
+schedules.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -26,43 +28,48 @@ from orchestrator.store.database import Finding
 from orchestrator.store.files import MissingFile
 from orchestrator.store.storage import Artifacts
 
-_OPEN = RunFilter(list(OPEN_STATUSES), None, {}, None, None, None, 500)
+_OPEN_RUNS = RunFilter(statuses=list(OPEN_STATUSES), saga=None, labels={}, since_us=None, until_us=None, after=None, limit=500)
 _MAX_NAMED = 10
 _MAX_FINDINGS = 50
 
 
 def open_runs(runtime: Runtime) -> list[Finding]:
-    """A completed child of an open run counts too, since it may yet be undone."""
-    stuck: dict[str, dict[str, None]] = {}
-    filters, count = [_OPEN], 0
+    """Returns a finding for each reason why this application's code could not finish some open runs.
+
+    A completed child of an open run is checked too, because that child may still be undone.
+    """
+    runs_by_problem: dict[str, dict[str, None]] = {}
+    filters, count = [_OPEN_RUNS], 0
     while filters:
-        wanted = filters.pop()
-        page = runtime.read(lambda connection, plans: _page(connection, plans, wanted))  # noqa: B023
-        if len(page) == wanted.limit:
-            filters.append(replace(wanted, after=page[-1][0].id))
+        run_filter = filters.pop()
+        page = runtime.read(partial(_read_page, run_filter=run_filter))
+        if len(page) == run_filter.limit:
+            last, _, _ = page[-1]
+            filters.append(replace(run_filter, after=last.id))
         for status, graph, has_children in page:
             count += status.ended_at is None
             if has_children:
-                filters.append(replace(_OPEN, statuses=["completed"], parent=status.id))
+                filters.append(replace(_OPEN_RUNS, statuses=["completed"], parent=status.id))
             if problem := next(_problems(runtime, status, graph), None):
-                stuck.setdefault(problem, {})[status.id] = None
+                runs_by_problem.setdefault(problem, {})[status.id] = None
     for stream, lane in runtime.read(lambda connection, _: runs.open_hooks(connection)):
         code, run = read_lane(lane).code, stream.removeprefix(RUN_PREFIX)
         if code and not runtime.registry.has(code):
-            stuck.setdefault(f"it lacks {code}.", {})[run] = None
-    worst = sorted(((problem, list(ids)) for problem, ids in stuck.items()), key=lambda each: -len(each[1]))
-    found = [Finding("runs", "fault", _stuck(ids, problem), ids) for problem, ids in worst[:_MAX_FINDINGS]]
+            runs_by_problem.setdefault(f"it lacks {code}.", {})[run] = None
+    worst = sorted(((problem, list(ids)) for problem, ids in runs_by_problem.items()), key=lambda each: -len(each[1]))
+    found = [Finding("runs", "fault", _cannot_finish(ids, problem), ids) for problem, ids in worst[:_MAX_FINDINGS]]
     if rest := [run for _, ids in worst[_MAX_FINDINGS:] for run in ids]:
-        found.append(Finding("runs", "fault", _stuck(rest, "for other reasons."), rest))
+        found.append(Finding("runs", "fault", _cannot_finish(rest, "for other reasons."), rest))
     return found or [Finding("runs", "ok", f"This code can finish every open run ({count:,}).")]
 
 
 def schedules(runtime: Runtime) -> list[Finding]:
+    """Returns a finding for each schedule whose saga is missing or rejects the schedule's stored input."""
     found = []
     for schedule in runtime.read(lambda connection, _: registers.schedules(connection)):
         program = runtime.registry.latest(schedule.saga)
-        gone = f"it has no saga named {schedule.saga!r}."
-        if problem := gone if program is None else _misfit(program.input.decode, schedule.input, "its input"):
+        missing = f"it has no saga named {schedule.saga!r}."
+        if problem := missing if program is None else _decode_error(program.input.decode, schedule.input, "its input"):
             found.append(
                 Finding(
                     "schedules", "fault", f"This code could not fire schedule {schedule.name!r}: {problem}"
@@ -71,14 +78,16 @@ def schedules(runtime: Runtime) -> list[Finding]:
     return found
 
 
-def _page(connection: Connection, plans: Plans, wanted: RunFilter) -> list[tuple[RunStatus, Graph, bool]]:
-    statuses = runs.search(connection, plans, wanted)
-    kin = runs.plans_and_children(connection, [RUN_PREFIX + status.id for status in statuses])
-    found = [(status, *kin[RUN_PREFIX + status.id]) for status in statuses]
+def _read_page(connection: Connection, plans: Plans, run_filter: RunFilter) -> list[tuple[RunStatus, Graph, bool]]:
+    """Returns a page of runs, each with its recorded graph and whether it has child runs."""
+    statuses = runs.search(connection, plans, run_filter)
+    plans_of_runs = runs.plans_and_children(connection, [RUN_PREFIX + status.id for status in statuses])
+    found = [(status, *plans_of_runs[RUN_PREFIX + status.id]) for status in statuses]
     return [(status, plans.graph(connection, plan), has_children) for status, plan, has_children in found]
 
 
 def _problems(runtime: Runtime, status: RunStatus, graph: Graph) -> Iterator[str]:
+    """Yields the reasons why this application's code could not finish one run."""
     needed = [
         action.code
         for node, role, action in graph.actions()
@@ -90,21 +99,24 @@ def _problems(runtime: Runtime, status: RunStatus, graph: Graph) -> Iterator[str
             yield f"it has no version {status.saga_version} of saga {status.saga!r}."
         return
     yield from (f"it lacks {code}." for code in needed if code not in program.functions)
-    yield from _added_undos(program.graph, graph, status)
+    yield from _added_compensations(program.graph, graph, status)
     if needed:
-        yield from filter(None, _misfits(program, status, runtime.host.storage.artifacts))
+        yield from filter(None, _decode_errors(program, status, runtime.config.storage.artifacts))
     if needed and any(step.items for step in status.steps.values()):
         for record in runtime.read(
             lambda connection, _: log.of_type(connection, RUN_PREFIX + status.id, "ItemsListed")
         ):
             page = decode(record)
             if isinstance(page, ItemsListed) and any(code.step == page.step for code in needed):
-                what, decoder = f"a stored item of step {page.step!r}", partial(_item, program, page)
-                yield from filter(None, (_misfit(decoder, item, what) for item in page.items))
+                what, decoder = f"a stored item of step {page.step!r}", partial(_decode_item, program, page)
+                yield from filter(None, (_decode_error(decoder, item, what) for item in page.items))
 
 
-def _added_undos(code: Graph, recorded: Graph, run: RunStatus) -> Iterator[str]:
-    """A run keeps its plan, so it would read as compensated without having run such an undo."""
+def _added_compensations(code: Graph, recorded: Graph, run: RunStatus) -> Iterator[str]:
+    """Yields a problem for each compensation that the code has and the run's recorded plan lacks.
+
+    A run keeps its plan, so it would be reported as compensated without having executed such a compensation.
+    """
     for name, node in recorded.nodes.items():
         step = run.steps[name]
         never_starts = run.status == "compensating" and not step.attempts and step.items is None
@@ -121,11 +133,12 @@ def _added_undos(code: Graph, recorded: Graph, run: RunStatus) -> Iterator[str]:
             )
 
 
-def _item(program: Program, page: ItemsListed, stored: object, what: str) -> object:
+def _decode_item(program: Program, page: ItemsListed, stored: object, what: str) -> object:
     return program.item_codec(page.step, page.model).decode(stored, what)
 
 
 def _may_run(role: str, run: RunStatus, step: StepStatus) -> bool:
+    """Returns whether the step's function for this role may still be executed in the run."""
     if role == "undo":
         return step.status not in ("compensated", "skipped")
     if role == "prepare":
@@ -136,21 +149,23 @@ def _may_run(role: str, run: RunStatus, step: StepStatus) -> bool:
     return run.status != "compensating" and step.status not in past
 
 
-def _misfits(program: Program, status: RunStatus, artifacts: Artifacts) -> Iterator[str | None]:
-    yield _misfit(program.input.decode, status._stored(), f"the stored input of saga {status.saga!r}")
+def _decode_errors(program: Program, status: RunStatus, artifacts: Artifacts) -> Iterator[str | None]:
+    """Yields an error message, or None, for the run's stored input and for each stored result."""
+    yield _decode_error(program.input.decode, status._stored(), f"the stored input of saga {status.saga!r}")
     for name, step in status.steps.items():
         if name in program.results and step.result is not None and step.status != "compensated":
             for result in [step._stored()] if step.items is None else step._stored():
                 if result is not None:
-                    decoder = partial(_result, program.results[name], artifacts)
-                    yield _misfit(decoder, result, f"the stored result of step {name!r}")
+                    decoder = partial(_decode_result, program.results[name], artifacts)
+                    yield _decode_error(decoder, result, f"the stored result of step {name!r}")
 
 
-def _result(codec: Codec, artifacts: Artifacts, stored: object, what: str) -> object:
+def _decode_result(codec: Codec, artifacts: Artifacts, stored: object, what: str) -> object:
     return codec.decode(artifacts.load(stored), what)
 
 
-def _misfit(decoder: Callable[[Any, str], object], stored: object, what: str) -> str | None:
+def _decode_error(decoder: Callable[[Any, str], object], stored: object, what: str) -> str | None:
+    """Returns why a stored value cannot be decoded, or None if it can."""
     try:
         decoder(stored, what)
     except (InvalidInput, MissingFile) as error:
@@ -160,6 +175,6 @@ def _misfit(decoder: Callable[[Any, str], object], stored: object, what: str) ->
     return None
 
 
-def _stuck(ids: list[str], problem: str) -> str:
+def _cannot_finish(ids: list[str], problem: str) -> str:
     more = f" and {len(ids) - _MAX_NAMED:,} more" if len(ids) > _MAX_NAMED else ""
     return f"This code could not finish {', '.join(ids[:_MAX_NAMED])}{more}: {problem}"

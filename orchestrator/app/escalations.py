@@ -1,8 +1,4 @@
-"""The inbox: work that has run out of options, with a report on each.
-
-MERGED: A person's answers to escalations, checked and committed, singly or in bulk.
-
-MERGED: Answers a batch of escalations in one transaction. A refusal of one leaves the others alone.
+"""This module lists the open escalations, and commits an operator's resolutions of them, singly or in bulk.
 """
 
 import re
@@ -15,7 +11,6 @@ from typing import Any, NamedTuple, get_args
 
 from orchestrator.aio import awaitable
 from orchestrator.app.arguments import name_or_none
-from orchestrator.app.run_commands import despite_progress
 from orchestrator.app.runtime import Runtime
 from orchestrator.coordination import arguments
 from orchestrator.coordination.decisions import queries as decision_queries
@@ -44,7 +39,7 @@ from orchestrator.limits import (
     version_or_none,
 )
 from orchestrator.queries import escalations, runs
-from orchestrator.queries.escalations import EscalationFilter, Place
+from orchestrator.queries.escalations import EscalationFilter
 from orchestrator.queries.plans import Plans
 from orchestrator.rules.commands import ResolveEscalation
 from orchestrator.rules.decide import decide
@@ -52,220 +47,19 @@ from orchestrator.rules.state import RunState, TaskState
 from orchestrator.saga.codec import plain
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Busy, retry_while_locked
+from orchestrator.queries.escalations import EscalationKey, format_id, parse_id
+from orchestrator.app.run import version_despite_progress
 
-
-class ResolveRequest(NamedTuple):
-    """`stream` is a run's or a decision's. `encode` gives the result to store for a task, if it takes one.
-
-    `lenient`: see `steering`.
-    """
-
-    stream: str
-    command: ResolveEscalation
-    actor: str
-    lenient: bool
-    encode: Callable[[RunState, TaskState], Any] | None = None
-
-
-def resolve(
-    transaction: Transaction, answers: Sequence[ResolveRequest], *, dry_run: bool
-) -> list[OrchestratorError | None]:
-    """For each, why it was refused, or that it is `Busy`. Nothing is raised, so the rest commit."""
-    transaction.load(
-        [each.stream for each in answers if each.stream.startswith(RUN_PREFIX)], lock=not dry_run
-    )
-    outcomes: list[OrchestratorError | None] = []
-    for answer in [_against_now(transaction, each, dry_run) for each in answers]:
-        try:
-            (_resolve if answer.stream.startswith(RUN_PREFIX) else _decide)(transaction, answer, dry_run)
-            outcomes.append(None)
-        except OrchestratorError as refusal:
-            if isinstance(refusal, StoreError) and type(refusal) not in (Busy, Unreadable):
-                raise
-            outcomes.append(refusal)
-    return outcomes
-
-
-def _against_now(transaction: Transaction, answer: ResolveRequest, dry_run: bool) -> ResolveRequest:
-    """Versions are compared before any answer is taken, so that one does not outdate the next of its run."""
-    stream, seen = transaction.find(answer.stream), answer.command.expected_version
-    if stream is None or seen is None:
-        return answer
-    if not dry_run:
-        # A timeout that is overdue comes before the answer, and so before its version is compared.
-        transaction.catch_up(stream, answer.actor)
-    if answer.lenient:
-        seen = despite_progress(transaction, stream, seen)
-    if seen is None or seen == stream.state.version:
-        return answer._replace(command=replace(answer.command, expected_version=None))
-    return answer
-
-
-def _resolve(transaction: Transaction, answer: ResolveRequest, dry_run: bool) -> None:
-    stream, command = transaction.get(answer.stream, lock=not dry_run), answer.command
-    if answer.encode is not None and (found := stream.state.escalations.get(command.escalation)):
-        command = replace(command, result=answer.encode(stream.state, found[0]))
-    if dry_run:
-        decide(stream.state, command, transaction.now_us)
-    else:
-        transaction.execute(stream, command, answer.actor)
-
-
-def _decide(transaction: Transaction, answer: ResolveRequest, dry_run: bool) -> None:
-    decision_id, command = answer.stream.removeprefix(DECISION_PREFIX), answer.command
-    if dry_run:
-        decision_rules.resolve(decision_queries.fold(transaction.connection, decision_id), command)
-    elif refusal := decision_writes.send(transaction, decision_id, command, answer.actor):
-        raise refusal
-
-
+# How many escalations one transaction resolves.
 BATCH = 250
-_ID = re.compile(r"(.+)@(d?)([0-9]{1,10})", re.DOTALL)
-
-
-@dataclass(frozen=True, slots=True)
-class Resolutions:
-    """What `resolve_many` did: the ids that it `resolved`, and for each of the others why not."""
-
-    resolved: list[str]
-    refused: dict[str, str]
-
-
-@dataclass(frozen=True, slots=True)
-class ResolutionInput:
-    """What a person says, before it is checked."""
-
-    action: str
-    by: str
-    reason: str
-    result: Any = None
-    expected_version: int | None = None
-    lenient: bool = False
-    # In bulk: by escalation, the version that it was read at.
-    versions: Mapping[Place, int] | None = None
-
-
-def id_of(place: Place) -> str:
-    """A decision may have the id of a run, so its escalation's number has a `d` in front."""
-    kind, _, name = place[0].partition(":")
-    return f"{name}@{'' if kind == 'run' else 'd'}{place[1]}"
-
-
-def place_of(escalation_id: object) -> Place:
-    match = _ID.fullmatch(escalation_id) if isinstance(escalation_id, str) else None
-    if match is None or int(match[3]) > MAX_COUNT:
-        raise NotFound(
-            f"{shown(escalation_id)} is not an escalation's id, which is a run's id, an @ and a number."
-        )
-    name = check_name(match[1], "The run in an escalation's id")
-    return (DECISION_PREFIX if match[2] else RUN_PREFIX) + name, int(match[3])
-
-
-def versions_by_place(versions: Mapping[str, int] | None) -> dict[Place, int]:
-    if not isinstance(versions, Mapping | None):
-        raise InvalidInput(
-            f"expected_versions must be a mapping of escalations' ids to versions, not {shown(versions)}."
-        )
-    return {place_of(escalation_id): version for escalation_id, version in (versions or {}).items()}
-
-
-def resolve_one(runtime: Runtime, escalation_id: str, verdict: ResolutionInput) -> None:
-    answer = _answer(runtime, place_of(escalation_id), verdict)
-    if refusal := _commit(runtime, [answer], dry_run=False)[0]:
-        raise refusal
-
-
-def resolve_many(
-    runtime: Runtime, ids: Iterable[object], verdict: ResolutionInput, rate: object, *, dry_run: bool
-) -> Resolutions:
-    """A retry carries its own delay. For other actions, `rate` paces this call."""
-    if isinstance(ids, str) or not isinstance(ids, Iterable):
-        raise InvalidInput(f"ids must be a list of escalations' ids, not {type(ids).__name__}.")
-    _answer(runtime, ("", 0), verdict)
-    gap_s = 0 if rate is None else spacing(rate, "rate")
-    places = list(
-        dict.fromkeys(place_of(getattr(each, "id", each)) for each in bounded(ids, "ids", MAX_RESOLVED))
-    )
-    if unknown := (verdict.versions or {}).keys() - places:
-        raise InvalidInput(f"A version is given for {id_of(min(unknown))!r}, which is not among the ids.")
-    seconds(gap_s * len(places), "The time that all would take at that rate")
-    paced = gap_s > 0 and verdict.action != "retry" and not dry_run
-    size = min(max(int(0.1 / gap_s), 1), BATCH) if paced else BATCH
-    done = Resolutions([], {})
-    for offset in range(0, len(places), size):
-        if paced and offset:
-            time.sleep(size * gap_s)
-        batch = places[offset : offset + size]
-        answers = [_answer(runtime, place, verdict, turn * gap_s) for turn, place in enumerate(batch, offset)]
-        for place, refusal in zip(batch, _commit(runtime, answers, dry_run=dry_run), strict=True):
-            if refusal is None:
-                done.resolved.append(id_of(place))
-            else:
-                done.refused[id_of(place)] = str(refusal)
-    return done
-
-
-def _answer(runtime: Runtime, place: Place, verdict: ResolutionInput, delay: float = 0) -> ResolveRequest:
-    action = check_choice(verdict.action, "The action", get_args(Action))
-    by, reason = check_name(verdict.by, "by, the person's name,"), check_text(verdict.reason, "reason")
-    if not (by.strip() and reason.strip()):
-        raise InvalidInput("by and reason must say who decides, and why. Both are kept in the log.")
-    if verdict.result is not None and action != "complete":
-        raise InvalidInput(f"A result goes with the action 'complete', not {action!r}.")
-    version = version_or_none((verdict.versions or {}).get(place, verdict.expected_version))
-    command = ResolveEscalation(place[1], action, by, reason, None, version, delay)
-    if place[0].startswith(DECISION_PREFIX) and verdict.result is not None:
-        command.result = arguments.choice(verdict.result, "The decision's choice")
-    encode = partial(_recordable, runtime, verdict.result) if action == "complete" else None
-    return ResolveRequest(place[0], command, runtime.author.sign(by), verdict.lenient, encode)
-
-
-def _recordable(runtime: Runtime, result: Any, state: RunState, task: TaskState) -> Any:
-    """It goes into the log whatever its size, since no file can be written in a transaction."""
-    stored = _encode(runtime, result, state, task)
-    if task.role != "prepare" and names_in(stored):
-        raise InvalidInput(f"A person's result cannot have the key {KEY!r}. Give the artifact's content.")
-    return stored
-
-
-def _encode(runtime: Runtime, result: Any, state: RunState, task: TaskState) -> Any:
-    """By the step's type if this application has its code, so that later steps can read it."""
-    plan, name = state.graph.plan, task.node.name
-    program, what = runtime.registry.program(plan.saga, plan.version), f"The result of step {name!r}"
-    if program is not None and name in program.results:
-        if task.role in ("do", "fallback"):
-            return program.results[name].store(result, what, runtime.max_value_bytes)
-        if task.role == "prepare" and isinstance(result, list):
-            return [program.items[name].store(item, what, runtime.max_value_bytes) for item in result]
-    return plain(result, what, runtime.max_value_bytes)
-
-
-def _commit(
-    runtime: Runtime, answers: list[ResolveRequest], *, dry_run: bool
-) -> list[OrchestratorError | None]:
-    """Those whose runs another transaction holds are tried again, without the rest."""
-    outcomes: list[OrchestratorError | None] = [None] * len(answers)
-    left = list(range(len(answers)))
-
-    def attempt() -> None:
-        job = partial(resolve, answers=[answers[index] for index in left], dry_run=dry_run)
-        streams = {answers[index].stream for index in left if answers[index].stream.startswith(RUN_PREFIX)}
-        for index, outcome in zip(left, runtime.engine.commit_on(streams, job), strict=True):
-            outcomes[index] = outcome
-        left[:] = [index for index in left if isinstance(outcomes[index], Busy)]
-        if left:
-            raise Busy(str(outcomes[left[0]]))
-
-    retry_while_locked(attempt)
-    return outcomes
 
 
 @dataclass(frozen=True, slots=True)
 class Escalation:
-    """Work that waits for a person, as it was when it was read.
+    """An `Escalation` is a problem that waits for an operator, as it was when you read it.
 
-    `version` is its run's or its decision's then, for `expected_version`. A decision has the `run_id`, `saga`
-    and `step` that opened it, if a step did.
+    `version` is the version that the run or the decision had then, which you can pass as `expected_version`.
+    For a decision that a step opened, `run_id`, `saga` and `step` identify that step.
     """
 
     id: str
@@ -288,54 +82,104 @@ class Escalation:
         expected_version: int | None = None,
         despite_progress: bool = False,
     ) -> None:
-        """`retry`, `complete` with `result`, `skip`, `compensate` or `abandon`, in the name of `by`."""
-        resolve_one(
-            self._runtime,
-            self.id,
-            ResolutionInput(action, by, reason, result, expected_version, despite_progress),
-        )
+        """Resolves the escalation, and records the operator's name (`by`) and `reason` in the event log.
+
+        `action` is `retry`, `complete` (with `result`), `skip`, `compensate` or `abandon`. With
+        `expected_version`, raises `Conflict` if the run is at another version. With `despite_progress` too, an
+        older version is accepted if only the run's tasks have progressed since that version.
+        """
+        resolution = ResolutionInput(action, by, reason, result, expected_version, despite_progress)
+        resolve_one(self._runtime, self.id, resolution)
 
     aresolve = awaitable(resolve)
 
 
-def inbox_filter(
+@dataclass(frozen=True, slots=True)
+class Resolutions:
+    """`Resolutions` says what `resolve_many` did.
+
+    `resolved` lists the ids that were resolved, and `refused` maps each other id to the reason.
+    """
+
+    resolved: list[str]
+    refused: dict[str, str]
+
+
+@dataclass(frozen=True, slots=True)
+class ResolutionInput:
+    """A `ResolutionInput` holds an operator's arguments for resolving escalations, before they are checked."""
+
+    action: str
+    by: str
+    reason: str
+    result: Any = None
+    expected_version: int | None = None
+    despite_progress: bool = False
+    # When many escalations are resolved, this has the expected version for each.
+    versions: Mapping[EscalationKey, int] | None = None
+
+
+class _ResolveRequest(NamedTuple):
+    """A `_ResolveRequest` is the checked command that resolves one escalation of a run or of a decision.
+
+    `encode_result` returns the result to store for the escalated task. Only the action `complete` has it.
+    """
+
+    stream: str
+    command: ResolveEscalation
+    actor: str
+    despite_progress: bool
+    encode_result: Callable[[RunState, TaskState], Any] | None
+
+
+def escalation_filter(
     saga: object, step: object, labels: object, error_type: object, after: object, limit: int
 ) -> EscalationFilter:
+    """Checks the arguments of a search for open escalations, and returns them as a filter."""
     return EscalationFilter(
         saga=name_or_none(saga, "saga"),
         step=name_or_none(step, "step"),
         labels=check_labels(labels),
         error_type=name_or_none(error_type, "error_type"),
-        after=None if after is None else place_of(after),
+        after=None if after is None else parse_id(after),
         limit=check_int(limit, "limit", 0, MAX_PAGE),
     )
 
 
-def listed(runtime: Runtime, wanted: EscalationFilter) -> list[Escalation]:
+def list_open(runtime: Runtime, wanted: EscalationFilter) -> list[Escalation]:
+    """Returns the open escalations that match the filter, oldest first, each with its report."""
+
     def read(connection: Connection, plans: Plans) -> list[Escalation]:
-        places, found = escalations.search(connection, wanted), dict[Place, Escalation]()
-        versions: dict[str, list[int]] = {}
-        for stream, version in places:
-            versions.setdefault(stream, []).append(version)
-        for stream in versions:
+        keys, found = escalations.search(connection, wanted), dict[EscalationKey, Escalation]()
+        versions_by_stream: dict[str, list[int]] = {}
+        for stream, version in keys:
+            versions_by_stream.setdefault(stream, []).append(version)
+        for stream, versions in versions_by_stream.items():
             try:
                 if stream.startswith(DECISION_PREFIX):
-                    found[stream, versions[stream][0]] = _of_decision(runtime, connection, plans, stream)
+                    found[stream, versions[0]] = _of_decision(runtime, connection, plans, stream)
                 else:
-                    dossier = ReportBuilder(connection, plans, stream)
-                    found |= {(stream, each): _of_task(runtime, dossier, each) for each in versions[stream]}
+                    reports = ReportBuilder(connection, plans, stream)
+                    found |= {(stream, version): _of_task(runtime, reports, version) for version in versions}
             except Unreadable as fault:
                 runtime.engine.memory.complain(f"{fault} Its escalations are left out.")
-        return [found[place] for place in places if place in found]
+        return [found[key] for key in keys if key in found]
 
-    close_overdue(runtime.author)
+    close_overdue(runtime.requester)
     return runtime.read(read)
 
 
-def _of_task(runtime: Runtime, dossier: ReportBuilder, version: int) -> Escalation:
-    state = dossier.state
-    place, since_us = (RUN_PREFIX + state.id, version), state.escalations[version][0].due_us or 0
-    return _escalation(runtime, place, since_us, state.version, dossier.report(version), None)
+inbox_filter = escalation_filter  # MOVED
+listed = list_open  # MOVED
+id_of = format_id  # MOVED
+place_of = parse_id  # MOVED
+
+
+def _of_task(runtime: Runtime, reports: ReportBuilder, version: int) -> Escalation:
+    state = reports.state
+    task, _ = state.escalations[version]
+    key = RUN_PREFIX + state.id, version
+    return _escalation(runtime, key, task.due_us or 0, state.version, reports.report(version), None)
 
 
 def _of_decision(runtime: Runtime, connection: Connection, plans: Plans, stream: str) -> Escalation:
@@ -348,7 +192,183 @@ def _of_decision(runtime: Runtime, connection: Connection, plans: Plans, stream:
 
 
 def _escalation(
-    runtime: Runtime, place: Place, since_us: int, version: int, report: Report, decision_id: str | None
+    runtime: Runtime, key: EscalationKey, since_us: int, version: int, report: Report, decision_id: str | None
 ) -> Escalation:
-    where = report["run_id"], decision_id, report["saga"], report["step"]
-    return Escalation(id_of(place), *where, to_datetime(since_us), version, report, runtime)
+    return Escalation(
+        id=format_id(key),
+        run_id=report["run_id"],
+        decision_id=decision_id,
+        saga=report["saga"],
+        step=report["step"],
+        at=to_datetime(since_us),
+        version=version,
+        report=report,
+        _runtime=runtime,
+    )
+
+
+def versions_by_key(versions: Mapping[str, int] | None) -> dict[EscalationKey, int]:
+    """Parses the ids in a mapping of escalations' ids to expected versions."""
+    if not isinstance(versions, Mapping | None):
+        raise InvalidInput(
+            f"expected_versions must be a mapping of escalations' ids to versions, not {shown(versions)}."
+        )
+    return {parse_id(escalation_id): version for escalation_id, version in (versions or {}).items()}
+
+
+def resolve_one(runtime: Runtime, escalation_id: str, resolution: ResolutionInput) -> None:
+    """Resolves one escalation, or raises the error that says why the rules refuse."""
+    request = _checked_request(runtime, parse_id(escalation_id), resolution)
+    [refusal] = _commit(runtime, [request], dry_run=False)
+    if refusal:
+        raise refusal
+
+
+def resolve_many(
+    runtime: Runtime, ids: Iterable[object], resolution: ResolutionInput, rate: object, *, dry_run: bool
+) -> Resolutions:
+    """Resolves escalations in batches. If one escalation is refused, the others still proceed.
+
+    For the action `retry`, `rate` gives each retry a delay of its own. For the other actions, this call
+    sleeps between batches.
+    """
+    if isinstance(ids, str) or not isinstance(ids, Iterable):
+        raise InvalidInput(f"ids must be a list of escalations' ids, not {type(ids).__name__}.")
+    # This rejects invalid arguments even if `ids` is empty.
+    _checked_request(runtime, ("", 0), resolution)
+    gap_s = 0 if rate is None else spacing(rate, "rate")
+    keys = list(dict.fromkeys(parse_id(getattr(each, "id", each)) for each in bounded(ids, "ids", MAX_RESOLVED)))
+    if unknown := (resolution.versions or {}).keys() - keys:
+        raise InvalidInput(f"A version is given for {format_id(min(unknown))!r}, which is not among the ids.")
+    seconds(gap_s * len(keys), "The time that all would take at that rate")
+    is_paced = gap_s > 0 and resolution.action != "retry" and not dry_run
+    batch_size = min(max(int(0.1 / gap_s), 1), BATCH) if is_paced else BATCH
+    done = Resolutions([], {})
+    for offset in range(0, len(keys), batch_size):
+        if is_paced and offset:
+            time.sleep(batch_size * gap_s)
+        batch = keys[offset : offset + batch_size]
+        requests = [
+            _checked_request(runtime, key, resolution, index * gap_s) for index, key in enumerate(batch, offset)
+        ]
+        for key, refusal in zip(batch, _commit(runtime, requests, dry_run=dry_run), strict=True):
+            if refusal is None:
+                done.resolved.append(format_id(key))
+            else:
+                done.refused[format_id(key)] = str(refusal)
+    return done
+
+
+def _checked_request(
+    runtime: Runtime, key: EscalationKey, resolution: ResolutionInput, delay_s: float = 0
+) -> _ResolveRequest:
+    """Checks the form of an operator's arguments. The rules decide later whether the action is allowed."""
+    stream, escalation = key
+    action = check_choice(resolution.action, "The action", get_args(Action))
+    by, reason = check_name(resolution.by, "by, the operator's name,"), check_text(resolution.reason, "reason")
+    if not (by.strip() and reason.strip()):
+        raise InvalidInput("by and reason must say who decides, and why. Both are kept in the log.")
+    if resolution.result is not None and action != "complete":
+        raise InvalidInput(f"A result goes with the action 'complete', not {action!r}.")
+    version = version_or_none((resolution.versions or {}).get(key, resolution.expected_version))
+    command = ResolveEscalation(escalation, action, by, reason, None, version, delay_s)
+    if stream.startswith(DECISION_PREFIX) and resolution.result is not None:
+        command.result = arguments.choice(resolution.result, "The decision's choice")
+    encode = partial(_result_to_store, runtime, resolution.result) if action == "complete" else None
+    return _ResolveRequest(stream, command, runtime.requester.actor_for(by), resolution.despite_progress, encode)
+
+
+def _result_to_store(runtime: Runtime, result: Any, state: RunState, task: TaskState) -> Any:
+    """Encodes an operator's result. It never becomes an artifact, because a transaction cannot write files."""
+    stored = _encode_result(runtime, result, state, task)
+    if task.role != "prepare" and names_in(stored):
+        raise InvalidInput(f"An operator's result cannot have the key {KEY!r}. Give the artifact's content.")
+    return stored
+
+
+def _encode_result(runtime: Runtime, result: Any, state: RunState, task: TaskState) -> Any:
+    """Encodes a result as the step's type if this application has the saga, so later steps can decode it."""
+    plan, name = state.graph.plan, task.node.name
+    program, what = runtime.registry.program(plan.saga, plan.version), f"The result of step {name!r}"
+    if program is not None and name in program.results:
+        if task.role in ("do", "fallback"):
+            return program.results[name].store(result, what, runtime.max_value_bytes)
+        if task.role == "prepare" and isinstance(result, list):
+            return [program.items[name].store(item, what, runtime.max_value_bytes) for item in result]
+    return plain(result, what, runtime.max_value_bytes)
+
+
+def _commit(
+    runtime: Runtime, requests: list[_ResolveRequest], *, dry_run: bool
+) -> list[OrchestratorError | None]:
+    """Commits the requests, and returns each one's refusal or None. Only those for locked runs are retried."""
+    outcomes: list[OrchestratorError | None] = [None] * len(requests)
+    pending = list(range(len(requests)))
+
+    def attempt() -> None:
+        batch = [requests[index] for index in pending]
+        streams = {request.stream for request in batch if request.stream.startswith(RUN_PREFIX)}
+        job = partial(_resolve_batch, requests=batch, dry_run=dry_run)
+        for index, outcome in zip(pending, runtime.engine.commit_on(streams, job), strict=True):
+            outcomes[index] = outcome
+        pending[:] = [index for index in pending if isinstance(outcomes[index], Busy)]
+        if pending:
+            raise Busy(str(outcomes[pending[0]]))
+
+    retry_while_locked(attempt)
+    return outcomes
+
+
+def _resolve_batch(
+    transaction: Transaction, requests: Sequence[_ResolveRequest], *, dry_run: bool
+) -> list[OrchestratorError | None]:
+    """Executes the requests in one transaction. A refusal or `Busy` is returned, so that the rest commit."""
+    transaction.load(
+        [request.stream for request in requests if request.stream.startswith(RUN_PREFIX)], lock=not dry_run
+    )
+    outcomes: list[OrchestratorError | None] = []
+    # All versions are compared first, so that one resolution does not outdate the next one of the same run.
+    for request in [_with_version_compared(transaction, each, dry_run) for each in requests]:
+        resolve = _resolve_in_run if request.stream.startswith(RUN_PREFIX) else _resolve_in_decision
+        try:
+            resolve(transaction, request, dry_run)
+            outcomes.append(None)
+        except OrchestratorError as refusal:
+            if isinstance(refusal, StoreError) and type(refusal) not in (Busy, Unreadable):
+                raise
+            outcomes.append(refusal)
+    return outcomes
+
+
+def _with_version_compared(transaction: Transaction, request: _ResolveRequest, dry_run: bool) -> _ResolveRequest:
+    """Removes the request's expected version if the run satisfies it. Otherwise the rules will refuse it."""
+    stream, expected = transaction.find(request.stream), request.command.expected_version
+    if stream is None or expected is None:
+        return request
+    if not dry_run:
+        # An overdue timeout takes effect before the resolution, and so before the version is compared.
+        transaction.catch_up(stream, request.actor)
+    if request.despite_progress:
+        expected = version_despite_progress(transaction, stream, expected)
+    if expected is None or expected == stream.state.version:
+        return request._replace(command=replace(request.command, expected_version=None))
+    return request
+
+
+def _resolve_in_run(transaction: Transaction, request: _ResolveRequest, dry_run: bool) -> None:
+    stream, command = transaction.get(request.stream, lock=not dry_run), request.command
+    if request.encode_result is not None and (found := stream.state.escalations.get(command.escalation)):
+        task, _ = found
+        command = replace(command, result=request.encode_result(stream.state, task))
+    if dry_run:
+        decide(stream.state, command, transaction.now_us)
+    else:
+        transaction.execute(stream, command, request.actor)
+
+
+def _resolve_in_decision(transaction: Transaction, request: _ResolveRequest, dry_run: bool) -> None:
+    decision_id, command = request.stream.removeprefix(DECISION_PREFIX), request.command
+    if dry_run:
+        decision_rules.resolve(decision_queries.read_state(transaction.connection, decision_id), command)
+    elif refusal := decision_writes.send(transaction, decision_id, command, request.actor):
+        raise refusal

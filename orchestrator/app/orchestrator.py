@@ -1,17 +1,4 @@
-"""The application: how it is built and closed. What it does is in `methods`.
-
-MERGED: The part of the application that runs steps, or hands them to an outside agent.
-
-MERGED: The part of the application that finds runs, and answers those that wait for a person.
-
-MERGED: The part of the application that starts runs: at once, later, or by a schedule.
-
-MERGED: The part of an application that looks into its past, and looks after its record.
-
-MERGED: The part of the application that shows queues, workers and breakers, and pauses a queue.
-
-MERGED: The part of the application that is about facts, markers, decisions, triggers and views.
-"""
+"""This module defines `Orchestrator`, the application object through which users reach everything else."""
 
 import asyncio
 import os
@@ -31,7 +18,7 @@ from orchestrator.app.background_worker import BackgroundWorker
 from orchestrator.app.claim import Claim
 from orchestrator.app.escalations import Escalation, ResolutionInput, Resolutions
 from orchestrator.app.run import Run
-from orchestrator.app.runtime import Declared, Kept, Lent, Runtime
+from orchestrator.app.runtime import AppOptions, Runtime
 from orchestrator.app.start import StartRequest
 from orchestrator.app.tokens import Tokens
 from orchestrator.app.views import ViewHandle
@@ -104,424 +91,25 @@ if TYPE_CHECKING:
     import dramatiq
 
 
-class Coordinating:
-    _runtime: Runtime
-
-    @property
-    def facts(self) -> Facts:
-        """Shared, versioned values."""
-        return Facts(self._runtime.author)
-
-    @property
-    def markers(self) -> Markers:
-        """Competing claims on keys."""
-        return Markers(self._runtime.author)
-
-    @property
-    def decisions(self) -> Decisions:
-        """Votes, consensus and auctions."""
-        return Decisions(self._runtime.author)
-
-    def triggers(self) -> list[TriggerStatus]:
-        """The triggers that any application has recorded."""
-        self._runtime.declare()
-        return self._runtime.read(fact_queries.trigger_statuses)
-
-    def remove_trigger(self, saga: Saga | str) -> None:
-        """End a saga's trigger. Taking a `Trigger` out of the code leaves it in force until then."""
-        name = check_name(saga.name if isinstance(saga, Saga) else saga, "The saga's name")
-        self._runtime.engine.commit(partial(fact_writes.remove, saga=name, actor=self._runtime.actor))
-
-    def views(self) -> list[ViewStatus]:
-        """This application's views, and all that have ever run on the database."""
-        return self._runtime.database.read(partial(views.statuses, declared=self._runtime.host.views))
-
-    def view(self, view: View | str) -> ViewHandle:
-        """A handle on a view, or `NotFound`."""
-        handle = ViewHandle(
-            self._runtime, check_name(view.name if isinstance(view, View) else view, "A view's name")
-        )
-        handle.status()
-        return handle
-
-    atriggers = awaitable(triggers)
-    aremove_trigger = awaitable(remove_trigger)
-    aviews = awaitable(views)
-    aview = awaitable(view)
-
-
-class Dispatching:
-    _runtime: Runtime
-
-    def queues(self) -> list[QueueStatus]:
-        """The queues that have open tasks or settings, and those that this application's sagas name."""
-        self._runtime.declare()
-        declared = self._runtime.registry.queues()
-        return self._runtime.read(lambda connection, _: queues.queues(connection, declared))
-
-    def workers(self) -> list[WorkerStatus]:
-        """The workers and agents that were alive within the last hour or so."""
-        return self._runtime.read(lambda connection, _: workers.workers(connection))
-
-    def breakers(self) -> list[BreakerStatus]:
-        """The circuit breakers that have ever counted a failure."""
-        return self._runtime.read(lambda connection, _: registers.breakers(connection))
-
-    def pause(self, queue: str, *, expected_version: int | None = None) -> None:
-        """No worker claims from the queue until `resume`. Running tasks finish, and new ones wait.
-
-        A queue that no saga, task, setting or worker names is `NotFound`.
-        """
-        self._set_paused(queue, True, expected_version)
-
-    def resume(self, queue: str, *, expected_version: int | None = None) -> None:
-        """Let workers claim from a paused queue again."""
-        self._set_paused(queue, False, expected_version)
-
-    def _set_paused(self, queue: str, paused: bool, version: int | None) -> None:
-        runtime, name = self._runtime, check_name(queue, "The queue's name")
-        version = version_or_none(version)
-        runtime.declare()
-        runtime.host.require_queue(name)
-        runtime.engine.commit(
-            partial(set_paused, name=name, paused=paused, expected_version=version, actor=runtime.actor)
-        )
-
-    aqueues = awaitable(queues)
-    aworkers = awaitable(workers)
-    abreakers = awaitable(breakers)
-    apause = awaitable(pause)
-    aresume = awaitable(resume)
-
-
-class Keeping:
-    _runtime: Runtime
-
-    def events(
-        self,
-        *,
-        after: int = 0,
-        limit: int = 1000,
-        type: str | Iterable[str] | None = None,
-        worker: str | None = None,
-        step: Step[Any] | str | None = None,
-        since: datetime | Duration | None = None,
-        until: datetime | Duration | None = None,
-        labels: Mapping[str, str] | None = None,
-        archived: bool = False,
-    ) -> list[Event]:
-        """The log from the position after `after`, as far as no open transaction can still add to it.
-
-        `since` and `until` are times, or ages. With `archived`, it has what compaction has taken out too.
-        """
-        after, limit = check_int(after, "after", 0, MAX_POSITION), check_int(limit, "limit", 0, MAX_PAGE)
-        sources = self._runtime.sources
-        wanted = arguments.event_filter(sources.database, type, worker, step, since, until, labels)
-        return list(
-            islice(EventSearch(sources, wanted, after, min(limit, log_scans.PAGE), archived=archived), limit)
-        )
-
-    def replay(self, at: datetime, *, limit: int = 100) -> Moment:
-        """The whole system then: what was queued, and who held what. `limit` is for each list of tasks."""
-        if not isinstance(at, datetime):
-            raise InvalidInput(f"at must be a datetime with a time zone, not {shown(at)}.")
-        return snapshot_at.at(
-            self._runtime.sources, arguments.moment_us(at, "The time"), check_int(limit, "limit", 0, MAX_PAGE)
-        )
-
-    def verify(self, digest: str | None = None, *, files: bool = True) -> Verification:
-        """Check every chain, projection and file, and that the log has all that an earlier `digest` saw."""
-        kept = None if digest is None else verify.parse(digest)
-        with self._runtime.sources.apart() as sources:
-            return Verifier(sources, kept, with_files=files).run()
-
-    def rebuild(self) -> Rebuild:
-        """Make the projections again from the log. Workers may go on meanwhile."""
-        with self._runtime.sources.apart() as sources:
-            return rebuild.rebuild(sources)
-
-    def compact(
-        self,
-        older_than: Duration = DEFAULT_AGE_S,
-        *,
-        failures_older_than: Duration | None = None,
-        archive: Place | None = None,
-    ) -> Compaction:
-        """Move the events of runs that ended this long ago to the archive, and leave a snapshot of each.
-
-        A failure is any run that did not complete. `archive` is a folder, and is remembered for next time.
-        """
-        return self._runtime.compact(older_than, failures_older_than, threading.Event(), archive)
-
-    def export(self, file: File, *, run: str | None = None, files: bool = True) -> Export:
-        """Write the log as it is now, or a run and its relatives. `files`: with archive and artifacts."""
-        run = arguments.name_or_none(run, "The run's id")
-        with self._runtime.sources.apart() as sources, export_file.writing(file) as out:
-            return Exporter(sources, out, run, with_files=files, replaces=export_file.is_taken(file)).run()
-
-    def import_(self, file: File) -> Import:
-        """Take in an export, whole or not at all. Other writers wait meanwhile."""
-        with export_file.reading(file) as reader, self._runtime.sources.apart() as sources:
-            return take_in(sources, reader)
-
-    def artifact(self, stored: Any) -> Any:
-        """A result from a status or an event, with the content of any artifact in place of its reference."""
-        return codec_metadata.remove(self._runtime.host.storage.artifacts.load(stored))
-
-    aevents = awaitable(events)
-    areplay = awaitable(replay)
-    averify = awaitable(verify)
-    arebuild = awaitable(rebuild)
-    acompact = awaitable(compact)
-    aexport = awaitable(export)
-    aimport_ = awaitable(import_)
-    aartifact = awaitable(artifact)
-
-
-class Launching:
-    _runtime: Runtime
-
-    def start(
-        self,
-        saga: Saga | str,
-        input: Any = None,
-        *,
-        id: str | None = None,
-        labels: Mapping[str, str] | None = None,
-        delay: Duration | None = None,
-        priority: int = 0,
-        session: "AnySession | None" = None,
-    ) -> Run:
-        """Record a run for workers to take. The same id, input and options again give the same run.
-
-        With `session`, it is part of the caller's transaction, and exists only once that commits.
-        """
-        program, entry = self._runtime.registry.find(saga), StartRequest(input, id, "The input")
-        prepared = start.prepare(self._runtime, program, [entry], labels, delay, priority)
-        return Run(self._runtime, *prepared.start(session))
-
-    def start_many(
-        self,
-        saga: Saga | str,
-        inputs: Iterable[Any],
-        *,
-        ids: Iterable[str] | None = None,
-        labels: Mapping[str, str] | None = None,
-        priority: int = 0,
-        session: "AnySession | None" = None,
-    ) -> list[Run]:
-        """Start a run for each input in one transaction: all of them, or on any error none."""
-        program, entries = self._runtime.registry.find(saga), start.entries(inputs, ids)
-        prepared = start.prepare(self._runtime, program, entries, labels, None, priority)
-        return [Run(self._runtime, run_id) for run_id in prepared.start(session)]
-
-    def enqueue(
-        self,
-        name: str,
-        input: Any = None,
-        *,
-        queue: str = "default",
-        id: str | None = None,
-        priority: int = 0,
-        delay: Duration | None = None,
-        retry: Retry | None = None,
-        on_failure: OnFailure = "compensate",
-        assign: str | None = None,
-        pin: str | None = None,
-        requires: Iterable[str] = (),
-        key: str | int | UUID | None = None,
-        labels: Mapping[str, str] | None = None,
-        session: "AnySession | None" = None,
-    ) -> Run:
-        """A lone task for an outside agent to `claim`, as a run with one step of that name.
-
-        `assign` puts it in an agent's backlog, open to stealing. With `pin`, only that agent may claim it.
-        """
-        name, queue = check_name(name, "The task's name"), check_name(queue, "The queue's name")
-        on_failure = check_choice(
-            on_failure, "on_failure of a lone task", get_args(OnFailure), DefinitionError
-        )
-        tags, pin = (
-            tuple(check_names(requires, "A tag in requires")),
-            None if pin is None else check_name(pin, "pin"),
-        )
-        task = lone_task(name, queue, retry, on_failure, tags, pin)
-        program = self._runtime.registry.tuned(task)
-        entry = StartRequest(plain(input, "The input", self._runtime.max_value_bytes), id, "The input")
-        prepared = start.prepare(self._runtime, program, [entry], labels, delay, priority)
-        start.route(prepared, task.graph.plan.steps[0], retry, key, assign)
-        return Run(self._runtime, *prepared.start(session))
-
-    def schedule(
-        self, name: str, saga: Saga | str, input: Any = None, *, cron: str, timezone: str = "UTC"
-    ) -> None:
-        """Have workers start the saga at each time of `cron`. The same name again replaces its settings."""
-        wanted = start.recurring(self._runtime, name, saga, input, cron, timezone)
-        graph, actor = self._runtime.registry.find(saga).graph, self._runtime.actor
-        plan_for = partial(start.scheduled_plan, self._runtime)
-        self._runtime.engine.commit(
-            partial(schedules.put, name=name, wanted=wanted, graph=graph, plan_for=plan_for, actor=actor)
-        )
-
-    def unschedule(self, name: str) -> None:
-        """End a recurring start. The runs that it has started go on."""
-        name = check_name(name, "A schedule's name")
-        self._runtime.engine.commit(partial(schedules.remove, name=name, actor=self._runtime.actor))
-
-    def schedules(self) -> list[ScheduleStatus]:
-        """The recurring starts that any application has recorded."""
-        return self._runtime.read(lambda connection, _: registers.schedules(connection))
-
-    astart = awaitable(start)
-    astart_many = awaitable(start_many)
-    aenqueue = awaitable(enqueue)
-    aschedule = awaitable(schedule)
-    aunschedule = awaitable(unschedule)
-    aschedules = awaitable(schedules)
-
-
-class Overseeing:
-    _runtime: Runtime
-
-    def get(self, run_id: str) -> Run:
-        """A handle on a run, or `NotFound`."""
-        run = Run(self._runtime, check_name(run_id, "The id"))
-        run._standing()
-        return run
-
-    def runs(
-        self,
-        *,
-        status: str | Iterable[str] | None = None,
-        saga: Saga | str | None = None,
-        labels: Mapping[str, str] | None = None,
-        waiting_for: str | None = None,
-        parent: str | None = None,
-        since: datetime | Duration | None = None,
-        until: datetime | Duration | None = None,
-        after: str | None = None,
-        limit: int = 100,
-    ) -> list[RunStatus]:
-        """The runs that meet all the conditions, newest first. `after` is the last id of the page before.
-
-        `since` and `until` are times or ages. `waiting_for` is a signal's name, and `parent` a run's id.
-        """
-        wanted = run_filter(
-            self._runtime.database, status, saga, labels, (since, until), after, limit, waiting_for, parent
-        )
-        return self._runtime.read(lambda connection, plans: runs.search(connection, plans, wanted))
-
-    def escalations(
-        self,
-        *,
-        saga: Saga | str | None = None,
-        step: Step[Any] | str | None = None,
-        labels: Mapping[str, str] | None = None,
-        error_type: str | None = None,
-        after: str | None = None,
-        limit: int = 100,
-    ) -> list[Escalation]:
-        """What waits for a person, oldest first. `after` is the last id of the page before."""
-        return escalations.listed(
-            self._runtime, escalations.inbox_filter(saga, step, labels, error_type, after, limit)
-        )
-
-    def resolve_many(
-        self,
-        ids: Iterable[str | Escalation],
-        action: Action,
-        *,
-        by: str,
-        reason: str,
-        rate: str | float | None = None,
-        dry_run: bool = False,
-        expected_versions: Mapping[str, int] | None = None,
-        despite_progress: bool = False,
-    ) -> Resolutions:
-        """One action on many escalations, at a `rate` such as `"100/s"`. A refusal stops no other."""
-        versions = escalations.versions_by_place(expected_versions)
-        return escalations.resolve_many(
-            self._runtime,
-            ids,
-            ResolutionInput(action, by, reason, None, None, despite_progress, versions),
-            rate,
-            dry_run=dry_run,
-        )
-
-    aget = awaitable(get)
-    aruns = awaitable(runs)
-    aescalations = awaitable(escalations)
-    aresolve_many = awaitable(resolve_many)
-
-
-class Working(Launching):
-    def run(self, saga: Saga | str, input: Any = None, *, id: str | None = None) -> Run:
-        """Start a run, and work here on that run alone, until it ends or needs somebody else."""
-        prepared = self._prepared(saga, input, id)
-        if current_attempt.current.get() is None:
-            Worker(self._runtime.host, for_one_run(*prepared.ids)).run(join=prepared.start)
-        else:
-            # In a step, only the start tells the run's id.
-            Worker(self._runtime.host, for_one_run(*prepared.start())).run()
-        return Run(self._runtime, *prepared.ids)
-
-    async def arun(self, saga: Saga | str, input: Any = None, *, id: str | None = None) -> Run:
-        """The awaitable twin of `run`. Async steps run on the caller's event loop."""
-        run = Run(self._runtime, *await asyncio.to_thread(lambda: self._prepared(saga, input, id).start()))
-        await BackgroundWorker(self._runtime.host, for_one_run(run.id))._to_its_end()
-        return run
-
-    def work(self, **options: Unpack[WorkOptions]) -> None:
-        """Be a worker, until SIGTERM or Ctrl-C, either of which lets the running steps finish.
-
-        `until_idle`: return once all that is left waits for a person, a signal, or code that it lacks.
-        `concurrency` defaults to 32, `queues` to all, and `name` to the host and process.
-        `lease` defaults to `ORCHESTRATOR_LEASE`, then 15 seconds, and `tags` to `ORCHESTRATOR_TAGS`.
-        """
-        worker = Worker(self._runtime.host, settings_from(**options))
-        with stopping_on_signals(worker.stop):
-            worker.run()
-
-    async def awork(self, **options: Unpack[WorkOptions]) -> None:
-        """The awaitable twin of `work`, on the caller's event loop. Cancelling it stops the worker."""
-        await self.worker(**options)._to_its_end()
-
-    def worker(self, **options: Unpack[WorkOptions]) -> BackgroundWorker:
-        """`work` in the background, for the length of a `with` or `async with` block."""
-        return BackgroundWorker(self._runtime.host, settings_from(**options))
-
-    def drain(self) -> None:
-        """For tests: run all that is due now, one task at a time, and return. It waits for no timer."""
-        Worker(self._runtime.host, for_drain()).run()
-
-    async def adrain(self) -> None:
-        """The awaitable twin of `drain`. Async steps run on the caller's event loop."""
-        await BackgroundWorker(self._runtime.host, for_drain())._to_its_end()
-
-    def claim(
-        self, queue: str = "default", *, worker: str, lease: Duration = 30, tags: Iterable[str] = ()
-    ) -> Claim | None:
-        """Take the best ready lone task or remote step of this queue, after expiring what is overdue."""
-        return claim.take(self._runtime, for_agent(worker, queue, lease, tags))
-
-    def _prepared(self, saga: Saga | str, input: Any, id: str | None) -> start.PreparedStarts:
-        program, entry = self._runtime.registry.find(saga), StartRequest(input, id, "The input")
-        return start.with_any_delay(start.prepare(self._runtime, program, [entry]))
-
-    aworker = worker
-    aclaim = awaitable(claim)
-
-
-class Orchestrator(Working, Overseeing, Dispatching, Coordinating, Keeping):
-    """Sagas on one database. Building one does no I/O; first use creates the tables where they are absent.
-
-    `url` defaults to `ORCHESTRATOR_DB`, then `sqlite:///orchestrator.db`. Threads may share one.
-    `schema` is where the tables go on PostgreSQL. `broker` is a Redis or RabbitMQ URL, or a Dramatiq broker.
-    `facts` gives types to patterns of facts' keys. Those, `queues` and `triggers` are recorded on first use,
-    and bind every process. Its workers keep `views` up to date.
-    `policies` is a YAML or TOML file, read at once, and defaults to `ORCHESTRATOR_POLICIES`.
-    `artifacts` and `archive` are folders or fsspec URLs, for large results and for compacted events.
-    `redact` is given each error's text before it is stored, logged or traced, and returns what may be kept.
+class Orchestrator:
+    """An `Orchestrator` is your application: it starts, executes and inspects runs on one database.
+
+    Constructing one does not touch the database. The first use creates the tables if they are absent.
+    Threads may share an `Orchestrator`.
+
+    - `url` is the database. It defaults to `ORCHESTRATOR_DB`, and then to `sqlite:///orchestrator.db`.
+    - `schema` is the PostgreSQL schema that holds the tables.
+    - `sagas` are the sagas whose steps this application's workers can execute.
+    - `queues`, `triggers` and `facts` are recorded in the database on first use, and then apply to every
+      process. `facts` maps patterns of facts' keys to the types of their values.
+    - `views` are the views that this application's workers keep up to date.
+    - `policies` is a YAML or TOML policy file, which is read immediately. It defaults to
+      `ORCHESTRATOR_POLICIES`.
+    - `broker` is a Redis or RabbitMQ URL, or a Dramatiq broker.
+    - `artifacts` is the folder for large results, and `archive` is the folder for compacted events. Each can
+      also be an fsspec URL.
+    - `redact` receives each error's text before the text is stored, logged or traced, and returns the text
+      that may be kept.
     """
 
     def __init__(
@@ -546,53 +134,29 @@ class Orchestrator(Working, Overseeing, Dispatching, Coordinating, Keeping):
         retention: Retention | None = None,
         redact: Callable[[str], str] | None = None,
     ) -> None:
-        if lifespan is not None and not callable(lifespan):
-            raise DefinitionError("lifespan must be a function that returns a context manager.")
-        layers = (
-            tuple(bounded(middleware, "middleware=", error=DefinitionError))
-            if isinstance(middleware, Iterable)
-            else (None,)
+        options = AppOptions(
+            lifespan=arguments.lifespan(lifespan),
+            middleware=arguments.middleware(middleware),
+            queues=plans_of(queues),
+            triggers=checked_triggers(triggers),
+            retention=arguments.retention(retention),
+            max_value_bytes=value_bytes(max_value_bytes, "max_value_bytes", DEFAULT_VALUE_BYTES),
+            max_result_bytes=value_bytes(max_result_bytes, "max_result_bytes", DEFAULT_RESULT_BYTES),
+            fact_types=FactTypes(facts),
+            views=views_by_name(views),
+            redactor=Redactor(redact),
+            folders=Folders.named(archive, artifacts),
+            deps=deps,
         )
-        if not all(map(callable, layers)):
-            raise DefinitionError(
-                "middleware must be a list of functions that each return a context manager."
-            )
-        declared = Declared(plans_of(queues), checked_triggers(triggers))
         registry = Registry(
-            [*listed_as(sagas, Saga, "sagas"), *(trigger.saga for trigger in declared.triggers)],
+            [*listed_as(sagas, Saga, "sagas"), *(trigger.saga for trigger in options.triggers)],
             os.environ.get("ORCHESTRATOR_POLICIES") or None if policies is None else policies,
         )
-        if not isinstance(retention, Retention | None):
-            raise DefinitionError(f"retention= takes a Retention, not {shown(retention)}.")
-        sizes = (
-            value_bytes(max_value_bytes, "max_value_bytes", DEFAULT_VALUE_BYTES),
-            value_bytes(max_result_bytes, "max_result_bytes", DEFAULT_RESULT_BYTES),
-        )
-        lent = Lent(deps, lifespan, layers, *sizes, FactTypes(facts), views_by_name(views), Redactor(redact))
-        kept = Kept(Folders.named(archive, artifacts), retention)
-        database = database_at(url, schema)
-        if retention and database.has_many_writers and not kept.folders.archive:
-            raise DefinitionError(
-                "On PostgreSQL, retention= needs archive= or ORCHESTRATOR_ARCHIVE: a folder that all workers "
-                "share, and that outlasts them. It will have the only copy of old events."
-            )
         self._schema = schema
-        self._runtime = Runtime(database, registry, declared, lent, kept, broker)
-
-    @property
-    def broker(self) -> "dramatiq.Broker":
-        """For `dramatiq module:broker`. Such a process runs this application's steps beside your actors."""
-        if self._runtime.fleet is None:
-            raise DefinitionError("This application has no broker. Give it broker=, a Redis or RabbitMQ URL.")
-        return self._runtime.fleet.broker
-
-    @property
-    def tokens(self) -> Tokens:
-        """The tokens that the server accepts."""
-        return Tokens(self._runtime)
+        self._runtime = Runtime(database_at(url, schema), registry, options, broker)
 
     def close(self) -> None:
-        """Close the connections. Using the application again opens new ones."""
+        """Closes the database connections. Using the application again opens new connections."""
         self._runtime.close()
 
     def __enter__(self) -> Self:
@@ -608,3 +172,434 @@ class Orchestrator(Working, Overseeing, Dispatching, Coordinating, Keeping):
         await self.aclose()
 
     aclose = awaitable(close)
+
+    # Starting runs
+
+    def start(
+        self,
+        saga: Saga | str,
+        input: Any = None,
+        *,
+        id: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        delay: Duration | None = None,
+        priority: int = 0,
+        session: "AnySession | None" = None,
+    ) -> Run:
+        """Records a new run for workers to execute, and returns a handle on the run.
+
+        Repeating the call with the same `id`, input and options returns the existing run. With `session`, the
+        start is part of your own transaction, and the run exists only once that transaction commits.
+        """
+        program, request = self._runtime.registry.find(saga), StartRequest(input, id, "The input")
+        prepared = start.prepare(self._runtime, program, [request], labels, delay, priority)
+        return Run(self._runtime, *prepared.start(session))
+
+    def start_many(
+        self,
+        saga: Saga | str,
+        inputs: Iterable[Any],
+        *,
+        ids: Iterable[str] | None = None,
+        labels: Mapping[str, str] | None = None,
+        priority: int = 0,
+        session: "AnySession | None" = None,
+    ) -> list[Run]:
+        """Starts one run for each input, in one transaction. If any start fails, no run is started."""
+        program, requests = self._runtime.registry.find(saga), start.batch_requests(inputs, ids)
+        prepared = start.prepare(self._runtime, program, requests, labels, None, priority)
+        return [Run(self._runtime, run_id) for run_id in prepared.start(session)]
+
+    def enqueue(
+        self,
+        name: str,
+        input: Any = None,
+        *,
+        queue: str = "default",
+        id: str | None = None,
+        priority: int = 0,
+        delay: Duration | None = None,
+        retry: Retry | None = None,
+        on_failure: OnFailure = "compensate",
+        assign: str | None = None,
+        pin: str | None = None,
+        requires: Iterable[str] = (),
+        key: str | int | UUID | None = None,
+        labels: Mapping[str, str] | None = None,
+        session: "AnySession | None" = None,
+    ) -> Run:
+        """Creates a standalone task for an external agent to `claim`, as a run with one step called `name`.
+
+        `assign` puts the task in one agent's backlog, from which other agents may steal it. With `pin`, only
+        the named agent may claim the task.
+        """
+        runtime, task = self._runtime, start.task_program(name, queue, retry, on_failure, requires, pin)
+        request = StartRequest(plain(input, "The input", runtime.max_value_bytes), id, "The input")
+        prepared = start.prepare(runtime, runtime.registry.tuned(task), [request], labels, delay, priority)
+        start.set_task_options(prepared, task.graph.plan.steps[0], retry, key, assign)
+        return Run(runtime, *prepared.start(session))
+
+    def schedule(
+        self, name: str, saga: Saga | str, input: Any = None, *, cron: str, timezone: str = "UTC"
+    ) -> None:
+        """Records a schedule, so that workers start a run of the saga at each time that matches `cron`.
+
+        Using the same `name` again replaces that schedule's settings.
+        """
+        start.schedule(self._runtime, name, saga, input, cron, timezone)
+
+    def unschedule(self, name: str) -> None:
+        """Removes a schedule. The runs that the schedule has already started continue."""
+        name = check_name(name, "A schedule's name")
+        self._runtime.engine.commit(partial(schedules.remove, name=name, actor=self._runtime.actor))
+
+    def schedules(self) -> list[ScheduleStatus]:
+        """Returns the schedules that any application has recorded in this database."""
+        return self._runtime.read(lambda connection, _: registers.schedules(connection))
+
+    astart = awaitable(start)
+    astart_many = awaitable(start_many)
+    aenqueue = awaitable(enqueue)
+    aschedule = awaitable(schedule)
+    aunschedule = awaitable(unschedule)
+    aschedules = awaitable(schedules)
+
+    # Executing tasks
+
+    def run(self, saga: Saga | str, input: Any = None, *, id: str | None = None) -> Run:
+        """Starts a run and executes its steps in this process, without executing any other run's.
+
+        The call returns when the run has ended, or needs something from outside, such as a signal.
+        """
+        prepared = start.prepare_to_run(self._runtime, saga, input, id)
+        if current_attempt.current.get() is None:
+            Worker(self._runtime.config, for_one_run(*prepared.ids)).run(join=prepared.start)
+        else:
+            # Inside a step, the run's id is known only after the start.
+            Worker(self._runtime.config, for_one_run(*prepared.start())).run()
+        return Run(self._runtime, *prepared.ids)
+
+    async def arun(self, saga: Saga | str, input: Any = None, *, id: str | None = None) -> Run:
+        """This is the async counterpart of `run`. Async steps execute on the caller's event loop."""
+        [run_id] = await asyncio.to_thread(lambda: start.prepare_to_run(self._runtime, saga, input, id).start())
+        await BackgroundWorker(self._runtime.config, for_one_run(run_id))._to_its_end()
+        return Run(self._runtime, run_id)
+
+    def work(self, **options: Unpack[WorkOptions]) -> None:
+        """Runs a worker until SIGTERM or Ctrl-C. After either signal, the running steps get time to finish.
+
+        With `until_idle`, the call returns once all remaining work waits for an operator, for a signal, or
+        for code that this application lacks.
+
+        `concurrency` defaults to 32, `queues` to all queues, and `name` to the host name and process id.
+        `lease` defaults to `ORCHESTRATOR_LEASE`, and then to 15 seconds. `tags` defaults to
+        `ORCHESTRATOR_TAGS`.
+        """
+        worker = Worker(self._runtime.config, settings_from(**options))
+        with stopping_on_signals(worker.stop):
+            worker.run()
+
+    async def awork(self, **options: Unpack[WorkOptions]) -> None:
+        """This is the async counterpart of `work`, on the caller's event loop. Cancel it to stop the worker."""
+        await self.worker(**options)._to_its_end()
+
+    def worker(self, **options: Unpack[WorkOptions]) -> BackgroundWorker:
+        """Returns a worker that runs in the background during a `with` or `async with` block.
+
+        The options are those of `work`.
+        """
+        return BackgroundWorker(self._runtime.config, settings_from(**options))
+
+    def drain(self) -> None:
+        """Executes every task that is due now, one at a time, and returns without waiting for any timer.
+
+        Use this method in tests.
+        """
+        Worker(self._runtime.config, for_drain()).run()
+
+    async def adrain(self) -> None:
+        """This is the async counterpart of `drain`. Async steps execute on the caller's event loop."""
+        await BackgroundWorker(self._runtime.config, for_drain())._to_its_end()
+
+    def claim(
+        self, queue: str = "default", *, worker: str, lease: Duration = 30, tags: Iterable[str] = ()
+    ) -> Claim | None:
+        """Claims the queue's next standalone task or remote step for the external agent named `worker`.
+
+        Overdue leases are expired first. Returns None if no task is ready.
+        """
+        return claim.claim_next(self._runtime, for_agent(worker, queue, lease, tags))
+
+    @property
+    def broker(self) -> "dramatiq.Broker":
+        """The Dramatiq broker, to name in `dramatiq module:broker`.
+
+        A process started that way executes this application's steps as well as your own actors.
+        """
+        if self._runtime.broker_binding is None:
+            raise DefinitionError("This application has no broker. Give it broker=, a Redis or RabbitMQ URL.")
+        return self._runtime.broker_binding.broker
+
+    aworker = worker
+    aclaim = awaitable(claim)
+
+    # Finding runs, and resolving escalations
+
+    def get(self, run_id: str) -> Run:
+        """Returns a handle on an existing run. Raises `NotFound` if no run has this id."""
+        run = Run(self._runtime, check_name(run_id, "The id"))
+        run._brief_status()
+        return run
+
+    def runs(
+        self,
+        *,
+        status: str | Iterable[str] | None = None,
+        saga: Saga | str | None = None,
+        labels: Mapping[str, str] | None = None,
+        waiting_for: str | None = None,
+        parent: str | None = None,
+        since: datetime | Duration | None = None,
+        until: datetime | Duration | None = None,
+        after: str | None = None,
+        limit: int = 100,
+    ) -> list[RunStatus]:
+        """Returns the runs that meet all the given conditions, newest first.
+
+        `since` and `until` are each a time or an age. `waiting_for` is a signal's name, and `parent` is a
+        run's id. To get the next page, pass the id of the previous page's last run as `after`.
+        """
+        run_filter = arguments.run_filter(
+            self._runtime.database, status, saga, labels, (since, until), after, limit, waiting_for, parent
+        )
+        return self._runtime.read(lambda connection, plans: runs.search(connection, plans, run_filter))
+
+    def escalations(
+        self,
+        *,
+        saga: Saga | str | None = None,
+        step: Step[Any] | str | None = None,
+        labels: Mapping[str, str] | None = None,
+        error_type: str | None = None,
+        after: str | None = None,
+        limit: int = 100,
+    ) -> list[Escalation]:
+        """Returns the open escalations that meet all the given conditions, oldest first.
+
+        To get the next page, pass the id of the previous page's last escalation as `after`.
+        """
+        return escalations.list_open(
+            self._runtime, escalations.escalation_filter(saga, step, labels, error_type, after, limit)
+        )
+
+    def resolve_many(
+        self,
+        ids: Iterable[str | Escalation],
+        action: Action,
+        *,
+        by: str,
+        reason: str,
+        rate: str | float | None = None,
+        dry_run: bool = False,
+        expected_versions: Mapping[str, int] | None = None,
+        despite_progress: bool = False,
+    ) -> Resolutions:
+        """Applies one action to many escalations. If one escalation is refused, the others still proceed.
+
+        `rate`, such as `"100/s"`, spreads the work over time. `expected_versions` maps escalations' ids to
+        the `version` at which you read each. See `Escalation.resolve` for `despite_progress`.
+        """
+        versions = escalations.versions_by_key(expected_versions)
+        resolution = ResolutionInput(action, by, reason, despite_progress=despite_progress, versions=versions)
+        return escalations.resolve_many(self._runtime, ids, resolution, rate, dry_run=dry_run)
+
+    aget = awaitable(get)
+    aruns = awaitable(runs)
+    aescalations = awaitable(escalations)
+    aresolve_many = awaitable(resolve_many)
+
+    # Queues, workers and tokens
+
+    def queues(self) -> list[QueueStatus]:
+        """Returns the queues that have open tasks or settings, or that this application's sagas name."""
+        self._runtime.record_declarations()
+        declared = self._runtime.registry.queues()
+        return self._runtime.read(lambda connection, _: queues.statuses(connection, declared))
+
+    def workers(self) -> list[WorkerStatus]:
+        """Returns the workers and external agents that were alive within about the last hour."""
+        return self._runtime.read(lambda connection, _: workers.workers(connection))
+
+    def breakers(self) -> list[BreakerStatus]:
+        """Returns the circuit breakers that have ever counted a failure."""
+        return self._runtime.read(lambda connection, _: registers.breakers(connection))
+
+    def pause(self, queue: str, *, expected_version: int | None = None) -> None:
+        """Stops workers from claiming the queue's tasks until you call `resume`. Running tasks finish.
+
+        Raises `NotFound` if no saga, task, setting or worker names the queue.
+        """
+        self._set_paused(queue, True, expected_version)
+
+    def resume(self, queue: str, *, expected_version: int | None = None) -> None:
+        """Lets workers claim the tasks of a paused queue again."""
+        self._set_paused(queue, False, expected_version)
+
+    def _set_paused(self, queue: str, paused: bool, version: int | None) -> None:
+        runtime, name = self._runtime, check_name(queue, "The queue's name")
+        version = version_or_none(version)
+        runtime.record_declarations()
+        runtime.config.require_queue(name)
+        runtime.engine.commit(
+            partial(set_paused, name=name, paused=paused, expected_version=version, actor=runtime.actor)
+        )
+
+    @property
+    def tokens(self) -> Tokens:
+        """The access tokens that the HTTP server accepts."""
+        return Tokens(self._runtime)
+
+    aqueues = awaitable(queues)
+    aworkers = awaitable(workers)
+    abreakers = awaitable(breakers)
+    apause = awaitable(pause)
+    aresume = awaitable(resume)
+
+    # Facts, markers, decisions and views
+
+    @property
+    def facts(self) -> Facts:
+        """The facts, which are shared values that each have a key and a version."""
+        return Facts(self._runtime.requester)
+
+    @property
+    def markers(self) -> Markers:
+        """The markers, which are keys that several agents claim so that one agent is chosen."""
+        return Markers(self._runtime.requester)
+
+    @property
+    def decisions(self) -> Decisions:
+        """The decisions, each of which is a vote, a consensus or an auction."""
+        return Decisions(self._runtime.requester)
+
+    def triggers(self) -> list[TriggerStatus]:
+        """Returns the triggers that any application has recorded in this database."""
+        self._runtime.record_declarations()
+        return self._runtime.read(fact_queries.trigger_statuses)
+
+    def remove_trigger(self, saga: Saga | str) -> None:
+        """Removes a saga's trigger from the database.
+
+        A `Trigger` that you delete from your code stays in force until you call this method.
+        """
+        name = check_name(saga.name if isinstance(saga, Saga) else saga, "The saga's name")
+        self._runtime.engine.commit(partial(fact_writes.remove_trigger, saga=name, actor=self._runtime.actor))
+
+    def views(self) -> list[ViewStatus]:
+        """Returns the status of this application's views, and of every view that has run on the database."""
+        return self._runtime.database.read(partial(views.statuses, declared=self._runtime.config.views))
+
+    def view(self, view: View | str) -> ViewHandle:
+        """Returns a handle on a view. Raises `NotFound` if there is no such view."""
+        name = check_name(view.name if isinstance(view, View) else view, "A view's name")
+        handle = ViewHandle(self._runtime, name)
+        handle.status()
+        return handle
+
+    atriggers = awaitable(triggers)
+    aremove_trigger = awaitable(remove_trigger)
+    aviews = awaitable(views)
+    aview = awaitable(view)
+
+    # History and maintenance
+
+    def events(
+        self,
+        *,
+        after: int = 0,
+        limit: int = 1000,
+        type: str | Iterable[str] | None = None,
+        worker: str | None = None,
+        step: Step[Any] | str | None = None,
+        since: datetime | Duration | None = None,
+        until: datetime | Duration | None = None,
+        labels: Mapping[str, str] | None = None,
+        archived: bool = False,
+    ) -> list[Event]:
+        """Returns the matching events whose position in the log is greater than `after`, oldest first.
+
+        The list stops before any position that an open transaction could still fill, so paging skips no
+        event. `since` and `until` are each a time or an age. With `archived`, the list includes the events
+        that compaction has moved to the archive.
+        """
+        after, limit = check_int(after, "after", 0, MAX_POSITION), check_int(limit, "limit", 0, MAX_PAGE)
+        sources = self._runtime.sources
+        event_filter = arguments.event_filter(sources.database, type, worker, step, since, until, labels)
+        search = EventSearch(sources, event_filter, after, min(limit, log_scans.PAGE), archived=archived)
+        return list(islice(search, limit))
+
+    def replay(self, at: datetime, *, limit: int = 100) -> Moment:
+        """Returns the state of the whole system at a past time: what was queued, and who held which task.
+
+        `limit` bounds each list of tasks.
+        """
+        if not isinstance(at, datetime):
+            raise InvalidInput(f"at must be a datetime with a time zone, not {shown(at)}.")
+        return snapshot_at.at(
+            self._runtime.sources, arguments.moment_us(at, "The time"), check_int(limit, "limit", 0, MAX_PAGE)
+        )
+
+    def verify(self, digest: str | None = None, *, files: bool = True) -> Verification:
+        """Checks every stream's hash chain, every projection, and every file that the log refers to.
+
+        Pass the `digest` of an earlier verification to also check that no event it covered is missing.
+        """
+        earlier = None if digest is None else verify.parse(digest)
+        with self._runtime.sources.apart() as sources:
+            return Verifier(sources, earlier, with_files=files).run()
+
+    def rebuild(self) -> Rebuild:
+        """Recomputes the projections from the event log. Workers may keep running meanwhile."""
+        with self._runtime.sources.apart() as sources:
+            return rebuild.rebuild(sources)
+
+    def compact(
+        self,
+        older_than: Duration = DEFAULT_AGE_S,
+        *,
+        failures_older_than: Duration | None = None,
+        archive: Place | None = None,
+    ) -> Compaction:
+        """Moves the events of runs that ended at least `older_than` ago to the archive.
+
+        A snapshot of each run stays in the database. `failures_older_than` is a separate age for the runs
+        that did not complete. `archive` is a folder, which the database remembers for later compactions.
+        """
+        return self._runtime.compact(older_than, failures_older_than, threading.Event(), archive)
+
+    def export(self, file: File, *, run: str | None = None, files: bool = True) -> Export:
+        """Writes the current event log to a file, or with `run` only that run and the runs related to it.
+
+        With `files`, the export includes the archive and the artifacts.
+        """
+        run = arguments.name_or_none(run, "The run's id")
+        with self._runtime.sources.apart() as sources, export_file.writing(file) as out:
+            return Exporter(sources, out, run, with_files=files, replaces=export_file.is_taken(file)).run()
+
+    def import_(self, file: File) -> Import:
+        """Imports a file that `export` wrote, either completely or not at all. Other writers wait meanwhile."""
+        with export_file.reading(file) as reader, self._runtime.sources.apart() as sources:
+            return take_in(sources, reader)
+
+    def artifact(self, stored: Any) -> Any:
+        """Returns a result from a status or an event, with each artifact's content in place of its reference."""
+        return self._runtime.load_result(stored)
+
+    aevents = awaitable(events)
+    areplay = awaitable(replay)
+    averify = awaitable(verify)
+    arebuild = awaitable(rebuild)
+    acompact = awaitable(compact)
+    aexport = awaitable(export)
+    aimport_ = awaitable(import_)
+    aartifact = awaitable(artifact)

@@ -1,7 +1,4 @@
-"""A handle on one run.
-
-MERGED: The part of a run's handle that reads its history. It needs none of the saga's code.
-"""
+"""This module defines `Run`, the handle on one run, and how it sends commands and waits for the run's end."""
 
 from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
@@ -9,7 +6,7 @@ from functools import partial
 from typing import Any, TypeVar, overload
 
 from orchestrator.aio import Waiting, await_on, awaitable, block_on
-from orchestrator.app import run_commands, start
+from orchestrator.app import start
 from orchestrator.app.arguments import event_filter, point
 from orchestrator.app.runtime import Runtime
 from orchestrator.deadlines import Timeout
@@ -30,82 +27,42 @@ from orchestrator.saga.saga import flowchart
 from orchestrator.saga.step import Step, name_of
 from orchestrator.store.caller_session import AnySession
 from orchestrator.store.connection import Connection
-
-
-class Past:
-    __slots__ = ("_runtime", "_stream")
-
-    _runtime: Runtime
-    _stream: str
-
-    def events(
-        self,
-        *,
-        after: int = 0,
-        type: str | Iterable[str] | None = None,
-        worker: str | None = None,
-        step: Step[Any] | str | None = None,
-        since: datetime | Duration | None = None,
-        until: datetime | Duration | None = None,
-    ) -> list[Event]:
-        """The run's stream from the version after `after`, archived events too."""
-        sources, after = self._runtime.sources, check_int(after, "after", 0, MAX_COUNT)
-        wanted = event_filter(sources.database, type, worker, step, since, until, None)
-        return list(wanted.events(sources.since(self._stream, after)))
-
-    def replay(self, at: int | datetime | None = None) -> RunStatus:
-        """The status after that version or at that time, folded from its events alone."""
-        return replay.status(self._runtime.sources, self._stream, point(at))
-
-    def frames(self, after: int | datetime | None = None, until: int | datetime | None = None) -> list[Frame]:
-        """A replay step by step: each event between two versions or times, with what it changed."""
-        return list(self._frames(after, until))
-
-    def diff(self, before: int | datetime, after: int | datetime | None = None) -> list[Change]:
-        """What differs between two versions or times. The second is by default now."""
-        return replay.difference(self._runtime.sources, self._stream, point(before), point(after))
-
-    def explain(self, at: int | datetime | None = None) -> Explanation:
-        """Why it stands as it does, what it waits for, and where its time went: now, or `at` a point."""
-        return RunHistory(self._runtime.sources, self._stream, point(at)).explanation()
-
-    def brief(self, max_chars: int = 2000) -> str:
-        """Text of at most this length for a model's context, with failures and open work first."""
-        max_chars = check_int(max_chars, "max_chars", 1, MAX_COUNT)
-        return self._runtime.read(partial(brief, stream=self._stream, max_chars=max_chars))
-
-    def mermaid(self) -> str:
-        """Its graph as a Mermaid flowchart, with each step's status."""
-
-        def draw(connection: Connection, plans: Plans) -> str:
-            steps = runs.one(connection, plans, self._stream).steps
-            plan, _ = runs.plans_and_children(connection, [self._stream])[self._stream]
-            return flowchart(
-                plans.graph(connection, plan), {name: step.status for name, step in steps.items()}
-            )
-
-        return self._runtime.read(draw)
-
-    aevents = awaitable(events)
-    areplay = awaitable(replay)
-    aframes = awaitable(frames)
-    adiff = awaitable(diff)
-    aexplain = awaitable(explain)
-    abrief = awaitable(brief)
-    amermaid = awaitable(mermaid)
-
-    def _frames(self, after: int | datetime | None, until: int | datetime | None) -> Iterator[Frame]:
-        first = None if after is None or after == 0 else point(after)
-        return replay.frames(self._runtime.sources, self._stream, first, point(until))
-
+from orchestrator import current_attempt
+from orchestrator.app.arguments import name_or_none
+from orchestrator.engine.cache import Stream
+from orchestrator.engine.external_transaction import ExternalTransaction
+from orchestrator.engine.runs import replayed
+from orchestrator.engine.transaction import Transaction
+from orchestrator.limits import check_name, check_text, version_or_none
+from orchestrator.queries.runs import BriefStatus
+from orchestrator.rules import lanes, machine
+from orchestrator.rules.commands import CancelRun, SignalRun
+from orchestrator.saga.codec import plain
+from orchestrator.store import caller_session, log, log_scans
+from dataclasses import replace
 
 T = TypeVar("T")
 
+# The events that `despite_progress` does not ignore: each records an operator's action on a run, or
+# changes which actions are possible.
+_SIGNIFICANT_EVENTS = [
+    "UndoStarted",
+    "EscalationResolved",
+    "SignalReceived",
+    "RunAbandoned",
+    "RunEnded",
+    "RunSnapshot",
+]
 
-class Run(Past):
-    """A handle on one run. It holds only the id: every method reads the database anew."""
 
-    __slots__ = ("id",)
+class Run:
+    """A `Run` is a handle on one run, with which you wait for the run, act on it and read its history.
+
+    The handle holds only the run's `id`, so every method reads the database again. The methods that read the
+    history do not need the saga's code.
+    """
+
+    __slots__ = ("_runtime", "_stream", "id")
 
     def __init__(self, runtime: Runtime, id: str) -> None:
         self.id = id
@@ -121,43 +78,71 @@ class Run(Past):
     def __hash__(self) -> int:
         return hash(self.id)
 
+    # Status and result
+
     def status(self) -> RunStatus:
-        """How it stands now."""
-        return self._runtime.read(lambda connection, plans: runs.one(connection, plans, self._stream))
+        """Returns the run's current status."""
+        return _read_status(self._runtime, self._stream)
 
     def wait(self, timeout: Duration | None = None) -> RunStatus:
-        """The final status, or `TimeoutError`. This does no work, and an escalated run has not ended."""
-        return block_on(self._status_when(_has_ended, timeout))
+        """Blocks until the run ends, and returns its final status. Raises `TimeoutError` after `timeout`.
+
+        This method executes no steps, so a worker must be running. An escalated run has not ended.
+        """
+        return block_on(_wait_until(self._runtime, self._stream, _has_ended, timeout))
 
     async def await_end(self, timeout: Duration | None = None) -> RunStatus:
-        """The awaitable twin of `wait`."""
-        return await await_on(self._status_when(_has_ended, timeout))
+        """This is the async counterpart of `wait`."""
+        return await await_on(_wait_until(self._runtime, self._stream, _has_ended, timeout))
 
     @overload
     def result(self, timeout: Duration | None = None, *, of: Step[T]) -> T: ...
     @overload
     def result(self, timeout: Duration | None = None, *, of: str | None = None) -> Any: ...
     def result(self, timeout: Duration | None = None, *, of: Step[Any] | str | None = None) -> Any:
-        """Wait for the run to complete, and give a step's result: by default the last declared.
+        """Blocks until the run completes, and returns the result of the step `of`.
 
-        It is decoded by the step's annotation if this application has the saga, and is plain JSON otherwise.
-        Raises `RunFailed` if the run does not complete, or `TimeoutError`.
+        The default step is the last one declared. The result is decoded as the step's return type if this
+        application has the saga, and is plain JSON otherwise. Raises `RunFailed` if the run cannot complete,
+        and `TimeoutError` after `timeout`.
         """
-        return block_on(self._result(timeout, of))
+        return block_on(_wait_for_result(self._runtime, self._stream, timeout, of))
 
     @overload
     async def aresult(self, timeout: Duration | None = None, *, of: Step[T]) -> T: ...
     @overload
     async def aresult(self, timeout: Duration | None = None, *, of: str | None = None) -> Any: ...
     async def aresult(self, timeout: Duration | None = None, *, of: Step[Any] | str | None = None) -> Any:
-        """The awaitable twin of `result`."""
-        return await await_on(self._result(timeout, of))
+        """This is the async counterpart of `result`."""
+        return await await_on(_wait_for_result(self._runtime, self._stream, timeout, of))
+
+    def _brief_status(self) -> BriefStatus:
+        return _read_brief_status(self._runtime, self._stream)
+
+    _standing = _brief_status  # MOVED
+
+    astatus = awaitable(status)
+
+    # An operator's actions
+
+    def allowed_actions(self) -> list[str]:
+        """Returns the sorted names of the actions that the run would accept now, and that would change it.
+
+        The names are `cancel`, `signal` and `resolve`, which stands for resolving one of the run's
+        escalations. `rerun` is always possible, and is not listed.
+        """
+        return self._runtime.read(partial(_read_allowed_actions, stream=self._stream))
 
     def cancel(
         self, reason: str = "", *, expected_version: int | None = None, despite_progress: bool = False
     ) -> None:
-        """Stop the run and undo it. One that is already being undone goes on as it was."""
-        run_commands.cancel(self._runtime, self.id, reason, expected_version, lenient=despite_progress)
+        """Stops the run and begins to undo it. If the run is already being undone, nothing changes.
+
+        With `expected_version`, raises `Conflict` if the run is at another version. With `despite_progress`
+        too, an older version is accepted if only the run's tasks have progressed since that version.
+        """
+        command = CancelRun(check_text(reason, "reason"), version_or_none(expected_version))
+        _send(self._runtime, self._stream, command, despite_progress=despite_progress)
 
     def signal(
         self,
@@ -170,79 +155,208 @@ class Run(Past):
         expected_version: int | None = None,
         despite_progress: bool = False,
     ) -> None:
-        """Send a signal, which is kept until a `wait_for` consumes it.
+        """Sends the run a signal, which is kept until a step consumes it with `ctx.wait_for`.
 
-        The same name and `id` again changes nothing. With `session`, it is part of the caller's transaction.
+        Repeating a signal with the same `name` and `id` changes nothing. With `session`, the signal is part of
+        your own transaction. `expected_version` and `despite_progress` work as they do for `cancel`.
         """
-        run_commands.signal(
-            self._runtime,
-            self.id,
-            name,
-            payload,
-            id,
-            expected_version,
-            by=by,
-            session=session,
-            lenient=despite_progress,
-        )
+        name = check_name(name, "A signal's name")
+        stored = plain(payload, f"The payload of signal {name!r}", self._runtime.max_value_bytes)
+        command = SignalRun(name, stored, name_or_none(id, "A signal's id"), version_or_none(expected_version))
+        _send_signal(self._runtime, self.id, command, name_or_none(by, "by"), session, despite_progress)
 
     def rerun(self, *, id: str | None = None) -> "Run":
-        """A new run of the same input and labels: of the saga's highest version, else of this plan."""
-        return Run(self._runtime, start.again(self._runtime, self.id, id).start()[0])
+        """Starts a new run with this run's input and labels, and returns the new run.
 
-    astatus = awaitable(status)
+        The new run uses the saga's highest version if this application has the saga, and otherwise this
+        run's recorded plan.
+        """
+        return Run(self._runtime, *start.prepare_rerun(self._runtime, self.id, id).start())
+
+    aallowed_actions = awaitable(allowed_actions)
     acancel = awaitable(cancel)
     asignal = awaitable(signal)
     arerun = awaitable(rerun)
 
-    def _standing(self) -> tuple[str, str]:
-        found = self._runtime.read(lambda connection, _: runs.standings(connection, [self._stream]))
-        if not found:
-            raise no_such_run(self._stream)
-        return found[self._stream]
+    # History
 
-    def _status_when(
-        self, settled: Callable[[str, str], bool], timeout: Duration | None
-    ) -> Waiting[RunStatus]:
-        limit, watcher = Timeout(timeout_or_none(timeout)), self._runtime.watcher
-        while True:
-            with watcher.watch(self._stream) as hint:
-                is_late = limit.left_s() == 0
-                if is_late or not watcher.knows_is_moving(self._stream):
-                    status = limit.read(partial(self._look, settled, out_of_time=is_late))
-                    if status is not None:
-                        return status
-                watcher.poll_others()
-                yield hint, limit.left_s()
-                if hint.done() and (final := hint.result()) is not None:
-                    return final
+    def events(
+        self,
+        *,
+        after: int = 0,
+        type: str | Iterable[str] | None = None,
+        worker: str | None = None,
+        step: Step[Any] | str | None = None,
+        since: datetime | Duration | None = None,
+        until: datetime | Duration | None = None,
+    ) -> list[Event]:
+        """Returns the run's matching events whose version is greater than `after`, including archived events."""
+        sources, after = self._runtime.sources, check_int(after, "after", 0, MAX_COUNT)
+        matching = event_filter(sources.database, type, worker, step, since, until, None)
+        return list(matching.events(sources.since(self._stream, after)))
 
-    def _look(self, settled: Callable[[str, str], bool], *, out_of_time: bool) -> RunStatus | None:
-        """The status, if the run has settled. The cheap read comes first, since mostly it has not."""
-        current, outcome = self._standing()
-        if not (settled(current, outcome) or out_of_time):
-            return None
-        status = self.status()
-        # Checked again, since the run can move between the two reads.
-        if settled(status.status, outcome):
-            return status
-        if out_of_time:
-            why = f" It is waiting for {status.waiting_for}." if status.waiting_for else ""
-            raise TimeoutError(f"Run {self.id!r} is still {status.status}.{why}")
+    def replay(self, at: int | datetime | None = None) -> RunStatus:
+        """Returns the status that the run had at a version or a time, computed only from the run's events."""
+        return replay.status(self._runtime.sources, self._stream, point(at))
+
+    def frames(self, after: int | datetime | None = None, until: int | datetime | None = None) -> list[Frame]:
+        """Returns each of the run's events between two versions or times, with what the event changed."""
+        return list(self._frames(after, until))
+
+    def _frames(self, after: int | datetime | None, until: int | datetime | None) -> Iterator[Frame]:
+        first = None if after is None or after == 0 else point(after)
+        return replay.frames(self._runtime.sources, self._stream, first, point(until))
+
+    def diff(self, before: int | datetime, after: int | datetime | None = None) -> list[Change]:
+        """Returns how the run's status differs between two versions or times. `after` defaults to now."""
+        return replay.difference(self._runtime.sources, self._stream, point(before), point(after))
+
+    def explain(self, at: int | datetime | None = None) -> Explanation:
+        """Explains why the run has its status, what it waits for, and where its time went.
+
+        `at` is a version or a time, and defaults to now.
+        """
+        return RunHistory(self._runtime.sources, self._stream, point(at)).explanation()
+
+    def brief(self, max_chars: int = 2000) -> str:
+        """Returns a summary of the run for a language model's context, with failures and open work first."""
+        max_chars = check_int(max_chars, "max_chars", 1, MAX_COUNT)
+        return self._runtime.read(partial(brief, stream=self._stream, max_chars=max_chars))
+
+    def mermaid(self) -> str:
+        """Returns the run's steps as a Mermaid flowchart that shows each step's status."""
+        return self._runtime.read(partial(_draw_flowchart, stream=self._stream))
+
+    aevents = awaitable(events)
+    areplay = awaitable(replay)
+    aframes = awaitable(frames)
+    adiff = awaitable(diff)
+    aexplain = awaitable(explain)
+    abrief = awaitable(brief)
+    amermaid = awaitable(mermaid)
+
+
+def version_despite_progress(transaction: Transaction, stream: Stream, expected: int | None) -> int | None:
+    """Returns the version that a command must check: None if only tasks have progressed since `expected`."""
+    if expected is None or expected > stream.state.version:
+        return expected
+    transaction.flush()
+    return expected if log.has_any(transaction.connection, stream.id, expected, _SIGNIFICANT_EVENTS) else None
+
+
+def _send(
+    runtime: Runtime,
+    stream_id: str,
+    command: CancelRun | SignalRun,
+    *,
+    by: str | None = None,
+    session: object = None,
+    despite_progress: bool,
+) -> None:
+    """Commits an operator's command to a run, inside the caller's transaction if there is a `session`."""
+    actor = by or runtime.actor
+
+    def job(transaction: Transaction) -> set[str]:
+        stream, expected = transaction.get(stream_id), command.expected_version
+        if despite_progress:
+            expected = version_despite_progress(transaction, stream, expected)
+        transaction.execute(stream, replace(command, expected_version=expected), actor)
+        return transaction.offered
+
+    if session is None:
+        runtime.engine.commit(job)
+    else:
+        ready_lanes = ExternalTransaction(runtime.engine, session, None, actor).commit_patiently(job)
+        caller_session.after_commit(session, runtime.announce, ready_lanes)
+
+
+def _send_signal(
+    runtime: Runtime, run_id: str, command: SignalRun, by: str | None, session: object, despite_progress: bool
+) -> None:
+    """Sends a signal. Inside a step, a signal without an id gets one that makes later passes repeat nothing."""
+    send = partial(_send, runtime, RUN_PREFIX + run_id, by=by, session=session, despite_progress=despite_progress)
+    stem = f"signal {lanes.brief(command.name)} to {lanes.brief(run_id)}"
+    call = current_attempt.CallArguments([command.id, command.payload])
+    with current_attempt.requesting(stem, call.now, lambda _: call, in_session=session is not None) as request:
+        if request is not None and request.is_done:
+            return
+        if request is None or command.id is not None or command.expected_version is not None:
+            send(replace(command, id=command.id or (request and request.token)))
+        else:
+            with request.sparing_own():
+                send(replace(command, id=request.token))
+
+
+def _read_status(runtime: Runtime, stream: str) -> RunStatus:
+    return runtime.read(lambda connection, plans: runs.status(connection, plans, stream))
+
+
+def _read_brief_status(runtime: Runtime, stream: str) -> BriefStatus:
+    found = runtime.read(lambda connection, _: runs.brief_statuses(connection, [stream]))
+    if not found:
+        raise no_such_run(stream)
+    return found[stream]
+
+
+def _read_allowed_actions(connection: Connection, plans: Plans, stream: str) -> list[str]:
+    if not (records := list(log_scans.of_stream(connection, stream))):
+        raise no_such_run(stream)
+    return machine.allowed_actions(replayed(plans.through(connection), records).state)
+
+
+def _draw_flowchart(connection: Connection, plans: Plans, stream: str) -> str:
+    steps = runs.status(connection, plans, stream).steps
+    plan, _ = runs.plans_and_children(connection, [stream])[stream]
+    return flowchart(plans.graph(connection, plan), {name: step.status for name, step in steps.items()})
+
+
+def _wait_until(
+    runtime: Runtime, stream: str, is_reached: Callable[[str, str], bool], timeout: Duration | None
+) -> Waiting[RunStatus]:
+    """Waits until `is_reached` holds for the run's status and outcome, and returns the run's full status."""
+    limit, notifier = Timeout(timeout_or_none(timeout)), runtime.notifier
+    while True:
+        with notifier.watch(stream) as notification:
+            timed_out = limit.left_s() == 0
+            if timed_out or not notifier.knows_is_moving(stream):
+                status = limit.read(partial(_status_if_reached, runtime, stream, is_reached, timed_out))
+                if status is not None:
+                    return status
+            notifier.poll_others()
+            yield notification, limit.left_s()
+            if notification.done() and (final := notification.result()) is not None:
+                return final
+
+
+def _status_if_reached(
+    runtime: Runtime, stream: str, is_reached: Callable[[str, str], bool], timed_out: bool
+) -> RunStatus | None:
+    # The cheap read comes first, because usually the wait is not over.
+    current, outcome = _read_brief_status(runtime, stream)
+    if not (is_reached(current, outcome) or timed_out):
         return None
+    status = _read_status(runtime, stream)
+    # The run can change between the two reads.
+    if is_reached(status.status, outcome):
+        return status
+    if timed_out:
+        why = f" It is waiting for {status.waiting_for}." if status.waiting_for else ""
+        raise TimeoutError(f"Run {status.id!r} is still {status.status}.{why}")
+    return None
 
-    def _result(self, timeout: Duration | None, of: Step[Any] | str | None) -> Waiting[Any]:
-        status = yield from self._status_when(_outcome_is_known, timeout)
-        name, step = step_with_result(status, None if of is None else name_of(of))
-        program = self._runtime.registry.program(status.saga, status.saga_version)
-        codec = (
-            of._compile().result if isinstance(of, Step) else program.results.get(name) if program else None
-        )
-        result = self._runtime.host.storage.artifacts.load(step._stored())
-        if codec is None or step.status == "skipped" or (result is None and step.error):
-            return codec_metadata.remove(result)
-        decode = codec.decode if step.items is None else codec.decode_each
-        return decode(result, f"The stored result of step {name!r}")
+
+def _wait_for_result(
+    runtime: Runtime, stream: str, timeout: Duration | None, of: Step[Any] | str | None
+) -> Waiting[Any]:
+    status = yield from _wait_until(runtime, stream, _outcome_is_known, timeout)
+    name, step = step_with_result(status, None if of is None else name_of(of))
+    program = runtime.registry.program(status.saga, status.saga_version)
+    codec = of._compile().result if isinstance(of, Step) else program.results.get(name) if program else None
+    result = runtime.config.storage.artifacts.load(step._stored())
+    if codec is None or step.status == "skipped" or (result is None and step.error):
+        return codec_metadata.remove(result)
+    decode = codec.decode if step.items is None else codec.decode_each
+    return decode(result, f"The stored result of step {name!r}")
 
 
 def _has_ended(status: str, outcome: str) -> bool:
@@ -250,5 +364,5 @@ def _has_ended(status: str, outcome: str) -> bool:
 
 
 def _outcome_is_known(status: str, outcome: str) -> bool:
-    """An undo that has escalated may wait long for a person, but can never give a result."""
+    # A run whose undo has escalated may wait a long time for an operator, but can never produce a result.
     return status not in OPEN_STATUSES or (status == "escalated" and outcome != "completed")

@@ -1,5 +1,8 @@
-"""The wiring of one application: its database, engine, threads and broker."""
+"""This module builds and owns the live parts of one application: its engine, threads, files and broker."""
 
+from dataclasses import dataclass, replace
+from orchestrator.errors import DefinitionError
+from orchestrator.saga import codec_metadata
 import getpass
 import os
 import threading
@@ -9,7 +12,7 @@ from copy import copy
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from orchestrator.coordination.caller import Author, RemoteAuthor
+from orchestrator.coordination.requester import Requester, RemoteRequester
 from orchestrator.coordination.facts import writes as fact_writes
 from orchestrator.durations import Duration, micros, seconds
 from orchestrator.engine import queues
@@ -29,7 +32,7 @@ from orchestrator.saga.view import View
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Database
 from orchestrator.store.storage import Folders, Place, Storage
-from orchestrator.worker.config import Host
+from orchestrator.worker.config import AppConfig
 from orchestrator.worker.middleware import Lifespan, Middleware
 from orchestrator.worker.threads import ThreadPool
 
@@ -39,95 +42,78 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class Declared(NamedTuple):
-    """What an application records in the log on its first use."""
+@dataclass(frozen=True, slots=True)
+class AppOptions:
+    """`AppOptions` holds the checked arguments of `Orchestrator` that do not depend on its database."""
 
     queues: dict[str, QueuePlan]
     triggers: list[Trigger]
-
-
-class Lent(NamedTuple):
-    """The part of a `Host` that stays the same whatever the database."""
-
+    fact_types: FactTypes
+    views: dict[str, View]
     deps: Any
     lifespan: Lifespan | None
     middleware: Sequence[Middleware]
     max_value_bytes: int
     max_result_bytes: int
-    fact_types: FactTypes
-    views: dict[str, View]
     redactor: Redactor
-
-
-class Kept(NamedTuple):
-    """Where an application's files go, and when its workers compact."""
-
     folders: Folders
     retention: Retention | None
 
 
 class Runtime:
-    def __init__(
-        self,
-        database: Database,
-        registry: Registry,
-        declared: Declared,
-        lent: Lent,
-        kept: Kept,
-        broker: object,
-    ) -> None:
+    """A `Runtime` owns the live parts of one application: its database, engine, threads and broker.
+
+    An `Orchestrator` shares its `Runtime` with every handle that it returns.
+    """
+
+    def __init__(self, database: Database, registry: Registry, options: AppOptions, broker: object) -> None:
+        if options.retention and database.has_many_writers and not options.folders.archive:
+            raise DefinitionError(
+                "On PostgreSQL, retention= needs archive= or ORCHESTRATOR_ARCHIVE: a folder that all workers "
+                "share, and that outlasts them. It will have the only copy of old events."
+            )
         self.registry = registry
-        self.max_value_bytes = lent.max_value_bytes
-        self._declared = declared
-        self._lent = lent
-        self._kept = kept
-        self.fleet: BrokerBinding | None = None
+        self.max_value_bytes = options.max_value_bytes
+        self._options = options
+        self.broker_binding: BrokerBinding | None = None
         if broker is not None:
-            # Only now, since importing Dramatiq takes time.
+            # Importing Dramatiq takes time, so only an application with a broker pays for it.
             from orchestrator.worker.dramatiq import middleware
 
-            self.fleet = middleware.BrokerBinding(broker, lambda: self.host, registry.queues())
+            self.broker_binding = middleware.BrokerBinding(broker, lambda: self.config, registry.queues())
         self.use(database)
 
     def use(self, database: Database) -> None:
-        self._wire(
-            database, self._record if any(self._declared) or self._lent.fact_types.patterns() else None
-        )
+        """Switches the application to `database`, with a new engine."""
+        options = self._options
+        declares_any = options.queues or options.triggers or options.fact_types.patterns()
+        self._build(database, self._declare if declares_any else None)
 
     @contextmanager
     def detached(self, registry: Registry, database: Database) -> Iterator[None]:
-        """For a while it has other sagas and another database, and neither its broker nor its folders."""
+        """Gives the application other sagas and another database, and no broker or folders, within a block."""
         before = dict(vars(self))
-        self.registry, self.fleet, self._kept = registry, None, Kept(Folders(None, None), None)
+        self.registry, self.broker_binding = registry, None
+        self._options = replace(self._options, folders=Folders(None, None), retention=None)
         try:
             self.use(database)
             yield
         finally:
             vars(self).update(before)
 
-    def _wire(self, database: Database, undeclared: Callable[[Transaction], None] | None) -> None:
-        engine = Engine(database)
-        engine.memory.undeclared = undeclared
-        storage = Storage(database, self._kept.folders)
-        self._host = Host(engine, storage, self._upkeep, ThreadPool(), self.registry, *self._lent)
-        self._watcher = RunNotifier(engine)
-        if self.fleet is not None:
-            self.fleet.follow(engine)
-        self._pid = os.getpid()
+    @property
+    def config(self) -> AppConfig:
+        self._rebuild_after_fork()
+        return self._config
 
     @property
-    def host(self) -> Host:
-        self._renew_after_fork()
-        return self._host
-
-    @property
-    def watcher(self) -> RunNotifier:
-        self._renew_after_fork()
-        return self._watcher
+    def notifier(self) -> RunNotifier:
+        self._rebuild_after_fork()
+        return self._notifier
 
     @property
     def engine(self) -> Engine:
-        return self.host.engine
+        return self.config.engine
 
     @property
     def database(self) -> Database:
@@ -135,71 +121,116 @@ class Runtime:
 
     @property
     def sources(self) -> Sources:
-        return Sources(self.database, self.engine.memory.plans, self.host.storage)
+        return Sources(self.database, self.engine.memory.plans, self.config.storage)
 
     @cached_property
     def actor(self) -> str:
-        """Who the log names for what this process asks for, as opposed to what its workers do."""
+        """The name that the log records for this process's own calls. Workers record their own names."""
         try:
             return storable(getpass.getuser())
         except (OSError, KeyError):
             return "unknown"
 
     @cached_property
-    def author(self) -> Author:
-        return Author(lambda: self.engine, self.actor, self._lent.fact_types, self.max_value_bytes)
+    def requester(self) -> Requester:
+        return Requester(lambda: self.engine, self.actor, self._options.fact_types, self.max_value_bytes)
+
+    host = config  # MOVED
+
+    @property  # MOVED
+    def author(self) -> Requester:
+        return self.requester
+
+    @property  # MOVED
+    def fleet(self) -> "BrokerBinding | None":
+        return self.broker_binding
 
     def on_behalf_of(self, name: str) -> "Runtime":
-        """For the calls of one outside caller. It shares all else with this one."""
-        self._renew_after_fork()
+        """Returns a copy that records a server's client as the actor, and shares everything else."""
+        self._rebuild_after_fork()
         acting = copy(self)
         acting.actor = name
-        acting.author = RemoteAuthor(lambda: self.engine, name, self._lent.fact_types, self.max_value_bytes)
+        acting.requester = RemoteRequester(
+            lambda: self.engine, name, self._options.fact_types, self.max_value_bytes
+        )
         return acting
 
-    def declare(self) -> None:
-        """Any first write does this too."""
+    def record_declarations(self) -> None:
+        """Records the application's queues, fact types and triggers, unless an earlier write has done so."""
         if self.engine.memory.undeclared:
             self.engine.turn()
 
+    declare = record_declarations  # MOVED
+
     def read(self, query: Callable[[Connection, Plans], T]) -> T:
+        """Calls `query` with a connection for reading and the cache of recorded plans."""
         return self.engine.read(query)
+
+    def load_result(self, stored: Any) -> Any:
+        """Returns a stored result as plain JSON, with each artifact's content in place of its reference."""
+        return codec_metadata.remove(self.config.storage.artifacts.load(stored))
 
     def compact(
         self, age: Duration, failure_age: Duration | None, stop: threading.Event, archive: Place | None = None
     ) -> Compaction:
+        """Compacts the runs that ended at least `age` ago. Setting `stop` ends the compaction early."""
         age_us = micros(seconds(age, "older_than"))
         failure_age_us = (
             age_us if failure_age is None else micros(seconds(failure_age, "failures_older_than"))
         )
         with self.sources.apart(None if archive is None else Folders.named(archive, None)) as sources:
-            return Compactor(sources, self._lent.views, stop).run(age_us, failure_age_us)
-
-    def close(self) -> None:
-        self.host.threads.dismiss_idle()
-        if self.fleet is not None:
-            self.fleet.publisher.flush()
-        self.database.close()
+            return Compactor(sources, self._options.views, stop).run(age_us, failure_age_us)
 
     def announce(self, lanes: set[str]) -> None:
-        """A transaction outside the group commit has left tasks ready in these lanes."""
+        """Wakes workers after a transaction outside the group commit has made tasks ready in `lanes`."""
         self.database.announce_work()
-        if self.fleet is not None:
-            self.fleet.publisher.offer(lanes)
+        if self.broker_binding is not None:
+            self.broker_binding.publisher.offer(lanes)
 
-    def _upkeep(self) -> AbstractContextManager[None]:
-        if (retention := self._kept.retention) is None:
+    def close(self) -> None:
+        """Ends idle threads, sends the broker's pending messages, and closes the connections."""
+        self.config.threads.dismiss_idle()
+        if self.broker_binding is not None:
+            self.broker_binding.publisher.flush()
+        self.database.close()
+
+    def _build(self, database: Database, declare: Callable[[Transaction], None] | None) -> None:
+        """Creates the parts that depend on the database. The engine calls `declare` in its first write."""
+        engine, options = Engine(database), self._options
+        engine.memory.undeclared = declare
+        self._config = AppConfig(
+            engine,
+            Storage(database, options.folders),
+            self._enforce_retention,
+            ThreadPool(),
+            self.registry,
+            deps=options.deps,
+            lifespan=options.lifespan,
+            middleware=options.middleware,
+            max_value_bytes=options.max_value_bytes,
+            max_result_bytes=options.max_result_bytes,
+            fact_types=options.fact_types,
+            views=options.views,
+            redactor=options.redactor,
+        )
+        self._notifier = RunNotifier(engine)
+        if self.broker_binding is not None:
+            self.broker_binding.follow(engine)
+        self._pid = os.getpid()
+
+    def _rebuild_after_fork(self) -> None:
+        # A forked process has its parent's locks and queues, but none of the threads that would release them.
+        if self._pid != os.getpid():
+            self._build(self._config.engine.database.after_fork(), self._config.engine.memory.undeclared)
+
+    def _enforce_retention(self) -> AbstractContextManager[None]:
+        if (retention := self._options.retention) is None:
             return nullcontext()
         return enforced(retention, partial(self.compact, retention.older_than, retention.failures_older_than))
 
-    def _record(self, transaction: Transaction) -> None:
-        queues.declare(transaction, self._declared.queues, self.actor)
-        fact_writes.declare_types(transaction, self._lent.fact_types.patterns(), self.actor)
-        for each in self._declared.triggers:
-            graph = self.registry.find(each.saga).graph
-            fact_writes.declare(transaction, graph, list(each.on), each.max_depth, self.actor)
-
-    def _renew_after_fork(self) -> None:
-        # A child has its parent's locks and queues, but none of the threads that would release them.
-        if self._pid != os.getpid():
-            self._wire(self._host.engine.database.after_fork(), self._host.engine.memory.undeclared)
+    def _declare(self, transaction: Transaction) -> None:
+        queues.declare(transaction, self._options.queues, self.actor)
+        fact_writes.declare_types(transaction, self._options.fact_types.patterns(), self.actor)
+        for trigger in self._options.triggers:
+            graph = self.registry.find(trigger.saga).graph
+            fact_writes.declare_trigger(transaction, graph, list(trigger.on), trigger.max_depth, self.actor)

@@ -1,7 +1,6 @@
-"""Checks what callers give to start runs, all of it before anything is written.
+"""This module starts runs: singly, in batches, from inside a step, as reruns, and on a schedule.
 
-MERGED: Runs that a step starts. Their ids derive from the step's task, so that no later pass starts them
-again.
+`prepare` checks all of the caller's arguments before `PreparedStarts.start` writes anything.
 """
 
 import os
@@ -17,7 +16,6 @@ from orchestrator.current_attempt import CallArguments, NestedRequest
 from orchestrator.durations import Duration, seconds
 from orchestrator.engine import runs
 from orchestrator.engine.external_transaction import ExternalTransaction
-from orchestrator.engine.runs import NewRun
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import Conflict, InvalidInput, LimitExceeded
 from orchestrator.events.catalog import decode
@@ -53,105 +51,86 @@ from orchestrator.store import caller_session, log
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Busy
 from orchestrator.value_size import Endless, Measure
+from dataclasses import dataclass
+from typing import get_args
+from orchestrator.engine import queues
+from orchestrator.errors import DefinitionError
+from orchestrator.events.plan import OnFailure
+from orchestrator.limits import check_choice, check_names
+from orchestrator.queries.runs import already_rerun
+from orchestrator.saga.program import lone_task
+from orchestrator.scheduling import schedules
+
+T = TypeVar("T")
+
+# How many new runs a transaction keeps in memory at once.
+_CHUNK = 2_048
+# Python needs about this much memory for each number, string or container in a value.
+_BYTES_PER_ELEMENT = 32
+# How long a start in the group commit waits for a lock. That is enough for a second try, which rescues a
+# start that only shared its commit with a blocked start.
+_GROUP_COMMIT_WAIT_S = 0.1
 
 
-class RejectedInput(NamedTuple):
-    """In place of an input that its validators refuse now, though an earlier pass may have stored it."""
+class StartRequest(NamedTuple):
+    """A `StartRequest` is the unchecked input and id of one run. Errors call the input by its `description`."""
+
+    input: Any
+    id: str | None
+    description: str
+
+
+@dataclass(slots=True)
+class PendingRun:
+    """A `PendingRun` is a checked run that has yet to be stored.
+
+    `may_exist` is false while the run's id is new and random, which saves looking the id up. It becomes true
+    once a transaction has tried to store the run.
+    """
+
+    stream: str
+    command: StartRun
+    may_exist: bool
+
+
+class _RejectedInput(NamedTuple):
+    """A `_RejectedInput` stands for an input that fails validation now, inside a step.
+
+    The error is held back, because an earlier pass of the step may have stored the same input.
+    """
 
     input: Any
     error: InvalidInput
 
 
-@contextmanager
-def starting(runtime: Runtime, program: Program, new: list[NewRun], *, in_session: bool) -> Iterator[bool]:
-    """Gives whether they have yet to be started."""
-    saga, codec = program.graph.plan.saga, program.input
-    given = [run.stream.removeprefix(RUN_PREFIX) for run in new if run.may_exist]
-
-    def stored() -> dict[str, Any]:
-        streams = [run.stream for run in new]
-        found = runtime.read(lambda connection, plans: list(of_streams(connection, plans, streams)))
-        inputs = {RUN_PREFIX + status.id: status._stored() for status in found}
-        return {stream: inputs[stream] for stream in streams if stream in inputs}
-
-    def settle_refusals() -> None:
-        refused = [run for run in new if isinstance(run.command.input, RejectedInput)]
-        earlier = stored() if refused else {}
-        for run in refused:
-            if run.stream not in earlier or not codec.repeats(run.command.input.input, earlier[run.stream]):
-                raise run.command.input.error
-            run.command.input = earlier[run.stream]
-
-    def same(earlier: list[Any]) -> bool:
-        inputs = [run.command.input for run in new]
-        return not earlier or (len(earlier) == len(inputs) and all(map(codec.repeats, inputs, earlier)))
-
-    def asked(request: NestedRequest) -> CallArguments:
-        for index, run in enumerate(new):
-            if not run.may_exist:
-                run_id = f"{request.at_us:013x}{digest(request.token, index)[:19]}"
-                run.stream, run.may_exist = RUN_PREFIX + run_id, True
-        settle_refusals()
-        return CallArguments([run.command.input for run in new], lambda: [*stored().values()], same)
-
-    stem = f"start {brief(saga)}" + (f" as {brief(' '.join(given))}" if given else "")
-    inputs = [
-        repr(each.input) if isinstance(each := run.command.input, RejectedInput) else each for run in new
-    ]
-    with current_attempt.requesting(stem, inputs, asked, in_session=in_session) as request:
-        settle_refusals()
-        is_due = request is None or not request.is_done
-        if is_due and (spans := tracing.spans()):
-            for run in new:
-                run.command.trace = spans.begin(saga, run.stream.removeprefix(RUN_PREFIX))
-        with nullcontext() if request is None or given else request.sparing_own():
-            yield is_due
-
-
-T = TypeVar("T")
-
-# About what Python needs for each number, text or container in a value.
-_BYTES_A_PART = 32
-# Enough for a second try, which spares a start that only shared a commit with a blocked one.
-_SHARED_PATIENCE_S = 0.1
-
-
-class StartRequest(NamedTuple):
-    """One run to start. `what` names its input in an error."""
-
-    input: Any
-    id: str | None
-    what: str
-
-
 class PreparedStarts(NamedTuple):
-    """Runs whose inputs and ids have been checked."""
+    """`PreparedStarts` holds runs of one saga whose inputs and ids have been checked, ready to be stored."""
 
     runtime: Runtime
     program: Program
-    new: list[NewRun]
+    new: list[PendingRun]
 
     @property
     def ids(self) -> list[str]:
         return [run.stream.removeprefix(RUN_PREFIX) for run in self.new]
 
     def start(self, session: object = None) -> list[str]:
-        """All in one transaction, or none: the caller's own if there is a `session`. Gives their ids."""
+        """Stores all the runs in one transaction, and returns their ids. `session` is the caller's transaction."""
         if current_attempt.current.get() is None:
-            return self._start(session)
-        with starting(self.runtime, self.program, self.new, in_session=session is not None) as is_due:
+            return self._commit(session)
+        with _once_per_step(self.runtime, self.program, self.new, in_session=session is not None) as is_due:
             if is_due:
-                self._start(session)
+                self._commit(session)
         return self.ids
 
-    def _start(self, session: object) -> list[str]:
+    def _commit(self, session: object) -> list[str]:
         runtime, graph = self.runtime, self.program.graph
         # In the group commit, a long batch would keep this process's workers from renewing their leases.
-        if session is None and not (len(self.new) > runs.CHUNK and runtime.database.has_many_writers):
-            # So would a start that waits for another of the same id.
+        if session is None and not (len(self.new) > _CHUNK and runtime.database.has_many_writers):
+            # So would a start that waits for another start of the same id. It gets its own transaction too.
             with suppress(Busy):
-                return self._start_by(partial(runtime.engine.commit, patience_s=_SHARED_PATIENCE_S), None)
-        started = self._start_by(
+                return self._commit_with(partial(runtime.engine.commit, patience_s=_GROUP_COMMIT_WAIT_S), None)
+        started = self._commit_with(
             ExternalTransaction(runtime.engine, session, graph, runtime.actor).commit, session
         )
         roots = [graph.nodes[name] for name in graph.roots]
@@ -160,14 +139,10 @@ class PreparedStarts(NamedTuple):
         )
         return started
 
-    def _start_by(self, commit: Callable[[Callable[[Transaction], Any]], Any], session: object) -> list[str]:
-        job = partial(
-            runs.start,
-            graph=self.program.graph,
-            runs=self.new,
-            actor=self.runtime.actor,
-            lock=session is None,
-        )
+    def _commit_with(self, commit: Callable[[Callable[[Transaction], Any]], Any], session: object) -> list[str]:
+        # A caller's own transaction does not lock a queue to check its depth, because that lock would block
+        # all other starts for as long as the transaction lasted.
+        job = partial(self._execute, lock_queues=session is None)
         try:
             commit(job)
         except Conflict:
@@ -176,8 +151,29 @@ class PreparedStarts(NamedTuple):
             commit(job)
         return self.ids
 
+    def _execute(self, transaction: Transaction, *, lock_queues: bool = True) -> None:
+        graph, actor = self.program.graph, self.runtime.actor
+        for offset in range(0, len(self.new), _CHUNK):
+            if offset:
+                transaction.unload()
+            chunk = self.new[offset : offset + _CHUNK]
+            # Starting a run that exists changes nothing, so it needs no lock.
+            transaction.load([run.stream for run in chunk if run.may_exist], lock=False)
+            if any(run.may_exist and transaction.peek(run.stream) for run in chunk):
+                transaction.connection.confirm()
+            if transaction.survey.queues.any_depth and (
+                absent := {run.stream for run in chunk if not transaction.peek(run.stream)}
+            ):
+                queues.make_room(transaction, graph, len(absent), lock=lock_queues)
+            for run in chunk:
+                run.may_exist = True
+                transaction.execute(transaction.get_or_begin(run.stream, graph, actor), run.command, actor)
+
     def _adopt_equal_inputs(self, transaction: Transaction) -> bool:
-        """Equal inputs can differ as JSON: a set's order, or a field that has gained a default since."""
+        """Replaces each input by the existing run's stored input if the two are equal. Returns whether any was.
+
+        Equal inputs can differ as JSON: in a set's order, or in a field that has since gained a default.
+        """
         codec, commands, adopted = self.program.input, {run.stream: run.command for run in self.new}, False
         for status in of_streams(transaction.connection, transaction.memory.plans, list(commands)):
             command = commands[RUN_PREFIX + status.id]
@@ -186,21 +182,74 @@ class PreparedStarts(NamedTuple):
         return adopted
 
 
-def start_together(batch: Sequence[PreparedStarts]) -> list[str]:
-    """Runs of any sagas: all in one transaction, or none."""
+def prepare(
+    runtime: Runtime,
+    program: Program,
+    requests: Sequence[StartRequest],
+    labels: Mapping[str, str] | None = None,
+    delay: Duration | None = None,
+    priority: int = 0,
+) -> PreparedStarts:
+    """Checks and encodes the arguments for new runs of one saga, and gives each run an id. It writes nothing."""
+    saga, codec = program.graph.plan.saga, program.input
+    checked_labels = check_labels(labels)
+    priority = check_int(priority, "priority", -MAX_PRIORITY, MAX_PRIORITY)
+    delay_s = 0.0 if delay is None else seconds(delay, "delay")
+    # Inside a step, a run's id is replaced later, so its trace cannot begin yet.
+    new, moment_us, spans = [], now_us(), None if current_attempt.current.get() else tracing.spans()
+    random = os.urandom(24 * len(requests))
+    options = {"labels": checked_labels, "priority": priority, "delay": delay_s}
+    for index, request in enumerate(requests):
+        stored = _encode_input(runtime, codec, request)
+        entropy = random[index * 24 : index * 24 + 24].hex()
+        # Generated ids sort by time, so that a new run's rows go at the end of each index, however large.
+        run_id = (
+            f"{moment_us + index:013x}{entropy[32:43]}"
+            if request.id is None
+            else check_name(request.id, "The id")
+        )
+        command = StartRun(saga, entropy[:32], stored, checked_labels, priority, delay_s, options=options)
+        command.trace = spans.begin(saga, run_id) if spans else None
+        new.append(PendingRun(RUN_PREFIX + run_id, command, may_exist=request.id is not None))
+    return PreparedStarts(runtime, program, new)
 
-    def job(transaction: Transaction) -> None:
-        for number, (runtime, program, new) in enumerate(batch, 1):
-            runs.start(transaction, program.graph, new, runtime.actor)
-            if number % runs.CHUNK == 0:
-                transaction.unload()
 
-    if batch:
-        batch[0].runtime.engine.commit(job)
-    return [run_id for each in batch for run_id in each.ids]
+def _encode_input(runtime: Runtime, codec: Codec, request: StartRequest) -> Any:
+    """Returns the input as JSON. A repeated start passes even if a validator has since begun to reject it.
+
+    That happens, for example, when a date in the input has passed.
+    """
+    try:
+        return codec.store(request.input, request.description, runtime.max_value_bytes)
+    except InvalidInput as error:
+        if current_attempt.current.get() is not None:
+            return _RejectedInput(request.input, error)
+        if request.id is not None and codec.annotation is not Any:
+            streams = [RUN_PREFIX + check_name(request.id, "The id")]
+            for status in runtime.read(lambda connection, plans: of_streams(connection, plans, streams)):
+                if codec.repeats(request.input, status._stored()):
+                    return status._stored()
+        raise
 
 
-def entries(inputs: Iterable[Any], ids: Iterable[str] | None) -> list[StartRequest]:
+def prepare_to_run(runtime: Runtime, saga: Saga | str, input: Any, run_id: str | None) -> PreparedStarts:
+    """Prepares the start for `Orchestrator.run`, which may also continue a run that was started with a delay."""
+    request = StartRequest(input, run_id, "The input")
+    return with_any_delay(prepare(runtime, runtime.registry.find(saga), [request]))
+
+
+def with_any_delay(prepared: PreparedStarts) -> PreparedStarts:
+    """Lets the starts repeat existing runs whatever delay those runs were started with."""
+    for run in prepared.new:
+        run.command.options = {name: each for name, each in run.command.options.items() if name != "delay"}
+    return prepared
+
+
+# Batches
+
+
+def batch_requests(inputs: Iterable[Any], ids: Iterable[str] | None) -> list[StartRequest]:
+    """Pairs the inputs of `start_many` with their ids, and checks the size of the batch."""
     for name, given in (("inputs", inputs), ("ids", () if ids is None else ids)):
         if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
             raise InvalidInput(
@@ -214,8 +263,8 @@ def entries(inputs: Iterable[Any], ids: Iterable[str] | None) -> list[StartReque
 
 
 def within_limits(rows: Iterable[T], what: str) -> Iterator[T]:
-    """Yields what is to be started together, and refuses it as soon as it is too much. It may have no end."""
-    measure, size = Measure(MAX_STARTS_BYTES, _BYTES_A_PART), 0
+    """Yields the rows of a batch, and raises as soon as they exceed a limit, because `rows` may be endless."""
+    measure, size = Measure(MAX_STARTS_BYTES, _BYTES_PER_ELEMENT), 0
     for row in bounded(rows, what, MAX_STARTS):
         try:
             size += measure.of(row)
@@ -229,63 +278,94 @@ def within_limits(rows: Iterable[T], what: str) -> Iterator[T]:
         yield row
 
 
-def prepare(
-    runtime: Runtime,
-    program: Program,
-    wanted: Sequence[StartRequest],
-    labels: Mapping[str, str] | None = None,
-    delay: Duration | None = None,
-    priority: int = 0,
-) -> PreparedStarts:
+def start_together(batch: Sequence[PreparedStarts]) -> list[str]:
+    """Stores prepared runs of any sagas in one transaction, and returns their ids."""
+
+    def job(transaction: Transaction) -> None:
+        for number, prepared in enumerate(batch, 1):
+            prepared._execute(transaction)
+            if number % _CHUNK == 0:
+                transaction.unload()
+
+    if batch:
+        batch[0].runtime.engine.commit(job)
+    return [run_id for prepared in batch for run_id in prepared.ids]
+
+
+# Starts from inside a step
+
+
+@contextmanager
+def _once_per_step(
+    runtime: Runtime, program: Program, new: list[PendingRun], *, in_session: bool
+) -> Iterator[bool]:
+    """Makes a start inside a step happen only once, and yields whether the runs have yet to be stored.
+
+    A run without an id gets an id that derives from the step's task, so every pass chooses the same id.
+    """
     saga, codec = program.graph.plan.saga, program.input
-    checked_labels = check_labels(labels)
-    priority = check_int(priority, "priority", -MAX_PRIORITY, MAX_PRIORITY)
-    delay_s = 0.0 if delay is None else seconds(delay, "delay")
-    # In a step, a run's id is settled later.
-    new, moment_us, spans = [], now_us(), None if current_attempt.current.get() else tracing.spans()
-    random = os.urandom(24 * len(wanted))
-    options = {"labels": checked_labels, "priority": priority, "delay": delay_s}
-    for index, (value, given_id, what) in enumerate(wanted):
-        stored = _stored_input(runtime, codec, StartRequest(value, given_id, what))
-        entropy = random[index * 24 : index * 24 + 24].hex()
-        # In order of time, so that a new run's rows go at the end of each index however large it is.
-        run_id = (
-            f"{moment_us + index:013x}{entropy[32:43]}"
-            if given_id is None
-            else check_name(given_id, "The id")
-        )
-        command = StartRun(saga, entropy[:32], stored, checked_labels, priority, delay_s, options=options)
-        command.trace = spans.begin(saga, run_id) if spans else None
-        new.append(NewRun(RUN_PREFIX + run_id, command, may_exist=given_id is not None))
-    return PreparedStarts(runtime, program, new)
+    given_ids = [run.stream.removeprefix(RUN_PREFIX) for run in new if run.may_exist]
+
+    def stored_inputs() -> dict[str, Any]:
+        streams = [run.stream for run in new]
+        found = runtime.read(lambda connection, plans: list(of_streams(connection, plans, streams)))
+        inputs = {RUN_PREFIX + status.id: status._stored() for status in found}
+        return {stream: inputs[stream] for stream in streams if stream in inputs}
+
+    def replace_rejected_inputs() -> None:
+        rejected = [run for run in new if isinstance(run.command.input, _RejectedInput)]
+        earlier = stored_inputs() if rejected else {}
+        for run in rejected:
+            if run.stream not in earlier or not codec.repeats(run.command.input.input, earlier[run.stream]):
+                raise run.command.input.error
+            run.command.input = earlier[run.stream]
+
+    def repeats(earlier: list[Any]) -> bool:
+        inputs = [run.command.input for run in new]
+        return not earlier or (len(earlier) == len(inputs) and all(map(codec.repeats, inputs, earlier)))
+
+    def assign_ids(request: NestedRequest) -> CallArguments:
+        for index, run in enumerate(new):
+            if not run.may_exist:
+                run_id = f"{request.at_us:013x}{digest(request.token, index)[:19]}"
+                run.stream, run.may_exist = RUN_PREFIX + run_id, True
+        replace_rejected_inputs()
+        return CallArguments([run.command.input for run in new], lambda: [*stored_inputs().values()], repeats)
+
+    stem = f"start {brief(saga)}" + (f" as {brief(' '.join(given_ids))}" if given_ids else "")
+    inputs = [
+        repr(each.input) if isinstance(each := run.command.input, _RejectedInput) else each for run in new
+    ]
+    with current_attempt.requesting(stem, inputs, assign_ids, in_session=in_session) as request:
+        replace_rejected_inputs()
+        is_due = request is None or not request.is_done
+        if is_due and (spans := tracing.spans()):
+            for run in new:
+                run.command.trace = spans.begin(saga, run.stream.removeprefix(RUN_PREFIX))
+        with nullcontext() if request is None or given_ids else request.sparing_own():
+            yield is_due
 
 
-def _stored_input(runtime: Runtime, codec: Codec, entry: StartRequest) -> Any:
-    """A validator may refuse the input of a repeated start by now, as when a date has passed."""
-    try:
-        return codec.store(entry.input, entry.what, runtime.max_value_bytes)
-    except InvalidInput as error:
-        if current_attempt.current.get() is not None:
-            return RejectedInput(entry.input, error)
-        if entry.id is not None and codec.annotation is not Any:
-            streams = [RUN_PREFIX + check_name(entry.id, "The id")]
-            for status in runtime.read(lambda connection, plans: of_streams(connection, plans, streams)):
-                if codec.repeats(entry.input, status._stored()):
-                    return status._stored()
-        raise
+# Standalone tasks
 
 
-def with_any_delay(prepared: PreparedStarts) -> PreparedStarts:
-    """For `run`, which takes no delay, and may work on a run that was started with one."""
-    for run in prepared.new:
-        run.command.options = {name: each for name, each in run.command.options.items() if name != "delay"}
-    return prepared
+def task_program(
+    name: str, queue: str, retry: Retry | None, on_failure: OnFailure, requires: Iterable[str], pin: str | None
+) -> Program:
+    """Checks a standalone task's settings, and returns the saga of one step that stands for the task."""
+    name, queue = check_name(name, "The task's name"), check_name(queue, "The queue's name")
+    on_failure = check_choice(on_failure, "on_failure of a standalone task", get_args(OnFailure), DefinitionError)
+    tags = tuple(check_names(requires, "A tag in requires"))
+    return lone_task(name, queue, retry, on_failure, tags, None if pin is None else check_name(pin, "pin"))
 
 
-def route(
+def set_task_options(
     prepared: PreparedStarts, step: StepPlan, retry: Retry | None, key: object, assign: str | None
 ) -> None:
-    """Of a lone task, whose `step` is as the caller gave it, before any policy file."""
+    """Adds a standalone task's key and assignee to its start, and the options that a repeated start must match.
+
+    `step` is the task as the caller described it, before any policy file was applied.
+    """
     if assign is not None and step.do.pin is not None:
         raise InvalidInput("Give assign or pin, not both: a pinned task is for that worker alone.")
     command = prepared.new[0].command
@@ -303,10 +383,15 @@ def route(
     }
 
 
-def again(runtime: Runtime, run_id: str, new_id: str | None = None, *, once: bool = False) -> PreparedStarts:
-    """A run like this one. It is nobody's child, even if this one is.
+# Reruns
 
-    With `once`, its id derives from this run, so that callers who race start the same one.
+
+def prepare_rerun(
+    runtime: Runtime, run_id: str, new_id: str | None = None, *, once: bool = False
+) -> PreparedStarts:
+    """Prepares a new run with an existing run's input and options. The new run never has a parent.
+
+    With `once`, the new id derives from the existing run, so that callers who race start the same run.
     """
 
     def read(connection: Connection, plans: Plans) -> tuple[RunStarted, Graph]:
@@ -315,37 +400,54 @@ def again(runtime: Runtime, run_id: str, new_id: str | None = None, *, once: boo
                 return event, plans.whole_graph(connection, event.plan)
         raise no_such_run(RUN_PREFIX + run_id)
 
-    first, graph = runtime.read(read)
+    original, graph = runtime.read(read)
     if new_id == run_id:
         raise InvalidInput(f"A rerun of {run_id!r} needs an id of its own.")
     if once:
-        new_id = derive(first.seed, "rerun")[:12].hex()
-    program = runtime.registry.latest(first.saga) or runtime.registry.tuned(without_code(graph))
-    what = f"The input of run {run_id!r}"
-    entry = StartRequest(program.input.decode(first.input, what), new_id, what)
-    prepared = prepare(runtime, program, [entry], first.labels)
+        new_id = derive(original.seed, "rerun")[:12].hex()
+    program = runtime.registry.latest(original.saga) or runtime.registry.tuned(without_code(graph))
+    description = f"The input of run {run_id!r}"
+    request = StartRequest(program.input.decode(original.input, description), new_id, description)
+    prepared = prepare(runtime, program, [request], original.labels)
     command = prepared.new[0].command
-    command.priority, command.rerun_of = first.priority, run_id
-    command.key, command.assign = first.key, first.assign
-    command.options = {"labels": first.labels, "priority": first.priority, "key": first.key}
+    command.priority, command.rerun_of = original.priority, run_id
+    command.key, command.assign = original.key, original.assign
+    command.options = {"labels": original.labels, "priority": original.priority, "key": original.key}
     return prepared
 
 
-def recurring(runtime: Runtime, name: str, saga: Saga | str, input: Any, line: str, zone: str) -> ScheduleSet:
-    """A schedule's settings. Its runs' ids are its name and their time."""
+def prepare_reruns(runtime: Runtime, ids: Sequence[str]) -> dict[str, PreparedStarts]:
+    """Prepares one rerun of each run, by the id of the original, so that repeating the call starts no more.
+
+    A run is left out if it has already been rerun, or is itself a rerun that is open or has completed.
+    """
+    left_out = runtime.read(lambda connection, _: already_rerun(connection, ids))
+    return {run_id: prepare_rerun(runtime, run_id, once=True) for run_id in ids if run_id not in left_out}
+
+
+# Schedules
+
+
+def schedule(runtime: Runtime, name: str, saga: Saga | str, input: Any, expression: str, zone: str) -> None:
+    """Checks a schedule and records it. The id of each of its runs is its name followed by the run's time."""
     if len(check_name(name, "A schedule's name")) > MAX_SCHEDULE_CHARS:
         raise LimitExceeded(
             f"A schedule's name has {len(name)} characters; the limit is {MAX_SCHEDULE_CHARS}."
         )
-    line, zone = " ".join(check_name(line, "cron").split()), check_name(zone, "timezone")
-    cron.next_after(line, zone, now_us())
+    expression, zone = " ".join(check_name(expression, "cron").split()), check_name(zone, "timezone")
+    # This raises if the expression or the time zone is invalid.
+    cron.next_after(expression, zone, now_us())
     program = runtime.registry.find(saga)
     stored = program.input.store(input, "The input", runtime.max_value_bytes)
-    return ScheduleSet(saga=program.graph.plan.saga, input=stored, cron=line, timezone=zone)
+    event = ScheduleSet(saga=program.graph.plan.saga, input=stored, cron=expression, timezone=zone)
+    plan_for = partial(_scheduled_plan, runtime)
+    runtime.engine.commit(
+        partial(schedules.put, name=name, wanted=event, graph=program.graph, plan_for=plan_for, actor=runtime.actor)
+    )
 
 
-def scheduled_plan(runtime: Runtime, saga: str, stored: Any) -> Graph | None:
-    """None unless this application has the saga, and that takes a schedule's stored input."""
+def _scheduled_plan(runtime: Runtime, saga: str, stored: Any) -> Graph | None:
+    """Returns the saga's latest plan, or None if this application lacks the saga or it rejects the input."""
     if (program := runtime.registry.latest(saga)) is None:
         return None
     try:
@@ -353,3 +455,7 @@ def scheduled_plan(runtime: Runtime, saga: str, stored: Any) -> Graph | None:
     except InvalidInput:
         return None
     return program.graph
+
+
+entries = batch_requests  # MOVED
+again = prepare_rerun  # MOVED

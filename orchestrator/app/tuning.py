@@ -1,9 +1,4 @@
-"""Turns what claims did into advice, each piece with its evidence.
-
-MERGED: Plays a queue's recorded tasks again on the same workers, with and without stealing.
-
-MERGED: Reads the latest events as what each claim did, and who was there to claim.
-"""
+"""This module reads recent claims from the event log, and advises on leases, task sizes and work stealing."""
 
 import heapq
 import math
@@ -28,26 +23,33 @@ from orchestrator.rules.graph import Graph
 from orchestrator.rules.lanes import Lane, read_lane
 from orchestrator.store import log
 
-# Small, since each event may hold megabytes.
+# A page is small because each event may hold megabytes.
 _PAGE = 500
-_ENDING = (
+_CLAIM_ENDINGS = (
     *(types.TaskCompleted, types.TaskFailed, types.TaskReleased, types.TaskDeferred),
     *(types.WaitStarted, types.LeaseExpired),
 )
-# After these, a task may be ready.
-_READYING = (*_ENDING, types.TaskEnqueued, types.TaskDue, types.WaitEnded, types.EscalationResolved)
+_MAY_MAKE_READY = (*_CLAIM_ENDINGS, types.TaskEnqueued, types.TaskDue, types.WaitEnded, types.EscalationResolved)
+
+# With fewer tasks than this, the advice says that its evidence is weak.
+_MIN_SAMPLES = 20
+# The share of a slot's time that the overhead of claiming may take.
+_MAX_CLAIM_SHARE = 0.1
+# Stealing is worthwhile if it takes this share off a task's mean time.
+_MIN_STEALING_GAIN = 0.1
 
 
 @dataclass(slots=True)
 class ClaimSample:
-    """One claim. `home` is the backlog that its task was in. Times are in seconds.
+    """A `ClaimSample` has the timings of one claim, in seconds.
 
-    `work` is its holder's own time, if it completed. A `late` one gave its result after it had expired.
+    `backlog` is the worker in whose backlog the task was. `work` is the time that the claim's holder spent on
+    the task, if the task completed. `late` is when a result arrived after the claim had expired.
     """
 
     claim: types.TaskClaimed
     lane: Lane
-    home: str | None
+    backlog: str | None
     ready: float
     began: float
     ended: float = math.inf
@@ -58,6 +60,7 @@ class ClaimSample:
 
 @dataclass(slots=True)
 class WorkerUptime:
+    """A `WorkerUptime` is one period during which a worker or an external agent was alive."""
     name: str
     joined: types.WorkerJoined
     began: float
@@ -65,58 +68,64 @@ class WorkerUptime:
 
 
 class ClaimHistory:
-    """Preparations and fallbacks are left out, since users cannot size them."""
+    """A `ClaimHistory` collects the claims and the workers' uptimes from the `last` events of the log.
+
+    Preparations and fallbacks are left out, because users cannot change their size.
+    """
 
     def __init__(self, runtime: Runtime, last: int) -> None:
-        self.presences: list[WorkerUptime] = []
+        self.uptimes: list[WorkerUptime] = []
         self._runtime = runtime
-        self._stints: dict[tuple[str, int], ClaimSample] = {}
-        self._present: dict[str, WorkerUptime] = {}
+        self._samples: dict[tuple[str, int], ClaimSample] = {}
+        self._latest_uptime: dict[str, WorkerUptime] = {}
         self._plans: dict[str, str] = {}
         self._graphs: dict[str, Graph] = {}
-        self._ready: dict[tuple[str, int], float] = {}
-        self._homes: dict[tuple[str, int], str] = {}
-        for record in _latest(runtime, last):
+        self._ready_since: dict[tuple[str, int], float] = {}
+        self._backlogs: dict[tuple[str, int], str] = {}
+        for record in _latest_records(runtime, last):
             event, at = decode(record), record.at_us / 1e6
             if isinstance(event, types.RunStarted):
                 self._plans[record.stream] = event.plan
                 if event.assign:
-                    self._homes[record.stream, 1] = event.assign
+                    self._backlogs[record.stream, 1] = event.assign
             elif isinstance(event, types.TaskEvent) and event.role not in ("prepare", "fallback"):
-                self._of_task(record.stream, event, at)
+                self._add_task_event(record.stream, event, at)
             elif record.stream.startswith(WORKER_PREFIX):
-                self._of_worker(record.stream.removeprefix(WORKER_PREFIX), event, at)
+                self._add_worker_event(record.stream.removeprefix(WORKER_PREFIX), event, at)
 
-    def stints(self) -> list[ClaimSample]:
-        """Those that have ended, in the order of their claims."""
-        return [each for each in self._stints.values() if each.ended < math.inf]
+    def samples(self) -> list[ClaimSample]:
+        """Returns the claims that have ended, in the order in which they were made."""
+        return [each for each in self._samples.values() if each.ended < math.inf]
 
-    def _of_task(self, stream: str, event: types.TaskEvent, at: float) -> None:
-        task, stint = (stream, event.task), self._stints.get((stream, getattr(event, "fence", 0)))
-        if isinstance(event, _READYING):
-            self._ready[task] = at
+    def _add_task_event(self, stream: str, event: types.TaskEvent, at: float) -> None:
+        task, sample = (stream, event.task), self._samples.get((stream, getattr(event, "fence", 0)))
+        if isinstance(event, _MAY_MAKE_READY):
+            self._ready_since[task] = at
         if isinstance(event, types.TaskAssigned | types.TaskStolen):
-            self._homes[task] = event.victim if isinstance(event, types.TaskStolen) else event.worker
+            self._backlogs[task] = event.victim if isinstance(event, types.TaskStolen) else event.worker
         elif isinstance(event, types.TaskClaimed):
-            home, ready = self._homes.pop(task, None), self._ready.pop(task, at)
-            self._stints[stream, event.fence] = ClaimSample(event, self._lane(stream, event), home, ready, at)
-        elif stint and isinstance(event, types.LateResult | types.LateEnding):
-            stint.late = at
-        elif stint and stint.ended == math.inf and isinstance(event, _ENDING):
-            stint.ended, stint.expired = at, isinstance(event, types.LeaseExpired)
-            stint.work = event.took_us / 1e6 if isinstance(event, types.TaskCompleted) else None
+            backlog, ready = self._backlogs.pop(task, None), self._ready_since.pop(task, at)
+            self._samples[stream, event.fence] = ClaimSample(event, self._lane(stream, event), backlog, ready, at)
+        elif sample and isinstance(event, types.LateResult | types.LateEnding):
+            sample.late = at
+        elif sample and sample.ended == math.inf and isinstance(event, _CLAIM_ENDINGS):
+            sample.ended, sample.expired = at, isinstance(event, types.LeaseExpired)
+            sample.work = event.took_us / 1e6 if isinstance(event, types.TaskCompleted) else None
 
-    def _of_worker(self, name: str, event: types.Payload, at: float) -> None:
-        earlier = self._present.get(name)
+    def _add_worker_event(self, name: str, event: types.Payload, at: float) -> None:
+        earlier = self._latest_uptime.get(name)
         if earlier:
             earlier.ended = min(earlier.ended, at)
-        returned = earlier.joined if earlier and isinstance(event, types.WorkerRecovered) else None
-        if joined := event if isinstance(event, types.WorkerJoined) else returned:
-            self._present[name] = WorkerUptime(name, joined, at)
-            self.presences.append(self._present[name])
+        recovered = earlier.joined if earlier and isinstance(event, types.WorkerRecovered) else None
+        if joined := event if isinstance(event, types.WorkerJoined) else recovered:
+            self._latest_uptime[name] = WorkerUptime(name, joined, at)
+            self.uptimes.append(self._latest_uptime[name])
 
     def _lane(self, stream: str, claim: types.TaskClaimed) -> Lane:
-        """Of a run that started before these events, only the queue is known."""
+        """Returns the claimed task's lane.
+
+        If the run started before the events read, only the queue is known.
+        """
         if (digest := self._plans.get(stream)) is None:
             return Lane(claim.queue)
         if digest not in self._graphs:
@@ -127,8 +136,8 @@ class ClaimHistory:
         return read_lane(nodes[claim.step].actions[claim.role].lane)
 
 
-def _latest(runtime: Runtime, count: int) -> Iterator[Record]:
-    """Up to the event that is the last now, however fast others append."""
+def _latest_records(runtime: Runtime, count: int) -> Iterator[Record]:
+    """Yields the last `count` events. It stops at the log's present end, however fast others append."""
     end = runtime.database.read(log.last_position)
     after = max(end - count, 0)
     while after < end and (
@@ -139,55 +148,63 @@ def _latest(runtime: Runtime, count: int) -> Iterator[Record]:
 
 
 class SimulatedTimes(NamedTuple):
-    """In seconds: a task's mean time from ready to done, and that from the first ready to the last done."""
+    """`SimulatedTimes` is the result of simulating a queue, in seconds.
+
+    `mean` is a task's mean time from ready to done. `makespan` is the time from the first ready to the last
+    done.
+    """
 
     mean: float
     makespan: float
 
 
 class QueueSimulation:
-    """A worker can run what it did run, and what its queues and tags allow while it is present."""
+    """A `QueueSimulation` replays a queue's recorded tasks on the same workers, with or without stealing.
 
-    def __init__(self, stints: list[ClaimSample], presences: list[WorkerUptime], settings: QueuePlan) -> None:
-        self._stints = sorted(stints, key=lambda each: each.ready)
+    A worker can run the tasks that it did run, and those that its queues and tags allow while it is alive.
+    """
+
+    def __init__(self, samples: list[ClaimSample], uptimes: list[WorkerUptime], settings: QueuePlan) -> None:
+        self._samples = sorted(samples, key=lambda each: each.ready)
         self._settings = settings
-        self._able: dict[Lane, dict[str, WorkerUptime | None]] = defaultdict(dict)
-        self.slots = _most_held(stints)
-        began, ended = self._stints[0].ready, max(each.ended for each in stints)
-        about = [each for each in presences if each.began < ended and each.ended > began]
-        for lane, outside in {(each.lane, each.claim.outside) for each in stints}:
+        # The workers that can run each lane's tasks. None stands for a worker that did run one.
+        self._eligible: dict[Lane, dict[str, WorkerUptime | None]] = defaultdict(dict)
+        self.slots = _peak_concurrency(samples)
+        began, ended = self._samples[0].ready, max(each.ended for each in samples)
+        overlapping = [each for each in uptimes if each.began < ended and each.ended > began]
+        for lane, outside in {(each.lane, each.claim.outside) for each in samples}:
             kind = "agent" if outside else "worker"
-            for presence in about:
-                joined = presence.joined
-                if joined.kind == kind and lane.suits(presence.name, joined.queues, joined.tags):
-                    self._able[lane][presence.name], self.slots[presence.name] = presence, joined.concurrency
-        for stint in stints:
-            self._able[stint.lane][stint.claim.worker] = None
+            for uptime in overlapping:
+                joined = uptime.joined
+                if joined.kind == kind and lane.suits(uptime.name, joined.queues, joined.tags):
+                    self._eligible[lane][uptime.name], self.slots[uptime.name] = uptime, joined.concurrency
+        for sample in samples:
+            self._eligible[sample.lane][sample.claim.worker] = None
 
-    def play(self, *, stealing: bool) -> SimulatedTimes:
-        """Each task takes as long as it did, within the queue's limits as they are now."""
-        settings, most = self._settings, len(self._stints)
+    def simulate(self, *, stealing: bool) -> SimulatedTimes:
+        """Returns the times if each task takes as long as it did, within the queue's present limits."""
+        settings, most = self._settings, len(self._samples)
         # For each worker, each key and the whole queue: when each of its slots is free.
         free = {name: [0.0] * min(count, most) for name, count in self.slots.items()}
         by_key: dict[str, list[float]] = defaultdict(lambda: [0.0] * min(settings.per_key or 1, most))
         overall, next_start, spans = [0.0] * min(settings.concurrency or most, most), 0.0, []
-        for stint in self._stints:
-            able = self._able[stint.lane]
-            # An owner that could not run it was passed over in any case.
-            worker = stint.home if stint.home in able else stint.claim.worker
+        for sample in self._samples:
+            eligible = self._eligible[sample.lane]
+            # If the backlog's worker could not run the task, another worker took it even without stealing.
+            worker = sample.backlog if sample.backlog in eligible else sample.claim.worker
             if stealing:
                 present = (
                     name
-                    for name, each in able.items()
-                    if each is None or (each.began <= stint.began and stint.ready < each.ended)
+                    for name, each in eligible.items()
+                    if each is None or (each.began <= sample.began and sample.ready < each.ended)
                 )
                 worker = min(present, key=lambda name: free[name][0])
             needed = [free[worker], overall]
-            if settings.per_key and stint.claim.key:
-                needed.append(by_key[stint.claim.key])
-            began = max(stint.ready, next_start, *(slots[0] for slots in needed))
+            if settings.per_key and sample.claim.key:
+                needed.append(by_key[sample.claim.key])
+            began = max(sample.ready, next_start, *(slots[0] for slots in needed))
             next_start = began + settings.spacing if settings.spacing else 0
-            spans.append((stint.ready, done := began + stint.ended - stint.began))
+            spans.append((sample.ready, done := began + sample.ended - sample.began))
             for slots in needed:
                 heapq.heapreplace(slots, done)
         return SimulatedTimes(
@@ -195,24 +212,20 @@ class QueueSimulation:
         )
 
 
-def _most_held(stints: list[ClaimSample]) -> dict[str, int]:
+def _peak_concurrency(samples: list[ClaimSample]) -> dict[str, int]:
+    """Returns the largest number of claims that each worker held at once."""
     changes: dict[str, list[tuple[float, int]]] = defaultdict(list)
-    for stint in stints:
-        changes[stint.claim.worker] += [(stint.began, 1), (stint.ended, -1)]
+    for sample in samples:
+        changes[sample.claim.worker] += [(sample.began, 1), (sample.ended, -1)]
     return {name: max(1, *accumulate(step for _, step in sorted(each))) for name, each in changes.items()}
-
-
-# With fewer tasks than this, the advice says that it is thin.
-_FEW = 20
-# The share of a slot's time that claims may take.
-_FAIR_COST = 0.1
-# Stealing has paid if it takes this much off a task's mean time.
-_WORTHWHILE = 0.1
 
 
 @dataclass(frozen=True, slots=True)
 class Advice:
-    """`because` gives the `evidence` in words. Its times are in seconds."""
+    """An `Advice` is one recommendation for a queue.
+
+    `because` puts the `evidence` into words. Times are in seconds.
+    """
 
     queue: str
     topic: Literal["lease", "grain", "stealing"]
@@ -222,44 +235,46 @@ class Advice:
 
 
 def advise(app: Orchestrator, last: int) -> list[Advice]:
-    history, recorded, by_queue = (
-        ClaimHistory(app._runtime, last),
-        app._runtime.database.read(QueueSettings),
-        defaultdict(list),
-    )
-    for stint in history.stints():
-        by_queue[stint.claim.queue].append(stint)
+    """Returns advice for each queue that had claims within the `last` events of the log."""
+    history = ClaimHistory(app._runtime, last)
+    recorded = app._runtime.database.read(QueueSettings)
+    by_queue = defaultdict(list)
+    for sample in history.samples():
+        by_queue[sample.claim.queue].append(sample)
     found: list[Advice | None] = []
-    for queue, stints in sorted(by_queue.items()):
+    for queue, samples in sorted(by_queue.items()):
         found += [
-            _lease(queue, [each for each in stints if each.claim.outside]),
-            _grain(queue, stints),
-            _stealing(queue, stints, history.presences, recorded[queue].settings),
+            _lease_advice(queue, [each for each in samples if each.claim.outside]),
+            _task_size_advice(queue, samples),
+            _stealing_advice(queue, samples, history.uptimes, recorded[queue].settings),
         ]
     return [each for each in found if each]
 
 
-def _lease(queue: str, claims: list[ClaimSample]) -> Advice | None:
-    """Workers renew their own leases. An agent's must outlast its task, unless it sends heartbeats."""
+def _lease_advice(queue: str, claims: list[ClaimSample]) -> Advice | None:
+    """Advises on external agents' leases, which must outlast a task unless the agent sends heartbeats.
+
+    Workers need no such advice, because they renew their own leases.
+    """
     # A late result shows how long its task really took. Leaving those out would hide the long ones.
     times = sorted(
         (each.late or each.ended) - each.began for each in claims if each.late or each.work is not None
     )
-    expired, wrongly = (
+    expired, false_expiries = (
         sum(each.expired for each in claims),
         sum(each.expired and bool(each.late) for each in claims),
     )
     expiries = (
-        f"Of {_count(len(claims), 'claim')}, {expired:,} expired, {wrongly:,} of them while still at work."
+        f"Of {_count(len(claims), 'claim')}, {expired:,} expired, {false_expiries:,} of them while still at work."
     )
-    evidence: dict[str, float] = {"tasks": len(times), "expired": expired, "false_expiries": wrongly}
+    evidence: dict[str, float] = {"tasks": len(times), "expired": expired, "false_expiries": false_expiries}
     if not times:
         advice = "No agent has finished a task. See whether they crash, or need a much longer lease."
         return Advice(queue, "lease", advice, expiries, evidence) if expired else None
     p99, used = times[ceil(len(times) * 0.99) - 1], claims[-1].claim.lease
     lease = max(ceil(2 * p99), 1)
     basis = f"twice the {'longest task' if p99 == times[-1] else '99th percentile'}"
-    if p99 > used and not wrongly:
+    if p99 > used and not false_expiries:
         advice = f"Tasks outlast the lease of {in_words(used)} and keep their claims. "
         advice += f"Keep it if the agents call heartbeat(). If not, use lease={lease}, {basis}."
     elif lease > used:
@@ -280,14 +295,15 @@ def _lease(queue: str, claims: list[ClaimSample]) -> Advice | None:
     )
 
 
-def _grain(queue: str, stints: list[ClaimSample]) -> Advice | None:
-    done = [(each.work, each.ended - each.began) for each in stints if each.work is not None]
+def _task_size_advice(queue: str, samples: list[ClaimSample]) -> Advice | None:
+    """Says whether tasks are large enough, compared with the overhead of claiming them."""
+    done = [(each.work, each.ended - each.began) for each in samples if each.work is not None]
     if not done:
         return None
     work, cost = fmean(work for work, _ in done), median(max(held - work, 0) for work, held in done)
-    share, enough = cost / (cost + work) if cost else 0, cost * (1 - _FAIR_COST) / _FAIR_COST
+    share, enough = cost / (cost + work) if cost else 0, cost * (1 - _MAX_CLAIM_SHARE) / _MAX_CLAIM_SHARE
     advice = "Tasks are large enough for the cost of a claim."
-    if share > _FAIR_COST:
+    if share > _MAX_CLAIM_SHARE:
         advice = f"Tasks are too small. Batch them, so that each takes {in_words(enough)} or more."
     return Advice(
         queue,
@@ -299,20 +315,21 @@ def _grain(queue: str, stints: list[ClaimSample]) -> Advice | None:
     )
 
 
-def _stealing(
-    queue: str, stints: list[ClaimSample], presences: list[WorkerUptime], settings: QueuePlan
+def _stealing_advice(
+    queue: str, samples: list[ClaimSample], uptimes: list[WorkerUptime], settings: QueuePlan
 ) -> Advice:
-    placed = [each for each in stints if each.home]
-    stolen = sum(each.home != each.claim.worker for each in placed)
-    evidence: dict[str, float] = {"claims": len(stints), "from_backlogs": len(placed), "stolen": stolen}
-    counts = f"Of {_count(len(stints), 'claim')}, {len(placed):,} came from a backlog"
+    """Says whether letting workers steal from each other's backlogs has helped, or would have."""
+    placed = [each for each in samples if each.backlog]
+    stolen = sum(each.backlog != each.claim.worker for each in placed)
+    evidence: dict[str, float] = {"claims": len(samples), "from_backlogs": len(placed), "stolen": stolen}
+    counts = f"Of {_count(len(samples), 'claim')}, {len(placed):,} came from a backlog"
     if not placed:
         return Advice(
             queue, "stealing", "Stealing would change nothing: workers pull.", f"{counts}.", evidence
         )
-    replay = QueueSimulation(stints, presences, settings)
-    alone, shared = replay.play(stealing=False), replay.play(stealing=True)
-    if shared.mean >= alone.mean * (1 - _WORTHWHILE):
+    simulation = QueueSimulation(samples, uptimes, settings)
+    without, with_stealing = simulation.simulate(stealing=False), simulation.simulate(stealing=True)
+    if with_stealing.mean >= without.mean * (1 - _MIN_STEALING_GAIN):
         advice = "Stealing would not have paid: tasks seldom waited while an able worker was free."
     elif stolen:
         advice = "Stealing has paid. Keep it."
@@ -323,12 +340,12 @@ def _stealing(
         "stealing",
         advice,
         f"{counts} and {stolen:,} were stolen. Played again with the same times, tags and limits on "
-        f"{_count(len(replay.slots), 'worker')}, a task is done {in_words(alone.mean)} after it is ready "
-        f"without stealing, and {in_words(shared.mean)} with it. That leaves out what a cold cache costs a "
+        f"{_count(len(simulation.slots), 'worker')}, a task is done {in_words(without.mean)} after it is ready "
+        f"without stealing, and {in_words(with_stealing.mean)} with it. That leaves out what a cold cache costs a "
         f"thief.{_caveat(placed)}",
         evidence
-        | {"workers": len(replay.slots), "mean_without": alone.mean, "mean_with": shared.mean}
-        | {"makespan_without": alone.makespan, "makespan_with": shared.makespan},
+        | {"workers": len(simulation.slots), "mean_without": without.mean, "mean_with": with_stealing.mean}
+        | {"makespan_without": without.makespan, "makespan_with": with_stealing.makespan},
     )
 
 
@@ -337,4 +354,4 @@ def _count(number: int, noun: str) -> str:
 
 
 def _caveat(sample: Sized) -> str:
-    return " That is too few to be sure." if len(sample) < _FEW else ""
+    return " That is too few to be sure." if len(sample) < _MIN_SAMPLES else ""

@@ -1,4 +1,4 @@
-"""A handle on one of the users' views."""
+"""This module defines `ViewHandle`, with which users inspect, wait for, rebuild and remove a view."""
 
 from functools import partial
 
@@ -18,7 +18,10 @@ from orchestrator.worker.views import catch_up
 
 
 class ViewHandle:
-    """A handle on a view, from `Orchestrator.view`. Only `catch_up` needs the view's code."""
+    """A `ViewHandle` lets you inspect and manage one view. `Orchestrator.view` returns it.
+
+    Only `catch_up` needs the view's code.
+    """
 
     def __init__(self, runtime: Runtime, name: str) -> None:
         self.name = name
@@ -28,60 +31,72 @@ class ViewHandle:
         return f"ViewHandle({self.name!r})"
 
     def status(self) -> ViewStatus:
-        """How far it has come."""
+        """Returns how far the view has processed the event log."""
         return self._runtime.database.read(
-            partial(views.one, name=self.name, declared=self._runtime.host.views)
+            partial(views.status, name=self.name, declared=self._runtime.config.views)
         )
 
     def wait(self, position: int | None = None, timeout: Duration | None = None) -> ViewStatus:
-        """Until its rows show the event at this position: by default, the log's last. This does no work.
+        """Blocks until the view has processed the event at `position`, which defaults to the log's last
+        event.
 
-        It raises `TimeoutError`, or `Refused` as soon as the view has stopped short of that.
+        This method processes no events itself. It raises `TimeoutError` after `timeout`, and raises `Refused`
+        as soon as an error has stopped the view before that position.
         """
         return block_on(self._wait(position, timeout))
 
     async def await_position(
         self, position: int | None = None, timeout: Duration | None = None
     ) -> ViewStatus:
-        """The awaitable twin of `wait`."""
+        """This is the async counterpart of `wait`."""
         return await await_on(self._wait(position, timeout))
 
     def catch_up(self) -> ViewStatus:
-        """Do its work here and now, unless it stops, or a worker has its lease."""
+        """Processes the view's pending events in this thread, and returns the view's status.
+
+        The call returns early if an error stops the view, or if a worker holds the view's lease.
+        """
         runtime = self._runtime
-        if (view := runtime.host.views.get(self.name)) is None:
+        if (view := runtime.config.views.get(self.name)) is None:
             raise NotFound(f"This application has no code for view {self.name!r}. Add it to views=.")
-        follower = ViewFollower(runtime.host.storage, view, default_name(), 0, runtime.host.redactor)
+        follower = ViewFollower(runtime.config.storage, view, default_name(), 0, runtime.config.redactor)
         catch_up(runtime.database, follower, lambda progress: progress == "moved")
         return self.status()
 
     def rebuild(self) -> None:
-        """Whoever runs it next calls its reset, and reads the log again from the start."""
+        """Marks the view for a rebuild.
+
+        The next process that runs the view calls its reset function, and reads the event log again from the
+        start.
+        """
 
         def rewind(connection: Connection) -> None:
-            found, view = view_cursors.hold(connection, self.name), self._runtime.host.views.get(self.name)
-            if found is None:
+            cursor, view = view_cursors.hold(connection, self.name), self._runtime.config.views.get(self.name)
+            if cursor is None:
                 return
-            if not (found.can_reset if view is None else view._reset):
+            if not (cursor.can_reset if view is None else view._reset):
                 raise Refused(
                     f"View {self.name!r} has no reset, so a rebuild would count every event twice. "
                     "Declare one with @view.reset."
                 )
-            view_cursors.save(connection, found._replace(position=0, fresh=True, error=None))
+            view_cursors.save(connection, cursor._replace(position=0, fresh=True, error=None))
 
         retry_while_locked(partial(self._runtime.database.write, rewind))
 
     def remove(self, *, force: bool = False) -> None:
-        """Forget the checkpoint of a view that no application has any more. Its tables are left alone.
+        """Deletes the cursor of a view that no application declares any more.
 
-        One without a reset needs `force`, since it would count every event twice if it ever ran again.
+        The view's tables are left alone.
+
+        A view without a reset function needs `force`, because it would count every event twice if it ever ran
+        again.
         """
 
         def forget(connection: Connection) -> None:
-            found = view_cursors.hold(connection, self.name)
-            if found and (owner := found.holder(connection.now_us())):
+            cursor = view_cursors.hold(connection, self.name)
+            if cursor and (owner := cursor.holder(connection.now_us())):
                 raise Refused(f"Worker {owner!r} still runs view {self.name!r}, and would begin it again.")
-            if found and not (found.can_reset or force):
+            if cursor and not (cursor.can_reset or force):
                 raise Refused(
                     f"View {self.name!r} has no reset, so it would count every event twice if it ran again. "
                     "If no application has it any more, use force."
@@ -99,7 +114,7 @@ class ViewHandle:
         timeout_s = timeout_or_none(timeout)
         wanted = None if position is None else check_int(position, "position", 0, MAX_POSITION)
 
-        def look() -> ViewStatus | None:
+        def status_if_reached() -> ViewStatus | None:
             nonlocal wanted
             if wanted is None:
                 wanted = self._runtime.database.read(log.last_position)
@@ -108,9 +123,9 @@ class ViewHandle:
                 raise Refused(f"View {self.name!r} has stopped at position {status.position}. {status.error}")
             return status if status.position >= wanted else None
 
-        def missed() -> str:
+        def timeout_message() -> str:
             status = self.status()
             idle = "" if status.owner else " No worker is running it."
             return f"View {self.name!r} is at position {status.position}, and not yet at {wanted}.{idle}"
 
-        return (yield from polling(look, timeout_s, missed))
+        return (yield from polling(status_if_reached, timeout_s, timeout_message))

@@ -1,1 +1,1 @@
-"""Facts, markers and decisions as users call them: the same from an application and from a step."""
+"""This package holds facts, markers and decisions, which applications and steps use to coordinate."""

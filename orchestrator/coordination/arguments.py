@@ -1,4 +1,7 @@
-"""Checks what callers give to facts, markers and decisions."""
+"""This module checks the arguments that users pass to facts, markers and decisions.
+
+Each function returns its argument in a normal form, or raises `InvalidInput` or `LimitExceeded`.
+"""
 
 import json
 import math
@@ -27,27 +30,31 @@ from orchestrator.saga.codec import ANY_JSON
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_LARGEST_WHOLE = 2**63 - 1
-_LARGEST_FIGURE = 1e100
+_MAX_INT = 2**63 - 1
+_MAX_FLOAT = 1e100
 
 
 class PageRequest(TypedDict):
+    """A `PageRequest` selects one page of the keys that begin with `prefix`."""
     prefix: str
     after: str | None
     limit: int
 
 
 def key(given: object) -> str:
+    """Checks the key of a fact or a marker."""
     return check_name(given, "A key")
 
 
 def keys(given: object) -> list[str]:
+    """Checks the keys of several facts, and drops duplicates."""
     found = list(dict.fromkeys(check_names(given, "A key")))
     check_count(len(found), MAX_FACTS_TOGETHER, "facts in one call")
     return found
 
 
 def versions(given: object) -> dict[str, int]:
+    """Checks an `expect` argument, which maps facts' keys to the versions that were read."""
     if not isinstance(given, Mapping):
         raise InvalidInput(
             f"expect must be a mapping of facts' keys to the versions read, not {shown(given)}."
@@ -59,6 +66,7 @@ def versions(given: object) -> dict[str, int]:
 
 
 def function(given: F) -> F:
+    """Checks that the function which updates a fact is callable, and is not async."""
     if not callable(given) or saga_function.is_async(given):
         raise InvalidInput(f"An update takes a plain function of the current value, not {shown(given)}.")
     return given
@@ -72,27 +80,30 @@ def limit(given: object) -> int:
     return check_int(given, "limit", 0, MAX_PAGE)
 
 
-def page(begins: object, after: object, most: object) -> PageRequest:
+def page(key_prefix: object, after: object, page_size: object) -> PageRequest:
+    """Checks the `prefix`, `after` and `limit` arguments of a method that returns a list."""
     last = None if after is None else check_name(after, "after")
-    return PageRequest(prefix=prefix(begins), after=last, limit=limit(most))
+    return PageRequest(prefix=prefix(key_prefix), after=last, limit=limit(page_size))
 
 
 def parties(given: object, role: str, *, empty: bool = False) -> list[str]:
+    """Checks the names of a decision's voters, members, bidders or authorities. `role` says which."""
     names = check_names(given, f"A name among the {role}")
     check_count(len(names), MAX_PARTIES, role)
     if not (names or empty):
         raise InvalidInput(f"There are no {role}, so nobody could decide.")
     if len(set(names)) < len(names):
-        twice = next(name for place, name in enumerate(names) if name in names[:place])
+        twice = next(name for index, name in enumerate(names) if name in names[:index])
         raise InvalidInput(f"{twice!r} is named twice among the {role}.")
     return names
 
 
 def weights(voters: object) -> dict[str, float]:
+    """Returns each voter's weight. If `voters` is a plain list of names, each has the weight 1."""
     names = parties(voters, "voters")
     given = list(voters.values()) if isinstance(voters, Mapping) else [1] * len(names)
     found = {
-        name: figure(each, f"The weight of voter {name!r}") for name, each in zip(names, given, strict=True)
+        name: number(each, f"The weight of voter {name!r}") for name, each in zip(names, given, strict=True)
     }
     for name, weight in found.items():
         if weight <= 0:
@@ -101,18 +112,21 @@ def weights(voters: object) -> dict[str, float]:
 
 
 def choice(given: Any, what: str) -> Any:
-    """None is kept to mean that there is no choice."""
+    """Returns a ballot's choice or a proposal as JSON.
+
+    None is refused, because it means that nothing was chosen.
+    """
     if given is None:
         raise InvalidInput(f"{what} is required, and cannot be None.")
     try:
         plain = given.value if isinstance(given, Enum) and given == given.value else given
-        return _whole(ANY_JSON.encode(plain, what, MAX_CHOICE_BYTES))
+        return _with_whole_floats_as_ints(ANY_JSON.encode(plain, what, MAX_CHOICE_BYTES))
     except LimitExceeded as error:
         raise LimitExceeded(f"{what} is over {MAX_CHOICE_BYTES:,} bytes as JSON, or too deep.") from error
 
 
 def choices(given: object) -> list[Any]:
-    """In one order, so that peers who give a set open the same vote."""
+    """Returns a vote's distinct choices in a fixed order, so that peers who pass a set open the same vote."""
     if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
         raise InvalidInput(f"choices must be a list of what a ballot may say, not {shown(given)}.")
     if isinstance(given, Sized):
@@ -124,32 +138,33 @@ def choices(given: object) -> list[Any]:
     return [by_text[text] for text in sorted(by_text)]
 
 
-def _whole(stored: Any) -> Any:
-    """So that 100 and 100.0 are one choice."""
+def _with_whole_floats_as_ints(stored: Any) -> Any:
+    """Converts whole floats to integers throughout a value, so that 100 and 100.0 are the same choice."""
     if isinstance(stored, list):
-        return [_whole(each) for each in stored]
+        return [_with_whole_floats_as_ints(each) for each in stored]
     if isinstance(stored, dict):
-        return {name: _whole(each) for name, each in stored.items()}
+        return {name: _with_whole_floats_as_ints(each) for name, each in stored.items()}
     return (
         int(stored) if isinstance(stored, float) and stored.is_integer() and abs(stored) < 2**53 else stored
     )
 
 
-def figure(given: object, what: str) -> int | float:
-    """A `Decimal` passes if a float can hold its digits."""
+def number(given: object, what: str) -> int | float:
+    """Checks a finite number, such as a cost. A `Decimal` is accepted if a float can hold all its digits."""
     if isinstance(given, Decimal) and given.is_finite() and Decimal(repr(float(given))) == given:
         given = float(given)
     if isinstance(given, bool) or not isinstance(given, int | float):
         raise InvalidInput(f"{what} must be a finite number of at most 15 digits, not {shown(given)}.")
-    if not abs(given) <= (_LARGEST_WHOLE if isinstance(given, int) else _LARGEST_FIGURE):
+    if not abs(given) <= (_MAX_INT if isinstance(given, int) else _MAX_FLOAT):
         size = "a finite number" if isinstance(given, float) and not math.isfinite(given) else "smaller"
         raise InvalidInput(f"{what} must be {size}, not {shown(given)}.")
     return int(given) if isinstance(given, int) else float(given)
 
 
-def by_name(given: object, what: str, check: Callable[[object, str], Any]) -> dict[str, Any]:
+def offers_by_name(given: object, what: str, check: Callable[[object, str], Any]) -> dict[str, Any]:
+    """Checks a mapping from the names of offers to values, and applies `check` to each value."""
     if not isinstance(given, Mapping):
-        raise InvalidInput(f"{what} must be a mapping of offers' names to figures, not {shown(given)}.")
+        raise InvalidInput(f"{what} must be a mapping of offers' names to numbers, not {shown(given)}.")
     check_count(len(given), MAX_OFFERS, f"entries in {what}")
     return {
         check_name(name, f"A name in {what}"): check(each, f"{name!r} in {what}")
@@ -158,8 +173,9 @@ def by_name(given: object, what: str, check: Callable[[object, str], Any]) -> di
 
 
 def offer(given: object, what: str) -> Offer:
+    """Checks one offer in a bid, which is a number, a boolean or a string."""
     if isinstance(given, str):
         return check_name(given, what, empty=True)
     if not isinstance(given, int | float | Decimal):
         raise InvalidInput(f"{what} must be a number, a flag or text, not {shown(given)}.")
-    return given if isinstance(given, bool) else figure(given, what)
+    return given if isinstance(given, bool) else number(given, what)

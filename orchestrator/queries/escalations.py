@@ -1,5 +1,9 @@
-"""Finds the open escalations, oldest first."""
+"""This module finds the open escalations of runs and decisions, and formats and parses their ids."""
 
+import re
+from orchestrator.errors import shown
+from orchestrator.events.envelope import DECISION_PREFIX, RUN_PREFIX
+from orchestrator.limits import MAX_COUNT, check_name
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,15 +17,16 @@ from orchestrator.store.connection import Connection, Row
 from orchestrator.store.statements import Statement, in_phase, indexed
 from orchestrator.store.tables import DECISIONS, EVENTS, RUNS, TASKS
 
-# The stream of a run or of a decision, and the version of the escalation in it.
-Place = tuple[str, int]
+# An escalation is identified by the stream of its run or decision, and the version of its event there.
+EscalationKey = tuple[str, int]
 
-# What stands as the type of an escalated decision's error.
+# An escalated decision has no error, so filters and reports use this as its error type.
 UNDECIDED = "Undecided"
 
+_ID = re.compile(r"(.+)@(d?)([0-9]{1,10})", re.DOTALL)
 _OF_TASKS = TASKS.c.due_us, TASKS.c.stream, TASKS.c.escalation
 _OF_DECISIONS = DECISIONS.c.since_us, DECISIONS.c.stream, DECISIONS.c.escalation
-_TIME = Statement(
+_EVENT_TIME = Statement(
     select(EVENTS.c.at_us).where(
         EVENTS.c.stream == bindparam("stream"), EVENTS.c.version == bindparam("version")
     )
@@ -30,22 +35,49 @@ _TIME = Statement(
 
 @dataclass(frozen=True, slots=True)
 class EscalationFilter:
+    """An `EscalationFilter` holds the conditions of a search for open escalations.
+
+    `stream` alone selects a run's escalations, and with `version` one escalation. `reach` limits the search
+    to what a restricted token may see.
+    """
     saga: str | None = None
     step: str | None = None
     labels: dict[str, str] | None = None
     error_type: str | None = None
     stream: str | None = None
     version: int | None = None
-    after: Place | None = None
+    after: EscalationKey | None = None
     limit: int = 100
     reach: TokenScope | None = None
 
 
-def search(connection: Connection, wanted: EscalationFilter) -> list[Place]:
-    after = None if wanted.after is None else _place_in_line(connection, wanted.after)
+def format_id(key: EscalationKey) -> str:
+    """Returns the id that users see, such as `order-7@12`.
+
+    A decision may have the same id as a run, so the number of a decision's escalation has a `d` in front.
+    """
+    stream, version = key
+    kind, _, name = stream.partition(":")
+    return f"{name}@{'' if kind == 'run' else 'd'}{version}"
+
+
+def parse_id(escalation_id: object) -> EscalationKey:
+    """Returns the stream and the version that an escalation's id names. Raises `NotFound` if it is malformed."""
+    match = _ID.fullmatch(escalation_id) if isinstance(escalation_id, str) else None
+    if match is None or int(match[3]) > MAX_COUNT:
+        raise NotFound(
+            f"{shown(escalation_id)} is not an escalation's id, which is a run's id, an @ and a number."
+        )
+    name = check_name(match[1], "The run in an escalation's id")
+    return (DECISION_PREFIX if match[2] else RUN_PREFIX) + name, int(match[3])
+
+
+def search(connection: Connection, wanted: EscalationFilter) -> list[EscalationKey]:
+    """Returns the keys of the open escalations that match the filter, oldest first."""
+    after = None if wanted.after is None else _sort_key_of(connection, wanted.after)
     tasks = in_phase(select(*_OF_TASKS), "escalated")
     if wanted.error_type is not None:
-        # As text, since PostgreSQL's JSON operators fail on a message that holds a NUL.
+        # The error is compared as text, because PostgreSQL's JSON operators fail on a message that holds a NUL.
         start = f'{{"type":{to_json(wanted.error_type).decode()},'
         tasks = tasks.where(func.substr(TASKS.c.error, 1, len(start)) == start)
     rows = _page(connection, tasks, TASKS.c.stream, TASKS.c.step, wanted, after)
@@ -56,12 +88,11 @@ def search(connection: Connection, wanted: EscalationFilter) -> list[Place]:
     return [(stream, version) for _, stream, version in sorted(rows)[: wanted.limit]]
 
 
-def _place_in_line(connection: Connection, place: Place) -> Tuple:
-    stream, version = place
-    found = connection.rows(_TIME, stream=stream, version=version)
-    if not found:
-        raise NotFound("after= names no escalation. Give the last id of the page before.")
-    return tuple_(bindparam(None, found[0][0], BigInteger), stream, version)
+def _sort_key_of(connection: Connection, key: EscalationKey) -> Tuple:
+    stream, version = key
+    for (at_us,) in connection.rows(_EVENT_TIME, stream=stream, version=version):
+        return tuple_(bindparam(None, at_us, BigInteger), stream, version)
+    raise NotFound("after= names no escalation. Give the last id of the page before.")
 
 
 def _page(
@@ -72,7 +103,10 @@ def _page(
     wanted: EscalationFilter,
     after: Tuple | None,
 ) -> list[Row]:
-    """A decision counts as of the run that opened it, unless one escalation is asked for by its id."""
+    """Adds the filter's conditions to a query for the escalations of tasks or of decisions, and runs it.
+
+    A decision counts as part of the run that opened it, unless one escalation is asked for by its id.
+    """
     order = _, stream, version = tuple(query.selected_columns)
     if wanted.saga is not None or wanted.labels:
         query = with_labels(query.where(RUNS.c.stream == run), wanted.labels or {})

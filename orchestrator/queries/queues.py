@@ -1,8 +1,6 @@
-"""How deep each queue is, how fast it moves, and what it is running.
+"""This module reports which queues exist, how many tasks each one holds, and how fast they are claimed."""
 
-MERGED: Finds which queues exist. A queue needs no declaration, so any of several things may name it.
-"""
-
+from typing import NamedTuple
 import json
 from bisect import bisect_left
 from collections import Counter, defaultdict
@@ -20,44 +18,14 @@ from orchestrator.queries.queue_snapshot import QueueSettings
 from orchestrator.rules.lanes import lanes_of, read_lane
 from orchestrator.store import heartbeats, log
 from orchestrator.store.connection import Connection, Row
-from orchestrator.store.statements import Statement, begins_with, bounds, in_phase
+from orchestrator.store.statements import Query, Statement, begins_with, bounds, in_phase
 from orchestrator.store.tables import EVENTS, TASKS
 
 _PAGE = 100
 _PLANS = Statement(select(EVENTS).where(begins_with(EVENTS.c.stream)).order_by(EVENTS.c.stream).limit(_PAGE))
 
-
-def with_tasks_or_settings(connection: Connection) -> Iterator[str]:
-    """Those that were declared, or that a recorded plan names. A name may come more than once."""
-    yield "default"
-    for name in QueueSettings(connection).states:
-        if log.has_any(connection, QUEUE_PREFIX + name, 0, ["QueueConfigured"]):
-            yield name
-    for plan in _plans(connection):
-        actions = [plan.on_end, plan.on_escalation, *(each for s in plan.steps for each in (s.do, s.undo))]
-        yield from (action.queue for action in actions if action)
-
-
-def existing(connection: Connection) -> Iterator[str]:
-    """Also those that are paused, or that a worker or an agent has asked for by name."""
-    yield from QueueSettings(connection).paused
-    for beat in heartbeats.read_present(connection):
-        yield from json.loads(beat.queues) or ()
-    yield from with_tasks_or_settings(connection)
-
-
-def _plans(connection: Connection) -> Iterator[Plan]:
-    after = None
-    while rows := connection.rows(_PLANS, **bounds(PLAN_PREFIX, after=after)):
-        for record in map(Record._make, rows):
-            # A plan that cannot be read must not hide the queues of the others.
-            with suppress(Unreadable):
-                if isinstance(event := decode(record), PlanRecorded):
-                    yield event.plan
-        after = record.stream.removeprefix(PLAN_PREFIX)
-
-
-# A rate is that of the last minute, or of a slow queue's last few claims, within the log's last events.
+# A queue's rate is measured over the last minute, or over its last few claims if it is slow. Only the
+# log's most recent events are searched for claims.
 _RATE_US = 60_000_000
 _RATE_CLAIMS = 5
 _RATE_EVENTS = 5_000
@@ -67,8 +35,6 @@ _DEPTH = {
     phase: Statement(in_phase(_by_lane, phase, index))
     for phase, index in (("ready", "ready_by_lane"), ("running", None), ("delayed", None))
 }
-_held = TASKS.c.lane, TASKS.c.key, TASKS.c.owner
-_RUNNING = Statement(in_phase(select(*_held, func.count()).group_by(*_held), "running"))
 _of_queue = select(TASKS.c.lane).where(TASKS.c.lane >= bindparam("low"), TASKS.c.lane < bindparam("high"))
 _waiting = union_all(
     in_phase(_of_queue, "ready", "ready_by_lane"),
@@ -77,13 +43,27 @@ _waiting = union_all(
 _WAITING = Statement(select(func.count()).select_from(_waiting.limit(bindparam("limit")).subquery()))
 
 
+class RunningCount(NamedTuple):
+    """A `RunningCount` is the number of running tasks that share a lane, a key and a worker."""
+
+    lane: str
+    key: str | None
+    owner: str
+    tasks: int
+
+
+_grouping = TASKS.c.lane, TASKS.c.key, TASKS.c.owner
+_RUNNING = Query(RunningCount, in_phase(select(*_grouping, func.count()).group_by(*_grouping), "running"))
+
+
 @dataclass(frozen=True, slots=True)
 class QueueStatus:
-    """A queue's counts of tasks, and its settings.
+    """A `QueueStatus` has a queue's task counts and its settings.
 
-    `delayed` tasks wait for a retry, their start, or the end of a sleep. `oldest_wait` is that of a ready
-    task, and `time_left` how long all those would take at the recent `rate` of claims a second. Both are in
-    seconds. The fields from `concurrency` on are the recorded settings.
+    `delayed` tasks wait for a retry, for their start time, or for the end of a sleep. `oldest_wait` is how
+    long the oldest ready task has waited. `time_left` is how long the ready tasks would take at the recent
+    `rate` of claims per second. Both times are in seconds. The fields from `concurrency` onward are the
+    queue's recorded settings.
     """
 
     name: str
@@ -104,8 +84,8 @@ class QueueStatus:
     steal_after: float
 
 
-def queues(connection: Connection, declared: set[str]) -> list[QueueStatus]:
-    """Every queue with open tasks or a stream, and the `declared` ones even when they are empty."""
+def statuses(connection: Connection, declared: set[str]) -> list[QueueStatus]:
+    """Returns the status of every queue that has open tasks or recorded settings, or is among `declared`."""
     recorded, now_us = QueueSettings(connection), connection.now_us()
     depth: dict[str, Counter[str]] = defaultdict(
         Counter, {name: Counter() for name in {*declared, *recorded.states}}
@@ -137,30 +117,33 @@ def queues(connection: Connection, declared: set[str]) -> list[QueueStatus]:
     return found
 
 
-def one(connection: Connection, name: str) -> QueueStatus:
-    return next(each for each in queues(connection, {name}) if each.name == name)
+def status(connection: Connection, name: str) -> QueueStatus:
+    """Returns one queue's status, even if the queue is empty."""
+    return next(each for each in statuses(connection, {name}) if each.name == name)
 
 
 def ready_by_lane(connection: Connection) -> dict[str, int]:
+    """Returns the number of ready tasks in each lane."""
     return {lane: count for lane, count, _ in connection.rows(_DEPTH["ready"])}
 
 
-def running(connection: Connection) -> list[Row]:
-    """(lane, key, owner, count)"""
-    return connection.rows(_RUNNING)
+def running_counts(connection: Connection) -> list[RunningCount]:
+    """Counts the running tasks by lane, key and worker."""
+    return connection.fetch(_RUNNING)
 
 
-def waiting(connection: Connection, queue: str, most: int) -> int:
-    """The tasks that are ready, or delayed by anything but a sleep, counted up to `most`."""
+def count_waiting(connection: Connection, queue: str, most: int) -> int:
+    """Counts the queue's tasks that are ready, or delayed by anything but a sleep. It stops at `most`."""
     low, high = lanes_of(queue)
-    return int(connection.rows(_WAITING, low=low, high=high, limit=most)[0][0])
+    [(count,)] = connection.rows(_WAITING, low=low, high=high, limit=most)
+    return int(count)
 
 
 def recent_claims(connection: Connection) -> list[tuple[int, TaskClaimed]]:
-    """Each with its time, oldest first."""
+    """Returns the claims among the log's most recent events, oldest first, each with its time."""
     found = []
     for record in log.recent(connection, "TaskClaimed", _RATE_EVENTS):
-        # A run that cannot be read must hold up no other.
+        # A run that cannot be read must not hide the claims of other runs.
         with suppress(Unreadable):
             if isinstance(event := decode(record), TaskClaimed):
                 found.append((record.at_us, event))
@@ -184,3 +167,45 @@ def _time_left(ready: int, rate: float) -> float | None:
     if not ready:
         return 0.0
     return ready / rate if rate else None
+
+
+def configured_or_planned_names(connection: Connection) -> Iterator[str]:
+    """Yields the queues that have been configured, or that a recorded plan names. A name may repeat."""
+    yield "default"
+    for name in QueueSettings(connection).states:
+        if log.has_any(connection, QUEUE_PREFIX + name, 0, ["QueueConfigured"]):
+            yield name
+    for plan in _plans(connection):
+        actions = [plan.on_end, plan.on_escalation, *(each for s in plan.steps for each in (s.do, s.undo))]
+        yield from (action.queue for action in actions if action)
+
+
+def known_names(connection: Connection) -> Iterator[str]:
+    """Yields the name of every queue that exists. A name may repeat.
+
+    A queue needs no declaration. It exists if it is configured or paused, if a recorded plan names it, or if
+    a worker or an external agent has asked for it by name.
+    """
+    yield from QueueSettings(connection).paused
+    for beat in heartbeats.read_present(connection):
+        yield from json.loads(beat.queues) or ()
+    yield from configured_or_planned_names(connection)
+
+
+def _plans(connection: Connection) -> Iterator[Plan]:
+    after = None
+    while rows := connection.rows(_PLANS, **bounds(PLAN_PREFIX, after=after)):
+        for record in map(Record._make, rows):
+            # A plan that cannot be read must not hide the queues of the others.
+            with suppress(Unreadable):
+                if isinstance(event := decode(record), PlanRecorded):
+                    yield event.plan
+        after = record.stream.removeprefix(PLAN_PREFIX)
+
+
+queues = statuses  # MOVED
+one = status  # MOVED
+running = running_counts  # MOVED
+waiting = count_waiting  # MOVED
+existing = known_names  # MOVED
+with_tasks_or_settings = configured_or_planned_names  # MOVED

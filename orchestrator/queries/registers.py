@@ -1,4 +1,4 @@
-"""Queries on *registers*, such as breakers and schedules: streams whose latest event is their whole state."""
+"""This module reads registers: streams whose latest event holds their whole state, such as schedules."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -33,7 +33,10 @@ _LATEST = Statement(
 
 
 class Head(NamedTuple):
-    """A register's latest event. One that was never written has none."""
+    """A `Head` is the latest event of a stream, with its version, time and hash.
+
+    An empty stream has version 0.
+    """
 
     event: Payload | None = None
     version: int = 0
@@ -43,9 +46,10 @@ class Head(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class BreakerStatus:
-    """How a circuit breaker stands.
+    """A `BreakerStatus` is the current state of a circuit breaker.
 
-    `failures` in a row count while it is closed. An open one lets a probe through from `probe_at`.
+    While the breaker is closed, `failures` counts the failures in a row. An open breaker lets one trial
+    attempt through from the time `probe_at`.
     """
 
     name: str
@@ -56,9 +60,9 @@ class BreakerStatus:
 
 @dataclass(frozen=True, slots=True)
 class ScheduleStatus:
-    """A recurring start, as it is recorded.
+    """A `ScheduleStatus` describes a recorded schedule, which starts runs of a saga at recurring times.
 
-    A `next_at` in the past means that no worker with the saga's code has been there to start it.
+    If `next_at` is in the past, no worker with the saga's code has been running to start the run.
     """
 
     name: str
@@ -71,10 +75,12 @@ class ScheduleStatus:
 
 
 def head(connection: Connection, stream: str) -> Head:
+    """Reads the latest event of a stream."""
     return head_of(log.latest_of(connection, stream))
 
 
 def head_of(record: Record | None) -> Head:
+    """Decodes the record of a stream's latest event. None stands for an empty stream."""
     if record is None:
         return Head()
     return Head(decode(record, whole=True), record.version, record.at_us, record.hash)
@@ -83,25 +89,28 @@ def head_of(record: Record | None) -> Head:
 def latest_under(
     connection: Connection, kind: str, prefix: str = "", after: str | None = None, limit: int = MAX_COUNT
 ) -> list[Record]:
-    """The latest event of each register of this kind, by name."""
+    """Returns the latest event of each register whose stream begins with `kind` and `prefix`, by name."""
     return list(map(Record._make, connection.rows(_LATEST, **bounds(kind, prefix, after), limit=limit)))
 
 
 def breaker(connection: Connection, name: str) -> BreakerStatus:
-    event, _, at_us, _ = head(connection, BREAKER_PREFIX + name)
-    probe_us = probe_at(event, at_us)
+    """Returns a circuit breaker's status. A breaker that has never counted a failure is closed."""
+    latest = head(connection, BREAKER_PREFIX + name)
+    event, probe_us = latest.event, probe_at(latest.event, latest.at_us)
     return BreakerStatus(
         name, state_of(event), failures_of(event), to_datetime(probe_us) if probe_us else None
     )
 
 
 def breakers(connection: Connection) -> list[BreakerStatus]:
-    return [breaker(connection, name) for name, _ in _named(connection, BREAKER_PREFIX)]
+    """Returns the status of every circuit breaker that has counted a failure, by name."""
+    return [breaker(connection, name) for name, _ in _due_times(connection, BREAKER_PREFIX)]
 
 
 def schedules(connection: Connection) -> list[ScheduleStatus]:
+    """Returns the schedules that are in force, by name."""
     found = []
-    for name, due_us in _named(connection, SCHEDULE_PREFIX):
+    for name, due_us in _due_times(connection, SCHEDULE_PREFIX):
         event = head(connection, SCHEDULE_PREFIX + name).event
         if isinstance(event, ScheduleSet | ScheduleFired):
             last_run = event.run if isinstance(event, ScheduleFired) else None
@@ -110,6 +119,6 @@ def schedules(connection: Connection) -> list[ScheduleStatus]:
     return found
 
 
-def _named(connection: Connection, prefix: str) -> list[tuple[str, Any]]:
+def _due_times(connection: Connection, prefix: str) -> list[tuple[str, Any]]:
     rows = connection.rows(_DUE_TIMES, **bounds(prefix))
     return [(stream.removeprefix(prefix), due_us) for stream, due_us in rows]

@@ -1,13 +1,4 @@
-"""A quick look at whether a claim's holder may begin something new.
-
-MERGED: Finds the runs that have been rerun. Only a rerun's first event says so, and compaction keeps that.
-
-MERGED: When each run began and ended.
-
-MERGED: Finds the ended runs that have not been compacted, oldest first.
-
-MERGED: Queries on runs.
-"""
+"""This module reads runs from the projection tables: their statuses, their relatives, and pages of them."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -24,25 +15,61 @@ from orchestrator.queries.blockers import ExternalBlockers
 from orchestrator.queries.plans import Plans
 from orchestrator.queries.rows import RunFields, TaskFields
 from orchestrator.queries.run_search import RunFilter, no_such_run, with_labels
-from orchestrator.queries.run_status import Progress, RunStatus, in_words, status_of
+from orchestrator.queries.run_status import Progress, RunStatus, describe_waits, status_of
 from orchestrator.rules.state import OPEN_PHASES, OPEN_STATUSES, Status
 from orchestrator.store.connection import Connection, Row
-from orchestrator.store.statements import Statement, among, constant, in_phase, indexed
+from orchestrator.store.statements import Query, Statement, among, constant, in_phase, indexed
 from orchestrator.store.tables import EVENTS, LEASES, RUNS, TASKS, UNCOMPACTED
 
-# The version is read from the log's index, which spares a write to the run's row at every step.
+_ENDED_PAGE = 500
+_RERUN_PAGE = 1_000
+_STARTED_PAGE = 5_000
+
+
+class BriefStatus(NamedTuple):
+    """A `BriefStatus` is a run's status, and the outcome that the run is heading for."""
+
+    status: Status
+    outcome: str
+
+
+class EndedRun(NamedTuple):
+    """An `EndedRun` is a run that has ended and has not been compacted.
+
+    `is_free` is true if no parent can undo the run any more, because it has no parent or the parent is
+    compacted.
+    """
+
+    ended_us: int
+    origin: int
+    stream: str
+    status: str
+    is_free: bool
+
+
+class RunLifetime(NamedTuple):
+    """A `RunLifetime` says where in the log a run began (`origin`), and when and how the run ended."""
+    origin: int
+    stream: str
+    plan: str
+    status: str
+    ended_us: int | None
+    compacted: bool
+
+
+# The version is read from the log's index, which saves a write to the run's row at every step.
 _version = select(func.max(EVENTS.c.version)).where(EVENTS.c.stream == RUNS.c.stream).scalar_subquery()
 _RUNS = select(RUNS, _version)
 _BY_STREAM = Statement(indexed(_RUNS, RUNS, "by_stream").where(among(RUNS.c.stream, "streams")))
-_TASKS = Statement(
+_TASKS = Query(TaskFields,
     select(TASKS).where(among(TASKS.c.stream, "streams")).order_by(TASKS.c.stream, TASKS.c.task)
 )
-_TROUBLED = Statement(
+_FAILED_OR_OPEN = Query(TaskFields,
     select(TASKS)
     .where(TASKS.c.stream == bindparam("stream"), TASKS.c.error.is_not(None) | TASKS.c.lane.is_not(None))
     .order_by(TASKS.c.task)
 )
-_STANDINGS = Statement(
+_BRIEF_STATUSES = Statement(
     indexed(select(RUNS.c.stream, RUNS.c.status, RUNS.c.outcome), RUNS, "by_stream").where(
         among(RUNS.c.stream, "streams")
     )
@@ -59,7 +86,7 @@ _ESCALATED_CHILD = Statement(
 )
 _child = RUNS.alias()
 _has_child = select(1).where(_child.c.parent == func.substr(RUNS.c.stream, len(RUN_PREFIX) + 1)).exists()
-_KIN = Statement(select(RUNS.c.stream, RUNS.c.plan, _has_child).where(among(RUNS.c.stream, "streams")))
+_PLANS_AND_CHILDREN = Statement(select(RUNS.c.stream, RUNS.c.plan, _has_child).where(among(RUNS.c.stream, "streams")))
 _CHILDREN = Statement(
     indexed(select(RUNS.c.stream), RUNS, "by_parent").where(
         RUNS.c.parent.is_not(None), among(RUNS.c.parent, "parents")
@@ -67,9 +94,47 @@ _CHILDREN = Statement(
 )
 _hooks = select(TASKS.c.stream, TASKS.c.lane).where(TASKS.c.role == constant("hook"))
 _HOOKS = Statement(union_all(*(in_phase(_hooks, phase) for phase in OPEN_PHASES)))
+_parent = RUNS.alias("above")
+_has_compacted_parent = (
+    select(literal_column("1"))
+    .where(_parent.c.stream == constant(RUN_PREFIX).concat(RUNS.c.parent), _parent.c.compacted)
+    .exists()
+)
+_end_order = RUNS.c.ended_us, RUNS.c.origin
+_after = bindparam("ended_us", type_=BigInteger), bindparam("origin", type_=BigInteger)
+_NEXT_ENDED = Query(EndedRun,
+    indexed(
+        select(*_end_order, RUNS.c.stream, RUNS.c.status, RUNS.c.parent.is_(None) | _has_compacted_parent),
+        RUNS,
+        "uncompacted",
+    )
+    .where(text(UNCOMPACTED), tuple_(*_end_order) > tuple_(*_after), RUNS.c.ended_us <= bindparam("until_us"))
+    .order_by(*_end_order)
+    .limit(_ENDED_PAGE)
+)
+_STARTED_BY = Query(RunLifetime,
+    select(*(RUNS.c[name] for name in RunLifetime._fields))
+    .where(RUNS.c.origin > bindparam("after"), RUNS.c.created_us <= bindparam("at_us"))
+    .order_by(RUNS.c.origin)
+    .limit(_STARTED_PAGE)
+)
+_OLDEST = Statement(select(func.min(RUNS.c.origin)).where(among(RUNS.c.stream, "streams")))
+_RERUNS = Statement(
+    select(RUNS.c.status, EVENTS)
+    .join_from(RUNS, EVENTS, EVENTS.c.position == RUNS.c.origin)
+    .where(RUNS.c.origin > bindparam("after"), EVENTS.c.data.like(bindparam("pattern")))
+    .order_by(RUNS.c.origin)
+    .limit(_RERUN_PAGE)
+)
+_CLAIM = Statement(
+    select(TASKS.c.phase, TASKS.c.fence, TASKS.c.revoke_us, RUNS.c.outcome)
+    .join_from(TASKS, RUNS, RUNS.c.stream == TASKS.c.stream)
+    .where(TASKS.c.stream == bindparam("stream"), TASKS.c.task == bindparam("task"))
+)
 
 
-def one(connection: Connection, plans: Plans, stream: str) -> RunStatus:
+def status(connection: Connection, plans: Plans, stream: str) -> RunStatus:
+    """Returns one run's status. Raises `NotFound` if the run does not exist."""
     found = of_streams(connection, plans, [stream])
     if not found:
         raise no_such_run(stream)
@@ -77,74 +142,75 @@ def one(connection: Connection, plans: Plans, stream: str) -> RunStatus:
 
 
 def of_streams(connection: Connection, plans: Plans, streams: list[str]) -> list[RunStatus]:
-    """Those that exist, in no order."""
+    """Returns the statuses of those of the runs that exist, in no particular order."""
     return _statuses(connection, plans, connection.rows(_BY_STREAM, streams=streams))
 
 
-def troubled_or_open(connection: Connection, stream: str) -> list[TaskFields]:
-    """The run's tasks that have an error, or are open."""
-    return list(map(TaskFields._make, connection.rows(_TROUBLED, stream=stream)))
+def failed_or_open_tasks(connection: Connection, stream: str) -> list[TaskFields]:
+    """Returns the run's tasks that have an error or are open."""
+    return connection.fetch(_FAILED_OR_OPEN, stream=stream)
 
 
-def standings(connection: Connection, streams: list[str]) -> dict[str, tuple[Status, str]]:
-    """Each run's status, and the outcome that it is heading for."""
-    rows = connection.rows(_STANDINGS, streams=streams)
-    return {stream: (status, outcome) for stream, status, outcome in rows}
+def brief_statuses(connection: Connection, streams: list[str]) -> dict[str, BriefStatus]:
+    """Returns the status and outcome of each run that exists, by stream, without reading its tasks."""
+    rows = connection.rows(_BRIEF_STATUSES, streams=streams)
+    return {stream: BriefStatus(status, outcome) for stream, status, outcome in rows}
 
 
 def plans_and_children(connection: Connection, streams: list[str]) -> dict[str, tuple[str, bool]]:
-    """Each run's plan, and whether it has children."""
+    """Returns the digest of each run's plan and whether the run has child runs, by stream."""
     return {
-        stream: (plan, bool(any_child)) for stream, plan, any_child in connection.rows(_KIN, streams=streams)
+        stream: (plan, bool(any_child)) for stream, plan, any_child in connection.rows(_PLANS_AND_CHILDREN, streams=streams)
     }
 
 
-def family(connection: Connection, root: str) -> dict[str, str]:
-    """The streams of a run and of all its descendants, each with its plan."""
+def run_tree(connection: Connection, root: str) -> dict[str, str]:
+    """Returns the streams of a run and of all its descendants, each with the digest of its plan."""
     found: dict[str, str] = {}
     streams = [RUN_PREFIX + root]
     while streams:
-        kin = plans_and_children(connection, streams)
-        found |= {stream: plan for stream, (plan, _) in kin.items()}
+        level = plans_and_children(connection, streams)
+        found |= {stream: plan for stream, (plan, _) in level.items()}
         parents = [
-            stream.removeprefix(RUN_PREFIX) for stream, (_, has_children) in kin.items() if has_children
+            stream.removeprefix(RUN_PREFIX) for stream, (_, has_children) in level.items() if has_children
         ]
         streams = [child for (child,) in connection.rows(_CHILDREN, parents=parents)]
     return found
 
 
 def open_hooks(connection: Connection) -> list[Row]:
-    """The stream and the lane of each. Its run may have ended."""
+    """Returns the stream and the lane of each open hook task. A hook's run may already have ended."""
     return connection.rows(_HOOKS)
 
 
 def labelled(connection: Connection, streams: list[str], labels: Mapping[str, str]) -> set[str]:
-    """Those of these runs that have all these labels."""
+    """Returns those of the streams whose runs have all the given labels."""
     query = with_labels(select(RUNS.c.stream).where(among(RUNS.c.stream, "streams")), labels)
     return {stream for (stream,) in connection.rows(Statement(query, once=True), streams=streams)}
 
 
 def search(connection: Connection, plans: Plans, wanted: RunFilter) -> list[RunStatus]:
+    """Returns the statuses of one page of the runs that match the filter, newest first."""
     return _statuses(connection, plans, run_search.page(connection, _RUNS, wanted))
 
 
 def _statuses(connection: Connection, plans: Plans, rows: list[Row]) -> list[RunStatus]:
     runs = list(map(RunFields._make, rows))
     tasks: dict[str, list[TaskFields]] = defaultdict(list)
-    for task in map(TaskFields._make, connection.rows(_TASKS, streams=[run.stream for run in runs])):
+    for task in connection.fetch(_TASKS, streams=[run.stream for run in runs]):
         tasks[task.stream].append(task)
     progress: dict[str, dict[int, Progress]] = defaultdict(dict)
-    if busy := [run.stream for run in runs if any(task.phase == "running" for task in tasks[run.stream])]:
-        for stream, fence, figures in connection.rows(_PROGRESS, streams=busy):
-            done, total = from_json(figures)
+    if running := [run.stream for run in runs if any(task.phase == "running" for task in tasks[run.stream])]:
+        for stream, fence, reported in connection.rows(_PROGRESS, streams=running):
+            done, total = from_json(reported)
             progress[stream][fence] = done, total
-    hindrances = ExternalBlockers(connection)
+    blockers = ExternalBlockers(connection)
     found = [
         status_of(
             run,
             tasks[run.stream],
             plans.graph(connection, run.plan),
-            in_words(run, tasks[run.stream], _held_up_by(connection, hindrances, run, tasks[run.stream])),
+            describe_waits(run, tasks[run.stream], _external_blockers(connection, blockers, run, tasks[run.stream])),
             progress.get(run.stream),
         )
         for run in runs
@@ -162,87 +228,34 @@ def _statuses(connection: Connection, plans: Plans, rows: list[Row]) -> list[Run
     return found
 
 
-def _held_up_by(
-    connection: Connection, hindrances: ExternalBlockers, run: RunFields, tasks: list[TaskFields]
+def _external_blockers(
+    connection: Connection, blockers: ExternalBlockers, run: RunFields, tasks: list[TaskFields]
 ) -> list[str]:
-    found = list(hindrances.of(tasks))
+    """Describes what delays a run but is not in its own events, such as an escalated child run."""
+    found = list(blockers.of(tasks))
     if "children:" in (run.awaits, *(task.awaits for task in tasks)):
         for (child,) in connection.rows(_ESCALATED_CHILD, parent=run.stream.removeprefix(RUN_PREFIX)):
-            found.append(f"a person to resolve child run {child.removeprefix(RUN_PREFIX)!r}")
+            found.append(f"an operator to resolve child run {child.removeprefix(RUN_PREFIX)!r}")
     return found
 
 
-_ENDED_PAGE = 500
-_parent = RUNS.alias("above")
-_has_compacted_parent = (
-    select(literal_column("1"))
-    .where(_parent.c.stream == constant(RUN_PREFIX).concat(RUNS.c.parent), _parent.c.compacted)
-    .exists()
-)
-_ORDER = RUNS.c.ended_us, RUNS.c.origin
-_after = bindparam("ended_us", type_=BigInteger), bindparam("origin", type_=BigInteger)
-_NEXT = Statement(
-    indexed(
-        select(*_ORDER, RUNS.c.stream, RUNS.c.status, RUNS.c.parent.is_(None) | _has_compacted_parent),
-        RUNS,
-        "uncompacted",
-    )
-    .where(text(UNCOMPACTED), tuple_(*_ORDER) > tuple_(*_after), RUNS.c.ended_us <= bindparam("until_us"))
-    .order_by(*_ORDER)
-    .limit(_ENDED_PAGE)
-)
+def ended_after(connection: Connection, last: EndedRun | None, until_us: int) -> list[EndedRun]:
+    """Returns the page after `last` of the uncompacted runs that ended by `until_us`, oldest first."""
+    ended_us, origin = (-1, 0) if last is None else (last.ended_us, last.origin)
+    return connection.fetch(_NEXT_ENDED, ended_us=ended_us, origin=origin, until_us=until_us)
 
 
-class Ended(NamedTuple):
-    """`is_free`: it has no parent, or one that is compacted, and so can never undo it."""
-
-    ended_us: int
-    origin: int
-    stream: str
-    status: str
-    is_free: bool
-
-
-def ended_after(connection: Connection, last: Ended | None, until_us: int) -> list[Ended]:
-    ended_us, origin = (-1, 0) if last is None else last[:2]
-    return list(map(Ended._make, connection.rows(_NEXT, ended_us=ended_us, origin=origin, until_us=until_us)))
-
-
-class Lifetime(NamedTuple):
-    origin: int
-    stream: str
-    plan: str
-    status: str
-    ended_us: int | None
-    compacted: bool
-
-
-_BEGUN = Statement(
-    select(*(RUNS.c[name] for name in Lifetime._fields))
-    .where(RUNS.c.origin > bindparam("after"), RUNS.c.created_us <= bindparam("at_us"))
-    .order_by(RUNS.c.origin)
-    .limit(5_000)
-)
-
-
-def begun_by(connection: Connection, at_us: int, after: int) -> list[Lifetime]:
-    """A page of them, after this origin."""
-    return list(map(Lifetime._make, connection.rows(_BEGUN, at_us=at_us, after=after)))
-
-
-_PAGE = 1_000
-_OLDEST = Statement(select(func.min(RUNS.c.origin)).where(among(RUNS.c.stream, "streams")))
-_RERUNS = Statement(
-    select(RUNS.c.status, EVENTS)
-    .join_from(RUNS, EVENTS, EVENTS.c.position == RUNS.c.origin)
-    .where(RUNS.c.origin > bindparam("after"), EVENTS.c.data.like(bindparam("pattern")))
-    .order_by(RUNS.c.origin)
-    .limit(_PAGE)
-)
+def started_by(connection: Connection, at_us: int, after: int) -> list[RunLifetime]:
+    """Returns a page of the runs that started by `at_us`, beginning after the log position `after`."""
+    return connection.fetch(_STARTED_BY, at_us=at_us, after=after)
 
 
 def already_rerun(connection: Connection, ids: Sequence[str]) -> set[str]:
-    """The runs that have a rerun, and the reruns that are open or completed, from the oldest of these on."""
+    """Returns the ids of the runs that have been rerun, and of the reruns that are open or completed.
+
+    The search begins at the oldest run among `ids`. Only a rerun's first event says that it is one, and
+    compaction keeps that event.
+    """
     [(oldest,)] = connection.rows(_OLDEST, streams=[RUN_PREFIX + run for run in ids])
     if oldest is None:
         return set()
@@ -258,16 +271,22 @@ def already_rerun(connection: Connection, ids: Sequence[str]) -> set[str]:
     return found
 
 
-_CLAIM = Statement(
-    select(TASKS.c.phase, TASKS.c.fence, TASKS.c.revoke_us, RUNS.c.outcome)
-    .join_from(TASKS, RUNS, RUNS.c.stream == TASKS.c.stream)
-    .where(TASKS.c.stream == bindparam("stream"), TASKS.c.task == bindparam("task"))
-)
-
-
 def claim_is_current(connection: Connection, stream: str, task: int, fence: int, *, stops: bool) -> bool:
-    """If not, the run's own state must tell. `stops`: an undo of the run stops this task."""
-    for phase, holder, revoke_us, outcome in connection.rows(_CLAIM, stream=stream, task=task):
-        is_held = (phase, holder) == ("running", fence) and (not revoke_us or connection.now_us() < revoke_us)
+    """Checks cheaply that the holder of a claim may still begin new work.
+
+    False is not final: the caller must then consult the run's full state. `stops` says whether an undo of the
+    run stops this task.
+    """
+    for phase, current_fence, revoke_us, outcome in connection.rows(_CLAIM, stream=stream, task=task):
+        is_held = (phase, current_fence) == ("running", fence) and (not revoke_us or connection.now_us() < revoke_us)
         return is_held and (outcome == "completed" or not stops)
     return False
+
+
+one = status  # MOVED
+troubled_or_open = failed_or_open_tasks  # MOVED
+standings = brief_statuses  # MOVED
+family = run_tree  # MOVED
+Ended = EndedRun  # MOVED
+Lifetime = RunLifetime  # MOVED
+begun_by = started_by  # MOVED

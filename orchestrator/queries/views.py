@@ -1,4 +1,4 @@
-"""The status of the users' own views."""
+"""This module reports how far each of the users' views has processed the event log."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,11 +12,11 @@ from orchestrator.store.view_cursors import ViewCursor
 
 @dataclass(frozen=True, slots=True)
 class ViewStatus:
-    """How far a view has come.
+    """A `ViewStatus` says how far a view has processed the event log.
 
-    It has read the log up to `position`. A `running` one has an `owner`, and a `stopped` one an `error`.
-
-    `lag` is how many positions it is behind, and `lag_seconds` the age of its first unread event.
+    The view has read the log up to `position`. A `running` view has an `owner`, and a `stopped` view has an
+    `error`. `lag` is how many positions the view is behind, and `lag_seconds` is the age of its first unread
+    event.
     """
 
     name: str
@@ -29,29 +29,30 @@ class ViewStatus:
 
 
 def statuses(connection: Connection, declared: Iterable[str]) -> list[ViewStatus]:
-    """Of those that have ever run, and of the `declared` ones that have yet to."""
+    """Returns the status of every view that has ever run, and of the `declared` views that have not yet."""
     known = {name: ViewCursor(name) for name in declared}
     known |= {each.name: each for each in view_cursors.read_all(connection)}
-    return [_status(connection, known[name]) for name in sorted(known)]
+    return [_status_of(connection, known[name]) for name in sorted(known)]
 
 
-def one(connection: Connection, name: str, declared: Iterable[str]) -> ViewStatus:
+def status(connection: Connection, name: str, declared: Iterable[str]) -> ViewStatus:
+    """Returns one view's status. Raises `NotFound` if the view has never run and is not among `declared`."""
     found = view_cursors.read(connection, name)
     if found is None and name not in declared:
         known = [*declared, *(each.name for each in view_cursors.read_all(connection))]
         raise NotFound(f"There is no view named {name!r}.{nearest(name, known)}")
-    return _status(connection, found or ViewCursor(name))
+    return _status_of(connection, found or ViewCursor(name))
 
 
-def _status(connection: Connection, checkpoint: ViewCursor) -> ViewStatus:
-    now_us, position = connection.now_us(), checkpoint.position
-    owner, next_us = checkpoint.holder(now_us), log.time_after(connection, position)
+def _status_of(connection: Connection, cursor: ViewCursor) -> ViewStatus:
+    now_us, position = connection.now_us(), cursor.position
+    owner, next_us = cursor.holder(now_us), log.time_after(connection, position)
     return ViewStatus(
-        name=checkpoint.name,
-        state="stopped" if checkpoint.error else "running" if owner else "idle",
+        name=cursor.name,
+        state="stopped" if cursor.error else "running" if owner else "idle",
         position=position,
         lag=gaps.distance(connection, position, log.last_position(connection)),
         lag_seconds=0 if next_us is None else max(now_us - next_us, 0) / 1e6,
         owner=owner,
-        error=checkpoint.error,
+        error=cursor.error,
     )

@@ -1,1 +1,1 @@
-"""MERGED: say what this package is for."""
+"""This package implements decisions: votes, consensus and auctions that reach one recorded outcome."""

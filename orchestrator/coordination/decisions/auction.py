@@ -1,12 +1,14 @@
-"""What an auction makes of the lone task that it has pinned to its winner.
+"""This module holds the pure rules of an auction, and of the task that the auction gives its winner.
 
-MERGED: An auction goes to the best sealed bid that meets its constraints, and among equals to the first name.
+The best sealed bid that meets the requirements wins. Among equal bids, the first name in sort order wins.
 """
 
+from orchestrator.events.descriptions import list_names, show_choice
+from orchestrator.events.decisions import DECLINED
 from fractions import Fraction
 
 from orchestrator.coordination.decisions import commands as decision_commands
-from orchestrator.coordination.decisions.commands import DeclineAuction, PlaceBid, exactly, shown
+from orchestrator.coordination.decisions.commands import DeclineAuction, PlaceBid, as_fraction
 from orchestrator.coordination.decisions.state import Award, DecisionState
 from orchestrator.durations import in_words
 from orchestrator.errors import InvalidInput, LimitExceeded, Refused
@@ -26,30 +28,30 @@ from orchestrator.limits import MAX_PARTIES, check_key
 from orchestrator.rules.lanes import Lane, write_lane
 from orchestrator.rules.state import RunState
 
-DECLINED = "It declined"
 
 
-def sealed(state: DecisionState, bidder: str) -> Refused:
+def changed_bid_refusal(state: DecisionState, bidder: str) -> Refused:
+    """Returns the error for a bidder who sends a second, different bid in one round."""
     return Refused(f"{bidder!r} has made another bid in {state.name}, and a sealed bid cannot be changed.")
 
 
 def bid(state: DecisionState, auction: AuctionOpened, command: PlaceBid) -> list[Payload]:
-    """One that falls short of the constraints is taken too, and loses."""
-    bidder, entered = command.bidder, state.entered()
+    """Returns the event that records a bid. A bid that misses the requirements is recorded too, and loses."""
+    bidder, entered = command.bidder, state.current_bids()
     if auction.bidders:
         decision_commands.require_party(state, bidder, auction.bidders, "bidders")
-    for earlier in decision_commands.repeatable(state, state.bids, state.term, bidder):
-        if is_same(earlier, command):
+    for earlier in decision_commands.earlier_entries(state, state.bids, state.term, bidder):
+        if is_same_bid(earlier, command):
             return []
     if bidder in entered:
-        raise sealed(state, bidder)
+        raise changed_bid_refusal(state, bidder)
     decision_commands.require_open(state, f"The bid of {bidder!r}")
     for name, offer in command.offers.items():
         if isinstance(offer, str) and (
             name in auction.score or not isinstance(auction.require.get(name, ""), str)
         ):
             raise InvalidInput(
-                f"In {state.name}, {name!r} is not text, but {bidder!r} offers {shown(offer)}."
+                f"In {state.name}, {name!r} is not text, but {bidder!r} offers {show_choice(offer)}."
             )
     check_winner(auction, bidder)
     if len(entered) >= MAX_PARTIES:
@@ -61,19 +63,23 @@ def bid(state: DecisionState, auction: AuctionOpened, command: PlaceBid) -> list
     ]
 
 
-def is_same(entered: BidEntered, command: PlaceBid) -> bool:
+def is_same_bid(entered: BidEntered, command: PlaceBid) -> bool:
+    """Returns whether a command repeats a recorded bid. The reason may differ."""
     return (entered.bidder, entered.cost, entered.offers) == (command.bidder, command.cost, command.offers)
 
 
 def round_of(state: DecisionState, command: PlaceBid) -> int | None:
-    """Gives the latest round that has this bid, or None if it came too late for any."""
-    return max((each.term for each, _ in state.bids.values() if is_same(each, command)), default=None)
+    """Returns the latest round that has this bid, or None if the bid came too late for any round."""
+    return max((each.term for each, _ in state.bids.values() if is_same_bid(each, command)), default=None)
 
 
 def decline(state: DecisionState, auction: AuctionOpened, command: DeclineAuction) -> list[Payload]:
+    """Returns the event with which the winner gives up the award, or no event if it has already lost the
+    award.
+    """
     bidder = command.bidder
     if state.phase != "decided" or state.choice != bidder:
-        if bidder in state.passed:
+        if bidder in state.former_winners:
             return []
         raise Refused(f"{bidder!r} does not hold the award of {state.name}, so cannot decline it.")
     if state.award and state.award.ended:
@@ -83,44 +89,50 @@ def decline(state: DecisionState, auction: AuctionOpened, command: DeclineAuctio
     ]
 
 
-def judge(state: DecisionState, auction: AuctionOpened, now_us: int) -> list[Payload]:
-    entered = state.entered()
-    if not (state.is_due(now_us) or state.passed or len(entered) == len(auction.bidders) > 0):
+def try_close(state: DecisionState, auction: AuctionOpened, now_us: int) -> list[Payload]:
+    """Returns the event that picks a winner, begins another round or applies the default, once a round is
+    over.
+    """
+    entered = state.current_bids()
+    if not (state.is_due(now_us) or state.former_winners or len(entered) == len(auction.bidders) > 0):
         return []
-    left = [
-        each for each in entered.values() if each.bidder not in state.passed and not shortfall(auction, each)
+    qualified = [
+        each for each in entered.values() if each.bidder not in state.former_winners and not shortfall(auction, each)
     ]
-    if left:
-        best = min(left, key=lambda each: (-_score(auction, each), each.bidder))
+    if qualified:
+        best = min(qualified, key=lambda each: (-_score(auction, each), each.bidder))
         measure = "best score" if auction.score else "lowest cost"
-        why = f"At a cost of {best.cost}, it has the {measure} of the {len(left):,} that qualify."
-        return [DecisionMade(choice=best.bidder, how="runner_up" if state.passed else "award", why=why)]
+        why = f"At a cost of {best.cost}, it has the {measure} of the {len(qualified):,} that qualify."
+        return [DecisionMade(choice=best.bidder, how="runner_up" if state.former_winners else "award", why=why)]
     why = "No bid is left that qualifies." if entered else "Nobody has bid."
     if state.has_terms_left(auction.rounds):
-        # A round follows the last one's deadline, however late that is noticed.
+        # A round begins at the previous round's deadline, however late that deadline is noticed.
         seconds = auction.timeout - max(now_us - state.deadline_us, 0) / 1e6
         return [TermBegan(term=state.term + 1, seconds=seconds, why=why)]
     return [
-        decision_commands.by_default(
-            ESCALATE if auction.default in state.passed else auction.default, "no_bids", why
+        decision_commands.default_outcome(
+            ESCALATE if auction.default in state.former_winners else auction.default, "no_bids", why
         )
     ]
 
 
 def check_winner(auction: AuctionOpened, name: str) -> None:
-    """Ahead of the close, which nothing may refuse."""
+    """Checks that a task could be pinned to this bidder.
+
+    That must be known early, since a close cannot fail.
+    """
     if auction.task is not None:
         check_key(write_lane(Lane(auction.queue, pin=name)), "The names of a bidder and of the task's queue")
 
 
 def shortfall(auction: AuctionOpened, bid: BidEntered) -> str | None:
-    """In words, why the bid does not qualify."""
+    """Returns why a bid does not meet the auction's requirements, or None if it meets them."""
     for name in (*auction.require, *auction.score):
         if name != "cost" and name not in bid.offers:
             return f"it offers no {name!r}"
     for name, least in auction.require.items():
         if not _meets(bid.offers[name], least):
-            return f"{name!r} is required to be {shown(least)}"
+            return f"{name!r} is required to be {show_choice(least)}"
     return None
 
 
@@ -131,14 +143,17 @@ def _meets(offer: Offer, least: Offer) -> bool:
 
 
 def _score(auction: AuctionOpened, bid: BidEntered) -> Fraction:
-    figures, factors = {**bid.offers, "cost": bid.cost}, auction.score or {"cost": -1}
-    return sum((exactly(factor) * exactly(figures[name]) for name, factor in factors.items()), Fraction())
+    numbers, factors = {**bid.offers, "cost": bid.cost}, auction.score or {"cost": -1}
+    return sum((as_fraction(factor) * as_fraction(numbers[name]) for name, factor in factors.items()), Fraction())
 
 
-def hear(
+def follow_award(
     state: DecisionState, auction: AuctionOpened, award: Award, run: RunState, now_us: int
 ) -> list[Payload]:
-    """The task has one attempt, so its run is undone when its holder fails or dies."""
+    """Returns the event that records what has become of the winner's task, whose run has the state `run`.
+
+    The task has one attempt, so its run is undone when the winner fails or dies.
+    """
     [task], bidder = run.tasks.values(), award.bidder
     if task.starts and not award.accepted:
         return [AwardAccepted(bidder=bidder)]

@@ -1,8 +1,6 @@
-"""The checks and the phrases that every kind of decision uses.
+"""This module defines the commands that can be sent to a decision, and the checks that all kinds share."""
 
-MERGED: What can be said to a decision. A `term`, if given, is the one that the sender read.
-"""
-
+from orchestrator.events.descriptions import list_names, show_choice
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
@@ -19,10 +17,19 @@ from orchestrator.limits import storable
 from orchestrator.rules.commands import ResolveEscalation
 from orchestrator.rules.derived_keys import same_value
 
+T = TypeVar("T")
+
+# This attribute marks the `Refused` errors that `late_refusal` creates.
+_LATE = "_orchestrator_late"
+
 
 @dataclass(frozen=True, slots=True)
 class CastBallot:
-    """In a consensus, `proposal` is the one that a yes is for: by default the first."""
+    """This command casts one voter's ballot in a vote or a consensus.
+
+    In a consensus, `proposal` is the proposal that a yes is for, and defaults to the first. `term`, if given,
+    is the term that the voter read.
+    """
 
     voter: str
     choice: Any
@@ -33,6 +40,7 @@ class CastBallot:
 
 @dataclass(frozen=True, slots=True)
 class MakeProposal:
+    """This command adds a rival proposal to a consensus."""
     by: str
     proposal: Any
     reason: str = ""
@@ -40,6 +48,7 @@ class MakeProposal:
 
 @dataclass(frozen=True, slots=True)
 class PlaceBid:
+    """This command enters a sealed bid in an auction's current round."""
     bidder: str
     cost: int | float
     offers: dict[str, Offer]
@@ -48,12 +57,14 @@ class PlaceBid:
 
 @dataclass(frozen=True, slots=True)
 class DeclineAuction:
+    """This command makes an auction's winner give up the award."""
     bidder: str
     reason: str = ""
 
 
 @dataclass(frozen=True, slots=True)
 class OverrideOutcome:
+    """This command lets an authority set a decision's outcome."""
     by: str
     choice: Any
     reason: str
@@ -62,7 +73,9 @@ class OverrideOutcome:
 
 @dataclass(frozen=True, slots=True)
 class ReadOutcome:
-    """A step is about to learn how it stands."""
+    """This command records that a step is about to read a decision, after which its outcome cannot be
+    overridden.
+    """
 
     run: str
     step: str
@@ -70,7 +83,7 @@ class ReadOutcome:
 
 @dataclass(frozen=True, slots=True)
 class WithdrawDecision:
-    """The task that opened it is cancelled or undone."""
+    """This command ends a decision because the task that opened it has been cancelled or undone."""
 
     why: str
 
@@ -87,78 +100,75 @@ Command = (
 )
 
 
-T = TypeVar("T")
-
-_MAX_SHOWN_CHARS = 80
-_MAX_NAMED = 5
-_LATE = "_orchestrator_late"
-
-
-def late(message: str) -> Refused:
-    """Refuses a ballot, bid or proposal whose only fault is that its term or its decision has closed."""
+def late_refusal(message: str) -> Refused:
+    """Returns the error for a ballot, bid or proposal whose only fault is that its term or decision has
+    closed.
+    """
     refusal = Refused(message)
     setattr(refusal, _LATE, True)
     return refusal
 
 
 def is_late(error: BaseException | None) -> bool:
+    """Returns whether an error says only that a ballot, bid or proposal came too late."""
     return hasattr(error, _LATE)
 
 
 @lru_cache(maxsize=1_024, typed=True)
-def exactly(figure: decisions.Offer) -> Fraction:
-    """As it was written, so that 0.1 and 0.2 tie with 0.3, in any order."""
-    return Fraction(repr(figure) if isinstance(figure, float) else figure)
+def as_fraction(number: decisions.Offer) -> Fraction:
+    """Returns a number exactly as it was written, so that 0.1 plus 0.2 ties with 0.3 in any order."""
+    return Fraction(repr(number) if isinstance(number, float) else number)
 
 
-def shown(value: Any) -> str:
-    return storable(repr(value), _MAX_SHOWN_CHARS)
-
-
-def listed(names: Collection[str]) -> str:
-    more = f" and {len(names) - _MAX_NAMED:,} more" if len(names) > _MAX_NAMED else ""
-    return ", ".join(map(shown, [*names][:_MAX_NAMED])) + more
-
-
-def out_of_time(state: DecisionState, silent: Collection[str]) -> str:
-    return f"Nothing was heard from {listed(silent)} within {in_words(state.opening.timeout)}."
+def timeout_reason(state: DecisionState, silent: Collection[str]) -> str:
+    """Returns the recorded reason for a decision that timed out while waiting for the `silent` parties."""
+    return f"Nothing was heard from {list_names(silent)} within {in_words(state.opening.timeout)}."
 
 
 def require_party(state: DecisionState, name: str, parties: Collection[str], role: str) -> None:
+    """Raises `Refused` unless `name` is among the decision's `parties`, which the error calls `role`."""
     if name not in parties:
-        known = nearest(name, parties) or (f" They are {listed(parties)}." if parties else " It has none.")
+        known = nearest(name, parties) or (f" They are {list_names(parties)}." if parties else " It has none.")
         raise Refused(f"{name!r} is not one of the {role} of {state.name}.{known}")
 
 
 def require_open(state: DecisionState, what: str) -> None:
+    """Refuses a ballot, bid or proposal as late unless the decision is open."""
     if state.phase != "open":
-        raise late(f"{what} is late: {state.name} is closed, and is {state.phase}.")
+        raise late_refusal(f"{what} is late: {state.name} is closed, and is {state.phase}.")
 
 
 def check_version(state: DecisionState, expected: int | None) -> None:
+    """Raises `Conflict` if a version is expected and the decision is at another."""
     if expected not in (None, state.version):
         raise Conflict(f"The {state.name} is at version {state.version}, not {expected}. Read it again.")
 
 
-def repeatable(
-    state: DecisionState, said: Mapping[tuple[int, str], tuple[T, int]], term: int, name: str
+def earlier_entries(
+    state: DecisionState, entries: Mapping[tuple[int, str], tuple[T, int]], term: int, name: str
 ) -> list[T]:
-    """What this party has said in that term, or after the close in any."""
+    """Returns the ballots or bids of `name` that a new one may be repeating.
+
+    Those are the entries of `term`, or of every term once the decision has closed.
+    """
     terms = [term] if state.phase == "open" else range(1, state.term + 1)
-    return [said[each, name][0] for each in terms if (each, name) in said]
+    return [entries[each, name][0] for each in terms if (each, name) in entries]
 
 
-def ballot(state: DecisionState, command: CastBallot, proposal: int = 0) -> list[Payload]:
-    """One for each voter and term. The same again changes nothing, even after the close."""
+def ballot_events(state: DecisionState, command: CastBallot, proposal: int = 0) -> list[Payload]:
+    """Returns the event that records a ballot. Each voter has one ballot in each term.
+
+    Repeating a ballot returns no event, even after the decision has closed.
+    """
     voter, term = command.voter, command.term or state.term
-    for earlier in repeatable(state, state.ballots, term, voter):
+    for earlier in earlier_entries(state, state.ballots, term, voter):
         if same_value(earlier.choice, command.choice) and earlier.proposal == proposal:
             return []
     if (term, voter) in state.ballots:
         raise Refused(f"{voter!r} has cast another ballot in {state.name}, and a ballot cannot be changed.")
     require_open(state, f"The ballot of {voter!r}")
     if term != state.term:
-        raise (late if term < state.term else Refused)(
+        raise (late_refusal if term < state.term else Refused)(
             f"The ballot of {voter!r} is for term {term}, but {state.name} is in term {state.term}."
         )
     return [
@@ -168,7 +178,8 @@ def ballot(state: DecisionState, command: CastBallot, proposal: int = 0) -> list
     ]
 
 
-def by_default(default: Any, how: decisions.Undecided, why: str) -> Payload:
+def default_outcome(default: Any, how: decisions.Undecided, why: str) -> Payload:
+    """Returns the event for a decision that reached no outcome: its default choice, or an escalation."""
     if default == decisions.ESCALATE:
         return decisions.DecisionEscalated(how=how, why=why)
     return decisions.DecisionMade(choice=default, how="default", why=why)

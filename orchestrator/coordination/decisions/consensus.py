@@ -1,14 +1,15 @@
-"""A proposal is committed by more than half of the members in one term.
+"""This module holds the pure rules of a consensus, in which a proposal needs a majority in one term.
 
-Each has one vote a term, so two rivals cannot both be. The log puts all votes in one order, which is the part
-that a network protocol would otherwise do.
+Each member has one vote in each term, so two rival proposals cannot both win. The event log puts all votes in
+one order, which is the work that a network protocol would otherwise do.
 """
 
+from orchestrator.events.descriptions import list_names, show_choice
 from collections import Counter
 from typing import Any
 
 from orchestrator.coordination.decisions import commands as decision_commands
-from orchestrator.coordination.decisions.commands import CastBallot, MakeProposal, shown
+from orchestrator.coordination.decisions.commands import CastBallot, MakeProposal
 from orchestrator.coordination.decisions.state import DecisionState
 from orchestrator.errors import InvalidInput, LimitExceeded, NotFound, Refused
 from orchestrator.events.decisions import (
@@ -24,33 +25,38 @@ from orchestrator.rules.derived_keys import same_value
 
 
 def cast(state: DecisionState, consensus: ConsensusOpened, command: CastBallot) -> list[Payload]:
+    """Returns the event that records a member's yes or no, or no event for a repeated ballot."""
     decision_commands.require_party(state, command.voter, consensus.members, "members")
     if not isinstance(command.choice, bool):
         raise InvalidInput(
             f"In {state.name}, the ballot of {command.voter!r} must be true or false, "
-            f"not {shown(command.choice)}."
+            f"not {show_choice(command.choice)}."
         )
     number = 0 if command.proposal is None else _number_of(state, command.proposal)
     if number is None:
-        raise NotFound(f"The {state.name} has no proposal {shown(command.proposal)}. Propose it first.")
+        raise NotFound(f"The {state.name} has no proposal {show_choice(command.proposal)}. Propose it first.")
     number = number if command.choice else 0
-    if (events := decision_commands.ballot(state, command, number)) and command.term is None:
+    if (events := decision_commands.ballot_events(state, command, number)) and command.term is None:
         _refuse_resent(state, command, number)
     return events
 
 
 def _refuse_resent(state: DecisionState, command: CastBallot, number: int) -> None:
-    """A ballot that is sent twice must not become its member's one vote of the next term."""
+    """Refuses a repeat of an earlier term's ballot, which must not become the member's vote in the current
+    term.
+    """
     for term in range(state.first_term, state.term):
         earlier, _ = state.ballots.get((term, command.voter), (None, 0))
         if earlier is not None and (earlier.choice, earlier.proposal) == (command.choice, number):
             raise Refused(
                 f"{command.voter!r} cast this ballot in term {term} of {state.name}, which is now in term "
-                f"{state.term}. To cast it anew, give term={state.term}."
+                f"{state.term}. To cast it again, give term={state.term}."
             )
 
 
 def propose(state: DecisionState, consensus: ConsensusOpened, command: MakeProposal) -> list[Payload]:
+    """Returns the event that adds a rival proposal, or no event if the consensus already has that proposal.
+    """
     decision_commands.require_party(state, command.by, consensus.members, "members")
     if _number_of(state, command.proposal) is not None:
         return []
@@ -60,11 +66,12 @@ def propose(state: DecisionState, consensus: ConsensusOpened, command: MakePropo
     return [ProposalMade(by=command.by, proposal=command.proposal, reason=command.reason)]
 
 
-def judge(state: DecisionState, consensus: ConsensusOpened, now_us: int) -> list[Payload]:
-    ballots, members = state.cast(), len(consensus.members)
+def try_close(state: DecisionState, consensus: ConsensusOpened, now_us: int) -> list[Payload]:
+    """Returns the event that decides or escalates the consensus or begins its next term, if one is due."""
+    ballots, members = state.current_ballots(), len(consensus.members)
     silent, needed = [name for name in consensus.members if name not in ballots], members // 2 + 1
-    ayes = Counter(ballot.proposal for ballot in ballots.values() if ballot.choice)
-    number, most = ayes.most_common(1)[0] if ayes else (0, 0)
+    yes_votes = Counter(ballot.proposal for ballot in ballots.values() if ballot.choice)
+    number, most = yes_votes.most_common(1)[0] if yes_votes else (0, 0)
     if most >= needed:
         why = f"{most} of {members} members are for it in term {state.term}."
         return [DecisionMade(choice=state.proposals[number], how="consensus", why=why)]
@@ -74,7 +81,7 @@ def judge(state: DecisionState, consensus: ConsensusOpened, now_us: int) -> list
             return [TermBegan(term=state.term + 1, seconds=(state.deadline_us - now_us) / 1e6, why=why)]
         return [DecisionEscalated(how="rejected", why=why)]
     if state.is_due(now_us):
-        return [DecisionEscalated(how="timeout", why=decision_commands.out_of_time(state, silent))]
+        return [DecisionEscalated(how="timeout", why=decision_commands.timeout_reason(state, silent))]
     return []
 
 

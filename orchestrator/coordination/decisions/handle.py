@@ -1,7 +1,4 @@
-"""Opens votes, consensus and auctions, and finds them.
-
-MERGED: A handle on one decision.
-"""
+"""This module defines `Decisions` and `Decision`, the public interface for votes, consensus and auctions."""
 
 import builtins
 from collections.abc import Callable, Iterable, Mapping
@@ -12,10 +9,10 @@ from typing import Any, get_args
 
 from orchestrator.aio import Waiting, await_on, awaitable, block_on, polling
 from orchestrator.coordination import arguments, ownership, task_reports
-from orchestrator.coordination.caller import AS_IT_IS, AnswerCodec, Author, by_type
+from orchestrator.coordination.requester import JSON_CODEC, AnswerCodec, Requester, codec_for_type
 from orchestrator.coordination.decisions import auction
 from orchestrator.coordination.decisions import queries as decision_queries
-from orchestrator.coordination.decisions import vote as decisions_vote
+from orchestrator.coordination.decisions import vote as vote_rules
 from orchestrator.coordination.decisions import writes as decision_writes
 from orchestrator.coordination.decisions.auction import check_winner
 from orchestrator.coordination.decisions.commands import (
@@ -59,8 +56,12 @@ from orchestrator.saga.codec import plain, published
 from orchestrator.store import outbox
 from orchestrator.store.connection import Connection
 
-# The names that `bid` has other uses for.
-NOT_OFFERS = {"self", "bidder", "reason"}
+_ACCEPT_WITHIN_S = 30
+# How many overdue decisions one transaction closes.
+_BATCH = 50
+
+# These names are parameters of `Decision.bid`, so no offer can have them.
+RESERVED_OFFER_NAMES = {"self", "bidder", "reason"}
 
 # A step stores each of these commands under a name that begins with this word, so the words must not change.
 _STORED_VERBS = {
@@ -73,14 +74,15 @@ _STORED_VERBS = {
 
 
 class Decision:
-    """A handle on one decision. Saying the same again changes nothing, even after the close.
+    """A `Decision` is a handle on one vote, consensus or auction.
 
-    A late ballot, bid or proposal is not counted. In a step that is no error, and elsewhere it is `Refused`.
+    Repeating a ballot, bid or proposal changes nothing, even after the decision has closed. One that arrives
+    late is not counted. In a step that is not an error, and elsewhere it raises `Refused`.
     """
 
-    def __init__(self, author: Author, id: str) -> None:
+    def __init__(self, requester: Requester, id: str) -> None:
         self.id = id
-        self._author = author
+        self._requester = requester
 
     def __repr__(self) -> str:
         return f"Decision({self.id!r})"
@@ -88,11 +90,12 @@ class Decision:
     def cast(
         self, voter: str, choice: Any, *, reason: str = "", proposal: Any = None, term: int | None = None
     ) -> None:
-        """Cast a ballot. With `term`, it is late once that term is over.
+        """Casts a ballot. If you pass `term`, the ballot counts as late once that term is over.
 
-        In a consensus, `choice` is True, for `proposal` or else the first, or False, for none of them.
+        In a consensus, `choice` is True to support `proposal`, which defaults to the first proposal, or False
+        to support none.
         """
-        with self._author.checking():
+        with self._requester.checking():
             voter = check_name(voter, "The voter's name")
             command = CastBallot(
                 voter,
@@ -104,29 +107,33 @@ class Decision:
         self._send(command, voter)
 
     def propose(self, by: str, proposal: Any, *, reason: str = "") -> None:
-        """A member of a consensus puts up a rival. That casts no ballot."""
-        with self._author.checking():
+        """Adds a member's rival proposal to a consensus. Proposing does not cast a ballot."""
+        with self._requester.checking():
             by, proposal = check_name(by, "The member's name"), arguments.choice(proposal, "The proposal")
             command = MakeProposal(by, proposal, check_text(reason, "reason"))
         self._send(command, by)
 
     def bid(self, bidder: str, cost: float | Decimal, **offers: Any) -> None:
-        """One sealed bid a round. An offer is a number, a flag or text. `reason=` says why."""
+        """Enters a sealed bid in an auction. Each bidder has one bid in each round.
+
+        Each keyword argument is an offer, which is a number, a boolean or a string. The keyword `reason` is
+        not an offer, and explains the bid.
+        """
         reason = offers.pop("reason", "")
         self._bid(bidder, cost, offers, reason)
 
     def decline(self, bidder: str, *, reason: str = "") -> None:
-        """The winner of an auction gives the award up, and it passes to the runner-up."""
-        with self._author.checking():
+        """Gives up the award that `bidder` has won in an auction, which then passes to the runner-up."""
+        with self._requester.checking():
             command = DeclineAuction(check_name(bidder, "The bidder's name"), check_text(reason, "reason"))
         self._send(command, command.bidder)
 
     def override(self, by: str, choice: Any, *, reason: str, expected_version: int | None = None) -> None:
-        """Set the outcome, as an authority. Earlier authorities outrank later ones.
+        """Sets the outcome, in the name of the authority `by`. Earlier authorities outrank later ones.
 
-        In an auction, `choice` names a bidder. It is refused once a step has read the outcome.
+        In an auction, `choice` is a bidder's name. An override is refused once a step has read the outcome.
         """
-        with self._author.checking():
+        with self._requester.checking():
             by, reason = (
                 check_name(by, "The authority's name"),
                 check_text(reason, "The reason for an override"),
@@ -138,30 +145,38 @@ class Decision:
         self._send(command, by)
 
     def status(self) -> DecisionStatus:
-        """How it stands. Whoever first finds it overdue closes it, so all readers get one outcome."""
+        """Returns the decision's current status.
+
+        The first reader to find the decision overdue closes it, so that all readers see the same outcome.
+        """
 
         def read(connection: Connection) -> DecisionStatus | None:
-            state = decision_queries.fold(connection, self.id)
-            is_unread = self._author.reading is not None and state.is_unread
-            has_news = state.award is not None and outbox.any_for(connection, DECISION_PREFIX + self.id)
-            return None if is_unread or has_news or state.is_due(connection.now_us()) else status_of(state)
+            state = decision_queries.read_state(connection, self.id)
+            is_unread = self._requester.reading is not None and state.is_unread
+            has_follow_up = state.award is not None and outbox.any_for(connection, DECISION_PREFIX + self.id)
+            return None if is_unread or has_follow_up or state.is_due(connection.now_us()) else status_of(state)
 
-        return self._answer("decision", lambda: self._author.read(read) or self._settle())
+        return self._answer("decision", lambda: self._requester.read(read) or self._read_under_lock())
 
     def explain(self) -> list[Remark]:
-        """Who said what, when and why."""
+        """Returns the decision's history: who did what, when and why."""
         self.status()
-        query = partial(explain, decision_id=self.id)
-        return self._author.answer(
-            ("remarks", self.id), lambda: self._author.read(query)[1], by_type(list[Remark])
-        )
+
+        def read() -> list[Remark]:
+            _, remarks = self._requester.read(partial(explain, decision_id=self.id))
+            return remarks
+
+        return self._requester.answer(("remarks", self.id), read, codec_for_type(list[Remark]))
 
     def wait(self, timeout: Duration | None = None) -> DecisionStatus:
-        """Block until it is no longer open, or raise `TimeoutError`. A step has `ctx.decision`."""
+        """Blocks until the decision is no longer open, and returns its status.
+
+        Raises `TimeoutError` after `timeout`. In a step, use `ctx.decision` instead.
+        """
         return block_on(self._wait(timeout))
 
     async def await_end(self, timeout: Duration | None = None) -> DecisionStatus:
-        """The awaitable twin of `wait`."""
+        """This is the async counterpart of `wait`."""
         return await await_on(self._wait(timeout))
 
     acast = awaitable(cast)
@@ -173,39 +188,43 @@ class Decision:
     aexplain = awaitable(explain)
 
     def _bid(self, bidder: str, cost: float | Decimal, offers: Mapping[str, Any], reason: str) -> None:
-        with self._author.checking():
-            if names := offers.keys() & {"cost", *NOT_OFFERS}:
+        """Does the same as `bid`, with the offers as a mapping, whose names are checked against the reserved
+        names.
+        """
+        with self._requester.checking():
+            if names := offers.keys() & {"cost", *RESERVED_OFFER_NAMES}:
                 raise InvalidInput(f"{min(names)!r} cannot be the name of an offer.")
             bidder = check_name(bidder, "The bidder's name")
             command = PlaceBid(
                 bidder,
-                arguments.figure(cost, f"The cost in the bid of {bidder!r}"),
-                arguments.by_name(offers, f"the bid of {bidder!r}", arguments.offer),
+                arguments.number(cost, f"The cost in the bid of {bidder!r}"),
+                arguments.offers_by_name(offers, f"the bid of {bidder!r}", arguments.offer),
                 check_text(reason, "reason"),
             )
         self._send(command, bidder)
 
     def _send(self, command: Command, name: str) -> None:
-        actor = self._author.sign(name)
-        # A reason is left out, since a model may word it anew in each pass of a step.
+        actor = self._requester.actor_for(name)
+        # The reason is left out, because a language model may word it differently in each pass of a step.
         stem = f"{_STORED_VERBS[type(command)]} {digest(self.id, asdict(command) | {'reason': None})}"
-        send = decision_writes.send if self._author.reading is None else decision_writes.send_from_step
-        # Format 1 named a bid so too.
+        send = decision_writes.send if self._requester.reading is None else decision_writes.send_from_step
+        # A step of log format 1 stored its bid under `stem` too, and must find it there again.
         if (
             isinstance(command, PlaceBid)
-            and self._author.reading is not None
-            and not self._author.has_made(stem)
+            and self._requester.reading is not None
+            and not self._requester.has_made(stem)
         ):
             self._bid_from_step(command, actor)
             return
-        self._author.request(
-            stem, lambda transaction, _: send(transaction, self.id, command, actor), AS_IT_IS
+        self._requester.request(
+            stem, lambda transaction, _: send(transaction, self.id, command, actor), JSON_CODEC
         )
 
     def _bid_from_step(self, bid: PlaceBid, actor: str) -> None:
-        """Stores only the bid's round with the step, since a digest in its events would confirm a guess.
+        """Enters a step's bid, and stores only the bid's round with the step.
 
-        A later pass is held against the bid in the auction itself.
+        A digest of the bid in the run's events would let a reader confirm a guess at the sealed bid. So a
+        later pass is compared with the bid that the auction itself has recorded.
         """
 
         def job(transaction: Transaction, _: Origin) -> int | OrchestratorError | None:
@@ -213,33 +232,40 @@ class Decision:
                 return refusal
             return auction.round_of(transaction.decisions[self.id], bid)
 
-        term = self._author.request(f"bid {digest(self.id, bid.bidder)}", job, AS_IT_IS)
+        term = self._requester.request(f"bid {digest(self.id, bid.bidder)}", job, JSON_CODEC)
         if term is not None:
-            state = self._author.read(partial(decision_queries.fold, decision_id=self.id))
-            if not auction.is_same(state.bids[term, bid.bidder][0], bid):
-                raise auction.sealed(state, bid.bidder)
+            state = self._requester.read(partial(decision_queries.read_state, decision_id=self.id))
+            recorded, _ = state.bids[term, bid.bidder]
+            if not auction.is_same_bid(recorded, bid):
+                raise auction.changed_bid_refusal(state, bid.bidder)
 
-    def _answer(self, word: str, get: Callable[[], DecisionStatus]) -> DecisionStatus:
-        """A step stores only the version that it has read."""
-        fold = partial(decision_queries.fold, decision_id=self.id)
-        stored = AnswerCodec[DecisionStatus](
-            lambda status: status.version,
-            lambda version: status_of(self._author.read(partial(fold, version=version))),
-        )
-        return self._author.answer((word, self.id), get, stored)
+    def _read_outcome(self) -> DecisionStatus:
+        """Returns the status for a step whose wait for this decision has ended, and records the step's read."""
+        return self._answer("outcome", self._read_under_lock)
 
-    def _settle(self) -> DecisionStatus:
-        """Under its lock, where time takes effect and a step's reading is recorded."""
+    def _status_at(self, version: int) -> DecisionStatus:
+        query = partial(decision_queries.read_state, decision_id=self.id, version=version)
+        return status_of(self._requester.read(query))
+
+    def _answer(self, kind: str, get: Callable[[], DecisionStatus]) -> DecisionStatus:
+        """Returns `get()`. A step stores only the version, and a later pass reads that version again."""
+        codec = AnswerCodec[DecisionStatus](lambda status: status.version, self._status_at)
+        return self._requester.answer((kind, self.id), get, codec)
+
+    def _read_under_lock(self) -> DecisionStatus:
+        """Locks the decision, applies any overdue deadline, records a step's read, and returns the status."""
 
         def job(transaction: Transaction, origin: Origin) -> DecisionStatus:
-            if refusal := decision_writes.send(transaction, self.id, self._author.reading, origin.actor):
+            if refusal := decision_writes.send(transaction, self.id, self._requester.reading, origin.actor):
                 raise refusal
             return status_of(transaction.decisions[self.id])
 
-        return self._author.commit(job, has_effect=False)
+        return self._requester.commit(job, has_effect=False)
+
+    _settle = _read_under_lock  # MOVED
 
     def _wait(self, timeout: Duration | None) -> Waiting[DecisionStatus]:
-        self._author.refuse_blocking("Decision.wait", "ctx.decision")
+        self._requester.refuse_blocking("Decision.wait", "ctx.decision")
         return polling(
             lambda: status if (status := self.status()).state != "open" else None,
             timeout_or_none(timeout),
@@ -247,20 +273,18 @@ class Decision:
         )
 
 
-_ACCEPT_WITHIN_S = 30
-_BATCH = 50
-
-
 class Decisions:
-    """Opens votes, consensus and auctions, and finds them.
+    """`Decisions` opens and finds votes, consensus and auctions.
 
-    Opening one again with the same settings gives the same decision, and with others a `Conflict`.
+    Get it from `app.decisions` or `ctx.decisions`.
 
-    `authorities` may override it, earlier ones outranking later. `subject` says what it is about.
+    Opening a decision again with the same settings returns the same decision, and with other settings raises
+    `Conflict`. `authorities` names those who may override the outcome, with earlier names outranking later
+    ones. `subject` says what the decision is about.
     """
 
-    def __init__(self, author: Author) -> None:
-        self._author = author
+    def __init__(self, requester: Requester) -> None:
+        self._requester = requester
 
     def vote(
         self,
@@ -275,26 +299,27 @@ class Decisions:
         authorities: Iterable[str] = (),
         subject: Any = None,
     ) -> Decision:
-        """The choice with the most weight wins, as soon as that is certain. Otherwise `default` does.
+        """Opens a vote. The choice with the most weight wins as soon as that is certain.
 
-        The default `"escalate"` sends it to a person. A ballot must be among `choices`. Without those, it
-        must not be another spelling of the default or of an earlier ballot.
+        If no choice wins, `default` applies. The default `"escalate"` hands the decision to an operator. A
+        ballot must be among `choices`. If there are no `choices`, a ballot must not be another spelling of
+        the default or of an earlier ballot.
 
-        A tie goes to the ballot of `tie_breaker`, or else to `tie_choice`. With `choices`, the tie-breaker
-        need not be among the voters.
+        A tie goes to the ballot of `tie_breaker`, or else to `tie_choice`. If the vote has `choices`, the
+        tie-breaker need not be among the voters.
         """
-        with self._author.checking():
+        with self._requester.checking():
             opening = VoteOpened(
-                **self._common(timeout, authorities, subject),
+                **self._common_settings(timeout, authorities, subject),
                 voters=arguments.weights(voters),
                 default=arguments.choice(default, 'A vote\'s default, a choice or "escalate",'),
                 choices=[] if choices is None else arguments.choices(choices),
                 tie_voter=None if tie_breaker is None else check_name(tie_breaker, "tie_breaker, a name,"),
                 tie_choice=None if tie_choice is None else arguments.choice(tie_choice, "tie_choice"),
             )
-            _check_vote(opening, self._author.max_value_bytes)
-            # A vote that format 1 has stored may be opened again.
-            if _may_be_a_choice(opening) and not self._exists(self._handle(id)):
+            _check_vote(opening, self._requester.max_value_bytes)
+            # A vote that was stored in log format 1 may be opened again, although it would fail this check.
+            if _tie_breaker_may_be_a_choice(opening) and not self._exists(self._handle(id)):
                 raise InvalidInput(
                     f"The tie_breaker {tie_breaker!r} is not among the voters. If it is the choice that "
                     "wins a tie, give it as tie_choice. If it is an outsider's name, give the vote choices "
@@ -313,15 +338,16 @@ class Decisions:
         terms: int = 3,
         subject: Any = None,
     ) -> Decision:
-        """A proposal needs more than half of the members in time. Otherwise it goes to a person.
+        """Opens a consensus, in which a proposal needs more than half of the members before `timeout`.
 
-        If rival proposals split the members, they vote anew, for at most `terms` terms.
+        If rival proposals split the members, they vote again, for at most `terms` terms. If no proposal gets
+        a majority, the decision is escalated to an operator.
         """
-        with self._author.checking():
+        with self._requester.checking():
             if isinstance(members, Mapping):
                 raise InvalidInput("The members of a consensus have no weights. Give a list of their names.")
             opening = ConsensusOpened(
-                **self._common(timeout, authorities, subject),
+                **self._common_settings(timeout, authorities, subject),
                 members=sorted(arguments.parties(members, "members")),
                 proposal=arguments.choice(proposal, "The proposal"),
                 terms=check_int(terms, "terms", 1, MAX_TERMS),
@@ -345,17 +371,22 @@ class Decisions:
         accept_within: Duration = _ACCEPT_WITHIN_S,
         detach: bool = False,
     ) -> Decision:
-        """The lowest bid that offers at least `require` wins, or with `score` the highest weighted sum.
+        """Opens an auction. The lowest bid that offers at least `require` wins.
 
-        With `bidders`, it closes once they all have bid. With `task`, the winner gets a lone task of that
-        name, whose input is `subject`. The award passes on if that is not claimed in time, or its holder
-        fails or dies. If a step opens it and is undone, it is withdrawn, unless you `detach` it.
+        With `score`, the bid with the highest weighted sum wins instead. With `bidders`, the auction closes
+        as soon as all of them have bid.
+
+        With `task`, the winner gets a standalone task of that name, whose input is `subject`. The award
+        passes to the runner-up if the winner does not claim the task in time, or fails or dies while holding
+        it.
+
+        If a step opens the auction and is later undone, the auction is withdrawn, unless you pass `detach`.
         """
-        with self._author.checking():
+        with self._requester.checking():
             opening = AuctionOpened(
-                **self._common(timeout, authorities, subject),
-                require=arguments.by_name({} if require is None else require, "require", arguments.offer),
-                score=arguments.by_name({} if score is None else score, "score", arguments.figure),
+                **self._common_settings(timeout, authorities, subject),
+                require=arguments.offers_by_name({} if require is None else require, "require", arguments.offer),
+                score=arguments.offers_by_name({} if score is None else score, "score", arguments.number),
                 bidders=sorted(arguments.parties(bidders, "bidders", empty=True)),
                 rounds=check_int(rounds, "rounds", 1, MAX_TERMS),
                 default=None if default is None else check_name(default, "An auction's default"),
@@ -367,9 +398,9 @@ class Decisions:
         return self._open(id, opening, is_owned=not detach)
 
     def get(self, id: str) -> Decision:
-        """A handle on a decision, or `NotFound`."""
+        """Returns a handle on a decision. Raises `NotFound` if no decision has this id."""
         decision = self._handle(id)
-        if not self._author.answer(("exists", decision.id), partial(self._exists, decision), AS_IT_IS):
+        if not self._requester.answer(("exists", decision.id), partial(self._exists, decision), JSON_CODEC):
             raise decision_queries.no_such_decision(decision.id)
         return decision
 
@@ -382,23 +413,26 @@ class Decisions:
         after: str | None = None,
         limit: int = 100,
     ) -> builtins.list[DecisionStatus]:
-        """The decisions whose ids begin so, by id. `after` is the last id of the page before."""
-        with self._author.checking():
-            wanted = decision_queries.Listing(
+        """Returns the decisions whose ids begin with `prefix`, in the order of their ids.
+
+        To get the next page, pass the last id of the previous page as `after`.
+        """
+        with self._requester.checking():
+            wanted = decision_queries.DecisionFilter(
                 state=None if state is None else check_choice(state, "state", get_args(Phase)),
                 kind=None if kind is None else check_choice(kind, "kind", get_args(Kind)),
                 **arguments.page(prefix, after, limit),
             )
         found = []
-        close_overdue(self._author)
-        search = partial(self._author.read, partial(decision_queries.search, wanted=wanted))
-        for decision_id in self._author.answer(
-            ("decisions", prefix, state, kind, after, limit), search, AS_IT_IS
+        close_overdue(self._requester)
+        search = partial(self._requester.read, partial(decision_queries.search, wanted=wanted))
+        for decision_id in self._requester.answer(
+            ("decisions", prefix, state, kind, after, limit), search, JSON_CODEC
         ):
             try:
-                found.append(Decision(self._author, decision_id).status())
+                found.append(Decision(self._requester, decision_id).status())
             except Unreadable as fault:
-                self._author.engine().memory.complain(f"{fault} It is left out.")
+                self._requester.engine().memory.complain(f"{fault} It is left out.")
         return found
 
     avote = awaitable(vote)
@@ -409,70 +443,74 @@ class Decisions:
 
     def _exists(self, decision: Decision) -> bool:
         try:
-            self._author.read(partial(decision_queries.require, decision_id=decision.id))
+            self._requester.read(partial(decision_queries.require, decision_id=decision.id))
         except NotFound:
             return False
         return True
 
     def _handle(self, decision_id: str) -> Decision:
-        with self._author.checking():
-            return Decision(self._author, check_name(decision_id, "A decision's id"))
+        with self._requester.checking():
+            return Decision(self._requester, check_name(decision_id, "A decision's id"))
 
-    def _common(self, timeout: Duration, authorities: Iterable[str], subject: Any) -> dict[str, Any]:
+    def _common_settings(self, timeout: Duration, authorities: Iterable[str], subject: Any) -> dict[str, Any]:
         if isinstance(authorities, set | frozenset) and len(authorities) > 1:
             raise InvalidInput("authorities are in order of rank, so give a list and not a set.")
         return {
             "timeout": seconds(timeout, "A decision's timeout", zero=False),
             "authorities": arguments.parties(authorities, "authorities", empty=True),
-            "subject": published(subject, "A decision's subject", self._author.max_value_bytes),
+            "subject": published(subject, "A decision's subject", self._requester.max_value_bytes),
         }
 
     def _open(self, decision_id: str, opening: DecisionOpening, *, is_owned: bool = False) -> Decision:
         def job(transaction: Transaction, origin: Origin) -> OrchestratorError | None:
-            # Peers may all open it, and it belongs to the first.
+            # Several peers may open the same decision, and the first of them owns it.
             owns = (
-                is_owned and origin.run is not None and not decision_writes.settled(transaction, decision.id)
+                is_owned and origin.run is not None and not decision_writes.lock_and_catch_up(transaction, decision.id)
             )
-            signed = opening.model_copy(update={"run": origin.run, "step": origin.step})
-            refusal = decision_writes.begin(transaction, decision.id, signed, origin.actor)
+            with_opener = opening.model_copy(update={"run": origin.run, "step": origin.step})
+            refusal = decision_writes.open_decision(transaction, decision.id, with_opener, origin.actor)
             if owns and refusal is None:
                 ownership.take(transaction, origin, Owned(kind="auction", id=decision.id))
             return refusal
 
         decision = self._handle(decision_id)
-        # A timeout may be the time that is left until some moment.
+        # The timeout may differ in each pass of a step, as when it is the time left until a fixed moment.
         asked = opening.model_dump(mode="json", exclude={"timeout"}, exclude_defaults=True)
-        self._author.request(f"open {brief(decision.id)}", job, AS_IT_IS, asked=asked)
+        self._requester.request(f"open {brief(decision.id)}", job, JSON_CODEC, asked=asked)
         return decision
 
 
 def _check_vote(vote: VoteOpened, max_bytes: int) -> None:
     plain(vote.choices, "The list of choices", max_bytes)
     if vote.default != ESCALATE:
-        decisions_vote.check(vote.default, [*vote.choices, vote.tie_choice], "The default")
+        vote_rules.refuse_respelling(vote.default, [*vote.choices, vote.tie_choice], "The default")
     if vote.tie_choice is not None:
         if vote.tie_voter is not None:
             raise InvalidInput("Give tie_breaker or tie_choice, not both: a tie has one rule.")
         require_allowed(vote, vote.tie_choice, "tie_choice")
 
 
-def _may_be_a_choice(vote: VoteOpened) -> bool:
-    """Of its tie-breaker. A tie would wait in vain for the ballot of a choice."""
+def _tie_breaker_may_be_a_choice(vote: VoteOpened) -> bool:
+    """Returns whether the tie-breaker's name looks like a choice, whose ballot a tie would wait for in vain.
+    """
     is_outsider = vote.tie_voter is not None and vote.tie_voter not in vote.voters
     return is_outsider and (not vote.choices or vote.tie_voter in vote.choices)
 
 
 def _check_auction(auction: AuctionOpened) -> None:
     check_winner(auction, auction.default or "")
-    if names := auction.require.keys() & {"cost", *NOT_OFFERS} | auction.score.keys() & NOT_OFFERS:
-        raise InvalidInput(f"{min(names)!r} is not an offer, so no bid could be judged by it in that way.")
+    if names := auction.require.keys() & {"cost", *RESERVED_OFFER_NAMES} | auction.score.keys() & RESERVED_OFFER_NAMES:
+        raise InvalidInput(f"{min(names)!r} is not an offer, so it cannot be used in that way to compare bids.")
     if auction.task is None and (auction.queue, auction.accept_within) != ("default", _ACCEPT_WITHIN_S):
         raise InvalidInput("queue and accept_within are about the winner's task. Give task= too.")
 
 
-def close_overdue(author: Author) -> None:
-    """Before a list is read, since no worker may have been there to do it."""
-    engine = author.engine()
+def close_overdue(requester: Requester) -> None:
+    """Closes the decisions whose deadlines have passed.
+
+    Call it before listing, in case no worker has done so.
+    """
+    engine = requester.engine()
 
     def overdue(connection: Connection) -> list[str]:
         return decision_queries.due(connection, connection.now_us(), engine.memory.unreadable, _BATCH)
@@ -480,10 +518,13 @@ def close_overdue(author: Author) -> None:
     def close(transaction: Transaction) -> None:
         transaction.registers.hold(streams)
         for stream in streams:
-            task_reports.attend(transaction, stream, [], author.actor)
+            task_reports.attend(transaction, stream, [], requester.actor)
 
     streams: list[str] = []
-    # The same again are those whose winners' tasks another transaction holds.
-    while (found := author.read(overdue)) and found != streams:
+    # If the same decisions are found again, another transaction has locked their winners' tasks, so give up.
+    while (found := requester.read(overdue)) and found != streams:
         streams = found
         engine.commit(close)
+
+
+NOT_OFFERS = RESERVED_OFFER_NAMES  # MOVED

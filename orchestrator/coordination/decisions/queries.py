@@ -1,7 +1,4 @@
-"""Keeps the bids of a round that has not closed out of the events that readers get.
-
-MERGED: Folds a decision's stream, and finds decisions by their rows.
-"""
+"""This module reads decisions: it replays their events, searches their rows, and hides their sealed bids."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -27,11 +24,41 @@ DUE = (
     .where(DECISIONS.c.due_us <= bindparam("now_us", type_=BigInteger), ~among(DECISIONS.c.stream, "avoid"))
     .order_by(DECISIONS.c.due_us)
 )
-_EXISTS = Statement(select(DECISIONS.c.run).where(DECISIONS.c.stream == bindparam("stream")))
+_OPENER = Statement(select(DECISIONS.c.run).where(DECISIONS.c.stream == bindparam("stream")))
 _DUE = Statement(DUE.limit(bindparam("limit")))
 
+_BID = "BidEntered"
+# These are the only events that can follow a round's first bid while the round is sealed. A withdrawn
+# round never closes.
+_WHILE_SEALED = _BID, "DecisionWithdrawn"
+_CLOSING = "TermBegan", "DecisionMade", "DecisionEscalated", "DecisionResolved", "DecisionOverridden"
 
-class Listing(NamedTuple):
+
+def _last_version(stream: ColumnElement[str], *types: str) -> ColumnElement[int]:
+    of_type = EVENTS.c.type.in_([constant(each) for each in types])
+    return (
+        select(func.coalesce(func.max(EVENTS.c.version), 0))
+        .where(EVENTS.c.stream == stream, of_type)
+        .scalar_subquery()
+    )
+
+
+_LAST_BID_AND_CLOSE = Statement(
+    select(_last_version(bindparam("stream"), _BID), _last_version(bindparam("stream"), *_CLOSING))
+)
+_OPEN_WITH_BIDS = Statement(
+    indexed(select(DECISIONS.c.stream), DECISIONS, "by_state")
+    .where(DECISIONS.c.state == constant("open"), DECISIONS.c.kind == constant("auction"))
+    .where(_last_version(DECISIONS.c.stream, _BID) > _last_version(DECISIONS.c.stream, *_CLOSING))
+    .limit(1)
+)
+
+
+class DecisionFilter(NamedTuple):
+    """A `DecisionFilter` selects one page of decisions.
+
+    `reach` limits it to what a restricted token may see.
+    """
     prefix: str
     state: str | None
     kind: str | None
@@ -41,23 +68,28 @@ class Listing(NamedTuple):
 
 
 def no_such_decision(decision_id: str) -> NotFound:
+    """Returns the error for an id that names no decision."""
     return NotFound(f"There is no decision with the id {decision_id!r} in this database.")
 
 
 def require(connection: Connection, decision_id: str) -> None:
-    if not connection.rows(_EXISTS, stream=DECISION_PREFIX + decision_id):
+    """Raises `NotFound` unless the decision exists."""
+    if not connection.rows(_OPENER, stream=DECISION_PREFIX + decision_id):
         raise no_such_decision(decision_id)
 
 
 def opener(connection: Connection, decision_id: str) -> str | None:
-    """Gives the id of the run that opened the decision, if one did."""
-    for (run,) in connection.rows(_EXISTS, stream=DECISION_PREFIX + decision_id):
+    """Returns the id of the run that opened the decision, or None if no run did."""
+    for (run,) in connection.rows(_OPENER, stream=DECISION_PREFIX + decision_id):
         return None if run is None else str(run).removeprefix(RUN_PREFIX)
     raise no_such_decision(decision_id)
 
 
-def unfold(records: Iterable[Record]) -> Iterator[tuple[Record, Payload, DecisionState]]:
-    """Each event of one decision, with the one state that they all change."""
+def replay(records: Iterable[Record]) -> Iterator[tuple[Record, Payload, DecisionState]]:
+    """Yields each record and event of one decision, with the decision's state after that event.
+
+    The state is one object, which each later event changes in place.
+    """
     state: DecisionState | None = None
     for record in records:
         event = decode(record, whole=True)
@@ -73,26 +105,32 @@ def unfold(records: Iterable[Record]) -> Iterator[tuple[Record, Payload, Decisio
         yield record, event, state
 
 
-def story(
+def read_history(
     connection: Connection, decision_id: str, version: int = MAX_COUNT
 ) -> list[tuple[Record, Payload, DecisionState]]:
-    found = list(unfold(log.of_stream(connection, DECISION_PREFIX + decision_id, limit=version)))
+    """Returns a decision's records and events up to `version`, each paired with the final state."""
+    found = list(replay(log.of_stream(connection, DECISION_PREFIX + decision_id, limit=version)))
     if not found:
         raise no_such_decision(decision_id)
     return found
 
 
-def fold(connection: Connection, decision_id: str, version: int = MAX_COUNT) -> DecisionState:
-    return story(connection, decision_id, version)[-1][2]
+def read_state(connection: Connection, decision_id: str, version: int = MAX_COUNT) -> DecisionState:
+    """Returns a decision's state at `version`, or its latest state.
+
+    Raises `NotFound` if there is no such decision.
+    """
+    _, _, state = read_history(connection, decision_id, version)[-1]
+    return state
 
 
-def due(connection: Connection, by_us: int, avoid: set[str], limit: int) -> list[str]:
-    """Their streams."""
-    return [stream for (stream,) in connection.rows(_DUE, now_us=by_us, avoid=list(avoid), limit=limit)]
+def due(connection: Connection, by_us: int, excluded: set[str], limit: int) -> list[str]:
+    """Returns the streams of the decisions whose deadline is at or before `by_us`, earliest first."""
+    return [stream for (stream,) in connection.rows(_DUE, now_us=by_us, avoid=list(excluded), limit=limit)]
 
 
-def search(connection: Connection, wanted: Listing) -> list[str]:
-    """Their ids, in order."""
+def search(connection: Connection, wanted: DecisionFilter) -> list[str]:
+    """Returns the ids of the decisions that match the filter, in order."""
     query = select(DECISIONS.c.stream).where(begins_with(DECISIONS.c.stream))
     for column, value in ((DECISIONS.c.state, wanted.state), (DECISIONS.c.kind, wanted.kind)):
         if value is not None:
@@ -104,39 +142,13 @@ def search(connection: Connection, wanted: Listing) -> list[str]:
     return [stream.removeprefix(DECISION_PREFIX) for (stream,) in rows]
 
 
-_BID = "BidEntered"
-# All that can follow a round's first bid while it is sealed. A round that is withdrawn never closes.
-_WHILE_SEALED = _BID, "DecisionWithdrawn"
-_CLOSING = "TermBegan", "DecisionMade", "DecisionEscalated", "DecisionResolved", "DecisionOverridden"
-
-
-def _last(stream: ColumnElement[str], *types: str) -> ColumnElement[int]:
-    of_type = EVENTS.c.type.in_([constant(each) for each in types])
-    return (
-        select(func.coalesce(func.max(EVENTS.c.version), 0))
-        .where(EVENTS.c.stream == stream, of_type)
-        .scalar_subquery()
-    )
-
-
-_LAST_BID_AND_CLOSE = Statement(
-    select(_last(bindparam("stream"), _BID), _last(bindparam("stream"), *_CLOSING))
-)
-_OPEN_WITH_BIDS = Statement(
-    indexed(select(DECISIONS.c.stream), DECISIONS, "by_state")
-    .where(DECISIONS.c.state == constant("open"), DECISIONS.c.kind == constant("auction"))
-    .where(_last(DECISIONS.c.stream, _BID) > _last(DECISIONS.c.stream, *_CLOSING))
-    .limit(1)
-)
-
-
-def suspects(records: list[Record]) -> list[Record]:
-    """Gives the records that may be sealed, which is told without the database."""
+def possibly_sealed(records: list[Record]) -> list[Record]:
+    """Returns the records that could belong to a sealed round of an auction, judging by their type alone."""
     return [each for each in records if each.type in _WHILE_SEALED]
 
 
 def sealed_positions(connection: Connection, records: list[Record]) -> set[int]:
-    """Gives the positions of those `suspects` that are sealed now."""
+    """Returns the positions of those records from `possibly_sealed` whose round is still sealed."""
     closed_at = {}
     for stream in {each.stream for each in records}:
         [(last_bid, last_close)] = connection.rows(_LAST_BID_AND_CLOSE, stream=stream)
@@ -145,14 +157,22 @@ def sealed_positions(connection: Connection, records: list[Record]) -> set[int]:
     return {each.position for each in records if each.version > closed_at.get(each.stream, each.version)}
 
 
-def sealed(event: Event) -> Event:
-    """Gives the event without the bid's terms, and without its hash, which would confirm a guess."""
+def without_bid_terms(event: Event) -> Event:
+    """Returns the event without the bid's terms, and without its hash, which would confirm a guess at them.
+    """
     hidden = dict.fromkeys(("cost", "offers", "reason")) if event.type == _BID else {}
     return replace(event, data=event.data | hidden, hash="")
 
 
 def open_auction_with_bids(connection: Connection) -> str | None:
-    """Gives the id of an open auction that has a sealed bid, if there is one."""
+    """Returns the id of an open auction that has a sealed bid, if there is one."""
     return next(
         (stream.removeprefix(DECISION_PREFIX) for (stream,) in connection.rows(_OPEN_WITH_BIDS)), None
     )
+
+
+unfold = replay  # MOVED
+fold = read_state  # MOVED
+Listing = DecisionFilter  # MOVED
+suspects = possibly_sealed  # MOVED
+sealed = without_bid_terms  # MOVED

@@ -1,6 +1,7 @@
-"""`decide` gives the events that a command calls for, and `follow_up` those that ballots and time do.
+"""This module is the entry point to the pure rules of decisions, and has the rules that all kinds share.
 
-MERGED: An authority's override, and a person's answer to an escalated decision.
+`decide` returns the events that a command causes. `follow_up_decision` returns the events that follow from
+the ballots and bids so far, and from the passing of time.
 """
 
 from typing import Any
@@ -36,90 +37,10 @@ from orchestrator.limits import check_name
 from orchestrator.rules.commands import ResolveEscalation
 from orchestrator.rules.derived_keys import same_value
 
-OPEN_ACTIONS: tuple[Action, ...] = ("retry", "complete", "skip", "abandon")
-
-
-def override(state: DecisionState, command: OverrideOutcome) -> list[Payload]:
-    by, ranks, last = command.by, state.opening.authorities, state.overridden_by
-    decision_commands.require_party(state, by, ranks, "authorities")
-    choice = _fit(state, command.choice)
-    if by == last and same_value(state.choice, choice):
-        return []
-    decision_commands.check_version(state, command.expected_version)
-    refusal = f"{by!r} cannot override {state.name}"
-    if state.phase == "withdrawn":
-        raise Refused(f"{refusal}: it is withdrawn. {state.why}")
-    if last is not None and ranks.index(last) < ranks.index(by):
-        raise Refused(f"{refusal}: {last!r} has, and is of higher rank.")
-    if state.read_by is not None:
-        raise Refused(f"{refusal}: its outcome has been read by {state.read_by}.")
-    if state.award and state.award.accepted:
-        raise Refused(f"{refusal}: its winner {state.award.bidder!r} has claimed the task.")
-    if isinstance(state.opening, AuctionOpened):
-        decision_commands.require_party(state, choice, _bidders(state, state.opening), "bidders")
-    return [DecisionOverridden(by=by, choice=choice, reason=command.reason)]
-
-
-def read(state: DecisionState, command: ReadOutcome) -> list[Payload]:
-    return [OutcomeRead(run=command.run, step=command.step)] if state.is_unread else []
-
-
-def resolve(state: DecisionState, command: ResolveEscalation) -> list[Payload]:
-    decision_commands.check_version(state, command.expected_version)
-    if command.escalation > state.version:
-        raise NotFound(f"The {state.name} has no escalation {command.escalation}.")
-    if command.escalation != state.escalation:
-        raise Refused(f"Escalation {command.escalation} of {state.name} is not open. List them again.")
-    if command.action not in OPEN_ACTIONS:
-        raise Refused(
-            f"The action {command.action!r} is not open in {state.name}: a decision has nothing to undo. "
-            f"Open are: {', '.join(OPEN_ACTIONS)}."
-        )
-    choice = command.result
-    if command.action == "complete" and choice is None:
-        if not state.proposals:
-            raise InvalidInput(f"To complete {state.name}, give its choice as the result.")
-        choice = True
-    return [
-        DecisionResolved(
-            escalation=command.escalation,
-            action=command.action,
-            by=command.by,
-            reason=command.reason,
-            choice=_fit(state, choice),
-        )
-    ]
-
-
-def _fit(state: DecisionState, choice: Any) -> Any:
-    if state.proposals and choice is True and not any(each is True for each in state.proposals):
-        # As from a member, it means yes.
-        if len(state.proposals) > 1:
-            raise InvalidInput(f"The {state.name} has rival proposals. Give the one that is chosen.")
-        return state.proposals[0]
-    if choice is None:
-        return None
-    what = f"The choice of {state.name}"
-    match state.opening:
-        case AuctionOpened() as auction:
-            check_winner(auction, check_name(choice, f"{what}, a bidder's name,"))
-            vote.check(choice, _bidders(state, auction), what)
-        case VoteOpened() as opening:
-            if choice == ESCALATE or not same_value(choice, opening.default):
-                vote.check_choice(state, opening, choice, what)
-        case _:
-            vote.check(choice, state.proposals, what)
-    return choice
-
-
-def _bidders(state: DecisionState, auction: AuctionOpened) -> list[str]:
-    """Those who are invited or have bid in any round, and the default winner."""
-    default = [] if auction.default is None or auction.default == ESCALATE else [auction.default]
-    return list(dict.fromkeys([*auction.bidders, *(bidder for _, bidder in state.bids), *default]))
-
-
-_OPENER = {"run", "step"}
-_SAID: dict[type, str] = {
+# The actions with which an operator can resolve an escalated decision.
+ALLOWED_RESOLUTIONS: tuple[Action, ...] = ("retry", "complete", "skip", "abandon")
+_OPENER_FIELDS = {"run", "step"}
+_COMMAND_NOUNS: dict[type, str] = {
     CastBallot: "ballot",
     MakeProposal: "proposal",
     PlaceBid: "bid",
@@ -128,7 +49,11 @@ _SAID: dict[type, str] = {
 
 
 def decide(state: DecisionState, command: Command) -> list[Payload]:
-    """Only once `follow_up` has nothing, so that a deadline comes before all that is said after it."""
+    """Returns the events that a command causes, or raises the reason why the command is refused.
+
+    Call this only when `follow_up_decision` returns nothing, so that a deadline takes effect before any
+    command that arrives after the deadline.
+    """
     match state.opening, command:
         case VoteOpened() as opening, CastBallot(proposal=None):
             return vote.cast(state, opening, command)
@@ -150,46 +75,143 @@ def decide(state: DecisionState, command: Command) -> list[Payload]:
             return resolve(state, command)
         case _, WithdrawDecision():
             return [DecisionWithdrawn(why=command.why)] if can_withdraw(state) else []
-    raise Refused(f"The {state.name} takes no {_SAID[type(command)]}.")
+    raise Refused(f"The {state.name} takes no {_COMMAND_NOUNS[type(command)]}.")
 
 
 def can_withdraw(state: DecisionState) -> bool:
-    """An outcome stands, unless it is that of an auction whose task has not been completed."""
+    """Returns whether the decision can still be withdrawn.
+
+    A decided outcome is final, except in an auction whose winner has a task and has not completed that task.
+    """
     if state.phase != "decided":
         return state.phase != "withdrawn"
     has_task = isinstance(state.opening, AuctionOpened) and state.opening.task is not None
     return has_task and not (state.award and state.award.completed)
 
 
+def override(state: DecisionState, command: OverrideOutcome) -> list[Payload]:
+    """Returns the event with which an authority sets the outcome, or no event for a repeated override."""
+    by, ranks, last = command.by, state.opening.authorities, state.overridden_by
+    decision_commands.require_party(state, by, ranks, "authorities")
+    choice = _checked_choice(state, command.choice)
+    if by == last and same_value(state.choice, choice):
+        return []
+    decision_commands.check_version(state, command.expected_version)
+    refusal = f"{by!r} cannot override {state.name}"
+    if state.phase == "withdrawn":
+        raise Refused(f"{refusal}: it is withdrawn. {state.why}")
+    if last is not None and ranks.index(last) < ranks.index(by):
+        raise Refused(f"{refusal}: {last!r} has, and is of higher rank.")
+    if state.read_by is not None:
+        raise Refused(f"{refusal}: its outcome has been read by {state.read_by}.")
+    if state.award and state.award.accepted:
+        raise Refused(f"{refusal}: its winner {state.award.bidder!r} has claimed the task.")
+    if isinstance(state.opening, AuctionOpened):
+        decision_commands.require_party(state, choice, _bidders(state, state.opening), "bidders")
+    return [DecisionOverridden(by=by, choice=choice, reason=command.reason)]
+
+
+def read(state: DecisionState, command: ReadOutcome) -> list[Payload]:
+    """Returns the event that records a step's read, if that is the first read of the decision's outcome."""
+    return [OutcomeRead(run=command.run, step=command.step)] if state.is_unread else []
+
+
+def resolve(state: DecisionState, command: ResolveEscalation) -> list[Payload]:
+    """Returns the event with which an operator resolves an escalated decision."""
+    decision_commands.check_version(state, command.expected_version)
+    if command.escalation > state.version:
+        raise NotFound(f"The {state.name} has no escalation {command.escalation}.")
+    if command.escalation != state.escalation:
+        raise Refused(f"Escalation {command.escalation} of {state.name} is not open. List them again.")
+    if command.action not in ALLOWED_RESOLUTIONS:
+        raise Refused(
+            f"The action {command.action!r} is not open in {state.name}: a decision has nothing to undo. "
+            f"Open are: {', '.join(ALLOWED_RESOLUTIONS)}."
+        )
+    choice = command.result
+    if command.action == "complete" and choice is None:
+        if not state.proposals:
+            raise InvalidInput(f"To complete {state.name}, give its choice as the result.")
+        choice = True
+    return [
+        DecisionResolved(
+            escalation=command.escalation,
+            action=command.action,
+            by=command.by,
+            reason=command.reason,
+            choice=_checked_choice(state, choice),
+        )
+    ]
+
+
+def _checked_choice(state: DecisionState, choice: Any) -> Any:
+    """Checks an authority's or an operator's choice against the decision, and returns the choice to record.
+    """
+    if state.proposals and choice is True and not any(each is True for each in state.proposals):
+        # True means yes to the proposal, as it does in a member's ballot.
+        if len(state.proposals) > 1:
+            raise InvalidInput(f"The {state.name} has rival proposals. Give the one that is chosen.")
+        return state.proposals[0]
+    if choice is None:
+        return None
+    what = f"The choice of {state.name}"
+    match state.opening:
+        case AuctionOpened() as auction:
+            check_winner(auction, check_name(choice, f"{what}, a bidder's name,"))
+            vote.refuse_respelling(choice, _bidders(state, auction), what)
+        case VoteOpened() as opening:
+            if choice == ESCALATE or not same_value(choice, opening.default):
+                vote.check_choice(state, opening, choice, what)
+        case _:
+            vote.refuse_respelling(choice, state.proposals, what)
+    return choice
+
+
+def _bidders(state: DecisionState, auction: AuctionOpened) -> list[str]:
+    """Returns the invited bidders, those who have bid in any round, and the default winner."""
+    default = [] if auction.default is None or auction.default == ESCALATE else [auction.default]
+    return list(dict.fromkeys([*auction.bidders, *(bidder for _, bidder in state.bids), *default]))
+
+
 def follow_up_decision(state: DecisionState, now_us: int) -> list[Payload]:
-    """Apply these and ask again, until there is nothing."""
+    """Returns the events that close the decision or begin a new term, if any are due.
+
+    Apply them and call again, until no events are returned.
+    """
     match state.phase, state.opening:
         case "open", VoteOpened() as opening:
-            return vote.judge(state, opening, now_us)
+            return vote.try_close(state, opening, now_us)
         case "open", ConsensusOpened() as opening:
-            return consensus.judge(state, opening, now_us)
+            return consensus.try_close(state, opening, now_us)
         case "open", AuctionOpened() as opening:
-            return auction.judge(state, opening, now_us)
+            return auction.try_close(state, opening, now_us)
     return []
 
 
 def check_same(state: DecisionState, opening: DecisionOpening) -> None:
-    """Any peer may open a decision, and a step may again, as long as all mean the same."""
+    """Raises `Conflict` unless `opening` has the same settings as the existing decision.
+
+    Any peer may open a decision, and a step may open it again, as long as all give the same settings.
+    """
     if type(opening) is not type(state.opening):
         raise Conflict(f"Decision {state.id!r} exists, and is of the kind {state.kind!r}. Use another id.")
-    ignored = _OPENER | _unknown_to(state.opening, opening)
+    ignored = _OPENER_FIELDS | _settings_unknown_to(state.opening, opening)
     ours, theirs = (each.model_dump(exclude=ignored) for each in (opening, state.opening))
     if differing := [name for name in ours if not same_value(ours[name], theirs[name])]:
         advice = "For a rival, call `propose` on it" if differing == ["proposal"] else "Use another id"
         raise Conflict(f"The {state.name} exists, and differs in {' and '.join(differing)}. {advice}.")
 
 
-def _unknown_to(stored: DecisionOpening, opening: DecisionOpening) -> set[str]:
-    """The settings that a vote of schema 1 could not have, and that the step which opened it may now give."""
+def _settings_unknown_to(stored: DecisionOpening, opening: DecisionOpening) -> set[str]:
+    """Returns the settings that a vote stored with schema 1 could not have, but that its step may now give.
+    """
     if not (isinstance(stored, VoteOpened) and isinstance(opening, VoteOpened) and stored.unchecked):
         return set()
     unknown = {"unchecked", "choices"}
     if stored.tie_voter is not None and stored.tie_choice is not None:
-        # Its tie-breaker was both, so either is the same.
+        # Schema 1 used one tie-breaker as both a voter and a choice, so giving either matches.
         unknown.add("tie_choice" if opening.tie_choice is None else "tie_voter")
     return unknown
+
+
+OPEN_ACTIONS = ALLOWED_RESOLUTIONS  # MOVED

@@ -1,4 +1,4 @@
-"""What a decision's events add up to."""
+"""This module defines the state of a decision, and how each event changes that state."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -21,7 +21,7 @@ _KINDS: dict[type, Kind] = {
 
 @dataclass(slots=True)
 class Award:
-    """The lone task of an auction's winner."""
+    """An `Award` tracks the standalone task that an auction has given to its winner."""
 
     bidder: str
     run: str
@@ -32,36 +32,42 @@ class Award:
 
 @dataclass(slots=True, eq=False)
 class DecisionState:
+    """A `DecisionState` is the state of one vote, consensus or auction, derived from its events."""
     id: str
     opening: DecisionOpening
     opened_us: int
     deadline_us: int
     version: int = 1
     phase: Phase = "open"
-    # When it came into that phase, and the same as it would have been if no deadline were noticed late.
+    # When the decision entered its phase. `nominal_since_us` is the time at which it would have done so if
+    # its deadline had not been noticed late.
     since_us: int = 0
-    rightly_since_us: int = 0
-    # An auction's rounds are counted as terms. A person's retry gives a fresh set, from `first_term`.
+    nominal_since_us: int = 0
+    # An auction's rounds are counted as terms. An operator's retry starts a new set at `first_term`.
     term: int = 1
     first_term: int = 1
     proposals: list[Any] = field(default_factory=list)
-    # By term and name, each with its time.
+    # Ballots and bids are keyed by term and name, and each is kept with its time.
     ballots: dict[tuple[int, str], tuple[events.BallotCast, int]] = field(default_factory=dict)
     bids: dict[tuple[int, str], tuple[events.BidEntered, int]] = field(default_factory=dict)
-    # Who cast or entered each of those, which for a server's caller is its token.
+    # The actor of each ballot or bid. For a client of the server, that is the client's token.
     actors: dict[tuple[int, str], str | None] = field(default_factory=dict)
     choice: Any = None
     how: How | None = None
     why: str = ""
     escalation: int | None = None
     overridden_by: str | None = None
-    # In words, the first step that has read an outcome.
+    # This describes the first step that has read an outcome, for messages.
     read_by: str | None = None
     award: Award | None = None
     awards: int = 0
     withdrawn_while_open: bool = False
-    # The winners of this round who have lost their award.
-    passed: set[str] = field(default_factory=set)
+    # The bidders who have won in this round and then lost the award.
+    former_winners: set[str] = field(default_factory=set)
+
+    @property  # MOVED
+    def rightly_since_us(self) -> int:
+        return self.nominal_since_us
 
     @property
     def kind(self) -> Kind:
@@ -69,19 +75,19 @@ class DecisionState:
 
     @property
     def name(self) -> str:
-        """For messages."""
+        """The decision's kind and id, for messages."""
         return f"{self.kind} {self.id!r}"
 
     @property
     def due_us(self) -> int | None:
-        """When time alone will change it."""
+        """The time at which the decision will change without any command, or None if it will not."""
         if self.phase == "open":
             return self.deadline_us
         return self.deadline_us if self.award and not (self.award.accepted or self.award.ended) else None
 
     @property
     def ends_waits(self) -> bool:
-        """Whether steps that wait for it are woken. They wait on through an escalation."""
+        """Whether the steps that wait for the decision are woken. During an escalation they keep waiting."""
         return self.phase in ("decided", "withdrawn")
 
     @property
@@ -91,19 +97,20 @@ class DecisionState:
     def is_due(self, now_us: int) -> bool:
         return self.due_us is not None and self.due_us <= now_us
 
-    def has_terms_left(self, most: int) -> bool:
-        return self.term - self.first_term + 1 < most
+    def has_terms_left(self, max_terms: int) -> bool:
+        return self.term - self.first_term + 1 < max_terms
 
-    def cast(self) -> dict[str, events.BallotCast]:
-        """In this term."""
+    def current_ballots(self) -> dict[str, events.BallotCast]:
+        """Returns the ballots of the current term, by voter."""
         return {voter: ballot for (term, voter), (ballot, _) in self.ballots.items() if term == self.term}
 
-    def entered(self) -> dict[str, events.BidEntered]:
-        """In this round."""
+    def current_bids(self) -> dict[str, events.BidEntered]:
+        """Returns the bids of the current round, by bidder."""
         return {bidder: bid for (term, bidder), (bid, _) in self.bids.items() if term == self.term}
 
 
 def opened(decision_id: str, opening: DecisionOpening, at_us: int) -> DecisionState:
+    """Returns a decision's state after its first event."""
     state = DecisionState(decision_id, opening, at_us, at_us + micros(opening.timeout), since_us=at_us)
     if isinstance(opening, events.ConsensusOpened):
         state.proposals.append(opening.proposal)
@@ -111,7 +118,7 @@ def opened(decision_id: str, opening: DecisionOpening, at_us: int) -> DecisionSt
 
 
 def evolve(state: DecisionState, event: Payload, at_us: int, actor: str | None = None) -> None:
-    """In place. It raises `LookupError` for an event that cannot follow."""
+    """Applies an event to the state, in place. Raises `LookupError` for an event that cannot come next."""
     state.version += 1
     match event:
         case events.ProposalMade():
@@ -125,16 +132,16 @@ def evolve(state: DecisionState, event: Payload, at_us: int, actor: str | None =
         case events.TermBegan():
             _begin_term(state, event.seconds, at_us)
         case events.DecisionMade():
-            _enter(state, "decided", at_us, event.choice, event.how, event.why)
-            state.rightly_since_us = min(at_us, state.deadline_us)
+            _enter_phase(state, "decided", at_us, event.choice, event.how, event.why)
+            state.nominal_since_us = min(at_us, state.deadline_us)
         case events.DecisionEscalated():
-            _enter(state, "escalated", at_us, None, event.how, event.why)
+            _enter_phase(state, "escalated", at_us, None, event.how, event.why)
             state.escalation = state.version
         case events.DecisionResolved(action="retry"):
             _begin_term(state, state.opening.timeout, at_us)
             state.first_term = state.term
         case events.DecisionResolved():
-            _enter(
+            _enter_phase(
                 state,
                 "decided",
                 at_us,
@@ -143,7 +150,7 @@ def evolve(state: DecisionState, event: Payload, at_us: int, actor: str | None =
                 f"{signed(event.by, actor)}: {event.reason}",
             )
         case events.DecisionOverridden():
-            _enter(
+            _enter_phase(
                 state,
                 "decided",
                 at_us,
@@ -154,7 +161,7 @@ def evolve(state: DecisionState, event: Payload, at_us: int, actor: str | None =
             state.overridden_by = event.by
         case events.DecisionWithdrawn():
             state.withdrawn_while_open = state.phase == "open"
-            _enter(state, "withdrawn", at_us, None, "withdrawn", event.why)
+            _enter_phase(state, "withdrawn", at_us, None, "withdrawn", event.why)
         case events.OutcomeRead():
             state.read_by = f"step {event.step!r} of run {event.run!r}"
         case _:
@@ -171,22 +178,22 @@ def _evolve_award(state: DecisionState, event: Payload, at_us: int) -> None:
         case events.AwardEnded() if state.award:
             state.award.ended, state.award.completed = True, event.status == "completed"
         case events.AwardLost():
-            _enter(state, "open", at_us)
-            state.passed.add(event.bidder)
+            _enter_phase(state, "open", at_us)
+            state.former_winners.add(event.bidder)
             state.deadline_us = at_us
         case _:
             raise LookupError(type(event).__name__)
 
 
 def _begin_term(state: DecisionState, seconds: float, at_us: int) -> None:
-    _enter(state, "open", at_us)
+    _enter_phase(state, "open", at_us)
     state.term, state.deadline_us = state.term + 1, at_us + micros(seconds)
-    state.passed.clear()
+    state.former_winners.clear()
 
 
-def _enter(
+def _enter_phase(
     state: DecisionState, phase: Phase, at_us: int, choice: Any = None, how: How | None = None, why: str = ""
 ) -> None:
     state.phase, state.choice, state.how, state.why = phase, choice, how, why
-    state.since_us = state.rightly_since_us = at_us
+    state.since_us = state.nominal_since_us = at_us
     state.escalation = state.overridden_by = state.award = None

@@ -1,15 +1,14 @@
-"""A decision's events in plain words: who said what, when and why.
+"""This module builds what users see of a decision: its status, and its history in words."""
 
-MERGED: A decision's status.
-"""
-
+from orchestrator.events.decisions import BallotCast, BidEntered
+from orchestrator.events.descriptions import DecisionDetails, EventDetails, describe
+from orchestrator.events.envelope import Record
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from orchestrator.coordination.decisions.auction import DECLINED, shortfall
-from orchestrator.coordination.decisions.commands import listed, shown
-from orchestrator.coordination.decisions.queries import story
+from orchestrator.coordination.decisions.auction import shortfall
+from orchestrator.coordination.decisions.queries import read_history
 from orchestrator.coordination.decisions.state import DecisionState, How, Phase
 from orchestrator.durations import in_words, to_datetime
 from orchestrator.events import decisions
@@ -21,9 +20,10 @@ from orchestrator.text import via
 
 @dataclass(frozen=True, slots=True)
 class Ballot:
-    """One voter's ballot. In a consensus, `proposal` is the one that a yes is for.
+    """A `Ballot` is one voter's choice in a vote or a consensus.
 
-    `via` is the token that cast it in the voter's name, if that is another.
+    In a consensus, `proposal` is the proposal that a yes is for. `via` is the token that cast the ballot in
+    the voter's name, if the two differ.
     """
 
     voter: str
@@ -37,10 +37,10 @@ class Ballot:
 
 @dataclass(frozen=True, slots=True)
 class Bid:
-    """One bid in an auction.
+    """A `Bid` is one bidder's offer in an auction.
 
-    Until its round closes it is sealed: `cost`, `offers`, `reason` and `qualifies` are None.
-    `via` is the token that entered it in the bidder's name, if that is another.
+    A bid is sealed until its round closes, and until then `cost`, `offers`, `reason` and `qualifies` are
+    None. `via` is the token that entered the bid in the bidder's name, if the two differ.
     """
 
     bidder: str
@@ -55,13 +55,13 @@ class Bid:
 
 @dataclass(frozen=True, slots=True)
 class DecisionStatus:
-    """How a vote, consensus or auction stands.
+    """A `DecisionStatus` describes a vote, a consensus or an auction at one moment.
 
-    `choice` is None until it is decided. `term` counts an auction's rounds too. `choices` are what a ballot
-    may say, if the vote names them.
+    `choice` is None until the decision is made. `term` is the current term of a consensus, or the current
+    round of an auction. `choices` lists what a ballot may say, if the vote restricts that.
 
-    `parties` are its voters with their weights, or its members or invited bidders, each with 1. `run_id` is
-    the run that opened it, and `task_id` that of the task which an auction's winner has.
+    `parties` maps the voters to their weights, or the members or invited bidders to 1. `run_id` is the run
+    that opened the decision. `task_id` is the id of the run that holds the task of an auction's winner.
     """
 
     id: str
@@ -88,8 +88,26 @@ class DecisionStatus:
     task_id: str | None
 
 
+@dataclass(frozen=True, slots=True)
+class Remark:
+    """A `Remark` is one entry in a decision's history, which says who did what, when and why.
+
+    `by` is None for an entry that follows from the decision's own rules. `via` is the token that acted in the
+    name of `by`, if the two differ.
+    """
+
+    at: datetime
+    by: str | None
+    what: str
+    reason: str
+    via: str | None = None
+
+
+
+
 def status_of(state: DecisionState) -> DecisionStatus:
-    opening, is_open, proposals = state.opening, state.phase == "open", list(state.proposals)
+    """Builds a decision's public status from its state, with sealed bids hidden."""
+    opening, is_open = state.opening, state.phase == "open"
     auction = opening if isinstance(opening, AuctionOpened) else None
     return DecisionStatus(
         id=state.id,
@@ -101,21 +119,14 @@ def status_of(state: DecisionState) -> DecisionStatus:
         version=state.version,
         term=state.term,
         subject=opening.subject,
-        parties=parties_of(state),
+        parties=_parties_of(state),
         authorities=opening.authorities,
         choices=list(opening.choices) if isinstance(opening, VoteOpened) else [],
         require=auction.require if auction else {},
         score=auction.score if auction else {},
-        proposals=proposals,
-        ballots=[
-            Ballot(
-                *(each.voter, each.choice, each.reason),
-                proposals[each.proposal] if proposals and each.choice else None,
-                *(each.term, to_datetime(at_us), _via(state, each.term, each.voter)),
-            )
-            for each, at_us in state.ballots.values()
-        ],
-        bids=_bids(state, auction) if auction else [],
+        proposals=list(state.proposals),
+        ballots=[_ballot(state, event, at_us) for event, at_us in state.ballots.values()],
+        bids=[_bid(state, auction, event, at_us) for event, at_us in state.bids.values()] if auction else [],
         opened_at=to_datetime(state.opened_us),
         deadline=to_datetime(state.deadline_us) if is_open else None,
         closed_at=None if is_open else to_datetime(state.since_us),
@@ -124,7 +135,7 @@ def status_of(state: DecisionState) -> DecisionStatus:
     )
 
 
-def parties_of(state: DecisionState) -> dict[str, float]:
+def _parties_of(state: DecisionState) -> dict[str, float]:
     match state.opening:
         case VoteOpened(voters=voters):
             return dict(voters)
@@ -133,130 +144,51 @@ def parties_of(state: DecisionState) -> dict[str, float]:
     return {}
 
 
-def is_sealed(state: DecisionState, term: int) -> bool:
-    """A round that is withdrawn never closes, so its bidders can bid again elsewhere."""
+def _is_sealed(state: DecisionState, term: int) -> bool:
+    """Returns whether a round's bids are hidden.
+
+    A withdrawn round stays sealed, so its bidders can bid elsewhere.
+    """
     return (state.phase == "open" or state.withdrawn_while_open) and term == state.term
 
 
-def _via(state: DecisionState, term: int, name: str) -> str | None:
-    return via(name, state.actors[term, name])
+def _ballot(state: DecisionState, event: BallotCast, at_us: int) -> Ballot:
+    return Ballot(
+        voter=event.voter,
+        choice=event.choice,
+        reason=event.reason,
+        proposal=state.proposals[event.proposal] if state.proposals and event.choice else None,
+        term=event.term,
+        at=to_datetime(at_us),
+        via=via(event.voter, state.actors[event.term, event.voter]),
+    )
 
 
-def _bids(state: DecisionState, auction: AuctionOpened) -> list[Bid]:
-    return [
-        Bid(
-            bid.bidder,
-            None,
-            None,
-            None,
-            None,
-            bid.term,
-            to_datetime(at_us),
-            _via(state, bid.term, bid.bidder),
-        )
-        if is_sealed(state, bid.term)
-        else Bid(
-            bid.bidder,
-            bid.cost,
-            bid.offers,
-            bid.reason,
-            not shortfall(auction, bid),
-            bid.term,
-            to_datetime(at_us),
-            _via(state, bid.term, bid.bidder),
-        )
-        for bid, at_us in state.bids.values()
-    ]
-
-
-@dataclass(frozen=True, slots=True)
-class Remark:
-    """One entry in a decision's history. `by` is None for what follows from the decision's own rule.
-
-    `via` is the token that acted in the name of `by`, if that is another.
-    """
-
-    at: datetime
-    by: str | None
-    what: str
-    reason: str
-    via: str | None = None
+def _bid(state: DecisionState, auction: AuctionOpened, event: BidEntered, at_us: int) -> Bid:
+    is_sealed = _is_sealed(state, event.term)
+    return Bid(
+        bidder=event.bidder,
+        cost=None if is_sealed else event.cost,
+        offers=None if is_sealed else event.offers,
+        reason=None if is_sealed else event.reason,
+        qualifies=None if is_sealed else not shortfall(auction, event),
+        term=event.term,
+        at=to_datetime(at_us),
+        via=via(event.bidder, state.actors[event.term, event.bidder]),
+    )
 
 
 def explain(connection: Connection, decision_id: str) -> tuple[DecisionState, list[Remark]]:
-    told = story(connection, decision_id)
-    return told[0][2], [
-        Remark(
-            to_datetime(record.at_us), *_words(state, event, record.actor), _via_of_event(event, record.actor)
-        )
-        for record, event, state in told
-    ]
+    """Returns a decision's current state, and one remark in words for each of its events."""
+    history = read_history(connection, decision_id)
+    _, _, state = history[-1]
+    return state, [_remark(state, record, event) for record, event, _ in history]
 
 
-def _via_of_event(event: Payload, actor: str) -> str | None:
-    match event:
-        case (
-            decisions.BallotCast(voter=name)
-            | decisions.BidEntered(bidder=name)
-            | decisions.ProposalMade(by=name)
-        ):
-            return via(name, actor)
-        case decisions.DecisionResolved(by=name) | decisions.DecisionOverridden(by=name):
-            return via(name, actor)
-    return None
-
-
-def _words(state: DecisionState, event: Payload, actor: str) -> tuple[str | None, str, str]:
-    match event:
-        case decisions.DecisionOpening():
-            by = actor if event.run is None else f"step {event.step!r} of run {event.run!r}"
-            among = f" among {listed(parties)}" if (parties := parties_of(state)) else ""
-            proposing = f", proposing {shown(state.proposals[0])}" if state.proposals else ""
-            return by, f"opens the {state.kind}{among} for {in_words(event.timeout)}{proposing}", ""
-        case decisions.ProposalMade():
-            return event.by, f"proposes {shown(event.proposal)}", event.reason
-        case decisions.BallotCast():
-            return event.voter, _ballot(state, event), event.reason
-        case decisions.BidEntered() if is_sealed(state, event.term):
-            return event.bidder, "makes a sealed bid", ""
-        case decisions.BidEntered() if isinstance(state.opening, decisions.AuctionOpened):
-            offers = "".join(f", {name} {shown(offer)}" for name, offer in event.offers.items())
-            short = f", which falls short: {lack}" if (lack := shortfall(state.opening, event)) else ""
-            return event.bidder, f"bids {event.cost}{offers}{short}", event.reason
-        case decisions.TermBegan():
-            return None, f"{'round' if state.kind == 'auction' else 'term'} {event.term} begins", event.why
-        case decisions.DecisionMade():
-            return None, f"the choice is {shown(event.choice)}, by {event.how.replace('_', '-')}", event.why
-        case decisions.DecisionEscalated():
-            return None, "it goes to a person", event.why
-        case decisions.DecisionResolved():
-            choice = "" if event.choice is None else f", with {shown(event.choice)}"
-            return event.by, f"answers {event.action}{choice}", event.reason
-        case decisions.DecisionOverridden():
-            return event.by, f"overrides it with {shown(event.choice)}", event.reason
-        case decisions.DecisionWithdrawn():
-            return None, "it is withdrawn", event.why
-        case decisions.OutcomeRead():
-            return f"step {event.step!r} of run {event.run!r}", "reads the outcome", ""
-        case decisions.AwardLost() if event.why.startswith(DECLINED) and via(event.bidder, actor):
-            return None, f"{event.bidder!r} loses the award, which {actor!r} declines in that name", event.why
-    return _award_words(event)
-
-
-def _award_words(event: Payload) -> tuple[str | None, str, str]:
-    match event:
-        case decisions.AwardOffered():
-            return None, f"task {event.run!r} is pinned to {event.bidder!r}", ""
-        case decisions.AwardAccepted():
-            return event.bidder, "claims the task", ""
-        case decisions.AwardLost():
-            return None, f"{event.bidder!r} loses the award", event.why
-    assert isinstance(event, decisions.AwardEnded)
-    return None, f"the task of {event.bidder!r} is {event.status}", ""
-
-
-def _ballot(state: DecisionState, ballot: decisions.BallotCast) -> str:
-    if state.kind == "vote":
-        weight = parties_of(state).get(ballot.voter)
-        return f"votes {shown(ballot.choice)}, " + (f"with weight {weight:g}" if weight else "as tie-breaker")
-    return f"votes for {shown(state.proposals[ballot.proposal])}" if ballot.choice else "votes no"
+def _remark(state: DecisionState, record: Record, event: Payload) -> Remark:
+    is_sealed, lack = False, None
+    if isinstance(event, BidEntered) and isinstance(state.opening, AuctionOpened):
+        is_sealed, lack = _is_sealed(state, event.term), shortfall(state.opening, event)
+    decision = DecisionDetails(state.kind, _parties_of(state), state.proposals, is_sealed, lack)
+    words = describe(event, EventDetails(record.stream, record.actor, decision=decision))
+    return Remark(to_datetime(record.at_us), words.by, words.what, words.reason, words.via)

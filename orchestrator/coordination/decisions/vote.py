@@ -1,8 +1,10 @@
-"""A vote goes to the choice with the most weight, as soon as no missing ballot could change that.
+"""This module holds the pure rules of a vote.
 
-MERGED: Refuses a choice that is another spelling of a known one, and so would be counted apart from it.
+The choice with the most weight wins as soon as no missing ballot could change that. A choice that is another
+spelling of a known choice is refused, because the two would be counted separately.
 """
 
+from orchestrator.events.descriptions import list_names, show_choice
 import json
 import unicodedata
 from collections import defaultdict
@@ -11,130 +13,141 @@ from fractions import Fraction
 from typing import Any
 
 from orchestrator.coordination.decisions import commands as decision_commands
-from orchestrator.coordination.decisions.commands import CastBallot, exactly, listed, shown
+from orchestrator.coordination.decisions.commands import CastBallot, as_fraction
 from orchestrator.coordination.decisions.state import DecisionState
 from orchestrator.errors import InvalidInput
 from orchestrator.events.decisions import ESCALATE, BallotCast, DecisionMade, VoteOpened
 from orchestrator.events.types import Payload
 from orchestrator.rules.derived_keys import same_value
 
-# Quotes and Markdown's emphasis. Signs are not among them: "C" and "C++" are two choices, as are 1 and -1.
-_AROUND = " '\"`*_"
-_AFTER = f"{_AROUND}.,;:!"
+# When spellings are compared, quotes and Markdown's emphasis are ignored. Signs are not ignored, because
+# "C" and "C++" are two choices, as are 1 and -1.
+_IGNORED_AROUND = " '\"`*_"
+_IGNORED_AFTER = f"{_IGNORED_AROUND}.,;:!"
+# This key stands for any choice that nobody has made yet. It is not the JSON of any value.
+_UNSEEN = ""
 
 
 def lookalike(choice: Any, known: Iterable[Any]) -> Any:
-    """The known choice that differs from it only in spelling. None if there is none, or it is known too."""
-    folded = _folded(choice)
-    alike = [each for each in known if each is not None and _folded(each) == folded]
+    """Returns the known choice that differs from `choice` only in spelling, unless `choice` is itself known.
+    """
+    normalised = _normalised(choice)
+    alike = [each for each in known if each is not None and _normalised(each) == normalised]
     return None if any(same_value(each, choice) for each in alike) else next(iter(alike), None)
 
 
-def check(choice: Any, known: Iterable[Any], what: str, advice: str = "") -> None:
+def refuse_respelling(choice: Any, known: Iterable[Any], what: str, advice: str = "") -> None:
+    """Raises `InvalidInput` if `choice` is another spelling of a known choice."""
     if (meant := lookalike(choice, known)) is not None:
         raise InvalidInput(
-            f"{what} is {shown(choice)}, which is another spelling of {shown(meant)}. "
+            f"{what} is {show_choice(choice)}, which is another spelling of {show_choice(meant)}. "
             f"Give exactly that{advice}."
         )
 
 
-def _folded(choice: Any) -> str:
+def _normalised(choice: Any) -> str:
     text = choice if isinstance(choice, str) else json.dumps(choice, sort_keys=True, ensure_ascii=False)
     words = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
-    return words.lstrip(_AROUND).rstrip(_AFTER) or words
-
-
-# Stands for any choice that nobody has made yet. It is no value's JSON.
-_UNSEEN = ""
+    return words.lstrip(_IGNORED_AROUND).rstrip(_IGNORED_AFTER) or words
 
 
 def cast(state: DecisionState, vote: VoteOpened, command: CastBallot) -> list[Payload]:
+    """Returns the event that records a ballot in a vote, or no event for a repeated ballot."""
     decision_commands.require_party(state, command.voter, electorate(vote), "voters")
-    if events := decision_commands.ballot(state, command):
+    if events := decision_commands.ballot_events(state, command):
         check_choice(state, vote, command.choice, f"In {state.name}, the ballot of {command.voter!r}")
     return events
 
 
 def check_choice(state: DecisionState, vote: VoteOpened, choice: Any, what: str) -> None:
-    """It must be among `choices`. Without those, it must not respell one that the vote knows."""
+    """Raises `InvalidInput` unless a choice is among the vote's `choices`.
+
+    If the vote has no `choices`, the choice must only not be another spelling of one that the vote knows.
+    """
     if vote.choices:
         require_allowed(vote, choice, what)
     elif not vote.unchecked:
         default = None if vote.default == ESCALATE else vote.default
-        known = default, vote.tie_choice, *(ballot.choice for ballot in state.cast().values())
-        check(choice, known, what, ", or open votes with choices= that name both")
+        known = default, vote.tie_choice, *(ballot.choice for ballot in state.current_ballots().values())
+        refuse_respelling(choice, known, what, ", or open votes with choices= that name both")
 
 
 def is_allowed(vote: VoteOpened, choice: Any) -> bool:
+    """Returns whether a choice is among the vote's `choices`. A vote without `choices` allows any."""
     return not vote.choices or any(same_value(choice, each) for each in vote.choices)
 
 
 def require_allowed(vote: VoteOpened, choice: Any, what: str) -> None:
+    """Raises `InvalidInput` unless the vote's `choices` allow this choice."""
     if not is_allowed(vote, choice):
         meant = lookalike(choice, vote.choices)
-        hint = "" if meant is None else f" Did you mean {shown(meant)}?"
+        hint = "" if meant is None else f" Did you mean {show_choice(meant)}?"
         raise InvalidInput(
-            f"{what} is {shown(choice)}, which is not one of the choices: {listed(vote.choices)}.{hint}"
+            f"{what} is {show_choice(choice)}, which is not one of the choices: {list_names(vote.choices)}.{hint}"
         )
 
 
 def electorate(vote: VoteOpened) -> list[str]:
-    """A `tie_voter` who is not among the voters may cast a ballot too, which counts only in a tie."""
+    """Returns everyone who may cast a ballot: the voters, and an outside tie-breaker, who counts only in a
+    tie.
+    """
     if vote.tie_voter is None or vote.tie_voter in vote.voters:
         return [*vote.voters]
     return [*vote.voters, vote.tie_voter]
 
 
-def judge(state: DecisionState, vote: VoteOpened, now_us: int) -> list[Payload]:
-    ballots, tally, uncast = state.cast(), defaultdict[str, Fraction](Fraction), Fraction()
+def try_close(state: DecisionState, vote: VoteOpened, now_us: int) -> list[Payload]:
+    """Returns the event that closes the vote if its outcome is certain or its time is up, and otherwise none.
+    """
+    ballots, tally, uncast = state.current_ballots(), defaultdict[str, Fraction](Fraction), Fraction()
     for voter, weight in vote.voters.items():
         if voter in ballots:
-            tally[_key(ballots[voter].choice)] += exactly(weight)
+            tally[_key(ballots[voter].choice)] += as_fraction(weight)
         else:
-            uncast += exactly(weight)
+            uncast += as_fraction(weight)
     top = max(tally.values(), default=Fraction())
     leaders = sorted(key for key, weight in tally.items() if weight == top)
     silent = [name for name in electorate(vote) if name not in ballots]
-    if len(leaders) == 1 and (made := _lead(vote, ballots, tally, leaders[0], uncast)):
+    if len(leaders) == 1 and (made := _certain_win(vote, ballots, tally, leaders[0], uncast)):
         return [made]
     if not uncast:
-        tie = f"{' and '.join(shown(json.loads(key)) for key in leaders[:5])} are tied at {float(top):g}"
+        tie = f"{' and '.join(show_choice(json.loads(key)) for key in leaders[:5])} are tied at {float(top):g}"
         if pick := _break_tie(vote, ballots, leaders):
             why = f"{tie}, and {_tie_rule(vote, ballots)}."
             return [DecisionMade(choice=json.loads(pick), how="tie_breaker", why=why)]
         if not silent:
             return [
-                decision_commands.by_default(
+                decision_commands.default_outcome(
                     vote.default, "tie", f"{tie}, and no tie-breaker is for one of them."
                 )
             ]
     if state.is_due(now_us):
         return [
-            decision_commands.by_default(
-                vote.default, "timeout", decision_commands.out_of_time(state, silent)
+            decision_commands.default_outcome(
+                vote.default, "timeout", decision_commands.timeout_reason(state, silent)
             )
         ]
     return []
 
 
-def _lead(
+def _certain_win(
     vote: VoteOpened,
     ballots: dict[str, BallotCast],
     tally: dict[str, Fraction],
     leader: str,
     uncast: Fraction,
 ) -> DecisionMade | None:
-    """A rival does best if every missing ballot goes to it."""
+    """Returns the leading choice's win if it would win even with every missing ballot going to one rival."""
     weights = {_UNSEEN: Fraction()} | tally
     top = weights.pop(leader)
     if max(weights.values()) + uncast > top:
         return None
-    level = [rival for rival, weight in weights.items() if weight + uncast == top]
-    if any(_break_tie(vote, ballots, (leader, rival)) != leader for rival in level):
+    could_tie = [rival for rival, weight in weights.items() if weight + uncast == top]
+    if any(_break_tie(vote, ballots, (leader, rival)) != leader for rival in could_tie):
         return None
     choice, total = json.loads(leader), sum(tally.values(), uncast)
-    why = f"{shown(choice)} has {float(top):g} of {float(total):g}"
-    if level:
+    why = f"{show_choice(choice)} has {float(top):g} of {float(total):g}"
+    if could_tie:
         why = f"{why}, and a tie would go to it, since {_tie_rule(vote, ballots)}."
         return DecisionMade(choice=choice, how="tie_breaker", why=why)
     return DecisionMade(choice=choice, how="majority", why=f"{why}, and no other choice can reach that.")
@@ -147,8 +160,8 @@ def _break_tie(vote: VoteOpened, ballots: dict[str, BallotCast], tied: Collectio
 
 def _tie_rule(vote: VoteOpened, ballots: dict[str, BallotCast]) -> str:
     if vote.tie_voter in ballots:
-        return f"the ballot of {shown(vote.tie_voter)} breaks ties"
-    return f"the choice for a tie is {shown(vote.tie_choice)}"
+        return f"the ballot of {show_choice(vote.tie_voter)} breaks ties"
+    return f"the choice for a tie is {show_choice(vote.tie_choice)}"
 
 
 def _key(choice: Any) -> str:

@@ -1,13 +1,17 @@
-"""The one way through, for a decision: lock, fold, catch up with time, decide, append, project.
+"""This module executes a command on a decision in a transaction, and manages the task of an auction's winner.
 
-MERGED: Gives an auction's winner a lone task, and takes it away again.
+Every command takes the same path: lock the decision, replay its events, apply any deadline that has passed,
+decide, append the new events, and update the decision's row.
 """
 
+from orchestrator.store.connection import Row
+from orchestrator.store.statements import Insert, columns_from
+from orchestrator.store.tables import DECISIONS
 import os
 from dataclasses import replace
 
 from orchestrator.coordination import wake_ups
-from orchestrator.coordination.decisions import auction as decisions_auction
+from orchestrator.coordination.decisions import auction as auction_rules
 from orchestrator.coordination.decisions.commands import (
     CastBallot,
     Command,
@@ -15,11 +19,10 @@ from orchestrator.coordination.decisions.commands import (
     WithdrawDecision,
     is_late,
 )
-from orchestrator.coordination.decisions.queries import no_such_decision, unfold
+from orchestrator.coordination.decisions.queries import no_such_decision, replay
 from orchestrator.coordination.decisions.rules import check_same, decide, follow_up_decision
 from orchestrator.coordination.decisions.state import Award, DecisionState, evolve, opened
 from orchestrator.coordination.decisions.status import status_of
-from orchestrator.engine.projector import project_decision
 from orchestrator.engine.runs import unused_stream
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import Conflict, OrchestratorError
@@ -30,47 +33,18 @@ from orchestrator.rules.commands import CancelRun, StartRun
 from orchestrator.saga.program import lone_task
 from orchestrator.saga.retry import Retry
 
-# A second attempt is the runner-up's.
-_ONCE = Retry(max_attempts=1)
-
-
-def award_events(transaction: Transaction, state: DecisionState, actor: str) -> list[Payload]:
-    auction = state.opening
-    if not isinstance(auction, AuctionOpened) or auction.task is None or state.choice is None:
-        return []
-    if state.award is None:
-        graph = lone_task(auction.task, auction.queue, _ONCE, "compensate", (), state.choice).graph
-        stream_id = unused_stream(transaction, f"{state.id}:award:{state.awards + 1}")
-        start = StartRun(
-            auction.task, os.urandom(16).hex(), auction.subject, {}, source=Source(auction=state.id)
-        )
-        transaction.execute(transaction.get_or_begin(stream_id, graph, actor), start, actor)
-        return [AwardOffered(bidder=state.choice, run=stream_id.removeprefix(RUN_PREFIX))]
-    if state.award.ended:
-        return []
-    run = transaction.get(RUN_PREFIX + state.award.run).state
-    return decisions_auction.hear(state, auction, state.award, run, transaction.now_us)
-
-
-def cancel(transaction: Transaction, state: DecisionState, lost: Award, actor: str) -> None:
-    stream = transaction.get(RUN_PREFIX + lost.run)
-    if stream.state.ended_us is None:
-        if state.phase == "withdrawn":
-            reason = f"The {state.name} is withdrawn. {state.why}"
-        else:
-            reason = f"The award of {state.name} has passed from {lost.bidder!r}."
-        transaction.execute(stream, CancelRun(reason), actor)
-
-
-# No one party makes a decision close.
+# If the task of an auction's winner fails, the runner-up gets the next attempt.
+_ONE_ATTEMPT = Retry(max_attempts=1)
+# The actor of the events that follow from a decision's own rules, since no single party causes them.
 _ACTOR = "decision"
+_UPSERT = Insert(DECISIONS, replace=columns_from(DECISIONS, "state"))
 
 
-def begin(
+def open_decision(
     transaction: Transaction, decision_id: str, opening: DecisionOpening, actor: str
 ) -> OrchestratorError | None:
-    """As in `send`, a refusal is returned."""
-    if state := settled(transaction, decision_id):
+    """Opens a decision. If it exists with other settings, the `Conflict` is returned instead of raised."""
+    if state := lock_and_catch_up(transaction, decision_id):
         try:
             check_same(state, opening)
         except Conflict as conflict:
@@ -78,15 +52,18 @@ def begin(
         return None
     head = transaction.registers.extend(DECISION_PREFIX + decision_id, opening, actor)
     state = transaction.decisions[decision_id] = opened(decision_id, opening, head.at_us)
-    _publish(transaction, state, None)
+    _project(transaction, state, None)
     return None
 
 
 def send(
     transaction: Transaction, decision_id: str, command: Command | None, actor: str
 ) -> OrchestratorError | None:
-    """A refusal is returned, not raised, so that the close which made a ballot late is committed."""
-    state = settled(transaction, decision_id)
+    """Executes a command on a decision. With None as the command, it only applies any overdue deadline.
+
+    A refusal is returned instead of raised, so that the close which made a ballot late is still committed.
+    """
+    state = lock_and_catch_up(transaction, decision_id)
     if state is None:
         return no_such_decision(decision_id)
     try:
@@ -103,14 +80,17 @@ def send(
 def send_from_step(
     transaction: Transaction, decision_id: str, command: Command, actor: str
 ) -> OrchestratorError | None:
-    """What is late is dropped, since it must not fail the step. A ballot is for the current term.
+    """Executes a step's command.
 
-    A step remembers what it has said, so its ballot is never one of an earlier term that is sent again.
+    A late ballot, bid or proposal is dropped, because it must not fail the step.
+
+    A ballot without a term counts for the current term. A step stores what it has sent, so its ballot is
+    never a repeat of an earlier term's ballot.
     """
     if (
         isinstance(command, CastBallot)
         and command.term is None
-        and (state := settled(transaction, decision_id))
+        and (state := lock_and_catch_up(transaction, decision_id))
     ):
         command = replace(command, term=state.term)
     refusal = send(transaction, decision_id, command, actor)
@@ -118,24 +98,30 @@ def send_from_step(
 
 
 def withdraw(transaction: Transaction, decision_id: str, why: str, actor: str) -> None:
-    """End a decision without an outcome, cancel its winner's task, and wake the steps that wait for it.
+    """Ends a decision without an outcome, cancels its winner's task, and wakes the steps that wait for it.
 
-    One that is absent, withdrawn, or has an outcome that stands is left as it is. `Busy` comes before any
-    append.
+    Nothing changes if the decision does not exist, is already withdrawn, or has a final outcome. If `Busy` is
+    raised, nothing has been appended.
     """
-    state = settled(transaction, decision_id)
+    state = lock_and_catch_up(transaction, decision_id)
     if state is not None and (events := decide(state, WithdrawDecision(why))):
         _apply(transaction, state, events, actor)
 
 
 def _refuse_guess(state: DecisionState, bidder: str, actor: str) -> None:
-    """A repeat that succeeds would tell one who speaks in another's name that it has guessed a sealed bid."""
+    """Refuses a repeated bid from an actor that has not bid in this bidder's name before.
+
+    If the repeat succeeded, that actor would learn that it had guessed the sealed bid.
+    """
     if not any(name == bidder and each == actor for (_, name), each in state.actors.items()):
-        raise decisions_auction.sealed(state, bidder)
+        raise auction_rules.changed_bid_refusal(state, bidder)
 
 
-def settled(transaction: Transaction, decision_id: str) -> DecisionState | None:
-    """Locked, with all that time and its winner's task have done to it. `Busy` comes before any append."""
+def lock_and_catch_up(transaction: Transaction, decision_id: str) -> DecisionState | None:
+    """Locks a decision, applies what its deadline and its winner's task have changed, and returns its state.
+
+    Returns None if there is no such decision. If `Busy` is raised, nothing has been appended.
+    """
     state = transaction.decisions.get(decision_id) or _load(transaction, decision_id)
     if state is None:
         return None
@@ -143,22 +129,25 @@ def settled(transaction: Transaction, decision_id: str) -> DecisionState | None:
         transaction.get(RUN_PREFIX + state.award.run)
     elif not state.is_due(transaction.now_us):
         return state
-    if events := _next(transaction, state):
+    if events := _follow_up_events(transaction, state):
         _apply(transaction, state, events, _ACTOR)
     return state
 
 
 def _load(transaction: Transaction, decision_id: str) -> DecisionState | None:
-    for _, _, state in unfold(transaction.registers.hold_whole(DECISION_PREFIX + decision_id)):
+    for _, _, state in replay(transaction.registers.hold_whole(DECISION_PREFIX + decision_id)):
         transaction.decisions[decision_id] = state
     return transaction.decisions.get(decision_id)
 
 
-def _next(transaction: Transaction, state: DecisionState) -> list[Payload]:
-    return follow_up_decision(state, transaction.now_us) or award_events(transaction, state, _ACTOR)
+def _follow_up_events(transaction: Transaction, state: DecisionState) -> list[Payload]:
+    return follow_up_decision(state, transaction.now_us) or _award_events(transaction, state, _ACTOR)
 
 
 def _apply(transaction: Transaction, state: DecisionState, events: list[Payload], actor: str) -> None:
+    """Appends `events` and all the events that follow from them, updates the row, and wakes the waiting
+    steps.
+    """
     stream, cause = DECISION_PREFIX + state.id, None
     due_us, had_ended_waits = state.due_us, state.ends_waits
     while events:
@@ -167,21 +156,60 @@ def _apply(transaction: Transaction, state: DecisionState, events: list[Payload]
             head = transaction.registers.extend(stream, event, actor, cause)
             evolve(state, event, head.at_us, actor)
             if award is not None and state.award is not award and not award.ended:
-                cancel(transaction, state, award, _ACTOR)
-        events, actor, cause = _next(transaction, state), _ACTOR, state.version
-    _publish(transaction, state, due_us)
+                _cancel_award_task(transaction, state, award, _ACTOR)
+        events, actor, cause = _follow_up_events(transaction, state), _ACTOR, state.version
+    _project(transaction, state, due_us)
     if state.ends_waits and not had_ended_waits:
         wake_ups.wake(transaction, stream, state.version, _ACTOR)
 
 
-def _publish(transaction: Transaction, state: DecisionState, was_due_us: int | None) -> None:
-    project_decision(transaction.connection, state)
+def _project(transaction: Transaction, state: DecisionState, was_due_us: int | None) -> None:
+    transaction.connection.insert(_UPSERT, [decision_row(state)])
     if state.due_us != was_due_us:
-        # Workers learn when it is due, or that they need stay for it no longer.
+        # Workers must learn the new deadline, or that they need no longer wait for this decision.
         transaction.connection.announce("work")
+
+
+def decision_row(state: DecisionState) -> Row:
+    """Returns a decision's row in the projection table."""
+    stream, run = DECISION_PREFIX + state.id, state.opening.run and RUN_PREFIX + state.opening.run
+    return stream, state.kind, run, state.opening.step, state.phase, state.since_us, state.due_us, state.escalation
 
 
 def _with_status(refusal: OrchestratorError, state: DecisionState) -> OrchestratorError:
     if isinstance(refusal, Conflict):
         refusal.current = status_of(state)
     return refusal
+
+
+def _award_events(transaction: Transaction, state: DecisionState, actor: str) -> list[Payload]:
+    """Starts the task of an auction's winner, or returns the events that record what has become of that task.
+    """
+    auction = state.opening
+    if not isinstance(auction, AuctionOpened) or auction.task is None or state.choice is None:
+        return []
+    if state.award is None:
+        graph = lone_task(auction.task, auction.queue, _ONE_ATTEMPT, "compensate", (), state.choice).graph
+        stream_id = unused_stream(transaction, f"{state.id}:award:{state.awards + 1}")
+        start = StartRun(
+            auction.task, os.urandom(16).hex(), auction.subject, {}, source=Source(auction=state.id)
+        )
+        transaction.execute(transaction.get_or_begin(stream_id, graph, actor), start, actor)
+        return [AwardOffered(bidder=state.choice, run=stream_id.removeprefix(RUN_PREFIX))]
+    if state.award.ended:
+        return []
+    run = transaction.get(RUN_PREFIX + state.award.run).state
+    return auction_rules.follow_award(state, auction, state.award, run, transaction.now_us)
+
+
+def _cancel_award_task(transaction: Transaction, state: DecisionState, lost: Award, actor: str) -> None:
+    stream = transaction.get(RUN_PREFIX + lost.run)
+    if stream.state.ended_us is None:
+        if state.phase == "withdrawn":
+            reason = f"The {state.name} is withdrawn. {state.why}"
+        else:
+            reason = f"The award of {state.name} has passed from {lost.bidder!r}."
+        transaction.execute(stream, CancelRun(reason), actor)
+
+
+settled = lock_and_catch_up  # MOVED

@@ -1,1 +1,1 @@
-"""MERGED: say what this package is for."""
+"""This package implements facts: shared values that are written only at the version that was read."""

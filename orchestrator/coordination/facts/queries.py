@@ -1,4 +1,4 @@
-"""Queries on facts, their types and triggers. All are registers, and are read from the log itself."""
+"""This module reads facts, their declared types and their triggers, directly from the event log."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -26,7 +26,10 @@ _COUNT = Statement(select(func.count()).select_from(REGISTERS).where(begins_with
 
 @dataclass(frozen=True, slots=True)
 class TriggerStatus:
-    """A recorded trigger. A fact whose key fits one of `on` starts this version of the saga."""
+    """A `TriggerStatus` describes a recorded trigger.
+
+    Writing a fact whose key matches one of the patterns in `on` starts a run of this version of the saga.
+    """
 
     saga: str
     saga_version: int
@@ -35,6 +38,7 @@ class TriggerStatus:
 
 
 def latest(connection: Connection, keys: Iterable[str]) -> dict[str, Fact]:
+    """Returns the latest version of each fact, by key. A fact that was never written has version 0."""
     wanted = list(keys)
     records = log.latest_of_each(connection, [FACT_PREFIX + key for key in wanted])
     return {
@@ -44,63 +48,75 @@ def latest(connection: Connection, keys: Iterable[str]) -> dict[str, Fact]:
 
 
 def history(connection: Connection, key: str, after_version: int, limit: int) -> list[Fact]:
+    """Returns a fact's versions after `after_version`, oldest first."""
     return list(map(_fact, log.of_stream(connection, FACT_PREFIX + key, after_version, limit)))
 
 
 def at_version(connection: Connection, key: str, version: int) -> Fact:
+    """Returns a fact as it was at one version."""
     return history(connection, key, version - 1, 1)[0] if version else Fact(key, None, 0)
 
 
 def at_versions(connection: Connection, versions: Mapping[str, int]) -> dict[str, Fact]:
+    """Returns each fact as it was at the version that `versions` gives for its key."""
     return {key: at_version(connection, key, version) for key, version in versions.items()}
 
 
-def listed(connection: Connection, prefix: str, after: str | None, limit: int) -> list[Fact]:
+def list_by_prefix(connection: Connection, prefix: str, after: str | None, limit: int) -> list[Fact]:
+    """Returns the latest versions of one page of the facts whose keys begin with `prefix`, by key."""
     return list(map(_fact, registers.latest_under(connection, FACT_PREFIX, prefix, after, limit)))
 
 
 def count(connection: Connection, prefix: str) -> int:
-    return int(connection.rows(_COUNT, **bounds(FACT_PREFIX, prefix))[0][0])
+    """Counts the facts whose keys begin with `prefix`."""
+    [(total,)] = connection.rows(_COUNT, **bounds(FACT_PREFIX, prefix))
+    return int(total)
 
 
 def sole_writer(connection: Connection, key: str, after_version: int) -> tuple[str | None, int | None] | None:
-    """The run and task that wrote every later version, if one did."""
+    """Returns the run and the task that wrote all of a fact's versions after `after_version`, if one task
+    did.
+    """
     writers: set[tuple[str | None, int | None]] = set()
     while len(writers) < 2 and (
         records := log.of_stream(connection, FACT_PREFIX + key, after_version, _PAGE)
     ):
-        writers |= {(event.run, event.task) for event in map(_written, records)}
+        writers |= {(event.run, event.task) for event in map(_decode_write, records)}
         after_version = records[-1].version
     return writers.pop() if len(writers) == 1 else None
 
 
-def typed(connection: Connection) -> list[str]:
-    """The patterns that an application has given a type."""
+def typed_patterns(connection: Connection) -> list[str]:
+    """Returns the patterns of keys for which some application has declared a type."""
     return [
-        pattern for pattern, event in _settings(connection, TYPE_PREFIX, FactTypeSet).items() if event.typed
+        pattern for pattern, event in _latest_events(connection, TYPE_PREFIX, FactTypeSet).items() if event.typed
     ]
 
 
 def triggers(connection: Connection) -> dict[str, TriggerSet]:
-    """By saga."""
-    return _settings(connection, TRIGGER_PREFIX, TriggerSet)
+    """Returns the triggers that are in force, by the saga's name."""
+    return _latest_events(connection, TRIGGER_PREFIX, TriggerSet)
 
 
 def trigger_statuses(connection: Connection, plans: Plans) -> list[TriggerStatus]:
+    """Returns the triggers that are in force, each with the version of the saga that it starts."""
     return [
         TriggerStatus(saga, plans.graph(connection, each.plan).plan.version, each.patterns, each.max_depth)
         for saga, each in triggers(connection).items()
     ]
 
 
-def _settings(connection: Connection, prefix: str, kind: type[P]) -> dict[str, P]:
-    """One that a later release has made is refused, since a write must not pass it by."""
+def _latest_events(connection: Connection, prefix: str, kind: type[P]) -> dict[str, P]:
+    """Returns, by name, the latest event of each register under `prefix` if that event is a `kind`.
+
+    An event from a later release raises `Unreadable`, because a write must not ignore a type or a trigger.
+    """
     records = registers.latest_under(connection, prefix)
     events = {record.stream.removeprefix(prefix): decode(record, whole=True) for record in records}
     return {name: event for name, event in events.items() if isinstance(event, kind)}
 
 
-def _written(record: Record) -> FactWritten:
+def _decode_write(record: Record) -> FactWritten:
     event = decode(record, whole=True)
     if not isinstance(event, FactWritten):
         raise misplaced(record)
@@ -108,5 +124,5 @@ def _written(record: Record) -> FactWritten:
 
 
 def _fact(record: Record) -> Fact:
-    event = _written(record)
+    event = _decode_write(record)
     return Fact(event.key, event.value, record.version, to_datetime(record.at_us), record.actor, event.run)

@@ -1,5 +1,6 @@
-"""A fact is a register. A write must carry the version that was read, and may start sagas."""
+"""This module holds the pure rules for writing a fact, and for deciding which triggers the write fires."""
 
+from orchestrator.saga.fact import FactValue, key_matches
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
@@ -12,7 +13,10 @@ _MAX_NAMED = 3
 
 
 class Origin(NamedTuple):
-    """Who writes. For a step: its run, and how many triggers in a row led to that."""
+    """An `Origin` says who makes a write: an actor, and for a step also its run and task.
+
+    `depth` is the number of triggers in a row that led to the step's run.
+    """
 
     actor: str
     run: str | None = None
@@ -20,31 +24,28 @@ class Origin(NamedTuple):
     task: int | None = None
     depth: int = 0
     is_hook: bool = False
-    # What its own task has written since the read is no conflict.
+    # If true, versions that this same task has written since its read do not cause a conflict.
     replaces_own: bool = False
 
 
-class FactValue(NamedTuple):
-    """As it is to be stored. `is_checked`: its writer has a type for it, if only `Any`."""
-
-    stored: Any
-    is_checked: bool
-
-
-def moved_on(versions: Mapping[str, int], expected: Mapping[str, int]) -> str | None:
-    """In words, which of the facts are not at the versions that were read."""
+def describe_stale(versions: Mapping[str, int], expected: Mapping[str, int]) -> str | None:
+    """Returns a message that names the facts which are not at their expected versions, or None if all are."""
     stale = [
         f"Fact {key!r} is at version {versions[key]}, not {version}."
         for key, version in expected.items()
         if versions[key] != version
     ]
     more = [f"{len(stale) - _MAX_NAMED:,} more have changed."] if len(stale) > _MAX_NAMED else []
-    return " ".join([*stale[:_MAX_NAMED], *more, "Read again, and plan anew."]) if stale else None
+    return " ".join([*stale[:_MAX_NAMED], *more, "Read again, and then decide what to write."]) if stale else None
 
 
 def write(key: str, value: FactValue, origin: Origin, typed_patterns: Iterable[str]) -> FactWritten:
+    """Returns the event that writes a fact.
+
+    Raises `Refused` if the fact has a type that the writer cannot check.
+    """
     for pattern in () if value.is_checked else typed_patterns:
-        if fits(key, pattern):
+        if key_matches(key, pattern):
             raise Refused(
                 f"Fact {key!r} has a type, as do all of {pattern!r}, and this writer cannot check it. "
                 "Give the application facts=, or the command --app. To drop a type, declare it as Any."
@@ -53,16 +54,17 @@ def write(key: str, value: FactValue, origin: Origin, typed_patterns: Iterable[s
 
 
 def set_type(latest: Payload | None, typed: bool) -> list[Payload]:
+    """Returns the event that records whether a pattern of keys has a type, or no event if that is unchanged.
+    """
     was_typed = isinstance(latest, FactTypeSet) and latest.typed
     return [] if typed == was_typed else [FactTypeSet(typed=typed)]
 
 
-def fits(key: str, pattern: str) -> bool:
-    """Only `*` is special, and stands for any text."""
-    return fnmatchcase(key, pattern.replace("[", "[[]").replace("?", "[?]"))
+def should_fire(trigger: TriggerSet, key: str, origin: Origin) -> bool:
+    """Returns whether a write of `key` starts the trigger's saga.
 
-
-def fires(trigger: TriggerSet, key: str, origin: Origin) -> bool:
-    """The hook of a run that was stopped as a loop would otherwise carry that loop on, by escalations."""
+    The hook of a run that was stopped as a trigger loop fires nothing. Otherwise each escalation would run
+    the hook, and so continue the loop.
+    """
     stopped = origin.is_hook and origin.depth > trigger.max_depth
-    return not stopped and any(fits(key, pattern) for pattern in trigger.patterns)
+    return not stopped and any(key_matches(key, pattern) for pattern in trigger.patterns)

@@ -1,6 +1,7 @@
-"""Writes facts. The runs that they start and the steps that they wake share the commit.
+"""This module writes facts, and records their types and triggers.
 
-MERGED: Records triggers, and starts their runs. A trigger names a recorded plan, so writers need no code.
+A write commits together with the runs that it starts and the steps that it wakes. A trigger refers to a
+recorded plan, so the writer needs none of the saga's code.
 """
 
 import os
@@ -12,7 +13,7 @@ from typing import NamedTuple
 from orchestrator.coordination import wake_ups
 from orchestrator.coordination.facts import queries as fact_queries
 from orchestrator.coordination.facts import rules as fact_rules
-from orchestrator.coordination.facts.rules import FactValue, Origin, fires
+from orchestrator.coordination.facts.rules import Origin, should_fire
 from orchestrator.durations import to_datetime
 from orchestrator.engine.runs import unused_stream
 from orchestrator.engine.transaction import Transaction
@@ -22,16 +23,20 @@ from orchestrator.events.facts import TriggerRemoved, TriggerSet
 from orchestrator.events.types import Source
 from orchestrator.rules.commands import HaltTriggerLoop, StartRun
 from orchestrator.rules.graph import Graph
-from orchestrator.saga.fact import Fact
+from orchestrator.saga.fact import Fact, FactValue
 
 
-class ActiveTrigger(NamedTuple):
+class _ActiveTrigger(NamedTuple):
+    """An `_ActiveTrigger` is a recorded trigger, with the graph of the saga that it starts."""
     graph: Graph
     max_depth: int
 
 
-def declare(transaction: Transaction, graph: Graph, patterns: list[str], max_depth: int, actor: str) -> None:
-    """The same again changes nothing, so every process may as it starts."""
+def declare_trigger(transaction: Transaction, graph: Graph, patterns: list[str], max_depth: int, actor: str) -> None:
+    """Records a saga's trigger.
+
+    An unchanged trigger appends nothing, so each process can do this at start-up.
+    """
     stream = TRIGGER_PREFIX + graph.plan.saga
     wanted = TriggerSet(patterns=patterns, plan=graph.digest, max_depth=max_depth)
     if transaction.registers.insist(stream, lambda latest: [] if latest == wanted else [wanted], actor):
@@ -39,7 +44,8 @@ def declare(transaction: Transaction, graph: Graph, patterns: list[str], max_dep
         transaction.flush()
 
 
-def remove(transaction: Transaction, saga: str, actor: str) -> None:
+def remove_trigger(transaction: Transaction, saga: str, actor: str) -> None:
+    """Removes a saga's trigger. Raises `NotFound` if the saga has never had one."""
     stream = TRIGGER_PREFIX + saga
     latest = transaction.registers.hold_latest(stream).event
     if latest is None:
@@ -51,29 +57,33 @@ def remove(transaction: Transaction, saga: str, actor: str) -> None:
         transaction.flush()
 
 
-def set_off_by(
+def _triggers_fired_by(
     transaction: Transaction, keys: Iterable[str], origin: Origin
-) -> dict[str, list[ActiveTrigger]]:
+) -> dict[str, list[_ActiveTrigger]]:
     connection, plans = transaction.connection, transaction.memory.plans
     recorded = fact_queries.triggers(connection).values()
     return {
         key: [
-            ActiveTrigger(plans.whole_graph(connection, each.plan), each.max_depth)
+            _ActiveTrigger(plans.whole_graph(connection, each.plan), each.max_depth)
             for each in recorded
-            if fires(each, key, origin)
+            if should_fire(each, key, origin)
         ]
         for key in keys
     }
 
 
-def fire(transaction: Transaction, trigger: ActiveTrigger, fact: Fact, origin: Origin) -> None:
+def _start_triggered_run(transaction: Transaction, trigger: _ActiveTrigger, fact: Fact, origin: Origin) -> None:
+    """Starts a run with the fact as its input.
+
+    A run that exceeds the trigger's `max_depth` escalates at once.
+    """
     saga, actor = trigger.graph.plan.saga, origin.actor
     source = Source(fact=fact.key, version=fact.version, depth=origin.depth + 1)
-    given = asdict(fact) | {"at": fact.at and fact.at.isoformat()}
+    run_input = asdict(fact) | {"at": fact.at and fact.at.isoformat()}
     stream_id = unused_stream(transaction, f"{saga}:{fact.key}:{fact.version}")
     stream = transaction.get_or_begin(stream_id, trigger.graph, actor)
     transaction.execute(
-        stream, StartRun(saga, os.urandom(16).hex(), given, {"fact": fact.key}, source=source), actor
+        stream, StartRun(saga, os.urandom(16).hex(), run_input, {"fact": fact.key}, source=source), actor
     )
     if source.depth > trigger.max_depth:
         for task in list(stream.state.open):
@@ -81,6 +91,7 @@ def fire(transaction: Transaction, trigger: ActiveTrigger, fact: Fact, origin: O
 
 
 def declare_types(transaction: Transaction, patterns: Mapping[str, bool], actor: str) -> None:
+    """Records which patterns of facts' keys have a type, so that writers without that type are refused."""
     for pattern, typed in patterns.items():
         if transaction.registers.insist(
             TYPE_PREFIX + pattern, partial(fact_rules.set_type, typed=typed), actor
@@ -89,9 +100,10 @@ def declare_types(transaction: Transaction, patterns: Mapping[str, bool], actor:
 
 
 def expect(transaction: Transaction, versions: Mapping[str, int], own: tuple[str, int] | None = None) -> None:
-    """Holds the facts at these versions until the commit. A `Conflict` has them all as they are, by key.
+    """Locks the facts until the commit, and raises `Conflict` unless each is at its expected version.
 
-    What the run and task `own` has written since does not count.
+    The `Conflict` has all these facts as they are now, by key. `own` is a run and a task, whose own writes
+    since the expected version do not count.
     """
     streams, connection = [FACT_PREFIX + key for key in versions], transaction.connection
     transaction.registers.hold(streams)
@@ -104,27 +116,29 @@ def expect(transaction: Transaction, versions: Mapping[str, int], own: tuple[str
     for key, version in versions.items():
         if own and version < found[key] and fact_queries.sole_writer(connection, key, version) == own:
             found[key] = version
-    if problem := fact_rules.moved_on(found, versions):
+    if problem := fact_rules.describe_stale(found, versions):
         raise Conflict(problem, fact_queries.latest(connection, versions))
 
 
 def put(
     transaction: Transaction, origin: Origin, values: Mapping[str, FactValue], versions: Mapping[str, int]
 ) -> dict[str, Fact]:
+    """Writes facts if all are at the expected `versions`, fires their triggers, and wakes the waiting steps.
+    """
     own = (origin.run, origin.task) if origin.replaces_own and origin.run and origin.task else None
     expect(transaction, versions, own)
     registers, written = transaction.registers, {}
     typed = (
-        [] if all(each.is_checked for each in values.values()) else fact_queries.typed(transaction.connection)
+        [] if all(each.is_checked for each in values.values()) else fact_queries.typed_patterns(transaction.connection)
     )
     events = [fact_rules.write(key, value, origin, typed) for key, value in values.items()]
-    fired = set_off_by(transaction, values, origin)
+    fired = _triggers_fired_by(transaction, values, origin)
     for event in events:
         stream = FACT_PREFIX + event.key
         head = registers.append(stream, event, origin.actor, quietly=True)
         fact = Fact(event.key, event.value, head.version, to_datetime(head.at_us), origin.actor, origin.run)
         written[fact.key] = fact
         for trigger in fired[fact.key]:
-            fire(transaction, trigger, fact, origin)
+            _start_triggered_run(transaction, trigger, fact, origin)
         wake_ups.wake(transaction, stream, head.version, origin.actor)
     return written

@@ -1,1 +1,1 @@
-"""MERGED: say what this package is for."""
+"""This package implements markers: keys that several agents claim, so that one agent is chosen."""

@@ -1,11 +1,11 @@
-"""Competing claims on markers."""
+"""This module defines `Markers`, the public interface for claiming, releasing and reading markers."""
 
 import builtins
 from functools import partial
 
 from orchestrator.aio import awaitable
 from orchestrator.coordination import arguments, ownership
-from orchestrator.coordination.caller import AS_IT_IS, MARKER, Author, by_type, release_of
+from orchestrator.coordination.requester import JSON_CODEC, MARKER_CODEC, Requester, codec_for_type, release_stem
 from orchestrator.coordination.facts.rules import Origin
 from orchestrator.coordination.markers import queries as marker_queries
 from orchestrator.coordination.markers import rules as marker_rules
@@ -17,66 +17,77 @@ from orchestrator.events.types import Owned
 from orchestrator.limits import check_name
 from orchestrator.queries import delegation
 
-_MARKERS = by_type(list[Marker])
+_MARKER_LIST_CODEC = codec_for_type(list[Marker])
 
 
 class Markers:
-    """Who is to deal with a key. Claims stand in line, and leave the fact of that key alone."""
+    """`Markers` chooses one agent to handle a key.
 
-    def __init__(self, author: Author) -> None:
-        self._author = author
+    Get it from `app.markers`, or in a step from `ctx.markers`.
+
+    The claims on a key form a line, and the first claim wins. They do not affect a fact with the same key.
+    """
+
+    def __init__(self, requester: Requester) -> None:
+        self._requester = requester
 
     def claim(self, key: str, agent: str, *, ttl: Duration = 30, detach: bool = False) -> Marker:
-        """Join the line for `ttl`, or keep your place for that much longer. Then look at `winner`.
+        """Joins the line for `ttl`, or keeps the agent's place for that long from now.
 
-        A step's claim lasts until the step is done, and is released if it is undone, unless you `detach` it.
+        Check `winner` in the result.
+
+        A step's claim lasts until the step has finished, and is released if the step is undone, unless you
+        pass `detach`.
         """
-        author = self._author
-        with author.checking():
+        requester = self._requester
+        with requester.checking():
             key, agent = arguments.key(key), check_name(agent, "The agent's name")
             rule = partial(marker_rules.claim, agent=agent, ttl=seconds(ttl, "ttl", zero=False))
 
         def job(transaction: Transaction, origin: Origin) -> Marker:
             holder = None if detach or origin.run is None else (origin.run, origin.task or 0)
-            marker = change(transaction, key, partial(rule, holder=holder), author.sign(agent))
+            marker = change(transaction, key, partial(rule, holder=holder), requester.actor_for(agent))
             if holder is not None:
                 sequence = next(each.sequence for each in marker.claims if each.agent == agent)
                 ownership.take(transaction, origin, Owned(kind="marker", id=key, sequence=sequence))
             return marker
 
-        return author.claim(key, agent, job)
+        return requester.claim(key, agent, job)
 
     def release(self, key: str, agent: str) -> Marker:
-        """Leave the line. Without a claim, that changes nothing."""
-        with self._author.checking():
+        """Removes the agent's claim from the line. If the agent has no claim, nothing changes."""
+        with self._requester.checking():
             key, agent = arguments.key(key), check_name(agent, "The agent's name")
-        rule, actor = partial(marker_rules.release, agent=agent), self._author.sign(agent)
-        return self._author.request(
-            release_of(key, agent),
+        rule, actor = partial(marker_rules.release, agent=agent), self._requester.actor_for(agent)
+        return self._requester.request(
+            release_stem(key, agent),
             lambda transaction, _: change(transaction, key, rule, actor),
-            MARKER,
+            MARKER_CODEC,
             is_new=False,
         )
 
     def get(self, key: str) -> Marker:
-        """The claims that stand on a key. If there are none, `winner` is None."""
-        with self._author.checking():
+        """Returns the active claims on a key. If there are none, `winner` is None."""
+        with self._requester.checking():
             key = arguments.key(key)
-        return self._author.answer(("marker", key), lambda: self._settled([key])[0], MARKER)
+        return self._requester.answer(("marker", key), lambda: self._read_current([key])[0], MARKER_CODEC)
 
     def list(self, prefix: str = "", *, after: str | None = None, limit: int = 100) -> builtins.list[Marker]:
-        """The claimed markers whose keys begin so, by key. `after` is the last key of the page before."""
-        author = self._author
-        with author.checking():
+        """Returns the claimed markers whose keys begin with `prefix`, in the order of their keys.
+
+        To get the next page, pass the last key of the previous page as `after`.
+        """
+        requester = self._requester
+        with requester.checking():
             page = arguments.page(prefix, after, limit)
-        query = partial(marker_queries.claimed, **page)
-        return author.answer(("markers", page), lambda: self._settled(author.read(query)), _MARKERS)
+        query = partial(marker_queries.claimed_keys, **page)
+        return requester.answer(("markers", page), lambda: self._read_current(requester.read(query)), _MARKER_LIST_CODEC)
 
     def count(self, prefix: str = "") -> int:
-        """How many claimed markers have keys that begin so."""
-        with self._author.checking():
+        """Returns the number of claimed markers whose keys begin with `prefix`."""
+        with self._requester.checking():
             query = partial(marker_queries.count, prefix=arguments.prefix(prefix))
-        count: int = self._author.answer(("claimed", prefix), partial(self._author.read, query), AS_IT_IS)
+        count: int = self._requester.answer(("claimed", prefix), partial(self._requester.read, query), JSON_CODEC)
         return count
 
     aclaim = awaitable(claim)
@@ -85,16 +96,19 @@ class Markers:
     alist = awaitable(list)
     acount = awaitable(count)
 
-    def _settled(self, keys: builtins.list[str]) -> builtins.list[Marker]:
-        """A reader records the expiries that it finds, or a renewal on its way could make it wrong."""
-        found, now_us = self._author.read(
-            lambda connection: (marker_queries.stakes(connection, keys), connection.now_us())
+    def _read_current(self, keys: builtins.list[str]) -> builtins.list[Marker]:
+        """Reads markers, and records the expiry of any overdue claim before it returns them.
+
+        Otherwise a renewal that was about to commit could revive a claim that the reader had seen as expired.
+        """
+        found, now_us = self._requester.read(
+            lambda connection: (marker_queries.active_claims(connection, keys), connection.now_us())
         )
-        engine, actor = self._author.engine(), self._author.actor
-        settled = [
+        engine, actor = self._requester.engine(), self._requester.actor
+        markers = [
             engine.commit(partial(change, key=key, rule=lambda state: [], actor=actor))
-            if any(stake.is_overdue(now_us) for stake in stakes)
-            else marker_queries.marker(key, stakes)
-            for key, stakes in found.items()
+            if any(claim.is_overdue(now_us) for claim in claims)
+            else marker_queries.marker_of(key, claims)
+            for key, claims in found.items()
         ]
-        return self._author.read(partial(delegation.of_markers, markers=settled))
+        return self._requester.read(partial(marker_queries.with_via, markers=markers))

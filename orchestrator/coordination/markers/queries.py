@@ -1,36 +1,39 @@
-"""Queries on the claims on markers. Winners and counts are derived as they are read."""
+"""This module reads the claims on markers. Winners and counts are derived from the claims at each read."""
 
+from dataclasses import replace
+from orchestrator.queries.delegation import marker_claim_actors
+from orchestrator.text import via
 from collections import defaultdict
 from dataclasses import dataclass
 from datetime import datetime
 
 from sqlalchemy import BigInteger, bindparam, func, select
 
-from orchestrator.coordination.markers.rules import ActiveMarkerClaim, in_line
+from orchestrator.coordination.markers.rules import ActiveMarkerClaim, in_order
 from orchestrator.durations import to_datetime
 from orchestrator.events.envelope import MARKER_PREFIX
 from orchestrator.store.connection import Connection
 from orchestrator.store.statements import Statement, among, begins_with, bounds
 from orchestrator.store.tables import STAKES
 
-_OF = Statement(select(STAKES).where(among(STAKES.c.stream, "streams")))
-_standing = (
+_CLAIMS = Statement(select(STAKES).where(among(STAKES.c.stream, "streams")))
+_is_in_force = (
     begins_with(STAKES.c.stream),
     (STAKES.c.until_us > bindparam("now_us", type_=BigInteger)) | STAKES.c.run.is_not(None),
 )
 _CLAIMED = Statement(
-    select(STAKES.c.stream).where(*_standing).distinct().order_by(STAKES.c.stream).limit(bindparam("limit"))
+    select(STAKES.c.stream).where(*_is_in_force).distinct().order_by(STAKES.c.stream).limit(bindparam("limit"))
 )
-_COUNT = Statement(select(func.count(STAKES.c.stream.distinct())).where(*_standing))
+_COUNT = Statement(select(func.count(STAKES.c.stream.distinct())).where(*_is_in_force))
 
 
 @dataclass(frozen=True, slots=True)
 class MarkerClaim:
-    """One agent's place in line for a marker.
+    """A `MarkerClaim` is one agent's place in the line for a marker.
 
-    `sequence` rises with each new claim on the marker, so the winner's can serve as a fence. While a step of
-    the run `held_by` holds the claim, it lasts beyond `expires_at`. `via` is the token that claimed in
-    the agent's name, if that is another.
+    `sequence` increases with each new claim on the marker, so the winner's number can serve as a fencing
+    token. While a step of the run `held_by` holds the claim, the claim lasts beyond `expires_at`. `via` is
+    the token that made the claim in the agent's name, if the two differ.
     """
 
     agent: str
@@ -42,9 +45,10 @@ class MarkerClaim:
 
 @dataclass(frozen=True, slots=True)
 class Marker:
-    """Who is to deal with a key.
+    """A `Marker` says which agent has been chosen to handle a key.
 
-    `claims` are those that stand, in line. `winner` is the agent of the first.
+    `claims` lists the active claims in order. `winner` is the agent of the first claim, or None if there is
+    none.
     """
 
     key: str
@@ -52,27 +56,41 @@ class Marker:
     claims: list[MarkerClaim]
 
 
-def marker(key: str, stakes: list[ActiveMarkerClaim]) -> Marker:
+def marker_of(key: str, active: list[ActiveMarkerClaim]) -> Marker:
+    """Builds the public `Marker` from a key's active claims."""
     claims = [
         MarkerClaim(each.agent, each.sequence, to_datetime(each.until_us), each.run)
-        for each in in_line(stakes)
+        for each in in_order(active)
     ]
     return Marker(key, claims[0].agent if claims else None, claims)
 
 
-def stakes(connection: Connection, keys: list[str]) -> dict[str, list[ActiveMarkerClaim]]:
-    """Overdue ones too, until their expiry is recorded."""
+def active_claims(connection: Connection, keys: list[str]) -> dict[str, list[ActiveMarkerClaim]]:
+    """Returns the claims on each key. An overdue claim is included until its expiry has been recorded."""
     found = defaultdict[str, list[ActiveMarkerClaim]](list)
-    for stream, *stake in connection.rows(_OF, streams=[MARKER_PREFIX + key for key in keys]):
-        found[stream].append(ActiveMarkerClaim(*stake))
+    for stream, *columns in connection.rows(_CLAIMS, streams=[MARKER_PREFIX + key for key in keys]):
+        found[stream].append(ActiveMarkerClaim(*columns))
     return {key: found[MARKER_PREFIX + key] for key in keys}
 
 
-def claimed(connection: Connection, prefix: str, after: str | None, limit: int) -> list[str]:
+def claimed_keys(connection: Connection, prefix: str, after: str | None, limit: int) -> list[str]:
+    """Returns one page of the keys that begin with `prefix` and have a claim in force."""
     between = bounds(MARKER_PREFIX, prefix, after)
     rows = connection.rows(_CLAIMED, **between, now_us=connection.now_us(), limit=limit)
     return [stream.removeprefix(MARKER_PREFIX) for (stream,) in rows]
 
 
 def count(connection: Connection, prefix: str) -> int:
-    return int(connection.rows(_COUNT, **bounds(MARKER_PREFIX, prefix), now_us=connection.now_us())[0][0])
+    """Counts the keys that begin with `prefix` and have a claim in force."""
+    [(total,)] = connection.rows(_COUNT, **bounds(MARKER_PREFIX, prefix), now_us=connection.now_us())
+    return int(total)
+
+
+def with_via(connection: Connection, markers: list[Marker]) -> list[Marker]:
+    """Returns the markers with the `via` field of their claims filled in."""
+    actors = marker_claim_actors(connection, [marker.key for marker in markers])
+
+    def filled_in(key: str, claim: MarkerClaim) -> MarkerClaim:
+        return replace(claim, via=via(claim.agent, actors.get((key, claim.sequence))))
+
+    return [replace(each, claims=[filled_in(each.key, claim) for claim in each.claims]) for each in markers]

@@ -1,4 +1,7 @@
-"""Claims on a marker stand in line by (sequence, agent), and the first of them wins."""
+"""This module holds the pure rules of a marker.
+
+Claims form a line in order of arrival, and the first wins.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -9,14 +12,15 @@ from orchestrator.events.facts import MarkerClaimed, MarkerExpired, MarkerReleas
 from orchestrator.limits import MAX_PARTIES
 
 MarkerEvent = MarkerClaimed | MarkerReleased | MarkerExpired
-# A run's id, and a task of it.
+# The id of a run and the id of one of its tasks.
 Holder = tuple[str, int]
 
 
 class ActiveMarkerClaim(NamedTuple):
-    """A claim that stands. `sequence` is the version of the marker's stream at which it was first made.
+    """An `ActiveMarkerClaim` is a claim on a marker that has not been released or recorded as expired.
 
-    It does not expire while `task` of `run` holds it.
+    `sequence` is the version of the marker's stream at which the claim was first made. The claim does not
+    expire while the task `task` of the run `run` holds it.
     """
 
     sequence: int
@@ -30,25 +34,37 @@ class ActiveMarkerClaim(NamedTuple):
 
 
 class MarkerState(NamedTuple):
+    """A `MarkerState` is a marker's version and its active claims, by agent."""
     key: str
     version: int
-    stakes: Mapping[str, ActiveMarkerClaim]
+    claims: Mapping[str, ActiveMarkerClaim]
+
+    @property  # MOVED
+    def stakes(self) -> Mapping[str, ActiveMarkerClaim]:
+        return self.claims
 
 
-def in_line(stakes: Iterable[ActiveMarkerClaim]) -> list[ActiveMarkerClaim]:
-    return sorted(stakes)
+def in_order(claims: Iterable[ActiveMarkerClaim]) -> list[ActiveMarkerClaim]:
+    """Sorts claims by sequence number and then by agent, so that the winner comes first."""
+    return sorted(claims)
 
 
 def expire(state: MarkerState, now_us: int) -> list[MarkerEvent]:
-    """This comes before any command, so a claim that is renewed too late goes to the back."""
-    overdue = (stake for stake in in_line(state.stakes.values()) if stake.is_overdue(now_us))
-    return [MarkerExpired(key=state.key, agent=stake.agent) for stake in overdue]
+    """Returns the events that expire the overdue claims.
+
+    This rule runs before every command, so an agent that renews too late goes to the back of the line.
+    """
+    overdue = (each for each in in_order(state.claims.values()) if each.is_overdue(now_us))
+    return [MarkerExpired(key=state.key, agent=each.agent) for each in overdue]
 
 
 def claim(state: MarkerState, agent: str, ttl: float, holder: Holder | None = None) -> list[MarkerEvent]:
-    """A renewal from outside a step leaves the claim with the task that holds it."""
-    own = state.stakes.get(agent)
-    if own is None and len(state.stakes) >= MAX_PARTIES:
+    """Returns the event that makes or renews an agent's claim. `holder` is the task that makes it, if any.
+
+    A renewal from outside a step leaves the claim with the task that holds it.
+    """
+    own = state.claims.get(agent)
+    if own is None and len(state.claims) >= MAX_PARTIES:
         raise LimitExceeded(f"Marker {state.key!r} has {MAX_PARTIES:,} claims, which is the limit.")
     sequence = state.version + 1 if own is None else own.sequence
     run, task = holder or ((own.run, own.task) if own else (None, 0))
@@ -56,36 +72,47 @@ def claim(state: MarkerState, agent: str, ttl: float, holder: Holder | None = No
 
 
 def release(state: MarkerState, agent: str) -> list[MarkerEvent]:
-    return [MarkerReleased(key=state.key, agent=agent)] if agent in state.stakes else []
+    """Returns the event that releases an agent's claim, or no event if the agent has no claim."""
+    return [MarkerReleased(key=state.key, agent=agent)] if agent in state.claims else []
 
 
-def let_go(state: MarkerState, sequence: int, holder: Holder, now_us: int) -> list[MarkerEvent]:
-    """Its task is done, so a winner has what is left of its ttl. A loser would only stand in others' way."""
-    for place, stake in enumerate(in_line(state.stakes.values())):
-        if (stake.sequence, stake.run, stake.task) == (sequence, *holder):
-            if place:
-                return [MarkerReleased(key=state.key, agent=stake.agent)]
-            if (left_s := (stake.until_us - now_us) / 1e6) <= 0:
-                return [MarkerExpired(key=state.key, agent=stake.agent)]
-            return [MarkerClaimed(key=state.key, agent=stake.agent, sequence=sequence, ttl=left_s)]
+def on_task_done(state: MarkerState, sequence: int, holder: Holder, now_us: int) -> list[MarkerEvent]:
+    """Returns the events for a claim whose task has finished.
+
+    A winning claim lasts for what remains of its ttl. A losing claim is released, because it would only be in
+    other agents' way.
+    """
+    for position, each in enumerate(in_order(state.claims.values())):
+        if (each.sequence, each.run, each.task) == (sequence, *holder):
+            if position:
+                return [MarkerReleased(key=state.key, agent=each.agent)]
+            if (left_s := (each.until_us - now_us) / 1e6) <= 0:
+                return [MarkerExpired(key=state.key, agent=each.agent)]
+            return [MarkerClaimed(key=state.key, agent=each.agent, sequence=sequence, ttl=left_s)]
     return []
 
 
-def end(state: MarkerState, sequence: int, holder: Holder) -> list[MarkerEvent]:
-    """Its task is undone. A claim that another task has renewed since is that one's."""
+def on_task_undone(state: MarkerState, sequence: int, holder: Holder) -> list[MarkerEvent]:
+    """Returns the event that releases a claim whose task is undone, unless another task has since renewed it.
+    """
     return [
-        MarkerReleased(key=state.key, agent=stake.agent)
-        for stake in state.stakes.values()
-        if stake.sequence == sequence and (stake.run is None or (stake.run, stake.task) == holder)
+        MarkerReleased(key=state.key, agent=each.agent)
+        for each in state.claims.values()
+        if each.sequence == sequence and (each.run is None or (each.run, each.task) == holder)
     ]
 
 
 def evolve(state: MarkerState, event: MarkerEvent, at_us: int) -> MarkerState:
-    stakes = dict(state.stakes)
+    """Returns the marker's state after `event`, which was recorded at `at_us`."""
+    claims = dict(state.claims)
     if isinstance(event, MarkerClaimed):
-        stakes[event.agent] = ActiveMarkerClaim(
+        claims[event.agent] = ActiveMarkerClaim(
             event.sequence, event.agent, at_us + micros(event.ttl), event.run, event.task
         )
     else:
-        del stakes[event.agent]
-    return MarkerState(state.key, state.version + 1, stakes)
+        del claims[event.agent]
+    return MarkerState(state.key, state.version + 1, claims)
+
+
+let_go = on_task_done  # MOVED
+end = on_task_undone  # MOVED

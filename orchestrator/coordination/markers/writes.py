@@ -1,26 +1,45 @@
-"""Claims, releases and expires the claims on a marker."""
+"""This module applies a rule to a marker in a transaction, and updates the marker's rows."""
 
 from collections.abc import Callable
+
+from sqlalchemy import bindparam, delete
 
 from orchestrator.coordination.markers import queries as marker_queries
 from orchestrator.coordination.markers import rules as marker_rules
 from orchestrator.coordination.markers.queries import Marker
 from orchestrator.coordination.markers.rules import MarkerEvent, MarkerState
-from orchestrator.engine.projector import project_marker
 from orchestrator.engine.transaction import Transaction
 from orchestrator.events.envelope import MARKER_PREFIX
+from orchestrator.store.connection import Connection
+from orchestrator.store.statements import Insert, Statement, columns_from
+from orchestrator.store.tables import STAKES
+
+_UPSERT_CLAIMS = Insert(STAKES, replace=columns_from(STAKES, "until_us"))
+_DELETE_CLAIM = Statement(
+    delete(STAKES).where(STAKES.c.stream == bindparam("marker"), STAKES.c.sequence == bindparam("number"))
+)
 
 
 def change(
     transaction: Transaction, key: str, rule: Callable[[MarkerState], list[MarkerEvent]], actor: str
 ) -> Marker:
-    """Its rows are its state, so a command costs the same however many claims have come and gone."""
+    """Locks a marker, expires its overdue claims, appends the events that `rule` returns, and returns it.
+
+    The marker's state is read from its rows, so the cost does not grow with the marker's history.
+    """
     stream, registers = MARKER_PREFIX + key, transaction.registers
     version = registers.hold_latest(stream).version
-    stakes = {stake.agent: stake for stake in marker_queries.stakes(transaction.connection, [key])[key]}
-    before = state = MarkerState(key, version, stakes)
+    claims = marker_queries.active_claims(transaction.connection, [key])[key]
+    before = state = MarkerState(key, version, {claim.agent: claim for claim in claims})
     for decide in (lambda state: marker_rules.expire(state, transaction.now_us), rule):
         for event in decide(state):
             state = marker_rules.evolve(state, event, registers.extend(stream, event, actor).at_us)
-    project_marker(transaction.connection, before, state)
-    return marker_queries.marker(key, list(state.stakes.values()))
+    _project(transaction.connection, before, state)
+    return marker_queries.marker_of(key, list(state.claims.values()))
+
+
+def _project(connection: Connection, before: MarkerState, after: MarkerState) -> None:
+    stream, old = MARKER_PREFIX + after.key, set(before.claims.values())
+    for sequence in {each.sequence for each in old} - {each.sequence for each in after.claims.values()}:
+        connection.send(_DELETE_CLAIM, marker=stream, number=sequence)
+    connection.insert(_UPSERT_CLAIMS, [(stream, *each) for each in after.claims.values() if each not in old])
