@@ -1,23 +1,21 @@
 """This module checks the arguments that users pass to `Orchestrator` and `Run`, and builds search filters."""
 
-from orchestrator.errors import DefinitionError
-from orchestrator.limits import bounded
-from orchestrator.maintenance.compact import Retention
-from orchestrator.worker.middleware import Lifespan, Middleware
 from collections.abc import Iterable, Mapping
 from datetime import datetime, timedelta
 from typing import get_args
 
 from orchestrator.durations import Duration, micros, seconds, to_us
-from orchestrator.errors import InvalidInput, nearest, shown
+from orchestrator.errors import DefinitionError, InvalidInput, nearest, shown
 from orchestrator.history.replay import Point
 from orchestrator.history.search import EventFilter
-from orchestrator.limits import MAX_COUNT, MAX_PAGE, check_int, check_labels, check_name, check_names
+from orchestrator.limits import MAX_COUNT, MAX_PAGE, bounded, check_int, check_labels, check_name, check_names
+from orchestrator.maintenance.compact import Retention
 from orchestrator.queries.run_search import RunFilter
 from orchestrator.rules.state import Status
 from orchestrator.saga.saga import Saga
 from orchestrator.saga.step import Step
 from orchestrator.store.database import Database
+from orchestrator.worker.middleware import Lifespan, Middleware
 
 
 def lifespan(given: Lifespan | None) -> Lifespan | None:
@@ -120,6 +118,7 @@ def event_filter(
 
 def _time_range_us(database: Database, since: object, until: object) -> tuple[int | None, int | None]:
     """Converts `since` and `until` to timestamps. An age counts back from the database's clock."""
+
     def bound(given: object, what: str) -> int | None:
         at_us, age_us = _time_or_age(given, what)
         return at_us if age_us is None else database.read(lambda connection: connection.now_us()) - age_us

@@ -24,7 +24,7 @@ from orchestrator.observability import tracing
 from orchestrator.rules.commands import CompleteTask, ExpireClaim, FailTask, ReleaseTask, Report
 from orchestrator.rules.lanes import read_lane
 from orchestrator.rules.state import RunState, TaskState
-from orchestrator.saga import codec_errors, codec_metadata
+from orchestrator.saga import codec_metadata
 from orchestrator.saga.codec import ANY_JSON, check_depth
 from orchestrator.scheduling import poll
 from orchestrator.scheduling.poll import ExternalClaim
@@ -34,7 +34,6 @@ from orchestrator.store.database import LOCK_WAIT_S, Busy, Database
 from orchestrator.value_size import is_printable
 from orchestrator.worker.attempt import failure_of
 from orchestrator.worker.settings import Settings, for_agent
-
 
 # A claim's id is "<origin>-<version>-<secret>": the position of the run's first event, the version of the
 # `TaskClaimed` event, and a secret whose hash that event holds. So any process can act on an id, and
@@ -67,7 +66,9 @@ class Claim:
         self.forward_key = claimed.forward_key if self.compensation else None
         self.traceparent = spans.traceparent(state) if (spans := tracing.spans()) else state.trace
         actor = runtime.requester.actor_for(agent.name)
-        record = ClaimRecord(claimed.stream, task.id, self.step, self.fence, self.attempt, granted.at_us, actor)
+        record = ClaimRecord(
+            claimed.stream, task.id, self.step, self.fence, self.attempt, granted.at_us, actor
+        )
         self._runtime = runtime
         self._reporter = ClaimReporter(runtime, agent, record)
 
@@ -92,7 +93,9 @@ class Claim:
     def results(self) -> dict[str, Any]:
         """The results of the steps that this step directly follows, by their names."""
         steps = self._claimed.state.steps
-        return {name: self._runtime.load_result(steps[name].result()) for name in self._claimed.task.node.after}
+        return {
+            name: self._runtime.load_result(steps[name].result()) for name in self._claimed.task.node.after
+        }
 
     @property
     def cancelled(self) -> bool:
@@ -106,7 +109,7 @@ class Claim:
     def complete(self, result: Any = None, *, expect: Mapping[str, int] | None = None) -> None:
         """Records the task's result.
 
-        `expect` maps the keys of the facts that you read to their versions. If one of those facts has changed,
+        `expect` maps the keys of the facts that you read to their versions. If any has changed,
         the call raises `Conflict`, whose `current` has the facts by key. You still hold the claim after a
         `Conflict`, and after passing a result that cannot be stored.
         """
@@ -161,6 +164,7 @@ class ClaimReporter:
         self.agent = agent
         self.record = record
         self.run_id = record.stream.removeprefix(RUN_PREFIX)
+        self.step = record.step
         self.cancelled = False
         # How long a commit waits for another transaction that has locked the run, before it raises `Busy`.
         self._patience_s: float = LOCK_WAIT_S
@@ -181,7 +185,7 @@ class ClaimReporter:
 
     def complete(self, result: Any = None, *, expect: Mapping[str, int] | None = None) -> None:
         """Records the task's result, if the facts in `expect` are still at those versions."""
-        what, max_bytes = f"The result of step {self.record.step!r}", self._runtime.config.max_result_bytes
+        what, max_bytes = f"The result of step {self.step!r}", self._runtime.config.max_result_bytes
         self._complete_encoded(ANY_JSON.encode(result, what, max_bytes, "max_result_bytes"), expect)
 
     def complete_parsed(self, result: Any, expect: Mapping[str, int] | None) -> None:
@@ -190,7 +194,7 @@ class ClaimReporter:
         # A number such as 1e999 is parsed as infinite.
         if len(text) > self._runtime.config.max_result_bytes or b"Infinity" in text:
             return self.complete(result, expect=expect)
-        check_depth(result, text, f"The result of step {self.record.step!r}")
+        check_depth(result, text, f"The result of step {self.step!r}")
         return self._complete_encoded(result, expect)
 
     def fail(self, message: str | BaseException, permanent: bool = False) -> None:
@@ -285,7 +289,7 @@ take = claim_next  # MOVED
 
 
 def find(runtime: Runtime, database: Database, claim_id: str) -> ClaimReporter:
-    """Returns the reporter for a claim's id. A lost claim is found too, so that its late result is recorded."""
+    """Returns the reporter for a claim's id. A lost claim is found too, so a late result is recorded."""
     unknown = NotFound("No claim has this id. Use the `id` that came with the claim, exactly as it was.")
     if (match := _CLAIM_ID.fullmatch(claim_id)) is None:
         raise unknown

@@ -28,7 +28,9 @@ from orchestrator.store.database import Finding
 from orchestrator.store.files import MissingFile
 from orchestrator.store.storage import Artifacts
 
-_OPEN_RUNS = RunFilter(statuses=list(OPEN_STATUSES), saga=None, labels={}, since_us=None, until_us=None, after=None, limit=500)
+_OPEN_RUNS = RunFilter(
+    statuses=list(OPEN_STATUSES), saga=None, labels={}, since_us=None, until_us=None, after=None, limit=500
+)
 _MAX_NAMED = 10
 _MAX_FINDINGS = 50
 
@@ -56,8 +58,12 @@ def open_runs(runtime: Runtime) -> list[Finding]:
         code, run = read_lane(lane).code, stream.removeprefix(RUN_PREFIX)
         if code and not runtime.registry.has(code):
             runs_by_problem.setdefault(f"it lacks {code}.", {})[run] = None
-    worst = sorted(((problem, list(ids)) for problem, ids in runs_by_problem.items()), key=lambda each: -len(each[1]))
-    found = [Finding("runs", "fault", _cannot_finish(ids, problem), ids) for problem, ids in worst[:_MAX_FINDINGS]]
+    worst = sorted(
+        ((problem, list(ids)) for problem, ids in runs_by_problem.items()), key=lambda each: -len(each[1])
+    )
+    found = [
+        Finding("runs", "fault", _cannot_finish(ids, problem), ids) for problem, ids in worst[:_MAX_FINDINGS]
+    ]
     if rest := [run for _, ids in worst[_MAX_FINDINGS:] for run in ids]:
         found.append(Finding("runs", "fault", _cannot_finish(rest, "for other reasons."), rest))
     return found or [Finding("runs", "ok", f"This code can finish every open run ({count:,}).")]
@@ -69,7 +75,11 @@ def schedules(runtime: Runtime) -> list[Finding]:
     for schedule in runtime.read(lambda connection, _: registers.schedules(connection)):
         program = runtime.registry.latest(schedule.saga)
         missing = f"it has no saga named {schedule.saga!r}."
-        if problem := missing if program is None else _decode_error(program.input.decode, schedule.input, "its input"):
+        if (
+            problem := missing
+            if program is None
+            else _decode_error(program.input.decode, schedule.input, "its input")
+        ):
             found.append(
                 Finding(
                     "schedules", "fault", f"This code could not fire schedule {schedule.name!r}: {problem}"
@@ -78,7 +88,9 @@ def schedules(runtime: Runtime) -> list[Finding]:
     return found
 
 
-def _read_page(connection: Connection, plans: Plans, run_filter: RunFilter) -> list[tuple[RunStatus, Graph, bool]]:
+def _read_page(
+    connection: Connection, plans: Plans, run_filter: RunFilter
+) -> list[tuple[RunStatus, Graph, bool]]:
     """Returns a page of runs, each with its recorded graph and whether it has child runs."""
     statuses = runs.search(connection, plans, run_filter)
     plans_of_runs = runs.plans_and_children(connection, [RUN_PREFIX + status.id for status in statuses])

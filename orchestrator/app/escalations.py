@@ -1,7 +1,5 @@
-"""This module lists the open escalations, and commits an operator's resolutions of them, singly or in bulk.
-"""
+"""This module lists the open escalations, and commits operators' resolutions, singly or in bulk."""
 
-import re
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,6 +9,7 @@ from typing import Any, NamedTuple, get_args
 
 from orchestrator.aio import awaitable
 from orchestrator.app.arguments import name_or_none
+from orchestrator.app.run import version_despite_progress
 from orchestrator.app.runtime import Runtime
 from orchestrator.coordination import arguments
 from orchestrator.coordination.decisions import queries as decision_queries
@@ -20,14 +19,13 @@ from orchestrator.coordination.decisions.handle import close_overdue
 from orchestrator.coordination.decisions.status import explain
 from orchestrator.durations import seconds, spacing, to_datetime
 from orchestrator.engine.transaction import Transaction
-from orchestrator.errors import InvalidInput, NotFound, OrchestratorError, StoreError, shown
+from orchestrator.errors import InvalidInput, OrchestratorError, StoreError, shown
 from orchestrator.events.artifacts import KEY, names_in
 from orchestrator.events.catalog import Unreadable
 from orchestrator.events.envelope import DECISION_PREFIX, RUN_PREFIX
 from orchestrator.events.types import Action
 from orchestrator.history.escalation_report import Report, ReportBuilder, of_decision
 from orchestrator.limits import (
-    MAX_COUNT,
     MAX_PAGE,
     MAX_RESOLVED,
     bounded,
@@ -39,7 +37,7 @@ from orchestrator.limits import (
     version_or_none,
 )
 from orchestrator.queries import escalations, runs
-from orchestrator.queries.escalations import EscalationFilter
+from orchestrator.queries.escalations import EscalationFilter, EscalationKey, format_id, parse_id
 from orchestrator.queries.plans import Plans
 from orchestrator.rules.commands import ResolveEscalation
 from orchestrator.rules.decide import decide
@@ -47,8 +45,6 @@ from orchestrator.rules.state import RunState, TaskState
 from orchestrator.saga.codec import plain
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Busy, retry_while_locked
-from orchestrator.queries.escalations import EscalationKey, format_id, parse_id
-from orchestrator.app.run import version_despite_progress
 
 # How many escalations one transaction resolves.
 BATCH = 250
@@ -85,8 +81,8 @@ class Escalation:
         """Resolves the escalation, and records the operator's name (`by`) and `reason` in the event log.
 
         `action` is `retry`, `complete` (with `result`), `skip`, `compensate` or `abandon`. With
-        `expected_version`, raises `Conflict` if the run is at another version. With `despite_progress` too, an
-        older version is accepted if only the run's tasks have progressed since that version.
+        `expected_version`, raises `Conflict` if the run is at another version. With `despite_progress` too,
+        an older version is accepted if only the run's tasks have progressed since that version.
         """
         resolution = ResolutionInput(action, by, reason, result, expected_version, despite_progress)
         resolve_one(self._runtime, self.id, resolution)
@@ -107,14 +103,14 @@ class Resolutions:
 
 @dataclass(frozen=True, slots=True)
 class ResolutionInput:
-    """A `ResolutionInput` holds an operator's arguments for resolving escalations, before they are checked."""
+    """A `ResolutionInput` holds an operator's unchecked arguments for resolving escalations."""
 
     action: str
     by: str
     reason: str
     result: Any = None
     expected_version: int | None = None
-    despite_progress: bool = False
+    lenient: bool = False
     # When many escalations are resolved, this has the expected version for each.
     versions: Mapping[EscalationKey, int] | None = None
 
@@ -237,7 +233,9 @@ def resolve_many(
     # This rejects invalid arguments even if `ids` is empty.
     _checked_request(runtime, ("", 0), resolution)
     gap_s = 0 if rate is None else spacing(rate, "rate")
-    keys = list(dict.fromkeys(parse_id(getattr(each, "id", each)) for each in bounded(ids, "ids", MAX_RESOLVED)))
+    keys = list(
+        dict.fromkeys(parse_id(getattr(each, "id", each)) for each in bounded(ids, "ids", MAX_RESOLVED))
+    )
     if unknown := (resolution.versions or {}).keys() - keys:
         raise InvalidInput(f"A version is given for {format_id(min(unknown))!r}, which is not among the ids.")
     seconds(gap_s * len(keys), "The time that all would take at that rate")
@@ -249,7 +247,8 @@ def resolve_many(
             time.sleep(batch_size * gap_s)
         batch = keys[offset : offset + batch_size]
         requests = [
-            _checked_request(runtime, key, resolution, index * gap_s) for index, key in enumerate(batch, offset)
+            _checked_request(runtime, key, resolution, index * gap_s)
+            for index, key in enumerate(batch, offset)
         ]
         for key, refusal in zip(batch, _commit(runtime, requests, dry_run=dry_run), strict=True):
             if refusal is None:
@@ -265,7 +264,10 @@ def _checked_request(
     """Checks the form of an operator's arguments. The rules decide later whether the action is allowed."""
     stream, escalation = key
     action = check_choice(resolution.action, "The action", get_args(Action))
-    by, reason = check_name(resolution.by, "by, the operator's name,"), check_text(resolution.reason, "reason")
+    by, reason = (
+        check_name(resolution.by, "by, the operator's name,"),
+        check_text(resolution.reason, "reason"),
+    )
     if not (by.strip() and reason.strip()):
         raise InvalidInput("by and reason must say who decides, and why. Both are kept in the log.")
     if resolution.result is not None and action != "complete":
@@ -275,11 +277,13 @@ def _checked_request(
     if stream.startswith(DECISION_PREFIX) and resolution.result is not None:
         command.result = arguments.choice(resolution.result, "The decision's choice")
     encode = partial(_result_to_store, runtime, resolution.result) if action == "complete" else None
-    return _ResolveRequest(stream, command, runtime.requester.actor_for(by), resolution.despite_progress, encode)
+    return _ResolveRequest(
+        stream, command, runtime.requester.actor_for(by), resolution.lenient, encode
+    )
 
 
 def _result_to_store(runtime: Runtime, result: Any, state: RunState, task: TaskState) -> Any:
-    """Encodes an operator's result. It never becomes an artifact, because a transaction cannot write files."""
+    """Encodes an operator's result. It never becomes an artifact, as a transaction cannot write files."""
     stored = _encode_result(runtime, result, state, task)
     if task.role != "prepare" and names_in(stored):
         raise InvalidInput(f"An operator's result cannot have the key {KEY!r}. Give the artifact's content.")
@@ -301,7 +305,7 @@ def _encode_result(runtime: Runtime, result: Any, state: RunState, task: TaskSta
 def _commit(
     runtime: Runtime, requests: list[_ResolveRequest], *, dry_run: bool
 ) -> list[OrchestratorError | None]:
-    """Commits the requests, and returns each one's refusal or None. Only those for locked runs are retried."""
+    """Commits the requests, and returns each refusal or None. Requests for locked runs are retried."""
     outcomes: list[OrchestratorError | None] = [None] * len(requests)
     pending = list(range(len(requests)))
 
@@ -340,7 +344,9 @@ def _resolve_batch(
     return outcomes
 
 
-def _with_version_compared(transaction: Transaction, request: _ResolveRequest, dry_run: bool) -> _ResolveRequest:
+def _with_version_compared(
+    transaction: Transaction, request: _ResolveRequest, dry_run: bool
+) -> _ResolveRequest:
     """Removes the request's expected version if the run satisfies it. Otherwise the rules will refuse it."""
     stream, expected = transaction.find(request.stream), request.command.expected_version
     if stream is None or expected is None:

@@ -7,13 +7,12 @@ from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from functools import partial
 from itertools import islice
-from typing import TYPE_CHECKING, Any, Self, Unpack, get_args
+from typing import TYPE_CHECKING, Any, Self, Unpack
 from uuid import UUID
 
 from orchestrator import current_attempt
 from orchestrator.aio import awaitable
 from orchestrator.app import arguments, claim, escalations, start
-from orchestrator.app.arguments import run_filter
 from orchestrator.app.background_worker import BackgroundWorker
 from orchestrator.app.claim import Claim
 from orchestrator.app.escalations import Escalation, ResolutionInput, Resolutions
@@ -42,11 +41,8 @@ from orchestrator.limits import (
     DEFAULT_VALUE_BYTES,
     MAX_PAGE,
     MAX_POSITION,
-    bounded,
-    check_choice,
     check_int,
     check_name,
-    check_names,
     listed_as,
     value_bytes,
     version_or_none,
@@ -65,11 +61,9 @@ from orchestrator.queries.registers import BreakerStatus, ScheduleStatus
 from orchestrator.queries.run_status import RunStatus
 from orchestrator.queries.views import ViewStatus
 from orchestrator.queries.workers import WorkerStatus
-from orchestrator.saga import codec_metadata
 from orchestrator.saga.codec import plain
 from orchestrator.saga.fact import FactTypes
 from orchestrator.saga.policy_files import Source
-from orchestrator.saga.program import lone_task
 from orchestrator.saga.queue import Queue, plans_of
 from orchestrator.saga.registry import Registry
 from orchestrator.saga.retry import Retry
@@ -281,7 +275,9 @@ class Orchestrator:
 
     async def arun(self, saga: Saga | str, input: Any = None, *, id: str | None = None) -> Run:
         """This is the async counterpart of `run`. Async steps execute on the caller's event loop."""
-        [run_id] = await asyncio.to_thread(lambda: start.prepare_to_run(self._runtime, saga, input, id).start())
+        [run_id] = await asyncio.to_thread(
+            lambda: start.prepare_to_run(self._runtime, saga, input, id).start()
+        )
         await BackgroundWorker(self._runtime.config, for_one_run(run_id))._to_its_end()
         return Run(self._runtime, run_id)
 
@@ -300,7 +296,7 @@ class Orchestrator:
             worker.run()
 
     async def awork(self, **options: Unpack[WorkOptions]) -> None:
-        """This is the async counterpart of `work`, on the caller's event loop. Cancel it to stop the worker."""
+        """This is the async counterpart of `work`, on your event loop. Cancel it to stop the worker."""
         await self.worker(**options)._to_its_end()
 
     def worker(self, **options: Unpack[WorkOptions]) -> BackgroundWorker:
@@ -410,7 +406,7 @@ class Orchestrator:
         the `version` at which you read each. See `Escalation.resolve` for `despite_progress`.
         """
         versions = escalations.versions_by_key(expected_versions)
-        resolution = ResolutionInput(action, by, reason, despite_progress=despite_progress, versions=versions)
+        resolution = ResolutionInput(action, by, reason, lenient=despite_progress, versions=versions)
         return escalations.resolve_many(self._runtime, ids, resolution, rate, dry_run=dry_run)
 
     aget = awaitable(get)
@@ -587,12 +583,12 @@ class Orchestrator:
             return Exporter(sources, out, run, with_files=files, replaces=export_file.is_taken(file)).run()
 
     def import_(self, file: File) -> Import:
-        """Imports a file that `export` wrote, either completely or not at all. Other writers wait meanwhile."""
+        """Imports a file that `export` wrote, completely or not at all. Other writers wait meanwhile."""
         with export_file.reading(file) as reader, self._runtime.sources.apart() as sources:
             return take_in(sources, reader)
 
     def artifact(self, stored: Any) -> Any:
-        """Returns a result from a status or an event, with each artifact's content in place of its reference."""
+        """Returns a result from a status or an event, with artifacts' contents in place of references."""
         return self._runtime.load_result(stored)
 
     aevents = awaitable(events)

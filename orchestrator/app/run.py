@@ -1,45 +1,43 @@
 """This module defines `Run`, the handle on one run, and how it sends commands and waits for the run's end."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from typing import Any, TypeVar, overload
 
+from orchestrator import current_attempt
 from orchestrator.aio import Waiting, await_on, awaitable, block_on
 from orchestrator.app import start
-from orchestrator.app.arguments import event_filter, point
+from orchestrator.app.arguments import event_filter, name_or_none, point
 from orchestrator.app.runtime import Runtime
 from orchestrator.deadlines import Timeout
 from orchestrator.durations import Duration, timeout_or_none
+from orchestrator.engine.cache import Stream
+from orchestrator.engine.external_transaction import ExternalTransaction
+from orchestrator.engine.runs import replayed
+from orchestrator.engine.transaction import Transaction
 from orchestrator.events.envelope import RUN_PREFIX, Event
 from orchestrator.history import replay
 from orchestrator.history.brief import brief
 from orchestrator.history.explain import Explanation, RunHistory
 from orchestrator.history.replay import Change, Frame
-from orchestrator.limits import MAX_COUNT, check_int
+from orchestrator.limits import MAX_COUNT, check_int, check_name, check_text, version_or_none
 from orchestrator.queries import runs
 from orchestrator.queries.plans import Plans
 from orchestrator.queries.run_search import no_such_run
 from orchestrator.queries.run_status import RunStatus, step_with_result
-from orchestrator.rules.state import OPEN_STATUSES
-from orchestrator.saga import codec_metadata
-from orchestrator.saga.saga import flowchart
-from orchestrator.saga.step import Step, name_of
-from orchestrator.store.caller_session import AnySession
-from orchestrator.store.connection import Connection
-from orchestrator import current_attempt
-from orchestrator.app.arguments import name_or_none
-from orchestrator.engine.cache import Stream
-from orchestrator.engine.external_transaction import ExternalTransaction
-from orchestrator.engine.runs import replayed
-from orchestrator.engine.transaction import Transaction
-from orchestrator.limits import check_name, check_text, version_or_none
 from orchestrator.queries.runs import BriefStatus
 from orchestrator.rules import lanes, machine
 from orchestrator.rules.commands import CancelRun, SignalRun
+from orchestrator.rules.state import OPEN_STATUSES
+from orchestrator.saga import codec_metadata
 from orchestrator.saga.codec import plain
+from orchestrator.saga.saga import flowchart
+from orchestrator.saga.step import Step, name_of
 from orchestrator.store import caller_session, log, log_scans
-from dataclasses import replace
+from orchestrator.store.caller_session import AnySession
+from orchestrator.store.connection import Connection
 
 T = TypeVar("T")
 
@@ -157,12 +155,14 @@ class Run:
     ) -> None:
         """Sends the run a signal, which is kept until a step consumes it with `ctx.wait_for`.
 
-        Repeating a signal with the same `name` and `id` changes nothing. With `session`, the signal is part of
-        your own transaction. `expected_version` and `despite_progress` work as they do for `cancel`.
+        Repeating a signal with the same `name` and `id` changes nothing. With `session`, the signal is part
+        of your own transaction. `expected_version` and `despite_progress` work as they do for `cancel`.
         """
         name = check_name(name, "A signal's name")
         stored = plain(payload, f"The payload of signal {name!r}", self._runtime.max_value_bytes)
-        command = SignalRun(name, stored, name_or_none(id, "A signal's id"), version_or_none(expected_version))
+        command = SignalRun(
+            name, stored, name_or_none(id, "A signal's id"), version_or_none(expected_version)
+        )
         _send_signal(self._runtime, self.id, command, name_or_none(by, "by"), session, despite_progress)
 
     def rerun(self, *, id: str | None = None) -> "Run":
@@ -190,7 +190,7 @@ class Run:
         since: datetime | Duration | None = None,
         until: datetime | Duration | None = None,
     ) -> list[Event]:
-        """Returns the run's matching events whose version is greater than `after`, including archived events."""
+        """Returns the run's matching events after the version `after`, including archived events."""
         sources, after = self._runtime.sources, check_int(after, "after", 0, MAX_COUNT)
         matching = event_filter(sources.database, type, worker, step, since, until, None)
         return list(matching.events(sources.since(self._stream, after)))
@@ -273,11 +273,15 @@ def _send(
 def _send_signal(
     runtime: Runtime, run_id: str, command: SignalRun, by: str | None, session: object, despite_progress: bool
 ) -> None:
-    """Sends a signal. Inside a step, a signal without an id gets one that makes later passes repeat nothing."""
-    send = partial(_send, runtime, RUN_PREFIX + run_id, by=by, session=session, despite_progress=despite_progress)
+    """Sends a signal. In a step, a signal without an id is given an id, so that no later pass repeats it."""
+    send = partial(
+        _send, runtime, RUN_PREFIX + run_id, by=by, session=session, despite_progress=despite_progress
+    )
     stem = f"signal {lanes.brief(command.name)} to {lanes.brief(run_id)}"
     call = current_attempt.CallArguments([command.id, command.payload])
-    with current_attempt.requesting(stem, call.now, lambda _: call, in_session=session is not None) as request:
+    with current_attempt.requesting(
+        stem, call.now, lambda _: call, in_session=session is not None
+    ) as request:
         if request is not None and request.is_done:
             return
         if request is None or command.id is not None or command.expected_version is not None:

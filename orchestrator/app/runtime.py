@@ -1,30 +1,30 @@
 """This module builds and owns the live parts of one application: its engine, threads, files and broker."""
 
-from dataclasses import dataclass, replace
-from orchestrator.errors import DefinitionError
-from orchestrator.saga import codec_metadata
 import getpass
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import copy
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from orchestrator.coordination.requester import Requester, RemoteRequester
 from orchestrator.coordination.facts import writes as fact_writes
+from orchestrator.coordination.requester import RemoteRequester, Requester
 from orchestrator.durations import Duration, micros, seconds
 from orchestrator.engine import queues
 from orchestrator.engine.group_commit import Engine
 from orchestrator.engine.notifier import RunNotifier
 from orchestrator.engine.transaction import Transaction
+from orchestrator.errors import DefinitionError
 from orchestrator.events.plan import QueuePlan
 from orchestrator.history.sources import Sources
 from orchestrator.limits import storable
 from orchestrator.maintenance.compact import Compaction, Compactor, Retention, enforced
 from orchestrator.observability.error_text import Redactor
 from orchestrator.queries.plans import Plans
+from orchestrator.saga import codec_metadata
 from orchestrator.saga.fact import FactTypes
 from orchestrator.saga.registry import Registry
 from orchestrator.saga.trigger import Trigger
@@ -91,7 +91,7 @@ class Runtime:
 
     @contextmanager
     def detached(self, registry: Registry, database: Database) -> Iterator[None]:
-        """Gives the application other sagas and another database, and no broker or folders, within a block."""
+        """Within a block, uses other sagas and another database, and no broker or folders."""
         before = dict(vars(self))
         self.registry, self.broker_binding = registry, None
         self._options = replace(self._options, folders=Folders(None, None), retention=None)

@@ -6,21 +6,22 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, get_args
 
 from orchestrator import current_attempt
 from orchestrator.app.runtime import Runtime
 from orchestrator.clock import now_us
 from orchestrator.current_attempt import CallArguments, NestedRequest
 from orchestrator.durations import Duration, seconds
-from orchestrator.engine import runs
+from orchestrator.engine import queues
 from orchestrator.engine.external_transaction import ExternalTransaction
 from orchestrator.engine.transaction import Transaction
-from orchestrator.errors import Conflict, InvalidInput, LimitExceeded
+from orchestrator.errors import Conflict, DefinitionError, InvalidInput, LimitExceeded
 from orchestrator.events.catalog import decode
 from orchestrator.events.envelope import RUN_PREFIX
-from orchestrator.events.plan import StepPlan
+from orchestrator.events.plan import OnFailure, StepPlan
 from orchestrator.events.types import RunStarted, ScheduleSet
 from orchestrator.limits import (
     MAX_PRIORITY,
@@ -28,15 +29,17 @@ from orchestrator.limits import (
     MAX_STARTS,
     MAX_STARTS_BYTES,
     bounded,
+    check_choice,
     check_int,
     check_labels,
     check_name,
+    check_names,
     check_route,
 )
 from orchestrator.observability import tracing
 from orchestrator.queries.plans import Plans
 from orchestrator.queries.run_search import no_such_run
-from orchestrator.queries.runs import of_streams
+from orchestrator.queries.runs import already_rerun, of_streams
 from orchestrator.rules import cron
 from orchestrator.rules.commands import StartRun
 from orchestrator.rules.derived_keys import derive, digest
@@ -44,22 +47,14 @@ from orchestrator.rules.graph import Graph
 from orchestrator.rules.lanes import brief
 from orchestrator.saga import codec_errors
 from orchestrator.saga.codec import Codec
-from orchestrator.saga.program import Program, without_code
+from orchestrator.saga.program import Program, lone_task, without_code
 from orchestrator.saga.retry import Retry
 from orchestrator.saga.saga import Saga
+from orchestrator.scheduling import schedules
 from orchestrator.store import caller_session, log
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Busy
 from orchestrator.value_size import Endless, Measure
-from dataclasses import dataclass
-from typing import get_args
-from orchestrator.engine import queues
-from orchestrator.errors import DefinitionError
-from orchestrator.events.plan import OnFailure
-from orchestrator.limits import check_choice, check_names
-from orchestrator.queries.runs import already_rerun
-from orchestrator.saga.program import lone_task
-from orchestrator.scheduling import schedules
 
 T = TypeVar("T")
 
@@ -73,7 +68,7 @@ _GROUP_COMMIT_WAIT_S = 0.1
 
 
 class StartRequest(NamedTuple):
-    """A `StartRequest` is the unchecked input and id of one run. Errors call the input by its `description`."""
+    """A `StartRequest` is the unchecked input and id of one run. `description` names it in errors."""
 
     input: Any
     id: str | None
@@ -115,7 +110,7 @@ class PreparedStarts(NamedTuple):
         return [run.stream.removeprefix(RUN_PREFIX) for run in self.new]
 
     def start(self, session: object = None) -> list[str]:
-        """Stores all the runs in one transaction, and returns their ids. `session` is the caller's transaction."""
+        """Stores the runs in one transaction, which is `session` if given, and returns their ids."""
         if current_attempt.current.get() is None:
             return self._commit(session)
         with _once_per_step(self.runtime, self.program, self.new, in_session=session is not None) as is_due:
@@ -129,7 +124,9 @@ class PreparedStarts(NamedTuple):
         if session is None and not (len(self.new) > _CHUNK and runtime.database.has_many_writers):
             # So would a start that waits for another start of the same id. It gets its own transaction too.
             with suppress(Busy):
-                return self._commit_with(partial(runtime.engine.commit, patience_s=_GROUP_COMMIT_WAIT_S), None)
+                return self._commit_with(
+                    partial(runtime.engine.commit, patience_s=_GROUP_COMMIT_WAIT_S), None
+                )
         started = self._commit_with(
             ExternalTransaction(runtime.engine, session, graph, runtime.actor).commit, session
         )
@@ -139,7 +136,9 @@ class PreparedStarts(NamedTuple):
         )
         return started
 
-    def _commit_with(self, commit: Callable[[Callable[[Transaction], Any]], Any], session: object) -> list[str]:
+    def _commit_with(
+        self, commit: Callable[[Callable[[Transaction], Any]], Any], session: object
+    ) -> list[str]:
         # A caller's own transaction does not lock a queue to check its depth, because that lock would block
         # all other starts for as long as the transaction lasted.
         job = partial(self._execute, lock_queues=session is None)
@@ -170,7 +169,7 @@ class PreparedStarts(NamedTuple):
                 transaction.execute(transaction.get_or_begin(run.stream, graph, actor), run.command, actor)
 
     def _adopt_equal_inputs(self, transaction: Transaction) -> bool:
-        """Replaces each input by the existing run's stored input if the two are equal. Returns whether any was.
+        """Replaces each input by an existing run's equal stored input. Returns whether it replaced any.
 
         Equal inputs can differ as JSON: in a set's order, or in a field that has since gained a default.
         """
@@ -190,7 +189,7 @@ def prepare(
     delay: Duration | None = None,
     priority: int = 0,
 ) -> PreparedStarts:
-    """Checks and encodes the arguments for new runs of one saga, and gives each run an id. It writes nothing."""
+    """Checks and encodes the arguments for new runs of one saga, and gives each run an id."""
     saga, codec = program.graph.plan.saga, program.input
     checked_labels = check_labels(labels)
     priority = check_int(priority, "priority", -MAX_PRIORITY, MAX_PRIORITY)
@@ -233,7 +232,7 @@ def _encode_input(runtime: Runtime, codec: Codec, request: StartRequest) -> Any:
 
 
 def prepare_to_run(runtime: Runtime, saga: Saga | str, input: Any, run_id: str | None) -> PreparedStarts:
-    """Prepares the start for `Orchestrator.run`, which may also continue a run that was started with a delay."""
+    """Prepares the start for `Orchestrator.run`, which may continue a run that has a delay."""
     request = StartRequest(input, run_id, "The input")
     return with_any_delay(prepare(runtime, runtime.registry.find(saga), [request]))
 
@@ -263,7 +262,7 @@ def batch_requests(inputs: Iterable[Any], ids: Iterable[str] | None) -> list[Sta
 
 
 def within_limits(rows: Iterable[T], what: str) -> Iterator[T]:
-    """Yields the rows of a batch, and raises as soon as they exceed a limit, because `rows` may be endless."""
+    """Yields the rows of a batch, and raises once they exceed a limit, because `rows` may be endless."""
     measure, size = Measure(MAX_STARTS_BYTES, _BYTES_PER_ELEMENT), 0
     for row in bounded(rows, what, MAX_STARTS):
         try:
@@ -350,11 +349,18 @@ def _once_per_step(
 
 
 def task_program(
-    name: str, queue: str, retry: Retry | None, on_failure: OnFailure, requires: Iterable[str], pin: str | None
+    name: str,
+    queue: str,
+    retry: Retry | None,
+    on_failure: OnFailure,
+    requires: Iterable[str],
+    pin: str | None,
 ) -> Program:
     """Checks a standalone task's settings, and returns the saga of one step that stands for the task."""
     name, queue = check_name(name, "The task's name"), check_name(queue, "The queue's name")
-    on_failure = check_choice(on_failure, "on_failure of a standalone task", get_args(OnFailure), DefinitionError)
+    on_failure = check_choice(
+        on_failure, "on_failure of a standalone task", get_args(OnFailure), DefinitionError
+    )
     tags = tuple(check_names(requires, "A tag in requires"))
     return lone_task(name, queue, retry, on_failure, tags, None if pin is None else check_name(pin, "pin"))
 
@@ -362,7 +368,7 @@ def task_program(
 def set_task_options(
     prepared: PreparedStarts, step: StepPlan, retry: Retry | None, key: object, assign: str | None
 ) -> None:
-    """Adds a standalone task's key and assignee to its start, and the options that a repeated start must match.
+    """Adds a standalone task's key and assignee to its start, and the options that a repeat must match.
 
     `step` is the task as the caller described it, before any policy file was applied.
     """
@@ -442,7 +448,14 @@ def schedule(runtime: Runtime, name: str, saga: Saga | str, input: Any, expressi
     event = ScheduleSet(saga=program.graph.plan.saga, input=stored, cron=expression, timezone=zone)
     plan_for = partial(_scheduled_plan, runtime)
     runtime.engine.commit(
-        partial(schedules.put, name=name, wanted=event, graph=program.graph, plan_for=plan_for, actor=runtime.actor)
+        partial(
+            schedules.put,
+            name=name,
+            wanted=event,
+            graph=program.graph,
+            plan_for=plan_for,
+            actor=runtime.actor,
+        )
     )
 
 

@@ -29,7 +29,13 @@ _CLAIM_ENDINGS = (
     *(types.TaskCompleted, types.TaskFailed, types.TaskReleased, types.TaskDeferred),
     *(types.WaitStarted, types.LeaseExpired),
 )
-_MAY_MAKE_READY = (*_CLAIM_ENDINGS, types.TaskEnqueued, types.TaskDue, types.WaitEnded, types.EscalationResolved)
+_MAY_MAKE_READY = (
+    *_CLAIM_ENDINGS,
+    types.TaskEnqueued,
+    types.TaskDue,
+    types.WaitEnded,
+    types.EscalationResolved,
+)
 
 # With fewer tasks than this, the advice says that its evidence is weak.
 _MIN_SAMPLES = 20
@@ -61,6 +67,7 @@ class ClaimSample:
 @dataclass(slots=True)
 class WorkerUptime:
     """A `WorkerUptime` is one period during which a worker or an external agent was alive."""
+
     name: str
     joined: types.WorkerJoined
     began: float
@@ -105,7 +112,9 @@ class ClaimHistory:
             self._backlogs[task] = event.victim if isinstance(event, types.TaskStolen) else event.worker
         elif isinstance(event, types.TaskClaimed):
             backlog, ready = self._backlogs.pop(task, None), self._ready_since.pop(task, at)
-            self._samples[stream, event.fence] = ClaimSample(event, self._lane(stream, event), backlog, ready, at)
+            self._samples[stream, event.fence] = ClaimSample(
+                event, self._lane(stream, event), backlog, ready, at
+            )
         elif sample and isinstance(event, types.LateResult | types.LateEnding):
             sample.late = at
         elif sample and sample.ended == math.inf and isinstance(event, _CLAIM_ENDINGS):
@@ -260,13 +269,10 @@ def _lease_advice(queue: str, claims: list[ClaimSample]) -> Advice | None:
     times = sorted(
         (each.late or each.ended) - each.began for each in claims if each.late or each.work is not None
     )
-    expired, false_expiries = (
-        sum(each.expired for each in claims),
-        sum(each.expired and bool(each.late) for each in claims),
-    )
-    expiries = (
-        f"Of {_count(len(claims), 'claim')}, {expired:,} expired, {false_expiries:,} of them while still at work."
-    )
+    expired = sum(each.expired for each in claims)
+    false_expiries = sum(each.expired and bool(each.late) for each in claims)
+    expiries = (f"Of {_count(len(claims), 'claim')}, {expired:,} expired, "
+ f"{false_expiries:,} of them while still at work.")
     evidence: dict[str, float] = {"tasks": len(times), "expired": expired, "false_expiries": false_expiries}
     if not times:
         advice = "No agent has finished a task. See whether they crash, or need a much longer lease."
@@ -340,9 +346,9 @@ def _stealing_advice(
         "stealing",
         advice,
         f"{counts} and {stolen:,} were stolen. Played again with the same times, tags and limits on "
-        f"{_count(len(simulation.slots), 'worker')}, a task is done {in_words(without.mean)} after it is ready "
-        f"without stealing, and {in_words(with_stealing.mean)} with it. That leaves out what a cold cache costs a "
-        f"thief.{_caveat(placed)}",
+        f"{_count(len(simulation.slots), 'worker')}, a task is done {in_words(without.mean)} after it is "
+        f"ready without stealing, and {in_words(with_stealing.mean)} with it. That leaves out what a cold "
+        f"cache costs a thief.{_caveat(placed)}",
         evidence
         | {"workers": len(simulation.slots), "mean_without": without.mean, "mean_with": with_stealing.mean}
         | {"makespan_without": without.makespan, "makespan_with": with_stealing.makespan},

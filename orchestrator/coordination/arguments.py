@@ -36,6 +36,7 @@ _MAX_FLOAT = 1e100
 
 class PageRequest(TypedDict):
     """A `PageRequest` selects one page of the keys that begin with `prefix`."""
+
     prefix: str
     after: str | None
     limit: int

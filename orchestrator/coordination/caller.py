@@ -1,6 +1,8 @@
-from orchestrator.coordination.requester import Requester as Author  # noqa  # MOVED
-from orchestrator.coordination.requester import AnswerCodec as AnswerCodec  # noqa  # MOVED
-from orchestrator.coordination.requester import Job as Job  # noqa  # MOVED
-from orchestrator.coordination.requester import MARKER_CODEC as MARKER  # noqa  # MOVED
-from orchestrator.coordination.requester import FactsByKey as Written  # noqa  # MOVED
-from orchestrator.coordination.requester import release_stem as release_of  # noqa  # MOVED
+from orchestrator.coordination.requester import MARKER_CODEC, FactsByKey, Requester, release_stem
+from orchestrator.coordination.requester import AnswerCodec as AnswerCodec  # MOVED
+from orchestrator.coordination.requester import Job as Job  # MOVED
+
+Author = Requester  # MOVED
+MARKER = MARKER_CODEC  # MOVED
+Written = FactsByKey  # MOVED
+release_of = release_stem  # MOVED

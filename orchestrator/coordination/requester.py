@@ -1,5 +1,4 @@
-"""This module defines who reads and writes facts, markers and decisions: an application, a step or a client.
-"""
+"""This module defines on whose behalf facts, markers and decisions are read and written."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -154,7 +153,9 @@ class Requester:
             raise outcome
         return outcome
 
-    def update(self, stem: str, name: str | None, fn: object, attempt: Callable[[], FactsByKey]) -> FactsByKey:
+    def update(
+        self, stem: str, name: str | None, fn: object, attempt: Callable[[], FactsByKey]
+    ) -> FactsByKey:
         """Calls `attempt`, which updates facts through `write`.
 
         A step that has done so before gets that outcome.

@@ -1,16 +1,15 @@
 """This module finds the open escalations of runs and decisions, and formats and parses their ids."""
 
 import re
-from orchestrator.errors import shown
-from orchestrator.events.envelope import DECISION_PREFIX, RUN_PREFIX
-from orchestrator.limits import MAX_COUNT, check_name
 from dataclasses import dataclass
 from typing import Any
 
 from pydantic_core import to_json
 from sqlalchemy import BigInteger, ColumnElement, Select, Tuple, bindparam, func, select, tuple_
 
-from orchestrator.errors import NotFound
+from orchestrator.errors import NotFound, shown
+from orchestrator.events.envelope import DECISION_PREFIX, RUN_PREFIX
+from orchestrator.limits import MAX_COUNT, check_name
 from orchestrator.queries.run_search import with_labels
 from orchestrator.queries.token_scope import TokenScope
 from orchestrator.store.connection import Connection, Row
@@ -40,6 +39,7 @@ class EscalationFilter:
     `stream` alone selects a run's escalations, and with `version` one escalation. `reach` limits the search
     to what a restricted token may see.
     """
+
     saga: str | None = None
     step: str | None = None
     labels: dict[str, str] | None = None
@@ -62,7 +62,7 @@ def format_id(key: EscalationKey) -> str:
 
 
 def parse_id(escalation_id: object) -> EscalationKey:
-    """Returns the stream and the version that an escalation's id names. Raises `NotFound` if it is malformed."""
+    """Returns the stream and version in an escalation's id. Raises `NotFound` for a malformed id."""
     match = _ID.fullmatch(escalation_id) if isinstance(escalation_id, str) else None
     if match is None or int(match[3]) > MAX_COUNT:
         raise NotFound(
@@ -77,7 +77,7 @@ def search(connection: Connection, wanted: EscalationFilter) -> list[EscalationK
     after = None if wanted.after is None else _sort_key_of(connection, wanted.after)
     tasks = in_phase(select(*_OF_TASKS), "escalated")
     if wanted.error_type is not None:
-        # The error is compared as text, because PostgreSQL's JSON operators fail on a message that holds a NUL.
+        # The error is compared as text, because PostgreSQL's JSON operators fail on a NUL in a message.
         start = f'{{"type":{to_json(wanted.error_type).decode()},'
         tasks = tasks.where(func.substr(TASKS.c.error, 1, len(start)) == start)
     rows = _page(connection, tasks, TASKS.c.stream, TASKS.c.step, wanted, after)

@@ -1,12 +1,12 @@
 """This module reports which queues exist, how many tasks each one holds, and how fast they are claimed."""
 
-from typing import NamedTuple
 import json
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from sqlalchemy import bindparam, func, select, union_all
 
@@ -17,7 +17,7 @@ from orchestrator.events.types import PlanRecorded, TaskClaimed
 from orchestrator.queries.queue_snapshot import QueueSettings
 from orchestrator.rules.lanes import lanes_of, read_lane
 from orchestrator.store import heartbeats, log
-from orchestrator.store.connection import Connection, Row
+from orchestrator.store.connection import Connection
 from orchestrator.store.statements import Query, Statement, begins_with, bounds, in_phase
 from orchestrator.store.tables import EVENTS, TASKS
 

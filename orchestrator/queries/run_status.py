@@ -203,8 +203,7 @@ def _status_of_single(tasks: list[TaskFields], progress: dict[int, Progress]) ->
 
 
 def _phase(own: TaskFields, latest: TaskFields) -> StepPhase:
-    """Returns the status of a step or an item, from its own task and the latest task that was created for it.
-    """
+    """Returns the status of a step or an item, from its own task and the latest task created for it."""
     if latest.role != "undo" or latest.phase == "escalated":
         if own.phase == "skipped":
             return own.phase

@@ -49,6 +49,7 @@ class EndedRun(NamedTuple):
 
 class RunLifetime(NamedTuple):
     """A `RunLifetime` says where in the log a run began (`origin`), and when and how the run ended."""
+
     origin: int
     stream: str
     plan: str
@@ -61,13 +62,14 @@ class RunLifetime(NamedTuple):
 _version = select(func.max(EVENTS.c.version)).where(EVENTS.c.stream == RUNS.c.stream).scalar_subquery()
 _RUNS = select(RUNS, _version)
 _BY_STREAM = Statement(indexed(_RUNS, RUNS, "by_stream").where(among(RUNS.c.stream, "streams")))
-_TASKS = Query(TaskFields,
-    select(TASKS).where(among(TASKS.c.stream, "streams")).order_by(TASKS.c.stream, TASKS.c.task)
+_TASKS = Query(
+    TaskFields, select(TASKS).where(among(TASKS.c.stream, "streams")).order_by(TASKS.c.stream, TASKS.c.task)
 )
-_FAILED_OR_OPEN = Query(TaskFields,
+_FAILED_OR_OPEN = Query(
+    TaskFields,
     select(TASKS)
     .where(TASKS.c.stream == bindparam("stream"), TASKS.c.error.is_not(None) | TASKS.c.lane.is_not(None))
-    .order_by(TASKS.c.task)
+    .order_by(TASKS.c.task),
 )
 _BRIEF_STATUSES = Statement(
     indexed(select(RUNS.c.stream, RUNS.c.status, RUNS.c.outcome), RUNS, "by_stream").where(
@@ -86,7 +88,9 @@ _ESCALATED_CHILD = Statement(
 )
 _child = RUNS.alias()
 _has_child = select(1).where(_child.c.parent == func.substr(RUNS.c.stream, len(RUN_PREFIX) + 1)).exists()
-_PLANS_AND_CHILDREN = Statement(select(RUNS.c.stream, RUNS.c.plan, _has_child).where(among(RUNS.c.stream, "streams")))
+_PLANS_AND_CHILDREN = Statement(
+    select(RUNS.c.stream, RUNS.c.plan, _has_child).where(among(RUNS.c.stream, "streams"))
+)
 _CHILDREN = Statement(
     indexed(select(RUNS.c.stream), RUNS, "by_parent").where(
         RUNS.c.parent.is_not(None), among(RUNS.c.parent, "parents")
@@ -102,7 +106,8 @@ _has_compacted_parent = (
 )
 _end_order = RUNS.c.ended_us, RUNS.c.origin
 _after = bindparam("ended_us", type_=BigInteger), bindparam("origin", type_=BigInteger)
-_NEXT_ENDED = Query(EndedRun,
+_NEXT_ENDED = Query(
+    EndedRun,
     indexed(
         select(*_end_order, RUNS.c.stream, RUNS.c.status, RUNS.c.parent.is_(None) | _has_compacted_parent),
         RUNS,
@@ -110,13 +115,14 @@ _NEXT_ENDED = Query(EndedRun,
     )
     .where(text(UNCOMPACTED), tuple_(*_end_order) > tuple_(*_after), RUNS.c.ended_us <= bindparam("until_us"))
     .order_by(*_end_order)
-    .limit(_ENDED_PAGE)
+    .limit(_ENDED_PAGE),
 )
-_STARTED_BY = Query(RunLifetime,
+_STARTED_BY = Query(
+    RunLifetime,
     select(*(RUNS.c[name] for name in RunLifetime._fields))
     .where(RUNS.c.origin > bindparam("after"), RUNS.c.created_us <= bindparam("at_us"))
     .order_by(RUNS.c.origin)
-    .limit(_STARTED_PAGE)
+    .limit(_STARTED_PAGE),
 )
 _OLDEST = Statement(select(func.min(RUNS.c.origin)).where(among(RUNS.c.stream, "streams")))
 _RERUNS = Statement(
@@ -160,7 +166,8 @@ def brief_statuses(connection: Connection, streams: list[str]) -> dict[str, Brie
 def plans_and_children(connection: Connection, streams: list[str]) -> dict[str, tuple[str, bool]]:
     """Returns the digest of each run's plan and whether the run has child runs, by stream."""
     return {
-        stream: (plan, bool(any_child)) for stream, plan, any_child in connection.rows(_PLANS_AND_CHILDREN, streams=streams)
+        stream: (plan, bool(any_child))
+        for stream, plan, any_child in connection.rows(_PLANS_AND_CHILDREN, streams=streams)
     }
 
 
@@ -210,7 +217,9 @@ def _statuses(connection: Connection, plans: Plans, rows: list[Row]) -> list[Run
             run,
             tasks[run.stream],
             plans.graph(connection, run.plan),
-            describe_waits(run, tasks[run.stream], _external_blockers(connection, blockers, run, tasks[run.stream])),
+            describe_waits(
+                run, tasks[run.stream], _external_blockers(connection, blockers, run, tasks[run.stream])
+            ),
             progress.get(run.stream),
         )
         for run in runs
@@ -278,7 +287,9 @@ def claim_is_current(connection: Connection, stream: str, task: int, fence: int,
     run stops this task.
     """
     for phase, current_fence, revoke_us, outcome in connection.rows(_CLAIM, stream=stream, task=task):
-        is_held = (phase, current_fence) == ("running", fence) and (not revoke_us or connection.now_us() < revoke_us)
+        is_held = (phase, current_fence) == ("running", fence) and (
+            not revoke_us or connection.now_us() < revoke_us
+        )
         return is_held and (outcome == "completed" or not stops)
     return False
 

@@ -224,7 +224,7 @@ def test_a_childs_escalation_holds_its_parents_undo(app):
     [escalation] = app.escalations()
     assert (calls, escalation.report["parent"]) == (["stuck", "undo then"], run.id)
     assert family(app) == {"root": "compensating", "stuck": "escalated"}
-    assert f"a person to resolve child run {escalation.run_id!r}" in run.status().waiting_for
+    assert f"an operator to resolve child run {escalation.run_id!r}" in run.status().waiting_for
     escalation.resolve("skip", by="ana", reason="lost cause")
     app.drain()
 

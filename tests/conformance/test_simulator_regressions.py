@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 import pytest
 
 from orchestrator import Conflict, LeaseLost, Permanent, Queue, QueueFull, Retry, Saga, StoreError
-from orchestrator.app import run_commands
+from orchestrator.app import run as run_module
 from orchestrator.coordination import ownership
 from orchestrator.store.database import Busy
 from orchestrator.worker.attempt import RunningAttempt
@@ -256,7 +256,7 @@ def test_a_later_pass_may_renew_its_marker_claim_more_often(app):
 
 def test_a_signal_that_was_stored_but_not_sent_is_not_sent_after_a_cancel(app, monkeypatch):
     listener = drained(app, one_step(lambda ctx: ctx.wait_for("go"), "listener"))
-    send, failures = run_commands._send, [StoreError("The commit failed.")]
+    send, failures = run_module._send, [StoreError("The commit failed.")]
 
     def failing_once(*arguments, **options):
         if failures:
@@ -268,7 +268,7 @@ def test_a_signal_that_was_stored_but_not_sent_is_not_sent_after_a_cancel(app, m
             app.get(ctx.run_id).cancel("no longer wanted")
         listener.signal("go")
 
-    monkeypatch.setattr(run_commands, "_send", failing_once)
+    monkeypatch.setattr(run_module, "_send", failing_once)
     run = drained(app, one_step(step, retry=AT_ONCE))
 
     assert agrees_with_its_log(run).status == "cancelled"

@@ -3,8 +3,6 @@
 The best sealed bid that meets the requirements wins. Among equal bids, the first name in sort order wins.
 """
 
-from orchestrator.events.descriptions import list_names, show_choice
-from orchestrator.events.decisions import DECLINED
 from fractions import Fraction
 
 from orchestrator.coordination.decisions import commands as decision_commands
@@ -13,6 +11,7 @@ from orchestrator.coordination.decisions.state import Award, DecisionState
 from orchestrator.durations import in_words
 from orchestrator.errors import InvalidInput, LimitExceeded, Refused
 from orchestrator.events.decisions import (
+    DECLINED,
     ESCALATE,
     AuctionOpened,
     AwardAccepted,
@@ -23,11 +22,11 @@ from orchestrator.events.decisions import (
     Offer,
     TermBegan,
 )
+from orchestrator.events.descriptions import show_choice
 from orchestrator.events.types import Payload
 from orchestrator.limits import MAX_PARTIES, check_key
 from orchestrator.rules.lanes import Lane, write_lane
 from orchestrator.rules.state import RunState
-
 
 
 def changed_bid_refusal(state: DecisionState, bidder: str) -> Refused:
@@ -97,13 +96,17 @@ def try_close(state: DecisionState, auction: AuctionOpened, now_us: int) -> list
     if not (state.is_due(now_us) or state.former_winners or len(entered) == len(auction.bidders) > 0):
         return []
     qualified = [
-        each for each in entered.values() if each.bidder not in state.former_winners and not shortfall(auction, each)
+        each
+        for each in entered.values()
+        if each.bidder not in state.former_winners and not shortfall(auction, each)
     ]
     if qualified:
         best = min(qualified, key=lambda each: (-_score(auction, each), each.bidder))
         measure = "best score" if auction.score else "lowest cost"
         why = f"At a cost of {best.cost}, it has the {measure} of the {len(qualified):,} that qualify."
-        return [DecisionMade(choice=best.bidder, how="runner_up" if state.former_winners else "award", why=why)]
+        return [
+            DecisionMade(choice=best.bidder, how="runner_up" if state.former_winners else "award", why=why)
+        ]
     why = "No bid is left that qualifies." if entered else "Nobody has bid."
     if state.has_terms_left(auction.rounds):
         # A round begins at the previous round's deadline, however late that deadline is noticed.
@@ -144,7 +147,9 @@ def _meets(offer: Offer, least: Offer) -> bool:
 
 def _score(auction: AuctionOpened, bid: BidEntered) -> Fraction:
     numbers, factors = {**bid.offers, "cost": bid.cost}, auction.score or {"cost": -1}
-    return sum((as_fraction(factor) * as_fraction(numbers[name]) for name, factor in factors.items()), Fraction())
+    return sum(
+        (as_fraction(factor) * as_fraction(numbers[name]) for name, factor in factors.items()), Fraction()
+    )
 
 
 def follow_award(

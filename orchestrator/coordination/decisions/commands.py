@@ -1,6 +1,5 @@
 """This module defines the commands that can be sent to a decision, and the checks that all kinds share."""
 
-from orchestrator.events.descriptions import list_names, show_choice
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
@@ -12,8 +11,8 @@ from orchestrator.durations import in_words
 from orchestrator.errors import Conflict, Refused, nearest
 from orchestrator.events import decisions
 from orchestrator.events.decisions import Offer
+from orchestrator.events.descriptions import list_names
 from orchestrator.events.types import Payload
-from orchestrator.limits import storable
 from orchestrator.rules.commands import ResolveEscalation
 from orchestrator.rules.derived_keys import same_value
 
@@ -41,6 +40,7 @@ class CastBallot:
 @dataclass(frozen=True, slots=True)
 class MakeProposal:
     """This command adds a rival proposal to a consensus."""
+
     by: str
     proposal: Any
     reason: str = ""
@@ -49,6 +49,7 @@ class MakeProposal:
 @dataclass(frozen=True, slots=True)
 class PlaceBid:
     """This command enters a sealed bid in an auction's current round."""
+
     bidder: str
     cost: int | float
     offers: dict[str, Offer]
@@ -58,6 +59,7 @@ class PlaceBid:
 @dataclass(frozen=True, slots=True)
 class DeclineAuction:
     """This command makes an auction's winner give up the award."""
+
     bidder: str
     reason: str = ""
 
@@ -65,6 +67,7 @@ class DeclineAuction:
 @dataclass(frozen=True, slots=True)
 class OverrideOutcome:
     """This command lets an authority set a decision's outcome."""
+
     by: str
     choice: Any
     reason: str
@@ -128,7 +131,9 @@ def timeout_reason(state: DecisionState, silent: Collection[str]) -> str:
 def require_party(state: DecisionState, name: str, parties: Collection[str], role: str) -> None:
     """Raises `Refused` unless `name` is among the decision's `parties`, which the error calls `role`."""
     if name not in parties:
-        known = nearest(name, parties) or (f" They are {list_names(parties)}." if parties else " It has none.")
+        known = nearest(name, parties) or (
+            f" They are {list_names(parties)}." if parties else " It has none."
+        )
         raise Refused(f"{name!r} is not one of the {role} of {state.name}.{known}")
 
 

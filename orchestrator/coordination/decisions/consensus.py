@@ -4,7 +4,6 @@ Each member has one vote in each term, so two rival proposals cannot both win. T
 one order, which is the work that a network protocol would otherwise do.
 """
 
-from orchestrator.events.descriptions import list_names, show_choice
 from collections import Counter
 from typing import Any
 
@@ -19,6 +18,7 @@ from orchestrator.events.decisions import (
     ProposalMade,
     TermBegan,
 )
+from orchestrator.events.descriptions import show_choice
 from orchestrator.events.types import Payload
 from orchestrator.limits import MAX_PROPOSALS
 from orchestrator.rules.derived_keys import same_value
@@ -55,8 +55,7 @@ def _refuse_resent(state: DecisionState, command: CastBallot, number: int) -> No
 
 
 def propose(state: DecisionState, consensus: ConsensusOpened, command: MakeProposal) -> list[Payload]:
-    """Returns the event that adds a rival proposal, or no event if the consensus already has that proposal.
-    """
+    """Returns the event that adds a rival proposal, or no event if the consensus has that proposal."""
     decision_commands.require_party(state, command.by, consensus.members, "members")
     if _number_of(state, command.proposal) is not None:
         return []

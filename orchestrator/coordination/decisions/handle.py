@@ -9,7 +9,6 @@ from typing import Any, get_args
 
 from orchestrator.aio import Waiting, await_on, awaitable, block_on, polling
 from orchestrator.coordination import arguments, ownership, task_reports
-from orchestrator.coordination.requester import JSON_CODEC, AnswerCodec, Requester, codec_for_type
 from orchestrator.coordination.decisions import auction
 from orchestrator.coordination.decisions import queries as decision_queries
 from orchestrator.coordination.decisions import vote as vote_rules
@@ -27,6 +26,7 @@ from orchestrator.coordination.decisions.state import Phase
 from orchestrator.coordination.decisions.status import DecisionStatus, Remark, explain, status_of
 from orchestrator.coordination.decisions.vote import require_allowed
 from orchestrator.coordination.facts.rules import Origin
+from orchestrator.coordination.requester import JSON_CODEC, AnswerCodec, Requester, codec_for_type
 from orchestrator.durations import Duration, seconds, timeout_or_none
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import InvalidInput, NotFound, OrchestratorError
@@ -154,7 +154,9 @@ class Decision:
             state = decision_queries.read_state(connection, self.id)
             is_unread = self._requester.reading is not None and state.is_unread
             has_follow_up = state.award is not None and outbox.any_for(connection, DECISION_PREFIX + self.id)
-            return None if is_unread or has_follow_up or state.is_due(connection.now_us()) else status_of(state)
+            return (
+                None if is_unread or has_follow_up or state.is_due(connection.now_us()) else status_of(state)
+            )
 
         return self._answer("decision", lambda: self._requester.read(read) or self._read_under_lock())
 
@@ -240,7 +242,7 @@ class Decision:
                 raise auction.changed_bid_refusal(state, bid.bidder)
 
     def _read_outcome(self) -> DecisionStatus:
-        """Returns the status for a step whose wait for this decision has ended, and records the step's read."""
+        """Returns the status to a step whose wait has ended, and records that the step has read it."""
         return self._answer("outcome", self._read_under_lock)
 
     def _status_at(self, version: int) -> DecisionStatus:
@@ -385,7 +387,9 @@ class Decisions:
         with self._requester.checking():
             opening = AuctionOpened(
                 **self._common_settings(timeout, authorities, subject),
-                require=arguments.offers_by_name({} if require is None else require, "require", arguments.offer),
+                require=arguments.offers_by_name(
+                    {} if require is None else require, "require", arguments.offer
+                ),
                 score=arguments.offers_by_name({} if score is None else score, "score", arguments.number),
                 bidders=sorted(arguments.parties(bidders, "bidders", empty=True)),
                 rounds=check_int(rounds, "rounds", 1, MAX_TERMS),
@@ -465,7 +469,9 @@ class Decisions:
         def job(transaction: Transaction, origin: Origin) -> OrchestratorError | None:
             # Several peers may open the same decision, and the first of them owns it.
             owns = (
-                is_owned and origin.run is not None and not decision_writes.lock_and_catch_up(transaction, decision.id)
+                is_owned
+                and origin.run is not None
+                and not decision_writes.lock_and_catch_up(transaction, decision.id)
             )
             with_opener = opening.model_copy(update={"run": origin.run, "step": origin.step})
             refusal = decision_writes.open_decision(transaction, decision.id, with_opener, origin.actor)
@@ -491,16 +497,20 @@ def _check_vote(vote: VoteOpened, max_bytes: int) -> None:
 
 
 def _tie_breaker_may_be_a_choice(vote: VoteOpened) -> bool:
-    """Returns whether the tie-breaker's name looks like a choice, whose ballot a tie would wait for in vain.
-    """
+    """Returns whether the tie-breaker may really be a choice. A tie would wait in vain for its ballot."""
     is_outsider = vote.tie_voter is not None and vote.tie_voter not in vote.voters
     return is_outsider and (not vote.choices or vote.tie_voter in vote.choices)
 
 
 def _check_auction(auction: AuctionOpened) -> None:
     check_winner(auction, auction.default or "")
-    if names := auction.require.keys() & {"cost", *RESERVED_OFFER_NAMES} | auction.score.keys() & RESERVED_OFFER_NAMES:
-        raise InvalidInput(f"{min(names)!r} is not an offer, so it cannot be used in that way to compare bids.")
+    if (
+        names := auction.require.keys() & {"cost", *RESERVED_OFFER_NAMES}
+        | auction.score.keys() & RESERVED_OFFER_NAMES
+    ):
+        raise InvalidInput(
+            f"{min(names)!r} is not an offer, so it cannot be used in that way to compare bids."
+        )
     if auction.task is None and (auction.queue, auction.accept_within) != ("default", _ACCEPT_WITHIN_S):
         raise InvalidInput("queue and accept_within are about the winner's task. Give task= too.")
 

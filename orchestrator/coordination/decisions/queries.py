@@ -59,6 +59,7 @@ class DecisionFilter(NamedTuple):
 
     `reach` limits it to what a restricted token may see.
     """
+
     prefix: str
     state: str | None
     kind: str | None
@@ -158,8 +159,7 @@ def sealed_positions(connection: Connection, records: list[Record]) -> set[int]:
 
 
 def without_bid_terms(event: Event) -> Event:
-    """Returns the event without the bid's terms, and without its hash, which would confirm a guess at them.
-    """
+    """Returns the event without the bid's terms, and without its hash, which could confirm a guess."""
     hidden = dict.fromkeys(("cost", "offers", "reason")) if event.type == _BID else {}
     return replace(event, data=event.data | hidden, hash="")
 

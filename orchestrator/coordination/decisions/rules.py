@@ -145,8 +145,7 @@ def resolve(state: DecisionState, command: ResolveEscalation) -> list[Payload]:
 
 
 def _checked_choice(state: DecisionState, choice: Any) -> Any:
-    """Checks an authority's or an operator's choice against the decision, and returns the choice to record.
-    """
+    """Checks an authority's or an operator's choice against the decision, and returns what to record."""
     if state.proposals and choice is True and not any(each is True for each in state.proposals):
         # True means yes to the proposal, as it does in a member's ballot.
         if len(state.proposals) > 1:
@@ -203,8 +202,7 @@ def check_same(state: DecisionState, opening: DecisionOpening) -> None:
 
 
 def _settings_unknown_to(stored: DecisionOpening, opening: DecisionOpening) -> set[str]:
-    """Returns the settings that a vote stored with schema 1 could not have, but that its step may now give.
-    """
+    """Returns the settings that a vote stored with schema 1 could not have, but a step may now give."""
     if not (isinstance(stored, VoteOpened) and isinstance(opening, VoteOpened) and stored.unchecked):
         return set()
     unknown = {"unchecked", "choices"}

@@ -33,6 +33,7 @@ class Award:
 @dataclass(slots=True, eq=False)
 class DecisionState:
     """A `DecisionState` is the state of one vote, consensus or auction, derived from its events."""
+
     id: str
     opening: DecisionOpening
     opened_us: int

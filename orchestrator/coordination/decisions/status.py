@@ -1,8 +1,5 @@
 """This module builds what users see of a decision: its status, and its history in words."""
 
-from orchestrator.events.decisions import BallotCast, BidEntered
-from orchestrator.events.descriptions import DecisionDetails, EventDetails, describe
-from orchestrator.events.envelope import Record
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -10,9 +7,18 @@ from typing import Any
 from orchestrator.coordination.decisions.auction import shortfall
 from orchestrator.coordination.decisions.queries import read_history
 from orchestrator.coordination.decisions.state import DecisionState, How, Phase
-from orchestrator.durations import in_words, to_datetime
-from orchestrator.events import decisions
-from orchestrator.events.decisions import AuctionOpened, ConsensusOpened, Kind, Offer, VoteOpened
+from orchestrator.durations import to_datetime
+from orchestrator.events.decisions import (
+    AuctionOpened,
+    BallotCast,
+    BidEntered,
+    ConsensusOpened,
+    Kind,
+    Offer,
+    VoteOpened,
+)
+from orchestrator.events.descriptions import DecisionDetails, EventDetails, describe
+from orchestrator.events.envelope import Record
 from orchestrator.events.types import Payload
 from orchestrator.store.connection import Connection
 from orchestrator.text import via
@@ -101,8 +107,6 @@ class Remark:
     what: str
     reason: str
     via: str | None = None
-
-
 
 
 def status_of(state: DecisionState) -> DecisionStatus:

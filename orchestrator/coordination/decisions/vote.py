@@ -4,7 +4,6 @@ The choice with the most weight wins as soon as no missing ballot could change t
 spelling of a known choice is refused, because the two would be counted separately.
 """
 
-from orchestrator.events.descriptions import list_names, show_choice
 import json
 import unicodedata
 from collections import defaultdict
@@ -17,6 +16,7 @@ from orchestrator.coordination.decisions.commands import CastBallot, as_fraction
 from orchestrator.coordination.decisions.state import DecisionState
 from orchestrator.errors import InvalidInput
 from orchestrator.events.decisions import ESCALATE, BallotCast, DecisionMade, VoteOpened
+from orchestrator.events.descriptions import list_names, show_choice
 from orchestrator.events.types import Payload
 from orchestrator.rules.derived_keys import same_value
 
@@ -29,8 +29,7 @@ _UNSEEN = ""
 
 
 def lookalike(choice: Any, known: Iterable[Any]) -> Any:
-    """Returns the known choice that differs from `choice` only in spelling, unless `choice` is itself known.
-    """
+    """Returns the known choice that differs from `choice` only in spelling, unless `choice` is known too."""
     normalised = _normalised(choice)
     alike = [each for each in known if each is not None and _normalised(each) == normalised]
     return None if any(same_value(each, choice) for each in alike) else next(iter(alike), None)
@@ -83,7 +82,8 @@ def require_allowed(vote: VoteOpened, choice: Any, what: str) -> None:
         meant = lookalike(choice, vote.choices)
         hint = "" if meant is None else f" Did you mean {show_choice(meant)}?"
         raise InvalidInput(
-            f"{what} is {show_choice(choice)}, which is not one of the choices: {list_names(vote.choices)}.{hint}"
+            f"{what} is {show_choice(choice)}, which is not one of the choices: "
+ f"{list_names(vote.choices)}.{hint}"
         )
 
 
@@ -97,8 +97,7 @@ def electorate(vote: VoteOpened) -> list[str]:
 
 
 def try_close(state: DecisionState, vote: VoteOpened, now_us: int) -> list[Payload]:
-    """Returns the event that closes the vote if its outcome is certain or its time is up, and otherwise none.
-    """
+    """Returns the event that closes the vote if its outcome is certain or its time is up."""
     ballots, tally, uncast = state.current_ballots(), defaultdict[str, Fraction](Fraction), Fraction()
     for voter, weight in vote.voters.items():
         if voter in ballots:
@@ -111,7 +110,9 @@ def try_close(state: DecisionState, vote: VoteOpened, now_us: int) -> list[Paylo
     if len(leaders) == 1 and (made := _certain_win(vote, ballots, tally, leaders[0], uncast)):
         return [made]
     if not uncast:
-        tie = f"{' and '.join(show_choice(json.loads(key)) for key in leaders[:5])} are tied at {float(top):g}"
+        tie = (
+            f"{' and '.join(show_choice(json.loads(key)) for key in leaders[:5])} are tied at {float(top):g}"
+        )
         if pick := _break_tie(vote, ballots, leaders):
             why = f"{tie}, and {_tie_rule(vote, ballots)}."
             return [DecisionMade(choice=json.loads(pick), how="tie_breaker", why=why)]

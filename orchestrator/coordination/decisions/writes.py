@@ -4,9 +4,6 @@ Every command takes the same path: lock the decision, replay its events, apply a
 decide, append the new events, and update the decision's row.
 """
 
-from orchestrator.store.connection import Row
-from orchestrator.store.statements import Insert, columns_from
-from orchestrator.store.tables import DECISIONS
 import os
 from dataclasses import replace
 
@@ -32,6 +29,9 @@ from orchestrator.events.types import Payload, Source
 from orchestrator.rules.commands import CancelRun, StartRun
 from orchestrator.saga.program import lone_task
 from orchestrator.saga.retry import Retry
+from orchestrator.store.connection import Row
+from orchestrator.store.statements import Insert, columns_from
+from orchestrator.store.tables import DECISIONS
 
 # If the task of an auction's winner fails, the runner-up gets the next attempt.
 _ONE_ATTEMPT = Retry(max_attempts=1)
@@ -173,7 +173,16 @@ def _project(transaction: Transaction, state: DecisionState, was_due_us: int | N
 def decision_row(state: DecisionState) -> Row:
     """Returns a decision's row in the projection table."""
     stream, run = DECISION_PREFIX + state.id, state.opening.run and RUN_PREFIX + state.opening.run
-    return stream, state.kind, run, state.opening.step, state.phase, state.since_us, state.due_us, state.escalation
+    return (
+        stream,
+        state.kind,
+        run,
+        state.opening.step,
+        state.phase,
+        state.since_us,
+        state.due_us,
+        state.escalation,
+    )
 
 
 def _with_status(refusal: OrchestratorError, state: DecisionState) -> OrchestratorError:
@@ -183,8 +192,7 @@ def _with_status(refusal: OrchestratorError, state: DecisionState) -> Orchestrat
 
 
 def _award_events(transaction: Transaction, state: DecisionState, actor: str) -> list[Payload]:
-    """Starts the task of an auction's winner, or returns the events that record what has become of that task.
-    """
+    """Starts the task of an auction's winner, or returns the events that record that task's progress."""
     auction = state.opening
     if not isinstance(auction, AuctionOpened) or auction.task is None or state.choice is None:
         return []

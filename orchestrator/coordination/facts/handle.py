@@ -9,10 +9,10 @@ from typing import Any
 from orchestrator.aio import Waiting, await_on, awaitable, block_on, polling
 from orchestrator.backoff import Backoff, retry
 from orchestrator.coordination import arguments
-from orchestrator.coordination.requester import JSON_CODEC, AnswerCodec, Requester, Job, FactsByKey
 from orchestrator.coordination.facts import queries as fact_queries
 from orchestrator.coordination.facts import writes as fact_writes
 from orchestrator.coordination.facts.rules import Origin
+from orchestrator.coordination.requester import JSON_CODEC, AnswerCodec, FactsByKey, Job, Requester
 from orchestrator.durations import Duration, timeout_or_none
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import Conflict, InvalidInput, shown
@@ -28,8 +28,7 @@ _LONGEST_PAUSE_S = 0.05
 
 
 class _WriteConflict(Exception):
-    """This error marks a conflict in an update's write, as opposed to a `Conflict` from the user's function.
-    """
+    """This error marks a conflict in an update's write, as opposed to one from the user's function."""
 
 
 class Facts:
@@ -147,7 +146,9 @@ class Facts:
                 raise Conflict(f"Others kept writing first. {stale.__cause__}", current) from None
 
         return self._requester.decode_all(
-            self._requester.update(f"update {brief(' '.join(sorted(keys)))}", name, user_fn, retry_until_written)
+            self._requester.update(
+                f"update {brief(' '.join(sorted(keys)))}", name, user_fn, retry_until_written
+            )
         )
 
     def history(self, key: str, *, after_version: int = 0, limit: int = MAX_PAGE) -> builtins.list[Fact]:
@@ -170,7 +171,9 @@ class Facts:
         """Returns the number of facts whose keys begin with `prefix`."""
         with self._requester.checking():
             query = partial(fact_queries.count, prefix=arguments.prefix(prefix))
-        count: int = self._requester.answer(("count", prefix), partial(self._requester.read, query), JSON_CODEC)
+        count: int = self._requester.answer(
+            ("count", prefix), partial(self._requester.read, query), JSON_CODEC
+        )
         return count
 
     def wait(self, key: str, after_version: int = 0, timeout: Duration | None = None) -> Fact:
@@ -210,7 +213,9 @@ class Facts:
             lambda found: [[fact.key, fact.version] for fact in found],
             lambda read: requester.read(partial(load, read)),
         )
-        found = requester.answer((kind, query_arguments), partial(requester.read, partial(query, **query_arguments)), stored)
+        found = requester.answer(
+            (kind, query_arguments), partial(requester.read, partial(query, **query_arguments)), stored
+        )
         return [*map(requester.decode, found)]
 
     def _prepare(

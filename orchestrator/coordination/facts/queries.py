@@ -89,7 +89,9 @@ def sole_writer(connection: Connection, key: str, after_version: int) -> tuple[s
 def typed_patterns(connection: Connection) -> list[str]:
     """Returns the patterns of keys for which some application has declared a type."""
     return [
-        pattern for pattern, event in _latest_events(connection, TYPE_PREFIX, FactTypeSet).items() if event.typed
+        pattern
+        for pattern, event in _latest_events(connection, TYPE_PREFIX, FactTypeSet).items()
+        if event.typed
     ]
 
 

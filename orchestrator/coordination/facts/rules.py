@@ -1,13 +1,12 @@
 """This module holds the pure rules for writing a fact, and for deciding which triggers the write fires."""
 
-from orchestrator.saga.fact import FactValue, key_matches
 from collections.abc import Iterable, Mapping
-from fnmatch import fnmatchcase
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from orchestrator.errors import Refused
 from orchestrator.events.facts import FactTypeSet, FactWritten, TriggerSet
 from orchestrator.events.types import Payload
+from orchestrator.saga.fact import FactValue, key_matches
 
 _MAX_NAMED = 3
 
@@ -36,7 +35,11 @@ def describe_stale(versions: Mapping[str, int], expected: Mapping[str, int]) -> 
         if versions[key] != version
     ]
     more = [f"{len(stale) - _MAX_NAMED:,} more have changed."] if len(stale) > _MAX_NAMED else []
-    return " ".join([*stale[:_MAX_NAMED], *more, "Read again, and then decide what to write."]) if stale else None
+    return (
+        " ".join([*stale[:_MAX_NAMED], *more, "Read again, and then decide what to write."])
+        if stale
+        else None
+    )
 
 
 def write(key: str, value: FactValue, origin: Origin, typed_patterns: Iterable[str]) -> FactWritten:
@@ -54,8 +57,7 @@ def write(key: str, value: FactValue, origin: Origin, typed_patterns: Iterable[s
 
 
 def set_type(latest: Payload | None, typed: bool) -> list[Payload]:
-    """Returns the event that records whether a pattern of keys has a type, or no event if that is unchanged.
-    """
+    """Returns the event that records whether a pattern of keys has a type, unless that is unchanged."""
     was_typed = isinstance(latest, FactTypeSet) and latest.typed
     return [] if typed == was_typed else [FactTypeSet(typed=typed)]
 

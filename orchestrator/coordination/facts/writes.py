@@ -28,11 +28,14 @@ from orchestrator.saga.fact import Fact, FactValue
 
 class _ActiveTrigger(NamedTuple):
     """An `_ActiveTrigger` is a recorded trigger, with the graph of the saga that it starts."""
+
     graph: Graph
     max_depth: int
 
 
-def declare_trigger(transaction: Transaction, graph: Graph, patterns: list[str], max_depth: int, actor: str) -> None:
+def declare_trigger(
+    transaction: Transaction, graph: Graph, patterns: list[str], max_depth: int, actor: str
+) -> None:
     """Records a saga's trigger.
 
     An unchanged trigger appends nothing, so each process can do this at start-up.
@@ -72,7 +75,9 @@ def _triggers_fired_by(
     }
 
 
-def _start_triggered_run(transaction: Transaction, trigger: _ActiveTrigger, fact: Fact, origin: Origin) -> None:
+def _start_triggered_run(
+    transaction: Transaction, trigger: _ActiveTrigger, fact: Fact, origin: Origin
+) -> None:
     """Starts a run with the fact as its input.
 
     A run that exceeds the trigger's `max_depth` escalates at once.
@@ -123,13 +128,14 @@ def expect(transaction: Transaction, versions: Mapping[str, int], own: tuple[str
 def put(
     transaction: Transaction, origin: Origin, values: Mapping[str, FactValue], versions: Mapping[str, int]
 ) -> dict[str, Fact]:
-    """Writes facts if all are at the expected `versions`, fires their triggers, and wakes the waiting steps.
-    """
+    """Writes facts if all are at the expected `versions`, fires triggers, and wakes waiting steps."""
     own = (origin.run, origin.task) if origin.replaces_own and origin.run and origin.task else None
     expect(transaction, versions, own)
     registers, written = transaction.registers, {}
     typed = (
-        [] if all(each.is_checked for each in values.values()) else fact_queries.typed_patterns(transaction.connection)
+        []
+        if all(each.is_checked for each in values.values())
+        else fact_queries.typed_patterns(transaction.connection)
     )
     events = [fact_rules.write(key, value, origin, typed) for key, value in values.items()]
     fired = _triggers_fired_by(transaction, values, origin)

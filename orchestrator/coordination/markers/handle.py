@@ -5,17 +5,22 @@ from functools import partial
 
 from orchestrator.aio import awaitable
 from orchestrator.coordination import arguments, ownership
-from orchestrator.coordination.requester import JSON_CODEC, MARKER_CODEC, Requester, codec_for_type, release_stem
 from orchestrator.coordination.facts.rules import Origin
 from orchestrator.coordination.markers import queries as marker_queries
 from orchestrator.coordination.markers import rules as marker_rules
 from orchestrator.coordination.markers.queries import Marker
 from orchestrator.coordination.markers.writes import change
+from orchestrator.coordination.requester import (
+    JSON_CODEC,
+    MARKER_CODEC,
+    Requester,
+    codec_for_type,
+    release_stem,
+)
 from orchestrator.durations import Duration, seconds
 from orchestrator.engine.transaction import Transaction
 from orchestrator.events.types import Owned
 from orchestrator.limits import check_name
-from orchestrator.queries import delegation
 
 _MARKER_LIST_CODEC = codec_for_type(list[Marker])
 
@@ -81,13 +86,17 @@ class Markers:
         with requester.checking():
             page = arguments.page(prefix, after, limit)
         query = partial(marker_queries.claimed_keys, **page)
-        return requester.answer(("markers", page), lambda: self._read_current(requester.read(query)), _MARKER_LIST_CODEC)
+        return requester.answer(
+            ("markers", page), lambda: self._read_current(requester.read(query)), _MARKER_LIST_CODEC
+        )
 
     def count(self, prefix: str = "") -> int:
         """Returns the number of claimed markers whose keys begin with `prefix`."""
         with self._requester.checking():
             query = partial(marker_queries.count, prefix=arguments.prefix(prefix))
-        count: int = self._requester.answer(("claimed", prefix), partial(self._requester.read, query), JSON_CODEC)
+        count: int = self._requester.answer(
+            ("claimed", prefix), partial(self._requester.read, query), JSON_CODEC
+        )
         return count
 
     aclaim = awaitable(claim)

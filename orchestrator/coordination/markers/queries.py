@@ -1,10 +1,7 @@
 """This module reads the claims on markers. Winners and counts are derived from the claims at each read."""
 
-from dataclasses import replace
-from orchestrator.queries.delegation import marker_claim_actors
-from orchestrator.text import via
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 
 from sqlalchemy import BigInteger, bindparam, func, select
@@ -12,9 +9,11 @@ from sqlalchemy import BigInteger, bindparam, func, select
 from orchestrator.coordination.markers.rules import ActiveMarkerClaim, in_order
 from orchestrator.durations import to_datetime
 from orchestrator.events.envelope import MARKER_PREFIX
+from orchestrator.queries.delegation import marker_claim_actors
 from orchestrator.store.connection import Connection
 from orchestrator.store.statements import Statement, among, begins_with, bounds
 from orchestrator.store.tables import STAKES
+from orchestrator.text import via
 
 _CLAIMS = Statement(select(STAKES).where(among(STAKES.c.stream, "streams")))
 _is_in_force = (
@@ -22,7 +21,11 @@ _is_in_force = (
     (STAKES.c.until_us > bindparam("now_us", type_=BigInteger)) | STAKES.c.run.is_not(None),
 )
 _CLAIMED = Statement(
-    select(STAKES.c.stream).where(*_is_in_force).distinct().order_by(STAKES.c.stream).limit(bindparam("limit"))
+    select(STAKES.c.stream)
+    .where(*_is_in_force)
+    .distinct()
+    .order_by(STAKES.c.stream)
+    .limit(bindparam("limit"))
 )
 _COUNT = Statement(select(func.count(STAKES.c.stream.distinct())).where(*_is_in_force))
 

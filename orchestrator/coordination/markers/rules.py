@@ -35,6 +35,7 @@ class ActiveMarkerClaim(NamedTuple):
 
 class MarkerState(NamedTuple):
     """A `MarkerState` is a marker's version and its active claims, by agent."""
+
     key: str
     version: int
     claims: Mapping[str, ActiveMarkerClaim]
@@ -93,8 +94,7 @@ def on_task_done(state: MarkerState, sequence: int, holder: Holder, now_us: int)
 
 
 def on_task_undone(state: MarkerState, sequence: int, holder: Holder) -> list[MarkerEvent]:
-    """Returns the event that releases a claim whose task is undone, unless another task has since renewed it.
-    """
+    """Returns the event that releases a claim whose task is undone, unless another task has renewed it."""
     return [
         MarkerReleased(key=state.key, agent=each.agent)
         for each in state.claims.values()
