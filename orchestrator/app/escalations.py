@@ -277,9 +277,7 @@ def _checked_request(
     if stream.startswith(DECISION_PREFIX) and resolution.result is not None:
         command.result = arguments.choice(resolution.result, "The decision's choice")
     encode = partial(_result_to_store, runtime, resolution.result) if action == "complete" else None
-    return _ResolveRequest(
-        stream, command, runtime.requester.actor_for(by), resolution.lenient, encode
-    )
+    return _ResolveRequest(stream, command, runtime.requester.actor_for(by), resolution.lenient, encode)
 
 
 def _result_to_store(runtime: Runtime, result: Any, state: RunState, task: TaskState) -> Any:

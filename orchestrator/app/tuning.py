@@ -271,8 +271,10 @@ def _lease_advice(queue: str, claims: list[ClaimSample]) -> Advice | None:
     )
     expired = sum(each.expired for each in claims)
     false_expiries = sum(each.expired and bool(each.late) for each in claims)
-    expiries = (f"Of {_count(len(claims), 'claim')}, {expired:,} expired, "
- f"{false_expiries:,} of them while still at work.")
+    expiries = (
+        f"Of {_count(len(claims), 'claim')}, {expired:,} expired, "
+        f"{false_expiries:,} of them while still at work."
+    )
     evidence: dict[str, float] = {"tasks": len(times), "expired": expired, "false_expiries": false_expiries}
     if not times:
         advice = "No agent has finished a task. See whether they crash, or need a much longer lease."

@@ -83,7 +83,7 @@ def require_allowed(vote: VoteOpened, choice: Any, what: str) -> None:
         hint = "" if meant is None else f" Did you mean {show_choice(meant)}?"
         raise InvalidInput(
             f"{what} is {show_choice(choice)}, which is not one of the choices: "
- f"{list_names(vote.choices)}.{hint}"
+            f"{list_names(vote.choices)}.{hint}"
         )
 
 

@@ -21,6 +21,7 @@ from orchestrator.durations import Duration, seconds
 from orchestrator.engine.transaction import Transaction
 from orchestrator.events.types import Owned
 from orchestrator.limits import check_name
+from orchestrator.queries.delegation import marker_claim_actors
 
 _MARKER_LIST_CODEC = codec_for_type(list[Marker])
 
@@ -120,4 +121,5 @@ class Markers:
             else marker_queries.marker_of(key, claims)
             for key, claims in found.items()
         ]
-        return self._requester.read(partial(marker_queries.with_via, markers=markers))
+        actors = self._requester.read(partial(marker_claim_actors, keys=keys))
+        return [marker_queries.with_via(marker, actors) for marker in markers]

@@ -1,6 +1,7 @@
 """This module reads the claims on markers. Winners and counts are derived from the claims at each read."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
 
@@ -9,7 +10,6 @@ from sqlalchemy import BigInteger, bindparam, func, select
 from orchestrator.coordination.markers.rules import ActiveMarkerClaim, in_order
 from orchestrator.durations import to_datetime
 from orchestrator.events.envelope import MARKER_PREFIX
-from orchestrator.queries.delegation import marker_claim_actors
 from orchestrator.store.connection import Connection
 from orchestrator.store.statements import Statement, among, begins_with, bounds
 from orchestrator.store.tables import STAKES
@@ -89,11 +89,9 @@ def count(connection: Connection, prefix: str) -> int:
     return int(total)
 
 
-def with_via(connection: Connection, markers: list[Marker]) -> list[Marker]:
-    """Returns the markers with the `via` field of their claims filled in."""
-    actors = marker_claim_actors(connection, [marker.key for marker in markers])
-
-    def filled_in(key: str, claim: MarkerClaim) -> MarkerClaim:
-        return replace(claim, via=via(claim.agent, actors.get((key, claim.sequence))))
-
-    return [replace(each, claims=[filled_in(each.key, claim) for claim in each.claims]) for each in markers]
+def with_via(marker: Marker, actors: Mapping[tuple[str, int], str]) -> Marker:
+    """Returns the marker with its claims' `via` filled in, from the `actors` by key and sequence number."""
+    claims = [
+        replace(each, via=via(each.agent, actors.get((marker.key, each.sequence)))) for each in marker.claims
+    ]
+    return replace(marker, claims=claims)
