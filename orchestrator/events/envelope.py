@@ -112,7 +112,7 @@ def chain_hash(previous: bytes, fields: Sequence[Any]) -> bytes:
 link = chain_hash  # MOVED
 
 
-def present(record: Record, payload: Payload) -> Event:
+def to_event(record: Record, payload: Payload) -> Event:
     """The event takes the payload's values over. Dumping them would cost a view a quarter of its time."""
     position, stream, version, kind, schema, at_us, actor, cause, _, digest = record
     data, emitted = payload.__dict__, kind == "Emitted"
@@ -125,6 +125,9 @@ def present(record: Record, payload: Payload) -> Event:
     return Event(
         position, stream, version, kind, schema, _moment(at_us), actor, cause, data, digest.hex(), emitted
     )
+
+
+present = to_event  # MOVED
 
 
 # The events of one commit have one time.

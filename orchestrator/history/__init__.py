@@ -1,1 +1,1 @@
-"""MERGED: say what this package is for."""
+"""This package reads the event log to say what has happened: replay, explanations, reports and search."""

@@ -1,4 +1,4 @@
-"""Why an open run is not moving, or who is moving it."""
+"""This module says what each open task of a run is waiting for, or which worker is running it."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -6,6 +6,7 @@ from heapq import nsmallest
 
 from orchestrator.durations import in_words
 from orchestrator.engine.projector import task_row
+from orchestrator.events.descriptions import task_name
 from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.queries import delegation, queues, runs
 from orchestrator.queries.blockers import ExternalBlockers
@@ -15,8 +16,7 @@ from orchestrator.queries.rows import TaskFields
 from orchestrator.queries.run_status import RunStatus, moment
 from orchestrator.queries.workers import WorkerDirectory
 from orchestrator.rules import priority
-from orchestrator.rules.common import task_name
-from orchestrator.rules.escalations import open_actions
+from orchestrator.rules.escalations import allowed_resolutions
 from orchestrator.rules.lanes import brief, read_lane
 from orchestrator.rules.state import RunState, TaskState, WaitState
 from orchestrator.store.connection import Connection
@@ -25,66 +25,71 @@ from orchestrator.text import capital, counted
 
 _MAX_LINES = 20
 _MAX_CHILDREN = 3
-# Any worker fires a timer well within this.
+# A running worker fires a timer well within this time after it is due.
 _OVERDUE_US = 2_000_000
 
 
-def reasons(state: RunState, plans: Plans, connection: Connection, *, is_locked: bool = False) -> list[str]:
-    """Gives one line for a step's tasks that stand alike, those that need a person first.
+def waiting_reasons(
+    state: RunState, plans: Plans, connection: Connection, *, is_locked: bool = False
+) -> list[str]:
+    """Returns a sentence for each group of a step's tasks that wait for the same reason, escalations first.
 
-    `is_locked`: another transaction holds the run up, so no worker is to blame.
+    `is_locked` means that another database transaction holds the run's lock, so a delay is not a worker's
+    fault.
     """
-    looking, lines = _BlockerSearch(connection, plans, state, is_locked), []
-    alike: dict[object, list[TaskState]] = defaultdict(list)
-    # The run's timeout can be escalated, and is never open.
+    search, lines = _BlockerSearch(connection, plans, state, is_locked), []
+    groups: dict[object, list[TaskState]] = defaultdict(list)
+    # The task for the run's timeout can be escalated, but is never among the open tasks.
     for task in dict.fromkeys([*(task for task, _ in state.escalations.values()), *state.open.values()]):
-        alike[task.node.name, task.role, task.phase, looking.likeness(task)].append(task)
-    for first, *others in list(alike.values())[:_MAX_LINES]:
-        more = f" So it is with {len(others):,} more of its items." if others else ""
-        lines.append(
-            f"{capital(task_name(first.node.name, first.role, first.index))} {looking.at(first)}.{more}"
-        )
-    if len(alike) > _MAX_LINES:
-        lines.append(f"{len(alike) - _MAX_LINES:,} more groups of tasks are open.")
-    return [*lines, *looking.beyond_tasks()]
+        groups[task.node.name, task.role, task.phase, search.group_key(task)].append(task)
+    for first, *others in list(groups.values())[:_MAX_LINES]:
+        more = f" The same goes for {len(others):,} more of its items." if others else ""
+        name = task_name(first.node.name, first.role, first.index)
+        lines.append(f"{capital(name)} {search.describe_task(first)}.{more}")
+    if len(groups) > _MAX_LINES:
+        lines.append(f"{len(groups) - _MAX_LINES:,} more groups of tasks are open.")
+    return [*lines, *search.run_level_reasons()]
 
 
 class _BlockerSearch:
+    """A `_BlockerSearch` looks at the workers, queues and child runs that one run's tasks depend on."""
+
     def __init__(self, connection: Connection, plans: Plans, state: RunState, is_locked: bool) -> None:
         self._is_locked = is_locked
         self._connection = connection
         self._plans = plans
         self._state = state
         self._now_us = connection.now_us()
-        self._roster = WorkerDirectory(connection)
-        self._hindrances = ExternalBlockers(connection)
+        self._directory = WorkerDirectory(connection)
+        self._external = ExternalBlockers(connection)
         self._queues = QueueSettings(connection)
-        # Those that hold a task that has been described, or could take it.
+        # The workers that hold, or could claim, one of the tasks described so far.
         self._workers: dict[str, Heartbeat] = {}
-        # The slots that are taken: by queue, and by queue and key.
+        # The number of running tasks, by queue and by the pair of queue and key.
         self._taken = Counter[object]()
         for text, key, _, count in queues.running(connection):
             if (lane := read_lane(text)).has_effects:
                 self._taken.update({lane.queue: count, (lane.queue, key): count})
 
-    def likeness(self, task: TaskState) -> object:
-        """What must be the same for two tasks of a step to wait for the same reason."""
+    def group_key(self, task: TaskState) -> object:
+        """Returns a value that is equal for two tasks of a step if they wait for the same reason."""
         if task.phase == "running":
             return task.owner
         if task.phase == "ready":
             return priority.lane_of(task), self._is_key_full(task)
         return task.wait and (task.wait.kind, task.wait.signal, task.wait.topic)
 
-    def at(self, task: TaskState) -> str:
+    def describe_task(self, task: TaskState) -> str:
+        """Returns what the task is waiting for, as the rest of a sentence that starts with its name."""
         age = in_words(max(self._now_us - task.since_us, 0) / 1e6)
         if task.phase == "escalated":
-            actions = ", ".join(open_actions(self._state, task))
+            actions = ", ".join(allowed_resolutions(self._state, task))
             escalation = f"{self._state.id}@{task.escalation}"
-            return f"has waited {age} for a person to resolve escalation {escalation} ({actions})"
+            return f"has waited {age} for an operator to resolve escalation {escalation} ({actions})"
         if task.phase == "running":
-            return self._held(task)
+            return self._describe_claim(task)
         if task.phase == "ready":
-            return f"has been ready for {age}, and waits for {self._hindrance(task)}"
+            return f"has been ready for {age}, and waits for {self._why_not_claimed(task)}"
         delay = "its next attempt" if task.attempts else "the end of its delay"
         what = self._awaited(task.wait) if task.wait else delay
         if task.due_us is None:
@@ -93,9 +98,10 @@ class _BlockerSearch:
         late = f". That is past, {why}" if self._now_us - task.due_us > _OVERDUE_US else ""
         return f"waits for {what}, until {moment(task.due_us)}{late}"
 
-    def beyond_tasks(self) -> Iterator[str]:
+    def run_level_reasons(self) -> Iterator[str]:
+        """Yields the reasons that belong to no one task. Call it after the tasks have been described."""
         state = self._state
-        yield from self._roster.blocked(self._workers.values())
+        yield from self._directory.blocked(self._workers.values())
         if state.ended_us is None and state.gated:
             yield (
                 "It waits for its turn in its parent's undo."
@@ -105,27 +111,27 @@ class _BlockerSearch:
         elif state.ended_us is None and state.awaited and len(state.open) == state.open_hooks:
             yield f"It waits for {self._children([child.id for child in state.awaited])}."
 
-    def _held(self, task: TaskState) -> str:
-        holder = self._roster.owner(brief(task.owner or ""))
+    def _describe_claim(self, task: TaskState) -> str:
+        holder = self._directory.owner(brief(task.owner or ""))
         token = task.node.plan.remote and delegation.of_claim(
             self._connection, RUN_PREFIX + self._state.id, task.fence
         )
         through = f" via {token!r}" if token else ""
         self._workers |= {holder.name: holder} if holder else {}
-        said = f"is held by worker {task.owner!r}{through}, in attempt {task.attempts}"
+        held = f"is held by worker {task.owner!r}{through}, in attempt {task.attempts}"
         if self._is_locked:
-            return said
+            return held
         if holder is not None and holder.state not in ("dead", "stopped"):
-            return f"{said}. That worker is alive"
-        return f"{said}. That worker is gone, so the next one that runs will expire its lease and go on"
+            return f"{held}. That worker is alive"
+        return f"{held}. That worker is gone, so the next one that runs will expire its lease and go on"
 
-    def _hindrance(self, task: TaskState) -> str:
+    def _why_not_claimed(self, task: TaskState) -> str:
         if self._is_locked:
             return "that transaction to end"
         row = TaskFields._make(task_row(RUN_PREFIX + self._state.id, 0, self._state, task))
-        lane, found = read_lane(priority.lane_of(task)), list(self._hindrances.of([row]))
-        settings, able = self._queues[lane.queue].settings, self._roster.able(lane)
-        self._workers |= {beat.name: beat for beat in able}
+        lane, found = read_lane(priority.lane_of(task)), list(self._external.of([row]))
+        settings, able = self._queues[lane.queue].settings, self._directory.able(lane)
+        self._workers |= {heartbeat.name: heartbeat for heartbeat in able}
         if not (found or able):
             found.append(f"an agent to claim from queue {lane.queue!r}")
         if settings.concurrency and self._taken[lane.queue] >= settings.concurrency:
@@ -151,9 +157,10 @@ class _BlockerSearch:
         return f"signal {wait.signal!r}" if wait.signal else f"the end of sleep {wait.name!r}"
 
     def _children(self, ids: list[str]) -> str:
-        standings = runs.standings(self._connection, [RUN_PREFIX + each for each in ids])
+        """Names a few of the child runs, escalated ones first, each with what it is waiting for."""
+        statuses = runs.standings(self._connection, [RUN_PREFIX + each for each in ids])
         worst = nsmallest(
-            _MAX_CHILDREN, standings, key=lambda stream: (standings[stream][0] != "escalated", stream)
+            _MAX_CHILDREN, statuses, key=lambda stream: (statuses[stream][0] != "escalated", stream)
         )
         found = {status.id: status for status in runs.of_streams(self._connection, self._plans, worst)}
         named = ", ".join(_child(found[stream.removeprefix(RUN_PREFIX)]) for stream in worst)
@@ -162,7 +169,7 @@ class _BlockerSearch:
 
 def _child(status: RunStatus) -> str:
     if status.status == "escalated":
-        return f"{status.id!r} (which waits for a person, after {status.error!s:.200})"
+        return f"{status.id!r} (which waits for an operator, after {status.error!s:.200})"
     return (
         f"{status.id!r} ({f'which waits for {status.waiting_for}' if status.waiting_for else status.status})"
     )

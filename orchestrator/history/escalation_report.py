@@ -1,9 +1,11 @@
-"""An escalation's report, from the events of its run or decision. It is plain JSON, for people and models."""
+"""This module builds the report of an escalation from the events of its run or decision.
+
+A report is plain JSON, so that both an operator and a language model can read it.
+"""
 
 from collections import defaultdict
 from typing import Any
 
-from pydantic_core import to_json
 from typing_extensions import TypedDict
 
 from orchestrator.coordination.decisions.rules import OPEN_ACTIONS
@@ -13,6 +15,13 @@ from orchestrator.durations import to_datetime
 from orchestrator.engine.cache import Stream, fold
 from orchestrator.events import types as events
 from orchestrator.events.catalog import decode
+from orchestrator.events.descriptions import (
+    ESCALATION_REASONS,
+    ROLE_NOUNS,
+    EventDetails,
+    describe,
+    short_json,
+)
 from orchestrator.events.envelope import Record
 from orchestrator.events.snapshots import RunSnapshot
 from orchestrator.events.types import Failure, Payload
@@ -20,8 +29,7 @@ from orchestrator.queries.escalations import UNDECIDED
 from orchestrator.queries.plans import Plans
 from orchestrator.queries.run_status import RunStatus
 from orchestrator.rules.checkpoints import checkpoints_in
-from orchestrator.rules.common import NOUNS, name_of
-from orchestrator.rules.escalations import WHY, open_actions
+from orchestrator.rules.escalations import allowed_resolutions
 from orchestrator.rules.state import RunState, StepState, TaskState
 from orchestrator.store import log
 from orchestrator.store.connection import Connection
@@ -32,11 +40,13 @@ _MAX_ENTRIES = 50
 _MAX_VALUE_CHARS = 500
 _PAGE = 10_000
 
-_THEN = {"skip": "is undone and skipped", "fallback": "is undone, and its fallback stands in"}
-
 
 class Ruling(TypedDict):
-    """`by` is a person, or None where the saga's policy decided. `via` is a token that acted for them."""
+    """A `Ruling` is something that was decided on the way to an escalation, such as an undo or a retry.
+
+    `by` is who decided, or None if the saga's policy did. `via` is the token that acted in that name, if the
+    two differ.
+    """
 
     at: str
     what: str
@@ -46,7 +56,11 @@ class Ruling(TypedDict):
 
 
 class Attempt(TypedDict):
-    """An open breaker or a loop of triggers fails a step without an attempt or a worker."""
+    """An `Attempt` is one failed try of the escalated task.
+
+    `attempt` and `worker` are None if an open circuit breaker or a loop of triggers failed the task without a
+    claim.
+    """
 
     at: str
     attempt: int | None
@@ -56,7 +70,10 @@ class Attempt(TypedDict):
 
 
 class StandingEffect(TypedDict):
-    """A step with effects that may still stand. `result` and `checkpoints` are JSON text, cut if long."""
+    """A `StandingEffect` is a step whose effects may not have been undone.
+
+    `result` and the values of `checkpoints` are JSON text, which is cut if it is long.
+    """
 
     step: str
     status: str
@@ -67,7 +84,11 @@ class StandingEffect(TypedDict):
 
 
 class Report(TypedDict):
-    """`failed` is step, compensation, preparation, fallback, hook, run for its timeout, or decision."""
+    """A `Report` gives an operator what is needed to resolve an escalation.
+
+    `failed` says what failed: `step`, `compensation`, `preparation`, `fallback`, `hook`, `decision`, or `run`
+    for a run's timeout. `actions` are the resolutions that are allowed.
+    """
 
     run_id: str | None
     saga: str | None
@@ -86,7 +107,7 @@ class Report(TypedDict):
 
 
 class ReportBuilder:
-    """One reading of a run's stream, for the reports of all its open escalations."""
+    """A `ReportBuilder` replays a run once, and can then report on each of the run's open escalations."""
 
     def __init__(self, connection: Connection, plans: Plans, stream_id: str) -> None:
         self._decided: list[Ruling] = []
@@ -97,12 +118,14 @@ class ReportBuilder:
             for record in records:
                 stream = fold(plans.through(connection), stream, record)
                 self.state: RunState = stream.state
+                # These events are the most numerous or the largest, and the report needs none of them.
                 if record.type not in ("TaskEnqueued", "TaskCompleted", "ItemsListed"):
-                    self._note(decode(record), record)
-        standing = (_standing(name, step) for name, step in self.state.steps.items())
-        self._not_undone = list(filter(None, standing))
+                    self._add_event(decode(record), record)
+        effects = (_effect_not_undone(name, step) for name, step in self.state.steps.items())
+        self._not_undone = list(filter(None, effects))
 
     def report(self, escalation: int) -> Report:
+        """Returns the report of the open escalation whose `TaskEscalated` event has this version."""
         state = self.state
         task, why = state.escalations[escalation]
         return Report(
@@ -110,63 +133,58 @@ class ReportBuilder:
             saga=state.graph.plan.saga,
             parent=state.lineage.parent if state.lineage else None,
             labels=dict(state.labels),
-            input=_cut(state.input),
-            failed=NOUNS[task.role],
+            input=_short(state.input),
+            failed=ROLE_NOUNS[task.role],
             step=task.node.name or None,
-            item=None if task.index is None else _cut(state.item_of(task)),
+            item=None if task.index is None else _short(state.item_of(task)),
             error=task.error.model_dump() if task.error else {},
-            why=WHY[why],
+            why=ESCALATION_REASONS[why],
             decided=self._decided[-_MAX_ENTRIES:],
             tried=self._tried[task.id][-_MAX_ENTRIES:],
             not_undone=self._not_undone[-_MAX_ENTRIES:],
-            actions=list(open_actions(state, task)),
+            actions=list(allowed_resolutions(state, task)),
         )
 
-    def _note(self, event: Payload, record: Record) -> None:
+    def _add_event(self, event: Payload, record: Record) -> None:
         if isinstance(event, events.TaskClaimed):
             self._claims[event.task] = event, record.actor
         elif isinstance(event, events.LeaseExpired):
-            self._try(
+            self._add_attempt(
                 record, event.task, Failure(type="LeaseExpired", message="The worker died or lost touch.")
             )
         elif isinstance(event, events.TaskFailed):
-            # The last attempt's expiry has its own event too.
+            # If the lease of the last attempt expired, that attempt was added for its `LeaseExpired`.
             if not (event.revoked and event.fault == "other"):
-                self._try(record, event.task, event.error, claimed=event.fence > 0)
-            if event.then in _THEN:
-                self._decide(record, f"{capital(name_of(event))} {_THEN[event.then]}.", str(event.error))
+                self._add_attempt(record, event.task, event.error, claimed=event.fence > 0)
+            if event.then in ("skip", "fallback"):
+                self._add_ruling(record, event)
         elif isinstance(event, events.UndoStarted):
-            cancelled = event.task is None and event.error is None
-            reason = event.reason if cancelled else self._state_error()
-            self._decide(record, "The run is undone.", reason, record.actor if cancelled else None)
-        elif isinstance(event, events.EscalationResolved):
-            self._decide(record, f"{capital(name_of(event))}: {event.action}.", event.reason, event.by)
-        elif isinstance(event, events.TaskEscalated):
-            self._decide(record, f"{capital(name_of(event))} goes to a person.", WHY[event.why])
+            is_cancel = event.task is None and event.error is None
+            self._add_ruling(record, event, None if is_cancel else self._state_error())
+        elif isinstance(event, events.EscalationResolved | events.TaskEscalated):
+            self._add_ruling(record, event)
         elif isinstance(event, RunSnapshot):
-            self._decide(
-                record,
-                f"It had ended as {event.status}, and was compacted. `explain` has its past.",
-                self._state_error(),
-            )
+            self._add_ruling(record, event, self._state_error())
 
     def _state_error(self) -> str:
         state = self.state
         cause = str(state.error) if state.error else ""
         return f"Step {state.error_step!r} failed with {cause}" if state.error_step else cause
 
-    def _decide(self, record: Record, what: str, reason: str, by: str | None = None) -> None:
+    def _add_ruling(self, record: Record, event: Payload, reason: str | None = None) -> None:
+        """Adds the event to the report's `decided`. A given `reason` replaces the event's own."""
+        description = describe(event, EventDetails(record.stream, record.actor))
         self._decided.append(
             Ruling(
                 at=to_datetime(record.at_us).isoformat(),
-                what=what,
-                by=by,
-                via=via(by, record.actor),
-                reason=reason,
+                what=f"{capital(description.what)}.",
+                by=description.by,
+                via=description.via,
+                reason=description.reason if reason is None else reason,
             )
         )
 
-    def _try(self, record: Record, task: int, error: Failure, *, claimed: bool = True) -> None:
+    def _add_attempt(self, record: Record, task: int, error: Failure, *, claimed: bool = True) -> None:
         claim, actor = self._claims[task] if claimed else (None, None)
         self._tried[task].append(
             Attempt(
@@ -179,9 +197,9 @@ class ReportBuilder:
         )
 
 
-def of_decision(state: DecisionState, remarks: list[Remark], run: RunStatus | None) -> Report:
-    """`run` is the one that opened it."""
-    said = [
+def decision_report(state: DecisionState, remarks: list[Remark], run: RunStatus | None) -> Report:
+    """Returns the report of an escalated decision. `run` is the run that opened the decision, if any."""
+    rulings = [
         Ruling(at=each.at.isoformat(), what=each.what, by=each.by, via=each.via, reason=each.reason)
         for each in remarks
     ]
@@ -190,47 +208,51 @@ def of_decision(state: DecisionState, remarks: list[Remark], run: RunStatus | No
         saga=run.saga if run else None,
         parent=run.parent if run else None,
         labels=run.labels if run else {},
-        input=_cut(state.opening.subject),
+        input=_short(state.opening.subject),
         failed="decision",
         step=state.opening.step,
         item=None,
         error={"type": UNDECIDED, "message": state.why, "traceback": None},
         why=f"The {state.name} has ended without an outcome.",
-        decided=said[-_MAX_ENTRIES:],
+        decided=rulings[-_MAX_ENTRIES:],
         tried=[],
         not_undone=[],
         actions=list(OPEN_ACTIONS),
     )
 
 
-def _standing(name: str, step: StepState) -> StandingEffect | None:
-    tasks = [task for task in step.tasks if _may_stand(task)]
+of_decision = decision_report  # MOVED
+
+
+def _effect_not_undone(name: str, step: StepState) -> StandingEffect | None:
+    tasks = [task for task in step.tasks if _may_have_effect(task)]
     if not tasks:
         return None
     done = all(task.phase == "completed" for task in tasks)
-    memos = (tasks[0].memos or {}) if step.items is None else {}
+    stored = (tasks[0].memos or {}) if step.items is None else {}
     children = (child for task in tasks if task.brood for child in task.brood.children)
     results = tasks[0].result if step.items is None else [task.result for task in tasks[:_MAX_VALUE_CHARS]]
     return StandingEffect(
         step=name,
         status="completed" if done else "unfinished",
         tasks=len(tasks),
-        result=_cut(results) if done else None,
-        checkpoints={key: _cut(value) for key, value in list(checkpoints_in(memos).items())[-_MAX_ENTRIES:]},
+        result=_short(results) if done else None,
+        checkpoints={
+            key: _short(value) for key, value in list(checkpoints_in(stored).items())[-_MAX_ENTRIES:]
+        },
         children=[child.id for child in children if child.status not in ("compensated", "cancelled")][
             -_MAX_ENTRIES:
         ],
     )
 
 
-def _may_stand(task: TaskState) -> bool:
-    """A step without a compensation is never undone."""
-    debt = task.debt
-    if debt is None or "undo" not in task.node.actions:
+def _may_have_effect(task: TaskState) -> bool:
+    """Returns whether the task's effect may remain. A step without a compensation is never undone."""
+    pending_undo = task.debt
+    if pending_undo is None or "undo" not in task.node.actions:
         return task.starts > 0 or task.phase == "completed"
-    return not debt.clear or debt.waived
+    return not pending_undo.clear or pending_undo.waived
 
 
-def _cut(value: Any) -> str:
-    text = to_json(value).decode()
-    return text if len(text) <= _MAX_VALUE_CHARS else f"{text[: _MAX_VALUE_CHARS - 3]}..."
+def _short(value: Any) -> str:
+    return short_json(value, _MAX_VALUE_CHARS)

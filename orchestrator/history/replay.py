@@ -1,4 +1,4 @@
-"""A run as it was: at one point, event by event, or as the difference between two points."""
+"""This module replays a run's events, to show the run at an earlier point or what changed between two."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,9 +10,9 @@ from orchestrator.engine.cache import Stream, fold
 from orchestrator.engine.runs import replayed
 from orchestrator.errors import NotFound
 from orchestrator.events.catalog import decode
-from orchestrator.events.envelope import RUN_PREFIX, Event, Record, present
+from orchestrator.events.envelope import RUN_PREFIX, Event, Record, to_event
 from orchestrator.events.types import Failure, Payload, Role, TaskEvent
-from orchestrator.history.sources import Sources
+from orchestrator.history.log_reader import LogReader
 from orchestrator.queries import delegation
 from orchestrator.queries.plans import Graphs
 from orchestrator.queries.run_status import RunStatus, status_of_state
@@ -21,7 +21,7 @@ from orchestrator.rules.state import RunState, TaskState
 
 
 class Point(NamedTuple):
-    """After the event of a version, or at a time. With neither, it is now."""
+    """A `Point` is a place in a run's history: after a version, or at a time. With neither, it is now."""
 
     version: int | None = None
     at_us: int | None = None
@@ -29,7 +29,11 @@ class Point(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Change:
-    """A change to the run's `status` or `error`, or with a `step`, to a field of one of its tasks."""
+    """A `Change` is one field of a run or task that differs between two points of the run's history.
+
+    Without a `step`, the field is the run's `status` or `error`. With a `step`, it belongs to one of that
+    step's tasks.
+    """
 
     step: str | None
     role: Role | None
@@ -41,14 +45,17 @@ class Change:
 
 @dataclass(frozen=True, slots=True)
 class Frame:
-    """An event, and what it changed."""
+    """A `Frame` is one event of a run, with the changes that the event caused."""
 
     event: Event
     changes: list[Change]
 
 
 class _VisibleState(NamedTuple):
-    """Of a task, or of the run itself."""
+    """A `_VisibleState` holds the fields of a task, or of the run itself, whose changes are reported.
+
+    The first three fields identify the task, and the rest are compared.
+    """
 
     step: str | None = None
     role: Role | None = None
@@ -60,26 +67,39 @@ class _VisibleState(NamedTuple):
     error: str | None = None
 
 
-def status(sources: Sources, stream: str, point: Point) -> RunStatus:
-    records = list(until(sources.history(stream), point))
-    state = replayed(sources.graphs, records).state
+def status_at(reader: LogReader, stream: str, point: Point) -> RunStatus:
+    """Returns the status that a run had at a point."""
+    records = list(records_until(reader.history(stream), point))
+    state = replayed(reader.graphs, records).state
     delegation.note_claims(found := status_of_state(state), delegation.fences_of(state), records)
     return found
 
 
-def difference(sources: Sources, stream: str, first: Point, second: Point) -> list[Change]:
-    history = sources.history(stream)
-    before, after = (_looks(replayed(sources.graphs, until(history, each)).state) for each in (first, second))
+status = status_at  # MOVED
+
+
+def difference(reader: LogReader, stream: str, first: Point, second: Point) -> list[Change]:
+    """Returns the changes to a run and its tasks between two points."""
+    history = reader.history(stream)
+    before, after = (
+        _visible_states(replayed(reader.graphs, records_until(history, each)).state)
+        for each in (first, second)
+    )
     return [change for key in after | before for change in _changes(before.get(key), after.get(key))]
 
 
-def frames(sources: Sources, stream: str, first: Point | None, last: Point) -> Iterator[Frame]:
-    """Those after `first`. Anything wrong with the points is raised at once."""
-    history = sources.history(stream)
-    return _frames(sources.graphs, until(history, last), 0 if first is None else len(until(history, first)))
+def frames(reader: LogReader, stream: str, first: Point | None, last: Point) -> Iterator[Frame]:
+    """Returns a frame for each event after `first`, up to `last`. A bad point raises before any iteration."""
+    history = reader.history(stream)
+    return _frames(
+        reader.graphs,
+        records_until(history, last),
+        0 if first is None else len(records_until(history, first)),
+    )
 
 
-def until(history: list[Record], point: Point) -> list[Record]:
+def records_until(history: list[Record], point: Point) -> list[Record]:
+    """Returns a run's events up to a point. Raises `NotFound` if the run has no such point."""
     run, (version, at_us) = history[0].stream.removeprefix(RUN_PREFIX), point
     if version is not None and version > history[-1].version:
         raise NotFound(f"Run {run!r} has versions 1 to {history[-1].version}, not {version}.")
@@ -89,8 +109,8 @@ def until(history: list[Record], point: Point) -> list[Record]:
     return history[:version] if at_us is None else list(takewhile(lambda each: each.at_us <= at_us, history))
 
 
-def unfolding(graphs: Graphs, history: list[Record]) -> Iterator[tuple[Record, Payload, RunState]]:
-    """Each event, with the one state that they all change."""
+def replay_events(graphs: Graphs, history: list[Record]) -> Iterator[tuple[Record, Payload, RunState]]:
+    """Yields each event with the run's state after it. The state is one object, which is changed in place."""
     stream: Stream | None = None
     for record in history:
         stream = fold(graphs, stream, record)
@@ -98,34 +118,34 @@ def unfolding(graphs: Graphs, history: list[Record]) -> Iterator[tuple[Record, P
 
 
 def _frames(graphs: Graphs, history: list[Record], skipped: int) -> Iterator[Frame]:
-    """Only the tasks that an event can have changed are looked at, so that each costs the same."""
+    """Yields the frames. Only tasks that an event can change are compared, so every frame is cheap."""
     seen: dict[int | None, _VisibleState] = {}
-    for record, event, state in unfolding(graphs, history):
-        now: dict[int | None, _VisibleState] = {None: _of_run(state)}
+    for record, event, state in replay_events(graphs, history):
+        now: dict[int | None, _VisibleState] = {None: _visible_run(state)}
         if isinstance(event, TaskEvent):
             task = state.tasks[event.task]
-            now |= {each.id: _of_task(each) for each in (task, task.of) if each}
-        changes = [change for key, look in now.items() for change in _changes(seen.get(key), look)]
+            now |= {each.id: _visible_task(each) for each in (task, task.of) if each}
+        changes = [change for key, visible in now.items() for change in _changes(seen.get(key), visible)]
         seen |= now
         if record.version > skipped:
-            yield Frame(present(record, event), changes)
+            yield Frame(to_event(record, event), changes)
 
 
-def _looks(state: RunState) -> dict[int | None, _VisibleState]:
+def _visible_states(state: RunState) -> dict[int | None, _VisibleState]:
     tasks = (task for task in state.tasks.values() if task.role != "deadline" or task.phase == "escalated")
-    return {None: _of_run(state), **{task.id: _of_task(task) for task in tasks}}
+    return {None: _visible_run(state), **{task.id: _visible_task(task) for task in tasks}}
 
 
-def _of_run(state: RunState) -> _VisibleState:
-    return _VisibleState(status=state.status, error=_words(state.error))
+def _visible_run(state: RunState) -> _VisibleState:
+    return _VisibleState(status=state.status, error=_error_text(state.error))
 
 
-def _of_task(task: TaskState) -> _VisibleState:
+def _visible_task(task: TaskState) -> _VisibleState:
     where = task.node.name, task.role, task.index
-    return _VisibleState(*where, task.phase, task.attempts, task.owner, task.result, _words(task.error))
+    return _VisibleState(*where, task.phase, task.attempts, task.owner, task.result, _error_text(task.error))
 
 
-def _words(error: Failure | None) -> str | None:
+def _error_text(error: Failure | None) -> str | None:
     return None if error is None else str(error)
 
 

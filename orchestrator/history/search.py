@@ -1,8 +1,7 @@
-"""Follows one run's events by version, and goes back where a failover has issued versions again.
+"""This module finds events in the log by type, worker, step, time and label.
 
-MERGED: Finds events by type, worker, step, time and label.
-
-The database narrows them down by their text, a bounded stretch of the log at a time, and `matches` decides.
+SQL narrows the events down by their stored text, in a bounded range of positions at a time.
+`EventFilter.matches` then makes the exact check.
 """
 
 import logging
@@ -16,9 +15,10 @@ from sqlalchemy import ColumnElement, bindparam, or_, select
 
 from orchestrator.coordination.decisions import queries as decision_queries
 from orchestrator.events.catalog import decode
-from orchestrator.events.envelope import WORKER_PREFIX, Event, Record, present
+from orchestrator.events.envelope import WORKER_PREFIX, Event, Record, to_event
 from orchestrator.events.types import Emitted, Payload
-from orchestrator.history.sources import Sources
+from orchestrator.history.log_reader import LogReader
+from orchestrator.history.log_reader import RunFollower as RunFollower  # MOVED
 from orchestrator.limits import MAX_POSITION
 from orchestrator.queries import runs
 from orchestrator.queries.token_scope import TokenScope, within
@@ -29,21 +29,24 @@ from orchestrator.store.tables import EVENTS, LABELS
 
 logger = logging.getLogger("orchestrator")
 
-_LOST = (
+_LOST_EVENTS_WARNING = (
     "The database %s has lost the event at position %d, as in a failover. What a reader saw after position "
     "%d is gone, and it goes on from there."
 )
-_STRETCH = 100_000
-_IN_SPAN = (
+# One query scans at most this many positions of the log, however few of its events match.
+_SCAN_POSITIONS = 100_000
+_BETWEEN_POSITIONS = (
     log_scans.LIGHT.where(EVENTS.c.position > bindparam("after"), EVENTS.c.position <= bindparam("end"))
     .order_by(EVENTS.c.position)
     .limit(bindparam("limit"))
 )
-_ALL = Statement(_IN_SPAN)
+_ALL = Statement(_BETWEEN_POSITIONS)
 
 
 @dataclass(frozen=True, slots=True)
 class EventFilter:
+    """An `EventFilter` says which events a search returns. `reach` limits it to what a token may read."""
+
     types: list[str] | None = None
     worker: str | None = None
     step: str | None = None
@@ -53,26 +56,35 @@ class EventFilter:
     reach: TokenScope | None = None
 
     def matches(self, record: Record, payload: Payload) -> bool:
-        """Apart from the labels and the reach, which are its run's."""
+        """Returns whether the event passes the filter, apart from `labels` and `reach`, which apply to its
+        run.
+        """
         kind, fields = payload.type if type(payload) is Emitted else record.type, payload.__dict__
-        own = record.stream.removeprefix(WORKER_PREFIX) if record.stream.startswith(WORKER_PREFIX) else None
+        stream_worker = (
+            record.stream.removeprefix(WORKER_PREFIX) if record.stream.startswith(WORKER_PREFIX) else None
+        )
         return (
             (self.types is None or kind in self.types)
             and self.worker
-            in (None, record.actor, own or record.actor, fields.get("worker"), fields.get("victim"))
+            in (None, record.actor, stream_worker or record.actor, fields.get("worker"), fields.get("victim"))
             and self.step in (None, fields.get("step"))
             and (self.since_us is None or record.at_us >= self.since_us)
             and (self.until_us is None or record.at_us <= self.until_us)
         )
 
     def events(self, records: Iterable[Record]) -> Iterator[Event]:
+        """Yields the records that match, as events."""
         for record in records:
             if self.matches(record, payload := decode(record)):
-                yield present(record, payload)
+                yield to_event(record, payload)
 
 
 class SearchPage(NamedTuple):
-    """A page of a search. `end` is how far it has looked. A sealed event reads otherwise later."""
+    """A `SearchPage` holds the events that one step of a search found, up to the position `end`.
+
+    `has_sealed` means that the page hides a sealed bid, so the page will read differently later and must not
+    be cached.
+    """
 
     events: Iterable[Event]
     end: int
@@ -80,20 +92,21 @@ class SearchPage(NamedTuple):
 
 
 class EventSearch:
-    """`position` is how far it has looked. Iterating again goes on from there, to the log's new end."""
+    """An `EventSearch` iterates over the events in the log that match a filter.
+
+    `position` is how far it has searched. Iterating again continues from there to the log's new end.
+    """
 
     def __init__(
-        self, sources: Sources, wanted: EventFilter, after: int, page: int, *, archived: bool
+        self, reader: LogReader, wanted: EventFilter, after: int, page: int, *, archived: bool
     ) -> None:
         self.position = after
-        self._database = sources.database
-        self._wanted = wanted
-        self._page = page
-        self._lookback = (
-            archive.ArchiveReader(sources.database, sources.storage.archive) if archived else None
-        )
+        self._database = reader.database
+        self._filter = wanted
+        self._page_size = page
+        self._archive = archive.ArchiveReader(reader.database, reader.storage.archive) if archived else None
         conditions = list(_conditions(wanted))
-        self._statement = Statement(_IN_SPAN.where(*conditions), once=True) if conditions else _ALL
+        self._statement = Statement(_BETWEEN_POSITIONS.where(*conditions), once=True) if conditions else _ALL
 
     def __iter__(self) -> Iterator[Event]:
         while (page := self.page_after(self.position)).end > self.position:
@@ -101,66 +114,68 @@ class EventSearch:
             self.position = page.end
 
     def page_after(self, position: int, until: int = MAX_POSITION) -> SearchPage:
-        """Gives the next page, which does not look beyond `until`."""
-        page, mark = self._database.read(partial(self._read, position, until), following=True)
-        if self._lookback is not None and page.end > position < mark[0]:
-            page = self._lookback.filled(page, position, mark)
-            page = page._replace(records=self._within_reach(self._with_labels(list(page.records))))
-        return self._shown(list(page.records), max(page.end, position))
+        """Returns the page of matches after `position`, without searching beyond `until`."""
+        page, watermark = self._database.read(partial(self._read, position, until), following=True)
+        if self._archive is not None and page.end > position < watermark[0]:
+            page = self._archive.filled(page, position, watermark)
+            page = page._replace(records=self._readable(self._with_labels(list(page.records))))
+        return self._hide_sealed_bids(list(page.records), max(page.end, position))
 
-    def _shown(self, records: list[Record], end: int) -> SearchPage:
-        events = self._wanted.events(records)
-        if not (suspects := decision_queries.suspects(records)):
+    def _hide_sealed_bids(self, records: list[Record], end: int) -> SearchPage:
+        events = self._filter.events(records)
+        if not (bids := decision_queries.suspects(records)):
             return SearchPage(events, end, False)
-        hidden = self._database.read(partial(decision_queries.sealed_positions, records=suspects))
+        hidden = self._database.read(partial(decision_queries.sealed_positions, records=bids))
         shown = (decision_queries.sealed(each) if each.position in hidden else each for each in events)
         return SearchPage(shown, end, bool(hidden))
 
     def _read(
         self, after: int, until: int, connection: Connection
     ) -> tuple[log_scans.LogPage, tuple[int, int]]:
-        # From the next event, and not the next position, since an import can leave a wide gap.
+        """Returns the candidates in the live log after a position, and the archive's watermark."""
+        # The scan starts at the next event, not at the next position, since an import can leave a wide gap.
         first, end = log.position_after(connection, after), log.last_settled_position(connection)
         if first and first > after + 1 and (gap := gaps.around(connection, after)):
-            logger.warning(_LOST, self._database.name, after, gap.after)
-        if first and end > first + _STRETCH:
-            # At an event, since a cursor within a gap would be taken for one that was lost.
-            end = log.last_position_until(connection, first + _STRETCH)
+            logger.warning(_LOST_EVENTS_WARNING, self._database.name, after, gap.after)
+        if first and end > first + _SCAN_POSITIONS:
+            # The scan ends at an event, because a cursor inside a gap would look like a lost event.
+            end = log.last_position_until(connection, first + _SCAN_POSITIONS)
         end = min(end, until) if first else after
-        rows = connection.rows(self._statement, after=after, end=end, limit=self._page)
+        rows = connection.rows(self._statement, after=after, end=end, limit=self._page_size)
         records = log_scans.first_of(log_scans.whole(connection, rows))
         if sum(len(record.data) for record in records) > log_scans.MAX_BYTES:
             end = records[-1].position
-        elif len(rows) == self._page:
+        elif len(rows) == self._page_size:
             end = rows[-1][0]
-        return log_scans.LogPage(records, end), archive.watermark(connection) if self._lookback else (0, 0)
+        return log_scans.LogPage(records, end), archive.watermark(connection) if self._archive else (0, 0)
 
     def _with_labels(self, records: list[Record]) -> list[Record]:
-        if not self._wanted.labels:
+        if not self._filter.labels:
             return records
         streams = list({record.stream for record in records})
-        labelled = self._database.read(partial(runs.labelled, streams=streams, labels=self._wanted.labels))
+        labelled = self._database.read(partial(runs.labelled, streams=streams, labels=self._filter.labels))
         return [record for record in records if record.stream in labelled]
 
-    def _within_reach(self, records: list[Record]) -> list[Record]:
-        if self._wanted.reach is None:
+    def _readable(self, records: list[Record]) -> list[Record]:
+        if (restriction := self._filter.reach) is None:
             return records
         streams = list({record.stream for record in records})
-        reached = self._database.read(partial(within, reach=self._wanted.reach, streams=streams))
-        return [record for record in records if record.stream in reached]
+        readable = self._database.read(lambda connection: within(connection, restriction, streams))
+        return [record for record in records if record.stream in readable]
 
 
 def _conditions(wanted: EventFilter) -> Iterator[ColumnElement[bool]]:
+    """Yields SQL conditions that every matching event meets. Some events that do not match meet them too."""
     if wanted.types is not None:
         yield or_(*(EVENTS.c.type == name for name in {*wanted.types, "Emitted"}))
     if wanted.worker is not None:
         yield or_(
             EVENTS.c.actor == wanted.worker,
             EVENTS.c.stream == WORKER_PREFIX + wanted.worker,
-            _has(wanted.worker),
+            _data_contains(wanted.worker),
         )
     if wanted.step is not None:
-        yield _has(wanted.step)
+        yield _data_contains(wanted.step)
     if wanted.since_us is not None:
         yield EVENTS.c.at_us >= wanted.since_us
     if wanted.until_us is not None:
@@ -175,30 +190,5 @@ def _conditions(wanted: EventFilter) -> Iterator[ColumnElement[bool]]:
         )
 
 
-def _has(name: str) -> ColumnElement[bool]:
+def _data_contains(name: str) -> ColumnElement[bool]:
     return EVENTS.c.data.contains(to_json(name).decode(), autoescape=True)
-
-
-class RunFollower:
-    """With `resumed`, the version was read at some unknown time. Otherwise it is one of today's."""
-
-    def __init__(self, sources: Sources, stream: str, version: int, *, resumed: bool = False) -> None:
-        self.version = version
-        self._sources = sources
-        self._stream = stream
-        # The log had reached this position when that version was read.
-        self._position = sources.database.read(self._first_position if resumed else log.last_position)
-
-    def page(self, limit: int | None = None) -> list[Record]:
-        """Gives the next events, or none if there are none yet."""
-        self.version = self._sources.database.read(self._kept_version)
-        place = self._stream, self.version
-        if records := self._sources.since(*place) if limit is None else self._sources.page(*place, limit):
-            self.version, self._position = records[-1].version, records[-1].position
-        return records
-
-    def _kept_version(self, connection: Connection) -> int:
-        return gaps.kept_version(connection, self._stream, self.version, self._position)
-
-    def _first_position(self, connection: Connection) -> int:
-        return next((first.position for first in log.of_stream(connection, self._stream, limit=1)), 0)

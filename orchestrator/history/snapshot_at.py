@@ -1,4 +1,4 @@
-"""The whole system as it was at one time, by replaying each run that had work then."""
+"""This module reconstructs the whole system at a past time, by replaying each run that had work then."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from orchestrator.events.catalog import decode
 from orchestrator.events.envelope import QUEUE_PREFIX, WORKER_PREFIX, Record
 from orchestrator.events.snapshots import RunSnapshot
 from orchestrator.events.types import Role
-from orchestrator.history.sources import Sources
+from orchestrator.history.log_reader import LogReader
 from orchestrator.queries import delegation, registers, runs
 from orchestrator.rules import queues
 from orchestrator.rules.state import RunState, TaskState
@@ -22,14 +22,15 @@ from orchestrator.store import log, log_scans
 from orchestrator.store.connection import Connection
 
 _PHASES = "ready", "running", "delayed", "waiting", "escalated"
-_LIVES = {"WorkerJoined": "alive", "WorkerRecovered": "alive", "WorkerDraining": "draining"}
+_WORKER_STATES = {"WorkerJoined": "alive", "WorkerRecovered": "alive", "WorkerDraining": "draining"}
 
 
 @dataclass(frozen=True, slots=True)
 class TaskThen:
-    """A task that was open. `worker` held it, or had it in its backlog. `since` is when it last moved.
+    """A `TaskThen` is a task that was open at a `Moment`.
 
-    `via` is the token that claimed it in the name of `worker`, if that is another.
+    `worker` held the task, or had it in its backlog. `since` is the time of the task's latest event before
+    that moment. `via` is the token that claimed the task in the name of `worker`, if the two differ.
     """
 
     run_id: str
@@ -46,7 +47,7 @@ class TaskThen:
 
 @dataclass(frozen=True, slots=True)
 class QueueThen:
-    """A queue at a `Moment`, with its open tasks counted by status."""
+    """A `QueueThen` is a queue at a `Moment`, with its open tasks counted by status."""
 
     name: str
     paused: bool
@@ -59,10 +60,10 @@ class QueueThen:
 
 @dataclass(frozen=True, slots=True)
 class WorkerThen:
-    """A worker at a `Moment`.
+    """A `WorkerThen` is a worker at a `Moment`.
 
-    `state` is `alive` or `draining`, or `gone` for one whose claims had yet to expire. `via` is a token
-    that held a claim in this name, if that is another.
+    `state` is `alive` or `draining`, or `gone` for a worker that had ended but whose claims had not expired
+    yet. `via` is a token that held a claim in this worker's name, if the two differ.
     """
 
     name: str
@@ -73,9 +74,10 @@ class WorkerThen:
 
 @dataclass(frozen=True, slots=True)
 class Moment:
-    """The whole system at one time in the past.
+    """A `Moment` is the state of the whole system at one time in the past.
 
-    `runs` counts by status. `held` and `queued` have the oldest running tasks, and the others.
+    `runs` counts the runs by status. `held` lists the oldest running tasks, and `queued` the oldest of the
+    other open tasks.
     """
 
     at: datetime
@@ -86,81 +88,98 @@ class Moment:
     queued: list[TaskThen]
 
 
-def at(sources: Sources, at_us: int, limit: int) -> Moment:
-    runs, holders = Counter[str](), Counter[str]()
+def system_at(reader: LogReader, at_us: int, limit: int) -> Moment:
+    """Returns the state of the system at a time, with at most `limit` tasks in each list."""
+    run_counts, running_by_worker = Counter[str](), Counter[str]()
     depths = defaultdict[str, Counter[str]](Counter)
-    lists: dict[bool, list[TaskThen]] = {True: [], False: []}
+    tasks_by_is_running: dict[bool, list[TaskThen]] = {True: [], False: []}
     tokens: dict[str | None, str] = {}
-    for state, records in _states(sources, at_us, runs):
-        vias = delegation.of_running(state, records)
-        tokens |= {state.tasks[task].owner: token for task, token in vias.items()}
+    for state, records in _states(reader, at_us, run_counts):
+        tokens_by_task = delegation.of_running(state, records)
+        tokens |= {state.tasks[task].owner: token for task, token in tokens_by_task.items()}
         for task in state.open.values():
             depths[task.action.queue][task.phase] += 1
-            holders[task.owner or ""] += task.phase == "running"
-            (listed := lists[task.phase == "running"]).append(_then(state, task, vias.get(task.id)))
+            running_by_worker[task.owner or ""] += task.phase == "running"
+            (listed := tasks_by_is_running[task.phase == "running"]).append(
+                _task_then(state, task, tokens_by_task.get(task.id))
+            )
+            # Trimming now and then keeps the memory bounded.
             if len(listed) > 2 * limit + 1_000:
                 listed[:] = _oldest(listed, limit)
-    settings, lives = (
-        sources.database.read(partial(_latest, kind, at_us)) for kind in (QUEUE_PREFIX, WORKER_PREFIX)
+    settings, worker_events = (
+        reader.database.read(partial(_latest_by_name, prefix, at_us))
+        for prefix in (QUEUE_PREFIX, WORKER_PREFIX)
     )
     paused = {name for name, record in settings.items() if queues.state_of(decode(record)).paused}
-    present = {name: _LIVES[record.type] for name, record in lives.items() if record.type in _LIVES}
+    worker_states = {
+        name: _WORKER_STATES[record.type]
+        for name, record in worker_events.items()
+        if record.type in _WORKER_STATES
+    }
     return Moment(
         to_datetime(at_us),
-        dict(+runs),
+        dict(+run_counts),
         [
             QueueThen(name, name in paused, *(depths[name][phase] for phase in _PHASES))
             for name in sorted({*depths, *paused})
         ],
         [
-            WorkerThen(name, present.get(name, "gone"), holders[name], tokens.get(name))
-            for name in sorted({*present, *+holders})
+            WorkerThen(name, worker_states.get(name, "gone"), running_by_worker[name], tokens.get(name))
+            for name in sorted({*worker_states, *+running_by_worker})
         ],
-        _oldest(lists[True], limit),
-        _oldest(lists[False], limit),
+        _oldest(tasks_by_is_running[True], limit),
+        _oldest(tasks_by_is_running[False], limit),
     )
 
 
-def _states(sources: Sources, at_us: int, counts: Counter[str]) -> Iterator[tuple[RunState, list[Record]]]:
-    """Those that had ended by then, hooks and all, are only counted."""
-    graphs, origin = sources.graphs, 0
-    while page := sources.database.read(partial(runs.begun_by, at_us=at_us, after=origin)):
+at = system_at  # MOVED
+
+
+def _states(reader: LogReader, at_us: int, counts: Counter[str]) -> Iterator[tuple[RunState, list[Record]]]:
+    """Yields the state and events of each run that had work at the time, and counts all runs in `counts`."""
+    graphs, origin = reader.graphs, 0
+    while page := reader.database.read(partial(runs.begun_by, at_us=at_us, after=origin)):
         origin = page[-1].origin
         for run in page:
             has_ended = run.ended_us is not None and run.ended_us <= at_us
-            if has_ended and not (graphs(run.plan).hooks and _may_have_hooks(sources, run, at_us)):
+            if has_ended and not (graphs(run.plan).hooks and _may_have_hooks(reader, run, at_us)):
                 counts[run.status] += 1
                 continue
-            records = list(takewhile(lambda each: each.at_us <= at_us, sources.history(run.stream)))
+            records = list(takewhile(lambda each: each.at_us <= at_us, reader.history(run.stream)))
             state = replayed(graphs, records).state
             counts[state.status] += 1
             yield state, records
 
 
-def _may_have_hooks(sources: Sources, run: runs.Lifetime, at_us: int) -> bool:
-    """A snapshot knows when its run came to rest, which spares a look at the archive."""
-    last = sources.database.read(partial(log.latest_of, stream=run.stream)) if run.compacted else None
+def _may_have_hooks(reader: LogReader, run: runs.Lifetime, at_us: int) -> bool:
+    """Returns whether an ended run's hooks may still have been open at the time.
+
+    The snapshot of a compacted run has the time of the run's last event, which saves reading the archive.
+    """
+    last = reader.database.read(partial(log.latest_of, stream=run.stream)) if run.compacted else None
     snapshot = last and decode(last)
     return not isinstance(snapshot, RunSnapshot) or (snapshot.last_us or snapshot.ended_us) > at_us
 
 
-def _latest(kind: str, at_us: int, connection: Connection) -> dict[str, Record]:
-    """By name, each such register's last event by then."""
-    now = registers.latest_under(connection, kind)
+def _latest_by_name(prefix: str, at_us: int, connection: Connection) -> dict[str, Record]:
+    """Returns the last event up to the given time of each stream with this prefix, by name."""
+    now = registers.latest_under(connection, prefix)
     histories = (
         [last] if last.at_us <= at_us else log_scans.of_stream(connection, last.stream) for last in now
     )
     return {
-        each.stream.removeprefix(kind): each for each in chain.from_iterable(histories) if each.at_us <= at_us
+        each.stream.removeprefix(prefix): each
+        for each in chain.from_iterable(histories)
+        if each.at_us <= at_us
     }
 
 
-def _then(state: RunState, task: TaskState, via: str | None) -> TaskThen:
+def _task_then(state: RunState, task: TaskState, via: str | None) -> TaskThen:
     worker = task.owner if task.phase == "running" else task.backlog
     where = state.id, task.node.name, task.role, task.index, task.action.queue
     return TaskThen(*where, task.phase, task.attempts, worker, to_datetime(task.since_us), via)
 
 
 def _oldest(tasks: list[TaskThen], limit: int) -> list[TaskThen]:
-    """Ready ones go first, since a task may wait for a signal for months."""
+    """Returns the oldest tasks. Ready tasks come first, since a task may wait for a signal for months."""
     return nsmallest(limit, tasks, key=lambda task: (task.status != "ready", task.since))

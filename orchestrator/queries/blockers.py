@@ -1,4 +1,4 @@
-"""What holds a run's ready tasks up, from outside its own stream."""
+"""This module finds what keeps ready tasks from being claimed, apart from the state of their own run."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -12,21 +12,26 @@ from orchestrator.rules.lanes import read_lane
 from orchestrator.store import rate_limits
 from orchestrator.store.connection import Connection
 
-# An agent is heard only when it claims, so its absence says nothing at first.
+# An external agent is seen only when it claims, so it counts as missing only after this long.
 _AGENT_GRACE_US = 30_000_000
 
 
 class ExternalBlockers:
-    """It reads each thing once, and only if asked."""
+    """`ExternalBlockers` looks for missing workers, open breakers, paused queues and rate limits.
+
+    It reads each of those from the database only when it is needed, and reads the workers and queues only
+    once.
+    """
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._roster = WorkerDirectory(connection)
+        self._directory = WorkerDirectory(connection)
 
     def of(self, tasks: list[TaskFields]) -> Iterator[str]:
+        """Yields what the ready tasks are waiting for, each as a phrase that can follow "waits for"."""
         ready = dict.fromkeys((task.lane, task.key) for task in tasks if task.phase == "ready" and task.lane)
         lanes = dict.fromkeys(lane for lane, _ in ready)
-        if worker := self._roster.lacking(lanes) or self._lacking_agent(tasks):
+        if worker := self._directory.lacking(lanes) or self._lacking_agent(tasks):
             yield worker
         for lane in map(read_lane, lanes):
             if lane.held_by and registers.breaker(self._connection, lane.held_by).state != "closed":
@@ -35,11 +40,11 @@ class ExternalBlockers:
                 yield f"queue {lane.queue!r} to be resumed"
             elif lane.has_effects and self._queues[lane.queue].settings.spacing:
                 yield f"its turn under the rate of queue {lane.queue!r}"
-            if lane.backlog and not self._roster.owner(lane.backlog):
+            if lane.backlog and not self._directory.owner(lane.backlog):
                 yield f"worker {lane.backlog!r}, who is not known, or another that may take its backlog"
         for text, key in ready:
             queue = read_lane(text).queue
-            if until_us := max(self._holds.get((queue, each), 0) for each in ("", key or "")):
+            if until_us := max(self._retry_after_ends.get((queue, each), 0) for each in ("", key or "")):
                 yield f"the end of a RetryAfter on queue {queue!r}, at {moment(until_us)}"
 
     def _lacking_agent(self, tasks: list[TaskFields]) -> str | None:
@@ -49,7 +54,7 @@ class ExternalBlockers:
             if task.phase == "ready" and task.lane and self._now_us - task.since_us > _AGENT_GRACE_US
         )
         for lane in map(read_lane, overdue):
-            if not self._roster.able(lane):
+            if not self._directory.able(lane):
                 return f"an agent on queue {lane.queue!r}"
         return None
 
@@ -62,5 +67,5 @@ class ExternalBlockers:
         return QueueSettings(self._connection)
 
     @cached_property
-    def _holds(self) -> dict[tuple[str, str], int]:
+    def _retry_after_ends(self) -> dict[tuple[str, str], int]:
         return rate_limits.holds(self._connection, self._now_us)

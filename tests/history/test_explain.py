@@ -29,7 +29,7 @@ def test_the_chain_goes_from_the_outcome_back_to_the_worker_that_died(make_app, 
     assert causes(make_app().get("one")) == [
         "Run 'one' ended as compensated, 6s after its start.",
         "These steps were undone, in this order: 'b', 'a'.",
-        "The run turned back, because step 'b' had failed.",
+        "The run's undo began, because step 'b' had failed.",
         "Attempt 2 of step 'b', its last, failed on worker 'cy': Error: no seats.",
         "The lease on attempt 1 of step 'b' expired, unrenewed by worker 'ben'.",
         "Worker 'ben' died or lost touch, and was found silent.",
@@ -77,7 +77,7 @@ def test_a_childs_failure_a_breaker_a_cancel_and_a_persons_answer_are_causes(mak
 
     of_parent = str(drained(app, parent).explain())
     assert of_parent.index("waited for child run") < of_parent.index(
-        "Attempt 1 of step 'charge' failed for good"
+        "Attempt 1 of step 'charge' failed permanently"
     )
     drained(app, broken)
     assert causes(drained(app, broken))[-2] == "Breaker 'bank' opened, after too many failures in a row."
@@ -102,7 +102,7 @@ def test_it_says_why_an_open_run_is_not_moving(make_app, clock):
         runs,
         [
             "Step 'ask' has waited 20s for signal 'approved', with no timeout.",
-            "for a person to resolve escalation stuck@",
+            "for an operator to resolve escalation stuck@",
             "waits for its next attempt, until 2026-03-01T09:00:05Z. That is past, so no worker is running.",
             "has been ready for 20s, and waits for a worker on queue 'default' with code for step 'reserve'",
             "is held by worker 'ana', in attempt 1. That worker is alive.",
@@ -135,7 +135,7 @@ def test_items_that_wait_for_different_reasons_are_told_apart(make_app, clock):
 
     alive, gone, ready = run.explain().waiting
 
-    assert alive.endswith("That worker is alive. So it is with 1 more of its items.")
+    assert alive.endswith("That worker is alive. The same goes for 1 more of its items.")
     assert "'ben', in attempt 1. That worker is gone" in gone
     assert ready.endswith("its turn on queue 'default', with 1 worker able to take it.")
 
@@ -144,7 +144,7 @@ def test_the_failure_behind_a_stuck_compensation_is_its_root(app):
     saga = Saga("saga")
     saga.step(declined, on_failure="skip").compensate(lambda ctx, result: 1 / 0, retry=Retry(1))
 
-    assert causes(drained(app, saga))[-2].endswith("Permanent: declined. Its policy is to be skipped.")
+    assert causes(drained(app, saga))[-2].endswith("so it is undone and skipped: Permanent: declined.")
 
 
 def test_a_parent_tells_of_its_childrens_waits_undos_and_pivots(make_app):

@@ -91,7 +91,7 @@ def test_the_system_at_a_time_has_what_was_queued_and_who_held_what(make_app, cl
 
 @pytest.mark.parametrize("compacted", [False, True])
 def test_events_are_filtered_by_type_worker_step_time_and_label(make_app, clock, monkeypatch, compacted):
-    monkeypatch.setattr("orchestrator.history.search._STRETCH", 4)
+    monkeypatch.setattr("orchestrator.history.search._SCAN_POSITIONS", 4)
     odd = "100%_\"é'\\"
     saga = recording([], chain(["a", odd]))
     saga.step(lambda ctx: ctx.emit("Sold", {"step": "a", "worker": odd}), name="sell")
@@ -150,11 +150,11 @@ def test_a_brief_fits_any_size_and_puts_failures_and_open_work_first(app):
     first, error, stuck, waiting, *_, note = run.brief(700).splitlines()
     assert first.startswith("Run 'one' of saga 'saga' is escalated")
     assert error.startswith("ERROR in refuse: OSError: the depot\\nERROR: is closed")
-    assert stuck == f"ESCALATED step 'refuse', a person must resolve {app.escalations()[0].id}"
+    assert stuck == f"ESCALATED step 'refuse', an operator must resolve {app.escalations()[0].id}"
     assert waiting == "OPEN step 'chat', waiting"
     assert note.endswith("more left out)")
     whole = run.brief(1_000_000)
-    assert "stored turn 29" in whole
+    assert "stored 'turn 29'" in whole
     assert whole.count("\nERROR") == 1
     assert len(run.brief()) > 1_900
     with pytest.raises(InvalidInput, match="max_chars"):
@@ -166,13 +166,13 @@ def test_a_brief_tells_a_failed_undo_a_fallback_and_a_hook_from_a_failed_step(ap
     hooked.on_end(lambda ctx, status: 1 / 0, retry=Retry(1))
 
     assert drained(app, order, "stuck", id="one").brief().splitlines()[2:4] == [
-        f"ESCALATED the compensation of step 'reserve', a person must resolve {app.escalations()[0].id}: "
+        f"ESCALATED the compensation of step 'reserve', an operator must resolve {app.escalations()[0].id}: "
         "Permanent: the depot is closed",
         "FAILED step 'charge'",
     ]
     assert 'reserve: escalated, result "reserved stuck"' in app.get("one").brief()
     _, hook, fallback, _, result = drained(app, hooked).brief().splitlines()
-    assert hook.startswith("ESCALATED hook 'on_end', a person must resolve")
+    assert hook.startswith("ESCALATED hook 'on_end', an operator must resolve")
     assert fallback == "FAILED step 'step', its fallback stood in: Permanent: declined"
     assert result == 'step: completed, result "spare"'
 

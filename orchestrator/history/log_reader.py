@@ -1,0 +1,98 @@
+"""This module reads a run's events from the database and the archive, all at once or as they arrive."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
+from functools import partial
+from typing import NamedTuple
+
+from orchestrator.events.catalog import Unreadable, decode
+from orchestrator.events.envelope import Record
+from orchestrator.events.hash_chain import BrokenChain, checked
+from orchestrator.queries.plans import Graphs, Plans
+from orchestrator.queries.run_search import no_such_run
+from orchestrator.store import gaps, log, log_scans
+from orchestrator.store.connection import Connection
+from orchestrator.store.database import Database
+from orchestrator.store.storage import Folders, Storage
+
+
+class LogReader(NamedTuple):
+    """A `LogReader` gives access to the whole history: the event log, the recorded plans, and the archive."""
+
+    database: Database
+    plans: Plans
+    storage: Storage
+
+    @property
+    def graphs(self) -> Graphs:
+        """A function that returns the graph of a recorded plan, given the plan's hash."""
+        return self.plans.apart(self.database)
+
+    def history(self, stream: str) -> list[Record]:
+        """Returns all of a run's events, including archived ones. Raises if their hash chain is broken."""
+        if not (records := self.since(stream, 0)):
+            raise no_such_run(stream)
+        try:
+            return list(checked(records))
+        except BrokenChain as fault:
+            decode(fault.record, whole=True)
+            raise Unreadable(
+                f"{fault} `events` shows what is stored, and `verify` checks the rest."
+            ) from None
+
+    def since(self, stream: str, version: int) -> list[Record]:
+        """Returns the run's events after a version, including archived ones."""
+        live = self.database.read(partial(log.of_stream, stream=stream, after=version))
+        return self.storage.archive.whole(live, version)
+
+    def page(self, stream: str, version: int, limit: int) -> list[Record]:
+        """Returns up to `limit` of the run's events after a version, and fewer if they are large."""
+
+        def read(connection: Connection) -> list[Record]:
+            return log_scans.first_of(log_scans.within(connection, stream, version, limit))
+
+        return log_scans.first_of(self.storage.archive.whole(self.database.read(read), version)[:limit])
+
+    @contextmanager
+    def with_own_connection(self, folders: Folders | None = None) -> Iterator["LogReader"]:
+        """Yields a reader with its own database connection, so that long work blocks no other call.
+
+        To this process's caches, a write through that connection looks like a write by another process.
+        """
+        with closing(self.database.twin()) as database:
+            # The storage is created again, because another process may have chosen another folder.
+            yield LogReader(database, self.plans, Storage(self.database, folders or self.storage.folders))
+
+    @property  # MOVED
+    def apart(self) -> Callable[..., AbstractContextManager["LogReader"]]:
+        return self.with_own_connection
+
+
+class RunFollower:
+    """A `RunFollower` reads one run's new events page by page, starting after `version`.
+
+    A failover can lose events, whose versions are then issued again. The follower goes back to read those.
+    With `resumed`, the caller read `version` at an unknown time, so any failover since the run's start may
+    have affected it.
+    """
+
+    def __init__(self, reader: LogReader, stream: str, version: int, *, resumed: bool = False) -> None:
+        self.version = version
+        self._reader = reader
+        self._stream = stream
+        # The log had reached this position when the event of `version` was read.
+        self._position = reader.database.read(self._first_position if resumed else log.last_position)
+
+    def page(self, limit: int | None = None) -> list[Record]:
+        """Returns the next events, or an empty list if there are none yet."""
+        self.version = self._reader.database.read(self._kept_version)
+        place = self._stream, self.version
+        if records := self._reader.since(*place) if limit is None else self._reader.page(*place, limit):
+            self.version, self._position = records[-1].version, records[-1].position
+        return records
+
+    def _kept_version(self, connection: Connection) -> int:
+        return gaps.kept_version(connection, self._stream, self.version, self._position)
+
+    def _first_position(self, connection: Connection) -> int:
+        return next((first.position for first in log.of_stream(connection, self._stream, limit=1)), 0)
