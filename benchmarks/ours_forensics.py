@@ -14,7 +14,7 @@ from benchmarks.contender import peak_megabytes, serve
 from benchmarks.three_steps import rate, three_steps
 from orchestrator import Orchestrator
 from orchestrator.app import operations
-from orchestrator.queries.rows import BY_STREAM
+from orchestrator.maintenance.projection_check import STREAM_TABLES
 from orchestrator.store import log
 from orchestrator.store.tables import TALLIES
 
@@ -41,7 +41,7 @@ def verified(_: int) -> float:
 def rebuilt(_: int) -> float:
     """From nothing, which is the most work."""
     with own.connect() as connection:
-        for table in (*BY_STREAM, TALLIES):
+        for table in (*STREAM_TABLES, TALLIES):
             connection.exec_driver_sql(f"DROP TABLE {table.name}")
     return _events_a_second(
         lambda: done.events if (done := app.rebuild()).repaired >= done.streams - 1 else 0

@@ -1,1 +1,1 @@
-"""MERGED: say what this package is for."""
+"""This package looks after the event log as a whole: verify, rebuild, compact, export and import."""

@@ -1,8 +1,7 @@
-"""How long ended runs keep their events in the log, and the thread that sees to it.
+"""This module compacts ended runs: it moves their events to the archive, and leaves a snapshot in the log.
 
-MERGED: Picks the runs to compact, a small batch at a time, and gives way to live work.
-
-MERGED: Swaps runs' events for their snapshots: first the archive file, and then one commit.
+It works in small batches, and pauses between them while other processes write. Each batch first writes an
+archive file, and then commits its snapshots. A `Retention` makes workers compact on a schedule.
 """
 
 import logging
@@ -26,7 +25,7 @@ from orchestrator.engine.runs import replayed
 from orchestrator.errors import DefinitionError, InvalidInput, OrchestratorError
 from orchestrator.events import artifacts
 from orchestrator.events.catalog import Unreadable, decode
-from orchestrator.events.envelope import ARCHIVE_STREAM, Record, seal
+from orchestrator.events.envelope import ARCHIVE_STREAM, Record, new_record
 from orchestrator.events.hash_chain import checked
 from orchestrator.events.snapshots import ArchiveWritten, RunSnapshot
 from orchestrator.history.sources import Sources
@@ -39,105 +38,36 @@ from orchestrator.store.connection import Connection
 from orchestrator.store.database import Busy, retry_while_locked
 from orchestrator.store.files import MissingFile
 
-# A run with more loses them in several commits, from the last down, so that what is left can always be read.
-_MAX_REMOVED = 2_000
-_ACTOR = "compaction"
+logger = logging.getLogger("orchestrator")
 
+DEFAULT_AGE_S = 7 * 86_400.0
+# A worker's first compaction comes this soon, in case workers are restarted more often than they compact.
+_FIRST_WITHIN_S = 60
 
-class SnapshottedRun(NamedTuple):
-    """A run at rest, with all its events. Unless it `is_stored`, the snapshot lacks its file's name."""
-
-    stream: str
-    root: str
-    history: list[Record]
-    snapshot: RunSnapshot
-    # The versions that are to leave the log, from the last down.
-    versions: list[int]
-    is_stored: bool = False
-    # Its tasks have had auctions or marker claims, of which a snapshot keeps nothing.
-    has_owned: bool = False
-
-    def parts(self) -> list[tuple[int, int]]:
-        """Each is after one version, and until another. `swap` removes the first, and leaves the others."""
-        tops = self.versions[::_MAX_REMOVED]
-        return list(zip([*tops[1:], 1], tops, strict=True))
-
-
-def swap(sources: Sources, runs: list[SnapshottedRun]) -> list[SnapshottedRun]:
-    """Gives those that got their snapshot. The others have moved meanwhile, or are held."""
-    archive, records = sources.storage.archive, sorted(chain.from_iterable(run.history for run in runs))
-    name = archive.write(records)
-    for run in runs:
-        run.snapshot.archive = name
-    first, last = records[0].position, records[-1].position
-    file = ArchiveWritten(
-        archive=name, runs=len(runs), events=len(records), first=first, last=last, watermark=last
-    )
-    done = retry_while_locked(partial(sources.database.write, partial(_commit, runs, file)))
-    if not done:
-        archive.shelf.discard(name)
-    return done
-
-
-def remove_part(run: SnapshottedRun, part: tuple[int, int], connection: Connection) -> bool:
-    """False if the run has moved on. The next compaction then takes it up again."""
-    tail, locked = connection.tails({run.stream: run.snapshot.through + 1}, lock=[run.root])
-    if run.root not in locked:
-        raise Busy(f"The stream {run.root!r} is held by another transaction.")
-    if tail:
-        return False
-    log.remove(connection, run.stream, *part)
-    if part[0] == 1:
-        project_compaction(connection, [run.stream])
-    return True
-
-
-def _commit(runs: list[SnapshottedRun], file: ArchiveWritten, connection: Connection) -> list[SnapshottedRun]:
-    if not connection.try_lock(ARCHIVE_STREAM):
-        raise Busy("Another compaction is in the middle of a batch.")
-    heads = {run.stream: run.snapshot.through for run in runs}
-    tails, locked = connection.tails(heads, lock={run.root for run in runs})
-    moved = {record.stream for record in map(Record._make, tails)}
-    # A reminder stands for those that it has yet to end.
-    moved |= {run.stream for run in runs if run.has_owned and outbox.any_for(connection, run.stream)}
-    still = [run for run in runs if run.stream not in moved and run.root in locked]
-    if not still:
-        return []
-    latest, now_us = log.latest_of(connection, ARCHIVE_STREAM), connection.now_us()
-    file.watermark = max(file.last, archive.written(latest).watermark if latest else 0)
-    version, previous = (latest.version, latest.hash) if latest else (0, b"")
-    sealed = [
-        seal(run.snapshot, run.stream, heads[run.stream] + 1, now_us, _ACTOR, None, run.history[-1].hash)
-        for run in still
-    ]
-    connection.append(
-        [*sealed, seal(file, ARCHIVE_STREAM, version + 1, now_us, _ACTOR, None, previous)], placed=False
-    )
-    # In one statement, since beside a busy thread each costs a turn of the GIL while we hold the lock.
-    log.clear(connection, small := [run.stream for run in still if len(run.parts()) == 1], file.last)
-    project_compaction(connection, small)
-    for run in still:
-        if len(parts := run.parts()) > 1:
-            log.remove(connection, run.stream, *parts[0])
-    return still
-
-
+# A batch of runs ends once it has this many events or bytes.
 _BATCH_EVENTS = 1_000
 _BATCH_BYTES = 4 * 1024 * 1024
-# While others write to the log, a batch is followed by a pause of so many times its length.
-_PAUSE = 9
+# A run with more events than this loses them in several commits. The latest go first, so that the events
+# that remain can always be replayed.
+_MAX_REMOVED = 2_000
+# While other processes write to the log, each batch is followed by a pause this many times as long as it.
+_PAUSE_FACTOR = 9
 _MAX_PAUSE_S = 10
+
+_ACTOR = "compaction"
+# Two of the reasons in `Compaction.spared`.
 _DAMAGED = "its events are damaged, or from a newer release"
 _HAS_PARENT = "its parent is open, or not compacted"
 
 
 @dataclass(frozen=True, slots=True)
 class Compaction:
-    """What `compact` did.
+    """This is the result of `compact`.
 
-    `events` have left the log for `files` in the folder `archive`.
+    `runs` counts the runs that were compacted, `events` the events that left the log, and `files` the files
+    that were written to the folder `archive`.
 
-    `spared` counts the runs that were old enough and were left as they are, by reason.
+    `spared` counts, by reason, the runs that were old enough but were left as they are.
     """
 
     runs: int
@@ -147,8 +77,37 @@ class Compaction:
     spared: dict[str, int]
 
 
+class SnapshottedRun(NamedTuple):
+    """This class holds a run that is being compacted, with all its events and its snapshot."""
+
+    stream: str
+    root: str
+    history: list[Record]
+    # Unless `is_stored` is set, the snapshot does not have the name of its archive file yet.
+    snapshot: RunSnapshot
+    # The versions of the events to remove from the log, in descending order.
+    versions: list[int]
+    # The snapshot is in the log already, and only the removal of events is unfinished.
+    is_stored: bool = False
+    # The run's tasks have owned auctions or marker claims, which a snapshot does not record.
+    has_owned: bool = False
+
+    def removal_ranges(self) -> list[tuple[int, int]]:
+        """Returns the ranges of versions to remove, one for each commit, starting with the latest.
+
+        Each range excludes its first version and includes its second. `store_snapshots` removes the first
+        range.
+        """
+        tops = self.versions[::_MAX_REMOVED]
+        return list(zip([*tops[1:], 1], tops, strict=True))
+
+
 class Compactor:
-    """`views` are those that the application has, which may not have run yet."""
+    """A compactor carries out one call of `compact`, and counts what it has done.
+
+    `views` names the application's views. A run is spared until every view has read it, even a view that has
+    never run.
+    """
 
     def __init__(self, sources: Sources, views: Collection[str], stop: threading.Event) -> None:
         self._sources = sources
@@ -156,26 +115,31 @@ class Compactor:
         self._stop = stop
         self._runs = self._events = self._files = 0
         self._spared = Counter[str]()
-        # The log's last position if nobody else has written, and when the latest pause ended.
+        # The position at which the log ends if no other process has written to it.
         self._position = 0
+        # The clock time and the thread's CPU time at which the current batch began.
         self._began = steady(), thread_time()
 
     def run(self, age_us: int, failure_age_us: int) -> Compaction:
-        database, shelf = self._sources.database, self._sources.storage.archive.shelf
-        folder = shelf.home().url
+        """Compacts completed runs that ended `age_us` ago or more, and others after `failure_age_us`."""
+        database, folder = self._sources.database, self._sources.storage.archive.shelf.home().url
         if folder.startswith("memory://"):
             raise InvalidInput(
                 f"The archive {folder} would be lost with this process, and its events with it."
             )
-        now_us, self._position = database.read(lambda own: (own.now_us(), log.last_position(own)))
-        before = -1
-        # A child mostly ends before its parent, so each generation takes a pass.
-        while before < 0 or (self._runs > before and self._spared[_HAS_PARENT]):
-            before, self._spared = self._runs, Counter()
-            self._pass(now_us - age_us, now_us - failure_age_us)
+        now_us, self._position = database.read(
+            lambda connection: (connection.now_us(), log.last_position(connection))
+        )
+        runs_before = -1
+        # A child run is compacted only after its parent, but usually ends first. So each level of a run tree
+        # needs another scan.
+        while runs_before < 0 or (self._runs > runs_before and self._spared[_HAS_PARENT]):
+            runs_before, self._spared = self._runs, Counter()
+            self._scan(now_us - age_us, now_us - failure_age_us)
         return Compaction(self._runs, self._events, self._files, folder, dict(+self._spared))
 
-    def _pass(self, until_us: int, failures_until_us: int) -> None:
+    def _scan(self, until_us: int, failures_until_us: int) -> None:
+        """Goes once through the runs that ended before the given times, and compacts them in batches."""
         database, last = self._sources.database, None
         while not self._stop.is_set() and (
             page := database.read(
@@ -191,44 +155,47 @@ class Compactor:
             self._spared[_HAS_PARENT] += sum(not run.is_free for run in old)
             due = deque(run for run in old if run.is_free)
             while due and not self._stop.is_set():
-                self._batch(due)
+                self._compact_batch(due)
 
-    def _batch(self, due: deque[Ended]) -> None:
-        read, slowest = self._sources.database.read(partial(self._read, due))
-        for _ in read:
+    def _compact_batch(self, due: deque[Ended]) -> None:
+        """Takes one batch of runs from the front of `due`, and compacts them."""
+        histories, slowest_view = self._sources.database.read(partial(self._read_batch, due))
+        for _ in histories:
             due.popleft()
-        summed = [self._sum_up(records, *slowest) for records in read]
-        self._spared.update(each for each in summed if isinstance(each, str))
-        runs = [each for each in summed if isinstance(each, SnapshottedRun) and not each.is_stored]
-        done = swap(self._sources, runs) if runs else []
+        summaries = [self._summarise(records, *slowest_view) for records in histories]
+        self._spared.update(each for each in summaries if isinstance(each, str))
+        snapshotted = [each for each in summaries if isinstance(each, SnapshottedRun)]
+        runs = [run for run in snapshotted if not run.is_stored]
+        done = store_snapshots(self._sources, runs) if runs else []
         self._spared["another transaction had it"] += len(runs) - len(done)
         self._runs, self._files = self._runs + len(done), self._files + bool(done)
         self._events += sum(len(run.versions) for run in done)
-        self._give_way(len(done) + bool(done))
-        for run in [*done, *(each for each in summed if isinstance(each, SnapshottedRun) and each.is_stored)]:
-            for part in run.parts()[0 if run.is_stored else 1 :]:
-                remove = partial(self._sources.database.write, partial(remove_part, run, part))
+        self._pause_for_writers(len(done) + bool(done))
+        for run in [*done, *(run for run in snapshotted if run.is_stored)]:
+            for versions in run.removal_ranges()[0 if run.is_stored else 1 :]:
+                remove = partial(self._sources.database.write, partial(_remove_events, run, versions))
                 if self._stop.is_set() or not retry_while_locked(remove):
                     break
-                self._give_way(0)
+                self._pause_for_writers(0)
 
-    def _read(self, due: deque[Ended], connection: Connection) -> tuple[list[list[Record]], tuple[int, str]]:
-        """The events of the first few, and the view that is furthest behind."""
-        read, events, size = [], 0, 0
+    def _read_batch(
+        self, due: deque[Ended], connection: Connection
+    ) -> tuple[list[list[Record]], tuple[int, str]]:
+        """Returns the events of the first few runs in `due`, and the slowest view's position and name."""
+        histories, events, size = [], 0, 0
         for run in due:
-            read.append(records := list(log_scans.of_stream(connection, run.stream)))
+            histories.append(records := list(log_scans.of_stream(connection, run.stream)))
             events, size = events + len(records), size + sum(len(record.data) for record in records)
             if events >= _BATCH_EVENTS or size >= _BATCH_BYTES:
                 break
         positions = dict.fromkeys(self._views, 0) | {
             each.name: each.position for each in view_cursors.read_all(connection)
         }
-        return read, min(
-            ((position, name) for name, position in positions.items()), default=(MAX_POSITION, "")
-        )
+        views = ((position, name) for name, position in positions.items())
+        return histories, min(views, default=(MAX_POSITION, ""))
 
-    def _sum_up(self, records: list[Record], read_until: int, view: str) -> SnapshottedRun | str:
-        """Or else why it is spared."""
+    def _summarise(self, records: list[Record], read_until: int, view: str) -> SnapshottedRun | str:
+        """Returns a run with its snapshot, or else the reason why the run cannot be compacted."""
         if not records:
             return _DAMAGED
         if records[-1].position > read_until and records[-1].type != "RunSnapshot":
@@ -242,12 +209,12 @@ class Compactor:
             return _DAMAGED
         versions = [each.version for each in records[:0:-1]]
         if len(history) > len(records) and isinstance(last := decode(records[-1]), RunSnapshot):
-            # An earlier compaction, or a rival, has not removed it all yet.
+            # An earlier or concurrent compaction has stored the snapshot, but not yet removed all the events.
             return SnapshottedRun(stream.id, stream.root, history, last, versions[1:] or [1], is_stored=True)
         if not snapshots.can_snapshot(stream.state):
             return "it has a hook or a child that is under way"
         snapshot = snapshots.take_snapshot(stream.state, history[-1].at_us, stream.hash.hex(), "0" * 64)
-        snapshot.via = delegation.of_last_claims(stream.state, history)
+        snapshot.via = delegation.tokens_by_fence(stream.state, history)
         snapshot.artifacts = sorted({name for record in history for name in artifacts.named_by(record)})
         if (
             stream.weight > MAX_SNAPSHOT_BYTES
@@ -258,27 +225,97 @@ class Compactor:
             stream.id, stream.root, history, snapshot, versions, has_owned=stream.state.has_owned
         )
 
-    def _give_way(self, appended: int) -> None:
+    def _pause_for_writers(self, appended: int) -> None:
+        """Pauses if the log has grown by more than the `appended` events that this compactor has written."""
         expected, self._position = self._position + appended, self._sources.database.read(log.last_position)
         if self._position != expected:
-            # Time spent waiting for others was not taken from them. A server's share is about that of ours.
+            # Time spent waiting for other writers did not slow them down, so the batch counts as at most
+            # twice this thread's CPU time. PostgreSQL does about as much work as this thread.
             took_s = min(steady() - self._began[0], 2 * (thread_time() - self._began[1]))
-            self._stop.wait(min(took_s * _PAUSE, _MAX_PAUSE_S))
+            self._stop.wait(min(took_s * _PAUSE_FACTOR, _MAX_PAUSE_S))
         self._began = steady(), thread_time()
 
 
-logger = logging.getLogger("orchestrator")
+def store_snapshots(sources: Sources, runs: list[SnapshottedRun]) -> list[SnapshottedRun]:
+    """Writes the runs' events to an archive file, and then commits the runs' snapshots.
 
-DEFAULT_AGE_S = 7 * 86_400.0
-# Workers that are restarted more often than they compact must still get round to it.
-_FIRST_WITHIN_S = 60
+    Returns the runs that were compacted. The others have changed meanwhile, or are locked.
+    """
+    archive, records = sources.storage.archive, sorted(chain.from_iterable(run.history for run in runs))
+    name = archive.write(records)
+    for run in runs:
+        run.snapshot.archive = name
+    first, last = records[0].position, records[-1].position
+    file = ArchiveWritten(
+        archive=name, runs=len(runs), events=len(records), first=first, last=last, watermark=last
+    )
+    done = retry_while_locked(partial(sources.database.write, partial(_commit_snapshots, runs, file)))
+    if not done:
+        archive.shelf.discard(name)
+    return done
+
+
+def _remove_events(run: SnapshottedRun, versions: tuple[int, int], connection: Connection) -> bool:
+    """Removes one more range of a large run's events from the log.
+
+    Returns False if the run has new events, in which case the next compaction takes the run up again.
+    """
+    tail, locked = connection.tails({run.stream: run.snapshot.through + 1}, lock=[run.root])
+    if run.root not in locked:
+        raise Busy(f"The stream {run.root!r} is held by another transaction.")
+    if tail:
+        return False
+    after, through = versions
+    log.remove(connection, run.stream, after, through)
+    if after == 1:
+        project_compaction(connection, [run.stream])
+    return True
+
+
+def _commit_snapshots(
+    runs: list[SnapshottedRun], file: ArchiveWritten, connection: Connection
+) -> list[SnapshottedRun]:
+    """Appends the snapshots of the unchanged runs, removes their events, and returns those runs."""
+    if not connection.try_lock(ARCHIVE_STREAM):
+        raise Busy("Another compaction is in the middle of a batch.")
+    heads = {run.stream: run.snapshot.through for run in runs}
+    tails, locked = connection.tails(heads, lock={run.root for run in runs})
+    changed = {record.stream for record in map(Record._make, tails)}
+    # An entry in the outbox means that the run may still have auctions or marker claims to end.
+    changed |= {run.stream for run in runs if run.has_owned and outbox.any_for(connection, run.stream)}
+    unchanged = [run for run in runs if run.stream not in changed and run.root in locked]
+    if not unchanged:
+        return []
+    latest, now_us = log.latest_of(connection, ARCHIVE_STREAM), connection.now_us()
+    file.watermark = max(file.last, archive.written(latest).watermark if latest else 0)
+    version, previous = (latest.version, latest.hash) if latest else (0, b"")
+    new_records = [
+        new_record(
+            run.snapshot, run.stream, heads[run.stream] + 1, now_us, _ACTOR, None, run.history[-1].hash
+        )
+        for run in unchanged
+    ]
+    connection.append(
+        [*new_records, new_record(file, ARCHIVE_STREAM, version + 1, now_us, _ACTOR, None, previous)],
+        placed=False,
+    )
+    # One statement clears all small runs. Beside a busy thread, each statement would wait for the GIL
+    # while this transaction holds its locks.
+    small = [run.stream for run in unchanged if len(run.removal_ranges()) == 1]
+    log.clear(connection, small, file.last)
+    project_compaction(connection, small)
+    for run in unchanged:
+        if len(ranges := run.removal_ranges()) > 1:
+            log.remove(connection, run.stream, *ranges[0])
+    return unchanged
 
 
 @dataclass(frozen=True, slots=True)
 class Retention:
-    """Has an application's workers compact `every` so often, as `Orchestrator.compact` does.
+    """A retention policy makes an application's workers call `Orchestrator.compact` once `every` interval.
 
-    A failure is any run that did not complete.
+    They compact the runs that ended more than `older_than` ago. If `failures_older_than` is given, it applies
+    instead to every run that did not complete.
     """
 
     older_than: Duration = DEFAULT_AGE_S
@@ -293,27 +330,35 @@ class Retention:
 
 
 @contextmanager
-def enforced(retention: Retention, compact: Callable[[threading.Event], object]) -> Iterator[None]:
-    """`compact` returns soon after its event is set."""
-    over, every_s = threading.Event(), seconds(retention.every, "every")
+def compacting_in_background(
+    retention: Retention, compact: Callable[[threading.Event], object]
+) -> Iterator[None]:
+    """Calls `compact` on a background thread at the retention policy's interval, until the block exits.
 
-    def keep() -> None:
-        # At random, so that workers that start together do not all do the same work.
+    `compact` must return soon after the `threading.Event` that it is given has been set.
+    """
+    stop, every_s = threading.Event(), seconds(retention.every, "every")
+
+    def compact_periodically() -> None:
+        # The first pause is random, so that workers that start together do not all do the same work.
         pause_s = min(every_s, _FIRST_WITHIN_S) * random.SystemRandom().random()
-        while not over.wait(min(pause_s, threading.TIMEOUT_MAX)):
+        while not stop.wait(min(pause_s, threading.TIMEOUT_MAX)):
             pause_s = every_s
             try:
-                compact(over)
+                compact(stop)
             except OrchestratorError as error:
                 logger.error("A compaction has failed, and will be tried again. %s", error)
             except Exception:
                 logger.exception("A compaction has failed, and will be tried again.")
 
-    thread = threading.Thread(target=keep, name="orchestrator-retention", daemon=True)
+    thread = threading.Thread(target=compact_periodically, name="orchestrator-retention", daemon=True)
     thread.start()
     try:
         yield
     finally:
-        over.set()
-        # Whatever it is in the middle of is safe to cut short.
+        stop.set()
+        # A compaction can safely be interrupted at any point, so there is no need to wait longer.
         thread.join(5)
+
+
+enforced = compacting_in_background  # MOVED

@@ -1,4 +1,4 @@
-"""Writes the log, or one family of runs, as it stands at one moment."""
+"""This module exports the whole event log, or one run tree, as it stands at one moment."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -22,9 +22,10 @@ from orchestrator.store.files import Kind, MissingFile
 
 @dataclass(frozen=True, slots=True)
 class Export:
-    """What `export` wrote.
+    """This is the result of `export`: the numbers of `events` and `files` that were written.
 
-    `damage` is the first bad event, if one was met. It is exported as it is, and will not import.
+    `damage` describes the first damaged event, if there was one. Such an event is exported as it is, and the
+    export cannot be imported.
     """
 
     events: int
@@ -33,20 +34,28 @@ class Export:
 
 
 class Exporter:
+    """An exporter writes one export to a binary file.
+
+    `run` selects that run's tree, or None the whole log. `replaces` says that the output replaces an earlier
+    export. A damaged log is then an error, so that a good export is not replaced by one that cannot be
+    imported.
+    """
+
     def __init__(
         self, sources: Sources, out: IO[bytes], run: str | None, *, with_files: bool, replaces: bool
     ) -> None:
-        """`replaces`: an earlier export, which one that will not import must never do."""
         self._replaces = replaces
         self._sources = sources
         self._out = out
         self._run = run
         self._with_files = with_files
-        self._check: int | None = None
+        # The checksum of the latest line, or None until the header has been written.
+        self._checksum: int | None = None
         self._files: dict[tuple[Kind, str], None] = {}
         self._damage: str | None = None
 
     def run(self) -> Export:
+        """Writes the header, the events, the files that the events name, and the trailer."""
         events, count = self._sources.database.read(self._write_log), 0
         for kind, name in self._files if self._with_files else ():
             try:
@@ -58,22 +67,23 @@ class Exporter:
         return Export(events, count, self._damage)
 
     def _write_log(self, connection: Connection) -> int:
-        if self._check is not None:
+        """Writes the header and the events in one read transaction, and returns the number of events."""
+        if self._checksum is not None:
             raise StoreError("The connection was lost in the middle of the export. Run it again.")
         records = (
-            log_scans.everything(connection) if self._run is None else self._family(connection, self._run)
+            log_scans.everything(connection) if self._run is None else self._run_tree(connection, self._run)
         )
         views = [] if self._run else [each.name for each in view_cursors.read_all(connection)]
         now = to_datetime(connection.now_us()).isoformat()
-        check = self._write(export_file.Header(created_at=now, run=self._run, views=views))
-        count, before, write = 0, None, self._out.write
+        checksum = self._write(export_file.Header(created_at=now, run=self._run, views=views))
+        count, previous, write = 0, None, self._out.write
         for record in records:
             try:
-                hash_chain.check(before if before and before.stream == record.stream else None, record)
+                hash_chain.check(previous if previous and previous.stream == record.stream else None, record)
                 if artifacts.TRACE in record.data or record.stream == ARCHIVE_STREAM:
                     self._note_files(record)
             except Unreadable as fault:
-                if not _has_its_types(record):
+                if not _has_column_types(record):
                     raise
                 if self._replaces:
                     raise StoreError(
@@ -81,39 +91,44 @@ class Exporter:
                         "To keep the evidence, export to a new name."
                     ) from None
                 self._damage = self._damage or str(fault)
-            check = export_file.check_of_event(record, check)
-            write(line_of(record, check))
-            count, before = count + 1, record
-        self._check = check
+            checksum = export_file.checksum_of_event(record, checksum)
+            write(line_of(record, checksum))
+            count, previous = count + 1, record
+        self._checksum = checksum
         return count
 
     def _note_files(self, record: Record) -> None:
+        """Notes the archive file and the artifacts that an event names, so that they are exported too."""
         if record.stream == ARCHIVE_STREAM:
             self._files["archive", archive.written(record).archive] = None
         for name in artifacts.named_by(record):
             self._files["artifacts", name] = None
 
-    def _write(self, frame: export_file.ControlLine) -> int:
-        self._check = export_file.check_of_frame(frame, self._check or 0)
-        self._out.write(ascii_line(frame.model_dump() | {"check": self._check}))
-        return self._check
+    def _write(self, line: export_file.ControlLine) -> int:
+        """Writes a line that is not an event, and returns its checksum."""
+        self._checksum = export_file.checksum_of_control_line(line, self._checksum or 0)
+        self._out.write(ascii_line(line.model_dump() | {"check": self._checksum}))
+        return self._checksum
 
-    def _family(self, connection: Connection, run: str) -> Iterator[Record]:
-        """A run cannot go on without its relatives. Archived events are put back, so it stands alone."""
+    def _run_tree(self, connection: Connection, run: str) -> Iterator[Record]:
+        """Returns the events of a run's whole tree and of its plans, because a run needs its relatives.
+
+        Archived events are included, so that the export does not depend on the archive.
+        """
         first = log.of_stream(connection, RUN_PREFIX + run, limit=1)
         if not first:
             raise no_such_run(RUN_PREFIX + run)
         if not isinstance(started := decode(first[0]), RunStarted):
             raise misplaced(first[0])
-        family = runs.family(connection, started.lineage.root if started.lineage else run)
-        streams = sorted({*family, *(PLAN_PREFIX + plan for plan in family.values())})
+        plans_by_stream = runs.family(connection, started.lineage.root if started.lineage else run)
+        streams = sorted({*plans_by_stream, *(PLAN_PREFIX + plan for plan in plans_by_stream.values())})
         whole = self._sources.storage.archive.whole
         return (
             record for stream in streams for record in whole(list(log_scans.of_stream(connection, stream)))
         )
 
 
-def _has_its_types(record: Record) -> bool:
-    """SQLite lets any column hold anything."""
+def _has_column_types(record: Record) -> bool:
+    """Returns whether a record's values have their columns' types. SQLite lets any column hold anything."""
     texts = record.stream, record.type, record.actor, record.data
     return all(type(each) is str for each in texts) and type(record.hash) is bytes

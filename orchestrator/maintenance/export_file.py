@@ -1,12 +1,8 @@
-"""Opens what an export is written to, or read from.
+"""This module defines the format of an export file, and opens such files for reading and writing.
 
-MERGED: Reads an export line by line, and refuses it at the first that is not as it was
-written.
-
-MERGED: The form of an export: a header, events by stream and version, the files that they name, and a
-trailer.
-
-Each line has a `check` that covers it and all lines before it, so that any slip shows at its own line.
+An export is JSON Lines: a header, the events by stream and version, the files that the events name, and a
+trailer. Each line has a checksum, `check`, that covers that line and all the lines before it. So a change is
+reported at the line where it was made.
 """
 
 import binascii
@@ -37,17 +33,26 @@ from orchestrator.store.file_permissions import Rights
 from orchestrator.store.files import Kind, replacing
 
 FORMAT = 1
-MARK = "saga_orchestrator"
+# The key in the header by which a file is recognised as an export.
+_HEADER_KEY = "saga_orchestrator"
+_BUFFER_BYTES = 1024 * 1024
+
+File: TypeAlias = str | os.PathLike[str] | IO[bytes]
+L = TypeVar("L", bound="ControlLine")
 
 
 class ControlLine(BaseModel):
-    """A line that is not an event."""
+    """A control line is any line of an export that is not an event."""
 
     model_config = ConfigDict(strict=True, extra="forbid")
 
 
 class Header(ControlLine):
-    """`run` is null for the whole log. `views` had checkpoints, which are not exported."""
+    """The header is the first line of an export.
+
+    `run` is the run whose tree was exported, or null for the whole log. `views` names the views that had a
+    cursor. The cursors themselves are not exported.
+    """
 
     saga_orchestrator: Literal["export"] = "export"
     format: int = FORMAT
@@ -58,6 +63,8 @@ class Header(ControlLine):
 
 
 class FileLine(ControlLine):
+    """A file line holds one archive file or artifact, under the hash of its content."""
+
     file: Kind
     name: Hash
     base64: str
@@ -69,38 +76,41 @@ class FileLine(ControlLine):
 
 
 class Trailer(ControlLine):
+    """The trailer is the last line of an export, and counts its events and files."""
+
     end: Literal[True] = True
     events: int
     files: int
     check: int = 0
 
 
-def check_of_event(record: Record, before: int) -> int:
-    """The hash covers all else."""
-    return zlib.crc32(b"%d %b" % (record.position, record.hash), before)
+def checksum_of_event(record: Record, previous: int) -> int:
+    """Returns the checksum of an event's line. The event's hash already covers all but its position."""
+    return zlib.crc32(b"%d %b" % (record.position, record.hash), previous)
 
 
-def check_of_frame(frame: ControlLine, before: int) -> int:
-    """A file's name covers its content."""
-    return zlib.crc32(ascii_line(frame.model_dump(exclude={"check", "base64"})), before)
-
-
-F = TypeVar("F", bound=ControlLine)
-
-_EDITED = "It has been edited, or a line before it removed or moved."
+def checksum_of_control_line(line: ControlLine, previous: int) -> int:
+    """Returns the checksum of a control line. A file's name already covers the file's content."""
+    return zlib.crc32(ascii_line(line.model_dump(exclude={"check", "base64"})), previous)
 
 
 class BadExport(InvalidInput):
-    """It says where, and why."""
+    """This error says at which line an export was refused, and why."""
 
 
-class Content(NamedTuple):
+class ExportedFile(NamedTuple):
+    """This class holds the content of an archive file or an artifact that was read from an export."""
+
     kind: Kind
     content: bytes
 
 
 class ExportReader:
-    """It can be read more than once. `name` is what errors call it, and `line` the number of the latest."""
+    """An export reader yields an export's events and files, and refuses the first line that was changed.
+
+    It can be iterated more than once. `name` is what error messages call the export, and `line` is the number
+    of the line that was read last.
+    """
 
     def __init__(self, open_file: Callable[[], IO[bytes]], name: str) -> None:
         self.header: Header | None = None
@@ -108,14 +118,14 @@ class ExportReader:
         self._open_file = open_file
         self._name = name
 
-    def __iter__(self) -> Iterator[Record | Content]:
-        self.line, self._check, self._events, self._files = 0, 0, 0, 0
-        self._before: Record | None = None
+    def __iter__(self) -> Iterator[Record | ExportedFile]:
+        self.line, self._checksum, self._events, self._files = 0, 0, 0, 0
+        self._previous: Record | None = None
         lines = self._lines()
         try:
-            self.header = self._header(next(lines, ""))
+            self.header = self._parse_header(next(lines, ""))
             for text in lines:
-                if (item := self._item(text)) is None:
+                if (item := self._parse_line(text)) is None:
                     break
                 yield item
             else:
@@ -126,21 +136,23 @@ class ExportReader:
             raise self.refusal(str(error)) from None
 
     def events(self) -> Iterator[Record]:
-        """Without reading the files after them, which could leave a transaction silent for too long."""
+        """Yields only the events. Reading the files too could leave a transaction idle for too long."""
         for item in self:
             if not isinstance(item, Record):
                 return
             yield item
 
     def where(self, line: int | None = None) -> str:
+        """Returns the export's name and a line number, by default the current one, for an error message."""
         return f"{self._name} line {line or max(self.line, 1)}"
 
     def refusal(self, why: str, line: int | None = None) -> BadExport:
+        """Returns the error that refuses the export at a line, by default the current one."""
         return BadExport(f"{self.where(line)}: {why} Nothing was imported.")
 
     def _lines(self) -> Iterator[str]:
         try:
-            with self._open_file() as file, textfiles.as_text(unpacked(file)) as text:
+            with self._open_file() as file, textfiles.as_text(_decompressed(file)) as text:
                 for line in textfiles.json_lines(text):
                     self.line += 1
                     if line:
@@ -153,86 +165,85 @@ class ExportReader:
         except OSError as error:
             raise BadExport(f"{self._name} cannot be read: {error.strerror}.") from error
 
-    def _header(self, text: str) -> Header:
+    def _parse_header(self, text: str) -> Header:
         try:
             fields = from_json(text)
         except ValueError:
             fields = None
-        if not (isinstance(fields, dict) and fields.get(MARK) == "export"):
+        if not (isinstance(fields, dict) and fields.get(_HEADER_KEY) == "export"):
             raise ValueError("This is not the header that `orchestrator export` writes.")
         if type(number := fields.get("format")) is int and number > FORMAT:
             raise ValueError(
                 f"The export is in format {number}, from a newer release, and this one reads up to "
                 f"{FORMAT}. Upgrade saga-orchestrator."
             )
-        header = _frame(Header, text)
-        self._follow(check_of_frame(header, 0), header.check)
+        header = _parse_control_line(Header, text)
+        self._verify_checksum(checksum_of_control_line(header, 0), header.check)
         return header
 
-    def _item(self, text: str) -> Record | Content | None:
-        """None for the trailer."""
+    def _parse_line(self, text: str) -> Record | ExportedFile | None:
+        """Returns the event or the file on a line after the header, or None for the trailer."""
         try:
             record, check = record_in(text)
         except ValueError as error:
-            return self._other(text, str(error))
-        before = self._before if self._before and self._before.stream == record.stream else None
-        hash_chain.check(before, record)
-        self._follow(check_of_event(record, self._check), check)
+            return self._parse_file_or_trailer(text, str(error))
+        previous = self._previous if self._previous and self._previous.stream == record.stream else None
+        hash_chain.check(previous, record)
+        self._verify_checksum(checksum_of_event(record, self._checksum), check)
         if self._files:
             raise ValueError("It is an event, and comes after a file.")
-        self._before, self._events = record, self._events + 1
+        self._previous, self._events = record, self._events + 1
         return record
 
-    def _other(self, text: str, fault: str) -> Content | None:
+    def _parse_file_or_trailer(self, text: str, problem: str) -> ExportedFile | None:
+        """Parses a line that could not be parsed as an event. `problem` says why it could not."""
         try:
             fields = from_json(text)
         except ValueError:
             raise ValueError("It is not whole JSON: it has been cut off or edited.") from None
         if not (isinstance(fields, dict) and fields.keys() & {"file", "end"}):
-            raise ValueError(f"It is not an event ({fault}).")
-        frame = _frame(FileLine, text) if "file" in fields else _frame(Trailer, text)
-        self._follow(check_of_frame(frame, self._check), frame.check)
-        if isinstance(frame, Trailer):
-            if (frame.events, frame.files) != (self._events, self._files):
+            raise ValueError(f"It is not an event ({problem}).")
+        line = _parse_control_line(FileLine, text) if "file" in fields else _parse_control_line(Trailer, text)
+        self._verify_checksum(checksum_of_control_line(line, self._checksum), line.check)
+        if isinstance(line, Trailer):
+            if (line.events, line.files) != (self._events, self._files):
                 raise ValueError("The trailer counts other lines than there are.")
             return None
         try:
-            content = binascii.a2b_base64(frame.base64)
+            content = binascii.a2b_base64(line.base64)
         except ValueError:
             content = b""
-        if sha256(content).hexdigest() != frame.name:
-            raise ValueError(f"The file {frame.name} does not match its hash: it has been edited.")
+        if sha256(content).hexdigest() != line.name:
+            raise ValueError(f"The file {line.name} does not match its hash: it has been edited.")
         self._files += 1
-        return Content(frame.file, content)
+        return ExportedFile(line.file, content)
 
-    def _follow(self, wanted: int, found: int | None) -> None:
-        if wanted != found:
-            raise ValueError(_EDITED)
-        self._check = wanted
+    def _verify_checksum(self, expected: int, found: int | None) -> None:
+        if expected != found:
+            raise ValueError("It has been edited, or a line before it removed or moved.")
+        self._checksum = expected
 
 
-def unpacked(file: IO[bytes]) -> IO[bytes]:
-    is_packed = file.read(2) == b"\x1f\x8b"
+def _decompressed(file: IO[bytes]) -> IO[bytes]:
+    is_gzip = file.read(2) == b"\x1f\x8b"
     file.seek(0)
-    return gzip.GzipFile(fileobj=file, mode="rb") if is_packed else file  # type: ignore[return-value]
+    return gzip.GzipFile(fileobj=file, mode="rb") if is_gzip else file  # type: ignore[return-value]
 
 
-def _frame(kind: type[F], text: str) -> F:
+def _parse_control_line(kind: type[L], text: str) -> L:
     try:
         return kind.model_validate_json(text)
     except ValidationError as error:
-        fault = error.errors()[0]
-        raise ValueError(f"It has been edited ({fault['loc'][0]}: {fault['msg']}).") from None
-
-
-File: TypeAlias = str | os.PathLike[str] | IO[bytes]
-
-_BUFFER_BYTES = 1024 * 1024
+        problem = error.errors()[0]
+        raise ValueError(f"It has been edited ({problem['loc'][0]}: {problem['msg']}).") from None
 
 
 @contextmanager
 def writing(file: File) -> Iterator[IO[bytes]]:
-    """A path gets the whole export or nothing, and only ever replaces another export."""
+    """Opens the destination of an export, and compresses the output if a path ends in `.gz`.
+
+    A regular file gets the whole export or nothing, and may replace only another export.
+    """
     path = _path(file)
     try:
         with ExitStack() as stack:
@@ -241,24 +252,27 @@ def writing(file: File) -> Iterator[IO[bytes]]:
             elif path.exists() and not path.is_file():
                 out = stack.enter_context(path.open("wb"))
             else:
-                _refuse_to_replace(path)
+                _check_replaceable(path)
                 out = stack.enter_context(replacing(path.resolve(), Rights.shared_by(path)))
             if path is not None and path.suffix == ".gz":
-                packed = gzip.GzipFile("", "wb", 4, out)
-                out = stack.enter_context(io.BufferedWriter(packed, _BUFFER_BYTES))
+                compressed = gzip.GzipFile("", "wb", 4, out)
+                out = stack.enter_context(io.BufferedWriter(compressed, _BUFFER_BYTES))
             yield out
             out.flush()
     except OSError as error:
-        is_the_path = isinstance(
+        is_bad_path = isinstance(
             error, FileNotFoundError | IsADirectoryError | NotADirectoryError | PermissionError
         )
         message = f"{path or 'The export'} cannot be written: {error.strerror}."
-        raise (InvalidInput if is_the_path else StoreError)(message) from error
+        raise (InvalidInput if is_bad_path else StoreError)(message) from error
 
 
 @contextmanager
 def reading(file: File) -> Iterator[ExportReader]:
-    """An export is read more than once, so one that comes through a pipe is copied as it is first read."""
+    """Opens an export for reading.
+
+    An import reads its export more than once, so a pipe is copied to a temporary file as it is first read.
+    """
     path = _path(file)
     if path is not None and (path.is_file() or path.is_dir() or not path.exists()):
         yield ExportReader(lambda: path.open("rb"), str(path))
@@ -268,12 +282,14 @@ def reading(file: File) -> Iterator[ExportReader]:
             source: IO[bytes] = file if path is None else stack.enter_context(path.open("rb"))  # type: ignore[assignment]
             copy = stack.enter_context(tempfile.TemporaryFile(buffering=0))
         except OSError as error:
-            raise _not_copied(error) from error
-        yield ExportReader(lambda: io.BufferedReader(_Rereadable(source, copy)), str(path or "The export's"))
+            raise _copy_error(error) from error
+        yield ExportReader(
+            lambda: io.BufferedReader(_RereadableStream(source, copy)), str(path or "The export's")
+        )
 
 
-class _Rereadable(io.RawIOBase):
-    """Reads from the copy, and extends that from the source when it gets to its end."""
+class _RereadableStream(io.RawIOBase):
+    """This stream makes a pipe readable more than once, by keeping a copy of what it has read."""
 
     def __init__(self, source: IO[bytes], copy: IO[bytes]) -> None:
         self._source, self._copy, self._position = source, copy, 0
@@ -296,22 +312,24 @@ class _Rereadable(io.RawIOBase):
                 while rest:
                     rest = rest[self._copy.write(rest) :]
         except OSError as error:
-            raise _not_copied(error) from error
+            raise _copy_error(error) from error
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)
 
 
-def _not_copied(error: OSError) -> StoreError:
+def _copy_error(error: OSError) -> StoreError:
     return StoreError(f"The export cannot be copied to {tempfile.gettempdir()}: {error.strerror}.")
 
 
-def is_taken(file: File) -> bool:
+def has_content(file: File) -> bool:
+    """Returns whether `file` is the path of an existing file that is not empty."""
     path = _path(file)
     return path is not None and path.is_file() and path.stat().st_size > 0
 
 
 def _path(file: object) -> Path | None:
+    """Returns the path that `file` names, or None if `file` is an open binary file."""
     if isinstance(file, str | os.PathLike):
         return Path(check_name(os.fspath(file), "The file's path")).expanduser()
     if isinstance(file, io.TextIOBase) or not (hasattr(file, "read") or hasattr(file, "write")):
@@ -319,14 +337,18 @@ def _path(file: object) -> Path | None:
     return None
 
 
-def _refuse_to_replace(path: Path) -> None:
-    if is_taken(path):
+def _check_replaceable(path: Path) -> None:
+    """Raises `InvalidInput` if the path has content that is not an export."""
+    if has_content(path):
         try:
-            with path.open("rb") as file, textfiles.as_text(unpacked(file)) as text:
+            with path.open("rb") as file, textfiles.as_text(_decompressed(file)) as text:
                 start = text.read(100)
         except (EOFError, gzip.BadGzipFile):
             start = ""
-        if MARK not in start or '"export"' not in start:
+        if _HEADER_KEY not in start or '"export"' not in start:
             raise InvalidInput(
                 f"{path} exists, and is not an export. Nothing was written; choose another name."
             )
+
+
+is_taken = has_content  # MOVED

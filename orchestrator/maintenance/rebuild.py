@@ -1,4 +1,7 @@
-"""Makes the projections again, in place. Each stream's rows change in one commit, under its lock."""
+"""This module rebuilds the projections from the event log, in place.
+
+Each stream's rows change in one commit, under that stream's lock, so other processes can keep working.
+"""
 
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -6,37 +9,50 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
+from sqlalchemy import delete
+
 from orchestrator.events.catalog import Unreadable
 from orchestrator.events.envelope import Record
 from orchestrator.events.hash_chain import checked
 from orchestrator.history.sources import Sources
 from orchestrator.maintenance.projection_check import (
-    LACKS,
+    LACKS_ROW,
     MAX_LISTED,
+    STREAM_TABLES,
     CheckedBatch,
     ExpectedRows,
     Fault,
     FaultList,
     RowDeriver,
-    compare,
+    compare_batch,
     fault_of,
 )
-from orchestrator.queries import rows, run_counts
+from orchestrator.queries import run_counts
 from orchestrator.queries.plans import Plans
 from orchestrator.store import log_scans, outbox
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Busy, Database, retry_while_locked
+from orchestrator.store.statements import Insert, Statement, among
 from orchestrator.store.tables import TALLIES
+
+_DELETE_ROWS = [Statement(delete(table).where(among(table.c.stream, "streams"))) for table in STREAM_TABLES]
+# An insert replaces a row with the same primary key, because a stray row of another stream may have that key.
+_INSERT_ROWS = {
+    table: Insert(table, replace=tuple(column.name for column in table.c if not column.primary_key))
+    for table in STREAM_TABLES
+}
 
 
 @dataclass(frozen=True, slots=True)
 class Rebuild:
-    """What `rebuild` did.
+    """This is the result of `rebuild`.
 
-    `repaired` counts the streams whose rows were wrong or absent, and `removed` those that had only rows.
+    `events` and `streams` count what was replayed. `repaired` counts the streams whose rows were wrong or
+    missing, and `removed` those that had rows but no events.
 
-    `changes` tells of the first 20 that had a wrong or a stray row, which may be a sign of lost events.
-    A stream whose events are damaged keeps its rows. `faults` are the first 20 of those `fault_count`.
+    `changes` describes the first 20 streams that had a wrong or a stray row, which may be a sign of lost
+    events. A stream whose events are damaged keeps its rows. `fault_count` counts those streams, and `faults`
+    lists the first 20.
     """
 
     events: int
@@ -49,88 +65,107 @@ class Rebuild:
 
 
 def rebuild(sources: Sources) -> Rebuild:
+    """Replays every stream, repairs the rows that differ, and corrects the counts of ended runs."""
     database, faults = sources.database, FaultList()
-    retry_while_locked(partial(database.restore, [*rows.BY_STREAM, TALLIES]))
+    retry_while_locked(partial(database.restore, [*STREAM_TABLES, TALLIES]))
     events = streams = repaired = removed = 0
     changes: list[str] = []
-    for batch in _repaired(sources):
+    for batch in _repair_batches(sources):
         faults.add(*batch.damaged)
         changes += [
-            f"{stream!r}: {what}." for stream, what in batch.wrong.items() if not what.endswith(LACKS)
+            f"{stream!r}: {what}." for stream, what in batch.wrong.items() if not what.endswith(LACKS_ROW)
         ]
         del changes[MAX_LISTED:]
-        orphans = len(batch.wrong.keys() - batch.derived.keys())
+        orphans = len(batch.wrong.keys() - batch.expected.keys())
         events, streams = events + batch.events, streams + batch.streams
         repaired, removed = repaired + len(batch.wrong) - orphans, removed + orphans
     _recount(database)
-    return Rebuild(events, streams, repaired, removed, changes, faults.count, faults.first)
+    return Rebuild(events, streams, repaired, removed, changes, faults.count, faults.listed)
 
 
-def install(connection: Connection, found: Mapping[str, ExpectedRows | None]) -> None:
-    """Reminders are not in the log, so whatever may be waiting for one gets a new one."""
-    rows.replace(connection, list(found), (each.rows for each in found.values() if each))
-    for stream, derived in found.items():
-        if derived and derived.expects_news:
+def replace_rows(connection: Connection, by_stream: Mapping[str, ExpectedRows | None]) -> None:
+    """Replaces all the projection rows of these streams, whose locks the caller must hold.
+
+    The outbox cannot be derived from the log, so each stream that may need an entry there gets a new one.
+    """
+    for statement in _DELETE_ROWS:
+        connection.send(statement, streams=list(by_stream))
+    for table, insert in _INSERT_ROWS.items():
+        connection.insert(
+            insert, [row for each in by_stream.values() if each for row in each.rows.get(table, ())]
+        )
+    for stream, expected in by_stream.items():
+        if expected and expected.needs_outbox_entry:
             outbox.leave(connection, stream, connection.now_us())
     connection.announce("work")
     connection.announce("settled")
 
 
-def _repaired(sources: Sources) -> Iterator[CheckedBatch]:
-    """A server writes one batch while we replay the next. On SQLite that would hog the write lock."""
+def _repair_batches(sources: Sources) -> Iterator[CheckedBatch]:
+    """Compares and repairs the streams in batches, and yields each batch once it is repaired.
+
+    On PostgreSQL, one batch is written while the next is replayed. On SQLite, that would keep the write lock
+    from other processes.
+    """
     database, writing = sources.database, deque[Future[CheckedBatch]]()
     after: str | None = ""
     with ThreadPoolExecutor(1, "orchestrator-rebuild") as writer:
         while after is not None:
-            batch = database.read(partial(compare, plans=sources.plans, after=after))
-            writing.append(writer.submit(_repair_all, sources, batch))
+            batch = database.read(partial(compare_batch, plans=sources.plans, after=after))
+            writing.append(writer.submit(_repair_batch, sources, batch))
             after = batch.last
             left_running = 1 if database.has_many_writers and after is not None else 0
             while len(writing) > left_running:
                 yield writing.popleft().result()
 
 
-def _repair_all(sources: Sources, batch: CheckedBatch) -> CheckedBatch:
-    """Those that are done are not tried again, so that one busy stream holds up no other."""
-    left = {stream: batch.derived.get(stream) for stream in batch.wrong}
+def _repair_batch(sources: Sources, batch: CheckedBatch) -> CheckedBatch:
+    """Repairs a batch's wrong streams. Only locked streams are retried, so they hold up no others."""
+    remaining = {stream: batch.expected.get(stream) for stream in batch.wrong}
 
     def attempt() -> None:
-        held, damaged = sources.database.write(partial(_repair, sources.plans, left))
+        busy, damaged = sources.database.write(partial(_try_repair, sources.plans, remaining))
         batch.damaged += damaged
-        for stream in left.keys() - held:
-            del left[stream]
-        if left:
-            raise Busy(f"The stream {min(left)!r} is held by another transaction.")
+        for stream in remaining.keys() - busy:
+            del remaining[stream]
+        if remaining:
+            raise Busy(f"The stream {min(remaining)!r} is held by another transaction.")
 
-    if left:
+    if remaining:
         retry_while_locked(attempt)
     return batch
 
 
-def _repair(
+def _try_repair(
     plans: Plans, wrong: dict[str, ExpectedRows | None], connection: Connection
 ) -> tuple[set[str], list[Fault]]:
-    """Gives those that another transaction holds. One that has moved since it was read is replayed again."""
-    roots = {stream: derived.root if derived else stream for stream, derived in wrong.items()}
-    heads = {stream: derived.version if derived else 0 for stream, derived in wrong.items()}
+    """Repairs the streams that can be locked, and returns the streams that could not, and any faults.
+
+    A stream that has changed since it was compared is replayed again.
+    """
+    roots = {stream: expected.root if expected else stream for stream, expected in wrong.items()}
+    heads = {stream: expected.version if expected else 0 for stream, expected in wrong.items()}
     tails, locks = connection.tails(heads, lock=set(roots.values()))
-    moved = {record.stream for record in map(Record._make, tails)}
-    # A stream without events has no lock to take.
-    held = {each for each, root in roots.items() if root not in locks and (heads[each] or each in moved)}
-    found, damaged = {stream: wrong[stream] for stream in wrong.keys() - held}, []
-    for stream in moved - held:
+    changed = {record.stream for record in map(Record._make, tails)}
+    # A stream that has rows but no events has no lock to take.
+    busy = {each for each, root in roots.items() if root not in locks and (heads[each] or each in changed)}
+    by_stream, damaged = {stream: wrong[stream] for stream in wrong.keys() - busy}, []
+    for stream in changed - busy:
         try:
-            found[stream] = RowDeriver(connection, plans).of(
+            by_stream[stream] = RowDeriver(connection, plans).derive(
                 stream, checked(log_scans.of_stream(connection, stream))
             )
         except Unreadable as error:
             damaged.append(fault_of(error, stream))
-            del found[stream]
-    install(connection, dict(sorted(found.items())))
-    return held, damaged
+            del by_stream[stream]
+    replace_rows(connection, dict(sorted(by_stream.items())))
+    return busy, damaged
 
 
 def _recount(database: Database) -> None:
-    """By a difference, which stays right whatever ends meanwhile. A rival rebuild may call for a second."""
-    while lack := database.read(run_counts.shortfall):
-        retry_while_locked(partial(database.write, partial(run_counts.add, changes=lack)))
+    """Corrects the counts of ended runs by adding a difference, which stays right if runs end meanwhile.
+
+    A concurrent rebuild may add the same difference, so this repeats until the counts are right.
+    """
+    while shortfall := database.read(run_counts.shortfall):
+        retry_while_locked(partial(database.write, partial(run_counts.add, changes=shortfall)))

@@ -1,11 +1,4 @@
-"""Checks every chain, every projection and every file, and sums the log up in a digest.
-
-MERGED: Checks one archive file: its chains, that the log agrees with it, and that each snapshot sums it up.
-
-MERGED: A digest names a position, and sums up the hash that each stream had there.
-
-So it still holds after the log has grown, been compacted, or been moved to another database.
-"""
+"""This module verifies every hash chain, projection and stored file, and computes a digest of the log."""
 
 import re
 from collections import Counter, defaultdict
@@ -29,7 +22,7 @@ from orchestrator.maintenance.projection_check import (
     CheckedBatch,
     Fault,
     FaultList,
-    compare,
+    compare_batch,
     fault_of,
     rows_of_run,
 )
@@ -39,10 +32,36 @@ from orchestrator.store import archive, log
 from orchestrator.store.connection import Connection
 from orchestrator.store.files import MissingFile
 
-_FORM = re.compile(r"1-(\d{1,18})-(\d{1,18})-(\d{1,18})-([0-9a-f]{64})", re.ASCII)
+_DIGEST_PATTERN = re.compile(r"1-(\d{1,18})-(\d{1,18})-(\d{1,18})-([0-9a-f]{64})", re.ASCII)
+_REPAIR_ADVICE = "If the log is whole, `orchestrator rebuild` repairs that."
+
+
+@dataclass(frozen=True, slots=True)
+class Verification:
+    """This is the result of `verify`.
+
+    `fault_count` counts the faults, and `faults` lists at most 20, starting with the first damaged event.
+    Only a log without faults has a `digest`.
+
+    `events` includes the archived events. `files` counts the files that were checked, which are in `folders`.
+    """
+
+    ok: bool
+    events: int
+    streams: int
+    files: int
+    folders: list[str]
+    digest: str | None
+    fault_count: int
+    faults: list[Fault]
 
 
 class Digest(NamedTuple):
+    """A digest is one hash over the hash that every stream had at one position of the log.
+
+    A digest therefore stays valid after the log has grown, been compacted, or been moved to another database.
+    """
+
     position: int
     streams: int
     events: int
@@ -52,8 +71,9 @@ class Digest(NamedTuple):
         return "-".join(map(str, (1, *self)))
 
 
-def parse(text: object) -> Digest:
-    match = _FORM.fullmatch(text.strip().lower()) if isinstance(text, str) else None
+def parse_digest(text: object) -> Digest:
+    """Parses a digest that `verify` has printed, and raises `InvalidInput` for anything else."""
+    match = _DIGEST_PATTERN.fullmatch(text.strip().lower()) if isinstance(text, str) else None
     if match is None:
         raise InvalidInput(
             f"{text!r} is not a digest that this release's verify prints. It may be cut short."
@@ -61,47 +81,217 @@ def parse(text: object) -> Digest:
     return Digest(int(match[1]), int(match[2]), int(match[3]), match[4])
 
 
-def difference(kept: Digest, now: Digest) -> str:
-    had, has = (f"{each.events:,} events in {each.streams:,} streams" for each in (kept, now))
+def _describe_difference(expected: Digest, now: Digest) -> str:
+    had, has = (f"{each.events:,} events in {each.streams:,} streams" for each in (expected, now))
     if had == has:
         how = "as many events, but other hashes. A chain has been rewritten"
     else:
-        how = f"{has}, not {had}. Some have been {'removed' if now.events < kept.events else 'slipped in'}"
-    return f"The digest differs. Up to position {kept.position:,} the log has {how}, or this is another log."
+        how = f"{has}, not {had}. Some have been {'removed' if now.events < expected.events else 'inserted'}"
+    return (
+        f"The digest differs. Up to position {expected.position:,} the log has {how}, or this is another log."
+    )
+
+
+parse = parse_digest  # MOVED
 
 
 class DigestBuilder:
-    """It is given the streams in the order of their names."""
+    """A digest builder computes the digest for one position. It must get the streams in order of name."""
 
     def __init__(self, position: int) -> None:
         self.position = position
         self._streams = self._events = 0
         self._hash = sha256()
 
-    def add(self, version: int, head: bytes) -> None:
-        """The hash covers its stream's name and all of its earlier events."""
+    def add(self, version: int, last_hash: bytes) -> None:
+        """Adds a stream by its last event, whose hash covers the stream's name and all its earlier events."""
         self._streams += 1
         self._events += version
-        self._hash.update(head)
+        self._hash.update(last_hash)
 
     def digest(self) -> Digest:
         return Digest(self.position, self._streams, self._events, self._hash.hexdigest())
 
 
-def examine(sources: Sources, name: str) -> tuple[int, list[Fault]]:
-    """Gives how many runs it has. It raises `Missing`."""
+class _BatchObserver:
+    """A batch observer collects what digests and file checks need, while a batch of streams is replayed.
+
+    A cutoff is a position of the log for which a digest is being computed.
+    """
+
+    def __init__(self, cutoffs: list[int]) -> None:
+        # For each cutoff: each stream's last event up to that position, and the event after it, if any.
+        self.heads: list[list[tuple[Record, Record | None]]] = [[] for _ in cutoffs]
+        # The snapshots that stand for events that are no longer in the log.
+        self.snapshots: list[Record] = []
+        # Each artifact, with an event that names it.
+        self.artifacts: dict[str, Record] = {}
+        self._cutoffs = cutoffs
+
+    def watch(self, records: Iterator[Record]) -> Iterator[Record]:
+        """Yields one stream's events unchanged, and notes its heads, snapshots and artifacts."""
+        cutoffs, passed, previous = self._cutoffs, 0, None
+        for record in records:
+            while passed < len(cutoffs) and record.position > cutoffs[passed]:
+                if previous is not None:
+                    self.heads[passed].append((previous, record))
+                passed += 1
+            if previous is not None and record.version != previous.version + 1:
+                self.snapshots.append(record)
+            if artifacts.TRACE in record.data:
+                self.artifacts |= dict.fromkeys(artifacts.named_by(record), record)
+            yield (previous := record)
+        if previous is not None:
+            for heads in self.heads[passed:]:
+                heads.append((previous, None))
+
+
+class Verifier:
+    """A verifier carries out one call of `verify`. `expected` is an earlier digest that must still match."""
+
+    def __init__(self, sources: Sources, expected: Digest | None, *, with_files: bool) -> None:
+        self._sources = sources
+        self._expected = expected
+        self._with_files = with_files
+        self._faults = FaultList()
+        self._events = self._streams = 0
+        # By the name of an archive file: its last position, and how many of the log's snapshots refer to it.
+        self._last_positions: dict[str, int] = {}
+        self._snapshot_counts = Counter[str]()
+        self._artifacts: set[str] = set()
+
+    def run(self) -> Verification:
+        """Replays the whole log, checks the files that it names, and returns the faults or the digest."""
+        database, storage = self._sources.database, self._sources.storage
+        faults, expected = self._faults, self._expected
+        end = database.read(log.last_settled_position, following=True)
+        builders = {
+            cutoff: DigestBuilder(cutoff) for cutoff in sorted({end, expected.position if expected else end})
+        }
+        self._list_files()
+        after: str | None = ""
+        while after is not None:
+            batch, observed = database.read(partial(self._read_batch, after, list(builders)))
+            self._record_batch(batch, observed, list(builders.values()))
+            after = batch.last
+        for status, shortfall in database.read(run_counts.shortfall).items():
+            faults.add(
+                Fault(
+                    "projection", f"The count of {status} runs is off by {abs(shortfall):,}. {_REPAIR_ADVICE}"
+                )
+            )
+        # The files are listed again, because a compaction may have run meanwhile.
+        self._list_files()
+        for name in sorted(self._snapshot_counts.keys() - self._last_positions.keys()):
+            detail = (
+                f"Snapshots name archive file {name}, but its event in {ARCHIVE_STREAM!r} has been removed."
+            )
+            faults.add(Fault("event", detail, ARCHIVE_STREAM))
+        names = list({**self._last_positions, **self._snapshot_counts}) if self._with_files else []
+        for name in names:
+            self._check_file(name)
+        if expected and (now := builders[expected.position].digest()) != expected:
+            faults.add(Fault("digest", _describe_difference(expected, now)))
+        digest = None if faults.count else str(builders[end].digest())
+        folders = sorted(storage.archive.shelf.used | storage.artifacts.shelf.used)
+        counts = self._events, self._streams, len(names) + len(self._artifacts)
+        return Verification(not faults.count, *counts, folders, digest, faults.count, faults.listed)
+
+    def _list_files(self) -> None:
+        # Damage to the stream that lists the files is reported when that stream is replayed.
+        with suppress(Unreadable):
+            self._last_positions.update(
+                (each.archive, each.last) for each in archive.files(self._sources.database)
+            )
+
+    def _read_batch(
+        self, after: str, cutoffs: list[int], connection: Connection
+    ) -> tuple[CheckedBatch, _BatchObserver]:
+        observed = _BatchObserver(cutoffs)
+        return compare_batch(connection, self._sources.plans, after, observed.watch), observed
+
+    def _record_batch(
+        self, batch: CheckedBatch, observed: _BatchObserver, builders: list[DigestBuilder]
+    ) -> None:
+        """Adds a batch to the counts, the faults and the digests, and checks the artifacts that it names."""
+        self._events += batch.events
+        self._streams += batch.streams
+        self._faults.add(*batch.damaged, *(_projection_fault(batch, stream) for stream in batch.wrong))
+        self._snapshot_counts.update(
+            cast(RunSnapshot, decode(record)).archive for record in observed.snapshots
+        )
+        for builder, heads in zip(builders, observed.heads, strict=True):
+            for previous, following in heads:
+                builder.add(*self._head_at(builder.position, previous, following))
+        for name in observed.artifacts.keys() - self._artifacts if self._with_files else ():
+            self._artifacts.add(name)
+            stream = observed.artifacts[name].stream
+            try:
+                self._sources.storage.artifacts.shelf.get(name, repr(stream))
+            except MissingFile as error:
+                self._faults.add(Fault("artifact", str(error), stream))
+
+    def _head_at(self, cutoff: int, previous: Record, following: Record | None) -> tuple[int, bytes]:
+        """Returns the version and hash of a stream's last event at a cutoff, which may be archived by now.
+
+        `previous` and `following` are the stream's events in the log on either side of the cutoff.
+        """
+        if following is None or following.version == previous.version + 1:
+            return previous.version, previous.hash
+        snapshot = cast(RunSnapshot, decode(following))
+        if self._last_positions.get(snapshot.archive, cutoff + 1) <= cutoff:
+            return snapshot.through, bytes.fromhex(snapshot.hash)
+        try:
+            covered = self._sources.storage.archive.covered_by(following)
+        except MissingFile as error:
+            self._faults.add(Fault("archive", str(error), following.stream))
+            return previous.version, previous.hash
+        head = max((record for record in covered if record.position <= cutoff), default=previous)
+        return head.version, head.hash
+
+    def _check_file(self, name: str) -> None:
+        try:
+            runs, faults = _check_archive_file(self._sources, name)
+        except (MissingFile, Unreadable) as error:
+            self._faults.add(Fault("archive", str(error)))
+            return
+        self._faults.add(*faults)
+        if runs < self._snapshot_counts[name]:
+            self._faults.add(Fault("archive", f"Archive file {name} lacks runs whose snapshots name it."))
+
+
+def _projection_fault(batch: CheckedBatch, stream: str) -> Fault:
+    if stream not in batch.expected:
+        return Fault(
+            "event", f"The log has no events of {stream!r}, but it has projections: it was removed.", stream
+        )
+    version = batch.expected[stream].version
+    return Fault(
+        "projection",
+        f"The projections of {stream!r} differ from a replay: {batch.wrong[stream]}. Either that has been "
+        f"changed, or events after version {version} have been removed. {_REPAIR_ADVICE}",
+        stream,
+    )
+
+
+def _check_archive_file(sources: Sources, name: str) -> tuple[int, list[Fault]]:
+    """Checks an archive file against the log, and returns its number of runs and its faults.
+
+    Raises `MissingFile` or `Unreadable` if the file cannot be read.
+    """
     archived, faults = _by_stream(sources.storage.archive.read(name)), []
     rows, _ = sources.database.read(lambda connection: connection.tails(dict.fromkeys(archived, 0), lock=()))
     live = _by_stream(sorted(map(Record._make, rows)))
     for stream, records in archived.items():
         try:
-            _examine(sources.graphs, records, live[stream])
+            _check_archived_run(sources.graphs, records, live[stream])
         except Unreadable as error:
             faults.append(fault_of(error, stream))
     return len(archived), faults
 
 
-def _examine(graphs: Graphs, archived: list[Record], live: list[Record]) -> None:
+def _check_archived_run(graphs: Graphs, archived: list[Record], live: list[Record]) -> None:
+    """Raises `Unreadable` unless a run's archived events agree with its events and snapshot in the log."""
     stream, last = replayed(graphs, checked(archived)), archived[-1]
     if not live or live[-1].version < last.version:
         raise BrokenChain(
@@ -124,157 +314,3 @@ def _by_stream(records: Iterable[Record]) -> dict[str, list[Record]]:
     for record in records:
         found[record.stream].append(record)
     return found
-
-
-_REPAIR = "If the log is whole, `orchestrator rebuild` repairs that."
-
-
-@dataclass(frozen=True, slots=True)
-class Verification:
-    """What `verify` found.
-
-    `faults` are 20 at most of `fault_count`, the first bad event in front. A sound log has a `digest`.
-
-    `events` counts the archived ones too, and `files` those that were checked, in `folders`.
-    """
-
-    ok: bool
-    events: int
-    streams: int
-    files: int
-    folders: list[str]
-    digest: str | None
-    fault_count: int
-    faults: list[Fault]
-
-
-class _Notes:
-    """What is seen of one batch in passing. For each cut, each stream's events on either side of it."""
-
-    def __init__(self, cuts: list[int]) -> None:
-        self.heads: list[list[tuple[Record, Record | None]]] = [[] for _ in cuts]
-        self.snapshots: list[Record] = []
-        self.artifacts: dict[str, Record] = {}
-        self._cuts = cuts
-
-    def watch(self, records: Iterator[Record]) -> Iterator[Record]:
-        cuts, passed, before = self._cuts, 0, None
-        for record in records:
-            while passed < len(cuts) and record.position > cuts[passed]:
-                if before is not None:
-                    self.heads[passed].append((before, record))
-                passed += 1
-            if before is not None and record.version != before.version + 1:
-                self.snapshots.append(record)
-            if artifacts.TRACE in record.data:
-                self.artifacts |= dict.fromkeys(artifacts.named_by(record), record)
-            yield (before := record)
-        if before is not None:
-            for heads in self.heads[passed:]:
-                heads.append((before, None))
-
-
-class Verifier:
-    def __init__(self, sources: Sources, kept: Digest | None, *, with_files: bool) -> None:
-        self._sources = sources
-        self._kept = kept
-        self._with_files = with_files
-        self._faults = FaultList()
-        self._events = self._streams = 0
-        # By archive file: its last position, and how many of the log's snapshots need it.
-        self._ends: dict[str, int] = {}
-        self._needed = Counter[str]()
-        self._artifacts: set[str] = set()
-
-    def run(self) -> Verification:
-        (database, _, storage), faults, kept = self._sources, self._faults, self._kept
-        end = database.read(log.last_settled_position, following=True)
-        sums = {cut: DigestBuilder(cut) for cut in sorted({end, kept.position if kept else end})}
-        self._list_files()
-        after: str | None = ""
-        while after is not None:
-            batch, notes = database.read(partial(self._read, after, list(sums)))
-            self._note(batch, notes, list(sums.values()))
-            after = batch.last
-        for status, lack in database.read(run_counts.shortfall).items():
-            faults.add(Fault("projection", f"The count of {status} runs is off by {abs(lack):,}. {_REPAIR}"))
-        # Again, since a compaction may have come between.
-        self._list_files()
-        for name in sorted(self._needed.keys() - self._ends.keys()):
-            detail = (
-                f"Snapshots name archive file {name}, but its event in {ARCHIVE_STREAM!r} has been removed."
-            )
-            faults.add(Fault("event", detail, ARCHIVE_STREAM))
-        names = list({**self._ends, **self._needed}) if self._with_files else []
-        for name in names:
-            self._check_file(name)
-        if kept and (now := sums[kept.position].digest()) != kept:
-            faults.add(Fault("digest", difference(kept, now)))
-        digest = None if faults.count else str(sums[end].digest())
-        folders = sorted(storage.archive.shelf.used | storage.artifacts.shelf.used)
-        counts = self._events, self._streams, len(names) + len(self._artifacts)
-        return Verification(not faults.count, *counts, folders, digest, faults.count, faults.first)
-
-    def _list_files(self) -> None:
-        # What is wrong with that stream is found with the others.
-        with suppress(Unreadable):
-            self._ends.update((each.archive, each.last) for each in archive.files(self._sources.database))
-
-    def _read(self, after: str, cuts: list[int], connection: Connection) -> tuple[CheckedBatch, _Notes]:
-        notes = _Notes(cuts)
-        return compare(connection, self._sources.plans, after, notes.watch), notes
-
-    def _note(self, batch: CheckedBatch, notes: _Notes, sums: list[DigestBuilder]) -> None:
-        self._events += batch.events
-        self._streams += batch.streams
-        self._faults.add(*batch.damaged, *(_mismatch(batch, stream) for stream in batch.wrong))
-        self._needed.update(cast(RunSnapshot, decode(record)).archive for record in notes.snapshots)
-        for summing, heads in zip(sums, notes.heads, strict=True):
-            for before, beyond in heads:
-                summing.add(*self._head(summing.position, before, beyond))
-        for name in notes.artifacts.keys() - self._artifacts if self._with_files else ():
-            self._artifacts.add(name)
-            stream = notes.artifacts[name].stream
-            try:
-                self._sources.storage.artifacts.shelf.get(name, repr(stream))
-            except MissingFile as error:
-                self._faults.add(Fault("artifact", str(error), stream))
-
-    def _head(self, cut: int, before: Record, beyond: Record | None) -> tuple[int, bytes]:
-        """What was the stream's last event at the cut may have been archived since."""
-        if beyond is None or beyond.version == before.version + 1:
-            return before.version, before.hash
-        snapshot = cast(RunSnapshot, decode(beyond))
-        if self._ends.get(snapshot.archive, cut + 1) <= cut:
-            return snapshot.through, bytes.fromhex(snapshot.hash)
-        try:
-            covered = self._sources.storage.archive.covered_by(beyond)
-        except MissingFile as error:
-            self._faults.add(Fault("archive", str(error), beyond.stream))
-            return before.version, before.hash
-        head = max((record for record in covered if record.position <= cut), default=before)
-        return head.version, head.hash
-
-    def _check_file(self, name: str) -> None:
-        try:
-            runs, faults = examine(self._sources, name)
-        except (MissingFile, Unreadable) as error:
-            self._faults.add(Fault("archive", str(error)))
-            return
-        self._faults.add(*faults)
-        if runs < self._needed[name]:
-            self._faults.add(Fault("archive", f"Archive file {name} lacks runs whose snapshots name it."))
-
-
-def _mismatch(batch: CheckedBatch, stream: str) -> Fault:
-    if stream not in batch.derived:
-        return Fault(
-            "event", f"The log has no events of {stream!r}, but it has projections: it was removed.", stream
-        )
-    version = batch.derived[stream].version
-    return Fault(
-        "projection",
-        f"The projections of {stream!r} differ from a replay: {batch.wrong[stream]}. Either that has been "
-        f"changed, or events after version {version} have been removed. {_REPAIR}",
-        stream,
-    )

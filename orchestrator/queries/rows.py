@@ -1,21 +1,14 @@
-"""The projections' rows by stream, for checking them against the log and putting them right.
+"""This module gives names to the columns of the rows in the `runs` and `tasks` tables."""
 
-MERGED: The rows of runs and tasks, by name.
-"""
-
-from collections.abc import Iterable, Mapping
 from typing import NamedTuple
-
-from sqlalchemy import Table, bindparam, delete, select
 
 from orchestrator.events.types import Role
 from orchestrator.rules.state import Phase, Status
-from orchestrator.store.connection import Connection, Row
-from orchestrator.store.statements import Insert, S, Statement, among, indexed
-from orchestrator.store.tables import DECISIONS, LABEL_PAIRS, LABELS, REGISTERS, RUNS, STAKES, TASKS
 
 
 class RunFields(NamedTuple):
+    """This class holds one row of the `runs` table, with a field for each column in the table's order."""
+
     origin: int
     stream: str
     saga: str
@@ -36,6 +29,8 @@ class RunFields(NamedTuple):
 
 
 class TaskFields(NamedTuple):
+    """This class holds one row of the `tasks` table, with a field for each column in the table's order."""
+
     stream: str
     task: int
     step: str
@@ -58,47 +53,3 @@ class TaskFields(NamedTuple):
     escalation: int | None
     error: str | None
     result: str | None
-
-
-BY_STREAM = RUNS, TASKS, LABELS, LABEL_PAIRS, REGISTERS, DECISIONS, STAKES
-
-
-def _by_stream(query: S, table: Table) -> S:
-    return indexed(query, table, "by_stream") if table in (RUNS, LABELS, LABEL_PAIRS) else query
-
-
-_BETWEEN = {
-    table: Statement(
-        _by_stream(select(table), table).where(
-            table.c.stream > bindparam("low"), table.c.stream <= bindparam("high")
-        )
-    )
-    for table in BY_STREAM
-}
-_CLEAR = [Statement(delete(table).where(among(table.c.stream, "streams"))) for table in BY_STREAM]
-# A stray row of some other stream may have the key.
-_WRITE = {
-    table: Insert(table, replace=tuple(column.name for column in table.c if not column.primary_key))
-    for table in BY_STREAM
-}
-
-
-def between(connection: Connection, low: str, high: str | None) -> dict[Table, list[Row]]:
-    """Of the streams after `low`, up to and with `high`."""
-    found = {
-        table: connection.send(each, low=low, high=high or "\U0010ffff") for table, each in _BETWEEN.items()
-    }
-    connection.wait()
-    return found
-
-
-def replace(connection: Connection, streams: list[str], rows: Iterable[Mapping[Table, list[Row]]]) -> None:
-    """These are now all the rows of these streams, whose locks the caller has."""
-    for statement in _CLEAR:
-        connection.send(statement, streams=streams)
-    together: dict[Table, list[Row]] = {table: [] for table in BY_STREAM}
-    for each in rows:
-        for table, of_table in each.items():
-            together[table] += of_table
-    for table, of_table in together.items():
-        connection.insert(_WRITE[table], of_table)

@@ -185,7 +185,7 @@ def _places(value, kind=None):
 
 def sealed(header, events, files, *, rename_plans=True):
     """An export whose versions, hashes, checks and counts are all right, whatever its events say."""
-    check = export_file.check_of_frame(export_file.Header(**header), 0)
+    check = export_file.checksum_of_control_line(export_file.Header(**header), 0)
     lines, names = [header | {"check": check}], _plan_names(events) if rename_plans else {}
     for stream, own in groupby(events, lambda event: event["stream"]):
         version, previous = 0, b""
@@ -199,13 +199,13 @@ def sealed(header, events, files, *, rename_plans=True):
             line = event | {"stream": stream, "version": version, "data": data}
             previous = link(previous, [line[name] for name in Record._fields[1:9]])
             with suppress(TypeError, ValueError, OverflowError):
-                check = export_file.check_of_event(Record(line["position"], *[None] * 8, previous), check)
+                check = export_file.checksum_of_event(Record(line["position"], *[None] * 8, previous), check)
             lines.append(line | {"hash": previous.hex(), "check": check})
     for frame in (
         *(export_file.FileLine(**file) for file in files),
         export_file.Trailer(events=len(events), files=len(files)),
     ):
-        check = export_file.check_of_frame(frame, check)
+        check = export_file.checksum_of_control_line(frame, check)
         lines.append(frame.model_dump() | {"check": check})
     return b"".join(map(ascii_line, lines))
 

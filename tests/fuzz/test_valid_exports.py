@@ -18,17 +18,17 @@ def vetted(rows, archive):
         export_file.Header(created_at="", run=None, views=[]),
         sorted(rows, key=lambda row: row[1:3]),
     )
-    check = export_file.check_of_frame(header, 0)
+    check = export_file.checksum_of_control_line(header, 0)
     lines = [ascii_line(header.model_dump() | {"check": check})]
     for record in map(Record._make, records):
-        lines.append(line_of(record, check := export_file.check_of_event(record, check)))
+        lines.append(line_of(record, check := export_file.checksum_of_event(record, check)))
     files = [export_file.FileLine.of("archive", sha256(content).hexdigest(), content) for content in archive]
     for frame in (*files, export_file.Trailer(events=len(rows), files=len(files))):
-        check = export_file.check_of_frame(frame, check)
+        check = export_file.checksum_of_control_line(frame, check)
         lines.append(ascii_line(frame.model_dump() | {"check": check}))
     Path("export.jsonl").write_bytes(b"".join(lines))
-    (vetting := ExportChecker(ExportReader(partial(Path("export.jsonl").open, "rb"), "The export"))).run()
-    return vetting.first, vetting.files
+    (checker := ExportChecker(ExportReader(partial(Path("export.jsonl").open, "rb"), "The export"))).run()
+    return checker.first, checker.files
 
 
 def test_simulated_logs_pass_in_mid_storm_and_at_the_end():

@@ -200,14 +200,14 @@ def test_a_run_that_moves_during_its_compaction_is_left_whole(make_app, clock, m
     frozen = app.claim(worker="frozen", lease=1)
     clock.tick(2)
     app.claim(worker="agent").complete("first")
-    swap = compact.swap
+    swap = compact.store_snapshots
 
     def late_swap(sources, runs):
         with pytest.raises(LeaseLost):
             frozen.complete("second")
         return swap(sources, runs)
 
-    monkeypatch.setattr(compact, "swap", late_swap)
+    monkeypatch.setattr(compact, "store_snapshots", late_swap)
     assert app.compact(0, archive="cold").spared == {"another transaction had it": 1}
     assert live(app, run) == types(run)
     assert (run.status().steps["task"].disputed, list(Path("cold").glob("*/*"))) == (True, [])
@@ -242,7 +242,7 @@ def test_a_snapshot_grows_with_the_tasks_and_not_with_their_history(make_app):
 
 def test_two_compactors_beside_a_worker_take_each_run_once(make_app, monkeypatch):
     monkeypatch.setattr("orchestrator.maintenance.compact._BATCH_EVENTS", 60)
-    monkeypatch.setattr("orchestrator.maintenance.compact._PAUSE", 0)
+    monkeypatch.setattr("orchestrator.maintenance.compact._PAUSE_FACTOR", 0)
     saga = recording([], chain("ab"))
     app, over = make_app(saga), threading.Event()
 
@@ -266,7 +266,7 @@ def test_two_compactors_beside_a_worker_take_each_run_once(make_app, monkeypatch
 
 def test_live_runs_are_claimed_while_two_compactors_are_in_mid_batch(make_app, monkeypatch):
     monkeypatch.setattr("orchestrator.maintenance.compact._BATCH_EVENTS", 50)
-    monkeypatch.setattr("orchestrator.maintenance.compact._PAUSE", 0)
+    monkeypatch.setattr("orchestrator.maintenance.compact._PAUSE_FACTOR", 0)
     app, write, arrived, go_on = make_app(), Archive.write, threading.Semaphore(0), threading.Event()
     app.start_many(one_step(lambda ctx: 1), range(100))
     app.work(until_idle=True)

@@ -61,7 +61,7 @@ def test_a_wait_whose_news_came_while_its_rows_were_gone_is_woken(make_app, sql)
 
 
 def test_a_run_that_moves_between_its_replay_and_its_repair_gets_its_latest_rows(app, sql, monkeypatch):
-    run, compare = app.enqueue("task"), rebuild.compare
+    run, compare = app.enqueue("task"), rebuild.compare_batch
     claim = app.claim(worker="agent")
     sql("UPDATE orchestrator_runs SET saga = 'wrong'")
 
@@ -70,7 +70,7 @@ def test_a_run_that_moves_between_its_replay_and_its_repair_gets_its_latest_rows
         claim.complete(7)
         return batch
 
-    monkeypatch.setattr(rebuild, "compare", overtaken)
+    monkeypatch.setattr(rebuild, "compare_batch", overtaken)
     app.rebuild()
 
     assert (run.status().saga, run.result(0), app.verify().faults) == ("task", 7, [])
