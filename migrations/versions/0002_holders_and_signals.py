@@ -1,4 +1,7 @@
-"""Format 2: holders of markers, unconsumed signals, gaps in positions, pairs of labels, and indexes."""
+"""This migration upgrades the schema to format 2.
+
+It adds the owners of marker claims, unconsumed signals, gaps in positions, pairs of labels, and some indexes.
+"""
 
 import sqlalchemy as sa
 from alembic import op
@@ -29,7 +32,7 @@ def upgrade() -> None:
 
 
 def add_gaps() -> None:
-    """No position is issued twice, even by a server that has lost commits. See `store/gaps.py`."""
+    """Keeps PostgreSQL from issuing a position twice after it has lost commits. See `store/gaps.py`."""
     is_postgres = op.get_bind().dialect.name == "postgresql"
     op.create_table(
         "orchestrator_gaps",
@@ -48,8 +51,8 @@ def add_gaps() -> None:
     op.execute(
         f"INSERT INTO orchestrator_instance SELECT {database} || '/' || 'orchestrator_events'::regclass::oid"
     )
-    # Appends that come at the same time wait at the insert for the one that wins it. The new position is
-    # 100,000 for each second since 2026, which is more than any server has drawn in that time.
+    # Concurrent appends wait at the insert into `orchestrator_instance` for the one that makes the jump. The
+    # new position is 100,000 for each second since 2026, which is more than any log can have used by then.
     op.execute(
         f"""
         CREATE OR REPLACE FUNCTION orchestrator_skip_positions() RETURNS trigger LANGUAGE plpgsql
@@ -76,7 +79,7 @@ def add_gaps() -> None:
         """
     )
     op.execute("REVOKE EXECUTE ON FUNCTION orchestrator_skip_positions FROM PUBLIC")
-    # A server process outlives no crash or failover, so each checks once.
+    # No backend process survives a crash or a failover, so each needs to check only once.
     op.execute(
         "CREATE TRIGGER orchestrator_events_gap BEFORE INSERT ON orchestrator_events FOR EACH STATEMENT "
         "WHEN (current_setting('orchestrator.checked_' || 'orchestrator_events'::regclass::oid, true) "
@@ -85,7 +88,7 @@ def add_gaps() -> None:
 
 
 def grant_as_on_log(*tables: str) -> None:
-    """Roles have the rights on new tables that they have on the log, so that none must be granted again."""
+    """Grants each role the rights on new tables that it has on the log, so that no operator needs to."""
     rights = op.get_bind().exec_driver_sql(
         "SELECT privilege_type, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END "
         "FROM pg_class, aclexplode(coalesce(relacl, acldefault('r', relowner))) "
@@ -101,6 +104,7 @@ def partial_index(table: str, name: str, where: str, column: str) -> None:
 
 
 def pair_labels() -> None:
+    """Creates the table of label pairs with its trigger, and fills it for the existing runs."""
     key, dialect = sa.Text().with_variant(sa.Text(collation="C"), "postgresql"), op.get_context().dialect.name
     op.create_table(
         "orchestrator_label_pairs",

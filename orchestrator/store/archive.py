@@ -1,6 +1,7 @@
-"""Puts archived events back among the log's, by position, for a reader that is behind the watermark.
+"""This module writes and reads the archive, to which compaction moves the events of finished runs.
 
-MERGED: The archive: gzipped JSON Lines, each file with all the events of some runs, in the order of the log.
+An archive file is gzipped JSON Lines, with all the events of some runs in the order of their positions. The
+log records each file with an `ArchiveWritten` event.
 """
 
 import gzip
@@ -11,6 +12,7 @@ import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import partial
+from typing import NamedTuple
 
 from pydantic_core import from_json
 
@@ -20,35 +22,41 @@ from orchestrator.events.export_lines import ascii_line, line_of, record_in
 from orchestrator.events.snapshots import ArchiveWritten, RunSnapshot
 from orchestrator.store import log
 from orchestrator.store.connection import Connection
+from orchestrator.store.content_store import ContentStore, MissingFile
 from orchestrator.store.database import Database
-from orchestrator.store.files import ContentStore, MissingFile
 from orchestrator.store.log_scans import MAX_BYTES, MAX_EVENTS, LogPage
 from orchestrator.textfiles import json_lines
 
 _FORMAT = 1
+_FILES_PER_PAGE = 5_000
 
 
 class Archive:
-    def __init__(self, database: Database, given: str | None) -> None:
-        self.shelf = ContentStore(database, "archive", given)
+    """The archive stores the events of compacted runs in files, and reads them back."""
+
+    def __init__(self, database: Database, configured_url: str | None) -> None:
+        self.files = ContentStore(database, "archive", configured_url)
 
     def write(self, records: Iterable[Record]) -> str:
-        """Gives the file's name. The salt makes that its writer's own, to remove if it is not needed."""
+        """Writes events to a new archive file, and returns the file's name.
+
+        A random salt makes the name unique, so the writer can safely delete a file that it does not need.
+        """
         packed = io.BytesIO()
         with io.BufferedWriter(gzip.GzipFile(fileobj=packed, mode="wb", compresslevel=4, mtime=0)) as file:
             file.write(
                 ascii_line({"saga_orchestrator": "archive", "format": _FORMAT, "salt": os.urandom(8).hex()})
             )
             file.writelines(map(line_of, records))
-        return self.shelf.put(packed.getvalue())
+        return self.files.put(packed.getvalue())
 
     def read(self, name: str, stream: str | None = None) -> Iterator[Record]:
-        """All of a file's events, or one stream's."""
+        """Yields all the events in an archive file, or only those of one stream."""
         owner = "" if stream is None else f"run {stream.removeprefix(RUN_PREFIX)!r}"
-        yield from records_in(name, self.shelf.get(name, owner), stream)
+        yield from records_in(name, self.files.get(name, owner), stream)
 
-    def whole(self, records: list[Record], after: int = 0) -> list[Record]:
-        """A stream's events after this version as the log has them, with those that it lacks."""
+    def with_archived(self, records: list[Record], after: int = 0) -> list[Record]:
+        """Adds the archived events to those that the log has for a stream after the version `after`."""
         for index in range(len(records) - 1, -1, -1):
             record, before = records[index], records[index - 1].version if index else after
             if record.version != before + 1 and record.type == "RunSnapshot":
@@ -56,7 +64,7 @@ class Archive:
         return records
 
     def covered_by(self, record: Record) -> list[Record]:
-        """All the events before this snapshot."""
+        """Returns, from the archive, all the events that precede a snapshot in its stream."""
         snapshot = decode(record)
         if not isinstance(snapshot, RunSnapshot):
             raise misplaced(record)
@@ -65,8 +73,15 @@ class Archive:
             raise MissingFile(f"Archive file {snapshot.archive} lacks the events of {record.stream!r}.")
         return found
 
+    whole = with_archived  # MOVED
+
+    @property  # MOVED
+    def shelf(self) -> ContentStore:
+        return self.files
+
 
 def records_in(name: str, content: bytes, stream: str | None = None) -> Iterator[Record]:
+    """Parses an archive file's content, and yields all its events, or only those of one stream."""
     lines = json_lines(io.TextIOWrapper(gzip.GzipFile(fileobj=io.BytesIO(content)), "ascii"))
     wanted = "" if stream is None else '"stream":' + ascii_line(stream)[:-1].decode()
     try:
@@ -75,7 +90,7 @@ def records_in(name: str, content: bytes, stream: str | None = None) -> Iterator
         position = 0
         for line in lines:
             if wanted in line:
-                # One line, repeated, would otherwise fill the memory from a small file.
+                # Without this check, a small file that repeats one line could fill the memory.
                 if position >= (position := (record := record_in(line)[0]).position):
                     raise ValueError("its events are not in the order of the log")
                 yield record
@@ -83,82 +98,105 @@ def records_in(name: str, content: bytes, stream: str | None = None) -> Iterator
         raise MissingFile(f"Archive file {name} was not written by a compaction: {error}") from error
 
 
-_FILES_A_READ = 5_000
-
-
-def written(record: Record) -> ArchiveWritten:
+def decode_file_event(record: Record) -> ArchiveWritten:
+    """Decodes an event of the stream that lists the archive's files."""
     event = decode(record)
     if not isinstance(event, ArchiveWritten):
         raise misplaced(record)
     return event
 
 
-def watermark(connection: Connection) -> tuple[int, int]:
-    """The last position that has been archived, and how many files there are."""
+class Watermark(NamedTuple):
+    """The watermark says how far compaction has got. No event after `position` has been archived."""
+
+    position: int
+    file_count: int
+
+
+def watermark(connection: Connection) -> Watermark:
     latest = log.latest_of(connection, ARCHIVE_STREAM)
-    return (0, 0) if latest is None else (written(latest).watermark, latest.version)
+    return (
+        Watermark(0, 0) if latest is None else Watermark(decode_file_event(latest).watermark, latest.version)
+    )
 
 
-def files(database: Database) -> Iterator[ArchiveWritten]:
+def list_files(database: Database) -> Iterator[ArchiveWritten]:
+    """Yields the event that describes each archive file, oldest first."""
     version = 0
     while page := database.read(
-        partial(log.of_stream, stream=ARCHIVE_STREAM, after=version, limit=_FILES_A_READ)
+        partial(log.of_stream, stream=ARCHIVE_STREAM, after=version, limit=_FILES_PER_PAGE)
     ):
-        yield from map(written, page)
+        yield from map(decode_file_event, page)
         version = page[-1].version
 
 
 class ArchiveReader:
-    """One reader's. A file is open only while the reader is between its first position and its last."""
+    """An archive reader merges archived events back into the pages that one reader takes from the log.
+
+    A file is open only while the reader is between the file's first position and its last.
+    """
 
     def __init__(self, database: Database, archive: Archive) -> None:
         self._database = database
         self._archive = archive
+        # The archived events in the order of their positions, and how many files there were when it began.
         self._source: Iterator[Record] = iter(())
-        # What has been taken from the source beyond `_after`, since a reader may get through only a part.
-        self._ahead: deque[Record] = deque()
-        self._after = self._files = 0
+        self._file_count = 0
+        # The reader's position, and the later events already taken from `_source`. They are kept, since the
+        # reader may get through only a part of a page.
+        self._after = 0
+        self._buffer: deque[Record] = deque()
 
-    def filled(self, page: LogPage, after: int, mark: tuple[int, int]) -> LogPage:
-        """`mark` is the `watermark`, read after the page, so what a compaction took is in one of them."""
-        if mark[0] <= after:
+    def fill_page(self, page: LogPage, after: int, mark: tuple[int, int]) -> LogPage:
+        """Adds the archived events to a page of the log that begins after the position `after`.
+
+        `mark` is the `watermark`. Read it after the page, so that the events which a concurrent compaction
+        moves are either in the page or below the watermark.
+        """
+        archived_until, file_count = mark
+        if archived_until <= after:
             return page
-        if after < self._after or mark[1] != self._files:
-            self._source, self._files = self._merged(after), mark[1]
-            self._ahead.clear()
+        if after < self._after or file_count != self._file_count:
+            self._source, self._file_count = self._merge_files(after), file_count
+            self._buffer.clear()
         self._after = after
         try:
-            archived, end = self._until(page.end)
+            archived, end = self._read_until(page.end)
         except BaseException:
-            # The source has ended with that, and would now seem complete.
-            self._files = 0
+            # The error has ended the generator, which would now seem complete. The next call starts anew.
+            self._file_count = 0
             raise
         live = (record for record in page.records if record.position <= end)
-        return LogPage(_once(heapq.merge(archived, live)), end)
+        return LogPage(_without_duplicates(heapq.merge(archived, live)), end)
 
-    def _until(self, end: int) -> tuple[list[Record], int]:
-        ahead = self._ahead
-        while ahead and ahead[0].position <= self._after:
-            ahead.popleft()
-        size = sum(len(record.data) for record in ahead)
-        while not ahead or (ahead[-1].position < end and len(ahead) < MAX_EVENTS and size < MAX_BYTES):
+    def _read_until(self, end: int) -> tuple[list[Record], int]:
+        """Returns the archived events up to `end`, and `end` itself, lowered if they exceed a page."""
+        buffer = self._buffer
+        while buffer and buffer[0].position <= self._after:
+            buffer.popleft()
+        size = sum(len(record.data) for record in buffer)
+        while not buffer or (buffer[-1].position < end and len(buffer) < MAX_EVENTS and size < MAX_BYTES):
             if (record := next(self._source, None)) is None:
                 break
             if record.position > self._after:
-                ahead.append(record)
+                buffer.append(record)
                 size += len(record.data)
         else:
-            end = min(end, ahead[-1].position)
-        return [record for record in ahead if record.position <= end], end
+            end = min(end, buffer[-1].position)
+        return [record for record in buffer if record.position <= end], end
 
-    def _merged(self, after: int) -> Iterator[Record]:
-        due = sorted(
-            ((each.first, each.archive) for each in files(self._database) if each.last > after), reverse=True
+    def _merge_files(self, after: int) -> Iterator[Record]:
+        """Yields, by position, the events of the files that reach beyond `after`, opening each lazily."""
+        unopened = sorted(
+            (file for file in list_files(self._database) if file.last > after),
+            key=lambda file: (file.first, file.archive),
+            reverse=True,
         )
+        # For each open file: its next event, its name, and the rest of its events.
         heap: list[tuple[Record, str, Iterator[Record]]] = []
-        while due or heap:
-            if due and not (heap and heap[0][0].position < due[-1][0]):
-                name = due.pop()[1]
+        while unopened or heap:
+            if unopened and not (heap and heap[0][0].position < unopened[-1].first):
+                name = unopened.pop().archive
                 rest = self._archive.read(name)
             else:
                 record, name, rest = heapq.heappop(heap)
@@ -166,11 +204,21 @@ class ArchiveReader:
             if (following := next(rest, None)) is not None:
                 heapq.heappush(heap, (following, name, rest))
 
+    filled = fill_page  # MOVED
 
-def _once(records: Iterable[Record]) -> Iterator[Record]:
-    """A run's first event is in both, and a run that was compacted twice is in two files."""
+
+def _without_duplicates(records: Iterable[Record]) -> Iterator[Record]:
+    """Drops the repeats from events that are sorted by position.
+
+    A run's first event is both in the log and in the archive, and a run that was compacted twice is in two
+    files.
+    """
     position = None
     for record in records:
         if record.position != position:
             yield record
         position = record.position
+
+
+written = decode_file_event  # MOVED
+files = list_files  # MOVED

@@ -1,31 +1,44 @@
-"""One transaction's connection, as the layers above use it on any database."""
+"""This module defines `Connection`, through which the engine runs SQL in one transaction on any database."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any, Literal
 
-from orchestrator.events.envelope import Record, Sealed
-from orchestrator.store.statements import PLACE, Insert, Query, R, Statement
+from pydantic_core import to_json
+
+from orchestrator.events.envelope import NewRecord, Record
+from orchestrator.store.statements import INSERT_AT_POSITIONS, Insert, Query, R, Statement
 
 Row = tuple[Any, ...]
-# What other processes may be waiting to hear: a task needs a worker's attention, or a run has settled.
+# What a notification tells other processes: a task needs a worker's attention, or a run has settled.
 Topic = Literal["work", "settled"]
 
 
 class Connection(ABC):
-    # Whether a writer has the whole database to itself, so that streams need no locks.
-    exclusive: bool
-    # A small number that few other connections have.
+    """A connection runs the statements of one open transaction. `Database` begins and commits it.
+
+    The default methods suit SQLite, which has one writer at a time and no network round trips.
+    """
+
+    # Whether a writing transaction has the whole database to itself, so that streams need no locks.
+    is_only_writer: bool
+    # A small number that few other connections have. It picks the row of a counter that has many rows.
     shard = 0
 
     @abstractmethod
     def rows(self, statement: Statement, **parameters: Any) -> list[Row]:
-        """Run a statement. A list or a dict is passed as JSON."""
+        """Runs a statement and returns its rows. A parameter that is a list or a dict is passed as JSON."""
 
     def send(self, statement: Statement, **parameters: Any) -> list[Row]:
-        """Like `rows`, but it may share the next round trip. The list is filled by then, or by `wait`."""
+        """Queues a statement for the next round trip, and returns a list that will then hold its rows.
+
+        The next call of `rows` or `wait` makes that round trip. On SQLite the statement runs at once.
+        """
         return self.rows(statement, **parameters)
+
+    def wait(self) -> None:  # noqa: B027
+        """Waits for the results of all the statements that `send` has queued."""
 
     def fetch(self, query: Query[R], /, **parameters: Any) -> list[R]:
         """Runs a query, and returns its rows with named fields."""
@@ -44,65 +57,124 @@ class Connection(ABC):
         rows = self.send(query, **parameters)
         return lambda: list(map(query.make_row, rows))
 
-    def ahead(self, statement: Statement) -> Callable[[], list[Row]]:
-        """For rows that may be wanted later. A server is asked with the first statement, if there is one."""
+    def prefetch(self, statement: Statement) -> Callable[[], list[Row]]:
+        """Returns a function that gives the rows of a statement whose result may be needed later.
+
+        PostgreSQL sends the statement along with the transaction's first one, which saves a round trip.
+        Otherwise the statement runs only if the function is called.
+        """
         return partial(self.rows, statement)
 
-    def try_lock(self, name: str) -> bool:
-        """Hold this name until the transaction ends, unless another does."""
-        return True
-
-    def entries_read(self, index: str) -> list[Row]:
-        """Like `send`, a counter of the entries read from this index, where those can include dead ones."""
-        return [(0,)]
-
-    def wait(self) -> None:  # noqa: B027
-        """For the answers to all that was sent."""
+    @abstractmethod
+    def insert(self, statement: Insert, rows: Sequence[Row]) -> None:
+        """Inserts rows, each of which has its values in the order of the table's columns."""
 
     @abstractmethod
-    def insert(self, statement: Insert, rows: Sequence[Row]) -> None: ...
+    def append(self, events: Sequence[NewRecord], *, placed: bool) -> Sequence[int]:
+        """Appends events to the log.
 
-    @abstractmethod
-    def append(self, events: Sequence[Sealed], *, placed: bool) -> Sequence[int]:
-        """Add to the log. With `placed`, the events' positions are returned."""
-
-    @abstractmethod
-    def tails(self, heads: dict[str, int], *, lock: Collection[str]) -> tuple[list[Row], Collection[str]]:
-        """Lock some streams, then read what each of `heads` has after its version. Also gives those locked.
-
-        It never waits for a lock. A stream that another transaction holds is read all the same.
+        Returns their positions if `placed` is true, which may cost a round trip.
         """
 
-    def end_transactions_of(self, claims: Collection[tuple[str, int]]) -> None:  # noqa: B027
-        """End what `Database.lend` has opened for these claims, each a stream and a fence, in any process."""
-
-    def hold_log(self) -> None:  # noqa: B027
-        """Keep all others from appending until this transaction ends, so that it can choose positions."""
-
-    def place(self, records: Sequence[Record]) -> None:
-        """Add to the log at the records' own positions, after `hold_log`. Appends then go beyond them."""
-        self.insert(PLACE, records)
-
     @abstractmethod
-    def now_us(self) -> int:
-        """The log's clock."""
+    def lock_and_read(
+        self, heads: dict[str, int], *, lock: Collection[str]
+    ) -> tuple[list[Row], Collection[str]]:
+        """Tries to lock the streams in `lock`, and then reads the new events of the streams in `heads`.
 
-    @abstractmethod
-    def forget_clock(self) -> None:
-        """It may have been moved since it was last read."""
+        `heads` maps each stream to the last version that the caller already has. Returns the later events,
+        and the streams that were locked. This never waits for a lock, and it also reads the streams that
+        another transaction has locked.
+        """
+
+    def try_lock(self, name: str) -> bool:
+        """Locks a name until the transaction ends. Returns False if another transaction has locked it."""
+        return True
+
+    def lock_log(self) -> None:  # noqa: B027
+        """Keeps other transactions from appending until this one ends, so that it can choose positions."""
+
+    def insert_at_positions(self, records: Sequence[Record]) -> None:
+        """Inserts events at their own positions, after `lock_log`. Later appends get higher positions."""
+        self.insert(INSERT_AT_POSITIONS, records)
 
     @abstractmethod
     def horizon(self) -> int:
-        """No event will ever appear at or before this position, beyond those that a later query sees."""
+        """Returns the highest position up to which the log is final, so that a reader can skip no event.
+
+        On PostgreSQL, an open transaction may yet commit an event below the highest visible position.
+        """
 
     @abstractmethod
-    def has_tables(self) -> bool: ...
+    def now_us(self) -> int:
+        """Returns the database's time, which all processes share, in microseconds since 1970."""
 
-    def confirm(self) -> None:  # noqa: B027
-        """Make the commit wait until all that this transaction has read is as durable as a write would be.
+    @abstractmethod
+    def forget_clock(self) -> None:
+        """Discards the cached reading of the database's time, which a test may have moved forward."""
+
+    @abstractmethod
+    def has_tables(self) -> bool:
+        """Returns whether the orchestrator's tables have been created in this database."""
+
+    def index_entries_read(self, index: str) -> list[Row]:
+        """Queues, as `send` does, a query that counts the entries this transaction has read from an index.
+
+        The count includes the entries of dead rows. SQLite has no such entries, and always reports 0.
+        """
+        return [(0,)]
+
+    def end_transactions_of(self, claims: Collection[tuple[str, int]]) -> None:  # noqa: B027
+        """Terminates the `ctx.transaction` that any process has open for one of these claims.
+
+        Each claim is given as its stream and its fencing token.
+        """
+
+    def make_reads_durable(self) -> None:  # noqa: B027
+        """Makes the commit wait until all that this transaction has read is as durable as a write would be.
 
         A repeated command writes nothing, and what it found may be a commit that no standby has yet.
         """
 
-    def announce(self, topic: Topic) -> None:  # noqa: B027
-        """Tell other processes, once this transaction has committed."""
+    def notify(self, topic: Topic) -> None:  # noqa: B027
+        """Notifies the other processes that listen to this topic, once this transaction has committed."""
+
+    @property  # MOVED
+    def exclusive(self) -> bool:
+        return self.is_only_writer
+
+    @property  # MOVED
+    def ahead(self) -> Callable[[Statement], Callable[[], list[Row]]]:
+        return self.prefetch
+
+    @property  # MOVED
+    def tails(self) -> Callable[..., tuple[list[Row], Collection[str]]]:
+        return self.lock_and_read
+
+    @property  # MOVED
+    def hold_log(self) -> Callable[[], None]:
+        return self.lock_log
+
+    @property  # MOVED
+    def place(self) -> Callable[[Sequence[Record]], None]:
+        return self.insert_at_positions
+
+    @property  # MOVED
+    def entries_read(self) -> Callable[[str], list[Row]]:
+        return self.index_entries_read
+
+    @property  # MOVED
+    def confirm(self) -> Callable[[], None]:
+        return self.make_reads_durable
+
+    @property  # MOVED
+    def announce(self) -> Callable[[Topic], None]:
+        return self.notify
+
+
+def encode_collections(parameters: dict[str, Any]) -> dict[str, Any]:
+    """Replaces each list and dict among a statement's parameters by its JSON, in place, and returns them."""
+    for name, value in parameters.items():
+        if type(value) in (list, dict):
+            parameters[name] = to_json(value).decode()
+    return parameters

@@ -1,40 +1,45 @@
-"""Sessions of the console. They are not events: losing one costs a new sign-in."""
+"""This module stores who is signed in to the web console. A session is not an event, and may be lost."""
 
 from typing import NamedTuple
 
 from sqlalchemy import BigInteger, bindparam, delete, select
 
 from orchestrator.store.connection import Connection
-from orchestrator.store.statements import Insert, Statement, delete_unless_held
-from orchestrator.store.tables import SIGN_INS
-
-_now = bindparam("now_us", type_=BigInteger)
-_known = SIGN_INS.c.hash == bindparam("wanted")
-_ADD = Insert(SIGN_INS)
-_FIND = Statement(select(SIGN_INS).where(_known, SIGN_INS.c.until_us > _now))
-_END = Statement(delete(SIGN_INS).where(_known))
-_TIDY = Statement(delete_unless_held(SIGN_INS, SIGN_INS.c.until_us <= _now))
+from orchestrator.store.statements import Insert, Query, Statement, delete_unless_locked
+from orchestrator.store.tables import CONSOLE_SESSIONS
 
 
 class ConsoleSession(NamedTuple):
-    """`hash` is that of the cookie. `bond` ties it to the token of that `name` which it was made with."""
+    """A console session ties a browser's cookie to the access token that was used to sign in."""
 
+    # The hash of the cookie.
     hash: str
+    # The name of the token.
     name: str
+    # A hash of the cookie together with the token, so that replacing the token ends the session.
     bond: str
     until_us: int
 
 
-def add(connection: Connection, sign_in: ConsoleSession) -> None:
-    connection.insert(_ADD, [sign_in])
-    connection.send(_TIDY, now_us=connection.now_us())
+_now = bindparam("now_us", type_=BigInteger)
+_has_hash = CONSOLE_SESSIONS.c.hash == bindparam("wanted")
+_ADD = Insert(CONSOLE_SESSIONS)
+_FIND = Query(ConsoleSession, select(CONSOLE_SESSIONS).where(_has_hash, CONSOLE_SESSIONS.c.until_us > _now))
+_DELETE = Statement(delete(CONSOLE_SESSIONS).where(_has_hash))
+_DELETE_EXPIRED = Statement(delete_unless_locked(CONSOLE_SESSIONS, CONSOLE_SESSIONS.c.until_us <= _now))
+
+
+def add(connection: Connection, session: ConsoleSession) -> None:
+    """Stores a new session, and deletes the sessions that have expired."""
+    connection.insert(_ADD, [session])
+    connection.send(_DELETE_EXPIRED, now_us=connection.now_us())
 
 
 def find(connection: Connection, hash: str) -> ConsoleSession | None:
-    return next(
-        map(ConsoleSession._make, connection.rows(_FIND, wanted=hash, now_us=connection.now_us())), None
-    )
+    """Returns the session whose cookie has this hash, unless the session has expired."""
+    return connection.fetch_one(_FIND, wanted=hash, now_us=connection.now_us())
 
 
 def end(connection: Connection, hash: str) -> None:
-    connection.send(_END, wanted=hash)
+    """Deletes the session whose cookie has this hash."""
+    connection.send(_DELETE, wanted=hash)

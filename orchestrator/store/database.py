@@ -1,4 +1,4 @@
-"""What the layers above need of a database. Building one does no I/O."""
+"""This module defines `Database`, the interface that SQLite and PostgreSQL implement, and its errors."""
 
 import math
 from abc import ABC, abstractmethod
@@ -15,20 +15,33 @@ from orchestrator.store.connection import Connection, Topic
 
 T = TypeVar("T")
 
-# What opening may do to the tables: create absent ones, only upgrade old ones, or neither.
+# What connecting may do to the tables: create or upgrade them, only upgrade them, or leave them as they are.
 Access = Literal["create", "upgrade", "inspect"]
 
-# How long a command waits for what another transaction holds.
+# How long a command waits for a lock that another transaction holds.
 LOCK_WAIT_S = 60
-# A transaction that has been open for this long is named as the cause of what waits for it.
+# A transaction that has been open for this long is reported as the cause of whatever waits for it.
 BLOCKING_S = 2.0
-# An execution option of a lent connection. It says that only our own statements follow, which are brief.
-OWN_STATEMENTS = "orchestrator_own_statements"
-DROPPED = "If a projection was dropped, `orchestrator rebuild` makes it again"
+# A SQLAlchemy execution option for a user transaction. It says that the user's statements are over, and
+# that only the engine's brief statements follow, so a slow answer means that PostgreSQL is frozen.
+ENGINE_STATEMENTS_ONLY = "orchestrator_own_statements"
+REBUILD_ADVICE = "If a projection was dropped, `orchestrator rebuild` makes it again"
 
 
 class Busy(StoreError):
-    """Another transaction holds what this one needs. Nothing was written, and a later try may succeed."""
+    """Another transaction holds a lock that this one needs. Nothing was written, and a retry may succeed."""
+
+
+class RolledBack(Busy):
+    """A user's transaction conflicted with another transaction, and was rolled back. A retry may succeed."""
+
+
+class Outdated(StoreError):
+    """The caller's transaction reads from a snapshot that hides a newer commit, so it must begin again."""
+
+
+class InDoubt(Unreachable):
+    """A step's transaction may or may not be stored: its connection was lost, or no standby confirmed it."""
 
 
 def retry_while_locked(attempt: Callable[[], T], sleep: Callable[[float], None] | None = None) -> T:
@@ -36,136 +49,146 @@ def retry_while_locked(attempt: Callable[[], T], sleep: Callable[[float], None] 
     return retry(attempt, Busy, Backoff(LOCK_WAIT_S), sleep)
 
 
-class Outdated(StoreError):
-    """The caller's transaction reads from a snapshot that others have overtaken, so it must begin again."""
-
-
-class RolledBack(Busy):
-    """A lent transaction conflicted with another, and was rolled back. A new one may succeed."""
-
-
-class InDoubt(Unreachable):
-    """A step's transaction is in doubt: its connection was lost, or no standby has confirmed it."""
-
-
 @dataclass(frozen=True, slots=True)
 class Finding:
-    """The outcome of one of `doctor`'s checks."""
+    """A finding is the outcome of one of the checks that `orchestrator doctor` makes."""
 
     check: str
     status: Literal["ok", "warning", "fault"]
     detail: str
-    # The ids of the runs that it concerns.
+    # The ids of the runs that the finding concerns.
     runs: Sequence[str] = ()
 
 
 @dataclass(frozen=True, slots=True)
 class Blocker:
-    """An open transaction that holds up the runs with these `streams`, or everything.
+    """A blocker is an open database transaction whose locks keep some runs, or all runs, from advancing."""
 
-    `id` stays the same while it lasts. `seconds` is its age, or None where the server does not show that.
-    """
-
+    # Says to an operator whose transaction it is, and how to end it.
     detail: str
+    # Stays the same for as long as the transaction is open.
     id: str
+    # The transaction's age, or None if PostgreSQL hides that from our role.
     seconds: float | None
+    # The streams of the blocked runs.
     streams: Sequence[str]
     stops_all: bool = False
 
 
 class Database(ABC):
-    # For messages. It holds no password.
+    """A database owns one process's connections to the event log, and runs transactions on them.
+
+    Creating a `Database` does no I/O. Each connection opens when it is first used.
+    """
+
+    # The path or URL, without any password, for use in messages.
     name: str
     access: Access = "create"
+    # Whether several transactions can write at once, as on PostgreSQL.
     has_many_writers = False
-    # The driver's errors, which end a transaction.
-    failures: type[Exception]
-    # When, by the steady clock, the latest write began to ask for the database.
-    asked_at = 0.0
-    # Rises when the database may have gone back in time, as after a failover.
+    # The base class of the driver's errors. A transaction cannot continue after one of them.
+    driver_error: type[Exception]
+    # When, by the steady clock, the latest `write` began to wait for the database.
+    write_requested_at = 0.0
+    # A counter that rises when the database may have lost commits, as in a failover. Whatever was cached
+    # under an earlier value must then be discarded.
     generation = 0
-
-    @property
-    @abstractmethod
-    def epoch(self) -> int:
-        """Rises when what others have committed may be worth a look. Our own commits leave it alone."""
-
-    @property
-    def silent_at(self) -> float:
-        """When, by the steady clock, a connection last stopped answering."""
-        return -math.inf
 
     @abstractmethod
     def write(self, work: Callable[[Connection], T]) -> T:
-        """Run `work` in one transaction, again if the connection is lost. On return it is on disk."""
+        """Runs `work` in one transaction, which is on disk when this returns.
 
-    def write_apart(self, work: Callable[[Connection], T]) -> T:
-        """The same, but beside `write` where the database `has_many_writers`."""
+        If the connection is lost before the commit, `work` runs again.
+        """
+
+    def write_separately(self, work: Callable[[Connection], T]) -> T:
+        """Runs `work` as `write` does, but on PostgreSQL on a spare connection, beside any `write`."""
         return self.write(work)
 
     @abstractmethod
     def read(self, work: Callable[[Connection], T], *, following: bool = False) -> T:
-        """Run `work` on one consistent view of the database. `following`: it asks for the horizon."""
+        """Runs `work` in a read-only transaction that sees one snapshot of the database.
 
-    @abstractmethod
-    def join(self, caller: sqlalchemy.Connection, work: Callable[[Connection], T]) -> T:
-        """Run `work`, whole or not at all, inside the caller's transaction. That is left open."""
-
-    @abstractmethod
-    def lend(
-        self, silence_s: float | None = None, claim: tuple[str, int] | None = None
-    ) -> AbstractContextManager[sqlalchemy.Connection]:
-        """A transaction for a user's own writes, as durable as ours. It commits as the block ends.
-
-        A server ends it once it has been silent for `silence_s`. A step's has its `claim`, as a stream and a
-        fence. It is ended when that expires, or when its process has been frozen for a lease.
+        Pass `following` if `work` uses `Connection.horizon`. On PostgreSQL each statement then takes a new
+        snapshot, since the events must be read after the horizon.
         """
 
     @abstractmethod
-    def now_us(self) -> int:
-        """An estimate of the log's clock, without I/O. It only says when to look."""
+    def join(self, caller: sqlalchemy.Connection, work: Callable[[Connection], T]) -> T:
+        """Runs `work` under a savepoint inside the caller's transaction, and leaves that transaction open."""
 
     @abstractmethod
-    def poll(self) -> int:
-        """The epoch, brought up to date."""
+    def user_transaction(
+        self, idle_timeout_s: float | None = None, claim: tuple[str, int] | None = None
+    ) -> AbstractContextManager[sqlalchemy.Connection]:
+        """Opens a transaction for a user's own writes, and commits it durably when the block ends.
+
+        PostgreSQL ends the transaction if it is idle for `idle_timeout_s`. A step passes its `claim` instead,
+        as a stream and a fencing token. PostgreSQL then ends the transaction when that claim expires, or when
+        the step's process has been frozen for the length of a lease.
+        """
+
+    @property
+    @abstractmethod
+    def epoch(self) -> int:
+        """A counter that rises when another process may have committed something.
+
+        A caller compares two values to learn whether to query again. Our own commits do not change it.
+        """
 
     @abstractmethod
-    def poll_pause(self) -> float:
-        """How long to wait before the next `poll`."""
+    def refresh_epoch(self) -> int:
+        """Checks whether another process may have committed something, and returns the current `epoch`."""
+
+    @abstractmethod
+    def refresh_interval_s(self) -> float:
+        """Returns how long a caller that waits for changes should sleep between calls of `refresh_epoch`."""
 
     def listening(self, topics: Iterable[Topic], wake: Callable[[], None]) -> AbstractContextManager[None]:
-        """Where the database can tell us, `wake` is called as soon as the epoch rises."""
+        """Calls `wake` whenever a notification arrives during the block. SQLite has no notifications."""
         return nullcontext()
 
-    def announce_work(self) -> None:  # noqa: B027
-        """Tell every process, without waiting, this one too, that there are new runs."""
+    def notify_work(self) -> None:  # noqa: B027
+        """Notifies every process, including this one, that there are new runs. This does not block."""
+
+    @abstractmethod
+    def now_us(self) -> int:
+        """Estimates the database's time without I/O. Use it to decide when to query, and never store it."""
+
+    @property
+    def last_timeout_at(self) -> float:
+        """When, by the steady clock, one of this process's connections last stopped answering."""
+        return -math.inf
 
     def expect_lease(self, lease_s: float) -> None:  # noqa: B027
-        """If this process freezes, its locks should not outlast its leases."""
+        """Sets timeouts so that, if this process freezes, its locks do not outlast a lease of this length."""
 
     def after_fork(self) -> "Database":
-        """The same database, for use in a child process."""
+        """Returns an object for the same database that a forked child process can use."""
         return self
 
     @abstractmethod
-    def twin(self) -> "Database":
-        """The same database on connections of its own, for a long read that should hold up no other."""
+    def clone(self) -> "Database":
+        """Returns the same database with connections of its own, so that a long read delays no other."""
 
     @abstractmethod
-    def folder_for(self, kind: str) -> str:
-        """The default for files of this kind. A server's is only read: format 1 wrote there."""
+    def default_folder(self, kind: str) -> str:
+        """Returns the default folder for the "archive" or the "artifacts".
+
+        On PostgreSQL that folder is only read. Only the releases of format 1 wrote files there.
+        """
 
     @abstractmethod
-    def restore(self, tables: Sequence[sqlalchemy.Table]) -> None:
-        """Create those of these tables, and of their indexes, that have been dropped."""
+    def recreate_tables(self, tables: Sequence[sqlalchemy.Table]) -> None:
+        """Creates those of these tables, and of their indexes, that have been dropped."""
 
     @abstractmethod
-    def examine(self) -> list[Finding]:
-        """The checks that only this kind of database has."""
+    def diagnose(self) -> list[Finding]:
+        """Runs the checks of `orchestrator doctor` that are specific to this kind of database."""
 
     @abstractmethod
     def blockers(self, streams: list[str] | None = None) -> list[Blocker]:
-        """Finds what holds up these runs, or any. If there is something, that can take a few seconds."""
+        """Finds the open transactions that block these runs, or any run. That can take a few seconds."""
 
     @abstractmethod
     def check_health(self) -> None:
@@ -173,4 +196,51 @@ class Database(ABC):
 
     @abstractmethod
     def close(self) -> None:
-        """A later use connects again."""
+        """Closes the connections. A later use of the database opens them again."""
+
+    @property  # MOVED
+    def failures(self) -> type[Exception]:
+        return self.driver_error
+
+    @property  # MOVED
+    def asked_at(self) -> float:
+        return self.write_requested_at
+
+    @property  # MOVED
+    def silent_at(self) -> float:
+        return self.last_timeout_at
+
+    @property  # MOVED
+    def write_apart(self) -> Callable[[Callable[[Connection], T]], T]:
+        return self.write_separately
+
+    @property  # MOVED
+    def lend(self) -> Callable[..., AbstractContextManager[sqlalchemy.Connection]]:
+        return self.user_transaction
+
+    @property  # MOVED
+    def poll(self) -> Callable[[], int]:
+        return self.refresh_epoch
+
+    @property  # MOVED
+    def poll_pause(self) -> Callable[[], float]:
+        return self.refresh_interval_s
+
+    @property  # MOVED
+    def announce_work(self) -> Callable[[], None]:
+        return self.notify_work
+
+    @property  # MOVED
+    def twin(self) -> Callable[[], "Database"]:
+        return self.clone
+
+    @property  # MOVED
+    def restore(self) -> Callable[[Sequence[sqlalchemy.Table]], None]:
+        return self.recreate_tables
+
+    @property  # MOVED
+    def examine(self) -> Callable[[], list[Finding]]:
+        return self.diagnose
+
+
+OWN_STATEMENTS = ENGINE_STATEMENTS_ONLY  # MOVED

@@ -1,4 +1,7 @@
-"""Finds and tends the connections of Django, which is used only once the application has imported it."""
+"""This module recognises Django's database connections, and closes the stale ones around each task.
+
+It never imports Django, and is used only if the application has done so.
+"""
 
 import sys
 from collections.abc import AsyncIterator, Iterator
@@ -7,12 +10,13 @@ from typing import Any
 
 
 def is_in_use() -> bool:
+    """Returns whether the application has imported Django's ORM."""
     # Another thread may be halfway through importing it.
     return hasattr(sys.modules.get("django.db"), "connections")
 
 
 def is_connection(session: object) -> bool:
-    """Whether it is one of `django.db.connections`, or the proxy `django.db.connection`."""
+    """Returns whether `session` is one of `django.db.connections`, or the proxy `django.db.connection`."""
     base = sys.modules.get("django.db.backends.base.base")
     return is_in_use() and (
         session is sys.modules["django.db"].connection
@@ -22,10 +26,10 @@ def is_connection(session: object) -> bool:
 
 @contextmanager
 def fresh_connections(_: object = None) -> Iterator[None]:
-    """Closes this thread's broken and expired connections before and after, as Django does for a request."""
+    """Closes this thread's broken and expired connections around the block, as Django does for a request."""
     for connection in _idle_connections():
         connection.close_if_unusable_or_obsolete()
-        # Django would find a dropped one only by a query that fails, and that would cost an attempt.
+        # Django would notice a dropped connection only when a query fails, which would cost an attempt.
         if connection.connection is not None and not connection.is_usable():
             connection.close()
     try:
@@ -52,7 +56,10 @@ def _close_all() -> None:
 
 
 def _idle_connections() -> list[Any]:
-    """One in an `atomic` block belongs to whoever is running the attempt in their own thread."""
+    """Returns this thread's Django connections that are outside any `atomic` block.
+
+    A connection inside such a block belongs to a caller who is running the attempt in their own thread.
+    """
     if not sys.modules["django.conf"].settings.configured:
         return []
     connections = sys.modules["django.db"].connections.all(initialized_only=True)

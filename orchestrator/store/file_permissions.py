@@ -1,4 +1,7 @@
-"""Who may use the files that this package creates: their owner, and a group only if the owner has said so."""
+"""This module sets the permissions of the files that the orchestrator creates.
+
+Only its owner may use a file, unless the owner has deliberately shared the database or the folder.
+"""
 
 import os
 import stat
@@ -10,26 +13,27 @@ from typing import NamedTuple
 OWNER_ONLY = 0o600
 
 
-class Rights(NamedTuple):
-    """A file's mode, owner and group. -1 leaves that as the system has made it."""
+class FilePermissions(NamedTuple):
+    """These are the mode, owner and group to give to a file. An id of -1 means no change."""
 
     mode: int = OWNER_ONLY
     user: int = -1
     group: int = -1
 
     @classmethod
-    def of_database(cls, path: Path) -> "Rights":
-        """Returns the rights of a SQLite file, which all of its side files take."""
+    def of_database(cls, path: Path) -> "FilePermissions":
+        """Returns the permissions of a SQLite file, which all of its side files take."""
         with suppress(OSError):
             found = path.stat()
             return cls(found.st_mode & 0o666 | OWNER_ONLY, found.st_uid, found.st_gid)
         return cls()
 
     @classmethod
-    def shared_by(cls, path: Path) -> "Rights":
-        """Returns the owner's rights, and those of the group of this file or folder if they look deliberate.
+    def shared_by(cls, path: Path) -> "FilePermissions":
+        """Returns permissions for the owner, and for this path's group if it seems to be shared on purpose.
 
-        A umask gives the group no more than it gives everybody, and sets no setgid bit.
+        Sharing is on purpose if the group may do more than everybody, or the setgid bit is set. A usual umask
+        does neither.
         """
         with suppress(OSError):
             mode = (found := path.stat()).st_mode
@@ -40,14 +44,16 @@ class Rights(NamedTuple):
         return cls()
 
     def mode_for(self, found: os.stat_result) -> int:
+        """Returns the mode for a file or a folder. Whoever may read a folder may also enter it."""
         if not stat.S_ISDIR(found.st_mode):
             return self.mode
         return self.mode | (self.mode & 0o444) >> 2 | found.st_mode & stat.S_ISGID
 
-    def give(self, path: Path | str, folder: int | None = None) -> None:
-        """Changes what this user may change, and follows no link. `folder` is what `path` is relative to.
+    def apply(self, path: Path | str, folder: int | None = None) -> None:
+        """Sets these permissions on a path, as far as this user may, and follows no link.
 
-        It goes by name, since closing a SQLite file that it had opened would drop this process's locks.
+        `folder` is the descriptor of the folder that `path` is relative to. The file is never opened, since
+        closing a SQLite file would drop this process's locks on it.
         """
         if os.name != "posix":
             return
@@ -61,50 +67,53 @@ class Rights(NamedTuple):
                 if user not in (-1, found.st_uid) or self.group not in (-1, found.st_gid):
                     os.chown(path, user, self.group, dir_fd=folder, follow_symlinks=False)
             except OSError:
-                # The group's rights are not for some other group.
+                # The file stays in another group, which must get no more access than everybody has.
                 mode &= ~0o070 | (mode & 0o007) << 3
             if mode != stat.S_IMODE(found.st_mode):
                 os.chmod(path, mode, dir_fd=folder, follow_symlinks=False)
 
 
 def create_database(path: Path) -> None:
-    """Creates an empty file for its owner alone, unless there is one. SQLite's would be open to all.
+    """Creates a missing database file for its owner alone. SQLite itself would let everybody read it.
 
-    It is linked into place already closed, so that no other thread's lock on it is dropped. If this fails,
-    SQLite meets the same fault, and explains it.
+    The file is closed before it is linked into place, so that no other thread's lock on it is dropped. Errors
+    are ignored, since SQLite then meets the same fault and explains it.
     """
     with suppress(OSError):
         if not (real := Path(os.path.realpath(path))).exists():
-            descriptor, draft = tempfile.mkstemp(".part", ".orchestrator-", real.parent)
+            descriptor, temporary = tempfile.mkstemp(".part", ".orchestrator-", real.parent)
             os.close(descriptor)
             try:
-                os.link(draft, real)
+                os.link(temporary, real)
             finally:
-                Path(draft).unlink()
+                Path(temporary).unlink()
 
 
 def align_side_files(database: Path) -> None:
-    """Gives a SQLite file's rights to what is beside it, so that a `chmod` or `chgrp` of it is enough.
+    """Copies a SQLite file's permissions to its WAL, archive and artifacts, so one `chmod` is enough.
 
     SQLite gives its own side files the mode as it creates them, but not the group.
     """
-    rights, real = Rights.of_database(database), os.path.realpath(database)
+    permissions, real = FilePermissions.of_database(database), os.path.realpath(database)
     for suffix in ("-wal", "-shm"):
-        rights.give(real + suffix)
+        permissions.apply(real + suffix)
     for kind in ("archive", "artifacts"):
         with suppress(OSError):
-            _align_folder(Path(f"{database}-{kind}"), rights)
+            _align_folder(Path(f"{database}-{kind}"), permissions)
 
 
-def _align_folder(root: Path, rights: Rights) -> None:
-    """The folder itself comes last, so one that is right needs no look inside."""
+def _align_folder(root: Path, permissions: FilePermissions) -> None:
+    """Sets the permissions of a folder's contents, and last its own. So a correct folder needs no search."""
     if os.name != "posix" or not stat.S_ISDIR((found := root.lstat()).st_mode):
         return
-    # One that has been closed to everybody else stays so.
-    rights = rights._replace(mode=rights.mode & (0o770 | found.st_mode))
-    is_right = (stat.S_IMODE(found.st_mode), found.st_gid) == (rights.mode_for(found), rights.group)
+    # A folder that has been closed to other users stays closed.
+    permissions = permissions._replace(mode=permissions.mode & (0o770 | found.st_mode))
+    is_right = (stat.S_IMODE(found.st_mode), found.st_gid) == (permissions.mode_for(found), permissions.group)
     if not is_right and os.geteuid() in (0, found.st_uid):
         for _, folders, files, descriptor in os.fwalk(root, topdown=False):
             for name in (*files, *folders):
-                rights.give(name, descriptor)
-        rights.give(root)
+                permissions.apply(name, descriptor)
+        permissions.apply(root)
+
+
+Rights = FilePermissions  # MOVED

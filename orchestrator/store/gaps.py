@@ -1,8 +1,9 @@
-"""The positions that the log has skipped, because its server may have lost the events that had them.
+"""This module reads the ranges of positions that the log skipped after PostgreSQL may have lost commits.
 
-After a failover, a crash or a restore, a reader may hold a position that the server knows nothing of. If that
-were issued again, the reader would pass over new events. So a trigger notices the first append after any of
-those, and moves on to a position that is derived from the time. See the migration `0002`.
+After a failover, a crash or a restore, a reader may have saved a position that PostgreSQL no longer knows.
+If that position were issued again, the reader would miss new events. So a trigger notices the first append
+after such a failure, jumps to a position that is derived from the time, and records the gap. Migration 0002
+creates that trigger.
 """
 
 from typing import NamedTuple
@@ -10,10 +11,21 @@ from typing import NamedTuple
 from sqlalchemy import bindparam, func, select
 
 from orchestrator.store.connection import Connection
-from orchestrator.store.statements import Statement
+from orchestrator.store.statements import Query, Statement
 from orchestrator.store.tables import EVENTS, GAPS
 
-_SINCE = Statement(select(GAPS).where(GAPS.c.until >= bindparam("position")).order_by(GAPS.c.until))
+
+class Gap(NamedTuple):
+    """A gap is a range of log positions that were skipped, and whose events may have been lost."""
+
+    # The last position that was skipped.
+    until: int
+    # The position of the last event that PostgreSQL still had.
+    after: int
+
+
+_SINCE = Query(Gap, select(GAPS).where(GAPS.c.until >= bindparam("position")).order_by(GAPS.c.until))
+# `+ 0` keeps the planner from searching by position.
 _VERSION_AT = Statement(
     select(func.max(EVENTS.c.version)).where(
         EVENTS.c.stream == bindparam("stream"), EVENTS.c.position + 0 <= bindparam("position")
@@ -21,19 +33,13 @@ _VERSION_AT = Statement(
 )
 
 
-class Gap(NamedTuple):
-    """`after` is the position of the last event that the server still had, and `until` the last skipped."""
-
-    until: int
-    after: int
-
-
 def since(connection: Connection, position: int) -> list[Gap]:
-    """Gives the gaps that have this position in them or lie beyond it, the earliest first."""
-    return list(map(Gap._make, connection.rows(_SINCE, position=position)))
+    """Returns the gaps that contain this position or lie beyond it, the earliest first."""
+    return connection.fetch(_SINCE, position=position)
 
 
 def around(connection: Connection, position: int) -> Gap | None:
+    """Returns the gap that contains this position, if the position was skipped."""
     return next((gap for gap in since(connection, position) if gap.after < position), None)
 
 
@@ -44,7 +50,10 @@ def distance(connection: Connection, start: int, end: int) -> int:
 
 
 def kept_version(connection: Connection, stream: str, version: int, position: int) -> int:
-    """Gives the last version that is surely as a reader saw it, who read at this position or later."""
+    """Returns the highest version of a stream, up to `version`, that no loss of commits can have replaced.
+
+    The reader saw `version` when the log had reached at least `position`, so only later gaps matter.
+    """
     for gap in since(connection, position)[:1]:
         [(kept,)] = connection.rows(_VERSION_AT, stream=stream, position=gap.after)
         return min(version, int(kept or 0))

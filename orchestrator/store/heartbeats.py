@@ -1,50 +1,34 @@
-"""Workers' heartbeats. They are not events: a lost one is written again within a third of a lease."""
+"""This module stores the signs that a worker is alive: its heartbeat, and the renewals of its leases.
+
+Neither is an event. A lost heartbeat is written again within a third of a lease, and a lost renewal at worst
+lets a lease expire early.
+"""
 
 from typing import NamedTuple
 
-from sqlalchemy import BigInteger, bindparam, select, text, update
+from sqlalchemy import BigInteger, and_, bindparam, exists, select, text, update
 
 from orchestrator.events.types import WorkerKind
 from orchestrator.store.connection import Connection
 from orchestrator.store.statements import (
     Insert,
+    Query,
     S,
     Statement,
     columns_from,
     constant,
-    delete_unless_held,
+    delete_unless_locked,
     indexed,
 )
-from orchestrator.store.tables import PRESENT, WORKERS
+from orchestrator.store.tables import LEASES, PRESENT, TASKS, WORKERS
 
-FORGOTTEN_AFTER_US = 3_600 * 1_000_000
-
-
-def present(query: S) -> S:
-    return indexed(query.where(text(PRESENT)), WORKERS, "present")
-
-
-_named = WORKERS.c.name == bindparam("worker")
-_lapsed = WORKERS.c.deadline_us <= bindparam("now_us", type_=BigInteger)
-LAPSED = present(select(WORKERS.c.name)).where(_lapsed)
-
-_BEAT = Insert(WORKERS, replace=columns_from(WORKERS, "state"))
-_FORGET = Statement(delete_unless_held(WORKERS, WORKERS.c.deadline_us < bindparam("before_us")))
-_ALL = Statement(select(WORKERS).order_by(WORKERS.c.name))
-_PRESENT = Statement(present(select(WORKERS)))
-_ONE = Statement(select(WORKERS).where(_named))
-_still_lapsed = (
-    select(WORKERS.c.name).where(_named, _lapsed).with_for_update(skip_locked=True).correlate(None)
-)
-_BURY = Statement(update(WORKERS).where(WORKERS.c.name.in_(_still_lapsed)).values(state=constant("dead")))
-_unheld = select(WORKERS.c.name).where(_named).with_for_update(skip_locked=True).correlate(None)
-_COUNT_STEALS = Statement(
-    update(WORKERS).where(WORKERS.c.name.in_(_unheld)).values(steals=WORKERS.c.steals + bindparam("more"))
-)
+RENEWALS_PER_LEASE = 3
+# A worker's row is deleted this long after its last heartbeat expired.
+_FORGOTTEN_AFTER_US = 3_600 * 1_000_000
 
 
 class Heartbeat(NamedTuple):
-    """`queues` (null for all), `tags` and `codes` are JSON. A beat leaves the stored `steals` as they are."""
+    """A heartbeat describes one worker or external agent. `tables.WorkersTable` explains the fields."""
 
     name: str
     steals: int
@@ -58,11 +42,8 @@ class Heartbeat(NamedTuple):
     queues: str
     tags: str
     codes: str
-    # For an agent, as JSON: until when it is taken to serve each queue that it has asked.
     asked: str = "{}"
-    # In words, the code that has blocked its event loop, if that keeps it from taking async steps.
     blocked_by: str | None = None
-    # The token that gave this heartbeat in the worker's name, if that is another.
     via: str | None = None
 
     @property
@@ -70,29 +51,85 @@ class Heartbeat(NamedTuple):
         return self.state in ("working", "recovered")
 
     def has_lapsed(self, now_us: int) -> bool:
+        """Returns whether the heartbeat has expired, while the worker is not yet marked dead or stopped."""
         return self.state not in ("dead", "stopped") and self.deadline_us <= now_us
 
 
-def beat(connection: Connection, heartbeat: Heartbeat) -> None:
-    connection.insert(_BEAT, [heartbeat])
-    connection.send(_FORGET, before_us=heartbeat.seen_us - FORGOTTEN_AFTER_US)
+def only_present(query: S) -> S:
+    """Restricts a query on the workers' table to the workers that are neither dead nor stopped."""
+    return indexed(query.where(text(PRESENT)), WORKERS, "present")
 
 
-def bury(connection: Connection, worker: str, now_us: int) -> None:
-    connection.send(_BURY, worker=worker, now_us=now_us)
+_named = WORKERS.c.name == bindparam("worker")
+_lapsed = WORKERS.c.deadline_us <= bindparam("now_us", type_=BigInteger)
+# Selects the workers whose heartbeat has expired, and that are not yet marked dead.
+LAPSED = only_present(select(WORKERS.c.name)).where(_lapsed)
+# Joins a task to the latest renewal of its current claim.
+RENEWAL_OF_TASK = and_(LEASES.c.stream == TASKS.c.stream, LEASES.c.fence == TASKS.c.fence)
+
+_SAVE = Insert(WORKERS, replace=columns_from(WORKERS, "state"))
+_DELETE_OLD_WORKERS = Statement(delete_unless_locked(WORKERS, WORKERS.c.deadline_us < bindparam("before_us")))
+_ALL = Query(Heartbeat, select(WORKERS).order_by(WORKERS.c.name))
+_PRESENT = Query(Heartbeat, only_present(select(WORKERS)))
+_ONE = Query(Heartbeat, select(WORKERS).where(_named))
+_unless_locked = select(WORKERS.c.name).where(_named).with_for_update(skip_locked=True).correlate(None)
+_MARK_DEAD = Statement(
+    update(WORKERS).where(WORKERS.c.name.in_(_unless_locked.where(_lapsed))).values(state=constant("dead"))
+)
+_COUNT_STEALS = Statement(
+    update(WORKERS)
+    .where(WORKERS.c.name.in_(_unless_locked))
+    .values(steals=WORKERS.c.steals + bindparam("more"))
+)
+_RENEW = Insert(LEASES, replace=("deadline_us", "progress"))
+_DELETE_OLD_RENEWALS = Statement(
+    delete_unless_locked(
+        LEASES,
+        LEASES.c.deadline_us < bindparam("now_us"),
+        ~exists().where(RENEWAL_OF_TASK, TASKS.c.phase == constant("running")),
+    )
+)
+
+
+def save(connection: Connection, heartbeat: Heartbeat) -> None:
+    """Stores a heartbeat, keeping any stored count of `steals`, and deletes long-gone workers."""
+    connection.insert(_SAVE, [heartbeat])
+    connection.send(_DELETE_OLD_WORKERS, before_us=heartbeat.seen_us - _FORGOTTEN_AFTER_US)
+
+
+def mark_dead_if_lapsed(connection: Connection, worker: str, now_us: int) -> None:
+    """Marks a worker dead, unless it has sent a new heartbeat or another transaction has locked its row."""
+    connection.send(_MARK_DEAD, worker=worker, now_us=now_us)
 
 
 def count_steals(connection: Connection, worker: str, more: int) -> None:
+    """Adds to a worker's count of stolen tasks, unless another transaction has locked its row."""
     connection.send(_COUNT_STEALS, worker=worker, more=more)
 
 
 def read(connection: Connection) -> list[Heartbeat]:
-    return list(map(Heartbeat._make, connection.rows(_ALL)))
+    """Returns the latest heartbeat of every known worker, by name."""
+    return connection.fetch(_ALL)
 
 
 def read_present(connection: Connection) -> list[Heartbeat]:
-    return sorted(map(Heartbeat._make, connection.rows(_PRESENT)))
+    """Returns the latest heartbeats of the workers that are neither dead nor stopped, by name."""
+    return sorted(connection.fetch(_PRESENT))
 
 
 def latest(connection: Connection, worker: str) -> Heartbeat | None:
-    return next(map(Heartbeat._make, connection.rows(_ONE, worker=worker)), None)
+    """Returns one worker's latest heartbeat."""
+    return connection.fetch_one(_ONE, worker=worker)
+
+
+def renew_leases(
+    connection: Connection, renewals: list[tuple[str, int, int, str | None]], now_us: int
+) -> None:
+    """Stores renewals as (stream, fence, deadline_us, progress), and deletes those of ended claims."""
+    connection.insert(_RENEW, renewals)
+    connection.send(_DELETE_OLD_RENEWALS, now_us=now_us)
+
+
+present = only_present  # MOVED
+beat = save  # MOVED
+bury = mark_dead_if_lapsed  # MOVED

@@ -1,7 +1,8 @@
-"""The index of runs by two labels, or by a label and the saga.
+"""This module defines the index that finds runs by two labels at once, or by a label and the saga.
 
-A trigger on the labels writes it, so it also has the runs that an older release starts during a deploy.
-An entry only names a candidate: long labels are cut short, and a run with many has one entry for them all.
+A trigger on the labels' table writes the index, so it also has the runs that an older release starts during
+a deploy. An entry only names a candidate, which a search must still check: long labels are truncated, and a
+run with many labels has a single entry that stands for all its pairs.
 """
 
 from collections.abc import Mapping
@@ -15,18 +16,18 @@ _TERM_CHARS = 300
 
 
 def terms(saga: str | None, labels: Mapping[str, str]) -> list[str]:
-    """In the order that they have in a pair. The saga counts as a label without a name."""
+    """Returns each label as "key=value", in the order used within a pair. The saga is a label with no key."""
     named = labels if saga is None else {"": saga, **labels}
     return [f"{key}={named[key]}"[:_TERM_CHARS] for key in sorted(named)]
 
 
 def pairs(saga: str, labels: Mapping[str, str]) -> set[tuple[str, str]]:
-    """What the trigger writes for a run."""
+    """Returns the pairs that the trigger writes for a run with this saga and these labels."""
     return {UNPAIRED} if len(labels) > MAX_PAIRED else set(combinations(terms(saga, labels), 2))
 
 
 def trigger(dialect: str) -> list[str]:
-    """The statements that create the trigger. It pairs a new label with those whose names sort before it."""
+    """Returns the SQL for the trigger, which pairs a new label with the labels that sort before it."""
     is_sqlite = dialect == "sqlite"
     of_run = "FROM orchestrator_runs WHERE origin = NEW.origin"
     each = "json_each({})" if is_sqlite else "json_each_text(CAST({} AS json))"

@@ -1,4 +1,4 @@
-"""Which database is meant: from a URL, an engine, a bare path or the environment, without any I/O."""
+"""This module turns a URL, a path, a SQLAlchemy engine or `ORCHESTRATOR_DB` into a `Database`."""
 
 import os
 import re
@@ -12,8 +12,8 @@ from sqlalchemy.exc import ArgumentError
 
 from orchestrator.errors import InvalidInput, missing_extra, shown
 from orchestrator.limits import check_name, is_unicode
-from orchestrator.store import postgres_url
 from orchestrator.store.database import Database
+from orchestrator.store.postgres import url as postgres_url
 from orchestrator.store.sqlite.database import SqliteDatabase
 
 if TYPE_CHECKING:
@@ -23,34 +23,40 @@ Location: TypeAlias = "str | os.PathLike[str] | URL | Engine | AsyncEngine"
 
 DEFAULT_URL = "sqlite:///orchestrator.db"
 _ADVICE = "Give a file's path, or a URL such as sqlite:///orders.db or postgresql://user:password@host/name."
-# Taken for a path, any of these would become a file with a password in its name.
+# Text that looks like a URL or a connection string. As a path, it could put a password in a file's name.
 _NOT_A_PATH = re.compile(
     r"://|^\s*postgres(ql)?(\+\w+)?(:|//)|^[^/\\][^/\\:]*:[^/\\]*@|(^|\s)(host|dbname|password)=", re.I
 )
 _MAX_SCHEMA_BYTES = 63
-_POSTGRES_PORT = "5432"
 
 
 def database_at(location: "Location | None", schema: str | None = None) -> Database:
-    """A URL's own `?schema=` wins over `schema`, which SQLite has no use for."""
+    """Returns the database at a location. A URL's own `?schema=` overrides `schema`, which SQLite ignores.
+
+    This does no I/O.
+    """
     if location is None:
         location = os.environ.get("ORCHESTRATOR_DB", DEFAULT_URL)
         if not location.strip():
             raise InvalidInput(f"ORCHESTRATOR_DB is set, but empty. {_ADVICE} Unset it to use {DEFAULT_URL}.")
     location = getattr(location, "sync_engine", location)
     if isinstance(location, Engine | URL) or (isinstance(location, str) and _NOT_A_PATH.search(location)):
-        url = _read(location.url if isinstance(location, Engine) else location)
+        url = _parse_url(location.url if isinstance(location, Engine) else location)
         engine = location if isinstance(location, Engine) else None
         if url.get_backend_name() == "sqlite":
-            return _file(_path_in(url)) if engine is None else _file(_path_of(engine), engine)
-        return _server(url, engine, schema)
+            return (
+                _sqlite_database(_path_in_url(url))
+                if engine is None
+                else _sqlite_database(_path_of_engine(engine), engine)
+            )
+        return _postgres_database(url, engine, schema)
     if isinstance(location, str | os.PathLike) and os.fspath(location).strip():
-        return _file(os.fspath(location))
+        return _sqlite_database(os.fspath(location))
     raise InvalidInput(f"{shown(location)} does not name a database. {_ADVICE}")
 
 
 def is_named_by_environment(database: Database, schema: str | None) -> bool:
-    """Whether `ORCHESTRATOR_DB` names it too, for an application with this `schema`."""
+    """Returns whether `ORCHESTRATOR_DB` names this database, for an application with this `schema`."""
     try:
         return "ORCHESTRATOR_DB" in os.environ and _identity(database_at(None, schema)) == _identity(database)
     except InvalidInput:
@@ -58,13 +64,13 @@ def is_named_by_environment(database: Database, schema: str | None) -> bool:
 
 
 def _identity(database: Database) -> object:
-    """The same for names that differ only in a link, a user, or how a default is spelt."""
+    """Returns a key that is equal for locations that differ only in a symlink, a user or a default."""
     if isinstance(database, SqliteDatabase):
         return os.path.realpath(database.name)
     url = postgres_url.parse(database.name)
     return (
         {
-            ("localhost" if host in ("127.0.0.1", "::1") else host, port or _POSTGRES_PORT)
+            ("localhost" if host in ("127.0.0.1", "::1") else host, port or postgres_url.DEFAULT_PORT)
             for host, port in postgres_url.hosts_of(url)
         },
         url.query.get("dbname", url.database),
@@ -72,7 +78,7 @@ def _identity(database: Database) -> object:
     )
 
 
-def _read(location: str | URL) -> URL:
+def _parse_url(location: str | URL) -> URL:
     # The text may hold a password, so no error repeats it.
     try:
         url = postgres_url.parse(location.strip()) if isinstance(location, str) else location
@@ -89,7 +95,7 @@ def _read(location: str | URL) -> URL:
     return url
 
 
-def _file(path: str, engine: Engine | None = None) -> Database:
+def _sqlite_database(path: str, engine: Engine | None = None) -> Database:
     if "\0" in path:
         raise InvalidInput(f"The database's path holds a NUL character. {_ADVICE}")
     try:
@@ -103,8 +109,11 @@ def _file(path: str, engine: Engine | None = None) -> Database:
     return SqliteDatabase(Path(os.path.expanduser(path)).absolute(), engine)  # noqa: PTH111
 
 
-def _path_of(engine: Engine) -> str:
-    """The options in an engine's URL are its driver's, and one of them makes the path a URI."""
+def _path_of_engine(engine: Engine) -> str:
+    """Returns the path of a SQLite engine's file.
+
+    The option `uri` in the engine's URL makes that path a URI.
+    """
     [path], options = engine.dialect.create_connect_args(engine.url)
     if not (options.get("uri") and path.startswith("file:")):
         return str(path)
@@ -112,7 +121,7 @@ def _path_of(engine: Engine) -> str:
     return ":memory:" if "mode=memory" in uri.query else unquote(uri.path)
 
 
-def _path_in(url: URL) -> str:
+def _path_in_url(url: URL) -> str:
     if url.host or url.username:
         raise InvalidInput(f"A SQLite URL has three slashes before a relative path. {_ADVICE}")
     if url.query:
@@ -120,7 +129,7 @@ def _path_in(url: URL) -> str:
     return url.database or ":memory:"
 
 
-def _server(url: URL, engine: Engine | None, schema: str | None) -> Database:
+def _postgres_database(url: URL, engine: Engine | None, schema: str | None) -> Database:
     try:
         from orchestrator.store.postgres.database import PostgresDatabase
     except ImportError as error:
@@ -143,7 +152,7 @@ def _server(url: URL, engine: Engine | None, schema: str | None) -> Database:
             f"The schema's name {schema!r} is longer than PostgreSQL's {_MAX_SCHEMA_BYTES} bytes."
         )
     # Other options may be secrets.
-    shown = {name: value for name, value in url.query.items() if name in ("host", "port", "dbname")}
-    name = url.set(drivername="postgresql", query=shown | ({"schema": schema} if schema else {}))
+    safe_options = {name: value for name, value in url.query.items() if name in ("host", "port", "dbname")}
+    name = url.set(drivername="postgresql", query=safe_options | ({"schema": schema} if schema else {}))
     source = engine or url.difference_update_query(["schema"])
-    return PostgresDatabase(source, postgres_url.shown(name), schema)
+    return PostgresDatabase(source, postgres_url.without_password(name), schema)

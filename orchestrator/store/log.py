@@ -1,4 +1,7 @@
-"""Reads the log, and removes what has been archived."""
+"""This module reads events from the log, and deletes the events that compaction has archived.
+
+Each function returns its whole result at once. `log_scans.py` reads ranges that may not fit in memory.
+"""
 
 from collections.abc import Iterable
 
@@ -7,14 +10,19 @@ from sqlalchemy import bindparam, delete, func, select
 from orchestrator.events.envelope import Record
 from orchestrator.limits import MAX_COUNT
 from orchestrator.store.connection import Connection
-from orchestrator.store.statements import Statement, among
+from orchestrator.store.statements import Query, Statement, among
 from orchestrator.store.tables import EVENTS
 
-_FROM_POSITION = Statement(
+_in_stream = EVENTS.c.stream == bindparam("stream")
+_last_position = select(func.max(EVENTS.c.position)).scalar_subquery()
+_other_event = EVENTS.alias()
+
+_FROM_POSITION = Query(
+    Record,
     select(EVENTS)
     .where(EVENTS.c.position > bindparam("after"), EVENTS.c.position <= bindparam("horizon"))
     .order_by(EVENTS.c.position)
-    .limit(bindparam("limit"))
+    .limit(bindparam("limit")),
 )
 _NEXT = Statement(
     select(EVENTS.c.position, EVENTS.c.at_us)
@@ -22,26 +30,46 @@ _NEXT = Statement(
     .order_by(EVENTS.c.position)
     .limit(1)
 )
-_OF_STREAM = Statement(
+_RECENT_OF_TYPE = Query(
+    Record,
     select(EVENTS)
-    .where(EVENTS.c.stream == bindparam("stream"), EVENTS.c.version > bindparam("after"))
+    .where(EVENTS.c.position > _last_position - bindparam("span"), EVENTS.c.type == bindparam("type"))
+    .order_by(EVENTS.c.position),
+)
+_LAST = Query(Record, select(EVENTS).where(EVENTS.c.position == _last_position))
+_LAST_POSITION = Statement(select(_last_position))
+_LAST_POSITION_UNTIL = Statement(
+    select(func.max(EVENTS.c.position)).where(EVENTS.c.position <= bindparam("until"))
+)
+
+_OF_STREAM = Query(
+    Record,
+    select(EVENTS)
+    .where(_in_stream, EVENTS.c.version > bindparam("after"))
     .order_by(EVENTS.c.version)
-    .limit(bindparam("limit"))
+    .limit(bindparam("limit")),
 )
-_OF_TYPE = Statement(
-    select(EVENTS).where(EVENTS.c.stream == bindparam("stream"), EVENTS.c.type == bindparam("type"))
-)
-_LATEST = Statement(
-    select(EVENTS).where(EVENTS.c.stream == bindparam("stream")).order_by(EVENTS.c.version.desc()).limit(1)
-)
-_newest = select(func.max(EVENTS.c.position)).scalar_subquery()
-_RECENT = Statement(
+_OF_TYPE = Query(Record, select(EVENTS).where(_in_stream, EVENTS.c.type == bindparam("type")))
+_LATEST = Query(Record, select(EVENTS).where(_in_stream).order_by(EVENTS.c.version.desc()).limit(1))
+_IN_STREAM_OF = Query(
+    Record,
     select(EVENTS)
-    .where(EVENTS.c.position > _newest - bindparam("span"), EVENTS.c.type == bindparam("type"))
-    .order_by(EVENTS.c.position)
+    .where(
+        EVENTS.c.stream
+        == select(_other_event.c.stream).where(_other_event.c.position == bindparam("of")).scalar_subquery(),
+        EVENTS.c.version >= bindparam("version"),
+    )
+    .order_by(EVENTS.c.version)
+    .limit(1),
 )
-_LAST_POSITION = Statement(select(_newest))
-_SETTLED = Statement(select(func.max(EVENTS.c.position)).where(EVENTS.c.position <= bindparam("horizon")))
+_ANY_OF_TYPES = Statement(
+    select(EVENTS.c.version)
+    .where(_in_stream, EVENTS.c.version > bindparam("after"))
+    .where(among(EVENTS.c.type, "types"))
+    .limit(1)
+)
+_VERSION = Statement(select(func.max(EVENTS.c.version)).where(_in_stream))
+
 _REMOVE = Statement(
     delete(EVENTS).where(
         EVENTS.c.stream == bindparam("of"),
@@ -49,109 +77,111 @@ _REMOVE = Statement(
         EVENTS.c.version <= bindparam("until"),
     )
 )
-_CLEAR = Statement(
+# `+ 0` keeps the planner from searching by position.
+_REMOVE_ALL_BUT_FIRST = Statement(
     delete(EVENTS).where(
         among(EVENTS.c.stream, "streams"), EVENTS.c.version > 1, EVENTS.c.position + 0 <= bindparam("until")
     )
 )
-_beside = EVENTS.alias()
-_IN_STREAM_OF = Statement(
-    select(EVENTS)
-    .where(
-        EVENTS.c.stream
-        == select(_beside.c.stream).where(_beside.c.position == bindparam("of")).scalar_subquery(),
-        EVENTS.c.version >= bindparam("version"),
-    )
-    .order_by(EVENTS.c.version)
-    .limit(1)
-)
-_ANY = Statement(
-    select(EVENTS.c.version)
-    .where(EVENTS.c.stream == bindparam("stream"), EVENTS.c.version > bindparam("after"))
-    .where(among(EVENTS.c.type, "types"))
-    .limit(1)
-)
-_VERSION = Statement(select(func.max(EVENTS.c.version)).where(EVENTS.c.stream == bindparam("stream")))
-_LAST = Statement(select(EVENTS).where(EVENTS.c.position == _newest))
 
 
 def from_position(connection: Connection, after: int, limit: int) -> list[Record]:
-    """It stops short of any position that a transaction may yet commit, so a follower skips nothing."""
-    rows = connection.rows(_FROM_POSITION, after=after, horizon=connection.horizon(), limit=limit)
-    return list(map(Record._make, rows))
-
-
-def of_stream(connection: Connection, stream: str, after: int = 0, limit: int = MAX_COUNT) -> list[Record]:
-    return list(map(Record._make, connection.rows(_OF_STREAM, stream=stream, after=after, limit=limit)))
-
-
-def of_type(connection: Connection, stream: str, kind: str) -> list[Record]:
-    return list(map(Record._make, connection.rows(_OF_TYPE, stream=stream, type=kind)))
-
-
-def in_stream_of(connection: Connection, position: int, version: int) -> Record | None:
-    """This version of the stream that has this position, or the snapshot that covers it."""
-    return next(map(Record._make, connection.rows(_IN_STREAM_OF, of=position, version=version)), None)
-
-
-def has_any(connection: Connection, stream: str, after: int, types: list[str]) -> bool:
-    return bool(connection.rows(_ANY, stream=stream, after=after, types=types))
-
-
-def recent(connection: Connection, kind: str, span: int) -> list[Record]:
-    """Those of this type among the last `span` positions."""
-    return list(map(Record._make, connection.rows(_RECENT, type=kind, span=span)))
-
-
-def latest_of(connection: Connection, stream: str) -> Record | None:
-    return latest_of_each(connection, [stream])[0]
-
-
-def latest_of_each(connection: Connection, streams: list[str]) -> list[Record | None]:
-    """In one round trip."""
-    answers = [connection.send(_LATEST, stream=stream) for stream in streams]
-    connection.wait()
-    return [next(map(Record._make, rows), None) for rows in answers]
-
-
-def versions(connection: Connection, streams: Iterable[str]) -> dict[str, int]:
-    """In one round trip."""
-    answers = {stream: connection.send(_VERSION, stream=stream) for stream in streams}
-    connection.wait()
-    return {stream: rows[0][0] or 0 for stream, rows in answers.items()}
+    """Returns the events after a position. It stops at the horizon, so a reader that continues skips none."""
+    return connection.fetch(_FROM_POSITION, after=after, horizon=connection.horizon(), limit=limit)
 
 
 def position_after(connection: Connection, position: int) -> int | None:
+    """Returns the position of the first event after this position, if there is such an event."""
     return next((int(found) for found, _ in connection.rows(_NEXT, after=position)), None)
 
 
 def time_after(connection: Connection, position: int) -> int | None:
-    """That of the next event, if there is one."""
+    """Returns the time of the first event after this position, if there is such an event."""
     return next((at_us for _, at_us in connection.rows(_NEXT, after=position)), None)
 
 
+def recent_of_type(connection: Connection, kind: str, span: int) -> list[Record]:
+    """Returns the events of one type that lie within the last `span` positions of the log."""
+    return connection.fetch(_RECENT_OF_TYPE, type=kind, span=span)
+
+
+def last(connection: Connection) -> Record | None:
+    """Returns the event that has the highest position in the log."""
+    return connection.fetch_one(_LAST)
+
+
 def last_position(connection: Connection) -> int:
-    return int(connection.rows(_LAST_POSITION)[0][0] or 0)
+    """Returns the highest position in the log, or 0 if the log is empty."""
+    [(position,)] = connection.rows(_LAST_POSITION)
+    return int(position or 0)
 
 
-def last_settled_position(connection: Connection) -> int:
-    """No event will ever appear before it that is not there now."""
+def last_safe_position(connection: Connection) -> int:
+    """Returns the position of the last event before which no open transaction can still commit an event."""
     return last_position_until(connection, connection.horizon())
 
 
 def last_position_until(connection: Connection, position: int) -> int:
-    return int(connection.rows(_SETTLED, horizon=position)[0][0] or 0)
+    """Returns the position of the last event at or before this position, or 0 if there is none."""
+    [(found,)] = connection.rows(_LAST_POSITION_UNTIL, until=position)
+    return int(found or 0)
+
+
+def of_stream(connection: Connection, stream: str, after: int = 0, limit: int = MAX_COUNT) -> list[Record]:
+    """Returns a stream's events after the version `after`, in order."""
+    return connection.fetch(_OF_STREAM, stream=stream, after=after, limit=limit)
+
+
+def of_type(connection: Connection, stream: str, kind: str) -> list[Record]:
+    """Returns a stream's events of one type."""
+    return connection.fetch(_OF_TYPE, stream=stream, type=kind)
+
+
+def in_stream_of(connection: Connection, position: int, version: int) -> Record | None:
+    """Returns the event with this version, from the same stream as the event at this position.
+
+    If compaction has removed that version, this returns the snapshot that covers it.
+    """
+    return connection.fetch_one(_IN_STREAM_OF, of=position, version=version)
+
+
+def has_any(connection: Connection, stream: str, after: int, types: list[str]) -> bool:
+    """Returns whether a stream has an event of one of these types after the version `after`."""
+    return bool(connection.rows(_ANY_OF_TYPES, stream=stream, after=after, types=types))
+
+
+def latest_of(connection: Connection, stream: str) -> Record | None:
+    """Returns a stream's latest event, or None if the stream does not exist."""
+    return connection.fetch_one(_LATEST, stream=stream)
+
+
+def latest_of_each(connection: Connection, streams: list[str]) -> list[Record | None]:
+    """Returns the latest event of each stream, or None for a stream that has none, in one round trip."""
+    results = [connection.send(_LATEST, stream=stream) for stream in streams]
+    connection.wait()
+    return [next(map(_LATEST.make_row, rows), None) for rows in results]
+
+
+def versions(connection: Connection, streams: Iterable[str]) -> dict[str, int]:
+    """Returns the latest version of each stream, or 0 for a stream that has no events, in one round trip."""
+    results = {stream: connection.send(_VERSION, stream=stream) for stream in streams}
+    connection.wait()
+    return {stream: version or 0 for stream, [(version,)] in results.items()}
 
 
 def remove(connection: Connection, stream: str, after: int, until: int) -> None:
-    """The database refuses unless a snapshot covers these versions."""
+    """Deletes a range of a stream's versions. A trigger refuses that unless a snapshot covers the range."""
     connection.send(_REMOVE, of=stream, after=after, until=until)
 
 
-def clear(connection: Connection, streams: list[str], position: int) -> None:
-    """The same for all their events after the first, up to this position."""
-    connection.send(_CLEAR, streams=streams, until=position)
+def remove_all_but_first(connection: Connection, streams: list[str], position: int) -> None:
+    """Deletes these streams' events up to a position, except each stream's first.
+
+    Snapshots must cover them.
+    """
+    connection.send(_REMOVE_ALL_BUT_FIRST, streams=streams, until=position)
 
 
-def last(connection: Connection) -> Record | None:
-    return next(map(Record._make, connection.rows(_LAST)), None)
+recent = recent_of_type  # MOVED
+last_settled_position = last_safe_position  # MOVED
+clear = remove_all_but_first  # MOVED

@@ -1,13 +1,13 @@
-"""Reads the log for a follower that wants only some types, a bounded page at a time.
+"""This module reads long ranges of the event log a page at a time, so that memory stays bounded.
 
-MERGED: Reads the log stream by stream, with little of it in memory at once.
+A scan goes either stream by stream, or in the order of the events' positions.
 """
 
 from bisect import bisect_right
 from collections.abc import Collection, Iterable, Iterator
 from functools import partial
 from itertools import accumulate, chain
-from operator import itemgetter
+from operator import attrgetter
 from typing import NamedTuple
 
 from sqlalchemy import Integer, Select, Text, bindparam, case, func, select, tuple_
@@ -15,80 +15,101 @@ from sqlalchemy import Integer, Select, Text, bindparam, case, func, select, tup
 from orchestrator.events.envelope import Record
 from orchestrator.limits import MAX_COUNT
 from orchestrator.store.connection import Connection, Row
-from orchestrator.store.statements import Statement, among, size_of
+from orchestrator.store.statements import Query, Statement, among, size_of
 from orchestrator.store.tables import EVENTS
 
+# The events in a page of a scan by stream.
 PAGE = 2_000
-_STREAMS = 200
-# The data of a larger event is fetched alone, when its turn comes.
+# The limits of a page of a scan by position.
+MAX_EVENTS = 2_000
+MAX_BYTES = 4 * 1024 * 1024
+_STREAMS_PER_PAGE = 200
+# A scan by stream fetches the data of a larger event separately, when the reader reaches that event.
 _SMALL_BYTES = 8_192
 
-_small = case((size_of(EVENTS.c.data) <= _SMALL_BYTES, EVENTS.c.data))
-LIGHT = select(*(_small if column is EVENTS.c.data else column for column in EVENTS.c))
-# As `Record._make`, but without a call in Python.
-_record = partial(tuple.__new__, Record)
-_KEY = EVENTS.c.stream, EVENTS.c.version
-_DATA = Statement(select(EVENTS.c.data).where(EVENTS.c.position == bindparam("position")))
+_data_if_small = case((size_of(EVENTS.c.data) <= _SMALL_BYTES, EVENTS.c.data))
+# Selects events, with NULL in place of data that is large. Pass its rows to `with_large_data`.
+WITHOUT_LARGE_DATA = select(*(_data_if_small if column is EVENTS.c.data else column for column in EVENTS.c))
+# This does what `Record._make` does, without a Python call for each row.
+_make_record = partial(tuple.__new__, Record)
 
 
-def _paged(query: Select[*tuple[object, ...]]) -> Statement:
-    return Statement(query.order_by(*_KEY).limit(bindparam("limit")))
+def _page_by_stream(query: Select[*tuple[object, ...]]) -> Query[Record]:
+    return Query(Record, query.order_by(EVENTS.c.stream, EVENTS.c.version).limit(bindparam("limit")))
 
 
 _stream, _version = bindparam("stream", type_=Text), bindparam("version", type_=Integer)
-_AFTER = _paged(LIGHT.where(tuple_(*_KEY) > tuple_(_stream, _version)))
-_WITHIN = _paged(LIGHT.where(_KEY[0] == _stream, _KEY[1] > _version))
-_BEGUN = Statement(
+_ACROSS_STREAMS = _page_by_stream(
+    WITHOUT_LARGE_DATA.where(tuple_(EVENTS.c.stream, EVENTS.c.version) > tuple_(_stream, _version))
+)
+_WITHIN_STREAM = _page_by_stream(
+    WITHOUT_LARGE_DATA.where(EVENTS.c.stream == _stream, EVENTS.c.version > _version)
+)
+_DATA = Statement(select(EVENTS.c.data).where(EVENTS.c.position == bindparam("position")))
+_FIRST_EVENTS = Statement(
     select(EVENTS.c.position, EVENTS.c.stream)
     .where(EVENTS.c.position > bindparam("after"), EVENTS.c.version == 1)
     .order_by(EVENTS.c.position)
-    .limit(_STREAMS)
+    .limit(_STREAMS_PER_PAGE)
 )
 
 
 def next_streams(connection: Connection, after: str) -> tuple[Iterator[Record], str | None]:
-    """About a page of the streams that sort after this one, each whole, and the last if more may follow."""
-    rows = connection.rows(_AFTER, stream=after, version=MAX_COUNT, limit=PAGE)
-    if len(rows) < PAGE:
-        return whole(connection, rows), None
-    _, last, version, *_ = rows[-1]
-    return chain(whole(connection, rows), of_stream(connection, last, version)), last
+    """Returns about a page of events from the streams whose names sort after `after`, each stream whole.
+
+    Also returns the name to pass as `after` for the next page, or None if this page is the last.
+    """
+    records = connection.fetch(_ACROSS_STREAMS, stream=after, version=MAX_COUNT, limit=PAGE)
+    if len(records) < PAGE:
+        return _complete(connection, records), None
+    last = records[-1]
+    return chain(
+        _complete(connection, records), of_stream(connection, last.stream, last.version)
+    ), last.stream
 
 
-def everything(connection: Connection) -> Iterator[Record]:
+def all_streams(connection: Connection) -> Iterator[Record]:
+    """Yields every event in the log, ordered by stream and version."""
     after: str | None = ""
     while after is not None:
         records, after = next_streams(connection, after)
         yield from records
 
 
-def begun_after(connection: Connection, position: int) -> Iterator[list[str]]:
-    """The streams whose first event is after this position, a few at a time."""
-    while rows := connection.rows(_BEGUN, after=position):
+def streams_begun_after(connection: Connection, position: int) -> Iterator[list[str]]:
+    """Yields, in batches, the names of the streams whose first event is after this position."""
+    while rows := connection.rows(_FIRST_EVENTS, after=position):
         yield [stream for _, stream in rows]
-        position = rows[-1][0]
+        position, _ = rows[-1]
 
 
 def of_stream(connection: Connection, stream: str, after: int = 0) -> Iterator[Record]:
-    while rows := connection.rows(_WITHIN, stream=stream, version=after, limit=PAGE):
-        yield from whole(connection, rows)
-        if len(rows) < PAGE:
+    """Yields all of a stream's events after the version `after`."""
+    while records := connection.fetch(_WITHIN_STREAM, stream=stream, version=after, limit=PAGE):
+        yield from _complete(connection, records)
+        if len(records) < PAGE:
             return
-        after = rows[-1][2]
+        after = records[-1].version
 
 
-def within(connection: Connection, stream: str, version: int, limit: int) -> Iterator[Record]:
-    """Those after this version. A large one is read only when it is reached."""
-    return whole(connection, connection.rows(_WITHIN, stream=stream, version=version, limit=limit))
+def page_of_stream(connection: Connection, stream: str, version: int, limit: int) -> Iterator[Record]:
+    """Returns up to `limit` of a stream's events after a version. Large data is read only when reached."""
+    return _complete(
+        connection, connection.fetch(_WITHIN_STREAM, stream=stream, version=version, limit=limit)
+    )
 
 
-def whole(connection: Connection, rows: list[Row]) -> Iterator[Record]:
-    """From rows of `LIGHT`."""
-    records = list(map(_record, rows))
-    return iter(records) if None not in map(itemgetter(8), rows) else _filled(connection, records)
+def with_large_data(connection: Connection, rows: list[Row]) -> Iterator[Record]:
+    """Turns rows of `WITHOUT_LARGE_DATA` into events, and fetches each missing `data` when it is reached."""
+    return _complete(connection, list(map(_make_record, rows)))
 
 
-def _filled(connection: Connection, records: list[Record]) -> Iterator[Record]:
+def _complete(connection: Connection, records: list[Record]) -> Iterator[Record]:
+    lacks_data = None in map(attrgetter("data"), records)
+    return _fetch_missing_data(connection, records) if lacks_data else iter(records)
+
+
+def _fetch_missing_data(connection: Connection, records: list[Record]) -> Iterator[Record]:
     for record in records:
         if record.data is not None:
             yield record
@@ -98,54 +119,67 @@ def _filled(connection: Connection, records: list[Record]) -> Iterator[Record]:
             )
 
 
-MAX_EVENTS = 2_000
-MAX_BYTES = 4 * 1024 * 1024
-
-
 class LogPage(NamedTuple):
-    """`end` is the position of the last event that was looked at, wanted or not."""
+    """A page holds consecutive events of the log, possibly filtered by type."""
 
-    # Made as they are read, which spares the garbage collector thousands that would outlive a pass.
+    # The records are built as they are read, so that the garbage collector need not track thousands of them.
     records: Iterable[Record]
+    # The position of the last event that the scan passed, whether or not the filter kept that event.
     end: int
 
 
-class _PageReader:
+class _PageStatements:
+    """These statements measure and then read one page of the log, with or without a filter on types."""
+
     def __init__(self, *, filtered: bool) -> None:
-        wanted = [among(EVENTS.c.type, "types")] if filtered else []
-        size = case((wanted[0], size_of(EVENTS.c.data)), else_=0) if filtered else size_of(EVENTS.c.data)
-        ahead = _between(select(EVENTS.c.position, size.label("size"))).limit(MAX_EVENTS)
-        self.sizes = Statement(ahead)
-        whole = ahead.subquery()
-        self.extent = Statement(select(func.max(whole.c.position), func.sum(whole.c.size)))
-        self.records = Statement(_between(select(EVENTS).where(*wanted)))
+        filters = [among(EVENTS.c.type, "types")] if filtered else []
+        size = case((filters[0], size_of(EVENTS.c.data)), else_=0) if filtered else size_of(EVENTS.c.data)
+        sizes = _in_range(select(EVENTS.c.position, size.label("size"))).limit(MAX_EVENTS)
+        self.sizes = Statement(sizes)
+        page = sizes.subquery()
+        self.end_and_size = Statement(select(func.max(page.c.position), func.sum(page.c.size)))
+        self.records = Statement(_in_range(select(EVENTS).where(*filters)))
 
 
-def _between(query: Select[*tuple[object, ...]]) -> Select[*tuple[object, ...]]:
+def _in_range(query: Select[*tuple[object, ...]]) -> Select[*tuple[object, ...]]:
     position = EVENTS.c.position
     return query.where(position > bindparam("after"), position <= bindparam("end")).order_by(position)
 
 
-_ALL, _SOME = _PageReader(filtered=False), _PageReader(filtered=True)
+_UNFILTERED, _FILTERED = _PageStatements(filtered=False), _PageStatements(filtered=True)
 
 
-def after(connection: Connection, position: int, types: Collection[str] | None) -> LogPage:
-    """It has at least one event's worth if the log has, and stops at the horizon, so it skips nothing."""
-    reading, span = _ALL if types is None else _SOME, {"after": position, "types": list(types or ())}
-    [(end, size)] = connection.rows(reading.extent, **span, end=connection.horizon())
+def page_after(connection: Connection, position: int, types: Collection[str] | None) -> LogPage:
+    """Returns the next page after a position, with the events of these types, or of all types for None.
+
+    The page passes at least one event if there is one, however large. It stops at the horizon, so a reader
+    that continues from its `end` skips no event.
+    """
+    statements = _UNFILTERED if types is None else _FILTERED
+    parameters = {"after": position, "types": list(types or ())}
+    [(end, size)] = connection.rows(statements.end_and_size, **parameters, end=connection.horizon())
     if not size:
         return LogPage([], end or position)
     if size > MAX_BYTES:
-        positions, sizes = zip(*connection.rows(reading.sizes, **span, end=end), strict=True)
+        positions, sizes = zip(*connection.rows(statements.sizes, **parameters, end=end), strict=True)
         end = positions[max(bisect_right(list(accumulate(sizes)), MAX_BYTES) - 1, 0)]
-    return LogPage(map(Record._make, connection.rows(reading.records, **span, end=end)), end)
+    return LogPage(map(_make_record, connection.rows(statements.records, **parameters, end=end)), end)
 
 
-def first_of(records: Iterable[Record]) -> list[Record]:
-    """Up to the one that takes them over a page's bytes. The rest are not read."""
-    found, size = [], 0
+def limit_by_size(records: Iterable[Record]) -> list[Record]:
+    """Takes events until their data exceeds `MAX_BYTES`, including the event that does, and reads no more."""
+    taken, size = [], 0
     for record in records:
-        found.append(record)
+        taken.append(record)
         if (size := size + len(record.data)) > MAX_BYTES:
             break
-    return found
+    return taken
+
+
+LIGHT = WITHOUT_LARGE_DATA  # MOVED
+everything = all_streams  # MOVED
+begun_after = streams_begun_after  # MOVED
+within = page_of_stream  # MOVED
+whole = with_large_data  # MOVED
+after = page_after  # MOVED
+first_of = limit_by_size  # MOVED

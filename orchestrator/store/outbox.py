@@ -1,6 +1,7 @@
-"""Notes to the next sweep: this stream has news for another, which was held or could not take it all.
+"""This module stores the outbox: the streams whose follow-up work a worker must do in a later transaction.
 
-Each is a row of its own, so that leaving one needs no lock.
+A transaction adds an entry when a change in one stream affects another stream that it could not lock, or
+affects more than it can handle at once. Each entry is a row of its own, so adding one needs no lock.
 """
 
 import os
@@ -10,38 +11,49 @@ from sqlalchemy import bindparam, delete, select
 
 from orchestrator.store.connection import Connection, Row
 from orchestrator.store.statements import Insert, Statement, among
-from orchestrator.store.tables import REMINDERS
+from orchestrator.store.tables import OUTBOX
 
-PENDING = select(REMINDERS).where(~among(REMINDERS.c.stream, "avoid")).order_by(REMINDERS.c.token)
+# Selects the entries, oldest first, except those of the streams in the parameter `avoid`.
+PENDING = select(OUTBOX).where(~among(OUTBOX.c.stream, "avoid")).order_by(OUTBOX.c.token)
 
 _ANY = Statement(PENDING.limit(1))
-_LEAVE = Insert(REMINDERS)
-_DROP = Statement(delete(REMINDERS).where(among(REMINDERS.c.token, "tokens")))
-_ONE = Statement(select(REMINDERS.c.token).where(REMINDERS.c.stream == bindparam("stream")).limit(1))
+_ANY_FOR_STREAM = Statement(select(OUTBOX.c.token).where(OUTBOX.c.stream == bindparam("stream")).limit(1))
+_ADD = Insert(OUTBOX)
+_REMOVE = Statement(delete(OUTBOX).where(among(OUTBOX.c.token, "tokens")))
 
 
-def leave(connection: Connection, stream: str, now_us: int) -> None:
-    connection.insert(_LEAVE, [(f"{now_us:016x}{os.urandom(8).hex()}", stream)])
-    connection.announce("work")
+def add(connection: Connection, stream: str, now_us: int) -> None:
+    """Adds an outbox entry for a stream, and notifies the workers."""
+    connection.insert(_ADD, [(f"{now_us:016x}{os.urandom(8).hex()}", stream)])
+    connection.notify("work")
 
 
 def by_stream(rows: list[Row]) -> dict[str, list[str]]:
-    """The tokens among the rows of `PENDING`."""
+    """Groups the rows of `PENDING` into the tokens of each stream."""
     tokens = defaultdict[str, list[str]](list)
     for token, stream in rows:
         tokens[stream].append(token)
     return tokens
 
 
-def drop(connection: Connection, tokens: list[str]) -> None:
-    """Only with their stream's lock, so that no two transactions wait for each other's rows."""
+def remove(connection: Connection, tokens: list[str]) -> None:
+    """Deletes outbox entries.
+
+    Hold their stream's lock, so that no two transactions wait for the same rows.
+    """
     if tokens:
-        connection.send(_DROP, tokens=tokens)
+        connection.send(_REMOVE, tokens=tokens)
 
 
 def any_pending(connection: Connection, avoid: set[str]) -> bool:
+    """Returns whether the outbox has an entry for any stream that is not in `avoid`."""
     return bool(connection.rows(_ANY, avoid=list(avoid)))
 
 
 def any_for(connection: Connection, stream: str) -> bool:
-    return bool(connection.rows(_ONE, stream=stream))
+    """Returns whether the outbox has an entry for this stream."""
+    return bool(connection.rows(_ANY_FOR_STREAM, stream=stream))
+
+
+leave = add  # MOVED
+drop = remove  # MOVED

@@ -1,4 +1,4 @@
-"""Connects as a user's engine does, with its driver, settings and hooks, but outside its pool."""
+"""This module connects with the driver, settings and hooks of a user's engine, but outside its pool."""
 
 import asyncio
 import threading
@@ -18,9 +18,10 @@ _CLOSE_S = 2.0
 
 
 class PrivatePool:
-    """An empty copy of the engine's pool, for one user at a time, so that its kind and size do not matter.
+    """A private pool is an empty copy of a SQLAlchemy engine's pool, which one thread uses at a time.
 
-    An async driver's connections belong to one event loop, so it has its own, and they block like any other.
+    The kind and the size of the user's pool therefore do not matter. An async driver's connections belong to
+    one event loop, so for such a driver the pool runs a loop in a thread, and offers blocking connections.
     """
 
     def __init__(self, engine: Engine) -> None:
@@ -30,19 +31,19 @@ class PrivatePool:
         self._pool = engine.pool.recreate()
         self._loop: asyncio.AbstractEventLoop | None = None
         if engine.dialect.is_async:
-            # psycopg cannot use the kind that is the default on Windows.
+            # psycopg cannot use the kind of loop that is the default on Windows.
             self._loop = asyncio.SelectorEventLoop()
             self._stop = weakref.finalize(self, self._loop.call_soon_threadsafe, self._loop.stop)
             self._stop.atexit = False
             threading.Thread(
-                target=_serve, args=(self._loop,), name="orchestrator-driver", daemon=True
+                target=_run_loop, args=(self._loop,), name="orchestrator-driver", daemon=True
             ).start()
 
     def connect(self) -> sqlalchemy.Connection:
-        """Raises the driver's own error if that fails."""
+        """Returns a connection, or raises the driver's own error."""
         pooled: Any = self._call(self._pool.connect)
         if self._loop is not None:
-            pooled = _Blocking(pooled, self._call)
+            pooled = _BlockingProxy(pooled, self._call)
         try:
             return sqlalchemy.Connection(self._engine, pooled)
         except BaseException:
@@ -53,7 +54,7 @@ class PrivatePool:
         if self._loop is None:
             self._pool.dispose()
             return
-        # asyncpg waits for the server to hang up, which one that is silent never does.
+        # asyncpg waits for PostgreSQL to close the socket, which never happens if it has stopped answering.
         disposal = asyncio.wait_for(greenlet_spawn(self._pool.dispose), _CLOSE_S)
         (closed := asyncio.run_coroutine_threadsafe(disposal, self._loop)).add_done_callback(
             lambda _: self._stop()
@@ -76,8 +77,8 @@ class PrivatePool:
             self.is_waiting = False
 
 
-class _Blocking:
-    """Stands in for an async driver's DBAPI connection or cursor, and calls its methods through `call`."""
+class _BlockingProxy:
+    """This proxy makes an async driver's DBAPI connection or cursor blocking, by means of `call`."""
 
     def __init__(self, target: Any, call: Callable[..., Any]) -> None:
         vars(self).update(_target=target, _call=call)
@@ -85,15 +86,15 @@ class _Blocking:
     def __getattr__(self, name: str) -> Any:
         value = getattr(self._target, name)
         if name == "dbapi_connection":
-            return value and _Blocking(value, self._call)
+            return value and _BlockingProxy(value, self._call)
         if name == "cursor":
-            return lambda *given, **options: _Blocking(self._call(value, *given, **options), self._call)
+            return lambda *given, **options: _BlockingProxy(self._call(value, *given, **options), self._call)
         return partial(self._call, value) if callable(value) else value
 
     def __setattr__(self, name: str, value: Any) -> None:
         self._call(setattr, self._target, name, value)
 
 
-def _serve(loop: asyncio.AbstractEventLoop) -> None:
+def _run_loop(loop: asyncio.AbstractEventLoop) -> None:
     with asyncio.Runner(loop_factory=lambda: loop) as runner:
         runner.get_loop().run_forever()

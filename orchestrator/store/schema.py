@@ -1,4 +1,4 @@
-"""Reads the schema's version, and creates or upgrades the tables with Alembic."""
+"""This module reads the schema's revision, and creates or upgrades the tables with Alembic."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,14 +12,14 @@ from orchestrator.store.database import Access
 from orchestrator.store.statements import Statement
 from orchestrator.store.tables import FORMAT, TASKS, VERSION_TABLE
 
-# Oldest first. Listed here so that opening a current database does not import Alembic.
+# The migrations, oldest first. They are listed here so that opening a current database imports no Alembic.
 REVISIONS = ("0001", "0002")
 
 _VACUUM_OFTEN = (
     "autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 20000, vacuum_index_cleanup = on"
 )
 _VERSIONS = Table(VERSION_TABLE, MetaData(), Column("version_num", Text))
-_STAMP = Statement(
+_REVISION = Statement(
     select(_VERSIONS.c.version_num, FORMAT.c.oldest).outerjoin_from(
         _VERSIONS, FORMAT, FORMAT.c.revision == _VERSIONS.c.version_num
     )
@@ -27,8 +27,11 @@ _STAMP = Statement(
 
 
 def revision_of(connection: Connection, name: str) -> str | None:
-    """None where our tables are absent. A later release's is refused, unless it is marked as fit for us."""
-    found = connection.rows(_STAMP) if connection.has_tables() else []
+    """Returns the schema's revision, or None if the database `name` does not have our tables.
+
+    Raises `StoreError` for a newer release's revision, unless that is marked as usable by this release.
+    """
+    found = connection.rows(_REVISION) if connection.has_tables() else []
     if not found:
         return None
     revision, oldest = found[0]
@@ -41,7 +44,7 @@ def revision_of(connection: Connection, name: str) -> str | None:
 
 
 def is_behind(connection: Connection, name: str, access: Access) -> bool:
-    """Whether the tables need `upgrade`. If they do and `access` forbids it, that is raised."""
+    """Returns whether the tables must be created or upgraded. Raises if they must and `access` forbids it."""
     revision = revision_of(connection, name)
     if revision is None and access != "create":
         raise NotFound(
@@ -56,7 +59,7 @@ def is_behind(connection: Connection, name: str, access: Access) -> bool:
 
 
 def upgrade(connection: sqlalchemy.Connection) -> None:
-    """In the caller's transaction, which must keep out all others that would do the same."""
+    """Runs the pending migrations in the caller's transaction, which must lock out concurrent upgrades."""
     from alembic.migration import MigrationContext
     from alembic.operations import Operations
     from alembic.script import ScriptDirectory
@@ -64,15 +67,15 @@ def upgrade(connection: sqlalchemy.Connection) -> None:
     scripts = ScriptDirectory(migrations_folder())
     context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE})
     for script in reversed(list(scripts.iterate_revisions("head", context.get_current_revision()))):
-        # Alembic's commands work through the globals `op` and `context`, which a run of the user's or
-        # another thread may be using. The module is loaded anew for each `ScriptDirectory`.
+        # Alembic's commands work through the globals `op` and `context`, which the user's own migration
+        # or another thread may be using. The module is loaded anew for each `ScriptDirectory`.
         vars(script.module)["op"] = Operations(context)
         script.module.upgrade()
     context.stamp(scripts, "head")
 
 
-def restore(connection: sqlalchemy.Connection, tables: Iterable[Table]) -> None:
-    """Empty, and as the migrations would have made them."""
+def recreate_tables(connection: sqlalchemy.Connection, tables: Iterable[Table]) -> None:
+    """Creates whichever of these tables and their indexes are missing, as the migrations would."""
     for table in tables:
         if not sqlalchemy.inspect(connection).has_table(table.name):
             table.create(connection)
@@ -83,6 +86,6 @@ def restore(connection: sqlalchemy.Connection, tables: Iterable[Table]) -> None:
 
 
 def migrations_folder() -> Path:
-    """Beside this file in an installed package, and at the top of a checkout."""
+    """Returns the migrations' folder: beside this file once installed, or at the top of a checkout."""
     installed = Path(__file__).with_name("migrations")
     return installed if installed.is_dir() else Path(__file__).parents[2] / "migrations"

@@ -1,10 +1,12 @@
-"""Statements are written with SQLAlchemy Core. Each database compiles them once, for its driver."""
+"""This module wraps SQLAlchemy Core clauses as reusable statements, and has helpers for writing them.
+
+The helpers produce SQL that uses the intended index on both SQLite and PostgreSQL.
+"""
 
 from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from pydantic_core import to_json
 from sqlalchemy import (
     ColumnElement,
     Delete,
@@ -33,7 +35,10 @@ R = TypeVar("R", bound=NamedTuple)
 
 
 class Statement:
-    """`once`: it was built for one use, and is not worth preparing."""
+    """A statement holds a SQLAlchemy clause, and caches its compiled SQL for each kind of database.
+
+    Pass `once` for a statement that runs too seldom to be worth preparing on PostgreSQL.
+    """
 
     def __init__(self, clause: Executable, *, once: bool = False) -> None:
         self.clause: Any = clause
@@ -56,7 +61,11 @@ class Query(Statement, Generic[R]):
 
 
 class Insert:
-    """Many rows in one statement. A row with the same key takes over the columns `replace`, or sums `add`."""
+    """An insert describes how `Connection.insert` writes many rows to a table in one statement.
+
+    The rows omit the table's first `skip` columns. If a row with the same primary key exists, its columns in
+    `replace` are overwritten, and its columns in `add` are increased by the new values.
+    """
 
     def __init__(
         self, table: Table, *, skip: int = 0, replace: tuple[str, ...] = (), add: tuple[str, ...] = ()
@@ -67,20 +76,13 @@ class Insert:
         self.add = add
 
 
-# The database gives each event its position.
+# An append omits the first column, so that the database assigns each event's position.
 APPEND = Insert(EVENTS, skip=1)
-PLACE = Insert(EVENTS)
-
-
-def as_text(parameters: dict[str, Any]) -> dict[str, Any]:
-    """Lists and dicts become JSON, in place."""
-    for name, value in parameters.items():
-        if type(value) in (list, dict):
-            parameters[name] = to_json(value).decode()
-    return parameters
+INSERT_AT_POSITIONS = Insert(EVENTS)
 
 
 def columns_from(table: Table, first: str) -> tuple[str, ...]:
+    """Returns the names of a table's columns, from the column `first` to the last."""
     names = table.columns.keys()
     return tuple(names[names.index(first) :])
 
@@ -96,6 +98,8 @@ def has_text(column: ColumnElement[str], part: ColumnElement[str] | str) -> Colu
 
 
 class _Among(FunctionElement[bool]):
+    """This SQL condition tests whether a column's value is in a JSON list."""
+
     inherit_cache = True
 
 
@@ -110,10 +114,10 @@ def _compile_among(element: _Among, compiler: SQLCompiler, **options: Any) -> st
 
 
 class leads_with(FunctionElement[bool]):
-    """`column = value`, for a query that is ordered by this column and the next of one index.
+    """This SQL condition means `column = value`, where the column leads the index that orders the query.
 
-    On PostgreSQL it is a range, so that only that index gives the order, whatever the statistics say.
-    SQLite searches by the next column only after an equality.
+    On PostgreSQL it is written as a range, so that only that index gives the order, whatever the statistics
+    say. On SQLite it stays an equality, without which SQLite would not search by the index's next column.
     """
 
     inherit_cache = True
@@ -128,7 +132,10 @@ def _compile_leads_with(element: leads_with, compiler: SQLCompiler, **options: A
 
 
 class size_of(FunctionElement[int]):
-    """Roughly a text's bytes, by what is cheapest: PostgreSQL would unpack it to count its characters."""
+    """This SQL function gives a text's approximate size, in whichever unit the database counts cheaply.
+
+    SQLite counts characters. PostgreSQL counts bytes, since it would decompress the text to count characters.
+    """
 
     inherit_cache = True
 
@@ -140,37 +147,55 @@ def _compile_size(element: size_of, compiler: SQLCompiler, **options: Any) -> st
 
 
 def among(column: ColumnElement[Any], name: str) -> ColumnElement[bool]:
-    """`column IN` a list that is passed as one parameter, so its length meets no limit."""
+    """Returns the condition `column IN` a list.
+
+    The list is one parameter, `name`, so it can be any length.
+    """
     return _Among(column, bindparam(name, type_=Text))
 
 
 def begins_with(column: ColumnElement[Any]) -> ColumnElement[bool]:
-    """A range, whose parameters `bounds` gives. `LIKE` would read the users' text as a pattern."""
+    """Returns the condition that a column begins with a prefix. `bounds` gives the condition's parameters.
+
+    The condition is a range, since `LIKE` would read a user's text as a pattern.
+    """
     return and_(column >= bindparam("low"), column < bindparam("high"))
 
 
 def bounds(kind: str, prefix: str = "", after: str | None = None) -> dict[str, str]:
-    """For the streams of this kind whose names begin with `prefix`, and sort after `after`."""
+    """Returns the parameters of `begins_with` for the streams of one kind, such as "fact:".
+
+    They select the names that begin with `prefix`, and that sort after `after`.
+    """
     low = prefix if after is None else max(prefix, f"{after}\x01")
     return {"low": kind + low, "high": kind + prefix + "\U0010ffff" * (MAX_NAME_CHARS + 1)}
 
 
-def delete_unless_held(table: Table, *conditions: ColumnElement[bool]) -> Delete:
-    """For tidying, which must never wait: rows that another transaction holds are left for next time."""
+def delete_unless_locked(table: Table, *conditions: ColumnElement[bool]) -> Delete:
+    """Returns a DELETE that skips the rows which another transaction has locked, so that it never waits."""
     keys = select(*table.primary_key).where(*conditions).with_for_update(skip_locked=True).correlate(None)
     return delete(table).where(tuple_(*table.primary_key).in_(keys))
 
 
 def indexed(query: S, table: Table, index: str) -> S:
-    """SQLite's own choice changes with its version, and to a full scan after an ANALYZE of small tables."""
+    """Makes SQLite use this index of the table for a query.
+
+    SQLite's own choice varies with its version, and becomes a full scan after an ANALYZE of small tables.
+    """
     return query.with_hint(table, f"INDEXED BY {table.name}_{index}", "sqlite")
 
 
 def in_phase(query: S, phase: str, index: str | None = None) -> S:
-    """Of the tasks in this phase, through the partial index that holds only them."""
+    """Restricts a query to the tasks in one phase, and makes it use the partial index of that phase."""
     return indexed(query.where(TASKS.c.phase == constant(phase)), TASKS, index or phase)
 
 
 def constant(word: str) -> ColumnElement[str]:
-    """One of our own words, written into the SQL: a partial index is not used for a parameter."""
+    """Returns a string literal for SQL, since a parameter would rule out a partial index.
+
+    Never pass user input.
+    """
     return literal_column(f"'{word}'")
+
+
+delete_unless_held = delete_unless_locked  # MOVED

@@ -1,25 +1,28 @@
-"""How far tests have moved the log's clock. It is stored, so that every process has the same time."""
+"""This module stores how far a test has moved the clock forward, so that all processes see the same time."""
 
 from sqlalchemy import bindparam, delete, func, literal_column, select
 
 from orchestrator.store.connection import Connection
 from orchestrator.store.statements import Insert, Statement
-from orchestrator.store.tables import CLOCK
+from orchestrator.store.tables import TEST_CLOCK
 
-AHEAD = select(func.coalesce(func.max(CLOCK.c.ahead_us), literal_column("0")))
+CLOCK_OFFSET = select(func.coalesce(func.max(TEST_CLOCK.c.ahead_us), literal_column("0")))
 
-_AHEAD = Statement(AHEAD)
-_SET = Insert(CLOCK, replace=("ahead_us",))
-_TIDY = Statement(delete(CLOCK).where(CLOCK.c.ahead_us < bindparam("ahead_us")))
+_READ = Statement(CLOCK_OFFSET)
+_SET = Insert(TEST_CLOCK, replace=("ahead_us",))
+_DELETE_EARLIER = Statement(delete(TEST_CLOCK).where(TEST_CLOCK.c.ahead_us < bindparam("ahead_us")))
 
 
 def ahead_us(connection: Connection) -> int:
-    return int(connection.rows(_AHEAD)[0][0])
+    """Returns how far the database's time is ahead of the real time. Outside tests that is 0."""
+    [(offset_us,)] = connection.rows(_READ)
+    return int(offset_us)
 
 
 def move(connection: Connection, by_us: int) -> None:
+    """Moves the database's time forward, and notifies the workers, since timers may now be due."""
     total_us = ahead_us(connection) + by_us
     connection.insert(_SET, [(total_us,)])
-    connection.send(_TIDY, ahead_us=total_us)
+    connection.send(_DELETE_EARLIER, ahead_us=total_us)
     connection.forget_clock()
-    connection.announce("work")
+    connection.notify("work")

@@ -1,4 +1,4 @@
-"""How far each of the users' views has read, and who holds its lease."""
+"""This module stores how far each of a user's views has read the log, and which worker is updating it."""
 
 from typing import NamedTuple
 
@@ -6,18 +6,12 @@ from sqlalchemy import bindparam, delete, select
 
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Busy
-from orchestrator.store.statements import Insert, Statement, columns_from
+from orchestrator.store.statements import Insert, Query, Statement, columns_from
 from orchestrator.store.tables import VIEWS
-
-_named = VIEWS.c.name == bindparam("view")
-_ALL = Statement(select(VIEWS).order_by(VIEWS.c.name))
-_ONE = Statement(select(VIEWS).where(_named))
-_SAVE = Insert(VIEWS, replace=columns_from(VIEWS, "position"))
-_DELETE = Statement(delete(VIEWS).where(_named))
 
 
 class ViewCursor(NamedTuple):
-    """`fresh`: its reset is yet to run. `error` says why it cannot pass `position`."""
+    """A view cursor holds one view's position in the log. `tables.ViewsTable` explains the fields."""
 
     name: str
     position: int = 0
@@ -28,27 +22,39 @@ class ViewCursor(NamedTuple):
     error: str | None = None
 
     def holder(self, now_us: int) -> str | None:
+        """Returns the worker that holds the view's lease, or None if the lease has expired."""
         return self.owner if self.until_us > now_us else None
 
 
+_named = VIEWS.c.name == bindparam("view")
+_ALL = Query(ViewCursor, select(VIEWS).order_by(VIEWS.c.name))
+_ONE = Query(ViewCursor, select(VIEWS).where(_named))
+_SAVE = Insert(VIEWS, replace=columns_from(VIEWS, "position"))
+_DELETE = Statement(delete(VIEWS).where(_named))
+
+
 def read_all(connection: Connection) -> list[ViewCursor]:
-    return list(map(ViewCursor._make, connection.rows(_ALL)))
+    return connection.fetch(_ALL)
 
 
 def read(connection: Connection, name: str) -> ViewCursor | None:
-    return next(map(ViewCursor._make, connection.rows(_ONE, view=name)), None)
+    return connection.fetch_one(_ONE, view=name)
 
 
-def hold(connection: Connection, name: str) -> ViewCursor | None:
-    """The lock is on the name, so it covers a view that has no row yet."""
+def lock(connection: Connection, name: str) -> ViewCursor | None:
+    """Locks a view and returns its cursor, or raises `Busy`. This also locks a view that has no row yet."""
     if not connection.try_lock(f"view:{name}"):
         raise Busy(f"View {name!r} is in the middle of a batch.")
     return read(connection, name)
 
 
-def save(connection: Connection, checkpoint: ViewCursor) -> None:
-    connection.insert(_SAVE, [checkpoint])
+def save(connection: Connection, cursor: ViewCursor) -> None:
+    connection.insert(_SAVE, [cursor])
 
 
-def forget(connection: Connection, name: str) -> None:
+def remove(connection: Connection, name: str) -> None:
     connection.send(_DELETE, view=name)
+
+
+hold = lock  # MOVED
+forget = remove  # MOVED

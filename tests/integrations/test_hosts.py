@@ -95,4 +95,6 @@ def test_order_and_spelling_do_not_make_it_another_database(monkeypatch):
         ("postgresql:///db?host=two:2&host=one:5432", True),
         ("postgresql://two:2/db", False),
     ):
-        assert database._server.dialer.is_at(SimpleNamespace(engine=create_engine(url))) is is_same
+        assert (
+            database._factory.dialer.has_same_address(SimpleNamespace(engine=create_engine(url))) is is_same
+        )

@@ -74,7 +74,7 @@ def test_a_batch_takes_the_round_trips_of_one_run(app, monkeypatch):
     saga, trips, sync = recording([], chain("abc")), [], Pipeline.sync
     app.start(saga)
     monkeypatch.setattr("orchestrator.store.postgres.connection._FRESH_S", 3_600)
-    monkeypatch.setattr(Pipeline, "sync", lambda wire: trips.append(1) or sync(wire))
+    monkeypatch.setattr(Pipeline, "sync", lambda pipeline: trips.append(1) or sync(pipeline))
     app.start(saga)
     one = len(trips)
     app.start_many(saga, range(2_000))
@@ -85,7 +85,7 @@ def test_a_batch_takes_the_round_trips_of_one_run(app, monkeypatch):
 def test_a_limit_on_another_queue_costs_a_claim_no_round_trip(make_app, monkeypatch):
     trips, costs, sync = [], [], Pipeline.sync
     monkeypatch.setattr("orchestrator.store.postgres.connection._FRESH_S", 3_600)
-    monkeypatch.setattr(Pipeline, "sync", lambda wire: trips.append(1) or sync(wire))
+    monkeypatch.setattr(Pipeline, "sync", lambda pipeline: trips.append(1) or sync(pipeline))
     for queues in ([], [Queue("other", concurrency=1, rate="1/s")]):
         app = make_app(queues=queues)
         for _ in range(3):

@@ -13,7 +13,7 @@ from tests.helpers import PATIENCE_S, chain, eventually, recording, saga_of, typ
 
 
 def listening(app):
-    return eventually(lambda: app._runtime.database._listener._heard)
+    return eventually(lambda: app._runtime.database._listener._subscribed)
 
 
 def test_notifications_alone_carry_a_start_a_cancel_and_an_end(make_app, engine, no_polling):

@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 
 from orchestrator import StoreError
-from orchestrator.store.sqlite.driver import WAL_BYTES
+from orchestrator.store.sqlite.connection import WAL_BYTES
 from tests.helpers import PATIENCE_S, eventually, saga_of, types, writer
 
 

@@ -1,1 +1,4 @@
-"""The log in PostgreSQL: many writers at once, each holding only the streams that it changes."""
+"""This package keeps the event log in PostgreSQL, where each writer locks only the streams that it changes.
+
+Start with `sql.py` for the statements of a commit, and with `database.py` for the connections.
+"""

@@ -1,6 +1,7 @@
-"""Finds a transaction of ours from another connection, and ends it.
+"""This module finds the PostgreSQL backend process that runs one of our transactions, and can terminate it.
 
-Each holds an advisory lock on a key. Its server process would not do as its name, since a pooler hides that.
+Each of our transactions holds a shared advisory lock on a random key, which another connection looks up in
+`pg_locks`. A process id would not do, since a connection pooler hides it.
 """
 
 import os
@@ -16,95 +17,108 @@ from orchestrator.store.connection import Connection
 from orchestrator.store.postgres.pipeline import Pipeline
 from orchestrator.store.statements import Statement
 
-# The first halves of the locks, which are "orch" and "orcc" as numbers. The second is that of the
-# transactions that a step opens, and its key stands for the step's claim.
-OURS = int.from_bytes(b"orch")
-OF_CLAIM = int.from_bytes(b"orcc")
+# The classes of the advisory locks, which are "orch" and "orcc" as numbers. Every transaction takes a lock of
+# the first class. A step's `ctx.transaction` also takes one of the second, whose key is a hash of its claim.
+TRANSACTION_LOCKS = int.from_bytes(b"orch")
+CLAIM_LOCKS = int.from_bytes(b"orcc")
 _MAX_KEY = 2**31 - 1
 
-# `idle`: it waits for a statement. `transferring`: it waits for its client in the middle of one.
-# `committing`: it waits for the disk, or for a synchronous standby.
-State = Literal["over", "idle", "transferring", "working", "committing"]
+BackendState = Literal[
+    "ended",  # No backend has the transaction open.
+    "idle",  # The backend waits for the next statement.
+    "transferring",  # The backend waits for its client in the middle of a statement.
+    "working",
+    "committing",  # The backend waits for the disk, or for a synchronous standby.
+]
 
 
 class Backend(NamedTuple):
-    """`seconds` is how long ago its latest statement began or ended."""
+    """A `Backend` says what the PostgreSQL process that runs one of our transactions is doing."""
 
-    state: State
+    state: BackendState
+    # How long ago its latest statement began or ended.
     seconds: float = 0
     awaits_standby: bool = False
 
 
-def holders(kind: int) -> str:
-    """Gives the SQL that lists, as `l` and `a`, the locks of this kind and the processes that hold them."""
+def lock_holders_sql(lock_class: int) -> str:
+    """Returns FROM and WHERE for the advisory locks of a class, as `l`, and their backends, as `a`."""
     return (
         "FROM pg_locks l JOIN pg_stat_activity a ON a.pid = l.pid WHERE l.locktype = 'advisory' "
-        f"AND l.objsubid = 2 AND l.classid = {kind} AND a.datname = current_database()"
+        f"AND l.objsubid = 2 AND l.classid = {lock_class} AND a.datname = current_database()"
     )
 
 
-_WITH_KEY = f"{holders(OURS)} AND l.objid = CAST($1 AS oid)"
+_WITH_KEY = f"{lock_holders_sql(TRANSACTION_LOCKS)} AND l.objid = CAST($1 AS oid)"
 _FIND = (
     "SELECT a.wait_event_type, a.wait_event, a.state, "
     f"CAST(extract(epoch FROM clock_timestamp() - a.state_change) AS float8) {_WITH_KEY}"
 ).encode()
-# The server raises an error for a process that we may not signal, so those are passed over.
-_END = (
+# PostgreSQL raises an error for a process that we may not signal, so such processes are skipped.
+_TERMINATE = (
     "SELECT pg_terminate_backend(a.pid) {} AND (current_setting('is_superuser') = 'on' OR "
     "(pg_has_role(a.usesysid, 'USAGE') OR pg_has_role('pg_signal_backend', 'USAGE')) "
     "AND NOT (SELECT rolsuper FROM pg_roles WHERE oid = a.usesysid))"
 )
-_END_ONE = _END.format(_WITH_KEY).encode()
-_END_OF_CLAIMS = Statement(
+_TERMINATE_ONE = _TERMINATE.format(_WITH_KEY).encode()
+_TERMINATE_FOR_CLAIMS = Statement(
     text(
-        _END.format(
-            f"{holders(OF_CLAIM)} AND CAST(l.objid AS text) IN "
+        _TERMINATE.format(
+            f"{lock_holders_sql(CLAIM_LOCKS)} AND CAST(l.objid AS text) IN "
             "(SELECT json_array_elements_text(CAST(:keys AS json)))"
         )
     )
 )
-# A role that an engine has set can neither see nor end the processes of the role that logged in.
+# A role that the user's engine has set can neither see nor terminate the backends of the role that logged in.
 _AS_LOGIN_ROLE = b"SELECT set_config('role', 'none', true)"
 _SWAP_ROLE = Statement(text("SELECT current_setting('role'), set_config('role', :role, true)"))
 
 
-@contextmanager
-def as_login_role(connection: Connection) -> Iterator[None]:
-    """After an error the transaction is rolled back, and its role with it."""
-    [(role, _)] = connection.rows(_SWAP_ROLE, role="none")
-    yield
-    connection.send(_SWAP_ROLE, role=role)
-
-
-def end_of_claims(connection: Connection, schema: str, claims: Iterable[tuple[str, int]]) -> None:
-    with as_login_role(connection):
-        connection.send(_END_OF_CLAIMS, keys=keys_of_claims(schema, claims))
-    connection.wait()
-
-
 def new_key() -> int:
+    """Returns a random key for the advisory lock that identifies a transaction."""
     return int.from_bytes(os.urandom(4)) & _MAX_KEY
 
 
 def keys_of_claims(schema: str, claims: Iterable[tuple[str, int]]) -> list[int]:
-    """Takes each claim's stream and fence."""
+    """Returns the advisory lock's key for each claim, which is given as its stream and its fencing token."""
     return [zlib.crc32(f"{schema}\0{stream}\0{fence}".encode()) & _MAX_KEY for stream, fence in claims]
 
 
-def find(wire: Pipeline, key: int) -> Backend:
-    wire.send(_AS_LOGIN_ROLE, once=True)
-    for kind, event, state, seconds in wire.ask(_FIND, str(key)):
-        if event == "SyncRep" or (kind in ("IO", "LWLock") and event.lower().startswith("wal")):
-            return Backend("committing", seconds, awaits_standby=event == "SyncRep")
-        # Of another role's process, the server shows none of these.
+def find(pipeline: Pipeline, key: int) -> Backend:
+    """Returns the state of the backend that runs the transaction with this key."""
+    pipeline.send(_AS_LOGIN_ROLE, once=True)
+    for wait_type, wait_event, state, seconds in pipeline.execute(_FIND, str(key)):
+        if wait_event == "SyncRep" or (
+            wait_type in ("IO", "LWLock") and wait_event.lower().startswith("wal")
+        ):
+            return Backend("committing", seconds, awaits_standby=wait_event == "SyncRep")
+        # For another role's backend, all these columns are NULL.
         if state not in ("active", None):
             return Backend("idle", seconds or 0)
-        return Backend("transferring" if kind == "Client" else "working", seconds or 0)
-    return Backend("over")
+        return Backend("transferring" if wait_type == "Client" else "working", seconds or 0)
+    return Backend("ended")
 
 
-def end(wire: Pipeline, key: int) -> None:
-    """Asks its server process to end. One that is frozen does so only when it runs again."""
+def terminate(pipeline: Pipeline, key: int) -> None:
+    """Signals the backend of the transaction with this key to exit.
+
+    A frozen backend exits when it resumes.
+    """
     with suppress(psycopg.errors.InsufficientPrivilege):
-        wire.send(_AS_LOGIN_ROLE, once=True)
-        wire.ask(_END_ONE, str(key))
+        pipeline.send(_AS_LOGIN_ROLE, once=True)
+        pipeline.execute(_TERMINATE_ONE, str(key))
+
+
+def terminate_for_claims(connection: Connection, schema: str, claims: Iterable[tuple[str, int]]) -> None:
+    """Terminates the backends that have a `ctx.transaction` open for one of these claims."""
+    with as_login_role(connection):
+        connection.send(_TERMINATE_FOR_CLAIMS, keys=keys_of_claims(schema, claims))
+    connection.wait()
+
+
+@contextmanager
+def as_login_role(connection: Connection) -> Iterator[None]:
+    """Runs the block as the role that logged in. After an error, the rollback restores the earlier role."""
+    [(role, _)] = connection.rows(_SWAP_ROLE, role="none")
+    yield
+    connection.send(_SWAP_ROLE, role=role)

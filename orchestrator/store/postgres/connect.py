@@ -1,6 +1,7 @@
-"""Makes connections from a URL, or with the settings of a user's engine.
+"""This module opens connections to PostgreSQL, from a URL or with the settings of a user's SQLAlchemy engine.
 
-MERGED: Connects in a thread, so that the wait can end whatever a name server or an engine's hooks do.
+`Dialer` opens a connection, `BackgroundConnector` bounds the wait for that, and `ConnectionFactory` checks
+the new connection and makes sure that the tables exist.
 """
 
 import contextvars
@@ -11,29 +12,153 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import closing, contextmanager
 from contextvars import ContextVar
-from typing import Any, Literal
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
 import psycopg
 import sqlalchemy
-from sqlalchemy import URL, Dialect, Engine
+from sqlalchemy import URL, Dialect, Engine, NullPool
 from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
 from sqlalchemy.exc import ArgumentError, DBAPIError
 from sqlalchemy.util import await_
 
 from orchestrator import deadlines
 from orchestrator.clock import steady
-from orchestrator.errors import InvalidInput
-from orchestrator.store.postgres import driver_options
-from orchestrator.store.postgres.pipeline import Silent
-from orchestrator.store.postgres_url import hosts_of
+from orchestrator.errors import InvalidInput, NotFound, StoreError
+from orchestrator.store import schema as migrations
+from orchestrator.store.database import LOCK_WAIT_S, Access
+from orchestrator.store.postgres import driver_options, sql
+from orchestrator.store.postgres.connection import PipelinedConnection, SqlAlchemyConnection
+from orchestrator.store.postgres.errors import NoAnswer
+from orchestrator.store.postgres.pipeline import Pipeline
+from orchestrator.store.postgres.url import DEFAULT_PORT, hosts_of
+from orchestrator.store.postgres.watchdog import LibpqControl, Watchdog, WatchedTransaction
 from orchestrator.store.private_pool import PrivatePool
+from orchestrator.store.tables import VERSION_TABLE
 
-# For all of a URL's hosts together. Each has its own `connect_timeout`.
+# The time for trying all of a URL's hosts. Each host also has its own `connect_timeout`.
 _CONNECT_S = 30.0
 
+_READ_INFO = (
+    b"SELECT pg_backend_pid(), current_setting('server_encoding'), pg_is_in_recovery(), "
+    b"current_setting('synchronous_commit')"
+)
+_SCHEMA_WITH_TABLES = (
+    f"SELECT schemaname::text FROM pg_tables WHERE tablename = '{VERSION_TABLE}' LIMIT 1".encode()
+)
+# "orchestr" as a number: the advisory lock that migrations take.
+_MIGRATION_LOCK = int.from_bytes(b"orchestr")
+# A migration that waited long for a table's lock would block everyone behind it, so it fails and is retried.
+_TABLE_LOCK_TIMEOUT = "500ms"
+_MIGRATION_LOCK_TIMEOUT = "60s"
 
-class Connector:
-    """Is for one thread at a time. A try that one caller could not wait for goes on for the next."""
+# While a user's engine connects on our behalf, this says whether we want the connection or only its
+# arguments.
+_wanted: ContextVar[Literal["connection", "arguments"] | None] = ContextVar("wanted", default=None)
+
+
+class PostgresInfo(NamedTuple):
+    """This tuple holds what a new connection has learned about the PostgreSQL database."""
+
+    # The schema that has our tables.
+    schema: str
+    # Whether the connection goes through a pooler such as PgBouncer.
+    is_behind_pooler: bool
+    # The value for our transactions: PostgreSQL's own setting, but never less than `on`.
+    synchronous_commit: str
+
+
+class ConnectionFactory:
+    """The factory prepares each new connection: it checks the database, and migrates the tables."""
+
+    def __init__(
+        self, source: URL | Engine, name: str, schema: str | None, access: Callable[[], Access]
+    ) -> None:
+        # This is None until a connection has succeeded.
+        self.info: PostgresInfo | None = None
+        self.dialer = Dialer(source, name)
+        self.watchdog = Watchdog(self.open_pipeline, name)
+        self._name = name
+        self.schema = schema
+        self._access = access
+
+    def open_pipeline(self) -> Pipeline:
+        """Opens a connection for statements that need none of our tables."""
+        with closing(BackgroundConnector(self.dialer.dial)) as connector:
+            return Pipeline(connector.connect())
+
+    def prepare(self, raw: psycopg.Connection[Any], deadline: float | None) -> PipelinedConnection:
+        """Checks a new connection, brings the tables up to date, and returns the connection ready for use."""
+        pipeline = Pipeline(raw)
+        pipeline.deadline = deadline
+        try:
+            info = self._read_info(pipeline)
+            pipeline.prepares = not info.is_behind_pooler
+            connection = PipelinedConnection(pipeline, info.schema)
+            if self._needs_upgrade(connection):
+                self.alter_schema(info.schema, partial(self._upgrade, info.schema))
+        except BaseException:
+            pipeline.close()
+            raise
+        self.info, self.schema = info, info.schema
+        return connection
+
+    def _read_info(self, pipeline: Pipeline) -> PostgresInfo:
+        [(pid, encoding, is_standby, synchronous)] = pipeline.execute(_READ_INFO)
+        schema = PipelinedConnection(pipeline, "").resolve_schema(self.schema)
+        if encoding not in ("UTF8", "SQL_ASCII"):
+            raise StoreError(
+                f"The database {self._name} is in {encoding}, which cannot hold all text. Use one in UTF8."
+            )
+        if is_standby:
+            raise psycopg.errors.ReadOnlySqlTransaction("it is a standby, and only the primary will do")
+        # A pooler gives its client a made-up process id when the client connects.
+        is_behind_pooler = pid != pipeline.raw.pgconn.backend_pid
+        return PostgresInfo(
+            schema, is_behind_pooler, "remote_apply" if synchronous == "remote_apply" else "on"
+        )
+
+    def _needs_upgrade(self, connection: PipelinedConnection) -> bool:
+        try:
+            return migrations.is_behind(connection, self._name, self._access())
+        except NotFound as error:
+            for (other,) in connection.pipeline.execute(_SCHEMA_WITH_TABLES):
+                raise NotFound(
+                    f"{error} Schema {other!r} has them: add ?schema={other} to the URL."
+                ) from None
+            raise
+
+    def _upgrade(self, schema: str, connection: sqlalchemy.Connection) -> None:
+        if migrations.is_behind(SqlAlchemyConnection(connection, schema), self._name, self._access()):
+            migrations.upgrade(connection)
+
+    def alter_schema(self, schema: str, change: Callable[[sqlalchemy.Connection], None]) -> None:
+        """Calls `change` in one transaction that holds the migration lock, so that processes take turns."""
+        engine = self.dialer.engine(poolclass=NullPool, isolation_level="READ COMMITTED")
+        watched = WatchedTransaction()
+        try:
+            with self.watchdog.watching(watched), closing(engine.connect()) as wrapped, wrapped.begin():
+                raw: Any = wrapped.connection.driver_connection
+                watched.set_control(LibpqControl(raw))
+                wrapped.execute(sql.set_up_user_transaction(watched.key, [], "on", LOCK_WAIT_S))
+                raw.execute(f"SET LOCAL lock_timeout = '{_MIGRATION_LOCK_TIMEOUT}'")
+                raw.execute(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
+                raw.execute(f"SET LOCAL lock_timeout = '{_TABLE_LOCK_TIMEOUT}'")
+                # IF NOT EXISTS would need the right to create, even where there is nothing to do.
+                if not raw.execute("SELECT 1 FROM pg_namespace WHERE nspname = %s", [schema]).fetchall():
+                    raw.execute(f"CREATE SCHEMA {sql.quote(schema)}")
+                raw.execute(f"SET LOCAL search_path = {sql.quote(schema)}")
+                change(wrapped)
+        except DBAPIError as error:
+            raise error.orig or error from None
+
+
+class BackgroundConnector:
+    """This class connects in a thread, so that a caller's wait ends even if DNS or an engine's hook hangs.
+
+    One caller uses it at a time. If a caller runs out of time, the thread goes on, and the next caller takes
+    its connection.
+    """
 
     def __init__(self, dial: Callable[[], psycopg.Connection[Any]]) -> None:
         self._dial = dial
@@ -48,45 +173,45 @@ class Connector:
             self._ends_at = began + _CONNECT_S
             run = contextvars.copy_context().run
             threading.Thread(
-                target=run, args=(self._try, pending), name="orchestrator-connect", daemon=True
+                target=run, args=(self._connect_into, pending), name="orchestrator-connect", daemon=True
             ).start()
         if not wait([pending], deadlines.shortened(self._ends_at - began, deadline)).done:
-            raise Silent(steady() - began)
+            raise NoAnswer(steady() - began)
         self._pending = None
         return pending.result()
 
     def close(self) -> None:
         if self._pending is not None:
-            self._pending.add_done_callback(_discard)
+            self._pending.add_done_callback(_close_unused)
         self._pending = None
 
-    def _try(self, pending: Future[psycopg.Connection[Any]]) -> None:
+    def _connect_into(self, pending: Future[psycopg.Connection[Any]]) -> None:
         try:
             pending.set_result(self._dial())
         except BaseException as error:
             pending.set_exception(error)
 
 
-def _discard(done: Future[psycopg.Connection[Any]]) -> None:
+def _close_unused(done: Future[psycopg.Connection[Any]]) -> None:
     if done.exception() is None:
         done.result().close()
 
 
-# What we want of a user's engine while it connects: the connection, or only the arguments for it.
-_wanted: ContextVar[Literal["connection", "arguments"] | None] = ContextVar("wanted", default=None)
-
-
-class _Arguments(Exception):
-    """Stops an engine just before it connects. Holds what it would have given its driver."""
+class _ConnectArguments(Exception):
+    """This exception stops a user's engine just before it connects, and carries the driver's arguments."""
 
     def __init__(self, given: dict[str, Any]) -> None:
-        # Not in `args`, which a traceback would show with the password.
+        # They are kept out of `args`, which a traceback would show with the password.
         super().__init__()
         self.given = given
 
 
 class Dialer:
-    """Our own connections are psycopg's, whatever the driver of the user's engine is."""
+    """A dialer opens raw connections, from a URL or with the settings of a user's SQLAlchemy engine.
+
+    The orchestrator's own connections use psycopg, whatever driver the user's engine has. The connections for
+    user transactions come from the user's engine, if there is one.
+    """
 
     def __init__(self, source: URL | Engine, name: str) -> None:
         self._source = source
@@ -96,34 +221,38 @@ class Dialer:
         self._has_connected = False
         _cooperate_with_gevent()
         if isinstance(source, Engine):
-            self._lending = source
+            self._user_engine = source
             if _intercept not in source.dialect.dispatch.do_connect:
                 sqlalchemy.event.listen(source.dialect, "do_connect", _intercept)
         else:
-            self._lending = self.engine()
+            self._user_engine = self.engine()
 
-    def is_at(self, caller: sqlalchemy.Connection) -> bool:
-        """Whether its address plainly names this database too. An engine may leave all that to a hook."""
+    def has_same_address(self, caller: sqlalchemy.Connection) -> bool:
+        """Returns whether a caller's connection has this database's host, port and name.
+
+        False proves nothing, since an engine may leave its address to a hook.
+        """
         own = self._source.url if isinstance(self._source, Engine) else self._source
         if not own.database:
             return False
         if caller.engine.url.database or not caller.dialect.driver.startswith("psycopg"):
             return _address(caller.engine.url) == _address(own)
-        # A connection of Django's, or a driver's own, has no URL.
+        # A connection that was borrowed from Django or from a driver has no URL.
         raw: Any = caller.connection.dbapi_connection
         theirs = raw.info
-        hosts = {(host, port or "5432") for host, port in hosts_of(own)}
-        return (theirs.host, str(theirs.port)) in hosts and theirs.dbname == _address(own)[1]
+        hosts = {(host, port or DEFAULT_PORT) for host, port in hosts_of(own)}
+        return (theirs.host, str(theirs.port)) in hosts and theirs.dbname == _database_name(own)
 
     def dial(self) -> psycopg.Connection[Any]:
+        """Opens a psycopg connection in autocommit mode, with UTF-8 as its encoding."""
         try:
             raw = self._connect()
         except UnicodeError as error:
             raise psycopg.OperationalError("its host's name is not one that could be resolved") from error
         except DBAPIError as error:
-            # SQLAlchemy asks a pool's first connection some questions, and wraps what those raise.
+            # SQLAlchemy runs some queries on a pool's first connection, and wraps their errors.
             raise error.orig or error from None
-        driver_options.note_answer(raw.info.host, raw.info.port)
+        driver_options.record_answer(raw.info.host, raw.info.port)
         raw.rollback()
         raw.autocommit, raw.prepare_threshold = True, None
         if raw.info.encoding != "utf-8":
@@ -131,7 +260,7 @@ class Dialer:
         return raw
 
     def engine(self, **settings: Any) -> Engine:
-        """Makes an engine on connections of our own, which have no `autocommit` there."""
+        """Creates a SQLAlchemy engine whose connections come from `dial`, with autocommit turned off."""
 
         def connect() -> psycopg.Connection[Any]:
             raw = self.dial()
@@ -141,13 +270,14 @@ class Dialer:
         return sqlalchemy.create_engine("postgresql+psycopg://", creator=connect, **settings)
 
     def new_pool(self) -> PrivatePool:
-        """Makes a pool for the user's own queries, which `connect_in` takes."""
-        return PrivatePool(self._lending)
+        """Creates a pool for user transactions. Take its connection with `connect_in`."""
+        return PrivatePool(self._user_engine)
 
     def connect_in(self, pool: PrivatePool) -> sqlalchemy.Connection:
+        """Returns a connection from a pool of `new_pool`. A new connection gets our default timeouts."""
         with _wanting("connection"):
             if not self._has_connected:
-                # An engine learns about its server on its first connection, and no other may overtake that.
+                # An engine initialises its dialect on its first connection, so the others must wait.
                 with self._lock:
                     if not self._has_connected:
                         connection, self._has_connected = pool.connect(), True
@@ -173,32 +303,36 @@ class Dialer:
                 f"{what}, and so might be less safe than yours. Give Orchestrator a URL with libpq's "
                 "options, such as ?sslmode=verify-full&sslrootcert=ca.pem, or a sync engine on psycopg."
             ) from None
-        with driver_options.with_files(
+        with driver_options.with_certificate_file(
             driver_options.best_host_first(given) | driver_options.missing_defaults(given)
-        ) as settled:
-            return psycopg.connect(**settled, client_encoding="utf8", prepare_threshold=None)
+        ) as options:
+            return psycopg.connect(**options, client_encoding="utf8", prepare_threshold=None)
 
     def _options_of(self, engine: Engine) -> dict[str, Any]:
-        """Asks anew for each connection, since a hook may supply a password that expires."""
+        """Returns the options with which a user's engine would connect now, translated for libpq.
+
+        They are not cached, since a hook may supply a password that expires.
+        """
         try:
             with _wanting("arguments"), closing(PrivatePool(engine)) as pool:
                 pool.connect().close()
-        except _Arguments as stopped:
+        except _ConnectArguments as stopped:
             given = driver_options.for_libpq(stopped.given)
         except Exception as error:
             raise psycopg.OperationalError(f"its engine could not connect: {error}") from error
         else:
             raise driver_options.Untranslatable("the function that makes your engine's connections")
-        # Of the search paths, only that in the URL says where our tables are, as it does for a command.
+        # Only a search path in the URL may say where our tables are, since the command line sees no other.
         if given.get("options") not in (None, engine.url.query.get("options")):
             given["options"] = driver_options.without_search_path(given["options"])
         return given
 
 
 def _cooperate_with_gevent() -> None:
-    """psycopg chooses how to wait as it is imported, and under `gunicorn --preload` gevent comes later.
+    """Makes psycopg yield to other greenlets while it waits, if gevent is in use.
 
-    A greenlet that waited for a row would then block the one that holds it, for ever.
+    psycopg chooses how to wait when it is imported, and under `gunicorn --preload` gevent comes later. A
+    greenlet that waited for a row lock would then block the greenlet that holds the lock, for ever.
     """
     if (monkey := sys.modules.get("gevent.monkey")) and monkey.is_module_patched("select"):
         psycopg.waiting.wait = psycopg.waiting.wait_poll
@@ -230,7 +364,7 @@ def _intercept(dialect: Dialect, record: Any, positional: list[Any], named: dict
     if callable(given.get("password")):
         password = given["password"]()
         given["password"] = await_(password) if inspect.isawaitable(password) else password
-    raise _Arguments(given)
+    raise _ConnectArguments(given)
 
 
 def _options_in(url: URL) -> dict[str, Any]:
@@ -239,4 +373,8 @@ def _options_in(url: URL) -> dict[str, Any]:
 
 
 def _address(url: URL) -> tuple[object, ...]:
-    return frozenset(hosts_of(url)), url.query.get("dbname", url.database)
+    return frozenset(hosts_of(url)), _database_name(url)
+
+
+def _database_name(url: URL) -> object:
+    return url.query.get("dbname", url.database)

@@ -1,99 +1,199 @@
-"""A transaction on PostgreSQL: on a connection of our own, or on a caller's."""
+"""This module implements `Connection` for PostgreSQL, on our own pipelined connection or on a caller's."""
 
 import os
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import psycopg
 import sqlalchemy
+from psycopg.errors import InsufficientPrivilege
 from pydantic_core import to_json
+from sqlalchemy import func, select, text
 
 from orchestrator.clock import steady
-from orchestrator.events.envelope import Record, Sealed
-from orchestrator.store.connection import Connection, Row, Topic
-from orchestrator.store.postgres import backends, horizon, sql, standbys
-from orchestrator.store.postgres.begin import Step
-from orchestrator.store.postgres.listener import NOTIFY, channel
+from orchestrator.events.envelope import NewRecord, Record
+from orchestrator.store.connection import Connection, Row, Topic, encode_collections
+from orchestrator.store.postgres import backends, sql
+from orchestrator.store.postgres.errors import StandbyWarning, UnconfirmedCommit
+from orchestrator.store.postgres.listener import channel
 from orchestrator.store.postgres.pipeline import Pipeline, QueryResult
-from orchestrator.store.statements import APPEND, Insert, Statement, as_text
+from orchestrator.store.statements import APPEND, Insert, Query, Statement, constant
+from orchestrator.store.tables import EVENTS, FORMAT, VERSION_TABLE
 
-# A reading of the server's clock serves for this long.
+# A reading of PostgreSQL's clock is reused for this long.
 _FRESH_S = 0.005
 _SHARDS = 1_024
+_SEQUENCE = f"{EVENTS.name}_position_seq"
+
+
+class ClockReading(NamedTuple):
+    """A clock reading pairs PostgreSQL's time with the steady clock's time at which it was received."""
+
+    database_us: int
+    read_at: float
+
+
+class OpenAppend(NamedTuple):
+    """An open append is an uncommitted transaction that has appended to the log."""
+
+    # All the transaction's events have higher positions than this.
+    after_position: int
+    # The id of the transaction's backend process.
+    pid: int | None
+
+
+# A trigger takes a shared advisory lock before a transaction's first append. The lock's key holds a tag for
+# the table, and the last position that the sequence had issued.
+_OPEN_APPENDS = Query(
+    OpenAppend,
+    text(
+        "SELECT (CAST(classid AS bigint) % 65536 << 32) + CAST(objid AS bigint), pid FROM pg_locks "
+        "WHERE locktype = 'advisory' AND objsubid = 1 AND mode = 'ShareLock' "
+        "AND database = (SELECT oid FROM pg_database WHERE datname = current_database()) "
+        "AND CAST(classid AS bigint) / 65536 = 16384 + CAST(CAST(:log AS regclass) AS bigint) % 16384"
+    ),
+)
+# To a role without rights on the sequence, PostgreSQL 18 gives NULL, as it does for an unused sequence.
+_LAST_ISSUED = Statement(
+    text(
+        "SELECT coalesce(pg_sequence_last_value(CAST(:sequence AS regclass)), 0), "
+        "has_sequence_privilege(CAST(:sequence AS regclass), 'SELECT, USAGE')"
+    )
+)
+_ADVANCE_SEQUENCE = Statement(
+    text(
+        "SELECT setval(CAST(:sequence AS regclass), "
+        "greatest(pg_sequence_last_value(CAST(:sequence AS regclass)), CAST(:last AS bigint)))"
+    )
+)
+# This row lock blocks nobody, but is written to the WAL. So the commit waits until the synchronous standbys
+# have that WAL record, and with it all that came before.
+_WAIT_FOR_STANDBYS = Statement(
+    select(FORMAT.c.revision)
+    .where(func.current_setting(constant("synchronous_standby_names")) != constant(""))
+    .limit(1)
+    .with_for_update(read=True, key_share=True)
+)
+_INDEX_ENTRIES_READ = Statement(
+    text("SELECT coalesce(pg_stat_get_xact_tuples_returned(to_regclass(:index)), 0)")
+)
+_HAS_TABLES = Statement(
+    text(f"SELECT 1 FROM pg_tables WHERE schemaname = :schema AND tablename = '{VERSION_TABLE}'")
+)
+_RESOLVE_SCHEMA = Statement(
+    text(
+        "SELECT coalesce(CAST(:schema AS text), (SELECT CAST(nspname AS text) FROM pg_class c "
+        f"JOIN pg_namespace n ON n.oid = c.relnamespace WHERE c.oid = to_regclass('{VERSION_TABLE}')), "
+        "current_schema(), 'public')"
+    ),
+    once=True,
+)
 
 
 class PostgresConnection(Connection):
-    exclusive = False
+    """This base class has the operations on PostgreSQL that do not depend on how statements are sent."""
+
+    is_only_writer = False
 
     def __init__(self, schema: str) -> None:
         self.schema = schema
-        self.shard = _any_shard()
-        # The server's time at this transaction's latest reading, and the steady clock's.
-        self.clock: tuple[int, float] | None = None
-        # The latest event of this transaction, by which it can be recognised in the log.
-        self.last_event: Sealed | None = None
+        self.shard = _random_shard()
+        # This transaction's latest reading of PostgreSQL's clock.
+        self.clock: ClockReading | None = None
+        # The latest event that this transaction has appended. Finding it in the log proves the commit.
+        self.last_event: NewRecord | Record | None = None
 
     def insert(self, statement: Insert, rows: Sequence[Row]) -> None:
-        for lists in sql.batches(statement, rows):
-            self.send(sql.inserting(statement), **lists)
+        for arrays in sql.batches(statement, rows):
+            self.send(sql.bulk_insert(statement), **arrays)
 
-    def append(self, events: Sequence[Sealed], *, placed: bool) -> Sequence[int]:
+    def append(self, events: Sequence[NewRecord], *, placed: bool) -> Sequence[int]:
         if not placed:
             self.insert(APPEND, events)
             return ()
-        statement = sql.inserting(APPEND, returning=True)
-        return [row[0] for lists in sql.batches(APPEND, events) for row in self.rows(statement, **lists)]
+        statement = sql.bulk_insert(APPEND, returning=True)
+        return [
+            position
+            for arrays in sql.batches(APPEND, events)
+            for (position,) in self.rows(statement, **arrays)
+        ]
 
-    def tails(self, heads: dict[str, int], *, lock: Collection[str]) -> tuple[list[Row], Collection[str]]:
-        # Two statements, since one would read from a snapshot that is older than its locks.
-        locked = self.send(sql.LOCK, streams=list(lock)) if lock else []
-        events = self.send(sql.TAILS, heads=heads)
+    def lock_and_read(
+        self, heads: dict[str, int], *, lock: Collection[str]
+    ) -> tuple[list[Row], Collection[str]]:
+        # These are two statements, since a single one would read from a snapshot that is older than its
+        # locks.
+        locked = self.send(sql.LOCK_STREAMS, streams=list(lock)) if lock else []
+        events = self.send(sql.NEW_EVENTS, heads=heads)
         self._read_clock()
         return events, {stream for (stream,) in locked}
 
     def try_lock(self, name: str) -> bool:
-        locked = self.send(sql.TRY_LOCK, name=f"{self.schema}.{name}")
+        result = self.send(sql.TRY_LOCK, name=f"{self.schema}.{name}")
         self._read_clock()
-        return bool(locked[0][0])
+        [(is_locked,)] = result
+        return bool(is_locked)
 
-    def end_transactions_of(self, claims: Collection[tuple[str, int]]) -> None:
-        backends.end_of_claims(self, self.schema, claims)
+    def lock_log(self) -> None:
+        # SQLAlchemy would take a colon in the schema's name for a parameter.
+        table = self._qualified(EVENTS.name).replace(":", "\\:")
+        self.rows(Statement(text(f"LOCK TABLE {table} IN SHARE ROW EXCLUSIVE MODE"), once=True))
 
-    def entries_read(self, index: str) -> list[Row]:
-        return self.send(sql.ENTRIES_READ, index=f"{sql.quote(self.schema)}.{index}")
-
-    def hold_log(self) -> None:
-        self.rows(sql.holding_log(self.schema))
-
-    def place(self, records: Sequence[Record]) -> None:
-        super().place(records)
-        self.send(sql.DRAW_PAST, sequence=sql.sequence(self.schema), last=max(records).position)
-        self.last_event = records[-1][1:]
+    def insert_at_positions(self, records: Sequence[Record]) -> None:
+        super().insert_at_positions(records)
+        self.send(_ADVANCE_SEQUENCE, sequence=self._qualified(_SEQUENCE), last=max(records).position)
+        self.last_event = records[-1]
         self.wait()
 
+    def horizon(self) -> int:
+        """Returns the highest position up to which the log is final, though commits arrive out of order.
+
+        This reads the last position issued, and then the open appends. Each position up to the lowest of
+        those numbers is either committed or abandoned, so a later query of the events skips nothing. That
+        holds only while the sequence keeps `CACHE 1`.
+        """
+        result = self.send(_LAST_ISSUED, sequence=self._qualified(_SEQUENCE))
+        limits = [each.after_position for each in open_appends(self, self.schema)]
+        [(last_issued, may_read)] = result
+        if not may_read:
+            raise InsufficientPrivilege(f"permission denied for sequence {_SEQUENCE}")
+        return min([*limits, int(last_issued)])
+
     def now_us(self) -> int:
-        if self.clock is None or steady() - self.clock[1] > _FRESH_S:
+        if self.clock is None or steady() - self.clock.read_at > _FRESH_S:
             return self._read_clock()
-        return self.clock[0]
+        return self.clock.database_us
 
     def forget_clock(self) -> None:
         self.clock = None
 
-    def horizon(self) -> int:
-        return horizon.horizon(self, self.schema)
-
     def has_tables(self) -> bool:
-        return bool(self.rows(sql.HAS_TABLES, schema=self.schema))
+        return bool(self.rows(_HAS_TABLES, schema=self.schema))
+
+    def index_entries_read(self, index: str) -> list[Row]:
+        return self.send(_INDEX_ENTRIES_READ, index=self._qualified(index))
+
+    def end_transactions_of(self, claims: Collection[tuple[str, int]]) -> None:
+        backends.terminate_for_claims(self, self.schema, claims)
+
+    def resolve_schema(self, configured: str | None) -> str:
+        """Returns the configured schema, else the search path's that has our tables, else the default."""
+        [(schema,)] = self.rows(_RESOLVE_SCHEMA, schema=configured)
+        return str(schema)
 
     def _read_clock(self) -> int:
+        """Reads PostgreSQL's clock. The round trip also brings the results of all queued statements."""
         [(now_us,)] = self.rows(sql.CLOCK)
-        self.clock = now_us, steady()
+        self.clock = ClockReading(now_us, steady())
         return int(now_us)
 
+    def _qualified(self, name: str) -> str:
+        return f"{sql.quote(self.schema)}.{name}"
 
-class CallersConnection(PostgresConnection):
-    """Through SQLAlchemy, so that the caller's driver may be any."""
+
+class SqlAlchemyConnection(PostgresConnection):
+    """This class runs the engine's statements on a SQLAlchemy connection, so that any driver will do."""
 
     def __init__(self, caller: sqlalchemy.Connection, schema: str) -> None:
         super().__init__(schema)
@@ -104,97 +204,108 @@ class CallersConnection(PostgresConnection):
             name: value.decode() if type(value) is bytes else value for name, value in parameters.items()
         }
         options = {"schema_translate_map": {None: self.schema}}
-        result = self._caller.execute(statement.clause, as_text(values), execution_options=options)
+        result = self._caller.execute(statement.clause, encode_collections(values), execution_options=options)
         return list(map(tuple, result)) if result.returns_rows else []
 
 
 class PipelinedConnection(PostgresConnection):
-    """`BEGIN` goes with the first query, and all writes go with `COMMIT`."""
+    """A pipelined connection runs one transaction after another, with as few round trips as possible.
 
-    def __init__(self, wire: Pipeline, schema: str) -> None:
+    It sends `BEGIN` together with the first query, and the final writes together with `COMMIT`.
+    """
+
+    def __init__(self, pipeline: Pipeline, schema: str) -> None:
         super().__init__(schema)
-        self.wire = wire
-        # Its transactions hold a lock on this, by which another connection finds them.
+        self.pipeline = pipeline
+        # The key by which another connection can find this connection's transactions. See `backends.py`.
         self.key = backends.new_key()
-        # Whether the server may have a transaction open.
-        self.is_open = False
-        self._standbys = standbys.Confirmation()
-        wire.raw.add_notice_handler(self._standbys.hear)
-        self._opening: list[Step] = []
-        self._topics: set[Topic] = set()
-        # What `ahead` was asked for, with its answer once it is sent.
-        self._ahead: dict[Statement, QueryResult | None] = {}
+        self.may_be_in_transaction = False
+        self._standby_warning = StandbyWarning()
+        pipeline.raw.add_notice_handler(self._standby_warning.on_notice)
+        # The statements that begin the current transaction, until they are sent.
+        self._unsent_begin: list[sql.RawStatement] = []
+        self._topics_to_notify: set[Topic] = set()
+        # The statements given to `prefetch`, each with its result once it has been sent.
+        self._prefetched: dict[Statement, QueryResult | None] = {}
 
-    def begin(self, *opening: Step) -> None:
-        self._opening, self._topics, self._ahead = list(opening), set(), {}
+    def begin(self, statements: list[sql.RawStatement]) -> None:
+        """Starts a transaction with these statements, which are sent only when the first query is."""
+        self._unsent_begin, self._topics_to_notify, self._prefetched = statements, set(), {}
         self.last_event = self.clock = None
-        # An update walks all the versions of its row that some open transaction keeps, so they are spread.
-        self.shard = _any_shard()
+        # An update walks all the versions of its row that some open transaction keeps alive. Taking a new
+        # shard for each transaction spreads those versions over many rows.
+        self.shard = _random_shard()
 
     def commit(self, sender: bytes = b"") -> None:
-        if self._opening:
+        """Commits, and sends the transaction's notifications with `sender` as their payload."""
+        if self._unsent_begin:
             return
-        committed = self.wire.send(b"COMMIT")
-        # In a transaction of their own: a notifying commit holds a server-wide lock while it flushes.
-        for topic in self._topics:
-            self.wire.send(NOTIFY, [channel(self.schema, topic).encode(), sender])
+        committed = self.pipeline.send(b"COMMIT")
+        # These follow the commit, since a commit that notifies holds a cluster-wide lock while it flushes.
+        for topic in self._topics_to_notify:
+            self.pipeline.send(sql.NOTIFY, [channel(self.schema, topic).encode(), sender])
         try:
-            self.wire.sync()
+            self.pipeline.sync()
         except psycopg.Error:
             if not committed.done:
                 raise
-        if self._standbys.was_cancelled:
-            # It is then looked up, like a commit whose answer was lost.
-            self.wire.close()
-            raise standbys.Unconfirmed
-        self.is_open = False
+        if self._standby_warning.was_received:
+            # With the connection closed, the caller looks the commit up, as if its answer had been lost.
+            self.pipeline.close()
+            raise UnconfirmedCommit
+        self.may_be_in_transaction = False
 
     def rollback(self) -> None:
-        self.wire.discard()
-        if not (self.wire.is_broken or self.wire.is_idle):
+        self.pipeline.discard()
+        if not (self.pipeline.is_broken or self.pipeline.is_idle):
             with suppress(psycopg.Error):
-                self.wire.ask(b"ROLLBACK")
-        self.is_open &= self.wire.is_broken
+                self.pipeline.execute(b"ROLLBACK")
+        self.may_be_in_transaction &= self.pipeline.is_broken
 
     def send(self, statement: Statement, **parameters: Any) -> QueryResult:
-        if self._opening:
-            self.is_open = True
-            for step in self._opening:
-                self.wire.send(*step)
-            self._opening = []
-            self._ahead = {early: self.send(early) for early in self._ahead}
-        text, bound = sql.compiled(statement, self.schema)
-        values = [_encode(parameters.get(name, default)) for name, default in bound.items()]
-        return self.wire.send(text, values, once=statement.once)
+        if self._unsent_begin:
+            self.may_be_in_transaction = True
+            for raw_statement in self._unsent_begin:
+                self.pipeline.send(*raw_statement)
+            self._unsent_begin = []
+            self._prefetched = {each: self.send(each) for each in self._prefetched}
+        sql_text, defaults = sql.compiled(statement, self.schema)
+        values = [_encode(parameters.get(name, default)) for name, default in defaults.items()]
+        return self.pipeline.send(sql_text, values, once=statement.once)
 
-    def ahead(self, statement: Statement) -> Callable[[], list[Row]]:
+    def prefetch(self, statement: Statement) -> Callable[[], list[Row]]:
         def rows() -> list[Row]:
-            answer = self._ahead[statement]
-            return answer if answer is not None and answer.done else self.rows(statement)
+            result = self._prefetched[statement]
+            return result if result is not None and result.done else self.rows(statement)
 
-        self._ahead[statement] = None
+        self._prefetched[statement] = None
         return rows
 
     def wait(self) -> None:
-        self.wire.sync()
+        self.pipeline.sync()
 
     def rows(self, statement: Statement, **parameters: Any) -> list[Row]:
-        answer = self.send(statement, **parameters)
-        self.wire.sync()
-        return answer
+        result = self.send(statement, **parameters)
+        self.pipeline.sync()
+        return result
 
-    def append(self, events: Sequence[Sealed], *, placed: bool) -> Sequence[int]:
+    def append(self, events: Sequence[NewRecord], *, placed: bool) -> Sequence[int]:
         self.last_event = events[-1]
         return super().append(events, placed=placed)
 
-    def confirm(self) -> None:
-        self.send(sql.CONFIRM)
+    def make_reads_durable(self) -> None:
+        self.send(_WAIT_FOR_STANDBYS)
 
-    def announce(self, topic: Topic) -> None:
-        self._topics.add(topic)
+    def notify(self, topic: Topic) -> None:
+        self._topics_to_notify.add(topic)
 
 
-def _any_shard() -> int:
+def open_appends(connection: Connection, schema: str) -> list[OpenAppend]:
+    """Returns the uncommitted transactions that have appended to the log, and so hold back its horizon."""
+    return connection.fetch(_OPEN_APPENDS, log=f"{sql.quote(schema)}.{EVENTS.name}")
+
+
+def _random_shard() -> int:
     return int.from_bytes(os.urandom(2)) % _SHARDS
 
 

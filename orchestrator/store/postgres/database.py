@@ -1,8 +1,4 @@
-"""A PostgreSQL database, with one connection that writes, one that reads and one that listens.
-
-A fourth is open for the length of a write that is kept apart from the group commit. Steps that use
-`ctx.transaction` share a small pool.
-"""
+"""This module implements `Database` for PostgreSQL."""
 
 import threading
 import time
@@ -14,7 +10,7 @@ from typing import TypeVar
 
 import psycopg
 import sqlalchemy
-from sqlalchemy import URL, Engine
+from sqlalchemy import URL, Engine, false, insert, select
 
 from orchestrator import deadlines
 from orchestrator.clock import now_us, steady
@@ -22,145 +18,161 @@ from orchestrator.errors import OrchestratorError
 from orchestrator.store import schema
 from orchestrator.store.connection import Connection, Topic
 from orchestrator.store.database import BLOCKING_S, Blocker, Database, Finding
-from orchestrator.store.postgres import begin, blockers, errors, health, sql
-from orchestrator.store.postgres.caller_session import CallerSessions
-from orchestrator.store.postgres.connection import PipelinedConnection
-from orchestrator.store.postgres.listener import NOTIFY, Listener, channel
-from orchestrator.store.postgres.lost_commits import was_stored
+from orchestrator.store.postgres import errors, health, sql
+from orchestrator.store.postgres.connect import ConnectionFactory, PostgresInfo
+from orchestrator.store.postgres.connection import ClockReading, PipelinedConnection
+from orchestrator.store.postgres.listener import Listener, channel
 from orchestrator.store.postgres.pipeline import Pipeline
 from orchestrator.store.postgres.reconnect import ReconnectingConnection
-from orchestrator.store.postgres.server_check import ServerCheck, ServerInfo
-from orchestrator.store.postgres.step_transaction import Lender, TransactionSettings
+from orchestrator.store.postgres.user_transactions import (
+    CallerSessions,
+    TransactionSettings,
+    UserTransactionPool,
+)
+from orchestrator.store.statements import Statement, constant
+from orchestrator.store.tables import EVENTS
 
 T = TypeVar("T")
 
-# The server ends a transaction of ours that has been silent for a lease, within these bounds.
-_SILENCE_S = 1.0, 10.0
-# A step's own transaction may be silent for the longest lease of its process, or for this long.
-_SHORTEST_LEASE_S = 3.0
-# Notifications wake those who wait, so a poll reads only the steady clock.
-_POLL_PAUSE_S = 0.015
+# PostgreSQL ends a write of ours that has been idle for this process's shortest lease, within these bounds.
+_SHORTEST_IDLE_TIMEOUT_S = 1.0
+_LONGEST_IDLE_TIMEOUT_S = 10.0
+# A step's `ctx.transaction` may be idle for this process's longest lease, and at least for this long.
+_SHORTEST_STEP_IDLE_TIMEOUT_S = 3.0
+# Refreshing the epoch only reads the steady clock, since notifications report the changes.
+_REFRESH_INTERVAL_S = 0.015
+
+_APPEND_NOTHING = Statement(
+    insert(EVENTS).from_select(["stream"], select(constant("")).where(false())), once=True
+)
 
 
 class PostgresDatabase(Database):
-    failures = psycopg.Error
+    """This database keeps three connections to PostgreSQL: one writes, one reads, and one listens.
+
+    A fourth is open during each `write_separately`. User transactions share a small pool of their own.
+    """
+
+    driver_error = psycopg.Error
     has_many_writers = True
 
     def __init__(self, source: URL | Engine, name: str, schema: str | None) -> None:
         self.name = name
         self._copy = partial(type(self), source, name, schema)
-        self._server = ServerCheck(source, name, schema, lambda: self.access)
-        self._writer = ReconnectingConnection(self._server, name)
-        self._spare = ReconnectingConnection(self._server, name, kept=False)
-        self._reader = ReconnectingConnection(self._server, name)
-        self._listener = Listener(self._dial_listener)
-        self._joiner = CallerSessions(self._server, name, self.read)
-        self._lender = Lender(self._server, name)
-        self._silence_s = _SILENCE_S[1]
-        self._lease_s = _SHORTEST_LEASE_S
-        self._clock: tuple[int, float] | None = None
-        self._announcing = False
-
-    @property
-    def epoch(self) -> int:
-        return self._listener.epoch
-
-    @property
-    def silent_at(self) -> float:
-        return self._server.watchdog.silent_at
+        self._factory = ConnectionFactory(source, name, schema, lambda: self.access)
+        self._writer = ReconnectingConnection(self._factory, name)
+        self._spare_writer = ReconnectingConnection(self._factory, name, keep_open=False)
+        self._reader = ReconnectingConnection(self._factory, name)
+        self._listener = Listener(self._connect_listener)
+        self._caller_sessions = CallerSessions(self._factory, name, self.read)
+        self._user_transactions = UserTransactionPool(self._factory, name)
+        self._idle_timeout_s = _LONGEST_IDLE_TIMEOUT_S
+        self._step_idle_timeout_s = _SHORTEST_STEP_IDLE_TIMEOUT_S
+        self._clock: ClockReading | None = None
+        self._is_notification_pending = False
 
     def write(self, work: Callable[[Connection], T]) -> T:
         began = steady()
 
-        def attempt(writer: PipelinedConnection) -> T:
-            self.asked_at = min(began, self._writer.lost_at or began)
-            return self._write(self._writer, work, writer)
+        def attempt(connection: PipelinedConnection) -> T:
+            self.write_requested_at = min(began, self._writer.lost_at or began)
+            return self._write(self._writer, work, connection)
 
         return self._writer.run(attempt)
 
-    def write_apart(self, work: Callable[[Connection], T]) -> T:
-        return self._spare.run(partial(self._write, self._spare, work))
+    def write_separately(self, work: Callable[[Connection], T]) -> T:
+        return self._spare_writer.run(partial(self._write, self._spare_writer, work))
 
     def read(self, work: Callable[[Connection], T], *, following: bool = False) -> T:
-        def attempt(reader: PipelinedConnection) -> T:
-            reader.begin(*begin.to_read(reader.key, following=following))
+        def attempt(connection: PipelinedConnection) -> T:
+            connection.begin(sql.begin_read(connection.key, following=following))
             try:
-                result = work(reader)
-                reader.commit()
+                result = work(connection)
+                connection.commit()
             except BaseException:
-                reader.rollback()
+                connection.rollback()
                 raise
             return result
 
         return self._reader.run(attempt, deadlines.current.get())
 
     def join(self, caller: sqlalchemy.Connection, work: Callable[[Connection], T]) -> T:
-        return self._joiner.join(caller, work)
+        return self._caller_sessions.join(caller, work)
 
     @contextmanager
-    def lend(
-        self, silence_s: float | None = None, claim: tuple[str, int] | None = None
+    def user_transaction(
+        self, idle_timeout_s: float | None = None, claim: tuple[str, int] | None = None
     ) -> Iterator[sqlalchemy.Connection]:
-        if self._server.facts is None:
-            self.read(lambda _: None)
-        terms = TransactionSettings(self._facts(), self._lease_s if claim else silence_s, claim)
-        with self._lender.lend(terms) as connection:
-            self._joiner.vouch_for(connection, self._facts().schema)
+        self._connect_once()
+        settings = TransactionSettings(
+            self._info(), self._step_idle_timeout_s if claim else idle_timeout_s, claim
+        )
+        with self._user_transactions.begin(settings) as connection:
+            self._caller_sessions.mark_as_ours(connection, self._info().schema)
             yield connection
 
-    def now_us(self) -> int:
-        if self._clock is None:
-            return now_us()
-        return self._clock[0] + int((steady() - self._clock[1]) * 1_000_000)
+    @property
+    def epoch(self) -> int:
+        return self._listener.epoch
 
-    def poll(self) -> int:
+    def refresh_epoch(self) -> int:
         return self.epoch
 
-    def poll_pause(self) -> float:
-        return _POLL_PAUSE_S
+    def refresh_interval_s(self) -> float:
+        return _REFRESH_INTERVAL_S
 
     def listening(self, topics: Iterable[Topic], wake: Callable[[], None]) -> AbstractContextManager[None]:
         return self._listener.listening(topics, wake)
 
-    def announce_work(self) -> None:
-        if not self._announcing:
-            self._announcing = True
-            threading.Thread(target=self._announce, name="orchestrator-notify", daemon=True).start()
+    def notify_work(self) -> None:
+        if not self._is_notification_pending:
+            self._is_notification_pending = True
+            threading.Thread(target=self._send_notification, name="orchestrator-notify", daemon=True).start()
+
+    def now_us(self) -> int:
+        if (clock := self._clock) is None:
+            return now_us()
+        return clock.database_us + int((steady() - clock.read_at) * 1_000_000)
+
+    @property
+    def last_timeout_at(self) -> float:
+        return self._factory.watchdog.last_timeout_at
 
     def expect_lease(self, lease_s: float) -> None:
-        self._silence_s = min(self._silence_s, max(lease_s, _SILENCE_S[0]))
-        self._lease_s = max(self._lease_s, lease_s)
+        self._idle_timeout_s = min(self._idle_timeout_s, max(lease_s, _SHORTEST_IDLE_TIMEOUT_S))
+        self._step_idle_timeout_s = max(self._step_idle_timeout_s, lease_s)
 
     def after_fork(self) -> Database:
-        # The connections are the parent's. psycopg knows that, and leaves them open when it drops them.
+        # The old connections belong to the parent. psycopg knows that, and does not close them in the child.
         return self._copy()
 
-    def twin(self) -> Database:
-        twin = self._copy()
-        twin.access = self.access
-        return twin
+    def clone(self) -> Database:
+        clone = self._copy()
+        clone.access = self.access
+        return clone
 
-    def folder_for(self, kind: str) -> str:
+    def default_folder(self, kind: str) -> str:
         return str(Path(f"orchestrator-{kind}").absolute())
 
-    def restore(self, tables: Sequence[sqlalchemy.Table]) -> None:
+    def recreate_tables(self, tables: Sequence[sqlalchemy.Table]) -> None:
         self.read(lambda _: None)
         try:
-            self._server.alter(self._facts().schema, partial(schema.restore, tables=tables))
+            self._factory.alter_schema(self._info().schema, partial(schema.recreate_tables, tables=tables))
         except psycopg.Error as error:
             raise errors.explain(error, self.name) from error
 
-    def examine(self) -> list[Finding]:
-        return self.read(lambda connection: health.examine(connection, self._facts()), following=True)
+    def diagnose(self) -> list[Finding]:
+        return self.read(lambda connection: health.diagnose(connection, self._info()), following=True)
 
     def blockers(self, streams: list[str] | None = None) -> list[Blocker]:
         def find(connection: Connection) -> list[Blocker]:
-            return blockers.find(connection, self._facts().schema, streams)
+            return health.find_blockers(connection, self._info().schema, streams)
 
         found = self.read(find, following=True)
         if all(each.seconds is not None for each in found):
             return found
-        # The age of another role's transaction is hidden, so it counts if it is still there.
+        # The age of another role's transaction is hidden, so it counts only if it is still there after a
+        # wait.
         time.sleep(BLOCKING_S)
         earlier = {each.id for each in found}
         return [each for each in self.read(find, following=True) if each.id in earlier]
@@ -170,66 +182,80 @@ class PostgresDatabase(Database):
 
     def close(self) -> None:
         self._listener.close()
-        self._lender.close()
+        self._user_transactions.close()
         self._writer.close()
         self._reader.close()
 
-    def _facts(self) -> ServerInfo:
-        assert self._server.facts is not None, "asked only with a connection in hand"
-        return self._server.facts
-
     def _write(
-        self, link: ReconnectingConnection, work: Callable[[Connection], T], writer: PipelinedConnection
+        self, writer: ReconnectingConnection, work: Callable[[Connection], T], connection: PipelinedConnection
     ) -> T:
-        if self.generation not in (0, self._writer.made) and link is self._writer:
-            self._append_nothing(writer)
-        self.generation = self._writer.made
-        self._begin(link, writer)
+        """Makes one try at a write transaction, on the current `connection` of `writer`."""
+        if self.generation not in (0, self._writer.connections_made) and writer is self._writer:
+            self._skip_lost_positions(connection)
+        self.generation = self._writer.connections_made
+        self._begin_write(writer, connection)
         try:
-            result = work(writer)
+            result = work(connection)
         except BaseException:
-            writer.rollback()
+            connection.rollback()
             raise
-        self._clock = writer.clock or self._clock
+        self._clock = connection.clock or self._clock
         try:
-            writer.commit(self._listener.sender)
+            connection.commit(self._listener.sender)
         except psycopg.Error as error:
-            writer.rollback()
-            event, begin = writer.last_event, partial(self._begin, link)
-            if not (event and writer.wire.is_broken and was_stored(link, begin, event, error, self.name)):
+            connection.rollback()
+            event, begin = connection.last_event, partial(self._begin_write, writer)
+            if not (event and connection.pipeline.is_broken and writer.was_committed(event, error, begin)):
                 raise
         return result
 
-    def _append_nothing(self, writer: PipelinedConnection) -> None:
-        """Makes positions jump now if the server has crashed or failed over. See `store/gaps.py`."""
-        self._begin(self._writer, writer)
-        try:
-            writer.send(sql.APPEND_NOTHING)
-            writer.commit()
-        except psycopg.Error:
-            writer.rollback()
-            if writer.wire.is_broken:
-                raise
-
-    def _begin(self, link: ReconnectingConnection, writer: PipelinedConnection) -> None:
-        # A transaction that was ended for its silence may only have been slow, so the next gets longer.
-        silence_s, is_shared = self._silence_s * 2 ** min(link.losses, 6), link is self._writer
-        writer.begin(
-            *begin.to_write(writer.key, silence_s, self._facts().synchronous_commit, shared=is_shared)
+    def _begin_write(self, writer: ReconnectingConnection, connection: PipelinedConnection) -> None:
+        # A transaction that was ended for being idle may only have been slow, so the next gets more time.
+        idle_timeout_s = self._idle_timeout_s * 2 ** min(writer.losses, 6)
+        connection.begin(
+            sql.begin_write(
+                connection.key,
+                idle_timeout_s,
+                self._info().synchronous_commit,
+                is_group_commit=writer is self._writer,
+            )
         )
 
-    def _announce(self) -> None:
-        def notify(reader: PipelinedConnection) -> None:
-            self._announcing = False
-            reader.wire.ask(NOTIFY, channel(reader.schema, "work"), "")
+    def _skip_lost_positions(self, connection: PipelinedConnection) -> None:
+        """Fires the trigger that makes positions jump after a crash or a failover. See `store/gaps.py`.
+
+        All other appends wait for the transaction that makes the jump, so that should be this short one, and
+        not a user's.
+        """
+        self._begin_write(self._writer, connection)
+        try:
+            connection.send(_APPEND_NOTHING)
+            connection.commit()
+        except psycopg.Error:
+            connection.rollback()
+            if connection.pipeline.is_broken:
+                raise
+
+    def _send_notification(self) -> None:
+        def notify(connection: PipelinedConnection) -> None:
+            self._is_notification_pending = False
+            connection.pipeline.execute(sql.NOTIFY, channel(connection.schema, "work"), "")
 
         try:
             self._reader.run(notify)
         except OrchestratorError:
-            self._announcing = False
+            self._is_notification_pending = False
 
-    def _dial_listener(self) -> tuple[Pipeline, str] | None:
-        if self._server.facts is None:
+    def _connect_listener(self) -> tuple[Pipeline, str] | None:
+        self._connect_once()
+        info = self._info()
+        return None if info.is_behind_pooler else (self._factory.open_pipeline(), info.schema)
+
+    def _connect_once(self) -> None:
+        """Connects unless that has been done before, so that the tables exist and `_info` is known."""
+        if self._factory.info is None:
             self.read(lambda _: None)
-        facts = self._facts()
-        return None if facts.pooled else (self._server.plain_wire(), facts.schema)
+
+    def _info(self) -> PostgresInfo:
+        assert self._factory.info is not None, "known only after the first connection"
+        return self._factory.info

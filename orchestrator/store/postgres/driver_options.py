@@ -1,4 +1,8 @@
-"""Translates the connection options of asyncpg, pg8000 and psycopg2 into libpq's, never to weaker ones."""
+"""This module translates the connection options of asyncpg, pg8000 and psycopg2 into libpq's options.
+
+The engine's own connections use psycopg, and must be at least as secure as the user's. The module also adds
+default timeouts, and orders the hosts of a URL that has several.
+"""
 
 import math
 import os
@@ -13,8 +17,9 @@ from typing import Any
 from psycopg.conninfo import conninfo_to_dict
 
 from orchestrator.clock import steady
+from orchestrator.store.postgres.url import DEFAULT_PORT
 
-# Without these, a server that vanishes is waited for for hours. The user's own options win.
+# Without these, libpq waits for hours for a host that has vanished. The user's own options win.
 _DEFAULTS = {
     "connect_timeout": "5",
     "keepalives_idle": "10",
@@ -24,7 +29,7 @@ _DEFAULTS = {
     "fallback_application_name": "orchestrator",
 }
 # These tune a driver's own Python side, and say nothing about where or how safely it connects.
-_DRIVERS_OWN = frozenset(
+_CLIENT_SIDE_OPTIONS = frozenset(
     {
         *("async_fallback", "command_timeout", "connection_class", "loop", "record_class"),
         *("max_cacheable_statement_size", "max_cached_statement_lifetime", "statement_cache_size"),
@@ -41,16 +46,21 @@ _answered_at: dict[tuple[str, str], float] = {}
 
 
 class Untranslatable(Exception):
-    """libpq cannot be given this option. The message names it."""
+    """A connection option of the user's driver has no equivalent in libpq. The message names the option."""
 
 
-class _Authorities(str):
-    """Certificates in PEM, which libpq reads only from a file."""
+class _CaCertificates(str):
+    """This string holds CA certificates in PEM, which libpq can read only from a file."""
 
 
 def for_libpq(given: Mapping[str, Any]) -> dict[str, Any]:
-    """An option that is not known here is passed on, so that libpq refuses it unless it is its own."""
-    options = {name: value for name, value in given.items() if value is not None and name not in _DRIVERS_OWN}
+    """Translates a driver's options into libpq's.
+
+    An unknown option is passed on, for libpq to use or refuse.
+    """
+    options = {
+        name: value for name, value in given.items() if value is not None and name not in _CLIENT_SIDE_OPTIONS
+    }
     for name in ("async_creator_fn", "sock"):
         if name in options:
             raise Untranslatable(f"its {name}")
@@ -70,17 +80,20 @@ def for_libpq(given: Mapping[str, Any]) -> dict[str, Any]:
     if _as_boolean(options.pop("direct_tls", False)):
         options["sslnegotiation"] = "direct"
     for name in ("server_settings", "startup_params"):
-        options |= _identifying(options.pop(name, {}))
+        options |= _identity_options(options.pop(name, {}))
     # To asyncpg True means a verified server, and to pg8000 only encryption.
     if (tls := _as_boolean(options.pop("ssl", None))) is not None:
-        options |= _tls(ssl.create_default_context() if tls is True else tls)
+        options |= _tls_options(ssl.create_default_context() if tls is True else tls)
     if (tls := _as_boolean(options.pop("ssl_context", None))) is not None:
-        options |= _tls("require" if tls is True else tls)
+        options |= _tls_options("require" if tls is True else tls)
     return options
 
 
 def missing_defaults(given: Mapping[str, Any], *, is_libpq: bool = True) -> dict[str, str]:
-    """Gives those of our defaults that the options leave open. With several hosts, the primary is sought."""
+    """Returns our defaults for the options that are not given.
+
+    With several hosts, they select the primary.
+    """
     options = _with_conninfo(given) if is_libpq else given
     defaults = dict(_DEFAULTS) if is_libpq else {}
     hosts = options.get("host") or options.get("hostaddr") or os.environ.get("PGHOST", "")
@@ -89,12 +102,13 @@ def missing_defaults(given: Mapping[str, Any], *, is_libpq: bool = True) -> dict
     return {name: value for name, value in defaults.items() if name not in options}
 
 
-def note_answer(host: str, port: int) -> None:
+def record_answer(host: str, port: int) -> None:
+    """Records that a host has accepted a connection, for `best_host_first`."""
     _answered_at[host, str(port)] = steady()
 
 
 def best_host_first(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Puts first the host that last took a connection, so that the next does not wait for one that hangs."""
+    """Reorders the hosts so that the last to accept a connection is tried before any host that may hang."""
     hosts, ports = (_listed(given.get(name)) for name in ("host", "port"))
     wanted = given.get("target_session_attrs", os.environ.get("PGTARGETSESSIONATTRS", "primary"))
     if wanted not in ("primary", "read-write"):
@@ -102,12 +116,16 @@ def best_host_first(given: Mapping[str, Any]) -> dict[str, Any]:
         return dict(given)
     if len(hosts) == 1 or len(ports) not in (1, len(hosts)) or "hostaddr" in given:
         return dict(given)
-    pairs = zip(hosts, ports * (len(hosts) // len(ports)), strict=True)
-    ordered = sorted(pairs, key=lambda pair: -_answered_at.get((pair[0], pair[1] or "5432"), 0))
+    addresses = zip(hosts, ports * (len(hosts) // len(ports)), strict=True)
+    ordered = sorted(addresses, key=lambda address: -_last_answer_at(*address))
     names, numbers = zip(*ordered, strict=True)
     if not isinstance(given["host"], str):
-        return {**given, "host": list(names), "port": [int(port or 5432) for port in numbers]}
+        return {**given, "host": list(names), "port": [int(port or DEFAULT_PORT) for port in numbers]}
     return {**given, "host": ",".join(names), "port": ",".join(numbers)}
+
+
+def _last_answer_at(host: str, port: str) -> float:
+    return _answered_at.get((host, port or DEFAULT_PORT), 0)
 
 
 def _listed(value: Any) -> list[str]:
@@ -115,9 +133,9 @@ def _listed(value: Any) -> list[str]:
 
 
 @contextmanager
-def with_files(options: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Writes the certificates among the options to a file, which lasts while a connection is made."""
-    if not isinstance(authorities := options.get("sslrootcert"), _Authorities):
+def with_certificate_file(options: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yields the options with any CA certificates moved into a temporary file, which lasts for the block."""
+    if not isinstance(authorities := options.get("sslrootcert"), _CaCertificates):
         yield options
         return
     with tempfile.TemporaryDirectory(prefix="orchestrator-") as folder:
@@ -126,6 +144,7 @@ def with_files(options: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def without_search_path(options: str) -> str:
+    """Removes any setting of `search_path` from the value of libpq's option `options`."""
     return _SEARCH_PATH.sub("", options)
 
 
@@ -135,12 +154,12 @@ def _with_conninfo(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _as_boolean(value: Any) -> Any:
-    """A URL can only spell one."""
+    """Turns "true" and "false", which is all that a URL can hold, into booleans. Other values are kept."""
     return _BOOLEANS.get(value.lower(), value) if isinstance(value, str) else value
 
 
-def _identifying(settings: Mapping[str, str]) -> dict[str, str]:
-    """Gives the session settings that say who connects. The others are meant for the user's own queries."""
+def _identity_options(settings: Mapping[str, str]) -> dict[str, str]:
+    """Returns the session settings that say who connects. The others are meant for the user's own queries."""
     options = {name: settings[name] for name in ("application_name", "options") if name in settings}
     if role := settings.get("role"):
         escaped = re.sub(r"[\s\\]", r"\\\g<0>", role)
@@ -148,7 +167,7 @@ def _identifying(settings: Mapping[str, str]) -> dict[str, str]:
     return options
 
 
-def _tls(tls: object) -> dict[str, str]:
+def _tls_options(tls: object) -> dict[str, str]:
     if tls is False:
         return {"sslmode": "disable"}
     # libpq would take GSSAPI's encryption instead, and then check no certificate.
@@ -165,5 +184,5 @@ def _tls(tls: object) -> dict[str, str]:
         raise Untranslatable("its SSLContext, which lists no certificate authority")
     return options | {
         "sslmode": "verify-full" if tls.check_hostname else "verify-ca",
-        "sslrootcert": _Authorities("".join(map(ssl.DER_cert_to_PEM_cert, authorities))),
+        "sslrootcert": _CaCertificates("".join(map(ssl.DER_cert_to_PEM_cert, authorities))),
     }

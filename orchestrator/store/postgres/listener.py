@@ -1,5 +1,6 @@
-"""Hears other processes' `NOTIFY`, with polling behind it. A lost notification costs only delay."""
+"""This module listens for other processes' `NOTIFY`. Polling backs it up, so a lost one only causes delay."""
 
+import math
 import os
 import selectors
 import socket
@@ -12,128 +13,142 @@ from hashlib import sha256
 
 import psycopg
 
+from orchestrator.backoff import Backoff
 from orchestrator.clock import steady
 from orchestrator.errors import OrchestratorError
 from orchestrator.store.connection import Topic
 from orchestrator.store.postgres.pipeline import Pipeline, Selector
 
-NOTIFY = b"SELECT 1 FROM pg_notify($1, $2)"
-
-# How often the epoch rises by itself: while we hear all that we want to, and while we do not.
+# How often the epoch rises with no notification: while we listen to all wanted topics, and while we do not.
 SAFETY_POLL_S = 0.25
 DEAF_POLL_S = 0.05
-# The connection is kept this long for the next who waits.
+# The connection stays open this long after the last waiter has left, in case another comes.
 _LINGER_S = 10.0
 _RETRY_S = 0.25
+# How often the listener checks that PostgreSQL still answers.
 _CHECK_S = 5.0
 
-# Gives a connection and its schema, or None behind a pooler, where `LISTEN` would not stay ours.
-Dial = Callable[[], tuple[Pipeline, str] | None]
+# Returns a new connection and our schema, or None behind a pooler, where `LISTEN` does not work.
+Connect = Callable[[], tuple[Pipeline, str] | None]
 
 
 @lru_cache(maxsize=256)
 def channel(schema: str, topic: Topic) -> str:
+    """Returns the name of the notification channel for a topic, which is different for each schema."""
     return f"orchestrator_{topic}_{sha256(schema.encode()).hexdigest()[:12]}"
 
 
 class Listener:
-    def __init__(self, dial: Dial) -> None:
-        # Goes with our own notifications, so that we can pass over them.
+    """The listener runs a thread that receives notifications, raises the epoch, and wakes those who wait."""
+
+    def __init__(self, connect: Connect) -> None:
+        # The payload of this process's own notifications, which the listener ignores.
         self.sender = os.urandom(8).hex().encode()
-        self._dial = dial
+        self._connect = connect
         self._lock = threading.Lock()
         self._epoch = 0
-        self._rose_at = 0.0
-        self._wakes: list[Callable[[], None]] = []
+        self._epoch_raised_at = 0.0
+        self._callbacks: list[Callable[[], None]] = []
+        # How many waiters want each topic, and the topics for which `LISTEN` is in effect.
         self._wanted: Counter[Topic] = Counter()
-        self._heard: set[Topic] = set()
-        self._pooled = False
-        # Our end of a pair whose other end the thread waits on. Closing it ends the thread.
-        self._bell: socket.socket | None = None
+        self._subscribed: set[Topic] = set()
+        self._is_behind_pooler = False
+        # One end of a socket pair on whose other end the thread waits. A write wakes it, and closing ends it.
+        self._wake_socket: socket.socket | None = None
 
     @property
     def epoch(self) -> int:
-        hears = self._heard.issuperset(self._wanted)
-        if steady() - self._rose_at >= (SAFETY_POLL_S if hears else DEAF_POLL_S):
-            self._rise()
+        """A counter that rises with each notification, and after each polling interval without one."""
+        is_subscribed = self._subscribed.issuperset(self._wanted)
+        if steady() - self._epoch_raised_at >= (SAFETY_POLL_S if is_subscribed else DEAF_POLL_S):
+            self._raise_epoch()
         return self._epoch
 
     @contextmanager
     def listening(self, topics: Iterable[Topic], wake: Callable[[], None]) -> Iterator[None]:
+        """Listens to these topics during the block, and calls `wake` on any notification."""
         wanted = Counter(topics)
         with self._lock:
-            self._wakes = [*self._wakes, wake]
+            self._callbacks = [*self._callbacks, wake]
             self._wanted = self._wanted + wanted
-            if self._bell is None and not self._pooled:
-                self._bell, far = socket.socketpair()
-                self._bell.setblocking(False)
+            if self._wake_socket is None and not self._is_behind_pooler:
+                self._wake_socket, thread_socket = socket.socketpair()
+                self._wake_socket.setblocking(False)
                 name = "orchestrator-listener"
-                threading.Thread(target=self._serve, args=(self._bell, far), name=name, daemon=True).start()
-            elif self._bell is not None and not self._heard.issuperset(wanted):
+                threading.Thread(
+                    target=self._run, args=(self._wake_socket, thread_socket), name=name, daemon=True
+                ).start()
+            elif self._wake_socket is not None and not self._subscribed.issuperset(wanted):
                 with suppress(BlockingIOError):
-                    self._bell.send(b"!")
+                    self._wake_socket.send(b"!")
         try:
             yield
         finally:
             with self._lock:
-                self._wakes = [each for each in self._wakes if each is not wake]
+                self._callbacks = [each for each in self._callbacks if each is not wake]
                 self._wanted = self._wanted - wanted
 
     def close(self) -> None:
         with self._lock:
-            if self._bell is not None:
-                self._bell.close()
-            self._bell, self._heard = None, set()
+            if self._wake_socket is not None:
+                self._wake_socket.close()
+            self._wake_socket, self._subscribed = None, set()
 
-    def _rise(self) -> None:
+    def _raise_epoch(self) -> None:
         with self._lock:
-            self._epoch, self._rose_at = self._epoch + 1, steady()
+            self._epoch, self._epoch_raised_at = self._epoch + 1, steady()
 
-    def _serve(self, bell: socket.socket, far: socket.socket) -> None:
-        with far, closing(Selector()) as selector:
-            selector.register(far, selectors.EVENT_READ)
-            while self._is_needed(bell):
-                # Whoever uses the database meets these errors too, and reports them.
+    def _run(self, wake_socket: socket.socket, thread_socket: socket.socket) -> None:
+        """Connects and listens, and connects again after each failure, for as long as anyone waits."""
+        backoff = Backoff(math.inf, shortest_s=_RETRY_S, longest_s=_RETRY_S)
+        with thread_socket, closing(Selector()) as selector:
+            selector.register(thread_socket, selectors.EVENT_READ)
+            while self._is_needed(wake_socket):
+                # The other connections meet these errors too, and their callers report them.
                 with suppress(psycopg.Error, OrchestratorError):
-                    if (dialled := self._dial()) is None:
-                        self._pooled = True
+                    if (connected := self._connect()) is None:
+                        self._is_behind_pooler = True
                     else:
-                        with closing(dialled[0]):
-                            self._listen(*dialled, bell, far)
-                if selector.select(_RETRY_S):
-                    far.recv(1024)
+                        pipeline, schema = connected
+                        with closing(pipeline):
+                            self._listen(pipeline, schema, wake_socket, thread_socket)
+                if selector.select(backoff.next_pause_s()):
+                    thread_socket.recv(1024)
 
-    def _is_needed(self, bell: socket.socket) -> bool:
+    def _is_needed(self, wake_socket: socket.socket) -> bool:
+        """Returns whether the thread should go on, and deregisters the thread if it has nothing to do."""
         with self._lock:
-            if self._bell is bell and (self._pooled or not self._wanted):
-                bell.close()
-                self._bell, self._heard = None, set()
-            return self._bell is bell
+            if self._wake_socket is wake_socket and (self._is_behind_pooler or not self._wanted):
+                wake_socket.close()
+                self._wake_socket, self._subscribed = None, set()
+            return self._wake_socket is wake_socket
 
-    def _listen(self, wire: Pipeline, schema: str, bell: socket.socket, far: socket.socket) -> None:
-        heard = self._heard = set[Topic]()
-        pgconn, needed_at, asked_at = wire.raw.pgconn, steady(), steady()
+    def _listen(
+        self, pipeline: Pipeline, schema: str, wake_socket: socket.socket, thread_socket: socket.socket
+    ) -> None:
+        subscribed = self._subscribed = set[Topic]()
+        pgconn, needed_at, checked_at = pipeline.raw.pgconn, steady(), steady()
         with closing(Selector()) as selector:
-            selector.register(far, selectors.EVENT_READ)
+            selector.register(thread_socket, selectors.EVENT_READ)
             selector.register(pgconn.socket, selectors.EVENT_READ)
             try:
-                while self._bell is bell and steady() - needed_at < _LINGER_S:
-                    # What was said before we listened must be looked for.
-                    news = bool(unheard := self._wanted.keys() - heard)
-                    # Listening again changes nothing, but shows whether the server still answers.
-                    for topic in unheard or ([*heard] if steady() - asked_at >= _CHECK_S else ()):
-                        wire.ask(f"LISTEN {channel(schema, topic)}".encode())
-                        heard.add(topic)
-                        asked_at = steady()
+                while self._wake_socket is wake_socket and steady() - needed_at < _LINGER_S:
+                    # A new topic counts as a change, since its earlier notifications were missed.
+                    has_changes = bool(new_topics := self._wanted.keys() - subscribed)
+                    # Listening again changes nothing, but shows whether PostgreSQL still answers.
+                    for topic in new_topics or ([*subscribed] if steady() - checked_at >= _CHECK_S else ()):
+                        pipeline.execute(f"LISTEN {channel(schema, topic)}".encode())
+                        subscribed.add(topic)
+                        checked_at = steady()
                     pgconn.consume_input()
                     while notice := pgconn.notifies():
-                        news |= notice.extra != self.sender
-                    if news:
-                        self._rise()
-                        for wake in self._wakes:
+                        has_changes |= notice.extra != self.sender
+                    if has_changes:
+                        self._raise_epoch()
+                        for wake in self._callbacks:
                             wake()
-                    if any(key.fileobj is far for key, _ in selector.select(_CHECK_S)):
-                        far.recv(1024)
+                    if any(key.fileobj is thread_socket for key, _ in selector.select(_CHECK_S)):
+                        thread_socket.recv(1024)
                     needed_at = steady() if self._wanted else needed_at
             finally:
-                heard.clear()
+                subscribed.clear()

@@ -1,6 +1,6 @@
-"""One libpq connection in pipeline mode: any number of statements share a round trip.
+"""This module drives a libpq connection in pipeline mode, so that many statements share one round trip.
 
-It is driven through psycopg's `pq` layer. A cursor would cost more than the server takes for most of ours.
+It uses psycopg's `pq` layer, since a cursor would cost more time than most of our statements take to run.
 """
 
 import itertools
@@ -15,49 +15,48 @@ from psycopg.pq.abc import PGresult
 
 from orchestrator import deadlines
 from orchestrator.store.connection import Row
+from orchestrator.store.postgres.errors import NoAnswer
 
-# `poll` needs no descriptor of its own, and unlike `select` it takes any.
+# `poll` needs no descriptor of its own, and unlike `select` it accepts descriptors of any number.
 Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
-# libpq writes by itself once it holds 8 KiB. If we froze just then, the server would be left between two
-# statements, where it never times out. So each write ends in a sync, and a larger statement goes alone.
+# libpq writes to the socket by itself once it holds 8 KiB. If this process froze just then, PostgreSQL would
+# be left between two statements, where no timeout applies. So we send less than that at a time, each time
+# ending in a sync message, and a larger statement goes alone.
 _BURST_BYTES = 7_000
+# An estimate of what the protocol adds to each statement.
 _ENVELOPE_BYTES = 150
 
-# How long the server may be silent while we wait for it. It gets a second more for each megabyte sent.
+# How long we wait for PostgreSQL to send anything. It gets a second more for each megabyte sent.
 ANSWER_S = 5.0
-_BYTES_A_SECOND = 1_000_000
-
-
-class Silent(psycopg.OperationalError):
-    """The server has neither answered in time, nor closed the connection."""
-
-    def __init__(self, seconds: float) -> None:
-        super().__init__(f"it has not answered for {seconds:.0f} s")
+_BYTES_PER_SECOND = 1_000_000
 
 
 class QueryResult(list[Row]):
-    """A statement's rows. `done` once it, and all before it, have succeeded."""
+    """This list receives a statement's rows when its result arrives."""
 
+    # Whether the statement, and all the statements before it in its round trip, have succeeded.
     done = False
 
 
 class Pipeline:
+    """A pipeline queues statements on one connection, and waits for their results with a timeout."""
+
     def __init__(self, raw: psycopg.Connection[Any]) -> None:
         self.raw = raw
-        # Prepared statements belong to a server's session, which a pooler may change under us.
+        # Whether to prepare statements. They belong to a session, which a pooler may swap at any time.
         self.prepares = False
-        self.answer_s = ANSWER_S
+        self.answer_timeout_s = ANSWER_S
         # When the caller's own time runs out, by the steady clock.
         self.deadline: float | None = None
         self._unanswered_bytes = 0
         self._pgconn = raw.pgconn
         self._decoder = Transformer()
-        self._names: dict[bytes, bytes] = {}
+        self._prepared_names: dict[bytes, bytes] = {}
         self._serial = itertools.count()
         self._queued: list[tuple[bytes, list[bytes | None], bool, QueryResult]] = []
         self._queued_bytes = 0
-        # What each result on its way is for: a `QueryResult`, a statement to prepare, or None for a sync.
+        # What each pending result is for: a `QueryResult`, a statement to prepare, or None for a sync.
         self._expected: list[QueryResult | bytes | None] = []
         self._selector = Selector()
         self._socket = self._pgconn.socket
@@ -70,34 +69,38 @@ class Pipeline:
 
     @property
     def is_idle(self) -> bool:
-        """Whether no transaction is open, and none is on its way."""
+        """Whether no transaction is open, and no result is pending."""
         return not self._expected and self._pgconn.transaction_status == TransactionStatus.IDLE
 
     def send(self, sql: bytes, values: Sequence[bytes | None] = (), *, once: bool = False) -> QueryResult:
-        """A small statement waits for the next. The server begins on a large one while we prepare more."""
+        """Queues a statement, and returns the list that `sync` will fill with its rows.
+
+        A large statement is transmitted at once, so that PostgreSQL works on it while we build the next.
+        """
         size = _ENVELOPE_BYTES + len(sql) + sum(map(len, filter(None, values)))
         if self._queued_bytes + size > _BURST_BYTES:
-            self._push()
+            self._flush()
         answer = QueryResult()
         self._queued.append((sql, list(values), once, answer))
         self._queued_bytes += size
         self._unanswered_bytes += size
         if size > _BURST_BYTES:
-            self._push()
+            self._flush()
         return answer
 
-    def ask(self, sql: bytes, *values: str) -> QueryResult:
+    def execute(self, sql: bytes, *values: str) -> QueryResult:
+        """Runs a statement without preparing it, and waits for its rows."""
         answer = self.send(sql, [value.encode() for value in values], once=True)
         self.sync()
         return answer
 
     def sync(self) -> None:
-        """Wait for all answers. The first failure is raised."""
-        self._push()
+        """Transmits the queued statements, waits for all results, and raises the first error among them."""
+        self._flush()
         try:
             failure = self._receive()
         except BaseException:
-            # Halfway through an exchange, so nothing more can be said on this connection.
+            # The protocol was interrupted halfway, so the connection cannot be used again.
             self.close()
             raise
         self._unanswered_bytes = 0
@@ -105,12 +108,13 @@ class Pipeline:
             raise failure
 
     def discard(self) -> None:
+        """Drops the statements that are queued and not yet transmitted."""
         self._queued, self._queued_bytes = [], 0
 
     def close(self) -> None:
         self.raw.close()
 
-    def _push(self) -> None:
+    def _flush(self) -> None:
         if self._queued:
             try:
                 self._transmit()
@@ -125,9 +129,9 @@ class Pipeline:
             if once or not self.prepares:
                 pgconn.send_query_params(sql, values, result_format=Format.BINARY)
             else:
-                name = self._names.get(sql)
+                name = self._prepared_names.get(sql)
                 if name is None:
-                    name = self._names[sql] = b"orchestrator_%d" % next(self._serial)
+                    name = self._prepared_names[sql] = b"orchestrator_%d" % next(self._serial)
                     pgconn.send_prepare(name, sql)
                     self._expected.append(sql)
                 pgconn.send_query_prepared(name, values, result_format=Format.BINARY)
@@ -135,7 +139,7 @@ class Pipeline:
         pgconn.pipeline_sync()
         self._expected.append(None)
         if pgconn.flush():
-            # The server may need us to read before it takes more.
+            # PostgreSQL may need us to read before it takes more.
             self._selector.modify(self._socket, selectors.EVENT_READ | selectors.EVENT_WRITE)
             while pgconn.flush():
                 self._read()
@@ -148,7 +152,7 @@ class Pipeline:
             while result.status == ExecStatus.FATAL_ERROR:
                 error = psycopg.errors.error_from_result(result)
                 if error.diag.severity_nonlocalized != "ERROR":
-                    # The server, or libpq itself, has ended the session.
+                    # PostgreSQL, or libpq itself, has ended the session.
                     raise error
                 failure = failure or error
                 if purpose is not None:
@@ -161,12 +165,12 @@ class Pipeline:
                     self._decoder.set_pgresult(result)
                     purpose += self._decoder.load_rows(0, result.ntuples, tuple)
             elif type(purpose) is bytes and failure is not None:
-                del self._names[purpose]
+                del self._prepared_names[purpose]
         return failure
 
     def _next_result(self) -> PGresult:
         pgconn = self._pgconn
-        # A None stands between one statement's result and the next's. Two mean that none will come.
+        # libpq returns None between the results of two statements. Two in a row mean that no more will come.
         for _ in range(2):
             while pgconn.is_busy():
                 self._read()
@@ -175,8 +179,10 @@ class Pipeline:
         raise psycopg.OperationalError("the connection was lost")
 
     def _read(self) -> None:
-        wait_s = deadlines.shortened(self.answer_s + self._unanswered_bytes / _BYTES_A_SECOND, self.deadline)
-        # Asked twice, since this process may have been the one that was frozen.
+        wait_s = deadlines.shortened(
+            self.answer_timeout_s + self._unanswered_bytes / _BYTES_PER_SECOND, self.deadline
+        )
+        # The socket is checked twice, since it may have been this process that was frozen.
         if not (self._selector.select(wait_s) or self._selector.select(0)):
-            raise Silent(wait_s)
+            raise NoAnswer(wait_s)
         self._pgconn.consume_input()

@@ -1,197 +1,270 @@
-"""One connection, for one thread at a time, that is made again when it is lost or stops answering."""
+"""This module replaces a lost PostgreSQL connection, and finds out whether a lost commit was stored."""
 
 import logging
 import threading
-import time
 from collections.abc import Callable
 from typing import TypeVar
 
 import psycopg
+from sqlalchemy import Text, bindparam, func, select
 
 from orchestrator import deadlines
+from orchestrator.backoff import Backoff
 from orchestrator.clock import steady
 from orchestrator.errors import StoreError, Unanswered, Unreachable
+from orchestrator.events.envelope import NewRecord, Record
 from orchestrator.store.postgres import backends, errors, pipeline
 from orchestrator.store.postgres.backends import Backend
-from orchestrator.store.postgres.connect import Connector
+from orchestrator.store.postgres.connect import BackgroundConnector, ConnectionFactory
 from orchestrator.store.postgres.connection import PipelinedConnection
-from orchestrator.store.postgres.pipeline import Silent
-from orchestrator.store.postgres.server_check import ServerCheck
+from orchestrator.store.postgres.errors import NoAnswer, StillCommitting
+from orchestrator.store.statements import Statement, constant
+from orchestrator.store.tables import EVENTS
 
 T = TypeVar("T")
 
 logger = logging.getLogger("orchestrator")
 
-# How long a call waits for a server that has gone away.
+# How long a call waits for PostgreSQL to accept a connection again, and how long it pauses between tries.
 RECONNECT_S = 5.0
-RETRY_S = 0.1
-# After a silence, the next try may take twice as long, or this many times if the server was still working.
-_FOR_SLOW_WORK = 12
-_LONGEST_ANSWER_S = 3_600
-# A call gives up after losing this many connections, even though the server grants new ones.
+_RETRY_S = 0.1
+# A call gives up after losing this many connections, even though PostgreSQL accepts new ones.
 _MAX_LOSSES = 5
+# After a timeout the next try may take twice as long, or this many times as long if PostgreSQL was working.
+_SLOW_WORK_FACTOR = 12
+_LONGEST_ANSWER_S = 3_600
+# How long the lookup of a lost commit waits: for PostgreSQL to come back, for a commit that waits for the
+# disk or a standby, and for a backend that was told to exit. All the writes of this process wait meanwhile.
+_LOOKUP_OUTAGE_S = 60.0
+_LOOKUP_COMMITTING_S = 10.0
+_LOOKUP_TERMINATING_S = 2.0
+
+_FIND_EVENT = Statement(
+    select(EVENTS.c.position).where(
+        EVENTS.c.stream == bindparam("stream"),
+        EVENTS.c.version == bindparam("version"),
+        func.encode(EVENTS.c.hash, constant("hex")) == bindparam("hash", type_=Text),
+    )
+)
 
 
-class StillCommitting(psycopg.OperationalError):
-    """An earlier commit has not ended. Each further one would wait too, and hold a server process."""
-
-    def __init__(self, found: Backend) -> None:
-        super().__init__(
-            f"a commit waits for {'a synchronous standby' if found.awaits_standby else 'its disk'}"
-        )
+def _reconnect_backoff(timeout_s: float) -> Backoff:
+    return Backoff(timeout_s, shortest_s=_RETRY_S, longest_s=_RETRY_S)
 
 
-class _Tries:
-    """How one call has fared so far."""
+class _CallRetries:
+    """This class counts the failures of one call, and decides whether and how soon the call tries again."""
 
-    def __init__(self, away_since: float | None) -> None:
-        self.are_over = False
-        # The connection may have been closed long ago, so even a caller who is out of time gets a new one.
-        self.is_first_closed_connection = False
-        self._away_since = away_since
+    def __init__(self, outage_began_at: float | None) -> None:
+        self.are_exhausted = False
+        # The first failure may be an idle connection that was closed long ago. The call then gets a new one
+        # at once, even if its caller is out of time.
+        self.is_stale_connection = False
+        self._outage_began_at = outage_began_at
+        self._backoff: Backoff | None = None
         self._connections_lost = 0
-        self._answer_s = pipeline.ANSWER_S
-        self._was_silent = False
+        self._answer_timeout_s = pipeline.ANSWER_S
+        self._has_timed_out = False
 
-    def note(self, error: psycopg.Error, *, had_connection: bool) -> None:
+    def record_failure(self, error: psycopg.Error, *, had_connection: bool) -> None:
         if had_connection:
             self._connections_lost += 1
-            self._away_since, self._was_silent = steady(), isinstance(error, Silent)
-            self.are_over = self._connections_lost >= _MAX_LOSSES
+            self._backoff, self._has_timed_out = _reconnect_backoff(RECONNECT_S), isinstance(error, NoAnswer)
+            self.are_exhausted = self._connections_lost >= _MAX_LOSSES
         else:
-            self._away_since = self._away_since or steady()
-            self.are_over = steady() - self._away_since >= RECONNECT_S
-        self.is_first_closed_connection = (
-            had_connection and self._connections_lost == 1 and not self._was_silent
-        )
+            if self._backoff is None:
+                # The time that earlier calls have spent on the same outage counts too.
+                spent_s = steady() - self._outage_began_at if self._outage_began_at else 0
+                self._backoff = _reconnect_backoff(RECONNECT_S - spent_s)
+            self.are_exhausted = self._backoff.has_expired
+        self.is_stale_connection = had_connection and self._connections_lost == 1 and not self._has_timed_out
 
-    def next_answer_s(self, *, was_slow: bool) -> float:
-        if self._was_silent:
-            self._answer_s = min(self._answer_s * (_FOR_SLOW_WORK if was_slow else 2), _LONGEST_ANSWER_S)
-        return self._answer_s
+    def pause(self) -> None:
+        if self._backoff is not None and not self.is_stale_connection:
+            self._backoff.pause()
+
+    def next_answer_timeout_s(self, *, was_slow: bool) -> float:
+        """Returns how long the next try waits for PostgreSQL, which grows after each timeout."""
+        if self._has_timed_out:
+            factor = _SLOW_WORK_FACTOR if was_slow else 2
+            self._answer_timeout_s = min(self._answer_timeout_s * factor, _LONGEST_ANSWER_S)
+        return self._answer_timeout_s
 
 
 class ReconnectingConnection:
-    """Runs calls on one connection, and replaces it when it is lost. Unless `kept`, each call closes it."""
+    """This class runs one call at a time on a connection, and retries on a new one if the connection is lost.
 
-    def __init__(self, server: ServerCheck, name: str, *, kept: bool = True) -> None:
-        self._is_kept = kept
-        self._lock = threading.Lock()
-        # How many connections were made, and how many were lost since the server last answered.
-        self.made = 0
+    Unless `keep_open` is true, the connection is closed after each call.
+    """
+
+    def __init__(self, factory: ConnectionFactory, name: str, *, keep_open: bool = True) -> None:
+        self.connections_made = 0
+        # How many connections were lost since PostgreSQL last answered, and when, by the steady clock, the
+        # first of them was lost.
         self.losses = 0
-        # When, by the steady clock, the first of those was lost.
         self.lost_at: float | None = None
-        self._server = server
+        self._keep_open = keep_open
+        self._lock = threading.Lock()
+        self._factory = factory
         self._name = name
         self._connection: PipelinedConnection | None = None
-        self._connecting = Connector(server.dialer.dial)
+        self._connector = BackgroundConnector(factory.dialer.dial)
         self._connected_at = 0.0
-        # The key of a transaction whose connection was lost, and which the server may still have open.
-        self._abandoned: int | None = None
-        # Whether the server was still working on that transaction when it was ended.
+        # The key of a transaction whose connection was lost, and which PostgreSQL may still have open.
+        self._abandoned_key: int | None = None
+        # Whether PostgreSQL was still working on that transaction when we terminated it.
         self._was_slow = False
-        # When a call last gave up, and why.
-        self._gave_up: tuple[float, psycopg.Error] | None = None
+        # When a call last gave up, and the error that made it.
+        self._gave_up_at = 0.0
+        self._gave_up_for: psycopg.Error | None = None
 
     def run(self, attempt: Callable[[PipelinedConnection], T], deadline: float | None = None) -> T:
-        """Calls `attempt` with the connection, and again with a new one if that is lost."""
+        """Calls `attempt` with the connection, and again with a new connection if that one is lost."""
         began = steady()
         wait_s = -1 if deadline is None else deadlines.shortened(threading.TIMEOUT_MAX, deadline)
         if not self._lock.acquire(timeout=wait_s):
             raise Unanswered(f"The database {self._name} has not answered in time.")
         try:
-            if self._gave_up and self._gave_up[0] > began:
-                # Those who queued behind that call do not each wait in turn.
-                raise errors.explain(self._gave_up[1], self._name, Unreachable)
-            return self._persist(attempt, deadline)
+            if self._gave_up_for is not None and self._gave_up_at > began:
+                # The calls that queued behind a call that gave up fail too, instead of each waiting in turn.
+                raise errors.explain(self._gave_up_for, self._name, Unreachable)
+            return self._run_with_retries(attempt, deadline)
         finally:
-            if not self._is_kept:
-                self._drop()
+            if not self._keep_open:
+                self._disconnect()
             self._lock.release()
 
-    def get(self, deadline: float | None = None) -> PipelinedConnection:
-        """Gives the connection, or a new one if it is broken or another has since stopped answering."""
-        current = self._connection
-        if current is None or current.wire.is_broken or self._connected_at < self._server.watchdog.silent_at:
-            self._drop()
-            self._connected_at = steady()
-            self._connection = current = self._server.meet(self._connecting.connect(deadline), deadline)
-            self.made += 1
-        current.wire.answer_s, current.wire.deadline = pipeline.ANSWER_S, deadline
-        return current
+    def was_committed(
+        self, event: NewRecord | Record, error: psycopg.Error, begin: Callable[[PipelinedConnection], None]
+    ) -> bool:
+        """Returns whether a commit that failed with a lost connection was stored. Call it from within `run`.
 
-    def end_abandoned(self, connection: PipelinedConnection) -> Backend:
-        """Ends the transaction of a lost connection, unless it is committing. Gives its state before."""
-        if self._abandoned is None:
-            return Backend("over")
-        found = backends.find(connection.wire, self._abandoned)
-        if found.state == "over":
-            self._abandoned = None
-        elif found.state != "committing":
-            self._was_slow |= found.state == "working"
-            backends.end(connection.wire, self._abandoned)
-        return found
-
-    def note_loss(self, error: psycopg.Error) -> None:
-        if not isinstance(error, StillCommitting):
-            self.losses += self._connection is not None
-            if isinstance(error, Silent):
-                self._server.watchdog.silent_at = steady()
-            self._drop()
-        if self.lost_at is None:
-            self.lost_at = steady()
-            logger.warning("Connecting to the database %s again: %s.", self._name, errors.cause(error))
+        This waits until the transaction has ended, and then looks for its last `event`, in a transaction that
+        `begin` starts. Raises `Unreachable` if the outcome cannot be learned in time.
+        """
+        backoff = _reconnect_backoff(_LOOKUP_OUTAGE_S)
+        self._record_loss(error)
+        while not backoff.has_expired:
+            is_found = False
+            try:
+                backend = self._terminate_abandoned(connection := self._connect_if_needed())
+                if backend.state == "ended":
+                    begin(connection)
+                    is_found = bool(
+                        connection.rows(
+                            _FIND_EVENT, stream=event.stream, version=event.version, hash=event.hash.hex()
+                        )
+                    )
+                    if is_found:
+                        connection.make_reads_durable()
+                    connection.commit()
+                    return is_found
+                if backend.state == "committing":
+                    error = StillCommitting(awaits_standby=backend.awaits_standby)
+                    backoff.expire_within(_LOOKUP_COMMITTING_S)
+                else:
+                    backoff.expire_within(_LOOKUP_TERMINATING_S)
+            except psycopg.Error as failure:
+                self._record_loss(failure)
+                if is_found and isinstance(failure, NoAnswer):
+                    error = psycopg.OperationalError("no synchronous standby or disk has confirmed it")
+                    break
+            backoff.pause()
+        raise Unreachable(
+            f"The database {self._name} failed during a commit ({errors.cause(error)}), which may or may not "
+            "have been stored. Send the same command again; a start needs the same id."
+        ) from error
 
     def close(self) -> None:
         with self._lock:
-            self._drop()
-            self._connecting.close()
+            self._disconnect()
+            self._connector.close()
 
-    def _drop(self) -> None:
-        if (connection := self._connection) is not None:
-            connection.wire.close()
-            if connection.is_open:
-                self._abandoned = connection.key
-        self._connection = None
-
-    def _persist(self, attempt: Callable[[PipelinedConnection], T], deadline: float | None) -> T:
-        """Retries after a lost connection, but not if the server never answered: its URL may be wrong."""
-        tries = _Tries(self.lost_at)
+    def _run_with_retries(self, attempt: Callable[[PipelinedConnection], T], deadline: float | None) -> T:
+        """Retries after a lost connection, but not if PostgreSQL has never answered: the URL may be wrong."""
+        retries = _CallRetries(self.lost_at)
         while True:
-            used, lost = None, False
+            connection, is_lost = None, False
             try:
-                used = self._get_settled(deadline)
-                used.wire.answer_s, self._was_slow = tries.next_answer_s(was_slow=self._was_slow), False
-                result = attempt(used)
+                connection = self._ready_connection(deadline)
+                connection.pipeline.answer_timeout_s = retries.next_answer_timeout_s(was_slow=self._was_slow)
+                self._was_slow = False
+                result = attempt(connection)
                 if self.lost_at is not None:
                     logger.info("The database %s answers again.", self._name)
                 return result
             except psycopg.Error as error:
-                if self._server.facts is not None and not errors.is_contention(error):
-                    lost = used is None or used.wire.is_broken or errors.is_loss(error)
-                if not lost:
+                if self._factory.info is not None and not errors.is_contention(error):
+                    is_lost = (
+                        connection is None
+                        or connection.pipeline.is_broken
+                        or errors.is_connection_loss(error)
+                    )
+                if not is_lost:
                     kind = Unanswered if deadlines.has_passed(deadline) else StoreError
                     raise errors.explain(error, self._name, kind) from error
-                # The lookup of a lost commit has noted it, and has made a new connection.
-                if used is None or used is self._connection:
-                    self.note_loss(error)
-                tries.note(error, had_connection=used is not None)
-                if deadlines.has_passed(deadline) and not tries.is_first_closed_connection:
+                # If the connection has been replaced, `was_committed` has already recorded its loss.
+                if connection is None or connection is self._connection:
+                    self._record_loss(error)
+                retries.record_failure(error, had_connection=connection is not None)
+                if deadlines.has_passed(deadline) and not retries.is_stale_connection:
                     raise errors.explain(error, self._name, Unanswered) from error
-                if not tries.is_first_closed_connection:
-                    time.sleep(RETRY_S)
-                if tries.are_over:
-                    self._gave_up = steady(), error
+                retries.pause()
+                if retries.are_exhausted:
+                    self._gave_up_at, self._gave_up_for = steady(), error
                     raise errors.explain(error, self._name, Unreachable) from error
             finally:
-                if not lost:
+                if not is_lost:
                     self.losses, self.lost_at = 0, None
 
-    def _get_settled(self, deadline: float | None) -> PipelinedConnection:
-        """Gives the connection, once the transaction that its predecessor left has been dealt with."""
-        connection = self.get(deadline)
-        if (found := self.end_abandoned(connection)).state == "committing":
-            raise StillCommitting(found)
-        self._abandoned = None
+    def _ready_connection(self, deadline: float | None) -> PipelinedConnection:
+        """Returns the connection, after terminating any transaction that a lost connection has left open."""
+        connection = self._connect_if_needed(deadline)
+        if (backend := self._terminate_abandoned(connection)).state == "committing":
+            raise StillCommitting(awaits_standby=backend.awaits_standby)
+        self._abandoned_key = None
         return connection
+
+    def _connect_if_needed(self, deadline: float | None = None) -> PipelinedConnection:
+        """Returns the connection, or a new one if it is broken or another has timed out since it opened."""
+        current = self._connection
+        last_timeout_at = self._factory.watchdog.last_timeout_at
+        if current is None or current.pipeline.is_broken or self._connected_at < last_timeout_at:
+            self._disconnect()
+            self._connected_at = steady()
+            self._connection = current = self._factory.prepare(self._connector.connect(deadline), deadline)
+            self.connections_made += 1
+        current.pipeline.answer_timeout_s, current.pipeline.deadline = pipeline.ANSWER_S, deadline
+        return current
+
+    def _terminate_abandoned(self, connection: PipelinedConnection) -> Backend:
+        """Terminates a lost connection's transaction, unless it is committing.
+
+        Returns the state it was in.
+        """
+        if self._abandoned_key is None:
+            return Backend("ended")
+        backend = backends.find(connection.pipeline, self._abandoned_key)
+        if backend.state == "ended":
+            self._abandoned_key = None
+        elif backend.state != "committing":
+            self._was_slow |= backend.state == "working"
+            backends.terminate(connection.pipeline, self._abandoned_key)
+        return backend
+
+    def _record_loss(self, error: psycopg.Error) -> None:
+        if not isinstance(error, StillCommitting):
+            self.losses += self._connection is not None
+            if isinstance(error, NoAnswer):
+                self._factory.watchdog.last_timeout_at = steady()
+            self._disconnect()
+        if self.lost_at is None:
+            self.lost_at = steady()
+            logger.warning("Connecting to the database %s again: %s.", self._name, errors.cause(error))
+
+    def _disconnect(self) -> None:
+        if (connection := self._connection) is not None:
+            connection.pipeline.close()
+            if connection.may_be_in_transaction:
+                self._abandoned_key = connection.key
+        self._connection = None

@@ -1,4 +1,22 @@
-"""The statements that only PostgreSQL has, and how any statement becomes its SQL."""
+"""This module holds the SQL with which the engine reads and commits on PostgreSQL, and compiles it.
+
+A transaction that advances runs sends these statements. Several of them share each round trip.
+
+    BEGIN ISOLATION LEVEL READ COMMITTED;
+    SELECT set_config(...), ..., pg_advisory_xact_lock_shared(...);              -- begin_write
+    SELECT stream FROM orchestrator_events                                       -- LOCK_STREAMS
+        WHERE stream = ANY(...) AND version = 1 FOR NO KEY UPDATE SKIP LOCKED;
+    SELECT e.* FROM json_each_text(:heads) head, LATERAL (                       -- NEW_EVENTS
+        SELECT * FROM orchestrator_events WHERE stream = head.key AND version > head.value) e;
+    SELECT clock_timestamp();                                                    -- CLOCK
+    -- The engine now decides which events to append.
+    INSERT INTO orchestrator_events (...) SELECT unnest(...), unnest(...), ...;  -- bulk_insert
+    INSERT INTO orchestrator_tasks (...) SELECT unnest(...), ... ON CONFLICT ... DO UPDATE ...;
+    COMMIT;
+    SELECT pg_notify(...);                                                       -- NOTIFY
+
+Every setting is local to its transaction, since behind a connection pooler we have no session of our own.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -11,11 +29,11 @@ from sqlalchemy import (
     JSON,
     BigInteger,
     Column,
+    Executable,
     Integer,
     Text,
     bindparam,
     cast,
-    false,
     func,
     literal_column,
     select,
@@ -27,96 +45,123 @@ from sqlalchemy.dialects.postgresql.base import PGDialect
 from sqlalchemy.types import TypeEngine
 
 from orchestrator.store.connection import Row
-from orchestrator.store.statements import Insert, Statement, among, constant
-from orchestrator.store.tables import EVENTS, FORMAT, VERSION_TABLE
-from orchestrator.store.test_clock import AHEAD
+from orchestrator.store.database import LOCK_WAIT_S
+from orchestrator.store.postgres.backends import CLAIM_LOCKS, TRANSACTION_LOCKS
+from orchestrator.store.statements import Insert, Statement, among
+from orchestrator.store.tables import EVENTS
+from orchestrator.store.test_clock import CLOCK_OFFSET
 
-# The server takes no message of a gigabyte, and holds a few copies of what it is sent.
+# SQL text with the values of its parameters.
+RawStatement = tuple[bytes, Sequence[bytes]]
+
+# Statistics on a queue's tables are always stale: the tables are empty at one moment and huge at the next. So
+# the planner is left only the plans that use an index, and those plans are safe to cache.
+_INDEX_PLANS_ONLY = dict.fromkeys(
+    ("enable_seqscan", "enable_bitmapscan", "enable_hashjoin", "enable_mergejoin", "jit"), "'off'"
+)
+_IDLE_TIMEOUT = "idle_in_transaction_session_timeout"
+_LONGEST_IDLE_TIMEOUT_S = 86_400
+# PostgreSQL accepts no message of a gigabyte, and holds a few copies of what it is sent.
 _BATCH_BYTES = 32 * 1024 * 1024
-# It also matches some harmless text, which only takes the slower way.
-_CONTROL = re.compile(rb"\\[bfnrtu]")
+# Finds JSON's escapes of control characters. It also matches some harmless text, which is only slower.
+_CONTROL_ESCAPE = re.compile(rb"\\[bfnrtu]")
 _DIALECT = PGDialect(paramstyle="numeric_dollar")  # type: ignore[no-untyped-call]
-# Stands in for the schema while SQLAlchemy compiles, so that no name can be taken for a parameter.
-_SCHEMA = "orchestrator_schema"
+# This replaces the schema's name while SQLAlchemy compiles, which might take part of a name for a parameter.
+_SCHEMA_PLACEHOLDER = "orchestrator_schema"
 
 
+def _set_up(settings: dict[str, str], key_parameter: str) -> bytes:
+    """Returns SQL that applies settings, and takes the lock by which `backends.py` finds the transaction."""
+    calls = ", ".join(f"set_config('{name}', {value}, true)" for name, value in settings.items())
+    return f"SELECT {calls}, pg_advisory_xact_lock_shared({TRANSACTION_LOCKS}, {key_parameter})".encode()
+
+
+_SET_UP_WRITE = _set_up(
+    _INDEX_PLANS_ONLY
+    | {
+        "enable_sort": "'off'",
+        "plan_cache_mode": "'force_generic_plan'",
+        "lock_timeout": "$4",
+        _IDLE_TIMEOUT: "$1",
+        "synchronous_commit": "$2",
+        # `errors.StandbyWarning` needs to receive a warning.
+        "client_min_messages": "'warning'",
+    },
+    "$3",
+)
+_SET_UP_READ = _set_up(
+    _INDEX_PLANS_ONLY | {_IDLE_TIMEOUT: f"'{LOCK_WAIT_S}s'", "lock_timeout": "'50s'"}, "$1"
+)
+
+# A stream's lock is the row lock on its first event. Advisory locks would run out in a large batch.
+LOCK_STREAMS = Statement(
+    select(EVENTS.c.stream)
+    .where(among(EVENTS.c.stream, "streams"), EVENTS.c.version == literal_column("1"))
+    .with_for_update(key_share=True, skip_locked=True)
+)
 _heads = func.json_each_text(cast(bindparam("heads", type_=Text), JSON)).table_valued("key", "value")
-_tail = (
+_after_head = (
     select(EVENTS)
     .where(EVENTS.c.stream == _heads.c.key, EVENTS.c.version > cast(_heads.c.value, Integer))
     .order_by(EVENTS.c.version)
     .lateral()
 )
-TAILS = Statement(select(_tail).select_from(_heads.join(_tail, true())))
-# A stream's lock is the row lock on its first event. Advisory locks would run out in a large batch.
-LOCK = Statement(
-    select(EVENTS.c.stream)
-    .where(among(EVENTS.c.stream, "streams"), EVENTS.c.version == literal_column("1"))
-    .with_for_update(key_share=True, skip_locked=True)
-)
-IS_STORED = Statement(
-    select(EVENTS.c.position).where(
-        EVENTS.c.stream == bindparam("stream"),
-        EVENTS.c.version == bindparam("version"),
-        func.encode(EVENTS.c.hash, constant("hex")) == bindparam("hash", type_=Text),
-    )
-)
-# This lock keeps nobody out, but is written to the WAL. So the commit waits until the synchronous standbys
-# have it, and with it all that came before.
-CONFIRM = Statement(
-    select(FORMAT.c.revision)
-    .where(func.current_setting(constant("synchronous_standby_names")) != constant(""))
-    .limit(1)
-    .with_for_update(read=True, key_share=True)
-)
-# It appends nothing, but fires the trigger that makes positions jump after a crash. All other appends wait
-# for the transaction in which that happens, so it should be a short one of ours, and not a user's.
-APPEND_NOTHING = Statement(
-    postgresql.insert(EVENTS).from_select(["stream"], select(constant("")).where(false())), once=True
-)
-# The class is "orcl" as a number. Names whose hashes are equal only take turns.
-TRY_LOCK = Statement(text("SELECT pg_try_advisory_xact_lock(1869767532, hashtext(:name))"))
-ENTRIES_READ = Statement(text("SELECT coalesce(pg_stat_get_xact_tuples_returned(to_regclass(:index)), 0)"))
-# `now()` would be the transaction's start.
+NEW_EVENTS = Statement(select(_after_head).select_from(_heads.join(_after_head, true())))
+# `now()` would give the time at which the transaction began.
 _now = literal_column("CAST(extract(epoch FROM clock_timestamp()) * 1000000 AS bigint)", BigInteger)
-CLOCK = Statement(select(_now + AHEAD.scalar_subquery()))
-HAS_TABLES = Statement(
-    text(f"SELECT 1 FROM pg_tables WHERE schemaname = :schema AND tablename = '{VERSION_TABLE}'")
-)
-# The schema that was asked for, else the one on the search path that has our tables, else where new ones go.
-HOME = Statement(
-    text(
-        "SELECT coalesce(CAST(:schema AS text), (SELECT CAST(nspname AS text) FROM pg_class c "
-        f"JOIN pg_namespace n ON n.oid = c.relnamespace WHERE c.oid = to_regclass('{VERSION_TABLE}')), "
-        "current_schema(), 'public')"
-    ),
-    once=True,
-)
-DRAW_PAST = Statement(
-    text(
-        "SELECT setval(CAST(:sequence AS regclass), "
-        "greatest(pg_sequence_last_value(CAST(:sequence AS regclass)), CAST(:last AS bigint)))"
+CLOCK = Statement(select(_now + CLOCK_OFFSET.scalar_subquery()))
+# The lock's class is "orcl" as a number. Two names with the same hash only have to take turns.
+TRY_LOCK = Statement(text("SELECT pg_try_advisory_xact_lock(1869767532, hashtext(:name))"))
+NOTIFY = b"SELECT 1 FROM pg_notify($1, $2)"
+
+
+def begin_write(
+    key: int, idle_timeout_s: float, synchronous_commit: str, *, is_group_commit: bool
+) -> list[RawStatement]:
+    """Returns the statements that begin a write transaction, which other connections can find by `key`.
+
+    The level is always READ COMMITTED, since a statement after a lock must see what its last holder wrote.
+    """
+    # We wait for a lock only if another transaction is starting the same run, or is migrating. Both limits
+    # are under `deadlock_timeout`. A group commit's is shorter, since its process's lease renewals wait with
+    # it.
+    lock_timeout = b"50ms" if is_group_commit else b"250ms"
+    values = [b"%dms" % (idle_timeout_s * 1000), synchronous_commit.encode(), b"%d" % key, lock_timeout]
+    return [(b"BEGIN ISOLATION LEVEL READ COMMITTED", ()), (_SET_UP_WRITE, values)]
+
+
+def begin_read(key: int, *, following: bool) -> list[RawStatement]:
+    """Returns the statements that begin a read-only transaction, which other connections can find by `key`.
+
+    A reader that is `following` the log needs a snapshot from after it read the horizon, so it takes a new
+    snapshot for each statement.
+    """
+    level = b"READ COMMITTED" if following else b"REPEATABLE READ"
+    return [(b"BEGIN READ ONLY ISOLATION LEVEL " + level, ()), (_SET_UP_READ, [b"%d" % key])]
+
+
+def set_up_user_transaction(
+    key: int, claim_keys: list[int], synchronous_commit: str, idle_timeout_s: float | None
+) -> Executable:
+    """Returns the first statement of a transaction that runs through SQLAlchemy.
+
+    It takes the locks by which other connections find the transaction. The first column of its result has the
+    names of the synchronous standbys.
+    """
+    settings = {"synchronous_commit": synchronous_commit}
+    if idle_timeout_s is not None:
+        settings[_IDLE_TIMEOUT] = f"{min(idle_timeout_s, _LONGEST_IDLE_TIMEOUT_S) * 1000:.0f}ms"
+    locks = [(TRANSACTION_LOCKS, key), *((CLAIM_LOCKS, each) for each in claim_keys)]
+    return select(
+        func.current_setting("synchronous_standby_names"),
+        *(func.set_config(name, value, True) for name, value in settings.items()),
+        *(func.pg_advisory_xact_lock_shared(*(cast(half, Integer) for half in lock)) for lock in locks),
     )
-)
-# Tells one database from another, by whatever address or driver each is reached.
-IDENTITY = Statement(
-    text("SELECT current_database(), CAST(extract(epoch FROM pg_postmaster_start_time()) AS text)")
-)
-
-
-def holding_log(schema: str) -> Statement:
-    # A colon in the schema's name would be taken for a parameter.
-    name = quote(schema).replace(":", "\\:")
-    return Statement(text(f"LOCK TABLE {name}.{EVENTS.name} IN SHARE ROW EXCLUSIVE MODE"), once=True)
-
-
-def sequence(schema: str) -> str:
-    return f"{quote(schema)}.{EVENTS.name}_position_seq"
 
 
 @cache
-def inserting(insert: Insert, *, returning: bool = False) -> Statement:
-    """One statement for any number of rows. Each column is one parameter: an array, written as text."""
+def bulk_insert(insert: Insert, *, returning: bool = False) -> Statement:
+    """Returns an INSERT for any number of rows. Each column's values are one parameter: an array literal."""
     values = [
         func.unnest(cast(bindparam(f"{column.name}_list", type_=Text), ARRAY(_element_type(column))))
         for column in insert.columns
@@ -130,10 +175,10 @@ def inserting(insert: Insert, *, returning: bool = False) -> Statement:
 
 
 def batches(insert: Insert, rows: Sequence[Row]) -> Iterator[dict[str, Any]]:
-    """The parameters of `inserting`, in as many parts as their size calls for."""
+    """Yields the parameters of `bulk_insert` for these rows, split into several batches if they are large."""
     if not rows:
         return
-    lists = [_array(values) for values in zip(*rows, strict=True)]
+    lists = [_array_literal(values) for values in zip(*rows, strict=True)]
     parts = sum(map(len, lists)) // _BATCH_BYTES + 1
     if parts == 1 or len(rows) == 1:
         yield {f"{column.name}_list": items for column, items in zip(insert.columns, lists, strict=True)}
@@ -148,34 +193,35 @@ def _element_type(column: Column[Any]) -> TypeEngine[Any]:
     return Text() if isinstance(column.type, Text) else column.type
 
 
-def _array(values: Sequence[Any]) -> bytes:
-    """JSON's list is PostgreSQL's array but for its brackets, and for how it writes a control character."""
+def _array_literal(values: Sequence[Any]) -> bytes:
+    """Encodes values as an array literal, which differs from JSON only in brackets and some escapes."""
     if type(values[0]) is bytes:
         values = [f"\\x{value.hex()}" for value in values]
     items = to_json(values)[1:-1]
-    if _CONTROL.search(items):
-        items = ",".join("null" if value is None else _quoted(value) for value in values).encode()
+    if _CONTROL_ESCAPE.search(items):
+        items = ",".join("null" if value is None else _array_item(value) for value in values).encode()
     return b"{%b}" % items
 
 
-def _quoted(value: str) -> str:
+def _array_item(value: str) -> str:
     return '"' + value.replace("\\", "\\\\").replace('"', '\\"') + '"'
 
 
 class CompiledStatement(NamedTuple):
-    """`bound` has the parameters in their order, each with the value that it was written with."""
+    """A compiled statement holds SQL text, and its parameters in order with their default values."""
 
     sql: bytes
-    bound: dict[str, Any]
+    defaults: dict[str, Any]
 
 
 def compiled(statement: Statement, schema: str) -> CompiledStatement:
+    """Returns a statement's SQL for the tables in this schema. The statement caches the result."""
     key = "postgresql", schema
     if key not in statement.compiled:
         found = statement.clause.compile(
-            dialect=_DIALECT, schema_translate_map={None: _SCHEMA}, render_schema_translate=True
+            dialect=_DIALECT, schema_translate_map={None: _SCHEMA_PLACEHOLDER}, render_schema_translate=True
         )
-        sql = str(found).replace(f"{_SCHEMA}.", f"{quote(schema)}.")
+        sql = str(found).replace(f"{_SCHEMA_PLACEHOLDER}.", f"{quote(schema)}.")
         statement.compiled[key] = CompiledStatement(
             sql.encode(), {name: found.params[name] for name in found.positiontup}
         )
@@ -183,4 +229,5 @@ def compiled(statement: Statement, schema: str) -> CompiledStatement:
 
 
 def quote(name: str) -> str:
+    """Quotes an identifier, such as a schema's name."""
     return '"' + name.replace('"', '""') + '"'

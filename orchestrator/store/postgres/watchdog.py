@@ -1,7 +1,7 @@
-"""Watches a transaction that runs through SQLAlchemy, whose drivers wait for the server without a deadline.
+"""This module detects a lost connection in a transaction that runs through SQLAlchemy, and aborts the wait.
 
-Its statements may take any time. So when one is slow, the server is asked on another connection whether it is
-really working on it.
+SQLAlchemy's drivers wait for PostgreSQL with no timeout, and a user's statement may rightly take any time. So
+when a statement is slow, the watchdog asks on another connection whether PostgreSQL is really working on it.
 """
 
 import logging
@@ -10,7 +10,7 @@ import socket
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
-from typing import Any
+from typing import Any, Literal
 
 import psycopg
 from psycopg.pq import TransactionStatus
@@ -18,57 +18,73 @@ from psycopg.pq import TransactionStatus
 from orchestrator.clock import steady
 from orchestrator.errors import OrchestratorError
 from orchestrator.store.postgres import backends, errors
-from orchestrator.store.postgres.pipeline import ANSWER_S, Pipeline, Silent
+from orchestrator.store.postgres.pipeline import ANSWER_S, Pipeline
 from orchestrator.store.private_pool import PrivatePool
 
 logger = logging.getLogger("orchestrator")
 
 _TICK_S = 0.25
-_ASK_EVERY_S = 2.5
-# The connection is lost if the server has been in this state for so long, while we wait for it.
+_CHECK_EVERY_S = 2.5
+# The connection is lost if we wait for PostgreSQL while its backend has been in this state for this long.
 _LOST_AFTER_S = {"idle": 2.0, "transferring": 600.0}
-# The same if the server takes connections, and answers on none.
+# The connection is also lost if, for this long, PostgreSQL accepts new connections and answers on none.
 _UNKNOWN_S = 60.0
 
+ConnectionState = Literal["connecting", "connected", "lost"]
+Activity = Literal[
+    # The user's code is running. It may be reading a COPY slowly, which libpq reports as a wait for
+    # PostgreSQL.
+    "user code",
+    # A statement or the commit is running, and may take any time.
+    "statement",
+    # One of the engine's own statements is running. If PostgreSQL works on it for long, the backend is
+    # frozen.
+    "brief statement",
+]
 
-class Driver:
-    """What another thread can do with a connection. This one, for pg8000, allows nothing."""
+
+class DriverControl:
+    """A driver control lets the watchdog's thread inspect and abort a connection that another thread uses.
+
+    This base class can do nothing. It serves for pg8000, and while there is no connection.
+    """
 
     can_ping = False
 
     def is_waiting(self) -> bool:
+        """Returns whether the driver is waiting for PostgreSQL."""
         return False
 
     def ping(self) -> None:
-        """Shows the server that the transaction's process is alive."""
+        """Sends a trivial statement, so that PostgreSQL does not end the transaction for being idle."""
 
-    def cut(self) -> None:
-        """Makes the call that is waiting raise."""
+    def abort(self) -> None:
+        """Breaks the connection, so that the call which waits on it raises."""
 
     def close(self) -> None:
-        """Releases what watching needed. The connection itself stays open."""
+        """Releases this object's resources. The connection itself stays open."""
 
 
-class Libpq(Driver):
-    """A connection of psycopg or psycopg2. Threads may share one, unless it is async."""
+class LibpqControl(DriverControl):
+    """This class controls a connection of psycopg or psycopg2. Threads may share one, unless it is async."""
 
     def __init__(self, raw: Any, *, is_async: bool = False) -> None:
         self.can_ping = not is_async
         self._raw = raw
-        # A copy, whose number cannot come to mean another socket once the driver has closed its own.
+        # This is a duplicate descriptor, since the driver's own may be closed and reused for another socket.
         self._socket = socket.fromfd(raw.fileno(), socket.AF_INET, socket.SOCK_STREAM)
 
     def is_waiting(self) -> bool:
         return not self._raw.closed and self._raw.info.transaction_status == TransactionStatus.ACTIVE
 
     def ping(self) -> None:
-        # In a failed transaction this raises, and the server has still heard from us.
+        # In a failed transaction this raises, but still resets PostgreSQL's idle timer.
         with suppress(Exception):
             if self._raw.info.transaction_status != TransactionStatus.IDLE:
                 with self._raw.cursor() as cursor:
                     cursor.execute("SELECT 1")
 
-    def cut(self) -> None:
+    def abort(self) -> None:
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
@@ -76,7 +92,9 @@ class Libpq(Driver):
         self._socket.close()
 
 
-class Asyncpg(Driver):
+class AsyncpgControl(DriverControl):
+    """This class controls a connection of asyncpg, through the event loop of the connection's pool."""
+
     def __init__(self, raw: Any, pool: PrivatePool) -> None:
         self._raw = raw
         self._pool = pool
@@ -84,103 +102,122 @@ class Asyncpg(Driver):
     def is_waiting(self) -> bool:
         return self._pool.is_waiting
 
-    def cut(self) -> None:
+    def abort(self) -> None:
         self._pool.call_soon(self._raw.terminate)
 
 
 class WatchedTransaction:
-    """What the watchdog knows of one transaction. The transaction's thread keeps the flags current."""
+    """A watched transaction holds the state that a transaction's thread shares with the watchdog's thread."""
 
     def __init__(self) -> None:
+        # The key by which another connection finds the transaction. See `backends.py`.
         self.key = backends.new_key()
-        self.driver = Driver()
-        # While this is false the user may be reading a COPY at leisure, which looks like waiting to libpq.
-        self.is_in_call = True
-        # The statement is a brief one of ours, so a server that is long at work on it is taken to be frozen.
-        self.is_brief = False
-        self.was_cut = False
-        self.over = threading.Event()
-        self._ping_s: float | None = None
-        self._pinged_at = steady()
-        self._pinging = threading.Lock()
+        self.control = DriverControl()
+        self.connection_state: ConnectionState = "connecting"
+        self.activity: Activity = "statement"
+        self.ended = threading.Event()
+        self.pinged_at = 0.0
+        self._ping_interval_s: float | None = None
+        self._ping_lock = threading.Lock()
 
-    def use(self, driver: Driver) -> None:
-        earlier, self.driver = self.driver, driver
+    def set_control(self, control: DriverControl) -> None:
+        earlier, self.control = self.control, control
         earlier.close()
 
+    def has_lost_connection(self, error: BaseException) -> bool:
+        """Returns whether the transaction, which ended with `error`, lost its connection or met an outage."""
+        if self.connection_state == "connecting":
+            return errors.is_outage(error)
+        return self.connection_state == "lost"
+
     def ping_every(self, seconds: float | None) -> None:
-        """Sets how often to ping. Give None before the commit, or a later one opens a transaction."""
-        with self._pinging:
-            self._ping_s = seconds
+        """Sets how often to ping.
+
+        Pass None before the commit, or a later ping would open a new transaction.
+        """
+        with self._ping_lock:
+            self._ping_interval_s = seconds
 
     def ping_if_due(self) -> None:
-        """Sends a ping that is due from a new thread, since a ping too may get no answer."""
-        if (every_s := self._ping_s) is not None and steady() - self._pinged_at >= every_s:
-            self._pinged_at = steady()
+        """Sends a ping if one is due. It uses a new thread, since the ping too may get no answer."""
+        if (interval_s := self._ping_interval_s) is not None and steady() - self.pinged_at >= interval_s:
+            self.pinged_at = steady()
             threading.Thread(target=self._ping, name="orchestrator-ping", daemon=True).start()
 
     def _ping(self) -> None:
-        with self._pinging:
-            if self._ping_s is not None:
-                self.driver.ping()
+        with self._ping_lock:
+            if self._ping_interval_s is not None:
+                self.control.ping()
 
 
 class Watchdog:
+    """The watchdog runs a thread for each watched transaction, which aborts the connection if it is lost."""
+
     def __init__(self, connect: Callable[[], Pipeline], name: str) -> None:
-        # When a connection of this process last stopped answering. Older ones are then in doubt too.
-        self.silent_at = -math.inf
+        # When any connection of this process last stopped answering. Older connections are then suspect too.
+        self.last_timeout_at = -math.inf
         self._connect = connect
         self._name = name
-        # So that it adds one connection at most.
-        self._asking = threading.Lock()
+        # The checks take turns, so that the watchdog adds at most one connection.
+        self._check_lock = threading.Lock()
 
     @contextmanager
-    def watching(self) -> Iterator[WatchedTransaction]:
-        watch = WatchedTransaction()
-        threading.Thread(target=self._watch, args=(watch,), name="orchestrator-watchdog", daemon=True).start()
+    def watching(self, transaction: WatchedTransaction) -> Iterator[None]:
+        """Watches a transaction until the block ends."""
+        transaction.pinged_at = steady()
+        threading.Thread(
+            target=self._watch, args=(transaction,), name="orchestrator-watchdog", daemon=True
+        ).start()
         try:
-            yield watch
+            yield
         finally:
-            watch.over.set()
-            watch.use(Driver())
+            transaction.ended.set()
+            transaction.set_control(DriverControl())
 
-    def _watch(self, watch: WatchedTransaction) -> None:
-        asked_at = answered_at = steady()
-        driver, doubts, silent_at = watch.driver, 0, self.silent_at
-        while not watch.over.wait(_TICK_S):
-            if driver is not watch.driver or not driver.is_waiting():
-                asked_at = answered_at = steady()
-                driver, doubts = watch.driver, 0
-                watch.ping_if_due()
-            elif doubts or silent_at != self.silent_at or steady() - asked_at >= _ASK_EVERY_S:
-                silent_at, is_lost = self.silent_at, self._is_lost(watch, ending=doubts > 0)
-                asked_at = steady()
+    def _watch(self, transaction: WatchedTransaction) -> None:
+        checked_at = answered_at = steady()
+        control, known_timeout_at = transaction.control, self.last_timeout_at
+        # One check only makes the connection suspect, since the statement's answer may have been on its way.
+        is_suspect = False
+        while not transaction.ended.wait(_TICK_S):
+            if control is not transaction.control or not control.is_waiting():
+                checked_at = answered_at = steady()
+                control, is_suspect = transaction.control, False
+                transaction.ping_if_due()
+            elif (
+                is_suspect
+                or known_timeout_at != self.last_timeout_at
+                or steady() - checked_at >= _CHECK_EVERY_S
+            ):
+                known_timeout_at = self.last_timeout_at
+                is_lost = self._is_lost(transaction, terminate_if_lost=is_suspect)
+                checked_at = steady()
                 if is_lost is None:
-                    is_lost = asked_at - answered_at > _UNKNOWN_S
+                    is_lost = checked_at - answered_at > _UNKNOWN_S
                 else:
-                    answered_at = asked_at
-                # It is asked twice, since the statement's answer may have been on its way.
-                doubts = doubts + 1 if is_lost else 0
-                if doubts > 1 and driver is watch.driver:
+                    answered_at = checked_at
+                if is_lost and is_suspect and control is transaction.control:
                     logger.warning("A transaction in %s gets no answer, and is given up.", self._name)
-                    self.silent_at = steady()
-                    watch.was_cut = True
-                    driver.cut()
-                    doubts = 0
+                    self.last_timeout_at = steady()
+                    transaction.connection_state = "lost"
+                    control.abort()
+                    is_suspect = False
+                else:
+                    is_suspect = is_lost
 
-    def _is_lost(self, watch: WatchedTransaction, *, ending: bool) -> bool | None:
-        """Asks the server whether the connection is lost. Gives None if that gets no answer either."""
+    def _is_lost(self, transaction: WatchedTransaction, *, terminate_if_lost: bool) -> bool | None:
+        """Asks PostgreSQL whether a transaction's connection is lost. Returns None if that gets no answer."""
         try:
-            with self._asking, closing(self._connect()) as wire:
-                found = backends.find(wire, watch.key)
-                limits = _LOST_AFTER_S | ({"working": ANSWER_S} if watch.is_brief else {})
-                is_lost = found.state == "over" or (
-                    watch.is_in_call and found.seconds >= limits.get(found.state, math.inf)
+            with self._check_lock, closing(self._connect()) as pipeline:
+                backend, activity = backends.find(pipeline, transaction.key), transaction.activity
+                limits = _LOST_AFTER_S | ({"working": ANSWER_S} if activity == "brief statement" else {})
+                is_lost = backend.state == "ended" or (
+                    activity != "user code" and backend.seconds >= limits.get(backend.state, math.inf)
                 )
-                if is_lost and ending:
-                    backends.end(wire, watch.key)
+                if is_lost and terminate_if_lost:
+                    backends.terminate(pipeline, transaction.key)
                 return is_lost
-        except Silent:
+        except errors.NoAnswer:
             return None
         except (psycopg.Error, OrchestratorError) as error:
             return errors.is_unreachable(error)

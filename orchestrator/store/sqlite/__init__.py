@@ -1,1 +1,1 @@
-"""The log in a SQLite file: one writer at a time, on one machine."""
+"""This package keeps the event log in a SQLite file, which one process writes at a time, on one machine."""

@@ -1,30 +1,53 @@
-"""One SQLite connection."""
+"""This module opens SQLite connections, runs statements on them, and explains their errors."""
 
+import re
 import sqlite3
 from bisect import bisect_right
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cache
 from math import nan
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 from sqlalchemy import FromClause, LargeBinary, text
 from sqlalchemy.dialects import sqlite
 from sqlalchemy.dialects.sqlite.base import SQLiteCompiler
 
+from orchestrator.backoff import Backoff
 from orchestrator.clock import now_us
-from orchestrator.events.envelope import Record, Sealed
+from orchestrator.errors import StoreError
+from orchestrator.events.envelope import NewRecord, Record
 from orchestrator.limits import MAX_POSITION
-from orchestrator.store import test_clock
-from orchestrator.store.connection import Connection, Row
-from orchestrator.store.statements import APPEND, Insert, Statement, as_text
+from orchestrator.store import file_permissions, test_clock
+from orchestrator.store.connection import Connection, Row, encode_collections
+from orchestrator.store.database import LOCK_WAIT_S, REBUILD_ADVICE
+from orchestrator.store.statements import APPEND, Insert, Statement
 from orchestrator.store.tables import EVENTS, VERSION_TABLE
 
-# Rows go many to a statement: `executemany` gives up the GIL at each row, and a busy step then keeps it.
-# Sizes come from a short list, so that few statements are prepared. All stay under SQLite's parameter limit.
-_SIZES = (*range(1, 21), 32, 64, 96, 256)
+T = TypeVar("T")
 
-# CROSS JOIN tells SQLite to keep this order: one index search for each stream.
-_TAILS = Statement(
+# A WAL that is larger than this is checkpointed.
+WAL_BYTES = 4 * 1024 * 1024
+DURABILITY_PRAGMAS = (
+    "PRAGMA synchronous = FULL",
+    # On macOS, a plain fsync leaves the data in the drive's cache. Elsewhere this does nothing.
+    "PRAGMA fullfsync = ON",
+    # See `checkpoint`.
+    "PRAGMA wal_autocheckpoint = 0",
+    f"PRAGMA journal_size_limit = {WAL_BYTES}",
+)
+# SQLite's own wait backs off to 100 ms, and so starves beside a busy writer. `retry_while_busy` waits
+# instead.
+NO_BUSY_TIMEOUT = "PRAGMA busy_timeout = 0"
+
+# One INSERT takes many rows, since `executemany` releases the GIL at each row, and a busy step then keeps it.
+# The row counts come from this short list, so that few statements are prepared. All stay under SQLite's limit
+# on parameters.
+_BATCH_SIZES = (*range(1, 21), 32, 64, 96, 256)
+
+# Reads the events of several streams, each after a given version. CROSS JOIN makes SQLite keep this join
+# order, which is one index search for each stream.
+_NEW_EVENTS = Statement(
     text(
         f"SELECT {', '.join(f'e.{name}' for name in Record._fields)} "
         f"FROM json_each(:heads) AS head CROSS JOIN {EVENTS.name} AS e "
@@ -33,61 +56,79 @@ _TAILS = Statement(
 )
 _HAS_TABLES = Statement(text(f"SELECT 1 FROM sqlite_master WHERE name = '{VERSION_TABLE}'"))
 
+_ADVICE = {
+    sqlite3.SQLITE_NOTADB: "is not a SQLite database. Check the path",
+    sqlite3.SQLITE_CORRUPT: "is damaged. Restore it from a backup",
+    sqlite3.SQLITE_FULL: "cannot grow, because the disk is full. Free some space and try again",
+    sqlite3.SQLITE_READONLY: "is read-only, or its folder is. Both must be writable",
+    sqlite3.SQLITE_CANTOPEN: "cannot be opened. Its folder must exist, and not be read-only or full",
+    sqlite3.SQLITE_IOERR: "could not be read or written. The disk may be full, read-only or failing",
+    sqlite3.SQLITE_BUSY: "has been locked by another connection for {wait}. Its process may be stopped",
+}
 
-class _Compiler(SQLiteCompiler):
+
+class _CompilerWithHints(SQLiteCompiler):
+    """This compiler writes `INDEXED BY` hints into the SQL, which SQLAlchemy's own would leave out."""
+
     def get_from_hint_text(self, table: FromClause, text: str | None) -> str | None:
         return text
 
 
 _DIALECT = sqlite.dialect(paramstyle="named")
-_DIALECT.statement_compiler = _Compiler
+_DIALECT.statement_compiler = _CompilerWithHints
 
 
 class SqliteConnection(Connection):
-    """`execute` is the driver's, or its like on a caller's SQLAlchemy connection."""
+    """This class runs a transaction's statements on SQLite, through a function that executes SQL text.
 
-    exclusive = True
+    That function is sqlite3's `execute`, or `exec_driver_sql` of a caller's SQLAlchemy connection.
+    """
+
+    is_only_writer = True
 
     def __init__(self, execute: Any) -> None:
         self._execute = execute
-        self._last_key = 0
-        self.ahead_us: int | None = None
+        self._last_row_id = 0
+        # How far a test has moved the clock, or None if that must be read again.
+        self.clock_offset_us: int | None = None
 
     def rows(self, statement: Statement, **parameters: Any) -> list[Row]:
         if "sqlite" not in statement.compiled:
             compiled = statement.clause.compile(dialect=_DIALECT)
             statement.compiled["sqlite"] = str(compiled), dict(compiled.params or {})
-        sql, bound = statement.compiled["sqlite"]
-        return self._execute(sql, bound | as_text(parameters)).fetchall()  # type: ignore[no-any-return]
+        sql, defaults = statement.compiled["sqlite"]
+        return self._execute(sql, defaults | encode_collections(parameters)).fetchall()  # type: ignore[no-any-return]
 
     def insert(self, statement: Insert, rows: Sequence[Row]) -> None:
         done, width = 0, len(statement.columns)
         while done < len(rows):
-            size = _SIZES[bisect_right(_SIZES, len(rows) - done) - 1]
+            size = _BATCH_SIZES[bisect_right(_BATCH_SIZES, len(rows) - done) - 1]
             # For None and bytes the driver looks for an adapter, which is slow. SQLite stores NaN as NULL.
             values: list[Any] = [
                 nan if value is None else value for row in rows[done : done + size] for value in row
             ]
             for column in _blob_columns(statement):
                 values[column::width] = map(bytearray, values[column::width])
-            self._last_key = self._execute(_insert_sql(statement, size), tuple(values)).lastrowid
+            self._last_row_id = self._execute(_insert_sql(statement, size), tuple(values)).lastrowid
             done += size
 
-    def append(self, events: Sequence[Sealed], *, placed: bool) -> Sequence[int]:
+    def append(self, events: Sequence[NewRecord], *, placed: bool) -> Sequence[int]:
         # The positions are consecutive, because the writer has the file to itself.
         self.insert(APPEND, events)
-        return range(self._last_key - len(events) + 1, self._last_key + 1)
+        return range(self._last_row_id - len(events) + 1, self._last_row_id + 1)
 
-    def tails(self, heads: dict[str, int], *, lock: Collection[str]) -> tuple[list[Row], Collection[str]]:
-        return self.rows(_TAILS, heads=heads), lock
+    def lock_and_read(
+        self, heads: dict[str, int], *, lock: Collection[str]
+    ) -> tuple[list[Row], Collection[str]]:
+        return self.rows(_NEW_EVENTS, heads=heads), lock
 
     def now_us(self) -> int:
-        if self.ahead_us is None:
-            self.ahead_us = test_clock.ahead_us(self)
-        return now_us() + self.ahead_us
+        if self.clock_offset_us is None:
+            self.clock_offset_us = test_clock.ahead_us(self)
+        return now_us() + self.clock_offset_us
 
     def forget_clock(self) -> None:
-        self.ahead_us = None
+        self.clock_offset_us = None
 
     def horizon(self) -> int:
         return MAX_POSITION
@@ -97,13 +138,15 @@ class SqliteConnection(Connection):
 
 
 class DirectConnection(SqliteConnection):
+    """A direct connection runs statements on a sqlite3 connection that the orchestrator itself has opened."""
+
     def __init__(self, raw: sqlite3.Connection) -> None:
         super().__init__(raw.execute)
         self.raw = raw
 
 
 class LenientConnection(DirectConnection):
-    """Damaged text is read with U+FFFD in it, so that whoever checks the log can say where it is."""
+    """A lenient connection reads invalid UTF-8 as U+FFFD, so that `verify` can report the damage."""
 
     def rows(self, statement: Statement, **parameters: Any) -> list[Row]:
         try:
@@ -126,7 +169,7 @@ def _insert_sql(statement: Insert, rows: int) -> str:
     quote = _DIALECT.identifier_preparer.quote
     columns = ", ".join(quote(column.name) for column in statement.columns)
     values = ", ".join([f"({', '.join('?' * len(statement.columns))})"] * rows)
-    # After any error we roll back all that we wrote, so SQLite need not journal each statement.
+    # After any error we roll back all that we wrote. OR FAIL tells SQLite not to journal each statement.
     sql = f"INSERT OR FAIL INTO {statement.table.name} ({columns}) VALUES {values}"
     if not (statement.replace or statement.add):
         return sql
@@ -134,3 +177,85 @@ def _insert_sql(statement: Insert, rows: int) -> str:
     changes = [f"{name} = excluded.{name}" for name in map(quote, statement.replace)]
     changes += [f"{name} = {name} + excluded.{name}" for name in map(quote, statement.add)]
     return f"{sql} ON CONFLICT ({key}) DO UPDATE SET {', '.join(changes)}"
+
+
+def connect(path: Path, *, create: bool) -> sqlite3.Connection:
+    """Opens a SQLite file with the settings that make each commit durable."""
+    if create:
+        file_permissions.create_database(path)
+    raw = sqlite3.connect(
+        f"{path.as_uri()}?mode={'rwc' if create else 'rw'}",
+        uri=True,
+        timeout=LOCK_WAIT_S,
+        isolation_level=None,
+        check_same_thread=False,
+        cached_statements=256,
+    )
+    try:
+        for pragma in DURABILITY_PRAGMAS:
+            retry_while_busy(raw.execute, pragma)
+        # This affects only a new file. Each commit writes a few whole pages, so smaller pages make it
+        # quicker.
+        raw.execute("PRAGMA page_size = 2048")
+        raw.execute("PRAGMA temp_store = MEMORY")
+    except BaseException:
+        raw.close()
+        raise
+    return raw
+
+
+def prepare_writer(raw: sqlite3.Connection) -> None:
+    """Puts the file in WAL mode, and turns off SQLite's own wait for locks on this connection."""
+    (mode,) = retry_while_busy(raw.execute, "PRAGMA journal_mode = WAL").fetchone()
+    if mode != "wal":
+        raise sqlite3.OperationalError("its file system does not support WAL mode")
+    raw.execute(NO_BUSY_TIMEOUT)
+
+
+def checkpoint(writer: sqlite3.Connection, path: Path) -> None:
+    """Copies the WAL into the database file, while `writer` holds the write lock.
+
+    Before SQLite 3.51.3, a checkpoint that races another connection's commit can lose that commit. So
+    automatic checkpoints are off, and this checkpoint runs while no commit can.
+    """
+    helper = connect(path, create=False)
+    try:
+        retry_while_busy(writer.execute, "BEGIN IMMEDIATE")
+        helper.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+    finally:
+        writer.rollback()
+        helper.close()
+
+
+def retry_while_busy(function: Callable[..., T], *arguments: Any) -> T:
+    """Calls a function again for as long as another connection has the file locked, up to `LOCK_WAIT_S`."""
+    backoff = None
+    while True:
+        try:
+            return function(*arguments)
+        except sqlite3.OperationalError as error:
+            # The pauses grow, since a long wait means many competing writers, whose tries would otherwise
+            # take the CPU from the lock's holder.
+            backoff = backoff or Backoff(
+                LOCK_WAIT_S, first_s=0.000_2, shortest_s=0.002, longest_s=0.03, growth=1 / 12
+            )
+            if not is_busy(error) or backoff.has_expired:
+                raise
+        backoff.pause()
+
+
+def is_busy(error: BaseException) -> bool:
+    """Returns whether an error says that another connection has the file locked."""
+    return _primary_code(error) == sqlite3.SQLITE_BUSY
+
+
+def explain(error: BaseException, path: Path | str, wait: str = f"{LOCK_WAIT_S} s") -> StoreError:
+    """Turns a SQLite error into a `StoreError` with advice. `wait` says how long a lock was waited for."""
+    advice = _ADVICE.get(_primary_code(error), "").format(wait=wait)
+    if re.match("no such (table|index): orchestrator_", str(error)):
+        advice = f"failed: {error}. {REBUILD_ADVICE}"
+    return StoreError(f"The database {path} {advice or f'failed: {error}'}.")
+
+
+def _primary_code(error: Any) -> int:
+    return int(getattr(error, "sqlite_errorcode", 0)) & 0xFF

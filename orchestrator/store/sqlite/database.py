@@ -1,4 +1,4 @@
-"""A SQLite file, with one connection that writes and one that reads. Both open on first use."""
+"""This module implements `Database` for a SQLite file, and keeps its connections safe across a fork."""
 
 import os
 import sqlite3
@@ -19,17 +19,32 @@ from orchestrator.errors import NotFound
 from orchestrator.store import file_permissions, log, schema
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Blocker, Database, Finding
-from orchestrator.store.sqlite import caller_session, driver, write_lock
-from orchestrator.store.sqlite.connection import DirectConnection, LenientConnection
+from orchestrator.store.sqlite import health, user_transactions
+from orchestrator.store.sqlite.connection import (
+    WAL_BYTES,
+    DirectConnection,
+    LenientConnection,
+    checkpoint,
+    connect,
+    explain,
+    prepare_writer,
+    retry_while_busy,
+)
 
 T = TypeVar("T")
 
-_SLOWEST_POLL_S = 0.015
+_LONGEST_REFRESH_INTERVAL_S = 0.015
+# A health check does not write again within this time of the last check that wrote.
 _HEALTHY_S = 1.0
 
 
 class SqliteDatabase(Database):
-    failures = sqlite3.Error
+    """This database has one connection that writes to a SQLite file, and one that reads from it.
+
+    With no path, it uses a temporary file. `engine` is the user's, and serves only for user transactions.
+    """
+
+    driver_error = sqlite3.Error
 
     def __init__(self, path: Path | None, engine: sqlalchemy.Engine | None = None) -> None:
         if path is None:
@@ -40,17 +55,18 @@ class SqliteDatabase(Database):
         self.name = str(path)
         self._engine = engine
         self._parent: SqliteDatabase | None = None
-        self._epoch = self._ahead_us = 0
+        self._epoch = self._clock_offset_us = 0
+        # When, by the steady clock, another connection's commit was last noticed.
         self._changed_at = 0.0
         self._write_lock = threading.Lock()
         self._read_lock = threading.Lock()
-        self._lend_lock = threading.Lock()
-        # Held while a connection of `write_lock.py` is open.
+        self._user_transaction_lock = threading.Lock()
+        # Held while a connection of `health.py` is open.
         self._probe_lock = threading.Lock()
-        self._written_at = -_HEALTHY_S
+        self._probed_at = -_HEALTHY_S
         self._writer: DirectConnection | None = None
         self._reader: DirectConnection | None = None
-        self._kind = DirectConnection
+        self._connection_class = DirectConnection
         self._commits = 0
         self._data_version: int | None = None
         _open_databases.add(self)
@@ -63,21 +79,21 @@ class SqliteDatabase(Database):
         with self._write_lock:
             try:
                 writer = self._writer = self._writer or self._open_writer()
-                self.asked_at = steady()
+                self.write_requested_at = steady()
                 try:
-                    driver.patiently(writer.raw, "BEGIN IMMEDIATE")
-                    self._note_changes(writer)
+                    retry_while_busy(writer.raw.execute, "BEGIN IMMEDIATE")
+                    self._detect_other_commits(writer)
                     result = work(writer)
                     writer.raw.execute("COMMIT")
                 except BaseException:
                     writer.raw.rollback()
                     raise
             except sqlite3.Error as error:
-                raise driver.explain(error, self.path) from error
+                raise explain(error, self.path) from error
             self._commits += 1
             # Only a slow commit can have written much.
-            if self._commits % 16 == 0 or steady() - self.asked_at > 0.002:
-                self._keep_wal_small(writer.raw)
+            if self._commits % 16 == 0 or steady() - self.write_requested_at > 0.002:
+                self._checkpoint_if_large(writer.raw)
             return result
 
     def read(self, work: Callable[[Connection], T], *, following: bool = False) -> T:
@@ -91,17 +107,17 @@ class SqliteDatabase(Database):
                 finally:
                     reader.raw.rollback()
             except sqlite3.Error as error:
-                raise driver.explain(error, self.path) from error
+                raise explain(error, self.path) from error
 
     def join(self, caller: sqlalchemy.Connection, work: Callable[[Connection], T]) -> T:
         try:
-            return caller_session.join(caller, self.path, lambda: self.read(lambda _: None), work)
+            return user_transactions.join(caller, self.path, lambda: self.read(lambda _: None), work)
         except DBAPIError as error:
-            raise driver.explain(error.orig or error, self.path, wait="too long") from error
+            raise explain(error.orig or error, self.path, wait="too long") from error
 
     @contextmanager
-    def lend(
-        self, silence_s: float | None = None, claim: tuple[str, int] | None = None
+    def user_transaction(
+        self, idle_timeout_s: float | None = None, claim: tuple[str, int] | None = None
     ) -> Iterator[sqlalchemy.Connection]:
         if self._writer is None:
             # A user's engine would neither refuse a missing file nor turn WAL mode on.
@@ -109,90 +125,92 @@ class SqliteDatabase(Database):
                 with self._write_lock:
                     self._writer = self._writer or self._open_writer()
             except sqlite3.Error as error:
-                raise driver.explain(error, self.path) from error
-        # One at a time, so that this process's threads do not all compete with its worker for the file.
-        with self._lend_lock:
-            with caller_session.lend(self._lender, self.path) as connection:
+                raise explain(error, self.path) from error
+        # They run one at a time, so that this process's threads do not all compete with its worker for the
+        # file.
+        with self._user_transaction_lock:
+            with user_transactions.begin(self._user_engine, self.path) as connection:
                 yield connection
-            self._keep_wal_small_apart()
+            self._checkpoint_on_new_connection_if_large()
 
     def now_us(self) -> int:
-        if (writer := self._writer) and (ahead_us := writer.ahead_us) is not None:
-            self._ahead_us = ahead_us
-        return now_us() + self._ahead_us
+        if (writer := self._writer) and (offset_us := writer.clock_offset_us) is not None:
+            self._clock_offset_us = offset_us
+        return now_us() + self._clock_offset_us
 
-    def poll(self) -> int:
+    def refresh_epoch(self) -> int:
         # A transaction that is under way brings the epoch up to date itself.
         if self._write_lock.acquire(blocking=False):
             try:
                 self._writer = self._writer or self._open_writer()
-                self._note_changes(self._writer)
+                self._detect_other_commits(self._writer)
             except sqlite3.Error:
-                # Let the caller look for itself, and so meet the error where it can be reported.
+                # Make the caller query the database, and so meet the error where it can be reported.
                 self._epoch += 1
             finally:
                 self._write_lock.release()
         return self._epoch
 
-    def poll_pause(self) -> float:
-        # Brief, if another process has committed just now.
-        return min(0.001 + (steady() - self._changed_at) / 10, _SLOWEST_POLL_S)
+    def refresh_interval_s(self) -> float:
+        # The interval is shortest just after another process has committed, when more is likely to follow.
+        return min(0.001 + (steady() - self._changed_at) / 10, _LONGEST_REFRESH_INTERVAL_S)
 
     def after_fork(self) -> Database:
-        # With new locks: a thread of the parent's may hold one, and gevent may have changed their kind.
+        # The child needs new locks: a thread of the parent may hold one, and gevent may have patched them.
         child = SqliteDatabase(self.path, self._engine)
-        child.access, child._kind = self.access, self._kind
+        child.access, child._connection_class = self.access, self._connection_class
         # A temporary folder is removed once nothing refers to its database.
         child._parent = self
         return child
 
-    def twin(self) -> Database:
-        twin = SqliteDatabase(self.path, self._engine)
-        twin.access, twin._kind = self.access, LenientConnection
-        return twin
+    def clone(self) -> Database:
+        clone = SqliteDatabase(self.path, self._engine)
+        clone.access, clone._connection_class = self.access, LenientConnection
+        return clone
 
-    def folder_for(self, kind: str) -> str:
+    def default_folder(self, kind: str) -> str:
         return f"{self.path}-{kind}"
 
-    def restore(self, tables: Sequence[sqlalchemy.Table]) -> None:
+    def recreate_tables(self, tables: Sequence[sqlalchemy.Table]) -> None:
         try:
-            with self.lend() as connection:
-                schema.restore(connection, tables)
+            with self.user_transaction() as connection:
+                schema.recreate_tables(connection, tables)
         except DBAPIError as error:
-            raise driver.explain(error.orig or error, self.path) from error
+            raise explain(error.orig or error, self.path) from error
 
-    def examine(self) -> list[Finding]:
-        return [driver.judge_library(sqlite3.sqlite_version_info)]
+    def diagnose(self) -> list[Finding]:
+        return [health.check_version(sqlite3.sqlite_version_info)]
 
     def blockers(self, streams: list[str] | None = None) -> list[Blocker]:
         with self._probe_lock:
-            return write_lock.blockers(self.path)
+            return health.find_blockers(self.path)
 
     def check_health(self) -> None:
         self.read(log.last_position)
-        # Anyone may ask, and each write costs a flush.
-        if steady() - self._written_at > _HEALTHY_S:
+        # Anyone may request a health check, and each write costs a flush to disk.
+        if steady() - self._probed_at > _HEALTHY_S:
             try:
                 with self._probe_lock:
-                    write_lock.try_write(self.path)
-                    self._keep_wal_small_apart()
+                    health.try_write(self.path)
+                    self._checkpoint_on_new_connection_if_large()
             except sqlite3.Error as error:
-                raise driver.explain(error, self.path) from error
-            self._written_at = steady()
+                raise explain(error, self.path) from error
+            self._probed_at = steady()
 
     def close(self) -> None:
-        self._hold_closed()
-        self._release()
+        self._lock_and_close()
+        self._unlock()
 
     @cached_property
     def _wal(self) -> Path:
         return Path(f"{self.path.resolve()}-wal")
 
     @cached_property
-    def _lender(self) -> sqlalchemy.Engine:
-        return self._engine or caller_session.engine_for(self.path)
+    def _user_engine(self) -> sqlalchemy.Engine:
+        return self._engine or user_transactions.engine_for(self.path)
 
-    def _hold_closed(self) -> None:
+    def _lock_and_close(self) -> None:
+        """Closes the connections, and keeps other threads from opening them until `_unlock`."""
         self._write_lock.acquire()
         self._read_lock.acquire()
         self._probe_lock.acquire()
@@ -201,25 +219,26 @@ class SqliteDatabase(Database):
                 connection.raw.close()
         self._reader = self._writer = self._data_version = None
 
-    def _release(self) -> None:
+    def _unlock(self) -> None:
         self._probe_lock.release()
         self._read_lock.release()
         self._write_lock.release()
 
-    def _keep_wal_small(self, writer: sqlite3.Connection) -> None:
-        # The commits are safe in the WAL whatever happens here, and a later one tries again.
+    def _checkpoint_if_large(self, writer: sqlite3.Connection) -> None:
+        # The commits are safe in the WAL whatever happens here, and a later commit tries again.
         with suppress(OSError, sqlite3.Error):
-            if self._wal.stat().st_size > driver.WAL_BYTES:
-                driver.checkpoint(writer, self.path)
+            if self._wal.stat().st_size > WAL_BYTES:
+                checkpoint(writer, self.path)
 
-    def _keep_wal_small_apart(self) -> None:
+    def _checkpoint_on_new_connection_if_large(self) -> None:
         with suppress(OSError, sqlite3.Error):
-            if self._wal.stat().st_size > driver.WAL_BYTES:
-                with closing(driver.connect(self.path, create=False)) as writer:
-                    driver.prepare_writer(writer)
-                    driver.checkpoint(writer, self.path)
+            if self._wal.stat().st_size > WAL_BYTES:
+                with closing(connect(self.path, create=False)) as writer:
+                    prepare_writer(writer)
+                    checkpoint(writer, self.path)
 
-    def _note_changes(self, writer: DirectConnection) -> None:
+    def _detect_other_commits(self, writer: DirectConnection) -> None:
+        """Raises the epoch if another connection has committed. `data_version` ignores the writer's own."""
         [(version,)] = writer.raw.execute("PRAGMA data_version").fetchall()
         if version != self._data_version:
             self._data_version, self._changed_at = version, steady()
@@ -229,7 +248,7 @@ class SqliteDatabase(Database):
     def _open_writer(self) -> DirectConnection:
         writer = self._open()
         try:
-            driver.prepare_writer(writer.raw)
+            prepare_writer(writer.raw)
         except BaseException:
             writer.raw.close()
             raise
@@ -239,7 +258,7 @@ class SqliteDatabase(Database):
         create = self.access == "create"
         if not create and not os.path.exists(self.path):  # noqa: PTH110
             raise NotFound(f"There is no database at {self.path}. Check the path; nothing was created.")
-        connection = self._kind(driver.connect(self.path, create=create))
+        connection = self._connection_class(connect(self.path, create=create))
         try:
             if schema.is_behind(connection, self.name, self.access):
                 self._upgrade(connection)
@@ -250,37 +269,37 @@ class SqliteDatabase(Database):
         return connection
 
     def _upgrade(self, connection: DirectConnection) -> None:
-        """All or nothing, and safe beside other processes that do the same."""
+        """Creates or upgrades the tables in one transaction. Several processes can safely do so at once."""
         raw = connection.raw
-        driver.patiently(raw, "PRAGMA journal_mode = WAL").fetchall()
+        retry_while_busy(raw.execute, "PRAGMA journal_mode = WAL").fetchall()
         engine = sqlalchemy.create_engine("sqlite://", creator=lambda: raw, poolclass=sqlalchemy.StaticPool)
         try:
             with engine.begin() as wrapped:
-                driver.patiently(raw, "BEGIN IMMEDIATE")
+                retry_while_busy(raw.execute, "BEGIN IMMEDIATE")
                 if schema.is_behind(connection, self.name, self.access):
                     schema.upgrade(wrapped)
         except DBAPIError as error:
-            raise driver.explain(error.orig or error, self.path) from error
+            raise explain(error.orig or error, self.path) from error
 
 
 # A child that inherits an open SQLite connection believes that it holds the parent's file locks, and its
 # commits can then be lost. So every connection is closed for a fork, and opens again on its next use.
 _open_databases: weakref.WeakSet[SqliteDatabase] = weakref.WeakSet()
-# By the thread that is forking.
+# The databases that are closed for a fork, by the id of the thread that is forking.
 _held_for_fork: dict[int, list[SqliteDatabase]] = {}
 
 
 def _before_fork() -> None:
     held = _held_for_fork[threading.get_ident()] = []
-    # In one order, since two threads may fork at once.
+    # They are locked in a fixed order, since two threads may fork at once.
     for database in sorted(_open_databases, key=id):
-        database._hold_closed()
+        database._lock_and_close()
         held.append(database)
 
 
 def _after_fork() -> None:
     for database in _held_for_fork.pop(threading.get_ident()):
-        database._release()
+        database._unlock()
 
 
 if hasattr(os, "register_at_fork"):

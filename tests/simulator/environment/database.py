@@ -18,7 +18,7 @@ SAFETY_NET_S = 1.0
 
 class SimulatedDatabase(Database):
     name = "simulated"
-    failures = sqlite3.Error
+    driver_error = sqlite3.Error
 
     def __init__(self, world):
         self.has_many_writers = world.scenario["server"]
@@ -36,7 +36,7 @@ class SimulatedDatabase(Database):
     def write(self, work):
         world = self._world
         with self._writing:
-            self.asked_at = self._scheduler.now
+            self.write_requested_at = self._scheduler.now
             world.faults.linger("before a commit")
             fault = world.faults.of_commit()
             if fault == "repeated transaction":
@@ -60,7 +60,7 @@ class SimulatedDatabase(Database):
         return result
 
     @contextmanager
-    def lend(self, silence_s=None, claim=None):
+    def user_transaction(self, idle_timeout_s=None, claim=None):
         with self._lending:
             yield from self._lend()
 
@@ -90,7 +90,7 @@ class SimulatedDatabase(Database):
     def now_us(self):
         return self._scheduler.now_us()
 
-    def poll(self):
+    def refresh_epoch(self):
         if not self.has_many_writers:
             self._epoch += self._changes != self._disk.changes
             self._changes = self._disk.changes
@@ -98,7 +98,7 @@ class SimulatedDatabase(Database):
             self._epoch, self._heard_at = self._epoch + 1, self._scheduler.now
         return self._epoch
 
-    def poll_pause(self):
+    def refresh_interval_s(self):
         return self._world.scenario["poll"]
 
     @contextmanager
@@ -110,16 +110,16 @@ class SimulatedDatabase(Database):
         finally:
             self._disk.listeners.remove(listener)
 
-    def twin(self):
+    def clone(self):
         return SimulatedDatabase(self._world)
 
-    def folder_for(self, kind):
+    def default_folder(self, kind):
         return str(self._world.folder / kind)
 
-    def restore(self, tables):
+    def recreate_tables(self, tables):
         """A simulation empties tables, and drops none."""
 
-    def examine(self):
+    def diagnose(self):
         return []
 
     def blockers(self, streams=None):
@@ -134,7 +134,7 @@ class SimulatedDatabase(Database):
     def _transact(self, work, *, commit):
         self._refuse_the_dead()
         if not self.has_many_writers:
-            self.poll()
+            self.refresh_epoch()
         line = self._kind(self._world)
         try:
             result = work(line)
@@ -160,7 +160,7 @@ class SimulatedDatabase(Database):
     def _hear(self, wake):
         self._heard_at = self._scheduler.now
         self._epoch += self.has_many_writers
-        self.poll()
+        self.refresh_epoch()
         wake()
 
     def _fail(self, fault):

@@ -41,7 +41,7 @@ class Line(SqliteConnection):
         self.earliest_us = min(self.earliest_us, now_us)
         return now_us
 
-    def announce(self, topic):
+    def notify(self, topic):
         self.topics.add(topic)
 
     def begin_writing(self):
@@ -63,20 +63,20 @@ class Line(SqliteConnection):
 class ServerLine(Line):
     """Others run, and commit, between its statements until its first write. It holds its locks meanwhile."""
 
-    exclusive = False
+    is_only_writer = False
 
     def __init__(self, world):
         super().__init__(world)
         # Whether a lock may be found held. Not in a caller's transaction, which could not wait for it.
         self.meets_rivals = not self._was_atomic
 
-    def tails(self, heads, *, lock):
+    def lock_and_read(self, heads, *, lock):
         self._round_trip()
         known = self._world.disk.versions
         locked = {
             name for name in sorted(lock) if (name in known or name in self.appended) and self._take(name)
         }
-        rows = super().tails(heads, lock=lock)[0]
+        rows = super().lock_and_read(heads, lock=lock)[0]
         self._round_trip()
         return rows, locked
 
