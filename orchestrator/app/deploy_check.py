@@ -1,6 +1,4 @@
-"""This module checks, before a deploy, whether an application's code can continue its open runs and
-schedules.
-"""
+"""This module checks before a deploy that an application's code can continue open runs and schedules."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace

@@ -91,7 +91,7 @@ class Runtime:
 
     @contextmanager
     def detached(self, registry: Registry, database: Database) -> Iterator[None]:
-        """Within a block, uses other sagas and another database, and no broker or folders."""
+        """Switches to other sagas and another database, with no broker or folders, during a `with` block."""
         before = dict(vars(self))
         self.registry, self.broker_binding = registry, None
         self._options = replace(self._options, folders=Folders(None, None), retention=None)

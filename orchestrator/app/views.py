@@ -37,8 +37,7 @@ class ViewHandle:
         )
 
     def wait(self, position: int | None = None, timeout: Duration | None = None) -> ViewStatus:
-        """Blocks until the view has processed the event at `position`, which defaults to the log's last
-        event.
+        """Blocks until the view has processed the event at `position`, by default the log's last event.
 
         This method processes no events itself. It raises `TimeoutError` after `timeout`, and raises `Refused`
         as soon as an error has stopped the view before that position.

@@ -74,10 +74,12 @@ def function(given: F) -> F:
 
 
 def prefix(given: object) -> str:
+    """Checks the prefix that selects keys or ids. It may be empty."""
     return check_name(given, "The prefix", empty=True)
 
 
 def limit(given: object) -> int:
+    """Checks the size of a page."""
     return check_int(given, "limit", 0, MAX_PAGE)
 
 

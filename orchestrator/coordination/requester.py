@@ -72,9 +72,7 @@ class Requester:
         self.max_value_bytes = max_value_bytes
 
     def checking(self) -> AbstractContextManager[None]:
-        """Wraps the checks of a call's arguments, so that a step can treat their errors as permanent
-        failures.
-        """
+        """Wraps the checks of a call's arguments, so that a step does not retry after an invalid argument."""
         return nullcontext()
 
     def refuse_blocking(self, call: str, instead: str) -> None:

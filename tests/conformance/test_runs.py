@@ -293,3 +293,16 @@ def test_despite_progress_accepts_a_version_that_only_tasks_have_outdated(app, a
     before = run.status().version
     act(run, expected_version=seen, despite_progress=True)
     assert run.status().version > before
+
+
+def test_allowed_actions_follow_the_run(app, tmp_path):
+    run = app.enqueue("task", on_failure="escalate")
+    assert run.allowed_actions() == ["cancel", "signal"]
+
+    app.claim(worker="agent").fail("no", permanent=True)
+    assert run.allowed_actions() == ["cancel", "resolve", "signal"]
+
+    app.escalations()[0].resolve("skip", by="ana", reason="done by hand")
+    assert run.allowed_actions() == []
+    assert app.compact(0, archive=tmp_path / "archive").runs == 1
+    assert run.allowed_actions() == []

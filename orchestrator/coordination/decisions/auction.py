@@ -73,9 +73,7 @@ def round_of(state: DecisionState, command: PlaceBid) -> int | None:
 
 
 def decline(state: DecisionState, auction: AuctionOpened, command: DeclineAuction) -> list[Payload]:
-    """Returns the event with which the winner gives up the award, or no event if it has already lost the
-    award.
-    """
+    """Returns the event with which the winner gives up the award, unless it has already lost the award."""
     bidder = command.bidder
     if state.phase != "decided" or state.choice != bidder:
         if bidder in state.former_winners:
@@ -89,9 +87,7 @@ def decline(state: DecisionState, auction: AuctionOpened, command: DeclineAuctio
 
 
 def try_close(state: DecisionState, auction: AuctionOpened, now_us: int) -> list[Payload]:
-    """Returns the event that picks a winner, begins another round or applies the default, once a round is
-    over.
-    """
+    """Returns the event that ends a finished round: a winner, another round, or the default."""
     entered = state.current_bids()
     if not (state.is_due(now_us) or state.former_winners or len(entered) == len(auction.bidders) > 0):
         return []

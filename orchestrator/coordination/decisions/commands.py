@@ -76,9 +76,7 @@ class OverrideOutcome:
 
 @dataclass(frozen=True, slots=True)
 class ReadOutcome:
-    """This command records that a step is about to read a decision, after which its outcome cannot be
-    overridden.
-    """
+    """This command records that a step reads a decision. The outcome can then no longer be overridden."""
 
     run: str
     step: str
@@ -104,9 +102,7 @@ Command = (
 
 
 def late_refusal(message: str) -> Refused:
-    """Returns the error for a ballot, bid or proposal whose only fault is that its term or decision has
-    closed.
-    """
+    """Returns the error for a valid ballot, bid or proposal that arrives after its term has closed."""
     refusal = Refused(message)
     setattr(refusal, _LATE, True)
     return refusal

@@ -42,9 +42,7 @@ def cast(state: DecisionState, consensus: ConsensusOpened, command: CastBallot) 
 
 
 def _refuse_resent(state: DecisionState, command: CastBallot, number: int) -> None:
-    """Refuses a repeat of an earlier term's ballot, which must not become the member's vote in the current
-    term.
-    """
+    """Refuses a repeat of an earlier term's ballot, so that it does not count for the current term."""
     for term in range(state.first_term, state.term):
         earlier, _ = state.ballots.get((term, command.voter), (None, 0))
         if earlier is not None and (earlier.choice, earlier.proposal) == (command.choice, number):

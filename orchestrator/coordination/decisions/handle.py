@@ -190,8 +190,9 @@ class Decision:
     aexplain = awaitable(explain)
 
     def _bid(self, bidder: str, cost: float | Decimal, offers: Mapping[str, Any], reason: str) -> None:
-        """Does the same as `bid`, with the offers as a mapping, whose names are checked against the reserved
-        names.
+        """Checks and enters a bid.
+
+        Unlike `bid`, it takes the offers as a mapping, as a server receives them.
         """
         with self._requester.checking():
             if names := offers.keys() & {"cost", *RESERVED_OFFER_NAMES}:

@@ -88,9 +88,7 @@ def require_allowed(vote: VoteOpened, choice: Any, what: str) -> None:
 
 
 def electorate(vote: VoteOpened) -> list[str]:
-    """Returns everyone who may cast a ballot: the voters, and an outside tie-breaker, who counts only in a
-    tie.
-    """
+    """Returns who may cast a ballot: the voters, and any outside tie-breaker, who counts only in a tie."""
     if vote.tie_voter is None or vote.tie_voter in vote.voters:
         return [*vote.voters]
     return [*vote.voters, vote.tie_voter]

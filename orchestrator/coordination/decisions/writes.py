@@ -145,9 +145,7 @@ def _follow_up_events(transaction: Transaction, state: DecisionState) -> list[Pa
 
 
 def _apply(transaction: Transaction, state: DecisionState, events: list[Payload], actor: str) -> None:
-    """Appends `events` and all the events that follow from them, updates the row, and wakes the waiting
-    steps.
-    """
+    """Appends `events` and all that follow from them, updates the decision's row, and wakes waiting steps."""
     stream, cause = DECISION_PREFIX + state.id, None
     due_us, had_ended_waits = state.due_us, state.ends_waits
     while events:

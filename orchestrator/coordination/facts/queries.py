@@ -74,9 +74,7 @@ def count(connection: Connection, prefix: str) -> int:
 
 
 def sole_writer(connection: Connection, key: str, after_version: int) -> tuple[str | None, int | None] | None:
-    """Returns the run and the task that wrote all of a fact's versions after `after_version`, if one task
-    did.
-    """
+    """Returns the run and task that wrote all of a fact's versions after `after_version`, if one did."""
     writers: set[tuple[str | None, int | None]] = set()
     while len(writers) < 2 and (
         records := log.of_stream(connection, FACT_PREFIX + key, after_version, _PAGE)
