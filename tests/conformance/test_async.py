@@ -12,9 +12,10 @@ from tests.helpers import PATIENCE_S, saga_of
 @pytest.mark.parametrize("facade", [Orchestrator, Run, Claim])
 def test_every_method_has_a_twin_with_its_signature(facade):
     methods = {name for name, member in vars(facade).items() if callable(member) and not name.startswith("_")}
-    twins = {
-        name: "await_end" if name == "wait" else f"a{name}" for name in methods if not name.startswith("a")
+    blocking = {
+        name for name in methods - {"aworker"} if not inspect.iscoroutinefunction(getattr(facade, name))
     }
+    twins = {name: "await_end" if name == "wait" else f"a{name}" for name in blocking}
 
     assert methods == {*twins, *twins.values()}
     for name, twin in twins.items():
