@@ -1,1 +1,1 @@
-"""The event types and the plan, their envelope, and how old ones are read."""
+"""This package defines the stored format of events, and how to read and describe them."""

@@ -1,7 +1,8 @@
-"""How a large result stands in the log: as `{"$artifact": SHA-256, "bytes": size}`.
+"""This module defines how an event refers to an artifact, which is a file that holds a large result.
 
-A user's own value that looks like a reference is stored as an artifact too, so none is ever mistaken.
-Without a folder, that reference has the value's JSON in a third field, `text`, and names no file.
+The reference is `{"$artifact": SHA-256, "bytes": size}`. A user's own value that looks like a reference is
+stored as an artifact too, so that it is never mistaken for one. If no file can be written, the reference to
+such a value has the value's JSON in a third field, `text`, and names no file.
 """
 
 import re
@@ -14,16 +15,18 @@ from orchestrator.events.snapshots import RunSnapshot
 
 KEY = "$artifact"
 TEXT = "text"
-# Any event that refers to one has this in its text.
+# The data of every event that refers to an artifact contains this text, so other events need no decoding.
 TRACE = "artifact"
 _HASH = re.compile("[0-9a-f]{64}")
 
 
 def reference(name: str, size: int) -> dict[str, Any]:
+    """Returns the reference to the artifact with this hash and size."""
     return {KEY: name, "bytes": size}
 
 
 def embedded(text: bytes) -> dict[str, Any]:
+    """Returns a reference that contains the value's JSON itself, and so needs no file."""
     return reference(sha256(text).hexdigest(), len(text)) | {TEXT: text.decode()}
 
 
@@ -32,16 +35,17 @@ def is_hash(text: object) -> bool:
 
 
 def name_in(value: Any) -> str | None:
+    """Returns the artifact's hash if the value is a reference, and otherwise None."""
     return value[KEY] if type(value) is dict and is_hash(value.get(KEY)) else None
 
 
 def names_in(result: Any) -> list[str]:
-    """Of a task's result, or of the list of a step's items' results."""
+    """Returns the hashes of the artifacts in a task's result, or in the list of a step's items' results."""
     return list(filter(None, map(name_in, result if type(result) is list else [result])))
 
 
 def named_by(record: Record) -> list[str]:
-    """The artifacts that an event refers to."""
+    """Returns the hashes of the artifact files that an event refers to."""
     if TRACE not in record.data:
         return []
     event = decode(record)

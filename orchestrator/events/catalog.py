@@ -1,6 +1,6 @@
-"""Reads stored data of any schema version as today's event types. Stored events never change.
+"""This module lists the event types, and decodes a stored event of any schema version into today's type.
 
-MERGED: Every event type, by the name that it is stored under.
+Stored events are never rewritten. Data of an older schema version is converted each time it is read.
 """
 
 from collections.abc import Callable
@@ -9,22 +9,27 @@ from typing import Any
 from pydantic_core import ValidationError, from_json, to_json
 
 from orchestrator.errors import StoreError
-from orchestrator.events import decisions, facts, snapshots, tokens, types
+from orchestrator.events import decisions, facts, snapshots, types
 from orchestrator.events.envelope import Record
 from orchestrator.events.types import Payload
 
+# These classes only hold fields that several event types share.
 _BASES = Payload, types.TaskEvent, types.CallEvent, decisions.DecisionOpening
 
+# Every event type, by the name that it is stored under.
 EVENT_TYPES: dict[str, type[Payload]] = {
     name: kind
-    for module in (types, facts, decisions, snapshots, tokens)
+    for module in (types, facts, decisions, snapshots)
     for name, kind in vars(module).items()
     if isinstance(kind, type) and issubclass(kind, Payload) and kind not in _BASES
 }
 
 
 def _split_tie_breaker(data: dict[str, Any]) -> dict[str, Any]:
-    """Text that named no voter was both an outsider's name and a choice."""
+    """Converts `VoteOpened` from schema 1, whose `tie_breaker` was a voter's name or a choice.
+
+    Text that named none of the voters served as both: the name of an outside tie-breaker, and a choice.
+    """
     breaker = data.pop("tie_breaker", None)
     voter = breaker if isinstance(breaker, str) else None
     choice = None if voter in data["voters"] else breaker
@@ -38,14 +43,16 @@ UPCASTS: dict[tuple[str, int], Callable[[dict[str, Any]], dict[str, Any]]] = {
 
 
 class Unreadable(StoreError):
-    """A stream holds something that this release cannot read. Other streams are not affected."""
+    """`Unreadable` means that a stream holds something this release cannot read. Other streams still work."""
 
 
 def from_newer_release(what: str) -> Unreadable:
+    """Returns the error for stored data that only a newer release can read."""
     return Unreadable(f"{what} is from a newer release. Upgrade saga-orchestrator to use it.")
 
 
 def misplaced(record: Record) -> Unreadable:
+    """Returns the error for an event that cannot follow the events before it in its stream."""
     return Unreadable(
         f"Event {record.version} of {record.stream!r} does not follow from those before it: the log is "
         "damaged. Restore the database from a backup."
@@ -53,7 +60,11 @@ def misplaced(record: Record) -> Unreadable:
 
 
 def decode(record: Record, *, whole: bool = False) -> Payload:
-    """With `whole`, a field that a later release added is refused: deciding without it could be wrong."""
+    """Returns a row's data as an instance of its event type. Raises `Unreadable` if that is not possible.
+
+    A field that a later release added is ignored, unless `whole` is true. Code that makes decisions passes
+    `whole`, because a decision without that field could be wrong.
+    """
     kind = EVENT_TYPES.get(record.type)
     if kind is None or record.schema_version > kind.schema_version:
         raise from_newer_release(

@@ -1,22 +1,22 @@
-"""The events of votes, consensus and auctions. Times are in seconds."""
+"""This module defines the event types of votes, consensus decisions and auctions. Times are in seconds."""
 
 from typing import Any, ClassVar, Literal
 
 from orchestrator.events.types import Action, Outcome, Payload
 
-Kind = Literal["vote", "consensus", "auction"]
-Decided = Literal["majority", "tie_breaker", "default", "consensus", "award", "runner_up"]
-Undecided = Literal["timeout", "tie", "rejected", "no_bids"]
+DecisionKind = Literal["vote", "consensus", "auction"]
+DecidedBy = Literal["majority", "tie_breaker", "default", "consensus", "award", "runner_up"]
+UndecidedReason = Literal["timeout", "tie", "rejected", "no_bids"]
 Offer = bool | int | float | str
 
-# As a default, it sends the decision to a person.
+# If this is a decision's default, then a decision without an outcome is escalated to an operator.
 ESCALATE = "escalate"
 # `AwardLost.why` starts with this text if the winner declined the award.
 DECLINED = "It declined"
 
 
 class DecisionOpening(Payload):
-    """A decision's first event. `run` and `step` are those that opened it, if a step did."""
+    """A `DecisionOpening` is the first event of a decision. `run` and `step` name its opener, if any."""
 
     timeout: float
     authorities: list[str] = []
@@ -26,10 +26,12 @@ class DecisionOpening(Payload):
 
 
 class VoteOpened(DecisionOpening):
-    """The choice with the most weight wins. Without one in time, `default` does, unless it is "escalate".
+    """A vote was opened. The choice with the most weight wins, and `voters` gives each voter's weight.
 
-    A tie goes to the ballot of `tie_voter`, or without such a ballot to `tie_choice`. A ballot must be among
-    `choices`, if there are any. `unchecked` marks a vote of schema 1, which takes any ballot as it is spelt.
+    If no choice has won within `timeout` seconds, `default` wins, unless it is "escalate". A tie goes to the
+    ballot of `tie_voter`, or to `tie_choice` if there is no such ballot. If `choices` is not empty, each
+    ballot must be one of them. `unchecked` marks a vote of schema version 1, which accepts any ballot exactly
+    as it is spelt.
     """
 
     schema_version: ClassVar[int] = 2
@@ -43,7 +45,10 @@ class VoteOpened(DecisionOpening):
 
 
 class ConsensusOpened(DecisionOpening):
-    """A proposal is committed by more than half of the members, in one of at most `terms` terms."""
+    """A consensus decision was opened. A proposal wins when more than half of the `members` vote for it.
+
+    The decision has at most `terms` terms, which are its rounds of voting.
+    """
 
     members: list[str]
     proposal: Any
@@ -51,9 +56,11 @@ class ConsensusOpened(DecisionOpening):
 
 
 class AuctionOpened(DecisionOpening):
-    """The lowest bid that meets `require` wins, or the highest sum of its figures times those of `score`.
+    """An auction was opened. The lowest bid that meets the requirements in `require` wins.
 
-    With `task`, the winner is given a lone task of that name, and must claim it within `accept_within`.
+    If `score` is set, each figure of a bid is multiplied by its weight in `score`, and the highest sum wins
+    instead. If `task` is set, the winner gets a standalone task of that name, and must claim it within
+    `accept_within` seconds.
     """
 
     rounds: int
@@ -67,7 +74,7 @@ class AuctionOpened(DecisionOpening):
 
 
 class ProposalMade(Payload):
-    """A member puts up a rival proposal. Proposals are numbered from 0, which is the one that opened."""
+    """A member made a rival proposal. Proposals are numbered from 0, which is the opening proposal."""
 
     by: str
     proposal: Any
@@ -75,7 +82,11 @@ class ProposalMade(Payload):
 
 
 class BallotCast(Payload):
-    """In a consensus, `choice` is true, for the proposal of that number, or false, for none."""
+    """A voter cast a ballot.
+
+    In a consensus decision, `choice` is true for a vote for the proposal numbered `proposal`, and false for a
+    vote against all proposals.
+    """
 
     voter: str
     choice: Any
@@ -85,7 +96,7 @@ class BallotCast(Payload):
 
 
 class BidEntered(Payload):
-    """A bidder's one bid of this round, which `term` counts."""
+    """A bidder made a bid in the round numbered `term`. Each bidder has one bid in each round."""
 
     bidder: str
     cost: int | float
@@ -95,7 +106,7 @@ class BidEntered(Payload):
 
 
 class TermBegan(Payload):
-    """The last term or round gave no outcome, so all may vote or bid anew, for `seconds`."""
+    """The last term or round gave no outcome, so a new one began. It lasts for `seconds`."""
 
     term: int
     seconds: float
@@ -103,22 +114,25 @@ class TermBegan(Payload):
 
 
 class DecisionMade(Payload):
-    """The outcome, by the decision's own rule."""
+    """The decision reached the outcome `choice` by its own rule."""
 
     choice: Any
-    how: Decided
+    how: DecidedBy
     why: str
 
 
 class DecisionEscalated(Payload):
-    """The decision's own rule gives no outcome, so it waits for a person."""
+    """The decision's own rule gave no outcome, so the decision waits for an operator."""
 
-    how: Undecided
+    how: UndecidedReason
     why: str
 
 
 class DecisionResolved(Payload):
-    """A person has answered the DecisionEscalated of version `escalation`. A retry begins a new term."""
+    """An operator resolved the decision's escalation with `action`. A retry begins a new term.
+
+    `escalation` is the version of the `DecisionEscalated` event.
+    """
 
     escalation: int
     action: Action
@@ -128,7 +142,7 @@ class DecisionResolved(Payload):
 
 
 class DecisionOverridden(Payload):
-    """An authority sets the outcome, whatever it was."""
+    """One of the decision's authorities set its outcome to `choice`, replacing any earlier outcome."""
 
     by: str
     choice: Any
@@ -136,40 +150,48 @@ class DecisionOverridden(Payload):
 
 
 class DecisionWithdrawn(Payload):
-    """The task that opened it is cancelled or undone. It has no outcome, and a winner's task is cancelled."""
+    """The decision ended without an outcome, because the task that opened it was cancelled or undone.
+
+    If an auction's winner had been given a task, that task is cancelled.
+    """
 
     why: str
 
 
 class OutcomeRead(Payload):
-    """A step has read the outcome, so nobody can override it."""
+    """A step read the decision's outcome, so the outcome can no longer be overridden."""
 
     run: str
     step: str
 
 
 class AwardOffered(Payload):
-    """The lone task `run` is pinned to the winner."""
+    """The auction's winner was offered the standalone task `run`, which only the winner can claim."""
 
     bidder: str
     run: str
 
 
 class AwardAccepted(Payload):
-    """The winner has claimed its task, so nobody can override the award."""
+    """The auction's winner claimed its task, so the award can no longer be overridden."""
 
     bidder: str
 
 
 class AwardLost(Payload):
-    """The winner has declined, failed or died. Its task is cancelled, and the runner-up is next."""
+    """The auction's winner declined, failed or died. Its task is cancelled, and the runner-up is next."""
 
     bidder: str
     why: str
 
 
 class AwardEnded(Payload):
-    """The winner's task has completed, or a person has ended it. The award passes no further."""
+    """The winner's task completed, or an operator ended it. The award does not pass to another bidder."""
 
     bidder: str
     status: Outcome
+
+
+Kind = DecisionKind  # MOVED
+Decided = DecidedBy  # MOVED
+Undecided = UndecidedReason  # MOVED

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from pydantic_core import to_json
 
 from orchestrator.durations import in_words
-from orchestrator.events import decisions, facts, snapshots, tokens, types
+from orchestrator.events import decisions, facts, snapshots, types
 from orchestrator.events.catalog import EVENT_TYPES
 from orchestrator.events.envelope import Event
 from orchestrator.events.types import Payload, Role, TaskEvent
@@ -31,7 +31,7 @@ ROLE_NOUNS: dict[Role, str] = {
     "hook": "hook",
     "deadline": "run",
 }
-ESCALATION_REASONS: dict[types.Why, str] = {
+ESCALATION_REASONS: dict[types.EscalationReason, str] = {
     "policy": "The step has failed permanently, and its on_failure is to escalate.",
     "pivot": "The run is past its pivot, so it cannot be undone.",
     "mismatch": "What is stored does not fit the code, or is missing. Deploy or restore, and then retry.",
@@ -99,7 +99,7 @@ class DecisionDetails:
     `is_bid_sealed` is false. `bid_shortfall` says why a bid does not meet the auction's requirements.
     """
 
-    kind: decisions.Kind | None = None
+    kind: decisions.DecisionKind | None = None
     weights: Mapping[str, float] = field(default_factory=dict)
     proposals: Sequence[Any] = ()
     is_bid_sealed: bool = True
@@ -485,9 +485,9 @@ def _describe_other_event(event: Payload, details: EventDetails) -> Description 
             return f"saga {name} is now triggered by the facts that match {list_names(event.patterns)}"
         case facts.TriggerRemoved():
             return f"saga {name} is no longer triggered by facts"
-        case tokens.TokenIssued():
+        case types.TokenIssued():
             return Description(f"issued token {name}, with the scopes {', '.join(event.scopes)}", by=actor)
-        case tokens.TokenRevoked():
+        case types.TokenRevoked():
             return Description(f"revoked token {name}", by=actor)
         case snapshots.ArchiveWritten():
             return f"{counted(event.events, 'event')} of {counted(event.runs, 'run')} went to an archive file"

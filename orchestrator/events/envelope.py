@@ -1,4 +1,4 @@
-"""What surrounds an event's data: its place in the log, its origin, and its link in the hash chain."""
+"""This module defines an event's row in the log: its stream, position, origin and hash, around its data."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,12 +24,12 @@ MARKER_PREFIX = "marker:"
 TRIGGER_PREFIX = "trigger:"
 DECISION_PREFIX = "decision:"
 TOKEN_PREFIX = "token:"
-# Has an event for each of the archive's files.
+# This stream has one event for each archive file.
 ARCHIVE_STREAM = "archive:files"
 
 
 class Record(NamedTuple):
-    """A row of the log."""
+    """A `Record` is one row of the event log, with the event's data as JSON text."""
 
     position: int
     stream: str
@@ -60,13 +60,14 @@ class NewRecord(NamedTuple):
 Sealed = NewRecord  # MOVED
 
 
-# Not frozen, which would take three times as long to make.
+# A frozen dataclass would take three times as long to create.
 @dataclass(slots=True)
 class Event:
-    """An event as readers see it. `cause` is the version, in the same stream, that led to it.
+    """An `Event` is one recorded change, as the Python API returns it.
 
-    `data` has today's shape and all of its fields; `schema_version` and `hash` are those of what was stored.
-    An `emitted` event has the type and data that a step gave it.
+    `cause` is the version of the event in the same stream that led to this one. `data` has all the fields of
+    the type's current schema, while `schema_version` and `hash` describe what was stored. If `emitted` is
+    true, a step emitted the event, and `type` and `data` are what the step gave.
     """
 
     position: int
@@ -85,23 +86,24 @@ class Event:
 def new_record(
     payload: Payload, stream: str, version: int, at_us: int, actor: str, cause: int | None, previous: bytes
 ) -> NewRecord:
-    """Write the data and chain it to `previous`, which is empty for a stream's first event.
+    """Serialises an event, and returns its row with a hash that links it to the stream's previous event.
 
-    The position is left out of the hash, so that a stream can move between databases.
+    `previous` is that event's hash, or empty for the first event of a stream. The hash leaves out the
+    position, so that a stream can move between databases.
     """
     kind = type(payload)
     name, schema = kind.__name__, kind.schema_version
     data = kind.__pydantic_serializer__.to_json(payload, exclude_defaults=True).decode()
-    fields = stream, version, name, schema, at_us, actor, cause, data
+    digest = chain_hash(previous, (stream, version, name, schema, at_us, actor, cause, data))
     # This runs for every event, and `tuple.__new__` skips the Python-level constructor of a named tuple.
-    return tuple.__new__(NewRecord, (*fields, chain_hash(previous, fields)))
+    return tuple.__new__(NewRecord, (stream, version, name, schema, at_us, actor, cause, data, digest))
 
 
 seal = new_record  # MOVED
 
 
 def chain_hash(previous: bytes, fields: Sequence[Any]) -> bytes:
-    """An event's hash, from its predecessor's and from its columns `stream` to `data`."""
+    """Returns an event's hash, given the previous event's hash and the columns from `stream` to `data`."""
     stream, version, name, schema, at_us, actor, cause, data = fields
     text = (
         f"{stream}\0{version}\0{name}\0{schema}\0{at_us}\0{actor}\0{'' if cause is None else cause}\0{data}"
@@ -113,31 +115,47 @@ link = chain_hash  # MOVED
 
 
 def to_event(record: Record, payload: Payload) -> Event:
-    """The event takes the payload's values over. Dumping them would cost a view a quarter of its time."""
-    position, stream, version, kind, schema, at_us, actor, cause, _, digest = record
-    data, emitted = payload.__dict__, kind == "Emitted"
-    for name in _fields_beyond_json(type(payload)):
+    """Returns the public `Event` for a row and its decoded data.
+
+    The event shares the payload's values where it can, because copying them would cost a view a quarter of
+    its time.
+    """
+    data, kind = payload.__dict__, record.type
+    emitted = kind == "Emitted"
+    for name in _non_json_fields(type(payload)):
         if data[name] is not None:
             data = payload.model_dump(mode="json")
             break
     if emitted:
         kind, data = data["type"], data["data"]
     return Event(
-        position, stream, version, kind, schema, _moment(at_us), actor, cause, data, digest.hex(), emitted
+        record.position,
+        record.stream,
+        record.version,
+        kind,
+        record.schema_version,
+        _cached_datetime(record.at_us),
+        record.actor,
+        record.cause,
+        data,
+        record.hash.hex(),
+        emitted,
     )
 
 
 present = to_event  # MOVED
 
 
-# The events of one commit have one time.
-_moment = lru_cache(maxsize=64)(to_datetime)
+# The events of one commit share their time, so most conversions are repeats.
+_cached_datetime = lru_cache(maxsize=64)(to_datetime)
 
 
 @cache
-def _fields_beyond_json(kind: type[Payload]) -> list[str]:
-    def is_beyond(hint: Any) -> bool:
-        is_model = isinstance(hint, type) and issubclass(hint, BaseModel)
-        return is_model or get_origin(hint) is tuple or any(map(is_beyond, get_args(hint)))
+def _non_json_fields(kind: type[Payload]) -> list[str]:
+    """Returns the fields of an event type that can hold models or tuples, which are not plain JSON data."""
 
-    return [name for name, field in kind.model_fields.items() if is_beyond(field.annotation)]
+    def is_non_json(hint: Any) -> bool:
+        is_model = isinstance(hint, type) and issubclass(hint, BaseModel)
+        return is_model or get_origin(hint) is tuple or any(map(is_non_json, get_args(hint)))
+
+    return [name for name, field in kind.model_fields.items() if is_non_json(field.annotation)]

@@ -1,4 +1,7 @@
-"""An event as one line of an archive or an export. It is ASCII, so that no editor can garble it."""
+"""This module converts an event to and from one line of an export or an archive file.
+
+The lines are ASCII, so that no editor can garble them.
+"""
 
 from typing import Annotated, Any, NotRequired
 
@@ -11,13 +14,15 @@ from orchestrator.events.snapshots import Hash
 from orchestrator.limits import MAX_COUNT
 
 _Count = Annotated[int, Field(ge=1, le=MAX_COUNT)]
-# PostgreSQL's followers need positions to fit in 48 bits, and a time must fit in a date.
+# Following the log on PostgreSQL needs positions that fit in 48 bits, and a time must fit in a `datetime`.
 _Position = Annotated[int, Field(ge=1, lt=2**47)]
 _Time = Annotated[int, Field(ge=0, lt=2**57)]
 
 
 @with_config(ConfigDict(strict=True, extra="forbid"))
 class _EventLine(TypedDict):
+    """An `_EventLine` is the JSON object on an event's line. Only exports have the CRC-32 in `check`."""
+
     position: _Position
     stream: str
     version: _Count
@@ -31,38 +36,31 @@ class _EventLine(TypedDict):
     check: NotRequired[int]
 
 
-_read = TypeAdapter(_EventLine).validator.validate_json
+_validate_line = TypeAdapter(_EventLine).validator.validate_json
 
 
 def line_of(record: Record, check: int | None = None) -> bytes:
-    """`data` stays text, since the hash covers its very bytes."""
-    position, stream, version, kind, schema, at_us, actor, cause, data, digest = record
-    fields = {
-        "position": position,
-        "stream": stream,
-        "version": version,
-        "type": kind,
-        "schema_version": schema,
-        "at_us": at_us,
-        "actor": actor,
-        "cause": cause,
-        "data": data,
-        "hash": digest.hex(),
-    }
+    """Returns the line for an event. `data` stays a string, because the hash covers its exact text."""
+    fields = record._asdict()
+    fields["hash"] = record.hash.hex()
     if check is not None:
         fields["check"] = check
     return ascii_line(fields)
 
 
 def ascii_line(value: Any) -> bytes:
+    """Returns a value as one line of JSON, with every character outside ASCII escaped."""
     line = to_json(value)
     return (line if line.isascii() else to_json(value, ensure_ascii=True)) + b"\n"
 
 
 def record_in(line: str | bytes) -> tuple[Record, int | None]:
-    """With the line's check, if it has one. A `ValueError` says in a few words what is wrong."""
+    """Parses an event's line, and returns the record and the line's `check`, if it has one.
+
+    Raises a `ValueError` that says in a few words what is wrong with the line.
+    """
     try:
-        fields = _read(line)
+        fields = _validate_line(line)
     except ValidationError as error:
         fault = error.errors()[0]
         where = f"{fault['loc'][0]}: " if fault["loc"] else ""

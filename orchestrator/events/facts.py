@@ -1,4 +1,4 @@
-"""The events of facts, of the claims on markers, and of triggers."""
+"""This module defines the event types of facts, of claims on markers, and of triggers."""
 
 from typing import Any
 
@@ -6,9 +6,10 @@ from orchestrator.events.types import Payload
 
 
 class FactWritten(Payload):
-    """The fact has this value, at this event's version.
+    """The fact was given the value `value`. The fact's new version is this event's version.
 
-    If a step wrote it, that is `task` of `run`, and `depth` is how many triggers in a row led to that run.
+    If a step wrote the fact, `run` and `task` identify the step's task, and `depth` counts the triggers in a
+    row that led to that run.
     """
 
     key: str
@@ -19,15 +20,19 @@ class FactWritten(Payload):
 
 
 class FactTypeSet(Payload):
-    """Only a writer that knows a type for them may write the facts that fit the pattern; or again anyone."""
+    """The facts that match the stream's key pattern were given a type, or lost it if `typed` is false.
+
+    Only a writer that knows a type for such facts may write them.
+    """
 
     typed: bool
 
 
 class MarkerClaimed(Payload):
-    """The agent claims the marker for `ttl` seconds. A renewal repeats the `sequence` of what it renews.
+    """An agent claimed the marker for `ttl` seconds, or renewed its claim.
 
-    While `task` of `run` holds the claim, it does not expire.
+    A renewal repeats the `sequence` of the claim that it renews. If `run` is set, the claim does not expire
+    while the task `task` of that run holds it.
     """
 
     key: str
@@ -39,21 +44,25 @@ class MarkerClaimed(Payload):
 
 
 class MarkerReleased(Payload):
-    """The agent gives up its claim."""
+    """The agent gave up its claim on the marker."""
 
     key: str
     agent: str
 
 
 class MarkerExpired(Payload):
-    """The agent's claim was not renewed in time."""
+    """The agent's claim on the marker expired, because it was not renewed in time."""
 
     key: str
     agent: str
 
 
 class TriggerSet(Payload):
-    """Each new version of a fact whose key fits one of `patterns` starts a run of this plan."""
+    """A trigger was set. Each new version of a fact whose key matches one of `patterns` starts a run of
+    `plan`.
+
+    `max_depth` limits how many triggers in a row may lead to such a run.
+    """
 
     patterns: list[str]
     plan: str
@@ -61,4 +70,4 @@ class TriggerSet(Payload):
 
 
 class TriggerRemoved(Payload):
-    """No fact starts the saga any more."""
+    """The saga's trigger was removed, so facts no longer start the saga."""

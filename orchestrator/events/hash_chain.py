@@ -1,16 +1,17 @@
-"""Checks a stream's hash chain."""
+"""This module checks the hashes that link each event to the previous event in its stream."""
 
 from collections.abc import Iterable, Iterator
 
 from orchestrator.events.catalog import Unreadable, decode
-from orchestrator.events.envelope import Record, link
+from orchestrator.events.envelope import Record, chain_hash
 from orchestrator.events.snapshots import RunSnapshot
-
-_NONE = Record(0, "", 0, "", 0, 0, "", None, "", b"")
 
 
 class BrokenChain(Unreadable):
-    """`version` is that of the first bad event. `record` is that event, or the one after it if it is gone."""
+    """`BrokenChain` means that an event of a stream is missing, edited or out of order.
+
+    `version` is the version of the first bad event. `record` is that event, or the next one if it is missing.
+    """
 
     def __init__(self, record: Record, version: int, problem: str) -> None:
         super().__init__(f"Event {version} of {record.stream!r} {problem}.")
@@ -19,7 +20,7 @@ class BrokenChain(Unreadable):
 
 
 def checked(records: Iterable[Record]) -> Iterator[Record]:
-    """One stream's events from its first, each given only once it is seen to follow from the one before."""
+    """Yields a stream's events from its first, and raises `BrokenChain` at the first that fails `check`."""
     before = None
     for record in records:
         check(before, record)
@@ -27,24 +28,30 @@ def checked(records: Iterable[Record]) -> Iterator[Record]:
 
 
 def check(before: Record | None, record: Record) -> None:
-    position, _, version, _, _, _, _, _, _, previous = before or _NONE
-    if record.version != version + 1:
-        previous = _across_the_gap(record, version + 1)
-    if link(previous, record[1:9]) != record.hash or type(record.data) is not str:
+    """Raises `BrokenChain` unless `record` follows from `before`, which is None at the start of a stream."""
+    expected_version, previous = (before.version + 1, before.hash) if before else (1, b"")
+    if record.version != expected_version:
+        previous = _hash_before_snapshot(record, expected_version)
+    _position, *hashed_columns, _hash = record
+    if chain_hash(previous, hashed_columns) != record.hash or type(record.data) is not str:
         problem = "does not match its hash: it has been edited, or put in another's place"
         raise BrokenChain(record, record.version, f"({record.type}, at position {record.position}) {problem}")
-    if record.position <= position:
+    if record.position <= (before.position if before else 0):
         raise BrokenChain(
             record, record.version, f"is at position {record.position}, before the event that it follows"
         )
 
 
-def _across_the_gap(record: Record, wanted: int) -> bytes:
-    if wanted > 1 and record.type == "RunSnapshot":
+def _hash_before_snapshot(record: Record, expected_version: int) -> bytes:
+    """Returns the hash that a snapshot links to, across the events that compaction removed.
+
+    Any other gap in a stream's versions raises `BrokenChain`.
+    """
+    if expected_version > 1 and record.type == "RunSnapshot":
         try:
             snapshot = decode(record)
         except Unreadable:
             raise BrokenChain(record, record.version, "is a snapshot that cannot be read") from None
-        if isinstance(snapshot, RunSnapshot) and snapshot.through + 1 == record.version > wanted:
+        if isinstance(snapshot, RunSnapshot) and snapshot.through + 1 == record.version > expected_version:
             return bytes.fromhex(snapshot.hash)
-    raise BrokenChain(record, wanted, f"is missing: event {record.version} stands in its place")
+    raise BrokenChain(record, expected_version, f"is missing: event {record.version} stands in its place")

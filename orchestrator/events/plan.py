@@ -1,36 +1,42 @@
-"""The plan: a saga's graph and policies as data, recorded once and named by its hash."""
+"""This module defines the plan, which is a saga's steps and policies as data.
+
+A plan is recorded once and named by its hash, so the names, order and defaults of its fields must not change.
+"""
 
 from hashlib import sha256
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
-Backoff = Literal["exponential", "constant"]
+BackoffKind = Literal["exponential", "constant"]
 OnFailure = Literal["compensate", "skip", "escalate"]
 WhenOpen = Literal["fail", "wait"]
-Policy = Literal["pull", "round_robin"]
+QueuePolicy = Literal["pull", "round_robin"]
 
 
-class _Part(BaseModel):
+class _FrozenModel(BaseModel):
+    """A `_FrozenModel` is a part of a plan, which cannot be changed once it is made."""
+
     model_config = ConfigDict(frozen=True)
 
 
-class RetryPlan(_Part):
-    """How often, and how many seconds apart, an action is tried."""
+class RetryPlan(_FrozenModel):
+    """A `RetryPlan` says how many attempts a task gets, and how many seconds apart they are."""
 
     max_attempts: int
     initial_delay: float
     max_delay: float
-    backoff: Backoff
+    backoff: BackoffKind
     jitter: bool
 
 
-class ActionPlan(_Part):
-    """The policy of a step's forward action, or of its compensation. `timeout` is in seconds.
+class ActionPlan(_FrozenModel):
+    """An `ActionPlan` holds the policy of a step's function or of its compensation. `timeout` is in seconds.
 
-    Only a worker with all the tags in `requires`, and named `pin` if that is given, may claim it.
-    `set_for_saga` and `set_for_step` name the settings that a policy file gave in those scopes, which a
-    worker's own file replaces only from a scope that is as narrow.
+    Only a worker that has all the tags in `requires`, and that is named `pin` if that is set, may claim the
+    task. `set_for_saga` and `set_for_step` name the settings that a policy file gave for the whole saga or
+    for this step. A worker's own policy file replaces such a setting only from a scope that is at least as
+    narrow.
     """
 
     queue: str
@@ -42,16 +48,20 @@ class ActionPlan(_Part):
     set_for_step: tuple[str, ...] = ()
 
 
-class TaskPolicy(_Part):
-    """The settings that a worker's policy file gives one task, in place of those in the run's plan."""
+class TaskPolicy(_FrozenModel):
+    """A `TaskPolicy` holds the settings that a worker's policy file gives a task, in place of the plan's."""
 
     retry: RetryPlan
     timeout: float | None = None
     on_failure: OnFailure | Literal["fallback"] = "compensate"
 
 
-class BreakerPlan(_Part):
-    """The circuit breaker of this name opens after so many failures in a row, for so many seconds."""
+class BreakerPlan(_FrozenModel):
+    """A `BreakerPlan` configures the circuit breaker `name`.
+
+    The breaker opens after `failure_threshold` failures in a row, and stays open for `recovery_timeout`
+    seconds.
+    """
 
     name: str
     failure_threshold: int
@@ -59,10 +69,12 @@ class BreakerPlan(_Part):
     when_open: WhenOpen
 
 
-class StepPlan(_Part):
-    """One step. An outside agent claims a `remote` one. `undo_unfinished`: undo it without a result too.
+class StepPlan(_FrozenModel):
+    """A `StepPlan` describes one step of a saga.
 
-    With `when`, `each`, `key` or `affinity`, a preparation task first asks the saga's code for them.
+    A `remote` step is claimed by an external agent. With `undo_unfinished`, the step is compensated even if
+    it started and gave no result. If `when`, `each`, `key` or `affinity` is true, a preparation task calls
+    that function of the step first.
     """
 
     name: str
@@ -81,8 +93,12 @@ class StepPlan(_Part):
     breaker: BreakerPlan | None = None
 
 
-class Plan(_Part):
-    """A saga, steps in declared order. `timeout` is in seconds, as is the `grace` that steps get to stop."""
+class Plan(_FrozenModel):
+    """A `Plan` describes one version of a saga, with its steps in the order of their declaration.
+
+    `timeout` is the run's timeout in seconds. `grace` is how many seconds running steps get to stop when an
+    undo begins.
+    """
 
     saga: str
     version: int
@@ -93,16 +109,24 @@ class Plan(_Part):
     on_escalation: ActionPlan | None = None
 
     def digest(self) -> str:
+        """Returns the hash that names the plan."""
         return sha256(self.model_dump_json(exclude_defaults=True).encode()).hexdigest()[:32]
 
 
-class QueuePlan(_Part):
-    """A queue's settings. `spacing` is the least time between two claims. Times are in seconds."""
+class QueuePlan(_FrozenModel):
+    """A `QueuePlan` holds a queue's settings. Times are in seconds.
+
+    `spacing` is the minimum time between two claims.
+    """
 
     concurrency: int | None = None
     per_key: int | None = None
     spacing: float | None = None
     max_depth: int | None = None
-    policy: Policy = "pull"
+    policy: QueuePolicy = "pull"
     steal: bool = True
     steal_after: float = 0
+
+
+Backoff = BackoffKind  # MOVED
+Policy = QueuePolicy  # MOVED

@@ -1,4 +1,4 @@
-"""Generates the published JSON Schemas: `python -m orchestrator.events.schemas events`."""
+"""This module writes the published JSON Schemas. Run it as `python -m orchestrator.events.schemas events`."""
 
 import json
 import sys
@@ -8,7 +8,7 @@ from orchestrator.events.catalog import EVENT_TYPES
 
 
 def schemas() -> dict[str, str]:
-    """File name to content, for today's version of each event type."""
+    """Returns the JSON Schema of the current version of each event type, by file name."""
     dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
     return {
         f"{name}.v{kind.schema_version}.json": json.dumps(dialect | kind.model_json_schema(), indent=2) + "\n"

@@ -1,22 +1,23 @@
-"""The events of compaction. Times are microseconds since 1970 UTC."""
+"""This module defines the event types of compaction. Times are in microseconds since 1970 UTC."""
 
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, StringConstraints
 
-from orchestrator.events.types import Failure, Outcome, Payload, Role, Undone
+from orchestrator.events.types import Failure, Outcome, Payload, Role, UndoOutcome
 
-# A SHA-256. Those that name files must not be able to name any other.
+# A SHA-256 in hexadecimal. Hashes are used as file names, so the pattern keeps out any other path.
 Hash = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
-Closed = Literal["completed", "failed", "skipped", "cancelled"]
-# How a claim ended. A lost one turns `late` once its result is in the log, or `ended_late` without one.
+FinalTaskStatus = Literal["completed", "failed", "skipped", "cancelled"]
+# How a claim ended. A lost claim becomes `late` if it reports a result, or `ended_late` if it has none.
 ClaimEnd = Literal["completed", "failed", "released", "paused", "lost", "late", "ended_late"]
 
 
 class UndoSummary(BaseModel):
-    """Of a task that was undone: what the compensation of a late result would be given.
+    """An `UndoSummary` keeps what is needed to compensate a late result of a task that was already undone.
 
-    `waived`: a person skipped one of its compensations. `writes` are those that its compensations have made.
+    `waived` means that an operator skipped one of the task's compensations. `writes` holds the writes that
+    its compensations have made.
     """
 
     item: Any = None
@@ -28,10 +29,11 @@ class UndoSummary(BaseModel):
 
 
 class TaskSummary(BaseModel):
-    """A task that is over. A large `result` is an artifact's reference. `version` is its last event's.
+    """A `TaskSummary` keeps the final state of one task of a compacted run.
 
-    `late` has the results of its lost claims, by fence. Once its children were to be undone, `told` has the
-    levels of those that were told to begin.
+    A large `result` is a reference to an artifact. `version` is the version of the task's last event. `late`
+    holds the results of the task's lost claims, by fencing token. If the undo of the task's child runs has
+    begun, `told` lists the levels of children that were told to run their compensations.
     """
 
     task: int
@@ -39,7 +41,7 @@ class TaskSummary(BaseModel):
     role: Role = "do"
     index: int | None = None
     of: int | None = None
-    status: Closed = "completed"
+    status: FinalTaskStatus = "completed"
     owner: str | None = None
     result: Any = None
     error: Failure | None = None
@@ -54,7 +56,11 @@ class TaskSummary(BaseModel):
 
 
 class ChildSummary(BaseModel):
-    """`status` is the last that its parent heard of, if it heard of an end."""
+    """A `ChildSummary` keeps what a compacted run knew of one child run.
+
+    `status` is the child's last final status that reached the parent, or null if none did. A child that
+    starts after other children has a higher `level` than they do.
+    """
 
     id: str
     name: str
@@ -67,14 +73,19 @@ class ChildSummary(BaseModel):
 
 
 class RunSnapshot(Payload):
-    """What an ended run's events add up to, `through` the version that has this `hash` and is of `last_us`.
+    """The run was compacted. This event holds the state that its events up to the version `through` gave it.
 
-    The archive file named `archive` has them all, and only the first stays in the log. `unsettled` are the
-    steps that were reached and not passed, and `listed` those whose `each` gave items, with their class.
-    Fences go up to `fences`. A claim ended with its task's result, or with a wait, unless `claims` says how.
-    The run's error is that of `error_task`, if there is one. `signals` are the names and ids of those
-    that had ids, `payloads` their digests in the same order, and `artifacts` all that its events refer to.
-    `via` has, by fence, the token that made a task's last claim in another's name.
+    The event of that version has the hash `hash` and the time `last_us`. The archive file named `archive`
+    holds all of those events, and only the first stays in the log.
+
+    `unsettled` lists the steps that were reached and did not finish. `listed` maps each step whose `each`
+    returned items to the class of the items. `fences` is the highest fencing token. `claims` says how a claim
+    ended, unless it ended with the task's result or with a wait. If `error_task` is set, the run's error is
+    that task's error.
+
+    `signals` lists the name and id of each signal that had an id, and `payloads` the digests of their
+    payloads, in the same order. `artifacts` lists every artifact that the run's events refer to. `via` maps a
+    fencing token to the access token that made a task's last claim in another's name.
     """
 
     through: int
@@ -86,7 +97,7 @@ class RunSnapshot(Payload):
     error: Failure | None = None
     error_task: int | None = None
     error_step: str | None = None
-    undone: Undone | None = None
+    undone: UndoOutcome | None = None
     stop_us: int | None = None
     aged_from_us: int | None = None
     abandoned: bool = False
@@ -106,9 +117,10 @@ class RunSnapshot(Payload):
 
 
 class ArchiveWritten(Payload):
-    """The archive file `archive` has these runs' events, from position `first` to `last`.
+    """Compaction wrote the archive file `archive`, with the events of `runs` runs.
 
-    No event beyond the position `watermark` is in this or any earlier file.
+    The file's events lie between the positions `first` and `last`. No event after the position `watermark` is
+    in this file or in any earlier one.
     """
 
     archive: Hash
@@ -117,3 +129,6 @@ class ArchiveWritten(Payload):
     first: int
     last: int
     watermark: int
+
+
+Closed = FinalTaskStatus  # MOVED

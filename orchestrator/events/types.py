@@ -1,6 +1,7 @@
-"""What can happen to runs, queues and workers.
+"""This module defines the event types of runs, queues, workers, circuit breakers, schedules and tokens.
 
-A class's name and fields are the stored format, and its docstring is published.
+A class's name and fields are the stored format. Its docstring is published, in the JSON Schemas and in the
+manual. Every subclass of `Payload` is an event type, and needs a description in `descriptions.py`.
 """
 
 from typing import Any, ClassVar, Literal
@@ -10,35 +11,36 @@ from pydantic import BaseModel
 from orchestrator.events.plan import Plan, QueuePlan, TaskPolicy
 
 Outcome = Literal["completed", "compensated", "cancelled", "abandoned"]
-Undone = Literal["compensated", "cancelled"]
+UndoOutcome = Literal["compensated", "cancelled"]
 AfterFailure = Literal["retry", "compensate", "skip", "fallback", "escalate", "stop"]
-# What a task is for. A run's timeout counts as task 0, so that it can escalate like any other.
+# What a task is for. A run's timeout counts as task 0, so that it can escalate like any other task.
 Role = Literal["do", "undo", "prepare", "fallback", "hook", "deadline"]
-Fault = Literal["error", "permanent", "breaker", "loop", "other"]
-Why = Literal["policy", "pivot", "mismatch", "exhausted", "loop"]
+FailureKind = Literal["error", "permanent", "breaker", "loop", "other"]
+EscalationReason = Literal["policy", "pivot", "mismatch", "exhausted", "loop"]
 Action = Literal["retry", "complete", "skip", "compensate", "abandon"]
 WaitKind = Literal["sleep", "signal", "gather", "first", "fact", "decision"]
 WaitOutcome = Literal["elapsed", "signalled", "completed", "failed", "met", "timed_out"]
-Scope = Literal["task", "key", "queue"]
-# An agent takes its tasks by `claim`. A guest works inside `run` or `drain`, and gets no backlog.
+DeferralScope = Literal["task", "key", "queue"]
+# An external agent takes tasks with `claim`. A guest works inside `run` or `drain`, and has no backlog.
 WorkerKind = Literal["worker", "agent", "guest"]
-Order = Literal["start", "stop", "undo", "abandon"]
+ChildOrder = Literal["start", "stop", "undo", "abandon"]
 # What a checkpoint stands for: a function's value, a write that the engine made with it, or any other
 # request to the engine, such as a marker claim or a signal.
-Effect = Literal["value", "write", "request"]
+CheckpointKind = Literal["value", "write", "request"]
+Permission = Literal["read", "work", "signal", "operate"]
 
 
 class Payload(BaseModel):
-    """An event's data."""
+    """A `Payload` is the data of one event. Each event type is a subclass."""
 
-    # Raise it when old data would no longer be read rightly, and add a step to `upcasting.UPCASTS`.
+    # Raise this when old data would no longer be read correctly, and add a conversion to `catalog.UPCASTS`.
     schema_version: ClassVar[int] = 1
-    # Whether the event belongs to one task. Cheaper to ask than `isinstance` on a pydantic class.
+    # Whether the event belongs to one task. This is faster than `isinstance` on a pydantic class.
     of_task: ClassVar[bool] = False
 
 
 class Failure(BaseModel):
-    """An error as plain data."""
+    """A `Failure` is an error as plain data: the name of its type, its message and its traceback."""
 
     type: str
     message: str
@@ -49,14 +51,17 @@ class Failure(BaseModel):
 
 
 class Emission(BaseModel):
-    """A user's own event."""
+    """An `Emission` is a custom event that a step made with `ctx.emit`."""
 
     type: str
     data: dict[str, Any]
 
 
 class Owned(BaseModel):
-    """What ends with the task that made it: an auction, or the claim of this `sequence` on a marker."""
+    """An `Owned` identifies an auction or a marker claim that ends with the task that made it.
+
+    For a marker, `sequence` is the number of the claim.
+    """
 
     kind: Literal["auction", "marker"]
     id: str
@@ -64,7 +69,7 @@ class Owned(BaseModel):
 
 
 class Lineage(BaseModel):
-    """Where a child run stands in its family. The root has depth 0."""
+    """A `Lineage` gives a child run's place in its run tree. The root run has depth 0."""
 
     parent: str
     root: str
@@ -72,7 +77,11 @@ class Lineage(BaseModel):
 
 
 class Source(BaseModel):
-    """What started a run: a `version` of a `fact`, as trigger number `depth` in a row, or an `auction`."""
+    """A `Source` says which fact or auction started a run.
+
+    For a trigger, `fact` is the key and `version` the version that was written, and `depth` counts the
+    triggers in a row that led to the run. For the task of an auction's winner, `auction` is the auction's id.
+    """
 
     fact: str | None = None
     version: int = 0
@@ -81,16 +90,17 @@ class Source(BaseModel):
 
 
 class PlanRecorded(Payload):
-    """The only event of the stream `plan:<hash>`."""
+    """A saga's plan was recorded. This is the only event of the stream `plan:<hash>`."""
 
     plan: Plan
 
 
 class RunStarted(Payload):
-    """A run's first event. Idempotency keys and jitter derive from `seed`. `delay` is in seconds.
+    """A run was started. This is the first event of the run's stream.
 
-    A `gated` child does nothing until its RunReleased. A lone task may have a `key`, and be in the backlog
-    of the worker `assign`. `trace` is the W3C traceparent of its spans.
+    Idempotency keys and retry jitter are derived from `seed`. `delay` is in seconds. A child run that is
+    `gated` does nothing until its `RunReleased` event. A standalone task may have a `key`, and may be in the
+    backlog of the worker named by `assign`. `trace` is the W3C traceparent of the run's spans.
     """
 
     saga: str
@@ -110,12 +120,14 @@ class RunStarted(Payload):
 
 
 class UndoStarted(Payload):
-    """The run turns back: because `task` of `step` failed, because of `error`, or cancelled for `reason`.
+    """The engine began to undo the run, which will end with the status `outcome`.
 
-    A `gated` child stops now, and is compensated after its RunReleased.
+    If a task failed, `task` and `step` identify it, and task 0 is the run's timeout. If the parent run asked
+    for the undo, `error` says why. If the run was cancelled, `reason` says why. A child run that is `gated`
+    stops its steps now, and runs its compensations only after its `RunReleased` event.
     """
 
-    outcome: Undone
+    outcome: UndoOutcome
     step: str | None = None
     task: int | None = None
     error: Failure | None = None
@@ -124,17 +136,17 @@ class UndoStarted(Payload):
 
 
 class RunReleased(Payload):
-    """A gated child's turn has come: to start, or to be compensated."""
+    """A child run that was waiting for its turn may now start, or may now run its compensations."""
 
 
 class RunAbandoned(Payload):
-    """The run is to end as it stands."""
+    """The run was abandoned. It ends as it stands, and nothing more is done or undone."""
 
     reason: str
 
 
 class SignalReceived(Payload):
-    """It is buffered until a wait consumes it."""
+    """The run received a signal. The signal is buffered until a wait consumes it."""
 
     name: str
     payload: Any = None
@@ -142,18 +154,25 @@ class SignalReceived(Payload):
 
 
 class RunEnded(Payload):
-    """Nothing is left to do. `unconsumed` counts, by name, the signals that no wait has taken."""
+    """The run ended with `status`. `unconsumed` counts, by name, the signals that no wait consumed."""
 
     status: Outcome
     unconsumed: dict[str, int] = {}
 
 
 class RunReopened(Payload):
-    """A late result, or a relative's undo, gives an ended run more to do. Another RunEnded follows."""
+    """A run that had ended has more to do, because of a late result or an undo elsewhere in its run tree.
+
+    Another `RunEnded` event follows.
+    """
 
 
 class TaskEvent(Payload):
-    """An event of one task. Under `each`, `index` is its item's place, from 0."""
+    """A `TaskEvent` belongs to one task of a run.
+
+    `task` is the task's number within the run. For a step with `each=`, `index` is the position of the item,
+    from 0.
+    """
 
     of_task = True
 
@@ -165,11 +184,11 @@ class TaskEvent(Payload):
 
 
 class CallEvent(TaskEvent):
-    """A call that a step's later passes do not make again.
+    """A `CallEvent` records a call to `ctx` that the step's later passes do not make again.
 
-    `place` is how many calls the pass had got through, at each depth of checkpoints. A place beyond all
-    earlier ones is progress. A later pass must make a `required` call before any new one, and with the
-    arguments whose digest is `asked`.
+    `place` counts the calls that the pass had made, at each depth of nested checkpoints. A place beyond all
+    earlier places counts as progress. If the call is `required`, a later pass must make it before any new
+    call, and with the arguments whose digest is `asked`.
     """
 
     fence: int
@@ -180,9 +199,10 @@ class CallEvent(TaskEvent):
 
 
 class TaskEnqueued(TaskEvent):
-    """The task exists, and is ready after `delay` seconds.
+    """A task was created. It becomes ready after `delay` seconds.
 
-    `of`: the task that it undoes, stands in for, or tells of. `undoes`: the fence of a claim that ended late.
+    `of` is the task that this one undoes, is the fallback for, or reports on as a hook. If this task undoes
+    the work of a claim that ended late, `undoes` is that claim's fencing token.
     """
 
     delay: float = 0
@@ -191,27 +211,28 @@ class TaskEnqueued(TaskEvent):
 
 
 class TaskDue(TaskEvent):
-    """The task's delay, or its wait for a retry, is over."""
+    """The task became ready, because its delay or its wait for a retry was over."""
 
 
 class TaskAssigned(TaskEvent):
-    """The ready task goes to this worker's backlog, by its affinity or its queue's round robin."""
+    """The ready task was put in the backlog of `worker`, by its affinity or by its queue's round robin."""
 
     worker: str
 
 
 class TaskStolen(TaskEvent):
-    """`worker`, whose claim follows, takes the unstarted task from the backlog of `victim`."""
+    """The worker `worker` took the task from the backlog of the worker `victim`. Its claim follows."""
 
     victim: str
     worker: str
 
 
 class TaskClaimed(TaskEvent):
-    """A worker holds the task for `lease` seconds, which it may renew. Fences rise within a run.
+    """A worker claimed the task, with a lease of `lease` seconds that it may renew.
 
-    `outside`: the worker is an outside agent, and `proof` is a hash of the secret in its claim's id.
-    With a `policy`, the task follows that from now on, and not the run's plan.
+    `fence` is the claim's fencing token, which increases with each claim in the run. `outside` means that the
+    worker is an external agent, and `proof` is then a hash of the secret in the claim's id. If `policy` is
+    set, the task follows that policy from now on, instead of the one in the run's plan.
     """
 
     worker: str
@@ -226,29 +247,31 @@ class TaskClaimed(TaskEvent):
 
 
 class TaskReleased(TaskEvent):
-    """The claim was handed back unstarted, and uses no attempt."""
+    """The worker handed the task back without starting it. This does not use an attempt."""
 
     fence: int
 
 
 class TaskDeferred(TaskEvent):
-    """The step raised RetryAfter. It is ready again after `delay` seconds, and has used no attempt.
+    """The step raised `RetryAfter`. The task is ready again after `delay` seconds, and has used no attempt.
 
-    With a wider `scope`, nothing else of its key or its queue is claimed until then. `forgets` is as in
-    TaskFailed. If `interrupted`, the step raised nothing: its event loop was blocked, or its run locked.
+    If `scope` is `key` or `queue`, no other task of that key or queue is claimed until then. `forgets` has
+    the same meaning as in `TaskFailed`. If `interrupted` is true, the step raised nothing: the engine
+    deferred it because its event loop was blocked or its run was locked.
     """
 
     fence: int
     delay: float
-    scope: Scope = "task"
+    scope: DeferralScope = "task"
     forgets: list[str] = []
     interrupted: bool = False
 
 
 class TimeoutMoved(TaskEvent):
-    """Other code has held up the attempt's event loop, which does not count towards its timeout.
+    """The attempt's timeout was moved, because other code had blocked the attempt's event loop.
 
-    It has `left` seconds from now. Without those, its clock is stopped until the next such event.
+    The attempt has `left` seconds from now. If `left` is null, the timeout is paused until the next
+    `TimeoutMoved` event.
     """
 
     fence: int
@@ -256,16 +279,20 @@ class TimeoutMoved(TaskEvent):
 
 
 class LeaseExpired(TaskEvent):
-    """The claim was not renewed in time, or its process was seen to end. It uses an attempt."""
+    """The worker lost its claim, because it did not renew the lease in time or its process ended.
+
+    This uses an attempt.
+    """
 
     worker: str
     fence: int
 
 
 class TaskCompleted(TaskEvent):
-    """The task's one recorded result. A preparation gives whether to run, or how many items there are.
+    """The task completed with `result`, which is its one recorded result.
 
-    `took_us` is how long its holder worked on it, which leaves out the cost of the claim.
+    A preparation's result says whether the step runs, or how many items it has. `took_us` is how many
+    microseconds the worker spent on the task, without the time that the claim took.
     """
 
     fence: int
@@ -274,13 +301,16 @@ class TaskCompleted(TaskEvent):
 
 
 class TaskFailed(TaskEvent):
-    """An attempt failed, and `then` says what follows. `revoked`: the claim was taken from its holder.
+    """An attempt of the task failed with `error`, and `then` says what happens next.
 
-    `fault`: an error or timeout, Permanent, an open breaker or a loop of triggers (so there was no claim),
-    or any other.
-    `wait` names the wait whose outcome led to it, which a person's retry makes anew. `forgets` names the
-    stored errors of calls that the next attempt makes again, the markers that it claims again, and the writes
-    that it may leave out.
+    A retry follows after `retry_in` seconds. `revoked` means that the engine took the claim away from the
+    worker. `fault` is `error` for an error or a timeout, `permanent` for `Permanent`, `breaker` for an open
+    circuit breaker, `loop` for a loop of triggers, or `other`. With `breaker` and `loop` the task was never
+    claimed.
+
+    `wait` names the wait whose outcome caused the failure, and an operator's retry repeats that wait.
+    `forgets` names what the next attempt does not replay: calls that had failed, which it makes again,
+    markers, which it claims again, and writes, which it may leave out.
     """
 
     fence: int
@@ -289,19 +319,22 @@ class TaskFailed(TaskEvent):
     then: AfterFailure
     retry_in: float = 0
     revoked: bool = False
-    fault: Fault = "error"
+    fault: FailureKind = "error"
     wait: str | None = None
     forgets: list[str] = []
 
 
 class TaskEscalated(TaskEvent):
-    """The task has run out of options and waits for a person."""
+    """The engine cannot resolve the task's failure by itself, so the task waits for an operator."""
 
-    why: Why
+    why: EscalationReason
 
 
 class EscalationResolved(TaskEvent):
-    """A person has answered the TaskEscalated of version `escalation`. A retry begins after `delay`."""
+    """An operator resolved an escalation with `action`.
+
+    `escalation` is the version of the `TaskEscalated` event. A retry begins after `delay` seconds.
+    """
 
     escalation: int
     action: Action
@@ -312,15 +345,19 @@ class EscalationResolved(TaskEvent):
 
 
 class TaskCancelled(TaskEvent):
-    """The run is being undone or abandoned, so this task ends, with any wait or claim that it has."""
+    """The task ended, together with any wait or claim, because its run is being undone or abandoned."""
 
 
 class StepSkipped(TaskEvent):
-    """The run goes on without this step or item: `when` said no, or it failed and is undone."""
+    """The run continues without this step or item, because `when` was false or it failed and was undone."""
 
 
 class LateResult(TaskEvent):
-    """A result came from a lost claim. It was refused, and is kept here with any refused `checkpoints`."""
+    """A worker that had lost its claim reported a result.
+
+    The result is not used as the task's result. It is kept here, with the `checkpoints` that the worker could
+    not store.
+    """
 
     fence: int
     result: Any
@@ -328,9 +365,9 @@ class LateResult(TaskEvent):
 
 
 class LateEnding(TaskEvent):
-    """Code that had lost its claim has ended without a result: by this `error`, or else to wait.
+    """Code that had lost its claim ended without a result: with `error`, or otherwise at a wait.
 
-    `checkpoints` are those that it made and could not store.
+    `checkpoints` holds the checkpoints that the code made and could not store.
     """
 
     fence: int
@@ -339,59 +376,73 @@ class LateEnding(TaskEvent):
 
 
 class ResultDisputed(TaskEvent):
-    """In a completed run, the late result with this fence differs from the recorded one."""
+    """In a completed run, the late result of the claim `fence` differs from the task's recorded result."""
 
     fence: int
 
 
 class ItemsListed(TaskEvent):
-    """The next part of what `each` gave. `model` names their class, where no annotation gives it."""
+    """A preparation recorded the next part of the items that the step's `each` function returned.
+
+    `model` names the class of the items if no type annotation gives it.
+    """
 
     items: list[Any]
     model: str | None = None
 
 
 class RoutesListed(TaskEvent):
-    """What `key` and `affinity` gave, as a pair: for the step, or for each of its next items."""
+    """A preparation recorded what the step's `key` and `affinity` functions returned.
+
+    `routes` has one pair of key and affinity for the step, or one pair for each of its next items.
+    """
 
     routes: list[tuple[str | None, str | None]]
 
 
 class AnswersStored(TaskEvent):
-    """What the step had read, and the errors that it had caught, before the call that it stores next."""
+    """The step stored what it had read from `ctx` and the errors it had caught, so later passes see the same.
+
+    This event comes just before the next call that the step stores.
+    """
 
     fence: int
     answers: dict[str, Any]
 
 
 class Checkpointed(CallEvent):
-    """A value that later attempts get without a call, with the events that were emitted in making it.
+    """The step stored a checkpoint. Later passes get `value` without calling the function again.
 
-    A `write` is made once by all the compensations of one task together.
+    `emitted` holds the events that the function emitted. `effect` is `value` for a function's value, `write`
+    for a write that the engine made together with the checkpoint, or `request` for another request to the
+    engine, such as a signal. All the compensations of one task together make a `write` only once.
     """
 
     value: Any
     emitted: list[Emission] = []
-    effect: Effect = "value"
+    effect: CheckpointKind = "value"
 
 
 class OwnershipTaken(TaskEvent):
-    """The task has opened this auction, or claimed this marker, and that ends when the task is undone."""
+    """The task opened an auction or claimed a marker. The auction or claim ends if the task is undone."""
 
     owned: Owned
 
 
 class Emitted(TaskEvent):
-    """A user's own event, committed with the task's result. Readers see its `type` and `data` alone."""
+    """A step emitted a custom event, which was committed with the task's result.
+
+    Readers see only the custom event's `type` and `data`.
+    """
 
     type: str
     data: dict[str, Any]
 
 
 class WaitStarted(CallEvent):
-    """The task gives up its claim to wait, for at most `seconds`. That uses no attempt.
+    """The task gave up its claim in order to wait, for at most `seconds`. This does not use an attempt.
 
-    `topic` is a decision's id, or the key of a fact that must pass `after_version`.
+    `topic` is the id of the awaited decision, or the key of a fact whose version must exceed `after_version`.
     """
 
     kind: WaitKind
@@ -403,9 +454,11 @@ class WaitStarted(CallEvent):
 
 
 class WaitEnded(TaskEvent):
-    """The wait's one outcome. `signalled` consumes the oldest signal. `child` is the one that decided it.
+    """The task's wait ended with `outcome`.
 
-    A wait for a fact or a decision is `met` by the `version` of that.
+    The outcome `signalled` consumes the oldest signal of the awaited name. `child` is the child run that
+    decided the outcome. A wait for a fact or a decision ends as `met`, and `version` is then the version of
+    that fact or decision.
     """
 
     name: str
@@ -415,9 +468,9 @@ class WaitEnded(TaskEvent):
 
 
 class ChildSpawned(CallEvent):
-    """The run `child` exists, and starts once the children in `after` have completed.
+    """The task created the child run `child`, which starts once the child runs in `after` have completed.
 
-    This run neither waits for a `detached` child nor undoes it.
+    If the child is `detached`, this run neither waits for it nor undoes it.
     """
 
     child: str
@@ -428,20 +481,24 @@ class ChildSpawned(CallEvent):
 
 
 class ChildrenDropped(TaskEvent):
-    """The task ends without these children, which its waits had passed over. They are to be undone."""
+    """The task ended without these child runs, which its waits had passed over. They will be undone."""
 
     children: list[str]
 
 
 class ChildTold(TaskEvent):
-    """The child is to start, to stop going forward, to be compensated now, or to end as it stands."""
+    """The run told a child run to `start`, to `stop` its steps, to `undo` now, or to `abandon` its work."""
 
     child: str
-    order: Order
+    order: ChildOrder
 
 
 class ChildEnded(TaskEvent):
-    """`result` is that of a completed child's last step, unless it is `too_large` to repeat here."""
+    """A child run ended with `status`.
+
+    If the child completed, `result` is the result of its last step, unless that is `too_large` to repeat
+    here.
+    """
 
     child: str
     status: Outcome
@@ -450,32 +507,35 @@ class ChildEnded(TaskEvent):
 
 
 class ChildReopened(TaskEvent):
-    """An ended child has more to undo."""
+    """A child run that had ended has more to undo."""
 
     child: str
 
 
 class ChildPivoted(TaskEvent):
-    """The child has `passed` a pivot, and so has this run; or that has been lifted."""
+    """A child run passed a pivot step, so this run cannot be undone either.
+
+    If `passed` is false, the child's pivot no longer prevents an undo.
+    """
 
     child: str
     passed: bool
 
 
 class BreakerCounted(Payload):
-    """The breaker is closed, and so many attempts in a row have failed."""
+    """The circuit breaker is closed, and `failures` attempts in a row have failed."""
 
     failures: int
 
 
 class BreakerOpened(Payload):
-    """No step with this breaker is claimed for `recovery_timeout` seconds."""
+    """The circuit breaker opened. No step that uses it is claimed for `recovery_timeout` seconds."""
 
     recovery_timeout: float
 
 
 class BreakerHalfOpened(Payload):
-    """This one claim probes the service."""
+    """The circuit breaker let one claim through, to probe whether the service has recovered."""
 
     run: str
     task: int
@@ -483,11 +543,11 @@ class BreakerHalfOpened(Payload):
 
 
 class BreakerClosed(Payload):
-    """The probe succeeded."""
+    """The circuit breaker closed, because its probe succeeded."""
 
 
 class ScheduleSet(Payload):
-    """The schedule starts `saga` at each time of `cron` after this event."""
+    """The schedule was created or changed. From now on it starts `saga` at each time that matches `cron`."""
 
     saga: str
     input: Any
@@ -496,7 +556,11 @@ class ScheduleSet(Payload):
 
 
 class ScheduleFired(Payload):
-    """It started `run`. `missed`: earlier times went by without a worker. The rest repeats its settings."""
+    """The schedule started the run `run`.
+
+    `missed` means that earlier times went by while no worker was running. The other fields repeat the
+    schedule's settings.
+    """
 
     run: str
     missed: bool = False
@@ -507,30 +571,33 @@ class ScheduleFired(Payload):
 
 
 class ScheduleRemoved(Payload):
-    """The schedule starts nothing more."""
+    """The schedule was removed, and starts no more runs."""
 
 
 class QueueConfigured(Payload):
-    """The queue has these settings from now on. `paused` repeats whether it is paused."""
+    """The queue has these `settings` from now on. `paused` repeats whether the queue is paused."""
 
     settings: QueuePlan
     paused: bool = False
 
 
 class QueuePaused(Payload):
-    """None of the queue's tasks is claimed until its QueueResumed. `settings` repeats its settings."""
+    """The queue was paused. None of its tasks is claimed until it is resumed.
+
+    `settings` repeats the queue's settings.
+    """
 
     settings: QueuePlan
 
 
 class QueueResumed(Payload):
-    """The queue's tasks are claimed again. `settings` repeats its settings."""
+    """The queue was resumed, so its tasks are claimed again. `settings` repeats the queue's settings."""
 
     settings: QueuePlan
 
 
 class WorkerJoined(Payload):
-    """A worker or an agent of this name has begun. `queues` is null for one that serves all."""
+    """A worker or an external agent of this name started. `queues` is null if it serves all queues."""
 
     kind: WorkerKind
     host: str
@@ -541,16 +608,44 @@ class WorkerJoined(Payload):
 
 
 class WorkerDraining(Payload):
-    """It claims no more, and is finishing what it holds. Its backlog is free for others."""
+    """The worker stopped claiming, and is finishing the tasks that it holds. Others may take its backlog."""
 
 
 class WorkerStopped(Payload):
-    """It has ended in good order."""
+    """The worker shut down cleanly."""
 
 
 class WorkerDied(Payload):
-    """It has been silent for a whole lease. Its backlog is free for others."""
+    """The worker sent no heartbeat for a whole lease, so it counts as dead. Others may take its backlog."""
 
 
 class WorkerRecovered(Payload):
-    """A worker that was taken for dead has been heard from again."""
+    """A worker that had counted as dead sent a heartbeat again."""
+
+
+class TokenIssued(Payload):
+    """An access token was issued. A request with its secret acts under the token's name, within `scopes`.
+
+    `hash` is the SHA-256 of the secret. The token may also act in the names that `acts_as` lists. `sagas` and
+    `queues` restrict the token, unless they are null. The token is refused from `expires_us`, in microseconds
+    since 1970 UTC.
+    """
+
+    hash: str
+    scopes: list[Permission]
+    acts_as: list[str] = []
+    sagas: list[str] | None = None
+    queues: list[str] | None = None
+    expires_us: int | None = None
+
+
+class TokenRevoked(Payload):
+    """The access token was revoked, and is refused from now on."""
+
+
+Undone = UndoOutcome  # MOVED
+Fault = FailureKind  # MOVED
+Why = EscalationReason  # MOVED
+Scope = DeferralScope  # MOVED
+Order = ChildOrder  # MOVED
+Effect = CheckpointKind  # MOVED
