@@ -28,15 +28,15 @@ from orchestrator.events.catalog import Unreadable, decode
 from orchestrator.events.envelope import ARCHIVE_STREAM, Record, new_record
 from orchestrator.events.hash_chain import checked
 from orchestrator.events.snapshots import ArchiveWritten, RunSnapshot
-from orchestrator.history.sources import Sources
+from orchestrator.history.log_reader import LogReader
 from orchestrator.limits import MAX_POSITION, MAX_SNAPSHOT_BYTES
 from orchestrator.queries import delegation, runs
-from orchestrator.queries.runs import Ended
+from orchestrator.queries.runs import EndedRun
 from orchestrator.rules import snapshots
 from orchestrator.store import archive, log, log_scans, outbox, view_cursors
 from orchestrator.store.connection import Connection
+from orchestrator.store.content_store import MissingFile
 from orchestrator.store.database import Busy, retry_while_locked
-from orchestrator.store.files import MissingFile
 
 logger = logging.getLogger("orchestrator")
 
@@ -109,8 +109,8 @@ class Compactor:
     never run.
     """
 
-    def __init__(self, sources: Sources, views: Collection[str], stop: threading.Event) -> None:
-        self._sources = sources
+    def __init__(self, log_reader: LogReader, views: Collection[str], stop: threading.Event) -> None:
+        self._log_reader = log_reader
         self._views = views
         self._stop = stop
         self._runs = self._events = self._files = 0
@@ -122,7 +122,10 @@ class Compactor:
 
     def run(self, age_us: int, failure_age_us: int) -> Compaction:
         """Compacts completed runs that ended `age_us` ago or more, and others after `failure_age_us`."""
-        database, folder = self._sources.database, self._sources.storage.archive.shelf.home().url
+        database, folder = (
+            self._log_reader.database,
+            self._log_reader.storage.archive.files.write_folder().url,
+        )
         if folder.startswith("memory://"):
             raise InvalidInput(
                 f"The archive {folder} would be lost with this process, and its events with it."
@@ -140,7 +143,7 @@ class Compactor:
 
     def _scan(self, until_us: int, failures_until_us: int) -> None:
         """Goes once through the runs that ended before the given times, and compacts them in batches."""
-        database, last = self._sources.database, None
+        database, last = self._log_reader.database, None
         while not self._stop.is_set() and (
             page := database.read(
                 partial(runs.ended_after, last=last, until_us=max(until_us, failures_until_us))
@@ -157,29 +160,29 @@ class Compactor:
             while due and not self._stop.is_set():
                 self._compact_batch(due)
 
-    def _compact_batch(self, due: deque[Ended]) -> None:
+    def _compact_batch(self, due: deque[EndedRun]) -> None:
         """Takes one batch of runs from the front of `due`, and compacts them."""
-        histories, slowest_view = self._sources.database.read(partial(self._read_batch, due))
+        histories, slowest_view = self._log_reader.database.read(partial(self._read_batch, due))
         for _ in histories:
             due.popleft()
         summaries = [self._summarise(records, *slowest_view) for records in histories]
         self._spared.update(each for each in summaries if isinstance(each, str))
         snapshotted = [each for each in summaries if isinstance(each, SnapshottedRun)]
         runs = [run for run in snapshotted if not run.is_stored]
-        done = store_snapshots(self._sources, runs) if runs else []
+        done = store_snapshots(self._log_reader, runs) if runs else []
         self._spared["another transaction had it"] += len(runs) - len(done)
         self._runs, self._files = self._runs + len(done), self._files + bool(done)
         self._events += sum(len(run.versions) for run in done)
         self._pause_for_writers(len(done) + bool(done))
         for run in [*done, *(run for run in snapshotted if run.is_stored)]:
             for versions in run.removal_ranges()[0 if run.is_stored else 1 :]:
-                remove = partial(self._sources.database.write, partial(_remove_events, run, versions))
+                remove = partial(self._log_reader.database.write, partial(_remove_events, run, versions))
                 if self._stop.is_set() or not retry_while_locked(remove):
                     break
                 self._pause_for_writers(0)
 
     def _read_batch(
-        self, due: deque[Ended], connection: Connection
+        self, due: deque[EndedRun], connection: Connection
     ) -> tuple[list[list[Record]], tuple[int, str]]:
         """Returns the events of the first few runs in `due`, and the slowest view's position and name."""
         histories, events, size = [], 0, 0
@@ -201,8 +204,8 @@ class Compactor:
         if records[-1].position > read_until and records[-1].type != "RunSnapshot":
             return f"view {view!r} has not read it"
         try:
-            history = self._sources.storage.archive.whole(records)
-            stream = replayed(self._sources.graphs, checked(history))
+            history = self._log_reader.storage.archive.with_archived(records)
+            stream = replayed(self._log_reader.graphs, checked(history))
         except MissingFile:
             return "its earlier archive file is missing"
         except Unreadable:
@@ -227,7 +230,10 @@ class Compactor:
 
     def _pause_for_writers(self, appended: int) -> None:
         """Pauses if the log has grown by more than the `appended` events that this compactor has written."""
-        expected, self._position = self._position + appended, self._sources.database.read(log.last_position)
+        expected, self._position = (
+            self._position + appended,
+            self._log_reader.database.read(log.last_position),
+        )
         if self._position != expected:
             # Time spent waiting for other writers did not slow them down, so the batch counts as at most
             # twice this thread's CPU time. PostgreSQL does about as much work as this thread.
@@ -236,12 +242,12 @@ class Compactor:
         self._began = steady(), thread_time()
 
 
-def store_snapshots(sources: Sources, runs: list[SnapshottedRun]) -> list[SnapshottedRun]:
+def store_snapshots(log_reader: LogReader, runs: list[SnapshottedRun]) -> list[SnapshottedRun]:
     """Writes the runs' events to an archive file, and then commits the runs' snapshots.
 
     Returns the runs that were compacted. The others have changed meanwhile, or are locked.
     """
-    archive, records = sources.storage.archive, sorted(chain.from_iterable(run.history for run in runs))
+    archive, records = log_reader.storage.archive, sorted(chain.from_iterable(run.history for run in runs))
     name = archive.write(records)
     for run in runs:
         run.snapshot.archive = name
@@ -249,9 +255,9 @@ def store_snapshots(sources: Sources, runs: list[SnapshottedRun]) -> list[Snapsh
     file = ArchiveWritten(
         archive=name, runs=len(runs), events=len(records), first=first, last=last, watermark=last
     )
-    done = retry_while_locked(partial(sources.database.write, partial(_commit_snapshots, runs, file)))
+    done = retry_while_locked(partial(log_reader.database.write, partial(_commit_snapshots, runs, file)))
     if not done:
-        archive.shelf.discard(name)
+        archive.files.discard(name)
     return done
 
 
@@ -260,7 +266,7 @@ def _remove_events(run: SnapshottedRun, versions: tuple[int, int], connection: C
 
     Returns False if the run has new events, in which case the next compaction takes the run up again.
     """
-    tail, locked = connection.tails({run.stream: run.snapshot.through + 1}, lock=[run.root])
+    tail, locked = connection.lock_and_read({run.stream: run.snapshot.through + 1}, lock=[run.root])
     if run.root not in locked:
         raise Busy(f"The stream {run.root!r} is held by another transaction.")
     if tail:
@@ -279,7 +285,7 @@ def _commit_snapshots(
     if not connection.try_lock(ARCHIVE_STREAM):
         raise Busy("Another compaction is in the middle of a batch.")
     heads = {run.stream: run.snapshot.through for run in runs}
-    tails, locked = connection.tails(heads, lock={run.root for run in runs})
+    tails, locked = connection.lock_and_read(heads, lock={run.root for run in runs})
     changed = {record.stream for record in map(Record._make, tails)}
     # An entry in the outbox means that the run may still have auctions or marker claims to end.
     changed |= {run.stream for run in runs if run.has_owned and outbox.any_for(connection, run.stream)}
@@ -287,7 +293,7 @@ def _commit_snapshots(
     if not unchanged:
         return []
     latest, now_us = log.latest_of(connection, ARCHIVE_STREAM), connection.now_us()
-    file.watermark = max(file.last, archive.written(latest).watermark if latest else 0)
+    file.watermark = max(file.last, archive.decode_file_event(latest).watermark if latest else 0)
     version, previous = (latest.version, latest.hash) if latest else (0, b"")
     new_records = [
         new_record(
@@ -302,7 +308,7 @@ def _commit_snapshots(
     # One statement clears all small runs. Beside a busy thread, each statement would wait for the GIL
     # while this transaction holds its locks.
     small = [run.stream for run in unchanged if len(run.removal_ranges()) == 1]
-    log.clear(connection, small, file.last)
+    log.remove_all_but_first(connection, small, file.last)
     project_compaction(connection, small)
     for run in unchanged:
         if len(ranges := run.removal_ranges()) > 1:

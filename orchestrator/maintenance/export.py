@@ -11,13 +11,13 @@ from orchestrator.events.catalog import Unreadable, decode, misplaced
 from orchestrator.events.envelope import ARCHIVE_STREAM, PLAN_PREFIX, RUN_PREFIX, Record
 from orchestrator.events.export_lines import ascii_line, line_of
 from orchestrator.events.types import RunStarted
-from orchestrator.history.sources import Sources
+from orchestrator.history.log_reader import LogReader
 from orchestrator.maintenance import export_file
 from orchestrator.queries import runs
 from orchestrator.queries.run_search import no_such_run
 from orchestrator.store import archive, log, log_scans, view_cursors
 from orchestrator.store.connection import Connection
-from orchestrator.store.files import Kind, MissingFile
+from orchestrator.store.content_store import FileKind, MissingFile
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,24 +42,26 @@ class Exporter:
     """
 
     def __init__(
-        self, sources: Sources, out: IO[bytes], run: str | None, *, with_files: bool, replaces: bool
+        self, log_reader: LogReader, out: IO[bytes], run: str | None, *, with_files: bool, replaces: bool
     ) -> None:
         self._replaces = replaces
-        self._sources = sources
+        self._log_reader = log_reader
         self._out = out
         self._run = run
         self._with_files = with_files
         # The checksum of the latest line, or None until the header has been written.
         self._checksum: int | None = None
-        self._files: dict[tuple[Kind, str], None] = {}
+        self._files: dict[tuple[FileKind, str], None] = {}
         self._damage: str | None = None
 
     def run(self) -> Export:
         """Writes the header, the events, the files that the events name, and the trailer."""
-        events, count = self._sources.database.read(self._write_log), 0
+        events, count = self._log_reader.database.read(self._write_log), 0
         for kind, name in self._files if self._with_files else ():
             try:
-                self._write(export_file.FileLine.of(kind, name, self._sources.storage.shelf(kind).get(name)))
+                self._write(
+                    export_file.FileLine.of(kind, name, self._log_reader.storage.files_of(kind).get(name))
+                )
             except MissingFile as error:
                 raise MissingFile(f"{error} Or export with --no-files.") from None
             count += 1
@@ -71,7 +73,7 @@ class Exporter:
         if self._checksum is not None:
             raise StoreError("The connection was lost in the middle of the export. Run it again.")
         records = (
-            log_scans.everything(connection) if self._run is None else self._run_tree(connection, self._run)
+            log_scans.all_streams(connection) if self._run is None else self._run_tree(connection, self._run)
         )
         views = [] if self._run else [each.name for each in view_cursors.read_all(connection)]
         now = to_datetime(connection.now_us()).isoformat()
@@ -100,7 +102,7 @@ class Exporter:
     def _note_files(self, record: Record) -> None:
         """Notes the archive file and the artifacts that an event names, so that they are exported too."""
         if record.stream == ARCHIVE_STREAM:
-            self._files["archive", archive.written(record).archive] = None
+            self._files["archive", archive.decode_file_event(record).archive] = None
         for name in artifacts.named_by(record):
             self._files["artifacts", name] = None
 
@@ -120,11 +122,13 @@ class Exporter:
             raise no_such_run(RUN_PREFIX + run)
         if not isinstance(started := decode(first[0]), RunStarted):
             raise misplaced(first[0])
-        plans_by_stream = runs.family(connection, started.lineage.root if started.lineage else run)
+        plans_by_stream = runs.run_tree(connection, started.lineage.root if started.lineage else run)
         streams = sorted({*plans_by_stream, *(PLAN_PREFIX + plan for plan in plans_by_stream.values())})
-        whole = self._sources.storage.archive.whole
+        with_archived = self._log_reader.storage.archive.with_archived
         return (
-            record for stream in streams for record in whole(list(log_scans.of_stream(connection, stream)))
+            record
+            for stream in streams
+            for record in with_archived(list(log_scans.of_stream(connection, stream)))
         )
 
 

@@ -29,8 +29,8 @@ from orchestrator.events.envelope import Record
 from orchestrator.events.export_lines import ascii_line, record_in
 from orchestrator.events.snapshots import Hash
 from orchestrator.limits import check_name
-from orchestrator.store.file_permissions import Rights
-from orchestrator.store.files import Kind, replacing
+from orchestrator.store.content_store import FileKind, atomic_write
+from orchestrator.store.file_permissions import FilePermissions
 
 FORMAT = 1
 # The key in the header by which a file is recognised as an export.
@@ -65,13 +65,13 @@ class Header(ControlLine):
 class FileLine(ControlLine):
     """A file line holds one archive file or artifact, under the hash of its content."""
 
-    file: Kind
+    file: FileKind
     name: Hash
     base64: str
     check: int = 0
 
     @classmethod
-    def of(cls, kind: Kind, name: str, content: bytes) -> "FileLine":
+    def of(cls, kind: FileKind, name: str, content: bytes) -> "FileLine":
         return cls(file=kind, name=name, base64=b64encode(content).decode())
 
 
@@ -101,7 +101,7 @@ class BadExport(InvalidInput):
 class ExportedFile(NamedTuple):
     """This class holds the content of an archive file or an artifact that was read from an export."""
 
-    kind: Kind
+    kind: FileKind
     content: bytes
 
 
@@ -253,7 +253,7 @@ def writing(file: File) -> Iterator[IO[bytes]]:
                 out = stack.enter_context(path.open("wb"))
             else:
                 _check_replaceable(path)
-                out = stack.enter_context(replacing(path.resolve(), Rights.shared_by(path)))
+                out = stack.enter_context(atomic_write(path.resolve(), FilePermissions.shared_by(path)))
             if path is not None and path.suffix == ".gz":
                 compressed = gzip.GzipFile("", "wb", 4, out)
                 out = stack.enter_context(io.BufferedWriter(compressed, _BUFFER_BYTES))

@@ -13,7 +13,7 @@ from orchestrator.errors import Conflict, InvalidInput
 from orchestrator.events.catalog import Unreadable
 from orchestrator.events.envelope import ARCHIVE_STREAM, PLAN_PREFIX, WORKER_PREFIX, Record
 from orchestrator.events.types import WorkerJoined
-from orchestrator.history.sources import Sources
+from orchestrator.history.log_reader import LogReader
 from orchestrator.maintenance.export_file import ExportedFile, ExportReader
 from orchestrator.maintenance.import_checks import ExportChecker
 from orchestrator.maintenance.projection_check import RowDeriver
@@ -47,18 +47,18 @@ class Import:
     views: list[str]
 
 
-def import_file(sources: Sources, reader: ExportReader) -> Import:
+def import_file(log_reader: LogReader, reader: ExportReader) -> Import:
     """Checks a whole export before changing anything, then stores its files, and then commits its events."""
     checker = ExportChecker(reader)
     checker.run()
-    merger, folders = LogMerger(reader, checker.first, sources.storage.archive), dict[str, None]()
-    merger.prepare(sources.database.read(log.last_position))
+    merger, folders = LogMerger(reader, checker.first, log_reader.storage.archive), dict[str, None]()
+    merger.prepare(log_reader.database.read(log.last_position))
     for item in reader if checker.files else ():
         if isinstance(item, ExportedFile):
-            store = sources.storage.shelf(item.kind)
+            store = log_reader.storage.files_of(item.kind)
             store.put(item.content)
-            folders[store.home().url] = None
-    events = retry_while_locked(partial(sources.database.write_apart, partial(_write_events, merger)))
+            folders[store.write_folder().url] = None
+    events = retry_while_locked(partial(log_reader.database.write_separately, partial(_write_events, merger)))
     return Import(
         events, merger.present, checker.files, list(folders), reader.header.views if reader.header else []
     )
@@ -130,10 +130,10 @@ class LogMerger:
 
 def _write_events(merger: LogMerger, connection: Connection) -> int:
     """Adds the new events and their projections with the log locked, and returns how many were added."""
-    connection.hold_log()
+    connection.lock_log()
     last, added = log.last_position(connection), 0
     for batch in _batches(merger.new_records(connection, last)):
-        connection.place(batch)
+        connection.insert_at_positions(batch)
         added += len(batch)
     try:
         _project(connection, last)
@@ -160,7 +160,7 @@ def _project(connection: Connection, position: int) -> None:
     This uses its own cache of plans, because a shared cache must not keep a plan that may be rolled back.
     """
     plans = Plans()
-    for streams in log_scans.begun_after(connection, position):
+    for streams in log_scans.streams_begun_after(connection, position):
         deriver = RowDeriver(connection, plans)
         found = {
             stream: deriver.derive(stream, log_scans.of_stream(connection, stream)) for stream in streams
@@ -193,7 +193,7 @@ def _expire_heartbeat(connection: Connection, stream: str) -> None:
             tags="[]",
             codes="[]",
         )
-        heartbeats.beat(connection, expired)
+        heartbeats.save(connection, expired)
 
 
 take_in = import_file  # MOVED

@@ -408,6 +408,6 @@ def _replay_marker(events: Decoded) -> None:
     for record, event in events:
         assert isinstance(event, marker_rules.MarkerEvent)
         if isinstance(event, facts.MarkerClaimed):
-            earlier = state.stakes.get(event.agent)
+            earlier = state.claims.get(event.agent)
             _require(event.sequence == (earlier.sequence if earlier else record.version))
         state = marker_rules.evolve(state, event, record.at_us)

@@ -13,7 +13,8 @@ from typing import Literal, NamedTuple
 
 from sqlalchemy import Table, bindparam, select
 
-from orchestrator.coordination.decisions.queries import unfold
+from orchestrator.coordination.decisions.queries import replay
+from orchestrator.coordination.decisions.writes import decision_row
 from orchestrator.coordination.markers import rules as marker_rules
 from orchestrator.engine import projector
 from orchestrator.engine.runs import replayed
@@ -29,7 +30,7 @@ from orchestrator.rules.state import RunState
 from orchestrator.store import log, log_scans
 from orchestrator.store.connection import Connection, Row
 from orchestrator.store.statements import Statement, indexed
-from orchestrator.store.tables import DECISIONS, LABEL_PAIRS, LABELS, REGISTERS, RUNS, STAKES, TASKS
+from orchestrator.store.tables import DECISIONS, LABEL_PAIRS, LABELS, MARKER_CLAIMS, REGISTERS, RUNS, TASKS
 
 Rows = dict[Table, list[Row]]
 
@@ -39,7 +40,7 @@ MAX_LISTED = 20
 LACKS_ROW = "lacks a row"
 
 # The projections in which each row is derived from the events of one stream.
-STREAM_TABLES = RUNS, TASKS, LABELS, LABEL_PAIRS, REGISTERS, DECISIONS, STAKES
+STREAM_TABLES = RUNS, TASKS, LABELS, LABEL_PAIRS, REGISTERS, DECISIONS, MARKER_CLAIMS
 _REGISTER_PREFIXES = (
     *(envelope.BREAKER_PREFIX, envelope.SCHEDULE_PREFIX, envelope.QUEUE_PREFIX, envelope.WORKER_PREFIX),
     *(envelope.FACT_PREFIX, envelope.TYPE_PREFIX, envelope.TRIGGER_PREFIX, envelope.TOKEN_PREFIX),
@@ -82,11 +83,9 @@ class RowDeriver:
         if stream.startswith(envelope.RUN_PREFIX):
             return self._derive_run(records)
         if stream.startswith(envelope.DECISION_PREFIX):
-            [(_, _, state)] = deque(unfold(records), maxlen=1)
+            [(_, _, state)] = deque(replay(records), maxlen=1)
             has_award = state.award is not None and not state.award.ended
-            return ExpectedRows(
-                {DECISIONS: [projector.decision_row(state)]}, state.version, stream, has_award
-            )
+            return ExpectedRows({DECISIONS: [decision_row(state)]}, state.version, stream, has_award)
         if stream.startswith(envelope.MARKER_PREFIX):
             return _derive_marker(stream, records)
         [last] = deque(records, maxlen=1)
@@ -143,12 +142,12 @@ def _derive_marker(stream: str, records: Iterable[Record]) -> ExpectedRows:
         event = decode(record, whole=True)
         if not (
             isinstance(event, MarkerClaimed)
-            or (isinstance(event, MarkerReleased | MarkerExpired) and event.agent in state.stakes)
+            or (isinstance(event, MarkerReleased | MarkerExpired) and event.agent in state.claims)
         ):
             raise misplaced(record)
         state = marker_rules.evolve(state, event, record.at_us)
     return ExpectedRows(
-        {STAKES: [(stream, *stake) for stake in state.stakes.values()]}, state.version, stream
+        {MARKER_CLAIMS: [(stream, *claim) for claim in state.claims.values()]}, state.version, stream
     )
 
 

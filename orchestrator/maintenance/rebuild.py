@@ -14,7 +14,7 @@ from sqlalchemy import delete
 from orchestrator.events.catalog import Unreadable
 from orchestrator.events.envelope import Record
 from orchestrator.events.hash_chain import checked
-from orchestrator.history.sources import Sources
+from orchestrator.history.log_reader import LogReader
 from orchestrator.maintenance.projection_check import (
     LACKS_ROW,
     MAX_LISTED,
@@ -33,7 +33,7 @@ from orchestrator.store import log_scans, outbox
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Busy, Database, retry_while_locked
 from orchestrator.store.statements import Insert, Statement, among
-from orchestrator.store.tables import TALLIES
+from orchestrator.store.tables import RUN_COUNTS
 
 _DELETE_ROWS = [Statement(delete(table).where(among(table.c.stream, "streams"))) for table in STREAM_TABLES]
 # An insert replaces a row with the same primary key, because a stray row of another stream may have that key.
@@ -64,13 +64,13 @@ class Rebuild:
     faults: list[Fault]
 
 
-def rebuild(sources: Sources) -> Rebuild:
+def rebuild(log_reader: LogReader) -> Rebuild:
     """Replays every stream, repairs the rows that differ, and corrects the counts of ended runs."""
-    database, faults = sources.database, FaultList()
-    retry_while_locked(partial(database.restore, [*STREAM_TABLES, TALLIES]))
+    database, faults = log_reader.database, FaultList()
+    retry_while_locked(partial(database.recreate_tables, [*STREAM_TABLES, RUN_COUNTS]))
     events = streams = repaired = removed = 0
     changes: list[str] = []
-    for batch in _repair_batches(sources):
+    for batch in _repair_batches(log_reader):
         faults.add(*batch.damaged)
         changes += [
             f"{stream!r}: {what}." for stream, what in batch.wrong.items() if not what.endswith(LACKS_ROW)
@@ -96,35 +96,35 @@ def replace_rows(connection: Connection, by_stream: Mapping[str, ExpectedRows | 
         )
     for stream, expected in by_stream.items():
         if expected and expected.needs_outbox_entry:
-            outbox.leave(connection, stream, connection.now_us())
-    connection.announce("work")
-    connection.announce("settled")
+            outbox.add(connection, stream, connection.now_us())
+    connection.notify("work")
+    connection.notify("settled")
 
 
-def _repair_batches(sources: Sources) -> Iterator[CheckedBatch]:
+def _repair_batches(log_reader: LogReader) -> Iterator[CheckedBatch]:
     """Compares and repairs the streams in batches, and yields each batch once it is repaired.
 
     On PostgreSQL, one batch is written while the next is replayed. On SQLite, that would keep the write lock
     from other processes.
     """
-    database, writing = sources.database, deque[Future[CheckedBatch]]()
+    database, writing = log_reader.database, deque[Future[CheckedBatch]]()
     after: str | None = ""
     with ThreadPoolExecutor(1, "orchestrator-rebuild") as writer:
         while after is not None:
-            batch = database.read(partial(compare_batch, plans=sources.plans, after=after))
-            writing.append(writer.submit(_repair_batch, sources, batch))
+            batch = database.read(partial(compare_batch, plans=log_reader.plans, after=after))
+            writing.append(writer.submit(_repair_batch, log_reader, batch))
             after = batch.last
             left_running = 1 if database.has_many_writers and after is not None else 0
             while len(writing) > left_running:
                 yield writing.popleft().result()
 
 
-def _repair_batch(sources: Sources, batch: CheckedBatch) -> CheckedBatch:
+def _repair_batch(log_reader: LogReader, batch: CheckedBatch) -> CheckedBatch:
     """Repairs a batch's wrong streams. Only locked streams are retried, so they hold up no others."""
     remaining = {stream: batch.expected.get(stream) for stream in batch.wrong}
 
     def attempt() -> None:
-        busy, damaged = sources.database.write(partial(_try_repair, sources.plans, remaining))
+        busy, damaged = log_reader.database.write(partial(_try_repair, log_reader.plans, remaining))
         batch.damaged += damaged
         for stream in remaining.keys() - busy:
             del remaining[stream]
@@ -145,7 +145,7 @@ def _try_repair(
     """
     roots = {stream: expected.root if expected else stream for stream, expected in wrong.items()}
     heads = {stream: expected.version if expected else 0 for stream, expected in wrong.items()}
-    tails, locks = connection.tails(heads, lock=set(roots.values()))
+    tails, locks = connection.lock_and_read(heads, lock=set(roots.values()))
     changed = {record.stream for record in map(Record._make, tails)}
     # A stream that has rows but no events has no lock to take.
     busy = {each for each, root in roots.items() if root not in locks and (heads[each] or each in changed)}

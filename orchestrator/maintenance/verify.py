@@ -17,7 +17,7 @@ from orchestrator.events.catalog import Unreadable, decode
 from orchestrator.events.envelope import ARCHIVE_STREAM, Record
 from orchestrator.events.hash_chain import BrokenChain, check, checked
 from orchestrator.events.snapshots import RunSnapshot
-from orchestrator.history.sources import Sources
+from orchestrator.history.log_reader import LogReader
 from orchestrator.maintenance.projection_check import (
     CheckedBatch,
     Fault,
@@ -30,7 +30,7 @@ from orchestrator.queries import run_counts
 from orchestrator.queries.plans import Graphs
 from orchestrator.store import archive, log
 from orchestrator.store.connection import Connection
-from orchestrator.store.files import MissingFile
+from orchestrator.store.content_store import MissingFile
 
 _DIGEST_PATTERN = re.compile(r"1-(\d{1,18})-(\d{1,18})-(\d{1,18})-([0-9a-f]{64})", re.ASCII)
 _REPAIR_ADVICE = "If the log is whole, `orchestrator rebuild` repairs that."
@@ -149,8 +149,8 @@ class _BatchObserver:
 class Verifier:
     """A verifier carries out one call of `verify`. `expected` is an earlier digest that must still match."""
 
-    def __init__(self, sources: Sources, expected: Digest | None, *, with_files: bool) -> None:
-        self._sources = sources
+    def __init__(self, log_reader: LogReader, expected: Digest | None, *, with_files: bool) -> None:
+        self._log_reader = log_reader
         self._expected = expected
         self._with_files = with_files
         self._faults = FaultList()
@@ -162,9 +162,9 @@ class Verifier:
 
     def run(self) -> Verification:
         """Replays the whole log, checks the files that it names, and returns the faults or the digest."""
-        database, storage = self._sources.database, self._sources.storage
+        database, storage = self._log_reader.database, self._log_reader.storage
         faults, expected = self._faults, self._expected
-        end = database.read(log.last_settled_position, following=True)
+        end = database.read(log.last_safe_position, following=True)
         builders = {
             cutoff: DigestBuilder(cutoff) for cutoff in sorted({end, expected.position if expected else end})
         }
@@ -193,7 +193,7 @@ class Verifier:
         if expected and (now := builders[expected.position].digest()) != expected:
             faults.add(Fault("digest", _describe_difference(expected, now)))
         digest = None if faults.count else str(builders[end].digest())
-        folders = sorted(storage.archive.shelf.used | storage.artifacts.shelf.used)
+        folders = sorted(storage.archive.files.folders_read | storage.artifacts.files.folders_read)
         counts = self._events, self._streams, len(names) + len(self._artifacts)
         return Verification(not faults.count, *counts, folders, digest, faults.count, faults.listed)
 
@@ -201,14 +201,14 @@ class Verifier:
         # Damage to the stream that lists the files is reported when that stream is replayed.
         with suppress(Unreadable):
             self._last_positions.update(
-                (each.archive, each.last) for each in archive.files(self._sources.database)
+                (each.archive, each.last) for each in archive.list_files(self._log_reader.database)
             )
 
     def _read_batch(
         self, after: str, cutoffs: list[int], connection: Connection
     ) -> tuple[CheckedBatch, _BatchObserver]:
         observed = _BatchObserver(cutoffs)
-        return compare_batch(connection, self._sources.plans, after, observed.watch), observed
+        return compare_batch(connection, self._log_reader.plans, after, observed.watch), observed
 
     def _record_batch(
         self, batch: CheckedBatch, observed: _BatchObserver, builders: list[DigestBuilder]
@@ -227,7 +227,7 @@ class Verifier:
             self._artifacts.add(name)
             stream = observed.artifacts[name].stream
             try:
-                self._sources.storage.artifacts.shelf.get(name, repr(stream))
+                self._log_reader.storage.artifacts.files.get(name, repr(stream))
             except MissingFile as error:
                 self._faults.add(Fault("artifact", str(error), stream))
 
@@ -242,7 +242,7 @@ class Verifier:
         if self._last_positions.get(snapshot.archive, cutoff + 1) <= cutoff:
             return snapshot.through, bytes.fromhex(snapshot.hash)
         try:
-            covered = self._sources.storage.archive.covered_by(following)
+            covered = self._log_reader.storage.archive.covered_by(following)
         except MissingFile as error:
             self._faults.add(Fault("archive", str(error), following.stream))
             return previous.version, previous.hash
@@ -251,7 +251,7 @@ class Verifier:
 
     def _check_file(self, name: str) -> None:
         try:
-            runs, faults = _check_archive_file(self._sources, name)
+            runs, faults = _check_archive_file(self._log_reader, name)
         except (MissingFile, Unreadable) as error:
             self._faults.add(Fault("archive", str(error)))
             return
@@ -274,17 +274,19 @@ def _projection_fault(batch: CheckedBatch, stream: str) -> Fault:
     )
 
 
-def _check_archive_file(sources: Sources, name: str) -> tuple[int, list[Fault]]:
+def _check_archive_file(log_reader: LogReader, name: str) -> tuple[int, list[Fault]]:
     """Checks an archive file against the log, and returns its number of runs and its faults.
 
     Raises `MissingFile` or `Unreadable` if the file cannot be read.
     """
-    archived, faults = _by_stream(sources.storage.archive.read(name)), []
-    rows, _ = sources.database.read(lambda connection: connection.tails(dict.fromkeys(archived, 0), lock=()))
+    archived, faults = _by_stream(log_reader.storage.archive.read(name)), []
+    rows, _ = log_reader.database.read(
+        lambda connection: connection.lock_and_read(dict.fromkeys(archived, 0), lock=())
+    )
     live = _by_stream(sorted(map(Record._make, rows)))
     for stream, records in archived.items():
         try:
-            _check_archived_run(sources.graphs, records, live[stream])
+            _check_archived_run(log_reader.graphs, records, live[stream])
         except Unreadable as error:
             faults.append(fault_of(error, stream))
     return len(archived), faults

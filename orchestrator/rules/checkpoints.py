@@ -11,7 +11,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
 from orchestrator.events import types as events
-from orchestrator.events.types import CallEvent, Effect, Emission, Payload
+from orchestrator.events.types import CallEvent, CheckpointKind, Emission, Payload
 from orchestrator.rules.dispatch import Command, decides, evolves
 from orchestrator.rules.state import RecordedAnswer, RecordedCall, RunState, TaskState
 from orchestrator.rules.tasks import is_from_holder, require_claim, task_event
@@ -71,7 +71,7 @@ class StoreCheckpoint(Command):
     value: Any
     emitted: Sequence[Emission] = ()
     trace: CallTrace = NO_TRACE
-    effect: Effect = "value"
+    effect: CheckpointKind = "value"
 
 
 @decides(StoreCheckpoint)

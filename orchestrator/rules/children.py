@@ -12,7 +12,7 @@ from pydantic_core import to_json
 
 from orchestrator.errors import LimitExceeded
 from orchestrator.events import types as events
-from orchestrator.events.types import Failure, Lineage, Order, Outcome, Payload, Undone
+from orchestrator.events.types import ChildOrder, Failure, Lineage, Outcome, Payload, UndoOutcome
 from orchestrator.limits import MAX_CHILD_DEPTH, MAX_CHILDREN, MAX_VALUE_BYTES
 from orchestrator.rules import checkpoints, dropped_children, undo, waits
 from orchestrator.rules.checkpoints import NO_TRACE, CallTrace
@@ -133,9 +133,9 @@ def _await_dropped(state: RunState, child: ChildState) -> None:
 class ParentOrder(Command):
     """This command tells a child run to start, to stop going forward, to undo itself, or to be abandoned."""
 
-    order: Order
+    order: ChildOrder
     # The status that the child ends with if the order undoes it.
-    outcome: Undone
+    outcome: UndoOutcome
     reason: str
 
 

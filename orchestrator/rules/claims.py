@@ -12,7 +12,7 @@ from orchestrator.durations import micros
 from orchestrator.errors import Refused
 from orchestrator.events import types as events
 from orchestrator.events.plan import TaskPolicy
-from orchestrator.events.types import Emission, Failure, Payload, Scope
+from orchestrator.events.types import DeferralScope, Emission, Failure, Payload
 from orchestrator.rules import checkpoints, dropped_children, failures, late_results, tasks, undo
 from orchestrator.rules.derived_keys import same_value
 from orchestrator.rules.dispatch import Command, always, decides, evolves
@@ -246,7 +246,7 @@ class DeferTask(Command):
     task: int
     fence: int
     delay: float
-    scope: Scope = "task"
+    scope: DeferralScope = "task"
     # See `checkpoints.forget`.
     forgets: Sequence[str] = ()
     # The step did not ask to be deferred. For example, other code blocked its event loop.

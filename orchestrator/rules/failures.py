@@ -7,7 +7,7 @@ from typing import Any
 from orchestrator.durations import micros
 from orchestrator.events import types as events
 from orchestrator.events.plan import RetryPlan
-from orchestrator.events.types import AfterFailure, Failure, Fault, Payload, Why
+from orchestrator.events.types import AfterFailure, EscalationReason, Failure, FailureKind, Payload
 from orchestrator.rules import checkpoints, late_results, run, tasks, undo
 from orchestrator.rules.derived_keys import derive
 from orchestrator.rules.dispatch import Command, decides, evolves
@@ -59,7 +59,7 @@ def _fail(state: RunState, command: FailTask, now_us: int) -> list[Payload]:
         return [failed, ended, *consequences]
     if command.only_if_late:
         return []
-    fault: Fault = "other" if command.hopeless or command.escalate else "error"
+    fault: FailureKind = "other" if command.hopeless or command.escalate else "error"
     fault = "permanent" if command.permanent else fault
     return fail_attempt(
         state, task, error, fault, escalate=command.escalate, wait=command.wait, forgets=command.forgets
@@ -116,7 +116,7 @@ def fail_attempt(
     state: RunState,
     task: TaskState,
     error: Failure,
-    fault: Fault,
+    fault: FailureKind,
     *,
     escalate: bool = False,
     revoked: bool = False,
@@ -147,8 +147,8 @@ def fail_attempt(
 
 
 def _after_failure(
-    state: RunState, task: TaskState, fault: Fault, *, escalate: bool
-) -> tuple[AfterFailure, Why | None]:
+    state: RunState, task: TaskState, fault: FailureKind, *, escalate: bool
+) -> tuple[AfterFailure, EscalationReason | None]:
     """Returns what follows a task's failed attempt and, if that is an escalation, the reason for it."""
     if must_stop(state, task):
         return "stop", None

@@ -13,19 +13,19 @@ from typing import Any, Literal, NamedTuple
 from orchestrator.events.plan import TaskPolicy
 from orchestrator.events.snapshots import ClaimEnd
 from orchestrator.events.types import (
-    Effect,
+    CheckpointKind,
+    ChildOrder,
     Emission,
+    EscalationReason,
     Failure,
     Lineage,
-    Order,
     Outcome,
     Owned,
     Role,
     Source,
-    Undone,
+    UndoOutcome,
     WaitKind,
     WaitOutcome,
-    Why,
 )
 from orchestrator.rules.graph import ActionSettings, Graph, Node
 
@@ -59,7 +59,7 @@ class RecordedCall(NamedTuple):
     emitted: tuple[Emission, ...] = ()
     # For a wait: the child runs that it waited for.
     children: "Sequence[ChildState]" = ()
-    effect: Effect = "value"
+    effect: CheckpointKind = "value"
     # A later pass must make this call before it makes any new call.
     required: bool = False
     # The digest of the call's arguments.
@@ -357,7 +357,7 @@ class RunState:
     predecessors_done: dict[str, int] = field(default_factory=dict)
 
     # The task and the reason of each open escalation, by the version of its `TaskEscalated` event.
-    escalations: dict[int, tuple[TaskState, Why]] = field(default_factory=dict)
+    escalations: dict[int, tuple[TaskState, EscalationReason]] = field(default_factory=dict)
     # How many open escalations hold the run up. The escalation of a hook does not.
     escalated: int = 0
     # The ids of the pivot tasks and the child runs that may have passed the point of no return.
@@ -380,7 +380,7 @@ class RunState:
     awaited_children: dict[ChildState, None] = field(default_factory=dict)
 
     # Once an undo has started: the status that it leads to, and when running steps lose their claims.
-    undo_outcome: Undone | None = None
+    undo_outcome: UndoOutcome | None = None
     stop_us: int | None = None
     # Every forward task has stopped for the undo, so compensations may run.
     forward_stopped: bool = False
@@ -400,7 +400,7 @@ class RunState:
     steps_to_start: dict[str, None] = field(default_factory=dict)
     # The prepared steps that still have tasks to enqueue.
     steps_to_fill: dict[str, None] = field(default_factory=dict)
-    orders_to_send: dict[ChildState, Order] = field(default_factory=dict)
+    orders_to_send: dict[ChildState, ChildOrder] = field(default_factory=dict)
     waits_to_end: dict[TaskState, None] = field(default_factory=dict)
     # By step name: the tasks whose next compensation can be enqueued.
     tasks_to_compensate: dict[str, dict[TaskState, None]] = field(default_factory=dict)
@@ -445,7 +445,7 @@ class RunState:
         return self.awaited_children
 
     @property  # MOVED
-    def undone(self) -> Undone | None:
+    def undone(self) -> UndoOutcome | None:
         return self.undo_outcome
 
     @property  # MOVED

@@ -1,8 +1,7 @@
 """This module decides when an access token can be issued or revoked. A name has one token at a time."""
 
 from orchestrator.errors import Conflict, InvalidInput, NotFound
-from orchestrator.events.tokens import TokenIssued, TokenRevoked
-from orchestrator.events.types import Payload
+from orchestrator.events.types import Payload, TokenIssued, TokenRevoked
 
 
 def issue(latest: Payload | None, name: str, token: TokenIssued, now_us: int) -> list[Payload]:

@@ -32,11 +32,11 @@ DOOMED = """
 
         return within
 
-    kind, place = type(app._runtime.database), connection.Connection.place
+    kind, place = type(app._runtime.database), connection.Connection.insert_at_positions
     kind.write = doomed(kind.write)
-    if "write_apart" in vars(kind):
-        kind.write_apart = doomed(kind.write_apart)
-    connection.Connection.place = lambda self, records: (place(self, records), point())
+    if "write_separately" in vars(kind):
+        kind.write_separately = doomed(kind.write_separately)
+    connection.Connection.insert_at_positions = lambda self, records: (place(self, records), point())
     getattr(app, call)(*(int(each) if each.isdecimal() else each for each in arguments))
 """
 BEFORE_THE_COMMIT, AFTER_IT = 1, 2
