@@ -1,4 +1,7 @@
-"""Where agents wait for a task. Only as many are woken to claim as have lately had any luck."""
+"""This module lets external agents long-poll for a task.
+
+When tasks are ready, it wakes only as many of the waiting agents as have recently succeeded in claiming one.
+"""
 
 import asyncio
 from collections import defaultdict
@@ -11,32 +14,34 @@ from typing import Any, NamedTuple
 
 from orchestrator.app import claim
 from orchestrator.app.access import Access
-from orchestrator.app.claim import Claim, ClaimActions, ClaimRecord
-from orchestrator.app.event_feed import SAFETY_S, LogWatcher, wake
+from orchestrator.app.claim import Claim, ClaimRecord, ClaimReporter
+from orchestrator.app.event_feed import RECHECK_S, LogWatcher
 from orchestrator.app.runtime import Runtime
 from orchestrator.clock import steady
-from orchestrator.engine.claimed_task import Claimant
+from orchestrator.engine.notifier import wake_waiter
 from orchestrator.errors import OrchestratorError
 from orchestrator.queries import ready_tasks, timers
 from orchestrator.queries.queue_snapshot import QueueSettings
-from orchestrator.rules.lanes import Lane, brief, read_lane
-from orchestrator.scheduling.timers import sweep
+from orchestrator.rules.lanes import Lane, read_lane, shorten
+from orchestrator.scheduling.claim import Claimant
+from orchestrator.scheduling.timers import fire_due_timers
 from orchestrator.store.connection import Connection
 from orchestrator.store.files import FolderUnavailable, MissingFile
 from orchestrator.worker.settings import Settings
 
-# Raises if the caller may no longer claim.
+# Checks the caller's token again after a wait, and raises if the caller may no longer claim.
 Readmit = Callable[[], Awaitable[object]]
 
 _THREADS = 16
-_MAX_GIVEN = 2_000
-_LEAST_PAUSE_S = 0.003
-_SWEEPER = Claimant("server", 0, lambda lane: False)
+_MAX_RECENT_CLAIMS = 2_000
+_MIN_PAUSE_S = 0.003
+# The claimant in whose name the server fires timers. It claims nothing.
+_SERVER = Claimant("server", 0, lambda lane: False)
 
 
 @dataclass(frozen=True, slots=True)
 class Task:
-    """A claim, with all that it is given. Renew it within `lease` seconds."""
+    """A claimed task comes with everything needed to execute it. Renew the claim within `lease` seconds."""
 
     id: str
     worker: str
@@ -59,7 +64,7 @@ class Task:
 
 
 class ClaimRequest(NamedTuple):
-    """An agent that asks for a task. With `sagas`, it gets only tasks of those."""
+    """A `ClaimRequest` is an agent's request for a task. If `sagas` is given, the task must be from one."""
 
     agent: Settings
     sagas: tuple[str, ...] | None
@@ -67,7 +72,11 @@ class ClaimRequest(NamedTuple):
 
 @dataclass(slots=True)
 class _ClaimRate:
-    """Of agents who are alike. A ready task may be held back by a limit, which only a claim finds out."""
+    """A `_ClaimRate` says how many of a group of similar agents to wake at once, and when to wake them next.
+
+    Only an attempt to claim shows whether a limit is holding the ready tasks back. So each success wakes one
+    more agent next time, and a failure goes back to one agent, after a growing pause.
+    """
 
     width: int = 1
     next_at: float = 0
@@ -77,120 +86,139 @@ class _ClaimRate:
         if won:
             self.width, self.next_at, self.since = min(self.width + 1, _THREADS), 0, steady()
         else:
-            pause_s = min(max((steady() - self.since) / 4, _LEAST_PAUSE_S), SAFETY_S)
+            pause_s = min(max((steady() - self.since) / 4, _MIN_PAUSE_S), RECHECK_S)
             self.width, self.next_at = 1, steady() + pause_s
 
 
 class ClaimWaiters:
-    def __init__(self, runtime: Runtime, lookout: LogWatcher) -> None:
+    """`ClaimWaiters` claims tasks for the HTTP server's agents, and lets them wait until one is ready."""
+
+    def __init__(self, runtime: Runtime, watcher: LogWatcher) -> None:
         self._runtime = runtime
-        self._lookout = lookout
-        self.threads = ThreadPoolExecutor(_THREADS, "orchestrator-desk")
-        # The latest claims by id, which spares their reports a read.
-        self.given: dict[str, tuple[Settings, ClaimRecord]] = {}
-        self._luck: dict[object, _ClaimRate] = {}
+        self._watcher = watcher
+        self.threads = ThreadPoolExecutor(_THREADS, "orchestrator-claims")
+        # The latest claims by id, so that a report on one of them needs no read to find it.
+        self.recent_claims: dict[str, tuple[Settings, ClaimRecord]] = {}
+        self._rates: dict[object, _ClaimRate] = {}
+
+    @property  # MOVED
+    def given(self) -> dict[str, tuple[Settings, ClaimRecord]]:
+        return self.recent_claims
 
     async def claim(
         self, access: Access, agent: Settings, wait_s: float, readmit: Readmit | None
     ) -> Task | None:
-        """If the caller is cancelled, what was claimed for it is handed back."""
+        """Claims a task for an agent, waiting up to `wait_s` for one. Returns None if there is none.
+
+        If the caller is cancelled, any task that was claimed for it is released.
+        """
         for queue in agent.queues or ():
             access.check_claiming(queue)
         caller, runtime = access.caller, access.app._runtime
-        asker = ClaimRequest(agent, caller.reach.sagas if caller.reach else None)
+        request = ClaimRequest(agent, caller.reach.sagas if caller.reach else None)
         deadline = steady() + wait_s
-        if (task := await self._take(runtime, asker)) or not wait_s:
+        if (task := await self._take(runtime, request)) or not wait_s:
             return task
-        # Each claim is a sign of life, and one that waits must not be taken for dead, if it can be in time.
-        renewal_s = agent.lease_s / 2 if agent.lease_s >= 2 * SAFETY_S else wait_s
-        with self._lookout.seat():
+        # Each try also writes the agent's heartbeat. A waiting agent tries twice per lease, so that it is not
+        # taken for dead, unless its lease is too short for that.
+        renewal_s = agent.lease_s / 2 if agent.lease_s >= 2 * RECHECK_S else wait_s
+        with self._watcher.count_waiter():
             while task is None and (left_s := deadline - steady()) > 0:
-                luck: _ClaimRate | None = await self._lookout.until(
-                    self._look, asker, min(left_s, renewal_s, caller.seconds_left)
+                rate: _ClaimRate | None = await self._watcher.until(
+                    self._wake_agents, request, min(left_s, renewal_s, caller.seconds_left)
                 )
-                if self._lookout.closed:
+                if self._watcher.closed:
                     break
                 if readmit is not None:
                     await readmit()
-                task = await self._take(runtime, asker)
-                if luck is not None:
-                    luck.note(won=task is not None)
-                    self._lookout.nudge()
+                task = await self._take(runtime, request)
+                if rate is not None:
+                    rate.note(won=task is not None)
+                    self._watcher.check_now()
         return task
 
-    def remember(self, claim_id: str, held: ClaimActions) -> None:
-        if len(self.given) >= _MAX_GIVEN:
-            self.given = {}
-        self.given[claim_id] = held._agent, held._hold
+    def remember(self, claim_id: str, reporter: ClaimReporter) -> None:
+        """Adds a claim to `recent_claims`, which is emptied first if it is full."""
+        if len(self.recent_claims) >= _MAX_RECENT_CLAIMS:
+            self.recent_claims = {}
+        self.recent_claims[claim_id] = reporter.agent, reporter.record
 
-    async def _take(self, runtime: Runtime, asker: ClaimRequest) -> Task | None:
-        taking = self.threads.submit(_take, runtime, *asker)
+    async def _take(self, runtime: Runtime, request: ClaimRequest) -> Task | None:
+        pending = self.threads.submit(_take, runtime, *request)
         try:
-            taken = await asyncio.wrap_future(taking)
+            taken = await asyncio.wrap_future(pending)
         except asyncio.CancelledError:
-            self.threads.submit(_hand_back, taking)
+            self.threads.submit(_release_when_done, pending)
             raise
         if taken is None:
             return None
-        self.remember(taken[0].id, taken[0])
-        return taken[1]
+        claimed, task = taken
+        self.remember(claimed.id, claimed._reporter)
+        return task
 
-    def _look(self, waiters: dict[Future[Any], ClaimRequest]) -> float | None:
+    def _wake_agents(self, waiters: dict[Future[Any], ClaimRequest]) -> float | None:
+        """Wakes some agents for which a task is ready. Returns the seconds until the next check."""
         engine = self._runtime.engine
-        lanes, is_due = self._lookout.database.read(partial(_outlook, avoid=engine.memory.unreadable))
+        lanes, is_due = self._watcher.database.read(
+            partial(_ready_lanes_and_timers, avoid=engine.cache.unreadable)
+        )
         if is_due:
             # There may be no worker to end a dead agent's lease.
-            engine.commit(partial(sweep, claimant=_SWEEPER))
-        groups, now = _able(waiters, lanes), steady()
-        self._luck = {likeness: self._luck.get(likeness) or _ClaimRate() for likeness in groups}
-        for likeness, luck in self._luck.items():
-            if luck.next_at <= now:
-                luck.next_at, left = now + SAFETY_S, luck.width
-                for woken in groups[likeness]:
-                    if not (left := left - wake(woken, luck)):
+            engine.commit(partial(fire_due_timers, claimant=_SERVER))
+        groups, now = _group_eligible(waiters, lanes), steady()
+        self._rates = {group: self._rates.get(group) or _ClaimRate() for group in groups}
+        for group, rate in self._rates.items():
+            if rate.next_at <= now:
+                rate.next_at, left = now + RECHECK_S, rate.width
+                for waiter in groups[group]:
+                    if not (left := left - wake_waiter(waiter, rate)):
                         break
-        return min((luck.next_at - now for luck in self._luck.values()), default=None)
+        return min((rate.next_at - now for rate in self._rates.values()), default=None)
 
 
-def _outlook(connection: Connection, avoid: set[str]) -> tuple[list[Lane], bool]:
-    """The lanes that have work for agents, and whether a timer is due."""
+def _ready_lanes_and_timers(connection: Connection, avoid: set[str]) -> tuple[list[Lane], bool]:
+    """Returns the lanes that have ready tasks for external agents, and whether any timer is due."""
     lanes = [lane for lane in map(read_lane, ready_tasks.lanes(connection)) if lane.code is None]
     paused = QueueSettings(connection).paused if lanes else set()
     due = timers.due(connection, connection.now_us(), set(avoid))
-    return [lane for lane in lanes if lane.queue not in paused], bool(due.commands or due.topics)
+    return [lane for lane in lanes if lane.queue not in paused], bool(due.commands or due.deferred_work)
 
 
-def _able(waiters: dict[Future[Any], ClaimRequest], lanes: list[Lane]) -> dict[object, list[Future[Any]]]:
-    """Those who might get something, longest waiting first, grouped by all that a claim would go by."""
+def _group_eligible(
+    waiters: dict[Future[Any], ClaimRequest], lanes: list[Lane]
+) -> dict[object, list[Future[Any]]]:
+    """Groups the agents that could take a task from these lanes by what they can claim, oldest first."""
     named = {name for lane in lanes for name in (lane.pin, lane.backlog) if name}
     groups: dict[object, list[Future[Any]]] = defaultdict(list)
-    verdicts: dict[object, bool] = {}
-    for woken, (agent, sagas) in waiters.items() if lanes else ():
-        is_named = agent.name in named or brief(agent.name) in named
-        likeness = *(agent.queues or ()), agent.tags, sagas, is_named and agent.name
-        if likeness not in verdicts:
-            verdicts[likeness] = any(map(agent.serves, lanes))
-        if verdicts[likeness]:
-            groups[likeness].append(woken)
+    is_eligible: dict[object, bool] = {}
+    for waiter, (agent, sagas) in waiters.items() if lanes else ():
+        is_named = agent.name in named or shorten(agent.name) in named
+        group = *(agent.queues or ()), agent.tags, sagas, is_named and agent.name
+        if group not in is_eligible:
+            is_eligible[group] = any(map(agent.serves, lanes))
+        if is_eligible[group]:
+            groups[group].append(waiter)
     return groups
 
 
 def _take(runtime: Runtime, agent: Settings, sagas: tuple[str, ...] | None) -> tuple[Claim, Task] | None:
-    while taken := claim.take(runtime, agent, sagas):
+    """Claims a task and loads its values. A task whose values are in a missing file is escalated instead."""
+    while taken := claim.claim_next(runtime, agent, sagas):
         try:
-            given = {name: getattr(taken, name) for name in Task.__slots__ if name != "lease"}
+            fields = {name: getattr(taken, name) for name in Task.__slots__ if name != "lease"}
         except MissingFile as error:
             if isinstance(error, FolderUnavailable):
                 taken.release()
                 raise
-            taken._escalate(error)
+            taken._reporter.escalate(error)
         else:
-            return taken, Task(**given, lease=agent.lease_s)
+            return taken, Task(**fields, lease=agent.lease_s)
     return None
 
 
-def _hand_back(taking: Future[tuple[Claim, Task] | None]) -> None:
-    # If this fails, the lease runs out.
+def _release_when_done(pending: Future[tuple[Claim, Task] | None]) -> None:
+    # If the release fails, the claim's lease expires instead.
     with suppress(OrchestratorError):
-        if not taking.cancelled() and (taken := taking.result()):
-            taken[0].release()
+        if not pending.cancelled() and (taken := pending.result()):
+            claimed, _ = taken
+            claimed.release()

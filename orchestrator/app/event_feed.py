@@ -1,15 +1,15 @@
-"""News of the log for those who follow it. Followers with one filter share each page.
+"""This module lets the HTTP server's long polls and event streams wait for the event log to change.
 
-MERGED: One thread and one connection look at the log for all who wait on it.
+One thread, with one connection, watches the log for all the waiting requests. Streams that have the same
+filter share each page of events that is read.
 """
 
 import asyncio
 import logging
-import queue
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterator
-from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 from pydantic_core import to_json
 
 from orchestrator.clock import steady
+from orchestrator.engine.notifier import LogListener, wake_waiter
 from orchestrator.errors import OrchestratorError
 from orchestrator.events.envelope import Event
 from orchestrator.history.search import EventSearch
@@ -30,134 +31,142 @@ logger = logging.getLogger("orchestrator")
 
 K = TypeVar("K")
 
-# It gets those who wait, each with what for, and wakes some. It may ask to look again in so many seconds.
-Look = Callable[[dict[Future[Any], K]], float | None]
+# A check is given the futures of the waiting requests, each with what it waits for, and resolves those whose
+# wait is over. It may return a number of seconds after which it should be called again.
+WaiterCheck = Callable[[dict[Future[Any], K]], float | None]
 
-SAFETY_S = 0.25
-_LEAST_REST_S = 0.002
-# The thread stays this long for the next who waits.
+# The checks run at least this often, even if the database reports no change.
+RECHECK_S = 0.25
+# After the checks, the thread rests for as long as they took, but at least this long.
+_MIN_REST_S = 0.002
+# The thread ends once no request has waited for this long.
 _LINGER_S = 2.0
+
+PAGE = 200
+# Streams learn of new events at most this often, so that their pages line up and can be shared.
+_TICK_S = 0.05
+# These bound the cache of pages.
+_MAX_PAGES = 64
+_MAX_BYTES = 8 * 1024 * 1024
 
 
 class TooManyWaiters(OrchestratorError):
-    """As many callers are waiting as the server has room for."""
+    """The HTTP server already holds as many long polls and event streams as it allows."""
 
 
 class LogWatcher:
+    """A `LogWatcher` runs the checks of all waiting requests in one thread, whenever the log changes."""
+
     def __init__(self, database: Database) -> None:
-        # A twin sees this process's own commits as news too.
+        # With connections of its own, the watcher notices this process's commits as well as those of others.
         self.database = database.twin()
         self.closed = False
         self._lock = threading.Lock()
-        self._waiting: dict[Look[Any], dict[Future[Any], Any]] = {}
-        self._seats = 0
-        self._nudges: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._waiting: dict[WaiterCheck[Any], dict[Future[Any], Any]] = {}
+        self._waiter_count = 0
+        self._listener = LogListener(self.database)
         self._thread: threading.Thread | None = None
 
     @contextmanager
-    def seat(self) -> Iterator[None]:
-        """For the length of a long poll or a stream."""
+    def count_waiter(self) -> Iterator[None]:
+        """Counts a long poll or a stream against the limit while it lasts, or raises `TooManyWaiters`."""
         with self._lock:
-            if self._seats >= MAX_WAITERS:
+            if self._waiter_count >= MAX_WAITERS:
                 raise TooManyWaiters(
                     f"This server holds {MAX_WAITERS:,} long polls and streams, which is its limit."
                 )
-            self._seats += 1
+            self._waiter_count += 1
         try:
             yield
         finally:
             with self._lock:
-                self._seats -= 1
+                self._waiter_count -= 1
 
-    async def until(self, look: Look[K], what: K, timeout_s: float) -> Any:
-        """What `look` wakes the caller with. None if the time is over, or the server is stopping."""
-        woken: Future[Any] = Future()
+    seat = count_waiter  # MOVED
+
+    async def until(self, check: WaiterCheck[K], condition: K, timeout_s: float) -> Any:
+        """Waits until `check` wakes the caller, and returns its value, or None on a timeout or shutdown."""
+        waiter: Future[Any] = Future()
         with self._lock:
             if self.closed:
                 return None
-            self._waiting.setdefault(look, {})[woken] = what
+            self._waiting.setdefault(check, {})[waiter] = condition
             if self._thread is None:
-                self._thread = threading.Thread(target=self._serve, name="orchestrator-lookout", daemon=True)
+                self._thread = threading.Thread(
+                    target=self._watch, name="orchestrator-log-watcher", daemon=True
+                )
                 self._thread.start()
-        self.nudge()
+        self.check_now()
         try:
             with suppress(TimeoutError):
-                return await asyncio.wait_for(asyncio.wrap_future(woken), timeout_s)
+                return await asyncio.wait_for(asyncio.wrap_future(waiter), timeout_s)
             return None
         finally:
             with self._lock:
-                del self._waiting[look][woken]
+                del self._waiting[check][waiter]
 
-    def nudge(self) -> None:
-        if self._nudges.empty():
-            self._nudges.put(None)
+    def check_now(self) -> None:
+        """Runs the checks soon, even if the log has not changed."""
+        self._listener.wake()
 
-    def dismiss(self) -> None:
-        """Ends every wait, now and later."""
+    def end_waits(self) -> None:
+        """Ends every current wait, and makes later waits return at once."""
         with self._lock:
             self.closed = True
         for waiters in self._snapshot().values():
-            for woken in waiters:
-                wake(woken, None)
-        self.nudge()
+            for waiter in waiters:
+                wake_waiter(waiter, None)
+        self.check_now()
+
+    dismiss = end_waits  # MOVED
 
     def close(self) -> None:
-        self.dismiss()
+        """Ends every wait, stops the thread and closes the watcher's connections."""
+        self.end_waits()
         if thread := self._thread:
             thread.join(_LINGER_S)
         self.database.close()
 
-    def _snapshot(self) -> dict[Look[Any], dict[Future[Any], Any]]:
+    def _snapshot(self) -> dict[WaiterCheck[Any], dict[Future[Any], Any]]:
         with self._lock:
-            return {look: dict(waiters) for look, waiters in self._waiting.items() if waiters}
+            return {check: dict(waiters) for check, waiters in self._waiting.items() if waiters}
 
-    def _serve(self) -> None:
-        seen, due, needed_at = None, 0.0, steady()
-        with self.database.listening(["work", "settled"], self.nudge):
+    def _watch(self) -> None:
+        checked_epoch, due, needed_at = None, 0.0, steady()
+        with self._listener.subscribed(["work", "settled"]):
             while True:
-                with suppress(queue.Empty):
-                    self._nudges.get(timeout=max(min(self.database.poll_pause(), due - steady()), 0))
-                    due = 0
                 with self._lock:
                     needed_at = steady() if any(self._waiting.values()) else needed_at
                     if self.closed or steady() - needed_at > _LINGER_S:
                         self._thread = None
                         return
-                began = steady()
                 try:
-                    if (epoch := self.database.poll()) != seen or began >= due:
-                        seen, due = epoch, began + self._look()
-                        time.sleep(min(max(steady() - began, _LEAST_REST_S), SAFETY_S))
+                    if self._listener.wait(max(min(self.database.poll_pause(), due - steady()), 0)):
+                        due = 0
+                    began, epoch = steady(), self.database.epoch
+                    if not self.closed and (epoch != checked_epoch or began >= due):
+                        checked_epoch, due = epoch, began + self._run_checks()
+                        time.sleep(min(max(steady() - began, _MIN_REST_S), RECHECK_S))
                 except OrchestratorError:
-                    # Each caller meets the error itself, when its time is over.
-                    time.sleep(SAFETY_S)
+                    # Each request gets the error from its own read, once its wait has timed out.
+                    time.sleep(RECHECK_S)
                 except Exception:
-                    logger.exception("A look for those who wait has failed, and is tried again.")
-                    time.sleep(SAFETY_S)
+                    logger.exception(
+                        "Checking the event log for waiting requests has failed, and is tried again."
+                    )
+                    time.sleep(RECHECK_S)
 
-    def _look(self) -> float:
-        pauses = [look(waiters) for look, waiters in self._snapshot().items()]
-        return min([SAFETY_S, *(pause for pause in pauses if pause is not None)])
-
-
-def wake(woken: Future[Any], news: object) -> bool:
-    """False if it has been woken already, or has left."""
-    try:
-        woken.set_result(news)
-    except InvalidStateError:
-        return False
-    return True
-
-
-PAGE = 200
-# Followers are told of the log's end this often at most, so that their pages end alike.
-_TICK_S = 0.05
-_MAX_PAGES = 64
-_MAX_BYTES = 8 * 1024 * 1024
+    def _run_checks(self) -> float:
+        """Runs each check that has waiters, and returns the seconds until the checks must run again."""
+        pauses = [check(waiters) for check, waiters in self._snapshot().items()]
+        return min([RECHECK_S, *(pause for pause in pauses if pause is not None)])
 
 
 class FeedPage(NamedTuple):
-    """`text` is server-sent events, and `end` is how far they go. A sealed bid reads otherwise later."""
+    """A `FeedPage` holds a page of server-sent events as `text`, and the position that the page reaches.
+
+    A page that `has_sealed` bids is not cached, because those bids are revealed when their auction closes.
+    """
 
     text: bytes
     end: int
@@ -165,22 +174,27 @@ class FeedPage(NamedTuple):
 
 
 class EventFeed:
-    def __init__(self, lookout: LogWatcher) -> None:
-        self._lookout = lookout
-        self._head = 0
+    """The `EventFeed` lets HTTP requests wait for new events, a stream's next version or a run's end."""
+
+    def __init__(self, watcher: LogWatcher) -> None:
+        self._watcher = watcher
+        self._last_position = 0
         self._ticked_at = 0.0
         self._lock = threading.Lock()
         self._pages: dict[Hashable, Future[FeedPage]] = {}
         self.reader = ThreadPoolExecutor(1, "orchestrator-feed")
 
-    async def page(self, search: EventSearch, likeness: Hashable, after: int, wait_s: float) -> FeedPage:
-        """It is empty if nothing comes in time. Searches of the same `likeness` find the same events."""
-        if self._head <= after and not await self._lookout.until(self._look_at_log, after, wait_s):
+    async def page(self, search: EventSearch, cache_key: Hashable, after: int, wait_s: float) -> FeedPage:
+        """Returns the next page of events after position `after`, or an empty page if none comes in time.
+
+        Callers share pages by `cache_key`, so searches with equal keys must find the same events.
+        """
+        if self._last_position <= after and not await self._watcher.until(self._check_log, after, wait_s):
             return FeedPage(b"", after)
         with self._lock:
-            if (reading := self._pages.get((likeness, after))) is None:
-                reading = self._pages[likeness, after] = self.reader.submit(self._read, search, after)
-                self._forget_old()
+            if (reading := self._pages.get((cache_key, after))) is None:
+                reading = self._pages[cache_key, after] = self.reader.submit(self._read, search, after)
+                self._evict_pages()
         try:
             return reading.result() if reading.done() else await asyncio.shield(asyncio.wrap_future(reading))
         finally:
@@ -188,53 +202,64 @@ class EventFeed:
                 reading.exception() or reading.result().end <= after or reading.result().has_sealed
             ):
                 with self._lock:
-                    self._pages.pop((likeness, after), None)
+                    self._pages.pop((cache_key, after), None)
 
-    async def passes(self, stream: str, version: int, wait_s: float) -> bool:
-        return bool(await self._lookout.until(self._look_at_streams, (stream, version), wait_s))
+    async def wait_for_version(self, stream: str, version: int, wait_s: float) -> bool:
+        """Waits until a stream is past `version`, and returns whether that happened in time."""
+        return bool(await self._watcher.until(self._check_streams, (stream, version), wait_s))
 
-    async def run_settles(self, stream: str, wait_s: float) -> bool:
-        """Until it has ended, or needs a person."""
-        return bool(await self._lookout.until(self._look_at_runs, stream, wait_s))
+    passes = wait_for_version  # MOVED
+
+    async def wait_for_run(self, stream: str, wait_s: float) -> bool:
+        """Waits until a run has ended or escalated, and returns whether that happened in time."""
+        return bool(await self._watcher.until(self._check_runs, stream, wait_s))
+
+    run_settles = wait_for_run  # MOVED
 
     def _read(self, search: EventSearch, after: int) -> FeedPage:
-        events, end, has_sealed = search.page_after(after, self._head)
+        events, end, has_sealed = search.page_after(after, self._last_position)
         if end <= after:
             # The database has gone back in time, as after a restore.
-            self._head = 0
+            self._last_position = 0
         text = b"".join(frame(event.position, event) for event in events)
         return FeedPage(text, end, has_sealed)
 
-    def _forget_old(self) -> None:
+    def _evict_pages(self) -> None:
         size = 0
         for number, (key, reading) in enumerate(reversed(list(self._pages.items()))):
             size += len(reading.result().text) if reading.done() and not reading.exception() else 0
             if number >= _MAX_PAGES or size > _MAX_BYTES:
                 del self._pages[key]
 
-    def _look_at_log(self, waiters: dict[Future[Any], int]) -> float | None:
+    def _check_log(self, waiters: dict[Future[Any], int]) -> float | None:
         if (early_s := self._ticked_at + _TICK_S - steady()) <= 0:
-            head = self._lookout.database.read(log.last_settled_position, following=True)
-            self._head, self._ticked_at = head, steady() if head != self._head else self._ticked_at
-        for woken, after in waiters.items():
-            if after < self._head:
-                wake(woken, True)
+            position = self._watcher.database.read(log.last_settled_position, following=True)
+            self._last_position, self._ticked_at = (
+                position,
+                steady() if position != self._last_position else self._ticked_at,
+            )
+        for waiter, after in waiters.items():
+            if after < self._last_position:
+                wake_waiter(waiter, True)
         return early_s if early_s > 0 else None
 
-    def _look_at_streams(self, waiters: dict[Future[Any], tuple[str, int]]) -> None:
+    def _check_streams(self, waiters: dict[Future[Any], tuple[str, int]]) -> None:
         streams = {stream for stream, _ in waiters.values()}
-        versions = self._lookout.database.read(partial(log.versions, streams=streams))
-        for woken, (stream, version) in waiters.items():
+        versions = self._watcher.database.read(partial(log.versions, streams=streams))
+        for waiter, (stream, version) in waiters.items():
             if versions[stream] > version:
-                wake(woken, True)
+                wake_waiter(waiter, True)
 
-    def _look_at_runs(self, waiters: dict[Future[Any], str]) -> None:
-        standings = self._lookout.database.read(partial(runs.standings, streams=list({*waiters.values()})))
-        for woken, stream in waiters.items():
-            if stream not in standings or standings[stream][0] not in MOVING_STATUSES:
-                wake(woken, True)
+    def _check_runs(self, waiters: dict[Future[Any], str]) -> None:
+        statuses = self._watcher.database.read(
+            partial(runs.brief_statuses, streams=list({*waiters.values()}))
+        )
+        in_progress = {stream for stream, (status, _) in statuses.items() if status in MOVING_STATUSES}
+        for waiter, stream in waiters.items():
+            if stream not in in_progress:
+                wake_waiter(waiter, True)
 
 
 def frame(number: int, event: Event) -> bytes:
-    """JSON has no line break of its own, so users' text cannot end the frame."""
+    """Formats one server-sent event. JSON escapes line breaks, so a user's text cannot end the frame."""
     return b"id: %d\ndata: %b\n\n" % (number, to_json(event))

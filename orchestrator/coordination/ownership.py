@@ -1,4 +1,4 @@
-"""Ends the auctions and marker claims of a task with it: in the same commit, unless another holds them."""
+"""This module ends the auctions and marker claims that a task owns, when the task ends or is undone."""
 
 from collections.abc import Iterable
 from functools import partial
@@ -7,38 +7,52 @@ from orchestrator.coordination.decisions import writes as decision_writes
 from orchestrator.coordination.facts.rules import Origin
 from orchestrator.coordination.markers import rules as marker_rules
 from orchestrator.coordination.markers import writes as marker_writes
-from orchestrator.engine.cache import Stream
+from orchestrator.engine.cache import Stream, UnreadableRelative
 from orchestrator.engine.transaction import Transaction
+from orchestrator.events.catalog import Unreadable
 from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.events.types import Owned
-from orchestrator.rules.commands import RecordOwnership
-from orchestrator.rules.ownership import fate
+from orchestrator.rules.ownership import RecordOwnership, disposition_of
 from orchestrator.rules.state import TaskState
+from orchestrator.store.database import Busy
 
 
 def take(transaction: Transaction, origin: Origin, owned: Owned) -> None:
-    """Outside a step, nobody owns it."""
+    """Makes the calling task the owner of an auction or a marker claim. Outside a step it does nothing."""
     if origin.run is not None and origin.task is not None:
         transaction.execute(
             transaction.get(RUN_PREFIX + origin.run), RecordOwnership(origin.task, owned), origin.actor
         )
 
 
+def settle_or_defer(transaction: Transaction, stream: Stream, tasks: Iterable[TaskState], actor: str) -> None:
+    """Calls `settle`, and leaves an outbox entry if an auction or a marker is locked or unreadable."""
+    try:
+        settle(transaction, stream, tasks, actor)
+    except UnreadableRelative:
+        raise
+    except (Busy, Unreadable):
+        transaction.defer_to_outbox(stream.id)
+
+
 def settle(transaction: Transaction, stream: Stream, tasks: Iterable[TaskState], actor: str) -> None:
-    """Doing it again changes nothing. It may raise `Busy`."""
+    """Ends the auctions and marker claims that these tasks may no longer keep, or raises `Busy`.
+
+    Calling it again changes nothing.
+    """
     state = stream.state
     for task in tasks:
         for owned in task.owned or ():
-            if (its_fate := fate(state, task, owned)) == "keep":
+            if (action := disposition_of(state, task, owned)) == "keep":
                 continue
             if owned.kind == "auction":
-                why = f"Step {task.node.name!r} of run {state.id!r}, which opened it, does not go on."
-                decision_writes.withdraw(transaction, owned.id, why, actor)
+                reason = f"Step {task.node.name!r} of run {state.id!r}, which opened it, does not go on."
+                decision_writes.withdraw(transaction, owned.id, reason, actor)
             else:
                 rule = (
-                    marker_rules.end
-                    if its_fate == "end"
-                    else partial(marker_rules.let_go, now_us=transaction.now_us)
+                    marker_rules.on_task_undone
+                    if action == "end"
+                    else partial(marker_rules.on_task_done, now_us=transaction.now_us)
                 )
-                own = partial(rule, sequence=owned.sequence, holder=(state.id, task.id))
-                marker_writes.change(transaction, owned.id, own, actor)
+                change = partial(rule, sequence=owned.sequence, holder=(state.id, task.id))
+                marker_writes.change(transaction, owned.id, change, actor)

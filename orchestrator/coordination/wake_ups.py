@@ -1,54 +1,90 @@
-"""Ends the waits for a fact or a decision.
+"""This module finds and wakes the tasks that are waiting for a fact or a decision to change.
 
-A wait begins under its topic's lock, so a writer sees every wait that did not see its write. What the writer
-cannot end at once, it leaves a reminder of.
+A wait begins under the lock of its fact or decision, so a writer sees every wait that did not see its write.
+If the writer cannot wake all of those tasks at once, it leaves an outbox entry for the rest.
 """
 
+from typing import NamedTuple
+
+from sqlalchemy import bindparam, select
+
 from orchestrator.engine.cache import Stream
+from orchestrator.engine.projector import awaited_stream, awaits_entry
 from orchestrator.engine.transaction import Transaction
 from orchestrator.events.envelope import DECISION_PREFIX
-from orchestrator.queries import waiting_tasks
-from orchestrator.rules.commands import NotifyWaiter
+from orchestrator.rules.waits import NotifyWaiter
 from orchestrator.store import log, outbox
+from orchestrator.store.connection import Connection
+from orchestrator.store.statements import Query, in_phase
+from orchestrator.store.tables import TASKS
 
-# So that no write grows with the number of waits.
+# One transaction wakes at most this many tasks, so that a write's cost does not grow with their number.
 _BATCH = 250
 
 
-def wake(transaction: Transaction, topic: str, version: int, actor: str) -> bool:
-    """Those whose wait this version of the stream `topic` meets. False if others hold all that are left."""
+class WaitingTask(NamedTuple):
+    """A `WaitingTask` is the row of a task that waits for a fact or a decision."""
+
+    stream: str
+    task: int
+    origin: int
+    lane: str
+
+
+_WAITING = Query(
+    WaitingTask,
+    in_phase(select(TASKS.c.stream, TASKS.c.task, TASKS.c.origin, TASKS.c.lane), "waiting", "waiting_for")
+    .where(TASKS.c.awaits >= bindparam("low"), TASKS.c.awaits < bindparam("high"))
+    .order_by(TASKS.c.awaits, TASKS.c.origin)
+    .limit(bindparam("limit")),
+)
+
+
+def waiting_tasks(connection: Connection, awaited: str, version: int, limit: int) -> list[WaitingTask]:
+    """Returns the tasks whose wait is met once the stream `awaited` has reached `version`."""
+    return connection.fetch(
+        _WAITING, low=awaits_entry(awaited, 0), high=awaits_entry(awaited, version), limit=limit
+    )
+
+
+def wake(transaction: Transaction, awaited: str, version: int, actor: str) -> bool:
+    """Wakes the tasks whose wait is met now that the stream `awaited` has reached `version`.
+
+    Returns False if other transactions hold the runs of all the tasks that are still waiting.
+    """
     if transaction.changed:
         transaction.flush()
-    rows = waiting_tasks.behind(transaction.connection, topic, version, _BATCH)
-    runs = {stream_id for stream_id, *_ in rows}
+    tasks = waiting_tasks(transaction.connection, awaited, version, _BATCH)
+    runs = {task.stream for task in tasks}
     transaction.load(runs)
-    woken, held = 0, False
-    for stream_id, task, *_ in rows:
-        if stream := transaction.find(stream_id):
-            woken += 1
-            tell(transaction, stream, task, topic, version, actor)
-        held |= transaction.is_busy(stream_id)
-    for stream_id in runs & transaction.memory.unreadable:
-        # A later release may be able to read it.
+    any_woken = any_busy = False
+    for task in tasks:
+        if stream := transaction.find(task.stream):
+            any_woken = True
+            wake_task(transaction, stream, task.task, awaited, version, actor)
+        any_busy |= transaction.is_busy(task.stream)
+    for stream_id in runs & transaction.cache.unreadable:
+        # A later release may be able to read this run and wake its task.
         if not outbox.any_for(transaction.connection, stream_id):
-            transaction.remind(stream_id)
-    if held or (woken and len(rows) == _BATCH):
-        transaction.remind(topic)
-    return woken > 0 or not held
+            transaction.defer_to_outbox(stream_id)
+    if any_busy or (any_woken and len(tasks) == _BATCH):
+        transaction.defer_to_outbox(awaited)
+    return any_woken or not any_busy
 
 
-def tell(
-    transaction: Transaction, stream: Stream, task_id: int, topic: str, version: int, actor: str
+def wake_task(
+    transaction: Transaction, stream: Stream, task_id: int, awaited: str, version: int, actor: str
 ) -> None:
-    """A task's row may be out of date, so its wait is checked again."""
-    transaction.catch_up(stream, actor)
+    """Wakes one task of a locked run, if it is still waiting for the stream `awaited` to reach `version`."""
+    transaction.apply_run_timeout(stream, actor)
     task = stream.state.tasks[task_id]
-    wait, since_us = task.wait, transaction.now_us
-    if wait is None or waiting_tasks.stream_of(wait) != topic or wait.after_version >= version:
+    wait, met_us = task.wait, transaction.now_us
+    if wait is None or awaited_stream(wait) != awaited or wait.after_version >= version:
         return
     if wait.kind == "decision":
-        since_us = transaction.decisions[topic.removeprefix(DECISION_PREFIX)].rightly_since_us
-    elif task.due_us is not None and task.due_us <= since_us:
+        met_us = transaction.decisions[awaited.removeprefix(DECISION_PREFIX)].rightly_since_us
+    elif task.due_us is not None and task.due_us <= met_us:
+        # The wait's timeout has passed, so what matters is whether the fact was written before it.
         transaction.flush()
-        since_us = log.of_stream(transaction.connection, topic, wait.after_version, 1)[0].at_us
-    transaction.execute(stream, NotifyWaiter(task_id, version, since_us), actor)
+        met_us = log.of_stream(transaction.connection, awaited, wait.after_version, 1)[0].at_us
+    transaction.execute(stream, NotifyWaiter(task_id, version, met_us), actor)

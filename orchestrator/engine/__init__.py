@@ -1,1 +1,1 @@
-"""The one transaction that every write goes through, batched, and the commands of runs."""
+"""This package writes to the event log: it decides commands in transactions, and commits them in groups."""

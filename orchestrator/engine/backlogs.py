@@ -1,4 +1,4 @@
-"""Chooses the backlog that a ready task goes to, by its affinity or its queue's round robin."""
+"""This module chooses the worker whose backlog a ready task goes into, by affinity or by round robin."""
 
 import os
 from hashlib import blake2b
@@ -9,34 +9,43 @@ from orchestrator.queries.workers import WorkerDirectory
 from orchestrator.rules.lanes import read_lane
 from orchestrator.rules.state import TaskState
 
+# Combinations of a queue and its workers share this many round-robin counters, which bounds their memory.
+_COUNTERS = 1_024
+
 
 class BacklogAssigner:
-    """`dealt` counts the tasks that this process has dealt to each set of workers."""
+    """A `BacklogAssigner` chooses a worker for each ready task that has an affinity or a round-robin queue.
 
-    def __init__(self, roster: WorkerDirectory, queues: QueueSettings, dealt: dict[int, int]) -> None:
-        self._roster = roster
-        self._queues = queues
-        self._dealt = dealt
-        self._able: dict[str, tuple[str, ...]] = {}
+    `counters` are the process's round-robin counters, which it advances.
+    """
+
+    def __init__(self, workers: WorkerDirectory, settings: QueueSettings, counters: dict[int, int]) -> None:
+        self._workers = workers
+        self._settings = settings
+        self._counters = counters
+        self._eligible_by_lane: dict[str, tuple[str, ...]] = {}
 
     def worker_for(self, task: TaskState) -> str | None:
-        """None leaves it for any worker to pull, as when no live one can run it."""
-        if task.affinity is None and self._queues[task.action.queue].settings.policy == "pull":
+        """Returns the chosen worker's name, or None to leave the task for any worker to pull.
+
+        The result is also None if no live worker can run the task.
+        """
+        if task.affinity is None and self._settings[task.action.queue].settings.policy == "pull":
             return None
-        able = self._able_in(task.action.lane)
-        if not able:
+        eligible = self._eligible(task.action.lane)
+        if not eligible:
             return None
         if task.affinity is not None:
-            # Rendezvous hashing: a worker that comes or goes moves only its own share of the values.
-            return max(able, key=lambda name: blake2b(f"{name}\0{task.affinity}".encode()).digest())
-        # From a random start, so that many short-lived processes deal evenly too.
-        table = crc32(repr((task.action.queue, able)).encode()) % 1_024
-        turn = self._dealt[table] = (self._dealt.get(table) or int.from_bytes(os.urandom(2))) + 1
-        return able[turn % len(able)]
+            # Rendezvous hashing: a worker that comes or goes moves only its own share of the affinity values.
+            return max(eligible, key=lambda name: blake2b(f"{name}\0{task.affinity}".encode()).digest())
+        # A counter starts at random, so that many short-lived processes spread their tasks evenly too.
+        counter = crc32(repr((task.action.queue, eligible)).encode()) % _COUNTERS
+        turn = self._counters[counter] = (self._counters.get(counter) or int.from_bytes(os.urandom(2))) + 1
+        return eligible[turn % len(eligible)]
 
-    def _able_in(self, text: str) -> tuple[str, ...]:
-        if text not in self._able:
-            lane = read_lane(text)
-            beats = self._roster.able(lane) if lane.has_effects and lane.pin is None else []
-            self._able[text] = tuple(beat.name for beat in beats if beat.kind != "guest")
-        return self._able[text]
+    def _eligible(self, lane_id: str) -> tuple[str, ...]:
+        if lane_id not in self._eligible_by_lane:
+            lane = read_lane(lane_id)
+            workers = self._workers.able_to_run(lane) if lane.has_effects and lane.pin is None else []
+            self._eligible_by_lane[lane_id] = tuple(each.name for each in workers if each.kind != "guest")
+        return self._eligible_by_lane[lane_id]

@@ -1,75 +1,84 @@
-"""The circuit breakers, as one transaction reads and changes them."""
+"""This module reads and updates the circuit breakers inside a transaction."""
 
 from collections.abc import Callable
 from typing import Literal
 
-from orchestrator.engine.loaded_runs import LoadedRuns
+from orchestrator.engine.cache import LoadedRuns
 from orchestrator.engine.registers import Registers
 from orchestrator.events.catalog import Unreadable
 from orchestrator.events.envelope import BREAKER_PREFIX, RUN_PREFIX
 from orchestrator.events.types import BreakerHalfOpened, Payload
 from orchestrator.rules import breaker
 from orchestrator.rules.breaker import ClaimOutcome
-from orchestrator.rules.common import holds
+from orchestrator.rules.common import holds_claim
 from orchestrator.rules.state import RunState, TaskState
 
-# `probe`: the next claim may go through, and no other until that has ended.
-Passage = Literal["closed", "probe", "barred"]
+# `closed` lets all claims through, and `open` none. `probe` lets one through, to test whether the step works.
+BreakerGate = Literal["closed", "probe", "open"]
 
-# No one worker makes a breaker change.
+# The actor of a breaker's events, since they result from the failures of many workers.
 _ACTOR = "breaker"
 
 
 class Breakers:
-    def __init__(self, holdings: LoadedRuns, registers: Registers, look_again: Callable[[int], None]) -> None:
-        self._holdings = holdings
-        self._registers = registers
-        self._look_again = look_again
+    """`Breakers` tells a transaction which claims the circuit breakers allow, and records their outcomes."""
 
-    def passage(self, name: str) -> Passage:
+    def __init__(self, runs: LoadedRuns, registers: Registers, poll_again_at: Callable[[int], None]) -> None:
+        self._runs = runs
+        self._registers = registers
+        self._poll_again_at = poll_again_at
+
+    def gate(self, name: str) -> BreakerGate:
+        """Returns what a breaker would do with a claim now, without locking or changing the breaker."""
         try:
-            event, _, at_us, _ = self._registers.read(BREAKER_PREFIX + name)
-        except Unreadable as fault:
-            self._holdings.memory.complain(f"{fault} The breaker counts as closed.")
+            latest = self._registers.read(BREAKER_PREFIX + name)
+        except Unreadable as error:
+            self._runs.cache.log_once(f"{error} The breaker counts as closed.")
             return "closed"
-        if isinstance(event, BreakerHalfOpened):
-            return "barred" if self._is_probing(event) else "probe"
-        probe_us = breaker.probe_at(event, at_us)
+        if isinstance(latest.event, BreakerHalfOpened):
+            return "open" if self._is_probe_running(latest.event) else "probe"
+        probe_us = breaker.probe_at(latest.event, latest.at_us)
         if probe_us is None:
             return "closed"
-        if probe_us <= self._holdings.now_us:
+        if probe_us <= self._runs.now_us:
             return "probe"
-        self._look_again(probe_us)
-        return "barred"
+        self._poll_again_at(probe_us)
+        return "open"
 
-    def admit(self, name: str, state: RunState, task: TaskState) -> Passage | None:
-        """On `probe`, the caller must claim the task at once. None: a rival is changing the breaker."""
-        if self.passage(name) == "probe" and self._registers.lock(BREAKER_PREFIX + name) is None:
+    def admit(self, name: str, state: RunState, task: TaskState) -> BreakerGate | None:
+        """Returns what a breaker does with a claim on `task`, or None if another transaction has locked it.
+
+        On `probe` the task has been recorded as the breaker's probe, so the caller must claim it at once.
+        """
+        if self.gate(name) == "probe" and self._registers.try_lock(BREAKER_PREFIX + name) is None:
             return None
-        passage = self.passage(name)
-        if passage == "probe":
+        gate = self.gate(name)
+        if gate == "probe":
             probe = BreakerHalfOpened(run=state.id, task=task.id, fence=state.fences + 1)
             self._registers.append(BREAKER_PREFIX + name, probe, _ACTOR)
-        return passage
+        return gate
 
-    def hear(self, verdicts: list[ClaimOutcome]) -> list[ClaimOutcome]:
-        """Returns those whose breaker another transaction holds. A healthy one is only read."""
-        return [verdict for verdict in verdicts if not self._tell(verdict)]
+    def record(self, outcomes: list[ClaimOutcome]) -> list[ClaimOutcome]:
+        """Applies the outcomes of claims to their breakers. Returns the outcomes whose breaker was locked.
 
-    def _tell(self, verdict: ClaimOutcome) -> bool:
+        A success on a healthy breaker appends nothing, and so needs no lock.
+        """
+        return [outcome for outcome in outcomes if not self._try_record(outcome)]
+
+    def _try_record(self, outcome: ClaimOutcome) -> bool:
         def rule(latest: Payload | None) -> list[Payload]:
-            return [event] if (event := breaker.judge(latest, verdict)) else []
+            return [event] if (event := breaker.record_outcome(latest, outcome)) else []
 
         try:
-            return self._registers.apply(BREAKER_PREFIX + verdict.breaker.name, rule, _ACTOR) is not None
+            return self._registers.try_update(BREAKER_PREFIX + outcome.breaker.name, rule, _ACTOR) is not None
         except Unreadable:
             return True
 
-    def _is_probing(self, probe: BreakerHalfOpened) -> bool:
-        """Asked of the probe's own run, so however its claim ends, another task can take its place."""
-        self._holdings.load([RUN_PREFIX + probe.run], lock=False)
-        stream = self._holdings.peek(RUN_PREFIX + probe.run)
+    def _is_probe_running(self, probe: BreakerHalfOpened) -> bool:
+        """Checks the probe's own run, so that another task can become the probe however this claim ends."""
+        self._runs.load([RUN_PREFIX + probe.run], lock=False)
+        stream = self._runs.streams.get(RUN_PREFIX + probe.run)
         if stream is None:
             return False
-        # We may have read the run just before a rival claimed the probe.
-        return stream.state.fences < probe.fence or holds(stream.state.tasks[probe.task], probe.fence)
+        # The run may have been read just before another transaction claimed the probe.
+        return stream.state.fences < probe.fence or holds_claim(stream.state.tasks[probe.task], probe.fence)

@@ -1,89 +1,100 @@
-"""A run's stream in memory, and the bounded cache that spares folding it again for each command.
+"""This module keeps runs in memory, so that a run's events need not be replayed for every command.
 
-MERGED: Hands freed memory back to the system, where the C library would keep it.
-
-glibc gives threads heaps of their own, and what one has freed serves no other. A cached run is in the heap of
-whichever thread read it, so in time each heap grows to the size of the whole cache.
+A `Stream` is one run in memory. Between transactions it lies in the `ProcessCache`. A transaction's
+`LoadedRuns` takes it out, locks it and applies any newer events. The stream goes back only after the commit,
+so a rollback leaves nothing stale in the cache.
 """
 
+import logging
 import sys
 import threading
 from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import count, takewhile
+from typing import Any
 
 from orchestrator.clock import steady
-from orchestrator.events.catalog import decode, misplaced
+from orchestrator.engine.projector import status_of_state
+from orchestrator.engine.task_cache import TaskCache
+from orchestrator.errors import LeaseLost
+from orchestrator.events.catalog import Unreadable, decode, misplaced
 from orchestrator.events.envelope import RUN_PREFIX, Record
 from orchestrator.events.snapshots import RunSnapshot
 from orchestrator.events.types import RunStarted
-from orchestrator.queries.plans import Graphs
-from orchestrator.rules.evolve import evolve
+from orchestrator.queries.plans import Graphs, Plans
+from orchestrator.queries.queue_snapshot import QueueSnapshot
+from orchestrator.queries.run_search import no_such_run
+from orchestrator.queries.run_status import RunStatus
+from orchestrator.queries.timers import LeaseCheck
+from orchestrator.rules.breaker import ClaimOutcome
+from orchestrator.rules.machine import evolve
 from orchestrator.rules.state import RunState, TaskState
+from orchestrator.store import log_scans
+from orchestrator.store.connection import Connection
+from orchestrator.store.database import Busy
 
-_PAUSE_S = 10.0
-
-
-class HeapTrimmer:
-    def __init__(self) -> None:
-        self._trimmed_at = steady()
-
-    def note_freed(self) -> None:
-        if sys.platform == "linux" and steady() - self._trimmed_at >= _PAUSE_S:
-            self._trimmed_at = steady()
-            # In a thread, since it takes longer the more the process holds. None starts during an exit.
-            with suppress(RuntimeError):
-                threading.Thread(target=_trim, name="orchestrator-trim", daemon=True).start()
-
-
-def _trim() -> None:
-    # Python may be built without ctypes, and other C libraries have no such call.
-    with suppress(ImportError, OSError, AttributeError):
-        import ctypes
-
-        ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))
-
+logger = logging.getLogger("orchestrator")
 
 _MAX_CACHED_BYTES = 16 * 1024 * 1024
-# Folding a stream of this weight takes long enough to matter, so small ones do not push it out.
+# A stream above this size is slow to replay, so it is cached apart, where small streams cannot evict it.
 _LARGE_BYTES = 1024 * 1024
 _MAX_LARGE_BYTES = 256 * 1024 * 1024
 _LARGE_IDLE_S = 60
-# Roughly what the objects of a run, and of an event's effect on it, take beside their data.
+# Estimates of the memory that the Python objects of a run and of an event take, on top of the events' data.
 _BYTES_PER_RUN = 3_500
 BYTES_PER_EVENT = 150
+# The shortest time between two calls of `malloc_trim`.
+_TRIM_INTERVAL_S = 10.0
+
+
+class UnreadableRelative(Unreadable):
+    """A command has reached another run of the same run tree, and this release cannot read that run.
+
+    The command is half applied, so its transaction must be rolled back.
+    """
 
 
 class Stream:
+    """A `Stream` holds one run in memory: its state, and the changes that have yet to be projected."""
+
     __slots__ = (
         *("changed_tasks", "ended_as", "epoch", "hash", "id", "is_new", "origin"),
-        *("root", "root_origin", "run_changed", "state", "weight"),
+        *("root", "root_origin", "run_changed", "size_bytes", "state"),
     )
 
     def __init__(self, stream_id: str, state: RunState, origin: int) -> None:
         self.id = stream_id
         self.state = state
+        # The position of the run's first event in the log.
         self.origin = origin
-        # The stream whose lock covers this one, and for a child that stream's origin.
+        # The root run's stream, whose lock covers this one, and the root's origin (0 for the root itself).
         self.root = stream_id
         self.root_origin = 0
+        # The hash of the latest event.
         self.hash = b""
-        self.weight = _BYTES_PER_RUN
-        # The database's epoch at which the state was known to be the latest.
+        self.size_bytes = _BYTES_PER_RUN
+        # The database's epoch at which `state` was known to be the latest.
         self.epoch = -1
-        # What has not been projected yet.
+        # The rest describes the events that have not been projected yet. See `projector.RunChange`.
         self.is_new = False
         self.run_changed = False
         self.ended_as: str | None = None
         self.changed_tasks: dict[int, TaskState] = {}
 
+    @property  # MOVED
+    def weight(self) -> int:
+        return self.size_bytes
+
     @property
-    def place(self) -> int:
-        """Its family's place in the line of ready tasks."""
+    def tree_origin(self) -> int:
+        """The position of the root run's first event, which orders the ready tasks of the whole run tree."""
         return self.root_origin or self.origin
 
 
-def fold(graph_of: Graphs, stream: Stream | None, record: Record) -> Stream:
-    """Apply a stored event. `stream` is None before its first."""
+def apply_record(graph_of: Graphs, stream: Stream | None, record: Record) -> Stream:
+    """Applies a stored event to a run, and returns the run. `stream` is None before the run's first event."""
     event = decode(record, whole=True)
     if stream is None and isinstance(event, RunStarted):
         state = RunState(record.stream.removeprefix(RUN_PREFIX), graph_of(event.plan))
@@ -92,7 +103,8 @@ def fold(graph_of: Graphs, stream: Stream | None, record: Record) -> Stream:
             stream.root = RUN_PREFIX + event.lineage.root
     try:
         if stream is None or not (
-            _sums_up(event, record, stream)
+            # A snapshot may skip versions, because compaction removes the events before it.
+            record.version == event.through + 1 > stream.state.version
             if type(event) is RunSnapshot
             else record.version == stream.state.version + 1
         ):
@@ -101,58 +113,306 @@ def fold(graph_of: Graphs, stream: Stream | None, record: Record) -> Stream:
     except LookupError as error:
         raise misplaced(record) from error
     stream.hash = record.hash
-    stream.weight += len(record.data) + BYTES_PER_EVENT
+    stream.size_bytes += len(record.data) + BYTES_PER_EVENT
     return stream
 
 
-def _sums_up(snapshot: RunSnapshot, record: Record, stream: Stream) -> bool:
-    """The events just before it may be gone."""
-    return record.version == snapshot.through + 1 > stream.state.version
+fold = apply_record  # MOVED
+
+
+def replay_records(graph_of: Graphs, records: Iterable[Record]) -> Stream:
+    """Rebuilds a run from its stored events, which must begin with the run's first event."""
+    stream: Stream | None = None
+    for record in records:
+        stream = apply_record(graph_of, stream, record)
+    assert stream is not None
+    return stream
+
+
+def status_at(connection: Connection, plans: Plans, stream_id: str, version: int) -> RunStatus:
+    """Returns the status that a run had at `version`, which is what a saga's hook is given.
+
+    Compaction removes that version only after the hook's task has ended. So if the version is gone, the
+    caller has lost its claim, and this raises `LeaseLost`.
+    """
+    records = takewhile(lambda record: record.version <= version, log_scans.of_stream(connection, stream_id))
+    state = replay_records(plans.lookup_on(connection), records).state
+    if state.version != version:
+        raise LeaseLost(f"Run {state.id!r} has been compacted since this hook was claimed. Stop.")
+    return status_of_state(state)
 
 
 class StreamCache:
-    """Holds committed states only: a transaction takes a stream out, and puts it back after its commit."""
+    """A `StreamCache` holds the committed states of recently used runs, up to a limit on their size."""
 
     def __init__(self) -> None:
         self._streams: OrderedDict[str, Stream] = OrderedDict()
         self._bytes = 0
-        # With when each was last used, oldest first.
+        # Each large stream with the time of its last use, oldest first.
         self._large: dict[str, tuple[Stream, float]] = {}
-        self._trimmer = HeapTrimmer()
-
-    def current(self, stream_id: str, epoch: int) -> RunState | None:
-        stream = self._streams.get(stream_id)
-        return stream.state if stream is not None and stream.epoch == epoch else None
+        self._trimmed_at = steady()
 
     def __contains__(self, stream_id: str) -> bool:
         return stream_id in self._streams or stream_id in self._large
 
+    def current(self, stream_id: str, epoch: int) -> RunState | None:
+        """Returns the run's cached state, if that state was known to be the latest at `epoch`."""
+        stream = self._streams.get(stream_id)
+        return stream.state if stream is not None and stream.epoch == epoch else None
+
     def take(self, stream_id: str) -> Stream | None:
+        """Removes a stream from the cache and returns it, so that a transaction can change it."""
         stream = self._streams.pop(stream_id, None)
         if stream is not None:
-            self._bytes -= stream.weight
+            self._bytes -= stream.size_bytes
         elif stream_id in self._large:
             stream = self._large.pop(stream_id)[0]
         return stream
 
     def put(self, streams: list[Stream]) -> None:
-        """These stay whatever they weigh, so that no run is folded again at every command."""
+        """Caches these streams, and evicts the least recently used of the others to make room.
+
+        The given streams stay whatever their size, so that no run is replayed at every command.
+        """
         for stream in streams:
-            if stream.weight > _LARGE_BYTES:
+            if stream.size_bytes > _LARGE_BYTES:
                 self._large[stream.id] = stream, steady()
             else:
                 self._streams[stream.id] = stream
-                self._bytes += stream.weight
+                self._bytes += stream.size_bytes
         while self._bytes > _MAX_CACHED_BYTES and len(self._streams) > len(streams):
-            self._bytes -= self._streams.popitem(last=False)[1].weight
-            self._trimmer.note_freed()
+            self._bytes -= self._streams.popitem(last=False)[1].size_bytes
+            self._trim_heap()
         if self._large:
-            self._drop_large(streams)
+            self._evict_large(streams)
 
-    def _drop_large(self, kept: list[Stream]) -> None:
-        excess = sum(stream.weight for stream, _ in self._large.values()) - _MAX_LARGE_BYTES
+    def _evict_large(self, kept: list[Stream]) -> None:
+        excess = sum(stream.size_bytes for stream, _ in self._large.values()) - _MAX_LARGE_BYTES
         for stream, used_at in list(self._large.values()):
             if (excess <= 0 and steady() - used_at < _LARGE_IDLE_S) or stream in kept:
                 break
-            excess -= self._large.pop(stream.id)[0].weight
-            self._trimmer.note_freed()
+            excess -= self._large.pop(stream.id)[0].size_bytes
+            self._trim_heap()
+
+    def _trim_heap(self) -> None:
+        """Returns freed memory to the operating system, unless that was done recently.
+
+        glibc gives each thread its own heap, and does not reuse one heap's free memory for another. A cached
+        run lies in the heap of the thread that read it, so every heap would grow to the size of the cache.
+        """
+        if sys.platform == "linux" and steady() - self._trimmed_at >= _TRIM_INTERVAL_S:
+            self._trimmed_at = steady()
+            # Trimming a large process is slow, so a thread does it. No thread can start while Python exits.
+            with suppress(RuntimeError):
+                threading.Thread(target=_malloc_trim, name="orchestrator-trim", daemon=True).start()
+
+
+def _malloc_trim() -> None:
+    # Python may be built without ctypes, and only glibc has this function.
+    with suppress(ImportError, OSError, AttributeError):
+        import ctypes
+
+        ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))
+
+
+@dataclass(slots=True)
+class KeyHistory:
+    """A `KeyHistory` records which queue keys this process has claimed tasks for, so that keys take turns.
+
+    `scheduling.fairness` reads and updates it.
+    """
+
+    # The time and serial number of the last claim for each (queue, key), oldest first.
+    last_claims: OrderedDict[tuple[str, str] | None, tuple[int, int]] = field(default_factory=OrderedDict)
+    serials: Iterator[int] = field(default_factory=lambda: count(1))
+    # For each lane, the key after which the next search begins. A new lane begins after `first_cursor`.
+    cursors: dict[str, str] = field(default_factory=dict)
+    first_cursor: str = ""
+    has_read_log: bool = False
+
+
+@dataclass(slots=True)
+class ProcessCache:
+    """A `ProcessCache` holds everything that a process remembers from one transaction to the next."""
+
+    plans: Plans = field(default_factory=Plans)
+    streams: StreamCache = field(default_factory=StreamCache)
+    # The hashes of the plans that are known to be in the log.
+    recorded_plans: set[str] = field(default_factory=set)
+    # The streams that this release cannot read. Workers skip them, so that they block no other work.
+    unreadable: set[str] = field(default_factory=set)
+    # The runs that count as unreadable because another run of their tree is, each with the explanation.
+    unreadable_trees: dict[str, str] = field(default_factory=dict)
+    # Outcomes of claims that have not reached their circuit breaker, because it was locked.
+    claim_outcomes: list[ClaimOutcome] = field(default_factory=list)
+    logged_errors: set[str] = field(default_factory=set)
+    # The job that records the application's queues and triggers, or None once it has been committed.
+    undeclared: Callable[[Any], None] | None = None
+    queue_snapshot: QueueSnapshot | None = None
+    # A transaction takes this out, and puts it back once it has committed.
+    tasks: TaskCache | None = None
+    lease_check: LeaseCheck | None = None
+    key_history: KeyHistory = field(default_factory=KeyHistory)
+    # The counters with which `BacklogAssigner` gives tasks to workers in turn.
+    round_robin: dict[int, int] = field(default_factory=dict)
+    # Each queue's depth as last counted, and the log's last position at that time.
+    depths: dict[str, tuple[int, int]] = field(default_factory=dict)
+    # The (stream, fence) of each expired claim whose `ctx.transaction` has already been terminated.
+    terminated_claims: set[tuple[str, int]] = field(default_factory=set)
+    # The `Database.generation` that the cached data belongs to.
+    generation: int = 0
+
+    def log_once(self, message: str) -> None:
+        """Logs an error, unless this process has logged the same message before."""
+        if message not in self.logged_errors:
+            self.logged_errors.add(message)
+            logger.error("%s", message)
+
+    complain = log_once  # MOVED
+
+    def reset(self, generation: int) -> None:
+        """Forgets what the database may have lost, as it can after a failover or a restore."""
+        self.generation, self.streams, self.recorded_plans = generation, StreamCache(), set()
+        self.queue_snapshot, self.tasks, self.lease_check, self.depths = None, None, None, {}
+
+
+class LoadedRuns:
+    """`LoadedRuns` holds the runs that one transaction has read, and knows which of them it has locked.
+
+    A run tree has one lock, on its root run. So a transaction that may change one run of the tree may
+    change them all. On SQLite the transaction has the whole database to itself, and takes no locks.
+    """
+
+    def __init__(self, connection: Connection, cache: ProcessCache, epoch: int) -> None:
+        self.connection = connection
+        self.cache = cache
+        self.epoch = epoch
+        self.streams: dict[str, Stream] = {}
+        # The streams that were read without getting their lock. They must not be changed.
+        self.unlocked: set[str] = set()
+        self._locked_roots: set[str] = set()
+        self._read_errors: dict[str, Unreadable] = {}
+        self._now_us: int | None = None
+
+    @property
+    def now_us(self) -> int:
+        """The database's time. It stays the same until `refresh_clock` is called or a lock is taken."""
+        if self._now_us is None:
+            self._now_us = self.connection.now_us()
+        return self._now_us
+
+    def refresh_clock(self) -> None:
+        """Makes the next use of `now_us` read the database's clock again."""
+        self._now_us = None
+
+    def try_lock(self, name: str) -> bool:
+        """Locks a name until the transaction ends. Returns False if another transaction has the lock.
+
+        The clock is refreshed, so that `now_us` is later than anything that the lock's last holder wrote.
+        """
+        if not self.connection.exclusive:
+            self.refresh_clock()
+        return self.connection.try_lock(name)
+
+    def load(self, stream_ids: Iterable[str], lock: bool) -> None:
+        """Brings these runs and their root runs up to date. With `lock`, also locks those that are free.
+
+        This takes at most one round trip, or two for a child run that is new to this process.
+        """
+        if children := self._fetch([*stream_ids], lock):
+            self._fetch([name for child in children for name in (child.root, child.id)], lock)
+            for child in children:
+                if root := self.streams.get(child.root):
+                    child.root_origin = root.origin
+                else:
+                    self._mark_unreadable(child.id, Unreadable(f"The root of {child.id!r} cannot be read."))
+
+    def get(self, stream_id: str, lock: bool) -> Stream:
+        """Loads a run and returns it. Raises `NotFound` or `Unreadable`, or `Busy` if `lock` fails."""
+        self.load((stream_id,), lock)
+        stream = self.peek_or_raise(stream_id)
+        if stream is None:
+            raise no_such_run(stream_id)
+        if lock and stream_id in self.unlocked:
+            raise Busy(f"Run {stream.state.id!r} is held by another transaction.")
+        return stream
+
+    def peek_or_raise(self, stream_id: str) -> Stream | None:
+        """Returns a loaded run, or None if it does not exist. Raises `Unreadable` if it could not be read."""
+        if stream_id in self._read_errors:
+            raise self._read_errors[stream_id]
+        return self.streams.get(stream_id)
+
+    def relative(self, stream_id: str, of: Stream) -> Stream | None:
+        """Returns a loaded and locked run from the same run tree as `of`, or raises `UnreadableRelative`."""
+        if stream_id in self._read_errors:
+            self.cache.unreadable_trees[of.id] = message = (
+                f"Run {of.state.id!r} has a relative that cannot be read. {self._read_errors[stream_id]}"
+            )
+            raise UnreadableRelative(message)
+        return None if stream_id in self.unlocked else self.streams.get(stream_id)
+
+    def return_to_cache(self) -> None:
+        """Caches the runs that may still get commands. Call it only once the transaction has committed."""
+        streams = [
+            stream
+            for stream in self.streams.values()
+            if (state := stream.state).ended_us is None or state.open or state.children
+        ]
+        for stream in streams:
+            stream.epoch = self.epoch
+        if streams:
+            self.cache.streams.put(streams)
+
+    def _fetch(self, pending: list[str], lock: bool) -> list[Stream]:
+        """Reads and applies the new events of these runs. Returns the child runs whose roots are missing.
+
+        A cached child run already knows its root, and adds it to `pending`.
+        """
+        streams, cache, exclusive = self.streams, self.cache, self.connection.exclusive
+        known_versions: dict[str, int] = {}
+        for stream_id in pending:
+            if stream_id not in streams:
+                stream = cache.streams.take(stream_id)
+                if stream is None:
+                    known_versions[stream_id] = 0
+                    continue
+                streams[stream_id] = stream
+                if stream.epoch != self.epoch or not exclusive:
+                    known_versions[stream_id] = stream.state.version
+                if stream.root_origin:
+                    pending.append(stream.root)
+            elif lock and stream_id in self.unlocked:
+                known_versions[stream_id] = streams[stream_id].state.version
+        if not known_versions:
+            return []
+        roots = {self._root_of(stream_id) for stream_id in known_versions} if lock and not exclusive else ()
+        rows, locked = self.connection.tails(known_versions, lock=roots)
+        graph_of = cache.plans.lookup_on(self.connection)
+        for record in map(Record._make, rows):
+            if record.stream in cache.unreadable_trees:
+                self._mark_unreadable(record.stream, Unreadable(cache.unreadable_trees[record.stream]))
+            elif record.stream not in self._read_errors:
+                try:
+                    streams[record.stream] = apply_record(graph_of, streams.get(record.stream), record)
+                except Unreadable as error:
+                    self._mark_unreadable(record.stream, error)
+        if not exclusive:
+            self._locked_roots.update(locked)
+            self.unlocked.update(known_versions)
+            self.unlocked.difference_update(
+                each for each in known_versions if self._root_of(each) in self._locked_roots
+            )
+            self.refresh_clock()
+        found = filter(None, map(streams.get, known_versions))
+        return [stream for stream in found if stream.root != stream.id and not stream.root_origin]
+
+    def _root_of(self, stream_id: str) -> str:
+        stream = self.streams.get(stream_id)
+        return stream_id if stream is None else stream.root
+
+    def _mark_unreadable(self, stream_id: str, error: Unreadable) -> None:
+        self.streams.pop(stream_id, None)
+        self._read_errors[stream_id] = error
+        self.cache.unreadable.add(stream_id)
+        self.cache.log_once(f"{error} Its tasks are left alone.")

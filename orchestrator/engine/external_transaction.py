@@ -1,4 +1,4 @@
-"""Writes outside the group commit, in a transaction that may stay open for long, or be rolled back."""
+"""This module writes outside the group commit, in a transaction that may stay open long or be rolled back."""
 
 import threading
 import time
@@ -7,9 +7,9 @@ from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
+from orchestrator.engine.cache import ProcessCache
 from orchestrator.engine.group_commit import Engine
-from orchestrator.engine.loaded_runs import ProcessCache
-from orchestrator.engine.transaction import Transaction
+from orchestrator.engine.transaction import Transaction, run_transaction
 from orchestrator.errors import OrchestratorError
 from orchestrator.events.envelope import PLAN_PREFIX
 from orchestrator.rules.graph import Graph
@@ -23,9 +23,10 @@ _PLAN_WAIT_S = 0.75
 
 
 class ExternalTransaction:
-    """The transaction is that of the caller's `session`, or without one is on a connection of its own.
+    """An `ExternalTransaction` writes events inside the database transaction of the caller's `session`.
 
-    `graph` is the plan of the runs that it starts, if it starts any.
+    Without a session, it commits on a connection of its own. `graph` is the plan of the runs that it will
+    start, if it starts any.
     """
 
     def __init__(self, engine: Engine, session: object, graph: Graph | None, actor: str) -> None:
@@ -35,43 +36,45 @@ class ExternalTransaction:
         self._actor = actor
 
     def commit(self, work: Callable[[Transaction], T]) -> T:
+        """Runs `work` and writes its events. With a session, they are committed when the caller commits."""
         database, run = self._engine.database, partial(self._run, work)
         if self._caller is None:
             return retry_while_locked(partial(database.write_apart, run))
         return database.join(self._caller, run)
 
-    def commit_patiently(self, work: Callable[[Transaction], T]) -> T:
-        """For work on a run that exists, which a worker may be holding."""
+    def commit_when_unlocked(self, work: Callable[[Transaction], T]) -> T:
+        """Does what `commit` does, and retries while a worker has locked a run that `work` needs."""
         return retry_while_locked(
             partial(self.commit, work),
-            sleep=lambda s: caller_session.aside(self._caller, partial(time.sleep, s)),
+            sleep=lambda seconds: caller_session.aside(self._caller, partial(time.sleep, seconds)),
         )
 
+    commit_patiently = commit_when_unlocked  # MOVED
+
     def _run(self, work: Callable[[Transaction], T], connection: Connection) -> T:
-        # Nothing that this transaction learns may be kept, since we do not see how it ends.
-        shared = self._engine.memory
-        memory = ProcessCache(plans=shared.plans, dealt=shared.dealt, depths=shared.depths)
+        # We never learn whether this transaction commits, so it gets a cache that is thrown away.
+        shared = self._engine.cache
+        cache = ProcessCache(plans=shared.plans, round_robin=shared.round_robin, depths=shared.depths)
         if graph := self._graph:
-            memory.plans.learn(graph)
-            if not connection.exclusive and self._has_plan_outside(connection, graph):
-                memory.recorded_plans.add(graph.digest)
-        transaction = Transaction(connection, memory, epoch=0, asked_at=0)
-        if connection.exclusive and shared.undeclared:
-            memory.undeclared = shared.undeclared
-            transaction.declare()
-        result = work(transaction)
-        transaction.flush()
+            cache.plans.remember(graph)
+            if not connection.exclusive and self._record_plan_separately(connection, graph):
+                cache.recorded_plans.add(graph.digest)
+        if connection.exclusive:
+            cache.undeclared = shared.undeclared
+        _, result = run_transaction(work, connection, cache, self._engine.settle_ownership)
         return result
 
-    def _has_plan_outside(self, connection: Connection, graph: Graph) -> bool:
-        """Recorded in this transaction, it would hold up every other start of the saga until that ended.
+    def _record_plan_separately(self, connection: Connection, graph: Graph) -> bool:
+        """Gets the plan into the log through the group commit, and returns whether that succeeded in time.
 
-        That is still better than waiting for a pooler's connection that only our callers can free.
+        Recording the plan in the caller's transaction would block every other start of the saga until that
+        transaction ended. It is still the fallback, because the group commit may be waiting for a pooled
+        connection that only the caller can free.
         """
-        digest, memory = graph.digest, self._engine.memory
-        # Any commit of the engine's records the application's queues and triggers too.
-        if not memory.undeclared and (
-            digest in memory.recorded_plans or log.of_stream(connection, PLAN_PREFIX + digest)
+        digest, cache = graph.digest, self._engine.cache
+        # The commit is also needed while the application's queues and triggers are not recorded yet.
+        if not cache.undeclared and (
+            digest in cache.recorded_plans or log.of_stream(connection, PLAN_PREFIX + digest)
         ):
             return True
         recorded = threading.Event()

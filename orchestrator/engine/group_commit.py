@@ -1,7 +1,8 @@
-"""Group commit: jobs that arrive while one transaction is on its way to disk share the next.
+"""This module lets the writes of several threads share one database transaction, and so one disk sync.
 
-There is no writer thread. A caller that finds nobody writing leads: it runs every waiting job in one
-transaction, then hands the lead on. So a job that is alone pays for no thread switch.
+There is no writer thread and no timer. A caller that finds nobody writing becomes the leader: it runs all
+the waiting jobs in one transaction, and then passes the lead on. Jobs that arrive in the meantime share the
+next transaction. A job that arrives alone costs no thread switch.
 """
 
 import threading
@@ -10,10 +11,9 @@ from functools import partial
 from typing import Any, Generic, Literal, TypeVar
 
 from orchestrator.backoff import Backoff, retry
-from orchestrator.engine.cache import Stream
-from orchestrator.engine.loaded_runs import LoadedRuns, ProcessCache, UnreadableRelative
+from orchestrator.engine.cache import LoadedRuns, ProcessCache, Stream, UnreadableRelative
 from orchestrator.engine.step_transaction import StepTransactions
-from orchestrator.engine.transaction import Transaction
+from orchestrator.engine.transaction import SettleOwnership, Transaction, run_transaction
 from orchestrator.errors import OrchestratorError, StoreError
 from orchestrator.queries.plans import Plans
 from orchestrator.store.connection import Connection
@@ -23,102 +23,135 @@ T = TypeVar("T")
 
 
 class CommitHook:
-    """Takes part in every transaction of this process. Only the leader changes it, so it needs no lock."""
+    """A commit hook takes part in every group commit of its process.
+
+    A worker uses one to record results and claim tasks without a transaction of its own. Only the leader of
+    the group commit calls the methods that take a transaction, so they need no lock.
+    """
+
+    def __init_subclass__(cls) -> None:  # TRANSITIONAL
+        for old, new in ("board", "before_commit"), ("arrive", "after_commit"), ("at_rest", "on_idle"), ("eject", "on_error"):  # fmt: skip  # noqa
+            if old in vars(cls):
+                setattr(cls, new, vars(cls)[old])
 
     def prefetch(self, transaction: Transaction) -> None:
-        """On a server, called before the jobs, so that its first round trip can serve them too."""
+        """Called before the jobs, on PostgreSQL only, so that the hook's first round trip serves them too."""
 
-    def board(self, transaction: Transaction) -> None:
-        """Called after the jobs. If the transaction is rolled back, this is called again with the next."""
+    def before_commit(self, transaction: Transaction) -> None:
+        """Called after the jobs. If the transaction is rolled back, it is called again in the next one."""
 
-    def arrive(self, transaction: Transaction) -> None:
-        """The transaction is on disk."""
+    def after_commit(self, transaction: Transaction) -> None:
+        """Called once the transaction is on disk."""
 
-    def at_rest(self) -> None:
-        """Nobody leads now. What came up too late for the last transaction needs one of its own."""
+    def on_idle(self) -> None:
+        """Called when no commit is under way or waiting. Work that missed the last one must ask for one."""
 
-    def eject(self, error: Exception) -> None:
-        """It raised this, and rides no more."""
+    def on_error(self, error: Exception) -> None:
+        """Called when this hook has raised `error` and has been removed."""
         raise error
 
 
 class _Job(Generic[T]):
-    __slots__ = ("done", "error", "result", "turn", "work")
+    """A `_Job` is one caller's share of a group commit: a function to run, and then its result or error."""
+
+    __slots__ = ("done", "error", "result", "wake_up", "work")
     result: T
 
     def __init__(self, work: Callable[[Transaction], T]) -> None:
         self.work = work
         self.done = False
         self.error: Exception | None = None
-        # Released when the job is done, or when it is its caller's turn to lead.
-        self.turn = threading.Lock()
-        self.turn.acquire()
+        # The caller blocks on this lock. It is released when the job is done, or when the caller must lead.
+        self.wake_up = threading.Lock()
+        self.wake_up.acquire()
 
 
 class _RetryBatch(Exception):
-    """A job or a rider failed halfway, so the others must run again without it."""
+    """A job or a commit hook has failed halfway, so the rest of its batch must run again without it."""
 
 
 class Engine:
-    def __init__(self, database: Database) -> None:
+    """The `Engine` runs a process's transactions on one database, and batches writes into group commits."""
+
+    def __init__(self, database: Database, settle_ownership: SettleOwnership | None = None) -> None:
+        if settle_ownership is None:  # TRANSITIONAL
+            from orchestrator.coordination.ownership import settle_or_defer
+
+            settle_ownership = settle_or_defer
         self.database = database
-        self.memory = ProcessCache()
-        self.shared = StepTransactions(database, self.memory)
+        self.cache = ProcessCache()
+        self.settle_ownership = settle_ownership
+        self.shared = StepTransactions(database, self.cache, settle_ownership)
         self._lock = threading.Lock()
         self._waiting: list[_Job[Any]] = []
         self._leader: _Job[Any] | None = None
-        self._riders: tuple[CommitHook, ...] = ()
+        self._hooks: tuple[CommitHook, ...] = ()
+
+    @property  # MOVED
+    def memory(self) -> ProcessCache:
+        return self.cache
 
     @property
     def is_idle(self) -> bool:
+        """Whether no commit is under way."""
         return self._leader is None
 
     def commit(self, work: Callable[[Transaction], T], patience_s: float = LOCK_WAIT_S) -> T:
-        """Run `work` in a transaction, whole or not at all, and return once that is on disk.
+        """Runs `work` atomically in the next group commit, and returns its result once that is on disk.
 
-        It may be run again after a rollback, so it must have no effect outside the transaction. If it needs
-        what another transaction holds, its caller waits out here, where that holds up nobody else.
+        `work` may run again after a rollback, so it must have no effect outside the transaction. If it raises
+        `Busy`, it is retried for up to `patience_s`. The pauses are outside any transaction, so they block
+        no other caller.
         """
-        return retry(partial(self._share, work), Busy, Backoff(patience_s))
+        return retry(partial(self._submit, work), Busy, Backoff(patience_s))
 
-    def commit_on(self, stream_ids: Iterable[str], work: Callable[[Transaction], T]) -> T:
-        """For runs that are new to this process: they are folded first, where that holds up no writer."""
-        generation = self.memory.generation
-        folded = self.read(partial(self._read_ahead, [*stream_ids]))
+    def preload_and_commit(self, stream_ids: Iterable[str], work: Callable[[Transaction], T]) -> T:
+        """Does what `commit` does, after replaying these runs in a read, where that blocks no writer.
+
+        Use it for runs that are probably not in this process's cache.
+        """
+        generation = self.cache.generation
+        preloaded = self.read(partial(self._preload, [*stream_ids]))
 
         def job(transaction: Transaction) -> T:
-            # Only once, since a transaction that is rolled back has changed them.
-            cache, fresh, folded[:] = self.memory.streams, folded[:], []
-            # Generation 0 is before this process's first write.
-            if generation in (0, self.memory.generation):
-                cache.put(
-                    [stream for stream in fresh if stream.id not in cache and not transaction.peek(stream.id)]
+            # The streams are used only once, because a transaction that is rolled back has changed them.
+            cached, fresh, preloaded[:] = self.cache.streams, preloaded[:], []
+            # The generation is 0 until this process's first write.
+            if generation in (0, self.cache.generation):
+                cached.put(
+                    [each for each in fresh if each.id not in cached and not transaction.peek(each.id)]
                 )
             return work(transaction)
 
         return self.commit(job)
 
-    def read(self, query: Callable[[Connection, Plans], T]) -> T:
-        return self.database.read(lambda connection: query(connection, self.memory.plans))
+    commit_on = preload_and_commit  # MOVED
 
     def turn(self) -> None:
-        """A transaction for the riders alone."""
+        """Commits with no job, so that the commit hooks can do their work."""
         self.commit(lambda transaction: None)
 
-    def attach(self, rider: CommitHook) -> None:
+    def read(self, query: Callable[[Connection, Plans], T]) -> T:
+        """Runs `query` in a read transaction, and returns its result."""
+        return self.database.read(lambda connection: query(connection, self.cache.plans))
+
+    def attach(self, hook: CommitHook) -> None:
+        """Adds a hook to every later group commit."""
         with self._lock:
-            self._riders += (rider,)
+            self._hooks += (hook,)
 
-    def detach(self, rider: CommitHook) -> None:
+    def detach(self, hook: CommitHook) -> None:
+        """Removes a hook from every later group commit."""
         with self._lock:
-            self._riders = tuple(each for each in self._riders if each is not rider)
+            self._hooks = tuple(each for each in self._hooks if each is not hook)
 
-    def _read_ahead(self, stream_ids: list[str], connection: Connection, plans: Plans) -> list[Stream]:
-        holdings = LoadedRuns(connection, ProcessCache(plans=plans, said=self.memory.said), epoch=0)
-        holdings.load([each for each in stream_ids if each not in self.memory.streams], lock=False)
-        return holdings.loaded()
+    def _preload(self, stream_ids: list[str], connection: Connection, plans: Plans) -> list[Stream]:
+        runs = LoadedRuns(connection, ProcessCache(plans, logged_errors=self.cache.logged_errors), epoch=0)
+        runs.load([each for each in stream_ids if each not in self.cache.streams], lock=False)
+        return list(runs.streams.values())
 
-    def _share(self, work: Callable[[Transaction], T]) -> T:
+    def _submit(self, work: Callable[[Transaction], T]) -> T:
+        """Queues a job, and either leads its commit or waits for the thread that does."""
         job = _Job(work)
         try:
             with self._lock:
@@ -126,21 +159,22 @@ class Engine:
                 if self._leader is None:
                     self._leader = job
             if self._leader is not job:
-                job.turn.acquire()
+                job.wake_up.acquire()
             while not job.done:
                 self._lead()
         finally:
-            # On an interrupt too, or those behind us would wait for ever.
-            self._leave(job)
+            # This must happen after an interrupt too, or the other callers would wait for ever.
+            self._dequeue(job)
         if job.error is not None:
             raise job.error
         return job.result
 
     def _lead(self) -> None:
+        """Makes one attempt to commit all the waiting jobs."""
         batch: list[_Job[Any]] = []
-        riders: list[CommitHook] = []
+        hooks: list[CommitHook] = []
         try:
-            transaction = self.database.write(lambda connection: self._run(connection, batch, riders))
+            transaction = self.database.write(lambda connection: self._write_batch(connection, batch, hooks))
         except _RetryBatch:
             return
         except OrchestratorError as error:
@@ -150,77 +184,83 @@ class Engine:
                 job.error.__cause__ = error.__cause__
                 self._finish(job)
             return
-        transaction.committed()
-        for rider in riders:
+        transaction.after_commit()
+        for hook in hooks:
             try:
-                rider.arrive(transaction)
+                hook.after_commit(transaction)
             except Exception as error:
-                self._eject(rider, error)
+                self._remove_failed(hook, error)
         for job in batch:
             self._finish(job)
 
-    def _run(self, connection: Connection, batch: list[_Job[Any]], riders: list[CommitHook]) -> Transaction:
-        # Taken only now, so that jobs which came while we waited for the file's lock join in.
-        batch[:], riders[:] = self._unfinished(), self._riders
-        database = self.database
-        if database.generation != self.memory.generation:
-            self.memory.begin_generation(database.generation)
-        transaction = Transaction(connection, self.memory, database.epoch, database.asked_at)
-        transaction.declare()
-        if not connection.exclusive:
-            self._let(riders, "prefetch", transaction)
+    def _write_batch(
+        self, connection: Connection, batch: list[_Job[Any]], hooks: list[CommitHook]
+    ) -> Transaction:
+        # The batch is chosen only now, so that it includes jobs that came during the wait for the database.
+        batch[:], hooks[:] = self._unfinished(), self._hooks
+        database, cache, work = self.database, self.cache, partial(self._run_jobs, batch, hooks)
+        if database.generation != cache.generation:
+            cache.reset(database.generation)
+        transaction, _ = run_transaction(
+            work, connection, cache, self.settle_ownership, database.epoch, database.asked_at
+        )
+        return transaction
+
+    def _run_jobs(self, batch: list[_Job[Any]], hooks: list[CommitHook], transaction: Transaction) -> None:
+        if not transaction.connection.exclusive:
+            self._call_hooks(hooks, "prefetch", transaction)
         for job in batch:
-            job.error, before = None, transaction.appended
+            job.error, appended_before = None, transaction.appended
             try:
                 job.result = job.work(transaction)
             except self.database.failures:
                 raise
             except Exception as error:
                 job.error = error
-                if transaction.appended != before or not isinstance(error, OrchestratorError):
+                # A refusal that has appended nothing leaves the transaction fit for the other jobs.
+                if transaction.appended != appended_before or not isinstance(error, OrchestratorError):
                     self._finish(job)
                     raise _RetryBatch from error
-            # A job can be long, and a lease that follows it must count from its end.
-            transaction.read_clock()
-        self._let(riders, "board", transaction)
-        transaction.flush()
-        return transaction
+            # A job can take long, and a lease that is granted after it must count from its end.
+            transaction.runs.refresh_clock()
+        self._call_hooks(hooks, "before_commit", transaction)
 
-    def _let(
-        self, riders: list[CommitHook], act: Literal["prefetch", "board"], transaction: Transaction
+    def _call_hooks(
+        self, hooks: list[CommitHook], method: Literal["prefetch", "before_commit"], transaction: Transaction
     ) -> None:
-        for rider in riders:
+        for hook in hooks:
             try:
-                getattr(rider, act)(transaction)
+                getattr(hook, method)(transaction)
             except self.database.failures:
                 raise
             except Exception as error:
-                # That run is set aside now, so the rider's next try passes over it.
+                # After `UnreadableRelative` the run is marked as unreadable, so the hook's next try skips it.
                 if not isinstance(error, UnreadableRelative):
-                    self._eject(rider, error)
+                    self._remove_failed(hook, error)
                 raise _RetryBatch from error
 
     def _unfinished(self) -> list[_Job[Any]]:
         with self._lock:
             return [job for job in self._waiting if not job.done]
 
-    def _eject(self, rider: CommitHook, error: Exception) -> None:
-        self.detach(rider)
-        rider.eject(error)
+    def _remove_failed(self, hook: CommitHook, error: Exception) -> None:
+        self.detach(hook)
+        hook.on_error(error)
 
     def _finish(self, job: _Job[Any]) -> None:
         job.done = True
         if job is not self._leader:
-            job.turn.release()
+            job.wake_up.release()
 
-    def _leave(self, job: _Job[Any]) -> None:
+    def _dequeue(self, job: _Job[Any]) -> None:
+        """Removes a job from the queue. If its caller was the leader, the next waiting caller takes over."""
         with self._lock:
             if job in self._waiting:
                 self._waiting.remove(job)
             if self._leader is job:
                 self._leader = next((each for each in self._waiting if not each.done), None)
                 if self._leader is not None:
-                    self._leader.turn.release()
+                    self._leader.wake_up.release()
         if self._leader is None:
-            for rider in self._riders:
-                rider.at_rest()
+            for hook in self._hooks:
+                hook.on_idle()

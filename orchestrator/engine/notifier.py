@@ -8,10 +8,11 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import TypeVar
 
 from orchestrator.engine.group_commit import CommitHook, Engine
+from orchestrator.engine.projector import status_of_state
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import OrchestratorError
 from orchestrator.queries import runs
-from orchestrator.queries.run_status import RunStatus, status_of_state
+from orchestrator.queries.run_status import RunStatus
 from orchestrator.rules.state import MOVING_STATUSES
 from orchestrator.store.connection import Topic
 from orchestrator.store.database import Database
@@ -72,7 +73,7 @@ class RunNotifier(CommitHook):
 
     def __init__(self, engine: Engine) -> None:
         self._database = engine.database
-        self._cache = engine.memory
+        self._cache = engine.cache
         self._lock = threading.Lock()
         self._waiters: dict[str, set[Future[RunStatus | None]]] = {}
         # Whether any caller has begun to wait since the background thread last checked.
@@ -118,7 +119,7 @@ class RunNotifier(CommitHook):
 
     poll_others = start_listening  # MOVED
 
-    def arrive(self, transaction: Transaction) -> None:
+    def after_commit(self, transaction: Transaction) -> None:
         for stream in transaction.settled if self._waiters else ():
             if stream.id in self._waiters:
                 has_ended = stream.state.ended_us is not None
@@ -152,5 +153,5 @@ class RunNotifier(CommitHook):
     def _wake_settled(self) -> None:
         with self._lock:
             streams = list(self._waiters)
-        statuses = self._database.read(lambda connection: runs.standings(connection, streams))
+        statuses = self._database.read(lambda connection: runs.brief_statuses(connection, streams))
         self._wake([stream for stream, (status, _) in statuses.items() if status not in MOVING_STATUSES])

@@ -1,25 +1,31 @@
-"""The only writer of projections. A row is a function of its stream's state, so a replay gives the same."""
+"""This module writes the projections: the tables of runs, tasks, labels and registers that queries read.
+
+Each row is a function of its stream's state alone, so rebuilding a table from the log gives the same rows.
+"""
 
 from collections import defaultdict
-from collections.abc import Iterable
-from typing import Any, Protocol
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Protocol
 
 from pydantic_core import to_json
-from sqlalchemy import bindparam, delete, true, update
+from sqlalchemy import true, update
 
 from orchestrator.coordination.decisions.state import DecisionState
-from orchestrator.coordination.markers.rules import MarkerState
-from orchestrator.events.envelope import DECISION_PREFIX, MARKER_PREFIX, RUN_PREFIX
+from orchestrator.events.envelope import DECISION_PREFIX, FACT_PREFIX, RUN_PREFIX
 from orchestrator.events.types import Payload, ScheduleFired, ScheduleSet
-from orchestrator.queries import run_counts
-from orchestrator.queries.waiting_tasks import awaits
+from orchestrator.queries.rows import RunFields, TaskFields
+from orchestrator.queries.run_counts import OUTCOMES
 from orchestrator.rules import cron, priority
-from orchestrator.rules.state import RunState, TaskState
-from orchestrator.rules.tasks import revoke_at
+from orchestrator.rules.state import RunState, TaskState, WaitState
+from orchestrator.rules.tasks import lane_of, revoke_at
+from orchestrator.rules.waits import BeginWait
 from orchestrator.store import label_pairs
 from orchestrator.store.connection import Connection, Row
 from orchestrator.store.statements import Insert, Statement, among, columns_from
-from orchestrator.store.tables import DECISIONS, LABELS, REGISTERS, RUNS, STAKES, TASKS
+from orchestrator.store.tables import LABELS, REGISTERS, RUNS, TALLIES, TASKS
+
+if TYPE_CHECKING:  # TRANSITIONAL
+    from orchestrator.queries.run_status import RunStatus
 
 _RUNS = Insert(
     RUNS,
@@ -27,32 +33,30 @@ _RUNS = Insert(
 )
 _TASKS = Insert(TASKS, replace=columns_from(TASKS, "phase"))
 _LABELS = Insert(LABELS)
+_TALLIES = Insert(TALLIES, add=OUTCOMES)
 _REGISTERS = Insert(REGISTERS, replace=("version", "due_us"))
-_DECISIONS = Insert(DECISIONS, replace=columns_from(DECISIONS, "state"))
-_STAKES = Insert(STAKES, replace=columns_from(STAKES, "until_us"))
-_DROP_STAKE = Statement(
-    delete(STAKES).where(STAKES.c.stream == bindparam("marker"), STAKES.c.sequence == bindparam("number"))
-)
 _COMPACTED = Statement(update(RUNS).where(among(RUNS.c.stream, "streams")).values(compacted=true()))
 
 
 class RunChange(Protocol):
-    """What new events did to one run. Only its last state is written, however many there were."""
+    """A `RunChange` says which rows of one run its new events have changed. Each row is written only once."""
 
     id: str
     state: RunState
     origin: int
     is_new: bool
+    # Whether the run's own row has changed, and not only the rows of its tasks.
     run_changed: bool
-    # How it had ended before these events, if it had.
+    # The run's outcome before the new events, if it had already ended.
     ended_as: str | None
     changed_tasks: dict[int, TaskState]
 
     @property
-    def place(self) -> int: ...
+    def tree_origin(self) -> int: ...
 
 
 def project(connection: Connection, changes: Iterable[RunChange]) -> None:
+    """Writes the changed rows of these runs, and updates the counts of ended runs."""
     runs, tasks, labels, ended = [], [], [], defaultdict[str, int](int)
     for change in changes:
         stream, origin, state = change.id, change.origin, change.state
@@ -65,36 +69,35 @@ def project(connection: Connection, changes: Iterable[RunChange]) -> None:
         if change.is_new:
             labels += label_rows(stream, origin, state)
         for task in change.changed_tasks.values():
-            tasks.append(task_row(stream, change.place, state, task))
+            tasks.append(task_row(stream, change.tree_origin, state, task))
     for statement, rows in ((_RUNS, runs), (_TASKS, tasks), (_LABELS, labels)):
         if rows:
             connection.insert(statement, rows)
     if ended:
-        run_counts.add(connection, ended)
+        add_run_counts(connection, ended)
+
+
+def add_run_counts(connection: Connection, changes: Mapping[str, int]) -> None:
+    """Adds to the stored number of ended runs for each outcome. A change may be negative.
+
+    On PostgreSQL each transaction adds to one of many rows, so that writers seldom wait for each other.
+    """
+    if any(changes.values()):
+        connection.insert(_TALLIES, [(connection.shard, *(changes.get(name, 0) for name in OUTCOMES))])
 
 
 def project_compaction(connection: Connection, streams: list[str]) -> None:
-    """Each has only its first event and a snapshot left, which changes nothing else in its rows."""
+    """Marks these runs as compacted. Compaction changes nothing else in their rows."""
     connection.send(_COMPACTED, streams=streams)
 
 
 def project_register(connection: Connection, stream: str, version: int, event: Payload, at_us: int) -> None:
+    """Writes the row of a register whose latest event is `event`."""
     connection.insert(_REGISTERS, [register_row(stream, version, event, at_us)])
 
 
-def project_decision(connection: Connection, state: DecisionState) -> None:
-    connection.insert(_DECISIONS, [decision_row(state)])
-
-
-def project_marker(connection: Connection, before: MarkerState, after: MarkerState) -> None:
-    stream, had = MARKER_PREFIX + after.key, set(before.stakes.values())
-    for sequence in {each.sequence for each in had} - {each.sequence for each in after.stakes.values()}:
-        connection.send(_DROP_STAKE, marker=stream, number=sequence)
-    connection.insert(_STAKES, [(stream, *stake) for stake in after.stakes.values() if stake not in had])
-
-
 def register_row(stream: str, version: int, event: Payload, at_us: int) -> Row:
-    """A sweep looks at a schedule when it is next due."""
+    """Returns a register's row. The row of a schedule includes the time at which it next fires."""
     if isinstance(event, ScheduleSet | ScheduleFired):
         return stream, version, cron.next_after(event.cron, event.timezone, at_us)
     return stream, version, None
@@ -107,18 +110,19 @@ def decision_row(state: DecisionState) -> Row:
 
 
 def label_rows(stream: str, origin: int, state: RunState) -> list[Row]:
+    """Returns one row for each of a run's labels."""
     return [(key, value, origin, stream) for key, value in state.labels.items()]
 
 
 def label_pair_rows(stream: str, origin: int, state: RunState) -> list[Row]:
-    """The rows that the database's trigger adds to those of the labels."""
+    """Returns the rows for pairs of a run's labels, which a database trigger derives from `label_rows`."""
     return [
         (*pair, origin, stream) for pair in sorted(label_pairs.pairs(state.graph.plan.saga, state.labels))
     ]
 
 
 def run_row(stream: str, origin: int, state: RunState, *, whole: bool = True) -> Row:
-    """A row that exists keeps its input, so that need not be written out again."""
+    """Returns a run's row. Without `whole` it omits the input and labels, which an existing row keeps."""
     return (
         origin,
         stream,
@@ -140,6 +144,7 @@ def run_row(stream: str, origin: int, state: RunState, *, whole: bool = True) ->
 
 
 def task_row(stream: str, origin: int, state: RunState, task: TaskState) -> Row:
+    """Returns a task's row. `origin` is the position of the first event of the task's root run."""
     due_us, revoke_us, wait, is_open = task.due_us, None, task.wait, task.id in state.open
     if task.phase == "running" and due_us is not None:
         revoke_us = revoke_at(state, task)
@@ -154,8 +159,8 @@ def task_row(stream: str, origin: int, state: RunState, task: TaskState) -> Row:
         origin,
         task.phase,
         task.rank if is_open else 0,
-        priority.lane_of(task) if is_open else None,
-        priority.key_of(task) if is_open else None,
+        lane_of(task) if is_open else None,
+        priority.indexed_key_of(task) if is_open else None,
         task.since_us if is_open else 0,
         due_us,
         revoke_us,
@@ -163,11 +168,42 @@ def task_row(stream: str, origin: int, state: RunState, task: TaskState) -> Row:
         task.fence,
         task.owner,
         int(task.disputed),
-        wait and awaits(wait),
+        wait and _task_awaits(wait),
         task.escalation,
         task.error and _json(task.error),
         None if task.result is None else _json(task.result),
     )
+
+
+def status_of_state(state: RunState) -> "RunStatus":
+    """Returns the status of a run in memory. It is built from the run's rows, so it equals a queried one."""
+    from orchestrator.queries.run_status import describe_waits, status_of  # TRANSITIONAL
+
+    stream = RUN_PREFIX + state.id
+    run = RunFields._make((*run_row(stream, 0, state), state.version))
+    tasks = [TaskFields._make(task_row(stream, 0, state, task)) for task in state.tasks.values()]
+    return status_of(run, tasks, state.graph, describe_waits(run, tasks))
+
+
+def awaited_stream(wait: WaitState | BeginWait) -> str:
+    """Returns the stream of the fact or decision that a task waits for."""
+    return f"{FACT_PREFIX if wait.kind == 'fact' else DECISION_PREFIX}{wait.topic}"
+
+
+def awaits_entry(stream: str, after_version: int) -> str:
+    """Returns the `awaits` column of a task that waits for a fact or decision to pass `after_version`.
+
+    The entries for one stream form one range of the index, in order of version. The name's length keeps two
+    streams apart when one name begins with the other.
+    """
+    kind, _, name = stream.partition(":")
+    return f"{kind}:{len(name)}:{name}:{after_version:010}"
+
+
+def _task_awaits(wait: WaitState) -> str:
+    if wait.topic is not None:
+        return awaits_entry(awaited_stream(wait), wait.after_version)
+    return "children:" if wait.children else f"{wait.kind}:{wait.signal or wait.name}"
 
 
 def _run_awaits(state: RunState) -> str | None:

@@ -1,68 +1,89 @@
-"""A transaction's view of the streams that are not runs: their locks, and their latest events.
+"""This module reads, locks and appends to the streams that are not runs, such as facts and schedules.
 
-For most of them, the *registers*, that event is their whole state. So they need no fold or cache.
+Most of these streams are registers: their latest event holds their whole state, so they need no replay and
+no cache.
 """
 
 from collections.abc import Callable, Collection
 
-from orchestrator.engine.loaded_runs import LoadedRuns
+from orchestrator.engine.cache import LoadedRuns
 from orchestrator.engine.projector import project_register
-from orchestrator.events.envelope import Record, Sealed, seal
+from orchestrator.events.envelope import NewRecord, Record, new_record
 from orchestrator.events.types import Payload
 from orchestrator.limits import MAX_FACTS_TOGETHER
 from orchestrator.queries.registers import Head, head_of
 from orchestrator.store import log
 from orchestrator.store.database import Busy
 
-# A server has room for only some thousands of locks on names.
-_MAX_UNWRITTEN = 2 * MAX_FACTS_TOGETHER
+# Takes a register's latest event, or None if it has none, and returns the events to append.
+RegisterRule = Callable[[Payload | None], list[Payload]]
+
+# A stream without events needs an advisory lock, and PostgreSQL has room for only a few thousand of those.
+_MAX_EMPTY_STREAM_LOCKS = 2 * MAX_FACTS_TOGETHER
 
 
 class Registers:
-    def __init__(self, holdings: LoadedRuns, add: Callable[[Sealed], None]) -> None:
-        self._holdings = holdings
-        self._add = add
+    """`Registers` holds one transaction's locks on streams other than runs, and their latest events."""
+
+    def __init__(self, runs: LoadedRuns, add_record: Callable[[NewRecord], None]) -> None:
+        self._runs = runs
+        self._connection = runs.connection
+        self._add_record = add_record
         self._heads: dict[str, Head] = {}
-        self._held: set[str] = set()
-        self._unwritten = 0
+        self._locked: set[str] = set()
+        self._empty_stream_locks = 0
 
     def read(self, stream: str) -> Head:
+        """Returns a stream's latest event, without locking the stream."""
         return self._heads.get(stream) or self.read_all([stream])[0]
 
     def read_all(self, streams: Collection[str]) -> list[Head]:
+        """Returns the latest event of each stream, without locking the streams."""
         if unread := [stream for stream in streams if stream not in self._heads]:
-            records = log.latest_of_each(self._holdings.connection, unread)
+            records = log.latest_of_each(self._connection, unread)
             self._heads.update(zip(unread, map(head_of, records), strict=True))
         return [self._heads[stream] for stream in streams]
 
-    def lock(self, stream: str) -> Head | None:
-        """None if another transaction holds it."""
-        return self.read(stream) if self._first_busy([stream]) is None else None
+    def try_lock(self, stream: str) -> Head | None:
+        """Locks a stream and returns its latest event, or returns None if another transaction holds it."""
+        return self.read(stream) if self._try_lock_all([stream]) is None else None
 
-    def hold(self, streams: Collection[str]) -> None:
-        if (stream := self._first_busy(streams)) is not None:
+    def lock_all(self, streams: Collection[str]) -> None:
+        """Locks these streams, or raises `Busy`."""
+        if (stream := self._try_lock_all(streams)) is not None:
             raise _busy(stream)
 
-    def hold_latest(self, stream: str) -> Head:
-        self.hold([stream])
+    hold = lock_all  # MOVED
+
+    def lock_and_read(self, stream: str) -> Head:
+        """Locks a stream and returns its latest event, or raises `Busy`."""
+        self.lock_all([stream])
         return self.read(stream)
 
-    def hold_whole(self, stream: str) -> list[Record]:
-        """Its events too, in the same round trip. It must have none pending."""
-        rows, locked = self._holdings.connection.tails({stream: 0}, lock=[stream])
-        if not self._holdings.connection.exclusive and self._note_locks([stream], locked):
+    hold_latest = lock_and_read  # MOVED
+
+    def lock_and_read_history(self, stream: str) -> list[Record]:
+        """Locks a stream and returns all its events, in one round trip, or raises `Busy`.
+
+        The stream must have no unflushed events.
+        """
+        rows, locked = self._connection.tails({stream: 0}, lock=[stream])
+        if not self._connection.exclusive and self._note_locks([stream], locked):
             raise _busy(stream)
         records = list(map(Record._make, rows))
         self._heads[stream] = head_of(records[-1] if records else None)
         return records
 
-    def apply(
-        self, stream: str, rule: Callable[[Payload | None], list[Payload]], actor: str
-    ) -> list[Payload] | None:
-        """Append what the rule calls for. It is locked only if there is something, and None if that fails."""
+    hold_whole = lock_and_read_history  # MOVED
+
+    def try_update(self, stream: str, rule: RegisterRule, actor: str) -> list[Payload] | None:
+        """Appends and returns the events that `rule` gives, or returns None if the register is locked.
+
+        The register is locked only if there is something to append.
+        """
         if not rule(self.read(stream).event):
             return []
-        latest = self.lock(stream)
+        latest = self.try_lock(stream)
         if latest is None:
             return None
         events = rule(latest.event)
@@ -70,55 +91,62 @@ class Registers:
             self.append(stream, event, actor)
         return events
 
-    def insist(
-        self, stream: str, rule: Callable[[Payload | None], list[Payload]], actor: str
-    ) -> list[Payload]:
-        """The same, but it raises `Busy`."""
-        if (events := self.apply(stream, rule, actor)) is None:
+    def update(self, stream: str, rule: RegisterRule, actor: str) -> list[Payload]:
+        """Appends and returns the events that `rule` gives, or raises `Busy` if the register is locked."""
+        if (events := self.try_update(stream, rule, actor)) is None:
             raise _busy(stream)
         if not events:
-            self._holdings.connection.confirm()
+            self._connection.confirm()
         return events
 
+    insist = update  # MOVED
+
     def append(self, stream: str, event: Payload, actor: str, *, quietly: bool = False) -> Head:
-        """To a register, after its lock. `quietly`: wake no worker."""
-        head = self.extend(stream, event, actor)
-        project_register(self._holdings.connection, stream, head.version, event, head.at_us)
+        """Appends an event to a locked register and projects it. This wakes the workers, unless `quietly`."""
+        head = self.append_unprojected(stream, event, actor)
+        project_register(self._connection, stream, head.version, event, head.at_us)
         if not quietly:
-            self._holdings.connection.announce("work")
+            self._connection.announce("work")
         return head
 
-    def extend(self, stream: str, event: Payload, actor: str, cause: int | None = None) -> Head:
-        """To any of these streams, after its lock. Projecting it is left to the caller."""
-        latest, now_us = self.read(stream), self._holdings.now_us
-        sealed = seal(event, stream, latest.version + 1, now_us, actor, cause, latest.hash)
-        self._add(sealed)
-        head = self._heads[stream] = Head(event, latest.version + 1, now_us, sealed[8])
+    def append_unprojected(self, stream: str, event: Payload, actor: str, cause: int | None = None) -> Head:
+        """Appends an event to a locked stream, and leaves its projection to the caller."""
+        latest, now_us = self.read(stream), self._runs.now_us
+        record = new_record(event, stream, latest.version + 1, now_us, actor, cause, latest.hash)
+        self._add_record(record)
+        head = self._heads[stream] = Head(event, record.version, now_us, record.hash)
         return head
 
-    def _first_busy(self, streams: Collection[str]) -> str | None:
-        connection = self._holdings.connection
-        wanted = [] if connection.exclusive else [each for each in streams if each not in self._held]
-        return self._note_locks(wanted, connection.tails({}, lock=wanted)[1]) if wanted else None
+    extend = append_unprojected  # MOVED
+
+    def _try_lock_all(self, streams: Collection[str]) -> str | None:
+        """Locks these streams. Returns the first that another transaction holds, or None on success."""
+        connection = self._connection
+        wanted = [] if connection.exclusive else [each for each in streams if each not in self._locked]
+        if not wanted:
+            return None
+        _, locked = connection.tails({}, lock=wanted)
+        return self._note_locks(wanted, locked)
 
     def _note_locks(self, wanted: list[str], locked: Collection[str]) -> str | None:
-        """Gives the first that another transaction holds.
+        """Records the locks that were granted, and returns the first wanted stream that cannot be locked.
 
-        A stream that has no event yet is locked by its name, since a writer may depend on its absence.
+        A stream without events has no row to lock. It is locked by name, because a writer may depend on the
+        stream staying empty.
         """
-        self._holdings.read_clock()
+        self._runs.refresh_clock()
         for stream in wanted:
             self._heads.pop(stream, None)
-            if stream not in locked and not self._lock_unwritten(stream):
+            if stream not in locked and not self._try_lock_empty(stream):
                 return stream
-            self._held.add(stream)
+            self._locked.add(stream)
         return None
 
-    def _lock_unwritten(self, stream: str) -> bool:
-        self._unwritten += 1
+    def _try_lock_empty(self, stream: str) -> bool:
+        self._empty_stream_locks += 1
         return (
-            self._unwritten <= _MAX_UNWRITTEN
-            and self._holdings.try_lock(stream)
+            self._empty_stream_locks <= _MAX_EMPTY_STREAM_LOCKS
+            and self._runs.try_lock(stream)
             and not self.read(stream).version
         )
 

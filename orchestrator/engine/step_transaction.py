@@ -1,24 +1,22 @@
-"""A step's own writes and its checkpoint, in one commit."""
+"""This module implements `ctx.transaction`, which commits a step's own SQL together with a checkpoint."""
 
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import sqlalchemy
 from sqlmodel import Session
 
 from orchestrator.backoff import Backoff
 from orchestrator.clock import steady
-from orchestrator.engine.cache import Stream
-from orchestrator.engine.claimed_task import ClaimedTask
-from orchestrator.engine.loaded_runs import ProcessCache
-from orchestrator.engine.transaction import Transaction
+from orchestrator.engine.cache import LoadedRuns, ProcessCache, Stream
+from orchestrator.engine.transaction import SettleOwnership, Transaction, run_transaction
 from orchestrator.errors import LeaseLost, StoreError, Unreachable
-from orchestrator.rules.commands import StoreCheckpoint
-from orchestrator.rules.common import holds
-from orchestrator.rules.state import Memo
+from orchestrator.rules.checkpoints import StoreCheckpoint
+from orchestrator.rules.common import holds_claim
+from orchestrator.rules.state import RecordedCall, TaskState
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import (
     BLOCKING_S,
@@ -33,45 +31,62 @@ from orchestrator.store.database import (
 
 T = TypeVar("T")
 
-# Above READ COMMITTED, any event that the run gains during a transaction fails it. So that a slow one ends
-# beside busy steps, later tries lock the run before they begin.
+# Above READ COMMITTED, a transaction fails if its run gains any event meanwhile. After this many failures
+# the run is locked first, so that a slow transaction can finish while other steps of the run are busy.
 _UNLOCKED_TRIES = 2
-_LEAST_TRIES = 10
-_SEEN = "orchestrator.shared_commits"
+# A transaction that keeps being rolled back gets at least this many tries, however long they take.
+_MIN_TRIES = 10
+# The key in a SQLAlchemy connection's `info` that marks the connection as used before.
+_USED_BY = "orchestrator.shared_commits"
+
+
+class StepClaim(Protocol):
+    """A `StepClaim` identifies the claim under which a step runs. A `ClaimedTask` is one."""
+
+    stream: str
+    task: TaskState
+    fence: int
+
+    @property
+    def may_run_again(self) -> bool: ...
 
 
 class _AlreadyCommitted(Exception):
-    """An earlier try committed, though its answer was lost. Holds the value that it stored."""
+    """An earlier try has committed, although its reply was lost. The argument is the value that it stored."""
 
 
 class HeldByFrozen(StoreError):
-    """A run is locked by a server process that has stopped answering, and could not be ended."""
+    """A run is locked by a PostgreSQL backend that has stopped answering, and could not be terminated."""
 
 
-def unless_frozen(attempt: Callable[[], T], database: Database, *, may_run_again: bool) -> T:
-    """Waits for a step's run to be unlocked, but not for a frozen process if the step may run again.
+def retry_unless_frozen(attempt: Callable[[], T], database: Database, *, may_run_again: bool) -> T:
+    """Retries `attempt` while a step's run is locked, but gives up early if the lock's holder seems frozen.
 
-    Such a process may hold the runs of all of a worker's steps, which would then keep every slot. It is
-    suspected when a lock outlasts a silence, since our silent transactions are ended at once otherwise.
+    One frozen PostgreSQL backend can hold the runs of all of a worker's steps, and waiting for it would
+    occupy every slot. So a step that `may_run_again` gets `HeldByFrozen`. A backend counts as frozen if the
+    lock persists after one of our connections went silent, because that normally ends its transaction.
     """
     busy_since = None
 
-    def once() -> T:
+    def try_once() -> T:
         nonlocal busy_since
         try:
             return attempt()
         except Busy as error:
             busy_since = busy_since or steady()
-            is_suspect = steady() - busy_since > BLOCKING_S and steady() - database.silent_at < LOCK_WAIT_S
-            if is_suspect and may_run_again:
-                raise HeldByFrozen(f"{error} Its server process seems to be frozen.") from error
+            seems_frozen = steady() - busy_since > BLOCKING_S and steady() - database.silent_at < LOCK_WAIT_S
+            if seems_frozen and may_run_again:
+                raise HeldByFrozen(f"{error} Its PostgreSQL backend seems to be frozen.") from error
             raise
 
-    return retry_while_locked(once)
+    return retry_while_locked(try_once)
+
+
+unless_frozen = retry_unless_frozen  # MOVED
 
 
 def in_session(caller: sqlalchemy.Connection, work: Callable[[Session], StoreCheckpoint]) -> StoreCheckpoint:
-    """A `commit()` or `rollback()` in the user's code ends only a savepoint."""
+    """Calls the user's `work` with a session, in which `commit()` and `rollback()` end only a savepoint."""
     with Session(caller, join_transaction_mode="create_savepoint", expire_on_commit=False) as session:
         command = work(session)
         session.commit()
@@ -79,107 +94,119 @@ def in_session(caller: sqlalchemy.Connection, work: Callable[[Session], StoreChe
 
 
 class StepTransactions:
-    """It has a memory of its own, since the group commit's belongs to whoever leads that."""
+    """`StepTransactions` runs the `ctx.transaction` calls of all the steps in one process.
 
-    def __init__(self, database: Database, memory: ProcessCache) -> None:
+    It has its own cache of runs, because only the leader of the group commit may use the engine's cache.
+    """
+
+    def __init__(self, database: Database, shared: ProcessCache, settle_ownership: SettleOwnership) -> None:
         self._database = database
-        self._memory = ProcessCache(
-            plans=memory.plans, unreadable=memory.unreadable, said=memory.said, dealt=memory.dealt
+        self._settle_ownership = settle_ownership
+        self._cache = ProcessCache(
+            plans=shared.plans,
+            unreadable=shared.unreadable,
+            logged_errors=shared.logged_errors,
+            round_robin=shared.round_robin,
         )
-        self._lock = threading.Lock()
+        self._cache_lock = threading.Lock()
         self._epoch = 0
 
     def commit(
-        self, grant: ClaimedTask, actor: str, name: str, work: Callable[[Session], StoreCheckpoint]
+        self, claim: StepClaim, actor: str, name: str, work: Callable[[Session], StoreCheckpoint]
     ) -> Any:
-        """Gives the stored value. After a conflict or a lost connection, `work` is called again."""
-        failed, backoff, is_in_doubt = 0, None, False
+        """Commits the SQL of `work` with the checkpoint that it returns, and returns the checkpoint's value.
+
+        After a conflict or a lost connection, `work` is called again.
+        """
+        failures, backoff, is_in_doubt = 0, None, False
         while True:
             try:
                 if is_in_doubt:
-                    if memo := self._retry_while_locked(
-                        grant, self._database.write, partial(self._stored, grant, name)
-                    ):
-                        return memo.value
+                    find = partial(self._find_checkpoint, claim, name)
+                    if checkpoint := self._retry_while_locked(claim, self._database.write, find):
+                        return checkpoint.value
                     is_in_doubt = False
-                return self._try(grant, actor, work, locks_first=failed >= _UNLOCKED_TRIES)
-            except _AlreadyCommitted as repeated:
-                return repeated.args[0]
+                return self._try_commit(claim, actor, work, lock_first=failures >= _UNLOCKED_TRIES)
+            except _AlreadyCommitted as committed:
+                return committed.args[0]
             except (RolledBack, Unreachable) as error:
                 is_in_doubt |= isinstance(error, InDoubt)
                 if not (is_in_doubt or isinstance(error, RolledBack)):
-                    # The user's own code has raised it.
+                    # The error comes from the user's own code.
                     raise
-                failed, backoff = failed + 1, backoff or Backoff(LOCK_WAIT_S, growth=0.05)
-                if backoff.has_expired and (is_in_doubt or failed >= _LEAST_TRIES):
+                failures, backoff = failures + 1, backoff or Backoff(LOCK_WAIT_S, growth=0.05)
+                if backoff.has_expired and (is_in_doubt or failures >= _MIN_TRIES):
                     raise
                 backoff.pause()
 
-    def _try(
-        self, grant: ClaimedTask, actor: str, work: Callable[[Session], StoreCheckpoint], locks_first: bool
+    def _try_commit(
+        self, claim: StepClaim, actor: str, work: Callable[[Session], StoreCheckpoint], lock_first: bool
     ) -> Any:
-        """As a rule the run is locked, and the claim checked, only once `work` is done."""
-        claim = grant.stream, grant.fence
-        with ExitStack() as after_commit, self._database.lend(claim=claim) as caller:
-            if locks_first:
-                self._retry_while_locked(grant, self._database.join, caller, partial(self._lock_run, grant))
+        """Makes one try. Unless `lock_first`, the run is locked and the claim checked only after `work`."""
+        with ExitStack() as after_commit, self._database.lend(claim=(claim.stream, claim.fence)) as caller:
+            if lock_first:
+                self._retry_while_locked(claim, self._database.join, caller, partial(self._lock_run, claim))
             command = in_session(caller, work)
             caller.execution_options(**{OWN_STATEMENTS: True})
             transaction = self._retry_while_locked(
-                grant, self._join, caller, partial(self._record, grant, command, actor)
+                claim, self._join, caller, partial(self._write_checkpoint, claim, command, actor)
             )
-            after_commit.callback(self._lock.release)
-            after_commit.push(lambda failed, *_: None if failed else transaction.committed())
+            after_commit.callback(self._cache_lock.release)
+            after_commit.push(lambda failed, *_: None if failed else transaction.after_commit())
         return command.value
 
-    def _retry_while_locked(self, grant: ClaimedTask, attempt: Callable[..., T], *arguments: object) -> T:
-        return unless_frozen(partial(attempt, *arguments), self._database, may_run_again=grant.may_run_again)
-
-    def _join(
-        self, caller: sqlalchemy.Connection, record: Callable[[Connection], Transaction]
-    ) -> Transaction:
-        """On return, our lock is held. Its holder's commit may be waiting for a row of the caller's."""
-        if not self._lock.acquire(timeout=1):
-            raise Busy("Another step's transaction has not ended.")
-        try:
-            if self._database.has_many_writers and caller.info.get(_SEEN) is not self:
-                # A new connection may be to a server that has lost commits, before the group commit knows.
-                self._memory.begin_generation(self._memory.generation)
-                caller.info[_SEEN] = self
-            return self._database.join(caller, record)
-        except BaseException:
-            self._lock.release()
-            raise
-
-    def _lock_run(self, grant: ClaimedTask, connection: Connection) -> Stream:
-        return Transaction(connection, ProcessCache(plans=self._memory.plans), epoch=0, asked_at=0).get(
-            grant.stream
+    def _retry_while_locked(self, claim: StepClaim, attempt: Callable[..., T], *arguments: object) -> T:
+        return retry_unless_frozen(
+            partial(attempt, *arguments), self._database, may_run_again=claim.may_run_again
         )
 
-    def _stored(self, grant: ClaimedTask, name: str, connection: Connection) -> Memo | None:
-        """Finds what a transaction in doubt has stored. Our lock's commit waits for the standbys."""
-        task = self._lock_run(grant, connection).state.tasks.get(grant.task.id)
-        memo = (task.memos or {}).get(name) if task else None
-        if memo is None and not (task and holds(task, grant.fence)):
-            raise LeaseLost(f"The claim was lost during transaction {name!r}, which has been rolled back.")
-        return memo
-
-    def _record(
-        self, grant: ClaimedTask, command: StoreCheckpoint, actor: str, connection: Connection
-    ) -> Transaction:
-        if self._database.generation != self._memory.generation:
-            self._memory.begin_generation(self._database.generation)
-        # Never the same twice, so that what is remembered is always brought up to date.
-        self._epoch += 1
-        transaction = Transaction(connection, self._memory, self._epoch, asked_at=0)
+    def _join(self, caller: sqlalchemy.Connection, write: Callable[[Connection], Transaction]) -> Transaction:
+        """Calls `write` in the user's transaction, and returns with the cache's lock held."""
+        # The wait is bounded, because the lock's holder may be waiting for a row that the caller has locked.
+        if not self._cache_lock.acquire(timeout=1):
+            raise Busy("Another step's transaction has not ended.")
         try:
-            stream = transaction.get(grant.stream)
-            if memo := (stream.state.tasks[command.task].memos or {}).get(command.name):
-                raise _AlreadyCommitted(memo.value)
-            transaction.execute(stream, command, actor)
-        except Exception:
-            if not transaction.appended:
-                transaction.committed()
+            if self._database.has_many_writers and caller.info.get(_USED_BY) is not self:
+                # A new connection may reach a database that has lost commits, before the engine has noticed.
+                self._cache.reset(self._cache.generation)
+                caller.info[_USED_BY] = self
+            return self._database.join(caller, write)
+        except BaseException:
+            self._cache_lock.release()
             raise
-        transaction.flush()
+
+    def _lock_run(self, claim: StepClaim, connection: Connection) -> Stream:
+        return LoadedRuns(connection, ProcessCache(self._cache.plans), epoch=0).get(claim.stream, lock=True)
+
+    def _find_checkpoint(self, claim: StepClaim, name: str, connection: Connection) -> RecordedCall | None:
+        """Returns the checkpoint if a commit whose reply was lost has stored it, and otherwise None.
+
+        This locks the run, so its own commit waits for the synchronous standbys, as the lost one would have.
+        """
+        task = self._lock_run(claim, connection).state.tasks.get(claim.task.id)
+        checkpoint = (task.memos or {}).get(name) if task else None
+        if checkpoint is None and not (task and holds_claim(task, claim.fence)):
+            raise LeaseLost(f"The claim was lost during transaction {name!r}, which has been rolled back.")
+        return checkpoint
+
+    def _write_checkpoint(
+        self, claim: StepClaim, command: StoreCheckpoint, actor: str, connection: Connection
+    ) -> Transaction:
+        def store(transaction: Transaction) -> None:
+            try:
+                stream = transaction.get(claim.stream)
+                if checkpoint := (stream.state.tasks[command.task].memos or {}).get(command.name):
+                    raise _AlreadyCommitted(checkpoint.value)
+                transaction.execute(stream, command, actor)
+            except Exception:
+                if not transaction.appended:
+                    # The run is unchanged, so it can go back into the cache.
+                    transaction.after_commit()
+                raise
+
+        if self._database.generation != self._cache.generation:
+            self._cache.reset(self._database.generation)
+        # A new epoch each time makes the transaction check every cached run for newer events.
+        self._epoch += 1
+        transaction, _ = run_transaction(store, connection, self._cache, self._settle_ownership, self._epoch)
         return transaction

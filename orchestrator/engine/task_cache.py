@@ -1,14 +1,11 @@
-"""What a process knows of the open tasks: those that run, the holds, the full keys, and the floors.
+"""This module caches what claims need to know about open tasks: which are running, and which keys are full.
 
-While there is little to know, each use reads it from the tables. Otherwise it is kept, and each use reads
-the events since the last. So it is as exact as the tables, and its cost follows the changes, not the size.
+While few tasks are running, each use simply reads them from the tables. With many, the process keeps them in
+memory, and each use reads only the events since the last use. The cache is therefore as exact as the tables,
+and its cost depends on the number of changes and not on the number of tasks.
 
-MERGED: Reads from the log which tasks have changed since a process last looked.
-
-On PostgreSQL, positions commit out of order. A reader here does not wait for them, as a follower does: it
-keeps the gaps that it has passed, and looks into them again until nothing can come there.
-
-MERGED: Passes over the keys of a lane that are full or held, at a cost that does not grow with their number.
+On PostgreSQL, events can commit out of the order of their positions. The cache does not wait for a missing
+position. It remembers the gap, and reads it again until no transaction can fill it any more.
 """
 
 import re
@@ -26,229 +23,127 @@ from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.events.types import TaskCompleted, TaskDeferred
 from orchestrator.limits import MAX_POSITION
 from orchestrator.queries import ready_tasks
-from orchestrator.queries.index_floors import FRONT, IndexCensus, IndexEntry, IndexFloors, ask_for_census
+from orchestrator.queries.index_floors import FRONT, IndexCensus, IndexEntry, IndexFloors, count_entries_later
 from orchestrator.rules.lanes import read_lane
-from orchestrator.rules.state import DEADLINE
+from orchestrator.rules.state import DEADLINE_TASK
 from orchestrator.store import log, rate_limits
 from orchestrator.store.connection import Connection
-from orchestrator.store.statements import Statement, constant, in_phase
+from orchestrator.store.statements import Query, Statement, constant, in_phase
 from orchestrator.store.tables import EVENTS, TASKS
 
-# It sorts after any key, since keys are indexed as printable text.
-_END = "\U0010ffff"
-
-
-class FullKeys:
-    """Remembers the ranges of keys in which it has found none with both a ready task and room.
-
-    Whoever keeps it must call `reopen` with each key that may have gained either.
-    """
-
-    def __init__(self, lane: str, is_full: Callable[[str], bool]) -> None:
-        self._lane = lane
-        self._is_full = is_full
-        # In order, and apart. A range is after its low, and up to its high.
-        self._lows: list[str] = []
-        self._highs: list[str] = []
-
-    def __bool__(self) -> bool:
-        return bool(self._lows)
-
-    def others(self, connection: Connection, after: str, limit: int) -> list[str]:
-        """The next keys that have a ready task and room."""
-        found: list[str] = []
-        while len(found) < limit and (after := self._past(after)) != _END:
-            page = ready_tasks.keys(connection, self._lane, after, limit)
-            # A stretch without keys is kept only beside a range, or there would be one for each key.
-            low, is_closed = after, self._ends_a_range(after)
-            for key in page:
-                if self._is_full(key):
-                    is_closed = True
-                    continue
-                if is_closed:
-                    self._close(low, _just_before(key))
-                found.append(key)
-                low, is_closed = key, False
-            after = page[-1] if len(page) == limit else _END
-            if is_closed:
-                self._close(low, after)
-        return found[:limit]
-
-    def reopen(self, key: str) -> None:
-        at = bisect_left(self._lows, key) - 1
-        if at >= 0 and key <= self._highs[at] and not self._is_full(key):
-            halves = (self._lows[at], _just_before(key)), (key, self._highs[at])
-            self._lows[at : at + 1] = [low for low, high in halves if low < high]
-            self._highs[at : at + 1] = [high for low, high in halves if low < high]
-
-    def _past(self, after: str) -> str:
-        at = bisect_right(self._lows, after) - 1
-        return max(after, self._highs[at]) if at >= 0 else after
-
-    def _ends_a_range(self, key: str) -> bool:
-        at = bisect_left(self._highs, key)
-        return self._highs[at : at + 1] == [key]
-
-    def _close(self, low: str, high: str) -> None:
-        """It is joined with the ranges that it meets."""
-        if low < high:
-            met = slice(bisect_left(self._highs, low), bisect_right(self._lows, high))
-            self._lows[met] = [min([low, *self._lows[met]])]
-            self._highs[met] = [max([high, *self._highs[met]])]
-
-
-def _just_before(key: str) -> str:
-    """No other key lies between the two."""
-    return key[:-1] + chr(ord(key[-1]) - 1) + _END
-
-
-# Asking which gaps are final has a cost, so a few are just kept.
+# With fewer running tasks and holds than this, reading the tables again is quicker than following the log.
+MANY_TASKS = 32
+# Index floors are kept once searches would scan this many dead entries. Those are counted every
+# `COUNT_EVERY` transactions.
+MANY_DEAD = 500
+COUNT_EVERY = 32
+# A rebuild or an import can change rows without a new event, so the tables are read again after this long.
+KEPT_S = 30.0
+# Up to this many events are read from the log even if the tables have fewer rows.
+_FEW_EVENTS = 256
+# Finding out which gaps can no longer be filled takes a round trip, so up to this many are simply kept.
 _FEW_GAPS = 4
-_TASK = re.compile(r'\{"task":(\d+)')
+# This sorts after every key, because keys are indexed as printable text.
+_AFTER_ALL_KEYS = "\U0010ffff"
+_TASK_FIELD = re.compile(r'\{"task":(\d+)')
+_DELAY_FIELD = re.compile(r'"delay":([^,}]+)')
 
-# The positions yet to be seen: after the first of a pair, up to its second. The last pair has no end.
-Unseen = list[tuple[int, int]]
-EVERYTHING: Unseen = [(0, MAX_POSITION)]
+# The ranges of log positions that have not been seen yet, each as (low, high] and in order. The last range
+# reaches to `MAX_POSITION`.
+_Unseen = list[tuple[int, int]]
+
+
+class _EventSummary(NamedTuple):
+    """An `_EventSummary` is an event with just enough of its data to tell which task it is about."""
+
+    position: int
+    stream: str
+    type: str
+    at_us: int
+    data: str
+
+
+class _TaskChanges(NamedTuple):
+    """`_TaskChanges` says which tasks, runs and holds a batch of new events has touched."""
+
+    # The type of the latest event of each (stream, task).
+    tasks: dict[tuple[str, int], str]
+    # The runs that have gained an event that is not about one task.
+    runs: set[str]
+    # The end times of the holds that a `RetryAfter` may have put on a key or a queue.
+    hold_ends: set[int]
+    unseen: _Unseen
+
 
 _position = EVENTS.c.position
-_in_gap = _position > bindparam("low", type_=BigInteger), _position <= bindparam("high", type_=BigInteger)
-# An event's task is at the start of its data, which may be large.
+_in_range = _position > bindparam("low", type_=BigInteger), _position <= bindparam("high", type_=BigInteger)
+# An event's data may be large, and the task's number is at its start.
 _data = case(
     (EVENTS.c.type == constant(TaskDeferred.__name__), EVENTS.c.data),
     else_=func.substr(EVENTS.c.data, literal_column("1"), literal_column("24")),
 )
-_EVENTS = Statement(
+_EVENTS = Query(
+    _EventSummary,
     select(_position, EVENTS.c.stream, EVENTS.c.type, EVENTS.c.at_us, _data)
-    .where(*_in_gap)
+    .where(*_in_range)
     .order_by(_position)
-    .limit(bindparam("limit"))
+    .limit(bindparam("limit")),
 )
-_POSITIONS = Statement(select(_position).where(*_in_gap).order_by(_position))
-_DELAY = re.compile(r'"delay":([^,}]+)')
-
-
-class Changes(NamedTuple):
-    """`tasks` has the type of each one's latest event. `runs` have had an event that is of no one task.
-
-    `holds` are the times until which a RetryAfter may have held a key or a queue.
-    """
-
-    tasks: dict[tuple[str, int], str]
-    runs: set[str]
-    holds: set[int]
-    unseen: Unseen
-
-
-def read(connection: Connection, unseen: Unseen, most: int) -> Changes | None:
-    """None if there are more events than `most`."""
-    if len(unseen) > _FEW_GAPS:
-        unseen = _drop_final(connection, unseen)
-    answers = [connection.send(_EVENTS, low=low, high=high, limit=most + 1) for low, high in unseen]
-    connection.wait()
-    if sum(map(len, answers)) > most:
-        return None
-    found = Changes({}, set(), set(), [])
-    for gap, events in zip(unseen, answers, strict=True):
-        found.unseen.extend(_left_of(connection, gap, [event[0] for event in events]))
-        for _, stream, kind, at_us, data in events:
-            if not stream.startswith(RUN_PREFIX):
-                continue
-            if task := _TASK.match(data):
-                found.tasks[stream, int(task[1])] = kind
-            else:
-                found.runs.add(stream)
-            if kind == TaskDeferred.__name__ and (delay := _DELAY.search(data)):
-                found.holds.add(at_us + micros(float(delay[1])))
-    return found
-
-
-def skip(connection: Connection, unseen: Unseen) -> Unseen:
-    """Pass over all that has committed, for one who is about to read the tables afresh."""
-    horizon = connection.horizon()
-    settled = min(horizon, log.last_position(connection))
-    unseen = [(max(low, settled), high) for low, high in unseen if high > settled]
-    answers = [connection.send(_POSITIONS, low=low, high=high) for low, high in unseen]
-    connection.wait()
-    return [
-        left
-        for gap, rows in zip(unseen, answers, strict=True)
-        for left in _left_of(connection, gap, [position for (position,) in rows])
-    ]
-
-
-def _drop_final(connection: Connection, unseen: Unseen) -> Unseen:
-    """Without the gaps that are empty for good, as after a rollback."""
-    horizon = connection.horizon()
-    final = {
-        gap: connection.send(_EVENTS, low=gap[0], high=gap[1], limit=1) for gap in unseen if gap[1] <= horizon
-    }
-    connection.wait()
-    return [gap for gap in unseen if final.get(gap, True)]
-
-
-def _left_of(connection: Connection, gap: tuple[int, int], seen: list[int]) -> Unseen:
-    lows, highs = [gap[0], *seen], [*(position - 1 for position in seen), gap[1]]
-    left = [(low, high) for low, high in zip(lows, highs, strict=True) if low < high]
-    return left[-1:] if connection.exclusive else left
-
-
-# Fewer running tasks and holds than this are quicker to read again than to follow in the log.
-MANY_TASKS = 32
-# The same for the dead entries that a search walks, which are counted once in so many transactions.
-MANY_DEAD = 500
-COUNT_EVERY = 32
-# A rebuild or an import can change rows without a new event, so nothing is kept for longer.
-KEPT_S = 30.0
-# Up to this many events are read even where the tables have fewer rows.
-_FEW_EVENTS = 256
-
+_POSITIONS = Statement(select(_position).where(*_in_range).order_by(_position))
 _entries = select(*(TASKS.c[name] for name in IndexEntry._fields))
-_RUNNING = Statement(in_phase(_entries, "running"))
-_ONE = Statement(_entries.where(TASKS.c.stream == bindparam("stream"), TASKS.c.task == bindparam("task")))
+_RUNNING = Query(IndexEntry, in_phase(_entries, "running"))
+_ONE_TASK = Query(
+    IndexEntry, _entries.where(TASKS.c.stream == bindparam("stream"), TASKS.c.task == bindparam("task"))
+)
 
 
 class TaskCache:
-    """It takes in what its transaction has written, so it must be dropped if that is rolled back."""
+    """A `TaskCache` knows the running tasks, the held and the full keys, and the index floors.
+
+    It also sees what its own transaction has written, so it must be dropped if that is rolled back.
+    """
 
     def __init__(self) -> None:
         self.floors: IndexFloors | None = None
-        # The slots that are taken, by queue, and by queue and key.
-        self.taken = Counter[str]()
-        self.taken_by_key = Counter[tuple[str, str]]()
-        # Until when each queue and key is held.
+        # The number of slots in use, by queue and by (queue, key).
+        self.running_by_queue = Counter[str]()
+        self.running_by_key = Counter[tuple[str, str]]()
+        # When the hold on each (queue, key) ends. The key is "" if the whole queue is held.
         self.holds: dict[tuple[str, str], int] = {}
         self._hold_ends: list[tuple[int, tuple[str, str]]] = []
         self._running: dict[str, dict[int, IndexEntry]] = {}
-        self._size = 0
-        # By queue: the `per_key` that they were found under, and those of each lane.
-        self._full: dict[str, tuple[int, dict[str, FullKeys]]] = {}
-        self._unseen = EVERYTHING
+        self._running_count = 0
+        # For each queue: the `per_key` limit under which its full keys were found, and those keys by lane.
+        self._full_keys: dict[str, tuple[int, dict[str, FullKeys]]] = {}
+        self._unseen: _Unseen = [(0, MAX_POSITION)]
         self._kept_until = 0.0
-        self._dead = 0
-        self._until_count = COUNT_EVERY
-        self._census: Callable[[], IndexCensus] | None = None
+        self._dead_entries = 0
+        self._transactions_until_count = COUNT_EVERY
+        self._pending_census: Callable[[], IndexCensus] | None = None
 
     @property
     def next_hold_end_us(self) -> int | None:
+        """When the first of the current holds ends."""
         return self._hold_ends[0][0] if self._hold_ends else None
 
-    def has_many_dead(self, connection: Connection) -> bool:
-        """Whether searches should start from `floors`. Ask once in a transaction."""
-        if self._census is not None:
-            (live, self._dead), self._census = self._census(), None
-            # Counting reads the live entries too, so it is rarer where they are many.
-            self._until_count = max(COUNT_EVERY, live)
-        self._until_count -= 1
-        if self._until_count <= 0 and self._dead < MANY_DEAD:
-            self._census = ask_for_census(connection)
-        return self._dead >= MANY_DEAD
+    def has_many_dead_entries(self, connection: Connection) -> bool:
+        """Returns whether searches should start from `floors`. Call it at most once in a transaction."""
+        if self._pending_census is not None:
+            census, self._pending_census = self._pending_census(), None
+            self._dead_entries = census.dead
+            # A count reads the live entries too, so it is made less often when there are many.
+            self._transactions_until_count = max(COUNT_EVERY, census.live)
+        self._transactions_until_count -= 1
+        if self._transactions_until_count <= 0 and self._dead_entries < MANY_DEAD:
+            self._pending_census = count_entries_later(connection)
+        return self._dead_entries >= MANY_DEAD
 
     def refresh(self, connection: Connection, now_us: int) -> bool:
-        """Returns whether any task may have changed since the last time."""
-        is_kept = steady() < self._kept_until and (self.floors is not None or self._dead < MANY_DEAD)
-        has_changed = self._follow(connection) if is_kept else None
+        """Brings the cache up to date, and returns whether any task may have changed since the last call."""
+        is_kept = steady() < self._kept_until and (self.floors is not None or self._dead_entries < MANY_DEAD)
+        has_changed = self._follow_log(connection) if is_kept else None
         if has_changed is None:
-            self._load(connection, now_us)
+            self._read_tables(connection, now_us)
         while self._hold_ends and self._hold_ends[0][0] <= now_us:
             until_us, held = heappop(self._hold_ends)
             if self.holds.get(held) == until_us:
@@ -256,66 +151,73 @@ class TaskCache:
                 self._reopen(*held)
         return has_changed is not False
 
-    def full_keys(self, lane: str, per_key: int) -> FullKeys:
+    def full_keys(self, lane: str, per_key: int) -> "FullKeys":
+        """Returns the record of a lane's keys that are held, or are running `per_key` tasks already."""
         queue = read_lane(lane).queue
-        if queue not in self._full or self._full[queue][0] != per_key:
-            self._full[queue] = per_key, {}
+        known_limit, by_lane = self._full_keys.get(queue, (None, {}))
+        if known_limit != per_key:
+            by_lane = {}
+            self._full_keys[queue] = per_key, by_lane
 
         def is_full(key: str) -> bool:
-            return self.taken_by_key[queue, key] >= per_key or (queue, key) in self.holds
+            return self.running_by_key[queue, key] >= per_key or (queue, key) in self.holds
 
-        return self._full[queue][1].setdefault(lane, FullKeys(lane, is_full))
+        return by_lane.setdefault(lane, FullKeys(lane, is_full))
 
-    def _load(self, connection: Connection, now_us: int) -> None:
+    def _read_tables(self, connection: Connection, now_us: int) -> None:
+        """Fills the cache afresh, and decides whether the next refresh should follow the log."""
         if self.floors is not None:
-            census = ask_for_census(connection)
+            census = count_entries_later(connection)
             connection.wait()
-            self._dead = census().dead
-        has_floors = self._dead >= MANY_DEAD
-        is_kept = has_floors or self._size + len(self.holds) >= MANY_TASKS
+            self._dead_entries = census().dead
+        needs_floors = self._dead_entries >= MANY_DEAD
+        is_kept = needs_floors or self._running_count + len(self.holds) >= MANY_TASKS
         if is_kept:
-            # Before the tables are read, so that no change falls between the two.
-            self._unseen = skip(connection, self._unseen)
+            # This comes before the tables are read, so that no change falls between the two.
+            self._unseen = _skip_committed(connection, self._unseen)
         self._kept_until = steady() + KEPT_S if is_kept else 0.0
-        running = connection.send(_RUNNING)
+        running = connection.fetch_later(_RUNNING)
         holds = rate_limits.holds(connection, now_us)
-        self.taken, self.taken_by_key, self.holds, self._hold_ends = Counter(), Counter(), {}, []
-        self._running, self._size, self._full, self.floors = {}, 0, {}, None
-        for entry in map(IndexEntry._make, running):
-            self._add(entry)
+        self.running_by_queue, self.running_by_key, self.holds, self._hold_ends = Counter(), Counter(), {}, []
+        self._running, self._running_count, self._full_keys, self.floors = {}, 0, {}, None
+        for entry in running():
+            self._add_running(entry)
         for held, until_us in holds.items():
-            self._hold(held, until_us)
-        if has_floors:
+            self._add_hold(held, until_us)
+        if needs_floors:
             self.floors = IndexFloors(dict.fromkeys(ready_tasks.lanes(connection), FRONT), self._all_running)
 
-    def _follow(self, connection: Connection) -> bool | None:
-        """None if the tables are quicker to read."""
-        # Floors are raised first. Whatever comes under them meanwhile has an event that is read later.
-        raise_floors = self.floors.ask_to_raise(connection) if self.floors else None
-        found = read(connection, self._unseen, _FEW_EVENTS + self._size + len(self.holds) + self._dead)
-        if found is None:
+    def _follow_log(self, connection: Connection) -> bool | None:
+        """Applies the new events, and returns whether any task has changed.
+
+        Returns None, and changes nothing, if there are so many events that the tables are quicker to read.
+        """
+        # The search for new floors goes first. A task that appears below them later has an event to read.
+        raise_floors = self.floors.raise_later(connection) if self.floors else None
+        max_events = _FEW_EVENTS + self._running_count + len(self.holds) + self._dead_entries
+        changes = _read_changes(connection, self._unseen, max_events)
+        if changes is None:
             return None
-        self._unseen, tasks = found.unseen, dict(found.tasks)
-        for stream in found.runs:
-            # An undo gives the running tasks a time to stop by, and a compaction removes their events.
-            others = [*self._running.get(stream, ()), *([DEADLINE] if self.floors else ())]
-            for task in others:
+        self._unseen, tasks = changes.unseen, dict(changes.tasks)
+        for stream in changes.runs:
+            # An undo gives a run's running tasks a time to stop by, and a compaction removes their events.
+            for task in (*self._running.get(stream, ()), *([DEADLINE_TASK] if self.floors else ())):
                 tasks.setdefault((stream, task), "")
-        answers = [
-            connection.send(_ONE, stream=stream, task=task)
-            for (stream, task), kind in tasks.items()
-            if kind != TaskCompleted.__name__
+        task_rows = [
+            connection.fetch_later(_ONE_TASK, stream=stream, task=task)
+            for (stream, task), event_type in tasks.items()
+            if event_type != TaskCompleted.__name__
         ]
-        holds = [rate_limits.ending_at(connection, until_us) for until_us in found.holds]
+        hold_rows = [rate_limits.ending_at(connection, until_us) for until_us in changes.hold_ends]
         connection.wait()
-        entries = [IndexEntry._make(row) for rows in answers for row in rows]
-        ended = list(filter(None, (self._remove(*task) for task in tasks)))
+        entries = [entry for rows in task_rows for entry in rows()]
+        removed = list(filter(None, (self._remove_running(stream, task) for stream, task in tasks)))
         for entry in entries:
             if entry.phase == "running":
-                self._add(entry)
-        for until_us, queue, key in (row for rows in holds for row in rows):
-            self._hold((queue, key), until_us)
-        for entry in (*ended, *entries):
+                self._add_running(entry)
+        for until_us, queue, key in (row for rows in hold_rows for row in rows):
+            self._add_hold((queue, key), until_us)
+        for entry in (*removed, *entries):
             if entry.key:
                 self._reopen(read_lane(entry.lane).queue, entry.key)
         if self.floors and raise_floors:
@@ -326,32 +228,158 @@ class TaskCache:
     def _all_running(self) -> list[IndexEntry]:
         return [entry for tasks in self._running.values() for entry in tasks.values()]
 
-    def _add(self, entry: IndexEntry) -> None:
+    def _add_running(self, entry: IndexEntry) -> None:
         self._running.setdefault(entry.stream, {})[entry.task] = entry
         self._count(entry, 1)
 
-    def _remove(self, stream: str, task: int) -> IndexEntry | None:
+    def _remove_running(self, stream: str, task: int) -> IndexEntry | None:
         if entry := self._running.get(stream, {}).pop(task, None):
             self._count(entry, -1)
             if not self._running[stream]:
                 del self._running[stream]
         return entry
 
-    def _count(self, entry: IndexEntry, more: int) -> None:
-        self._size += more
+    def _count(self, entry: IndexEntry, change: int) -> None:
+        self._running_count += change
         if (lane := read_lane(entry.lane)).has_effects:
             key = lane.queue, entry.key or ""
-            self.taken[lane.queue] += more
-            self.taken_by_key[key] += more
-            if not self.taken_by_key[key]:
-                del self.taken_by_key[key]
+            self.running_by_queue[lane.queue] += change
+            self.running_by_key[key] += change
+            if not self.running_by_key[key]:
+                del self.running_by_key[key]
 
-    def _hold(self, held: tuple[str, str], until_us: int) -> None:
+    def _add_hold(self, held: tuple[str, str], until_us: int) -> None:
         if until_us > self.holds.get(held, 0):
             self.holds[held] = until_us
             heappush(self._hold_ends, (until_us, held))
 
     def _reopen(self, queue: str, key: str) -> None:
-        if queue in self._full:
-            for keys in self._full[queue][1].values():
-                keys.reopen(key)
+        if queue in self._full_keys:
+            _, by_lane = self._full_keys[queue]
+            for full_keys in by_lane.values():
+                full_keys.reopen(key)
+
+
+class FullKeys:
+    """`FullKeys` lets a search skip a lane's full or held keys, at a cost that does not grow with them.
+
+    It remembers the ranges of keys in which no key has both a ready task and room to run it. Its owner must
+    call `reopen` for each key that may have gained either.
+    """
+
+    def __init__(self, lane: str, is_full: Callable[[str], bool]) -> None:
+        self._lane = lane
+        self._is_full = is_full
+        # The ranges to skip, each as (low, high]. They are in order and do not overlap.
+        self._lows: list[str] = []
+        self._highs: list[str] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._lows)
+
+    def keys_with_room(self, connection: Connection, after: str, limit: int) -> list[str]:
+        """Returns the next keys after `after` that have a ready task and room to run it."""
+        found: list[str] = []
+        while len(found) < limit and (after := self._skip_range(after)) != _AFTER_ALL_KEYS:
+            page = ready_tasks.keys(connection, self._lane, after, limit)
+            # A stretch without keys is remembered only next to a full key, or every key would add a range.
+            low, is_in_range = after, self._ends_a_range(after)
+            for key in page:
+                if self._is_full(key):
+                    is_in_range = True
+                    continue
+                if is_in_range:
+                    self._add_range(low, _just_before(key))
+                found.append(key)
+                low, is_in_range = key, False
+            after = page[-1] if len(page) == limit else _AFTER_ALL_KEYS
+            if is_in_range:
+                self._add_range(low, after)
+        return found[:limit]
+
+    def reopen(self, key: str) -> None:
+        """Cuts a key out of the range that covers it, unless the key is still full."""
+        at = bisect_left(self._lows, key) - 1
+        if at >= 0 and key <= self._highs[at] and not self._is_full(key):
+            halves = (self._lows[at], _just_before(key)), (key, self._highs[at])
+            self._lows[at : at + 1] = [low for low, high in halves if low < high]
+            self._highs[at : at + 1] = [high for low, high in halves if low < high]
+
+    def _skip_range(self, after: str) -> str:
+        at = bisect_right(self._lows, after) - 1
+        return max(after, self._highs[at]) if at >= 0 else after
+
+    def _ends_a_range(self, key: str) -> bool:
+        at = bisect_left(self._highs, key)
+        return self._highs[at : at + 1] == [key]
+
+    def _add_range(self, low: str, high: str) -> None:
+        """Adds a range of keys to skip, and merges it with the ranges that it touches."""
+        if low < high:
+            touched = slice(bisect_left(self._highs, low), bisect_right(self._lows, high))
+            self._lows[touched] = [min([low, *self._lows[touched]])]
+            self._highs[touched] = [max([high, *self._highs[touched]])]
+
+
+def _just_before(key: str) -> str:
+    """Returns a string that sorts before `key`, with no possible key between the two."""
+    return key[:-1] + chr(ord(key[-1]) - 1) + _AFTER_ALL_KEYS
+
+
+def _read_changes(connection: Connection, unseen: _Unseen, max_events: int) -> _TaskChanges | None:
+    """Reads the events at the unseen positions. Returns None if there are more than `max_events`."""
+    if len(unseen) > _FEW_GAPS:
+        unseen = _drop_dead_gaps(connection, unseen)
+    results = [
+        connection.fetch_later(_EVENTS, low=low, high=high, limit=max_events + 1) for low, high in unseen
+    ]
+    connection.wait()
+    pages = [rows() for rows in results]
+    if sum(map(len, pages)) > max_events:
+        return None
+    changes = _TaskChanges({}, set(), set(), [])
+    for (low, high), events in zip(unseen, pages, strict=True):
+        changes.unseen.extend(_still_unseen(connection, low, high, [event.position for event in events]))
+        for event in events:
+            if not event.stream.startswith(RUN_PREFIX):
+                continue
+            if task := _TASK_FIELD.match(event.data):
+                changes.tasks[event.stream, int(task[1])] = event.type
+            else:
+                changes.runs.add(event.stream)
+            if event.type == TaskDeferred.__name__ and (delay := _DELAY_FIELD.search(event.data)):
+                changes.hold_ends.add(event.at_us + micros(float(delay[1])))
+    return changes
+
+
+def _skip_committed(connection: Connection, unseen: _Unseen) -> _Unseen:
+    """Returns the positions that remain unseen once every event committed so far counts as seen."""
+    horizon = connection.horizon()
+    settled = min(horizon, log.last_position(connection))
+    unseen = [(max(low, settled), high) for low, high in unseen if high > settled]
+    results = [connection.send(_POSITIONS, low=low, high=high) for low, high in unseen]
+    connection.wait()
+    return [
+        gap
+        for (low, high), rows in zip(unseen, results, strict=True)
+        for gap in _still_unseen(connection, low, high, [position for (position,) in rows])
+    ]
+
+
+def _drop_dead_gaps(connection: Connection, unseen: _Unseen) -> _Unseen:
+    """Returns `unseen` without the gaps that will stay empty for ever, as they do after a rollback."""
+    horizon = connection.horizon()
+    first_events = {
+        (low, high): connection.send(_EVENTS, low=low, high=high, limit=1)
+        for low, high in unseen
+        if high <= horizon
+    }
+    connection.wait()
+    return [gap for gap in unseen if first_events.get(gap, True)]
+
+
+def _still_unseen(connection: Connection, low: int, high: int, seen: list[int]) -> _Unseen:
+    """Returns the gaps that the `seen` positions leave in (low, high]. On SQLite only the last can fill."""
+    bounds = zip([low, *seen], [*(position - 1 for position in seen), high], strict=True)
+    gaps = [(start, end) for start, end in bounds if start < end]
+    return gaps[-1:] if connection.exclusive else gaps

@@ -1,22 +1,23 @@
-"""The one way through: load a stream, decide, append the events, project them.
+"""This module carries a command through one transaction: load the run, decide, append events, project them.
 
-MERGED: What a transaction knows of the queues' policies, and how it keeps that up to date.
+Every write to a run goes through `run_transaction`. The group commit, a caller's own session and a step's
+`ctx.transaction` differ only in the connection and the cache that they pass to it.
 """
 
+import os
+from collections.abc import Callable, Iterable
 from functools import cached_property, partial
+from typing import Any, TypeVar
 
-from orchestrator.coordination.decisions.state import DecisionState
 from orchestrator.durations import micros
 from orchestrator.engine.backlogs import BacklogAssigner
 from orchestrator.engine.breakers import Breakers
-from orchestrator.engine.cache import BYTES_PER_EVENT, Stream
-from orchestrator.engine.loaded_runs import LoadedRuns, ProcessCache, UnreadableRelative
-from orchestrator.engine.projector import project
+from orchestrator.engine.cache import BYTES_PER_EVENT, LoadedRuns, ProcessCache, Stream
+from orchestrator.engine.projector import project, status_of_state
 from orchestrator.engine.registers import Registers
 from orchestrator.engine.task_cache import TaskCache
 from orchestrator.errors import Conflict
-from orchestrator.events.catalog import Unreadable
-from orchestrator.events.envelope import DECISION_PREFIX, PLAN_PREFIX, RUN_PREFIX, Sealed, seal
+from orchestrator.events.envelope import DECISION_PREFIX, PLAN_PREFIX, RUN_PREFIX, NewRecord, new_record
 from orchestrator.events.types import (
     Payload,
     PlanRecorded,
@@ -27,387 +28,525 @@ from orchestrator.events.types import (
     TaskEnqueued,
     TaskStolen,
 )
+from orchestrator.limits import MAX_NAME_CHARS
 from orchestrator.observability import tracing
 from orchestrator.queries.index_floors import IndexFloors
-from orchestrator.queries.queue_snapshot import POLICY_PROBE, SETTINGS_PROBE, QueueSnapshot, survey
+from orchestrator.queries.queue_snapshot import POLICY_PROBE, SETTINGS_PROBE, QueueSnapshot, build_snapshot
 from orchestrator.queries.ready_tasks import LANES
-from orchestrator.queries.run_status import status_of_state
 from orchestrator.queries.workers import WorkerDirectory
 from orchestrator.rules import priority
-from orchestrator.rules.breaker import ClaimOutcome, verdict_of
-from orchestrator.rules.children import Message, letters
-from orchestrator.rules.commands import AssignTask, ChildUpdate, ClaimTask, Command, WakeTask
-from orchestrator.rules.common import must_stop
-from orchestrator.rules.decide import decide
-from orchestrator.rules.evolve import evolve
-from orchestrator.rules.follow_up import follow_up
+from orchestrator.rules.breaker import ClaimOutcome, claim_outcome_of
+from orchestrator.rules.children import ChildUpdate, Message, messages_for_relatives
+from orchestrator.rules.claims import AssignTask, ClaimTask
+from orchestrator.rules.dispatch import Command
 from orchestrator.rules.graph import Graph
-from orchestrator.rules.ownership import concerned
-from orchestrator.rules.state import DEADLINE, RunState, TaskState
+from orchestrator.rules.machine import decide, evolve, follow_up
+from orchestrator.rules.ownership import affected_owners
+from orchestrator.rules.state import DEADLINE_TASK, RunState, TaskState
+from orchestrator.rules.tasks import must_stop
+from orchestrator.rules.waits import WakeTask
 from orchestrator.store import log, outbox, rate_limits
 from orchestrator.store.connection import Connection
-from orchestrator.store.database import Busy
+
+T = TypeVar("T")
+
+# Ends the auctions and marker claims that some tasks of a run own. Its last argument is the actor. The
+# application supplies `coordination.ownership.settle_or_defer`, which the engine is not allowed to import.
+SettleOwnership = Callable[["Transaction", Stream, list[TaskState], str], None]
+
+# These events change only a task's row. After any other event the run's row is written too.
+_TASK_ONLY_EVENTS = frozenset({TaskEnqueued, TaskAssigned, TaskStolen, TaskClaimed, TaskCompleted})
+# A new run has this origin until its first event gets a position, so that it sorts after all stored runs.
+_PROVISIONAL_ORIGIN = 2**62
+_MAX_RECORDED_PLANS = 10_000
+# The actor of `TaskAssigned` events, since the queue's policy chooses the backlog and no worker does.
+_ASSIGNMENT_ACTOR = "queue"
 
 
-class Surveying(LoadedRuns):
-    def __init__(self, connection: Connection, memory: ProcessCache, epoch: int) -> None:
-        super().__init__(connection, memory, epoch)
-        self.has_declared = False
-        # It has made what its survey cannot show: a hold, or a task with a key, affinity, backlog or limit.
-        self.outgrew_survey = False
+def run_transaction(
+    work: Callable[["Transaction"], T],
+    connection: Connection,
+    cache: ProcessCache,
+    settle_ownership: SettleOwnership,
+    epoch: int = 0,
+    asked_at: float = 0,
+) -> tuple["Transaction", T]:
+    """Runs `work` in the connection's open transaction, and writes the events that it appends.
+
+    Returns the `Transaction` and the result of `work`. The connection's owner commits. If `cache` will be
+    used again, the owner then calls `Transaction.after_commit`.
+    """
+    transaction = Transaction(connection, cache, settle_ownership, epoch, asked_at)
+    if cache.undeclared is not None:
+        cache.undeclared(transaction)
+        transaction.has_declared = True
+    result = work(transaction)
+    transaction.flush()
+    return transaction, result
+
+
+class QueueView:
+    """A `QueueView` holds what one transaction knows about the queues: their settings and running tasks.
+
+    It reads each of these only when asked, and starts from what the process has cached.
+    """
+
+    def __init__(self, runs: LoadedRuns) -> None:
+        self._runs = runs
+        # The transaction has created something that `snapshot` does not show: a hold, or a task with a key,
+        # an affinity, a backlog or a limited queue.
+        self.is_outdated = False
+        # Nothing has been flushed since the task cache was refreshed.
+        self.tasks_are_fresh = False
         self._tasks: TaskCache | None = None
-        # Nothing has been flushed since the cache of tasks was refreshed.
-        self._tasks_are_fresh = False
-        known = memory.survey
-        # A search for routed tasks would walk their dead entries. A claim has floors, and looks itself.
-        skips = known and (known.routed or known.queues.limited) and memory.tasks and memory.tasks.floors
-        self._glance = connection.ahead(SETTINGS_PROBE if skips else POLICY_PROBE)
-        is_limited = known and known.queues.limited and not skips
-        self._lanes = connection.ahead(LANES) if is_limited else partial(connection.rows, LANES)
-        still_holds = connection.exclusive and known and known.epoch == epoch and not known.routed
-        self._survey = known if still_holds else None
+        connection, cache = runs.connection, runs.cache
+        cached = cache.queue_snapshot
+        # With index floors in use, probing the tasks would scan dead index entries. The probe then reads
+        # only the settings, and a claim checks each lane itself, starting from the floors.
+        skip_tasks = (
+            cached and (cached.routed or cached.settings.limited) and cache.tasks and cache.tasks.floors
+        )
+        self._probe = connection.ahead(SETTINGS_PROBE if skip_tasks else POLICY_PROBE)
+        needs_lanes = cached and cached.settings.limited and not skip_tasks
+        self._lanes = connection.ahead(LANES) if needs_lanes else partial(connection.rows, LANES)
+        is_current = connection.exclusive and cached and cached.epoch == runs.epoch and not cached.routed
+        self._snapshot = cached if is_current else None
 
     @property
-    def survey(self) -> QueueSnapshot:
-        if self._survey is None:
-            # On a server, the clock's round trip brings the glance along.
-            _ = self.now_us
-            self._survey = survey(
-                self.connection, self._glance(), self._lanes, self.memory.survey, self.epoch
+    def snapshot(self) -> QueueSnapshot:
+        """The queues' settings, and whether any ready task is subject to a queue policy."""
+        if self._snapshot is None:
+            runs = self._runs
+            # On PostgreSQL, the query for the clock also fetches the probe's rows.
+            _ = runs.now_us
+            self._snapshot = build_snapshot(
+                runs.connection, self._probe(), self._lanes, runs.cache.queue_snapshot, runs.epoch
             )
-        return self._survey
+        return self._snapshot
 
-    def tasks(self, *, again: bool = False) -> TaskCache:
-        """As of the latest flush. With `again`, it has all that others have committed until now."""
-        if again or not self._tasks_are_fresh:
+    def reload_snapshot(self) -> None:
+        """Reads the snapshot again. Call it after flushing a change to a queue's settings."""
+        connection = self._runs.connection
+        self._snapshot = build_snapshot(
+            connection, connection.rows(POLICY_PROBE), partial(connection.rows, LANES), None, self._runs.epoch
+        )
+
+    def tasks(self, *, refresh: bool = False) -> TaskCache:
+        """Returns the task cache as of the last flush. With `refresh`, it includes others' latest commits."""
+        if refresh or not self.tasks_are_fresh:
             self.refresh_tasks()
         return self._take_tasks()
 
     def refresh_tasks(self) -> bool:
-        """Returns whether any task may have changed."""
-        self._tasks_are_fresh = True
-        return self._take_tasks().refresh(self.connection, self.now_us)
+        """Brings the task cache up to date, and returns whether any task may have changed."""
+        self.tasks_are_fresh = True
+        return self._take_tasks().refresh(self._runs.connection, self._runs.now_us)
 
     @property
     def floors(self) -> IndexFloors | None:
-        """Where searches of the tasks begin, if not at the front of their indexes."""
-        return self.tasks().floors if self._has_many_dead else None
+        """Where searches of the task indexes should begin, or None to begin at the front."""
+        return self.tasks().floors if self._has_many_dead_entries else None
+
+    def return_to_cache(self) -> None:
+        """Caches what has been read. Call it only once the transaction has committed."""
+        cache = self._runs.cache
+        cache.tasks = self._tasks or cache.tasks
+        if snapshot := self._snapshot or cache.queue_snapshot:
+            cache.queue_snapshot = snapshot._replace(epoch=-1) if self.is_outdated else snapshot
 
     @cached_property
-    def _has_many_dead(self) -> bool:
-        return not self.connection.exclusive and self._take_tasks().has_many_dead(self.connection)
+    def _has_many_dead_entries(self) -> bool:
+        connection = self._runs.connection
+        return not connection.exclusive and self._take_tasks().has_many_dead_entries(connection)
 
     def _take_tasks(self) -> TaskCache:
         if self._tasks is None:
-            self._tasks, self.memory.tasks = self.memory.tasks or TaskCache(), None
+            cache = self._runs.cache
+            self._tasks, cache.tasks = cache.tasks or TaskCache(), None
         return self._tasks
 
-    def declare(self) -> None:
-        """What the application says of its queues and triggers, ahead of its first write."""
-        if self.memory.undeclared is not None:
-            self.memory.undeclared(self)
-            self.has_declared = True
 
-    def survey_again(self) -> None:
-        """Once a change to a queue's stream is flushed."""
-        rows = self.connection.rows
-        self._survey = survey(self.connection, rows(POLICY_PROBE), partial(rows, LANES), None, self.epoch)
+class Transaction:
+    """A `Transaction` executes commands on runs inside one database transaction.
 
-    def _hold(self, task: TaskState, deferred: TaskDeferred) -> None:
-        key = priority.key_of(task) if deferred.scope == "key" else None
-        until_us = self.now_us + micros(deferred.delay)
-        rate_limits.hold(self.connection, task.action.queue, key or "", until_us, self.now_us)
-        self.outgrew_survey = True
+    Its parts hold what it has read: `runs`, `queues`, `registers` and `breakers`. New events stay in memory
+    until `flush` writes them with their projections. Create one with `run_transaction`.
+    """
 
-    def _remember_survey(self) -> None:
-        self.memory.tasks = self._tasks or self.memory.tasks
-        if self.has_declared:
-            self.memory.undeclared = None
-        if known := self._survey or self.memory.survey:
-            self.memory.survey = known._replace(epoch=-1) if self.outgrew_survey else known
-
-
-# These change a task's row and nothing else. After any other event the run's row is written too.
-_TASK_ONLY = frozenset({TaskEnqueued, TaskAssigned, TaskStolen, TaskClaimed, TaskCompleted})
-# Until a new run's first event has a position, the run sorts after all that have one.
-_UNPLACED = 2**62
-_MAX_KNOWN_PLANS = 10_000
-# No one worker decides where a task goes.
-_DEALER = "queue"
-
-
-class Transaction(Surveying):
-    def __init__(self, connection: Connection, memory: ProcessCache, epoch: int, asked_at: float) -> None:
-        super().__init__(connection, memory, epoch)
-        # When, by the steady clock, the database was asked for.
+    def __init__(
+        self,
+        connection: Connection,
+        cache: ProcessCache,
+        settle_ownership: SettleOwnership,
+        epoch: int,
+        asked_at: float,
+    ) -> None:
+        self.connection = connection
+        self.cache = cache
+        self.epoch = epoch
+        # When this process asked the database for the transaction, by the steady clock.
         self.asked_at = asked_at
+        self.runs = LoadedRuns(connection, cache, epoch)
+        self.queues = QueueView(self.runs)
+        # The number of events so far, flushed or not.
         self.appended = 0
-        # Streams with events that are not flushed yet.
+        # The runs with events that have not been flushed.
         self.changed: dict[str, Stream] = {}
-        # Runs that have ended or are escalated, for those who wait on them.
+        # The runs that have ended or escalated, for the callers that wait on them.
         self.settled: list[Stream] = []
-        # The lanes of the tasks that were left ready.
-        self.offered: set[str] = set()
-        self.flushed = False
-        self.has_reminded = False
-        # Something was passed over because another transaction held it, and needs another look soon.
+        # The lanes in which this transaction has left a task ready.
+        self.ready_lanes: set[str] = set()
+        self.has_flushed = False
+        self.has_declared = False
+        self.has_deferred_work = False
+        # Some work was skipped because another transaction had locked it, so a worker should poll again soon.
         self.contended = False
-        # When a task that was passed over for another reason may be ready to claim.
-        self.look_again_us: int | None = None
-        # Runs with a task that must run alone, and cannot here.
-        self.passed_over: set[str] = set()
-        self.verdicts: list[ClaimOutcome] = memory.verdicts.copy()
-        self._has_begun = False
-        self._ended: list[RunState] = []
-        self._plans: set[str] = set()
-        self._pending: list[Sealed] = []
+        # The earliest time at which a task that was skipped for any other reason may become claimable.
+        self.next_poll_us: int | None = None
+        # The runs with a task that must run alone in its process, which is not possible in this one.
+        self.skipped_runs: set[str] = set()
+        # The outcomes of claims that their circuit breakers have yet to count.
+        self.claim_outcomes: list[ClaimOutcome] = cache.claim_outcomes.copy()
+        self._settle_ownership = settle_ownership
+        self._has_new_runs = False
+        self._ended_runs: list[RunState] = []
+        self._recorded_plans: set[str] = set()
+        self._unflushed: list[NewRecord] = []
         # The tasks whose auctions or marker claims may have to end.
         self._owners: list[tuple[Stream, list[TaskState]]] = []
 
+    @property  # MOVED
+    def memory(self) -> ProcessCache:
+        return self.cache
+
+    @property  # MOVED
+    def offered(self) -> set[str]:
+        return self.ready_lanes
+
+    @property  # MOVED
+    def look_again_us(self) -> int | None:
+        return self.next_poll_us
+
+    @property  # MOVED
+    def survey(self) -> QueueSnapshot:
+        return self.queues.snapshot
+
     @cached_property
     def registers(self) -> Registers:
-        return Registers(self, self._add)
+        """The streams that are not runs, such as facts, queues and schedules."""
+        return Registers(self.runs, self._add_record)
 
     @cached_property
     def breakers(self) -> Breakers:
-        return Breakers(self, self.registers, self.look_again)
+        return Breakers(self.runs, self.registers, self.poll_again_at)
 
     @cached_property
-    def decisions(self) -> dict[str, DecisionState]:
-        """Those that it holds, by id."""
+    def decisions(self) -> dict[str, Any]:
+        """The `DecisionState` of each decision that `coordination` has locked in this transaction, by id."""
         return {}
 
     @property
+    def now_us(self) -> int:
+        """The database's time, which new events are stamped with. It moves on whenever a lock is taken."""
+        return self.runs.now_us
+
+    @property
     def unclaimable(self) -> set[str]:
-        return self.memory.unreadable | self.passed_over if self.passed_over else self.memory.unreadable
+        """The streams of the runs whose tasks a claim must skip."""
+        return self.cache.unreadable | self.skipped_runs if self.skipped_runs else self.cache.unreadable
 
-    def remind(self, stream_id: str) -> None:
-        outbox.leave(self.connection, stream_id, self.now_us)
-        self.has_reminded = True
+    def load(self, stream_ids: Iterable[str], *, lock: bool = True) -> None:
+        """Reads these runs in one batch, for `find` and `peek`. With `lock`, it locks those that are free."""
+        self.runs.load(stream_ids, lock)
 
-    def look_again(self, at_us: int) -> None:
-        self.look_again_us = min(at_us, self.look_again_us or at_us)
+    def get(self, stream_id: str, *, lock: bool = True) -> Stream:
+        """Loads a run and returns it. Raises `NotFound` or `Unreadable`, or `Busy` if `lock` fails."""
+        return self.runs.get(stream_id, lock)
 
-    def record_plan(self, graph: Graph, actor: str) -> None:
-        if graph.digest not in self.memory.recorded_plans and graph.digest not in self._plans:
-            self._plans.add(graph.digest)
-            plan = PLAN_PREFIX + graph.digest
-            if not log.of_stream(self.connection, plan):
-                self._add(seal(PlanRecorded(plan=graph.plan), plan, 1, self.now_us, actor, None, b""))
+    def peek(self, stream_id: str) -> Stream | None:
+        """Returns a run that `load` has read, locked or not, or None if it is missing or unreadable."""
+        return self.runs.streams.get(stream_id)
 
-    def get_or_begin(self, stream_id: str, graph: Graph, actor: str) -> Stream:
-        """A run that `load` was asked for, or else an empty one of this plan, which `Start` must follow.
+    def find(self, stream_id: str) -> Stream | None:
+        """Returns a run that `load` has read and locked, or else None."""
+        return None if stream_id in self.runs.unlocked else self.runs.streams.get(stream_id)
 
-        A new stream has no lock. If another transaction begins it too, the log's unique key stops one.
+    def is_busy(self, stream_id: str) -> bool:
+        """Returns whether `load` has read this run without getting its lock."""
+        return stream_id in self.runs.unlocked and stream_id in self.runs.streams
+
+    def peek_or_load(self, stream_id: str) -> Stream | None:
+        """Loads a run without locking it. Returns None if it does not exist, and may raise `Unreadable`."""
+        self.runs.load((stream_id,), lock=False)
+        return self.runs.peek_or_raise(stream_id)
+
+    def loaded(self) -> list[Stream]:
+        """Returns all the runs that this transaction has in memory."""
+        return list(self.runs.streams.values())
+
+    def get_or_create(self, stream_id: str, graph: Graph, actor: str) -> Stream:
+        """Returns a run that `load` has read, or else a new, empty run of this plan. `StartRun` must follow.
+
+        A new run has no lock. If another transaction creates it too, the log's unique key fails one of them.
         """
-        if stream := self._readable(stream_id):
+        if stream := self.runs.peek_or_raise(stream_id):
             return stream
         self.record_plan(graph, actor)
         state = RunState(stream_id.removeprefix(RUN_PREFIX), graph)
-        stream = self._loaded[stream_id] = Stream(stream_id, state, _UNPLACED + self.appended)
-        stream.is_new = self._has_begun = True
-        self._unheld.discard(stream_id)
+        stream = self.runs.streams[stream_id] = Stream(stream_id, state, _PROVISIONAL_ORIGIN + self.appended)
+        stream.is_new = self._has_new_runs = True
+        self.runs.unlocked.discard(stream_id)
         return stream
 
+    get_or_begin = get_or_create  # MOVED
+
+    def record_plan(self, graph: Graph, actor: str) -> None:
+        """Appends a saga's plan to the log, unless the log already has it."""
+        if graph.digest not in self.cache.recorded_plans and graph.digest not in self._recorded_plans:
+            self._recorded_plans.add(graph.digest)
+            stream_id = PLAN_PREFIX + graph.digest
+            if not log.of_stream(self.connection, stream_id):
+                event = PlanRecorded(plan=graph.plan)
+                self._add_record(new_record(event, stream_id, 1, self.now_us, actor, None, b""))
+
     def execute(self, stream: Stream, command: Command, actor: str) -> None:
-        """Append what the command calls for, and all that follows from it. A refusal changes nothing."""
+        """Appends the events that a command causes in its run and in the rest of the run tree.
+
+        If the rules refuse the command, this raises, and the command changes nothing.
+        """
+        # A claim has already applied the run's timeout, before it checked that the task was ready.
         if stream.state.deadline_us is not None and type(command) is not ClaimTask:
-            # Whoever claims has caught up before it saw the task ready.
-            self.catch_up(stream, actor)
-        if post := self._apply(stream, command, actor):
-            self._deliver(stream, post, actor)
+            self.apply_run_timeout(stream, actor)
+        if messages := self._apply(stream, command, actor):
+            self._deliver(stream, messages, actor)
         if self._owners:
-            self._settle_owned(actor)
+            self._settle_owners(actor)
 
-    def catch_up(self, stream: Stream, actor: str) -> None:
-        """A run's timeout takes effect before any later command, whether or not a sweep has seen it."""
+    def apply_run_timeout(self, stream: Stream, actor: str) -> None:
+        """Times out a locked run whose deadline has passed, even if no worker has fired that timer yet."""
         deadline_us = stream.state.deadline_us
-        if deadline_us is not None and deadline_us <= self.now_us and stream.id not in self._unheld:
-            self._deliver(stream, self._apply(stream, WakeTask(DEADLINE), actor), actor)
-            self._settle_owned(actor)
+        if deadline_us is not None and deadline_us <= self.now_us and stream.id not in self.runs.unlocked:
+            self._deliver(stream, self._apply(stream, WakeTask(DEADLINE_TASK), actor), actor)
+            self._settle_owners(actor)
 
-    def catch_up_ancestors(self, stream: Stream, actor: str) -> None:
-        """Before a child's pivot is claimed, which would bind them."""
+    catch_up = apply_run_timeout  # MOVED
+
+    def apply_ancestor_timeouts(self, stream: Stream, actor: str) -> None:
+        """Times out the overdue ancestors of a child run.
+
+        Call it before claiming the child's pivot step, because after that they can no longer be undone.
+        """
         while stream.state.lineage is not None:
             self.load([parent_id := RUN_PREFIX + stream.state.lineage.parent])
             if (parent := self.find(parent_id)) is None:
                 return
-            self.catch_up(stream := parent, actor)
+            self.apply_run_timeout(stream := parent, actor)
 
-    def judge(self) -> None:
-        """Tell the breakers how their steps have fared."""
-        self.verdicts = self.breakers.hear(self.verdicts)
-        self.contended |= bool(self.verdicts)
+    def defer_to_outbox(self, stream_id: str) -> None:
+        """Leaves an outbox entry, so that a worker does this stream's follow-up work later."""
+        outbox.leave(self.connection, stream_id, self.now_us)
+        self.has_deferred_work = True
 
-    def deal(self) -> None:
-        """Put the tasks that have become ready into backlogs, where that is called for."""
-        dealer = BacklogAssigner(WorkerDirectory(self.connection), self.survey.queues, self.memory.dealt)
+    remind = defer_to_outbox  # MOVED
+
+    def poll_again_at(self, at_us: int) -> None:
+        """Asks the worker to poll again by `at_us`, when a task that was skipped may become claimable."""
+        self.next_poll_us = min(at_us, self.next_poll_us or at_us)
+
+    def update_breakers(self) -> None:
+        """Gives the circuit breakers the outcomes of their steps. Outcomes for a locked breaker are kept."""
+        self.claim_outcomes = self.breakers.record(self.claim_outcomes)
+        self.contended |= bool(self.claim_outcomes)
+
+    def assign_backlogs(self) -> None:
+        """Puts newly ready tasks into workers' backlogs, where an affinity or a round robin asks for that."""
+        assigner = BacklogAssigner(
+            WorkerDirectory(self.connection), self.queues.snapshot.settings, self.cache.round_robin
+        )
         for stream in self.changed.values():
             for task in stream.changed_tasks.values():
-                if task.phase == "ready" and task.backlog is None and (worker := dealer.worker_for(task)):
-                    self._apply(stream, AssignTask(task.id, worker), _DEALER)
+                if task.phase == "ready" and task.backlog is None and (worker := assigner.worker_for(task)):
+                    self._apply(stream, AssignTask(task.id, worker), _ASSIGNMENT_ACTOR)
 
     def flush(self) -> None:
-        """Write the pending events and their projections, so that queries see them."""
-        if self.verdicts:
-            self.judge()
-        if not self._pending:
+        """Writes the new events and their projections, so that this transaction's queries see them."""
+        if self.claim_outcomes:
+            self.update_breakers()
+        if not self._unflushed:
             return
-        if self.changed and (self.outgrew_survey or self.survey.queues.any_pushes):
-            self.deal()
+        if self.changed and (self.queues.is_outdated or self.queues.snapshot.settings.any_round_robin):
+            self.assign_backlogs()
         changed = self.changed
-        placed, self._has_begun = self._has_begun, False
-        positions = self.connection.append(self._pending, placed=placed)
-        if placed:
-            for position, event in zip(positions, self._pending, strict=True):
-                if event[1] == 1 and event[0] in changed:
-                    changed[event[0]].origin = position
+        needs_positions, self._has_new_runs = self._has_new_runs, False
+        positions = self.connection.append(self._unflushed, placed=needs_positions)
+        if needs_positions:
+            for position, record in zip(positions, self._unflushed, strict=True):
+                if record.version == 1 and record.stream in changed:
+                    changed[record.stream].origin = position
         project(self.connection, changed.values())
         for stream in changed.values():
-            self._spread_news(stream)
+            self._notify(stream)
             stream.is_new = stream.run_changed = False
             stream.changed_tasks.clear()
-        self._pending, self.changed, self.flushed = [], {}, True
-        self._tasks_are_fresh = False
+        self._unflushed, self.changed, self.has_flushed = [], {}, True
+        self.queues.tasks_are_fresh = False
 
     def unload(self) -> None:
-        """Flush and forget all streams, so that a very large transaction stays small in memory."""
+        """Flushes, and forgets all loaded runs, so that a very large transaction uses little memory."""
         self.flush()
-        self._loaded.clear()
-        self._unheld.clear()
+        self.runs.streams.clear()
+        self.runs.unlocked.clear()
 
-    def committed(self) -> None:
-        """Only now may the next transaction rely on what this one knows."""
-        streams = [
-            stream
-            for stream in self._loaded.values()
-            if (state := stream.state).ended_us is None or state.open or state.children
-        ]
-        for stream in streams:
-            stream.epoch = self.epoch
-        if streams:
-            self.memory.streams.put(streams)
-        if len(self.memory.recorded_plans) > _MAX_KNOWN_PLANS:
-            self.memory.recorded_plans.clear()
-        self.memory.recorded_plans |= self._plans
-        self.memory.verdicts = self.verdicts
-        self._remember_survey()
-        if self._ended and (spans := tracing.spans()):
-            for ended in self._ended:
-                spans.ended(ended)
+    def after_commit(self) -> None:
+        """Passes what this transaction knows to the process's cache, and ends the spans of finished runs."""
+        cache = self.cache
+        self.runs.return_to_cache()
+        self.queues.return_to_cache()
+        if len(cache.recorded_plans) > _MAX_RECORDED_PLANS:
+            cache.recorded_plans.clear()
+        cache.recorded_plans |= self._recorded_plans
+        cache.claim_outcomes = self.claim_outcomes
+        if self.has_declared:
+            cache.undeclared = None
+        if self._ended_runs and (spans := tracing.spans()):
+            for state in self._ended_runs:
+                spans.ended(state)
 
     def _apply(self, stream: Stream, command: Command, actor: str) -> list[Message]:
-        """Returns what the run's relatives must be told."""
-        state, now_us = stream.state, self.now_us
+        """Appends the events that a command causes in one run. Returns the messages for related runs."""
+        state, now_us = stream.state, self.runs.now_us
         try:
             events = decide(state, command, now_us)
         except Conflict as conflict:
             conflict.current = status_of_state(state)
             raise
-        assert not (events and stream.id in self._unheld), "only a stream's holder appends to it"
-        cause, happened, was_past_pivot = None, [], bool(state.pivots)
+        assert not (events and stream.id in self.runs.unlocked), "a run must be locked to gain events"
+        cause, appended, was_past_pivot = None, [], bool(state.pivots)
         if events and stream.id not in self.changed:
-            self.changed[stream.id], stream.ended_as = (
-                stream,
-                None if state.ended_us is None else state.outcome,
-            )
+            self.changed[stream.id] = stream
+            stream.ended_as = None if state.ended_us is None else state.outcome
         while events:
-            first = state.version + 1
+            first_version = state.version + 1
             for event in events:
                 self._append(stream, event, now_us, actor, cause)
-                cause = cause or first
-            happened += events
+                cause = cause or first_version
+            appended += events
             events = follow_up(state, now_us)
-        return letters(state, command, happened, was_past_pivot) if state.children or state.lineage else []
+        return (
+            messages_for_relatives(state, command, appended, was_past_pivot)
+            if state.children or state.lineage
+            else []
+        )
 
-    def _deliver(self, sender: Stream, post: list[Message], actor: str) -> None:
-        """The sender's lock is the whole family's, so none of them is held by another transaction."""
-        while post:
-            self.load([RUN_PREFIX + letter.run for letter in post if letter.graph is None])
-            wave, post = post, []
-            for run, command, graph in wave:
+    def _deliver(self, sender: Stream, messages: list[Message], actor: str) -> None:
+        """Applies messages to other runs of the sender's tree, and then the messages that those runs send.
+
+        The sender's lock covers the whole tree, so no other transaction holds any of these runs.
+        """
+        while messages:
+            self.load([RUN_PREFIX + message.run for message in messages if message.graph is None])
+            batch, messages = messages, []
+            for run_id, command, graph in batch:
                 if graph is not None:
-                    child = self.get_or_begin(RUN_PREFIX + run, graph, actor)
-                    child.root, child.root_origin = sender.root, sender.place
-                if relative := self.relative(RUN_PREFIX + run, sender):
+                    child = self.get_or_create(RUN_PREFIX + run_id, graph, actor)
+                    child.root, child.root_origin = sender.root, sender.tree_origin
+                if receiver := self.runs.relative(RUN_PREFIX + run_id, sender):
                     if (
-                        relative.state.deadline_us is not None
+                        receiver.state.deadline_us is not None
                         and type(command) is ChildUpdate
                         and not command.past_pivot
                     ):
-                        post += self._apply(relative, WakeTask(DEADLINE), actor)
-                    post += self._apply(relative, command, actor)
+                        messages += self._apply(receiver, WakeTask(DEADLINE_TASK), actor)
+                    messages += self._apply(receiver, command, actor)
 
-    def _settle_owned(self, actor: str) -> None:
-        # That module is built on this one.
-        from orchestrator.coordination.ownership import settle
-
+    def _settle_owners(self, actor: str) -> None:
         owners, self._owners = self._owners, []
         for stream, tasks in owners:
-            try:
-                settle(self, stream, tasks, actor)
-            except UnreadableRelative:
-                raise
-            except (Busy, Unreadable):
-                self.remind(stream.id)
+            self._settle_ownership(self, stream, tasks, actor)
 
-    def _add(self, sealed: Sealed) -> None:
+    def _add_record(self, record: NewRecord) -> None:
         self.appended += 1
-        self._pending.append(sealed)
+        self._unflushed.append(record)
 
     def _append(self, stream: Stream, event: Payload, now_us: int, actor: str, cause: int | None) -> None:
+        """Adds one event to a run, updates the run's state, and notes which rows must be written."""
         state = stream.state
         task_id = event.task if event.of_task else None  # type: ignore[attr-defined]
         if cause is None and task_id is not None:
             cause = state.tasks[task_id].version
-        sealed = seal(event, stream.id, state.version + 1, now_us, actor, cause, stream.hash)
+        record = new_record(event, stream.id, state.version + 1, now_us, actor, cause, stream.hash)
         self.appended += 1
-        self._pending.append(sealed)
-        stream.hash = sealed[8]
-        stream.weight += len(sealed[7]) + BYTES_PER_EVENT
+        self._unflushed.append(record)
+        stream.hash = record.hash
+        stream.size_bytes += len(record.data) + BYTES_PER_EVENT
         was_undoing = state.stop_us is not None
         evolve(state, event, now_us)
         if task_id is not None:
             task = stream.changed_tasks[task_id] = state.tasks[task_id]
             if task.role == "fallback" and task.of is not None:
                 stream.changed_tasks[task.of.id] = task.of
-            if task.action.breaker and (verdict := verdict_of(task.action.breaker, state.id, event)):
-                self.verdicts.append(verdict)
+            if task.action.breaker and (outcome := claim_outcome_of(task.action.breaker, state.id, event)):
+                self.claim_outcomes.append(outcome)
             if task.key or task.affinity or task.backlog:
-                self.outgrew_survey = True
+                self.queues.is_outdated = True
             if type(event) is TaskDeferred and event.scope != "task":
-                self._hold(task, event)
-        elif DEADLINE in state.tasks:
-            stream.changed_tasks[DEADLINE] = state.tasks[DEADLINE]
-        if state.has_owned and (owners := concerned(state, event, state.tasks[task_id] if task_id else None)):
+                self._put_on_hold(task, event)
+        elif DEADLINE_TASK in state.tasks:
+            stream.changed_tasks[DEADLINE_TASK] = state.tasks[DEADLINE_TASK]
+        if state.has_owned and (
+            owners := affected_owners(state, event, state.tasks[task_id] if task_id else None)
+        ):
             self._owners.append((stream, owners))
-        if type(event) not in _TASK_ONLY or state.children:
+        if type(event) not in _TASK_ONLY_EVENTS or state.children:
             stream.run_changed = True
             if state.undoing and not was_undoing:
                 # Each running task now has a time by which it must stop.
                 stream.changed_tasks.update(state.open)
 
-    def _spread_news(self, stream: Stream) -> None:
-        """Others hear only of what may concern them, so a run that one worker carries on wakes nobody."""
+    def _put_on_hold(self, task: TaskState, deferred: TaskDeferred) -> None:
+        """Stops claims from the task's key or its whole queue, for the delay that a `RetryAfter` gave."""
+        key = priority.indexed_key_of(task) if deferred.scope == "key" else None
+        until_us = self.now_us + micros(deferred.delay)
+        rate_limits.hold(self.connection, task.action.queue, key or "", until_us, self.now_us)
+        self.queues.is_outdated = True
+
+    def _notify(self, stream: Stream) -> None:
+        """Announces those changes of a run that other workers or waiting callers need to know about.
+
+        A run that one worker carries from step to step wakes nobody.
+        """
         state = stream.state
         if stream.run_changed and (state.ended_us is not None or state.escalated):
             self.settled.append(stream)
             if stream.ended_as is None and state.ended_us is not None:
-                self._ended.append(state)
+                self._ended_runs.append(state)
             self.connection.announce("settled")
         if state.source is not None and state.source.auction is not None and not stream.is_new:
-            self.remind(DECISION_PREFIX + state.source.auction)
-        queues = self.survey.queues
+            self.defer_to_outbox(DECISION_PREFIX + state.source.auction)
+        settings = self.queues.snapshot.settings
         for task in stream.changed_tasks.values():
-            if task.phase != "running" and task.action.queue in queues.with_slots:
+            if task.phase != "running" and task.action.queue in settings.with_slots:
                 self.connection.announce("work")
             if task.phase == "ready":
-                self.offered.add(task.action.lane)
-                self.outgrew_survey |= task.action.queue in queues.limited
+                self.ready_lanes.add(task.action.lane)
+                self.queues.is_outdated |= task.action.queue in settings.limited
                 self.connection.announce("work")
             elif task.phase == "running":
-                # The owner of a backlog may have no free slot now, which lets others steal.
+                # The owner of a backlog may have no free slot now, which lets other workers steal from it.
                 if task.backlog or must_stop(state, task):
                     self.connection.announce("work")
             elif task.due_us is not None or task.wait is not None:
                 self.connection.announce("work" if task.due_us else "settled")
+
+
+def unused_stream(transaction: Transaction, run_id: str) -> str:
+    """Returns a free stream id for a run that the engine itself names, as a trigger or an auction does.
+
+    If `run_id` is taken or too long, the result is a prefix of it with a random suffix.
+    """
+    stream_id = RUN_PREFIX + run_id
+    if len(run_id) <= MAX_NAME_CHARS:
+        transaction.load([stream_id], lock=False)
+        if not (transaction.peek(stream_id) or stream_id in transaction.cache.unreadable):
+            return stream_id
+    return f"{stream_id[: MAX_NAME_CHARS // 2]}:{os.urandom(12).hex()}"

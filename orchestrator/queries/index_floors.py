@@ -1,6 +1,8 @@
-"""Where the live entries of the tasks' indexes begin, so that a search can start past the dead ones.
+"""This module tracks where the live entries of the task indexes begin, so that searches skip dead entries.
 
-While any transaction stays open, PostgreSQL keeps the entries of tasks that have moved on since it began.
+While any transaction stays open, PostgreSQL keeps the old index entries of every task that has changed since
+that transaction began. They pile up at the front of the indexes, and each search would have to scan them.
+A floor is a point in an index below which no entry is live.
 """
 
 from collections.abc import Callable, Collection, Iterable
@@ -14,21 +16,30 @@ from orchestrator.store.connection import Connection
 from orchestrator.store.statements import Statement, in_phase
 from orchestrator.store.tables import TASKS
 
-# (rank, origin): a search that begins after this passes over a whole run at once.
-Place = tuple[int, int]
-FRONT = (-MAX_POSITION, 0)
 
-_TIMED = "delayed", "waiting"
-_place = TASKS.c.lane, TASKS.c.rank, TASKS.c.origin
+class IndexPosition(NamedTuple):
+    """An `IndexPosition` is a point in the order of ready tasks.
+
+    It names no single task, so a search that begins after it skips a run tree's tasks of that rank together.
+    """
+
+    rank: int
+    origin: int
+
+
+FRONT = IndexPosition(-MAX_POSITION, 0)
+
+_TIMED_PHASES = "delayed", "waiting"
+_position = TASKS.c.lane, TASKS.c.rank, TASKS.c.origin
 _after = (
     bindparam("lane", type_=Text),
     bindparam("rank", type_=BigInteger),
     bindparam("origin", type_=BigInteger),
 )
 _FIRST_READY = Statement(
-    in_phase(select(*_place[1:]), "ready", "ready_by_lane")
-    .where(tuple_(*_place) > tuple_(*_after), TASKS.c.lane <= bindparam("lane"))
-    .order_by(*_place)
+    in_phase(select(TASKS.c.rank, TASKS.c.origin), "ready", "ready_by_lane")
+    .where(tuple_(*_position) > tuple_(*_after), TASKS.c.lane <= bindparam("lane"))
+    .order_by(*_position)
     .limit(1)
 )
 _FIRST_DUE = {
@@ -38,13 +49,13 @@ _FIRST_DUE = {
         .order_by(TASKS.c.due_us)
         .limit(1)
     )
-    for phase in _TIMED
+    for phase in _TIMED_PHASES
 }
 _RUNNING = Statement(in_phase(select(func.count()), "running"))
 
 
 class IndexEntry(NamedTuple):
-    """The columns by which an open task is indexed."""
+    """An `IndexEntry` holds the columns by which an open task is indexed."""
 
     stream: str
     task: int
@@ -58,27 +69,31 @@ class IndexEntry(NamedTuple):
 
 @dataclass(slots=True)
 class IndexFloors:
-    """Every ready task comes after the place of its lane, and no timer is due before the time of its phase.
+    """`IndexFloors` holds, for each index that claims and timers search, where its live entries begin."""
 
-    `running` are looked up by their own times, since one long step would keep a floor from rising.
-    No worker that is still taken to be alive has a deadline before `workers_us`.
-    """
-
-    lanes: dict[str, Place]
+    # Every ready task comes after the position given for its lane.
+    lanes: dict[str, IndexPosition]
+    # Running tasks are looked up by their exact due times, since one long step would hold a floor down.
     running: Callable[[], Iterable[IndexEntry]]
-    due_us: dict[str, int] = field(default_factory=lambda: dict.fromkeys(_TIMED, 0))
+    # No delayed or waiting task is due before the time given for its phase.
+    due_us: dict[str, int] = field(default_factory=lambda: dict.fromkeys(_TIMED_PHASES, 0))
+    # No worker that still counts as alive has an earlier deadline.
     workers_us: int = 0
 
     def lower(self, entries: Collection[IndexEntry]) -> None:
+        """Lowers the floors far enough to include these new or changed tasks."""
         for entry in entries:
             if entry.phase == "ready":
-                place = entry.rank, entry.origin - 1
-                self.lanes[entry.lane] = min(place, self.lanes.get(entry.lane, place))
-            elif entry.phase in _TIMED and entry.due_us is not None:
+                position = IndexPosition(entry.rank, entry.origin - 1)
+                self.lanes[entry.lane] = min(position, self.lanes.get(entry.lane, position))
+            elif entry.phase in _TIMED_PHASES and entry.due_us is not None:
                 self.due_us[entry.phase] = min(entry.due_us, self.due_us[entry.phase])
 
-    def ask_to_raise(self, connection: Connection) -> Callable[[], None]:
-        """The searches share the next round trip. After that, the result moves each floor to a live entry."""
+    def raise_later(self, connection: Connection) -> Callable[[], None]:
+        """Queues a search for the first live entry above each floor.
+
+        Returns a function that raises the floors to those entries. Call it after the next round trip.
+        """
         lanes = {
             lane: connection.send(_FIRST_READY, lane=lane, rank=rank, origin=origin)
             for lane, (rank, origin) in self.lanes.items()
@@ -90,12 +105,16 @@ class IndexFloors:
         }
 
         def apply() -> None:
-            self.lanes = {lane: (rank, origin - 1) for lane, rows in lanes.items() for rank, origin in rows}
-            self.due_us |= {phase: rows[0][0] if rows else MAX_POSITION for phase, rows in times.items()}
+            self.lanes = {
+                lane: IndexPosition(rank, origin - 1) for lane, rows in lanes.items() for rank, origin in rows
+            }
+            for phase, rows in times.items():
+                [(self.due_us[phase],)] = rows or [(MAX_POSITION,)]
 
         return apply
 
     def parameters(self) -> dict[str, object]:
+        """Returns the floors as parameters for the queries in `queries.timers`."""
         return {
             **{f"{phase}_us": floor for phase, floor in self.due_us.items()},
             "workers_us": self.workers_us,
@@ -104,14 +123,18 @@ class IndexFloors:
 
 
 class IndexCensus(NamedTuple):
-    """The entries in the index of running tasks. The dead ones are those that PostgreSQL must keep."""
+    """An `IndexCensus` counts the live and the dead entries in the index of running tasks."""
 
     live: int
     dead: int
 
 
-def ask_for_census(connection: Connection) -> Callable[[], IndexCensus]:
-    """It shares the next round trip. The first scan marks the entries that nobody can see, as any does."""
+def count_entries_later(connection: Connection) -> Callable[[], IndexCensus]:
+    """Queues a count of the running tasks' index entries. Call the result after the next round trip.
+
+    The index is scanned twice. The first scan lets PostgreSQL mark the entries that no transaction can see,
+    so the second reads only the live entries and the dead ones that PostgreSQL must keep.
+    """
     index = f"{TASKS.name}_running"
     connection.send(_RUNNING)
     before, live, after = (
@@ -119,4 +142,9 @@ def ask_for_census(connection: Connection) -> Callable[[], IndexCensus]:
         connection.send(_RUNNING),
         connection.entries_read(index),
     )
-    return lambda: IndexCensus(live[0][0], after[0][0] - before[0][0] - live[0][0])
+
+    def result() -> IndexCensus:
+        [(read_before,)], [(running,)], [(read_after,)] = before, live, after
+        return IndexCensus(running, read_after - read_before - running)
+
+    return result

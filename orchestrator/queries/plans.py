@@ -1,4 +1,4 @@
-"""Finds a recorded plan by its hash."""
+"""This module reads the plans of sagas from the log by their hashes, and caches them."""
 
 import threading
 from collections.abc import Callable
@@ -14,55 +14,70 @@ from orchestrator.store.database import Database
 
 _MAX_CACHED_STEPS = 20_000
 
-# From a plan's hash to its graph.
+# Returns the graph of the plan with this hash.
 Graphs = Callable[[str], Graph]
 
 
 class Plans:
-    """A plan never changes, so what is cached is never stale."""
+    """`Plans` caches the graphs of recorded plans. A plan never changes, so the cache is never stale."""
 
     def __init__(self) -> None:
-        # Each with the reason, if there is one, why this release must not decide by it.
+        # Each graph by its hash, with the reason why this release must not execute it, if there is one.
         self._graphs: dict[str, tuple[Graph, str | None]] = {}
         self._steps = 0
         self._lock = threading.Lock()
 
     def graph(self, connection: Connection, digest: str) -> Graph:
-        return (self._graphs.get(digest) or self._read(connection, digest))[0]
-
-    def whole_graph(self, connection: Connection, digest: str) -> Graph:
-        """For deciding: a plan with a policy from a later release is refused, not followed in part."""
-        graph, fault = self._graphs.get(digest) or self._read(connection, digest)
-        if fault is not None:
-            raise Unreadable(fault)
+        """Returns a plan's graph for display. Settings that only a later release knows are ignored."""
+        graph, _ = self._graphs.get(digest) or self._read(connection, digest)
         return graph
 
-    def through(self, connection: Connection) -> Graphs:
-        return partial(self.whole_graph, connection)
+    def executable_graph(self, connection: Connection, digest: str) -> Graph:
+        """Returns a plan's graph for running it. Raises `Unreadable` if it needs a later release."""
+        graph, problem = self._graphs.get(digest) or self._read(connection, digest)
+        if problem is not None:
+            raise Unreadable(problem)
+        return graph
 
-    def apart(self, database: Database) -> Graphs:
-        """For use outside any read."""
-        return lambda digest: (
-            known[0]
-            if (known := self._graphs.get(digest)) and known[1] is None
-            else database.read(partial(self.whole_graph, digest=digest))
-        )
+    whole_graph = executable_graph  # MOVED
 
-    def learn(self, graph: Graph, fault: str | None = None) -> None:
+    def lookup_on(self, connection: Connection) -> Graphs:
+        """Returns a function that finds executable graphs by hash, reading on this connection if it must."""
+        return partial(self.executable_graph, connection)
+
+    through = lookup_on  # MOVED
+
+    def lookup_in(self, database: Database) -> Graphs:
+        """Returns a function that finds executable graphs by hash, opening its own read if it must."""
+
+        def lookup(digest: str) -> Graph:
+            graph, problem = self._graphs.get(digest) or (None, None)
+            if graph is not None and problem is None:
+                return graph
+            return database.read(partial(self.executable_graph, digest=digest))
+
+        return lookup
+
+    apart = lookup_in  # MOVED
+
+    def remember(self, graph: Graph, problem: str | None = None) -> None:
+        """Caches a graph. A full cache is emptied first."""
         with self._lock:
             if graph.digest not in self._graphs:
                 if self._steps + len(graph.nodes) > _MAX_CACHED_STEPS:
                     self._graphs, self._steps = {}, 0
-                self._graphs[graph.digest] = graph, fault
+                self._graphs[graph.digest] = graph, problem
                 self._steps += len(graph.nodes)
 
+    learn = remember  # MOVED
+
     def _read(self, connection: Connection, digest: str) -> tuple[Graph, str | None]:
-        records, fault = log.of_stream(connection, PLAN_PREFIX + digest), None
+        records, problem = log.of_stream(connection, PLAN_PREFIX + digest), None
         try:
             event = decode(records[0], whole=True) if records else None
         except Unreadable as error:
-            event, fault = decode(records[0]), str(error)
+            event, problem = decode(records[0]), str(error)
         if not isinstance(event, PlanRecorded):
             raise Unreadable(f"Plan {digest} is missing from the log. Restore the database from a backup.")
-        self.learn(graph := Graph(event.plan, digest), fault)
-        return graph, fault
+        self.remember(graph := Graph(event.plan, digest), problem)
+        return graph, problem

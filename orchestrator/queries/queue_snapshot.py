@@ -1,4 +1,7 @@
-"""What a transaction must know before it claims or starts: whether any queue's policy is in play."""
+"""This module reads what a transaction must know before it claims or starts: which queue policies apply.
+
+Most databases use no limit, key or backlog. One cheap probe shows that, and claims then skip those checks.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -23,68 +26,85 @@ _settings = (
     select(cast(func.sum(REGISTERS.c.version), BigInteger)).where(_is_queue).scalar_subquery(),
     select(func.max(HOLDS.c.until_us)).scalar_subquery(),
 )
+# The sum of the queues' versions, the end of the last hold, and the lane of any task with a key or a backlog.
 POLICY_PROBE = Statement(
     select(*_settings, _routed.order_by(TASKS.c.lane, TASKS.c.key).limit(1).scalar_subquery())
 )
-# It reads no tasks, and answers as if one were routed. A claim then looks at each lane for a policy.
+# This variant reads no tasks, and answers as if one had a key. A claim then checks each lane for a policy.
 SETTINGS_PROBE = Statement(select(*_settings, cast(constant(""), Text)))
-_PLAIN = QueueState()
+_DEFAULT_STATE = QueueState()
 
 
 class QueueSettings:
-    """The queues that have a stream, with the version of each."""
+    """`QueueSettings` holds the recorded settings of all queues. Index it by a queue's name.
+
+    A queue that has never been configured or paused has the default settings.
+    """
 
     def __init__(self, connection: Connection | None) -> None:
         records = registers.latest_under(connection, QUEUE_PREFIX) if connection else ()
         latest = {record.stream.removeprefix(QUEUE_PREFIX): record for record in records}
         self.versions = {name: record.version for name, record in latest.items()}
         self.states = {name: _state(record) for name, record in latest.items()}
-        self.total = sum(self.versions.values())
-        settings = [state.settings for state in self.states.values()]
+        # This rises with any change to any queue.
+        self.version_sum = sum(self.versions.values())
+        plans = {name: state.settings for name, state in self.states.items()}
         self.paused = {name for name, state in self.states.items() if state.paused}
-        self.with_slots = {
-            name for name, (each, _) in self.states.items() if each.concurrency or each.per_key
-        }
-        self.any_pushes = any(each.policy == "round_robin" for each in settings)
-        self.limited = self.with_slots | {name for name, (each, _) in self.states.items() if each.spacing}
-        self.any_depth = any(each.max_depth for each in settings)
+        # The queues that limit how many tasks run at once, and those that limit that or the rate of starts.
+        self.with_slots = {name for name, plan in plans.items() if plan.concurrency or plan.per_key}
+        self.limited = self.with_slots | {name for name, plan in plans.items() if plan.spacing}
+        self.any_round_robin = any(plan.policy == "round_robin" for plan in plans.values())
+        self.any_max_depth = any(plan.max_depth for plan in plans.values())
+
+    @property  # MOVED
+    def any_depth(self) -> bool:
+        return self.any_max_depth
 
     def __getitem__(self, queue: str) -> QueueState:
-        return self.states.get(queue, _PLAIN)
+        return self.states.get(queue, _DEFAULT_STATE)
 
 
 class QueueSnapshot(NamedTuple):
-    """`routed`: some ready task has a key, or is in a backlog or a limited queue.
+    """A `QueueSnapshot` holds the queues' settings, and says whether a claim must apply any queue policy."""
 
-    `epoch` is the database's when it was made.
-    """
-
-    queues: QueueSettings
+    settings: QueueSettings
+    # When the last hold ends. A `RetryAfter` can hold back the tasks of a key or of a whole queue.
     held_until_us: int
+    # Whether some ready task has a key, or is in a backlog or a limited queue.
     routed: bool
+    # The database's epoch when the snapshot was made.
     epoch: int
 
+    @property  # MOVED
+    def queues(self) -> QueueSettings:
+        return self.settings
 
-def survey(
+
+def build_snapshot(
     connection: Connection,
-    glance: list[Row],
+    probe: list[Row],
     lanes: Callable[[], list[Row]],
     earlier: QueueSnapshot | None,
     epoch: int,
 ) -> QueueSnapshot:
-    """From the rows of `POLICY_PROBE` and `ready.LANES`. The settings are read only if they have changed."""
-    [(total, held_until_us, lane)] = glance
-    unchanged = earlier is not None and earlier.queues.total == (total or 0)
-    queues = earlier.queues if earlier and unchanged else QueueSettings(connection if total else None)
-    routed = lane is not None
-    if queues.limited and not routed:
-        routed = any(read_lane(text).queue in queues.limited for (text,) in lanes())
-    return QueueSnapshot(queues, held_until_us or 0, routed, epoch)
+    """Builds a snapshot from the rows of `POLICY_PROBE` and, if it needs them, of `ready_tasks.LANES`.
+
+    The queues' settings are read only if they have changed since the `earlier` snapshot.
+    """
+    [(version_sum, held_until_us, routed_lane)] = probe
+    if earlier is not None and earlier.settings.version_sum == (version_sum or 0):
+        settings = earlier.settings
+    else:
+        settings = QueueSettings(connection if version_sum else None)
+    routed = routed_lane is not None
+    if settings.limited and not routed:
+        routed = any(read_lane(lane).queue in settings.limited for (lane,) in lanes())
+    return QueueSnapshot(settings, held_until_us or 0, routed, epoch)
 
 
 def _state(record: Record) -> QueueState:
     try:
         return state_of(decode(record, whole=True))
     except Unreadable:
-        # A later release may have set a limit that this one would break.
+        # A later release may have set a limit that this release would break, so the queue counts as paused.
         return QueueState(paused=True)

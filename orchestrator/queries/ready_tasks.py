@@ -1,6 +1,7 @@
-"""Searches within one lane: by key for fairness, and from the back for a thief. Each is bounded.
+"""This module finds the ready tasks that should be claimed next, at a cost that does not grow with a queue.
 
-MERGED: Finds the best ready tasks, at a cost that does not grow with how many wait.
+Tasks are ordered by rank (see `rules.priority`), then by the age of their run tree, then by their number.
+Every search reads a bounded part of one index.
 """
 
 from collections import Counter
@@ -20,22 +21,23 @@ from sqlalchemy import (
     union_all,
 )
 
-from orchestrator.queries.index_floors import FRONT, IndexFloors, Place
+from orchestrator.queries.index_floors import FRONT, IndexFloors, IndexPosition
 from orchestrator.rules import priority
 from orchestrator.rules.state import TaskState
-from orchestrator.store.connection import Connection
-from orchestrator.store.statements import Statement, among, in_phase
+from orchestrator.rules.tasks import lane_of
+from orchestrator.store.connection import Connection, Row
+from orchestrator.store.statements import Query, Statement, among, in_phase
 from orchestrator.store.tables import EVENTS, TASKS
 
-Wants = Callable[[str], bool]
-# The fields of `ReadyTask`, as a plain tuple, which is quicker to make.
-Candidate = tuple[int, int, int, str, str, str | None, int, int]
+# Says whether a worker or an agent can take the tasks of a lane.
+LaneFilter = Callable[[str], bool]
 
 
 class ReadyTask(NamedTuple):
-    """A ready task. The best sorts first."""
+    """A `ReadyTask` is the row of a task that can be claimed. The task that should go next sorts first."""
 
     rank: int
+    # The position of the first event of the task's root run.
     origin: int
     task: int
     stream: str
@@ -44,33 +46,53 @@ class ReadyTask(NamedTuple):
     urgency: int
     since_us: int
 
-    def in_line(self) -> tuple[int, ...]:
-        return self[:3]
+    def order(self) -> tuple[int, int, int]:
+        """Returns the fields that decide which of two tasks goes first."""
+        return self.rank, self.origin, self.task
 
+
+Candidate = ReadyTask  # MOVED
 
 ORDER = TASKS.c.rank, TASKS.c.origin, TASKS.c.task
-_AFTER = bindparam("rank", type_=BigInteger), bindparam("origin", type_=BigInteger)
 TASK_ROWS = select(*(TASKS.c[name] for name in ReadyTask._fields)).limit(bindparam("limit"))
 ALLOWED = ~among(TASKS.c.stream, "avoid")
-_OVERALL = Statement(
-    in_phase(TASK_ROWS.where(tuple_(*ORDER[:2]) > tuple_(*_AFTER)).order_by(*ORDER), "ready")
+# Lanes and keys are matched by a range and not by equality. Only the intended index then gives the order
+# that the query asks for, so the planner chooses that index whatever its statistics say.
+ONLY_LANE = TASKS.c.lane >= bindparam("lane"), TASKS.c.lane <= bindparam("lane")
+_RANK, _ORIGIN = bindparam("rank", type_=BigInteger), bindparam("origin", type_=BigInteger)
+
+# The front of all lanes together, and the front, the back and the length of one lane.
+_FRONT_OF_ALL = Query(
+    ReadyTask,
+    in_phase(
+        TASK_ROWS.where(tuple_(TASKS.c.rank, TASKS.c.origin) > tuple_(_RANK, _ORIGIN)).order_by(*ORDER),
+        "ready",
+    ),
 )
-# The lane as a range, not an equality: only its own index then gives this order, whatever the statistics say.
-_in_lane = TASK_ROWS.where(
-    tuple_(TASKS.c.lane, *ORDER[:2]) > tuple_(bindparam("lane"), *_AFTER),
+_front_of_lane = TASK_ROWS.where(
+    tuple_(TASKS.c.lane, TASKS.c.rank, TASKS.c.origin) > tuple_(bindparam("lane"), _RANK, _ORIGIN),
     TASKS.c.lane <= bindparam("lane"),
     ALLOWED,
 ).order_by(TASKS.c.lane, *ORDER)
-_IN_LANE = Statement(in_phase(_in_lane, "ready", "ready_by_lane"))
-_NOT_HELD = Statement(
-    in_phase(_in_lane, "ready")
+_FRONT_OF_LANE = Query(ReadyTask, in_phase(_front_of_lane, "ready", "ready_by_lane"))
+_UNLOCKED_IN_LANE = Query(
+    ReadyTask,
+    in_phase(_front_of_lane, "ready")
     .join_from(TASKS, EVENTS, EVENTS.c.position == TASKS.c.origin)
-    .with_for_update(of=EVENTS, key_share=True, skip_locked=True)
+    .with_for_update(of=EVENTS, key_share=True, skip_locked=True),
 )
+_BACK_OF_LANE = Query(
+    ReadyTask,
+    in_phase(TASK_ROWS.where(*ONLY_LANE, ALLOWED), "ready", "ready_by_lane").order_by(
+        *(column.desc() for column in (TASKS.c.lane, *ORDER))
+    ),
+)
+_in_lane = in_phase(select(TASKS.c.lane).where(*ONLY_LANE), "ready", "ready_by_lane").order_by(TASKS.c.lane)
+_LENGTH_OF_LANE = Statement(select(func.count()).select_from(_in_lane.limit(bindparam("limit")).subquery()))
 
 
 def _distinct(column: Column[Any], index: str) -> CTE:
-    """A loose index scan of the ready tasks: one search for each value, not one row for each task."""
+    """Returns a loose index scan for a column's values, which reads one entry per value and not per task."""
     least = in_phase(select(column).order_by(column).limit(1), "ready", index)
     first = select(least.scalar_subquery().label("value")).cte(f"{column.name}s", recursive=True)
     following = least.where(column > first.c.value).correlate(first).scalar_subquery()
@@ -80,168 +102,8 @@ def _distinct(column: Column[Any], index: str) -> CTE:
 _lanes, _ranks = _distinct(TASKS.c.lane, "ready_by_lane"), _distinct(TASKS.c.rank, "ready")
 LANES = Statement(select(_lanes.c.value).where(_lanes.c.value.is_not(None)))
 
-_in_family = TASKS.c.origin == _AFTER[1]
-_has_family = in_phase(select(1).where(TASKS.c.rank == _ranks.c.value, _in_family), "ready")
-_FAMILY_RANKS = Statement(select(_ranks.c.value).where(_has_family.exists()))
-_OF_FAMILY = Statement(
-    in_phase(TASK_ROWS.where(TASKS.c.rank == _AFTER[0], _in_family), "ready")
-    .where(ALLOWED, ~among(TASKS.c.lane, "unwanted"))
-    .order_by(TASKS.c.task)
-)
-
-_open = select(TASKS.c.lane).where(ALLOWED, ~among(TASKS.c.lane, "unwanted"))
-_has_allowed = in_phase(select(1).where(TASKS.c.lane == _lanes.c.value, ALLOWED), "ready", "ready_by_lane")
-# One statement, or a task could move from one phase to another between two of them, and be seen by neither.
-_SOME_OPEN = Statement(
-    union_all(
-        *(in_phase(_open, phase) for phase in ("running", "delayed")),
-        select(_lanes.c.value).where(~among(_lanes.c.value, "unwanted"), _has_allowed.exists()),
-    ).limit(100)
-)
-_SOME_DELAYED = Statement(
-    in_phase(_open, "delayed")
-    .where(TASKS.c.due_us >= bindparam("floor", type_=BigInteger))
-    .order_by(TASKS.c.due_us)
-    .limit(100)
-)
-_SOME_OF_FAMILY = Statement(
-    union_all(
-        in_phase(_open.where(_in_family), "running"),
-        in_phase(_open.where(_in_family, TASKS.c.rank.in_(select(_ranks.c.value))), "ready"),
-        in_phase(_open.where(_in_family), "delayed"),
-    ).limit(100)
-)
-
-
-def candidate(stream: str, place: int, task: TaskState) -> Candidate:
-    """As its row would give it."""
-    lane, key = priority.lane_of(task), priority.key_of(task)
-    return task.rank, place, task.id, stream, lane, key, task.urgency, task.since_us
-
-
-def best(
-    connection: Connection,
-    wants: Wants,
-    limit: int,
-    avoid: set[str],
-    floors: IndexFloors | None,
-    after: Place = FRONT,
-) -> list[Candidate]:
-    """At least the `limit` best tasks in the wanted lanes, in no order, apart from the streams to `avoid`."""
-    if floors is None:
-        head = connection.rows(_OVERALL, limit=limit, rank=after[0], origin=after[1])
-        found = [row for row in head if wants(row[4]) and row[3] not in avoid]
-        if len(head) < limit or len(found) == limit:
-            return found
-    # Others' work stands at the front, or dead entries do, and there may be any amount of either.
-    limits = dict.fromkeys(filter(wants, lanes(connection, floors)), limit)
-    return fronts(connection, limits, avoid, floors, after)
-
-
-def fronts(
-    connection: Connection,
-    limits: Mapping[str, int],
-    avoid: set[str],
-    floors: IndexFloors | None,
-    after: Place = FRONT,
-) -> list[Candidate]:
-    """So many of the best tasks of each lane."""
-    return by_lane(connection, _IN_LANE, limits, avoid, floors, after)
-
-
-def lock_instead(
-    connection: Connection, picks: list[Candidate], avoid: set[str], after: Place
-) -> list[Candidate]:
-    """As many tasks from the same lanes, in streams that nobody holds, however many rivals are ahead."""
-    return by_lane(connection, _NOT_HELD, Counter(pick[4] for pick in picks), avoid, None, after)
-
-
-def best_of_family(
-    connection: Connection, wants: Wants, limit: int, avoid: set[str], root: int
-) -> list[Candidate]:
-    """The same, among the tasks of the run whose origin is `root`, and of its descendants."""
-    found: list[Candidate] = []
-    unwanted: set[str] = set()
-    for (rank,) in sorted(connection.rows(_FAMILY_RANKS, origin=root)):
-        while len(found) < limit:
-            rows = connection.rows(
-                _OF_FAMILY, rank=rank, origin=root, limit=limit, avoid=list(avoid), unwanted=list(unwanted)
-            )
-            if others := {row[4] for row in rows if not wants(row[4])}:
-                unwanted |= others
-            else:
-                found += rows
-                break
-    return found
-
-
-def any_open(connection: Connection, wants: Wants, avoid: set[str], root: int | None = None) -> bool:
-    """Whether a task in the wanted lanes is ready, running or delayed: anywhere, or in one family."""
-    statement = _SOME_OPEN if root is None else _SOME_OF_FAMILY
-    return _any_wanted(connection, statement, wants, avoid=list(avoid), origin=root)
-
-
-def any_open_above(connection: Connection, wants: Wants, avoid: set[str], floors: IndexFloors) -> bool:
-    """The same for anywhere, but it may miss a task that has changed since the floors were found."""
-    if any(wants(entry.lane) and entry.stream not in avoid for entry in floors.running()):
-        return True
-    if fronts(connection, dict.fromkeys(filter(wants, floors.lanes), 1), avoid, floors):
-        return True
-    return _any_wanted(connection, _SOME_DELAYED, wants, avoid=list(avoid), floor=floors.due_us["delayed"])
-
-
-def _any_wanted(connection: Connection, statement: Statement, wants: Wants, **parameters: object) -> bool:
-    unwanted: set[str] = set()
-    while rows := connection.rows(statement, unwanted=list(unwanted), **parameters):
-        if any(wants(lane) for (lane,) in rows):
-            return True
-        unwanted.update(lane for (lane,) in rows)
-    return False
-
-
-def lanes(connection: Connection, floors: IndexFloors | None = None) -> list[str]:
-    """Those that have a ready task."""
-    return list(floors.lanes) if floors else [lane for (lane,) in connection.rows(LANES)]
-
-
-def by_lane(
-    connection: Connection,
-    statement: Statement,
-    limits: Mapping[str, int],
-    avoid: set[str],
-    floors: IndexFloors | None = None,
-    after: Place = FRONT,
-) -> list[Candidate]:
-    answers = []
-    for lane, limit in limits.items():
-        # A lane without a floor has no ready task.
-        if floor := floors.lanes.get(lane) if floors else FRONT:
-            rank, origin = max(after, floor)
-            answers.append(
-                connection.send(
-                    statement, lane=lane, limit=limit, avoid=list(avoid), rank=rank, origin=origin
-                )
-            )
-    connection.wait()
-    return [row for answer in answers for row in answer]
-
-
-# Ranges, not equalities: only the right index then gives the order, whatever the statistics say.
-ONLY_LANE = TASKS.c.lane >= bindparam("lane"), TASKS.c.lane <= bindparam("lane")
-_BACK_OF_LANE = Statement(
-    in_phase(TASK_ROWS.where(*ONLY_LANE, ALLOWED), "ready", "ready_by_lane").order_by(
-        *(column.desc() for column in (TASKS.c.lane, *ORDER))
-    )
-)
-_some = in_phase(select(TASKS.c.lane).where(*ONLY_LANE), "ready", "ready_by_lane").order_by(TASKS.c.lane)
-_LENGTH = Statement(select(func.count()).select_from(_some.limit(bindparam("limit")).subquery()))
-
+# The keys of one lane, and the front of one key.
 _keyed = TASKS.c.lane == bindparam("lane"), TASKS.c.key.is_not(None)
-_OF_KEY = Statement(
-    in_phase(TASK_ROWS.where(*_keyed, ALLOWED), "ready", "ready_by_key")
-    .where(TASKS.c.key >= bindparam("key"), TASKS.c.key <= bindparam("key"))
-    .order_by(TASKS.c.key, *ORDER)
-)
 _least_key = (
     in_phase(select(TASKS.c.key).where(*_keyed), "ready", "ready_by_key").order_by(TASKS.c.key).limit(1)
 )
@@ -256,25 +118,208 @@ _keys = _keys.union_all(
     ).where(_keys.c.value.is_not(None), _keys.c.number < bindparam("limit"))
 )
 _KEYS = Statement(select(_keys.c.value).where(_keys.c.value.is_not(None)))
+_FRONT_OF_KEY = Query(
+    ReadyTask,
+    in_phase(TASK_ROWS.where(*_keyed, ALLOWED), "ready", "ready_by_key")
+    .where(TASKS.c.key >= bindparam("key"), TASKS.c.key <= bindparam("key"))
+    .order_by(TASKS.c.key, *ORDER),
+)
+
+# The ready tasks of one run tree, a rank at a time.
+_in_tree = TASKS.c.origin == _ORIGIN
+_tree_has_rank = in_phase(select(1).where(TASKS.c.rank == _ranks.c.value, _in_tree), "ready")
+_RANKS_OF_TREE = Statement(select(_ranks.c.value).where(_tree_has_rank.exists()))
+_FRONT_OF_TREE = Query(
+    ReadyTask,
+    in_phase(TASK_ROWS.where(TASKS.c.rank == _RANK, _in_tree), "ready")
+    .where(ALLOWED, ~among(TASKS.c.lane, "unwanted"))
+    .order_by(TASKS.c.task),
+)
+
+# The lanes of some tasks that are ready, running or delayed. Each query covers its phases in one statement,
+# because a task could change its phase between two statements and be seen by neither.
+_open = select(TASKS.c.lane).where(ALLOWED, ~among(TASKS.c.lane, "unwanted"))
+_has_allowed = in_phase(select(1).where(TASKS.c.lane == _lanes.c.value, ALLOWED), "ready", "ready_by_lane")
+_SOME_OPEN = Statement(
+    union_all(
+        *(in_phase(_open, phase) for phase in ("running", "delayed")),
+        select(_lanes.c.value).where(~among(_lanes.c.value, "unwanted"), _has_allowed.exists()),
+    ).limit(100)
+)
+_SOME_OPEN_IN_TREE = Statement(
+    union_all(
+        in_phase(_open.where(_in_tree), "running"),
+        in_phase(_open.where(_in_tree, TASKS.c.rank.in_(select(_ranks.c.value))), "ready"),
+        in_phase(_open.where(_in_tree), "delayed"),
+    ).limit(100)
+)
+_SOME_DELAYED = Statement(
+    in_phase(_open, "delayed")
+    .where(TASKS.c.due_us >= bindparam("floor", type_=BigInteger))
+    .order_by(TASKS.c.due_us)
+    .limit(100)
+)
 
 
-def backs(connection: Connection, limits: Mapping[str, int], avoid: set[str]) -> list[Candidate]:
-    return by_lane(connection, _BACK_OF_LANE, limits, avoid)
+def from_state(stream: str, tree_origin: int, task: TaskState) -> ReadyTask:
+    """Returns the row that a ready task in memory will have once it is flushed."""
+    lane, key = lane_of(task), priority.indexed_key_of(task)
+    return _FRONT_OF_ALL.make_row(
+        (task.rank, tree_origin, task.id, stream, lane, key, task.urgency, task.since_us)
+    )
 
 
-def lengths(connection: Connection, lanes: list[str], most: int) -> list[int]:
-    """Of each lane, counted up to `most`."""
-    return [row[0] for row in by_lane(connection, _LENGTH, dict.fromkeys(lanes, most), set())]
+def lanes(connection: Connection, floors: IndexFloors | None = None) -> list[str]:
+    """Returns the lanes that have a ready task."""
+    return list(floors.lanes) if floors else [lane for (lane,) in connection.rows(LANES)]
+
+
+def best(
+    connection: Connection,
+    wants: LaneFilter,
+    limit: int,
+    avoid: set[str],
+    floors: IndexFloors | None,
+    after: IndexPosition = FRONT,
+) -> list[ReadyTask]:
+    """Returns the first `limit` tasks of the wanted lanes, and perhaps more, in no particular order.
+
+    It skips the runs whose streams are in `avoid`.
+    """
+    if floors is None:
+        front = connection.fetch(_FRONT_OF_ALL, limit=limit, rank=after.rank, origin=after.origin)
+        found = [row for row in front if wants(row.lane) and row.stream not in avoid]
+        if len(front) < limit or len(found) == limit:
+            return found
+    # Any number of unwanted tasks or dead index entries may be at the front, so search each lane by itself.
+    limits = dict.fromkeys(filter(wants, lanes(connection, floors)), limit)
+    return fronts(connection, limits, avoid, floors, after)
+
+
+def best_in_tree(
+    connection: Connection, wants: LaneFilter, limit: int, avoid: set[str], tree_origin: int
+) -> list[ReadyTask]:
+    """Returns the first `limit` wanted tasks of one run tree, and perhaps more, in order."""
+    found: list[ReadyTask] = []
+    unwanted: set[str] = set()
+    for (rank,) in sorted(connection.rows(_RANKS_OF_TREE, origin=tree_origin)):
+        while len(found) < limit:
+            rows = connection.fetch(
+                _FRONT_OF_TREE,
+                rank=rank,
+                origin=tree_origin,
+                limit=limit,
+                avoid=list(avoid),
+                unwanted=list(unwanted),
+            )
+            if others := {row.lane for row in rows if not wants(row.lane)}:
+                unwanted |= others
+            else:
+                found += rows
+                break
+    return found
+
+
+def fronts(
+    connection: Connection,
+    limits: Mapping[str, int],
+    avoid: set[str],
+    floors: IndexFloors | None,
+    after: IndexPosition = FRONT,
+) -> list[ReadyTask]:
+    """Returns the first tasks of each lane in `limits`, up to that lane's limit."""
+    rows = _search_lanes(connection, _FRONT_OF_LANE, limits, avoid, floors, after)
+    return list(map(_FRONT_OF_LANE.make_row, rows))
+
+
+def backs(connection: Connection, limits: Mapping[str, int], avoid: set[str]) -> list[ReadyTask]:
+    """Returns the last tasks of each lane in `limits`, up to that lane's limit."""
+    return list(map(_BACK_OF_LANE.make_row, _search_lanes(connection, _BACK_OF_LANE, limits, avoid)))
+
+
+def lock_replacements(
+    connection: Connection, tasks: list[ReadyTask], avoid: set[str], after: IndexPosition
+) -> list[ReadyTask]:
+    """Locks and returns as many tasks as `tasks` has in each lane, skipping runs that others have locked."""
+    limits = Counter(task.lane for task in tasks)
+    rows = _search_lanes(connection, _UNLOCKED_IN_LANE, limits, avoid, None, after)
+    return list(map(_UNLOCKED_IN_LANE.make_row, rows))
+
+
+def lengths(connection: Connection, lanes: list[str], limit: int) -> list[int]:
+    """Returns the number of ready tasks in each lane, counted up to `limit`."""
+    rows = _search_lanes(connection, _LENGTH_OF_LANE, dict.fromkeys(lanes, limit), set())
+    return [length for (length,) in rows]
 
 
 def keys(connection: Connection, lane: str, after: str, limit: int) -> list[str]:
-    """The next keys that have a ready task in this lane."""
+    """Returns, in order, the keys after `after` that have a ready task in this lane."""
     return [key for (key,) in connection.rows(_KEYS, lane=lane, after=after, limit=limit)]
 
 
-def of_keys(
+def fronts_of_keys(
     connection: Connection, lane: str, keys: list[str], limit: int, avoid: set[str]
-) -> list[Candidate]:
-    answers = [connection.send(_OF_KEY, lane=lane, key=key, limit=limit, avoid=list(avoid)) for key in keys]
+) -> list[ReadyTask]:
+    """Returns the first `limit` tasks of each of these keys in one lane."""
+    results = [
+        connection.fetch_later(_FRONT_OF_KEY, lane=lane, key=key, limit=limit, avoid=list(avoid))
+        for key in keys
+    ]
     connection.wait()
-    return [row for answer in answers for row in answer]
+    return [row for rows in results for row in rows()]
+
+
+def any_open(
+    connection: Connection, wants: LaneFilter, avoid: set[str], tree_origin: int | None = None
+) -> bool:
+    """Returns whether a task in a wanted lane is ready, running or delayed, anywhere or in one run tree."""
+    statement = _SOME_OPEN if tree_origin is None else _SOME_OPEN_IN_TREE
+    return _any_wanted(connection, statement, wants, avoid=list(avoid), origin=tree_origin)
+
+
+def any_open_above_floors(
+    connection: Connection, wants: LaneFilter, avoid: set[str], floors: IndexFloors
+) -> bool:
+    """Returns whether a task in a wanted lane is ready, running or delayed, without scanning dead entries.
+
+    It can miss a task that has changed since the floors were last updated.
+    """
+    if any(wants(entry.lane) and entry.stream not in avoid for entry in floors.running()):
+        return True
+    if fronts(connection, dict.fromkeys(filter(wants, floors.lanes), 1), avoid, floors):
+        return True
+    return _any_wanted(connection, _SOME_DELAYED, wants, avoid=list(avoid), floor=floors.due_us["delayed"])
+
+
+def _any_wanted(
+    connection: Connection, statement: Statement, wants: LaneFilter, **parameters: object
+) -> bool:
+    unwanted: set[str] = set()
+    while rows := connection.rows(statement, unwanted=list(unwanted), **parameters):
+        if any(wants(lane) for (lane,) in rows):
+            return True
+        unwanted.update(lane for (lane,) in rows)
+    return False
+
+
+def _search_lanes(
+    connection: Connection,
+    statement: Statement,
+    limits: Mapping[str, int],
+    avoid: set[str],
+    floors: IndexFloors | None = None,
+    after: IndexPosition = FRONT,
+) -> list[Row]:
+    """Runs `statement` once for each lane, all in one round trip."""
+    results = []
+    for lane, limit in limits.items():
+        # A lane without a floor has no ready task.
+        if floor := floors.lanes.get(lane) if floors else FRONT:
+            rank, origin = max(after, floor)
+            results.append(
+                connection.send(
+                    statement, lane=lane, limit=limit, avoid=list(avoid), rank=rank, origin=origin
+                )
+            )
+    connection.wait()
+    return [row for rows in results for row in rows]

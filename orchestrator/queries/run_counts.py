@@ -1,6 +1,6 @@
-"""How many runs have ended in each way, kept as a sum so that nobody has to count them.
+"""This module counts runs by status.
 
-On a server, each transaction adds to one of many rows, so writers seldom meet.
+Only open runs are counted row by row. For ended runs it reads running totals, which the projector keeps.
 """
 
 from collections import Counter
@@ -12,37 +12,37 @@ from sqlalchemy import BigInteger, Select, bindparam, cast, func, select, union_
 from orchestrator.events.types import Outcome
 from orchestrator.rules.state import OPEN_STATUSES
 from orchestrator.store.connection import Connection
-from orchestrator.store.statements import Insert, Statement, constant, indexed
+from orchestrator.store.statements import Statement, constant, indexed
 from orchestrator.store.tables import RUNS, TALLIES
 
-_OUTCOMES: tuple[str, ...] = get_args(Outcome)
-_ADD = Insert(TALLIES, add=_OUTCOMES)
-_SUMS = Statement(select(*(cast(func.sum(TALLIES.c[name]), BigInteger) for name in _OUTCOMES)))
+OUTCOMES: tuple[str, ...] = get_args(Outcome)
+_SUMS = Statement(select(*(cast(func.sum(TALLIES.c[name]), BigInteger) for name in OUTCOMES)))
 
 
-def _counting(statuses: tuple[str, ...]) -> Statement:
-    def one(status: str) -> Select[str, int]:
+def _count_statement(statuses: tuple[str, ...]) -> Statement:
+    def count_of(status: str) -> Select[str, int]:
         query = select(constant(status), func.count()).where(RUNS.c.status == bindparam(status, status))
         return indexed(query, RUNS, "by_status")
 
-    return Statement(union_all(*map(one, statuses)))
+    return Statement(union_all(*map(count_of, statuses)))
 
 
-_OPEN, _ENDED = _counting(OPEN_STATUSES), _counting(_OUTCOMES)
+_OPEN, _ENDED = _count_statement(OPEN_STATUSES), _count_statement(OUTCOMES)
 
 
 def add(connection: Connection, changes: Mapping[str, int]) -> None:
-    if any(changes.values()):
-        connection.insert(_ADD, [(connection.shard, *(changes.get(name, 0) for name in _OUTCOMES))])
+    from orchestrator.engine.projector import add_run_counts  # TRANSITIONAL
+
+    add_run_counts(connection, changes)
 
 
 def counts(connection: Connection) -> Counter[str]:
-    """Of runs by status. It costs as much as there are open ones."""
+    """Returns the number of runs with each status. The cost grows only with the number of open runs."""
     return +Counter({**{status: count for status, count in connection.rows(_OPEN)}, **_sums(connection)})  # noqa: C416
 
 
 def shortfall(connection: Connection) -> dict[str, int]:
-    """What must be added for the sums to agree with the runs' rows, which are all counted."""
+    """Counts every ended run, and returns what must be added to the running totals to make them agree."""
     sums = _sums(connection)
     return {
         status: count - sums[status] for status, count in connection.rows(_ENDED) if count != sums[status]
@@ -50,4 +50,4 @@ def shortfall(connection: Connection) -> dict[str, int]:
 
 
 def _sums(connection: Connection) -> dict[str, int]:
-    return {name: total or 0 for name, total in zip(_OUTCOMES, connection.rows(_SUMS)[0], strict=True)}
+    return {name: total or 0 for name, total in zip(OUTCOMES, connection.rows(_SUMS)[0], strict=True)}

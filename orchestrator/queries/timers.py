@@ -1,27 +1,27 @@
-"""Finds the delays, waits, schedules and decisions that are due, and the leases that seem overdue."""
+"""This module finds what is due: delays, waits, expired leases, schedules, decisions and outbox entries."""
 
 from typing import Any, NamedTuple
 
 from sqlalchemy import BigInteger, ColumnElement, Select, bindparam, func, literal_column, or_, select
 
-from orchestrator.coordination.decisions import queries as decision_queries
 from orchestrator.queries.index_floors import IndexFloors
-from orchestrator.rules.commands import ExpireClaim, WakeTask
+from orchestrator.rules.claims import ExpireClaim
+from orchestrator.rules.waits import WakeTask
 from orchestrator.store import heartbeats, outbox
 from orchestrator.store.connection import Connection, Row
 from orchestrator.store.leases import RENEWAL_OF_TASK
 from orchestrator.store.statements import S, Statement, among, in_phase, indexed
 from orchestrator.store.tables import DECISIONS, LEASES, REGISTERS, TASKS, WORKERS
 
-_BATCH = 1_000
-# Each of these has round trips of its own.
-_FEW = 50
-# Where this many claims have been renewed, all are checked only when the first may end, or after this long.
+# Decisions and outbox entries come in smaller batches, because each takes round trips of its own.
+_BATCH_SIZES = {"claims": 1_000, "delays": 1_000, "waits": 1_000, "decisions": 50, "outbox": 50}
+# Once this many claims have been renewed, they are checked only when the first of them may expire, or
+# after `_RECHECK_US`.
 _MANY_RENEWED = 32
 _RECHECK_US = 1_000_000
 
 _NOW = bindparam("now_us", type_=BigInteger)
-_PASSED = (TASKS.c.due_us <= _NOW, ~among(TASKS.c.stream, "avoid"))
+_IS_DUE = (TASKS.c.due_us <= _NOW, ~among(TASKS.c.stream, "avoid"))
 _CHECKED = bindparam("checked_us", type_=BigInteger)
 _UNCHECKED = TASKS.c.due_us > _CHECKED
 _RENEWED = (
@@ -30,54 +30,66 @@ _RENEWED = (
     .order_by(LEASES.c.deadline_us)
 )
 _WITH_RENEWAL = TASKS.outerjoin(LEASES, RENEWAL_OF_TASK)
+DUE_DECISIONS = (
+    indexed(select(DECISIONS.c.stream), DECISIONS, "due")
+    .where(DECISIONS.c.due_us <= _NOW, ~among(DECISIONS.c.stream, "avoid"))
+    .order_by(DECISIONS.c.due_us)
+)
 
 
 def _next(column: ColumnElement[Any]) -> Select[Any]:
     return select(column).where(column > _NOW).order_by(column).limit(1)
 
 
-def _statements(**bounds: ColumnElement[bool]) -> tuple[Statement, list[Statement]]:
-    """The outlook, and a search for each kind of timer. `bounds` narrow the workers, and each phase.
+def _statements(**bounds: ColumnElement[bool]) -> tuple[Statement, dict[str, Statement]]:
+    """Returns a summary query, and a search for each kind of timer. `bounds` are the index floors, if any.
 
-    Mostly nothing is due, and the outlook is the only one sent: which searches have rows, the next times,
-    and whether many claims have been renewed.
+    The summary's one row says which searches have results, when the next timers are due, and whether many
+    claims have been renewed. Usually nothing is due, so only the summary is sent.
     """
 
     def of(phase: str, query: S) -> S:
         return in_phase(query.where(bounds[phase]) if bounds else query, phase)
 
     delays, waits = (
-        of(phase, select(TASKS.c.stream, TASKS.c.task)).where(*_PASSED).order_by(TASKS.c.due_us)
+        of(phase, select(TASKS.c.stream, TASKS.c.task)).where(*_IS_DUE).order_by(TASKS.c.due_us)
         for phase in ("delayed", "waiting")
     )
     claims = (
         of("running", select(TASKS.c.stream, TASKS.c.task, TASKS.c.fence, LEASES.c.deadline_us))
         .select_from(_WITH_RENEWAL)
-        .where(*_PASSED, _UNCHECKED)
+        .where(*_IS_DUE, _UNCHECKED)
         .where(or_(TASKS.c.revoke_us <= _NOW, func.coalesce(LEASES.c.deadline_us, 0) <= _NOW))
     )
-    searches = (
-        *(query.limit(_BATCH) for query in (claims, delays, waits)),
-        *(query.limit(_FEW) for query in (decision_queries.DUE, outbox.PENDING)),
-        select(REGISTERS.c.stream).where(REGISTERS.c.due_us <= _NOW).order_by(REGISTERS.c.due_us),
-        heartbeats.LAPSED.where(bounds["workers"]) if bounds else heartbeats.LAPSED,
-    )
+    searches: dict[str, Select[*tuple[Any, ...]]] = {
+        "claims": claims,
+        "delays": delays,
+        "waits": waits,
+        "decisions": DUE_DECISIONS,
+        "outbox": outbox.PENDING,
+        "schedules": select(REGISTERS.c.stream)
+        .where(REGISTERS.c.due_us <= _NOW)
+        .order_by(REGISTERS.c.due_us),
+        "workers": heartbeats.LAPSED.where(bounds["workers"]) if bounds else heartbeats.LAPSED,
+    }
     next_times = (
         *(of(phase, _next(TASKS.c.due_us)) for phase in ("delayed", "waiting", "running")),
         _next(REGISTERS.c.due_us),
         indexed(_next(DECISIONS.c.due_us), DECISIONS, "due"),
         heartbeats.present(_next(WORKERS.c.deadline_us)),
         of("running", select(func.min(TASKS.c.revoke_us))).where(
-            *_PASSED, _UNCHECKED, TASKS.c.revoke_us > _NOW
+            *_IS_DUE, _UNCHECKED, TASKS.c.revoke_us > _NOW
         ),
         _RENEWED.limit(1),
     )
-    outlook = select(
-        *(query.order_by(None).limit(None).exists() for query in searches),
+    summary = select(
+        *(query.order_by(None).exists() for query in searches.values()),
         *(query.scalar_subquery() for query in next_times),
         _RENEWED.limit(1).offset(_MANY_RENEWED - 1).scalar_subquery(),
     )
-    return Statement(outlook), list(map(Statement, searches))
+    return Statement(summary), {
+        kind: Statement(query.limit(_BATCH_SIZES.get(kind))) for kind, query in searches.items()
+    }
 
 
 _FROM_FRONT = _statements()
@@ -87,7 +99,7 @@ _FROM_FLOORS = _statements(
     running=among(TASKS.c.due_us, "running_us"),
     workers=WORKERS.c.deadline_us >= bindparam("workers_us", type_=BigInteger),
 )
-_HELD = Statement(
+_CLAIMS_OF_WORKER = Statement(
     in_phase(select(TASKS.c.stream, TASKS.c.task, TASKS.c.fence), "running").where(
         TASKS.c.owner == bindparam("worker")
     )
@@ -95,26 +107,41 @@ _HELD = Statement(
 
 
 class LeaseCheck(NamedTuple):
-    """At `at_us`, the claims past their first lease were all renewed. None ends before `next_us`."""
+    """A `LeaseCheck` lets a search for timers skip the claims that an earlier search found to be renewed.
+
+    At `at_us`, every claim past its first lease had been renewed, and none of them ends before `next_us`.
+    """
 
     at_us: int
     next_us: int
 
 
+class TimerCommand(NamedTuple):
+    """A `TimerCommand` is the command that a due timer sends to the run with this stream."""
+
+    stream: str
+    command: WakeTask | ExpireClaim
+
+
 class DueTimers(NamedTuple):
-    """Commands by stream. `more`: the batch was full, so ask again. No other falls due before `next_us`.
+    """`DueTimers` lists one batch of everything that is due, and says when to search again."""
 
-    `topics` are the decisions that are due and the streams that have reminders, each with those tokens.
-    Given `checked`, the next call can pass over the renewed claims.
-    """
-
-    commands: list[tuple[str, WakeTask | ExpireClaim]]
-    topics: dict[str, list[str]]
-    schedules: list[Row]
-    silent_workers: list[Row]
+    # The expired claims come first, and then the delays and the waits.
+    commands: list[TimerCommand]
+    # The streams of the decisions that are due and of the outbox's work, each with its outbox entries.
+    deferred_work: dict[str, list[str]]
+    schedules: list[str]
+    silent_workers: list[str]
+    # Whether the batch was full, so that more may be due already.
     more: bool
+    # Nothing outside this batch falls due before this time.
     next_us: int | None
+    # Pass this to the next call of `due`.
     checked: LeaseCheck | None
+
+    @property  # MOVED
+    def topics(self) -> dict[str, list[str]]:
+        return self.deferred_work
 
 
 def due(
@@ -124,34 +151,43 @@ def due(
     floors: IndexFloors | None = None,
     checked: LeaseCheck | None = None,
 ) -> DueTimers:
+    """Returns a batch of the timers that are due, except those of the streams in `avoid`."""
     if checked and not checked.at_us <= now_us < min(checked.next_us, checked.at_us + _RECHECK_US):
         checked = None
-    glance, searches = _FROM_FLOORS if floors else _FROM_FRONT
-    given = {"now_us": now_us, "avoid": list(avoid), "checked_us": checked.at_us if checked else 0}
-    given |= floors.parameters() if floors else {}
-    [(*outlook, many_renewed)] = connection.rows(glance, **given)
-    claims, delays, waits, decisions, reminded, schedules, silent = [
-        connection.send(statement, **given) if has_rows else []
-        for statement, has_rows in zip(searches, outlook, strict=False)
-    ]
-    if any(outlook[: len(searches)]):
+    summary, searches = _FROM_FLOORS if floors else _FROM_FRONT
+    parameters = {"now_us": now_us, "avoid": list(avoid), "checked_us": checked.at_us if checked else 0}
+    parameters |= floors.parameters() if floors else {}
+    [(*columns, next_revoke_us, next_renewed_us, many_renewed)] = connection.rows(summary, **parameters)
+    has_rows, next_times = columns[: len(searches)], columns[len(searches) :]
+    found = {
+        kind: connection.send(statement, **parameters) if is_needed else []
+        for (kind, statement), is_needed in zip(searches.items(), has_rows, strict=True)
+    }
+    if any(has_rows):
         connection.wait()
-    commands: list[tuple[str, WakeTask | ExpireClaim]] = [
-        (stream, ExpireClaim(*claim)) for stream, *claim in claims
+    commands = [
+        TimerCommand(stream, ExpireClaim(task, fence, renewed_us))
+        for stream, task, fence, renewed_us in found["claims"]
     ]
-    commands += [(stream, WakeTask(task)) for stream, task in (*delays, *waits)]
-    more = _BATCH in (len(claims), len(delays), len(waits)) or _FEW in (len(decisions), len(reminded))
-    topics = {stream: list[str]() for (stream,) in decisions} | outbox.by_stream(reminded)
-    if floors and not silent:
+    commands += [TimerCommand(stream, WakeTask(task)) for stream, task in (*found["delays"], *found["waits"])]
+    if floors and not found["workers"]:
         floors.workers_us = now_us
-    # What this call has passed over may have changed, so it must be looked at soon.
+    # The claims that this call has skipped may have changed, so they must be checked again soon.
     recheck_us = checked and min(checked.next_us, checked.at_us + _RECHECK_US)
-    if many_renewed and not claims:
-        checked = LeaseCheck(now_us, min(filter(None, outlook[-2:])))
-    next_us = min(filter(None, [*outlook[len(searches) :], recheck_us]), default=None)
-    return DueTimers(commands, topics, schedules, silent, more, next_us, checked)
+    if many_renewed and not found["claims"]:
+        checked = LeaseCheck(now_us, min(filter(None, (next_revoke_us, next_renewed_us))))
+    return DueTimers(
+        commands=commands,
+        deferred_work={stream: list[str]() for (stream,) in found["decisions"]}
+        | outbox.by_stream(found["outbox"]),
+        schedules=[stream for (stream,) in found["schedules"]],
+        silent_workers=[name for (name,) in found["workers"]],
+        more=any(len(found[kind]) == limit for kind, limit in _BATCH_SIZES.items()),
+        next_us=min(filter(None, (*next_times, next_revoke_us, next_renewed_us, recheck_us)), default=None),
+        checked=checked,
+    )
 
 
-def held_by(connection: Connection, worker: str) -> list[Row]:
-    """The stream, task and fence of each of its claims."""
-    return connection.rows(_HELD, worker=worker)
+def claims_of(connection: Connection, worker: str) -> list[Row]:
+    """Returns the (stream, task, fence) of each claim that a worker holds."""
+    return connection.rows(_CLAIMS_OF_WORKER, worker=worker)

@@ -1,4 +1,4 @@
-"""Who is alive, what each holds, and which tasks each can run."""
+"""This module reads which workers are alive, how many tasks each is running, and which tasks each can run."""
 
 import json
 from collections import Counter
@@ -11,7 +11,7 @@ from typing import Literal, cast
 from orchestrator.durations import to_datetime
 from orchestrator.events.types import WorkerKind
 from orchestrator.queries import queues
-from orchestrator.rules.lanes import Code, Lane, brief, read_lane
+from orchestrator.rules.lanes import CodeRef, Lane, read_lane, shorten
 from orchestrator.store import heartbeats
 from orchestrator.store.connection import Connection
 from orchestrator.store.heartbeats import Heartbeat
@@ -21,10 +21,10 @@ State = Literal["starting", "idle", "busy", "draining", "stopped", "dead", "reco
 
 @dataclass(frozen=True, slots=True)
 class WorkerStatus:
-    """A worker or an outside agent, as of its latest heartbeat.
+    """A `WorkerStatus` describes a worker or an external agent, as of its latest heartbeat.
 
-    `queues` is None for a worker that serves all. `steals` counts the tasks that it took from others.
-    `via` is the token that gave that heartbeat in this name, if that is another.
+    `queues` is None for a worker that serves every queue. `steals` counts the tasks that it has taken from
+    other workers' backlogs. `via` names the token that sent the heartbeat, if that differs from `name`.
     """
 
     name: str
@@ -43,93 +43,117 @@ class WorkerStatus:
 
 
 def workers(connection: Connection) -> list[WorkerStatus]:
-    roster, backlogs = WorkerDirectory(connection), Counter[str | None]()
+    """Returns the status of every worker and external agent that has a heartbeat in the database."""
+    directory, backlogs = WorkerDirectory(connection), Counter[str | None]()
     for lane, count in queues.ready_by_lane(connection).items():
         backlogs[read_lane(lane).backlog] += count
     return [
         WorkerStatus(
-            name=beat.name,
-            state=("busy" if roster.held[beat.name] else "idle")
-            if beat.state == "working"
-            else cast(State, beat.state),
-            running=roster.held[beat.name],
-            concurrency=beat.concurrency,
-            queues=json.loads(beat.queues),
-            tags=json.loads(beat.tags),
-            host=beat.host,
-            pid=beat.pid,
-            seen_at=to_datetime(beat.seen_us),
-            kind=beat.kind,
+            name=heartbeat.name,
+            state=("busy" if directory.running_counts[heartbeat.name] else "idle")
+            if heartbeat.state == "working"
+            else cast(State, heartbeat.state),
+            running=directory.running_counts[heartbeat.name],
+            concurrency=heartbeat.concurrency,
+            queues=json.loads(heartbeat.queues),
+            tags=json.loads(heartbeat.tags),
+            host=heartbeat.host,
+            pid=heartbeat.pid,
+            seen_at=to_datetime(heartbeat.seen_us),
+            kind=heartbeat.kind,
             backlog=backlogs[name],
-            steals=beat.steals,
-            via=beat.via,
+            steals=heartbeat.steals,
+            via=heartbeat.via,
         )
-        for name, beat in roster.everyone.items()
+        for name, heartbeat in directory.everyone.items()
     ]
 
 
-def can_run(beat: Heartbeat, lane: Lane) -> bool:
-    served, tags, codes = _skills(beat.queues, beat.tags, beat.codes)
-    has_code = beat.kind == "agent" if lane.code is None else lane.code in codes
-    return has_code and lane.suits(beat.name, served, tags)
+def can_run(heartbeat: Heartbeat, lane: Lane) -> bool:
+    """Returns whether the worker with this heartbeat has the code, queue and tags that a lane requires."""
+    served, tags, codes = _parse_capabilities(heartbeat.queues, heartbeat.tags, heartbeat.codes)
+    has_code = heartbeat.kind == "agent" if lane.code is None else lane.code in codes
+    return has_code and lane.suits(heartbeat.name, served, tags)
 
 
 @lru_cache(maxsize=256)
-def _skills(served: str, tags: str, codes: str) -> tuple[list[str] | None, list[str], set[Code]]:
-    return json.loads(served), json.loads(tags), set(map(Code._make, json.loads(codes)))
+def _parse_capabilities(
+    served: str, tags: str, codes: str
+) -> tuple[list[str] | None, list[str], set[CodeRef]]:
+    return json.loads(served), json.loads(tags), set(map(CodeRef._make, json.loads(codes)))
 
 
 class WorkerDirectory:
-    """The workers, as of one moment. It reads each thing once, and only if asked."""
+    """A `WorkerDirectory` answers questions about the workers. It runs each query at most once."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
     @cached_property
     def everyone(self) -> dict[str, Heartbeat]:
+        """The latest heartbeat of every worker, alive or not, by the shortened name that a lane uses."""
         return self._by_brief_name(heartbeats.read(self._connection))
 
     @cached_property
     def _present(self) -> dict[str, Heartbeat]:
-        """There may be any number of others, since an agent can take a new name for each claim."""
+        """The workers that have not stopped or died. The rest can be many, since agents may change names."""
         return self._by_brief_name(heartbeats.read_present(self._connection))
 
     def owner(self, backlog: str) -> Heartbeat | None:
+        """Returns the latest heartbeat of the worker that a backlog is named after, if it has ever joined."""
         return self._present.get(backlog) or self.everyone.get(backlog)
 
     def _by_brief_name(self, beats: list[Heartbeat]) -> dict[str, Heartbeat]:
-        """One whose lease has run out is dead, whether or not a sweep has seen that."""
+        """Indexes heartbeats by name. A worker whose lease has expired counts as dead at once."""
         now_us = self._connection.now_us()
         return {
-            brief(beat.name): beat._replace(state="dead") if beat.has_lapsed(now_us) else beat
-            for beat in beats
+            shorten(heartbeat.name): heartbeat._replace(state="dead")
+            if heartbeat.has_lapsed(now_us)
+            else heartbeat
+            for heartbeat in beats
         }
 
     @cached_property
-    def held(self) -> Counter[str]:
-        held = Counter[str]()
-        for _, _, owner, count in queues.running(self._connection):
-            held[owner] += count
-        return held
+    def running_counts(self) -> Counter[str]:
+        """The number of tasks that each worker is running."""
+        counts = Counter[str]()
+        for _, _, owner, count in queues.running_counts(self._connection):
+            counts[owner] += count
+        return counts
 
-    def able(self, lane: Lane) -> list[Heartbeat]:
-        return [beat for beat in self._present.values() if beat.is_working and can_run(beat, lane)]
-
-    def blocked(self, beats: Iterable[Heartbeat] | None = None) -> list[str]:
-        """Gives a sentence for each of these workers, or of all, whose event loop is blocked."""
+    def able_to_run(self, lane: Lane) -> list[Heartbeat]:
+        """Returns the live workers that can run a lane's tasks."""
         return [
-            f"{beat.blocked_by} has blocked the event loop of worker {beat.name!r}, whose async steps wait."
-            for beat in (self._present.values() if beats is None else beats)
-            if beat.blocked_by and beat.state != "dead"
+            heartbeat
+            for heartbeat in self._present.values()
+            if heartbeat.is_working and can_run(heartbeat, lane)
         ]
 
-    def lacking(self, lanes: Iterable[str]) -> str | None:
-        """In words, the worker that the first uncovered lane waits for. Any agent may come at any time."""
+    able = able_to_run  # MOVED
+
+    def describe_blocked_loops(self, beats: Iterable[Heartbeat] | None = None) -> list[str]:
+        """Returns a sentence for each worker whose event loop is blocked, among `beats` or else among all."""
+        return [
+            f"{heartbeat.blocked_by} has blocked the event loop of worker {heartbeat.name!r}, "
+            "whose async steps wait."
+            for heartbeat in (self._present.values() if beats is None else beats)
+            if heartbeat.blocked_by and heartbeat.state != "dead"
+        ]
+
+    blocked = describe_blocked_loops  # MOVED
+
+    def describe_missing_worker(self, lanes: Iterable[str]) -> str | None:
+        """Describes the worker that is needed for the first of these lanes that no live worker can run.
+
+        A lane that any external agent can take needs no particular worker, and is skipped.
+        """
         for lane in map(read_lane, lanes):
-            if (lane.code or lane.requires or lane.pin) and not self.able(lane):
+            if (lane.code or lane.requires or lane.pin) and not self.able_to_run(lane):
                 who = "a worker" if lane.pin is None else f"worker {lane.pin!r}"
                 needs = [f"the tag {tag!r}" for tag in lane.requires]
                 if lane.code:
                     needs.append(f"code for {lane.code}")
                 return f"{who} on queue {lane.queue!r}" + (f" with {' and '.join(needs)}" if needs else "")
         return None
+
+    lacking = describe_missing_worker  # MOVED

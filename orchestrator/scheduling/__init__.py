@@ -1,1 +1,1 @@
-"""MERGED: say what this package is for."""
+"""This package decides which task runs next: claims, queue limits, fairness, timers and schedules."""

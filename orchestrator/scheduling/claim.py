@@ -1,333 +1,507 @@
-"""Claims the best ready tasks: by one search, or through a `Picker` where a policy is in play.
+"""This module decides which ready tasks a worker or an external agent gets next, and claims them.
 
-MERGED: Picks tasks where a policy is in play: limits, keys, or backlogs and stealing.
+Every claim in the system is made by `claim`. A `Claimant` describes who asks and what it may take.
+`_pick` proposes tasks, and `ClaimBatch.take` locks their runs, checks them again and appends `TaskClaimed`.
 
-It reads only the tables, so the transaction must be flushed before each pick.
+Usually the tasks are simply picked in order of rank. A `PolicyPicker` takes over while a queue limit, a key
+or a backlog applies to some ready task.
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
+from typing import Literal, NamedTuple
 
 from orchestrator.durations import micros
 from orchestrator.engine.cache import Stream
-from orchestrator.engine.claimed_task import Claimant, ClaimBatch, ClaimedTask
 from orchestrator.engine.transaction import Transaction
-from orchestrator.queries import ready_tasks, token_scope
-from orchestrator.queries.ready_tasks import Candidate, ReadyTask, Wants
+from orchestrator.events.plan import TaskPolicy
+from orchestrator.queries import ready_tasks
+from orchestrator.queries.index_floors import IndexPosition
+from orchestrator.queries.ready_tasks import LaneFilter, ReadyTask
+from orchestrator.queries.token_restriction import ready_tasks_of_sagas
 from orchestrator.queries.workers import WorkerDirectory, can_run
-from orchestrator.rules import priority
-from orchestrator.rules.lanes import Lane, brief, read_lane
+from orchestrator.rules.claims import ClaimTask
+from orchestrator.rules.derived_keys import idempotency_key
+from orchestrator.rules.failures import FailByBreaker
+from orchestrator.rules.lanes import Lane, read_lane, shorten
+from orchestrator.rules.state import RunState, TaskState
+from orchestrator.rules.tasks import lane_of, may_crash_workers
+from orchestrator.scheduling.fairness import KeyRotation
 from orchestrator.scheduling.limits import QueueCapacity
+from orchestrator.scheduling.schedules import PlanLookup
 from orchestrator.store import heartbeats
 
-# With `steal=False`, a backlog waits this long for an owner that has never come, or cannot run it.
-_ABSENT_US = 30_000_000
-# Backlogs that are longer than this count as equally long.
-_LONG = 1_000
-# Where some tasks may be passed over, this many are looked at.
-_DEEP = 256
+# The answer for a task that is suspected of crashing workers, and so must run alone in its process: claim it
+# `now`, `wait` and claim nothing until the process is idle, or `pass` over it and claim other tasks.
+Admission = Literal["now", "wait", "pass"]
+
+# An open circuit breaker fails tasks without filling a slot, so one claim stops after this many such events.
+_MAX_WASTED_EVENTS = 2_000
+# These bound the search for other tasks when other transactions have locked the first picks.
+_MAX_LANES_TRIED = 16
+_MAX_ROUNDS_WITH_MISSES = 8
+# A run without children, and with at most this many open tasks, is searched in memory.
+_MAX_TASKS_IN_MEMORY = 64
+# A search reads this many tasks when a policy may rule out some of them.
+_SEARCH_DEPTH = 256
+# With `steal=False`, a backlog waits this long for an owner that has never joined or cannot run its tasks.
+_ABSENT_OWNER_WAIT_US = 30_000_000
+# Backlogs longer than this count as equally long.
+_MAX_COUNTED_LENGTH = 1_000
 
 
-class Picker:
-    """`family` gives the best tasks of the one run that the claimant is confined to, if it is."""
+class Claimant(NamedTuple):
+    """A `Claimant` describes a worker or an external agent that asks for tasks, and what it may claim."""
 
-    def __init__(
-        self,
-        transaction: Transaction,
-        worker: str,
-        lanes: list[str],
-        family: Callable[[Wants, int], list[Candidate]] | None,
-    ) -> None:
-        self.allowance = QueueCapacity(transaction)
-        # Streams that cannot be read, or that another transaction holds.
-        self._avoid = set(transaction.unclaimable)
-        self._transaction = transaction
-        self._worker = brief(worker)
-        self.lanes = {text: read_lane(text) for text in lanes}
-        self._family = family
-        self._roster = WorkerDirectory(transaction.connection)
+    name: str
+    lease_s: float
+    wants: LaneFilter
+    # The stream of a run. If it is given, only tasks of that run and its descendants are claimed.
+    only: str | None = None
+    # If this is given, the claimant also fires the schedules of the sagas whose plans it finds.
+    plans: PlanLookup | None = None
+    # Decides about a task that must run alone, given the tasks that this batch has already claimed.
+    admits_suspect: "Callable[[list[ClaimedTask]], Admission] | None" = None
+    # For an external agent: the actor to record if that is not `name`, and the hash of the claim's secret.
+    actor: str | None = None
+    proof: str = ""
+    # Returns the settings that a task follows from its claim on, or None to keep those that it has.
+    policy_for: Callable[[RunState, TaskState], TaskPolicy | None] | None = None
+    # For a restricted token: only tasks of these sagas are claimed.
+    sagas: tuple[str, ...] | None = None
+
+
+@dataclass(slots=True, eq=False)
+class ClaimedTask:
+    """A `ClaimedTask` is a task that a worker or an external agent has claimed, with its fencing token.
+
+    Later transactions keep changing `state` and `task`. So the holder may read only what never changes,
+    such as the run's input, its labels and the results of finished steps.
+    """
+
+    stream: str
+    state: RunState
+    task: TaskState
+    fence: int
+    attempt: int
+    # The step's progress, as JSON. The holder sets it, and the next lease renewal stores it.
+    progress: str | None = None
+    # Whether the task is suspected of crashing workers, and so runs alone in its process.
+    is_alone: bool = False
+    # Whether the lease has been renewed in the same transaction as a heartbeat of its worker.
+    was_renewed: bool = False
 
     @property
-    def has_policy(self) -> bool:
-        return any(
-            lane.keyed or lane.backlog or self.allowance.concerns(lane) for lane in self.lanes.values()
-        )
+    def may_run_again(self) -> bool:
+        """Whether the task's retry policy allows more than one attempt."""
+        return self.task.action.retry.max_attempts > 1
 
-    def pick(self, limit: int) -> list[ReadyTask]:
-        """Some of the next tasks, each with its room taken. An empty list means that none is left."""
-        lanes = {text: lane for text, lane in self.lanes.items() if self.allowance.room_in(lane) > 0}
-        others = {text: lane for text, lane in lanes.items() if not self._is_ours(lane)}
-        own = [text for text in lanes if text not in others]
-        if self._family is not None:
-            waits = dict.fromkeys(own, 0) | self._open_to_theft(others)
-            tasks = map(ReadyTask._make, self._family(waits.__contains__, max(limit, _DEEP)))
-            return self._in_turn([each for each in tasks if self._has_waited(each, waits[each.lane])], limit)
-        return self._in_turn(self._fronts(own, limit), limit) or self._steal(
-            self._open_to_theft(others), limit
-        )
+    @property
+    def idempotency_key(self) -> str:
+        return idempotency_key(self.state.seed, self.task.id)
 
-    def give_back(self, task: ReadyTask) -> None:
-        """It could not be had."""
-        self.allowance.give_back(task)
-        if self._transaction.find(task.stream) is None or task.stream in self._transaction.passed_over:
-            self._avoid.add(task.stream)
-            self._transaction.contended |= self._transaction.is_busy(task.stream)
-
-    def is_theft(self, task: ReadyTask) -> bool:
-        return read_lane(task.lane).backlog not in (None, self._worker)
-
-    def _is_ours(self, lane: Lane) -> bool:
-        """The backlog of a worker that has gone is anybody's."""
-        if lane.backlog is None or lane.backlog == self._worker:
-            return True
-        owner = self._roster.owner(lane.backlog)
-        return owner is not None and owner.state in ("draining", "stopped", "dead")
-
-    def _fronts(self, lanes: list[str], limit: int) -> list[ReadyTask]:
-        limits = {text: min(limit, self.allowance.room_in(self.lanes[text])) for text in lanes}
-        found = ready_tasks.fronts(
-            self._transaction.connection, limits, self._avoid, self._transaction.floors
-        )
-        for text in set(lanes) - {row[4] for row in found}:
-            del self.lanes[text], limits[text]
-        return list(map(ReadyTask._make, found + self._by_key(limits)))
-
-    def _by_key(self, limits: dict[str, int]) -> list[Candidate]:
-        """So many of each lane, shared among the next of its keys that have room."""
-        connection, turns, found = self._transaction.connection, self._transaction.memory.turns, []
-        for text, most in limits.items():
-            lane, pages = self.lanes[text], partial(self.allowance.next_keys, text)
-            if lane.keyed and (
-                keys := turns.keys(connection, text, pages, partial(self.allowance.admits_key, lane))
-            ):
-                found += ready_tasks.of_keys(connection, text, keys, -(-most // len(keys)), self._avoid)
-        return found
-
-    def _in_turn(self, tasks: list[ReadyTask], limit: int) -> list[ReadyTask]:
-        return self._transaction.memory.turns.pick(
-            tasks, limit, self.allowance.take, self._transaction.now_us
-        )
-
-    def _open_to_theft(self, lanes: dict[str, Lane]) -> dict[str, int]:
-        """Those of others' lanes that may be stolen from, each with how long a task must have waited."""
-        waits = {}
-        for text, lane in lanes.items():
-            settings = self._transaction.survey.queues[lane.queue].settings
-            owner = self._roster.owner(lane.backlog or "")
-            if owner is None or not (owner.is_working and can_run(owner, lane)):
-                waits[text] = micros(settings.steal_after) if settings.steal else _ABSENT_US
-            elif settings.steal and self._roster.held[owner.name] >= owner.concurrency:
-                waits[text] = micros(settings.steal_after)
-        return waits
-
-    def _steal(self, waits: dict[str, int], limit: int) -> list[ReadyTask]:
-        """From the back of the longest backlog: at most half of it, before lengths are compared again."""
-        connection, lengths = self._transaction.connection, Counter[str | None]()
-        for text, length in zip(waits, ready_tasks.lengths(connection, list(waits), _LONG), strict=True):
-            lengths[self.lanes[text].backlog] += length
-        for victim, length in lengths.most_common():
-            theirs = {text: wait for text, wait in waits.items() if self.lanes[text].backlog == victim}
-            ripe = (
-                each for each in self._from_back(theirs, limit) if self._has_waited(each, waits[each.lane])
-            )
-            if picks := list(islice(filter(self.allowance.take, ripe), min(limit, (length + 1) // 2))):
-                return picks
-        return []
-
-    def _from_back(self, waits: dict[str, int], limit: int) -> list[ReadyTask]:
-        connection = self._transaction.connection
-        choosy = {text: _DEEP for text, wait in waits.items() if wait or self.lanes[text].keyed}
-        found = ready_tasks.backs(connection, dict.fromkeys(waits, limit) | choosy, self._avoid)
-        # The back may be all too fresh, or all of keys that are full.
-        found += ready_tasks.fronts(connection, choosy, self._avoid, self._transaction.floors)
-        found += self._by_key(dict.fromkeys(choosy, 1))
-        return sorted(map(ReadyTask._make, set(found)), reverse=True)
-
-    def _has_waited(self, task: ReadyTask, wait_us: int) -> bool:
-        if wait_us and (from_us := task.since_us + wait_us) > self._transaction.now_us:
-            self._transaction.look_again(from_us)
-            return False
-        return True
-
-
-_MAX_LANES_TRIED = 16
-_MAX_RIVALS = 8
-# Open breakers fail tasks without filling a slot, so one transaction stops after this many events.
-_MAX_EVENTS_IN_VAIN = 2_000
-# A run with no more open tasks than this, and no children, is searched in memory.
-_FEW_TASKS = 64
+    @property
+    def forward_key(self) -> str:
+        """The idempotency key of the step that this task undoes or stands in for, or else the task's own."""
+        return idempotency_key(self.state.seed, (self.task.of or self.task).id)
 
 
 def claim(
     transaction: Transaction, claimant: Claimant, limit: int, *, search: bool = True
 ) -> list[ClaimedTask]:
-    """In the order of `rules/order.py`. Tasks that this transaction enqueued compete too.
+    """Claims up to `limit` ready tasks, including any that this transaction has just made ready.
 
-    Without `search`, the caller knows that those are the only ones, unless a policy has held others back.
+    Pass `search=False` if the claimant knows that the database has no other task for it. That saves a query,
+    except where a queue policy may have held tasks back.
     """
-    if transaction.verdicts:
-        transaction.judge()
-    haul, wants = ClaimBatch(claimant, limit), _claimable(transaction, claimant.wants)
-    while haul.in_vain <= _MAX_EVENTS_IN_VAIN:
-        in_vain = haul.in_vain
-        _claim_some(transaction, haul, wants, search)
-        if not haul.wanted or haul.in_vain == in_vain:
-            return haul.grants
-        # A breaker or a timeout has ended a pick, and what follows from that may be in any lane.
+    if transaction.claim_outcomes:
+        transaction.update_breakers()
+    batch = ClaimBatch(transaction, claimant, limit)
+    wants = _claimable_lanes(transaction, claimant.wants)
+    while batch.wasted_events <= _MAX_WASTED_EVENTS:
+        for picks in _pick(batch, wants, search):
+            batch.take(picks)
+        if not (batch.wanted and batch.must_start_over):
+            return batch.claimed
+        batch.must_start_over = False
         transaction.flush()
-    transaction.look_again(transaction.now_us)
-    return haul.grants
+    transaction.poll_again_at(transaction.now_us)
+    return batch.claimed
 
 
-def not_paused(transaction: Transaction, wants: Wants) -> Wants:
-    paused = transaction.survey.queues.paused
+class ClaimBatch:
+    """A `ClaimBatch` turns picked tasks into claims, and collects what one call of `claim` has won."""
+
+    __slots__ = ("claimant", "claimed", "missed", "must_start_over", "transaction", "wanted", "wasted_events")
+
+    def __init__(self, transaction: Transaction, claimant: Claimant, wanted: int) -> None:
+        self.transaction = transaction
+        self.claimant = claimant
+        # How many more tasks the claimant can take.
+        self.wanted = wanted
+        self.claimed: list[ClaimedTask] = []
+        # The picks that the latest `take` could not claim.
+        self.missed: list[ReadyTask] = []
+        # A circuit breaker or a run's timeout can end a picked task. The tasks that follow from that may be
+        # in any lane, so picking must then start over. `wasted_events` counts the events appended that way.
+        self.must_start_over = False
+        self.wasted_events = 0
+
+    def take(self, picks: Sequence[ReadyTask]) -> None:
+        """Locks the runs of these tasks, and claims the tasks that can still start. Sets `missed`."""
+        transaction, claimant = self.transaction, self.claimant
+        self.missed = []
+        transaction.load([pick.stream for pick in picks])
+        for pick in picks:
+            stream, appended_before = transaction.find(pick.stream), transaction.appended
+            task = stream.state.tasks.get(pick.task) if stream else None
+            # The row may be out of date, and its task may be in another backlog by now.
+            if not (self.wanted and stream and task and lane_of(task) == pick.lane):
+                self.missed.append(pick)
+                continue
+            admission = self._admit_suspect(stream, task) if task.has_lost_lease else None
+            if admission in (None, "now") and _may_start(transaction, stream, task, claimant.name):
+                state, is_alone = stream.state, admission is not None
+                policy = claimant.policy_for(state, task) if claimant.policy_for else None
+                command = ClaimTask(task.id, claimant.name, claimant.lease_s, claimant.proof, policy)
+                transaction.execute(stream, command, claimant.actor or claimant.name)
+                self.claimed.append(
+                    ClaimedTask(stream.id, state, task, task.fence, task.attempts, None, is_alone)
+                )
+                self.wanted = 0 if is_alone else self.wanted - 1
+            else:
+                self.missed.append(pick)
+                if transaction.appended > appended_before:
+                    self.wasted_events += transaction.appended - appended_before
+                    self.must_start_over = True
+
+    def _admit_suspect(self, stream: Stream, task: TaskState) -> Admission | None:
+        """Asks the claimant about a task that must run alone. Returns None for any other task."""
+        if not (self.claimant.admits_suspect and task.phase == "ready" and may_crash_workers(task)):
+            return None
+        admission = self.claimant.admits_suspect(self.claimed)
+        if admission == "wait":
+            self.wanted, self.transaction.contended = 0, True
+        elif admission == "pass":
+            self.transaction.skipped_runs.add(stream.id)
+        return admission
+
+
+def _may_start(transaction: Transaction, stream: Stream, task: TaskState, actor: str) -> bool:
+    """Returns whether a task is still ready once overdue run timeouts and its breaker have been applied."""
+    if stream.state.deadline_us is not None:
+        transaction.apply_run_timeout(stream, actor)
+    if stream.root_origin and task.node.plan.pivot:
+        transaction.apply_ancestor_timeouts(stream, actor)
+    breaker = task.action.breaker
+    if task.phase != "ready" or breaker is None:
+        return task.phase == "ready"
+    gate = transaction.breakers.admit(breaker.name, stream.state, task)
+    if gate == "open" and breaker.when_open == "fail":
+        transaction.execute(stream, FailByBreaker(task.id), actor)
+    return gate in ("closed", "probe")
+
+
+def without_paused(transaction: Transaction, wants: LaneFilter) -> LaneFilter:
+    """Returns a filter that accepts the lanes that `wants` accepts, except those of paused queues."""
+    paused = transaction.queues.snapshot.settings.paused
     return (lambda lane: wants(lane) and read_lane(lane).queue not in paused) if paused else wants
 
 
-def is_small(stream: Stream) -> bool:
-    return len(stream.state.open) <= _FEW_TASKS and not (stream.state.children or stream.root_origin)
-
-
-def _claimable(transaction: Transaction, wants: Wants) -> Wants:
-    def claimable(lane: str) -> bool:
-        held_by = read_lane(lane).held_by
-        return wants(lane) and (held_by is None or transaction.breakers.passage(held_by) != "barred")
-
-    return not_paused(transaction, claimable)
-
-
-def _claim_some(transaction: Transaction, haul: ClaimBatch, wants: Wants, search: bool) -> None:
-    (queues, held_until_us, routed, _), only = transaction.survey, haul.claimant.only
-    is_held = held_until_us and held_until_us > transaction.now_us
-    if queues.any_pushes:
-        transaction.deal()
-    limited = queues.limited
-    if haul.claimant.sagas is not None:
-        transaction.flush()
-        lanes = [*filter(wants, ready_tasks.lanes(transaction.connection))]
-        of_sagas = partial(_best_of_sagas, transaction, haul.claimant.sagas, lanes)
-        _claim_in_line(transaction, haul, Picker(transaction, haul.claimant.name, lanes, of_sagas))
-    elif routed or is_held or transaction.outgrew_survey or (limited and _has_changed(transaction, limited)):
-        transaction.flush()
-        family = None if only is None else partial(_best, transaction, only, True)
-        lanes = ready_tasks.lanes(transaction.connection, transaction.floors)
-        line = Picker(transaction, haul.claimant.name, [*filter(wants, lanes)], family)
-        if line.has_policy:
-            _claim_in_line(transaction, haul, line)
-        elif line.lanes:
-            # Any lane that has come since may be under a policy.
-            _claim_best(transaction, haul, line.lanes.__contains__, True)
-    elif limited:
-        # A task that has come to one of those queues since the survey waits for the next claim.
-        _claim_best(
-            transaction, haul, lambda lane: wants(lane) and read_lane(lane).queue not in limited, search
-        )
-    else:
-        _claim_best(transaction, haul, wants, search)
-
-
-def _best_of_sagas(
-    transaction: Transaction, sagas: tuple[str, ...], lanes: list[str], wants: Wants, limit: int
-) -> list[Candidate]:
-    found = token_scope.best_ready(
-        transaction.connection, sagas, [*filter(wants, lanes)], limit, transaction.unclaimable
+def can_search_in_memory(stream: Stream) -> bool:
+    """Returns whether a run is its whole run tree, and has so few open tasks that no query is needed."""
+    return len(stream.state.open) <= _MAX_TASKS_IN_MEMORY and not (
+        stream.state.children or stream.root_origin
     )
-    return [each for each in found if not transaction.is_busy(each[3])]
 
 
-def _has_changed(transaction: Transaction, queues: set[str]) -> bool:
-    """Whether a task of one of these queues has events that are not flushed."""
+def _claimable_lanes(transaction: Transaction, wants: LaneFilter) -> LaneFilter:
+    def is_claimable(lane: str) -> bool:
+        breaker = read_lane(lane).held_by
+        return wants(lane) and (breaker is None or transaction.breakers.gate(breaker) != "open")
+
+    return without_paused(transaction, is_claimable)
+
+
+def _pick(batch: ClaimBatch, wants: LaneFilter, search: bool) -> Iterator[list[ReadyTask]]:
+    """Returns rounds of tasks to claim. Each round must go to `batch.take` before the next is asked for."""
+    transaction, queues = batch.transaction, batch.transaction.queues
+    snapshot = queues.snapshot
+    is_any_held = snapshot.held_until_us and snapshot.held_until_us > transaction.now_us
+    if snapshot.settings.any_round_robin:
+        transaction.assign_backlogs()
+    limited = snapshot.settings.limited
+    if batch.claimant.sagas is not None:
+        transaction.flush()
+        return PolicyPicker(batch, [*filter(wants, ready_tasks.lanes(transaction.connection))]).rounds()
+    if (
+        snapshot.routed
+        or is_any_held
+        or queues.is_outdated
+        or (limited and _has_unflushed(transaction, limited))
+    ):
+        transaction.flush()
+        picker = PolicyPicker(
+            batch, [*filter(wants, ready_tasks.lanes(transaction.connection, queues.floors))]
+        )
+        if picker.has_policy:
+            return picker.rounds()
+        # Keep to the lanes that were just checked, because a policy may apply to any lane that is newer.
+        return _pick_by_rank(batch, picker.lanes.__contains__, True) if picker.lanes else iter(())
+    if limited:
+        # A task that has reached a limited queue since the snapshot is left for the next claim.
+        return _pick_by_rank(batch, lambda lane: wants(lane) and read_lane(lane).queue not in limited, search)
+    return _pick_by_rank(batch, wants, search)
+
+
+def _has_unflushed(transaction: Transaction, queues: set[str]) -> bool:
+    """Returns whether a task of one of these queues has events that are not flushed."""
     tasks = (task for stream in transaction.changed.values() for task in stream.changed_tasks.values())
     return any(task.action.queue in queues for task in tasks)
 
 
-def _claim_in_line(transaction: Transaction, haul: ClaimBatch, line: Picker) -> None:
-    in_vain, misses, stolen = haul.in_vain, 0, 0
-    while picks := line.pick(haul.wanted):
-        missed = haul.take(transaction, picks)
-        stolen += sum(map(line.is_theft, set(picks).difference(missed)))
-        for pick in missed:
-            line.give_back(pick)
-        if not haul.wanted or haul.in_vain > in_vain:
-            break
-        if (misses := misses + bool(missed)) > _MAX_RIVALS:
-            transaction.contended = True
-            break
-        transaction.flush()
-    line.allowance.settle()
-    if stolen:
-        heartbeats.count_steals(transaction.connection, haul.claimant.name, stolen)
+def _pick_by_rank(batch: ClaimBatch, wanted_lanes: LaneFilter, search: bool) -> Iterator[list[ReadyTask]]:
+    """Yields rounds of the first ready tasks, for lanes to which no queue policy applies."""
 
+    def wants(lane_id: str) -> bool:
+        # A task with a key or a backlog may have appeared since the snapshot. It is left for the next claim.
+        return wanted_lanes(lane_id) and not ((lane := read_lane(lane_id)).keyed or lane.backlog)
 
-def _claim_best(transaction: Transaction, haul: ClaimBatch, wanted: Wants, search: bool) -> None:
-    def wants(text: str) -> bool:
-        """A task with a key or a backlog can have come since the survey. It waits for the next claim."""
-        return wanted(text) and not ((lane := read_lane(text)).keyed or lane.backlog)
-
-    only, in_vain = haul.claimant.only, haul.in_vain
+    transaction, only = batch.transaction, batch.claimant.only
     while True:
-        avoided, appended, before = len(transaction.unclaimable), transaction.appended, haul.wanted
-        missed = haul.take(transaction, _best(transaction, only, search, wants, haul.wanted))
-        if not (missed and haul.wanted) or haul.in_vain > in_vain:
+        unclaimable, appended, wanted = len(transaction.unclaimable), transaction.appended, batch.wanted
+        yield _best_tasks(transaction, only, wants, wanted, search)
+        if not (batch.missed and batch.wanted) or batch.must_start_over:
             return
-        # This transaction has overtaken a row, changed a breaker, or just found a stream to avoid.
+        # The same search gives a new answer only if this transaction has changed a picked run or a circuit
+        # breaker, or has found another run to skip.
         if not (
-            any(pick[3] in transaction.changed for pick in missed)
-            or transaction.appended - appended > before - haul.wanted
-            or len(transaction.unclaimable) > avoided
+            any(pick.stream in transaction.changed for pick in batch.missed)
+            or transaction.appended - appended > wanted - batch.wanted
+            or len(transaction.unclaimable) > unclaimable
         ):
             break
         transaction.flush()
     if not transaction.connection.exclusive:
         if only is None:
-            haul.take(transaction, _instead_of(transaction, wants, missed))
-        transaction.contended |= haul.wanted > 0
+            yield _unlocked_replacements(transaction, wants, batch.missed)
+        transaction.contended |= batch.wanted > 0
 
 
-def _best(
-    transaction: Transaction, only: str | None, search: bool, wants: Wants, limit: int
-) -> list[Candidate]:
-    found: list[Candidate] = []
+def _best_tasks(
+    transaction: Transaction, only: str | None, wants: LaneFilter, limit: int, search: bool
+) -> list[ReadyTask]:
+    """Returns the first ready tasks, flushed or not, of all runs or of the run tree of `only`."""
+    found: list[ReadyTask] = []
     connection, avoid = transaction.connection, transaction.unclaimable
     if only is None:
-        if search or transaction.flushed:
-            found = ready_tasks.best(connection, wants, limit, avoid, transaction.floors)
-        fresh = [(stream, stream.changed_tasks) for stream in transaction.changed.values()]
-    elif (own := transaction.peek_or_load(only)) is None or is_small(own):
-        fresh = [(own, own.state.open)] if own else []
+        if search or transaction.has_flushed:
+            found = ready_tasks.best(connection, wants, limit, avoid, transaction.queues.floors)
+        in_memory = [(stream, stream.changed_tasks) for stream in transaction.changed.values()]
+    elif (run := transaction.peek_or_load(only)) is None or can_search_in_memory(run):
+        in_memory = [(run, run.state.open)] if run else []
     else:
         transaction.flush()
-        return ready_tasks.best_of_family(connection, wants, limit, avoid, own.place)[:limit]
+        return ready_tasks.best_in_tree(connection, wants, limit, avoid, run.tree_origin)[:limit]
     found += [
-        ready_tasks.candidate(stream.id, stream.place, task)
-        for stream, tasks in fresh
+        ready_tasks.from_state(stream.id, stream.tree_origin, task)
+        for stream, tasks in in_memory
         if stream.id not in avoid
         for task in tasks.values()
-        if task.phase == "ready" and wants(priority.lane_of(task))
+        if task.phase == "ready" and wants(lane_of(task))
     ]
     return sorted(set(found))[:limit]
 
 
-def _instead_of(transaction: Transaction, wants: Wants, missed: list[Candidate]) -> list[Candidate]:
-    """Rivals had our picks. A plain search says which lanes come next, and `SKIP LOCKED` what is free."""
+def _unlocked_replacements(
+    transaction: Transaction, wants: LaneFilter, missed: list[ReadyTask]
+) -> list[ReadyTask]:
+    """Locks and returns other tasks in place of the picks that other transactions held.
+
+    A plain search shows which lanes come next, and `SKIP LOCKED` then finds free tasks in those lanes.
+    """
     transaction.flush()
-    connection, avoid, after = transaction.connection, transaction.unclaimable, missed[-1][:2]
-    found: list[Candidate] = []
+    connection, avoid = transaction.connection, transaction.unclaimable
+    after = IndexPosition(missed[-1].rank, missed[-1].origin)
+    found: list[ReadyTask] = []
     tried: set[str] = set()
     while (limit := len(missed) - len(found)) and len(tried) < _MAX_LANES_TRIED:
-        others = ready_tasks.best(
+        following = ready_tasks.best(
             connection,
             lambda lane: lane not in tried and wants(lane),
             limit,
             avoid,
-            transaction.floors,
+            transaction.queues.floors,
             after,
         )
-        picks = sorted(others)[:limit]
-        found += ready_tasks.lock_instead(connection, picks, avoid, after)
-        tried.update(pick[4] for pick in picks)
-        if len(others) < limit:
+        picks = sorted(following)[:limit]
+        found += ready_tasks.lock_replacements(connection, picks, avoid, after)
+        tried.update(pick.lane for pick in picks)
+        if len(following) < limit:
             break
     return sorted(found)
+
+
+class PolicyPicker:
+    """A `PolicyPicker` picks tasks under the queues' policies: limits, turns between keys, and backlogs.
+
+    It prefers the claimant's own backlog and tasks that are in no backlog, and steals only if there are
+    none. It reads only the tables, so the transaction must be flushed before it is created.
+    """
+
+    def __init__(self, batch: ClaimBatch, lanes: list[str]) -> None:
+        transaction = self._transaction = batch.transaction
+        self.lanes = {lane_id: read_lane(lane_id) for lane_id in lanes}
+        self._batch = batch
+        self._own_backlog = shorten(batch.claimant.name)
+        self._capacity = QueueCapacity(transaction)
+        self._rotation = KeyRotation(transaction.cache.key_history)
+        self._workers = WorkerDirectory(transaction.connection)
+        # The runs that cannot be read, or that another transaction holds.
+        self._avoid = set(transaction.unclaimable)
+
+    @property
+    def has_policy(self) -> bool:
+        """Whether a key, a backlog, a limit or a hold applies to any of the lanes."""
+        return any(
+            lane.keyed or lane.backlog or self._capacity.applies_to(lane) for lane in self.lanes.values()
+        )
+
+    def rounds(self) -> Iterator[list[ReadyTask]]:
+        """Yields rounds of tasks to claim. At the end it charges the queues' rates and counts the steals."""
+        transaction, batch = self._transaction, self._batch
+        rounds_with_misses = stolen = 0
+        while picks := self._next_round(batch.wanted):
+            yield picks
+            stolen += sum(map(self._is_stolen, set(picks).difference(batch.missed)))
+            for task in batch.missed:
+                self._release(task)
+            if not batch.wanted or batch.must_start_over:
+                break
+            rounds_with_misses += bool(batch.missed)
+            if rounds_with_misses > _MAX_ROUNDS_WITH_MISSES:
+                transaction.contended = True
+                break
+            transaction.flush()
+        self._capacity.charge_rates()
+        if stolen:
+            heartbeats.count_steals(transaction.connection, batch.claimant.name, stolen)
+
+    def _next_round(self, limit: int) -> list[ReadyTask]:
+        """Returns some of the next tasks, with capacity reserved for each. It is empty if none is left."""
+        lanes = {lane_id: lane for lane_id, lane in self.lanes.items() if self._capacity.room_in(lane) > 0}
+        foreign = {lane_id: lane for lane_id, lane in lanes.items() if self._belongs_to_another(lane)}
+        own = [lane_id for lane_id in lanes if lane_id not in foreign]
+        claimant = self._batch.claimant
+        if claimant.sagas is None and claimant.only is None:
+            picks = self._take_turns(self._fronts(own, limit), limit)
+            return picks or self._steal(self._stealable(foreign), limit)
+        waits_us = dict.fromkeys(own, 0) | self._stealable(foreign)
+        tasks = self._best_in_scope(waits_us.__contains__, max(limit, _SEARCH_DEPTH))
+        return self._take_turns(
+            [task for task in tasks if self._has_waited(task, waits_us[task.lane])], limit
+        )
+
+    def _best_in_scope(self, wants: LaneFilter, limit: int) -> list[ReadyTask]:
+        """Returns the first tasks for a claimant that is restricted to some sagas or to one run tree."""
+        transaction, claimant = self._transaction, self._batch.claimant
+        if claimant.sagas is None:
+            return _best_tasks(transaction, claimant.only, wants, limit, search=True)
+        rows = ready_tasks_of_sagas(
+            transaction.connection,
+            claimant.sagas,
+            [*filter(wants, self.lanes)],
+            limit,
+            transaction.unclaimable,
+        )
+        return [task for task in map(ReadyTask._make, rows) if not transaction.is_busy(task.stream)]
+
+    def _release(self, task: ReadyTask) -> None:
+        """Frees the capacity of a pick that could not be claimed, and skips its run if need be."""
+        self._capacity.release(task)
+        if self._transaction.find(task.stream) is None or task.stream in self._transaction.skipped_runs:
+            self._avoid.add(task.stream)
+            self._transaction.contended |= self._transaction.is_busy(task.stream)
+
+    def _is_stolen(self, task: ReadyTask) -> bool:
+        return read_lane(task.lane).backlog not in (None, self._own_backlog)
+
+    def _belongs_to_another(self, lane: Lane) -> bool:
+        """Returns whether a lane is another worker's backlog. A departed worker's backlog is open to all."""
+        if lane.backlog is None or lane.backlog == self._own_backlog:
+            return False
+        owner = self._workers.owner(lane.backlog)
+        return owner is None or owner.state not in ("draining", "stopped", "dead")
+
+    def _fronts(self, lanes: list[str], limit: int) -> list[ReadyTask]:
+        """Returns the first tasks of these lanes and of their next keys. It forgets lanes that are empty."""
+        transaction = self._transaction
+        limits = {lane_id: min(limit, self._capacity.room_in(self.lanes[lane_id])) for lane_id in lanes}
+        found = ready_tasks.fronts(transaction.connection, limits, self._avoid, transaction.queues.floors)
+        for lane_id in set(lanes) - {task.lane for task in found}:
+            del self.lanes[lane_id], limits[lane_id]
+        return found + self._fronts_of_keys(limits)
+
+    def _fronts_of_keys(self, limits: dict[str, int]) -> list[ReadyTask]:
+        """Returns tasks from each keyed lane, sharing the lane's limit among its next keys that have room."""
+        connection, found = self._transaction.connection, []
+        for lane_id, limit in limits.items():
+            lane = self.lanes[lane_id]
+            if not lane.keyed:
+                continue
+            keys_after = partial(self._capacity.keys_after, lane_id)
+            has_room = partial(self._capacity.key_has_room, lane)
+            if keys := self._rotation.next_keys(connection, lane_id, keys_after, has_room):
+                found += ready_tasks.fronts_of_keys(
+                    connection, lane_id, keys, -(-limit // len(keys)), self._avoid
+                )
+        return found
+
+    def _take_turns(self, tasks: list[ReadyTask], limit: int) -> list[ReadyTask]:
+        return self._rotation.pick(tasks, limit, self._capacity.reserve, self._transaction.now_us)
+
+    def _stealable(self, lanes: dict[str, Lane]) -> dict[str, int]:
+        """Returns the backlog lanes that may be stolen from, each with how long a task must have waited."""
+        waits_us = {}
+        for lane_id, lane in lanes.items():
+            settings = self._transaction.queues.snapshot.settings[lane.queue].settings
+            owner = self._workers.owner(lane.backlog or "")
+            if owner is None or not (owner.is_working and can_run(owner, lane)):
+                waits_us[lane_id] = micros(settings.steal_after) if settings.steal else _ABSENT_OWNER_WAIT_US
+            elif settings.steal and self._workers.running_counts[owner.name] >= owner.concurrency:
+                waits_us[lane_id] = micros(settings.steal_after)
+        return waits_us
+
+    def _steal(self, waits_us: dict[str, int], limit: int) -> list[ReadyTask]:
+        """Picks tasks from the back of the longest backlog, and at most half of that backlog in one round."""
+        lengths = ready_tasks.lengths(self._transaction.connection, list(waits_us), _MAX_COUNTED_LENGTH)
+        backlogs = Counter[str | None]()
+        for lane_id, length in zip(waits_us, lengths, strict=True):
+            backlogs[self.lanes[lane_id].backlog] += length
+        for backlog, length in backlogs.most_common():
+            lanes = {each: wait for each, wait in waits_us.items() if self.lanes[each].backlog == backlog}
+            tasks = (
+                task for task in self._backs(lanes, limit) if self._has_waited(task, waits_us[task.lane])
+            )
+            if picks := list(islice(filter(self._capacity.reserve, tasks), min(limit, (length + 1) // 2))):
+                return picks
+        return []
+
+    def _backs(self, waits_us: dict[str, int], limit: int) -> list[ReadyTask]:
+        """Returns candidates for stealing from these lanes, the last task first."""
+        connection = self._transaction.connection
+        deep = {each: _SEARCH_DEPTH for each, wait in waits_us.items() if wait or self.lanes[each].keyed}
+        found = ready_tasks.backs(connection, dict.fromkeys(waits_us, limit) | deep, self._avoid)
+        # All the tasks at the back may be too new to steal, or may belong to keys that are full.
+        found += ready_tasks.fronts(connection, deep, self._avoid, self._transaction.queues.floors)
+        found += self._fronts_of_keys(dict.fromkeys(deep, 1))
+        return sorted(set(found), reverse=True)
+
+    def _has_waited(self, task: ReadyTask, wait_us: int) -> bool:
+        if wait_us and (stealable_us := task.since_us + wait_us) > self._transaction.now_us:
+            self._transaction.poll_again_at(stealable_us)
+            return False
+        return True

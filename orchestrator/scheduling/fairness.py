@@ -1,53 +1,52 @@
-"""Fairness between keys: the one that has gone longest without a claim goes next.
+"""This module shares a queue fairly between its keys: the key that has waited longest for a claim goes next.
 
-Each process keeps its own account, since a shared one would be a write that all claims compete for.
+Each process keeps its own history, because a shared one would be a write that all claims compete for.
 """
 
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable
-from itertools import count
 
+from orchestrator.engine.cache import KeyHistory
 from orchestrator.queries import queues
 from orchestrator.queries.ready_tasks import ReadyTask
-from orchestrator.rules.lanes import brief, read_lane
+from orchestrator.rules.lanes import read_lane, shorten
 from orchestrator.store.connection import Connection
 
-# A claim looks at this many keys of a lane, and the next claim at those that follow.
+# A claim considers this many keys of a lane, and the next claim continues with the keys that follow.
 KEYS_AT_ONCE = 16
-_REMEMBERED = 10_000
+_MAX_REMEMBERED = 10_000
 
-# A queue and a key. All tasks without a key share one turn.
-_Party = tuple[str, str] | None
-# It is always their turn. They find the keys, which a flood would otherwise hide behind its own.
+# The tasks that share a turn: a (queue, key) pair, or None for all the tasks without a key.
+_Group = tuple[str, str] | None
+# Preparations always go first. They compute the keys, so a flood from one key would otherwise hide the rest.
 _PREPARATIONS = "", ""
 
 
 class KeyRotation:
-    def __init__(self) -> None:
-        self._served: OrderedDict[_Party, tuple[int, int]] = OrderedDict()
-        self._serial = count(1)
-        self._cursors: dict[str, str] = {}
-        self._first_cursor = ""
-        self._has_history = False
+    """A `KeyRotation` chooses whose turn it is among a queue's keys, and notes each turn in `history`."""
 
-    def keys(
+    def __init__(self, history: KeyHistory) -> None:
+        self._history = history
+
+    def next_keys(
         self,
         connection: Connection,
         lane: str,
-        pages: Callable[[str, int], list[str]],
-        admits: Callable[[str], bool],
+        keys_after: Callable[[str, int], list[str]],
+        has_room: Callable[[str], bool],
     ) -> list[str]:
-        """The next of the lane's keys that may start a task, going round them all in turn.
+        """Returns the next keys of a lane that may start a task. Repeated calls cycle through all its keys.
 
-        `pages` gives so many of the keys that follow one.
+        `keys_after(key, limit)` must return the lane's keys that follow `key`, in order.
         """
-        self._recall(connection)
+        self._read_recent_claims(connection)
+        cursors = self._history.cursors
         found: dict[str, None] = {}
-        start = after = self._cursors.get(lane, self._first_cursor)
+        start = after = cursors.get(lane, self._history.first_cursor)
         has_wrapped = not start
         while len(found) < KEYS_AT_ONCE:
-            page = pages(after, KEYS_AT_ONCE)
-            found.update(dict.fromkeys(filter(admits, page)))
+            page = keys_after(after, KEYS_AT_ONCE)
+            found.update(dict.fromkeys(filter(has_room, page)))
             if len(page) == KEYS_AT_ONCE and not (has_wrapped and start and page[-1] >= start):
                 after = page[-1]
             elif has_wrapped:
@@ -55,55 +54,59 @@ class KeyRotation:
                 break
             else:
                 after, has_wrapped = "", True
-        if len(self._cursors) >= _REMEMBERED:
-            self._cursors.clear()
-        self._cursors[lane] = after
+        if len(cursors) >= _MAX_REMEMBERED:
+            cursors.clear()
+        cursors[lane] = after
         return list(found)
 
     def pick(
-        self, tasks: Iterable[ReadyTask], limit: int, take: Callable[[ReadyTask], bool], now_us: int
+        self, tasks: Iterable[ReadyTask], limit: int, reserve: Callable[[ReadyTask], bool], now_us: int
     ) -> list[ReadyTask]:
-        """Keys take turns, among those whose best task is as urgent as the best of all.
+        """Picks up to `limit` tasks for which `reserve` succeeds, letting their keys take turns.
 
-        So age lifts a task over a higher priority, but never gives a flood the turns of its equals.
+        A key competes only if its first task has at least the priority of the first task overall. So an old
+        task can still overtake a higher priority, but one busy key cannot starve keys of equal priority.
         """
-        lines: dict[_Party, list[ReadyTask]] = defaultdict(list)
+        # Each group's tasks are in reverse order, so its first task is at the end.
+        groups: dict[_Group, list[ReadyTask]] = defaultdict(list)
         for task in sorted(set(tasks), reverse=True):
-            lines[_party_of(task)].append(task)
+            groups[_group_of(task)].append(task)
         picks: list[ReadyTask] = []
-        while lines and len(picks) < limit:
-            urgency = min((line[-1] for line in lines.values()), key=ReadyTask.in_line).urgency
-            equals = (party for party, line in lines.items() if line[-1].urgency >= urgency)
-            party = min(equals, key=lambda each: self._turn(each, lines[each][-1]))
-            if take(task := lines[party].pop()):
+        while groups and len(picks) < limit:
+            urgency = min((waiting[-1] for waiting in groups.values()), key=ReadyTask.order).urgency
+            competing = (group for group, waiting in groups.items() if waiting[-1].urgency >= urgency)
+            group = min(competing, key=lambda each: self._turn_order(each, groups[each][-1]))
+            if reserve(task := groups[group].pop()):
                 picks.append(task)
-                self._serve(party, now_us)
-            if not lines[party]:
-                del lines[party]
+                self._note_claim(group, now_us)
+            if not groups[group]:
+                del groups[group]
         return picks
 
-    def _turn(self, party: _Party, task: ReadyTask) -> tuple[int, ...]:
-        if party == _PREPARATIONS:
+    def _turn_order(self, group: _Group, first: ReadyTask) -> tuple[int, ...]:
+        if group == _PREPARATIONS:
             return ()
-        at_us, serial = self._served.get(party, (0, 0))
-        return max(at_us, task.since_us), serial, *task.in_line()
+        claimed_us, serial = self._history.last_claims.get(group, (0, 0))
+        return max(claimed_us, first.since_us), serial, *first.order()
 
-    def _serve(self, party: _Party, at_us: int) -> None:
-        self._served[party] = at_us, next(self._serial)
-        self._served.move_to_end(party)
-        if len(self._served) > _REMEMBERED:
-            self._served.popitem(last=False)
+    def _note_claim(self, group: _Group, at_us: int) -> None:
+        last_claims = self._history.last_claims
+        last_claims[group] = at_us, next(self._history.serials)
+        last_claims.move_to_end(group)
+        if len(last_claims) > _MAX_REMEMBERED:
+            last_claims.popitem(last=False)
 
-    def _recall(self, connection: Connection) -> None:
-        """Or a process that lives for one claim would always serve the oldest key."""
-        if not self._has_history:
+    def _read_recent_claims(self, connection: Connection) -> None:
+        """Fills a new history from the log. A short-lived process would otherwise always serve one key."""
+        if not self._history.has_read_log:
             for at_us, claim in queues.recent_claims(connection):
-                self._serve((claim.queue, brief(claim.key)) if claim.key else None, at_us)
-                self._first_cursor = brief(claim.key) if claim.key else self._first_cursor
-            self._has_history = True
+                self._note_claim((claim.queue, shorten(claim.key)) if claim.key else None, at_us)
+                if claim.key:
+                    self._history.first_cursor = shorten(claim.key)
+            self._history.has_read_log = True
 
 
-def _party_of(task: ReadyTask) -> _Party:
+def _group_of(task: ReadyTask) -> _Group:
     lane = read_lane(task.lane)
     if lane.code is not None and lane.code.part == "prepare":
         return _PREPARATIONS

@@ -1,22 +1,19 @@
-"""Ends the claims of a worker whose process is known to have ended, without waiting for their leases.
-
-MERGED: Writes heartbeats, and the events by which a worker joins, drains, stops, dies and recovers.
-"""
+"""This module records the life of each worker: its heartbeats, and when it joins, stops, dies or recovers."""
 
 import json
 import logging
-from collections.abc import Callable
 from functools import partial
 from typing import cast
 
 from orchestrator.durations import micros
+from orchestrator.engine.registers import RegisterRule
 from orchestrator.engine.transaction import Transaction
 from orchestrator.events.catalog import Unreadable
 from orchestrator.events.envelope import WORKER_PREFIX
 from orchestrator.events.types import Payload, WorkerJoined, WorkerRecovered
 from orchestrator.queries import timers
 from orchestrator.rules import workers
-from orchestrator.rules.commands import ExpireClaim
+from orchestrator.rules.claims import ExpireClaim
 from orchestrator.store import heartbeats
 from orchestrator.store.database import Busy
 from orchestrator.store.heartbeats import Heartbeat
@@ -24,12 +21,12 @@ from orchestrator.text import via
 
 logger = logging.getLogger("orchestrator")
 
-# An agent's every call is a sign of life, but few are worth a write.
+# Every call from an external agent shows that it is alive, but at most this many per lease are written.
 _AGENT_BEATS_PER_LEASE = 10
 
 
-def beat(transaction: Transaction, heartbeat: Heartbeat, lease_s: float, *, first: bool) -> bool:
-    """Writes the heartbeat. Gives False if an earlier transaction, as in a frozen process, has its row."""
+def record_heartbeat(transaction: Transaction, heartbeat: Heartbeat, lease_s: float, *, first: bool) -> bool:
+    """Writes a worker's heartbeat. Returns False if an earlier, perhaps frozen, transaction holds its row."""
     earlier = heartbeats.latest(transaction.connection, heartbeat.name)
     if first and earlier and earlier.is_working and not earlier.has_lapsed(transaction.now_us):
         logger.warning(
@@ -38,11 +35,19 @@ def beat(transaction: Transaction, heartbeat: Heartbeat, lease_s: float, *, firs
             *(earlier.name, earlier.pid, earlier.host),
         )
     deadline_us = transaction.now_us + micros(lease_s)
-    return _beat(transaction, heartbeat._replace(deadline_us=deadline_us), earlier, first)
+    return _write_heartbeat(transaction, heartbeat._replace(deadline_us=deadline_us), earlier, first)
 
 
-def beat_for_agent(transaction: Transaction, heartbeat: Heartbeat, lease_s: float, actor: str | None) -> None:
-    """An agent asks one queue at a time, and is taken to serve it for a lease from then."""
+beat = record_heartbeat  # MOVED
+
+
+def record_agent_heartbeat(
+    transaction: Transaction, heartbeat: Heartbeat, lease_s: float, actor: str | None
+) -> None:
+    """Writes an external agent's heartbeat, unless a recent one says the same.
+
+    An agent asks for one queue in each call, and counts as serving that queue for one lease afterwards.
+    """
     earlier, now_us = heartbeats.latest(transaction.connection, heartbeat.name), transaction.now_us
     asked: dict[str, int] = {}
     [queue], until_us = json.loads(heartbeat.queues), now_us + micros(lease_s)
@@ -56,7 +61,7 @@ def beat_for_agent(transaction: Transaction, heartbeat: Heartbeat, lease_s: floa
             return
     asked[queue] = max(asked.get(queue, 0), until_us)
     served, deadline_us = json.dumps(sorted(asked)), max(asked.values())
-    _beat(
+    _write_heartbeat(
         transaction,
         heartbeat._replace(queues=served, asked=json.dumps(asked), deadline_us=deadline_us),
         earlier,
@@ -66,14 +71,14 @@ def beat_for_agent(transaction: Transaction, heartbeat: Heartbeat, lease_s: floa
 
 
 def mark_dead(transaction: Transaction, worker: str, actor: str) -> bool:
-    """False if another transaction holds its stream."""
-    if _record(transaction, worker, workers.on_silence, actor) is None:
+    """Records that a silent worker is dead. Returns False if another transaction holds its stream."""
+    if _update_worker(transaction, worker, workers.record_death, actor) is None:
         return False
     heartbeats.bury(transaction.connection, worker, transaction.now_us)
     return True
 
 
-def _beat(
+def _write_heartbeat(
     transaction: Transaction,
     heartbeat: Heartbeat,
     earlier: Heartbeat | None,
@@ -91,32 +96,40 @@ def _beat(
         tags=json.loads(heartbeat.tags),
     )
     lapsed = earlier is not None and earlier.has_lapsed(transaction.now_us)
-    said = cast(workers.Said, heartbeat.state)
-    rule = partial(workers.on_beat, said=said, joined=joined, first=first, lapsed=lapsed)
-    events = _record(transaction, heartbeat.name, rule, actor or heartbeat.name)
-    if said == "working" and events and isinstance(events[-1], WorkerRecovered):
+    state = cast(workers.ReportedStatus, heartbeat.state)
+    rule = partial(workers.record_heartbeat, said=state, joined=joined, first=first, lapsed=lapsed)
+    events = _update_worker(transaction, heartbeat.name, rule, actor or heartbeat.name)
+    if state == "working" and events and isinstance(events[-1], WorkerRecovered):
         heartbeat = heartbeat._replace(state="recovered")
     heartbeat = heartbeat._replace(seen_us=transaction.now_us, via=via(heartbeat.name, actor))
     heartbeats.beat(transaction.connection, heartbeat)
     return True
 
 
-def _record(
-    transaction: Transaction, worker: str, rule: Callable[[Payload | None], list[Payload]], actor: str
+def _update_worker(
+    transaction: Transaction, worker: str, rule: RegisterRule, actor: str
 ) -> list[Payload] | None:
-    """None if another transaction holds the stream. The worker's next beat then puts it right."""
+    """Appends and returns the events that `rule` gives for a worker, or returns None if its stream is locked.
+
+    In that case the worker's next heartbeat appends what is missing.
+    """
     stream = WORKER_PREFIX + worker
     try:
-        return transaction.registers.apply(stream, rule, actor)
-    except Unreadable as fault:
-        transaction.memory.complain(f"{fault} This worker's life is not recorded.")
+        return transaction.registers.try_update(stream, rule, actor)
+    except Unreadable as error:
+        transaction.cache.log_once(f"{error} This worker's life is not recorded.")
         return []
 
 
 def release_claims_of(transaction: Transaction, worker: str, host: str, pid: int, actor: str) -> None:
+    """Ends the claims of a worker whose process has exited, without waiting for their leases to expire.
+
+    It does nothing if a process other than `pid` on `host` now has the worker's name.
+    """
     connection = transaction.connection
-    claims = timers.held_by(connection, worker)
-    # Read second: a process that has taken the name over wrote its heartbeat with its first claim.
+    claims = timers.claims_of(connection, worker)
+    # This is read after the claims, because a process that takes over the name writes its heartbeat in the
+    # same transaction as its first claim.
     latest = heartbeats.latest(connection, worker)
     if latest is None or (latest.host, latest.pid) != (host, pid):
         return

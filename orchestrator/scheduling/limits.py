@@ -1,9 +1,7 @@
-"""Books a call's turn under a rate that all workers share.
+"""This module enforces the limits that all workers share: a queue's concurrency and rate, and `ctx.throttle`.
 
-MERGED: What the queues' limits leave room for, in one transaction.
-
-Nothing is counted up or down: a slot is taken for as long as its task is running. So none can leak. On
-PostgreSQL, those who claim from a limited queue take turns, by a lock that nobody waits for.
+Slots are not counted up and down. A slot is in use for exactly as long as its task is running, so none can
+leak. On PostgreSQL, a claim from a limited queue takes that queue's lock, and skips the queue if it is held.
 """
 
 from collections import Counter
@@ -18,163 +16,189 @@ from orchestrator.limits import MAX_COUNT, MAX_POSITION
 from orchestrator.queries import ready_tasks
 from orchestrator.queries.ready_tasks import ReadyTask
 from orchestrator.rules import queues
-from orchestrator.rules.lanes import Lane, brief, read_lane
+from orchestrator.rules.lanes import Lane, read_lane, shorten
 from orchestrator.store import rate_limits
 from orchestrator.store.database import Busy
 
 
 @dataclass(slots=True)
 class _Capacity:
-    """`left` starts are allowed. With a rate, they count from `from_us`, and it allows `rated` of them.
-
-    `by_key` counts the slots of the keys that have been asked about.
-    """
+    """A `_Capacity` says how many more tasks of one queue the current claim may start."""
 
     left: int = MAX_COUNT
-    taken: int = 0
+    reserved: int = 0
     per_key: int = MAX_COUNT
+    # The slots in use by each key that has been asked about, including those reserved by this claim.
     by_key: Counter[str] = field(default_factory=Counter)
+    # The running tasks, if the queue limits concurrency.
     tasks: TaskCache | None = None
+    # For a rate: the gap between starts, the time from which starts are counted, and how many it allows now.
     gap_us: float = 0
     from_us: int = 0
-    rated: int = 0
+    allowed_by_rate: int = 0
 
 
 class QueueCapacity:
+    """`QueueCapacity` tracks how many tasks the queues' limits and holds let one claim start."""
+
     def __init__(self, transaction: Transaction) -> None:
         self._transaction = transaction
-        self._rooms: dict[str, _Capacity] = {}
+        self._by_queue: dict[str, _Capacity] = {}
 
-    def concerns(self, lane: Lane) -> bool:
+    def applies_to(self, lane: Lane) -> bool:
+        """Returns whether a limit applies to the lane, or its whole queue is on hold."""
         return self._is_limited(lane) or (lane.queue, "") in self._holds
 
     def room_in(self, lane: Lane) -> int:
+        """Returns how many more of the lane's tasks may start, leaving aside limits on keys."""
         if self._is_held(lane.queue, ""):
             return 0
-        return self._room(lane.queue).left if self._is_limited(lane) else MAX_COUNT
+        return self._capacity(lane.queue).left if self._is_limited(lane) else MAX_COUNT
 
-    def admits_key(self, lane: Lane, key: str | None) -> bool:
+    def key_has_room(self, lane: Lane, key: str | None) -> bool:
+        """Returns whether a key is under its queue's `per_key` limit, and not on hold."""
         if not key:
             return True
-        room = self._room(lane.queue)
-        if room.tasks and key not in room.by_key:
-            room.by_key[key] = room.tasks.taken_by_key[lane.queue, key]
-        return room.by_key[key] < room.per_key and not self._is_held(lane.queue, key)
+        capacity = self._capacity(lane.queue)
+        if capacity.tasks and key not in capacity.by_key:
+            capacity.by_key[key] = capacity.tasks.running_by_key[lane.queue, key]
+        return capacity.by_key[key] < capacity.per_key and not self._is_held(lane.queue, key)
 
-    def next_keys(self, lane: str, after: str, limit: int) -> list[str]:
-        """The lane's keys that have a ready task, without those that were full or held before this claim."""
-        transaction, room = self._transaction, self._room(read_lane(lane).queue)
-        if not room.per_key:
+    def keys_after(self, lane: str, after: str, limit: int) -> list[str]:
+        """Returns a lane's next keys with a ready task, except any that were full or held to begin with."""
+        transaction, capacity = self._transaction, self._capacity(read_lane(lane).queue)
+        if not capacity.per_key:
             return []
-        if not (room.tasks or self._holds):
+        if not (capacity.tasks or self._holds):
             return ready_tasks.keys(transaction.connection, lane, after, limit)
-        tasks = room.tasks or transaction.tasks()
-        full = tasks.full_keys(lane, room.per_key)
-        found = full.others(transaction.connection, after, limit)
-        if full and tasks.next_hold_end_us:
-            transaction.look_again(tasks.next_hold_end_us)
+        tasks = capacity.tasks or transaction.queues.tasks()
+        full_keys = tasks.full_keys(lane, capacity.per_key)
+        found = full_keys.keys_with_room(transaction.connection, after, limit)
+        if full_keys and tasks.next_hold_end_us:
+            transaction.poll_again_at(tasks.next_hold_end_us)
         return found
 
-    def take(self, task: ReadyTask) -> bool:
+    def reserve(self, task: ReadyTask) -> bool:
+        """Reserves capacity for a task, or returns False if there is none."""
         lane = read_lane(task.lane)
-        fits = self.room_in(lane) > 0 and self.admits_key(lane, task.key)
+        fits = self.room_in(lane) > 0 and self.key_has_room(lane, task.key)
         if fits:
-            self._count(task, 1)
+            self._add_reserved(task, 1)
         return fits
 
-    def give_back(self, task: ReadyTask) -> None:
-        self._count(task, -1)
+    def release(self, task: ReadyTask) -> None:
+        """Undoes `reserve`, for a task that could not be claimed."""
+        self._add_reserved(task, -1)
 
-    def settle(self) -> None:
-        """Charge the rates for what was taken."""
+    def charge_rates(self) -> None:
+        """Records the reserved starts against the queues' rates. Call it once, when the claim is complete."""
         transaction = self._transaction
-        for name, room in self._rooms.items():
-            if room.gap_us:
-                next_us = queues.next_after(room.from_us, room.taken, room.gap_us, transaction.now_us)
-                if room.taken:
-                    rate_limits.book(transaction.connection, _bucket(name, room), next_us, transaction.now_us)
-                if room.taken >= room.rated:
-                    transaction.look_again(next_us)
+        for name, capacity in self._by_queue.items():
+            if capacity.gap_us:
+                now_us = transaction.now_us
+                next_us = queues.next_start_after(
+                    capacity.from_us, capacity.reserved, capacity.gap_us, now_us
+                )
+                if capacity.reserved:
+                    rate_limits.book(transaction.connection, _bucket(name, capacity), next_us, now_us)
+                if capacity.reserved >= capacity.allowed_by_rate:
+                    transaction.poll_again_at(next_us)
 
     @cached_property
     def _holds(self) -> dict[tuple[str, str], int]:
-        transaction = self._transaction
-        if transaction.outgrew_survey or transaction.survey.held_until_us > transaction.now_us:
-            return transaction.tasks().holds
+        view = self._transaction.queues
+        if view.is_outdated or view.snapshot.held_until_us > self._transaction.now_us:
+            return view.tasks().holds
         return {}
 
     def _is_held(self, queue: str, key: str) -> bool:
         if until_us := self._holds.get((queue, key)):
-            self._transaction.look_again(until_us)
+            self._transaction.poll_again_at(until_us)
         return until_us is not None
 
     def _is_limited(self, lane: Lane) -> bool:
-        settings = self._transaction.survey.queues[lane.queue].settings
+        settings = self._transaction.queues.snapshot.settings[lane.queue].settings
         return lane.has_effects and bool(
             settings.concurrency or settings.spacing or (settings.per_key and lane.keyed)
         )
 
-    def _count(self, task: ReadyTask, more: int) -> None:
+    def _add_reserved(self, task: ReadyTask, change: int) -> None:
         if self._is_limited(lane := read_lane(task.lane)):
-            room = self._room(lane.queue)
-            room.left, room.taken = room.left - more, room.taken + more
-            room.by_key[task.key or ""] += more
+            capacity = self._capacity(lane.queue)
+            capacity.left -= change
+            capacity.reserved += change
+            capacity.by_key[task.key or ""] += change
 
-    def _room(self, name: str) -> _Capacity:
-        if name not in self._rooms:
-            self._rooms[name] = self._measure(name)
-        return self._rooms[name]
+    def _capacity(self, queue: str) -> _Capacity:
+        if queue not in self._by_queue:
+            self._by_queue[queue] = self._measure(queue)
+        return self._by_queue[queue]
 
-    def _measure(self, name: str) -> _Capacity:
+    def _measure(self, queue: str) -> _Capacity:
+        """Locks a limited queue and returns its free capacity, which is zero if the lock is held."""
         transaction, connection = self._transaction, self._transaction.connection
-        recorded = transaction.survey.queues
-        settings = recorded[name].settings
-        room = _Capacity(per_key=settings.per_key or MAX_COUNT)
-        if name not in recorded.limited:
-            return room
-        if not transaction.try_lock(f"claims:{name}"):
+        all_settings = transaction.queues.snapshot.settings
+        settings = all_settings[queue].settings
+        capacity = _Capacity(per_key=settings.per_key or MAX_COUNT)
+        if queue not in all_settings.limited:
+            return capacity
+        if not transaction.runs.try_lock(f"claims:{queue}"):
             transaction.contended = True
             return _Capacity(left=0, per_key=0)
-        if name in recorded.with_slots:
-            # The lock's last holder may have claimed since this transaction last looked.
-            room.tasks = transaction.tasks(again=not connection.exclusive)
-            room.left = (settings.concurrency or MAX_COUNT) - room.tasks.taken[name]
+        if queue in all_settings.with_slots:
+            # The lock's last holder may have claimed tasks since this transaction last read them.
+            capacity.tasks = transaction.queues.tasks(refresh=not connection.exclusive)
+            capacity.left = (settings.concurrency or MAX_COUNT) - capacity.tasks.running_by_queue[queue]
         if settings.spacing:
-            room.gap_us = settings.spacing * 1e6
-            next_us = rate_limits.next_us(connection, _bucket(name, room))
-            room.from_us, room.rated = queues.allowed(next_us, room.gap_us, transaction.now_us)
-            room.left = min(room.left, room.rated)
-        return room
+            capacity.gap_us = settings.spacing * 1e6
+            next_us = rate_limits.next_us(connection, _bucket(queue, capacity))
+            capacity.from_us, capacity.allowed_by_rate = queues.allowed_starts(
+                next_us, capacity.gap_us, transaction.now_us
+            )
+            capacity.left = min(capacity.left, capacity.allowed_by_rate)
+        return capacity
 
 
-def _bucket(queue: str, room: _Capacity) -> str:
-    """A new rate has a new bucket, or correcting "1/d" would take a day."""
-    return f"queue:{room.gap_us}:{brief(queue)}"
+def _bucket(queue: str, capacity: _Capacity) -> str:
+    """Names a queue's rate bucket. The name includes the rate, or correcting "1/d" would take a day."""
+    return f"queue:{capacity.gap_us}:{shorten(queue)}"
 
 
 class RateReservation(NamedTuple):
-    """It begins in `wait_s`, and the next call's at `until_us`."""
+    """A `RateReservation` is one call's turn under a throttle.
+
+    The call may proceed after `wait_s` seconds, and the next call's turn begins at `until_us`.
+    """
 
     bucket: str
     wait_s: float
     until_us: int
 
 
-def book(
+def reserve_throttle(
     transaction: Transaction, name: str, span_s: float, timeout_us: int | None
 ) -> RateReservation | None:
-    """A turn after `timeout_us` could not be used, so it is not booked."""
-    connection, bucket = transaction.connection, f"throttle:{brief(name)}"
-    if not transaction.try_lock(bucket):
+    """Reserves a throttle's next turn, which lasts `span_s` seconds.
+
+    Returns None, and reserves nothing, if the turn would not begin before `timeout_us`.
+    """
+    connection, bucket = transaction.connection, f"throttle:{shorten(name)}"
+    if not transaction.runs.try_lock(bucket):
         raise Busy(f"Throttle {name!r} is held by another transaction.")
-    turn_us = max(rate_limits.next_us(connection, bucket), now_us := transaction.now_us)
-    if timeout_us is not None and turn_us >= timeout_us:
+    begin_us = max(rate_limits.next_us(connection, bucket), now_us := transaction.now_us)
+    if timeout_us is not None and begin_us >= timeout_us:
         return None
-    turn = RateReservation(bucket, (turn_us - now_us) / 1e6, min(turn_us + ceil(span_s * 1e6), MAX_POSITION))
-    rate_limits.book(connection, bucket, turn.until_us, now_us)
-    return turn
+    until_us = min(begin_us + ceil(span_s * 1e6), MAX_POSITION)
+    rate_limits.book(connection, bucket, until_us, now_us)
+    return RateReservation(bucket, (begin_us - now_us) / 1e6, until_us)
 
 
-def give_back(transaction: Transaction, turn: RateReservation) -> None:
-    """The line shortens once all later turns are given back too. Those that stand are never moved."""
+book = reserve_throttle  # MOVED
+
+
+def release_throttle(transaction: Transaction, turn: RateReservation) -> None:
+    """Gives back an unused turn. Later turns never move, so it is reused only if they are given back too."""
     rate_limits.unbook(transaction.connection, turn.bucket, turn.until_us)
+
+
+give_back = release_throttle  # MOVED

@@ -1,123 +1,204 @@
-"""What an outside agent does, one transaction each: claim a task, renew the claim, report on it.
+"""This module holds the transactions in which workers and external agents claim, renew and report on tasks.
 
-MERGED: A worker's whole turn in one transaction: record results, renew, fire timers, and fill its free slots.
+A worker does all of that in one transaction, `poll`. An external agent makes a separate call for each:
+`claim_for_agent`, `renew_for_agent` and `report_for_agent`.
 """
 
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from orchestrator.coordination import task_reports
+from orchestrator.coordination import deferred_work
+from orchestrator.coordination.facts import writes as fact_writes
 from orchestrator.durations import micros
 from orchestrator.engine.cache import Stream
-from orchestrator.engine.claimed_task import Claimant, ClaimedTask
+from orchestrator.engine.projector import awaited_stream
 from orchestrator.engine.transaction import Transaction
-from orchestrator.errors import LeaseLost
+from orchestrator.errors import Conflict, LeaseLost
+from orchestrator.events.catalog import Unreadable
+from orchestrator.events.types import Failure
 from orchestrator.queries import ready_tasks
-from orchestrator.rules.commands import CompleteTask, ExpireClaim, Report
-from orchestrator.rules.common import holds, lease_lost, must_stop
-from orchestrator.rules.state import RunState
+from orchestrator.queries.ready_tasks import LaneFilter
+from orchestrator.rules.claims import CompleteTask, ExpireClaim
+from orchestrator.rules.commands import TaskReport
+from orchestrator.rules.common import holds_claim, is_within_timeout
+from orchestrator.rules.failures import FailTask
+from orchestrator.rules.state import RunState, TaskState
+from orchestrator.rules.tasks import lease_lost, must_stop
+from orchestrator.rules.waits import BeginWait
 from orchestrator.scheduling import claim, heartbeats
-from orchestrator.scheduling.timers import sweep
+from orchestrator.scheduling.claim import Claimant, ClaimedTask
+from orchestrator.scheduling.timers import fire_due_timers
 from orchestrator.store import leases
 from orchestrator.store.database import Busy
 from orchestrator.store.heartbeats import Heartbeat
 
+# An agent is told that there is no task once other transactions have held all the ready ones for this long.
+AGENT_LOCK_WAIT_S = 0.5
+CLAIM_PATIENCE_S = AGENT_LOCK_WAIT_S  # MOVED
+
 
 @dataclass(slots=True)
 class PollRequest:
-    """`held` are the claims to check on, which are renewed too if there is a `heartbeat`.
-
-    `first`: the worker has written no heartbeat before.
-    """
+    """A `PollRequest` says what a worker wants done in one transaction."""
 
     claimant: Claimant
-    reports: list[tuple[ClaimedTask, Report]]
+    # What has become of the worker's tasks since its last poll.
+    reports: list[tuple[ClaimedTask, TaskReport]]
+    # How many tasks to claim, and whether to search the database for them. See `claim.claim`.
     slots: int = 0
     search: bool = True
+    # The claims to check. If there is a heartbeat, their leases are renewed too.
     held: list[ClaimedTask] = field(default_factory=list)
     heartbeat: Heartbeat | None = None
+    # Whether this is the worker's first heartbeat.
     first: bool = False
+    # Whether to fire the timers that are due.
     sweep: bool = False
+    # Whether to set `PollResult.nothing_under_way` if no task is claimed.
     ask_if_idle: bool = False
 
 
 @dataclass(slots=True)
 class PollResult:
-    """`next_due_us` answers a sweep. `nothing_under_way` and `run_is_over` concern what the worker wants.
-
-    `deferred` are the reports whose streams, facts or decisions another transaction held.
-    """
+    """A `PollResult` tells a worker which tasks it has gained or lost in a poll, and when to poll again."""
 
     at_us: int
-    grants: list[ClaimedTask] = field(default_factory=list)
-    deferred: list[tuple[ClaimedTask, Report]] = field(default_factory=list)
+    claimed: list[ClaimedTask] = field(default_factory=list)
+    # The reports to send again, because another transaction held their run, fact or decision.
+    deferred: list[tuple[ClaimedTask, TaskReport]] = field(default_factory=list)
     lost: list[ClaimedTask] = field(default_factory=list)
     asked_to_stop: list[ClaimedTask] = field(default_factory=list)
+    # When the next timer is due. It is set only if the request asked for timers to be fired.
     next_due_us: int | None = None
     more_to_claim: bool = False
+    # No task that this worker could take is ready, running, delayed or about to be woken.
     nothing_under_way: bool = False
+    # The one run that this worker is restricted to has ended.
     run_is_over: bool = False
 
+    @property  # MOVED
+    def grants(self) -> list[ClaimedTask]:
+        return self.claimed
 
-def exchange(transaction: Transaction, request: PollRequest) -> PollResult:
+
+def poll(transaction: Transaction, request: PollRequest) -> PollResult:
+    """Records a worker's reports, renews its leases, fires due timers, and claims new tasks."""
     if request.reports:
-        transaction.load([grant.stream for grant, _ in request.reports])
-    claimant, answer = request.claimant, PollResult(transaction.now_us)
-    own = None
+        transaction.load([claimed.stream for claimed, _ in request.reports])
+    claimant, result = request.claimant, PollResult(transaction.now_us)
+    only_run = None
     if claimant.only is not None:
-        own = transaction.peek_or_load(claimant.only)
-        if own is None:
-            # The job that starts it is still on its way.
-            return answer
-    _record(transaction, request, answer)
+        only_run = transaction.peek_or_load(claimant.only)
+        if only_run is None:
+            # The job that starts the run has not been committed yet.
+            return result
+    _record_reports(transaction, request, result)
     if request.heartbeat is not None:
-        held = [*request.held, *(grant for grant, _ in answer.deferred)]
-        if heartbeats.beat(transaction, request.heartbeat, claimant.lease_s, first=request.first):
-            for grant in held:
-                grant.was_renewed = True
+        held = [*request.held, *(claimed for claimed, _ in result.deferred)]
+        if heartbeats.record_heartbeat(transaction, request.heartbeat, claimant.lease_s, first=request.first):
+            for claimed in held:
+                claimed.was_renewed = True
         else:
-            # That transaction holds their renewals too, and waiting for those would fail every turn.
-            held = [grant for grant in held if not grant.was_renewed]
+            # A frozen transaction has locked the heartbeat's row, and the rows of the leases that it renewed.
+            # Waiting for those rows would fail every poll.
+            held = [claimed for claimed in held if not claimed.was_renewed]
         _renew(transaction, claimant, held)
     if request.sweep:
-        answer.next_due_us = sweep(transaction, claimant)
+        result.next_due_us = fire_due_timers(transaction, claimant)
     if request.held:
-        _check(transaction, request.held, answer)
-    if answer.lost:
-        # Their code is stopped first, and the next turn claims.
+        _check_claims(transaction, request.held, result)
+    if result.lost:
+        # The worker must stop the code of the lost tasks first. Its next poll claims new ones.
         transaction.contended = True
-    elif request.slots > 0 and not (own and _is_over(own)):
-        answer.grants = claim.claim(transaction, claimant, request.slots, search=request.search)
-        answer.more_to_claim = 0 < (transaction.look_again_us or 0) <= transaction.now_us
-    answer.run_is_over = own is not None and _is_over(own)
-    if request.ask_if_idle and not answer.grants:
-        answer.nothing_under_way = not _any_under_way(transaction, claimant, own)
-    return answer
+    elif request.slots > 0 and not (only_run and _is_over(only_run)):
+        result.claimed = claim.claim(transaction, claimant, request.slots, search=request.search)
+        result.more_to_claim = 0 < (transaction.next_poll_us or 0) <= transaction.now_us
+    result.run_is_over = only_run is not None and _is_over(only_run)
+    if request.ask_if_idle and not result.claimed:
+        result.nothing_under_way = not _any_under_way(transaction, claimant, only_run)
+    return result
+
+
+exchange = poll  # MOVED
 
 
 def record_all(
-    transaction: Transaction, claimant: Claimant, reports: list[tuple[ClaimedTask, Report]]
+    transaction: Transaction, claimant: Claimant, reports: list[tuple[ClaimedTask, TaskReport]]
 ) -> None:
-    """For a worker that has gone, and so has no next turn."""
-    if exchange(transaction, PollRequest(claimant, reports)).deferred:
+    """Records all these reports or raises `Busy`. It serves a worker that has stopped and polls no more."""
+    if poll(transaction, PollRequest(claimant, reports)).deferred:
         raise Busy("A run that has a result to record is held by another transaction.")
 
 
-def _record(transaction: Transaction, request: PollRequest, answer: PollResult) -> None:
-    for grant, report in request.reports:
-        stream = transaction.find(grant.stream)
-        # A database that was restored, or has failed over, may never have heard of the task.
-        if not (report.task in stream.state.tasks if stream else transaction.is_busy(grant.stream)):
+def _record_reports(transaction: Transaction, request: PollRequest, result: PollResult) -> None:
+    for claimed, report in request.reports:
+        stream = transaction.find(claimed.stream)
+        # After a restore or a failover, the database may not have the task at all.
+        if not (report.task in stream.state.tasks if stream else transaction.is_busy(claimed.stream)):
             continue
-        if stream is None or (command := task_reports.as_things_stand(transaction, stream, report)) is None:
-            answer.deferred.append((grant, report))
+        if stream is None or (command := _command_for(transaction, stream, report)) is None:
+            result.deferred.append((claimed, report))
             transaction.contended = True
             continue
         try:  # noqa: SIM105
             transaction.execute(stream, command, request.claimant.name)
         except LeaseLost:
-            # An unstarted claim that is handed back too late changes nothing.
+            # The worker handed back an unstarted claim that had already expired, which changes nothing.
             pass
+
+
+def _command_for(transaction: Transaction, stream: Stream, report: TaskReport) -> TaskReport | None:
+    """Returns the command to execute for a report, after checking the facts or decision that it depends on.
+
+    Returns None if another transaction holds one of those, so that the report must wait for the next poll.
+    """
+    try:
+        if type(report) is CompleteTask:
+            _check_expected_facts(transaction, stream, report)
+        elif type(report) is BeginWait and report.topic is not None:
+            version = deferred_work.current_version(transaction, awaited_stream(report), report.after_version)
+            return replace(report, found=version if version > report.after_version else 0)
+    except Busy:
+        return None
+    except Conflict as conflict:
+        assert type(report) is CompleteTask
+        return _fail_on_stale_facts(stream.state.tasks[report.task], report, conflict)
+    except Unreadable as error:
+        deferred_work.log_unreadable(transaction, error, "A step that depends on it escalates.")
+        return FailTask(
+            report.task, report.fence, Failure(type="StoreError", message=str(error)), escalate=True
+        )
+    return report
+
+
+def _check_expected_facts(transaction: Transaction, stream: Stream, report: CompleteTask) -> None:
+    """Raises `Conflict` if a fact that a result depends on has changed. Repeated and late results pass."""
+    task = stream.state.tasks[report.task]
+    if report.expect and holds_claim(task, report.fence) and is_within_timeout(task, transaction.now_us):
+        fact_writes.expect(transaction, report.expect, (stream.state.id, task.id))
+
+
+def _fail_on_stale_facts(task: TaskState, report: CompleteTask, conflict: Conflict) -> FailTask:
+    """Returns the failure of a task whose result depends on a fact that has changed.
+
+    The failure is permanent if the read has been stored, because a retry would replay the same old version.
+    """
+    stale = [
+        [key, version]
+        for key, version in (report.expect or {}).items()
+        if conflict.current[key].version != version
+    ]
+    reads = [answer.value for answer in (task.answers or {}).values() if isinstance(answer.value, list)]
+    message = str(conflict)
+    if is_permanent := any(each in read for each in stale for read in reads):
+        key, version = stale[0]
+        message = (
+            f"Fact {key!r} has moved on from version {version}. The step has made a checkpoint, "
+            "a write or a wait since it read that, so it cannot read again."
+        )
+    return FailTask(
+        report.task, report.fence, Failure(type="Conflict", message=message), hopeless=is_permanent
+    )
 
 
 def _renew(transaction: Transaction, claimant: Claimant, held: list[ClaimedTask]) -> None:
@@ -127,71 +208,86 @@ def _renew(transaction: Transaction, claimant: Claimant, held: list[ClaimedTask]
     leases.renew(transaction.connection, list(renewals), now_us)
 
 
-def _check(transaction: Transaction, held: list[ClaimedTask], answer: PollResult) -> None:
-    transaction.load([grant.stream for grant in held], lock=False)
-    for grant in held:
-        stream = transaction.peek(grant.stream)
-        task = stream.state.tasks.get(grant.task.id) if stream else None
-        if stream is None or task is None or not holds(task, grant.fence):
-            answer.lost.append(grant)
+def _check_claims(transaction: Transaction, held: list[ClaimedTask], result: PollResult) -> None:
+    transaction.load([claimed.stream for claimed in held], lock=False)
+    for claimed in held:
+        stream = transaction.peek(claimed.stream)
+        task = stream.state.tasks.get(claimed.task.id) if stream else None
+        if stream is None or task is None or not holds_claim(task, claimed.fence):
+            result.lost.append(claimed)
         elif must_stop(stream.state, task):
-            answer.asked_to_stop.append(grant)
+            result.asked_to_stop.append(claimed)
 
 
-def _is_over(own: Stream) -> bool:
-    return own.state.ended_us is not None and not own.state.open
+def _is_over(run: Stream) -> bool:
+    return run.state.ended_us is not None and not run.state.open
 
 
-def _any_under_way(transaction: Transaction, claimant: Claimant, own: Stream | None) -> bool:
-    wants = claim.not_paused(transaction, claimant.wants)
-    root = None if own is None else own.place
-    if own is not None and claim.is_small(own):
-        tasks = [task for task in own.state.open.values() if wants(task.action.lane)]
+def _any_under_way(transaction: Transaction, claimant: Claimant, only_run: Stream | None) -> bool:
+    """Returns whether a task that the claimant could take is ready, running, delayed or about to be woken."""
+    wants = claim.without_paused(transaction, claimant.wants)
+    tree_origin = None if only_run is None else only_run.tree_origin
+    if only_run is not None and claim.can_search_in_memory(only_run):
+        tasks = [task for task in only_run.state.open.values() if wants(task.action.lane)]
         if any(task.phase not in ("escalated", "waiting") for task in tasks):
             return True
         if not any(task.wait and task.wait.topic is not None for task in tasks):
             return False
     transaction.flush()
-    return _any_open(transaction, wants, root) or task_reports.news_is_near(transaction, wants, root)
+    return _any_open(transaction, wants, tree_origin) or deferred_work.may_wake_a_task_soon(
+        transaction, wants, tree_origin
+    )
 
 
-def _any_open(transaction: Transaction, wants: ready_tasks.Wants, root: int | None) -> bool:
-    connection, avoid = transaction.connection, transaction.memory.unreadable
-    if root is None and (floors := transaction.floors):
-        if ready_tasks.any_open_above(connection, wants, avoid, floors):
+def _any_open(transaction: Transaction, wants: LaneFilter, tree_origin: int | None) -> bool:
+    connection, avoid = transaction.connection, transaction.cache.unreadable
+    if tree_origin is None and (floors := transaction.queues.floors):
+        if ready_tasks.any_open_above_floors(connection, wants, avoid, floors):
             return True
-        if not transaction.refresh_tasks():
+        # That search can have missed only a task that changed in the meantime.
+        if not transaction.queues.refresh_tasks():
             return False
-    return ready_tasks.any_open(connection, wants, avoid, root)
-
-
-# An agent is told that there is nothing once rivals have held all the ready tasks for this long.
-CLAIM_PATIENCE_S = 0.5
+    return ready_tasks.any_open(connection, wants, avoid, tree_origin)
 
 
 class ExternalClaim(NamedTuple):
-    """`version` and `at_us` are those of the TaskClaimed."""
+    """An `ExternalClaim` is an external agent's claim, with the version and time of its `TaskClaimed`."""
 
-    grant: ClaimedTask
+    claimed: ClaimedTask
     stream: Stream
     version: int
     at_us: int
 
+    @property  # MOVED
+    def grant(self) -> ClaimedTask:
+        return self.claimed
 
-def claim_one(transaction: Transaction, claimant: Claimant, heartbeat: Heartbeat) -> ExternalClaim | None:
-    heartbeats.beat_for_agent(transaction, heartbeat, claimant.lease_s, claimant.actor)
-    # Not by the clock after it, which on a server moves on during a sweep.
-    while transaction.now_us == sweep(transaction, claimant):
+
+def claim_for_agent(
+    transaction: Transaction, claimant: Claimant, heartbeat: Heartbeat
+) -> ExternalClaim | None:
+    """Claims one task for an external agent, or returns None if there is no task for it.
+
+    It fires the due timers first, since there may be no worker to do that. It raises `Busy` if other
+    transactions hold all the ready tasks.
+    """
+    heartbeats.record_agent_heartbeat(transaction, heartbeat, claimant.lease_s, claimant.actor)
+    # `now_us` must be read before the call, because on PostgreSQL the clock moves on while timers fire.
+    while transaction.now_us == fire_due_timers(transaction, claimant):
         transaction.unload()
-    grants = claim.claim(transaction, claimant, 1)
-    if not grants and transaction.contended:
+    for claimed in claim.claim(transaction, claimant, 1):
+        return ExternalClaim(
+            claimed, transaction.get(claimed.stream), claimed.task.version, claimed.task.since_us
+        )
+    if transaction.contended:
         raise Busy("Other transactions hold the tasks that are ready.")
-    for grant in grants:
-        return ExternalClaim(grant, transaction.get(grant.stream), grant.task.version, grant.task.since_us)
     return None
 
 
-def renew(
+claim_one = claim_for_agent  # MOVED
+
+
+def renew_for_agent(
     transaction: Transaction,
     stream_id: str,
     claim: ExpireClaim,
@@ -199,28 +295,40 @@ def renew(
     lease_s: float,
     actor: str,
 ) -> bool | LeaseLost:
-    """Whether the holder is asked to stop. A loss is returned, not raised, so that it is committed."""
+    """Renews an external agent's lease, and returns whether the agent is asked to stop.
+
+    If the claim is lost, the error is returned and not raised, so that the claim's expiry is committed.
+    """
     stream = transaction.get(stream_id)
-    heartbeats.beat_for_agent(transaction, heartbeat, lease_s, actor)
+    heartbeats.record_agent_heartbeat(transaction, heartbeat, lease_s, actor)
     deadline_us = transaction.now_us + micros(lease_s)
-    # A renewal does not outlast a timeout or an undo's grace period.
+    # Despite the renewal, the claim ends if its timeout or the grace period of an undo is over.
     transaction.execute(stream, replace(claim, renewed_us=deadline_us), actor)
     task = stream.state.tasks[claim.task]
-    if not holds(task, claim.fence):
+    if not holds_claim(task, claim.fence):
         return lease_lost(stream.state, task, claim.fence)
     leases.renew(transaction.connection, [(stream_id, claim.fence, deadline_us, None)], transaction.now_us)
     return must_stop(stream.state, task)
 
 
-def report(
-    transaction: Transaction, stream_id: str, command: Report, actor: str
+renew = renew_for_agent  # MOVED
+
+
+def report_for_agent(
+    transaction: Transaction, stream_id: str, command: TaskReport, actor: str
 ) -> tuple[RunState, bool, LeaseLost | None]:
-    """Also whether it was news. A late report's refusal is returned, so that the report is kept."""
+    """Records an external agent's report. Returns the run's state, whether it gained an event, and an error.
+
+    The error is for a late report. It is returned and not raised, so that the late result is committed.
+    """
     stream = transaction.get(stream_id)
-    state, before = stream.state, stream.state.version
+    state, version_before = stream.state, stream.state.version
     if isinstance(command, CompleteTask):
-        task_reports.check_expected(transaction, stream, command)
+        _check_expected_facts(transaction, stream, command)
     transaction.execute(stream, command, actor)
     is_late = state.ended_claims[command.fence] in ("late", "ended_late")
-    refusal = lease_lost(state, state.tasks[command.task], command.fence) if is_late else None
-    return state, state.version > before, refusal
+    error = lease_lost(state, state.tasks[command.task], command.fence) if is_late else None
+    return state, state.version > version_before, error
+
+
+report = report_for_agent  # MOVED

@@ -1,4 +1,7 @@
-"""Sets, removes and fires schedules. A firing and its run share a commit, under the schedule's lock."""
+"""This module sets, removes and fires cron schedules.
+
+A firing is committed together with the run that it starts, under the schedule's lock, so it happens once.
+"""
 
 import os
 from collections.abc import Callable, Sequence
@@ -11,14 +14,14 @@ from orchestrator.events.catalog import Unreadable
 from orchestrator.events.envelope import RUN_PREFIX, SCHEDULE_PREFIX
 from orchestrator.events.types import ScheduleFired, ScheduleRemoved, ScheduleSet
 from orchestrator.rules import cron
-from orchestrator.rules.commands import StartRun
 from orchestrator.rules.derived_keys import same_value
 from orchestrator.rules.graph import Graph
+from orchestrator.rules.run import StartRun
 
-# A saga's name to its plan, if this process has its code.
-Plans = Callable[[str], Graph | None]
+# Returns the plan of the saga with this name, or None if this process does not have the saga's code.
+PlanLookup = Callable[[str], Graph | None]
 
-# A gap without workers that is shorter than this, as in a deploy, loses no firing.
+# No firing is lost if workers are absent for less than this, as they may be during a deploy.
 _CATCH_UP_US = 3_600 * 1_000_000
 
 
@@ -30,81 +33,96 @@ def put(
     plan_for: Callable[[str, Any], Graph | None],
     actor: str,
 ) -> None:
-    """The same settings again change nothing, so every process may declare its schedules as it starts.
+    """Creates or changes a schedule. The same settings change nothing, so every process may declare them.
 
-    Other settings first fire what is due by the old ones. Those runs have the old saga and input if
-    `plan_for` finds code for them, and otherwise the new ones, whose plan is `graph`.
+    A change first fires what is due under the old settings. Those runs get the old saga and input if
+    `plan_for` finds code for them. Otherwise they get the new saga and input, whose plan is `graph`.
     """
-    head, mine = transaction.registers.hold_latest(SCHEDULE_PREFIX + name), wanted.model_dump()
+    head, settings = transaction.registers.lock_and_read(SCHEDULE_PREFIX + name), wanted.model_dump()
     firings: list[ScheduleFired] = []
     if isinstance(old := head.event, ScheduleSet | ScheduleFired):
-        if same_value(old.model_dump(include={*mine}), mine):
+        if same_value(old.model_dump(include={*settings}), settings):
             return
         if (old_graph := plan_for(old.saga, old.input)) is None:
             old = old.model_copy(update={"saga": wanted.saga, "input": wanted.input})
-        graph, firings = old_graph or graph, _due(name, old, head.at_us, transaction.now_us)
-    _record(transaction, name, [*firings, wanted], graph, actor)
+        graph, firings = old_graph or graph, _due_firings(name, old, head.at_us, transaction.now_us)
+    _append_and_start(transaction, name, [*firings, wanted], graph, actor)
 
 
 def remove(transaction: Transaction, name: str, actor: str) -> None:
-    latest = transaction.registers.hold_latest(SCHEDULE_PREFIX + name).event
+    """Removes a schedule. Raises `NotFound` if no schedule has ever had this name."""
+    latest = transaction.registers.lock_and_read(SCHEDULE_PREFIX + name).event
     if latest is None:
         raise NotFound(f"There is no schedule named {name!r}.")
     if not isinstance(latest, ScheduleRemoved):
         transaction.registers.append(SCHEDULE_PREFIX + name, ScheduleRemoved(), actor)
 
 
-def fire(transaction: Transaction, stream: str, plans: Plans, actor: str) -> bool:
-    """False if another transaction holds it. One that cannot fire here is reported, and left for others."""
+def fire(transaction: Transaction, stream: str, plans: PlanLookup, actor: str) -> bool:
+    """Starts the runs that a schedule is due to start. Returns False if another transaction holds it.
+
+    If this process cannot fire the schedule, it logs why, and leaves the schedule for another worker.
+    """
     name = stream.removeprefix(SCHEDULE_PREFIX)
     try:
-        seen = transaction.registers.read(stream)
-        if not isinstance(seen.event, ScheduleSet | ScheduleFired):
+        latest = transaction.registers.read(stream)
+        if not isinstance(latest.event, ScheduleSet | ScheduleFired):
             return True
-        graph = plans(seen.event.saga)
+        graph = plans(latest.event.saga)
         if graph is None:
-            raise NotFound(f"This worker has no saga named {seen.event.saga!r}.")
-        if transaction.registers.lock(stream) != seen:
+            raise NotFound(f"This worker has no saga named {latest.event.saga!r}.")
+        if transaction.registers.try_lock(stream) != latest:
             return False
-        _record(transaction, name, _due(name, seen.event, seen.at_us, transaction.now_us), graph, actor)
+        _append_and_start(
+            transaction,
+            name,
+            _due_firings(name, latest.event, latest.at_us, transaction.now_us),
+            graph,
+            actor,
+        )
     except (InvalidInput, NotFound, Unreadable) as error:
-        transaction.memory.complain(f"Schedule {name!r} is due, and waits for another worker. {error}")
+        transaction.cache.log_once(f"Schedule {name!r} is due, and waits for another worker. {error}")
     return True
 
 
-def _due(name: str, latest: ScheduleSet | ScheduleFired, since_us: int, now_us: int) -> list[ScheduleFired]:
-    """One for each time that has come. After a long outage, one for the latest alone."""
-    line, zone, times = latest.cron, latest.timezone, list[int]()
-    time_us = cron.next_after(line, zone, since_us)
+def _due_firings(
+    name: str, latest: ScheduleSet | ScheduleFired, since_us: int, now_us: int
+) -> list[ScheduleFired]:
+    """Returns a firing for each time that has passed, or after a long outage only for the latest time."""
+    expression, zone, times = latest.cron, latest.timezone, list[int]()
+    time_us = cron.next_after(expression, zone, since_us)
     missed = False
     if now_us - time_us >= _CATCH_UP_US:
-        times.append(cron.latest_until(line, zone, time_us, now_us))
+        times.append(cron.latest_until(expression, zone, time_us, now_us))
         missed = times[0] != time_us
     else:
         while time_us <= now_us:
             times.append(time_us)
-            time_us = cron.next_after(line, zone, time_us)
+            time_us = cron.next_after(expression, zone, time_us)
     runs = (f"{name}-{to_datetime(each):%Y-%m-%dT%H:%MZ}" for each in times)
     return [
-        ScheduleFired(run=run, missed=missed, saga=latest.saga, input=latest.input, cron=line, timezone=zone)
+        ScheduleFired(
+            run=run, missed=missed, saga=latest.saga, input=latest.input, cron=expression, timezone=zone
+        )
         for run in runs
     ]
 
 
-def _record(
+def _append_and_start(
     transaction: Transaction,
     name: str,
     events: Sequence[ScheduleSet | ScheduleFired],
     graph: Graph,
     actor: str,
 ) -> None:
-    """Append the events, and then start the runs that they name.
+    """Appends a schedule's events, and then starts the runs that they name.
 
-    Loading a run moves a server's clock on, and a time that passed before an event would never fire.
+    The order matters. On PostgreSQL, loading a run moves the transaction's clock on, and a firing time that
+    passed before an event's timestamp would be skipped.
     """
     for event in events:
         transaction.registers.append(SCHEDULE_PREFIX + name, event, actor)
     for event in events:
         if isinstance(event, ScheduleFired) and transaction.peek_or_load(RUN_PREFIX + event.run) is None:
             start = StartRun(event.saga, os.urandom(16).hex(), event.input, {"schedule": name})
-            transaction.execute(transaction.get_or_begin(RUN_PREFIX + event.run, graph, actor), start, actor)
+            transaction.execute(transaction.get_or_create(RUN_PREFIX + event.run, graph, actor), start, actor)

@@ -1,64 +1,75 @@
-"""Fires the timers: delays, waits, timeouts, leases, schedules, decisions and heartbeats. Anyone may."""
+"""This module fires the timers that are due: delays, waits, timeouts, leases, schedules and decisions.
 
-from orchestrator.coordination import task_reports
-from orchestrator.engine.claimed_task import Claimant
+It also marks silent workers as dead and processes the outbox. Any worker or agent may do all this, so no
+process is in charge of it.
+"""
+
+from orchestrator.coordination import deferred_work
 from orchestrator.engine.transaction import Transaction
 from orchestrator.limits import MAX_POSITION
 from orchestrator.queries import timers
-from orchestrator.rules.commands import ExpireClaim, WakeTask
+from orchestrator.queries.timers import TimerCommand
+from orchestrator.rules.claims import ExpireClaim
 from orchestrator.scheduling import heartbeats, schedules
+from orchestrator.scheduling.claim import Claimant
 
-# How soon a timer is looked at again, if another transaction held its stream.
+# How soon a timer is tried again if another transaction held its stream.
 _RETRY_US = 20_000
 
 
-def sweep(transaction: Transaction, claimant: Claimant) -> int | None:
-    """Fire a batch. Returns when to sweep again: the time at which it began, if there are more."""
-    connection, now_us, avoid = transaction.connection, transaction.now_us, transaction.memory.unreadable
-    due = timers.due(connection, now_us, avoid, transaction.floors, transaction.memory.checked)
-    transaction.memory.checked, actor, held = due.checked, claimant.actor or claimant.name, False
+def fire_due_timers(transaction: Transaction, claimant: Claimant) -> int | None:
+    """Fires one batch of due timers, and returns when to call again, or None if no timer is set.
+
+    If more timers are due already, the result is the value that `transaction.now_us` had before the call.
+    """
+    connection, cache, now_us = transaction.connection, transaction.cache, transaction.now_us
+    due = timers.due(connection, now_us, cache.unreadable, transaction.queues.floors, cache.lease_check)
+    cache.lease_check = due.checked
+    actor, was_blocked = claimant.actor or claimant.name, False
     if claimant.plans is not None:
-        for (stream_id,) in due.schedules:
-            held |= not schedules.fire(transaction, stream_id, claimant.plans, actor)
-    for (worker,) in due.silent_workers:
-        held |= not heartbeats.mark_dead(transaction, worker, actor)
-    transaction.load([stream_id for stream_id, _ in due.commands])
-    if due.commands and not connection.exclusive and isinstance(due.commands[0][1], ExpireClaim):
-        # A claim may have been renewed just before we had its stream.
-        due = timers.due(connection, now_us, avoid, transaction.floors)
-    _end_transactions(transaction, due.commands)
-    done = sum(_fire(transaction, *each, actor) for each in due.commands)
-    attended = sum(task_reports.attend(transaction, *each, actor) for each in due.topics.items())
-    # An auction may have to hear what has just become of its winner's task.
-    if (done or attended) and (
-        due.more or any(stream.state.source for stream in transaction.changed.values())
-    ):
+        for stream_id in due.schedules:
+            was_blocked |= not schedules.fire(transaction, stream_id, claimant.plans, actor)
+    for worker in due.silent_workers:
+        was_blocked |= not heartbeats.mark_dead(transaction, worker, actor)
+    transaction.load([timer.stream for timer in due.commands])
+    if due.commands and not connection.exclusive and isinstance(due.commands[0].command, ExpireClaim):
+        # Expired claims come first. One of them may have been renewed just before its run was locked.
+        due = timers.due(connection, now_us, cache.unreadable, transaction.queues.floors)
+    _terminate_step_transactions(transaction, due.commands)
+    fired = sum(_fire(transaction, timer, actor) for timer in due.commands)
+    processed = sum(
+        deferred_work.process(transaction, stream_id, entries, actor)
+        for stream_id, entries in due.deferred_work.items()
+    )
+    # A change to a run that an auction started leaves an outbox entry for the auction, which is due at once.
+    if (fired or processed) and (due.more or any(each.state.source for each in transaction.changed.values())):
         return now_us
-    held |= done < len(due.commands)
-    transaction.contended |= held
-    if held or attended < len(due.topics) or transaction.has_reminded:
+    was_blocked |= fired < len(due.commands)
+    transaction.contended |= was_blocked
+    if was_blocked or processed < len(due.deferred_work) or transaction.has_deferred_work:
         return min(transaction.now_us + _RETRY_US, due.next_us or MAX_POSITION)
     return due.next_us
 
 
-def _end_transactions(transaction: Transaction, commands: list[tuple[str, WakeTask | ExpireClaim]]) -> None:
-    """A step that has lost its claim can commit nothing, so its `ctx.transaction` must not keep its locks.
+def _terminate_step_transactions(transaction: Transaction, due: list[TimerCommand]) -> None:
+    """Ends the open `ctx.transaction` of each expired claim, since it holds locks and can never commit.
 
-    That may hold the run itself. Then the sweep comes round often, and the server is not asked each time.
+    Such a transaction may have locked the run itself. The claim's timer is then retried often, so each claim
+    is remembered, and PostgreSQL is asked only once.
     """
-    memory = transaction.memory
-    claims = {(stream_id, each.fence) for stream_id, each in commands if isinstance(each, ExpireClaim)}
-    if claims - memory.ended_claims:
+    claims = {(stream_id, command.fence) for stream_id, command in due if isinstance(command, ExpireClaim)}
+    if claims - transaction.cache.terminated_claims:
         transaction.connection.end_transactions_of(claims)
-    memory.ended_claims = claims
+    transaction.cache.terminated_claims = claims
 
 
-def _fire(transaction: Transaction, stream_id: str, command: WakeTask | ExpireClaim, actor: str) -> bool:
-    """False if another transaction holds what it needs."""
-    stream = transaction.find(stream_id)
+def _fire(transaction: Transaction, timer: TimerCommand, actor: str) -> bool:
+    """Fires one task's timer. Returns False if another transaction holds something that it needs."""
+    stream = transaction.find(timer.stream)
     if stream is None:
-        return stream_id in transaction.memory.unreadable
-    if not task_reports.before_timeout(transaction, stream, stream.state.tasks[command.task], actor):
+        return timer.stream in transaction.cache.unreadable
+    task = stream.state.tasks[timer.command.task]
+    if not deferred_work.check_wait_before_timeout(transaction, stream, task, actor):
         return False
-    transaction.execute(stream, command, actor)
+    transaction.execute(stream, timer.command, actor)
     return True

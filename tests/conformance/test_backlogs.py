@@ -40,7 +40,7 @@ def test_nobody_steals_from_a_live_worker_with_a_free_slot(app):
 
 
 def test_a_task_is_stolen_only_once_it_has_waited_however_fresh_the_back_is(make_app, clock, monkeypatch):
-    monkeypatch.setattr("orchestrator.scheduling.claim._DEEP", 2)
+    monkeypatch.setattr("orchestrator.scheduling.claim._SEARCH_DEPTH", 2)
     app = make_app(queues=[Queue("default", steal_after=5)])
     assign(app, "a", 2)
     assert (taken(app, "a"), taken(app, "thief")) == ("a0", None)
@@ -155,7 +155,7 @@ def test_an_agent_that_has_moved_to_another_queue_keeps_no_backlog_in_its_old_on
 
 
 def test_a_thief_finds_a_free_key_between_full_ones(make_app, monkeypatch):
-    monkeypatch.setattr("orchestrator.scheduling.claim._DEEP", 2)
+    monkeypatch.setattr("orchestrator.scheduling.claim._SEARCH_DEPTH", 2)
     app = make_app(queues=[Queue("default", per_key=1)])
     for key in "aaabaa":
         app.enqueue("task", key, key=key, assign="owner")

@@ -89,15 +89,15 @@ def test_more_hung_steps_than_slots_each_fail_at_their_timeout(app, clock):
 
 
 def test_a_claim_won_as_the_stop_comes_goes_back_at_no_cost(make_app, monkeypatch):
-    calls, seal = [], transaction.seal
+    calls, new_record = [], transaction.new_record
     app = make_app(one_step(calls.append))
 
     def stop_at_the_claim(event, *place):
         if isinstance(event, TaskClaimed):
             worker.stop()
-        return seal(event, *place)
+        return new_record(event, *place)
 
-    monkeypatch.setattr(transaction, "seal", stop_at_the_claim)
+    monkeypatch.setattr(transaction, "new_record", stop_at_the_claim)
     with app.worker() as worker:
         run = app.start("saga")
         eventually(lambda: "TaskClaimed" in types(run))

@@ -221,7 +221,7 @@ def test_what_follows_from_an_open_breaker_is_claimed_under_a_limit(make_app, li
 
 
 def test_run_goes_on_with_one_branch_while_another_is_throttled(make_app, clock, monkeypatch):
-    monkeypatch.setattr("orchestrator.scheduling.claim._DEEP", 2)
+    monkeypatch.setattr("orchestrator.scheduling.claim._SEARCH_DEPTH", 2)
     app, saga = make_app(queues=[Queue("slow", rate="1/d")]), Saga("saga")
     saga.step(lambda ctx: None, name="wide", each=lambda ctx: range(100), queue="slow", priority=1)
     saga.step(

@@ -11,7 +11,7 @@ MIB = 2**20
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc keeps what has been freed")
 def test_freed_memory_goes_back_to_the_system_as_runs_leave_the_cache(app, monkeypatch):
     monkeypatch.setattr("orchestrator.engine.cache._MAX_CACHED_BYTES", 0)
-    monkeypatch.setattr("orchestrator.engine.cache._PAUSE_S", 0)
+    monkeypatch.setattr("orchestrator.engine.cache._TRIM_INTERVAL_S", 0)
     app.enqueue("task")
     # Holes between blocks that stay, as the cache leaves them.
     blocks = [b"x" * (MIB // 32 + number) for number in range(2_048)]

@@ -1,0 +1,102 @@
+"""This module does the coordination work that a write could not finish itself, and closes due decisions.
+
+A write to a fact or a decision leaves an outbox entry when it cannot wake all the waiting tasks. So does a
+run that cannot end its auctions or marker claims. Workers process those entries along with their timers.
+"""
+
+from orchestrator.coordination import ownership, wake_ups
+from orchestrator.coordination.decisions import queries as decision_queries
+from orchestrator.coordination.decisions import writes as decision_writes
+from orchestrator.engine.cache import Stream, UnreadableRelative
+from orchestrator.engine.projector import awaited_stream
+from orchestrator.engine.transaction import Transaction
+from orchestrator.events.catalog import Unreadable
+from orchestrator.events.envelope import DECISION_PREFIX, RUN_PREFIX
+from orchestrator.limits import MAX_COUNT
+from orchestrator.queries.ready_tasks import LaneFilter
+from orchestrator.rules.state import TaskState
+from orchestrator.store import outbox
+from orchestrator.store.database import Busy
+
+# A worker that would stop for lack of work stays if a decision is due within this time.
+_SOON_US = 3_000_000
+# The most decisions, and the most waiting tasks for each, that are checked for that.
+_MAX_CHECKED = 100
+
+
+def process(transaction: Transaction, stream_id: str, entries: list[str], actor: str) -> bool:
+    """Does the pending work of a run, a fact or a decision, and deletes its outbox `entries`.
+
+    Returns False if another transaction's locks prevented any progress.
+    """
+    made_progress = True
+    try:
+        if stream_id.startswith(RUN_PREFIX):
+            stream = transaction.get(stream_id)
+            for task in list(stream.state.open.values()):
+                _end_wait_if_met(transaction, stream, task, actor, lock=False)
+            if stream.state.has_owned:
+                ownership.settle(transaction, stream, list(stream.state.tasks.values()), actor)
+        elif version := current_version(transaction, stream_id):
+            # Any new outbox entry that this leaves goes to the back, so it delays no other entry.
+            made_progress = wake_ups.wake(transaction, stream_id, version, actor)
+    except Busy:
+        return False
+    except Unreadable as error:
+        log_unreadable(transaction, error, "It is left alone.")
+        transaction.cache.unreadable.add(stream_id)
+        return True
+    outbox.drop(transaction.connection, entries)
+    return made_progress
+
+
+def check_wait_before_timeout(transaction: Transaction, stream: Stream, task: TaskState, actor: str) -> bool:
+    """Ends a task's wait if its fact or decision has already changed, so that the wait does not time out.
+
+    The wake-up may still be in the outbox. Returns False if the fact or decision is locked.
+    """
+    try:
+        _end_wait_if_met(transaction, stream, task, actor)
+    except Busy:
+        return False
+    except Unreadable as error:
+        log_unreadable(transaction, error, "Waits for it time out.")
+    return True
+
+
+def may_wake_a_task_soon(transaction: Transaction, wants: LaneFilter, tree_origin: int | None) -> bool:
+    """Returns whether the outbox has work, or a wanted task waits for a decision that is nearly due."""
+    connection, avoid = transaction.connection, transaction.cache.unreadable
+    return outbox.any_pending(connection, avoid) or any(
+        wants(task.lane) and tree_origin in (None, task.origin) and task.stream not in avoid
+        for decision in decision_queries.due(connection, transaction.now_us + _SOON_US, avoid, _MAX_CHECKED)
+        for task in wake_ups.waiting_tasks(connection, decision, 1, _MAX_CHECKED)
+    )
+
+
+def current_version(transaction: Transaction, stream_id: str, after_version: int = MAX_COUNT) -> int:
+    """Locks a fact or a decision and returns its version. A decision without an outcome counts as version 0.
+
+    A fact that is already past `after_version` is not locked.
+    """
+    if stream_id.startswith(DECISION_PREFIX):
+        state = decision_writes.lock_and_catch_up(transaction, stream_id.removeprefix(DECISION_PREFIX))
+        return state.version if state and state.ends_waits else 0
+    version = transaction.registers.read(stream_id).version
+    return version if version > after_version else transaction.registers.lock_and_read(stream_id).version
+
+
+def log_unreadable(transaction: Transaction, error: Unreadable, consequence: str) -> None:
+    """Logs once that a stream cannot be read. It raises an `UnreadableRelative`, which needs a rollback."""
+    if isinstance(error, UnreadableRelative):
+        raise error
+    transaction.cache.log_once(f"{error} {consequence}")
+
+
+def _end_wait_if_met(
+    transaction: Transaction, stream: Stream, task: TaskState, actor: str, *, lock: bool = True
+) -> None:
+    if task.wait is not None and task.wait.topic is not None:
+        awaited = awaited_stream(task.wait)
+        version = current_version(transaction, awaited, task.wait.after_version if lock else -1)
+        wake_ups.wake_task(transaction, stream, task.id, awaited, version, actor)
