@@ -26,7 +26,7 @@ from orchestrator.rules.lanes import Lane, read_lane, shorten
 from orchestrator.scheduling.claim import Claimant
 from orchestrator.scheduling.timers import fire_due_timers
 from orchestrator.store.connection import Connection
-from orchestrator.store.files import FolderUnavailable, MissingFile
+from orchestrator.store.content_store import FolderUnavailable, MissingFile
 from orchestrator.worker.settings import Settings
 
 # Checks the caller's token again after a wait, and raises if the caller may no longer claim.

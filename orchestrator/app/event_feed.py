@@ -233,7 +233,7 @@ class EventFeed:
 
     def _check_log(self, waiters: dict[Future[Any], int]) -> float | None:
         if (early_s := self._ticked_at + _TICK_S - steady()) <= 0:
-            position = self._watcher.database.read(log.last_settled_position, following=True)
+            position = self._watcher.database.read(log.last_safe_position, following=True)
             self._last_position, self._ticked_at = (
                 position,
                 steady() if position != self._last_position else self._ticked_at,

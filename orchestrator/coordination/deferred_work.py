@@ -46,7 +46,7 @@ def process(transaction: Transaction, stream_id: str, entries: list[str], actor:
         log_unreadable(transaction, error, "It is left alone.")
         transaction.cache.unreadable.add(stream_id)
         return True
-    outbox.drop(transaction.connection, entries)
+    outbox.remove(transaction.connection, entries)
     return made_progress
 
 

@@ -10,8 +10,8 @@ from orchestrator.events.envelope import BREAKER_PREFIX, RUN_PREFIX
 from orchestrator.events.types import BreakerHalfOpened, Payload
 from orchestrator.rules import breaker
 from orchestrator.rules.breaker import ClaimOutcome
-from orchestrator.rules.common import holds_claim
 from orchestrator.rules.state import RunState, TaskState
+from orchestrator.rules.tasks import holds_claim
 
 # `closed` lets all claims through, and `open` none. `probe` lets one through, to test whether the step works.
 BreakerGate = Literal["closed", "probe", "open"]

@@ -46,7 +46,9 @@ class ExternalTransaction:
         """Does what `commit` does, and retries while a worker has locked a run that `work` needs."""
         return retry_while_locked(
             partial(self.commit, work),
-            sleep=lambda seconds: caller_session.aside(self._caller, partial(time.sleep, seconds)),
+            sleep=lambda seconds: caller_session.run_off_event_loop(
+                self._caller, partial(time.sleep, seconds)
+            ),
         )
 
     commit_patiently = commit_when_unlocked  # MOVED
@@ -85,4 +87,4 @@ class ExternalTransaction:
                 recorded.set()
 
         threading.Thread(target=record, name="orchestrator-plan", daemon=True).start()
-        return caller_session.aside(self._caller, partial(recorded.wait, _PLAN_WAIT_S))
+        return caller_session.run_off_event_loop(self._caller, partial(recorded.wait, _PLAN_WAIT_S))

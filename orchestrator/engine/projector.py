@@ -15,14 +15,14 @@ from orchestrator.events.envelope import DECISION_PREFIX, FACT_PREFIX, RUN_PREFI
 from orchestrator.events.types import Payload, ScheduleFired, ScheduleSet
 from orchestrator.queries.rows import RunFields, TaskFields
 from orchestrator.queries.run_counts import OUTCOMES
-from orchestrator.rules import cron, priority
+from orchestrator.rules import cron
 from orchestrator.rules.state import RunState, TaskState, WaitState
-from orchestrator.rules.tasks import lane_of, revoke_at
+from orchestrator.rules.tasks import indexed_key_of, lane_of, revoke_at
 from orchestrator.rules.waits import BeginWait
 from orchestrator.store import label_pairs
 from orchestrator.store.connection import Connection, Row
 from orchestrator.store.statements import Insert, Statement, among, columns_from
-from orchestrator.store.tables import LABELS, REGISTERS, RUNS, TALLIES, TASKS
+from orchestrator.store.tables import LABELS, REGISTERS, RUN_COUNTS, RUNS, TASKS
 
 if TYPE_CHECKING:  # TRANSITIONAL
     from orchestrator.queries.run_status import RunStatus
@@ -33,7 +33,7 @@ _RUNS = Insert(
 )
 _TASKS = Insert(TASKS, replace=columns_from(TASKS, "phase"))
 _LABELS = Insert(LABELS)
-_TALLIES = Insert(TALLIES, add=OUTCOMES)
+_TALLIES = Insert(RUN_COUNTS, add=OUTCOMES)
 _REGISTERS = Insert(REGISTERS, replace=("version", "due_us"))
 _COMPACTED = Statement(update(RUNS).where(among(RUNS.c.stream, "streams")).values(compacted=true()))
 
@@ -160,7 +160,7 @@ def task_row(stream: str, origin: int, state: RunState, task: TaskState) -> Row:
         task.phase,
         task.rank if is_open else 0,
         lane_of(task) if is_open else None,
-        priority.indexed_key_of(task) if is_open else None,
+        indexed_key_of(task) if is_open else None,
         task.since_us if is_open else 0,
         due_us,
         revoke_us,

@@ -15,13 +15,13 @@ from orchestrator.engine.cache import LoadedRuns, ProcessCache, Stream
 from orchestrator.engine.transaction import SettleOwnership, Transaction, run_transaction
 from orchestrator.errors import LeaseLost, StoreError, Unreachable
 from orchestrator.rules.checkpoints import StoreCheckpoint
-from orchestrator.rules.common import holds_claim
 from orchestrator.rules.state import RecordedCall, TaskState
+from orchestrator.rules.tasks import holds_claim
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import (
     BLOCKING_S,
+    ENGINE_STATEMENTS_ONLY,
     LOCK_WAIT_S,
-    OWN_STATEMENTS,
     Busy,
     Database,
     InDoubt,
@@ -147,7 +147,7 @@ class StepTransactions:
             if lock_first:
                 self._retry_while_locked(claim, self._database.join, caller, partial(self._lock_run, claim))
             command = in_session(caller, work)
-            caller.execution_options(**{OWN_STATEMENTS: True})
+            caller.execution_options(**{ENGINE_STATEMENTS_ONLY: True})
             transaction = self._retry_while_locked(
                 claim, self._join, caller, partial(self._write_checkpoint, claim, command, actor)
             )

@@ -177,7 +177,7 @@ class TaskCache:
             self._unseen = _skip_committed(connection, self._unseen)
         self._kept_until = steady() + KEPT_S if is_kept else 0.0
         running = connection.fetch_later(_RUNNING)
-        holds = rate_limits.holds(connection, now_us)
+        holds = rate_limits.active_holds(connection, now_us)
         self.running_by_queue, self.running_by_key, self.holds, self._hold_ends = Counter(), Counter(), {}, []
         self._running, self._running_count, self._full_keys, self.floors = {}, 0, {}, None
         for entry in running():
@@ -208,7 +208,7 @@ class TaskCache:
             for (stream, task), event_type in tasks.items()
             if event_type != TaskCompleted.__name__
         ]
-        hold_rows = [rate_limits.ending_at(connection, until_us) for until_us in changes.hold_ends]
+        hold_rows = [rate_limits.holds_ending_at(connection, until_us) for until_us in changes.hold_ends]
         connection.wait()
         entries = [entry for rows in task_rows for entry in rows()]
         removed = list(filter(None, (self._remove_running(stream, task) for stream, task in tasks)))

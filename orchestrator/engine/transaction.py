@@ -34,7 +34,6 @@ from orchestrator.queries.index_floors import IndexFloors
 from orchestrator.queries.queue_snapshot import POLICY_PROBE, SETTINGS_PROBE, QueueSnapshot, build_snapshot
 from orchestrator.queries.ready_tasks import LANES
 from orchestrator.queries.workers import WorkerDirectory
-from orchestrator.rules import priority
 from orchestrator.rules.breaker import ClaimOutcome, claim_outcome_of
 from orchestrator.rules.children import ChildUpdate, Message, messages_for_relatives
 from orchestrator.rules.claims import AssignTask, ClaimTask
@@ -43,7 +42,7 @@ from orchestrator.rules.graph import Graph
 from orchestrator.rules.machine import decide, evolve, follow_up
 from orchestrator.rules.ownership import affected_owners
 from orchestrator.rules.state import DEADLINE_TASK, RunState, TaskState
-from orchestrator.rules.tasks import must_stop
+from orchestrator.rules.tasks import indexed_key_of, must_stop
 from orchestrator.rules.waits import WakeTask
 from orchestrator.store import log, outbox, rate_limits
 from orchestrator.store.connection import Connection
@@ -344,7 +343,7 @@ class Transaction:
 
     def defer_to_outbox(self, stream_id: str) -> None:
         """Leaves an outbox entry, so that a worker does this stream's follow-up work later."""
-        outbox.leave(self.connection, stream_id, self.now_us)
+        outbox.add(self.connection, stream_id, self.now_us)
         self.has_deferred_work = True
 
     remind = defer_to_outbox  # MOVED
@@ -505,9 +504,9 @@ class Transaction:
 
     def _put_on_hold(self, task: TaskState, deferred: TaskDeferred) -> None:
         """Stops claims from the task's key or its whole queue, for the delay that a `RetryAfter` gave."""
-        key = priority.indexed_key_of(task) if deferred.scope == "key" else None
+        key = indexed_key_of(task) if deferred.scope == "key" else None
         until_us = self.now_us + micros(deferred.delay)
-        rate_limits.hold(self.connection, task.action.queue, key or "", until_us, self.now_us)
+        rate_limits.add_hold(self.connection, task.action.queue, key or "", until_us, self.now_us)
         self.queues.is_outdated = True
 
     def _notify(self, stream: Stream) -> None:

@@ -28,10 +28,10 @@ from orchestrator.saga.view import EVERY_TYPE, Handler, View
 from orchestrator.store import log_scans, view_cursors
 from orchestrator.store.archive import ArchiveReader, watermark
 from orchestrator.store.connection import Connection
+from orchestrator.store.content_store import MissingFile
 from orchestrator.store.database import Busy
-from orchestrator.store.files import MissingFile
-from orchestrator.store.leases import RENEWALS_PER_LEASE
-from orchestrator.store.storage import Storage
+from orchestrator.store.file_storage import Storage
+from orchestrator.store.heartbeats import RENEWALS_PER_LEASE
 from orchestrator.store.view_cursors import ViewCursor
 
 logger = logging.getLogger("orchestrator")
@@ -167,7 +167,7 @@ class ViewFollower:
         """Gives up the view's lease, so that another process need not wait for it to expire."""
 
         def release(connection: Connection) -> None:
-            found = view_cursors.hold(connection, self._view.name)
+            found = view_cursors.lock(connection, self._view.name)
             if found is not None and found.owner == self._owner:
                 view_cursors.save(connection, found._replace(owner=None, until_us=0))
 
@@ -209,7 +209,7 @@ class ViewFollower:
             raise _CursorMoved
         return (
             cursor,
-            log_scans.after(connection, cursor.position, self._handlers.types),
+            log_scans.page_after(connection, cursor.position, self._handlers.types),
             watermark(connection),
             now_us,
         )
@@ -267,7 +267,7 @@ class ViewFollower:
         return "stopped"
 
     def _lock_cursor(self, cursor: ViewCursor, connection: Connection) -> None:
-        found = view_cursors.hold(connection, cursor.name) or ViewCursor(cursor.name)
+        found = view_cursors.lock(connection, cursor.name) or ViewCursor(cursor.name)
         is_free = found.holder(connection.now_us()) in (None, self._owner)
         if not is_free or (found.position, found.fresh) != (cursor.position, cursor.fresh):
             raise _CursorMoved

@@ -22,9 +22,8 @@ from sqlalchemy import (
 )
 
 from orchestrator.queries.index_floors import FRONT, IndexFloors, IndexPosition
-from orchestrator.rules import priority
 from orchestrator.rules.state import TaskState
-from orchestrator.rules.tasks import lane_of
+from orchestrator.rules.tasks import indexed_key_of, lane_of
 from orchestrator.store.connection import Connection, Row
 from orchestrator.store.statements import Query, Statement, among, in_phase
 from orchestrator.store.tables import EVENTS, TASKS
@@ -163,7 +162,7 @@ _SOME_DELAYED = Statement(
 
 def from_state(stream: str, tree_origin: int, task: TaskState) -> ReadyTask:
     """Returns the row that a ready task in memory will have once it is flushed."""
-    lane, key = lane_of(task), priority.indexed_key_of(task)
+    lane, key = lane_of(task), indexed_key_of(task)
     return _FRONT_OF_ALL.make_row(
         (task.rank, tree_origin, task.id, stream, lane, key, task.urgency, task.since_us)
     )

@@ -13,10 +13,10 @@ from orchestrator.events.types import Outcome
 from orchestrator.rules.state import OPEN_STATUSES
 from orchestrator.store.connection import Connection
 from orchestrator.store.statements import Statement, constant, indexed
-from orchestrator.store.tables import RUNS, TALLIES
+from orchestrator.store.tables import RUN_COUNTS, RUNS
 
 OUTCOMES: tuple[str, ...] = get_args(Outcome)
-_SUMS = Statement(select(*(cast(func.sum(TALLIES.c[name]), BigInteger) for name in OUTCOMES)))
+_SUMS = Statement(select(*(cast(func.sum(RUN_COUNTS.c[name]), BigInteger) for name in OUTCOMES)))
 
 
 def _count_statement(statuses: tuple[str, ...]) -> Statement:

@@ -9,7 +9,7 @@ from orchestrator.rules.claims import ExpireClaim
 from orchestrator.rules.waits import WakeTask
 from orchestrator.store import heartbeats, outbox
 from orchestrator.store.connection import Connection, Row
-from orchestrator.store.leases import RENEWAL_OF_TASK
+from orchestrator.store.heartbeats import RENEWAL_OF_TASK
 from orchestrator.store.statements import S, Statement, among, in_phase, indexed
 from orchestrator.store.tables import DECISIONS, LEASES, REGISTERS, TASKS, WORKERS
 
@@ -76,7 +76,7 @@ def _statements(**bounds: ColumnElement[bool]) -> tuple[Statement, dict[str, Sta
         *(of(phase, _next(TASKS.c.due_us)) for phase in ("delayed", "waiting", "running")),
         _next(REGISTERS.c.due_us),
         indexed(_next(DECISIONS.c.due_us), DECISIONS, "due"),
-        heartbeats.present(_next(WORKERS.c.deadline_us)),
+        heartbeats.only_present(_next(WORKERS.c.deadline_us)),
         of("running", select(func.min(TASKS.c.revoke_us))).where(
             *_IS_DUE, _UNCHECKED, TASKS.c.revoke_us > _NOW
         ),

@@ -74,7 +74,7 @@ def mark_dead(transaction: Transaction, worker: str, actor: str) -> bool:
     """Records that a silent worker is dead. Returns False if another transaction holds its stream."""
     if _update_worker(transaction, worker, workers.record_death, actor) is None:
         return False
-    heartbeats.bury(transaction.connection, worker, transaction.now_us)
+    heartbeats.mark_dead_if_lapsed(transaction.connection, worker, transaction.now_us)
     return True
 
 
@@ -102,7 +102,7 @@ def _write_heartbeat(
     if state == "working" and events and isinstance(events[-1], WorkerRecovered):
         heartbeat = heartbeat._replace(state="recovered")
     heartbeat = heartbeat._replace(seen_us=transaction.now_us, via=via(heartbeat.name, actor))
-    heartbeats.beat(transaction.connection, heartbeat)
+    heartbeats.save(transaction.connection, heartbeat)
     return True
 
 
@@ -141,5 +141,5 @@ def release_claims_of(transaction: Transaction, worker: str, host: str, pid: int
         if stream := transaction.find(stream_id):
             transaction.execute(stream, ExpireClaim(task, fence, holder_is_dead=True), actor)
     if latest.state not in ("dead", "stopped"):
-        heartbeats.beat(connection, latest._replace(deadline_us=transaction.now_us))
+        heartbeats.save(connection, latest._replace(deadline_us=transaction.now_us))
         mark_dead(transaction, worker, actor)

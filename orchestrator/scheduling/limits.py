@@ -100,7 +100,7 @@ class QueueCapacity:
                     capacity.from_us, capacity.reserved, capacity.gap_us, now_us
                 )
                 if capacity.reserved:
-                    rate_limits.book(transaction.connection, _bucket(name, capacity), next_us, now_us)
+                    rate_limits.reserve(transaction.connection, _bucket(name, capacity), next_us, now_us)
                 if capacity.reserved >= capacity.allowed_by_rate:
                     transaction.poll_again_at(next_us)
 
@@ -151,7 +151,7 @@ class QueueCapacity:
             capacity.left = (settings.concurrency or MAX_COUNT) - capacity.tasks.running_by_queue[queue]
         if settings.spacing:
             capacity.gap_us = settings.spacing * 1e6
-            next_us = rate_limits.next_us(connection, _bucket(queue, capacity))
+            next_us = rate_limits.reserved_until_us(connection, _bucket(queue, capacity))
             capacity.from_us, capacity.allowed_by_rate = queues.allowed_starts(
                 next_us, capacity.gap_us, transaction.now_us
             )
@@ -185,11 +185,11 @@ def reserve_throttle(
     connection, bucket = transaction.connection, f"throttle:{shorten(name)}"
     if not transaction.runs.try_lock(bucket):
         raise Busy(f"Throttle {name!r} is held by another transaction.")
-    begin_us = max(rate_limits.next_us(connection, bucket), now_us := transaction.now_us)
+    begin_us = max(rate_limits.reserved_until_us(connection, bucket), now_us := transaction.now_us)
     if timeout_us is not None and begin_us >= timeout_us:
         return None
     until_us = min(begin_us + ceil(span_s * 1e6), MAX_POSITION)
-    rate_limits.book(connection, bucket, until_us, now_us)
+    rate_limits.reserve(connection, bucket, until_us, now_us)
     return RateReservation(bucket, (begin_us - now_us) / 1e6, until_us)
 
 
@@ -198,7 +198,7 @@ book = reserve_throttle  # MOVED
 
 def release_throttle(transaction: Transaction, turn: RateReservation) -> None:
     """Gives back an unused turn. Later turns never move, so it is reused only if they are given back too."""
-    rate_limits.unbook(transaction.connection, turn.bucket, turn.until_us)
+    rate_limits.cancel_reservation(transaction.connection, turn.bucket, turn.until_us)
 
 
 give_back = release_throttle  # MOVED

@@ -19,18 +19,16 @@ from orchestrator.events.types import Failure
 from orchestrator.queries import ready_tasks
 from orchestrator.queries.ready_tasks import LaneFilter
 from orchestrator.rules.claims import CompleteTask, ExpireClaim
-from orchestrator.rules.commands import TaskReport
-from orchestrator.rules.common import holds_claim, is_within_timeout
 from orchestrator.rules.failures import FailTask
+from orchestrator.rules.machine import TaskReport
 from orchestrator.rules.state import RunState, TaskState
-from orchestrator.rules.tasks import lease_lost, must_stop
+from orchestrator.rules.tasks import holds_claim, is_within_timeout, lease_lost, must_stop
 from orchestrator.rules.waits import BeginWait
 from orchestrator.scheduling import claim, heartbeats
 from orchestrator.scheduling.claim import Claimant, ClaimedTask
 from orchestrator.scheduling.timers import fire_due_timers
-from orchestrator.store import leases
 from orchestrator.store.database import Busy
-from orchestrator.store.heartbeats import Heartbeat
+from orchestrator.store.heartbeats import Heartbeat, renew_leases
 
 # An agent is told that there is no task once other transactions have held all the ready ones for this long.
 AGENT_LOCK_WAIT_S = 0.5
@@ -205,7 +203,7 @@ def _renew(transaction: Transaction, claimant: Claimant, held: list[ClaimedTask]
     now_us = transaction.now_us
     deadline_us = now_us + micros(claimant.lease_s)
     renewals = {(each.stream, each.fence, deadline_us, each.progress) for each in held}
-    leases.renew(transaction.connection, list(renewals), now_us)
+    renew_leases(transaction.connection, list(renewals), now_us)
 
 
 def _check_claims(transaction: Transaction, held: list[ClaimedTask], result: PollResult) -> None:
@@ -307,7 +305,7 @@ def renew_for_agent(
     task = stream.state.tasks[claim.task]
     if not holds_claim(task, claim.fence):
         return lease_lost(stream.state, task, claim.fence)
-    leases.renew(transaction.connection, [(stream_id, claim.fence, deadline_us, None)], transaction.now_us)
+    renew_leases(transaction.connection, [(stream_id, claim.fence, deadline_us, None)], transaction.now_us)
     return must_stop(stream.state, task)
 
 
