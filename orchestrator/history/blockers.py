@@ -13,12 +13,12 @@ from orchestrator.queries.blockers import ExternalBlockers
 from orchestrator.queries.plans import Plans
 from orchestrator.queries.queue_snapshot import QueueSettings
 from orchestrator.queries.rows import TaskFields
-from orchestrator.queries.run_status import RunStatus, moment
+from orchestrator.queries.run_status import RunStatus, format_time
 from orchestrator.queries.workers import WorkerDirectory
-from orchestrator.rules import priority
 from orchestrator.rules.escalations import allowed_resolutions
-from orchestrator.rules.lanes import brief, read_lane
+from orchestrator.rules.lanes import read_lane, shorten
 from orchestrator.rules.state import RunState, TaskState, WaitState
+from orchestrator.rules.tasks import indexed_key_of, lane_of
 from orchestrator.store.connection import Connection
 from orchestrator.store.heartbeats import Heartbeat
 from orchestrator.text import capital, counted
@@ -67,16 +67,16 @@ class _BlockerSearch:
         self._workers: dict[str, Heartbeat] = {}
         # The number of running tasks, by queue and by the pair of queue and key.
         self._taken = Counter[object]()
-        for text, key, _, count in queues.running(connection):
-            if (lane := read_lane(text)).has_effects:
-                self._taken.update({lane.queue: count, (lane.queue, key): count})
+        for running in queues.running_counts(connection):
+            if (lane := read_lane(running.lane)).has_effects:
+                self._taken.update({lane.queue: running.tasks, (lane.queue, running.key): running.tasks})
 
     def group_key(self, task: TaskState) -> object:
         """Returns a value that is equal for two tasks of a step if they wait for the same reason."""
         if task.phase == "running":
             return task.owner
         if task.phase == "ready":
-            return priority.lane_of(task), self._is_key_full(task)
+            return lane_of(task), self._is_key_full(task)
         return task.wait and (task.wait.kind, task.wait.signal, task.wait.topic)
 
     def describe_task(self, task: TaskState) -> str:
@@ -96,7 +96,7 @@ class _BlockerSearch:
             return f"has waited {age} for {what}, with no timeout"
         why = "but that transaction is in the way" if self._is_locked else "so no worker is running"
         late = f". That is past, {why}" if self._now_us - task.due_us > _OVERDUE_US else ""
-        return f"waits for {what}, until {moment(task.due_us)}{late}"
+        return f"waits for {what}, until {format_time(task.due_us)}{late}"
 
     def run_level_reasons(self) -> Iterator[str]:
         """Yields the reasons that belong to no one task. Call it after the tasks have been described."""
@@ -108,12 +108,12 @@ class _BlockerSearch:
                 if state.undoing
                 else "It waits for the runs that it comes after."
             )
-        elif state.ended_us is None and state.awaited and len(state.open) == state.open_hooks:
-            yield f"It waits for {self._children([child.id for child in state.awaited])}."
+        elif state.ended_us is None and state.awaited_children and len(state.open) == state.open_hooks:
+            yield f"It waits for {self._children([child.id for child in state.awaited_children])}."
 
     def _describe_claim(self, task: TaskState) -> str:
-        holder = self._directory.owner(brief(task.owner or ""))
-        token = task.node.plan.remote and delegation.of_claim(
+        holder = self._directory.owner(shorten(task.owner or ""))
+        token = task.node.plan.remote and delegation.token_of_claim(
             self._connection, RUN_PREFIX + self._state.id, task.fence
         )
         through = f" via {token!r}" if token else ""
@@ -129,7 +129,7 @@ class _BlockerSearch:
         if self._is_locked:
             return "that transaction to end"
         row = TaskFields._make(task_row(RUN_PREFIX + self._state.id, 0, self._state, task))
-        lane, found = read_lane(priority.lane_of(task)), list(self._external.of([row]))
+        lane, found = read_lane(lane_of(task)), list(self._external.of([row]))
         settings, able = self._queues[lane.queue].settings, self._directory.able(lane)
         self._workers |= {heartbeat.name: heartbeat for heartbeat in able}
         if not (found or able):
@@ -145,7 +145,7 @@ class _BlockerSearch:
 
     def _is_key_full(self, task: TaskState) -> bool:
         most = self._queues[task.action.queue].settings.per_key
-        return bool(most and task.key and self._taken[task.action.queue, priority.key_of(task)] >= most)
+        return bool(most and task.key and self._taken[task.action.queue, indexed_key_of(task)] >= most)
 
     def _awaited(self, wait: WaitState) -> str:
         if wait.children:
@@ -158,9 +158,9 @@ class _BlockerSearch:
 
     def _children(self, ids: list[str]) -> str:
         """Names a few of the child runs, escalated ones first, each with what it is waiting for."""
-        statuses = runs.standings(self._connection, [RUN_PREFIX + each for each in ids])
+        statuses = runs.brief_statuses(self._connection, [RUN_PREFIX + each for each in ids])
         worst = nsmallest(
-            _MAX_CHILDREN, statuses, key=lambda stream: (statuses[stream][0] != "escalated", stream)
+            _MAX_CHILDREN, statuses, key=lambda stream: (statuses[stream].status != "escalated", stream)
         )
         found = {status.id: status for status in runs.of_streams(self._connection, self._plans, worst)}
         named = ", ".join(_child(found[stream.removeprefix(RUN_PREFIX)]) for stream in worst)

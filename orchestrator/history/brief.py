@@ -36,9 +36,9 @@ _AFTER_FAILURE = {
 
 def brief(connection: Connection, plans: Plans, stream: str, max_chars: int) -> str:
     """Returns a summary of the run of at most `max_chars` characters. What matters least is cut first."""
-    status = runs.one(connection, plans, stream)
+    status = runs.status(connection, plans, stream)
     recent = list(log_scans.of_stream(connection, stream, max(status.version - _RECENT_EVENTS, 0)))
-    return _fit(_lines(status, runs.troubled_or_open(connection, stream), recent), max_chars)
+    return _fit(_lines(status, runs.failed_or_open_tasks(connection, stream), recent), max_chars)
 
 
 def _lines(status: RunStatus, tasks: list[TaskFields], recent: list[Record]) -> Iterator[str]:

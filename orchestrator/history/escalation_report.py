@@ -8,7 +8,7 @@ from typing import Any
 
 from typing_extensions import TypedDict
 
-from orchestrator.coordination.decisions.rules import OPEN_ACTIONS
+from orchestrator.coordination.decisions.rules import ALLOWED_RESOLUTIONS
 from orchestrator.coordination.decisions.state import DecisionState
 from orchestrator.coordination.decisions.status import Remark
 from orchestrator.durations import to_datetime
@@ -217,7 +217,7 @@ def decision_report(state: DecisionState, remarks: list[Remark], run: RunStatus 
         decided=rulings[-_MAX_ENTRIES:],
         tried=[],
         not_undone=[],
-        actions=list(OPEN_ACTIONS),
+        actions=list(ALLOWED_RESOLUTIONS),
     )
 
 
@@ -229,8 +229,8 @@ def _effect_not_undone(name: str, step: StepState) -> StandingEffect | None:
     if not tasks:
         return None
     done = all(task.phase == "completed" for task in tasks)
-    stored = (tasks[0].memos or {}) if step.items is None else {}
-    children = (child for task in tasks if task.brood for child in task.brood.children)
+    calls = (tasks[0].calls or {}) if step.items is None else {}
+    children = (child for task in tasks if task.child_group for child in task.child_group.children)
     results = tasks[0].result if step.items is None else [task.result for task in tasks[:_MAX_VALUE_CHARS]]
     return StandingEffect(
         step=name,
@@ -238,7 +238,7 @@ def _effect_not_undone(name: str, step: StepState) -> StandingEffect | None:
         tasks=len(tasks),
         result=_short(results) if done else None,
         checkpoints={
-            key: _short(value) for key, value in list(checkpoints_in(stored).items())[-_MAX_ENTRIES:]
+            key: _short(value) for key, value in list(checkpoints_in(calls).items())[-_MAX_ENTRIES:]
         },
         children=[child.id for child in children if child.status not in ("compensated", "cancelled")][
             -_MAX_ENTRIES:
@@ -248,10 +248,10 @@ def _effect_not_undone(name: str, step: StepState) -> StandingEffect | None:
 
 def _may_have_effect(task: TaskState) -> bool:
     """Returns whether the task's effect may remain. A step without a compensation is never undone."""
-    pending_undo = task.debt
+    pending_undo = task.pending_undo
     if pending_undo is None or "undo" not in task.node.actions:
         return task.starts > 0 or task.phase == "completed"
-    return not pending_undo.clear or pending_undo.waived
+    return not pending_undo.is_done or pending_undo.waived
 
 
 def _short(value: Any) -> str:

@@ -18,9 +18,9 @@ from orchestrator.history.blockers import waiting_reasons
 from orchestrator.history.log_reader import LogReader
 from orchestrator.history.replay import Point, records_until, replay_events
 from orchestrator.history.timeline import Span, Timeline
-from orchestrator.queries.run_status import moment
-from orchestrator.rules.state import DEADLINE, ChildState, RunState, Status
-from orchestrator.rules.undo import is_recalled
+from orchestrator.queries.run_status import format_time
+from orchestrator.rules.state import DEADLINE_TASK, ChildState, RunState, Status
+from orchestrator.rules.undo import is_undone_with_task
 from orchestrator.store import log_scans
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Database
@@ -206,7 +206,7 @@ def _why_lease_expired(
     for index, each in enumerate(worker_events):
         if each.type == "WorkerDied" and each.at_us <= until_us:
             following = worker_events[index + 1 : index + 2]
-            back = f" It was heard from again at {moment(following[0].at_us)}." if following else ""
+            back = f" It was heard from again at {format_time(following[0].at_us)}." if following else ""
             return _described(each, decode(each), back)
         if each.type in ("WorkerStopped", "WorkerJoined") and each.position < expiry.position:
             did = "stopped" if each.type == "WorkerStopped" else "was restarted"
@@ -324,13 +324,13 @@ class _CauseChain:
 
 
 def _is_undone(child: ChildState) -> bool:
-    return child.dropped or is_recalled(child)
+    return child.dropped or is_undone_with_task(child)
 
 
 def _milestone(state: RunState, record: Record, event: Payload) -> Cause:
     """Returns the cause for an event of the run as a whole, such as its start or its end."""
     failed_task = None
-    if isinstance(event, types.UndoStarted) and event.task is not None and event.task != DEADLINE:
+    if isinstance(event, types.UndoStarted) and event.task is not None and event.task != DEADLINE_TASK:
         task = state.tasks[event.task]
         failed_task = task_name(task.node.name, task.role, task.index)
     age_s = max(record.at_us - state.created_us, 0) / 1e6

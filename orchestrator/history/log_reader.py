@@ -13,7 +13,7 @@ from orchestrator.queries.run_search import no_such_run
 from orchestrator.store import gaps, log, log_scans
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Database
-from orchestrator.store.storage import Folders, Storage
+from orchestrator.store.file_storage import Folders, Storage
 
 
 class LogReader(NamedTuple):
@@ -43,15 +43,17 @@ class LogReader(NamedTuple):
     def since(self, stream: str, version: int) -> list[Record]:
         """Returns the run's events after a version, including archived ones."""
         live = self.database.read(partial(log.of_stream, stream=stream, after=version))
-        return self.storage.archive.whole(live, version)
+        return self.storage.archive.with_archived(live, version)
 
     def page(self, stream: str, version: int, limit: int) -> list[Record]:
         """Returns up to `limit` of the run's events after a version, and fewer if they are large."""
 
         def read(connection: Connection) -> list[Record]:
-            return log_scans.first_of(log_scans.within(connection, stream, version, limit))
+            return log_scans.limit_by_size(log_scans.page_of_stream(connection, stream, version, limit))
 
-        return log_scans.first_of(self.storage.archive.whole(self.database.read(read), version)[:limit])
+        return log_scans.limit_by_size(
+            self.storage.archive.with_archived(self.database.read(read), version)[:limit]
+        )
 
     @contextmanager
     def with_own_connection(self, folders: Folders | None = None) -> Iterator["LogReader"]:
@@ -59,7 +61,7 @@ class LogReader(NamedTuple):
 
         To this process's caches, a write through that connection looks like a write by another process.
         """
-        with closing(self.database.twin()) as database:
+        with closing(self.database.clone()) as database:
             # The storage is created again, because another process may have chosen another folder.
             yield LogReader(database, self.plans, Storage(self.database, folders or self.storage.folders))
 

@@ -71,7 +71,7 @@ def status_at(reader: LogReader, stream: str, point: Point) -> RunStatus:
     """Returns the status that a run had at a point."""
     records = list(records_until(reader.history(stream), point))
     state = replayed(reader.graphs, records).state
-    delegation.note_claims(found := status_of_state(state), delegation.fences_of(state), records)
+    delegation.fill_via(found := status_of_state(state), delegation.fences_by_step(state), records)
     return found
 
 

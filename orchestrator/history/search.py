@@ -21,10 +21,10 @@ from orchestrator.history.log_reader import LogReader
 from orchestrator.history.log_reader import RunFollower as RunFollower  # MOVED
 from orchestrator.limits import MAX_POSITION
 from orchestrator.queries import runs
-from orchestrator.queries.token_scope import TokenScope, within
+from orchestrator.queries.token_restriction import TokenRestriction, readable_streams
 from orchestrator.store import archive, gaps, log, log_scans
 from orchestrator.store.connection import Connection
-from orchestrator.store.statements import Statement
+from orchestrator.store.statements import Query
 from orchestrator.store.tables import EVENTS, LABELS
 
 logger = logging.getLogger("orchestrator")
@@ -36,11 +36,13 @@ _LOST_EVENTS_WARNING = (
 # One query scans at most this many positions of the log, however few of its events match.
 _SCAN_POSITIONS = 100_000
 _BETWEEN_POSITIONS = (
-    log_scans.LIGHT.where(EVENTS.c.position > bindparam("after"), EVENTS.c.position <= bindparam("end"))
+    log_scans.WITHOUT_LARGE_DATA.where(
+        EVENTS.c.position > bindparam("after"), EVENTS.c.position <= bindparam("end")
+    )
     .order_by(EVENTS.c.position)
     .limit(bindparam("limit"))
 )
-_ALL = Statement(_BETWEEN_POSITIONS)
+_ALL = Query(Record, _BETWEEN_POSITIONS)
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +55,7 @@ class EventFilter:
     since_us: int | None = None
     until_us: int | None = None
     labels: Mapping[str, str] = field(default_factory=dict)
-    reach: TokenScope | None = None
+    reach: TokenRestriction | None = None
 
     def matches(self, record: Record, payload: Payload) -> bool:
         """Returns whether the event passes the filter, apart from `labels` and `reach`, which apply to its
@@ -106,7 +108,9 @@ class EventSearch:
         self._page_size = page
         self._archive = archive.ArchiveReader(reader.database, reader.storage.archive) if archived else None
         conditions = list(_conditions(wanted))
-        self._statement = Statement(_BETWEEN_POSITIONS.where(*conditions), once=True) if conditions else _ALL
+        self._statement = (
+            Query(Record, _BETWEEN_POSITIONS.where(*conditions), once=True) if conditions else _ALL
+        )
 
     def __iter__(self) -> Iterator[Event]:
         while (page := self.page_after(self.position)).end > self.position:
@@ -116,8 +120,8 @@ class EventSearch:
     def page_after(self, position: int, until: int = MAX_POSITION) -> SearchPage:
         """Returns the page of matches after `position`, without searching beyond `until`."""
         page, watermark = self._database.read(partial(self._read, position, until), following=True)
-        if self._archive is not None and page.end > position < watermark[0]:
-            page = self._archive.filled(page, position, watermark)
+        if self._archive is not None and page.end > position < watermark.position:
+            page = self._archive.fill_page(page, position, watermark)
             page = page._replace(records=self._readable(self._with_labels(list(page.records))))
         return self._hide_sealed_bids(list(page.records), max(page.end, position))
 
@@ -131,23 +135,24 @@ class EventSearch:
 
     def _read(
         self, after: int, until: int, connection: Connection
-    ) -> tuple[log_scans.LogPage, tuple[int, int]]:
+    ) -> tuple[log_scans.LogPage, archive.Watermark]:
         """Returns the candidates in the live log after a position, and the archive's watermark."""
         # The scan starts at the next event, not at the next position, since an import can leave a wide gap.
-        first, end = log.position_after(connection, after), log.last_settled_position(connection)
+        first, end = log.position_after(connection, after), log.last_safe_position(connection)
         if first and first > after + 1 and (gap := gaps.around(connection, after)):
             logger.warning(_LOST_EVENTS_WARNING, self._database.name, after, gap.after)
         if first and end > first + _SCAN_POSITIONS:
             # The scan ends at an event, because a cursor inside a gap would look like a lost event.
             end = log.last_position_until(connection, first + _SCAN_POSITIONS)
         end = min(end, until) if first else after
-        rows = connection.rows(self._statement, after=after, end=end, limit=self._page_size)
-        records = log_scans.first_of(log_scans.whole(connection, rows))
+        rows = connection.fetch(self._statement, after=after, end=end, limit=self._page_size)
+        records = log_scans.limit_by_size(log_scans.with_large_data(connection, list(rows)))
         if sum(len(record.data) for record in records) > log_scans.MAX_BYTES:
             end = records[-1].position
         elif len(rows) == self._page_size:
-            end = rows[-1][0]
-        return log_scans.LogPage(records, end), archive.watermark(connection) if self._archive else (0, 0)
+            end = rows[-1].position
+        watermark = archive.watermark(connection) if self._archive else archive.Watermark(0, 0)
+        return log_scans.LogPage(records, end), watermark
 
     def _with_labels(self, records: list[Record]) -> list[Record]:
         if not self._filter.labels:
@@ -160,7 +165,7 @@ class EventSearch:
         if (restriction := self._filter.reach) is None:
             return records
         streams = list({record.stream for record in records})
-        readable = self._database.read(lambda connection: within(connection, restriction, streams))
+        readable = self._database.read(lambda connection: readable_streams(connection, restriction, streams))
         return [record for record in records if record.stream in readable]
 
 
@@ -181,7 +186,7 @@ def _conditions(wanted: EventFilter) -> Iterator[ColumnElement[bool]]:
     if wanted.until_us is not None:
         yield EVENTS.c.at_us <= wanted.until_us
     if wanted.reach is not None:
-        yield wanted.reach.of_run(EVENTS.c.stream)
+        yield wanted.reach.condition_for_stream(EVENTS.c.stream)
     for key, value in wanted.labels.items():
         yield (
             select(1)

@@ -95,7 +95,7 @@ def system_at(reader: LogReader, at_us: int, limit: int) -> Moment:
     tasks_by_is_running: dict[bool, list[TaskThen]] = {True: [], False: []}
     tokens: dict[str | None, str] = {}
     for state, records in _states(reader, at_us, run_counts):
-        tokens_by_task = delegation.of_running(state, records)
+        tokens_by_task = delegation.tokens_by_running_task(state, records)
         tokens |= {state.tasks[task].owner: token for task, token in tokens_by_task.items()}
         for task in state.open.values():
             depths[task.action.queue][task.phase] += 1
@@ -138,7 +138,7 @@ at = system_at  # MOVED
 def _states(reader: LogReader, at_us: int, counts: Counter[str]) -> Iterator[tuple[RunState, list[Record]]]:
     """Yields the state and events of each run that had work at the time, and counts all runs in `counts`."""
     graphs, origin = reader.graphs, 0
-    while page := reader.database.read(partial(runs.begun_by, at_us=at_us, after=origin)):
+    while page := reader.database.read(partial(runs.started_by, at_us=at_us, after=origin)):
         origin = page[-1].origin
         for run in page:
             has_ended = run.ended_us is not None and run.ended_us <= at_us
@@ -151,7 +151,7 @@ def _states(reader: LogReader, at_us: int, counts: Counter[str]) -> Iterator[tup
             yield state, records
 
 
-def _may_have_hooks(reader: LogReader, run: runs.Lifetime, at_us: int) -> bool:
+def _may_have_hooks(reader: LogReader, run: runs.RunLifetime, at_us: int) -> bool:
     """Returns whether an ended run's hooks may still have been open at the time.
 
     The snapshot of a compacted run has the time of the run's last event, which saves reading the archive.

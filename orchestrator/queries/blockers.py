@@ -6,7 +6,7 @@ from functools import cached_property
 from orchestrator.queries import registers
 from orchestrator.queries.queue_snapshot import QueueSettings
 from orchestrator.queries.rows import TaskFields
-from orchestrator.queries.run_status import moment
+from orchestrator.queries.run_status import format_time
 from orchestrator.queries.workers import WorkerDirectory
 from orchestrator.rules.lanes import read_lane
 from orchestrator.store import rate_limits
@@ -45,7 +45,7 @@ class ExternalBlockers:
         for text, key in ready:
             queue = read_lane(text).queue
             if until_us := max(self._retry_after_ends.get((queue, each), 0) for each in ("", key or "")):
-                yield f"the end of a RetryAfter on queue {queue!r}, at {moment(until_us)}"
+                yield f"the end of a RetryAfter on queue {queue!r}, at {format_time(until_us)}"
 
     def _lacking_agent(self, tasks: list[TaskFields]) -> str | None:
         overdue = dict.fromkeys(
@@ -68,4 +68,4 @@ class ExternalBlockers:
 
     @cached_property
     def _retry_after_ends(self) -> dict[tuple[str, str], int]:
-        return rate_limits.holds(self._connection, self._now_us)
+        return rate_limits.active_holds(self._connection, self._now_us)

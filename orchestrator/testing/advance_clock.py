@@ -46,7 +46,7 @@ def _advance(app: Orchestrator, duration: Duration, loop: asyncio.AbstractEventL
             "names that database, so real runs may be in it. Give the test's Orchestrator a database of its "
             "own, as the saga_app fixture does."
         )
-    config, left_us = app._runtime.host, micros(seconds(duration, "duration"))
+    config, left_us = app._runtime.config, micros(seconds(duration, "duration"))
     if app._runtime.database.read(test_clock.ahead_us) + left_us > micros(10 * MAX_SECONDS):
         raise LimitExceeded("That would put the clock over 1,000 years ahead, which is the limit.")
     stops, blocked = 0, set[ClaimedTask]()

@@ -103,8 +103,8 @@ def _runs_of(item: pytest.Item, failure: pytest.ExceptionInfo[BaseException]) ->
 @contextmanager
 def _temporary_database(postgres: str | None, folder: Path) -> Iterator[str]:
     """Yields the URL of a SQLite file in the folder, or of a PostgreSQL schema that is dropped afterwards."""
-    from orchestrator.store import postgres_url
     from orchestrator.store.location import database_at
+    from orchestrator.store.postgres import url as postgres_url
 
     if postgres is None:
         yield str(folder / "orchestrator.db")
@@ -122,5 +122,5 @@ def _temporary_database(postgres: str | None, folder: Path) -> Iterator[str]:
         try:
             yield url
         finally:
-            with database.lend() as connection:
+            with database.user_transaction() as connection:
                 connection.exec_driver_sql(f"DROP SCHEMA {schema} CASCADE")

@@ -10,7 +10,7 @@ from orchestrator import Breaker, LeaseLost, Orchestrator, Retry, Saga
 from orchestrator.events.catalog import EVENT_TYPES
 from orchestrator.events.descriptions import EventDetails, describe, describe_event
 from orchestrator.events.types import Payload
-from orchestrator.rules.commands import MoveTimeout
+from orchestrator.rules.claims import MoveTimeout
 from tests.fuzz import exports
 from tests.helpers import ROOT, declined, drained, one_step
 from tests.rules.spec import Given, step

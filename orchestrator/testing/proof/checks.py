@@ -150,7 +150,7 @@ class ScenarioChecker:
         if runner.is_endless and status.ended_at is None:
             return "The run never ends: a step goes on waiting or trying again."
         if status.ended_at is None and not self.sandbox.app.escalations(limit=1):
-            waits = {name for state in runner.states.values() for name in state.listeners}
+            waits = {name for state in runner.states.values() for name in state.signal_waiters}
             if waits:
                 names = ", ".join(map(repr, sorted(waits)))
                 how = (

@@ -4,10 +4,9 @@ from collections import Counter
 
 from orchestrator.engine.claimed_task import ClaimedTask
 from orchestrator.events.descriptions import task_name
-from orchestrator.rules.commands import FailTask
-from orchestrator.rules.common import must_stop
-from orchestrator.rules.failures import has_attempts
+from orchestrator.rules.failures import FailTask, has_attempts
 from orchestrator.rules.state import RunState, TaskState
+from orchestrator.rules.tasks import must_stop
 from orchestrator.testing.proof.execution import ExecutionResult
 from orchestrator.text import capital
 
@@ -55,7 +54,7 @@ class FailureClassifier:
                 self.has_crashed |= report.wait is None
                 # If that checkpoint has been stored since, then repeating it is not what fails.
                 is_repeat = key in self._succeeded_before and self._succeeded_before[key] not in (
-                    claimed.task.memos or ()
+                    claimed.task.calls or ()
                 )
                 self.problem = self.problem or _describe_problem(claimed.task, report, is_repeat)
 

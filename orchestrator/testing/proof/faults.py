@@ -165,8 +165,8 @@ class FaultInjector:
 
     def name_children(self, state: RunState, task: TaskState) -> None:
         """Gives each child run of the task a path, by number, since its name may differ between scenarios."""
-        if task.brood is not None and state.id in self._paths:
-            for number, child in enumerate(task.brood.children, 1):
+        if task.child_group is not None and state.id in self._paths:
+            for number, child in enumerate(task.child_group.children, 1):
                 self._paths.setdefault(child.id, f"{self._paths[state.id]}{_label(task)}.{number}/")
 
     def goes_last(self, site: FaultSite) -> bool:

@@ -25,7 +25,7 @@ from orchestrator.engine.claimed_task import ClaimedTask
 from orchestrator.engine.group_commit import Engine
 from orchestrator.engine.step_transaction import StepTransactions, in_session
 from orchestrator.queries.plans import Plans
-from orchestrator.rules.commands import StoreCheckpoint
+from orchestrator.rules.checkpoints import StoreCheckpoint
 from orchestrator.saga.policies import Policies, PolicyScope
 from orchestrator.saga.program import Program
 from orchestrator.saga.registry import Registry
@@ -35,7 +35,7 @@ from orchestrator.store.sqlite.connection import DirectConnection
 from orchestrator.store.sqlite.database import SqliteDatabase
 from orchestrator.store.tables import Base
 from orchestrator.worker import middleware
-from orchestrator.worker.config import Host
+from orchestrator.worker.config import AppConfig
 from orchestrator.worker.event_loop import EventLoop
 from orchestrator.worker.threads import ThreadPool
 
@@ -119,10 +119,10 @@ class InMemoryDatabase(SqliteDatabase):
     def now_us(self) -> int:
         return self._connection.time_us
 
-    def poll(self) -> int:
+    def refresh_epoch(self) -> int:
         return self.epoch
 
-    def twin(self) -> Database:
+    def clone(self) -> Database:
         return self
 
 
@@ -172,14 +172,14 @@ class Sandbox:
         self._user_database = user_database
         self._plans = Plans()
 
-    def reset(self) -> Host:
+    def reset(self) -> AppConfig:
         """Empties the log for the next scenario, and returns the configuration for its attempts."""
         self.database.empty()
         runtime = self.app._runtime
         runtime.use(self.database)
         runtime.engine.memory.plans = self._plans
         runtime.engine.shared = _UserTransactions(self._user_database, runtime.engine)
-        return replace(runtime.host, threads=_InlineThreadPool())
+        return replace(runtime.config, threads=_InlineThreadPool())
 
     def user_objects(self) -> Iterator[tuple[str, object]]:
         """Yields the deps and the step functions, from which the user's data can be reached, each with a
@@ -214,8 +214,8 @@ def open_sandbox(
             app, runtime.database, database, stack.enter_context(closing(EventLoop(caller_loop)))
         )
         stack.enter_context(runtime.detached(_JitterFreeRegistry(runtime.registry), database))
-        deps = stack.enter_context(middleware.entered(runtime.host.lifespan, sandbox.loop))
-        sandbox.deps = runtime.host.deps if deps is None else deps
+        deps = stack.enter_context(middleware.entered(runtime.config.lifespan, sandbox.loop))
+        sandbox.deps = runtime.config.deps if deps is None else deps
         yield sandbox
 
 
@@ -250,7 +250,7 @@ class _UserTransactions(StepTransactions):
     ) -> Any:
         # A read opens the database, which must be open before it can lend a connection.
         self._database.read(lambda _: None)
-        with self._database.lend() as caller:
+        with self._database.user_transaction() as caller:
             command = in_session(caller, work)
             self._engine.commit(lambda own: own.execute(own.get(claimed.stream), command, actor))
         return command.value

@@ -19,23 +19,21 @@ from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.limits import bounded, check_name
 from orchestrator.observability.error_text import Redactor
 from orchestrator.queries import timers
-from orchestrator.rules.commands import (
-    BeginWait,
-    CancelRun,
-    Command,
-    CompleteTask,
-    FailTask,
-    Report,
-    ResolveEscalation,
-    SignalRun,
-)
-from orchestrator.rules.common import must_stop
+from orchestrator.rules.claims import CompleteTask
+from orchestrator.rules.dispatch import Command
+from orchestrator.rules.escalations import ResolveEscalation
+from orchestrator.rules.failures import FailTask
 from orchestrator.rules.lanes import read_lane
+from orchestrator.rules.machine import TaskReport
+from orchestrator.rules.run import CancelRun
+from orchestrator.rules.signals import SignalRun
 from orchestrator.rules.state import RunState
+from orchestrator.rules.tasks import must_stop
+from orchestrator.rules.waits import BeginWait
 from orchestrator.saga.codec import plain
 from orchestrator.saga.saga import Saga
 from orchestrator.scheduling.poll import PollRequest, exchange
-from orchestrator.store import leases
+from orchestrator.store import heartbeats
 from orchestrator.testing.proof.execution import (
     WORKER,
     Execution,
@@ -48,7 +46,7 @@ from orchestrator.testing.proof.faults import FaultInjector, FaultKind, FaultSit
 from orchestrator.testing.proof.sandbox import Sandbox
 from orchestrator.testing.proof.wait_comparison import ObservedWait
 from orchestrator.worker.attempt import failure_of
-from orchestrator.worker.config import Host
+from orchestrator.worker.config import AppConfig
 from orchestrator.worker.settings import DEFAULT_CONCURRENCY
 
 Signals = Mapping[str, Any] | Iterable[tuple[str, Any]]
@@ -128,7 +126,7 @@ class ExternalParties:
     def next_signal(self, state: RunState) -> SignalRun | None:
         """Returns the next supplied signal that a task of the run is waiting for, if any."""
         for name, payload in self._unsent:
-            for task in state.listeners.get(name, ()):
+            for task in state.signal_waiters.get(name, ()):
                 if not self._inputs.signals_every_task:
                     self._unsent.remove((name, payload))
                 elif (state.id, task.id, name) in self._delivered:
@@ -186,7 +184,7 @@ class ScenarioRunner:
     def __init__(
         self,
         sandbox: Sandbox,
-        config: Host,
+        config: AppConfig,
         subject: ProofSubject,
         scenario: Scenario,
         entered_again: set[ObservedWait] | None,
@@ -217,7 +215,7 @@ class ScenarioRunner:
         # The tasks that wait, and those of them that are paused in place, by run id and task number.
         self._waiting: dict[tuple[str, int], ObservedWait] = {}
         self._paused: dict[tuple[str, int], ResumableExecution] = {}
-        self._reports: list[tuple[ClaimedTask, Report]] = []
+        self._reports: list[tuple[ClaimedTask, TaskReport]] = []
         self._next_us: int | None = None
         self._jumps = 0
 
@@ -277,7 +275,7 @@ class ScenarioRunner:
     def _renew(self, held: _HeldTask, for_us: int) -> None:
         now_us, claimed = self._sandbox.database.now_us(), held.claimed
         renewal = claimed.stream, claimed.fence, now_us + for_us, None
-        self._sandbox.database.write(partial(leases.renew, renewals=[renewal], now_us=now_us))
+        self._sandbox.database.write(partial(heartbeats.renew_leases, renewals=[renewal], now_us=now_us))
 
     def _begin(self, held: _HeldTask) -> None:
         claimed, site, execution = held
@@ -322,7 +320,7 @@ class ScenarioRunner:
 
     def _perform(
         self, held: _HeldTask, fault: FaultKind | None, *, holds_claim: bool = True
-    ) -> Report | None:
+    ) -> TaskReport | None:
         claimed, site, execution = held
         state, task = claimed.state, claimed.task
         if site and task.role == "do":
