@@ -39,7 +39,7 @@ def build_wheel(folder):
     with zipfile.ZipFile(wheel) as archive:
         names = archive.namelist()
     expect({name.split("/")[0] for name in names if ".dist-info/" not in name}, {"orchestrator"})
-    static = (ROOT / "orchestrator/http/console/static").iterdir()
+    static = (ROOT / "orchestrator/console/static").iterdir()
     expect(
         {"orchestrator/py.typed", *(each.relative_to(ROOT).as_posix() for each in static)} - set(names), set()
     )

@@ -1,155 +1,190 @@
-"""Lists and mappings in a request, whose check stops at the first wrong item.
-
-Otherwise each of a million wrong items would cost an error, of a hundred times its size.
-
-MERGED: What one server keeps beside its application.
-
-MERGED: Finds out whether the database can be used, within a time that a load balancer will wait.
-"""
+"""This module holds the threads and database connections that the requests of an HTTP or MCP server share."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache, partial
-from typing import Annotated, TypeVar
-
-from pydantic import Field
+from typing import TypeVar
 
 from orchestrator.app import claim, operations
 from orchestrator.app.access import Access, Caller
-from orchestrator.app.claim import ClaimActions
-from orchestrator.app.claim_waiters import ClaimWaiters
+from orchestrator.app.claim import ClaimReporter
+from orchestrator.app.claim_waiters import ClaimWaiters, Readmit, Task
 from orchestrator.app.event_feed import EventFeed, LogWatcher
 from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.app.stats import StatsSampler
 from orchestrator.backoff import Backoff
 from orchestrator.deadlines import Timeout
 from orchestrator.errors import DefinitionError, StoreError, shown
-from orchestrator.history.sources import Sources
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import LOCK_WAIT_S, Busy, Database
-
-_ANSWER_S = 3.0
-_LONGEST_S = 4.0
-
-
-class Health:
-    """Is for one event loop. Those who ask while a check is under way share it."""
-
-    def __init__(self, database: Database) -> None:
-        self._database = database
-        self._thread = ThreadPoolExecutor(1, "orchestrator-health")
-        self._checking: Future[None] | None = None
-
-    async def check(self) -> None:
-        """Raises an error that says what is wrong."""
-        if self._checking is None or self._checking.done():
-            self._checking = self._thread.submit(self._check)
-        checking = self._checking
-        await asyncio.wait([waiter := asyncio.wrap_future(checking)], timeout=_LONGEST_S)
-        waiter.add_done_callback(lambda done: done.cancelled() or done.exception())
-        if not checking.done():
-            raise StoreError(f"The database {self._database.name} has not answered for {_LONGEST_S:.0f} s.")
-        checking.result()
-
-    def close(self) -> None:
-        self._thread.shutdown(wait=False)
-
-    def _check(self) -> None:
-        with Timeout(_ANSWER_S).applied():
-            self._database.check_health()
-
+from orchestrator.worker.settings import default_name, for_agent
 
 T = TypeVar("T")
 
-_MAX_ACTING = 1_000
-_REPORTERS = 16
+_MAX_CACHED_CALLERS = 1_000
+_REPORT_THREADS = 16
+# A health check gives the database the first of these times, and stops waiting for it after the second.
+_HEALTH_QUERY_TIMEOUT_S = 3.0
+_HEALTH_TIMEOUT_S = 4.0
 
 
 class Service:
-    """Building one does no I/O. Its threads start when needed, since a mount gets no lifespan.
+    """A service holds what one HTTP or MCP server needs in addition to its `Orchestrator`.
 
-    Tokens and agents' reports have threads of their own, so that no lease runs out behind slow pages.
+    Creating a service does no I/O. Its threads start on first use, because an ASGI application that is
+    mounted in another gets no startup event. Token look-ups and the reports of external agents have threads
+    and a connection of their own, so that slow requests cannot make a lease expire.
     """
 
     def __init__(self, app: Orchestrator) -> None:
         if not isinstance(app, Orchestrator):
             raise DefinitionError(f"Expected an Orchestrator, not {shown(app)}.")
         self.app = app
-        self._wire()
+        self._create_resources()
 
     @property
-    def followed(self) -> Sources:
-        return self.app._runtime.sources._replace(database=self.lookout.database)
+    def max_value_bytes(self) -> int:
+        return self.app._runtime.config.max_value_bytes
 
-    async def peek(self, query: Callable[[Connection], T]) -> T:
-        """A short read."""
-        return await asyncio.wrap_future(self._peeker.submit(self.quick.read, query))
+    @property
+    def max_result_bytes(self) -> int:
+        return self.app._runtime.config.max_result_bytes
+
+    @property
+    def process_name(self) -> str:
+        """The name that a worker in this process would have by default."""
+        return default_name()
 
     def access(self, caller: Caller) -> Access:
-        return Access(caller, self.acting(caller.name))
+        """Returns the object through which `caller` uses the application."""
+        return Access(caller, self._app_acting_as(caller.name))
 
-    def held(self, access: Access, claim_id: str) -> ClaimActions:
-        """Finds a claim that the caller may report on."""
-        if known := self.desk.given.get(claim_id):
-            held = ClaimActions(access.app._runtime, *known)
+    def local_access(self) -> Access:
+        """Returns unrestricted access in the name of this process's user, for MCP over standard input."""
+        return self.access(Caller(self.app._runtime.actor))
+
+    async def read_promptly(self, query: Callable[[Connection], T]) -> T:
+        """Runs a short query on a thread and a connection that slow requests never occupy."""
+        return await asyncio.wrap_future(self._lookup_thread.submit(self.lookup_database.read, query))
+
+    async def claim_task(
+        self,
+        access: Access,
+        reauthorize: Readmit | None,
+        *,
+        worker: str,
+        queue: str,
+        lease_s: float,
+        tags: Iterable[str],
+        wait_s: float,
+    ) -> Task | None:
+        """Claims a task for an external agent, and waits up to `wait_s` for one to become ready.
+
+        `reauthorize` is called after each wait, and raises if the caller may no longer claim.
+        """
+        agent = for_agent(worker, queue, lease_s, tags)
+        return await self.claim_waiters.claim(access, agent, wait_s, reauthorize)
+
+    def find_claim(self, access: Access, claim_id: str) -> ClaimReporter:
+        """Returns the claim with this id. Raises `Forbidden` unless the caller may report on the claim."""
+        if cached := self.claim_waiters.given.get(claim_id):
+            found = ClaimReporter(access.app._runtime, *cached)
         else:
-            held = claim.find(access.app._runtime, self.quick, claim_id)
-            self.desk.remember(claim_id, held)
-        access.check_claim(held)
-        return held
+            found = claim.find(access.app._runtime, self.lookup_database, claim_id)
+            self.claim_waiters.remember(claim_id, found)
+        access.check_claim(found)
+        return found
 
-    async def claim_of(self, access: Access, claim_id: str) -> ClaimActions:
-        """Does the same as `held`, and takes a thread only where that needs the database."""
-        if access.caller.reach is None and (known := self.desk.given.get(claim_id)):
-            access.check_claim(held := ClaimActions(access.app._runtime, *known))
-            return held
-        return await asyncio.wrap_future(self._reporters.submit(self.held, access, claim_id))
+    async def check_claim(self, access: Access, claim_id: str) -> None:
+        """Raises the errors of `find_claim`, and uses a thread only if that needs the database."""
+        if access.caller.restriction is None and (cached := self.claim_waiters.given.get(claim_id)):
+            access.check_claim(ClaimReporter(access.app._runtime, *cached))
+        else:
+            await asyncio.wrap_future(self._report_threads.submit(self.find_claim, access, claim_id))
 
     async def report(
-        self, access: Access, claim_id: str, action: Callable[[ClaimActions], None]
-    ) -> ClaimActions:
-        """If another transaction holds the run, it waits for that without a thread."""
+        self, access: Access, claim_id: str, action: Callable[[ClaimReporter], None]
+    ) -> ClaimReporter:
+        """Applies `action`, such as a heartbeat or a completion, to a claim, and returns the claim.
 
-        def attempt() -> ClaimActions:
-            held = self.held(access, claim_id)
-            held._patience_s = 0
-            action(held)
-            return held
+        If another transaction has locked the claim's run, this waits without occupying a thread.
+        """
+
+        def attempt() -> ClaimReporter:
+            found = self.find_claim(access, claim_id)
+            found._patience_s = 0
+            action(found)
+            return found
 
         backoff = Backoff(LOCK_WAIT_S)
         while True:
             try:
-                return await asyncio.wrap_future(self._reporters.submit(attempt))
+                return await asyncio.wrap_future(self._report_threads.submit(attempt))
             except Busy:
                 if backoff.has_expired:
                     raise
             await asyncio.sleep(backoff.next_pause_s())
 
     def close(self) -> None:
-        """It can be used again, as under a second lifespan."""
-        self.lookout.close()
-        self.gauges.close()
+        """Stops the threads and closes the connections. The service can then be used again."""
+        self.log_watcher.close()
+        self.stats.close()
         self.health.close()
-        for threads in (self._peeker, self._reporters, self.desk.threads, self.feed.reader, self.parser):
+        for threads in (
+            self._lookup_thread,
+            self._report_threads,
+            self.claim_waiters.threads,
+            self.event_feed.reader,
+            self.body_parser,
+        ):
             threads.shutdown(wait=False)
-        self.quick.close()
-        self._wire()
+        self.lookup_database.close()
+        self._create_resources()
 
-    def _wire(self) -> None:
+    def _create_resources(self) -> None:
         runtime = self.app._runtime
-        self.acting = lru_cache(_MAX_ACTING)(partial(operations.on_behalf_of, self.app))
-        self.quick = runtime.database.twin()
-        self.health = Health(self.quick)
-        self.lookout = LogWatcher(runtime.database)
-        self.desk = ClaimWaiters(runtime, self.lookout)
-        self.feed = EventFeed(self.lookout)
-        self.gauges = StatsSampler(runtime)
-        self._peeker = ThreadPoolExecutor(1, "orchestrator-peek")
-        # One thread, so that large bodies are not all in memory as objects at once.
-        self.parser = ThreadPoolExecutor(1, "orchestrator-parse")
-        self._reporters = ThreadPoolExecutor(_REPORTERS, "orchestrator-report")
+        self._app_acting_as = lru_cache(_MAX_CACHED_CALLERS)(partial(operations.on_behalf_of, self.app))
+        self.lookup_database = runtime.database.twin()
+        self.health = HealthCheck(self.lookup_database)
+        self.log_watcher = LogWatcher(runtime.database)
+        self.claim_waiters = ClaimWaiters(runtime, self.log_watcher)
+        self.event_feed = EventFeed(self.log_watcher)
+        self.stats = StatsSampler(runtime)
+        # With one thread, several large request bodies are never being turned into objects at once.
+        self.body_parser = ThreadPoolExecutor(1, "orchestrator-parse")
+        self._lookup_thread = ThreadPoolExecutor(1, "orchestrator-lookup")
+        self._report_threads = ThreadPoolExecutor(_REPORT_THREADS, "orchestrator-report")
 
 
-Items = Annotated[list[T], Field(fail_fast=True)]
-ByName = Annotated[dict[str, T], Field(fail_fast=True)]
+class HealthCheck:
+    """A health check finds out whether the database is usable, within the time that a load balancer waits.
+
+    Use it from one event loop only. Callers that ask while a check is in progress share that check.
+    """
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._thread = ThreadPoolExecutor(1, "orchestrator-health")
+        self._latest: Future[None] | None = None
+
+    async def check(self) -> None:
+        """Returns if the database is usable, and otherwise raises an error that says what is wrong."""
+        if self._latest is None or self._latest.done():
+            self._latest = self._thread.submit(self._check)
+        pending = self._latest
+        await asyncio.wait([waiter := asyncio.wrap_future(pending)], timeout=_HEALTH_TIMEOUT_S)
+        # Reading the exception keeps asyncio from logging that nobody retrieved it.
+        waiter.add_done_callback(lambda done: done.cancelled() or done.exception())
+        if not pending.done():
+            raise StoreError(
+                f"The database {self._database.name} has not answered for {_HEALTH_TIMEOUT_S:.0f} s."
+            )
+        pending.result()
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False)
+
+    def _check(self) -> None:
+        with Timeout(_HEALTH_QUERY_TIMEOUT_S).applied():
+            self._database.check_health()

@@ -1,13 +1,11 @@
-"""How the whole system stands, and how it has moved in the last hour.
-
-MERGED: How many runs began and ended in each slice of recent time.
-"""
+"""This module samples the state of the whole system, for the metrics and the console's overview."""
 
 import threading
 from collections import Counter, defaultdict, deque
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
+from typing import NamedTuple
 
 from sqlalchemy import BigInteger, Integer, bindparam, func, literal_column, select, text, union_all
 
@@ -21,7 +19,7 @@ from orchestrator.queries import run_counts as run_count_queries
 from orchestrator.queries.escalations import EscalationFilter
 from orchestrator.queries.queues import QueueStatus
 from orchestrator.queries.registers import BreakerStatus
-from orchestrator.queries.token_restriction import TokenScope, count_readable_runs
+from orchestrator.queries.token_restriction import TokenRestriction, count_readable_runs
 from orchestrator.queries.views import ViewStatus
 from orchestrator.store import log
 from orchestrator.store.connection import Connection
@@ -29,13 +27,24 @@ from orchestrator.store.database import Finding
 from orchestrator.store.statements import Statement, constant, indexed
 from orchestrator.store.tables import RUNS, UNCOMPACTED
 
-SLICE_US = 5_000_000
+MAX_ESCALATIONS = 10_000
+_MINUTE_US = 60_000_000
+_MINUTES = 60
+# Runs are counted in time slices of this length, so that only the latest slices need counting again.
+_SLICE_US = 5_000_000
+# A commit may come this many slices after the time in its events.
+_LATE_SLICES = 2
+_SAMPLE_INTERVAL_S = 5.0
+# If two samples in a row each took over `_SLOW_SAMPLE_S`, as happens with very deep queues, a sample is
+# reused for `_REUSE_FACTOR` times the time that it took.
+_SLOW_SAMPLE_S = 0.05
+_REUSE_FACTOR = 10
 
 _since = bindparam("since_us", type_=BigInteger)
 _began, _ended = (
-    column // literal_column(str(SLICE_US), Integer) for column in (RUNS.c.created_us, RUNS.c.ended_us)
+    column // literal_column(str(_SLICE_US), Integer) for column in (RUNS.c.created_us, RUNS.c.ended_us)
 )
-_FLOW = Statement(
+_RUNS_BY_SLICE = Statement(
     union_all(
         indexed(select(_began, constant("started"), func.count()), RUNS, "by_time")
         .where(RUNS.c.created_us >= _since)
@@ -47,27 +56,19 @@ _FLOW = Statement(
 )
 
 
-def since(connection: Connection, first_slice: int) -> dict[int, Counter[str]]:
-    """By slice: the runs that `started`, and that ended in each way. Compacted ones' ends are left out."""
-    found: dict[int, Counter[str]] = defaultdict(Counter)
-    for number, kind, count in connection.rows(_FLOW, since_us=first_slice * SLICE_US):
-        found[int(number)][kind] = count
-    return found
+class DepthSample(NamedTuple):
+    """A depth sample counts the tasks in all queues at one time."""
 
-
-MAX_ESCALATIONS = 10_000
-_MINUTE_US = 60_000_000
-_MINUTES = 60
-_SAMPLE_S = 5.0
-# If two readings in a row took long, as of very deep queues, one is used for this many times as long.
-_SLOW_S = 0.05
-_REUSE = 10
-# A commit may come this many slices after the time in its events.
-_SLACK = 2
+    at: datetime
+    ready: int
+    running: int
+    delayed: int
 
 
 @dataclass(frozen=True, slots=True)
 class StatsSample:
+    """A stats sample describes the whole system at one time, with the history of the hour before."""
+
     at: datetime
     position: int
     runs: Counter[str]
@@ -77,68 +78,76 @@ class StatsSample:
     breakers: list[BreakerStatus]
     views: list[ViewStatus]
     alerts: list[Finding]
-    # By minute: the runs that started, and that ended in each way.
+    # For each minute, this counts the runs that `started` and the runs that ended with each status.
     flow: list[tuple[datetime, Counter[str]]]
-    # Samples of the tasks that were ready, running and delayed.
-    depth: list[tuple[datetime, int, int, int]]
+    depth: list[DepthSample]
 
 
 class StatsSampler:
-    """Depth is sampled, since only a replay of every run could tell what it was."""
+    """A stats sampler reads the system's counts every few seconds, and keeps the last hour in memory.
+
+    Queue depth has to be sampled, because only a replay of every run could tell what it was in the past.
+    """
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._database = runtime.database.twin()
         self._lock = threading.Lock()
         self._closed = threading.Event()
-        self._sampler: threading.Thread | None = None
-        self._kept: tuple[StatsSample, float] | None = None
+        self._thread: threading.Thread | None = None
+        self._cached: StatsSample | None = None
+        self._cached_until = 0.0
         self._slices: dict[int, Counter[str]] = {}
-        self._settled = 0
-        self._took_s = 0.0
-        self._depth: deque[tuple[datetime, int, int, int]] = deque()
+        self._first_open_slice = 0
+        self._last_took_s = 0.0
+        self._depth: deque[DepthSample] = deque()
 
     def start(self) -> None:
+        """Starts the sampling thread, unless it is already running."""
         with self._lock:
-            if self._sampler is None:
-                self._sampler = threading.Thread(target=self._sample, name="orchestrator-gauges", daemon=True)
-                self._sampler.start()
+            if self._thread is None:
+                self._thread = threading.Thread(
+                    target=self._sample_periodically, name="orchestrator-stats", daemon=True
+                )
+                self._thread.start()
 
     def read(self) -> StatsSample:
+        """Returns a current sample, or a recent one if taking samples is slow."""
         self.start()
         with self._lock:
-            if self._kept is None or steady() >= self._kept[1]:
-                self._runtime.declare()
+            if self._cached is None or steady() >= self._cached_until:
+                self._runtime.record_declarations()
                 began = steady()
-                reading, took_s = self._database.read(self._read), steady() - began
-                usual_s, self._took_s = min(took_s, self._took_s), took_s
-                self._kept = reading, steady() + (usual_s * _REUSE if usual_s > _SLOW_S else 0)
-            return self._kept[0]
+                sample, took_s = self._database.read(self._take_sample), steady() - began
+                usual_s, self._last_took_s = min(took_s, self._last_took_s), took_s
+                self._cached = sample
+                self._cached_until = steady() + (usual_s * _REUSE_FACTOR if usual_s > _SLOW_SAMPLE_S else 0)
+            return self._cached
 
-    def count(self, reach: TokenScope) -> tuple[Counter[str], int]:
-        """Counts the runs within a token's reach by status, and their open escalations."""
-        wanted = EscalationFilter(limit=MAX_ESCALATIONS, reach=reach)
+    def count_readable(self, restriction: TokenRestriction) -> tuple[Counter[str], int]:
+        """Counts the runs that a restricted token may read, by status, and their open escalations."""
+        wanted = EscalationFilter(limit=MAX_ESCALATIONS, reach=restriction)
         return self._database.read(
             lambda connection: (
-                count_readable_runs(connection, reach),
+                count_readable_runs(connection, restriction),
                 len(escalations.search(connection, wanted)),
             )
         )
 
     def close(self) -> None:
         self._closed.set()
-        if self._sampler is not None:
-            self._sampler.join(_SAMPLE_S)
+        if self._thread is not None:
+            self._thread.join(_SAMPLE_INTERVAL_S)
         self._database.close()
 
-    def _sample(self) -> None:
+    def _sample_periodically(self) -> None:
         while not self._closed.is_set():
             with suppress(OrchestratorError):
                 self.read()
-            self._closed.wait(_SAMPLE_S)
+            self._closed.wait(_SAMPLE_INTERVAL_S)
 
-    def _read(self, connection: Connection) -> StatsSample:
-        now_us, found = connection.now_us(), queues.queues(connection, self._runtime.registry.queues())
+    def _take_sample(self, connection: Connection) -> StatsSample:
+        now_us, found = connection.now_us(), queues.statuses(connection, self._runtime.registry.queues())
         return StatsSample(
             at=to_datetime(now_us),
             position=log.last_position(connection),
@@ -149,29 +158,43 @@ class StatsSampler:
             breakers=registers.breakers(connection),
             views=views.statuses(connection, ()),
             alerts=[each for each in doctor.of_the_work(connection) if each.status != "ok"],
-            flow=self._flow(connection, now_us),
-            depth=self._note_depth(to_datetime(now_us), found),
+            flow=self._runs_by_minute(connection, now_us),
+            depth=self._record_depth(to_datetime(now_us), found),
         )
 
-    def _flow(self, connection: Connection, now_us: int) -> list[tuple[datetime, Counter[str]]]:
-        """Only the slices that can still change are counted again."""
+    def _runs_by_minute(self, connection: Connection, now_us: int) -> list[tuple[datetime, Counter[str]]]:
+        """Returns the last hour's counts of runs. Only the slices that can still change are counted again."""
         minutes = {now_us // _MINUTE_US - back: Counter[str]() for back in reversed(range(_MINUTES))}
-        first, current = min(minutes) * _MINUTE_US // SLICE_US, now_us // SLICE_US
-        fresh = max(first, min(self._settled, current))
+        first, current = min(minutes) * _MINUTE_US // _SLICE_US, now_us // _SLICE_US
+        fresh = max(first, min(self._first_open_slice, current))
         kept = {number: counts for number, counts in self._slices.items() if first <= number < fresh}
-        self._slices, self._settled = kept | since(connection, fresh), current - _SLACK
+        self._slices, self._first_open_slice = (
+            kept | _count_by_slice(connection, fresh),
+            current - _LATE_SLICES,
+        )
         for number, counts in self._slices.items():
-            minutes.get(number * SLICE_US // _MINUTE_US, Counter()).update(counts)
+            minutes.get(number * _SLICE_US // _MINUTE_US, Counter()).update(counts)
         return [(to_datetime(minute * _MINUTE_US), counts) for minute, counts in minutes.items()]
 
-    def _note_depth(self, at: datetime, found: list[QueueStatus]) -> list[tuple[datetime, int, int, int]]:
+    def _record_depth(self, at: datetime, found: list[QueueStatus]) -> list[DepthSample]:
         ready, running, delayed = (
             sum(getattr(each, name) for each in found) for name in ("ready", "running", "delayed")
         )
-        samples, latest = self._depth, (at, ready, running, delayed)
-        while samples and not 0 <= (at - samples[0][0]).total_seconds() <= 60 * _MINUTES:
+        samples, latest = self._depth, DepthSample(at, ready, running, delayed)
+        while samples and not 0 <= (at - samples[0].at).total_seconds() <= 60 * _MINUTES:
             samples.popleft()
-        if samples and (at - samples[-1][0]).total_seconds() < _SAMPLE_S - 1:
+        if samples and (at - samples[-1].at).total_seconds() < _SAMPLE_INTERVAL_S - 1:
             return [*samples, latest]
         samples.append(latest)
         return list(samples)
+
+
+def _count_by_slice(connection: Connection, first_slice: int) -> dict[int, Counter[str]]:
+    """Counts, for each time slice, the runs that `started` and the runs that ended with each status.
+
+    The ends of compacted runs are not counted.
+    """
+    counts: dict[int, Counter[str]] = defaultdict(Counter)
+    for number, kind, count in connection.rows(_RUNS_BY_SLICE, since_us=first_slice * _SLICE_US):
+        counts[int(number)][kind] = count
+    return counts

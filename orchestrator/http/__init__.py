@@ -1,4 +1,4 @@
-"""The HTTP API, the console and MCP over HTTP, as one ASGI application. It needs the `server` extra."""
+"""This package serves the HTTP API, the console and MCP as one ASGI app. It needs the `server` extra."""
 
 from importlib.util import find_spec
 

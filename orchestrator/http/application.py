@@ -1,89 +1,99 @@
-"""Puts the routes together."""
+"""This module builds the ASGI application from the routes of the HTTP API, the console and MCP."""
 
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
-from typing import Any
 
 from fastapi import FastAPI
 from fastapi.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.types import Scope
 
+from orchestrator.app.authentication import Authenticator, admin_caller
 from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.app.service import Service
-from orchestrator.http import health, problems
+from orchestrator.http import console_routes, problems
 from orchestrator.http.api import (
     claims,
     decisions,
     escalations,
     events,
     facts,
+    health,
     history,
     maintenance,
     queues,
     runs,
 )
-from orchestrator.http.auth import Authenticator, own_token
-from orchestrator.http.console.routes import data_routes, page_routes
-from orchestrator.http.express import Express
-from orchestrator.http.middleware import SecurityMiddleware, checked_hosts
-from orchestrator.http.routing import API
-from orchestrator.http.state import ServerState
+from orchestrator.http.middleware import SecurityMiddleware, allowed_hosts
+from orchestrator.http.openapi import StableSchemaApi
+from orchestrator.http.routing import API_PREFIX, ServerState
 
-_ABOUT = (
-    "Durable sagas on one event log. `x-scopes` lists the scopes of which a token needs one. "
-    "Versions travel as `ETag` and `If-Match`. A list that may go on has a `Link` to its next page. "
-    "Errors are RFC 9457 problems."
+_DESCRIPTION = (
+    "This API starts, inspects and operates durable sagas, and lets external agents claim their tasks. "
+    "A request needs a token with one of the scopes in the route's `x-scopes`. "
+    "A resource's version is returned in `ETag`, and can be sent in `If-Match` to make a change conditional. "
+    "A list that may have more items has a `Link` header for its next page. "
+    "Errors are RFC 9457 problem details."
 )
 
 
 def create_app(app: Orchestrator, *, token: str | None = None, hosts: Iterable[str] = ()) -> FastAPI:
-    """To serve, or to mount in your own: `api.mount("/sagas", create_app(app))`. It does no I/O yet.
+    """Returns an ASGI application that serves the HTTP API, the console and MCP for `app`.
 
-    `token` has every scope, and defaults to `ORCHESTRATOR_TOKEN`. Those of `app.tokens` pass too.
-    `hosts` are the names that it answers to beside `localhost` and IP addresses. They default to
-    `ORCHESTRATOR_HOSTS`.
+    Serve it, or mount it in your own application with `api.mount("/sagas", create_app(app))`. Creating it
+    does no I/O.
+
+    `token` is an admin token with every scope, and defaults to `ORCHESTRATOR_TOKEN`. Tokens from `app.tokens`
+    are accepted too. `hosts` are the host names to answer, in addition to `localhost` and IP addresses, and
+    default to `ORCHESTRATOR_HOSTS`.
     """
     service = Service(app)
-    return assemble(ServerState(service, Authenticator(service, own_token(token))), hosts)
+    return build_app(ServerState(service, Authenticator(service, admin_caller(token))), hosts)
 
 
-def assemble(site: ServerState, hosts: Iterable[str]) -> FastAPI:
-    # Where paths could overlap, the longer come first: `history` and `events` before `runs`.
+def build_app(server: ServerState, hosts: Iterable[str]) -> FastAPI:
+    """Returns the ASGI application for a server whose service and authenticator already exist."""
+    # A path parameter also matches slashes, so longer paths go first: `history` and `events` before `runs`.
     modules = [claims, history, events, runs, facts, decisions, escalations, queues, maintenance, health]
-    groups = [*(module.routes for module in modules), data_routes, page_routes]
+    groups = [*(module.routes for module in modules), console_routes.data_routes, console_routes.page_routes]
     if find_spec("mcp") is not None:
-        from orchestrator.http import mcp_route
+        from orchestrator.http import mcp_routes
 
-        groups.append(mcp_route.routes)
-    api = FastAPI(
+        groups.append(mcp_routes.routes)
+    api = StableSchemaApi(
         title="saga-orchestrator",
         version=version("saga-orchestrator"),
-        description=_ABOUT,
+        description=_DESCRIPTION,
         routes=[route for group in groups for route in group.router.routes],
         openapi_url=None,
         redirect_slashes=False,
-        lifespan=partial(_lifespan, site.service),
-        exception_handlers={HTTPException: problems.of_routing},
+        lifespan=partial(_lifespan, server.service),
+        exception_handlers={HTTPException: problems.unknown_route_response},
         telemetry={"exclude": _is_untraced, "operation_spans": False},
     )
-    api.state.site = site
-    api.add_middleware(Express, routes=claims.routes.router.routes)
-    api.add_middleware(SecurityMiddleware, hosts=checked_hosts(hosts))
+    api.state.server = server
+    api.add_middleware(SecurityMiddleware, hosts=allowed_hosts(hosts))
     return api
 
 
+assemble = build_app  # MOVED
+
+
 def _is_untraced(scope: Scope) -> bool:
-    """A span would have a sign-in link's token or a claim's id in its URL, and polls and probes are noise."""
+    """Returns whether a request must get no tracing span.
+
+    A span records the URL, which has a secret in a sign-in link or in a claim's id. Spans for the console's
+    polls and for health probes would only be noise.
+    """
     path: str = scope.get("path", "")
-    return f"{API}/" not in path or f"{API}/claims" in path
+    return f"{API_PREFIX}/" not in path or f"{API_PREFIX}/claims" in path
 
 
 @asynccontextmanager
-async def _lifespan(service: Service, _: Any) -> AsyncIterator[None]:
+async def _lifespan(service: Service, _: FastAPI) -> AsyncIterator[None]:
     try:
         yield
     finally:

@@ -1,4 +1,8 @@
-"""Prometheus metrics. No label holds a run's id or a worker's name, and the other names are capped."""
+"""This module produces the server's Prometheus metrics.
+
+To keep the number of series bounded, no label holds a run's id or a worker's name, and at most `MAX_NAMES`
+queues, breakers or views have series of their own.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,10 +20,12 @@ from orchestrator.rules.state import Status
 
 MAX_NAMES = 100
 _OTHERS = "(others)"
-_BUCKETS = 0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60
+_LATENCY_BUCKETS_S = 0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60
 
 
-class Metrics:
+class ServerMetrics:
+    """The server metrics count one server's requests, and report them with the state of the system."""
+
     def __init__(self) -> None:
         self._registry = registry = prometheus_client.CollectorRegistry()
         self._requests = prometheus_client.Counter(
@@ -33,23 +39,25 @@ class Metrics:
             "Time to answer, long polls included.",
             ["method", "route"],
             registry=registry,
-            buckets=_BUCKETS,
+            buckets=_LATENCY_BUCKETS_S,
         )
 
-    def note(self, method: str, route: str, status: int, seconds: float) -> None:
+    def record_request(self, method: str, route: str, status: int, seconds: float) -> None:
         self._requests.labels(method, route, str(status)).inc()
         self._seconds.labels(method, route).observe(seconds)
 
-    def text(self, gauges: StatsSampler, access: Access) -> bytes:
-        """A narrowed token gets the figures of its own runs and queues, and none of the whole system."""
-        reading, reach = gauges.read(), access.caller.reach
-        if reach is None:
-            return generate_latest(_Families(_of_system(reading))) + generate_latest(self._registry)
-        queues = [each for each in reading.queues if access.sees_queue(each.name)]
-        return generate_latest(_Families(_of_work(*gauges.count(reach), queues)))
+    def render(self, stats: StatsSampler, access: Access) -> bytes:
+        """Returns the metrics as text. A restricted token gets only the counts of its own runs and queues."""
+        sample, restriction = stats.read(), access.caller.restriction
+        if restriction is None:
+            return generate_latest(_FixedCollector(_system_metrics(sample))) + generate_latest(self._registry)
+        queues = [each for each in sample.queues if access.may_read_queue(each.name)]
+        return generate_latest(_FixedCollector(_work_metrics(*stats.count_readable(restriction), queues)))
 
 
-class _Families:
+class _FixedCollector:
+    """A fixed collector offers metrics that are already computed to the Prometheus client."""
+
     def __init__(self, families: Iterable[Metric]) -> None:
         self._families = families
 
@@ -57,45 +65,58 @@ class _Families:
         return self._families
 
 
-def _of_system(now: StatsSample) -> Iterator[Metric]:
-    """These are of the database, so every server on it gives the same."""
+def _system_metrics(now: StatsSample) -> Iterator[Metric]:
+    """Yields the metrics that come from the database, and so are the same on every server."""
     yield CounterMetricFamily("orchestrator_log_position", "The log's last position.", now.position)
-    yield from _of_work(now.runs, now.escalations, now.queues)
-    yield _by(
+    yield from _work_metrics(now.runs, now.escalations, now.queues)
+    yield _gauge(
         "workers", "Workers and agents.", "state", {each: now.workers[each] for each in get_args(State)}
     )
-    faults = Counter(each.check for each in now.alerts)
+    alerts = Counter(each.check for each in now.alerts)
     checks = "queues", "breakers", "schedules", "views"
-    yield _by(
-        "alerts", "Warnings, such as work with no worker.", "check", {each: faults[each] for each in checks}
+    yield _gauge(
+        "alerts", "Warnings, such as work with no worker.", "check", {each: alerts[each] for each in checks}
     )
     breakers = ((each.name, each.state != "closed") for each in now.breakers)
-    yield _by("breaker_open", "Breakers that are open or half open.", "breaker", _capped(breakers))
+    yield _gauge("breaker_open", "Breakers that are open or half open.", "breaker", _capped(breakers))
     lags = ((each.name, each.lag_seconds) for each in now.views)
-    yield _by("view_lag_seconds", "The age of its oldest unread event.", "view", _capped(lags, is_sum=False))
+    yield _gauge(
+        "view_lag_seconds",
+        "The age of the oldest event that a view has not processed.",
+        "view",
+        _capped(lags, is_sum=False),
+    )
 
 
-def _of_work(runs: Counter[str], escalations: int, queues: list[QueueStatus]) -> Iterator[Metric]:
+def _work_metrics(runs: Counter[str], escalations: int, queues: list[QueueStatus]) -> Iterator[Metric]:
     yield GaugeMetricFamily("orchestrator_escalations", "Open escalations.", escalations)
-    yield _by("runs", "Runs by status.", "status", {each: runs[each] for each in get_args(Status)})
+    yield _gauge("runs", "Runs by status.", "status", {each: runs[each] for each in get_args(Status)})
     for field, what in (("ready", "Tasks"), ("running", "Tasks"), ("delayed", "Tasks"), ("paused", "Queues")):
-        figures = ((each.name, getattr(each, field)) for each in queues)
-        yield _by(f"queue_{field}", f"{what} that are {field}.", "queue", _capped(figures))
+        values = ((each.name, getattr(each, field)) for each in queues)
+        yield _gauge(f"queue_{field}", f"{what} that are {field}.", "queue", _capped(values))
     waits = ((each.name, each.oldest_wait or 0) for each in queues)
-    yield _by("queue_oldest_wait_seconds", "Of a ready task.", "queue", _capped(waits, is_sum=False))
+    yield _gauge(
+        "queue_oldest_wait_seconds",
+        "The longest time that a ready task has been waiting.",
+        "queue",
+        _capped(waits, is_sum=False),
+    )
 
 
-def _by(name: str, about: str, label: str, figures: Mapping[str, float]) -> Metric:
-    family = GaugeMetricFamily(f"orchestrator_{name}", about, labels=[label])
-    for value, figure in figures.items():
-        family.add_metric([value], figure)
+def _gauge(name: str, help_text: str, label: str, values: Mapping[str, float]) -> Metric:
+    family = GaugeMetricFamily(f"orchestrator_{name}", help_text, labels=[label])
+    for label_value, value in values.items():
+        family.add_metric([label_value], value)
     return family
 
 
-def _capped(figures: Iterable[tuple[str, float]], *, is_sum: bool = True) -> dict[str, float]:
-    """The first by name keep their own series, so that the set stays the same from one scrape to the next."""
+def _capped(values: Iterable[tuple[str, float]], *, is_sum: bool = True) -> dict[str, float]:
+    """Keeps the first `MAX_NAMES` values, and combines the rest into their sum or their maximum.
+
+    The values are sorted by name, so the set of series stays the same from one scrape to the next.
+    """
     found: dict[str, float] = {}
-    for number, (name, figure) in enumerate(figures):
+    for number, (name, value) in enumerate(values):
         earlier = found.get(label := name if number < MAX_NAMES else _OTHERS, 0)
-        found[label] = earlier + figure if is_sum else max(earlier, figure)
+        found[label] = earlier + value if is_sum else max(earlier, value)
     return found

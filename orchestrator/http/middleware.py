@@ -1,4 +1,4 @@
-"""What every request passes first: the host check, one spelling of its path, and the safety headers."""
+"""This module protects every request: it checks `Host`, normalizes the path, and adds security headers."""
 
 import os
 import re
@@ -13,12 +13,12 @@ from orchestrator.errors import InvalidInput
 from orchestrator.http.problems import HttpError
 from orchestrator.limits import check_names
 
-_POLICY = (
+_CONTENT_SECURITY_POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
     "form-action 'self'; base-uri 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
 )
-_HEADERS = [
-    (b"content-security-policy", _POLICY.encode()),
+_SECURITY_HEADERS = [
+    (b"content-security-policy", _CONTENT_SECURITY_POLICY.encode()),
     (b"x-content-type-options", b"nosniff"),
     (b"referrer-policy", b"same-origin"),
     (b"cross-origin-opener-policy", b"same-origin"),
@@ -30,31 +30,36 @@ _PLAIN_PATH = re.compile(rb"[\w./~-]*")
 
 
 class SecurityMiddleware:
+    """This ASGI middleware rejects requests for unknown hosts, and adds security headers to responses."""
+
     def __init__(self, app: ASGIApp, hosts: set[str]) -> None:
         self._app = app
         self._hosts = hosts
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_safely(message: Message) -> None:
+        async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
-                message["headers"] = [*message.get("headers", ()), *_HEADERS]
+                message["headers"] = [*message.get("headers", ()), *_SECURITY_HEADERS]
             await send(message)
 
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        _spell(scope)
+        _normalize_path(scope)
         host = Headers(scope=scope).get("host", "")
-        if self._answers_to(host) or scope["path"] == f"{scope['root_path']}/healthz":
-            return await self._app(scope, receive, send_safely)
+        if self._is_allowed(host) or scope["path"] == f"{scope['root_path']}/healthz":
+            return await self._app(scope, receive, send_with_headers)
         detail = (
             f"This server does not answer to the host {host[:300]!r}. "
             "Name it in --allow-host or ORCHESTRATOR_HOSTS."
         )
-        return await HttpError(400, "unknown_host", detail).response()(scope, receive, send_safely)
+        return await HttpError(400, "unknown_host", detail).response()(scope, receive, send_with_headers)
 
-    def _answers_to(self, host: str) -> bool:
-        """A page that has pointed its own name at this address would otherwise count as ours."""
-        name = _name_in(host)
+    def _is_allowed(self, host: str) -> bool:
+        """Returns whether the server answers to `host`.
+
+        This blocks DNS rebinding, in which another site points its own name at this server's address.
+        """
+        name = _host_name(host)
         if name is None or name in self._hosts or "*" in self._hosts:
             return name is not None
         try:
@@ -64,13 +69,14 @@ class SecurityMiddleware:
         return True
 
 
-def checked_hosts(given: Iterable[str]) -> set[str]:
+def allowed_hosts(given: Iterable[str]) -> set[str]:
+    """Returns the host names to answer: `localhost`, and `given` or else `ORCHESTRATOR_HOSTS`."""
     listed = (
         check_names(given, "A host") or os.environ.get("ORCHESTRATOR_HOSTS", "").replace(",", " ").split()
     )
     names = {"localhost"}
     for each in listed:
-        if (name := "*" if each == "*" else _name_in(each)) is None:
+        if (name := "*" if each == "*" else _host_name(each)) is None:
             raise InvalidInput(
                 f"{each!r} is not a host. Give its name alone, such as sagas.example.com, or *."
             )
@@ -78,13 +84,16 @@ def checked_hosts(given: Iterable[str]) -> set[str]:
     return names
 
 
-def _name_in(host: str) -> str | None:
+checked_hosts = allowed_hosts  # MOVED
+
+
+def _host_name(host: str) -> str | None:
     match = _HOST.fullmatch(host.lower())
     return match and (match[1] or match[2])
 
 
-def _spell(scope: Scope) -> None:
-    """Routes see the path still encoded, so that a slash or a line break in an id stays part of that id."""
+def _normalize_path(scope: Scope) -> None:
+    """Percent-encodes each segment of the path, so that a slash or line break in an id stays in that id."""
     raw = (scope.get("raw_path") or quote(scope["path"]).encode()).partition(b"?")[0]
     if _PLAIN_PATH.fullmatch(raw):
         scope["path"] = raw.decode()

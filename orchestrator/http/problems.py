@@ -1,4 +1,4 @@
-"""Every refusal, as an RFC 9457 problem."""
+"""This module turns every error into an HTTP response in the problem details format of RFC 9457."""
 
 import logging
 from collections.abc import Mapping
@@ -14,15 +14,17 @@ from starlette.responses import Response
 
 from orchestrator import errors
 from orchestrator.app.access import Forbidden
+from orchestrator.app.authentication import Unauthorized
 from orchestrator.app.event_feed import TooManyWaiters
 from orchestrator.limits import storable
 
 logger = logging.getLogger("orchestrator")
 
 MEDIA_TYPE = "application/problem+json"
-_MAX_FAULTS = 5
-# Each error's HTTP status, and the `code` by which clients tell it from the others.
-_PROBLEMS: dict[type[Exception], tuple[int, str]] = {
+_MAX_VALIDATION_ERRORS = 5
+# This gives each error its HTTP status, and the `code` by which clients tell it from other errors.
+_STATUS_AND_CODE: dict[type[Exception], tuple[int, str]] = {
+    Unauthorized: (401, "unauthorized"),
     Forbidden: (403, "forbidden"),
     errors.NotFound: (404, "not_found"),
     errors.Conflict: (409, "conflict"),
@@ -40,7 +42,10 @@ _PROBLEMS: dict[type[Exception], tuple[int, str]] = {
 
 @dataclass(frozen=True, slots=True)
 class Problem:
-    """`code` is what a program should go by. After a conflict, `current` is what to plan from."""
+    """A problem describes why a request failed. A program should decide what to do from `code`.
+
+    After a conflict, `current` has the present state of the resource.
+    """
 
     type: str
     title: str
@@ -51,54 +56,73 @@ class Problem:
 
 
 class HttpError(Exception):
-    """One that is about HTTP itself."""
+    """An HTTP error has everything that its response needs: the status, the problem and any headers."""
 
-    def __init__(self, status: int, code: str, detail: str, headers: Mapping[str, str] | None = None) -> None:
-        self.status, self.code, self.detail, self.headers = status, code, detail, dict(headers or {})
+    def __init__(
+        self,
+        status: int,
+        code: str,
+        detail: str,
+        headers: Mapping[str, str] | None = None,
+        current: Any = None,
+    ) -> None:
+        self.status, self.code, self.detail, self.current = status, code, detail, current
+        self.headers = dict(headers or {})
 
-    def response(self, current: Any = None) -> Response:
-        kind, title = f"urn:saga-orchestrator:{self.code}", self.code.replace("_", " ").capitalize()
-        problem = Problem(kind, title, self.status, storable(self.detail), self.code, current)
+    def response(self) -> Response:
+        urn, title = f"urn:saga-orchestrator:{self.code}", self.code.replace("_", " ").capitalize()
+        problem = Problem(urn, title, self.status, storable(self.detail), self.code, self.current)
         return Response(to_json(problem), self.status, self.headers, MEDIA_TYPE)
 
 
-def of(error: Exception, request: Request) -> Response:
+def error_response(error: Exception, request: Request) -> Response:
+    """Returns the response for any error that a route has raised."""
+    return as_http_error(error, request).response()
+
+
+def as_http_error(error: Exception, request: Request) -> HttpError:
+    """Returns the HTTP form of any error. An unexpected error is logged, and becomes a 500."""
     if isinstance(error, HttpError):
-        return error.response()
+        return error
     if isinstance(error, RequestValidationError):
-        return HttpError(422, "invalid_input", _faults(error)).response()
-    for kind, (status, code) in _PROBLEMS.items():
+        return HttpError(422, "invalid_input", _validation_message(error))
+    for kind in _STATUS_AND_CODE:
         if isinstance(error, kind):
-            return _of_engine(error, kind, status, code, request)
+            return _from_orchestrator_error(error, kind, request)
     logger.error("%s %s failed.", request.method, request.scope["route"].path_format, exc_info=error)
-    return HttpError(500, "internal_error", "The server failed. Its log has the cause.").response()
+    return HttpError(500, "internal_error", "The server failed. Its log has the cause.")
 
 
-async def of_routing(request: Request, error: Any) -> Response:
+async def unknown_route_response(request: Request, error: Any) -> Response:
+    """Returns the response for a path or a method that no route has."""
     assert isinstance(error, HTTPException)
     code = HTTPStatus(error.status_code).name.lower()
     detail = f"There is no route for {request.method} at this path. /openapi.json lists them."
     return HttpError(error.status_code, code, detail, error.headers).response()
 
 
-def _of_engine(error: Exception, kind: type[Exception], status: int, code: str, request: Request) -> Response:
-    refusal = HttpError(status, code, str(error))
-    current = getattr(error, "current", None) or getattr(error, "status", None)
+def _from_orchestrator_error(error: Exception, kind: type[Exception], request: Request) -> HttpError:
+    status, code = _STATUS_AND_CODE[kind]
+    current: Any = getattr(error, "current", None) or getattr(error, "status", None)
+    headers = {}
+    if status == 401:
+        headers["WWW-Authenticate"] = 'Bearer realm="orchestrator"'
     if status in (429, 503):
-        refusal.headers["Retry-After"] = "1"
+        headers["Retry-After"] = "1"
     if status == 503:
         logger.warning("%s", error)
     if kind is errors.LimitExceeded and request.method == "GET":
-        refusal.status = 422
+        status = 422
     if kind is errors.Conflict and ("if-match" in request.headers or "if-none-match" in request.headers):
-        refusal.status = 412
+        status = 412
     if hasattr(current, "version"):
-        refusal.headers["ETag"] = f'"{current.version}"'  # type: ignore[union-attr]
-    return refusal.response(current)
+        headers["ETag"] = f'"{current.version}"'
+    return HttpError(status, code, str(error), headers, current)
 
 
-def _faults(error: RequestValidationError) -> str:
-    """The values are left out, since they may be large or secret."""
-    faults = [f"{'.'.join(map(str, each['loc']))[:200]}: {each['msg']}" for each in error.errors()]
-    more = f"; and {len(faults) - _MAX_FAULTS:,} more" if len(faults) > _MAX_FAULTS else ""
-    return f"The request does not fit: {'; '.join(faults[:_MAX_FAULTS])}{more}."
+def _validation_message(error: RequestValidationError) -> str:
+    """Names the invalid fields, but leaves out their values, which may be large or secret."""
+    lines = [f"{'.'.join(map(str, each['loc']))[:200]}: {each['msg']}" for each in error.errors()]
+    omitted = len(lines) - _MAX_VALIDATION_ERRORS
+    more = f"; and {omitted:,} more" if omitted > 0 else ""
+    return f"The request is not valid: {'; '.join(lines[:_MAX_VALIDATION_ERRORS])}{more}."

@@ -1,7 +1,4 @@
-"""Notices that a caller has gone.
-
-MERGED: Reads a request's body, and refuses a bad one as soon as that shows.
-"""
+"""This module receives from the client: it reads request bodies within limits, and notices disconnects."""
 
 import asyncio
 import gc
@@ -18,61 +15,89 @@ from starlette.types import Receive
 from orchestrator.http.problems import HttpError
 from orchestrator.limits import MAX_DEPTH
 
-SILENCE_S = 30.0
+T = TypeVar("T")
+
+# A client may pause for this long while it sends a body.
+BODY_TIMEOUT_S = 30.0
 MAX_CONTAINERS = 2_000_000
-# So much is parsed in about a millisecond, which the event loop can spare.
+# Parsing this many bytes takes about a millisecond, which the event loop can spare.
 _SMALL_BYTES = 64 * 1024
-_PLACE = re.compile(r"at line (\d+) column (\d+)$")
-# An error this near the end of a part may only be that of a token which is cut in two.
+_ERROR_POSITION = re.compile(r"at line (\d+) column (\d+)$")
+# A syntax error this near the end of an incomplete body may only be a JSON token that is cut in two.
 _TOKEN_BYTES = 16
+# Most work finishes within this time, so waiting for it first saves the cost of watching the connection.
+_DISCONNECT_CHECK_DELAY_S = 0.05
 
 
-async def parts(request: Request, most: int) -> AsyncIterator[bytearray]:
-    """All that has come so far, after each chunk."""
-    declared = request.headers.get("content-length", "0")
-    if declared.isascii() and declared.isdigit() and (len(declared) > 18 or int(declared) > most):
-        raise _too_large(most)
-    if request.headers.get("content-encoding", "identity").lower() != "identity":
-        raise HttpError(415, "malformed_body", "The body is compressed. Send it as plain UTF-8.")
-    body, chunks = bytearray(), request.stream()
-    while True:
-        try:
-            async with asyncio.timeout(SILENCE_S):
-                chunk = await anext(chunks, None)
-        except (TimeoutError, ClientDisconnect):
-            raise HttpError(408, "timeout", f"The body broke off after {len(body):,} bytes.") from None
-        if chunk is None:
-            return
-        if len(body) + len(chunk) > most:
-            raise _too_large(most)
-        body += chunk
-        yield body
+class ParsedRequest(Request):
+    """A parsed request hands FastAPI a JSON body that has already been read and parsed within the limits."""
+
+    def __init__(self, request: Request, text: bytes, parsed: Any) -> None:
+        # Without a Content-Type, FastAPI treats the body as JSON. `curl -d` sends the wrong one.
+        headers = [(name, value) for name, value in request.scope["headers"] if name != b"content-type"]
+        super().__init__({**request.scope, "headers": headers}, request.receive)
+        self._checked_text, self._checked_value = text, parsed
+
+    async def body(self) -> bytes:
+        return self._checked_text
+
+    async def json(self) -> Any:
+        return self._checked_value
 
 
-async def json_of(request: Request, most: int, parser: Executor) -> tuple[bytes, Any]:
-    """Whatever its Content-Type, which `curl -d` gets wrong. No body is an empty object.
+async def read_body(request: Request, max_bytes: int) -> bytes:
+    """Returns a request's body, and raises `HttpError` if the body is too large or stops arriving."""
+    return b"".join([chunk async for chunk in _chunks(request, max_bytes)])
 
-    While it is small, what has come is parsed each time that it has doubled, so that a bad start is refused
-    early. A large one is parsed once, by `parser`.
+
+async def read_json(request: Request, max_bytes: int, parser: Executor) -> ParsedRequest:
+    """Reads a body that must be a JSON object, whatever its Content-Type. An empty body counts as `{}`.
+
+    The start of the body is parsed each time that its size has doubled, so that a malformed body is rejected
+    early. A large body is parsed on `parser`, to keep the event loop free.
     """
     body, checked, declared = bytearray(), 0, request.headers.get("content-length")
-    async for body in parts(request, most):
+    async for chunk in _chunks(request, max_bytes):
+        body += chunk
         if (
             len(body) > max(2 * checked, len(BOM_UTF8))
             and checked < _SMALL_BYTES
             and str(len(body)) != declared
         ):
             checked = len(body)
-            _parsed(bytes(body[:_SMALL_BYTES]).removeprefix(BOM_UTF8), is_whole=False)
+            _parse(bytes(body[:_SMALL_BYTES]).removeprefix(BOM_UTF8), is_whole=False)
     text = bytes(body).removeprefix(BOM_UTF8) or b"{}"
     if len(text) <= _SMALL_BYTES:
-        return text, _parsed(text, is_whole=True)
+        return ParsedRequest(request, text, _parse(text, is_whole=True))
     body.clear()
-    return text, await asyncio.wrap_future(parser.submit(_parsed_if_bounded, text))
+    return ParsedRequest(request, text, await asyncio.wrap_future(parser.submit(_parse_large, text)))
 
 
-def _parsed_if_bounded(text: bytes) -> Any:
-    """An empty array takes 3 bytes as text and over 60 as an object, so size alone does not bound memory."""
+async def _chunks(request: Request, max_bytes: int) -> AsyncIterator[bytes]:
+    declared = request.headers.get("content-length", "0")
+    if declared.isascii() and declared.isdigit() and (len(declared) > 18 or int(declared) > max_bytes):
+        raise _too_large(max_bytes)
+    if request.headers.get("content-encoding", "identity").lower() != "identity":
+        raise HttpError(415, "malformed_body", "The body is compressed. Send it as plain UTF-8.")
+    received, chunks = 0, request.stream()
+    while True:
+        try:
+            async with asyncio.timeout(BODY_TIMEOUT_S):
+                chunk = await anext(chunks, None)
+        except (TimeoutError, ClientDisconnect):
+            raise HttpError(408, "timeout", f"The body broke off after {received:,} bytes.") from None
+        if chunk is None:
+            return
+        if (received := received + len(chunk)) > max_bytes:
+            raise _too_large(max_bytes)
+        yield chunk
+
+
+def _parse_large(text: bytes) -> Any:
+    """Parses a large body, unless it has too many arrays and objects.
+
+    An empty array takes 3 bytes as text and over 60 as an object, so a size limit does not bound the memory.
+    """
     if text.count(b"[") + text.count(b"{") > MAX_CONTAINERS and _has_too_many_containers(text):
         raise HttpError(
             413,
@@ -80,11 +105,11 @@ def _parsed_if_bounded(text: bytes) -> Any:
             f"The body has more than {MAX_CONTAINERS:,} arrays and objects, which is the limit. "
             "Send such a value as text, or store it elsewhere and pass a reference.",
         )
-    # The parser keeps the GIL, and the collector would take three quarters of its time and find nothing.
+    # The parser holds the GIL. Garbage collection would take three quarters of that time, and free nothing.
     was_enabled = gc.isenabled()
     gc.disable()
     try:
-        return _parsed(text, is_whole=True)
+        return _parse(text, is_whole=True)
     finally:
         if was_enabled:
             gc.enable()
@@ -103,7 +128,7 @@ def _has_too_many_containers(text: bytes) -> bool:
     return False
 
 
-def _parsed(text: bytes, *, is_whole: bool) -> Any:
+def _parse(text: bytes, *, is_whole: bool) -> Any:
     if text.lstrip()[:1] not in (b"{", b""):
         raise HttpError(
             400, "malformed_body", "The body must be a JSON object in UTF-8, and so begin with {."
@@ -115,41 +140,36 @@ def _parsed(text: bytes, *, is_whole: bool) -> Any:
             raise HttpError(
                 400, "too_deep", f"The body is nested too deep: the limit is {MAX_DEPTH} levels."
             ) from None
-        if is_whole or not _may_go_on(text, str(error)):
+        if is_whole or not _may_be_incomplete(text, str(error)):
             raise HttpError(400, "malformed_body", f"The body is not valid JSON: {error}.") from None
         return None
 
 
-def _may_go_on(text: bytes, error: str) -> bool:
-    if error.startswith("EOF") or (place := _PLACE.search(error)) is None:
+def _may_be_incomplete(text: bytes, error: str) -> bool:
+    """Returns whether a parse error may be due only to the rest of the body not having arrived."""
+    if error.startswith("EOF") or (position := _ERROR_POSITION.search(error)) is None:
         return True
     last_line = len(text) - text.rfind(b"\n") - 1
-    return int(place[1]) > text.count(b"\n") and int(place[2]) > last_line - _TOKEN_BYTES
+    return int(position[1]) > text.count(b"\n") and int(position[2]) > last_line - _TOKEN_BYTES
 
 
-def _too_large(most: int) -> HttpError:
-    return HttpError(413, "too_large", f"The body is too large: the limit here is {most:,} bytes.")
-
-
-T = TypeVar("T")
-
-_DEAF_S = 0.05
+def _too_large(max_bytes: int) -> HttpError:
+    return HttpError(413, "too_large", f"The body is too large: the limit here is {max_bytes:,} bytes.")
 
 
 async def while_connected(receive: Receive, work: Awaitable[T]) -> T | None:
-    """`work` is cancelled if the caller hangs up."""
+    """Returns the result of `work`. If the client disconnects first, cancels `work` and returns None."""
 
-    async def hang_up() -> None:
+    async def wait_for_disconnect() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
 
     working = asyncio.ensure_future(work)
     tasks: list[asyncio.Future[Any]] = [working]
     try:
-        # Most work is done before it is worth listening.
-        await asyncio.wait(tasks, timeout=_DEAF_S)
+        await asyncio.wait(tasks, timeout=_DISCONNECT_CHECK_DELAY_S)
         if not working.done():
-            tasks.append(asyncio.ensure_future(hang_up()))
+            tasks.append(asyncio.ensure_future(wait_for_disconnect()))
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         return working.result() if working.done() else None
     finally:

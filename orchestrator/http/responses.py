@@ -1,4 +1,4 @@
-"""Writes values and pages as JSON."""
+"""This module builds JSON responses: single values, values with an `ETag`, and pages of a list."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -9,66 +9,74 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from orchestrator.clock import steady
-from orchestrator.http.parameters import version_in
+from orchestrator.http.parameters import version_in_etag
 
 T = TypeVar("T")
-# An item after the cursor that follows it. Without an item, it says how far a search has come.
-Entry = tuple[object, Any]
+# This is the cursor that continues after an item, and the item. An entry whose item is None only says how
+# far a search has come.
+PageEntry = tuple[object, Any]
 
-# A page ends early after so many bytes or seconds. Items are read a few at a time, since they may be large.
-_PAGE_BYTES = 4 * 1024 * 1024
-_PAGE_S = 2.0
-_CHUNK = 32
-_FIRST_CHUNK = 5
+# This describes, for OpenAPI, the response to a request whose `If-None-Match` has the current version.
+NOT_MODIFIED: dict[int | str, Any] = {304: {"description": "The resource has not changed."}}
+
+# A page ends early after this many bytes or seconds.
+_MAX_PAGE_BYTES = 4 * 1024 * 1024
+_MAX_PAGE_S = 2.0
+# Items may be large, so they are read a few at a time.
+_FIRST_BATCH_SIZE = 5
+_BATCH_SIZE = 32
 
 
-def answer(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+def json_response(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     return Response(to_json(value), status, headers, "application/json")
 
 
-def versioned(request: Request, value: Any, status: int = 200) -> Response:
+def versioned_response(request: Request, value: Any, status: int = 200) -> Response:
+    """Returns `value` with its `version` as the `ETag`, or 304 if a GET says that it has that version."""
     headers = {"ETag": f'"{value.version}"'}
-    known = map(version_in, request.headers.get("if-none-match", "").split(","))
+    known = map(version_in_etag, request.headers.get("if-none-match", "").split(","))
     if request.method == "GET" and value.version in known:
         return Response(status_code=304, headers=headers)
-    return answer(value, status, headers)
+    return json_response(value, status, headers)
 
 
-def link(request: Request, path: str) -> str:
-    """Gives one of our paths relative to the request's, so that it keeps a prefix that a proxy strips."""
-    return "../" * (_own_path(request).count("/") - 1) + path.removeprefix("/")
-
-
-def _own_path(request: Request) -> str:
-    path: str = request.scope["path"]
-    return path.removeprefix(request.scope["root_path"])
-
-
-def page(request: Request, entries: Iterable[Entry], limit: int) -> Response:
-    """A list, with a `Link` to the next page unless this is the last."""
+def page_response(request: Request, entries: Iterable[PageEntry], limit: int) -> Response:
+    """Returns up to `limit` items as a JSON array, with a `Link` to the next page if there is one."""
     items: list[bytes] = []
-    size, deadline, cursor, headers = 0, steady() + _PAGE_S, None, {}
-    for following, item in entries:
-        if cursor is not None and (len(items) == limit or size > _PAGE_BYTES or steady() > deadline):
-            query = [each for each in request.query_params.multi_items() if each[0] != "after"]
-            headers["Link"] = (
-                f'<{link(request, _own_path(request))}?{urlencode([*query, ("after", cursor)])}>; rel="next"'
-            )
+    size, deadline, cursor, headers = 0, steady() + _MAX_PAGE_S, None, {}
+    for next_cursor, item in entries:
+        if cursor is not None and (len(items) == limit or size > _MAX_PAGE_BYTES or steady() > deadline):
+            query = [(name, value) for name, value in request.query_params.multi_items() if name != "after"]
+            url = f"{relative_url(request, _route_path(request))}?{urlencode([*query, ('after', cursor)])}"
+            headers["Link"] = f'<{url}>; rel="next"'
             break
-        cursor = following
+        cursor = next_cursor
         if item is not None:
             items.append(to_json(item))
             size += len(items[-1])
     return Response(b"[%b]" % b",".join(items), headers=headers, media_type="application/json")
 
 
-def by_cursor(
-    fetch: Callable[[Any, int], Sequence[T]], field: str, after: object, limit: int
-) -> Iterator[Entry]:
-    """`fetch` takes the `field` of the item before, and how many to give."""
-    size = min(limit + 1, _FIRST_CHUNK)
-    while found := fetch(after, size):
-        size = min(limit + 1, _CHUNK)
-        yield from ((getattr(each, field), each) for each in found)
-        # Not as soon as a chunk is short, which it also is if an item could not be read.
-        after = getattr(found[-1], field)
+def read_in_batches(
+    fetch: Callable[[Any, int], Sequence[T]], cursor_field: str, after: object, limit: int
+) -> Iterator[PageEntry]:
+    """Yields the entries for `page_response` from `fetch(after, count)`, which returns the next items.
+
+    `cursor_field` is the attribute of an item that `fetch` takes as `after`.
+    """
+    count = min(limit + 1, _FIRST_BATCH_SIZE)
+    # A short batch does not mean the end, because an item that cannot be read is left out of its batch.
+    while batch := fetch(after, count):
+        count = min(limit + 1, _BATCH_SIZE)
+        yield from ((getattr(each, cursor_field), each) for each in batch)
+        after = getattr(batch[-1], cursor_field)
+
+
+def relative_url(request: Request, path: str) -> str:
+    """Returns `path` relative to the request's URL, so that it keeps any prefix that a proxy has removed."""
+    return "../" * (_route_path(request).count("/") - 1) + path.removeprefix("/")
+
+
+def _route_path(request: Request) -> str:
+    path: str = request.scope["path"]
+    return path.removeprefix(request.scope["root_path"])

@@ -1,13 +1,14 @@
-"""Declares routes. None can be declared without its scopes, which are checked before its body is read."""
+"""This module declares routes, and authorizes each request before its body is read."""
 
 import asyncio
 import re
+import threading
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from time import perf_counter
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, cast
 
 from fastapi import APIRouter, Depends
 from fastapi.routing import APIRoute
@@ -16,46 +17,60 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from orchestrator.app.access import Access, Caller
+from orchestrator.app.authentication import Authenticator, check_not_expired
 from orchestrator.app.event_feed import TooManyWaiters
 from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.app.service import Service
 from orchestrator.errors import Conflict, InvalidInput, nearest
-from orchestrator.http import permissions, problems, requests
-from orchestrator.http.auth import refuse_expired
-from orchestrator.http.parameters import decoded
+from orchestrator.http import problems
+from orchestrator.http.auth import authorize
+from orchestrator.http.metrics import ServerMetrics
+from orchestrator.http.parameters import decode_segment
+from orchestrator.http.permissions import Check, Scopes, unrestricted_only
 from orchestrator.http.problems import HttpError
-from orchestrator.http.requests import while_connected
-from orchestrator.http.state import ServerState, site_of
+from orchestrator.http.requests import ParsedRequest, read_json, while_connected
 
 F = TypeVar("F", bound=Callable[..., Any])
-Scopes = tuple[str, ...]
 Handler = Callable[[Request], Coroutine[Any, Any, Response]]
 
-API = "/api/v1"
-CALL = "orchestrator.call"
-# A caller needs one of these. An agent may look up what its work is about, but not list runs or read the log.
-PUBLIC: Scopes = ()
-READ: Scopes = ("read",)
-LOOK_UP: Scopes = ("read", "work")
-WORK: Scopes = ("work",)
-ACT: Scopes = ("work", "operate")
-SIGNAL: Scopes = ("signal", "operate")
-OPERATE: Scopes = ("operate",)
-ANY: Scopes = ("read", "work", "signal", "operate")
-# A body has room for one value of the largest size, and for what goes with it.
-_SLACK_BYTES = 256 * 1024
-_MAX_UNKNOWN = 20
-# An event loop's timer may fire this early.
+API_PREFIX = "/api/v1"
+# The request's `CallContext` is stored under this key of the ASGI scope.
+_CALL_KEY = "orchestrator.call"
+# A body may have one value of the largest size, and this many bytes more.
+_BODY_OVERHEAD_BYTES = 256 * 1024
+_MAX_UNKNOWN_PARAMETERS = 20
+# An event loop's timer may fire this much too early.
 _TIMER_SLACK_S = 0.02
+
+
+@dataclass(slots=True)
+class ServerState:
+    """The server state holds the objects that all the routes of one HTTP server share."""
+
+    service: Service
+    authenticator: Authenticator
+    metrics: ServerMetrics = field(default_factory=ServerMetrics)
+    # This is held during a verification, rebuild, compaction or export. Each opens connections of its own.
+    maintenance_lock: threading.Lock = field(default_factory=threading.Lock)
+    # This is created on first use, because importing the MCP SDK takes time and memory.
+    mcp_server: Any = None
+    open_mcp_responses: set[Any] = field(default_factory=set)
+
+
+def server_of(request: Request) -> ServerState:
+    """Returns the state of the server that is handling a request."""
+    server: ServerState = request.app.state.server
+    return server
 
 
 @dataclass(frozen=True, slots=True)
 class CallContext:
-    """`app` acts in the caller's name."""
+    """A call context gives a route its authorized request, its caller, and the application to act on."""
 
     request: Request
-    site: ServerState
+    server: ServerState
     access: Access
+    required_scopes: Scopes
 
     @property
     def caller(self) -> Caller:
@@ -63,100 +78,111 @@ class CallContext:
 
     @property
     def app(self) -> Orchestrator:
+        """The application, which records the caller as the actor of its events."""
         return self.access.app
 
     @property
     def service(self) -> Service:
-        return self.site.service
+        return self.server.service
 
-    async def readmit(self) -> None:
-        """Its token may have been revoked, or have expired, while it waited."""
-        refuse_expired(self.caller)
-        await self.site.gate.admit(self.request, self.request.scope["route"].openapi_extra["x-scopes"])
+    async def reauthorize(self) -> None:
+        """Raises if the caller's token has been revoked or has expired since the request began."""
+        check_not_expired(self.caller)
+        await authorize(self.server.authenticator, self.request, self.required_scopes)
 
-    async def wait_for(self, news: Coroutine[Any, Any, bool]) -> bool | None:
-        """A long poll. None if the caller has hung up. It is refused once the token is no longer good."""
-        found = None
+    async def long_poll(self, wait: Coroutine[Any, Any, bool]) -> bool | None:
+        """Awaits `wait`, and returns its result, or None if the client has disconnected.
+
+        Raises if the server has too many long polls, or if the token is no longer valid afterwards.
+        """
+        result = None
         try:
-            with self.service.lookout.seat(), suppress(TimeoutError):
+            with self.service.log_watcher.seat(), suppress(TimeoutError):
                 async with asyncio.timeout(self.caller.seconds_left + _TIMER_SLACK_S):
-                    found = await while_connected(self.request.receive, news)
+                    result = await while_connected(self.request.receive, wait)
         except TooManyWaiters:
-            news.close()
+            wait.close()
             raise
-        await self.readmit()
-        return found
+        await self.reauthorize()
+        return result
 
-    def most_bytes(self, *, of_result: bool) -> int:
-        host = self.app._runtime.host
-        return (host.max_result_bytes if of_result else host.max_value_bytes) + _SLACK_BYTES
-
-
-async def _calling(request: Request) -> Any:
-    return request.scope[CALL]
+    async def read_json(self, *, has_result: bool) -> ParsedRequest:
+        """Reads and parses the request's body. A body that `has_result` of a task may be larger."""
+        value_bytes = self.service.max_result_bytes if has_result else self.service.max_value_bytes
+        return await read_json(self.request, value_bytes + _BODY_OVERHEAD_BYTES, self.service.body_parser)
 
 
-Call = Annotated[CallContext, Depends(_calling)]
+async def _call_of(request: Request) -> Any:
+    return request.scope[_CALL_KEY]
+
+
+Call = Annotated[CallContext, Depends(_call_of)]
 
 
 class AuthorizedRoute(APIRoute):
-    def get_route_handler(self) -> Handler:
-        return partial(self.guard, super().get_route_handler())
+    """An authorized route checks permissions, limits the body, and turns errors into problems."""
 
-    async def guard(self, handle: Handler, request: Request) -> Response:
-        site, began = site_of(request), perf_counter()
+    scopes: Scopes
+    # A route without a check refuses every restricted token.
+    check: Check | None
+
+    def get_route_handler(self) -> Handler:
+        return partial(self._handle, super().get_route_handler())
+
+    async def _handle(self, handler: Handler, request: Request) -> Response:
+        server, began = server_of(request), perf_counter()
         try:
-            await self._admit(request, site)
-            response = await _screened(handle, request)
+            response = await (self._handle_guarded(handler, request) if self.scopes else handler(request))
         except Exception as error:
-            response = problems.of(error, request)
-        site.meters.note(request.method, self.path_format, response.status_code, perf_counter() - began)
+            response = problems.error_response(error, request)
+        server.metrics.record_request(
+            request.method, self.path_format, response.status_code, perf_counter() - began
+        )
         return response
 
-    async def _admit(self, request: Request, site: ServerState) -> None:
-        if not (scopes := (self.openapi_extra or {})["x-scopes"]):
-            return
-        caller = await site.gate.admit(request, scopes)
-        call = CallContext(request, site, site.service.access(caller))
-        request.scope[CALL] = call
-        if request.scope["query_string"]:
-            self._refuse_misspellings(request)
-        if request.method != "GET" and "if-match" in request.headers and "if-match" not in self._parameters:
-            raise HttpError(400, "invalid_input", "This route takes no If-Match, so nothing was done.")
-        # By this route's own parameter, since a mount's path may have others.
-        subject = next((decoded(request.path_params[name]) for name in self.param_convertors), "")
-        await permissions.rule_of(request.method, self.path_format)(site.service, call.access, subject)
+    async def _handle_guarded(self, handler: Handler, request: Request) -> Response:
+        server = server_of(request)
+        caller = await authorize(server.authenticator, request, self.scopes)
+        call = CallContext(request, server, server.service.access(caller), self.scopes)
+        request.scope[_CALL_KEY] = call
+        self._check_parameter_names(request)
+        # `path_params` also has the parameters of any mount's path, so go by this route's own.
+        subject = next((decode_segment(request.path_params[name]) for name in self.param_convertors), "")
+        await (self.check or unrestricted_only)(server.service, call.access, subject)
         if self.body_field is not None:
-            most = call.most_bytes(of_result=self.path_format.endswith("/complete"))
-            request._body, request._json = await requests.json_of(request, most, site.service.parser)
-            headers = request.headers
-            headers._list[:] = [each for each in headers._list if each[0] != b"content-type"]
+            request = await call.read_json(has_result=self.path_format.endswith("/complete"))
+        try:
+            return await handler(request)
+        except Conflict as conflict:
+            await run_in_threadpool(call.access.check_conflict, conflict)
+            raise
 
     @cached_property
-    def _parameters(self) -> set[str]:
+    def _parameter_names(self) -> set[str]:
         dependants = self.dependant, *self.dependant.dependencies
         return {each.alias for one in dependants for each in (*one.query_params, *one.header_params)}
 
-    def _refuse_misspellings(self, request: Request) -> None:
-        """A misspelt filter would match everything. Other names pass, since proxies add their own."""
-        known = self._parameters
-        for name in list(request.query_params.keys() - known)[:_MAX_UNKNOWN]:
-            if advice := nearest(name[:100], known):
-                raise InvalidInput(f"There is no parameter {name[:100]!r} here.{advice}")
+    def _check_parameter_names(self, request: Request) -> None:
+        """Rejects a misspelt parameter or an unsupported `If-Match`, which would otherwise be ignored.
+
+        A query parameter that resembles no known one is accepted, because proxies add their own.
+        """
+        known = self._parameter_names
+        if request.scope["query_string"]:
+            for name in list(request.query_params.keys() - known)[:_MAX_UNKNOWN_PARAMETERS]:
+                if advice := nearest(name[:100], known):
+                    raise InvalidInput(f"There is no parameter {name[:100]!r} here.{advice}")
+        if request.method != "GET" and "if-match" in request.headers and "if-match" not in known:
+            raise HttpError(400, "invalid_input", "This route takes no If-Match, so nothing was done.")
 
 
-async def _screened(handle: Handler, request: Request) -> Response:
-    try:
-        return await handle(request)
-    except Conflict as conflict:
-        await run_in_threadpool(request.scope[CALL].access.check_conflict, conflict)
-        raise
+class RouteGroup:
+    """A route group collects the routes of one module. Call the group to get a decorator for a route.
 
+    A group without a `tag` is left out of the OpenAPI document, and its routes are free to change.
+    """
 
-class Routes:
-    """Without a `tag`, they are the console's own: left out of the OpenAPI document, and free to change."""
-
-    def __init__(self, tag: str | None, prefix: str = API) -> None:
+    def __init__(self, tag: str | None, prefix: str = API_PREFIX) -> None:
         self.router = APIRouter(
             prefix=prefix,
             tags=[tag] if tag else None,
@@ -168,25 +194,40 @@ class Routes:
 
     def __call__(
         self,
-        line: str,
+        method_and_path: str,
         scopes: Scopes,
-        model: Any = None,
+        check: Check | None = None,
+        returns: Any = None,
         status: int = 200,
-        also: dict[int | str, Any] | None = None,
-        listed: bool = True,
+        *,
+        responses: dict[int | str, Any] | None = None,
+        documented: bool = True,
     ) -> Callable[[F], F]:
-        """`line` is a method and a path, whose parameters may hold slashes. `model` is the answer's."""
-        method, path = line.split()
+        """Returns a decorator that adds a route such as "GET /runs/{id}".
+
+        `scopes` and `check` come from `http.permissions`. `returns` and `responses` only describe the route's
+        responses in the OpenAPI document.
+        """
+        method, path = method_and_path.split()
         problem = {"schema": {"$ref": "#/components/schemas/Problem"}}
-        responses: dict[int | str, Any] = {
-            "4XX": {"description": "Refused", "content": {problems.MEDIA_TYPE: problem}}
+        refused: dict[int | str, Any] = {
+            "4XX": {"description": "The request was refused.", "content": {problems.MEDIA_TYPE: problem}}
         }
-        return self.router.api_route(
-            re.sub(r"\{(\w+)\}", r"{\1:path}", path),
-            methods=[method],
-            response_model=model,
-            status_code=status,
-            include_in_schema=listed,
-            responses=responses | (also or {}),
-            openapi_extra={"x-scopes": list(scopes), "security": [{"token": []}] if scopes else []},
-        )
+
+        def add(endpoint: F) -> F:
+            self.router.add_api_route(
+                # An id may contain slashes.
+                re.sub(r"\{(\w+)\}", r"{\1:path}", path),
+                endpoint,
+                methods=[method],
+                response_model=returns,
+                status_code=status,
+                include_in_schema=documented,
+                responses=refused | (responses or {}),
+                openapi_extra={"x-scopes": list(scopes), "security": [{"token": []}] if scopes else []},
+            )
+            route = cast(AuthorizedRoute, self.router.routes[-1])
+            route.scopes, route.check = scopes, check
+            return endpoint
+
+        return add

@@ -1,13 +1,16 @@
-"""Server-sent events. Nothing is queued for a reader: it takes its next page when it has read the last."""
+"""This module streams events to a client as server-sent events.
+
+Nothing is queued for a client. The next page of events is read only when the previous page has been sent.
+"""
 
 import asyncio
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from orchestrator.app.event_feed import FeedPage, TooManyWaiters
+from orchestrator.app.event_feed import TooManyWaiters
+from orchestrator.app.event_reader import NextPage
 from orchestrator.app.tokens import TOKEN_CACHE_S
 from orchestrator.clock import steady
 from orchestrator.errors import OrchestratorError
@@ -16,57 +19,57 @@ from orchestrator.http.problems import HttpError
 from orchestrator.http.requests import while_connected
 from orchestrator.http.routing import CallContext
 
-# A reader that takes nothing for this long is dropped.
+# A client that reads nothing for this long is disconnected.
 STALL_S = 20.0
-# So often, a quiet stream gets a comment, and its token is checked again. A busy one's is checked as it goes.
-BEAT_S = 10.0
-_SLICE = 64 * 1024
+# A stream without events gets a comment this often, and its token is checked again. On a busy stream, the
+# token is checked before each page once `TOKEN_CACHE_S` has passed.
+KEEP_ALIVE_S = 10.0
+_CHUNK_BYTES = 64 * 1024
 _HEADERS = [(b"content-type", b"text/event-stream"), (b"x-accel-buffering", b"no")]
 
 
-class EventStream(Response):
-    """`next_page` is given the last id, and how long it may wait."""
+class EventStreamResponse(Response):
+    """This response sends the events after the id `after`, until the client or the server stops."""
 
-    def __init__(
-        self, call: CallContext, after: int, next_page: Callable[[int, float], Awaitable[FeedPage]]
-    ) -> None:
+    def __init__(self, call: CallContext, after: int, next_page: NextPage) -> None:
         super().__init__()
         self._call, self._after, self._next_page = call, after, next_page
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            with self._call.service.lookout.seat(), suppress(TimeoutError, OSError):
+            with self._call.service.log_watcher.seat(), suppress(TimeoutError, OSError):
                 await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
-                await while_connected(receive, self._pump(send))
+                await while_connected(receive, self._send_events(send))
         except TooManyWaiters as error:
-            await problems.of(error, self._call.request)(scope, receive, send)
+            await problems.error_response(error, self._call.request)(scope, receive, send)
 
-    async def _pump(self, send: Send) -> None:
-        call, after, check_at = self._call, self._after, steady() + BEAT_S
-        trusted_until = steady()
+    async def _send_events(self, send: Send) -> None:
+        call, after, keep_alive_at = self._call, self._after, steady() + KEEP_ALIVE_S
+        authorized_until = steady()
         await _write(send, b"retry: 1000\n\n")
         try:
-            while not call.service.lookout.closed:
+            while not call.service.log_watcher.closed:
                 text, after, _ = await self._next_page(
-                    after, max(min(check_at, call.caller.until) - steady(), 0)
+                    after, max(min(keep_alive_at, call.caller.expires_at) - steady(), 0)
                 )
-                if steady() >= trusted_until:
-                    await call.readmit()
-                    trusted_until = min(steady() + TOKEN_CACHE_S, call.caller.until)
-                if steady() >= check_at:
-                    text, check_at = text or b": alive\n\n", steady() + BEAT_S
+                if steady() >= authorized_until:
+                    await call.reauthorize()
+                    authorized_until = min(steady() + TOKEN_CACHE_S, call.caller.expires_at)
+                if steady() >= keep_alive_at:
+                    text, keep_alive_at = text or b": alive\n\n", steady() + KEEP_ALIVE_S
                 await _write(send, text)
-                # A page that was at hand has let no other task run.
+                # Getting a cached page does not yield to the event loop, so yield here.
                 await asyncio.sleep(0)
         except (HttpError, OrchestratorError) as error:
-            await _write(send, b"event: problem\ndata: %b\n\n" % bytes(problems.of(error, call.request).body))
+            problem = problems.error_response(error, call.request).body
+            await _write(send, b"event: problem\ndata: %b\n\n" % bytes(problem))
         async with asyncio.timeout(STALL_S):
             await send({"type": "http.response.body", "body": b""})
 
 
 async def _write(send: Send, text: bytes) -> None:
-    for start in range(0, len(text), _SLICE):
+    for start in range(0, len(text), _CHUNK_BYTES):
         async with asyncio.timeout(STALL_S):
             await send(
-                {"type": "http.response.body", "body": text[start : start + _SLICE], "more_body": True}
+                {"type": "http.response.body", "body": text[start : start + _CHUNK_BYTES], "more_body": True}
             )

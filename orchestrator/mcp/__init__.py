@@ -1,4 +1,4 @@
-"""An MCP server, by which a model joins the swarm. It needs the `mcp` extra."""
+"""This package is an MCP server that lets a language model work on sagas. It needs the `mcp` extra."""
 
 from importlib.util import find_spec
 

@@ -1,91 +1,84 @@
-"""What each tool needs of a token. A tool that is not listed here refuses a narrowed one.
+"""This module finds the caller of an MCP tool, and declares what each tool requires of that caller.
 
-MERGED: In whose name a tool acts: over HTTP its token's, and over stdio the operating-system user's.
+Over HTTP, the caller is the holder of the request's token. Over standard input, the caller is the user who
+runs the process, and may do anything.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
 
 from mcp.server.mcpserver import Context
 
-from orchestrator.app.access import Access, Caller
-from orchestrator.app.claim import ClaimActions
+from orchestrator.app.access import Access
 from orchestrator.app.claim_waiters import Readmit
-from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.app.service import Service
-from orchestrator.worker.settings import default_name
 
-ACTING = "orchestrator.acting"
+F = TypeVar("F", bound=Callable[..., Any])
+
+# The request's `HttpCall` is stored under this key of the ASGI scope.
+HTTP_CALL_KEY = "orchestrator.http_call"
 
 
 class HttpCall(NamedTuple):
-    """What the HTTP server knows of a request. It has parsed a tool's `arguments`, so the SDK need not."""
+    """An HTTP call carries what the HTTP server knows about an MCP request to the tool that handles it."""
 
     access: Access
-    readmit: Readmit
+    # This raises if the token is no longer valid, or if the client has cancelled the request.
+    reauthorize: Readmit
+    # These are the tool's arguments, which the HTTP server has parsed so that the SDK need not.
     arguments: dict[str, Any] | None
 
 
-class Identity:
-    """Finds the caller of a tool, and the names that it may act in."""
+def http_call_of(ctx: Context[Any, Any]) -> HttpCall | None:
+    """Returns the `HttpCall` of the current request, or None unless our HTTP server received the request."""
+    call: HttpCall | None = getattr(ctx.request_context.request, "scope", {}).get(HTTP_CALL_KEY)
+    return call
+
+
+class CallerResolver:
+    """A caller resolver finds out who is calling a tool, and in which name that caller acts."""
 
     def __init__(self, service: Service) -> None:
-        self.service = service
-        self._own_name = f"mcp-{default_name()}"
+        self._service = service
+        self._local_name = f"mcp-{service.process_name}"
 
     def access(self, ctx: Context) -> Access:
-        acting = of_request(ctx)
-        return acting.access if acting else self.service.access(Caller(self.service.app._runtime.actor))
+        """Returns the object through which the tool's caller uses the application."""
+        call = http_call_of(ctx)
+        return call.access if call else self._service.local_access()
 
-    def app(self, ctx: Context) -> Orchestrator:
-        return self.access(ctx).app
+    def worker_name(self, ctx: Context, requested: str | None) -> str:
+        """Returns the name in which the caller claims tasks."""
+        return self.access(ctx).caller.worker_name(self._or_local_name(ctx, requested))
 
-    def worker(self, ctx: Context, given: str | None) -> str:
-        return self.access(ctx).caller.worker(self._given_or_own(ctx, given))
+    def acting_name(self, ctx: Context, requested: str | None) -> str:
+        """Returns the name in which the caller votes or bids."""
+        return self.access(ctx).caller.acting_name(self._or_local_name(ctx, requested))
 
-    def party(self, ctx: Context, given: str | None) -> str:
-        return self.access(ctx).caller.party(self._given_or_own(ctx, given))
-
-    def readmit(self, ctx: Context) -> Readmit | None:
-        return acting.readmit if (acting := of_request(ctx)) else None
-
-    async def report(
-        self, ctx: Context, claim_id: str, action: Callable[[ClaimActions], None]
-    ) -> ClaimActions:
-        return await self.service.report(self.access(ctx), claim_id, action)
-
-    def _given_or_own(self, ctx: Context, given: str | None) -> str | None:
-        return self._own_name if given is None and of_request(ctx) is None else given
+    def _or_local_name(self, ctx: Context, requested: str | None) -> str | None:
+        return self._local_name if requested is None and http_call_of(ctx) is None else requested
 
 
-def of_request(ctx: Context[Any, Any]) -> HttpCall | None:
-    acting: HttpCall | None = getattr(ctx.request_context.request, "scope", {}).get(ACTING)
-    return acting
+@dataclass(frozen=True, slots=True)
+class ToolPermission:
+    """A tool permission says which tokens may call a tool. Use it as a decorator on the tool's method.
 
+    The token needs one of `scopes`. Set `allows_restricted` only if the tool itself keeps a restricted token
+    within that token's sagas and queues. A tool without a permission has the default one.
+    """
 
-class ToolPermission(NamedTuple):
-    """The token needs one of `scopes`. A tool that `narrows` holds it to its sagas and queues."""
-
-    narrows: bool = False
+    allows_restricted: bool = False
     scopes: tuple[str, ...] = ("work",)
 
-
-NEEDS = {
-    **dict.fromkeys(
-        ("list_sagas", "start_run", "enqueue_task", "read_brief", "read_value"), ToolPermission(narrows=True)
-    ),
-    **dict.fromkeys(
-        ("claim_task", "heartbeat_task", "complete_task", "fail_task"), ToolPermission(narrows=True)
-    ),
-    **dict.fromkeys(("release_task", "read_task"), ToolPermission(narrows=True)),
-    **dict.fromkeys(("list_decisions", "read_decision", "vote", "bid"), ToolPermission(narrows=True)),
-    "signal_run": ToolPermission(narrows=True, scopes=("signal", "operate")),
-    **dict.fromkeys(("read_fact", "write_fact", "list_facts"), ToolPermission(narrows=False)),
-}
+    def __call__(self, tool: F) -> F:
+        tool.permission = self  # type: ignore[attr-defined]
+        return tool
 
 
-def admit(tool: str, access: Access) -> None:
-    needs = NEEDS.get(tool, ToolPermission())
-    access.caller.require(needs.scopes)
-    if not needs.narrows:
-        access.require_all(f"use {tool}, which belongs to no one saga or queue")
+def check_permission(tool: Callable[..., Any], access: Access) -> None:
+    """Raises `Forbidden` unless the caller's token may call `tool`."""
+    permission: ToolPermission = getattr(tool, "permission", ToolPermission())
+    access.caller.require_scope(permission.scopes)
+    if not permission.allows_restricted:
+        access.require_unrestricted(f"use {tool.__name__}, which belongs to no one saga or queue")

@@ -1,127 +1,143 @@
-"""The tools for facts and decisions. Their docstrings are what a model reads."""
+"""This module has the MCP tools that read and write facts, and that take part in decisions."""
 
 from typing import Annotated, Any, Literal, get_args
 
 from mcp.server.mcpserver import Context
 from pydantic import Field
 
-from orchestrator.app.service import ByName
+from orchestrator.app import server_operations
+from orchestrator.app.request_types import FailFastDict
 from orchestrator.coordination.decisions.handle import Decision
 from orchestrator.coordination.decisions.status import DecisionStatus
 from orchestrator.events.decisions import Offer
-from orchestrator.mcp.access import Identity
-from orchestrator.mcp.arguments import Value
-from orchestrator.mcp.replies import MAX_CHARS, part
-from orchestrator.mcp.run_tools import Offset
+from orchestrator.mcp.access import CallerResolver, ToolPermission
+from orchestrator.mcp.arguments import JsonValue, Offset
+from orchestrator.mcp.replies import MAX_REPLY_CHARS, value_part
 from orchestrator.text import shown
 
-After = Annotated[str | None, Field(description="The `next` of the page before.")]
-Name = Annotated[str | None, Field(description="Your name in the decision. Default: your token's.")]
+After = Annotated[str | None, Field(description="The `next` of the previous page.")]
+ParticipantName = Annotated[
+    str | None, Field(description="Your name in the decision. The default is your token's.")
+]
 
-Detail = Literal[
+DecisionField = Literal[
     "subject", "choice", "parties", "choices", "proposals", "require", "score", "ballots", "bids"
 ]
 
-_PAGE = 25
+_PAGE_SIZE = 25
 _PREVIEW_CHARS = 80
 
 
 class CoordinationTools:
-    def __init__(self, identity: Identity) -> None:
-        self._identity = identity
+    """Each public method here is an MCP tool for facts or decisions. A model reads the method's docstring."""
 
+    def __init__(self, callers: CallerResolver) -> None:
+        self._callers = callers
+
+    @ToolPermission(allows_restricted=False)
     def read_fact(self, ctx: Context, key: str, offset: Offset = 0) -> dict[str, Any]:
-        """A shared value and its version. One that was never written is null, at version 0.
+        """Returns a shared value and its version. A fact that was never written is null, at version 0.
 
-        A large one comes as parts of its JSON text. If its version changes between parts, begin again.
+        A large value comes in parts of its JSON text. If the version changes between parts, start again.
         """
-        fact = self._identity.app(ctx).facts.get(key)
-        return {"key": key, "version": fact.version, "by": fact.by, **part(fact.value, offset)}
+        fact = self._callers.access(ctx).app.facts.get(key)
+        return {"key": key, "version": fact.version, "by": fact.by, **value_part(fact.value, offset)}
 
-    def write_fact(self, ctx: Context, key: str, value: Value, expected_version: int) -> dict[str, Any]:
-        """Write a fact. `expected_version` is what read_fact gave, or 0 for a new one. A stale one fails."""
-        fact = self._identity.app(ctx).facts.put(key, value, expected_version=expected_version)
+    @ToolPermission(allows_restricted=False)
+    def write_fact(self, ctx: Context, key: str, value: JsonValue, expected_version: int) -> dict[str, Any]:
+        """Writes a fact, unless it has changed since you read it.
+
+        `expected_version` is the version that read_fact returned, or 0 for a new fact.
+        """
+        fact = self._callers.access(ctx).app.facts.put(key, value, expected_version=expected_version)
         return {"key": key, "version": fact.version}
 
+    @ToolPermission(allows_restricted=False)
     def list_facts(self, ctx: Context, prefix: str = "", after: After = None) -> dict[str, Any]:
-        """The facts whose keys begin so, each with a glimpse of its value."""
-        found = self._identity.app(ctx).facts.list(prefix, after=after, limit=_PAGE + 1)
-        rows = [{"key": each.key, "version": each.version, "glimpse": _glimpse(each.value)} for each in found]
+        """Lists the facts whose keys start with `prefix`, each with the start of its value."""
+        found = self._callers.access(ctx).app.facts.list(prefix, after=after, limit=_PAGE_SIZE + 1)
+        rows = [{"key": each.key, "version": each.version, "glimpse": _preview(each.value)} for each in found]
         return _page("facts", rows, "key")
 
+    @ToolPermission(allows_restricted=True)
     def list_decisions(self, ctx: Context, prefix: str = "", after: After = None) -> dict[str, Any]:
-        """The votes, consensus rounds and auctions that are open."""
-        found = self._identity.access(ctx).decisions(prefix, "open", None, after, _PAGE + 1)
+        """Lists the votes, consensus rounds and auctions that are open."""
+        found = self._callers.access(ctx).decisions(prefix, "open", None, after, _PAGE_SIZE + 1)
         rows = [
-            {"decision_id": each.id, "kind": each.kind, "subject": _glimpse(each.subject)} for each in found
+            {"decision_id": each.id, "kind": each.kind, "subject": _preview(each.subject)} for each in found
         ]
         return _page("decisions", rows, "decision_id")
 
+    @ToolPermission(allows_restricted=True)
     def read_decision(
         self,
         ctx: Context,
         decision_id: str,
         field: Annotated[
-            Detail | None, Field(description="Only this one, in parts, if `cut` names it.")
+            DecisionField | None,
+            Field(description="Read only this field, in parts. Use it for a field in `cut`."),
         ] = None,
         offset: Offset = 0,
     ) -> dict[str, Any]:
-        """What a decision is about, who takes part, and how it stands. Bids are sealed while it is open."""
-        status = self._identity.access(ctx).decision(decision_id).status()
+        """Returns a decision's subject, participants and status. Bids are sealed while it is open."""
+        status = self._callers.access(ctx).decision(decision_id).status()
         if field is not None:
-            return part(getattr(status, field), offset)
-        return _outline(status) | {
-            name: found for name in get_args(Detail) if (found := getattr(status, name))
+            return value_part(getattr(status, field), offset)
+        return _summary(status) | {
+            name: found for name in get_args(DecisionField) if (found := getattr(status, name))
         }
 
+    @ToolPermission(allows_restricted=True)
     def vote(
         self,
         ctx: Context,
         decision_id: str,
-        choice: Value,
-        voter: Name = None,
+        choice: JsonValue,
+        voter: ParticipantName = None,
         reason: str = "",
-        proposal: Value = None,
+        proposal: JsonValue = None,
         term: Annotated[int | None, Field(description="The term that you read.")] = None,
     ) -> dict[str, Any]:
-        """Cast your one ballot. In a vote, `choice` is exactly one of its `choices`, if it has any.
+        """Casts your one ballot.
 
-        In a consensus, `choice` is true (for `proposal`, or the first) or false.
+        In a vote that has `choices`, `choice` must be exactly one of them. In a consensus, `choice` is true
+        or false, and applies to `proposal` or else to the first proposal.
         """
-        decision, name = self._party(ctx, decision_id, voter)
+        decision, name = self._decision_and_name(ctx, decision_id, voter)
         decision.cast(name, choice, reason=reason, proposal=proposal, term=term)
-        return _outline(decision.status())
+        return _summary(decision.status())
 
+    @ToolPermission(allows_restricted=True)
     def bid(
         self,
         ctx: Context,
         decision_id: str,
         cost: int | float,
-        offers: ByName[Offer] | None = None,
-        bidder: Name = None,
+        offers: FailFastDict[Offer] | None = None,
+        bidder: ParticipantName = None,
         reason: str = "",
     ) -> dict[str, Any]:
-        """Make your one sealed bid in an auction. `offers` must meet what it requires."""
-        decision, name = self._party(ctx, decision_id, bidder)
-        decision._bid(name, cost, offers or {}, reason)
-        return _outline(decision.status())
+        """Places your one sealed bid in an auction. `offers` must meet the auction's requirements."""
+        decision, name = self._decision_and_name(ctx, decision_id, bidder)
+        server_operations.bid(decision, name, cost, offers or {}, reason)
+        return _summary(decision.status())
 
-    def _party(self, ctx: Context, decision_id: str, name: str | None) -> tuple[Decision, str]:
-        return self._identity.access(ctx).decision(decision_id), self._identity.party(ctx, name)
+    def _decision_and_name(self, ctx: Context, decision_id: str, name: str | None) -> tuple[Decision, str]:
+        return self._callers.access(ctx).decision(decision_id), self._callers.acting_name(ctx, name)
 
 
-def _outline(status: DecisionStatus) -> dict[str, Any]:
+def _summary(status: DecisionStatus) -> dict[str, Any]:
     fields = "kind", "state", "choice", "how", "why", "term", "deadline", "version"
     return {"decision_id": status.id} | {name: getattr(status, name) for name in fields}
 
 
-def _glimpse(value: Any) -> str:
+def _preview(value: Any) -> str:
     return shown(value, _PREVIEW_CHARS, indent=None)
 
 
 def _page(name: str, rows: list[dict[str, Any]], cursor: str) -> dict[str, Any]:
-    """As many whole rows as fit."""
-    kept = rows[:_PAGE]
-    while len(kept) > 1 and len(shown(kept, 2 * MAX_CHARS, indent=None)) > MAX_CHARS // 2:
+    """Returns as many whole rows as fit in a reply, with the cursor for the next page."""
+    kept = rows[:_PAGE_SIZE]
+    while len(kept) > 1 and len(shown(kept, 2 * MAX_REPLY_CHARS, indent=None)) > MAX_REPLY_CHARS // 2:
         kept.pop()
     return {name: kept, "next": kept[-1][cursor] if len(kept) < len(rows) else None}

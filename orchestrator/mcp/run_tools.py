@@ -1,4 +1,4 @@
-"""The tools for runs and tasks. Their docstrings are what a model reads."""
+"""This module has the MCP tools that start runs, act on them, and work on their tasks."""
 
 from collections.abc import Callable
 from dataclasses import fields
@@ -8,80 +8,108 @@ from anyio import to_thread
 from mcp.server.mcpserver import Context
 from pydantic import Field
 
-from orchestrator.app.claim import ClaimActions
-from orchestrator.app.run import Run
-from orchestrator.app.service import ByName, Items
+from orchestrator.app import server_operations
+from orchestrator.app.claim import ClaimReporter
+from orchestrator.app.request_types import FailFastDict, FailFastList
+from orchestrator.app.service import Service
 from orchestrator.limits import MAX_WAIT_S
-from orchestrator.mcp.access import Identity, of_request
-from orchestrator.mcp.arguments import Value
-from orchestrator.mcp.replies import MAX_CHARS, part
+from orchestrator.mcp.access import CallerResolver, ToolPermission, http_call_of
+from orchestrator.mcp.arguments import JsonValue, Offset
+from orchestrator.mcp.replies import MAX_REPLY_CHARS, value_part
 from orchestrator.queries.run_status import step_named
-from orchestrator.worker.settings import for_agent
 
-Offset = Annotated[int, Field(ge=0, description="The next_offset of the part before.")]
-
-# A model thinks for longer than a program.
+# This is longer than the usual lease, because a model takes longer than a program does.
 _LEASE_S = 300
 
 
 class RunTools:
-    def __init__(self, identity: Identity) -> None:
-        self._identity = identity
+    """Each public method here is an MCP tool for runs or tasks. A model reads the method's docstring."""
 
+    def __init__(self, service: Service, callers: CallerResolver) -> None:
+        self._service = service
+        self._callers = callers
+
+    @ToolPermission(allows_restricted=True)
     def list_sagas(self, ctx: Context, saga: str | None = None) -> dict[str, Any]:
-        """The sagas that start_run can start. With `saga`: its steps and its input's JSON Schema."""
-        access = self._identity.access(ctx)
+        """Lists the sagas that start_run can start. With `saga`, returns its steps and its input's schema."""
+        access = self._callers.access(ctx)
         if saga is None:
             return {"sagas": access.sagas()}
         access.check_saga(saga, start=False)
-        program = access.app._runtime.registry.find(saga)
+        plan, input_schema = server_operations.describe_saga(access.app, saga)
         steps = [
             {"name": each.name, "after": each.after, "queue": each.do.queue, "for_agents": each.remote}
-            for each in program.graph.plan.steps
+            for each in plan.steps
         ]
-        return {"saga": saga, "input_schema": program.input.json_schema(by_alias=True), "steps": steps}
+        return {"saga": saga, "input_schema": input_schema, "steps": steps}
 
+    @ToolPermission(allows_restricted=True)
     def start_run(
         self,
         ctx: Context,
         saga: str,
-        input: Value = None,
+        input: JsonValue = None,
         id: str | None = None,
-        labels: ByName[str] | None = None,
+        labels: FailFastDict[str] | None = None,
     ) -> dict[str, Any]:
-        """Start a run of a saga. Give an `id` to make this safe to repeat."""
-        return _standing(self._identity.access(ctx).start(saga, input=input, id=id, labels=labels))
+        """Starts a run of a saga. Pass an `id` to make this safe to repeat."""
+        return self._run_reply(self._callers.access(ctx).start(saga, input=input, id=id, labels=labels).id)
 
+    @ToolPermission(allows_restricted=True)
     def enqueue_task(
-        self, ctx: Context, name: str, input: Value = None, queue: str = "default", id: str | None = None
+        self, ctx: Context, name: str, input: JsonValue = None, queue: str = "default", id: str | None = None
     ) -> dict[str, Any]:
-        """Put up a lone task for any agent to claim. Give an `id` to make this safe to repeat."""
-        return _standing(self._identity.access(ctx).enqueue(name, queue, input=input, id=id))
+        """Creates a standalone task for any agent to claim. Pass an `id` to make this safe to repeat."""
+        return self._run_reply(self._callers.access(ctx).enqueue(name, queue, input=input, id=id).id)
 
+    @ToolPermission(allows_restricted=True, scopes=("signal", "operate"))
     def signal_run(
-        self, ctx: Context, run_id: str, name: str, payload: Value = None, id: str | None = None
+        self,
+        ctx: Context,
+        run_id: str,
+        name: str,
+        payload: JsonValue = None,
+        id: str | None = None,
+        expected_version: Annotated[
+            int | None, Field(description="Send only if the run still has this version, from read_brief.")
+        ] = None,
+        despite_progress: Annotated[
+            bool, Field(description="Accept an older version if only the run's tasks have progressed.")
+        ] = False,
     ) -> dict[str, Any]:
-        """Send a run a signal, which is kept until a step waits for it. An `id` makes it safe to repeat."""
-        (run := self._identity.access(ctx).run(run_id, change=True)).signal(name, payload, id=id)
-        return _standing(run)
+        """Sends a signal to a run, which keeps it until a step waits for it.
 
+        Pass an `id` to make this safe to repeat.
+        """
+        run = self._callers.access(ctx).run(run_id, change=True)
+        run.signal(name, payload, id=id, expected_version=expected_version, despite_progress=despite_progress)
+        return self._run_reply(run.id)
+
+    @ToolPermission(allows_restricted=True)
     async def claim_task(
         self,
         ctx: Context,
         queue: str = "default",
-        worker: Annotated[str | None, Field(description="Your name in the swarm.")] = None,
-        lease: Annotated[float, Field(gt=0, description="Seconds.")] = _LEASE_S,
+        worker: Annotated[str | None, Field(description="Your name as a worker.")] = None,
+        lease: Annotated[float, Field(gt=0, description="The length of your lease, in seconds.")] = _LEASE_S,
         wait: Annotated[float, Field(ge=0, le=MAX_WAIT_S, description="Seconds to wait for a task.")] = 0,
-        tags: Items[str] | None = None,
+        tags: FailFastList[str] | None = None,
     ) -> dict[str, Any]:
-        """Take the next task of a queue. It is yours for `lease` seconds, and then goes to another agent.
+        """Claims the next task of a queue. It is yours for `lease` seconds, and then goes to another agent.
 
-        `results` are those of the steps before it. If `compensation` is true, undo what gave `result`.
-        A field that `cut` names is only the start of its JSON: read_task has the rest.
+        `results` has the results of the steps before this one. If `compensation` is true, undo the work that
+        produced `result`. A field that is listed in `cut` has only the start of its JSON, and read_task
+        returns the rest.
         """
-        agent = for_agent(self._identity.worker(ctx, worker), queue, lease, tags or ())
-        task = await self._identity.service.desk.claim(
-            self._identity.access(ctx), agent, wait, self._identity.readmit(ctx)
+        http_call = http_call_of(ctx)
+        task = await self._service.claim_task(
+            self._callers.access(ctx),
+            http_call.reauthorize if http_call else None,
+            worker=self._callers.worker_name(ctx, worker),
+            queue=queue,
+            lease_s=lease,
+            tags=tags or (),
+            wait_s=wait,
         )
         if task is None:
             return {
@@ -89,58 +117,67 @@ class RunTools:
                 "note": f"Queue {queue!r} has no task for you now. Ask again, with wait.",
             }
         names = (each.name for each in fields(task))
-        given = {
+        details = {
             name: getattr(task, name) for name in names if name not in ("id", "cancelled", "traceparent")
         }
-        return {"claimed": True, "claim_id": task.id, **given}
+        return {"claimed": True, "claim_id": task.id, **details}
 
+    @ToolPermission(allows_restricted=True)
     async def heartbeat_task(self, ctx: Context, claim_id: str) -> dict[str, Any]:
-        """Renew your lease. If `cancelled` is true, the run is being undone: stop, and call fail_task."""
-        return {"cancelled": (await self._identity.report(ctx, claim_id, ClaimActions.heartbeat)).cancelled}
+        """Renews your lease. If `cancelled` is true, the run is being undone: stop, and call fail_task."""
+        return {"cancelled": (await self._report(ctx, claim_id, ClaimReporter.heartbeat)).cancelled}
 
+    @ToolPermission(allows_restricted=True)
     async def complete_task(
-        self, ctx: Context, claim_id: str, result: Value = None, expect: ByName[int] | None = None
+        self, ctx: Context, claim_id: str, result: JsonValue = None, expect: FailFastDict[int] | None = None
     ) -> dict[str, Any]:
-        """Finish a task with its result. `expect` has, by key, the versions of the facts that it rests on."""
-        self._identity.access(ctx).check_expect(expect)
-        if of_request(ctx) is not None:
-            return await self._end(ctx, claim_id, lambda held: held._complete_parsed(result, expect))
-        return await self._end(ctx, claim_id, lambda held: held.complete(result, expect=expect))
+        """Completes a task with its result. `expect` maps each fact that you relied on to its version."""
+        self._callers.access(ctx).check_expect(expect)
+        if http_call_of(ctx) is not None:
+            return await self._end_attempt(ctx, claim_id, lambda claim: claim.complete_parsed(result, expect))
+        return await self._end_attempt(ctx, claim_id, lambda claim: claim.complete(result, expect=expect))
 
+    @ToolPermission(allows_restricted=True)
     async def fail_task(
         self, ctx: Context, claim_id: str, message: str, permanent: bool = False
     ) -> dict[str, Any]:
-        """Say that your attempt failed. It is tried again, unless `permanent` says that is no use."""
-        return await self._end(ctx, claim_id, lambda held: held.fail(message, permanent))
+        """Reports that your attempt has failed. The task is retried, unless `permanent` is true."""
+        return await self._end_attempt(ctx, claim_id, lambda claim: claim.fail(message, permanent))
 
+    @ToolPermission(allows_restricted=True)
     async def release_task(self, ctx: Context, claim_id: str) -> dict[str, Any]:
-        """Hand back a task that you have not begun, for another agent to take."""
-        await self._identity.report(ctx, claim_id, ClaimActions.release)
+        """Gives back a task that you have not started, so that another agent can claim it."""
+        await self._report(ctx, claim_id, ClaimReporter.release)
         return {"released": True}
 
+    @ToolPermission(allows_restricted=True)
     def read_brief(
         self, ctx: Context, run_id: str, max_chars: Annotated[int, Field(ge=1)] = 2000
     ) -> dict[str, Any]:
-        """How a run stands, with failures and open work first."""
-        run = self._identity.access(ctx).run(run_id)
-        return _standing(run) | {"brief": run.brief(min(max_chars, MAX_CHARS * 3 // 4))}
+        """Returns a short summary of a run, with failures and open work first."""
+        run = self._callers.access(ctx).run(run_id)
+        return self._run_reply(run.id) | {"brief": run.brief(min(max_chars, MAX_REPLY_CHARS * 3 // 4))}
 
+    @ToolPermission(allows_restricted=True)
     def read_value(
         self,
         ctx: Context,
         run_id: str,
         what: Literal["input", "result"],
-        step: Annotated[str | None, Field(description="For a result. Default: the last step.")] = None,
+        step: Annotated[
+            str | None, Field(description="The step whose result to read. The default is the last.")
+        ] = None,
         offset: Offset = 0,
     ) -> dict[str, Any]:
-        """A run's input, or a step's result. A large one comes as parts of its JSON text."""
-        app = self._identity.app(ctx)
-        status = self._identity.access(ctx).run(run_id).status()
+        """Returns a run's input or a step's result. A large value comes in parts of its JSON text."""
+        app = self._callers.access(ctx).app
+        status = self._callers.access(ctx).run(run_id).status()
         if what == "input":
-            return part(status.input, offset)
+            return value_part(status.input, offset)
         _, found = step_named(status, step)
-        return {"step_status": found.status, **part(app.artifact(found.result), offset)}
+        return {"step_status": found.status, **value_part(app.artifact(found.result), offset)}
 
+    @ToolPermission(allows_restricted=True)
     def read_task(
         self,
         ctx: Context,
@@ -148,24 +185,21 @@ class RunTools:
         field: Literal["input", "item", "labels", "result", "results"],
         offset: Offset = 0,
     ) -> dict[str, Any]:
-        """A field of your task that claim_task had to cut, as parts of its JSON text."""
-        app = self._identity.app(ctx)
-        state, task = self._identity.service.held(self._identity.access(ctx), claim_id)._task()
-        values: dict[str, Callable[[], Any]] = {
-            "input": lambda: state.input,
-            "item": lambda: state.item_of(task),
-            "labels": lambda: state.labels,
-            "result": lambda: app.artifact(task.subject),
-            "results": lambda: {name: app.artifact(state.steps[name].result()) for name in task.node.after},
-        }
-        return part(values[field](), offset)
+        """Returns a field of your task that claim_task listed in `cut`, in parts of its JSON text."""
+        access = self._callers.access(ctx)
+        claim = self._service.find_claim(access, claim_id)
+        return value_part(server_operations.claim_field(access.app, claim, field), offset)
 
-    async def _end(
-        self, ctx: Context, claim_id: str, action: Callable[[ClaimActions], None]
+    async def _report(
+        self, ctx: Context, claim_id: str, action: Callable[[ClaimReporter], None]
+    ) -> ClaimReporter:
+        return await self._service.report(self._callers.access(ctx), claim_id, action)
+
+    async def _end_attempt(
+        self, ctx: Context, claim_id: str, action: Callable[[ClaimReporter], None]
     ) -> dict[str, Any]:
-        held = await self._identity.report(ctx, claim_id, action)
-        return await to_thread.run_sync(_standing, Run(held._runtime, held.run_id))
+        claim = await self._report(ctx, claim_id, action)
+        return await to_thread.run_sync(self._run_reply, claim.run_id)
 
-
-def _standing(run: Run) -> dict[str, Any]:
-    return {"run_id": run.id, "status": run._standing()[0]}
+    def _run_reply(self, run_id: str) -> dict[str, Any]:
+        return {"run_id": run_id, "status": server_operations.run_status_name(self._service.app, run_id)}

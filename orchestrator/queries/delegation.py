@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from sqlalchemy import and_, or_, select
 
-from orchestrator.coordination.markers.queries import Marker
 from orchestrator.events.catalog import decode
 from orchestrator.events.envelope import MARKER_PREFIX, Record
 from orchestrator.events.snapshots import RunSnapshot
@@ -112,21 +111,6 @@ def marker_claim_actors(connection: Connection, keys: Iterable[str]) -> dict[tup
     """Returns the actor that made each claim on the markers `keys`, by key and sequence number."""
     rows = connection.rows(_MARKER_CLAIM_ACTORS, streams=[MARKER_PREFIX + key for key in keys])
     return {(stream.removeprefix(MARKER_PREFIX), sequence): actor for stream, sequence, actor in rows}
-
-
-def of_markers(connection: Connection, markers: list[Marker]) -> list[Marker]:
-    """Returns the markers with the `via` field of their claims filled in."""
-    actors = marker_claim_actors(connection, [each.key for each in markers])
-    return [
-        replace(
-            marker,
-            claims=[
-                replace(each, via=via(each.agent, actors.get((marker.key, each.sequence))))
-                for each in marker.claims
-            ],
-        )
-        for marker in markers
-    ]
 
 
 claims_for_others = delegation_events  # MOVED

@@ -6,14 +6,14 @@ import shutil
 import pytest
 from playwright.sync_api import expect
 
-from orchestrator import Breaker, Permanent, Retry, Saga
+from orchestrator import Breaker, LeaseLost, Permanent, Refused, Retry, Saga
 from tests.conformance import test_real_graphs as graphs
 from tests.console.conftest import confirm, go, press
-from tests.helpers import PATIENCE_S, chain, declined, drained, one_step, recording
+from tests.helpers import PATIENCE_S, chain, declined, drained, eventually, one_step, recording
 from tests.http.servers import TOKEN, for_agents, segment
 
 ESCALATING = one_step(declined, on_failure="escalate")
-PAGES = "overview", "runs", "inbox", "workers", "queues", "decisions", "facts"
+PAGES = "overview", "runs", "escalations", "workers", "queues", "decisions", "facts"
 
 
 def shows(page, **statuses):
@@ -37,8 +37,8 @@ def test_a_run_is_followed_live_into_its_undo(visit, http, app):
     undo.complete()
 
     expect(page.locator("#status")).to_have_text("compensated")
-    expect(page.get_by_label("Why it stands so")).to_contain_text("too short")
-    expect(page.locator(".lanes .who")).to_have_text(["ann2 attempts", "bob2 attempts, 1 failed"])
+    expect(page.get_by_label("Why it has this status")).to_contain_text("too short")
+    expect(page.locator(".tracks .worker")).to_have_text(["ann2 attempts", "bob2 attempts, 1 failed"])
     page.locator('[data-step="draft"]').click()
     expect(page.locator("#step")).to_contain_text(str(2**70))
 
@@ -46,7 +46,7 @@ def test_a_run_is_followed_live_into_its_undo(visit, http, app):
 def test_the_slider_moves_the_whole_page_back_through_an_undo(visit, http, app):
     run = drained(app, recording([], chain("abc"), fail="c"), id="r")
     page, last = visit(http, "runs/r"), run.status().version
-    slider, why = page.get_by_role("slider"), page.get_by_label("Why it stands so")
+    slider, why = page.get_by_role("slider"), page.get_by_label("Why it has this status")
     expect(page.locator(".link.undo")).to_have_count(2)
 
     for version in range(last - 1, last - 12, -1):
@@ -68,7 +68,7 @@ def test_the_slider_moves_the_whole_page_back_through_an_undo(visit, http, app):
 
 def test_escalations_are_resolved_singly_and_in_bulk(visit, http, app):
     runs = [drained(app, ESCALATING, id=name) for name in "abc"]
-    page = visit(http, "inbox", app.tokens.create("ana", ["read", "operate"]))
+    page = visit(http, "escalations", app.tokens.create("ana", ["read", "operate"]))
     first = page.get_by_role("article").first
     first.get_by_text("Report:").click()
     expect(first.get_by_role("cell", name="Permanent: declined")).to_be_visible()
@@ -83,7 +83,7 @@ def test_escalations_are_resolved_singly_and_in_bulk(visit, http, app):
     press(page, "Compensate 2")
     confirm(page, "Compensate", reason="obsolete")
 
-    expect(page.get_by_role("main")).to_contain_text("Nothing waits for a person")
+    expect(page.get_by_role("main")).to_contain_text("Nothing waits for an operator")
     assert (runs[0].result(), [run.status().status for run in runs[1:]]) == (2**70, ["compensated"] * 2)
     assert {each.actor for each in app.events() if each.type == "EscalationResolved"} == {"ana"}
 
@@ -100,7 +100,7 @@ def test_an_operator_cannot_overrule_another_unseen(visit, http, app):
 
     dialog = confirm(ben, "Cancel the run", reason="give up")
     expect(dialog).to_contain_text("nothing was done")
-    expect(dialog).to_contain_text("ana answered retry: the bank is back")
+    expect(dialog).to_contain_text("ana gave step 'step' a fresh set of attempts: the bank is back")
     expect(dialog.get_by_role("button")).to_have_text(["Look again"])
     assert run.status().status == "running"
 
@@ -116,6 +116,50 @@ def test_a_run_that_has_only_gone_on_can_be_cancelled_on_second_thought(visit, h
     expect(page.locator("#status")).to_have_text("compensating")
 
 
+def offers(page, *names):
+    buttons = page.get_by_role("button", name=re.compile("^(Signal|Cancel|Rerun)$"))
+    expect(buttons).to_have_text(list(names))
+
+
+def test_a_run_offers_only_the_actions_that_the_engine_accepts(visit, http, app):
+    saga = Saga("ship")
+    saga.remote("pack", compensate=True)
+    saga.remote("send", pivot=True)
+    app.start(saga, id="pivoted")
+    offers(page := visit(http, "runs/pivoted"), "Signal", "Cancel")
+    app.claim(worker="ann").complete()
+    app.claim(worker="ann")
+    offers(page, "Signal")
+
+    undoing = app.start(saga, id="undoing")
+    app.claim(worker="ann").complete()
+    undoing.cancel()
+    with pytest.raises(Refused, match="being undone"):
+        undoing.signal("go")
+    go(page, "runs/undoing")
+    expect(page.locator("#status")).to_have_text("compensating")
+    offers(page)
+    expect(page.get_by_role("row", name="UndoStarted")).to_contain_text("cancelled the run")
+
+
+def test_a_compacted_run_that_a_late_result_has_reopened_offers_no_cancel(visit, http, app):
+    saga = Saga("optional")
+    saga.remote("try", compensate=True, on_failure="skip", retry=Retry(max_attempts=1))
+    run = app.start(saga, id="r")
+    lost = app.claim(worker="slow", lease=0.01)
+    eventually(lambda: app.claim(worker="ann")).complete()
+    assert app.compact(older_than=0).runs == 1
+    with pytest.raises(LeaseLost):
+        lost.complete("late")
+    with pytest.raises(Refused, match="cannot be cancelled"):
+        run.cancel()
+
+    page = visit(http, "runs/r")
+    expect(page.locator("#status")).to_have_text(run.status().status)
+    assert run.status().ended_at is None
+    expect(page.get_by_role("button", name="Cancel", exact=True)).to_have_count(0)
+
+
 def test_in_bulk_a_busy_run_is_answered_on_second_thought_and_nobody_is_overruled(visit, http, app):
     saga = Saga("busy")
     saga.step(declined, on_failure="escalate")
@@ -129,7 +173,7 @@ def test_in_bulk_a_busy_run_is_answered_on_second_thought_and_nobody_is_overrule
 
     expect(dialog := confirm(page, "Skip", reason="obsolete")).to_contain_text("0 resolved, and 2 left alone")
     expect(confirm(page, "Skip anyway")).to_contain_text("1 resolved, and 1 left alone")
-    expect(dialog).to_contain_text("ben sent the signal mine")
+    expect(dialog).to_contain_text("ben sent signal 'mine'")
     assert (busy.status().status, taken.status().status) == ("completed", "escalated")
     page.evaluate("location.hash = '#/runs'")
     expect(dialog).to_be_hidden()
@@ -149,7 +193,7 @@ def test_a_run_leads_to_its_relatives_and_opens_without_its_archive(visit, http,
     run = drained(app, saga, id="r")
     assert vote.wait(PATIENCE_S).state == "escalated"
     page = visit(http, "runs/r?step=large")
-    expect(page.locator(".notice.escalated")).to_contain_text("Decision v/1 waits for a person")
+    expect(page.locator(".notice.escalated")).to_contain_text("Decision v/1 waits for an operator")
     expect(page.get_by_label("Child runs")).to_contain_text("compensated")
     with page.expect_download() as download:
         page.get_by_role("link", name="Download").click()
@@ -221,7 +265,7 @@ def test_the_overview_warns_and_a_queue_is_paused_by_keyboard(visit, http, app):
     page = visit(http)
     expect(page.locator(".notice.fault")).to_contain_text("orchestrator worker")
     expect(page.get_by_label("Open breakers")).to_contain_text("weather")
-    expect(page.get_by_label("Runs ended, a minute")).to_contain_text("1 compensated")
+    expect(page.get_by_label("Runs ended per minute")).to_contain_text("1 compensated")
 
     def tab_to(name):
         for _ in range(40):

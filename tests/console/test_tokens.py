@@ -24,16 +24,16 @@ def test_it_works_behind_a_proxy_that_strips_a_prefix(visit, http, app, behind_n
     assert page.context.cookies() == []
 
 
-def test_a_narrowed_token_has_its_own_runs_and_may_signal(visit, http, app):
+def test_a_restricted_token_has_its_own_runs_and_may_signal(visit, http, app):
     ours, _ = app.enqueue("ours", id="our-run"), app.enqueue("theirs", id="their-run")
     page = visit(http, token=app.tokens.create("ana", ["read", "signal"], sagas=["ours"]))
     expect(page.get_by_role("navigation", name="Sections").get_by_role("link")).to_have_text(
-        ["Runs", "Inbox", "Queues", "Decisions"]
+        ["Runs", "Escalations", "Queues", "Decisions"]
     )
     expect(page.locator("main")).to_contain_text("our-run")
     expect(page.locator("main")).not_to_contain_text("their-run")
     go(page, "runs/their-run")
-    expect(page.locator("main")).to_contain_text("narrowed to the sagas 'ours'")
+    expect(page.locator("main")).to_contain_text("restricted to the sagas 'ours'")
 
     go(page, "runs/our-run")
     expect(page.get_by_role("button", name="Cancel", exact=True)).to_be_disabled()

@@ -118,7 +118,7 @@ def served(app, mount=None, **options):
         outer = FastAPI()
         outer.get("/own")(lambda: "mine")
         outer.mount(mount, api)
-    service, ready = api.state.site.service, threading.Event()
+    service, ready = api.state.server.service, threading.Event()
     with listen("127.0.0.1", 0) as listener:
         server = HttpServer(outer, service, ready.set)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
@@ -129,14 +129,14 @@ def served(app, mount=None, **options):
                 client.api, client.service = api, service
                 yield client
         finally:
-            server.should_exit = True
+            server.stop()
             thread.join(PATIENCE_S)
             service.close()
     assert not thread.is_alive()
 
 
 def waiters(http):
-    return http.service.lookout._seats
+    return http.service.log_watcher._seats
 
 
 def command(spawn, *arguments, **options):

@@ -5,8 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator import Conflict, InvalidInput, NotFound
-from orchestrator.http import console
+from orchestrator import Conflict, InvalidInput, NotFound, console
 from tests.http.conftest import both
 from tests.http.servers import TOKEN, Client, ok, problem
 

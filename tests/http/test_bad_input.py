@@ -6,7 +6,7 @@ from http.client import HTTPResponse
 
 import pytest
 
-from orchestrator.http.connection import MAX_HEAD_BYTES
+from orchestrator.http.server import MAX_HEADER_BYTES
 from tests.helpers import PATIENCE_S
 from tests.http.servers import ok, problem
 
@@ -85,28 +85,38 @@ def test_a_body_of_no_stated_length_is_cut_off_at_the_limit(serve, make_app):
 
 
 def test_a_body_that_never_comes_is_408(http, monkeypatch):
-    monkeypatch.setattr("orchestrator.http.requests.SILENCE_S", 0.05)
+    monkeypatch.setattr("orchestrator.http.requests.BODY_TIMEOUT_S", 0.05)
     with http.raw("POST /api/v1/tasks", "Content-Length: 100") as peer:
         assert answer_on(peer)[0] == 408
 
 
 def test_headers_without_end_are_cut_off(http):
     with socket.create_connection((http.base_url.host, http.base_url.port), PATIENCE_S) as peer:
-        peer.sendall(b"GET /healthz HTTP/1.1\r\nX-Long: " + b"x" * MAX_HEAD_BYTES)
+        peer.sendall(b"GET /healthz HTTP/1.1\r\nX-Long: " + b"x" * MAX_HEADER_BYTES)
         assert peer.recv(1_000).startswith(b"HTTP/1.1 400")
 
 
-def test_an_offer_of_http_2_loses_no_body(http):
+def test_an_offer_of_http_2_loses_no_body(http, caplog):
     offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AAEAAEAA"}
     for _ in range(2):
         body = b'{"name": "t",\r\n"input": "\\r\\nupgrade: x"}'
         assert ok(http.post("/tasks", content=body, headers=offer))["input"] == "\r\nupgrade: x"
+    assert not caplog.records
 
 
 def test_a_connection_that_asks_nothing_is_dropped(serve, app, monkeypatch):
     monkeypatch.setattr("orchestrator.http.server_sent_events.STALL_S", 0.05)
-    monkeypatch.setattr("orchestrator.http.connection.IDLE_S", 0.1)
+    monkeypatch.setattr("orchestrator.http.server.IDLE_TIMEOUT_S", 0.1)
     http = serve(app)
     with socket.create_connection((http.base_url.host, http.base_url.port), PATIENCE_S) as peer:
         assert http.do("/claims", wait=0.3) is None
+        assert peer.recv(1) == b""
+
+
+def test_a_connection_whose_second_request_never_ends_is_dropped(serve, app, monkeypatch):
+    monkeypatch.setattr("orchestrator.http.server_sent_events.STALL_S", 0.05)
+    monkeypatch.setattr("orchestrator.http.server.IDLE_TIMEOUT_S", 1)
+    with serve(app).raw("GET /healthz") as peer:
+        assert answer_on(peer)[0] == 200
+        peer.sendall(b"GET /healthz HTTP/1.1\r\nX-Slow: ")
         assert peer.recv(1) == b""

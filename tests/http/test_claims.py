@@ -159,7 +159,7 @@ def test_a_claim_that_is_made_after_its_agent_has_hung_up_is_handed_back(http, a
             eventually(lambda: len(app._runtime.engine._waiting) == 2)
             peer.shutdown(socket.SHUT_WR)
             assert peer.recv(1) == b""
-        eventually(lambda: len(http.service.desk.threads._threads) == 2)
+        eventually(lambda: len(http.service.claim_waiters.threads._threads) == 2)
         go.set()
 
     eventually(lambda: "TaskReleased" in types(run))
@@ -187,7 +187,7 @@ def test_an_agents_name_is_never_the_actor(http, app):
 
 @pytest.mark.parametrize("backend", ["postgres"])
 def test_reports_on_a_locked_run_hold_up_no_other_heartbeat(serve, make_app, engine, monkeypatch):
-    monkeypatch.setattr("orchestrator.app.service._REPORTERS", 1)
+    monkeypatch.setattr("orchestrator.app.service._REPORT_THREADS", 1)
     http = serve(app := make_app())
     locked, _ = app.enqueue("t"), app.enqueue("t")
     first, second = (http.do("/claims", worker=name)["id"] for name in "ab")
@@ -195,7 +195,7 @@ def test_reports_on_a_locked_run_hold_up_no_other_heartbeat(serve, make_app, eng
         with engine.begin() as session:
             locked.signal("go", session=session)
             report = pool.submit(http.do, f"/claims/{first}/complete", result=1)
-            eventually(lambda: http.service._reporters._threads)
+            eventually(lambda: http.service._report_threads._threads)
             http.do(f"/claims/{second}/heartbeat")
             assert not report.done()
         report.result()
@@ -203,7 +203,7 @@ def test_reports_on_a_locked_run_hold_up_no_other_heartbeat(serve, make_app, eng
 
 
 def test_slow_pages_hold_up_no_heartbeat(http, app, monkeypatch):
-    monkeypatch.setattr("orchestrator.http.auth.TOKEN_CACHE_S", 0)
+    monkeypatch.setattr("orchestrator.app.authentication.TOKEN_CACHE_S", 0)
     app.enqueue("t")
     with Client(http.root, app.tokens.create("bot", ["work"])) as bot, ThreadPoolExecutor(45) as pool:
         claim = bot.do("/claims")

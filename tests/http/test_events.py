@@ -62,7 +62,7 @@ def test_a_stream_that_resumes_after_a_compaction_skips_nothing(http, app):
 
 
 def test_a_stream_ends_when_its_token_is_revoked(http, app, monkeypatch):
-    monkeypatch.setattr("orchestrator.http.server_sent_events.BEAT_S", 0.05)
+    monkeypatch.setattr("orchestrator.http.server_sent_events.KEEP_ALIVE_S", 0.05)
     with Client(http.root, app.tokens.create("watcher", ["read"])) as own, own.follow("/events") as frames:
         app.tokens.revoke("watcher")
         *_, last = frames

@@ -146,7 +146,7 @@ def test_where_one_acts_for_another_runs_show_both(holder, app, cli, url):
     report = app.escalations()[0].report
     assert [each["via"] for each in report["tried"]] == ["bot", None]
     assert [(each["by"], each["via"]) for each in report["decided"] if each["by"]] == [("ben", "bot")]
-    assert "ben via bot chose retry" in run.brief() and "ben via bot" in str(run.explain())
+    assert "ben via bot gave step" in run.brief() and "ben via bot" in str(run.explain())
 
 
 @both

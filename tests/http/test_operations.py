@@ -83,7 +83,7 @@ def test_upkeep(http, app, tmp_path):
     with Orchestrator(tmp_path / "copy.db") as copy:
         copy.import_(tmp_path / "all.jsonl")
         assert copy.get("r").status() == before
-    with http.api.state.site.upkeep:
+    with http.api.state.server.maintenance_lock:
         problem(http.post("/verify"), 409, "refused", "Ask again")
 
 

@@ -1,4 +1,4 @@
-"""Tokens that are narrowed to sagas and queues."""
+"""Tokens that are restricted to sagas and queues."""
 
 import asyncio
 import json
@@ -9,8 +9,9 @@ from itertools import islice
 import pytest
 
 from orchestrator import Queue, Saga
-from orchestrator.http import permissions
-from orchestrator.mcp import access, create_server
+from orchestrator.mcp import create_server
+from orchestrator.mcp.coordination_tools import CoordinationTools
+from orchestrator.mcp.run_tools import RunTools
 from tests.helpers import eventually
 from tests.http.conftest import both
 from tests.http.servers import Client, problem, waiters
@@ -60,17 +61,22 @@ def guarded(http):
     return {f"{method} {each.path_format}" for each in routes for method in each.methods}
 
 
-def test_every_route_and_tool_has_a_rule_for_narrowed_tokens(http, app):
-    assert guarded(http) == permissions.RULES.keys()
-    assert {tool.name for tool in asyncio.run(create_server(app).list_tools())} == access.NEEDS.keys()
+def test_every_route_and_tool_has_a_rule_for_restricted_tokens(http, app):
+    assert guarded(http) == {
+        f"{method} {each.path_format}" for each in http.api.routes if each.check for method in each.methods
+    }
+    methods = vars(RunTools) | vars(CoordinationTools)
+    with_rule = {name for name, method in methods.items() if hasattr(method, "permission")}
+    assert {tool.name for tool in asyncio.run(create_server(app).list_tools())} == with_rule
 
 
-def test_a_route_or_tool_without_a_rule_refuses_them(holder, monkeypatch):
+def test_a_route_or_tool_without_a_rule_refuses_them(holder, http, monkeypatch):
     ana = holder("ana", *EVERY_SCOPE, sagas=["ours"])
-    monkeypatch.delitem(permissions.RULES, "GET /api/v1/runs")
-    monkeypatch.delitem(access.NEEDS, "list_sagas")
+    [route] = (each for each in http.api.routes if each.name == "list_runs")
+    monkeypatch.setattr(route, "check", None)
+    monkeypatch.delattr(RunTools.list_sagas, "permission")
     problem(ana.get("/runs"), 403, "forbidden", "the sagas 'ours'")
-    assert "narrowed" in ana.tool("list_sagas")[1]
+    assert "restricted" in ana.tool("list_sagas")[1]
 
 
 @both
@@ -91,7 +97,7 @@ def test_no_route_shows_or_changes_what_is_anothers(world, holder, http, app, re
         "/tasks": {"name": "t", "queue": "far"},
         "/resolutions": {"ids": [theirs.id], "action": "skip", "reason": "r"},
     }.items():
-        problem(ana.post(path, json=body), 403, "forbidden", "narrowed")
+        problem(ana.post(path, json=body), 403, "forbidden", "restricted")
     taken = problem(ana.send_json("/runs", saga="ours", id="theirs-0"), 403, "forbidden")
     assert "SECRET" not in str(taken)
     assert [each for each in app.events()[len(before) :] if not each.stream.startswith("worker:")] == []
@@ -117,7 +123,7 @@ def test_no_tool_shows_or_changes_what_is_anothers(world, holder, app, reach):
         ("list_facts", {}),
     ]:
         is_error, text = ana.tool(tool, **arguments)
-        assert is_error and "narrowed" in text, tool
+        assert is_error and "restricted" in text, tool
     for tool in ("list_sagas", "list_decisions"):
         assert "ours" in (text := ana.tool(tool)[1]) and "SECRET" not in text
     assert app.events() == before
@@ -165,7 +171,7 @@ def test_a_parameter_in_the_mounts_path_is_not_taken_for_the_run(serve, app):
         problem(ana.get("/runs/foreign"), 403, "forbidden")
 
 
-def test_archived_events_are_narrowed_too(holder, app):
+def test_archived_events_are_restricted_too(holder, app):
     for name in ("ours", "SECRET"):
         app.enqueue(name, id=name)
         app.claim(worker="w").complete(name)
@@ -186,7 +192,7 @@ def test_a_run_with_steps_in_other_queues_can_be_read_and_worked_on_but_not_stee
         (f"/runs/{run.id}/cancel", {}),
     ):
         problem(ana.post(path, json=body), 403, "forbidden", "the queues 'near'")
-    assert "narrowed" in ana.tool("claim_task", queue="far")[1]
+    assert "restricted" in ana.tool("claim_task", queue="far")[1]
     problem(
         holder("bo", "operate", sagas=["ours"], queues=["near"]).post("/queues/near/resume"), 403, "forbidden"
     )
@@ -207,7 +213,7 @@ def test_in_a_shared_queue_it_claims_only_tasks_of_its_sagas(holder, http, make_
         assert poll.result()["run_id"] == first.id
         app.enqueue("bo")
         assert idle.result()["saga"] == "bo"
-    problem(bo.post(f"/claims/{poll.result()['id']}/complete"), 403, "forbidden", "narrowed")
+    problem(bo.post(f"/claims/{poll.result()['id']}/complete"), 403, "forbidden", "restricted")
     second = app.enqueue("ana", key="k")
     assert ana.do("/claims") is None
     ana.do(f"/claims/{poll.result()['id']}/complete")

@@ -14,7 +14,7 @@ from mcp.client.streamable_http import streamable_http_client
 
 from orchestrator import LeaseLost
 from orchestrator.mcp import create_server
-from orchestrator.mcp.replies import MAX_CHARS
+from orchestrator.mcp.replies import MAX_REPLY_CHARS
 from tests.helpers import PATIENCE_S, eventually, one_step, write
 from tests.http.servers import for_agents, waiters
 
@@ -39,7 +39,7 @@ class Model:
     async def ask(self, tool, **arguments):
         answer = await self.client.call_tool(tool, arguments)
         [content] = answer.content
-        assert len(content.text) <= MAX_CHARS
+        assert len(content.text) <= MAX_REPLY_CHARS
         return answer.is_error, content.text
 
     async def do(self, tool, **arguments):
@@ -110,6 +110,20 @@ def test_a_client_finishes_a_saga_over_http(serve, make_app, mode):
     asyncio.run(part())
     assert {each.actor for each in app.get("r").events()} == {"writer"}
     assert app.get("r").status().steps["draft"].owner == "writer"
+
+
+def test_a_signal_can_depend_on_the_version_that_was_read(play, app):
+    run = app.enqueue("quote", id="r")
+    signal = {"run_id": "r", "name": "go", "expected_version": run.status().version}
+    app.claim(worker="other")
+
+    async def part(agent):
+        assert "read_brief with run_id 'r'" in await agent.refused("signal_run", **signal)
+        await agent.do("signal_run", **signal, despite_progress=True)
+        await agent.refused("signal_run", **signal, despite_progress=True)
+
+    play(part)
+    assert len(run.events(type="SignalReceived")) == 1
 
 
 def test_a_conflict_says_what_to_read_again(play, app):

@@ -1,4 +1,4 @@
-"""An agent's work: claim a task, renew the claim, and report."""
+"""This module has the routes with which an external agent claims a task, renews its lease, and reports."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,84 +6,122 @@ from typing import Any
 
 from starlette.responses import Response
 
-from orchestrator.app.claim import ClaimActions
+from orchestrator.app.claim import ClaimReporter
 from orchestrator.app.claim_waiters import Task
-from orchestrator.app.service import ByName, Items
-from orchestrator.http.parameters import Body, Duration, Name, seconds, waiting
+from orchestrator.app.request_types import FailFastDict, FailFastList
+from orchestrator.http.openapi import schema_name
+from orchestrator.http.parameters import (
+    Duration,
+    PathName,
+    RequestBody,
+    to_seconds,
+    wait_seconds,
+)
+from orchestrator.http.permissions import (
+    WORK,
+    checked_in_route,
+    holds_claim,
+)
 from orchestrator.http.requests import while_connected
-from orchestrator.http.responses import answer
-from orchestrator.http.routing import WORK, Call, CallContext, Routes
-from orchestrator.worker.settings import for_agent
+from orchestrator.http.responses import (
+    json_response,
+)
+from orchestrator.http.routing import Call, CallContext, RouteGroup
 
-routes = Routes("claims")
+routes = RouteGroup("claims")
 
 
-class Ask(Body):
-    """`worker` is by default the token's name. A name that is not the token's is recorded as `TOKEN/name`."""
+@schema_name("Ask")
+class ClaimBody(RequestBody):
+    """This body asks for a task.
+
+    `worker` defaults to the token's name. A name that the token does not have is recorded as `TOKEN/name`.
+    """
 
     queue: str = "default"
     worker: str | None = None
     lease: Duration = 30
     wait: Duration = 0
-    tags: Items[str] = []
+    tags: FailFastList[str] = []
 
 
-class Complete(Body):
-    """`expect` has the versions of the facts that the result rests on."""
+@schema_name("Complete")
+class CompleteBody(RequestBody):
+    """This body completes a task. `expect` has the versions of the facts that the result depends on."""
 
     result: Any = None
-    expect: ByName[int] | None = None
+    expect: FailFastDict[int] | None = None
 
 
-class Fail(Body):
+@schema_name("Fail")
+class FailBody(RequestBody):
+    """This body reports that an attempt has failed."""
+
     message: str
     permanent: bool = False
 
 
+@schema_name("Receipt")
 @dataclass(frozen=True, slots=True)
-class Receipt:
-    """After a heartbeat, `cancelled` says that the run is being undone: stop soon, and report."""
+class ReportResponse:
+    """This response acknowledges a report on a claim.
+
+    After a heartbeat, `cancelled` is true if the run is being undone. The agent should then stop and report.
+    """
 
     run_id: str
     step: str
     cancelled: bool
 
 
-@routes("POST /claims", WORK, Task, also={204: {"description": "There is nothing to do"}})
-async def claim(call: Call, body: Ask) -> Response:
-    """The queue's best ready lone task or remote step. With `wait`, it answers as soon as there is one."""
-    worker, wait_s = call.caller.worker(body.worker), waiting(body.wait)
-    agent = for_agent(worker, body.queue, seconds(body.lease, "lease"), body.tags)
-    taking = call.service.desk.claim(call.access, agent, wait_s, call.readmit)
-    task = await while_connected(call.request.receive, taking)
-    return Response(status_code=204) if task is None else answer(task)
+@routes("POST /claims", WORK, checked_in_route, Task, responses={204: {"description": "No task is ready."}})
+async def claim(call: Call, body: ClaimBody) -> Response:
+    """Claims the next ready standalone task or remote step of a queue.
+
+    With `wait`, the request stays open until there is a task or the time is over.
+    """
+    worker, wait_s = call.caller.worker_name(body.worker), wait_seconds(body.wait)
+    claiming = call.service.claim_task(
+        call.access,
+        call.reauthorize,
+        worker=worker,
+        queue=body.queue,
+        lease_s=to_seconds(body.lease, "lease"),
+        tags=body.tags,
+        wait_s=wait_s,
+    )
+    task = await while_connected(call.request.receive, claiming)
+    return Response(status_code=204) if task is None else json_response(task)
 
 
-@routes("POST /claims/{id}/heartbeat", WORK, Receipt)
-async def heartbeat(call: Call, id: Name) -> Response:
-    """Renew the lease from now. 409 once the claim is lost."""
-    return await _act(call, id, ClaimActions.heartbeat)
+@routes("POST /claims/{id}/heartbeat", WORK, holds_claim, ReportResponse)
+async def heartbeat(call: Call, id: PathName) -> Response:
+    """Renews a claim's lease from now. Returns 409 if the claim has been lost."""
+    return await _report(call, id, ClaimReporter.heartbeat)
 
 
-@routes("POST /claims/{id}/complete", WORK, Receipt)
-async def complete(call: Call, id: Name, body: Complete) -> Response:
-    """Safe to repeat. 409 `lease_lost` if the claim is lost; after 409 `conflict` it is still held."""
+@routes("POST /claims/{id}/complete", WORK, holds_claim, ReportResponse)
+async def complete(call: Call, id: PathName, body: CompleteBody) -> Response:
+    """Records a task's result. The request is safe to repeat.
+
+    Returns 409 `lease_lost` if the claim has been lost. After a 409 `conflict`, the claim is still held.
+    """
     call.access.check_expect(body.expect)
-    return await _act(call, id, lambda held: held._complete_parsed(body.result, body.expect))
+    return await _report(call, id, lambda claim: claim.complete_parsed(body.result, body.expect))
 
 
-@routes("POST /claims/{id}/fail", WORK, Receipt)
-async def fail(call: Call, id: Name, body: Fail) -> Response:
-    """It is tried again as its policy says, unless the failure is `permanent`."""
-    return await _act(call, id, lambda held: held.fail(body.message, body.permanent))
+@routes("POST /claims/{id}/fail", WORK, holds_claim, ReportResponse)
+async def fail(call: Call, id: PathName, body: FailBody) -> Response:
+    """Records a failed attempt. The task is retried by its policy, unless the failure is `permanent`."""
+    return await _report(call, id, lambda claim: claim.fail(body.message, body.permanent))
 
 
-@routes("POST /claims/{id}/release", WORK, Receipt)
-async def release(call: Call, id: Name) -> Response:
-    """Hand the task back unstarted. That uses no attempt."""
-    return await _act(call, id, ClaimActions.release)
+@routes("POST /claims/{id}/release", WORK, holds_claim, ReportResponse)
+async def release(call: Call, id: PathName) -> Response:
+    """Gives back a task that the agent has not started. This does not use up an attempt."""
+    return await _report(call, id, ClaimReporter.release)
 
 
-async def _act(call: CallContext, claim_id: str, action: Callable[[ClaimActions], None]) -> Response:
-    held = await call.service.report(call.access, claim_id, action)
-    return answer(Receipt(held.run_id, held.step, held.cancelled))
+async def _report(call: CallContext, claim_id: str, action: Callable[[ClaimReporter], None]) -> Response:
+    reported = await call.service.report(call.access, claim_id, action)
+    return json_response(ReportResponse(reported.run_id, reported.step, reported.cancelled))

@@ -1,50 +1,88 @@
-"""Votes, consensus and auctions. A name in a body is the token's, by default, or one of its `acts_as`."""
+"""This module has the routes that open votes, consensus rounds and auctions, and that take part in them."""
 
 from typing import Any
 
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
 
-from orchestrator.app.service import ByName, Items
+from orchestrator.app import server_operations
+from orchestrator.app.request_types import FailFastDict, FailFastList
 from orchestrator.clock import steady
 from orchestrator.coordination.decisions.handle import Decision
 from orchestrator.coordination.decisions.state import Phase
 from orchestrator.coordination.decisions.status import DecisionStatus, Remark
-from orchestrator.durations import to_us
 from orchestrator.events.decisions import Kind, Offer
 from orchestrator.events.envelope import DECISION_PREFIX
-from orchestrator.http.parameters import After, Body, Duration, Expected, Limit, Name, Wait, waiting
-from orchestrator.http.responses import answer, by_cursor, page, versioned
-from orchestrator.http.routing import ACT, LOOK_UP, OPERATE, WORK, Call, CallContext, Routes
+from orchestrator.http.openapi import schema_name
+from orchestrator.http.parameters import (
+    After,
+    Duration,
+    ExpectedVersion,
+    Limit,
+    PathName,
+    RequestBody,
+    Wait,
+    wait_seconds,
+)
+from orchestrator.http.permissions import (
+    OPERATE,
+    READ_OR_WORK,
+    WORK,
+    WORK_OR_OPERATE,
+    can_change_decision,
+    can_join_decision,
+    can_read_decision,
+    checked_in_route,
+    unrestricted_only,
+)
+from orchestrator.http.responses import (
+    NOT_MODIFIED,
+    json_response,
+    page_response,
+    read_in_batches,
+    versioned_response,
+)
+from orchestrator.http.routing import Call, CallContext, RouteGroup
 
-routes = Routes("decisions")
+routes = RouteGroup("decisions")
 
 
-class Opening(Body):
+class _OpenDecisionBody(RequestBody):
+    """This base class has the fields that are needed to open any kind of decision."""
+
     id: str
     timeout: Duration
-    authorities: Items[str] = []
+    authorities: FailFastList[str] = []
     subject: Any = None
 
 
-class Vote(Opening):
-    voters: Items[str] | ByName[int | float]
+@schema_name("Vote")
+class OpenVoteBody(_OpenDecisionBody):
+    """This body opens a vote. `voters` is a list of names, or a mapping from names to weights."""
+
+    voters: FailFastList[str] | FailFastDict[int | float]
     default: Any
     choices: list[Any] | None = None
     tie_breaker: str | None = None
     tie_choice: Any = None
 
 
-class Consensus(Opening):
-    members: Items[str]
+@schema_name("Consensus")
+class OpenConsensusBody(_OpenDecisionBody):
+    """This body opens a consensus, in which `members` accept or reject a proposal."""
+
+    members: FailFastList[str]
     proposal: Any
     terms: int = 3
 
 
-class Auction(Opening):
-    require: ByName[Offer] | None = None
-    score: ByName[int | float] | None = None
-    bidders: Items[str] = []
+@schema_name("Auction")
+class OpenAuctionBody(_OpenDecisionBody):
+    """This body opens an auction with sealed bids."""
+
+    require: FailFastDict[Offer] | None = None
+    score: FailFastDict[int | float] | None = None
+    bidders: FailFastList[str] = []
     rounds: int = 1
     default: str | None = "escalate"
     task: str | None = None
@@ -52,7 +90,10 @@ class Auction(Opening):
     accept_within: Duration = 30
 
 
-class Cast(Body):
+@schema_name("Cast")
+class BallotBody(RequestBody):
+    """This body casts a ballot. `voter` is the token's name by default, or a name in its `acts_as`."""
+
     voter: str | None = None
     choice: Any
     reason: str = ""
@@ -60,45 +101,64 @@ class Cast(Body):
     term: int | None = None
 
 
-class Propose(Body):
+@schema_name("Propose")
+class ProposalBody(RequestBody):
+    """This body makes a proposal. `by` is the token's name by default, or a name in its `acts_as`."""
+
     by: str | None = None
     proposal: Any
     reason: str = ""
 
 
-class Decline(Body):
+@schema_name("Decline")
+class DeclineBody(RequestBody):
+    """This body declines an award. `bidder` is the token's name by default, or a name in its `acts_as`."""
+
     bidder: str | None = None
     reason: str = ""
 
 
-class Tender(Decline):
+@schema_name("Tender")
+class BidBody(DeclineBody):
+    """This body places a bid. `bidder` is the token's name by default, or a name in its `acts_as`."""
+
     cost: int | float
-    offers: ByName[Offer] = {}
+    offers: FailFastDict[Offer] = {}
 
 
-class Override(Body):
+@schema_name("Override")
+class OverrideBody(RequestBody):
+    """This body sets a decision's outcome. `by` is the token's name by default, or one in its `acts_as`."""
+
     by: str | None = None
     choice: Any
     reason: str
 
 
-@routes("POST /votes", ACT, DecisionStatus, 201)
-def open_vote(call: Call, body: Vote) -> Response:
-    """The same settings again give the same decision, and others 409."""
-    return _standing(call, call.app.decisions.vote(**body.keywords("timeout")), 201)
+@routes("POST /votes", WORK_OR_OPERATE, unrestricted_only, DecisionStatus, 201)
+def open_vote(call: Call, body: OpenVoteBody) -> Response:
+    """Opens a vote.
+
+    Repeating the request with the same settings returns the same decision. Other settings return 409.
+    """
+    return _status_response(call, call.app.decisions.vote(**body.keywords("timeout")), 201)
 
 
-@routes("POST /consensuses", ACT, DecisionStatus, 201)
-def open_consensus(call: Call, body: Consensus) -> Response:
-    return _standing(call, call.app.decisions.consensus(**body.keywords("timeout")), 201)
+@routes("POST /consensuses", WORK_OR_OPERATE, unrestricted_only, DecisionStatus, 201)
+def open_consensus(call: Call, body: OpenConsensusBody) -> Response:
+    """Opens a consensus. Repeating the request with the same settings returns the same decision."""
+    return _status_response(call, call.app.decisions.consensus(**body.keywords("timeout")), 201)
 
 
-@routes("POST /auctions", ACT, DecisionStatus, 201)
-def open_auction(call: Call, body: Auction) -> Response:
-    return _standing(call, call.app.decisions.auction(**body.keywords("timeout", "accept_within")), 201)
+@routes("POST /auctions", WORK_OR_OPERATE, unrestricted_only, DecisionStatus, 201)
+def open_auction(call: Call, body: OpenAuctionBody) -> Response:
+    """Opens an auction. Repeating the request with the same settings returns the same decision."""
+    return _status_response(
+        call, call.app.decisions.auction(**body.keywords("timeout", "accept_within")), 201
+    )
 
 
-@routes("GET /decisions", LOOK_UP, list[DecisionStatus])
+@routes("GET /decisions", READ_OR_WORK, checked_in_route, list[DecisionStatus])
 def list_decisions(
     call: Call,
     prefix: str = "",
@@ -107,75 +167,81 @@ def list_decisions(
     after: After = None,
     limit: Limit = 100,
 ) -> Response:
-    """By id."""
+    """Lists decisions, sorted by id."""
 
     def fetch(last: str | None, size: int) -> list[DecisionStatus]:
         return call.access.decisions(prefix, state, kind, last, size)
 
-    return page(call.request, by_cursor(fetch, "id", after, limit), limit)
+    return page_response(call.request, read_in_batches(fetch, "id", after, limit), limit)
 
 
-@routes("GET /decisions/{id}/explanation", LOOK_UP, list[Remark])
-def explain_decision(call: Call, id: Name) -> Response:
-    """Who said what, when and why."""
-    return answer(call.app.decisions.get(id).explain())
+@routes("GET /decisions/{id}/explanation", READ_OR_WORK, can_read_decision, list[Remark])
+def explain_decision(call: Call, id: PathName) -> Response:
+    """Lists what each participant in a decision did, when, and why."""
+    return json_response(call.app.decisions.get(id).explain())
 
 
-@routes("GET /decisions/{id}", LOOK_UP, DecisionStatus, also={304: {"description": "It has not changed"}})
-async def get_decision(call: Call, id: Name, wait: Wait = "0") -> Response:
-    """With `wait`, it answers once it is no longer open, or the time is over."""
-    deadline, decision = steady() + waiting(wait), await run_in_threadpool(call.app.decisions.get, id)
+@routes("GET /decisions/{id}", READ_OR_WORK, can_read_decision, DecisionStatus, responses=NOT_MODIFIED)
+async def get_decision(call: Call, id: PathName, wait: Wait = "0") -> Response:
+    """Returns a decision's status. With `wait`, it first waits for the decision to close."""
+    deadline, decision = steady() + wait_seconds(wait), await run_in_threadpool(call.app.decisions.get, id)
     status, service = await run_in_threadpool(decision.status), call.service
-    while status.deadline and (left_s := deadline - steady()) > 0 and not service.lookout.closed:
-        # No event marks the deadline until somebody reads the decision.
-        due_s = max((to_us(status.deadline) - call.app._runtime.database.now_us()) / 1e6, 0.05)
+    while status.deadline and (left_s := deadline - steady()) > 0 and not service.log_watcher.closed:
+        # The deadline causes no event until the decision is read, so wake up at the deadline to read it.
+        due_s = max(server_operations.seconds_until(call.app, status.deadline), 0.05)
         if (
-            await call.wait_for(service.feed.passes(DECISION_PREFIX + id, status.version, min(left_s, due_s)))
+            await call.long_poll(
+                service.event_feed.passes(DECISION_PREFIX + id, status.version, min(left_s, due_s))
+            )
             is None
         ):
             break
         status = await run_in_threadpool(decision.status)
-    return versioned(call.request, status)
+    return versioned_response(call.request, status)
 
 
-@routes("POST /decisions/{id}/ballots", WORK, DecisionStatus)
-def cast(call: Call, id: Name, body: Cast) -> Response:
-    """In a consensus, the choice is true or false."""
-    given: dict[str, Any] = body.keywords() | {"voter": call.caller.party(body.voter)}
-    (decision := call.app.decisions.get(id)).cast(**given)
-    return _standing(call, decision)
-
-
-@routes("POST /decisions/{id}/proposals", WORK, DecisionStatus)
-def propose(call: Call, id: Name, body: Propose) -> Response:
-    (decision := call.app.decisions.get(id)).propose(
-        call.caller.party(body.by), body.proposal, reason=body.reason
-    )
-    return _standing(call, decision)
-
-
-@routes("POST /decisions/{id}/bids", WORK, DecisionStatus)
-def bid(call: Call, id: Name, body: Tender) -> Response:
-    (decision := call.app.decisions.get(id))._bid(
-        call.caller.party(body.bidder), body.cost, body.offers, body.reason
-    )
-    return _standing(call, decision)
-
-
-@routes("POST /decisions/{id}/decline", WORK, DecisionStatus)
-def decline(call: Call, id: Name, body: Decline) -> Response:
-    """The winner gives the award up."""
-    (decision := call.app.decisions.get(id)).decline(call.caller.party(body.bidder), reason=body.reason)
-    return _standing(call, decision)
-
-
-@routes("POST /decisions/{id}/override", OPERATE, DecisionStatus)
-def override(call: Call, id: Name, body: Override, expected: Expected) -> Response:
-    """For its authorities."""
+@routes("POST /decisions/{id}/ballots", WORK, can_join_decision, DecisionStatus)
+def cast(call: Call, id: PathName, body: BallotBody) -> Response:
+    """Casts a ballot. In a consensus, `choice` is true or false."""
+    ballot: dict[str, Any] = body.keywords() | {"voter": call.caller.acting_name(body.voter)}
     decision = call.app.decisions.get(id)
-    decision.override(call.caller.party(body.by), body.choice, reason=body.reason, expected_version=expected)
-    return _standing(call, decision)
+    decision.cast(**ballot)
+    return _status_response(call, decision)
 
 
-def _standing(call: CallContext, decision: Decision, status: int = 200) -> Response:
-    return versioned(call.request, decision.status(), status)
+@routes("POST /decisions/{id}/proposals", WORK, can_join_decision, DecisionStatus)
+def propose(call: Call, id: PathName, body: ProposalBody) -> Response:
+    """Makes a new proposal in a consensus."""
+    decision = call.app.decisions.get(id)
+    decision.propose(call.caller.acting_name(body.by), body.proposal, reason=body.reason)
+    return _status_response(call, decision)
+
+
+@routes("POST /decisions/{id}/bids", WORK, can_join_decision, DecisionStatus)
+def bid(call: Call, id: PathName, body: BidBody) -> Response:
+    """Places a sealed bid in an auction."""
+    decision = call.app.decisions.get(id)
+    server_operations.bid(decision, call.caller.acting_name(body.bidder), body.cost, body.offers, body.reason)
+    return _status_response(call, decision)
+
+
+@routes("POST /decisions/{id}/decline", WORK, can_join_decision, DecisionStatus)
+def decline(call: Call, id: PathName, body: DeclineBody) -> Response:
+    """Lets the winner of an auction give up the award, which then passes to the runner-up."""
+    decision = call.app.decisions.get(id)
+    decision.decline(call.caller.acting_name(body.bidder), reason=body.reason)
+    return _status_response(call, decision)
+
+
+@routes("POST /decisions/{id}/override", OPERATE, can_change_decision, DecisionStatus)
+def override(call: Call, id: PathName, body: OverrideBody, expected: ExpectedVersion) -> Response:
+    """Sets a decision's outcome. Only one of the decision's authorities may do this."""
+    decision = call.app.decisions.get(id)
+    decision.override(
+        call.caller.acting_name(body.by), body.choice, reason=body.reason, expected_version=expected
+    )
+    return _status_response(call, decision)
+
+
+def _status_response(call: CallContext, decision: Decision, status: int = 200) -> Response:
+    return versioned_response(call.request, decision.status(), status)

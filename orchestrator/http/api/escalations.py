@@ -1,4 +1,4 @@
-"""The inbox, and a person's answers."""
+"""This module has the routes that list open escalations, and that let an operator resolve them."""
 
 from dataclasses import dataclass, fields
 from datetime import datetime
@@ -8,23 +8,47 @@ from pydantic import Field
 from starlette.responses import Response
 
 from orchestrator import parsing
-from orchestrator.app import escalations
-from orchestrator.app.escalations import ResolutionInput, Resolutions
-from orchestrator.app.service import ByName, Items
-from orchestrator.errors import InvalidInput, NotFound
+from orchestrator.app import escalations, server_operations
+from orchestrator.app.escalations import Escalation, ResolutionInput, Resolutions
+from orchestrator.app.request_types import FailFastDict, FailFastList
+from orchestrator.errors import InvalidInput
 from orchestrator.events.types import Action
 from orchestrator.history.escalation_report import Report
-from orchestrator.http.parameters import After, Body, Expected, Labels, Lenient, Limit, Name
-from orchestrator.http.responses import answer, by_cursor, page, versioned
-from orchestrator.http.routing import OPERATE, READ, Call, Routes
-from orchestrator.queries.escalations import EscalationFilter
+from orchestrator.http.openapi import schema_name
+from orchestrator.http.parameters import (
+    After,
+    DespiteProgress,
+    ExpectedVersion,
+    Labels,
+    Limit,
+    PathName,
+    RequestBody,
+)
+from orchestrator.http.permissions import (
+    OPERATE,
+    READ,
+    can_change_escalation,
+    can_read_escalation,
+    checked_in_route,
+)
+from orchestrator.http.responses import (
+    json_response,
+    page_response,
+    read_in_batches,
+    versioned_response,
+)
+from orchestrator.http.routing import Call, RouteGroup
 
-routes = Routes("escalations")
+routes = RouteGroup("escalations")
 
 
+@schema_name("Escalation")
 @dataclass(frozen=True, slots=True)
-class Escalation:
-    """`version` is that of its run or its decision."""
+class EscalationResponse:
+    """An escalation is failed work that waits for an operator's decision.
+
+    `version` is the version of the escalation's run or decision.
+    """
 
     id: str
     run_id: str | None
@@ -36,28 +60,38 @@ class Escalation:
     report: Report
 
 
-class Answer(Body):
-    """`by` is by default the token's name, which is the event's actor in any case."""
+class _ResolutionBody(RequestBody):
+    """This base class has the fields that every resolution of an escalation needs."""
 
     action: Action
     reason: str
     by: str | None = None
 
 
-class Resolve(Answer):
+@schema_name("Resolve")
+class ResolveBody(_ResolutionBody):
+    """This body resolves one escalation. `result` goes with the action `complete`.
+
+    `by` defaults to the token's name. The event's actor is the token in any case.
+    """
+
     result: Any = None
 
 
-class ResolveMany(Answer):
-    """`versions` has, by id, the version that an escalation was read at. `rate` spreads retries out."""
+@schema_name("ResolveMany")
+class ResolveManyBody(_ResolutionBody):
+    """This body resolves several escalations with the same action.
 
-    ids: Annotated[Items[str], Field(max_length=escalations.BATCH)]
-    versions: ByName[int] = {}
+    `versions` maps an escalation's id to the version at which it was read. `rate` spreads retries over time.
+    """
+
+    ids: Annotated[FailFastList[str], Field(max_length=escalations.BATCH)]
+    versions: FailFastDict[int] = {}
     rate: str | float | None = None
     dry_run: bool = False
 
 
-@routes("GET /escalations", READ, list[Escalation])
+@routes("GET /escalations", READ, checked_in_route, list[EscalationResponse])
 def list_escalations(
     call: Call,
     saga: str | None = None,
@@ -67,52 +101,62 @@ def list_escalations(
     after: After = None,
     limit: Limit = 100,
 ) -> Response:
-    """The open ones, oldest first."""
+    """Lists the open escalations, oldest first."""
     labels = parsing.pairs(label, "label")
 
-    def fetch(last: str | None, size: int) -> list[Escalation]:
-        found = call.access.escalations(escalations.inbox_filter(saga, step, labels, error_type, last, size))
-        return list(map(_plain, found))
+    def fetch(last: str | None, size: int) -> list[EscalationResponse]:
+        return list(map(_to_response, call.access.escalations(saga, step, labels, error_type, last, size)))
 
-    return page(call.request, by_cursor(fetch, "id", after, limit), limit)
-
-
-@routes("GET /escalations/{id}", READ, Escalation)
-def get_escalation(call: Call, id: Name) -> Response:
-    stream, version = escalations.place_of(id)
-    for found in escalations.listed(call.app._runtime, EscalationFilter(stream=stream, version=version)):
-        return versioned(call.request, _plain(found))
-    raise NotFound(f"There is no open escalation with the id {id!r}.")
+    return page_response(call.request, read_in_batches(fetch, "id", after, limit), limit)
 
 
-@routes("POST /escalations/{id}/resolve", OPERATE, Resolutions)
+@routes("GET /escalations/{id}", READ, can_read_escalation, EscalationResponse)
+def get_escalation(call: Call, id: PathName) -> Response:
+    """Returns one open escalation, with its report."""
+    return versioned_response(call.request, _to_response(server_operations.open_escalation(call.app, id)))
+
+
+@routes("POST /escalations/{id}/resolve", OPERATE, can_change_escalation, Resolutions)
 def resolve(
-    call: Call, id: Name, body: Resolve, expected: Expected, despite_progress: Lenient = False
+    call: Call,
+    id: PathName,
+    body: ResolveBody,
+    expected: ExpectedVersion,
+    despite_progress: DespiteProgress = False,
 ) -> Response:
-    verdict = ResolutionInput(
-        body.action, call.caller.party(body.by), body.reason, body.result, expected, despite_progress
+    """Resolves one escalation."""
+    resolution = ResolutionInput(
+        body.action, call.caller.acting_name(body.by), body.reason, body.result, expected, despite_progress
     )
-    escalations.resolve_one(call.app._runtime, id, verdict)
-    return answer(Resolutions([id], {}))
+    server_operations.resolve_escalation(call.app, id, resolution)
+    return json_response(Resolutions([id], {}))
 
 
-@routes("POST /resolutions", OPERATE, Resolutions)
-def resolve_many(call: Call, body: ResolveMany, despite_progress: Lenient = False) -> Response:
-    """One action on many. A refusal stops no other, and `refused` says why."""
+@routes("POST /resolutions", OPERATE, checked_in_route, Resolutions)
+def resolve_many(call: Call, body: ResolveManyBody, despite_progress: DespiteProgress = False) -> Response:
+    """Applies one action to several escalations.
+
+    If one is refused, the others are still resolved, and `refused` gives the reason.
+    """
     if body.rate is not None and body.action != "retry":
         raise InvalidInput("rate goes with 'retry'. For another action, pace your own calls.")
-    if unknown := body.versions.keys() - set(body.ids):
-        raise InvalidInput(f"versions has {min(unknown)!r}, which is not among the ids.")
-    for id in body.ids if call.caller.reach is not None else ():
-        call.access.check_escalation(id, change=True)
-    versions = {escalations.place_of(id): version for id, version in body.versions.items()}
-    verdict = ResolutionInput(
-        body.action, call.caller.party(body.by), body.reason, lenient=despite_progress, versions=versions
+    if call.caller.restriction is not None:
+        for escalation_id in body.ids:
+            call.access.check_escalation(escalation_id, change=True)
+    resolutions = call.app.resolve_many(
+        body.ids,
+        body.action,
+        by=call.caller.acting_name(body.by),
+        reason=body.reason,
+        rate=body.rate,
+        dry_run=body.dry_run,
+        expected_versions=body.versions,
+        despite_progress=despite_progress,
     )
-    return answer(
-        escalations.resolve_many(call.app._runtime, body.ids, verdict, body.rate, dry_run=body.dry_run)
-    )
+    return json_response(resolutions)
 
 
-def _plain(found: escalations.Escalation) -> Escalation:
-    return Escalation(*(getattr(found, each.name) for each in fields(Escalation)))
+def _to_response(escalation: Escalation) -> EscalationResponse:
+    return EscalationResponse(
+        **{each.name: getattr(escalation, each.name) for each in fields(EscalationResponse)}
+    )

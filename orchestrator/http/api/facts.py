@@ -1,153 +1,191 @@
-"""Facts, and the claims on markers."""
+"""This module has the routes that read and write facts, and that claim and release markers."""
 
-from functools import partial
 from typing import Annotated, Any
 
 from fastapi import Header, Query
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
 
-from orchestrator.app.service import ByName
+from orchestrator.app import server_operations
+from orchestrator.app.request_types import FailFastDict
 from orchestrator.coordination.markers.queries import Marker
 from orchestrator.errors import Conflict
 from orchestrator.events.envelope import FACT_PREFIX
+from orchestrator.http.openapi import schema_name
 from orchestrator.http.parameters import (
     After,
-    AfterNumber,
-    Body,
+    AfterVersion,
     Duration,
-    Expected,
+    ExpectedVersion,
     Limit,
-    Name,
+    PathName,
+    RequestBody,
     Wait,
-    seconds,
-    waiting,
+    to_seconds,
+    wait_seconds,
+)
+from orchestrator.http.permissions import (
+    READ_OR_WORK,
+    WORK,
+    WORK_OR_OPERATE,
+    unrestricted_only,
 )
 from orchestrator.http.problems import HttpError
-from orchestrator.http.responses import answer, by_cursor, page, versioned
-from orchestrator.http.routing import ACT, LOOK_UP, WORK, Call, CallContext, Routes
-from orchestrator.queries import delegation
+from orchestrator.http.responses import (
+    NOT_MODIFIED,
+    json_response,
+    page_response,
+    read_in_batches,
+    versioned_response,
+)
+from orchestrator.http.routing import Call, CallContext, RouteGroup
 from orchestrator.saga.fact import Fact
 
-routes = Routes("facts")
+routes = RouteGroup("facts")
 
 
-class Value(Body):
+@schema_name("Value")
+class FactBody(RequestBody):
+    """This body has the new value of a fact."""
+
     value: Any
 
 
-class Values(Body):
-    """`expect` has the version that was read of each, and of any others that they rest on."""
+@schema_name("Values")
+class FactBatchBody(RequestBody):
+    """This body writes several facts together.
+
+    `expect` has the version that was read of each fact, and of any other facts that the values depend on.
+    """
 
     values: dict[str, Any]
-    expect: ByName[int]
+    expect: FailFastDict[int]
 
 
-class Stake(Body):
-    """`agent` is the token's name, which is the default, or `TOKEN/name`, or one of its `acts_as`."""
+@schema_name("Stake")
+class MarkerAgentBody(RequestBody):
+    """This body names the agent that has a claim on a marker.
+
+    `agent` is the token's name by default. It may also be `TOKEN/name`, or a name in the token's `acts_as`.
+    """
 
     agent: str | None = None
 
 
-class TimedStake(Stake):
+@schema_name("TimedStake")
+class MarkerClaimBody(MarkerAgentBody):
+    """This body claims a marker for `agent`, until `ttl` has passed."""
+
     ttl: Duration = 30
 
 
-@routes("GET /facts", LOOK_UP, list[Fact])
+@routes("GET /facts", READ_OR_WORK, unrestricted_only, list[Fact])
 def list_facts(call: Call, prefix: str = "", after: After = None, limit: Limit = 100) -> Response:
-    """By key."""
-    found = by_cursor(
+    """Lists facts, sorted by key."""
+    found = read_in_batches(
         lambda last, size: call.app.facts.list(prefix, after=last, limit=size), "key", after, limit
     )
-    return page(call.request, found, limit)
+    return page_response(call.request, found, limit)
 
 
-@routes("GET /facts/{key}", LOOK_UP, Fact, also={304: {"description": "It has not changed"}})
-async def get_fact(call: Call, key: Name, after_version: AfterNumber = 0, wait: Wait = "0") -> Response:
-    """One that was never written is null, at version 0. With `wait`, it answers once past `after_version`."""
-    fact, wait_s = await run_in_threadpool(call.app.facts.get, key), waiting(wait)
+@routes("GET /facts/{key}", READ_OR_WORK, unrestricted_only, Fact, responses=NOT_MODIFIED)
+async def get_fact(call: Call, key: PathName, after_version: AfterVersion = 0, wait: Wait = "0") -> Response:
+    """Returns a fact. A fact that has never been written has the value null and the version 0.
+
+    With `wait`, it first waits for the fact's version to be greater than `after_version`.
+    """
+    fact, wait_s = await run_in_threadpool(call.app.facts.get, key), wait_seconds(wait)
     if wait_s and fact.version <= after_version:
-        await call.wait_for(call.service.feed.passes(FACT_PREFIX + key, after_version, wait_s))
+        await call.long_poll(call.service.event_feed.passes(FACT_PREFIX + key, after_version, wait_s))
         fact = await run_in_threadpool(call.app.facts.get, key)
-    return versioned(call.request, fact)
+    return versioned_response(call.request, fact)
 
 
-@routes("PUT /facts/{key}", ACT, Fact)
+@routes("PUT /facts/{key}", WORK_OR_OPERATE, unrestricted_only, Fact)
 def put_fact(
     call: Call,
-    key: Name,
-    body: Value,
-    expected: Expected,
-    if_none_match: Annotated[str | None, Header(description="`*`: only if it is new.")] = None,
+    key: PathName,
+    body: FactBody,
+    expected: ExpectedVersion,
+    if_none_match: Annotated[
+        str | None, Header(description="Send `*` to write the fact only if it is new.")
+    ] = None,
 ) -> Response:
-    """With `If-Match`, 412 if that version is old. Without it, only a new fact is written."""
-    facts, is_any = call.app.facts, expected is None and "if-match" in call.request.headers
+    """Writes a fact.
+
+    With `If-Match`, returns 412 if the fact has a different version. Without `If-Match`, it only creates a
+    new fact, and returns 428 if the fact exists.
+    """
+    facts, matches_any_version = call.app.facts, expected is None and "if-match" in call.request.headers
     if if_none_match is not None and (if_none_match.strip() != "*" or "if-match" in call.request.headers):
         raise HttpError(400, "invalid_input", "A write takes either If-Match, or If-None-Match: *.")
-    if is_any:
+    if matches_any_version:
         if not (current := facts.get(key)).version:
             raise Conflict(f"Fact {key!r} has never been written.", current)
-        return versioned(call.request, facts.update(key, lambda _: body.value))
+        return versioned_response(call.request, facts.update(key, lambda _: body.value))
     try:
-        return versioned(call.request, facts.put(key, body.value, expected_version=expected or 0))
+        return versioned_response(call.request, facts.put(key, body.value, expected_version=expected or 0))
     except Conflict as conflict:
         if expected is not None or if_none_match is not None:
             raise
         detail = f"Fact {key!r} exists. Send the ETag that you read of it as If-Match."
-        return HttpError(428, "version_required", detail, {"ETag": f'"{conflict.current.version}"'}).response(
-            conflict.current
-        )
+        etag = {"ETag": f'"{conflict.current.version}"'}
+        raise HttpError(428, "version_required", detail, etag, conflict.current) from None
 
 
-@routes("GET /fact-history/{key}", LOOK_UP, list[Fact])
-def fact_history(call: Call, key: Name, after: AfterNumber = 0, limit: Limit = 100) -> Response:
-    """Its versions, oldest first."""
+@routes("GET /fact-history/{key}", READ_OR_WORK, unrestricted_only, list[Fact])
+def fact_history(call: Call, key: PathName, after: AfterVersion = 0, limit: Limit = 100) -> Response:
+    """Lists the versions of a fact, oldest first."""
     history = call.app.facts.history
-    found = by_cursor(
+    found = read_in_batches(
         lambda last, size: history(key, after_version=last, limit=size), "version", after, limit
     )
-    return page(call.request, found, limit)
+    return page_response(call.request, found, limit)
 
 
-@routes("GET /fact-batches", LOOK_UP, dict[str, Fact])
+@routes("GET /fact-batches", READ_OR_WORK, unrestricted_only, dict[str, Fact])
 def get_facts(call: Call, key: Annotated[list[str], Query()]) -> Response:
-    """Several, as they all were at one moment."""
-    return answer(call.app.facts.get_many(key))
+    """Returns several facts as they all were at the same moment."""
+    return json_response(call.app.facts.get_many(key))
 
 
-@routes("POST /fact-batches", ACT, dict[str, Fact])
-def put_facts(call: Call, body: Values) -> Response:
-    """All or none. After 409, `current` has them as they are."""
-    return answer(call.app.facts.put_many(body.values, expect=body.expect))
+@routes("POST /fact-batches", WORK_OR_OPERATE, unrestricted_only, dict[str, Fact])
+def put_facts(call: Call, body: FactBatchBody) -> Response:
+    """Writes several facts, either all or none. After a 409, `current` has their present values."""
+    return json_response(call.app.facts.put_many(body.values, expect=body.expect))
 
 
-@routes("GET /markers", LOOK_UP, list[Marker])
+@routes("GET /markers", READ_OR_WORK, unrestricted_only, list[Marker])
 def list_markers(call: Call, prefix: str = "", after: After = None, limit: Limit = 100) -> Response:
-    """Those that are claimed, by key."""
-    found = by_cursor(
+    """Lists the markers that have claims, sorted by key."""
+    found = read_in_batches(
         lambda last, size: call.app.markers.list(prefix, after=last, limit=size), "key", after, limit
     )
-    return page(call.request, found, limit)
+    return page_response(call.request, found, limit)
 
 
-@routes("GET /markers/{key}", LOOK_UP, Marker)
-def get_marker(call: Call, key: Name) -> Response:
-    return answer(call.app.markers.get(key))
+@routes("GET /markers/{key}", READ_OR_WORK, unrestricted_only, Marker)
+def get_marker(call: Call, key: PathName) -> Response:
+    """Returns a marker, with its claims and its winner."""
+    return json_response(call.app.markers.get(key))
 
 
-@routes("POST /markers/{key}/claim", WORK, Marker)
-def claim_marker(call: Call, key: Name, body: TimedStake) -> Response:
-    """Join the line, or keep your place for `ttl` more. Then look at `winner`."""
-    return _marker(
-        call, call.app.markers.claim(key, call.caller.holder(body.agent), ttl=seconds(body.ttl, "ttl"))
+@routes("POST /markers/{key}/claim", WORK, unrestricted_only, Marker)
+def claim_marker(call: Call, key: PathName, body: MarkerClaimBody) -> Response:
+    """Adds a claim to a marker, or extends the agent's claim by `ttl`. `winner` says which agent has won."""
+    return _marker_response(
+        call,
+        call.app.markers.claim(
+            key, call.caller.marker_agent_name(body.agent), ttl=to_seconds(body.ttl, "ttl")
+        ),
     )
 
 
-@routes("POST /markers/{key}/release", WORK, Marker)
-def release_marker(call: Call, key: Name, body: Stake) -> Response:
-    return _marker(call, call.app.markers.release(key, call.caller.holder(body.agent)))
+@routes("POST /markers/{key}/release", WORK, unrestricted_only, Marker)
+def release_marker(call: Call, key: PathName, body: MarkerAgentBody) -> Response:
+    """Withdraws an agent's claim on a marker."""
+    return _marker_response(call, call.app.markers.release(key, call.caller.marker_agent_name(body.agent)))
 
 
-def _marker(call: CallContext, marker: Marker) -> Response:
-    [shown] = call.app._runtime.database.read(partial(delegation.of_markers, markers=[marker]))
-    return answer(shown)
+def _marker_response(call: CallContext, marker: Marker) -> Response:
+    return json_response(server_operations.marker_with_via(call.app, marker))

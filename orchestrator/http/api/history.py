@@ -1,4 +1,4 @@
-"""What a run was, and why."""
+"""This module has the routes that show a run's past, and that explain its present."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,83 +8,93 @@ from fastapi import Query
 from starlette.responses import Response
 
 from orchestrator import parsing
-from orchestrator.errors import NotFound
-from orchestrator.events import artifacts
+from orchestrator.app import server_operations
 from orchestrator.history.explain import Explanation
 from orchestrator.history.replay import Change, Frame
 from orchestrator.history.snapshot_at import Moment
-from orchestrator.http.parameters import AfterNumber, At, Limit, Name
-from orchestrator.http.responses import Entry, answer, page
-from orchestrator.http.routing import LOOK_UP, READ, Call, Routes
+from orchestrator.http.openapi import schema_name
+from orchestrator.http.parameters import (
+    AfterVersion,
+    At,
+    Limit,
+    PathName,
+)
+from orchestrator.http.permissions import (
+    READ,
+    READ_OR_WORK,
+    can_read_run,
+    unrestricted_only,
+)
+from orchestrator.http.responses import (
+    PageEntry,
+    json_response,
+    page_response,
+)
+from orchestrator.http.routing import Call, RouteGroup
 from orchestrator.queries.run_status import RunStatus
-from orchestrator.store.files import FolderUnavailable, MissingFile
 
-routes = Routes("past")
+routes = RouteGroup("history")
 
 
+@schema_name("Text")
 @dataclass(frozen=True, slots=True)
-class Text:
+class TextResponse:
+    """This response has a piece of text."""
+
     text: str
 
 
-@routes("GET /runs/{id}/replay", READ, RunStatus)
-def replay(call: Call, id: Name, at: At = None) -> Response:
-    """The status then, from its events alone."""
-    return answer(call.app.get(id).replay(parsing.point(at, "at")))
+@routes("GET /runs/{id}/replay", READ, can_read_run, RunStatus)
+def replay(call: Call, id: PathName, at: At = None) -> Response:
+    """Returns a run's status as of a version or a time, computed only from the run's events."""
+    return json_response(call.app.get(id).replay(parsing.point(at, "at")))
 
 
-@routes("GET /runs/{id}/frames", READ, list[Frame])
-def frames(call: Call, id: Name, after: AfterNumber = 0, until: At = None, limit: Limit = 100) -> Response:
-    """Each event, with what it changed."""
-    found = call.app.get(id)._frames(after, parsing.point(until, "until"))
-    entries: Iterator[Entry] = ((frame.event.version, frame) for frame in found)
-    return page(call.request, entries, limit)
+@routes("GET /runs/{id}/frames", READ, can_read_run, list[Frame])
+def frames(
+    call: Call, id: PathName, after: AfterVersion = 0, until: At = None, limit: Limit = 100
+) -> Response:
+    """Lists a run's events, each with the changes that it made to the run's status."""
+    found = server_operations.run_frames(call.app.get(id), after, parsing.point(until, "until"))
+    entries: Iterator[PageEntry] = ((frame.event.version, frame) for frame in found)
+    return page_response(call.request, entries, limit)
 
 
-@routes("GET /runs/{id}/diff", READ, list[Change])
-def diff(call: Call, id: Name, before: str, after: At = None) -> Response:
-    """What differs between two versions or times."""
+@routes("GET /runs/{id}/diff", READ, can_read_run, list[Change])
+def diff(call: Call, id: PathName, before: str, after: At = None) -> Response:
+    """Lists the differences in a run's status between two versions or times."""
     first = parsing.point(before, "before")
     assert first is not None
-    return answer(call.app.get(id).diff(first, parsing.point(after, "after")))
+    return json_response(call.app.get(id).diff(first, parsing.point(after, "after")))
 
 
-@routes("GET /runs/{id}/explanation", READ, Explanation)
-def explain(call: Call, id: Name, at: At = None) -> Response:
-    """Why it stands as it does, what it waits for, and where its time went."""
-    return answer(call.app.get(id).explain(parsing.point(at, "at")))
+@routes("GET /runs/{id}/explanation", READ, can_read_run, Explanation)
+def explain(call: Call, id: PathName, at: At = None) -> Response:
+    """Explains why a run has its status, what the run waits for, and where its time went."""
+    return json_response(call.app.get(id).explain(parsing.point(at, "at")))
 
 
-@routes("GET /runs/{id}/brief", LOOK_UP, Text)
-def brief(call: Call, id: Name, max_chars: Annotated[int, Query(ge=1, le=1_000_000)] = 2000) -> Response:
-    """For a model's context, with failures and open work first."""
-    return answer(Text(call.app.get(id).brief(max_chars)))
+@routes("GET /runs/{id}/brief", READ_OR_WORK, can_read_run, TextResponse)
+def brief(call: Call, id: PathName, max_chars: Annotated[int, Query(ge=1, le=1_000_000)] = 2000) -> Response:
+    """Returns a short summary of a run for a language model, with failures and open work first."""
+    return json_response(TextResponse(call.app.get(id).brief(max_chars)))
 
 
-@routes("GET /runs/{id}/mermaid", READ, Text)
-def mermaid(call: Call, id: Name) -> Response:
-    """Its graph, as a Mermaid flowchart."""
-    return answer(Text(call.app.get(id).mermaid()))
+@routes("GET /runs/{id}/mermaid", READ, can_read_run, TextResponse)
+def mermaid(call: Call, id: PathName) -> Response:
+    """Returns a run's graph of steps as a Mermaid flowchart."""
+    return json_response(TextResponse(call.app.get(id).mermaid()))
 
 
-@routes("GET /replay", READ, Moment)
+@routes("GET /replay", READ, unrestricted_only, Moment)
 def replay_all(
-    call: Call, at: Annotated[str, Query(description="A time with its zone.")], limit: Limit = 100
+    call: Call, at: Annotated[str, Query(description="A time with a time zone.")], limit: Limit = 100
 ) -> Response:
-    """The whole system then: what was queued, and who held what."""
-    return answer(call.app.replay(parsing.time(at, "at"), limit=limit))
+    """Returns the state of the whole system at a past time: what was queued, and which worker held what."""
+    return json_response(call.app.replay(parsing.time(at, "at"), limit=limit))
 
 
-@routes("GET /artifacts/{hash}", LOOK_UP, Any)
-def get_artifact(call: Call, hash: Name) -> Response:
-    """A large result, by the hash in its reference."""
-    if not artifacts.is_hash(hash):
-        raise NotFound("An artifact's hash has 64 hexadecimal digits.")
-    try:
-        return Response(
-            call.app._runtime.host.storage.artifacts.shelf.get(hash, ""), media_type="application/json"
-        )
-    except FolderUnavailable:
-        raise
-    except MissingFile as error:
-        raise NotFound(str(error)) from None
+@routes("GET /artifacts/{hash}", READ_OR_WORK, unrestricted_only, Any)
+def get_artifact(call: Call, hash: PathName) -> Response:
+    """Returns a large result that is stored as an artifact, by the hash in its reference."""
+    return Response(server_operations.artifact_json(call.app, hash), media_type="application/json")

@@ -1,4 +1,4 @@
-"""The long jobs on the record. A server does one at a time."""
+"""This module has the routes that verify, rebuild, compact and export. A server runs one at a time."""
 
 import tempfile
 from collections.abc import Iterator
@@ -7,57 +7,74 @@ from typing import IO
 
 from starlette.responses import Response, StreamingResponse
 
-from orchestrator.coordination.decisions import queries as decision_queries
-from orchestrator.coordination.decisions.handle import close_overdue
+from orchestrator.app import server_operations
 from orchestrator.errors import Refused
-from orchestrator.http.parameters import Body, Duration
-from orchestrator.http.responses import answer
-from orchestrator.http.routing import OPERATE, Call, CallContext, Routes
+from orchestrator.http.openapi import schema_name
+from orchestrator.http.parameters import (
+    Duration,
+    RequestBody,
+)
+from orchestrator.http.permissions import (
+    OPERATE,
+    unrestricted_only,
+)
+from orchestrator.http.responses import (
+    json_response,
+)
+from orchestrator.http.routing import Call, CallContext, RouteGroup
 from orchestrator.maintenance.compact import Compaction
 from orchestrator.maintenance.rebuild import Rebuild
 from orchestrator.maintenance.verify import Verification
 
-routes = Routes("upkeep")
+routes = RouteGroup("maintenance")
 
-_LINES = "application/x-ndjson"
+_JSON_LINES = "application/x-ndjson"
 
 
-class Verify(Body):
+@schema_name("Verify")
+class VerifyBody(RequestBody):
+    """This body has the options of a verification. `digest` is one that an earlier verification returned."""
+
     digest: str | None = None
     files: bool = True
 
 
-class Compact(Body):
+@schema_name("Compact")
+class CompactBody(RequestBody):
+    """This body says how long ago a run must have ended for it to be compacted."""
+
     older_than: Duration = "7d"
     failures_older_than: Duration | None = None
 
 
-@routes("POST /verify", OPERATE, Verification)
-def verify(call: Call, body: Verify) -> Response:
-    with _alone(call):
-        return answer(call.app.verify(**body.keywords()))
+@routes("POST /verify", OPERATE, unrestricted_only, Verification)
+def verify(call: Call, body: VerifyBody) -> Response:
+    """Checks the event log for damage, and checks that the projections agree with the log."""
+    with _one_at_a_time(call):
+        return json_response(call.app.verify(**body.keywords()))
 
 
-@routes("POST /rebuild", OPERATE, Rebuild)
+@routes("POST /rebuild", OPERATE, unrestricted_only, Rebuild)
 def rebuild(call: Call) -> Response:
-    with _alone(call):
-        return answer(call.app.rebuild())
+    """Rebuilds the projections from the event log."""
+    with _one_at_a_time(call):
+        return json_response(call.app.rebuild())
 
 
-@routes("POST /compact", OPERATE, Compaction)
-def compact(call: Call, body: Compact) -> Response:
-    """Into the application's archive. A caller cannot name another folder."""
-    with _alone(call):
-        return answer(call.app.compact(**body.keywords("older_than", "failures_older_than")))
+@routes("POST /compact", OPERATE, unrestricted_only, Compaction)
+def compact(call: Call, body: CompactBody) -> Response:
+    """Moves the events of old runs into the application's archive. The request cannot name another folder."""
+    with _one_at_a_time(call):
+        return json_response(call.app.compact(**body.keywords("older_than", "failures_older_than")))
 
 
-@routes("GET /export", OPERATE, also={200: {"content": {_LINES: {}}}})
+@routes("GET /export", OPERATE, unrestricted_only, responses={200: {"content": {_JSON_LINES: {}}}})
 def export(call: Call, run: str | None = None, files: bool = True) -> Response:
-    """The log, or one run and its relatives, for `orchestrator import`."""
-    # Through a file, so that a slow reader holds no snapshot of the database open.
+    """Exports the event log, or one run and its related runs, in the format of `orchestrator import`."""
+    # The export goes through a file, so that a slow client does not keep a database snapshot open.
     file = tempfile.TemporaryFile()  # noqa: SIM115
     try:
-        with _alone(call):
+        with _one_at_a_time(call):
             _refuse_sealed_bids(call, run)
             call.app.export(file, run=run, files=files)
             # A bid may have come before the export's snapshot was taken.
@@ -65,18 +82,21 @@ def export(call: Call, run: str | None = None, files: bool = True) -> Response:
     except BaseException:
         file.close()
         raise
-    return StreamingResponse(_chunks(file), headers={"Content-Length": str(file.tell())}, media_type=_LINES)
+    return StreamingResponse(
+        _chunks(file), headers={"Content-Length": str(file.tell())}, media_type=_JSON_LINES
+    )
 
 
 def _refuse_sealed_bids(call: CallContext, run: str | None) -> None:
-    """An export without the bids would not import. That of one run has no decisions."""
-    if run is None:
-        close_overdue(call.app._runtime.author)
-        if (auction := call.app._runtime.database.read(decision_queries.open_auction_with_bids)) is not None:
-            raise Refused(
-                f"Auction {auction!r} is open, and an export would show its sealed bids. Ask again when it "
-                "has closed, or run `orchestrator export` on the database."
-            )
+    """Refuses to export the whole log while an auction has sealed bids.
+
+    An export without the bids could not be imported. The export of one run contains no decisions.
+    """
+    if run is None and (auction := server_operations.open_auction_with_bids(call.app)) is not None:
+        raise Refused(
+            f"Auction {auction!r} is open, and an export would show its sealed bids. Ask again when it "
+            "has closed, or run `orchestrator export` on the database."
+        )
 
 
 def _chunks(file: IO[bytes]) -> Iterator[bytes]:
@@ -87,12 +107,12 @@ def _chunks(file: IO[bytes]) -> Iterator[bytes]:
 
 
 @contextmanager
-def _alone(call: CallContext) -> Iterator[None]:
-    if not call.site.upkeep.acquire(blocking=False):
+def _one_at_a_time(call: CallContext) -> Iterator[None]:
+    if not call.server.maintenance_lock.acquire(blocking=False):
         raise Refused(
             "This server is in a verify, rebuild, compaction or export. Ask again when that is over."
         )
     try:
         yield
     finally:
-        call.site.upkeep.release()
+        call.server.maintenance_lock.release()

@@ -1,6 +1,7 @@
-"""Starting runs, finding them, and stepping in."""
+"""This module has the routes that start runs, find them, and let an operator act on them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, Any
 
 from fastapi import Depends, Query
@@ -8,56 +9,81 @@ from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
 
 from orchestrator import parsing
-from orchestrator.app import operations, run_commands
-from orchestrator.app.arguments import run_filter
+from orchestrator.app import operations, server_operations
+from orchestrator.app.access import RunCriteria
+from orchestrator.app.request_types import FailFastDict, FailFastList
 from orchestrator.app.run import Run
-from orchestrator.app.service import ByName, Items
 from orchestrator.errors import Conflict, Refused
 from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.events.plan import Backoff, OnFailure
+from orchestrator.http.openapi import schema_name
 from orchestrator.http.parameters import (
     After,
-    Body,
+    DespiteProgress,
     Duration,
-    Expected,
+    ExpectedVersion,
     Labels,
-    Lenient,
     Limit,
-    Name,
+    PathName,
+    RequestBody,
     Time,
     Wait,
-    encoded,
-    waiting,
+    encode_segment,
+    wait_seconds,
 )
-from orchestrator.http.responses import answer, by_cursor, link, page, versioned
-from orchestrator.http.routing import ACT, API, LOOK_UP, OPERATE, READ, SIGNAL, Call, CallContext, Routes
-from orchestrator.limits import check_name
-from orchestrator.queries.run_search import RunFilter
+from orchestrator.http.permissions import (
+    OPERATE,
+    READ,
+    READ_OR_WORK,
+    SIGNAL_OR_OPERATE,
+    WORK_OR_OPERATE,
+    can_change_run,
+    can_read_run,
+    checked_in_route,
+)
+from orchestrator.http.responses import (
+    NOT_MODIFIED,
+    json_response,
+    page_response,
+    read_in_batches,
+    relative_url,
+    versioned_response,
+)
+from orchestrator.http.routing import API_PREFIX, Call, CallContext, RouteGroup
 from orchestrator.queries.run_status import RunStatus, step_with_result
 from orchestrator.rules.state import MOVING_STATUSES, Status
 from orchestrator.saga.retry import Retry
 
-routes = Routes("runs")
+routes = RouteGroup("runs")
 
 
-class Start(Body):
+@schema_name("Start")
+class StartBody(RequestBody):
+    """This body starts one run of a saga."""
+
     saga: str
     input: Any = None
     id: str | None = None
-    labels: ByName[str] | None = None
+    labels: FailFastDict[str] | None = None
     delay: Duration | None = None
     priority: int = 0
 
 
-class StartMany(Body):
+@schema_name("StartMany")
+class StartManyBody(RequestBody):
+    """This body starts one run of a saga for each input."""
+
     saga: str
     inputs: list[Any]
-    ids: Items[str] | None = None
-    labels: ByName[str] | None = None
+    ids: FailFastList[str] | None = None
+    labels: FailFastDict[str] | None = None
     priority: int = 0
 
 
-class Retrying(Body):
+@schema_name("Retrying")
+class RetryBody(RequestBody):
+    """A retry policy says how often, and after what delays, a failed task is tried again."""
+
     max_attempts: int = 3
     initial_delay: Duration = 1
     max_delay: Duration = 10
@@ -65,47 +91,75 @@ class Retrying(Body):
     jitter: bool = True
 
 
-class Enqueue(Body):
+@schema_name("Enqueue")
+class EnqueueBody(RequestBody):
+    """This body creates a standalone task."""
+
     name: str
     input: Any = None
     queue: str = "default"
     id: str | None = None
     priority: int = 0
     delay: Duration | None = None
-    retry: Retrying | None = None
+    retry: RetryBody | None = None
     on_failure: OnFailure = "compensate"
     assign: str | None = None
     pin: str | None = None
-    requires: Items[str] = []
+    requires: FailFastList[str] = []
     key: str | int | None = None
-    labels: ByName[str] | None = None
+    labels: FailFastDict[str] | None = None
 
 
-class Signal(Body):
+@schema_name("Signal")
+class SignalBody(RequestBody):
+    """This body sends a signal to a run."""
+
     name: str
     payload: Any = None
     id: str | None = None
 
 
-class Cancel(Body):
+@schema_name("Cancel")
+class CancelBody(RequestBody):
+    """This body cancels a run. The `reason` is recorded in the event log."""
+
     reason: str = ""
 
 
-class Rerun(Body):
+@schema_name("Rerun")
+class RerunBody(RequestBody):
+    """This body starts a run again. `id` is the id of the new run."""
+
     id: str | None = None
 
 
+@schema_name("Started")
 @dataclass(frozen=True, slots=True)
-class Started:
+class StartedResponse:
+    """This response has the ids of the runs that were started, in the order of their inputs."""
+
     ids: list[str]
 
 
+@schema_name("Result")
 @dataclass(frozen=True, slots=True)
-class Result:
+class ResultResponse:
+    """This response has the result of one step of a completed run."""
+
     result: Any
 
 
-async def _wanted(
+@schema_name("Standing")
+@dataclass(frozen=True, slots=True)
+class BriefStatusResponse:
+    """This response has all that a token with only the `signal` scope may learn about a run."""
+
+    id: str
+    status: str
+    version: int
+
+
+async def _run_criteria(
     status: Annotated[list[Status] | None, Query()] = None,
     saga: str | None = None,
     label: Labels = None,
@@ -113,132 +167,136 @@ async def _wanted(
     parent: str | None = None,
     since: Time = None,
     until: Time = None,
-) -> dict[str, Any]:
-    span = parsing.age_or_time(since, "since"), parsing.age_or_time(until, "until")
-    labels = parsing.pairs(label, "label")
-    return {
-        "status": status,
-        "saga": saga,
-        "labels": labels,
-        "waiting_for": waiting_for,
-        "parent": parent,
-        "span": span,
-    }
-
-
-Wanted = Annotated[dict[str, Any], Depends(_wanted)]
-
-
-def filter_of(call: CallContext, wanted: dict[str, Any], after: str | None, limit: int) -> RunFilter:
-    checked = run_filter(call.app._runtime.database, **wanted, after=after, limit=limit)
-    return replace(checked, restriction=call.caller.reach)
-
-
-@routes("POST /runs", ACT, RunStatus, 201)
-def start(call: Call, body: Start) -> Response:
-    """The same id and input again gives the same run, and another input 409."""
-    return _created(call, call.access.start(**body.keywords("delay")))
-
-
-@routes("POST /run-batches", ACT, Started, 201)
-def start_many(call: Call, body: StartMany) -> Response:
-    """A run for each input: all of them, or none."""
-    call.access.check_saga(body.saga)
-    return answer(Started([run.id for run in call.app.start_many(**body.keywords())]), 201)
-
-
-@routes("POST /tasks", ACT, RunStatus, 201)
-def enqueue(call: Call, body: Enqueue) -> Response:
-    """A lone task for an agent to claim, as a run with one step."""
-    retry = body.retry and Retry(**body.retry.keywords("initial_delay", "max_delay"))
-    given: dict[str, Any] = body.keywords("delay") | {"retry": retry}
-    return _created(call, call.access.enqueue(**given))
-
-
-@routes("GET /runs", READ, list[RunStatus])
-def list_runs(call: Call, wanted: Wanted, after: After = None, limit: Limit = 100) -> Response:
-    """Newest first."""
-    found = by_cursor(
-        lambda last, size: call.access.runs(filter_of(call, wanted, last, size)), "id", after, limit
+) -> RunCriteria:
+    return RunCriteria(
+        status=status,
+        saga=saga,
+        since=parsing.age_or_time(since, "since"),
+        until=parsing.age_or_time(until, "until"),
+        labels=parsing.pairs(label, "label"),
+        waiting_for=waiting_for,
+        parent=parent,
     )
-    return page(call.request, found, limit)
 
 
-@routes("GET /runs/{id}/result", LOOK_UP, Result)
-async def get_result(call: Call, id: Name, of: str | None = None, wait: Wait = "0") -> Response:
-    """That of the step `of`, or of the last one, with its artifacts read. 409 unless the run completed."""
-    status = await _settled(call, id, waiting(wait))
+RunQuery = Annotated[RunCriteria, Depends(_run_criteria)]
+
+
+@routes("POST /runs", WORK_OR_OPERATE, checked_in_route, RunStatus, 201)
+def start(call: Call, body: StartBody) -> Response:
+    """Starts a run.
+
+    Repeating the request with the same id and input returns the same run. The same id with a different input
+    returns 409.
+    """
+    return _created_response(call, call.access.start(**body.keywords("delay")))
+
+
+@routes("POST /run-batches", WORK_OR_OPERATE, checked_in_route, StartedResponse, 201)
+def start_many(call: Call, body: StartManyBody) -> Response:
+    """Starts one run for each input. Either all the runs are started, or none is."""
+    call.access.check_saga(body.saga)
+    return json_response(StartedResponse([run.id for run in call.app.start_many(**body.keywords())]), 201)
+
+
+@routes("POST /tasks", WORK_OR_OPERATE, checked_in_route, RunStatus, 201)
+def enqueue(call: Call, body: EnqueueBody) -> Response:
+    """Creates a standalone task for an external agent to claim. The task is stored as a run with one step."""
+    retry = body.retry and Retry(**body.retry.keywords("initial_delay", "max_delay"))
+    options: dict[str, Any] = body.keywords("delay") | {"retry": retry}
+    return _created_response(call, call.access.enqueue(**options))
+
+
+@routes("GET /runs", READ, checked_in_route, list[RunStatus])
+def list_runs(call: Call, criteria: RunQuery, after: After = None, limit: Limit = 100) -> Response:
+    """Lists runs, newest first."""
+    found = read_in_batches(partial(call.access.runs, criteria), "id", after, limit)
+    return page_response(call.request, found, limit)
+
+
+@routes("GET /runs/{id}/result", READ_OR_WORK, can_read_run, ResultResponse)
+async def get_result(call: Call, id: PathName, of: str | None = None, wait: Wait = "0") -> Response:
+    """Returns the result of the step named by `of`, or else of the run's last step.
+
+    A result that is stored as an artifact is returned in full. Returns 409 unless the run has completed.
+    """
+    status = await _status_after_wait(call, id, wait_seconds(wait))
     if status.ended_at is None:
         raise Refused(f"Run {id!r} is still {status.status}, so it has no result yet.")
     _, step = step_with_result(status, of)
-    return await run_in_threadpool(lambda: answer(Result(call.app.artifact(step.result))))
+    return await run_in_threadpool(lambda: json_response(ResultResponse(call.app.artifact(step.result))))
 
 
-@routes("GET /runs/{id}", LOOK_UP, RunStatus, also={304: {"description": "It has not changed"}})
-async def get_run(call: Call, id: Name, wait: Wait = "0") -> Response:
-    """With `wait`, it answers once the run has ended or needs a person, or the time is over."""
-    return versioned(call.request, await _settled(call, id, waiting(wait)))
+@routes("GET /runs/{id}", READ_OR_WORK, can_read_run, RunStatus, responses=NOT_MODIFIED)
+async def get_run(call: Call, id: PathName, wait: Wait = "0") -> Response:
+    """Returns a run's status. With `wait`, it first waits for the run to end or to need an operator."""
+    return versioned_response(call.request, await _status_after_wait(call, id, wait_seconds(wait)))
 
 
-@dataclass(frozen=True, slots=True)
-class Standing:
-    """All that a token with only the scope `signal` learns of a run."""
-
-    id: str
-    status: str
-    version: int
-
-
-@routes("POST /runs/{id}/signals", SIGNAL, RunStatus | Standing)
+@routes("POST /runs/{id}/signals", SIGNAL_OR_OPERATE, can_change_run, RunStatus | BriefStatusResponse)
 def signal(
-    call: Call, id: Name, body: Signal, expected: Expected, despite_progress: Lenient = False
+    call: Call,
+    id: PathName,
+    body: SignalBody,
+    expected: ExpectedVersion,
+    despite_progress: DespiteProgress = False,
 ) -> Response:
-    """It is kept until a step waits for it. The same name and id again changes nothing."""
-    run, runtime = call.app.get(id), call.app._runtime
+    """Sends a signal to a run, which keeps it until a step waits for it.
 
-    def shown(status: RunStatus) -> RunStatus | Standing:
-        return (
-            Standing(status.id, status.status, status.version)
-            if {*call.caller.scopes} == {"signal"}
-            else status
-        )
+    Repeating the request with the same `name` and `id` changes nothing.
+    """
+    run = call.app.get(id)
+
+    def visible(status: RunStatus) -> RunStatus | BriefStatusResponse:
+        if {*call.caller.scopes} == {"signal"}:
+            return BriefStatusResponse(status.id, status.status, status.version)
+        return status
 
     try:
-        run_commands.signal(runtime, id, body.name, body.payload, body.id, expected, lenient=despite_progress)
+        run.signal(
+            body.name, body.payload, id=body.id, expected_version=expected, despite_progress=despite_progress
+        )
     except Conflict as error:
-        error.current = error.current and shown(error.current)
+        error.current = error.current and visible(error.current)
         raise
-    return versioned(call.request, shown(run.status()))
+    return versioned_response(call.request, visible(run.status()))
 
 
-@routes("POST /runs/{id}/cancel", OPERATE, RunStatus)
+@routes("POST /runs/{id}/cancel", OPERATE, can_change_run, RunStatus)
 def cancel(
-    call: Call, id: Name, body: Cancel, expected: Expected, despite_progress: Lenient = False
+    call: Call,
+    id: PathName,
+    body: CancelBody,
+    expected: ExpectedVersion,
+    despite_progress: DespiteProgress = False,
 ) -> Response:
-    """Stop the run, and undo it."""
+    """Stops a run and undoes it."""
     run = call.app.get(id)
-    run_commands.cancel(call.app._runtime, id, body.reason, expected, lenient=despite_progress)
-    return versioned(call.request, run.status())
+    run.cancel(body.reason, expected_version=expected, despite_progress=despite_progress)
+    return versioned_response(call.request, run.status())
 
 
-@routes("POST /runs/{id}/rerun", OPERATE, RunStatus, 201)
-def rerun(call: Call, id: Name, body: Rerun, expected: Expected) -> Response:
-    """A new run of the same input and labels. This one does not change, so give `id` to do it once."""
+@routes("POST /runs/{id}/rerun", OPERATE, can_change_run, RunStatus, 201)
+def rerun(call: Call, id: PathName, body: RerunBody, expected: ExpectedVersion) -> Response:
+    """Starts a new run with the same input and labels as this run.
+
+    The original run does not change, so pass an `id` to make the request safe to repeat.
+    """
     run = call.app.get(id)
     operations.check_version(run, expected)
-    return _created(call, call.access.rerun(id, body.id))
+    return _created_response(call, call.access.rerun(id, body.id))
 
 
-def _created(call: CallContext, run: Run) -> Response:
-    response = versioned(call.request, run.status(), 201)
-    response.headers["Location"] = link(call.request, f"{API}/runs/{encoded(run.id)}")
+def _created_response(call: CallContext, run: Run) -> Response:
+    response = versioned_response(call.request, run.status(), 201)
+    response.headers["Location"] = relative_url(call.request, f"{API_PREFIX}/runs/{encode_segment(run.id)}")
     return response
 
 
-async def _settled(call: CallContext, run_id: str, wait_s: float) -> RunStatus:
-    look = Run(call.app._runtime, check_name(run_id, "The id")).status
-    status = await run_in_threadpool(look)
+async def _status_after_wait(call: CallContext, run_id: str, wait_s: float) -> RunStatus:
+    """Returns a run's status, after waiting up to `wait_s` for the run to end or to need an operator."""
+    status = await run_in_threadpool(server_operations.run_status, call.app, run_id)
     if not wait_s or status.status not in MOVING_STATUSES:
         return status
-    await call.wait_for(call.service.feed.run_settles(RUN_PREFIX + run_id, wait_s))
-    return await run_in_threadpool(look)
+    await call.long_poll(call.service.event_feed.run_settles(RUN_PREFIX + run_id, wait_s))
+    return await run_in_threadpool(server_operations.run_status, call.app, run_id)

@@ -1,0 +1,86 @@
+// This page lists the open escalations with their reports, and lets an operator resolve one or several.
+
+import { button } from "./dialogs.js";
+import { RESOLUTIONS, resolveButtons, resolveMany } from "./actions.js";
+import { get, session } from "./api.js";
+import { h } from "./dom.js";
+import { pageUrl, block, empty, filters, heading, labels, link, pager, table, definitionList } from "./components.js";
+import { capital, counted, dateTime, number, nameWithToken } from "./format.js";
+
+const PAGE = 100;
+const selected = new Set();
+
+export const title = () => "Escalations";
+export const load = ({ values }, signal) => get("api/v1/escalations", { ...values, limit: PAGE }, signal);
+export const errorView = (refusal, { values }) => [pageHeader(values), refusal];
+
+export function view(found, { values }, redraw) {
+  const select = (ids, isOn) => {
+    ids.forEach((id) => (isOn ? selected.add(id) : selected.delete(id)));
+    redraw();
+  };
+  return [
+    pageHeader(values),
+    found.length ? bulkActions(found, select) : h("div.card", emptyState(values)),
+    h("div.stack.tight", found.map((each) => entry(each, select))),
+    pager("escalations", values, found.next),
+  ];
+}
+
+function pageHeader(values) {
+  return [heading("Escalations"), h("div.card", filters("escalations", values, {
+    saga: { label: "Saga", hints: session.sagas },
+    step: { label: "Step" },
+    error_type: { label: "Error type", placeholder: "ConnectionError" },
+    label: { label: "Labels", placeholder: "name=value, …" },
+  }))];
+}
+
+function emptyState(values) {
+  if (Object.keys(values).length) return empty("No escalation matches", "Take a filter away to see the others.");
+  return empty("Nothing waits for an operator", "A problem appears here when the engine cannot resolve it, such as a compensation that keeps failing. ",
+    h("a", { href: pageUrl("runs", null, { status: "compensated" }) }, "See the runs that were undone"), " without your help.");
+}
+
+function bulkActions(found, select) {
+  const chosen = found.filter((each) => selected.has(each.id));
+  const act = (action) => resolveMany(action, chosen, (ids) => select(ids, false));
+  const shared = Object.keys(RESOLUTIONS).filter((action) => chosen.every((each) => each.report.actions.includes(action)));
+  return h("section.card.bulk", { "aria-label": "In bulk" }, h("div.row.apart",
+    h("div.row",
+      h("input", {
+        type: "checkbox", id: "all", checked: chosen.length === found.length, indeterminate: chosen.length > 0 && chosen.length < found.length,
+        onchange: ({ target }) => select(found.map((each) => each.id), target.checked),
+      }),
+      h("label", { for: "all" }, chosen.length ? `${number(chosen.length)} of ${number(found.length)} chosen` : `Choose all ${number(found.length)} on this page`)),
+    h("div.row", chosen.length > 0 && shared.map((action) => button(`${capital(action)} ${number(chosen.length)}`, () => act(action))))));
+}
+
+function entry({ id, run_id, decision_id, saga, step, at, version, report }, select) {
+  const subject = decision_id == null ? [`${capital(report.failed)} `, step, " of ", link("runs", run_id)] : ["Decision ", link("decisions", decision_id)];
+  return h("article.card.entry", { key: id, "aria-label": id },
+    h("input", { type: "checkbox", checked: selected.has(id), "aria-label": `Choose ${id}`, onchange: ({ target }) => select([id], target.checked) }),
+    h("div.stack.tight",
+      h("div.row.apart", h("h2", subject), h("span.quiet", saga && `${saga} · `, dateTime(at))),
+      h("p.toned.failed", h("strong", report.error.type), report.error.message && `: ${report.error.message}`),
+      h("p", report.why, " ", labels(report.labels, "escalations")),
+      h("details", h("summary", `Report: ${counted(report.tried.length, "attempt")}, ${counted(report.not_undone.length, "step")} not undone`), reportDetails(report)),
+      h("div.row", resolveButtons({ id, version, actions: report.actions, runId: decision_id == null ? run_id : null }))));
+}
+
+function reportDetails({ input, item, error, tried, decided, not_undone }) {
+  const part = (name, columns, rows) => rows.length > 0 && [h("h3", name), table(columns, rows)];
+  return h("div.stack.tight",
+    definitionList({ Input: h("span.data", input), Item: item && h("span.data", item) }),
+    part("What was tried", {
+      When: (each) => dateTime(each.at), "#Attempt": (each) => each.attempt, Worker: (each) => nameWithToken(each.worker, each.via),
+      Error: (each) => `${each.error.type}: ${each.error.message}`,
+    }, tried),
+    part("What was decided", { When: (each) => dateTime(each.at), By: (each) => nameWithToken(each.by ?? "policy", each.via), What: (each) => each.what, Why: (each) => each.reason }, decided),
+    part("What is not undone", {
+      Step: (each) => each.step, Status: (each) => each.status, Result: (each) => each.result && h("span.data", each.result),
+      Checkpoints: (each) => Object.entries(each.checkpoints).map(([name, value]) => h("div.data", `${name}: ${value}`)),
+      Children: (each) => each.children.map((child) => h("div", link("runs", child))),
+    }, not_undone),
+    error.traceback && [h("h3", "Traceback"), block(error.traceback)]);
+}

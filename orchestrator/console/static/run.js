@@ -1,0 +1,113 @@
+// This page shows one run, now or as of any of its events.
+
+import { resolveButtons, runButtons } from "./actions.js";
+import { get, segment } from "./api.js";
+import { h } from "./dom.js";
+import { graph } from "./graph.js";
+import { pageUrl, badge, block, card, labels, link, notice, table, definitionList } from "./components.js";
+import { awaitedDecisions, children, loadRelated } from "./related.js";
+import { moveTo, historySlider } from "./history-slider.js";
+import { stepDetails } from "./step-details.js";
+import { timeline } from "./timeline.js";
+import { secondsBetween, capital, counted, duration, preview, preciseTime, json, dateTime, number } from "./format.js";
+
+export const title = ({ name }) => name;
+
+export async function load({ name, values }, signal, previous) {
+  const began = performance.now();
+  let run;
+  try {
+    run = await get(`console/data/runs/${segment(name)}`, { at: values.at, seen: previous?.latest }, signal);
+  } catch (error) {
+    if (error.status !== 503) throw error;
+    return { ...(await get(`api/v1/runs/${segment(name)}`, {}, signal)), historyError: error.message };
+  }
+  const loadMs = previous?.loadMs ?? performance.now() - began;
+  return { ...run, loadMs, ...(values.at == null && (await loadRelated(run, signal))) };
+}
+
+// The server holds each request until the run changes, so only a large run needs a long delay between requests.
+export const refreshDelay = (run) => (run.historyError ? 5000 : Math.max(100, run.loadMs, run.latest / 20));
+
+export function view(run, route, redraw) {
+  if (run.historyError) return withoutHistory(run);
+  const isPast = route.values.at != null;
+  const chosen = route.chosen ?? (route.values.step == null ? null : [route.values.step]);
+  const choose = (names) => {
+    Object.assign(route, { chosen: names, search: "", values: { ...route.values, step: names.length === 1 ? names[0] : null } });
+    history.replaceState(null, "", pageUrl("runs", run.id, route.values));
+    redraw();
+    document.getElementById("step")?.scrollIntoView({ block: "nearest" });
+  };
+  const move = (version) => moveTo(route, version, redraw);
+  return [
+    h("div.stack.tight",
+      h("div.row.apart",
+        h("div.row", h("h1", run.id), h("span", { id: "status" }, badge(run.status))),
+        h("div.row", isPast ? h("span.quiet", "Go live to act") : runButtons(run))),
+      summary(run)),
+    historySlider(run, route, move),
+    h("div.stack.tight", run.escalations.map((each) => escalation(each, run, isPast)), run.more_escalations > 0 &&
+      notice("escalated", `${number(run.more_escalations)} more are among the open `, h("a", { href: pageUrl("escalations", null, { saga: run.saga }) }, "escalations"), ".")),
+    h("div.stack.tight", awaitedDecisions(run)),
+    h("div.run-columns",
+      h("div.stack", graph(run.steps, chosen, choose), stepDetails(run.steps, chosen, route, choose, redraw)),
+      h("div.stack", explanation(run, move), children(run), card("Input", block(run.input)))),
+    timeline(run, choose),
+    events(run, move),
+  ];
+}
+
+/** Shows a run whose events cannot be read, for example because its archive file is missing. */
+function withoutHistory(run) {
+  return [
+    h("div.stack.tight", h("div.row", h("h1", run.id), badge(run.status)), summary(run)),
+    notice("warning", h("strong", "Its history cannot be read. "), run.historyError),
+    card("Steps", table({
+      Step: ([name]) => name,
+      Status: ([, step]) => badge(step.status),
+      Outcome: ([, step]) => step.error?.message ?? h("span.data", preview(step.result)),
+    }, Object.entries(run.steps))),
+    card("Input", block(json(run.input))),
+  ];
+}
+
+function summary(run) {
+  const took = duration(secondsBetween(run.created_at, run.ended_at ?? run.now ?? Date.now()));
+  return h("div.row.quiet",
+    h("span", h("a", { href: pageUrl("runs", null, { saga: run.saga }) }, run.saga), ` version ${run.saga_version}`),
+    h("span", "started ", dateTime(run.created_at)),
+    h("span", run.ended_at ? `took ${took}` : `open for ${took}`),
+    run.parent != null && h("span", "child of ", link("runs", run.parent)),
+    run.children > 0 && h("a", { href: pageUrl("runs", null, { parent: run.id }) }, counted(run.children, "child run")),
+    h("span", labels(run.labels)));
+}
+
+function escalation({ id, what, why, error, actions }, run, isPast) {
+  return notice("escalated", h("div.row.apart", { key: id },
+    h("p", h("strong", `${capital(what)} waits for an operator. `), why, error && h("span.toned.failed", ` ${error}`)),
+    !isPast && h("div.row", resolveButtons({ id, actions, version: run.version, runId: run.id }))));
+}
+
+function explanation(run, move) {
+  const own = `run:${run.id}`;
+  const waiting = run.waiting.length || !run.waiting_for ? run.waiting : [`It waits for ${run.waiting_for}.`];
+  const spent = Object.entries(run.seconds).map(([kind, seconds]) => `${duration(seconds)} ${kind}`);
+  return card("Why it has this status",
+    h("div.stack.tight", waiting.map((line) => notice("waiting", line))),
+    h("ol.story", run.causes.map(({ at, stream, version, text }) => h("li", h("p", text),
+      h("span.quiet", preciseTime(at), " "),
+      stream === own && h("button.plain", { onclick: () => move(version) }, `event ${number(version)}`)))),
+    definitionList({ "Critical path": spent.join(", ") }));
+}
+
+function events(run, move) {
+  const rowAttributes = ({ version }) => ({ key: version, class: version === run.version ? "current" : version > run.version ? "future" : null });
+  return card(`Events ${number(run.events[0].version)} to ${number(run.events.at(-1).version)} of ${number(run.latest)}`, table({
+    Event: (each) => h("button.plain", { onclick: () => move(each.version) }, h("time", `${each.version}. ${each.type}`)),
+    Time: (each) => preciseTime(each.at),
+    "What happened": (each) => h("span", each.description),
+    By: (each) => h("span", each.actor),
+    Data: (each) => each.data && h("span.data", each.data),
+  }, run.events.toReversed(), rowAttributes));
+}

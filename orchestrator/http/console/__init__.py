@@ -1,1 +1,0 @@
-"""The console: static files, and the routes that only they use."""
