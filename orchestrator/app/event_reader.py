@@ -12,8 +12,8 @@ from orchestrator.app.event_feed import FeedPage
 from orchestrator.app.service import Service
 from orchestrator.durations import Duration
 from orchestrator.events.envelope import RUN_PREFIX, Event
-from orchestrator.history.search import EventSearch, RunFollower
-from orchestrator.history.sources import Sources
+from orchestrator.history.log_reader import LogReader, RunFollower
+from orchestrator.history.search import EventSearch
 
 # This is a cursor and the event there. Without an event, it says how far a search has come with no match.
 EventEntry = tuple[int, Event | None]
@@ -39,7 +39,7 @@ class EventReader:
 
     def __init__(self, service: Service, access: Access, criteria: EventCriteria) -> None:
         self._service = service
-        self._sources = access.app._runtime.sources
+        self._log = access.app._runtime.sources
         checked = event_filter(service.lookup_database, *criteria)
         self._filter = replace(checked, reach=access.caller.restriction)
 
@@ -48,9 +48,7 @@ class EventReader:
 
         `limit` is the number of events that the caller expects to use, and only sets the size of each read.
         """
-        search = EventSearch(
-            self._sources, self._filter, after, min(limit, event_feed.PAGE), archived=archived
-        )
+        search = EventSearch(self._log, self._filter, after, min(limit, event_feed.PAGE), archived=archived)
         after = search.position
         while (found := search.page_after(after)).end > after:
             after = found.end
@@ -58,13 +56,13 @@ class EventReader:
 
     def read_run(self, run_id: str, after: int) -> Iterator[EventEntry]:
         """Yields the matching events of one run after the version `after`, each with its version."""
-        while records := self._sources.page(RUN_PREFIX + run_id, after, event_feed.PAGE):
+        while records := self._log.page(RUN_PREFIX + run_id, after, event_feed.PAGE):
             after = records[-1].version
             yield from _or_progress([(event.version, event) for event in self._filter.events(records)], after)
 
     def follow_log(self, *, archived: bool) -> NextPage:
         """Returns a function that waits for the next matching events of the whole log."""
-        search = EventSearch(self._streaming_sources(), self._filter, 0, event_feed.PAGE, archived=archived)
+        search = EventSearch(self._streaming_reader(), self._filter, 0, event_feed.PAGE, archived=archived)
         # Clients with the same key share the pages that are read.
         cache_key = repr(self._filter), archived
         return lambda last, wait_s: self._service.event_feed.page(search, cache_key, last, wait_s)
@@ -72,7 +70,7 @@ class EventReader:
     def follow_run(self, run_id: str, after: int, in_thread: InThread, *, resumed: bool) -> NextPage:
         """Returns a function that waits for the next matching events of one run."""
         stream = RUN_PREFIX + run_id
-        follower = RunFollower(self._streaming_sources(), stream, after, resumed=resumed)
+        follower = RunFollower(self._streaming_reader(), stream, after, resumed=resumed)
         has_read = False
 
         def read() -> FeedPage:
@@ -84,16 +82,16 @@ class EventReader:
         async def next_page(last: int, wait_s: float) -> FeedPage:
             nonlocal has_read
             if has_read:
-                await self._service.event_feed.passes(stream, last, wait_s)
+                await self._service.event_feed.wait_for_version(stream, last, wait_s)
             has_read = True
             # Read even if no later version has come, because a restore may have taken the run back.
             return await in_thread(read)
 
         return next_page
 
-    def _streaming_sources(self) -> Sources:
-        """Returns sources that use the one connection which all live streams share."""
-        return self._sources._replace(database=self._service.log_watcher.database)
+    def _streaming_reader(self) -> LogReader:
+        """Returns a log reader that uses the one connection which all live streams share."""
+        return self._log._replace(database=self._service.log_watcher.database)
 
 
 def _or_progress(entries: list[EventEntry], end: int) -> list[EventEntry]:

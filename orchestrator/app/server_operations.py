@@ -19,21 +19,21 @@ from orchestrator.coordination.decisions import queries as decision_queries
 from orchestrator.coordination.decisions.handle import Decision, close_overdue
 from orchestrator.coordination.markers.queries import Marker, with_via
 from orchestrator.durations import to_us
-from orchestrator.engine.projector import task_row
+from orchestrator.engine.projector import status_of_state, task_row
 from orchestrator.errors import NotFound
 from orchestrator.events import artifacts
 from orchestrator.events.envelope import RUN_PREFIX, Event, Record
 from orchestrator.events.plan import Plan
-from orchestrator.history.explain import Explanation, RunHistory
+from orchestrator.history.explain import Explanation, RunAnalysis
 from orchestrator.history.replay import Frame, Point
-from orchestrator.history.timeline import Interval
+from orchestrator.history.timeline import TaskInterval
 from orchestrator.limits import check_name
 from orchestrator.queries import delegation, runs
 from orchestrator.queries.escalations import EscalationFilter, parse_id
 from orchestrator.queries.rows import TaskFields
-from orchestrator.queries.run_status import RunStatus, StepPhase, item_phases, status_of_state
+from orchestrator.queries.run_status import RunStatus, StepPhase, item_phases
 from orchestrator.rules.state import RunState
-from orchestrator.store.files import FolderUnavailable, MissingFile
+from orchestrator.store.content_store import FolderUnavailable, MissingFile
 
 # The progress that tasks report is not in the events. It is read for a run with at most this many tasks.
 _MAX_TASKS_WITH_PROGRESS = 2_000
@@ -45,7 +45,7 @@ class RunAtVersion(NamedTuple):
     state: RunState
     status: RunStatus
     explanation: Explanation
-    attempts: list[Interval]
+    attempts: list[TaskInterval]
     # For each step that has items, this has the status of every item that has a task, in order.
     item_statuses: dict[str, list[StepPhase]]
     # These are all the run's events, including those after the chosen version.
@@ -58,7 +58,7 @@ def run_at_version(app: Orchestrator, run_id: str, version: int | None) -> RunAt
     """Replays a run's events once, up to `version` or else to the latest."""
     stream = RUN_PREFIX + run_id
     sources = app._runtime.sources
-    replay = RunHistory(sources, stream, Point(version))
+    replay = RunAnalysis(sources, stream, Point(version))
     state, records, explanation = replay.state, replay.history, replay.explanation()
     status = status_of_state(state)
     if state.version == len(records) and state.open and len(state.tasks) <= _MAX_TASKS_WITH_PROGRESS:
@@ -113,7 +113,7 @@ def artifact_json(app: Orchestrator, digest: str) -> bytes:
     if not artifacts.is_hash(digest):
         raise NotFound("An artifact's hash has 64 hexadecimal digits.")
     try:
-        return app._runtime.config.storage.artifacts.shelf.get(digest, "")
+        return app._runtime.config.storage.artifacts.files.get(digest, "")
     except FolderUnavailable:
         raise
     except MissingFile as error:

@@ -88,7 +88,7 @@ class Service:
 
     def find_claim(self, access: Access, claim_id: str) -> ClaimReporter:
         """Returns the claim with this id. Raises `Forbidden` unless the caller may report on the claim."""
-        if cached := self.claim_waiters.given.get(claim_id):
+        if cached := self.claim_waiters.recent_claims.get(claim_id):
             found = ClaimReporter(access.app._runtime, *cached)
         else:
             found = claim.find(access.app._runtime, self.lookup_database, claim_id)
@@ -98,7 +98,7 @@ class Service:
 
     async def check_claim(self, access: Access, claim_id: str) -> None:
         """Raises the errors of `find_claim`, and uses a thread only if that needs the database."""
-        if access.caller.restriction is None and (cached := self.claim_waiters.given.get(claim_id)):
+        if access.caller.restriction is None and (cached := self.claim_waiters.recent_claims.get(claim_id)):
             access.check_claim(ClaimReporter(access.app._runtime, *cached))
         else:
             await asyncio.wrap_future(self._report_threads.submit(self.find_claim, access, claim_id))
@@ -145,7 +145,7 @@ class Service:
     def _create_resources(self) -> None:
         runtime = self.app._runtime
         self._app_acting_as = lru_cache(_MAX_CACHED_CALLERS)(partial(operations.on_behalf_of, self.app))
-        self.lookup_database = runtime.database.twin()
+        self.lookup_database = runtime.database.clone()
         self.health = HealthCheck(self.lookup_database)
         self.log_watcher = LogWatcher(runtime.database)
         self.claim_waiters = ClaimWaiters(runtime, self.log_watcher)

@@ -91,7 +91,7 @@ class StatsSampler:
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._database = runtime.database.twin()
+        self._database = runtime.database.clone()
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self._thread: threading.Thread | None = None

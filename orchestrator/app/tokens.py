@@ -17,8 +17,7 @@ from orchestrator.durations import Duration, micros, seconds, to_datetime
 from orchestrator.errors import InvalidInput, LimitExceeded, OrchestratorError, shown
 from orchestrator.events.catalog import decode
 from orchestrator.events.envelope import TOKEN_PREFIX
-from orchestrator.events.tokens import Permission, TokenIssued
-from orchestrator.events.types import Payload
+from orchestrator.events.types import Payload, Permission, TokenIssued
 from orchestrator.limits import (
     MAX_TOKEN_NAME_CHARS,
     MAX_TOKEN_NAMES,
@@ -126,7 +125,7 @@ class Tokens:
     def _change(self, name: str, rule: Callable[[Payload | None, int], builtins.list[Payload]]) -> None:
         stream, actor = TOKEN_PREFIX + name, self._runtime.actor
         self._runtime.engine.commit(
-            lambda transaction: transaction.registers.insist(
+            lambda transaction: transaction.registers.update(
                 stream, lambda latest: rule(latest, transaction.now_us), actor
             )
         )

@@ -17,7 +17,7 @@ from orchestrator.events.descriptions import (
     describe_event,
     task_name,
 )
-from orchestrator.events.envelope import RUN_PREFIX, Record, present
+from orchestrator.events.envelope import RUN_PREFIX, Record, to_event
 from orchestrator.limits import storable
 from orchestrator.queries.escalations import format_id
 from orchestrator.queries.run_status import ErrorInfo, StepPhase, StepStatus
@@ -150,7 +150,7 @@ def _escalation(state: RunState, version: int) -> dict[str, Any]:
 
 def _event(record: Record) -> dict[str, Any]:
     payload = decode(record)
-    event = present(record, payload)
+    event = to_event(record, payload)
     data = (
         event.data
         if event.emitted

@@ -8,7 +8,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from orchestrator.events.descriptions import task_name
-from orchestrator.history.timeline import Interval
+from orchestrator.history.timeline import TaskInterval
 from orchestrator.rules.state import RunState
 from orchestrator.text import signed
 
@@ -25,12 +25,12 @@ class _Extent(NamedTuple):
     width: float
 
 
-def timeline_data(attempts: list[Interval], state: RunState, now_us: int) -> dict[str, Any]:
+def timeline_data(attempts: list[TaskInterval], state: RunState, now_us: int) -> dict[str, Any]:
     """Returns the JSON for the timeline, which starts at the run's first claim and lasts `seconds`."""
     first_us = min((each.start_us for each in attempts), default=state.created_us)
     last_us = max((each.end_us for each in attempts), default=first_us)
     length_us = max(max(last_us, now_us if state.ended_us is None else state.ended_us) - first_us, 1)
-    tracks: dict[str | None, list[Interval]] = defaultdict(list)
+    tracks: dict[str | None, list[TaskInterval]] = defaultdict(list)
     for each in attempts:
         worker = each.worker and signed(each.worker, each.via)
         has_room = worker in tracks or len(tracks) < _MAX_WORKERS
@@ -42,7 +42,7 @@ def timeline_data(attempts: list[Interval], state: RunState, now_us: int) -> dic
     }
 
 
-def _track(worker: str | None, attempts: list[Interval], start_us: int, length_us: int) -> dict[str, Any]:
+def _track(worker: str | None, attempts: list[TaskInterval], start_us: int, length_us: int) -> dict[str, Any]:
     """Returns the JSON for one track. `worker` is None for the track that the remaining workers share."""
     extents = [
         _Extent(min(max((each.start_us - start_us) / length_us, 0), 1), each.length_us / length_us)
@@ -54,7 +54,7 @@ def _track(worker: str | None, attempts: list[Interval], start_us: int, length_u
     return track | {"histogram": _histogram(attempts, extents)}
 
 
-def _assign_rows(attempts: list[Interval]) -> list[int] | None:
+def _assign_rows(attempts: list[TaskInterval]) -> list[int] | None:
     """Returns a row number for each attempt so that no bars overlap, or None if that takes too many rows."""
     row_ends: list[int] = []
     rows = []
@@ -65,7 +65,7 @@ def _assign_rows(attempts: list[Interval]) -> list[int] | None:
     return rows if len(row_ends) <= _MAX_ROWS else None
 
 
-def _bar(attempt: Interval, extent: _Extent, row: int) -> dict[str, Any]:
+def _bar(attempt: TaskInterval, extent: _Extent, row: int) -> dict[str, Any]:
     task = attempt.task
     return {
         "step": task.node.name,
@@ -80,7 +80,7 @@ def _bar(attempt: Interval, extent: _Extent, row: int) -> dict[str, Any]:
     }
 
 
-def _tone(attempt: Interval) -> str:
+def _tone(attempt: TaskInterval) -> str:
     """Returns the CSS class that gives an attempt its colour."""
     if attempt.has_failed:
         return "failed"
@@ -89,7 +89,7 @@ def _tone(attempt: Interval) -> str:
     return {None: "running", "completed": "completed"}.get(attempt.outcome, "waiting")
 
 
-def _histogram(attempts: list[Interval], extents: list[_Extent]) -> dict[str, list[int]]:
+def _histogram(attempts: list[TaskInterval], extents: list[_Extent]) -> dict[str, list[int]]:
     """Counts, for each colour, the attempts that overlap each bucket of time."""
     buckets = _HISTOGRAM_BUCKETS
     changes: dict[str, list[int]] = defaultdict(lambda: [0] * (buckets + 1))

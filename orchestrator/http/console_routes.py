@@ -86,7 +86,7 @@ async def run_page(call: Call, id: PathName, at: Version = None, seen: Version =
     """Returns the data for a run's page. With `seen`, it first waits a while for a later version."""
     run_id = check_name(id, "The id")
     if seen is not None:
-        wait = call.service.event_feed.passes(RUN_PREFIX + run_id, seen, _REFRESH_S)
+        wait = call.service.event_feed.wait_for_version(RUN_PREFIX + run_id, seen, _REFRESH_S)
         if await call.long_poll(wait) is None:
             return Response(status_code=204)
     return await run_in_threadpool(lambda: json_response(run_page_data(call.app, run_id, at)))

@@ -97,7 +97,7 @@ class CallContext:
         """
         result = None
         try:
-            with self.service.log_watcher.seat(), suppress(TimeoutError):
+            with self.service.log_watcher.count_waiter(), suppress(TimeoutError):
                 async with asyncio.timeout(self.caller.seconds_left + _TIMER_SLACK_S):
                     result = await while_connected(self.request.receive, wait)
         except TooManyWaiters:

@@ -87,7 +87,7 @@ class HttpServer:
                 await asyncio.sleep(5 * _POLL_INTERVAL_S)
         finally:
             self.stop()
-            self._service.log_watcher.dismiss()
+            self._service.log_watcher.end_waits()
 
 
 class _TimedConnection(asyncio.Protocol):

@@ -37,7 +37,7 @@ class EventStreamResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            with self._call.service.log_watcher.seat(), suppress(TimeoutError, OSError):
+            with self._call.service.log_watcher.count_waiter(), suppress(TimeoutError, OSError):
                 await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
                 await while_connected(receive, self._send_events(send))
         except TooManyWaiters as error:

@@ -18,7 +18,7 @@ from orchestrator.queries.run_status import RunStatus
 from orchestrator.rules.state import RunState
 from orchestrator.store.connection import Connection
 from orchestrator.store.statements import Query, Statement, among, constant, has_text
-from orchestrator.store.tables import EVENTS, STAKES
+from orchestrator.store.tables import EVENTS, MARKER_CLAIMS
 from orchestrator.text import via
 
 _own_worker = constant('"worker":"').concat(EVENTS.c.actor)
@@ -34,11 +34,13 @@ _is_snapshot = and_(
 _POSSIBLY_DELEGATED = Query(
     Record, select(EVENTS).where(among(EVENTS.c.stream, "streams"), or_(_is_claim, _is_snapshot))
 )
-_first_claim = EVENTS.c.stream == STAKES.c.stream, EVENTS.c.version == STAKES.c.sequence
+_first_claim = EVENTS.c.stream == MARKER_CLAIMS.c.stream, EVENTS.c.version == MARKER_CLAIMS.c.sequence
 _MARKER_CLAIM_ACTORS = Statement(
     select(
-        STAKES.c.stream, STAKES.c.sequence, select(EVENTS.c.actor).where(*_first_claim).scalar_subquery()
-    ).where(among(STAKES.c.stream, "streams"))
+        MARKER_CLAIMS.c.stream,
+        MARKER_CLAIMS.c.sequence,
+        select(EVENTS.c.actor).where(*_first_claim).scalar_subquery(),
+    ).where(among(MARKER_CLAIMS.c.stream, "streams"))
 )
 
 

@@ -8,16 +8,17 @@ from sqlalchemy import ColumnElement, and_, bindparam, func, or_, select
 
 from orchestrator.events.envelope import PLAN_PREFIX
 from orchestrator.events.plan import Plan
-from orchestrator.queries.ready_tasks import ALLOWED, ONLY_LANE, ORDER, TASK_ROWS, Candidate
+from orchestrator.queries.ready_tasks import ALLOWED, ONLY_LANE, ORDER, TASK_ROWS, ReadyTask
 from orchestrator.store.connection import Connection
-from orchestrator.store.statements import Statement, among, bounds, has_text, in_phase, unindexed
+from orchestrator.store.statements import Query, Statement, among, bounds, has_text, in_phase, unindexed
 from orchestrator.store.tables import EVENTS, RUNS, TASKS
 
 _saga = select(RUNS.c.saga).where(RUNS.c.stream == TASKS.c.stream).scalar_subquery()
-_READY = Statement(
+_READY = Query(
+    ReadyTask,
     in_phase(TASK_ROWS.where(*ONLY_LANE, ALLOWED, among(_saga, "sagas")), "ready", "ready_by_lane").order_by(
         TASKS.c.lane, *ORDER
-    )
+    ),
 )
 
 
@@ -97,14 +98,14 @@ def count_readable_runs(connection: Connection, restriction: TokenRestriction) -
 
 def ready_tasks_of_sagas(
     connection: Connection, sagas: tuple[str, ...], lanes: list[str], limit: int, avoid: set[str]
-) -> list[Candidate]:
+) -> list[ReadyTask]:
     """Returns ready tasks of `sagas` in the order for claiming, up to `limit` from each lane.
 
     The lane of an external agent's task does not name the saga. The query therefore looks up the run of each
     task in the lane until it has found enough. It skips the streams in `avoid`.
     """
     parameters = {"sagas": list(sagas), "avoid": list(avoid), "limit": limit}
-    return sorted(row for lane in lanes for row in connection.rows(_READY, lane=lane, **parameters))
+    return sorted(row for lane in lanes for row in connection.fetch(_READY, lane=lane, **parameters))
 
 
 TokenScope = TokenRestriction  # MOVED

@@ -136,7 +136,7 @@ def served(app, mount=None, **options):
 
 
 def waiters(http):
-    return http.service.log_watcher._seats
+    return http.service.log_watcher._waiter_count
 
 
 def command(spawn, *arguments, **options):

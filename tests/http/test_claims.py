@@ -216,14 +216,14 @@ def test_slow_pages_hold_up_no_heartbeat(http, app, monkeypatch):
 
 
 def test_waiting_outlives_a_fault_and_a_first_lifespan(app, monkeypatch, caplog):
-    api, faults, look = create_app(app, token=TOKEN), [MemoryError()], claim_waiters._outlook
+    api, faults, look = create_app(app, token=TOKEN), [MemoryError()], claim_waiters._ready_lanes_and_timers
 
     def once_faulty(*arguments, **options):
         if faults:
             raise faults.pop()
         return look(*arguments, **options)
 
-    monkeypatch.setattr(claim_waiters, "_outlook", once_faulty)
+    monkeypatch.setattr(claim_waiters, "_ready_lanes_and_timers", once_faulty)
     for _ in range(2):
         with TestClient(api, "http://localhost", headers={"Authorization": f"Bearer {TOKEN}"}) as client:
             run = app.enqueue("t", delay=0.3)

@@ -11,7 +11,7 @@ from orchestrator.clock import steady
 from orchestrator.coordination.decisions.handle import Decision
 from orchestrator.coordination.decisions.state import Phase
 from orchestrator.coordination.decisions.status import DecisionStatus, Remark
-from orchestrator.events.decisions import Kind, Offer
+from orchestrator.events.decisions import DecisionKind, Offer
 from orchestrator.events.envelope import DECISION_PREFIX
 from orchestrator.http.openapi import schema_name
 from orchestrator.http.parameters import (
@@ -163,7 +163,7 @@ def list_decisions(
     call: Call,
     prefix: str = "",
     state: Phase | None = None,
-    kind: Kind | None = None,
+    kind: DecisionKind | None = None,
     after: After = None,
     limit: Limit = 100,
 ) -> Response:
@@ -191,7 +191,7 @@ async def get_decision(call: Call, id: PathName, wait: Wait = "0") -> Response:
         due_s = max(server_operations.seconds_until(call.app, status.deadline), 0.05)
         if (
             await call.long_poll(
-                service.event_feed.passes(DECISION_PREFIX + id, status.version, min(left_s, due_s))
+                service.event_feed.wait_for_version(DECISION_PREFIX + id, status.version, min(left_s, due_s))
             )
             is None
         ):

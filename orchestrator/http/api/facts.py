@@ -96,7 +96,9 @@ async def get_fact(call: Call, key: PathName, after_version: AfterVersion = 0, w
     """
     fact, wait_s = await run_in_threadpool(call.app.facts.get, key), wait_seconds(wait)
     if wait_s and fact.version <= after_version:
-        await call.long_poll(call.service.event_feed.passes(FACT_PREFIX + key, after_version, wait_s))
+        await call.long_poll(
+            call.service.event_feed.wait_for_version(FACT_PREFIX + key, after_version, wait_s)
+        )
         fact = await run_in_threadpool(call.app.facts.get, key)
     return versioned_response(call.request, fact)
 

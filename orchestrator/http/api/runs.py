@@ -15,7 +15,7 @@ from orchestrator.app.request_types import FailFastDict, FailFastList
 from orchestrator.app.run import Run
 from orchestrator.errors import Conflict, Refused
 from orchestrator.events.envelope import RUN_PREFIX
-from orchestrator.events.plan import Backoff, OnFailure
+from orchestrator.events.plan import BackoffKind, OnFailure
 from orchestrator.http.openapi import schema_name
 from orchestrator.http.parameters import (
     After,
@@ -87,7 +87,7 @@ class RetryBody(RequestBody):
     max_attempts: int = 3
     initial_delay: Duration = 1
     max_delay: Duration = 10
-    backoff: Backoff = "exponential"
+    backoff: BackoffKind = "exponential"
     jitter: bool = True
 
 
@@ -298,5 +298,5 @@ async def _status_after_wait(call: CallContext, run_id: str, wait_s: float) -> R
     status = await run_in_threadpool(server_operations.run_status, call.app, run_id)
     if not wait_s or status.status not in MOVING_STATUSES:
         return status
-    await call.long_poll(call.service.event_feed.run_settles(RUN_PREFIX + run_id, wait_s))
+    await call.long_poll(call.service.event_feed.wait_for_run(RUN_PREFIX + run_id, wait_s))
     return await run_in_threadpool(server_operations.run_status, call.app, run_id)
