@@ -1,4 +1,8 @@
-"""Where the awaitable twins come from. Each method is written once, as blocking code or as a generator."""
+"""This module makes the async counterparts of blocking methods, so that each method is written only once.
+
+A short method is plain blocking code, which `awaitable` moves to a thread. A method that waits is a
+generator, which `block_on` runs for blocking callers and `await_on` for async callers.
+"""
 
 import asyncio
 import inspect
@@ -19,50 +23,73 @@ from orchestrator.errors import WaitTimeout
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# Blocking code that yields wherever it would wait: a future, and for how many seconds at most.
+# Blocking code that yields wherever it would wait. It yields a future, and the most seconds to wait for it.
 Waiting = Generator[tuple[Future[Any], float | None], None, T]
 
-_POLL_S = 0.001, 0.1
+_SHORTEST_POLL_S = 0.001
+_LONGEST_POLL_S = 0.1
 
 
 def awaitable(method: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
-    """For a short call: it runs in a thread, or in its async `session`, and the event loop goes on."""
+    """Returns the async counterpart of a short blocking method.
+
+    The counterpart runs the method in a thread, or through its `session` argument if that session is async.
+    """
 
     @wraps(method)
-    async def twin(*args: P.args, **kwargs: P.kwargs) -> T:
+    async def counterpart(*args: P.args, **kwargs: P.kwargs) -> T:
         if run_sync := getattr(kwargs.get("session"), "run_sync", None):
             call: Callable[..., T] = method
             return await run_sync(lambda inner: call(*args, **kwargs | {"session": inner}))  # type: ignore[no-any-return]
         if is_async_session(kwargs.get("session")):
             return await greenlet_spawn(partial(method, *args, **kwargs))
         work, attempt = partial(asyncio.to_thread, method, *args, **kwargs), current_attempt.current.get()
-        return await (work() if attempt is None else attempt._see_through(work))
+        return await (work() if attempt is None else attempt._run_shielded(work))
 
-    twin.__name__ = f"a{method.__name__}"
-    twin.__qualname__ = method.__qualname__.removesuffix(method.__name__) + twin.__name__
-    return twin
+    counterpart.__name__ = f"a{method.__name__}"
+    counterpart.__qualname__ = method.__qualname__.removesuffix(method.__name__) + counterpart.__name__
+    return counterpart
 
 
 def is_async_session(session: object) -> bool:
-    """Whether it is one of SQLAlchemy's async kinds, or an async connection of psycopg's."""
+    """Returns whether `session` is an async session or connection of SQLAlchemy or psycopg."""
     return hasattr(session, "run_sync") or inspect.iscoroutinefunction(getattr(session, "commit", None))
 
 
+def current_task() -> "asyncio.Task[Any] | None":
+    """Returns the running asyncio task, or None if there is no task or no event loop in this thread."""
+    try:
+        return asyncio.current_task()
+    except RuntimeError:
+        return None
+
+
+def task_or_thread() -> object:
+    """Returns the running asyncio task, or else the current thread."""
+    return current_task() or threading.current_thread()
+
+
 def block_on(waiting: Waiting[T]) -> T:
+    """Runs a `Waiting` generator to its end and returns its value, blocking this thread at each wait."""
     try:
         while not isinstance(pause := _advance(waiting), StopIteration):
+            future, timeout_s = pause
             with suppress(TimeoutError):
-                pause[0].result(_bounded(pause[1]))
+                future.result(None if timeout_s is None else min(timeout_s, threading.TIMEOUT_MAX))
     finally:
         waiting.close()
     return pause.value  # type: ignore[no-any-return]
 
 
 async def await_on(waiting: Waiting[T]) -> T:
-    """No thread is held during a wait, so any number may wait at once."""
+    """Runs a `Waiting` generator to its end from async code, and returns its value.
+
+    No thread is occupied during a wait, so any number of callers may wait at once.
+    """
     while not isinstance(pause := await asyncio.to_thread(_advance, waiting), StopIteration):
+        future, timeout_s = pause
         try:
-            await asyncio.wait([asyncio.wrap_future(pause[0])], timeout=pause[1])
+            await asyncio.wait([asyncio.wrap_future(future)], timeout=timeout_s)
         except BaseException:
             waiting.close()
             raise
@@ -70,7 +97,11 @@ async def await_on(waiting: Waiting[T]) -> T:
 
 
 async def await_thread(done: Future[T], stop: Callable[[], None]) -> T:
-    """For a worker in a thread of its own. A cancel stops it gracefully: its steps may need this loop."""
+    """Awaits the future `done` of a worker that runs in another thread.
+
+    If the caller is cancelled, this calls `stop` and still waits for `done`, because the worker's running
+    steps may need the caller's event loop to finish.
+    """
     finished = asyncio.wrap_future(done)
     try:
         return await asyncio.shield(finished)
@@ -81,23 +112,22 @@ async def await_thread(done: Future[T], stop: Callable[[], None]) -> T:
         raise
 
 
+def polling(
+    query: Callable[[], T | None], timeout_s: float | None, timeout_message: Callable[[], str]
+) -> Waiting[T]:
+    """Calls `query` at growing intervals until it returns a value. Raises `WaitTimeout` after `timeout_s`."""
+    began, limit = steady(), Timeout(timeout_s)
+    while (found := limit.read(query)) is None:
+        if (left_s := limit.left_s()) == 0:
+            raise WaitTimeout(limit.read(timeout_message))
+        pause_s = min(max((steady() - began) / 10, _SHORTEST_POLL_S), _LONGEST_POLL_S)
+        yield Future(), pause_s if left_s is None else min(pause_s, left_s)
+    return found
+
+
 def _advance(waiting: Waiting[T]) -> tuple[Future[Any], float | None] | StopIteration:
+    """Runs the generator to its next wait. `StopIteration` is returned, since a future cannot carry it."""
     try:
         return next(waiting)
     except StopIteration as end:
         return end
-
-
-def _bounded(timeout_s: float | None) -> float | None:
-    return None if timeout_s is None else min(timeout_s, threading.TIMEOUT_MAX)
-
-
-def polling(look: Callable[[], T | None], timeout_s: float | None, missed: Callable[[], str]) -> Waiting[T]:
-    """Until `look` gives something: often at first, and less often as the wait goes on."""
-    began, limit = steady(), Timeout(timeout_s)
-    while (found := limit.read(look)) is None:
-        if (left_s := limit.left_s()) == 0:
-            raise WaitTimeout(limit.read(missed))
-        pause_s = min(max((steady() - began) / 10, _POLL_S[0]), _POLL_S[1])
-        yield Future(), pause_s if left_s is None else min(pause_s, left_s)
-    return found

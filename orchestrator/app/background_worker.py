@@ -1,4 +1,4 @@
-"""A worker in a thread of its own."""
+"""This module runs a worker in a background thread of the user's own program."""
 
 import asyncio
 import threading
@@ -6,32 +6,33 @@ from concurrent.futures import Future, wait
 from typing import Self
 
 from orchestrator.aio import await_thread
-from orchestrator.worker.config import Host
-from orchestrator.worker.settings import Settings
+from orchestrator.worker.config import AppConfig
+from orchestrator.worker.settings import WorkerSettings
 from orchestrator.worker.worker import Worker
 
 
 class BackgroundWorker:
-    """Works from the start of a `with` or `async with` block. Its end waits for the running steps.
+    """A `BackgroundWorker` runs a worker in a thread for the length of a `with` or `async with` block.
 
-    Under `async with`, async steps and an async lifespan run on the caller's event loop.
+    Leaving the block stops the worker and waits for its running steps. Under `async with`, async steps and an
+    async lifespan run on the caller's event loop.
     """
 
-    def __init__(self, host: Host, settings: Settings) -> None:
+    def __init__(self, config: AppConfig, settings: WorkerSettings) -> None:
         self.name = settings.name
-        self._host = host
+        self._config = config
         self._settings = settings
         self._worker: Worker | None = None
 
     def stop(self) -> None:
-        """Claim no more work. This does not wait."""
+        """Tells the worker to claim no more tasks, and returns without waiting for the running steps."""
         if self._worker is not None:
             self._worker.stop()
 
     def __enter__(self) -> Self:
-        joined = self._start(None)
+        started = self._start(None)
         try:
-            joined.result()
+            started.result()
         except BaseException:
             self.stop()
             raise
@@ -50,31 +51,36 @@ class BackgroundWorker:
         await await_thread(self._done, self.stop)
 
     def _ended_within(self, seconds: float) -> bool:
+        """Waits up to `seconds` for the worker to end, and returns whether it has."""
         return bool(wait([self._done], seconds).done)
 
-    async def _to_its_end(self) -> None:
+    async def _run_to_end(self) -> None:
+        """Starts the worker with the caller's event loop, and waits until it ends by itself."""
         self._start(asyncio.get_running_loop())
         await await_thread(self._done, self.stop)
 
+    _to_its_end = _run_to_end  # MOVED
+
     def _start(self, loop: asyncio.AbstractEventLoop | None) -> Future[None]:
-        worker = self._worker = Worker(self._host, self._settings, loop)
-        joined: Future[None] = Future()
+        """Starts the worker's thread, and returns a future that is done after the worker's first commit."""
+        worker = self._worker = Worker(self._config, self._settings, loop)
+        started: Future[None] = Future()
         done: Future[None] = Future()
         self._done = done
 
-        def join() -> None:
-            self._host.engine.turn()
-            joined.set_result(None)
+        def first_poll() -> None:
+            self._config.engine.turn()
+            started.set_result(None)
 
         def serve() -> None:
             try:
-                worker.run(join)
+                worker.run(first_poll)
             except BaseException as error:
-                if not joined.done():
-                    joined.set_exception(error)
+                if not started.done():
+                    started.set_exception(error)
                 done.set_exception(error)
             else:
                 done.set_result(None)
 
         threading.Thread(target=serve, name=f"orchestrator-worker-{self.name}", daemon=True).start()
-        return joined
+        return started

@@ -1,1 +1,1 @@
-"""MERGED: say what this package is for."""
+"""This package claims tasks from the queues and runs the user's code for them."""

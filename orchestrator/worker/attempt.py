@@ -1,16 +1,11 @@
-"""Runs one attempt's user code, away from the worker's own thread, and reports how it ended.
-
-MERGED: Runs a step's `when`, `each`, `key` and `affinity`.
-
-MERGED: Gives each piece of user code context variables of its own.
-
-MERGED: Turns any exception into the plain data that the log keeps.
-"""
+"""This module runs the user's code for one attempt at a task, and reports how the attempt ends."""
 
 import asyncio
 import decimal
 import inspect
 import logging
+import math
+import sys
 import time
 from collections.abc import AsyncIterable, Awaitable, Callable, Coroutine, Sequence
 from concurrent.futures import Future
@@ -23,42 +18,451 @@ from types import AsyncGeneratorType, GeneratorType
 from typing import Any, get_args
 
 from orchestrator import current_attempt
+from orchestrator.aio import task_or_thread
 from orchestrator.clock import steady
 from orchestrator.durations import micros
 from orchestrator.engine.claimed_task import ClaimedTask
 from orchestrator.engine.runs import status_at
 from orchestrator.engine.step_transaction import HeldByFrozen
 from orchestrator.errors import DefinitionError, Permanent
-from orchestrator.events.plan import StepPlan
 from orchestrator.events.types import Failure, Scope
 from orchestrator.limits import MAX_TRACEBACK_CHARS, check_route, storable
 from orchestrator.observability import logs, tracing
 from orchestrator.observability.error_text import PROCESS, Redactor
-from orchestrator.rules.commands import CompleteTask, DeferTask, FailTask, ReleaseTask, Report
-from orchestrator.rules.state import FORWARD, Route
+from orchestrator.queries.run_status import ErrorInfo
+from orchestrator.rules.claims import CompleteTask, DeferTask, ReleaseTask
+from orchestrator.rules.failures import FailTask
+from orchestrator.rules.machine import TaskReport
+from orchestrator.rules.state import FORWARD_ROLES, Route, TaskState
 from orchestrator.saga.fan_out import Pages
 from orchestrator.saga.function import Function, Preparation
-from orchestrator.saga.program import Program
 from orchestrator.saga.retry import RetryAfter
 from orchestrator.store import django
 from orchestrator.worker import middleware, threads
-from orchestrator.worker.config import Runner
-from orchestrator.worker.context import call_origin
-from orchestrator.worker.context.context import AttemptContext, ContextValues, decode
+from orchestrator.worker.config import WorkerServices
+from orchestrator.worker.context import results
+from orchestrator.worker.context.context import AttemptContext
 from orchestrator.worker.context.outcomes import (
     StoredDataMismatch,
     Suspended,
-    checking,
-    is_hopeless,
-    wait_behind,
+    causing_wait,
+    decode_stored,
+    is_unretryable,
+    validating,
 )
-from orchestrator.worker.event_loop import Loop
-from orchestrator.worker.loop_stalls import BLOCKED_S, Timing
+from orchestrator.worker.context.state import AttemptState
+from orchestrator.worker.event_loop import BLOCKED_S, Loop, assign_task
+
+logger = logging.getLogger("orchestrator")
+
+# A step's own timeout that expired while the event loop was blocked is raised within this long afterwards.
+_LATE_TIMEOUT_S = 1.0
+_MAX_CAUSES = 32
+_IN_FLIGHT_POLL_S = 0.005
+
+
+class TimeoutClock:
+    """A `TimeoutClock` tracks an attempt's timeout, leaving out the time that others block its event loop."""
+
+    __slots__ = ("_due_at", "_is_paused", "_recorded_delay_s", "delay_s", "delayed_at", "has_blocked_loop")
+
+    def __init__(self, task: TaskState) -> None:
+        # How long other code has kept the attempt off the event loop, and when that last happened.
+        self.delay_s = self.delayed_at = 0.0
+        # The attempt's own code has blocked the event loop.
+        self.has_blocked_loop = False
+        timeout_s, used_s = task.action.timeout, (task.paused_after_us or 0) / 1e6
+        self._due_at = math.inf if timeout_s is None else steady() + timeout_s - used_s
+        # What the event log says: how much of `delay_s` it allows for, and whether the timeout is paused.
+        self._recorded_delay_s = 0.0
+        self._is_paused = False
+
+    @property
+    def left_s(self) -> float | None:
+        """The time that the attempt has left, or None while its timeout is paused."""
+        return None if self._is_paused else max(self._due_at + self.delay_s - steady(), 0)
+
+    def update(self, margin_s: float, *, is_delayed: bool) -> bool:
+        """Pauses, resumes or extends the timeout, and returns whether the caller must now record `left_s`.
+
+        A running timeout is changed only when the recorded deadline is less than `margin_s` away.
+        """
+        if self._is_paused:
+            has_changed = not is_delayed
+        else:
+            is_near = self._due_at + self._recorded_delay_s - steady() < margin_s
+            has_changed = is_near and self.delay_s > self._recorded_delay_s
+        if has_changed:
+            self._is_paused, self._recorded_delay_s = is_delayed, self.delay_s
+        return has_changed
+
+
+@dataclass(slots=True)
+class PreparationResult:
+    """A `PreparationResult` holds what a step's `when`, `each`, `key` and `affinity` functions returned."""
+
+    # Whether to run the step, or how many items it has.
+    result: bool | int
+    pages: list[list[Any]] = field(default_factory=list)
+    model: str | None = None
+    routes: list[Route] = field(default_factory=list)
+
+
+class RunningAttempt:
+    """A `RunningAttempt` runs the function of one claimed task, and delivers the outcome to its worker.
+
+    A sync function runs in a pool thread and an async function on the event loop, never in the worker's
+    own thread.
+    """
+
+    def __init__(self, services: WorkerServices, claim: ClaimedTask) -> None:
+        code = claim.task.action.code
+        program = code and services.config.registry.program(code.saga, code.version)
+        assert code and program, "a worker claims only what it has code for"
+        self._services = services
+        self._claim = claim
+        self._function = program.functions[code]
+        self._state = AttemptState(services, claim, program)
+        self.ctx = AttemptContext(self._state)
+        # The event loop that the attempt needs in order to continue, if any.
+        self.loop: Loop | None = None
+        self.timeout = TimeoutClock(claim.task)
+        # The claim is lost, or the worker has released it.
+        self.is_given_up = False
+        self._future: Future[Any] | None = None
+        self._probe: Future[Any] | None = None
+        self._began_at = 0.0
+        self._threads: list[threads.StartedThread] = []
+        # Holds one item until the coroutine begins or is withdrawn. Only one of two threads can pop it.
+        self._start_token: list[None] = []
+
+    @property
+    def is_on_loop(self) -> bool:
+        return self._future is not None
+
+    @property
+    def has_unreported_coroutine(self) -> bool:
+        """Whether the attempt's coroutine has begun, and the attempt has not yet reported."""
+        return self.is_on_loop and bool(self._began_at) and not self._state.has_reported
+
+    def start(self) -> None:
+        """Hands the attempt to a thread or to the event loop, with its own copy of the context variables."""
+        variables = isolated_copy(self._services.variables)
+        if self._function.is_async and self._claim.task.role != "prepare":
+            self._start_token.append(None)
+            variables.run(self._submit, self._run_async(None)).add_done_callback(self._release_if_unstarted)
+        else:
+            self._services.config.threads.submit(partial(variables.run, self._run_sync))
+
+    def withdraw(self) -> bool:
+        """Prevents the attempt's coroutine from beginning. Returns False if it is too late for that."""
+        if not self._take_start_token():
+            return False
+        self.is_given_up = True
+        return True
+
+    def ask_to_stop(self) -> None:
+        """Sets `ctx.cancelled`."""
+        self._state.cancelled = True
+
+    def abandon(self) -> None:
+        """Gives up an attempt whose claim is lost. A coroutine is cancelled, and a thread left to finish."""
+        self._state.cancelled = self.is_given_up = True
+        if self.timeout.delay_s:
+            self.withdraw()
+        if self._future is not None:
+            self._future.cancel()
+
+    def may_still_report(self) -> bool:
+        """Returns whether an abandoned attempt may still report. A coroutine that never began will not."""
+        return self.is_loop_blocked() or bool(self._began_at) or self._future is None
+
+    def is_loop_blocked(self) -> bool:
+        """Returns whether the attempt's event loop has run no callback since this method was first called."""
+        if self._future is None or self.loop is None:
+            return False
+        self._probe = self._probe or self.loop.probe()
+        return not self._probe.done()
+
+    # Running the function
+
+    def _run_sync(self) -> None:
+        try:
+            self._begin()
+            arguments = self._arguments()
+            if layers := self._middleware():
+                with middleware.around(layers, self.ctx, self._services.loop, self._set_loop):
+                    value = self._call_blocking(arguments)
+            elif type(self._function) is Preparation:
+                value = self._call_blocking(arguments)
+            else:
+                value = self._function.call(*arguments)
+                if isinstance(value, Awaitable):
+                    # A plain function has returned a coroutine, as a lambda or a decorator may.
+                    self._submit(self._run_async(value))
+                    return
+        except BaseException as error:
+            self._on_error(error)
+        else:
+            self._on_return(value)
+
+    async def _run_async(self, returned: Awaitable[Any] | None) -> None:
+        """Runs an async function, or else awaits the coroutine that a plain function has `returned`."""
+        if returned is None and not self._take_start_token():
+            return
+        try:
+            if returned is not None:
+                self._become_main_flow()
+                value = await returned
+            else:
+                self._begin()
+                assign_task(asyncio.current_task(), self.ctx)
+                # A hook's arguments are read from the database, which must not block the event loop.
+                is_hook = self._claim.task.role == "hook"
+                arguments = await asyncio.to_thread(self._arguments) if is_hook else self._arguments()
+                if layers := self._middleware():
+                    async with middleware.around_async(layers, self.ctx):
+                        value = await self._function.call(*arguments)
+                else:
+                    value = await self._function.call(*arguments)
+        except BaseException as error:
+            await self._finish_calls_in_flight()
+            self._on_error(error)
+        else:
+            if self._state.wait is not None:
+                await self._finish_calls_in_flight()
+            self._on_return(value)
+
+    def _begin(self) -> None:
+        self._began_at = time.monotonic()
+        current_attempt.current.set(self.ctx)
+        threads.started.set(self._threads)
+        self._become_main_flow()
+        if logger.isEnabledFor(logging.DEBUG):
+            claim = self._claim
+            logger.debug(
+                "%s of run %r begins attempt %d.", self._function.what, claim.state.id, claim.attempt
+            )
+
+    def _become_main_flow(self) -> None:
+        """Marks the current asyncio task or thread as the one that runs the step's function."""
+        self._state.main_flow, self._state.outer_error = task_or_thread(), sys.exception()
+
+    def _arguments(self) -> tuple[Any, ...]:
+        """Decodes the function's arguments and input, so that a mismatch is found before any effect."""
+        state, claim, task = self._state, self._claim, self._claim.task
+        if task.index is None:
+            _ = self.ctx.input
+        else:
+            # The input may be as large as all the items together, so an item's task decodes it only on use.
+            state.item = results.decode_item(state)
+        if task.role == "undo":
+            result = (
+                None if task.subject is None else results.decode_result(state, task.node.name, task.subject)
+            )
+            return self.ctx, result
+        if task.role == "fallback" and task.of is not None and (error := task.of.error):
+            return self.ctx, ErrorInfo(error.type, error.message, task.node.name, error.traceback)
+        if task.role == "hook":
+            query = partial(status_at, stream_id=claim.stream, version=task.subject)
+            return self.ctx, self._services.config.engine.read(query)
+        return (self.ctx,)
+
+    def _middleware(self) -> Sequence[middleware.Middleware]:
+        """Returns the middleware for the attempt, outermost first: tracing, Django's, the application's."""
+        claim, layers = self._claim, self._services.config.middleware
+        if django.is_in_use():
+            is_async = self._function.is_async and claim.task.role != "prepare"
+            layers = [django.own_thread if is_async else django.fresh_connections, *layers]
+        if (spans := tracing.spans()) is None:
+            return layers
+        worker, redactor = self._services.worker_name, self._services.config.redactor
+        return [lambda _: spans.attempt(claim.state, claim.task, claim.attempt, worker, redactor), *layers]
+
+    def _call_blocking(self, arguments: tuple[Any, ...]) -> Any:
+        """Calls the function in this thread, and blocks while any part of it runs on the event loop."""
+        if isinstance(self._function, Preparation):
+            return _prepare(self._function, self.ctx, self._resolve)
+        return self._resolve(self._function.call(*arguments))
+
+    def _resolve(self, value: Any) -> Any:
+        """Returns `value`, after awaiting it on the event loop if it is awaitable."""
+        if not inspect.isawaitable(value):
+            return value
+
+        async def await_value() -> Any:
+            self._become_main_flow()
+            async with django.own_thread() if django.is_in_use() else nullcontext():
+                return await value
+
+        result = self._submit(await_value()).result()
+        self.loop = None
+        return result
+
+    def _submit(self, coroutine: Coroutine[Any, Any, Any]) -> Future[Any]:
+        self.loop = self._services.loop.current
+        self._future = self._services.loop.submit(coroutine, self.loop)
+        return self._future
+
+    def _set_loop(self, loop: Loop | None) -> None:
+        self.loop = loop
+
+    def _take_start_token(self) -> bool:
+        try:
+            self._start_token.pop()
+        except IndexError:
+            return False
+        return True
+
+    def _release_if_unstarted(self, _: Future[Any]) -> None:
+        """Releases the claim if the coroutine never began, as when a step cancels every task on the loop."""
+        if not self.is_given_up and self.withdraw():
+            self._services.deliver(self._claim, ReleaseTask(self._claim.task.id, self._claim.fence))
+
+    async def _finish_calls_in_flight(self) -> None:
+        """Waits for the step's concurrent `ctx` calls, which need the claim in order to be stored."""
+        calls = self._state.in_flight
+        while calls:
+            if self._future is not None and self._future.cancelled():
+                for call in list(calls):
+                    call.cancel()
+            with suppress(asyncio.CancelledError):
+                await asyncio.sleep(_IN_FLIGHT_POLL_S)
+
+    # Reporting the outcome
+
+    def _on_return(self, value: Any) -> None:
+        state, claim, task, config = self._state, self._claim, self._claim.task, self._services.config
+        if (record := self.ctx._earlier_passes) and not (state.wait or state.cancelled):
+            with suppress(StoredDataMismatch):
+                record.check_return()
+        if state.wait is not None or state.fatal_error is not None:
+            # The step has swallowed the exception that ended its pass, so `value` is not its result.
+            self._on_error(Suspended())
+            return
+        took_us = micros(time.monotonic() - self._began_at)
+        complete = CompleteTask(task.id, claim.fence, None, state.emitted, took_us=took_us)
+        complete.expect, complete.refused = state.expected_versions, state.refused_checkpoints or None
+        try:
+            if task.role not in FORWARD_ROLES and isinstance(value, GeneratorType | AsyncGeneratorType):
+                raise DefinitionError(f"{self._function.what} gave a generator, so its code has not run.")
+            if type(value) is PreparationResult:
+                complete.result, complete.pages = value.result, value.pages
+                complete.model, complete.routes = value.model, value.routes
+            # Nothing reads what a compensation or a hook returns, so that value is not encoded or stored.
+            elif task.role in FORWARD_ROLES and (value is not None or task.role == "do"):
+                what = f"The result of step {task.node.name!r}"
+                complete.result = state.program.results[task.node.name].encode(
+                    value, what, config.max_result_bytes, "max_result_bytes"
+                )
+        except BaseException as error:
+            # The effect has happened, and another attempt would only return the same value.
+            failure = failure_of(error, config.redactor, trace=False)
+            self._report_failure(FailTask(task.id, claim.fence, failure, hopeless=True))
+        else:
+            if config.storage.artifacts.is_needed(complete.result):
+                # Another thread writes the file, since this one may be the event loop's.
+                config.threads.submit(partial(self._store_artifact, complete))
+            else:
+                self._report(complete)
+
+    def _store_artifact(self, complete: CompleteTask) -> None:
+        """Moves a large result to a file, and then reports the attempt's outcome."""
+        config = self._services.config
+        try:
+            complete.result = config.storage.artifacts.stow(complete.result)
+        except Exception as error:
+            failure = failure_of(error, config.redactor, trace=False)
+            self._report_failure(FailTask(complete.task, complete.fence, failure))
+        else:
+            self._report(complete)
+
+    def _on_error(self, error: BaseException) -> None:
+        """Reports an attempt whose function has raised, as a wait, a deferral or a failure."""
+        state, record = self._state, self.ctx._record
+        task, fence = self._claim.task.id, self._claim.fence
+        error = state.fatal_error or error
+        causes = [record.errors.explain(each) for each in _ungrouped(error)]
+        report = None if state.fatal_error else state.wait
+        # Refused checkpoints can only be recorded with a failure or a result.
+        if not state.refused_checkpoints and (instead := report or self._deferral(error, causes)):
+            self._report(instead)
+            return
+        # The attempt is known to have had no effect only if all its errors are `Permanent`.
+        permanent = [isinstance(cause, Permanent) for cause in causes]
+        self._report_failure(
+            FailTask(
+                task,
+                fence,
+                failure_of(causes[0] if len(causes) == 1 else error, self._services.config.redactor),
+                permanent=all(permanent),
+                hopeless=any(permanent) or any(map(is_unretryable, causes)),
+                escalate=any(isinstance(cause, StoredDataMismatch) for cause in causes),
+                wait=next(filter(None, map(causing_wait, causes)), None),
+                forgets=() if state.fatal_error else record.to_forget(error),
+            )
+        )
+
+    def _deferral(self, error: BaseException, causes: list[BaseException]) -> DeferTask | None:
+        """Returns the command to run the task again without using an attempt, if the errors call for that."""
+        task, fence, record = self._claim.task.id, self._claim.fence, self.ctx._record
+        requests = [cause for cause in causes if isinstance(cause, RetryAfter)]
+        if len(requests) == len(causes):
+            delay_s = max(each.duration for each in requests)
+            widest = max((each.scope for each in requests), key=get_args(Scope).index)
+            return DeferTask(task, fence, delay_s, widest, record.to_forget(error))
+        is_locked_out = all(isinstance(cause, HeldByFrozen) for cause in causes)
+        if is_locked_out or (len(causes) == 1 and self._is_timeout_from_blocked_loop(causes[0])):
+            return DeferTask(task, fence, 0, forgets=record.to_forget(error), interrupted=True)
+        return None
+
+    def _is_timeout_from_blocked_loop(self, error: BaseException) -> bool:
+        """Returns whether `error` is a timeout, such as an HTTP client's, due to others blocking the loop."""
+        clock = self.timeout
+        if (
+            clock.delay_s < BLOCKED_S
+            or steady() - clock.delayed_at > _LATE_TIMEOUT_S
+            or clock.has_blocked_loop
+        ):
+            return False
+        is_final = isinstance(error, Permanent) or is_unretryable(error) or causing_wait(error)
+        if is_final or self.is_given_up or self._state.fatal_error or not self._claim.may_run_again:
+            return False
+        cause: BaseException | None = error
+        for _ in range(_MAX_CAUSES):
+            if cause is None or isinstance(cause, TimeoutError):
+                break
+            cause = cause.__cause__ or cause.__context__
+        return isinstance(cause, TimeoutError)
+
+    def _report_failure(self, fail: FailTask) -> None:
+        fail.refused = self._state.refused_checkpoints or None
+        claim, how = self._claim, f"{fail.error.type}: {fail.error.message!r}"
+        if self._future is not None and self._future.cancelled():
+            how = "it was cancelled, having lost its claim to a timeout, a lease expiry or an undo"
+        logger.info(
+            "%s of run %r failed on attempt %d: %s",
+            *(self._function.what, claim.state.id, claim.attempt, how),
+            extra=logs.fields_of(self.ctx),
+        )
+        self._report(fail)
+
+    def _report(self, report: TaskReport) -> None:
+        # This thread may go on to commit for other callers, and is no longer part of the step.
+        current_attempt.current.set(None)
+        threads.started.set(None)
+        self._state.has_reported = True
+        if self._threads and self._services.leaks is not None:
+            self._services.leaks.add(self.ctx.saga, self._function.what, self.ctx.run_id, self._threads)
+        self._services.deliver(self._claim, report)
 
 
 def failure_of(error: BaseException, redactor: Redactor = PROCESS, *, trace: bool = True) -> Failure:
-    """Texts are redacted before they are cut, since half of a URL would no longer be recognised."""
-    # The first frame is the runner's own.
+    """Converts an exception to the data that the log stores, with a traceback if `trace` is true.
+
+    Texts are redacted before they are shortened, because half of a URL would no longer be recognised.
+    """
+    # The first frame is the one that called the user's code.
     frames = error.__traceback__ and error.__traceback__.tb_next
     return Failure(
         type=storable(type(error).__name__),
@@ -67,8 +471,8 @@ def failure_of(error: BaseException, redactor: Redactor = PROCESS, *, trace: boo
     )
 
 
-def copy_of(variables: Context) -> Context:
-    """Returns a copy, in which `decimal` has its own settings too: those are changed in place."""
+def isolated_copy(variables: Context) -> Context:
+    """Copies a set of context variables, and also `decimal`'s settings, which code changes in place."""
     copy = variables.copy()
     copy.run(_copy_decimal_settings)
     return copy
@@ -78,388 +482,46 @@ def _copy_decimal_settings() -> None:
     decimal.setcontext(decimal.getcontext().copy())
 
 
-# Waits for a value, if it is awaitable.
-Settle = Callable[[Any], Any]
-
-
-@dataclass(slots=True)
-class PreparationResult:
-    """`result` says whether to run the step, or how many items it has."""
-
-    result: bool | int
-    pages: list[list[Any]] = field(default_factory=list)
-    model: str | None = None
-    routes: list[Route] = field(default_factory=list)
-
-
-def prepare(
-    function: Preparation,
-    plan: StepPlan,
-    context: ContextValues,
-    program: Program,
-    max_bytes: int,
-    settle: Settle,
-) -> PreparationResult:
+def _prepare(function: Preparation, ctx: AttemptContext, resolve: Callable[[Any], Any]) -> PreparationResult:
+    """Calls a step's `when`, `each`, `key` and `affinity`. `resolve` awaits a value that is awaitable."""
+    state = ctx._state
+    plan = state.claim.task.node.plan
     if plan.each != (function.each is not None):
         raise StoredDataMismatch(f"Step {plan.name!r} has gained or lost its each= since this run started.")
-    if function.when is not None and not settle(function.when.call(context)):
+    if function.when is not None and not resolve(function.when.call(ctx)):
         return PreparationResult(False)
-    routers = function.key, function.affinity
+    is_routed = bool(function.key or function.affinity)
+
+    def call_router(router: Function | None) -> str | None:
+        if router is None:
+            return None
+        value = resolve(router.call(ctx))
+        with validating():
+            return check_route(value, f"The result of {router.what}")
 
     def route() -> Route:
-        key, affinity = (_name(each, settle(each.call(context))) if each else None for each in routers)
-        return key, affinity
+        return call_router(function.key), call_router(function.affinity)
 
     if function.each is None:
-        return PreparationResult(True, routes=[route()] if any(routers) else [])
-    pages, items = Pages(plan.name, program, max_bytes), settle(function.each.call(context))
-    with checking():
+        return PreparationResult(True, routes=[route()] if is_routed else [])
+    pages = Pages(plan.name, state.program, state.services.config.max_value_bytes)
+    items = resolve(function.each.call(ctx))
+    with validating():
         if isinstance(items, AsyncIterable):
-            settle(pages.aread(items))
+            resolve(pages.aread(items))
         else:
             pages.read(items)
     prepared = PreparationResult(pages.count, pages.pages, pages.model)
-    if any(routers):
-        decoder = program.item_codec(plan.name, pages.model).decode
+    if is_routed:
+        decoder = state.program.item_codec(plan.name, pages.model).decode
         for stored in chain.from_iterable(pages.pages):
-            context.item = decode(decoder, stored, "An item")
+            state.item = decode_stored(decoder, stored, "An item")
             prepared.routes.append(route())
     return prepared
 
 
-def _name(function: Function, value: object) -> str | None:
-    with checking():
-        return check_route(value, f"The result of {function.what}")
-
-
-logger = logging.getLogger("orchestrator")
-
-# A timeout of a step's own that passed while the loop was blocked is raised within this long afterwards.
-_AFTERMATH_S = 1.0
-_MAX_CAUSES = 32
-
-
-class RunningAttempt:
-    def __init__(self, runner: Runner, grant: ClaimedTask) -> None:
-        code = grant.task.action.code
-        program = code and runner.host.registry.program(code.saga, code.version)
-        assert code and program, "a worker claims only what it has code for"
-        self._runner = runner
-        self._grant = grant
-        self._program = program
-        self._function = program.functions[code]
-        self._context = AttemptContext(runner, grant, program)
-        self._future: Future[Any] | None = None
-        self._probe: Future[Any] | None = None
-        self._began = 0.0
-        self._threads: list[threads.StartedThread] = []
-        # Holds one item until its coroutine begins or is withdrawn. Of two threads, only one can pop it.
-        self._unstarted: list[None] = []
-        # The event loop that it cannot go on without, if there is one.
-        self.loop: Loop | None = None
-        self.timing = Timing(grant.task)
-        # Its claim is lost, or has been handed back.
-        self.is_given_up = False
-
-    @property
-    def ctx(self) -> AttemptContext:
-        return self._context
-
-    @property
-    def is_ending(self) -> bool:
-        """Whether its coroutine has begun and has yet to report."""
-        return self.is_on_loop and bool(self._began) and not self._context._is_over
-
-    def start(self) -> None:
-        own = copy_of(self._runner.variables)
-        if self._function.is_async and self._grant.task.role != "prepare":
-            self._unstarted.append(None)
-            own.run(self._submit, self._run_async(None)).add_done_callback(self._release_if_unstarted)
-        else:
-            self._runner.host.threads.submit(partial(own.run, self._run_sync))
-
-    def withdraw(self) -> bool:
-        """Keep its coroutine from beginning. Returns False if it is too late for that."""
-        if not self._take_start():
-            return False
-        self.is_given_up = True
-        return True
-
-    def ask_to_stop(self) -> None:
-        self._context.cancelled = True
-
-    def abandon(self) -> None:
-        """The claim is lost. A coroutine is cancelled; a thread can only be left to finish."""
-        self._context.cancelled = self.is_given_up = True
-        if self.timing.held_up_s:
-            self.withdraw()
-        if self._future is not None:
-            self._future.cancel()
-
-    def lingers(self) -> bool:
-        """Of one that is abandoned and has not reported. A coroutine that never began will not report."""
-        return self.finds_loop_blocked() or bool(self._began) or self._future is None
-
-    def finds_loop_blocked(self) -> bool:
-        """Whether the event loop has had no turn since this was first asked."""
-        if self._future is None or self.loop is None:
-            return False
-        self._probe = self._probe or self.loop.probe()
-        return not self._probe.done()
-
-    @property
-    def is_on_loop(self) -> bool:
-        return self._future is not None
-
-    def _submit(self, coroutine: Coroutine[Any, Any, Any]) -> Future[Any]:
-        self.loop = self._runner.loop.current
-        self._future = self._runner.loop.submit(coroutine, self.loop)
-        return self._future
-
-    def _take_start(self) -> bool:
-        try:
-            self._unstarted.pop()
-        except IndexError:
-            return False
-        return True
-
-    def _release_if_unstarted(self, _: Future[Any]) -> None:
-        """A neighbour that cancels every task on the loop would otherwise leave this claim held for ever."""
-        if not self.is_given_up and self.withdraw():
-            self._runner.deliver(self._grant, ReleaseTask(self._grant.task.id, self._grant.fence))
-
-    def _run_sync(self) -> None:
-        try:
-            self._begin()
-            arguments = self._arguments()
-            if layers := self._layers():
-                with middleware.around(layers, self._context, self._runner.loop, self._wait_for):
-                    value = self._to_its_end(arguments)
-            elif type(self._function) is Preparation:
-                value = self._to_its_end(arguments)
-            else:
-                value = self._function.call(*arguments)
-                if isinstance(value, Awaitable):
-                    # A plain function that returns a coroutine, as a lambda or a decorator may.
-                    self._submit(self._run_async(value))
-                    return
-        except BaseException as error:
-            self._failed(error)
-        else:
-            self._returned(value)
-
-    def _wait_for(self, loop: Loop | None) -> None:
-        self.loop = loop
-
-    async def _run_async(self, started: Awaitable[Any] | None) -> None:
-        if started is None and not self._take_start():
-            return
-        try:
-            if started is not None:
-                self._context._record.main = call_origin.caller_here()
-                value = await started
-            else:
-                self._begin()
-                is_hook = self._grant.task.role == "hook"
-                arguments = await asyncio.to_thread(self._arguments) if is_hook else self._arguments()
-                if layers := self._layers():
-                    async with middleware.around_async(layers, self._context):
-                        value = await self._function.call(*arguments)
-                else:
-                    value = await self._function.call(*arguments)
-        except BaseException as error:
-            await self._finish_calls()
-            self._failed(error)
-        else:
-            if self._context._waiting is not None:
-                await self._finish_calls()
-            self._returned(value)
-
-    async def _finish_calls(self) -> None:
-        """Those beside the one that ended the pass still need the claim, or they would be made again."""
-        calls = self._context._in_flight
-        while calls:
-            if self._future is not None and self._future.cancelled():
-                for call in list(calls):
-                    call.cancel()
-            with suppress(asyncio.CancelledError):
-                await asyncio.sleep(0.005)
-
-    def _begin(self) -> None:
-        self._began = time.monotonic()
-        current_attempt.current.set(self._context)
-        threads.started.set(self._threads)
-        self._context._record.main = call_origin.caller_here()
-        if logger.isEnabledFor(logging.DEBUG):
-            grant = self._grant
-            logger.debug(
-                "%s of run %r begins attempt %d.", self._function.what, grant.state.id, grant.attempt
-            )
-
-    def _layers(self) -> Sequence[middleware.Middleware]:
-        grant, own = self._grant, self._runner.host.middleware
-        if django.is_in_use():
-            is_async = self._function.is_async and grant.task.role != "prepare"
-            own = [django.own_thread if is_async else django.fresh_connections, *own]
-        if (spans := tracing.spans()) is None:
-            return own
-        worker, redactor = self._runner.worker_name, self._runner.host.redactor
-        return [lambda _: spans.attempt(grant.state, grant.task, grant.attempt, worker, redactor), *own]
-
-    def _deliver(self, report: Report) -> None:
-        # This thread may go on to commit for others.
-        current_attempt.current.set(None)
-        threads.started.set(None)
-        self._context._is_over = True
-        if self._threads and self._runner.leaks is not None:
-            context = self._context
-            self._runner.leaks.add(context.saga, self._function.what, context.run_id, self._threads)
-        self._runner.deliver(self._grant, report)
-
-    def _arguments(self) -> tuple[Any, ...]:
-        arguments, grant = self._context._arguments(), self._grant
-        if grant.task.role != "hook":
-            return arguments
-        then = partial(status_at, stream_id=grant.stream, version=grant.task.subject)
-        return *arguments, self._runner.host.engine.read(then)
-
-    def _to_its_end(self, arguments: tuple[Any, ...]) -> Any:
-        """In this thread, which waits for any part that needs the event loop."""
-        function, plan, limit = self._function, self._grant.task.node.plan, self._runner.host.max_value_bytes
-        if isinstance(function, Preparation):
-            return prepare(function, plan, self._context, self._program, limit, self._settled)
-        return self._settled(function.call(*arguments))
-
-    def _settled(self, value: Any) -> Any:
-        if not inspect.isawaitable(value):
-            return value
-
-        async def settle() -> Any:
-            self._context._record.main = call_origin.caller_here()
-            async with django.own_thread() if django.is_in_use() else nullcontext():
-                return await value
-
-        result = self._submit(settle()).result()
-        self.loop = None
-        return result
-
-    def _returned(self, value: Any) -> None:
-        grant, context, task = self._grant, self._context, self._grant.task
-        if context._record.unmet and not (context._waiting or context.cancelled):
-            with suppress(StoredDataMismatch):
-                context._record.check_end()
-        if context._waiting is not None or context._record.fault is not None:
-            # The step may have swallowed the exception, so what it returns is not its result.
-            self._failed(Suspended())
-            return
-        complete = CompleteTask(
-            task.id, grant.fence, None, context._emitted, took_us=micros(time.monotonic() - self._began)
-        )
-        complete.expect, complete.refused = context._expected, context._refused
-        try:
-            if task.role not in FORWARD and isinstance(value, GeneratorType | AsyncGeneratorType):
-                raise DefinitionError(f"{self._function.what} gave a generator, so its code has not run.")
-            if type(value) is PreparationResult:
-                complete.result, complete.pages = value.result, value.pages
-                complete.model, complete.routes = value.model, value.routes
-            # Nothing reads what a compensation or a hook returns, so it is not kept and cannot fail one.
-            elif task.role in FORWARD:
-                what, limit = f"The result of step {task.node.name!r}", self._runner.host.max_result_bytes
-                if value is not None or task.role == "do":
-                    complete.result = self._program.results[task.node.name].encode(
-                        value, what, limit, "max_result_bytes"
-                    )
-        except BaseException as error:
-            # The effect has happened, and another attempt would only give the same result.
-            self._report(
-                FailTask(
-                    task.id,
-                    grant.fence,
-                    failure_of(error, self._runner.host.redactor, trace=False),
-                    hopeless=True,
-                )
-            )
-        else:
-            if self._runner.host.storage.artifacts.is_needed(complete.result):
-                # Not here, which may be the event loop.
-                self._runner.host.threads.submit(partial(self._stow, complete))
-            else:
-                self._deliver(complete)
-
-    def _stow(self, complete: CompleteTask) -> None:
-        try:
-            complete.result = self._runner.host.storage.artifacts.stow(complete.result)
-        except Exception as error:
-            self._report(
-                FailTask(
-                    complete.task, complete.fence, failure_of(error, self._runner.host.redactor, trace=False)
-                )
-            )
-        else:
-            self._deliver(complete)
-
-    def _failed(self, error: BaseException) -> None:
-        task, fence = self._grant.task.id, self._grant.fence
-        context, record = self._context, self._context._record
-        causes = [*map(record.explains, _leaves(error := record.fault or error))]
-        report: Report | None = None if record.fault else context._waiting
-        asked = [cause for cause in causes if isinstance(cause, RetryAfter)]
-        if report is None and len(asked) == len(causes):
-            widest = max((each.scope for each in asked), key=get_args(Scope).index)
-            report = DeferTask(
-                task, fence, max(each.duration for each in asked), widest, record.forgets(error)
-            )
-        is_held = all(isinstance(cause, HeldByFrozen) for cause in causes)
-        if report is None and (is_held or (len(causes) == 1 and self._was_timed_out_by_another(causes[0]))):
-            report = DeferTask(task, fence, 0, forgets=record.forgets(error), interrupted=True)
-        if report is not None and not context._refused:
-            self._deliver(report)
-            return
-        # Only a lone Permanent says that the attempt did nothing.
-        permanent = [isinstance(cause, Permanent) for cause in causes]
-        self._report(
-            FailTask(
-                task,
-                fence,
-                failure_of(causes[0] if len(causes) == 1 else error, self._runner.host.redactor),
-                permanent=all(permanent),
-                hopeless=any(permanent) or any(map(is_hopeless, causes)),
-                escalate=any(isinstance(cause, StoredDataMismatch) for cause in causes),
-                wait=next(filter(None, map(wait_behind, causes)), None),
-                forgets=() if record.fault else record.forgets(error),
-            )
-        )
-
-    def _was_timed_out_by_another(self, error: BaseException) -> bool:
-        """Whether a timeout of its own, such as an HTTP client's, passed as other code blocked the loop."""
-        timing = self.timing
-        if timing.held_up_s < BLOCKED_S or steady() - timing.held_up_at > _AFTERMATH_S or timing.has_blocked:
-            return False
-        is_final = isinstance(error, Permanent) or is_hopeless(error) or wait_behind(error)
-        if is_final or self.is_given_up or self._context._record.fault or not self._grant.may_run_again:
-            return False
-        cause: BaseException | None = error
-        for _ in range(_MAX_CAUSES):
-            if cause is None or isinstance(cause, TimeoutError):
-                break
-            cause = cause.__cause__ or cause.__context__
-        return isinstance(cause, TimeoutError)
-
-    def _report(self, fail: FailTask) -> None:
-        fail.refused = self._context._refused
-        grant, how = self._grant, f"{fail.error.type}: {fail.error.message!r}"
-        if self._future is not None and self._future.cancelled():
-            how = "it was cancelled, having lost its claim to a timeout, a lease expiry or an undo"
-        logger.info(
-            "%s of run %r failed on attempt %d: %s",
-            *(self._function.what, grant.state.id, grant.attempt, how),
-            extra=logs.fields_of(self._context),
-        )
-        self._deliver(fail)
-
-
-def _leaves(error: BaseException) -> list[BaseException]:
-    """A task group wraps what its tasks raise."""
+def _ungrouped(error: BaseException) -> list[BaseException]:
+    """Returns the exceptions inside an exception group, such as a task group raises, or else `[error]`."""
     leaves, pending, seen = [], [error], set()
     while pending:
         if id(each := pending.pop()) not in seen:

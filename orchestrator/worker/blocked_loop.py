@@ -1,138 +1,212 @@
-"""Keeps an async step that blocks the event loop from costing its neighbours their time or attempts."""
+"""This module detects an async step that blocks the event loop, and protects the other steps on that loop.
+
+The other steps lose neither time from their timeouts nor attempts.
+"""
 
 import logging
+import sys
+import traceback
+from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import Future
 
 from orchestrator.clock import steady
+from orchestrator.current_attempt import CurrentAttempt
 from orchestrator.engine.claimed_task import ClaimedTask
 from orchestrator.observability import logs
-from orchestrator.rules.commands import DeferTask, MoveTimeout, ReleaseTask, Report
+from orchestrator.rules.claims import DeferTask, MoveTimeout, ReleaseTask
+from orchestrator.rules.machine import TaskReport
 from orchestrator.worker.attempt import RunningAttempt
-from orchestrator.worker.event_loop import EventLoop, Loop
-from orchestrator.worker.loop_stalls import LOOK_EVERY_S, Stall
+from orchestrator.worker.event_loop import BLOCKED_S, EventLoop, Loop
 from orchestrator.worker.poller import Poller
-from orchestrator.worker.settings import Settings
+from orchestrator.worker.settings import WorkerSettings
 
 logger = logging.getLogger("orchestrator")
 
-# A neighbour's timeout is moved only when it is this near, so that most stalls write nothing.
-_NEAR_S = 3.0
-# An attempt that has begun waits a lease for its loop, and at least this long.
-_LEAST_PATIENCE_S = 5.0
+_SAMPLE_EVERY_S = 0.05
+# A longer gap between two samples may mean that the whole process was paused, so it counts as only this long.
+_LONGEST_GAP_S = 0.25
+_MAX_FRAMES = 8
+# A delayed attempt's timeout is moved only when it is this near, so that most stalls write no event.
+_TIMEOUT_MARGIN_S = 3.0
+# An attempt that has begun waits one lease for a blocked loop before it is released, and at least this long.
+_MIN_RELEASE_AFTER_S = 5.0
 _MAX_DOUBLINGS = 10
-# The worker sleeps briefly for this long after each async attempt begins, so that few have to wake it.
-_WATCH_S = 1.0
-# After this long behind a hung attempt, timeouts run again. Else one that cannot be moved would never end.
-_HOPELESS_S = 60.0
+# The worker keeps sampling for this long after an async attempt begins, so few attempts need to wake it.
+_KEEP_SAMPLING_S = 1.0
+# After this long behind a hung attempt, timeouts run again. Otherwise an attempt that cannot be released
+# would never end.
+_RESUME_TIMEOUTS_S = 60.0
+
+
+class LoopMonitor:
+    """A `LoopMonitor` samples one event loop, to measure its stalls and find the attempt that causes them.
+
+    It schedules a callback on the loop as a probe. A stall lasts for as long as that callback has not run.
+    """
+
+    def __init__(self, loop: Loop) -> None:
+        self.loop = loop
+        # The time between the last two samples if the loop was stalled throughout, and otherwise 0.
+        self.lost_s = 0.0
+        # The attempt whose code was running at the last sample. It is None for code outside any step.
+        self.blocker: CurrentAttempt | None = None
+        # One blocker has used at least `BLOCKED_S` of the current stall.
+        self.is_blocked = False
+        self._ms_by_blocker: Counter[object] = Counter()
+        self._probe: Future[None] | None = None
+        self._sampled_at = self._probed_at = 0.0
+
+    @property
+    def is_stalled(self) -> bool:
+        return self._probe is not None and not self._probe.done()
+
+    @property
+    def stall_s(self) -> float:
+        return self._sampled_at - self._probed_at
+
+    @property
+    def blocker_s(self) -> float:
+        """The current blocker's share of the stall. A loop that moves from step to step is only busy."""
+        return self._ms_by_blocker[self.blocker] / 1000
+
+    def sample(self) -> None:
+        now = steady()
+        if self.is_stalled:
+            self.lost_s, self.blocker = now - self._sampled_at, self.loop.running_attempt()
+            self._ms_by_blocker[self.blocker] += round(min(self.lost_s, _LONGEST_GAP_S) * 1000)
+            self.is_blocked |= self._ms_by_blocker[self.blocker] >= BLOCKED_S * 1000
+        else:
+            self.lost_s, self.blocker, self.is_blocked = 0, None, False
+            self._ms_by_blocker.clear()
+            self._probe, self._probed_at = self.loop.probe(), now
+        self._sampled_at = now
+
+    def describe_blocker(self) -> str:
+        if self.blocker is None:
+            return "Code outside any step"
+        fields = logs.fields_of(self.blocker)
+        return f"Step {fields['step']!r} of run {fields['run_id']!r}"
+
+    def format_stack(self) -> str:
+        """Returns the innermost frames of the loop's thread, as in a traceback."""
+        frame = sys._current_frames().get(self.loop.thread_id or 0)
+        return "".join(traceback.format_stack(frame, _MAX_FRAMES)).rstrip() if frame else ""
 
 
 class BlockedLoopGuard:
-    """Belongs to the worker's own thread. `may_move`: the application gives its steps no clients."""
+    """A `BlockedLoopGuard` extends the timeouts of attempts that wait for a blocked loop, or releases them.
+
+    It runs in the worker's own thread. `may_switch_loop` says that the application gives its steps no clients
+    that could be bound to the loop, so the worker may leave a blocked loop for a new one.
+    """
 
     def __init__(
-        self, settings: Settings, slots: Poller, loop: EventLoop, nudge: Callable[[], None], *, may_move: bool
+        self,
+        settings: WorkerSettings,
+        poller: Poller,
+        loop: EventLoop,
+        wake_worker: Callable[[], None],
+        *,
+        may_switch_loop: bool,
     ) -> None:
         self._settings = settings
-        self._slots = slots
+        self._poller = poller
         self._loop = loop
-        self._nudge = nudge
-        self._may_move = may_move
-        self._patience_s = max(settings.lease_s, _LEAST_PATIENCE_S)
-        self._stalls: dict[Loop, Stall] = {}
-        self._look_at = self._watch_until = 0.0
+        self._wake_worker = wake_worker
+        self._may_switch_loop = may_switch_loop
+        self._release_after_s = max(settings.lease_s, _MIN_RELEASE_AFTER_S)
+        self._monitors: dict[Loop, LoopMonitor] = {}
+        self._next_check_at = self._sample_until = 0.0
 
     def pause_s(self, longest_s: float) -> float:
-        """How long the worker may sleep before it calls `protect` again."""
-        is_watching = (
-            self._stalls or steady() < self._watch_until or (self._slots.held and self._loop.is_used)
-        )
-        return min(longest_s, LOOK_EVERY_S) if is_watching else longest_s
+        """Returns how long a worker that has used its event loop may sleep before it calls `check` again."""
+        is_sampling = self._monitors or self._poller.running or steady() < self._sample_until
+        return min(longest_s, _SAMPLE_EVERY_S) if is_sampling else longest_s
 
-    def watch(self) -> None:
-        """Called from any thread when an attempt has gone to the loop. It ends the worker's longer sleep."""
-        now, until = steady(), self._watch_until
-        self._watch_until = now + _WATCH_S
+    def on_async_attempt(self) -> None:
+        """Starts the sampling when an attempt has gone to the event loop. Safe in any thread."""
+        now, until = steady(), self._sample_until
+        self._sample_until = now + _KEEP_SAMPLING_S
         if now >= until:
-            self._nudge()
+            self._wake_worker()
 
-    def protect(self, *, is_leaving: bool) -> None:
-        """`is_leaving`: the worker is replacing itself, so nothing should wait for a blocked loop."""
-        if not self._loop.is_used or steady() < self._look_at:
+    def check(self, *, is_restarting: bool) -> None:
+        """Samples each loop in use, and protects the attempts that are waiting for a blocked one.
+
+        If the worker `is_restarting` its process, those attempts are released without further waiting.
+        """
+        if steady() < self._next_check_at:
             return
-        self._look_at = steady() + LOOK_EVERY_S / 2
-        held = [(grant, attempt) for grant, attempt in list(self._slots.held.items()) if attempt.loop]
-        loops = {attempt.loop for _, attempt in held if attempt.loop}
-        loops.update(loop for loop, stall in self._stalls.items() if stall.is_pending)
-        self._stalls = {loop: self._stalls.get(loop) or Stall(loop) for loop in loops}
-        for stall in self._stalls.values():
-            was_blocked = stall.is_blocked
-            stall.look()
-            if stall.is_blocked and not was_blocked:
-                self._on_blocked(stall)
-        self._admit(self._stalls.get(self._loop.current))
-        for grant, attempt in held:
-            found = self._stalls.get(attempt.loop) if attempt.loop else None
-            if found and (report := self._spare(grant, attempt, found, is_leaving)):
-                self._slots.incoming.append((grant, report))
+        self._next_check_at = steady() + _SAMPLE_EVERY_S / 2
+        running = [(claim, attempt) for claim, attempt in list(self._poller.running.items()) if attempt.loop]
+        loops = {attempt.loop for _, attempt in running if attempt.loop}
+        loops.update(loop for loop, monitor in self._monitors.items() if monitor.is_stalled)
+        self._monitors = {loop: self._monitors.get(loop) or LoopMonitor(loop) for loop in loops}
+        for monitor in self._monitors.values():
+            was_blocked = monitor.is_blocked
+            monitor.sample()
+            if monitor.is_blocked and not was_blocked:
+                self._on_blocked(monitor)
+        self._update_poller(self._monitors.get(self._loop.current))
+        for claim, attempt in running:
+            found = self._monitors.get(attempt.loop) if attempt.loop else None
+            if found and (report := self._protect(claim, attempt, found, is_restarting)):
+                self._poller.incoming.append((claim, report))
                 if isinstance(report, DeferTask):
                     attempt.abandon()
-                self._nudge()
+                self._wake_worker()
 
-    def _on_blocked(self, stall: Stall) -> None:
-        fields, stack = logs.fields_of(stall.holder), stall.stack()
-        has_moved = stall.loop is not self._loop.current or (self._may_move and self._loop.move())
+    def _on_blocked(self, monitor: LoopMonitor) -> None:
+        """Switches to a new loop if that is safe, and logs the code that is blocking."""
+        fields, stack = logs.fields_of(monitor.blocker), monitor.format_stack()
+        has_switched = monitor.loop is not self._loop.current or (
+            self._may_switch_loop and self._loop.switch()
+        )
         logger.warning(
             "%s has blocked the event loop of worker %r for %.1f s. %s Use a sync step or asyncio.to_thread "
             "for this call:\n%s",
-            *(_culprit(stall), self._settings.name, stall.length_s),
+            *(monitor.describe_blocker(), self._settings.name, monitor.stall_s),
             "Other async steps go to a new loop."
-            if has_moved
+            if has_switched
             else "Clients may be bound to that loop, so other async steps wait or go to other workers.",
             stack,
             extra=fields,
         )
 
-    def _admit(self, stall: Stall | None) -> None:
-        """Tells the slots whether async steps may be claimed, and whether that is worth waiting for."""
-        slots, is_blocked = self._slots, stall is not None and stall.is_blocked
-        slots.waits_for_loop &= is_blocked
-        slots.loop_is_hung = stall is not None and self._is_hung(stall, self._patience_s)
-        was_blocked, slots.loop_is_blocked = slots.loop_is_blocked, is_blocked
-        slots.blocked_by = _culprit(stall) if stall and is_blocked else None
-        if was_blocked and not is_blocked:
-            slots.doubt_emptiness()
+    def _update_poller(self, monitor: LoopMonitor | None) -> None:
+        """Tells the poller the state of the loop on which new async steps would run."""
+        if monitor is None or not monitor.is_blocked:
+            self._poller.set_loop_state("responsive")
+        else:
+            is_hung = self._is_blocker_hung(monitor, self._release_after_s)
+            self._poller.set_loop_state("hung" if is_hung else "blocked", monitor.describe_blocker())
 
-    def _is_hung(self, stall: Stall, after_s: float) -> bool:
-        hung = self._slots.hung.values()
-        return stall.length_s > after_s and any(attempt.ctx is stall.holder for attempt in hung)
+    def _is_blocker_hung(self, monitor: LoopMonitor, after_s: float) -> bool:
+        hung = self._poller.hung.values()
+        return monitor.stall_s > after_s and any(attempt.ctx is monitor.blocker for attempt in hung)
 
-    def _spare(
-        self, grant: ClaimedTask, attempt: RunningAttempt, stall: Stall, is_leaving: bool
-    ) -> Report | None:
-        task, timing = grant.task, attempt.timing
+    def _protect(
+        self, claim: ClaimedTask, attempt: RunningAttempt, monitor: LoopMonitor, is_restarting: bool
+    ) -> TaskReport | None:
+        """Credits an attempt with the time that it has lost, and returns the command to record, if any."""
+        task, timeout = claim.task, attempt.timeout
         if attempt.is_given_up:
             return None
-        is_held_up = stall.lost_s > 0 and attempt.ctx is not stall.holder
-        is_counted = is_held_up and not self._is_hung(stall, _HOPELESS_S)
-        if is_counted:
-            timing.held_up_s += stall.lost_s
-            timing.held_up_at = steady()
-        elif stall.is_blocked and not is_held_up:
-            timing.has_blocked = True
-        if is_held_up and stall.is_blocked:
+        is_delayed = monitor.lost_s > 0 and attempt.ctx is not monitor.blocker
+        is_credited = is_delayed and not self._is_blocker_hung(monitor, _RESUME_TIMEOUTS_S)
+        if is_credited:
+            timeout.delay_s += monitor.lost_s
+            timeout.delayed_at = steady()
+        elif monitor.is_blocked and not is_delayed:
+            timeout.has_blocked_loop = True
+        if is_delayed and monitor.is_blocked:
             if attempt.withdraw():
-                return ReleaseTask(task.id, grant.fence)
-            # It doubles, or frequent blocks would never let a long step finish.
-            patience_s = self._patience_s * 2 ** min(task.deferrals, _MAX_DOUBLINGS)
-            if (is_leaving or stall.holder_s > patience_s) and grant.may_run_again and attempt.is_on_loop:
-                return DeferTask(task.id, grant.fence, 0, interrupted=True)
-        if timing.move(_NEAR_S, is_held_up=is_counted):
-            return MoveTimeout(task.id, grant.fence, timing.left_s)
+                return ReleaseTask(task.id, claim.fence)
+            # The wait doubles with each release, or frequent blocks would never let a long step finish.
+            limit_s = self._release_after_s * 2 ** min(task.deferrals, _MAX_DOUBLINGS)
+            if (is_restarting or monitor.blocker_s > limit_s) and claim.may_run_again and attempt.is_on_loop:
+                return DeferTask(task.id, claim.fence, 0, interrupted=True)
+        if timeout.update(_TIMEOUT_MARGIN_S, is_delayed=is_credited):
+            return MoveTimeout(task.id, claim.fence, timeout.left_s)
         return None
-
-
-def _culprit(stall: Stall) -> str:
-    if stall.holder is None:
-        return "Code outside any step"
-    fields = logs.fields_of(stall.holder)
-    return f"Step {fields['step']!r} of run {fields['run_id']!r}"

@@ -12,7 +12,7 @@ from orchestrator.engine.group_commit import Engine
 from orchestrator.errors import NotFound, nearest
 from orchestrator.observability.error_text import Redactor
 from orchestrator.queries import queues
-from orchestrator.rules.commands import Report
+from orchestrator.rules.machine import TaskReport
 from orchestrator.saga.fact import FactTypes
 from orchestrator.saga.registry import Registry
 from orchestrator.saga.view import View
@@ -49,12 +49,12 @@ class AppConfig:
 
         An unknown queue is not an error, because the sagas that use it may be deployed later.
         """
-        if (hint := self._hint_if_unknown(queue, queues.with_tasks_or_settings)) is not None:
+        if (hint := self._hint_if_unknown(queue, queues.configured_or_planned_names)) is not None:
             logger.warning("%s queue %r, which no saga, task or setting names.%s", what, queue, hint)
 
     def require_queue(self, queue: str) -> None:
         """Raises `NotFound` if no saga, task, setting or worker names the queue."""
-        if (hint := self._hint_if_unknown(queue, queues.existing)) is not None:
+        if (hint := self._hint_if_unknown(queue, queues.known_names)) is not None:
             raise NotFound(
                 f"There is no queue named {queue!r}: no saga, task, setting or worker names it.{hint}"
             )
@@ -84,7 +84,7 @@ class WorkerServices:
     # What the application's lifespan yielded, or else the application's `deps`.
     deps: Any
     # Hands the outcome of an attempt to the worker, which records it.
-    deliver: Callable[[ClaimedTask, Report], None]
+    deliver: Callable[[ClaimedTask, TaskReport], None]
     # Asks the worker to write its attempts' progress soon.
     on_progress: Callable[[], None]
     leaks: ThreadLeakReporter | None = None

@@ -1,6 +1,7 @@
-"""Lets a task that may be what kills its workers have its last attempt alone in the process.
+"""This module runs the last attempt of a task that is suspected of crashing workers alone in its process.
 
-Each crash costs every task in the process an attempt, so a killer's neighbours would run out with it.
+A crash costs every task in the process one attempt. Without isolation, the tasks that run beside a
+crashing task would use up their attempts together with it.
 """
 
 import os
@@ -11,95 +12,105 @@ from orchestrator.clock import steady
 from orchestrator.engine.claimed_task import Admission, ClaimedTask
 from orchestrator.rules.failures import has_attempts
 
-_LEAST_PATIENCE_S = 10.0
+# A suspect task waits one lease for the process to become idle, and at least this long.
+_MIN_WAIT_S = 10.0
 
 
 class IsolationGate:
-    """The workers of one process."""
+    """An `IsolationGate` pauses a process's claims while a task suspected of crashing it runs alone."""
 
     def __init__(self) -> None:
-        self.empty()
+        self.reset()
 
-    def empty(self) -> None:
+    def reset(self) -> None:
         self.lock = threading.Lock()
-        self.seats: tuple[IsolationTicket, ...] = ()
-        # The worker that has such a task, or waits to. No other claims meanwhile.
-        self.taker: IsolationTicket | None = None
+        self.tickets: tuple[IsolationTicket, ...] = ()
+        # The ticket of the worker that runs a suspect task, or is waiting to.
+        self.owner: IsolationTicket | None = None
 
     def claims(self) -> list[ClaimedTask]:
-        # Copies, since other threads change them.
-        return [grant for seat in self.seats for grant in list(seat.held)]
+        """Returns the claims of all the workers in the process."""
+        # Each worker's claims are copied, because other threads change them.
+        return [claim for ticket in self.tickets for claim in list(ticket.claims)]
 
 
 class IsolationTicket:
-    """One worker's part in it. `held` has the worker's claims."""
+    """An `IsolationTicket` decides when one worker may claim a task suspected of crashing workers."""
 
-    def __init__(self, room: IsolationGate, held: Collection[ClaimedTask], lease_s: float) -> None:
-        # Its transaction may have won claims that are not in `held` yet.
+    def __init__(self, gate: IsolationGate, claims: Collection[ClaimedTask], lease_s: float) -> None:
+        # A live view of the worker's claims.
+        self.claims = claims
+        # The worker's current transaction may have won claims that are not in `claims` yet.
         self.is_claiming = False
-        self.held = held
-        self._room = room
-        self._patience_s = max(lease_s, _LEAST_PATIENCE_S)
-        self._since = 0.0
-        self._has_asked = False
-        self._alone: ClaimedTask | None = None
-        self._in_the_way: set[ClaimedTask] = set()
-        self._waits_in_vain = 0
+        self._gate = gate
+        self._wait_s = max(lease_s, _MIN_WAIT_S)
+        self._waiting_since = 0.0
+        # The worker's current transaction has found a suspect task, and needs the gate for it.
+        self._needs_gate = False
+        self._suspect: ClaimedTask | None = None
+        # The claims on their last attempt that outlasted the latest wait, and how many waits have ended so.
+        self._blockers: set[ClaimedTask] = set()
+        self._failed_waits = 0
 
     @property
     def may_claim(self) -> bool:
-        taker = self._room.taker
-        return taker is None or (taker is self and self._alone not in self.held)
+        """Whether the gate lets this worker claim tasks now."""
+        owner = self._gate.owner
+        return owner is None or (owner is self and self._suspect not in self.claims)
 
-    def enter(self) -> None:
-        with self._room.lock:
-            self._room.seats += (self,)
+    def register(self) -> None:
+        with self._gate.lock:
+            self._gate.tickets += (self,)
 
-    def leave(self) -> None:
-        with self._room.lock:
-            self._room.seats = tuple(seat for seat in self._room.seats if seat is not self)
-        self._give_way()
+    def unregister(self) -> None:
+        with self._gate.lock:
+            self._gate.tickets = tuple(ticket for ticket in self._gate.tickets if ticket is not self)
+        self._release_gate()
 
-    def admits(self, won: list[ClaimedTask]) -> Admission:
-        """What to do about such a task, in a transaction that has `won` these so far.
+    def admit_suspect(self, won: list[ClaimedTask]) -> Admission:
+        """Decides whether to claim a suspect task now, to wait for an idle process, or to pass over the task.
 
-        A step may run for hours. So in the end the task runs beside those that can afford to lose an attempt.
-        If one cannot, other work goes on until that ends, and the next wait is twice as long.
+        `won` has the claims that the current transaction has made so far. A step may run for hours, so after
+        a limited wait the suspect runs beside the tasks that can afford to lose an attempt. If a task cannot,
+        other work continues until that task ends, and the next wait is twice as long.
         """
-        room = self._room
-        if not self._in_the_way.isdisjoint([*won, *room.claims()]):
+        gate = self._gate
+        if not self._blockers.isdisjoint([*won, *gate.claims()]):
             return "pass"
-        self._in_the_way.clear()
-        with room.lock:
-            if room.taker not in (None, self):
+        self._blockers.clear()
+        with gate.lock:
+            if gate.owner not in (None, self):
                 return "wait"
-            if room.taker is None or self._alone is not None:
-                room.taker, self._since, self._alone = self, steady(), None
-        self._has_asked = True
-        if any(seat.is_claiming for seat in room.seats if seat is not self):
+            if gate.owner is None or self._suspect is not None:
+                gate.owner, self._waiting_since, self._suspect = self, steady(), None
+        self._needs_gate = True
+        if any(ticket.is_claiming for ticket in gate.tickets if ticket is not self):
             return "wait"
-        running = [*won, *room.claims()]
-        if running and steady() - self._since < self._patience_s * 2**self._waits_in_vain:
+        running = [*won, *gate.claims()]
+        if running and steady() - self._waiting_since < self._wait_s * 2**self._failed_waits:
             return "wait"
-        self._in_the_way = {grant for grant in running if not has_attempts(grant.task)}
-        self._waits_in_vain = self._waits_in_vain + 1 if self._in_the_way else 0
-        self._has_asked = not self._in_the_way
-        return "pass" if self._in_the_way else "now"
+        self._blockers = {claim for claim in running if not has_attempts(claim.task)}
+        self._failed_waits = self._failed_waits + 1 if self._blockers else 0
+        self._needs_gate = not self._blockers
+        return "pass" if self._blockers else "now"
 
-    def took(self, grants: list[ClaimedTask]) -> None:
-        """After each commit, once its claims are in `held`."""
-        if self._room.taker is self:
-            self._alone = next((grant for grant in grants if grant.is_alone), self._alone)
-            if not (self._has_asked or self._alone in self.held):
-                self._give_way()
-        self.is_claiming = self._has_asked = False
+    def on_owner_commit(self, won: list[ClaimedTask]) -> None:
+        """Releases the gate unless the worker runs a suspect task or still waits to.
 
-    def _give_way(self) -> None:
-        if self._room.taker is self:
-            self._room.taker = self._alone = None
+        The gate's owner calls this after each poll, once the claims that it has `won` are in `claims`.
+        """
+        self._suspect = next((claim for claim in won if claim.is_alone), self._suspect)
+        if not (self._needs_gate or self._suspect in self.claims):
+            self._release_gate()
+        self._needs_gate = False
+
+    def _release_gate(self) -> None:
+        if self._gate.owner is self:
+            self._gate.owner = self._suspect = None
 
 
+# The gate that the workers of this process share.
 PROCESS = IsolationGate()
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=PROCESS.empty)
+    os.register_at_fork(after_in_child=PROCESS.reset)

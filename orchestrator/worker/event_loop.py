@@ -1,15 +1,7 @@
-"""The event loop on which one worker runs async code.
+"""This module provides the event loop on which workers run async code, and keeps steps from breaking it.
 
-MERGED: The event loop that all workers of a process share. It outlasts them, as the clients bound to it do.
-
-MERGED: Keeps the tasks that a step creates from ending the caller's event loop.
-
-asyncio lets SystemExit and KeyboardInterrupt out of a task and out of the loop. Our own loop is started
-again after that, but a borrowed one is not ours to start.
-
-MERGED: The threads behind `asyncio.to_thread` on our event loop.
-
-In asyncio's own pool, one step's hung calls would take every thread, and keep the process from exiting.
+A worker either borrows its caller's loop or uses the one loop that the whole process shares. The shared loop
+outlasts the workers, because the clients that are bound to it do.
 """
 
 import asyncio
@@ -17,6 +9,7 @@ import atexit
 import gc
 import logging
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Coroutine, Generator, Iterator
@@ -26,56 +19,77 @@ from contextvars import Context, copy_context
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, ParamSpec, TypeVar
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet, ref
 
 from orchestrator import current_attempt
 from orchestrator.clock import steady
+from orchestrator.current_attempt import CurrentAttempt
 from orchestrator.worker import threads
 from orchestrator.worker.threads import ThreadPool
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# As many as asyncio gives to a whole loop.
+logger = logging.getLogger("orchestrator")
+
+# Each attempt may use as many threads for `asyncio.to_thread` as asyncio gives to a whole loop.
 THREADS_PER_ATTEMPT = min(32, (os.cpu_count() or 1) + 4)
+# A loop counts as blocked once one piece of code has kept it for this long.
+BLOCKED_S = 1.0
+# At exit, cancelled tasks get this long to end.
+_SHUTDOWN_S = 2.0
+# A new worker waits this long for a loop that an earlier worker left blocked.
+_RECOVERY_S = 10.0
+_RETIRED_POLL_S = 1.0
+# Objects of these types work only on the loop that first used them.
+_LOOP_BOUND_TYPES = asyncio.BaseTransport, asyncio.Lock, asyncio.Semaphore, asyncio.Event, asyncio.Queue
+
+# The attempt that each asyncio task belongs to. The reference is weak because an attempt refers to its tasks.
+_task_owners: "WeakKeyDictionary[asyncio.Task[Any], ref[CurrentAttempt]]" = WeakKeyDictionary()
 
 
 @dataclass(slots=True)
-class _Share:
+class _AttemptCalls:
+    """An `_AttemptCalls` holds one attempt's queued executor calls, and counts the threads serving them."""
+
     threads: int = 0
     calls: deque[tuple[Future[Any], Callable[[], Any]]] = field(default_factory=deque)
 
 
-class Executor(ThreadPoolExecutor):
-    """Gives each attempt daemon threads of its own. asyncio accepts only a subclass of this base."""
+class _PerAttemptExecutor(ThreadPoolExecutor):
+    """This executor runs the `asyncio.to_thread` calls of each attempt on daemon threads of its own.
+
+    In asyncio's default pool, one step's hung calls would take every thread and keep the process from
+    exiting. The base class is there only because asyncio accepts no other type.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self._daemons = ThreadPool()
-        self._shares: dict[object, _Share] = {}
-        self._shares_lock = threading.Lock()
+        self._by_attempt: dict[object, _AttemptCalls] = {}
+        self._calls_lock = threading.Lock()
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         future: Future[T] = Future()
         attempt = current_attempt.current.get()
-        threads.note_call(future)
-        with self._shares_lock:
-            share = self._shares.setdefault(attempt, _Share())
-            share.calls.append((future, partial(fn, *args, **kwargs)))
-            if share.threads < THREADS_PER_ATTEMPT:
-                self._daemons.submit(partial(self._serve, attempt, share))
-                share.threads += 1
+        threads.track_executor_call(future)
+        with self._calls_lock:
+            own = self._by_attempt.setdefault(attempt, _AttemptCalls())
+            own.calls.append((future, partial(fn, *args, **kwargs)))
+            if own.threads < THREADS_PER_ATTEMPT:
+                self._daemons.submit(partial(self._serve, attempt, own))
+                own.threads += 1
         return future
 
-    def _serve(self, attempt: object, share: _Share) -> None:
+    def _serve(self, attempt: object, own: _AttemptCalls) -> None:
         while True:
-            with self._shares_lock:
-                if not share.calls:
-                    share.threads -= 1
-                    if not share.threads:
-                        del self._shares[attempt]
+            with self._calls_lock:
+                if not own.calls:
+                    own.threads -= 1
+                    if not own.threads:
+                        del self._by_attempt[attempt]
                     return
-                future, call = share.calls.popleft()
+                future, call = own.calls.popleft()
             if future.set_running_or_notify_cancel():
                 try:
                     future.set_result(Context().run(call))
@@ -84,7 +98,12 @@ class Executor(ThreadPoolExecutor):
 
 
 class GuardedCoroutine(Coroutine[Any, Any, Any]):
-    """Stands for a coroutine, and raises those two errors inside a group, which asyncio lets be."""
+    """This wrapper keeps a coroutine's `SystemExit` or `KeyboardInterrupt` from ending a borrowed loop.
+
+    asyncio lets those two errors out of a task and out of the loop. A loop of our own is then restarted, but
+    a caller's loop cannot be. So the wrapper raises them inside an exception group, which asyncio treats as
+    an ordinary error.
+    """
 
     def __init__(self, inner: Any) -> None:
         self.inner = inner
@@ -106,8 +125,11 @@ class GuardedCoroutine(Coroutine[Any, Any, Any]):
         self.inner.close()
 
 
-class _Factory:
-    """Leaves every task that no step creates to the factory that the loop had."""
+class _GuardingTaskFactory:
+    """This task factory wraps the coroutines of a step's tasks in `GuardedCoroutine`.
+
+    It leaves the creation of each task to the factory that the loop had before.
+    """
 
     def __init__(self, earlier: Callable[..., Any] | None) -> None:
         self._earlier = earlier
@@ -115,15 +137,33 @@ class _Factory:
     def __call__(self, loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> Any:
         if current_attempt.current.get() is not None and isinstance(coroutine, Coroutine):
             coroutine = GuardedCoroutine(coroutine)
-        if self._earlier is None:
-            return asyncio.Task(coroutine, loop=loop, **options)
-        return self._earlier(loop, coroutine, **options)
+        return _create_task(loop, coroutine, self._earlier, **options)
 
 
-def guard(loop: asyncio.AbstractEventLoop) -> None:
-    """It stays in place after the worker, since a step's tasks may too."""
-    if not isinstance(earlier := loop.get_task_factory(), _Factory):
-        loop.set_task_factory(_Factory(earlier))
+def _create_task(
+    loop: asyncio.AbstractEventLoop, coroutine: Any, factory: Callable[..., Any] | None = None, **options: Any
+) -> Any:
+    """Creates an asyncio task, and assigns it to the attempt whose context variables it inherits."""
+    task = factory(loop, coroutine, **options) if factory else asyncio.Task(coroutine, loop=loop, **options)
+    variables = options.get("context")
+    attempt = current_attempt.current.get() if variables is None else variables.get(current_attempt.current)
+    assign_task(task, attempt)
+    return task
+
+
+def assign_task(task: "asyncio.Task[Any] | None", attempt: CurrentAttempt | None) -> None:
+    """Records which attempt an asyncio task belongs to, for `Loop.running_attempt`.
+
+    Only Python 3.11 needs the record, because it has no `Task.get_context`.
+    """
+    if sys.version_info < (3, 12) and task is not None and attempt is not None:
+        _task_owners[task] = ref(attempt)
+
+
+def _guard_tasks(loop: asyncio.AbstractEventLoop) -> None:
+    """Installs `_GuardingTaskFactory` on a loop. It stays after the worker ends, as a step's tasks may."""
+    if not isinstance(earlier := loop.get_task_factory(), _GuardingTaskFactory):
+        loop.set_task_factory(_GuardingTaskFactory(earlier))
 
 
 def _resume(method: Callable[..., Any], *arguments: Any) -> Any:
@@ -133,18 +173,8 @@ def _resume(method: Callable[..., Any], *arguments: Any) -> Any:
         raise BaseExceptionGroup(f"A step's task raised {type(error).__name__}.", [error]) from None
 
 
-logger = logging.getLogger("orchestrator")
-
-# At exit, cancelled tasks get this long to end.
-_SHUTDOWN_S = 2.0
-# A new worker waits this long for a loop that an earlier one left blocked.
-_RECOVERY_S = 10.0
-_RETIRED_POLL_S = 1.0
-_BINDING = asyncio.BaseTransport, asyncio.Lock, asyncio.Semaphore, asyncio.Event, asyncio.Queue
-
-
 class Loop:
-    """An event loop: the caller's, or else one of ours, whose thread starts on first use."""
+    """A `Loop` wraps one asyncio event loop: a borrowed one, or our own, whose thread starts on first use."""
 
     def __init__(self, borrowed: asyncio.AbstractEventLoop | None = None) -> None:
         self.is_borrowed = borrowed is not None
@@ -152,19 +182,21 @@ class Loop:
         self.thread_id = threading.get_ident() if borrowed and borrowed is _running_loop() else None
         # The workers that may still submit to it.
         self.users: WeakSet[object] = WeakSet()
-        # A `probe` that it had not answered when a worker ended.
-        self.unanswered: Future[None] | None = None
+        # The `probe` that the last worker sent as it ended. While that is pending, the loop is blocked.
+        self.last_probe: Future[None] | None = None
         self._thread: threading.Thread | None = None
         self._lock = threading.Lock()
         self._is_closing = False
 
     def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        """Runs a coroutine on the loop, from any thread."""
         with self._lock:
             if self.loop is None:
                 self.loop = asyncio.new_event_loop()
-                # So that `asyncio.sleep` still ends while freezegun holds the clock.
+                # With this clock, `asyncio.sleep` still ends while freezegun has frozen the time.
                 self.loop.time = steady  # type: ignore[method-assign]
-                self.loop.set_default_executor(Executor())
+                self.loop.set_default_executor(_PerAttemptExecutor())
+                self.loop.set_task_factory(_create_task)
                 self._thread = threading.Thread(
                     target=self._serve, args=(self.loop,), name="orchestrator-async", daemon=True
                 )
@@ -173,7 +205,7 @@ class Loop:
         return asyncio.run_coroutine_threadsafe(coroutine, self.loop)
 
     def probe(self) -> Future[None]:
-        """Gives a future that is done as soon as the loop has had a turn."""
+        """Returns a future that is done as soon as the loop has run a callback."""
         answered: Future[None] = Future()
 
         def answer() -> None:
@@ -181,26 +213,37 @@ class Loop:
             answered.set_result(None)
 
         if self.loop is not None:
-            # A closed loop holds up nothing.
+            # A closed loop raises, and does not count as blocked.
             with suppress(RuntimeError):
                 self.loop.call_soon_threadsafe(answer)
                 return answered
         answered.set_result(None)
         return answered
 
+    def running_attempt(self) -> CurrentAttempt | None:
+        """Returns the attempt whose asyncio task the loop is running right now. Safe in any thread."""
+        if self.loop is None or (task := asyncio.current_task(self.loop)) is None:
+            return None
+        if sys.version_info >= (3, 12):
+            return task.get_context().get(current_attempt.current)
+        owner = _task_owners.get(task)
+        return None if owner is None else owner()
+
     def has_clients(self) -> bool:
-        """Whether a connection, lock or queue in this process is bound to it, or may yet be."""
+        """Returns whether a connection, lock or queue in this process is bound to the loop, or may yet be."""
         gc.collect()
         for each in gc.get_objects():
-            # asyncio has no public way to ask an object for its loop. A lock has none until it is contended.
-            if issubclass(type(each), _BINDING):
-                loop = getattr(each, "_loop", None)
-                if loop is self.loop or (loop is None and not isinstance(each, asyncio.BaseTransport)):
+            if issubclass(type(each), _LOOP_BOUND_TYPES):
+                # asyncio cannot be asked for an object's loop, so this looks at what the object refers to.
+                referents = [*gc.get_referents(each), *getattr(each, "__dict__", {}).values()]
+                loops = [one for one in referents if issubclass(type(one), asyncio.AbstractEventLoop)]
+                # A lock or a queue has no loop until something has had to wait for it.
+                if self.loop in loops or not (loops or isinstance(each, asyncio.BaseTransport)):
                     return True
         return False
 
     def retire(self) -> None:
-        """Close it once it has no task and no user left."""
+        """Closes the loop once it has no task and no worker left."""
 
         def close_if_unused(loop: asyncio.AbstractEventLoop) -> None:
             if self.users or asyncio.all_tasks(loop):
@@ -212,7 +255,7 @@ class Loop:
             self.loop.call_soon_threadsafe(close_if_unused, self.loop)
 
     def close(self) -> None:
-        """Cancel its tasks and close it. A step that blocks it delays this only briefly."""
+        """Cancels the loop's tasks and closes it. A step that blocks the loop delays this only briefly."""
         if self.loop is not None and self._thread is not None:
             with suppress(RuntimeError):
                 self.loop.call_soon_threadsafe(self._stop, self.loop)
@@ -243,24 +286,24 @@ class Loop:
 
 
 class SharedLoop:
-    """Holds the loop that a new worker gets."""
+    """A `SharedLoop` holds the event loop that the workers of a process share, and replaces it if blocked."""
 
     def __init__(self) -> None:
         self._inherited: list[Loop] = []
         self._lock = threading.Lock()
         self._loop = Loop()
 
-    def join(self, user: object) -> Loop:
-        """Gives the loop to a new worker, or another one if it has stayed blocked since an earlier worker."""
+    def acquire(self, user: object) -> Loop:
+        """Returns the loop for a new worker. A loop that an earlier worker left blocked is replaced first."""
         loop = self._loop
-        if loop.unanswered is not None and not wait([loop.unanswered], _RECOVERY_S).done:
+        if loop.last_probe is not None and not wait([loop.last_probe], _RECOVERY_S).done:
             return self.replace(loop, user)
         with self._lock:
             self._loop.users.add(user)
             return self._loop
 
     def replace(self, blocked: Loop, user: object) -> Loop:
-        """Gives the loop that follows a blocked one. Another worker may have made it already."""
+        """Returns the successor of a blocked loop, which another worker may have created already."""
         with self._lock:
             if self._loop is blocked:
                 self._loop = Loop()
@@ -270,13 +313,14 @@ class SharedLoop:
             return self._loop
 
     def is_running_here(self) -> bool:
+        """Returns whether the calling code runs on the shared loop."""
         return self._loop.loop is not None and self._loop.loop is _running_loop()
 
     def close(self) -> None:
         self._loop.close()
 
     def renew_after_fork(self) -> None:
-        # The parent's is kept, since closing it would take the parent's sockets out of their shared epoll.
+        # The parent's loop is kept open, since closing it would remove the parent's sockets from their epoll.
         self._inherited.append(self._loop)
         self._lock, self._loop = threading.Lock(), Loop()
 
@@ -296,50 +340,52 @@ if hasattr(os, "register_at_fork"):
 
 
 class EventLoop:
-    """Borrows the caller's loop if there is one. Otherwise it uses the one that the process shares."""
+    """An `EventLoop` gives one worker its loop: the caller's if there is one, or else the shared loop."""
 
     def __init__(self, borrowed: asyncio.AbstractEventLoop | None) -> None:
         self.is_used = False
         if borrowed is not None:
-            guard(borrowed)
-        # An async step that calls `run` holds the shared loop until that returns.
+            _guard_tasks(borrowed)
+        # An async step that calls `app.run` blocks the shared loop, so that run's worker needs its own.
         self._is_private = borrowed is None and SHARED.is_running_here()
-        self.current = Loop(borrowed) if borrowed or self._is_private else SHARED.join(self)
+        self.current = Loop(borrowed) if borrowed or self._is_private else SHARED.acquire(self)
 
     def submit(self, coroutine: Coroutine[Any, Any, T], loop: Loop | None = None) -> Future[T]:
+        """Runs a coroutine on `loop`, or else on the worker's current loop."""
         self.is_used = True
         return (loop or self.current).submit(coroutine)
 
-    def move(self) -> bool:
-        """Leave a blocked loop for a new one, unless that could break a client. Returns whether it did."""
+    def switch(self) -> bool:
+        """Leaves a blocked loop for a new one, unless that could break a client. Returns whether it did."""
         if self.current.is_borrowed or self._is_private or self.current.has_clients():
             return False
         self.current = SHARED.replace(self.current, self)
         return True
 
     @contextmanager
-    def holding(self, manager: AbstractAsyncContextManager[T]) -> Iterator[T]:
-        """For a thread. One task both enters and leaves, as task groups, cancel scopes and tokens require.
+    def enter_async(self, manager: AbstractAsyncContextManager[T]) -> Iterator[T]:
+        """Lets a thread use an async context manager, which is entered and exited on the event loop.
 
-        The thread sees the context variables that the manager sets, and the manager the thread's error.
+        One asyncio task does both, as task groups, cancel scopes and context tokens require. The thread sees
+        the context variables that the manager sets, and the manager sees the thread's error.
         """
-        inside: Future[tuple[T, Context]] = Future()
-        leave: Future[tuple[Any, Any, Any]] = Future()
+        entered: Future[tuple[T, Context]] = Future()
+        exit_with: Future[tuple[Any, Any, Any]] = Future()
 
-        async def hold() -> None:
-            inside.set_result((await manager.__aenter__(), copy_context()))
+        async def enter_and_exit() -> None:
+            entered.set_result((await manager.__aenter__(), copy_context()))
             error: tuple[Any, Any, Any] = None, None, None
             try:
-                error = await asyncio.wrap_future(leave)
+                error = await asyncio.wrap_future(exit_with)
             finally:
                 await manager.__aexit__(*error)
 
-        holder: Future[Any] = self.submit(hold())
-        wait([inside, holder], return_when=FIRST_COMPLETED)
-        if not inside.done():
-            holder.result()
-        value, variables = inside.result()
-        tokens = [variable.set(held) for variable, held in variables.items()]
+        task: Future[Any] = self.submit(enter_and_exit())
+        wait([entered, task], return_when=FIRST_COMPLETED)
+        if not entered.done():
+            task.result()
+        value, variables = entered.result()
+        tokens = [variable.set(setting) for variable, setting in variables.items()]
         raised: tuple[Any, Any, Any] = None, None, None
         try:
             yield value
@@ -349,13 +395,14 @@ class EventLoop:
         finally:
             for token in tokens:
                 token.var.reset(token)
-            if not leave.cancelled():
-                leave.set_result(raised)
-            holder.result()
+            if not exit_with.cancelled():
+                exit_with.set_result(raised)
+            task.result()
 
     def close(self) -> None:
+        """Gives up the worker's use of its loop. The shared loop keeps running."""
         self.current.users.discard(self)
         if self._is_private:
             self.current.close()
         elif self.is_used and not self.current.is_borrowed:
-            self.current.unanswered = self.current.probe()
+            self.current.last_probe = self.current.probe()

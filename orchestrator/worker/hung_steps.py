@@ -1,4 +1,4 @@
-"""A thread cannot be killed, so a worker with too many that hang finishes its work and gets a new process."""
+"""This module restarts a worker's process when too many steps hang, since a thread cannot be killed."""
 
 import logging
 import os
@@ -13,88 +13,98 @@ from orchestrator.clock import steady
 from orchestrator.rules.failures import has_attempts
 from orchestrator.text import counted
 from orchestrator.worker.poller import Poller
-from orchestrator.worker.settings import Settings
-from orchestrator.worker.shutdown import prepare_to_vanish
+from orchestrator.worker.settings import WorkerSettings
+from orchestrator.worker.shutdown import clean_up_before_exit
 
 logger = logging.getLogger("orchestrator")
 
-# It bears as many as it has slots, and at least this many.
-_FEW_HUNG = 8
-# Its running steps get this long to finish, and then its lifespan this long.
+# A worker tolerates as many hung attempts as it has slots, and at least this many.
+_MIN_HUNG_LIMIT = 8
+# Before a restart, the running steps get this long to finish, and then the lifespan gets this long to exit.
 _DRAIN_S = 60.0
 _CLEAN_UP_S = 10.0
 
 
-class Replacement:
-    """`replace` gets the new process. It is None in a user's own program, which is not ours to restart."""
+class ProcessRestarter:
+    """A `ProcessRestarter` drains a worker that has too many hung attempts, and then restarts its process.
 
-    def __init__(self, settings: Settings, slots: Poller, replace: Callable[[], object] | None) -> None:
+    `restart` does the restarting. It is None for a worker inside a user's own program, which only gets a
+    warning in its log.
+    """
+
+    def __init__(
+        self, settings: WorkerSettings, poller: Poller, restart: Callable[[], object] | None
+    ) -> None:
+        # When the worker was found to have too many hung attempts.
+        self.triggered_at: float | None = None
         self._settings = settings
-        self._slots = slots
-        self._replace = replace
-        self._worn_out_at: float | None = None
+        self._poller = poller
+        self._restart = restart
         self._cleaned_up = threading.Event()
-        self._thread = threading.Thread(target=self._carry_out, name="orchestrator-replace", daemon=True)
+        self._thread = threading.Thread(
+            target=self._restart_after_clean_up, name="orchestrator-replace", daemon=True
+        )
 
     @property
     def is_due(self) -> bool:
-        return self._replace is not None and self._worn_out_at is not None
+        return self._restart is not None and self.triggered_at is not None
 
-    def consider(self) -> None:
-        slots = self._slots
-        if self._worn_out_at is None:
-            if slots.hung and (
-                len(slots.hung) > max(self._settings.concurrency, _FEW_HUNG) or self._is_blocked()
-            ):
-                self._wear_out()
-        elif self._replace and steady() - self._worn_out_at > _DRAIN_S:
-            # What is on a blocked event loop will never finish.
-            held = list(slots.held.items())
-            blocked = {attempt.loop for attempt in slots.hung.values() if attempt.finds_loop_blocked()}
-            if all(has_attempts(grant.task) or attempt.loop in blocked for grant, attempt in held):
-                slots.finished = True
+    def check(self) -> None:
+        """Drains the worker if too many attempts hang, and ends the draining if that takes too long."""
+        poller = self._poller
+        if self.triggered_at is None:
+            limit = max(self._settings.concurrency, _MIN_HUNG_LIMIT)
+            # One async step that blocks the event loop is enough, because it holds up all the others.
+            if len(poller.hung) > limit or self._is_loop_blocked():
+                self._trigger()
+        elif self._restart and steady() - self.triggered_at > _DRAIN_S:
+            # A task's last attempt is still waited for, unless a blocked event loop keeps it from finishing.
+            running = list(poller.running.items())
+            blocked = {attempt.loop for attempt in poller.hung.values() if attempt.is_loop_blocked()}
+            if all(has_attempts(claim.task) or attempt.loop in blocked for claim, attempt in running):
+                poller.finish()
 
-    def call_off(self) -> None:
-        self._replace = None
+    def cancel(self) -> None:
+        """Prevents the restart, for a worker that has been told to stop."""
+        self._restart = None
 
-    def begin(self) -> None:
-        """Before the worker cleans up, which may wait for ever on what a hung step holds."""
+    def start_if_due(self) -> None:
+        """Schedules the restart. Call it before the worker's clean-up, which a hung step may block."""
         if self.is_due:
             self._thread.start()
 
     def close(self) -> None:
+        """Reports that the worker has cleaned up, and waits for the restart if one is scheduled."""
         self._cleaned_up.set()
         if self._thread.ident is not None:
             self._thread.join()
 
-    def _is_blocked(self) -> bool:
-        """One async step that blocks holds up all the others."""
-        return any(attempt.finds_loop_blocked() for attempt in self._slots.hung.values())
+    def _is_loop_blocked(self) -> bool:
+        return any(attempt.is_loop_blocked() for attempt in self._poller.hung.values())
 
-    def _wear_out(self) -> None:
-        hung, self._worn_out_at = self._slots.hung, steady()
-        [(step, _)] = Counter(grant.task.node.name for grant in hung).most_common(1)
+    def _trigger(self) -> None:
+        hung, self.triggered_at = self._poller.hung, steady()
+        [(step, _)] = Counter(claim.task.node.name for claim in hung).most_common(1)
+        where = " on a blocked event loop" if self._is_loop_blocked() else ""
         logger.warning(
             "Worker %r has %s hung%s, mostly in step %r. %s",
-            *(
-                self._settings.name,
-                counted(len(hung), "attempt"),
-                " on a blocked event loop" * self._is_blocked(),
-                step,
-            ),
-            "It is replacing itself." if self._replace else "Only a restart of this process mends that.",
+            *(self._settings.name, counted(len(hung), "attempt"), where, step),
+            "It is replacing itself." if self._restart else "Only a restart of this process mends that.",
         )
-        if self._replace:
-            self._slots.stopping = True
+        if self._restart:
+            self._poller.drain()
 
-    def _carry_out(self) -> None:
+    def _restart_after_clean_up(self) -> None:
         self._cleaned_up.wait(_CLEAN_UP_S)
-        if replace := self._replace:
-            replace()
+        if restart := self._restart:
+            restart()
 
 
-def start_anew(folder: Path) -> NoReturn:
-    """The same command, in the same process id, so that whatever supervises it sees no exit."""
-    prepare_to_vanish()
+def restart_process(folder: Path) -> NoReturn:
+    """Runs this process's command again in `folder`. The process id stays, so a supervisor sees no exit."""
+    clean_up_before_exit()
     os.chdir(folder)
     os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+
+
+start_anew = restart_process  # MOVED

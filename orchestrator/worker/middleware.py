@@ -1,6 +1,7 @@
-"""Enters an application's lifespan, sync or async, once for a worker.
+"""This module enters an application's context managers: its middleware and its lifespan.
 
-MERGED: Enters an application's middleware around an attempt, the first outermost.
+Middleware wraps each attempt, with the first in the list outermost. The lifespan wraps a worker's whole life.
+Either may be sync or async.
 """
 
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
@@ -19,36 +20,39 @@ from orchestrator.errors import DefinitionError
 from orchestrator.worker.event_loop import EventLoop, Loop
 
 Middleware = Callable[[Any], AbstractContextManager[Any] | AbstractAsyncContextManager[Any]]
+Lifespan = Callable[[], AbstractContextManager[Any] | AbstractAsyncContextManager[Any]]
 
 
 @contextmanager
 def around(
-    middleware: Sequence[Middleware], ctx: object, loop: EventLoop, waits_for: Callable[[Loop | None], None]
+    middleware: Sequence[Middleware], ctx: object, loop: EventLoop, set_loop: Callable[[Loop | None], None]
 ) -> Iterator[None]:
-    """In a sync step's thread. An async manager is entered and left on the worker's loop.
+    """Enters the middleware in a sync step's thread. An async manager is entered and exited on `loop`.
 
-    `waits_for` is told that loop while the thread waits for it, and then None.
+    `set_loop` is called with the event loop whenever the thread begins to wait for it, and with None when the
+    step's own code can run.
     """
-    with _unswallowed() as raised, ExitStack() as stack:
+    with _reraising() as raised, ExitStack() as stack:
         for factory in middleware:
-            manager = _manager(factory, ctx)
+            manager = _require_manager(factory(ctx), "Middleware")
             if isinstance(manager, AbstractContextManager):
                 stack.enter_context(manager)
                 continue
-            waits_for(current := loop.current)
-            stack.enter_context(loop.holding(manager))
-            waits_for(None)
-            stack.callback(waits_for, current)
+            set_loop(current := loop.current)
+            stack.enter_context(loop.enter_async(manager))
+            set_loop(None)
+            stack.callback(set_loop, current)
         stack.push(lambda _, error, __: raised.append(error))
         yield
 
 
 @asynccontextmanager
 async def around_async(middleware: Sequence[Middleware], ctx: object) -> AsyncIterator[None]:
-    with _unswallowed() as raised:
+    """Enters the middleware around an async step."""
+    with _reraising() as raised:
         async with AsyncExitStack() as stack:
             for factory in middleware:
-                manager = _manager(factory, ctx)
+                manager = _require_manager(factory(ctx), "Middleware")
                 if isinstance(manager, AbstractAsyncContextManager):
                     await stack.enter_async_context(manager)
                 else:
@@ -58,34 +62,30 @@ async def around_async(middleware: Sequence[Middleware], ctx: object) -> AsyncIt
 
 
 @contextmanager
-def _unswallowed() -> Iterator[list[BaseException | None]]:
-    """Middleware may replace a step's error, but a step that raised has no result to record."""
+def _reraising() -> Iterator[list[BaseException | None]]:
+    """Yields a list for the step's error, and raises that error if the middleware has swallowed it.
+
+    Middleware may replace a step's error, but a step that raised has no result to record.
+    """
     raised: list[BaseException | None] = []
     yield raised
     for error in filter(None, raised):
         raise error
 
 
-def _manager(factory: Middleware, ctx: object) -> Any:
-    manager: object = factory(ctx)
+def open_lifespan(lifespan: Lifespan | None, loop: EventLoop) -> AbstractContextManager[Any]:
+    """Returns an application's lifespan as a sync context manager. An async lifespan runs on `loop`."""
+    manager = nullcontext() if lifespan is None else _require_manager(lifespan(), "lifespan")
+    return manager if isinstance(manager, AbstractContextManager) else loop.enter_async(manager)
+
+
+def _require_manager(manager: object, what: str) -> Any:
     if not isinstance(manager, AbstractContextManager | AbstractAsyncContextManager):
         raise DefinitionError(
-            f"Middleware must return a context manager, not {type(manager).__name__}. "
+            f"{what} must return a context manager, not {type(manager).__name__}. "
             "Decorate it with @contextmanager or @asynccontextmanager."
         )
     return manager
 
 
-Lifespan = Callable[[], AbstractContextManager[Any] | AbstractAsyncContextManager[Any]]
-
-
-def entered(lifespan: Lifespan | None, loop: EventLoop) -> AbstractContextManager[Any]:
-    manager: object = nullcontext() if lifespan is None else lifespan()
-    if isinstance(manager, AbstractContextManager):
-        return manager
-    if isinstance(manager, AbstractAsyncContextManager):
-        return loop.holding(manager)
-    raise DefinitionError(
-        f"lifespan must return a context manager, not {type(manager).__name__}. "
-        "Decorate it with @contextmanager or @asynccontextmanager."
-    )
+entered = open_lifespan  # MOVED

@@ -1,400 +1,504 @@
-"""What a worker holds, and what it asks of each transaction.
+"""This module records a worker's results, renews its leases and claims its tasks, in each transaction."""
 
-It rides in every transaction of its process, whichever thread leads that. So a run that is started here is
-claimed in the same commit, and a step's own thread can record its result and go on with the next step.
-
-MERGED: Counts the attempts that go on long after their claims were lost.
-
-MERGED: When a worker next needs the database: to renew its leases, to look at timers and cancels, or to
-claim.
-"""
-
+import threading
 from collections import deque
 from collections.abc import Callable
+from typing import Literal, NamedTuple
 
 from orchestrator.clock import steady
 from orchestrator.durations import micros
 from orchestrator.engine.claimed_task import Claimant, ClaimedTask
 from orchestrator.engine.group_commit import CommitHook
 from orchestrator.engine.transaction import Transaction
-from orchestrator.rules.commands import MoveTimeout, ReleaseTask, Report
+from orchestrator.rules.claims import MoveTimeout, ReleaseTask
 from orchestrator.rules.graph import Graph
 from orchestrator.rules.lanes import read_lane
-from orchestrator.rules.workers import Said
+from orchestrator.rules.machine import TaskReport
+from orchestrator.rules.workers import ReportedStatus
 from orchestrator.saga.registry import Registry
 from orchestrator.scheduling.poll import PollRequest, PollResult, exchange
 from orchestrator.store.leases import RENEWALS_PER_LEASE
 from orchestrator.worker.attempt import RunningAttempt
 from orchestrator.worker.crash_isolation import IsolationGate, IsolationTicket
-from orchestrator.worker.settings import Settings
+from orchestrator.worker.settings import WorkerSettings
 
-# While the log keeps changing, timers and cancels are looked at this often.
+# `Poller`'s docstring describes both sets of states.
+PollerState = Literal["working", "draining", "finished"]
+LoopState = Literal["responsive", "blocked", "hung"]
+
+# While the log keeps changing, a worker checks for due timers and cancelled tasks this often.
 _SWEEP_EVERY_S = 0.02
 _PROGRESS_EVERY_S = 0.25
-_STALL_S = 0.5
+# A transaction that waits longer than this for the database suggests an outage.
+_OUTAGE_S = 0.5
 _LONGEST_GRACE_S = 3.0
-# The least and the most that we wait for a stream that another transaction holds.
-_YIELD_S = 0.001, 0.05
-
-
-class PollSchedule:
-    def __init__(self, lease_s: float, beat_us: int | None) -> None:
-        self.beat_us = beat_us
-        # Some attempt has a new figure, which the next renewal writes.
-        self.progressed = False
-        self._beat_every_us = micros(lease_s) // RENEWALS_PER_LEASE
-        self._beat_at = 0.0
-        self._next_due_us: int | None = None
-        # When a task that a rate, a hold, a breaker or `steal_after` kept back may be claimed.
-        self.claim_us: int | None = None
-        self._unswept = True
-        self._sweep_after = 0.0
-        self._postponed = False
-        self._yield_s = self._yield_until = 0.0
-
-    def yields_for_s(self) -> float:
-        """How much longer to leave alone what was found held."""
-        return max(self._yield_until - steady(), 0) if self._yield_s else 0
-
-    def note_contention(self, contended: bool) -> None:
-        if contended:
-            self._yield_s = min(max(self._yield_s * 1.5, _YIELD_S[0]), _YIELD_S[1])
-            self._yield_until = steady() + self._yield_s
-        else:
-            self._yield_s = 0
-
-    def beat_is_due(self, now_us: int) -> bool:
-        if self.progressed and steady() - self._beat_at > _PROGRESS_EVERY_S:
-            return True
-        # The log's clock can be set back, too.
-        return self.beat_us is None or abs(now_us - self.beat_us) >= self._beat_every_us
-
-    def beaten(self, at_us: int) -> None:
-        self.beat_us, self._beat_at = at_us, steady()
-
-    def sweep_is_due(self, now_us: int) -> bool:
-        return steady() >= self._sweep_after if self._unswept else self.has_overdue(now_us)
-
-    def has_overdue(self, now_us: int) -> bool:
-        return self._next_due_us is not None and now_us >= self._next_due_us
-
-    def note_wait(self, waited_s: float) -> None:
-        """If we were kept from the database, others were kept from renewing. They get a moment to, once."""
-        if waited_s > _STALL_S and not self._postponed:
-            self._postponed = self._unswept = True
-            self._sweep_after = steady() + min(max(waited_s / 2, _STALL_S), _LONGEST_GRACE_S)
-
-    def holds_back_sweep(self) -> bool:
-        return self._postponed and steady() < self._sweep_after
-
-    def log_changed(self) -> None:
-        self._unswept = True
-
-    def swept(self, next_due_us: int | None) -> None:
-        self._unswept = self._postponed = False
-        self._next_due_us, self._sweep_after = next_due_us, steady() + _SWEEP_EVERY_S
-
-    def claimed(self, again_us: int | None, *, searched: bool) -> None:
-        times = [again_us] if searched else [again_us, self.claim_us]
-        self.claim_us = min(filter(None, times), default=None)
-
-    def claim_is_due(self, now_us: int) -> bool:
-        return self.claim_us is not None and now_us >= self.claim_us
-
-
-# One that is merely slow gets this long, or a shorter lease, to bring its late result.
-_SLOW_S = 5.0
-# A coroutine that was cancelled ends at once, unless it resists.
-_ENDING_S = 0.25
-
-
-class HungAttempts:
-    def __init__(self, lease_s: float) -> None:
-        self._slow_s = min(lease_s, _SLOW_S)
-        self._lost: dict[ClaimedTask, tuple[RunningAttempt, float]] = {}
-
-    def add(self, grant: ClaimedTask, attempt: RunningAttempt) -> None:
-        if attempt.lingers():
-            self._lost[grant] = attempt, steady()
-
-    def forget(self, grant: ClaimedTask) -> None:
-        self._lost.pop(grant, None)
-
-    def attempts(self) -> list[RunningAttempt]:
-        return [attempt for attempt, _ in list(self._lost.values())]
-
-    def any_ending(self) -> bool:
-        """A compensation that began before such an attempt had ended would have to be made again."""
-        lost = list(self._lost.values())
-        return any(attempt.is_on_loop and steady() - since < _ENDING_S for attempt, since in lost)
-
-    def hung(self) -> dict[ClaimedTask, RunningAttempt]:
-        self._lost = {grant: each for grant, each in self._lost.items() if each[0].lingers()}
-        return {grant: each for grant, (each, since) in self._lost.items() if steady() - since > self._slow_s}
-
-
-_FAREWELL_S = 1.0
-_MAX_LANES_KNOWN = 16_384
-# A full worker has no use for news of work, and looks for cancels no more often than this.
+# The range of the pause after finding a run that another transaction has locked.
+_SHORTEST_CONTENTION_PAUSE_S = 0.001
+_LONGEST_CONTENTION_PAUSE_S = 0.05
+# An attempt that has lost its claim counts as hung after this long, or after a lease if that is shorter.
+_HUNG_AFTER_S = 5.0
+# A cancelled coroutine ends within this long, unless it suppresses the cancellation.
+_CANCELLATION_S = 0.25
+# Once a worker's only run has ended, the steps of that run's children get this long to finish.
+_CHILDREN_GRACE_S = 1.0
+_MAX_CACHED_LANES = 16_384
+# A worker with no free slot cannot use new tasks, and checks for cancels no more often than this.
 _FULL_PAUSE_S = 0.02
 _SHORTEST_PAUSE_S = 0.0005
 
 
+class PollSchedule:
+    """A `PollSchedule` decides when a worker next needs the database, and for which jobs.
+
+    The jobs are a *heartbeat*, which renews the worker's leases, a *sweep*, which fires due timers and finds
+    cancelled tasks, and a *search* for ready tasks to claim.
+    """
+
+    def __init__(self, lease_s: float, last_heartbeat_us: int | None) -> None:
+        # The database may hold ready tasks that the worker has not seen.
+        self.search_due = True
+        # The worker holds nothing, so its next poll should ask whether any work is left for it.
+        self.idle_check_due = False
+        # An attempt has reported progress, which the next heartbeat writes.
+        self.has_progress = False
+        # When a task that a rate, a hold, a breaker or `steal_after` has kept back may be claimed.
+        self.next_claim_us: int | None = None
+        self._heartbeat_every_us = micros(lease_s) // RENEWALS_PER_LEASE
+        # The time of the last heartbeat, by the log's clock and by the monotonic clock.
+        self._heartbeat_us = last_heartbeat_us
+        self._heartbeat_at = 0.0
+        self._next_timer_us: int | None = None
+        self._has_unswept_changes = True
+        self._sweep_after = 0.0
+        self._is_sweep_postponed = False
+        self._contention_pause_s = self._contention_pause_until = 0.0
+
+    def contention_pause_s(self) -> float:
+        """Returns how much longer to wait before retrying what another transaction had locked."""
+        return max(self._contention_pause_until - steady(), 0) if self._contention_pause_s else 0
+
+    def heartbeat_is_due(self, now_us: int) -> bool:
+        if self.has_progress and steady() - self._heartbeat_at > _PROGRESS_EVERY_S:
+            return True
+        # The log's clock can also be set back.
+        return self._heartbeat_us is None or abs(now_us - self._heartbeat_us) >= self._heartbeat_every_us
+
+    def sweep_is_due(self, now_us: int) -> bool:
+        return steady() >= self._sweep_after if self._has_unswept_changes else self.timer_is_due(now_us)
+
+    def sweep_is_postponed(self) -> bool:
+        return self._is_sweep_postponed and steady() < self._sweep_after
+
+    def timer_is_due(self, now_us: int) -> bool:
+        return self._next_timer_us is not None and now_us >= self._next_timer_us
+
+    def claim_is_due(self, now_us: int) -> bool:
+        return self.next_claim_us is not None and now_us >= self.next_claim_us
+
+    def on_contention(self, is_contended: bool) -> None:
+        """Lengthens the pause if the last poll met another transaction's lock, and otherwise ends it."""
+        if is_contended:
+            longer_s = max(self._contention_pause_s * 1.5, _SHORTEST_CONTENTION_PAUSE_S)
+            self._contention_pause_s = min(longer_s, _LONGEST_CONTENTION_PAUSE_S)
+            self._contention_pause_until = steady() + self._contention_pause_s
+        else:
+            self._contention_pause_s = 0
+
+    def on_database_wait(self, waited_s: float) -> None:
+        """Postpones the next sweep once after an outage, so that other workers can renew their leases."""
+        if waited_s > _OUTAGE_S and not self._is_sweep_postponed:
+            self._is_sweep_postponed = self._has_unswept_changes = True
+            self._sweep_after = steady() + min(max(waited_s / 2, _OUTAGE_S), _LONGEST_GRACE_S)
+
+    def on_log_changed(self) -> None:
+        self._has_unswept_changes = True
+
+    def on_heartbeat(self, at_us: int) -> None:
+        self._heartbeat_us, self._heartbeat_at = at_us, steady()
+
+    def on_sweep(self, next_timer_us: int | None) -> None:
+        self._has_unswept_changes = self._is_sweep_postponed = False
+        self._next_timer_us, self._sweep_after = next_timer_us, steady() + _SWEEP_EVERY_S
+
+    def on_claim(self, retry_us: int | None, *, searched: bool) -> None:
+        """Notes when to try claiming again. Only a full search may move that time later."""
+        times = [retry_us] if searched else [retry_us, self.next_claim_us]
+        self.next_claim_us = min(filter(None, times), default=None)
+
+
+class _LostAttempt(NamedTuple):
+    """A `_LostAttempt` pairs an attempt with the time at which it lost its claim."""
+
+    attempt: RunningAttempt
+    lost_at: float
+
+
+class LostAttempts:
+    """A `LostAttempts` tracks the attempts that are still running although they have lost their claims."""
+
+    def __init__(self, lease_s: float) -> None:
+        self._hung_after_s = min(lease_s, _HUNG_AFTER_S)
+        self._lost: dict[ClaimedTask, _LostAttempt] = {}
+
+    def add(self, claim: ClaimedTask, attempt: RunningAttempt) -> None:
+        if attempt.may_still_report():
+            self._lost[claim] = _LostAttempt(attempt, steady())
+
+    def discard(self, claim: ClaimedTask) -> None:
+        self._lost.pop(claim, None)
+
+    def attempts(self) -> list[RunningAttempt]:
+        return [each.attempt for each in list(self._lost.values())]
+
+    def any_being_cancelled(self) -> bool:
+        """Returns whether a coroutine has only just been cancelled, and is probably about to end.
+
+        The worker claims nothing meanwhile: a compensation that began too early would have to run again.
+        """
+        lost = list(self._lost.values())
+        return any(each.attempt.is_on_loop and steady() - each.lost_at < _CANCELLATION_S for each in lost)
+
+    def find_hung(self) -> dict[ClaimedTask, RunningAttempt]:
+        """Returns the attempts that have run on for too long, and drops those that will never report."""
+        self._lost = {claim: each for claim, each in self._lost.items() if each.attempt.may_still_report()}
+        cutoff = steady() - self._hung_after_s
+        return {claim: each.attempt for claim, each in self._lost.items() if each.lost_at < cutoff}
+
+
 class Poller(CommitHook):
+    """A `Poller` holds a worker's claims, and adds the worker's poll to each group commit of its process.
+
+    So a run that is started in this process is claimed in the same commit, and a step's own thread can
+    record its result and continue with the next step.
+
+    `state` only moves forward, through these states:
+
+    - `working`: the poller claims tasks, renews leases and records results. `drain` moves it to `draining`,
+      when the worker is told to stop or replaces itself, or when its only run has ended. A worker that ends
+      by itself goes straight to `finished` once it holds nothing and a poll finds no work left.
+    - `draining`: the poller claims nothing, but still renews leases and records results. It moves to
+      `finished` once it has no running attempt and no unrecorded result, or when its grace period ends.
+    - `finished`: the poller takes no part in transactions, and the worker's loop ends. `finish` moves it here
+      from any state. If the cause was an error in a transaction, `error` holds that error.
+
+    `loop_state` describes the event loop, and `BlockedLoopGuard` sets it:
+
+    - `responsive`: async steps may be claimed.
+    - `blocked`: async steps are skipped. A worker that ends by itself waits until it can claim them.
+    - `hung`: an attempt that has lost its claim blocks the loop. Async steps are skipped, and not waited for.
+
+    Any thread may add to `incoming` and call the methods that say so. The other attributes are changed only
+    by the thread that leads the current group commit.
+    """
+
     def __init__(
         self,
-        settings: Settings,
+        settings: WorkerSettings,
         registry: Registry,
-        begin: Callable[[ClaimedTask], RunningAttempt],
-        nudge: Callable[[], None],
+        start_attempt: Callable[[ClaimedTask], RunningAttempt],
+        wake_worker: Callable[[], None],
         now_us: Callable[[], int],
-        room: IsolationGate,
+        gate: IsolationGate,
     ) -> None:
-        # Any thread may add to these two. All else belongs to the leader of the moment.
-        self.incoming: deque[tuple[ClaimedTask, Report]] = deque()
-        self.stopping = False
-        self.held: dict[ClaimedTask, RunningAttempt] = {}
-        self.reports: list[tuple[ClaimedTask, Report]] = []
-        self.seat = IsolationTicket(room, self.held, settings.lease_s)
-        self.stragglers = HungAttempts(settings.lease_s)
+        self.state: PollerState = "working"
+        self.loop_state: LoopState = "responsive"
+        self.error: Exception | None = None
+        # Outcomes arrive in `incoming`, and then wait in `reports` until they are committed.
+        self.incoming: deque[tuple[ClaimedTask, TaskReport]] = deque()
+        self.reports: list[tuple[ClaimedTask, TaskReport]] = []
+        self.running: dict[ClaimedTask, RunningAttempt] = {}
+        self.lost = LostAttempts(settings.lease_s)
+        # The lost attempts that counted as hung at the latest heartbeat.
+        self.hung: dict[ClaimedTask, RunningAttempt] = {}
+        self.isolation = IsolationTicket(gate, self.running, settings.lease_s)
         self.claimant = Claimant(
             settings.name,
             settings.lease_s,
-            self._wants,
+            self._can_run,
             settings.only,
-            self._plan_of,
-            self.seat.admits,
+            self._latest_plan,
+            self.isolation.admit_suspect,
             policy_for=registry.policy_for,
         )
-        self.finished = False
-        # While the event loop is blocked no async step is claimed. A worker that ends by itself waits for
-        # those that it has passed over, unless the attempt that blocks the loop is hung.
-        self.loop_is_blocked = self.waits_for_loop = self.loop_is_hung = False
-        # In words, the code that blocks it.
-        self.blocked_by: str | None = None
-        # As of the latest heartbeat.
-        self.hung: dict[ClaimedTask, RunningAttempt] = {}
-        # When a transaction that it took part in was last committed.
-        self.answered_at = 0.0
-        self.error: Exception | None = None
-        # The state in the latest heartbeat, if there was one.
-        self.listed_as: str | None = None
+        # When a transaction that included this poller last committed.
+        self.committed_at = 0.0
+        # The worker's state in its latest heartbeat, if it has written one.
+        self.heartbeat_state: str | None = None
         self._settings = settings
         self._registry = registry
-        # By lane: whether its code is async.
-        self._wanted: dict[str, bool] = {}
-        self._begin = begin
-        self._nudge = nudge
+        self._start_attempt = start_attempt
+        self._wake_worker = wake_worker
         self._now_us = now_us
-        self._agenda = PollSchedule(settings.lease_s, now_us() if settings.kind == "guest" else None)
+        self._gate = gate
+        self._schedule = PollSchedule(settings.lease_s, now_us() if settings.kind == "guest" else None)
+        # The lock is reentrant because a signal handler may call `drain` while its own thread holds it.
+        self._state_lock = threading.RLock()
+        # When the grace period of `draining` ends, if there is one.
+        self._finish_at: float | None = None
+        # A description of the code that blocks the event loop, for the heartbeat.
+        self._loop_blocked_by: str | None = None
+        self._has_skipped_async_steps = False
+        # For each lane that this worker can run, whether the lane's function is async.
+        self._lane_is_async: dict[str, bool] = {}
+        # The database's count of changes by other processes, as of the last poll.
         self._epoch: int | None = None
-        # Whether the table may hold ready tasks for us that we have not looked at.
-        self._backlog = True
-        self._ask_if_idle = False
-        self._exchanged: tuple[PollRequest, PollResult] | None = None
-        self._seen = 0
-        # With `only`: that run's version after the last transaction that read it.
-        self._version = 0
-        self._leave_at: float | None = None
+        # The poll that is in the current transaction, and how many relevant events that poll has seen.
+        self._uncommitted: tuple[PollRequest, PollResult] | None = None
+        self._events_seen = 0
+        # For a worker with only one run: that run's version after the last transaction that read it.
+        self._run_version = 0
 
-    def wants_turn(self, epoch: int) -> bool:
-        if self._leave_at is not None and steady() > self._leave_at:
-            self.finished = True
-        if self._has_business():
+    # State changes
+
+    def drain(self) -> None:
+        """Stops claiming, and lets the running attempts finish. Safe in any thread or signal handler."""
+        with self._state_lock:
+            if self.state == "working":
+                self.state = "draining"
+
+    def finish(self) -> None:
+        """Stops taking part in transactions, even if attempts are still running. Safe in any thread."""
+        with self._state_lock:
+            self.state = "finished"
+
+    def finish_if_drained(self) -> None:
+        """Finishes if the poller is draining, and has no running attempt and no unrecorded result."""
+        if self.state == "draining" and not (self.running or self.reports):
+            self.finish()
+
+    def set_loop_state(self, state: LoopState, blocked_by: str | None = None) -> None:
+        """Records the event loop's state, and searches for async steps again once the loop has recovered."""
+        before, self.loop_state, self._loop_blocked_by = self.loop_state, state, blocked_by
+        if state == "responsive":
+            self._has_skipped_async_steps = False
+            if before != "responsive":
+                self.request_search()
+
+    # For the worker's loop
+
+    def needs_poll(self, epoch: int) -> bool:
+        """Returns whether the worker should start a transaction now, given the database's current epoch."""
+        if self._finish_at is not None and steady() > self._finish_at:
+            self.finish()
+        if self._has_pending_work():
             return True
+        schedule = self._schedule
         if epoch != self._epoch:
-            if self._free():
+            if self._free_slots():
                 return True
-            self._agenda.log_changed()
-        now = self._now_us()
-        if self._free() and self._agenda.claim_is_due(now) and not self._agenda.yields_for_s():
+            schedule.on_log_changed()
+        now_us = self._now_us()
+        if self._free_slots() and schedule.claim_is_due(now_us) and not schedule.contention_pause_s():
             return True
-        return self._agenda.sweep_is_due(now) or self._beat_is_due(now)
+        return schedule.sweep_is_due(now_us) or self._heartbeat_is_due(now_us)
 
     def pause_s(self, longest_s: float) -> float:
-        """How long the worker may sleep before it asks `wants_turn` again."""
-        if not self._free():
+        """Returns how long the worker may sleep before it calls `needs_poll` again."""
+        if not self._free_slots():
             longest_s = max(longest_s, _FULL_PAUSE_S)
-        elif (claim_us := self._agenda.claim_us) is not None:
+        elif (claim_us := self._schedule.next_claim_us) is not None:
             longest_s = min(longest_s, max((claim_us - self._now_us()) / 1e6, _SHORTEST_PAUSE_S))
-        return min(longest_s, self._settings.lease_s / 10, self._agenda.yields_for_s() or longest_s)
+        return min(longest_s, self._settings.lease_s / 10, self._schedule.contention_pause_s() or longest_s)
 
     @property
     def next_claim_us(self) -> int | None:
-        return self._agenda.claim_us
+        return self._schedule.next_claim_us
 
-    def doubt_emptiness(self) -> None:
-        """Someone says that there is work. Any thread may call this."""
+    def request_search(self) -> None:
+        """Makes the worker search for ready tasks even if the log seems unchanged. Safe in any thread."""
         self._epoch = None
-        self._nudge()
+        self._wake_worker()
 
-    def note_progress(self) -> None:
-        """Any thread may call this."""
-        self._agenda.progressed = True
+    def on_progress(self) -> None:
+        """Makes the worker write its attempts' progress soon. Safe in any thread."""
+        self._schedule.has_progress = True
+
+    # The commit hook
 
     def prefetch(self, transaction: Transaction) -> None:
-        if not self.finished:
-            self._collect()
-            transaction.load([grant.stream for grant, _ in self.reports])
+        if self.state != "finished":
+            self._collect_incoming()
+            transaction.load([claim.stream for claim, _ in self.reports])
 
-    def board(self, transaction: Transaction) -> None:
-        self._exchanged = None
-        if self.finished:
+    def before_commit(self, transaction: Transaction) -> None:
+        self._uncommitted = None
+        if self.state == "finished":
             return
-        # A report that came after `prefetch` would cost a round trip of its own, so it waits for the next.
+        # On PostgreSQL, a report that came after `prefetch` would cost another round trip, so it waits.
         if transaction.connection.exclusive:
-            self._collect()
+            self._collect_incoming()
         if transaction.epoch != self._epoch:
-            self._epoch, self._backlog = transaction.epoch, True
-            self._agenda.log_changed()
-        # Before it asks whether it may claim, so that of two workers at least one sees the other.
-        self._seen, self.seat.is_claiming = 0, True
-        request = self._request(transaction)
-        self.seat.is_claiming = request is not None and request.slots > 0
+            self._epoch, self._schedule.search_due = transaction.epoch, True
+            self._schedule.on_log_changed()
+        # This is set before the gate is read, so that of two workers at least one sees the other.
+        self._events_seen, self.isolation.is_claiming = 0, True
+        request = self._build_request(transaction)
+        self.isolation.is_claiming = request is not None and request.slots > 0
         if request:
-            self._exchanged = request, exchange(transaction, request)
-            self._seen = self._mark(transaction)
+            self._uncommitted = request, exchange(transaction, request)
+            self._events_seen = self._relevant_events(transaction)
 
-    def arrive(self, transaction: Transaction) -> None:
-        if self.finished:
+    def after_commit(self, transaction: Transaction) -> None:
+        if self.state == "finished":
             return
-        if self._exchanged is not None:
-            self._take(*self._exchanged, transaction)
-            self._exchanged = None
-        self.answered_at = steady()
-        self._agenda.note_wait(self.answered_at - transaction.asked_at)
-        if mark := self._mark(transaction):
-            self._agenda.log_changed()
-            self._backlog |= mark != self._seen
-            if self.claimant.only is not None and (own := transaction.peek(self.claimant.only)):
-                self._version = own.state.version
-        if self.stopping and not (self.held or self.reports):
-            self.finished = True
-        if self.finished:
-            self._nudge()
+        if self._uncommitted is not None:
+            self._apply_result(*self._uncommitted, transaction)
+            self._uncommitted = None
+        self.committed_at = steady()
+        self._schedule.on_database_wait(self.committed_at - transaction.asked_at)
+        if events := self._relevant_events(transaction):
+            self._schedule.on_log_changed()
+            self._schedule.search_due |= events != self._events_seen
+            if self.claimant.only is not None and (run := transaction.peek(self.claimant.only)):
+                self._run_version = run.state.version
+        if self.state != "working":
+            self.finish_if_drained()
+            if self.state != "draining":
+                self._wake_worker()
 
-    def at_rest(self) -> None:
-        if self._has_business():
-            self._nudge()
+    def on_idle(self) -> None:
+        if self._has_pending_work():
+            self._wake_worker()
 
-    def eject(self, error: Exception) -> None:
-        self.error, self.finished = error, True
-        self._nudge()
+    def on_error(self, error: Exception) -> None:
+        self.error = error
+        self.finish()
+        self._wake_worker()
 
-    def _collect(self) -> None:
+    board, arrive, at_rest, eject = before_commit, after_commit, on_idle, on_error
+
+    def _collect_incoming(self) -> None:
         while self.incoming:
-            grant, report = self.incoming.popleft()
-            self.reports.append((grant, report))
-            if type(report) is not MoveTimeout and self.held.pop(grant, None) is None:
-                self.stragglers.forget(grant)
+            claim, report = self.incoming.popleft()
+            self.reports.append((claim, report))
+            # Every report but a `MoveTimeout` ends its attempt.
+            if type(report) is not MoveTimeout and self.running.pop(claim, None) is None:
+                self.lost.discard(claim)
 
-    def _wants(self, text: str) -> bool:
-        # Only a yes is remembered, since a saga may be registered later.
-        if text not in self._wanted:
-            lane = read_lane(text)
+    def _build_request(self, transaction: Transaction) -> PollRequest | None:
+        """Returns the poll to add to this transaction, or None if the worker needs nothing from it."""
+        schedule, slots = self._schedule, self._free_slots()
+        # Reading PostgreSQL's clock costs a round trip, which a transaction with nothing to do is spared.
+        now_us = transaction.now_us if transaction.connection.exclusive else self._now_us()
+        sweep = schedule.idle_check_due or schedule.sweep_is_due(now_us)
+        if sweep:
+            # The wait is measured after this query, because a pooler keeps clients waiting through an outage.
+            now_us = transaction.now_us
+            schedule.on_database_wait(steady() - transaction.asked_at)
+            if schedule.sweep_is_postponed():
+                sweep = schedule.idle_check_due = False
+        beat = self._heartbeat_is_due(now_us)
+        schedule.search_due |= schedule.claim_is_due(now_us)
+        search = schedule.search_due or sweep or beat
+        if not (self.reports or sweep or beat or (slots and (search or self._relevant_events(transaction)))):
+            return None
+        request = PollRequest(self.claimant, self.reports, slots, search=search, sweep=sweep)
+        request.ask_if_idle = sweep and self._settings.until != "stopped" and not self.running
+        if sweep or beat:
+            request.held = list(self.running)
+        if beat:
+            schedule.has_progress = False
+            request.first = self.heartbeat_state is None
+            state: ReportedStatus = "working" if self.state == "working" else "draining"
+            heartbeat = self._settings.heartbeat(state, self._registry.codes())
+            request.heartbeat = heartbeat._replace(blocked_by=self._loop_blocked_by)
+        return request
+
+    def _apply_result(self, request: PollRequest, result: PollResult, transaction: Transaction) -> None:
+        """Acts on a committed poll: updates the schedule, stops the lost attempts and starts the new ones."""
+        schedule, is_contended = self._schedule, transaction.contended
+        self.reports = result.deferred
+        schedule.search_due = is_contended or len(result.grants) >= request.slots
+        schedule.on_contention(is_contended)
+        if request.sweep:
+            schedule.on_sweep(result.next_due_us)
+        if request.slots and (transaction.look_again_us or schedule.next_claim_us):
+            schedule.on_claim(transaction.look_again_us, searched=request.search)
+        if request.heartbeat is not None:
+            self.heartbeat_state = request.heartbeat.state
+            schedule.on_heartbeat(result.at_us)
+            self.hung = self.lost.find_hung()
+        for claim in result.lost:
+            (attempt := self.running.pop(claim)).abandon()
+            self.lost.add(claim, attempt)
+        for claim in result.asked_to_stop:
+            self.running[claim].ask_to_stop()
+        for claim in result.grants:
+            if self.state == "working":
+                self.running[claim] = self._start_attempt(claim)
+            else:
+                self.reports.append((claim, ReleaseTask(claim.task.id, claim.fence)))
+        if self._gate.owner is self.isolation:
+            self.isolation.on_owner_commit(result.grants)
+        self.isolation.is_claiming = False
+        if self._settings.until != "stopped":
+            self._finish_if_out_of_work(request, result, is_contended=is_contended)
+
+    def _finish_if_out_of_work(self, request: PollRequest, result: PollResult, *, is_contended: bool) -> None:
+        """Moves a worker that ends by itself towards `finished`, if this poll has found no work left."""
+        is_idle = not (self.running or self.reports or is_contended or self.lost.any_being_cancelled())
+        nothing_is_due = (
+            self._settings.until == "drained"
+            and request.ask_if_idle
+            and not (self._schedule.timer_is_due(result.at_us) or result.more_to_claim)
+        )
+        awaits_loop = self._has_skipped_async_steps and self.loop_state != "hung"
+        if is_idle and not awaits_loop and (nothing_is_due or result.nothing_under_way):
+            self.finish()
+        if result.run_is_over:
+            self._finish_at = self._finish_at or steady() + _CHILDREN_GRACE_S
+            self.drain()
+        self._schedule.idle_check_due = is_idle and not request.ask_if_idle
+
+    def _can_run(self, lane_text: str) -> bool:
+        """Returns whether the worker may claim the tasks of a lane now."""
+        # Only a positive answer is cached, because a saga may be registered later.
+        if lane_text not in self._lane_is_async:
+            lane = read_lane(lane_text)
             if lane.code is None or not (self._settings.serves(lane) and self._registry.has(lane.code)):
                 return False
-            if len(self._wanted) >= _MAX_LANES_KNOWN:
-                self._wanted.clear()
+            if len(self._lane_is_async) >= _MAX_CACHED_LANES:
+                self._lane_is_async.clear()
             program = self._registry.program(lane.code.saga, lane.code.version)
-            self._wanted[text] = program is not None and program.functions[lane.code].is_async
-        if self.loop_is_blocked and self._wanted[text]:
-            self.waits_for_loop = True
+            self._lane_is_async[lane_text] = program is not None and program.functions[lane.code].is_async
+        if self.loop_state != "responsive" and self._lane_is_async[lane_text]:
+            self._has_skipped_async_steps = True
             return False
         return True
 
-    def _plan_of(self, saga: str) -> Graph | None:
+    def _latest_plan(self, saga: str) -> Graph | None:
         program = self._registry.latest(saga)
         return None if program is None else program.graph
 
-    def _free(self) -> int:
-        if self.stopping or not self.seat.may_claim or self.stragglers.any_ending():
+    def _free_slots(self) -> int:
+        """Returns how many tasks the worker may claim now."""
+        if self.state != "working" or self.lost.any_being_cancelled():
             return 0
-        return self._settings.concurrency - len(self.held)
+        if self._gate.owner is not None and not self.isolation.may_claim:
+            return 0
+        return self._settings.concurrency - len(self.running)
 
-    def _has_business(self) -> bool:
+    def _has_pending_work(self) -> bool:
+        """Returns whether the poller needs a transaction, whatever the time and the state of the log."""
         if self.incoming:
             return True
-        if self._agenda.yields_for_s():
+        if self._schedule.contention_pause_s():
             return False
-        if self.reports or self._ask_if_idle:
+        if self.reports or self._schedule.idle_check_due:
             return True
-        return not self.held if self.stopping else self._backlog and self._free() > 0
+        if self.state == "working":
+            return self._schedule.search_due and self._free_slots() > 0
+        return not self.running
 
-    def _beat_is_due(self, now: int) -> bool:
-        return self._agenda.beat_is_due(now) or (self.stopping and self.listed_as == "working")
+    def _heartbeat_is_due(self, now_us: int) -> bool:
+        has_begun_draining = self.state != "working" and self.heartbeat_state == "working"
+        return has_begun_draining or self._schedule.heartbeat_is_due(now_us)
 
-    def _mark(self, transaction: Transaction) -> int:
-        """Rises with each event of this transaction that may concern us, from 0."""
+    def _relevant_events(self, transaction: Transaction) -> int:
+        """Returns a count that rises from 0 with each new event that may concern the worker."""
         if self.claimant.only is None:
             return transaction.appended
-        stream = transaction.peek(self.claimant.only)
-        if stream is None:
+        run = transaction.peek(self.claimant.only)
+        if run is None:
             return 0
-        return stream.state.version - self._version + (transaction.appended if stream.state.children else 0)
-
-    def _request(self, transaction: Transaction) -> PollRequest | None:
-        # A server's clock costs a round trip, which a turn with nothing to do is spared.
-        now, slots = transaction.now_us if transaction.connection.exclusive else self._now_us(), self._free()
-        sweep = self._ask_if_idle or self._agenda.sweep_is_due(now)
-        if sweep:
-            # Only now has the server surely answered: a pooler keeps a client waiting through an outage.
-            now = transaction.now_us
-            self._agenda.note_wait(steady() - transaction.asked_at)
-            if self._agenda.holds_back_sweep():
-                sweep = self._ask_if_idle = False
-        beat = self._beat_is_due(now)
-        self._backlog |= self._agenda.claim_is_due(now)
-        if not (self.reports or sweep or beat or (slots and (self._backlog or self._mark(transaction)))):
-            return None
-        request = PollRequest(
-            self.claimant, self.reports, slots, search=self._backlog or sweep or beat, sweep=sweep
-        )
-        request.ask_if_idle = sweep and self._settings.until != "stopped" and not self.held
-        if sweep or beat:
-            request.held = list(self.held)
-        if beat:
-            self._agenda.progressed = False
-            request.first = self.listed_as is None
-            state: Said = "draining" if self.stopping else "working"
-            heartbeat = self._settings.heartbeat(state, self._registry.codes())
-            request.heartbeat = heartbeat._replace(blocked_by=self.blocked_by)
-        return request
-
-    def _take(self, request: PollRequest, answer: PollResult, transaction: Transaction) -> None:
-        contended = transaction.contended
-        self.reports, self._backlog = answer.deferred, contended or len(answer.grants) >= request.slots
-        self._agenda.note_contention(contended)
-        if request.sweep:
-            self._agenda.swept(answer.next_due_us)
-        if request.slots and (transaction.look_again_us or self._agenda.claim_us):
-            self._agenda.claimed(transaction.look_again_us, searched=request.search)
-        if request.heartbeat is not None:
-            self.listed_as = request.heartbeat.state
-            self._agenda.beaten(answer.at_us)
-            self.hung = self.stragglers.hung()
-        for grant in answer.lost:
-            (attempt := self.held.pop(grant)).abandon()
-            self.stragglers.add(grant, attempt)
-        for grant in answer.asked_to_stop:
-            self.held[grant].ask_to_stop()
-        for grant in answer.grants:
-            if self.stopping:
-                self.reports.append((grant, ReleaseTask(grant.task.id, grant.fence)))
-            else:
-                self.held[grant] = self._begin(grant)
-        self.seat.took(answer.grants)
-        is_busy = self.held or self.reports or contended or self.stragglers.any_ending()
-        empty, until = not is_busy, self._settings.until
-        drained = (
-            until == "drained"
-            and request.ask_if_idle
-            and not (self._agenda.has_overdue(answer.at_us) or answer.more_to_claim)
-        )
-        is_waiting = self.waits_for_loop and not self.loop_is_hung
-        self.finished = empty and not is_waiting and (drained or answer.nothing_under_way)
-        if answer.run_is_over:
-            # Children that the run no longer waits for get a moment to finish the steps that they are in.
-            self._leave_at = self._leave_at or steady() + _FAREWELL_S
-            self.stopping, self.finished = True, self.finished or not (self.held or self.reports)
-        self._ask_if_idle = empty and until != "stopped" and not request.ask_if_idle
+        return run.state.version - self._run_version + (transaction.appended if run.state.children else 0)

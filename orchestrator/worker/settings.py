@@ -1,4 +1,4 @@
-"""A worker's settings, checked."""
+"""This module validates the options of a worker or an external agent, and fills in their defaults."""
 
 import itertools
 import json
@@ -13,20 +13,22 @@ from orchestrator.errors import InvalidInput, LimitExceeded
 from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.events.types import WorkerKind
 from orchestrator.limits import MAX_CONCURRENCY, MAX_TAGS, check_int, check_name, check_names, storable
-from orchestrator.rules.lanes import Code, Lane
-from orchestrator.rules.workers import Said
+from orchestrator.rules.lanes import CodeRef, Lane
+from orchestrator.rules.workers import ReportedStatus
 from orchestrator.store.heartbeats import Heartbeat
 
 DEFAULT_CONCURRENCY = 32
 DEFAULT_LEASE_S = 15.0
 
-# When a worker ends by itself: never, once nothing that it could run is left, or once nothing is due now.
+# When a worker ends: when it is stopped, when no work that it could run is left, or when none is due now.
 Until = Literal["stopped", "idle", "drained"]
 
 _serial = itertools.count(1)
 
 
 class WorkOptions(TypedDict, total=False):
+    """This type lists the keyword arguments that `app.work` and `app.worker` accept."""
+
     until_idle: bool
     concurrency: int
     queues: Iterable[str] | None
@@ -36,8 +38,8 @@ class WorkOptions(TypedDict, total=False):
 
 
 @dataclass(frozen=True, slots=True)
-class Settings:
-    """`only` confines the worker to one stream. A guest is listed only once it has had to renew."""
+class WorkerSettings:
+    """A `WorkerSettings` holds the validated options of one worker or external agent."""
 
     name: str
     concurrency: int = DEFAULT_CONCURRENCY
@@ -45,17 +47,30 @@ class Settings:
     queues: list[str] | None = None
     tags: tuple[str, ...] = ()
     until: Until = "stopped"
+    # The stream of the one run that the worker is limited to, together with that run's descendants.
     only: str | None = None
+    # A "guest" is the temporary worker of `app.run` or `app.drain`. It is listed only once it renews a lease.
     kind: WorkerKind = "worker"
 
     def serves(self, lane: Lane) -> bool:
-        return lane.suits(self.name, self.queues, self.tags)
+        """Returns whether the worker's name, queues and tags allow it to claim the tasks of a lane."""
+        return lane.accepts_worker(self.name, self.queues, self.tags)
 
-    def heartbeat(self, state: Said, codes: list[Code]) -> Heartbeat:
-        """Its times are filled in by the transaction that writes it."""
-        lists = map(json.dumps, (self.queues, self.tags, codes))
+    def heartbeat(self, state: ReportedStatus, codes: list[CodeRef]) -> Heartbeat:
+        """Returns a heartbeat for the worker. The transaction that writes it fills in the times."""
         return Heartbeat(
-            self.name, 0, state, self.kind, host_name(), os.getpid(), self.concurrency, 0, 0, *lists
+            name=self.name,
+            steals=0,
+            state=state,
+            kind=self.kind,
+            host=host_name(),
+            pid=os.getpid(),
+            concurrency=self.concurrency,
+            seen_us=0,
+            deadline_us=0,
+            queues=json.dumps(self.queues),
+            tags=json.dumps(self.tags),
+            codes=json.dumps(codes),
         )
 
 
@@ -67,11 +82,12 @@ def settings_from(
     lease: Duration | None = None,
     name: str | None = None,
     tags: Iterable[str] | None = None,
-) -> Settings:
+) -> WorkerSettings:
+    """Validates a user's options for a worker, and returns them with the defaults filled in."""
     served = None if queues is None else check_names(queues, "A queue's name")
     if served == []:
         raise InvalidInput("queues is empty, so the worker would never work. Leave it out to serve all.")
-    return Settings(
+    return WorkerSettings(
         name=default_name() if name is None else check_name(name, "A worker's name"),
         concurrency=check_int(concurrency, "concurrency", 1, MAX_CONCURRENCY),
         lease_s=default_lease_s() if lease is None else seconds(lease, "lease", zero=False),
@@ -81,17 +97,19 @@ def settings_from(
     )
 
 
-def for_one_run(run_id: str) -> Settings:
+def for_one_run(run_id: str) -> WorkerSettings:
+    """Returns the settings of the temporary worker that `app.run` uses to execute one run."""
     return replace(settings_from(until_idle=True), only=RUN_PREFIX + run_id, kind="guest")
 
 
-def for_drain() -> Settings:
+def for_drain() -> WorkerSettings:
+    """Returns the settings of the temporary worker that `app.drain` uses to execute all the tasks now due."""
     return replace(settings_from(concurrency=1), until="drained", kind="guest")
 
 
-def for_agent(name: str, queue: str, lease: Duration, tags: Iterable[str]) -> Settings:
-    """It has one slot, so it counts as full while it holds a claim."""
-    return Settings(
+def for_agent(name: str, queue: str, lease: Duration, tags: Iterable[str]) -> WorkerSettings:
+    """Returns the settings of an external agent. It has one slot, so it is full while it holds a claim."""
+    return WorkerSettings(
         check_name(name, "A worker's name"),
         concurrency=1,
         lease_s=seconds(lease, "lease", zero=False),
@@ -102,19 +120,20 @@ def for_agent(name: str, queue: str, lease: Duration, tags: Iterable[str]) -> Se
 
 
 def default_name() -> str:
+    """Returns a new worker name, made from the host's name and the process id."""
     serial = next(_serial)
     return f"{host_name()}-{os.getpid()}" + (f"-{serial}" if serial > 1 else "")
 
 
 def default_lease_s() -> float:
-    """From the environment, since `dramatiq`, `run` and `drain` have no other way to be told."""
+    """Returns the default lease. `dramatiq`, `run` and `drain` can only set it by `ORCHESTRATOR_LEASE`."""
     variable = "ORCHESTRATOR_LEASE"
     text = os.environ.get(variable, "").strip()
     return seconds(parse(text, variable), variable, zero=False) if text else DEFAULT_LEASE_S
 
 
 def _tags(given: Iterable[str] | None) -> tuple[str, ...]:
-    """By default from the environment, since `dramatiq`, `run` and `drain` have no other way to be told."""
+    """Validates tags. The default is `ORCHESTRATOR_TAGS`, which also serves `dramatiq`, `run` and `drain`."""
     if given is None:
         given = filter(None, map(str.strip, os.environ.get("ORCHESTRATOR_TAGS", "").split(",")))
     if len(tags := tuple(dict.fromkeys(check_names(given, "A tag")))) > MAX_TAGS:
@@ -123,4 +142,8 @@ def _tags(given: Iterable[str] | None) -> tuple[str, ...]:
 
 
 def host_name() -> str:
+    """Returns this machine's name, without its domain."""
     return storable(socket.gethostname().partition(".")[0])
+
+
+Settings = WorkerSettings  # MOVED

@@ -1,4 +1,4 @@
-"""Keeps a number of worker processes running, and frees the tasks of one that dies."""
+"""This module keeps several worker processes running, and releases the tasks of a process that dies."""
 
 import logging
 import os
@@ -21,26 +21,32 @@ from orchestrator.worker.settings import host_name
 logger = logging.getLogger("orchestrator")
 
 _POLL_S = 0.05
-# A child that dies younger than this is replaced after a growing pause, lest a broken one spin.
-_YOUNG_S = 5.0
+# A child that dies sooner than this is restarted after a growing pause, so that a broken one does not spin.
+_EARLY_EXIT_S = 5.0
 _LONGEST_PAUSE_S = 2.0
-_HELD_S = 1.0
-# The longest that the parent waits for the database, while it tends no child.
-_FREEING_S = 5.0
+# How long to wait for locked runs when releasing a dead child's tasks.
+_LOCK_WAIT_S = 1.0
+# The longest that the parent waits for that release, during which it checks on no child.
+_ON_EXIT_WAIT_S = 5.0
 
 
 @dataclass(slots=True)
 class _ChildSlot:
+    """A `_ChildSlot` holds one numbered child process, and the pause before its replacement is started."""
+
     number: int
     child: subprocess.Popen[bytes] | None = None
+    # When the child was started, or when the next one may be.
     start_at: float = 0
     pause_s: float = 0
 
 
 class Supervisor:
-    """`command(n)` starts child n, and `ended(n, pid)` hears of its end before the next is started.
+    """A `Supervisor` starts `count` child processes, and replaces each one that exits.
 
-    `final` maps the exit codes that end a child for good to ours.
+    `command(n)` returns the command line of child n. `ended(n, pid)` is called when that child has exited,
+    before its replacement starts. A child that exits with a code in `final` is not replaced, and `final` maps
+    that code to the supervisor's own exit code.
     """
 
     def __init__(
@@ -52,94 +58,102 @@ class Supervisor:
         ended: Callable[[int, int], None],
     ) -> None:
         self._command = command
-        self._places = [_ChildSlot(number) for number in range(1, count + 1)]
+        self._slots = [_ChildSlot(number) for number in range(1, count + 1)]
         self._environment = {**os.environ, **environment}
-        self._final = final
-        self._ended = ended
+        self._final_codes = final
+        self._on_exit = ended
         self._stopping = False
-        self._code = 0
-        self._freeing: threading.Thread | None = None
+        self._exit_code = 0
+        self._exit_thread: threading.Thread | None = None
 
     def run(self) -> int:
-        """Returns once no child is left, with the highest exit code that `final` gave."""
+        """Supervises until no child is left, and returns the highest exit code that `final` gave."""
         try:
-            while self._places:
-                for place in list(self._places):
-                    self._tend(place)
+            while self._slots:
+                for slot in list(self._slots):
+                    self._check(slot)
                 time.sleep(_POLL_S)
         finally:
-            for place in self._places:
-                if place.child is not None:
-                    place.child.kill()
-                    place.child.wait()
-        return self._code
+            for slot in self._slots:
+                if slot.child is not None:
+                    slot.child.kill()
+                    slot.child.wait()
+        return self._exit_code
 
     def stop(self) -> None:
+        """Asks the children to stop, and replaces none from now on. Safe in a signal handler."""
         self._stopping = True
 
-    def _tend(self, place: _ChildSlot) -> None:
-        child = place.child
+    def _check(self, slot: _ChildSlot) -> None:
+        """Starts the slot's child if that is due, or deals with the child's exit."""
+        child = slot.child
         if child is None:
             if self._stopping:
-                self._places.remove(place)
-            elif steady() >= place.start_at:
-                # In a session of its own, so that Ctrl-C reaches only us. See `stop_with_parent`.
-                command = self._command(place.number)
-                place.child = subprocess.Popen(
+                self._slots.remove(slot)
+            elif steady() >= slot.start_at:
+                # In its own session, the child does not get Ctrl-C. See `stop_with_parent`.
+                command = self._command(slot.number)
+                slot.child = subprocess.Popen(
                     command,
                     stdin=subprocess.PIPE,
                     stdout=sys.stdout,
                     env=self._environment,
                     start_new_session=True,
                 )
-                place.start_at = steady()
+                slot.start_at = steady()
             return
         code = child.poll()
         if child.stdin is not None and (self._stopping or code is not None):
             child.stdin.close()
         if code is None:
             return
-        # A worker that was asked to stop, and did, holds nothing.
+        # A worker that was asked to stop, and exited cleanly, holds no claims.
         if code or not self._stopping:
-            self._tell_of_end(place.number, child.pid)
-        if self._stopping or code in self._final:
-            self._places.remove(place)
-            self._code = max(self._code, self._final.get(code, 0))
+            self._notify_exit(slot.number, child.pid)
+        if self._stopping or code in self._final_codes:
+            self._slots.remove(slot)
+            self._exit_code = max(self._exit_code, self._final_codes.get(code, 0))
             return
-        young = steady() - place.start_at < _YOUNG_S
-        place.child, place.start_at = None, steady() + (place.pause_s if young else 0)
-        place.pause_s = min(place.pause_s * 2 + _POLL_S, _LONGEST_PAUSE_S) if young else 0
+        is_early = steady() - slot.start_at < _EARLY_EXIT_S
+        slot.child, slot.start_at = None, steady() + (slot.pause_s if is_early else 0)
+        slot.pause_s = min(slot.pause_s * 2 + _POLL_S, _LONGEST_PAUSE_S) if is_early else 0
         logger.warning("Worker process %d ended with code %d, and is being replaced.", child.pid, code)
 
-    def _tell_of_end(self, number: int, pid: int) -> None:
-        """While one call of `ended` hangs, no other is made."""
-        if self._freeing is None or not self._freeing.is_alive():
-            self._freeing = threading.Thread(
-                target=self._ended, args=(number, pid), name="orchestrator-free", daemon=True
+    def _notify_exit(self, number: int, pid: int) -> None:
+        """Calls `ended` in a thread, and waits a limited time. While one call hangs, no other is made."""
+        if self._exit_thread is None or not self._exit_thread.is_alive():
+            self._exit_thread = threading.Thread(
+                target=self._on_exit, args=(number, pid), name="orchestrator-free", daemon=True
             )
-            self._freeing.start()
-            self._freeing.join(_FREEING_S)
+            self._exit_thread.start()
+            self._exit_thread.join(_ON_EXIT_WAIT_S)
 
 
-def free_tasks(database: Database, worker: str, pid: int, actor: str) -> None:
-    """Of a process on this machine that has ended. It only saves time: leases would free them too."""
+def release_tasks(database: Database, worker: str, pid: int, actor: str) -> None:
+    """Releases the claims of a dead worker process on this machine, without waiting for their leases."""
     job = partial(release_claims_of, worker=worker, host=host_name(), pid=pid, actor=actor)
     try:
         with closing(database):
-            Engine(database).commit(job, _HELD_S)
+            Engine(database).commit(job, _LOCK_WAIT_S)
     except OrchestratorError as error:
         logger.warning("Any tasks of worker %r must wait for their leases: %s", worker, error)
 
 
 def stop_with_parent(stop: Callable[[], None]) -> None:
-    """In a child: standard input closes when the parent asks us to stop, and also when it is killed."""
-    lifeline = os.dup(0)
-    with open(os.devnull) as nothing:  # noqa: PTH123
-        os.dup2(nothing.fileno(), 0)
+    """Calls `stop` in a child process when its supervisor asks it to stop, or is killed.
+
+    In both cases the child's standard input closes.
+    """
+    parent_pipe = os.dup(0)
+    with open(os.devnull) as devnull:  # noqa: PTH123
+        os.dup2(devnull.fileno(), 0)
 
     def watch() -> None:
         with suppress(OSError):
-            os.read(lifeline, 1)
+            os.read(parent_pipe, 1)
         stop()
 
     threading.Thread(target=watch, name="orchestrator-lifeline", daemon=True).start()
+
+
+free_tasks = release_tasks  # MOVED

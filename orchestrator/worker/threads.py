@@ -1,10 +1,4 @@
-"""Reports the threads that an attempt started and left running.
-
-MERGED: Threads for sync steps, made on demand.
-
-`ThreadPoolExecutor` will not do: a step that hangs past its timeout would use up one of its threads for
-good, and keep the process from exiting.
-"""
+"""This module manages the threads of steps: it runs sync steps, and reports threads that steps leak."""
 
 import logging
 import queue
@@ -22,41 +16,62 @@ from weakref import WeakSet
 from orchestrator.clock import steady
 from orchestrator.text import counted
 
+logger = logging.getLogger("orchestrator")
+
+# A pool thread ends after being idle for this long.
 _IDLE_S = 5.0
+# A thread that a step started has this long to end after its attempt, or less if the worker ends first.
+_LEAK_AFTER_S = 1.0
+_LEAK_AT_CLOSE_S = 0.1
+_MAX_NAMED = 5
+_PRUNE_EVERY = 256
 
 
 class ThreadPool:
+    """A `ThreadPool` starts each job at once, on an idle daemon thread or else on a new one.
+
+    `ThreadPoolExecutor` is not suitable: a step that hangs past its timeout would use up one of its threads
+    for good, and would keep the process from exiting.
+    """
+
     def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._idle = 0
 
-        # Declared only now, since gevent may replace `threading.local` after this module is imported.
-        class Local(threading.local):
-            is_ours = False
-            offered = False
-            next: Callable[[], None] | None = None
+        # This is declared here, since gevent may replace `threading.local` after this module is imported.
+        class PoolThreadState(threading.local):
+            """This thread-local state lets a pool thread run the next job that it submits itself."""
 
-        self._local = Local()
+            is_pool_thread = False
+            is_reserved = False
+            next_job: Callable[[], None] | None = None
+
+        self._local = PoolThreadState()
 
     def submit(self, job: Callable[[], None]) -> None:
-        """The job starts at once. It must not raise."""
-        if self._local.offered:
-            self._local.offered, self._local.next = False, job
+        """Starts a job, which must not raise."""
+        if self._local.is_reserved:
+            self._local.is_reserved, self._local.next_job = False, job
             return
         if not self._take_idle():
             threading.Thread(target=self._serve, name="orchestrator-step", daemon=True).start()
         self._jobs.put(job)
 
-    def volunteer(self) -> bool:
-        """Offer the calling thread for the next job that it submits, if it is ours and no other job waits."""
-        local = self._local
-        local.offered = local.is_ours and self._jobs.empty()
-        return local.offered
+    def reserve_current_thread(self) -> bool:
+        """Arranges for the calling thread to run the next job that it submits, once its current job ends.
 
-    def dismiss_idle(self) -> None:
+        This saves a thread switch. Returns False if the thread is not the pool's, or other jobs are waiting.
+        """
+        local = self._local
+        local.is_reserved = local.is_pool_thread and self._jobs.empty()
+        return local.is_reserved
+
+    def stop_idle_threads(self) -> None:
         while self._take_idle():
             self._jobs.put(None)
+
+    dismiss_idle = stop_idle_threads  # MOVED
 
     def _take_idle(self) -> bool:
         with self._lock:
@@ -67,12 +82,12 @@ class ThreadPool:
 
     def _serve(self) -> None:
         local = self._local
-        local.is_ours = True
+        local.is_pool_thread = True
         while True:
             try:
                 job = self._jobs.get(timeout=_IDLE_S)
             except queue.Empty:
-                # If none counts as idle, a job that was promised to this thread is on its way.
+                # If no thread counts as idle, `submit` has counted on this one, and its job is on the way.
                 if self._take_idle():
                     return
                 continue
@@ -80,74 +95,78 @@ class ThreadPool:
                 return
             while job is not None:
                 job()
-                job, local.next, local.offered = local.next, None, False
+                job, local.next_job, local.is_reserved = local.next_job, None, False
             with self._lock:
                 self._idle += 1
 
 
-logger = logging.getLogger("orchestrator")
-
-# A thread has this long to end after its attempt, or the shorter time if the worker ends first.
-_ENDING_S = 1.0
-_LAST_ENDING_S = 0.1
-_MAX_NAMED = 5
-_PRUNE_EVERY = 256
-
-
 class StartedThread(NamedTuple):
+    """A `StartedThread` names a thread that a step has started, and can tell whether it still runs."""
+
     name: str
     is_running: Callable[[], bool]
 
 
-# What the running attempt has started.
+# The threads that the running attempt has started.
 started: ContextVar[list[StartedThread] | None] = ContextVar("started", default=None)
-_of_steps: WeakSet[Thread] = WeakSet()
+_started_by_steps: WeakSet[Thread] = WeakSet()
+
+
+class _EndedAttempt(NamedTuple):
+    """An `_EndedAttempt` describes an attempt that ended while threads that it had started still ran."""
+
+    ended_at: float
+    saga: str
+    what: str
+    run_id: str
+    threads: list[StartedThread]
 
 
 class ThreadLeakReporter:
-    """One worker's reports. It names each step once."""
+    """A `ThreadLeakReporter` warns, once for each step, about threads that outlive the step's attempt."""
 
     def __init__(self) -> None:
-        _watch_starts()
-        self._ended: deque[tuple[float, str, str, str, list[StartedThread]]] = deque()
-        self._named: set[tuple[str, str]] = set()
+        _track_thread_starts()
+        self._ended: deque[_EndedAttempt] = deque()
+        self._reported: set[tuple[str, str]] = set()
 
     def add(self, saga: str, what: str, run_id: str, threads: list[StartedThread]) -> None:
-        """Called from any thread when an attempt has ended."""
-        if (saga, what) not in self._named and _running(threads):
-            self._ended.append((steady(), saga, what, run_id, threads))
+        """Notes the threads of an attempt that has ended. `what` names its function. Safe in any thread."""
+        if (saga, what) not in self._reported and _running_names(threads):
+            self._ended.append(_EndedAttempt(steady(), saga, what, run_id, threads))
 
-    def report(self, after_s: float = _ENDING_S) -> None:
-        while self._ended and steady() - self._ended[0][0] >= after_s:
-            _, saga, what, run_id, threads = self._ended.popleft()
-            if (saga, what) not in self._named and (names := _running(threads)):
-                self._named.add((saga, what))
+    def report(self, after_s: float = _LEAK_AFTER_S) -> None:
+        """Logs the threads that are still running `after_s` seconds after their attempt ended."""
+        while self._ended and steady() - self._ended[0].ended_at >= after_s:
+            ended = self._ended.popleft()
+            if (ended.saga, ended.what) not in self._reported and (names := _running_names(ended.threads)):
+                self._reported.add((ended.saga, ended.what))
                 logger.warning(
                     "%s of run %r has ended and left %s running: %s. Join them in the step, or start them "
                     "in a lifespan.",
-                    *(what, run_id, counted(len(names), "thread"), ", ".join(names[:_MAX_NAMED])),
+                    *(ended.what, ended.run_id, counted(len(names), "thread"), ", ".join(names[:_MAX_NAMED])),
                 )
 
     def close(self) -> None:
-        if any(_running(threads) for *_, threads in list(self._ended)):
-            time.sleep(_LAST_ENDING_S)
+        if any(_running_names(ended.threads) for ended in list(self._ended)):
+            time.sleep(_LEAK_AT_CLOSE_S)
             self.report(after_s=0)
 
 
-def note_call(future: Future[Any]) -> None:
-    """Count a call in the event loop's executor as a thread of the running attempt."""
-    _note(StartedThread("asyncio.to_thread", future.running))
+def track_executor_call(future: Future[Any]) -> None:
+    """Counts a call in the event loop's executor as a thread of the running attempt."""
+    _track(StartedThread("asyncio.to_thread", future.running))
 
 
 def was_started_by_a_step(thread: Thread) -> bool:
-    return thread in _of_steps
+    return thread in _started_by_steps
 
 
-def _running(threads: list[StartedThread]) -> list[str]:
+def _running_names(threads: list[StartedThread]) -> list[str]:
     return [each.name for each in list(threads) if each.is_running()]
 
 
-def _note(thread: StartedThread) -> None:
+def _track(thread: StartedThread) -> None:
     if (threads := started.get()) is not None:
         if len(threads) % _PRUNE_EVERY == _PRUNE_EVERY - 1:
             threads[:] = [each for each in threads if each.is_running()]
@@ -155,15 +174,15 @@ def _note(thread: StartedThread) -> None:
 
 
 @cache
-def _watch_starts() -> None:
+def _track_thread_starts() -> None:
     """Wraps `Thread.start`, as tracing libraries do. Python keeps no record of who started a thread."""
     start = Thread.start
 
     @wraps(start)
-    def start_and_note(thread: Thread) -> None:
+    def start_and_track(thread: Thread) -> None:
         start(thread)
         if started.get() is not None and not thread.name.startswith("orchestrator-"):
-            _of_steps.add(thread)
-            _note(StartedThread(thread.name, thread.is_alive))
+            _started_by_steps.add(thread)
+            _track(StartedThread(thread.name, thread.is_alive))
 
-    Thread.start = start_and_note  # type: ignore[method-assign,assignment]
+    Thread.start = start_and_track  # type: ignore[method-assign,assignment]

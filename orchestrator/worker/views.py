@@ -1,4 +1,4 @@
-"""Keeps an application's views up to date while a worker runs, each in a thread of its own."""
+"""This module keeps an application's views up to date while a worker runs, with one thread for each view."""
 
 import logging
 import threading
@@ -12,13 +12,13 @@ from orchestrator.engine.views import Progress, ViewFollower
 from orchestrator.errors import OrchestratorError
 from orchestrator.store import log
 from orchestrator.store.database import Database
-from orchestrator.worker.attempt import copy_of
-from orchestrator.worker.config import Host
-from orchestrator.worker.settings import Settings
+from orchestrator.worker.attempt import isolated_copy
+from orchestrator.worker.config import AppConfig
+from orchestrator.worker.settings import WorkerSettings
 
 logger = logging.getLogger("orchestrator")
 
-# The shortest and the longest pause before the next look. It grows with the time since the view last moved.
+# The shortest and the longest pause before a view's next batch. It grows while the view does not advance.
 _PAUSES_S: dict[Progress, tuple[float, float]] = {
     "moved": (0, 0),
     "current": (0.01, 0.1),
@@ -26,25 +26,29 @@ _PAUSES_S: dict[Progress, tuple[float, float]] = {
     "stopped": (0.5, 30),
 }
 # A worker that is told to stop gives its views this long to catch up.
-_FAREWELL_S = 1.0
-# After a batch of fewer, a view pauses. It would otherwise add a commit to each of the engine's.
-_FEW_EVENTS = 200
+_FINAL_CATCH_UP_S = 1.0
+# A view pauses after a batch of fewer events than this. Otherwise it would commit after every engine commit.
+_SMALL_BATCH = 200
 
 
 @contextmanager
-def following(host: Host, settings: Settings, was_stopped: Callable[[], bool]) -> Iterator[None]:
-    """A worker for one run leaves them alone, and `drain` only catches them up at its end."""
-    database, is_worker = host.engine.database, settings.kind == "worker"
-    views = list(host.views.values()) if settings.only is None else []
+def following(config: AppConfig, settings: WorkerSettings, was_stopped: Callable[[], bool]) -> Iterator[None]:
+    """Updates the views during the block, and brings them up to date at its end.
+
+    The worker of `app.run` leaves the views alone, and the worker of `app.drain` updates them only at the
+    end.
+    """
+    database, is_worker = config.engine.database, settings.kind == "worker"
+    views = list(config.views.values()) if settings.only is None else []
     followers = [
-        ViewFollower(host.storage, view, settings.name, settings.lease_s * is_worker, host.redactor)
+        ViewFollower(config.storage, view, settings.name, settings.lease_s * is_worker, config.redactor)
         for view in views
     ]
     with _in_threads(followers, settings.lease_s) if is_worker else nullcontext():
         yield
-    until = steady() + _FAREWELL_S
+    until = steady() + _FINAL_CATCH_UP_S
 
-    def goes_on(progress: Progress) -> bool:
+    def should_continue(progress: Progress) -> bool:
         if was_stopped():
             return progress == "moved" and steady() < until
         return progress == "moved" or (progress == "held" and is_worker)
@@ -52,25 +56,28 @@ def following(host: Host, settings: Settings, was_stopped: Callable[[], bool]) -
     for follower in followers:
         # A worker that is told to stop does so even if its database has gone.
         with suppress(*([OrchestratorError] if was_stopped() else [])):
-            catch_up(database, follower, goes_on)
+            catch_up(database, follower, should_continue)
             follower.leave()
 
 
-def catch_up(database: Database, follower: ViewFollower, goes_on: Callable[[Progress], bool]) -> None:
-    """As far as the log went when this was called."""
+def catch_up(database: Database, follower: ViewFollower, should_continue: Callable[[Progress], bool]) -> None:
+    """Advances a view to the log's current end, or until `should_continue` returns False."""
     end = database.read(log.last_position)
-    while goes_on(progress := follower.turn()) and follower.position < end:
+    while should_continue(progress := follower.turn()) and follower.position < end:
         time.sleep(_PAUSES_S[progress][0])
 
 
 @contextmanager
 def _in_threads(followers: list[ViewFollower], lease_s: float) -> Iterator[None]:
-    """One whose handler still hangs a lease after the end is taken out of `followers`."""
-    over = threading.Event()
+    """Runs each follower in a thread during the block.
+
+    A follower whose handler is still running one lease after the block is removed from `followers`.
+    """
+    done = threading.Event()
     threads = {
         each: threading.Thread(
-            target=copy_of(copy_context()).run,
-            args=(_follow, each, lease_s, over),
+            target=isolated_copy(copy_context()).run,
+            args=(_follow, each, lease_s, done),
             name="orchestrator-view",
             daemon=True,
         )
@@ -81,16 +88,17 @@ def _in_threads(followers: list[ViewFollower], lease_s: float) -> Iterator[None]
     try:
         yield
     finally:
-        over.set()
+        done.set()
         for follower, thread in threads.items():
             thread.join(lease_s)
             if thread.is_alive():
                 followers.remove(follower)
 
 
-def _follow(follower: ViewFollower, lease_s: float, over: threading.Event) -> None:
+def _follow(follower: ViewFollower, lease_s: float, done: threading.Event) -> None:
+    """Processes batches of events for one view until `done` is set."""
     moved_at, is_failing = steady(), False
-    while not over.is_set():
+    while not done.is_set():
         before = follower.position
         try:
             progress, is_failing = follower.turn(), False
@@ -100,7 +108,7 @@ def _follow(follower: ViewFollower, lease_s: float, over: threading.Event) -> No
             progress, is_failing = "held", True
         if progress == "moved":
             moved_at = steady()
-            progress = "current" if follower.position - before < _FEW_EVENTS else progress
+            progress = "current" if follower.position - before < _SMALL_BATCH else progress
         least_s, most_s = _PAUSES_S[progress]
         pause_s = min(max((steady() - moved_at) / 10, least_s), most_s)
-        over.wait(pause_s if progress == "stopped" else min(pause_s, lease_s / 4))
+        done.wait(pause_s if progress == "stopped" else min(pause_s, lease_s / 4))

@@ -1,8 +1,8 @@
-"""The pull worker. Its own thread runs no step, so it is always free to renew leases and fire timers."""
+"""This module has the worker's main loop, which waits for work, polls and supervises attempts."""
 
 import asyncio
 import logging
-import queue
+import math
 import time
 from collections.abc import Callable
 from concurrent.futures import wait
@@ -11,270 +11,294 @@ from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
 
+from orchestrator.backoff import Backoff
 from orchestrator.clock import steady
 from orchestrator.engine.claimed_task import ClaimedTask
+from orchestrator.engine.notifier import LogListener
 from orchestrator.errors import OrchestratorError, StoreError, Unreachable
 from orchestrator.events.types import Failure
-from orchestrator.rules.commands import CompleteTask, FailTask, MoveTimeout, ReleaseTask, Report
-from orchestrator.rules.workers import Said
+from orchestrator.rules.claims import CompleteTask, MoveTimeout, ReleaseTask
+from orchestrator.rules.failures import FailTask
+from orchestrator.rules.machine import TaskReport
+from orchestrator.rules.workers import ReportedStatus
 from orchestrator.scheduling import heartbeats
 from orchestrator.scheduling.poll import record_all
 from orchestrator.store.connection import Topic
 from orchestrator.worker import crash_isolation, middleware, shutdown, views
 from orchestrator.worker.attempt import RunningAttempt
 from orchestrator.worker.blocked_loop import BlockedLoopGuard
-from orchestrator.worker.config import Host, Runner
+from orchestrator.worker.config import AppConfig, WorkerServices
 from orchestrator.worker.event_loop import EventLoop
-from orchestrator.worker.hung_steps import Replacement
+from orchestrator.worker.hung_steps import ProcessRestarter
 from orchestrator.worker.poller import Poller
-from orchestrator.worker.settings import DEFAULT_LEASE_S, Settings
+from orchestrator.worker.settings import DEFAULT_LEASE_S, WorkerSettings
 from orchestrator.worker.threads import ThreadLeakReporter
 
 logger = logging.getLogger("orchestrator")
 
-# A worker that someone is waiting for gives up on a failing database after this long, or after the
-# time that a server may need to restart. Others never do.
-_PATIENCE_S = 3.0
-_RESTART_S = 60.0
+# A worker that is stopping, or that ends by itself, gives up on a failing database after this long. If the
+# database is unreachable, it allows time for PostgreSQL to restart. Other workers never give up.
+_GIVE_UP_S = 3.0
+_GIVE_UP_UNREACHABLE_S = 60.0
 _RETRY_S = 0.1
-# Nothing renews a worker while its lifespan is entered, so it has this long before it is taken for dead.
-_START_S = 300.0
+# A worker writes no heartbeat while it enters its lifespan, so it has this long before it counts as dead.
+_STARTUP_LEASE_S = 300.0
 # A worker that ends gives the coroutines that it has cancelled this long to report.
-_ENDING_S = 2.0
-# One that is told to stop is stuck once it has had no answer from the database for a lease and this long.
+_CANCELLED_REPORT_S = 2.0
+_CANCELLED_POLL_S = 0.005
+# A worker that is told to stop is stuck once its database has not answered for a lease plus this long.
 _STUCK_S = 5.0
 _LIFESPAN_EXIT_S = 60.0
-_LEFT = Failure(type="LeaseLost", message="The step began to wait after its worker had stopped.")
+_WAIT_AFTER_STOP = Failure(type="LeaseLost", message="The step began to wait after its worker had stopped.")
 
 
 class Worker:
-    """`replace` gets a new process for it, once too many of its steps hang.
+    """A `Worker` claims tasks and runs them, until it is stopped or its settings say that it is done.
 
-    User code starts from the context variables of whoever made the worker, and those that its lifespan sets.
+    The thread that calls `run` executes no step, so it is always free to renew leases and fire timers.
+    Steps start from the context variables of the code that created the worker, plus those that the lifespan
+    sets. Async steps run on `loop`, if it is given. The worker calls `replace` to get a new process when too
+    many of its steps hang.
     """
 
     def __init__(
         self,
-        host: Host,
-        settings: Settings,
+        config: AppConfig,
+        settings: WorkerSettings,
         loop: asyncio.AbstractEventLoop | None = None,
         replace: Callable[[], object] | None = None,
     ) -> None:
         self._settings = settings
-        self._host = host
-        self._engine = host.engine
+        self._config = config
+        self._engine = config.engine
         self._loop = EventLoop(loop)
-        # Its `put` is safe in a signal handler, where a lock's or an event's is not.
-        self._nudges: queue.SimpleQueue[None] = queue.SimpleQueue()
-        # A step may call `run`, which must then not wait for that step.
-        room = crash_isolation.PROCESS if settings.kind == "worker" else crash_isolation.IsolationGate()
-        self._slots = Poller(
-            settings, host.registry, self._begin, self._nudge, host.engine.database.now_us, room
+        self._listener = LogListener(config.engine.database)
+        self._wake = self._listener.wake
+        # A step may call `app.run`, whose worker must not wait for that step to leave the process's gate.
+        gate = crash_isolation.PROCESS if settings.kind == "worker" else crash_isolation.IsolationGate()
+        self._poller = Poller(
+            settings, config.registry, self._start_attempt, self._wake, config.engine.database.now_us, gate
         )
-        self._replacement = Replacement(settings, self._slots, replace)
-        may_move = host.deps is None and host.lifespan is None
-        self._neighbours = BlockedLoopGuard(settings, self._slots, self._loop, self._nudge, may_move=may_move)
+        self._restarter = ProcessRestarter(settings, self._poller, replace)
+        has_no_clients = config.deps is None and config.lifespan is None
+        self._loop_guard = BlockedLoopGuard(
+            settings, self._poller, self._loop, self._wake, may_switch_loop=has_no_clients
+        )
         self._leaks = ThreadLeakReporter()
-        self._runner: Runner | None = None
+        self._services: WorkerServices | None = None
         self._variables = copy_context()
-        self._gone = self._was_stopped = self._is_leaving_lifespan = False
-        # When it was told to stop, or last made progress after that.
+        self._has_ended = self._was_stopped = self._is_exiting_lifespan = False
+        # When the worker was told to stop, or last made progress after that.
         self._progressed_at = steady()
 
-    def run(self, join: Callable[[], object] | None = None) -> None:
-        """Work for as long as the settings say. `join` makes the first commit, whose failure is raised."""
-        with shutdown.resetting_signals(), closing(self._leaks):
-            self._variables.run(self._run, join)
+    def run(
+        self, first_poll: Callable[[], object] | None = None, *, join: Callable[[], object] | None = None
+    ) -> None:
+        """Works in the calling thread until the worker ends.
 
-    def _run(self, join: Callable[[], object] | None) -> None:
-        host, slots, database = self._host, self._slots, self._engine.database
-        with closing(self._replacement), closing(self._loop), ExitStack() as stack:
-            stack.callback(self._wait_for_cancelled)
-            if host.lifespan is not None and self._settings.kind == "worker":
-                self._say("starting", _START_S)
-            try:
-                stack.callback(self._note_lifespan, is_leaving=False)
-                deps = stack.enter_context(middleware.entered(host.lifespan, self._loop))
-                stack.callback(self._note_lifespan, is_leaving=True)
-                deps = host.deps if deps is None else deps
-                self._runner = Runner(
-                    host,
-                    self._loop,
-                    self._settings.name,
-                    deps,
-                    self._deliver,
-                    slots.note_progress,
-                    self._leaks,
-                )
-                database.expect_lease(self._settings.lease_s)
-                slots.seat.enter()
-                self._engine.attach(slots)
-                (join or self._engine.turn)()
-                if host.views:
-                    stack.enter_context(views.following(host, self._settings, lambda: self._was_stopped))
-                if self._settings.until == "stopped":
-                    stack.enter_context(host.maintenance())
-                for name in self._settings.queues or ():
-                    host.warn_if_unknown(name, f"Worker {self._settings.name!r} is told to serve")
-                with database.listening(self._topics(), self._nudge):
-                    while not slots.finished:
-                        self._wait_for_business()
-                        self._insist_on_turn()
-                        self._supervise()
-            finally:
-                self._leave()
-            self._replacement.begin()
-        if slots.error is not None:
-            raise slots.error
+        `first_poll` replaces the worker's first commit. An error in that commit is raised, and not retried.
+        """
+        with shutdown.resetting_signals_in_forks(), closing(self._leaks):
+            self._variables.run(self._run, first_poll or join or self._engine.turn)
 
-    def join_aloud(self) -> None:
-        """A `join` for a worker whose operator reads its log."""
+    def poll_and_log_start(self) -> None:
+        """Makes the first commit and logs that the worker has started. Pass it to `run` as `first_poll`."""
         self._engine.turn()
         logger.info("Worker %r is working on %s.", self._settings.name, self._engine.database.name)
 
+    join_aloud = poll_and_log_start  # MOVED
+
     def stop(self) -> None:
-        """Claim no more, and end once the running steps have. Safe from any thread or signal handler."""
+        """Stops claiming, so `run` ends after the running steps. Safe in any thread or signal handler."""
         if not self._was_stopped:
             self._progressed_at = steady()
-        self._slots.stopping = self._was_stopped = True
-        self._replacement.call_off()
-        self._nudge()
+        self._was_stopped = True
+        self._poller.drain()
+        self._restarter.cancel()
+        self._wake()
 
     def why_stuck(self) -> str | None:
-        """Says why a worker that was told to stop should not be waited for any longer, if that is so."""
+        """Returns the reason to stop waiting for a worker that was told to stop, or None if there is none."""
         limit_s = max(self._settings.lease_s, DEFAULT_LEASE_S) + _STUCK_S
         what = "has had no answer from its database"
-        if self._is_leaving_lifespan:
+        if self._is_exiting_lifespan:
             limit_s, what = _LIFESPAN_EXIT_S, "has been leaving its lifespan"
-        elif self._runner is None and self._host.lifespan is not None:
+        elif self._services is None and self._config.lifespan is not None:
             what = "has been starting"
-        if not self._was_stopped or steady() - max(self._progressed_at, self._slots.answered_at) < limit_s:
+        if not self._was_stopped or steady() - max(self._progressed_at, self._poller.committed_at) < limit_s:
             return None
         return f"Worker {self._settings.name!r} was told to stop, and {what} for {limit_s:g} s."
 
-    def look(self) -> None:
-        """Search the log now, without waiting for a signal from the database. Safe from any thread."""
-        self._slots.doubt_emptiness()
+    def request_search(self) -> None:
+        """Searches for ready tasks now, without waiting for a notification. Safe in any thread."""
+        self._poller.request_search()
 
     @property
     def next_claim_us(self) -> int | None:
-        """When a task that a rate, a hold or a breaker has kept back may be claimed."""
-        return self._slots.next_claim_us
+        """The time at which a task that a rate, a hold or a breaker has kept back may be claimed."""
+        return self._poller.next_claim_us
 
-    def _topics(self) -> list[Topic]:
-        # A worker that ends by itself may be waiting for a run that others finish.
-        return ["work"] if self._settings.until == "stopped" else ["work", "settled"]
-
-    def _nudge(self) -> None:
-        if self._nudges.empty():
-            self._nudges.put(None)
-
-    def _begin(self, grant: ClaimedTask) -> RunningAttempt:
-        assert self._runner is not None
-        attempt = RunningAttempt(self._runner, grant)
-        attempt.start()
-        if attempt.loop is not None:
-            self._neighbours.watch()
-        return attempt
-
-    def _deliver(self, grant: ClaimedTask, report: Report) -> None:
-        self._slots.incoming.append((grant, report))
-        if self._gone:
-            self._record_leftovers()
-        elif not self._engine.is_idle:
-            # The next transaction takes it along, or else `Poller.at_rest` asks for one.
-            return
-        elif self._host.threads.volunteer():
-            # No other result is about to join this one, so a thread switch would only add delay.
+    def _run(self, first_poll: Callable[[], object]) -> None:
+        config, settings, poller = self._config, self._settings, self._poller
+        with closing(self._restarter), closing(self._loop), ExitStack() as stack:
+            stack.callback(self._wait_for_cancelled)
+            if config.lifespan is not None and settings.kind == "worker":
+                self._write_heartbeat("starting", _STARTUP_LEASE_S)
             try:
-                self._engine.turn()
-            except Exception:
-                # The report is kept. The worker's own thread tries again, and says what is wrong.
-                self._nudge()
-        else:
-            self._nudge()
+                self._enter_lifespan(stack)
+                self._engine.database.expect_lease(settings.lease_s)
+                poller.isolation.register()
+                self._engine.attach(poller)
+                first_poll()
+                if config.views:
+                    stack.enter_context(views.following(config, settings, lambda: self._was_stopped))
+                if settings.until == "stopped":
+                    stack.enter_context(config.maintenance())
+                for name in settings.queues or ():
+                    config.warn_if_unknown(name, f"Worker {settings.name!r} is told to serve")
+                # A worker that ends by itself may be waiting for a run that other workers finish.
+                topics: list[Topic] = ["work"] if settings.until == "stopped" else ["work", "settled"]
+                with self._listener.subscribed(topics):
+                    while poller.state != "finished":
+                        self._wait_until_poll_is_needed()
+                        self._poll()
+                        self._supervise()
+            finally:
+                self._shut_down()
+            self._restarter.start_if_due()
+        if poller.error is not None:
+            raise poller.error
 
-    def _supervise(self) -> None:
-        self._replacement.consider()
-        self._neighbours.protect(is_leaving=self._replacement.is_due)
-        self._leaks.report()
+    def _enter_lifespan(self, stack: ExitStack) -> None:
+        """Enters the application's lifespan on `stack`, and creates the services that attempts use."""
+        config = self._config
+        stack.callback(self._note_lifespan_exit, is_exiting=False)
+        deps = stack.enter_context(middleware.open_lifespan(config.lifespan, self._loop))
+        stack.callback(self._note_lifespan_exit, is_exiting=True)
+        self._services = WorkerServices(
+            config,
+            self._loop,
+            self._settings.name,
+            config.deps if deps is None else deps,
+            self._deliver,
+            self._poller.on_progress,
+            self._leaks,
+        )
 
-    def _note_lifespan(self, *, is_leaving: bool) -> None:
-        self._progressed_at, self._is_leaving_lifespan = steady(), is_leaving
+    def _note_lifespan_exit(self, *, is_exiting: bool) -> None:
+        self._progressed_at, self._is_exiting_lifespan = steady(), is_exiting
 
-    def _wait_for_cancelled(self) -> None:
-        until = steady() + _ENDING_S
-        for attempt in [*self._slots.held.values(), *self._slots.stragglers.attempts()]:
-            while attempt.is_ending and steady() < until:
-                time.sleep(0.005)
-        if self._loop.is_used and not self._loop.current.is_borrowed:
-            # An attempt that has just ended is still recording its late result, on the loop.
-            wait([self._loop.current.probe()], max(until - steady(), 0))
-
-    def _wait_for_business(self) -> None:
-        database, slots = self._engine.database, self._slots
-        epoch = database.epoch
-        while not (slots.finished or (self._engine.is_idle and slots.wants_turn(epoch))):
+    def _wait_until_poll_is_needed(self) -> None:
+        database, poller = self._engine.database, self._poller
+        while not (
+            poller.state == "finished" or (self._engine.is_idle and poller.needs_poll(database.epoch))
+        ):
             self._supervise()
-            try:
-                self._nudges.get(timeout=self._neighbours.pause_s(slots.pause_s(database.poll_pause())))
-            except queue.Empty:
-                epoch = database.poll()
-            else:
-                epoch = database.epoch
+            pause_s = poller.pause_s(database.poll_pause())
+            self._listener.wait(self._loop_guard.pause_s(pause_s) if self._loop.is_used else pause_s)
 
-    def _insist_on_turn(self) -> None:
-        """Results are kept, and renewals tried again, for as long as the database fails."""
-        slots, failing_since = self._slots, None
-        while not slots.finished:
+    def _poll(self) -> None:
+        """Runs one transaction, and retries it while the database fails. Results are kept meanwhile."""
+        poller, backoff = self._poller, None
+        while poller.state != "finished":
             try:
                 self._engine.turn()
                 return
             except StoreError as error:
-                if failing_since is None:
-                    failing_since = steady()
+                if backoff is None:
+                    pause_s = min(_RETRY_S, self._settings.lease_s / 10)
+                    # The limit depends on the latest error and on the worker's state, so it is checked below.
+                    backoff = Backoff(math.inf, shortest_s=pause_s, longest_s=pause_s)
                     logger.warning("Worker %r will keep trying: %s", self._settings.name, error)
-                if slots.stopping and not (slots.held or slots.reports):
-                    slots.finished = True
-                elif (slots.stopping or self._settings.until != "stopped") and (
-                    steady() - failing_since > (_RESTART_S if isinstance(error, Unreachable) else _PATIENCE_S)
-                ):
+                poller.finish_if_drained()
+                may_give_up = poller.state == "draining" or (
+                    poller.state == "working" and self._settings.until != "stopped"
+                )
+                limit_s = _GIVE_UP_UNREACHABLE_S if isinstance(error, Unreachable) else _GIVE_UP_S
+                if may_give_up and backoff.waited_s > limit_s:
                     raise
-            time.sleep(min(_RETRY_S, self._settings.lease_s / 10))
+            backoff.pause()
 
-    def _leave(self) -> None:
-        slots = self._slots
-        slots.stopping = slots.finished = self._gone = True
-        self._engine.detach(slots)
-        slots.seat.leave()
-        for attempt in list(slots.held.values()):
+    def _supervise(self) -> None:
+        """Deals with hung attempts, a blocked event loop and leaked threads."""
+        if self._poller.hung or self._restarter.triggered_at is not None:
+            self._restarter.check()
+        if self._loop.is_used:
+            self._loop_guard.check(is_restarting=self._restarter.is_due)
+        self._leaks.report()
+
+    def _start_attempt(self, claim: ClaimedTask) -> RunningAttempt:
+        assert self._services is not None
+        attempt = RunningAttempt(self._services, claim)
+        attempt.start()
+        if attempt.loop is not None:
+            self._loop_guard.on_async_attempt()
+        return attempt
+
+    def _deliver(self, claim: ClaimedTask, report: TaskReport) -> None:
+        """Takes an attempt's outcome, in the attempt's thread, and sees that a transaction records it."""
+        self._poller.incoming.append((claim, report))
+        if self._has_ended:
+            self._record_late_results()
+        elif not self._engine.is_idle:
+            # The next transaction includes the report, or else `Poller.on_idle` asks for a transaction.
+            return
+        elif self._config.threads.reserve_current_thread():
+            # No other result is about to join this one, so a thread switch would only add delay.
+            try:
+                self._engine.turn()
+            except Exception:
+                # The report is kept. The worker's own thread tries again, and logs the error.
+                self._wake()
+        else:
+            self._wake()
+
+    def _shut_down(self) -> None:
+        """Leaves the group commit, abandons the attempts that still run, and writes the last heartbeat."""
+        poller = self._poller
+        poller.finish()
+        self._has_ended = True
+        self._engine.detach(poller)
+        poller.isolation.unregister()
+        for attempt in list(poller.running.values()):
             attempt.abandon()
-        slots.incoming.extend(slots.reports)
-        self._record_leftovers()
-        if slots.listed_as is not None:
-            self._say("stopped", 0)
+        poller.incoming.extend(poller.reports)
+        self._record_late_results()
+        if poller.heartbeat_state is not None:
+            self._write_heartbeat("stopped", 0)
 
-    def _say(self, state: Said, lease_s: float) -> None:
-        """A heartbeat from before or after its work. Failing to write one stops neither."""
-        heartbeat, first = self._settings.heartbeat(state, []), self._slots.listed_as is None
+    def _wait_for_cancelled(self) -> None:
+        """Gives the coroutines that were cancelled at shutdown a short time to report."""
+        until = steady() + _CANCELLED_REPORT_S
+        for attempt in [*self._poller.running.values(), *self._poller.lost.attempts()]:
+            while attempt.has_unreported_coroutine and steady() < until:
+                time.sleep(_CANCELLED_POLL_S)
+        if self._loop.is_used and not self._loop.current.is_borrowed:
+            # An attempt that has just ended may still be recording its late result, on the loop.
+            wait([self._loop.current.probe()], max(until - steady(), 0))
+
+    def _write_heartbeat(self, state: ReportedStatus, lease_s: float) -> None:
+        """Writes a heartbeat outside a poll, at startup or shutdown. A failure to write it is ignored."""
+        heartbeat, first = self._settings.heartbeat(state, []), self._poller.heartbeat_state is None
         with suppress(OrchestratorError):
             self._engine.commit(partial(heartbeats.beat, heartbeat=heartbeat, lease_s=lease_s, first=first))
-            self._slots.listed_as = state
+            self._poller.heartbeat_state = state
 
-    def _record_leftovers(self) -> None:
-        """What ends after the worker has gone is still recorded, so that it can be undone."""
-        results: list[tuple[ClaimedTask, Report]] = []
+    def _record_late_results(self) -> None:
+        """Records the attempts that end after the worker has, so that their effects can still be undone."""
+        results: list[tuple[ClaimedTask, TaskReport]] = []
         with suppress(IndexError):
             while True:
-                grant, report = self._slots.incoming.popleft()
+                claim, report = self._poller.incoming.popleft()
                 if isinstance(report, CompleteTask):
-                    results.append((grant, report))
+                    results.append((claim, report))
                 elif isinstance(report, FailTask):
-                    results.append((grant, replace(report, only_if_late=True)))
+                    results.append((claim, replace(report, only_if_late=True)))
                 elif not isinstance(report, ReleaseTask | MoveTimeout):
-                    results.append((grant, FailTask(report.task, report.fence, _LEFT, only_if_late=True)))
+                    failure = FailTask(report.task, report.fence, _WAIT_AFTER_STOP, only_if_late=True)
+                    results.append((claim, failure))
         try:
             if results:
-                self._engine.commit(partial(record_all, claimant=self._slots.claimant, reports=results))
+                self._engine.commit(partial(record_all, claimant=self._poller.claimant, reports=results))
         except OrchestratorError as error:
             logger.warning("Worker %r could not record a late result: %s", self._settings.name, error)

@@ -139,7 +139,7 @@ def test_a_sync_step_is_not_timed_out_while_its_async_middleware_waits(make_app)
 
 
 def test_after_a_long_block_a_neighbour_is_run_again_unless_it_may_run_only_once(make_app, monkeypatch):
-    monkeypatch.setattr("orchestrator.worker.blocked_loop._LEAST_PATIENCE_S", 0)
+    monkeypatch.setattr("orchestrator.worker.blocked_loop._MIN_RELEASE_AFTER_S", 0)
     blocker, calls = Blocker(), []
 
     async def neighbour(ctx):
@@ -335,8 +335,8 @@ def test_an_async_step_may_call_the_blocking_run(make_app):
 
 def test_steps_that_each_block_briefly_are_not_run_twice(make_app, monkeypatch):
     """Together they keep the loop from its next turn for longer than a step waits for it."""
-    monkeypatch.setattr("orchestrator.worker.blocked_loop._LEAST_PATIENCE_S", 0)
-    monkeypatch.setattr("orchestrator.worker.loop_stalls.BLOCKED_S", 0.2)
+    monkeypatch.setattr("orchestrator.worker.blocked_loop._MIN_RELEASE_AFTER_S", 0)
+    monkeypatch.setattr("orchestrator.worker.blocked_loop.BLOCKED_S", 0.2)
     charged = []
 
     async def charge(ctx):

@@ -17,7 +17,6 @@ from sqlalchemy import text
 from sqlmodel import Session
 
 from orchestrator import Conflict, LeaseLost, NotFound, Retry, RetryAfter, Saga
-from orchestrator.worker.context import context
 from tests.helpers import agrees_with_its_log, drained, one_step, types
 
 AT_ONCE = Retry(initial_delay=0)
@@ -336,7 +335,7 @@ def test_a_pass_that_differs_stops_shows_both_sides_and_can_be_mended(make_app, 
 
 
 def test_a_renamed_checkpoint_beside_others_stops_too(app, monkeypatch):
-    monkeypatch.setitem(context._CATCH_UP_S, False, 0.1)
+    monkeypatch.setattr("orchestrator.worker.context.calls._OTHER_FLOW_CATCH_UP_S", 0.1)
     names, effects = ["a", "b"], []
 
     async def step(ctx):

@@ -85,7 +85,7 @@ def test_a_step_that_kills_its_process_takes_no_neighbour_down(cli, shop):
 )
 def test_a_last_attempt_waits_for_every_worker_of_its_process(make_app, monkeypatch, attempts, patience_s):
     """Only when patience has run out, and the neighbour can spare an attempt, does it run beside that."""
-    monkeypatch.setattr("orchestrator.worker.crash_isolation._LEAST_PATIENCE_S", patience_s)
+    monkeypatch.setattr("orchestrator.worker.crash_isolation._MIN_WAIT_S", patience_s)
     running, go, inside = set(), threading.Event(), threading.Event()
 
     def neighbour(ctx):
@@ -109,7 +109,7 @@ def test_a_last_attempt_waits_for_every_worker_of_its_process(make_app, monkeypa
         first.start(slow, "early")
         eventually(lambda: running)
         with second.worker(lease=0.9):
-            eventually(lambda: crash_isolation.PROCESS.taker or inside.is_set() or patience_s == 0)
+            eventually(lambda: crash_isolation.PROCESS.owner or inside.is_set() or patience_s == 0)
             assert inside.wait(PATIENCE_S if beside else 1.2) == beside
             late = first.start(slow, "late")
             if (attempts, patience_s) == (1, 0):
@@ -126,7 +126,7 @@ def test_a_last_attempt_waits_for_every_worker_of_its_process(make_app, monkeypa
 @pytest.mark.parametrize("backend", ["sqlite", "postgres"])
 @pytest.mark.parametrize("queues", [[], [Queue("default", concurrency=9)]])
 def test_other_work_goes_on_behind_a_last_attempt_that_cannot_be_alone(make_app, monkeypatch, queues):
-    monkeypatch.setattr("orchestrator.worker.crash_isolation._LEAST_PATIENCE_S", 0)
+    monkeypatch.setattr("orchestrator.worker.crash_isolation._MIN_WAIT_S", 0)
     go = threading.Event()
     long = one_step(lambda ctx: go.wait(PATIENCE_S), name="long", priority=9, retry=Retry(max_attempts=1))
     quick = one_step(lambda ctx: go.is_set(), name="quick", retry=Retry(max_attempts=2))

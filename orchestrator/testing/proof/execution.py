@@ -1,5 +1,4 @@
-"""This module executes one attempt of a user's function with the worker's own code, and injects a fault into
-it.
+"""This module executes one attempt of a user's function with the worker's own code, and injects a fault.
 
 An execution can also pause at a wait and later resume from there, whereas a worker runs the function again
 from its top. A sync step pauses in a greenlet, so it keeps the calling thread and everything bound to that
@@ -19,25 +18,33 @@ from typing import Any, NamedTuple, TypeVar
 
 from greenlet import getcurrent, greenlet
 
+from orchestrator.aio import current_task
 from orchestrator.clock import steady
 from orchestrator.durations import micros
 from orchestrator.engine.claimed_task import ClaimedTask
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import Permanent
 from orchestrator.events.types import Failure
-from orchestrator.rules.commands import BeginWait, CompleteTask, FailTask, Report, StoreCheckpoint
-from orchestrator.rules.state import Memo
+from orchestrator.rules.checkpoints import StoreCheckpoint
+from orchestrator.rules.claims import CompleteTask
+from orchestrator.rules.failures import FailTask
+from orchestrator.rules.machine import TaskReport
+from orchestrator.rules.state import RecordedCall
+from orchestrator.rules.waits import BeginWait
 from orchestrator.saga.codec import Codec
 from orchestrator.scheduling.limits import RateReservation
 from orchestrator.testing.proof.faults import FaultKind
 from orchestrator.testing.proof.sandbox import Sandbox
 from orchestrator.testing.proof.side_effects import reachable
 from orchestrator.worker.attempt import RunningAttempt
-from orchestrator.worker.config import Host, Runner
-from orchestrator.worker.context import call_origin
+from orchestrator.worker.config import AppConfig, WorkerServices
 from orchestrator.worker.context.call_record import Call
-from orchestrator.worker.context.context import AttemptContext
+from orchestrator.worker.context.calls import StepCalls
+from orchestrator.worker.context.checkpoints import StepCheckpoints
+from orchestrator.worker.context.context import AttemptContext, LazyPart
 from orchestrator.worker.context.outcomes import Suspended
+from orchestrator.worker.context.throttles import StepThrottles
+from orchestrator.worker.context.waits import StepWaits
 from orchestrator.worker.middleware import Middleware
 
 T = TypeVar("T")
@@ -67,7 +74,7 @@ class ExecutionResult(NamedTuple):
     succeeded, or, if `checkpoint` names one, after that checkpoint's function had succeeded.
     """
 
-    report: Report | None
+    report: TaskReport | None
     was_injected: bool = False
     had_succeeded: bool = False
     checkpoint: str | None = None
@@ -90,34 +97,76 @@ class FaultyContext(AttemptContext):
     has_stalled = False
     injected_fault: FaultKind | None = None
     faulty_checkpoint: str | None = None
+    # Code that runs concurrently with a wait has called `ctx`, and has been told that the pass is over.
+    cannot_resume = False
 
     def inject(self, fault: FaultKind) -> Exception:
         """Notes that the fault was injected, and returns the exception to raise."""
         self.injected_fault = fault
         return error_for(fault)
 
+    @LazyPart
+    def _calls(self) -> StepCalls:
+        return _FaultyCalls(self)
+
+    @LazyPart
+    def _checkpoints(self) -> StepCheckpoints:
+        return _FaultyCheckpoints(self)
+
+    @LazyPart
+    def _throttles(self) -> StepThrottles:
+        return _SimulatedThrottles(self)
+
+
+class _FaultyCalls(StepCalls):
+    """This part of a `FaultyContext` commits nothing once the simulated worker has died."""
+
+    def __init__(self, context: FaultyContext) -> None:
+        super().__init__(context._state, context._record)
+        self._context = context
+
+    def commit(self, work: Callable[[Transaction], T]) -> T:
+        if self._context.has_died:
+            raise _WorkerDeath
+        return super().commit(work)
+
+    def require_not_cancelled(self) -> None:
+        has_stalled, self._context.has_stalled = self._context.has_stalled, False
+        if not has_stalled:
+            super().require_not_cancelled()
+
+    def require_pass_active(self, name: str) -> None:
+        self._context.cannot_resume |= self.state.wait is not None
+        super().require_pass_active(name)
+
+
+class _FaultyCheckpoints(StepCheckpoints):
+    """This part of a `FaultyContext` injects a fault between a checkpoint's function and its commit."""
+
+    def __init__(self, context: FaultyContext) -> None:
+        super().__init__(context._calls)
+        self._context = context
+
     def _store(self, call: Call, command: StoreCheckpoint, codec: Codec) -> Any:
-        fault = None if self.has_died else self.at_checkpoint(command.name)
-        self.has_died |= fault == "dies"
-        self.faulty_checkpoint = command.name if fault else self.faulty_checkpoint
+        context = self._context
+        fault = None if context.has_died else context.at_checkpoint(command.name)
+        context.has_died |= fault == "dies"
+        context.faulty_checkpoint = command.name if fault else context.faulty_checkpoint
         if fault not in (None, "dies"):
-            raise self.inject(fault)
+            raise context.inject(fault)
         return super()._store(call, command, codec)
 
-    def _commit(self, work: Callable[[Transaction], T]) -> T:
-        if self.has_died:
-            raise _WorkerDeath
-        return super()._commit(work)
 
-    def _require_leave(self) -> None:
-        has_stalled, self.has_stalled = self.has_stalled, False
-        if not has_stalled:
-            super()._require_leave()
+class _SimulatedThrottles(StepThrottles):
+    """This part of a `FaultyContext` moves the simulated clock where a throttle would sleep."""
 
-    def _book(self, name: str, rate: str | float, cost: float) -> RateReservation:
-        """Reserves a throttle's capacity, which needs no claim, and moves the clock instead of sleeping."""
-        reservation = super()._book(name, rate, cost)
-        self.sandbox.database.move_by(micros(reservation.wait_s))
+    def __init__(self, context: FaultyContext) -> None:
+        super().__init__(context._calls)
+        self._sandbox = context.sandbox
+
+    def _reserve(self, name: str, rate: str | float, cost: float) -> RateReservation:
+        reservation = super()._reserve(name, rate, cost)
+        self._sandbox.database.move_by(micros(reservation.wait_s))
         return reservation._replace(wait_s=0)
 
 
@@ -133,12 +182,12 @@ class Execution(RunningAttempt):
     def __init__(
         self,
         sandbox: Sandbox,
-        config: Host,
+        config: AppConfig,
         claimed: ClaimedTask,
         at_checkpoint: Callable[[str], FaultKind | None],
     ) -> None:
-        self._reports: SimpleQueue[Report | KeyboardInterrupt] = SimpleQueue()
-        runner = Runner(
+        self._reports: SimpleQueue[TaskReport | KeyboardInterrupt] = SimpleQueue()
+        services = WorkerServices(
             config,
             sandbox.loop,
             WORKER,
@@ -146,8 +195,8 @@ class Execution(RunningAttempt):
             lambda _, report: self._reports.put(report),
             lambda: None,
         )
-        super().__init__(runner, claimed)
-        self._context = self.context = self.context_type(runner, claimed, self._program)
+        super().__init__(services, claimed)
+        self.ctx = self.context = self.context_type(self._state)
         self.context.sandbox, self.context.at_checkpoint = sandbox, at_checkpoint
         self._fault: FaultKind | None = None
 
@@ -156,7 +205,7 @@ class Execution(RunningAttempt):
 
         The real time that the function takes moves the simulated clock only if it exceeds the step's timeout.
         """
-        self._fault, context, task, started_at = fault, self.context, self._grant.task, steady()
+        self._fault, context, task, started_at = fault, self.context, self._claim.task, steady()
         # A sync step runs in this thread, which must not keep its context variables.
         copy_context().run(self.start)
         try:
@@ -164,7 +213,7 @@ class Execution(RunningAttempt):
         except Empty:
             self.abandon()
             error = Failure(type="TimeoutError", message="The attempt did not finish within its timeout.")
-            report = FailTask(task.id, self._grant.fence, error)
+            report = FailTask(task.id, self._claim.fence, error)
         if isinstance(report, KeyboardInterrupt):
             raise report
         if task.action.timeout is not None and (took_s := steady() - started_at) > task.action.timeout:
@@ -176,12 +225,12 @@ class Execution(RunningAttempt):
         # The reported error cannot show whether it was injected, since the step or middleware may wrap it.
         if (kind := context.injected_fault) is None:
             return ExecutionResult(report)
-        if isinstance(report, FailTask) and kind.startswith("keeps") and self._grant.attempt >= _MAX_FAILURES:
+        if isinstance(report, FailTask) and kind.startswith("keeps") and self._claim.attempt >= _MAX_FAILURES:
             report.hopeless = True
         return ExecutionResult(report, True, kind.endswith("after"), context.faulty_checkpoint)
 
-    def _layers(self) -> Sequence[Middleware]:
-        own = super()._layers()
+    def _middleware(self) -> Sequence[Middleware]:
+        own = super()._middleware()
         return own if self._fault in (None, "dies", "cancel") else [*own, self._raise_fault]
 
     @contextmanager
@@ -192,13 +241,13 @@ class Execution(RunningAttempt):
             yield
         raise self.context.inject(self._fault)
 
-    def _failed(self, error: BaseException) -> None:
+    def _on_error(self, error: BaseException) -> None:
         if isinstance(error, KeyboardInterrupt):
             self._reports.put(error)
         else:
             # Formatting a traceback is slow, and that of an injected error is of no use.
             is_injected = isinstance(error, InjectedFault | InjectedRefusal | _WorkerDeath)
-            super()._failed(error.with_traceback(None) if is_injected else error)
+            super()._on_error(error.with_traceback(None) if is_injected else error)
 
 
 def _may_be_held(value: Any) -> bool:
@@ -228,7 +277,7 @@ def _in_own_thread(method: Callable[..., Any]) -> Any:
 
         pool = ThreadPoolExecutor(1)
         try:
-            return await context._see_through(work)
+            return await context._run_shielded(work)
         finally:
             pool.shutdown(wait=False)
 
@@ -240,26 +289,10 @@ class _ResumableContext(FaultyContext):
 
     # Pauses at a wait. Returns the task's next claim, or None if the pass is to end as it would on a worker.
     pause: Callable[[BeginWait], ClaimedTask | None]
-    # Code that runs concurrently with the wait has called `ctx`, and has been told that the pass is over.
-    cannot_resume = False
 
-    def _wait(self, name: str, *args: Any, **kwargs: Any) -> Memo:
-        try:
-            return super()._wait(name, *args, **kwargs)
-        except Suspended:
-            wait, record = self._waiting, self._record
-            is_alone = call_origin.caller().flow is record.main.flow and len(self._in_flight) <= 1
-            if wait is None or self.cannot_resume or not is_alone or (claimed := self.pause(wait)) is None:
-                raise
-        self._grant, self._waiting = claimed, None
-        record.memos[name] = (claimed.task.memos or {})[name]
-        del record.used[name]
-        record.latest = name
-        return super()._wait(name, *args, **kwargs)
-
-    def _require_going(self, name: str) -> None:
-        self.cannot_resume |= self._waiting is not None
-        super()._require_going(name)
+    @LazyPart
+    def _waits(self) -> StepWaits:
+        return _PausingWaits(self)
 
     asleep = _in_own_thread(FaultyContext.sleep)
     await_for = _in_own_thread(FaultyContext.wait_for)
@@ -268,6 +301,33 @@ class _ResumableContext(FaultyContext):
     acall = _in_own_thread(FaultyContext.call)
     await_for_fact = _in_own_thread(FaultyContext.wait_for_fact)
     adecision = _in_own_thread(FaultyContext.decision)
+
+
+class _PausingWaits(StepWaits):
+    """This part of a `_ResumableContext` pauses the function at a wait, and resumes it under a new claim."""
+
+    def __init__(self, context: _ResumableContext) -> None:
+        super().__init__(context._calls)
+        self._context = context
+
+    def wait(self, name: str, *args: Any, **kwargs: Any) -> RecordedCall:
+        context, state, record = self._context, self._state, self._record
+        try:
+            return super().wait(name, *args, **kwargs)
+        except Suspended:
+            wait, is_alone = state.wait, record.is_main_flow() and len(state.in_flight) <= 1
+            if (
+                wait is None
+                or context.cannot_resume
+                or not is_alone
+                or (claimed := context.pause(wait)) is None
+            ):
+                raise
+        state.claim, state.wait = claimed, None
+        record.stored_calls[name] = (claimed.task.calls or {})[name]
+        del record.used[name]
+        record.last_stored = name
+        return super().wait(name, *args, **kwargs)
 
 
 class ResumableExecution(Execution):
@@ -288,7 +348,7 @@ class ResumableExecution(Execution):
     def start(self) -> None:
         if self.wait is not None:
             self.wait = None
-            self._resume(self._grant)
+            self._resume(self._claim)
             return
         self.context.pause = self._pause
         self._greenlet = greenlet(super().start)
@@ -311,8 +371,8 @@ class ResumableExecution(Execution):
         On a worker, a wait ends the function and so releases the lock. If the step paused instead, the next
         step that needs the lock would block the proof.
         """
-        runner = self._runner
-        roots = self._function.call, runner.deps, *runner.host.middleware
+        services = self._services
+        roots = self._function.call, services.deps, *services.config.middleware
         return any(_may_be_held(value) for _, value in reachable(("", each) for each in roots))
 
     def resume_as(self, later: Execution) -> bool:
@@ -320,11 +380,11 @@ class ResumableExecution(Execution):
 
         The next call of `perform` then resumes the function at its wait.
         """
-        claimed, context = later._grant, self.context
-        if self.wait is None or self.wait.name not in (claimed.task.memos or ()) or context.cannot_resume:
+        claimed, context = later._claim, self.context
+        if self.wait is None or self.wait.name not in (claimed.task.calls or ()) or context.cannot_resume:
             return False
-        self._grant, context.at_checkpoint = claimed, later.context.at_checkpoint
-        context.cancelled = later.context.cancelled
+        self._claim, context.at_checkpoint = claimed, later.context.at_checkpoint
+        self._state.cancelled = later.context.cancelled
         return True
 
     def end_pass(self) -> None:
@@ -333,14 +393,14 @@ class ResumableExecution(Execution):
         self._resume(None)
         self._reports.get()
 
-    async def _run_async(self, started: Awaitable[Any] | None) -> None:
+    async def _run_async(self, returned: Awaitable[Any] | None) -> None:
         self._is_on_loop = True
-        await super()._run_async(started)
+        await super()._run_async(returned)
 
     def _pause(self, wait: BeginWait) -> ClaimedTask | None:
         own = self._greenlet if getcurrent() is self._greenlet else None
         # Anywhere else, pausing would block the event loop or the thread that runs the scenario.
-        can_pause = call_origin.current_task() is None and (own is not None or self._is_on_loop)
+        can_pause = current_task() is None and (own is not None or self._is_on_loop)
         is_fault_free = self._fault is None and not (self.context.injected_fault or self.context.cancelled)
         if not (can_pause and is_fault_free and self.should_pause_at(wait)):
             return None

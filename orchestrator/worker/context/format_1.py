@@ -1,30 +1,45 @@
-"""Finds the writes that format 1 stored for a step, under names that later formats do not give."""
+"""This module finds the fact writes that a step stored in event format 1, which named them differently.
+
+A run that began under format 1 may still be waiting, and must not repeat those writes when it resumes.
+"""
 
 from collections.abc import Collection, Container, Mapping
 
-from orchestrator.rules.state import Memo
+from orchestrator.rules.state import RecordedCall
 
 
-def is_write(memo: Memo | None) -> bool:
-    """Of what is stored under the name of a write to facts. A later format marks it as one."""
-    return memo is not None and (memo.kind, memo.effect, type(memo.value)) == ("checkpoint", "value", dict)
+def is_write(stored: RecordedCall | None) -> bool:
+    """Returns whether format 1 stored this call, given that its name is that of a fact write.
+
+    Format 1 stored a write as an ordinary checkpoint. Later formats give it the effect "write".
+    """
+    return stored is not None and (stored.kind, stored.effect, type(stored.value)) == (
+        "checkpoint",
+        "value",
+        dict,
+    )
 
 
-def puts_in(memos: Mapping[str, Memo]) -> list[str]:
-    return [name for name, memo in memos.items() if name.startswith("put ") and is_write(memo)]
+def puts_in(stored_calls: Mapping[str, RecordedCall]) -> list[str]:
+    """Returns the names of the `facts.put` calls that format 1 stored."""
+    return [name for name, stored in stored_calls.items() if name.startswith("put ") and is_write(stored)]
 
 
 def put_before_a_wait(
-    memos: Mapping[str, Memo], puts: Container[str], keys: Collection[str], passed: Container[str]
+    stored_calls: Mapping[str, RecordedCall],
+    puts: Container[str],
+    keys: Collection[str],
+    passed: Container[str],
 ) -> str | None:
-    """Format 1 named a put by all that it said, and stored no reads, so this pass may say it otherwise.
+    """Returns the name of the first of `puts` that wrote `keys`, if a finished wait was stored after it.
 
-    But a put that comes before a wait which is over, and which this pass has not `passed`, has been made.
+    Format 1 named a put by its values and stored no reads, so this pass may compute other values for the same
+    put. It is still the same put if it precedes a finished wait that this pass has not yet `passed`.
     """
     found = None
-    for name, memo in memos.items():
-        if found is None and name in puts and memo.value.keys() == set(keys):
+    for name, stored in stored_calls.items():
+        if found is None and name in puts and stored.value.keys() == set(keys):
             found = name
-        elif found is not None and memo.outcome and name not in passed:
+        elif found is not None and stored.outcome and name not in passed:
             return found
     return None

@@ -1,8 +1,8 @@
-"""Tells apart a step's tasks, and the functions that it gives to `facts.update`, where their order cannot.
+"""This module computes digests that identify a function or an asyncio task across the passes of a step.
 
-MERGED: Reads what a function says from its bytecode, in terms that are the same on every version of Python.
-
-A digest of this is stored, and a run that waits may go on under a newer Python than it began with.
+Concurrent tasks, and the functions that they give to `facts.update`, cannot be told apart by their order. The
+digests are stored, and a waiting run may resume under a newer Python, so they use only those features of the
+bytecode that are the same in every version.
 """
 
 import asyncio
@@ -26,114 +26,53 @@ from pydantic import BaseModel
 
 from orchestrator.rules.derived_keys import digest
 
-# These hold a literal themselves. In Python 3.14, the second loads only built-in names.
+# These instructions contain their constant. In Python 3.14, the second loads only built-in names.
 _SMALL_CONSTANTS = ["LOAD_SMALL_INT"] + (["LOAD_COMMON_CONSTANT"] if sys.version_info >= (3, 15) else [])
 _STORES = "STORE_SUBSCR", "STORE_SLICE", "STORE_ATTR"
-# From Python 3.12 on, these are part of the function around them.
+# From Python 3.12 on, a comprehension is compiled into the function around it.
 _COMPREHENSIONS = re.compile(r"<(list|set|dict)comp>\.")
-
-
-def name_of(code: CodeType) -> str:
-    return _COMPREHENSIONS.sub("", code.co_qualname)
-
-
-@lru_cache(maxsize=1024)
-def outline_of(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """Gives its names, operators, numbers and subscripts in the order of the source, and its sorted strings.
-
-    Only some versions load the keys of a dictionary where they are written, so strings have no order.
-    """
-    words: dict[tuple[int, int, str], None] = {}
-    strings: set[str] = set()
-    for before, step, constant in _steps(code):
-        strings.update(each for each in _flat(constant) if isinstance(each, str))
-        said = [repr(each) for each in _flat(constant) if isinstance(each, int | float)]
-        if step.opname == "BINARY_SUBSCR" or (step.opname, step.argrepr) == ("BINARY_OP", "[]"):
-            said = [repr(before)] if isinstance(before, str) else []
-        elif step.opname == "BINARY_OP":
-            said = [step.argrepr]
-        elif step.opcode in dis.hasname or step.opname == "COMPARE_OP":
-            said = [step.argval]
-        at = step.positions or dis.Positions()
-        words |= dict.fromkeys((at.end_lineno or 0, at.end_col_offset or 0, word) for word in said)
-    said = [word for *_, word in sorted(words, key=lambda each: each[:2])]
-    # Python 3.14 writes out the loops of these two, with results that the source does not have.
-    if {"any", "all"} & {*said}:
-        said = [word for word in said if word not in ("True", "False")]
-    return tuple(said), tuple(sorted(strings))
-
-
-def stores(code: CodeType) -> bool:
-    """Says whether it assigns to an item, an attribute, or a variable of a function around it."""
-    return any(
-        step.opname in _STORES or (step.opname == "STORE_DEREF" and step.argval in code.co_freevars)
-        for step in dis.get_instructions(code)
-    )
-
-
-def _steps(code: CodeType) -> Iterator[tuple[Any, dis.Instruction, Any]]:
-    """Gives each instruction between the constant before it and its own, also of the functions within."""
-    steps = [(each, _constant(each, code)) for each in dis.get_instructions(code)]
-    if code.co_name == "__annotate__":
-        # Python 3.14 moves annotations into a function, which first refuses the formats that it lacks.
-        steps = list(dropwhile(lambda each: each[0].opname != "RAISE_VARARGS", steps))
-    for (_, before), (step, constant) in pairwise(steps):
-        yield before, step, constant
-        # Each version adds names of its own to the body of a class.
-        if isinstance(constant, CodeType) and constant.co_flags & CO_OPTIMIZED:
-            yield from _steps(constant)
-
-
-def _constant(step: dis.Instruction, code: CodeType) -> Any:
-    if step.opcode in dis.hasconst:
-        return code.co_consts[step.arg or 0]
-    return step.argval if step.opname in _SMALL_CONSTANTS else None
-
-
-def _flat(constant: Any) -> Iterator[Any]:
-    if isinstance(constant, slice):
-        constant = constant.start, constant.stop, constant.step
-    if isinstance(constant, frozenset):
-        constant = tuple(sorted(constant, key=repr))
-    if isinstance(constant, tuple):
-        for each in constant:
-            yield from _flat(each)
-    else:
-        yield constant
-
-
-_STEADY = str, int, Decimal, UUID, Enum
-# Shared lists can make a small value endless.
+# Captured values of these types are taken to be the same in every pass.
+_STABLE_TYPES = str, int, Decimal, UUID, Enum
+# This bounds the work on a value, since lists that share their elements can expand without limit.
 _MAX_PARTS = 100_000
+_MAX_DEPTH = 5
 
 
-def code_of(fn: object) -> str:
-    """What it says, wherever in its file that is."""
+def code_digest(fn: object) -> str:
+    """Returns a digest of a function's name and code, which does not depend on its position in the file."""
     code = getattr(getattr(fn, "func", fn), "__code__", None)
-    return digest(name_of(code), outline_of(code)) if code else digest(type(fn).__qualname__)
+    return digest(_qualified_name(code), _outline(code)) if code else digest(type(fn).__qualname__)
 
 
-def likeness_of(fn: object, flow: object) -> str:
-    """Its code and the values that it holds, apart from those that may differ in each pass.
+def closure_digest(fn: object, flow: object) -> str:
+    """Returns a digest of a function's code and of those captured values that are the same in every pass.
 
-    A captured float may be a time, and a captured container may be shared and filled meanwhile. But a
-    container that is all that its task was given is that task's own.
+    A captured float is left out because it may be a time, and a captured container because it may be shared
+    and changing. But a container counts if it is an argument of the asyncio task `flow`, and that task has no
+    simpler argument to identify it.
     """
-    given = _arguments(flow)
-    own = [] if any(isinstance(each, _STEADY) for each in given) else given
-    held = [each for each in _captured(fn) if isinstance(each, _STEADY) or any(each is one for one in own)]
+    given = _task_arguments(flow)
+    own = [] if any(isinstance(each, _STABLE_TYPES) for each in given) else given
+    captured = [
+        each
+        for each in _captured(fn)
+        if isinstance(each, _STABLE_TYPES) or any(each is argument for argument in own)
+    ]
     bound = (fn.args, fn.keywords) if isinstance(fn, partial) else getattr(fn, "__defaults__", None)
-    return digest(code_of(fn), _plain([held, bound], 5, iter(range(_MAX_PARTS))))
+    return digest(code_digest(fn), _summarize([captured, bound], _MAX_DEPTH, iter(range(_MAX_PARTS))))
 
 
-def label_of(flow: object) -> str:
-    """Of a task, by its arguments. A framework's may be new in each pass."""
+def task_digest(flow: object) -> str:
+    """Returns a short digest of the arguments of an asyncio task's coroutine, or "" for a thread.
+
+    The digest of a task that a framework creates may differ in each pass.
+    """
     if not isinstance(flow, asyncio.Task):
         return ""
-    return digest(_plain(_arguments(flow), 5, iter(range(_MAX_PARTS))))[:12]
+    return digest(_summarize(_task_arguments(flow), _MAX_DEPTH, iter(range(_MAX_PARTS))))[:12]
 
 
-def _arguments(flow: object) -> list[Any]:
+def _task_arguments(flow: object) -> list[Any]:
     frame = getattr(flow.get_coro(), "cr_frame", None) if isinstance(flow, asyncio.Task) else None
     if frame is None:
         return []
@@ -142,16 +81,20 @@ def _arguments(flow: object) -> list[Any]:
 
 
 def _captured(fn: object) -> Iterator[Any]:
-    """What a function changes, as one that counts its calls does, says nothing of which it is."""
-    if isinstance(fn, FunctionType) and not stores(fn.__code__):
+    """Yields the values that a function's closure holds, unless the function changes outer state.
+
+    Values that a function changes, such as a count of its calls, do not identify it.
+    """
+    if isinstance(fn, FunctionType) and not _mutates_outer_state(fn.__code__):
         for cell in fn.__closure__ or ():
             # A variable may have no value yet.
             with suppress(ValueError):
                 yield cell.cell_contents
 
 
-def _plain(value: Any, depth: int, budget: Iterator[int]) -> Any:
-    if isinstance(value, (*_STEADY, float)):
+def _summarize(value: Any, depth: int, budget: Iterator[int]) -> Any:
+    """Reduces a value to nested lists of strings, within a limit on the depth and on the number of parts."""
+    if isinstance(value, (*_STABLE_TYPES, float)):
         return str(value)
     if not depth:
         return []
@@ -162,4 +105,79 @@ def _plain(value: Any, depth: int, budget: Iterator[int]) -> Any:
         parts = [getattr(value, name, None) for name in value.__dataclass_fields__]
     elif isinstance(value, dict | list | tuple):
         parts = list(value.values() if isinstance(value, dict) else value)
-    return [_plain(part, depth - 1, budget) for part, _ in zip(parts, budget, strict=False)]
+    return [_summarize(part, depth - 1, budget) for part, _ in zip(parts, budget, strict=False)]
+
+
+def _qualified_name(code: CodeType) -> str:
+    return _COMPREHENSIONS.sub("", code.co_qualname)
+
+
+@lru_cache(maxsize=1024)
+def _outline(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Returns the code's names, operators, numbers and subscripts in source order, and its sorted strings.
+
+    The strings are sorted because only some versions of Python load a dict's keys where they are written.
+    """
+    positioned: dict[tuple[int, int, str], None] = {}
+    strings: set[str] = set()
+    for before, instruction, constant in _instructions(code):
+        strings.update(each for each in _flatten(constant) if isinstance(each, str))
+        tokens = [repr(each) for each in _flatten(constant) if isinstance(each, int | float)]
+        opname = instruction.opname
+        if opname == "BINARY_SUBSCR" or (opname, instruction.argrepr) == ("BINARY_OP", "[]"):
+            tokens = [repr(before)] if isinstance(before, str) else []
+        elif opname == "BINARY_OP":
+            tokens = [instruction.argrepr]
+        elif instruction.opcode in dis.hasname or opname == "COMPARE_OP":
+            tokens = [instruction.argval]
+        at = instruction.positions or dis.Positions()
+        positioned |= dict.fromkeys((at.end_lineno or 0, at.end_col_offset or 0, token) for token in tokens)
+    tokens = [token for *_, token in sorted(positioned, key=lambda each: each[:2])]
+    # Python 3.14 inlines `any` and `all`, which adds constants that the source does not have.
+    if {"any", "all"} & {*tokens}:
+        tokens = [token for token in tokens if token not in ("True", "False")]
+    return tuple(tokens), tuple(sorted(strings))
+
+
+def _mutates_outer_state(code: CodeType) -> bool:
+    """Returns whether the code assigns to an item, an attribute, or a variable of an enclosing function."""
+    return any(
+        instruction.opname in _STORES
+        or (instruction.opname == "STORE_DEREF" and instruction.argval in code.co_freevars)
+        for instruction in dis.get_instructions(code)
+    )
+
+
+def _instructions(code: CodeType) -> Iterator[tuple[Any, dis.Instruction, Any]]:
+    """Yields the previous constant, each instruction and its constant, including those of inner functions."""
+    instructions = [(each, _constant(each, code)) for each in dis.get_instructions(code)]
+    if code.co_name == "__annotate__":
+        # Python 3.14 moves annotations into a function, which first refuses the formats that it lacks.
+        instructions = list(dropwhile(lambda each: each[0].opname != "RAISE_VARARGS", instructions))
+    for (_, before), (instruction, constant) in pairwise(instructions):
+        yield before, instruction, constant
+        # Class bodies are skipped, because each version of Python adds its own names to them.
+        if isinstance(constant, CodeType) and constant.co_flags & CO_OPTIMIZED:
+            yield from _instructions(constant)
+
+
+def _constant(instruction: dis.Instruction, code: CodeType) -> Any:
+    if instruction.opcode in dis.hasconst:
+        return code.co_consts[instruction.arg or 0]
+    return instruction.argval if instruction.opname in _SMALL_CONSTANTS else None
+
+
+def _flatten(constant: Any) -> Iterator[Any]:
+    if isinstance(constant, slice):
+        constant = constant.start, constant.stop, constant.step
+    if isinstance(constant, frozenset):
+        constant = tuple(sorted(constant, key=repr))
+    if isinstance(constant, tuple):
+        for each in constant:
+            yield from _flatten(each)
+    else:
+        yield constant
+
+
+code_of = code_digest  # MOVED
+likeness_of = closure_digest  # MOVED

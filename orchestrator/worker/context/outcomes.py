@@ -1,46 +1,68 @@
-"""The exceptions by which a context tells the runner how an attempt has ended."""
+"""This module defines the exceptions, and the marks on exceptions, that decide how an attempt ends."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from orchestrator.errors import HOPELESS, DefinitionError, InvalidInput, LimitExceeded, NotFound, Permanent
 
 E = TypeVar("E", bound=BaseException)
 
+# The attribute that names the wait whose outcome caused an error.
 _WAIT = "_orchestrator_wait"
 
 
 class Suspended(BaseException):
-    """The step waits, and is entered again later. Not an `Exception`, so that a step does not swallow it."""
+    """This exception ends the current pass of a step that has begun to wait. The step runs again later.
+
+    It is not an `Exception`, so that a step's `except Exception` does not swallow it.
+    """
 
 
 class StoredDataMismatch(BaseException):
-    """What is stored no longer fits the code."""
+    """This exception says that a run's stored data no longer fits the code. The task then escalates."""
 
 
-def hopeless(error: E) -> E:
-    """Marks an error that any other attempt would meet too. The step may still catch it by its own type."""
+def unretryable(error: E) -> E:
+    """Marks an error that another attempt would only repeat. The step can still catch it by its type."""
     setattr(error, HOPELESS, True)
     return error
 
 
-def is_hopeless(error: BaseException) -> bool:
+def is_unretryable(error: BaseException) -> bool:
     return hasattr(error, HOPELESS)
 
 
+def misuse(message: str) -> DefinitionError:
+    """Returns an unretryable error for a step that uses `ctx` wrongly."""
+    return unretryable(DefinitionError(message))
+
+
 @contextmanager
-def outcome_of(wait: str) -> Iterator[None]:
-    """What is raised here follows from that wait's stored outcome."""
+def validating() -> Iterator[None]:
+    """Marks the validation errors raised in the block as unretryable: a retry would pass the same values."""
     try:
         yield
-    except BaseException as error:
-        setattr(hopeless(error), _WAIT, wait)
+    except (DefinitionError, InvalidInput, LimitExceeded, NotFound) as error:
+        unretryable(error)
         raise
 
 
-def wait_behind(error: BaseException | None) -> str | None:
-    """Also where the step has caught the wait's error, and given up with `Permanent` or `raise from`."""
+@contextmanager
+def caused_by_wait(name: str) -> Iterator[None]:
+    """Marks an error raised in the block as unretryable, and as caused by the named wait's stored outcome."""
+    try:
+        yield
+    except BaseException as error:
+        setattr(unretryable(error), _WAIT, name)
+        raise
+
+
+def causing_wait(error: BaseException | None) -> str | None:
+    """Returns the name of the wait whose outcome caused `error`, or None.
+
+    It also finds the wait if the step caught the wait's error, and gave up with `Permanent` or `raise from`.
+    """
     seen = set()
     while error is not None and id(error) not in seen and not hasattr(error, _WAIT):
         seen.add(id(error))
@@ -48,22 +70,8 @@ def wait_behind(error: BaseException | None) -> str | None:
     return getattr(error, _WAIT, None)
 
 
-def misuse(message: str) -> DefinitionError:
-    return hopeless(DefinitionError(message))
-
-
-@contextmanager
-def checking() -> Iterator[None]:
-    """Around checks on what a step gives us."""
-    try:
-        yield
-    except (DefinitionError, InvalidInput, LimitExceeded, NotFound) as error:
-        hopeless(error)
-        raise
-
-
 def causes_of(error: BaseException) -> list[BaseException]:
-    """It, and all that it wraps or was raised in the handling of."""
+    """Returns `error` and every exception that is chained to it or grouped in it, at any depth."""
     found, pending = {}, [error]
     while pending:
         if id(each := pending.pop()) not in found:
@@ -71,3 +79,18 @@ def causes_of(error: BaseException) -> list[BaseException]:
             pending += [inner for inner in (each.__cause__, each.__context__) if inner is not None]
             pending += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
     return list(found.values())
+
+
+def decode_stored(decoder: Callable[[Any, str], Any], stored: Any, what: str) -> Any:
+    """Decodes a stored value that messages call `what`. Raises `StoredDataMismatch` if it does not fit."""
+    try:
+        return decoder(stored, what)
+    except Exception as error:
+        raise_undecodable(error, what)
+
+
+def raise_undecodable(error: Exception, what: str) -> NoReturn:
+    """Raises `StoredDataMismatch` in place of the error that decoding a stored value has raised."""
+    if isinstance(error, InvalidInput):
+        raise StoredDataMismatch(str(error)) from None
+    raise StoredDataMismatch(f"{what} could not be decoded: {error!r}.") from error

@@ -1,4 +1,7 @@
-"""An error that a step has caught, as JSON and back, so that a later pass gets it without the call."""
+"""This module converts an error that a step has caught to JSON and back.
+
+When the step runs again, the stored error is raised in place of repeating the call that failed.
+"""
 
 import json
 import sys
@@ -22,15 +25,16 @@ from orchestrator.value_size import is_printable
 
 _MAX_CHARS = 4_000
 _MAX_PARTS = 100
-_NOTED_CHARS = 60
-_TYPED = bytes, Decimal, date, time, timedelta, UUID, Enum, BaseModel
-# These hold words for people, as `str(error)` does.
-_MESSAGES = "message", "msg", "detail", "reason", "description"
+_PREFIX_CHARS = 60
+# These types are not JSON, and are stored with the name of their class.
+_TAGGED_TYPES = bytes, Decimal, date, time, timedelta, UUID, Enum, BaseModel
+# Attributes with these names hold a message for readers, as `str(error)` does.
+_MESSAGE_ATTRIBUTES = "message", "msg", "detail", "reason", "description"
 
 
 @dataclass(frozen=True)
 class StoredResponse:
-    """What handlers of HTTP clients' errors look at."""
+    """A `StoredResponse` replaces the HTTP response on a replayed error, and has only its status and body."""
 
     status_code: int
     text: str
@@ -40,9 +44,9 @@ class StoredResponse:
 
 
 def store(error: Exception, redactor: Redactor) -> dict[str, Any]:
-    """Returns its class, its text, and its small and plain arguments and attributes, all redacted."""
-    texts = _Texts(redactor)
-    stored = _store(error, texts)
+    """Returns an error's class, text, and small JSON arguments and attributes, with secrets redacted."""
+    texts = _ErrorRedactor(redactor)
+    stored = _encode(error, texts)
     return stored | {"redacted": texts.changed} if texts.changed else stored
 
 
@@ -54,8 +58,8 @@ def is_quoted(redacted: list[str], arguments: Any) -> bool:
     return MASK in text or any(json.dumps(each)[1:-1] in text for each in redacted)
 
 
-class _Texts:
-    """Redacts the strings of one error, and leaves numbers, keys and structure for handlers to go by."""
+class _ErrorRedactor:
+    """This class redacts the strings in one error. It keeps numbers and keys, which handlers test."""
 
     def __init__(self, redactor: Redactor) -> None:
         # The beginning of each text that has changed.
@@ -65,57 +69,62 @@ class _Texts:
 
     def text(self, text: str) -> str:
         if (redacted := self._redactor.text(text)) != text:
-            self._note(redacted)
+            self._remember_change(redacted)
         return _storable(redacted)
 
-    def within(self, value: Any, *, is_secret: bool = False) -> Any:
-        """Redacts plain data. A value is also a secret by its key, or by the item before it."""
+    def data(self, value: Any, *, is_secret: bool = False) -> Any:
+        """Redacts JSON data. A value also counts as a secret if its key, or the item before it, names one."""
         if isinstance(value, dict):
-            # One of pydantic's `errors()`, as in the body of FastAPI's 422.
-            is_fault = "msg" in value and "input" in value
+            # An entry of pydantic's `errors()`, as in the body of FastAPI's 422, quotes the invalid input.
+            is_validation_error = "msg" in value and "input" in value
             return {
                 without_credentials(key): self._mask()
-                if is_fault and key == "input"
-                else self.within(each, is_secret=is_secret or is_secret_name(key))
+                if is_validation_error and key == "input"
+                else self.data(each, is_secret=is_secret or is_secret_name(key))
                 for key, each in value.items()
             }
         if isinstance(value, list):
             return [
-                self.within(each, is_secret=is_secret or _follows_secret_name(value, index))
+                self.data(each, is_secret=is_secret or _follows_secret_name(value, index))
                 for index, each in enumerate(value)
             ]
         if is_secret and value is not None and not isinstance(value, bool):
             return self._mask()
         return self.text(value) if isinstance(value, str) else value
 
-    def fields(self, fields: dict[str, Any], kind: type) -> dict[str, Any]:
-        """Leaves out those that redaction has changed, so that a handler that needs one escalates.
+    def attributes(self, fields: dict[str, Any], kind: type) -> dict[str, Any]:
+        """Redacts an error's attributes, and drops most that change, so a handler that reads one escalates.
 
-        A message stays, and so does a dict, which may hold a code. So does one for which the class has a
-        default, since a handler would silently get that.
+        Three kinds are kept in redacted form: a message, a dict (which may hold an error code), and an
+        attribute for which the class has a default, since a handler would silently get that default.
         """
-        redacted = {name: self.within(value) for name, value in fields.items()}
+        redacted = {name: self.data(value) for name, value in fields.items()}
         return {
             name: value
             for name, value in redacted.items()
             if WITHHELD not in str(value)
-            and (value == fields[name] or name in _MESSAGES or isinstance(value, dict) or hasattr(kind, name))
+            and (
+                value == fields[name]
+                or name in _MESSAGE_ATTRIBUTES
+                or isinstance(value, dict)
+                or hasattr(kind, name)
+            )
         }
 
     def body(self, text: str) -> str:
-        """JSON stays JSON, so that `response.json()` works in a later pass."""
+        """Redacts a response's body. JSON stays valid, so that `response.json()` works in a later pass."""
         with suppress(ValueError, RecursionError):
             if len(text) <= _MAX_CHARS:
-                redacted = self.within(parsed := json.loads(text))
+                redacted = self.data(parsed := json.loads(text))
                 return _storable(text if redacted == parsed else json.dumps(redacted, ensure_ascii=False))
         return self.text(text)
 
     def _mask(self) -> str:
-        self._note(MASK)
+        self._remember_change(MASK)
         return MASK
 
-    def _note(self, redacted: str) -> None:
-        if (start := _storable(redacted)[:_NOTED_CHARS]) not in self.changed:
+    def _remember_change(self, redacted: str) -> None:
+        if (start := _storable(redacted)[:_PREFIX_CHARS]) not in self.changed:
             self.changed.append(start)
 
 
@@ -126,18 +135,18 @@ def _follows_secret_name(items: list[Any], index: int) -> bool:
     return not str(items[index]).startswith("--") if before.startswith("-") else len(items) == 2
 
 
-def _store(error: Exception, texts: _Texts) -> dict[str, Any]:
-    attributes, text = _public(vars(error), depth=1), texts.text(message_of(error))
+def _encode(error: Exception, texts: _ErrorRedactor) -> dict[str, Any]:
+    attributes, text = _without_secrets(vars(error), depth=1), texts.text(message_of(error))
     if isinstance(error, OSError) and error.filename is not None:
         attributes["filename"] = error.filename
-    plain = _public({name: value for name, value in attributes.items() if _is_plain(value)})
+    plain = _without_secrets({name: value for name, value in attributes.items() if _is_small_json(value)})
     if isinstance(error, StatementError):
         plain["params"] = None
     stored = {
-        "type": _name(type(error)),
+        "type": _class_name(type(error)),
         "text": text,
-        "args": texts.within(list(error.args)) if _is_plain(list(error.args)) else [text],
-        "attributes": texts.fields(plain, type(error)),
+        "args": texts.data(list(error.args)) if _is_small_json(list(error.args)) else [text],
+        "attributes": texts.attributes(plain, type(error)),
         "others": {name: tagged for name, value in attributes.items() if (tagged := _tagged(value, texts))},
     }
     with suppress(Exception):
@@ -147,7 +156,7 @@ def _store(error: Exception, texts: _Texts) -> dict[str, Any]:
     if isinstance(error, ExceptionGroup):
         members = error.exceptions[: max(min(_MAX_PARTS, texts.parts_left), 1)]
         texts.parts_left -= len(members)
-        stored["group"] = [texts.text(error.message), [_store(each, texts) for each in members]]
+        stored["group"] = [texts.text(error.message), [_encode(each, texts) for each in members]]
     elif isinstance(error, ValidationError):
         listed = error.errors()[:_MAX_PARTS]
         stored["faults"] = [
@@ -158,7 +167,10 @@ def _store(error: Exception, texts: _Texts) -> dict[str, Any]:
 
 
 def restore(stored: dict[str, Any]) -> Exception:
-    """Nothing is imported, and no `__init__` is run. If it cannot be made, any error may be raised."""
+    """Rebuilds an error from what `store` returned, without importing a module or running `__init__`.
+
+    If the error cannot be rebuilt, this may raise any exception.
+    """
     if "faults" in stored:
         title, faults = stored["faults"]
         return ValidationError.from_exception_data(
@@ -171,17 +183,17 @@ def restore(stored: dict[str, Any]) -> Exception:
     kind: type[Exception] = _class_named(stored["type"], (Exception,))
     if "group" in stored:
         return kind.__new__(kind, stored["group"][0], [*map(restore, stored["group"][1])])
-    error = _made(kind, stored)
+    error = _instantiate(kind, stored)
     if _storable(message_of(error)) == stored["text"]:
         return error
-    # Its text is made from something that was not kept.
-    return _made(
+    # The error's text depends on something that was not stored, so a subclass supplies the stored text.
+    return _instantiate(
         type(kind.__name__, (kind,), {"__str__": lambda _: stored["text"], "__module__": kind.__module__}),
         stored,
     )
 
 
-def _made(kind: type[Exception], stored: dict[str, Any]) -> Exception:
+def _instantiate(kind: type[Exception], stored: dict[str, Any]) -> Exception:
     args, attributes = json.loads(json.dumps([stored["args"], stored["attributes"]]))
     attributes |= {name: _untagged(*tagged) for name, tagged in stored["others"].items()}
     if "response" in stored:
@@ -194,47 +206,51 @@ def _made(kind: type[Exception], stored: dict[str, Any]) -> Exception:
     return error
 
 
-def _tagged(value: object, texts: _Texts) -> list[Any] | None:
-    """A small value of a type that JSON lacks, with the name of that."""
-    if isinstance(value, _TYPED):
+def _tagged(value: object, texts: _ErrorRedactor) -> list[Any] | None:
+    """Returns the class name and JSON form of a small value such as a date, or None for any other value."""
+    if isinstance(value, _TAGGED_TYPES):
         with suppress(Exception):
             text = value.decode("latin-1") if isinstance(value, bytes) and len(value) <= _MAX_CHARS else ""
             if text and texts.body(text) != text:
                 return None
             stored = codec_of(type(value), "An attribute").encode(value, "An attribute", _MAX_CHARS)
-            # A model may not take a masked field back, so one with a secret is left out.
-            is_clean = not isinstance(value, BaseModel) or texts.within(_public(stored)) == stored
-            return [_name(type(value)), stored] if is_clean else None
+            # A model with a secret is left out, because it might fail validation with a masked field.
+            is_clean = not isinstance(value, BaseModel) or texts.data(_without_secrets(stored)) == stored
+            return [_class_name(type(value)), stored] if is_clean else None
     return None
 
 
 def _untagged(kind: str, stored: Any) -> Any:
-    return codec_of(_class_named(kind, _TYPED), "An attribute").decode(stored, "An attribute")
+    return codec_of(_class_named(kind, _TAGGED_TYPES), "An attribute").decode(stored, "An attribute")
 
 
-def _name(kind: type) -> str:
+def _class_name(kind: type) -> str:
     return f"{kind.__module__}:{kind.__qualname__}"
 
 
 def _class_named(name: str, bases: tuple[type, ...]) -> Any:
-    """One that a function has made is in no module, but is below a base. The latest is this pass's."""
+    """Finds a loaded subclass of one of `bases` by the name that `_class_name` gave it.
+
+    A class that is defined inside a function is found among the subclasses. The newest class of that name is
+    the one that this pass has defined.
+    """
     module, _, bare = name.partition(":")
     found = getattr(sys.modules.get(module), "__dict__", {}).get(bare)
     if isinstance(found, type) and issubclass(found, bases):
         return found
-    return {_name(each): each for base in bases for each in _kinds(base)}[name]
+    return {_class_name(each): each for base in bases for each in _subclasses(base)}[name]
 
 
-def _kinds(base: type) -> list[type]:
-    below: list[type] = type.__subclasses__(base)
-    return [base, *(kind for direct in below for kind in _kinds(direct))]
+def _subclasses(base: type) -> list[type]:
+    direct_subclasses: list[type] = type.__subclasses__(base)
+    return [base, *(kind for direct in direct_subclasses for kind in _subclasses(direct))]
 
 
 def _storable(text: str) -> str:
     return text[:_MAX_CHARS].encode(errors="replace").decode()
 
 
-def _is_plain(value: Any) -> bool:
+def _is_small_json(value: Any) -> bool:
     if not is_printable(value, _MAX_CHARS):
         return False
     try:
@@ -244,12 +260,19 @@ def _is_plain(value: Any) -> bool:
     return len(text) <= _MAX_CHARS and json.loads(text) == value
 
 
-def _is_private(name: str) -> bool:
-    """Clients keep their requests' credentials on their errors, also among headers of any name."""
+def _may_hold_secret(name: str) -> bool:
+    """Returns whether an attribute may hold credentials, which HTTP clients keep on errors and in headers."""
     return is_secret_name(name) or name.lower().endswith(("header", "headers"))
 
 
-def _public(value: Any, depth: int = -1) -> Any:
+def _without_secrets(value: Any, depth: int = -1) -> Any:
+    """Removes the keys that may hold credentials, down to `depth` levels (by default, all levels)."""
     if depth and isinstance(value, dict):
-        return {name: _public(each, depth - 1) for name, each in value.items() if not _is_private(name)}
-    return [_public(each, depth - 1) for each in value] if depth and isinstance(value, list) else value
+        return {
+            name: _without_secrets(each, depth - 1)
+            for name, each in value.items()
+            if not _may_hold_secret(name)
+        }
+    return (
+        [_without_secrets(each, depth - 1) for each in value] if depth and isinstance(value, list) else value
+    )

@@ -1,1 +1,1 @@
-"""MERGED: say what this package is for."""
+"""This package runs workers inside the `dramatiq` command, and wakes them through its broker."""

@@ -1,7 +1,4 @@
-"""An application's tie to its broker.
-
-MERGED: Runs the ordinary worker inside a `dramatiq` process, and refills the broker from the log.
-"""
+"""This module runs an ordinary worker inside each process of the `dramatiq` command."""
 
 import logging
 import multiprocessing
@@ -10,6 +7,7 @@ import shutil
 import signal
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import copy_context
@@ -26,81 +24,91 @@ from orchestrator.limits import MAX_CONCURRENCY
 from orchestrator.queries import ready_tasks
 from orchestrator.rules.lanes import read_lane
 from orchestrator.store.database import Finding
-from orchestrator.worker.config import Host
+from orchestrator.worker.config import AppConfig
 from orchestrator.worker.dramatiq import broker as dramatiq_broker
 from orchestrator.worker.dramatiq.broker import Publisher
-from orchestrator.worker.settings import Settings, default_lease_s, settings_from
-from orchestrator.worker.shutdown import bound_exit
+from orchestrator.worker.settings import WorkerSettings, default_lease_s, settings_from
+from orchestrator.worker.shutdown import limit_exit_time
 from orchestrator.worker.worker import Worker
 
 logger = logging.getLogger("orchestrator")
 
+# How often a worker sends messages for the ready tasks that it finds in the log.
 REFILL_S = 2.0
 _RETRY_S = 2.0
 _POLL_S = 0.25
-# Dramatiq's own default for its actors.
+# How long a stopping worker is waited for. It is Dramatiq's own default for its actors.
 _SHUTDOWN_S = 600.0
 
-# An application's wiring, asked for only in the process that works: that may be a fork.
-Wiring = Callable[[], tuple[Host, Publisher]]
+# Returns an application's config and publisher. It is called in the worker's process, which may be a fork.
+AppLoader = Callable[[], tuple[AppConfig, Publisher]]
 
 
-def install(broker: dramatiq.Broker, wiring: Wiring, queues: set[str]) -> None:
-    """Several applications may share a broker."""
+def _install(broker: dramatiq.Broker, load_app: AppLoader, queues: set[str]) -> None:
+    """Adds an application to the broker's `WorkerMiddleware`, which several applications may share."""
     # A wrong ORCHESTRATOR_LEASE is raised here, since Dramatiq only logs what its hooks raise.
     default_lease_s()
-    hosting = next((each for each in broker.middleware if isinstance(each, WorkerMiddleware)), None)
+    middleware = next((each for each in broker.middleware if isinstance(each, WorkerMiddleware)), None)
     names = [dramatiq_broker.queue_for(queue) for queue in sorted(queues) or ["default"]]
-    if hosting is None:
-        broker.add_middleware(hosting := WorkerMiddleware())
-        dramatiq.actor(actor_name=dramatiq_broker.ACTOR, queue_name=names[0], broker=broker)(hosting.wake)
-    hosting.applications.append(wiring)
+    if middleware is None:
+        broker.add_middleware(middleware := WorkerMiddleware())
+        dramatiq.actor(actor_name=dramatiq_broker.ACTOR, queue_name=names[0], broker=broker)(middleware.wake)
+    middleware.applications.append(load_app)
     for name in names:
         broker.declare_queue(name)
 
 
 class WorkerMiddleware(dramatiq.Middleware):
+    """This Dramatiq middleware starts and stops each application's worker together with Dramatiq's worker."""
+
     def __init__(self) -> None:
-        self.applications: list[Wiring] = []
-        self._tenants: dict[dramatiq.Worker, list[_HostedWorker]] = {}
+        self.applications: list[AppLoader] = []
+        self._workers: dict[dramatiq.Worker, list[_EmbeddedWorker]] = {}
 
     def wake(self, *_: Any, **__: Any) -> None:
-        """The actor. It reads nothing from its message, and returns at once, so no step delays the ack."""
-        for tenants in list(self._tenants.values()):
-            for tenant in tenants:
-                tenant.look()
+        """Makes the workers search for ready tasks. This is the Dramatiq actor that receives our messages.
+
+        It ignores the message and returns at once, so no step delays the acknowledgement.
+        """
+        for embedded in list(self._workers.values()):
+            for each in embedded:
+                each.request_search()
 
     def before_worker_boot(self, broker: dramatiq.Broker, worker: dramatiq.Worker) -> None:
-        tenants = self._tenants[worker] = []
-        wirings = [wiring() for wiring in self.applications]
-        known = broker.get_declared_queues().union(*(host.registry.queues() for host, _ in wirings))
+        embedded = self._workers[worker] = []
+        apps = [load_app() for load_app in self.applications]
+        known = broker.get_declared_queues().union(*(config.registry.queues() for config, _ in apps))
         for queue in sorted((worker.consumer_whitelist or set()) - known):
             logger.warning("--queues has %r, which no saga or actor names.%s", queue, nearest(queue, known))
-        for host, publisher in wirings:
-            queues = _served(worker, host.registry.queues())
+        for config, publisher in apps:
+            queues = _served_queues(worker, config.registry.queues())
             if queues != []:
                 concurrency = min(worker.worker_threads, MAX_CONCURRENCY)
                 name = os.environ.get("ORCHESTRATOR_WORKER") or None
                 settings = settings_from(concurrency=concurrency, queues=queues, name=name)
-                tenants.append(_HostedWorker(host, publisher, settings))
+                embedded.append(_EmbeddedWorker(config, publisher, settings))
 
     def after_worker_boot(self, broker: dramatiq.Broker, worker: dramatiq.Worker) -> None:
-        for tenant in self._tenants.get(worker, ()):
-            tenant.start()
+        for each in self._workers.get(worker, ()):
+            each.start()
 
     def before_worker_shutdown(self, broker: dramatiq.Broker, worker: dramatiq.Worker) -> None:
-        for tenant in self._tenants.get(worker, ()):
-            tenant.stop()
+        for each in self._workers.get(worker, ()):
+            each.stop()
 
     def after_worker_shutdown(self, broker: dramatiq.Broker, worker: dramatiq.Worker) -> None:
-        for tenant in self._tenants.pop(worker, ()):
-            tenant.wait()
+        for each in self._workers.pop(worker, ()):
+            each.wait()
         if _command_pid() is not None:
-            bound_exit(0, runs_handlers=False)
+            limit_exit_time(0, runs_handlers=False)
 
 
-def _served(worker: dramatiq.Worker, declared: set[str]) -> list[str] | None:
-    """`--queues payments` means the steps of that queue too, so our queue for it is consumed as well."""
+def _served_queues(worker: dramatiq.Worker, declared: set[str]) -> list[str] | None:
+    """Returns those of our queues that `dramatiq --queues` selects, or None if it selects all of them.
+
+    `--queues payments` also means our queue of that name, so this adds the matching Dramatiq queue to those
+    that the Dramatiq worker consumes.
+    """
     wanted = worker.consumer_whitelist
     if not wanted:
         return None
@@ -110,32 +118,40 @@ def _served(worker: dramatiq.Worker, declared: set[str]) -> list[str] | None:
 
 
 def _command_pid() -> int | None:
-    """Gives the process id of the `dramatiq` command, if this is one of its worker processes."""
+    """Returns the process id of the `dramatiq` command, if that command is what started this worker.
+
+    Call it only from Dramatiq's worker boot and shutdown hooks, since it looks at who is calling.
+    """
     parent = multiprocessing.parent_process()
-    target = getattr(multiprocessing.current_process(), "_target", None)
-    return parent.pid if parent and getattr(target, "__module__", "") == "dramatiq.cli" else None
+    # The `after_process_boot` hook cannot tell: it fires before the command imports the user's other modules.
+    callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    return parent.pid if parent and "dramatiq.cli" in callers else None
 
 
-def _reloader() -> Callable[[], None] | None:
-    """The `dramatiq` command ends if one of its processes does, but starts them all anew on SIGHUP."""
+def _restart_function() -> Callable[[], None] | None:
+    """Returns a function that makes the `dramatiq` command restart its processes, or None if it cannot.
+
+    The command exits if one of its processes does, but restarts them all on SIGHUP.
+    """
     if (pid := _command_pid()) is None:
         return None
-    # As `python -m dramatiq` it comes back as the PATH's `python`, and another environment's would fail.
+    # `python -m dramatiq` restarts with the `python` on the PATH, which fails in another environment.
     python = shutil.which("python")
-    is_lost = sys.argv[0].endswith("__main__.py") and (
+    cannot_restart = sys.argv[0].endswith("__main__.py") and (
         not python or Path(python).parent != Path(sys.executable).parent
     )
-    return None if is_lost or not hasattr(signal, "SIGHUP") else partial(os.kill, pid, signal.SIGHUP)
+    return None if cannot_restart or not hasattr(signal, "SIGHUP") else partial(os.kill, pid, signal.SIGHUP)
 
 
-class _HostedWorker:
-    """One application's worker in this process."""
+class _EmbeddedWorker:
+    """An `_EmbeddedWorker` runs one application's worker in a background thread of a Dramatiq process."""
 
-    def __init__(self, host: Host, publisher: Publisher, settings: Settings) -> None:
-        self._host = host
+    def __init__(self, config: AppConfig, publisher: Publisher, settings: WorkerSettings) -> None:
+        self._host = config
         self._publisher = publisher
         self._settings = settings
-        self._worker = Worker(host, settings, replace=_reloader())
+        self._restart = _restart_function()
+        self._worker = Worker(config, settings, replace=self._restart)
         self._stopped = threading.Event()
         self._thread = threading.Thread(
             target=copy_context().run, args=(self._work,), name="orchestrator-worker", daemon=True
@@ -145,14 +161,15 @@ class _HostedWorker:
         self._thread.start()
         threading.Thread(target=self._refill, name="orchestrator-refill", daemon=True).start()
 
-    def look(self) -> None:
-        self._worker.look()
+    def request_search(self) -> None:
+        self._worker.request_search()
 
     def stop(self) -> None:
         self._stopped.set()
         self._worker.stop()
 
     def wait(self) -> None:
+        """Waits for the stopped worker to end, unless it is stuck, and then flushes the unsent messages."""
         until = steady() + _SHUTDOWN_S
         while self._thread.is_alive() and steady() < until:
             if why := self._worker.why_stuck():
@@ -162,22 +179,23 @@ class _HostedWorker:
         self._publisher.flush()
 
     def _work(self) -> None:
-        """The process has other actors to serve, so it outlives our failure, and we try again."""
-        said = None
+        """Runs the worker, and starts a new one after a failure. The process's other actors keep going."""
+        last_error = None
         while not self._stopped.is_set():
             try:
-                self._worker.run(self._worker.join_aloud)
+                self._worker.run(self._worker.poll_and_log_start)
             except Exception as error:
-                if said != (said := str(error)):
+                if str(error) != last_error:
+                    last_error = str(error)
                     traced = not isinstance(error, OrchestratorError)
                     logger.error(
                         "Worker %r will keep trying: %s", self._settings.name, error, exc_info=traced
                     )
-            self._worker = Worker(self._host, self._settings, replace=_reloader())
+            self._worker = Worker(self._host, self._settings, replace=self._restart)
             self._stopped.wait(_RETRY_S)
 
     def _refill(self) -> None:
-        """For runs started by a client without the broker, or whose message was lost."""
+        """Regularly sends messages for ready tasks, in case one was lost or a client has no broker."""
         database, registry = self._host.engine.database, self._host.registry
         while not self._stopped.wait(REFILL_S):
             # The worker reports a failing database.
@@ -188,24 +206,31 @@ class _HostedWorker:
 
 
 class BrokerBinding:
-    # Made by `follow`, which must come before any use.
+    """A `BrokerBinding` connects one application to its Dramatiq broker, as publisher and as consumer."""
+
+    # `attach` creates this, and must be called before any other method.
     publisher: Publisher
 
-    def __init__(self, given: object, host: Callable[[], Host], queues: set[str]) -> None:
+    def __init__(self, given: object, config: Callable[[], AppConfig], queues: set[str]) -> None:
         self.broker = dramatiq_broker.broker_from(given)
-        # At once, since a user who has a broker of their own gives `dramatiq` that, and never asks us for it.
-        install(self.broker, lambda: (host(), self.publisher), queues)
+        # This cannot wait until the broker is asked for: a user may give `dramatiq` their own broker object.
+        _install(self.broker, lambda: (config(), self.publisher), queues)
 
-    def follow(self, engine: Engine) -> None:
-        """Publish what this engine's commits leave ready. A forked child calls again, with its new engine."""
+    def attach(self, engine: Engine) -> None:
+        """Publishes the tasks that this engine's commits leave ready. A forked process calls it again."""
         self.publisher = Publisher(self.broker)
         engine.attach(self.publisher)
 
-    def examine(self) -> Finding:
+    follow = attach  # MOVED
+
+    def diagnose(self) -> Finding:
+        """Checks that the broker can be reached, for `orchestrator doctor`."""
         try:
             dramatiq_broker.is_empty(self.broker, self.broker.get_actor(dramatiq_broker.ACTOR).queue_name)
         except Exception as error:
-            return Finding("broker", "fault", dramatiq_broker.explain(error))
+            return Finding("broker", "fault", dramatiq_broker.describe_error(error))
         finally:
-            dramatiq_broker.hang_up(self.broker)
+            dramatiq_broker.close_connection(self.broker)
         return Finding("broker", "ok", f"{type(self.broker).__name__} answers.")
+
+    examine = diagnose  # MOVED

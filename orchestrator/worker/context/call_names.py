@@ -1,0 +1,165 @@
+"""This module generates names for the calls and answers that a step does not name itself.
+
+A name is a stem and a number, such as "now 2". Names are stored, and a later pass must generate the same
+name for the same call, even if it skips an error handler or runs its concurrent tasks in another order.
+"""
+
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from orchestrator import current_attempt
+from orchestrator.rules.checkpoints import ERROR_HANDLER_INFIX
+from orchestrator.rules.derived_keys import digest
+from orchestrator.rules.lanes import shorten
+from orchestrator.saga import codec_metadata
+from orchestrator.worker.context import call_origin, format_1
+from orchestrator.worker.context.call_record import CallRecord
+from orchestrator.worker.context.function_identity import task_digest
+
+# The suffix of a stem for a call in a `finally` block that an exception is passing through.
+FINALLY = f"{ERROR_HANDLER_INFIX} finally"
+
+
+class _StemCounter:
+    """A `_StemCounter` hands out numbered names, and gives each stem the lowest number that is free."""
+
+    def __init__(self) -> None:
+        # For each stem, all the numbers up to this one are taken.
+        self._counts: Counter[str] = Counter()
+        self._taken: set[str] = set()
+        self._lock = threading.Lock()
+
+    def peek(self, stem: str) -> str:
+        with self._lock:
+            return f"{stem} {self._lowest(stem)}"
+
+    def take(self, stem: str, preferred: int | None = None) -> str:
+        """Takes the name with the `preferred` number if that is free, and otherwise the lowest free one."""
+        with self._lock:
+            is_free = preferred is not None and f"{stem} {preferred}" not in self._taken
+            self._taken.add(name := f"{stem} {preferred if is_free else self._lowest(stem)}")
+        return name
+
+    def release(self, name: str) -> None:
+        with self._lock:
+            self._taken.discard(name)
+            del self._counts[name.rpartition(" ")[0]]
+
+    def _lowest(self, stem: str) -> int:
+        while f"{stem} {self._counts[stem] + 1}" in self._taken:
+            self._counts[stem] += 1
+        return self._counts[stem] + 1
+
+
+class CallNames:
+    """A `CallNames` generates the names of the unnamed calls and answers in one pass of a step."""
+
+    def __init__(self, record: CallRecord) -> None:
+        # The names of the answers to marker claims, by the stem of the release that ends each claim. A retry
+        # that forgets the release must forget those answers too.
+        self.marker_claims: dict[str, list[str]] = {}
+        self._record = record
+        self._counter = _StemCounter()
+        self._task_digests: dict[object, str] = {}
+
+    def handler_suffix(self) -> str:
+        """Returns the suffix for a stem that is used while an error is handled, and otherwise "".
+
+        A handler's calls are numbered separately, because a retry that succeeds does not make them.
+        """
+        record = self._record
+        if (error := record.handled_error()) is None:
+            return ""
+        if call_origin.is_in_finally(error):
+            return FINALLY
+        return f"{ERROR_HANDLER_INFIX} {digest(record.last_begun if record.is_main_flow() else '')[:6]}"
+
+    def next_name(self, stem: str) -> str:
+        """Returns the stem with the number of this use of it in the pass."""
+        record, stem, flow = self._record, self._scoped(stem), call_origin.caller().flow
+        if record.is_main_flow() or not (task := self._task_digests.get(flow) or task_digest(flow)):
+            return self._counter.take(stem)
+        # Concurrent tasks may reach the same stem in another order in each pass. So the number that a task
+        # got is stored as an answer, and the task asks for that number again.
+        self._task_digests[flow] = task
+        key, earlier_number = self._counter.take(f"turn of {task} at {stem}"), None
+        while key in record.answers:
+            earlier_number, key = record.answers[key].value, f"{key}'"
+        name = self._counter.take(stem, earlier_number)
+        if (number := int(name.rpartition(" ")[2])) != earlier_number:
+            record.add_answer(key, number)
+        return name
+
+    @contextmanager
+    def numbered(
+        self,
+        stem: str,
+        given: str | None = None,
+        arguments_digest: str = "",
+        suffix: str = "",
+        *,
+        may_differ: bool = True,
+    ) -> Iterator[str]:
+        """Yields the name for a call: the one `given` by the step, or else a generated one.
+
+        A call that fails with nothing stored releases its number. With `may_differ`, a call gets a new name
+        if its number belongs to a call that a retry has forgotten and that had other arguments.
+        """
+        if given is not None:
+            yield given
+            return
+        record, name = self._record, self.next_name(stem + suffix)
+        taken, stored = [name], record.stored_calls.get(name)
+        if arguments_digest and stored is None:
+            if earlier_name := self._take_earlier_finally_name(stem, arguments_digest, suffix):
+                taken.append(name := earlier_name)
+        elif arguments_digest and stored is not None and may_differ and stored.forgotten:
+            has_failed = record.errors.next_key(name) in record.answers
+            if stored.asked not in ("", arguments_digest) and not has_failed:
+                taken.append(name := self.next_name(f"{stem}{suffix} instead {arguments_digest[:12]}"))
+        in_handler = record.handled_error() is not None
+        try:
+            yield name
+        except Exception:
+            if name not in record.used:
+                for each in taken:
+                    self._counter.release(each)
+            raise
+        record.errors.on_unnamed_calls([name, *self.marker_claims.pop(stem, ())], in_handler=in_handler)
+
+    @contextmanager
+    def numbered_by_arguments(self, stem: str, arguments: Any) -> Iterator[tuple[str, bool]]:
+        """Yields a name for a call with these JSON arguments, and whether a later pass must repeat them.
+
+        Concurrent calls come in any order, so their names include a digest of their arguments. An error
+        handler need not repeat its arguments, because a replayed error may have less detail to quote.
+        """
+        arguments_digest, suffix = digest(codec_metadata.only_set(arguments)), self.handler_suffix()
+        if not self._record.is_main_flow():
+            stem = f"{stem} {arguments_digest[:12]}"
+        with self.numbered(stem, arguments_digest=arguments_digest, suffix=suffix) as name:
+            yield name, not suffix
+
+    def _scoped(self, stem: str) -> str:
+        """Adds the enclosing call's name to a stem, because a later pass skips what is in a stored call."""
+        if outer := self._record.current.name:
+            return f"{stem} in {shorten(outer)}"
+        # A thread without the step's context variables may or may not be inside a call.
+        is_unknown = current_attempt.current.get() is None and not format_1.is_write(
+            self._record.stored_calls.get(f"{stem} 1")
+        )
+        return f"{stem} in a thread" if is_unknown else stem
+
+    def _take_earlier_finally_name(self, stem: str, arguments_digest: str, suffix: str) -> str | None:
+        """Returns the name under which an earlier pass stored this call of a `finally` block, if it differs.
+
+        The name has a suffix only when an exception passes through the block, which can vary between passes.
+        """
+        if suffix not in ("", FINALLY):
+            return None
+        other = self._scoped(stem if suffix else stem + FINALLY)
+        stored = self._record.stored_calls.get(self._counter.peek(other))
+        return self._counter.take(other) if stored is not None and stored.asked == arguments_digest else None

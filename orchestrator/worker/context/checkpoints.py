@@ -1,0 +1,177 @@
+"""This module implements `ctx.checkpoint`, `ctx.transaction` and `ctx.emit`.
+
+Emitted events belong here because a checkpoint stores the events that its function emits.
+"""
+
+import asyncio
+import inspect
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from sqlalchemy import CursorResult
+from sqlmodel import Session
+
+from orchestrator.errors import InvalidInput, LeaseLost, LimitExceeded
+from orchestrator.events.catalog import EVENT_TYPES
+from orchestrator.events.types import Effect, Emission
+from orchestrator.limits import MAX_EMITTED, check_name
+from orchestrator.rules.checkpoints import StoreCheckpoint, checkpoints_in
+from orchestrator.rules.state import RecordedCall
+from orchestrator.saga import codec_metadata
+from orchestrator.saga.codec import Codec, codec_of, published
+from orchestrator.saga.function import Function, is_async
+from orchestrator.worker.context import call_origin
+from orchestrator.worker.context.call_errors import CutShort
+from orchestrator.worker.context.call_record import Call
+from orchestrator.worker.context.calls import StepCalls
+from orchestrator.worker.context.outcomes import decode_stored, misuse, unretryable, validating
+
+
+class StepCheckpoints:
+    """A `StepCheckpoints` stores the values that a step computes, and returns them when the step reruns."""
+
+    def __init__(self, calls: StepCalls) -> None:
+        self._calls, self._state, self._record = calls, calls.state, calls.record
+        self._config = calls.state.services.config
+
+    def stored_values(self) -> Mapping[str, Any]:
+        """Returns the checkpoints as JSON. A compensation or a fallback gets those of its step."""
+        task = self._state.claim.task
+        found = checkpoints_in(task.of.calls.copy()) if task.of and task.of.calls else {}
+        if task.role != "undo":
+            # A step that has seen a checkpoint's value here may leave out the call.
+            self._record.make_optional(own := checkpoints_in(self._record.stored_calls.copy()))
+            found |= own
+        elif task.of and task.of.late_checkpoints and task.undoes in task.of.late_checkpoints:
+            found |= task.of.late_checkpoints[task.undoes]
+        return {name: codec_metadata.remove(value) for name, value in found.items()}
+
+    def checkpoint(self, name: str, fn: Callable[[], Any], value_type: Any) -> Any:
+        """Returns the value stored under `name`, or else calls `fn` and stores its value."""
+        with self._calls.open(name, "checkpoint") as call:
+            codec = _codec_for(name, fn, (), value_type)
+            if call.stored is not None:
+                return self._replay(name, call.stored, codec)
+            self._calls.check_order(call)
+            self._calls.require_not_cancelled()
+            value = fn()
+            if inspect.isawaitable(value):
+                # Closing a coroutine avoids the warning that it was never awaited.
+                if close := getattr(value, "close", None):
+                    close()
+                raise misuse(f"Checkpoint {name!r} has an async function. Use `await ctx.acheckpoint(...)`.")
+            return self._store(call, self._command(call, value, codec), codec)
+
+    async def acheckpoint(self, name: str, fn: Callable[[], Any], value_type: Any) -> Any:
+        """Does what `checkpoint` does, but calls `fn` on the event loop and awaits its value if need be."""
+        try:
+            return await self._calls.run_shielded(partial(self._acheckpoint, name, fn, value_type))
+        except CutShort as error:
+            if not self._record.is_main_flow():
+                # The code that cancelled this task in the earlier pass is about to cancel it again.
+                await asyncio.sleep(error.after_s + 1)
+            raise
+
+    def transaction(self, name: str, fn: Callable[[Session], Any], value_type: Any) -> Any:
+        """Does what `checkpoint` does, and commits the writes of `fn(session)` with the checkpoint."""
+        self._calls.require_effects_allowed("transaction")
+        if is_async(fn):
+            raise misuse(
+                f"Transaction {name!r} must have a plain function. `atransaction` runs it in a thread."
+            )
+        with self._calls.open(name, "checkpoint") as call:
+            codec = _codec_for(name, fn, ("session",), value_type)
+            if call.stored is not None:
+                return self._replay(name, call.stored, codec)
+            self._calls.check_order(call)
+            self._calls.require_not_cancelled()
+            call.in_transaction = True
+
+            def work(session: Session) -> StoreCheckpoint:
+                self._discard_emitted(call)
+                value = fn(session)
+                # The flush gives a new row its generated key.
+                session.flush()
+                only_wrote = isinstance(value, CursorResult) and not value.returns_rows
+                return self._command(call, None if only_wrote else value, codec, "write")
+
+            claim, worker = self._state.claim, self._state.services.worker_name
+            try:
+                with self._calls.cancel_on_lease_loss():
+                    stored = self._config.engine.shared.commit(claim, worker, call.name, work)
+            except BaseException:
+                self._discard_emitted(call)
+                raise
+            self._record.mark_stored(call, RecordedCall("checkpoint", stored, attempt=claim.attempt))
+            return self._decode(name, stored, codec)
+
+    def emit(self, event_type: str, data: Any) -> None:
+        """Validates a user's event, and keeps it to be committed with the task's result."""
+        with validating():
+            if check_name(event_type, "An event's type") in EVENT_TYPES:
+                raise InvalidInput(f"{event_type} is an event of the engine's own. Give yours another type.")
+            what = f"The data of event {event_type!r}"
+            stored = published({} if data is None else data, what, self._config.max_value_bytes)
+            if not isinstance(stored, dict):
+                raise InvalidInput(f"{what} must be a dict or a model, not {data.__class__.__name__}.")
+            self._add_emitted([Emission(type=event_type, data=stored)])
+
+    async def _acheckpoint(self, name: str, fn: Callable[[], Any], value_type: Any) -> Any:
+        with self._calls.open(name, "checkpoint") as call:
+            codec = _codec_for(name, fn, (), value_type)
+            if call.stored is not None:
+                return self._replay(name, call.stored, codec)
+            for pause_s in self._calls.catch_up_pauses(call):
+                await asyncio.sleep(pause_s)
+            self._record.check_new_call(call)
+            await asyncio.to_thread(self._calls.require_not_cancelled)
+            value = fn()
+            value = await value if inspect.isawaitable(value) else value
+            store = partial(asyncio.to_thread, self._store, call, self._command(call, value, codec), codec)
+            return await call_origin.run_shielded(store, self._state.in_flight, lambda: True)
+
+    def _command(self, call: Call, value: Any, codec: Codec, effect: Effect = "value") -> StoreCheckpoint:
+        claim, what = self._state.claim, f"The value of checkpoint {call.name!r}"
+        with validating():
+            stored = codec.store(value, what, self._config.max_value_bytes)
+        return StoreCheckpoint(
+            claim.task.id, claim.fence, call.name, stored, call.emitted, call.trace(), effect
+        )
+
+    def _store(self, call: Call, command: StoreCheckpoint, codec: Codec) -> Any:
+        try:
+            return self._decode(call.name, self._calls.store(call, command).value, codec)
+        except LeaseLost:
+            # The function has had its effect, so the step's compensation needs its value.
+            self._state.refused_checkpoints[call.name] = command.value
+            raise
+
+    def _replay(self, name: str, stored: RecordedCall, codec: Codec) -> Any:
+        self._add_emitted(list(stored.emitted))
+        return self._decode(name, stored.value, codec)
+
+    def _decode(self, name: str, stored: Any, codec: Codec) -> Any:
+        self._record.errors.on_named_call()
+        return decode_stored(codec.decode, stored, f"The stored value of checkpoint {name!r}")
+
+    def _add_emitted(self, emitted: list[Emission]) -> None:
+        """Adds events to the task's result and to each enclosing checkpoint, which a later pass skips."""
+        if len(self._state.emitted) + len(emitted) > MAX_EMITTED:
+            raise unretryable(LimitExceeded(f"A task may emit at most {MAX_EMITTED:,} events."))
+        self._state.emitted += emitted
+        for call in self._record.current.outwards():
+            call.emitted += emitted
+
+    def _discard_emitted(self, call: Call) -> None:
+        """Removes the events that a transaction emitted before it was rolled back."""
+        if discarded := set(map(id, call.emitted)):
+            for emitted in (self._state.emitted, *(each.emitted for each in self._record.current.outwards())):
+                emitted[:] = [each for each in emitted if id(each) not in discarded]
+
+
+def _codec_for(name: str, fn: Callable[..., Any], parameters: tuple[str, ...], value_type: Any) -> Codec:
+    """Returns the codec for a checkpoint's value: that of `value_type`, or else of `fn`'s return type."""
+    what = f"Checkpoint {name!r}"
+    with validating():
+        return Function(fn, parameters, what).codec() if value_type is None else codec_of(value_type, what)

@@ -1,0 +1,305 @@
+"""This module declares and documents `Context`, the type of the `ctx` argument that every step receives."""
+
+import builtins
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, Protocol, overload
+
+from typing_extensions import TypeVar
+
+from orchestrator.durations import Duration
+
+# These are not imported at run time, so that importing `Context` does not load the database libraries.
+if TYPE_CHECKING:
+    from sqlmodel import Session
+
+    from orchestrator.coordination.decisions.handle import Decision, Decisions
+    from orchestrator.coordination.decisions.status import DecisionStatus
+    from orchestrator.coordination.facts.handle import Facts
+    from orchestrator.coordination.markers.handle import Markers
+    from orchestrator.saga.fact import Fact
+    from orchestrator.saga.saga import Saga
+    from orchestrator.saga.step import Step
+
+T = TypeVar("T")
+Input = TypeVar("Input", covariant=True, default=Any)
+Deps = TypeVar("Deps", covariant=True, default=Any)
+
+
+@dataclass(frozen=True, slots=True)
+class Child:
+    """A `Child` is the handle of a child run, which `ctx.spawn` returns.
+
+    Pass it to `ctx.gather` or `ctx.first`. `id` is the child's run id, and `name` is the name that you gave
+    to `ctx.spawn`.
+    """
+
+    id: str
+    name: str
+
+
+class Context(Protocol[Input, Deps]):
+    """A `Context` is the `ctx` that a step receives. It gives access to the run and to durable operations.
+
+    A step runs again from its first line after each wait, retry or crash, and each such execution is called a
+    pass. Checkpoints, child runs and waits are stored under their names, so a later pass gets their outcomes
+    without repeating them. Use each name only once in a pass. Values that the step reads through `ctx` are
+    stored with the next such call, so later passes see the same values.
+
+    A wait frees the worker by raising a `BaseException`. Do not catch that exception.
+    """
+
+    @property
+    def input(self) -> Input:
+        """The input that the run was started with."""
+
+    @property
+    def item(self) -> Any:
+        """The item that this task processes, in a step with `each=` and in its compensation and fallback."""
+
+    @property
+    def deps(self) -> Deps:
+        """The value that the application's `lifespan` yielded, or else the application's `deps`."""
+
+    @property
+    def run_id(self) -> str:
+        """The id of the run that this task belongs to."""
+
+    @property
+    def saga(self) -> str:
+        """The name of the run's saga."""
+
+    @property
+    def step(self) -> str:
+        """The name of the step or hook that is running."""
+
+    @property
+    def role(self) -> str:
+        """The kind of this task: `do`, `undo`, `prepare` (such as `when` or `key`), `fallback` or `hook`."""
+
+    @property
+    def checkpoints(self) -> Mapping[str, Any]:
+        """The checkpoints stored so far, by name, as plain JSON. A compensation sees those of its step."""
+
+    @property
+    def labels(self) -> Mapping[str, str]:
+        """The labels that the run was started with."""
+
+    @property
+    def worker(self) -> str:
+        """The name of the worker that runs this attempt."""
+
+    @property
+    def attempt(self) -> int:
+        """The number of this attempt at the task. The first attempt is 1."""
+
+    @property
+    def idempotency_key(self) -> str:
+        """A key that is the same for every attempt of this task, and different for every other task.
+
+        Send it to the services that the step calls, so that they can recognise a repeated request.
+        """
+
+    @property
+    def forward_key(self) -> str:
+        """The idempotency key of the step itself. A compensation uses it to identify what to reverse."""
+
+    @property
+    def fence(self) -> int:
+        """The fencing token: a number that increases with each claim in the run.
+
+        A service can compare fencing tokens to reject a request from a worker that has been replaced.
+        """
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether the step should stop early, because the run is being undone or the claim is lost."""
+
+    @property
+    def facts(self) -> "Facts":
+        """The application's facts. A write happens exactly once, and fails if the task's claim is lost."""
+
+    @property
+    def markers(self) -> "Markers":
+        """The application's markers. A write fails if the task's claim is lost."""
+
+    @property
+    def decisions(self) -> "Decisions":
+        """The application's votes, consensus decisions and auctions. To wait for one, use `decision`."""
+
+    def expect(self, versions: Mapping[str, int]) -> None:
+        """Fails the attempt unless these facts are still at these versions when its result is recorded."""
+
+    @overload
+    def result(self, step: "Step[T]") -> T: ...
+    @overload
+    def result(self, step: str) -> Any: ...
+    def result(self, step: "Step[Any] | str") -> Any:
+        """Returns the result of an earlier step that this step follows, or None if that step was skipped."""
+
+    def now(self) -> datetime:
+        """Returns the current time in UTC. When the step runs again, this call returns the same time."""
+
+    def progress(self, done: float, total: float | None = None) -> None:
+        """Reports how far the step has got, for display in the run's status.
+
+        This call does not block, and writes no event.
+        """
+
+    def throttle(self, name: str, rate: str | float, cost: float = 1) -> None:
+        """Blocks until the call fits under a named rate limit, such as `"100/s"`, that all workers share.
+
+        `cost` is the number of units that the call uses. The step keeps its worker's slot meanwhile.
+        """
+
+    def emit(self, type: str, data: Any = None) -> None:
+        """Adds an event of your own to the log, in the same commit as this task's result.
+
+        `data` is a dict or a model.
+        """
+
+    def checkpoint(self, name: str, fn: Callable[[], T], type: Any = None) -> T:
+        """Calls `fn()`, stores its value under `name`, and returns the value.
+
+        Once the value is stored, later passes and attempts get it without calling `fn`. The value is decoded
+        as `type`, or else as the return annotation of `fn`.
+        """
+
+    def transaction(self, name: str, fn: "Callable[[Session], T]", type: Any = None) -> T:
+        """Calls `fn(session)` to write to your own tables in the log's database, exactly once.
+
+        The writes are committed together with a checkpoint that stores the value of `fn` under `name`.
+        """
+
+    def spawn(
+        self,
+        name: str,
+        saga: "Saga | str",
+        input: Any = None,
+        after: Iterable[Child] | Child = (),
+        *,
+        detach: bool = False,
+    ) -> Child:
+        """Starts a child run and returns its handle. The child begins once those in `after` have completed.
+
+        With `detach=True`, this run neither waits for the child nor undoes it.
+        """
+
+    def sleep(self, name: str, duration: Duration) -> None:
+        """Waits for `duration` without occupying a worker. A negative duration counts as zero."""
+
+    @overload
+    def wait_for(
+        self, signal: str, timeout: Duration | None = None, name: str | None = None, *, type: builtins.type[T]
+    ) -> T: ...
+    @overload
+    def wait_for(
+        self, signal: str, timeout: Duration | None = None, name: str | None = None, type: Any = None
+    ) -> Any: ...
+    def wait_for(
+        self, signal: str, timeout: Duration | None = None, name: str | None = None, type: Any = None
+    ) -> Any:
+        """Waits for a signal with this name, and returns the payload of the oldest one not yet consumed.
+
+        Raises `TimeoutError` if none arrives within `timeout`. To wait for the same signal more than once in
+        a step, give each wait its own `name`.
+        """
+
+    def wait_for_fact(
+        self, key: str, after_version: int = 0, timeout: Duration | None = None, name: str | None = None
+    ) -> "Fact":
+        """Waits until the fact's version is above `after_version`, and returns the fact.
+
+        Raises `TimeoutError` if that does not happen within `timeout`.
+        """
+
+    def decision(self, id: "str | Decision", timeout: Duration | None = None) -> "DecisionStatus":
+        """Waits until the decision has an outcome, and returns its status.
+
+        If the decision escalates, the step waits for an operator to decide. Once the step has read the
+        outcome, nobody can override it. Raises `TimeoutError` if there is no outcome within `timeout`.
+        """
+
+    def gather(self, handles: Iterable[Child], timeout: Duration | None = None) -> list[Any]:
+        """Waits for all the given child runs, and returns their results in the order of `handles`.
+
+        Raises `RunFailed` as soon as one of them ends without completing.
+        """
+
+    def first(self, handles: Iterable[Child], timeout: Duration | None = None) -> Any:
+        """Waits for the first of the given child runs to complete, and returns its result.
+
+        The other children are undone. Raises `RunFailed` if none of them completes.
+        """
+
+    def call(self, name: str, saga: "Saga | str", input: Any = None, timeout: Duration | None = None) -> Any:
+        """Starts a child run, waits for it, and returns its result."""
+
+    async def aprogress(self, done: float, total: float | None = None) -> None:
+        """The async counterpart of `progress`."""
+
+    async def athrottle(self, name: str, rate: str | float, cost: float = 1) -> None:
+        """The async counterpart of `throttle`."""
+
+    async def aemit(self, type: str, data: Any = None) -> None:
+        """The async counterpart of `emit`."""
+
+    @overload
+    async def acheckpoint(self, name: str, fn: Callable[[], Awaitable[T]], type: Any = None) -> T: ...
+    @overload
+    async def acheckpoint(self, name: str, fn: Callable[[], T], type: Any = None) -> T: ...
+    async def acheckpoint(self, name: str, fn: Callable[[], Any], type: Any = None) -> Any:
+        """The async counterpart of `checkpoint`. `fn` runs on the event loop, and may be async."""
+
+    async def atransaction(self, name: str, fn: "Callable[[Session], T]", type: Any = None) -> T:
+        """The async counterpart of `transaction`. `fn` is a plain function, and runs in a thread."""
+
+    async def aspawn(
+        self,
+        name: str,
+        saga: "Saga | str",
+        input: Any = None,
+        after: Iterable[Child] | Child = (),
+        *,
+        detach: bool = False,
+    ) -> Child:
+        """The async counterpart of `spawn`."""
+
+    async def asleep(self, name: str, duration: Duration) -> None:
+        """The async counterpart of `sleep`."""
+
+    @overload
+    async def await_for(
+        self, signal: str, timeout: Duration | None = None, name: str | None = None, *, type: builtins.type[T]
+    ) -> T: ...
+    @overload
+    async def await_for(
+        self, signal: str, timeout: Duration | None = None, name: str | None = None, type: Any = None
+    ) -> Any: ...
+    async def await_for(
+        self, signal: str, timeout: Duration | None = None, name: str | None = None, type: Any = None
+    ) -> Any:
+        """The async counterpart of `wait_for`."""
+
+    async def aexpect(self, versions: Mapping[str, int]) -> None:
+        """The async counterpart of `expect`."""
+
+    async def await_for_fact(
+        self, key: str, after_version: int = 0, timeout: Duration | None = None, name: str | None = None
+    ) -> "Fact":
+        """The async counterpart of `wait_for_fact`."""
+
+    async def adecision(self, id: "str | Decision", timeout: Duration | None = None) -> "DecisionStatus":
+        """The async counterpart of `decision`."""
+
+    async def agather(self, handles: Iterable[Child], timeout: Duration | None = None) -> list[Any]:
+        """The async counterpart of `gather`."""
+
+    async def afirst(self, handles: Iterable[Child], timeout: Duration | None = None) -> Any:
+        """The async counterpart of `first`."""
+
+    async def acall(
+        self, name: str, saga: "Saga | str", input: Any = None, timeout: Duration | None = None
+    ) -> Any:
+        """The async counterpart of `call`."""

@@ -1,0 +1,82 @@
+"""This module reads and decodes the stored results and items of a run's steps, for one attempt."""
+
+from functools import partial
+from typing import Any
+
+from orchestrator.backoff import Backoff, retry
+from orchestrator.errors import LeaseLost, nearest
+from orchestrator.events.artifacts import names_in
+from orchestrator.rules.state import StepState
+from orchestrator.store.files import FolderUnavailable, MissingFile
+from orchestrator.worker.context.outcomes import StoredDataMismatch, decode_stored, misuse
+from orchestrator.worker.context.state import AttemptState
+
+# How long an attempt waits for an artifact folder that is unavailable.
+_OUTAGE_S = 30
+
+
+def result_of(state: AttemptState, name: str) -> Any:
+    """Returns the result of the named step, after checking that the attempt's task may read it."""
+    run, task, program = state.claim.state, state.claim.task, state.program
+    own_name, graph = task.node.name, run.graph
+    if name not in program.results:
+        raise misuse(f"There is no step named {name!r}.{nearest(name, program.results)}")
+    # A compensation may also read its own step, and a hook any step. An unfinished step gives None.
+    if name not in graph.nodes or not (
+        task.role == "hook" or graph.follows(own_name, name) or (task.role == "undo" and name == own_name)
+    ):
+        problem = f"Step {own_name!r} asks for the result of {name!r}, which it does not follow"
+        if name not in graph.nodes or program.graph.follows(own_name, name):
+            raise StoredDataMismatch(f"{problem} in the plan that this run started with.")
+        raise misuse(f"{problem}. Add it to after=.")
+    return _step_result(state, name, run.steps.get(name))
+
+
+def decode_result(state: AttemptState, step: str, stored: Any) -> Any:
+    """Decodes one stored result of the named step."""
+    what = f"The stored result of step {step!r}"
+    return decode_stored(state.program.results[step].decode, load_artifacts(state, stored), what)
+
+
+def decode_item(state: AttemptState) -> Any:
+    """Decodes the item that the attempt's task is to process."""
+    run, task = state.claim.state, state.claim.task
+    step, item = task.node.name, run.item_of(task)
+    # Compaction replaces a run's tasks with a snapshot, which keeps only the items that an undo may need.
+    if run.tasks.get(task.id) is not task:
+        raise LeaseLost(f"Run {run.id!r} has been compacted since this item was claimed. Stop.")
+
+    def decode(stored: Any, what: str) -> Any:
+        return state.program.item_codec(step, run.steps[step].model).decode(stored, what)
+
+    return decode_stored(decode, item, f"Stored item {task.index} of step {step!r}")
+
+
+def load_artifacts(state: AttemptState, stored: Any) -> Any:
+    """Returns a stored value with its artifact files read in, waiting out a short outage of their folder.
+
+    A missing file escalates to an operator, because an undo would need the file too.
+    """
+    load = partial(state.services.config.storage.artifacts.load, stored)
+    try:
+        return retry(load, FolderUnavailable, Backoff(_OUTAGE_S)) if names_in(stored) else stored
+    except MissingFile as error:
+        raise StoredDataMismatch(str(error)) from None
+
+
+def _step_result(state: AttemptState, name: str, step: StepState | None) -> Any:
+    if step is None or step.unsettled > 0:
+        return None
+    # A step's own compensation never sees the value of its fallback.
+    is_own = name == state.claim.task.node.name
+    if step.items is not None:
+        what = f"A stored result of step {name!r}"
+        results = [None if is_own and task.error else task.result for task in step.tasks]
+        return decode_stored(state.program.results[name].decode_each, load_artifacts(state, results), what)
+    task = step.tasks[0] if step.tasks else step.preparation
+    if task is None or task.phase != "completed":
+        return None
+    # A fallback may return None whatever the step's result type is.
+    if task.error is not None and (task.result is None or is_own):
+        return None
+    return decode_result(state, name, task.result)

@@ -1,0 +1,44 @@
+"""This module holds the state of one attempt, which the parts of its `ctx` and its runner share."""
+
+import asyncio
+from dataclasses import dataclass, field
+from typing import Any
+
+from orchestrator.engine.claimed_task import ClaimedTask
+from orchestrator.events.types import Emission
+from orchestrator.rules.waits import BeginWait
+from orchestrator.saga.program import Program
+from orchestrator.worker.config import WorkerServices
+
+
+@dataclass(slots=True, eq=False)
+class AttemptState:
+    """An `AttemptState` holds an attempt's claim, and what the attempt has to report when it ends."""
+
+    services: WorkerServices
+    claim: ClaimedTask
+    program: Program
+    # The decoded item, for a step with `each=`.
+    item: Any = None
+    # The run is being undone, or the claim is lost.
+    cancelled: bool = False
+    # The attempt has reported its outcome. A task or thread that it left running is now outside any step.
+    has_reported: bool = False
+
+    # The asyncio task or thread that runs the step's function.
+    main_flow: object = None
+    # The exception that was already being handled when the step began, and so is not the step's own.
+    outer_error: BaseException | None = None
+    # The asyncio tasks of the awaited `ctx` calls that have not finished.
+    in_flight: set[asyncio.Task[Any]] = field(default_factory=set)
+
+    # The wait that ends this pass, once the step has begun one.
+    wait: BeginWait | None = None
+    # An error that fails this pass even if the step catches it.
+    fatal_error: BaseException | None = None
+    # The user's events, which are committed with the result.
+    emitted: list[Emission] = field(default_factory=list)
+    # The versions of the facts that the result depends on.
+    expected_versions: dict[str, int] | None = None
+    # The values of the checkpoints that could not be stored because the claim was lost, by name.
+    refused_checkpoints: dict[str, Any] = field(default_factory=dict)
