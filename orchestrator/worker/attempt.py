@@ -21,11 +21,10 @@ from orchestrator import current_attempt
 from orchestrator.aio import task_or_thread
 from orchestrator.clock import steady
 from orchestrator.durations import micros
-from orchestrator.engine.claimed_task import ClaimedTask
-from orchestrator.engine.runs import status_at
+from orchestrator.engine.cache import status_at
 from orchestrator.engine.step_transaction import HeldByFrozen
 from orchestrator.errors import DefinitionError, Permanent
-from orchestrator.events.types import Failure, Scope
+from orchestrator.events.types import DeferralScope, Failure
 from orchestrator.limits import MAX_TRACEBACK_CHARS, check_route, storable
 from orchestrator.observability import logs, tracing
 from orchestrator.observability.error_text import PROCESS, Redactor
@@ -37,6 +36,7 @@ from orchestrator.rules.state import FORWARD_ROLES, Route, TaskState
 from orchestrator.saga.fan_out import Pages
 from orchestrator.saga.function import Function, Preparation
 from orchestrator.saga.retry import RetryAfter
+from orchestrator.scheduling.claim import ClaimedTask
 from orchestrator.store import django
 from orchestrator.worker import middleware, threads
 from orchestrator.worker.config import WorkerServices
@@ -360,7 +360,7 @@ class RunningAttempt:
             failure = failure_of(error, config.redactor, trace=False)
             self._report_failure(FailTask(task.id, claim.fence, failure, hopeless=True))
         else:
-            if config.storage.artifacts.is_needed(complete.result):
+            if config.storage.artifacts.needs_offloading(complete.result):
                 # Another thread writes the file, since this one may be the event loop's.
                 config.threads.submit(partial(self._store_artifact, complete))
             else:
@@ -370,7 +370,7 @@ class RunningAttempt:
         """Moves a large result to a file, and then reports the attempt's outcome."""
         config = self._services.config
         try:
-            complete.result = config.storage.artifacts.stow(complete.result)
+            complete.result = config.storage.artifacts.offload(complete.result)
         except Exception as error:
             failure = failure_of(error, config.redactor, trace=False)
             self._report_failure(FailTask(complete.task, complete.fence, failure))
@@ -409,7 +409,7 @@ class RunningAttempt:
         requests = [cause for cause in causes if isinstance(cause, RetryAfter)]
         if len(requests) == len(causes):
             delay_s = max(each.duration for each in requests)
-            widest = max((each.scope for each in requests), key=get_args(Scope).index)
+            widest = max((each.scope for each in requests), key=get_args(DeferralScope).index)
             return DeferTask(task, fence, delay_s, widest, record.to_forget(error))
         is_locked_out = all(isinstance(cause, HeldByFrozen) for cause in causes)
         if is_locked_out or (len(causes) == 1 and self._is_timeout_from_blocked_loop(causes[0])):

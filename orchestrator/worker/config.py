@@ -7,7 +7,6 @@ from contextvars import Context, copy_context
 from dataclasses import dataclass, field
 from typing import Any
 
-from orchestrator.engine.claimed_task import ClaimedTask
 from orchestrator.engine.group_commit import Engine
 from orchestrator.errors import NotFound, nearest
 from orchestrator.observability.error_text import Redactor
@@ -16,8 +15,9 @@ from orchestrator.rules.machine import TaskReport
 from orchestrator.saga.fact import FactTypes
 from orchestrator.saga.registry import Registry
 from orchestrator.saga.view import View
+from orchestrator.scheduling.claim import ClaimedTask
 from orchestrator.store.connection import Connection
-from orchestrator.store.storage import Storage
+from orchestrator.store.file_storage import Storage
 from orchestrator.worker.event_loop import EventLoop
 from orchestrator.worker.middleware import Lifespan, Middleware
 from orchestrator.worker.threads import ThreadLeakReporter, ThreadPool

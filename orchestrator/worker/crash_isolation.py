@@ -9,8 +9,8 @@ import threading
 from collections.abc import Collection
 
 from orchestrator.clock import steady
-from orchestrator.engine.claimed_task import Admission, ClaimedTask
 from orchestrator.rules.failures import has_attempts
+from orchestrator.scheduling.claim import Admission, ClaimedTask
 
 # A suspect task waits one lease for the process to become idle, and at least this long.
 _MIN_WAIT_S = 10.0

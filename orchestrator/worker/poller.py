@@ -7,7 +7,6 @@ from typing import Literal, NamedTuple
 
 from orchestrator.clock import steady
 from orchestrator.durations import micros
-from orchestrator.engine.claimed_task import Claimant, ClaimedTask
 from orchestrator.engine.group_commit import CommitHook
 from orchestrator.engine.transaction import Transaction
 from orchestrator.rules.claims import MoveTimeout, ReleaseTask
@@ -16,8 +15,9 @@ from orchestrator.rules.lanes import read_lane
 from orchestrator.rules.machine import TaskReport
 from orchestrator.rules.workers import ReportedStatus
 from orchestrator.saga.registry import Registry
-from orchestrator.scheduling.poll import PollRequest, PollResult, exchange
-from orchestrator.store.leases import RENEWALS_PER_LEASE
+from orchestrator.scheduling.claim import Claimant, ClaimedTask
+from orchestrator.scheduling.poll import PollRequest, PollResult, poll
+from orchestrator.store.heartbeats import RENEWALS_PER_LEASE
 from orchestrator.worker.attempt import RunningAttempt
 from orchestrator.worker.crash_isolation import IsolationGate, IsolationTicket
 from orchestrator.worker.settings import WorkerSettings
@@ -325,7 +325,7 @@ class Poller(CommitHook):
         if self.state == "finished":
             return
         # On PostgreSQL, a report that came after `prefetch` would cost another round trip, so it waits.
-        if transaction.connection.exclusive:
+        if transaction.connection.is_only_writer:
             self._collect_incoming()
         if transaction.epoch != self._epoch:
             self._epoch, self._schedule.search_due = transaction.epoch, True
@@ -335,7 +335,7 @@ class Poller(CommitHook):
         request = self._build_request(transaction)
         self.isolation.is_claiming = request is not None and request.slots > 0
         if request:
-            self._uncommitted = request, exchange(transaction, request)
+            self._uncommitted = request, poll(transaction, request)
             self._events_seen = self._relevant_events(transaction)
 
     def after_commit(self, transaction: Transaction) -> None:
@@ -365,8 +365,6 @@ class Poller(CommitHook):
         self.finish()
         self._wake_worker()
 
-    board, arrive, at_rest, eject = before_commit, after_commit, on_idle, on_error
-
     def _collect_incoming(self) -> None:
         while self.incoming:
             claim, report = self.incoming.popleft()
@@ -379,7 +377,7 @@ class Poller(CommitHook):
         """Returns the poll to add to this transaction, or None if the worker needs nothing from it."""
         schedule, slots = self._schedule, self._free_slots()
         # Reading PostgreSQL's clock costs a round trip, which a transaction with nothing to do is spared.
-        now_us = transaction.now_us if transaction.connection.exclusive else self._now_us()
+        now_us = transaction.now_us if transaction.connection.is_only_writer else self._now_us()
         sweep = schedule.idle_check_due or schedule.sweep_is_due(now_us)
         if sweep:
             # The wait is measured after this query, because a pooler keeps clients waiting through an outage.

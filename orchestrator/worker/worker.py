@@ -13,7 +13,6 @@ from functools import partial
 
 from orchestrator.backoff import Backoff
 from orchestrator.clock import steady
-from orchestrator.engine.claimed_task import ClaimedTask
 from orchestrator.engine.notifier import LogListener
 from orchestrator.errors import OrchestratorError, StoreError, Unreachable
 from orchestrator.events.types import Failure
@@ -22,6 +21,7 @@ from orchestrator.rules.failures import FailTask
 from orchestrator.rules.machine import TaskReport
 from orchestrator.rules.workers import ReportedStatus
 from orchestrator.scheduling import heartbeats
+from orchestrator.scheduling.claim import ClaimedTask
 from orchestrator.scheduling.poll import record_all
 from orchestrator.store.connection import Topic
 from orchestrator.worker import crash_isolation, middleware, shutdown, views
@@ -194,7 +194,7 @@ class Worker:
             poller.state == "finished" or (self._engine.is_idle and poller.needs_poll(database.epoch))
         ):
             self._supervise()
-            pause_s = poller.pause_s(database.poll_pause())
+            pause_s = poller.pause_s(database.refresh_interval_s())
             self._listener.wait(self._loop_guard.pause_s(pause_s) if self._loop.is_used else pause_s)
 
     def _poll(self) -> None:
@@ -281,7 +281,9 @@ class Worker:
         """Writes a heartbeat outside a poll, at startup or shutdown. A failure to write it is ignored."""
         heartbeat, first = self._settings.heartbeat(state, []), self._poller.heartbeat_state is None
         with suppress(OrchestratorError):
-            self._engine.commit(partial(heartbeats.beat, heartbeat=heartbeat, lease_s=lease_s, first=first))
+            self._engine.commit(
+                partial(heartbeats.record_heartbeat, heartbeat=heartbeat, lease_s=lease_s, first=first)
+            )
             self._poller.heartbeat_state = state
 
     def _record_late_results(self) -> None:

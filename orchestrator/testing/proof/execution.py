@@ -21,7 +21,6 @@ from greenlet import getcurrent, greenlet
 from orchestrator.aio import current_task
 from orchestrator.clock import steady
 from orchestrator.durations import micros
-from orchestrator.engine.claimed_task import ClaimedTask
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import Permanent
 from orchestrator.events.types import Failure
@@ -32,6 +31,7 @@ from orchestrator.rules.machine import TaskReport
 from orchestrator.rules.state import RecordedCall
 from orchestrator.rules.waits import BeginWait
 from orchestrator.saga.codec import Codec
+from orchestrator.scheduling.claim import ClaimedTask
 from orchestrator.scheduling.limits import RateReservation
 from orchestrator.testing.proof.faults import FaultKind
 from orchestrator.testing.proof.sandbox import Sandbox

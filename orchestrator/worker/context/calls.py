@@ -10,7 +10,7 @@ from orchestrator.aio import current_task
 from orchestrator.backoff import Backoff, retry
 from orchestrator.clock import steady
 from orchestrator.current_attempt import ArgumentsOf, NestedRequest
-from orchestrator.engine.step_transaction import unless_frozen
+from orchestrator.engine.step_transaction import retry_unless_frozen
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import LeaseLost, Unreachable
 from orchestrator.limits import check_name
@@ -188,7 +188,7 @@ class StepCalls:
         try_once = partial(engine.commit, work, patience_s=0)
         with self.cancel_on_lease_loss():
             return _retry_while_unreachable(
-                partial(unless_frozen, try_once, engine.database, may_run_again=may_run_again)
+                partial(retry_unless_frozen, try_once, engine.database, may_run_again=may_run_again)
             )
 
     @contextmanager

@@ -14,7 +14,7 @@ from sqlmodel import Session
 
 from orchestrator.errors import InvalidInput, LeaseLost, LimitExceeded
 from orchestrator.events.catalog import EVENT_TYPES
-from orchestrator.events.types import Effect, Emission
+from orchestrator.events.types import CheckpointKind, Emission
 from orchestrator.limits import MAX_EMITTED, check_name
 from orchestrator.rules.checkpoints import StoreCheckpoint, checkpoints_in
 from orchestrator.rules.state import RecordedCall
@@ -131,7 +131,9 @@ class StepCheckpoints:
             store = partial(asyncio.to_thread, self._store, call, self._command(call, value, codec), codec)
             return await call_origin.run_shielded(store, self._state.in_flight, lambda: True)
 
-    def _command(self, call: Call, value: Any, codec: Codec, effect: Effect = "value") -> StoreCheckpoint:
+    def _command(
+        self, call: Call, value: Any, codec: Codec, effect: CheckpointKind = "value"
+    ) -> StoreCheckpoint:
         claim, what = self._state.claim, f"The value of checkpoint {call.name!r}"
         with validating():
             stored = codec.store(value, what, self._config.max_value_bytes)

@@ -26,7 +26,7 @@ from orchestrator.current_attempt import CallArguments
 from orchestrator.durations import Duration
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import Conflict, OrchestratorError, Refused
-from orchestrator.events.types import Effect
+from orchestrator.events.types import CheckpointKind
 from orchestrator.limits import MAX_COUNT, check_int, check_name
 from orchestrator.rules.checkpoints import MARKER_CLAIM_PREFIX, StoreCheckpoint
 from orchestrator.rules.derived_keys import digest
@@ -280,7 +280,7 @@ class StepRequester(Requester):
         call: Call,
         job: Job[T | OrchestratorError],
         codec: AnswerCodec[T],
-        effect: Effect,
+        effect: CheckpointKind,
         *,
         is_new: bool = True,
     ) -> T:

@@ -4,10 +4,10 @@ import asyncio
 from dataclasses import dataclass, field
 from typing import Any
 
-from orchestrator.engine.claimed_task import ClaimedTask
 from orchestrator.events.types import Emission
 from orchestrator.rules.waits import BeginWait
 from orchestrator.saga.program import Program
+from orchestrator.scheduling.claim import ClaimedTask
 from orchestrator.worker.config import WorkerServices
 
 

@@ -48,7 +48,12 @@ class StepThrottles:
                 )
             span_s = seconds(gap_s * cost, f"The time that this cost takes in throttle {name!r}")
         reservation = self._calls.commit(
-            partial(limits.book, name=name, span_s=span_s, timeout_us=self._state.claim.task.timeout_us)
+            partial(
+                limits.reserve_throttle,
+                name=name,
+                span_s=span_s,
+                timeout_us=self._state.claim.task.timeout_us,
+            )
         )
         if reservation is None:
             raise TimeoutError(f"The turn in throttle {name!r} would come after this attempt's timeout.")
@@ -70,5 +75,5 @@ class StepThrottles:
     def _release(self, reservation: RateReservation) -> None:
         with suppress(OrchestratorError):
             self._state.services.config.engine.commit(
-                lambda transaction: limits.give_back(transaction, reservation)
+                lambda transaction: limits.release_throttle(transaction, reservation)
             )

@@ -163,8 +163,6 @@ class Publisher(CommitHook):
     def on_error(self, error: Exception) -> None:
         logger.error("No more messages go to the broker: %s: %s", type(error).__name__, error)
 
-    arrive, eject = after_commit, on_error
-
     def _serve(self) -> None:
         while batch := self._next_batch():
             try:
