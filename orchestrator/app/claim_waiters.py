@@ -115,7 +115,7 @@ class ClaimWaiters:
         for queue in agent.queues or ():
             access.check_claiming(queue)
         caller, runtime = access.caller, access.app._runtime
-        request = ClaimRequest(agent, caller.reach.sagas if caller.reach else None)
+        request = ClaimRequest(agent, caller.restriction.sagas if caller.restriction else None)
         deadline = steady() + wait_s
         if (task := await self._take(runtime, request)) or not wait_s:
             return task

@@ -59,7 +59,7 @@ class LogWatcher:
 
     def __init__(self, database: Database) -> None:
         # With connections of its own, the watcher notices this process's commits as well as those of others.
-        self.database = database.twin()
+        self.database = database.clone()
         self.closed = False
         self._lock = threading.Lock()
         self._waiting: dict[WaiterCheck[Any], dict[Future[Any], Any]] = {}
@@ -141,7 +141,7 @@ class LogWatcher:
                         self._thread = None
                         return
                 try:
-                    if self._listener.wait(max(min(self.database.poll_pause(), due - steady()), 0)):
+                    if self._listener.wait(max(min(self.database.refresh_interval_s(), due - steady()), 0)):
                         due = 0
                     began, epoch = steady(), self.database.epoch
                     if not self.closed and (epoch != checked_epoch or began >= due):

@@ -82,7 +82,7 @@ def wake_task(
     if wait is None or awaited_stream(wait) != awaited or wait.after_version >= version:
         return
     if wait.kind == "decision":
-        met_us = transaction.decisions[awaited.removeprefix(DECISION_PREFIX)].rightly_since_us
+        met_us = transaction.decisions[awaited.removeprefix(DECISION_PREFIX)].nominal_since_us
     elif task.due_us is not None and task.due_us <= met_us:
         # The wait's timeout has passed, so what matters is whether the fact was written before it.
         transaction.flush()

@@ -310,7 +310,7 @@ class LoadedRuns:
 
         The clock is refreshed, so that `now_us` is later than anything that the lock's last holder wrote.
         """
-        if not self.connection.exclusive:
+        if not self.connection.is_only_writer:
             self.refresh_clock()
         return self.connection.try_lock(name)
 
@@ -369,7 +369,7 @@ class LoadedRuns:
 
         A cached child run already knows its root, and adds it to `pending`.
         """
-        streams, cache, exclusive = self.streams, self.cache, self.connection.exclusive
+        streams, cache, is_only_writer = self.streams, self.cache, self.connection.is_only_writer
         known_versions: dict[str, int] = {}
         for stream_id in pending:
             if stream_id not in streams:
@@ -378,7 +378,7 @@ class LoadedRuns:
                     known_versions[stream_id] = 0
                     continue
                 streams[stream_id] = stream
-                if stream.epoch != self.epoch or not exclusive:
+                if stream.epoch != self.epoch or not is_only_writer:
                     known_versions[stream_id] = stream.state.version
                 if stream.root_origin:
                     pending.append(stream.root)
@@ -386,8 +386,10 @@ class LoadedRuns:
                 known_versions[stream_id] = streams[stream_id].state.version
         if not known_versions:
             return []
-        roots = {self._root_of(stream_id) for stream_id in known_versions} if lock and not exclusive else ()
-        rows, locked = self.connection.tails(known_versions, lock=roots)
+        roots = (
+            {self._root_of(stream_id) for stream_id in known_versions} if lock and not is_only_writer else ()
+        )
+        rows, locked = self.connection.lock_and_read(known_versions, lock=roots)
         graph_of = cache.plans.lookup_on(self.connection)
         for record in map(Record._make, rows):
             if record.stream in cache.unreadable_trees:
@@ -397,7 +399,7 @@ class LoadedRuns:
                     streams[record.stream] = apply_record(graph_of, streams.get(record.stream), record)
                 except Unreadable as error:
                     self._mark_unreadable(record.stream, error)
-        if not exclusive:
+        if not is_only_writer:
             self._locked_roots.update(locked)
             self.unlocked.update(known_versions)
             self.unlocked.difference_update(

@@ -39,7 +39,7 @@ class ExternalTransaction:
         """Runs `work` and writes its events. With a session, they are committed when the caller commits."""
         database, run = self._engine.database, partial(self._run, work)
         if self._caller is None:
-            return retry_while_locked(partial(database.write_apart, run))
+            return retry_while_locked(partial(database.write_separately, run))
         return database.join(self._caller, run)
 
     def commit_when_unlocked(self, work: Callable[[Transaction], T]) -> T:
@@ -59,9 +59,9 @@ class ExternalTransaction:
         cache = ProcessCache(plans=shared.plans, round_robin=shared.round_robin, depths=shared.depths)
         if graph := self._graph:
             cache.plans.remember(graph)
-            if not connection.exclusive and self._record_plan_separately(connection, graph):
+            if not connection.is_only_writer and self._record_plan_separately(connection, graph):
                 cache.recorded_plans.add(graph.digest)
-        if connection.exclusive:
+        if connection.is_only_writer:
             cache.undeclared = shared.undeclared
         _, result = run_transaction(work, connection, cache, self._engine.settle_ownership)
         return result

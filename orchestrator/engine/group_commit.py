@@ -202,18 +202,18 @@ class Engine:
         if database.generation != cache.generation:
             cache.reset(database.generation)
         transaction, _ = run_transaction(
-            work, connection, cache, self.settle_ownership, database.epoch, database.asked_at
+            work, connection, cache, self.settle_ownership, database.epoch, database.write_requested_at
         )
         return transaction
 
     def _run_jobs(self, batch: list[_Job[Any]], hooks: list[CommitHook], transaction: Transaction) -> None:
-        if not transaction.connection.exclusive:
+        if not transaction.connection.is_only_writer:
             self._call_hooks(hooks, "prefetch", transaction)
         for job in batch:
             job.error, appended_before = None, transaction.appended
             try:
                 job.result = job.work(transaction)
-            except self.database.failures:
+            except self.database.driver_error:
                 raise
             except Exception as error:
                 job.error = error
@@ -231,7 +231,7 @@ class Engine:
         for hook in hooks:
             try:
                 getattr(hook, method)(transaction)
-            except self.database.failures:
+            except self.database.driver_error:
                 raise
             except Exception as error:
                 # After `UnreadableRelative` the run is marked as unreadable, so the hook's next try skips it.

@@ -48,9 +48,11 @@ class LogListener:
         which brings `database.epoch` up to date.
         """
         try:
-            self._wake_ups.get(timeout=self._database.poll_pause() if timeout_s is None else timeout_s)
+            self._wake_ups.get(
+                timeout=self._database.refresh_interval_s() if timeout_s is None else timeout_s
+            )
         except queue.Empty:
-            self._database.poll()
+            self._database.refresh_epoch()
             return False
         return True
 

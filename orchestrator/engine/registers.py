@@ -67,8 +67,8 @@ class Registers:
 
         The stream must have no unflushed events.
         """
-        rows, locked = self._connection.tails({stream: 0}, lock=[stream])
-        if not self._connection.exclusive and self._note_locks([stream], locked):
+        rows, locked = self._connection.lock_and_read({stream: 0}, lock=[stream])
+        if not self._connection.is_only_writer and self._note_locks([stream], locked):
             raise _busy(stream)
         records = list(map(Record._make, rows))
         self._heads[stream] = head_of(records[-1] if records else None)
@@ -96,7 +96,7 @@ class Registers:
         if (events := self.try_update(stream, rule, actor)) is None:
             raise _busy(stream)
         if not events:
-            self._connection.confirm()
+            self._connection.make_reads_durable()
         return events
 
     insist = update  # MOVED
@@ -106,7 +106,7 @@ class Registers:
         head = self.append_unprojected(stream, event, actor)
         project_register(self._connection, stream, head.version, event, head.at_us)
         if not quietly:
-            self._connection.announce("work")
+            self._connection.notify("work")
         return head
 
     def append_unprojected(self, stream: str, event: Payload, actor: str, cause: int | None = None) -> Head:
@@ -122,10 +122,10 @@ class Registers:
     def _try_lock_all(self, streams: Collection[str]) -> str | None:
         """Locks these streams. Returns the first that another transaction holds, or None on success."""
         connection = self._connection
-        wanted = [] if connection.exclusive else [each for each in streams if each not in self._locked]
+        wanted = [] if connection.is_only_writer else [each for each in streams if each not in self._locked]
         if not wanted:
             return None
-        _, locked = connection.tails({}, lock=wanted)
+        _, locked = connection.lock_and_read({}, lock=wanted)
         return self._note_locks(wanted, locked)
 
     def _note_locks(self, wanted: list[str], locked: Collection[str]) -> str | None:

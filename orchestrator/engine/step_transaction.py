@@ -74,7 +74,9 @@ def retry_unless_frozen(attempt: Callable[[], T], database: Database, *, may_run
             return attempt()
         except Busy as error:
             busy_since = busy_since or steady()
-            seems_frozen = steady() - busy_since > BLOCKING_S and steady() - database.silent_at < LOCK_WAIT_S
+            seems_frozen = (
+                steady() - busy_since > BLOCKING_S and steady() - database.last_timeout_at < LOCK_WAIT_S
+            )
             if seems_frozen and may_run_again:
                 raise HeldByFrozen(f"{error} Its PostgreSQL backend seems to be frozen.") from error
             raise
@@ -143,7 +145,10 @@ class StepTransactions:
         self, claim: StepClaim, actor: str, work: Callable[[Session], StoreCheckpoint], lock_first: bool
     ) -> Any:
         """Makes one try. Unless `lock_first`, the run is locked and the claim checked only after `work`."""
-        with ExitStack() as after_commit, self._database.lend(claim=(claim.stream, claim.fence)) as caller:
+        with (
+            ExitStack() as after_commit,
+            self._database.user_transaction(claim=(claim.stream, claim.fence)) as caller,
+        ):
             if lock_first:
                 self._retry_while_locked(claim, self._database.join, caller, partial(self._lock_run, claim))
             command = in_session(caller, work)
@@ -184,7 +189,7 @@ class StepTransactions:
         This locks the run, so its own commit waits for the synchronous standbys, as the lost one would have.
         """
         task = self._lock_run(claim, connection).state.tasks.get(claim.task.id)
-        checkpoint = (task.memos or {}).get(name) if task else None
+        checkpoint = (task.calls or {}).get(name) if task else None
         if checkpoint is None and not (task and holds_claim(task, claim.fence)):
             raise LeaseLost(f"The claim was lost during transaction {name!r}, which has been rolled back.")
         return checkpoint
@@ -195,7 +200,7 @@ class StepTransactions:
         def store(transaction: Transaction) -> None:
             try:
                 stream = transaction.get(claim.stream)
-                if checkpoint := (stream.state.tasks[command.task].memos or {}).get(command.name):
+                if checkpoint := (stream.state.tasks[command.task].calls or {}).get(command.name):
                     raise _AlreadyCommitted(checkpoint.value)
                 transaction.execute(stream, command, actor)
             except Exception:

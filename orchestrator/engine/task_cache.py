@@ -382,4 +382,4 @@ def _still_unseen(connection: Connection, low: int, high: int, seen: list[int]) 
     """Returns the gaps that the `seen` positions leave in (low, high]. On SQLite only the last can fill."""
     bounds = zip([low, *seen], [*(position - 1 for position in seen), high], strict=True)
     gaps = [(start, end) for start, end in bounds if start < end]
-    return gaps[-1:] if connection.exclusive else gaps
+    return gaps[-1:] if connection.is_only_writer else gaps

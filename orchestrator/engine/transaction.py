@@ -105,10 +105,10 @@ class QueueView:
         skip_tasks = (
             cached and (cached.routed or cached.settings.limited) and cache.tasks and cache.tasks.floors
         )
-        self._probe = connection.ahead(SETTINGS_PROBE if skip_tasks else POLICY_PROBE)
+        self._probe = connection.prefetch(SETTINGS_PROBE if skip_tasks else POLICY_PROBE)
         needs_lanes = cached and cached.settings.limited and not skip_tasks
-        self._lanes = connection.ahead(LANES) if needs_lanes else partial(connection.rows, LANES)
-        is_current = connection.exclusive and cached and cached.epoch == runs.epoch and not cached.routed
+        self._lanes = connection.prefetch(LANES) if needs_lanes else partial(connection.rows, LANES)
+        is_current = connection.is_only_writer and cached and cached.epoch == runs.epoch and not cached.routed
         self._snapshot = cached if is_current else None
 
     @property
@@ -156,7 +156,7 @@ class QueueView:
     @cached_property
     def _has_many_dead_entries(self) -> bool:
         connection = self._runs.connection
-        return not connection.exclusive and self._take_tasks().has_many_dead_entries(connection)
+        return not connection.is_only_writer and self._take_tasks().has_many_dead_entries(connection)
 
     def _take_tasks(self) -> TaskCache:
         if self._tasks is None:
@@ -519,23 +519,23 @@ class Transaction:
             self.settled.append(stream)
             if stream.ended_as is None and state.ended_us is not None:
                 self._ended_runs.append(state)
-            self.connection.announce("settled")
+            self.connection.notify("settled")
         if state.source is not None and state.source.auction is not None and not stream.is_new:
             self.defer_to_outbox(DECISION_PREFIX + state.source.auction)
         settings = self.queues.snapshot.settings
         for task in stream.changed_tasks.values():
             if task.phase != "running" and task.action.queue in settings.with_slots:
-                self.connection.announce("work")
+                self.connection.notify("work")
             if task.phase == "ready":
                 self.ready_lanes.add(task.action.lane)
                 self.queues.is_outdated |= task.action.queue in settings.limited
-                self.connection.announce("work")
+                self.connection.notify("work")
             elif task.phase == "running":
                 # The owner of a backlog may have no free slot now, which lets other workers steal from it.
                 if task.backlog or must_stop(state, task):
-                    self.connection.announce("work")
+                    self.connection.notify("work")
             elif task.due_us is not None or task.wait is not None:
-                self.connection.announce("work" if task.due_us else "settled")
+                self.connection.notify("work" if task.due_us else "settled")
 
 
 def unused_stream(transaction: Transaction, run_id: str) -> str:

@@ -183,7 +183,7 @@ class ViewFollower:
         if cursor.fresh:
             return self._deliver(cursor, [], 0)
         try:
-            page = self._archive.filled(page, cursor.position, archive_watermark)
+            page = self._archive.fill_page(page, cursor.position, archive_watermark)
         except (MissingFile, Unreadable) as unreadable:
             return self._stop(cursor, cursor.position, str(unreadable), unreadable)
         events, end, types = [], page.end, self._handlers.types
@@ -231,7 +231,7 @@ class ViewFollower:
     def _commit(self, cursor: ViewCursor, events: Sequence[Event], end: int) -> None:
         database, has_begun = self._database, False
         try:
-            with database.lend(max(self._lease_s, _MIN_IDLE_TIMEOUT_S)) as caller:
+            with database.user_transaction(max(self._lease_s, _MIN_IDLE_TIMEOUT_S)) as caller:
                 database.join(caller, partial(self._lock_cursor, cursor))
                 has_begun = True
                 done = self._handlers.run(caller, events, reset=cursor.fresh)

@@ -138,9 +138,9 @@ def count_entries_later(connection: Connection) -> Callable[[], IndexCensus]:
     index = f"{TASKS.name}_running"
     connection.send(_RUNNING)
     before, live, after = (
-        connection.entries_read(index),
+        connection.index_entries_read(index),
         connection.send(_RUNNING),
-        connection.entries_read(index),
+        connection.index_entries_read(index),
     )
 
     def result() -> IndexCensus:

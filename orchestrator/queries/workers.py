@@ -73,7 +73,7 @@ def can_run(heartbeat: Heartbeat, lane: Lane) -> bool:
     """Returns whether the worker with this heartbeat has the code, queue and tags that a lane requires."""
     served, tags, codes = _parse_capabilities(heartbeat.queues, heartbeat.tags, heartbeat.codes)
     has_code = heartbeat.kind == "agent" if lane.code is None else lane.code in codes
-    return has_code and lane.suits(heartbeat.name, served, tags)
+    return has_code and lane.accepts_worker(heartbeat.name, served, tags)
 
 
 @lru_cache(maxsize=256)

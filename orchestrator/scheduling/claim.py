@@ -285,7 +285,7 @@ def _pick_by_rank(batch: ClaimBatch, wanted_lanes: LaneFilter, search: bool) -> 
         ):
             break
         transaction.flush()
-    if not transaction.connection.exclusive:
+    if not transaction.connection.is_only_writer:
         if only is None:
             yield _unlocked_replacements(transaction, wants, batch.missed)
         transaction.contended |= batch.wanted > 0

@@ -147,7 +147,7 @@ class QueueCapacity:
             return _Capacity(left=0, per_key=0)
         if queue in all_settings.with_slots:
             # The lock's last holder may have claimed tasks since this transaction last read them.
-            capacity.tasks = transaction.queues.tasks(refresh=not connection.exclusive)
+            capacity.tasks = transaction.queues.tasks(refresh=not connection.is_only_writer)
             capacity.left = (settings.concurrency or MAX_COUNT) - capacity.tasks.running_by_queue[queue]
         if settings.spacing:
             capacity.gap_us = settings.spacing * 1e6
