@@ -1,4 +1,7 @@
-"""Reads the pairs, points and times that are written as text, in a flag or in a URL."""
+"""This module parses the NAME=VALUE pairs, versions and times that users write in a flag or in a URL.
+
+Each function takes `what`, the name of the flag or parameter, to use in its error messages.
+"""
 
 import re
 from datetime import datetime
@@ -8,7 +11,7 @@ from orchestrator.errors import InvalidInput
 
 
 def pairs(given: list[str] | None, what: str, *, last: bool = False) -> dict[str, str]:
-    """With `last`, a value follows the last `=`, so that a name may have one."""
+    """Parses `NAME=VALUE` strings. With `last`, the value follows the last `=`, so a name may contain one."""
     found: dict[str, str] = {}
     for pair in given or ():
         name, equals, value = pair.rpartition("=") if last else pair.partition("=")
@@ -20,12 +23,14 @@ def pairs(given: list[str] | None, what: str, *, last: bool = False) -> dict[str
 
 
 def point(text: str | None, what: str) -> int | datetime | None:
+    """Parses a point in a run's history, which is either a version number or a time."""
     if text is None:
         return None
     return int(text) if re.fullmatch(r"-?[0-9]{1,18}", text) else time(text, what, "a version, or ")
 
 
 def age_or_time(text: str | None, what: str, span: str = "an age such as 2h") -> float | datetime | None:
+    """Parses either a duration, into seconds, or a time. `span` describes the duration in an error."""
     if text is None:
         return None
     try:
@@ -35,7 +40,8 @@ def age_or_time(text: str | None, what: str, span: str = "an age such as 2h") ->
 
 
 def time(text: str, what: str, other: str = "") -> datetime:
-    # In a URL, the plus sign of a zone reads as a space.
+    """Parses an ISO 8601 time. `other` names, for an error, any other form that the caller accepts."""
+    # In a URL, the plus sign of a time zone's offset is decoded as a space.
     written = re.sub(r"(T[0-9:.]+) (?=[0-9:]+$)", r"\1+", text.strip().replace(" UTC", "Z"))
     try:
         return datetime.fromisoformat(written)

@@ -5,12 +5,13 @@ Each list replaces all that follows the notice on its page. A test checks that t
 
 import inspect
 import re
+import textwrap
 from pathlib import Path
 from typing import get_args
 
 import typer.main
 
-from orchestrator.cli.commands.root import cli_for
+from orchestrator.cli.main import cli_for
 from orchestrator.events.catalog import EVENT_TYPES
 from orchestrator.events.types import TaskEvent
 
@@ -46,6 +47,8 @@ def commands_list():
         lines += [f"### {name}", f"`{usage}`", _one_line(command.help)]
         if rows := [(f"`{_usage(each)}`", _meaning(each)) for each in shown if _is_told(each)]:
             lines.append(_table(("takes", "meaning"), rows))
+        examples = textwrap.dedent(inspect.cleandoc(command.epilog).partition("\n")[2])
+        lines.append(f"```text\n{examples}\n```")
     return "\n\n".join(lines) + "\n"
 
 

@@ -1,4 +1,4 @@
-"""Checks that a deployment is fit to work."""
+"""This module checks the health of a deployment, for `orchestrator doctor` and the web console."""
 
 from orchestrator.app import deploy_check
 from orchestrator.app.orchestrator import Orchestrator
@@ -8,53 +8,65 @@ from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.queries import queues, ready_tasks, registers, views
 from orchestrator.queries.queue_snapshot import QueueSettings
 from orchestrator.queries.workers import WorkerDirectory
-from orchestrator.rules.lanes import brief, read_lane
+from orchestrator.rules.lanes import read_lane, shorten
 from orchestrator.store import log, schema, test_clock
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Blocker, Finding
 
-_CLOCK_SLACK_S = 2.0
+# Two clocks that differ by less than this count as agreeing.
+_CLOCK_TOLERANCE_S = 2.0
+# A schedule or a view that is later than this is reported.
 _OVERDUE_S = 60
 
 
 def examine(app: Orchestrator, *, with_code: bool = False) -> list[Finding]:
-    """A database that cannot be opened is raised, since no other check could follow."""
+    """Runs every health check, and returns the findings. Raises if the database cannot be opened.
+
+    `with_code` also checks that the application's sagas can finish the open runs and serve the schedules.
+    """
     runtime, database = app._runtime, app._runtime.database
     revision = database.read(lambda connection: schema.revision_of(connection, database.name))
-    began = steady()
+    started = steady()
     database.read(lambda connection: connection.has_tables())
-    first = [
-        Finding("connection", "ok", f"{database.name} answers in {(steady() - began) * 1000:.1f} ms."),
-        _schema(revision),
+    findings = [
+        Finding("connection", "ok", f"{database.name} answers in {(steady() - started) * 1000:.1f} ms."),
+        _check_schema(revision),
     ]
     blockers = database.blockers()
-    first += (
-        map(_blocked, blockers) if blockers else [Finding("locks", "ok", "No transaction holds work up.")]
+    findings += (
+        map(_blocker_finding, blockers)
+        if blockers
+        else [Finding("locks", "ok", "No transaction holds work up.")]
     )
     if any(each.stops_all for each in blockers):
-        # Other checks might wait for it too, and would blame the workers.
-        return first
+        # The other checks might block on the same lock, and would wrongly blame the workers.
+        return findings
     return [
-        *first,
-        *database.examine(),
-        database.read(_clock),
-        *database.read(of_the_work),
+        *findings,
+        *database.diagnose(),
+        database.read(_check_clock),
+        *database.read(check_work),
         *(deploy_check.open_runs(runtime) + deploy_check.schedules(runtime) if with_code else []),
-        *([] if runtime.fleet is None else [runtime.fleet.examine()]),
+        *([] if runtime.broker_binding is None else [runtime.broker_binding.examine()]),
     ]
 
 
-def of_the_work(connection: Connection) -> list[Finding]:
-    """What is held up, and by what."""
-    return [*_queues(connection), *_registers(connection), *_views(connection)]
+def check_work(connection: Connection) -> list[Finding]:
+    """Returns findings on the queues, circuit breakers, schedules and views that are holding work up."""
+    return [
+        *_check_queues(connection),
+        *_check_breakers(connection),
+        *_check_schedules(connection),
+        *_check_views(connection),
+    ]
 
 
-def _blocked(blocker: Blocker) -> Finding:
+def _blocker_finding(blocker: Blocker) -> Finding:
     runs = [stream.removeprefix(RUN_PREFIX) for stream in blocker.streams]
     return Finding("locks", "fault" if runs or blocker.stops_all else "warning", blocker.detail, runs)
 
 
-def _schema(revision: str | None) -> Finding:
+def _check_schema(revision: str | None) -> Finding:
     if revision in schema.REVISIONS:
         return Finding("schema", "ok", f"At {revision}, which is this release's.")
     return Finding(
@@ -62,7 +74,7 @@ def _schema(revision: str | None) -> Finding:
     )
 
 
-def _clock(connection: Connection) -> Finding:
+def _check_clock(connection: Connection) -> Finding:
     if ahead_us := test_clock.ahead_us(connection):
         moved = in_words(ahead_us / 1e6)
         return Finding(
@@ -72,14 +84,14 @@ def _clock(connection: Connection) -> Finding:
     log_us = connection.now_us()
     skew_s = (now_us() - log_us) / 1e6
     behind_s = 0 if last is None else (last.at_us - log_us) / 1e6
-    if behind_s > _CLOCK_SLACK_S:
+    if behind_s > _CLOCK_TOLERANCE_S:
         return Finding(
             "clock",
             "fault",
             f"The latest event is {behind_s:,.0f} s in the future, so the clock has gone back. "
             "Leases and delays will end that much late.",
         )
-    if abs(skew_s) > _CLOCK_SLACK_S:
+    if abs(skew_s) > _CLOCK_TOLERANCE_S:
         return Finding(
             "clock",
             "warning",
@@ -89,35 +101,40 @@ def _clock(connection: Connection) -> Finding:
     return Finding("clock", "ok", "This machine, the database and the latest event agree.")
 
 
-def _queues(connection: Connection) -> list[Finding]:
-    roster, found = WorkerDirectory(connection), dict[tuple[str, str], Finding]()
+def _check_queues(connection: Connection) -> list[Finding]:
+    """Reports paused queues, blocked event loops, and tasks that no live worker or agent can take."""
+    directory, found = WorkerDirectory(connection), dict[tuple[str, str], Finding]()
     for queue in sorted(QueueSettings(connection).paused):
         found[queue, "paused"] = Finding("queues", "warning", f"Queue {queue!r} is paused.")
-    for detail in roster.blocked():
+    for detail in directory.blocked():
         found[detail, "loop"] = Finding("queues", "fault", detail)
-    holders = ((text, roster.owner(brief(owner))) for text, _, owner, _ in queues.running(connection))
-    orphaned = [text for text, holder in holders if holder and holder.state == "dead"]
-    for text in (*ready_tasks.lanes(connection), *orphaned):
-        lane = read_lane(text)
-        worker, queue = roster.lacking([text]), lane.queue
+    owners = ((each.lane, directory.owner(shorten(each.owner))) for each in queues.running_counts(connection))
+    lanes_of_dead_owners = [lane for lane, owner in owners if owner and owner.state == "dead"]
+    for encoded in (*ready_tasks.lanes(connection), *lanes_of_dead_owners):
+        lane = read_lane(encoded)
+        worker, queue = directory.lacking([encoded]), lane.queue
         if worker and lane.code:
             detail = f"Queue {queue!r} has work but no worker: it waits for {worker}."
             found.setdefault((queue, "worker"), Finding("queues", "fault", detail))
-        elif not roster.able(lane):
-            # An agent is heard only when it claims, so one may be about to.
+        elif not directory.able(lane):
+            # This is only a warning: an agent is seen only when it claims, and one may be about to.
             detail = (
-                f"Queue {queue!r} has work for outside agents, and none that can take it has asked lately."
+                f"Queue {queue!r} has work for external agents, and none that can take it has asked lately."
             )
             found[queue, "agent"] = Finding("queues", "warning", detail)
     return list(found.values()) or [Finding("queues", "ok", "No ready task lacks a worker.")]
 
 
-def _registers(connection: Connection) -> list[Finding]:
-    found = [
+def _check_breakers(connection: Connection) -> list[Finding]:
+    return [
         Finding("breakers", "warning", f"Breaker {each.name!r} is {each.state.replace('_', '-')}.")
         for each in registers.breakers(connection)
         if each.state != "closed"
     ]
+
+
+def _check_schedules(connection: Connection) -> list[Finding]:
+    found = []
     for each in registers.schedules(connection):
         if (late_s := (connection.now_us() - to_us(each.next_at)) / 1e6) > _OVERDUE_S:
             detail = f"Schedule {each.name!r} is {late_s:,.0f} s overdue: no worker has saga {each.saga!r}."
@@ -125,7 +142,7 @@ def _registers(connection: Connection) -> list[Finding]:
     return found
 
 
-def _views(connection: Connection) -> list[Finding]:
+def _check_views(connection: Connection) -> list[Finding]:
     found = []
     for each in views.statuses(connection, ()):
         if each.error:
@@ -135,3 +152,6 @@ def _views(connection: Connection) -> list[Finding]:
             detail = f"View {each.name!r} is {each.lag_seconds:,.0f} s behind{idle}."
             found.append(Finding("views", "warning", detail))
     return found
+
+
+of_the_work = check_work  # MOVED

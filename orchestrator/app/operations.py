@@ -1,95 +1,391 @@
-"""What the command line and the servers need of an application, beyond the public methods."""
+"""This module gives the command line and the servers what they need beyond an application's public methods.
 
+Those surfaces call these functions instead of reaching into an application's private parts.
+"""
+
+import threading
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from copy import copy
+from dataclasses import replace
+from datetime import datetime
+from functools import partial
+from typing import Any, NamedTuple, get_args
 
+from orchestrator.app import escalations, start
+from orchestrator.app.arguments import event_filter
+from orchestrator.app.escalations import Escalation, ResolutionInput, Resolutions
 from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.app.run import Run
+from orchestrator.app.start import StartRequest
+from orchestrator.coordination.decisions import handle as decisions
+from orchestrator.coordination.decisions.handle import Decision
+from orchestrator.coordination.decisions.status import DecisionStatus
 from orchestrator.coordination.facts import queries as fact_queries
-from orchestrator.errors import Conflict
-from orchestrator.events.envelope import RUN_PREFIX
-from orchestrator.limits import version_or_none
+from orchestrator.engine.notifier import LogListener
+from orchestrator.errors import Conflict, InvalidInput, NotFound, Refused, Unreachable
+from orchestrator.events import artifacts
+from orchestrator.events.catalog import EVENT_TYPES
+from orchestrator.events.envelope import RUN_PREFIX, Event
+from orchestrator.events.types import Action
+from orchestrator.history.log_reader import RunFollower
+from orchestrator.history.replay import Frame
+from orchestrator.history.search import EventSearch
+from orchestrator.limits import check_name, version_or_none
+from orchestrator.maintenance.compact import Compaction
+from orchestrator.observability import tracing
+from orchestrator.observability.error_text import PROCESS
+from orchestrator.queries import escalations as escalation_queries
 from orchestrator.queries import queues, run_counts, runs
+from orchestrator.queries.escalations import EscalationFilter
 from orchestrator.queries.queues import QueueStatus
 from orchestrator.queries.run_status import RunStatus
 from orchestrator.rules.state import OPEN_STATUSES
+from orchestrator.saga.codec import Codec
 from orchestrator.saga.fact import Fact
-from orchestrator.store import schema
-from orchestrator.store.database import Access
+from orchestrator.store import archive, schema
+from orchestrator.store.database import Access, Database
 from orchestrator.store.location import database_at
+from orchestrator.store.sqlite.database import SqliteDatabase
+
+RESOLUTION_ACTIONS = get_args(Action)
+# `Decision.bid` takes offers as keyword arguments, so an offer cannot have the name of another argument.
+RESERVED_OFFER_NAMES = frozenset({"cost", *decisions.RESERVED_OFFER_NAMES})
+_EVENT_PAGE = 1_000
+# PostgreSQL sends no notification for most events, so a follower of the log reads again after this long.
+_FOLLOW_INTERVAL_S = 0.1
+_MAX_ESCALATIONS_NAMED = 3
 
 
-def point_at(app: Orchestrator, url: str) -> Orchestrator:
-    """In place, because the application's own steps may use it too."""
+# The application and its database
+
+
+def open_existing(url: str | None, archive: str | None = None, artifacts: str | None = None) -> Orchestrator:
+    """Returns an application without sagas, which raises instead of creating a missing database."""
+    return limit_access(Orchestrator(url, archive=archive, artifacts=artifacts), "upgrade")
+
+
+def limit_access(app: Orchestrator, access: Access) -> Orchestrator:
+    """Sets whether an application may create or upgrade its tables, and returns the application."""
+    app._runtime.database.access = access
+    return app
+
+
+def use_database(app: Orchestrator, url: str) -> Orchestrator:
+    """Switches an application to another database. It does so in place, since steps may use that object."""
     app.close()
     app._runtime.use(database_at(url, app._schema))
     return app
 
 
-def existing(url: str | None, archive: str | None = None, artifacts: str | None = None) -> Orchestrator:
-    """An application without sagas that refuses to create its database."""
-    return restrict(Orchestrator(url, archive=archive, artifacts=artifacts), "upgrade")
+def use_policies(app: Orchestrator, path: str | None) -> None:
+    """Replaces an application's policies with those in a file. Does nothing if `path` is None."""
+    app._runtime.registry.obey(path)
 
 
-def restrict(app: Orchestrator, access: Access) -> Orchestrator:
-    app._runtime.database.access = access
-    return app
+def has_policies_for_starts(app: Orchestrator) -> bool:
+    """Returns whether the policies have settings that are fixed when a run starts, such as its timeout."""
+    return app._runtime.registry.has_policies_for_starts
 
 
 def on_behalf_of(app: Orchestrator, name: str) -> Orchestrator:
+    """Returns a copy of an application that records `name` as the actor of everything that it writes."""
     acting = copy(app)
     acting._runtime = app._runtime.on_behalf_of(name)
     return acting
 
 
-def name_of(app: Orchestrator) -> str:
+def default_actor(app: Orchestrator) -> str:
+    """Returns the name that the event log records for this process's commands."""
+    return app._runtime.actor
+
+
+def max_value_bytes(app: Orchestrator) -> int:
+    """Returns the application's size limit for an input, a signal's payload or a similar value."""
+    return app._runtime.max_value_bytes
+
+
+def database_name(app: Orchestrator) -> str:
+    """Returns the database's name for messages. It contains no password."""
     return app._runtime.database.name
 
 
+def sqlite_path(app: Orchestrator) -> str | None:
+    """Returns the path of the application's SQLite file, or None on PostgreSQL."""
+    database = app._runtime.database
+    return database.name if isinstance(database, SqliteDatabase) else None
+
+
 def migrate(app: Orchestrator) -> str | None:
-    """Opening a database brings it up to date. Returns the schema's revision."""
+    """Opens the database, which creates or upgrades its tables, and returns the schema's revision."""
     database = app._runtime.database
     return database.write(lambda connection: schema.revision_of(connection, database.name))
 
 
+def compact(
+    app: Orchestrator, age_s: float, failure_age_s: float | None, stop: threading.Event
+) -> Compaction:
+    """Does what `app.compact` does, but returns early once `stop` is set."""
+    return app._runtime.compact(age_s, failure_age_s, stop)
+
+
+# Traces and errors
+
+
+def export_traces() -> None:
+    """Starts exporting traces, if OpenTelemetry's environment variables ask for that."""
+    tracing.export_as_configured()
+
+
+def redacted_message(error: BaseException) -> str:
+    """Returns an error's message, with secrets removed."""
+    return PROCESS.message(error)
+
+
+def redacted_traceback(error: BaseException) -> str:
+    """Returns an error's traceback, with secrets removed."""
+    return PROCESS.traceback(error, error.__traceback__)
+
+
+# Runs
+
+
+class PreparedReruns(NamedTuple):
+    """`PreparedReruns` is a batch of reruns that have been validated but not yet started.
+
+    `originals` are the ids of the runs to repeat. `start` starts all or none, and returns the new ids.
+    """
+
+    originals: list[str]
+    start: Callable[[], list[str]]
+
+
+def input_codec(app: Orchestrator, saga: str) -> Codec:
+    """Returns the codec of a saga's input type. Raises if the application does not have the saga."""
+    return app._runtime.registry.find(saga).input
+
+
+def start_runs(
+    app: Orchestrator,
+    saga: str,
+    requests: Sequence[StartRequest],
+    labels: Mapping[str, str],
+    delay_s: float | None = None,
+    *,
+    ignore_delay: bool = False,
+) -> list[str]:
+    """Starts a run for each request, all in one transaction, and returns the runs' ids.
+
+    With `ignore_delay`, an existing run with the same id is not a conflict just because it has a delay.
+    """
+    prepared = start.prepare(app._runtime, app._runtime.registry.find(saga), requests, labels, delay_s)
+    return (start.with_any_delay(prepared) if ignore_delay else prepared).start()
+
+
+def prepare_rerun(app: Orchestrator, run_id: str, new_id: str | None) -> PreparedReruns:
+    """Validates the rerun of one run, even of a run that has been rerun before."""
+    return PreparedReruns([run_id], start.prepare_rerun(app._runtime, run_id, new_id).start)
+
+
+def prepare_bulk_rerun(app: Orchestrator, run_ids: Sequence[str]) -> PreparedReruns:
+    """Validates the reruns of many runs, and leaves out those that an earlier bulk rerun has covered."""
+    prepared = start.prepare_reruns(app._runtime, run_ids)
+    return PreparedReruns(list(prepared), partial(start.start_together, list(prepared.values())))
+
+
 def check_version(run: Run, expected: int | None) -> None:
-    """Before a rerun, which writes nothing to this run's stream, so that no rule would check it."""
+    """Raises `Conflict` unless a run is at the expected version.
+
+    A rerun needs this check because it writes nothing to the original run's stream, so no rule would make it.
+    """
     if version_or_none(expected) is not None and (status := run.status()).version != expected:
         raise Conflict(
             f"Run {run.id!r} is at version {status.version}, not {expected}. Read it again first.", status
         )
 
 
-def counts(app: Orchestrator) -> Counter[str]:
+def count_runs(app: Orchestrator) -> Counter[str]:
+    """Returns the number of runs with each status."""
     return app._runtime.database.read(run_counts.counts)
 
 
-def queue(app: Orchestrator, name: str) -> QueueStatus:
-    return app._runtime.read(lambda connection, _: queues.one(connection, name))
-
-
-def as_stored(app: Orchestrator, written: Iterable[Fact]) -> list[Fact]:
-    """With their values as plain JSON, whatever their types."""
-    versions = {each.key: each.version for each in written}
-    return list(
-        app._runtime.read(lambda connection, _: fact_queries.at_versions(connection, versions)).values()
-    )
-
-
-def statuses(app: Orchestrator, ids: Sequence[str]) -> list[RunStatus]:
+def run_statuses(app: Orchestrator, ids: Sequence[str]) -> list[RunStatus]:
+    """Returns the statuses of many runs, in the order of `ids`."""
     streams = [RUN_PREFIX + run_id for run_id in ids]
     found = app._runtime.read(lambda connection, plans: runs.of_streams(connection, plans, streams))
     by_id = {status.id: status for status in found}
     return [by_id[run_id] for run_id in ids]
 
 
-def ended(app: Orchestrator, ids: Sequence[str]) -> dict[str, str]:
-    """Those of these runs that have ended, each with its status."""
+def ended_runs(app: Orchestrator, ids: Sequence[str]) -> dict[str, str]:
+    """Returns the final status of each run in `ids` that has ended, by the run's id."""
     streams = [RUN_PREFIX + run_id for run_id in ids]
-    found = app._runtime.read(lambda connection, _: runs.standings(connection, streams))
+    found = app._runtime.read(lambda connection, _: runs.brief_statuses(connection, streams))
     return {
-        stream.removeprefix(RUN_PREFIX): status
-        for stream, (status, _) in found.items()
-        if status not in OPEN_STATUSES
+        stream.removeprefix(RUN_PREFIX): run.status
+        for stream, run in found.items()
+        if run.status not in OPEN_STATUSES
     }
+
+
+# Queues and facts
+
+
+def queue_status(app: Orchestrator, name: str) -> QueueStatus:
+    return app._runtime.read(lambda connection, _: queues.status(connection, name))
+
+
+def facts_as_json(app: Orchestrator, written: Iterable[Fact]) -> list[Fact]:
+    """Returns the same versions of these facts with their values as plain JSON, even if they have a type."""
+    versions = {each.key: each.version for each in written}
+    return list(
+        app._runtime.read(lambda connection, _: fact_queries.at_versions(connection, versions)).values()
+    )
+
+
+# Escalations
+
+
+def find_escalations(app: Orchestrator, filters: EscalationFilter, id: str | None) -> list[Escalation]:
+    """Returns a page of open escalations. `id` limits the page to one escalation, or to those of one run."""
+    if id is not None:
+        stream, version = _locate_escalation(app, id)
+        filters = replace(filters, stream=stream, version=version)
+    return escalations.list_open(app._runtime, filters)
+
+
+def escalation_ids(app: Orchestrator, filters: EscalationFilter) -> list[str]:
+    """Returns the ids of the matching open escalations, without building their reports."""
+    found = app._runtime.read(lambda connection, _: escalation_queries.search(connection, filters))
+    return [escalation_queries.format_id(each) for each in found]
+
+
+def escalation_id(app: Orchestrator, id: str) -> str:
+    """Returns `id` if it is an escalation's id. For a run's id, returns the run's only open escalation."""
+    stream, version = _locate_escalation(app, id)
+    if version is not None:
+        return id
+    ids = escalation_ids(app, EscalationFilter(stream=stream, limit=_MAX_ESCALATIONS_NAMED))
+    if not ids:
+        raise Refused(f"Run {id!r} has no open escalation.")
+    if len(ids) > 1:
+        raise InvalidInput(f"Run {id!r} has several open escalations. Name one, such as {' or '.join(ids)}.")
+    return ids[0]
+
+
+def is_of_run(escalation_id: str) -> bool:
+    """Returns whether an escalation belongs to a run, as opposed to a decision."""
+    stream, _ = escalation_queries.parse_id(escalation_id)
+    return stream.startswith(RUN_PREFIX)
+
+
+def resolve_one(
+    app: Orchestrator, escalation_id: str, resolution: ResolutionInput
+) -> RunStatus | DecisionStatus:
+    """Resolves an escalation, and returns the new status of its run or decision."""
+    escalations.resolve_one(app._runtime, escalation_id, resolution)
+    stream, _ = escalation_queries.parse_id(escalation_id)
+    return _run_or_decision(app, stream).status()
+
+
+def resolve_many(
+    app: Orchestrator, ids: Sequence[str], resolution: ResolutionInput, rate: str | None, *, dry_run: bool
+) -> Resolutions:
+    """Does what `app.resolve_many` does, but can also give a result to the escalations."""
+    return escalations.resolve_many(app._runtime, ids, resolution, rate, dry_run=dry_run)
+
+
+def _locate_escalation(app: Orchestrator, id: str) -> tuple[str, int | None]:
+    """Returns the stream and version that an escalation's id names, or the stream and None for a run's id.
+
+    A run's id may contain an @ too, so the form of `id` alone does not tell the two apart.
+    """
+    try:
+        stream, version = escalation_queries.parse_id(id)
+        _run_or_decision(app, stream)
+    except NotFound:
+        return RUN_PREFIX + app.get(check_name(id, "The id")).id, None
+    return stream, version
+
+
+def _run_or_decision(app: Orchestrator, stream: str) -> Run | Decision:
+    kind, _, name = stream.partition(":")
+    return app.get(name) if kind == "run" else app.decisions.get(name)
+
+
+# Events
+
+
+def iter_events(
+    app: Orchestrator,
+    run_id: str | None,
+    *,
+    after: int,
+    types: Sequence[str] | None,
+    worker: str | None,
+    step: str | None,
+    since: datetime | float | None,
+    until: datetime | float | None,
+    labels: Mapping[str, str],
+    archived: bool,
+    follow: bool,
+) -> Iterator[Event]:
+    """Iterates over the matching events after position `after`, in one run or else in the whole log.
+
+    The filters are those of `app.events`. With `follow`, the iterator waits for new events and never ends.
+    """
+    sources = app._runtime.sources
+    filters = event_filter(sources.database, types, worker, step, since, until, labels)
+    if run_id is None:
+        read_new = EventSearch(sources, filters, after, _EVENT_PAGE, archived=archived).__iter__
+    else:
+        follower = RunFollower(sources, RUN_PREFIX + app.get(run_id).id, 0)
+
+        def read_new() -> Iterator[Event]:
+            return filters.events(record for record in follower.page() if record.position > after)
+
+    return _follow(sources.database, read_new) if follow else read_new()
+
+
+def iter_frames(run: Run, after: int | datetime | None, until: int | datetime | None) -> Iterator[Frame]:
+    """Iterates over what `run.frames` returns, without holding all the frames in memory."""
+    return run._frames(after, until)
+
+
+def event_types() -> Collection[str]:
+    """Returns the names of the engine's own event types."""
+    return EVENT_TYPES.keys()
+
+
+def last_archived_position(app: Orchestrator) -> int:
+    """Returns the highest position that compaction has moved to the archive, or 0 if it has moved none."""
+    return app._runtime.database.read(archive.watermark).position
+
+
+def artifact_reference(hash: str) -> Any:
+    """Returns the reference that `app.artifact` takes for the artifact with this hash."""
+    if not artifacts.is_hash(hash):
+        raise InvalidInput(f"{hash!r} is not an artifact's hash, which has 64 hexadecimal digits.")
+    return artifacts.reference(hash, 0)
+
+
+def _follow(database: Database, read_new: Callable[[], Iterator[Event]]) -> Iterator[Event]:
+    """Yields events from `read_new` for ever, and keeps trying while the database is unreachable."""
+    listener = LogListener(database)
+    while True:
+        with suppress(Unreachable):
+            yield from read_new()
+        with suppress(Unreachable):
+            listener.wait(_FOLLOW_INTERVAL_S)
+
+
+existing = open_existing  # MOVED
+restrict = limit_access  # MOVED
+point_at = use_database  # MOVED
+name_of = database_name  # MOVED
+counts = count_runs  # MOVED
+statuses = run_statuses  # MOVED
+ended = ended_runs  # MOVED
+queue = queue_status  # MOVED
+as_stored = facts_as_json  # MOVED

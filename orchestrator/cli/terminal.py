@@ -1,11 +1,15 @@
-"""Writes to the terminal so that users' text stays text: no markup, and no control or direction codes."""
+"""This module writes a command's output and errors.
+
+Text that comes from users is printed literally: Rich markup is off, and control codes and text-direction
+codes are escaped.
+"""
 
 import dataclasses
 import io
 import json
 import logging
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime
 from typing import Any, TextIO, TypeVar
 
@@ -17,59 +21,73 @@ from orchestrator.text import safe
 
 T = TypeVar("T")
 
-# Piped output is for programs, which do not want lines folded.
+# Piped output is read by programs, so its lines must not be wrapped.
 _PIPE_WIDTH = 100_000
 
 
 def prepare() -> None:
+    """Makes both output streams escape a character that their encoding lacks, instead of raising."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
 
 
 def safe_lines(value: str) -> str:
+    """Escapes the control codes in a text, but keeps its line breaks."""
     return "\n".join(map(safe, value.split("\n")))
 
 
 def text(value: object, style: str = "") -> Text:
+    """Returns any value as one line of Rich text, with its control codes escaped."""
     return Text(safe(value), style=style)
 
 
 def console(stream: TextIO | None = None) -> Console:
+    """Returns a Rich console that interprets no markup. `stream` defaults to standard output."""
     stream = stream or sys.stdout
     width = None if stream.isatty() else _PIPE_WIDTH
     return Console(file=stream, markup=False, emoji=False, highlight=False, width=width)
 
 
-def complain(message: str, label: str = "error") -> None:
-    style = "bold red" if label == "error" else "yellow"
-    # A usage error repeats the arguments, and one of those may be a URL or a connection string.
-    masked = without_credentials(message)
-    console(sys.stderr).print(text(f"{label}: ", style) + text(masked), soft_wrap=True)
-
-
-def show(value: T, view: Callable[[T], RenderableType], as_json: bool, *, one_line: bool = False) -> None:
+def show(value: T, render: Callable[[T], RenderableType], as_json: bool, *, one_line: bool = False) -> None:
+    """Prints a command's result: as JSON if `as_json`, and otherwise as `render` formats it."""
     if as_json:
         print_json(value, one_line=one_line)
     else:
-        console().print(view(value))
-
-
-def offer_more(page: Sequence[Any], limit: int, as_json: bool, field: str = "id") -> None:
-    if page and len(page) == limit and not as_json:
-        complain(f"There may be more. Add --after {getattr(page[-1], field)} or a higher --limit.", "note")
+        console().print(render(value))
 
 
 def print_json(value: Any, *, one_line: bool = False) -> None:
-    """ASCII only, so that it is as safe on a terminal as in a pipe."""
-    print(
-        json.dumps(value, default=_plain, indent=None if one_line else 2).replace("\x7f", "\\u007f"),
-        flush=True,
-    )
+    """Prints a value as JSON in printable ASCII, which is as safe on a terminal as in a pipe."""
+    encoded = json.dumps(value, default=_to_json_value, indent=None if one_line else 2)
+    print(encoded.replace("\x7f", "\\u007f"), flush=True)
+
+
+def print_ids(ids: Iterable[str]) -> None:
+    """Prints each id on a line of its own, for a script to read."""
+    sys.stdout.writelines(f"{safe(each)}\n" for each in ids)
+
+
+def print_error(message: str) -> None:
+    _print_labelled("error", "bold red", message)
+
+
+def print_warning(message: str) -> None:
+    _print_labelled("warning", "yellow", message)
+
+
+def print_note(message: str) -> None:
+    _print_labelled("note", "yellow", message)
+
+
+def hint_next_page(page: Sequence[Any], limit: int, as_json: bool, cursor_field: str = "id") -> None:
+    """Tells the user how to get the next page of a list, if this page is full."""
+    if page and len(page) == limit and not as_json:
+        print_note(f"There may be more. Add --after {getattr(page[-1], cursor_field)} or a higher --limit.")
 
 
 def show_logs(level: int) -> None:
-    """Unless the user's code has set up logging itself."""
+    """Sends the package's log to standard error, unless the user's code has configured logging."""
     logger = logging.getLogger("orchestrator")
     if not logger.hasHandlers():
         handler = logging.StreamHandler(sys.stderr)
@@ -79,11 +97,20 @@ def show_logs(level: int) -> None:
 
 
 class _SafeFormatter(logging.Formatter):
+    """This formatter escapes the control codes in each log record."""
+
     def format(self, record: logging.LogRecord) -> str:
         return safe(super().format(record))
 
 
-def _plain(value: Any) -> Any:
+def _print_labelled(label: str, style: str, message: str) -> None:
+    # A usage error repeats the arguments, which may include a URL or connection string with a password.
+    masked = without_credentials(message)
+    console(sys.stderr).print(text(f"{label}: ", style) + text(masked), soft_wrap=True)
+
+
+def _to_json_value(value: Any) -> Any:
+    """Converts a time to a string, and a dataclass to a dict of its public fields."""
     if isinstance(value, datetime):
         return value.isoformat()
     names = (field.name for field in dataclasses.fields(value))

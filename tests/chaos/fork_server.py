@@ -15,9 +15,9 @@ from tests.helpers import ROOT
 _IMPORTS = (
     "dramatiq.brokers.redis",
     "dramatiq.cli",
-    "orchestrator.cli.actions.keeping",
+    "orchestrator.app.operations",
     "orchestrator.cli.main",
-    "orchestrator.cli.actions.working",
+    "orchestrator.app.processes",
     "orchestrator.store.postgres.database",
     "sagas.logistics",
 )

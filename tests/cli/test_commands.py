@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from typer.main import get_group
 
-from orchestrator.cli.commands.root import cli_for
+from orchestrator.cli.main import cli_for
 from tests.helpers import write
 
 

@@ -29,7 +29,7 @@ def test_work_without_a_worker_is_a_fault_until_one_comes(cli, make_app, backend
 
     assert (sick.code, well.code, well.json()["ok"]) == (1, 0, True)
     assert "Queue 'mail' has work but no worker" in sick.out
-    assert "Queue 'agents' has work for outside agents" in sick.out
+    assert "Queue 'agents' has work for external agents" in sick.out
     own = ["sqlite"] if backend == "sqlite" else ["server", "followers"]
     checks = {each["check"]: each["status"] for each in well.json()["checks"]}
     assert list(checks) == ["connection", "schema", "locks", *own, "clock", "queues"]

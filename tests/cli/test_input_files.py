@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 
 from orchestrator import InvalidInput
 from orchestrator.cli.inputs.csv_files import Conventions
-from orchestrator.cli.inputs.run_inputs import each
+from orchestrator.cli.inputs.run_inputs import read_requests
 from orchestrator.saga.codec import Codec
 
 
@@ -39,7 +39,8 @@ def read(content, name="orders.csv", model=Order, **conventions):
     Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
     codec = Codec(model, "The input")
     return [
-        codec.accept(entry.input, entry.what) for entry in each(name, codec, None, Conventions(**conventions))
+        codec.accept(entry.input, entry.what)
+        for entry in read_requests(name, codec, None, Conventions(**conventions))
     ]
 
 
@@ -47,7 +48,7 @@ SAVED_AS = {
     "plain": CSV,
     **{
         name: CSV.encode(name)
-        for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+        for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "cp1252")
     },
     "crlf": CSV.replace("\n", "\r\n"),
     "cr": CSV.replace("\n", "\r"),
@@ -105,6 +106,11 @@ def test_json_as_people_save_it(name, content):
         (CSV[:-14], r"row 2 \(line 3\).*field 'due'"),
         (CSV.encode() + b"9,\xe9,1,2026-01-01", "line 4 is not valid UTF-8"),
         (CSV.replace("Café €", "Иванов").replace("Zoë", "Zoe").encode("cp1251"), "line 2 is not valid UTF-8"),
+        (CSV.encode("utf-16")[:-1], "line 3 is not valid UTF-16"),
+        (CSV.encode("utf-8-sig") + b"9,\xe9", "line 4 is not valid UTF-8 text"),
+        (CSV.encode("cp1252") + b"9,\x81", "is not valid UTF-8"),
+        (("名前," + CSV).encode("utf-16-le"), "line 1 is not valid UTF-8"),
+        (b"\xef\xbb\xbf", "is empty"),
         (b"PK\x03\x04", "workbook"),
         (" \n", "is empty"),
     ],
@@ -172,3 +178,9 @@ def test_a_misspelt_optional_column_is_pointed_out(capsys):
 )
 def test_a_saga_without_a_type_gets_text(content, rows):
     assert read(content, model=Any) == rows
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("value", ["a", "é", "€", "山田太郎", "서울", "Иванов", "🎉"])
+def test_a_very_short_file_is_decoded_exactly(value, encoding):
+    assert read(f"n\n{value}".encode(encoding), model=Any) == [{"n": value}]

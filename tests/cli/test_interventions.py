@@ -101,3 +101,19 @@ def test_a_bad_policy_file_stops_a_worker_before_it_touches_the_database(cli, tm
     cli("worker", write("review.py", REVIEW), "--policies", policies).refused(2, "p.toml line 1", "'score'")
 
     assert not (tmp_path / "orchestrator.db").exists()
+
+
+@pytest.mark.parametrize("command", [["cancel", "r"], ["signal", "r", "go"]])
+def test_despite_progress_accepts_a_version_that_only_tasks_have_outdated(cli, app, command):
+    seen = app.enqueue("task", id="r").status().version
+    app.claim(worker="agent")
+
+    cli(*command, "--expected-version", seen).refused(3, f"not {seen}")
+    assert cli(*command, "--expected-version", seen, "--despite-progress").code == 0
+
+
+def test_despite_progress_resolves_although_the_run_has_moved_on(cli, escalated):
+    command = ["resolve", "r0", "abandon", "--reason", "old", "--expected-version", 2]
+
+    cli(*command).refused(3, "not 2")
+    assert cli(*command, "--despite-progress", "--json").json()["status"] == "abandoned"

@@ -13,9 +13,9 @@ import pytest
 from pydantic import BaseModel
 
 from orchestrator import InvalidInput
-from orchestrator.cli.inputs import flags
+from orchestrator.cli import flags
 from orchestrator.cli.inputs.csv_files import Conventions
-from orchestrator.cli.inputs.run_inputs import each, single
+from orchestrator.cli.inputs.run_inputs import read_requests
 from orchestrator.limits import DEFAULT_VALUE_BYTES
 from orchestrator.saga.codec import ANY_JSON, Codec
 from tests.fuzz.harness import REFUSED, bounded_time, fuzz, outcome
@@ -49,7 +49,7 @@ def _one_schema(monkeypatch):
 def read(content, name="rows.csv", codec=ROW, ids=None, **conventions):
     """As far as `start` goes before it writes."""
     Path(name).write_bytes(content if isinstance(content, bytes) else content.encode(errors="replace"))
-    entries = each(name, codec, ids, Conventions(**conventions))
+    entries = read_requests(name, codec, ids, Conventions(**conventions))
     stored = [codec.store(entry.input, entry.what, DEFAULT_VALUE_BYTES) for entry in entries]
     return [codec.decode(value, "It") for value in stored]
 
@@ -154,7 +154,7 @@ def test_json_is_read_as_the_standard_library_reads_it():
     def check(chance):
         samples = ['{"a": [1, 2.5, null], "b": {"c": "é"}}', "[0.1, -7e3]", '"text"', "10", "1.5", "true"]
         text = mutated(chance, chance.choice(samples), WORDS)
-        for reader in (single, lambda text: flags.choice(text, "it")):
+        for reader in (flags.json_value, lambda text: flags.json_or_text(text, "it")):
             found = outcome(reader, text)
             if found is not REFUSED and found is not text:
                 assert json.dumps(found) == json.dumps(json.loads(text.strip())), text

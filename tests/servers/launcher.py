@@ -36,13 +36,9 @@ def _serve():
     import alembic.command  # noqa: F401
     import fsspec  # noqa: F401
 
-    import orchestrator.cli.actions.inbox
-    import orchestrator.cli.actions.investigating
-    import orchestrator.cli.actions.keeping
-    import orchestrator.cli.actions.launching
-    import orchestrator.cli.actions.sharing
-    import orchestrator.cli.actions.voting
-    import orchestrator.cli.actions.working
+    import orchestrator.app.operations
+    import orchestrator.app.processes
+    import orchestrator.cli.inputs.run_inputs
     import orchestrator.cli.main
     import orchestrator.store.postgres.database  # noqa: F401
 

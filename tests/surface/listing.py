@@ -9,7 +9,7 @@ import typer
 
 import orchestrator
 from orchestrator import Orchestrator, http, mcp, testing
-from orchestrator.cli.commands.root import cli_for
+from orchestrator.cli.main import cli_for
 from orchestrator.saga.step import ActionOptions, AllStepOptions, CompensationOptions
 from orchestrator.worker.settings import WorkOptions
 

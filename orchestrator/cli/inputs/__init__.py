@@ -1,1 +1,1 @@
-"""Reads `--input` and `--each`: files as people really save them, with nothing guessed."""
+"""This package reads the CSV and JSON that users give to commands. It rejects whatever is ambiguous."""

@@ -1,4 +1,6 @@
-"""Finds the application that an APP argument names."""
+"""This module gives a command its `Orchestrator`: the one that an APP argument names, or a bare one."""
+
+from __future__ import annotations
 
 import importlib
 import importlib.util
@@ -7,33 +9,50 @@ import traceback
 from contextlib import redirect_stdout
 from pathlib import Path
 from types import ModuleType
+from typing import TYPE_CHECKING
 
-from orchestrator.app import operations
-from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.cli import terminal
 from orchestrator.errors import InvalidInput, OrchestratorError, nearest
-from orchestrator.observability import tracing
-from orchestrator.observability.error_text import PROCESS
-from orchestrator.saga.saga import Saga
-from orchestrator.saga.trigger import Trigger
-from orchestrator.saga.view import View
+
+if TYPE_CHECKING:
+    from orchestrator import Orchestrator
 
 
-def load_app(target: str | None, db: str | None, policies: str | None = None) -> Orchestrator:
-    """Without a target, it has no sagas. `policies` replace those that the application has itself."""
-    # What an import prints must not mix with our own output.
+def open_database(db: str | None, archive: str | None = None, artifacts: str | None = None) -> Orchestrator:
+    """Returns an application without sagas, on a database that must already exist."""
+    from orchestrator.app import operations
+
+    return operations.open_existing(db, archive, artifacts)
+
+
+def load_app(
+    target: str | None, db: str | None, policies: str | None = None, *, must_exist: bool = False
+) -> Orchestrator:
+    """Imports the application that `target` names. Without a target, the application has no sagas.
+
+    `db` and `policies` replace the application's own. With `must_exist`, a missing database is an error
+    instead of being created.
+    """
+    from orchestrator import Orchestrator
+    from orchestrator.app import operations
+
+    # Whatever the user's module prints on import must not mix with the command's output.
     with redirect_stdout(sys.stderr):
-        app = Orchestrator(db) if target is None else _find(target, db)
-    app._runtime.registry.obey(policies)
+        app = Orchestrator(db) if target is None else _find_app(target, db)
+    operations.use_policies(app, policies)
     try:
-        tracing.export_as_configured()
-    except InvalidInput as lack:
-        # The variable may be meant for other programs on this machine.
-        terminal.complain(str(lack), "note")
-    return app
+        operations.export_traces()
+    except InvalidInput as error:
+        # OpenTelemetry's variables may be meant for other programs on this machine, so this is not fatal.
+        terminal.print_note(str(error))
+    return operations.limit_access(app, "upgrade") if must_exist else app
 
 
-def _find(target: str, db: str | None) -> Orchestrator:
+def _find_app(target: str, db: str | None) -> Orchestrator:
+    """Returns the target's one `Orchestrator`, or builds one from its sagas, views and triggers."""
+    from orchestrator import Orchestrator, Saga, Trigger, View
+    from orchestrator.app import operations
+
     source, _, attribute = target.rpartition(":")
     if not source or not attribute.isidentifier():
         source, attribute = target, ""
@@ -48,7 +67,7 @@ def _find(target: str, db: str | None) -> Orchestrator:
         name = next(name for name, value in names.items() if value is apps[0])
         raise InvalidInput(f"{source} has {len(apps)} Orchestrators. Name one, as in {source}:{name}.")
     if apps:
-        return apps[0] if db is None else operations.point_at(apps[0], db)
+        return apps[0] if db is None else operations.use_database(apps[0], db)
     sagas = [value for value in values if isinstance(value, Saga)]
     views = [value for value in values if isinstance(value, View)]
     triggers = [value for value in values if isinstance(value, Trigger)]
@@ -61,21 +80,21 @@ def _import(source: str) -> ModuleType:
     is_file = source.endswith(".py") or "/" in source or "\\" in source
     if is_file and not Path(source).is_file():
         raise InvalidInput(f"There is no Python file at {source}.")
-    _search_first(Path.cwd())
+    _prepend_to_path(Path.cwd())
     try:
         return _import_file(Path(source).resolve()) if is_file else importlib.import_module(source)
     except OrchestratorError:
         raise
     except (Exception, SystemExit) as error:
-        raise InvalidInput(f"{source} could not be imported: {_describe(error)}") from error
+        raise InvalidInput(f"{source} could not be imported: {_describe_import_error(error)}") from error
 
 
 def _import_file(path: Path) -> ModuleType:
-    """Under the name that the file's neighbours would import it by, so that it is loaded only once."""
+    """Imports a file under the name that the modules beside it would use, so that it is loaded only once."""
     parts, root = [path.stem], path.parent
     while (root / "__init__.py").is_file() and root != root.parent:
         parts, root = [root.name, *parts], root.parent
-    _search_first(root)
+    _prepend_to_path(root)
     name = ".".join(parts)
     if len(parts) > 1:
         return importlib.import_module(name)
@@ -89,12 +108,15 @@ def _import_file(path: Path) -> ModuleType:
     return module
 
 
-def _search_first(folder: Path) -> None:
+def _prepend_to_path(folder: Path) -> None:
     if str(folder) not in sys.path:
         sys.path.insert(0, str(folder))
 
 
-def _describe(error: BaseException) -> str:
+def _describe_import_error(error: BaseException) -> str:
+    """Returns the error's type and message, with the module-level line that led to the error."""
+    from orchestrator.app import operations
+
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
-    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
-    return f"{type(error).__name__}: {PROCESS.message(error)}{place}"
+    location = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {operations.redacted_message(error)}{location}"

@@ -1,19 +1,35 @@
-"""The `init` command."""
+"""This module holds the `init` command, which writes a starter project."""
 
 import shlex
 from contextlib import suppress
-from importlib.resources import files
 from pathlib import Path
+from typing import Annotated
 
-from orchestrator.cli import terminal
+from typer import Argument
+
+from orchestrator.cli import flags, terminal
+from orchestrator.cli.help import CommandSet, Panel
 from orchestrator.errors import InvalidInput
 from orchestrator.text import safe
 
-_FILES = ("checkout.py", "test_checkout.py")
+_STARTER_FILES = ("checkout.py", "test_checkout.py")
+
+commands = CommandSet(Panel.START)
 
 
-def init(folder: Path, db: str | None, as_json: bool) -> None:
-    paths, written = [folder / name for name in _FILES], []
+@commands.add("orchestrator init")
+def init(
+    folder: Annotated[Path, Argument(metavar="[DIR]", help="The folder to write the files to.")] = Path(),
+    db: flags.Db = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Write a starter saga and its test.
+
+    The files are checkout.py and test_checkout.py. The examples of the other commands use this saga.
+    """
+    from importlib.resources import files
+
+    paths, written = [folder / name for name in _STARTER_FILES], []
     try:
         for path in paths:
             if path.exists():

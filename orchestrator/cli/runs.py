@@ -1,0 +1,280 @@
+"""This module holds the commands that show and control runs: `status`, `runs`, `signal` and `cancel`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from datetime import datetime
+from typing import TYPE_CHECKING, Annotated
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+from typer import Argument, Option
+
+from orchestrator import parsing
+from orchestrator.cli import flags, terminal
+from orchestrator.cli.application import open_database
+from orchestrator.cli.formatting import (
+    coloured,
+    field_list,
+    short_json,
+    table,
+    table_or,
+    task_label,
+    timestamp,
+)
+from orchestrator.cli.help import CommandSet, Panel
+from orchestrator.cli.queues import render_queues
+from orchestrator.cli.terminal import show, text
+from orchestrator.cli.workers import render_workers
+from orchestrator.clock import now_us
+from orchestrator.durations import in_words, to_us
+from orchestrator.errors import nearest
+from orchestrator.text import counted, signed
+
+if TYPE_CHECKING:
+    from orchestrator import Moment, Orchestrator, RunStatus, StepStatus, TaskThen
+
+commands = CommandSet(Panel.CONTROL)
+
+
+@commands.add("orchestrator status", "orchestrator status order-7")
+def status(
+    run: Annotated[
+        str | None, Argument(metavar="[RUN]", help="The run's id. Default: summarise the whole system.")
+    ] = None,
+    at: Annotated[
+        str | None,
+        Option(metavar="TIME", help="Show the state at an earlier time, such as 2026-03-01T09:30:00Z."),
+    ] = None,
+    limit: Annotated[int, Option(metavar="N", help="With --at: list at most this many tasks.")] = 100,
+    archive: flags.Archive = None,
+    db: flags.Db = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Show one run, or a summary of all runs, queues and workers."""
+    with open_database(db, None if at is None else archive) as app:
+        if run is not None:
+            handle = app.get(run)
+            show(
+                handle.status() if at is None else handle.replay(parsing.point(at, "--at")),
+                render_run,
+                as_json,
+            )
+        elif at is None:
+            _show_summary(app, as_json)
+        else:
+            moment = app.replay(parsing.time(at, "--at"), limit=limit)
+            show(moment, _render_moment, as_json)
+            if to_us(moment.at) > now_us():
+                terminal.print_note("That time is yet to come, so this is the current state.")
+
+
+@commands.add("orchestrator runs --saga checkout --status escalated --since 2h")
+def runs(
+    status: flags.StatusFilter = None,
+    saga: flags.SagaFilter = None,
+    labels: flags.LabelFilter = None,
+    waiting_for: Annotated[
+        str | None, Option(metavar="SIGNAL", help="List only the runs that are waiting for this signal.")
+    ] = None,
+    parent: Annotated[str | None, Option(metavar="RUN", help="List only the child runs of this run.")] = None,
+    since: flags.Since = None,
+    until: flags.Until = None,
+    after: flags.AfterId = None,
+    limit: flags.Limit = 100,
+    db: flags.Db = None,
+    as_json: flags.Json = False,
+) -> None:
+    """List runs, newest first."""
+    with open_database(db) as app:
+        page = app.runs(
+            since=parsing.age_or_time(since, "--since"),
+            until=parsing.age_or_time(until, "--until"),
+            status=status or None,
+            saga=saga,
+            labels=flags.labels(labels),
+            waiting_for=waiting_for,
+            parent=parent,
+            after=after,
+            limit=limit,
+        )
+    show(page, render_runs, as_json)
+    terminal.hint_next_page(page, limit, as_json)
+
+
+@commands.add("""orchestrator signal order-7 approval --payload '{"approved": true}'""")
+def signal(
+    run: flags.RunId,
+    name: Annotated[str, Argument(metavar="NAME", help="The signal's name.")],
+    payload: Annotated[
+        str | None, Option(metavar="JSON|@FILE", help="The value that the step receives from ctx.wait_for.")
+    ] = None,
+    id: Annotated[
+        str | None,
+        Option("--id", metavar="ID", help="An id for the signal, which makes the command safe to repeat."),
+    ] = None,
+    by: flags.Actor = None,
+    expected_version: flags.ExpectedVersion = None,
+    despite_progress: flags.DespiteProgress = False,
+    db: flags.Db = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Send a signal to a run.
+
+    A signal is a named message that a step can wait for. The run keeps the signal until a step does.
+    """
+    from orchestrator.app import operations
+
+    with open_database(db) as app:
+        handle = app.get(run)
+        awaited = (handle.status().waiting_for or "").split("; ")
+        value = flags.json_value(payload, operations.max_value_bytes(app), "--payload")
+        handle.signal(
+            name, value, id=id, by=by, expected_version=expected_version, despite_progress=despite_progress
+        )
+        if name not in awaited and (hint := nearest(name, awaited)):
+            terminal.print_note(f"Signal {name!r} is kept, but no step waits for it now.{hint}")
+        show(handle.status(), render_run, as_json)
+
+
+@commands.add("orchestrator cancel order-7 --reason 'The customer asked us to'")
+def cancel(
+    run: flags.RunId,
+    reason: flags.Reason = "",
+    expected_version: flags.ExpectedVersion = None,
+    despite_progress: flags.DespiteProgress = False,
+    db: flags.Db = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Stop a run and its child runs, and have workers undo them."""
+    with open_database(db) as app:
+        handle = app.get(run)
+        handle.cancel(reason, expected_version=expected_version, despite_progress=despite_progress)
+        show(handle.status(), render_run, as_json)
+
+
+def render_run(run: RunStatus) -> RenderableType:
+    """Formats one run in full: its fields, and then a table of its steps."""
+    fields = [
+        ("run", run.id),
+        ("parent", run.parent),
+        ("saga", f"{run.saga} (version {run.saga_version})"),
+        ("status", coloured(run.status) + text(f" at version {run.version}")),
+        ("input", short_json(run.input)),
+        ("labels", ", ".join(f"{name}={label}" for name, label in run.labels.items())),
+        ("started", timestamp(run.created_at)),
+        ("ended", run.ended_at and timestamp(run.ended_at)),
+        ("waiting for", run.waiting_for),
+        ("unconsumed signals", ", ".join(f"{name} ({n:,})" for name, n in run.unconsumed_signals.items())),
+        ("error", _error_text(run)),
+    ]
+    steps = [
+        (
+            name,
+            coloured(step.status)
+            + text(_step_progress(step))
+            + text(" (a late result differs)" if step.disputed else "", "red"),
+            step.attempts or "",
+            step.owner and signed(step.owner, step.via),
+            str(step.error) if step.error else "" if step.result is None else short_json(step.result),
+        )
+        for name, step in run.steps.items()
+    ]
+    headers = "step", "status", "attempts", "owner", "result or error"
+    return Group(field_list(fields), Text(), table(headers, steps))
+
+
+def render_runs(statuses: Sequence[RunStatus]) -> RenderableType:
+    """Formats runs as a table with one row for each."""
+    rows = [
+        (each.id, each.saga, coloured(each.status), timestamp(each.created_at), why_not_completed(each))
+        for each in statuses
+    ]
+    return table_or("No runs.", ("run", "saga", "status", "started", "cause"), rows)
+
+
+def render_counts(by_status: Counter[str]) -> Text:
+    """Formats the number of runs with each status, as in `3 runs: 2 completed, 1 running`."""
+    parts = [text(f"{count:,} ") + coloured(name) for name, count in by_status.most_common()]
+    return text(counted(by_status.total(), "run") + (": " if parts else "")) + text(", ").join(parts)
+
+
+def why_not_completed(run: RunStatus) -> str | None:
+    """Returns the run's error, or else what the run is waiting for."""
+    return _error_text(run) or (run.waiting_for and f"waiting for {run.waiting_for}")
+
+
+def _error_text(run: RunStatus) -> str:
+    if run.error is None:
+        return ""
+    return f"{run.error.step}: {run.error}" if run.error.step else str(run.error)
+
+
+def _step_progress(step: StepStatus) -> str:
+    """Returns the counts of a step's items, or else the progress that the step has reported."""
+    if step.items is not None:
+        return f" ({', '.join(f'{count:,} {name}' for name, count in step.items.items()) or 'no items'})"
+    if step.progress:
+        return f" ({' of '.join(f'{each:g}' for each in step.progress if each is not None)})"
+    return ""
+
+
+def _show_summary(app: Orchestrator, as_json: bool) -> None:
+    from orchestrator.app import operations
+
+    counts, queues, workers = operations.count_runs(app), app.queues(), app.workers()
+    summary = Group(render_counts(counts), "", render_queues(queues), "", render_workers(workers))
+    show({"runs": counts, "queues": queues, "workers": workers}, lambda _: summary, as_json)
+
+
+def _render_moment(moment: Moment) -> RenderableType:
+    """Formats the runs, queues, workers and tasks of the whole system at an earlier time."""
+    queues = [
+        (
+            each.name,
+            coloured("paused") if each.paused else "",
+            each.ready,
+            each.running,
+            each.delayed,
+            each.waiting,
+            each.escalated,
+        )
+        for each in moment.queues
+    ]
+    workers = [(signed(each.name, each.via), each.state, each.running) for each in moment.workers]
+    held = sum(each.running for each in moment.queues)
+    queued = sum(each.ready + each.delayed + each.waiting + each.escalated for each in moment.queues)
+    return Group(
+        text(f"At {timestamp(moment.at, 'auto')}, ") + render_counts(Counter(moment.runs)),
+        Text(),
+        table_or(
+            "No queue had work.", ("queue", "", "ready", "running", "delayed", "waiting", "escalated"), queues
+        ),
+        Text(),
+        table_or("No worker was there.", ("worker", "state", "held"), workers),
+        *_render_past_tasks(moment.at, moment.held, held, "held by"),
+        *_render_past_tasks(moment.at, moment.queued, queued, "backlog of"),
+    )
+
+
+def _render_past_tasks(
+    at: datetime, tasks: Sequence[TaskThen], total: int, worker_header: str
+) -> list[RenderableType]:
+    if not total:
+        return []
+    rows = [
+        (
+            each.run_id,
+            task_label(each.step, each.role, each.item),
+            each.queue,
+            coloured(each.status),
+            each.attempt or "",
+            each.worker and signed(each.worker, each.via),
+            in_words((at - each.since).total_seconds()),
+        )
+        for each in tasks
+    ]
+    headers = "run", "step", "queue", "status", "try", worker_header, "for"
+    more = [text(f"... and {total - len(rows):,} more. See --limit.")] if total > len(rows) else []
+    return [Text(), table(headers, rows, no_wrap=("status", "try", "for")), *more]

@@ -1,0 +1,373 @@
+"""This module holds the commands that start runs: `run`, `start` and `rerun`."""
+
+from __future__ import annotations
+
+import logging
+import sys
+from collections import Counter
+from contextlib import redirect_stdout
+from itertools import islice
+from typing import TYPE_CHECKING, Annotated, Any
+
+from rich.console import Group
+from rich.text import Text
+from typer import Argument, Option
+
+from orchestrator import parsing
+from orchestrator.cli import flags, terminal
+from orchestrator.cli.application import load_app
+from orchestrator.cli.formatting import MAX_LISTED, coloured, short_json, table, task_label
+from orchestrator.cli.help import CommandSet, Panel
+from orchestrator.cli.inputs.csv_files import Conventions, DateOrder, DecimalMark
+from orchestrator.cli.runs import render_counts, render_runs, why_not_completed
+from orchestrator.cli.terminal import show, text
+from orchestrator.errors import InvalidInput
+
+if TYPE_CHECKING:
+    from orchestrator import Event, Orchestrator, RunStatus
+    from orchestrator.app.start import StartRequest
+
+# The progress bar checks this many open runs at a time. Workers take older runs first, so the runs that end
+# next are among the oldest.
+_PROGRESS_WINDOW = 1_000
+# Beyond this many items of one step, `run` prints no line for an item that starts or completes.
+_MAX_ITEMS_SHOWN = 20
+_RERUN_PAGE = 1_000
+_STATE_WIDTH = 10
+_STATE_AFTER = {
+    "TaskDeferred": "retry",
+    "WaitStarted": "waiting",
+    "ChildSpawned": "spawned",
+    "LeaseExpired": "expired",
+    "LateResult": "late",
+    "LateEnding": "late",
+    "StepSkipped": "skipped",
+    "TaskCancelled": "cancelled",
+    "TaskEscalated": "escalated",
+}
+
+SagaName = Annotated[str, Argument(metavar="SAGA", help="The name of the saga to start.")]
+Input = Annotated[
+    str | None, Option(metavar="JSON|@FILE", help="The run's input, as JSON or as @ and a JSON file's name.")
+]
+NewRunId = Annotated[
+    str | None,
+    Option(
+        "--id",
+        metavar="ID",
+        help="The run's id. An id is started only once, so the command becomes safe to repeat. "
+        "With --each, give a prefix, or a template such as 'order-{field}'.",
+    ),
+]
+Each = Annotated[
+    str | None, Option(metavar="FILE", help="Start one run for each row of a CSV, JSON or JSON Lines file.")
+]
+Labels = Annotated[
+    list[str] | None,
+    Option("--label", metavar="NAME=VALUE", help="A label to find the run by later. Repeatable."),
+]
+Dates = Annotated[
+    DateOrder | None,
+    Option(metavar="dmy|mdy", help="Whether the day or the month is first in a CSV date such as 01/02/2026."),
+]
+Decimal = Annotated[
+    DecimalMark | None, Option(metavar="point|comma", help="The decimal mark of the numbers in a CSV file.")
+]
+
+commands = CommandSet(Panel.START)
+
+
+@commands.add(
+    """orchestrator run checkout.py checkout\n--input '{"item": "book", "cents": 1200}'""",
+    "orchestrator run checkout.py checkout --each orders.csv",
+)
+def run(
+    target: flags.App,
+    saga: SagaName,
+    input: Input = None,
+    id: NewRunId = None,
+    each: Each = None,
+    labels: Labels = None,
+    dates: Dates = None,
+    decimal: Decimal = None,
+    policies: flags.Policies = None,
+    db: flags.Db = None,
+    as_json: flags.Json = False,
+) -> int:
+    """Start a run, execute it in this process, and show its steps.
+
+    No separate worker is needed. The command returns when the run ends, or when the run needs something
+    from outside, such as a signal or an operator.
+    """
+    from orchestrator.app import operations
+
+    _check_one_source(input, each)
+    run_labels = flags.labels(labels)
+    # With --json, whatever the user's code prints goes to standard error.
+    with redirect_stdout(sys.stderr if as_json else sys.stdout), load_app(target, db, policies) as app:
+        requests = _read_requests(app, saga, input, each, id, Conventions(dates, decimal))
+        ids = operations.start_runs(app, saga, requests, run_labels, ignore_delay=True)
+        terminal.show_logs(logging.ERROR)
+        if each is None:
+            _execute_one(app, ids[0], silent=as_json)
+        else:
+            _execute_many(app, ids, silent=as_json)
+        statuses = operations.run_statuses(app, ids)
+    if each is None:
+        show(statuses[0], _render_outcome, as_json)
+        return int(statuses[0].status != "completed")
+    show(statuses, _render_outcomes, as_json)
+    return int(any(status.ended_at is None for status in statuses))
+
+
+@commands.add(
+    """orchestrator start checkout.py checkout --id order-7\n--input '{"item": "book", "cents": 1200}'""",
+    "orchestrator start checkout.py checkout --each orders.csv --id order",
+)
+def start(
+    target: flags.App,
+    saga: SagaName,
+    input: Input = None,
+    id: NewRunId = None,
+    each: Each = None,
+    labels: Labels = None,
+    dates: Dates = None,
+    decimal: Decimal = None,
+    policies: flags.Policies = None,
+    delay: Annotated[
+        str | None, Option(metavar="DURATION", help="Wait this long, such as 2h, before the first step.")
+    ] = None,
+    db: flags.Db = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Start a run for workers to execute, and print its id."""
+    from orchestrator.app import operations
+
+    _check_one_source(input, each)
+    run_labels, delay_s = flags.labels(labels), flags.duration(delay, "--delay")
+    # Whatever the user's code prints goes to standard error, so that a script can read the ids.
+    with redirect_stdout(sys.stderr), load_app(target, db, policies) as app:
+        requests = _read_requests(app, saga, input, each, id, Conventions(dates, decimal))
+        ids = operations.start_runs(app, saga, requests, run_labels, delay_s)
+        statuses = operations.run_statuses(app, ids) if as_json else []
+    if as_json:
+        terminal.print_json(statuses[0] if each is None else statuses)
+    else:
+        terminal.print_ids(ids)
+
+
+@commands.add("orchestrator rerun order-7", "orchestrator rerun --status compensated --since 2h --dry-run")
+def rerun(
+    runs: Annotated[
+        list[str] | None, Argument(metavar="[RUN]...", help="The ids of the runs to start again.")
+    ] = None,
+    target: Annotated[
+        str | None,
+        Option(
+            "--app",
+            metavar="APP",
+            help="Use the highest version of each saga in this application. "
+            "Default: the version that the earlier run used.",
+        ),
+    ] = None,
+    id: Annotated[
+        str | None,
+        Option("--id", metavar="ID", help="The new run's id, which makes a single rerun safe to repeat."),
+    ] = None,
+    everything: flags.All = False,
+    status: flags.StatusFilter = None,
+    saga: flags.SagaFilter = None,
+    labels: flags.LabelFilter = None,
+    since: flags.Since = None,
+    policies: flags.Policies = None,
+    dry_run: flags.DryRun = False,
+    expected_version: flags.ExpectedVersion = None,
+    db: flags.Db = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Start new runs with the same inputs as earlier runs.
+
+    Either all the new runs start, or none does. A run that you name alone is always rerun. When you select
+    several, those that were rerun before are skipped, so the command is safe to repeat.
+    """
+    from orchestrator.app import operations
+
+    named = runs or []
+    flags.check_ids_or_filters(named, everything, status, saga, labels, since)
+    is_single = len(named) == 1
+    if id is not None and not is_single:
+        raise InvalidInput("--id names one new run, so it goes with one RUN.")
+    if expected_version is not None and not is_single:
+        raise InvalidInput("--expected-version is that of one run, so it goes with one RUN.")
+    with load_app(target, db, policies, must_exist=True) as app:
+        if expected_version is not None:
+            operations.check_version(app.get(named[0]), expected_version)
+        selected = list(dict.fromkeys(app.get(each).id for each in named)) or _matching_root_runs(
+            app,
+            since=parsing.age_or_time(since, "--since"),
+            status=status or None,
+            saga=saga,
+            labels=flags.labels(labels),
+        )
+        reruns = (
+            operations.prepare_rerun(app, selected[0], id)
+            if is_single
+            else operations.prepare_bulk_rerun(app, selected)
+        )
+        if skipped := len(selected) - len(reruns.originals):
+            terminal.print_note(
+                f"Passed over {skipped:,}: rerun before, or itself a rerun that is open or completed. "
+                "To rerun such a run, name it alone."
+            )
+        if dry_run:
+            originals = operations.run_statuses(app, reruns.originals)
+            summary = text(f"{len(originals):,} would be rerun. Nothing was changed.")
+            show(originals, lambda _: Group(render_runs(originals), summary), as_json)
+            return
+        started = operations.run_statuses(app, reruns.start())
+    if as_json:
+        terminal.print_json(started[0] if is_single else started)
+    else:
+        terminal.print_ids(each.id for each in started)
+
+
+def _check_one_source(input: str | None, each: str | None) -> None:
+    if input is not None and each is not None:
+        raise InvalidInput("Give --input for one run or --each for many, not both.")
+
+
+def _read_requests(
+    app: Orchestrator,
+    saga: str,
+    input: str | None,
+    each: str | None,
+    id: str | None,
+    conventions: Conventions,
+) -> list[StartRequest]:
+    """Returns the input and the id of each run that `--input` or `--each` asks for."""
+    from orchestrator.app import operations
+    from orchestrator.app.start import StartRequest
+    from orchestrator.cli.inputs.run_inputs import read_requests
+
+    codec = operations.input_codec(app, saga)
+    if each is None:
+        return [StartRequest(flags.json_value(input, operations.max_value_bytes(app)), id, "The input")]
+    return read_requests(each, codec, id, conventions)
+
+
+def _matching_root_runs(app: Orchestrator, **filters: Any) -> list[str]:
+    """Returns the ids of the matching runs, oldest first, without child runs: their parents restart them."""
+    ids, after = list[str](), None
+    while page := app.runs(**filters, after=after, limit=_RERUN_PAGE):
+        ids += [status.id for status in page if status.parent is None]
+        after = page[-1].id
+    return ids[::-1]
+
+
+def _execute_one(app: Orchestrator, run_id: str, *, silent: bool) -> None:
+    """Executes one run in this process, and prints a line whenever one of its tasks changes state."""
+    from orchestrator.app import processes
+
+    handle, console, version = app.get(run_id), terminal.console(), 0
+
+    def print_new_events() -> bool:
+        nonlocal version
+        for event in () if silent else handle.events(after=version):
+            version = event.version
+            if line := _progress_line(event):
+                console.print(line, soft_wrap=True)
+        return False
+
+    processes.work_with_progress(app, print_new_events, run_id)
+
+
+def _execute_many(app: Orchestrator, ids: list[str], *, silent: bool) -> None:
+    """Executes runs in this process, and shows a progress bar of how many have ended."""
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+    from orchestrator.app import operations, processes
+
+    open_runs, outcomes = dict.fromkeys(ids), Counter[str]()
+    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
+    with Progress(
+        *columns, console=terminal.console(sys.stderr), disable=silent, redirect_stdout=False
+    ) as progress:
+        bar = progress.add_task("", total=len(open_runs))
+
+        def update_bar() -> bool:
+            """Counts the runs that have ended since the last call. Returns whether all have ended."""
+            while True:
+                ended = operations.ended_runs(app, list(islice(open_runs, _PROGRESS_WINDOW)))
+                for run_id in ended:
+                    del open_runs[run_id]
+                outcomes.update(ended.values())
+                if len(ended) < _PROGRESS_WINDOW // 2:
+                    break
+            tally = ", ".join(f"{count:,} {status}" for status, count in outcomes.most_common())
+            progress.update(bar, completed=outcomes.total(), description=tally)
+            return not open_runs
+
+        if not update_bar():
+            processes.work_with_progress(app, update_bar)
+
+
+def _progress_line(event: Event) -> Text | None:
+    """Returns the line that `run` prints for an event: the task's new state, the task, and any detail."""
+    from orchestrator.events.descriptions import describe_event
+
+    state, data = _new_task_state(event), event.data
+    if state is None:
+        return None
+    if state == "failed":
+        detail = describe_event(event).reason
+    elif state == "retry":
+        detail = describe_event(event).sentence()
+    elif state == "waiting":
+        awaited = f"{data['kind']} {data['topic'] or data['signal'] or data['name']}"
+        detail = f"for {'its children' if data['children'] else awaited}"
+    elif state == "spawned":
+        detail = data["child"]
+    else:
+        detail = f"attempt {data['attempt']}" if event.type == "TaskClaimed" and data["attempt"] > 1 else ""
+    task = task_label(data["step"], "do", data["index"])
+    return text(" " * (_STATE_WIDTH - len(state))) + coloured(state) + text(f"  {task}  {detail}".rstrip())
+
+
+def _new_task_state(event: Event) -> str | None:
+    """Returns one word for the state that an event puts its task in, or None if `run` omits the event."""
+    data = event.data
+    if event.emitted:
+        return None
+    if event.type == "TaskFailed":
+        return "retry" if data["then"] == "retry" else "failed"
+    if event.type not in ("TaskClaimed", "TaskCompleted"):
+        return _STATE_AFTER.get(event.type)
+    if data["role"] == "prepare" or (data["index"] or 0) >= _MAX_ITEMS_SHOWN:
+        return None
+    if event.type == "TaskCompleted":
+        return "undone" if data.get("compensation") else "done"
+    return "undoing" if data.get("compensation") else "fallback" if data["role"] == "fallback" else "running"
+
+
+def _render_outcome(status: RunStatus) -> Text:
+    detail = why_not_completed(status)
+    if status.status == "completed":
+        result = next(reversed(status.steps.values())).result
+        detail = None if result is None else f"result {short_json(result)}"
+    return text(f"Run {status.id} is ") + coloured(status.status) + text(f" ({detail})" if detail else "")
+
+
+def _render_outcomes(statuses: list[RunStatus]) -> Group:
+    """Lists the runs that did not complete, and then counts all the runs by status."""
+    # The runs that are still open come first, since they need attention.
+    incomplete = sorted(
+        (each for each in statuses if each.status != "completed"), key=lambda each: each.ended_at is not None
+    )
+    rows = [(each.id, coloured(each.status), why_not_completed(each)) for each in incomplete[:MAX_LISTED]]
+    unlisted = len(incomplete) - len(rows)
+    more = text(f"... and {unlisted:,} more. List them with: orchestrator runs --status STATUS")
+    return Group(
+        *([table(("run", "status", "cause"), rows)] if rows else []),
+        *([more] if unlisted else []),
+        render_counts(Counter(each.status for each in statuses)),
+    )
