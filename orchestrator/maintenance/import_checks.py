@@ -9,11 +9,12 @@ from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import cache
 from graphlib import CycleError, TopologicalSorter
 from hashlib import sha256
 from itertools import groupby
 from operator import attrgetter
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import BaseModel
 from pydantic_core import from_json
@@ -65,11 +66,11 @@ _DOES_NOT_FOLLOW = "it does not follow from the events before it"
 # The positions that are in use are kept as bit masks, each of this many bits.
 _POSITIONS_PER_MASK = 1_024
 
-# These fields hold users' own values and text. They reach the tables only as JSON, so they need no bounds.
-_UNBOUNDED_FIELDS = {
-    *("input", "result", "value", "payload", "data", "items", "item", "checkpoints", "late", "subject"),
-    *("error", "answers", "writes", "choice", "proposal", "default", "reason", "why", "cost", "offers"),
-    *("require", "score", "choices", "tie_voter", "tie_choice"),
+# These fields hold users' own text and numbers, as does every field whose type contains `Any`. Such values
+# reach the tables only as JSON, so they need no bounds.
+_USER_FIELDS = {
+    *("error", "reason", "why", "default", "proposal", "tie_voter"),
+    *("cost", "offers", "require", "score"),
 }
 # The types of events set no bounds on numbers, because the engine never exceeds these.
 _TIME, _POSITION = (0, 2**57), (1, 2**47)
@@ -276,8 +277,17 @@ def _require(condition: object, otherwise: str = _DOES_NOT_FOLLOW) -> None:
 def _check_bounds(model: BaseModel) -> None:
     """Raises `ValueError` if an event has a number out of range, or a NUL character in a name."""
     values = model.__dict__
-    for name in model.__pydantic_fields_set__ - _UNBOUNDED_FIELDS:
+    for name in model.__pydantic_fields_set__ - _unbounded_fields(type(model)):
         _check_value(name, values[name])
+
+
+@cache
+def _unbounded_fields(model: type[BaseModel]) -> set[str]:
+    return _USER_FIELDS | {name for name, field in model.model_fields.items() if _has_any(field.annotation)}
+
+
+def _has_any(annotation: object) -> bool:
+    return annotation is Any or any(map(_has_any, get_args(annotation)))
 
 
 def _check_value(name: str, value: Any) -> None:
