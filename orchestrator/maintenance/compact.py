@@ -21,7 +21,7 @@ from pydantic_core import to_json
 from orchestrator.clock import steady
 from orchestrator.durations import Duration, seconds
 from orchestrator.engine.projector import project_compaction
-from orchestrator.engine.runs import replayed
+from orchestrator.engine.runs import replay_records
 from orchestrator.errors import DefinitionError, InvalidInput, OrchestratorError
 from orchestrator.events import artifacts
 from orchestrator.events.catalog import Unreadable, decode
@@ -205,7 +205,7 @@ class Compactor:
             return f"view {view!r} has not read it"
         try:
             history = self._log_reader.storage.archive.with_archived(records)
-            stream = replayed(self._log_reader.graphs, checked(history))
+            stream = replay_records(self._log_reader.graphs, checked(history))
         except MissingFile:
             return "its earlier archive file is missing"
         except Unreadable:
@@ -220,7 +220,7 @@ class Compactor:
         snapshot.via = delegation.tokens_by_fence(stream.state, history)
         snapshot.artifacts = sorted({name for record in history for name in artifacts.named_by(record)})
         if (
-            stream.weight > MAX_SNAPSHOT_BYTES
+            stream.size_bytes > MAX_SNAPSHOT_BYTES
             and len(to_json(snapshot, exclude_none=True)) > MAX_SNAPSHOT_BYTES
         ):
             return "its snapshot would be too large"

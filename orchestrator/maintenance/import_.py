@@ -9,6 +9,7 @@ from functools import cached_property, partial
 from itertools import groupby
 from operator import attrgetter
 
+from orchestrator.engine.projector import add_run_counts
 from orchestrator.errors import Conflict, InvalidInput
 from orchestrator.events.catalog import Unreadable
 from orchestrator.events.envelope import ARCHIVE_STREAM, PLAN_PREFIX, WORKER_PREFIX, Record
@@ -18,7 +19,7 @@ from orchestrator.maintenance.export_file import ExportedFile, ExportReader
 from orchestrator.maintenance.import_checks import ExportChecker
 from orchestrator.maintenance.projection_check import RowDeriver
 from orchestrator.maintenance.rebuild import replace_rows
-from orchestrator.queries import registers, run_counts
+from orchestrator.queries import registers
 from orchestrator.queries.plans import Plans
 from orchestrator.rules import workers
 from orchestrator.store import heartbeats, log, log_scans
@@ -166,7 +167,7 @@ def _project(connection: Connection, position: int) -> None:
             stream: deriver.derive(stream, log_scans.of_stream(connection, stream)) for stream in streams
         }
         replace_rows(connection, found)
-        run_counts.add(connection, Counter(each.ended_as for each in found.values() if each.ended_as))
+        add_run_counts(connection, Counter(each.ended_as for each in found.values() if each.ended_as))
         for stream in streams:
             if stream.startswith(WORKER_PREFIX):
                 _expire_heartbeat(connection, stream)

@@ -26,7 +26,7 @@ from orchestrator.coordination.decisions.status import status_of
 from orchestrator.coordination.markers import rules as marker_rules
 from orchestrator.durations import MAX_SECONDS
 from orchestrator.engine import projector
-from orchestrator.engine.cache import Stream, fold
+from orchestrator.engine.cache import Stream, apply_record
 from orchestrator.errors import OrchestratorError
 from orchestrator.events import artifacts, decisions, envelope, facts, hash_chain, types
 from orchestrator.events.catalog import decode, from_newer_release
@@ -357,7 +357,7 @@ def _replay_run(
     before: Record | None = None
     for record, event in events:
         _require(machine.can_follow(stream.state, event) if stream else isinstance(event, types.RunStarted))
-        stream = fold(graphs, stream, record)
+        stream = apply_record(graphs, stream, record)
         if at_gap and before and record.version > before.version + 1 and isinstance(event, RunSnapshot):
             at_gap(stream, before, record, event)
         before = record

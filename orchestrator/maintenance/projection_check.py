@@ -17,7 +17,7 @@ from orchestrator.coordination.decisions.queries import replay
 from orchestrator.coordination.decisions.writes import decision_row
 from orchestrator.coordination.markers import rules as marker_rules
 from orchestrator.engine import projector
-from orchestrator.engine.runs import replayed
+from orchestrator.engine.runs import replay_records
 from orchestrator.errors import InvalidInput
 from orchestrator.events import envelope
 from orchestrator.events.catalog import Unreadable, decode, from_newer_release, misplaced
@@ -75,7 +75,7 @@ class RowDeriver:
 
     def __init__(self, connection: Connection, plans: Plans) -> None:
         self._connection = connection
-        self._graphs = plans.through(connection)
+        self._graphs = plans.lookup_on(connection)
         self._first_positions: dict[str, int] = {}
 
     def derive(self, stream: str, records: Iterable[Record]) -> ExpectedRows:
@@ -96,7 +96,7 @@ class RowDeriver:
         raise from_newer_release(f"The stream {stream!r}")
 
     def _derive_run(self, records: Iterable[Record]) -> ExpectedRows:
-        stream = replayed(self._graphs, records)
+        stream = replay_records(self._graphs, records)
         state = stream.state
         root_origin = (
             stream.origin if stream.root == stream.id else self._first_position(stream.root, stream.id)

@@ -11,6 +11,7 @@ from functools import partial
 
 from sqlalchemy import delete
 
+from orchestrator.engine.projector import add_run_counts
 from orchestrator.events.catalog import Unreadable
 from orchestrator.events.envelope import Record
 from orchestrator.events.hash_chain import checked
@@ -168,4 +169,4 @@ def _recount(database: Database) -> None:
     A concurrent rebuild may add the same difference, so this repeats until the counts are right.
     """
     while shortfall := database.read(run_counts.shortfall):
-        retry_while_locked(partial(database.write, partial(run_counts.add, changes=shortfall)))
+        retry_while_locked(partial(database.write, partial(add_run_counts, changes=shortfall)))

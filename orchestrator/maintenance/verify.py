@@ -9,8 +9,8 @@ from functools import partial
 from hashlib import sha256
 from typing import NamedTuple, cast
 
-from orchestrator.engine.cache import fold
-from orchestrator.engine.runs import replayed
+from orchestrator.engine.cache import apply_record
+from orchestrator.engine.runs import replay_records
 from orchestrator.errors import InvalidInput
 from orchestrator.events import artifacts
 from orchestrator.events.catalog import Unreadable, decode
@@ -294,7 +294,7 @@ def _check_archive_file(log_reader: LogReader, name: str) -> tuple[int, list[Fau
 
 def _check_archived_run(graphs: Graphs, archived: list[Record], live: list[Record]) -> None:
     """Raises `Unreadable` unless a run's archived events agree with its events and snapshot in the log."""
-    stream, last = replayed(graphs, checked(archived)), archived[-1]
+    stream, last = replay_records(graphs, checked(archived)), archived[-1]
     if not live or live[-1].version < last.version:
         raise BrokenChain(
             last, last.version, "is in the archive, but the log has lost its run or its snapshot"
@@ -305,7 +305,7 @@ def _check_archived_run(graphs: Graphs, archived: list[Record], live: list[Recor
         if record.version == last.version + 1 and record.type == "RunSnapshot":
             check(last, record)
             before = rows_of_run(stream.id, 0, 0, stream.state)
-            if rows_of_run(stream.id, 0, 0, fold(graphs, stream, record).state) != before:
+            if rows_of_run(stream.id, 0, 0, apply_record(graphs, stream, record).state) != before:
                 raise BrokenChain(
                     record, record.version, "is a snapshot that differs from a replay of its run"
                 )

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from orchestrator import LeaseLost, Refused
-from orchestrator.queries.run_status import status_of_state
+from orchestrator.engine.projector import status_of_state
 from orchestrator.rules.claims import ClaimTask
 from orchestrator.rules.machine import evolve
 from orchestrator.rules.state import RunState

@@ -1,11 +1,10 @@
-"""Faults put into the real engine on purpose, at least one for each check, to show that each can fail."""
+"""This module puts faults into the real engine, at least one for each check, to show that each can fail."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import NamedTuple
 from unittest.mock import patch
 
-from orchestrator.engine import claimed_task
 from orchestrator.events.types import LateResult, SignalReceived
 from orchestrator.queries import timers
 from orchestrator.rules import (
@@ -22,17 +21,21 @@ from orchestrator.rules import (
 from orchestrator.rules.state import RunState
 from orchestrator.rules.waits import WakeTask
 from orchestrator.scheduling import poll
+from orchestrator.scheduling.claim import ClaimedTask
 from orchestrator.scheduling.limits import QueueCapacity
 from orchestrator.store.archive import Archive
 from orchestrator.worker.context.call_record import CallRecord
-from orchestrator.worker.context.context import ContextCalls
-from orchestrator.worker.settings import Settings
+from orchestrator.worker.context.calls import StepCalls
+from orchestrator.worker.settings import WorkerSettings
 
 BREAKS = {}
 
 
 class Break(NamedTuple):
-    """`check` is the one that must catch it. `seed` is the first that did, and is tried before the rest."""
+    """A break is one deliberate fault, and `check` names the check that must catch it.
+
+    `seed` is the first seed on which the check did so. It is tried before the others.
+    """
 
     check: str
     seed: int
@@ -47,7 +50,7 @@ def breaks(check, seed):
 
 
 def _wrapped(owner, name, wrapper):
-    """`wrapper` is given the real function first."""
+    """Returns a patch that replaces a function with `wrapper`, whose first argument is the real function."""
     real = getattr(owner, name)
     return patch.object(owner, name, lambda *arguments, **options: wrapper(real, *arguments, **options))
 
@@ -56,10 +59,10 @@ def _wrapped(owner, name, wrapper):
 def early_join():
     """A step starts once any step that it follows is done."""
 
-    def advance(real, state, own):
-        followers = [name for name in own.node.followers if name not in state.steps]
+    def advance(real, state, task):
+        followers = [name for name in task.node.followers if name not in state.steps]
         state.predecessors_done.update({name: len(state.graph.nodes[name].after) - 1 for name in followers})
-        real(state, own)
+        real(state, task)
         state.steps_to_start = {name: None for name in state.steps_to_start if name not in state.steps}
 
     return _wrapped(tasks, "_advance_past", advance)
@@ -68,7 +71,7 @@ def early_join():
 @breaks("rule 2", 51)
 def no_fencing():
     """Any claim's result is accepted while the task is running."""
-    return patch.object(claims, "holds_claim", lambda own, fence: own.phase == "running")
+    return patch.object(claims, "holds_claim", lambda task, fence: task.phase == "running")
 
 
 @breaks("rule 3", 48)
@@ -81,16 +84,18 @@ def no_renewal():
 def new_key_each_attempt():
     """A retry has another idempotency key."""
     key = property(
-        lambda grant: derived_keys.idempotency_key(grant.state.seed, grant.task.id * 100 + grant.attempt)
+        lambda claimed: derived_keys.idempotency_key(
+            claimed.state.seed, claimed.task.id * 100 + claimed.attempt
+        )
     )
-    return patch.object(claimed_task.ClaimedTask, "idempotency_key", key)
+    return patch.object(ClaimedTask, "idempotency_key", key)
 
 
 @breaks("rule 5", 4)
 def tags_ignored():
     """A worker claims steps whose tags it lacks."""
     return _wrapped(
-        Settings, "serves", lambda real, settings, lane: real(settings, lane._replace(requires=()))
+        WorkerSettings, "serves", lambda real, settings, lane: real(settings, lane._replace(requires=()))
     )
 
 
@@ -102,12 +107,12 @@ def version_ignored():
 
 @breaks("rule 7", 195)
 def skip_before_undo():
-    """A failed step is passed over at once, and compensated meanwhile."""
+    """A failed step is skipped at once, and compensated meanwhile."""
 
-    def undo_failed_task(real, state, own, then):
-        real(state, own, then)
-        if own.role == "do":
-            state.tasks_to_bypass[own] = None
+    def undo_failed_task(real, state, task, then):
+        real(state, task, then)
+        if task.role == "do":
+            state.tasks_to_bypass[task] = None
 
     return _wrapped(undo, "undo_failed_task", undo_failed_task)
 
@@ -116,10 +121,10 @@ def skip_before_undo():
 def wrong_undo_order():
     """A step is compensated without waiting for those that follow it."""
 
-    def update_task(real, state, own):
-        step = state.steps[own.node.name]
+    def update_task(real, state, task):
+        step = state.steps[task.node.name]
         waits_for, step.followers_to_undo = step.followers_to_undo, 0
-        real(state, own)
+        real(state, task)
         step.followers_to_undo = waits_for
 
     return _wrapped(undo, "_update_task", update_task)
@@ -129,10 +134,10 @@ def wrong_undo_order():
 def failed_step_not_undone():
     """Only steps that completed are compensated."""
 
-    def mark_for_undo(real, state, own):
-        starts, own.starts = own.starts, 0
-        pending = real(state, own)
-        own.starts = starts
+    def mark_for_undo(real, state, task):
+        starts, task.starts = task.starts, 0
+        pending = real(state, task)
+        task.starts = starts
         return pending
 
     return _wrapped(undo, "_mark_for_undo", mark_for_undo)
@@ -140,7 +145,7 @@ def failed_step_not_undone():
 
 @breaks("rule 10", 0)
 def late_result_not_undone():
-    """A late result is kept, but owes no compensation."""
+    """A late result is kept, but leads to no compensation."""
 
     def keep(state, event, at_us):
         state.ended_claims[event.fence] = "late"
@@ -150,7 +155,7 @@ def late_result_not_undone():
 
 @breaks("rule 11", 13)
 def skipped_undo_hidden():
-    """A run reads `compensated` although a person has skipped a compensation."""
+    """A run reads `compensated` although an operator has skipped a compensation."""
     outcome = property(lambda state: "abandoned" if state.abandoned else state.undo_outcome or "completed")
     return patch.object(RunState, "outcome", outcome)
 
@@ -159,7 +164,7 @@ def skipped_undo_hidden():
 def pivot_lifted_by_any_error():
     """A pivot that has failed in any way is taken to have done nothing."""
     return patch.object(
-        undo, "pivot_claim_ended", lambda state, own, had_no_effect: state.pivots.pop(own.id, None)
+        undo, "pivot_claim_ended", lambda state, task, had_no_effect: state.pivots.pop(task.id, None)
     )
 
 
@@ -183,19 +188,19 @@ def signal_counted_twice():
 @breaks("rule 15", 48)
 def reads_not_stored():
     """What a step has read is not stored with its next call."""
-    return patch.object(CallRecord, "note", lambda *_: None)
+    return patch.object(CallRecord, "add_answer", lambda *_: None)
 
 
 @breaks("rule 16", 4)
 def start_in_every_pass():
     """A start or a signal inside a step is made as it would be outside."""
-    return patch.object(ContextCalls, "_requesting", lambda *_, **__: nullcontext())
+    return patch.object(StepCalls, "nested_request", lambda *_, **__: nullcontext())
 
 
 @breaks("rule 17", 320)
 def difference_ignored():
     """A pass goes on although it differs from the record."""
-    return patch.object(CallRecord, "_differs", lambda *_: None)
+    return patch.object(CallRecord, "_fail_differs", lambda *_: None)
 
 
 @breaks("rule 18", 72)
@@ -206,8 +211,8 @@ def progress_not_counted():
 
 @breaks("rule 19", 21)
 def checkpoint_after_cancel():
-    """A checkpoint's function is called without a look at the run."""
-    return patch.object(ContextCalls, "_require_leave", lambda *_: None)
+    """A checkpoint's function is called without checking whether the run is cancelled."""
+    return patch.object(StepCalls, "require_not_cancelled", lambda *_: None)
 
 
 @breaks("rule 20", 16)
@@ -238,7 +243,7 @@ def skipped_event():
 
 @breaks("liveness", 6)
 def lost_timer():
-    """No sweep finds the delays and waits that are due."""
+    """The timers never find the delays and waits that are due."""
 
     def due(real, *arguments):
         found = real(*arguments)
