@@ -13,20 +13,22 @@ from pydantic_core import to_json
 from orchestrator.aio import awaitable
 from orchestrator.app.runtime import Runtime
 from orchestrator.coordination import arguments
-from orchestrator.engine.claimed_task import Claimant
-from orchestrator.engine.runs import replayed
+from orchestrator.engine.cache import replay_records
 from orchestrator.errors import LeaseLost, NotFound, shown
 from orchestrator.events.catalog import decode
 from orchestrator.events.envelope import RUN_PREFIX, Record
 from orchestrator.events.types import Failure, TaskClaimed
 from orchestrator.limits import storable
 from orchestrator.observability import tracing
-from orchestrator.rules.commands import CompleteTask, ExpireClaim, FailTask, ReleaseTask, Report
+from orchestrator.rules.claims import CompleteTask, ExpireClaim, ReleaseTask
+from orchestrator.rules.failures import FailTask
 from orchestrator.rules.lanes import read_lane
+from orchestrator.rules.machine import TaskReport
 from orchestrator.rules.state import RunState, TaskState
 from orchestrator.saga import codec_metadata
 from orchestrator.saga.codec import ANY_JSON, check_depth
 from orchestrator.scheduling import poll
+from orchestrator.scheduling.claim import Claimant
 from orchestrator.scheduling.poll import ExternalClaim
 from orchestrator.store import heartbeats, log
 from orchestrator.store.connection import Connection
@@ -50,7 +52,7 @@ class Claim:
     """
 
     def __init__(self, runtime: Runtime, agent: Settings, granted: ExternalClaim, secret: str) -> None:
-        claimed = self._claimed = granted.grant
+        claimed = self._claimed = granted.claimed
         state, task = claimed.state, claimed.task
         self.id = f"{granted.stream.origin}-{granted.version}-{secret}"
         self.run_id = claimed.stream.removeprefix(RUN_PREFIX)
@@ -176,7 +178,9 @@ class ClaimReporter:
         stream, claim = self.record.stream, ExpireClaim(self.record.task, self.record.fence)
         heartbeat, lease_s = self.agent.heartbeat("working", []), self.agent.lease_s
         outcome = self._runtime.engine.commit(
-            lambda transaction: poll.renew(transaction, stream, claim, heartbeat, lease_s, self._actor),
+            lambda transaction: poll.renew_for_agent(
+                transaction, stream, claim, heartbeat, lease_s, self._actor
+            ),
             self._patience_s,
         )
         self.cancelled = bool(outcome)
@@ -221,7 +225,7 @@ class ClaimReporter:
     def read_task(self) -> tuple[RunState, TaskState]:
         """Returns the current state of the run and of the claimed task, by replaying the run's events."""
         sources = self._runtime.sources
-        state = replayed(sources.graphs, sources.history(self.record.stream)).state
+        state = replay_records(sources.graphs, sources.history(self.record.stream)).state
         return state, state.tasks[self.record.task]
 
     _complete_parsed = complete_parsed  # MOVED
@@ -238,15 +242,15 @@ class ClaimReporter:
 
     def _complete_encoded(self, encoded: Any, expect: Mapping[str, int] | None) -> None:
         record, versions = self.record, None if expect is None else arguments.versions(expect)
-        stored = self._runtime.config.storage.artifacts.stow(encoded)
+        stored = self._runtime.config.storage.artifacts.offload(encoded)
         took_us = max(self._runtime.database.now_us() - record.since_us, 0)
         with self._runtime.requester.decoding_conflicts():
             self._report(CompleteTask(record.task, record.fence, stored, took_us=took_us, expect=versions))
 
-    def _report(self, command: Report) -> None:
+    def _report(self, command: TaskReport) -> None:
         record = self.record
         state, was_appended, refusal = self._runtime.engine.commit(
-            lambda transaction: poll.report(transaction, record.stream, command, self._actor),
+            lambda transaction: poll.report_for_agent(transaction, record.stream, command, self._actor),
             self._patience_s,
         )
         if was_appended and not isinstance(command, ReleaseTask) and (spans := tracing.spans()):
@@ -278,8 +282,8 @@ def claim_next(runtime: Runtime, agent: Settings, sagas: tuple[str, ...] | None 
         policy_for=runtime.registry.policy_for,
     )
     try:
-        job = partial(poll.claim_one, claimant=claimant, heartbeat=agent.heartbeat("working", []))
-        granted = runtime.engine.commit(job, poll.CLAIM_PATIENCE_S)
+        job = partial(poll.claim_for_agent, claimant=claimant, heartbeat=agent.heartbeat("working", []))
+        granted = runtime.engine.commit(job, poll.AGENT_LOCK_WAIT_S)
     except Busy:
         return None
     return None if granted is None else Claim(runtime, agent, granted, secret)

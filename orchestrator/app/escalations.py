@@ -24,7 +24,7 @@ from orchestrator.events.artifacts import KEY, names_in
 from orchestrator.events.catalog import Unreadable
 from orchestrator.events.envelope import DECISION_PREFIX, RUN_PREFIX
 from orchestrator.events.types import Action
-from orchestrator.history.escalation_report import Report, ReportBuilder, of_decision
+from orchestrator.history.escalation_report import Report, ReportBuilder, decision_report
 from orchestrator.limits import (
     MAX_PAGE,
     MAX_RESOLVED,
@@ -39,8 +39,8 @@ from orchestrator.limits import (
 from orchestrator.queries import escalations, runs
 from orchestrator.queries.escalations import EscalationFilter, EscalationKey, format_id, parse_id
 from orchestrator.queries.plans import Plans
-from orchestrator.rules.commands import ResolveEscalation
-from orchestrator.rules.decide import decide
+from orchestrator.rules.escalations import ResolveEscalation
+from orchestrator.rules.machine import decide
 from orchestrator.rules.state import RunState, TaskState
 from orchestrator.saga.codec import plain
 from orchestrator.store.connection import Connection
@@ -110,7 +110,7 @@ class ResolutionInput:
     reason: str
     result: Any = None
     expected_version: int | None = None
-    lenient: bool = False
+    despite_progress: bool = False
     # When many escalations are resolved, this has the expected version for each.
     versions: Mapping[EscalationKey, int] | None = None
 
@@ -158,7 +158,7 @@ def list_open(runtime: Runtime, wanted: EscalationFilter) -> list[Escalation]:
                     reports = ReportBuilder(connection, plans, stream)
                     found |= {(stream, version): _of_task(runtime, reports, version) for version in versions}
             except Unreadable as fault:
-                runtime.engine.memory.complain(f"{fault} Its escalations are left out.")
+                runtime.engine.cache.log_once(f"{fault} Its escalations are left out.")
         return [found[key] for key in keys if key in found]
 
     close_overdue(runtime.requester)
@@ -181,7 +181,7 @@ def _of_task(runtime: Runtime, reports: ReportBuilder, version: int) -> Escalati
 def _of_decision(runtime: Runtime, connection: Connection, plans: Plans, stream: str) -> Escalation:
     state, remarks = explain(connection, stream.removeprefix(DECISION_PREFIX))
     opener = runs.of_streams(connection, plans, [RUN_PREFIX + state.opening.run] if state.opening.run else [])
-    report = of_decision(state, remarks, next(iter(opener), None))
+    report = decision_report(state, remarks, next(iter(opener), None))
     return _escalation(
         runtime, (stream, state.escalation or 0), state.since_us, state.version, report, state.id
     )
@@ -277,7 +277,9 @@ def _checked_request(
     if stream.startswith(DECISION_PREFIX) and resolution.result is not None:
         command.result = arguments.choice(resolution.result, "The decision's choice")
     encode = partial(_result_to_store, runtime, resolution.result) if action == "complete" else None
-    return _ResolveRequest(stream, command, runtime.requester.actor_for(by), resolution.lenient, encode)
+    return _ResolveRequest(
+        stream, command, runtime.requester.actor_for(by), resolution.despite_progress, encode
+    )
 
 
 def _result_to_store(runtime: Runtime, result: Any, state: RunState, task: TaskState) -> Any:
@@ -311,7 +313,7 @@ def _commit(
         batch = [requests[index] for index in pending]
         streams = {request.stream for request in batch if request.stream.startswith(RUN_PREFIX)}
         job = partial(_resolve_batch, requests=batch, dry_run=dry_run)
-        for index, outcome in zip(pending, runtime.engine.commit_on(streams, job), strict=True):
+        for index, outcome in zip(pending, runtime.engine.preload_and_commit(streams, job), strict=True):
             outcomes[index] = outcome
         pending[:] = [index for index in pending if isinstance(outcomes[index], Busy)]
         if pending:
@@ -351,7 +353,7 @@ def _with_version_compared(
         return request
     if not dry_run:
         # An overdue timeout takes effect before the resolution, and so before the version is compared.
-        transaction.catch_up(stream, request.actor)
+        transaction.apply_run_timeout(stream, request.actor)
     if request.despite_progress:
         expected = version_despite_progress(transaction, stream, expected)
     if expected is None or expected == stream.state.version:

@@ -51,7 +51,7 @@ from orchestrator.maintenance import export_file, rebuild, verify
 from orchestrator.maintenance.compact import DEFAULT_AGE_S, Compaction, Retention
 from orchestrator.maintenance.export import Export, Exporter
 from orchestrator.maintenance.export_file import File
-from orchestrator.maintenance.import_ import Import, take_in
+from orchestrator.maintenance.import_ import Import, import_file
 from orchestrator.maintenance.rebuild import Rebuild
 from orchestrator.maintenance.verify import Verification, Verifier
 from orchestrator.observability.error_text import Redactor
@@ -74,8 +74,8 @@ from orchestrator.saga.view import View, views_by_name
 from orchestrator.scheduling import schedules
 from orchestrator.store import log_scans
 from orchestrator.store.caller_session import AnySession
+from orchestrator.store.file_storage import FolderName, Folders
 from orchestrator.store.location import Location, database_at
-from orchestrator.store.storage import Folders, Place
 from orchestrator.worker.middleware import Lifespan, Middleware
 from orchestrator.worker.settings import WorkOptions, for_agent, for_drain, for_one_run, settings_from
 from orchestrator.worker.shutdown import stopping_on_signals
@@ -123,8 +123,8 @@ class Orchestrator:
         schema: str | None = None,
         max_value_bytes: int | None = None,
         max_result_bytes: int | None = None,
-        artifacts: Place | None = None,
-        archive: Place | None = None,
+        artifacts: FolderName | None = None,
+        archive: FolderName | None = None,
         retention: Retention | None = None,
         redact: Callable[[str], str] | None = None,
     ) -> None:
@@ -406,7 +406,7 @@ class Orchestrator:
         the `version` at which you read each. See `Escalation.resolve` for `despite_progress`.
         """
         versions = escalations.versions_by_key(expected_versions)
-        resolution = ResolutionInput(action, by, reason, lenient=despite_progress, versions=versions)
+        resolution = ResolutionInput(action, by, reason, despite_progress=despite_progress, versions=versions)
         return escalations.resolve_many(self._runtime, ids, resolution, rate, dry_run=dry_run)
 
     aget = awaitable(get)
@@ -541,7 +541,7 @@ class Orchestrator:
         """
         if not isinstance(at, datetime):
             raise InvalidInput(f"at must be a datetime with a time zone, not {shown(at)}.")
-        return snapshot_at.at(
+        return snapshot_at.system_at(
             self._runtime.sources, arguments.moment_us(at, "The time"), check_int(limit, "limit", 0, MAX_PAGE)
         )
 
@@ -550,13 +550,13 @@ class Orchestrator:
 
         Pass the `digest` of an earlier verification to also check that no event it covered is missing.
         """
-        earlier = None if digest is None else verify.parse(digest)
-        with self._runtime.sources.apart() as sources:
+        earlier = None if digest is None else verify.parse_digest(digest)
+        with self._runtime.sources.with_own_connection() as sources:
             return Verifier(sources, earlier, with_files=files).run()
 
     def rebuild(self) -> Rebuild:
         """Recomputes the projections from the event log. Workers may keep running meanwhile."""
-        with self._runtime.sources.apart() as sources:
+        with self._runtime.sources.with_own_connection() as sources:
             return rebuild.rebuild(sources)
 
     def compact(
@@ -564,7 +564,7 @@ class Orchestrator:
         older_than: Duration = DEFAULT_AGE_S,
         *,
         failures_older_than: Duration | None = None,
-        archive: Place | None = None,
+        archive: FolderName | None = None,
     ) -> Compaction:
         """Moves the events of runs that ended at least `older_than` ago to the archive.
 
@@ -579,13 +579,13 @@ class Orchestrator:
         With `files`, the export includes the archive and the artifacts.
         """
         run = arguments.name_or_none(run, "The run's id")
-        with self._runtime.sources.apart() as sources, export_file.writing(file) as out:
-            return Exporter(sources, out, run, with_files=files, replaces=export_file.is_taken(file)).run()
+        with self._runtime.sources.with_own_connection() as sources, export_file.writing(file) as out:
+            return Exporter(sources, out, run, with_files=files, replaces=export_file.has_content(file)).run()
 
     def import_(self, file: File) -> Import:
         """Imports a file that `export` wrote, completely or not at all. Other writers wait meanwhile."""
-        with export_file.reading(file) as reader, self._runtime.sources.apart() as sources:
-            return take_in(sources, reader)
+        with export_file.reading(file) as reader, self._runtime.sources.with_own_connection() as sources:
+            return import_file(sources, reader)
 
     def artifact(self, stored: Any) -> Any:
         """Returns a result from a status or an event, with artifacts' contents in place of references."""

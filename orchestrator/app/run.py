@@ -13,14 +13,13 @@ from orchestrator.app.arguments import event_filter, name_or_none, point
 from orchestrator.app.runtime import Runtime
 from orchestrator.deadlines import Timeout
 from orchestrator.durations import Duration, timeout_or_none
-from orchestrator.engine.cache import Stream
+from orchestrator.engine.cache import Stream, replay_records
 from orchestrator.engine.external_transaction import ExternalTransaction
-from orchestrator.engine.runs import replayed
 from orchestrator.engine.transaction import Transaction
 from orchestrator.events.envelope import RUN_PREFIX, Event
 from orchestrator.history import replay
 from orchestrator.history.brief import brief
-from orchestrator.history.explain import Explanation, RunHistory
+from orchestrator.history.explain import Explanation, RunAnalysis
 from orchestrator.history.replay import Change, Frame
 from orchestrator.limits import MAX_COUNT, check_int, check_name, check_text, version_or_none
 from orchestrator.queries import runs
@@ -29,11 +28,12 @@ from orchestrator.queries.run_search import no_such_run
 from orchestrator.queries.run_status import RunStatus, step_with_result
 from orchestrator.queries.runs import BriefStatus
 from orchestrator.rules import lanes, machine
-from orchestrator.rules.commands import CancelRun, SignalRun
+from orchestrator.rules.run import CancelRun
+from orchestrator.rules.signals import SignalRun
 from orchestrator.rules.state import OPEN_STATUSES
 from orchestrator.saga import codec_metadata
 from orchestrator.saga.codec import plain
-from orchestrator.saga.saga import flowchart
+from orchestrator.saga.mermaid import flowchart
 from orchestrator.saga.step import Step, name_of
 from orchestrator.store import caller_session, log, log_scans
 from orchestrator.store.caller_session import AnySession
@@ -197,7 +197,7 @@ class Run:
 
     def replay(self, at: int | datetime | None = None) -> RunStatus:
         """Returns the status that the run had at a version or a time, computed only from the run's events."""
-        return replay.status(self._runtime.sources, self._stream, point(at))
+        return replay.status_at(self._runtime.sources, self._stream, point(at))
 
     def frames(self, after: int | datetime | None = None, until: int | datetime | None = None) -> list[Frame]:
         """Returns each of the run's events between two versions or times, with what the event changed."""
@@ -216,7 +216,7 @@ class Run:
 
         `at` is a version or a time, and defaults to now.
         """
-        return RunHistory(self._runtime.sources, self._stream, point(at)).explanation()
+        return RunAnalysis(self._runtime.sources, self._stream, point(at)).explanation()
 
     def brief(self, max_chars: int = 2000) -> str:
         """Returns a summary of the run for a language model's context, with failures and open work first."""
@@ -261,12 +261,12 @@ def _send(
         if despite_progress:
             expected = version_despite_progress(transaction, stream, expected)
         transaction.execute(stream, replace(command, expected_version=expected), actor)
-        return transaction.offered
+        return transaction.ready_lanes
 
     if session is None:
         runtime.engine.commit(job)
     else:
-        ready_lanes = ExternalTransaction(runtime.engine, session, None, actor).commit_patiently(job)
+        ready_lanes = ExternalTransaction(runtime.engine, session, None, actor).commit_when_unlocked(job)
         caller_session.after_commit(session, runtime.announce, ready_lanes)
 
 
@@ -277,7 +277,7 @@ def _send_signal(
     send = partial(
         _send, runtime, RUN_PREFIX + run_id, by=by, session=session, despite_progress=despite_progress
     )
-    stem = f"signal {lanes.brief(command.name)} to {lanes.brief(run_id)}"
+    stem = f"signal {lanes.shorten(command.name)} to {lanes.shorten(run_id)}"
     call = current_attempt.CallArguments([command.id, command.payload])
     with current_attempt.requesting(
         stem, call.now, lambda _: call, in_session=session is not None
@@ -305,7 +305,7 @@ def _read_brief_status(runtime: Runtime, stream: str) -> BriefStatus:
 def _read_allowed_actions(connection: Connection, plans: Plans, stream: str) -> list[str]:
     if not (records := list(log_scans.of_stream(connection, stream))):
         raise no_such_run(stream)
-    return machine.allowed_actions(replayed(plans.through(connection), records).state)
+    return machine.allowed_actions(replay_records(plans.lookup_on(connection), records).state)
 
 
 def _draw_flowchart(connection: Connection, plans: Plans, stream: str) -> str:
@@ -322,11 +322,11 @@ def _wait_until(
     while True:
         with notifier.watch(stream) as notification:
             timed_out = limit.left_s() == 0
-            if timed_out or not notifier.knows_is_moving(stream):
+            if timed_out or not notifier.is_known_in_progress(stream):
                 status = limit.read(partial(_status_if_reached, runtime, stream, is_reached, timed_out))
                 if status is not None:
                     return status
-            notifier.poll_others()
+            notifier.start_listening()
             yield notification, limit.left_s()
             if notification.done() and (final := notification.result()) is not None:
                 return final

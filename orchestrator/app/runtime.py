@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from orchestrator.coordination import ownership
 from orchestrator.coordination.facts import writes as fact_writes
 from orchestrator.coordination.requester import RemoteRequester, Requester
 from orchestrator.durations import Duration, micros, seconds
@@ -19,9 +20,9 @@ from orchestrator.engine.notifier import RunNotifier
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import DefinitionError
 from orchestrator.events.plan import QueuePlan
-from orchestrator.history.sources import Sources
+from orchestrator.history.log_reader import LogReader
 from orchestrator.limits import storable
-from orchestrator.maintenance.compact import Compaction, Compactor, Retention, enforced
+from orchestrator.maintenance.compact import Compaction, Compactor, Retention, compacting_in_background
 from orchestrator.observability.error_text import Redactor
 from orchestrator.queries.plans import Plans
 from orchestrator.saga import codec_metadata
@@ -31,7 +32,7 @@ from orchestrator.saga.trigger import Trigger
 from orchestrator.saga.view import View
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Database
-from orchestrator.store.storage import Folders, Place, Storage
+from orchestrator.store.file_storage import FolderName, Folders, Storage
 from orchestrator.worker.config import AppConfig
 from orchestrator.worker.middleware import Lifespan, Middleware
 from orchestrator.worker.threads import ThreadPool
@@ -120,8 +121,8 @@ class Runtime:
         return self.engine.database
 
     @property
-    def sources(self) -> Sources:
-        return Sources(self.database, self.engine.memory.plans, self.config.storage)
+    def sources(self) -> LogReader:
+        return LogReader(self.database, self.engine.cache.plans, self.config.storage)
 
     @cached_property
     def actor(self) -> str:
@@ -157,7 +158,7 @@ class Runtime:
 
     def record_declarations(self) -> None:
         """Records the application's queues, fact types and triggers, unless an earlier write has done so."""
-        if self.engine.memory.undeclared:
+        if self.engine.cache.undeclared:
             self.engine.turn()
 
     declare = record_declarations  # MOVED
@@ -171,19 +172,25 @@ class Runtime:
         return codec_metadata.remove(self.config.storage.artifacts.load(stored))
 
     def compact(
-        self, age: Duration, failure_age: Duration | None, stop: threading.Event, archive: Place | None = None
+        self,
+        age: Duration,
+        failure_age: Duration | None,
+        stop: threading.Event,
+        archive: FolderName | None = None,
     ) -> Compaction:
         """Compacts the runs that ended at least `age` ago. Setting `stop` ends the compaction early."""
         age_us = micros(seconds(age, "older_than"))
         failure_age_us = (
             age_us if failure_age is None else micros(seconds(failure_age, "failures_older_than"))
         )
-        with self.sources.apart(None if archive is None else Folders.named(archive, None)) as sources:
+        with self.sources.with_own_connection(
+            None if archive is None else Folders.named(archive, None)
+        ) as sources:
             return Compactor(sources, self._options.views, stop).run(age_us, failure_age_us)
 
     def announce(self, lanes: set[str]) -> None:
         """Wakes workers after a transaction outside the group commit has made tasks ready in `lanes`."""
-        self.database.announce_work()
+        self.database.notify_work()
         if self.broker_binding is not None:
             self.broker_binding.publisher.offer(lanes)
 
@@ -196,8 +203,8 @@ class Runtime:
 
     def _build(self, database: Database, declare: Callable[[Transaction], None] | None) -> None:
         """Creates the parts that depend on the database. The engine calls `declare` in its first write."""
-        engine, options = Engine(database), self._options
-        engine.memory.undeclared = declare
+        engine, options = Engine(database, ownership.settle_or_defer), self._options
+        engine.cache.undeclared = declare
         self._config = AppConfig(
             engine,
             Storage(database, options.folders),
@@ -221,12 +228,14 @@ class Runtime:
     def _rebuild_after_fork(self) -> None:
         # A forked process has its parent's locks and queues, but none of the threads that would release them.
         if self._pid != os.getpid():
-            self._build(self._config.engine.database.after_fork(), self._config.engine.memory.undeclared)
+            self._build(self._config.engine.database.after_fork(), self._config.engine.cache.undeclared)
 
     def _enforce_retention(self) -> AbstractContextManager[None]:
         if (retention := self._options.retention) is None:
             return nullcontext()
-        return enforced(retention, partial(self.compact, retention.older_than, retention.failures_older_than))
+        return compacting_in_background(
+            retention, partial(self.compact, retention.older_than, retention.failures_older_than)
+        )
 
     def _declare(self, transaction: Transaction) -> None:
         queues.declare(transaction, self._options.queues, self.actor)

@@ -41,10 +41,10 @@ from orchestrator.queries.plans import Plans
 from orchestrator.queries.run_search import no_such_run
 from orchestrator.queries.runs import already_rerun, of_streams
 from orchestrator.rules import cron
-from orchestrator.rules.commands import StartRun
 from orchestrator.rules.derived_keys import derive, digest
 from orchestrator.rules.graph import Graph
-from orchestrator.rules.lanes import brief
+from orchestrator.rules.lanes import shorten
+from orchestrator.rules.run import StartRun
 from orchestrator.saga import codec_errors
 from orchestrator.saga.codec import Codec
 from orchestrator.saga.program import Program, lone_task, without_code
@@ -132,7 +132,7 @@ class PreparedStarts(NamedTuple):
         )
         roots = [graph.nodes[name] for name in graph.roots]
         caller_session.after_commit(
-            session, runtime.announce, {node.actions[node.first].lane for node in roots}
+            session, runtime.announce, {node.actions[node.first_role].lane for node in roots}
         )
         return started
 
@@ -159,14 +159,14 @@ class PreparedStarts(NamedTuple):
             # Starting a run that exists changes nothing, so it needs no lock.
             transaction.load([run.stream for run in chunk if run.may_exist], lock=False)
             if any(run.may_exist and transaction.peek(run.stream) for run in chunk):
-                transaction.connection.confirm()
-            if transaction.survey.queues.any_depth and (
+                transaction.connection.make_reads_durable()
+            if transaction.queues.snapshot.settings.any_max_depth and (
                 absent := {run.stream for run in chunk if not transaction.peek(run.stream)}
             ):
-                queues.make_room(transaction, graph, len(absent), lock=lock_queues)
+                queues.check_depth(transaction, graph, len(absent), lock=lock_queues)
             for run in chunk:
                 run.may_exist = True
-                transaction.execute(transaction.get_or_begin(run.stream, graph, actor), run.command, actor)
+                transaction.execute(transaction.get_or_create(run.stream, graph, actor), run.command, actor)
 
     def _adopt_equal_inputs(self, transaction: Transaction) -> bool:
         """Replaces each input by an existing run's equal stored input. Returns whether it replaced any.
@@ -174,7 +174,7 @@ class PreparedStarts(NamedTuple):
         Equal inputs can differ as JSON: in a set's order, or in a field that has since gained a default.
         """
         codec, commands, adopted = self.program.input, {run.stream: run.command for run in self.new}, False
-        for status in of_streams(transaction.connection, transaction.memory.plans, list(commands)):
+        for status in of_streams(transaction.connection, transaction.cache.plans, list(commands)):
             command = commands[RUN_PREFIX + status.id]
             if codec.repeats(command.input, status._stored()):
                 command.input, adopted = status._stored(), True
@@ -331,7 +331,7 @@ def _once_per_step(
         replace_rejected_inputs()
         return CallArguments([run.command.input for run in new], lambda: [*stored_inputs().values()], repeats)
 
-    stem = f"start {brief(saga)}" + (f" as {brief(' '.join(given_ids))}" if given_ids else "")
+    stem = f"start {shorten(saga)}" + (f" as {shorten(' '.join(given_ids))}" if given_ids else "")
     inputs = [
         repr(each.input) if isinstance(each := run.command.input, _RejectedInput) else each for run in new
     ]
@@ -403,7 +403,7 @@ def prepare_rerun(
     def read(connection: Connection, plans: Plans) -> tuple[RunStarted, Graph]:
         for record in log.of_stream(connection, RUN_PREFIX + run_id, limit=1):
             if isinstance(event := decode(record, whole=True), RunStarted):
-                return event, plans.whole_graph(connection, event.plan)
+                return event, plans.executable_graph(connection, event.plan)
         raise no_such_run(RUN_PREFIX + run_id)
 
     original, graph = runtime.read(read)

@@ -185,7 +185,7 @@ class QueueSimulation:
             kind = "agent" if outside else "worker"
             for uptime in overlapping:
                 joined = uptime.joined
-                if joined.kind == kind and lane.suits(uptime.name, joined.queues, joined.tags):
+                if joined.kind == kind and lane.accepts_worker(uptime.name, joined.queues, joined.tags):
                     self._eligible[lane][uptime.name], self.slots[uptime.name] = uptime, joined.concurrency
         for sample in samples:
             self._eligible[sample.lane][sample.claim.worker] = None

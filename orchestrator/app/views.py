@@ -70,7 +70,7 @@ class ViewHandle:
         """
 
         def rewind(connection: Connection) -> None:
-            cursor, view = view_cursors.hold(connection, self.name), self._runtime.config.views.get(self.name)
+            cursor, view = view_cursors.lock(connection, self.name), self._runtime.config.views.get(self.name)
             if cursor is None:
                 return
             if not (cursor.can_reset if view is None else view._reset):
@@ -92,7 +92,7 @@ class ViewHandle:
         """
 
         def forget(connection: Connection) -> None:
-            cursor = view_cursors.hold(connection, self.name)
+            cursor = view_cursors.lock(connection, self.name)
             if cursor and (owner := cursor.holder(connection.now_us())):
                 raise Refused(f"Worker {owner!r} still runs view {self.name!r}, and would begin it again.")
             if cursor and not (cursor.can_reset or force):
@@ -100,7 +100,7 @@ class ViewHandle:
                     f"View {self.name!r} has no reset, so it would count every event twice if it ran again. "
                     "If no application has it any more, use force."
                 )
-            view_cursors.forget(connection, self.name)
+            view_cursors.remove(connection, self.name)
 
         retry_while_locked(partial(self._runtime.database.write, forget))
 

@@ -14,8 +14,8 @@ from orchestrator.engine.group_commit import Engine
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import Conflict, OrchestratorError
 from orchestrator.limits import check_name
-from orchestrator.rules.checkpoints import RELEASE
-from orchestrator.rules.lanes import brief
+from orchestrator.rules.checkpoints import MARKER_RELEASE_PREFIX
+from orchestrator.rules.lanes import shorten
 from orchestrator.saga.fact import Fact, FactTypes
 from orchestrator.store.connection import Connection
 
@@ -49,7 +49,7 @@ MARKER_CODEC = codec_for_type(Marker)
 
 def release_stem(key: str, agent: str) -> str:
     """Returns the start of the checkpoint name under which a step stores its release of a marker."""
-    return RELEASE + brief(f"{key} {agent}")
+    return MARKER_RELEASE_PREFIX + shorten(f"{key} {agent}")
 
 
 class Requester:

@@ -11,7 +11,7 @@ from orchestrator.errors import NotFound, shown
 from orchestrator.events.envelope import DECISION_PREFIX, RUN_PREFIX
 from orchestrator.limits import MAX_COUNT, check_name
 from orchestrator.queries.run_search import with_labels
-from orchestrator.queries.token_scope import TokenScope
+from orchestrator.queries.token_restriction import TokenRestriction
 from orchestrator.store.connection import Connection, Row
 from orchestrator.store.statements import Statement, in_phase, indexed
 from orchestrator.store.tables import DECISIONS, EVENTS, RUNS, TASKS
@@ -48,7 +48,7 @@ class EscalationFilter:
     version: int | None = None
     after: EscalationKey | None = None
     limit: int = 100
-    reach: TokenScope | None = None
+    reach: TokenRestriction | None = None
 
 
 def format_id(key: EscalationKey) -> str:
@@ -119,7 +119,7 @@ def _page(
         if value is not None:
             query = query.where(column == value)
     if wanted.reach is not None:
-        query = query.where(wanted.reach.of_run(run))
+        query = query.where(wanted.reach.condition_for_stream(run))
     if after is not None:
         query = query.where(tuple_(*order) > after)
     return connection.rows(Statement(query.order_by(*order).limit(wanted.limit), once=True))

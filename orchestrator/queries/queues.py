@@ -12,10 +12,10 @@ from sqlalchemy import bindparam, func, select, union_all
 
 from orchestrator.events.catalog import Unreadable, decode
 from orchestrator.events.envelope import PLAN_PREFIX, QUEUE_PREFIX, Record
-from orchestrator.events.plan import Plan, Policy
+from orchestrator.events.plan import Plan, QueuePolicy
 from orchestrator.events.types import PlanRecorded, TaskClaimed
 from orchestrator.queries.queue_snapshot import QueueSettings
-from orchestrator.rules.lanes import lanes_of, read_lane
+from orchestrator.rules.lanes import lane_range, read_lane
 from orchestrator.store import heartbeats, log
 from orchestrator.store.connection import Connection
 from orchestrator.store.statements import Query, Statement, begins_with, bounds, in_phase
@@ -79,7 +79,7 @@ class QueueStatus:
     per_key: int | None
     rate_limit: float | None
     max_depth: int | None
-    policy: Policy
+    policy: QueuePolicy
     steal: bool
     steal_after: float
 
@@ -134,7 +134,7 @@ def running_counts(connection: Connection) -> list[RunningCount]:
 
 def count_waiting(connection: Connection, queue: str, most: int) -> int:
     """Counts the queue's tasks that are ready, or delayed by anything but a sleep. It stops at `most`."""
-    low, high = lanes_of(queue)
+    low, high = lane_range(queue)
     [(count,)] = connection.rows(_WAITING, low=low, high=high, limit=most)
     return int(count)
 
@@ -142,7 +142,7 @@ def count_waiting(connection: Connection, queue: str, most: int) -> int:
 def recent_claims(connection: Connection) -> list[tuple[int, TaskClaimed]]:
     """Returns the claims among the log's most recent events, oldest first, each with its time."""
     found = []
-    for record in log.recent(connection, "TaskClaimed", _RATE_EVENTS):
+    for record in log.recent_of_type(connection, "TaskClaimed", _RATE_EVENTS):
         # A run that cannot be read must not hide the claims of other runs.
         with suppress(Unreadable):
             if isinstance(event := decode(record), TaskClaimed):

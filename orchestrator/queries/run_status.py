@@ -9,12 +9,12 @@ from typing import Any, Literal, Self, TypeAlias
 from pydantic_core import from_json
 
 from orchestrator.durations import to_datetime
-from orchestrator.engine.projector import run_row, task_row
+from orchestrator.engine.projector import status_of_state as status_of_state  # MOVED
 from orchestrator.errors import NotFound, RunFailed, nearest
 from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.queries.rows import RunFields, TaskFields
 from orchestrator.rules.graph import Graph
-from orchestrator.rules.state import Phase, RunState, Status
+from orchestrator.rules.state import Phase, Status
 from orchestrator.saga import codec_metadata
 
 _WAITS_WITHOUT_NAME = {
@@ -280,13 +280,6 @@ def step_with_result(status: RunStatus, name: str | None) -> tuple[str, StepStat
     if status.status != "completed":
         raise run_failed(status)
     return step_named(status, name)
-
-
-def status_of_state(state: RunState) -> RunStatus:
-    stream = RUN_PREFIX + state.id
-    run = RunFields._make((*run_row(stream, 0, state), state.version))
-    tasks = [TaskFields._make(task_row(stream, 0, state, task)) for task in state.tasks.values()]
-    return status_of(run, tasks, state.graph, describe_waits(run, tasks))
 
 
 def _public_value(text: str | None) -> Any:

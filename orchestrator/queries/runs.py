@@ -232,8 +232,8 @@ def _statuses(connection: Connection, plans: Plans, rows: list[Row]) -> list[Run
             for step in plans.graph(connection, run.plan).plan.steps
         )
     }
-    for stream, claims in delegation.claims_for_others(connection, list(with_agents)).items():
-        delegation.note_claims(with_agents[stream], {task.step: task.fence for task in tasks[stream]}, claims)
+    for stream, claims in delegation.delegation_events(connection, list(with_agents)).items():
+        delegation.fill_via(with_agents[stream], {task.step: task.fence for task in tasks[stream]}, claims)
     return found
 
 

@@ -158,7 +158,7 @@ def follow_award(
     [task], bidder = run.tasks.values(), award.bidder
     if task.starts and not award.accepted:
         return [AwardAccepted(bidder=bidder)]
-    if run.undone == "compensated" and run.error is not None:
+    if run.undo_outcome == "compensated" and run.error is not None:
         return [AwardLost(bidder=bidder, why=f"Its task failed: {run.error.type}: {run.error.message}")]
     if run.ended_us is not None:
         return [AwardEnded(bidder=bidder, status=run.outcome)]

@@ -13,8 +13,8 @@ from orchestrator.events import decisions
 from orchestrator.events.decisions import Offer
 from orchestrator.events.descriptions import list_names
 from orchestrator.events.types import Payload
-from orchestrator.rules.commands import ResolveEscalation
 from orchestrator.rules.derived_keys import same_value
+from orchestrator.rules.escalations import ResolveEscalation
 
 T = TypeVar("T")
 
@@ -179,7 +179,7 @@ def ballot_events(state: DecisionState, command: CastBallot, proposal: int = 0) 
     ]
 
 
-def default_outcome(default: Any, how: decisions.Undecided, why: str) -> Payload:
+def default_outcome(default: Any, how: decisions.UndecidedReason, why: str) -> Payload:
     """Returns the event for a decision that reached no outcome: its default choice, or an escalation."""
     if default == decisions.ESCALATE:
         return decisions.DecisionEscalated(how=how, why=why)

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, get_args
 
 from orchestrator.aio import Waiting, await_on, awaitable, block_on, polling
-from orchestrator.coordination import arguments, ownership, task_reports
+from orchestrator.coordination import arguments, deferred_work, ownership
 from orchestrator.coordination.decisions import auction
 from orchestrator.coordination.decisions import queries as decision_queries
 from orchestrator.coordination.decisions import vote as vote_rules
@@ -35,8 +35,8 @@ from orchestrator.events.decisions import (
     ESCALATE,
     AuctionOpened,
     ConsensusOpened,
+    DecisionKind,
     DecisionOpening,
-    Kind,
     VoteOpened,
 )
 from orchestrator.events.envelope import DECISION_PREFIX
@@ -51,7 +51,7 @@ from orchestrator.limits import (
     version_or_none,
 )
 from orchestrator.rules.derived_keys import digest
-from orchestrator.rules.lanes import brief
+from orchestrator.rules.lanes import shorten
 from orchestrator.saga.codec import plain, published
 from orchestrator.store import outbox
 from orchestrator.store.connection import Connection
@@ -414,7 +414,7 @@ class Decisions:
         prefix: str = "",
         *,
         state: Phase | None = None,
-        kind: Kind | None = None,
+        kind: DecisionKind | None = None,
         after: str | None = None,
         limit: int = 100,
     ) -> builtins.list[DecisionStatus]:
@@ -425,7 +425,7 @@ class Decisions:
         with self._requester.checking():
             wanted = decision_queries.DecisionFilter(
                 state=None if state is None else check_choice(state, "state", get_args(Phase)),
-                kind=None if kind is None else check_choice(kind, "kind", get_args(Kind)),
+                kind=None if kind is None else check_choice(kind, "kind", get_args(DecisionKind)),
                 **arguments.page(prefix, after, limit),
             )
         found = []
@@ -437,7 +437,7 @@ class Decisions:
             try:
                 found.append(Decision(self._requester, decision_id).status())
             except Unreadable as fault:
-                self._requester.engine().memory.complain(f"{fault} It is left out.")
+                self._requester.engine().cache.log_once(f"{fault} It is left out.")
         return found
 
     avote = awaitable(vote)
@@ -483,7 +483,7 @@ class Decisions:
         decision = self._handle(decision_id)
         # The timeout may differ in each pass of a step, as when it is the time left until a fixed moment.
         asked = opening.model_dump(mode="json", exclude={"timeout"}, exclude_defaults=True)
-        self._requester.request(f"open {brief(decision.id)}", job, JSON_CODEC, asked=asked)
+        self._requester.request(f"open {shorten(decision.id)}", job, JSON_CODEC, asked=asked)
         return decision
 
 
@@ -524,12 +524,12 @@ def close_overdue(requester: Requester) -> None:
     engine = requester.engine()
 
     def overdue(connection: Connection) -> list[str]:
-        return decision_queries.due(connection, connection.now_us(), engine.memory.unreadable, _BATCH)
+        return decision_queries.due(connection, connection.now_us(), engine.cache.unreadable, _BATCH)
 
     def close(transaction: Transaction) -> None:
-        transaction.registers.hold(streams)
+        transaction.registers.lock_all(streams)
         for stream in streams:
-            task_reports.attend(transaction, stream, [], requester.actor)
+            deferred_work.process(transaction, stream, [], requester.actor)
 
     streams: list[str] = []
     # If the same decisions are found again, another transaction has locked their winners' tasks, so give up.

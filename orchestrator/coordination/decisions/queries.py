@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from sqlalchemy import BigInteger, ColumnElement, bindparam, func, select
+from sqlalchemy import ColumnElement, bindparam, func, select
 
 from orchestrator.coordination.decisions.state import DecisionState, evolve, opened
 from orchestrator.errors import NotFound
@@ -13,19 +13,15 @@ from orchestrator.events.decisions import DecisionOpening
 from orchestrator.events.envelope import DECISION_PREFIX, RUN_PREFIX, Event, Record
 from orchestrator.events.types import Payload
 from orchestrator.limits import MAX_COUNT
-from orchestrator.queries.token_scope import TokenScope
+from orchestrator.queries.timers import DUE_DECISIONS
+from orchestrator.queries.token_restriction import TokenRestriction
 from orchestrator.store import log
 from orchestrator.store.connection import Connection
-from orchestrator.store.statements import Statement, among, begins_with, bounds, constant, indexed
+from orchestrator.store.statements import Statement, begins_with, bounds, constant, indexed
 from orchestrator.store.tables import DECISIONS, EVENTS
 
-DUE = (
-    indexed(select(DECISIONS.c.stream), DECISIONS, "due")
-    .where(DECISIONS.c.due_us <= bindparam("now_us", type_=BigInteger), ~among(DECISIONS.c.stream, "avoid"))
-    .order_by(DECISIONS.c.due_us)
-)
 _OPENER = Statement(select(DECISIONS.c.run).where(DECISIONS.c.stream == bindparam("stream")))
-_DUE = Statement(DUE.limit(bindparam("limit")))
+_DUE = Statement(DUE_DECISIONS.limit(bindparam("limit")))
 
 _BID = "BidEntered"
 # These are the only events that can follow a round's first bid while the round is sealed. A withdrawn
@@ -65,7 +61,7 @@ class DecisionFilter(NamedTuple):
     kind: str | None
     after: str | None
     limit: int
-    reach: TokenScope | None = None
+    reach: TokenRestriction | None = None
 
 
 def no_such_decision(decision_id: str) -> NotFound:
@@ -137,7 +133,7 @@ def search(connection: Connection, wanted: DecisionFilter) -> list[str]:
         if value is not None:
             query = query.where(column == value)
     if wanted.reach is not None:
-        query = query.where(wanted.reach.of_run(DECISIONS.c.run))
+        query = query.where(wanted.reach.condition_for_stream(DECISIONS.c.run))
     page = Statement(query.order_by(DECISIONS.c.stream).limit(wanted.limit), once=True)
     rows = connection.rows(page, **bounds(DECISION_PREFIX, wanted.prefix, wanted.after))
     return [stream.removeprefix(DECISION_PREFIX) for (stream,) in rows]

@@ -34,8 +34,8 @@ from orchestrator.events.decisions import (
 )
 from orchestrator.events.types import Action, Payload
 from orchestrator.limits import check_name
-from orchestrator.rules.commands import ResolveEscalation
 from orchestrator.rules.derived_keys import same_value
+from orchestrator.rules.escalations import ResolveEscalation
 
 # The actions with which an operator can resolve an escalated decision.
 ALLOWED_RESOLUTIONS: tuple[Action, ...] = ("retry", "complete", "skip", "abandon")

@@ -5,14 +5,14 @@ from typing import Any, Literal
 
 from orchestrator.durations import micros
 from orchestrator.events import decisions as events
-from orchestrator.events.decisions import Decided, DecisionOpening, Kind, Undecided
+from orchestrator.events.decisions import DecidedBy, DecisionKind, DecisionOpening, UndecidedReason
 from orchestrator.events.types import Payload
 from orchestrator.text import signed
 
 Phase = Literal["open", "decided", "escalated", "withdrawn"]
-How = Decided | Undecided | Literal["override", "resolved", "withdrawn"]
+How = DecidedBy | UndecidedReason | Literal["override", "resolved", "withdrawn"]
 
-_KINDS: dict[type, Kind] = {
+_KINDS: dict[type, DecisionKind] = {
     events.VoteOpened: "vote",
     events.ConsensusOpened: "consensus",
     events.AuctionOpened: "auction",
@@ -71,7 +71,7 @@ class DecisionState:
         return self.nominal_since_us
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> DecisionKind:
         return _KINDS[type(self.opening)]
 
     @property

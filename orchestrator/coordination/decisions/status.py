@@ -13,7 +13,7 @@ from orchestrator.events.decisions import (
     BallotCast,
     BidEntered,
     ConsensusOpened,
-    Kind,
+    DecisionKind,
     Offer,
     VoteOpened,
 )
@@ -71,7 +71,7 @@ class DecisionStatus:
     """
 
     id: str
-    kind: Kind
+    kind: DecisionKind
     state: Phase
     choice: Any
     how: How | None

@@ -20,13 +20,12 @@ from orchestrator.coordination.decisions.queries import no_such_decision, replay
 from orchestrator.coordination.decisions.rules import check_same, decide, follow_up_decision
 from orchestrator.coordination.decisions.state import Award, DecisionState, evolve, opened
 from orchestrator.coordination.decisions.status import status_of
-from orchestrator.engine.runs import unused_stream
-from orchestrator.engine.transaction import Transaction
+from orchestrator.engine.transaction import Transaction, unused_stream
 from orchestrator.errors import Conflict, OrchestratorError
 from orchestrator.events.decisions import AuctionOpened, AwardOffered, DecisionOpening
 from orchestrator.events.envelope import DECISION_PREFIX, RUN_PREFIX
 from orchestrator.events.types import Payload, Source
-from orchestrator.rules.commands import CancelRun, StartRun
+from orchestrator.rules.run import CancelRun, StartRun
 from orchestrator.saga.program import lone_task
 from orchestrator.saga.retry import Retry
 from orchestrator.store.connection import Row
@@ -50,7 +49,7 @@ def open_decision(
         except Conflict as conflict:
             return _with_status(conflict, state)
         return None
-    head = transaction.registers.extend(DECISION_PREFIX + decision_id, opening, actor)
+    head = transaction.registers.append_unprojected(DECISION_PREFIX + decision_id, opening, actor)
     state = transaction.decisions[decision_id] = opened(decision_id, opening, head.at_us)
     _project(transaction, state, None)
     return None
@@ -135,7 +134,7 @@ def lock_and_catch_up(transaction: Transaction, decision_id: str) -> DecisionSta
 
 
 def _load(transaction: Transaction, decision_id: str) -> DecisionState | None:
-    for _, _, state in replay(transaction.registers.hold_whole(DECISION_PREFIX + decision_id)):
+    for _, _, state in replay(transaction.registers.lock_and_read_history(DECISION_PREFIX + decision_id)):
         transaction.decisions[decision_id] = state
     return transaction.decisions.get(decision_id)
 
@@ -151,7 +150,7 @@ def _apply(transaction: Transaction, state: DecisionState, events: list[Payload]
     while events:
         for event in events:
             award = state.award
-            head = transaction.registers.extend(stream, event, actor, cause)
+            head = transaction.registers.append_unprojected(stream, event, actor, cause)
             evolve(state, event, head.at_us, actor)
             if award is not None and state.award is not award and not award.ended:
                 _cancel_award_task(transaction, state, award, _ACTOR)
@@ -165,7 +164,7 @@ def _project(transaction: Transaction, state: DecisionState, was_due_us: int | N
     transaction.connection.insert(_UPSERT, [decision_row(state)])
     if state.due_us != was_due_us:
         # Workers must learn the new deadline, or that they need no longer wait for this decision.
-        transaction.connection.announce("work")
+        transaction.connection.notify("work")
 
 
 def decision_row(state: DecisionState) -> Row:
@@ -200,7 +199,7 @@ def _award_events(transaction: Transaction, state: DecisionState, actor: str) ->
         start = StartRun(
             auction.task, os.urandom(16).hex(), auction.subject, {}, source=Source(auction=state.id)
         )
-        transaction.execute(transaction.get_or_begin(stream_id, graph, actor), start, actor)
+        transaction.execute(transaction.get_or_create(stream_id, graph, actor), start, actor)
         return [AwardOffered(bidder=state.choice, run=stream_id.removeprefix(RUN_PREFIX))]
     if state.award.ended:
         return []

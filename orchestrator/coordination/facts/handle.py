@@ -18,7 +18,7 @@ from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import Conflict, InvalidInput, shown
 from orchestrator.limits import MAX_COUNT, MAX_PAGE, check_int
 from orchestrator.rules.derived_keys import digest
-from orchestrator.rules.lanes import brief
+from orchestrator.rules.lanes import shorten
 from orchestrator.saga.fact import Fact, FactValue
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import LOCK_WAIT_S
@@ -77,7 +77,7 @@ class Facts:
         the facts in `expect` as they are now, by key.
         """
         requester, (job, stored, versions) = self._requester, self._prepare(values, expect, by)
-        stem, by_content = f"put {brief(' '.join(sorted(stored)))}", f"put {digest(stored, versions, by)}"
+        stem, by_content = f"put {shorten(' '.join(sorted(stored)))}", f"put {digest(stored, versions, by)}"
         asked = {key: each.stored for key, each in stored.items()}
         with requester.decoding_conflicts():
             return requester.decode_all(requester.put(stem, asked, by_content, partial(requester.write, job)))
@@ -147,7 +147,7 @@ class Facts:
 
         return self._requester.decode_all(
             self._requester.update(
-                f"update {brief(' '.join(sorted(keys)))}", name, user_fn, retry_until_written
+                f"update {shorten(' '.join(sorted(keys)))}", name, user_fn, retry_until_written
             )
         )
 

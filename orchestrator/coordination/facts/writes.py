@@ -15,14 +15,14 @@ from orchestrator.coordination.facts import queries as fact_queries
 from orchestrator.coordination.facts import rules as fact_rules
 from orchestrator.coordination.facts.rules import Origin, should_fire
 from orchestrator.durations import to_datetime
-from orchestrator.engine.runs import unused_stream
-from orchestrator.engine.transaction import Transaction
+from orchestrator.engine.transaction import Transaction, unused_stream
 from orchestrator.errors import Conflict, NotFound, nearest
 from orchestrator.events.envelope import FACT_PREFIX, TRIGGER_PREFIX, TYPE_PREFIX
 from orchestrator.events.facts import TriggerRemoved, TriggerSet
 from orchestrator.events.types import Source
-from orchestrator.rules.commands import HaltTriggerLoop, StartRun
+from orchestrator.rules.failures import HaltTriggerLoop
 from orchestrator.rules.graph import Graph
+from orchestrator.rules.run import StartRun
 from orchestrator.saga.fact import Fact, FactValue
 
 
@@ -42,7 +42,7 @@ def declare_trigger(
     """
     stream = TRIGGER_PREFIX + graph.plan.saga
     wanted = TriggerSet(patterns=patterns, plan=graph.digest, max_depth=max_depth)
-    if transaction.registers.insist(stream, lambda latest: [] if latest == wanted else [wanted], actor):
+    if transaction.registers.update(stream, lambda latest: [] if latest == wanted else [wanted], actor):
         transaction.record_plan(graph, actor)
         transaction.flush()
 
@@ -50,7 +50,7 @@ def declare_trigger(
 def remove_trigger(transaction: Transaction, saga: str, actor: str) -> None:
     """Removes a saga's trigger. Raises `NotFound` if the saga has never had one."""
     stream = TRIGGER_PREFIX + saga
-    latest = transaction.registers.hold_latest(stream).event
+    latest = transaction.registers.lock_and_read(stream).event
     if latest is None:
         raise NotFound(
             f"Saga {saga!r} has no trigger.{nearest(saga, fact_queries.triggers(transaction.connection))}"
@@ -63,11 +63,11 @@ def remove_trigger(transaction: Transaction, saga: str, actor: str) -> None:
 def _triggers_fired_by(
     transaction: Transaction, keys: Iterable[str], origin: Origin
 ) -> dict[str, list[_ActiveTrigger]]:
-    connection, plans = transaction.connection, transaction.memory.plans
+    connection, plans = transaction.connection, transaction.cache.plans
     recorded = fact_queries.triggers(connection).values()
     return {
         key: [
-            _ActiveTrigger(plans.whole_graph(connection, each.plan), each.max_depth)
+            _ActiveTrigger(plans.executable_graph(connection, each.plan), each.max_depth)
             for each in recorded
             if should_fire(each, key, origin)
         ]
@@ -86,7 +86,7 @@ def _start_triggered_run(
     source = Source(fact=fact.key, version=fact.version, depth=origin.depth + 1)
     run_input = asdict(fact) | {"at": fact.at and fact.at.isoformat()}
     stream_id = unused_stream(transaction, f"{saga}:{fact.key}:{fact.version}")
-    stream = transaction.get_or_begin(stream_id, trigger.graph, actor)
+    stream = transaction.get_or_create(stream_id, trigger.graph, actor)
     transaction.execute(
         stream, StartRun(saga, os.urandom(16).hex(), run_input, {"fact": fact.key}, source=source), actor
     )
@@ -98,7 +98,7 @@ def _start_triggered_run(
 def declare_types(transaction: Transaction, patterns: Mapping[str, bool], actor: str) -> None:
     """Records which patterns of facts' keys have a type, so that writers without that type are refused."""
     for pattern, typed in patterns.items():
-        if transaction.registers.insist(
+        if transaction.registers.update(
             TYPE_PREFIX + pattern, partial(fact_rules.set_type, typed=typed), actor
         ):
             transaction.flush()
@@ -111,7 +111,7 @@ def expect(transaction: Transaction, versions: Mapping[str, int], own: tuple[str
     since the expected version do not count.
     """
     streams, connection = [FACT_PREFIX + key for key in versions], transaction.connection
-    transaction.registers.hold(streams)
+    transaction.registers.lock_all(streams)
     found = {
         key: head.version for key, head in zip(versions, transaction.registers.read_all(streams), strict=True)
     }

@@ -12,22 +12,22 @@ from orchestrator.durations import to_datetime
 from orchestrator.events.envelope import MARKER_PREFIX
 from orchestrator.store.connection import Connection
 from orchestrator.store.statements import Statement, among, begins_with, bounds
-from orchestrator.store.tables import STAKES
+from orchestrator.store.tables import MARKER_CLAIMS
 from orchestrator.text import via
 
-_CLAIMS = Statement(select(STAKES).where(among(STAKES.c.stream, "streams")))
+_CLAIMS = Statement(select(MARKER_CLAIMS).where(among(MARKER_CLAIMS.c.stream, "streams")))
 _is_in_force = (
-    begins_with(STAKES.c.stream),
-    (STAKES.c.until_us > bindparam("now_us", type_=BigInteger)) | STAKES.c.run.is_not(None),
+    begins_with(MARKER_CLAIMS.c.stream),
+    (MARKER_CLAIMS.c.until_us > bindparam("now_us", type_=BigInteger)) | MARKER_CLAIMS.c.run.is_not(None),
 )
 _CLAIMED = Statement(
-    select(STAKES.c.stream)
+    select(MARKER_CLAIMS.c.stream)
     .where(*_is_in_force)
     .distinct()
-    .order_by(STAKES.c.stream)
+    .order_by(MARKER_CLAIMS.c.stream)
     .limit(bindparam("limit"))
 )
-_COUNT = Statement(select(func.count(STAKES.c.stream.distinct())).where(*_is_in_force))
+_COUNT = Statement(select(func.count(MARKER_CLAIMS.c.stream.distinct())).where(*_is_in_force))
 
 
 @dataclass(frozen=True, slots=True)

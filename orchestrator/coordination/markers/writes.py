@@ -12,11 +12,13 @@ from orchestrator.engine.transaction import Transaction
 from orchestrator.events.envelope import MARKER_PREFIX
 from orchestrator.store.connection import Connection
 from orchestrator.store.statements import Insert, Statement, columns_from
-from orchestrator.store.tables import STAKES
+from orchestrator.store.tables import MARKER_CLAIMS
 
-_UPSERT_CLAIMS = Insert(STAKES, replace=columns_from(STAKES, "until_us"))
+_UPSERT_CLAIMS = Insert(MARKER_CLAIMS, replace=columns_from(MARKER_CLAIMS, "until_us"))
 _DELETE_CLAIM = Statement(
-    delete(STAKES).where(STAKES.c.stream == bindparam("marker"), STAKES.c.sequence == bindparam("number"))
+    delete(MARKER_CLAIMS).where(
+        MARKER_CLAIMS.c.stream == bindparam("marker"), MARKER_CLAIMS.c.sequence == bindparam("number")
+    )
 )
 
 
@@ -28,12 +30,14 @@ def change(
     The marker's state is read from its rows, so the cost does not grow with the marker's history.
     """
     stream, registers = MARKER_PREFIX + key, transaction.registers
-    version = registers.hold_latest(stream).version
+    version = registers.lock_and_read(stream).version
     claims = marker_queries.active_claims(transaction.connection, [key])[key]
     before = state = MarkerState(key, version, {claim.agent: claim for claim in claims})
     for decide in (lambda state: marker_rules.expire(state, transaction.now_us), rule):
         for event in decide(state):
-            state = marker_rules.evolve(state, event, registers.extend(stream, event, actor).at_us)
+            state = marker_rules.evolve(
+                state, event, registers.append_unprojected(stream, event, actor).at_us
+            )
     _project(transaction.connection, before, state)
     return marker_queries.marker_of(key, list(state.claims.values()))
 
