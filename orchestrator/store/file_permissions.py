@@ -103,7 +103,10 @@ def align_side_files(database: Path) -> None:
 
 
 def _align_folder(root: Path, permissions: FilePermissions) -> None:
-    """Sets the permissions of a folder's contents, and last its own. So a correct folder needs no search."""
+    """Sets the permissions of a folder and of all that it contains.
+
+    The folder itself is changed last, so a folder that is already correct need not be searched.
+    """
     if os.name != "posix" or not stat.S_ISDIR((found := root.lstat()).st_mode):
         return
     # A folder that has been closed to other users stays closed.

@@ -102,5 +102,5 @@ def no_other_transactions(request, backend):
 @pytest.fixture
 def no_polling(postgres, monkeypatch):
     """So that only a signal can wake anyone in this process."""
-    for name in ("SAFETY_POLL_S", "DEAF_POLL_S"):
+    for name in ("SAFETY_POLL_S", "UNSUBSCRIBED_POLL_S"):
         monkeypatch.setattr(f"orchestrator.store.postgres.listener.{name}", 3_600)

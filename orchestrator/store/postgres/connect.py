@@ -52,8 +52,7 @@ _MIGRATION_LOCK = int.from_bytes(b"orchestr")
 _TABLE_LOCK_TIMEOUT = "500ms"
 _MIGRATION_LOCK_TIMEOUT = "60s"
 
-# While a user's engine connects on our behalf, this says whether we want the connection or only its
-# arguments.
+# While a user's engine connects for us, this says whether we want the connection or only its arguments.
 _wanted: ContextVar[Literal["connection", "arguments"] | None] = ContextVar("wanted", default=None)
 
 

@@ -12,7 +12,7 @@ from orchestrator.store.database import BLOCKING_S, Blocker, Finding
 from orchestrator.store.postgres import backends, sql
 from orchestrator.store.postgres.connect import PostgresInfo
 from orchestrator.store.postgres.connection import open_appends
-from orchestrator.store.postgres.listener import DEAF_POLL_S
+from orchestrator.store.postgres.listener import UNSUBSCRIBED_POLL_S
 from orchestrator.store.statements import Query, Statement, among, in_phase
 from orchestrator.store.tables import EVENTS, RUNS, TASKS
 
@@ -135,7 +135,7 @@ def diagnose(connection: Connection, info: PostgresInfo) -> list[Finding]:
     """Checks PostgreSQL's settings, and whether an open transaction holds back the log's readers."""
     [(version, fsync)] = connection.rows(_SETTINGS)
     route = (
-        f"through a pooler, so workers poll every {DEAF_POLL_S * 1000:g} ms"
+        f"through a pooler, so workers poll every {UNSUBSCRIBED_POLL_S * 1000:g} ms"
         if info.is_behind_pooler
         else "directly"
     )

@@ -21,7 +21,7 @@ from orchestrator.store.postgres.pipeline import Pipeline, Selector
 
 # How often the epoch rises with no notification: while we listen to all wanted topics, and while we do not.
 SAFETY_POLL_S = 0.25
-DEAF_POLL_S = 0.05
+UNSUBSCRIBED_POLL_S = 0.05
 # The connection stays open this long after the last waiter has left, in case another comes.
 _LINGER_S = 10.0
 _RETRY_S = 0.25
@@ -60,7 +60,7 @@ class Listener:
     def epoch(self) -> int:
         """A counter that rises with each notification, and after each polling interval without one."""
         is_subscribed = self._subscribed.issuperset(self._wanted)
-        if steady() - self._epoch_raised_at >= (SAFETY_POLL_S if is_subscribed else DEAF_POLL_S):
+        if steady() - self._epoch_raised_at >= (SAFETY_POLL_S if is_subscribed else UNSUBSCRIBED_POLL_S):
             self._raise_epoch()
         return self._epoch
 

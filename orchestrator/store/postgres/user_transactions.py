@@ -75,15 +75,13 @@ class CallerSessions:
                     return work(SqlAlchemyConnection(caller, self._schema_for(caller)))
             except DBAPIError as error:
                 cause, tries = error.orig or error, tries + 1
-                if errors.code_of(cause) == errors.NO_ACTIVE_TRANSACTION:
+                code = errors.code_of(cause)
+                if code == errors.NO_ACTIVE_TRANSACTION:
                     raise caller_session.autocommit_error() from None
-                if errors.code_of(cause) in (
-                    errors.UNIQUE_VIOLATION,
-                    errors.SERIALIZATION_FAILURE,
-                ) and _has_snapshot(caller):
+                if code in (errors.UNIQUE_VIOLATION, errors.SERIALIZATION_FAILURE) and _has_snapshot(caller):
                     raise self._outdated_error(errors.cause(cause)) from error
                 # Another transaction has just started the same run, and the next try sees it.
-                if errors.code_of(cause) != errors.UNIQUE_VIOLATION or tries == _MAX_JOIN_TRIES:
+                if code != errors.UNIQUE_VIOLATION or tries == _MAX_JOIN_TRIES:
                     raise errors.explain(cause, self._name) from error
             except Busy as error:
                 # This transaction would never see what the holder of the run's lock commits. It must
@@ -111,18 +109,17 @@ class CallerSessions:
         return str(caller.info[key])
 
     def _find_by_address(self, caller: sqlalchemy.Connection) -> str | None:
+        """Returns our schema if the caller has our address and the tables are ready, without connecting."""
         if not self._factory.dialer.has_same_address(caller):
             return None
         if self._factory.info is not None:
             return self._factory.info.schema
         schema = SqlAlchemyConnection(caller, "").resolve_schema(self._factory.schema)
-        return (
-            None
-            if migrations.is_behind(SqlAlchemyConnection(caller, schema), self._name, "create")
-            else schema
-        )
+        needs_upgrade = migrations.is_behind(SqlAlchemyConnection(caller, schema), self._name, "create")
+        return None if needs_upgrade else schema
 
     def _find_by_identity(self, caller: sqlalchemy.Connection) -> str:
+        """Returns our schema after comparing the caller's database with ours, or raises if they differ."""
         theirs = SqlAlchemyConnection(caller, "").rows(_IDENTITY)
         # The identity changes when PostgreSQL restarts, so a mismatch is checked again.
         if theirs != self._identity:

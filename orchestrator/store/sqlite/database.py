@@ -126,8 +126,7 @@ class SqliteDatabase(Database):
                     self._writer = self._writer or self._open_writer()
             except sqlite3.Error as error:
                 raise explain(error, self.path) from error
-        # They run one at a time, so that this process's threads do not all compete with its worker for the
-        # file.
+        # User transactions take turns, so that they do not all compete with this process's worker.
         with self._user_transaction_lock:
             with user_transactions.begin(self._user_engine, self.path) as connection:
                 yield connection
