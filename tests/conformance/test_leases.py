@@ -11,7 +11,7 @@ from orchestrator import Retry
 from orchestrator.engine import transaction
 from orchestrator.events.types import TaskClaimed
 from orchestrator.queries import timers
-from orchestrator.store import leases
+from orchestrator.scheduling import poll
 from orchestrator.store.statements import Statement
 from tests.helpers import PATIENCE_S, eventually, one_step, types
 
@@ -44,7 +44,7 @@ def test_a_sweeper_that_is_overtaken_expires_nothing(make_app, clock, monkeypatc
 def test_a_renewal_is_tried_again_until_the_lease_ends(
     make_app, clock, monkeypatch, caplog, backend, outlasts_the_lease
 ):
-    finish, renew, tries, mended = threading.Event(), leases.renew, [], threading.Event()
+    finish, renew, tries, mended = threading.Event(), poll.renew_leases, [], threading.Event()
 
     def unreliable(connection, renewals, now_us):
         if renewals:
@@ -53,7 +53,7 @@ def test_a_renewal_is_tried_again_until_the_lease_ends(
                 connection.rows(Statement(text(FAULTS[backend]), once=True))
         renew(connection, renewals, now_us)
 
-    monkeypatch.setattr(leases, "renew", unreliable)
+    monkeypatch.setattr(poll, "renew_leases", unreliable)
     app, rival = make_app(one_step(lambda ctx: finish.wait(PATIENCE_S) and ctx.attempt)), make_app()
     run = app.start("saga")
     with caplog.at_level(logging.WARNING), app.worker(lease=0.3):
