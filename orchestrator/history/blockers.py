@@ -101,7 +101,7 @@ class _BlockerSearch:
     def run_level_reasons(self) -> Iterator[str]:
         """Yields the reasons that belong to no one task. Call it after the tasks have been described."""
         state = self._state
-        yield from self._directory.blocked(self._workers.values())
+        yield from self._directory.describe_blocked_loops(self._workers.values())
         if state.ended_us is None and state.gated:
             yield (
                 "It waits for its turn in its parent's undo."
@@ -130,7 +130,7 @@ class _BlockerSearch:
             return "that transaction to end"
         row = TaskFields._make(task_row(RUN_PREFIX + self._state.id, 0, self._state, task))
         lane, found = read_lane(lane_of(task)), list(self._external.of([row]))
-        settings, able = self._queues[lane.queue].settings, self._directory.able(lane)
+        settings, able = self._queues[lane.queue].settings, self._directory.able_to_run(lane)
         self._workers |= {heartbeat.name: heartbeat for heartbeat in able}
         if not (found or able):
             found.append(f"an agent to claim from queue {lane.queue!r}")

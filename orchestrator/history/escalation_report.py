@@ -12,7 +12,7 @@ from orchestrator.coordination.decisions.rules import ALLOWED_RESOLUTIONS
 from orchestrator.coordination.decisions.state import DecisionState
 from orchestrator.coordination.decisions.status import Remark
 from orchestrator.durations import to_datetime
-from orchestrator.engine.cache import Stream, fold
+from orchestrator.engine.cache import Stream, apply_record
 from orchestrator.events import types as events
 from orchestrator.events.catalog import decode
 from orchestrator.events.descriptions import (
@@ -116,7 +116,7 @@ class ReportBuilder:
         stream: Stream | None = None
         while records := log.of_stream(connection, stream_id, stream.state.version if stream else 0, _PAGE):
             for record in records:
-                stream = fold(plans.through(connection), stream, record)
+                stream = apply_record(plans.lookup_on(connection), stream, record)
                 self.state: RunState = stream.state
                 # These events are the most numerous or the largest, and the report needs none of them.
                 if record.type not in ("TaskEnqueued", "TaskCompleted", "ItemsListed"):

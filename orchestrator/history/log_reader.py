@@ -26,7 +26,7 @@ class LogReader(NamedTuple):
     @property
     def graphs(self) -> Graphs:
         """A function that returns the graph of a recorded plan, given the plan's hash."""
-        return self.plans.apart(self.database)
+        return self.plans.lookup_in(self.database)
 
     def history(self, stream: str) -> list[Record]:
         """Returns all of a run's events, including archived ones. Raises if their hash chain is broken."""

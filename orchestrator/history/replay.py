@@ -6,8 +6,9 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 
 from orchestrator.durations import to_datetime
-from orchestrator.engine.cache import Stream, fold
-from orchestrator.engine.runs import replayed
+from orchestrator.engine.cache import Stream, apply_record
+from orchestrator.engine.projector import status_of_state
+from orchestrator.engine.runs import replay_records
 from orchestrator.errors import NotFound
 from orchestrator.events.catalog import decode
 from orchestrator.events.envelope import RUN_PREFIX, Event, Record, to_event
@@ -15,7 +16,7 @@ from orchestrator.events.types import Failure, Payload, Role, TaskEvent
 from orchestrator.history.log_reader import LogReader
 from orchestrator.queries import delegation
 from orchestrator.queries.plans import Graphs
-from orchestrator.queries.run_status import RunStatus, status_of_state
+from orchestrator.queries.run_status import RunStatus
 from orchestrator.rules.derived_keys import same_value
 from orchestrator.rules.state import RunState, TaskState
 
@@ -70,7 +71,7 @@ class _VisibleState(NamedTuple):
 def status_at(reader: LogReader, stream: str, point: Point) -> RunStatus:
     """Returns the status that a run had at a point."""
     records = list(records_until(reader.history(stream), point))
-    state = replayed(reader.graphs, records).state
+    state = replay_records(reader.graphs, records).state
     delegation.fill_via(found := status_of_state(state), delegation.fences_by_step(state), records)
     return found
 
@@ -82,7 +83,7 @@ def difference(reader: LogReader, stream: str, first: Point, second: Point) -> l
     """Returns the changes to a run and its tasks between two points."""
     history = reader.history(stream)
     before, after = (
-        _visible_states(replayed(reader.graphs, records_until(history, each)).state)
+        _visible_states(replay_records(reader.graphs, records_until(history, each)).state)
         for each in (first, second)
     )
     return [change for key in after | before for change in _changes(before.get(key), after.get(key))]
@@ -113,7 +114,7 @@ def replay_events(graphs: Graphs, history: list[Record]) -> Iterator[tuple[Recor
     """Yields each event with the run's state after it. The state is one object, which is changed in place."""
     stream: Stream | None = None
     for record in history:
-        stream = fold(graphs, stream, record)
+        stream = apply_record(graphs, stream, record)
         yield record, decode(record), stream.state
 
 

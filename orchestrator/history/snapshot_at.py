@@ -9,7 +9,7 @@ from heapq import nsmallest
 from itertools import chain, takewhile
 
 from orchestrator.durations import to_datetime
-from orchestrator.engine.runs import replayed
+from orchestrator.engine.runs import replay_records
 from orchestrator.events.catalog import decode
 from orchestrator.events.envelope import QUEUE_PREFIX, WORKER_PREFIX, Record
 from orchestrator.events.snapshots import RunSnapshot
@@ -146,7 +146,7 @@ def _states(reader: LogReader, at_us: int, counts: Counter[str]) -> Iterator[tup
                 counts[run.status] += 1
                 continue
             records = list(takewhile(lambda each: each.at_us <= at_us, reader.history(run.stream)))
-            state = replayed(graphs, records).state
+            state = replay_records(graphs, records).state
             counts[state.status] += 1
             yield state, records
 

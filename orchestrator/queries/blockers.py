@@ -31,7 +31,7 @@ class ExternalBlockers:
         """Yields what the ready tasks are waiting for, each as a phrase that can follow "waits for"."""
         ready = dict.fromkeys((task.lane, task.key) for task in tasks if task.phase == "ready" and task.lane)
         lanes = dict.fromkeys(lane for lane, _ in ready)
-        if worker := self._directory.lacking(lanes) or self._lacking_agent(tasks):
+        if worker := self._directory.describe_missing_worker(lanes) or self._lacking_agent(tasks):
             yield worker
         for lane in map(read_lane, lanes):
             if lane.held_by and registers.breaker(self._connection, lane.held_by).state != "closed":
@@ -54,7 +54,7 @@ class ExternalBlockers:
             if task.phase == "ready" and task.lane and self._now_us - task.since_us > _AGENT_GRACE_US
         )
         for lane in map(read_lane, overdue):
-            if not self._directory.able(lane):
+            if not self._directory.able_to_run(lane):
                 return f"an agent on queue {lane.queue!r}"
         return None
 

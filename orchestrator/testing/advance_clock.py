@@ -6,10 +6,10 @@ from functools import partial
 from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.backoff import Backoff
 from orchestrator.durations import MAX_SECONDS, Duration, micros, seconds
-from orchestrator.engine.claimed_task import ClaimedTask
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import InvalidInput, LimitExceeded, Refused, shown
 from orchestrator.queries import timers
+from orchestrator.scheduling.claim import ClaimedTask
 from orchestrator.store import test_clock
 from orchestrator.store.location import is_named_by_environment
 from orchestrator.worker import crash_isolation
@@ -88,7 +88,7 @@ def _move_to_next_timer(
 ) -> int:
     """Moves the clock to the next timer, but by at most `max_us`, and returns how far it moved."""
     now_us = transaction.now_us
-    due = timers.due(transaction.connection, now_us, transaction.memory.unreadable)
+    due = timers.due(transaction.connection, now_us, transaction.cache.unreadable)
     # The clock has run on since the drain, so something may be due already.
     next_us = now_us if due.commands else min(filter(None, (due.next_us, claim_us)), default=None)
     by_us = max_us if skip_timers or next_us is None else min(max(next_us - now_us, 0), max_us)

@@ -2,11 +2,11 @@
 
 from collections import Counter
 
-from orchestrator.engine.claimed_task import ClaimedTask
 from orchestrator.events.descriptions import task_name
 from orchestrator.rules.failures import FailTask, has_attempts
 from orchestrator.rules.state import RunState, TaskState
 from orchestrator.rules.tasks import must_stop
+from orchestrator.scheduling.claim import ClaimedTask
 from orchestrator.testing.proof.execution import ExecutionResult
 from orchestrator.text import capital
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args
 from urllib.parse import quote
 
-from orchestrator.engine.claimed_task import ClaimedTask
 from orchestrator.errors import InvalidInput, nearest
 from orchestrator.events.descriptions import task_name
 from orchestrator.rules.failures import has_attempts
 from orchestrator.rules.state import RunState, TaskState
+from orchestrator.scheduling.claim import ClaimedTask
 
 # Faults are tried in this order, so that the failure that is easiest to understand is found first.
 FaultKind = Literal[

@@ -21,9 +21,8 @@ from orchestrator import clock
 from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.clock import now_us
 from orchestrator.durations import micros
-from orchestrator.engine.claimed_task import ClaimedTask
 from orchestrator.engine.group_commit import Engine
-from orchestrator.engine.step_transaction import StepTransactions, in_session
+from orchestrator.engine.step_transaction import StepClaim, StepTransactions, in_session
 from orchestrator.queries.plans import Plans
 from orchestrator.rules.checkpoints import StoreCheckpoint
 from orchestrator.saga.policies import Policies, PolicyScope
@@ -177,7 +176,7 @@ class Sandbox:
         self.database.empty()
         runtime = self.app._runtime
         runtime.use(self.database)
-        runtime.engine.memory.plans = self._plans
+        runtime.engine.cache.plans = self._plans
         runtime.engine.shared = _UserTransactions(self._user_database, runtime.engine)
         return replace(runtime.config, threads=_InlineThreadPool())
 
@@ -246,13 +245,13 @@ class _UserTransactions(StepTransactions):
         self._engine = engine
 
     def commit(
-        self, claimed: ClaimedTask, actor: str, name: str, work: Callable[[Session], StoreCheckpoint]
+        self, claim: StepClaim, actor: str, name: str, work: Callable[[Session], StoreCheckpoint]
     ) -> Any:
         # A read opens the database, which must be open before it can lend a connection.
         self._database.read(lambda _: None)
         with self._database.user_transaction() as caller:
             command = in_session(caller, work)
-            self._engine.commit(lambda own: own.execute(own.get(claimed.stream), command, actor))
+            self._engine.commit(lambda own: own.execute(own.get(claim.stream), command, actor))
         return command.value
 
 

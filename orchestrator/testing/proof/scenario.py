@@ -10,7 +10,6 @@ from functools import partial
 from itertools import filterfalse
 from typing import Any, NamedTuple
 
-from orchestrator.engine.claimed_task import Claimant, ClaimedTask
 from orchestrator.engine.group_commit import CommitHook
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import InvalidInput, Refused, shown
@@ -32,7 +31,8 @@ from orchestrator.rules.tasks import must_stop
 from orchestrator.rules.waits import BeginWait
 from orchestrator.saga.codec import plain
 from orchestrator.saga.saga import Saga
-from orchestrator.scheduling.poll import PollRequest, exchange
+from orchestrator.scheduling.claim import Claimant, ClaimedTask
+from orchestrator.scheduling.poll import PollRequest, poll
 from orchestrator.store import heartbeats
 from orchestrator.testing.proof.execution import (
     WORKER,
@@ -169,7 +169,7 @@ class _StateRecorder(CommitHook):
     def __init__(self) -> None:
         self.latest: dict[str, RunState] = {}
 
-    def arrive(self, transaction: Transaction) -> None:
+    def after_commit(self, transaction: Transaction) -> None:
         for stream in transaction.loaded():
             self.latest[stream.state.id] = stream.state
 
@@ -397,11 +397,11 @@ class ScenarioRunner:
         return self._can_pause[wait]
 
     def _claim_tasks(self, request: PollRequest, transaction: Transaction) -> list[ClaimedTask]:
-        claimed_tasks, now_us = exchange(transaction, request).grants, transaction.now_us
+        claimed_tasks, now_us = poll(transaction, request).claimed, transaction.now_us
         if not (claimed_tasks or self._ready):
             transaction.flush()
             due = timers.due(transaction.connection, now_us, set())
-            times = now_us if due.commands or due.topics else due.next_us, transaction.look_again_us
+            times = now_us if due.commands or due.deferred_work else due.next_us, transaction.next_poll_us
             self._next_us = min(filter(None, times), default=None)
         return claimed_tasks
 
