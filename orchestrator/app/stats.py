@@ -157,7 +157,7 @@ class StatsSampler:
             workers=Counter(each.state for each in workers.workers(connection)),
             breakers=registers.breakers(connection),
             views=views.statuses(connection, ()),
-            alerts=[each for each in doctor.of_the_work(connection) if each.status != "ok"],
+            alerts=[each for each in doctor.check_work(connection) if each.status != "ok"],
             flow=self._runs_by_minute(connection, now_us),
             depth=self._record_depth(to_datetime(now_us), found),
         )

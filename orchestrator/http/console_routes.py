@@ -58,7 +58,7 @@ async def session(call: Call) -> Response:
             "csrf": caller.csrf_token,
             "acts_as": None if caller.acts_as is None else sorted(caller.acts_as),
             "narrowed": caller.restriction and str(caller.restriction),
-            "database": operations.name_of(call.app),
+            "database": operations.database_name(call.app),
             "sagas": call.access.sagas(),
         }
     )

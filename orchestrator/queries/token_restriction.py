@@ -81,9 +81,9 @@ class TokenRestriction:
     of_run = condition_for_stream  # MOVED
 
 
-def readable_streams(connection: Connection, reach: TokenRestriction, streams: list[str]) -> set[str]:
+def readable_streams(connection: Connection, restriction: TokenRestriction, streams: list[str]) -> set[str]:
     """Returns the streams, among `streams`, of the runs that a restricted token may read."""
-    query = select(RUNS.c.stream).where(among(RUNS.c.stream, "streams"), reach.condition())
+    query = select(RUNS.c.stream).where(among(RUNS.c.stream, "streams"), restriction.condition())
     return {stream for (stream,) in connection.rows(Statement(query, once=True), streams=streams)}
 
 

@@ -139,6 +139,7 @@ def test_a_run_offers_only_the_actions_that_the_engine_accepts(visit, http, app)
     go(page, "runs/undoing")
     expect(page.locator("#status")).to_have_text("compensating")
     offers(page)
+    expect(page.get_by_label("History")).to_contain_text("compensation of step 'pack'")
     expect(page.get_by_role("row", name="UndoStarted")).to_contain_text("cancelled the run")
 
 

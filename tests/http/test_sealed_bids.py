@@ -3,7 +3,7 @@
 import pytest
 
 from orchestrator import Orchestrator, Retry
-from orchestrator.worker.context.context import StepAuthor
+from orchestrator.worker.context.coordination import StepRequester
 from tests.helpers import drained, one_step
 from tests.http.conftest import both
 from tests.http.servers import problem
@@ -104,7 +104,7 @@ def test_a_step_goes_on_from_a_bid_that_is_stored_under_the_name_of_format_1(app
         ctx.wait_for("go")
 
     with monkeypatch.context() as patch:
-        patch.setattr(StepAuthor, "has_made", lambda *_: True)
+        patch.setattr(StepRequester, "has_made", lambda *_: True)
         run = drained(app, one_step(bid))
     run.signal("go")
     app.drain()

@@ -30,7 +30,7 @@ export function historySlider(run, route, move) {
   const value = at ?? run.latest;
   const event = run.events.find((each) => each.version === value);
   const go = (version) => move(version >= run.latest ? null : Math.max(version, 1));
-  const caption = `Event ${number(value)} of ${number(run.latest)}${event ? `: ${event.type} ${event.step ?? ""}` : ""}`;
+  const caption = `Event ${number(value)} of ${number(run.latest)}${event ? `: ${event.description}` : ""}`;
   const position = (version) => `left:${((version - 1) / Math.max(run.latest - 1, 1)) * 100}%`;
   return h("section.card.history-slider", { class: at != null && "past", "aria-label": "History", "aria-busy": String(pending != null) },
     h("div.row",

@@ -10,22 +10,10 @@ from orchestrator.app.claim import ClaimReporter
 from orchestrator.app.claim_waiters import Task
 from orchestrator.app.request_types import FailFastDict, FailFastList
 from orchestrator.http.openapi import schema_name
-from orchestrator.http.parameters import (
-    Duration,
-    PathName,
-    RequestBody,
-    to_seconds,
-    wait_seconds,
-)
-from orchestrator.http.permissions import (
-    WORK,
-    checked_in_route,
-    holds_claim,
-)
+from orchestrator.http.parameters import Duration, PathName, RequestBody, to_seconds, wait_seconds
+from orchestrator.http.permissions import WORK, checked_in_route, holds_claim
 from orchestrator.http.requests import while_connected
-from orchestrator.http.responses import (
-    json_response,
-)
+from orchestrator.http.responses import json_response
 from orchestrator.http.routing import Call, CallContext, RouteGroup
 
 routes = RouteGroup("claims")

@@ -31,12 +31,7 @@ from orchestrator.http.permissions import (
     can_read_escalation,
     checked_in_route,
 )
-from orchestrator.http.responses import (
-    json_response,
-    page_response,
-    read_in_batches,
-    versioned_response,
-)
+from orchestrator.http.responses import json_response, page_response, read_in_batches, versioned_response
 from orchestrator.http.routing import Call, RouteGroup
 
 routes = RouteGroup("escalations")

@@ -9,21 +9,9 @@ from starlette.responses import Response
 from orchestrator import parsing
 from orchestrator.app.event_reader import EventCriteria, EventReader
 from orchestrator.events.envelope import Event
-from orchestrator.http.parameters import (
-    AfterVersion,
-    Labels,
-    Limit,
-    PathName,
-    Time,
-)
-from orchestrator.http.permissions import (
-    READ,
-    can_read_run,
-    checked_in_route,
-)
-from orchestrator.http.responses import (
-    page_response,
-)
+from orchestrator.http.parameters import AfterVersion, Labels, Limit, PathName, Time
+from orchestrator.http.permissions import READ, can_read_run, checked_in_route
+from orchestrator.http.responses import page_response
 from orchestrator.http.routing import Call, CallContext, RouteGroup
 from orchestrator.http.server_sent_events import EventStreamResponse
 from orchestrator.limits import MAX_COUNT, MAX_POSITION

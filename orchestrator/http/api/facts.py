@@ -24,12 +24,7 @@ from orchestrator.http.parameters import (
     to_seconds,
     wait_seconds,
 )
-from orchestrator.http.permissions import (
-    READ_OR_WORK,
-    WORK,
-    WORK_OR_OPERATE,
-    unrestricted_only,
-)
+from orchestrator.http.permissions import READ_OR_WORK, WORK, WORK_OR_OPERATE, unrestricted_only
 from orchestrator.http.problems import HttpError
 from orchestrator.http.responses import (
     NOT_MODIFIED,

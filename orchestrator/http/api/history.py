@@ -13,23 +13,9 @@ from orchestrator.history.explain import Explanation
 from orchestrator.history.replay import Change, Frame
 from orchestrator.history.snapshot_at import Moment
 from orchestrator.http.openapi import schema_name
-from orchestrator.http.parameters import (
-    AfterVersion,
-    At,
-    Limit,
-    PathName,
-)
-from orchestrator.http.permissions import (
-    READ,
-    READ_OR_WORK,
-    can_read_run,
-    unrestricted_only,
-)
-from orchestrator.http.responses import (
-    PageEntry,
-    json_response,
-    page_response,
-)
+from orchestrator.http.parameters import AfterVersion, At, Limit, PathName
+from orchestrator.http.permissions import READ, READ_OR_WORK, can_read_run, unrestricted_only
+from orchestrator.http.responses import PageEntry, json_response, page_response
 from orchestrator.http.routing import Call, RouteGroup
 from orchestrator.queries.run_status import RunStatus
 

@@ -10,17 +10,9 @@ from starlette.responses import Response, StreamingResponse
 from orchestrator.app import server_operations
 from orchestrator.errors import Refused
 from orchestrator.http.openapi import schema_name
-from orchestrator.http.parameters import (
-    Duration,
-    RequestBody,
-)
-from orchestrator.http.permissions import (
-    OPERATE,
-    unrestricted_only,
-)
-from orchestrator.http.responses import (
-    json_response,
-)
+from orchestrator.http.parameters import Duration, RequestBody
+from orchestrator.http.permissions import OPERATE, unrestricted_only
+from orchestrator.http.responses import json_response
 from orchestrator.http.routing import Call, CallContext, RouteGroup
 from orchestrator.maintenance.compact import Compaction
 from orchestrator.maintenance.rebuild import Rebuild
@@ -110,7 +102,7 @@ def _chunks(file: IO[bytes]) -> Iterator[bytes]:
 def _one_at_a_time(call: CallContext) -> Iterator[None]:
     if not call.server.maintenance_lock.acquire(blocking=False):
         raise Refused(
-            "This server is in a verify, rebuild, compaction or export. Ask again when that is over."
+            "This server is busy with a verify, rebuild, compaction or export. Ask again when that is over."
         )
     try:
         yield

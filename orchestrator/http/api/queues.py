@@ -9,13 +9,7 @@ from starlette.responses import Response
 from orchestrator.app import operations
 from orchestrator.coordination.facts.queries import TriggerStatus
 from orchestrator.http.openapi import schema_name
-from orchestrator.http.parameters import (
-    After,
-    ExpectedVersion,
-    Limit,
-    PathName,
-    RequestBody,
-)
+from orchestrator.http.parameters import After, ExpectedVersion, Limit, PathName, RequestBody
 from orchestrator.http.permissions import (
     OPERATE,
     READ,
@@ -24,11 +18,7 @@ from orchestrator.http.permissions import (
     checked_in_route,
     unrestricted_only,
 )
-from orchestrator.http.responses import (
-    json_response,
-    page_response,
-    versioned_response,
-)
+from orchestrator.http.responses import json_response, page_response, versioned_response
 from orchestrator.http.routing import Call, CallContext, RouteGroup
 from orchestrator.limits import check_name
 from orchestrator.queries.queues import QueueStatus
@@ -60,7 +50,7 @@ def list_queues(call: Call, after: After = None, limit: Limit = 1000) -> Respons
 @routes("GET /queues/{name}", READ, can_read_queue, QueueStatus)
 def get_queue(call: Call, name: PathName) -> Response:
     """Returns a queue. Its version changes with its settings and with a pause, but not with its counts."""
-    status = operations.queue(call.app, check_name(name, "The queue's name"))
+    status = operations.queue_status(call.app, check_name(name, "The queue's name"))
     return json_response(status, headers={"ETag": f'"{status.version}"'})
 
 
@@ -68,14 +58,14 @@ def get_queue(call: Call, name: PathName) -> Response:
 def pause(call: Call, name: PathName, expected: ExpectedVersion) -> Response:
     """Pauses a queue, so that no task is claimed from it. Tasks that are running still finish."""
     call.app.pause(name, expected_version=expected)
-    return versioned_response(call.request, operations.queue(call.app, name))
+    return versioned_response(call.request, operations.queue_status(call.app, name))
 
 
 @routes("POST /queues/{name}/resume", OPERATE, can_change_queue, QueueStatus)
 def resume(call: Call, name: PathName, expected: ExpectedVersion) -> Response:
     """Resumes a paused queue."""
     call.app.resume(name, expected_version=expected)
-    return versioned_response(call.request, operations.queue(call.app, name))
+    return versioned_response(call.request, operations.queue_status(call.app, name))
 
 
 @routes("GET /workers", READ, unrestricted_only, list[WorkerStatus])
