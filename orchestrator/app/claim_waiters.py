@@ -27,7 +27,7 @@ from orchestrator.scheduling.claim import Claimant
 from orchestrator.scheduling.timers import fire_due_timers
 from orchestrator.store.connection import Connection
 from orchestrator.store.content_store import FolderUnavailable, MissingFile
-from orchestrator.worker.settings import Settings
+from orchestrator.worker.settings import WorkerSettings
 
 # Checks the caller's token again after a wait, and raises if the caller may no longer claim.
 Readmit = Callable[[], Awaitable[object]]
@@ -66,7 +66,7 @@ class Task:
 class ClaimRequest(NamedTuple):
     """A `ClaimRequest` is an agent's request for a task. If `sagas` is given, the task must be from one."""
 
-    agent: Settings
+    agent: WorkerSettings
     sagas: tuple[str, ...] | None
 
 
@@ -98,15 +98,15 @@ class ClaimWaiters:
         self._watcher = watcher
         self.threads = ThreadPoolExecutor(_THREADS, "orchestrator-claims")
         # The latest claims by id, so that a report on one of them needs no read to find it.
-        self.recent_claims: dict[str, tuple[Settings, ClaimRecord]] = {}
+        self.recent_claims: dict[str, tuple[WorkerSettings, ClaimRecord]] = {}
         self._rates: dict[object, _ClaimRate] = {}
 
     @property  # MOVED
-    def given(self) -> dict[str, tuple[Settings, ClaimRecord]]:
+    def given(self) -> dict[str, tuple[WorkerSettings, ClaimRecord]]:
         return self.recent_claims
 
     async def claim(
-        self, access: Access, agent: Settings, wait_s: float, readmit: Readmit | None
+        self, access: Access, agent: WorkerSettings, wait_s: float, readmit: Readmit | None
     ) -> Task | None:
         """Claims a task for an agent, waiting up to `wait_s` for one. Returns None if there is none.
 
@@ -201,7 +201,9 @@ def _group_eligible(
     return groups
 
 
-def _take(runtime: Runtime, agent: Settings, sagas: tuple[str, ...] | None) -> tuple[Claim, Task] | None:
+def _take(
+    runtime: Runtime, agent: WorkerSettings, sagas: tuple[str, ...] | None
+) -> tuple[Claim, Task] | None:
     """Claims a task and loads its values. A task whose values are in a missing file is escalated instead."""
     while taken := claim.claim_next(runtime, agent, sagas):
         try:

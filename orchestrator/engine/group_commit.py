@@ -29,11 +29,6 @@ class CommitHook:
     the group commit calls the methods that take a transaction, so they need no lock.
     """
 
-    def __init_subclass__(cls) -> None:  # TRANSITIONAL
-        for old, new in ("board", "before_commit"), ("arrive", "after_commit"), ("at_rest", "on_idle"), ("eject", "on_error"):  # fmt: skip  # noqa
-            if old in vars(cls):
-                setattr(cls, new, vars(cls)[old])
-
     def prefetch(self, transaction: Transaction) -> None:
         """Called before the jobs, on PostgreSQL only, so that the hook's first round trip serves them too."""
 
@@ -73,11 +68,7 @@ class _RetryBatch(Exception):
 class Engine:
     """The `Engine` runs a process's transactions on one database, and batches writes into group commits."""
 
-    def __init__(self, database: Database, settle_ownership: SettleOwnership | None = None) -> None:
-        if settle_ownership is None:  # TRANSITIONAL
-            from orchestrator.coordination.ownership import settle_or_defer
-
-            settle_ownership = settle_or_defer
+    def __init__(self, database: Database, settle_ownership: SettleOwnership) -> None:
         self.database = database
         self.cache = ProcessCache()
         self.settle_ownership = settle_ownership

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, Protocol
 from pydantic_core import to_json
 from sqlalchemy import true, update
 
-from orchestrator.coordination.decisions.state import DecisionState
 from orchestrator.events.envelope import DECISION_PREFIX, FACT_PREFIX, RUN_PREFIX
 from orchestrator.events.types import Payload, ScheduleFired, ScheduleSet
 from orchestrator.queries.rows import RunFields, TaskFields
@@ -101,12 +100,6 @@ def register_row(stream: str, version: int, event: Payload, at_us: int) -> Row:
     if isinstance(event, ScheduleSet | ScheduleFired):
         return stream, version, cron.next_after(event.cron, event.timezone, at_us)
     return stream, version, None
-
-
-def decision_row(state: DecisionState) -> Row:
-    stream, run = DECISION_PREFIX + state.id, state.opening.run and RUN_PREFIX + state.opening.run
-    standing = state.phase, state.since_us, state.due_us, state.escalation
-    return stream, state.kind, run, state.opening.step, *standing
 
 
 def label_rows(stream: str, origin: int, state: RunState) -> list[Row]:

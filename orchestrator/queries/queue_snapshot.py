@@ -56,10 +56,6 @@ class QueueSettings:
         self.any_round_robin = any(plan.policy == "round_robin" for plan in plans.values())
         self.any_max_depth = any(plan.max_depth for plan in plans.values())
 
-    @property  # MOVED
-    def any_depth(self) -> bool:
-        return self.any_max_depth
-
     def __getitem__(self, queue: str) -> QueueState:
         return self.states.get(queue, _DEFAULT_STATE)
 
@@ -74,10 +70,6 @@ class QueueSnapshot(NamedTuple):
     routed: bool
     # The database's epoch when the snapshot was made.
     epoch: int
-
-    @property  # MOVED
-    def queues(self) -> QueueSettings:
-        return self.settings
 
 
 def build_snapshot(

@@ -4,7 +4,6 @@ Only open runs are counted row by row. For ended runs it reads running totals, w
 """
 
 from collections import Counter
-from collections.abc import Mapping
 from typing import get_args
 
 from sqlalchemy import BigInteger, Select, bindparam, cast, func, select, union_all
@@ -28,12 +27,6 @@ def _count_statement(statuses: tuple[str, ...]) -> Statement:
 
 
 _OPEN, _ENDED = _count_statement(OPEN_STATUSES), _count_statement(OUTCOMES)
-
-
-def add(connection: Connection, changes: Mapping[str, int]) -> None:
-    from orchestrator.engine.projector import add_run_counts  # TRANSITIONAL
-
-    add_run_counts(connection, changes)
 
 
 def counts(connection: Connection) -> Counter[str]:

@@ -417,7 +417,7 @@ class PolicyPicker:
             limit,
             transaction.unclaimable,
         )
-        return [task for task in map(ReadyTask._make, rows) if not transaction.is_busy(task.stream)]
+        return [task for task in rows if not transaction.is_busy(task.stream)]
 
     def _release(self, task: ReadyTask) -> None:
         """Frees the capacity of a pick that could not be claimed, and skips its run if need be."""

@@ -1,3 +1,0 @@
-from orchestrator.coordination.deferred_work import process as process  # MOVED
-
-attend = process  # MOVED
