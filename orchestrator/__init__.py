@@ -54,7 +54,6 @@ if TYPE_CHECKING:
     from orchestrator.queries.views import ViewStatus
     from orchestrator.queries.workers import WorkerStatus
     from orchestrator.saga.breaker import Breaker
-    from orchestrator.saga.context import Child, Context
     from orchestrator.saga.fact import Fact
     from orchestrator.saga.queue import Queue
     from orchestrator.saga.retry import Retry, RetryAfter
@@ -62,6 +61,7 @@ if TYPE_CHECKING:
     from orchestrator.saga.step import Step
     from orchestrator.saga.trigger import Trigger
     from orchestrator.saga.view import View
+    from orchestrator.worker.context.protocol import Child, Context
 else:
 
     def __getattr__(name):
@@ -82,10 +82,10 @@ _MODULE_OF = {
     "BreakerStatus": "queries.registers",
     "Cause": "history.explain",
     "Change": "history.replay",
-    "Child": "saga.context",
+    "Child": "worker.context.protocol",
     "Claim": "app.claim",
     "Compaction": "maintenance.compact",
-    "Context": "saga.context",
+    "Context": "worker.context.protocol",
     "Decision": "coordination.decisions.handle",
     "DecisionStatus": "coordination.decisions.status",
     "Decisions": "coordination.decisions.handle",

@@ -35,7 +35,7 @@ from orchestrator.store.connection import Connection
 from orchestrator.store.database import LOCK_WAIT_S, Busy, Database
 from orchestrator.value_size import is_printable
 from orchestrator.worker.attempt import failure_of
-from orchestrator.worker.settings import Settings, for_agent
+from orchestrator.worker.settings import WorkerSettings, for_agent
 
 # A claim's id is "<origin>-<version>-<secret>": the position of the run's first event, the version of the
 # `TaskClaimed` event, and a secret whose hash that event holds. So any process can act on an id, and
@@ -51,7 +51,7 @@ class Claim:
     action that the compensation undoes.
     """
 
-    def __init__(self, runtime: Runtime, agent: Settings, granted: ExternalClaim, secret: str) -> None:
+    def __init__(self, runtime: Runtime, agent: WorkerSettings, granted: ExternalClaim, secret: str) -> None:
         claimed = self._claimed = granted.claimed
         state, task = claimed.state, claimed.task
         self.id = f"{granted.stream.origin}-{granted.version}-{secret}"
@@ -130,18 +130,6 @@ class Claim:
     afail = awaitable(fail)
     arelease = awaitable(release)
 
-    @property  # MOVED
-    def _agent(self) -> Settings:
-        return self._reporter.agent
-
-    @property  # MOVED
-    def _hold(self) -> "ClaimRecord":
-        return self._reporter.record
-
-    @property  # MOVED
-    def _escalate(self) -> Any:
-        return self._reporter.escalate
-
 
 class ClaimRecord(NamedTuple):
     """A `ClaimRecord` identifies one claim on a task, and says when and by which actor it was made."""
@@ -162,7 +150,7 @@ class ClaimReporter:
     request brings only the claim's id, and needs none of the task's data.
     """
 
-    def __init__(self, runtime: Runtime, agent: Settings, record: ClaimRecord) -> None:
+    def __init__(self, runtime: Runtime, agent: WorkerSettings, record: ClaimRecord) -> None:
         self.agent = agent
         self.record = record
         self.run_id = record.stream.removeprefix(RUN_PREFIX)
@@ -228,18 +216,6 @@ class ClaimReporter:
         state = replay_records(sources.graphs, sources.history(self.record.stream)).state
         return state, state.tasks[self.record.task]
 
-    _complete_parsed = complete_parsed  # MOVED
-    _escalate = escalate  # MOVED
-    _task = read_task  # MOVED
-
-    @property  # MOVED
-    def _agent(self) -> Settings:
-        return self.agent
-
-    @property  # MOVED
-    def _hold(self) -> ClaimRecord:
-        return self.record
-
     def _complete_encoded(self, encoded: Any, expect: Mapping[str, int] | None) -> None:
         record, versions = self.record, None if expect is None else arguments.versions(expect)
         stored = self._runtime.config.storage.artifacts.offload(encoded)
@@ -263,10 +239,7 @@ class ClaimReporter:
             raise refusal
 
 
-ClaimActions = ClaimReporter  # MOVED
-
-
-def claim_next(runtime: Runtime, agent: Settings, sagas: tuple[str, ...] | None = None) -> Claim | None:
+def claim_next(runtime: Runtime, agent: WorkerSettings, sagas: tuple[str, ...] | None = None) -> Claim | None:
     """Claims the next ready task that an external agent may execute, optionally only from `sagas`.
 
     Returns None if there is no such task, or if the database stays locked for too long.
@@ -318,7 +291,7 @@ def find(runtime: Runtime, database: Database, claim_id: str) -> ClaimReporter:
     return ClaimReporter(runtime, for_agent(event.worker, event.queue, event.lease, json.loads(tags)), claim)
 
 
-def _can_claim_from(agent: Settings, lane_text: str) -> bool:
+def _can_claim_from(agent: WorkerSettings, lane_text: str) -> bool:
     return (lane := read_lane(lane_text)).code is None and agent.serves(lane)
 
 

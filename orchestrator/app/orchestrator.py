@@ -267,7 +267,7 @@ class Orchestrator:
         """
         prepared = start.prepare_to_run(self._runtime, saga, input, id)
         if current_attempt.current.get() is None:
-            Worker(self._runtime.config, for_one_run(*prepared.ids)).run(join=prepared.start)
+            Worker(self._runtime.config, for_one_run(*prepared.ids)).run(first_poll=prepared.start)
         else:
             # Inside a step, the run's id is known only after the start.
             Worker(self._runtime.config, for_one_run(*prepared.start())).run()
@@ -278,7 +278,7 @@ class Orchestrator:
         [run_id] = await asyncio.to_thread(
             lambda: start.prepare_to_run(self._runtime, saga, input, id).start()
         )
-        await BackgroundWorker(self._runtime.config, for_one_run(run_id))._to_its_end()
+        await BackgroundWorker(self._runtime.config, for_one_run(run_id))._run_to_end()
         return Run(self._runtime, run_id)
 
     def work(self, **options: Unpack[WorkOptions]) -> None:
@@ -297,7 +297,7 @@ class Orchestrator:
 
     async def awork(self, **options: Unpack[WorkOptions]) -> None:
         """This is the async counterpart of `work`, on your event loop. Cancel it to stop the worker."""
-        await self.worker(**options)._to_its_end()
+        await self.worker(**options)._run_to_end()
 
     def worker(self, **options: Unpack[WorkOptions]) -> BackgroundWorker:
         """Returns a worker that runs in the background during a `with` or `async with` block.
@@ -315,7 +315,7 @@ class Orchestrator:
 
     async def adrain(self) -> None:
         """This is the async counterpart of `drain`. Async steps execute on the caller's event loop."""
-        await BackgroundWorker(self._runtime.config, for_drain())._to_its_end()
+        await BackgroundWorker(self._runtime.config, for_drain())._run_to_end()
 
     def claim(
         self, queue: str = "default", *, worker: str, lease: Duration = 30, tags: Iterable[str] = ()

@@ -117,8 +117,6 @@ class Run:
     def _brief_status(self) -> BriefStatus:
         return _read_brief_status(self._runtime, self._stream)
 
-    _standing = _brief_status  # MOVED
-
     astatus = awaitable(status)
 
     # An operator's actions
@@ -279,15 +277,15 @@ def _send_signal(
     )
     stem = f"signal {lanes.shorten(command.name)} to {lanes.shorten(run_id)}"
     call = current_attempt.CallArguments([command.id, command.payload])
-    with current_attempt.requesting(
-        stem, call.now, lambda _: call, in_session=session is not None
+    with current_attempt.nested_request(
+        stem, call.current, lambda _: call, in_session=session is not None
     ) as request:
         if request is not None and request.is_done:
             return
         if request is None or command.id is not None or command.expected_version is not None:
             send(replace(command, id=command.id or (request and request.token)))
         else:
-            with request.sparing_own():
+            with request.ignore_own_conflict():
                 send(replace(command, id=request.token))
 
 

@@ -138,14 +138,6 @@ class Runtime:
 
     host = config  # MOVED
 
-    @property  # MOVED
-    def author(self) -> Requester:
-        return self.requester
-
-    @property  # MOVED
-    def fleet(self) -> "BrokerBinding | None":
-        return self.broker_binding
-
     def on_behalf_of(self, name: str) -> "Runtime":
         """Returns a copy that records a server's client as the actor, and shares everything else."""
         self._rebuild_after_fork()
@@ -196,7 +188,7 @@ class Runtime:
 
     def close(self) -> None:
         """Ends idle threads, sends the broker's pending messages, and closes the connections."""
-        self.config.threads.dismiss_idle()
+        self.config.threads.stop_idle_threads()
         if self.broker_binding is not None:
             self.broker_binding.publisher.flush()
         self.database.close()
@@ -222,7 +214,7 @@ class Runtime:
         )
         self._notifier = RunNotifier(engine)
         if self.broker_binding is not None:
-            self.broker_binding.follow(engine)
+            self.broker_binding.attach(engine)
         self._pid = os.getpid()
 
     def _rebuild_after_fork(self) -> None:

@@ -335,13 +335,13 @@ def _once_per_step(
     inputs = [
         repr(each.input) if isinstance(each := run.command.input, _RejectedInput) else each for run in new
     ]
-    with current_attempt.requesting(stem, inputs, assign_ids, in_session=in_session) as request:
+    with current_attempt.nested_request(stem, inputs, assign_ids, in_session=in_session) as request:
         replace_rejected_inputs()
         is_due = request is None or not request.is_done
         if is_due and (spans := tracing.spans()):
             for run in new:
                 run.command.trace = spans.begin(saga, run.stream.removeprefix(RUN_PREFIX))
-        with nullcontext() if request is None or given_ids else request.sparing_own():
+        with nullcontext() if request is None or given_ids else request.ignore_own_conflict():
             yield is_due
 
 

@@ -22,7 +22,7 @@ def frozen_once(monkeypatch, role):
     run_sync, thaw, frozen, over = RunningAttempt._run_sync, threading.Event(), [], threading.Event()
 
     def slow_to_begin(attempt):
-        if attempt._grant.task.role != role or frozen:
+        if attempt._claim.task.role != role or frozen:
             return run_sync(attempt)
         frozen.append(attempt)
         thaw.wait(PATIENCE_S)
@@ -98,7 +98,7 @@ def test_an_item_that_begins_after_its_run_was_compacted_is_not_run_without_its_
             other.drain()
             assert other.compact(0, archive=tmp_path / "archive").runs == 1
         resumed.set()
-        eventually(lambda: frozen[0]._context.cancelled)
+        eventually(lambda: frozen[0].ctx.cancelled)
 
     assert run.status().status == "completed"
     assert set(items) == {"only"}

@@ -265,8 +265,6 @@ class Decision:
 
         return self._requester.commit(job, has_effect=False)
 
-    _settle = _read_under_lock  # MOVED
-
     def _wait(self, timeout: Duration | None) -> Waiting[DecisionStatus]:
         self._requester.refuse_blocking("Decision.wait", "ctx.decision")
         return polling(

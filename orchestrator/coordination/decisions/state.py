@@ -66,10 +66,6 @@ class DecisionState:
     # The bidders who have won in this round and then lost the award.
     former_winners: set[str] = field(default_factory=set)
 
-    @property  # MOVED
-    def rightly_since_us(self) -> int:
-        return self.nominal_since_us
-
     @property
     def kind(self) -> DecisionKind:
         return _KINDS[type(self.opening)]

@@ -40,10 +40,6 @@ class MarkerState(NamedTuple):
     version: int
     claims: Mapping[str, ActiveMarkerClaim]
 
-    @property  # MOVED
-    def stakes(self) -> Mapping[str, ActiveMarkerClaim]:
-        return self.claims
-
 
 def in_order(claims: Iterable[ActiveMarkerClaim]) -> list[ActiveMarkerClaim]:
     """Sorts claims by sequence number and then by agent, so that the winner comes first."""
