@@ -9,7 +9,6 @@ from typing import Any, Literal, Self, TypeAlias
 from pydantic_core import from_json
 
 from orchestrator.durations import to_datetime
-from orchestrator.engine.projector import status_of_state as status_of_state  # MOVED
 from orchestrator.errors import NotFound, RunFailed, nearest
 from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.queries.rows import RunFields, TaskFields
