@@ -91,15 +91,13 @@ class Worker:
         # When the worker was told to stop, or last made progress after that.
         self._progressed_at = steady()
 
-    def run(
-        self, first_poll: Callable[[], object] | None = None, *, join: Callable[[], object] | None = None
-    ) -> None:
+    def run(self, first_poll: Callable[[], object] | None = None) -> None:
         """Works in the calling thread until the worker ends.
 
         `first_poll` replaces the worker's first commit. An error in that commit is raised, and not retried.
         """
         with shutdown.resetting_signals_in_forks(), closing(self._leaks):
-            self._variables.run(self._run, first_poll or join or self._engine.turn)
+            self._variables.run(self._run, first_poll or self._engine.turn)
 
     def poll_and_log_start(self) -> None:
         """Makes the first commit and logs that the worker has started. Pass it to `run` as `first_poll`."""
