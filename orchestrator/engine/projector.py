@@ -5,7 +5,7 @@ Each row is a function of its stream's state alone, so rebuilding a table from t
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from pydantic_core import to_json
 from sqlalchemy import true, update
@@ -14,6 +14,7 @@ from orchestrator.events.envelope import DECISION_PREFIX, FACT_PREFIX, RUN_PREFI
 from orchestrator.events.types import Payload, ScheduleFired, ScheduleSet
 from orchestrator.queries.rows import RunFields, TaskFields
 from orchestrator.queries.run_counts import OUTCOMES
+from orchestrator.queries.run_status import RunStatus, describe_waits, status_of
 from orchestrator.rules import cron
 from orchestrator.rules.state import RunState, TaskState, WaitState
 from orchestrator.rules.tasks import indexed_key_of, lane_of, revoke_at
@@ -22,9 +23,6 @@ from orchestrator.store import label_pairs
 from orchestrator.store.connection import Connection, Row
 from orchestrator.store.statements import Insert, Statement, among, columns_from
 from orchestrator.store.tables import LABELS, REGISTERS, RUN_COUNTS, RUNS, TASKS
-
-if TYPE_CHECKING:  # TRANSITIONAL
-    from orchestrator.queries.run_status import RunStatus
 
 _RUNS = Insert(
     RUNS,
@@ -168,10 +166,8 @@ def task_row(stream: str, origin: int, state: RunState, task: TaskState) -> Row:
     )
 
 
-def status_of_state(state: RunState) -> "RunStatus":
+def status_of_state(state: RunState) -> RunStatus:
     """Returns the status of a run in memory. It is built from the run's rows, so it equals a queried one."""
-    from orchestrator.queries.run_status import describe_waits, status_of  # TRANSITIONAL
-
     stream = RUN_PREFIX + state.id
     run = RunFields._make((*run_row(stream, 0, state), state.version))
     tasks = [TaskFields._make(task_row(stream, 0, state, task)) for task in state.tasks.values()]
