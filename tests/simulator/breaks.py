@@ -68,7 +68,7 @@ def early_join():
     return _wrapped(tasks, "_advance_past", advance)
 
 
-@breaks("rule 2", 51)
+@breaks("rule 2", 63)
 def no_fencing():
     """Any claim's result is accepted while the task is running."""
     return patch.object(claims, "holds_claim", lambda task, fence: task.phase == "running")
@@ -197,13 +197,13 @@ def start_in_every_pass():
     return patch.object(StepCalls, "nested_request", lambda *_, **__: nullcontext())
 
 
-@breaks("rule 17", 320)
+@breaks("rule 17", 151)
 def difference_ignored():
     """A pass goes on although it differs from the record."""
     return patch.object(CallRecord, "_fail_differs", lambda *_: None)
 
 
-@breaks("rule 18", 72)
+@breaks("rule 18", 212)
 def progress_not_counted():
     """Attempts count from the task's start."""
     return patch.object(checkpoints, "note_progress", lambda *_: None)
@@ -221,7 +221,7 @@ def losers_run_on():
     return patch.object(dropped_children, "drop", lambda *_: [])
 
 
-@breaks("rule 21", 52)
+@breaks("rule 21", 33)
 def late_error_ignored():
     """An error or a wait from a lost claim is not recorded."""
     return patch.object(late_results, "end_without_result", lambda *_: [])
