@@ -24,6 +24,8 @@ _EMPTY_FILES = (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, 
 # Western text has an accent here and there. Cyrillic, Greek or Asian text in a legacy encoding has long
 # sequences of bytes beyond ASCII.
 _NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}")
+# A line break looks like this after UTF-16 was read as UTF-8, or in the wrong byte order.
+_GARBLED_LINE_BREAK = re.compile("[\r\n]\0|\0[\r\n]|\u0a00")
 
 
 def read_text(path: str, max_bytes: int, limit: str, workbook_advice: str = "Save it as CSV.") -> str:
@@ -102,9 +104,8 @@ def _decode(data: bytes, path: str) -> str:
     # Latin-1 accepts any bytes, which keeps `UnicodeDammit` from guessing. That result is rejected below.
     decoded = UnicodeDammit(data, user_encodings=[unicode_encoding, "windows-1252", "latin-1"])
     text, encoding = decoded.unicode_markup or "", decoded.original_encoding or ""
-    if "\0" not in text and (
-        encoding.startswith("utf") or (encoding == "windows-1252" and _is_western(data))
-    ):
+    is_legible = encoding.startswith("utf") or (encoding == "windows-1252" and _is_western(data))
+    if is_legible and not _GARBLED_LINE_BREAK.search(text):
         return text
     valid_start = re.split("[\0\ufffd]", data.decode(unicode_encoding, "replace"), maxsplit=1)[0]
     line, name = valid_start.count("\n") + 1, unicode_encoding.upper().removesuffix("-SIG")

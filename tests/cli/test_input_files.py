@@ -39,7 +39,7 @@ def read(content, name="orders.csv", model=Order, **conventions):
     Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
     codec = Codec(model, "The input")
     return [
-        codec.accept(entry.input, entry.what)
+        codec.accept(entry.input, entry.description)
         for entry in read_requests(name, codec, None, Conventions(**conventions))
     ]
 
@@ -110,6 +110,7 @@ def test_json_as_people_save_it(name, content):
         (CSV.encode("utf-8-sig") + b"9,\xe9", "line 4 is not valid UTF-8 text"),
         (CSV.encode("cp1252") + b"9,\x81", "is not valid UTF-8"),
         (("名前," + CSV).encode("utf-16-le"), "line 1 is not valid UTF-8"),
+        (("一," + CSV).encode("utf-16-le"), "line 1 is not valid UTF-16"),
         (b"\xef\xbb\xbf", "is empty"),
         (b"PK\x03\x04", "workbook"),
         (" \n", "is empty"),
@@ -184,3 +185,7 @@ def test_a_saga_without_a_type_gets_text(content, rows):
 @pytest.mark.parametrize("value", ["a", "é", "€", "山田太郎", "서울", "Иванов", "🎉"])
 def test_a_very_short_file_is_decoded_exactly(value, encoding):
     assert read(f"n\n{value}".encode(encoding), model=Any) == [{"n": value}]
+
+
+def test_a_nul_in_a_cell_is_kept():
+    assert read("a,b\nx\0,1\n", model=Any) == [{"a": "x\0", "b": "1"}]

@@ -50,7 +50,7 @@ def read(content, name="rows.csv", codec=ROW, ids=None, **conventions):
     """As far as `start` goes before it writes."""
     Path(name).write_bytes(content if isinstance(content, bytes) else content.encode(errors="replace"))
     entries = read_requests(name, codec, ids, Conventions(**conventions))
-    stored = [codec.store(entry.input, entry.what, DEFAULT_VALUE_BYTES) for entry in entries]
+    stored = [codec.store(entry.input, entry.description, DEFAULT_VALUE_BYTES) for entry in entries]
     return [codec.decode(value, "It") for value in stored]
 
 
