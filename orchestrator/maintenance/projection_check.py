@@ -17,7 +17,7 @@ from orchestrator.coordination.decisions.queries import replay
 from orchestrator.coordination.decisions.writes import decision_row
 from orchestrator.coordination.markers import rules as marker_rules
 from orchestrator.engine import projector
-from orchestrator.engine.runs import replay_records
+from orchestrator.engine.cache import replay_records
 from orchestrator.errors import InvalidInput
 from orchestrator.events import envelope
 from orchestrator.events.catalog import Unreadable, decode, from_newer_release, misplaced

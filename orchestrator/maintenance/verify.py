@@ -9,8 +9,7 @@ from functools import partial
 from hashlib import sha256
 from typing import NamedTuple, cast
 
-from orchestrator.engine.cache import apply_record
-from orchestrator.engine.runs import replay_records
+from orchestrator.engine.cache import apply_record, replay_records
 from orchestrator.errors import InvalidInput
 from orchestrator.events import artifacts
 from orchestrator.events.catalog import Unreadable, decode

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from orchestrator import Conflict, Permanent, Retry
-from orchestrator.app import run_commands, start
+from orchestrator.app import start
 from tests.helpers import one_step
 
 HOUR = 3_600
@@ -128,7 +128,7 @@ def test_a_rerun_that_was_undone_too_is_rerun_in_place_of_the_first(bank, cli, u
 
 
 def test_two_bulk_reruns_that_race_start_each_run_once(bank):
-    batches = [run_commands.prepare(bank._runtime, [*"abc"]) for _ in range(2)]
+    batches = [start.prepare_reruns(bank._runtime, [*"abc"]) for _ in range(2)]
 
     first, second = (start.start_together([*batch.values()]) for batch in batches)
     bank.drain()
