@@ -74,22 +74,22 @@ class _PerAttemptExecutor(ThreadPoolExecutor):
         attempt = current_attempt.current.get()
         threads.track_executor_call(future)
         with self._calls_lock:
-            own = self._by_attempt.setdefault(attempt, _AttemptCalls())
-            own.calls.append((future, partial(fn, *args, **kwargs)))
-            if own.threads < THREADS_PER_ATTEMPT:
-                self._daemons.submit(partial(self._serve, attempt, own))
-                own.threads += 1
+            queued = self._by_attempt.setdefault(attempt, _AttemptCalls())
+            queued.calls.append((future, partial(fn, *args, **kwargs)))
+            if queued.threads < THREADS_PER_ATTEMPT:
+                self._daemons.submit(partial(self._serve, attempt, queued))
+                queued.threads += 1
         return future
 
-    def _serve(self, attempt: object, own: _AttemptCalls) -> None:
+    def _serve(self, attempt: object, queued: _AttemptCalls) -> None:
         while True:
             with self._calls_lock:
-                if not own.calls:
-                    own.threads -= 1
-                    if not own.threads:
+                if not queued.calls:
+                    queued.threads -= 1
+                    if not queued.threads:
                         del self._by_attempt[attempt]
                     return
-                future, call = own.calls.popleft()
+                future, call = queued.calls.popleft()
             if future.set_running_or_notify_cancel():
                 try:
                     future.set_result(Context().run(call))

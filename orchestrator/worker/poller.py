@@ -345,7 +345,7 @@ class Poller(CommitHook):
             self._apply_result(*self._uncommitted, transaction)
             self._uncommitted = None
         self.committed_at = steady()
-        self._schedule.on_database_wait(self.committed_at - transaction.asked_at)
+        self._schedule.on_database_wait(self.committed_at - transaction.write_requested_at)
         if events := self._relevant_events(transaction):
             self._schedule.on_log_changed()
             self._schedule.search_due |= events != self._events_seen
@@ -382,7 +382,7 @@ class Poller(CommitHook):
         if sweep:
             # The wait is measured after this query, because a pooler keeps clients waiting through an outage.
             now_us = transaction.now_us
-            schedule.on_database_wait(steady() - transaction.asked_at)
+            schedule.on_database_wait(steady() - transaction.write_requested_at)
             if schedule.sweep_is_postponed():
                 sweep = schedule.idle_check_due = False
         beat = self._heartbeat_is_due(now_us)
@@ -406,12 +406,12 @@ class Poller(CommitHook):
         """Acts on a committed poll: updates the schedule, stops the lost attempts and starts the new ones."""
         schedule, is_contended = self._schedule, transaction.contended
         self.reports = result.deferred
-        schedule.search_due = is_contended or len(result.grants) >= request.slots
+        schedule.search_due = is_contended or len(result.claimed) >= request.slots
         schedule.on_contention(is_contended)
         if request.sweep:
             schedule.on_sweep(result.next_due_us)
-        if request.slots and (transaction.look_again_us or schedule.next_claim_us):
-            schedule.on_claim(transaction.look_again_us, searched=request.search)
+        if request.slots and (transaction.next_poll_us or schedule.next_claim_us):
+            schedule.on_claim(transaction.next_poll_us, searched=request.search)
         if request.heartbeat is not None:
             self.heartbeat_state = request.heartbeat.state
             schedule.on_heartbeat(result.at_us)
@@ -421,13 +421,13 @@ class Poller(CommitHook):
             self.lost.add(claim, attempt)
         for claim in result.asked_to_stop:
             self.running[claim].ask_to_stop()
-        for claim in result.grants:
+        for claim in result.claimed:
             if self.state == "working":
                 self.running[claim] = self._start_attempt(claim)
             else:
                 self.reports.append((claim, ReleaseTask(claim.task.id, claim.fence)))
         if self._gate.owner is self.isolation:
-            self.isolation.on_owner_commit(result.grants)
+            self.isolation.on_owner_commit(result.claimed)
         self.isolation.is_claiming = False
         if self._settings.until != "stopped":
             self._finish_if_out_of_work(request, result, is_contended=is_contended)

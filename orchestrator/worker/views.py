@@ -57,13 +57,13 @@ def following(config: AppConfig, settings: WorkerSettings, was_stopped: Callable
         # A worker that is told to stop does so even if its database has gone.
         with suppress(*([OrchestratorError] if was_stopped() else [])):
             catch_up(database, follower, should_continue)
-            follower.leave()
+            follower.release_lease()
 
 
 def catch_up(database: Database, follower: ViewFollower, should_continue: Callable[[Progress], bool]) -> None:
     """Advances a view to the log's current end, or until `should_continue` returns False."""
     end = database.read(log.last_position)
-    while should_continue(progress := follower.turn()) and follower.position < end:
+    while should_continue(progress := follower.run_batch()) and follower.position < end:
         time.sleep(_PAUSES_S[progress][0])
 
 
@@ -101,7 +101,7 @@ def _follow(follower: ViewFollower, lease_s: float, done: threading.Event) -> No
     while not done.is_set():
         before = follower.position
         try:
-            progress, is_failing = follower.turn(), False
+            progress, is_failing = follower.run_batch(), False
         except OrchestratorError as error:
             if not is_failing:
                 logger.warning("A view will keep trying: %s", error)

@@ -53,7 +53,7 @@ class StepChildren:
         config, claim = self._config, self._state.claim
         with self._calls.open(name, "child") as call, validating():
             if isinstance(saga, Saga) and config.registry.was_left_out(saga):
-                config.engine.memory.complain(
+                config.engine.cache.log_once(
                     f"Saga {saga.name!r} is not in sagas=. Add it, or a restart will strand its runs."
                 )
             self._record.errors.on_named_call()

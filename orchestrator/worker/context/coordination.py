@@ -321,7 +321,7 @@ class StepRequester(Requester):
         """Checks the claim, and returns the origin to record. After a cancel, refuses work that `is_new`."""
         claim = self._calls.state.claim
         stream = transaction.get(claim.stream)
-        transaction.catch_up(stream, self.actor)
+        transaction.apply_run_timeout(stream, self.actor)
         task = stream.state.tasks[claim.task.id]
         (require_may_begin_work if is_new else require_claim)(
             stream.state, task, claim.fence, transaction.now_us

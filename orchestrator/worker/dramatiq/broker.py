@@ -157,8 +157,8 @@ class Publisher(CommitHook):
             self._changed.wait_for(lambda: not (self._unsent or self._is_sending), _FLUSH_S)
 
     def after_commit(self, transaction: Transaction) -> None:
-        if transaction.offered:
-            self.offer(transaction.offered)
+        if transaction.ready_lanes:
+            self.offer(transaction.ready_lanes)
 
     def on_error(self, error: Exception) -> None:
         logger.error("No more messages go to the broker: %s: %s", type(error).__name__, error)

@@ -109,6 +109,7 @@ def _served_queues(worker: dramatiq.Worker, declared: set[str]) -> list[str] | N
     `--queues payments` also means our queue of that name, so this adds the matching Dramatiq queue to those
     that the Dramatiq worker consumes.
     """
+    # Dramatiq has no documented way for a middleware to read or extend `--queues`.
     wanted = worker.consumer_whitelist
     if not wanted:
         return None
