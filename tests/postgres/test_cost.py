@@ -103,7 +103,7 @@ def test_a_task_that_comes_to_a_full_queue_after_the_survey_is_not_claimed(make_
     app.claim(worker="other", lease=3_600)
 
     def overtaken(transaction):
-        assert not transaction.survey.routed
+        assert not transaction.queues.snapshot.routed
         rival.enqueue("late")
         return claim(transaction)
 

@@ -36,7 +36,7 @@ def test_an_idle_worker_listens_again_after_a_restart(make_app, postgres, no_pol
 @pytest.mark.parametrize("backend", ["postgres", "pgbouncer"])
 def test_an_outage_longer_than_the_lease_costs_no_attempt(make_app, postgres, caplog, monkeypatch, backend):
     monkeypatch.setattr("orchestrator.store.postgres.reconnect.RECONNECT_S", 0.2)
-    monkeypatch.setattr("orchestrator.worker.worker._PATIENCE_S", 0.2)
+    monkeypatch.setattr("orchestrator.worker.worker._GIVE_UP_S", 0.2)
     running, finish = threading.Semaphore(0), [threading.Event(), threading.Event()]
     saga = saga_of(lambda ctx: running.release() or finish[ctx.input].wait(PATIENCE_S))
     app = make_app(saga)

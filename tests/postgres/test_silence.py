@@ -219,7 +219,7 @@ def test_a_backend_that_freezes_with_a_workers_heartbeat_stops_no_other_work(
             renew(transaction, claimant, held)
             if held and not has_frozen.is_set():
                 transaction.connection.wait()
-                stack.enter_context(frozen([transaction.connection.wire.raw.info.backend_pid]))
+                stack.enter_context(frozen([transaction.connection.pipeline.raw.info.backend_pid]))
                 has_frozen.set()
 
         monkeypatch.setattr(poll, "_renew", renew_and_freeze)
@@ -297,7 +297,7 @@ def test_steps_whose_runs_a_frozen_backend_holds_give_up_their_slots(app, quick,
         def lock_and_freeze(transaction):
             if not go.is_set():
                 transaction.get(f"run:{held.id}")
-                thaw.enter_context(frozen([transaction.connection.wire.raw.info.backend_pid]))
+                thaw.enter_context(frozen([transaction.connection.pipeline.raw.info.backend_pid]))
                 go.set()
 
         app._runtime.engine.commit(lock_and_freeze)
