@@ -4,20 +4,13 @@ The archive holds the events of compacted runs. An artifact holds a step's resul
 log.
 """
 
-import logging
 import os
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
-from pydantic_core import from_json, to_json
-
-from orchestrator.errors import StoreError
-from orchestrator.events.artifacts import TEXT, embedded, name_in, names_in, reference
-from orchestrator.limits import DEFAULT_VALUE_BYTES, INLINE_RESULT_BYTES
 from orchestrator.store.archive import Archive
+from orchestrator.store.artifacts import Artifacts
 from orchestrator.store.content_store import ContentStore, FileKind, folder_url
 from orchestrator.store.database import Database
-
-logger = logging.getLogger("orchestrator")
 
 FolderName: TypeAlias = str | os.PathLike[str]
 
@@ -39,56 +32,6 @@ def _configured_url(given: FolderName | None, kind: FileKind) -> str | None:
     return None if name is None else folder_url(name, f"The name of the {kind} folder")
 
 
-class Artifacts:
-    """This class moves large results into files, so that the log holds only a reference to each."""
-
-    def __init__(self, database: Database, configured_url: str | None) -> None:
-        self.files = ContentStore(database, "artifacts", configured_url)
-        # On PostgreSQL, a folder that only another process has configured is used only for the largest
-        # results.
-        has_own_folder = configured_url is not None or not database.has_many_writers
-        self._inline_bytes = INLINE_RESULT_BYTES if has_own_folder else DEFAULT_VALUE_BYTES
-
-    def needs_offloading(self, result: Any) -> bool:
-        """Returns, without I/O, whether a result is too large for the log, or looks like a reference."""
-        if type(result) not in (str, list, dict):
-            return False
-        return len(to_json(result)) > self._inline_bytes or bool(names_in(result))
-
-    def offload(self, result: Any) -> Any:
-        """Returns what the log should store for a result: the result itself, or a reference to a new file.
-
-        The file is durable when this returns. If no file can be written, the result goes into the log.
-        """
-        if not self.needs_offloading(result):
-            return result
-        text = to_json(result)
-        try:
-            if self.files.has_write_folder():
-                return reference(self.files.put(text), len(text))
-        except StoreError as error:
-            logger.warning("A large result goes into the log. %s", error)
-        return embedded(text) if names_in(result) else result
-
-    def load(self, stored: Any) -> Any:
-        """Reverses `offload`, for one stored result or for the list of the results of a step's items."""
-        if type(stored) is list:
-            return list(map(self._load_one, stored)) if names_in(stored) else stored
-        return self._load_one(stored)
-
-    def _load_one(self, stored: Any) -> Any:
-        if (name := name_in(stored)) is None:
-            return stored
-        return from_json(stored[TEXT] if TEXT in stored else self.files.get(name))
-
-    is_needed = needs_offloading  # MOVED
-    stow = offload  # MOVED
-
-    @property  # MOVED
-    def shelf(self) -> ContentStore:
-        return self.files
-
-
 class Storage:
     """A storage bundles a database with its archive and its artifacts."""
 
@@ -102,3 +45,6 @@ class Storage:
         return self.archive.files if kind == "archive" else self.artifacts.files
 
     shelf = files_of  # MOVED
+
+
+from orchestrator.store.artifacts import Artifacts as Artifacts  # noqa  # MOVED
