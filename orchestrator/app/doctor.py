@@ -47,7 +47,7 @@ def examine(app: Orchestrator, *, with_code: bool = False) -> list[Finding]:
         database.read(_check_clock),
         *database.read(check_work),
         *(deploy_check.open_runs(runtime) + deploy_check.schedules(runtime) if with_code else []),
-        *([] if runtime.broker_binding is None else [runtime.broker_binding.examine()]),
+        *([] if runtime.broker_binding is None else [runtime.broker_binding.diagnose()]),
     ]
 
 
@@ -106,17 +106,17 @@ def _check_queues(connection: Connection) -> list[Finding]:
     directory, found = WorkerDirectory(connection), dict[tuple[str, str], Finding]()
     for queue in sorted(QueueSettings(connection).paused):
         found[queue, "paused"] = Finding("queues", "warning", f"Queue {queue!r} is paused.")
-    for detail in directory.blocked():
+    for detail in directory.describe_blocked_loops():
         found[detail, "loop"] = Finding("queues", "fault", detail)
     owners = ((each.lane, directory.owner(shorten(each.owner))) for each in queues.running_counts(connection))
     lanes_of_dead_owners = [lane for lane, owner in owners if owner and owner.state == "dead"]
     for encoded in (*ready_tasks.lanes(connection), *lanes_of_dead_owners):
         lane = read_lane(encoded)
-        worker, queue = directory.lacking([encoded]), lane.queue
+        worker, queue = directory.describe_missing_worker([encoded]), lane.queue
         if worker and lane.code:
             detail = f"Queue {queue!r} has work but no worker: it waits for {worker}."
             found.setdefault((queue, "worker"), Finding("queues", "fault", detail))
-        elif not directory.able(lane):
+        elif not directory.able_to_run(lane):
             # This is only a warning: an agent is seen only when it claims, and one may be about to.
             detail = (
                 f"Queue {queue!r} has work for external agents, and none that can take it has asked lately."

@@ -14,10 +14,10 @@ from typing import Any, NoReturn
 
 from orchestrator.app.background_worker import BackgroundWorker
 from orchestrator.app.orchestrator import Orchestrator
-from orchestrator.worker.hung_steps import start_anew
-from orchestrator.worker.settings import Settings, for_one_run, settings_from
-from orchestrator.worker.shutdown import bound_exit, bounded_stop, exit_at_once, stopping_on_signals
-from orchestrator.worker.supervisor import Supervisor, free_tasks, stop_with_parent
+from orchestrator.worker.hung_steps import restart_process
+from orchestrator.worker.settings import WorkerSettings, for_one_run, settings_from
+from orchestrator.worker.shutdown import exit_now, exiting_if_stuck, limit_exit_time, stopping_on_signals
+from orchestrator.worker.supervisor import Supervisor, release_tasks, stop_with_parent
 from orchestrator.worker.worker import Worker
 
 # An idle child does not exit with 0, because a step that ends its own process could give that code too.
@@ -27,34 +27,36 @@ _EXIT_STORE_FAILED = 4
 _PROGRESS_INTERVAL_S = 0.05
 
 
-def worker_settings(**options: Any) -> Settings:
+def worker_settings(**options: Any) -> WorkerSettings:
     """Validates the options that `app.work` takes. An option that is None gets its default."""
     return settings_from(**{name: value for name, value in options.items() if value is not None})
 
 
-def run_worker(app: Orchestrator, settings: Settings, directory: Path, *, is_child: bool = False) -> int:
+def run_worker(
+    app: Orchestrator, settings: WorkerSettings, directory: Path, *, is_child: bool = False
+) -> int:
     """Runs a worker until it stops, closes the application, and returns the process's exit code.
 
     If hung steps use up the worker's threads, the process starts itself again in `directory`. A child of
     `supervise_workers` exits instead, and its parent replaces it.
     """
     restart = (
-        partial(exit_at_once, _EXIT_CHILD_NEEDS_REPLACING) if is_child else partial(start_anew, directory)
+        partial(exit_now, _EXIT_CHILD_NEEDS_REPLACING) if is_child else partial(restart_process, directory)
     )
     # The time limit on stopping must also cover the closing of the application's connections.
     with ExitStack() as outer, app:
         worker = Worker(app._runtime.config, settings, replace=restart)
         if is_child:
             stop_with_parent(worker.stop)
-        outer.enter_context(bounded_stop(worker.stop, worker.why_stuck, _EXIT_STORE_FAILED))
+        outer.enter_context(exiting_if_stuck(worker.stop, worker.why_stuck, _EXIT_STORE_FAILED))
         with stopping_on_signals(worker.stop):
-            worker.run(worker.join_aloud)
+            worker.run(worker.poll_and_log_start)
     return _EXIT_CHILD_IDLE if is_child and settings.until == "idle" else 0
 
 
 def supervise_workers(
     app: Orchestrator,
-    settings: Settings,
+    settings: WorkerSettings,
     count: int,
     command_for: Callable[[str], list[str]],
     environment: dict[str, str],
@@ -70,7 +72,7 @@ def supervise_workers(
         count,
         environment=environment,
         final=final_codes if settings.until == "idle" else {},
-        ended=lambda number, pid: free_tasks(database, f"{name}-{number}", pid, name),
+        ended=lambda number, pid: release_tasks(database, f"{name}-{number}", pid, name),
     )
     with stopping_on_signals(supervisor.stop):
         return supervisor.run()
@@ -104,5 +106,5 @@ def stop_event() -> Iterator[threading.Event]:
 
 def exit_promptly(code: int) -> NoReturn:
     """Exits the process, and limits how long the threads and processes that steps leaked can delay that."""
-    bound_exit(code)
+    limit_exit_time(code)
     sys.exit(code)

@@ -67,12 +67,13 @@ def serve(
     import secrets
 
     from orchestrator.app import operations
+    from orchestrator.app.authentication import Authenticator, admin_caller
     from orchestrator.app.service import Service
-    from orchestrator.http import application, auth, middleware, server
-    from orchestrator.http.state import ServerState
+    from orchestrator.http import application, middleware, server
+    from orchestrator.http.routing import ServerState
 
-    configured_token, stdout = auth.own_token(None), sys.stdout
-    allowed_hosts = middleware.checked_hosts(hosts or [])
+    configured_admin, stdout = admin_caller(None), sys.stdout
+    allowed_hosts = middleware.allowed_hosts(hosts or [])
     with (
         server.listen(host, check_int(port, "--port", 0, 65_535)) as listener,
         redirect_stdout(sys.stderr if as_json else stdout),
@@ -80,13 +81,13 @@ def serve(
         app.worker() if work else nullcontext(),
         _quiet_stop_on_signals(),
     ):
-        has_operator = configured_token is not None or any(map(_can_operate, app.tokens.list()))
+        has_operator = configured_admin is not None or any(map(_can_operate, app.tokens.list()))
         # A token is printed only on a terminal, because any other output may end up in a service's log.
         new_token = secrets.token_urlsafe(32) if stdout.isatty() and not has_operator else None
         service, url = Service(app), _server_url(host, listener)
-        token = configured_token or auth.own_token(new_token, operations.default_actor(app))
-        state = ServerState(service, auth.Authenticator(service, token))
-        api = application.assemble(state, [*allowed_hosts, url.partition("//")[2]])
+        admin = configured_admin or admin_caller(new_token, operations.default_actor(app))
+        state = ServerState(service, Authenticator(service, admin))
+        api = application.build_app(state, [*allowed_hosts, url.partition("//")[2]])
 
         def on_ready() -> None:
             with redirect_stdout(stdout):
@@ -110,7 +111,7 @@ def mcp(
     MCP is the Model Context Protocol. To use it over HTTP instead, run `serve` and connect to /mcp.
     """
     from orchestrator.app.service import Service
-    from orchestrator.mcp.server import on_service
+    from orchestrator.mcp.server import build_server
 
     started: Future[object] = Future()
 
@@ -125,7 +126,7 @@ def mcp(
         _quiet_stop_on_signals(),
     ):
         # No signal interrupts the SDK's read of standard input, so it runs in a thread that can be abandoned.
-        ended = _in_daemon_thread(partial(on_service(service, lifespan=lifespan).run, "stdio"))
+        ended = _in_daemon_thread(partial(build_server(service, lifespan=lifespan).run, "stdio"))
         # Once the SDK has taken hold of standard output, whatever steps print can go to standard error.
         wait([started, ended], return_when=FIRST_COMPLETED)
         with (

@@ -25,7 +25,7 @@ from orchestrator.text import signed
 
 if TYPE_CHECKING:
     from orchestrator import WorkerStatus
-    from orchestrator.worker.settings import Settings
+    from orchestrator.worker.settings import WorkerSettings
 
 # A child process gets its database from this environment variable. A flag would not do, because a URL may
 # hold a password, and any user can list a process's arguments.
@@ -141,7 +141,7 @@ def render_workers(statuses: Sequence[WorkerStatus]) -> RenderableType:
 
 
 def _run_in_this_process(
-    target: str, db: str | None, policies: str | None, settings: Settings, *, is_child: bool = False
+    target: str, db: str | None, policies: str | None, settings: WorkerSettings, *, is_child: bool = False
 ) -> int:
     from orchestrator.app import operations, processes
 
@@ -158,7 +158,7 @@ def _run_in_this_process(
 
 
 def _run_in_children(
-    target: str, db: str | None, policies: str | None, settings: Settings, count: int
+    target: str, db: str | None, policies: str | None, settings: WorkerSettings, count: int
 ) -> int:
     """Runs `count` child processes that each execute `orchestrator worker --as-child`."""
     from orchestrator.app import operations, processes
