@@ -345,7 +345,7 @@ class Poller(CommitHook):
             self._apply_result(*self._uncommitted, transaction)
             self._uncommitted = None
         self.committed_at = steady()
-        self._schedule.on_database_wait(self.committed_at - transaction.write_requested_at)
+        self._schedule.on_database_wait(self.committed_at - transaction.asked_at)
         if events := self._relevant_events(transaction):
             self._schedule.on_log_changed()
             self._schedule.search_due |= events != self._events_seen
@@ -382,7 +382,7 @@ class Poller(CommitHook):
         if sweep:
             # The wait is measured after this query, because a pooler keeps clients waiting through an outage.
             now_us = transaction.now_us
-            schedule.on_database_wait(steady() - transaction.write_requested_at)
+            schedule.on_database_wait(steady() - transaction.asked_at)
             if schedule.sweep_is_postponed():
                 sweep = schedule.idle_check_due = False
         beat = self._heartbeat_is_due(now_us)
