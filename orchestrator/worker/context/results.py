@@ -5,8 +5,8 @@ from typing import Any
 
 from orchestrator.backoff import Backoff, retry
 from orchestrator.errors import LeaseLost, nearest
-from orchestrator.events.artifacts import names_in
 from orchestrator.rules.state import StepState
+from orchestrator.store.artifacts import names_in
 from orchestrator.store.content_store import FolderUnavailable, MissingFile
 from orchestrator.worker.context.outcomes import StoredDataMismatch, decode_stored, misuse
 from orchestrator.worker.context.state import AttemptState
