@@ -232,7 +232,7 @@ class TasksTable(Base, table=True):
     owner: str | None = Field(sa_type=Text)
     # Whether a late result differed from the result that was used.
     disputed: bool
-    # What the task waits for, such as a signal or a change of a fact. See `queries/waiting_tasks.py`.
+    # What the task waits for, such as a signal or a change of a fact. See `engine/projector.py`.
     awaits: str | None = Field(sa_type=Key)
     # The id of the task's open escalation, which is the version of the event that raised it.
     escalation: int | None
