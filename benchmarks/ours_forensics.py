@@ -16,7 +16,7 @@ from orchestrator import Orchestrator
 from orchestrator.app import operations
 from orchestrator.maintenance.projection_check import STREAM_TABLES
 from orchestrator.store import log
-from orchestrator.store.tables import TALLIES
+from orchestrator.store.tables import RUN_COUNTS
 
 CHUNK = 5_000
 
@@ -41,7 +41,7 @@ def verified(_: int) -> float:
 def rebuilt(_: int) -> float:
     """From nothing, which is the most work."""
     with own.connect() as connection:
-        for table in (*STREAM_TABLES, TALLIES):
+        for table in (*STREAM_TABLES, RUN_COUNTS):
             connection.exec_driver_sql(f"DROP TABLE {table.name}")
     return _events_a_second(
         lambda: done.events if (done := app.rebuild()).repaired >= done.streams - 1 else 0
@@ -55,7 +55,7 @@ def exported(_: int) -> float:
 def status_ms(calls: int) -> float:
     """What `orchestrator status` asks, and then `status RUN`."""
     run = app.get(app.runs(limit=1)[0].id)
-    return _median_ms(calls, lambda: (operations.counts(app), app.queues(), app.workers(), run.status()))
+    return _median_ms(calls, lambda: (operations.count_runs(app), app.queues(), app.workers(), run.status()))
 
 
 def runs_ms(calls: int) -> float:
@@ -97,7 +97,7 @@ def bytes_a_saga(_: int) -> list[float]:
         else:
             connection.exec_driver_sql("VACUUM FULL")
             size = ask("SELECT sum(pg_total_relation_size(relid)) FROM pg_stat_user_tables")
-    sagas = operations.counts(app).total()
+    sagas = operations.count_runs(app).total()
     return [size / sagas, sum(file.stat().st_size for file in folder.glob("archive/*/*")) / sagas]
 
 

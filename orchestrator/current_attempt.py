@@ -24,10 +24,6 @@ class CallArguments(NamedTuple):
     # Says whether the first pass's arguments mean the same as these, although their JSON differs.
     matches: Callable[[Any], bool] | None = None
 
-    @property  # MOVED
-    def now(self) -> Any:
-        return self.current
-
 
 class NestedRequest(NamedTuple):
     """A `NestedRequest` identifies a start or a signal that a step makes, so that it happens only once."""
@@ -46,10 +42,6 @@ class NestedRequest(NamedTuple):
         Use it only around an id that is made from `token`, which nobody else can have used.
         """
         return suppress(Conflict) if self.is_repeat else nullcontext()
-
-    @property  # MOVED
-    def sparing_own(self) -> Callable[[], AbstractContextManager[None]]:
-        return self.ignore_own_conflict
 
 
 ArgumentsOf = Callable[[NestedRequest], CallArguments]
@@ -88,6 +80,3 @@ def nested_request(
     if attempt is None:
         return nullcontext()
     return attempt._nested_request(stem, arguments, arguments_of, in_session=in_session)
-
-
-requesting = nested_request  # MOVED

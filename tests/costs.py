@@ -5,10 +5,10 @@ from functools import partial
 from sqlalchemy import text
 
 from orchestrator.app import start
-from orchestrator.engine.claimed_task import Claimant
 from orchestrator.saga.program import lone_task
 from orchestrator.scheduling import claim
-from orchestrator.store import leases
+from orchestrator.scheduling.claim import Claimant
+from orchestrator.store import heartbeats
 from orchestrator.store.statements import Statement
 
 # Index entries are counted whether or not their rows are dead.
@@ -58,7 +58,7 @@ def start_in_turns(app, runs):
     runtime = app._runtime
     return start.start_together(
         [
-            start.prepare(runtime, runtime.registry.find(saga), start.entries([input], None), labels)
+            start.prepare(runtime, runtime.registry.find(saga), start.batch_requests([input], None), labels)
             for saga, input, labels in runs
         ]
     )
@@ -67,7 +67,7 @@ def start_in_turns(app, runs):
 def enqueue_keyed(app, keys):
     """A lone task for each of these keys, in one commit."""
     program = lone_task("task", "default", None, "compensate", (), None)
-    prepared = start.prepare(app._runtime, program, start.entries(keys, None))
+    prepared = start.prepare(app._runtime, program, start.batch_requests(keys, None))
     for run, key in zip(prepared.new, keys, strict=True):
         run.command.key = key
     prepared.start()
@@ -87,6 +87,6 @@ def renew_all(app, grants):
     def renew(transaction):
         now_us = transaction.now_us
         renewals = [(grant.stream, grant.fence, now_us + 3_600_000_000, None) for grant in grants]
-        leases.renew(transaction.connection, renewals, now_us)
+        heartbeats.renew_leases(transaction.connection, renewals, now_us)
 
     app._runtime.engine.commit(renew)

@@ -131,7 +131,7 @@ def flood_under_policies(app, count):
     """Tasks that the agent "agent" must pass over in queue "default": pinned, of a full key, or another's."""
     for routing in ({"pin": "other"}, {"key": "full"}, {"assign": "other"}):
         program = lone_task("flood", "default", None, "compensate", (), routing.get("pin"))
-        prepared = start.prepare(app._runtime, program, start.entries(range(count), None), priority=9)
+        prepared = start.prepare(app._runtime, program, start.batch_requests(range(count), None), priority=9)
         for run in prepared.new:
             run.command.key, run.command.assign = routing.get("key"), routing.get("assign")
         prepared.start()

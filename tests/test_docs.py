@@ -13,7 +13,6 @@ import pytest
 from docs._build import reference
 from orchestrator import Orchestrator, Queue, limits
 from orchestrator.durations import MAX_SECONDS
-from orchestrator.saga import policy_files
 from orchestrator.saga.step import AllStepOptions
 from orchestrator.worker.settings import WorkOptions
 from tests.helpers import PATIENCE_S, ROOT, write
@@ -206,7 +205,7 @@ def test_the_limits_are_those_of_the_code():
     values = {
         name: value for name, value in vars(limits).items() if name.isupper() and isinstance(value, int)
     }
-    values |= {"MAX_SECONDS": MAX_SECONDS, "MAX_POLICY_CHARS": policy_files.MAX_CHARS}
+    values |= {"MAX_SECONDS": MAX_SECONDS, "MAX_POLICY_CHARS": limits.MAX_POLICY_CHARS}
 
     for heading, names in LIMITS.items():
         cells = " ".join(limit for _, limit in rows(SETTINGS, heading))

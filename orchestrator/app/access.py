@@ -53,10 +53,6 @@ class Caller(NamedTuple):
     # In a console session, every request that changes something must send this value.
     csrf_token: str | None = None
 
-    @property  # MOVED
-    def reach(self) -> TokenRestriction | None:
-        return self.restriction
-
     @property
     def seconds_left(self) -> float:
         """The time until the token expires, which is 0 once it has expired."""

@@ -59,8 +59,6 @@ class BackgroundWorker:
         self._start(asyncio.get_running_loop())
         await await_thread(self._done, self.stop)
 
-    _to_its_end = _run_to_end  # MOVED
-
     def _start(self, loop: asyncio.AbstractEventLoop | None) -> Future[None]:
         """Starts the worker's thread, and returns a future that is done after the worker's first commit."""
         worker = self._worker = Worker(self._config, self._settings, loop)

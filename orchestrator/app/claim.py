@@ -262,9 +262,6 @@ def claim_next(runtime: Runtime, agent: WorkerSettings, sagas: tuple[str, ...] |
     return None if granted is None else Claim(runtime, agent, granted, secret)
 
 
-take = claim_next  # MOVED
-
-
 def find(runtime: Runtime, database: Database, claim_id: str) -> ClaimReporter:
     """Returns the reporter for a claim's id. A lost claim is found too, so a late result is recorded."""
     unknown = NotFound("No claim has this id. Use the `id` that came with the claim, exactly as it was.")

@@ -101,10 +101,6 @@ class ClaimWaiters:
         self.recent_claims: dict[str, tuple[WorkerSettings, ClaimRecord]] = {}
         self._rates: dict[object, _ClaimRate] = {}
 
-    @property  # MOVED
-    def given(self) -> dict[str, tuple[WorkerSettings, ClaimRecord]]:
-        return self.recent_claims
-
     async def claim(
         self, access: Access, agent: WorkerSettings, wait_s: float, readmit: Readmit | None
     ) -> Task | None:

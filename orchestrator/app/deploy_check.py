@@ -21,10 +21,10 @@ from orchestrator.rules.state import OPEN_STATUSES
 from orchestrator.saga.codec import Codec
 from orchestrator.saga.program import Program
 from orchestrator.store import log
+from orchestrator.store.artifacts import Artifacts
 from orchestrator.store.connection import Connection
 from orchestrator.store.content_store import MissingFile
 from orchestrator.store.database import Finding
-from orchestrator.store.file_storage import Artifacts
 
 _OPEN_RUNS = RunFilter(
     statuses=list(OPEN_STATUSES), saga=None, labels={}, since_us=None, until_us=None, after=None, limit=500

@@ -152,6 +152,3 @@ def _check_views(connection: Connection) -> list[Finding]:
             detail = f"View {each.name!r} is {each.lag_seconds:,.0f} s behind{idle}."
             found.append(Finding("views", "warning", detail))
     return found
-
-
-of_the_work = check_work  # MOVED

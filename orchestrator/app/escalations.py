@@ -20,7 +20,6 @@ from orchestrator.coordination.decisions.status import explain
 from orchestrator.durations import seconds, spacing, to_datetime
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import InvalidInput, OrchestratorError, StoreError, shown
-from orchestrator.events.artifacts import KEY, names_in
 from orchestrator.events.catalog import Unreadable
 from orchestrator.events.envelope import DECISION_PREFIX, RUN_PREFIX
 from orchestrator.events.types import Action
@@ -43,6 +42,7 @@ from orchestrator.rules.escalations import ResolveEscalation
 from orchestrator.rules.machine import decide
 from orchestrator.rules.state import RunState, TaskState
 from orchestrator.saga.codec import plain
+from orchestrator.store.artifacts import KEY, names_in
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Busy, retry_while_locked
 
@@ -163,12 +163,6 @@ def list_open(runtime: Runtime, wanted: EscalationFilter) -> list[Escalation]:
 
     close_overdue(runtime.requester)
     return runtime.read(read)
-
-
-inbox_filter = escalation_filter  # MOVED
-listed = list_open  # MOVED
-id_of = format_id  # MOVED
-place_of = parse_id  # MOVED
 
 
 def _of_task(runtime: Runtime, reports: ReportBuilder, version: int) -> Escalation:

@@ -82,8 +82,6 @@ class LogWatcher:
             with self._lock:
                 self._waiter_count -= 1
 
-    seat = count_waiter  # MOVED
-
     async def until(self, check: WaiterCheck[K], condition: K, timeout_s: float) -> Any:
         """Waits until `check` wakes the caller, and returns its value, or None on a timeout or shutdown."""
         waiter: Future[Any] = Future()
@@ -117,8 +115,6 @@ class LogWatcher:
             for waiter in waiters:
                 wake_waiter(waiter, None)
         self.check_now()
-
-    dismiss = end_waits  # MOVED
 
     def close(self) -> None:
         """Ends every wait, stops the thread and closes the watcher's connections."""
@@ -208,13 +204,9 @@ class EventFeed:
         """Waits until a stream is past `version`, and returns whether that happened in time."""
         return bool(await self._watcher.until(self._check_streams, (stream, version), wait_s))
 
-    passes = wait_for_version  # MOVED
-
     async def wait_for_run(self, stream: str, wait_s: float) -> bool:
         """Waits until a run has ended or escalated, and returns whether that happened in time."""
         return bool(await self._watcher.until(self._check_runs, stream, wait_s))
-
-    run_settles = wait_for_run  # MOVED
 
     def _read(self, search: EventSearch, after: int) -> FeedPage:
         events, end, has_sealed = search.page_after(after, self._last_position)

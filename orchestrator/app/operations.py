@@ -25,7 +25,6 @@ from orchestrator.coordination.decisions.status import DecisionStatus
 from orchestrator.coordination.facts import queries as fact_queries
 from orchestrator.engine.notifier import LogListener
 from orchestrator.errors import Conflict, InvalidInput, NotFound, Refused, Unreachable
-from orchestrator.events import artifacts
 from orchestrator.events.catalog import EVENT_TYPES
 from orchestrator.events.envelope import RUN_PREFIX, Event
 from orchestrator.events.types import Action
@@ -45,6 +44,7 @@ from orchestrator.rules.state import OPEN_STATUSES
 from orchestrator.saga.codec import Codec
 from orchestrator.saga.fact import Fact
 from orchestrator.store import archive, schema
+from orchestrator.store import artifacts as store_artifacts
 from orchestrator.store.database import Access, Database
 from orchestrator.store.location import database_at
 from orchestrator.store.sqlite.database import SqliteDatabase
@@ -365,9 +365,9 @@ def last_archived_position(app: Orchestrator) -> int:
 
 def artifact_reference(hash: str) -> Any:
     """Returns the reference that `app.artifact` takes for the artifact with this hash."""
-    if not artifacts.is_hash(hash):
+    if not store_artifacts.is_hash(hash):
         raise InvalidInput(f"{hash!r} is not an artifact's hash, which has 64 hexadecimal digits.")
-    return artifacts.reference(hash, 0)
+    return store_artifacts.reference(hash, 0)
 
 
 def _follow(database: Database, read_new: Callable[[], Iterator[Event]]) -> Iterator[Event]:
@@ -378,14 +378,3 @@ def _follow(database: Database, read_new: Callable[[], Iterator[Event]]) -> Iter
             yield from read_new()
         with suppress(Unreachable):
             listener.wait(_FOLLOW_INTERVAL_S)
-
-
-existing = open_existing  # MOVED
-restrict = limit_access  # MOVED
-point_at = use_database  # MOVED
-name_of = database_name  # MOVED
-counts = count_runs  # MOVED
-statuses = run_statuses  # MOVED
-ended = ended_runs  # MOVED
-queue = queue_status  # MOVED
-as_stored = facts_as_json  # MOVED

@@ -136,8 +136,6 @@ class Runtime:
     def requester(self) -> Requester:
         return Requester(lambda: self.engine, self.actor, self._options.fact_types, self.max_value_bytes)
 
-    host = config  # MOVED
-
     def on_behalf_of(self, name: str) -> "Runtime":
         """Returns a copy that records a server's client as the actor, and shares everything else."""
         self._rebuild_after_fork()
@@ -152,8 +150,6 @@ class Runtime:
         """Records the application's queues, fact types and triggers, unless an earlier write has done so."""
         if self.engine.cache.undeclared:
             self.engine.turn()
-
-    declare = record_declarations  # MOVED
 
     def read(self, query: Callable[[Connection, Plans], T]) -> T:
         """Calls `query` with a connection for reading and the cache of recorded plans."""

@@ -21,7 +21,6 @@ from orchestrator.coordination.markers.queries import Marker, with_via
 from orchestrator.durations import to_us
 from orchestrator.engine.projector import status_of_state, task_row
 from orchestrator.errors import NotFound
-from orchestrator.events import artifacts
 from orchestrator.events.envelope import RUN_PREFIX, Event, Record
 from orchestrator.events.plan import Plan
 from orchestrator.history.explain import Explanation, RunAnalysis
@@ -33,6 +32,7 @@ from orchestrator.queries.escalations import EscalationFilter, parse_id
 from orchestrator.queries.rows import TaskFields
 from orchestrator.queries.run_status import RunStatus, StepPhase, item_phases
 from orchestrator.rules.state import RunState
+from orchestrator.store import artifacts as store_artifacts
 from orchestrator.store.content_store import FolderUnavailable, MissingFile
 
 # The progress that tasks report is not in the events. It is read for a run with at most this many tasks.
@@ -110,7 +110,7 @@ def describe_saga(app: Orchestrator, name: str) -> tuple[Plan, Any]:
 
 def artifact_json(app: Orchestrator, digest: str) -> bytes:
     """Returns the JSON text of the large result that is stored under the hash `digest`."""
-    if not artifacts.is_hash(digest):
+    if not store_artifacts.is_hash(digest):
         raise NotFound("An artifact's hash has 64 hexadecimal digits.")
     try:
         return app._runtime.config.storage.artifacts.files.get(digest, "")

@@ -468,7 +468,3 @@ def _scheduled_plan(runtime: Runtime, saga: str, stored: Any) -> Graph | None:
     except InvalidInput:
         return None
     return program.graph
-
-
-entries = batch_requests  # MOVED
-again = prepare_rerun  # MOVED

@@ -83,10 +83,6 @@ class Stream:
         self.ended_as: str | None = None
         self.changed_tasks: dict[int, TaskState] = {}
 
-    @property  # MOVED
-    def weight(self) -> int:
-        return self.size_bytes
-
     @property
     def tree_origin(self) -> int:
         """The position of the root run's first event, which orders the ready tasks of the whole run tree."""
@@ -115,9 +111,6 @@ def apply_record(graph_of: Graphs, stream: Stream | None, record: Record) -> Str
     stream.hash = record.hash
     stream.size_bytes += len(record.data) + BYTES_PER_EVENT
     return stream
-
-
-fold = apply_record  # MOVED
 
 
 def replay_records(graph_of: Graphs, records: Iterable[Record]) -> Stream:
@@ -267,8 +260,6 @@ class ProcessCache:
         if message not in self.logged_errors:
             self.logged_errors.add(message)
             logger.error("%s", message)
-
-    complain = log_once  # MOVED
 
     def reset(self, generation: int) -> None:
         """Forgets what the database may have lost, as it can after a failover or a restore."""

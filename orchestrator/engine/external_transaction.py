@@ -51,8 +51,6 @@ class ExternalTransaction:
             ),
         )
 
-    commit_patiently = commit_when_unlocked  # MOVED
-
     def _run(self, work: Callable[[Transaction], T], connection: Connection) -> T:
         # We never learn whether this transaction commits, so it gets a cache that is thrown away.
         shared = self._engine.cache

@@ -78,10 +78,6 @@ class Engine:
         self._leader: _Job[Any] | None = None
         self._hooks: tuple[CommitHook, ...] = ()
 
-    @property  # MOVED
-    def memory(self) -> ProcessCache:
-        return self.cache
-
     @property
     def is_idle(self) -> bool:
         """Whether no commit is under way."""
@@ -115,8 +111,6 @@ class Engine:
             return work(transaction)
 
         return self.commit(job)
-
-    commit_on = preload_and_commit  # MOVED
 
     def turn(self) -> None:
         """Commits with no job, so that the commit hooks can do their work."""

@@ -109,8 +109,6 @@ class RunNotifier(CommitHook):
         state = self._cache.streams.current(stream, self._database.epoch)
         return state is not None and state.status in MOVING_STATUSES
 
-    knows_is_moving = is_known_in_progress  # MOVED
-
     def start_listening(self) -> None:
         """Starts watching for other processes' commits. Call it just before blocking on a `watch` future."""
         with self._lock:
@@ -118,8 +116,6 @@ class RunNotifier(CommitHook):
             if not self._is_listening:
                 threading.Thread(target=self._listen, name="orchestrator-watcher", daemon=True).start()
                 self._is_listening = True
-
-    poll_others = start_listening  # MOVED
 
     def after_commit(self, transaction: Transaction) -> None:
         for stream in transaction.settled if self._waiters else ():

@@ -53,9 +53,6 @@ def check_depth(transaction: Transaction, graph: Graph, runs: int, *, lock: bool
                 raise QueueFull(_queue_full_message(name, max_depth, depth, runs, tasks_per_run), name)
 
 
-make_room = check_depth  # MOVED
-
-
 def _queue_full_message(name: str, max_depth: int, depth: int, runs: int, tasks_per_run: int) -> str:
     max_runs = -(-max_depth // tasks_per_run)
     advice = (

@@ -53,14 +53,10 @@ class Registers:
         if (stream := self._try_lock_all(streams)) is not None:
             raise _busy(stream)
 
-    hold = lock_all  # MOVED
-
     def lock_and_read(self, stream: str) -> Head:
         """Locks a stream and returns its latest event, or raises `Busy`."""
         self.lock_all([stream])
         return self.read(stream)
-
-    hold_latest = lock_and_read  # MOVED
 
     def lock_and_read_history(self, stream: str) -> list[Record]:
         """Locks a stream and returns all its events, in one round trip, or raises `Busy`.
@@ -73,8 +69,6 @@ class Registers:
         records = list(map(Record._make, rows))
         self._heads[stream] = head_of(records[-1] if records else None)
         return records
-
-    hold_whole = lock_and_read_history  # MOVED
 
     def try_update(self, stream: str, rule: RegisterRule, actor: str) -> list[Payload] | None:
         """Appends and returns the events that `rule` gives, or returns None if the register is locked.
@@ -99,8 +93,6 @@ class Registers:
             self._connection.make_reads_durable()
         return events
 
-    insist = update  # MOVED
-
     def append(self, stream: str, event: Payload, actor: str, *, quietly: bool = False) -> Head:
         """Appends an event to a locked register and projects it. This wakes the workers, unless `quietly`."""
         head = self.append_unprojected(stream, event, actor)
@@ -116,8 +108,6 @@ class Registers:
         self._add_record(record)
         head = self._heads[stream] = Head(event, record.version, now_us, record.hash)
         return head
-
-    extend = append_unprojected  # MOVED
 
     def _try_lock_all(self, streams: Collection[str]) -> str | None:
         """Locks these streams. Returns the first that another transaction holds, or None on success."""

@@ -84,9 +84,6 @@ def retry_unless_frozen(attempt: Callable[[], T], database: Database, *, may_run
     return retry_while_locked(try_once)
 
 
-unless_frozen = retry_unless_frozen  # MOVED
-
-
 def in_session(caller: sqlalchemy.Connection, work: Callable[[Session], StoreCheckpoint]) -> StoreCheckpoint:
     """Calls the user's `work` with a session, in which `commit()` and `rollback()` end only a savepoint."""
     with Session(caller, join_transaction_mode="create_savepoint", expire_on_commit=False) as session:

@@ -214,22 +214,6 @@ class Transaction:
         # The tasks whose auctions or marker claims may have to end.
         self._owners: list[tuple[Stream, list[TaskState]]] = []
 
-    @property  # MOVED
-    def memory(self) -> ProcessCache:
-        return self.cache
-
-    @property  # MOVED
-    def offered(self) -> set[str]:
-        return self.ready_lanes
-
-    @property  # MOVED
-    def look_again_us(self) -> int | None:
-        return self.next_poll_us
-
-    @property  # MOVED
-    def survey(self) -> QueueSnapshot:
-        return self.queues.snapshot
-
     @cached_property
     def registers(self) -> Registers:
         """The streams that are not runs, such as facts, queues and schedules."""
@@ -297,8 +281,6 @@ class Transaction:
         self.runs.unlocked.discard(stream_id)
         return stream
 
-    get_or_begin = get_or_create  # MOVED
-
     def record_plan(self, graph: Graph, actor: str) -> None:
         """Appends a saga's plan to the log, unless the log already has it."""
         if graph.digest not in self.cache.recorded_plans and graph.digest not in self._recorded_plans:
@@ -328,8 +310,6 @@ class Transaction:
             self._deliver(stream, self._apply(stream, WakeTask(DEADLINE_TASK), actor), actor)
             self._settle_owners(actor)
 
-    catch_up = apply_run_timeout  # MOVED
-
     def apply_ancestor_timeouts(self, stream: Stream, actor: str) -> None:
         """Times out the overdue ancestors of a child run.
 
@@ -345,8 +325,6 @@ class Transaction:
         """Leaves an outbox entry, so that a worker does this stream's follow-up work later."""
         outbox.add(self.connection, stream_id, self.now_us)
         self.has_deferred_work = True
-
-    remind = defer_to_outbox  # MOVED
 
     def poll_again_at(self, at_us: int) -> None:
         """Asks the worker to poll again by `at_us`, when a task that was skipped may become claimable."""

@@ -161,8 +161,6 @@ class ViewFollower:
         except (Busy, _CursorMoved):
             return "held"
 
-    turn = run_batch  # MOVED
-
     def release_lease(self) -> None:
         """Gives up the view's lease, so that another process need not wait for it to expire."""
 
@@ -175,8 +173,6 @@ class ViewFollower:
             # `Busy` means that another process has the view already.
             with suppress(Busy):
                 self._database.write(release)
-
-    leave = release_lease  # MOVED
 
     def _run_batch(self) -> Progress:
         cursor, page, archive_watermark, now_us = self._database.read(self._read, following=True)

@@ -190,8 +190,3 @@ class AwardEnded(Payload):
 
     bidder: str
     status: Outcome
-
-
-Kind = DecisionKind  # MOVED
-Decided = DecidedBy  # MOVED
-Undecided = UndecidedReason  # MOVED

@@ -57,9 +57,6 @@ class NewRecord(NamedTuple):
     hash: bytes
 
 
-Sealed = NewRecord  # MOVED
-
-
 # A frozen dataclass would take three times as long to create.
 @dataclass(slots=True)
 class Event:
@@ -99,9 +96,6 @@ def new_record(
     return tuple.__new__(NewRecord, (stream, version, name, schema, at_us, actor, cause, data, digest))
 
 
-seal = new_record  # MOVED
-
-
 def chain_hash(previous: bytes, fields: Sequence[Any]) -> bytes:
     """Returns an event's hash, given the previous event's hash and the columns from `stream` to `data`."""
     stream, version, name, schema, at_us, actor, cause, data = fields
@@ -109,9 +103,6 @@ def chain_hash(previous: bytes, fields: Sequence[Any]) -> bytes:
         f"{stream}\0{version}\0{name}\0{schema}\0{at_us}\0{actor}\0{'' if cause is None else cause}\0{data}"
     )
     return sha256(previous + text.encode()).digest()
-
-
-link = chain_hash  # MOVED
 
 
 def to_event(record: Record, payload: Payload) -> Event:
@@ -141,9 +132,6 @@ def to_event(record: Record, payload: Payload) -> Event:
         record.hash.hex(),
         emitted,
     )
-
-
-present = to_event  # MOVED
 
 
 # The events of one commit share their time, so most conversions are repeats.

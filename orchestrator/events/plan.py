@@ -126,7 +126,3 @@ class QueuePlan(_FrozenModel):
     policy: QueuePolicy = "pull"
     steal: bool = True
     steal_after: float = 0
-
-
-Backoff = BackoffKind  # MOVED
-Policy = QueuePolicy  # MOVED

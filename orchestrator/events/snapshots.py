@@ -129,6 +129,3 @@ class ArchiveWritten(Payload):
     first: int
     last: int
     watermark: int
-
-
-Closed = FinalTaskStatus  # MOVED

@@ -641,11 +641,3 @@ class TokenIssued(Payload):
 
 class TokenRevoked(Payload):
     """The access token was revoked, and is refused from now on."""
-
-
-Undone = UndoOutcome  # MOVED
-Fault = FailureKind  # MOVED
-Why = EscalationReason  # MOVED
-Scope = DeferralScope  # MOVED
-Order = ChildOrder  # MOVED
-Effect = CheckpointKind  # MOVED

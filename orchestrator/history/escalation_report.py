@@ -221,9 +221,6 @@ def decision_report(state: DecisionState, remarks: list[Remark], run: RunStatus 
     )
 
 
-of_decision = decision_report  # MOVED
-
-
 def _effect_not_undone(name: str, step: StepState) -> StandingEffect | None:
     tasks = [task for task in step.tasks if _may_have_effect(task)]
     if not tasks:

@@ -98,9 +98,6 @@ class RunAnalysis:
         return Explanation(state.id, state.status, self._causes, waiting, shown, count, path, seconds)
 
 
-RunHistory = RunAnalysis  # MOVED
-
-
 def _waiting(reader: LogReader, state: RunState) -> list[str]:
     """Returns what the run is waiting for, starting with any database transaction that holds its lock."""
     # A whole run tree is locked through its root run.

@@ -1,7 +1,7 @@
 """This module reads a run's events from the database and the archive, all at once or as they arrive."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from functools import partial
 from typing import NamedTuple
 
@@ -64,10 +64,6 @@ class LogReader(NamedTuple):
         with closing(self.database.clone()) as database:
             # The storage is created again, because another process may have chosen another folder.
             yield LogReader(database, self.plans, Storage(self.database, folders or self.storage.folders))
-
-    @property  # MOVED
-    def apart(self) -> Callable[..., AbstractContextManager["LogReader"]]:
-        return self.with_own_connection
 
 
 class RunFollower:

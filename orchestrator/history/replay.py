@@ -6,9 +6,8 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 
 from orchestrator.durations import to_datetime
-from orchestrator.engine.cache import Stream, apply_record
+from orchestrator.engine.cache import Stream, apply_record, replay_records
 from orchestrator.engine.projector import status_of_state
-from orchestrator.engine.runs import replay_records
 from orchestrator.errors import NotFound
 from orchestrator.events.catalog import decode
 from orchestrator.events.envelope import RUN_PREFIX, Event, Record, to_event
@@ -74,9 +73,6 @@ def status_at(reader: LogReader, stream: str, point: Point) -> RunStatus:
     state = replay_records(reader.graphs, records).state
     delegation.fill_via(found := status_of_state(state), delegation.fences_by_step(state), records)
     return found
-
-
-status = status_at  # MOVED
 
 
 def difference(reader: LogReader, stream: str, first: Point, second: Point) -> list[Change]:

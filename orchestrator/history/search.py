@@ -18,7 +18,6 @@ from orchestrator.events.catalog import decode
 from orchestrator.events.envelope import WORKER_PREFIX, Event, Record, to_event
 from orchestrator.events.types import Emitted, Payload
 from orchestrator.history.log_reader import LogReader
-from orchestrator.history.log_reader import RunFollower as RunFollower  # MOVED
 from orchestrator.limits import MAX_POSITION
 from orchestrator.queries import runs
 from orchestrator.queries.token_restriction import TokenRestriction, readable_streams
@@ -127,10 +126,12 @@ class EventSearch:
 
     def _hide_sealed_bids(self, records: list[Record], end: int) -> SearchPage:
         events = self._filter.events(records)
-        if not (bids := decision_queries.suspects(records)):
+        if not (bids := decision_queries.possibly_sealed(records)):
             return SearchPage(events, end, False)
         hidden = self._database.read(partial(decision_queries.sealed_positions, records=bids))
-        shown = (decision_queries.sealed(each) if each.position in hidden else each for each in events)
+        shown = (
+            decision_queries.without_bid_terms(each) if each.position in hidden else each for each in events
+        )
         return SearchPage(shown, end, bool(hidden))
 
     def _read(

@@ -9,7 +9,7 @@ from heapq import nsmallest
 from itertools import chain, takewhile
 
 from orchestrator.durations import to_datetime
-from orchestrator.engine.runs import replay_records
+from orchestrator.engine.cache import replay_records
 from orchestrator.events.catalog import decode
 from orchestrator.events.envelope import QUEUE_PREFIX, WORKER_PREFIX, Record
 from orchestrator.events.snapshots import RunSnapshot
@@ -130,9 +130,6 @@ def system_at(reader: LogReader, at_us: int, limit: int) -> Moment:
         _oldest(tasks_by_is_running[True], limit),
         _oldest(tasks_by_is_running[False], limit),
     )
-
-
-at = system_at  # MOVED
 
 
 def _states(reader: LogReader, at_us: int, counts: Counter[str]) -> Iterator[tuple[RunState, list[Record]]]:

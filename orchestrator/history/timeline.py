@@ -72,9 +72,6 @@ class TaskInterval(NamedTuple):
         return max(self.end_us - self.start_us, 0)
 
 
-Interval = TaskInterval  # MOVED
-
-
 class Timeline:
     """A `Timeline` collects the periods that a run's tasks spent in each state, as the run is replayed."""
 

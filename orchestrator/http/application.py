@@ -79,9 +79,6 @@ def build_app(server: ServerState, hosts: Iterable[str]) -> FastAPI:
     return api
 
 
-assemble = build_app  # MOVED
-
-
 def _is_untraced(scope: Scope) -> bool:
     """Returns whether a request must get no tracing span.
 

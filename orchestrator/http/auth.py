@@ -7,11 +7,7 @@ from starlette.requests import Request
 
 from orchestrator.app import authentication
 from orchestrator.app.access import Caller
-from orchestrator.app.authentication import Authenticator as Authenticator  # MOVED
-from orchestrator.app.authentication import admin_caller as admin_caller  # MOVED
 from orchestrator.http.problems import HttpError
-
-own_token = admin_caller  # MOVED
 
 
 async def authorize(

@@ -84,9 +84,6 @@ def allowed_hosts(given: Iterable[str]) -> set[str]:
     return names
 
 
-checked_hosts = allowed_hosts  # MOVED
-
-
 def _host_name(host: str) -> str | None:
     match = _HOST.fullmatch(host.lower())
     return match and (match[1] or match[2])

@@ -23,7 +23,6 @@ from orchestrator.durations import Duration, seconds
 from orchestrator.engine.cache import replay_records
 from orchestrator.engine.projector import project_compaction
 from orchestrator.errors import DefinitionError, InvalidInput, OrchestratorError
-from orchestrator.events import artifacts
 from orchestrator.events.catalog import Unreadable, decode
 from orchestrator.events.envelope import ARCHIVE_STREAM, Record, new_record
 from orchestrator.events.hash_chain import checked
@@ -34,6 +33,7 @@ from orchestrator.queries import delegation, runs
 from orchestrator.queries.runs import EndedRun
 from orchestrator.rules import snapshots
 from orchestrator.store import archive, log, log_scans, outbox, view_cursors
+from orchestrator.store import artifacts as store_artifacts
 from orchestrator.store.connection import Connection
 from orchestrator.store.content_store import MissingFile
 from orchestrator.store.database import Busy, retry_while_locked
@@ -218,7 +218,7 @@ class Compactor:
             return "it has a hook or a child that is under way"
         snapshot = snapshots.take_snapshot(stream.state, history[-1].at_us, stream.hash.hex(), "0" * 64)
         snapshot.via = delegation.tokens_by_fence(stream.state, history)
-        snapshot.artifacts = sorted({name for record in history for name in artifacts.named_by(record)})
+        snapshot.artifacts = sorted({name for record in history for name in store_artifacts.named_by(record)})
         if (
             stream.size_bytes > MAX_SNAPSHOT_BYTES
             and len(to_json(snapshot, exclude_none=True)) > MAX_SNAPSHOT_BYTES
@@ -365,6 +365,3 @@ def compacting_in_background(
         stop.set()
         # A compaction can safely be interrupted at any point, so there is no need to wait longer.
         thread.join(5)
-
-
-enforced = compacting_in_background  # MOVED

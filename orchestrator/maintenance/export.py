@@ -6,7 +6,7 @@ from typing import IO
 
 from orchestrator.durations import to_datetime
 from orchestrator.errors import StoreError
-from orchestrator.events import artifacts, hash_chain
+from orchestrator.events import hash_chain
 from orchestrator.events.catalog import Unreadable, decode, misplaced
 from orchestrator.events.envelope import ARCHIVE_STREAM, PLAN_PREFIX, RUN_PREFIX, Record
 from orchestrator.events.export_lines import ascii_line, line_of
@@ -16,6 +16,7 @@ from orchestrator.maintenance import export_file
 from orchestrator.queries import runs
 from orchestrator.queries.run_search import no_such_run
 from orchestrator.store import archive, log, log_scans, view_cursors
+from orchestrator.store import artifacts as store_artifacts
 from orchestrator.store.connection import Connection
 from orchestrator.store.content_store import FileKind, MissingFile
 
@@ -82,7 +83,7 @@ class Exporter:
         for record in records:
             try:
                 hash_chain.check(previous if previous and previous.stream == record.stream else None, record)
-                if artifacts.TRACE in record.data or record.stream == ARCHIVE_STREAM:
+                if store_artifacts.TRACE in record.data or record.stream == ARCHIVE_STREAM:
                     self._note_files(record)
             except Unreadable as fault:
                 if not _has_column_types(record):
@@ -103,7 +104,7 @@ class Exporter:
         """Notes the archive file and the artifacts that an event names, so that they are exported too."""
         if record.stream == ARCHIVE_STREAM:
             self._files["archive", archive.decode_file_event(record).archive] = None
-        for name in artifacts.named_by(record):
+        for name in store_artifacts.named_by(record):
             self._files["artifacts", name] = None
 
     def _write(self, line: export_file.ControlLine) -> int:

@@ -349,6 +349,3 @@ def _check_replaceable(path: Path) -> None:
             raise InvalidInput(
                 f"{path} exists, and is not an export. Nothing was written; choose another name."
             )
-
-
-is_taken = has_content  # MOVED

@@ -195,6 +195,3 @@ def _expire_heartbeat(connection: Connection, stream: str) -> None:
             codes="[]",
         )
         heartbeats.save(connection, expired)
-
-
-take_in = import_file  # MOVED

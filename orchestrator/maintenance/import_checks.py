@@ -28,7 +28,7 @@ from orchestrator.durations import MAX_SECONDS
 from orchestrator.engine import projector
 from orchestrator.engine.cache import Stream, apply_record
 from orchestrator.errors import OrchestratorError
-from orchestrator.events import artifacts, decisions, envelope, facts, hash_chain, types
+from orchestrator.events import decisions, envelope, facts, hash_chain, types
 from orchestrator.events.catalog import decode, from_newer_release
 from orchestrator.events.decisions import DecisionOpening
 from orchestrator.events.envelope import Record
@@ -42,6 +42,7 @@ from orchestrator.queries.plans import Graphs
 from orchestrator.rules import machine
 from orchestrator.rules.graph import Graph
 from orchestrator.saga.program import graph_of
+from orchestrator.store import artifacts as store_artifacts
 from orchestrator.store.archive import records_in
 
 Decoded = Iterable[tuple[Record, Payload]]
@@ -146,7 +147,7 @@ class ExportChecker:
             _require(not self._positions[mask] >> bit & 1, "another event has its position")
             self._positions[mask] |= 1 << bit
             yield record
-            self._file_checker.artifacts.update(artifacts.named_by(record))
+            self._file_checker.artifacts.update(store_artifacts.named_by(record))
 
     def _check_files(self, files: Iterable[ExportedFile]) -> None:
         for file in files:

@@ -11,7 +11,6 @@ from typing import NamedTuple, cast
 
 from orchestrator.engine.cache import apply_record, replay_records
 from orchestrator.errors import InvalidInput
-from orchestrator.events import artifacts
 from orchestrator.events.catalog import Unreadable, decode
 from orchestrator.events.envelope import ARCHIVE_STREAM, Record
 from orchestrator.events.hash_chain import BrokenChain, check, checked
@@ -28,6 +27,7 @@ from orchestrator.maintenance.projection_check import (
 from orchestrator.queries import run_counts
 from orchestrator.queries.plans import Graphs
 from orchestrator.store import archive, log
+from orchestrator.store import artifacts as store_artifacts
 from orchestrator.store.connection import Connection
 from orchestrator.store.content_store import MissingFile
 
@@ -91,9 +91,6 @@ def _describe_difference(expected: Digest, now: Digest) -> str:
     )
 
 
-parse = parse_digest  # MOVED
-
-
 class DigestBuilder:
     """A digest builder computes the digest for one position. It must get the streams in order of name."""
 
@@ -137,8 +134,8 @@ class _BatchObserver:
                 passed += 1
             if previous is not None and record.version != previous.version + 1:
                 self.snapshots.append(record)
-            if artifacts.TRACE in record.data:
-                self.artifacts |= dict.fromkeys(artifacts.named_by(record), record)
+            if store_artifacts.TRACE in record.data:
+                self.artifacts |= dict.fromkeys(store_artifacts.named_by(record), record)
             yield (previous := record)
         if previous is not None:
             for heads in self.heads[passed:]:

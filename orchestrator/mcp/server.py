@@ -70,9 +70,6 @@ def build_server(service: Service, **options: Any) -> MCPServer:
     return server
 
 
-on_service = build_server  # MOVED
-
-
 async def handle_http_request(
     server: MCPServer, http_call: HttpCall, body_bytes: int, scope: Scope, receive: Receive, send: Send
 ) -> None:

@@ -113,11 +113,3 @@ def marker_claim_actors(connection: Connection, keys: Iterable[str]) -> dict[tup
     """Returns the actor that made each claim on the markers `keys`, by key and sequence number."""
     rows = connection.rows(_MARKER_CLAIM_ACTORS, streams=[MARKER_PREFIX + key for key in keys])
     return {(stream.removeprefix(MARKER_PREFIX), sequence): actor for stream, sequence, actor in rows}
-
-
-claims_for_others = delegation_events  # MOVED
-of_claim = token_of_claim  # MOVED
-fences_of = fences_by_step  # MOVED
-note_claims = fill_via  # MOVED
-of_last_claims = tokens_by_fence  # MOVED
-of_running = tokens_by_running_task  # MOVED

@@ -39,13 +39,9 @@ class Plans:
             raise Unreadable(problem)
         return graph
 
-    whole_graph = executable_graph  # MOVED
-
     def lookup_on(self, connection: Connection) -> Graphs:
         """Returns a function that finds executable graphs by hash, reading on this connection if it must."""
         return partial(self.executable_graph, connection)
-
-    through = lookup_on  # MOVED
 
     def lookup_in(self, database: Database) -> Graphs:
         """Returns a function that finds executable graphs by hash, opening its own read if it must."""
@@ -58,8 +54,6 @@ class Plans:
 
         return lookup
 
-    apart = lookup_in  # MOVED
-
     def remember(self, graph: Graph, problem: str | None = None) -> None:
         """Caches a graph. A full cache is emptied first."""
         with self._lock:
@@ -68,8 +62,6 @@ class Plans:
                     self._graphs, self._steps = {}, 0
                 self._graphs[graph.digest] = graph, problem
                 self._steps += len(graph.nodes)
-
-    learn = remember  # MOVED
 
     def _read(self, connection: Connection, digest: str) -> tuple[Graph, str | None]:
         records, problem = log.of_stream(connection, PLAN_PREFIX + digest), None

@@ -201,11 +201,3 @@ def _plans(connection: Connection) -> Iterator[Plan]:
                 if isinstance(event := decode(record), PlanRecorded):
                     yield event.plan
         after = record.stream.removeprefix(PLAN_PREFIX)
-
-
-queues = statuses  # MOVED
-one = status  # MOVED
-running = running_counts  # MOVED
-waiting = count_waiting  # MOVED
-existing = known_names  # MOVED
-with_tasks_or_settings = configured_or_planned_names  # MOVED

@@ -50,8 +50,6 @@ class ReadyTask(NamedTuple):
         return self.rank, self.origin, self.task
 
 
-Candidate = ReadyTask  # MOVED
-
 ORDER = TASKS.c.rank, TASKS.c.origin, TASKS.c.task
 TASK_ROWS = select(*(TASKS.c[name] for name in ReadyTask._fields)).limit(bindparam("limit"))
 ALLOWED = ~among(TASKS.c.stream, "avoid")

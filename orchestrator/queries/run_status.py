@@ -314,7 +314,3 @@ def _describe_wait(awaits: str, due_us: int | None) -> str:
         topic = name.partition(":")[2].rpartition(":")[0]
         return _WAITS_WITH_TOPIC[kind].format(topic)
     return _WAITS_WITHOUT_NAME.get(kind, name)
-
-
-in_words = describe_waits  # MOVED
-moment = format_time  # MOVED

@@ -292,12 +292,3 @@ def claim_is_current(connection: Connection, stream: str, task: int, fence: int,
         )
         return is_held and (outcome == "completed" or not stops)
     return False
-
-
-one = status  # MOVED
-troubled_or_open = failed_or_open_tasks  # MOVED
-standings = brief_statuses  # MOVED
-family = run_tree  # MOVED
-Ended = EndedRun  # MOVED
-Lifetime = RunLifetime  # MOVED
-begun_by = started_by  # MOVED

@@ -139,10 +139,6 @@ class DueTimers(NamedTuple):
     # Pass this to the next call of `due`.
     checked: LeaseCheck | None
 
-    @property  # MOVED
-    def topics(self) -> dict[str, list[str]]:
-        return self.deferred_work
-
 
 def due(
     connection: Connection,

@@ -78,8 +78,6 @@ class TokenRestriction:
         run = select(RUNS.c.origin).where(RUNS.c.stream == stream, self.condition()).correlate_except(RUNS)
         return run.scalar_subquery().is_not(None)
 
-    of_run = condition_for_stream  # MOVED
-
 
 def readable_streams(connection: Connection, restriction: TokenRestriction, streams: list[str]) -> set[str]:
     """Returns the streams, among `streams`, of the runs that a restricted token may read."""
@@ -106,8 +104,3 @@ def ready_tasks_of_sagas(
     """
     parameters = {"sagas": list(sagas), "avoid": list(avoid), "limit": limit}
     return sorted(row for lane in lanes for row in connection.fetch(_READY, lane=lane, **parameters))
-
-
-TokenScope = TokenRestriction  # MOVED
-within = readable_streams  # MOVED
-best_ready = ready_tasks_of_sagas  # MOVED

@@ -129,8 +129,6 @@ class WorkerDirectory:
             if heartbeat.is_working and can_run(heartbeat, lane)
         ]
 
-    able = able_to_run  # MOVED
-
     def describe_blocked_loops(self, beats: Iterable[Heartbeat] | None = None) -> list[str]:
         """Returns a sentence for each worker whose event loop is blocked, among `beats` or else among all."""
         return [
@@ -139,8 +137,6 @@ class WorkerDirectory:
             for heartbeat in (self._present.values() if beats is None else beats)
             if heartbeat.blocked_by and heartbeat.state != "dead"
         ]
-
-    blocked = describe_blocked_loops  # MOVED
 
     def describe_missing_worker(self, lanes: Iterable[str]) -> str | None:
         """Describes the worker that is needed for the first of these lanes that no live worker can run.
@@ -155,5 +151,3 @@ class WorkerDirectory:
                     needs.append(f"code for {lane.code}")
                 return f"{who} on queue {lane.queue!r}" + (f" with {' and '.join(needs)}" if needs else "")
         return None
-
-    lacking = describe_missing_worker  # MOVED

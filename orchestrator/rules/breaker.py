@@ -71,7 +71,3 @@ def record_outcome(latest: Payload | None, outcome: ClaimOutcome) -> Payload | N
     if failures + 1 >= outcome.breaker.failure_threshold:
         return opened
     return events.BreakerCounted(failures=failures + 1)
-
-
-verdict_of = claim_outcome_of  # MOVED
-judge = record_outcome  # MOVED

@@ -283,9 +283,6 @@ def messages_for_relatives(
     return messages
 
 
-letters = messages_for_relatives  # MOVED
-
-
 def _forward_abandon(state: RunState, children: Iterable[ChildState]) -> list[Message]:
     """Returns orders to abandon these children. An ended run only passes such an order on to its own."""
     order = ParentOrder("abandon", "cancelled", f"A run above run {state.id!r} was abandoned.")

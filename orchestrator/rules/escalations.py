@@ -6,7 +6,6 @@ from typing import Any, get_args
 from orchestrator.durations import micros
 from orchestrator.errors import InvalidInput, NotFound, Refused
 from orchestrator.events import types as events
-from orchestrator.events.descriptions import ESCALATION_REASONS
 from orchestrator.events.types import Action, Payload
 from orchestrator.limits import MAX_ITEMS, check_count
 from orchestrator.rules import dropped_children, run, tasks, undo, waits
@@ -14,8 +13,6 @@ from orchestrator.rules.dispatch import Command, decides, evolves, operator_acti
 from orchestrator.rules.failures import failure_policy
 from orchestrator.rules.state import DEADLINE_TASK, FORWARD_ROLES, RunState, TaskState
 from orchestrator.rules.tasks import task_event
-
-WHY = ESCALATION_REASONS  # MOVED
 
 
 def _can_escalate(state: RunState, event: events.TaskEscalated) -> bool:
@@ -97,9 +94,6 @@ def _allows_resolve(state: RunState) -> bool:
 def allowed_resolutions(state: RunState, task: TaskState) -> list[Action]:
     """Returns the actions with which an operator can now resolve the escalation of this task."""
     return [action for action in get_args(Action) if _resolution_refusal(state, task, action) is None]
-
-
-open_actions = allowed_resolutions  # MOVED
 
 
 def _resolution_refusal(state: RunState, task: TaskState, action: Action) -> str | None:

@@ -38,10 +38,6 @@ class Node:
     actions: dict[Role, ActionSettings]
     followers: list[str] = field(default_factory=list)
 
-    @property  # MOVED
-    def first(self) -> Role:
-        return self.first_role
-
 
 class Graph:
     """A graph is a saga's plan with its steps indexed by name and linked to the steps around them."""

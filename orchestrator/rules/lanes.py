@@ -5,7 +5,7 @@ that begins with the queue's name.
 """
 
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from functools import lru_cache
 from hashlib import sha256
 from typing import Literal, NamedTuple
@@ -15,7 +15,6 @@ from orchestrator.events.types import Role
 # The function of a step with `each=` is the part "item" and not "do". So a step that has gained or lost its
 # `each=` since a run started does not count as the code that the run needs.
 StepPart = Role | Literal["item"]
-Part = StepPart  # MOVED
 
 _PART_NAMES = {
     "do": "step",
@@ -38,9 +37,6 @@ class CodeRef(NamedTuple):
 
     def __str__(self) -> str:
         return f"{_PART_NAMES[self.part]} {self.step!r} of saga {self.saga!r}, version {self.version}"
-
-
-Code = CodeRef  # MOVED
 
 
 class Lane(NamedTuple):
@@ -71,10 +67,6 @@ class Lane(NamedTuple):
         """Returns whether a worker's name, queues and tags fit the lane. None stands for all queues."""
         serves = queues is None or self.queue in queues
         return serves and self.pin in (None, worker) and all(tag in tags for tag in self.requires)
-
-    @property  # MOVED
-    def suits(self) -> "Callable[..., bool]":
-        return self.accepts_worker
 
 
 @lru_cache(maxsize=16_384)
@@ -108,7 +100,3 @@ def shorten(name: str) -> str:
     data = name.encode()
     is_short = len(data) <= _MAX_UNHASHED_BYTES and name.isprintable()
     return name if is_short else sha256(data).hexdigest() + "#"
-
-
-lanes_of = lane_range  # MOVED
-brief = shorten  # MOVED

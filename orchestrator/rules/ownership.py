@@ -59,7 +59,3 @@ def disposition_of(state: RunState, task: TaskState, owned: Owned) -> Dispositio
     if task.role == "do" and (state.undoing or pending is not None):
         return "end" if owned.kind == "auction" or (pending is not None and pending.is_done) else "keep"
     return "keep" if owned.kind == "auction" or task.id in state.open else "let_go"
-
-
-concerned = affected_owners  # MOVED
-fate = disposition_of  # MOVED

@@ -69,7 +69,3 @@ def next_start_after(from_us: int, starts: int, gap_us: float, now_us: int) -> i
     `now_us` is the time of the last of those starts, which may be later than the time when it was allowed.
     """
     return (from_us if gap_us < _SHORT_GAP_US or not starts else now_us) + ceil(starts * gap_us)
-
-
-allowed = allowed_starts  # MOVED
-next_after = next_start_after  # MOVED

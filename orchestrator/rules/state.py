@@ -39,10 +39,8 @@ MOVING_STATUSES = ("running", "compensating")
 OPEN_STATUSES = (*MOVING_STATUSES, "escalated")
 # Tasks with these roles move a run forward, and an undo stops them.
 FORWARD_ROLES = frozenset({"do", "prepare", "fallback"})
-FORWARD = FORWARD_ROLES  # MOVED
 # A run's timeout is kept as a task with this id, so that it can wait and escalate like any other task.
 DEADLINE_TASK = 0
-DEADLINE = DEADLINE_TASK  # MOVED
 # A task's key and its affinity.
 Route = tuple[str | None, str | None]
 
@@ -70,19 +68,12 @@ class RecordedCall(NamedTuple):
     forgotten: bool = False
 
 
-Memo = RecordedCall  # MOVED
-
-
 class RecordedAnswer(NamedTuple):
     """A recorded answer is a value that a step read, or an error that it caught, kept for later passes."""
 
     value: Any
     # How many recorded calls the task had when the answer was stored.
     calls_before: int
-
-    @property  # MOVED
-    def memos(self) -> int:
-        return self.calls_before
 
 
 @dataclass(slots=True, eq=False)
@@ -165,30 +156,6 @@ class TaskState:
     late_results: dict[int, Any] | None = None
     late_checkpoints: dict[int, dict[str, Any]] | None = None
 
-    @property  # MOVED
-    def forgiven(self) -> int:
-        return self.uncounted_attempts
-
-    @property  # MOVED
-    def memos(self) -> dict[str, RecordedCall] | None:
-        return self.calls
-
-    @property  # MOVED
-    def brood(self) -> "ChildGroup | None":
-        return self.child_group
-
-    @property  # MOVED
-    def debt(self) -> "PendingUndo | None":
-        return self.pending_undo
-
-    @property  # MOVED
-    def late(self) -> dict[int, Any] | None:
-        return self.late_results
-
-    @property  # MOVED
-    def refused(self) -> dict[int, dict[str, Any]] | None:
-        return self.late_checkpoints
-
 
 @dataclass(slots=True, eq=False)
 class StepState:
@@ -236,10 +203,6 @@ class PendingUndo:
     waived: bool = False
     # What the compensations have written through the engine. A further compensation does not write it again.
     writes: dict[str, RecordedCall] = field(default_factory=dict)
-
-    @property  # MOVED
-    def clear(self) -> bool:
-        return self.is_done
 
 
 @dataclass(slots=True, eq=False)
@@ -435,23 +398,3 @@ class RunState:
         """Returns the item that a task processes, or None if the task's step has no `each=`."""
         items = None if task.index is None else self.steps[task.node.name].items
         return items[task.index] if items and task.index is not None else None
-
-    @property  # MOVED
-    def listeners(self) -> dict[str, dict[TaskState, None]]:
-        return self.signal_waiters
-
-    @property  # MOVED
-    def awaited(self) -> dict[ChildState, None]:
-        return self.awaited_children
-
-    @property  # MOVED
-    def undone(self) -> UndoOutcome | None:
-        return self.undo_outcome
-
-    @property  # MOVED
-    def cleared_at(self) -> int:
-        return self.compacted_version
-
-    @property  # MOVED
-    def summed_at(self) -> int:
-        return self.snapshot_version

@@ -473,6 +473,3 @@ def may_crash_workers(task: TaskState) -> bool:
     """Returns whether a ready task is about to use its last attempt, and may have crashed a worker before."""
     counted = task.attempts - task.uncounted_attempts
     return task.has_lost_lease and counted + 1 >= task.action.retry.max_attempts
-
-
-is_suspect = may_crash_workers  # MOVED

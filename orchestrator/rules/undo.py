@@ -139,9 +139,6 @@ def is_undone_with_task(child: ChildState) -> bool:
     return not child.detached and group is not None and group.to_undo is not None
 
 
-is_recalled = is_undone_with_task  # MOVED
-
-
 def awaits_undo(child: ChildState) -> bool:
     """Returns whether a child run is listed for undoing, and has not reported the end of its undo."""
     to_undo = child.task.child_group.to_undo if child.task.child_group else None

@@ -10,7 +10,6 @@ from orchestrator.events.types import Payload
 
 # The status that a worker reports in its heartbeat. Only other processes can find a worker dead.
 ReportedStatus = Literal["starting", "working", "draining", "stopped"]
-Said = ReportedStatus  # MOVED
 
 
 def record_heartbeat(
@@ -38,7 +37,3 @@ def record_heartbeat(
 def record_death(latest: Payload | None) -> list[Payload]:
     """Returns the event for a worker whose heartbeat has expired, unless it has already died or stopped."""
     return [] if isinstance(latest, events.WorkerDied | events.WorkerStopped) else [events.WorkerDied()]
-
-
-on_beat = record_heartbeat  # MOVED
-on_silence = record_death  # MOVED

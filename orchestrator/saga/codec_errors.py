@@ -190,11 +190,5 @@ def _place(path: Path) -> str:
     return f"field {'.'.join(map(str, path))!r}" if path else "the value"
 
 
-def check_depth(stored: Any, text: bytes, what: str) -> None:  # MOVED
-    from orchestrator.saga import codec
-
-    codec.check_depth(stored, text, what)
-
-
 def too_deep(what: str) -> LimitExceeded:
     return LimitExceeded(f"{what} is nested more than {MAX_DEPTH} levels deep, or contains itself.")

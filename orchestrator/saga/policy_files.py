@@ -24,13 +24,12 @@ from pydantic import (
 
 from orchestrator import durations
 from orchestrator.errors import InvalidInput, nearest, shown
-from orchestrator.events.plan import Backoff, Plan, RetryPlan, WhenOpen
-from orchestrator.limits import MAX_COUNT, MAX_POLICY_CHARS, check_name
+from orchestrator.events.plan import BackoffKind, Plan, RetryPlan, WhenOpen
+from orchestrator.limits import MAX_COUNT, check_name
 from orchestrator.saga.policies import Policies, PolicyScope
 from orchestrator.saga.policy_parser import PolicyEntry, from_file, from_mapping
 
 Source: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
-MAX_CHARS = MAX_POLICY_CHARS  # MOVED
 
 # These fields may also be written with the suffix `_ms`, and a number of milliseconds.
 _DURATIONS = "initial_delay", "max_delay", "timeout", "run_timeout", "recovery_timeout"
@@ -113,7 +112,7 @@ class _ActionSettings(_SettingsModel):
     """This model lists the keys of a policy file that a step and a compensation both have."""
 
     max_attempts: _Count = 1
-    backoff: Annotated[Backoff, _LOWER_CASE] = "exponential"
+    backoff: Annotated[BackoffKind, _LOWER_CASE] = "exponential"
     initial_delay: float = 0
     max_delay: float = math.inf
     jitter: bool = True

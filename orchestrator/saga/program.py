@@ -13,7 +13,7 @@ from orchestrator.errors import DefinitionError, InvalidInput, nearest
 from orchestrator.events.plan import OnFailure, Plan, StepPlan
 from orchestrator.limits import check_key
 from orchestrator.rules.graph import Graph
-from orchestrator.rules.lanes import Code
+from orchestrator.rules.lanes import CodeRef
 from orchestrator.saga.codec import ANY_JSON, Codec, codec_of
 from orchestrator.saga.function import Function
 from orchestrator.saga.retry import Retry
@@ -39,7 +39,7 @@ class Program:
     input: Codec
     results: dict[str, Codec]
     items: dict[str, Codec]
-    functions: dict[Code, Function]
+    functions: dict[CodeRef, Function]
     own: CodeSettings = None
 
     def model(self, name: str) -> type | None:
@@ -77,11 +77,11 @@ def compile_saga(
     if not steps:
         raise DefinitionError(f"Saga {name!r} has no steps. Declare them before you make the Orchestrator.")
     plans, results, items = [], {}, {}
-    functions = {Code(name, version, hook, "hook"): function for hook, function in hooks.items()}
+    functions = {CodeRef(name, version, hook, "hook"): function for hook, function in hooks.items()}
     for step in steps.values():
         plan, parts, results[step.name], items[step.name] = step._compile()
         plans.append(plan)
-        functions |= {Code(name, version, step.name, part): function for part, function in parts.items()}
+        functions |= {CodeRef(name, version, step.name, part): function for part, function in parts.items()}
     _check_graph(name, plans)
     graph = graph_of(Plan(saga=name, version=version, steps=tuple(plans), **settings))
     own = (own_settings(step.name, step._options, step._undo_options or {}) for step in steps.values())

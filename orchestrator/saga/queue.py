@@ -6,7 +6,7 @@ from typing import get_args
 
 from orchestrator.durations import Duration, seconds, spacing
 from orchestrator.errors import DefinitionError, shown
-from orchestrator.events.plan import Policy, QueuePlan
+from orchestrator.events.plan import QueuePlan, QueuePolicy
 from orchestrator.limits import MAX_COUNT, check_choice, check_int, check_name, listed_as
 
 
@@ -27,7 +27,7 @@ class Queue:
     per_key: int | None = None
     rate: str | float | None = None
     max_depth: int | None = None
-    policy: Policy = "pull"
+    policy: QueuePolicy = "pull"
     steal: bool = True
     steal_after: Duration = 0
 
@@ -62,7 +62,7 @@ def _plan_of(queue: Queue) -> tuple[str, QueuePlan]:
         if queue.rate is None
         else spacing(queue.rate, f"In queue {name!r}, rate", DefinitionError),
         max_depth=limit("max_depth"),
-        policy=check_choice(queue.policy, f"policy {of}", get_args(Policy), DefinitionError),
+        policy=check_choice(queue.policy, f"policy {of}", get_args(QueuePolicy), DefinitionError),
         steal=queue.steal,
         steal_after=seconds(queue.steal_after, f"steal_after {of}", DefinitionError),
     )

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from orchestrator.errors import DefinitionError, NotFound, nearest, shown
 from orchestrator.events.plan import TaskPolicy
 from orchestrator.limits import check_name
-from orchestrator.rules.lanes import Code
+from orchestrator.rules.lanes import CodeRef
 from orchestrator.rules.state import RunState, TaskState
 from orchestrator.saga.policies import Policies
 from orchestrator.saga.policy_files import Source, read_policies
@@ -79,11 +79,11 @@ class Registry:
         """Returns whether the application was given a list of sagas, and this saga is not registered."""
         return self._lists_sagas and (saga.name, saga.version) not in self._sagas
 
-    def has(self, code: Code) -> bool:
+    def has(self, code: CodeRef) -> bool:
         program = self.program(code.saga, code.version)
         return program is not None and code in program.functions
 
-    def codes(self) -> list[Code]:
+    def codes(self) -> list[CodeRef]:
         """Returns an identifier for every function that the registered sagas have."""
         return [code for saga in list(self._sagas.values()) for code in saga._program().functions]
 

@@ -11,8 +11,8 @@ from typing import Any, TypeVar, get_args
 
 from orchestrator.durations import Duration, seconds
 from orchestrator.errors import DefinitionError, InvalidInput, OrchestratorError, shown
-from orchestrator.events.plan import Backoff, RetryPlan
-from orchestrator.events.types import Scope
+from orchestrator.events.plan import BackoffKind, RetryPlan
+from orchestrator.events.types import DeferralScope
 from orchestrator.limits import MAX_COUNT, check_choice, check_int
 
 T = TypeVar("T")
@@ -46,7 +46,7 @@ class Retry:
     max_attempts: int = 3
     initial_delay: Duration = 1
     max_delay: Duration = 10
-    backoff: Backoff = "exponential"
+    backoff: BackoffKind = "exponential"
     jitter: bool = True
     _given: frozenset[str] = field(init=False, repr=False, compare=False)
 
@@ -62,11 +62,11 @@ class RetryAfter(OrchestratorError):
     tasks of the same key or queue.
     """
 
-    def __init__(self, duration: Duration | str, scope: Scope = "task") -> None:
+    def __init__(self, duration: Duration | str, scope: DeferralScope = "task") -> None:
         if isinstance(duration, str):
             duration = _from_header(duration)
         self.duration = seconds(duration, "The duration of RetryAfter")
-        self.scope = check_choice(scope, "The scope of RetryAfter", get_args(Scope))
+        self.scope = check_choice(scope, "The scope of RetryAfter", get_args(DeferralScope))
         super().__init__(self.duration, scope)
 
 
@@ -95,7 +95,7 @@ def plan_of(retry: object) -> RetryPlan:
         initial_delay=initial_delay,
         # A long `initial_delay` raises the cap, so that the default `max_delay` does not shorten it.
         max_delay=max(initial_delay, seconds(retry.max_delay, "max_delay", DefinitionError)),
-        backoff=check_choice(retry.backoff, "backoff", get_args(Backoff), DefinitionError),
+        backoff=check_choice(retry.backoff, "backoff", get_args(BackoffKind), DefinitionError),
         jitter=bool(retry.jitter),
     )
 

@@ -10,7 +10,7 @@ from orchestrator.saga import dramatiq_actors, function
 from orchestrator.saga.annotations import Namespace
 from orchestrator.saga.codec import ANY_JSON, Codec
 from orchestrator.saga.function import Function
-from orchestrator.saga.mermaid import flowchart as flowchart  # MOVED
+from orchestrator.saga.mermaid import flowchart
 from orchestrator.saga.program import DEFAULT_GRACE_S, Program, compile_saga
 from orchestrator.saga.step import (
     ActionOptions,

@@ -21,7 +21,7 @@ from orchestrator.durations import Duration, seconds
 from orchestrator.errors import DefinitionError, nearest
 from orchestrator.events.plan import ActionPlan, OnFailure, StepPlan
 from orchestrator.limits import MAX_PRIORITY, check_choice, check_int, check_name, check_names
-from orchestrator.rules.lanes import Part
+from orchestrator.rules.lanes import StepPart
 from orchestrator.saga import breaker, dramatiq_actors, function
 from orchestrator.saga.breaker import Breaker
 from orchestrator.saga.codec import ANY_JSON, Codec
@@ -251,13 +251,13 @@ class CompiledStep(NamedTuple):
     """
 
     plan: StepPlan
-    functions: dict[Part, Function]
+    functions: dict[StepPart, Function]
     result: Codec
     item: Codec
 
 
-def _preparation_and_fallback(name: str, options: AllStepOptions) -> dict[Part, Function]:
-    functions: dict[Part, Function] = {}
+def _preparation_and_fallback(name: str, options: AllStepOptions) -> dict[StepPart, Function]:
+    functions: dict[StepPart, Function] = {}
     if any(options.get(part) is not None for part in Preparation.PARTS):
         functions["prepare"] = Preparation(name, options)
     if callable(fallback := options.get("on_failure")):

@@ -38,9 +38,6 @@ def record_heartbeat(transaction: Transaction, heartbeat: Heartbeat, lease_s: fl
     return _write_heartbeat(transaction, heartbeat._replace(deadline_us=deadline_us), earlier, first)
 
 
-beat = record_heartbeat  # MOVED
-
-
 def record_agent_heartbeat(
     transaction: Transaction, heartbeat: Heartbeat, lease_s: float, actor: str | None
 ) -> None:

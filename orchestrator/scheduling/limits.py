@@ -193,12 +193,6 @@ def reserve_throttle(
     return RateReservation(bucket, (begin_us - now_us) / 1e6, until_us)
 
 
-book = reserve_throttle  # MOVED
-
-
 def release_throttle(transaction: Transaction, turn: RateReservation) -> None:
     """Gives back an unused turn. Later turns never move, so it is reused only if they are given back too."""
     rate_limits.cancel_reservation(transaction.connection, turn.bucket, turn.until_us)
-
-
-give_back = release_throttle  # MOVED

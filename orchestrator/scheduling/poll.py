@@ -32,7 +32,6 @@ from orchestrator.store.heartbeats import Heartbeat, renew_leases
 
 # An agent is told that there is no task once other transactions have held all the ready ones for this long.
 AGENT_LOCK_WAIT_S = 0.5
-CLAIM_PATIENCE_S = AGENT_LOCK_WAIT_S  # MOVED
 
 
 @dataclass(slots=True)
@@ -74,10 +73,6 @@ class PollResult:
     # The one run that this worker is restricted to has ended.
     run_is_over: bool = False
 
-    @property  # MOVED
-    def grants(self) -> list[ClaimedTask]:
-        return self.claimed
-
 
 def poll(transaction: Transaction, request: PollRequest) -> PollResult:
     """Records a worker's reports, renews its leases, fires due timers, and claims new tasks."""
@@ -115,9 +110,6 @@ def poll(transaction: Transaction, request: PollRequest) -> PollResult:
     if request.ask_if_idle and not result.claimed:
         result.nothing_under_way = not _any_under_way(transaction, claimant, only_run)
     return result
-
-
-exchange = poll  # MOVED
 
 
 def record_all(
@@ -256,10 +248,6 @@ class ExternalClaim(NamedTuple):
     version: int
     at_us: int
 
-    @property  # MOVED
-    def grant(self) -> ClaimedTask:
-        return self.claimed
-
 
 def claim_for_agent(
     transaction: Transaction, claimant: Claimant, heartbeat: Heartbeat
@@ -280,9 +268,6 @@ def claim_for_agent(
     if transaction.contended:
         raise Busy("Other transactions hold the tasks that are ready.")
     return None
-
-
-claim_one = claim_for_agent  # MOVED
 
 
 def renew_for_agent(
@@ -309,9 +294,6 @@ def renew_for_agent(
     return must_stop(stream.state, task)
 
 
-renew = renew_for_agent  # MOVED
-
-
 def report_for_agent(
     transaction: Transaction, stream_id: str, command: TaskReport, actor: str
 ) -> tuple[RunState, bool, LeaseLost | None]:
@@ -327,6 +309,3 @@ def report_for_agent(
     is_late = state.ended_claims[command.fence] in ("late", "ended_late")
     error = lease_lost(state, state.tasks[command.task], command.fence) if is_late else None
     return state, state.version > version_before, error
-
-
-report = report_for_agent  # MOVED

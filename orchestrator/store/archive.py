@@ -73,12 +73,6 @@ class Archive:
             raise MissingFile(f"Archive file {snapshot.archive} lacks the events of {record.stream!r}.")
         return found
 
-    whole = with_archived  # MOVED
-
-    @property  # MOVED
-    def shelf(self) -> ContentStore:
-        return self.files
-
 
 def records_in(name: str, content: bytes, stream: str | None = None) -> Iterator[Record]:
     """Parses an archive file's content, and yields all its events, or only those of one stream."""
@@ -204,8 +198,6 @@ class ArchiveReader:
             if (following := next(rest, None)) is not None:
                 heapq.heappush(heap, (following, name, rest))
 
-    filled = fill_page  # MOVED
-
 
 def _without_duplicates(records: Iterable[Record]) -> Iterator[Record]:
     """Drops the repeats from events that are sorted by position.
@@ -218,7 +210,3 @@ def _without_duplicates(records: Iterable[Record]) -> Iterator[Record]:
         if record.position != position:
             yield record
         position = record.position
-
-
-written = decode_file_event  # MOVED
-files = list_files  # MOVED

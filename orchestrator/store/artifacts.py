@@ -105,10 +105,3 @@ class Artifacts:
         if (name := name_in(stored)) is None:
             return stored
         return from_json(stored[TEXT] if TEXT in stored else self.files.get(name))
-
-    is_needed = needs_offloading  # MOVED
-    stow = offload  # MOVED
-
-    @property  # MOVED
-    def shelf(self) -> ContentStore:
-        return self.files

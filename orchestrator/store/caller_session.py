@@ -200,6 +200,3 @@ def _engine_for(driver: str) -> Engine:
 def _keep_connection(context: ExceptionContext) -> None:
     """Keeps SQLAlchemy from dropping the connection on an interrupt, so our savepoint can roll back."""
     context.is_disconnect = False
-
-
-aside = run_off_event_loop  # MOVED

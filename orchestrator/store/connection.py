@@ -139,38 +139,6 @@ class Connection(ABC):
     def notify(self, topic: Topic) -> None:  # noqa: B027
         """Notifies the other processes that listen to this topic, once this transaction has committed."""
 
-    @property  # MOVED
-    def exclusive(self) -> bool:
-        return self.is_only_writer
-
-    @property  # MOVED
-    def ahead(self) -> Callable[[Statement], Callable[[], list[Row]]]:
-        return self.prefetch
-
-    @property  # MOVED
-    def tails(self) -> Callable[..., tuple[list[Row], Collection[str]]]:
-        return self.lock_and_read
-
-    @property  # MOVED
-    def hold_log(self) -> Callable[[], None]:
-        return self.lock_log
-
-    @property  # MOVED
-    def place(self) -> Callable[[Sequence[Record]], None]:
-        return self.insert_at_positions
-
-    @property  # MOVED
-    def entries_read(self) -> Callable[[str], list[Row]]:
-        return self.index_entries_read
-
-    @property  # MOVED
-    def confirm(self) -> Callable[[], None]:
-        return self.make_reads_durable
-
-    @property  # MOVED
-    def announce(self) -> Callable[[Topic], None]:
-        return self.notify
-
 
 def encode_collections(parameters: dict[str, Any]) -> dict[str, Any]:
     """Replaces each list and dict among a statement's parameters by its JSON, in place, and returns them."""

@@ -175,12 +175,6 @@ class ContentStore:
     def _path(self, name: str) -> str:
         return f"{name[:2]}/{name}{_SUFFIXES[self._kind]}"
 
-    home = write_folder  # MOVED
-
-    @property  # MOVED
-    def used(self) -> set[str]:
-        return self.folders_read
-
 
 def _read_folders(connection: Connection, kind: str) -> dict[str, bool]:
     """Returns the recorded folders, the latest choice first, each with whether new files may go there."""

@@ -117,6 +117,3 @@ def _align_folder(root: Path, permissions: FilePermissions) -> None:
             for name in (*files, *folders):
                 permissions.apply(name, descriptor)
         permissions.apply(root)
-
-
-Rights = FilePermissions  # MOVED

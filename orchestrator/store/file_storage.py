@@ -43,8 +43,3 @@ class Storage:
 
     def files_of(self, kind: FileKind) -> ContentStore:
         return self.archive.files if kind == "archive" else self.artifacts.files
-
-    shelf = files_of  # MOVED
-
-
-from orchestrator.store.artifacts import Artifacts as Artifacts  # noqa  # MOVED

@@ -128,8 +128,3 @@ def renew_leases(
     """Stores renewals as (stream, fence, deadline_us, progress), and deletes those of ended claims."""
     connection.insert(_RENEW, renewals)
     connection.send(_DELETE_OLD_RENEWALS, now_us=now_us)
-
-
-present = only_present  # MOVED
-beat = save  # MOVED
-bury = mark_dead_if_lapsed  # MOVED

@@ -180,8 +180,3 @@ def remove_all_but_first(connection: Connection, streams: list[str], position: i
     Snapshots must cover them.
     """
     connection.send(_REMOVE_ALL_BUT_FIRST, streams=streams, until=position)
-
-
-recent = recent_of_type  # MOVED
-last_settled_position = last_safe_position  # MOVED
-clear = remove_all_but_first  # MOVED

@@ -174,12 +174,3 @@ def limit_by_size(records: Iterable[Record]) -> list[Record]:
         if (size := size + len(record.data)) > MAX_BYTES:
             break
     return taken
-
-
-LIGHT = WITHOUT_LARGE_DATA  # MOVED
-everything = all_streams  # MOVED
-begun_after = streams_begun_after  # MOVED
-within = page_of_stream  # MOVED
-whole = with_large_data  # MOVED
-after = page_after  # MOVED
-first_of = limit_by_size  # MOVED

@@ -53,7 +53,3 @@ def any_pending(connection: Connection, avoid: set[str]) -> bool:
 def any_for(connection: Connection, stream: str) -> bool:
     """Returns whether the outbox has an entry for this stream."""
     return bool(connection.rows(_ANY_FOR_STREAM, stream=stream))
-
-
-leave = add  # MOVED
-drop = remove  # MOVED

@@ -63,11 +63,3 @@ def active_holds(connection: Connection, now_us: int) -> dict[tuple[str, str], i
 def holds_ending_at(connection: Connection, until_us: int) -> list[Row]:
     """Queues a query, as `send` does, for the (until_us, queue, key) of the holds that end then."""
     return connection.send(_HOLDS_ENDING_AT, until_us=until_us)
-
-
-next_us = reserved_until_us  # MOVED
-book = reserve  # MOVED
-unbook = cancel_reservation  # MOVED
-hold = add_hold  # MOVED
-holds = active_holds  # MOVED
-ending_at = holds_ending_at  # MOVED

@@ -196,6 +196,3 @@ def constant(word: str) -> ColumnElement[str]:
     Never pass user input.
     """
     return literal_column(f"'{word}'")
-
-
-delete_unless_held = delete_unless_locked  # MOVED

@@ -503,7 +503,3 @@ def _create_trigger(table: Table, connection: Connection, **_: Any) -> None:
     """Creates the trigger on the labels' table again, since dropping a table also drops its triggers."""
     for statement in label_pairs.trigger(connection.dialect.name):
         connection.exec_driver_sql(statement)
-
-
-TALLIES = RUN_COUNTS  # MOVED
-STAKES = MARKER_CLAIMS  # MOVED

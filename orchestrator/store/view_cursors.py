@@ -54,7 +54,3 @@ def save(connection: Connection, cursor: ViewCursor) -> None:
 
 def remove(connection: Connection, name: str) -> None:
     connection.send(_DELETE, view=name)
-
-
-hold = lock  # MOVED
-forget = remove  # MOVED

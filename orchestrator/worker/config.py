@@ -90,11 +90,3 @@ class WorkerServices:
     leaks: ThreadLeakReporter | None = None
     # Each attempt starts from a copy of these context variables.
     variables: Context = field(default_factory=copy_context)
-
-    @property  # MOVED
-    def host(self) -> AppConfig:
-        return self.config
-
-
-Host = AppConfig  # MOVED
-Runner = WorkerServices  # MOVED

@@ -105,6 +105,3 @@ def restart_process(folder: Path) -> NoReturn:
     clean_up_before_exit()
     os.chdir(folder)
     os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
-
-
-start_anew = restart_process  # MOVED

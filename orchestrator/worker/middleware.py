@@ -86,6 +86,3 @@ def _require_manager(manager: object, what: str) -> Any:
             "Decorate it with @contextmanager or @asynccontextmanager."
         )
     return manager
-
-
-entered = open_lifespan  # MOVED

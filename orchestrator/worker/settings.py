@@ -144,6 +144,3 @@ def _tags(given: Iterable[str] | None) -> tuple[str, ...]:
 def host_name() -> str:
     """Returns this machine's name, without its domain."""
     return storable(socket.gethostname().partition(".")[0])
-
-
-Settings = WorkerSettings  # MOVED

@@ -211,7 +211,3 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
     )
-
-bounded_stop = exiting_if_stuck  # MOVED
-bound_exit = limit_exit_time  # MOVED
-exit_at_once = exit_now  # MOVED

@@ -155,6 +155,3 @@ def stop_with_parent(stop: Callable[[], None]) -> None:
         stop()
 
     threading.Thread(target=watch, name="orchestrator-lifeline", daemon=True).start()
-
-
-free_tasks = release_tasks  # MOVED

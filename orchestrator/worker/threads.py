@@ -71,8 +71,6 @@ class ThreadPool:
         while self._take_idle():
             self._jobs.put(None)
 
-    dismiss_idle = stop_idle_threads  # MOVED
-
     def _take_idle(self) -> bool:
         with self._lock:
             if not self._idle:

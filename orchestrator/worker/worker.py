@@ -104,8 +104,6 @@ class Worker:
         self._engine.turn()
         logger.info("Worker %r is working on %s.", self._settings.name, self._engine.database.name)
 
-    join_aloud = poll_and_log_start  # MOVED
-
     def stop(self) -> None:
         """Stops claiming, so `run` ends after the running steps. Safe in any thread or signal handler."""
         if not self._was_stopped:

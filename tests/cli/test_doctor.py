@@ -4,7 +4,7 @@ from freezegun import freeze_time
 from orchestrator import StoreError
 from orchestrator.app import operations
 from orchestrator.app.doctor import examine
-from orchestrator.store.sqlite.driver import judge_library
+from orchestrator.store.sqlite.health import check_version
 from tests.helpers import eventually, saga_of
 
 on_both = pytest.mark.parametrize("backend", ["sqlite", "postgres"])
@@ -42,7 +42,7 @@ def test_it_reports_on_the_schema_and_never_changes_it(cli, make_app, sql, monke
     make_app().runs()
     with monkeypatch.context() as patch, pytest.raises(StoreError, match="orchestrator migrate"):
         patch.setattr("orchestrator.store.schema.REVISIONS", ("0001", "0002", "next"))
-        examine(operations.restrict(make_app(), "inspect"))
+        examine(operations.limit_access(make_app(), "inspect"))
 
     sql("UPDATE orchestrator_alembic_version SET version_num = 'next'")
     cli("doctor").refused(4, "newer release")
@@ -93,4 +93,4 @@ def test_the_sqlite_library_is_judged_by_its_version():
     }
 
     for status, listed in versions.items():
-        assert {judge_library(version).status for version in listed} == {status}
+        assert {check_version(version).status for version in listed} == {status}

@@ -7,7 +7,7 @@ from itertools import groupby
 
 from orchestrator import Breaker, LeaseLost, Permanent, Queue, Retry, RetryAfter, Saga, Trigger
 from orchestrator.events.catalog import EVENT_TYPES
-from orchestrator.events.envelope import Record, link
+from orchestrator.events.envelope import Record, chain_hash
 from orchestrator.events.export_lines import ascii_line
 from orchestrator.events.plan import Plan
 from orchestrator.maintenance import export_file
@@ -197,7 +197,7 @@ def sealed(header, events, files, *, rename_plans=True):
                 with suppress(KeyError, TypeError, ValueError):
                     version, previous = event["data"]["through"] + 1, bytes.fromhex(event["data"]["hash"])
             line = event | {"stream": stream, "version": version, "data": data}
-            previous = link(previous, [line[name] for name in Record._fields[1:9]])
+            previous = chain_hash(previous, [line[name] for name in Record._fields[1:9]])
             with suppress(TypeError, ValueError, OverflowError):
                 check = export_file.checksum_of_event(Record(line["position"], *[None] * 8, previous), check)
             lines.append(line | {"hash": previous.hex(), "check": check})

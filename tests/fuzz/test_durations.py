@@ -64,7 +64,7 @@ def test_rates():
             assert found is REFUSED, text
         else:
             assert found == pytest.approx(right, rel=1e-9), text
-            assert queues.allowed(0, found * 1e6, 50_000)[1] >= 1, text
+            assert queues.allowed_starts(0, found * 1e6, 50_000)[1] >= 1, text
 
     fuzz(check, 1_000)
 

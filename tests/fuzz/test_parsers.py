@@ -8,9 +8,9 @@ import pytest
 
 from orchestrator import InvalidInput, LimitExceeded, NotFound, parsing
 from orchestrator.app import claim as app_claim
-from orchestrator.app import escalations
 from orchestrator.durations import to_datetime, to_us
 from orchestrator.maintenance import verify
+from orchestrator.queries import escalations as queries_escalations
 from orchestrator.rules import cron
 from orchestrator.store.location import database_at
 from tests.fuzz.harness import REFUSED, fuzz, outcome
@@ -113,11 +113,11 @@ def test_digests(app):
 
     def check(chance):
         text = mutated(chance, digest, ["9" * 18])
-        if (found := outcome(verify.parse, text)) is not REFUSED:
-            assert verify.parse(str(found)) == found
-            assert app.verify(text).ok == (found[1:] == verify.parse(digest)[1:] and found.position >= 3), (
-                text
-            )
+        if (found := outcome(verify.parse_digest, text)) is not REFUSED:
+            assert verify.parse_digest(str(found)) == found
+            assert app.verify(text).ok == (
+                found[1:] == verify.parse_digest(digest)[1:] and found.position >= 3
+            ), text
 
     fuzz(check, 100)
 
@@ -136,9 +136,9 @@ def test_no_other_id_reaches_a_claim_or_an_escalation(app):
             assert text.split("-")[1:] == claim.id.split("-")[1:]
 
         text = mutated(chance, escalation.id, ["d", "@d"])
-        if (place := outcome(escalations.place_of, text, refusals=UNKNOWN)) is not REFUSED:
-            assert escalations.place_of(escalations.id_of(place)) == place
-        if place != escalations.place_of(escalation.id):
+        if (place := outcome(queries_escalations.parse_id, text, refusals=UNKNOWN)) is not REFUSED:
+            assert queries_escalations.parse_id(queries_escalations.format_id(place)) == place
+        if place != queries_escalations.parse_id(escalation.id):
             done = outcome(app.resolve_many, [text], "skip", by="ana", reason="why not", refusals=UNKNOWN)
             assert done is REFUSED or done.resolved == [], text
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from orchestrator import InvalidInput, StoreError
-from orchestrator.events.envelope import link
+from orchestrator.events.envelope import chain_hash
 from tests.helpers import drained
 from tests.maintenance import sample_database
 from tests.maintenance.sample_database import order
@@ -27,7 +27,7 @@ def rewrite(sql, tamper, stream, version, old, new):
     for fields in sql(f"SELECT {columns} FROM {EVENTS} WHERE stream = :s ORDER BY version", s=stream):
         fields = *fields[:5], fields[5].replace(old, new) if fields[1] == version else fields[5], *fields[6:]
         if fields[2] != "RunSnapshot":
-            previous = link(previous, fields)
+            previous = chain_hash(previous, fields)
             change = f"UPDATE {EVENTS} SET actor = :actor, hash = :hash WHERE stream = :s AND version = :v"
             tamper(change, actor=fields[5], hash=previous, s=stream, v=fields[1])
 

@@ -5,9 +5,9 @@ from functools import partial
 import pytest
 
 from orchestrator import Queue
-from orchestrator.engine.claimed_task import Claimant
 from orchestrator.rules.lanes import read_lane
 from orchestrator.scheduling import poll
+from orchestrator.scheduling.claim import Claimant
 from orchestrator.store.postgres.pipeline import Pipeline
 from orchestrator.worker.settings import for_agent
 from tests.costs import READ
@@ -18,7 +18,7 @@ AGENT = for_agent("agent", "default", 3_600, ())
 
 def claim(transaction):
     claimant = Claimant(AGENT.name, AGENT.lease_s, lambda lane: AGENT.serves(read_lane(lane)))
-    return poll.claim_one(transaction, claimant, AGENT.heartbeat("working", []))
+    return poll.claim_for_agent(transaction, claimant, AGENT.heartbeat("working", []))
 
 
 def rows_read(transaction):

@@ -7,7 +7,7 @@ from sqlalchemy.orm import Session
 
 from orchestrator import Queue, Saga
 from orchestrator.engine import task_cache
-from orchestrator.store import heartbeats, leases
+from orchestrator.store import heartbeats
 from orchestrator.worker.settings import for_agent
 from tests.costs import work_of_app
 from tests.helpers import PATIENCE_S, chain, data_of, eventually, one_step, recording, served, taken
@@ -33,10 +33,10 @@ def leave_dead_rows(app, count=20):
     beat = for_agent("old", "default", 1, ()).heartbeat("working", [])
 
     def renew_and_beat(transaction):
-        leases.renew(transaction.connection, renewals, transaction.now_us)
+        heartbeats.renew_leases(transaction.connection, renewals, transaction.now_us)
         for number in range(count):
-            heartbeats.beat(transaction.connection, beat._replace(deadline_us=number))
-        heartbeats.beat(transaction.connection, beat._replace(state="stopped"))
+            heartbeats.save(transaction.connection, beat._replace(deadline_us=number))
+        heartbeats.save(transaction.connection, beat._replace(state="stopped"))
 
     app._runtime.engine.commit(renew_and_beat)
 

@@ -11,8 +11,7 @@ from pathlib import Path
 import pytest
 
 from orchestrator import Queue, Retry
-from orchestrator.engine.claimed_task import Claimant
-from orchestrator.scheduling.claim import claim
+from orchestrator.scheduling.claim import Claimant, claim
 from orchestrator.worker import crash_isolation
 from tests.helpers import PATIENCE_S, eventually, one_step, write
 

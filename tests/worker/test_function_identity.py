@@ -3,7 +3,7 @@
 import pytest
 
 from orchestrator.rules.derived_keys import digest
-from orchestrator.worker.context.function_identity import code_of, likeness_of
+from orchestrator.worker.context.function_identity import closure_digest, code_digest
 
 UPDATES = [
     "lambda v: v + 1",
@@ -40,7 +40,7 @@ def compiled(source):
 
 
 def test_updates_that_say_different_things_have_different_digests():
-    assert len({code_of(compiled(f"fn = {each}")) for each in UPDATES}) == len(UPDATES)
+    assert len({code_digest(compiled(f"fn = {each}")) for each in UPDATES}) == len(UPDATES)
 
 
 def test_the_digests_are_the_same_on_every_python():
@@ -49,7 +49,7 @@ def test_the_digests_are_the_same_on_every_python():
     )
     sources = [*(f"fn = {each}" for each in UPDATES), documented]
 
-    assert digest([code_of(compiled(each)) for each in sources]) == "76f07382a2a2eaf4086bfbc55a205d71"
+    assert digest([code_digest(compiled(each)) for each in sources]) == "76f07382a2a2eaf4086bfbc55a205d71"
 
 
 @pytest.mark.parametrize(
@@ -59,4 +59,4 @@ def test_the_digests_are_the_same_on_every_python():
 def test_what_an_update_holds_tells_it_apart_unless_it_assigns(body, is_told_apart):
     make = compiled(f"def fn(held):\n    def update(v): {body}\n    return update")
 
-    assert (likeness_of(make(1), None) != likeness_of(make(2), None)) == is_told_apart
+    assert (closure_digest(make(1), None) != closure_digest(make(2), None)) == is_told_apart

@@ -534,6 +534,3 @@ def close_overdue(requester: Requester) -> None:
     while (found := requester.read(overdue)) and found != streams:
         streams = found
         engine.commit(close)
-
-
-NOT_OFFERS = RESERVED_OFFER_NAMES  # MOVED

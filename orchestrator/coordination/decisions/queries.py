@@ -165,10 +165,3 @@ def open_auction_with_bids(connection: Connection) -> str | None:
     return next(
         (stream.removeprefix(DECISION_PREFIX) for (stream,) in connection.rows(_OPEN_WITH_BIDS)), None
     )
-
-
-unfold = replay  # MOVED
-fold = read_state  # MOVED
-Listing = DecisionFilter  # MOVED
-suspects = possibly_sealed  # MOVED
-sealed = without_bid_terms  # MOVED

@@ -210,6 +210,3 @@ def _settings_unknown_to(stored: DecisionOpening, opening: DecisionOpening) -> s
         # Schema 1 used one tie-breaker as both a voter and a choice, so giving either matches.
         unknown.add("tie_choice" if opening.tie_choice is None else "tie_voter")
     return unknown
-
-
-OPEN_ACTIONS = ALLOWED_RESOLUTIONS  # MOVED

@@ -215,6 +215,3 @@ def _cancel_award_task(transaction: Transaction, state: DecisionState, lost: Awa
         else:
             reason = f"The award of {state.name} has passed from {lost.bidder!r}."
         transaction.execute(stream, CancelRun(reason), actor)
-
-
-settled = lock_and_catch_up  # MOVED

@@ -108,7 +108,3 @@ def evolve(state: MarkerState, event: MarkerEvent, at_us: int) -> MarkerState:
     else:
         del claims[event.agent]
     return MarkerState(state.key, state.version + 1, claims)
-
-
-let_go = on_task_done  # MOVED
-end = on_task_undone  # MOVED

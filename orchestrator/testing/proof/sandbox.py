@@ -213,7 +213,7 @@ def open_sandbox(
             app, runtime.database, database, stack.enter_context(closing(EventLoop(caller_loop)))
         )
         stack.enter_context(runtime.detached(_JitterFreeRegistry(runtime.registry), database))
-        deps = stack.enter_context(middleware.entered(runtime.config.lifespan, sandbox.loop))
+        deps = stack.enter_context(middleware.open_lifespan(runtime.config.lifespan, sandbox.loop))
         sandbox.deps = runtime.config.deps if deps is None else deps
         yield sandbox
 

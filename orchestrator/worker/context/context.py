@@ -26,7 +26,7 @@ from orchestrator.worker.context.call_record import CallRecord
 from orchestrator.worker.context.calls import StepCalls
 from orchestrator.worker.context.checkpoints import StepCheckpoints
 from orchestrator.worker.context.children import StepChildren
-from orchestrator.worker.context.coordination import StepCoordination, StepRequester
+from orchestrator.worker.context.coordination import StepCoordination
 from orchestrator.worker.context.outcomes import misuse, raise_undecodable
 from orchestrator.worker.context.protocol import Child
 from orchestrator.worker.context.state import AttemptState
@@ -298,7 +298,3 @@ class AttemptContext:
         self, stem: str, arguments: Any, arguments_of: ArgumentsOf, *, in_session: bool
     ) -> AbstractContextManager[NestedRequest | None]:
         return self._calls.nested_request(stem, arguments, arguments_of, in_session=in_session)
-
-
-ContextCalls = StepCalls  # MOVED
-StepAuthor = StepRequester  # MOVED

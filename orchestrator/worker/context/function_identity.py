@@ -177,7 +177,3 @@ def _flatten(constant: Any) -> Iterator[Any]:
             yield from _flatten(each)
     else:
         yield constant
-
-
-code_of = code_digest  # MOVED
-likeness_of = closure_digest  # MOVED

@@ -222,8 +222,6 @@ class BrokerBinding:
         self.publisher = Publisher(self.broker)
         engine.attach(self.publisher)
 
-    follow = attach  # MOVED
-
     def diagnose(self) -> Finding:
         """Checks that the broker can be reached, for `orchestrator doctor`."""
         try:
@@ -233,5 +231,3 @@ class BrokerBinding:
         finally:
             dramatiq_broker.close_connection(self.broker)
         return Finding("broker", "ok", f"{type(self.broker).__name__} answers.")
-
-    examine = diagnose  # MOVED

@@ -1,3 +1,0 @@
-from orchestrator.history.log_reader import LogReader
-
-Sources = LogReader  # MOVED

@@ -1,1 +1,0 @@
-from orchestrator.http.routing import ServerState as ServerState  # MOVED

@@ -1,3 +1,0 @@
-"""This module has moved."""
-
-from orchestrator.rules.machine import decide as decide  # MOVED

@@ -1,1 +1,0 @@
-from orchestrator.store.postgres.url import parse as parse  # MOVED
