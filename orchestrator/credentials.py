@@ -101,12 +101,12 @@ _QUOTED = [
         ("parameter $", r"(parameter \$[0-9]{1,5} = ).++"),
         # A URL parser may mistake part of a password for a port or a host, and quote it.
         *(
-            (said, rf"((?:{said}|for int\(\) with base 10:) \\?['\"])[^\s'\"\\]*+")
-            for said in ("nonnumeric port:", "Invalid port:", "Port could not be cast to integer value as")
+            (phrase, rf"((?:{phrase}|for int\(\) with base 10:) \\?['\"])[^\s'\"\\]*+")
+            for phrase in ("nonnumeric port:", "Invalid port:", "Port could not be cast to integer value as")
         ),
         *(
-            (said, rf'({said} \\?")[^\n"\\]*+')
-            for said in ("percent-encoded token:", "percent-encoded value:", "unexpected spaces found in")
+            (phrase, rf'({phrase} \\?")[^\n"\\]*+')
+            for phrase in ("percent-encoded token:", "percent-encoded value:", "unexpected spaces found in")
         ),
         ("resolve host", r"(resolve host ')[^\s'@]*+(?=@)"),
         # An HTTP client quotes a header that it refuses, usually for the line break after a key read from a

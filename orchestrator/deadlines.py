@@ -58,7 +58,7 @@ class Timeout:
             return None
 
 
-def shortened(wait_s: float, deadline: float | None) -> float:
+def limit_wait(wait_s: float, deadline: float | None) -> float:
     """Returns `wait_s`, reduced so that one wait for the database does not go far past the deadline."""
     return wait_s if deadline is None else min(wait_s, max(deadline - steady(), _LAST_ANSWER_S))
 

@@ -4,7 +4,7 @@ import re
 from datetime import UTC, datetime, timedelta
 from typing import TypeAlias
 
-from orchestrator.errors import InvalidInput, OrchestratorError, nearest, shown
+from orchestrator.errors import InvalidInput, OrchestratorError, did_you_mean, short_repr
 
 Duration: TypeAlias = float | timedelta
 
@@ -27,10 +27,10 @@ def seconds(
     if isinstance(value, timedelta):
         value = value.total_seconds()
     if isinstance(value, bool) or not isinstance(value, int | float):
-        raise error(f"{what} must be a number of seconds or a timedelta, not {shown(value)}.")
+        raise error(f"{what} must be a number of seconds or a timedelta, not {short_repr(value)}.")
     if not 0 <= value <= MAX_SECONDS or (value == 0 and not zero):
         least = "0 or more" if zero else "more than 0"
-        raise error(f"{what} must be {least} seconds, and at most 100 years, not {shown(value)}.")
+        raise error(f"{what} must be {least} seconds, and at most 100 years, not {short_repr(value)}.")
     return float(value)
 
 
@@ -86,4 +86,4 @@ def _nearest_unit(number: str, unit: str) -> str:
     begun = [short for word, short in _SPELT_OUT.items() if word.startswith(unit[:3])]
     if begun and unit not in _UNITS:
         return f" Did you mean '{number}{begun[0]}'?"
-    return nearest(number + unit, [number + each for each in _SPELT_OUT.values()])
+    return did_you_mean(number + unit, [number + each for each in _SPELT_OUT.values()])

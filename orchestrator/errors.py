@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 # A task that raises an error with this attribute is not retried. Unlike `Permanent`, such an error does not
 # promise that the task had no effect.
-HOPELESS = "_orchestrator_hopeless"
+NOT_RETRYABLE = "_orchestrator_hopeless"
 _MAX_MESSAGE_CHARS = 2_000
 _MAX_SHOWN_CHARS = 200
 
@@ -106,14 +106,14 @@ class Unanswered(Unreachable, WaitTimeout):
     """A caller's timeout ran out while the database was not answering."""
 
 
-def nearest(name: object, known: Iterable[str]) -> str:
+def did_you_mean(name: object, known: Iterable[str]) -> str:
     """Returns " Did you mean ...?" with the known name that is closest to `name`, or else empty text."""
     # The comparison takes quadratic time, and no valid name is this long.
     matches = get_close_matches(str(name), list(known), n=1) if is_printable(name, 1_000) else []
     return f" Did you mean {matches[0]!r}?" if matches else ""
 
 
-def shown(value: object) -> str:
+def short_repr(value: object) -> str:
     """Returns a short `repr` of a caller's value, for an error message."""
     if isinstance(value, str) or is_printable(value, 100_000):
         # Python refuses to print a number of thousands of digits.

@@ -15,8 +15,8 @@ from orchestrator.errors import (
     InvalidInput,
     LimitExceeded,
     OrchestratorError,
-    nearest,
-    shown,
+    did_you_mean,
+    short_repr,
 )
 from orchestrator.redaction import cut
 
@@ -99,7 +99,7 @@ def check_int(
     value: object, what: str, low: int, high: int, error: type[OrchestratorError] = InvalidInput
 ) -> int:
     if isinstance(value, bool) or not isinstance(value, int) or not low <= value <= high:
-        raise error(f"{what} must be a whole number from {low:,} to {high:,}, not {shown(value)}.")
+        raise error(f"{what} must be a whole number from {low:,} to {high:,}, not {short_repr(value)}.")
     return int(value)
 
 
@@ -120,7 +120,7 @@ def bounded(
         raise (error or LimitExceeded)(f"{what}: there are more than {most:,}, which is the limit.")
 
 
-def version_or_none(version: int | None) -> int | None:
+def check_expected_version(version: int | None) -> int | None:
     """Checks a caller's `expected_version`, which may be None."""
     return None if version is None else check_int(version, "expected_version", 0, MAX_COUNT)
 
@@ -131,7 +131,7 @@ def check_choice(
     if not isinstance(value, str) or value not in choices:
         *others, last = map(repr, choices)
         listed = f"{', '.join(others)} or {last}" if others else last
-        raise error(f"{what} must be {listed}, not {shown(value)}.{nearest(value, choices)}")
+        raise error(f"{what} must be {listed}, not {short_repr(value)}.{did_you_mean(value, choices)}")
     return choices[choices.index(value)]
 
 
@@ -169,13 +169,13 @@ def check_names(given: object, what: str, error: type[OrchestratorError] | None 
     return [check_name(name, what, error) for name in bounded(listed, what, error=error)]
 
 
-def listed_as(given: object, kind: type[T], keyword: str) -> list[T]:
+def check_list_of(given: object, kind: type[T], keyword: str) -> list[T]:
     """Checks that an argument of `Orchestrator`, such as `queues=`, is a list of objects of one class."""
     items = given if isinstance(given, Iterable) and not isinstance(given, str) else [None]
     listed = list(bounded(items, f"{keyword}=", error=DefinitionError))
     found = [each for each in listed if isinstance(each, kind)]
     if len(found) != len(listed):
-        raise DefinitionError(f"{keyword}= takes a list of {kind.__name__} objects, not {shown(given)}.")
+        raise DefinitionError(f"{keyword}= takes a list of {kind.__name__} objects, not {short_repr(given)}.")
     return found
 
 

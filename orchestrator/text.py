@@ -10,7 +10,7 @@ from orchestrator.limits import storable
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def safe(value: object) -> str:
+def one_line(value: object) -> str:
     """Returns a value as one line of text, with control characters and direction marks escaped."""
     return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), str(value))
 
@@ -28,16 +28,16 @@ def via(name: str | None, actor: str | None) -> str | None:
     return None if name is None or actor is None or f"{name}/".startswith(f"{actor}/") else actor
 
 
-def signed(name: str, actor: str | None) -> str:
+def name_with_actor(name: str, actor: str | None) -> str:
     """Returns the name, followed by the actor if that acted on its behalf: "ben via ana"."""
     return f"{name} via {actor}" if via(name, actor) else name
 
 
-def capital(text: str) -> str:
+def capitalize_first(text: str) -> str:
     return text[:1].upper() + text[1:]
 
 
-def shown(value: Any, most: int, *, indent: int | None = 2) -> str:
+def json_text(value: Any, most: int, *, indent: int | None = 2) -> str:
     """Formats a value as JSON text of at most about `most` characters.
 
     A browser that was given the value itself would round its large numbers.

@@ -26,12 +26,12 @@ _REFERENCE_BYTES = 8
 _MAX_CYCLE_BYTES = 100_000
 
 
-class Endless(Exception):
+class TooDeep(Exception):
     """The value contains itself, or is nested too deeply to measure."""
 
 
-class Measure:
-    """A `Measure` computes a lower bound on the size of a value's JSON, in bytes.
+class SizeEstimator:
+    """A `SizeEstimator` computes a lower bound on the size of a value's JSON, in bytes.
 
     The time that it takes grows with the number of distinct parts, however often each is repeated. It stops
     early once the size is over `most`. Each part counts `overhead` extra bytes.
@@ -47,11 +47,11 @@ class Measure:
         self._known: dict[int, tuple[int, object]] = {}
 
     def of(self, value: object) -> int:
-        """Returns the lower bound for this value. Raises `Endless` if it contains itself or is too deep."""
+        """Returns the lower bound for this value. Raises `TooDeep` if it contains itself or is too deep."""
         try:
             return self._sum((value,), 0) - 2
         except RecursionError:
-            raise Endless from None
+            raise TooDeep from None
         finally:
             self._known.clear()
 
@@ -71,7 +71,7 @@ class Measure:
 
     def _of_other(self, part: object, depth: int) -> int:
         if (known := self._known.get(key := id(part))) is _OPEN or depth > _MAX_DEPTH:
-            raise Endless
+            raise TooDeep
         if known is not None:
             return known[0]
         if (read := _parts_getter(type(part))) is None:  # type: ignore[arg-type]
@@ -135,7 +135,7 @@ class _PlainPickler(pickle.Pickler):
 def is_small_and_plain(value: object, most: int) -> bool:
     """Returns whether the value is a dict or list of built-in types, of at most about `most` bytes.
 
-    This is several times quicker than `Measure`, because pickle walks the value in C. The pickled bytes are
+    This is several times quicker than `SizeEstimator`, because pickle walks the value in C. The pickled bytes are
     discarded.
     """
     if type(value) is not dict and type(value) is not list:
@@ -150,7 +150,7 @@ def is_small_and_plain(value: object, most: int) -> bool:
     return True
 
 
-def explodes(value: object) -> bool:
+def has_huge_repr(value: object) -> bool:
     """Returns whether shared references would make a value's `repr` far larger than the value is in
     memory.
     """
@@ -158,8 +158,8 @@ def explodes(value: object) -> bool:
         return False
     held = _in_memory(value)
     try:
-        return Measure(most := _MAX_PRINTED_BYTES + _MAX_GROWTH * held).of(value) > most
-    except Endless:
+        return SizeEstimator(most := _MAX_PRINTED_BYTES + _MAX_GROWTH * held).of(value) > most
+    except TooDeep:
         return not _is_small_cycle(value, _MAX_CYCLE_BYTES + 2 * held)
 
 
@@ -180,8 +180,8 @@ def _in_memory(value: object) -> int:
 def is_printable(value: object, most: int = _MAX_PRINTED_BYTES) -> bool:
     """Returns whether a value's `repr` would be at most about `most` bytes. The value may contain itself."""
     try:
-        return Measure(most).of(value) <= most
-    except Endless:
+        return SizeEstimator(most).of(value) <= most
+    except TooDeep:
         return _is_small_cycle(value, min(most, _MAX_CYCLE_BYTES))
 
 

@@ -5,7 +5,7 @@ from functools import partial
 from sqlalchemy import text
 
 from orchestrator.app import start
-from orchestrator.saga.program import lone_task
+from orchestrator.saga.program import standalone_task
 from orchestrator.scheduling import claim
 from orchestrator.scheduling.claim import Claimant
 from orchestrator.store import heartbeats
@@ -22,7 +22,7 @@ READ = Statement(
 
 def work_of(connection, action):
     """SQLite's instructions, or the rows and index entries that PostgreSQL reads."""
-    if connection.exclusive:
+    if connection.is_only_writer:
         steps = []
         connection.raw.set_progress_handler(lambda: steps.append(1), 1)
         action()
@@ -66,7 +66,7 @@ def start_in_turns(app, runs):
 
 def enqueue_keyed(app, keys):
     """A lone task for each of these keys, in one commit."""
-    program = lone_task("task", "default", None, "compensate", (), None)
+    program = standalone_task("task", "default", None, "compensate", (), None)
     prepared = start.prepare(app._runtime, program, start.batch_requests(keys, None))
     for run, key in zip(prepared.new, keys, strict=True):
         run.command.key = key

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from orchestrator import Permanent, Saga
 from orchestrator.app import start
 from orchestrator.clock import steady
-from orchestrator.saga.program import lone_task
+from orchestrator.saga.program import standalone_task
 
 ROOT = Path(__file__).parents[1]
 PATIENCE_S = 60
@@ -130,7 +130,7 @@ def data_of(app, kind, *fields):
 def flood_under_policies(app, count):
     """Tasks that the agent "agent" must pass over in queue "default": pinned, of a full key, or another's."""
     for routing in ({"pin": "other"}, {"key": "full"}, {"assign": "other"}):
-        program = lone_task("flood", "default", None, "compensate", (), routing.get("pin"))
+        program = standalone_task("flood", "default", None, "compensate", (), routing.get("pin"))
         prepared = start.prepare(app._runtime, program, start.batch_requests(range(count), None), priority=9)
         for run in prepared.new:
             run.command.key, run.command.assign = routing.get("key"), routing.get("assign")

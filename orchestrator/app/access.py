@@ -236,7 +236,7 @@ class Access:
         if (restriction := self.caller.restriction) is None:
             return self.app.decisions.list(prefix, state=state, kind=kind, after=after, limit=limit)
         wanted = decision_queries.DecisionFilter(
-            state=state, kind=kind, reach=restriction, **arguments.page(prefix, after, limit)
+            state=state, kind=kind, restriction=restriction, **arguments.page(prefix, after, limit)
         )
         close_overdue(self.app._runtime.requester)
         ids = self.app._runtime.database.read(lambda connection: decision_queries.search(connection, wanted))
@@ -261,7 +261,7 @@ class Access:
     ) -> list[Escalation]:
         """Returns a page of the open escalations that the caller may read."""
         wanted = escalations.escalation_filter(saga, step, labels, error_type, after, limit)
-        return escalations.list_open(self.app._runtime, replace(wanted, reach=self.caller.restriction))
+        return escalations.list_open(self.app._runtime, replace(wanted, restriction=self.caller.restriction))
 
     def check_conflict(self, conflict: Conflict) -> None:
         """Raises `Forbidden` if a conflict would show a run that the caller may not read.

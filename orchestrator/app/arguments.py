@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 from typing import get_args
 
 from orchestrator.durations import Duration, micros, seconds, to_us
-from orchestrator.errors import DefinitionError, InvalidInput, nearest, shown
+from orchestrator.errors import DefinitionError, InvalidInput, did_you_mean, short_repr
 from orchestrator.history.replay import Point
 from orchestrator.history.search import EventFilter
 from orchestrator.limits import MAX_COUNT, MAX_PAGE, bounded, check_int, check_labels, check_name, check_names
@@ -37,7 +37,7 @@ def middleware(given: Iterable[Middleware]) -> tuple[Middleware, ...]:
 def retention(given: Retention | None) -> Retention | None:
     """Checks the `retention=` argument of `Orchestrator`."""
     if not isinstance(given, Retention | None):
-        raise DefinitionError(f"retention= takes a Retention, not {shown(given)}.")
+        raise DefinitionError(f"retention= takes a Retention, not {short_repr(given)}.")
     return given
 
 
@@ -72,7 +72,7 @@ def run_filter(
     statuses = None if status is None else check_names(status, "status")
     for name in statuses or ():
         if name not in get_args(Status):
-            hint = nearest(name, get_args(Status)) or f" It is one of {', '.join(get_args(Status))}."
+            hint = did_you_mean(name, get_args(Status)) or f" It is one of {', '.join(get_args(Status))}."
             raise InvalidInput(f"{name!r} is not a run's status.{hint}")
     since_us, until_us = _time_range_us(database, *span)
     return RunFilter(
@@ -134,5 +134,5 @@ def _time_or_age(given: object, what: str) -> tuple[int | None, int | None]:
     if isinstance(given, datetime):
         return moment_us(given, what), None
     if not isinstance(given, int | float | timedelta | None):
-        raise InvalidInput(f"{what} must be a datetime or a duration, not {shown(given)}.")
+        raise InvalidInput(f"{what} must be a datetime or a duration, not {short_repr(given)}.")
     return None, None if given is None else micros(seconds(given, what))

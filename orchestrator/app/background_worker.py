@@ -67,7 +67,7 @@ class BackgroundWorker:
         self._done = done
 
         def first_poll() -> None:
-            self._config.engine.turn()
+            self._config.engine.run_hooks()
             started.set_result(None)
 
         def serve() -> None:

@@ -14,7 +14,7 @@ from orchestrator.aio import awaitable
 from orchestrator.app.runtime import Runtime
 from orchestrator.coordination import arguments
 from orchestrator.engine.cache import replay_records
-from orchestrator.errors import LeaseLost, NotFound, shown
+from orchestrator.errors import LeaseLost, NotFound, short_repr
 from orchestrator.events.catalog import decode
 from orchestrator.events.envelope import RUN_PREFIX, Record
 from orchestrator.events.types import Failure, TaskClaimed
@@ -157,7 +157,7 @@ class ClaimReporter:
         self.step = record.step
         self.cancelled = False
         # How long a commit waits for another transaction that has locked the run, before it raises `Busy`.
-        self._patience_s: float = LOCK_WAIT_S
+        self.lock_wait_s: float = LOCK_WAIT_S
         self._runtime = runtime
         self._actor = runtime.requester.actor_for(agent.name)
 
@@ -169,7 +169,7 @@ class ClaimReporter:
             lambda transaction: poll.renew_for_agent(
                 transaction, stream, claim, heartbeat, lease_s, self._actor
             ),
-            self._patience_s,
+            self.lock_wait_s,
         )
         self.cancelled = bool(outcome)
         if isinstance(outcome, LeaseLost):
@@ -196,7 +196,7 @@ class ClaimReporter:
             error = failure_of(message, redactor, trace=False)
         else:
             text = redactor.text(
-                str(message) if isinstance(message, str) or is_printable(message) else shown(message)
+                str(message) if isinstance(message, str) or is_printable(message) else short_repr(message)
             )
             error = Failure(type="Permanent" if permanent else "Error", message=storable(text))
         self._report(FailTask(self.record.task, self.record.fence, error, permanent=permanent))
@@ -212,8 +212,8 @@ class ClaimReporter:
 
     def read_task(self) -> tuple[RunState, TaskState]:
         """Returns the current state of the run and of the claimed task, by replaying the run's events."""
-        sources = self._runtime.sources
-        state = replay_records(sources.graphs, sources.history(self.record.stream)).state
+        log_reader = self._runtime.log_reader
+        state = replay_records(log_reader.graphs, log_reader.history(self.record.stream)).state
         return state, state.tasks[self.record.task]
 
     def _complete_encoded(self, encoded: Any, expect: Mapping[str, int] | None) -> None:
@@ -227,7 +227,7 @@ class ClaimReporter:
         record = self.record
         state, was_appended, refusal = self._runtime.engine.commit(
             lambda transaction: poll.report_for_agent(transaction, record.stream, command, self._actor),
-            self._patience_s,
+            self.lock_wait_s,
         )
         if was_appended and not isinstance(command, ReleaseTask) and (spans := tracing.spans()):
             redactor = self._runtime.config.redactor

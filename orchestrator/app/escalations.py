@@ -19,7 +19,7 @@ from orchestrator.coordination.decisions.handle import close_overdue
 from orchestrator.coordination.decisions.status import explain
 from orchestrator.durations import seconds, spacing, to_datetime
 from orchestrator.engine.transaction import Transaction
-from orchestrator.errors import InvalidInput, OrchestratorError, StoreError, shown
+from orchestrator.errors import InvalidInput, OrchestratorError, StoreError, short_repr
 from orchestrator.events.catalog import Unreadable
 from orchestrator.events.envelope import DECISION_PREFIX, RUN_PREFIX
 from orchestrator.events.types import Action
@@ -29,11 +29,11 @@ from orchestrator.limits import (
     MAX_RESOLVED,
     bounded,
     check_choice,
+    check_expected_version,
     check_int,
     check_labels,
     check_name,
     check_text,
-    version_or_none,
 )
 from orchestrator.queries import escalations, runs
 from orchestrator.queries.escalations import EscalationFilter, EscalationKey, format_id, parse_id
@@ -41,7 +41,7 @@ from orchestrator.queries.plans import Plans
 from orchestrator.rules.escalations import ResolveEscalation
 from orchestrator.rules.machine import decide
 from orchestrator.rules.state import RunState, TaskState
-from orchestrator.saga.codec import plain
+from orchestrator.saga.codec import encode_untyped
 from orchestrator.store.artifacts import KEY, names_in
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Busy, retry_while_locked
@@ -201,7 +201,7 @@ def versions_by_key(versions: Mapping[str, int] | None) -> dict[EscalationKey, i
     """Parses the ids in a mapping of escalations' ids to expected versions."""
     if not isinstance(versions, Mapping | None):
         raise InvalidInput(
-            f"expected_versions must be a mapping of escalations' ids to versions, not {shown(versions)}."
+            f"expected_versions must be a mapping of escalations' ids to versions, not {short_repr(versions)}."
         )
     return {parse_id(escalation_id): version for escalation_id, version in (versions or {}).items()}
 
@@ -266,7 +266,7 @@ def _checked_request(
         raise InvalidInput("by and reason must say who decides, and why. Both are kept in the log.")
     if resolution.result is not None and action != "complete":
         raise InvalidInput(f"A result goes with the action 'complete', not {action!r}.")
-    version = version_or_none((resolution.versions or {}).get(key, resolution.expected_version))
+    version = check_expected_version((resolution.versions or {}).get(key, resolution.expected_version))
     command = ResolveEscalation(escalation, action, by, reason, None, version, delay_s)
     if stream.startswith(DECISION_PREFIX) and resolution.result is not None:
         command.result = arguments.choice(resolution.result, "The decision's choice")
@@ -293,7 +293,7 @@ def _encode_result(runtime: Runtime, result: Any, state: RunState, task: TaskSta
             return program.results[name].store(result, what, runtime.max_value_bytes)
         if task.role == "prepare" and isinstance(result, list):
             return [program.items[name].store(item, what, runtime.max_value_bytes) for item in result]
-    return plain(result, what, runtime.max_value_bytes)
+    return encode_untyped(result, what, runtime.max_value_bytes)
 
 
 def _commit(

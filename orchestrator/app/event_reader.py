@@ -39,9 +39,9 @@ class EventReader:
 
     def __init__(self, service: Service, access: Access, criteria: EventCriteria) -> None:
         self._service = service
-        self._log = access.app._runtime.sources
+        self._log = access.app._runtime.log_reader
         checked = event_filter(service.lookup_database, *criteria)
-        self._filter = replace(checked, reach=access.caller.restriction)
+        self._filter = replace(checked, restriction=access.caller.restriction)
 
     def read_log(self, after: int, limit: int, *, archived: bool) -> Iterator[EventEntry]:
         """Yields the matching events of the whole log after the position `after`, each with its position.

@@ -31,7 +31,7 @@ from orchestrator.events.types import Action
 from orchestrator.history.log_reader import RunFollower
 from orchestrator.history.replay import Frame
 from orchestrator.history.search import EventSearch
-from orchestrator.limits import check_name, version_or_none
+from orchestrator.limits import check_expected_version, check_name
 from orchestrator.maintenance.compact import Compaction
 from orchestrator.observability import tracing
 from orchestrator.observability.error_text import PROCESS
@@ -81,7 +81,7 @@ def use_database(app: Orchestrator, url: str) -> Orchestrator:
 
 def use_policies(app: Orchestrator, path: str | None) -> None:
     """Replaces an application's policies with those in a file. Does nothing if `path` is None."""
-    app._runtime.registry.obey(path)
+    app._runtime.registry.load_policies(path)
 
 
 def has_policies_for_starts(app: Orchestrator) -> bool:
@@ -199,7 +199,7 @@ def check_version(run: Run, expected: int | None) -> None:
 
     A rerun needs this check because it writes nothing to the original run's stream, so no rule would make it.
     """
-    if version_or_none(expected) is not None and (status := run.status()).version != expected:
+    if check_expected_version(expected) is not None and (status := run.status()).version != expected:
         raise Conflict(
             f"Run {run.id!r} is at version {status.version}, not {expected}. Read it again first.", status
         )
@@ -335,17 +335,17 @@ def iter_events(
 
     The filters are those of `app.events`. With `follow`, the iterator waits for new events and never ends.
     """
-    sources = app._runtime.sources
-    filters = event_filter(sources.database, types, worker, step, since, until, labels)
+    log_reader = app._runtime.log_reader
+    filters = event_filter(log_reader.database, types, worker, step, since, until, labels)
     if run_id is None:
-        read_new = EventSearch(sources, filters, after, _EVENT_PAGE, archived=archived).__iter__
+        read_new = EventSearch(log_reader, filters, after, _EVENT_PAGE, archived=archived).__iter__
     else:
-        follower = RunFollower(sources, RUN_PREFIX + app.get(run_id).id, 0)
+        follower = RunFollower(log_reader, RUN_PREFIX + app.get(run_id).id, 0)
 
         def read_new() -> Iterator[Event]:
             return filters.events(record for record in follower.page() if record.position > after)
 
-    return _follow(sources.database, read_new) if follow else read_new()
+    return _follow(log_reader.database, read_new) if follow else read_new()
 
 
 def iter_frames(run: Run, after: int | datetime | None, until: int | datetime | None) -> Iterator[Frame]:

@@ -29,7 +29,7 @@ from orchestrator.coordination.facts.queries import TriggerStatus
 from orchestrator.coordination.markers.handle import Markers
 from orchestrator.durations import Duration
 from orchestrator.engine.queues import set_paused
-from orchestrator.errors import DefinitionError, InvalidInput, shown
+from orchestrator.errors import DefinitionError, InvalidInput, short_repr
 from orchestrator.events.envelope import Event
 from orchestrator.events.plan import OnFailure
 from orchestrator.events.types import Action
@@ -41,11 +41,11 @@ from orchestrator.limits import (
     DEFAULT_VALUE_BYTES,
     MAX_PAGE,
     MAX_POSITION,
+    check_expected_version,
     check_int,
+    check_list_of,
     check_name,
-    listed_as,
     value_bytes,
-    version_or_none,
 )
 from orchestrator.maintenance import export_file, rebuild, verify
 from orchestrator.maintenance.compact import DEFAULT_AGE_S, Compaction, Retention
@@ -61,7 +61,7 @@ from orchestrator.queries.registers import BreakerStatus, ScheduleStatus
 from orchestrator.queries.run_status import RunStatus
 from orchestrator.queries.views import ViewStatus
 from orchestrator.queries.workers import WorkerStatus
-from orchestrator.saga.codec import plain
+from orchestrator.saga.codec import encode_untyped
 from orchestrator.saga.fact import FactTypes
 from orchestrator.saga.policy_files import Source
 from orchestrator.saga.queue import Queue, plans_of
@@ -143,7 +143,7 @@ class Orchestrator:
             deps=deps,
         )
         registry = Registry(
-            [*listed_as(sagas, Saga, "sagas"), *(trigger.saga for trigger in options.triggers)],
+            [*check_list_of(sagas, Saga, "sagas"), *(trigger.saga for trigger in options.triggers)],
             os.environ.get("ORCHESTRATOR_POLICIES") or None if policies is None else policies,
         )
         self._schema = schema
@@ -228,8 +228,10 @@ class Orchestrator:
         the named agent may claim the task.
         """
         runtime, task = self._runtime, start.task_program(name, queue, retry, on_failure, requires, pin)
-        request = StartRequest(plain(input, "The input", runtime.max_value_bytes), id, "The input")
-        prepared = start.prepare(runtime, runtime.registry.tuned(task), [request], labels, delay, priority)
+        request = StartRequest(encode_untyped(input, "The input", runtime.max_value_bytes), id, "The input")
+        prepared = start.prepare(
+            runtime, runtime.registry.with_policies(task), [request], labels, delay, priority
+        )
         start.set_task_options(prepared, task.graph.plan.steps[0], retry, key, assign)
         return Run(runtime, *prepared.start(session))
 
@@ -443,7 +445,7 @@ class Orchestrator:
 
     def _set_paused(self, queue: str, paused: bool, version: int | None) -> None:
         runtime, name = self._runtime, check_name(queue, "The queue's name")
-        version = version_or_none(version)
+        version = check_expected_version(version)
         runtime.record_declarations()
         runtime.config.require_queue(name)
         runtime.engine.commit(
@@ -529,9 +531,9 @@ class Orchestrator:
         that compaction has moved to the archive.
         """
         after, limit = check_int(after, "after", 0, MAX_POSITION), check_int(limit, "limit", 0, MAX_PAGE)
-        sources = self._runtime.sources
-        event_filter = arguments.event_filter(sources.database, type, worker, step, since, until, labels)
-        search = EventSearch(sources, event_filter, after, min(limit, log_scans.PAGE), archived=archived)
+        log_reader = self._runtime.log_reader
+        event_filter = arguments.event_filter(log_reader.database, type, worker, step, since, until, labels)
+        search = EventSearch(log_reader, event_filter, after, min(limit, log_scans.PAGE), archived=archived)
         return list(islice(search, limit))
 
     def replay(self, at: datetime, *, limit: int = 100) -> Moment:
@@ -540,9 +542,11 @@ class Orchestrator:
         `limit` bounds each list of tasks.
         """
         if not isinstance(at, datetime):
-            raise InvalidInput(f"at must be a datetime with a time zone, not {shown(at)}.")
+            raise InvalidInput(f"at must be a datetime with a time zone, not {short_repr(at)}.")
         return snapshot_at.system_at(
-            self._runtime.sources, arguments.moment_us(at, "The time"), check_int(limit, "limit", 0, MAX_PAGE)
+            self._runtime.log_reader,
+            arguments.moment_us(at, "The time"),
+            check_int(limit, "limit", 0, MAX_PAGE),
         )
 
     def verify(self, digest: str | None = None, *, files: bool = True) -> Verification:
@@ -551,13 +555,13 @@ class Orchestrator:
         Pass the `digest` of an earlier verification to also check that no event it covered is missing.
         """
         earlier = None if digest is None else verify.parse_digest(digest)
-        with self._runtime.sources.with_own_connection() as sources:
-            return Verifier(sources, earlier, with_files=files).run()
+        with self._runtime.log_reader.with_own_connection() as log_reader:
+            return Verifier(log_reader, earlier, with_files=files).run()
 
     def rebuild(self) -> Rebuild:
         """Recomputes the projections from the event log. Workers may keep running meanwhile."""
-        with self._runtime.sources.with_own_connection() as sources:
-            return rebuild.rebuild(sources)
+        with self._runtime.log_reader.with_own_connection() as log_reader:
+            return rebuild.rebuild(log_reader)
 
     def compact(
         self,
@@ -579,13 +583,18 @@ class Orchestrator:
         With `files`, the export includes the archive and the artifacts.
         """
         run = arguments.name_or_none(run, "The run's id")
-        with self._runtime.sources.with_own_connection() as sources, export_file.writing(file) as out:
-            return Exporter(sources, out, run, with_files=files, replaces=export_file.has_content(file)).run()
+        with self._runtime.log_reader.with_own_connection() as log_reader, export_file.writing(file) as out:
+            return Exporter(
+                log_reader, out, run, with_files=files, replaces=export_file.has_content(file)
+            ).run()
 
     def import_(self, file: File) -> Import:
         """Imports a file that `export` wrote, completely or not at all. Other writers wait meanwhile."""
-        with export_file.reading(file) as reader, self._runtime.sources.with_own_connection() as sources:
-            return import_file(sources, reader)
+        with (
+            export_file.reading(file) as reader,
+            self._runtime.log_reader.with_own_connection() as log_reader,
+        ):
+            return import_file(log_reader, reader)
 
     def artifact(self, stored: Any) -> Any:
         """Returns a result from a status or an event, with artifacts' contents in place of references."""

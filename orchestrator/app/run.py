@@ -21,7 +21,7 @@ from orchestrator.history import replay
 from orchestrator.history.brief import brief
 from orchestrator.history.explain import Explanation, RunAnalysis
 from orchestrator.history.replay import Change, Frame
-from orchestrator.limits import MAX_COUNT, check_int, check_name, check_text, version_or_none
+from orchestrator.limits import MAX_COUNT, check_expected_version, check_int, check_name, check_text
 from orchestrator.queries import runs
 from orchestrator.queries.plans import Plans
 from orchestrator.queries.run_search import no_such_run
@@ -32,7 +32,7 @@ from orchestrator.rules.run import CancelRun
 from orchestrator.rules.signals import SignalRun
 from orchestrator.rules.state import OPEN_STATUSES
 from orchestrator.saga import codec_metadata
-from orchestrator.saga.codec import plain
+from orchestrator.saga.codec import encode_untyped
 from orchestrator.saga.mermaid import flowchart
 from orchestrator.saga.step import Step, name_of
 from orchestrator.store import caller_session, log, log_scans
@@ -43,7 +43,7 @@ T = TypeVar("T")
 
 # The events that `despite_progress` does not ignore: each records an operator's action on a run, or
 # changes which actions are possible.
-_SIGNIFICANT_EVENTS = [
+SIGNIFICANT_EVENTS = [
     "UndoStarted",
     "EscalationResolved",
     "SignalReceived",
@@ -137,7 +137,7 @@ class Run:
         With `expected_version`, raises `Conflict` if the run is at another version. With `despite_progress`
         too, an older version is accepted if only the run's tasks have progressed since that version.
         """
-        command = CancelRun(check_text(reason, "reason"), version_or_none(expected_version))
+        command = CancelRun(check_text(reason, "reason"), check_expected_version(expected_version))
         _send(self._runtime, self._stream, command, despite_progress=despite_progress)
 
     def signal(
@@ -157,9 +157,9 @@ class Run:
         of your own transaction. `expected_version` and `despite_progress` work as they do for `cancel`.
         """
         name = check_name(name, "A signal's name")
-        stored = plain(payload, f"The payload of signal {name!r}", self._runtime.max_value_bytes)
+        stored = encode_untyped(payload, f"The payload of signal {name!r}", self._runtime.max_value_bytes)
         command = SignalRun(
-            name, stored, name_or_none(id, "A signal's id"), version_or_none(expected_version)
+            name, stored, name_or_none(id, "A signal's id"), check_expected_version(expected_version)
         )
         _send_signal(self._runtime, self.id, command, name_or_none(by, "by"), session, despite_progress)
 
@@ -189,13 +189,13 @@ class Run:
         until: datetime | Duration | None = None,
     ) -> list[Event]:
         """Returns the run's matching events after the version `after`, including archived events."""
-        sources, after = self._runtime.sources, check_int(after, "after", 0, MAX_COUNT)
-        matching = event_filter(sources.database, type, worker, step, since, until, None)
-        return list(matching.events(sources.since(self._stream, after)))
+        log_reader, after = self._runtime.log_reader, check_int(after, "after", 0, MAX_COUNT)
+        matching = event_filter(log_reader.database, type, worker, step, since, until, None)
+        return list(matching.events(log_reader.since(self._stream, after)))
 
     def replay(self, at: int | datetime | None = None) -> RunStatus:
         """Returns the status that the run had at a version or a time, computed only from the run's events."""
-        return replay.status_at(self._runtime.sources, self._stream, point(at))
+        return replay.status_at(self._runtime.log_reader, self._stream, point(at))
 
     def frames(self, after: int | datetime | None = None, until: int | datetime | None = None) -> list[Frame]:
         """Returns each of the run's events between two versions or times, with what the event changed."""
@@ -203,18 +203,18 @@ class Run:
 
     def _frames(self, after: int | datetime | None, until: int | datetime | None) -> Iterator[Frame]:
         first = None if after is None or after == 0 else point(after)
-        return replay.frames(self._runtime.sources, self._stream, first, point(until))
+        return replay.frames(self._runtime.log_reader, self._stream, first, point(until))
 
     def diff(self, before: int | datetime, after: int | datetime | None = None) -> list[Change]:
         """Returns how the run's status differs between two versions or times. `after` defaults to now."""
-        return replay.difference(self._runtime.sources, self._stream, point(before), point(after))
+        return replay.difference(self._runtime.log_reader, self._stream, point(before), point(after))
 
     def explain(self, at: int | datetime | None = None) -> Explanation:
         """Explains why the run has its status, what it waits for, and where its time went.
 
         `at` is a version or a time, and defaults to now.
         """
-        return RunAnalysis(self._runtime.sources, self._stream, point(at)).explanation()
+        return RunAnalysis(self._runtime.log_reader, self._stream, point(at)).explanation()
 
     def brief(self, max_chars: int = 2000) -> str:
         """Returns a summary of the run for a language model's context, with failures and open work first."""
@@ -239,7 +239,7 @@ def version_despite_progress(transaction: Transaction, stream: Stream, expected:
     if expected is None or expected > stream.state.version:
         return expected
     transaction.flush()
-    return expected if log.has_any(transaction.connection, stream.id, expected, _SIGNIFICANT_EVENTS) else None
+    return expected if log.has_any(transaction.connection, stream.id, expected, SIGNIFICANT_EVENTS) else None
 
 
 def _send(
@@ -265,7 +265,7 @@ def _send(
         runtime.engine.commit(job)
     else:
         ready_lanes = ExternalTransaction(runtime.engine, session, None, actor).commit_when_unlocked(job)
-        caller_session.after_commit(session, runtime.announce, ready_lanes)
+        caller_session.after_commit(session, runtime.wake_workers, ready_lanes)
 
 
 def _send_signal(

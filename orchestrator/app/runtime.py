@@ -121,7 +121,7 @@ class Runtime:
         return self.engine.database
 
     @property
-    def sources(self) -> LogReader:
+    def log_reader(self) -> LogReader:
         return LogReader(self.database, self.engine.cache.plans, self.config.storage)
 
     @cached_property
@@ -148,8 +148,8 @@ class Runtime:
 
     def record_declarations(self) -> None:
         """Records the application's queues, fact types and triggers, unless an earlier write has done so."""
-        if self.engine.cache.undeclared:
-            self.engine.turn()
+        if self.engine.cache.pending_declarations:
+            self.engine.run_hooks()
 
     def read(self, query: Callable[[Connection, Plans], T]) -> T:
         """Calls `query` with a connection for reading and the cache of recorded plans."""
@@ -171,12 +171,12 @@ class Runtime:
         failure_age_us = (
             age_us if failure_age is None else micros(seconds(failure_age, "failures_older_than"))
         )
-        with self.sources.with_own_connection(
+        with self.log_reader.with_own_connection(
             None if archive is None else Folders.named(archive, None)
-        ) as sources:
-            return Compactor(sources, self._options.views, stop).run(age_us, failure_age_us)
+        ) as log_reader:
+            return Compactor(log_reader, self._options.views, stop).run(age_us, failure_age_us)
 
-    def announce(self, lanes: set[str]) -> None:
+    def wake_workers(self, lanes: set[str]) -> None:
         """Wakes workers after a transaction outside the group commit has made tasks ready in `lanes`."""
         self.database.notify_work()
         if self.broker_binding is not None:
@@ -192,7 +192,7 @@ class Runtime:
     def _build(self, database: Database, declare: Callable[[Transaction], None] | None) -> None:
         """Creates the parts that depend on the database. The engine calls `declare` in its first write."""
         engine, options = Engine(database, ownership.settle_or_defer), self._options
-        engine.cache.undeclared = declare
+        engine.cache.pending_declarations = declare
         self._config = AppConfig(
             engine,
             Storage(database, options.folders),
@@ -216,7 +216,9 @@ class Runtime:
     def _rebuild_after_fork(self) -> None:
         # A forked process has its parent's locks and queues, but none of the threads that would release them.
         if self._pid != os.getpid():
-            self._build(self._config.engine.database.after_fork(), self._config.engine.cache.undeclared)
+            self._build(
+                self._config.engine.database.after_fork(), self._config.engine.cache.pending_declarations
+            )
 
     def _enforce_retention(self) -> AbstractContextManager[None]:
         if (retention := self._options.retention) is None:

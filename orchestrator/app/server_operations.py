@@ -14,7 +14,7 @@ from orchestrator.app import escalations
 from orchestrator.app.claim import ClaimReporter
 from orchestrator.app.escalations import Escalation, ResolutionInput
 from orchestrator.app.orchestrator import Orchestrator
-from orchestrator.app.run import _SIGNIFICANT_EVENTS, Run
+from orchestrator.app.run import SIGNIFICANT_EVENTS, Run
 from orchestrator.coordination.decisions import queries as decision_queries
 from orchestrator.coordination.decisions.handle import Decision, close_overdue
 from orchestrator.coordination.markers.queries import Marker, with_via
@@ -57,12 +57,14 @@ class RunAtVersion(NamedTuple):
 def run_at_version(app: Orchestrator, run_id: str, version: int | None) -> RunAtVersion:
     """Replays a run's events once, up to `version` or else to the latest."""
     stream = RUN_PREFIX + run_id
-    sources = app._runtime.sources
-    replay = RunAnalysis(sources, stream, Point(version))
+    log_reader = app._runtime.log_reader
+    replay = RunAnalysis(log_reader, stream, Point(version))
     state, records, explanation = replay.state, replay.history, replay.explanation()
     status = status_of_state(state)
     if state.version == len(records) and state.open and len(state.tasks) <= _MAX_TASKS_WITH_PROGRESS:
-        stored = sources.database.read(lambda connection: runs.status(connection, sources.plans, stream))
+        stored = log_reader.database.read(
+            lambda connection: runs.status(connection, log_reader.plans, stream)
+        )
         status = stored if stored.version == state.version else status
     delegation.fill_via(status, delegation.fences_by_step(state), records[: state.version])
     items = defaultdict[str, list[TaskFields]](list)
@@ -97,7 +99,7 @@ def run_frames(run: Run, after: int, until: int | datetime | None) -> Iterator[F
 
 def changes_besides_progress(run: Run, version: int, limit: int) -> list[Event]:
     """Returns the first events after `version` that `despite_progress` does not excuse, such as a cancel."""
-    events = run.events(after=version, type=_SIGNIFICANT_EVENTS)
+    events = run.events(after=version, type=SIGNIFICANT_EVENTS)
     # A step may emit an event of its own under any name.
     return list(islice((each for each in events if not each.emitted), limit))
 

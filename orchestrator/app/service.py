@@ -15,7 +15,7 @@ from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.app.stats import StatsSampler
 from orchestrator.backoff import Backoff
 from orchestrator.deadlines import Timeout
-from orchestrator.errors import DefinitionError, StoreError, shown
+from orchestrator.errors import DefinitionError, StoreError, short_repr
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import LOCK_WAIT_S, Busy, Database
 from orchestrator.worker.settings import default_name, for_agent
@@ -39,7 +39,7 @@ class Service:
 
     def __init__(self, app: Orchestrator) -> None:
         if not isinstance(app, Orchestrator):
-            raise DefinitionError(f"Expected an Orchestrator, not {shown(app)}.")
+            raise DefinitionError(f"Expected an Orchestrator, not {short_repr(app)}.")
         self.app = app
         self._create_resources()
 
@@ -113,7 +113,7 @@ class Service:
 
         def attempt() -> ClaimReporter:
             found = self.find_claim(access, claim_id)
-            found._patience_s = 0
+            found.lock_wait_s = 0
             action(found)
             return found
 

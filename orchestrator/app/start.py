@@ -47,14 +47,14 @@ from orchestrator.rules.lanes import shorten
 from orchestrator.rules.run import StartRun
 from orchestrator.saga import codec_errors
 from orchestrator.saga.codec import Codec
-from orchestrator.saga.program import Program, lone_task, without_code
+from orchestrator.saga.program import Program, standalone_task, without_code
 from orchestrator.saga.retry import Retry
 from orchestrator.saga.saga import Saga
 from orchestrator.scheduling import schedules
 from orchestrator.store import caller_session, log
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Busy
-from orchestrator.value_size import Endless, Measure
+from orchestrator.value_size import SizeEstimator, TooDeep
 
 T = TypeVar("T")
 
@@ -125,14 +125,14 @@ class PreparedStarts(NamedTuple):
             # So would a start that waits for another start of the same id. It gets its own transaction too.
             with suppress(Busy):
                 return self._commit_with(
-                    partial(runtime.engine.commit, patience_s=_GROUP_COMMIT_WAIT_S), None
+                    partial(runtime.engine.commit, lock_wait_s=_GROUP_COMMIT_WAIT_S), None
                 )
         started = self._commit_with(
             ExternalTransaction(runtime.engine, session, graph, runtime.actor).commit, session
         )
         roots = [graph.nodes[name] for name in graph.roots]
         caller_session.after_commit(
-            session, runtime.announce, {node.actions[node.first_role].lane for node in roots}
+            session, runtime.wake_workers, {node.actions[node.first_role].lane for node in roots}
         )
         return started
 
@@ -176,7 +176,7 @@ class PreparedStarts(NamedTuple):
         codec, commands, adopted = self.program.input, {run.stream: run.command for run in self.new}, False
         for status in of_streams(transaction.connection, transaction.cache.plans, list(commands)):
             command = commands[RUN_PREFIX + status.id]
-            if codec.repeats(command.input, status._stored()):
+            if codec.is_same_input(command.input, status._stored()):
                 command.input, adopted = status._stored(), True
         return adopted
 
@@ -226,7 +226,7 @@ def _encode_input(runtime: Runtime, codec: Codec, request: StartRequest) -> Any:
         if request.id is not None and codec.annotation is not Any:
             streams = [RUN_PREFIX + check_name(request.id, "The id")]
             for status in runtime.read(lambda connection, plans: of_streams(connection, plans, streams)):
-                if codec.repeats(request.input, status._stored()):
+                if codec.is_same_input(request.input, status._stored()):
                     return status._stored()
         raise
 
@@ -263,11 +263,11 @@ def batch_requests(inputs: Iterable[Any], ids: Iterable[str] | None) -> list[Sta
 
 def within_limits(rows: Iterable[T], what: str) -> Iterator[T]:
     """Yields the rows of a batch, and raises once they exceed a limit, because `rows` may be endless."""
-    measure, size = Measure(MAX_STARTS_BYTES, _BYTES_PER_ELEMENT), 0
+    measure, size = SizeEstimator(MAX_STARTS_BYTES, _BYTES_PER_ELEMENT), 0
     for row in bounded(rows, what, MAX_STARTS):
         try:
             size += measure.of(row)
-        except Endless:
+        except TooDeep:
             raise codec_errors.too_deep(f"One of the {what}") from None
         if size > MAX_STARTS_BYTES:
             raise LimitExceeded(
@@ -315,7 +315,9 @@ def _once_per_step(
         rejected = [run for run in new if isinstance(run.command.input, _RejectedInput)]
         earlier = stored_inputs() if rejected else {}
         for run in rejected:
-            if run.stream not in earlier or not codec.repeats(run.command.input.input, earlier[run.stream]):
+            if run.stream not in earlier or not codec.is_same_input(
+                run.command.input.input, earlier[run.stream]
+            ):
                 raise run.command.input.error
             run.command.input = earlier[run.stream]
 
@@ -362,7 +364,9 @@ def task_program(
         on_failure, "on_failure of a standalone task", get_args(OnFailure), DefinitionError
     )
     tags = tuple(check_names(requires, "A tag in requires"))
-    return lone_task(name, queue, retry, on_failure, tags, None if pin is None else check_name(pin, "pin"))
+    return standalone_task(
+        name, queue, retry, on_failure, tags, None if pin is None else check_name(pin, "pin")
+    )
 
 
 def set_task_options(
@@ -411,7 +415,7 @@ def prepare_rerun(
         raise InvalidInput(f"A rerun of {run_id!r} needs an id of its own.")
     if once:
         new_id = derive(original.seed, "rerun")[:12].hex()
-    program = runtime.registry.latest(original.saga) or runtime.registry.tuned(without_code(graph))
+    program = runtime.registry.latest(original.saga) or runtime.registry.with_policies(without_code(graph))
     description = f"The input of run {run_id!r}"
     request = StartRequest(program.input.decode(original.input, description), new_id, description)
     prepared = prepare(runtime, program, [request], original.labels)

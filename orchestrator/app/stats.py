@@ -126,7 +126,7 @@ class StatsSampler:
 
     def count_readable(self, restriction: TokenRestriction) -> tuple[Counter[str], int]:
         """Counts the runs that a restricted token may read, by status, and their open escalations."""
-        wanted = EscalationFilter(limit=MAX_ESCALATIONS, reach=restriction)
+        wanted = EscalationFilter(limit=MAX_ESCALATIONS, restriction=restriction)
         return self._database.read(
             lambda connection: (
                 count_readable_runs(connection, restriction),

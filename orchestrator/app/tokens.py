@@ -14,7 +14,7 @@ from orchestrator.aio import awaitable
 from orchestrator.app.arguments import moment_us
 from orchestrator.app.runtime import Runtime
 from orchestrator.durations import Duration, micros, seconds, to_datetime
-from orchestrator.errors import InvalidInput, LimitExceeded, OrchestratorError, shown
+from orchestrator.errors import InvalidInput, LimitExceeded, OrchestratorError, short_repr
 from orchestrator.events.catalog import decode
 from orchestrator.events.envelope import TOKEN_PREFIX
 from orchestrator.events.types import Payload, Permission, TokenIssued
@@ -118,7 +118,9 @@ class Tokens:
         if isinstance(expires, datetime):
             return moment_us(expires, "expires")
         if not isinstance(expires, int | float | timedelta):
-            raise InvalidInput(f"expires must be a datetime, a timedelta or seconds, not {shown(expires)}.")
+            raise InvalidInput(
+                f"expires must be a datetime, a timedelta or seconds, not {short_repr(expires)}."
+            )
         span_us = micros(seconds(expires, "expires", zero=False))
         return self._runtime.database.read(lambda connection: connection.now_us()) + span_us
 

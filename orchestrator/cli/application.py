@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from orchestrator.cli import terminal
-from orchestrator.errors import InvalidInput, OrchestratorError, nearest
+from orchestrator.errors import InvalidInput, OrchestratorError, did_you_mean
 
 if TYPE_CHECKING:
     from orchestrator import Orchestrator
@@ -58,7 +58,7 @@ def _find_app(target: str, db: str | None) -> Orchestrator:
         source, attribute = target, ""
     names = vars(_import(source))
     if attribute and attribute not in names:
-        raise InvalidInput(f"{source} has no attribute {attribute!r}.{nearest(attribute, names)}")
+        raise InvalidInput(f"{source} has no attribute {attribute!r}.{did_you_mean(attribute, names)}")
     values = [names[attribute]] if attribute else list(names.values())
     if attribute and isinstance(values[0], list | tuple):
         values = list(values[0])

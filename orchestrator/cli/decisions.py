@@ -18,7 +18,7 @@ from orchestrator.cli.formatting import coloured, field_list, short_json, table,
 from orchestrator.cli.help import CommandSet, Panel
 from orchestrator.cli.terminal import text
 from orchestrator.errors import InvalidInput
-from orchestrator.text import signed
+from orchestrator.text import name_with_actor
 
 if TYPE_CHECKING:
     from orchestrator import Decision, DecisionStatus, Orchestrator, Remark
@@ -308,8 +308,8 @@ def render_decision(status: DecisionStatus) -> RenderableType:
     answered = {each.voter for each in status.ballots if each.term == status.term}
     answered |= {each.bidder for each in status.bids if each.term == status.term}
     awaited = [name for name in status.parties if name not in answered] if status.state == "open" else []
-    delegated = [signed(each.voter, each.via) for each in status.ballots if each.via]
-    delegated += [signed(each.bidder, each.via) for each in status.bids if each.via]
+    delegated = [name_with_actor(each.voter, each.via) for each in status.ballots if each.via]
+    delegated += [name_with_actor(each.bidder, each.via) for each in status.bids if each.via]
     return field_list(
         [
             (status.kind, status.id),
@@ -371,7 +371,12 @@ def _render_decisions(page: Sequence[DecisionStatus]) -> RenderableType:
 
 def _render_history(status: DecisionStatus, remarks: Sequence[Remark]) -> RenderableType:
     rows = [
-        (timestamp(each.at, "milliseconds"), each.by and signed(each.by, each.via), each.what, each.reason)
+        (
+            timestamp(each.at, "milliseconds"),
+            each.by and name_with_actor(each.by, each.via),
+            each.what,
+            each.reason,
+        )
         for each in remarks
     ]
     return Group(

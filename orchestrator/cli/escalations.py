@@ -19,7 +19,7 @@ from orchestrator.cli.runs import render_run
 from orchestrator.cli.terminal import show, text
 from orchestrator.errors import InvalidInput
 from orchestrator.limits import MAX_PAGE, check_choice
-from orchestrator.text import signed
+from orchestrator.text import name_with_actor
 
 if TYPE_CHECKING:
     from orchestrator import Escalation, Resolutions
@@ -177,14 +177,14 @@ def _render_report(escalation: Escalation) -> RenderableType:
         ("why", report["why"]),
     ]
     decided = [
-        (each["what"], signed(each["by"] or "policy", each["via"]), each["reason"])
+        (each["what"], name_with_actor(each["by"] or "policy", each["via"]), each["reason"])
         for each in report["decided"]
     ]
     tried = [
         (
             each["attempt"],
             each["at"][:19] + "Z",
-            each["worker"] and signed(each["worker"], each["via"]),
+            each["worker"] and name_with_actor(each["worker"], each["via"]),
             error_summary(each["error"]),
         )
         for each in report["tried"]

@@ -30,9 +30,9 @@ from orchestrator.cli.help import CommandSet, Panel
 from orchestrator.cli.runs import render_run
 from orchestrator.cli.terminal import print_json, show, text
 from orchestrator.durations import in_words
-from orchestrator.errors import InvalidInput, nearest
+from orchestrator.errors import InvalidInput, did_you_mean
 from orchestrator.limits import MAX_POSITION, check_int
-from orchestrator.text import signed
+from orchestrator.text import name_with_actor
 
 if TYPE_CHECKING:
     from orchestrator import Change, Event, Explanation, Frame, Span
@@ -172,7 +172,7 @@ def events(
         known = operations.event_types()
         for name in types or ():
             if name not in known:
-                terminal.print_note(f"{name!r} is none of the engine's types.{nearest(name, known)}")
+                terminal.print_note(f"{name!r} is none of the engine's types.{did_you_mean(name, known)}")
 
 
 @commands.add('orchestrator artifact "$HASH" > result.json')
@@ -305,7 +305,7 @@ def _render_timeline(explanation: Explanation) -> RenderableType:
             each.kind,
             f"+{in_words(offset)}",
             in_words(each.seconds),
-            signed(each.worker or "", each.via),
+            name_with_actor(each.worker or "", each.via),
             "so far" if each.outcome is None else each.outcome,
         ]
         for offset, each in zip(offsets, spans, strict=True)

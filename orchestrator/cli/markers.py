@@ -14,7 +14,7 @@ from orchestrator.cli.application import open_database
 from orchestrator.cli.formatting import table, table_or, timestamp
 from orchestrator.cli.help import CommandSet, Panel
 from orchestrator.cli.terminal import show, text
-from orchestrator.text import signed
+from orchestrator.text import name_with_actor
 
 if TYPE_CHECKING:
     from orchestrator import Marker
@@ -80,7 +80,8 @@ def release(key: MarkerKey, agent: Agent, db: flags.Db = None, as_json: flags.Js
 
 def _render_marker(marker: Marker) -> RenderableType:
     rows = [
-        (signed(each.agent, each.via), each.sequence, timestamp(each.expires_at)) for each in marker.claims
+        (name_with_actor(each.agent, each.via), each.sequence, timestamp(each.expires_at))
+        for each in marker.claims
     ]
     if not rows:
         return text(f"Nobody claims {marker.key}.")
@@ -92,7 +93,12 @@ def _render_marker(marker: Marker) -> RenderableType:
 def _render_markers(page: Sequence[Marker]) -> RenderableType:
     winners = [(marker, marker.claims[0]) for marker in page if marker.claims]
     rows = [
-        (marker.key, signed(winner.agent, winner.via), len(marker.claims), timestamp(winner.expires_at))
+        (
+            marker.key,
+            name_with_actor(winner.agent, winner.via),
+            len(marker.claims),
+            timestamp(winner.expires_at),
+        )
         for marker, winner in winners
     ]
     return table_or("No marker is claimed.", ("key", "winner", "claims", "winner's expires"), rows)

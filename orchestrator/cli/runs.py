@@ -29,8 +29,8 @@ from orchestrator.cli.terminal import show, text
 from orchestrator.cli.workers import render_workers
 from orchestrator.clock import now_us
 from orchestrator.durations import in_words, to_us
-from orchestrator.errors import nearest
-from orchestrator.text import counted, signed
+from orchestrator.errors import did_you_mean
+from orchestrator.text import counted, name_with_actor
 
 if TYPE_CHECKING:
     from orchestrator import Moment, Orchestrator, RunStatus, StepStatus, TaskThen
@@ -133,7 +133,7 @@ def signal(
         handle.signal(
             name, value, id=id, by=by, expected_version=expected_version, despite_progress=despite_progress
         )
-        if name not in awaited and (hint := nearest(name, awaited)):
+        if name not in awaited and (hint := did_you_mean(name, awaited)):
             terminal.print_note(f"Signal {name!r} is kept, but no step waits for it now.{hint}")
         show(handle.status(), render_run, as_json)
 
@@ -176,7 +176,7 @@ def render_run(run: RunStatus) -> RenderableType:
             + text(_step_progress(step))
             + text(" (a late result differs)" if step.disputed else "", "red"),
             step.attempts or "",
-            step.owner and signed(step.owner, step.via),
+            step.owner and name_with_actor(step.owner, step.via),
             str(step.error) if step.error else "" if step.result is None else short_json(step.result),
         )
         for name, step in run.steps.items()
@@ -242,7 +242,7 @@ def _render_moment(moment: Moment) -> RenderableType:
         )
         for each in moment.queues
     ]
-    workers = [(signed(each.name, each.via), each.state, each.running) for each in moment.workers]
+    workers = [(name_with_actor(each.name, each.via), each.state, each.running) for each in moment.workers]
     held = sum(each.running for each in moment.queues)
     queued = sum(each.ready + each.delayed + each.waiting + each.escalated for each in moment.queues)
     return Group(
@@ -270,7 +270,7 @@ def _render_past_tasks(
             each.queue,
             coloured(each.status),
             each.attempt or "",
-            each.worker and signed(each.worker, each.via),
+            each.worker and name_with_actor(each.worker, each.via),
             in_words((at - each.since).total_seconds()),
         )
         for each in tasks

@@ -23,7 +23,7 @@ from orchestrator.cli.application import load_app
 from orchestrator.cli.help import CommandSet, Panel
 from orchestrator.errors import InvalidInput, missing_extra
 from orchestrator.limits import check_int
-from orchestrator.text import safe
+from orchestrator.text import one_line
 
 if TYPE_CHECKING:
     from orchestrator import Orchestrator, TokenStatus
@@ -200,6 +200,8 @@ def _announce(database: str, url: str, new_token: str | None, as_json: bool) -> 
         terminal.print_json({"url": url, "sign_in": sign_in_url, "token": new_token}, one_line=True)
     elif sign_in_url:
         print(f"Sign in at {sign_in_url}")
-        print(f"That token has every scope until this server stops. It serves {safe(database)}.", flush=True)
+        print(
+            f"That token has every scope until this server stops. It serves {one_line(database)}.", flush=True
+        )
     else:
-        print(f"Serving {safe(database)} at {url}/ . Sign in with a token.", flush=True)
+        print(f"Serving {one_line(database)} at {url}/ . Sign in with a token.", flush=True)

@@ -17,7 +17,7 @@ from rich.console import Console, RenderableType
 from rich.text import Text
 
 from orchestrator.credentials import without_credentials
-from orchestrator.text import safe
+from orchestrator.text import one_line as safe
 
 T = TypeVar("T")
 

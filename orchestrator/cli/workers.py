@@ -21,7 +21,7 @@ from orchestrator.cli.help import CommandSet, Panel
 from orchestrator.cli.terminal import show, text
 from orchestrator.durations import in_words
 from orchestrator.limits import MAX_PROCESSES, check_int, check_name
-from orchestrator.text import signed
+from orchestrator.text import name_with_actor
 
 if TYPE_CHECKING:
     from orchestrator import WorkerStatus
@@ -125,7 +125,7 @@ def render_workers(statuses: Sequence[WorkerStatus]) -> RenderableType:
         return text("No workers. Start one with: orchestrator worker APP")
     rows = [
         (
-            signed(each.name, each.via),
+            name_with_actor(each.name, each.via),
             coloured(each.state),
             f"{each.running}/{each.concurrency}",
             each.backlog,

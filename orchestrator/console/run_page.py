@@ -25,7 +25,7 @@ from orchestrator.rules.escalations import allowed_resolutions
 from orchestrator.rules.graph import Node
 from orchestrator.rules.machine import allowed_actions
 from orchestrator.rules.state import RunState
-from orchestrator.text import shown
+from orchestrator.text import json_text
 
 _MAX_VALUE_CHARS = 4_000
 # The results and errors of all the steps share this many characters.
@@ -63,7 +63,7 @@ def run_page_data(app: Orchestrator, run_id: str, version: int | None) -> dict[s
         **{name: getattr(run.status, name) for name in _RUN_FIELDS},
         "latest": len(records),
         "now": to_datetime(run.now_us),
-        "input": shown(run.status.input, _MAX_VALUE_CHARS),
+        "input": json_text(run.status.input, _MAX_VALUE_CHARS),
         "allowed_actions": allowed_actions(state),
         "signals": list(state.signal_waiters)[:_MAX_LISTED],
         "decisions": _awaited_decisions(state),
@@ -118,7 +118,7 @@ def _step(node: Node, step: StepStatus, max_chars: int) -> dict[str, Any]:
         "pivot": node.plan.pivot,
         "remote": node.plan.remote,
         "has_undo": node.plan.undo is not None,
-        "result": None if step.result is None else shown(step.result, max_chars),
+        "result": None if step.result is None else json_text(step.result, max_chars),
         "error": step.error and _truncated(step.error, max_chars),
     }
 
@@ -159,5 +159,5 @@ def _event(record: Record) -> dict[str, Any]:
     return {
         **{name: getattr(event, name) for name in ("version", "at", "type", "actor")},
         "description": str(describe(payload, EventDetails(record.stream, record.actor))),
-        "data": shown(data, _MAX_EVENT_DATA_CHARS, indent=None) if data else "",
+        "data": json_text(data, _MAX_EVENT_DATA_CHARS, indent=None) if data else "",
     }

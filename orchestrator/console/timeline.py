@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from orchestrator.events.descriptions import task_name
 from orchestrator.history.timeline import TaskInterval
 from orchestrator.rules.state import RunState
-from orchestrator.text import signed
+from orchestrator.text import name_with_actor
 
 _MAX_WORKERS = 16
 _MAX_BARS = 100
@@ -32,7 +32,7 @@ def timeline_data(attempts: list[TaskInterval], state: RunState, now_us: int) ->
     length_us = max(max(last_us, now_us if state.ended_us is None else state.ended_us) - first_us, 1)
     tracks: dict[str | None, list[TaskInterval]] = defaultdict(list)
     for each in attempts:
-        worker = each.worker and signed(each.worker, each.via)
+        worker = each.worker and name_with_actor(each.worker, each.via)
         has_room = worker in tracks or len(tracks) < _MAX_WORKERS
         tracks[worker if has_room else None].append(each)
     return {

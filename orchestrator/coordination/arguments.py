@@ -10,7 +10,7 @@ from decimal import Decimal
 from enum import Enum
 from typing import Any, TypedDict, TypeVar
 
-from orchestrator.errors import InvalidInput, LimitExceeded, shown
+from orchestrator.errors import InvalidInput, LimitExceeded, short_repr
 from orchestrator.events.decisions import Offer
 from orchestrator.limits import (
     MAX_CHOICE_BYTES,
@@ -58,7 +58,7 @@ def versions(given: object) -> dict[str, int]:
     """Checks an `expect` argument, which maps facts' keys to the versions that were read."""
     if not isinstance(given, Mapping):
         raise InvalidInput(
-            f"expect must be a mapping of facts' keys to the versions read, not {shown(given)}."
+            f"expect must be a mapping of facts' keys to the versions read, not {short_repr(given)}."
         )
     return {
         key: check_int(version, f"The expected version of fact {key!r}", 0, MAX_COUNT)
@@ -69,7 +69,7 @@ def versions(given: object) -> dict[str, int]:
 def function(given: F) -> F:
     """Checks that the function which updates a fact is callable, and is not async."""
     if not callable(given) or saga_function.is_async(given):
-        raise InvalidInput(f"An update takes a plain function of the current value, not {shown(given)}.")
+        raise InvalidInput(f"An update takes a plain function of the current value, not {short_repr(given)}.")
     return given
 
 
@@ -110,7 +110,7 @@ def weights(voters: object) -> dict[str, float]:
     }
     for name, weight in found.items():
         if weight <= 0:
-            raise InvalidInput(f"The weight of voter {name!r} must be positive, not {shown(weight)}.")
+            raise InvalidInput(f"The weight of voter {name!r} must be positive, not {short_repr(weight)}.")
     return found
 
 
@@ -131,7 +131,7 @@ def choice(given: Any, what: str) -> Any:
 def choices(given: object) -> list[Any]:
     """Returns a vote's distinct choices in a fixed order, so that peers who pass a set open the same vote."""
     if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
-        raise InvalidInput(f"choices must be a list of what a ballot may say, not {shown(given)}.")
+        raise InvalidInput(f"choices must be a list of what a ballot may say, not {short_repr(given)}.")
     if isinstance(given, Sized):
         check_count(len(given), MAX_PARTIES, "choices")
     found = [choice(each, "Each of the choices") for each in bounded(given, "choices", MAX_PARTIES)]
@@ -157,17 +157,17 @@ def number(given: object, what: str) -> int | float:
     if isinstance(given, Decimal) and given.is_finite() and Decimal(repr(float(given))) == given:
         given = float(given)
     if isinstance(given, bool) or not isinstance(given, int | float):
-        raise InvalidInput(f"{what} must be a finite number of at most 15 digits, not {shown(given)}.")
+        raise InvalidInput(f"{what} must be a finite number of at most 15 digits, not {short_repr(given)}.")
     if not abs(given) <= (_MAX_INT if isinstance(given, int) else _MAX_FLOAT):
         size = "a finite number" if isinstance(given, float) and not math.isfinite(given) else "smaller"
-        raise InvalidInput(f"{what} must be {size}, not {shown(given)}.")
+        raise InvalidInput(f"{what} must be {size}, not {short_repr(given)}.")
     return int(given) if isinstance(given, int) else float(given)
 
 
 def offers_by_name(given: object, what: str, check: Callable[[object, str], Any]) -> dict[str, Any]:
     """Checks a mapping from the names of offers to values, and applies `check` to each value."""
     if not isinstance(given, Mapping):
-        raise InvalidInput(f"{what} must be a mapping of offers' names to numbers, not {shown(given)}.")
+        raise InvalidInput(f"{what} must be a mapping of offers' names to numbers, not {short_repr(given)}.")
     check_count(len(given), MAX_OFFERS, f"entries in {what}")
     return {
         check_name(name, f"A name in {what}"): check(each, f"{name!r} in {what}")
@@ -180,5 +180,5 @@ def offer(given: object, what: str) -> Offer:
     if isinstance(given, str):
         return check_name(given, what, empty=True)
     if not isinstance(given, int | float | Decimal):
-        raise InvalidInput(f"{what} must be a number, a flag or text, not {shown(given)}.")
+        raise InvalidInput(f"{what} must be a number, a flag or text, not {short_repr(given)}.")
     return given if isinstance(given, bool) else number(given, what)

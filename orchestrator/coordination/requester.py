@@ -61,7 +61,7 @@ class Requester:
     """
 
     # In a step, this is the command that records that the step has read a decision's outcome.
-    reading: ReadOutcome | None = None
+    read_outcome_command: ReadOutcome | None = None
 
     def __init__(
         self, engine: Callable[[], Engine], actor: str, types: FactTypes, max_value_bytes: int

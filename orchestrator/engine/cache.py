@@ -240,7 +240,7 @@ class ProcessCache:
     claim_outcomes: list[ClaimOutcome] = field(default_factory=list)
     logged_errors: set[str] = field(default_factory=set)
     # The job that records the application's queues and triggers, or None once it has been committed.
-    undeclared: Callable[[Any], None] | None = None
+    pending_declarations: Callable[[Any], None] | None = None
     queue_snapshot: QueueSnapshot | None = None
     # A transaction takes this out, and puts it back once it has committed.
     tasks: TaskCache | None = None

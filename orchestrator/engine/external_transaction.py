@@ -60,7 +60,7 @@ class ExternalTransaction:
             if not connection.is_only_writer and self._record_plan_separately(connection, graph):
                 cache.recorded_plans.add(graph.digest)
         if connection.is_only_writer:
-            cache.undeclared = shared.undeclared
+            cache.pending_declarations = shared.pending_declarations
         _, result = run_transaction(work, connection, cache, self._engine.settle_ownership)
         return result
 
@@ -73,7 +73,7 @@ class ExternalTransaction:
         """
         digest, cache = graph.digest, self._engine.cache
         # The commit is also needed while the application's queues and triggers are not recorded yet.
-        if not cache.undeclared and (
+        if not cache.pending_declarations and (
             digest in cache.recorded_plans or log.of_stream(connection, PLAN_PREFIX + digest)
         ):
             return True

@@ -72,7 +72,7 @@ class Engine:
         self.database = database
         self.cache = ProcessCache()
         self.settle_ownership = settle_ownership
-        self.shared = StepTransactions(database, self.cache, settle_ownership)
+        self.step_transactions = StepTransactions(database, self.cache, settle_ownership)
         self._lock = threading.Lock()
         self._waiting: list[_Job[Any]] = []
         self._leader: _Job[Any] | None = None
@@ -83,14 +83,14 @@ class Engine:
         """Whether no commit is under way."""
         return self._leader is None
 
-    def commit(self, work: Callable[[Transaction], T], patience_s: float = LOCK_WAIT_S) -> T:
+    def commit(self, work: Callable[[Transaction], T], lock_wait_s: float = LOCK_WAIT_S) -> T:
         """Runs `work` atomically in the next group commit, and returns its result once that is on disk.
 
         `work` may run again after a rollback, so it must have no effect outside the transaction. If it raises
-        `Busy`, it is retried for up to `patience_s`. The pauses are outside any transaction, so they block
+        `Busy`, it is retried for up to `lock_wait_s`. The pauses are outside any transaction, so they block
         no other caller.
         """
-        return retry(partial(self._submit, work), Busy, Backoff(patience_s))
+        return retry(partial(self._submit, work), Busy, Backoff(lock_wait_s))
 
     def preload_and_commit(self, stream_ids: Iterable[str], work: Callable[[Transaction], T]) -> T:
         """Does what `commit` does, after replaying these runs in a read, where that blocks no writer.
@@ -112,7 +112,7 @@ class Engine:
 
         return self.commit(job)
 
-    def turn(self) -> None:
+    def run_hooks(self) -> None:
         """Commits with no job, so that the commit hooks can do their work."""
         self.commit(lambda transaction: None)
 

@@ -76,8 +76,8 @@ def run_transaction(
     used again, the owner then calls `Transaction.after_commit`.
     """
     transaction = Transaction(connection, cache, settle_ownership, epoch, asked_at)
-    if cache.undeclared is not None:
-        cache.undeclared(transaction)
+    if cache.pending_declarations is not None:
+        cache.pending_declarations(transaction)
         transaction.has_declared = True
     result = work(transaction)
     transaction.flush()
@@ -355,7 +355,7 @@ class Transaction:
             self.assign_backlogs()
         changed = self.changed
         needs_positions, self._has_new_runs = self._has_new_runs, False
-        positions = self.connection.append(self._unflushed, placed=needs_positions)
+        positions = self.connection.append(self._unflushed, return_positions=needs_positions)
         if needs_positions:
             for position, record in zip(positions, self._unflushed, strict=True):
                 if record.version == 1 and record.stream in changed:
@@ -384,7 +384,7 @@ class Transaction:
         cache.recorded_plans |= self._recorded_plans
         cache.claim_outcomes = self.claim_outcomes
         if self.has_declared:
-            cache.undeclared = None
+            cache.pending_declarations = None
         if self._ended_runs and (spans := tracing.spans()):
             for state in self._ended_runs:
                 spans.ended(state)

@@ -16,7 +16,7 @@ from orchestrator.events.catalog import EVENT_TYPES
 from orchestrator.events.envelope import Event
 from orchestrator.events.types import Payload, Role, TaskEvent
 from orchestrator.limits import storable
-from orchestrator.text import capital, counted, signed, via
+from orchestrator.text import capitalize_first, counted, name_with_actor, via
 
 _MAX_REASON_CHARS = 400
 _MAX_CHOICE_CHARS = 80
@@ -85,7 +85,11 @@ class Description(NamedTuple):
 
     def sentence(self, max_reason_chars: int = _MAX_REASON_CHARS) -> str:
         """Returns the description as a sentence, with a long reason cut short."""
-        text = capital(self.what) if self.by is None else f"{signed(self.by, self.via)} {self.what}"
+        text = (
+            capitalize_first(self.what)
+            if self.by is None
+            else f"{name_with_actor(self.by, self.via)} {self.what}"
+        )
         if self.reason:
             text += f": {storable(self.reason, max_reason_chars)}"
         return text if text.endswith((".", "!", "?")) else f"{text}."

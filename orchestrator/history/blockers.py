@@ -21,7 +21,7 @@ from orchestrator.rules.state import RunState, TaskState, WaitState
 from orchestrator.rules.tasks import indexed_key_of, lane_of
 from orchestrator.store.connection import Connection
 from orchestrator.store.heartbeats import Heartbeat
-from orchestrator.text import capital, counted
+from orchestrator.text import capitalize_first, counted
 
 _MAX_LINES = 20
 _MAX_CHILDREN = 3
@@ -45,7 +45,7 @@ def waiting_reasons(
     for first, *others in list(groups.values())[:_MAX_LINES]:
         more = f" The same goes for {len(others):,} more of its items." if others else ""
         name = task_name(first.node.name, first.role, first.index)
-        lines.append(f"{capital(name)} {search.describe_task(first)}.{more}")
+        lines.append(f"{capitalize_first(name)} {search.describe_task(first)}.{more}")
     if len(groups) > _MAX_LINES:
         lines.append(f"{len(groups) - _MAX_LINES:,} more groups of tasks are open.")
     return [*lines, *search.run_level_reasons()]

@@ -14,7 +14,7 @@ from orchestrator.queries.rows import TaskFields
 from orchestrator.queries.run_status import RunStatus, StepStatus, error_of
 from orchestrator.store import log_scans
 from orchestrator.store.connection import Connection
-from orchestrator.text import safe, signed
+from orchestrator.text import name_with_actor, one_line
 
 _RECENT_EVENTS = 200
 _MAX_RECENT = 10
@@ -87,7 +87,7 @@ def _task_line(status: RunStatus, task: TaskFields, *others: TaskFields) -> str:
     elif task.phase != "failed":
         phase = "waiting" if task.awaits else task.phase
         step = status.steps.get(task.step)
-        owner = signed(task.owner or "", step.via if step else None)
+        owner = name_with_actor(task.owner or "", step.via if step else None)
         parts.append(f"running on {owner}" if phase == "running" else _AFTER_FAILURE.get(phase, phase))
     if task.attempts > 1:
         parts.append(f"attempt {task.attempts}")
@@ -128,7 +128,7 @@ def _fit(lines: Iterator[str], room: int) -> str:
             left_out += 1
         else:
             # Escaping keeps a user's text from starting a line of its own.
-            kept.append(safe(line[: 2 * most]))
+            kept.append(one_line(line[: 2 * most]))
             used += 1 + min(len(kept[-1]), least)
     # Lines are dropped to make room for the note, except the first three, which say what went wrong.
     while left_out and used + 1 + len(_omission_note(left_out)) > room and len(kept) > 3:

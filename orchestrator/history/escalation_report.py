@@ -33,7 +33,7 @@ from orchestrator.rules.escalations import allowed_resolutions
 from orchestrator.rules.state import RunState, StepState, TaskState
 from orchestrator.store import log
 from orchestrator.store.connection import Connection
-from orchestrator.text import capital, via
+from orchestrator.text import capitalize_first, via
 
 # A report stays small whatever the run's size: lists keep their latest entries, and values are cut.
 _MAX_ENTRIES = 50
@@ -177,7 +177,7 @@ class ReportBuilder:
         self._decided.append(
             Ruling(
                 at=to_datetime(record.at_us).isoformat(),
-                what=f"{capital(description.what)}.",
+                what=f"{capitalize_first(description.what)}.",
                 by=description.by,
                 via=description.via,
                 reason=description.reason if reason is None else reason,

@@ -24,7 +24,7 @@ from orchestrator.rules.undo import is_undone_with_task
 from orchestrator.store import log_scans
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Database
-from orchestrator.text import capital, counted, safe
+from orchestrator.text import capitalize_first, counted, one_line
 
 # The causes cover this many tasks, each with its first incident and this many of its latest.
 _MAX_TASKS = 10
@@ -67,7 +67,7 @@ class Explanation:
     def __str__(self) -> str:
         """Returns the sentences of `causes` and `waiting`, one on each line."""
         first, *rest = (cause.text for cause in self.causes)
-        return "\n".join(map(safe, [first, *self.waiting, *rest]))
+        return "\n".join(map(one_line, [first, *self.waiting, *rest]))
 
 
 class RunAnalysis:
@@ -339,6 +339,6 @@ def _undone_sentence(noun: str, undone: Counter[str]) -> str:
     first = islice(undone.items(), _MAX_NAMED)
     names = [f"{name!r}" + (f" ({count:,} times)" if count > 1 else "") for name, count in first]
     if len(undone) == 1:
-        return f"{capital(noun)} {names[0]} was undone."
+        return f"{capitalize_first(noun)} {names[0]} was undone."
     more = [f"{len(undone) - _MAX_NAMED:,} more"] if len(undone) > _MAX_NAMED else []
     return f"These {noun}s were undone, in this order: {', '.join(names + more)}."

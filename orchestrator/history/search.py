@@ -46,7 +46,10 @@ _ALL = Query(Record, _BETWEEN_POSITIONS)
 
 @dataclass(frozen=True, slots=True)
 class EventFilter:
-    """An `EventFilter` says which events a search returns. `reach` limits it to what a token may read."""
+    """An `EventFilter` says which events a search returns.
+
+    `restriction` limits it to what a token may read.
+    """
 
     types: list[str] | None = None
     worker: str | None = None
@@ -54,10 +57,10 @@ class EventFilter:
     since_us: int | None = None
     until_us: int | None = None
     labels: Mapping[str, str] = field(default_factory=dict)
-    reach: TokenRestriction | None = None
+    restriction: TokenRestriction | None = None
 
     def matches(self, record: Record, payload: Payload) -> bool:
-        """Returns whether the event passes the filter, apart from `labels` and `reach`, which apply to its
+        """Returns whether the event passes the filter, apart from `labels` and `restriction`, which apply to its
         run.
         """
         kind, fields = payload.type if type(payload) is Emitted else record.type, payload.__dict__
@@ -163,7 +166,7 @@ class EventSearch:
         return [record for record in records if record.stream in labelled]
 
     def _readable(self, records: list[Record]) -> list[Record]:
-        if (restriction := self._filter.reach) is None:
+        if (restriction := self._filter.restriction) is None:
             return records
         streams = list({record.stream for record in records})
         readable = self._database.read(lambda connection: readable_streams(connection, restriction, streams))
@@ -186,8 +189,8 @@ def _conditions(wanted: EventFilter) -> Iterator[ColumnElement[bool]]:
         yield EVENTS.c.at_us >= wanted.since_us
     if wanted.until_us is not None:
         yield EVENTS.c.at_us <= wanted.until_us
-    if wanted.reach is not None:
-        yield wanted.reach.condition_for_stream(EVENTS.c.stream)
+    if wanted.restriction is not None:
+        yield wanted.restriction.condition_for_stream(EVENTS.c.stream)
     for key, value in wanted.labels.items():
         yield (
             select(1)

@@ -21,7 +21,7 @@ from orchestrator.app.authentication import Authenticator, check_not_expired
 from orchestrator.app.event_feed import TooManyWaiters
 from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.app.service import Service
-from orchestrator.errors import Conflict, InvalidInput, nearest
+from orchestrator.errors import Conflict, InvalidInput, did_you_mean
 from orchestrator.http import problems
 from orchestrator.http.auth import authorize
 from orchestrator.http.metrics import ServerMetrics
@@ -170,7 +170,7 @@ class AuthorizedRoute(APIRoute):
         known = self._parameter_names
         if request.scope["query_string"]:
             for name in list(request.query_params.keys() - known)[:_MAX_UNKNOWN_PARAMETERS]:
-                if advice := nearest(name[:100], known):
+                if advice := did_you_mean(name[:100], known):
                     raise InvalidInput(f"There is no parameter {name[:100]!r} here.{advice}")
         if request.method != "GET" and "if-match" in request.headers and "if-match" not in known:
             raise HttpError(400, "invalid_input", "This route takes no If-Match, so nothing was done.")

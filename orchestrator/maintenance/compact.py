@@ -303,7 +303,7 @@ def _commit_snapshots(
     ]
     connection.append(
         [*new_records, new_record(file, ARCHIVE_STREAM, version + 1, now_us, _ACTOR, None, previous)],
-        placed=False,
+        return_positions=False,
     )
     # One statement clears all small runs. Beside a busy thread, each statement would wait for the GIL
     # while this transaction holds its locks.

@@ -15,7 +15,7 @@ from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import CallToolResult, InputRequiredResult, ToolAnnotations
 from pydantic import BeforeValidator, Field, ValidationError, WithJsonSchema
 
-from orchestrator.errors import nearest
+from orchestrator.errors import did_you_mean
 from orchestrator.limits import storable
 from orchestrator.mcp.access import CallerResolver, http_call_of
 from orchestrator.mcp.replies import MAX_ERROR_CHARS, wrap_tool
@@ -77,7 +77,7 @@ class StrictMcpServer(MCPServer):
             return arguments
         if (name := next((each for each in arguments if each not in known), None)) is not None:
             raise ToolError(
-                f"{tool} has no argument {name[:100]!r}, so nothing was done.{nearest(name[:100], known)} "
+                f"{tool} has no argument {name[:100]!r}, so nothing was done.{did_you_mean(name[:100], known)} "
                 f"It takes {', '.join(known)}."
             )
         return {

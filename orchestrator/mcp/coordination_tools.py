@@ -13,7 +13,7 @@ from orchestrator.events.decisions import Offer
 from orchestrator.mcp.access import CallerResolver, ToolPermission
 from orchestrator.mcp.arguments import JsonValue, Offset
 from orchestrator.mcp.replies import MAX_REPLY_CHARS, value_part
-from orchestrator.text import shown
+from orchestrator.text import json_text
 
 After = Annotated[str | None, Field(description="The `next` of the previous page.")]
 ParticipantName = Annotated[
@@ -132,12 +132,12 @@ def _summary(status: DecisionStatus) -> dict[str, Any]:
 
 
 def _preview(value: Any) -> str:
-    return shown(value, _PREVIEW_CHARS, indent=None)
+    return json_text(value, _PREVIEW_CHARS, indent=None)
 
 
 def _page(name: str, rows: list[dict[str, Any]], cursor: str) -> dict[str, Any]:
     """Returns as many whole rows as fit in a reply, with the cursor for the next page."""
     kept = rows[:_PAGE_SIZE]
-    while len(kept) > 1 and len(shown(kept, 2 * MAX_REPLY_CHARS, indent=None)) > MAX_REPLY_CHARS // 2:
+    while len(kept) > 1 and len(json_text(kept, 2 * MAX_REPLY_CHARS, indent=None)) > MAX_REPLY_CHARS // 2:
         kept.pop()
     return {name: kept, "next": kept[-1][cursor] if len(kept) < len(rows) else None}

@@ -8,9 +8,9 @@ from types import TracebackType
 from pydantic import ValidationError
 
 from orchestrator import redaction
-from orchestrator.errors import DefinitionError, shown
+from orchestrator.errors import DefinitionError, short_repr
 from orchestrator.limits import MAX_MESSAGE_CHARS, MAX_TRACEBACK_CHARS
-from orchestrator.value_size import explodes
+from orchestrator.value_size import has_huge_repr
 
 _HEADING = "Traceback (most recent call last):\n"
 _MAX_STACKS = 64
@@ -29,7 +29,7 @@ class Redactor:
 
     def __init__(self, own: Callable[[str], str] | None = None) -> None:
         if own is not None and not callable(own):
-            raise DefinitionError(f"redact= takes a function from text to text, not {shown(own)}.")
+            raise DefinitionError(f"redact= takes a function from text to text, not {short_repr(own)}.")
         self._own = own
         if own is not None:
             redaction.register(self, own)
@@ -130,7 +130,7 @@ def _is_printable(error: BaseException) -> bool:
     else:
         # A `__str__` that is written in Python may print any attribute.
         parts = [*error.args, *(vars(error).values() if hasattr(type(error).__str__, "__code__") else ())]
-    return not explodes([part for part in parts if not isinstance(part, str | bytes)])
+    return not has_huge_repr([part for part in parts if not isinstance(part, str | bytes)])
 
 
 def _stack(frames: TracebackType | None) -> list[str]:

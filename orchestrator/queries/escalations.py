@@ -7,7 +7,7 @@ from typing import Any
 from pydantic_core import to_json
 from sqlalchemy import BigInteger, ColumnElement, Select, Tuple, bindparam, func, select, tuple_
 
-from orchestrator.errors import NotFound, shown
+from orchestrator.errors import NotFound, short_repr
 from orchestrator.events.envelope import DECISION_PREFIX, RUN_PREFIX
 from orchestrator.limits import MAX_COUNT, check_name
 from orchestrator.queries.run_search import with_labels
@@ -36,7 +36,7 @@ _EVENT_TIME = Statement(
 class EscalationFilter:
     """An `EscalationFilter` holds the conditions of a search for open escalations.
 
-    `stream` alone selects a run's escalations, and with `version` one escalation. `reach` limits the search
+    `stream` alone selects a run's escalations, and with `version` one escalation. `restriction` limits the search
     to what a restricted token may see.
     """
 
@@ -48,7 +48,7 @@ class EscalationFilter:
     version: int | None = None
     after: EscalationKey | None = None
     limit: int = 100
-    reach: TokenRestriction | None = None
+    restriction: TokenRestriction | None = None
 
 
 def format_id(key: EscalationKey) -> str:
@@ -66,7 +66,7 @@ def parse_id(escalation_id: object) -> EscalationKey:
     match = _ID.fullmatch(escalation_id) if isinstance(escalation_id, str) else None
     if match is None or int(match[3]) > MAX_COUNT:
         raise NotFound(
-            f"{shown(escalation_id)} is not an escalation's id, which is a run's id, an @ and a number."
+            f"{short_repr(escalation_id)} is not an escalation's id, which is a run's id, an @ and a number."
         )
     name = check_name(match[1], "The run in an escalation's id")
     return (DECISION_PREFIX if match[2] else RUN_PREFIX) + name, int(match[3])
@@ -118,8 +118,8 @@ def _page(
     ):
         if value is not None:
             query = query.where(column == value)
-    if wanted.reach is not None:
-        query = query.where(wanted.reach.condition_for_stream(run))
+    if wanted.restriction is not None:
+        query = query.where(wanted.restriction.condition_for_stream(run))
     if after is not None:
         query = query.where(tuple_(*order) > after)
     return connection.rows(Statement(query.order_by(*order).limit(wanted.limit), once=True))

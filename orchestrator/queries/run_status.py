@@ -9,7 +9,7 @@ from typing import Any, Literal, Self, TypeAlias
 from pydantic_core import from_json
 
 from orchestrator.durations import to_datetime
-from orchestrator.errors import NotFound, RunFailed, nearest
+from orchestrator.errors import NotFound, RunFailed, did_you_mean
 from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.queries.rows import RunFields, TaskFields
 from orchestrator.rules.graph import Graph
@@ -270,7 +270,7 @@ def step_named(status: RunStatus, name: str | None) -> tuple[str, StepStatus]:
     """Returns the name and the status of a step. If `name` is None, that is the last step declared."""
     name = next(reversed(status.steps)) if name is None else name
     if name not in status.steps:
-        raise NotFound(f"Run {status.id!r} has no step named {name!r}.{nearest(name, status.steps)}")
+        raise NotFound(f"Run {status.id!r} has no step named {name!r}.{did_you_mean(name, status.steps)}")
     return name, status.steps[name]
 
 

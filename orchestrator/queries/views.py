@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from orchestrator.errors import NotFound, nearest
+from orchestrator.errors import NotFound, did_you_mean
 from orchestrator.store import gaps, log, view_cursors
 from orchestrator.store.connection import Connection
 from orchestrator.store.view_cursors import ViewCursor
@@ -40,7 +40,7 @@ def status(connection: Connection, name: str, declared: Iterable[str]) -> ViewSt
     found = view_cursors.read(connection, name)
     if found is None and name not in declared:
         known = [*declared, *(each.name for each in view_cursors.read_all(connection))]
-        raise NotFound(f"There is no view named {name!r}.{nearest(name, known)}")
+        raise NotFound(f"There is no view named {name!r}.{did_you_mean(name, known)}")
     return _status_of(connection, found or ViewCursor(name))
 
 

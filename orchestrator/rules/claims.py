@@ -138,7 +138,7 @@ class CompleteTask(Command):
     # The versions of the facts that the result depends on. The engine checks these before the rule runs.
     expect: Mapping[str, int] | None = None
     # The checkpoints that the attempt made after it had lost its claim.
-    refused: dict[str, Any] | None = None
+    late_checkpoints: dict[str, Any] | None = None
 
 
 @decides(CompleteTask)
@@ -176,7 +176,7 @@ def _list_items(task: TaskState, command: CompleteTask) -> list[Payload]:
 
 
 def _late_result(task: TaskState, command: CompleteTask) -> Payload:
-    unstored = command.refused or {}
+    unstored = command.late_checkpoints or {}
     return task_event(
         task, events.LateResult, fence=command.fence, result=command.result, checkpoints=unstored
     )

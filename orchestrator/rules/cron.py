@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 from cronsim import CronSim, CronSimError
 
 from orchestrator.durations import to_datetime, to_us
-from orchestrator.errors import InvalidInput, nearest
+from orchestrator.errors import InvalidInput, did_you_mean
 
 _ALIASES = {
     "@hourly": "0 * * * *",
@@ -89,10 +89,10 @@ def _expand_wrapping_range(term: str, cycle: range) -> str:
 def _spelling_hint(cron: str) -> str:
     """Returns a suggestion for a misspelt alias, day or month in a cron line, or an empty string."""
     if len(cron.split()) == 1:
-        return nearest(f"@{cron.strip().lstrip('@').lower()}", _ALIASES)
+        return did_you_mean(f"@{cron.strip().lstrip('@').lower()}", _ALIASES)
     words = "".join(letter if letter.isalpha() else " " for letter in cron.upper()).split()
     known = {*_WORDS, *_DAYS, *_MONTHS}
-    return next((nearest(word, _WORDS) for word in words if len(word) > 2 and word not in known), "")
+    return next((did_you_mean(word, _WORDS) for word in words if len(word) > 2 and word not in known), "")
 
 
 def _zone(name: str) -> ZoneInfo:
@@ -102,5 +102,5 @@ def _zone(name: str) -> ZoneInfo:
     except (ZoneInfoNotFoundError, ValueError, OSError, TypeError, RecursionError):
         zones, wanted = sorted(available_timezones()), name.strip().lower().replace(" ", "_")
         alike = [zone for zone in zones if wanted in (zone.lower(), zone.rpartition("/")[2].lower())]
-        hint = nearest(alike[0] if alike else name, zones) or " Name one such as 'Europe/Berlin'."
+        hint = did_you_mean(alike[0] if alike else name, zones) or " Name one such as 'Europe/Berlin'."
         raise InvalidInput(f"There is no time zone named {name!r}.{hint}") from None

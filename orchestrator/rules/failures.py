@@ -31,7 +31,7 @@ class FailTask(Command):
     # The step declared the failure permanent, which also says that the attempt had no effect.
     permanent: bool = False
     # The step did not declare that, but another attempt would fail in the same way.
-    hopeless: bool = False
+    retry_is_useless: bool = False
     # The fault lies in stored data, so neither a retry nor an undo would help.
     escalate: bool = False
     # The name of the wait whose outcome led to the failure.
@@ -39,7 +39,7 @@ class FailTask(Command):
     # See `checkpoints.forget`.
     forgets: Sequence[str] = ()
     # The checkpoints that the attempt made after it had lost its claim.
-    refused: dict[str, Any] | None = None
+    late_checkpoints: dict[str, Any] | None = None
     # The worker has stopped. Record the failure only if the claim is lost, and otherwise let it expire.
     only_if_late: bool = False
 
@@ -50,16 +50,20 @@ def _fail(state: RunState, command: FailTask, now_us: int) -> list[Payload]:
     if not holds_claim(task, fence):
         is_repeat = state.ended_claims.get(fence) == "failed"
         return (
-            [] if is_repeat else late_results.end_without_result(state, task, fence, error, command.refused)
+            []
+            if is_repeat
+            else late_results.end_without_result(state, task, fence, error, command.late_checkpoints)
         )
-    if command.refused:
+    if command.late_checkpoints:
         # A checkpoint was refused because the attempt had timed out, but that timeout is not recorded yet.
         failed, *consequences = time_out(state, task)
-        ended = task_event(task, events.LateEnding, fence=fence, error=error, checkpoints=command.refused)
+        ended = task_event(
+            task, events.LateEnding, fence=fence, error=error, checkpoints=command.late_checkpoints
+        )
         return [failed, ended, *consequences]
     if command.only_if_late:
         return []
-    fault: FailureKind = "other" if command.hopeless or command.escalate else "error"
+    fault: FailureKind = "other" if command.retry_is_useless or command.escalate else "error"
     fault = "permanent" if command.permanent else fault
     return fail_attempt(
         state, task, error, fault, escalate=command.escalate, wait=command.wait, forgets=command.forgets

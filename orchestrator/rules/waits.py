@@ -41,7 +41,7 @@ class BeginWait(Command):
     topic: str | None = None
     after_version: int = 0
     # The version of the fact or decision that already satisfies the wait, or 0.
-    found: int = 0
+    met_by_version: int = 0
     trace: CallTrace = NO_TRACE
 
 
@@ -60,8 +60,8 @@ def _begin_wait(state: RunState, command: BeginWait, now_us: int) -> list[Payloa
         after_version=command.after_version,
     )
     decided = claims.pause(state, task, command.fence, started, now_us)
-    if command.found and decided == started:
-        decided.append(_end_as_met(task, command.name, command.found))
+    if command.met_by_version and decided == started:
+        decided.append(_end_as_met(task, command.name, command.met_by_version))
     return decided
 
 

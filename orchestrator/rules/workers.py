@@ -13,7 +13,7 @@ ReportedStatus = Literal["starting", "working", "draining", "stopped"]
 
 
 def record_heartbeat(
-    latest: Payload | None, said: ReportedStatus, joined: events.WorkerJoined, *, first: bool, lapsed: bool
+    latest: Payload | None, status: ReportedStatus, joined: events.WorkerJoined, *, first: bool, lapsed: bool
 ) -> list[Payload]:
     """Returns the events that bring a worker's stream up to date with the status in its heartbeat.
 
@@ -25,11 +25,11 @@ def record_heartbeat(
         new, latest = died, died[-1]
     if isinstance(latest, events.WorkerDied):
         new.append(latest := events.WorkerRecovered())
-    if first or latest is None or (isinstance(latest, events.WorkerStopped) and said != "stopped"):
+    if first or latest is None or (isinstance(latest, events.WorkerStopped) and status != "stopped"):
         new.append(latest := joined)
-    if said == "draining" and not isinstance(latest, events.WorkerDraining):
+    if status == "draining" and not isinstance(latest, events.WorkerDraining):
         new.append(events.WorkerDraining())
-    if said == "stopped" and not isinstance(latest, events.WorkerStopped):
+    if status == "stopped" and not isinstance(latest, events.WorkerStopped):
         new.append(events.WorkerStopped())
     return new
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import get_args
 
 from orchestrator.durations import Duration, seconds
-from orchestrator.errors import DefinitionError, shown
+from orchestrator.errors import DefinitionError, short_repr
 from orchestrator.events.plan import BreakerPlan, WhenOpen
 from orchestrator.limits import MAX_COUNT, check_choice, check_int, check_name
 from orchestrator.saga.retry import remembers_arguments
@@ -34,7 +34,7 @@ def plan_of(breaker: object) -> BreakerPlan:
     """Checks a user's `Breaker`, and returns the form that is stored in a plan."""
     if not isinstance(breaker, Breaker):
         raise DefinitionError(
-            f"breaker must be a Breaker, such as Breaker('payments'), not {shown(breaker)}."
+            f"breaker must be a Breaker, such as Breaker('payments'), not {short_repr(breaker)}."
         )
     return BreakerPlan(
         name=check_name(breaker.name, "A breaker's name", DefinitionError),

@@ -20,7 +20,7 @@ from orchestrator.errors import DefinitionError, InvalidInput
 from orchestrator.limits import MAX_DEPTH, MAX_VALUE_BYTES
 from orchestrator.saga import codec_errors, codec_metadata, codec_schemas
 from orchestrator.saga.annotations import adapter_of
-from orchestrator.value_size import Endless, Measure, is_small_and_plain
+from orchestrator.value_size import SizeEstimator, TooDeep, is_small_and_plain
 
 # Only a type whose pydantic schema has one of these kinds of node can need metadata (see `codec_metadata`).
 _KINDS_WITH_METADATA = {"default", "datetime", "time", "set", "frozenset", "function-plain"}
@@ -94,14 +94,14 @@ class Codec:
             try:
                 value = self._read(stored, text, checks=checks, by_alias=by_alias)
                 if dropped := self._dropped(value, stored, text, by_alias):
-                    raise codec_errors.dropping(dropped, what)
+                    raise codec_errors.dropped_fields_error(dropped, what)
             except Exception as error:
                 refusal = error if refusal is None or not by_alias else refusal
             else:
                 return value
         assert refusal is not None
         if isinstance(refusal, ValueError) and not isinstance(refusal, InvalidInput):
-            raise InvalidInput(codec_errors.misfit(refusal, what)) from refusal
+            raise InvalidInput(codec_errors.describe_unreadable(refusal, what)) from refusal
         raise refusal
 
     def decode_foreign(self, stored: Any, what: str, *, again: bool = False) -> Any:
@@ -118,7 +118,7 @@ class Codec:
         try:
             return self._read(stored, to_json(stored), checks=not again, by_alias=True)
         except ValueError as error:
-            raise InvalidInput(codec_errors.misfit(error, what)) from error
+            raise InvalidInput(codec_errors.describe_unreadable(error, what)) from error
 
     def store(self, value: Any, what: str, max_bytes: int) -> Any:
         """Validates a caller's input and encodes it, as `accept` and `encode` do. No validator is skipped."""
@@ -127,7 +127,7 @@ class Codec:
         check_extent(value, what, max_bytes, "max_value_bytes")
         return self._encode(self.accept(value, what), what, max_bytes, "max_value_bytes", trust=False)
 
-    def repeats(self, value: Any, stored: Any) -> bool:
+    def is_same_input(self, value: Any, stored: Any) -> bool:
         """Returns whether a caller's input equals the stored one, even if a validator would refuse it by now.
 
         A field that is set in neither is not compared, since its default may be a new id or the current time.
@@ -172,7 +172,10 @@ class Codec:
             refusal = error
         try:
             # Stored inputs use field names, and a strict model takes dates and the like as text in JSON only.
-            if codec_errors.find(value, what) is None and from_json(text := to_json(value)) == value:
+            if (
+                codec_errors.find_unstorable(value, what) is None
+                and from_json(text := to_json(value)) == value
+            ):
                 return validator.validate_json(text, by_name=True)
         except ValueError:
             pass
@@ -196,11 +199,11 @@ class Codec:
                     raise
                 back = self._read(stored, text, checks=False)
         except (ValueError, TypeError, RecursionError) as error:
-            raise codec_errors.find(value, what) or InvalidInput(
+            raise codec_errors.find_unstorable(value, what) or InvalidInput(
                 codec_errors.describe(error, what)
             ) from error
         if not codec_errors.equal(value, back):
-            raise codec_errors.find(value, what) or codec_errors.difference(value, back, what)
+            raise codec_errors.find_unstorable(value, what) or codec_errors.difference(value, back, what)
         return stored
 
     def _write(self, value: Any) -> bytes:
@@ -246,15 +249,15 @@ def check_extent(value: Any, what: str, max_bytes: int, setting: str) -> None:
     """
     if is_small_and_plain(value, _ALWAYS_WRITTEN_BYTES):
         return
-    measure = Measure(most := max(max_bytes, _ALWAYS_WRITTEN_BYTES))
+    measure = SizeEstimator(most := max(max_bytes, _ALWAYS_WRITTEN_BYTES))
     try:
         size = measure.of(value)
-    except Endless:
+    except TooDeep:
         raise codec_errors.too_deep(what) from None
     if size > most:
         raise codec_errors.too_large(what, f"at least {size:,}", max_bytes, setting)
     if measure.has_iterator:
-        raise codec_errors.find(value, what) or InvalidInput(
+        raise codec_errors.find_unstorable(value, what) or InvalidInput(
             f"{what} cannot be stored: it holds an iterator."
         )
 
@@ -263,11 +266,11 @@ def _to_list(items: Iterator[Any], what: str, max_bytes: int) -> list[Any]:
     """Returns an iterator's items as a list. Raises once they exceed the size limit, since they may never
     end.
     """
-    found, size, measure = [], 0, Measure(max_bytes)
+    found, size, measure = [], 0, SizeEstimator(max_bytes)
     for item in items:
         try:
             size += measure.of(item) + 2
-        except Endless:
+        except TooDeep:
             raise codec_errors.too_deep(what) from None
         if size > max_bytes:
             raise codec_errors.too_large(what, f"at least {size:,}", max_bytes, "max_value_bytes")
@@ -326,7 +329,7 @@ def codec_of(
     return codec
 
 
-def plain(value: Any, what: str, max_bytes: int) -> Any:
+def encode_untyped(value: Any, what: str, max_bytes: int) -> Any:
     """Encodes a value that has no declared type, such as a signal's payload, whose reader supplies the type.
 
     The value must be plain JSON, or one model, dataclass, date or the like.
@@ -334,9 +337,9 @@ def plain(value: Any, what: str, max_bytes: int) -> Any:
     return (codec_of(type(value), what) if _is_typed(value) else ANY_JSON).encode(value, what, max_bytes)
 
 
-def published(value: Any, what: str, max_bytes: int) -> Any:
+def encode_plain_json(value: Any, what: str, max_bytes: int) -> Any:
     """Encodes a value as `plain` does, but without metadata, because nothing will decode it to a type."""
-    stored = plain(value, what, max_bytes)
+    stored = encode_untyped(value, what, max_bytes)
     return codec_metadata.remove(stored) if _is_typed(value) else stored
 
 

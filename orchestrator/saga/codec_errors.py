@@ -38,7 +38,7 @@ def describe(error: Exception, what: str) -> str:
     return f"{what} does not fit its type: {'; '.join(problems)}{more}."
 
 
-def misfit(error: Exception, what: str) -> str:
+def describe_unreadable(error: Exception, what: str) -> str:
     """Returns the message for a stored value that could not be decoded."""
     if isinstance(error, ValidationError):
         return describe(error, what)
@@ -67,7 +67,7 @@ def missing(stored: Any, written: Any, path: Path = ()) -> Iterator[Path]:
                 yield (*path, key)
 
 
-def dropping(paths: list[Path], what: str) -> InvalidInput:
+def dropped_fields_error(paths: list[Path], what: str) -> InvalidInput:
     """Returns the error for a stored value that has fields which its type no longer has."""
     more = f" and {len(paths) - _MAX_LISTED:,} more" if len(paths) > _MAX_LISTED else ""
     return InvalidInput(
@@ -101,7 +101,7 @@ def equal(value: Any, back: Any, *, unset: bool = True) -> bool:
     return all(equal(part, theirs[key], unset=unset) for key, part in ours.items())
 
 
-def find(value: Any, what: str) -> OrchestratorError | None:
+def find_unstorable(value: Any, what: str) -> OrchestratorError | None:
     """Returns an error for the first part of a value that JSON cannot represent, or None if there is none."""
     pending: list[tuple[Path, Any]] = [((), value)]
     # A shared part is searched once at each depth.

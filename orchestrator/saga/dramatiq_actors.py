@@ -10,7 +10,7 @@ from typing import Any, get_origin
 
 from pydantic_core import to_jsonable_python
 
-from orchestrator.errors import HOPELESS, Permanent
+from orchestrator.errors import NOT_RETRYABLE, Permanent
 from orchestrator.limits import MAX_COUNT
 from orchestrator.saga.annotations import signature_of
 from orchestrator.saga.retry import Retry, RetryAfter
@@ -227,6 +227,6 @@ def _should_retry(
 
 def _mark_unretryable(error: BaseException) -> None:
     """Marks an error as not to be retried. Unlike `Permanent`, the attempt may still have had its effect."""
-    setattr(error, HOPELESS, True)
+    setattr(error, NOT_RETRYABLE, True)
     for inner in error.exceptions if isinstance(error, BaseExceptionGroup) else ():
         _mark_unretryable(inner)

@@ -8,7 +8,7 @@ from typing import Any, Generic, NamedTuple
 
 from typing_extensions import TypeVar
 
-from orchestrator.errors import DefinitionError, shown
+from orchestrator.errors import DefinitionError, short_repr
 from orchestrator.limits import check_name
 from orchestrator.saga.codec import ANY_JSON, Codec, codec_of
 
@@ -51,7 +51,9 @@ class FactTypes:
 
     def __init__(self, types: Mapping[str, Any] | None) -> None:
         if not isinstance(types, Mapping | None):
-            raise DefinitionError(f"facts= takes a mapping of key patterns to types, not {shown(types)}.")
+            raise DefinitionError(
+                f"facts= takes a mapping of key patterns to types, not {short_repr(types)}."
+            )
         self._codecs = {
             check_name(pattern, "A pattern in facts=", DefinitionError): codec_of(kind, f"Fact {pattern!r}")
             for pattern, kind in (types or {}).items()

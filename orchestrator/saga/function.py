@@ -12,7 +12,7 @@ from functools import partial
 from types import GenericAlias
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
-from orchestrator.errors import DefinitionError, shown
+from orchestrator.errors import DefinitionError, short_repr
 from orchestrator.saga.annotations import Namespace, evaluate, signature_of
 from orchestrator.saga.codec import Codec, codec_of
 
@@ -80,7 +80,7 @@ def annotations(fn: object, parameters: tuple[str, ...], what: str) -> tuple[Any
     The annotations are not evaluated. A missing one is returned as `Any`.
     """
     if not callable(fn):
-        raise DefinitionError(f"{what} must be a callable, not {shown(fn)}. Options go by keyword.")
+        raise DefinitionError(f"{what} must be a callable, not {short_repr(fn)}. Options go by keyword.")
     try:
         signature = signature_of(fn)
     except ValueError:

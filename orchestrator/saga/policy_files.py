@@ -23,7 +23,7 @@ from pydantic import (
 )
 
 from orchestrator import durations
-from orchestrator.errors import InvalidInput, nearest, shown
+from orchestrator.errors import InvalidInput, did_you_mean, short_repr
 from orchestrator.events.plan import BackoffKind, Plan, RetryPlan, WhenOpen
 from orchestrator.limits import MAX_COUNT, check_name
 from orchestrator.saga.policies import Policies, PolicyScope
@@ -82,8 +82,8 @@ class _SettingsModel(BaseModel):
         except ValidationError as error:
             problem = error.errors()[0]
             expected = problem["msg"].removeprefix("Input should be ").partition(", unable")[0]
-            hint = nearest(text.lower(), expected.split("'")[1::2])
-            raise entry.refusal(f"{entry.key} must be {expected}, not {shown(text)}.{hint}") from None
+            hint = did_you_mean(text.lower(), expected.split("'")[1::2])
+            raise entry.refusal(f"{entry.key} must be {expected}, not {short_repr(text)}.{hint}") from None
         if info.field_name == "max_delay" and info.data["initial_delay"] > value:
             raise entry.refusal("initial_delay is longer than max_delay.")
         return value
@@ -94,7 +94,7 @@ class _SettingsModel(BaseModel):
         if "circuit_breaker" in keys:
             keys += "failure_threshold", "recovery_timeout", "when_open"
         in_milliseconds = [f"{each}_ms" for each in keys if each in _DURATIONS]
-        return nearest(key, [*keys, *in_milliseconds]) or f" Those are: {', '.join(keys)}."
+        return did_you_mean(key, [*keys, *in_milliseconds]) or f" Those are: {', '.join(keys)}."
 
 
 # In these models, only the fields that the file sets are used. The defaults merely make the others optional.
@@ -238,5 +238,5 @@ def _distinct(entries: list[PolicyEntry]) -> Iterator[PolicyEntry]:
 
 def _check_known(entry: PolicyEntry, what: str, known: set[str]) -> None:
     if known and entry.key not in known:
-        hint = nearest(entry.key, known) or f" There are: {', '.join(sorted(known)[:20])}."
+        hint = did_you_mean(entry.key, known) or f" There are: {', '.join(sorted(known)[:20])}."
         raise entry.refusal(f"there is no {what} named {entry.key!r}.{hint}")

@@ -9,7 +9,7 @@ from graphlib import CycleError, TopologicalSorter
 from itertools import chain
 from typing import Any, TypeAlias
 
-from orchestrator.errors import DefinitionError, InvalidInput, nearest
+from orchestrator.errors import DefinitionError, InvalidInput, did_you_mean
 from orchestrator.events.plan import OnFailure, Plan, StepPlan
 from orchestrator.limits import check_key
 from orchestrator.rules.graph import Graph
@@ -88,7 +88,7 @@ def compile_saga(
     return Program(graph, input, results, items, functions, frozenset(chain.from_iterable(own)))
 
 
-def lone_task(
+def standalone_task(
     name: str,
     queue: str,
     retry: Retry | None,
@@ -100,11 +100,11 @@ def lone_task(
     # `Retry(max_attempts=3)` equals `Retry()`, but a policy file overrides only the second. So the cache's
     # key includes the names of the arguments.
     given = retry._given if isinstance(retry, Retry) else frozenset()
-    return _lone_task(name, queue, retry, on_failure, requires, pin, given)
+    return _standalone_task(name, queue, retry, on_failure, requires, pin, given)
 
 
 @lru_cache(maxsize=1_024)
-def _lone_task(
+def _standalone_task(
     name: str,
     queue: str,
     retry: Retry | None,
@@ -139,7 +139,7 @@ def _check_graph(saga: str, steps: list[StepPlan]) -> None:
             if name not in after:
                 raise DefinitionError(
                     f"Step {step.name!r} of saga {saga!r} comes after {name!r}, which it does not have."
-                    + nearest(name, after.keys() - {step.name})
+                    + did_you_mean(name, after.keys() - {step.name})
                 )
     try:
         TopologicalSorter(after).prepare()

@@ -5,9 +5,9 @@ from dataclasses import KW_ONLY, dataclass
 from typing import get_args
 
 from orchestrator.durations import Duration, seconds, spacing
-from orchestrator.errors import DefinitionError, shown
+from orchestrator.errors import DefinitionError, short_repr
 from orchestrator.events.plan import QueuePlan, QueuePolicy
-from orchestrator.limits import MAX_COUNT, check_choice, check_int, check_name, listed_as
+from orchestrator.limits import MAX_COUNT, check_choice, check_int, check_list_of, check_name
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +38,7 @@ class Queue:
 def plans_of(queues: Iterable[Queue]) -> dict[str, QueuePlan]:
     """Checks an application's `queues=` argument, and returns the settings to store, by queue name."""
     plans: dict[str, QueuePlan] = {}
-    for queue in listed_as(queues, Queue, "queues"):
+    for queue in check_list_of(queues, Queue, "queues"):
         name, plan = _plan_of(queue)
         if plans.setdefault(name, plan) != plan:
             raise DefinitionError(f"Queue {name!r} is declared twice, with different settings.")
@@ -54,7 +54,7 @@ def _plan_of(queue: Queue) -> tuple[str, QueuePlan]:
         return None if value is None else check_int(value, f"{setting} {of}", 1, MAX_COUNT, DefinitionError)
 
     if not isinstance(queue.steal, bool):
-        raise DefinitionError(f"steal {of} must be True or False, not {shown(queue.steal)}.")
+        raise DefinitionError(f"steal {of} must be True or False, not {short_repr(queue.steal)}.")
     return name, QueuePlan(
         concurrency=limit("concurrency"),
         per_key=limit("per_key"),

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from orchestrator.errors import DefinitionError, NotFound, nearest, shown
+from orchestrator.errors import DefinitionError, NotFound, did_you_mean, short_repr
 from orchestrator.events.plan import TaskPolicy
 from orchestrator.limits import check_name
 from orchestrator.rules.lanes import CodeRef
@@ -22,9 +22,9 @@ class Registry:
         for saga in sagas:
             self._add(saga)
         self._lists_sagas = bool(self._sagas)
-        self.obey(policies)
+        self.load_policies(policies)
 
-    def obey(self, source: Source | None) -> None:
+    def load_policies(self, source: Source | None) -> None:
         """Reads a policy file. The names in it are checked against the registered sagas, if there are any
         yet.
         """
@@ -37,7 +37,7 @@ class Registry:
     def has_policies_for_starts(self) -> bool:
         return self._policies is not None and self._policies.has_settings_for_starts
 
-    def tuned(self, program: Program) -> Program:
+    def with_policies(self, program: Program) -> Program:
         """Returns the program with the policy file applied, as a run that starts now would get it."""
         return program if self._policies is None else self._policies.apply(program)
 
@@ -55,7 +55,7 @@ class Registry:
 
     def latest(self, name: str) -> Program | None:
         versions = [version for known, version in list(self._sagas) if known == name]
-        return self.tuned(self._sagas[name, max(versions)]._program()) if versions else None
+        return self.with_policies(self._sagas[name, max(versions)]._program()) if versions else None
 
     def names(self) -> list[str]:
         return sorted({name for name, _ in list(self._sagas)})
@@ -63,11 +63,11 @@ class Registry:
     def find(self, saga: Saga | str) -> Program:
         """Returns the program to start. A name gives its highest version, and a new `Saga` is registered."""
         if not isinstance(saga, str):
-            return self.tuned(self._add(saga))
+            return self.with_policies(self._add(saga))
         program = self.latest(check_name(saga, "A saga's name"))
         if program is None:
             names = self.names()
-            hint = nearest(saga, names) or f" It has: {', '.join(map(repr, names)) or 'none'}."
+            hint = did_you_mean(saga, names) or f" It has: {', '.join(map(repr, names)) or 'none'}."
             raise NotFound(f"This application has no saga named {saga!r}.{hint}")
         return program
 
@@ -75,7 +75,7 @@ class Registry:
         saga = self._sagas.get((name, version))
         return None if saga is None else saga._program()
 
-    def was_left_out(self, saga: Saga) -> bool:
+    def is_unlisted(self, saga: Saga) -> bool:
         """Returns whether the application was given a list of sagas, and this saga is not registered."""
         return self._lists_sagas and (saga.name, saga.version) not in self._sagas
 
@@ -93,7 +93,7 @@ class Registry:
 
     def _add(self, saga: object) -> Program:
         if not isinstance(saga, Saga):
-            raise DefinitionError(f"Expected a Saga, not {shown(saga)}.")
+            raise DefinitionError(f"Expected a Saga, not {short_repr(saga)}.")
         program = saga._program()
         if self._sagas.setdefault((saga.name, saga.version), saga) is not saga:
             raise DefinitionError(

@@ -10,7 +10,7 @@ from functools import wraps
 from typing import Any, TypeVar, get_args
 
 from orchestrator.durations import Duration, seconds
-from orchestrator.errors import DefinitionError, InvalidInput, OrchestratorError, shown
+from orchestrator.errors import DefinitionError, InvalidInput, OrchestratorError, short_repr
 from orchestrator.events.plan import BackoffKind, RetryPlan
 from orchestrator.events.types import DeferralScope
 from orchestrator.limits import MAX_COUNT, check_choice, check_int
@@ -80,7 +80,7 @@ def _from_header(text: str) -> float:
         due = parsedate_to_datetime(text)
     except (ValueError, OverflowError):
         raise InvalidInput(
-            f"RetryAfter takes text only as seconds or an HTTP date, not {shown(text)}."
+            f"RetryAfter takes text only as seconds or an HTTP date, not {short_repr(text)}."
         ) from None
     return max((due.replace(tzinfo=due.tzinfo or UTC) - datetime.now(UTC)).total_seconds(), 0)
 
@@ -88,7 +88,9 @@ def _from_header(text: str) -> float:
 def plan_of(retry: object) -> RetryPlan:
     """Checks a user's `Retry`, and returns the form that is stored in a plan."""
     if not isinstance(retry, Retry):
-        raise DefinitionError(f"retry must be a Retry, such as Retry(max_attempts=5), not {shown(retry)}.")
+        raise DefinitionError(
+            f"retry must be a Retry, such as Retry(max_attempts=5), not {short_repr(retry)}."
+        )
     initial_delay = seconds(retry.initial_delay, "initial_delay", DefinitionError)
     return RetryPlan(
         max_attempts=check_int(retry.max_attempts, "max_attempts", 1, MAX_COUNT, DefinitionError),

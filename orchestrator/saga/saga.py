@@ -4,7 +4,7 @@ from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, Protocol, TypeVar, Unpack, overload
 
 from orchestrator.durations import Duration, seconds
-from orchestrator.errors import DefinitionError, LimitExceeded, shown
+from orchestrator.errors import DefinitionError, LimitExceeded, short_repr
 from orchestrator.limits import MAX_COUNT, MAX_STEPS, bounded, check_int, check_name
 from orchestrator.saga import dramatiq_actors, function
 from orchestrator.saga.annotations import Namespace
@@ -204,7 +204,7 @@ class Saga:
         for step in steps:
             if not isinstance(step, Step | str):
                 raise DefinitionError(
-                    f"after= of step {name!r} takes steps or their names, not {shown(step)}."
+                    f"after= of step {name!r} takes steps or their names, not {short_repr(step)}."
                 )
         names = dict.fromkeys(
             check_name(name_of(step), f"A name in after= of step {name!r}", DefinitionError) for step in steps

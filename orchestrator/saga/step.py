@@ -18,7 +18,7 @@ from typing import (
 )
 
 from orchestrator.durations import Duration, seconds
-from orchestrator.errors import DefinitionError, nearest
+from orchestrator.errors import DefinitionError, did_you_mean
 from orchestrator.events.plan import ActionPlan, OnFailure, StepPlan
 from orchestrator.limits import MAX_PRIORITY, check_choice, check_int, check_name, check_names
 from orchestrator.rules.lanes import StepPart
@@ -144,7 +144,7 @@ def _action_plan(options: ActionOptions, retry: Retry, what: str) -> ActionPlan:
 def _refuse_unknown(options: Mapping[str, object], known: Iterable[str], what: str) -> None:
     for option in options:
         if option not in known:
-            raise DefinitionError(f"{option!r} is not an option of {what}.{nearest(option, known)}")
+            raise DefinitionError(f"{option!r} is not an option of {what}.{did_you_mean(option, known)}")
 
 
 class Step(Generic[T_co]):

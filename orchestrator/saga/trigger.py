@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 
-from orchestrator.errors import DefinitionError, shown
-from orchestrator.limits import MAX_TRIGGER_DEPTH, check_int, check_names, listed_as
+from orchestrator.errors import DefinitionError, short_repr
+from orchestrator.limits import MAX_TRIGGER_DEPTH, check_int, check_list_of, check_names
 from orchestrator.saga.fact import Fact
 from orchestrator.saga.saga import Saga
 
@@ -27,7 +27,7 @@ class Trigger:
 
     def __post_init__(self) -> None:
         if not isinstance(self.saga, Saga):
-            raise DefinitionError(f"A Trigger takes a Saga first, and then on=, not {shown(self.saga)}.")
+            raise DefinitionError(f"A Trigger takes a Saga first, and then on=, not {short_repr(self.saga)}.")
         of = f"of the trigger of saga {self.saga.name!r}"
         patterns = tuple(check_names(self.on, f"A pattern {of}", DefinitionError))
         if not patterns:
@@ -41,7 +41,7 @@ def checked_triggers(triggers: Iterable[Trigger]) -> list[Trigger]:
     as input.
     """
     found: dict[str, Trigger] = {}
-    for trigger in listed_as(triggers, Trigger, "triggers"):
+    for trigger in check_list_of(triggers, Trigger, "triggers"):
         if found.setdefault(trigger.saga.name, trigger) != trigger:
             raise DefinitionError(
                 f"Saga {trigger.saga.name!r} has two triggers. Give one all the patterns, as a list."

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from orchestrator.errors import DefinitionError
 from orchestrator.events.envelope import Event
-from orchestrator.limits import check_name, check_names, listed_as
+from orchestrator.limits import check_list_of, check_name, check_names
 from orchestrator.saga import function as saga_function
 
 if TYPE_CHECKING:
@@ -75,7 +75,7 @@ class View:
 def views_by_name(views: Iterable[View]) -> dict[str, View]:
     """Checks an application's `views=` argument, and returns the views by name."""
     found: dict[str, View] = {}
-    for view in listed_as(views, View, "views"):
+    for view in check_list_of(views, View, "views"):
         if found.setdefault(view.name, view) is not view:
             raise DefinitionError(f"Two views are named {view.name!r}. Give one another name.")
     return found

@@ -60,7 +60,7 @@ class Claimant(NamedTuple):
     lease_s: float
     wants: LaneFilter
     # The stream of a run. If it is given, only tasks of that run and its descendants are claimed.
-    only: str | None = None
+    only_run: str | None = None
     # If this is given, the claimant also fires the schedules of the sagas whose plans it finds.
     plans: PlanLookup | None = None
     # Decides about a task that must run alone, given the tasks that this batch has already claimed.
@@ -270,7 +270,7 @@ def _pick_by_rank(batch: ClaimBatch, wanted_lanes: LaneFilter, search: bool) -> 
         # A task with a key or a backlog may have appeared since the snapshot. It is left for the next claim.
         return wanted_lanes(lane_id) and not ((lane := read_lane(lane_id)).keyed or lane.backlog)
 
-    transaction, only = batch.transaction, batch.claimant.only
+    transaction, only = batch.transaction, batch.claimant.only_run
     while True:
         unclaimable, appended, wanted = len(transaction.unclaimable), transaction.appended, batch.wanted
         yield _best_tasks(transaction, only, wants, wanted, search)
@@ -294,7 +294,7 @@ def _pick_by_rank(batch: ClaimBatch, wanted_lanes: LaneFilter, search: bool) -> 
 def _best_tasks(
     transaction: Transaction, only: str | None, wants: LaneFilter, limit: int, search: bool
 ) -> list[ReadyTask]:
-    """Returns the first ready tasks, flushed or not, of all runs or of the run tree of `only`."""
+    """Returns the first ready tasks, flushed or not, of all runs or of the run tree of `only_run`."""
     found: list[ReadyTask] = []
     connection, avoid = transaction.connection, transaction.unclaimable
     if only is None:
@@ -396,7 +396,7 @@ class PolicyPicker:
         foreign = {lane_id: lane for lane_id, lane in lanes.items() if self._belongs_to_another(lane)}
         own = [lane_id for lane_id in lanes if lane_id not in foreign]
         claimant = self._batch.claimant
-        if claimant.sagas is None and claimant.only is None:
+        if claimant.sagas is None and claimant.only_run is None:
             picks = self._take_turns(self._fronts(own, limit), limit)
             return picks or self._steal(self._stealable(foreign), limit)
         waits_us = dict.fromkeys(own, 0) | self._stealable(foreign)
@@ -409,7 +409,7 @@ class PolicyPicker:
         """Returns the first tasks for a claimant that is restricted to some sagas or to one run tree."""
         transaction, claimant = self._transaction, self._batch.claimant
         if claimant.sagas is None:
-            return _best_tasks(transaction, claimant.only, wants, limit, search=True)
+            return _best_tasks(transaction, claimant.only_run, wants, limit, search=True)
         rows = ready_tasks_of_sagas(
             transaction.connection,
             claimant.sagas,

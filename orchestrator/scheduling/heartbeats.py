@@ -94,7 +94,7 @@ def _write_heartbeat(
     )
     lapsed = earlier is not None and earlier.has_lapsed(transaction.now_us)
     state = cast(workers.ReportedStatus, heartbeat.state)
-    rule = partial(workers.record_heartbeat, said=state, joined=joined, first=first, lapsed=lapsed)
+    rule = partial(workers.record_heartbeat, status=state, joined=joined, first=first, lapsed=lapsed)
     events = _update_worker(transaction, heartbeat.name, rule, actor or heartbeat.name)
     if state == "working" and events and isinstance(events[-1], WorkerRecovered):
         heartbeat = heartbeat._replace(state="recovered")

@@ -50,7 +50,7 @@ class PollRequest:
     # Whether this is the worker's first heartbeat.
     first: bool = False
     # Whether to fire the timers that are due.
-    sweep: bool = False
+    fire_timers: bool = False
     # Whether to set `PollResult.nothing_under_way` if no task is claimed.
     ask_if_idle: bool = False
 
@@ -80,8 +80,8 @@ def poll(transaction: Transaction, request: PollRequest) -> PollResult:
         transaction.load([claimed.stream for claimed, _ in request.reports])
     claimant, result = request.claimant, PollResult(transaction.now_us)
     only_run = None
-    if claimant.only is not None:
-        only_run = transaction.peek_or_load(claimant.only)
+    if claimant.only_run is not None:
+        only_run = transaction.peek_or_load(claimant.only_run)
         if only_run is None:
             # The job that starts the run has not been committed yet.
             return result
@@ -96,7 +96,7 @@ def poll(transaction: Transaction, request: PollRequest) -> PollResult:
             # Waiting for those rows would fail every poll.
             held = [claimed for claimed in held if not claimed.was_renewed]
         _renew(transaction, claimant, held)
-    if request.sweep:
+    if request.fire_timers:
         result.next_due_us = fire_due_timers(transaction, claimant)
     if request.held:
         _check_claims(transaction, request.held, result)
@@ -147,7 +147,7 @@ def _command_for(transaction: Transaction, stream: Stream, report: TaskReport) -
             _check_expected_facts(transaction, stream, report)
         elif type(report) is BeginWait and report.topic is not None:
             version = deferred_work.current_version(transaction, awaited_stream(report), report.after_version)
-            return replace(report, found=version if version > report.after_version else 0)
+            return replace(report, met_by_version=version if version > report.after_version else 0)
     except Busy:
         return None
     except Conflict as conflict:
@@ -187,7 +187,7 @@ def _fail_on_stale_facts(task: TaskState, report: CompleteTask, conflict: Confli
             "a write or a wait since it read that, so it cannot read again."
         )
     return FailTask(
-        report.task, report.fence, Failure(type="Conflict", message=message), hopeless=is_permanent
+        report.task, report.fence, Failure(type="Conflict", message=message), retry_is_useless=is_permanent
     )
 
 

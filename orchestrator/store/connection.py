@@ -70,10 +70,10 @@ class Connection(ABC):
         """Inserts rows, each of which has its values in the order of the table's columns."""
 
     @abstractmethod
-    def append(self, events: Sequence[NewRecord], *, placed: bool) -> Sequence[int]:
+    def append(self, events: Sequence[NewRecord], *, return_positions: bool) -> Sequence[int]:
         """Appends events to the log.
 
-        Returns their positions if `placed` is true, which may cost a round trip.
+        Returns their positions if `return_positions` is true, which may cost a round trip.
         """
 
     @abstractmethod

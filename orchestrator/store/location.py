@@ -10,7 +10,7 @@ from urllib.parse import unquote, urlsplit
 from sqlalchemy import URL, Engine
 from sqlalchemy.exc import ArgumentError
 
-from orchestrator.errors import InvalidInput, missing_extra, shown
+from orchestrator.errors import InvalidInput, missing_extra, short_repr
 from orchestrator.limits import check_name, is_unicode
 from orchestrator.store.database import Database
 from orchestrator.store.postgres import url as postgres_url
@@ -52,7 +52,7 @@ def database_at(location: "Location | None", schema: str | None = None) -> Datab
         return _postgres_database(url, engine, schema)
     if isinstance(location, str | os.PathLike) and os.fspath(location).strip():
         return _sqlite_database(os.fspath(location))
-    raise InvalidInput(f"{shown(location)} does not name a database. {_ADVICE}")
+    raise InvalidInput(f"{short_repr(location)} does not name a database. {_ADVICE}")
 
 
 def is_named_by_environment(database: Database, schema: str | None) -> bool:

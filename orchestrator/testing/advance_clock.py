@@ -7,7 +7,7 @@ from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.backoff import Backoff
 from orchestrator.durations import MAX_SECONDS, Duration, micros, seconds
 from orchestrator.engine.transaction import Transaction
-from orchestrator.errors import InvalidInput, LimitExceeded, Refused, shown
+from orchestrator.errors import InvalidInput, LimitExceeded, Refused, short_repr
 from orchestrator.queries import timers
 from orchestrator.scheduling.claim import ClaimedTask
 from orchestrator.store import test_clock
@@ -39,7 +39,7 @@ async def aadvance(app: Orchestrator, duration: Duration) -> None:
 
 def _advance(app: Orchestrator, duration: Duration, loop: asyncio.AbstractEventLoop | None) -> None:
     if not isinstance(app, Orchestrator):
-        raise InvalidInput(f"advance takes an Orchestrator and then a duration, not {shown(app)}.")
+        raise InvalidInput(f"advance takes an Orchestrator and then a duration, not {short_repr(app)}.")
     if is_named_by_environment(app._runtime.database, app._schema):
         raise Refused(
             f"advance would move the clock of {app._runtime.database.name} permanently, and ORCHESTRATOR_DB "

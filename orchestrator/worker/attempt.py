@@ -342,7 +342,10 @@ class RunningAttempt:
             return
         took_us = micros(time.monotonic() - self._began_at)
         complete = CompleteTask(task.id, claim.fence, None, state.emitted, took_us=took_us)
-        complete.expect, complete.refused = state.expected_versions, state.refused_checkpoints or None
+        complete.expect, complete.late_checkpoints = (
+            state.expected_versions,
+            state.refused_checkpoints or None,
+        )
         try:
             if task.role not in FORWARD_ROLES and isinstance(value, GeneratorType | AsyncGeneratorType):
                 raise DefinitionError(f"{self._function.what} gave a generator, so its code has not run.")
@@ -358,7 +361,7 @@ class RunningAttempt:
         except BaseException as error:
             # The effect has happened, and another attempt would only return the same value.
             failure = failure_of(error, config.redactor, trace=False)
-            self._report_failure(FailTask(task.id, claim.fence, failure, hopeless=True))
+            self._report_failure(FailTask(task.id, claim.fence, failure, retry_is_useless=True))
         else:
             if config.storage.artifacts.needs_offloading(complete.result):
                 # Another thread writes the file, since this one may be the event loop's.
@@ -396,7 +399,7 @@ class RunningAttempt:
                 fence,
                 failure_of(causes[0] if len(causes) == 1 else error, self._services.config.redactor),
                 permanent=all(permanent),
-                hopeless=any(permanent) or any(map(is_unretryable, causes)),
+                retry_is_useless=any(permanent) or any(map(is_unretryable, causes)),
                 escalate=any(isinstance(cause, StoredDataMismatch) for cause in causes),
                 wait=next(filter(None, map(causing_wait, causes)), None),
                 forgets=() if state.fatal_error else record.to_forget(error),
@@ -436,7 +439,7 @@ class RunningAttempt:
         return isinstance(cause, TimeoutError)
 
     def _report_failure(self, fail: FailTask) -> None:
-        fail.refused = self._state.refused_checkpoints or None
+        fail.late_checkpoints = self._state.refused_checkpoints or None
         claim, how = self._claim, f"{fail.error.type}: {fail.error.message!r}"
         if self._future is not None and self._future.cancelled():
             how = "it was cancelled, having lost its claim to a timeout, a lease expiry or an undo"

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from orchestrator.engine.group_commit import Engine
-from orchestrator.errors import NotFound, nearest
+from orchestrator.errors import NotFound, did_you_mean
 from orchestrator.observability.error_text import Redactor
 from orchestrator.queries import queues
 from orchestrator.rules.machine import TaskReport
@@ -71,7 +71,7 @@ class AppConfig:
 
         if queue not in known:
             self.engine.database.read(search)
-        return None if queue in known else nearest(queue, known)
+        return None if queue in known else did_you_mean(queue, known)
 
 
 @dataclass(frozen=True, slots=True)

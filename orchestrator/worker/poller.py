@@ -215,7 +215,7 @@ class Poller(CommitHook):
             settings.name,
             settings.lease_s,
             self._can_run,
-            settings.only,
+            settings.only_run,
             self._latest_plan,
             self.isolation.admit_suspect,
             policy_for=registry.policy_for,
@@ -349,7 +349,7 @@ class Poller(CommitHook):
         if events := self._relevant_events(transaction):
             self._schedule.on_log_changed()
             self._schedule.search_due |= events != self._events_seen
-            if self.claimant.only is not None and (run := transaction.peek(self.claimant.only)):
+            if self.claimant.only_run is not None and (run := transaction.peek(self.claimant.only_run)):
                 self._run_version = run.state.version
         if self.state != "working":
             self.finish_if_drained()
@@ -390,7 +390,7 @@ class Poller(CommitHook):
         search = schedule.search_due or sweep or beat
         if not (self.reports or sweep or beat or (slots and (search or self._relevant_events(transaction)))):
             return None
-        request = PollRequest(self.claimant, self.reports, slots, search=search, sweep=sweep)
+        request = PollRequest(self.claimant, self.reports, slots, search=search, fire_timers=sweep)
         request.ask_if_idle = sweep and self._settings.until != "stopped" and not self.running
         if sweep or beat:
             request.held = list(self.running)
@@ -408,7 +408,7 @@ class Poller(CommitHook):
         self.reports = result.deferred
         schedule.search_due = is_contended or len(result.claimed) >= request.slots
         schedule.on_contention(is_contended)
-        if request.sweep:
+        if request.fire_timers:
             schedule.on_sweep(result.next_due_us)
         if request.slots and (transaction.next_poll_us or schedule.next_claim_us):
             schedule.on_claim(transaction.next_poll_us, searched=request.search)
@@ -494,9 +494,9 @@ class Poller(CommitHook):
 
     def _relevant_events(self, transaction: Transaction) -> int:
         """Returns a count that rises from 0 with each new event that may concern the worker."""
-        if self.claimant.only is None:
+        if self.claimant.only_run is None:
             return transaction.appended
-        run = transaction.peek(self.claimant.only)
+        run = transaction.peek(self.claimant.only_run)
         if run is None:
             return 0
         return run.state.version - self._run_version + (transaction.appended if run.state.children else 0)

@@ -48,7 +48,7 @@ class WorkerSettings:
     tags: tuple[str, ...] = ()
     until: Until = "stopped"
     # The stream of the one run that the worker is limited to, together with that run's descendants.
-    only: str | None = None
+    only_run: str | None = None
     # A "guest" is the temporary worker of `app.run` or `app.drain`. It is listed only once it renews a lease.
     kind: WorkerKind = "worker"
 
@@ -99,7 +99,7 @@ def settings_from(
 
 def for_one_run(run_id: str) -> WorkerSettings:
     """Returns the settings of the temporary worker that `app.run` uses to execute one run."""
-    return replace(settings_from(until_idle=True), only=RUN_PREFIX + run_id, kind="guest")
+    return replace(settings_from(until_idle=True), only_run=RUN_PREFIX + run_id, kind="guest")
 
 
 def for_drain() -> WorkerSettings:

@@ -39,7 +39,7 @@ def following(config: AppConfig, settings: WorkerSettings, was_stopped: Callable
     end.
     """
     database, is_worker = config.engine.database, settings.kind == "worker"
-    views = list(config.views.values()) if settings.only is None else []
+    views = list(config.views.values()) if settings.only_run is None else []
     followers = [
         ViewFollower(config.storage, view, settings.name, settings.lease_s * is_worker, config.redactor)
         for view in views

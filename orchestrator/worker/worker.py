@@ -97,11 +97,11 @@ class Worker:
         `first_poll` replaces the worker's first commit. An error in that commit is raised, and not retried.
         """
         with shutdown.resetting_signals_in_forks(), closing(self._leaks):
-            self._variables.run(self._run, first_poll or self._engine.turn)
+            self._variables.run(self._run, first_poll or self._engine.run_hooks)
 
     def poll_and_log_start(self) -> None:
         """Makes the first commit and logs that the worker has started. Pass it to `run` as `first_poll`."""
-        self._engine.turn()
+        self._engine.run_hooks()
         logger.info("Worker %r is working on %s.", self._settings.name, self._engine.database.name)
 
     def stop(self) -> None:
@@ -198,7 +198,7 @@ class Worker:
         poller, backoff = self._poller, None
         while poller.state != "finished":
             try:
-                self._engine.turn()
+                self._engine.run_hooks()
                 return
             except StoreError as error:
                 if backoff is None:
@@ -242,7 +242,7 @@ class Worker:
         elif self._config.threads.reserve_current_thread():
             # No other result is about to join this one, so a thread switch would only add delay.
             try:
-                self._engine.turn()
+                self._engine.run_hooks()
             except Exception:
                 # The report is kept. The worker's own thread tries again, and logs the error.
                 self._wake()

@@ -90,8 +90,8 @@ def test_an_item_that_begins_after_its_run_was_compacted_is_not_run_without_its_
         eventually(lambda: frozen)
         # The whole process stalls: its worker first, and its step for longer.
         with monkeypatch.context() as stall:
-            turn, is_stalled = engine.turn, threading.Event()
-            stall.setattr(engine, "turn", lambda: (is_stalled.set(), resumed.wait(PATIENCE_S), turn()))
+            turn, is_stalled = engine.run_hooks, threading.Event()
+            stall.setattr(engine, "run_hooks", lambda: (is_stalled.set(), resumed.wait(PATIENCE_S), turn()))
             clock.tick(6)
             assert is_stalled.wait(PATIENCE_S)
             clock.tick(60)

@@ -368,7 +368,7 @@ def test_a_stored_time_may_have_passed_but_must_still_be_a_time():
     codec = Codec(ByType, "It")
 
     assert codec.decode({"at": "2001-01-01T00:00:00Z"}, "It").at.year == 2001
-    assert codec.repeats({"at": datetime(2001, 1, 1, tzinfo=UTC)}, {"at": "2001-01-01T00:00:00Z"})
+    assert codec.is_same_input({"at": datetime(2001, 1, 1, tzinfo=UTC)}, {"at": "2001-01-01T00:00:00Z"})
     assert codec.decode_foreign({"at": "2001-01-01T00:00:00Z"}, "It", again=True).at.year == 2001
     with pytest.raises(InvalidInput, match="in the future"):
         codec.decode_foreign({"at": "2001-01-01T00:00:00Z"}, "It")

@@ -98,6 +98,6 @@ def test_a_runs_large_events_are_read_a_few_at_a_time(http, app, monkeypatch):
     versions = [each.version for each in run.events()]
 
     for _ in ("live", "archived"):
-        assert [each.version for each in app._runtime.sources.page("run:r", 2, 200)] == [3, 4]
+        assert [each.version for each in app._runtime.log_reader.page("run:r", 2, 200)] == [3, 4]
         assert [each["version"] for each in http.read("/runs/r/events")][: len(versions)] == versions
         app.compact(older_than=0, archive="cold")

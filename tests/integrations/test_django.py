@@ -73,7 +73,7 @@ def test_a_view_starts_a_run_that_the_worker_command_finishes(project, cli):
 def test_a_run_shares_the_fate_of_its_block_and_wakes_workers_only_on_commit(project):
     in_project("""
         woken = []
-        app._runtime.announce = woken.append
+        app._runtime.wake_workers = woken.append
         with transaction.atomic():
             app.start(fulfil, Order.objects.create().id, id="undone", session=connection)
             transaction.set_rollback(True)

@@ -40,6 +40,8 @@ def test_a_fact_that_a_write_rests_on_cannot_be_created_meanwhile(make_app):
     def rest_on_it(transaction):
         fact_writes.expect(transaction, {"absent": 0})
         with pytest.raises(StoreError, match="Fact 'absent' is held"):
-            rival._runtime.engine.commit(lambda other: fact_writes.expect(other, {"absent": 0}), patience_s=0)
+            rival._runtime.engine.commit(
+                lambda other: fact_writes.expect(other, {"absent": 0}), lock_wait_s=0
+            )
 
     app._runtime.engine.commit(rest_on_it)

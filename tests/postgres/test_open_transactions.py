@@ -45,7 +45,7 @@ def with_floors(app):
     leave_dead_rows(app)
     for _ in range(40):
         app.claim("none", worker="agent")
-    assert app._runtime.engine.memory.tasks.floors
+    assert app._runtime.engine.cache.tasks.floors
     return app
 
 
@@ -113,7 +113,7 @@ def test_gaps_that_rollbacks_leave_are_not_kept(app, engine):
         app.enqueue("task")
         served(app)
 
-    assert len(app._runtime.engine.memory.tasks._unseen) <= 5
+    assert len(app._runtime.engine.cache.tasks._unseen) <= 5
 
 
 def test_the_timers_of_another_process_fire(app, make_app):
@@ -146,7 +146,7 @@ def test_searches_start_at_the_front_again_once_the_transaction_has_ended(app, s
     with_floors(app)
     snapshot.rollback()
 
-    eventually(lambda: taken(app) is None and app._runtime.engine.memory.tasks.floors is None, PATIENCE_S)
+    eventually(lambda: taken(app) is None and app._runtime.engine.cache.tasks.floors is None, PATIENCE_S)
 
 
 def test_ended_runs_are_counted_in_many_rows_so_that_none_has_many_versions(app, sql):

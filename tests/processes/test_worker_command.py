@@ -116,7 +116,7 @@ def test_a_killed_childs_task_does_not_wait_for_its_lease(start, worker, app):
 def test_the_end_of_a_namesake_frees_nothing(start, worker, app):
     run, process = start("gated"), worker("--lease", "1h", "--name", "twin")
     eventually(Path("began-1").exists)
-    release_tasks(app._runtime.database.twin(), "twin", process.pid + 1, "parent")
+    release_tasks(app._runtime.database.clone(), "twin", process.pid + 1, "parent")
     Path("go").touch()
 
     assert run.result(PATIENCE_S) == process.pid

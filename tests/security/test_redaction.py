@@ -398,6 +398,6 @@ def test_our_own_messages_keep_a_runs_id(make_app, caplog):
 
 def test_an_ordinary_value_is_encoded_without_a_walk_in_python(monkeypatch):
     rows = [{"id": number, "tags": ["a", None], "price": 1.5} for number in range(2_000)]
-    monkeypatch.delattr("orchestrator.saga.codec.Measure")
+    monkeypatch.delattr("orchestrator.saga.codec.SizeEstimator")
 
     assert ANY_JSON.encode(rows, "The rows", 1 << 20) == rows

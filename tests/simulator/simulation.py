@@ -56,7 +56,7 @@ class _Story:
     def tell(self):
         world, app = self.world, self.fleet.control.app
         world.faults.are_on = False
-        app._runtime.declare()
+        app._runtime.record_declarations()
         world.faults.are_on = True
         self.fleet.launch()
         self._storm()
@@ -91,7 +91,7 @@ class _Story:
             "fact": (partial(clients.write_fact, "count"), 3),
             "trigger": (partial(clients.write_fact, "alarm"), 1),
             "decision": (clients.take_part, 6),
-            "lone task": (clients.lone_task, 2),
+            "lone task": (clients.standalone_task, 2),
             "resolve": (partial(clients.send, "answer", operators.answer_all), 5),
             "compact": (partial(clients.send, "command", operators.compact), 3),
             "rebuild": (partial(clients.send, "command", operators.rebuild), 1),

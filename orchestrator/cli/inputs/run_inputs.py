@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from orchestrator.app.start import StartRequest, within_limits
 from orchestrator.cli.inputs import csv_files, json_files
 from orchestrator.cli.inputs.csv_files import Conventions, columns_of, normalise_name
-from orchestrator.errors import InvalidInput, LimitExceeded, nearest
+from orchestrator.errors import InvalidInput, LimitExceeded, did_you_mean
 from orchestrator.limits import MAX_EACH_FILE_BYTES, MAX_EACH_FILE_PARTS, check_name
 from orchestrator.textfiles import read_text
 
@@ -64,7 +64,7 @@ def _run_id(pattern: str, number: int, row: Any, what: str) -> str:
     def field(match: re.Match[str]) -> str:
         value = fields.get(normalise_name(match[1]))
         if value is None or value == "":
-            hint = "" if normalise_name(match[1]) in fields or not fields else nearest(match[1], row)
+            hint = "" if normalise_name(match[1]) in fields or not fields else did_you_mean(match[1], row)
             raise InvalidInput(f"{what} has no value in field {match[1]!r}, which --id uses.{hint}")
         return str(value)
 

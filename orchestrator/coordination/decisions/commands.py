@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from orchestrator.coordination.decisions.state import DecisionState
 from orchestrator.durations import in_words
-from orchestrator.errors import Conflict, Refused, nearest
+from orchestrator.errors import Conflict, Refused, did_you_mean
 from orchestrator.events import decisions
 from orchestrator.events.decisions import Offer
 from orchestrator.events.descriptions import list_names
@@ -127,7 +127,7 @@ def timeout_reason(state: DecisionState, silent: Collection[str]) -> str:
 def require_party(state: DecisionState, name: str, parties: Collection[str], role: str) -> None:
     """Raises `Refused` unless `name` is among the decision's `parties`, which the error calls `role`."""
     if name not in parties:
-        known = nearest(name, parties) or (
+        known = did_you_mean(name, parties) or (
             f" They are {list_names(parties)}." if parties else " It has none."
         )
         raise Refused(f"{name!r} is not one of the {role} of {state.name}.{known}")

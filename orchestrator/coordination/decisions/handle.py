@@ -45,14 +45,14 @@ from orchestrator.limits import (
     MAX_COUNT,
     MAX_TERMS,
     check_choice,
+    check_expected_version,
     check_int,
     check_name,
     check_text,
-    version_or_none,
 )
 from orchestrator.rules.derived_keys import digest
 from orchestrator.rules.lanes import shorten
-from orchestrator.saga.codec import plain, published
+from orchestrator.saga.codec import encode_plain_json, encode_untyped
 from orchestrator.store import outbox
 from orchestrator.store.connection import Connection
 
@@ -141,7 +141,7 @@ class Decision:
             if not reason.strip():
                 raise InvalidInput(f"The override by {by!r} needs a reason, which is kept in the log.")
             choice = arguments.choice(choice, f"The choice of {by!r}")
-            command = OverrideOutcome(by, choice, reason, version_or_none(expected_version))
+            command = OverrideOutcome(by, choice, reason, check_expected_version(expected_version))
         self._send(command, by)
 
     def status(self) -> DecisionStatus:
@@ -152,7 +152,7 @@ class Decision:
 
         def read(connection: Connection) -> DecisionStatus | None:
             state = decision_queries.read_state(connection, self.id)
-            is_unread = self._requester.reading is not None and state.is_unread
+            is_unread = self._requester.read_outcome_command is not None and state.is_unread
             has_follow_up = state.award is not None and outbox.any_for(connection, DECISION_PREFIX + self.id)
             return (
                 None if is_unread or has_follow_up or state.is_due(connection.now_us()) else status_of(state)
@@ -210,11 +210,15 @@ class Decision:
         actor = self._requester.actor_for(name)
         # The reason is left out, because a language model may word it differently in each pass of a step.
         stem = f"{_STORED_VERBS[type(command)]} {digest(self.id, asdict(command) | {'reason': None})}"
-        send = decision_writes.send if self._requester.reading is None else decision_writes.send_from_step
+        send = (
+            decision_writes.send
+            if self._requester.read_outcome_command is None
+            else decision_writes.send_from_step
+        )
         # A step of log format 1 stored its bid under `stem` too, and must find it there again.
         if (
             isinstance(command, PlaceBid)
-            and self._requester.reading is not None
+            and self._requester.read_outcome_command is not None
             and not self._requester.has_made(stem)
         ):
             self._bid_from_step(command, actor)
@@ -259,7 +263,9 @@ class Decision:
         """Locks the decision, applies any overdue deadline, records a step's read, and returns the status."""
 
         def job(transaction: Transaction, origin: Origin) -> DecisionStatus:
-            if refusal := decision_writes.send(transaction, self.id, self._requester.reading, origin.actor):
+            if refusal := decision_writes.send(
+                transaction, self.id, self._requester.read_outcome_command, origin.actor
+            ):
                 raise refusal
             return status_of(transaction.decisions[self.id])
 
@@ -461,7 +467,7 @@ class Decisions:
         return {
             "timeout": seconds(timeout, "A decision's timeout", zero=False),
             "authorities": arguments.parties(authorities, "authorities", empty=True),
-            "subject": published(subject, "A decision's subject", self._requester.max_value_bytes),
+            "subject": encode_plain_json(subject, "A decision's subject", self._requester.max_value_bytes),
         }
 
     def _open(self, decision_id: str, opening: DecisionOpening, *, is_owned: bool = False) -> Decision:
@@ -486,7 +492,7 @@ class Decisions:
 
 
 def _check_vote(vote: VoteOpened, max_bytes: int) -> None:
-    plain(vote.choices, "The list of choices", max_bytes)
+    encode_untyped(vote.choices, "The list of choices", max_bytes)
     if vote.default != ESCALATE:
         vote_rules.refuse_respelling(vote.default, [*vote.choices, vote.tie_choice], "The default")
     if vote.tie_choice is not None:

@@ -53,7 +53,7 @@ _OPEN_WITH_BIDS = Statement(
 class DecisionFilter(NamedTuple):
     """A `DecisionFilter` selects one page of decisions.
 
-    `reach` limits it to what a restricted token may see.
+    `restriction` limits it to what a restricted token may see.
     """
 
     prefix: str
@@ -61,7 +61,7 @@ class DecisionFilter(NamedTuple):
     kind: str | None
     after: str | None
     limit: int
-    reach: TokenRestriction | None = None
+    restriction: TokenRestriction | None = None
 
 
 def no_such_decision(decision_id: str) -> NotFound:
@@ -132,8 +132,8 @@ def search(connection: Connection, wanted: DecisionFilter) -> list[str]:
     for column, value in ((DECISIONS.c.state, wanted.state), (DECISIONS.c.kind, wanted.kind)):
         if value is not None:
             query = query.where(column == value)
-    if wanted.reach is not None:
-        query = query.where(wanted.reach.condition_for_stream(DECISIONS.c.run))
+    if wanted.restriction is not None:
+        query = query.where(wanted.restriction.condition_for_stream(DECISIONS.c.run))
     page = Statement(query.order_by(DECISIONS.c.stream).limit(wanted.limit), once=True)
     rows = connection.rows(page, **bounds(DECISION_PREFIX, wanted.prefix, wanted.after))
     return [stream.removeprefix(DECISION_PREFIX) for (stream,) in rows]

@@ -7,7 +7,7 @@ from orchestrator.durations import micros
 from orchestrator.events import decisions as events
 from orchestrator.events.decisions import DecidedBy, DecisionKind, DecisionOpening, UndecidedReason
 from orchestrator.events.types import Payload
-from orchestrator.text import signed
+from orchestrator.text import name_with_actor
 
 Phase = Literal["open", "decided", "escalated", "withdrawn"]
 How = DecidedBy | UndecidedReason | Literal["override", "resolved", "withdrawn"]
@@ -144,7 +144,7 @@ def evolve(state: DecisionState, event: Payload, at_us: int, actor: str | None =
                 at_us,
                 event.choice,
                 "resolved",
-                f"{signed(event.by, actor)}: {event.reason}",
+                f"{name_with_actor(event.by, actor)}: {event.reason}",
             )
         case events.DecisionOverridden():
             _enter_phase(
@@ -153,7 +153,7 @@ def evolve(state: DecisionState, event: Payload, at_us: int, actor: str | None =
                 at_us,
                 event.choice,
                 "override",
-                f"{signed(event.by, actor)}: {event.reason}",
+                f"{name_with_actor(event.by, actor)}: {event.reason}",
             )
             state.overridden_by = event.by
         case events.DecisionWithdrawn():

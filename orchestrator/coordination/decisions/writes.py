@@ -26,7 +26,7 @@ from orchestrator.events.decisions import AuctionOpened, AwardOffered, DecisionO
 from orchestrator.events.envelope import DECISION_PREFIX, RUN_PREFIX
 from orchestrator.events.types import Payload, Source
 from orchestrator.rules.run import CancelRun, StartRun
-from orchestrator.saga.program import lone_task
+from orchestrator.saga.program import standalone_task
 from orchestrator.saga.retry import Retry
 from orchestrator.store.connection import Row
 from orchestrator.store.statements import Insert, columns_from
@@ -194,7 +194,9 @@ def _award_events(transaction: Transaction, state: DecisionState, actor: str) ->
     if not isinstance(auction, AuctionOpened) or auction.task is None or state.choice is None:
         return []
     if state.award is None:
-        graph = lone_task(auction.task, auction.queue, _ONE_ATTEMPT, "compensate", (), state.choice).graph
+        graph = standalone_task(
+            auction.task, auction.queue, _ONE_ATTEMPT, "compensate", (), state.choice
+        ).graph
         stream_id = unused_stream(transaction, f"{state.id}:award:{state.awards + 1}")
         start = StartRun(
             auction.task, os.urandom(16).hex(), auction.subject, {}, source=Source(auction=state.id)

@@ -15,7 +15,7 @@ from orchestrator.coordination.facts.rules import Origin
 from orchestrator.coordination.requester import JSON_CODEC, AnswerCodec, FactsByKey, Job, Requester
 from orchestrator.durations import Duration, timeout_or_none
 from orchestrator.engine.transaction import Transaction
-from orchestrator.errors import Conflict, InvalidInput, shown
+from orchestrator.errors import Conflict, InvalidInput, short_repr
 from orchestrator.limits import MAX_COUNT, MAX_PAGE, check_int
 from orchestrator.rules.derived_keys import digest
 from orchestrator.rules.lanes import shorten
@@ -229,7 +229,7 @@ class Facts:
         with requester.checking():
             if not isinstance(values, Mapping):
                 raise InvalidInput(
-                    f"The facts to write must be a mapping of keys to values, not {shown(values)}."
+                    f"The facts to write must be a mapping of keys to values, not {short_repr(values)}."
                 )
             versions, actor = arguments.versions(expect), requester.actor_or_default(by)
             stored = {

@@ -16,7 +16,7 @@ from orchestrator.coordination.facts import rules as fact_rules
 from orchestrator.coordination.facts.rules import Origin, should_fire
 from orchestrator.durations import to_datetime
 from orchestrator.engine.transaction import Transaction, unused_stream
-from orchestrator.errors import Conflict, NotFound, nearest
+from orchestrator.errors import Conflict, NotFound, did_you_mean
 from orchestrator.events.envelope import FACT_PREFIX, TRIGGER_PREFIX, TYPE_PREFIX
 from orchestrator.events.facts import TriggerRemoved, TriggerSet
 from orchestrator.events.types import Source
@@ -53,7 +53,7 @@ def remove_trigger(transaction: Transaction, saga: str, actor: str) -> None:
     latest = transaction.registers.lock_and_read(stream).event
     if latest is None:
         raise NotFound(
-            f"Saga {saga!r} has no trigger.{nearest(saga, fact_queries.triggers(transaction.connection))}"
+            f"Saga {saga!r} has no trigger.{did_you_mean(saga, fact_queries.triggers(transaction.connection))}"
         )
     if isinstance(latest, TriggerSet):
         transaction.registers.append(stream, TriggerRemoved(), actor, quietly=True)

@@ -174,7 +174,7 @@ class BackgroundConnector:
             threading.Thread(
                 target=run, args=(self._connect_into, pending), name="orchestrator-connect", daemon=True
             ).start()
-        if not wait([pending], deadlines.shortened(self._ends_at - began, deadline)).done:
+        if not wait([pending], deadlines.limit_wait(self._ends_at - began, deadline)).done:
             raise NoAnswer(steady() - began)
         self._pending = None
         return pending.result()

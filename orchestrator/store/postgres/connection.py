@@ -108,8 +108,8 @@ class PostgresConnection(Connection):
         for arrays in sql.batches(statement, rows):
             self.send(sql.bulk_insert(statement), **arrays)
 
-    def append(self, events: Sequence[NewRecord], *, placed: bool) -> Sequence[int]:
-        if not placed:
+    def append(self, events: Sequence[NewRecord], *, return_positions: bool) -> Sequence[int]:
+        if not return_positions:
             self.insert(APPEND, events)
             return ()
         statement = sql.bulk_insert(APPEND, returning=True)
@@ -289,9 +289,9 @@ class PipelinedConnection(PostgresConnection):
         self.pipeline.sync()
         return result
 
-    def append(self, events: Sequence[NewRecord], *, placed: bool) -> Sequence[int]:
+    def append(self, events: Sequence[NewRecord], *, return_positions: bool) -> Sequence[int]:
         self.last_event = events[-1]
-        return super().append(events, placed=placed)
+        return super().append(events, return_positions=return_positions)
 
     def make_reads_durable(self) -> None:
         self.send(_WAIT_FOR_STANDBYS)

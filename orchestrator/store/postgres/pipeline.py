@@ -179,7 +179,7 @@ class Pipeline:
         raise psycopg.OperationalError("the connection was lost")
 
     def _read(self) -> None:
-        wait_s = deadlines.shortened(
+        wait_s = deadlines.limit_wait(
             self.answer_timeout_s + self._unanswered_bytes / _BYTES_PER_SECOND, self.deadline
         )
         # The socket is checked twice, since it may have been this process that was frozen.

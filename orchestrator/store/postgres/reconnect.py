@@ -121,7 +121,7 @@ class ReconnectingConnection:
     def run(self, attempt: Callable[[PipelinedConnection], T], deadline: float | None = None) -> T:
         """Calls `attempt` with the connection, and again with a new connection if that one is lost."""
         began = steady()
-        wait_s = -1 if deadline is None else deadlines.shortened(threading.TIMEOUT_MAX, deadline)
+        wait_s = -1 if deadline is None else deadlines.limit_wait(threading.TIMEOUT_MAX, deadline)
         if not self._lock.acquire(timeout=wait_s):
             raise Unanswered(f"The database {self._name} has not answered in time.")
         try:

@@ -112,7 +112,7 @@ class SqliteConnection(Connection):
             self._last_row_id = self._execute(_insert_sql(statement, size), tuple(values)).lastrowid
             done += size
 
-    def append(self, events: Sequence[NewRecord], *, placed: bool) -> Sequence[int]:
+    def append(self, events: Sequence[NewRecord], *, return_positions: bool) -> Sequence[int]:
         # The positions are consecutive, because the writer has the file to itself.
         self.insert(APPEND, events)
         return range(self._last_row_id - len(events) + 1, self._last_row_id + 1)

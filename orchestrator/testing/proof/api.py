@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypedDict, Unpack
 
 from orchestrator.aio import await_thread
 from orchestrator.app.orchestrator import Orchestrator
-from orchestrator.errors import InvalidInput, nearest, shown
+from orchestrator.errors import InvalidInput, did_you_mean, short_repr
 from orchestrator.limits import MAX_COUNT, MAX_POSITION, check_int
 from orchestrator.queries.run_status import RunStatus
 from orchestrator.saga.saga import Saga
@@ -80,7 +80,7 @@ def prove(
     ):
         raise InvalidInput("check must be a function of a run's status, and reset a function of nothing.")
     if not isinstance(app, Orchestrator | None):
-        raise InvalidInput(f"app must be an Orchestrator, not {shown(app)}.")
+        raise InvalidInput(f"app must be an Orchestrator, not {short_repr(app)}.")
     budget = None if budget is None else check_int(budget, "budget", 1, MAX_COUNT)
     seed = check_int(seed, "seed", 0, MAX_POSITION)
     caller = _async_caller.get()
@@ -153,7 +153,9 @@ def _run_replay(checker: ScenarioChecker, saga: str, replay: str | None) -> Scen
     for fault in (each for each in scenario if each not in outcome.injected):
         if replay is None:
             return None
-        hint = nearest(fault.site, {opportunity.site for opportunity in outcome.opportunities} - {fault.site})
+        hint = did_you_mean(
+            fault.site, {opportunity.site for opportunity in outcome.opportunities} - {fault.site}
+        )
         raise InvalidInput(f"The run never came to {' '.join(fault)!r}, so that was not replayed.{hint}")
     if outcome.problem:
         raise ScenarioFailed(outcome)

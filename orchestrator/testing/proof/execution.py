@@ -226,7 +226,7 @@ class Execution(RunningAttempt):
         if (kind := context.injected_fault) is None:
             return ExecutionResult(report)
         if isinstance(report, FailTask) and kind.startswith("keeps") and self._claim.attempt >= _MAX_FAILURES:
-            report.hopeless = True
+            report.retry_is_useless = True
         return ExecutionResult(report, True, kind.endswith("after"), context.faulty_checkpoint)
 
     def _middleware(self) -> Sequence[Middleware]:

@@ -8,7 +8,7 @@ from orchestrator.rules.state import RunState, TaskState
 from orchestrator.rules.tasks import must_stop
 from orchestrator.scheduling.claim import ClaimedTask
 from orchestrator.testing.proof.execution import ExecutionResult
-from orchestrator.text import capital
+from orchestrator.text import capitalize_first
 
 # A compensation that is postponed by the fault `last` waits for this many attempts of another compensation.
 _MAX_OUTLASTED_ATTEMPTS = 20
@@ -41,7 +41,7 @@ class FailureClassifier:
         self._failing.pop(key, None)
         if isinstance(report, FailTask) and report.escalate:
             self._failing[key] = claimed
-            what = capital(task_name(claimed.task.node.name, claimed.task.role, claimed.task.index))
+            what = capitalize_first(task_name(claimed.task.node.name, claimed.task.role, claimed.task.index))
             self.problem = self.problem or (
                 f"{what} does not match what it has stored, so the run stops for an operator:\n"
                 f"{report.error.message}"
@@ -75,7 +75,7 @@ def _is_final_failure(claimed: ClaimedTask, report: FailTask) -> bool:
     """Returns whether an unintended error has ended the task's last attempt."""
     if report.permanent or must_stop(claimed.state, claimed.task):
         return False
-    return report.hopeless or not has_attempts(claimed.task)
+    return report.retry_is_useless or not has_attempts(claimed.task)
 
 
 def _describe_problem(task: TaskState, report: FailTask, had_succeeded: bool) -> str | None:
@@ -85,5 +85,5 @@ def _describe_problem(task: TaskState, report: FailTask, had_succeeded: bool) ->
         how = "fails by itself on every attempt"
     else:
         return None
-    what = capital(task_name(task.node.name, task.role, task.index))
+    what = capitalize_first(task_name(task.node.name, task.role, task.index))
     return f"{what} {how}:\n{report.error.traceback or report.error}".rstrip()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args
 from urllib.parse import quote
 
-from orchestrator.errors import InvalidInput, nearest
+from orchestrator.errors import InvalidInput, did_you_mean
 from orchestrator.events.descriptions import task_name
 from orchestrator.rules.failures import has_attempts
 from orchestrator.rules.state import RunState, TaskState
@@ -101,7 +101,7 @@ def parse_scenario(text: object, saga: str) -> Scenario | None:
         kind, _, site = each.strip().partition(" ")
         if kind not in FAULT_KINDS:
             raise InvalidInput(
-                f"The scenario {text!r} has an unknown fault, {kind!r}.{nearest(kind, FAULT_KINDS)}"
+                f"The scenario {text!r} has an unknown fault, {kind!r}.{did_you_mean(kind, FAULT_KINDS)}"
             )
         faults.append(PlannedFault(kind, site.strip()))
     return tuple(faults)

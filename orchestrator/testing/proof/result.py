@@ -14,7 +14,7 @@ from orchestrator.rules.state import OPEN_STATUSES
 from orchestrator.testing.proof import faults
 from orchestrator.testing.proof.checks import ScenarioChecker, ScenarioResult
 from orchestrator.testing.proof.scenario_search import ScenarioSearch
-from orchestrator.text import capital, counted, safe
+from orchestrator.text import capitalize_first, counted, one_line
 
 REPLAY_VARIABLE = "ORCHESTRATOR_REPLAY"
 
@@ -38,7 +38,9 @@ class Proof:
     _summary: str
 
     def __str__(self) -> str:
-        return "\n".join(map(safe, [self._summary, "Left out:", *(f"  - {each}" for each in self.left_out)]))
+        return "\n".join(
+            map(one_line, [self._summary, "Left out:", *(f"  - {each}" for each in self.left_out)])
+        )
 
 
 def passed_proof(
@@ -87,7 +89,10 @@ def replay_proof(result: ScenarioResult, seed: int) -> Proof:
 
 def failure_message(result: ScenarioResult) -> str:
     """Returns the message for a failed scenario: its faults, problem and history, and how to replay it."""
-    saga, fault_lines = result.status.saga, [f"{capital(words)}." for words in result.injected.values()]
+    saga, fault_lines = (
+        result.status.saga,
+        [f"{capitalize_first(words)}." for words in result.injected.values()],
+    )
     if fault_lines:
         heading = [
             f"Saga {saga!r} fails in this scenario:",
@@ -103,13 +108,13 @@ def failure_message(result: ScenarioResult) -> str:
         *indent(result.history, "  ").splitlines(),
     ]
     return "\n".join(
-        map(safe, [*lines, f"Replay: {REPLAY_VARIABLE}={shlex.quote(scenario)} {_replay_command()}"])
+        map(one_line, [*lines, f"Replay: {REPLAY_VARIABLE}={shlex.quote(scenario)} {_replay_command()}"])
     )
 
 
 def crash_warning(status: RunStatus) -> str:
     """Returns the warning for a saga that fails even without a fault."""
-    return safe(f"The proof of saga {status.saga!r} says little: {_without_faults(status)}.")
+    return one_line(f"The proof of saga {status.saga!r} says little: {_without_faults(status)}.")
 
 
 def _without_faults(status: RunStatus) -> str:

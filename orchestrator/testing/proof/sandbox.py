@@ -177,7 +177,7 @@ class Sandbox:
         runtime = self.app._runtime
         runtime.use(self.database)
         runtime.engine.cache.plans = self._plans
-        runtime.engine.shared = _UserTransactions(self._user_database, runtime.engine)
+        runtime.engine.step_transactions = _UserTransactions(self._user_database, runtime.engine)
         return replace(runtime.config, threads=_InlineThreadPool())
 
     def user_objects(self) -> Iterator[tuple[str, object]]:
@@ -229,8 +229,8 @@ class _JitterFreeRegistry(Registry):
         vars(self).update(vars(registry), _sagas=dict(registry._sagas))
         self._no_jitter = Policies(PolicyScope({"retry": {"jitter": False}, "undo_retry": {"jitter": False}}))
 
-    def tuned(self, program: Program) -> Program:
-        return self._no_jitter.apply(replace(super().tuned(program), own=frozenset()))
+    def with_policies(self, program: Program) -> Program:
+        return self._no_jitter.apply(replace(super().with_policies(program), own=frozenset()))
 
 
 class _UserTransactions(StepTransactions):

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from orchestrator.engine.group_commit import CommitHook
 from orchestrator.engine.transaction import Transaction
-from orchestrator.errors import InvalidInput, Refused, shown
+from orchestrator.errors import InvalidInput, Refused, short_repr
 from orchestrator.events.descriptions import task_name
 from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.limits import bounded, check_name
@@ -29,7 +29,7 @@ from orchestrator.rules.signals import SignalRun
 from orchestrator.rules.state import RunState
 from orchestrator.rules.tasks import must_stop
 from orchestrator.rules.waits import BeginWait
-from orchestrator.saga.codec import plain
+from orchestrator.saga.codec import encode_untyped
 from orchestrator.saga.saga import Saga
 from orchestrator.scheduling.claim import Claimant, ClaimedTask
 from orchestrator.scheduling.poll import PollRequest, poll
@@ -81,23 +81,23 @@ def external_inputs_of(
     pairs: list[Any] = list(bounded(given, "signals")) if isinstance(given, Iterable) else [None]
     if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
         raise InvalidInput(
-            f"signals must map names to payloads, or list (name, payload) pairs, not {shown(signals)}."
+            f"signals must map names to payloads, or list (name, payload) pairs, not {short_repr(signals)}."
         )
     if not isinstance(remote, Mapping | None):
         raise InvalidInput(
-            f"remote must map the names of remote steps to their results, not {shown(remote)}."
+            f"remote must map the names of remote steps to their results, not {short_repr(remote)}."
         )
     return ExternalInputs(
         [
             (
                 check_name(name, "A signal's name"),
-                plain(payload, f"The payload of signal {name!r}", max_bytes),
+                encode_untyped(payload, f"The payload of signal {name!r}", max_bytes),
             )
             for name, payload in pairs
         ],
         isinstance(signals, Mapping),
         {
-            name: plain(result, f"The result of step {name!r}", max_bytes)
+            name: encode_untyped(result, f"The result of step {name!r}", max_bytes)
             for name, result in (remote or {}).items()
         },
     )
@@ -121,7 +121,9 @@ class ExternalParties:
             result = self._inputs.results.get(task.node.name) if task.role == "do" else None
             return ExecutionResult(CompleteTask(task.id, claimed.fence, result))
         error = failure_of(error_for(fault), Redactor(), trace=False)
-        return ExecutionResult(FailTask(task.id, claimed.fence, error, hopeless=True), was_injected=True)
+        return ExecutionResult(
+            FailTask(task.id, claimed.fence, error, retry_is_useless=True), was_injected=True
+        )
 
     def next_signal(self, state: RunState) -> SignalRun | None:
         """Returns the next supplied signal that a task of the run is waiting for, if any."""
@@ -231,7 +233,7 @@ class ScenarioRunner:
 
     def _advance(self) -> bool:
         """Takes the scenario's next action, preferring one that takes no time. Returns False at the end."""
-        sweep = False
+        fire_timers = False
         if self._ready:
             held = self._ready.popleft()
             if (
@@ -254,10 +256,10 @@ class ScenarioRunner:
         elif self._next_us is not None:
             self._sandbox.database.move_by(self._next_us - self._sandbox.database.now_us())
             self._jumps += 1
-            self.is_endless, sweep = self._jumps > _MAX_JUMPS, True
+            self.is_endless, fire_timers = self._jumps > _MAX_JUMPS, True
         else:
             return False
-        self._poll(sweep=sweep)
+        self._poll(fire_timers=fire_timers)
         return True
 
     def _waits_for_retries(self, held: _HeldTask) -> bool:
@@ -373,10 +375,13 @@ class ScenarioRunner:
             self._perform(held, "fails-after" if fault == "late-fails" else None, holds_claim=False)
         return True
 
-    def _poll(self, *, sweep: bool = False) -> None:
+    def _poll(self, *, fire_timers: bool = False) -> None:
         """Records the pending reports, and claims the tasks that are ready."""
         slots = DEFAULT_CONCURRENCY - len(self._ready)
-        request, self._reports = PollRequest(self._claimant, self._reports, slots, sweep=sweep), []
+        request, self._reports = (
+            PollRequest(self._claimant, self._reports, slots, fire_timers=fire_timers),
+            [],
+        )
         for claimed in self._config.engine.commit(partial(self._claim_tasks, request)):
             site = self.injector.site_of(claimed)
             execution = self._execution(claimed, site) if claimed.task.action.code else None

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from orchestrator.events.descriptions import short_json
-from orchestrator.text import capital
+from orchestrator.text import capitalize_first
 
 # A difference is reported only if it repeats this many times, which a random value would not.
 _CONFIRMATIONS = 12
@@ -50,7 +50,7 @@ class WaitDifference(NamedTuple):
 
     def __str__(self) -> str:
         return (
-            f"{capital(self.what)} is {short_json(self.in_place, _MAX_VALUE_CHARS)} when resumed in place, "
+            f"{capitalize_first(self.what)} is {short_json(self.in_place, _MAX_VALUE_CHARS)} when resumed in place, "
             f"and {short_json(self.again, _MAX_VALUE_CHARS)} when entered again."
         )
 

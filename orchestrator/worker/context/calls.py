@@ -185,7 +185,7 @@ class StepCalls:
     def commit(self, work: Callable[[Transaction], T]) -> T:
         """Runs `work` in a group commit and returns its value, waiting out a restart of PostgreSQL."""
         engine, may_run_again = self.state.services.config.engine, self.state.claim.may_run_again
-        try_once = partial(engine.commit, work, patience_s=0)
+        try_once = partial(engine.commit, work, lock_wait_s=0)
         with self.cancel_on_lease_loss():
             return _retry_while_unreachable(
                 partial(retry_unless_frozen, try_once, engine.database, may_run_again=may_run_again)

@@ -19,7 +19,7 @@ from orchestrator.limits import MAX_EMITTED, check_name
 from orchestrator.rules.checkpoints import StoreCheckpoint, checkpoints_in
 from orchestrator.rules.state import RecordedCall
 from orchestrator.saga import codec_metadata
-from orchestrator.saga.codec import Codec, codec_of, published
+from orchestrator.saga.codec import Codec, codec_of, encode_plain_json
 from orchestrator.saga.function import Function, is_async
 from orchestrator.worker.context import call_origin
 from orchestrator.worker.context.call_errors import CutShort
@@ -99,7 +99,7 @@ class StepCheckpoints:
             claim, worker = self._state.claim, self._state.services.worker_name
             try:
                 with self._calls.cancel_on_lease_loss():
-                    stored = self._config.engine.shared.commit(claim, worker, call.name, work)
+                    stored = self._config.engine.step_transactions.commit(claim, worker, call.name, work)
             except BaseException:
                 self._discard_emitted(call)
                 raise
@@ -112,7 +112,7 @@ class StepCheckpoints:
             if check_name(event_type, "An event's type") in EVENT_TYPES:
                 raise InvalidInput(f"{event_type} is an event of the engine's own. Give yours another type.")
             what = f"The data of event {event_type!r}"
-            stored = published({} if data is None else data, what, self._config.max_value_bytes)
+            stored = encode_plain_json({} if data is None else data, what, self._config.max_value_bytes)
             if not isinstance(stored, dict):
                 raise InvalidInput(f"{what} must be a dict or a model, not {data.__class__.__name__}.")
             self._add_emitted([Emission(type=event_type, data=stored)])

@@ -7,7 +7,7 @@ from typing import Any
 
 from orchestrator.current_attempt import CallArguments
 from orchestrator.durations import Duration
-from orchestrator.errors import InvalidInput, LimitExceeded, shown
+from orchestrator.errors import InvalidInput, LimitExceeded, short_repr
 from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.events.types import WaitKind
 from orchestrator.limits import MAX_VALUE_BYTES, bounded
@@ -52,7 +52,7 @@ class StepChildren:
         self._calls.require_effects_allowed("spawn")
         config, claim = self._config, self._state.claim
         with self._calls.open(name, "child") as call, validating():
-            if isinstance(saga, Saga) and config.registry.was_left_out(saga):
+            if isinstance(saga, Saga) and config.registry.is_unlisted(saga):
                 config.engine.cache.log_once(
                     f"Saga {saga.name!r} is not in sagas=. Add it, or a restart will strand its runs."
                 )
@@ -103,20 +103,20 @@ class StepChildren:
             return {child.saga: self._status_of(child)._stored()}
 
         def matches(earlier: dict[str, Any]) -> bool:
-            return name in earlier and program.input.repeats(input, earlier[name])
+            return name in earlier and program.input.is_same_input(input, earlier[name])
 
         self._record.check_arguments(call, CallArguments({name: current}, load_earlier, matches))
 
     def _run_ids(self, handles: Iterable[Child]) -> list[str]:
         """Returns the handles' run ids, after checking that this task spawned each of them."""
         if not isinstance(handles, Iterable):
-            raise misuse(f"Expected a list of handles from ctx.spawn, not {shown(handles)}.")
+            raise misuse(f"Expected a list of handles from ctx.spawn, not {short_repr(handles)}.")
         with validating():
             listed = list(bounded(handles, "The handles"))
         for handle in listed:
             stored = self._record.stored_calls.get(handle.name) if isinstance(handle, Child) else None
             if stored is None or stored.kind != "child" or stored.value.id != handle.id:
-                raise misuse(f"{shown(handle)} is not a handle that this task got from ctx.spawn.")
+                raise misuse(f"{short_repr(handle)} is not a handle that this task got from ctx.spawn.")
         return [handle.id for handle in listed]
 
     def _wait_for_results(self, kind: WaitKind, ids: list[str], timeout: Duration | None) -> list[Any]:

@@ -17,7 +17,7 @@ from orchestrator.coordination.facts.handle import Facts
 from orchestrator.coordination.markers.handle import Markers
 from orchestrator.current_attempt import ArgumentsOf, NestedRequest
 from orchestrator.durations import Duration, to_datetime
-from orchestrator.errors import shown
+from orchestrator.errors import short_repr
 from orchestrator.saga.fact import Fact
 from orchestrator.saga.saga import Saga
 from orchestrator.saga.step import Step, name_of
@@ -178,7 +178,7 @@ class AttemptContext:
     def progress(self, done: float, total: float | None = None) -> None:
         for number in (done, 0 if total is None else total):
             if not isinstance(number, int | float) or not -math.inf < number < math.inf:
-                raise misuse(f"progress takes finite numbers, not {shown(number)}.")
+                raise misuse(f"progress takes finite numbers, not {short_repr(number)}.")
         # Adding 0 turns a bool into a number.
         self._state.claim.progress = to_json([done + 0, total]).decode()
         self._state.services.on_progress()

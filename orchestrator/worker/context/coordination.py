@@ -116,7 +116,7 @@ class StepRequester(Requester):
         super().__init__(
             lambda: config.engine, services.worker_name, config.fact_types, config.max_value_bytes
         )
-        self.reading = ReadOutcome(claim.state.id, claim.task.node.name)
+        self.read_outcome_command = ReadOutcome(claim.state.id, claim.task.node.name)
         self._calls, self._record, self._names = calls, calls.record, calls.names
         # Whether the latest claim on each marker won, by the stem of that marker's release.
         self._has_won: dict[str, bool] = {}

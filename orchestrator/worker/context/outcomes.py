@@ -4,7 +4,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn, TypeVar
 
-from orchestrator.errors import HOPELESS, DefinitionError, InvalidInput, LimitExceeded, NotFound, Permanent
+from orchestrator.errors import (
+    NOT_RETRYABLE,
+    DefinitionError,
+    InvalidInput,
+    LimitExceeded,
+    NotFound,
+    Permanent,
+)
 
 E = TypeVar("E", bound=BaseException)
 
@@ -25,12 +32,12 @@ class StoredDataMismatch(BaseException):
 
 def unretryable(error: E) -> E:
     """Marks an error that another attempt would only repeat. The step can still catch it by its type."""
-    setattr(error, HOPELESS, True)
+    setattr(error, NOT_RETRYABLE, True)
     return error
 
 
 def is_unretryable(error: BaseException) -> bool:
-    return hasattr(error, HOPELESS)
+    return hasattr(error, NOT_RETRYABLE)
 
 
 def misuse(message: str) -> DefinitionError:

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from orchestrator.backoff import Backoff, retry
-from orchestrator.errors import LeaseLost, nearest
+from orchestrator.errors import LeaseLost, did_you_mean
 from orchestrator.rules.state import StepState
 from orchestrator.store.artifacts import names_in
 from orchestrator.store.content_store import FolderUnavailable, MissingFile
@@ -20,7 +20,7 @@ def result_of(state: AttemptState, name: str) -> Any:
     run, task, program = state.claim.state, state.claim.task, state.program
     own_name, graph = task.node.name, run.graph
     if name not in program.results:
-        raise misuse(f"There is no step named {name!r}.{nearest(name, program.results)}")
+        raise misuse(f"There is no step named {name!r}.{did_you_mean(name, program.results)}")
     # A compensation may also read its own step, and a hook any step. An unfinished step gives None.
     if name not in graph.nodes or not (
         task.role == "hook" or graph.follows(own_name, name) or (task.role == "undo" and name == own_name)

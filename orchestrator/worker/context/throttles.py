@@ -8,7 +8,7 @@ from functools import partial
 
 from orchestrator.clock import steady
 from orchestrator.durations import seconds, spacing
-from orchestrator.errors import InvalidInput, LeaseLost, OrchestratorError, shown
+from orchestrator.errors import InvalidInput, LeaseLost, OrchestratorError, short_repr
 from orchestrator.limits import check_name
 from orchestrator.scheduling import limits
 from orchestrator.scheduling.limits import RateReservation
@@ -44,7 +44,7 @@ class StepThrottles:
             gap_s = spacing(rate, f"In throttle {name!r}, rate")
             if isinstance(cost, bool) or not isinstance(cost, int | float) or not cost > 0:
                 raise InvalidInput(
-                    f"The cost in throttle {name!r} must be a number above 0, not {shown(cost)}."
+                    f"The cost in throttle {name!r} must be a number above 0, not {short_repr(cost)}."
                 )
             span_s = seconds(gap_s * cost, f"The time that this cost takes in throttle {name!r}")
         reservation = self._calls.commit(

@@ -19,7 +19,7 @@ import dramatiq
 
 from orchestrator.clock import steady
 from orchestrator.engine.group_commit import Engine
-from orchestrator.errors import OrchestratorError, nearest
+from orchestrator.errors import OrchestratorError, did_you_mean
 from orchestrator.limits import MAX_CONCURRENCY
 from orchestrator.queries import ready_tasks
 from orchestrator.rules.lanes import read_lane
@@ -79,7 +79,9 @@ class WorkerMiddleware(dramatiq.Middleware):
         apps = [load_app() for load_app in self.applications]
         known = broker.get_declared_queues().union(*(config.registry.queues() for config, _ in apps))
         for queue in sorted((worker.consumer_whitelist or set()) - known):
-            logger.warning("--queues has %r, which no saga or actor names.%s", queue, nearest(queue, known))
+            logger.warning(
+                "--queues has %r, which no saga or actor names.%s", queue, did_you_mean(queue, known)
+            )
         for config, publisher in apps:
             queues = _served_queues(worker, config.registry.queues())
             if queues != []:

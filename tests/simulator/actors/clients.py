@@ -57,7 +57,7 @@ class Clients:
             # Lost, the first would leave most simulations with nothing to do.
             world.scheduler.spawn(self._fleet.control, start)
 
-    def lone_task(self):
+    def standalone_task(self):
         [step] = next(saga for saga in self._world.scenario["sagas"] if saga["name"] == "chore")["steps"]
         run, route = (
             f"chore{next(self.marks)}",
@@ -154,5 +154,5 @@ class Clients:
     @contextmanager
     def _own_transaction(self):
         self._world.reached["session"] += 1
-        with self.app._runtime.database.lend() as connection:
+        with self.app._runtime.database.user_transaction() as connection:
             yield connection

@@ -87,7 +87,7 @@ class Fleet:
         process = self._process(described["name"], "worker", described["lacks"])
         options = {name: value for name, value in described.items() if name != "lacks"}
         with patch.object(crash_isolation, "PROCESS", crash_isolation.IsolationGate()):
-            process.worker = Worker(process.app._runtime.host, settings_from(**options))
+            process.worker = Worker(process.app._runtime.config, settings_from(**options))
         process.successor = partial(self._start_worker, described)
         self._scheduler.spawn(process, work)
 

@@ -32,9 +32,9 @@ class Line(SqliteConnection):
             self.begin_writing()
             super().insert(statement, rows)
 
-    def append(self, events, *, placed):
+    def append(self, events, *, return_positions):
         self.appended.update(event[0] for event in events)
-        return super().append(events, placed=placed)
+        return super().append(events, return_positions=return_positions)
 
     def now_us(self):
         now_us = self._world.scheduler.now_us()
@@ -84,11 +84,11 @@ class ServerLine(Line):
         self._round_trip()
         return self._take(f"name {name}")
 
-    def append(self, events, *, placed):
+    def append(self, events, *, return_positions):
         self._round_trip()
         if any(event[1] == 1 and event[0] in self._world.disk.versions for event in events):
             raise Collision
-        return super().append(events, placed=placed)
+        return super().append(events, return_positions=return_positions)
 
     def end(self, *, commit):
         super().end(commit=commit)
