@@ -10,7 +10,7 @@ from orchestrator.limits import storable
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def one_line(value: object) -> str:
+def printable(value: object) -> str:
     """Returns a value as one line of text, with control characters and direction marks escaped."""
     return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), str(value))
 

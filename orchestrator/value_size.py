@@ -135,8 +135,8 @@ class _PlainPickler(pickle.Pickler):
 def is_small_and_plain(value: object, most: int) -> bool:
     """Returns whether the value is a dict or list of built-in types, of at most about `most` bytes.
 
-    This is several times quicker than `SizeEstimator`, because pickle walks the value in C. The pickled bytes are
-    discarded.
+    This is several times quicker than `SizeEstimator`, because pickle walks the value in C. The pickled bytes
+    are discarded.
     """
     if type(value) is not dict and type(value) is not list:
         return False

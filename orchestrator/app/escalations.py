@@ -201,7 +201,7 @@ def versions_by_key(versions: Mapping[str, int] | None) -> dict[EscalationKey, i
     """Parses the ids in a mapping of escalations' ids to expected versions."""
     if not isinstance(versions, Mapping | None):
         raise InvalidInput(
-            f"expected_versions must be a mapping of escalations' ids to versions, not {short_repr(versions)}."
+            f"expected_versions must map escalations' ids to versions, not {short_repr(versions)}."
         )
     return {parse_id(escalation_id): version for escalation_id, version in (versions or {}).items()}
 

@@ -10,7 +10,7 @@ from typer import Argument
 from orchestrator.cli import flags, terminal
 from orchestrator.cli.help import CommandSet, Panel
 from orchestrator.errors import InvalidInput
-from orchestrator.text import one_line
+from orchestrator.text import printable
 
 _STARTER_FILES = ("checkout.py", "test_checkout.py")
 
@@ -56,4 +56,4 @@ def init(
         f"""  orchestrator run {saga} checkout --input '{{"item": "piano", "cents": 900000}}'""",
         f"  pytest {test}",
     ):
-        print(one_line(line))
+        print(printable(line))

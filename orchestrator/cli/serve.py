@@ -23,7 +23,7 @@ from orchestrator.cli.application import load_app
 from orchestrator.cli.help import CommandSet, Panel
 from orchestrator.errors import InvalidInput, missing_extra
 from orchestrator.limits import check_int
-from orchestrator.text import one_line
+from orchestrator.text import printable
 
 if TYPE_CHECKING:
     from orchestrator import Orchestrator, TokenStatus
@@ -201,7 +201,8 @@ def _announce(database: str, url: str, new_token: str | None, as_json: bool) -> 
     elif sign_in_url:
         print(f"Sign in at {sign_in_url}")
         print(
-            f"That token has every scope until this server stops. It serves {one_line(database)}.", flush=True
+            f"That token has every scope until this server stops. It serves {printable(database)}.",
+            flush=True,
         )
     else:
-        print(f"Serving {one_line(database)} at {url}/ . Sign in with a token.", flush=True)
+        print(f"Serving {printable(database)} at {url}/ . Sign in with a token.", flush=True)

@@ -17,7 +17,7 @@ from rich.console import Console, RenderableType
 from rich.text import Text
 
 from orchestrator.credentials import without_credentials
-from orchestrator.text import one_line as safe
+from orchestrator.text import printable
 
 T = TypeVar("T")
 
@@ -34,12 +34,12 @@ def prepare() -> None:
 
 def safe_lines(value: str) -> str:
     """Escapes the control codes in a text, but keeps its line breaks."""
-    return "\n".join(map(safe, value.split("\n")))
+    return "\n".join(map(printable, value.split("\n")))
 
 
 def text(value: object, style: str = "") -> Text:
     """Returns any value as one line of Rich text, with its control codes escaped."""
-    return Text(safe(value), style=style)
+    return Text(printable(value), style=style)
 
 
 def console(stream: TextIO | None = None) -> Console:
@@ -65,7 +65,7 @@ def print_json(value: Any, *, one_line: bool = False) -> None:
 
 def print_ids(ids: Iterable[str]) -> None:
     """Prints each id on a line of its own, for a script to read."""
-    sys.stdout.writelines(f"{safe(each)}\n" for each in ids)
+    sys.stdout.writelines(f"{printable(each)}\n" for each in ids)
 
 
 def print_error(message: str) -> None:
@@ -100,7 +100,7 @@ class _SafeFormatter(logging.Formatter):
     """This formatter escapes the control codes in each log record."""
 
     def format(self, record: logging.LogRecord) -> str:
-        return safe(super().format(record))
+        return printable(super().format(record))
 
 
 def _print_labelled(label: str, style: str, message: str) -> None:

@@ -14,7 +14,7 @@ from orchestrator.queries.rows import TaskFields
 from orchestrator.queries.run_status import RunStatus, StepStatus, error_of
 from orchestrator.store import log_scans
 from orchestrator.store.connection import Connection
-from orchestrator.text import name_with_actor, one_line
+from orchestrator.text import name_with_actor, printable
 
 _RECENT_EVENTS = 200
 _MAX_RECENT = 10
@@ -128,7 +128,7 @@ def _fit(lines: Iterator[str], room: int) -> str:
             left_out += 1
         else:
             # Escaping keeps a user's text from starting a line of its own.
-            kept.append(one_line(line[: 2 * most]))
+            kept.append(printable(line[: 2 * most]))
             used += 1 + min(len(kept[-1]), least)
     # Lines are dropped to make room for the note, except the first three, which say what went wrong.
     while left_out and used + 1 + len(_omission_note(left_out)) > room and len(kept) > 3:

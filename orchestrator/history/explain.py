@@ -24,7 +24,7 @@ from orchestrator.rules.undo import is_undone_with_task
 from orchestrator.store import log_scans
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Database
-from orchestrator.text import capitalize_first, counted, one_line
+from orchestrator.text import capitalize_first, counted, printable
 
 # The causes cover this many tasks, each with its first incident and this many of its latest.
 _MAX_TASKS = 10
@@ -67,7 +67,7 @@ class Explanation:
     def __str__(self) -> str:
         """Returns the sentences of `causes` and `waiting`, one on each line."""
         first, *rest = (cause.text for cause in self.causes)
-        return "\n".join(map(one_line, [first, *self.waiting, *rest]))
+        return "\n".join(map(printable, [first, *self.waiting, *rest]))
 
 
 class RunAnalysis:

@@ -60,8 +60,8 @@ class EventFilter:
     restriction: TokenRestriction | None = None
 
     def matches(self, record: Record, payload: Payload) -> bool:
-        """Returns whether the event passes the filter, apart from `labels` and `restriction`, which apply to its
-        run.
+        """Returns whether the event passes the filter, apart from `labels` and `restriction`, which apply to
+        its run.
         """
         kind, fields = payload.type if type(payload) is Emitted else record.type, payload.__dict__
         stream_worker = (

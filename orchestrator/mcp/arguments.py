@@ -77,7 +77,8 @@ class StrictMcpServer(MCPServer):
             return arguments
         if (name := next((each for each in arguments if each not in known), None)) is not None:
             raise ToolError(
-                f"{tool} has no argument {name[:100]!r}, so nothing was done.{did_you_mean(name[:100], known)} "
+                f"{tool} has no argument {name[:100]!r}, so nothing was done."
+                f"{did_you_mean(name[:100], known)} "
                 f"It takes {', '.join(known)}."
             )
         return {

@@ -36,8 +36,8 @@ _EVENT_TIME = Statement(
 class EscalationFilter:
     """An `EscalationFilter` holds the conditions of a search for open escalations.
 
-    `stream` alone selects a run's escalations, and with `version` one escalation. `restriction` limits the search
-    to what a restricted token may see.
+    `stream` alone selects a run's escalations, and with `version` one escalation. `restriction` limits the
+    search to what a restricted token may see.
     """
 
     saga: str | None = None

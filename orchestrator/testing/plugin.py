@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from orchestrator.errors import InvalidInput, OrchestratorError
-from orchestrator.text import one_line
+from orchestrator.text import printable
 
 if TYPE_CHECKING:
     from orchestrator import Orchestrator, Run
@@ -73,9 +73,9 @@ def pytest_runtest_makereport(
             for run in _runs_of(item, call.excinfo)[:_MAX_RUNS]:
                 status = run.status()
                 waits = f", waiting for {status.waiting_for}" if status.waiting_for else ""
-                add_section(one_line(f"run {run.id}: {status.status}{waits}"), history(run))
+                add_section(printable(f"run {run.id}: {status.status}{waits}"), history(run))
         except OrchestratorError as error:
-            add_section("runs", one_line(f"Their history cannot be read. {error}"))
+            add_section("runs", printable(f"Their history cannot be read. {error}"))
     return report
 
 

@@ -6,7 +6,7 @@ from orchestrator.app.run import Run
 from orchestrator.durations import in_words
 from orchestrator.events.descriptions import describe_event
 from orchestrator.events.envelope import RUN_PREFIX, Event
-from orchestrator.text import one_line
+from orchestrator.text import printable
 
 _MAX_LINES = 80
 _MAX_CHILDREN = 20
@@ -37,7 +37,7 @@ def history(run: Run) -> str:
             elapsed = "+" + in_words(max((event.at - events[0].at).total_seconds(), 0))
             prefix = prefixes[event.stream.removeprefix(RUN_PREFIX)]
             sentence = describe_event(event, max_value_chars=_MAX_VALUE_CHARS).sentence(_MAX_VALUE_CHARS)
-            lines.append(one_line(f"{elapsed:>7}  {prefix}{sentence}"))
+            lines.append(printable(f"{elapsed:>7}  {prefix}{sentence}"))
     if len(lines) > _MAX_LINES:
         gap = f"{'':7}  ({len(lines) - _MAX_LINES:,} lines left out)"
         lines[_MAX_LINES // 4 : -_MAX_LINES * 3 // 4] = [gap]

@@ -52,9 +52,8 @@ def remove_trigger(transaction: Transaction, saga: str, actor: str) -> None:
     stream = TRIGGER_PREFIX + saga
     latest = transaction.registers.lock_and_read(stream).event
     if latest is None:
-        raise NotFound(
-            f"Saga {saga!r} has no trigger.{did_you_mean(saga, fact_queries.triggers(transaction.connection))}"
-        )
+        hint = did_you_mean(saga, fact_queries.triggers(transaction.connection))
+        raise NotFound(f"Saga {saga!r} has no trigger.{hint}")
     if isinstance(latest, TriggerSet):
         transaction.registers.append(stream, TriggerRemoved(), actor, quietly=True)
         transaction.flush()

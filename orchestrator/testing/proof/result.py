@@ -14,7 +14,7 @@ from orchestrator.rules.state import OPEN_STATUSES
 from orchestrator.testing.proof import faults
 from orchestrator.testing.proof.checks import ScenarioChecker, ScenarioResult
 from orchestrator.testing.proof.scenario_search import ScenarioSearch
-from orchestrator.text import capitalize_first, counted, one_line
+from orchestrator.text import capitalize_first, counted, printable
 
 REPLAY_VARIABLE = "ORCHESTRATOR_REPLAY"
 
@@ -39,7 +39,7 @@ class Proof:
 
     def __str__(self) -> str:
         return "\n".join(
-            map(one_line, [self._summary, "Left out:", *(f"  - {each}" for each in self.left_out)])
+            map(printable, [self._summary, "Left out:", *(f"  - {each}" for each in self.left_out)])
         )
 
 
@@ -108,13 +108,13 @@ def failure_message(result: ScenarioResult) -> str:
         *indent(result.history, "  ").splitlines(),
     ]
     return "\n".join(
-        map(one_line, [*lines, f"Replay: {REPLAY_VARIABLE}={shlex.quote(scenario)} {_replay_command()}"])
+        map(printable, [*lines, f"Replay: {REPLAY_VARIABLE}={shlex.quote(scenario)} {_replay_command()}"])
     )
 
 
 def crash_warning(status: RunStatus) -> str:
     """Returns the warning for a saga that fails even without a fault."""
-    return one_line(f"The proof of saga {status.saga!r} says little: {_without_faults(status)}.")
+    return printable(f"The proof of saga {status.saga!r} says little: {_without_faults(status)}.")
 
 
 def _without_faults(status: RunStatus) -> str:

@@ -50,7 +50,8 @@ class WaitDifference(NamedTuple):
 
     def __str__(self) -> str:
         return (
-            f"{capitalize_first(self.what)} is {short_json(self.in_place, _MAX_VALUE_CHARS)} when resumed in place, "
+            f"{capitalize_first(self.what)} is {short_json(self.in_place, _MAX_VALUE_CHARS)} "
+            "when resumed in place, "
             f"and {short_json(self.again, _MAX_VALUE_CHARS)} when entered again."
         )
 
