@@ -321,9 +321,9 @@ def _once_per_step(
                 raise run.command.input.error
             run.command.input = earlier[run.stream]
 
-    def repeats(earlier: list[Any]) -> bool:
+    def has_same_inputs(earlier: list[Any]) -> bool:
         inputs = [run.command.input for run in new]
-        return not earlier or (len(earlier) == len(inputs) and all(map(codec.repeats, inputs, earlier)))
+        return not earlier or (len(earlier) == len(inputs) and all(map(codec.is_same_input, inputs, earlier)))
 
     def assign_ids(request: NestedRequest) -> CallArguments:
         for index, run in enumerate(new):
@@ -331,7 +331,9 @@ def _once_per_step(
                 run_id = f"{request.at_us:013x}{digest(request.token, index)[:19]}"
                 run.stream, run.may_exist = RUN_PREFIX + run_id, True
         replace_rejected_inputs()
-        return CallArguments([run.command.input for run in new], lambda: [*stored_inputs().values()], repeats)
+        return CallArguments(
+            [run.command.input for run in new], lambda: [*stored_inputs().values()], has_same_inputs
+        )
 
     stem = f"start {shorten(saga)}" + (f" as {shorten(' '.join(given_ids))}" if given_ids else "")
     inputs = [

@@ -9,6 +9,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from datetime import UTC, datetime
 from functools import cache
 from graphlib import CycleError, TopologicalSorter
 from hashlib import sha256
@@ -24,7 +25,7 @@ from orchestrator.coordination.decisions.rules import can_withdraw, follow_up_de
 from orchestrator.coordination.decisions.state import DecisionState, evolve, opened
 from orchestrator.coordination.decisions.status import status_of
 from orchestrator.coordination.markers import rules as marker_rules
-from orchestrator.durations import MAX_SECONDS
+from orchestrator.durations import MAX_SECONDS, to_us
 from orchestrator.engine import projector
 from orchestrator.engine.cache import Stream, apply_record
 from orchestrator.errors import OrchestratorError
@@ -79,6 +80,8 @@ _TIME, _POSITION = (0, 2**57), (1, 2**47)
 _MAX_TOTAL_PRIORITY = (MAX_CHILD_DEPTH + 2) * MAX_PRIORITY
 _RANGES: dict[str, tuple[float, float]] = {
     **dict.fromkeys(("ended_us", "last_us", "stop_us", "aged_from_us"), _TIME),
+    # A token may expire as late as the year 9998.
+    "expires_us": (0, to_us(datetime(9999, 1, 2, tzinfo=UTC))),
     **dict.fromkeys(("first", "last", "watermark"), _POSITION),
     **dict.fromkeys(("concurrency", "per_key", "max_attempts", "index", "depth"), (0, MAX_COUNT)),
     "took_us": (-_TIME[1], _TIME[1]),

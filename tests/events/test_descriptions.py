@@ -1,6 +1,7 @@
 """Every event type has a description, which works on an event that the engine has really written."""
 
 from contextlib import suppress
+from datetime import UTC, datetime
 from typing import Literal, get_args, get_origin
 
 import pytest
@@ -103,6 +104,8 @@ def registers(app, clock):
     app.resume("default")
     app.tokens.create("robot", ["read"])
     app.tokens.revoke("robot")
+    app.tokens.create("temporary", ["read"], expires=3_600)
+    app.tokens.create("lasting", ["read"], expires=datetime(9998, 12, 31, tzinfo=UTC))
     app.remove_trigger("waiter")
 
 
@@ -142,6 +145,18 @@ def test_every_event_type_is_described(logged):
         described.add(type(moved).__name__)
 
     assert sorted(EVENT_TYPES.keys() - described) == []
+
+
+@pytest.mark.parametrize("scene", SCENES)
+def test_an_export_with_these_event_types_can_be_imported(scene):
+    with Orchestrator("source.db", **exports.SETTINGS) as source, Orchestrator("target.db") as target:
+        with freeze_time("2026-03-01 09:00:00Z") as clock:
+            scene(source, clock)
+        source.export("log.jsonl")
+
+        target.import_("log.jsonl")
+
+        assert target.events(limit=10_000) == source.events(limit=10_000)
 
 
 def test_every_value_of_a_flag_or_an_enumeration_is_described(logged):
