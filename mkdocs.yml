@@ -99,6 +99,7 @@ nav:
       - Changelog: source/CHANGELOG.md
   - Internals:
       - internals/architecture.md
+      - internals/extending.md
       - internals/performance.md
       - internals/verification.md
       - internals/known-faults.md
