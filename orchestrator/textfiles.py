@@ -3,7 +3,6 @@
 It accepts UTF-8, UTF-16 and UTF-32, with or without a byte order mark, and Windows-1252.
 """
 
-import codecs
 import io
 import json
 import re
@@ -20,7 +19,7 @@ from orchestrator.limits import MAX_HEADER_CHARS, MAX_LINE_CHARS
 _PADDING = " \t\r\n\ufeff\x1a"
 # These are the first bytes of a zip file, such as an .xlsx workbook, and of an .xls workbook.
 _WORKBOOK_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
-_EMPTY_FILES = (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_LE)
+_EMPTY_FILES = (b"", *("\ufeff".encode(f"utf-{each}") for each in ("8", "16-le", "16-be", "32-le", "32-be")))
 # Western text has an accent here and there. Cyrillic, Greek or Asian text in a legacy encoding has long
 # sequences of bytes beyond ASCII.
 _NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}")
@@ -104,8 +103,10 @@ def _decode(data: bytes, path: str) -> str:
     # Latin-1 accepts any bytes, which keeps `UnicodeDammit` from guessing. That result is rejected below.
     decoded = UnicodeDammit(data, user_encodings=[unicode_encoding, "windows-1252", "latin-1"])
     text, encoding = decoded.unicode_markup or "", decoded.original_encoding or ""
-    is_legible = encoding.startswith("utf") or (encoding == "windows-1252" and _is_western(data))
-    if is_legible and not _GARBLED_LINE_BREAK.search(text):
+    is_legible = encoding.startswith("utf") or (
+        encoding == "windows-1252" and unicode_encoding == "utf-8" and _is_western(data)
+    )
+    if is_legible and 2 * len(_GARBLED_LINE_BREAK.findall(text)) <= text.count("\n"):
         return text
     valid_start = re.split("[\0\ufffd]", data.decode(unicode_encoding, "replace"), maxsplit=1)[0]
     line, name = valid_start.count("\n") + 1, unicode_encoding.upper().removesuffix("-SIG")

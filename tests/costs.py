@@ -5,7 +5,7 @@ from functools import partial
 from sqlalchemy import text
 
 from orchestrator.app import start
-from orchestrator.saga.program import standalone_task
+from orchestrator.saga.compiler import standalone_task
 from orchestrator.scheduling import claim
 from orchestrator.scheduling.claim import Claimant
 from orchestrator.store import heartbeats

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from orchestrator import Permanent, Saga
 from orchestrator.app import start
 from orchestrator.clock import steady
-from orchestrator.saga.program import standalone_task
+from orchestrator.saga.compiler import standalone_task
 
 ROOT = Path(__file__).parents[1]
 PATIENCE_S = 60

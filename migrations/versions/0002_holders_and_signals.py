@@ -6,7 +6,7 @@ It adds the owners of marker claims, unconsumed signals, gaps in positions, pair
 import sqlalchemy as sa
 from alembic import op
 
-from orchestrator.store import label_pairs
+from orchestrator.store import label_pair_index
 
 revision = "0002"
 down_revision = "0001"
@@ -32,7 +32,7 @@ def upgrade() -> None:
 
 
 def add_gaps() -> None:
-    """Keeps PostgreSQL from issuing a position twice after it has lost commits. See `store/gaps.py`."""
+    """Keeps PostgreSQL from issuing a position twice after it has lost commits. See `store/log_gaps.py`."""
     is_postgres = op.get_bind().dialect.name == "postgresql"
     op.create_table(
         "orchestrator_gaps",
@@ -115,7 +115,7 @@ def pair_labels() -> None:
         sqlite_with_rowid=False,
     )
     # On PostgreSQL this keeps writers of labels out until the commit, so the fill misses none.
-    for statement in label_pairs.trigger(dialect):
+    for statement in label_pair_index.trigger(dialect):
         op.execute(statement)
     op.execute(
         """

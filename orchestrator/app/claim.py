@@ -23,8 +23,8 @@ from orchestrator.observability import tracing
 from orchestrator.rules.claims import CompleteTask, ExpireClaim, ReleaseTask
 from orchestrator.rules.failures import FailTask
 from orchestrator.rules.lanes import read_lane
-from orchestrator.rules.machine import TaskReport
 from orchestrator.rules.state import RunState, TaskState
+from orchestrator.rules.state_machine import TaskReport
 from orchestrator.saga import codec_metadata
 from orchestrator.saga.codec import ANY_JSON, check_depth
 from orchestrator.scheduling import poll

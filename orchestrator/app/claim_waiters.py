@@ -30,7 +30,7 @@ from orchestrator.store.content_store import FolderUnavailable, MissingFile
 from orchestrator.worker.settings import WorkerSettings
 
 # Checks the caller's token again after a wait, and raises if the caller may no longer claim.
-Readmit = Callable[[], Awaitable[object]]
+Reauthorize = Callable[[], Awaitable[object]]
 
 _THREADS = 16
 _MAX_RECENT_CLAIMS = 2_000
@@ -102,7 +102,7 @@ class ClaimWaiters:
         self._rates: dict[object, _ClaimRate] = {}
 
     async def claim(
-        self, access: Access, agent: WorkerSettings, wait_s: float, readmit: Readmit | None
+        self, access: Access, agent: WorkerSettings, wait_s: float, reauthorize: Reauthorize | None
     ) -> Task | None:
         """Claims a task for an agent, waiting up to `wait_s` for one. Returns None if there is none.
 
@@ -125,8 +125,8 @@ class ClaimWaiters:
                 )
                 if self._watcher.closed:
                     break
-                if readmit is not None:
-                    await readmit()
+                if reauthorize is not None:
+                    await reauthorize()
                 task = await self._take(runtime, request)
                 if rate is not None:
                     rate.note(won=task is not None)

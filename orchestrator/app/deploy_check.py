@@ -19,7 +19,7 @@ from orchestrator.rules.graph import Graph
 from orchestrator.rules.lanes import read_lane
 from orchestrator.rules.state import OPEN_STATUSES
 from orchestrator.saga.codec import Codec
-from orchestrator.saga.program import Program
+from orchestrator.saga.compiler import Program
 from orchestrator.store import log
 from orchestrator.store.artifacts import Artifacts
 from orchestrator.store.connection import Connection

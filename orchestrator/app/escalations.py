@@ -25,6 +25,7 @@ from orchestrator.events.envelope import DECISION_PREFIX, RUN_PREFIX
 from orchestrator.events.types import Action
 from orchestrator.history.escalation_report import Report, ReportBuilder, decision_report
 from orchestrator.limits import (
+    MAX_COUNT,
     MAX_PAGE,
     MAX_RESOLVED,
     bounded,
@@ -39,8 +40,8 @@ from orchestrator.queries import escalations, runs
 from orchestrator.queries.escalations import EscalationFilter, EscalationKey, format_id, parse_id
 from orchestrator.queries.plans import Plans
 from orchestrator.rules.escalations import ResolveEscalation
-from orchestrator.rules.machine import decide
 from orchestrator.rules.state import RunState, TaskState
+from orchestrator.rules.state_machine import decide
 from orchestrator.saga.codec import encode_untyped
 from orchestrator.store.artifacts import KEY, names_in
 from orchestrator.store.connection import Connection
@@ -81,8 +82,8 @@ class Escalation:
         """Resolves the escalation, and records the operator's name (`by`) and `reason` in the event log.
 
         `action` is `retry`, `complete` (with `result`), `skip`, `compensate` or `abandon`. With
-        `expected_version`, raises `Conflict` if the run is at another version. With `despite_progress` too,
-        an older version is accepted if only the run's tasks have progressed since that version.
+        `expected_version`, raises `Conflict` if the run or decision is at another version. For a run,
+        `despite_progress` accepts an older version if only the run's tasks have progressed since then.
         """
         resolution = ResolutionInput(action, by, reason, result, expected_version, despite_progress)
         resolve_one(self._runtime, self.id, resolution)
@@ -203,7 +204,12 @@ def versions_by_key(versions: Mapping[str, int] | None) -> dict[EscalationKey, i
         raise InvalidInput(
             f"expected_versions must map escalations' ids to versions, not {short_repr(versions)}."
         )
-    return {parse_id(escalation_id): version for escalation_id, version in (versions or {}).items()}
+    return {
+        parse_id(escalation_id): check_int(
+            version, f"The expected version of {escalation_id!r}", 0, MAX_COUNT
+        )
+        for escalation_id, version in (versions or {}).items()
+    }
 
 
 def resolve_one(runtime: Runtime, escalation_id: str, resolution: ResolutionInput) -> None:

@@ -137,9 +137,10 @@ class LogWatcher:
                         self._thread = None
                         return
                 try:
-                    if self._listener.wait(max(min(self.database.refresh_interval_s(), due - steady()), 0)):
+                    pause_s = max(min(self.database.refresh_interval_s(), due - steady()), 0)
+                    if self._listener.wait(pause_s, refresh=False):
                         due = 0
-                    began, epoch = steady(), self.database.epoch
+                    began, epoch = steady(), None if self.closed else self.database.refresh_epoch()
                     if not self.closed and (epoch != checked_epoch or began >= due):
                         checked_epoch, due = epoch, began + self._run_checks()
                         time.sleep(min(max(steady() - began, _MIN_REST_S), RECHECK_S))

@@ -4,6 +4,7 @@ Those surfaces call these functions instead of reaching into an application's pr
 """
 
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -23,7 +24,6 @@ from orchestrator.coordination.decisions import handle as decisions
 from orchestrator.coordination.decisions.handle import Decision
 from orchestrator.coordination.decisions.status import DecisionStatus
 from orchestrator.coordination.facts import queries as fact_queries
-from orchestrator.engine.notifier import LogListener
 from orchestrator.errors import Conflict, InvalidInput, NotFound, Refused, Unreachable
 from orchestrator.events.catalog import EVENT_TYPES
 from orchestrator.events.envelope import RUN_PREFIX, Event
@@ -45,7 +45,7 @@ from orchestrator.saga.codec import Codec
 from orchestrator.saga.fact import Fact
 from orchestrator.store import archive, schema
 from orchestrator.store import artifacts as store_artifacts
-from orchestrator.store.database import Access, Database
+from orchestrator.store.database import Access
 from orchestrator.store.location import database_at
 from orchestrator.store.sqlite.database import SqliteDatabase
 
@@ -345,7 +345,7 @@ def iter_events(
         def read_new() -> Iterator[Event]:
             return filters.events(record for record in follower.page() if record.position > after)
 
-    return _follow(log_reader.database, read_new) if follow else read_new()
+    return _follow(read_new) if follow else read_new()
 
 
 def iter_frames(run: Run, after: int | datetime | None, until: int | datetime | None) -> Iterator[Frame]:
@@ -370,11 +370,10 @@ def artifact_reference(hash: str) -> Any:
     return store_artifacts.reference(hash, 0)
 
 
-def _follow(database: Database, read_new: Callable[[], Iterator[Event]]) -> Iterator[Event]:
+def _follow(read_new: Callable[[], Iterator[Event]]) -> Iterator[Event]:
     """Yields events from `read_new` for ever, and keeps trying while the database is unreachable."""
-    listener = LogListener(database)
     while True:
         with suppress(Unreachable):
             yield from read_new()
-        with suppress(Unreachable):
-            listener.wait(_FOLLOW_INTERVAL_S)
+        # PostgreSQL sends no notification for most events, so there is nothing to listen for.
+        time.sleep(_FOLLOW_INTERVAL_S)

@@ -73,9 +73,9 @@ from orchestrator.saga.trigger import Trigger, checked_triggers
 from orchestrator.saga.view import View, views_by_name
 from orchestrator.scheduling import schedules
 from orchestrator.store import log_scans
-from orchestrator.store.caller_session import AnySession
 from orchestrator.store.file_storage import FolderName, Folders
 from orchestrator.store.location import Location, database_at
+from orchestrator.store.orm_session import AnySession
 from orchestrator.worker.middleware import Lifespan, Middleware
 from orchestrator.worker.settings import WorkOptions, for_agent, for_drain, for_one_run, settings_from
 from orchestrator.worker.shutdown import stopping_on_signals
@@ -263,7 +263,7 @@ class Orchestrator:
     # Executing tasks
 
     def run(self, saga: Saga | str, input: Any = None, *, id: str | None = None) -> Run:
-        """Starts a run and executes its steps in this process, without executing any other run's.
+        """Starts a run, and executes its steps and those of its child runs in this process.
 
         The call returns when the run has ended, or needs something from outside, such as a signal.
         """
@@ -324,7 +324,8 @@ class Orchestrator:
     ) -> Claim | None:
         """Claims the queue's next standalone task or remote step for the external agent named `worker`.
 
-        Overdue leases are expired first. Returns None if no task is ready.
+        Overdue leases are expired first. Returns None if no task is ready, or if other transactions keep the
+        ready tasks locked.
         """
         return claim.claim_next(self._runtime, for_agent(worker, queue, lease, tags))
 

@@ -27,7 +27,7 @@ from orchestrator.queries.plans import Plans
 from orchestrator.queries.run_search import no_such_run
 from orchestrator.queries.run_status import RunStatus, step_with_result
 from orchestrator.queries.runs import BriefStatus
-from orchestrator.rules import lanes, machine
+from orchestrator.rules import lanes, state_machine
 from orchestrator.rules.run import CancelRun
 from orchestrator.rules.signals import SignalRun
 from orchestrator.rules.state import OPEN_STATUSES
@@ -35,9 +35,9 @@ from orchestrator.saga import codec_metadata
 from orchestrator.saga.codec import encode_untyped
 from orchestrator.saga.mermaid import flowchart
 from orchestrator.saga.step import Step, name_of
-from orchestrator.store import caller_session, log, log_scans
-from orchestrator.store.caller_session import AnySession
+from orchestrator.store import log, log_scans, orm_session
 from orchestrator.store.connection import Connection
+from orchestrator.store.orm_session import AnySession
 
 T = TypeVar("T")
 
@@ -217,7 +217,9 @@ class Run:
         return RunAnalysis(self._runtime.log_reader, self._stream, point(at)).explanation()
 
     def brief(self, max_chars: int = 2000) -> str:
-        """Returns a summary of the run for a language model's context, with failures and open work first."""
+        """Returns a summary for a language model, of at most `max_chars` characters. Failures and open work
+        come first.
+        """
         max_chars = check_int(max_chars, "max_chars", 1, MAX_COUNT)
         return self._runtime.read(partial(brief, stream=self._stream, max_chars=max_chars))
 
@@ -265,7 +267,7 @@ def _send(
         runtime.engine.commit(job)
     else:
         ready_lanes = ExternalTransaction(runtime.engine, session, None, actor).commit_when_unlocked(job)
-        caller_session.after_commit(session, runtime.wake_workers, ready_lanes)
+        orm_session.after_commit(session, runtime.wake_workers, ready_lanes)
 
 
 def _send_signal(
@@ -303,7 +305,9 @@ def _read_brief_status(runtime: Runtime, stream: str) -> BriefStatus:
 def _read_allowed_actions(connection: Connection, plans: Plans, stream: str) -> list[str]:
     if not (records := list(log_scans.of_stream(connection, stream))):
         raise no_such_run(stream)
-    return machine.allowed_actions(replay_records(plans.lookup_on(connection), records).state)
+    return state_machine.allowed_actions(
+        replay_records(plans.lookup_with_connection(connection), records).state
+    )
 
 
 def _draw_flowchart(connection: Connection, plans: Plans, stream: str) -> str:

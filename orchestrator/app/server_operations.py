@@ -29,7 +29,7 @@ from orchestrator.history.timeline import TaskInterval
 from orchestrator.limits import check_name
 from orchestrator.queries import delegation, runs
 from orchestrator.queries.escalations import EscalationFilter, parse_id
-from orchestrator.queries.rows import TaskFields
+from orchestrator.queries.projection_rows import TaskFields
 from orchestrator.queries.run_status import RunStatus, StepPhase, item_phases
 from orchestrator.rules.state import RunState
 from orchestrator.store import artifacts as store_artifacts
@@ -154,7 +154,7 @@ def bid(decision: Decision, bidder: str, cost: float, offers: Mapping[str, Any],
 
 
 def open_auction_with_bids(app: Orchestrator) -> str | None:
-    """Returns the id of an auction whose bids are still sealed, if there is one."""
+    """Returns the id of an open auction that has a sealed bid, if there is one."""
     close_overdue(app._runtime.requester)
     return app._runtime.database.read(decision_queries.open_auction_with_bids)
 

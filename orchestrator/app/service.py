@@ -9,7 +9,7 @@ from typing import TypeVar
 from orchestrator.app import claim, operations
 from orchestrator.app.access import Access, Caller
 from orchestrator.app.claim import ClaimReporter
-from orchestrator.app.claim_waiters import ClaimWaiters, Readmit, Task
+from orchestrator.app.claim_waiters import ClaimWaiters, Reauthorize, Task
 from orchestrator.app.event_feed import EventFeed, LogWatcher
 from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.app.stats import StatsSampler
@@ -71,7 +71,7 @@ class Service:
     async def claim_task(
         self,
         access: Access,
-        reauthorize: Readmit | None,
+        reauthorize: Reauthorize | None,
         *,
         worker: str,
         queue: str,

@@ -47,11 +47,11 @@ from orchestrator.rules.lanes import shorten
 from orchestrator.rules.run import StartRun
 from orchestrator.saga import codec_errors
 from orchestrator.saga.codec import Codec
-from orchestrator.saga.program import Program, standalone_task, without_code
+from orchestrator.saga.compiler import Program, standalone_task, without_code
 from orchestrator.saga.retry import Retry
 from orchestrator.saga.saga import Saga
 from orchestrator.scheduling import schedules
-from orchestrator.store import caller_session, log
+from orchestrator.store import log, orm_session
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Busy
 from orchestrator.value_size import SizeEstimator, TooDeep
@@ -131,7 +131,7 @@ class PreparedStarts(NamedTuple):
             ExternalTransaction(runtime.engine, session, graph, runtime.actor).commit, session
         )
         roots = [graph.nodes[name] for name in graph.roots]
-        caller_session.after_commit(
+        orm_session.after_commit(
             session, runtime.wake_workers, {node.actions[node.first_role].lane for node in roots}
         )
         return started

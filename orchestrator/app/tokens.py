@@ -27,7 +27,7 @@ from orchestrator.limits import (
     check_names,
 )
 from orchestrator.queries import registers
-from orchestrator.rules import tokens
+from orchestrator.rules import access_tokens
 from orchestrator.saga.queue import Queue
 from orchestrator.saga.saga import Saga
 from orchestrator.store.connection import Connection
@@ -96,12 +96,12 @@ class Tokens:
             queues=_restriction(queues, "queues"),
             expires_us=self._expiry_us(expires),
         )
-        self._change(name, lambda latest, now_us: tokens.issue(latest, name, token, now_us))
+        self._change(name, lambda latest, now_us: access_tokens.issue(latest, name, token, now_us))
         return secret
 
     def revoke(self, name: str) -> None:
         """Revokes a token. Once this returns, every server refuses the token and its console sessions."""
-        self._change(name := _check_token_name(name), lambda latest, _: tokens.revoke(latest, name))
+        self._change(name := _check_token_name(name), lambda latest, _: access_tokens.revoke(latest, name))
         time.sleep(TOKEN_CACHE_S)
 
     def list(self) -> builtins.list[TokenStatus]:
@@ -169,7 +169,7 @@ def unrevoked(connection: Connection, prefix: str = "") -> dict[str, TokenStatus
                 sagas=token.sagas,
                 queues=token.queues,
                 expires_at=None if token.expires_us is None else to_datetime(token.expires_us),
-                expired=tokens.has_expired(token, connection.now_us()),
+                expired=access_tokens.has_expired(token, connection.now_us()),
             )
     return found
 

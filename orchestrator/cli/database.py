@@ -134,13 +134,13 @@ def compact(
 
     The database keeps a snapshot of each run's final state.
     """
-    from orchestrator.app import operations, processes
+    from orchestrator.app import operations, worker_processes
 
     age_s = durations.parse(older_than, "--older-than")
     failure_age_s = flags.duration(failures_older_than, "--failures-older-than")
     if (pause_s := flags.duration(every, "--every")) is not None:
         pause_s = min(durations.seconds(pause_s, "--every", zero=False), threading.TIMEOUT_MAX)
-    with open_database(db, archive) as app, processes.stop_event() as stop:
+    with open_database(db, archive) as app, worker_processes.stop_event() as stop:
         if pause_s is None:
             show(operations.compact(app, age_s, failure_age_s, stop), _render_compaction, as_json)
             return

@@ -103,9 +103,9 @@ def main() -> NoReturn:
         print(terminal.safe_lines(operations.redacted_traceback(error)), end="", file=sys.stderr)
         code = 1
     if needs_engine:
-        from orchestrator.app import processes
+        from orchestrator.app import worker_processes
 
-        processes.exit_promptly(code or 0)
+        worker_processes.exit_promptly(code or 0)
     sys.exit(code or 0)
 
 

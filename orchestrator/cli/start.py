@@ -266,7 +266,7 @@ def _matching_root_runs(app: Orchestrator, **filters: Any) -> list[str]:
 
 def _execute_one(app: Orchestrator, run_id: str, *, silent: bool) -> None:
     """Executes one run in this process, and prints a line whenever one of its tasks changes state."""
-    from orchestrator.app import processes
+    from orchestrator.app import worker_processes
 
     handle, console, version = app.get(run_id), terminal.console(), 0
 
@@ -278,14 +278,14 @@ def _execute_one(app: Orchestrator, run_id: str, *, silent: bool) -> None:
                 console.print(line, soft_wrap=True)
         return False
 
-    processes.work_with_progress(app, print_new_events, run_id)
+    worker_processes.work_with_progress(app, print_new_events, run_id)
 
 
 def _execute_many(app: Orchestrator, ids: list[str], *, silent: bool) -> None:
     """Executes runs in this process, and shows a progress bar of how many have ended."""
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-    from orchestrator.app import operations, processes
+    from orchestrator.app import operations, worker_processes
 
     open_runs, outcomes = dict.fromkeys(ids), Counter[str]()
     columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
@@ -308,7 +308,7 @@ def _execute_many(app: Orchestrator, ids: list[str], *, silent: bool) -> None:
             return not open_runs
 
         if not update_bar():
-            processes.work_with_progress(app, update_bar)
+            worker_processes.work_with_progress(app, update_bar)
 
 
 def _progress_line(event: Event) -> Text | None:

@@ -85,9 +85,9 @@ def worker(
 
     On SIGTERM or Ctrl-C, the worker lets its running tasks finish and then exits.
     """
-    from orchestrator.app import processes
+    from orchestrator.app import worker_processes
 
-    settings = processes.worker_settings(
+    settings = worker_processes.worker_settings(
         until_idle=until_idle,
         concurrency=concurrency,
         queues=queues or None,
@@ -143,7 +143,7 @@ def render_workers(statuses: Sequence[WorkerStatus]) -> RenderableType:
 def _run_in_this_process(
     target: str, db: str | None, policies: str | None, settings: WorkerSettings, *, is_child: bool = False
 ) -> int:
-    from orchestrator.app import operations, processes
+    from orchestrator.app import operations, worker_processes
 
     # Importing the application may change the working directory.
     directory = Path.cwd()
@@ -154,14 +154,14 @@ def _run_in_this_process(
             "A run's breakers and run_timeout are fixed when it starts, so give this file to whatever "
             "starts runs too. Its other settings apply to every step that this worker runs."
         )
-    return processes.run_worker(app, settings, directory, is_child=is_child)
+    return worker_processes.run_worker(app, settings, directory, is_child=is_child)
 
 
 def _run_in_children(
     target: str, db: str | None, policies: str | None, settings: WorkerSettings, count: int
 ) -> int:
     """Runs `count` child processes that each execute `orchestrator worker --as-child`."""
-    from orchestrator.app import operations, processes
+    from orchestrator.app import operations, worker_processes
 
     # A broken application or database fails here once, instead of in every child.
     with load_app(target, db, policies) as app:
@@ -175,7 +175,7 @@ def _run_in_children(
     command += [f"--tag={tag}" for tag in settings.tags]
     command += ["--until-idle"] if settings.until == "idle" else []
     command += [f"--policies={policies}"] if policies else []
-    return processes.supervise_workers(
+    return worker_processes.supervise_workers(
         app,
         settings,
         count,

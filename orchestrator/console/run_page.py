@@ -23,8 +23,8 @@ from orchestrator.queries.escalations import format_id
 from orchestrator.queries.run_status import ErrorInfo, StepPhase, StepStatus
 from orchestrator.rules.escalations import allowed_resolutions
 from orchestrator.rules.graph import Node
-from orchestrator.rules.machine import allowed_actions
 from orchestrator.rules.state import RunState
+from orchestrator.rules.state_machine import allowed_actions
 from orchestrator.text import json_text
 
 _MAX_VALUE_CHARS = 4_000

@@ -25,7 +25,7 @@ from orchestrator.limits import (
     check_name,
     check_names,
 )
-from orchestrator.saga import function as saga_function
+from orchestrator.saga import user_functions
 from orchestrator.saga.codec import ANY_JSON
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -68,7 +68,7 @@ def versions(given: object) -> dict[str, int]:
 
 def function(given: F) -> F:
     """Checks that the function which updates a fact is callable, and is not async."""
-    if not callable(given) or saga_function.is_async(given):
+    if not callable(given) or user_functions.is_async(given):
         raise InvalidInput(f"An update takes a plain function of the current value, not {short_repr(given)}.")
     return given
 

@@ -29,8 +29,8 @@ from orchestrator.queries.run_search import no_such_run
 from orchestrator.queries.run_status import RunStatus
 from orchestrator.queries.timers import LeaseCheck
 from orchestrator.rules.breaker import ClaimOutcome
-from orchestrator.rules.machine import evolve
 from orchestrator.rules.state import RunState, TaskState
+from orchestrator.rules.state_machine import evolve
 from orchestrator.store import log_scans
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Busy
@@ -129,7 +129,7 @@ def status_at(connection: Connection, plans: Plans, stream_id: str, version: int
     caller has lost its claim, and this raises `LeaseLost`.
     """
     records = takewhile(lambda record: record.version <= version, log_scans.of_stream(connection, stream_id))
-    state = replay_records(plans.lookup_on(connection), records).state
+    state = replay_records(plans.lookup_with_connection(connection), records).state
     if state.version != version:
         raise LeaseLost(f"Run {state.id!r} has been compacted since this hook was claimed. Stop.")
     return status_of_state(state)
@@ -287,7 +287,9 @@ class LoadedRuns:
 
     @property
     def now_us(self) -> int:
-        """The database's time. It stays the same until `refresh_clock` is called or a lock is taken."""
+        """The database's time. It is read again after `refresh_clock`, and on PostgreSQL also after each lock
+        and each read of a run.
+        """
         if self._now_us is None:
             self._now_us = self.connection.now_us()
         return self._now_us
@@ -381,7 +383,7 @@ class LoadedRuns:
             {self._root_of(stream_id) for stream_id in known_versions} if lock and not is_only_writer else ()
         )
         rows, locked = self.connection.lock_and_read(known_versions, lock=roots)
-        graph_of = cache.plans.lookup_on(self.connection)
+        graph_of = cache.plans.lookup_with_connection(self.connection)
         for record in map(Record._make, rows):
             if record.stream in cache.unreadable_trees:
                 self._mark_unreadable(record.stream, Unreadable(cache.unreadable_trees[record.stream]))

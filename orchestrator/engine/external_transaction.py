@@ -13,7 +13,7 @@ from orchestrator.engine.transaction import Transaction, run_transaction
 from orchestrator.errors import OrchestratorError
 from orchestrator.events.envelope import PLAN_PREFIX
 from orchestrator.rules.graph import Graph
-from orchestrator.store import caller_session, log
+from orchestrator.store import log, orm_session
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import retry_while_locked
 
@@ -31,7 +31,7 @@ class ExternalTransaction:
 
     def __init__(self, engine: Engine, session: object, graph: Graph | None, actor: str) -> None:
         self._engine = engine
-        self._caller = None if session is None else caller_session.connection_of(session)
+        self._caller = None if session is None else orm_session.connection_of(session)
         self._graph = graph
         self._actor = actor
 
@@ -46,9 +46,7 @@ class ExternalTransaction:
         """Does what `commit` does, and retries while a worker has locked a run that `work` needs."""
         return retry_while_locked(
             partial(self.commit, work),
-            sleep=lambda seconds: caller_session.run_off_event_loop(
-                self._caller, partial(time.sleep, seconds)
-            ),
+            sleep=lambda seconds: orm_session.run_off_event_loop(self._caller, partial(time.sleep, seconds)),
         )
 
     def _run(self, work: Callable[[Transaction], T], connection: Connection) -> T:
@@ -85,4 +83,4 @@ class ExternalTransaction:
                 recorded.set()
 
         threading.Thread(target=record, name="orchestrator-plan", daemon=True).start()
-        return caller_session.run_off_event_loop(self._caller, partial(recorded.wait, _PLAN_WAIT_S))
+        return orm_session.run_off_event_loop(self._caller, partial(recorded.wait, _PLAN_WAIT_S))

@@ -41,18 +41,19 @@ class LogListener:
         if self._wake_ups.empty():
             self._wake_ups.put(None)
 
-    def wait(self, timeout_s: float | None = None) -> bool:
+    def wait(self, timeout_s: float | None = None, *, refresh: bool = True) -> bool:
         """Blocks until `wake` is called or the timeout passes, and returns whether it was woken.
 
         The default timeout is the database's polling interval. After a timeout this polls the database,
-        which brings `database.epoch` up to date.
+        which brings `database.epoch` up to date, unless `refresh` is false.
         """
         try:
             self._wake_ups.get(
                 timeout=self._database.refresh_interval_s() if timeout_s is None else timeout_s
             )
         except queue.Empty:
-            self._database.refresh_epoch()
+            if refresh:
+                self._database.refresh_epoch()
             return False
         return True
 
@@ -134,8 +135,9 @@ class RunNotifier(CommitHook):
         with listener.subscribed(["settled"]):
             while True:
                 try:
-                    listener.wait()
-                    if self._waiters and (epoch := self._database.epoch) != checked_epoch:
+                    # With no waiter the database may have been closed, and a poll would open it again.
+                    listener.wait(refresh=False)
+                    if self._waiters and (epoch := self._database.refresh_epoch()) != checked_epoch:
                         self._wake_settled()
                         checked_epoch = epoch
                 except OrchestratorError:

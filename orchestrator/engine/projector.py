@@ -12,14 +12,14 @@ from sqlalchemy import true, update
 
 from orchestrator.events.envelope import DECISION_PREFIX, FACT_PREFIX, RUN_PREFIX
 from orchestrator.events.types import Payload, ScheduleFired, ScheduleSet
-from orchestrator.queries.rows import RunFields, TaskFields
+from orchestrator.queries.projection_rows import RunFields, TaskFields
 from orchestrator.queries.run_counts import OUTCOMES
 from orchestrator.queries.run_status import RunStatus, describe_waits, status_of
 from orchestrator.rules import cron
 from orchestrator.rules.state import RunState, TaskState, WaitState
 from orchestrator.rules.tasks import indexed_key_of, lane_of, revoke_at
 from orchestrator.rules.waits import BeginWait
-from orchestrator.store import label_pairs
+from orchestrator.store import label_pair_index
 from orchestrator.store.connection import Connection, Row
 from orchestrator.store.statements import Insert, Statement, among, columns_from
 from orchestrator.store.tables import LABELS, REGISTERS, RUN_COUNTS, RUNS, TASKS
@@ -30,7 +30,7 @@ _RUNS = Insert(
 )
 _TASKS = Insert(TASKS, replace=columns_from(TASKS, "phase"))
 _LABELS = Insert(LABELS)
-_TALLIES = Insert(RUN_COUNTS, add=OUTCOMES)
+_RUN_COUNTS = Insert(RUN_COUNTS, add=OUTCOMES)
 _REGISTERS = Insert(REGISTERS, replace=("version", "due_us"))
 _COMPACTED = Statement(update(RUNS).where(among(RUNS.c.stream, "streams")).values(compacted=true()))
 
@@ -80,7 +80,7 @@ def add_run_counts(connection: Connection, changes: Mapping[str, int]) -> None:
     On PostgreSQL each transaction adds to one of many rows, so that writers seldom wait for each other.
     """
     if any(changes.values()):
-        connection.insert(_TALLIES, [(connection.shard, *(changes.get(name, 0) for name in OUTCOMES))])
+        connection.insert(_RUN_COUNTS, [(connection.shard, *(changes.get(name, 0) for name in OUTCOMES))])
 
 
 def project_compaction(connection: Connection, streams: list[str]) -> None:
@@ -108,7 +108,8 @@ def label_rows(stream: str, origin: int, state: RunState) -> list[Row]:
 def label_pair_rows(stream: str, origin: int, state: RunState) -> list[Row]:
     """Returns the rows for pairs of a run's labels, which a database trigger derives from `label_rows`."""
     return [
-        (*pair, origin, stream) for pair in sorted(label_pairs.pairs(state.graph.plan.saga, state.labels))
+        (*pair, origin, stream)
+        for pair in sorted(label_pair_index.pairs(state.graph.plan.saga, state.labels))
     ]
 
 

@@ -23,7 +23,13 @@ from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.events.types import TaskCompleted, TaskDeferred
 from orchestrator.limits import MAX_POSITION
 from orchestrator.queries import ready_tasks
-from orchestrator.queries.index_floors import FRONT, IndexCensus, IndexEntry, IndexFloors, count_entries_later
+from orchestrator.queries.dead_index_entries import (
+    FRONT,
+    IndexCensus,
+    IndexEntry,
+    IndexFloors,
+    count_entries_later,
+)
 from orchestrator.rules.lanes import read_lane
 from orchestrator.rules.state import DEADLINE_TASK
 from orchestrator.store import log, rate_limits
@@ -193,7 +199,7 @@ class TaskCache:
         Returns None, and changes nothing, if there are so many events that the tables are quicker to read.
         """
         # The search for new floors goes first. A task that appears below them later has an event to read.
-        raise_floors = self.floors.raise_later(connection) if self.floors else None
+        raise_floors = self.floors.advance_later(connection) if self.floors else None
         max_events = _FEW_EVENTS + self._running_count + len(self.holds) + self._dead_entries
         changes = _read_changes(connection, self._unseen, max_events)
         if changes is None:

@@ -1,6 +1,6 @@
 """This module carries a command through one transaction: load the run, decide, append events, project them.
 
-Every write to a run goes through `run_transaction`. The group commit, a caller's own session and a step's
+Every command on a run goes through `run_transaction`. The group commit, a caller's own session and a step's
 `ctx.transaction` differ only in the connection and the cache that they pass to it.
 """
 
@@ -30,7 +30,7 @@ from orchestrator.events.types import (
 )
 from orchestrator.limits import MAX_NAME_CHARS
 from orchestrator.observability import tracing
-from orchestrator.queries.index_floors import IndexFloors
+from orchestrator.queries.dead_index_entries import IndexFloors
 from orchestrator.queries.queue_snapshot import POLICY_PROBE, SETTINGS_PROBE, QueueSnapshot, build_snapshot
 from orchestrator.queries.ready_tasks import LANES
 from orchestrator.queries.workers import WorkerDirectory
@@ -39,9 +39,9 @@ from orchestrator.rules.children import ChildUpdate, Message, messages_for_relat
 from orchestrator.rules.claims import AssignTask, ClaimTask
 from orchestrator.rules.dispatch import Command
 from orchestrator.rules.graph import Graph
-from orchestrator.rules.machine import decide, evolve, follow_up
 from orchestrator.rules.ownership import affected_owners
 from orchestrator.rules.state import DEADLINE_TASK, RunState, TaskState
+from orchestrator.rules.state_machine import decide, evolve, follow_up
 from orchestrator.rules.tasks import indexed_key_of, must_stop
 from orchestrator.rules.waits import WakeTask
 from orchestrator.store import log, outbox, rate_limits
@@ -87,7 +87,8 @@ def run_transaction(
 class QueueView:
     """A `QueueView` holds what one transaction knows about the queues: their settings and running tasks.
 
-    It reads each of these only when asked, and starts from what the process has cached.
+    It starts from what the process has cached. On PostgreSQL, the settings are checked in the transaction's
+    first round trip.
     """
 
     def __init__(self, runs: LoadedRuns) -> None:
@@ -230,7 +231,9 @@ class Transaction:
 
     @property
     def now_us(self) -> int:
-        """The database's time, which new events are stamped with. It moves on whenever a lock is taken."""
+        """The database's time, for new events. It is read again after each job, and on PostgreSQL also after
+        each lock and each read of a run.
+        """
         return self.runs.now_us
 
     @property

@@ -264,8 +264,8 @@ class ViewFollower:
 
     def _lock_cursor(self, cursor: ViewCursor, connection: Connection) -> None:
         found = view_cursors.lock(connection, cursor.name) or ViewCursor(cursor.name)
-        is_free = found.holder(connection.now_us()) in (None, self._owner)
-        if not is_free or (found.position, found.fresh) != (cursor.position, cursor.fresh):
+        is_final = found.holder(connection.now_us()) in (None, self._owner)
+        if not is_final or (found.position, found.fresh) != (cursor.position, cursor.fresh):
             raise _CursorMoved
 
     def _move_cursor(

@@ -115,8 +115,9 @@ class EventDetails:
     """`EventDetails` holds what a description needs besides the event's data. Most of it is optional.
 
     Inputs, results and other values of users are shown as JSON of up to `max_value_chars` characters, and
-    are left out if that is 0. `claim` is the latest claim of the event's task. `failed_task` names the task
-    whose failure began an undo. `run_age_s` is the time from the run's start to the event.
+    are left out if that is 0. Errors, reasons and a decision's choices are always shown. `claim` is the
+    latest claim of the event's task. `failed_task` names the task whose failure began an undo. `run_age_s` is
+    the time from the run's start to the event.
     """
 
     stream: str
@@ -228,7 +229,7 @@ def _describe_run_event(event: Payload, details: EventDetails) -> Description | 
         case types.RunReleased():
             return f"{run} was released by its parent, to start or to run its compensations"
         case types.RunAbandoned():
-            return Description("abandoned the run", event.reason, by=details.actor)
+            return Description("the run was abandoned", event.reason)
         case types.SignalReceived():
             sent = f"sent signal {event.name!r}{details.value(' with ', event.payload)}"
             return Description(sent, by=details.actor)
@@ -337,7 +338,7 @@ def _describe_task_event(event: TaskEvent, details: EventDetails) -> Description
         case types.ChildReopened():
             return f"child run {event.child!r} was reopened, since there was more to undo"
         case types.ChildPivoted(passed=True):
-            return f"child run {event.child!r} passed a pivot, which binds this run too"
+            return f"child run {event.child!r} passed a pivot, so this run can no longer be undone either"
         case types.ChildPivoted():
             return f"the pivot of child run {event.child!r} no longer keeps this run from being undone"
     return None
@@ -472,7 +473,7 @@ def _describe_other_event(event: Payload, details: EventDetails) -> Description 
         case types.WorkerStopped():
             return f"worker {name} stopped"
         case types.WorkerDied():
-            return f"worker {name} died or lost touch, and was found silent"
+            return f"worker {name} stopped sending heartbeats, and was marked dead"
         case types.WorkerRecovered():
             return f"worker {name} was heard from again"
         case facts.FactWritten():

@@ -11,8 +11,8 @@ from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.queries import delegation, queues, runs
 from orchestrator.queries.blockers import ExternalBlockers
 from orchestrator.queries.plans import Plans
+from orchestrator.queries.projection_rows import TaskFields
 from orchestrator.queries.queue_snapshot import QueueSettings
-from orchestrator.queries.rows import TaskFields
 from orchestrator.queries.run_status import RunStatus, format_time
 from orchestrator.queries.workers import WorkerDirectory
 from orchestrator.rules.escalations import allowed_resolutions

@@ -7,10 +7,10 @@ from typing import Any
 from orchestrator.events.catalog import decode
 from orchestrator.events.descriptions import EventDetails, describe, short_json, task_name
 from orchestrator.events.envelope import Record
-from orchestrator.events.types import TaskFailed
+from orchestrator.events.types import SignalReceived, TaskFailed
 from orchestrator.queries import runs
 from orchestrator.queries.plans import Plans
-from orchestrator.queries.rows import TaskFields
+from orchestrator.queries.projection_rows import TaskFields
 from orchestrator.queries.run_status import RunStatus, StepStatus, error_of
 from orchestrator.store import log_scans
 from orchestrator.store.connection import Connection
@@ -111,6 +111,9 @@ def _recent_event_line(record: Record) -> str | None:
     # A failure that is not retried has a line of its own, among the failed tasks.
     if isinstance(event, TaskFailed) and event.then != "retry":
         return None
+    # A token that may read a brief may not be allowed to know who sent a signal.
+    if isinstance(event, SignalReceived):
+        return f"at version {record.version}: signal {event.name!r} came with {_json(event.payload)}"
     description = describe(event, EventDetails(record.stream, record.actor, _MAX_LINE_CHARS))
     return f"at version {record.version}: {description.sentence(_MAX_LINE_CHARS)}"
 

@@ -116,7 +116,7 @@ class ReportBuilder:
         stream: Stream | None = None
         while records := log.of_stream(connection, stream_id, stream.state.version if stream else 0, _PAGE):
             for record in records:
-                stream = apply_record(plans.lookup_on(connection), stream, record)
+                stream = apply_record(plans.lookup_with_connection(connection), stream, record)
                 self.state: RunState = stream.state
                 # These events are the most numerous or the largest, and the report needs none of them.
                 if record.type not in ("TaskEnqueued", "TaskCompleted", "ItemsListed"):

@@ -10,7 +10,7 @@ from orchestrator.events.envelope import Record
 from orchestrator.events.hash_chain import BrokenChain, checked
 from orchestrator.queries.plans import Graphs, Plans
 from orchestrator.queries.run_search import no_such_run
-from orchestrator.store import gaps, log, log_scans
+from orchestrator.store import log, log_gaps, log_scans
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Database
 from orchestrator.store.file_storage import Folders, Storage
@@ -26,7 +26,7 @@ class LogReader(NamedTuple):
     @property
     def graphs(self) -> Graphs:
         """A function that returns the graph of a recorded plan, given the plan's hash."""
-        return self.plans.lookup_in(self.database)
+        return self.plans.lookup_with_database(self.database)
 
     def history(self, stream: str) -> list[Record]:
         """Returns all of a run's events, including archived ones. Raises if their hash chain is broken."""
@@ -90,7 +90,7 @@ class RunFollower:
         return records
 
     def _kept_version(self, connection: Connection) -> int:
-        return gaps.kept_version(connection, self._stream, self.version, self._position)
+        return log_gaps.kept_version(connection, self._stream, self.version, self._position)
 
     def _first_position(self, connection: Connection) -> int:
         return next((first.position for first in log.of_stream(connection, self._stream, limit=1)), 0)

@@ -21,7 +21,7 @@ from orchestrator.history.log_reader import LogReader
 from orchestrator.limits import MAX_POSITION
 from orchestrator.queries import runs
 from orchestrator.queries.token_restriction import TokenRestriction, readable_streams
-from orchestrator.store import archive, gaps, log, log_scans
+from orchestrator.store import archive, log, log_gaps, log_scans
 from orchestrator.store.connection import Connection
 from orchestrator.store.statements import Query
 from orchestrator.store.tables import EVENTS, LABELS
@@ -143,7 +143,7 @@ class EventSearch:
         """Returns the candidates in the live log after a position, and the archive's watermark."""
         # The scan starts at the next event, not at the next position, since an import can leave a wide gap.
         first, end = log.position_after(connection, after), log.last_safe_position(connection)
-        if first and first > after + 1 and (gap := gaps.around(connection, after)):
+        if first and first > after + 1 and (gap := log_gaps.around(connection, after)):
             logger.warning(_LOST_EVENTS_WARNING, self._database.name, after, gap.after)
         if first and end > first + _SCAN_POSITIONS:
             # The scan ends at an event, because a cursor inside a gap would look like a lost event.

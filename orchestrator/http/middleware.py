@@ -92,6 +92,8 @@ def _host_name(host: str) -> str | None:
 def _normalize_path(scope: Scope) -> None:
     """Percent-encodes each segment of the path, so that a slash or line break in an id stays in that id."""
     raw = (scope.get("raw_path") or quote(scope["path"]).encode()).partition(b"?")[0]
+    # A proxy may send the whole URL in place of the path.
+    raw = raw if raw.startswith(b"/") else re.sub(rb"(?i)^https?://[^/]*", b"", raw) or b"/"
     if _PLAIN_PATH.fullmatch(raw):
         scope["path"] = raw.decode()
     else:

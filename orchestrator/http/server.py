@@ -38,7 +38,7 @@ class HttpServer:
         self._service = service
         self._on_ready = on_ready
         self._config = uvicorn.Config(
-            partial(_note_requests, api),
+            partial(_track_open_requests, api),
             interface="asgi3",
             http=_TimedConnection,
             ws="none",
@@ -145,7 +145,7 @@ class _TimedConnection(asyncio.Protocol):
             self._schedule_check()
 
 
-async def _note_requests(api: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+async def _track_open_requests(api: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
     """Calls the application, and keeps the request's connection from counting as idle meanwhile."""
     if scope["type"] != "http":
         return await api(scope, receive, send)

@@ -155,8 +155,8 @@ class Compactor:
                 for run in page
                 if run.ended_us <= (until_us if run.status == "completed" else failures_until_us)
             ]
-            self._spared[_HAS_PARENT] += sum(not run.is_free for run in old)
-            due = deque(run for run in old if run.is_free)
+            self._spared[_HAS_PARENT] += sum(not run.is_final for run in old)
+            due = deque(run for run in old if run.is_final)
             while due and not self._stop.is_set():
                 self._compact_batch(due)
 

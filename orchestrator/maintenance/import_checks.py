@@ -40,9 +40,9 @@ from orchestrator.limits import MAX_CHILD_DEPTH, MAX_COUNT, MAX_POSITION, MAX_PR
 from orchestrator.maintenance.export_file import BadExport, ExportedFile, ExportReader
 from orchestrator.maintenance.projection_check import rows_of_run
 from orchestrator.queries.plans import Graphs
-from orchestrator.rules import machine
+from orchestrator.rules import state_machine
 from orchestrator.rules.graph import Graph
-from orchestrator.saga.program import graph_of
+from orchestrator.saga.compiler import graph_of
 from orchestrator.store import artifacts as store_artifacts
 from orchestrator.store.archive import records_in
 
@@ -236,7 +236,10 @@ class _FileChecker:
         `stream` has just been replayed up to the snapshot. `before` is the last exported event before that.
         """
         _require(snapshot.archive in self._listed, "its archive file is not listed")
-        _require(self._listed[snapshot.archive].last < record.position, "it comes before what it sums up")
+        _require(
+            self._listed[snapshot.archive].last < record.position,
+            "the snapshot's position is before the last event of its archive file",
+        )
         self._expected_contents[snapshot.archive].extend(
             (hash(before), _run_fingerprint(stream, snapshot.hash))
         )
@@ -250,7 +253,8 @@ class _FileChecker:
         _require(name in self._listed, "no event lists it")
         listed, records = self._listed.pop(name), list(records_in(name, file.content))
         _require(
-            (records[0].position, records[-1].position) == (listed.first, listed.last), "it is not as listed"
+            (records[0].position, records[-1].position) == (listed.first, listed.last),
+            "the archive file's first and last positions differ from those in its ArchiveWritten event",
         )
         found, by_stream = set(map(hash, records)), attrgetter("stream")
         for stream_id, of_stream in groupby(sorted(records, key=by_stream), by_stream):
@@ -258,7 +262,7 @@ class _FileChecker:
             found.add(_run_fingerprint(stream, stream.hash.hex()))
         _require(
             found.issuperset(self._expected_contents.pop(name, ())),
-            "a compacted run is not as this file has it",
+            "a run's snapshot does not match its events in this archive file",
         )
 
     def finish(self) -> None:
@@ -360,14 +364,16 @@ def _replay_run(
     stream: Stream | None = None
     before: Record | None = None
     for record, event in events:
-        _require(machine.can_follow(stream.state, event) if stream else isinstance(event, types.RunStarted))
+        _require(
+            state_machine.can_follow(stream.state, event) if stream else isinstance(event, types.RunStarted)
+        )
         stream = apply_record(graphs, stream, record)
         if at_gap and before and record.version > before.version + 1 and isinstance(event, RunSnapshot):
             at_gap(stream, before, record, event)
         before = record
     assert stream is not None
     _require(
-        machine.is_at_commit_boundary(stream.state, record.at_us),
+        state_machine.is_at_commit_boundary(stream.state, record.at_us),
         "the events that follow from it are missing",
     )
     return stream

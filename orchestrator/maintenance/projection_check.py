@@ -75,7 +75,7 @@ class RowDeriver:
 
     def __init__(self, connection: Connection, plans: Plans) -> None:
         self._connection = connection
-        self._graphs = plans.lookup_on(connection)
+        self._graphs = plans.lookup_with_connection(connection)
         self._first_positions: dict[str, int] = {}
 
     def derive(self, stream: str, records: Iterable[Record]) -> ExpectedRows:

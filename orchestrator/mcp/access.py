@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from mcp.server.mcpserver import Context
 
 from orchestrator.app.access import Access
-from orchestrator.app.claim_waiters import Readmit
+from orchestrator.app.claim_waiters import Reauthorize
 from orchestrator.app.service import Service
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -25,7 +25,7 @@ class HttpCall(NamedTuple):
 
     access: Access
     # This raises if the token is no longer valid, or if the client has cancelled the request.
-    reauthorize: Readmit
+    reauthorize: Reauthorize
     # These are the tool's arguments, which the HTTP server has parsed so that the SDK need not.
     arguments: dict[str, Any] | None
 

@@ -71,7 +71,7 @@ class RunTools:
         payload: JsonValue = None,
         id: str | None = None,
         expected_version: Annotated[
-            int | None, Field(description="Send only if the run still has this version, from read_brief.")
+            int | None, Field(description="Send only if the run still has this version.")
         ] = None,
         despite_progress: Annotated[
             bool, Field(description="Accept an older version if only the run's tasks have progressed.")

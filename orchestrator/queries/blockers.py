@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from orchestrator.queries import registers
+from orchestrator.queries.projection_rows import TaskFields
 from orchestrator.queries.queue_snapshot import QueueSettings
-from orchestrator.queries.rows import TaskFields
 from orchestrator.queries.run_status import format_time
 from orchestrator.queries.workers import WorkerDirectory
 from orchestrator.rules.lanes import read_lane

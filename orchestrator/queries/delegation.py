@@ -81,7 +81,7 @@ def fill_via(status: RunStatus, fences: dict[str, int], records: Iterable[Record
     """
     for name, worker, fence, token in _delegated_claims(records):
         if (step := status.steps.get(name)) and step.owner == worker and fences.get(name) == fence:
-            status.steps[name] = replace(step, via=token)._keeping(getattr(step, "_text", None))
+            status.steps[name] = replace(step, via=token)._with_stored_json(getattr(step, "_text", None))
 
 
 def tokens_by_fence(state: RunState, records: Iterable[Record]) -> dict[int, str]:

@@ -39,11 +39,11 @@ class Plans:
             raise Unreadable(problem)
         return graph
 
-    def lookup_on(self, connection: Connection) -> Graphs:
+    def lookup_with_connection(self, connection: Connection) -> Graphs:
         """Returns a function that finds executable graphs by hash, reading on this connection if it must."""
         return partial(self.executable_graph, connection)
 
-    def lookup_in(self, database: Database) -> Graphs:
+    def lookup_with_database(self, database: Database) -> Graphs:
         """Returns a function that finds executable graphs by hash, opening its own read if it must."""
 
         def lookup(digest: str) -> Graph:

@@ -1,7 +1,7 @@
 """This module finds the ready tasks that should be claimed next, at a cost that does not grow with a queue.
 
-Tasks are ordered by rank (see `rules.priority`), then by the age of their run tree, then by their number.
-Every search reads a bounded part of one index.
+Tasks are ordered by rank (see `rules.tasks.set_rank`), then by the age of their run tree, then by their
+number. Every search follows an index and has a limit.
 """
 
 from collections import Counter
@@ -21,7 +21,7 @@ from sqlalchemy import (
     union_all,
 )
 
-from orchestrator.queries.index_floors import FRONT, IndexFloors, IndexPosition
+from orchestrator.queries.dead_index_entries import FRONT, IndexFloors, IndexPosition
 from orchestrator.rules.state import TaskState
 from orchestrator.rules.tasks import indexed_key_of, lane_of
 from orchestrator.store.connection import Connection, Row
@@ -52,7 +52,7 @@ class ReadyTask(NamedTuple):
 
 ORDER = TASKS.c.rank, TASKS.c.origin, TASKS.c.task
 TASK_ROWS = select(*(TASKS.c[name] for name in ReadyTask._fields)).limit(bindparam("limit"))
-ALLOWED = ~among(TASKS.c.stream, "avoid")
+NOT_AVOIDED = ~among(TASKS.c.stream, "avoid")
 # Lanes and keys are matched by a range and not by equality. Only the intended index then gives the order
 # that the query asks for, so the planner chooses that index whatever its statistics say.
 ONLY_LANE = TASKS.c.lane >= bindparam("lane"), TASKS.c.lane <= bindparam("lane")
@@ -69,7 +69,7 @@ _FRONT_OF_ALL = Query(
 _front_of_lane = TASK_ROWS.where(
     tuple_(TASKS.c.lane, TASKS.c.rank, TASKS.c.origin) > tuple_(bindparam("lane"), _RANK, _ORIGIN),
     TASKS.c.lane <= bindparam("lane"),
-    ALLOWED,
+    NOT_AVOIDED,
 ).order_by(TASKS.c.lane, *ORDER)
 _FRONT_OF_LANE = Query(ReadyTask, in_phase(_front_of_lane, "ready", "ready_by_lane"))
 _UNLOCKED_IN_LANE = Query(
@@ -80,7 +80,7 @@ _UNLOCKED_IN_LANE = Query(
 )
 _BACK_OF_LANE = Query(
     ReadyTask,
-    in_phase(TASK_ROWS.where(*ONLY_LANE, ALLOWED), "ready", "ready_by_lane").order_by(
+    in_phase(TASK_ROWS.where(*ONLY_LANE, NOT_AVOIDED), "ready", "ready_by_lane").order_by(
         *(column.desc() for column in (TASKS.c.lane, *ORDER))
     ),
 )
@@ -117,7 +117,7 @@ _keys = _keys.union_all(
 _KEYS = Statement(select(_keys.c.value).where(_keys.c.value.is_not(None)))
 _FRONT_OF_KEY = Query(
     ReadyTask,
-    in_phase(TASK_ROWS.where(*_keyed, ALLOWED), "ready", "ready_by_key")
+    in_phase(TASK_ROWS.where(*_keyed, NOT_AVOIDED), "ready", "ready_by_key")
     .where(TASKS.c.key >= bindparam("key"), TASKS.c.key <= bindparam("key"))
     .order_by(TASKS.c.key, *ORDER),
 )
@@ -129,14 +129,16 @@ _RANKS_OF_TREE = Statement(select(_ranks.c.value).where(_tree_has_rank.exists())
 _FRONT_OF_TREE = Query(
     ReadyTask,
     in_phase(TASK_ROWS.where(TASKS.c.rank == _RANK, _in_tree), "ready")
-    .where(ALLOWED, ~among(TASKS.c.lane, "unwanted"))
+    .where(NOT_AVOIDED, ~among(TASKS.c.lane, "unwanted"))
     .order_by(TASKS.c.task),
 )
 
 # The lanes of some tasks that are ready, running or delayed. Each query covers its phases in one statement,
 # because a task could change its phase between two statements and be seen by neither.
-_open = select(TASKS.c.lane).where(ALLOWED, ~among(TASKS.c.lane, "unwanted"))
-_has_allowed = in_phase(select(1).where(TASKS.c.lane == _lanes.c.value, ALLOWED), "ready", "ready_by_lane")
+_open = select(TASKS.c.lane).where(NOT_AVOIDED, ~among(TASKS.c.lane, "unwanted"))
+_has_allowed = in_phase(
+    select(1).where(TASKS.c.lane == _lanes.c.value, NOT_AVOIDED), "ready", "ready_by_lane"
+)
 _SOME_OPEN = Statement(
     union_all(
         *(in_phase(_open, phase) for phase in ("running", "delayed")),
@@ -190,7 +192,7 @@ def best(
             return found
     # Any number of unwanted tasks or dead index entries may be at the front, so search each lane by itself.
     limits = dict.fromkeys(filter(wants, lanes(connection, floors)), limit)
-    return fronts(connection, limits, avoid, floors, after)
+    return first_in_lanes(connection, limits, avoid, floors, after)
 
 
 def best_in_tree(
@@ -217,7 +219,7 @@ def best_in_tree(
     return found
 
 
-def fronts(
+def first_in_lanes(
     connection: Connection,
     limits: Mapping[str, int],
     avoid: set[str],
@@ -229,7 +231,7 @@ def fronts(
     return list(map(_FRONT_OF_LANE.make_row, rows))
 
 
-def backs(connection: Connection, limits: Mapping[str, int], avoid: set[str]) -> list[ReadyTask]:
+def last_in_lanes(connection: Connection, limits: Mapping[str, int], avoid: set[str]) -> list[ReadyTask]:
     """Returns the last tasks of each lane in `limits`, up to that lane's limit."""
     return list(map(_BACK_OF_LANE.make_row, _search_lanes(connection, _BACK_OF_LANE, limits, avoid)))
 
@@ -254,7 +256,7 @@ def keys(connection: Connection, lane: str, after: str, limit: int) -> list[str]
     return [key for (key,) in connection.rows(_KEYS, lane=lane, after=after, limit=limit)]
 
 
-def fronts_of_keys(
+def first_for_keys(
     connection: Connection, lane: str, keys: list[str], limit: int, avoid: set[str]
 ) -> list[ReadyTask]:
     """Returns the first `limit` tasks of each of these keys in one lane."""
@@ -283,7 +285,7 @@ def any_open_above_floors(
     """
     if any(wants(entry.lane) and entry.stream not in avoid for entry in floors.running()):
         return True
-    if fronts(connection, dict.fromkeys(filter(wants, floors.lanes), 1), avoid, floors):
+    if first_in_lanes(connection, dict.fromkeys(filter(wants, floors.lanes), 1), avoid, floors):
         return True
     return _any_wanted(connection, _SOME_DELAYED, wants, avoid=list(avoid), floor=floors.due_us["delayed"])
 

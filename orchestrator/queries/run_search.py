@@ -23,7 +23,7 @@ from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.limits import MAX_POSITION, storable
 from orchestrator.queries.run_status import error_of
 from orchestrator.queries.token_restriction import TokenRestriction
-from orchestrator.store import label_pairs
+from orchestrator.store import label_pair_index
 from orchestrator.store.connection import Connection, Row
 from orchestrator.store.statements import (
     Query,
@@ -337,9 +337,9 @@ def _indexes(run_filter: RunFilter) -> Iterator[list[_IndexRange]]:
             _IndexRange(_WAITING_HOOKS, awaits),
         ]
     yield from ([_IndexRange(_BY_LABEL, value, key)] for key, value in run_filter.labels.items())
-    terms = label_pairs.terms(run_filter.saga, run_filter.labels)[: label_pairs.MAX_PAIRED + 1]
+    terms = label_pair_index.terms(run_filter.saga, run_filter.labels)[: label_pair_index.MAX_PAIRED + 1]
     for one, other in combinations(terms, 2):
-        yield [_IndexRange(_BY_PAIR, other, one), _IndexRange(_BY_PAIR, *label_pairs.UNPAIRED)]
+        yield [_IndexRange(_BY_PAIR, other, one), _IndexRange(_BY_PAIR, *label_pair_index.UNPAIRED)]
 
 
 def _among_streams(query: _Select) -> _Select:

@@ -11,7 +11,7 @@ from pydantic_core import from_json
 from orchestrator.durations import to_datetime
 from orchestrator.errors import NotFound, RunFailed, did_you_mean
 from orchestrator.events.envelope import RUN_PREFIX
-from orchestrator.queries.rows import RunFields, TaskFields
+from orchestrator.queries.projection_rows import RunFields, TaskFields
 from orchestrator.rules.graph import Graph
 from orchestrator.rules.state import Phase, Status
 from orchestrator.saga import codec_metadata
@@ -58,7 +58,7 @@ class _WithStoredJson:
 
     __slots__ = ("_text",)
 
-    def _keeping(self, text: str | None) -> Self:
+    def _with_stored_json(self, text: str | None) -> Self:
         object.__setattr__(self, "_text", text)
         return self
 
@@ -94,7 +94,7 @@ class StepStatus(_WithStoredJson):
 class RunStatus(_WithStoredJson):
     """A `RunStatus` describes a run at one moment.
 
-    `version` is the number of events in the run's stream. `input` and the steps' results are plain JSON. Once
+    `version` is the version of the run's latest event. `input` and the steps' results are plain JSON. Once
     the run has ended, `unconsumed_signals` counts, by name, the signals that the run accepted and no step
     consumed.
     """
@@ -153,7 +153,7 @@ def status_of(
         },
         waiting_for=waiting_for,
         unconsumed_signals=from_json(run.unconsumed) if run.unconsumed else {},
-    )._keeping(run.input)
+    )._with_stored_json(run.input)
 
 
 def step_status(tasks: list[TaskFields] | None, progress: dict[int, Progress], *, each: bool) -> StepStatus:
@@ -172,7 +172,7 @@ def step_status(tasks: list[TaskFields] | None, progress: dict[int, Progress], *
         status = _status_of_single(tasks, progress)
         preparing = len(tasks) == 1 and first.phase in ("ready", "running")
         status = replace(status, status="preparing" if preparing else status.status, attempts=0)
-        return status._keeping(first.result)
+        return status._with_stored_json(first.result)
     # "false" means that `when` returned false and the step has yet to be skipped. In a run that is being
     # undone, the step is never skipped.
     if each and first.result != "false":
@@ -198,7 +198,7 @@ def _status_of_single(tasks: list[TaskFields], progress: dict[int, Progress]) ->
         error=error_of(latest.error or own.error, own.step),
         disputed=bool(own.disputed),
         progress=progress.get(latest.fence) if latest.phase == "running" else None,
-    )._keeping(own.result)
+    )._with_stored_json(own.result)
 
 
 def _phase(own: TaskFields, latest: TaskFields) -> StepPhase:
@@ -236,7 +236,7 @@ def _status_of_items(tasks: list[TaskFields], count: int, progress: dict[int, Pr
     items = +Counter[str]([*phases, *["pending"] * (count - len(phases))])
     phase: StepPhase = next((each for each in _PHASE_PRECEDENCE if each in items), "completed")
     if not by_item:
-        return StepStatus(phase, result=None if count else [], items=dict(items))._keeping(
+        return StepStatus(phase, result=None if count else [], items=dict(items))._with_stored_json(
             None if count else "[]"
         )
     own = [item[0] for item in by_item.values()]
@@ -255,7 +255,7 @@ def _status_of_items(tasks: list[TaskFields], count: int, progress: dict[int, Pr
         disputed=any(task.disputed for task in own),
         items=dict(items),
         progress=(done, count) if done < count else None,
-    )._keeping(results)
+    )._with_stored_json(results)
 
 
 def run_failed(status: RunStatus) -> RunFailed:

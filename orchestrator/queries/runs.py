@@ -13,7 +13,7 @@ from orchestrator.events.types import RunStarted
 from orchestrator.queries import delegation, run_search
 from orchestrator.queries.blockers import ExternalBlockers
 from orchestrator.queries.plans import Plans
-from orchestrator.queries.rows import RunFields, TaskFields
+from orchestrator.queries.projection_rows import RunFields, TaskFields
 from orchestrator.queries.run_search import RunFilter, no_such_run, with_labels
 from orchestrator.queries.run_status import Progress, RunStatus, describe_waits, status_of
 from orchestrator.rules.state import OPEN_PHASES, OPEN_STATUSES, Status
@@ -36,7 +36,7 @@ class BriefStatus(NamedTuple):
 class EndedRun(NamedTuple):
     """An `EndedRun` is a run that has ended and has not been compacted.
 
-    `is_free` is true if no parent can undo the run any more, because it has no parent or the parent is
+    `is_final` is true if no parent can undo the run any more, because it has no parent or the parent is
     compacted.
     """
 
@@ -44,7 +44,7 @@ class EndedRun(NamedTuple):
     origin: int
     stream: str
     status: str
-    is_free: bool
+    is_final: bool
 
 
 class RunLifetime(NamedTuple):

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import BigInteger, ColumnElement, Select, bindparam, func, literal_column, or_, select
 
-from orchestrator.queries.index_floors import IndexFloors
+from orchestrator.queries.dead_index_entries import IndexFloors
 from orchestrator.rules.claims import ExpireClaim
 from orchestrator.rules.waits import WakeTask
 from orchestrator.store import heartbeats, outbox

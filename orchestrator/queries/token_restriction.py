@@ -8,7 +8,7 @@ from sqlalchemy import ColumnElement, and_, bindparam, func, or_, select
 
 from orchestrator.events.envelope import PLAN_PREFIX
 from orchestrator.events.plan import Plan
-from orchestrator.queries.ready_tasks import ALLOWED, ONLY_LANE, ORDER, TASK_ROWS, ReadyTask
+from orchestrator.queries.ready_tasks import NOT_AVOIDED, ONLY_LANE, ORDER, TASK_ROWS, ReadyTask
 from orchestrator.store.connection import Connection
 from orchestrator.store.statements import Query, Statement, among, bounds, has_text, in_phase, unindexed
 from orchestrator.store.tables import EVENTS, RUNS, TASKS
@@ -16,9 +16,9 @@ from orchestrator.store.tables import EVENTS, RUNS, TASKS
 _saga = select(RUNS.c.saga).where(RUNS.c.stream == TASKS.c.stream).scalar_subquery()
 _READY = Query(
     ReadyTask,
-    in_phase(TASK_ROWS.where(*ONLY_LANE, ALLOWED, among(_saga, "sagas")), "ready", "ready_by_lane").order_by(
-        TASKS.c.lane, *ORDER
-    ),
+    in_phase(
+        TASK_ROWS.where(*ONLY_LANE, NOT_AVOIDED, among(_saga, "sagas")), "ready", "ready_by_lane"
+    ).order_by(TASKS.c.lane, *ORDER),
 )
 
 

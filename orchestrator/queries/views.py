@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from orchestrator.errors import NotFound, did_you_mean
-from orchestrator.store import gaps, log, view_cursors
+from orchestrator.store import log, log_gaps, view_cursors
 from orchestrator.store.connection import Connection
 from orchestrator.store.view_cursors import ViewCursor
 
@@ -51,7 +51,7 @@ def _status_of(connection: Connection, cursor: ViewCursor) -> ViewStatus:
         name=cursor.name,
         state="stopped" if cursor.error else "running" if owner else "idle",
         position=position,
-        lag=gaps.distance(connection, position, log.last_position(connection)),
+        lag=log_gaps.distance(connection, position, log.last_position(connection)),
         lag_seconds=0 if next_us is None else max(now_us - next_us, 0) / 1e6,
         owner=owner,
         error=cursor.error,

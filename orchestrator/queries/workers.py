@@ -92,18 +92,18 @@ class WorkerDirectory:
     @cached_property
     def everyone(self) -> dict[str, Heartbeat]:
         """The latest heartbeat of every worker, alive or not, by the shortened name that a lane uses."""
-        return self._by_brief_name(heartbeats.read(self._connection))
+        return self._by_short_name(heartbeats.read(self._connection))
 
     @cached_property
     def _present(self) -> dict[str, Heartbeat]:
         """The workers that have not stopped or died. The rest can be many, since agents may change names."""
-        return self._by_brief_name(heartbeats.read_present(self._connection))
+        return self._by_short_name(heartbeats.read_present(self._connection))
 
     def owner(self, backlog: str) -> Heartbeat | None:
         """Returns the latest heartbeat of the worker that a backlog is named after, if it has ever joined."""
         return self._present.get(backlog) or self.everyone.get(backlog)
 
-    def _by_brief_name(self, beats: list[Heartbeat]) -> dict[str, Heartbeat]:
+    def _by_short_name(self, beats: list[Heartbeat]) -> dict[str, Heartbeat]:
         """Indexes heartbeats by name. A worker whose lease has expired counts as dead at once."""
         now_us = self._connection.now_us()
         return {

@@ -1,7 +1,7 @@
 """This package holds the engine's rules as pure functions, with no I/O, clock, randomness or user code.
 
-`machine` is the entry point to the state machine of a run, and `state` defines a run's state. Each subject of
-a run, such as `claims`, `signals` or `children`, has one module with three kinds of function:
+`state_machine` is the entry point to the state machine of a run, and `state` defines a run's state. Each
+subject of a run, such as `claims`, `signals` or `children`, has one module with three kinds of function:
 
 - `@decides(SomeCommand)` returns the events that the command leads to, or raises a refusal.
 - `@evolves(SomeEvent, valid_if=...)` applies the event to the run's state.

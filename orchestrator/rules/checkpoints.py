@@ -1,5 +1,6 @@
 """This module records what a step's later passes replay: its checkpoints and other calls, and its answers.
 
+A *pass* is one execution of a step's function from its first line. A wait or a retry leads to a new pass.
 A *call* is a checkpoint, a wait or the start of a child run. An *answer* is a value that the step read from
 its context, or an error that it caught. Answers are stored together with the next call.
 """
@@ -181,8 +182,9 @@ def forget(task: TaskState, entries: Iterable[str], *, is_deferral: bool = False
             # The next pass claims the marker again, so it must also release the marker again.
             del calls[entry]
         elif call := calls.get(entry):
-            # A start or a signal with other arguments would be a second one, so a different call may replace
-            # it only after a deferral, or if it merely reported an error.
+            # A different call may replace this one only after a deferral, or if this one is a write or was
+            # made in an error handler. Otherwise a start or a signal with other arguments would be sent
+            # twice.
             is_replaceable = is_deferral or call.effect == "write" or _is_in_error_handler(entry)
             calls[entry] = call._replace(required=False, forgotten=call.forgotten or is_replaceable)
 

@@ -265,10 +265,12 @@ def _defer(state: RunState, command: DeferTask, now_us: int) -> list[Payload]:
         scope="task" if command.scope == "key" and task.key is None else command.scope,
         forgets=list(command.forgets),
     )
-    return pause(state, task, command.fence, [deferred], now_us)
+    return events_for_pause(state, task, command.fence, [deferred], now_us)
 
 
-def pause(state: RunState, task: TaskState, fence: int, pausing: list[Payload], now_us: int) -> list[Payload]:
+def events_for_pause(
+    state: RunState, task: TaskState, fence: int, pausing: list[Payload], now_us: int
+) -> list[Payload]:
     """Returns the events for a step that gives up its claim in order to resume the same attempt later.
 
     Those are the events in `pausing`, unless the claim has timed out or has ended already.

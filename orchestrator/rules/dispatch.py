@@ -1,6 +1,7 @@
 """This module holds the tables in which the rules of a run register themselves, and the decorators for that.
 
-The module `machine` looks rules up in these tables. It also imports every module of rules, which fills them.
+The module `state_machine` looks rules up in these tables. It also imports every module of rules, which fills
+them.
 """
 
 from collections.abc import Callable

@@ -65,7 +65,8 @@ def _resolve(state: RunState, command: ResolveEscalation, now_us: int) -> list[P
     if refusal := _resolution_refusal(state, task, action):
         allowed = ", ".join(allowed_resolutions(state, task))
         raise Refused(
-            f"The action {action!r} is not open in run {state.id!r}: {refusal}. Open are: {allowed}."
+            f"The action {action!r} is not allowed in run {state.id!r}: {refusal}. "
+            f"The allowed actions are: {allowed}."
         )
     if action == "complete" and task.role == "prepare":
         _check_preparation_result(task, command.result)
@@ -128,7 +129,7 @@ def _can_resolve(state: RunState, event: events.EscalationResolved) -> bool:
 def _on_resolved(state: RunState, event: events.EscalationResolved, at_us: int) -> TaskState:
     task, action = state.tasks[event.task], event.action
     if action == "abandon":
-        # The `RunAbandoned` event that follows ends the task and its escalation.
+        # `RunAbandoned` follows, and `run.end_abandoned` then cancels the task and closes its escalation.
         return task
     tasks.close_escalation(state, task)
     tasks.rank_after_wait(state, task, at_us)

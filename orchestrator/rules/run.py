@@ -154,7 +154,7 @@ def _on_released(state: RunState, event: events.RunReleased, at_us: int) -> None
 
 @dataclass(slots=True)
 class CancelRun(Command):
-    """This command cancels a run: its steps are stopped, and every step that has started is undone."""
+    """This command cancels a run: its steps are stopped, and their compensations then run."""
 
     reason: str = ""
     expected_version: int | None = None

@@ -59,7 +59,7 @@ def _begin_wait(state: RunState, command: BeginWait, now_us: int) -> list[Payloa
         topic=command.topic,
         after_version=command.after_version,
     )
-    decided = claims.pause(state, task, command.fence, started, now_us)
+    decided = claims.events_for_pause(state, task, command.fence, started, now_us)
     if command.met_by_version and decided == started:
         decided.append(_end_as_met(task, command.name, command.met_by_version))
     return decided

@@ -10,7 +10,7 @@ from pydantic_core import to_json
 from orchestrator.errors import InvalidInput, LimitExceeded, OrchestratorError
 from orchestrator.limits import MAX_ITEMS, MAX_ITEMS_BYTES
 from orchestrator.saga.codec import ANY_JSON, codec_of
-from orchestrator.saga.program import Program
+from orchestrator.saga.compiler import Program
 
 # Each page is stored as one event. The size of the last page decides how many items make about this many
 # bytes.

@@ -15,7 +15,7 @@ from orchestrator.events.types import Role
 from orchestrator.limits import MAX_NAME_CHARS
 from orchestrator.rules.graph import Graph
 from orchestrator.saga import breaker
-from orchestrator.saga.program import CodeSettings, Program, graph_of
+from orchestrator.saga.compiler import CodeSettings, Program, graph_of
 from orchestrator.saga.step import Section
 
 _MAX_CACHED = 1_024
@@ -67,8 +67,9 @@ class Policies:
         return replace(program, graph=graph)
 
     def for_task(self, saga: str, step: StepPlan, role: Role, own: CodeSettings) -> TaskPolicy:
-        """Returns the settings for one task of a run. `step` is from the run's plan, which another file may
-        have set.
+        """Returns one task's retry policy and timeout.
+
+        `step` is from the run's stored plan, to which a different policy file may already have been applied.
         """
         policy = self._step_policy(saga, step.name, own)
         undo = step.undo if role == "undo" else None
@@ -125,6 +126,7 @@ class _StepPolicy(NamedTuple):
         timeout = values.pop("timeout", action.timeout)
         retry = action.retry.model_copy(update=values)
         if retry.initial_delay > retry.max_delay:
+            # The two delays conflict, so the one from the more specific source wins.
             is_capped = ranks.get("max_delay", _DEFAULT) > ranks.get("initial_delay", _DEFAULT)
             delay = retry.max_delay if is_capped else retry.initial_delay
             retry = retry.model_copy(update={"initial_delay": delay, "max_delay": delay})

@@ -25,7 +25,7 @@ from pydantic import (
 from orchestrator import durations
 from orchestrator.errors import InvalidInput, did_you_mean, short_repr
 from orchestrator.events.plan import BackoffKind, Plan, RetryPlan, WhenOpen
-from orchestrator.limits import MAX_COUNT, check_name
+from orchestrator.limits import MAX_COUNT, check_choice, check_int, check_name
 from orchestrator.saga.policies import Policies, PolicyScope
 from orchestrator.saga.policy_parser import PolicyEntry, from_file, from_mapping
 
@@ -36,15 +36,29 @@ _DURATIONS = "initial_delay", "max_delay", "timeout", "run_timeout", "recovery_t
 # These fields have other settings under them, and no value of their own.
 _SECTIONS = "circuit_breaker", "compensation", "sagas", "steps"
 
-_Count = Annotated[int, Field(ge=1, le=MAX_COUNT)]
+_FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+def _count(text: str, info: ValidationInfo) -> int:
+    return check_int(
+        int(text) if text.isdecimal() and len(text) < 20 else text, str(info.field_name), 1, MAX_COUNT
+    )
+
+
+def _flag(text: str, info: ValidationInfo) -> bool:
+    word = text.lower()
+    return _FLAGS[word if word in _FLAGS else check_choice(text, str(info.field_name), ("true", "false"))]
+
+
+# pydantic's own conversions would also accept `1_0` as a number, and `t` as a flag.
+_Count = Annotated[int, BeforeValidator(_count)]
+_Flag = Annotated[bool, BeforeValidator(_flag)]
 _Period = Annotated[float, Field(gt=0)]
 _LOWER_CASE = BeforeValidator(str.lower)
 
 
 class _SettingsModel(BaseModel):
-    """This base class validates a list of `PolicyEntry` objects, and reports an error with its
-    entry's line.
-    """
+    """This base model validates entries of a policy file, and names the line in an error."""
 
     # Most programs have no policy file, so the validators are built only when they are needed.
     model_config = ConfigDict(defer_build=True)
@@ -81,7 +95,7 @@ class _SettingsModel(BaseModel):
             raise entry.refusal(str(error)) from None
         except ValidationError as error:
             problem = error.errors()[0]
-            expected = problem["msg"].removeprefix("Input should be ").partition(", unable")[0]
+            expected = problem["msg"].removeprefix("Input should be ")
             hint = did_you_mean(text.lower(), expected.split("'")[1::2])
             raise entry.refusal(f"{entry.key} must be {expected}, not {short_repr(text)}.{hint}") from None
         if info.field_name == "max_delay" and info.data["initial_delay"] > value:
@@ -102,7 +116,7 @@ class _BreakerSettings(_SettingsModel):
     """This model lists the keys of a circuit breaker in a policy file."""
 
     name: Annotated[str, AfterValidator(lambda name: check_name(name, "name"))] = ""
-    enabled: bool = True
+    enabled: _Flag = True
     failure_threshold: _Count = 1
     recovery_timeout: _Period = 1
     when_open: Annotated[WhenOpen, _LOWER_CASE] = "fail"
@@ -115,7 +129,7 @@ class _ActionSettings(_SettingsModel):
     backoff: Annotated[BackoffKind, _LOWER_CASE] = "exponential"
     initial_delay: float = 0
     max_delay: float = math.inf
-    jitter: bool = True
+    jitter: _Flag = True
     timeout: _Period | None = None
 
     def sections(self, prefix: str = "") -> dict[str, dict[str, Any]]:
@@ -141,7 +155,7 @@ class _StepSettings(_ActionSettings):
 
 
 class _RunSettings(_StepSettings):
-    """This model adds the key that applies to a whole run, and so cannot stand under a step's name."""
+    """This model adds `run_timeout`, which is not allowed under a step's name in a policy file."""
 
     run_timeout: _Period | None = None
 

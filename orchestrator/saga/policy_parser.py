@@ -25,12 +25,13 @@ _MAX_MERGES = 100
 _MAX_KEYS = 2 * MAX_STEPS
 # The limit on the size once every YAML alias, or every shared part of a mapping, is written out.
 _MAX_EXPANDED_CHARS = 4 * MAX_POLICY_CHARS
+# The most text that `_place_in_toml` may parse while it looks for a key's line.
 _MAX_SEARCHED_CHARS = 2 * MAX_POLICY_CHARS
 _NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
 # Matches a file whose first line, after any comments, is `[table]` or `key = value`.
 _LOOKS_LIKE_TOML = re.compile(r"(?:\s|#.*+)*+(\[|[\w.\"'-]+\s*=)")
 # Matches a dotted key of over 100 parts. tomllib needs quadratic time and memory for the parts of a key.
-_ENDLESS_KEY = re.compile(
+_OVERLONG_DOTTED_KEY = re.compile(
     r"""(?m)(?:^|[\[{,])(?:[ \t]*+(?:[\w-]++|"(?:\\.|[^"\\\n])*+"|'[^'\n]*+')[ \t]*+\.){100}"""
 )
 
@@ -84,7 +85,7 @@ def from_mapping(data: Mapping[str, Any]) -> list[PolicyEntry]:
 
 
 def _from_toml(path: str, text: str) -> list[PolicyEntry]:
-    if endless := _ENDLESS_KEY.search(text):
+    if endless := _OVERLONG_DOTTED_KEY.search(text):
         number = text.count("\n", 0, endless.end()) + 1
         raise InvalidInput(f"{path} line {number}: this is nested too deeply to be a policy.")
     return _entries(tomllib.loads(text), (), partial(_place_in_toml, path, text))

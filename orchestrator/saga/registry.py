@@ -7,9 +7,9 @@ from orchestrator.events.plan import TaskPolicy
 from orchestrator.limits import check_name
 from orchestrator.rules.lanes import CodeRef
 from orchestrator.rules.state import RunState, TaskState
+from orchestrator.saga.compiler import Program
 from orchestrator.saga.policies import Policies
 from orchestrator.saga.policy_files import Source, read_policies
-from orchestrator.saga.program import Program
 from orchestrator.saga.saga import Saga
 
 

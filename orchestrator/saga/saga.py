@@ -6,12 +6,11 @@ from typing import Any, Protocol, TypeVar, Unpack, overload
 from orchestrator.durations import Duration, seconds
 from orchestrator.errors import DefinitionError, LimitExceeded, short_repr
 from orchestrator.limits import MAX_COUNT, MAX_STEPS, bounded, check_int, check_name
-from orchestrator.saga import dramatiq_actors, function
+from orchestrator.saga import dramatiq_actors, user_functions
 from orchestrator.saga.annotations import Namespace
 from orchestrator.saga.codec import ANY_JSON, Codec
-from orchestrator.saga.function import Function
+from orchestrator.saga.compiler import DEFAULT_GRACE_S, Program, compile_saga
 from orchestrator.saga.mermaid import flowchart
-from orchestrator.saga.program import DEFAULT_GRACE_S, Program, compile_saga
 from orchestrator.saga.step import (
     ActionOptions,
     AllStepOptions,
@@ -22,6 +21,7 @@ from orchestrator.saga.step import (
     name_of,
     step_plan,
 )
+from orchestrator.saga.user_functions import Function
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -133,7 +133,7 @@ class Saga:
         if isinstance(fn, Step):
             return self._reuse(fn, fn.name if name is None else name, options)
         fn, adapted = dramatiq_actors.adapt(fn, options)
-        name = function.name_of(fn) if name is None else name
+        name = user_functions.name_of(fn) if name is None else name
         return self._add(name, Function(fn, ("ctx",), f"Step {name!r}"), adapted)
 
     def remote(self, name: str, *, compensate: bool = False, **options: Unpack[AllStepOptions]) -> Step[Any]:

@@ -22,11 +22,11 @@ from orchestrator.errors import DefinitionError, did_you_mean
 from orchestrator.events.plan import ActionPlan, OnFailure, StepPlan
 from orchestrator.limits import MAX_PRIORITY, check_choice, check_int, check_name, check_names
 from orchestrator.rules.lanes import StepPart
-from orchestrator.saga import breaker, dramatiq_actors, function
+from orchestrator.saga import breaker, dramatiq_actors, user_functions
 from orchestrator.saga.breaker import Breaker
 from orchestrator.saga.codec import ANY_JSON, Codec
-from orchestrator.saga.function import Function, Preparation
 from orchestrator.saga.retry import COMPENSATION_RETRY, STEP_RETRY, Retry, plan_of
+from orchestrator.saga.user_functions import Function, Preparation
 
 Each: TypeAlias = Callable[[Any], Iterable[Any] | AsyncIterable[Any] | Awaitable[Iterable[Any]]]
 Section = Literal["do", "undo", "breaker"]
@@ -266,7 +266,7 @@ def _preparation_and_fallback(name: str, options: AllStepOptions) -> dict[StepPa
 
 
 def _require_optional_result(plan: StepPlan, undo: Function) -> None:
-    if plan.undo_unfinished and not function.allows_none(undo.last_parameter()):
+    if plan.undo_unfinished and not user_functions.allows_none(undo.last_parameter()):
         raise DefinitionError(
             f"{undo.what} is annotated as always getting a result, but a step that failed halfway is "
             "undone too, with None. Either add `| None` to the annotation and handle that case, or write "

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, TypeVar
 from orchestrator.errors import DefinitionError
 from orchestrator.events.envelope import Event
 from orchestrator.limits import check_list_of, check_name, check_names
-from orchestrator.saga import function as saga_function
+from orchestrator.saga import user_functions
 
 if TYPE_CHECKING:
     from sqlmodel import Session
@@ -66,9 +66,9 @@ class View:
 
     def _check(self, function: Callable[..., object], parameters: tuple[str, ...], part: str) -> None:
         what = f"{part} of view {self.name!r}"
-        saga_function.annotations(function, parameters, what)
-        saga_function.refuse_generator(function, what)
-        if saga_function.is_async(function):
+        user_functions.annotations(function, parameters, what)
+        user_functions.refuse_generator(function, what)
+        if user_functions.is_async(function):
             raise DefinitionError(f"{what} must be a plain function, since its session is not async.")
 
 

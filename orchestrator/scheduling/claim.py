@@ -19,7 +19,7 @@ from orchestrator.engine.cache import Stream
 from orchestrator.engine.transaction import Transaction
 from orchestrator.events.plan import TaskPolicy
 from orchestrator.queries import ready_tasks
-from orchestrator.queries.index_floors import IndexPosition
+from orchestrator.queries.dead_index_entries import IndexPosition
 from orchestrator.queries.ready_tasks import LaneFilter, ReadyTask
 from orchestrator.queries.token_restriction import ready_tasks_of_sagas
 from orchestrator.queries.workers import WorkerDirectory, can_run
@@ -440,7 +440,9 @@ class PolicyPicker:
         """Returns the first tasks of these lanes and of their next keys. It forgets lanes that are empty."""
         transaction = self._transaction
         limits = {lane_id: min(limit, self._capacity.room_in(self.lanes[lane_id])) for lane_id in lanes}
-        found = ready_tasks.fronts(transaction.connection, limits, self._avoid, transaction.queues.floors)
+        found = ready_tasks.first_in_lanes(
+            transaction.connection, limits, self._avoid, transaction.queues.floors
+        )
         for lane_id in set(lanes) - {task.lane for task in found}:
             del self.lanes[lane_id], limits[lane_id]
         return found + self._fronts_of_keys(limits)
@@ -455,7 +457,7 @@ class PolicyPicker:
             keys_after = partial(self._capacity.keys_after, lane_id)
             has_room = partial(self._capacity.key_has_room, lane)
             if keys := self._rotation.next_keys(connection, lane_id, keys_after, has_room):
-                found += ready_tasks.fronts_of_keys(
+                found += ready_tasks.first_for_keys(
                     connection, lane_id, keys, -(-limit // len(keys)), self._avoid
                 )
         return found
@@ -494,9 +496,9 @@ class PolicyPicker:
         """Returns candidates for stealing from these lanes, the last task first."""
         connection = self._transaction.connection
         deep = {each: _SEARCH_DEPTH for each, wait in waits_us.items() if wait or self.lanes[each].keyed}
-        found = ready_tasks.backs(connection, dict.fromkeys(waits_us, limit) | deep, self._avoid)
+        found = ready_tasks.last_in_lanes(connection, dict.fromkeys(waits_us, limit) | deep, self._avoid)
         # All the tasks at the back may be too new to steal, or may belong to keys that are full.
-        found += ready_tasks.fronts(connection, deep, self._avoid, self._transaction.queues.floors)
+        found += ready_tasks.first_in_lanes(connection, deep, self._avoid, self._transaction.queues.floors)
         found += self._fronts_of_keys(dict.fromkeys(deep, 1))
         return sorted(set(found), reverse=True)
 

@@ -20,8 +20,8 @@ from orchestrator.queries import ready_tasks
 from orchestrator.queries.ready_tasks import LaneFilter
 from orchestrator.rules.claims import CompleteTask, ExpireClaim
 from orchestrator.rules.failures import FailTask
-from orchestrator.rules.machine import TaskReport
 from orchestrator.rules.state import RunState, TaskState
+from orchestrator.rules.state_machine import TaskReport
 from orchestrator.rules.tasks import holds_claim, is_within_timeout, lease_lost, must_stop
 from orchestrator.rules.waits import BeginWait
 from orchestrator.scheduling import claim, heartbeats

@@ -24,7 +24,7 @@ from sqlalchemy import (
 from sqlalchemy.orm import registry
 from sqlmodel import Field, SQLModel
 
-from orchestrator.store import label_pairs
+from orchestrator.store import label_pair_index
 
 VERSION_TABLE = "orchestrator_alembic_version"
 
@@ -142,7 +142,7 @@ class LabelsTable(Base, table=True):
 
 
 class LabelPairsTable(Base, table=True):
-    """This projection finds runs by two labels at once. The trigger in `label_pairs.py` writes it."""
+    """This projection finds runs by two labels at once. The trigger in `label_pair_index.py` writes it."""
 
     __tablename__ = "orchestrator_label_pairs"
     __table_args__ = (
@@ -174,7 +174,7 @@ class RunCountsTable(Base, table=True):
 class TasksTable(Base, table=True):
     """This projection has one row for each task, and serves as the queue from which workers claim.
 
-    Ready tasks are claimed in the order of `rank`, `origin` and `task`. See `rules/priority.py`.
+    Ready tasks are claimed in the order of `rank`, `origin` and `task`. See `rules.tasks.set_rank`.
     """
 
     __tablename__ = "orchestrator_tasks"
@@ -440,7 +440,7 @@ class ConsoleSessionsTable(Base, table=True):
 
 
 class GapsTable(Base, table=True):
-    """This operational table lists the ranges of positions that the log has skipped. See `gaps.py`."""
+    """This operational table lists the ranges of positions that the log has skipped. See `log_gaps.py`."""
 
     __tablename__ = "orchestrator_gaps"
 
@@ -501,5 +501,5 @@ FORMAT = _table_of(FormatTable)
 @event.listens_for(LABELS, "after_create")
 def _create_trigger(table: Table, connection: Connection, **_: Any) -> None:
     """Creates the trigger on the labels' table again, since dropping a table also drops its triggers."""
-    for statement in label_pairs.trigger(connection.dialect.name):
+    for statement in label_pair_index.trigger(connection.dialect.name):
         connection.exec_driver_sql(statement)

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from orchestrator.testing.advance_clock import aadvance, advance
-    from orchestrator.testing.proof.api import aprove, prove
-    from orchestrator.testing.proof.result import Proof
+    from orchestrator.testing.fault_injection.api import aprove, prove
+    from orchestrator.testing.fault_injection.result import Proof
     from orchestrator.testing.run_history import history
 else:
 

@@ -31,11 +31,11 @@ from orchestrator.observability.error_text import PROCESS, Redactor
 from orchestrator.queries.run_status import ErrorInfo
 from orchestrator.rules.claims import CompleteTask, DeferTask, ReleaseTask
 from orchestrator.rules.failures import FailTask
-from orchestrator.rules.machine import TaskReport
 from orchestrator.rules.state import FORWARD_ROLES, Route, TaskState
+from orchestrator.rules.state_machine import TaskReport
 from orchestrator.saga.fan_out import Pages
-from orchestrator.saga.function import Function, Preparation
 from orchestrator.saga.retry import RetryAfter
+from orchestrator.saga.user_functions import Function, Preparation
 from orchestrator.scheduling.claim import ClaimedTask
 from orchestrator.store import django
 from orchestrator.worker import middleware, threads

@@ -14,7 +14,7 @@ from orchestrator.clock import steady
 from orchestrator.current_attempt import CurrentAttempt
 from orchestrator.observability import logs
 from orchestrator.rules.claims import DeferTask, MoveTimeout, ReleaseTask
-from orchestrator.rules.machine import TaskReport
+from orchestrator.rules.state_machine import TaskReport
 from orchestrator.scheduling.claim import ClaimedTask
 from orchestrator.worker.attempt import RunningAttempt
 from orchestrator.worker.event_loop import BLOCKED_S, EventLoop, Loop

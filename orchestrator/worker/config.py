@@ -11,7 +11,7 @@ from orchestrator.engine.group_commit import Engine
 from orchestrator.errors import NotFound, did_you_mean
 from orchestrator.observability.error_text import Redactor
 from orchestrator.queries import queues
-from orchestrator.rules.machine import TaskReport
+from orchestrator.rules.state_machine import TaskReport
 from orchestrator.saga.fact import FactTypes
 from orchestrator.saga.registry import Registry
 from orchestrator.saga.view import View

@@ -196,7 +196,8 @@ class Loop:
                 # With this clock, `asyncio.sleep` still ends while freezegun has frozen the time.
                 self.loop.time = steady  # type: ignore[method-assign]
                 self.loop.set_default_executor(_PerAttemptExecutor())
-                self.loop.set_task_factory(_create_task)
+                if sys.version_info < (3, 12):
+                    self.loop.set_task_factory(_create_task)
                 self._thread = threading.Thread(
                     target=self._serve, args=(self.loop,), name="orchestrator-async", daemon=True
                 )
@@ -221,13 +222,27 @@ class Loop:
         return answered
 
     def running_attempt(self) -> CurrentAttempt | None:
-        """Returns the attempt whose asyncio task the loop is running right now. Safe in any thread."""
-        if self.loop is None or (task := asyncio.current_task(self.loop)) is None:
+        """Returns the attempt whose task or callback the loop is running now. Safe in any thread."""
+        if self.loop is None:
             return None
+        if (task := asyncio.current_task(self.loop)) is None:
+            return self._owner_of_callback()
         if sys.version_info >= (3, 12):
             return task.get_context().get(current_attempt.current)
         owner = _task_owners.get(task)
         return None if owner is None else owner()
+
+    def _owner_of_callback(self) -> CurrentAttempt | None:
+        """Finds the attempt that scheduled the running callback, in the context of the callback's handle."""
+        frame = sys._current_frames().get(self.thread_id or 0)
+        while frame is not None:
+            if frame.f_globals.get("__name__") == "asyncio.events":
+                # `Handle.get_context` exists only from Python 3.12 on.
+                for each in gc.get_referents(frame.f_locals.get("self")):
+                    if type(each) is Context:
+                        return each.get(current_attempt.current)
+            frame = frame.f_back
+        return None
 
     def has_clients(self) -> bool:
         """Returns whether a connection, lock or queue in this process is bound to the loop, or may yet be."""

@@ -12,7 +12,7 @@ from orchestrator.engine.transaction import Transaction
 from orchestrator.rules.claims import MoveTimeout, ReleaseTask
 from orchestrator.rules.graph import Graph
 from orchestrator.rules.lanes import read_lane
-from orchestrator.rules.machine import TaskReport
+from orchestrator.rules.state_machine import TaskReport
 from orchestrator.rules.workers import ReportedStatus
 from orchestrator.saga.registry import Registry
 from orchestrator.scheduling.claim import Claimant, ClaimedTask

@@ -18,7 +18,7 @@ from orchestrator.errors import OrchestratorError, StoreError, Unreachable
 from orchestrator.events.types import Failure
 from orchestrator.rules.claims import CompleteTask, MoveTimeout, ReleaseTask
 from orchestrator.rules.failures import FailTask
-from orchestrator.rules.machine import TaskReport
+from orchestrator.rules.state_machine import TaskReport
 from orchestrator.rules.workers import ReportedStatus
 from orchestrator.scheduling import heartbeats
 from orchestrator.scheduling.claim import ClaimedTask

@@ -17,7 +17,7 @@ _IMPORTS = (
     "dramatiq.cli",
     "orchestrator.app.operations",
     "orchestrator.cli.main",
-    "orchestrator.app.processes",
+    "orchestrator.app.worker_processes",
     "orchestrator.store.postgres.database",
     "sagas.logistics",
 )

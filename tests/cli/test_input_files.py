@@ -187,5 +187,11 @@ def test_a_very_short_file_is_decoded_exactly(value, encoding):
     assert read(f"n\n{value}".encode(encoding), model=Any) == [{"n": value}]
 
 
+def test_utf_16_that_is_cut_off_is_refused():
+    with pytest.raises(InvalidInput, match="not valid UTF-16"):
+        read("a,b".encode("utf-16")[:-1], model=Any)
+
+
 def test_a_nul_in_a_cell_is_kept():
+    assert read("a,b\n1,x\0\n", model=Any) == [{"a": "1", "b": "x\0"}]
     assert read("a,b\nx\0,1\n", model=Any) == [{"a": "x\0", "b": "1"}]

@@ -123,7 +123,7 @@ def test_a_retry_is_a_fresh_set_of_attempts_with_the_same_key(app, world):
     answer(app, world, "retry")
 
     assert (world.calls, len(world.keys)) == (["b", "b"], 1)
-    with pytest.raises(Refused, match="not open"):
+    with pytest.raises(Refused, match="not allowed"):
         first.resolve("abandon", **ANA)
 
 
@@ -371,7 +371,11 @@ def test_despite_progress_resolves_although_another_step_has_moved_on(app):
     assert [*app.resolve_many([second], "skip", **ANA, expected_versions=versions).refused] == [second.id]
     with pytest.raises(InvalidInput, match="not among the ids"):
         app.resolve_many([first], "skip", **ANA, expected_versions=versions)
-    with pytest.raises(InvalidInput, match="mapping"):
+    for wrong in ("5", None):
+        with pytest.raises(InvalidInput, match="expected version"):
+            app.resolve_many([first, second], "skip", **ANA, rate=10, expected_versions={second.id: wrong})
+    assert len(app.escalations()) == 2
+    with pytest.raises(InvalidInput, match="must map"):
         app.resolve_many([first], "skip", **ANA, expected_versions=[1])
 
     first.resolve("skip", **ANA, expected_version=first.version, despite_progress=True)

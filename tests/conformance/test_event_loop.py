@@ -321,6 +321,17 @@ def test_a_client_keeps_its_connection_across_runs_workers_and_applications(make
     assert [run.result(0) for run in runs] == ["x"] * 5
 
 
+def test_a_step_whose_callback_blocks_the_loop_is_named_and_timed_out(make_app, caplog):
+    async def step(ctx):
+        asyncio.get_running_loop().call_soon(time.sleep, 3)
+        await asyncio.sleep(0.1)
+
+    run = make_app(deps=object()).run(one_step(step, timeout=1.5, retry=ONCE))
+
+    assert run.status().error.type == "TimeoutError"
+    assert "outside any step" not in caplog.text
+
+
 def test_an_async_step_may_call_the_blocking_run(make_app):
     async def inner(ctx):
         return "inner"

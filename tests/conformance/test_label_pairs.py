@@ -8,7 +8,7 @@ from sqlalchemy import make_url, text
 from sqlalchemy.orm import Session
 
 from orchestrator import Orchestrator
-from orchestrator.store import label_pairs
+from orchestrator.store import label_pair_index
 from tests.helpers import one_step
 from tests.servers.base import free_port
 from tests.servers.postgres import PASSWORD
@@ -46,7 +46,7 @@ def store_as_format_1(sql, origin, labels):
             value=value,
             **run,
         )
-    return {(*pair, *run.values()) for pair in label_pairs.pairs("shop", labels)}
+    return {(*pair, *run.values()) for pair in label_pair_index.pairs("shop", labels)}
 
 
 def test_the_migration_and_the_trigger_write_what_a_replay_gives(make_app, sql):

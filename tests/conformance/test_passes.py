@@ -17,6 +17,7 @@ from sqlalchemy import text
 from sqlmodel import Session
 
 from orchestrator import Conflict, LeaseLost, NotFound, Retry, RetryAfter, Saga
+from orchestrator.errors import WaitTimeout
 from tests.helpers import agrees_with_its_log, drained, one_step, types
 
 AT_ONCE = Retry(initial_delay=0)
@@ -910,3 +911,22 @@ def test_a_pass_that_fails_on_its_way_back_to_a_wait_forgets_nothing(app):
 
     assert resumed(app, drained(app, one_step(step, retry=AT_ONCE))).status == "completed"
     assert (calls, len(app.events(type="MarkerClaimed"))) == ([1], 1)
+
+
+def test_a_caught_error_of_this_package_is_stored_without_its_module(app):
+    caught = []
+
+    def step(ctx):
+        try:
+            ctx.checkpoint("peek", lambda: app.facts.wait("absent", timeout=0.01))
+        except TimeoutError as error:
+            caught.append(type(error))
+        ctx.wait_for("go")
+
+    run = app.run(one_step(step))
+    run.signal("go")
+    app.drain()
+
+    assert run.status().status == "completed"
+    assert caught == [WaitTimeout, WaitTimeout]
+    assert "orchestrator:WaitTimeout" in str(run.events())

@@ -216,7 +216,7 @@ FOUND = [
     ("waits", "RunStarted", cut, "are not both in the export"),
     ("compacted", "ArchiveWritten", cut, "its archive file is not listed"),
     ("compacted", "ArchiveWritten", repeated, "listed twice"),
-    ("compacted", "RunStarted", envelope(actor="other"), "is not as this file has it"),
+    ("compacted", "RunStarted", envelope(actor="other"), "does not match its events"),
     ("registers", "MarkerClaimed", renamed("queue:new"), "does not belong"),
     ("registers", "TriggerSet", data(plan="0" * 32), "lacks its plan"),
     ("registers", "TokenIssued", envelope(position=1), "another event has its position"),

@@ -32,7 +32,7 @@ def test_the_chain_goes_from_the_outcome_back_to_the_worker_that_died(make_app, 
         "The run's undo began, because step 'b' had failed.",
         "Attempt 2 of step 'b', its last, failed on worker 'cy': Error: no seats.",
         "The lease on attempt 1 of step 'b' expired, unrenewed by worker 'ben'.",
-        "Worker 'ben' died or lost touch, and was found silent.",
+        "Worker 'ben' stopped sending heartbeats, and was marked dead.",
         f"Run 'one' of saga 'trip' was started by {run.events()[0].actor}.",
     ]
     assert astuple(run.explain().causes[5])[1:3] == ("worker:ben", 2)
@@ -158,7 +158,7 @@ def test_a_parent_tells_of_its_childrens_waits_undos_and_pivots(make_app):
     waiting.cancel()
     app.drain()
     assert causes(waiting)[1] == f"Child run {app.runs(parent=waiting.id)[0].id!r} was undone."
-    assert causes(bound)[-2].endswith("passed a pivot, which binds this run too.")
+    assert causes(bound)[-2].endswith("passed a pivot, so this run can no longer be undone either.")
 
 
 def test_the_first_cause_is_always_how_the_run_stands(make_app):

@@ -96,6 +96,12 @@ def test_headers_without_end_are_cut_off(http):
         assert peer.recv(1_000).startswith(b"HTTP/1.1 400")
 
 
+def test_a_whole_url_may_stand_in_for_the_path(http):
+    with socket.create_connection((http.base_url.host, http.base_url.port), PATIENCE_S) as peer:
+        peer.sendall(b"GET http://localhost/healthz HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        assert peer.recv(1_000).startswith(b"HTTP/1.1 200")
+
+
 def test_an_offer_of_http_2_loses_no_body(http, caplog):
     offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AAEAAEAA"}
     for _ in range(2):

@@ -10,7 +10,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.orm import Session
 
 from orchestrator import InvalidInput, Orchestrator, StoreError
-from orchestrator.store import gaps
+from orchestrator.store import log_gaps
 from orchestrator.store.statements import Statement
 from tests.helpers import eventually, saga_of, write
 from tests.servers.base import free_port
@@ -174,5 +174,5 @@ def test_the_owner_can_use_the_tables_that_an_administrators_migration_adds(post
         administrator.runs()
         app.enqueue("task", labels={"a": "1", "b": "2"})
 
-        assert app._runtime.database.read(lambda connection: gaps.since(connection, 0)) == []
+        assert app._runtime.database.read(lambda connection: log_gaps.since(connection, 0)) == []
         assert len(app.runs(labels={"a": "1", "b": "2"})) == 1

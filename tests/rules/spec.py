@@ -6,9 +6,9 @@ from orchestrator.events.types import Failure
 from orchestrator.rules.claims import ClaimTask, CompleteTask, ExpireClaim, ReleaseTask
 from orchestrator.rules.failures import FailTask
 from orchestrator.rules.graph import Graph
-from orchestrator.rules.machine import decide, evolve, follow_up
 from orchestrator.rules.run import CancelRun, StartRun
 from orchestrator.rules.state import RunState
+from orchestrator.rules.state_machine import decide, evolve, follow_up
 from orchestrator.rules.waits import WakeTask
 
 LEASE_S = 30

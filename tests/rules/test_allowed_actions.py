@@ -11,9 +11,9 @@ from orchestrator.rules.claims import ClaimTask, CompleteTask, ExpireClaim
 from orchestrator.rules.dispatch import OPERATOR_ACTIONS
 from orchestrator.rules.escalations import ResolveEscalation, allowed_resolutions
 from orchestrator.rules.failures import FailTask
-from orchestrator.rules.machine import allowed_actions, decide, evolve
 from orchestrator.rules.run import CancelRun
 from orchestrator.rules.signals import SignalRun
+from orchestrator.rules.state_machine import allowed_actions, decide, evolve
 from orchestrator.rules.waits import BeginWait, WakeTask
 from tests.rules.spec import BOOM, LEASE_S, Given, step
 

@@ -10,8 +10,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from orchestrator import LeaseLost, Refused
 from orchestrator.engine.projector import status_of_state
 from orchestrator.rules.claims import ClaimTask
-from orchestrator.rules.machine import evolve
 from orchestrator.rules.state import RunState
+from orchestrator.rules.state_machine import evolve
 from orchestrator.rules.waits import WakeTask
 from tests.rules.spec import LEASE_S, Given, step
 

@@ -38,6 +38,6 @@ def test_every_event_type_of_a_run_has_an_evolve_function_and_an_import_check():
 
 def test_importing_the_machine_registers_every_rule():
     import_all_rules()
-    code = "from orchestrator.rules import dispatch as d, machine; print(len(d.DECIDE), len(d.EVOLVE))"
+    code = "from orchestrator.rules import dispatch as d, state_machine; print(len(d.DECIDE), len(d.EVOLVE))"
     counts = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert counts.split() == [str(len(dispatch.DECIDE)), str(len(dispatch.EVOLVE))]

@@ -37,7 +37,7 @@ def _serve():
     import fsspec  # noqa: F401
 
     import orchestrator.app.operations
-    import orchestrator.app.processes
+    import orchestrator.app.worker_processes
     import orchestrator.cli.inputs.run_inputs
     import orchestrator.cli.main
     import orchestrator.store.postgres.database  # noqa: F401

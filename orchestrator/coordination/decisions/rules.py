@@ -125,8 +125,8 @@ def resolve(state: DecisionState, command: ResolveEscalation) -> list[Payload]:
         raise Refused(f"Escalation {command.escalation} of {state.name} is not open. List them again.")
     if command.action not in ALLOWED_RESOLUTIONS:
         raise Refused(
-            f"The action {command.action!r} is not open in {state.name}: a decision has nothing to undo. "
-            f"Open are: {', '.join(ALLOWED_RESOLUTIONS)}."
+            f"The action {command.action!r} is not allowed in {state.name}: a decision has nothing to undo. "
+            f"The allowed actions are: {', '.join(ALLOWED_RESOLUTIONS)}."
         )
     choice = command.result
     if command.action == "complete" and choice is None:

@@ -190,7 +190,7 @@ def explain(connection: Connection, decision_id: str) -> tuple[DecisionState, li
 
 
 def _remark(state: DecisionState, record: Record, event: Payload) -> Remark:
-    is_sealed, lack = False, None
+    is_sealed, lack = True, None
     if isinstance(event, BidEntered) and isinstance(state.opening, AuctionOpened):
         is_sealed, lack = _is_sealed(state, event.term), shortfall(state.opening, event)
     decision = DecisionDetails(state.kind, _parties_of(state), state.proposals, is_sealed, lack)

@@ -26,7 +26,7 @@ from orchestrator.events.decisions import AuctionOpened, AwardOffered, DecisionO
 from orchestrator.events.envelope import DECISION_PREFIX, RUN_PREFIX
 from orchestrator.events.types import Payload, Source
 from orchestrator.rules.run import CancelRun, StartRun
-from orchestrator.saga.program import standalone_task
+from orchestrator.saga.compiler import standalone_task
 from orchestrator.saga.retry import Retry
 from orchestrator.store.connection import Row
 from orchestrator.store.statements import Insert, columns_from

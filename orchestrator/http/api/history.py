@@ -19,7 +19,8 @@ from orchestrator.http.responses import PageEntry, json_response, page_response
 from orchestrator.http.routing import Call, RouteGroup
 from orchestrator.queries.run_status import RunStatus
 
-routes = RouteGroup("history")
+# Client generators name their classes after this tag, so it must not change.
+routes = RouteGroup("past")
 
 
 @schema_name("Text")

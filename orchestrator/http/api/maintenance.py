@@ -18,7 +18,8 @@ from orchestrator.maintenance.compact import Compaction
 from orchestrator.maintenance.rebuild import Rebuild
 from orchestrator.maintenance.verify import Verification
 
-routes = RouteGroup("maintenance")
+# Client generators name their classes after this tag, so it must not change.
+routes = RouteGroup("upkeep")
 
 _JSON_LINES = "application/x-ndjson"
 
@@ -80,7 +81,7 @@ def export(call: Call, run: str | None = None, files: bool = True) -> Response:
 
 
 def _refuse_sealed_bids(call: CallContext, run: str | None) -> None:
-    """Refuses to export the whole log while an auction has sealed bids.
+    """Refuses to export the whole log while an open auction has sealed bids.
 
     An export without the bids could not be imported. The export of one run contains no decisions.
     """

@@ -26,6 +26,7 @@ from orchestrator import deadlines
 from orchestrator.clock import steady
 from orchestrator.errors import InvalidInput, NotFound, StoreError
 from orchestrator.store import schema as migrations
+from orchestrator.store.connection_pool import PrivatePool
 from orchestrator.store.database import LOCK_WAIT_S, Access
 from orchestrator.store.postgres import driver_options, sql
 from orchestrator.store.postgres.connection import PipelinedConnection, SqlAlchemyConnection
@@ -33,7 +34,6 @@ from orchestrator.store.postgres.errors import NoAnswer
 from orchestrator.store.postgres.pipeline import Pipeline
 from orchestrator.store.postgres.url import DEFAULT_PORT, hosts_of
 from orchestrator.store.postgres.watchdog import LibpqControl, Watchdog, WatchedTransaction
-from orchestrator.store.private_pool import PrivatePool
 from orchestrator.store.tables import VERSION_TABLE
 
 # The time for trying all of a URL's hosts. Each host also has its own `connect_timeout`.

@@ -14,7 +14,7 @@ from sqlalchemy import func, select, text
 from orchestrator.clock import steady
 from orchestrator.events.envelope import NewRecord, Record
 from orchestrator.store.connection import Connection, Row, Topic, encode_collections
-from orchestrator.store.postgres import backends, sql
+from orchestrator.store.postgres import backend_processes, sql
 from orchestrator.store.postgres.errors import StandbyWarning, UnconfirmedCommit
 from orchestrator.store.postgres.listener import channel
 from orchestrator.store.postgres.pipeline import Pipeline, QueryResult
@@ -175,7 +175,7 @@ class PostgresConnection(Connection):
         return self.send(_INDEX_ENTRIES_READ, index=self._qualified(index))
 
     def end_transactions_of(self, claims: Collection[tuple[str, int]]) -> None:
-        backends.terminate_for_claims(self, self.schema, claims)
+        backend_processes.terminate_for_claims(self, self.schema, claims)
 
     def resolve_schema(self, configured: str | None) -> str:
         """Returns the configured schema, else the search path's that has our tables, else the default."""
@@ -217,8 +217,9 @@ class PipelinedConnection(PostgresConnection):
     def __init__(self, pipeline: Pipeline, schema: str) -> None:
         super().__init__(schema)
         self.pipeline = pipeline
-        # The key by which another connection can find this connection's transactions. See `backends.py`.
-        self.key = backends.new_key()
+        # The key by which another connection can find this connection's transactions. See
+        # `backend_processes.py`.
+        self.key = backend_processes.new_key()
         self.may_be_in_transaction = False
         self._standby_warning = StandbyWarning()
         pipeline.raw.add_notice_handler(self._standby_warning.on_notice)

@@ -222,7 +222,7 @@ class PostgresDatabase(Database):
         )
 
     def _skip_lost_positions(self, connection: PipelinedConnection) -> None:
-        """Fires the trigger that makes positions jump after a crash or a failover. See `store/gaps.py`.
+        """Fires the trigger that makes positions jump after a crash or a failover. See `store/log_gaps.py`.
 
         All other appends wait for the transaction that makes the jump, so that should be this short one, and
         not a user's.

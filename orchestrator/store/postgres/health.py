@@ -9,7 +9,7 @@ from orchestrator.errors import StoreError
 from orchestrator.store import log
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import BLOCKING_S, Blocker, Finding
-from orchestrator.store.postgres import backends, sql
+from orchestrator.store.postgres import backend_processes, sql
 from orchestrator.store.postgres.connect import PostgresInfo
 from orchestrator.store.postgres.connection import open_appends
 from orchestrator.store.postgres.listener import UNSUBSCRIBED_POLL_S
@@ -29,7 +29,7 @@ _HELD_BACK = Statement(
 _WRITABLE = Statement(
     text(
         "SELECT current_setting('default_transaction_read_only'), "
-        f"EXISTS (SELECT {backends.lock_holders_sql(backends.TRANSACTION_LOCKS)} "
+        f"EXISTS (SELECT {backend_processes.lock_holders_sql(backend_processes.TRANSACTION_LOCKS)} "
         f"AND a.wait_event = 'SyncRep' AND pg_catalog.clock_timestamp() - a.state_change > '{BLOCKING_S}s')"
     )
 )
@@ -84,7 +84,8 @@ _PROCESSES = Query(
                     AND l.mode IN ('ShareLock', 'ExclusiveLock', 'AccessExclusiveLock')) AS locks_table,
                 bool_or(NOT l.granted) AS waits,
                 max(CAST(l.objid AS bigint)) FILTER (
-                    WHERE l.locktype = 'advisory' AND l.objsubid = 2 AND l.classid = {backends.CLAIM_LOCKS}
+                    WHERE l.locktype = 'advisory' AND l.objsubid = 2
+                        AND l.classid = {backend_processes.CLAIM_LOCKS}
                 ) AS claim
             FROM pg_locks l LEFT JOIN pg_class c ON c.oid = l.relation
                 AND c.relnamespace = CAST(:schema AS regnamespace) AND starts_with(c.relname, 'orchestrator_')
@@ -148,7 +149,7 @@ def diagnose(connection: Connection, info: PostgresInfo) -> list[Finding]:
 
 
 def _why_unwritable(connection: Connection) -> str | None:
-    with backends.as_login_role(connection):
+    with backend_processes.as_login_role(connection):
         [(read_only, awaits_standby)] = connection.rows(_WRITABLE)
     if awaits_standby:
         return "Commits wait for a synchronous standby. Check those in synchronous_standby_names."
@@ -173,7 +174,7 @@ def _check_readers(connection: Connection, schema: str) -> Finding:
 
 def find_blockers(connection: Connection, schema: str, streams: list[str] | None) -> list[Blocker]:
     """Returns the open transactions that block the runs with these streams, or any run for None."""
-    with backends.as_login_role(connection):
+    with backend_processes.as_login_role(connection):
         processes = {each.pid: each for each in connection.fetch(_PROCESSES, schema=sql.quote(schema))}
     if not any(each.is_older_than(BLOCKING_S) for each in processes.values() if each.writes or each.claim):
         return []
@@ -219,7 +220,7 @@ def _blockers_of_steps(
     if not waiting:
         return []
     claims = connection.rows(_ALL_CLAIMS if streams is None else _CLAIMS_AMONG, streams=streams)
-    keys = backends.keys_of_claims(schema, claims)
+    keys = backend_processes.keys_of_claims(schema, claims)
     stream_of = {key: stream for key, (stream, _) in zip(keys, claims, strict=True)}
     blocked = defaultdict[_BackendRow, set[str]](set)
     for each in waiting:

@@ -13,8 +13,8 @@ from orchestrator.backoff import Backoff
 from orchestrator.clock import steady
 from orchestrator.errors import StoreError, Unanswered, Unreachable
 from orchestrator.events.envelope import NewRecord, Record
-from orchestrator.store.postgres import backends, errors, pipeline
-from orchestrator.store.postgres.backends import Backend
+from orchestrator.store.postgres import backend_processes, errors, pipeline
+from orchestrator.store.postgres.backend_processes import Backend
 from orchestrator.store.postgres.connect import BackgroundConnector, ConnectionFactory
 from orchestrator.store.postgres.connection import PipelinedConnection
 from orchestrator.store.postgres.errors import NoAnswer, StillCommitting
@@ -244,12 +244,12 @@ class ReconnectingConnection:
         """
         if self._abandoned_key is None:
             return Backend("ended")
-        backend = backends.find(connection.pipeline, self._abandoned_key)
+        backend = backend_processes.find(connection.pipeline, self._abandoned_key)
         if backend.state == "ended":
             self._abandoned_key = None
         elif backend.state != "committing":
             self._was_slow |= backend.state == "working"
-            backends.terminate(connection.pipeline, self._abandoned_key)
+            backend_processes.terminate(connection.pipeline, self._abandoned_key)
         return backend
 
     def _record_loss(self, error: psycopg.Error) -> None:

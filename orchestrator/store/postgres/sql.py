@@ -46,7 +46,7 @@ from sqlalchemy.types import TypeEngine
 
 from orchestrator.store.connection import Row
 from orchestrator.store.database import LOCK_WAIT_S
-from orchestrator.store.postgres.backends import CLAIM_LOCKS, TRANSACTION_LOCKS
+from orchestrator.store.postgres.backend_processes import CLAIM_LOCKS, TRANSACTION_LOCKS
 from orchestrator.store.statements import Insert, Statement, among
 from orchestrator.store.tables import EVENTS
 from orchestrator.store.test_clock import CLOCK_OFFSET
@@ -71,7 +71,9 @@ _SCHEMA_PLACEHOLDER = "orchestrator_schema"
 
 
 def _set_up(settings: dict[str, str], key_parameter: str) -> bytes:
-    """Returns SQL that applies settings, and takes the lock by which `backends.py` finds the transaction."""
+    """Returns SQL that applies settings, and takes the lock by which `backend_processes.py` finds
+    the transaction.
+    """
     calls = ", ".join(f"set_config('{name}', {value}, true)" for name, value in settings.items())
     return f"SELECT {calls}, pg_advisory_xact_lock_shared({TRANSACTION_LOCKS}, {key_parameter})".encode()
 

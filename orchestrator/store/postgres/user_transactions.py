@@ -15,11 +15,12 @@ from sqlalchemy import Dialect, text
 from sqlalchemy.exc import DBAPIError
 
 from orchestrator.clock import steady
-from orchestrator.store import caller_session
+from orchestrator.store import orm_session
 from orchestrator.store import schema as migrations
 from orchestrator.store.connection import Connection, Row
+from orchestrator.store.connection_pool import PrivatePool
 from orchestrator.store.database import ENGINE_STATEMENTS_ONLY, Busy, InDoubt, Outdated, RolledBack
-from orchestrator.store.postgres import backends, errors, sql
+from orchestrator.store.postgres import backend_processes, errors, sql
 from orchestrator.store.postgres.connect import ConnectionFactory, PostgresInfo
 from orchestrator.store.postgres.connection import SqlAlchemyConnection
 from orchestrator.store.postgres.watchdog import (
@@ -28,7 +29,6 @@ from orchestrator.store.postgres.watchdog import (
     LibpqControl,
     WatchedTransaction,
 )
-from orchestrator.store.private_pool import PrivatePool
 from orchestrator.store.statements import Statement
 
 T = TypeVar("T")
@@ -67,17 +67,17 @@ class CallerSessions:
     def join(self, caller: sqlalchemy.Connection, work: Callable[[Connection], T]) -> T:
         """Runs `work` under a savepoint in the caller's transaction."""
         if caller.dialect.name != "postgresql":
-            raise caller_session.wrong_database_error(self._name)
+            raise orm_session.wrong_database_error(self._name)
         tries = 0
         while True:
             try:
-                with caller_session.savepoint(caller):
+                with orm_session.savepoint(caller):
                     return work(SqlAlchemyConnection(caller, self._schema_for(caller)))
             except DBAPIError as error:
                 cause, tries = error.orig or error, tries + 1
                 code = errors.code_of(cause)
                 if code == errors.NO_ACTIVE_TRANSACTION:
-                    raise caller_session.autocommit_error() from None
+                    raise orm_session.autocommit_error() from None
                 if code in (errors.UNIQUE_VIOLATION, errors.SERIALIZATION_FAILURE) and _has_snapshot(caller):
                     raise self._outdated_error(errors.cause(cause)) from error
                 # Another transaction has just started the same run, and the next try sees it.
@@ -123,11 +123,11 @@ class CallerSessions:
         theirs = SqlAlchemyConnection(caller, "").rows(_IDENTITY)
         # The identity changes when PostgreSQL restarts, so a mismatch is checked again.
         if theirs != self._identity:
-            self._identity = caller_session.run_off_event_loop(
+            self._identity = orm_session.run_off_event_loop(
                 caller, partial(self._read, lambda own: own.rows(_IDENTITY))
             )
         if theirs != self._identity:
-            raise caller_session.wrong_database_error(self._name)
+            raise orm_session.wrong_database_error(self._name)
         assert self._factory.info is not None
         return self._factory.info.schema
 
@@ -273,7 +273,9 @@ def _set_up(
     # The writes and their checkpoint need one transaction, even if the user's engine is in autocommit mode.
     if connection.dialect.detect_autocommit_setting(connection.connection.dbapi_connection):  # type: ignore[arg-type]
         connection.execution_options(isolation_level=connection.default_isolation_level)
-    claim_keys = backends.keys_of_claims(settings.info.schema, [settings.claim] if settings.claim else [])
+    claim_keys = backend_processes.keys_of_claims(
+        settings.info.schema, [settings.claim] if settings.claim else []
+    )
     # A step that cannot be pinged gets no idle timeout, since it may rightly be idle for any time.
     idle_timeout_s = settings.idle_timeout_s if watched.control.can_ping or not settings.claim else None
     statement = sql.set_up_user_transaction(

@@ -17,9 +17,9 @@ from psycopg.pq import TransactionStatus
 
 from orchestrator.clock import steady
 from orchestrator.errors import OrchestratorError
-from orchestrator.store.postgres import backends, errors
+from orchestrator.store.connection_pool import PrivatePool
+from orchestrator.store.postgres import backend_processes, errors
 from orchestrator.store.postgres.pipeline import ANSWER_S, Pipeline
-from orchestrator.store.private_pool import PrivatePool
 
 logger = logging.getLogger("orchestrator")
 
@@ -110,8 +110,8 @@ class WatchedTransaction:
     """A watched transaction holds the state that a transaction's thread shares with the watchdog's thread."""
 
     def __init__(self) -> None:
-        # The key by which another connection finds the transaction. See `backends.py`.
-        self.key = backends.new_key()
+        # The key by which another connection finds the transaction. See `backend_processes.py`.
+        self.key = backend_processes.new_key()
         self.control = DriverControl()
         self.connection_state: ConnectionState = "connecting"
         self.activity: Activity = "statement"
@@ -209,13 +209,13 @@ class Watchdog:
         """Asks PostgreSQL whether a transaction's connection is lost. Returns None if that gets no answer."""
         try:
             with self._check_lock, closing(self._connect()) as pipeline:
-                backend, activity = backends.find(pipeline, transaction.key), transaction.activity
+                backend, activity = backend_processes.find(pipeline, transaction.key), transaction.activity
                 limits = _LOST_AFTER_S | ({"working": ANSWER_S} if activity == "brief statement" else {})
                 is_lost = backend.state == "ended" or (
                     activity != "user code" and backend.seconds >= limits.get(backend.state, math.inf)
                 )
                 if is_lost and terminate_if_lost:
-                    backends.terminate(pipeline, transaction.key)
+                    backend_processes.terminate(pipeline, transaction.key)
                 return is_lost
         except errors.NoAnswer:
             return None

@@ -15,9 +15,9 @@ from typing import Any, TypeVar
 import sqlalchemy
 from sqlalchemy.exc import DBAPIError
 
-from orchestrator.store import caller_session, schema
+from orchestrator.store import orm_session, schema
 from orchestrator.store.connection import Connection
-from orchestrator.store.private_pool import PrivatePool
+from orchestrator.store.connection_pool import PrivatePool
 from orchestrator.store.sqlite.connection import (
     DURABILITY_PRAGMAS,
     NO_BUSY_TIMEOUT,
@@ -43,16 +43,16 @@ def join(
     has not begun yet, `create_tables` first prepares the file on a connection of our own.
     """
     if caller.dialect.name != "sqlite" or not _is_connected_to(caller, path):
-        raise caller_session.wrong_database_error(str(path))
+        raise orm_session.wrong_database_error(str(path))
     raw: Any = caller.connection.driver_connection
     # Python's driver begins a transaction only at the first write, and a savepoint outside one commits.
     if not raw.in_transaction:
         if raw.isolation_level is None or getattr(raw, "autocommit", None) is True:
-            raise caller_session.autocommit_error()
-        caller_session.run_off_event_loop(caller, create_tables)
+            raise orm_session.autocommit_error()
+        orm_session.run_off_event_loop(caller, create_tables)
         caller.exec_driver_sql("BEGIN IMMEDIATE")
     connection = SqliteConnection(caller.exec_driver_sql)
-    with caller_session.savepoint(caller):
+    with orm_session.savepoint(caller):
         _take_write_lock(caller)
         if schema.is_behind(connection, str(path), "create"):
             schema.upgrade(caller)

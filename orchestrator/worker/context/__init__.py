@@ -7,7 +7,7 @@ The modules here use four more terms:
   the stored outcome without making the call again.
 - An *answer* is a value that the step has read through `ctx`, or an error that a call has raised. It is
   stored with the next call, so that a later pass sees the same.
-- A *stem* is the beginning of a generated name. The second `put` of a pass has the stem "put" and the
-  number 2.
+- A *stem* is the beginning of a generated name. The second `ctx.now()` of a pass has the stem "now" and
+  the number 2.
 - A *flow* is an asyncio task or a thread. The step's function runs in the *main* flow, and may start others.
 """

@@ -15,7 +15,7 @@ from orchestrator.rules.checkpoints import ERROR_HANDLER_INFIX
 from orchestrator.rules.derived_keys import digest
 from orchestrator.rules.lanes import shorten
 from orchestrator.saga import codec_metadata
-from orchestrator.worker.context import call_origin, format_1
+from orchestrator.worker.context import call_origin, format_1_checkpoints
 from orchestrator.worker.context.call_record import CallRecord
 from orchestrator.worker.context.function_identity import task_digest
 
@@ -39,8 +39,8 @@ class _StemCounter:
     def take(self, stem: str, preferred: int | None = None) -> str:
         """Takes the name with the `preferred` number if that is free, and otherwise the lowest free one."""
         with self._lock:
-            is_free = preferred is not None and f"{stem} {preferred}" not in self._taken
-            self._taken.add(name := f"{stem} {preferred if is_free else self._lowest(stem)}")
+            is_final = preferred is not None and f"{stem} {preferred}" not in self._taken
+            self._taken.add(name := f"{stem} {preferred if is_final else self._lowest(stem)}")
         return name
 
     def release(self, name: str) -> None:
@@ -148,7 +148,7 @@ class CallNames:
         if outer := self._record.current.name:
             return f"{stem} in {shorten(outer)}"
         # A thread without the step's context variables may or may not be inside a call.
-        is_unknown = current_attempt.current.get() is None and not format_1.is_write(
+        is_unknown = current_attempt.current.get() is None and not format_1_checkpoints.is_write(
             self._record.stored_calls.get(f"{stem} 1")
         )
         return f"{stem} in a thread" if is_unknown else stem

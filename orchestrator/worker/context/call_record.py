@@ -218,7 +218,7 @@ class CallRecord:
 
     def _check_retried_call(self, call: Call, failure: RecordedAnswer) -> None:
         """Stops the pass if it retries a failed call ahead of a call that was stored before the failure."""
-        if not self._is_concurrent:
+        if self.expected and not self._is_concurrent:
             before = [
                 name for name in list(self.stored_calls)[: failure.calls_before] if name not in self.used
             ]

@@ -17,8 +17,8 @@ from orchestrator.limits import check_name
 from orchestrator.queries.runs import claim_is_current
 from orchestrator.rules.checkpoints import StoreCheckpoint
 from orchestrator.rules.derived_keys import digest
-from orchestrator.rules.machine import CallCommand
 from orchestrator.rules.state import FORWARD_ROLES, RecordedCall
+from orchestrator.rules.state_machine import CallCommand
 from orchestrator.rules.tasks import require_may_begin_work
 from orchestrator.store.database import LOCK_WAIT_S
 from orchestrator.worker.context import call_origin

@@ -20,7 +20,7 @@ from orchestrator.rules.checkpoints import StoreCheckpoint, checkpoints_in
 from orchestrator.rules.state import RecordedCall
 from orchestrator.saga import codec_metadata
 from orchestrator.saga.codec import Codec, codec_of, encode_plain_json
-from orchestrator.saga.function import Function, is_async
+from orchestrator.saga.user_functions import Function, is_async
 from orchestrator.worker.context import call_origin
 from orchestrator.worker.context.call_errors import CutShort
 from orchestrator.worker.context.call_record import Call

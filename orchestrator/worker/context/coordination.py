@@ -34,7 +34,7 @@ from orchestrator.rules.lanes import shorten
 from orchestrator.rules.state import RecordedCall
 from orchestrator.rules.tasks import require_claim, require_may_begin_work
 from orchestrator.saga.fact import Fact
-from orchestrator.worker.context import call_origin, format_1
+from orchestrator.worker.context import call_origin, format_1_checkpoints
 from orchestrator.worker.context.call_names import FINALLY
 from orchestrator.worker.context.call_record import Call
 from orchestrator.worker.context.calls import StepCalls
@@ -122,7 +122,7 @@ class StepRequester(Requester):
         self._has_won: dict[str, bool] = {}
         stored_calls = self._record.stored_calls.copy()
         self._has_forgotten_calls = any(stored.forgotten for stored in stored_calls.values())
-        self._format_1_puts = format_1.puts_in(stored_calls)
+        self._format_1_puts = format_1_checkpoints.puts_in(stored_calls)
 
     def checking(self) -> AbstractContextManager[None]:
         return validating()
@@ -197,7 +197,7 @@ class StepRequester(Requester):
     ) -> FactsByKey:
         record = self._record
         # Event format 1 numbered all the updates of a key in one sequence.
-        is_format_1 = format_1.is_write(record.stored_calls.get(f"{stem} 1"))
+        is_format_1 = format_1_checkpoints.is_write(record.stored_calls.get(f"{stem} 1"))
         suffix, fn_digest = "" if is_format_1 else self._names.handler_suffix(), code_digest(fn)
         flow = call_origin.caller().flow
         if not (is_format_1 or record.is_main_flow()):
@@ -238,7 +238,7 @@ class StepRequester(Requester):
         found = (
             name
             if name in puts
-            else format_1.put_before_a_wait(stored_calls, puts, values, self._record.used)
+            else format_1_checkpoints.put_before_a_wait(stored_calls, puts, values, self._record.used)
         )
         if not found:
             return None

@@ -6,7 +6,7 @@ from typing import Any
 
 from orchestrator.events.types import Emission
 from orchestrator.rules.waits import BeginWait
-from orchestrator.saga.program import Program
+from orchestrator.saga.compiler import Program
 from orchestrator.scheduling.claim import ClaimedTask
 from orchestrator.worker.config import WorkerServices
 

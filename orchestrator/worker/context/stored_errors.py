@@ -23,6 +23,7 @@ from orchestrator.redaction import WITHHELD
 from orchestrator.saga.codec import codec_of
 from orchestrator.value_size import is_printable
 
+_PACKAGE = "orchestrator"
 _MAX_CHARS = 4_000
 _MAX_PARTS = 100
 _PREFIX_CHARS = 60
@@ -225,7 +226,12 @@ def _untagged(kind: str, stored: Any) -> Any:
 
 
 def _class_name(kind: type) -> str:
-    return f"{kind.__module__}:{kind.__qualname__}"
+    """Returns the name under which a class is stored.
+
+    This package's classes are stored without their modules, so that they can move. Their names are unique.
+    """
+    module = _PACKAGE if kind.__module__.startswith(f"{_PACKAGE}.") else kind.__module__
+    return f"{module}:{kind.__qualname__}"
 
 
 def _class_named(name: str, bases: tuple[type, ...]) -> Any:
@@ -238,7 +244,9 @@ def _class_named(name: str, bases: tuple[type, ...]) -> Any:
     found = getattr(sys.modules.get(module), "__dict__", {}).get(bare)
     if isinstance(found, type) and issubclass(found, bases):
         return found
-    return {_class_name(each): each for base in bases for each in _subclasses(base)}[name]
+    loaded = [each for base in bases for each in _subclasses(base)]
+    # Replaying an error may have made a subclass of the same name. For our own classes, take the original.
+    return {_class_name(each): each for each in (reversed(loaded) if module == _PACKAGE else loaded)}[name]
 
 
 def _subclasses(base: type) -> list[type]:

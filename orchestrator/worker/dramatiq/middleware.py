@@ -150,7 +150,7 @@ class _EmbeddedWorker:
     """An `_EmbeddedWorker` runs one application's worker in a background thread of a Dramatiq process."""
 
     def __init__(self, config: AppConfig, publisher: Publisher, settings: WorkerSettings) -> None:
-        self._host = config
+        self._config = config
         self._publisher = publisher
         self._settings = settings
         self._restart = _restart_function()
@@ -194,12 +194,12 @@ class _EmbeddedWorker:
                     logger.error(
                         "Worker %r will keep trying: %s", self._settings.name, error, exc_info=traced
                     )
-            self._worker = Worker(self._host, self._settings, replace=self._restart)
+            self._worker = Worker(self._config, self._settings, replace=self._restart)
             self._stopped.wait(_RETRY_S)
 
     def _refill(self) -> None:
         """Regularly sends messages for ready tasks, in case one was lost or a client has no broker."""
-        database, registry = self._host.engine.database, self._host.registry
+        database, registry = self._config.engine.database, self._config.registry
         while not self._stopped.wait(REFILL_S):
             # The worker reports a failing database.
             with suppress(OrchestratorError):

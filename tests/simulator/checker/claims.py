@@ -16,9 +16,9 @@ def writes_are_fenced(history, expect):
             fence = event.fence
     for task in history.tasks:
         for number, claim in enumerate(task.claims):
-            is_free = all(each.end.pos < claim.start.pos for each in task.claims[:number])
+            is_final = all(each.end.pos < claim.start.pos for each in task.claims[:number])
             expect(
-                is_free and claim.start.pos < task.closed.pos,
+                is_final and claim.start.pos < task.closed.pos,
                 "one claim at a time holds an open task",
                 claim.start,
             )

@@ -8,11 +8,11 @@ from typing import Any
 from urllib.parse import unquote
 
 from orchestrator.queries.run_status import RunStatus
-from orchestrator.testing.proof.faults import FaultOpportunity, PlannedFault, Scenario
-from orchestrator.testing.proof.sandbox import Sandbox, movable_clock
-from orchestrator.testing.proof.scenario import ProofSubject, ScenarioRunner
-from orchestrator.testing.proof.side_effects import EffectCounter
-from orchestrator.testing.proof.wait_comparison import (
+from orchestrator.testing.fault_injection.faults import FaultOpportunity, PlannedFault, Scenario
+from orchestrator.testing.fault_injection.sandbox import Sandbox, movable_clock
+from orchestrator.testing.fault_injection.scenario import ProofSubject, ScenarioRunner
+from orchestrator.testing.fault_injection.side_effects import EffectCounter
+from orchestrator.testing.fault_injection.wait_comparison import (
     Observation,
     ObservedWait,
     WaitComparison,

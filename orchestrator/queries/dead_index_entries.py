@@ -89,7 +89,7 @@ class IndexFloors:
             elif entry.phase in _TIMED_PHASES and entry.due_us is not None:
                 self.due_us[entry.phase] = min(entry.due_us, self.due_us[entry.phase])
 
-    def raise_later(self, connection: Connection) -> Callable[[], None]:
+    def advance_later(self, connection: Connection) -> Callable[[], None]:
         """Queues a search for the first live entry above each floor.
 
         Returns a function that raises the floors to those entries. Call it after the next round trip.

@@ -11,9 +11,9 @@ from textwrap import indent
 from orchestrator.events.plan import Plan
 from orchestrator.queries.run_status import RunStatus
 from orchestrator.rules.state import OPEN_STATUSES
-from orchestrator.testing.proof import faults
-from orchestrator.testing.proof.checks import ScenarioChecker, ScenarioResult
-from orchestrator.testing.proof.scenario_search import ScenarioSearch
+from orchestrator.testing.fault_injection import faults
+from orchestrator.testing.fault_injection.checks import ScenarioChecker, ScenarioResult
+from orchestrator.testing.fault_injection.scenario_search import ScenarioSearch
 from orchestrator.text import capitalize_first, counted, printable
 
 REPLAY_VARIABLE = "ORCHESTRATOR_REPLAY"

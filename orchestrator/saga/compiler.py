@@ -15,9 +15,9 @@ from orchestrator.limits import check_key
 from orchestrator.rules.graph import Graph
 from orchestrator.rules.lanes import CodeRef
 from orchestrator.saga.codec import ANY_JSON, Codec, codec_of
-from orchestrator.saga.function import Function
 from orchestrator.saga.retry import Retry
 from orchestrator.saga.step import AllStepOptions, Section, Step, own_settings, step_plan
+from orchestrator.saga.user_functions import Function
 
 DEFAULT_GRACE_S = 10.0
 _MAX_CYCLE_SHOWN = 12

@@ -17,12 +17,12 @@ from orchestrator.errors import InvalidInput, did_you_mean, short_repr
 from orchestrator.limits import MAX_COUNT, MAX_POSITION, check_int
 from orchestrator.queries.run_status import RunStatus
 from orchestrator.saga.saga import Saga
-from orchestrator.testing.proof import faults, result
-from orchestrator.testing.proof.checks import ScenarioChecker, ScenarioResult
-from orchestrator.testing.proof.result import Proof
-from orchestrator.testing.proof.sandbox import open_sandbox
-from orchestrator.testing.proof.scenario import ProofSubject, Signals, external_inputs_of
-from orchestrator.testing.proof.scenario_search import ScenarioFailed, ScenarioSearch
+from orchestrator.testing.fault_injection import faults, result
+from orchestrator.testing.fault_injection.checks import ScenarioChecker, ScenarioResult
+from orchestrator.testing.fault_injection.result import Proof
+from orchestrator.testing.fault_injection.sandbox import open_sandbox
+from orchestrator.testing.fault_injection.scenario import ProofSubject, Signals, external_inputs_of
+from orchestrator.testing.fault_injection.scenario_search import ScenarioFailed, ScenarioSearch
 
 Check = Callable[[RunStatus], Any]
 

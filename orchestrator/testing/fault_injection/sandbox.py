@@ -25,8 +25,8 @@ from orchestrator.engine.group_commit import Engine
 from orchestrator.engine.step_transaction import StepClaim, StepTransactions, in_session
 from orchestrator.queries.plans import Plans
 from orchestrator.rules.checkpoints import StoreCheckpoint
+from orchestrator.saga.compiler import Program
 from orchestrator.saga.policies import Policies, PolicyScope
-from orchestrator.saga.program import Program
 from orchestrator.saga.registry import Registry
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Database

@@ -15,7 +15,7 @@ from itertools import islice
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
-from orchestrator.testing.proof.faults import without_ids
+from orchestrator.testing.fault_injection.faults import without_ids
 
 _MAX_OBJECTS = 20_000
 _MAX_DEPTH = 8

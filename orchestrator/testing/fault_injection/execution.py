@@ -27,15 +27,15 @@ from orchestrator.events.types import Failure
 from orchestrator.rules.checkpoints import StoreCheckpoint
 from orchestrator.rules.claims import CompleteTask
 from orchestrator.rules.failures import FailTask
-from orchestrator.rules.machine import TaskReport
 from orchestrator.rules.state import RecordedCall
+from orchestrator.rules.state_machine import TaskReport
 from orchestrator.rules.waits import BeginWait
 from orchestrator.saga.codec import Codec
 from orchestrator.scheduling.claim import ClaimedTask
 from orchestrator.scheduling.limits import RateReservation
-from orchestrator.testing.proof.faults import FaultKind
-from orchestrator.testing.proof.sandbox import Sandbox
-from orchestrator.testing.proof.side_effects import reachable
+from orchestrator.testing.fault_injection.faults import FaultKind
+from orchestrator.testing.fault_injection.sandbox import Sandbox
+from orchestrator.testing.fault_injection.side_effects import reachable
 from orchestrator.worker.attempt import RunningAttempt
 from orchestrator.worker.config import AppConfig, WorkerServices
 from orchestrator.worker.context.call_record import Call

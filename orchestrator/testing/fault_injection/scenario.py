@@ -23,10 +23,10 @@ from orchestrator.rules.dispatch import Command
 from orchestrator.rules.escalations import ResolveEscalation
 from orchestrator.rules.failures import FailTask
 from orchestrator.rules.lanes import read_lane
-from orchestrator.rules.machine import TaskReport
 from orchestrator.rules.run import CancelRun
 from orchestrator.rules.signals import SignalRun
 from orchestrator.rules.state import RunState
+from orchestrator.rules.state_machine import TaskReport
 from orchestrator.rules.tasks import must_stop
 from orchestrator.rules.waits import BeginWait
 from orchestrator.saga.codec import encode_untyped
@@ -34,17 +34,23 @@ from orchestrator.saga.saga import Saga
 from orchestrator.scheduling.claim import Claimant, ClaimedTask
 from orchestrator.scheduling.poll import PollRequest, poll
 from orchestrator.store import heartbeats
-from orchestrator.testing.proof.execution import (
+from orchestrator.testing.fault_injection.execution import (
     WORKER,
     Execution,
     ExecutionResult,
     ResumableExecution,
     error_for,
 )
-from orchestrator.testing.proof.failure_classifier import FailureClassifier
-from orchestrator.testing.proof.faults import FaultInjector, FaultKind, FaultSite, Scenario, without_ids
-from orchestrator.testing.proof.sandbox import Sandbox
-from orchestrator.testing.proof.wait_comparison import ObservedWait
+from orchestrator.testing.fault_injection.failure_classifier import FailureClassifier
+from orchestrator.testing.fault_injection.faults import (
+    FaultInjector,
+    FaultKind,
+    FaultSite,
+    Scenario,
+    without_ids,
+)
+from orchestrator.testing.fault_injection.sandbox import Sandbox
+from orchestrator.testing.fault_injection.wait_comparison import ObservedWait
 from orchestrator.worker.attempt import failure_of
 from orchestrator.worker.config import AppConfig
 from orchestrator.worker.settings import DEFAULT_CONCURRENCY
