@@ -36,7 +36,7 @@ plugins:
         python:
           paths: [.]
           options:
-            extensions: [docs/_build/twins.py]
+            extensions: [docs/_build/async_counterparts.py]
             filters: ["!^_"]
             heading_level: 3
             inherited_members: true
