@@ -26,9 +26,10 @@ EVENT_TYPES: dict[str, type[Payload]] = {
 
 
 def _split_tie_breaker(data: dict[str, Any]) -> dict[str, Any]:
-    """Converts `VoteOpened` from schema 1, whose `tie_breaker` was a voter's name or a choice.
+    """Upgrades a `VoteOpened` event from schema 1, by splitting its `tie_breaker` field in two.
 
-    Text that named none of the voters served as both: the name of an outside tie-breaker, and a choice.
+    That field held either the name of the voter who breaks a tie, or the choice that wins a tie. Text that
+    named none of the voters served as both: the name of an outside tie-breaker, and a choice.
     """
     breaker = data.pop("tie_breaker", None)
     voter = breaker if isinstance(breaker, str) else None
@@ -62,8 +63,8 @@ def misplaced(record: Record) -> Unreadable:
 def decode(record: Record, *, whole: bool = False) -> Payload:
     """Returns a row's data as an instance of its event type. Raises `Unreadable` if that is not possible.
 
-    A field that a later release added is ignored, unless `whole` is true. Code that makes decisions passes
-    `whole`, because a decision without that field could be wrong.
+    A field that a later release added is ignored, unless `whole` is true, which makes it an error. Code that
+    acts on the event passes `whole`, because acting without that field could be wrong.
     """
     kind = EVENT_TYPES.get(record.type)
     if kind is None or record.schema_version > kind.schema_version:

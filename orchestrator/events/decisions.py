@@ -16,7 +16,10 @@ DECLINED = "It declined"
 
 
 class DecisionOpening(Payload):
-    """A `DecisionOpening` is the first event of a decision. `run` and `step` name its opener, if any."""
+    """A `DecisionOpening` is the first event of a vote, a consensus or an auction.
+
+    If a step opened it, `run` and `step` identify that step.
+    """
 
     timeout: float
     authorities: list[str] = []
@@ -74,7 +77,10 @@ class AuctionOpened(DecisionOpening):
 
 
 class ProposalMade(Payload):
-    """A member made a rival proposal. Proposals are numbered from 0, which is the opening proposal."""
+    """A member of a consensus decision made a rival proposal.
+
+    Proposals are numbered from 0, which is the opening proposal.
+    """
 
     by: str
     proposal: Any
@@ -106,7 +112,7 @@ class BidEntered(Payload):
 
 
 class TermBegan(Payload):
-    """The last term or round gave no outcome, so a new one began. It lasts for `seconds`."""
+    """A round of voting or bidding gave no outcome, so the round numbered `term` began, for `seconds`."""
 
     term: int
     seconds: float
@@ -114,7 +120,7 @@ class TermBegan(Payload):
 
 
 class DecisionMade(Payload):
-    """The decision reached the outcome `choice` by its own rule."""
+    """The vote, consensus or auction reached the outcome `choice`, without an operator or an override."""
 
     choice: Any
     how: DecidedBy
@@ -122,16 +128,16 @@ class DecisionMade(Payload):
 
 
 class DecisionEscalated(Payload):
-    """The decision's own rule gave no outcome, so the decision waits for an operator."""
+    """The vote, consensus or auction reached no outcome, so it waits for an operator."""
 
     how: UndecidedReason
     why: str
 
 
 class DecisionResolved(Payload):
-    """An operator resolved the decision's escalation with `action`. A retry begins a new term.
+    """An operator resolved a vote, consensus or auction that had reached no outcome, with `action`.
 
-    `escalation` is the version of the `DecisionEscalated` event.
+    A retry begins a new round. `escalation` is the version of the `DecisionEscalated` event.
     """
 
     escalation: int
@@ -142,7 +148,10 @@ class DecisionResolved(Payload):
 
 
 class DecisionOverridden(Payload):
-    """One of the decision's authorities set its outcome to `choice`, replacing any earlier outcome."""
+    """Someone with the authority to override the vote, consensus or auction set its outcome to `choice`.
+
+    This replaces any earlier outcome.
+    """
 
     by: str
     choice: Any
@@ -150,30 +159,30 @@ class DecisionOverridden(Payload):
 
 
 class DecisionWithdrawn(Payload):
-    """The decision ended without an outcome, because the task that opened it was cancelled or undone.
+    """The vote, consensus or auction was called off, because the task that opened it was cancelled or undone.
 
-    If an auction's winner had been given a task, that task is cancelled.
+    It has no outcome. If an auction's winner had been given a task, that task is cancelled.
     """
 
     why: str
 
 
 class OutcomeRead(Payload):
-    """A step read the decision's outcome, so the outcome can no longer be overridden."""
+    """A step read the outcome of the vote, consensus or auction, so it can no longer be overridden."""
 
     run: str
     step: str
 
 
 class AwardOffered(Payload):
-    """The auction's winner was offered the standalone task `run`, which only the winner can claim."""
+    """The auction's winner was offered a task that only the winner can claim. `run` is the task's run id."""
 
     bidder: str
     run: str
 
 
 class AwardAccepted(Payload):
-    """The auction's winner claimed its task, so the award can no longer be overridden."""
+    """The auction's winner claimed the task that it won, so the outcome can no longer be overridden."""
 
     bidder: str
 
@@ -186,7 +195,7 @@ class AwardLost(Payload):
 
 
 class AwardEnded(Payload):
-    """The winner's task completed, or an operator ended it. The award does not pass to another bidder."""
+    """The task of the auction's winner completed, or an operator ended it. No other bidder gets the task."""
 
     bidder: str
     status: Outcome

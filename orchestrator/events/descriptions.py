@@ -71,8 +71,9 @@ class Description(NamedTuple):
     """A `Description` is one event in words. `str()` joins its parts into a sentence.
 
     If `by` names who acted, then `what` starts with its verb, as in "cancelled the run". Otherwise `what` is
-    a whole clause. `reason` is the error, or the reason that was given. `via` is the token that acted in the
-    name of `by`, if the two differ. The parts contain users' text, so escape them for display.
+    a whole clause. `reason` is the error, or the reason that was given. `via` names the access token that
+    acted on behalf of `by`, if the token has another name. The parts contain users' text, so escape them for
+    display.
     """
 
     what: str
@@ -97,7 +98,7 @@ class Description(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class DecisionDetails:
-    """`DecisionDetails` holds what a decision's state adds to the description of one of its events.
+    """`DecisionDetails` holds the state needed to describe an event of a vote, consensus or auction.
 
     `weights` maps each voter, member or bidder to its weight. A bid's cost and offers are described only if
     `is_bid_sealed` is false. `bid_shortfall` says why a bid does not meet the auction's requirements.
@@ -201,7 +202,7 @@ def short_json(value: Any, max_chars: int) -> str:
 
 
 def show_choice(value: Any) -> str:
-    """Returns a choice, proposal or name in a decision as a `repr` of bounded length."""
+    """Returns a choice, proposal or participant of a vote or an auction as a `repr` of bounded length."""
     return storable(repr(value), _MAX_CHOICE_CHARS)
 
 
@@ -373,7 +374,7 @@ def _delay(prefix: str, seconds: float) -> str:
 
 
 def _describe_decision_event(event: Payload, details: EventDetails) -> Description | str | None:
-    """Describes the events of a decision. They are in the present tense, like the minutes of a meeting."""
+    """Describes an event of a vote, consensus or auction, in the present tense like a meeting's minutes."""
     actor, decision = details.actor, details.decision
 
     def done_by(name: str, what: str, reason: str) -> Description:

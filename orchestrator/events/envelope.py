@@ -1,4 +1,4 @@
-"""This module defines an event's row in the log: its stream, position, origin and hash, around its data."""
+"""This module defines an event's row in the log: its data, with its stream, position, actor and hash."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -97,7 +97,10 @@ def new_record(
 
 
 def chain_hash(previous: bytes, fields: Sequence[Any]) -> bytes:
-    """Returns an event's hash, given the previous event's hash and the columns from `stream` to `data`."""
+    """Returns an event's hash, given the previous event's hash and the event's own columns.
+
+    `fields` has every column of the event's row except its position and its hash.
+    """
     stream, version, name, schema, at_us, actor, cause, data = fields
     text = (
         f"{stream}\0{version}\0{name}\0{schema}\0{at_us}\0{actor}\0{'' if cause is None else cause}\0{data}"
@@ -108,8 +111,8 @@ def chain_hash(previous: bytes, fields: Sequence[Any]) -> bytes:
 def to_event(record: Record, payload: Payload) -> Event:
     """Returns the public `Event` for a row and its decoded data.
 
-    The event shares the payload's values where it can, because copying them would cost a view a quarter of
-    its time.
+    The event shares the decoded values where it can. Copying them would cost a quarter of the time that a
+    user's view (tables kept up to date from the log) takes to process events.
     """
     data, kind = payload.__dict__, record.type
     emitted = kind == "Emitted"

@@ -21,7 +21,10 @@ _Time = Annotated[int, Field(ge=0, lt=2**57)]
 
 @with_config(ConfigDict(strict=True, extra="forbid"))
 class _EventLine(TypedDict):
-    """An `_EventLine` is the JSON object on an event's line. Only exports have the CRC-32 in `check`."""
+    """An `_EventLine` is the JSON object that holds one event in an export or an archive file.
+
+    `check` is a CRC-32 checksum, which only the lines of an export have.
+    """
 
     position: _Position
     stream: str
@@ -40,7 +43,10 @@ _validate_line = TypeAdapter(_EventLine).validator.validate_json
 
 
 def line_of(record: Record, check: int | None = None) -> bytes:
-    """Returns the line for an event. `data` stays a string, because the hash covers its exact text."""
+    """Returns an event as one JSON line of an export or an archive file.
+
+    The event's `data` stays a string, because the event's hash covers that exact text.
+    """
     fields = record._asdict()
     fields["hash"] = record.hash.hex()
     if check is not None:
@@ -55,7 +61,7 @@ def ascii_line(value: Any) -> bytes:
 
 
 def record_in(line: str | bytes) -> tuple[Record, int | None]:
-    """Parses an event's line, and returns the record and the line's `check`, if it has one.
+    """Parses an event's line in an export or an archive file, and returns the event and any checksum.
 
     Raises a `ValueError` that says in a few words what is wrong with the line.
     """

@@ -1,4 +1,8 @@
-"""This module defines the event types of facts, of claims on markers, and of triggers."""
+"""This module defines the event types of facts, markers and triggers.
+
+A fact is a shared, versioned value. A marker is a key that agents compete for. A trigger starts a run when a
+fact is written.
+"""
 
 from typing import Any
 
@@ -6,10 +10,10 @@ from orchestrator.events.types import Payload
 
 
 class FactWritten(Payload):
-    """The fact was given the value `value`. The fact's new version is this event's version.
+    """A fact (a shared, versioned value) was set to `value`. Its new version is this event's version.
 
-    If a step wrote the fact, `run` and `task` identify the step's task, and `depth` counts the triggers in a
-    row that led to that run.
+    If a step wrote the fact, `run` and `task` identify the step's task. A write can trigger a run that writes
+    in turn, and `depth` counts the triggers in a row that led to the step's run.
     """
 
     key: str
@@ -20,19 +24,19 @@ class FactWritten(Payload):
 
 
 class FactTypeSet(Payload):
-    """The facts that match the stream's key pattern were given a type, or lost it if `typed` is false.
+    """The facts (shared values) whose keys match a pattern were given a type, or lost it if `typed` is false.
 
-    Only a writer that knows a type for such facts may write them.
+    The pattern is in the stream's name. Only a writer that knows a type for such facts may write them.
     """
 
     typed: bool
 
 
 class MarkerClaimed(Payload):
-    """An agent claimed the marker for `ttl` seconds, or renewed its claim.
+    """An agent claimed a marker (a key that agents compete for) for `ttl` seconds, or renewed its claim.
 
-    A renewal repeats the `sequence` of the claim that it renews. If `run` is set, the claim does not expire
-    while the task `task` of that run holds it.
+    `sequence` numbers the claim, and a renewal repeats it. If `run` is set, the claim does not expire while
+    the task `task` of that run holds it.
     """
 
     key: str
@@ -44,24 +48,24 @@ class MarkerClaimed(Payload):
 
 
 class MarkerReleased(Payload):
-    """The agent gave up its claim on the marker."""
+    """The agent gave up its claim on a marker (a key that agents compete for)."""
 
     key: str
     agent: str
 
 
 class MarkerExpired(Payload):
-    """The agent's claim on the marker expired, because it was not renewed in time."""
+    """The agent's claim on a marker (a key that agents compete for) was not renewed in time, and expired."""
 
     key: str
     agent: str
 
 
 class TriggerSet(Payload):
-    """A trigger was set. Each new version of a fact whose key matches one of `patterns` starts a run of
-    `plan`.
+    """A trigger was set, which starts a run of a saga whenever a matching fact (a shared value) is written.
 
-    `max_depth` limits how many triggers in a row may lead to such a run.
+    A fact matches if its key matches one of `patterns`. `plan` is the hash of the saga's plan. A triggered
+    run can write facts in turn, so `max_depth` limits how many triggers in a row may lead to a run.
     """
 
     patterns: list[str]
@@ -70,4 +74,4 @@ class TriggerSet(Payload):
 
 
 class TriggerRemoved(Payload):
-    """The saga's trigger was removed, so facts no longer start the saga."""
+    """The saga's trigger was removed, so writing a fact (a shared value) no longer starts the saga."""

@@ -20,7 +20,7 @@ class BrokenChain(Unreadable):
 
 
 def checked(records: Iterable[Record]) -> Iterator[Record]:
-    """Yields a stream's events from its first, and raises `BrokenChain` at the first that fails `check`."""
+    """Yields a stream's events in order, and raises `BrokenChain` if one is missing, edited or moved."""
     before = None
     for record in records:
         check(before, record)
@@ -28,7 +28,10 @@ def checked(records: Iterable[Record]) -> Iterator[Record]:
 
 
 def check(before: Record | None, record: Record) -> None:
-    """Raises `BrokenChain` unless `record` follows from `before`, which is None at the start of a stream."""
+    """Raises `BrokenChain` unless `record` follows the event `before` in version, hash and log position.
+
+    `before` is None at the start of a stream.
+    """
     expected_version, previous = (before.version + 1, before.hash) if before else (1, b"")
     if record.version != expected_version:
         previous = _hash_before_snapshot(record, expected_version)
@@ -43,9 +46,9 @@ def check(before: Record | None, record: Record) -> None:
 
 
 def _hash_before_snapshot(record: Record, expected_version: int) -> bytes:
-    """Returns the hash that a snapshot links to, across the events that compaction removed.
+    """Returns the hash of the archived event just before a snapshot, to continue the hash chain from it.
 
-    Any other gap in a stream's versions raises `BrokenChain`.
+    Only a snapshot may follow a gap in a stream's versions. Any other gap raises `BrokenChain`.
     """
     if expected_version > 1 and record.type == "RunSnapshot":
         try:

@@ -15,7 +15,7 @@ QueuePolicy = Literal["pull", "round_robin"]
 
 
 class _FrozenModel(BaseModel):
-    """A `_FrozenModel` is a part of a plan, which cannot be changed once it is made."""
+    """A `_FrozenModel` is the immutable base of the models that describe a saga's steps and settings."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -31,12 +31,14 @@ class RetryPlan(_FrozenModel):
 
 
 class ActionPlan(_FrozenModel):
-    """An `ActionPlan` holds the policy of a step's function or of its compensation. `timeout` is in seconds.
+    """An `ActionPlan` holds the queue, retry policy and timeout of a step's function or of its compensation.
 
-    Only a worker that has all the tags in `requires`, and that is named `pin` if that is set, may claim the
-    task. `set_for_saga` and `set_for_step` name the settings that a policy file gave for the whole saga or
-    for this step. A worker's own policy file replaces such a setting only from a scope that is at least as
-    narrow.
+    `timeout` is in seconds. Only a worker that has all the tags in `requires`, and that is named `pin` if
+    that is set, may claim the task.
+
+    A policy file can override settings in the code. `set_for_saga` and `set_for_step` name the settings that
+    such a file gave for the whole saga or for this step. A worker's own policy file replaces such a setting
+    only with one that is at least as specific, so a saga's setting never replaces a step's.
     """
 
     queue: str
@@ -49,7 +51,10 @@ class ActionPlan(_FrozenModel):
 
 
 class TaskPolicy(_FrozenModel):
-    """A `TaskPolicy` holds the settings that a worker's policy file gives a task, in place of the plan's."""
+    """A `TaskPolicy` holds the retry, timeout and failure settings that a worker's policy file gives a task.
+
+    They replace the settings in the plan that was recorded when the run started.
+    """
 
     retry: RetryPlan
     timeout: float | None = None
@@ -73,8 +78,9 @@ class StepPlan(_FrozenModel):
     """A `StepPlan` describes one step of a saga.
 
     A `remote` step is claimed by an external agent. With `undo_unfinished`, the step is compensated even if
-    it started and gave no result. If `when`, `each`, `key` or `affinity` is true, a preparation task calls
-    that function of the step first.
+    it started and gave no result. `when`, `each`, `key` and `affinity` say whether the step has a function
+    for its condition, its fan-out items, its fairness key and its worker affinity. A preparation task calls
+    those functions before the step runs.
     """
 
     name: str
@@ -109,7 +115,7 @@ class Plan(_FrozenModel):
     on_escalation: ActionPlan | None = None
 
     def digest(self) -> str:
-        """Returns the hash that names the plan."""
+        """Returns the hash of the plan's content, which serves as the plan's id."""
         return sha256(self.model_dump_json(exclude_defaults=True).encode()).hexdigest()[:32]
 
 

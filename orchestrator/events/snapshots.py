@@ -1,4 +1,7 @@
-"""This module defines the event types of compaction. Times are in microseconds since 1970 UTC."""
+"""This module defines the event types of compaction, which moves the events of ended runs to an archive.
+
+Times are in microseconds since 1970 UTC.
+"""
 
 from typing import Annotated, Any, Literal
 
@@ -14,10 +17,11 @@ ClaimEnd = Literal["completed", "failed", "released", "paused", "lost", "late", 
 
 
 class UndoSummary(BaseModel):
-    """An `UndoSummary` keeps what is needed to compensate a late result of a task that was already undone.
+    """An `UndoSummary` keeps what is needed to compensate an undone task again after its run is archived.
 
-    `waived` means that an operator skipped one of the task's compensations. `writes` holds the writes that
-    its compensations have made.
+    That is necessary if a worker that had lost its claim still reports a result. `waived` means that an
+    operator skipped one of the task's compensations. `writes` holds what the compensations have already
+    written through the engine, which is not written again.
     """
 
     item: Any = None
@@ -29,11 +33,13 @@ class UndoSummary(BaseModel):
 
 
 class TaskSummary(BaseModel):
-    """A `TaskSummary` keeps the final state of one task of a compacted run.
+    """A `TaskSummary` keeps the final state of one task of a run whose events have moved to the archive.
 
-    A large `result` is a reference to an artifact. `version` is the version of the task's last event. `late`
-    holds the results of the task's lost claims, by fencing token. If the undo of the task's child runs has
-    begun, `told` lists the levels of children that were told to run their compensations.
+    A large `result` is a reference to an artifact (a value stored as a file). `version` is the version of the
+    task's last event. `late` holds the results that came after their claims were lost, by fencing token.
+
+    Child runs are undone one dependency level at a time. If the undo of the task's children has begun, `told`
+    lists the levels that were told to run their compensations.
     """
 
     task: int
@@ -56,7 +62,7 @@ class TaskSummary(BaseModel):
 
 
 class ChildSummary(BaseModel):
-    """A `ChildSummary` keeps what a compacted run knew of one child run.
+    """A `ChildSummary` keeps what a run knew of one child run when the run's events moved to the archive.
 
     `status` is the child's last final status that reached the parent, or null if none did. A child that
     starts after other children has a higher `level` than they do.
@@ -73,19 +79,21 @@ class ChildSummary(BaseModel):
 
 
 class RunSnapshot(Payload):
-    """The run was compacted. This event holds the state that its events up to the version `through` gave it.
+    """The run's events up to the version `through` moved to the archive. This event holds the run's state.
 
-    The event of that version has the hash `hash` and the time `last_us`. The archive file named `archive`
-    holds all of those events, and only the first stays in the log.
+    The event of that version has the hash `hash` and the time `last_us`, which is null if it equals
+    `ended_us`. The archive file named `archive` holds all the events up to that one, and only the first stays
+    in the log.
 
     `unsettled` lists the steps that were reached and did not finish. `listed` maps each step whose `each`
     returned items to the class of the items. `fences` is the highest fencing token. `claims` says how a claim
     ended, unless it ended with the task's result or with a wait. If `error_task` is set, the run's error is
     that task's error.
 
-    `signals` lists the name and id of each signal that had an id, and `payloads` the digests of their
-    payloads, in the same order. `artifacts` lists every artifact that the run's events refer to. `via` maps a
-    fencing token to the access token that made a task's last claim in another's name.
+    `signals` lists the name and id of each signal that had an id, and `payloads` the hashes of their
+    payloads, in the same order. `artifacts` lists every artifact (a large value stored as a file) that the
+    run's events refer to. If an access token made a task's last claim on behalf of a worker of another name,
+    `via` maps that claim's fencing token to the access token's name.
     """
 
     through: int

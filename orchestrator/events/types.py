@@ -58,9 +58,10 @@ class Emission(BaseModel):
 
 
 class Owned(BaseModel):
-    """An `Owned` identifies an auction or a marker claim that ends with the task that made it.
+    """An `Owned` identifies an auction that a task has opened, or a marker that the task has claimed.
 
-    For a marker, `sequence` is the number of the claim.
+    A marker is a key that agents compete for, and `sequence` is the number of the claim on it. The auction or
+    the claim ends if the task is undone.
     """
 
     kind: Literal["auction", "marker"]
@@ -77,10 +78,10 @@ class Lineage(BaseModel):
 
 
 class Source(BaseModel):
-    """A `Source` says which fact or auction started a run.
+    """A `Source` says what started a run automatically: a write to a fact (a shared value), or an auction.
 
-    For a trigger, `fact` is the key and `version` the version that was written, and `depth` counts the
-    triggers in a row that led to the run. For the task of an auction's winner, `auction` is the auction's id.
+    For a write, `fact` is the key and `version` the version that was written, and `depth` counts the writes
+    in a row that each triggered a run. For the task of an auction's winner, `auction` is the auction's id.
     """
 
     fact: str | None = None
@@ -90,7 +91,7 @@ class Source(BaseModel):
 
 
 class PlanRecorded(Payload):
-    """A saga's plan was recorded. This is the only event of the stream `plan:<hash>`."""
+    """A saga's plan (its steps and settings) was recorded, as the only event of the stream `plan:<hash>`."""
 
     plan: Plan
 
@@ -99,8 +100,9 @@ class RunStarted(Payload):
     """A run was started. This is the first event of the run's stream.
 
     Idempotency keys and retry jitter are derived from `seed`. `delay` is in seconds. A child run that is
-    `gated` does nothing until its `RunReleased` event. A standalone task may have a `key`, and may be in the
-    backlog of the worker named by `assign`. `trace` is the W3C traceparent of the run's spans.
+    `gated` does nothing until its `RunReleased` event. A standalone task (a run of one step, with no saga
+    declared) may have a fairness `key`, and may be assigned to the worker named by `assign`. `trace` is the
+    W3C traceparent of the run's spans.
     """
 
     saga: str
@@ -136,7 +138,7 @@ class UndoStarted(Payload):
 
 
 class RunReleased(Payload):
-    """A child run that was waiting for its turn may now start, or may now run its compensations."""
+    """The parent let this child run go on, so it may now start, or may now run its compensations."""
 
 
 class RunAbandoned(Payload):
@@ -161,9 +163,9 @@ class RunEnded(Payload):
 
 
 class RunReopened(Payload):
-    """A run that had ended has more to do, because of a late result or an undo elsewhere in its run tree.
+    """A run that had ended has more to undo. Another `RunEnded` event follows.
 
-    Another `RunEnded` event follows.
+    Either a worker reported on a task after losing its claim, or a parent or child run is being undone.
     """
 
 
@@ -184,11 +186,11 @@ class TaskEvent(Payload):
 
 
 class CallEvent(TaskEvent):
-    """A `CallEvent` records a call to `ctx` that the step's later passes do not make again.
+    """A `CallEvent` records a `ctx` call, such as a checkpoint, that is replayed when the step runs again.
 
-    `place` counts the calls that the pass had made, at each depth of nested checkpoints. A place beyond all
-    earlier places counts as progress. If the call is `required`, a later pass must make it before any new
-    call, and with the arguments whose digest is `asked`.
+    `place` counts the calls that the step's function had made before, at each depth of nested checkpoints. A
+    place beyond all earlier places counts as progress, which restarts the count of attempts. If the call is
+    `required`, the function must repeat it before any new call, with the arguments whose hash is `asked`.
     """
 
     fence: int
@@ -202,7 +204,7 @@ class TaskEnqueued(TaskEvent):
     """A task was created. It becomes ready after `delay` seconds.
 
     `of` is the task that this one undoes, is the fallback for, or reports on as a hook. If this task undoes
-    the work of a claim that ended late, `undoes` is that claim's fencing token.
+    work that a worker went on with after losing its claim, `undoes` is that claim's fencing token.
     """
 
     delay: float = 0
@@ -215,13 +217,16 @@ class TaskDue(TaskEvent):
 
 
 class TaskAssigned(TaskEvent):
-    """The ready task was put in the backlog of `worker`, by its affinity or by its queue's round robin."""
+    """The ready task was put in the backlog of `worker`, which holds the tasks assigned to that worker.
+
+    The worker was chosen by the task's affinity or by its queue's round robin.
+    """
 
     worker: str
 
 
 class TaskStolen(TaskEvent):
-    """The worker `worker` took the task from the backlog of the worker `victim`. Its claim follows."""
+    """`worker` took over a ready task that was assigned to the worker `victim`. A `TaskClaimed` follows."""
 
     victim: str
     worker: str
@@ -255,9 +260,10 @@ class TaskReleased(TaskEvent):
 class TaskDeferred(TaskEvent):
     """The step raised `RetryAfter`. The task is ready again after `delay` seconds, and has used no attempt.
 
-    If `scope` is `key` or `queue`, no other task of that key or queue is claimed until then. `forgets` has
-    the same meaning as in `TaskFailed`. If `interrupted` is true, the step raised nothing: the engine
-    deferred it because its event loop was blocked or its run was locked.
+    If `scope` is `key` or `queue`, no other task with the same fairness key, or in the same queue, is claimed
+    until then. `forgets` names the stored `ctx` calls that are not replayed when the step runs again, as in
+    `TaskFailed`. If `interrupted` is true, the step raised nothing: the engine deferred it because its event
+    loop was blocked or its run was locked.
     """
 
     fence: int
@@ -291,8 +297,8 @@ class LeaseExpired(TaskEvent):
 class TaskCompleted(TaskEvent):
     """The task completed with `result`, which is its one recorded result.
 
-    A preparation's result says whether the step runs, or how many items it has. `took_us` is how many
-    microseconds the worker spent on the task, without the time that the claim took.
+    For a task that prepares a step, the result says whether the step runs, or how many items it has.
+    `took_us` is how many microseconds the worker spent on the task, without the time that the claim took.
     """
 
     fence: int
@@ -305,12 +311,12 @@ class TaskFailed(TaskEvent):
 
     A retry follows after `retry_in` seconds. `revoked` means that the engine took the claim away from the
     worker. `fault` is `error` for an error or a timeout, `permanent` for `Permanent`, `breaker` for an open
-    circuit breaker, `loop` for a loop of triggers, or `other`. With `breaker` and `loop` the task was never
-    claimed.
+    circuit breaker, `loop` for runs that trigger one another in a loop, or `other`. With `breaker` and `loop`
+    the task was never claimed.
 
     `wait` names the wait whose outcome caused the failure, and an operator's retry repeats that wait.
-    `forgets` names what the next attempt does not replay: calls that had failed, which it makes again,
-    markers, which it claims again, and writes, which it may leave out.
+    `forgets` names the stored `ctx` calls that the next attempt does not replay. That attempt makes failed
+    calls again, claims markers (keys that agents compete for) again, and may leave out writes.
     """
 
     fence: int
@@ -349,7 +355,7 @@ class TaskCancelled(TaskEvent):
 
 
 class StepSkipped(TaskEvent):
-    """The run continues without this step or item, because `when` was false or it failed and was undone."""
+    """The run skipped this step or item, because its `when` was false or it failed and was undone."""
 
 
 class LateResult(TaskEvent):
@@ -365,7 +371,7 @@ class LateResult(TaskEvent):
 
 
 class LateEnding(TaskEvent):
-    """Code that had lost its claim ended without a result: with `error`, or otherwise at a wait.
+    """A step's code ran on after its claim was lost, and then raised `error` or else reached a wait.
 
     `checkpoints` holds the checkpoints that the code made and could not store.
     """
@@ -376,13 +382,16 @@ class LateEnding(TaskEvent):
 
 
 class ResultDisputed(TaskEvent):
-    """In a completed run, the late result of the claim `fence` differs from the task's recorded result."""
+    """In a completed run, a result that came after its claim was lost differs from the recorded result.
+
+    `fence` is the fencing token of the lost claim.
+    """
 
     fence: int
 
 
 class ItemsListed(TaskEvent):
-    """A preparation recorded the next part of the items that the step's `each` function returned.
+    """The task that prepares a fan-out step recorded the next batch of the items that `each` returned.
 
     `model` names the class of the items if no type annotation gives it.
     """
@@ -392,18 +401,20 @@ class ItemsListed(TaskEvent):
 
 
 class RoutesListed(TaskEvent):
-    """A preparation recorded what the step's `key` and `affinity` functions returned.
+    """The task that prepares a step recorded what the step's `key` and `affinity` functions returned.
 
-    `routes` has one pair of key and affinity for the step, or one pair for each of its next items.
+    `routes` has one pair of fairness key and worker affinity for the step, or one pair for each item in the
+    next batch of its items.
     """
 
     routes: list[tuple[str | None, str | None]]
 
 
 class AnswersStored(TaskEvent):
-    """The step stored what it had read from `ctx` and the errors it had caught, so later passes see the same.
+    """The step stored the values that it had read from `ctx`, and the errors that it had caught.
 
-    This event comes just before the next call that the step stores.
+    The step sees the same each time its function runs again. This event comes just before that of the step's
+    next stored `ctx` call, such as a checkpoint.
     """
 
     fence: int
@@ -411,11 +422,12 @@ class AnswersStored(TaskEvent):
 
 
 class Checkpointed(CallEvent):
-    """The step stored a checkpoint. Later passes get `value` without calling the function again.
+    """The step stored a checkpoint. When the step runs again, it gets `value` without computing it again.
 
-    `emitted` holds the events that the function emitted. `effect` is `value` for a function's value, `write`
-    for a write that the engine made together with the checkpoint, or `request` for another request to the
-    engine, such as a signal. All the compensations of one task together make a `write` only once.
+    `emitted` holds the events that the checkpoint's function emitted. `effect` is `value` for a function's
+    value, `write` for a write that the engine made together with the checkpoint, or `request` for another
+    request to the engine, such as a signal. If a task is compensated more than once, a `write` that one
+    compensation has made is not repeated.
     """
 
     value: Any
@@ -424,7 +436,10 @@ class Checkpointed(CallEvent):
 
 
 class OwnershipTaken(TaskEvent):
-    """The task opened an auction or claimed a marker. The auction or claim ends if the task is undone."""
+    """The task opened an auction, or claimed a marker (a key that agents compete for).
+
+    The auction or the claim on the marker ends if the task is undone.
+    """
 
     owned: Owned
 
@@ -442,7 +457,8 @@ class Emitted(TaskEvent):
 class WaitStarted(CallEvent):
     """The task gave up its claim in order to wait, for at most `seconds`. This does not use an attempt.
 
-    `topic` is the id of the awaited decision, or the key of a fact whose version must exceed `after_version`.
+    `topic` is the id of the awaited vote, consensus or auction, or the key of a fact (a shared value) whose
+    version must exceed `after_version`.
     """
 
     kind: WaitKind
@@ -457,8 +473,8 @@ class WaitEnded(TaskEvent):
     """The task's wait ended with `outcome`.
 
     The outcome `signalled` consumes the oldest signal of the awaited name. `child` is the child run that
-    decided the outcome. A wait for a fact or a decision ends as `met`, and `version` is then the version of
-    that fact or decision.
+    decided the outcome. A successful wait for a fact (a shared value) or for a decision (such as a vote) ends
+    as `met`, and `version` is then the version of that fact or decision.
     """
 
     name: str
@@ -481,7 +497,10 @@ class ChildSpawned(CallEvent):
 
 
 class ChildrenDropped(TaskEvent):
-    """The task ended without these child runs, which its waits had passed over. They will be undone."""
+    """The task ended without using the results of these child runs, so they will be undone.
+
+    Each of them lost a race in `ctx.first`, or was still running when a wait for it ended.
+    """
 
     children: list[str]
 
@@ -513,9 +532,9 @@ class ChildReopened(TaskEvent):
 
 
 class ChildPivoted(TaskEvent):
-    """A child run passed a pivot step, so this run cannot be undone either.
+    """A child run passed a pivot step, which cannot be undone, so this run cannot be undone either.
 
-    If `passed` is false, the child's pivot no longer prevents an undo.
+    If `passed` is false, that step turned out to have had no effect, and no longer prevents an undo.
     """
 
     child: str
@@ -543,7 +562,7 @@ class BreakerHalfOpened(Payload):
 
 
 class BreakerClosed(Payload):
-    """The circuit breaker closed, because its probe succeeded."""
+    """The circuit breaker closed, because the trial attempt that it let through succeeded."""
 
 
 class ScheduleSet(Payload):
@@ -608,7 +627,10 @@ class WorkerJoined(Payload):
 
 
 class WorkerDraining(Payload):
-    """The worker stopped claiming, and is finishing the tasks that it holds. Others may take its backlog."""
+    """The worker stopped claiming, and is finishing the tasks that it holds.
+
+    Other workers may take the ready tasks that were assigned to it.
+    """
 
 
 class WorkerStopped(Payload):
@@ -616,7 +638,10 @@ class WorkerStopped(Payload):
 
 
 class WorkerDied(Payload):
-    """The worker sent no heartbeat for a whole lease, so it counts as dead. Others may take its backlog."""
+    """The worker sent no heartbeat for the length of a lease, so it counts as dead.
+
+    Other workers may take the ready tasks that were assigned to it.
+    """
 
 
 class WorkerRecovered(Payload):
@@ -626,9 +651,9 @@ class WorkerRecovered(Payload):
 class TokenIssued(Payload):
     """An access token was issued. A request with its secret acts under the token's name, within `scopes`.
 
-    `hash` is the SHA-256 of the secret. The token may also act in the names that `acts_as` lists. `sagas` and
-    `queues` restrict the token, unless they are null. The token is refused from `expires_us`, in microseconds
-    since 1970 UTC.
+    `hash` is the SHA-256 of the secret. The token may also act on behalf of the names that `acts_as` lists.
+    `sagas` and `queues` restrict the token, unless they are null. The token is refused from `expires_us`, in
+    microseconds since 1970 UTC.
     """
 
     hash: str

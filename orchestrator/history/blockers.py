@@ -32,10 +32,10 @@ _OVERDUE_US = 2_000_000
 def waiting_reasons(
     state: RunState, plans: Plans, connection: Connection, *, is_locked: bool = False
 ) -> list[str]:
-    """Returns a sentence for each group of a step's tasks that wait for the same reason, escalations first.
+    """Returns sentences that say what a run's unfinished tasks are waiting for, escalated tasks first.
 
-    `is_locked` means that another database transaction holds the run's lock, so a delay is not a worker's
-    fault.
+    The tasks of one step that wait for the same reason share a sentence. `is_locked` means that another
+    database transaction holds the run's lock, so a delay is not a worker's fault.
     """
     search, lines = _BlockerSearch(connection, plans, state, is_locked), []
     groups: dict[object, list[TaskState]] = defaultdict(list)
@@ -52,7 +52,7 @@ def waiting_reasons(
 
 
 class _BlockerSearch:
-    """A `_BlockerSearch` looks at the workers, queues and child runs that one run's tasks depend on."""
+    """A `_BlockerSearch` finds what holds up a run's tasks, by looking at workers, queues and child runs."""
 
     def __init__(self, connection: Connection, plans: Plans, state: RunState, is_locked: bool) -> None:
         self._is_locked = is_locked
@@ -99,7 +99,10 @@ class _BlockerSearch:
         return f"waits for {what}, until {format_time(task.due_us)}{late}"
 
     def run_level_reasons(self) -> Iterator[str]:
-        """Yields the reasons that belong to no one task. Call it after the tasks have been described."""
+        """Yields what holds up the run as a whole, such as a child run or a worker's blocked event loop.
+
+        Call it after `describe_task`, which collects the workers to look at.
+        """
         state = self._state
         yield from self._directory.describe_blocked_loops(self._workers.values())
         if state.ended_us is None and state.gated:

@@ -42,7 +42,7 @@ def brief(connection: Connection, plans: Plans, stream: str, max_chars: int) -> 
 
 
 def _lines(status: RunStatus, tasks: list[TaskFields], recent: list[Record]) -> Iterator[str]:
-    """Yields the brief's lines, the most important first.
+    """Yields the lines of a run's summary, the most important first.
 
     The order is failures, open tasks, the input, results from the latest back, recent events, and the steps
     not yet reached.
@@ -78,7 +78,10 @@ def _lines(status: RunStatus, tasks: list[TaskFields], recent: list[Record]) -> 
 
 
 def _task_line(status: RunStatus, task: TaskFields, *others: TaskFields) -> str:
-    """Returns the line for a failed or open task. `others` are items of the same step in the same state."""
+    """Returns the line of a run's summary for a failed or unfinished task.
+
+    `others` are the tasks for other items of the same step that are in the same state, and share the line.
+    """
     parts = [
         task_name(task.step, task.role, task.item) + (f" and {len(others):,} more items" if others else "")
     ]
@@ -104,7 +107,10 @@ def _step_summary(step: StepStatus) -> str:
 
 
 def _recent_event_line(record: Record) -> str | None:
-    """Returns a line for a checkpoint, a signal, a retry or a resolution, and None for any other event."""
+    """Returns the line of a run's summary for a recent event, or None if the event is not worth one.
+
+    Only checkpoints, signals, retries, expired leases and operators' resolutions get a line.
+    """
     if record.type not in _RECENT_TYPES:
         return None
     event = decode(record)
@@ -123,7 +129,10 @@ def _json(value: Any) -> str:
 
 
 def _fit(lines: Iterator[str], room: int) -> str:
-    """Keeps as many lines as fit when cut short, and then lengthens each as far as there is room."""
+    """Joins the lines into a text of at most `room` characters.
+
+    It keeps as many lines as fit when each is cut short, and then lengthens them with the room that is left.
+    """
     least, most = _MIN_LINE_CHARS, _MAX_LINE_CHARS
     kept, used, left_out = list[str](), -1, 0
     for line in lines:

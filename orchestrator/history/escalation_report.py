@@ -1,6 +1,6 @@
-"""This module builds the report of an escalation from the events of its run or decision.
+"""This module builds the report that an operator gets about an escalated run, vote, consensus or auction.
 
-A report is plain JSON, so that both an operator and a language model can read it.
+A report is built from the events. It is plain JSON, so that a language model can read it too.
 """
 
 from collections import defaultdict
@@ -42,10 +42,10 @@ _PAGE = 10_000
 
 
 class Ruling(TypedDict):
-    """A `Ruling` is something that was decided on the way to an escalation, such as an undo or a retry.
+    """A `Ruling` is a choice, such as an undo or a retry, made before a failure was escalated to an operator.
 
-    `by` is who decided, or None if the saga's policy did. `via` is the token that acted in that name, if the
-    two differ.
+    `by` is who chose, or None if the saga's policy did. `via` names the access token that acted on behalf of
+    `by`, if the token has another name.
     """
 
     at: str
@@ -56,10 +56,10 @@ class Ruling(TypedDict):
 
 
 class Attempt(TypedDict):
-    """An `Attempt` is one failed try of the escalated task.
+    """An `Attempt` is one failed try of a task that was then escalated to an operator.
 
-    `attempt` and `worker` are None if an open circuit breaker or a loop of triggers failed the task without a
-    claim.
+    `attempt` and `worker` are None if the task failed without being claimed, because its circuit breaker was
+    open or because runs were triggering one another in a loop.
     """
 
     at: str
@@ -84,10 +84,10 @@ class StandingEffect(TypedDict):
 
 
 class Report(TypedDict):
-    """A `Report` gives an operator what is needed to resolve an escalation.
+    """A `Report` gives an operator what is needed to resolve a failure that the engine has escalated.
 
-    `failed` says what failed: `step`, `compensation`, `preparation`, `fallback`, `hook`, `decision`, or `run`
-    for a run's timeout. `actions` are the resolutions that are allowed.
+    `failed` says what failed: `step`, `compensation`, `preparation` (of a step), `fallback`, `hook`,
+    `decision` (such as a vote), or `run` for a run's timeout. `actions` are what the operator may do.
     """
 
     run_id: str | None
@@ -107,7 +107,7 @@ class Report(TypedDict):
 
 
 class ReportBuilder:
-    """A `ReportBuilder` replays a run once, and can then report on each of the run's open escalations."""
+    """A `ReportBuilder` replays a run once, and can then report on each failure that awaits an operator."""
 
     def __init__(self, connection: Connection, plans: Plans, stream_id: str) -> None:
         self._decided: list[Ruling] = []
@@ -172,7 +172,10 @@ class ReportBuilder:
         return f"Step {state.error_step!r} failed with {cause}" if state.error_step else cause
 
     def _add_ruling(self, record: Record, event: Payload, reason: str | None = None) -> None:
-        """Adds the event to the report's `decided`. A given `reason` replaces the event's own."""
+        """Adds an event, such as an undo, to the report's list of choices made before the escalation.
+
+        If `reason` is given, it replaces the event's own reason.
+        """
         description = describe(event, EventDetails(record.stream, record.actor))
         self._decided.append(
             Ruling(
@@ -198,7 +201,10 @@ class ReportBuilder:
 
 
 def decision_report(state: DecisionState, remarks: list[Remark], run: RunStatus | None) -> Report:
-    """Returns the report of an escalated decision. `run` is the run that opened the decision, if any."""
+    """Returns the operator's report on a vote, consensus or auction that reached no outcome.
+
+    `run` is the run that opened it, if any.
+    """
     rulings = [
         Ruling(at=each.at.isoformat(), what=each.what, by=each.by, via=each.via, reason=each.reason)
         for each in remarks

@@ -36,7 +36,10 @@ _MILESTONES = types.RunStarted, types.UndoStarted, types.RunAbandoned, types.Run
 
 @dataclass(frozen=True, slots=True)
 class Cause:
-    """A `Cause` is one sentence of an explanation. `stream` and `version` identify the event behind it."""
+    """A `Cause` is one sentence in the explanation of a run's status.
+
+    `stream` and `version` identify the event that the sentence is about.
+    """
 
     at: datetime
     stream: str
@@ -48,11 +51,12 @@ class Cause:
 class Explanation:
     """An `Explanation` says why a run has its status, and where its time went.
 
-    `causes` go from the outcome back to the start. `waiting` says what each open task needs.
+    `causes` are sentences that go from the outcome back to the start. `waiting` says what each open task
+    needs.
 
     `spans` is the number of periods that the run's tasks spent in some state, and `timeline` has up to 200 of
-    them: failures first, then the critical path, then the longest. `seconds` sums the `critical_path` by
-    kind.
+    them in order of time. Failures are kept first, then the critical path, then the longest periods.
+    `seconds` sums the periods of the `critical_path` by state, such as queued or running.
     """
 
     run_id: str
@@ -65,15 +69,19 @@ class Explanation:
     seconds: dict[str, float]
 
     def __str__(self) -> str:
-        """Returns the sentences of `causes` and `waiting`, one on each line."""
+        """Returns the explanation as text, one sentence on each line.
+
+        The run's status comes first, then what it is waiting for, and then what led to that status.
+        """
         first, *rest = (cause.text for cause in self.causes)
         return "\n".join(map(printable, [first, *self.waiting, *rest]))
 
 
 class RunAnalysis:
-    """A `RunAnalysis` replays a run once, up to a point, and keeps its state, causes and timeline.
+    """A `RunAnalysis` replays a run up to a point in its history, in order to explain the run's status then.
 
-    `history` has all of the run's events, even those after the point. `now_us` is the time of the point.
+    It keeps the run's state, the reasons for its status, and its timeline. `history` has all of the run's
+    events, even those after the point. `now_us` is the time of the point.
     """
 
     def __init__(self, reader: LogReader, stream: str, point: Point) -> None:
@@ -88,7 +96,10 @@ class RunAnalysis:
         self.state, self._causes = _replay_with_causes(reader, records, child_point, self.timeline)
 
     def explanation(self) -> Explanation:
-        """Returns the explanation. For a past point `waiting` is empty, since it depends on live workers."""
+        """Returns why the run has its status, what it is waiting for, and where its time went.
+
+        For a point in the past, what it was waiting for is left out, since that depends on live workers.
+        """
         state, reader = self.state, self._reader
         shown, path, count = self.timeline.spans(state, self.now_us)
         seconds: dict[str, float] = {}
@@ -112,7 +123,10 @@ def _waiting(reader: LogReader, state: RunState) -> list[str]:
 def _replay_with_causes(
     reader: LogReader, records: list[Record], child_point: Point, timeline: Timeline | None = None
 ) -> tuple[RunState, list[Cause]]:
-    """Replays a run's events, and returns its state and causes. Its children are read up to `child_point`."""
+    """Replays a run's events, and returns its state and the sentences that explain its status.
+
+    If the explanation leads into a child run, that child is replayed up to `child_point`.
+    """
     chain = _CauseChain()
     for record, event, state in replay_events(reader.graphs, records):
         chain.add_event(record, event, state)
@@ -168,12 +182,15 @@ def _cause(record: Record, text: str) -> Cause:
 
 
 def _described(record: Record, event: Payload, suffix: str = "", **details: Any) -> Cause:
-    """Returns the cause that consists of an event's description."""
+    """Returns an event's description as one sentence of a run's explanation."""
     return _cause(record, f"{describe(event, EventDetails(record.stream, record.actor, **details))}{suffix}")
 
 
 def _incident_causes(database: Database, state: RunState, incident: _Incident) -> Iterator[Cause]:
-    """Yields the incident itself, and then the event of a breaker or a worker that lies behind it, if any."""
+    """Yields the sentences that explain one problem of a task, such as a failure or an expired lease.
+
+    The first describes the problem. A second describes any circuit breaker or worker that lies behind it.
+    """
     record, event, claim = incident
     yield _described(record, event, claim=claim.event if claim else None)
     if isinstance(event, types.TaskFailed) and event.fault == "breaker":
@@ -184,7 +201,7 @@ def _incident_causes(database: Database, state: RunState, incident: _Incident) -
 
 
 def _breaker_opening(breaker: str, at_us: int, connection: Connection) -> list[Cause]:
-    """Returns the breaker's latest opening by the given time, as a list of at most one cause."""
+    """Returns a list with a sentence about the circuit breaker's last opening up to `at_us`, if any."""
     records = log_scans.of_stream(connection, BREAKER_PREFIX + breaker)
     openings = (record for record in records if record.type == "BreakerOpened" and record.at_us <= at_us)
     return [_described(record, decode(record)) for record in deque(openings, maxlen=1)]
@@ -193,7 +210,7 @@ def _breaker_opening(breaker: str, at_us: int, connection: Connection) -> list[C
 def _why_lease_expired(
     record: Record, claim: types.TaskClaimed, expiry: Record, connection: Connection
 ) -> Cause:
-    """Returns what became of a worker between its claim and about the time when its lease expired."""
+    """Returns a sentence that says why a worker's lease expired, such as that it died or was restarted."""
     who, until_us = f"Worker {claim.worker!r}", expiry.at_us + micros(claim.lease)
     worker_events = [
         each
@@ -231,7 +248,7 @@ class _CauseChain:
         self._responsible: dict[int, None] = {}
 
     def add_event(self, record: Record, event: Payload, state: RunState) -> None:
-        """Takes the run's next event into account. `state` is the run's state after that event."""
+        """Notes the run's next event if it helps to explain the run's status. `state` includes the event."""
         if isinstance(event, types.TaskEvent):
             self._add_task_event(record, event, state)
         elif isinstance(event, types.SignalReceived):
@@ -246,7 +263,7 @@ class _CauseChain:
     def causes(
         self, database: Database, state: RunState, child_causes: Callable[[str], list[Cause]]
     ) -> list[Cause]:
-        """Returns the causes, latest first: the first says how the run stands, and the last how it began."""
+        """Returns the sentences that explain the run, from its current status back to how it began."""
         own = [_milestone(state, record, event) for record, event in self._milestones]
         own += [
             _cause(self._undone_at[key], _undone_sentence(key[1], undone))
@@ -302,9 +319,10 @@ class _CauseChain:
         incidents: list[_Incident],
         child_causes: Callable[[str], list[Cause]] | None,
     ) -> Iterator[tuple[int, list[Cause]]]:
-        """Yields the causes of each of a task's incidents, latest first, with the incident's version.
+        """Yields the event version of each of a task's problems, with the sentences that explain it.
 
-        The latest failed wait for a child is followed into that child, if `child_causes` is given.
+        If `child_causes` is given, it is called to add a child run's own explanation to the latest failed
+        wait for a child.
         """
         first, *rest = incidents
         if (skipped := len(rest) - _MAX_INCIDENTS) > 0:
@@ -325,7 +343,7 @@ def _is_undone(child: ChildState) -> bool:
 
 
 def _milestone(state: RunState, record: Record, event: Payload) -> Cause:
-    """Returns the cause for an event of the run as a whole, such as its start or its end."""
+    """Returns the sentence that describes an event of the run as a whole, such as its start or its end."""
     failed_task = None
     if isinstance(event, types.UndoStarted) and event.task is not None and event.task != DEADLINE_TASK:
         task = state.tasks[event.task]

@@ -25,7 +25,7 @@ class LogReader(NamedTuple):
 
     @property
     def graphs(self) -> Graphs:
-        """A function that returns the graph of a recorded plan, given the plan's hash."""
+        """A function that returns the graph of a saga's steps, given the hash of the saga's recorded plan."""
         return self.plans.lookup_with_database(self.database)
 
     def history(self, stream: str) -> list[Record]:
@@ -69,9 +69,9 @@ class LogReader(NamedTuple):
 class RunFollower:
     """A `RunFollower` reads one run's new events page by page, starting after `version`.
 
-    A failover can lose events, whose versions are then issued again. The follower goes back to read those.
-    With `resumed`, the caller read `version` at an unknown time, so any failover since the run's start may
-    have affected it.
+    A database failover can lose the latest events, and new events then reuse their versions. The follower
+    goes back to read those new events. `resumed` means that the caller read `version` at an unknown time, so
+    any failover since the run's start may have replaced that event.
     """
 
     def __init__(self, reader: LogReader, stream: str, version: int, *, resumed: bool = False) -> None:

@@ -1,4 +1,4 @@
-"""This module replays a run's events, to show the run at an earlier point or what changed between two."""
+"""This module replays a run's events, to show its state at an earlier point or its changes between two."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -68,7 +68,7 @@ class _VisibleState(NamedTuple):
 
 
 def status_at(reader: LogReader, stream: str, point: Point) -> RunStatus:
-    """Returns the status that a run had at a point."""
+    """Returns the status that a run had at a given version or time."""
     records = list(records_until(reader.history(stream), point))
     state = replay_records(reader.graphs, records).state
     delegation.fill_via(found := status_of_state(state), delegation.fences_by_step(state), records)
@@ -76,7 +76,7 @@ def status_at(reader: LogReader, stream: str, point: Point) -> RunStatus:
 
 
 def difference(reader: LogReader, stream: str, first: Point, second: Point) -> list[Change]:
-    """Returns the changes to a run and its tasks between two points."""
+    """Returns the changes to a run and its tasks between two points in the run's history."""
     history = reader.history(stream)
     before, after = (
         _visible_states(replay_records(reader.graphs, records_until(history, each)).state)
@@ -86,7 +86,10 @@ def difference(reader: LogReader, stream: str, first: Point, second: Point) -> l
 
 
 def frames(reader: LogReader, stream: str, first: Point | None, last: Point) -> Iterator[Frame]:
-    """Returns a frame for each event after `first`, up to `last`. A bad point raises before any iteration."""
+    """Returns each of a run's events after the point `first` and up to `last`, with the changes it caused.
+
+    A point that the run does not have raises at once, and not when the result is iterated.
+    """
     history = reader.history(stream)
     return _frames(
         reader.graphs,
@@ -96,7 +99,7 @@ def frames(reader: LogReader, stream: str, first: Point | None, last: Point) -> 
 
 
 def records_until(history: list[Record], point: Point) -> list[Record]:
-    """Returns a run's events up to a point. Raises `NotFound` if the run has no such point."""
+    """Returns a run's events up to a version or time. Raises `NotFound` if the run has no such point."""
     run, (version, at_us) = history[0].stream.removeprefix(RUN_PREFIX), point
     if version is not None and version > history[-1].version:
         raise NotFound(f"Run {run!r} has versions 1 to {history[-1].version}, not {version}.")
@@ -115,7 +118,10 @@ def replay_events(graphs: Graphs, history: list[Record]) -> Iterator[tuple[Recor
 
 
 def _frames(graphs: Graphs, history: list[Record], skipped: int) -> Iterator[Frame]:
-    """Yields the frames. Only tasks that an event can change are compared, so every frame is cheap."""
+    """Yields each of a run's events after the version `skipped`, with the changes that it caused.
+
+    Only the tasks that an event can change are compared, so an event is cheap even in a large run.
+    """
     seen: dict[int | None, _VisibleState] = {}
     for record, event, state in replay_events(graphs, history):
         now: dict[int | None, _VisibleState] = {None: _visible_run(state)}

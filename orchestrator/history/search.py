@@ -48,7 +48,7 @@ _ALL = Query(Record, _BETWEEN_POSITIONS)
 class EventFilter:
     """An `EventFilter` says which events a search returns.
 
-    `restriction` limits it to what a token may read.
+    `restriction` limits the search to what the caller's access token may read.
     """
 
     types: list[str] | None = None
@@ -60,8 +60,10 @@ class EventFilter:
     restriction: TokenRestriction | None = None
 
     def matches(self, record: Record, payload: Payload) -> bool:
-        """Returns whether the event passes the filter, apart from `labels` and `restriction`, which apply to
-        its run.
+        """Returns whether the event has the type, worker, step and time that the filter asks for.
+
+        The filter's labels and access restriction are not checked here, because they apply to the event's
+        run.
         """
         kind, fields = payload.type if type(payload) is Emitted else record.type, payload.__dict__
         stream_worker = (
@@ -77,17 +79,17 @@ class EventFilter:
         )
 
     def events(self, records: Iterable[Record]) -> Iterator[Event]:
-        """Yields the records that match, as events."""
+        """Decodes rows of the log, and yields those that pass the filter as `Event` objects."""
         for record in records:
             if self.matches(record, payload := decode(record)):
                 yield to_event(record, payload)
 
 
 class SearchPage(NamedTuple):
-    """A `SearchPage` holds the events that one step of a search found, up to the position `end`.
+    """A `SearchPage` holds one page of the events that a search found, up to the log position `end`.
 
-    `has_sealed` means that the page hides a sealed bid, so the page will read differently later and must not
-    be cached.
+    `has_sealed` means that the page hides the terms of an auction's bid that is still secret. Such a page
+    will read differently later, and must not be cached.
     """
 
     events: Iterable[Event]
@@ -140,7 +142,10 @@ class EventSearch:
     def _read(
         self, after: int, until: int, connection: Connection
     ) -> tuple[log_scans.LogPage, archive.Watermark]:
-        """Returns the candidates in the live log after a position, and the archive's watermark."""
+        """Reads the next page of events that may match from the database, after the log position `after`.
+
+        Also returns the archive's watermark: the position beyond which no event has been archived.
+        """
         # The scan starts at the next event, not at the next position, since an import can leave a wide gap.
         first, end = log.position_after(connection, after), log.last_safe_position(connection)
         if first and first > after + 1 and (gap := log_gaps.around(connection, after)):

@@ -27,10 +27,11 @@ _WORKER_STATES = {"WorkerJoined": "alive", "WorkerRecovered": "alive", "WorkerDr
 
 @dataclass(frozen=True, slots=True)
 class TaskThen:
-    """A `TaskThen` is a task that was open at a `Moment`.
+    """A `TaskThen` is a task that was unfinished at a given moment in the past.
 
-    `worker` held the task, or had it in its backlog. `since` is the time of the task's latest event before
-    that moment. `via` is the token that claimed the task in the name of `worker`, if the two differ.
+    `worker` was running the task, or had it assigned. `since` is the time of the task's latest event before
+    that moment. `via` names the access token that claimed the task on behalf of `worker`, if the token has
+    another name.
     """
 
     run_id: str
@@ -47,7 +48,7 @@ class TaskThen:
 
 @dataclass(frozen=True, slots=True)
 class QueueThen:
-    """A `QueueThen` is a queue at a `Moment`, with its open tasks counted by status."""
+    """A `QueueThen` is a queue at a given moment in the past, with its unfinished tasks counted by status."""
 
     name: str
     paused: bool
@@ -60,10 +61,10 @@ class QueueThen:
 
 @dataclass(frozen=True, slots=True)
 class WorkerThen:
-    """A `WorkerThen` is a worker at a `Moment`.
+    """A `WorkerThen` is a worker at a given moment in the past.
 
     `state` is `alive` or `draining`, or `gone` for a worker that had ended but whose claims had not expired
-    yet. `via` is a token that held a claim in this worker's name, if the two differ.
+    yet. `via` names an access token that held a claim on this worker's behalf, if the token has another name.
     """
 
     name: str
@@ -89,7 +90,10 @@ class Moment:
 
 
 def system_at(reader: LogReader, at_us: int, limit: int) -> Moment:
-    """Returns the state of the system at a time, with at most `limit` tasks in each list."""
+    """Returns the state of all runs, queues and workers at a past time.
+
+    It lists at most `limit` running tasks, and at most `limit` other unfinished tasks.
+    """
     run_counts, running_by_worker = Counter[str](), Counter[str]()
     depths = defaultdict[str, Counter[str]](Counter)
     tasks_by_is_running: dict[bool, list[TaskThen]] = {True: [], False: []}
@@ -133,7 +137,10 @@ def system_at(reader: LogReader, at_us: int, limit: int) -> Moment:
 
 
 def _states(reader: LogReader, at_us: int, counts: Counter[str]) -> Iterator[tuple[RunState, list[Record]]]:
-    """Yields the state and events of each run that had work at the time, and counts all runs in `counts`."""
+    """Yields the state and events of each run that may have been unfinished at the time `at_us`.
+
+    It also adds every run that had started by then to `counts`, under the status that it had.
+    """
     graphs, origin = reader.graphs, 0
     while page := reader.database.read(partial(runs.started_by, at_us=at_us, after=origin)):
         origin = page[-1].origin
@@ -149,9 +156,10 @@ def _states(reader: LogReader, at_us: int, counts: Counter[str]) -> Iterator[tup
 
 
 def _may_have_hooks(reader: LogReader, run: runs.RunLifetime, at_us: int) -> bool:
-    """Returns whether an ended run's hooks may still have been open at the time.
+    """Returns whether a hook of an ended run, such as `on_end`, may still have been unfinished at `at_us`.
 
-    The snapshot of a compacted run has the time of the run's last event, which saves reading the archive.
+    If the run's events are archived, its snapshot gives the time of its last event, so the archive need not
+    be read.
     """
     last = reader.database.read(partial(log.latest_of, stream=run.stream)) if run.compacted else None
     snapshot = last and decode(last)

@@ -33,8 +33,8 @@ _SPAN_KINDS: dict[str, SpanKind] = {
 class Span:
     """A `Span` is a period that one task spent in one state, such as queued or running.
 
-    A span that has not ended has no `outcome`, and its `seconds` are those so far. `via` is the token that
-    claimed the task in the name of `worker`, if the two differ.
+    A span that has not ended has no `outcome`, and its `seconds` are those so far. `via` names the access
+    token that claimed the task on behalf of `worker`, if the token has another name.
     """
 
     step: str
@@ -51,7 +51,10 @@ class Span:
 
 
 class TaskInterval(NamedTuple):
-    """A `TaskInterval` is the internal form of a `Span`. `version` is that of the event that began it."""
+    """A `TaskInterval` is a period that one task spent in one state. It is the internal form of a `Span`.
+
+    `version` is the version of the event that began the period.
+    """
 
     start_us: int
     version: int
@@ -86,7 +89,7 @@ class Timeline:
         self._final_task: int | None = None
 
     def add_event(self, record: Record, event: Payload, state: RunState) -> None:
-        """Takes the run's next event into account. `state` is the run's state after that event."""
+        """Updates the timeline with the run's next event. `state` is the run's state after that event."""
         self._task_by_version.append(event.task if self._moves_a_task(event) else self._task_by_version[-1])
         cause = self._task_by_version[min(record.cause or 0, len(self._task_by_version) - 1)]
         if isinstance(event, events.RunEnded):
@@ -110,7 +113,10 @@ class Timeline:
             )
 
     def spans(self, state: RunState, now_us: int) -> tuple[list[Span], list[Span], int]:
-        """Returns up to `MAX_SPANS` spans to show, the whole critical path, and the total number of spans."""
+        """Returns the periods to show on the run's timeline, its critical path, and the count of all periods.
+
+        At most `MAX_SPANS` periods are shown, but the critical path is whole.
+        """
         by_task = {task: list(closed) for task, closed in self._closed.items()}
         for task, interval in self._open.items():
             by_task.setdefault(task, []).append(interval._replace(end_us=now_us))
@@ -146,9 +152,10 @@ class Timeline:
         return sorted((each for each in intervals if each.kind == "running"), key=_start_order)
 
     def _moves_a_task(self, event: Payload) -> TypeGuard[events.TaskEvent]:
-        """Returns whether the event counts as progress of the task that it names.
+        """Returns whether the event counts as activity of the task that it names, for the critical path.
 
-        The events of a child's undo name the task that spawned the child, which may have ended long ago.
+        An event about a child run's undo names the task that started the child. It does not count if that
+        task has already ended.
         """
         if isinstance(event, events.ChildTold | events.ChildEnded):
             return event.task in self._open

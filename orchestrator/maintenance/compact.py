@@ -62,7 +62,7 @@ _HAS_PARENT = "its parent is open, or not compacted"
 
 @dataclass(frozen=True, slots=True)
 class Compaction:
-    """This is the result of `compact`.
+    """This is the result of `compact`, which moves the events of ended runs to the archive.
 
     `runs` counts the runs that were compacted, `events` the events that left the log, and `files` the files
     that were written to the folder `archive`.
@@ -78,7 +78,7 @@ class Compaction:
 
 
 class SnapshottedRun(NamedTuple):
-    """This class holds a run that is being compacted, with all its events and its snapshot."""
+    """This class holds a run that is being archived, with its events and the snapshot that replaces them."""
 
     stream: str
     root: str
@@ -93,20 +93,20 @@ class SnapshottedRun(NamedTuple):
     has_owned: bool = False
 
     def removal_ranges(self) -> list[tuple[int, int]]:
-        """Returns the ranges of versions to remove, one for each commit, starting with the latest.
+        """Splits the run's archived events into ranges of versions, each to be deleted in one commit.
 
-        Each range excludes its first version and includes its second. `store_snapshots` removes the first
-        range.
+        The latest range comes first, and `store_snapshots` deletes that one. Each range excludes its lower
+        bound and includes its upper bound.
         """
         tops = self.versions[::_MAX_REMOVED]
         return list(zip([*tops[1:], 1], tops, strict=True))
 
 
 class Compactor:
-    """A compactor carries out one call of `compact`, and counts what it has done.
+    """A compactor moves ended runs' events to the archive for one call of `compact`, and counts its work.
 
-    `views` names the application's views. A run is spared until every view has read it, even a view that has
-    never run.
+    `views` names the application's views (tables kept up to date from the log). A run is left in the log
+    until every view has read it, even a view that has never run.
     """
 
     def __init__(self, log_reader: LogReader, views: Collection[str], stop: threading.Event) -> None:
@@ -121,7 +121,10 @@ class Compactor:
         self._began = steady(), thread_time()
 
     def run(self, age_us: int, failure_age_us: int) -> Compaction:
-        """Compacts completed runs that ended `age_us` ago or more, and others after `failure_age_us`."""
+        """Archives the runs that completed at least `age_us` ago, and returns the counts.
+
+        A run that ended in any other way must have ended at least `failure_age_us` ago.
+        """
         database, folder = (
             self._log_reader.database,
             self._log_reader.storage.archive.files.write_folder().url,
@@ -142,7 +145,7 @@ class Compactor:
         return Compaction(self._runs, self._events, self._files, folder, dict(+self._spared))
 
     def _scan(self, until_us: int, failures_until_us: int) -> None:
-        """Goes once through the runs that ended before the given times, and compacts them in batches."""
+        """Goes once through the runs that ended before the given times, and archives them in batches."""
         database, last = self._log_reader.database, None
         while not self._stop.is_set() and (
             page := database.read(
@@ -161,7 +164,7 @@ class Compactor:
                 self._compact_batch(due)
 
     def _compact_batch(self, due: deque[EndedRun]) -> None:
-        """Takes one batch of runs from the front of `due`, and compacts them."""
+        """Takes one batch of ended runs from the front of `due`, and moves their events to the archive."""
         histories, slowest_view = self._log_reader.database.read(partial(self._read_batch, due))
         for _ in histories:
             due.popleft()
@@ -184,7 +187,11 @@ class Compactor:
     def _read_batch(
         self, due: deque[EndedRun], connection: Connection
     ) -> tuple[list[list[Record]], tuple[int, str]]:
-        """Returns the events of the first few runs in `due`, and the slowest view's position and name."""
+        """Returns the events of the next few runs to archive, and how far the slowest view has read.
+
+        A view is a user's tables, kept up to date from the log. The slowest is returned as its position in
+        the log and its name.
+        """
         histories, events, size = [], 0, 0
         for run in due:
             histories.append(records := list(log_scans.of_stream(connection, run.stream)))
@@ -198,7 +205,7 @@ class Compactor:
         return histories, min(views, default=(MAX_POSITION, ""))
 
     def _summarise(self, records: list[Record], read_until: int, view: str) -> SnapshottedRun | str:
-        """Returns a run with its snapshot, or else the reason why the run cannot be compacted."""
+        """Returns a run with the snapshot that will replace its events, or why it cannot be archived."""
         if not records:
             return _DAMAGED
         if records[-1].position > read_until and records[-1].type != "RunSnapshot":
@@ -229,7 +236,10 @@ class Compactor:
         )
 
     def _pause_for_writers(self, appended: int) -> None:
-        """Pauses if the log has grown by more than the `appended` events that this compactor has written."""
+        """Pauses between batches if another process has written to the log, so as not to slow it down.
+
+        That is so if the log has grown by more than the `appended` events that this compactor has written.
+        """
         expected, self._position = (
             self._position + appended,
             self._log_reader.database.read(log.last_position),
@@ -262,7 +272,7 @@ def store_snapshots(log_reader: LogReader, runs: list[SnapshottedRun]) -> list[S
 
 
 def _remove_events(run: SnapshottedRun, versions: tuple[int, int], connection: Connection) -> bool:
-    """Removes one more range of a large run's events from the log.
+    """Deletes one more range of a large run's archived events from the log.
 
     Returns False if the run has new events, in which case the next compaction takes the run up again.
     """
@@ -281,7 +291,10 @@ def _remove_events(run: SnapshottedRun, versions: tuple[int, int], connection: C
 def _commit_snapshots(
     runs: list[SnapshottedRun], file: ArchiveWritten, connection: Connection
 ) -> list[SnapshottedRun]:
-    """Appends the snapshots of the unchanged runs, removes their events, and returns those runs."""
+    """Replaces each run's archived events in the log with its snapshot, and returns those runs.
+
+    A run is left out if it has changed since it was read, or is locked.
+    """
     if not connection.try_lock(ARCHIVE_STREAM):
         raise Busy("Another compaction is in the middle of a batch.")
     heads = {run.stream: run.snapshot.through for run in runs}
@@ -318,10 +331,10 @@ def _commit_snapshots(
 
 @dataclass(frozen=True, slots=True)
 class Retention:
-    """A retention policy makes an application's workers call `Orchestrator.compact` once `every` interval.
+    """A retention policy makes an application's workers archive old runs, at the interval `every`.
 
-    They compact the runs that ended more than `older_than` ago. If `failures_older_than` is given, it applies
-    instead to every run that did not complete.
+    The workers call `Orchestrator.compact` for the runs that ended more than `older_than` ago. If
+    `failures_older_than` is given, it applies instead to every run that did not complete.
     """
 
     older_than: Duration = DEFAULT_AGE_S
@@ -339,9 +352,9 @@ class Retention:
 def compacting_in_background(
     retention: Retention, compact: Callable[[threading.Event], object]
 ) -> Iterator[None]:
-    """Calls `compact` on a background thread at the retention policy's interval, until the block exits.
+    """Archives old runs on a background thread at the retention policy's interval, until the block exits.
 
-    `compact` must return soon after the `threading.Event` that it is given has been set.
+    The thread calls `compact`, which must return soon after the `threading.Event` that it is given is set.
     """
     stop, every_s = threading.Event(), seconds(retention.every, "every")
 

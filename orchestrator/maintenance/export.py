@@ -1,4 +1,4 @@
-"""This module exports the whole event log, or one run tree, as it stands at one moment."""
+"""This module exports the whole event log, or one tree of parent and child runs, as of one moment."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -35,11 +35,11 @@ class Export:
 
 
 class Exporter:
-    """An exporter writes one export to a binary file.
+    """An exporter writes the event log to a binary file, for one call of `export`.
 
-    `run` selects that run's tree, or None the whole log. `replaces` says that the output replaces an earlier
-    export. A damaged log is then an error, so that a good export is not replaced by one that cannot be
-    imported.
+    If `run` is given, only that run's tree (its root run and all descendants) is written. `replaces` says
+    that the output replaces an earlier export. A damaged log is then an error, so that a good export is not
+    replaced by one that cannot be imported.
     """
 
     def __init__(
@@ -56,7 +56,7 @@ class Exporter:
         self._damage: str | None = None
 
     def run(self) -> Export:
-        """Writes the header, the events, the files that the events name, and the trailer."""
+        """Writes the export: a header, the events, the stored files that they refer to, and a trailer."""
         events, count = self._log_reader.database.read(self._write_log), 0
         for kind, name in self._files if self._with_files else ():
             try:
@@ -101,7 +101,7 @@ class Exporter:
         return count
 
     def _note_files(self, record: Record) -> None:
-        """Notes the archive file and the artifacts that an event names, so that they are exported too."""
+        """Notes any archive file or file of a large value that an event refers to, to export it too."""
         if record.stream == ARCHIVE_STREAM:
             self._files["archive", archive.decode_file_event(record).archive] = None
         for name in store_artifacts.named_by(record):
@@ -114,9 +114,10 @@ class Exporter:
         return self._checksum
 
     def _run_tree(self, connection: Connection, run: str) -> Iterator[Record]:
-        """Returns the events of a run's whole tree and of its plans, because a run needs its relatives.
+        """Returns the events of a run's root run and all its descendants, and of their sagas' plans.
 
-        Archived events are included, so that the export does not depend on the archive.
+        A run cannot be imported without its parent and children. Archived events are included, so that the
+        export does not depend on the archive.
         """
         first = log.of_stream(connection, RUN_PREFIX + run, limit=1)
         if not first:

@@ -50,8 +50,9 @@ class ControlLine(BaseModel):
 class Header(ControlLine):
     """The header is the first line of an export.
 
-    `run` is the run whose tree was exported, or null for the whole log. `views` names the views that had a
-    cursor. The cursors themselves are not exported.
+    `run` is the run whose tree of parent and child runs was exported, or null for the whole log. `views`
+    names the user's views (tables kept up to date from the log) that had begun to read the log. How far they
+    had read is not exported.
     """
 
     saga_orchestrator: Literal["export"] = "export"
@@ -63,7 +64,7 @@ class Header(ControlLine):
 
 
 class FileLine(ControlLine):
-    """A file line holds one archive file or artifact, under the hash of its content."""
+    """A file line of an export holds an archive file or a large stored value, named by its content's hash."""
 
     file: FileKind
     name: Hash
@@ -85,12 +86,18 @@ class Trailer(ControlLine):
 
 
 def checksum_of_event(record: Record, previous: int) -> int:
-    """Returns the checksum of an event's line. The event's hash already covers all but its position."""
+    """Returns the running checksum of an export, continued over one event's line.
+
+    Only the event's position and hash are added, because that hash already covers the other fields.
+    """
     return zlib.crc32(b"%d %b" % (record.position, record.hash), previous)
 
 
 def checksum_of_control_line(line: ControlLine, previous: int) -> int:
-    """Returns the checksum of a control line. A file's name already covers the file's content."""
+    """Returns the running checksum of an export, continued over a header, file or trailer line.
+
+    A file's content is left out, because the file's name is a hash of that content.
+    """
     return zlib.crc32(ascii_line(line.model_dump(exclude={"check", "base64"})), previous)
 
 
@@ -99,7 +106,7 @@ class BadExport(InvalidInput):
 
 
 class ExportedFile(NamedTuple):
-    """This class holds the content of an archive file or an artifact that was read from an export."""
+    """This class holds a file that was read from an export: an archive file, or a large stored value."""
 
     kind: FileKind
     content: bytes
@@ -136,7 +143,10 @@ class ExportReader:
             raise self.refusal(str(error)) from None
 
     def events(self) -> Iterator[Record]:
-        """Yields only the events. Reading the files too could leave a transaction idle for too long."""
+        """Yields only the export's events, and stops before its files.
+
+        Reading the files too could leave the import's database transaction idle for too long.
+        """
         for item in self:
             if not isinstance(item, Record):
                 return
@@ -196,7 +206,7 @@ class ExportReader:
         return record
 
     def _parse_file_or_trailer(self, text: str, problem: str) -> ExportedFile | None:
-        """Parses a line that could not be parsed as an event. `problem` says why it could not."""
+        """Parses a line of an export as a file or the trailer. `problem` says why it is not an event."""
         try:
             fields = from_json(text)
         except ValueError:

@@ -35,10 +35,11 @@ _BATCH_BYTES = 4 * 1024 * 1024
 class Import:
     """This is the result of `import_`.
 
-    `events` counts the events that were added, and `present` those that the database had already. The
-    export's `files` were written to `folders`.
+    `events` counts the events that were added, and `present` those that the database had already. `files`
+    counts the export's files, which were written to `folders`.
 
-    `views` names the views that must read the log again in this database.
+    `views` names the user's views (tables kept up to date from the log) that must read the log again in this
+    database.
     """
 
     events: int
@@ -78,7 +79,11 @@ class LogMerger:
         self._archive = archive
 
     def prepare(self, last: int) -> None:
-        """Sorts the export's positions ahead of time if they must change, to keep the transaction short."""
+        """Sorts the log positions of the export's events in advance, if the events must be renumbered.
+
+        They must be if the database's log, which ends at `last`, has reached the export's first position.
+        Sorting before the import's transaction begins keeps that transaction short.
+        """
         if last >= self._first_position:
             _ = self._positions
 
@@ -119,7 +124,11 @@ class LogMerger:
                 raise self._conflict(f"The database has {record.stream!r} already, with {how}.")
 
     def _repositioned(self, record: Record, number: int, last: int) -> Record:
-        """Returns the event with its new position. `number` is its place in its exported stream, from 1."""
+        """Returns an imported event with a new log position, after the database's last position `last`.
+
+        `number` counts the event within its exported stream, from 1. If that differs from the event's
+        version, some events are archived and cannot be renumbered, so `Conflict` is raised.
+        """
         if record.stream == ARCHIVE_STREAM or record.version != number:
             raise self._conflict("The export has an archive, whose positions are taken in this database.")
         return record._replace(position=last + 1 + bisect_left(self._positions, record.position))
@@ -158,7 +167,8 @@ def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
 def _project(connection: Connection, position: int) -> None:
     """Writes the projections of the streams that begin after this position.
 
-    This uses its own cache of plans, because a shared cache must not keep a plan that may be rolled back.
+    This uses its own cache of saga plans. The import may still be rolled back, and the shared cache must not
+    then keep a plan that the database lacks.
     """
     plans = Plans()
     for streams in log_scans.streams_begun_after(connection, position):
@@ -175,7 +185,10 @@ def _project(connection: Connection, position: int) -> None:
 
 
 def _expire_heartbeat(connection: Connection, stream: str) -> None:
-    """Gives an imported worker that had not stopped an expired heartbeat, so that it is recorded as dead."""
+    """Saves an expired heartbeat for an imported worker that was still alive when the log was exported.
+
+    The usual check of heartbeats then records that worker as dead.
+    """
     latest, now_us = registers.head(connection, stream), connection.now_us()
     if workers.record_death(latest.event):
         name = stream.removeprefix(WORKER_PREFIX)

@@ -97,7 +97,7 @@ _DEFAULT_RANGES = {int: (-MAX_COUNT, MAX_COUNT), float: (-10 * MAX_SECONDS, 10 *
 class ExportChecker:
     """An export checker reads an export once, and checks its streams, its files and the links between them.
 
-    After `run`, `first` is the export's lowest position and `files` is its number of files.
+    After `run()`, `first` is the lowest log position in the export, and `files` is its number of files.
     """
 
     def __init__(self, reader: ExportReader) -> None:
@@ -142,7 +142,7 @@ class ExportChecker:
         self._file_checker.finish()
 
     def _track(self, records: Iterable[Record], previous_stream: str) -> Iterator[Record]:
-        """Yields one stream's events, checks their order and positions, and notes the artifacts they name."""
+        """Yields one exported stream's events, checks their order, and notes the files that they refer to."""
         for record in records:
             self._current, self.first = (self._reader.line, record), min(self.first, record.position)
             _require(record.stream > previous_stream, "its stream is out of order, or appears twice")
@@ -172,7 +172,10 @@ class ExportChecker:
             self._check_register(events)
 
     def _check_register(self, events: Decoded) -> None:
-        """Checks a stream that needs no replay, such as a fact, by computing the row of its latest event."""
+        """Checks an exported stream whose latest event is its whole state, such as a queue or a schedule.
+
+        The check is that a projection row can be computed from that event.
+        """
         for record, event in events:
             if isinstance(event, ArchiveWritten):
                 self._file_checker.expect_archive_file(record, event)
@@ -220,7 +223,7 @@ class _FileChecker:
         self._has_files = False
 
     def expect_archive_file(self, record: Record, file: ArchiveWritten) -> None:
-        """Notes an archive file that an `ArchiveWritten` event lists."""
+        """Checks an exported `ArchiveWritten` event, and notes that its archive file is to be expected."""
         _require(
             file.first <= file.last <= file.watermark < record.position, "its positions are out of order"
         )
@@ -231,9 +234,10 @@ class _FileChecker:
     def expect_compacted_run(
         self, stream: Stream, before: Record, record: Record, snapshot: RunSnapshot
     ) -> None:
-        """Notes what a compacted run's archive file must contain.
+        """Notes what an exported archive file must contain in order to agree with a run's snapshot.
 
-        `stream` has just been replayed up to the snapshot. `before` is the last exported event before that.
+        `stream` is the run, replayed up to the snapshot. `before` is the run's last exported event before the
+        snapshot.
         """
         _require(snapshot.archive in self._listed, "its archive file is not listed")
         _require(
@@ -272,7 +276,10 @@ class _FileChecker:
 
 
 def _run_fingerprint(stream: Stream, last_hash: str) -> int:
-    """Returns a hash of a run's rows and last event, which compaction does not change."""
+    """Returns a hash of a run's projection rows and of its last event before any snapshot.
+
+    The hash is the same whether the run was replayed from its archived events or restored from its snapshot.
+    """
     rows = rows_of_run(stream.id, stream.origin, 0, replace(stream.state, compacted_version=0))
     return hash((last_hash, *map(tuple, rows.values())))
 
@@ -335,7 +342,7 @@ def _decode_all(stream: str, records: Iterable[Record]) -> Iterator[tuple[Record
 
 
 def _replay_plan(events: Decoded) -> Graph:
-    """Checks the stream of a plan, and returns the plan's graph."""
+    """Checks the exported stream that records a saga's plan, and returns the graph of the plan's steps."""
     (record, event), *more = events
     _require(not more)
     assert isinstance(event, types.PlanRecorded)
@@ -358,8 +365,8 @@ def _replay_run(
 ) -> Stream:
     """Replays a run, and raises an error at the first event that cannot follow the events before it.
 
-    For each snapshot that stands for archived events, `at_gap` gets the stream, the event before the
-    snapshot, and the snapshot's record and payload.
+    The callback `at_gap` is called for each snapshot that replaces archived events. It gets the stream, the
+    event before the snapshot, and the snapshot's record and payload.
     """
     stream: Stream | None = None
     before: Record | None = None

@@ -79,7 +79,10 @@ class RowDeriver:
         self._first_positions: dict[str, int] = {}
 
     def derive(self, stream: str, records: Iterable[Record]) -> ExpectedRows:
-        """Returns the rows that a stream's events give. It reads every record, or raises `Unreadable`."""
+        """Returns the projection rows that a stream's events give.
+
+        It consumes all of `records`, unless it raises `Unreadable`.
+        """
         if stream.startswith(envelope.RUN_PREFIX):
             return self._derive_run(records)
         if stream.startswith(envelope.DECISION_PREFIX):
@@ -120,7 +123,10 @@ class RowDeriver:
 
 
 def rows_of_run(stream: str, origin: int, root_origin: int, state: RunState) -> Rows:
-    """Returns a run's projection rows. The origins are the first log positions of the run and its root."""
+    """Returns a run's projection rows.
+
+    `origin` is the log position of the run's first event, and `root_origin` that of its topmost ancestor.
+    """
     return {
         RUNS: [projector.run_row(stream, origin, state)],
         TASKS: [projector.task_row(stream, root_origin, state, task) for task in state.tasks.values()],
@@ -166,7 +172,10 @@ class Fault:
 
 
 class FaultList:
-    """A fault list counts all faults, and lists the first few: damaged events in log order, then the rest."""
+    """A fault list counts all the problems found in stored data, and keeps the first few to show.
+
+    Damaged events come first, in the order of the log.
+    """
 
     def __init__(self) -> None:
         self.count = 0
@@ -201,9 +210,9 @@ def compare_batch(
     after: str,
     watch: Callable[[Iterator[Record]], Iterator[Record]] = iter,
 ) -> CheckedBatch:
-    """Replays the next few streams whose names sort after `after`, and compares them with their rows.
+    """Replays the next few streams whose names sort after `after`, and compares them with their projections.
 
-    Each stream's events pass through `watch` once their hashes have been checked.
+    Each stream's events pass through the callback `watch` once their hashes have been checked.
     """
     records, last = log_scans.next_streams(connection, after)
     batch, deriver = CheckedBatch(last), RowDeriver(connection, plans)
@@ -239,7 +248,7 @@ def _stored_rows(connection: Connection, after: str, last: str | None) -> Rows:
 
 
 def fault_of(error: Unreadable, stream: str) -> Fault:
-    """Returns the fault that describes why a stream could not be read."""
+    """Returns a `Fault` (a problem to report to the user) that says why a stream could not be read."""
     if isinstance(error, BrokenChain):
         return Fault("event", str(error), stream, error.version, error.record.position)
     return Fault("event", str(error) if repr(stream) in str(error) else f"{stream!r}: {error}", stream)
@@ -248,7 +257,10 @@ def fault_of(error: Unreadable, stream: str) -> Fault:
 def _differences(
     table: Table, wanted: set[Row], found: set[Row], ignored: Iterable[str | None]
 ) -> dict[str, str]:
-    """Returns a description of one difference in a table for each stream that has any, except `ignored`."""
+    """Compares a projection table's rows with the expected rows, and describes one difference per stream.
+
+    The streams in `ignored` are left out.
+    """
     columns, name = table.c.keys(), table.name
     keys, stream_at = [columns.index(column.name) for column in table.primary_key], columns.index("stream")
     stray = {tuple(row[key] for key in keys): row for row in found - wanted}

@@ -46,7 +46,7 @@ _INSERT_ROWS = {
 
 @dataclass(frozen=True, slots=True)
 class Rebuild:
-    """This is the result of `rebuild`.
+    """This is the result of `rebuild`, which recomputes the projection tables from the event log.
 
     `events` and `streams` count what was replayed. `repaired` counts the streams whose rows were wrong or
     missing, and `removed` those that had rows but no events.
@@ -87,7 +87,8 @@ def rebuild(log_reader: LogReader) -> Rebuild:
 def replace_rows(connection: Connection, by_stream: Mapping[str, ExpectedRows | None]) -> None:
     """Replaces all the projection rows of these streams, whose locks the caller must hold.
 
-    The outbox cannot be derived from the log, so each stream that may need an entry there gets a new one.
+    The outbox of follow-up work cannot be derived from the log, so each stream that may have such work
+    pending gets a new outbox entry.
     """
     for statement in _DELETE_ROWS:
         connection.send(statement, streams=list(by_stream))
@@ -103,10 +104,10 @@ def replace_rows(connection: Connection, by_stream: Mapping[str, ExpectedRows | 
 
 
 def _repair_batches(log_reader: LogReader) -> Iterator[CheckedBatch]:
-    """Compares and repairs the streams in batches, and yields each batch once it is repaired.
+    """Repairs the streams' projections in batches, and yields each batch once it is repaired.
 
-    On PostgreSQL, one batch is written while the next is replayed. On SQLite, that would keep the write lock
-    from other processes.
+    On PostgreSQL, one batch is written while the next is replayed. SQLite does one at a time, because writing
+    without a break would keep other processes from getting its write lock.
     """
     database, writing = log_reader.database, deque[Future[CheckedBatch]]()
     after: str | None = ""
@@ -121,7 +122,10 @@ def _repair_batches(log_reader: LogReader) -> Iterator[CheckedBatch]:
 
 
 def _repair_batch(log_reader: LogReader, batch: CheckedBatch) -> CheckedBatch:
-    """Repairs a batch's wrong streams. Only locked streams are retried, so they hold up no others."""
+    """Rewrites the projection rows that a batch's comparison found to be wrong.
+
+    A stream that another transaction has locked is retried afterwards, so it does not hold up the others.
+    """
     remaining = {stream: batch.expected.get(stream) for stream in batch.wrong}
 
     def attempt() -> None:
@@ -140,9 +144,10 @@ def _repair_batch(log_reader: LogReader, batch: CheckedBatch) -> CheckedBatch:
 def _try_repair(
     plans: Plans, wrong: dict[str, ExpectedRows | None], connection: Connection
 ) -> tuple[set[str], list[Fault]]:
-    """Repairs the streams that can be locked, and returns the streams that could not, and any faults.
+    """Rewrites the projection rows of each stream whose lock is free.
 
-    A stream that has changed since it was compared is replayed again.
+    Returns the streams that could not be locked, and a fault for each that could not be read. A stream that
+    has changed since it was compared is replayed again.
     """
     roots = {stream: expected.root if expected else stream for stream, expected in wrong.items()}
     heads = {stream: expected.version if expected else 0 for stream, expected in wrong.items()}
@@ -164,9 +169,10 @@ def _try_repair(
 
 
 def _recount(database: Database) -> None:
-    """Corrects the counts of ended runs by adding a difference, which stays right if runs end meanwhile.
+    """Corrects the stored counts of ended runs.
 
-    A concurrent rebuild may add the same difference, so this repeats until the counts are right.
+    It adds the difference instead of setting the total, so runs that end meanwhile are not lost. A concurrent
+    rebuild may add the same difference, so this repeats until the counts are right.
     """
     while shortfall := database.read(run_counts.shortfall):
         retry_while_locked(partial(database.write, partial(add_run_counts, changes=shortfall)))

@@ -1,4 +1,4 @@
-"""This module verifies every hash chain, projection and stored file, and computes a digest of the log."""
+"""This module verifies every hash chain, projection and stored file, and computes a hash of the log."""
 
 import re
 from collections import Counter, defaultdict
@@ -37,12 +37,13 @@ _REPAIR_ADVICE = "If the log is whole, `orchestrator rebuild` repairs that."
 
 @dataclass(frozen=True, slots=True)
 class Verification:
-    """This is the result of `verify`.
+    """This is the result of `verify`, which checks the event log, its projections and its files for damage.
 
-    `fault_count` counts the faults, and `faults` lists at most 20, starting with the first damaged event.
-    Only a log without faults has a `digest`.
+    `fault_count` counts the problems found, and `faults` lists at most 20, starting with the first damaged
+    event. `digest` is a hash of the whole log, which only a log without faults has.
 
-    `events` includes the archived events. `files` counts the files that were checked, which are in `folders`.
+    `events` counts the events, including archived ones. `files` counts the files that were checked, which are
+    in `folders`.
     """
 
     ok: bool
@@ -56,9 +57,9 @@ class Verification:
 
 
 class Digest(NamedTuple):
-    """A digest is one hash over the hash that every stream had at one position of the log.
+    """A digest is one hash of the whole log up to a position, made from each stream's last hash there.
 
-    A digest therefore stays valid after the log has grown, been compacted, or been moved to another database.
+    A digest therefore stays valid after the log has grown, been archived, or been moved to another database.
     """
 
     position: int
@@ -71,7 +72,7 @@ class Digest(NamedTuple):
 
 
 def parse_digest(text: object) -> Digest:
-    """Parses a digest that `verify` has printed, and raises `InvalidInput` for anything else."""
+    """Parses the hash of the log that `verify` prints, and raises `InvalidInput` for anything else."""
     match = _DIGEST_PATTERN.fullmatch(text.strip().lower()) if isinstance(text, str) else None
     if match is None:
         raise InvalidInput(
@@ -92,7 +93,10 @@ def _describe_difference(expected: Digest, now: Digest) -> str:
 
 
 class DigestBuilder:
-    """A digest builder computes the digest for one position. It must get the streams in order of name."""
+    """A digest builder computes one hash of the whole log up to a position.
+
+    The streams must be added in order of name.
+    """
 
     def __init__(self, position: int) -> None:
         self.position = position
@@ -100,7 +104,10 @@ class DigestBuilder:
         self._hash = sha256()
 
     def add(self, version: int, last_hash: bytes) -> None:
-        """Adds a stream by its last event, whose hash covers the stream's name and all its earlier events."""
+        """Adds a stream to the hash of the log, given the version and hash of the stream's last event.
+
+        That event's hash already covers the stream's name and all its earlier events.
+        """
         self._streams += 1
         self._events += version
         self._hash.update(last_hash)
@@ -110,9 +117,10 @@ class DigestBuilder:
 
 
 class _BatchObserver:
-    """A batch observer collects what digests and file checks need, while a batch of streams is replayed.
+    """A batch observer takes notes for `verify` while a batch of streams is replayed.
 
-    A cutoff is a position of the log for which a digest is being computed.
+    `cutoffs` are the log positions up to which the whole log is being hashed, so it notes each stream's last
+    event at each of them. It also notes which archive files and files of large values must exist.
     """
 
     def __init__(self, cutoffs: list[int]) -> None:
@@ -125,7 +133,11 @@ class _BatchObserver:
         self._cutoffs = cutoffs
 
     def watch(self, records: Iterator[Record]) -> Iterator[Record]:
-        """Yields one stream's events unchanged, and notes its heads, snapshots and artifacts."""
+        """Yields one stream's events unchanged, and notes what `verify` needs from them.
+
+        That is the last event at each position up to which the log is hashed, any snapshot of archived
+        events, and the files of large values that the events refer to.
+        """
         cutoffs, passed, previous = self._cutoffs, 0, None
         for record in records:
             while passed < len(cutoffs) and record.position > cutoffs[passed]:
@@ -143,7 +155,10 @@ class _BatchObserver:
 
 
 class Verifier:
-    """A verifier carries out one call of `verify`. `expected` is an earlier digest that must still match."""
+    """A verifier checks the log, its projections and its files for damage, for one call of `verify`.
+
+    `expected` is a hash of the log from an earlier call, which the log up to that point must still match.
+    """
 
     def __init__(self, log_reader: LogReader, expected: Digest | None, *, with_files: bool) -> None:
         self._log_reader = log_reader
@@ -157,7 +172,7 @@ class Verifier:
         self._artifacts: set[str] = set()
 
     def run(self) -> Verification:
-        """Replays the whole log, checks the files that it names, and returns the faults or the digest."""
+        """Replays the whole log and checks its files. Returns the problems found, or else the log's hash."""
         database, storage = self._log_reader.database, self._log_reader.storage
         faults, expected = self._faults, self._expected
         end = database.read(log.last_safe_position, following=True)
@@ -209,7 +224,10 @@ class Verifier:
     def _record_batch(
         self, batch: CheckedBatch, observed: _BatchObserver, builders: list[DigestBuilder]
     ) -> None:
-        """Adds a batch to the counts, the faults and the digests, and checks the artifacts that it names."""
+        """Adds a checked batch of streams to the totals, the problems found and the hashes of the log.
+
+        It also checks the files of large values that the batch's events refer to.
+        """
         self._events += batch.events
         self._streams += batch.streams
         self._faults.add(*batch.damaged, *(_projection_fault(batch, stream) for stream in batch.wrong))
@@ -228,9 +246,10 @@ class Verifier:
                 self._faults.add(Fault("artifact", str(error), stream))
 
     def _head_at(self, cutoff: int, previous: Record, following: Record | None) -> tuple[int, bytes]:
-        """Returns the version and hash of a stream's last event at a cutoff, which may be archived by now.
+        """Returns the version and hash of a stream's last event up to the log position `cutoff`.
 
-        `previous` and `following` are the stream's events in the log on either side of the cutoff.
+        That event may be in the archive by now. `previous` and `following` are the stream's events that are
+        still in the log on either side of `cutoff`.
         """
         if following is None or following.version == previous.version + 1:
             return previous.version, previous.hash
@@ -271,7 +290,7 @@ def _projection_fault(batch: CheckedBatch, stream: str) -> Fault:
 
 
 def _check_archive_file(log_reader: LogReader, name: str) -> tuple[int, list[Fault]]:
-    """Checks an archive file against the log, and returns its number of runs and its faults.
+    """Checks an archive file against the log, and returns its number of runs and the problems found.
 
     Raises `MissingFile` or `Unreadable` if the file cannot be read.
     """

@@ -5,7 +5,8 @@ subject of a run, such as `claims`, `signals` or `children`, has one module with
 
 - `@decides(SomeCommand)` returns the events that the command leads to, or raises a refusal.
 - `@evolves(SomeEvent, valid_if=...)` applies the event to the run's state.
-- The function given as `valid_if` says whether the event can follow a state. Only an import calls it.
+- The function given as `valid_if` says whether the event can follow a state. It is called only to check
+  the events of an export file that is being imported.
 
-`breaker`, `cron`, `queues`, `tokens` and `workers` hold the rules of the streams that are not runs.
+`access_tokens`, `breaker`, `cron`, `queues` and `workers` hold the rules of the streams that are not runs.
 """

@@ -5,7 +5,7 @@ from orchestrator.events.types import Payload, TokenIssued, TokenRevoked
 
 
 def issue(latest: Payload | None, name: str, token: TokenIssued, now_us: int) -> list[Payload]:
-    """Returns the event that issues a token, unless the token has expired or its name is in use."""
+    """Returns the event that issues an access token. Raises if it has expired or its name is in use."""
     if has_expired(token, now_us):
         raise InvalidInput("expires has passed already, so the token would never work.")
     if isinstance(latest, TokenIssued) and not has_expired(latest, now_us):
@@ -18,7 +18,7 @@ def has_expired(token: TokenIssued, now_us: int) -> bool:
 
 
 def revoke(latest: Payload | None, name: str) -> list[Payload]:
-    """Returns the event that revokes the token with this name, unless it has been revoked already."""
+    """Returns the event that revokes the access token of this name, unless it is revoked already."""
     if latest is None:
         raise NotFound(f"There is no token named {name!r}.")
     return [TokenRevoked()] if isinstance(latest, TokenIssued) else []

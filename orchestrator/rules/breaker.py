@@ -55,7 +55,8 @@ def probe_at(latest: Payload | None, at_us: int) -> int | None:
 def record_outcome(latest: Payload | None, outcome: ClaimOutcome) -> Payload | None:
     """Returns a circuit breaker's next event after an attempt has ended, or None if nothing changes.
 
-    Once a breaker has opened, only its probe counts, because other attempts began before it opened.
+    Once a breaker has opened, only the one trial attempt that it lets through counts. Any other attempt that
+    ends then began before the breaker opened.
     """
     opened = events.BreakerOpened(recovery_timeout=outcome.breaker.recovery_timeout)
     if type(latest) is events.BreakerHalfOpened and (latest.run, latest.fence) == (

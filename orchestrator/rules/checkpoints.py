@@ -1,8 +1,8 @@
-"""This module records what a step's later passes replay: its checkpoints and other calls, and its answers.
+"""This module records what a step has done so far, to be replayed when the step's function runs again.
 
-A *pass* is one execution of a step's function from its first line. A wait or a retry leads to a new pass.
-A *call* is a checkpoint, a wait or the start of a child run. An *answer* is a value that the step read from
-its context, or an error that it caught. Answers are stored together with the next call.
+A *pass* is one execution of a step's function from its first line. A wait or a retry leads to a new pass. A
+*call* is a checkpoint, a wait or the start of a child run. An *answer* is a value that the step read from its
+context, or an error that it caught. Answers are stored together with the next call.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -26,8 +26,8 @@ MARKER_CLAIM_PREFIX = "claim "
 MARKER_RELEASE_PREFIX = "release "
 # A call that was made in an `except` or `finally` block:
 ERROR_HANDLER_INFIX = " on error"
-# In an event's `forgets`, a caught error whose call is made again, after which the step must still make the
-# calls that it had recorded:
+# In an event's `forgets`, this marks a caught error. The call that raised the error is made again, and the
+# step must then still make the calls that it had recorded after that one:
 SAME_PATH_PREFIX = "again "
 
 
@@ -35,9 +35,11 @@ _ANSWERS_PER_EVENT = 1_000
 
 
 class CallTrace(NamedTuple):
-    """A call trace says how a pass of a step reached a call: the answers so far, and the call's position.
+    """A call trace says how a step's function reached a stored `ctx` call, such as a checkpoint.
 
-    `CallEvent` describes `place`, `required` and `asked`.
+    `answers` has the values that the function has read from `ctx` and the errors that it has caught. `place`
+    is how far into the function the call lies. `required` means that the function must repeat the call when
+    it runs again, and `asked` is a hash of the call's arguments.
     """
 
     answers: Mapping[str, Any] = MappingProxyType({})
@@ -50,7 +52,7 @@ NO_TRACE = CallTrace()
 
 
 class _TracedCommand(Protocol):
-    """This protocol has the fields that every command for a call shares."""
+    """This protocol has the fields of every command that stores a `ctx` call, such as a checkpoint."""
 
     fence: int
     name: str
@@ -59,7 +61,7 @@ class _TracedCommand(Protocol):
 
 @dataclass(slots=True)
 class StoreCheckpoint(Command):
-    """This command stores a value under a name, so that later passes of the step need not compute it."""
+    """This command stores a named value, so that the step need not compute it when it runs again."""
 
     task: int
     fence: int
@@ -83,7 +85,7 @@ def _store_checkpoint(state: RunState, command: StoreCheckpoint, now_us: int) ->
 
 
 def is_new_call(state: RunState, task: TaskState, command: _TracedCommand, now_us: int) -> bool:
-    """Returns whether the task has no recorded call with the command's name.
+    """Returns whether the task has yet to store a `ctx` call, such as a checkpoint, of the command's name.
 
     Raises `LeaseLost` if the command's claim has ended, unless that same claim recorded the call.
     """
@@ -97,7 +99,11 @@ def is_new_call(state: RunState, task: TaskState, command: _TracedCommand, now_u
 def call_events(
     task: TaskState, command: _TracedCommand, event_type: type[CallEvent], /, **fields: Any
 ) -> list[Payload]:
-    """Returns the events that store the step's new answers, followed by the call's own event."""
+    """Returns the events that store a step's `ctx` call, such as a checkpoint or a wait.
+
+    The call's own event comes last. The events before it store the values that the step has newly read from
+    `ctx`, and the errors that it has caught.
+    """
     trace, stored = command.trace, task.answers or {}
     new = [
         (key, value) for key, value in trace.answers.items() if key not in stored or stored[key].value is None
@@ -142,31 +148,36 @@ def _on_checkpointed(state: RunState, event: events.Checkpointed, at_us: int) ->
 
 
 def record_call_event(task: TaskState, event: CallEvent, call: RecordedCall) -> None:
-    """Adds the call that an event describes to the task's recorded calls, and notes any progress."""
+    """Adds the `ctx` call in an event, such as a checkpoint, to the calls that the task will replay.
+
+    If the call lies further into the step than any before, the task's count of attempts starts again.
+    """
     record_call(task, event.name, call._replace(required=event.required, asked=event.asked))
     note_progress(task, event)
 
 
 def record_call(task: TaskState, name: str, call: RecordedCall) -> None:
-    """Adds a call to the task's recorded calls, as made by the current attempt."""
+    """Stores a `ctx` call, such as a checkpoint, in the task's state, with the current attempt's number."""
     if task.calls is None:
         task.calls = {}
     task.calls[name], task.may_have_effect = call._replace(attempt=task.attempts), True
 
 
 def note_progress(task: TaskState, event: CallEvent) -> None:
-    """Counts the current attempt as the task's first if this call lies further into the step than any before.
+    """Restarts the task's count of attempts if this `ctx` call lies further into the step than any before.
 
-    A new name alone is not progress, or a step that names a checkpoint at random would be retried forever.
+    Progress is judged by the call's position, and not by whether its name is new. Otherwise a step that names
+    a checkpoint at random would be retried forever.
     """
     if event.place > list(task.furthest_place):
         task.furthest_place, task.uncounted_attempts, task.deferrals = event.place, task.attempts - 1, 0
 
 
 def forget(task: TaskState, entries: Iterable[str], *, is_deferral: bool = False) -> None:
-    """Frees the task's next pass from the answers and calls that led to a failure or a deferral.
+    """Lets a step that failed or raised `RetryAfter` run again without replaying what led to that.
 
-    Each entry is the name of an answer or a call. An answer's name may have `SAME_PATH_PREFIX` before it.
+    Each entry names a stored `ctx` call, or an answer (a value that the step read, or an error that it
+    caught). `SAME_PATH_PREFIX` before an answer's name means that the step's later calls are still required.
     """
     answers, calls = task.answers or {}, task.calls or {}
     for entry in entries:
@@ -190,7 +201,11 @@ def forget(task: TaskState, entries: Iterable[str], *, is_deferral: bool = False
 
 
 def _is_outcome_of_call(answer_name: str) -> bool:
-    """Returns whether an answer holds a call's error or the outcome of a marker claim, and not a read."""
+    """Returns whether a value kept for a step's replay is the outcome of a `ctx` call, not a plain read.
+
+    Such an outcome is the error that a call raised, or the result of claiming a marker (a key that agents
+    compete for).
+    """
     return answer_name.startswith((CAUGHT_ERROR_PREFIX, MARKER_CLAIM_PREFIX))
 
 
@@ -203,7 +218,7 @@ def _is_in_error_handler(call_name: str) -> bool:
 
 
 def make_optional(task: TaskState, start: int) -> None:
-    """Lets later passes leave out the task's recorded calls from the position `start` onwards."""
+    """Lets the step leave out its stored `ctx` calls from the index `start` onwards when it runs again."""
     calls = task.calls or {}
     for name, call in list(islice(calls.items(), start, None)):
         calls[name] = call._replace(required=False)

@@ -28,7 +28,11 @@ from orchestrator.rules.tasks import is_from_holder, require_may_begin_work, tas
 
 @dataclass(slots=True)
 class SpawnChild(Command):
-    """This command starts a child run from a step. `ChildSpawned` describes `after` and `detached`."""
+    """This command starts a child run from a step.
+
+    The child starts once the child runs in `after` have completed. If the child is `detached`, its parent
+    neither waits for it nor undoes it.
+    """
 
     task: int
     fence: int
@@ -105,7 +109,7 @@ def _is_own_child(state: RunState, event: Any) -> bool:
 
 
 def send_orders(state: RunState) -> list[Payload]:
-    """Returns a `ChildTold` event for each order that the run has yet to send to one of its children."""
+    """Returns a `ChildTold` event for each order to a child run, such as to stop, that is not sent yet."""
     orders = state.orders_to_send.items()
     return [task_event(child.task, events.ChildTold, child=child.id, order=order) for child, order in orders]
 
@@ -123,7 +127,7 @@ def _on_told(state: RunState, event: events.ChildTold, at_us: int) -> TaskState:
 
 
 def _await_dropped(state: RunState, child: ChildState) -> None:
-    """Treats a dropped child as open until it reports the end of its undo."""
+    """Treats a child run whose result went unused as still open, until it reports the end of its undo."""
     child.status = None
     if child.task.role != "hook":
         state.awaited_children[child] = None
@@ -160,7 +164,7 @@ def _follow_order(state: RunState, command: ParentOrder, now_us: int) -> list[Pa
 
 @dataclass(slots=True)
 class ChildUpdate(Command):
-    """This command tells a parent run the current status of a child. `status` is None while it is open."""
+    """This command tells a parent run the status of a child run, which is None until the child ends."""
 
     child: str
     status: Outcome | None
@@ -171,7 +175,7 @@ class ChildUpdate(Command):
 
 @decides(ChildUpdate)
 def _record_update(state: RunState, update: ChildUpdate, now_us: int) -> list[Payload]:
-    """Records only what differs from what the parent already knows about the child."""
+    """Records a child run's reported status, but only where it differs from what the parent knows."""
     child, changes = state.children[update.child], list[Payload]()
     task = child.task
     if task.role == "do" and not child.detached and update.past_pivot != (child.id in state.pivots):
@@ -214,7 +218,7 @@ def _on_ended(state: RunState, event: events.ChildEnded, at_us: int) -> TaskStat
 
 
 def _start_or_cancel_followers(state: RunState, child: ChildState) -> None:
-    """Starts the children that come after an ended child if it completed, and cancels them if it did not."""
+    """Starts the child runs that depend on an ended child if it completed, and otherwise cancels them."""
     # An undo sends its own orders to the children that it covers.
     is_undone = child.dropped or undo.is_undone_with_task(child)
     followers = [each for each in child.followers if each.detached or not is_undone]
@@ -264,7 +268,8 @@ def messages_for_relatives(
 ) -> list[Message]:
     """Returns the messages that a run must send to its parent and children after it has executed a command.
 
-    `appended` has the events that the command led to. `was_past_pivot` describes the run before the command.
+    `appended` has the events that the command led to. `was_past_pivot` says whether, before the command, the
+    run had passed a pivot step, which cannot be undone.
     """
     messages, update_parent = [], type(command) is ParentOrder or was_past_pivot != bool(state.pivots)
     for event in appended:
@@ -284,7 +289,10 @@ def messages_for_relatives(
 
 
 def _forward_abandon(state: RunState, children: Iterable[ChildState]) -> list[Message]:
-    """Returns orders to abandon these children. An ended run only passes such an order on to its own."""
+    """Returns the orders that abandon these child runs, except detached children and those of hooks.
+
+    A child that has already ended stays as it is, and only passes the order on to its own children.
+    """
     order = ParentOrder("abandon", "cancelled", f"A run above run {state.id!r} was abandoned.")
     return [
         Message(child.id, order) for child in children if child.task.role != "hook" and not child.detached

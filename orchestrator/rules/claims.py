@@ -31,7 +31,7 @@ _ROUTES_PER_EVENT = 1_000
 
 @dataclass(slots=True)
 class AssignTask(Command):
-    """This command puts a ready task into a worker's backlog."""
+    """This command assigns a ready task to one worker, by putting it in that worker's own backlog."""
 
     task: int
     worker: str
@@ -56,9 +56,10 @@ def _on_assigned(state: RunState, event: events.TaskAssigned, at_us: int) -> Tas
 
 @dataclass(slots=True)
 class ClaimTask(Command):
-    """This command claims a ready task for `lease` seconds, stealing it if it is in another's backlog.
+    """This command claims a ready task for `lease` seconds, even if it is assigned to another worker.
 
-    The `TaskClaimed` event describes `proof` and `policy`.
+    For an external agent, `proof` is a hash of the secret in the claim's id. `policy` has any retry, timeout
+    and failure settings that replace those in the run's plan.
     """
 
     task: int
@@ -143,7 +144,10 @@ class CompleteTask(Command):
 
 @decides(CompleteTask)
 def _complete(state: RunState, command: CompleteTask, now_us: int) -> list[Payload]:
-    """Records the result, or a `LateResult` if the claim was lost. The caller must then tell the holder."""
+    """Records a task's result, or a `LateResult` event if the worker had already lost its claim.
+
+    A late result raises no error here, so the caller must tell the worker that its claim was lost.
+    """
     task, fence = state.tasks[command.task], command.fence
     if holds_claim(task, fence):
         if not is_within_timeout(task, now_us):
@@ -187,9 +191,10 @@ def _can_complete(state: RunState, event: events.TaskCompleted) -> bool:
 
 
 def _matches_listing(state: RunState, event: events.TaskCompleted) -> bool:
-    """Returns whether a preparation's result agrees with the items and routes that it has listed.
+    """Returns whether the result of the task that prepares a step agrees with what that task has listed.
 
-    The result says whether to run the step or, for a step with `each=`, how many items there are.
+    Such a task lists the step's items, and a fairness key and worker affinity for each. Its result says
+    whether to run the step or, for a step with `each=`, how many items there are.
     """
     step, result = state.steps[event.step], event.result
     if result is False or not state.graph.nodes[event.step].plan.each:
@@ -273,7 +278,8 @@ def events_for_pause(
 ) -> list[Payload]:
     """Returns the events for a step that gives up its claim in order to resume the same attempt later.
 
-    Those are the events in `pausing`, unless the claim has timed out or has ended already.
+    Normally those are the events given as `pausing`. If the claim has timed out or has ended already, the
+    events for that case are returned instead.
     """
     if holds_claim(task, fence):
         if not is_within_timeout(task, now_us):
@@ -308,7 +314,7 @@ def _on_deferred(state: RunState, event: events.TaskDeferred, at_us: int) -> Tas
 
 @dataclass(slots=True)
 class MoveTimeout(Command):
-    """This command gives a running attempt `left` seconds from now. With None, it stops the timeout."""
+    """This command makes a running attempt time out `left` seconds from now. None pauses the timeout."""
 
     task: int
     fence: int
@@ -317,7 +323,10 @@ class MoveTimeout(Command):
 
 @decides(MoveTimeout)
 def _move_timeout(state: RunState, command: MoveTimeout, now_us: int) -> list[Payload]:
-    """Moves even a timeout that has passed but is not recorded yet, because other code used up that time."""
+    """Moves an attempt's timeout, even if the timeout has passed, as long as no event has recorded that.
+
+    The attempt is not to blame for the lost time, because other code was blocking its event loop.
+    """
     task = state.tasks[command.task]
     if not holds_claim(task, command.fence) or task.action.timeout is None:
         return []
@@ -333,7 +342,10 @@ def _on_timeout_moved(state: RunState, event: events.TimeoutMoved, at_us: int) -
 
 @dataclass(slots=True)
 class ExpireClaim(Command):
-    """This command ends a claim whose lease, timeout or grace period before an undo has run out."""
+    """This command ends a claim whose lease or timeout has run out, or that did not stop for an undo.
+
+    When an undo begins, a running step has a grace period to stop before it loses its claim.
+    """
 
     task: int
     fence: int
@@ -345,7 +357,10 @@ class ExpireClaim(Command):
 
 @decides(ExpireClaim)
 def _expire(state: RunState, command: ExpireClaim, now_us: int) -> list[Payload]:
-    """Ends the claim only if it is still current and overdue, because the sender read a projection."""
+    """Ends a task's claim, but only if the claim is still current and overdue.
+
+    The check is needed because the sender found the claim in a projection, which may since have changed.
+    """
     task = state.tasks[command.task]
     if not holds_claim(task, command.fence):
         return []

@@ -29,7 +29,10 @@ _RANGE = re.compile(r"([0-9]{1,2})-([0-9]{1,2})(?:/0*([1-9][0-9]?))?")
 
 
 def next_after(cron: str, timezone: str, moment_us: int) -> int:
-    """Returns a schedule's first time after `moment_us`. Raises `InvalidInput` for a bad line or zone."""
+    """Returns the first time after `moment_us` at which a cron schedule fires.
+
+    Raises `InvalidInput` for an invalid cron expression or time zone.
+    """
     # In the hour that repeats when the clocks go back, cronsim's first answer can lie before `moment_us`.
     found = next((time for time in _times(cron, timezone, moment_us) if time > moment_us), None)
     if found is None:
@@ -38,7 +41,10 @@ def next_after(cron: str, timezone: str, moment_us: int) -> int:
 
 
 def latest_until(cron: str, timezone: str, first_us: int, now_us: int) -> int:
-    """Returns a schedule's latest time up to `now_us`. `first_us` is a time when it is known to be due."""
+    """Returns the latest time up to `now_us` at which a cron schedule was due.
+
+    `first_us` is a time at which the schedule is known to have been due, and the result is never earlier.
+    """
     earlier = _times(cron, timezone, now_us + 1, reverse=True)
     return max(first_us, next((time for time in earlier if time <= now_us), first_us))
 
@@ -60,7 +66,7 @@ def _times(cron: str, timezone: str, moment_us: int, *, reverse: bool = False) -
 
 
 def _normalise_field(field: str, cycle: range, names: list[str]) -> str:
-    """Rewrites what cronsim does not accept in a field: `?`, full names, and ranges such as `FRI-MON`."""
+    """Rewrites the cron syntax that the cronsim library refuses: `?`, full names, or `FRI-MON`."""
     if field == "?":
         return "*"
     numbers = {form: str(cycle[index]) for index, name in enumerate(names) for form in (name, name[:3])}

@@ -20,7 +20,7 @@ def idempotency_key(seed: str, task: int) -> str:
 
 
 def digest(*values: object) -> str:
-    """Returns a short hash of JSON values, to store in their place where they need only be compared."""
+    """Returns a short hash of JSON values, which is stored instead of values that are only compared."""
     return sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:32]
 
 

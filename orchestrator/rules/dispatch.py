@@ -1,7 +1,7 @@
-"""This module holds the tables in which the rules of a run register themselves, and the decorators for that.
+"""This module holds the registries of a run's command and event handlers, and the decorators that fill them.
 
-The module `state_machine` looks rules up in these tables. It also imports every module of rules, which fills
-them.
+The module `state_machine` looks handlers up in these registries. It also imports every module that defines
+handlers, which registers them.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from orchestrator.rules.state import RunState, TaskState
 
 
 class Command:
-    """A command is a request to change one run. Each subclass is defined beside the rule that decides it."""
+    """A command is a request to change one run. Each subclass is defined beside its handler."""
 
     __slots__ = ()
 
@@ -62,14 +62,15 @@ def evolves(event_type: type[E], *, valid_if: ImportCheck[E]) -> Callable[[Evolv
 
 
 def always(state: RunState, event: Payload) -> bool:
-    """Accepts any event. This is the `valid_if` of an event type that needs no import check of its own."""
+    """Accepts any event. Use it as `valid_if` for an event type that needs no check when it is imported."""
     return True
 
 
 def operator_action(name: str) -> Callable[[IsAllowed], IsAllowed]:
-    """Registers the function that says whether a run now allows the operator's action called `name`.
+    """Registers the function that says whether a run now allows an operator's action, such as `cancel`.
 
-    That function must use the same checks as the action's decide function, so that the two always agree.
+    That function must use the same checks as the handler of the action's command, so that the two always
+    agree.
     """
 
     def register(is_allowed: IsAllowed) -> IsAllowed:

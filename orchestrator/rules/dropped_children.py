@@ -1,6 +1,7 @@
 """This module undoes the child runs whose results a completed task has not used.
 
-Those are the losers of a `first`, and the children that were still open when a wait for them ended.
+Such children are called *dropped*. They are those that lost a race in `ctx.first`, and those that were still
+running when a wait for them ended.
 """
 
 from orchestrator.events import types as events
@@ -11,9 +12,10 @@ from orchestrator.rules.tasks import task_event
 
 
 def drop(state: RunState, task: TaskState) -> list[Payload]:
-    """Returns the event that drops the unused children of a task that is completing, if there are any.
+    """Returns the event that starts undoing the child runs whose results a completing task did not use.
 
-    A child is kept if it is detached or past its pivot, or if a child that is kept comes after it.
+    There is no event if there are no such children. A child is kept if it is detached, if it has passed a
+    pivot step (which cannot be undone), or if a child that is kept depends on it.
     """
     if task.child_group is None or task.child_group.to_undo is not None:
         return []
@@ -33,7 +35,10 @@ def drop(state: RunState, task: TaskState) -> list[Payload]:
     events.ChildrenDropped, valid_if=lambda state, event: [event] == drop(state, state.tasks[event.task])
 )
 def _on_dropped(state: RunState, event: events.ChildrenDropped, at_us: int) -> TaskState:
-    """Stops all the dropped children at once. A child is undone only after those that came after it."""
+    """Stops all the child runs whose results a task did not use, and begins to undo them.
+
+    A child is undone only after the children that depend on it.
+    """
     children = [state.children[each] for each in event.children]
     for child in children:
         child.dropped = True
@@ -45,12 +50,18 @@ def _on_dropped(state: RunState, event: events.ChildrenDropped, at_us: int) -> T
 
 
 def still_takes_orders(state: RunState, child: ChildState) -> bool:
-    """Returns whether a child still gets orders. Abandoning a run ends its children, but not its hooks'."""
+    """Returns whether a parent run still sends orders, such as to start or to undo, to this child run.
+
+    An abandoned parent sends no more, except to the children that its hooks have started.
+    """
     return not state.abandoned or child.task.role == "hook"
 
 
 def child_undone(state: RunState, child: ChildState) -> None:
-    """Orders the undo of the dropped children that were waiting only for this dropped child to end."""
+    """Goes on undoing a task's unused child runs, now that this child's undo has ended.
+
+    Each unused child that this child depended on is undone next, unless another dependent is not undone yet.
+    """
     state.undo_incomplete |= child.status == "abandoned" and child.task.role != "hook"
     after, child.after = child.after, []
     for earlier in after:

@@ -1,4 +1,4 @@
-"""This module decides how an operator may resolve a run's escalation, and what each resolution does."""
+"""This module decides how an operator may resolve a failure that a run has escalated, and to what effect."""
 
 from dataclasses import dataclass
 from typing import Any, get_args

@@ -88,7 +88,10 @@ def _fail_by_breaker(state: RunState, command: FailByBreaker, now_us: int) -> li
 
 @dataclass(slots=True)
 class HaltTriggerLoop(Command):
-    """This command escalates a task of a new run that a chain of more than `max_depth` triggers started."""
+    """This command holds a new run for an operator, because triggers seem to be starting runs in a loop.
+
+    A trigger starts a run when a shared value is written. More than `max_depth` in a row led to this run.
+    """
 
     task: int
     max_depth: int
@@ -96,7 +99,10 @@ class HaltTriggerLoop(Command):
 
 @decides(HaltTriggerLoop)
 def _halt_trigger_loop(state: RunState, command: HaltTriggerLoop, now_us: int) -> list[Payload]:
-    """Escalates whatever the step's policy, because only an operator can tell a loop from a long chain."""
+    """Escalates a suspected loop of triggered runs to an operator, whatever the step's failure policy says.
+
+    Only an operator can tell an endless loop from a long chain of runs that start one another.
+    """
     task, source = state.tasks[command.task], state.source
     assert source is not None
     message = (
@@ -180,7 +186,8 @@ def has_attempts(task: TaskState) -> bool:
 def failure_policy(task: TaskState) -> AfterFailure:
     """Returns the `on_failure` setting that applies when this task fails permanently.
 
-    A fallback has no fallback of its own. It can replace one item, but not the listing of a step's items.
+    A fallback supplies a substitute result for a step or for one of its items. The setting "fallback" becomes
+    "compensate" if the fallback itself has failed, or if the function that lists the step's items has.
     """
     policy = (task.policy or task.node.plan).on_failure
     if policy == "fallback" and (task.role == "fallback" or (task.role == "prepare" and task.node.plan.each)):
@@ -203,7 +210,8 @@ def retry_delay(attempt: int, plan: RetryPlan, seed: str, task_id: int) -> float
 def deferral_delay(asked_s: float, earlier_deferrals: int, plan: RetryPlan) -> float:
     """Returns the seconds to wait for a step that has asked to be retried after `asked_s` seconds.
 
-    A step that keeps asking for no delay gets one that doubles, or it would call its service in a tight loop.
+    A step that keeps asking for no delay gets a delay that doubles each time. Otherwise it would call its
+    service in a tight loop.
     """
     if asked_s >= _SHORTEST_DEFERRAL_S or earlier_deferrals < _FREE_DEFERRALS:
         return asked_s

@@ -11,7 +11,7 @@ from orchestrator.rules.lanes import CodeRef, Lane, StepPart, write_lane
 
 @dataclass(frozen=True, slots=True)
 class ActionSettings:
-    """These settings say how to run the tasks of one role in a step, such as the step's compensations."""
+    """These settings say how to run one kind of task of a step, such as the step's compensations."""
 
     queue: str
     retry: RetryPlan
@@ -25,7 +25,7 @@ class ActionSettings:
 
 @dataclass(frozen=True, slots=True)
 class Node:
-    """A node is a part of a plan that tasks belong to: a step, a hook, or the run's timeout."""
+    """A node is a part of a saga that can have tasks: a step, a hook, or the run's timeout."""
 
     name: str
     # The step's position in the plan, or -1 if the node is not a step.
@@ -59,7 +59,7 @@ class Graph:
         return other in self.nodes[step].after or bool(self._ancestors[step] >> self.nodes[other].index & 1)
 
     def actions(self) -> list[tuple[Node, Role, ActionSettings]]:
-        """Returns the settings of every role of every step and hook."""
+        """Returns the settings for each kind of task, such as a compensation, of every step and hook."""
         nodes = (*self.nodes.values(), *self.hooks.values())
         return [(node, role, action) for node in nodes for role, action in node.actions.items()]
 

@@ -42,7 +42,7 @@ class CodeRef(NamedTuple):
 class Lane(NamedTuple):
     """A lane describes which workers can claim a group of tasks, and what can hold those tasks back.
 
-    The names and the order of the fields are part of the stored text.
+    Each task's row stores its lane as JSON text, so the names and the order of these fields must not change.
     """
 
     queue: str
@@ -60,18 +60,24 @@ class Lane(NamedTuple):
 
     @property
     def has_effects(self) -> bool:
-        """Returns whether the lane's tasks may call a service. A queue's limits apply only to such tasks."""
+        """Returns whether these tasks may call a service, unlike fallbacks and tasks that prepare a step.
+
+        A queue's limits apply only to tasks that may call a service.
+        """
         return self.code is None or self.code.part not in ("prepare", "fallback")
 
     def accepts_worker(self, worker: str, queues: Collection[str] | None, tags: Collection[str]) -> bool:
-        """Returns whether a worker's name, queues and tags fit the lane. None stands for all queues."""
+        """Returns whether a worker's name, queues and tags allow it to claim this group of tasks.
+
+        If `queues` is None, the worker serves all queues.
+        """
         serves = queues is None or self.queue in queues
         return serves and self.pin in (None, worker) and all(tag in tags for tag in self.requires)
 
 
 @lru_cache(maxsize=16_384)
 def write_lane(lane: Lane) -> str:
-    """Returns the text under which a lane is stored."""
+    """Returns the JSON text that stores a lane (a group of tasks that the same workers can claim)."""
     options = {name: value for name, value in zip(Lane._fields[2:], lane[2:], strict=True) if value}
     parts = [lane.queue, *(lane.code or ()), *([options] if options else ())]
     return json.dumps(parts, ensure_ascii=False, separators=(",", ":"))
@@ -79,7 +85,7 @@ def write_lane(lane: Lane) -> str:
 
 @lru_cache(maxsize=16_384)
 def read_lane(lane: str) -> Lane:
-    """Parses the text that `write_lane` returns."""
+    """Parses the stored JSON text of a lane (a group of tasks that the same workers can claim)."""
     queue, *code = json.loads(lane)
     options = code.pop() if len(code) % len(CodeRef._fields) else {}
     options["requires"] = tuple(options.get("requires", ()))
@@ -87,7 +93,10 @@ def read_lane(lane: str) -> Lane:
 
 
 def lane_range(queue: str) -> tuple[str, str]:
-    """Returns two strings between which the stored text of every lane of a queue sorts."""
+    """Returns the bounds for a range scan over all of a queue's lanes, which are stored as text.
+
+    A lane is a group of tasks that the same workers can claim.
+    """
     start = write_lane(Lane(queue)).removesuffix("]")
     return start, start + "^"
 
@@ -95,7 +104,8 @@ def lane_range(queue: str) -> tuple[str, str]:
 def shorten(name: str) -> str:
     """Returns a name unchanged if it is short and printable, and otherwise a hash of it.
 
-    A key or a worker's name shares an index entry with the lane, which may nearly fill that entry.
+    This keeps a task's fairness key or a worker's name within the size limit of a database index entry, which
+    the entry's other columns may nearly reach.
     """
     data = name.encode()
     is_short = len(data) <= _MAX_UNHASHED_BYTES and name.isprintable()

@@ -20,9 +20,10 @@ def end_without_result(
     error: Failure | None = None,
     checkpoints: dict[str, Any] | None = None,
 ) -> list[Payload]:
-    """Returns the event for code that lost its claim and then failed or began to wait, unless it is a repeat.
+    """Returns the event that records that a step failed or began to wait after it had lost its claim.
 
-    Raises `LeaseLost` if the claim was not lost, but was ended by its holder.
+    A repeated report gives no event. Raises `LeaseLost` if the claim was not lost, but was ended by its
+    holder.
     """
     end = state.ended_claims.get(fence)
     if end not in LOST_CLAIM_ENDS:
@@ -77,7 +78,10 @@ def _compensate_again(state: RunState, task: TaskState, fence: int) -> None:
 
 
 def dispute(state: RunState) -> list[Payload]:
-    """Returns a `ResultDisputed` event for each late result that differs from its task's recorded result."""
+    """Returns a `ResultDisputed` event for each late result that differs from its task's recorded result.
+
+    A late result is one that a worker reported after it had lost its claim.
+    """
     disputed = state.results_to_dispute.items()
     return [task_event(task, events.ResultDisputed, fence=fence) for fence, task in disputed]
 

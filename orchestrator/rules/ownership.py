@@ -1,4 +1,7 @@
-"""This module decides when the auctions that a task has opened, and its claims on markers, must end."""
+"""This module decides when the auctions that a task has opened, and its claims on markers, must end.
+
+An auction awards work to the best bidder. A marker is a key that agents compete for, like a lock.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -14,9 +17,10 @@ Disposition = Literal["keep", "let_go", "end"]
 
 @dataclass(slots=True)
 class RecordOwnership(Command):
-    """This command records that a task has opened an auction or claimed a marker.
+    """This command records that a task has opened an auction or claimed a marker (a lock-like key).
 
-    It is sent in the transaction that does so, which has already checked the task's claim.
+    The transaction that opens the auction or claims the marker sends this command. That transaction has
+    already checked that the worker still holds the task.
     """
 
     task: int
@@ -40,7 +44,7 @@ def _on_taken(state: RunState, event: OwnershipTaken, at_us: int) -> TaskState:
 
 
 def affected_owners(state: RunState, event: Payload, task: TaskState | None) -> list[TaskState]:
-    """Returns the tasks whose auctions or marker claims may have to end because of an event."""
+    """Returns the tasks that, after an event, may have to end an auction or release a lock-like marker."""
     if type(event) in (UndoStarted, RunEnded):
         return [each for each in state.tasks.values() if each.owned]
     if task is None or (task.id in state.open and task.role != "fallback"):
@@ -49,9 +53,10 @@ def affected_owners(state: RunState, event: Payload, task: TaskState | None) -> 
 
 
 def disposition_of(state: RunState, task: TaskState, owned: Owned) -> Disposition:
-    """Returns what must now happen to an auction or a marker claim that a task owns.
+    """Returns whether a task's auction, or its claim on a marker (a lock-like key), must now end.
 
-    An auction ends as soon as an undo begins. A marker is kept until the work done under it has been undone.
+    The answer is `keep`, `end`, or `let_go` for a claim that is left to expire. An auction ends as soon as an
+    undo begins. A marker stays claimed until the work done under it has been undone.
     """
     if state.abandoned and task.role != "hook":
         return "end"

@@ -1,7 +1,7 @@
-"""This module holds the rules of a queue: its settings, its pause, and how its rate limit spaces starts.
+"""This module holds the rules of a queue: its settings, its pause, and its rate limit on starting tasks.
 
 The latest event in a queue's stream holds its settings and its pause. The whole state of a rate limit is the
-earliest time of the next start.
+earliest time at which the next task may start.
 """
 
 from math import ceil
@@ -36,7 +36,7 @@ def state_of(latest: Payload | None) -> QueueState:
 
 
 def configure(latest: Payload | None, settings: QueuePlan) -> list[Payload]:
-    """Returns the event that gives a queue these settings, unless it has them. A pause stays in place."""
+    """Returns the event that gives a queue these settings, if they are new. A paused queue stays paused."""
     state = state_of(latest)
     if latest is not None and state.settings == settings:
         return []
@@ -52,9 +52,10 @@ def pause(latest: Payload | None, paused: bool) -> list[Payload]:
 
 
 def allowed_starts(next_us: int, gap_us: float, now_us: int) -> tuple[int, int]:
-    """Returns the time from which starts are counted, and how many starts a rate limit allows now.
+    """Returns how many tasks a queue's rate limit lets start now, as the pair `(from_us, count)`.
 
-    `next_us` is the earliest time of the next start, and `gap_us` is the least time between two starts.
+    `from_us` is the time from which those starts are spaced. `next_us` is the earliest time of the next
+    start, and `gap_us` is the least time between two starts.
     """
     late_us = now_us - next_us
     if late_us < 0:
@@ -64,8 +65,9 @@ def allowed_starts(next_us: int, gap_us: float, now_us: int) -> tuple[int, int]:
 
 
 def next_start_after(from_us: int, starts: int, gap_us: float, now_us: int) -> int:
-    """Returns the earliest time of the next start, after `starts` starts that were counted from `from_us`.
+    """Returns when a queue's rate limit next lets a task start, after `starts` tasks have started.
 
-    `now_us` is the time of the last of those starts, which may be later than the time when it was allowed.
+    Those starts were spaced from `from_us`, `gap_us` apart. `now_us` is the time of the last of them, which
+    may be later than the time when it was allowed.
     """
     return (from_us if gap_us < _SHORT_GAP_US or not starts else now_us) + ceil(starts * gap_us)

@@ -19,7 +19,10 @@ _DELAY_TOLERANCE_S = 30
 
 
 def check_version(state: RunState, expected: int | None, verb: str) -> None:
-    """Raises `Conflict` if the caller expects another version of the run. `verb` completes the message."""
+    """Raises `Conflict` if the run is not at the version that the caller expects.
+
+    `verb` names the caller's action in the error message, such as "cancel".
+    """
     if expected not in (None, state.version):
         raise Conflict(
             f"Run {state.id!r} is at version {state.version}, not {expected}. "
@@ -76,9 +79,10 @@ def _start(state: RunState, command: StartRun, now_us: int) -> list[Payload]:
 
 
 def _check_repeated_start(state: RunState, command: StartRun, now_us: int) -> None:
-    """Raises `Conflict`, naming the first difference, unless the command repeats the existing run's start.
+    """Raises `Conflict` if a run with this id exists but was started with other arguments.
 
-    Only the caller's choices are compared, because a deploy may have changed the code or a policy file.
+    The error names the first difference. Only the caller's arguments are compared, because a deploy may have
+    changed the code or a policy file.
     """
     plan = state.graph.plan
     if command.saga != plan.saga:
@@ -118,7 +122,10 @@ def _recorded_options(state: RunState) -> dict[str, Any]:
 
 
 def _is_same_delay(state: RunState, delay: float, now_us: int) -> bool:
-    """Returns whether `delay` lies between the run's original delay and what is left of that by now."""
+    """Returns whether a repeated request to start a run asks for the same delay as the first request.
+
+    Any delay between the original one and what is left of it by now counts as the same.
+    """
     if delay and not state.delay:
         return False
     left = state.delay - (now_us - state.created_us) / 1e6
@@ -189,9 +196,10 @@ def _cancel_refusal(state: RunState) -> str | None:
 
 
 def start_undo(state: RunState, started: events.UndoStarted, ended: TaskState | None = None) -> list[Payload]:
-    """Returns the event `started`, and a `TaskCancelled` for each forward task that is not running.
+    """Returns the events that begin a run's undo: `started`, then a `TaskCancelled` for each idle task.
 
-    Running tasks get the plan's grace period to stop. `ended` is a task that the caller's own events end.
+    Compensations and hooks are not cancelled, and running tasks get the plan's grace period to stop. The task
+    `ended` is left out, because the caller's own events end it.
     """
     idle = (task for task in state.open.values() if task.role in FORWARD_ROLES and task.phase != "running")
     return [started, *(task_event(task, events.TaskCancelled) for task in idle if task is not ended)]
@@ -230,7 +238,10 @@ def start_timeout(state: RunState, from_us: int) -> None:
 
 
 def time_out(state: RunState) -> list[Payload]:
-    """Returns the events for a run whose timeout has passed: an undo, or an escalation after a pivot."""
+    """Returns the events for a run whose timeout has passed, which normally begin its undo.
+
+    A run that has passed a pivot step cannot be undone, so it is escalated to an operator instead.
+    """
     task = state.tasks[DEADLINE_TASK]
     if state.pivots:
         return [task_event(task, events.TaskEscalated, why="pivot")]
@@ -238,7 +249,7 @@ def time_out(state: RunState) -> list[Payload]:
 
 
 def mark_timed_out(state: RunState) -> TaskState:
-    """Gives the task that stands for the run's timeout its error, and returns that task."""
+    """Sets a timeout error on the placeholder task that represents the run's timeout, and returns it."""
     task, state.deadline_us = state.tasks[DEADLINE_TASK], None
     message = f"The run did not end within its timeout of {state.graph.plan.timeout:g} s."
     task.error = Failure(type="TimeoutError", message=message)
@@ -246,7 +257,7 @@ def mark_timed_out(state: RunState) -> TaskState:
 
 
 def stop_timeout(state: RunState) -> None:
-    """Cancels the run's timeout, and closes its escalation if one is open."""
+    """Cancels the run's timeout. If the timeout was escalated to an operator, closes that escalation."""
     if task := state.tasks.get(DEADLINE_TASK):
         if task.escalation is not None:
             tasks.close_escalation(state, task)

@@ -41,7 +41,7 @@ def _signal(state: RunState, command: SignalRun, now_us: int) -> list[Payload]:
 
 @operator_action("signal")
 def _allows_signal(state: RunState) -> bool:
-    """Returns whether the run accepts a signal of at least one name."""
+    """Returns whether there is any signal that the run would accept now."""
     return _signal_refusal(state, next(iter(state.signal_waiters), "")) is None
 
 

@@ -1,6 +1,7 @@
-"""This module summarises an ended run in a snapshot for compaction, and restores a state from a snapshot.
+"""This module makes the snapshot that replaces an ended run's archived events, and restores a state from it.
 
-The restored state is enough to show the run and to handle any late result, but not to undo the whole run.
+The restored state is enough to show the run, and to handle a result from a worker that had lost its claim. It
+is not enough to undo the whole run.
 """
 
 from dataclasses import fields
@@ -31,9 +32,10 @@ _RESET_FIELDS = [each.name for each in fields(RunState) if each.name not in _FRO
 
 
 def can_snapshot(state: RunState) -> bool:
-    """Returns whether a run has ended, has no open hook, and has no child that waits for another child.
+    """Returns whether a run is finished enough for a snapshot to replace its events.
 
-    Only a late result can change such a run.
+    The run must have ended, with no unfinished hook and no child run that waits for another child. Such a run
+    can change only if a worker that had lost its claim still reports a result.
     """
     open_children = [child for child in state.children.values() if child.status is None]
     # Abandoning a run ends all its children, except detached children and the children of hooks.
@@ -50,9 +52,10 @@ def can_snapshot(state: RunState) -> bool:
 
 
 def take_snapshot(state: RunState, last_us: int, last_hash: str, archive: str) -> RunSnapshot:
-    """Returns the snapshot of a run for which `can_snapshot` is true.
+    """Returns the snapshot that replaces an ended run's events when they move to the archive.
 
-    `last_us` and `last_hash` are the time and hash of the run's last event. `archive` names the archive file.
+    `can_snapshot` must be true of the run. `last_us` and `last_hash` are the time and hash of the run's last
+    event. `archive` names the archive file.
     """
     assert state.ended_us is not None
     default_ends = _default_claim_ends(state)
@@ -88,9 +91,10 @@ def take_snapshot(state: RunState, last_us: int, last_hash: str, archive: str) -
 
 
 def _default_claim_ends(state: RunState) -> dict[int, ClaimEnd]:
-    """Returns how each claim is assumed to have ended unless the snapshot says otherwise.
+    """Returns how each claim of a run is assumed to have ended, so that a snapshot lists only exceptions.
 
-    A task may wait any number of times, so a claim that ended with a wait must take no room in the snapshot.
+    A task's last claim is assumed to have completed it, and every other claim to have ended with a wait. A
+    task may wait any number of times, so listing those claims would leave the snapshot's size unbounded.
     """
     ends: dict[int, ClaimEnd] = dict.fromkeys(range(1, state.fences + 1), "paused")
     for task in state.tasks.values():

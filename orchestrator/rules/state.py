@@ -46,7 +46,7 @@ Route = tuple[str | None, str | None]
 
 
 class RecordedCall(NamedTuple):
-    """A recorded call is a checkpoint, child run or finished wait that later passes of a step replay."""
+    """A recorded call is a checkpoint, child run or finished wait that a step replays when it runs again."""
 
     kind: WaitKind | Literal["checkpoint", "child"]
     # The checkpoint's value, the `ChildState`, or what the wait returns.
@@ -60,7 +60,7 @@ class RecordedCall(NamedTuple):
     effect: CheckpointKind = "value"
     # A later pass must make this call before it makes any new call.
     required: bool = False
-    # The digest of the call's arguments.
+    # A hash of the call's arguments.
     asked: str = ""
     # The number of the attempt that stored the call.
     attempt: int = 0
@@ -69,7 +69,10 @@ class RecordedCall(NamedTuple):
 
 
 class RecordedAnswer(NamedTuple):
-    """A recorded answer is a value that a step read, or an error that it caught, kept for later passes."""
+    """A recorded answer is a value that a step read from `ctx`, or an error that it caught.
+
+    It is stored so that the step sees the same each time its function runs again.
+    """
 
     value: Any
     # How many recorded calls the task had when the answer was stored.
@@ -331,7 +334,7 @@ class RunState:
     signal_waiters: dict[str, dict[TaskState, None]] = field(default_factory=dict)
     # The number of payloads in `signals`.
     buffered_signals: int = 0
-    # The digest of each signal's payload, by name and id. It is empty if a snapshot kept no digest.
+    # The hash of each signal's payload, by name and id. It is empty if a snapshot kept no hash.
     signal_ids: dict[tuple[str, str], str] = field(default_factory=dict)
     # How many signals of each name were unconsumed when the run ended.
     unconsumed: dict[str, int] = field(default_factory=dict)
@@ -359,7 +362,7 @@ class RunState:
     # The same version if compaction has removed every event between the first and that snapshot, or else 0.
     compacted_version: int = 0
 
-    # The remaining fields hold the work that `machine.follow_up` has yet to turn into events.
+    # The remaining fields hold the work that `state_machine.follow_up` has yet to turn into events.
     steps_to_start: dict[str, None] = field(default_factory=dict)
     # The prepared steps that still have tasks to enqueue.
     steps_to_fill: dict[str, None] = field(default_factory=dict)
@@ -395,6 +398,6 @@ class RunState:
         return "running" if self.stop_us is None else "compensating"
 
     def item_of(self, task: TaskState) -> Any:
-        """Returns the item that a task processes, or None if the task's step has no `each=`."""
+        """Returns the item that a task of a fan-out step processes, or None for any other task."""
         items = None if task.index is None else self.steps[task.node.name].items
         return items[task.index] if items and task.index is not None else None

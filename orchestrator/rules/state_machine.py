@@ -108,9 +108,11 @@ def can_follow(state: RunState, event: Payload) -> bool:
 
 
 def is_at_commit_boundary(state: RunState, at_us: int) -> bool:
-    """Returns whether a commit can have left a run in this state, so that no follow-up event is missing.
+    """Returns whether a run's state is one that a whole transaction can have left, with no event missing.
 
-    Items may be left to enqueue, because another release may enqueue fewer items at a time than this one.
+    A transaction also appends the events that follow automatically, such as enqueuing the next step. Only the
+    items of a fan-out step may be left to enqueue, because another release of the library may enqueue fewer
+    items at a time than this one.
     """
     return all(task.phase in OPEN_PHASES for task in state.open.values()) and all(
         type(event) is events.TaskEnqueued and event.index is not None and state.steps[event.step].unclaimed

@@ -52,7 +52,7 @@ def task_event(task: TaskState, event_type: type[E], /, **fields: Any) -> E:
 
 
 def describes_its_task(state: RunState, event: TaskEvent) -> bool:
-    """Returns whether an imported event has the step, role and item of the task that it names."""
+    """Returns whether an imported event agrees with its task on the step, kind of task and item index."""
     task = state.tasks[event.task]
     expected = task.node.name, task.role, task.index, task.role == "undo"
     return (event.step, event.role, event.index, event.compensation) == expected
@@ -74,7 +74,8 @@ def is_from_holder(state: RunState, event: Any) -> bool:
 def is_within_timeout(task: TaskState, now_us: int) -> bool:
     """Returns whether the task's running attempt still has time left.
 
-    A timeout counts even before a timer has noticed it, so the outcome does not depend on who looks first.
+    A timeout counts even before a timer has recorded it. So a result that is overdue is treated the same
+    whether it arrives before or after the timer fires.
     """
     return task.timeout_us is None or now_us < task.timeout_us
 
@@ -121,13 +122,16 @@ def set_rank(task: TaskState, aged_from_us: int) -> None:
 
 
 def rank_after_wait(state: RunState, task: TaskState, at_us: int) -> None:
-    """Ranks a task again after a delay, wait or escalation. Time spent outside the queue adds no priority."""
+    """Recomputes a task's place in its queue when it returns from a delay, a wait or an escalation.
+
+    A task gains priority as it ages, but the time that it spent outside the queue does not count.
+    """
     set_rank(task, min(task.aged_from_us + at_us - task.since_us, at_us))
     state.aged_from_us = max(state.aged_from_us, task.aged_from_us)
 
 
 def lane_of(task: TaskState) -> str:
-    """Returns the task's lane, as the text that is stored in the task's row."""
+    """Returns the stored text of the task's lane (the group of tasks that the same workers can claim)."""
     if task.key is None and task.backlog is None:
         return task.action.lane
     keyed, backlog = task.key is not None, task.backlog and shorten(task.backlog)
@@ -135,9 +139,10 @@ def lane_of(task: TaskState) -> str:
 
 
 def indexed_key_of(task: TaskState) -> str | None:
-    """Returns the task's key as it is stored in the task's row.
+    """Returns the task's fairness key as it is stored in the task's row.
 
-    A task in a backlog that has no key gets "", so that one index covers all tasks with a key or a backlog.
+    A task that has no such key but is assigned to a particular worker gets "" instead of None. One partial
+    index can then cover both the tasks with a key and the assigned tasks.
     """
     return shorten(task.key) if task.key is not None else None if task.backlog is None else ""
 
@@ -157,7 +162,11 @@ def start_steps(state: RunState) -> list[Payload]:
 
 
 def enqueue_items(state: RunState) -> list[Payload]:
-    """Returns the events that enqueue the next tasks of the first prepared step that has room for more."""
+    """Returns the events that enqueue the next batch of a step's tasks, such as the items of a fan-out.
+
+    A step may have only so many unclaimed tasks. The batch is for the first step that has tasks left to
+    enqueue and is far enough below that limit.
+    """
     for name in state.steps_to_fill:
         step = state.steps[name]
         if room := _room_for_tasks(step):
@@ -170,7 +179,7 @@ def enqueue_items(state: RunState) -> list[Payload]:
 
 
 def enqueue_compensations(state: RunState) -> list[Payload]:
-    """Returns the events that enqueue the compensations that are due, as far as their steps have room."""
+    """Returns the events that enqueue the due compensations, within each step's limit on unclaimed tasks."""
     due = [
         task
         for name, tasks in state.tasks_to_compensate.items()
@@ -180,7 +189,10 @@ def enqueue_compensations(state: RunState) -> list[Payload]:
 
 
 def bypass_next(state: RunState) -> Payload:
-    """Returns the event that skips the next task in `tasks_to_bypass`, or enqueues that task's fallback."""
+    """Returns the event that takes a run past the next task that failed or whose `when` was false.
+
+    The event skips the task, or enqueues the fallback that supplies a substitute result.
+    """
     task = next(iter(state.tasks_to_bypass))
     if task.pending_undo is not None and task.pending_undo.then == "fallback":
         return _enqueue_for(task, "fallback", state.last_task + 1)
@@ -188,9 +200,10 @@ def bypass_next(state: RunState) -> Payload:
 
 
 def enqueue_hook(state: RunState) -> list[Payload]:
-    """Returns the event that enqueues the next hook that is due, or no event if every hook must wait.
+    """Returns the event that enqueues the next due call of the saga's `on_end` or `on_escalation` hook.
 
     A step has one `on_escalation` call at a time, so the escalations of its items are reported together.
+    There is no event if every due call must wait for an earlier one.
     """
     for step, (task, _) in state.hooks_to_call.items():
         earlier = None if step is None else state.escalation_hooks.get(step)
@@ -332,7 +345,10 @@ def end_claim(state: RunState, task: TaskState, end: ClaimEnd, *, had_no_effect:
 
 
 def pause_attempt(state: RunState, task: TaskState, at_us: int) -> None:
-    """Ends the task's claim but not its attempt. The time that the attempt has run counts when it resumes."""
+    """Ends the task's claim but not its attempt, which the next claim resumes.
+
+    The time that the attempt has already run still counts towards its timeout.
+    """
     timeout, timeout_us = task.action.timeout, task.timeout_us
     end_claim(state, task, "paused", had_no_effect=True)
     task.paused_after_us = micros(timeout) - (timeout_us - at_us) if timeout and timeout_us else 0
@@ -346,7 +362,7 @@ def delay_until(task: TaskState, until_us: float) -> None:
 
 
 def stop_waiting(state: RunState, task: TaskState) -> WaitState:
-    """Removes the task's wait, and returns it."""
+    """Removes the record of what the task is waiting for, and returns that record."""
     wait, task.wait = task.wait, None
     if wait is None:
         raise LookupError(task.id)
@@ -359,7 +375,10 @@ def stop_waiting(state: RunState, task: TaskState) -> WaitState:
 
 
 def close_escalation(state: RunState, task: TaskState) -> None:
-    """Closes the task's escalation. If the run showed this task's error, it now shows the next one's."""
+    """Closes the task's escalation to an operator.
+
+    If the run was showing this task's error, it now shows the error of the next escalated task, if any.
+    """
     del state.escalations[task.escalation or 0]
     task.escalation = None
     state.blocked_by_pivot.pop(task, None)
@@ -372,7 +391,7 @@ def close_escalation(state: RunState, task: TaskState) -> None:
 
 
 def close(state: RunState, task: TaskState, phase: Phase) -> None:
-    """Ends the task in the given phase, and lets an undo that was waiting for the task go on."""
+    """Ends the task with the status `phase`, and lets an undo that was waiting for the task go on."""
     task.phase, task.due_us = phase, None
     del state.open[task.id]
     if task.role == "hook":
@@ -405,7 +424,10 @@ def close_with_result(state: RunState, task: TaskState, result: Any) -> None:
 
 
 def compare_late_result(state: RunState, task: TaskState, fence: int) -> None:
-    """Marks the late result of the claim `fence` for dispute if it differs from the task's result."""
+    """Flags a result that came after its claim was lost, if it differs from the task's recorded result.
+
+    `fence` is the fencing token of the lost claim.
+    """
     if task.late_results and not same_value(task.late_results[fence], task.result):
         state.results_to_dispute[fence] = task
 
@@ -470,6 +492,9 @@ def revoke_at(state: RunState, task: TaskState) -> int | None:
 
 
 def may_crash_workers(task: TaskState) -> bool:
-    """Returns whether a ready task is about to use its last attempt, and may have crashed a worker before."""
+    """Returns whether a ready task is about to use its last attempt, and may have crashed a worker before.
+
+    The sign of a crash is that one of the task's leases has expired.
+    """
     counted = task.attempts - task.uncounted_attempts
     return task.has_lost_lease and counted + 1 >= task.action.retry.max_attempts

@@ -18,9 +18,10 @@ from orchestrator.rules.state import ChildState, PendingUndo, RunState, TaskStat
 
 
 def pivot_forbids_undo(state: RunState, failed: TaskState, *, whole_run: bool, had_no_effect: bool) -> bool:
-    """Returns whether a pivot forbids undoing the whole run, or else only the task that has just failed.
+    """Returns whether a pivot step, which cannot be undone, forbids the undo after a task's failure.
 
-    `had_no_effect` says whether the failed attempt is known to have had no effect.
+    `whole_run` says whether that undo would cover the whole run, or only the failed task. `had_no_effect`
+    says whether the failed attempt is known to have had no effect.
     """
     is_pivot = failed.id in state.pivots
     if is_pivot and (failed.may_have_effect or not had_no_effect):
@@ -32,13 +33,17 @@ def pivot_forbids_undo(state: RunState, failed: TaskState, *, whole_run: bool, h
 
 
 def pass_pivot(state: RunState, task: TaskState) -> None:
-    """Records that a task of a pivot step may have its effect from now on."""
+    """Records that a pivot step may have had its irreversible effect, so the run cannot be undone."""
     if task.role == "do":
         state.pivots[task.id] = None
 
 
 def pivot_claim_ended(state: RunState, task: TaskState, *, had_no_effect: bool) -> None:
-    """Lifts the task's pivot, if it is one, when none of the task's claims can have had an effect."""
+    """Notes whether a task may have had an effect, now that one of its claims has ended.
+
+    A pivot step cannot be undone, so claiming its task forbids undoing the run. That ban is removed if no
+    claim of the task can have had an effect.
+    """
     if had_no_effect and not task.may_have_effect:
         state.pivots.pop(task.id, None)
     else:
@@ -46,9 +51,10 @@ def pivot_claim_ended(state: RunState, task: TaskState, *, had_no_effect: bool) 
 
 
 def child_pivot_lifted(state: RunState, child: ChildState) -> None:
-    """Undoes a child run that its parent's undo had left out because of the child's pivot.
+    """Undoes a child run whose irreversible (pivot) step has turned out to have had no effect.
 
-    This can happen after the parent's undo has ended.
+    This applies if the parent's undo had left the child out because of that step. It can happen even after
+    the parent's undo has ended.
     """
     group = child.task.child_group
     if group is None or group.to_undo is None or child.status not in (None, "completed"):
@@ -79,7 +85,7 @@ def begin(state: RunState) -> None:
 
 
 def compensate_if_stopped(state: RunState) -> None:
-    """Marks every step that the run has reached for undoing, once the undo has stopped all forward tasks."""
+    """Marks every step that the run has reached for undoing, once the undo has stopped all work on steps."""
     if not state.undoing or state.forward_stopped or state.open_forward or state.gated or state.abandoned:
         return
     state.forward_stopped = True
@@ -115,7 +121,8 @@ def _mark_for_undo(state: RunState, task: TaskState) -> PendingUndo:
 def _stop_children(state: RunState, task: TaskState) -> None:
     """Orders the task's child runs to stop, and lists them for undoing.
 
-    A child that is past its pivot is left out. That case arises only when an operator skips the task.
+    A child that has passed a pivot step cannot be undone, and is left out. That case arises only when an
+    operator skips the task.
     """
     group = task.child_group
     if group is None or group.to_undo is not None:
@@ -134,7 +141,7 @@ def _stop_children(state: RunState, task: TaskState) -> None:
 
 
 def is_undone_with_task(child: ChildState) -> bool:
-    """Returns whether the undo of the task that started a child run has begun, and covers that child."""
+    """Returns whether a child run is part of the undo of the task that started it, once that undo begins."""
     group = child.task.child_group
     return not child.detached and group is not None and group.to_undo is not None
 
@@ -146,7 +153,7 @@ def awaits_undo(child: ChildState) -> bool:
 
 
 def child_status_changed(state: RunState, child: ChildState) -> None:
-    """Updates a task's undo after one of the child runs that it covers has ended or reopened."""
+    """Updates a task's undo after a child run that is being undone with the task has ended or reopened."""
     to_undo = child.task.child_group.to_undo if child.task.child_group else None
     assert to_undo is not None
     if child.status is None:
@@ -171,7 +178,11 @@ def update_progress(state: RunState, task: TaskState) -> None:
 
 
 def _update_task(state: RunState, task: TaskState) -> None:
-    """Schedules the next part of a task's undo if its turn has come, and notes whether the task is undone."""
+    """Schedules the next part of a task's undo, and notes whether the task is now fully undone.
+
+    Nothing is scheduled until the steps after the task are undone. The task's child runs then go first, and
+    its compensations after them.
+    """
     pending, group, name = task.pending_undo, task.child_group, task.node.name
     if pending is None or state.abandoned:
         return
@@ -197,7 +208,7 @@ def _update_task(state: RunState, task: TaskState) -> None:
 
 
 def _update_steps(state: RunState, changed_step: str) -> None:
-    """Notes whether a step is undone, and passes any change on to the steps before it."""
+    """Notes whether a step is fully undone, and so whether the steps before it may be undone in turn."""
     to_visit = [changed_step]
     while to_visit:
         name = to_visit.pop()

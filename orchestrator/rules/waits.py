@@ -1,7 +1,7 @@
 """This module decides when a task's wait or delay ends.
 
-A step can wait for a time, a signal, child runs, a fact or a decision. A waiting task has no claim, and each
-wait has exactly one outcome.
+A step can wait for a time, a signal, child runs, a shared fact (a versioned value) or a group decision (a
+vote, consensus or auction). A waiting task has no claim, and each wait has exactly one outcome.
 """
 
 from collections.abc import Sequence
@@ -66,7 +66,10 @@ def _begin_wait(state: RunState, command: BeginWait, now_us: int) -> list[Payloa
 
 
 def _can_start_wait(state: RunState, event: events.WaitStarted) -> bool:
-    """Returns whether the event comes from the claim's holder, and has the fields that its kind needs."""
+    """Returns whether an imported `WaitStarted` is from the task's current claim, and has the right fields.
+
+    Which fields it needs depends on the kind of wait. For example, a sleep needs `seconds`.
+    """
     needed = event.kind == "signal", event.kind in ("gather", "first"), event.kind in ("fact", "decision")
     given = event.signal is not None, bool(event.children), event.topic is not None
     has_fields = needed == given and (event.kind != "sleep" or event.seconds is not None)
@@ -133,7 +136,10 @@ def _on_due(state: RunState, event: events.TaskDue, at_us: int) -> TaskState:
 
 @dataclass(slots=True)
 class NotifyWaiter(Command):
-    """This command tells a task that the fact or decision it waits for reached `version` at `since_us`."""
+    """This command tells a waiting task that the shared value or group decision it awaits has changed.
+
+    `version` is the version that the value or decision reached, and `since_us` is when it did so.
+    """
 
     task: int
     version: int
@@ -142,7 +148,11 @@ class NotifyWaiter(Command):
 
 @decides(NotifyWaiter)
 def _notify_waiter(state: RunState, command: NotifyWaiter, now_us: int) -> list[Payload]:
-    """Ends the wait as met if the change came before the wait's deadline, however late the command is."""
+    """Ends a task's wait for a shared value or a group decision, which has now changed.
+
+    The wait succeeds if the change came before the wait's deadline, however late this command arrives.
+    Otherwise the wait times out.
+    """
     task = state.tasks[command.task]
     assert task.wait is not None
     if task.due_us is not None and task.due_us <= command.since_us:
@@ -151,7 +161,7 @@ def _notify_waiter(state: RunState, command: NotifyWaiter, now_us: int) -> list[
 
 
 def end_next_wait(state: RunState, now_us: int) -> Payload:
-    """Returns the event that ends the first wait in `waits_to_end`.
+    """Returns the event that ends the next wait that is ready to end, such as one whose signal has come.
 
     A signal or a child's end that comes after the wait's deadline is too late, even if no timer has fired.
     """
@@ -192,7 +202,10 @@ def _end_as_met(task: TaskState, name: str, version: int) -> Payload:
 
 
 def _decides_wait(wait: WaitState, child: ChildState) -> bool:
-    """Returns whether this child alone ends the wait, by completing a `first` or failing a `gather`."""
+    """Returns whether this child run's end decides a wait for several children, whatever the others do.
+
+    A child does so by completing in a `ctx.first` race, or by failing in a `ctx.gather`.
+    """
     return child.status is not None and (child.status == "completed") == (wait.kind == "first")
 
 
@@ -236,10 +249,10 @@ def _on_ended(state: RunState, event: events.WaitEnded, at_us: int) -> TaskState
 
 
 def forget_failed_wait(task: TaskState) -> None:
-    """Removes the recorded wait that made a task fail, so that an operator's retry waits again.
+    """Removes the stored outcome of the wait that made a task fail, so that an operator's retry waits again.
 
-    The retry also starts again those children of the wait that were undone. Nothing is removed if the step
-    has recorded a call since the wait, because the step has then acted on the wait's outcome.
+    The retry also starts again any awaited child runs that were undone. Nothing is removed if the step has
+    stored another `ctx` call since the wait, because the step has then acted on the wait's outcome.
     """
     calls = task.calls
     if not calls or next(reversed(calls)) != task.failed_wait:
