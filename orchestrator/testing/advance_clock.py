@@ -33,7 +33,7 @@ def advance(app: Orchestrator, duration: Duration) -> None:
 
 
 async def aadvance(app: Orchestrator, duration: Duration) -> None:
-    """Runs `advance` without blocking the event loop."""
+    """Moves a test database's clock forward as `advance` does, without blocking the event loop."""
     await asyncio.to_thread(_advance, app, duration, asyncio.get_running_loop())
 
 
@@ -64,11 +64,10 @@ def _advance(app: Orchestrator, duration: Duration, loop: asyncio.AbstractEventL
 
 
 def _wait_for_running_steps(blocked: set[ClaimedTask]) -> bool:
-    """Waits briefly for the steps that this process's workers are running, and returns whether there were
-    any.
+    """Waits briefly for the steps that are running in this process, and returns whether there were any.
 
-    A jump of the clock would expire their leases. A step that does not finish in time is added to `blocked`,
-    and is not waited for again.
+    A jump of the test clock would expire their leases. A step that does not finish in time is added to
+    `blocked`, and is not waited for again.
     """
 
     def running() -> set[ClaimedTask]:

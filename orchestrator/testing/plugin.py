@@ -1,4 +1,4 @@
-"""This pytest plugin provides applications on temporary databases, and adds runs' histories to failures.
+"""This pytest plugin gives tests applications on temporary databases, and adds run histories to failures.
 
 pytest loads it in every project that has this package installed, so it imports the engine only when a test
 uses it.
@@ -80,7 +80,7 @@ def pytest_runtest_makereport(
 
 
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
-    """Prints what each passed proof left out, which pytest would otherwise hide with the test's output."""
+    """Prints what each passed fault-injection test did not cover, since pytest hides passed tests' output."""
     passed = terminalreporter.stats.get("passed", []) if terminalreporter.verbosity >= 0 else []
     proofs = [(report.nodeid, found) for report in passed for found in _PROOF.findall(report.capstdout)]
     if proofs:

@@ -45,7 +45,10 @@ def history(run: Run) -> str:
 
 
 def _events_of_run_tree(run: Run, prefixes: dict[str, str]) -> Iterator[Event]:
-    """Yields the engine's events of a run and its descendants, and adds each child's name to `prefixes`."""
+    """Yields the events of a run and its descendants, except those that the user's steps emitted.
+
+    It also fills in `prefixes`, which maps each child run's id to the label for its lines in the history.
+    """
     for event in run.events():
         if not event.emitted:
             yield event

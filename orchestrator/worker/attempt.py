@@ -62,7 +62,7 @@ _IN_FLIGHT_POLL_S = 0.005
 
 
 class TimeoutClock:
-    """A `TimeoutClock` tracks an attempt's timeout, leaving out the time that others block its event loop."""
+    """A `TimeoutClock` tracks an attempt's timeout, excluding time when other code blocks the event loop."""
 
     __slots__ = ("_due_at", "_is_paused", "_recorded_delay_s", "delay_s", "delayed_at", "has_blocked_loop")
 
@@ -83,9 +83,10 @@ class TimeoutClock:
         return None if self._is_paused else max(self._due_at + self.delay_s - steady(), 0)
 
     def update(self, margin_s: float, *, is_delayed: bool) -> bool:
-        """Pauses, resumes or extends the timeout, and returns whether the caller must now record `left_s`.
+        """Pauses, resumes or extends the timeout, to allow for time that a blocked event loop has cost.
 
-        A running timeout is changed only when the recorded deadline is less than `margin_s` away.
+        Returns whether the caller must now write the time left (`left_s`) to the event log. A running timeout
+        is changed only when the deadline in the log is less than `margin_s` away.
         """
         if self._is_paused:
             has_changed = not is_delayed
@@ -99,7 +100,10 @@ class TimeoutClock:
 
 @dataclass(slots=True)
 class PreparationResult:
-    """A `PreparationResult` holds what a step's `when`, `each`, `key` and `affinity` functions returned."""
+    """A `PreparationResult` says whether a step is to run, over which items, and how its tasks are routed.
+
+    These are the values that the step's `when`, `each`, `key` and `affinity` functions returned.
+    """
 
     # Whether to run the step, or how many items it has.
     result: bool | int
@@ -162,7 +166,7 @@ class RunningAttempt:
         return True
 
     def ask_to_stop(self) -> None:
-        """Sets `ctx.cancelled`."""
+        """Asks the step to stop early, by setting the flag that it reads as `ctx.cancelled`."""
         self._state.cancelled = True
 
     def abandon(self) -> None:
@@ -174,7 +178,10 @@ class RunningAttempt:
             self._future.cancel()
 
     def may_still_report(self) -> bool:
-        """Returns whether an abandoned attempt may still report. A coroutine that never began will not."""
+        """Returns whether an attempt that has lost its claim may still deliver an outcome.
+
+        An attempt whose coroutine never began will deliver none.
+        """
         return self.is_loop_blocked() or bool(self._began_at) or self._future is None
 
     def is_loop_blocked(self) -> bool:
@@ -207,7 +214,7 @@ class RunningAttempt:
             self._on_return(value)
 
     async def _run_async(self, returned: Awaitable[Any] | None) -> None:
-        """Runs an async function, or else awaits the coroutine that a plain function has `returned`."""
+        """Runs the step's async function, or awaits `returned`, a coroutine that a sync step returned."""
         if returned is None and not self._take_start_token():
             return
         try:
@@ -320,7 +327,7 @@ class RunningAttempt:
             self._services.deliver(self._claim, ReleaseTask(self._claim.task.id, self._claim.fence))
 
     async def _finish_calls_in_flight(self) -> None:
-        """Waits for the step's concurrent `ctx` calls, which need the claim in order to be stored."""
+        """Waits for the step's unfinished `ctx` calls, which can be stored only while its claim is held."""
         calls = self._state.in_flight
         while calls:
             if self._future is not None and self._future.cancelled():
@@ -381,7 +388,7 @@ class RunningAttempt:
             self._report(complete)
 
     def _on_error(self, error: BaseException) -> None:
-        """Reports an attempt whose function has raised, as a wait, a deferral or a failure."""
+        """Reports the outcome of a step that has raised: it began a wait, asked to run later, or failed."""
         state, record = self._state, self.ctx._record
         task, fence = self._claim.task.id, self._claim.fence
         error = state.fatal_error or error
@@ -407,7 +414,11 @@ class RunningAttempt:
         )
 
     def _deferral(self, error: BaseException, causes: list[BaseException]) -> DeferTask | None:
-        """Returns the command to run the task again without using an attempt, if the errors call for that."""
+        """Returns a command to run the task again without using up an attempt, or None if it has failed.
+
+        The task is deferred if the step raised `RetryAfter`, if an unresponsive database connection held the
+        run's lock, or if the step timed out because other code blocked the event loop.
+        """
         task, fence, record = self._claim.task.id, self._claim.fence, self.ctx._record
         requests = [cause for cause in causes if isinstance(cause, RetryAfter)]
         if len(requests) == len(causes):
@@ -420,7 +431,10 @@ class RunningAttempt:
         return None
 
     def _is_timeout_from_blocked_loop(self, error: BaseException) -> bool:
-        """Returns whether `error` is a timeout, such as an HTTP client's, due to others blocking the loop."""
+        """Returns whether `error` is a timeout (of an HTTP client, say) due to a blocked event loop.
+
+        It counts only if other code did the blocking, and not this attempt.
+        """
         clock = self.timeout
         if (
             clock.delay_s < BLOCKED_S
@@ -486,7 +500,10 @@ def _copy_decimal_settings() -> None:
 
 
 def _prepare(function: Preparation, ctx: AttemptContext, resolve: Callable[[Any], Any]) -> PreparationResult:
-    """Calls a step's `when`, `each`, `key` and `affinity`. `resolve` awaits a value that is awaitable."""
+    """Calls the user's functions that decide whether a step runs, over which items, and with which routing.
+
+    They are the step's `when`, `each`, `key` and `affinity`. `resolve` awaits a value that is awaitable.
+    """
     state = ctx._state
     plan = state.claim.task.node.plan
     if plan.each != (function.each is not None):

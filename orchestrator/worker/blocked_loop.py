@@ -1,6 +1,6 @@
 """This module detects an async step that blocks the event loop, and protects the other steps on that loop.
 
-The other steps lose neither time from their timeouts nor attempts.
+The blocked time does not count against the other steps' timeouts, and does not use up their attempts.
 """
 
 import logging
@@ -67,7 +67,11 @@ class LoopMonitor:
 
     @property
     def blocker_s(self) -> float:
-        """The current blocker's share of the stall. A loop that moves from step to step is only busy."""
+        """How many seconds of the event loop's current stall are due to the code that is running now.
+
+        The time is counted for each attempt, because a loop that moves from step to step is busy, and not
+        blocked.
+        """
         return self._ms_by_blocker[self.blocker] / 1000
 
     def sample(self) -> None:
@@ -95,10 +99,11 @@ class LoopMonitor:
 
 
 class BlockedLoopGuard:
-    """A `BlockedLoopGuard` extends the timeouts of attempts that wait for a blocked loop, or releases them.
+    """A `BlockedLoopGuard` protects the attempts that cannot run because other code blocks their event loop.
 
-    It runs in the worker's own thread. `may_switch_loop` says that the application gives its steps no clients
-    that could be bound to the loop, so the worker may leave a blocked loop for a new one.
+    It extends their timeouts, or returns their tasks to the queue. It runs in the worker's own thread.
+    `may_switch_loop` says that the application gives its steps no clients that could be bound to the loop, so
+    the worker may leave a blocked loop for a new one.
     """
 
     def __init__(
@@ -120,21 +125,22 @@ class BlockedLoopGuard:
         self._next_check_at = self._sample_until = 0.0
 
     def pause_s(self, longest_s: float) -> float:
-        """Returns how long a worker that has used its event loop may sleep before it calls `check` again."""
+        """Returns how long the worker may sleep before it next checks whether its event loop is blocked."""
         is_sampling = self._monitors or self._poller.running or steady() < self._sample_until
         return min(longest_s, _SAMPLE_EVERY_S) if is_sampling else longest_s
 
     def on_async_attempt(self) -> None:
-        """Starts the sampling when an attempt has gone to the event loop. Safe in any thread."""
+        """Starts watching for a blocked event loop, as an async attempt has begun. Safe in any thread."""
         now, until = steady(), self._sample_until
         self._sample_until = now + _KEEP_SAMPLING_S
         if now >= until:
             self._wake_worker()
 
     def check(self, *, is_restarting: bool) -> None:
-        """Samples each loop in use, and protects the attempts that are waiting for a blocked one.
+        """Checks whether any event loop in use is blocked, and protects the attempts that it holds up.
 
-        If the worker `is_restarting` its process, those attempts are released without further waiting.
+        `is_restarting` says that the worker is about to restart its process. The tasks of those attempts then
+        go back to the queue without further waiting.
         """
         if steady() < self._next_check_at:
             return
@@ -158,7 +164,7 @@ class BlockedLoopGuard:
                 self._wake_worker()
 
     def _on_blocked(self, monitor: LoopMonitor) -> None:
-        """Switches to a new loop if that is safe, and logs the code that is blocking."""
+        """Moves the worker from a blocked event loop to a new one if that is safe, and logs the culprit."""
         fields, stack = logs.fields_of(monitor.blocker), monitor.format_stack()
         has_switched = monitor.loop is not self._loop.current or (
             self._may_switch_loop and self._loop.switch()
@@ -175,7 +181,7 @@ class BlockedLoopGuard:
         )
 
     def _update_poller(self, monitor: LoopMonitor | None) -> None:
-        """Tells the poller the state of the loop on which new async steps would run."""
+        """Tells the poller, which claims tasks, whether the event loop for new async steps is blocked."""
         if monitor is None or not monitor.is_blocked:
             self._poller.set_loop_state("responsive")
         else:
@@ -189,7 +195,10 @@ class BlockedLoopGuard:
     def _protect(
         self, claim: ClaimedTask, attempt: RunningAttempt, monitor: LoopMonitor, is_restarting: bool
     ) -> TaskReport | None:
-        """Credits an attempt with the time that it has lost, and returns the command to record, if any."""
+        """Adds the time that an attempt has lost to a blocked event loop to the attempt's timeout.
+
+        Returns the command to commit, if any. It moves the stored timeout, or returns the task to the queue.
+        """
         task, timeout = claim.task, attempt.timeout
         if attempt.is_given_up:
             return None

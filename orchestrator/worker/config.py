@@ -1,4 +1,4 @@
-"""This module defines what an application gives its workers, and what a worker gives its attempts."""
+"""This module defines the configuration that a worker gets, and the services that its attempts share."""
 
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -45,7 +45,7 @@ class AppConfig:
     redactor: Redactor
 
     def warn_if_unknown(self, queue: str, what: str) -> None:
-        """Logs a warning that begins with `what` if no saga, task or setting names the queue.
+        """Logs a warning if no saga, task or setting names the queue. `what` is the warning's first words.
 
         An unknown queue is not an error, because the sagas that use it may be deployed later.
         """

@@ -1,7 +1,7 @@
-"""This module runs the last attempt of a task that is suspected of crashing workers alone in its process.
+"""This module isolates a task that is suspected of crashing workers: its last attempt runs alone.
 
-A crash costs every task in the process one attempt. Without isolation, the tasks that run beside a
-crashing task would use up their attempts together with it.
+A crash costs every task in the process one attempt. Without isolation, the tasks that run beside a crashing
+task would use up their attempts together with it.
 """
 
 import os
@@ -17,7 +17,7 @@ _MIN_WAIT_S = 10.0
 
 
 class IsolationGate:
-    """An `IsolationGate` pauses a process's claims while a task suspected of crashing it runs alone."""
+    """An `IsolationGate` stops a process from claiming tasks while a task suspected of crashes runs alone."""
 
     def __init__(self) -> None:
         self.reset()
@@ -48,13 +48,14 @@ class IsolationTicket:
         # The worker's current transaction has found a suspect task, and needs the gate for it.
         self._needs_gate = False
         self._suspect: ClaimedTask | None = None
-        # The claims on their last attempt that outlasted the latest wait, and how many waits have ended so.
+        # The tasks on their last attempt that still ran when the latest wait for an idle process timed out.
         self._blockers: set[ClaimedTask] = set()
+        # How many waits in a row have timed out with such tasks running. Each one doubles the next wait.
         self._failed_waits = 0
 
     @property
     def may_claim(self) -> bool:
-        """Whether the gate lets this worker claim tasks now."""
+        """Whether this worker may claim tasks now, or must let a task suspected of crashes run alone."""
         owner = self._gate.owner
         return owner is None or (owner is self and self._suspect not in self.claims)
 
@@ -68,11 +69,11 @@ class IsolationTicket:
         self._release_gate()
 
     def admit_suspect(self, won: list[ClaimedTask]) -> Admission:
-        """Decides whether to claim a suspect task now, to wait for an idle process, or to pass over the task.
+        """Decides whether to claim a task suspected of crashes now, wait for an idle process, or skip it.
 
         `won` has the claims that the current transaction has made so far. A step may run for hours, so after
-        a limited wait the suspect runs beside the tasks that can afford to lose an attempt. If a task cannot,
-        other work continues until that task ends, and the next wait is twice as long.
+        a limited wait the suspect runs beside other tasks, provided that each has an attempt to spare. If one
+        has none, other work continues until that task ends, and the next wait is twice as long.
         """
         gate = self._gate
         if not self._blockers.isdisjoint([*won, *gate.claims()]):
@@ -95,9 +96,10 @@ class IsolationTicket:
         return "pass" if self._blockers else "now"
 
     def on_owner_commit(self, won: list[ClaimedTask]) -> None:
-        """Releases the gate unless the worker runs a suspect task or still waits to.
+        """Lets the process claim tasks again, unless a task suspected of crashes is running or waiting to.
 
-        The gate's owner calls this after each poll, once the claims that it has `won` are in `claims`.
+        The worker that paused the claiming calls this after each of its transactions, once the claims that it
+        has just made (`won`) are in `claims`.
         """
         self._suspect = next((claim for claim in won if claim.is_alone), self._suspect)
         if not (self._needs_gate or self._suspect in self.claims):

@@ -50,7 +50,7 @@ _task_owners: "WeakKeyDictionary[asyncio.Task[Any], ref[CurrentAttempt]]" = Weak
 
 @dataclass(slots=True)
 class _AttemptCalls:
-    """An `_AttemptCalls` holds one attempt's queued executor calls, and counts the threads serving them."""
+    """An `_AttemptCalls` queues one attempt's `asyncio.to_thread` calls, and counts their threads."""
 
     threads: int = 0
     calls: deque[tuple[Future[Any], Callable[[], Any]]] = field(default_factory=deque)
@@ -98,7 +98,7 @@ class _PerAttemptExecutor(ThreadPoolExecutor):
 
 
 class GuardedCoroutine(Coroutine[Any, Any, Any]):
-    """This wrapper keeps a coroutine's `SystemExit` or `KeyboardInterrupt` from ending a borrowed loop.
+    """This wrapper keeps a coroutine's `SystemExit` or `KeyboardInterrupt` from ending the user's event loop.
 
     asyncio lets those two errors out of a task and out of the loop. A loop of our own is then restarted, but
     a caller's loop cannot be. So the wrapper raises them inside an exception group, which asyncio treats as
@@ -126,7 +126,7 @@ class GuardedCoroutine(Coroutine[Any, Any, Any]):
 
 
 class _GuardingTaskFactory:
-    """This task factory wraps the coroutines of a step's tasks in `GuardedCoroutine`.
+    """This asyncio task factory wraps a step's coroutines, so that a `SystemExit` cannot end the event loop.
 
     It leaves the creation of each task to the factory that the loop had before.
     """
@@ -161,7 +161,10 @@ def assign_task(task: "asyncio.Task[Any] | None", attempt: CurrentAttempt | None
 
 
 def _guard_tasks(loop: asyncio.AbstractEventLoop) -> None:
-    """Installs `_GuardingTaskFactory` on a loop. It stays after the worker ends, as a step's tasks may."""
+    """Installs a task factory that keeps a `SystemExit` in a step's asyncio task from ending the loop.
+
+    The factory stays after the worker ends, because a step's tasks may still be running.
+    """
     if not isinstance(earlier := loop.get_task_factory(), _GuardingTaskFactory):
         loop.set_task_factory(_GuardingTaskFactory(earlier))
 
@@ -174,7 +177,7 @@ def _resume(method: Callable[..., Any], *arguments: Any) -> Any:
 
 
 class Loop:
-    """A `Loop` wraps one asyncio event loop: a borrowed one, or our own, whose thread starts on first use."""
+    """A `Loop` wraps one asyncio event loop: the caller's, or our own, whose thread starts on first use."""
 
     def __init__(self, borrowed: asyncio.AbstractEventLoop | None = None) -> None:
         self.is_borrowed = borrowed is not None
@@ -233,7 +236,10 @@ class Loop:
         return None if owner is None else owner()
 
     def _owner_of_callback(self) -> CurrentAttempt | None:
-        """Finds the attempt that scheduled the running callback, in the context of the callback's handle."""
+        """Returns the attempt that scheduled the callback which the event loop is running now.
+
+        It reads the context variables of the callback's asyncio handle.
+        """
         frame = sys._current_frames().get(self.thread_id or 0)
         while frame is not None:
             if frame.f_globals.get("__name__") == "asyncio.events":
@@ -318,7 +324,7 @@ class SharedLoop:
             return self._loop
 
     def replace(self, blocked: Loop, user: object) -> Loop:
-        """Returns the successor of a blocked loop, which another worker may have created already."""
+        """Returns the event loop that replaces a blocked one, creating it unless another worker has."""
         with self._lock:
             if self._loop is blocked:
                 self._loop = Loop()
@@ -371,7 +377,11 @@ class EventLoop:
         return (loop or self.current).submit(coroutine)
 
     def switch(self) -> bool:
-        """Leaves a blocked loop for a new one, unless that could break a client. Returns whether it did."""
+        """Moves the worker from a blocked event loop to a new one, and returns whether it did.
+
+        It stays if the loop is not the shared one, or if a connection, lock or queue may be bound to the
+        loop.
+        """
         if self.current.is_borrowed or self._is_private or self.current.has_clients():
             return False
         self.current = SHARED.replace(self.current, self)

@@ -74,7 +74,7 @@ class ProcessRestarter:
             self._thread.start()
 
     def close(self) -> None:
-        """Reports that the worker has cleaned up, and waits for the restart if one is scheduled."""
+        """Signals that the worker has cleaned up, and waits for the process's restart if one is scheduled."""
         self._cleaned_up.set()
         if self._thread.ident is not None:
             self._thread.join()

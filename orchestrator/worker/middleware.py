@@ -27,10 +27,10 @@ Lifespan = Callable[[], AbstractContextManager[Any] | AbstractAsyncContextManage
 def around(
     middleware: Sequence[Middleware], ctx: object, loop: EventLoop, set_loop: Callable[[Loop | None], None]
 ) -> Iterator[None]:
-    """Enters the middleware in a sync step's thread. An async manager is entered and exited on `loop`.
+    """Enters the middleware in a sync step's thread. Async middleware is entered and exited on `loop`.
 
-    `set_loop` is called with the event loop whenever the thread begins to wait for it, and with None when the
-    step's own code can run.
+    `set_loop` tells the worker when a blocked loop would hold up this step. It is called with the event loop
+    whenever the thread begins to wait for that loop, and with None when the step's own code can run.
     """
     with _reraising() as raised, ExitStack() as stack:
         for factory in middleware:
@@ -74,7 +74,10 @@ def _reraising() -> Iterator[list[BaseException | None]]:
 
 
 def open_lifespan(lifespan: Lifespan | None, loop: EventLoop) -> AbstractContextManager[Any]:
-    """Returns an application's lifespan as a sync context manager. An async lifespan runs on `loop`."""
+    """Returns the application's lifespan (its set-up and clean-up for a worker) as a sync context manager.
+
+    An async lifespan runs on `loop`.
+    """
     manager = nullcontext() if lifespan is None else _require_manager(lifespan(), "lifespan")
     return manager if isinstance(manager, AbstractContextManager) else loop.enter_async(manager)
 

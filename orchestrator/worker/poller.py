@@ -39,7 +39,7 @@ _LONGEST_CONTENTION_PAUSE_S = 0.05
 _HUNG_AFTER_S = 5.0
 # A cancelled coroutine ends within this long, unless it suppresses the cancellation.
 _CANCELLATION_S = 0.25
-# Once a worker's only run has ended, the steps of that run's children get this long to finish.
+# Once the run that `app.run` executes has ended, the steps of its child runs get this long to finish.
 _CHILDREN_GRACE_S = 1.0
 _MAX_CACHED_LANES = 16_384
 # A worker with no free slot cannot use new tasks, and checks for cancels no more often than this.
@@ -61,7 +61,7 @@ class PollSchedule:
         self.idle_check_due = False
         # An attempt has reported progress, which the next heartbeat writes.
         self.has_progress = False
-        # When a task that a rate, a hold, a breaker or `steal_after` has kept back may be claimed.
+        # When a task that a rate limit, a `RetryAfter`, a breaker or `steal_after` delays may be claimed.
         self.next_claim_us: int | None = None
         self._heartbeat_every_us = micros(lease_s) // RENEWALS_PER_LEASE
         # The time of the last heartbeat, by the log's clock and by the monotonic clock.
@@ -96,7 +96,7 @@ class PollSchedule:
         return self.next_claim_us is not None and now_us >= self.next_claim_us
 
     def on_contention(self, is_contended: bool) -> None:
-        """Lengthens the pause if the last poll met another transaction's lock, and otherwise ends it."""
+        """Lengthens the worker's backoff if its last poll met another transaction's lock, or resets it."""
         if is_contended:
             longer_s = max(self._contention_pause_s * 1.5, _SHORTEST_CONTENTION_PAUSE_S)
             self._contention_pause_s = min(longer_s, _LONGEST_CONTENTION_PAUSE_S)
@@ -105,7 +105,10 @@ class PollSchedule:
             self._contention_pause_s = 0
 
     def on_database_wait(self, waited_s: float) -> None:
-        """Postpones the next sweep once after an outage, so that other workers can renew their leases."""
+        """Postpones the worker's next check of timers if `waited_s` suggests a database outage.
+
+        That check expires leases, so other workers first get time to renew theirs. It is postponed only once.
+        """
         if waited_s > _OUTAGE_S and not self._is_sweep_postponed:
             self._is_sweep_postponed = self._has_unswept_changes = True
             self._sweep_after = steady() + min(max(waited_s / 2, _OUTAGE_S), _LONGEST_GRACE_S)
@@ -121,7 +124,10 @@ class PollSchedule:
         self._next_timer_us, self._sweep_after = next_timer_us, steady() + _SWEEP_EVERY_S
 
     def on_claim(self, retry_us: int | None, *, searched: bool) -> None:
-        """Notes when to try claiming again. Only a full search may move that time later."""
+        """Notes `retry_us`, the time at which a task that is being held back may become claimable.
+
+        An earlier time that is already noted is kept, unless the poll has `searched` all the ready tasks.
+        """
         times = [retry_us] if searched else [retry_us, self.next_claim_us]
         self.next_claim_us = min(filter(None, times), default=None)
 
@@ -159,23 +165,32 @@ class LostAttempts:
         return any(each.attempt.is_on_loop and steady() - each.lost_at < _CANCELLATION_S for each in lost)
 
     def find_hung(self) -> dict[ClaimedTask, RunningAttempt]:
-        """Returns the attempts that have run on for too long, and drops those that will never report."""
+        """Returns the attempts that are still running long after they lost their claims.
+
+        It also stops tracking the attempts that will never deliver an outcome.
+        """
         self._lost = {claim: each for claim, each in self._lost.items() if each.attempt.may_still_report()}
         cutoff = steady() - self._hung_after_s
         return {claim: each.attempt for claim, each in self._lost.items() if each.lost_at < cutoff}
 
 
 class Poller(CommitHook):
-    """A `Poller` holds a worker's claims, and adds the worker's poll to each group commit of its process.
+    """A `Poller` holds a worker's claims, and does its database work: results, lease renewals and claims.
 
-    So a run that is started in this process is claimed in the same commit, and a step's own thread can
-    record its result and continue with the next step.
+    That work is a *poll*. It joins each group commit (a transaction that the threads of a process share). So
+    a run that is started in this process is claimed in the same commit, and a step's own thread can record
+    its result and continue with the next step.
+
+    Most workers run until they are stopped. A *self-ending* worker ends when it runs out of work: that of
+    `app.run`, that of `app.drain`, and one with `until_idle=True`. The worker of `app.run` is also limited to
+    one run and its descendants.
 
     `state` only moves forward, through these states:
 
     - `working`: the poller claims tasks, renews leases and records results. `drain` moves it to `draining`,
-      when the worker is told to stop or replaces itself, or when its only run has ended. A worker that ends
-      by itself goes straight to `finished` once it holds nothing and a poll finds no work left.
+      when the worker is told to stop or is about to restart its process, or when the run that it is limited
+      to has ended. A self-ending worker goes straight to `finished` once it holds nothing and a poll finds no
+      work left.
     - `draining`: the poller claims nothing, but still renews leases and records results. It moves to
       `finished` once it has no running attempt and no unrecorded result, or when its grace period ends.
     - `finished`: the poller takes no part in transactions, and the worker's loop ends. `finish` moves it here
@@ -184,11 +199,12 @@ class Poller(CommitHook):
     `loop_state` describes the event loop, and `BlockedLoopGuard` sets it:
 
     - `responsive`: async steps may be claimed.
-    - `blocked`: async steps are skipped. A worker that ends by itself waits until it can claim them.
+    - `blocked`: async steps are skipped. A self-ending worker waits until it can claim them.
     - `hung`: an attempt that has lost its claim blocks the loop. Async steps are skipped, and not waited for.
 
-    Any thread may add to `incoming` and call the methods that say so. The other attributes are changed only
-    by the thread that leads the current group commit.
+    Any thread may add to `incoming`, and call the methods that are marked as safe in any thread. The worker's
+    own thread calls `set_loop_state`, `needs_poll` and `finish_if_drained`, which may change `loop_state`,
+    `state` and the schedule. All other changes are made by the thread that runs the current group commit.
     """
 
     def __init__(
@@ -245,7 +261,7 @@ class Poller(CommitHook):
         # The poll that is in the current transaction, and how many relevant events that poll has seen.
         self._uncommitted: tuple[PollRequest, PollResult] | None = None
         self._events_seen = 0
-        # For a worker with only one run: that run's version after the last transaction that read it.
+        # For the worker of `app.run`: its run's version after the last transaction that read the run.
         self._run_version = 0
 
     # State changes
@@ -257,17 +273,17 @@ class Poller(CommitHook):
                 self.state = "draining"
 
     def finish(self) -> None:
-        """Stops taking part in transactions, even if attempts are still running. Safe in any thread."""
+        """Ends the worker's polling for good, even if attempts are still running. Safe in any thread."""
         with self._state_lock:
             self.state = "finished"
 
     def finish_if_drained(self) -> None:
-        """Finishes if the poller is draining, and has no running attempt and no unrecorded result."""
+        """Ends the worker's polling if it is draining, and has no running attempt or unrecorded result."""
         if self.state == "draining" and not (self.running or self.reports):
             self.finish()
 
     def set_loop_state(self, state: LoopState, blocked_by: str | None = None) -> None:
-        """Records the event loop's state, and searches for async steps again once the loop has recovered."""
+        """Records whether the event loop is blocked, and searches for async steps once it has recovered."""
         before, self.loop_state, self._loop_blocked_by = self.loop_state, state, blocked_by
         if state == "responsive":
             self._has_skipped_async_steps = False
@@ -277,7 +293,10 @@ class Poller(CommitHook):
     # For the worker's loop
 
     def needs_poll(self, epoch: int) -> bool:
-        """Returns whether the worker should start a transaction now, given the database's current epoch."""
+        """Returns whether the worker should start a transaction now.
+
+        `epoch` is a counter that rises when another process may have committed something, such as a new task.
+        """
         if self._finish_at is not None and steady() > self._finish_at:
             self.finish()
         if self._has_pending_work():
@@ -293,7 +312,7 @@ class Poller(CommitHook):
         return schedule.sweep_is_due(now_us) or self._heartbeat_is_due(now_us)
 
     def pause_s(self, longest_s: float) -> float:
-        """Returns how long the worker may sleep before it calls `needs_poll` again."""
+        """Returns how long the worker may sleep before it checks again whether it needs the database."""
         if not self._free_slots():
             longest_s = max(longest_s, _FULL_PAUSE_S)
         elif (claim_us := self._schedule.next_claim_us) is not None:
@@ -374,7 +393,7 @@ class Poller(CommitHook):
                 self.lost.discard(claim)
 
     def _build_request(self, transaction: Transaction) -> PollRequest | None:
-        """Returns the poll to add to this transaction, or None if the worker needs nothing from it."""
+        """Returns what the worker needs from this transaction, such as new claims, or None for nothing."""
         schedule, slots = self._schedule, self._free_slots()
         # Reading PostgreSQL's clock costs a round trip, which a transaction with nothing to do is spared.
         now_us = transaction.now_us if transaction.connection.is_only_writer else self._now_us()
@@ -403,7 +422,11 @@ class Poller(CommitHook):
         return request
 
     def _apply_result(self, request: PollRequest, result: PollResult, transaction: Transaction) -> None:
-        """Acts on a committed poll: updates the schedule, stops the lost attempts and starts the new ones."""
+        """Acts on the outcome of the worker's committed transaction.
+
+        It schedules the next poll, stops the attempts that have lost their claims, and starts the claimed
+        tasks.
+        """
         schedule, is_contended = self._schedule, transaction.contended
         self.reports = result.deferred
         schedule.search_due = is_contended or len(result.claimed) >= request.slots
@@ -433,7 +456,10 @@ class Poller(CommitHook):
             self._finish_if_out_of_work(request, result, is_contended=is_contended)
 
     def _finish_if_out_of_work(self, request: PollRequest, result: PollResult, *, is_contended: bool) -> None:
-        """Moves a worker that ends by itself towards `finished`, if this poll has found no work left."""
+        """Ends a worker that runs only until it is out of work, if this poll has found no work left.
+
+        If the worker is limited to one run and that run has ended, the worker drains for a short time first.
+        """
         is_idle = not (self.running or self.reports or is_contended or self.lost.any_being_cancelled())
         nothing_is_due = (
             self._settings.until == "drained"
@@ -449,7 +475,7 @@ class Poller(CommitHook):
         self._schedule.idle_check_due = is_idle and not request.ask_if_idle
 
     def _can_run(self, lane_text: str) -> bool:
-        """Returns whether the worker may claim the tasks of a lane now."""
+        """Returns whether the worker may now claim from a lane (tasks that the same workers can claim)."""
         # Only a positive answer is cached, because a saga may be registered later.
         if lane_text not in self._lane_is_async:
             lane = read_lane(lane_text)
@@ -477,7 +503,10 @@ class Poller(CommitHook):
         return self._settings.concurrency - len(self.running)
 
     def _has_pending_work(self) -> bool:
-        """Returns whether the poller needs a transaction, whatever the time and the state of the log."""
+        """Returns whether the worker already has a reason for a transaction, such as a result to record.
+
+        Timers, heartbeats and changes by other processes are not considered here.
+        """
         if self.incoming:
             return True
         if self._schedule.contention_pause_s():
@@ -493,7 +522,10 @@ class Poller(CommitHook):
         return has_begun_draining or self._schedule.heartbeat_is_due(now_us)
 
     def _relevant_events(self, transaction: Transaction) -> int:
-        """Returns a count that rises from 0 with each new event that may concern the worker."""
+        """Returns a measure of the events that this transaction has written and that concern the worker.
+
+        It is 0 if there are none, and rises with each one, so a change means that new tasks may be ready.
+        """
         if self.claimant.only_run is None:
             return transaction.appended
         run = transaction.peek(self.claimant.only_run)

@@ -1,4 +1,4 @@
-"""This module validates the options of a worker or an external agent, and fills in their defaults."""
+"""This module validates the options of a worker, or of an external program that claims tasks."""
 
 import itertools
 import json
@@ -39,7 +39,7 @@ class WorkOptions(TypedDict, total=False):
 
 @dataclass(frozen=True, slots=True)
 class WorkerSettings:
-    """A `WorkerSettings` holds the validated options of one worker or external agent."""
+    """A `WorkerSettings` holds the validated options of a worker or external program that claims tasks."""
 
     name: str
     concurrency: int = DEFAULT_CONCURRENCY
@@ -53,7 +53,10 @@ class WorkerSettings:
     kind: WorkerKind = "worker"
 
     def serves(self, lane: Lane) -> bool:
-        """Returns whether the worker's name, queues and tags allow it to claim the tasks of a lane."""
+        """Returns whether the worker's name, queues and tags allow it to claim the tasks of `lane`.
+
+        A lane is a group of ready tasks that the same workers can claim.
+        """
         return lane.accepts_worker(self.name, self.queues, self.tags)
 
     def heartbeat(self, state: ReportedStatus, codes: list[CodeRef]) -> Heartbeat:
@@ -108,7 +111,10 @@ def for_drain() -> WorkerSettings:
 
 
 def for_agent(name: str, queue: str, lease: Duration, tags: Iterable[str]) -> WorkerSettings:
-    """Returns the settings of an external agent. It has one slot, so it is full while it holds a claim."""
+    """Returns the settings of an external agent: a program that claims tasks but is not a worker.
+
+    Its concurrency is 1, so it counts as full while it holds a claim.
+    """
     return WorkerSettings(
         check_name(name, "A worker's name"),
         concurrency=1,
@@ -126,14 +132,20 @@ def default_name() -> str:
 
 
 def default_lease_s() -> float:
-    """Returns the default lease. `dramatiq`, `run` and `drain` can only set it by `ORCHESTRATOR_LEASE`."""
+    """Returns the default length of a lease in seconds, from `ORCHESTRATOR_LEASE` if that is set.
+
+    The variable is the only way to set the lease for the workers of `dramatiq`, `app.run` and `app.drain`.
+    """
     variable = "ORCHESTRATOR_LEASE"
     text = os.environ.get(variable, "").strip()
     return seconds(parse(text, variable), variable, zero=False) if text else DEFAULT_LEASE_S
 
 
 def _tags(given: Iterable[str] | None) -> tuple[str, ...]:
-    """Validates tags. The default is `ORCHESTRATOR_TAGS`, which also serves `dramatiq`, `run` and `drain`."""
+    """Validates a worker's tags, which default to those in the variable `ORCHESTRATOR_TAGS`.
+
+    That default also gives tags to the workers of `dramatiq`, `app.run` and `app.drain`.
+    """
     if given is None:
         given = filter(None, map(str.strip, os.environ.get("ORCHESTRATOR_TAGS", "").split(",")))
     if len(tags := tuple(dict.fromkeys(check_names(given, "A tag")))) > MAX_TAGS:

@@ -181,7 +181,10 @@ def resetting_signals_in_forks() -> Iterator[None]:
 
 
 def _before_fork() -> None:
-    """Blocks the signals, because Python drops one that reaches the child before its handlers are reset."""
+    """Blocks SIGTERM and SIGHUP before a fork, until the child has reset its signal handlers.
+
+    Python would drop a signal that reached the child before then.
+    """
     thread = threading.get_ident()
     # A program that has a worker in the background may fork for reasons of its own.
     is_program_thread = thread == threading.main_thread().ident and thread not in _worker_thread_ids

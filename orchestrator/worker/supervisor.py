@@ -68,7 +68,10 @@ class Supervisor:
         self._exit_thread: threading.Thread | None = None
 
     def run(self) -> int:
-        """Supervises until no child is left, and returns the highest exit code that `final` gave."""
+        """Supervises the child processes until none is left, and returns the supervisor's exit code.
+
+        That is the highest code to which `final` maps a child's exit code, or else 0.
+        """
         try:
             while self._slots:
                 for slot in list(self._slots):
@@ -86,7 +89,7 @@ class Supervisor:
         self._stopping = True
 
     def _check(self, slot: _ChildSlot) -> None:
-        """Starts the slot's child if that is due, or deals with the child's exit."""
+        """Checks one child process: starts it if its start is due, or deals with its exit."""
         child = slot.child
         if child is None:
             if self._stopping:
@@ -121,7 +124,10 @@ class Supervisor:
         logger.warning("Worker process %d ended with code %d, and is being replaced.", child.pid, code)
 
     def _notify_exit(self, number: int, pid: int) -> None:
-        """Calls `ended` in a thread, and waits a limited time. While one call hangs, no other is made."""
+        """Calls the `ended` callback for a child process that has exited, and waits a limited time for it.
+
+        The callback runs in a thread. While one such call hangs, no other is made.
+        """
         if self._exit_thread is None or not self._exit_thread.is_alive():
             self._exit_thread = threading.Thread(
                 target=self._on_exit, args=(number, pid), name="orchestrator-free", daemon=True

@@ -152,7 +152,7 @@ class ThreadLeakReporter:
 
 
 def track_executor_call(future: Future[Any]) -> None:
-    """Counts a call in the event loop's executor as a thread of the running attempt."""
+    """Records an `asyncio.to_thread` call as the running attempt's, to be reported if it outlives it."""
     _track(StartedThread("asyncio.to_thread", future.running))
 
 

@@ -1,4 +1,7 @@
-"""This module keeps an application's views up to date while a worker runs, with one thread for each view."""
+"""This module updates the user's views (tables derived from the event log) while a worker runs.
+
+Each view has its own thread.
+"""
 
 import logging
 import threading
@@ -33,10 +36,10 @@ _SMALL_BATCH = 200
 
 @contextmanager
 def following(config: AppConfig, settings: WorkerSettings, was_stopped: Callable[[], bool]) -> Iterator[None]:
-    """Updates the views during the block, and brings them up to date at its end.
+    """Keeps the user's views (tables derived from the event log) updated while the `with` block runs.
 
-    The worker of `app.run` leaves the views alone, and the worker of `app.drain` updates them only at the
-    end.
+    It lets them catch up once more when the block ends. The temporary worker of `app.run` leaves the views
+    alone, and that of `app.drain` updates them only at the end.
     """
     database, is_worker = config.engine.database, settings.kind == "worker"
     views = list(config.views.values()) if settings.only_run is None else []
@@ -61,7 +64,10 @@ def following(config: AppConfig, settings: WorkerSettings, was_stopped: Callable
 
 
 def catch_up(database: Database, follower: ViewFollower, should_continue: Callable[[Progress], bool]) -> None:
-    """Advances a view to the log's current end, or until `should_continue` returns False."""
+    """Applies events to a user's view (tables derived from the log) until it reaches the log's current end.
+
+    It stops early if `should_continue` returns False.
+    """
     end = database.read(log.last_position)
     while should_continue(progress := follower.run_batch()) and follower.position < end:
         time.sleep(_PAUSES_S[progress][0])
@@ -69,9 +75,10 @@ def catch_up(database: Database, follower: ViewFollower, should_continue: Callab
 
 @contextmanager
 def _in_threads(followers: list[ViewFollower], lease_s: float) -> Iterator[None]:
-    """Runs each follower in a thread during the block.
+    """Updates each of the user's views (tables derived from the log) in its own thread during the block.
 
-    A follower whose handler is still running one lease after the block is removed from `followers`.
+    A follower is the object that updates one view. If the view's handler is still running `lease_s` seconds
+    after the block, its follower is removed from `followers`.
     """
     done = threading.Event()
     threads = {
@@ -96,7 +103,7 @@ def _in_threads(followers: list[ViewFollower], lease_s: float) -> Iterator[None]
 
 
 def _follow(follower: ViewFollower, lease_s: float, done: threading.Event) -> None:
-    """Processes batches of events for one view until `done` is set."""
+    """Applies batches of events to a user's view (tables derived from the log) until `done` is set."""
     moved_at, is_failing = steady(), False
     while not done.is_set():
         before = follower.position

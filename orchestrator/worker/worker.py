@@ -36,8 +36,9 @@ from orchestrator.worker.threads import ThreadLeakReporter
 
 logger = logging.getLogger("orchestrator")
 
-# A worker that is stopping, or that ends by itself, gives up on a failing database after this long. If the
-# database is unreachable, it allows time for PostgreSQL to restart. Other workers never give up.
+# A worker that is stopping, or that runs only until it is out of work, gives up on a failing database after
+# this long. If the database is unreachable, it allows time for PostgreSQL to restart. Other workers never
+# give up.
 _GIVE_UP_S = 3.0
 _GIVE_UP_UNREACHABLE_S = 60.0
 _RETRY_S = 0.1
@@ -92,15 +93,19 @@ class Worker:
         self._progressed_at = steady()
 
     def run(self, first_poll: Callable[[], object] | None = None) -> None:
-        """Works in the calling thread until the worker ends.
+        """Runs the worker in the calling thread until it ends.
 
-        `first_poll` replaces the worker's first commit. An error in that commit is raised, and not retried.
+        `first_poll`, if given, is called to make the worker's first transaction. An error in that transaction
+        is raised, and not retried.
         """
         with shutdown.resetting_signals_in_forks(), closing(self._leaks):
             self._variables.run(self._run, first_poll or self._engine.run_hooks)
 
     def poll_and_log_start(self) -> None:
-        """Makes the first commit and logs that the worker has started. Pass it to `run` as `first_poll`."""
+        """Makes the worker's first transaction, and then logs that the worker has started.
+
+        Pass this method to `run` as `first_poll`.
+        """
         self._engine.run_hooks()
         logger.info("Worker %r is working on %s.", self._settings.name, self._engine.database.name)
 
@@ -114,7 +119,7 @@ class Worker:
         self._wake()
 
     def why_stuck(self) -> str | None:
-        """Returns the reason to stop waiting for a worker that was told to stop, or None if there is none."""
+        """Returns a message if the worker was told to stop and has been stuck for too long, or else None."""
         limit_s = max(self._settings.lease_s, DEFAULT_LEASE_S) + _STUCK_S
         what = "has had no answer from its database"
         if self._is_exiting_lifespan:
@@ -131,7 +136,7 @@ class Worker:
 
     @property
     def next_claim_us(self) -> int | None:
-        """The time at which a task that a rate, a hold or a breaker has kept back may be claimed."""
+        """The time when a task delayed by a rate limit, `RetryAfter` or circuit breaker may be claimed."""
         return self._poller.next_claim_us
 
     def _run(self, first_poll: Callable[[], object]) -> None:
@@ -152,7 +157,7 @@ class Worker:
                     stack.enter_context(config.maintenance())
                 for name in settings.queues or ():
                     config.warn_if_unknown(name, f"Worker {settings.name!r} is told to serve")
-                # A worker that ends by itself may be waiting for a run that other workers finish.
+                # A worker that ends when out of work may be waiting for a run that other workers finish.
                 topics: list[Topic] = ["work"] if settings.until == "stopped" else ["work", "settled"]
                 with self._listener.subscribed(topics):
                     while poller.state != "finished":
@@ -166,7 +171,10 @@ class Worker:
             raise poller.error
 
     def _enter_lifespan(self, stack: ExitStack) -> None:
-        """Enters the application's lifespan on `stack`, and creates the services that attempts use."""
+        """Runs the application's set-up (its lifespan), and creates the services that attempts use.
+
+        The lifespan's clean-up is pushed onto `stack`.
+        """
         config = self._config
         stack.callback(self._note_lifespan_exit, is_exiting=False)
         deps = stack.enter_context(middleware.open_lifespan(config.lifespan, self._loop))
@@ -250,7 +258,7 @@ class Worker:
             self._wake()
 
     def _shut_down(self) -> None:
-        """Leaves the group commit, abandons the attempts that still run, and writes the last heartbeat."""
+        """Stops polling, abandons the attempts that still run, and writes the worker's last heartbeat."""
         poller = self._poller
         poller.finish()
         self._has_ended = True
@@ -283,7 +291,7 @@ class Worker:
             self._poller.heartbeat_state = state
 
     def _record_late_results(self) -> None:
-        """Records the attempts that end after the worker has, so that their effects can still be undone."""
+        """Records the outcomes that arrive after the worker has stopped, so their effects can be undone."""
         results: list[tuple[ClaimedTask, TaskReport]] = []
         with suppress(IndexError):
             while True:

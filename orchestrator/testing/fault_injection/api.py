@@ -28,7 +28,7 @@ Check = Callable[[RunStatus], Any]
 
 
 class _AsyncCaller(NamedTuple):
-    """An `_AsyncCaller` describes the caller of `aprove`: its event loop, and whether it was cancelled."""
+    """An `_AsyncCaller` holds the event loop and cancel flag of the code awaiting a fault-injection test."""
 
     loop: asyncio.AbstractEventLoop
     is_cancelled: threading.Event
@@ -38,7 +38,7 @@ _async_caller: ContextVar[_AsyncCaller | None] = ContextVar("awaiting", default=
 
 
 class ProveOptions(TypedDict, total=False):
-    """`ProveOptions` lists the keywords that `aprove` passes on to `prove`."""
+    """`ProveOptions` lists the options of a fault-injection test, which `aprove` passes to `prove`."""
 
     reset: Callable[[], Any] | None
     app: Orchestrator | None
@@ -64,15 +64,16 @@ def prove(
     in_place: bool = True,
     replay: str | None = None,
 ) -> Proof:
-    """Runs the saga under injected faults, with `reset()` before each scenario and `check(status)` after it.
+    """Tests a saga by running it many times, each time with a different scenario of injected faults.
 
-    Raises `AssertionError` with the shortest scenario that fails. The proof uses the deps, sagas and policies
-    of `app`, which is switched to a temporary event log until the proof ends. `signals` gives the payloads of
-    signals by name, and `remote` gives the results of remote steps by name. `budget` is the maximum number of
-    scenarios. If more are possible, a sample is drawn from `seed`. `replay` names a single scenario to run.
+    It calls `reset()` before each scenario and `check(status)` after it, and raises `AssertionError` with the
+    shortest scenario that fails. The test uses the deps, sagas and policies of `app`, which is switched to a
+    temporary event log until the test ends. `signals` gives the payloads of signals by name, and `remote`
+    gives the results of remote steps by name. `budget` is the maximum number of scenarios. If more are
+    possible, a sample is drawn from `seed`. `replay` names a single scenario to run.
 
-    After each wait, the step runs again from its top with the clock moved on. With `in_place`, the step is
-    also resumed where it waited, and the two outcomes are compared.
+    After each wait, the step runs again from its first line with the clock moved on. With `in_place`, the
+    step is also resumed at the line where it waited, and the two outcomes are compared.
     """
     __tracebackhide__ = True
     if inspect.isgeneratorfunction(check) or not all(
@@ -105,7 +106,7 @@ def prove(
 async def aprove(
     saga: Saga | str, input: Any = None, *, check: Check | None = None, **options: Unpack[ProveOptions]
 ) -> Proof:
-    """Runs `prove` without blocking the event loop.
+    """Tests a saga under injected faults as `prove` does, without blocking the event loop.
 
     Async steps, and an async `check`, `reset` or lifespan, run on the caller's event loop.
     """
@@ -122,7 +123,7 @@ async def aprove(
 
 
 def _run_all(checker: ScenarioChecker, budget: int | None, seed: int) -> Proof:
-    """Runs the scenarios that the search chooses, and returns the proof if all of them pass."""
+    """Runs the saga under each fault scenario that the search chooses, and returns a report if all pass."""
     __tracebackhide__ = True
     registry, search = checker.sandbox.app._runtime.registry, ScenarioSearch(checker, seed)
     baseline = search.explore(budget)
@@ -136,10 +137,10 @@ def _run_all(checker: ScenarioChecker, budget: int | None, seed: int) -> Proof:
 
 
 def _run_replay(checker: ScenarioChecker, saga: str, replay: str | None) -> ScenarioResult | None:
-    """Runs the one scenario that `replay` or the environment names. Returns None if neither applies.
+    """Runs the one fault scenario that `replay` or `ORCHESTRATOR_REPLAY` names, or else returns None.
 
-    The environment variable is seen by every proof in the process. So its scenario applies only to a proof of
-    the same saga that reaches all of the scenario's faults, and other proofs run in full.
+    Every call of `prove` in the process sees the environment variable. So its scenario applies only to a test
+    of the same saga that reaches all of the scenario's faults, and other tests run in full.
     """
     __tracebackhide__ = True
     if replay is None and not os.environ.get(result.REPLAY_VARIABLE):

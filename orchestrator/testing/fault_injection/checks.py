@@ -1,4 +1,7 @@
-"""This module runs one scenario between the user's `reset` and `check`, and decides whether it passed."""
+"""This module runs a saga under one scenario of injected faults, and decides whether the scenario passed.
+
+It calls the user's `reset` function before the run, and the user's `check` function after it.
+"""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
@@ -24,10 +27,10 @@ from orchestrator.testing.run_history import history
 
 @dataclass(slots=True)
 class ScenarioResult:
-    """A `ScenarioResult` records how one scenario went. `length` is its number of executions.
+    """A `ScenarioResult` records how a saga's run went under one scenario of injected faults.
 
-    If the scenario failed, `problem` says why, `history` has the run's events in words, and `error` is what
-    `check` raised.
+    `length` is the number of task executions. If the scenario failed, `problem` says why, `history` has the
+    run's events in words, and `error` is what the user's `check` function raised.
     """
 
     scenario: Scenario
@@ -44,10 +47,11 @@ class ScenarioResult:
 
 @dataclass(slots=True)
 class ScenarioChecker:
-    """A `ScenarioChecker` runs the scenarios of one proof, and keeps totals for the proof's summary.
+    """A `ScenarioChecker` runs the scenarios of one fault-injection test, and keeps totals for its summary.
 
-    With `in_place`, a scenario that fails or is the first to reach a wait also runs with its waits resumed in
-    place, and the two outcomes are compared.
+    After a wait, a step normally reruns from its first line. With `in_place`, a scenario that fails or is the
+    first to reach a wait also runs with its steps resumed where they waited, and the two outcomes are
+    compared.
     """
 
     sandbox: Sandbox
@@ -69,7 +73,7 @@ class ScenarioChecker:
     diverged: int = 0
 
     def check_scenario(self, scenario: Scenario) -> ScenarioResult:
-        """Runs a scenario and returns its result, which has a `problem` if the scenario failed."""
+        """Runs the saga under one scenario of faults. The result has a `problem` if the scenario failed."""
         __tracebackhide__ = True
         runner, result, _ = self._run(scenario, None, count_effects=False)
         is_new = bool(runner.waits.keys() - self.waits.keys())
@@ -89,8 +93,9 @@ class ScenarioChecker:
         return result
 
     def _compare(self, result: ScenarioResult, waits: list[ObservedWait]) -> None:
-        """Compares resuming the waits in place with entering the steps again, and puts any problem in
-        `result`.
+        """Checks that a scenario ends alike whether steps resume at their waits or rerun from the top.
+
+        A difference that matters is written to `result.problem`.
         """
         __tracebackhide__ = True
         failed = [result] if result.problem else []

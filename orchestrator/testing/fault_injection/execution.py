@@ -56,19 +56,19 @@ _LOCK, _REENTRANT_LOCK = type(threading.Lock()), type(threading.RLock())
 
 
 class InjectedFault(Exception):
-    """An `InjectedFault` is the retryable error that a proof raises in a step."""
+    """An `InjectedFault` is the retryable error that a fault-injection test raises in a step."""
 
 
 class InjectedRefusal(Permanent):
-    """An `InjectedRefusal` is the permanent error that a proof raises in a pivot step."""
+    """An `InjectedRefusal` is the permanent error that a test injects into a step that cannot be undone."""
 
 
 class _WorkerDeath(BaseException):
-    """A `_WorkerDeath` ends a step whose worker has died. It is no `Exception`, so steps do not catch it."""
+    """A `_WorkerDeath` ends a step to simulate its worker's death. `except Exception` does not catch it."""
 
 
 class ExecutionResult(NamedTuple):
-    """An `ExecutionResult` says how one execution of a task ended under a proof.
+    """An `ExecutionResult` says how one execution of a task ended in a fault-injection test.
 
     `report` is None if the worker died. `had_succeeded` means that the fault came after the function had
     succeeded, or, if `checkpoint` names one, after that checkpoint's function had succeeded.
@@ -119,7 +119,7 @@ class FaultyContext(AttemptContext):
 
 
 class _FaultyCalls(StepCalls):
-    """This part of a `FaultyContext` commits nothing once the simulated worker has died."""
+    """This helper of a fault-injecting `ctx` commits nothing once the simulated worker has died."""
 
     def __init__(self, context: FaultyContext) -> None:
         super().__init__(context._state, context._record)
@@ -141,7 +141,7 @@ class _FaultyCalls(StepCalls):
 
 
 class _FaultyCheckpoints(StepCheckpoints):
-    """This part of a `FaultyContext` injects a fault between a checkpoint's function and its commit."""
+    """This helper of a test's `ctx` injects a fault between a checkpoint's function and its commit."""
 
     def __init__(self, context: FaultyContext) -> None:
         super().__init__(context._calls)
@@ -158,7 +158,7 @@ class _FaultyCheckpoints(StepCheckpoints):
 
 
 class _SimulatedThrottles(StepThrottles):
-    """This part of a `FaultyContext` moves the simulated clock where a throttle would sleep."""
+    """This helper of a test's `ctx` moves the simulated clock forward where a rate limit would sleep."""
 
     def __init__(self, context: FaultyContext) -> None:
         super().__init__(context._calls)
@@ -285,7 +285,10 @@ def _in_own_thread(method: Callable[..., Any]) -> Any:
 
 
 class _ResumableContext(FaultyContext):
-    """A `_ResumableContext` is a step's `ctx` whose waits can pause the function and not end its pass."""
+    """A `_ResumableContext` is a test's `ctx` whose waits can pause the step's function where it is.
+
+    On a real worker, a wait exits the function, which later runs again from its first line.
+    """
 
     # Pauses at a wait. Returns the task's next claim, or None if the pass is to end as it would on a worker.
     pause: Callable[[BeginWait], ClaimedTask | None]
@@ -304,7 +307,7 @@ class _ResumableContext(FaultyContext):
 
 
 class _PausingWaits(StepWaits):
-    """This part of a `_ResumableContext` pauses the function at a wait, and resumes it under a new claim."""
+    """This helper of a test's `ctx` pauses a step at a wait, and resumes it when its task is next claimed."""
 
     def __init__(self, context: _ResumableContext) -> None:
         super().__init__(context._calls)
@@ -331,10 +334,10 @@ class _PausingWaits(StepWaits):
 
 
 class ResumableExecution(Execution):
-    """A `ResumableExecution` is an execution that can pause at a wait, and resume there under a later claim.
+    """A `ResumableExecution` runs a step in a test so that it can pause at a wait and later resume there.
 
-    `should_pause_at` decides for each wait whether to pause. While the execution is paused, `wait` is that
-    wait.
+    It resumes when the task is claimed again. `should_pause_at` decides for each wait whether to pause. While
+    the step is paused, `wait` is that wait.
     """
 
     context_type = _ResumableContext
@@ -368,17 +371,18 @@ class ResumableExecution(Execution):
     def may_hold_lock(self) -> bool:
         """Returns whether the step can reach a lock, a semaphore or a transaction that it may be holding.
 
-        On a worker, a wait ends the function and so releases the lock. If the step paused instead, the next
-        step that needs the lock would block the proof.
+        On a worker, a wait exits the function and so releases the lock. If the test paused the step instead,
+        the next step that needs the lock would block the test.
         """
         services = self._services
         roots = self._function.call, services.deps, *services.config.middleware
         return any(_may_be_held(value) for _, value in reachable(("", each) for each in roots))
 
     def resume_as(self, later: Execution) -> bool:
-        """Takes over the claim of a later execution of the same task, and returns whether that was possible.
+        """Gives this paused step the new claim on its task, and returns whether the step can resume.
 
-        The next call of `perform` then resumes the function at its wait.
+        `later` is the execution that was created for that claim. The next call of `perform` then resumes the
+        step's function at its wait.
         """
         claimed, context = later._claim, self.context
         if self.wait is None or self.wait.name not in (claimed.task.calls or ()) or context.cannot_resume:
@@ -388,7 +392,10 @@ class ResumableExecution(Execution):
         return True
 
     def end_pass(self) -> None:
-        """Ends the paused function at its wait. That wait has been reported already."""
+        """Makes a step that is paused at a wait exit its function, as it would on a real worker.
+
+        The wait was reported when the step paused, so the second report of it is discarded.
+        """
         self.wait, self.context.cannot_resume = None, True
         self._resume(None)
         self._reports.get()

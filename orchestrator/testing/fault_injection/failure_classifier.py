@@ -1,4 +1,4 @@
-"""This module tells the failures that a saga's own code raises from those that a proof has injected."""
+"""This module tells the failures that a saga's own code raises from those that a test has injected."""
 
 from collections import Counter
 
@@ -10,14 +10,14 @@ from orchestrator.scheduling.claim import ClaimedTask
 from orchestrator.testing.fault_injection.execution import ExecutionResult
 from orchestrator.text import capitalize_first
 
-# A compensation that is postponed by the fault `last` waits for this many attempts of another compensation.
+# A compensation that the fault `last` postpones waits for up to this many attempts of another one.
 _MAX_OUTLASTED_ATTEMPTS = 20
 
 
 class FailureClassifier:
-    """A `FailureClassifier` watches the executions of one scenario for failures that no fault explains.
+    """A `FailureClassifier` watches one test run of a saga for failures that no injected fault explains.
 
-    `problem` describes the first such failure that fails the proof. `has_crashed` means that a task used up
+    `problem` describes the first such failure that fails the test. `has_crashed` means that a task used up
     its attempts on errors of its own. A `Permanent` error counts as neither, because a step raises it on
     purpose.
     """
@@ -33,7 +33,7 @@ class FailureClassifier:
         self._succeeded_before: dict[tuple[str, int], str | None] = {}
 
     def record(self, claimed: ClaimedTask, outcome: ExecutionResult, *, holds_claim: bool) -> None:
-        """Records how an execution ended. An execution that had lost its claim is only counted."""
+        """Records how a task's execution ended. If it had lost its claim, its outcome is ignored."""
         key, report = (claimed.state.id, claimed.task.id), outcome.report
         self.executions[key] += 1
         if not holds_claim:
@@ -63,7 +63,10 @@ class FailureClassifier:
         return (state.id, task.id) in self._failing and not (task.error and task.error.type == "RunFailed")
 
     def has_retrying_compensation(self) -> bool:
-        """Returns whether a compensation is being retried, perhaps for lack of another one's effect."""
+        """Returns whether a compensation has failed without an injected fault, and is waiting to retry.
+
+        It may be failing because it depends on another compensation that has not run yet.
+        """
         tasks = (claimed.task for claimed in self._failing.values())
         return any(
             each.role == "undo" and each.phase == "delayed" and each.attempts < _MAX_OUTLASTED_ATTEMPTS
@@ -72,7 +75,10 @@ class FailureClassifier:
 
 
 def _is_final_failure(claimed: ClaimedTask, report: FailTask) -> bool:
-    """Returns whether an unintended error has ended the task's last attempt."""
+    """Returns whether an unintended error has failed the task, and no retry will follow.
+
+    An error counts as intended if it is `Permanent`, or if the task had been told to stop.
+    """
     if report.permanent or must_stop(claimed.state, claimed.task):
         return False
     return report.retry_is_useless or not has_attempts(claimed.task)

@@ -1,4 +1,4 @@
-"""This module defines the faults that a proof can inject, and decides which execution gets which fault."""
+"""This module defines the faults that a test can inject, and decides which task execution gets which."""
 
 import re
 from collections import Counter
@@ -44,11 +44,11 @@ _ID = re.compile(r"(?=[\w-]*\d)[\w-]{16,}|\b\d+\b")
 
 
 class PlannedFault(NamedTuple):
-    """A `PlannedFault` is one fault of a scenario: its kind, and the site at which it is injected.
+    """A `PlannedFault` is one fault that a test is to inject: its kind, and its site (where in the run).
 
-    `site` names one execution, or one checkpoint in it, in the same way in every scenario. For example,
-    `book.2/undo:hotel[3]#2@1` is the first checkpoint in the second execution of the compensation of item 3
-    of step `hotel`, in the second child of step `book`.
+    `site` names one execution of a task, or one checkpoint in it, in the same way in every scenario. For
+    example, `book.2/undo:hotel[3]#2@1` is the first checkpoint in the second execution of the compensation of
+    item 3 of step `hotel`, in the second child of step `book`.
     """
 
     kind: FaultKind
@@ -59,9 +59,9 @@ Scenario = tuple[PlannedFault, ...]
 
 
 class FaultOpportunity(NamedTuple):
-    """A `FaultOpportunity` is a site that a scenario reached, with the kinds of fault that make sense there.
+    """A `FaultOpportunity` is a point that a test run reached, with the faults that could be injected there.
 
-    `step` is the same for all items and attempts of a step. `is_retry` means that the task was executed
+    `step` identifies the step, whatever the item or attempt. `is_retry` means that the task was executed
     before. `undoes_result` means that the task is the compensation of a step that completed.
     """
 
@@ -73,22 +73,22 @@ class FaultOpportunity(NamedTuple):
 
 
 def escape_name(name: str) -> str:
-    """Returns a saga's or step's name with the characters escaped that a scenario's text uses itself."""
+    """Percent-encodes a saga's or step's name, so that it can be part of a fault scenario's text form."""
     return quote(name, safe="")
 
 
 def without_ids(name: str) -> str:
-    """Replaces ids and numbers with `*`, since they differ between scenarios and between rounds of a loop."""
+    """Replaces the ids and numbers in a name with `*`, so it is the same in every test run and loop round."""
     return _ID.sub("*", name)
 
 
 def format_scenario(saga: str, scenario: Scenario) -> str:
-    """Returns a scenario as the text that `replay=` accepts, such as "shop: dies pay"."""
+    """Returns a scenario of faults as the text that `prove(replay=...)` accepts, such as "shop: dies pay"."""
     return f"{escape_name(saga)}: {', '.join(map(' '.join, scenario)) or 'no fault'}"
 
 
 def parse_scenario(text: object, saga: str) -> Scenario | None:
-    """Parses the text of a scenario. Returns None if the scenario belongs to another saga."""
+    """Parses a scenario of faults from text such as "shop: dies pay". Returns None for another saga's."""
     if not isinstance(text, str) or ": " not in text:
         raise InvalidInput(
             f"{text!r} is not a scenario. Copy it from a proof's last line, as in 'shop: dies pay'."
@@ -126,7 +126,7 @@ class FaultSite:
 
 
 class FaultInjector:
-    """A `FaultInjector` hands out the faults of one scenario, and records where further faults could go."""
+    """A `FaultInjector` hands out the faults planned for one test run, and notes where more could go."""
 
     def __init__(self, scenario: Scenario, root: str) -> None:
         # The faults injected so far, in order, each with its description.
@@ -141,9 +141,9 @@ class FaultInjector:
         self._lasting: dict[tuple[str, str | None], FaultKind] = {}
 
     def site_of(self, claimed: ClaimedTask) -> FaultSite | None:
-        """Returns the site of a claimed task's execution, or None if the task gets no faults.
+        """Returns the point at which faults can be injected into a claimed task, or None if it gets none.
 
-        Only the steps and compensations in the run tree under test get faults.
+        Only the steps and compensations of the run under test and of its descendants get faults.
         """
         state, task = claimed.state, claimed.task
         if task.role not in ("do", "undo") or state.id not in self._paths:
@@ -164,13 +164,19 @@ class FaultInjector:
         return f" in child saga {state.graph.plan.saga!r}" if self._paths.get(state.id) else ""
 
     def name_children(self, state: RunState, task: TaskState) -> None:
-        """Gives each child run of the task a path, by number, since its name may differ between scenarios."""
+        """Numbers the task's child runs, so that a fault can be aimed at a child by its number.
+
+        A child's name would not do, because it may differ from one test run to the next.
+        """
         if task.child_group is not None and state.id in self._paths:
             for number, child in enumerate(task.child_group.children, 1):
                 self._paths.setdefault(child.id, f"{self._paths[state.id]}{_label(task)}.{number}/")
 
     def goes_last(self, site: FaultSite) -> bool:
-        """Returns whether the scenario postpones this execution. Call it only while other tasks are ready."""
+        """Returns whether the test is to postpone this task until the tasks that can run beside it have.
+
+        Call it only while other tasks are ready.
+        """
         if self._inject("last", site.name, site.description):
             return True
         self._add_opportunity(site, site.name, {"last"})
@@ -200,7 +206,7 @@ class FaultInjector:
         self._add_opportunity(site, site.name, kinds)
 
     def clear_lasting_faults(self) -> None:
-        """Ends the faults that last for every attempt, as an operator does before a retry."""
+        """Stops the injected faults that recur on every attempt, as if an operator had fixed their cause."""
         self._lasting.clear()
 
     def _fault_for(self, site: str, description: str, task: tuple[str, str | None]) -> FaultKind | None:
@@ -212,7 +218,7 @@ class FaultInjector:
         return self._lasting.get(task)
 
     def _inject(self, kind: FaultKind, site: str, description: str) -> bool:
-        """Returns whether the scenario has this fault at this site, and if so records it as injected."""
+        """Returns whether this fault is planned for this point of the run, and if so notes it as injected."""
         if (fault := PlannedFault(kind, site)) not in self._faults:
             return False
         self.injected[fault] = _DESCRIPTIONS[kind].format(description).rstrip(",").replace(",,", ",")

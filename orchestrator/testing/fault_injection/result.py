@@ -1,4 +1,4 @@
-"""This module writes the outcome of a proof: what was tried and left out, or the scenario that failed."""
+"""This module writes the report of a fault-injection test: what it covered, or the scenario that failed."""
 
 import os
 import shlex
@@ -23,7 +23,7 @@ _MAX_NAMED = 8
 
 @dataclass(frozen=True, slots=True)
 class Proof:
-    """A `Proof` is what `prove` returns when every scenario has passed.
+    """A `Proof` is the report that `prove` returns when a saga has passed every scenario of injected faults.
 
     `outcomes` counts the scenarios by the status of their run. `sampled` means that not every possible
     scenario ran, and that `seed` chose those that did. `left_out` lists what the proof did not test.
@@ -46,8 +46,9 @@ class Proof:
 def passed_proof(
     plans: list[Plan], baseline: ScenarioResult, checker: ScenarioChecker, search: ScenarioSearch, seed: int
 ) -> Proof:
-    """Returns the proof of a search in which every scenario passed. `baseline` is the scenario without
-    faults.
+    """Returns the report of a fault-injection test in which every scenario passed.
+
+    `baseline` is the result of the scenario without faults.
     """
     tried, singles, pairs = search.tried, search.singles, search.pairs
     missed = {"single fault": len(singles - tried), "pair": len(pairs - tried)}
@@ -79,7 +80,7 @@ def passed_proof(
 
 
 def replay_proof(result: ScenarioResult, seed: int) -> Proof:
-    """Returns the proof of a single replayed scenario that passed."""
+    """Returns the report of a fault-injection test that replayed a single scenario, which passed."""
     saga, status = result.status.saga, result.status.status
     summary = (
         f"Saga {saga!r} passed 1 scenario, the replay of {faults.format_scenario(saga, result.scenario)!r}."
@@ -137,7 +138,10 @@ def _replay_command() -> str:
 
 
 def _left_out(plans: list[Plan], baseline: ScenarioResult, checker: ScenarioChecker) -> Iterator[str]:
-    """Yields what the proof did not test. `plans` has the plan under test first, then the others that ran."""
+    """Yields a description of each thing that a fault-injection test did not cover.
+
+    `plans` has the definition of the saga under test first, and then those of the other sagas that ran.
+    """
     status, own = baseline.status, plans[0].saga
     steps = {(plan.saga, step.name): step for plan in plans for step in plan.steps}
 

@@ -1,6 +1,6 @@
-"""This module provides the environment of a proof: an event log in memory, and a simulated clock.
+"""This module gives a fault-injection test its environment: an event log in memory, and a simulated clock.
 
-The user's application runs on that log until the proof ends, with its own sagas, policies and deps.
+The user's application runs on that log until the test ends, with its own sagas, policies and deps.
 """
 
 import asyncio
@@ -55,10 +55,10 @@ class _SimulatedClockConnection(DirectConnection):
 
 
 class InMemoryDatabase(SqliteDatabase):
-    """An `InMemoryDatabase` holds a proof's event log and clock, and is emptied between scenarios.
+    """An `InMemoryDatabase` holds the event log and the simulated clock of a fault-injection test.
 
-    A scenario is one SQLite transaction. Rolling it back keeps the prepared statements, which a new database
-    would lose.
+    Each scenario of the test is one SQLite transaction, which is rolled back to empty the database. That
+    keeps the prepared statements, which a new database would lose.
     """
 
     def __init__(self) -> None:
@@ -87,7 +87,7 @@ class InMemoryDatabase(SqliteDatabase):
             self._connection.time_us = self._start_us
 
     def move_by(self, span_us: int) -> None:
-        """Moves the log's clock forward, and reports the move to `on_move`."""
+        """Moves the simulated clock forward, and passes the span to the callback `on_move`."""
         if span_us > 0:
             self._connection.time_us += span_us
             self.on_move(span_us)
@@ -148,7 +148,10 @@ def movable_clock() -> Iterator[Callable[[int], None]]:
 
 @contextmanager
 def _real_time_for_engines() -> Iterator[None]:
-    """Keeps other engines in this process on the real time, or their SQLite timers would fire early."""
+    """Keeps other engines in this process on the real time while a test moves Python's clock.
+
+    Otherwise their timers on SQLite would fire early.
+    """
     outer, start_us, start_s = clock.unmoved_us, clock.now_us(), clock.steady()
     clock.unmoved_us = lambda: start_us + micros(clock.steady() - start_s)
     try:
@@ -158,7 +161,7 @@ def _real_time_for_engines() -> Iterator[None]:
 
 
 class Sandbox:
-    """A `Sandbox` holds the application under test, with the database and the event loop of the proof."""
+    """A `Sandbox` holds the application, the database and the event loop of a fault-injection test."""
 
     def __init__(
         self, app: Orchestrator, user_database: Database, database: InMemoryDatabase, loop: EventLoop
@@ -172,7 +175,7 @@ class Sandbox:
         self._plans = Plans()
 
     def reset(self) -> AppConfig:
-        """Empties the log for the next scenario, and returns the configuration for its attempts."""
+        """Empties the event log for the next test run, and returns the configuration for its steps."""
         self.database.empty()
         runtime = self.app._runtime
         runtime.use(self.database)
@@ -181,8 +184,9 @@ class Sandbox:
         return replace(runtime.config, threads=_InlineThreadPool())
 
     def user_objects(self) -> Iterator[tuple[str, object]]:
-        """Yields the deps and the step functions, from which the user's data can be reached, each with a
-        name.
+        """Yields the application's dependencies (`ctx.deps`) and step functions, each with a name.
+
+        The search for data that the steps have changed starts from these objects.
         """
         yield "ctx.deps", self.deps
         registry = self.app._runtime.registry
@@ -221,8 +225,8 @@ def open_sandbox(
 class _JitterFreeRegistry(Registry):
     """A `_JitterFreeRegistry` is a copy of an application's sagas whose retry delays have no jitter.
 
-    Jitter derives from a run's seed, which is new in each scenario. With jitter, a replay could take another
-    course.
+    Jitter derives from a run's random seed, which is new in each test run. With jitter, replaying a failed
+    scenario could take another course.
     """
 
     def __init__(self, registry: Registry) -> None:
@@ -234,10 +238,10 @@ class _JitterFreeRegistry(Registry):
 
 
 class _UserTransactions(StepTransactions):
-    """`_UserTransactions` runs `ctx.transaction` on the application's real database, where the user's tables
-    are.
+    """`_UserTransactions` runs a tested step's `ctx.transaction` on the application's real database.
 
-    The checkpoint goes to the log in memory, and no fault is injected between the two commits.
+    The user's tables are there. The transaction's checkpoint goes to the test's event log in memory, and no
+    fault is injected between the two commits.
     """
 
     def __init__(self, user_database: Database, engine: Engine) -> None:

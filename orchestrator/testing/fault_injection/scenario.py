@@ -1,4 +1,4 @@
-"""This module runs one scenario of a proof, acting as the only worker and as everyone the run waits for.
+"""This module runs a saga under one scenario of injected faults, playing the worker and all outside parties.
 
 Tasks execute one at a time, and the clock jumps to the next timer when no task is ready.
 """
@@ -69,9 +69,10 @@ _MAX_JUMPS = 20_000
 
 
 class ExternalInputs(NamedTuple):
-    """`ExternalInputs` holds the signals and the remote steps' results that the caller of `prove` supplied.
+    """`ExternalInputs` holds what a saga under test gets from outside: signals, and results of remote steps.
 
-    With `signals_every_task`, each task that waits for a signal gets it. Otherwise each signal is sent once.
+    The caller of `prove` supplies both. With `signals_every_task`, each task that waits for a signal gets it.
+    Otherwise each signal is sent once.
     """
 
     signals: list[tuple[str, Any]]
@@ -82,7 +83,7 @@ class ExternalInputs(NamedTuple):
 def external_inputs_of(
     signals: Signals | None, remote: Mapping[str, Any] | None, max_bytes: int
 ) -> ExternalInputs:
-    """Validates the `signals` and `remote` arguments of `prove`, and converts their values to JSON data."""
+    """Validates the signals and remote steps' results that a test supplies, and converts them to JSON."""
     given: Any = signals.items() if isinstance(signals, Mapping) else signals or ()
     pairs: list[Any] = list(bounded(given, "signals")) if isinstance(given, Iterable) else [None]
     if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
@@ -110,7 +111,7 @@ def external_inputs_of(
 
 
 class ExternalParties:
-    """`ExternalParties` acts as a scenario's senders of signals, external agents and operator."""
+    """`ExternalParties` plays the outside world in a test: signal senders, remote programs, an operator."""
 
     def __init__(self, external_inputs: ExternalInputs) -> None:
         self.signalled: set[str] = set()
@@ -121,7 +122,10 @@ class ExternalParties:
         self._retries: dict[tuple[str, int], int] = {}
 
     def run_as_agent(self, claimed: ClaimedTask, fault: FaultKind | None) -> ExecutionResult:
-        """Completes a remote task with its supplied result, or fails it if a fault is given."""
+        """Plays the external program that executes a remote task, using the result that the test supplied.
+
+        The task fails instead if a fault other than `cancel` is given.
+        """
         task = claimed.task
         if fault in (None, "cancel"):
             result = self._inputs.results.get(task.node.name) if task.role == "do" else None
@@ -145,7 +149,10 @@ class ExternalParties:
         return None
 
     def next_retry(self, state: RunState, classifier: FailureClassifier) -> ResolveEscalation | None:
-        """Returns a retry for an escalation that an injected fault caused. Other escalations stay open."""
+        """Plays the operator: returns a command to retry a task that an injected fault made escalate.
+
+        Escalations with other causes stay open.
+        """
         for version, (task, _) in state.escalations.items():
             tries = self._retries.get((state.id, task.id), 0)
             if tries < _MAX_RETRIES and not classifier.failed_by_itself(state, task):
@@ -156,7 +163,7 @@ class ExternalParties:
 
 
 class ProofSubject(NamedTuple):
-    """A `ProofSubject` is what a proof tests: a saga, its input, and what it receives from outside."""
+    """A `ProofSubject` is what a fault-injection test runs: a saga and all the inputs that it receives."""
 
     saga: Saga | str
     input: Any
@@ -164,7 +171,10 @@ class ProofSubject(NamedTuple):
 
 
 class _HeldTask(NamedTuple):
-    """A `_HeldTask` is a task that the scenario has claimed. A remote task has no `execution`."""
+    """A `_HeldTask` is a task that the test's simulated worker has claimed.
+
+    `execution` runs the task's function. It is None for a task that an external program would execute.
+    """
 
     claimed: ClaimedTask
     site: FaultSite | None
@@ -185,8 +195,8 @@ class _StateRecorder(CommitHook):
 class ScenarioRunner:
     """A `ScenarioRunner` starts the saga under test and drives it to its end under one scenario's faults.
 
-    After the waits in `entered_again`, the step runs again from its top. Other waits are resumed in place
-    where possible. If `entered_again` is None, the step runs again after every wait.
+    `entered_again` has the waits after which the step reruns from its first line, as on a real worker, and
+    None means all waits. After any other wait, the step resumes where it waited, if that is possible.
     """
 
     def __init__(
@@ -228,7 +238,7 @@ class ScenarioRunner:
         self._jumps = 0
 
     def run_to_end(self) -> None:
-        """Executes tasks until nothing more can happen, or until the run counts as endless."""
+        """Executes tasks until nothing more can happen, or until a limit suggests that the run never ends."""
         try:
             self._poll()
             while not self.is_endless and self._advance():
@@ -238,7 +248,10 @@ class ScenarioRunner:
                 execution.end_pass()
 
     def _advance(self) -> bool:
-        """Takes the scenario's next action, preferring one that takes no time. Returns False at the end."""
+        """Does the next thing in the test run, such as executing a task. Returns False if nothing is left.
+
+        It moves the simulated clock only when nothing else can happen.
+        """
         fire_timers = False
         if self._ready:
             held = self._ready.popleft()
@@ -269,9 +282,9 @@ class ScenarioRunner:
         return True
 
     def _waits_for_retries(self, held: _HeldTask) -> bool:
-        """Returns whether a postponed compensation should also wait for another compensation's retries.
+        """Returns whether a compensation that the test delays should stay delayed while another one retries.
 
-        A slow compensation may still be running when another has used up its attempts.
+        This simulates a slow compensation, which may still be running when another has used up its attempts.
         """
         task = held.claimed.task
         return (
@@ -303,7 +316,10 @@ class ScenarioRunner:
             self.injector.note_no_fault(site, completed=type(report) is CompleteTask)
 
     def _after_wait(self, held: _HeldTask, fault: FaultKind | None) -> _HeldTask:
-        """Returns the task with the execution that is paused at its wait, if that execution can resume."""
+        """Returns the claimed task, set to continue its paused function if that can resume from its wait.
+
+        Otherwise the task is returned unchanged, and its function runs from the first line.
+        """
         state, task = held.claimed.state, held.claimed.task
         if task.of and (undone := self._paused.pop((state.id, task.of.id), None)):
             undone.end_pass()
@@ -318,7 +334,7 @@ class ScenarioRunner:
         return held
 
     def _wait_of(self, claimed: ClaimedTask, wait: BeginWait) -> ObservedWait:
-        """Returns a name for the wait that is the same in every scenario, so without the ids of children."""
+        """Returns a name for a step's wait that is the same in every test run, and so has no ids in it."""
         task = task_name(claimed.task.node.name, claimed.task.role, None) + self.injector.child_suffix(
             claimed.state
         )
@@ -366,9 +382,10 @@ class ScenarioRunner:
         return False
 
     def _wake_stalled(self) -> bool:
-        """Executes one stalled task after the run has ended, and returns whether there was one.
+        """Executes one task that an injected fault has stalled until after the run's end, if there is one.
 
-        A stalled step never wakes in a run that completed, as when a pivot has refused the cancel.
+        Returns whether there was one. A stalled step is dropped if its run was not undone, as when a step
+        that cannot be undone made the run refuse the cancel.
         """
         if not self._stalled or (root := self.states[self.run.id]).ended_us is None:
             return False
@@ -382,7 +399,7 @@ class ScenarioRunner:
         return True
 
     def _poll(self, *, fire_timers: bool = False) -> None:
-        """Records the pending reports, and claims the tasks that are ready."""
+        """Commits the outcomes of the tasks that have been executed, and claims the tasks that are ready."""
         slots = DEFAULT_CONCURRENCY - len(self._ready)
         request, self._reports = (
             PollRequest(self._claimant, self._reports, slots, fire_timers=fire_timers),
@@ -426,6 +443,9 @@ class ScenarioRunner:
         self._config.engine.commit(execute)
 
     def _can_claim(self, lane: str) -> bool:
-        """Returns whether the proof has the code for a lane, whatever the lane's queue, tags or pin."""
+        """Returns whether the test can execute the tasks of a lane (tasks that the same workers can claim).
+
+        It needs their code, unless they are remote. The lane's queue, tags and assigned worker are ignored.
+        """
         code = read_lane(lane).code
         return code is None or self._config.registry.has(code)

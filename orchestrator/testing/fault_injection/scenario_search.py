@@ -1,7 +1,7 @@
-"""This module chooses which scenarios a proof runs.
+"""This module chooses which scenarios (combinations of faults) a fault-injection test runs.
 
-Each scenario that runs shows where a further fault could be injected, so no scenario aims at a site that is
-never reached.
+Each scenario that runs shows where a further fault could be injected, so no scenario aims at a point that the
+run never reaches.
 """
 
 from collections.abc import Iterator
@@ -27,16 +27,17 @@ Candidates = dict[Scenario, tuple[str, str]]
 
 
 class ScenarioFailed(Exception):
-    """`ScenarioFailed` ends the search, and carries the result of the scenario that failed."""
+    """`ScenarioFailed` ends a fault-injection test, and carries the result of the scenario that failed."""
 
     def __init__(self, result: ScenarioResult) -> None:
         self.result = result
 
 
 class ScenarioSearch:
-    """A `ScenarioSearch` tries the run without faults, then single faults, then pairs, within a budget.
+    """A `ScenarioSearch` runs a saga with no fault, then single faults, then pairs, within a budget.
 
-    A fault in a compensation counts as single together with the fault that starts the undo.
+    A compensation runs only after another fault has started the undo, so those two faults count as a single
+    one.
     """
 
     def __init__(self, checker: ScenarioChecker, seed: int) -> None:
@@ -49,7 +50,7 @@ class ScenarioSearch:
         self._one_fault_results: list[ScenarioResult] = []
 
     def explore(self, budget: int | None) -> ScenarioResult:
-        """Runs the scenarios, and returns the result of the one without faults.
+        """Runs the saga under each chosen scenario of faults, and returns the result of the fault-free run.
 
         Raises `ScenarioFailed` with the shortest scenario that fails.
         """
@@ -83,10 +84,11 @@ class ScenarioSearch:
         return baseline
 
     def _indirect_faults(self, baseline: ScenarioResult, chosen: Candidates) -> Candidates:
-        """Adds to `chosen` each fault whose site is reached only after another fault.
+        """Returns `chosen` plus scenarios for faults in code that runs only after another fault.
 
-        Each is paired with the first fault that gets there soonest. The order of compensations matters only
-        if there is much to undo, so `last` is paired with the fault that leaves the most to undo.
+        A compensation is such code. Each of these faults is paired with the first fault that reaches it
+        soonest. The exception is `last`, the fault that reorders tasks. The order of compensations matters
+        only if there is much to undo, so `last` is paired with the fault that leaves the most to undo.
         """
         seen = {(fault, opportunity.undoes_result) for fault, opportunity in _next_faults(baseline)}
         seen |= {
@@ -110,7 +112,7 @@ class ScenarioSearch:
         return found
 
     def _try_some(self, candidates: Candidates, up_to: int) -> None:
-        """Runs untried candidates until `up_to` scenarios have run in all, sampling if there are too many."""
+        """Runs untried fault scenarios until `up_to` have run in all, sampling if there are too many."""
         __tracebackhide__ = True
         untried = [scenario for scenario in candidates if scenario not in self.tried]
         if len(untried) > (room := max(up_to - len(self.tried), 0)):

@@ -1,6 +1,6 @@
-"""This module counts the side effects of a scenario that can be seen without a `check` function.
+"""This module counts the side effects of a saga under test, without help from the user's `check` function.
 
-Those are changes to the data that the user's functions can reach, HTTP requests, and emails.
+It sees changes to the data that the user's functions can reach, HTTP requests, and emails.
 """
 
 import inspect
@@ -30,8 +30,9 @@ _active_counters: list["EffectCounter"] = []
 
 
 def reachable(roots: Iterable[tuple[str, object]]) -> Iterator[tuple[str, Any]]:
-    """Yields the user's objects that the roots lead to, nearest first, each with the expression that names
-    it.
+    """Yields the user's objects that can be reached from `roots` by references, nearest first.
+
+    Each object comes with an expression that names it, such as `ctx.deps.orders`.
     """
     seen: dict[int, object] = {}
     pending = deque((name, root, 0) for name, root in roots)
@@ -99,9 +100,10 @@ def _is_user_code(thing: Any) -> bool:
 
 
 class EffectCounter:
-    """An `EffectCounter` counts the side effects of one run of a scenario, by description, in `effects`.
+    """An `EffectCounter` counts the side effects of one test run of a saga, such as HTTP requests.
 
-    `roots` are the user's functions and deps, each with a name.
+    `effects` maps a description of each effect to its count. `roots` are the user's functions and
+    dependencies, each with a name. The data that they refer to is watched for changes.
     """
 
     def __init__(self, roots: Iterable[tuple[str, object]], keys: set[str]) -> None:
@@ -171,7 +173,10 @@ class EffectCounter:
 
 @cache
 def _install_audit_hook() -> None:
-    """Installs one audit hook for all proofs, because an audit hook cannot be removed."""
+    """Installs the Python audit hook that sees HTTP requests and emails being sent.
+
+    All tests share one hook, because an audit hook cannot be removed.
+    """
 
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
         if _active_counters and event in ("http.client.send", "smtplib.send"):

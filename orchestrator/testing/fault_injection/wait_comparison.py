@@ -1,7 +1,7 @@
-"""This module finds code that misbehaves because a step runs again from its top after a wait.
+"""This module finds code that misbehaves because a step runs again from its first line after a wait.
 
-It runs a scenario in two modes, with the waits resumed in place and with the steps entered again, and
-compares the outcomes.
+It runs a test scenario in two modes, and compares the outcomes. In one, each step resumes where it waited
+("in place"). In the other, each step reruns from its first line ("entered again"), as on a real worker.
 """
 
 from collections.abc import Callable, Iterator
@@ -18,7 +18,7 @@ _MAX_WAITS_TRIED = 20
 
 
 class ObservedWait(NamedTuple):
-    """An `ObservedWait` identifies a wait in words that are the same for all items and in all scenarios."""
+    """An `ObservedWait` names a wait in a step's code, identically for every fan-out item and test run."""
 
     task: str
     name: str
@@ -28,10 +28,10 @@ class ObservedWait(NamedTuple):
 
 
 class Observation(NamedTuple):
-    """An `Observation` holds what could be seen of one run of a scenario.
+    """An `Observation` holds what could be seen of one test run of a saga, for comparison with another.
 
-    `values` are the statuses and results, `effects` counts the side effects, and `resumed` has the waits that
-    were resumed in place.
+    `values` are the statuses and results, and `effects` counts the side effects. `resumed` has the waits at
+    which a step was paused and resumed, and not rerun from its first line.
     """
 
     problem: str | None
@@ -41,7 +41,10 @@ class Observation(NamedTuple):
 
 
 class WaitDifference(NamedTuple):
-    """A `WaitDifference` is a value or an effect that depends on whether a wait is resumed in place."""
+    """A `WaitDifference` is a result or side effect that changes if a step reruns from the top after a wait.
+
+    `in_place` is its value when the step resumes where it waited, and `again` its value when the step reruns.
+    """
 
     what: str
     in_place: Any
@@ -57,10 +60,10 @@ class WaitDifference(NamedTuple):
 
 
 class WaitComparison:
-    """A `WaitComparison` finds how a scenario differs when its waits are resumed in place.
+    """A `WaitComparison` finds what changes in a test if steps resume at their waits instead of rerunning.
 
-    `observe` runs the scenario. It takes the waits after which to enter the step again, or None for all, and
-    whether to call `check`. `again` is the observation with every step entered again.
+    `observe` does one such run. It takes the waits after which a step reruns from its first line (None for
+    all), and whether to call the user's `check` function. `again` is what was observed when every step reran.
     """
 
     def __init__(
@@ -78,10 +81,10 @@ class WaitComparison:
             self._confirm()
 
     def problem(self, *, by_effects: bool) -> str | None:
-        """Returns the message with which the scenario fails, or None if it passes.
+        """Returns the message with which the test scenario fails, or None if it passes.
 
-        With `by_effects`, any repeated effect is a failure, because there is no `check` to say which effects
-        matter.
+        With `by_effects`, any side effect that a step repeats after a wait is a failure. That is for tests
+        which have no `check` function to say which effects matter.
         """
         again, in_place = self._again.problem, self.in_place.problem
         if not self._waits or (again and in_place):
@@ -119,7 +122,10 @@ class WaitComparison:
         return "\n".join(lines)
 
     def _verdicts_repeat(self) -> bool:
-        """Returns whether each mode passes or fails as before when it runs twice more."""
+        """Returns whether the scenario's verdict is stable, both with steps resumed and with steps rerun.
+
+        Each of the two modes runs twice more, and must pass or fail as it did before.
+        """
         expected = (None, self._again), (set[ObservedWait](), self.in_place)
         return all(
             bool(self._observe(waits, True).problem) == bool(observation.problem)
@@ -127,7 +133,11 @@ class WaitComparison:
         )
 
     def _confirm(self) -> None:
-        """Keeps only the differences that repeat, which drops ids, times and what earlier scenarios left."""
+        """Finds the differences between resuming steps at their waits and rerunning them from the top.
+
+        It keeps only those that recur over many runs, which rules out ids, times and leftovers of earlier
+        runs.
+        """
         in_place, again = self.in_place, self._again
         values = [
             WaitDifference(what, in_place.values.get(what), again.values.get(what))
@@ -151,7 +161,10 @@ class WaitComparison:
         self.effects = [each for each in found if each.is_effect]
 
     def _find_responsible_wait(self, shows: Callable[[Observation], bool]) -> str:
-        """Names the first wait that `shows` the problem when it alone makes its step run again."""
+        """Returns the name of the wait that causes the problem, by rerunning after one wait at a time.
+
+        `shows` tells whether a test run has the problem. If no single wait causes it, several are named.
+        """
         if len(self._waits) == 1:
             return str(self._waits[0])
         alone = (wait for wait in self._waits[:_MAX_WAITS_TRIED] if shows(self._observe({wait}, True)))
@@ -159,7 +172,10 @@ class WaitComparison:
 
 
 def leaf_values(what: str, value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Yields each part of a nested value with its path, so that an id in a result does not hide the rest."""
+    """Yields each leaf of a nested value with its path, so that two results can be compared leaf by leaf.
+
+    A leaf that differs in every run, such as an id, can then be ignored while the others are still compared.
+    """
     if isinstance(value, dict | list) and value:
         for key, each in value.items() if isinstance(value, dict) else enumerate(value):
             yield from leaf_values(what, each, f"{path}[{key!r}]")

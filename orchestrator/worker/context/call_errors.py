@@ -1,7 +1,8 @@
-"""This module tracks the errors that a step's calls raise, and decides which ones a retry replays.
+"""This module tracks the errors that a step's `ctx` calls raise, and decides which ones a retry replays.
 
-An error that the step caught is replayed, so that a later pass takes the same branch. An error that failed
-the attempt is forgotten, with whatever the step did because of it, so that the retry can succeed.
+An error that the step caught is raised again each time the step reruns, so that the step takes the same
+branch. An error that failed the attempt is forgotten, with whatever the step did because of it, so that the
+retry can succeed.
 """
 
 import asyncio
@@ -18,16 +19,20 @@ from orchestrator.worker.context.outcomes import StoredDataMismatch, causes_of, 
 
 
 class CutShort(TimeoutError):
-    """This error replays the cancellation, usually by an asyncio timeout, of a call in an earlier pass."""
+    """This error is raised when a rerun step reaches a `ctx` call that was cancelled in an earlier execution.
+
+    The usual cause of that cancellation is an asyncio timeout.
+    """
 
     # How long the call had run when it was cancelled.
     after_s = 0.0
 
 
 class CallErrors:
-    """A `CallErrors` tracks one pass's failed calls, and lists what a retry should forget if the pass fails.
+    """A `CallErrors` tracks the `ctx` calls, such as checkpoints, that fail during one execution of a step.
 
-    Each error is stored as an answer, under a key made of the call's name and the number of its failure.
+    If the step then fails, it lists the stored calls and errors that a retry must not replay. Each error is
+    stored under a key made of the call's name and the number of times that the call has failed.
     """
 
     def __init__(self, step: str, answers: Mapping[str, RecordedAnswer], redactor: Redactor) -> None:
@@ -42,19 +47,19 @@ class CallErrors:
         self._redacted_texts: list[str] = []
         # The keys of the errors, since the latest wait, for which no handler has made a call.
         self._unhandled: list[str] = []
-        # The calls with generated names that came after the latest wait or call that the step named itself.
+        # The calls with generated names since the latest wait, or the latest call that the step named.
         self._trailing_calls: list[str] = []
         # The calls with generated names that were made in `except` or `finally` blocks.
         self._handler_calls: list[str] = []
-        # The answers that only a handler's call has stored, each with the error that was being handled.
+        # The reads that only a call in an error handler has stored, each with the error being handled.
         self._handler_reads: dict[str, BaseException] = {}
 
     def next_key(self, name: str) -> str:
-        """Returns the key under which the next failure of the named call is stored."""
+        """Returns the key under which to store the error if the named `ctx` call fails (once more)."""
         return f"{CAUGHT_ERROR_PREFIX}{self._failure_counts.get(name, 0) + 1} of {name}"
 
     def encode(self, error: BaseException, after_s: float) -> dict[str, Any]:
-        """Returns an error as JSON. Of a cancellation, only how long the call had run is kept."""
+        """Returns an error as JSON. A cancellation is stored only as `after_s`, the time the call ran."""
         if isinstance(error, Exception):
             return stored_errors.store(error, self._redactor)
         return {"after": after_s}
@@ -69,7 +74,10 @@ class CallErrors:
         return stored_errors.restore(stored)
 
     def is_quoted_in(self, arguments: Any) -> bool:
-        """Returns whether a call's JSON arguments contain redacted text from a replayed error."""
+        """Returns whether a `ctx` call's JSON arguments quote a stored error whose secrets were redacted.
+
+        Such arguments cannot match those of the step's first execution, which quoted the original error.
+        """
         return stored_errors.is_quoted(self._redacted_texts, arguments)
 
     def on_call_failed(self, name: str, key: str, error: BaseException) -> None:
@@ -79,12 +87,16 @@ class CallErrors:
                 self._unhandled.append(key)
 
     def on_call_begun(self, handling: BaseException | None) -> None:
-        """Counts the error that the calling code is `handling` as handled, since it has led to a call."""
+        """Marks the error `handling` as dealt with, since the code that caught it has begun a `ctx` call."""
         with self._lock:
             self._unhandled = [key for key in self._unhandled if self._raised[key] is not handling]
 
     def on_call_stored(self, answer_keys: Iterable[str], handling: BaseException | None) -> None:
-        """Notes which answers were stored with a call, and the error that the caller was `handling`."""
+        """Notes which of the step's reads were stored by a `ctx` call in an `except` or `finally` block.
+
+        `answer_keys` identifies the reads, and `handling` is the error that the block is handling, if any. If
+        that error fails the step, the retry reads those values afresh.
+        """
         with self._lock:
             if handling is None:
                 self._handler_reads.clear()
@@ -95,18 +107,26 @@ class CallErrors:
         self._unhandled = []
 
     def on_named_call(self) -> None:
-        """Notes a wait, or a call that the step named itself. A retry keeps the calls made before it."""
+        """Notes that the step has reached a wait, or a `ctx` call that it named itself.
+
+        The writes made before this point no longer count as a report of a failure, so a retry will replay
+        them.
+        """
         self._trailing_calls.clear()
 
     def on_unnamed_calls(self, names: Iterable[str], *, in_handler: bool) -> None:
-        """Notes finished calls with generated names, which may be how the step reports a failure."""
+        """Notes finished `ctx` calls that the step did not name, such as writes of shared values.
+
+        If the step fails next, it may have made them to report its failure, so a retry need not repeat them.
+        """
         (self._handler_calls if in_handler else self._trailing_calls).extend(names)
 
     def to_forget(self, error: BaseException, unstored: Container[str], *, is_replaying: bool) -> list[str]:
-        """Returns the calls and answers that belong to the failure `error`, which a retry may do differently.
+        """Returns the names of the stored `ctx` calls and reads that a retry after `error` must not replay.
 
-        An error that a handler has dealt with is kept. Otherwise a retry could make both the failed call and
-        the call that replaced it. `is_replaying` says that the pass had not reached the last stored call.
+        These led to the failure or came from it. An error that an `except` block has dealt with is still
+        replayed. Otherwise a retry could make both the failed call and the call that replaced it.
+        `is_replaying` says that the step failed before it reached its last stored call.
         """
         causes = causes_of(error)
         may_have_cancelled = any(
@@ -127,9 +147,10 @@ class CallErrors:
         return [*again, *reads, *self._trailing_calls, *self._handler_calls]
 
     def explain(self, error: BaseException) -> BaseException:
-        """Returns `error`, or a `StoredDataMismatch` if it came from reading what a replayed error lacks.
+        """Returns `error`, or a clearer one if the step read an attribute that a replayed error lacks.
 
-        The task then escalates, and an operator's retry makes the failed call again.
+        An error that a step has caught is stored without some of its attributes. The clearer error is a
+        `StoredDataMismatch`, so the task escalates to an operator, whose retry makes the failed call again.
         """
         replayed = [raised for key, raised in self._raised.items() if key in self._answers]
         if isinstance(error, AttributeError) and (

@@ -1,7 +1,8 @@
-"""This module generates names for the calls and answers that a step does not name itself.
+"""This module generates the names under which a step's unnamed `ctx` calls and reads are stored.
 
-A name is a stem and a number, such as "now 2". Names are stored, and a later pass must generate the same
-name for the same call, even if it skips an error handler or runs its concurrent tasks in another order.
+A name is a stem (a prefix) and a number, such as "now 2" for the second `ctx.now()`. Each time the step runs
+again, it must get the same name for the same call, even if it skips an error handler or runs its concurrent
+tasks in another order.
 """
 
 import threading
@@ -24,7 +25,7 @@ FINALLY = f"{ERROR_HANDLER_INFIX} finally"
 
 
 class _StemCounter:
-    """A `_StemCounter` hands out numbered names, and gives each stem the lowest number that is free."""
+    """A `_StemCounter` hands out names such as "now 2": a stem (a prefix) and its lowest free number."""
 
     def __init__(self) -> None:
         # For each stem, all the numbers up to this one are taken.
@@ -37,7 +38,7 @@ class _StemCounter:
             return f"{stem} {self._lowest(stem)}"
 
     def take(self, stem: str, preferred: int | None = None) -> str:
-        """Takes the name with the `preferred` number if that is free, and otherwise the lowest free one."""
+        """Reserves and returns the name `stem` plus a number: `preferred` if free, or the lowest free one."""
         with self._lock:
             is_final = preferred is not None and f"{stem} {preferred}" not in self._taken
             self._taken.add(name := f"{stem} {preferred if is_final else self._lowest(stem)}")
@@ -55,20 +56,23 @@ class _StemCounter:
 
 
 class CallNames:
-    """A `CallNames` generates the names of the unnamed calls and answers in one pass of a step."""
+    """A `CallNames` generates names for the `ctx` calls and reads that a step leaves unnamed.
+
+    It serves one execution of the step. The next execution finds the stored outcomes by the same names.
+    """
 
     def __init__(self, record: CallRecord) -> None:
-        # The names of the answers to marker claims, by the stem of the release that ends each claim. A retry
-        # that forgets the release must forget those answers too.
+        # The names under which the step's claims on markers are stored, by the stem of the release that ends
+        # each claim. A retry that forgets the release must forget those claims too.
         self.marker_claims: dict[str, list[str]] = {}
         self._record = record
         self._counter = _StemCounter()
         self._task_digests: dict[object, str] = {}
 
     def handler_suffix(self) -> str:
-        """Returns the suffix for a stem that is used while an error is handled, and otherwise "".
+        """Returns a suffix for a `ctx` call's generated name if it is in an error handler, or else "".
 
-        A handler's calls are numbered separately, because a retry that succeeds does not make them.
+        The suffix numbers a handler's calls separately, because a retry that succeeds does not make them.
         """
         record = self._record
         if (error := record.handled_error()) is None:
@@ -78,7 +82,7 @@ class CallNames:
         return f"{ERROR_HANDLER_INFIX} {digest(record.last_begun if record.is_main_flow() else '')[:6]}"
 
     def next_name(self, stem: str) -> str:
-        """Returns the stem with the number of this use of it in the pass."""
+        """Returns the next numbered name with the prefix `stem`, such as "now 2" for a second `ctx.now()`."""
         record, stem, flow = self._record, self._scoped(stem), call_origin.caller().flow
         if record.is_main_flow() or not (task := self._task_digests.get(flow) or task_digest(flow)):
             return self._counter.take(stem)
@@ -103,10 +107,11 @@ class CallNames:
         *,
         may_differ: bool = True,
     ) -> Iterator[str]:
-        """Yields the name for a call: the one `given` by the step, or else a generated one.
+        """Yields the name under which to store a `ctx` call: the one `given`, or else a numbered one.
 
-        A call that fails with nothing stored releases its number. With `may_differ`, a call gets a new name
-        if its number belongs to a call that a retry has forgotten and that had other arguments.
+        A call that fails with nothing stored frees its number. A failed attempt may have left a call with
+        other arguments under the same number. If `may_differ` is true and the retry need not replay that
+        call, the new call gets a different name.
         """
         if given is not None:
             yield given
@@ -132,10 +137,11 @@ class CallNames:
 
     @contextmanager
     def numbered_by_arguments(self, stem: str, arguments: Any) -> Iterator[tuple[str, bool]]:
-        """Yields a name for a call with these JSON arguments, and whether a later pass must repeat them.
+        """Yields a name for a `ctx` call, and whether its JSON `arguments` must match when the step reruns.
 
-        Concurrent calls come in any order, so their names include a digest of their arguments. An error
-        handler need not repeat its arguments, because a replayed error may have less detail to quote.
+        Concurrent calls come in any order, so their names include a hash of their arguments. The arguments of
+        a call in an error handler need not match, because they may quote the error, and a replayed error has
+        less detail than the original.
         """
         arguments_digest, suffix = digest(codec_metadata.only_set(arguments)), self.handler_suffix()
         if not self._record.is_main_flow():
@@ -144,7 +150,10 @@ class CallNames:
             yield name, not suffix
 
     def _scoped(self, stem: str) -> str:
-        """Adds the enclosing call's name to a stem, because a later pass skips what is in a stored call."""
+        """Returns the prefix of a generated name, extended by the name of any enclosing checkpoint.
+
+        A rerun skips the code inside a stored checkpoint, so the calls in there must be numbered separately.
+        """
         if outer := self._record.current.name:
             return f"{stem} in {shorten(outer)}"
         # A thread without the step's context variables may or may not be inside a call.
@@ -154,9 +163,10 @@ class CallNames:
         return f"{stem} in a thread" if is_unknown else stem
 
     def _take_earlier_finally_name(self, stem: str, arguments_digest: str, suffix: str) -> str | None:
-        """Returns the name under which an earlier pass stored this call of a `finally` block, if it differs.
+        """Returns the other name under which a `ctx` call in a `finally` block was stored earlier, if any.
 
-        The name has a suffix only when an exception passes through the block, which can vary between passes.
+        Such a call's name has a suffix only when an exception passes through the block, which can vary
+        between executions of the step.
         """
         if suffix not in ("", FINALLY):
             return None

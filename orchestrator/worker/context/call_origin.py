@@ -25,7 +25,7 @@ class CallOrigin(NamedTuple):
 
 
 class _HelperTask(NamedTuple):
-    """A `_HelperTask` links an asyncio task that `run_shielded` created to the code that awaits the task."""
+    """A `_HelperTask` links an asyncio task that runs a `ctx` call to the step's code that awaits it."""
 
     task: object
     awaited_by: CallOrigin
@@ -37,7 +37,10 @@ _helper: ContextVar[_HelperTask | None] = ContextVar("helper_task", default=None
 
 
 def caller() -> CallOrigin:
-    """Returns the origin of the current call. Inside `run_shielded`, that is the code awaiting the call."""
+    """Returns the asyncio task or thread that is calling `ctx`, and the exception that it is handling.
+
+    In a helper task that `run_shielded` created, it describes the code that awaits the helper.
+    """
     helper = _helper.get()
     if helper and helper.attempt is current_attempt.current.get() and current_task() in (None, helper.task):
         return helper.awaited_by

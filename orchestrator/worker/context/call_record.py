@@ -1,6 +1,6 @@
-"""This module compares the calls that a step makes with the calls that its earlier passes have stored.
+"""This module checks that a step which runs again makes the same `ctx` calls as it stored before.
 
-A pass that differs from the stored calls is stopped before it has any new effect.
+A step that departs from its stored calls is stopped before it has any new effect.
 """
 
 import asyncio
@@ -33,7 +33,7 @@ _ADVICE = (
 
 @dataclass(slots=True, eq=False)
 class Call:
-    """A `Call` is a checkpoint, write, child or wait that a step is in the middle of making.
+    """A `Call` is a checkpoint, write, child run or wait that a step has begun through `ctx`.
 
     Calls nest. The outermost `Call` stands for the step itself, and has no `outer`.
     """
@@ -50,13 +50,13 @@ class Call:
     is_unordered: bool = False
     # The exception that the calling code is handling.
     handling: BaseException | None = None
-    # An earlier pass continued after this call had failed.
+    # An earlier execution of the step continued after this call had failed.
     has_failed: bool = False
     in_transaction: bool = False
     arguments_digest: str = ""
-    # The answers that were not yet stored when the call began. They are stored with it.
+    # The step's reads and caught errors that were unstored when the call began. The call stores them.
     answers: dict[str, Any] = field(default_factory=dict)
-    # The answers that the step has got inside this call, and that are not yet stored.
+    # The reads and caught errors from inside this call that are not yet stored.
     pending: dict[str, Any] = field(default_factory=dict)
     emitted: list[Emission] = field(default_factory=list)
     # How many calls have finished directly inside this one.
@@ -67,14 +67,18 @@ class Call:
         return self.kind not in ("checkpoint", "child")
 
     def outwards(self) -> "Iterator[Call]":
-        """Yields this call and then each call that encloses it."""
+        """Yields this `ctx` call, and then each call that it is nested in, from the inside out."""
         call: Call | None = self
         while call is not None:
             yield call
             call = call.outer
 
     def trace(self) -> CallTrace:
-        """Returns what is stored with the call: its answers, its position, and whether it must recur."""
+        """Returns the data that is stored with this `ctx` call so that a rerun of the step can be checked.
+
+        That is the values that the step read before the call, the call's position among the step's calls,
+        whether a rerun must make the call too, and a hash of its arguments.
+        """
         *position, own = [each.finished_inner for each in self.outwards()][:0:-1]
         required = not self.is_unordered and (self.is_main or self.is_wait)
         return CallTrace(self.answers, [*position, own + 1], required, self.arguments_digest)
@@ -84,7 +88,7 @@ _innermost: ContextVar[Call | None] = ContextVar("call", default=None)
 
 
 class CallRecord:
-    """A `CallRecord` holds the calls and answers that a task has stored, and checks one pass against them."""
+    """A `CallRecord` holds a task's stored `ctx` calls and reads, and checks that a rerun follows them."""
 
     def __init__(
         self, state: AttemptState, stored_calls: dict[str, RecordedCall], answers: dict[str, RecordedAnswer]
@@ -97,19 +101,19 @@ class CallRecord:
         self.expected = {name: stored for name, stored in stored_calls.items() if stored.required}
         # The names that this pass has used. Each value is a unique object, so `setdefault` finds a reuse.
         self.used: dict[str, object] = {}
-        # The name of the latest call that the main flow has begun outside any handler or other call.
+        # The name of the step's latest call from its own task or thread, outside any handler or other call.
         self.last_begun = ""
         self._state = state
         self._step = state.claim.task.node.name
         self.errors = CallErrors(self._step, answers, state.services.config.redactor)
         self._outermost = Call(self)
-        # A task or thread other than the main flow has made a call, so calls may come in any order.
+        # A task or thread that the step started has made a call, so calls may come in any order.
         self._is_concurrent = False
         self._lock = threading.Lock()
 
     @property
     def current(self) -> Call:
-        """The innermost call that the running code is in, or the `Call` that stands for the step itself."""
+        """The innermost `ctx` call in progress, such as a checkpoint, or else the step's own root `Call`."""
         # If a step calls `app.run`, that run's attempts inherit the step's context variables.
         call = _innermost.get()
         return call if call is not None and call.record is self else self._outermost
@@ -125,10 +129,11 @@ class CallRecord:
 
     @contextmanager
     def open_call(self, name: str, kind: str) -> Iterator[Call]:
-        """Yields a new call, and records any error that the block raises as an answer.
+        """Yields a new `ctx` call, and keeps any error that the block raises, to replay it on a rerun.
 
-        If an earlier pass caught an error from this call, that error is raised and the block does not run.
-        A call that fails with nothing stored leaves its name free, so the step can try it again.
+        If an earlier execution of the step caught an error from this call, that error is raised and the block
+        does not run. A call that fails with nothing stored leaves its name free, so the step can try it
+        again.
         """
         began, call = steady(), self._new_call(name, kind)
         key = self.errors.next_key(name)
@@ -158,13 +163,16 @@ class CallRecord:
             self.errors.on_wait_passed()
 
     def add_answer(self, key: str, value: Any, within: Call | None = None) -> None:
-        """Keeps an answer until the next call stores it. It belongs to `within`, or to the current call."""
+        """Keeps a value that the step has read, or an error, until its next `ctx` call stores it.
+
+        The value belongs to the enclosing call `within`, which defaults to the innermost call in progress.
+        """
         within = within or self.current
         with self._lock:
             within.pending[key] = value
 
     def mark_stored(self, call: Call, stored: RecordedCall) -> None:
-        """Notes that a call has been committed, together with the answers that it carried."""
+        """Notes that a `ctx` call has been committed, along with the values that the step read before it."""
         call.stored = self.stored_calls[call.name] = stored
         self.errors.on_call_stored(call.answers, call.handling)
         with self._lock:
@@ -173,21 +181,24 @@ class CallRecord:
                     del each.pending[key]
 
     def make_optional(self, names: Iterable[str]) -> None:
-        """Allows this pass to leave out the named stored calls."""
+        """Lets this execution of the step skip the named `ctx` calls, which an earlier one stored."""
         for name in names:
             self.expected.pop(name, None)
 
     def expects_finished_wait(self) -> bool:
-        """Returns whether this pass has yet to reach a wait that is already over."""
+        """Returns whether the step, as it runs again, has yet to reach a stored wait that has ended."""
         return any(stored.outcome for stored in list(self.expected.values()))
 
     def to_forget(self, error: BaseException) -> list[str]:
-        """Returns the names of the calls and answers that a retry after `error` must not replay."""
+        """Names the stored `ctx` calls and reads that a retry after `error` must not replay."""
         unstored = {key for call in self.current.outwards() for key in call.pending}
         return self.errors.to_forget(error, unstored, is_replaying=bool(self.expected))
 
     def check_arguments(self, call: Call, arguments: CallArguments, *, must_match: bool = True) -> None:
-        """Gives the call its arguments' digest, and stops the pass if the stored call had other arguments."""
+        """Fails the step if an earlier execution stored this `ctx` call with other arguments.
+
+        It also puts a hash of the arguments on `call`, to be stored for the next such check.
+        """
         call.arguments_digest = digest(codec_metadata.only_set(arguments.current))
         if not must_match or call.stored is None or call.stored.asked in ("", call.arguments_digest):
             return
@@ -199,25 +210,32 @@ class CallRecord:
             self._fail_differs(f"{call.name!r} with {before}", f"has it with {_excerpt(arguments.current)}")
 
     def check_new_call(self, call: Call) -> None:
-        """Stops the pass if it makes a new call while a stored call should have come first.
+        """Fails a rerun step that makes a new `ctx` call before it has replayed the calls it has stored.
 
-        Concurrent calls may come in any order, except that none may come before a finished wait.
+        Concurrent calls may come in any order, except that none may come before a stored wait that has ended.
         """
         if not call.is_unordered:
             is_sequential = call.is_main and (call.is_wait or not self._is_concurrent)
             self._check_nothing_skipped(f"has the {call.kind} {call.name!r}", only_waits=not is_sequential)
 
     def check_new_effect(self, what: str) -> None:
-        """Does what `check_new_call` does, for a new answer that has an effect, such as a marker claim."""
+        """Fails a rerun step that has a new effect before it has replayed the `ctx` calls it has stored.
+
+        This is for effects that are not stored as calls, such as claiming a marker (a key that agents compete
+        for).
+        """
         if self.current.outer is None and self.handled_error() is None and self.is_main_flow():
             self._check_nothing_skipped(f"has {what}", only_waits=self._is_concurrent)
 
     def check_return(self) -> None:
-        """Stops the pass if the step's function has returned without making every expected call."""
+        """Fails a rerun step that has returned without repeating a `ctx` call that it stored earlier."""
         self._check_nothing_skipped("returns without it")
 
     def _check_retried_call(self, call: Call, failure: RecordedAnswer) -> None:
-        """Stops the pass if it retries a failed call ahead of a call that was stored before the failure."""
+        """Fails a rerun step that retries a failed `ctx` call earlier in its sequence of calls than before.
+
+        The calls that were stored before the failure must be replayed first.
+        """
         if self.expected and not self._is_concurrent:
             before = [
                 name for name in list(self.stored_calls)[: failure.calls_before] if name not in self.used
@@ -227,7 +245,11 @@ class CallRecord:
     def _check_nothing_skipped(
         self, instead: str, names: Iterable[str] | None = None, *, only_waits: bool = False
     ) -> None:
-        """Stops the pass if any of the named calls (by default, any call at all) is still expected."""
+        """Fails a rerun step that has not yet replayed one of the stored `ctx` calls in `names`.
+
+        `names` defaults to all the calls that the step must repeat. `instead` says what the step did in their
+        place.
+        """
         for name in list(self.expected) if names is None else names:
             stored = self.expected.get(name)
             if stored is not None and (stored.outcome or not only_waits):

@@ -1,4 +1,7 @@
-"""This module has the stages that every stored call on `ctx` goes through: open it, check it, commit it."""
+"""This module has the logic common to the `ctx` calls whose outcomes are stored, such as checkpoints.
+
+Each call is looked up among those that the step stored earlier, checked against their order, and committed.
+"""
 
 import time
 from collections.abc import Awaitable, Callable, Iterator
@@ -37,9 +40,9 @@ _RECONNECT_PAUSE_S = 0.1
 
 
 class StepCalls:
-    """A `StepCalls` opens, checks and commits the calls that one attempt makes through `ctx`.
+    """A `StepCalls` stores the outcomes of an attempt's `ctx` calls, and finds those stored before.
 
-    Checkpoints, waits, child runs and fact writes are all built on it.
+    Checkpoints, waits, child runs and writes of shared facts are all built on it.
     """
 
     def __init__(self, state: AttemptState, record: CallRecord) -> None:
@@ -49,7 +52,7 @@ class StepCalls:
 
     @contextmanager
     def open(self, name: str, kind: str) -> Iterator[Call]:
-        """Yields the named call, whose `stored` is set if an earlier pass has made it."""
+        """Begins the named `ctx` call and yields it. Its `stored` has any outcome that is already stored."""
         self.require_pass_active(name)
         with validating():
             check_name(name, "The name of a checkpoint, child or wait")
@@ -63,7 +66,11 @@ class StepCalls:
         store: Callable[[T], Any] = lambda value: value,
         load: Callable[[Any], T] = lambda stored: stored,
     ) -> T:
-        """Returns the value that an earlier pass read here, or else calls `get` and keeps its value."""
+        """Returns a value, such as the time, that must be the same each time the step runs again.
+
+        The first execution calls `get`, and the value is stored with the step's next checkpoint or other
+        `ctx` call.
+        """
         key = self.names.next_name(stem + self.names.handler_suffix())
         if key in self.record.answers:
             return load(self.record.answers[key].value)
@@ -74,11 +81,12 @@ class StepCalls:
     def nested_request(
         self, stem: str, arguments: Any, arguments_of: ArgumentsOf, *, in_session: bool
     ) -> Iterator[NestedRequest | None]:
-        """Wraps a start or a signal that the step makes, and yields the token that makes it happen once.
+        """Wraps a step's request to start or signal a run, and yields an idempotency token for it.
 
-        The request may go to another database. It is stored first, with the answers that led to it, so that
-        a later pass makes the same request. Nothing is stored if the request is `in_session`, because the
-        caller's session may hold the database's write lock.
+        The request may go to another database. It is stored first, with the values that the step read before
+        it, so that a rerun of the step makes the same request. Nothing is stored if the request is made in
+        the user's own database session (`in_session`), because that session may hold the database's write
+        lock.
         """
         state, record, claim = self.state, self.record, self.state.claim
         if state.has_reported or record.current.in_transaction:
@@ -110,7 +118,8 @@ class StepCalls:
     async def run_shielded(self, work: Callable[[], Awaitable[T]]) -> T:
         """Awaits `work`, and lets it finish even if it is cancelled because the step has begun to wait.
 
-        A wait raises, so a task group cancels the step's other tasks. The next pass would repeat their work.
+        A wait raises an exception, so an asyncio task group cancels the step's other tasks. If their work
+        were cut short, it would not be stored, and the step would repeat it after the wait.
         """
         state = self.state
         return await call_origin.run_shielded(
@@ -118,7 +127,10 @@ class StepCalls:
         )
 
     def require_pass_active(self, name: str) -> None:
-        """Raises if the pass has failed or begun to wait, or if the caller is inside `ctx.transaction`."""
+        """Raises if the step may not make a `ctx` call now.
+
+        That is so after a fatal error, once the step has begun to wait, and inside `ctx.transaction`.
+        """
         if self.state.fatal_error is not None:
             raise self.state.fatal_error
         if self.state.wait is not None:
@@ -130,7 +142,10 @@ class StepCalls:
             raise misuse(f"{name!r} is asked for inside a transaction, which can only use its session.")
 
     def require_effects_allowed(self, method: str) -> None:
-        """Raises if the task is a preparation or a fallback, whose effects no compensation would reverse."""
+        """Raises if the task must have no side effects, because no compensation would reverse them.
+
+        That applies to a fallback, and to a task that evaluates a step's `when`, `each`, `key` or `affinity`.
+        """
         if self.state.claim.task.role in ("prepare", "fallback"):
             raise misuse(f"A preparation and a fallback are never undone, so they cannot use ctx.{method}.")
 
@@ -151,9 +166,11 @@ class StepCalls:
             self.commit(self._check_not_cancelled)
 
     def check_order(self, call: Call) -> None:
-        """Stops the pass if a new call comes before a stored one, after letting concurrent calls catch up.
+        """Fails a rerun step that makes a new `ctx` call before it has replayed the calls it has stored.
 
-        A concurrent call on the event loop is not checked, because it cannot block to wait for the others.
+        A call from a thread that the step started first gives the step's other threads time to replay theirs.
+        A call from an asyncio task that the step started is not checked, because it cannot block the event
+        loop to wait.
         """
         if not call.is_main:
             if current_task() is not None:
@@ -163,13 +180,20 @@ class StepCalls:
         self.record.check_new_call(call)
 
     def catch_up_pauses(self, call: Call) -> Iterator[float]:
-        """Yields short pauses, for a limited time, until the pass has reached every wait that is over."""
+        """Yields short pauses while a rerun step's other tasks or threads replay its finished waits.
+
+        It stops when they have replayed them all, or after a time limit.
+        """
         until = steady() + (_MAIN_FLOW_CATCH_UP_S if call.is_main else _OTHER_FLOW_CATCH_UP_S)
         while not call.is_unordered and self.record.expects_finished_wait() and steady() < until:
             yield _CATCH_UP_POLL_S
 
     def store(self, call: Call, command: CallCommand, *, has_happened: bool = True) -> RecordedCall:
-        """Commits the command that stores a call. If its effect `has_happened`, a cancel does not stop it."""
+        """Commits the command that stores the outcome of a `ctx` call, and returns what was stored.
+
+        If the call's effect has already happened (`has_happened`), it is stored even if the run has been
+        cancelled.
+        """
 
         def write(transaction: Transaction) -> RecordedCall:
             stream = transaction.get(self.state.claim.stream)
@@ -183,7 +207,7 @@ class StepCalls:
         return stored
 
     def commit(self, work: Callable[[Transaction], T]) -> T:
-        """Runs `work` in a group commit and returns its value, waiting out a restart of PostgreSQL."""
+        """Runs `work` in a transaction and returns its value, retrying while PostgreSQL restarts."""
         engine, may_run_again = self.state.services.config.engine, self.state.claim.may_run_again
         try_once = partial(engine.commit, work, lock_wait_s=0)
         with self.cancel_on_lease_loss():

@@ -64,7 +64,10 @@ class StepCheckpoints:
             return self._store(call, self._command(call, value, codec), codec)
 
     async def acheckpoint(self, name: str, fn: Callable[[], Any], value_type: Any) -> Any:
-        """Does what `checkpoint` does, but calls `fn` on the event loop and awaits its value if need be."""
+        """Returns the value stored under `name`, or else calls `fn` on the event loop and stores its value.
+
+        The value of `fn` is awaited if it is awaitable.
+        """
         try:
             return await self._calls.run_shielded(partial(self._acheckpoint, name, fn, value_type))
         except CutShort as error:
@@ -74,7 +77,10 @@ class StepCheckpoints:
             raise
 
     def transaction(self, name: str, fn: Callable[[Session], Any], value_type: Any) -> Any:
-        """Does what `checkpoint` does, and commits the writes of `fn(session)` with the checkpoint."""
+        """Calls `fn(session)` once, and commits its database writes together with a checkpoint of its value.
+
+        If the checkpoint `name` is already stored, this returns the stored value without calling `fn`.
+        """
         self._calls.require_effects_allowed("transaction")
         if is_async(fn):
             raise misuse(
@@ -158,7 +164,10 @@ class StepCheckpoints:
         return decode_stored(codec.decode, stored, f"The stored value of checkpoint {name!r}")
 
     def _add_emitted(self, emitted: list[Emission]) -> None:
-        """Adds events to the task's result and to each enclosing checkpoint, which a later pass skips."""
+        """Adds the user's events to the task's result, and to each checkpoint that they were emitted in.
+
+        A rerun skips a stored checkpoint's function, so the checkpoint must supply the events again.
+        """
         if len(self._state.emitted) + len(emitted) > MAX_EMITTED:
             raise unretryable(LimitExceeded(f"A task may emit at most {MAX_EMITTED:,} events."))
         self._state.emitted += emitted

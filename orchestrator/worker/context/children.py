@@ -87,7 +87,7 @@ class StepChildren:
         return self.gather([self.spawn(name, saga, input)], timeout)[0]
 
     def _check_same_child(self, call: Call, child: ChildState, saga: Saga | str, input: Any) -> None:
-        """Stops the pass if it asks for another saga or input than the stored child has."""
+        """Fails a rerun step that asks for a stored child run with a different saga or input."""
         registry, name = self._config.registry, saga.name if isinstance(saga, Saga) else saga
         # `find` also registers the saga, whose steps and result type are needed although the child exists.
         program = registry.find(saga) if isinstance(saga, Saga) else registry.latest(saga)

@@ -56,13 +56,14 @@ class LazyPart(Generic[T]):
 
 
 class AttemptContext:
-    """An `AttemptContext` is the `ctx` of one attempt. It passes each call on to the part that handles it.
+    """An `AttemptContext` is the `ctx` of one attempt. It delegates each operation to a helper.
 
-    The parts are created on first use, so a step that only reads its input pays for none of them.
+    The helpers, such as those for checkpoints and waits, are created on first use, so a step that only reads
+    its input pays for none of them.
     """
 
     _input = _NOT_DECODED
-    # The record of the task's earlier passes, if they have stored anything.
+    # The calls and reads that earlier executions of the task have stored, if there are any.
     _earlier_passes: CallRecord | None = None
 
     def __init__(self, state: AttemptState) -> None:

@@ -1,4 +1,8 @@
-"""This module lets a step use facts, markers and decisions without repeating a write when it runs again."""
+"""This module lets a step use state that is shared between runs, without repeating a write when it reruns.
+
+That state is facts (versioned values), markers (keys that agents compete for) and group decisions (votes,
+consensus and auctions).
+"""
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, suppress
@@ -46,7 +50,11 @@ T = TypeVar("T")
 
 
 class StepCoordination:
-    """A `StepCoordination` gives a step its facts, markers and decisions, and lets the step wait for them."""
+    """A `StepCoordination` gives a step access to the state that runs share, and lets it wait for changes.
+
+    That state is facts (versioned values), markers (keys that agents compete for) and group decisions (votes,
+    consensus and auctions).
+    """
 
     def __init__(self, calls: StepCalls, waits: StepWaits) -> None:
         self._calls, self._waits = calls, waits
@@ -56,14 +64,17 @@ class StepCoordination:
         self.decisions = Decisions(self._requester)
 
     def expect(self, versions: Mapping[str, int]) -> None:
-        """Makes the task's result depend on these facts still being at these versions."""
+        """Has the task's result accepted only if these shared facts (values) still have these versions."""
         state = self._calls.state
         with validating():
             merged = (state.expected_versions or {}) | arguments.versions(versions)
             state.expected_versions = arguments.versions(merged)
 
     def wait_for_fact(self, key: str, after_version: int, timeout: Duration | None, name: str | None) -> Fact:
-        """Waits until the fact's version is above `after_version`, and returns the fact at that version."""
+        """Waits until a shared fact (a versioned value) is past `after_version`, and returns the fact.
+
+        The fact is returned at the version that ended the wait, even if it has changed since.
+        """
         with validating():
             key, after_version = arguments.key(key), check_int(after_version, "after_version", 0, MAX_COUNT)
         with self._calls.names.numbered(f"fact {shorten(key)}", name) as name:
@@ -76,7 +87,7 @@ class StepCoordination:
             return self._requester.decode(stored)
 
     def wait_for_decision(self, id: str | Decision, timeout: Duration | None) -> DecisionStatus:
-        """Waits until the decision has an outcome, and returns its status."""
+        """Waits until a vote, consensus or auction has an outcome, and returns its status."""
         with validating():
             id = check_name(id.id if isinstance(id, Decision) else id, "A decision's id")
         while True:
@@ -92,9 +103,10 @@ class StepCoordination:
                 return status
 
     def _read_outcome(self, decision_id: str, name: str) -> DecisionStatus | None:
-        """Returns a decision's status, or None if an auction's winner has given up the award meanwhile.
+        """Returns the status of a vote, consensus or auction that the step has waited for.
 
-        The outcome is read when the step resumes, so an override made after the wait ended takes effect.
+        Returns None if an auction's winner has given up the award meanwhile. The outcome is read when the
+        step resumes, so an override made after the wait ended takes effect.
         """
         decision = Decision(self._requester, decision_id)
         # Event format 1 stored the version that the step had read as a checkpoint with this name.
@@ -105,9 +117,10 @@ class StepCoordination:
 
 
 class StepRequester(Requester):
-    """This class reads and writes facts, markers and decisions for a step, and stores what the step did.
+    """This class reads and writes shared state for a step, and stores the outcomes for the step's reruns.
 
-    Each write checks the attempt's claim in the write's own transaction, under the lock of the step's run.
+    That state is facts (versioned values), markers (keys that agents compete for) and group decisions. Each
+    write checks the attempt's claim in the write's own transaction, under the lock of the step's run.
     """
 
     def __init__(self, calls: StepCalls) -> None:
@@ -224,14 +237,20 @@ class StepRequester(Requester):
 
     @property
     def _facts_codec(self) -> AnswerCodec[FactsByKey]:
-        """The codec that stores written facts as their versions, and reads the facts back from the log."""
+        """The codec for the shared facts (versioned values) that a step has written.
+
+        It stores only their version numbers, and reads the values back from the event log.
+        """
         return AnswerCodec(
             lambda written: {key: fact.version for key, fact in written.items()},
             lambda versions: self.read(partial(at_versions, versions=versions)),
         )
 
     def _take_format_1_put(self, values: Any, name: str) -> FactsByKey | None:
-        """Returns the facts that this put wrote if event format 1 stored it, under `name` or another name."""
+        """Returns what this `facts.put` call wrote, if an old release stored the call (in event format 1).
+
+        The call may be stored under `name`, or under another name if the step computed other values then.
+        """
         if not (puts := self._format_1_puts):
             return None
         stored_calls = self._record.stored_calls.copy()
@@ -254,7 +273,11 @@ class StepRequester(Requester):
         *,
         must_match: bool = True,
     ) -> FactsByKey:
-        """Returns the facts that an earlier pass wrote under `name`, or else calls `write`."""
+        """Calls `write` to write shared facts (versioned values), unless the step has already done so.
+
+        If an earlier execution of the step stored the write under `name`, this returns the facts that it
+        wrote.
+        """
         with self._calls.open(name, "checkpoint") as call:
             call.arguments_digest = arguments_digest
             if values is not None:
@@ -284,7 +307,7 @@ class StepRequester(Requester):
         *,
         is_new: bool = True,
     ) -> T:
-        """Runs `job` and stores its outcome as `call`, in one transaction.
+        """Runs `job`, and stores its outcome for the `ctx` call `call` in the same transaction.
 
         An error that the job returns is raised after the commit, so the job's other writes are kept.
         """
@@ -318,7 +341,10 @@ class StepRequester(Requester):
             self._calls.require_effects_allowed("facts, ctx.markers or ctx.decisions to write")
 
     def _checked_origin(self, transaction: Transaction, *, is_new: bool) -> Origin:
-        """Checks the claim, and returns the origin to record. After a cancel, refuses work that `is_new`."""
+        """Checks that the attempt still holds its claim, and returns the worker, run and step of a write.
+
+        `is_new` says that the write begins new work, which is refused once the run has been cancelled.
+        """
         claim = self._calls.state.claim
         stream = transaction.get(claim.stream)
         transaction.apply_run_timeout(stream, self.actor)

@@ -1,6 +1,7 @@
-"""This module finds the fact writes that a step stored in event format 1, which named them differently.
+"""This module recognises a step's writes of shared facts that an old release stored, in event format 1.
 
-A run that began under format 1 may still be waiting, and must not repeat those writes when it resumes.
+That format gave the writes other names. A run that began under it may still be waiting, and must not repeat
+those writes when it resumes.
 """
 
 from collections.abc import Collection, Container, Mapping
@@ -9,9 +10,10 @@ from orchestrator.rules.state import RecordedCall
 
 
 def is_write(stored: RecordedCall | None) -> bool:
-    """Returns whether format 1 stored this call, given that its name is that of a fact write.
+    """Returns whether a stored write of shared facts (versioned values) is in the old event format 1.
 
-    Format 1 stored a write as an ordinary checkpoint. Later formats give it the effect "write".
+    The caller must already know from the call's name that it is such a write. Format 1 stored a write as an
+    ordinary checkpoint. Later formats give it the effect "write".
     """
     return stored is not None and (stored.kind, stored.effect, type(stored.value)) == (
         "checkpoint",
@@ -21,7 +23,7 @@ def is_write(stored: RecordedCall | None) -> bool:
 
 
 def puts_in(stored_calls: Mapping[str, RecordedCall]) -> list[str]:
-    """Returns the names of the `facts.put` calls that format 1 stored."""
+    """Returns the names of the step's `facts.put` calls that are stored in the old event format 1."""
     return [name for name, stored in stored_calls.items() if name.startswith("put ") and is_write(stored)]
 
 
@@ -31,10 +33,12 @@ def put_before_a_wait(
     keys: Collection[str],
     passed: Container[str],
 ) -> str | None:
-    """Returns the name of the first of `puts` that wrote `keys`, if a finished wait was stored after it.
+    """Finds the stored `facts.put` call, in the old event format 1, that a rerun step is now repeating.
 
-    Format 1 named a put by its values and stored no reads, so this pass may compute other values for the same
-    put. It is still the same put if it precedes a finished wait that this pass has not yet `passed`.
+    Format 1 named a put by its values and did not store the step's reads, so a rerun may compute other
+    values, and so another name. This returns the first of `puts` that wrote the same `keys`, provided that it
+    precedes a finished wait which the rerun has yet to reach. `passed` has the names of the calls that it has
+    reached.
     """
     found = None
     for name, stored in stored_calls.items():

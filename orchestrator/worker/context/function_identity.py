@@ -1,7 +1,7 @@
-"""This module computes digests that identify a function or an asyncio task across the passes of a step.
+"""This module computes hashes that identify a function or an asyncio task each time a step runs again.
 
 Concurrent tasks, and the functions that they give to `facts.update`, cannot be told apart by their order. The
-digests are stored, and a waiting run may resume under a newer Python, so they use only those features of the
+hashes are stored, and a waiting run may resume under a newer Python, so they use only those features of the
 bytecode that are the same in every version.
 """
 
@@ -39,13 +39,13 @@ _MAX_DEPTH = 5
 
 
 def code_digest(fn: object) -> str:
-    """Returns a digest of a function's name and code, which does not depend on its position in the file."""
+    """Returns a hash of a function's name and code, which does not depend on its position in the file."""
     code = getattr(getattr(fn, "func", fn), "__code__", None)
     return digest(_qualified_name(code), _outline(code)) if code else digest(type(fn).__qualname__)
 
 
 def closure_digest(fn: object, flow: object) -> str:
-    """Returns a digest of a function's code and of those captured values that are the same in every pass.
+    """Returns a hash of a function's code and of the captured values that stay the same when a step reruns.
 
     A captured float is left out because it may be a time, and a captured container because it may be shared
     and changing. But a container counts if it is an argument of the asyncio task `flow`, and that task has no
@@ -63,9 +63,9 @@ def closure_digest(fn: object, flow: object) -> str:
 
 
 def task_digest(flow: object) -> str:
-    """Returns a short digest of the arguments of an asyncio task's coroutine, or "" for a thread.
+    """Returns a short hash of the arguments of an asyncio task's coroutine, or "" for a thread.
 
-    The digest of a task that a framework creates may differ in each pass.
+    The hash of a task that a framework creates may differ each time the step runs again.
     """
     if not isinstance(flow, asyncio.Task):
         return ""
@@ -149,7 +149,10 @@ def _mutates_outer_state(code: CodeType) -> bool:
 
 
 def _instructions(code: CodeType) -> Iterator[tuple[Any, dis.Instruction, Any]]:
-    """Yields the previous constant, each instruction and its constant, including those of inner functions."""
+    """Yields each bytecode instruction of `code` and of its inner functions, with the constants nearby.
+
+    Each tuple has the constant that the previous instruction loads, the instruction, and its own constant.
+    """
     instructions = [(each, _constant(each, code)) for each in dis.get_instructions(code)]
     if code.co_name == "__annotate__":
         # Python 3.14 moves annotations into a function, which first refuses the formats that it lacks.

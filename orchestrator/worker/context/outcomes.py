@@ -1,4 +1,4 @@
-"""This module defines the exceptions, and the marks on exceptions, that decide how an attempt ends."""
+"""This module defines the exceptions that decide how an attempt ends, and flags such as "do not retry"."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,18 +20,18 @@ _WAIT = "_orchestrator_wait"
 
 
 class Suspended(BaseException):
-    """This exception ends the current pass of a step that has begun to wait. The step runs again later.
+    """This exception exits a step's function when the step begins to wait. The step runs again later.
 
     It is not an `Exception`, so that a step's `except Exception` does not swallow it.
     """
 
 
 class StoredDataMismatch(BaseException):
-    """This exception says that a run's stored data no longer fits the code. The task then escalates."""
+    """This exception says that a run's stored data no longer fits the code, so an operator must step in."""
 
 
 def unretryable(error: E) -> E:
-    """Marks an error that another attempt would only repeat. The step can still catch it by its type."""
+    """Flags an error so that the task is not retried. The step can still catch the error by its type."""
     setattr(error, NOT_RETRYABLE, True)
     return error
 
@@ -57,7 +57,10 @@ def validating() -> Iterator[None]:
 
 @contextmanager
 def caused_by_wait(name: str) -> Iterator[None]:
-    """Marks an error raised in the block as unretryable, and as caused by the named wait's stored outcome."""
+    """Flags an error raised in the block as caused by how the named wait ended, such as by a timeout.
+
+    The error is also flagged as unretryable, because a retry would replay the same stored outcome.
+    """
     try:
         yield
     except BaseException as error:
@@ -66,7 +69,7 @@ def caused_by_wait(name: str) -> Iterator[None]:
 
 
 def causing_wait(error: BaseException | None) -> str | None:
-    """Returns the name of the wait whose outcome caused `error`, or None.
+    """Returns the name of the step's wait whose outcome, such as a timeout, caused `error`, or None.
 
     It also finds the wait if the step caught the wait's error, and gave up with `Permanent` or `raise from`.
     """
@@ -89,7 +92,10 @@ def causes_of(error: BaseException) -> list[BaseException]:
 
 
 def decode_stored(decoder: Callable[[Any, str], Any], stored: Any, what: str) -> Any:
-    """Decodes a stored value that messages call `what`. Raises `StoredDataMismatch` if it does not fit."""
+    """Decodes a stored value, or raises `StoredDataMismatch` if it no longer fits the declared type.
+
+    `what` describes the value in the error's message.
+    """
     try:
         return decoder(stored, what)
     except Exception as error:

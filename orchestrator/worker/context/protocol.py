@@ -56,11 +56,17 @@ class Context(Protocol[Input, Deps]):
 
     @property
     def item(self) -> Any:
-        """The item that this task processes, in a step with `each=` and in its compensation and fallback."""
+        """The list element that this task processes, in a step that fans out with `each=`.
+
+        The step's compensation and fallback get the element too.
+        """
 
     @property
     def deps(self) -> Deps:
-        """The value that the application's `lifespan` yielded, or else the application's `deps`."""
+        """The dependencies that the application gives its steps, such as clients.
+
+        This is the value that the application's `lifespan` yielded, or else the application's `deps`.
+        """
 
     @property
     def run_id(self) -> str:
@@ -76,7 +82,11 @@ class Context(Protocol[Input, Deps]):
 
     @property
     def role(self) -> str:
-        """The kind of this task: `do`, `undo`, `prepare` (such as `when` or `key`), `fallback` or `hook`."""
+        """The kind of this task: `do` (a step), `undo` (a compensation), `prepare`, `fallback` or `hook`.
+
+        A `prepare` task evaluates a step's `when`, `each`, `key` and `affinity` functions before the step
+        runs.
+        """
 
     @property
     def checkpoints(self) -> Mapping[str, Any]:
@@ -118,18 +128,27 @@ class Context(Protocol[Input, Deps]):
 
     @property
     def facts(self) -> "Facts":
-        """The application's facts. A write happens exactly once, and fails if the task's claim is lost."""
+        """The application's facts: versioned values that all runs share.
+
+        A write happens exactly once, and fails if the task's claim is lost.
+        """
 
     @property
     def markers(self) -> "Markers":
-        """The application's markers. A write fails if the task's claim is lost."""
+        """The application's markers: keys that agents compete for, to choose who handles a piece of work.
+
+        A write fails if the task's claim is lost.
+        """
 
     @property
     def decisions(self) -> "Decisions":
         """The application's votes, consensus decisions and auctions. To wait for one, use `decision`."""
 
     def expect(self, versions: Mapping[str, int]) -> None:
-        """Fails the attempt unless these facts are still at these versions when its result is recorded."""
+        """Fails the attempt if any of these shared facts has changed by the time its result is recorded.
+
+        `versions` maps the key of each fact (a versioned value) to the version that it must still have.
+        """
 
     @overload
     def result(self, step: "Step[T]") -> T: ...
@@ -162,8 +181,8 @@ class Context(Protocol[Input, Deps]):
     def checkpoint(self, name: str, fn: Callable[[], T], type: Any = None) -> T:
         """Calls `fn()`, stores its value under `name`, and returns the value.
 
-        Once the value is stored, later passes and attempts get it without calling `fn`. The value is decoded
-        as `type`, or else as the return annotation of `fn`.
+        Once the value is stored, the step gets it without calling `fn` whenever it runs again. The value is
+        decoded as `type`, or else as the return annotation of `fn`.
         """
 
     def transaction(self, name: str, fn: "Callable[[Session], T]", type: Any = None) -> T:
@@ -209,13 +228,13 @@ class Context(Protocol[Input, Deps]):
     def wait_for_fact(
         self, key: str, after_version: int = 0, timeout: Duration | None = None, name: str | None = None
     ) -> "Fact":
-        """Waits until the fact's version is above `after_version`, and returns the fact.
+        """Waits until a shared fact (a versioned value) has a version above `after_version`, and returns it.
 
         Raises `TimeoutError` if that does not happen within `timeout`.
         """
 
     def decision(self, id: "str | Decision", timeout: Duration | None = None) -> "DecisionStatus":
-        """Waits until the decision has an outcome, and returns its status.
+        """Waits until a group decision (a vote, consensus or auction) has an outcome, and returns its status.
 
         If the decision escalates, the step waits for an operator to decide. Once the step has read the
         outcome, nobody can override it. Raises `TimeoutError` if there is no outcome within `timeout`.
@@ -283,23 +302,23 @@ class Context(Protocol[Input, Deps]):
         """The async counterpart of `wait_for`."""
 
     async def aexpect(self, versions: Mapping[str, int]) -> None:
-        """The async counterpart of `expect`."""
+        """The async counterpart of `expect`, which ties the step's result to the versions of shared facts."""
 
     async def await_for_fact(
         self, key: str, after_version: int = 0, timeout: Duration | None = None, name: str | None = None
     ) -> "Fact":
-        """The async counterpart of `wait_for_fact`."""
+        """The async counterpart of `wait_for_fact`, which waits for a shared, versioned value to change."""
 
     async def adecision(self, id: "str | Decision", timeout: Duration | None = None) -> "DecisionStatus":
-        """The async counterpart of `decision`."""
+        """The async counterpart of `decision`, which waits for a vote, consensus or auction to end."""
 
     async def agather(self, handles: Iterable[Child], timeout: Duration | None = None) -> list[Any]:
-        """The async counterpart of `gather`."""
+        """The async counterpart of `gather`, which waits for the results of several child runs."""
 
     async def afirst(self, handles: Iterable[Child], timeout: Duration | None = None) -> Any:
-        """The async counterpart of `first`."""
+        """The async counterpart of `first`, which waits for the first of several child runs to complete."""
 
     async def acall(
         self, name: str, saga: "Saga | str", input: Any = None, timeout: Duration | None = None
     ) -> Any:
-        """The async counterpart of `call`."""
+        """The async counterpart of `call`, which starts a child run and waits for its result."""

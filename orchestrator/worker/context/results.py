@@ -1,4 +1,4 @@
-"""This module reads and decodes the stored results and items of a run's steps, for one attempt."""
+"""This module decodes the stored data that an attempt reads: results of steps, and items of a fan-out."""
 
 from functools import partial
 from typing import Any
@@ -39,7 +39,7 @@ def decode_result(state: AttemptState, step: str, stored: Any) -> Any:
 
 
 def decode_item(state: AttemptState) -> Any:
-    """Decodes the item that the attempt's task is to process."""
+    """Decodes the list element that this attempt is to process, in a step that fans out over a list."""
     run, task = state.claim.state, state.claim.task
     step, item = task.node.name, run.item_of(task)
     # Compaction replaces a run's tasks with a snapshot, which keeps only the items that an undo may need.
@@ -53,9 +53,10 @@ def decode_item(state: AttemptState) -> Any:
 
 
 def load_artifacts(state: AttemptState, stored: Any) -> Any:
-    """Returns a stored value with its artifact files read in, waiting out a short outage of their folder.
+    """Returns a stored value, after reading in any large results that were moved out to files.
 
-    A missing file escalates to an operator, because an undo would need the file too.
+    It waits out a short outage of the files' folder. A missing file escalates to an operator, because the
+    run's compensations would need the file too.
     """
     load = partial(state.services.config.storage.artifacts.load, stored)
     try:

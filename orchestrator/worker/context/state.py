@@ -1,4 +1,4 @@
-"""This module holds the state of one attempt, which the parts of its `ctx` and its runner share."""
+"""This module holds the state of one attempt, shared by the step's `ctx` and the code that runs the step."""
 
 import asyncio
 from dataclasses import dataclass, field

@@ -52,7 +52,10 @@ def store(error: Exception, redactor: Redactor) -> dict[str, Any]:
 
 
 def is_quoted(redacted: list[str], arguments: Any) -> bool:
-    """Returns whether a call's JSON arguments hold redacted text, where the first pass had the original."""
+    """Returns whether a `ctx` call's JSON arguments quote text that was redacted in a stored error.
+
+    The step's first execution saw the original text, so its arguments cannot match these.
+    """
     if not redacted:
         return False
     text = json.dumps(arguments)
@@ -60,7 +63,10 @@ def is_quoted(redacted: list[str], arguments: Any) -> bool:
 
 
 class _ErrorRedactor:
-    """This class redacts the strings in one error. It keeps numbers and keys, which handlers test."""
+    """This class removes secrets from the strings in one error, before the error is stored.
+
+    It keeps numbers and dict keys, because `except` blocks test them.
+    """
 
     def __init__(self, redactor: Redactor) -> None:
         # The beginning of each text that has changed.
@@ -74,7 +80,10 @@ class _ErrorRedactor:
         return _storable(redacted)
 
     def data(self, value: Any, *, is_secret: bool = False) -> Any:
-        """Redacts JSON data. A value also counts as a secret if its key, or the item before it, names one."""
+        """Redacts the secrets in JSON data.
+
+        A value also counts as a secret if its key, or the list item before it, is a name such as "password".
+        """
         if isinstance(value, dict):
             # An entry of pydantic's `errors()`, as in the body of FastAPI's 422, quotes the invalid input.
             is_validation_error = "msg" in value and "input" in value
@@ -94,10 +103,11 @@ class _ErrorRedactor:
         return self.text(value) if isinstance(value, str) else value
 
     def attributes(self, fields: dict[str, Any], kind: type) -> dict[str, Any]:
-        """Redacts an error's attributes, and drops most that change, so a handler that reads one escalates.
+        """Returns an error's attributes for storing, without most of those that contain a secret.
 
-        Three kinds are kept in redacted form: a message, a dict (which may hold an error code), and an
-        attribute for which the class has a default, since a handler would silently get that default.
+        A rerun step that reads a dropped attribute escalates to an operator, and so never acts on a masked
+        value. Three kinds are kept in redacted form: a message, a dict (which may hold an error code), and an
+        attribute for which the class has a default, since the step would silently get that default.
         """
         redacted = {name: self.data(value) for name, value in fields.items()}
         return {
@@ -113,7 +123,7 @@ class _ErrorRedactor:
         }
 
     def body(self, text: str) -> str:
-        """Redacts a response's body. JSON stays valid, so that `response.json()` works in a later pass."""
+        """Redacts an HTTP response's body. JSON stays valid, so `response.json()` works on a replay."""
         with suppress(ValueError, RecursionError):
             if len(text) <= _MAX_CHARS:
                 redacted = self.data(parsed := json.loads(text))
@@ -130,7 +140,10 @@ class _ErrorRedactor:
 
 
 def _follows_secret_name(items: list[Any], index: int) -> bool:
-    """Returns whether the item is a header's value after its name, or a command's after its option."""
+    """Returns whether a list item is a secret because of the item before it.
+
+    Examples are the value in a header's (name, value) pair, and the argument after `--password`.
+    """
     if not index or not isinstance(before := items[index - 1], str) or not names_secret(before):
         return False
     return not str(items[index]).startswith("--") if before.startswith("-") else len(items) == 2
@@ -235,10 +248,10 @@ def _class_name(kind: type) -> str:
 
 
 def _class_named(name: str, bases: tuple[type, ...]) -> Any:
-    """Finds a loaded subclass of one of `bases` by the name that `_class_name` gave it.
+    """Finds a loaded subclass of one of `bases` by its stored name, of the form "module:Class".
 
-    A class that is defined inside a function is found among the subclasses. The newest class of that name is
-    the one that this pass has defined.
+    A class that is defined inside a function is found among the subclasses. There may be several of that
+    name, and the newest is the one that the current execution of the step has defined.
     """
     module, _, bare = name.partition(":")
     found = getattr(sys.modules.get(module), "__dict__", {}).get(bare)

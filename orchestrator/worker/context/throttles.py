@@ -60,7 +60,10 @@ class StepThrottles:
         return reservation
 
     def _pauses(self, name: str, reservation: RateReservation) -> Generator[float, None, None]:
-        """Yields short pauses until the reserved time. Releases the reservation if the sleep ends early."""
+        """Yields short pauses until the step's reserved turn under a rate limit has come.
+
+        It gives the turn back if the sleep ends early.
+        """
         until, step = steady() + reservation.wait_s, self._state.claim.task.node.name
         try:
             while (left_s := until - steady()) > 0:

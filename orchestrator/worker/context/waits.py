@@ -20,7 +20,7 @@ from orchestrator.worker.context.outcomes import Suspended, caused_by_wait, deco
 
 
 class StepWaits:
-    """A `StepWaits` ends a step's pass when the step begins a wait, and gives a later pass the outcome."""
+    """A `StepWaits` suspends a step that begins a wait, and gives it the wait's outcome when it reruns."""
 
     def __init__(self, calls: StepCalls) -> None:
         self._calls, self._state, self._record = calls, calls.state, calls.record
@@ -78,7 +78,7 @@ class StepWaits:
             return decode_stored(decode, stored.value, f"The payload of signal {signal!r}")
 
     def refuse_concurrent_wait(self, name: str) -> None:
-        """Fails the pass if another task or thread of the step has already begun a wait."""
+        """Fails the attempt if another asyncio task or thread of the step has already begun a wait."""
         state, first = self._state, self._state.wait
         if first is None or state.fatal_error is not None or call_origin.caller().flow is self._waiting_flow:
             return

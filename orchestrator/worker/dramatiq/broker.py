@@ -125,10 +125,10 @@ def _send_wake_up(broker: Broker, queue: str) -> None:
 
 
 class Publisher(CommitHook):
-    """A `Publisher` sends the broker a message for each queue in which a commit has left ready tasks.
+    """A `Publisher` sends the broker a wake-up message for each queue in which a commit has left ready tasks.
 
     It sends from its own thread, so a slow or dead broker delays no commit. A message that cannot be sent is
-    dropped, because workers regularly refill the broker from the log.
+    dropped, because workers regularly send new messages for the ready tasks in the database.
     """
 
     def __init__(self, broker: Broker) -> None:
@@ -140,7 +140,7 @@ class Publisher(CommitHook):
         self._is_failing = False
 
     def offer(self, lanes: Iterable[str]) -> None:
-        """Queues a message for each queue that has one of these lanes. This does not block."""
+        """Schedules a wake-up message for the queue of each lane (a group of ready tasks). Does not block."""
         # A lane without code is for external agents, which do not use the broker.
         queues = {lane.queue for lane in map(read_lane, lanes) if lane.code is not None}
         with self._changed:
@@ -183,7 +183,10 @@ class Publisher(CommitHook):
         close_connection(self._broker)
 
     def _next_batch(self) -> set[str]:
-        """Waits for queues that need a message. Returns an empty set when the idle thread should end."""
+        """Waits for queues that need a wake-up message, and returns their names.
+
+        Returns an empty set if none comes for a while, and the sending thread then ends.
+        """
         with self._changed:
             self._changed.wait_for(lambda: self._unsent, _IDLE_S)
             batch, self._unsent = self._unsent, set()

@@ -45,7 +45,10 @@ AppLoader = Callable[[], tuple[AppConfig, Publisher]]
 
 
 def _install(broker: dramatiq.Broker, load_app: AppLoader, queues: set[str]) -> None:
-    """Adds an application to the broker's `WorkerMiddleware`, which several applications may share."""
+    """Registers an application with a Dramatiq broker, so that Dramatiq's processes run a worker for it.
+
+    Several applications may share the broker's one `WorkerMiddleware`.
+    """
     # A wrong ORCHESTRATOR_LEASE is raised here, since Dramatiq only logs what its hooks raise.
     default_lease_s()
     middleware = next((each for each in broker.middleware if isinstance(each, WorkerMiddleware)), None)
@@ -198,7 +201,10 @@ class _EmbeddedWorker:
             self._stopped.wait(_RETRY_S)
 
     def _refill(self) -> None:
-        """Regularly sends messages for ready tasks, in case one was lost or a client has no broker."""
+        """Regularly sends the broker wake-up messages for the ready tasks in the database.
+
+        An earlier message may have been lost, or the process that created a task may have no broker.
+        """
         database, registry = self._config.engine.database, self._config.registry
         while not self._stopped.wait(REFILL_S):
             # The worker reports a failing database.
@@ -220,7 +226,10 @@ class BrokerBinding:
         _install(self.broker, lambda: (config(), self.publisher), queues)
 
     def attach(self, engine: Engine) -> None:
-        """Publishes the tasks that this engine's commits leave ready. A forked process calls it again."""
+        """Makes the engine send the broker a wake-up message whenever a commit leaves tasks ready.
+
+        A forked process calls this again.
+        """
         self.publisher = Publisher(self.broker)
         engine.attach(self.publisher)
 
