@@ -137,9 +137,9 @@ class _BlockerSearch:
         self._workers |= {heartbeat.name: heartbeat for heartbeat in able}
         if not (found or able):
             found.append(f"an agent to claim from queue {lane.queue!r}")
-        if settings.concurrency and self._taken[lane.queue] >= settings.concurrency:
+        if lane.has_effects and settings.concurrency and self._taken[lane.queue] >= settings.concurrency:
             found.append(f"a slot of queue {lane.queue!r}, which is at its limit of {settings.concurrency:,}")
-        if self._is_key_full(task):
+        if lane.has_effects and self._is_key_full(task):
             found.append(f"a slot of key {task.key!r}, which is at its limit of {settings.per_key:,}")
         return (
             " and ".join(found)

@@ -24,12 +24,12 @@ else:
 
 
 _MODULES = {
-    "Proof": "proof.result",
+    "Proof": "fault_injection.result",
     "aadvance": "advance_clock",
     "advance": "advance_clock",
-    "aprove": "proof.api",
+    "aprove": "fault_injection.api",
     "history": "run_history",
-    "prove": "proof.api",
+    "prove": "fault_injection.api",
 }
 
 __all__ = ["Proof", "aadvance", "advance", "aprove", "history", "prove"]

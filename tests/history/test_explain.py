@@ -180,3 +180,14 @@ def test_the_critical_path_passes_the_step_whose_failure_undid_the_children(make
     run = drained(make_app(child), parent)
 
     assert list(dict.fromkeys(span.step for span in run.explain().critical_path)) == ["step", "declined"]
+
+
+def test_a_preparation_is_not_said_to_wait_for_a_limit_that_does_not_apply_to_it(make_app):
+    app = make_app(queues=[Queue("narrow", concurrency=1)])
+    app.enqueue("task", queue="narrow")
+    app.claim("narrow", worker="ana")
+
+    run = app.start(one_step(lambda ctx: 1, queue="narrow", when=lambda ctx: True))
+
+    assert "waits for a worker on queue 'narrow'" in str(run.explain())
+    assert "limit" not in str(run.explain())
