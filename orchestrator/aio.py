@@ -31,9 +31,10 @@ _LONGEST_POLL_S = 0.1
 
 
 def awaitable(method: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
-    """Returns the async counterpart of a short blocking method.
+    """Returns the async version of a short blocking method.
 
-    The counterpart runs the method in a thread, or through its `session` argument if that session is async.
+    That version runs the method in a thread. If the method is given an async database session as `session`,
+    it runs on that session's event loop instead, in a greenlet.
     """
 
     @wraps(method)
@@ -70,7 +71,7 @@ def task_or_thread() -> object:
 
 
 def block_on(waiting: Waiting[T]) -> T:
-    """Runs a `Waiting` generator to its end and returns its value, blocking this thread at each wait."""
+    """Runs a generator that yields futures, blocks this thread on each future, and returns the result."""
     try:
         while not isinstance(pause := _advance(waiting), StopIteration):
             future, timeout_s = pause
@@ -82,7 +83,7 @@ def block_on(waiting: Waiting[T]) -> T:
 
 
 async def await_on(waiting: Waiting[T]) -> T:
-    """Runs a `Waiting` generator to its end from async code, and returns its value.
+    """Runs a generator that yields futures to wait for, from async code, and returns its result.
 
     No thread is occupied during a wait, so any number of callers may wait at once.
     """
@@ -126,7 +127,10 @@ def polling(
 
 
 def _advance(waiting: Waiting[T]) -> tuple[Future[Any], float | None] | StopIteration:
-    """Runs the generator to its next wait. `StopIteration` is returned, since a future cannot carry it."""
+    """Runs a generator up to its next wait, and returns the future and the timeout that it yields.
+
+    At the generator's end, `StopIteration` is returned instead of raised, since a future cannot carry it.
+    """
     try:
         return next(waiting)
     except StopIteration as end:

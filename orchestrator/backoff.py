@@ -66,7 +66,10 @@ def retry(
     backoff: Backoff,
     sleep: Callable[[float], None] | None = None,
 ) -> T:
-    """Calls `attempt` until it does not raise `on`. Raises the last error once `backoff` has expired."""
+    """Calls `attempt`, and retries it for as long as it raises the exception class `on`.
+
+    `backoff` sets the pauses and the deadline. After the deadline, the last error is raised.
+    """
     while True:
         try:
             return attempt()

@@ -128,7 +128,7 @@ _QUOTED = [
 
 
 def without_credentials(text: str) -> str:
-    """Returns the text with a mask in place of each credential. Doing so again changes nothing."""
+    """Returns the text with `***` in place of each credential. A second call changes nothing more."""
     for clue, pattern in _QUOTED:
         if clue in text:
             text = pattern.sub(_after_first_group, text)
@@ -146,7 +146,7 @@ def is_secret_name(name: str) -> bool:
 
 
 def names_secret(first: str) -> bool:
-    """Returns whether the first item of a pair, such as a header's name, says that the second is a secret."""
+    """Returns whether the name in a (name, value) pair, such as a header, marks the value as a secret."""
     return " " not in first and is_secret_name(first) and not _ERROR_CODE.match(first)
 
 
@@ -160,8 +160,10 @@ def _mask_values(
     find: Callable[[str, re.Match[str]], tuple[int, int] | None],
     searched: str = "",
 ) -> str:
-    """Masks, after each match of `names`, the span that `find` returns. `searched` is a copy to search
-    instead.
+    """Replaces with `***` the secret at each match of the pattern `names`. `find` returns the secret's span.
+
+    If `searched` is given, the pattern is matched against it. It is a copy of `text` of the same length, such
+    as a lower-case copy.
     """
     parts, done, position = list[str](), 0, 0
     while match := names.search(searched or text, position):
@@ -197,7 +199,10 @@ def _user_info(text: str, match: re.Match[str]) -> tuple[int, int] | None:
 
 
 def _has_port(authority: str, colon: int, is_web: bool) -> bool:
-    """Tells `host:5432/a?user=b@c` from `user:2024#Winter@host`, whose password begins with digits."""
+    """Returns whether the digits after a URL's colon are a port, and not the start of a password.
+
+    Compare `host:5432/a?user=b@c` with `user:2024#Winter@host`.
+    """
     if not colon or not (port := _PORT.match(authority, colon)):
         return False
     between, at, after = authority[port.end() - 1 :].partition("@")
@@ -228,8 +233,9 @@ def _parameter_value(text: str, match: re.Match[str]) -> tuple[int, int] | None:
 
 
 def _named_value(text: str, match: re.Match[str]) -> tuple[int, int] | None:
-    """Finds the secret after a name such as `password`. `password: hunter2` has one; `password: too short`
-    not.
+    """Finds the span of the secret that follows a name such as `password`, if there is a secret.
+
+    `password: hunter2` holds a secret, and `password: too short` does not.
     """
     start, name, link = match.end(), match["name"], match["link"].strip()
     before = _NAME_BEFORE.search(text, max(match.start() - 40, 0), match.start())
@@ -274,7 +280,10 @@ def _is_in_id(text: str, position: int) -> bool:
 
 
 def _field_value(text: str, match: re.Match[str]) -> tuple[int, int] | None:
-    """Finds a number or a collection after a quoted name, unless it is a form's list of error messages."""
+    """Finds the span of a number or a collection that follows a quoted secret's name, as in JSON.
+
+    A form's list of error messages, such as `"password": ["This field is required."]`, is not a secret.
+    """
     if number := _NUMBER.match(text, match.end()):
         return number.span()
     is_collection = text.startswith(("(", "{", "["), match.end()) and not _SENTENCES.match(text, match.end())
@@ -282,7 +291,7 @@ def _field_value(text: str, match: re.Match[str]) -> tuple[int, int] | None:
 
 
 def _any_value(text: str, match: re.Match[str]) -> tuple[int, int]:
-    """Finds the literal after a match: a string, a word, or everything up to the matching bracket."""
+    """Finds the span of the value after a regex match: a quoted string, a word, or the inside of brackets."""
     start = match.end()
     if text[start : start + 1] not in ("[", "(", "{"):
         if opening := _OPENING.match(text, start):
@@ -299,7 +308,7 @@ def _any_value(text: str, match: re.Match[str]) -> tuple[int, int]:
 
 
 def _closing(text: str, start: int, quote: str) -> int:
-    """Returns the index at which a string ends, or else the end of its line.
+    """Returns the index of the quote that closes a quoted string in the text, or else of the line's end.
 
     The string may be inside another string, and then its quotes are escaped with backslashes.
     """

@@ -1,7 +1,7 @@
-"""This module tells code that has no `ctx` which attempt its thread or coroutine belongs to.
+"""This module tells code that has no `ctx` which attempt of a step its thread or coroutine is running.
 
-Log records use it to name their step. `app.start` and `run.signal` use it so that a step that runs again
-does not repeat them.
+Log records use it to name their step. `app.start` and `run.signal` use it so that a step whose function runs
+again does not start the same run, or send the same signal, twice.
 """
 
 from collections.abc import Awaitable, Callable
@@ -15,31 +15,37 @@ T = TypeVar("T")
 
 
 class CallArguments(NamedTuple):
-    """A `CallArguments` holds the arguments of a call that a step must repeat unchanged when it reruns."""
+    """This tuple holds the arguments of a call that a step makes, to compare with its first execution's.
 
-    # The arguments in this pass, as JSON.
+    When the step's function runs again, after a wait, a retry or a crash, it must pass the same arguments.
+    """
+
+    # The arguments in this execution of the step's function, as JSON.
     current: Any
-    # Fetches the first pass's arguments. It is called only if the two passes' digests differ.
+    # Fetches the arguments of the first execution. It is called only if the arguments' hashes differ.
     load_earlier: Callable[[], Any] | None = None
-    # Says whether the first pass's arguments mean the same as these, although their JSON differs.
+    # Says whether the first execution's arguments mean the same as these, although their JSON differs.
     matches: Callable[[Any], bool] | None = None
 
 
 class NestedRequest(NamedTuple):
-    """A `NestedRequest` identifies a start or a signal that a step makes, so that it happens only once."""
+    """A `NestedRequest` identifies a step's request to start a run or send a signal, to deduplicate it.
 
-    # Both are the same in every pass of the step, so an id that is made from them is the same too.
+    The request then takes effect only once, however often the step's function runs.
+    """
+
+    # Both are the same each time the step's function runs, so an id that is made from them is the same too.
     token: str
     at_us: int
-    # An earlier pass began this request, and may or may not have finished it.
+    # An earlier execution of the step began this request, and may or may not have finished it.
     is_repeat: bool = False
-    # An earlier pass certainly finished this request.
+    # An earlier execution of the step certainly finished this request.
     is_done: bool = False
 
     def ignore_own_conflict(self) -> AbstractContextManager[None]:
-        """Suppresses the `Conflict` that a repeated request gets because an earlier pass used its id.
+        """Suppresses the `Conflict` that a step gets when it runs again and repeats a request's id.
 
-        Use it only around an id that is made from `token`, which nobody else can have used.
+        Use it only for an id that is made from this request's `token`, which nobody else can have used.
         """
         return suppress(Conflict) if self.is_repeat else nullcontext()
 
@@ -48,7 +54,7 @@ ArgumentsOf = Callable[[NestedRequest], CallArguments]
 
 
 class CurrentAttempt(Protocol):
-    """This protocol lists what the layers below the worker may ask of a running attempt.
+    """This protocol lists what code outside the worker package may ask of a step's running attempt.
 
     The object is also the step's `ctx`, so the methods have underscores to keep them out of users' way.
     """
@@ -57,12 +63,18 @@ class CurrentAttempt(Protocol):
         """Returns the run's id, the saga, the step, the attempt's number and the worker's name."""
 
     async def _run_shielded(self, work: Callable[[], Awaitable[T]]) -> T:
-        """Awaits `work`, and lets it finish even if it is cancelled because the step has begun to wait."""
+        """Awaits `work`, and shields it from the cancellation that follows when the step suspends to wait.
+
+        Otherwise the work would be interrupted, and repeated when the step's function runs again.
+        """
 
     def _nested_request(
         self, stem: str, arguments: Any, arguments_of: ArgumentsOf, *, in_session: bool
     ) -> AbstractContextManager[NestedRequest | None]:
-        """Implements this module's `nested_request` for the attempt."""
+        """Wraps this attempt's request to start a run or send a signal, so that it takes effect only once.
+
+        The function `nested_request` explains the arguments.
+        """
 
 
 current: ContextVar[CurrentAttempt | None] = ContextVar("orchestrator_attempt", default=None)
@@ -71,10 +83,12 @@ current: ContextVar[CurrentAttempt | None] = ContextVar("orchestrator_attempt", 
 def nested_request(
     stem: str, arguments: Any, arguments_of: ArgumentsOf, *, in_session: bool
 ) -> AbstractContextManager[NestedRequest | None]:
-    """Wraps a request that a step must make only once, however often it runs. Outside a step it yields None.
+    """Wraps a step's request to start a run or send a signal, so that it takes effect only once.
 
-    The request is stored under `stem` and a number. `arguments_of` is called once the request has its token,
-    so it can fill in the parts of the JSON `arguments` that depend on the token.
+    It yields a token that is the same each time the step's function runs, or None outside a step. The request
+    is stored as a checkpoint whose name begins with `stem`, unless it is made in the caller's own transaction
+    (`in_session`). `arguments_of` is called once the token is known, so it can fill in the parts of the JSON
+    `arguments` that depend on the token, such as a run's id.
     """
     attempt = current.get()
     if attempt is None:

@@ -15,7 +15,7 @@ _SHORTEST_S = 2.0
 # A read that starts just before the deadline still gets this long for each answer from the database.
 _LAST_ANSWER_S = 1.0
 
-# The time on the steady clock at which the current caller's timeout runs out.
+# The time on the monotonic clock at which the current caller's timeout runs out.
 current: ContextVar[float | None] = ContextVar("deadline", default=None)
 
 

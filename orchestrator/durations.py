@@ -50,7 +50,7 @@ def parse(text: str, what: str) -> float:
 
 
 def spacing(rate: object, what: str, error: type[OrchestratorError] = InvalidInput) -> float:
-    """Returns the seconds between two starts at a rate such as `100/s` or `20/5m`. A number is per second."""
+    """Returns the interval in seconds for a rate such as `100/s` or `20/5m`. A bare number is per second."""
     count, slash, period = (part.strip() for part in str(rate).partition("/"))
     try:
         if slash and not period:

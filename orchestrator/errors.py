@@ -39,13 +39,13 @@ class LimitExceeded(OrchestratorError):
 
 
 class NotFound(OrchestratorError):
-    """The run, saga, step, decision, view or database that was named does not exist."""
+    """The run, saga, step, database or other object that the caller named does not exist."""
 
 
 class Conflict(OrchestratorError):
-    """The object has changed since the version that the caller read.
+    """The object has changed since the version that the caller read, or its id is already in use.
 
-    `current` holds the object as it is now, such as a `RunStatus` or a `Fact`.
+    `current` may hold the object as it is now, such as a `RunStatus` or a `Fact`.
     """
 
     def __init__(self, message: str, current: Any = None) -> None:
@@ -54,11 +54,14 @@ class Conflict(OrchestratorError):
 
 
 class Refused(OrchestratorError):
-    """The command is not allowed in the current state of its run, fact or decision."""
+    """The command is not allowed in the current state of the run, or other object, that it acts on."""
 
 
 class QueueFull(OrchestratorError):
-    """A queue has reached its `max_depth`, so nothing was started. `queue` is the queue's name."""
+    """A queue already has its limit of waiting tasks (`max_depth`), so no run was started.
+
+    `queue` is the queue's name.
+    """
 
     def __init__(self, message: str, queue: str = "") -> None:
         super().__init__(message)
@@ -123,10 +126,10 @@ def short_repr(value: object) -> str:
 
 
 def _shortened(text: str, most: int, limit: int) -> str:
-    """Masks the secrets in a text, and cuts it to `limit` if it has more than `most` characters.
+    """Masks the secrets in a text, and cuts it to `limit` characters if it has more than `most`.
 
-    Before a cut, users' `redact` functions are applied too, because they might not recognise half a secret
-    later.
+    Users' `redact` functions normally run later, when an error is recorded. Before a cut they are applied
+    here too, because they might not recognise a secret that has been cut in half.
     """
     if len(text) <= most:
         return masked(text, (), limit)

@@ -85,9 +85,7 @@ MAX_TRACEBACK_CHARS = 16_000
 
 
 def value_bytes(given: int | None, name: str, default: int) -> int:
-    """Returns a size limit: the argument if given, else the variable `ORCHESTRATOR_<NAME>`, else
-    the default.
-    """
+    """Returns a size limit: `given`, or else the environment's `ORCHESTRATOR_<NAME>`, or else `default`."""
     if given is not None:
         return check_int(given, name, 1, MAX_VALUE_BYTES)
     variable = f"ORCHESTRATOR_{name.upper()}"
@@ -111,9 +109,7 @@ def check_count(count: int, most: int, what: str) -> None:
 def bounded(
     given: Iterable[T], what: str, most: int = MAX_LISTED, error: type[OrchestratorError] | None = None
 ) -> Iterator[T]:
-    """Yields a caller's items, and raises at the first one beyond `most`, since the iterable may
-    never end.
-    """
+    """Yields a caller's items, and raises if there are more than `most`, since the iterable may never end."""
     rest = iter(given)
     yield from islice(rest, most)
     for _ in rest:
@@ -121,7 +117,7 @@ def bounded(
 
 
 def check_expected_version(version: int | None) -> int | None:
-    """Checks a caller's `expected_version`, which may be None."""
+    """Checks the version number that a caller passes for optimistic concurrency, which may be None."""
     return None if version is None else check_int(version, "expected_version", 0, MAX_COUNT)
 
 
@@ -145,7 +141,7 @@ def check_text(value: object, what: str) -> str:
 def check_name(
     value: object, what: str, error: type[OrchestratorError] | None = None, *, empty: bool = False
 ) -> str:
-    """Checks an id or a name, which may be any short text that both databases can store in a column."""
+    """Checks an id or a name, which may be any short text that both SQLite and PostgreSQL can store."""
     invalid = error or InvalidInput
     if not isinstance(value, str):
         raise invalid(f"{what} must be text, not {type(value).__name__}.")
@@ -180,7 +176,10 @@ def check_list_of(given: object, kind: type[T], keyword: str) -> list[T]:
 
 
 def check_route(value: object, what: str) -> str | None:
-    """Checks a task's key or affinity, and returns it as text. None and empty text both give None."""
+    """Checks a task's fairness key or worker affinity, and returns it as text.
+
+    None and empty text both give None.
+    """
     if isinstance(value, bool) or not isinstance(value, str | int | UUID | None):
         raise InvalidInput(f"{what} must be text, a whole number or a UUID, not {type(value).__name__}.")
     text = value if isinstance(value, str) else "" if value is None else str(value)
@@ -203,7 +202,7 @@ def check_labels(labels: object) -> dict[str, str]:
 
 
 def check_key(together: str, what: str) -> None:
-    """Checks that names which are indexed together, given here joined, fit in one index entry."""
+    """Checks that several names fit in one entry of a database index. `together` is their concatenation."""
     if (size := len(together.encode())) > MAX_KEY_BYTES:
         raise LimitExceeded(f"{what} take {size:,} bytes together; the limit is {MAX_KEY_BYTES:,}.")
 
@@ -218,5 +217,8 @@ def is_unicode(text: str) -> bool:
 
 
 def storable(text: str, limit: int = MAX_MESSAGE_CHARS) -> str:
-    """Makes any text fit to store, such as an error message: escapes surrogates and cuts a long middle."""
+    """Makes any text, such as an error message, fit to store.
+
+    It escapes lone surrogates, and cuts out the middle of a text that is longer than `limit`.
+    """
     return cut(text, limit).encode(errors="backslashreplace").decode()

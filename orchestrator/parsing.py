@@ -11,7 +11,7 @@ from orchestrator.errors import InvalidInput
 
 
 def pairs(given: list[str] | None, what: str, *, last: bool = False) -> dict[str, str]:
-    """Parses `NAME=VALUE` strings. With `last`, the value follows the last `=`, so a name may contain one."""
+    """Parses `NAME=VALUE` strings. With `last`, each is split at its last `=`, so a name may contain `=`."""
     found: dict[str, str] = {}
     for pair in given or ():
         name, equals, value = pair.rpartition("=") if last else pair.partition("=")
@@ -30,7 +30,10 @@ def point(text: str | None, what: str) -> int | datetime | None:
 
 
 def age_or_time(text: str | None, what: str, span: str = "an age such as 2h") -> float | datetime | None:
-    """Parses either a duration, into seconds, or a time. `span` describes the duration in an error."""
+    """Parses a text that is either a duration, which is returned in seconds, or a point in time.
+
+    `span` is the wording for the expected duration in an error message.
+    """
     if text is None:
         return None
     try:
@@ -40,7 +43,10 @@ def age_or_time(text: str | None, what: str, span: str = "an age such as 2h") ->
 
 
 def time(text: str, what: str, other: str = "") -> datetime:
-    """Parses an ISO 8601 time. `other` names, for an error, any other form that the caller accepts."""
+    """Parses an ISO 8601 time.
+
+    `other` is the wording for any other form that the caller accepts, to be listed in the error message.
+    """
     # In a URL, the plus sign of a time zone's offset is decoded as a space.
     written = re.sub(r"(T[0-9:.]+) (?=[0-9:]+$)", r"\1+", text.strip().replace(" UTC", "Z"))
     try:

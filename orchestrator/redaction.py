@@ -23,21 +23,22 @@ _registered: WeakKeyDictionary[object, Redact] = WeakKeyDictionary()
 
 
 def register(owner: object, function: Redact) -> None:
-    """Adds a `redact` function to those that `registered` returns, for as long as its owner lives."""
+    """Registers a user's function that removes secrets from text, until `owner` is garbage collected."""
     _registered[owner] = function
 
 
 def registered() -> list[Redact]:
-    """Returns the `redact` function of every application in this process."""
+    """Returns the functions that users gave as `redact=` to remove secrets, for all apps in this process."""
     alive = [_registered.get(owner) for each in _registered.keyrefs() if (owner := each()) is not None]
     return list({id(each): each for each in alive if each is not None}.values())
 
 
 def masked(text: str, functions: Sequence[Redact], limit: int, *, is_own: bool = False) -> str:
-    """Returns the text without its secrets. A text that is too long to search is also cut to about `limit`.
+    """Returns the text without its secrets. A text too long to scan in full is also cut to about `limit`.
 
-    `is_own` marks a message that this package wrote. Such a message keeps the end of its last line, which
-    says what is wrong with the long name that it quotes.
+    A cut normally drops the rest of the line that it splits, which may hold part of a secret. `is_own` keeps
+    that rest. It is for this package's own messages, which may quote a very long name and then say what is
+    wrong with it.
     """
     if len(text) <= MAX_READ_CHARS:
         return _masked(text, functions)
@@ -65,7 +66,7 @@ def _joined(head: str, missing: int, tail: str) -> str:
 
 
 def _masked(text: str, functions: Sequence[Redact]) -> str:
-    """Applies the functions and then the built-in rules.
+    """Removes secrets from a text with users' redaction functions, and then with the built-in rules.
 
     If a user's function fails, the whole text is withheld, and so is the function's error, which may quote
     the text.

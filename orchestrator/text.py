@@ -21,15 +21,15 @@ def counted(count: int, noun: str) -> str:
 
 
 def via(name: str | None, actor: str | None) -> str | None:
-    """Returns `actor` if it acted on behalf of someone else, and otherwise None.
+    """Returns `actor`, who sent a request, if the request was made in someone else's `name`, or else None.
 
-    An actor acts for itself when `name` is its own name, or begins with its name and a slash.
+    A name counts as the actor's own if it equals `actor`, or begins with `actor` and a slash.
     """
     return None if name is None or actor is None or f"{name}/".startswith(f"{actor}/") else actor
 
 
 def name_with_actor(name: str, actor: str | None) -> str:
-    """Returns the name, followed by the actor if that acted on its behalf: "ben via ana"."""
+    """Returns the name in which a request was made, plus the sender if that differs: "ben via ana"."""
     return f"{name} via {actor}" if via(name, actor) else name
 
 
@@ -38,8 +38,8 @@ def capitalize_first(text: str) -> str:
 
 
 def json_text(value: Any, most: int, *, indent: int | None = 2) -> str:
-    """Formats a value as JSON text of at most about `most` characters.
+    """Formats a value as JSON text of at most about `most` characters, for display.
 
-    A browser that was given the value itself would round its large numbers.
+    Web pages are sent this text instead of the value, since JavaScript would round large numbers.
     """
     return storable(to_json(value, indent=indent).decode(), most)

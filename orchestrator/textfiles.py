@@ -30,7 +30,7 @@ _GARBLED_LINE_BREAK = re.compile("[\r\n]\0|\0[\r\n]|\u0a00")
 def read_text(path: str, max_bytes: int, limit: str, workbook_advice: str = "Save it as CSV.") -> str:
     """Returns the text of a file, or of standard input if `path` is `-`.
 
-    A file of more than `max_bytes` is rejected, with `limit` as the error's wording of that size.
+    A file of more than `max_bytes` is rejected. `limit` is that size in words, for the error message.
     """
     try:
         with nullcontext(sys.stdin.buffer) if path == "-" else Path(path).open("rb") as file:
@@ -94,7 +94,7 @@ def _read_long_line(part: str, text: IO[str]) -> str:
 
 
 def _decode(data: bytes, path: str) -> str:
-    """Returns the bytes as text, in the encoding that `UnicodeDammit` picks. Rejects a garbled result."""
+    """Decodes a file's bytes, in the encoding that Beautiful Soup detects. Rejects a garbled result."""
     from bs4 import UnicodeDammit  # Importing it is slow, and most programs read no file.
 
     if data in _EMPTY_FILES:
@@ -114,8 +114,9 @@ def _decode(data: bytes, path: str) -> str:
 
 
 def _is_western(data: bytes) -> bool:
-    """Returns whether Windows-1252 would leave the text legible. That encoding accepts nearly any bytes.
+    """Returns whether bytes that are not valid UTF-8 look like Western text in Windows-1252.
 
-    It would garble another alphabet's legacy encoding, and also UTF-8 that has one damaged byte.
+    That encoding accepts nearly any bytes. It would garble another alphabet's legacy encoding, and also UTF-8
+    that has one damaged byte.
     """
     return data.decode("utf-8", "ignore").isascii() and not _NOT_WESTERN.search(data)

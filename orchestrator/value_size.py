@@ -33,8 +33,8 @@ class TooDeep(Exception):
 class SizeEstimator:
     """A `SizeEstimator` computes a lower bound on the size of a value's JSON, in bytes.
 
-    The time that it takes grows with the number of distinct parts, however often each is repeated. It stops
-    early once the size is over `most`. Each part counts `overhead` extra bytes.
+    The time that it takes grows with the number of distinct nested objects, however often each is referred
+    to. It stops early once the size is over `most`. Each nested object counts `overhead` extra bytes.
     """
 
     __slots__ = ("_known", "_most", "_step", "has_iterator")
@@ -47,7 +47,10 @@ class SizeEstimator:
         self._known: dict[int, tuple[int, object]] = {}
 
     def of(self, value: object) -> int:
-        """Returns the lower bound for this value. Raises `TooDeep` if it contains itself or is too deep."""
+        """Returns a lower bound on the size of the value's JSON, in bytes.
+
+        Raises `TooDeep` if the value contains itself or is nested too deeply.
+        """
         try:
             return self._sum((value,), 0) - 2
         except RecursionError:
@@ -88,7 +91,7 @@ class SizeEstimator:
 
 @lru_cache(maxsize=1_024)
 def _parts_getter(kind: type) -> Callable[[Any], Iterable[Any]] | None:
-    """Returns the function that gives the parts of a value of this type, if it has any."""
+    """Returns a function that lists the items or fields of a value of this type, or None for a scalar."""
     if issubclass(kind, Mapping):
         return lambda value: chain(value, value.values())
     if issubclass(kind, list | tuple | set | frozenset | deque | MappingView):
@@ -126,9 +129,7 @@ class _PlainPickler(pickle.Pickler):
     """This pickler raises at the first object that is not of a built-in type."""
 
     def reducer_override(self, _: object) -> NoReturn:
-        """Raises. Pickle calls this for each object of another type, before it runs any of that object's
-        code.
-        """
+        """Aborts the pickling at an object that is not of a built-in type, before any of its code can run."""
         raise _NotSmallAndPlain
 
 
@@ -151,9 +152,7 @@ def is_small_and_plain(value: object, most: int) -> bool:
 
 
 def has_huge_repr(value: object) -> bool:
-    """Returns whether shared references would make a value's `repr` far larger than the value is in
-    memory.
-    """
+    """Returns whether shared references would make a value's `repr` far larger than the value in memory."""
     if is_printable(value):
         return False
     held = _in_memory(value)
@@ -186,7 +185,10 @@ def is_printable(value: object, most: int = _MAX_PRINTED_BYTES) -> bool:
 
 
 def _is_small_cycle(value: Any, most: int) -> bool:
-    """Measures a value that contains itself as `repr` would print it: each part once for every path to it."""
+    """Returns whether the `repr` of a value that contains itself would be at most about `most` bytes.
+
+    As in `repr`, each nested object is counted once for every path that leads to it.
+    """
     left = most
     pending: list[tuple[object, tuple[int, ...]]] = [(value, ())]
     while pending and left > 0:

@@ -23,9 +23,7 @@ _stacks: dict[tuple[object, ...], list[str]] = {}
 
 
 class Redactor:
-    """A `Redactor` removes secrets from error texts, with an application's `redact` and the
-    built-in rules.
-    """
+    """A `Redactor` removes secrets from error texts, by built-in rules and the user's `redact` function."""
 
     def __init__(self, own: Callable[[str], str] | None = None) -> None:
         if own is not None and not callable(own):
@@ -35,15 +33,16 @@ class Redactor:
             redaction.register(self, own)
 
     def text(self, text: str, limit: int = MAX_MESSAGE_CHARS) -> str:
-        """Returns the text without its secrets. A text that is too long to search is also cut to `limit`."""
+        """Returns the text without its secrets. A text too long to scan in full is also cut to `limit`."""
         return redaction.masked(text, self._functions(), limit)
 
     def message(self, error: BaseException) -> str:
         return self.text(message_of(error))
 
     def traceback(self, error: BaseException, frames: TracebackType | None) -> str:
-        """Returns the redacted traceback from `frames` on, with the error's causes, notes and
-        grouped errors.
+        """Returns an error's traceback as text, without its secrets.
+
+        The traceback starts at `frames`, and includes the error's causes, notes and grouped errors.
         """
         return self.text(traceback_of(error, frames), MAX_TRACEBACK_CHARS)
 
@@ -93,8 +92,9 @@ def traceback_of(error: BaseException, frames: TracebackType | None) -> str:
 
 
 def _brief_traceback(error: BaseException, frames: TracebackType | None) -> str:
-    """Formats an error and its causes without Python's formatter, which would print a value that is too
-    large.
+    """Formats the traceback of an error that holds a value too large to print, and of the error's causes.
+
+    Python's own formatter is avoided, since it would print that value.
     """
     parts: list[str] = []
     for _ in range(_MAX_CAUSES):
@@ -107,8 +107,9 @@ def _brief_traceback(error: BaseException, frames: TracebackType | None) -> str:
 
 
 def _linked(error: BaseException) -> Iterator[BaseException]:
-    """Yields the exceptions that Python would print: each cause once, and a group's members at each
-    appearance.
+    """Yields an error and the exceptions that its traceback would print.
+
+    Each cause is yielded once. The members of an exception group are yielded each time the group appears.
     """
     pending, seen = [error], {id(error)}
     while pending:
@@ -121,7 +122,11 @@ def _linked(error: BaseException) -> Iterator[BaseException]:
 
 
 def _is_printable(error: BaseException) -> bool:
-    """Returns False only if the error's text would be far larger than the values that it holds in memory."""
+    """Returns whether an error is safe to turn into text.
+
+    It is not if its values share so many references that the text would be far larger than they are in
+    memory.
+    """
     if isinstance(error, BaseExceptionGroup):
         return True
     if isinstance(error, ValidationError):

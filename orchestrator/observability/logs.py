@@ -20,7 +20,7 @@ class LogContext(logging.Filter):
         super().__init__()
 
     def filter(self, record: logging.LogRecord) -> bool:
-        """Adds the fields to the record. No record is filtered out."""
+        """Adds the current run, step and worker to the log record. No record is filtered out."""
         for name, value in fields_of(current.get()).items():
             record.__dict__.setdefault(name, value)
         return True
@@ -31,7 +31,10 @@ def fields_of(attempt: CurrentAttempt | None) -> dict[str, object]:
 
 
 def _redact(record: logging.LogRecord) -> bool:
-    """Removes secrets from a record. If its traceback has none, `exc_info` stays for handlers that use it."""
+    """Removes secrets from a log record.
+
+    `exc_info` is dropped if the traceback holds a secret, and is otherwise kept for handlers that use it.
+    """
     if isinstance(record.args, tuple):
         record.args = tuple(
             PROCESS.message(each) if isinstance(each, BaseException) else each for each in record.args

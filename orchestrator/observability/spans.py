@@ -51,9 +51,10 @@ class Spans:
     def attempt(
         self, state: RunState, task: TaskState, attempt: int, worker: str, redactor: Redactor
     ) -> Iterator[None]:
-        """Records a span around a worker's attempt.
+        """Records a span around a worker's attempt at a task.
 
-        A wait or a `RetryAfter` ends the span without an error.
+        If the step suspends to wait, or asks for a later retry with `RetryAfter`, the span ends without an
+        error.
         """
         span = self._of_attempt(state, task, attempt, worker, None)
         with trace.use_span(span, end_on_exit=True, record_exception=False, set_status_on_exception=False):
@@ -75,7 +76,7 @@ class Spans:
         since_us: int,
         error: Failure | None,
     ) -> None:
-        """Records the span of an external agent's attempt, after the agent has reported its outcome."""
+        """Records the span of an attempt that an external program made, after it has reported the outcome."""
         _ended(self._of_attempt(state, task, attempt, worker, since_us * 1_000), error, None)
 
     def ended(self, state: RunState) -> None:
@@ -105,8 +106,10 @@ class Spans:
         )
 
     def _parent(self, state: RunState) -> Context:
-        """Returns the run's trace context. A run that started untraced derives one from its seed, in any
-        process.
+        """Returns the trace context to which the run's spans belong.
+
+        If tracing was off when the run started, the trace id is derived from the run's stored random seed, so
+        that every process gets the same id.
         """
         if state.trace is not None:
             return _W3C.extract({"traceparent": state.trace}, Context())
@@ -128,7 +131,7 @@ def _of_run(saga: str, run_id: str) -> dict[str, Any]:
 
 
 def _of_error(error: Exception, redactor: Redactor) -> dict[str, str]:
-    """Returns the attributes that `record_exception` would set, redacted."""
+    """Returns the span attributes that OpenTelemetry's `record_exception` would set, without secrets."""
     kind = type(error)
     return {
         "exception.type": f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins."),

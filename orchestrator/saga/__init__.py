@@ -1,3 +1,1 @@
-"""This package has the classes with which users declare sagas, and compiles a saga into a plan and
-its code.
-"""
+"""This package has the classes with which users declare sagas, and compiles those sagas for the engine."""

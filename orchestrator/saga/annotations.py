@@ -27,11 +27,11 @@ if sys.version_info >= (3, 14):
 
 
 class Namespace:
-    """A `Namespace` holds the local names that an annotation may use, in addition to its module's names.
+    """A `Namespace` holds the local names that a type annotation may use, in addition to its module's names.
 
-    They are the local variables of the running functions in which `subject` was defined. `subject` is a
-    qualified name or the `repr` of a type. The variables are read again at each use, since a class may be
-    defined further down in the function.
+    They are the local variables of the running functions in which a class or a function was defined.
+    `subject` identifies that class or function, by its qualified name or by the `repr` of a type. The
+    variables are read again at each use, since a class may be defined further down in the function.
     """
 
     def __init__(self, subject: str = "", names: Mapping[str, Any] | None = None) -> None:
@@ -47,8 +47,9 @@ class Namespace:
         return self._names | {name: value for frame in self._frames for name, value in frame.f_locals.items()}
 
     def close(self) -> None:
-        """Copies the names as they are now, and releases the frames, which keep every caller's
-        frame alive.
+        """Copies the local variables as they are now, and drops the references to their stack frames.
+
+        A reference to a frame would keep the frames of all its callers alive.
         """
         self._names, self._frames = self.names(), []
 
@@ -59,8 +60,9 @@ def signature_of(fn: Callable[..., Any], *, follow_wrapped: bool = True) -> insp
 
 
 def evaluate(annotation: Any, module: dict[str, Any], names: Mapping[str, Any], *, imports: bool) -> Any:
-    """Evaluates one annotation. With `imports`, it also runs a `TYPE_CHECKING` import that the annotation
-    needs.
+    """Evaluates one type annotation, which may be written as text.
+
+    With `imports`, it also runs any import under `if TYPE_CHECKING:` that the annotation needs.
     """
     holder, known = SimpleNamespace(__annotations__={"it": annotation}), dict(names)
     return _importing_missing_names(
@@ -86,7 +88,10 @@ def _built(annotation: Any, names: dict[str, Any]) -> TypeAdapter[Any]:
 
 
 def _collect_field_names(annotation: Any, names: dict[str, Any], seen: set[type], imports: bool) -> None:
-    """Adds to `names` every name that is needed by the field annotations of the classes within a type."""
+    """Walks the classes within a type, and adds to `names` what their fields' annotations refer to.
+
+    pydantic needs those names to resolve annotations that are written as text.
+    """
     for argument in get_args(annotation):
         _collect_field_names(argument, names, seen, imports)
     kind = get_origin(annotation) or annotation
@@ -128,8 +133,9 @@ def _field_type(written: Any, module: dict[str, Any], names: dict[str, Any]) -> 
 
 
 def _backport_typed_dict(kind: Any, hints: dict[str, Any]) -> None:
-    """Gives pydantic a copy of a `TypedDict` from typing_extensions, the only kind it takes before Python
-    3.12.
+    """Makes pydantic accept a `typing.TypedDict` before Python 3.12.
+
+    There pydantic takes only the `TypedDict` of typing_extensions, so it is given a copy of that kind.
     """
     marks: Any = typing.NotRequired, typing.Required
     fields = {
@@ -143,8 +149,9 @@ def _backport_typed_dict(kind: Any, hints: dict[str, Any]) -> None:
 def _importing_missing_names(
     attempt: Callable[[], T], module: dict[str, Any] | None, names: dict[str, Any]
 ) -> T:
-    """Calls `attempt`, and after each `NameError` imports the missing name into `names` and calls
-    it again.
+    """Calls `attempt`, and retries after each `NameError` with the missing name imported into `names`.
+
+    Only the imports that `module` has under `if TYPE_CHECKING:` are used.
     """
     while True:
         try:

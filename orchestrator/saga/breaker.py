@@ -15,9 +15,10 @@ from orchestrator.saga.retry import remembers_arguments
 class Breaker:
     """A circuit breaker stops attempts at a service that keeps failing. Steps and workers share it by name.
 
-    The breaker opens once `failure_threshold` attempts in a row have failed. While it is open, a step goes
-    straight to its `on_failure`, or with `when_open="wait"` it waits. After `recovery_timeout`, one attempt
-    tests the service. Its success closes the breaker, and its failure opens the breaker again.
+    The breaker opens once `failure_threshold` attempts in a row have failed. While it is open, a step fails
+    without an attempt and its `on_failure` applies, or with `when_open="wait"` the step waits. After
+    `recovery_timeout`, one attempt tests the service. Its success closes the breaker, and its failure opens
+    the breaker again.
     """
 
     name: str
@@ -31,7 +32,7 @@ class Breaker:
 
 
 def plan_of(breaker: object) -> BreakerPlan:
-    """Checks a user's `Breaker`, and returns the form that is stored in a plan."""
+    """Checks a user's circuit breaker settings, and returns them as stored in a saga's definition."""
     if not isinstance(breaker, Breaker):
         raise DefinitionError(
             f"breaker must be a Breaker, such as Breaker('payments'), not {short_repr(breaker)}."

@@ -33,8 +33,8 @@ _MAX_CACHED = 1_024
 class Codec:
     """A `Codec` encodes values of one type as JSON for the event log, and decodes them again.
 
-    `what` names the value in errors. `names` and `imports` help to resolve annotations that are written as
-    text: see `annotations.evaluate`.
+    `what` names the value in errors. For annotations that are written as text, `names` gives the local names
+    that they may use, and `imports` allows running the `TYPE_CHECKING` imports that they need.
     """
 
     def __init__(
@@ -66,24 +66,22 @@ class Codec:
             self._input_validator = self._input_validator if "bytes" in kinds else self._reader
 
     def accept(self, value: Any, what: str) -> Any:
-        """Validates a caller's input, which may be an instance of the type or plain data of the
-        same shape.
-        """
+        """Validates a caller's input: an instance of the declared type, or plain data of the same shape."""
         return self._accept(value, what, checks=True)
 
     def encode(self, value: Any, what: str, max_bytes: int, setting: str = "max_value_bytes") -> Any:
         """Returns the JSON value to store, after checking that it decodes to an equal value.
 
-        `setting` names the setting that raises `max_bytes`, for the error about a value that is too large.
+        If the JSON exceeds `max_bytes`, the error tells the user to raise the setting named by `setting`.
         """
         check_extent(value, what, max_bytes, setting)
         return self._encode(value, what, max_bytes, setting, trust=True)
 
     def decode(self, stored: Any, what: str) -> Any:
-        """Returns a new copy of a stored value, as its type. Raises if the type would drop part of the value.
+        """Decodes stored JSON into a new value of the declared type. Raises if a stored field would be lost.
 
-        The value passed its validators when it was stored. So a validator that refuses it now is skipped, as
-        one that asks for a date in the future eventually will.
+        A user's validator that now refuses the value is skipped, since the value passed when it was stored.
+        For example, a date that had to be in the future may have passed by now.
         """
         text = to_json(stored)
         if self.annotation is Any:
@@ -105,10 +103,10 @@ class Codec:
         raise refusal
 
     def decode_foreign(self, stored: Any, what: str, *, again: bool = False) -> Any:
-        """Decodes JSON that another program wrote, such as a webhook's, which may use aliases or extra
-        fields.
+        """Decodes JSON from another program, such as a webhook's, which may have aliases or extra fields.
 
-        `again` says that the value has passed its validators before, so one that refuses it now is skipped.
+        `again` says that the value has passed its validators before, so a validator that refuses it now is
+        skipped.
         """
         if self.annotation is Any:
             return codec_metadata.remove(stored)
@@ -121,16 +119,20 @@ class Codec:
             raise InvalidInput(codec_errors.describe_unreadable(error, what)) from error
 
     def store(self, value: Any, what: str, max_bytes: int) -> Any:
-        """Validates a caller's input and encodes it, as `accept` and `encode` do. No validator is skipped."""
+        """Validates a caller's input against the declared type, and returns the JSON value to store.
+
+        No validator is skipped, even for a model that was validated when it was created.
+        """
         if self.annotation is not Any and isinstance(value, Iterator):
             value = _to_list(value, what, max_bytes)
         check_extent(value, what, max_bytes, "max_value_bytes")
         return self._encode(self.accept(value, what), what, max_bytes, "max_value_bytes", trust=False)
 
     def is_same_input(self, value: Any, stored: Any) -> bool:
-        """Returns whether a caller's input equals the stored one, even if a validator would refuse it by now.
+        """Returns whether a caller's input equals a stored input, even if a validator would refuse it by now.
 
-        A field that is set in neither is not compared, since its default may be a new id or the current time.
+        A field that both inputs leave at its default is not compared, since the default may be a new id or
+        the current time.
         """
         try:
             check_extent(value, "The input", MAX_VALUE_BYTES, "max_value_bytes")
@@ -140,7 +142,7 @@ class Codec:
             return False
 
     def decode_each(self, stored: list[Any], what: str) -> list[Any]:
-        """Decodes the results of a step's items. The result of a skipped item is None."""
+        """Decodes the results of a fan-out step, one for each item. The result of a skipped item is None."""
         return [None if each is None else self.decode(each, what) for each in stored]
 
     def json_schema(self, *, by_alias: bool) -> dict[str, Any]:
@@ -182,7 +184,10 @@ class Codec:
         raise InvalidInput(codec_errors.describe(refusal, what)) from refusal
 
     def _encode(self, value: Any, what: str, max_bytes: int, setting: str, *, trust: bool) -> Any:
-        """With `trust`, a model that was validated when it was created need not pass its validators again."""
+        """Returns a value's JSON to store, after checking its size and that it decodes to an equal value.
+
+        With `trust`, a model that was validated when it was created need not pass its validators again.
+        """
         try:
             text = self._write(value)
             _check_size(text, what, max_bytes, setting)
@@ -210,7 +215,10 @@ class Codec:
         return self._writer.to_json(value, by_alias=False, round_trip=True, warnings=False)
 
     def _read(self, stored: Any, text: bytes, *, checks: bool = True, by_alias: bool = False) -> Any:
-        """Decodes `stored`, whose JSON text is `text`. Without `checks`, validators that fail are skipped."""
+        """Decodes the JSON value `stored`, which is also given serialised as `text`.
+
+        If `checks` is false, users' validators that refuse the value are skipped.
+        """
         reader = self._reader if checks else self._lenient_reader
         if self.annotation is Any or not codec_metadata.may_be_in(text):
             return reader.validate_json(text, by_alias=by_alias, by_name=True)
@@ -225,8 +233,9 @@ class Codec:
         return codec_metadata.apply(value, stored)
 
     def _dropped(self, value: Any, stored: Any, text: bytes, by_alias: bool) -> list[codec_errors.Path]:
-        """Returns the stored fields that `value` has no place for, and that no alias or validator
-        has used.
+        """Returns the paths of the stored fields that were lost in decoding, because the type lacks them.
+
+        A field that an alias or a validator has consumed does not count as lost.
         """
         if not self._has_fields or (written := self._write(value)) == text:
             return []
@@ -244,9 +253,7 @@ class Codec:
 
 
 def check_extent(value: Any, what: str, max_bytes: int, setting: str) -> None:
-    """Refuses a value that is far too large or too deep to serialise, before any code walks through all of
-    it.
-    """
+    """Refuses a value that is far too large or too deep to serialise, without walking through all of it."""
     if is_small_and_plain(value, _ALWAYS_WRITTEN_BYTES):
         return
     measure = SizeEstimator(most := max(max_bytes, _ALWAYS_WRITTEN_BYTES))
@@ -263,9 +270,7 @@ def check_extent(value: Any, what: str, max_bytes: int, setting: str) -> None:
 
 
 def _to_list(items: Iterator[Any], what: str, max_bytes: int) -> list[Any]:
-    """Returns an iterator's items as a list. Raises once they exceed the size limit, since they may never
-    end.
-    """
+    """Returns an iterator's items as a list. Raises once they exceed `max_bytes`, since it may never end."""
     found, size, measure = [], 0, SizeEstimator(max_bytes)
     for item in items:
         try:
@@ -313,7 +318,7 @@ _cache: dict[tuple[Any, str], Codec] = {}
 def codec_of(
     annotation: Any, what: str, names: Mapping[str, Any] | None = None, *, imports: bool = True
 ) -> Codec:
-    """Returns a cached codec for a type. Building one is slow, and a step may need it at every checkpoint."""
+    """Returns the cached JSON codec for a type. Building one is slow, and every checkpoint may need it."""
     if annotation is Any:
         return ANY_JSON
     # `A | B` equals `B | A`, but they decode differently, so the key includes the `repr`.
@@ -330,15 +335,19 @@ def codec_of(
 
 
 def encode_untyped(value: Any, what: str, max_bytes: int) -> Any:
-    """Encodes a value that has no declared type, such as a signal's payload, whose reader supplies the type.
+    """Encodes as JSON a value that has no declared type, such as a signal's payload.
 
-    The value must be plain JSON, or one model, dataclass, date or the like.
+    The code that reads the value supplies the type. The value must be plain JSON, or a single model,
+    dataclass, date or the like.
     """
     return (codec_of(type(value), what) if _is_typed(value) else ANY_JSON).encode(value, what, max_bytes)
 
 
 def encode_plain_json(value: Any, what: str, max_bytes: int) -> Any:
-    """Encodes a value as `plain` does, but without metadata, because nothing will decode it to a type."""
+    """Encodes a value that has no declared type as plain JSON, for readers that never decode it to a type.
+
+    Unlike `encode_untyped`, this leaves out our metadata about unset fields and time zones.
+    """
     stored = encode_untyped(value, what, max_bytes)
     return codec_metadata.remove(stored) if _is_typed(value) else stored
 

@@ -46,8 +46,10 @@ def describe_unreadable(error: Exception, what: str) -> str:
 
 
 def missing(stored: Any, written: Any, path: Path = ()) -> Iterator[Path]:
-    """Yields the paths of the keys that were lost when `stored` was decoded and serialised again as
-    `written`.
+    """Yields the paths of the keys that the JSON value `stored` has and `written` lacks.
+
+    `written` is the result of decoding `stored` and serialising it again, so those keys were lost in
+    decoding.
     """
     if type(stored) is type(written) is list and len(stored) == len(written):
         for index, part in enumerate(stored):
@@ -84,7 +86,10 @@ def too_large(what: str, size: str, max_bytes: int, setting: str) -> LimitExceed
 
 
 def equal(value: Any, back: Any, *, unset: bool = True) -> bool:
-    """Returns whether a value equals its decoded copy. Without `unset`, fields set in neither are ignored."""
+    """Returns whether a value equals `back`, its copy after a round trip through JSON.
+
+    If `unset` is false, the fields that both models leave at their defaults are ignored.
+    """
     try:
         if value == back:
             return True
@@ -123,7 +128,10 @@ def find_unstorable(value: Any, what: str) -> OrchestratorError | None:
 
 
 def difference(value: Any, back: Any, what: str) -> InvalidInput:
-    """Returns an error that names the innermost part of a value that differs in its decoded copy, `back`."""
+    """Returns an error that names the innermost part of a value that a round trip through JSON has changed.
+
+    `back` is the value after that round trip.
+    """
     path: Path = ()
     while type(value) is type(back):
         ours, theirs = _children(value), _children(back)

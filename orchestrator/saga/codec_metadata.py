@@ -1,4 +1,4 @@
-"""This module stores what pydantic's JSON leaves out: which fields were unset, and a time's zone and fold.
+"""This module stores what pydantic's JSON omits: which fields were unset, and a time's zone and `fold`.
 
 A model's JSON object holds every field, and lists the unset ones under the key `UNSET`. A time's text gets
 suffixes such as `[_zone=Europe/Berlin]`. This metadata is added after pydantic has written the JSON. It is
@@ -32,12 +32,18 @@ _NOTED_TIME = re.compile(
 
 
 def may_be_in(text: bytes) -> bool:
-    """Returns False if a JSON text certainly has no metadata, which is quicker than searching the value."""
+    """Returns whether a JSON text may hold our metadata about unset fields and time zones.
+
+    False is certain. This is quicker than searching the parsed value.
+    """
     return _UNSET_KEY in text or b"[_" in text
 
 
 def add(value: Any, written: Any) -> Any:
-    """Returns `written`, pydantic's JSON for `value`, with the metadata added and every set sorted."""
+    """Adds metadata about unset fields and time zones to `written`, which is pydantic's JSON for `value`.
+
+    Returns the new JSON value, in which the items of every set are also sorted.
+    """
     if isinstance(value, RootModel):
         return add(value.root, written)
     if type(written) is str:
@@ -66,7 +72,10 @@ def add(value: Any, written: Any) -> Any:
 
 
 def remove(stored: Any, *, unset_nulls: bool = False) -> Any:
-    """Returns a copy of a stored value without metadata. With `unset_nulls`, unset null fields go too."""
+    """Returns a copy of stored JSON without our metadata about unset fields and time zones.
+
+    With `unset_nulls`, the fields that are null and were never set explicitly are removed too.
+    """
 
     def bare(part: Any) -> Any:
         if type(part) is str:
@@ -82,7 +91,10 @@ def remove(stored: Any, *, unset_nulls: bool = False) -> Any:
 
 
 def only_set(stored: Any) -> Any:
-    """Returns a stored value without its unset fields, whose defaults may be new ids or the current time."""
+    """Returns stored JSON without the model fields that were left at their defaults.
+
+    A default may be a new id or the current time, which would make two equal inputs differ.
+    """
     if type(stored) is dict:
         unset = {UNSET, *unset_in(stored)}
         return {key: only_set(item) for key, item in stored.items() if key not in unset}
@@ -90,13 +102,16 @@ def only_set(stored: Any) -> Any:
 
 
 def unset_in(stored: dict[str, Any]) -> list[str]:
-    """Returns the names of the fields that a stored object lists as unset."""
+    """Returns the names of the fields that a stored model had left at their defaults."""
     names = stored.get(UNSET)
     return [name for name in names if type(name) is str] if type(names) is list else []
 
 
 def apply(value: Any, stored: Any) -> Any:
-    """Applies the metadata in `stored` to `value`, which was just decoded from it. `value` may be changed."""
+    """Restores a decoded value's time zones and unset fields, from the metadata in its JSON, `stored`.
+
+    Returns the restored value. `value` may be changed in place.
+    """
     if isinstance(value, RootModel):
         value.__dict__["root"] = apply(value.root, stored)
     elif type(stored) is str:
@@ -215,7 +230,7 @@ def _with_zone(value: Any, noted: re.Match[str]) -> Any:
 
 
 def _text(item: Any) -> bytes:
-    """Returns a key that is equal for an item of a set and for the JSON from which that item was decoded."""
+    """Returns normalised JSON text by which an item of a decoded set can be matched to its stored form."""
     text = to_json(item, by_alias=False, round_trip=True, bytes_mode="base64", fallback=str)
     return re.sub(b'[-+]00:00"', b'Z"', text)
 

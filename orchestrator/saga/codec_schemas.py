@@ -1,6 +1,4 @@
-"""This module rewrites a type's pydantic core schema, to change how stored values are written and
-validated.
-"""
+"""This module rewrites a type's pydantic core schema, to change how its values are stored and validated."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -32,7 +30,7 @@ def rewrite(schema: Any, change: Callable[[Node], Any]) -> Any:
 
 
 def for_storage(node: Node) -> Node:
-    """Changes a node so that bytes are stored as base64, and an `Iterable` as a list."""
+    """Changes a node of a pydantic schema so that bytes are stored as base64, and an `Iterable` as a list."""
     if node["type"] in ("model", "dataclass", "typed-dict"):
         node["config"] = {**node.get("config", {}), **BASE64}
     elif node["type"] == "generator":
@@ -41,15 +39,17 @@ def for_storage(node: Node) -> Node:
 
 
 def without_init(node: Node) -> Node:
-    """Turns off a model's custom `__init__`, which would validate by the original schema and not by
-    the copy.
+    """Changes a node of a pydantic schema so that validation does not call the model's custom `__init__`.
+
+    That `__init__` would validate by the model's original schema, and not by our rewritten copy.
     """
     return node | {"custom_init": False} if node.get("custom_init") else node
 
 
 def without_checks(node: Node) -> Any:
-    """Changes a node so that it still checks types, but ignores bounds on times and users' failing
-    validators.
+    """Makes a node of a pydantic schema lenient, for reading a value that was valid when it was stored.
+
+    The node still checks types, but ignores bounds on dates and times, and users' validators that fail.
     """
     kind = node["type"]
     if kind in ("date", "datetime"):

@@ -1,5 +1,7 @@
-"""This module compiles a saga into a `Program`: the plan to store, with the code and types that stay in
-memory.
+"""This module compiles a saga into a `Program`.
+
+A program has the saga's plan (its steps and settings, as data to store), and the functions and types that
+stay in memory.
 """
 
 from collections.abc import Mapping
@@ -29,10 +31,11 @@ CodeSettings: TypeAlias = frozenset[tuple[str, Section, str]] | None
 
 @dataclass(frozen=True, slots=True)
 class Program:
-    """A `Program` is a compiled saga: its plan, the codecs for its values, and its functions.
+    """A `Program` is a compiled saga: its graph of steps, its functions, and JSON codecs for its values.
 
-    `results` and `items` are keyed by step name. For a step with `each`, `results` has the codec for the
-    result of one item. `own` lists the settings that the code gives explicitly.
+    `results` and `items` hold the codecs for each step's result and for its fan-out items, by step name. For
+    a fan-out step, `results` has the codec for the result of one item. `own` lists the settings that the
+    saga's code gives explicitly, which take precedence over a policy file's general settings.
     """
 
     graph: Graph
@@ -43,15 +46,16 @@ class Program:
     own: CodeSettings = None
 
     def model(self, name: str) -> type | None:
-        """Returns the class of this name among the saga's input, result and item types, if there is exactly
-        one.
+        """Returns the class of this name among the saga's input, result and fan-out item types.
+
+        Returns None unless there is exactly one such class.
         """
         codecs = (self.input, *self.results.values(), *self.items.values())
         found = {each for codec in codecs for each in codec.classes if each.__name__ == name}
         return found.pop() if len(found) == 1 else None
 
     def item_codec(self, step: str, model: str | None) -> Codec:
-        """Returns the codec for a step's items.
+        """Returns the JSON codec for the items that a step fans out over.
 
         An `each` function such as `lambda ctx: ctx.input.lines` has no annotation, so the event log records
         the name of the items' class, which is passed as `model`.
@@ -73,7 +77,7 @@ def compile_saga(
     steps: Mapping[str, Step[Any]],
     hooks: Mapping[str, Function],
 ) -> Program:
-    """Checks that a saga's steps form a valid graph, and returns the saga's `Program`."""
+    """Checks that a saga's steps form a valid graph, and returns the compiled saga."""
     if not steps:
         raise DefinitionError(f"Saga {name!r} has no steps. Declare them before you make the Orchestrator.")
     plans, results, items = [], {}, {}
@@ -96,7 +100,7 @@ def standalone_task(
     requires: tuple[str, ...],
     pin: str | None,
 ) -> Program:
-    """Returns the program of a standalone task, which is a saga with one remote step."""
+    """Returns the compiled saga for a task from `app.enqueue`: one step, for an external program to run."""
     # `Retry(max_attempts=3)` equals `Retry()`, but a policy file overrides only the second. So the cache's
     # key includes the names of the arguments.
     given = retry._given if isinstance(retry, Retry) else frozenset()
@@ -120,12 +124,16 @@ def _standalone_task(
 
 
 def without_code(graph: Graph) -> Program:
-    """Returns a program for a plan whose Python code this process does not have."""
+    """Returns a compiled saga with no functions, for a stored definition whose code this process lacks."""
     return Program(graph, ANY_JSON, {}, {}, {})
 
 
 def graph_of(plan: Plan) -> Graph:
-    """Returns the graph of a plan, after checking that its lanes are short enough to index."""
+    """Returns the graph of steps for a saga's stored definition.
+
+    Raises if the names that route a step's tasks to workers, such as its queue and tags, are together too
+    long for a database index.
+    """
     graph = Graph(plan, plan.digest())
     for node, _, action in graph.actions():
         check_key(action.lane, f"The names of step {node.name!r}, its saga, queue, breaker, tags and pin")

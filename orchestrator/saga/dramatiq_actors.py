@@ -30,9 +30,10 @@ _TIME_LIMIT = 600_000
 
 
 def adapt(fn: Any, options: Any) -> tuple[Any, Any]:
-    """Converts an actor to a step function, and adds the actor's options as defaults for `options`.
+    """Converts a Dramatiq actor to a step function, and returns that function with the step's options.
 
-    Anything that is not an actor is returned unchanged, with its options.
+    The actor's own options serve as defaults for `options`. Anything that is not an actor is returned
+    unchanged, with `options`.
     """
     # Dramatiq is slow to import, and whoever has an actor has imported it already.
     dramatiq = sys.modules.get("dramatiq")
@@ -63,7 +64,7 @@ def _settings_of(actor: Any, middleware: Any) -> dict[str, Any]:
 
 
 def _retry_of(settings: dict[str, Any], step_retry: Any) -> Any:
-    """Converts Dramatiq's retry settings to a `Retry`. Arguments given in `step_retry` take precedence."""
+    """Converts Dramatiq's retry settings to a `Retry`. The step's own `step_retry` takes precedence."""
     if not isinstance(step_retry, Retry | None):
         # The step's own validation refuses this value.
         return step_retry
@@ -128,9 +129,10 @@ def _takes_context(signature: inspect.Signature) -> bool:
 def _arguments(
     name: str, fn: object, signature: inspect.Signature, ctx: Any, *result: Any
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Builds an actor's arguments from the run's input or the item, as the JSON that a message would hold.
+    """Builds a Dramatiq actor's arguments from the run's input, or from the item in a fan-out step.
 
-    Fields are passed by name where the actor has such parameters. Otherwise the whole value is passed.
+    The values are plain JSON, as in a Dramatiq message. Fields are passed by name where the actor has such
+    parameters. Otherwise the whole value is passed.
     """
     value = to_jsonable_python(
         ctx.input if ctx.item is None else ctx.item, by_alias=False, bytes_mode="base64"
@@ -170,7 +172,10 @@ def _arguments(
 
 @contextmanager
 def _actor_retry_rules(settings: dict[str, Any], ctx: Any) -> Iterator[None]:
-    """Prevents the retry of an error that the actor lists in `throws`, or that its `retry_when` rejects."""
+    """Applies a Dramatiq actor's options `throws` and `retry_when` to an error that the block raises.
+
+    The error is not retried if `throws` lists it, or if `retry_when` rejects it.
+    """
     expected, retry_when = settings.get("throws") or (), settings.get("retry_when")
     retries = _retries_so_far(ctx, retry_when) if retry_when else 0
     try:
@@ -186,9 +191,10 @@ def _actor_retry_rules(settings: dict[str, Any], ctx: Any) -> Iterator[None]:
 
 
 def _retries_so_far(ctx: Any, retry_when: Callable[[int, BaseException], bool]) -> int:
-    """Returns how many retries the task has had. Raises if `retry_when` rejects the last attempt's timeout.
+    """Returns how many retries the task has had, for a Dramatiq actor's predicate `retry_when`.
 
-    A timeout is recorded from outside its attempt, so the next attempt is the first chance to ask.
+    If the last attempt timed out, this raises unless `retry_when` allows a retry. A timeout is recorded from
+    outside its attempt, so the next attempt is the first chance to ask the predicate.
     """
     if ctx.attempt == 1:
         return 0
@@ -210,9 +216,9 @@ def _should_retry(
     error: Exception,
     dramatiq_error: BaseException | None = None,
 ) -> bool:
-    """Asks `retry_when` whether to retry, and marks the error as unretryable if the answer is no.
+    """Asks a Dramatiq actor's `retry_when` whether to retry, and marks the error as unretryable if not.
 
-    `dramatiq_error` is the form in which Dramatiq would have passed the error, if that differs.
+    `dramatiq_error` is the exception that Dramatiq itself would have passed, if that differs from `error`.
     """
     try:
         is_retried = bool(retry_when(retries, dramatiq_error or error))
@@ -226,7 +232,10 @@ def _should_retry(
 
 
 def _mark_unretryable(error: BaseException) -> None:
-    """Marks an error as not to be retried. Unlike `Permanent`, the attempt may still have had its effect."""
+    """Marks an error so that its task is not retried.
+
+    Unlike raising `Permanent`, this does not promise that the attempt had no effect.
+    """
     setattr(error, NOT_RETRYABLE, True)
     for inner in error.exceptions if isinstance(error, BaseExceptionGroup) else ():
         _mark_unretryable(inner)

@@ -1,4 +1,4 @@
-"""This module defines `Fact`, and encodes and decodes facts' values by the types that users give them."""
+"""This module defines `Fact`, a shared versioned value, and converts such values to and from JSON."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -17,11 +17,11 @@ T = TypeVar("T", covariant=True, default=Any)
 
 @dataclass(frozen=True)
 class Fact(Generic[T]):
-    """A `Fact` is one version of a shared value. A fact that was never written has version 0 and the value
-    None.
+    """A `Fact` is one version of a shared value that is stored under a key.
 
-    If a step wrote this version, `run_id` names the step's run. A run that a trigger starts gets a `Fact` as
-    its input: `Saga("restock", input=Fact[Stock])`.
+    A fact that was never written has version 0 and the value None. If a step wrote this version, `run_id`
+    names the step's run. A run that a `Trigger` starts when a fact changes gets the `Fact` as its input:
+    `Saga("restock", input=Fact[Stock])`.
     """
 
     key: str
@@ -33,20 +33,24 @@ class Fact(Generic[T]):
 
 
 class FactValue(NamedTuple):
-    """A `FactValue` is a fact's value as JSON. `is_checked` is true if its writer declared a type for it."""
+    """A `FactValue` is the JSON to store for a shared fact (a versioned value under a key).
+
+    `is_checked` is true if the writing application declared a type for the key, and so validated the value.
+    """
 
     stored: Any
     is_checked: bool
 
 
 def key_matches(key: str, pattern: str) -> bool:
-    """Returns whether a fact's key matches a pattern, in which only `*` is special and matches any text."""
+    """Returns whether a shared value's key matches a pattern, in which only `*` is a wildcard."""
     return fnmatchcase(key, pattern.replace("[", "[[]").replace("?", "[?]"))
 
 
 class FactTypes:
-    """This class holds an application's `facts=` argument. A key has the type of the first pattern it
-    matches.
+    """This class holds the types that an application declares in `facts=` for its shared versioned values.
+
+    Each type is declared for a key pattern, and a key has the type of the first pattern that it matches.
     """
 
     def __init__(self, types: Mapping[str, Any] | None) -> None:
@@ -60,7 +64,7 @@ class FactTypes:
         }
 
     def patterns(self) -> dict[str, bool]:
-        """Returns each pattern, with whether its type is stricter than `Any`."""
+        """Returns each key pattern that has a declared value type, with False if that type is `Any`."""
         return {pattern: codec is not ANY_JSON for pattern, codec in self._codecs.items()}
 
     def encode(self, key: str, value: Any, max_bytes: int) -> FactValue:
@@ -69,8 +73,9 @@ class FactTypes:
         return FactValue((codec or ANY_JSON).store(value, what, max_bytes), codec is not None)
 
     def decode(self, stored: Fact) -> Fact:
-        """Returns the fact with its value decoded to its type. The value is a new copy, which the caller may
-        change.
+        """Returns a shared fact (a versioned value) with its JSON decoded to the type declared for its key.
+
+        The decoded value is a new copy, which the caller may change.
         """
         if not stored.version:
             return stored

@@ -1,4 +1,4 @@
-"""This module reads the items that a step's `each` function returns, and groups them into pages to store."""
+"""This module reads the items that a step fans out over (`each=`), and groups them into pages to store."""
 
 from collections.abc import AsyncIterable, Iterable, Sized
 from itertools import islice
@@ -19,10 +19,10 @@ _MAX_PAGE_ITEMS = 10_000
 
 
 class Pages:
-    """This class encodes a step's items into pages. It reads them lazily, because the iterable may never end.
+    """This class encodes the items of a fan-out step as JSON, in pages that are each stored as one event.
 
-    If the items have no declared type, but are of a class that the saga uses elsewhere, `model` names that
-    class.
+    It reads the items lazily, because the iterable may never end. If the items have no declared type, but are
+    of a class that the saga uses elsewhere, `model` is set to the name of that class.
     """
 
     def __init__(self, step: str, program: Program, max_bytes: int) -> None:

@@ -1,4 +1,4 @@
-"""This module applies a policy file's settings to a saga's plan.
+"""This module applies a policy file, which configures retries, timeouts and circuit breakers, to a saga.
 
 Each setting comes from the most specific source that has it. From least to most specific, the sources are the
 file's settings for all steps, the file's entry for the saga, the step's own code, and the file's entry for
@@ -24,9 +24,10 @@ _DEFAULT, _ALL_STEPS, _SAGA, _CODE, _STEP = range(5)
 
 @dataclass(slots=True)
 class PolicyScope:
-    """A `PolicyScope` holds a policy file's settings for all steps, for one saga, or for one step.
+    """A `PolicyScope` holds a policy file's retry, timeout and breaker settings for one level of the file.
 
-    `within` holds the narrower scopes by name: the sagas of the whole file, or the steps of a saga.
+    A level covers all steps, one saga, or one step. `within` holds the narrower levels by name: the sagas of
+    the whole file, or the steps of a saga.
     """
 
     # The sections are retry, breaker, action and run, and for a compensation undo_retry and undo_action.
@@ -38,15 +39,19 @@ class PolicyScope:
 
 
 class _Setting(NamedTuple):
-    """This tuple holds a value from the policy file, and a rank that is higher for a more specific scope."""
+    """This tuple holds a setting's value from the policy file, and its precedence.
+
+    `rank` is highest for a value given for one step, lower for a saga, and lowest for all steps.
+    """
 
     value: Any
     rank: int
 
 
 class Policies:
-    """This class applies one policy file, both to the plans of new runs and to tasks as a worker
-    claims them.
+    """This class applies a policy file of retry, timeout and circuit breaker settings.
+
+    It applies them both to new runs as they start, and to tasks as a worker claims them.
     """
 
     def __init__(self, top: PolicyScope) -> None:
@@ -55,7 +60,7 @@ class Policies:
 
     @property
     def has_settings_for_starts(self) -> bool:
-        """Whether the file sets a breaker or a run timeout, which apply only when a run starts."""
+        """Whether the policy file sets a circuit breaker or a run timeout, which only new runs pick up."""
         return self._top.has("breaker") or self._top.has("run")
 
     def apply(self, program: Program) -> Program:
@@ -67,9 +72,10 @@ class Policies:
         return replace(program, graph=graph)
 
     def for_task(self, saga: str, step: StepPlan, role: Role, own: CodeSettings) -> TaskPolicy:
-        """Returns one task's retry policy and timeout.
+        """Returns one task's retry policy and timeout, with the policy file applied.
 
-        `step` is from the run's stored plan, to which a different policy file may already have been applied.
+        `step` is the step's definition as stored when the run started, to which a different policy file may
+        already have been applied.
         """
         policy = self._step_policy(saga, step.name, own)
         undo = step.undo if role == "undo" else None
@@ -98,7 +104,10 @@ class Policies:
 
 
 class _StepPolicy(NamedTuple):
-    """This class picks each setting of one step from the scopes that apply to it, which it holds by rank."""
+    """This class works out one step's settings, taking each from the most specific source that has it.
+
+    `scopes` holds the policy file's settings for all steps, for the saga and for the step, by precedence.
+    """
 
     saga: str
     name: str
@@ -152,7 +161,10 @@ class _StepPolicy(NamedTuple):
         return {key: _CODE for key in keys if self.own is None or (self.name, section, key) in self.own}
 
     def _from_file(self, sections: list[str], other_ranks: dict[str, int]) -> dict[str, _Setting]:
-        """Returns the file's settings, except those for which `other_ranks` names a more specific source."""
+        """Returns the policy file's settings for the step, except where a more specific source wins.
+
+        `other_ranks` gives the precedence of each setting that is already set elsewhere, such as in code.
+        """
         return {
             key: _Setting(value, rank)
             for rank, scope in self.scopes.items()

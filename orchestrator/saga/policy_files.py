@@ -1,7 +1,8 @@
-"""This module validates a policy file against the pydantic models that list its settings.
+"""This module validates a policy file, which configures retries, timeouts and circuit breakers.
 
-No two settings share a name, so `retry_policy` and `circuit_breaker` are only headings. A pasted file that
-has lost its indentation therefore still means the same.
+pydantic models list the settings. No two settings share a name, so the headings `retry_policy` and
+`circuit_breaker` need not enclose their settings. A pasted file that has lost its indentation therefore still
+means the same.
 """
 
 import math
@@ -123,7 +124,7 @@ class _BreakerSettings(_SettingsModel):
 
 
 class _ActionSettings(_SettingsModel):
-    """This model lists the keys of a policy file that a step and a compensation both have."""
+    """This model lists a policy file's retry and timeout keys, which both steps and compensations have."""
 
     max_attempts: _Count = 1
     backoff: Annotated[BackoffKind, _LOWER_CASE] = "exponential"
@@ -133,7 +134,10 @@ class _ActionSettings(_SettingsModel):
     timeout: _Period | None = None
 
     def sections(self, prefix: str = "") -> dict[str, dict[str, Any]]:
-        """Returns the settings that the file gives, grouped as `PolicyScope` holds them."""
+        """Returns the policy file's settings in two groups: "retry", and "action" for the timeout.
+
+        `prefix` is put before each group's name.
+        """
         sections = {"retry": set(RetryPlan.model_fields), "action": {"timeout"}}
         return {
             prefix + section: {name: getattr(self, name) for name in names & self.model_fields_set}
@@ -179,7 +183,10 @@ class _PolicyFile(_RunSettings):
 
 
 def read_policies(source: Source, plans: Sequence[Plan]) -> Policies:
-    """Reads a policy file or mapping. Its sagas and steps must be in `plans`, unless `plans` is empty."""
+    """Reads retry, timeout and circuit breaker settings from a policy file or a mapping.
+
+    The sagas and steps that it names must be among the saga definitions `plans`, unless `plans` is empty.
+    """
     if isinstance(source, Mapping):
         entries = from_mapping(source)
     elif isinstance(source, str | os.PathLike):
@@ -224,7 +231,7 @@ def _breaker_entries(entry: PolicyEntry) -> list[PolicyEntry]:
 
 
 def _without_retry_headings(entries: list[PolicyEntry]) -> Iterator[PolicyEntry]:
-    """Yields the entries, with those under `retry_policy` in place of that heading."""
+    """Yields a policy file's entries, with each `retry_policy` heading replaced by the entries under it."""
     for entry in _distinct(entries):
         yield from _without_retry_headings(_under_heading(entry)) if entry.key == "retry_policy" else [entry]
 

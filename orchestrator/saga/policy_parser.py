@@ -144,9 +144,7 @@ def _place_in_toml(path: str, text: str, keys: tuple[str, ...]) -> str:
 
 
 class _BoundedLoader(yaml.SafeLoader):
-    """This YAML loader refuses nesting and lengths that no policy needs, and that would make PyYAML very
-    slow.
-    """
+    """This YAML loader refuses very deep or very long collections, which would make PyYAML very slow."""
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
         # The only list that a policy file can have is a list of merges, as in `<<: [*a, *b]`.
@@ -163,8 +161,9 @@ class _BoundedLoader(yaml.SafeLoader):
 
 
 class _YamlReader:
-    """This class builds entries from YAML nodes, so no tag creates an object and a name like `no`
-    stays text.
+    """This class builds a policy file's entries directly from YAML's syntax tree.
+
+    So no YAML tag can create a Python object, and a name like `no` stays text instead of becoming False.
     """
 
     def __init__(self, path: str) -> None:

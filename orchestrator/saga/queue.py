@@ -12,13 +12,14 @@ from orchestrator.limits import MAX_COUNT, check_choice, check_int, check_list_o
 
 @dataclass(frozen=True, slots=True)
 class Queue:
-    """A `Queue` declares a queue's limits and policy. They are stored on first use, and apply to every
-    process.
+    """A `Queue` declares a task queue's limits, and how its tasks are shared among workers.
 
-    `concurrency` limits how many tasks run at once, and `per_key` how many with the same key. `rate`, such as
-    `"100/s"`, spaces their starts evenly. When `max_depth` tasks are waiting, a start raises `QueueFull`. The
-    policy `"round_robin"` assigns tasks to the workers' backlogs in turn. With `steal`, an idle worker may
-    take a task that has waited in another worker's backlog for `steal_after`.
+    The settings are stored on first use, and apply to every process. `concurrency` limits how many tasks run
+    at once, and `per_key` how many with the same `key=`, such as a tenant. `rate`, such as `"100/s"`, spaces
+    their starts evenly. When `max_depth` tasks are waiting, starting a run raises `QueueFull`.
+
+    The policy `"round_robin"` assigns tasks to the workers in turn, each of which has its own backlog. With
+    `steal`, an idle worker may take a task that has waited in another worker's backlog for `steal_after`.
     """
 
     name: str

@@ -25,8 +25,9 @@ class Registry:
         self.load_policies(policies)
 
     def load_policies(self, source: Source | None) -> None:
-        """Reads a policy file. The names in it are checked against the registered sagas, if there are any
-        yet.
+        """Reads a policy file of retry, timeout and circuit breaker settings.
+
+        The saga and step names in the file are checked against the registered sagas, if there are any yet.
         """
         if source is not None:
             self._policies = read_policies(
@@ -38,12 +39,13 @@ class Registry:
         return self._policies is not None and self._policies.has_settings_for_starts
 
     def with_policies(self, program: Program) -> Program:
-        """Returns the program with the policy file applied, as a run that starts now would get it."""
+        """Returns a compiled saga with the policy file's settings applied, as a new run would get it."""
         return program if self._policies is None else self._policies.apply(program)
 
     def policy_for(self, state: RunState, task: TaskState) -> TaskPolicy | None:
-        """Returns the settings that the policy file gives a task at its claim, or None if they change
-        nothing.
+        """Returns the retry policy and timeout that the policy file gives a task that is being claimed.
+
+        Returns None if they are the same as those stored when the task's run started.
         """
         if self._policies is None or task.role == "hook":
             return None
@@ -61,7 +63,10 @@ class Registry:
         return sorted({name for name, _ in list(self._sagas)})
 
     def find(self, saga: Saga | str) -> Program:
-        """Returns the program to start. A name gives its highest version, and a new `Saga` is registered."""
+        """Returns the compiled saga from which to start a run, with the policy file applied.
+
+        A name selects the saga's highest version. A `Saga` object is registered if it is new.
+        """
         if not isinstance(saga, str):
             return self.with_policies(self._add(saga))
         program = self.latest(check_name(saga, "A saga's name"))

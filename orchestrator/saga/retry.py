@@ -1,6 +1,4 @@
-"""This module defines `Retry`, a step's retry policy, and `RetryAfter`, which asks for a retry at a
-set time.
-"""
+"""This module defines `Retry`, a step's retry policy, and `RetryAfter`, which asks for a later retry."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,7 +19,8 @@ T = TypeVar("T")
 def remembers_arguments(cls: type[T]) -> type[T]:
     """Makes a dataclass store the names of the arguments that it was given, in its field `_given`.
 
-    A policy file overrides a default but not an argument, even if the two are equal.
+    A policy file's general settings override a default, but not an explicit argument, even if that argument
+    equals the default.
     """
     init: Callable[..., None] = cls.__init__
 
@@ -58,8 +57,8 @@ class RetryAfter(OrchestratorError):
     """A step or compensation raises this to be retried after `duration`, without using up an attempt.
 
     Raise it only if the attempt has had no effect. `duration` may be the text of an HTTP `Retry-After`
-    header, in seconds or as a date. With the scope `"key"` or `"queue"`, every worker also delays the other
-    tasks of the same key or queue.
+    header, in seconds or as a date. With the scope `"queue"`, every worker also delays the queue's other
+    tasks. With `"key"`, they delay the queue's tasks that have the same `key=`, such as a tenant.
     """
 
     def __init__(self, duration: Duration | str, scope: DeferralScope = "task") -> None:
@@ -86,7 +85,7 @@ def _from_header(text: str) -> float:
 
 
 def plan_of(retry: object) -> RetryPlan:
-    """Checks a user's `Retry`, and returns the form that is stored in a plan."""
+    """Checks a user's `Retry`, and returns the retry policy as stored in a saga's definition."""
     if not isinstance(retry, Retry):
         raise DefinitionError(
             f"retry must be a Retry, such as Retry(max_attempts=5), not {short_repr(retry)}."

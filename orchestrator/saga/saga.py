@@ -37,9 +37,7 @@ class StepDecorator(Protocol):
 
 
 class EachDecorator(Protocol):
-    """This protocol tells type checkers what `@saga.step(each=...)` returns: a step with a list of
-    results.
-    """
+    """This protocol tells type checkers that `@saga.step(each=...)` gives a step whose result is a list."""
 
     @overload
     def __call__(self, fn: Callable[..., Coroutine[Any, Any, T]], /) -> Step[list[T]]: ...
@@ -122,9 +120,9 @@ class Saga:
         self, /, *, each: Each, name: str | None = None, **options: Unpack[StepOptions]
     ) -> EachDecorator: ...
     def step(self, fn: Any = None, /, *, name: str | None = None, **options: Any) -> Any:
-        """Declares `fn(ctx)` as a step. Without `after`, the step follows the one that was declared just
-        before.
+        """Declares `fn(ctx)` as a step of the saga.
 
+        `after` names the steps that it follows. By default it follows the step that was declared just before.
         `fn` may also be a step of another saga or version, which is then reused with its name, options and
         compensation.
         """
@@ -137,9 +135,9 @@ class Saga:
         return self._add(name, Function(fn, ("ctx",), f"Step {name!r}"), adapted)
 
     def remote(self, name: str, *, compensate: bool = False, **options: Unpack[AllStepOptions]) -> Step[Any]:
-        """Declares a step that an external agent executes.
+        """Declares a step that an external agent (a program in any language) claims and executes.
 
-        With `compensate`, an agent executes its undo too.
+        With `compensate`, the step has a compensation, which an external agent executes too.
         """
         step = self._add(name, None, options)
         if compensate:

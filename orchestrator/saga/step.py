@@ -1,6 +1,4 @@
-"""This module defines `Step`, and turns the options of steps, compensations and hooks into parts of
-a plan.
-"""
+"""This module defines `Step`, and turns the options of steps, compensations and hooks into data to store."""
 
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -47,7 +45,7 @@ class ActionOptions(TypedDict, total=False):
 
 
 class StepOptions(ActionOptions, total=False):
-    """These are the keyword options of a step, apart from `each`."""
+    """These are the keyword options of a step, apart from the fan-out option `each`."""
 
     after: "Step[Any] | str | Iterable[Step[Any] | str] | None"
     priority: int
@@ -60,7 +58,10 @@ class StepOptions(ActionOptions, total=False):
 
 
 class AllStepOptions(StepOptions, total=False):
-    """These are all the options of a step. `each` is separate because it changes the type of the result."""
+    """These are all the options of a step.
+
+    The fan-out option `each` is declared separately because it turns the step's result type into a list.
+    """
 
     each: Each | None
 
@@ -72,7 +73,7 @@ class CompensationOptions(ActionOptions, total=False):
 
 
 def step_plan(name: str, after: tuple[str, ...], options: AllStepOptions, *, remote: bool) -> StepPlan:
-    """Checks a step's options, and returns the step's part of the plan."""
+    """Checks a step's options, and returns the step's definition as data to store."""
     what = f"step {name!r}"
     _refuse_unknown(options, [*AllStepOptions.__optional_keys__, "name"], what)
     on_failure = options.get("on_failure", "compensate")
@@ -96,7 +97,7 @@ def step_plan(name: str, after: tuple[str, ...], options: AllStepOptions, *, rem
 
 
 def with_compensation(step: StepPlan, options: CompensationOptions) -> StepPlan:
-    """Checks a compensation's options, and returns the step's plan with the compensation added."""
+    """Checks a compensation's options, and returns the step's definition with the compensation added."""
     what = f"the compensation of step {step.name!r}"
     _refuse_unknown(options, CompensationOptions.__optional_keys__, what)
     # A compensation usually calls the same service as its step, so by default it needs the same workers.
@@ -106,8 +107,9 @@ def with_compensation(step: StepPlan, options: CompensationOptions) -> StepPlan:
 
 
 def own_settings(step: str, options: StepOptions, undo: ActionOptions) -> Iterator[tuple[str, Section, str]]:
-    """Yields the settings that a step's code gives explicitly, among those that a policy file can
-    give too.
+    """Yields the names of the retry, timeout and circuit breaker settings that a step sets in code.
+
+    A policy file can give the same settings, and its general settings do not override these.
     """
     actions: dict[Section, ActionOptions] = {"do": options, "undo": undo}
     for section, action in actions.items():
@@ -148,9 +150,7 @@ def _refuse_unknown(options: Mapping[str, object], known: Iterable[str], what: s
 
 
 class Step(Generic[T_co]):
-    """A `Step` is what `Saga.step` returns. Calling it calls your function directly, for example in a unit
-    test.
-    """
+    """A `Step` is what `Saga.step` returns. Calling it calls your function directly, as in a unit test."""
 
     def __init__(
         self, plan: StepPlan, do: Function | None, options: AllStepOptions, changed: Callable[[], None]
@@ -213,9 +213,9 @@ class Step(Generic[T_co]):
             self._set_undo(undo, original._undo_options)
 
     def _set_undo(self, undo: Function | None, options: CompensationOptions) -> None:
-        """Sets the compensation.
+        """Sets the step's compensation.
 
-        `undo` is None for a remote step, whose compensation has no function here.
+        The function `undo` is None if an external program executes the step and its compensation.
         """
         plan = with_compensation(self._plan, options)
         if undo is not None:
@@ -245,9 +245,9 @@ class Step(Generic[T_co]):
 
 
 class CompiledStep(NamedTuple):
-    """This tuple holds one step's plan, functions and codecs.
+    """This tuple holds one step's stored definition, its functions, and JSON codecs for its values.
 
-    With `each`, `result` is for one item's result.
+    For a fan-out step, `item` is the codec for one item, and `result` is the codec for one item's result.
     """
 
     plan: StepPlan

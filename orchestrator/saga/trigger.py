@@ -1,4 +1,4 @@
-"""This module defines `Trigger`, which starts a run whenever a matching fact is written."""
+"""This module defines `Trigger`, which starts a run whenever a shared fact (a versioned value) is written."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
@@ -13,10 +13,11 @@ _FACT_FIELDS = {field.name for field in fields(Fact)}
 
 @dataclass(frozen=True, slots=True)
 class Trigger:
-    """A `Trigger` starts one run for each new version of a fact whose key matches a pattern in `on`.
+    """A `Trigger` starts one run for each new version of certain shared facts (versioned values under keys).
 
-    The run's input is the `Fact`. In a pattern, `*` stands for any text. If a chain of more than `max_depth`
-    triggered runs has led to a run, that run is escalated before its first step. An application stores its
+    `on` gives the patterns of the keys, in which `*` stands for any text. The run's input is the `Fact`. A
+    triggered run may write a fact and so trigger another run. If such a chain of more than `max_depth` runs
+    has led to a run, that run is escalated to an operator before its first step. An application stores its
     triggers when it is first used, and from then on they apply to the facts that any process writes.
     """
 
@@ -37,8 +38,9 @@ class Trigger:
 
 
 def checked_triggers(triggers: Iterable[Trigger]) -> list[Trigger]:
-    """Checks an application's `triggers=` argument: each saga has one trigger, and takes a `Fact`
-    as input.
+    """Checks an application's `triggers=`, the rules that start a run when a shared value changes.
+
+    A saga may have only one trigger, and must accept the changed value, a `Fact`, as its input.
     """
     found: dict[str, Trigger] = {}
     for trigger in check_list_of(triggers, Trigger, "triggers"):

@@ -1,6 +1,4 @@
-"""This module inspects the functions that users give a saga: their names, their signatures and
-their types.
-"""
+"""This module inspects the names, signatures and types of the functions that users give a saga."""
 
 import collections.abc
 import inspect
@@ -75,9 +73,10 @@ def scope_of(fn: Callable[..., Any]) -> Namespace:
 
 
 def annotations(fn: object, parameters: tuple[str, ...], what: str) -> tuple[Any, Any]:
-    """Checks that `fn` accepts `parameters`, and returns the annotations of the last one and of the result.
+    """Checks that `fn` can be called with `parameters`, and returns two of its type annotations.
 
-    The annotations are not evaluated. A missing one is returned as `Any`.
+    They are those of the last of these parameters and of the result. They are not evaluated, and a missing
+    annotation is returned as `Any`.
     """
     if not callable(fn):
         raise DefinitionError(f"{what} must be a callable, not {short_repr(fn)}. Options go by keyword.")
@@ -100,9 +99,9 @@ def annotations(fn: object, parameters: tuple[str, ...], what: str) -> tuple[Any
 
 
 def resolve(annotation: Any, fn: Callable[..., Any], names: Mapping[str, Any], *, imports: bool) -> Any:
-    """Evaluates one annotation of `fn`.
+    """Evaluates one type annotation of the function `fn`.
 
-    Its other annotations may use names that only a type checker knows.
+    The other annotations are left alone, since they may use names that exist only for a type checker.
     """
     hint = evaluate(annotation, getattr(_defined(fn), "__globals__", {}), names, imports=imports)
     if get_origin(hint) in (collections.abc.Awaitable, collections.abc.Coroutine):
@@ -122,8 +121,9 @@ def allows_none(hint: Any) -> bool:
 
 
 def _is_wrapped_to_take(fn: Callable[..., Any], parameters: tuple[str, ...]) -> bool:
-    """Returns whether a decorator around `fn` accepts `parameters`. It may supply the rest, such as a
-    session.
+    """Returns whether the wrapper that a decorator put around `fn` can be called with `parameters`.
+
+    The decorator may supply the function's other arguments, such as a database session.
     """
     try:
         signature_of(fn, follow_wrapped=False).bind(*parameters)
@@ -140,7 +140,7 @@ def _defined(fn: Callable[..., Any]) -> Any:
 
 
 class Function:
-    """A `Function` wraps one of a user's functions, such as a step, and gives the codec for its results.
+    """A `Function` wraps one of a user's functions, such as a step, and gives the JSON codec for its results.
 
     `what` names the function in errors. A generator function is refused unless `may_yield` is true.
     """
@@ -160,14 +160,15 @@ class Function:
         self._codec: Codec | None = None
 
     def known_as(self, what: str) -> "Function":
-        """Returns a copy that errors call by another name."""
+        """Returns a copy of this function wrapper that has another name, `what`, in error messages."""
         renamed = copy(self)
         renamed.what, renamed._codec = what, None
         return renamed
 
     def last_parameter(self) -> Any:
-        """Returns the type of the last parameter that the engine passes, or `Any` if it cannot be
-        resolved.
+        """Returns the annotated type of the last argument that the engine passes to the user's function.
+
+        Returns `Any` if the annotation cannot be resolved.
         """
         try:
             return resolve(self._last, self.call, self._scope.names(), imports=False)
@@ -175,7 +176,10 @@ class Function:
             return Any
 
     def returns(self, *, imports: bool = True) -> Any:
-        """Returns the result's type. With `imports`, a `TYPE_CHECKING` import is run if the type needs it."""
+        """Returns the function's annotated return type.
+
+        With `imports`, it runs any import under `if TYPE_CHECKING:` that the annotation needs.
+        """
         try:
             return resolve(self._returns, self.call, self._scope.names(), imports=imports)
         except _UNRESOLVED as error:
@@ -200,8 +204,10 @@ class Function:
 
 
 class Preparation(Function):
-    """A `Preparation` holds a step's `when`, `each`, `key` and `affinity` functions, which one task calls in
-    order.
+    """A `Preparation` holds the user's functions that a separate task calls, in order, before a step starts.
+
+    They say whether the step runs (`when`), which items it fans out over (`each`), its fairness key (`key`),
+    and which worker should get it (`affinity`).
     """
 
     PARTS = "when", "each", "key", "affinity"

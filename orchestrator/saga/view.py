@@ -22,8 +22,8 @@ EVERY_TYPE = "*"
 class View:
     """A `View` is a set of handlers that receive the log's events in order, and write to your own tables.
 
-    A handler's writes commit together with the view's cursor. So each event changes the rows exactly once,
-    though a handler may be called with the same event again after a rollback.
+    A handler's writes commit together with the view's position in the log. So each event changes the rows
+    exactly once, though a handler may be called with the same event again after a rollback.
     """
 
     def __init__(self, name: str) -> None:
@@ -35,8 +35,9 @@ class View:
         return f"View({self.name!r})"
 
     def on(self, *types: str) -> Callable[[H], H]:
-        """Declares `fn(event, session)` for these event types: the engine's, ones that steps emit,
-        or `"*"`.
+        """Declares `fn(event, session)` as the handler for events of these types.
+
+        A type may be one of the engine's, or one that your steps emit. `"*"` stands for every type.
         """
         if not types or callable(types[0]):
             raise DefinitionError(f'In view {self.name!r}, `on` takes event types: @view.on("RunEnded").')
@@ -55,8 +56,9 @@ class View:
         return declare
 
     def reset(self, reset: R) -> R:
-        """Declares `fn(session)`, which creates or empties the view's tables, at first use and for
-        a rebuild.
+        """Declares `fn(session)` as the function that creates or empties the tables which this view fills.
+
+        It is called when the view is first used, and before the view is rebuilt from the event log.
         """
         self._check(reset, ("session",), "The reset")
         if self._reset is not None:
@@ -73,7 +75,7 @@ class View:
 
 
 def views_by_name(views: Iterable[View]) -> dict[str, View]:
-    """Checks an application's `views=` argument, and returns the views by name."""
+    """Checks an application's `views=` (handlers that fill tables from the log), and returns them by name."""
     found: dict[str, View] = {}
     for view in check_list_of(views, View, "views"):
         if found.setdefault(view.name, view) is not view:

@@ -32,7 +32,7 @@ _FILES_PER_PAGE = 5_000
 
 
 class Archive:
-    """The archive stores the events of compacted runs in files, and reads them back."""
+    """An `Archive` stores old events of finished runs in files outside the database, and reads them back."""
 
     def __init__(self, database: Database, configured_url: str | None) -> None:
         self.files = ContentStore(database, "archive", configured_url)
@@ -56,7 +56,10 @@ class Archive:
         yield from records_in(name, self.files.get(name, owner), stream)
 
     def with_archived(self, records: list[Record], after: int = 0) -> list[Record]:
-        """Adds the archived events to those that the log has for a stream after the version `after`."""
+        """Completes a stream's events with those that have been moved from the log to archive files.
+
+        `records` are the events that the log still has for the stream after the version `after`.
+        """
         for index in range(len(records) - 1, -1, -1):
             record, before = records[index], records[index - 1].version if index else after
             if record.version != before + 1 and record.type == "RunSnapshot":
@@ -64,7 +67,7 @@ class Archive:
         return records
 
     def covered_by(self, record: Record) -> list[Record]:
-        """Returns, from the archive, all the events that precede a snapshot in its stream."""
+        """Reads from the archive the events that a run's snapshot event has replaced in the log."""
         snapshot = decode(record)
         if not isinstance(snapshot, RunSnapshot):
             raise misplaced(record)
@@ -93,7 +96,7 @@ def records_in(name: str, content: bytes, stream: str | None = None) -> Iterator
 
 
 def decode_file_event(record: Record) -> ArchiveWritten:
-    """Decodes an event of the stream that lists the archive's files."""
+    """Decodes an `ArchiveWritten` event, with which the log records a new archive file."""
     event = decode(record)
     if not isinstance(event, ArchiveWritten):
         raise misplaced(record)
@@ -101,7 +104,7 @@ def decode_file_event(record: Record) -> ArchiveWritten:
 
 
 class Watermark(NamedTuple):
-    """The watermark says how far compaction has got. No event after `position` has been archived."""
+    """A watermark says how far the log has been archived. No event after `position` is in the archive."""
 
     position: int
     file_count: int
@@ -125,15 +128,15 @@ def list_files(database: Database) -> Iterator[ArchiveWritten]:
 
 
 class ArchiveReader:
-    """An archive reader merges archived events back into the pages that one reader takes from the log.
+    """This class merges archived events back into the pages of events that one reader takes from the log.
 
-    A file is open only while the reader is between the file's first position and its last.
+    An archive file is open only while the reader is between the file's first log position and its last.
     """
 
     def __init__(self, database: Database, archive: Archive) -> None:
         self._database = database
         self._archive = archive
-        # The archived events in the order of their positions, and how many files there were when it began.
+        # The archived events in log order, and how many archive files there were when `_source` was made.
         self._source: Iterator[Record] = iter(())
         self._file_count = 0
         # The reader's position, and the later events already taken from `_source`. They are kept, since the
@@ -144,8 +147,8 @@ class ArchiveReader:
     def fill_page(self, page: LogPage, after: int, mark: tuple[int, int]) -> LogPage:
         """Adds the archived events to a page of the log that begins after the position `after`.
 
-        `mark` is the `watermark`. Read it after the page, so that the events which a concurrent compaction
-        moves are either in the page or below the watermark.
+        `mark` is the result of `watermark`, which says how far the log has been archived. Read it after the
+        page. Then an event that is being archived meanwhile is either in the page or at or below the mark.
         """
         archived_until, file_count = mark
         if archived_until <= after:
@@ -164,7 +167,10 @@ class ArchiveReader:
         return LogPage(_without_duplicates(heapq.merge(archived, live)), end)
 
     def _read_until(self, end: int) -> tuple[list[Record], int]:
-        """Returns the archived events up to `end`, and `end` itself, lowered if they exceed a page."""
+        """Returns the next archived events up to the log position `end`, and the position reached.
+
+        The position reached is lower than `end` if the events do not fit in one page.
+        """
         buffer = self._buffer
         while buffer and buffer[0].position <= self._after:
             buffer.popleft()
@@ -180,7 +186,10 @@ class ArchiveReader:
         return [record for record in buffer if record.position <= end], end
 
     def _merge_files(self, after: int) -> Iterator[Record]:
-        """Yields, by position, the events of the files that reach beyond `after`, opening each lazily."""
+        """Yields, in log order, the events of the archive files that extend beyond the position `after`.
+
+        Each file is opened only when its first event is needed.
+        """
         unopened = sorted(
             (file for file in list_files(self._database) if file.last > after),
             key=lambda file: (file.first, file.archive),
@@ -200,9 +209,9 @@ class ArchiveReader:
 
 
 def _without_duplicates(records: Iterable[Record]) -> Iterator[Record]:
-    """Drops the repeats from events that are sorted by position.
+    """Drops the duplicates from events that are sorted by their position in the log.
 
-    A run's first event is both in the log and in the archive, and a run that was compacted twice is in two
+    A run's first event is both in the log and in the archive, and a run that was archived twice is in two
     files.
     """
     position = None

@@ -30,12 +30,12 @@ _HASH = re.compile("[0-9a-f]{64}")
 
 
 def reference(name: str, size: int) -> dict[str, Any]:
-    """Returns the reference to the artifact with this hash and size."""
+    """Returns the JSON object that stands in the log for a result file with this hash and size."""
     return {KEY: name, "bytes": size}
 
 
 def embedded(text: bytes) -> dict[str, Any]:
-    """Returns a reference that contains the value's JSON itself, and so needs no file."""
+    """Returns a file reference that contains the result's JSON itself, for when no file can be written."""
     return reference(sha256(text).hexdigest(), len(text)) | {TEXT: text.decode()}
 
 
@@ -44,17 +44,17 @@ def is_hash(text: object) -> bool:
 
 
 def name_in(value: Any) -> str | None:
-    """Returns the artifact's hash if the value is a reference, and otherwise None."""
+    """Returns the file's hash if a stored value is a reference to a result file, and otherwise None."""
     return value[KEY] if type(value) is dict and is_hash(value.get(KEY)) else None
 
 
 def names_in(result: Any) -> list[str]:
-    """Returns the hashes of the artifacts in a task's result, or in the list of a step's items' results."""
+    """Returns the hashes of the result files that a stored result, or a list of results, refers to."""
     return list(filter(None, map(name_in, result if type(result) is list else [result])))
 
 
 def named_by(record: Record) -> list[str]:
-    """Returns the hashes of the artifact files that an event refers to."""
+    """Returns the hashes of the artifacts (files that hold large results) that an event refers to."""
     if TRACE not in record.data:
         return []
     event = decode(record)
@@ -75,7 +75,10 @@ class Artifacts:
         self._inline_bytes = INLINE_RESULT_BYTES if has_own_folder else DEFAULT_VALUE_BYTES
 
     def needs_offloading(self, result: Any) -> bool:
-        """Returns, without I/O, whether a result is too large for the log, or looks like a reference."""
+        """Returns, without I/O, whether a step's result should be stored in a file instead of the log.
+
+        That is so if the result is too large, or could be mistaken for a reference to such a file.
+        """
         if type(result) not in (str, list, dict):
             return False
         return len(to_json(result)) > self._inline_bytes or bool(names_in(result))
@@ -96,7 +99,10 @@ class Artifacts:
         return embedded(text) if names_in(result) else result
 
     def load(self, stored: Any) -> Any:
-        """Reverses `offload`, for one stored result or for the list of the results of a step's items."""
+        """Returns a stored result, read from its file if the log holds only a reference to that file.
+
+        `stored` may also be a list of results, one for each item of a fan-out step.
+        """
         if type(stored) is list:
             return list(map(self._load_one, stored)) if names_in(stored) else stored
         return self._load_one(stored)

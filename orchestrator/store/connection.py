@@ -1,4 +1,4 @@
-"""This module defines `Connection`, through which the engine runs SQL in one transaction on any database."""
+"""This module defines `Connection`, through which the orchestrator runs the SQL of one transaction."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
@@ -11,7 +11,8 @@ from orchestrator.events.envelope import NewRecord, Record
 from orchestrator.store.statements import INSERT_AT_POSITIONS, Insert, Query, R, Statement
 
 Row = tuple[Any, ...]
-# What a notification tells other processes: a task needs a worker's attention, or a run has settled.
+# What a notification tells other processes. "work": a task needs a worker's attention. "settled": a run has
+# ended or been escalated, or one of its steps has begun a wait with no deadline.
 Topic = Literal["work", "settled"]
 
 
@@ -23,7 +24,8 @@ class Connection(ABC):
 
     # Whether a writing transaction has the whole database to itself, so that streams need no locks.
     is_only_writer: bool
-    # A small number that few other connections have. It picks the row of a counter that has many rows.
+    # A small random number. A counter that is spread over many rows uses it to pick the row to update, so
+    # that concurrent transactions seldom pick the same row.
     shard = 0
 
     @abstractmethod
@@ -60,8 +62,8 @@ class Connection(ABC):
     def prefetch(self, statement: Statement) -> Callable[[], list[Row]]:
         """Returns a function that gives the rows of a statement whose result may be needed later.
 
-        PostgreSQL sends the statement along with the transaction's first one, which saves a round trip.
-        Otherwise the statement runs only if the function is called.
+        On PostgreSQL the statement is sent along with the transaction's first statement, which saves a round
+        trip. Otherwise the statement runs only if the function is called.
         """
         return partial(self.rows, statement)
 
@@ -88,21 +90,28 @@ class Connection(ABC):
         """
 
     def try_lock(self, name: str) -> bool:
-        """Locks a name until the transaction ends. Returns False if another transaction has locked it."""
+        """Takes a named lock until the transaction ends. Returns False if another transaction holds it."""
         return True
 
     def lock_log(self) -> None:  # noqa: B027
-        """Keeps other transactions from appending until this one ends, so that it can choose positions."""
+        """Blocks other appends to the event log until this transaction ends.
+
+        This transaction can then insert events at log positions of its own choice.
+        """
 
     def insert_at_positions(self, records: Sequence[Record]) -> None:
-        """Inserts events at their own positions, after `lock_log`. Later appends get higher positions."""
+        """Inserts events at the log positions that they already have, as an import does.
+
+        Call `lock_log` first. Later appends get higher positions.
+        """
         self.insert(INSERT_AT_POSITIONS, records)
 
     @abstractmethod
     def horizon(self) -> int:
-        """Returns the highest position up to which the log is final, so that a reader can skip no event.
+        """Returns the log's horizon: the highest position at or below which no new event can appear.
 
-        On PostgreSQL, an open transaction may yet commit an event below the highest visible position.
+        A reader that stops there misses no event. On PostgreSQL, an open transaction may yet commit an event
+        below the highest visible position.
         """
 
     @abstractmethod
@@ -118,22 +127,24 @@ class Connection(ABC):
         """Returns whether the orchestrator's tables have been created in this database."""
 
     def index_entries_read(self, index: str) -> list[Row]:
-        """Queues, as `send` does, a query that counts the entries this transaction has read from an index.
+        """Queues a query that counts the entries which this transaction has read from an index.
 
-        The count includes the entries of dead rows. SQLite has no such entries, and always reports 0.
+        The returned list holds the count after the next round trip. The count includes the entries of dead
+        rows, which PostgreSQL has not yet vacuumed. SQLite has no such entries, and always reports 0.
         """
         return [(0,)]
 
     def end_transactions_of(self, claims: Collection[tuple[str, int]]) -> None:  # noqa: B027
-        """Terminates the `ctx.transaction` that any process has open for one of these claims.
+        """Terminates any transaction that a step has open (`ctx.transaction`) under one of these claims.
 
-        Each claim is given as its stream and its fencing token.
+        Each task claim is given as its run's stream and its fencing token. The step may be in any process.
         """
 
     def make_reads_durable(self) -> None:  # noqa: B027
-        """Makes the commit wait until all that this transaction has read is as durable as a write would be.
+        """Makes the commit wait until the synchronous standbys have all that this transaction has read.
 
-        A repeated command writes nothing, and what it found may be a commit that no standby has yet.
+        A repeated command finds its earlier result and writes nothing, so its commit would not wait. It could
+        then report success for data that a failover would lose.
         """
 
     def notify(self, topic: Topic) -> None:  # noqa: B027
@@ -141,7 +152,7 @@ class Connection(ABC):
 
 
 def encode_collections(parameters: dict[str, Any]) -> dict[str, Any]:
-    """Replaces each list and dict among a statement's parameters by its JSON, in place, and returns them."""
+    """Replaces each list and dict in a statement's parameters by JSON text, and returns the parameters."""
     for name, value in parameters.items():
         if type(value) in (list, dict):
             parameters[name] = to_json(value).decode()

@@ -1,4 +1,4 @@
-"""This module connects with the driver, settings and hooks of a user's engine, but outside its pool."""
+"""This module opens database connections as a user's SQLAlchemy engine would, but outside its pool."""
 
 import asyncio
 import threading
@@ -18,10 +18,11 @@ _CLOSE_S = 2.0
 
 
 class PrivatePool:
-    """A private pool is an empty copy of a SQLAlchemy engine's pool, which one thread uses at a time.
+    """This class is our own copy of the pool of a user's SQLAlchemy engine, for one thread at a time.
 
-    The kind and the size of the user's pool therefore do not matter. An async driver's connections belong to
-    one event loop, so for such a driver the pool runs a loop in a thread, and offers blocking connections.
+    The copy has the same settings and shares no connections, so the kind and the size of the user's pool do
+    not matter. An async driver's connections belong to one event loop. For such a driver this class runs a
+    loop in a thread, and offers blocking connections.
     """
 
     def __init__(self, engine: Engine) -> None:
@@ -62,7 +63,7 @@ class PrivatePool:
         wait([closed], _CLOSE_S / 10)
 
     def call_soon(self, function: Callable[[], object]) -> None:
-        """Runs a function on an async driver's loop. Any thread may call this."""
+        """Schedules a function on the event loop of the async database driver. Any thread may call this."""
         assert self._loop is not None
         self._loop.call_soon_threadsafe(function)
 
@@ -78,7 +79,10 @@ class PrivatePool:
 
 
 class _BlockingProxy:
-    """This proxy makes an async driver's DBAPI connection or cursor blocking, by means of `call`."""
+    """This proxy gives an async driver's DBAPI connection or cursor a blocking interface.
+
+    `call` runs each method on the driver's event loop, and waits for the result.
+    """
 
     def __init__(self, target: Any, call: Callable[..., Any]) -> None:
         vars(self).update(_target=target, _call=call)

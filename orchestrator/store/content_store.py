@@ -1,4 +1,4 @@
-"""This module stores files under the SHA-256 of their content, on a local disk or wherever fsspec reaches.
+"""This module stores files under the SHA-256 of their content, on a local disk or at an fsspec URL.
 
 The database records each folder that has been written to, so a process that has only the database's URL can
 find the files.
@@ -48,9 +48,10 @@ class FolderUnavailable(MissingFile):
 
 
 class ContentStore:
-    """A content store writes one kind of file to one folder, and reads such files from all known folders.
+    """A content store keeps either archive files or large results, each named by the hash of its content.
 
-    It queries the database for its folders, so do not use it from within `Database.read`.
+    It writes to one folder, and reads from all known folders. It queries the database for those folders, so
+    do not use it from within `Database.read`.
     """
 
     def __init__(self, database: Database, kind: FileKind, configured_url: str | None) -> None:
@@ -64,7 +65,10 @@ class ContentStore:
         self._write_folder: Folder | None = None
 
     def get(self, name: str, owner: str = "") -> bytes:
-        """Returns the content of the file with this hash. An error says that the file belongs to `owner`."""
+        """Returns the content of the file with this hash.
+
+        `owner` names what the file belongs to, such as a run, for the error about a missing file.
+        """
         problems: dict[str, str] = {}
         error_type = MissingFile
         for folder in self._folders_to_search():
@@ -98,14 +102,19 @@ class ContentStore:
         return name
 
     def discard(self, name: str) -> None:
-        """Deletes a file if possible. No event may refer to it, and nobody else may have written the same."""
+        """Deletes the file with this hash, and ignores any failure.
+
+        The caller must be sure that no event refers to the file, and that nobody else has stored the same
+        content, which would be the same file.
+        """
         with suppress(StoreError):
             self.write_folder().remove(self._path(name))
 
     def has_write_folder(self) -> bool:
-        """Returns whether there is a folder for new files.
+        """Returns whether there is a folder to which new files can be written.
 
-        PostgreSQL has none until a user configures one, since other machines could not read a local default.
+        On PostgreSQL there is none until a user configures one, since other machines could not read a local
+        default folder.
         """
         return self._write_folder is not None or self._choose_write_url() is not None
 
@@ -131,10 +140,10 @@ class ContentStore:
         return next((url for url in chosen if not self._may_be_old_default(url)), None)
 
     def _may_be_old_default(self, url: str) -> bool:
-        """Returns whether a recorded folder may be a default of format 1, which no user chose.
+        """Returns whether a folder that the database lists may be an old default, which no user chose.
 
-        On PostgreSQL, format 1 recorded a default folder under any working directory as if it had been
-        chosen.
+        On PostgreSQL, early releases wrote files to a default folder under the working directory, and
+        recorded that folder as if a user had chosen it. Other machines may be unable to read it.
         """
         if not self._database.has_many_writers or "://" in url:
             return False
@@ -177,7 +186,10 @@ class ContentStore:
 
 
 def _read_folders(connection: Connection, kind: str) -> dict[str, bool]:
-    """Returns the recorded folders, the latest choice first, each with whether new files may go there."""
+    """Returns the file folders that the database lists, each with whether it was chosen for new files.
+
+    The folder that was chosen most recently comes first.
+    """
     return {url: bool(chosen_us) for url, chosen_us in connection.rows(_FOLDERS_OF_KIND, kind=kind)}
 
 
@@ -200,9 +212,10 @@ def folder_url(given: object, what: str) -> str:
 
 
 class Folder:
-    """A folder reads and writes files under one local path or fsspec URL.
+    """A `Folder` reads and writes files under one local path or fsspec URL.
 
-    New local files take the permissions of `sqlite_file` if that is given, or else those of the folder.
+    New local files take the permissions of the database file `sqlite_file` if that is given, or else those of
+    the folder.
     """
 
     def __init__(self, url: str, sqlite_file: Path | None = None) -> None:

@@ -22,8 +22,8 @@ Access = Literal["create", "upgrade", "inspect"]
 LOCK_WAIT_S = 60
 # A transaction that has been open for this long is reported as the cause of whatever waits for it.
 BLOCKING_S = 2.0
-# A SQLAlchemy execution option for a user transaction. It says that the user's statements are over, and
-# that only the engine's brief statements follow, so a slow answer means that PostgreSQL is frozen.
+# A SQLAlchemy execution option for a user transaction. It says that the user's statements are over, and that
+# only the orchestrator's brief statements follow, so a slow answer means that PostgreSQL is frozen.
 ENGINE_STATEMENTS_ONLY = "orchestrator_own_statements"
 REBUILD_ADVICE = "If a projection was dropped, `orchestrator rebuild` makes it again"
 
@@ -41,11 +41,14 @@ class Outdated(StoreError):
 
 
 class InDoubt(Unreachable):
-    """A step's transaction may or may not be stored: its connection was lost, or no standby confirmed it."""
+    """A step's database transaction may or may not have been committed.
+
+    Either its connection was lost, or no synchronous standby confirmed the commit.
+    """
 
 
 def retry_while_locked(attempt: Callable[[], T], sleep: Callable[[float], None] | None = None) -> T:
-    """Calls `attempt` again for as long as it raises `Busy`, for at most `LOCK_WAIT_S`."""
+    """Calls `attempt`, and retries it for up to `LOCK_WAIT_S` while it raises `Busy` for a held lock."""
     return retry(attempt, Busy, Backoff(LOCK_WAIT_S), sleep)
 
 
@@ -98,19 +101,25 @@ class Database(ABC):
     def write(self, work: Callable[[Connection], T]) -> T:
         """Runs `work` in one transaction, which is on disk when this returns.
 
-        If the connection is lost before the commit, `work` runs again.
+        On PostgreSQL, `work` runs again if the connection is lost before the commit. It also runs again if
+        the connection is lost during the commit, unless the last event that it appended is found in the log.
+        So work that appends no event may be committed twice, and must be safe to repeat.
         """
 
     def write_separately(self, work: Callable[[Connection], T]) -> T:
-        """Runs `work` as `write` does, but on PostgreSQL on a spare connection, beside any `write`."""
+        """Runs `work` in a write transaction that, on PostgreSQL, does not queue behind calls of `write`.
+
+        It uses a spare connection there, and is otherwise the same as `write`.
+        """
         return self.write(work)
 
     @abstractmethod
     def read(self, work: Callable[[Connection], T], *, following: bool = False) -> T:
         """Runs `work` in a read-only transaction that sees one snapshot of the database.
 
-        Pass `following` if `work` uses `Connection.horizon`. On PostgreSQL each statement then takes a new
-        snapshot, since the events must be read after the horizon.
+        Pass `following` if `work` calls `Connection.horizon` to learn up to which position the log is final.
+        On PostgreSQL each statement then takes a new snapshot, since an older snapshot could lack events
+        below that position.
         """
 
     @abstractmethod
@@ -123,9 +132,9 @@ class Database(ABC):
     ) -> AbstractContextManager[sqlalchemy.Connection]:
         """Opens a transaction for a user's own writes, and commits it durably when the block ends.
 
-        PostgreSQL ends the transaction if it is idle for `idle_timeout_s`. A step passes its `claim` instead,
-        as a stream and a fencing token. PostgreSQL then ends the transaction when that claim expires, or when
-        the step's process has been frozen for the length of a lease.
+        PostgreSQL ends the transaction if it is idle for `idle_timeout_s`. A step instead passes the `claim`
+        on its task, as the run's stream and a fencing token. The transaction is then ended when that claim
+        expires, or when the step's process has been frozen for the length of a lease.
         """
 
     @property
@@ -138,11 +147,11 @@ class Database(ABC):
 
     @abstractmethod
     def refresh_epoch(self) -> int:
-        """Checks whether another process may have committed something, and returns the current `epoch`."""
+        """Checks whether another process may have committed, and returns the change counter `epoch`."""
 
     @abstractmethod
     def refresh_interval_s(self) -> float:
-        """Returns how long a caller that waits for changes should sleep between calls of `refresh_epoch`."""
+        """Returns how long to sleep between two checks for other processes' commits (`refresh_epoch`)."""
 
     def listening(self, topics: Iterable[Topic], wake: Callable[[], None]) -> AbstractContextManager[None]:
         """Calls `wake` whenever a notification arrives during the block. SQLite has no notifications."""
@@ -153,15 +162,22 @@ class Database(ABC):
 
     @abstractmethod
     def now_us(self) -> int:
-        """Estimates the database's time without I/O. Use it to decide when to query, and never store it."""
+        """Estimates the database's time without I/O, in microseconds since 1970.
+
+        The estimate may be a little off. It serves to decide when to query, and as the value of `ctx.now`.
+        Inside a transaction, use `Connection.now_us`.
+        """
 
     @property
     def last_timeout_at(self) -> float:
-        """When, by the steady clock, one of this process's connections last stopped answering."""
+        """The time on the monotonic clock at which one of this process's connections last timed out."""
         return -math.inf
 
     def expect_lease(self, lease_s: float) -> None:  # noqa: B027
-        """Sets timeouts so that, if this process freezes, its locks do not outlast a lease of this length."""
+        """Adapts the timeouts of idle transactions to a worker's lease of this length.
+
+        If this process freezes, the database then releases its locks about when its leases expire.
+        """
 
     def after_fork(self) -> "Database":
         """Returns an object for the same database that a forked child process can use."""
@@ -169,18 +185,21 @@ class Database(ABC):
 
     @abstractmethod
     def clone(self) -> "Database":
-        """Returns the same database with connections of its own, so that a long read delays no other."""
+        """Returns another object for the same database, with connections of its own.
+
+        A long read on the new object does not delay the reads on this one.
+        """
 
     @abstractmethod
     def default_folder(self, kind: str) -> str:
-        """Returns the default folder for the "archive" or the "artifacts".
+        """Returns the default folder for archived events ("archive") or for large results ("artifacts").
 
-        On PostgreSQL that folder is only read. Only the releases of format 1 wrote files there.
+        On PostgreSQL that folder is only searched for existing files, which early releases wrote there.
         """
 
     @abstractmethod
     def recreate_tables(self, tables: Sequence[sqlalchemy.Table]) -> None:
-        """Creates those of these tables, and of their indexes, that have been dropped."""
+        """Creates any of these tables that are missing, and any of their indexes that are missing."""
 
     @abstractmethod
     def diagnose(self) -> list[Finding]:

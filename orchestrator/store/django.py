@@ -1,6 +1,6 @@
 """This module recognises Django's database connections, and closes the stale ones around each task.
 
-It never imports Django, and is used only if the application has done so.
+It never imports Django, and is used only if the application has imported Django itself.
 """
 
 import sys
@@ -41,7 +41,10 @@ def fresh_connections(_: object = None) -> Iterator[None]:
 
 @asynccontextmanager
 async def own_thread(_: object = None) -> AsyncIterator[None]:
-    """Gives `sync_to_async`, and so the async ORM, a thread whose connections are closed at the end."""
+    """Gives Django's async ORM a thread of its own for the block, and then closes that thread's connections.
+
+    All calls of `sync_to_async` in the block use that thread.
+    """
     asgiref = sys.modules["asgiref.sync"]
     async with asgiref.ThreadSensitiveContext():
         try:
@@ -58,7 +61,8 @@ def _close_all() -> None:
 def _idle_connections() -> list[Any]:
     """Returns this thread's Django connections that are outside any `atomic` block.
 
-    A connection inside such a block belongs to a caller who is running the attempt in their own thread.
+    A connection inside such a block must be left alone. It belongs to application code that is running a step
+    in its own thread.
     """
     if not sys.modules["django.conf"].settings.configured:
         return []

@@ -22,7 +22,7 @@ class FilePermissions(NamedTuple):
 
     @classmethod
     def of_database(cls, path: Path) -> "FilePermissions":
-        """Returns the permissions of a SQLite file, which all of its side files take."""
+        """Returns a SQLite file's permissions, to be copied to its WAL, archive files and result files."""
         with suppress(OSError):
             found = path.stat()
             return cls(found.st_mode & 0o666 | OWNER_ONLY, found.st_uid, found.st_gid)
@@ -30,10 +30,10 @@ class FilePermissions(NamedTuple):
 
     @classmethod
     def shared_by(cls, path: Path) -> "FilePermissions":
-        """Returns permissions for the owner, and for this path's group if it seems to be shared on purpose.
+        """Returns permissions for a new file: the owner's, plus the group's if `path` is shared on purpose.
 
-        Sharing is on purpose if the group may do more than everybody, or the setgid bit is set. A usual umask
-        does neither.
+        `path` counts as shared on purpose if its group has more rights than other users, or its setgid bit is
+        set. A usual umask causes neither.
         """
         with suppress(OSError):
             mode = (found := path.stat()).st_mode
@@ -44,7 +44,7 @@ class FilePermissions(NamedTuple):
         return cls()
 
     def mode_for(self, found: os.stat_result) -> int:
-        """Returns the mode for a file or a folder. Whoever may read a folder may also enter it."""
+        """Returns the permission bits for a file or a folder. Whoever may read a folder may also enter it."""
         if not stat.S_ISDIR(found.st_mode):
             return self.mode
         return self.mode | (self.mode & 0o444) >> 2 | found.st_mode & stat.S_ISGID
@@ -74,10 +74,11 @@ class FilePermissions(NamedTuple):
 
 
 def create_database(path: Path) -> None:
-    """Creates a missing database file for its owner alone. SQLite itself would let everybody read it.
+    """Creates a missing SQLite file that only its owner can use. SQLite itself would let everybody read it.
 
-    The file is closed before it is linked into place, so that no other thread's lock on it is dropped. Errors
-    are ignored, since SQLite then meets the same fault and explains it.
+    Closing a file drops all of this process's locks on it. So the file is created and closed under a
+    temporary name, and then linked into place. Errors are ignored, since SQLite then meets the same fault and
+    explains it.
     """
     with suppress(OSError):
         if not (real := Path(os.path.realpath(path))).exists():
@@ -90,9 +91,9 @@ def create_database(path: Path) -> None:
 
 
 def align_side_files(database: Path) -> None:
-    """Copies a SQLite file's permissions to its WAL, archive and artifacts, so one `chmod` is enough.
+    """Copies a SQLite file's permissions to its WAL, archive and result files, so one `chmod` is enough.
 
-    SQLite gives its own side files the mode as it creates them, but not the group.
+    When SQLite creates its `-wal` and `-shm` files, it copies the database file's mode, but not its group.
     """
     permissions, real = FilePermissions.of_database(database), os.path.realpath(database)
     for suffix in ("-wal", "-shm"):
@@ -105,7 +106,8 @@ def align_side_files(database: Path) -> None:
 def _align_folder(root: Path, permissions: FilePermissions) -> None:
     """Sets the permissions of a folder and of all that it contains.
 
-    The folder itself is changed last, so a folder that is already correct need not be searched.
+    The folder itself is changed last. So if its own permissions are already correct, an earlier call has
+    finished, and its contents are skipped.
     """
     if os.name != "posix" or not stat.S_ISDIR((found := root.lstat()).st_mode):
         return

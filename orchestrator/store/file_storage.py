@@ -1,7 +1,7 @@
-"""This module gives access to the two kinds of files that a database keeps outside itself.
+"""This module gives access to the two kinds of files that are kept outside the database.
 
-The archive holds the events of compacted runs. An artifact holds a step's result that is too large for the
-log.
+The archive holds old events of finished runs. An artifact holds a step's result that is too large for the
+event log.
 """
 
 import os
@@ -16,14 +16,17 @@ FolderName: TypeAlias = str | os.PathLike[str]
 
 
 class Folders(NamedTuple):
-    """These are the folders that the user has configured for the archive and for artifacts, if any."""
+    """These are the folders, if any, that the user has configured for archived events and large results."""
 
     archive: str | None
     artifacts: str | None
 
     @classmethod
     def named(cls, archive: FolderName | None, artifacts: FolderName | None) -> "Folders":
-        """Returns the given folders, and takes each that is None from its environment variable."""
+        """Returns the folders for archived events and large results.
+
+        An argument that is None is taken from `ORCHESTRATOR_ARCHIVE` or `ORCHESTRATOR_ARTIFACTS`.
+        """
         return cls(_configured_url(archive, "archive"), _configured_url(artifacts, "artifacts"))
 
 
@@ -33,7 +36,7 @@ def _configured_url(given: FolderName | None, kind: FileKind) -> str | None:
 
 
 class Storage:
-    """A storage bundles a database with its archive and its artifacts."""
+    """A `Storage` bundles a database with the files that hold its archived events and large results."""
 
     def __init__(self, database: Database, folders: Folders) -> None:
         self.database = database

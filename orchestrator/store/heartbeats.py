@@ -1,7 +1,7 @@
 """This module stores the signs that a worker is alive: its heartbeat, and the renewals of its leases.
 
-Neither is an event. A lost heartbeat is written again within a third of a lease, and a lost renewal at worst
-lets a lease expire early.
+Both are plain rows, and not events in the log. A lost heartbeat is written again within a third of a lease,
+and a lost renewal at worst lets a lease expire early.
 """
 
 from typing import NamedTuple
@@ -28,7 +28,10 @@ _FORGOTTEN_AFTER_US = 3_600 * 1_000_000
 
 
 class Heartbeat(NamedTuple):
-    """A heartbeat describes one worker or external agent. `tables.WorkersTable` explains the fields."""
+    """A heartbeat is the row with which a worker, or an external program that takes tasks, shows it is alive.
+
+    `tables.WorkersTable` explains the fields.
+    """
 
     name: str
     steals: int
@@ -92,7 +95,10 @@ _DELETE_OLD_RENEWALS = Statement(
 
 
 def save(connection: Connection, heartbeat: Heartbeat) -> None:
-    """Stores a heartbeat, keeping any stored count of `steals`, and deletes long-gone workers."""
+    """Stores a worker's heartbeat, and deletes the rows of workers that have long been gone.
+
+    The stored `steals`, which counts the tasks that the worker took from other workers, is not overwritten.
+    """
     connection.insert(_SAVE, [heartbeat])
     connection.send(_DELETE_OLD_WORKERS, before_us=heartbeat.seen_us - _FORGOTTEN_AFTER_US)
 
@@ -103,7 +109,10 @@ def mark_dead_if_lapsed(connection: Connection, worker: str, now_us: int) -> Non
 
 
 def count_steals(connection: Connection, worker: str, more: int) -> None:
-    """Adds to a worker's count of stolen tasks, unless another transaction has locked its row."""
+    """Adds to the count of tasks that a worker has taken from other workers (work stealing).
+
+    Does nothing if another transaction has locked the worker's row.
+    """
     connection.send(_COUNT_STEALS, worker=worker, more=more)
 
 
@@ -125,6 +134,9 @@ def latest(connection: Connection, worker: str) -> Heartbeat | None:
 def renew_leases(
     connection: Connection, renewals: list[tuple[str, int, int, str | None]], now_us: int
 ) -> None:
-    """Stores renewals as (stream, fence, deadline_us, progress), and deletes those of ended claims."""
+    """Stores lease renewals, and deletes the expired renewals of task claims that have ended.
+
+    Each renewal is the run's stream, the fencing token, the new deadline and the task's reported progress.
+    """
     connection.insert(_RENEW, renewals)
     connection.send(_DELETE_OLD_RENEWALS, now_us=now_us)

@@ -1,8 +1,8 @@
 """This module defines the index that finds runs by two labels at once, or by a label and the saga.
 
-A trigger on the labels' table writes the index, so it also has the runs that an older release starts during
-a deploy. An entry only names a candidate, which a search must still check: long labels are truncated, and a
-run with many labels has a single entry that stands for all its pairs.
+A SQL trigger on the labels' table writes the index, so the index also covers runs that an older release
+starts during a deploy. An entry only names a candidate run, which a search must still check: long labels are
+truncated, and a run with many labels has a single entry that stands for all its pairs.
 """
 
 from collections.abc import Mapping
@@ -16,18 +16,24 @@ _TERM_CHARS = 300
 
 
 def terms(saga: str | None, labels: Mapping[str, str]) -> list[str]:
-    """Returns each label as "key=value", in the order used within a pair. The saga is a label with no key."""
+    """Returns a run's labels as "key=value" texts, sorted as the index of label pairs sorts them.
+
+    The saga's name counts as a label with an empty key.
+    """
     named = labels if saga is None else {"": saga, **labels}
     return [f"{key}={named[key]}"[:_TERM_CHARS] for key in sorted(named)]
 
 
 def pairs(saga: str, labels: Mapping[str, str]) -> set[tuple[str, str]]:
-    """Returns the pairs that the trigger writes for a run with this saga and these labels."""
+    """Returns the entries that a run with this saga and these labels has in the index of label pairs."""
     return {UNPAIRED} if len(labels) > MAX_PAIRED else set(combinations(terms(saga, labels), 2))
 
 
 def trigger(dialect: str) -> list[str]:
-    """Returns the SQL for the trigger, which pairs a new label with the labels that sort before it."""
+    """Returns the SQL that creates the trigger which fills the index of label pairs.
+
+    The trigger pairs each new label of a run with that run's labels that sort before it.
+    """
     is_sqlite = dialect == "sqlite"
     of_run = "FROM orchestrator_runs WHERE origin = NEW.origin"
     each = "json_each({})" if is_sqlite else "json_each_text(CAST({} AS json))"

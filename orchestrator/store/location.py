@@ -31,9 +31,9 @@ _MAX_SCHEMA_BYTES = 63
 
 
 def database_at(location: "Location | None", schema: str | None = None) -> Database:
-    """Returns the database at a location. A URL's own `?schema=` overrides `schema`, which SQLite ignores.
+    """Returns the `Database` for a URL, a path or a SQLAlchemy engine, without any I/O.
 
-    This does no I/O.
+    `schema` names a PostgreSQL schema, and is ignored on SQLite. A URL's own `?schema=` overrides it.
     """
     if location is None:
         location = os.environ.get("ORCHESTRATOR_DB", DEFAULT_URL)
@@ -56,7 +56,10 @@ def database_at(location: "Location | None", schema: str | None = None) -> Datab
 
 
 def is_named_by_environment(database: Database, schema: str | None) -> bool:
-    """Returns whether `ORCHESTRATOR_DB` names this database, for an application with this `schema`."""
+    """Returns whether the environment variable `ORCHESTRATOR_DB` points to this database.
+
+    `schema` is the PostgreSQL schema to assume if the variable's URL names none.
+    """
     try:
         return "ORCHESTRATOR_DB" in os.environ and _identity(database_at(None, schema)) == _identity(database)
     except InvalidInput:
@@ -64,7 +67,10 @@ def is_named_by_environment(database: Database, schema: str | None) -> bool:
 
 
 def _identity(database: Database) -> object:
-    """Returns a key that is equal for locations that differ only in a symlink, a user or a default."""
+    """Returns a key by which to tell whether two paths or URLs name the same database.
+
+    The key ignores symlinks, the user name, and whether a default such as the port is written out.
+    """
     if isinstance(database, SqliteDatabase):
         return os.path.realpath(database.name)
     url = postgres_url.parse(database.name)
@@ -110,9 +116,9 @@ def _sqlite_database(path: str, engine: Engine | None = None) -> Database:
 
 
 def _path_of_engine(engine: Engine) -> str:
-    """Returns the path of a SQLite engine's file.
+    """Returns the path of the SQLite file that a SQLAlchemy engine opens.
 
-    The option `uri` in the engine's URL makes that path a URI.
+    If the engine's URL has the option `uri`, the path is extracted from a `file:` URI.
     """
     [path], options = engine.dialect.create_connect_args(engine.url)
     if not (options.get("uri") and path.startswith("file:")):

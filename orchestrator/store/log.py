@@ -1,4 +1,4 @@
-"""This module reads events from the log, and deletes the events that compaction has archived.
+"""This module reads events from the log, and deletes the events that have been copied to the archive.
 
 Each function returns its whole result at once. `log_scans.py` reads ranges that may not fit in memory.
 """
@@ -86,7 +86,11 @@ _REMOVE_ALL_BUT_FIRST = Statement(
 
 
 def from_position(connection: Connection, after: int, limit: int) -> list[Record]:
-    """Returns the events after a position. It stops at the horizon, so a reader that continues skips none."""
+    """Returns up to `limit` events after a position in the log.
+
+    It stops before any position at which an open transaction may still commit an event, so a reader that
+    continues from the last event misses none.
+    """
     return connection.fetch(_FROM_POSITION, after=after, horizon=connection.horizon(), limit=limit)
 
 
@@ -117,7 +121,10 @@ def last_position(connection: Connection) -> int:
 
 
 def last_safe_position(connection: Connection) -> int:
-    """Returns the position of the last event before which no open transaction can still commit an event."""
+    """Returns the position of the last event up to which the log is final.
+
+    No open transaction can still commit an event at a lower position.
+    """
     return last_position_until(connection, connection.horizon())
 
 
@@ -138,9 +145,9 @@ def of_type(connection: Connection, stream: str, kind: str) -> list[Record]:
 
 
 def in_stream_of(connection: Connection, position: int, version: int) -> Record | None:
-    """Returns the event with this version, from the same stream as the event at this position.
+    """Returns the event with this version, from the same stream as the event at this log position.
 
-    If compaction has removed that version, this returns the snapshot that covers it.
+    If that version has been moved to the archive, this returns the snapshot event that replaced it.
     """
     return connection.fetch_one(_IN_STREAM_OF, of=position, version=version)
 
@@ -170,13 +177,16 @@ def versions(connection: Connection, streams: Iterable[str]) -> dict[str, int]:
 
 
 def remove(connection: Connection, stream: str, after: int, until: int) -> None:
-    """Deletes a range of a stream's versions. A trigger refuses that unless a snapshot covers the range."""
+    """Deletes a stream's events in a range of versions.
+
+    A SQL trigger refuses the delete unless the stream has a snapshot event that replaces those events.
+    """
     connection.send(_REMOVE, of=stream, after=after, until=until)
 
 
 def remove_all_but_first(connection: Connection, streams: list[str], position: int) -> None:
-    """Deletes these streams' events up to a position, except each stream's first.
+    """Deletes these streams' events up to a log position, except each stream's first event.
 
-    Snapshots must cover them.
+    Each stream must have a snapshot event that replaces the deleted events.
     """
     connection.send(_REMOVE_ALL_BUT_FIRST, streams=streams, until=position)

@@ -16,7 +16,10 @@ from orchestrator.store.tables import EVENTS, GAPS
 
 
 class Gap(NamedTuple):
-    """A gap is a range of log positions that were skipped, and whose events may have been lost."""
+    """A gap is a range of log positions that was skipped after a PostgreSQL crash, failover or restore.
+
+    Any events that had been written at those positions are lost.
+    """
 
     # The last position that was skipped.
     until: int
@@ -34,25 +37,27 @@ _VERSION_AT = Statement(
 
 
 def since(connection: Connection, position: int) -> list[Gap]:
-    """Returns the gaps that contain this position or lie beyond it, the earliest first."""
+    """Returns the gaps (ranges of skipped log positions) that end at or after this position, in order."""
     return connection.fetch(_SINCE, position=position)
 
 
 def around(connection: Connection, position: int) -> Gap | None:
-    """Returns the gap that contains this position, if the position was skipped."""
+    """Returns the range of skipped log positions that contains this position, if there is such a range."""
     return next((gap for gap in since(connection, position) if gap.after < position), None)
 
 
 def distance(connection: Connection, start: int, end: int) -> int:
-    """Counts the positions after `start` and up to `end` that were not skipped."""
+    """Counts the log positions after `start` and up to `end`, except any skipped after a database failure."""
     skipped = (min(gap.until, end) - max(gap.after, start) for gap in since(connection, start))
     return max(end - start - sum(each for each in skipped if each > 0), 0)
 
 
 def kept_version(connection: Connection, stream: str, version: int, position: int) -> int:
-    """Returns the highest version of a stream, up to `version`, that no loss of commits can have replaced.
+    """Returns the version from which a stream's reader can safely go on, if a failover may have lost events.
 
-    The reader saw `version` when the log had reached at least `position`, so only later gaps matter.
+    The reader saw the stream at `version` when the log had reached at least `position`. If the database has
+    lost commits since then, new events may have reused the lost versions. The result is then the last version
+    that survived, and it is never above `version`.
     """
     for gap in since(connection, position)[:1]:
         [(kept,)] = connection.rows(_VERSION_AT, stream=stream, position=gap.after)

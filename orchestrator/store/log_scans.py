@@ -55,9 +55,10 @@ _FIRST_EVENTS = Statement(
 
 
 def next_streams(connection: Connection, after: str) -> tuple[Iterator[Record], str | None]:
-    """Returns about a page of events from the streams whose names sort after `after`, each stream whole.
+    """Returns the next page of a scan by stream: the events of streams whose names sort after `after`.
 
-    Also returns the name to pass as `after` for the next page, or None if this page is the last.
+    A page is extended so that it never ends in the middle of a stream. Also returns the name to pass as
+    `after` for the next page, or None if this page is the last.
     """
     records = connection.fetch(_ACROSS_STREAMS, stream=after, version=MAX_COUNT, limit=PAGE)
     if len(records) < PAGE:
@@ -93,14 +94,20 @@ def of_stream(connection: Connection, stream: str, after: int = 0) -> Iterator[R
 
 
 def page_of_stream(connection: Connection, stream: str, version: int, limit: int) -> Iterator[Record]:
-    """Returns up to `limit` of a stream's events after a version. Large data is read only when reached."""
+    """Returns up to `limit` of a stream's events after a version.
+
+    An event's large payload is fetched only when the iterator reaches that event.
+    """
     return _complete(
         connection, connection.fetch(_WITHIN_STREAM, stream=stream, version=version, limit=limit)
     )
 
 
 def with_large_data(connection: Connection, rows: list[Row]) -> Iterator[Record]:
-    """Turns rows of `WITHOUT_LARGE_DATA` into events, and fetches each missing `data` when it is reached."""
+    """Turns rows that were selected without their large payloads (`WITHOUT_LARGE_DATA`) into events.
+
+    Each missing payload is fetched when the iterator reaches its event.
+    """
     return _complete(connection, list(map(_make_record, rows)))
 
 
@@ -129,7 +136,10 @@ class LogPage(NamedTuple):
 
 
 class _PageStatements:
-    """These statements measure and then read one page of the log, with or without a filter on types."""
+    """These SQL statements find the size of the log's next page of events, and then read that page.
+
+    With `filtered`, they count and read only the events of the given types.
+    """
 
     def __init__(self, *, filtered: bool) -> None:
         filters = [among(EVENTS.c.type, "types")] if filtered else []
@@ -150,10 +160,11 @@ _UNFILTERED, _FILTERED = _PageStatements(filtered=False), _PageStatements(filter
 
 
 def page_after(connection: Connection, position: int, types: Collection[str] | None) -> LogPage:
-    """Returns the next page after a position, with the events of these types, or of all types for None.
+    """Returns the next page of events after a log position. `types` filters the events, unless it is None.
 
-    The page passes at least one event if there is one, however large. It stops at the horizon, so a reader
-    that continues from its `end` skips no event.
+    The page advances by at least one event if there is one, however large. It stops before any position at
+    which an open transaction may still commit an event, so a reader that continues from the page's `end`
+    misses none.
     """
     statements = _UNFILTERED if types is None else _FILTERED
     parameters = {"after": position, "types": list(types or ())}
@@ -167,7 +178,7 @@ def page_after(connection: Connection, position: int, types: Collection[str] | N
 
 
 def limit_by_size(records: Iterable[Record]) -> list[Record]:
-    """Takes events until their data exceeds `MAX_BYTES`, including the event that does, and reads no more."""
+    """Returns the first events, up to and including the one that takes their total size over `MAX_BYTES`."""
     taken, size = [], 0
     for record in records:
         taken.append(record)

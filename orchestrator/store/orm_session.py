@@ -1,4 +1,4 @@
-"""This module lets the engine write inside a transaction that a caller passes as `session=`.
+"""This module lets the orchestrator write inside a transaction that a caller passes as `session=`.
 
 It turns each supported kind of session or connection into a SQLAlchemy `Connection`. The caller commits.
 """
@@ -69,10 +69,11 @@ def connection_of(session: object) -> sqlalchemy.Connection:
 
 
 def after_commit(session: object, action: Callable[[set[str]], None], lanes: set[str]) -> None:
-    """Calls `action(lanes)` once the session has committed, or at once if `session` is None.
+    """Calls `action(lanes)` to wake workers once the caller's session commits, or now if `session` is None.
 
-    Only a SQLAlchemy `Session` and a Django connection have a commit hook. For any other connection the
-    action is never called, and workers find the new runs by polling.
+    `lanes` names the groups of tasks that have new work. Only a SQLAlchemy `Session` and a Django connection
+    have a commit hook. For any other connection the action is never called, and workers find the new runs by
+    polling.
     """
     if session is None:
         action(lanes)
@@ -86,7 +87,7 @@ def after_commit(session: object, action: Callable[[set[str]], None], lanes: set
 
 
 def run_off_event_loop(caller: sqlalchemy.Connection | None, blocking: Callable[[], T]) -> T:
-    """Calls a blocking function, in a thread if the caller's session is async, to keep its loop free."""
+    """Calls a blocking function. If the caller's session is async, a thread keeps its event loop free."""
     return await_(asyncio.to_thread(blocking)) if caller and in_greenlet() else blocking()
 
 
@@ -137,9 +138,9 @@ def _run_actions(session: Session) -> None:
 
 
 def _borrow(raw: Any) -> sqlalchemy.Connection | None:
-    """Wraps a connection of sqlite3, psycopg or psycopg2, changing no setting.
+    """Wraps a caller's sqlite3, psycopg or psycopg2 connection as a SQLAlchemy connection.
 
-    Returns None for anything else.
+    No setting of the connection is changed. Returns None for any other object.
     """
     psycopg, psycopg2 = sys.modules.get("psycopg"), sys.modules.get("psycopg2.extensions")
     if isinstance(raw, sqlite3.Connection):
@@ -191,12 +192,15 @@ def _wrap(driver: str, raw: Any, cursor: Callable[[], Any]) -> sqlalchemy.Connec
 
 @cache
 def _engine_for(driver: str) -> Engine:
-    """Returns an engine that never connects, and only holds a driver's dialect and compiled statements."""
+    """Returns a SQLAlchemy engine that never connects, and only supplies a dialect and a statement cache."""
     engine = sqlalchemy.create_engine(f"{driver}://", poolclass=NullPool)
     sqlalchemy.event.listen(engine, "handle_error", _keep_connection)
     return engine
 
 
 def _keep_connection(context: ExceptionContext) -> None:
-    """Keeps SQLAlchemy from dropping the connection on an interrupt, so our savepoint can roll back."""
+    """Keeps SQLAlchemy from discarding a caller's connection after an error or an interrupt.
+
+    The connection is still needed to roll back to our savepoint.
+    """
     context.is_disconnect = False

@@ -29,7 +29,7 @@ def add(connection: Connection, stream: str, now_us: int) -> None:
 
 
 def by_stream(rows: list[Row]) -> dict[str, list[str]]:
-    """Groups the rows of `PENDING` into the tokens of each stream."""
+    """Groups the outbox rows that the query `PENDING` returns, as the ids of each stream's entries."""
     tokens = defaultdict[str, list[str]](list)
     for token, stream in rows:
         tokens[stream].append(token)
@@ -37,9 +37,10 @@ def by_stream(rows: list[Row]) -> dict[str, list[str]]:
 
 
 def remove(connection: Connection, tokens: list[str]) -> None:
-    """Deletes outbox entries.
+    """Deletes the outbox entries with these ids.
 
-    Hold their stream's lock, so that no two transactions wait for the same rows.
+    The caller must hold the lock of the entries' stream, so that no other transaction deletes the same rows
+    and makes this one wait.
     """
     if tokens:
         connection.send(_REMOVE, tokens=tokens)

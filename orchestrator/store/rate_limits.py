@@ -1,7 +1,8 @@
-"""This module stores the state of rate limits, and the holds that a `RetryAfter` puts on a queue or a key.
+"""This module stores the state of rate limits, and the holds (pauses) that `RetryAfter` puts on tasks.
 
-A bucket is one rate limit, and a reservation in it allows no other start until a given time. Neither
-reservations nor holds are events: losing one only lets some task start early.
+A bucket is one rate limit, and a reservation in it allows no other task to start until a given time. A hold
+pauses a whole queue, or its tasks with one fairness key. Neither is an event in the log: losing a reservation
+or a hold only lets some task start early.
 """
 
 from sqlalchemy import bindparam, select
@@ -31,35 +32,41 @@ _DELETE_ENDED_HOLDS = Statement(delete_unless_locked(HOLDS, HOLDS.c.until_us < b
 
 
 def reserved_until_us(connection: Connection, bucket: str) -> int:
-    """Returns when a bucket's last reservation ends, or 0.
+    """Returns the time until which a rate limit allows no task to start, or 0 if it has no such time.
 
-    Lock the bucket's name first if you will reserve.
+    A caller that will go on to `reserve` must first take the lock that is named after `bucket`.
     """
     return next((int(time_us) for (time_us,) in connection.rows(_RESERVED_UNTIL, name=bucket)), 0)
 
 
 def reserve(connection: Connection, bucket: str, until_us: int, now_us: int) -> None:
-    """Reserves a rate limit's bucket until a time, and deletes the stale reservations of all buckets."""
+    """Records that the rate limit `bucket` allows no other task to start until a time.
+
+    Also deletes the outdated reservations of all rate limits.
+    """
     connection.insert(_RESERVE, [(bucket, until_us)])
     connection.send(_DELETE_STALE_RESERVATIONS, before_us=now_us - _STALE_US)
 
 
 def cancel_reservation(connection: Connection, bucket: str, until_us: int) -> None:
-    """Deletes a bucket's reservation that ends at this time."""
+    """Deletes the reservation that blocks task starts under the rate limit `bucket` until this time."""
     connection.send(_CANCEL, name=bucket, time_us=until_us)
 
 
 def add_hold(connection: Connection, queue: str, key: str, until_us: int, now_us: int) -> None:
-    """Keeps a queue's tasks with this key from starting until a time. The key "" holds the whole queue."""
+    """Pauses a queue's tasks that have this fairness key until a time. The key "" pauses the whole queue."""
     connection.insert(_ADD_HOLD, [(until_us, queue, key)])
     connection.send(_DELETE_ENDED_HOLDS, now_us=now_us)
 
 
 def active_holds(connection: Connection, now_us: int) -> dict[tuple[str, str], int]:
-    """Returns, for each queue and key that is on hold, the time at which its last hold ends."""
+    """Returns when each current pause of tasks ends, by queue and fairness key ("" for a whole queue)."""
     return {(queue, key): until_us for until_us, queue, key in connection.rows(_ACTIVE_HOLDS, now_us=now_us)}
 
 
 def holds_ending_at(connection: Connection, until_us: int) -> list[Row]:
-    """Queues a query, as `send` does, for the (until_us, queue, key) of the holds that end then."""
+    """Queues a query for the pauses of a queue or of a fairness key that end at exactly this time.
+
+    After the next round trip, the returned list holds their rows as (until_us, queue, key).
+    """
     return connection.send(_HOLDS_ENDING_AT, until_us=until_us)

@@ -44,7 +44,10 @@ def revision_of(connection: Connection, name: str) -> str | None:
 
 
 def is_behind(connection: Connection, name: str, access: Access) -> bool:
-    """Returns whether the tables must be created or upgraded. Raises if they must and `access` forbids it."""
+    """Returns whether the orchestrator's tables must be created or upgraded.
+
+    Raises if they must, but the access mode `access` does not allow that change.
+    """
     revision = revision_of(connection, name)
     if revision is None and access != "create":
         raise NotFound(

@@ -61,7 +61,7 @@ class Query(Statement, Generic[R]):
 
 
 class Insert:
-    """An insert describes how `Connection.insert` writes many rows to a table in one statement.
+    """An `Insert` describes how `Connection.insert` writes many rows to a table in one statement.
 
     The rows omit the table's first `skip` columns. If a row with the same primary key exists, its columns in
     `replace` are overwritten, and its columns in `add` are increased by the new values.
@@ -88,7 +88,7 @@ def columns_from(table: Table, first: str) -> tuple[str, ...]:
 
 
 def unindexed(column: ColumnElement[str]) -> ColumnElement[str]:
-    """Returns the column's text as an expression, so that no planner searches the column's index for it."""
+    """Wraps a text column in an expression of equal value, so that the planner cannot use its index."""
     return column.concat(constant(""))
 
 
@@ -114,10 +114,11 @@ def _compile_among(element: _Among, compiler: SQLCompiler, **options: Any) -> st
 
 
 class leads_with(FunctionElement[bool]):
-    """This SQL condition means `column = value`, where the column leads the index that orders the query.
+    """This SQL condition means `column = value`, for the first column of the index that should order a query.
 
-    On PostgreSQL it is written as a range, so that only that index gives the order, whatever the statistics
-    say. On SQLite it stays an equality, without which SQLite would not search by the index's next column.
+    On PostgreSQL it is written as a range, which makes the planner take the order from that index, whatever
+    the statistics say. On SQLite it stays an equality, without which SQLite would not search by the index's
+    next column.
     """
 
     inherit_cache = True
@@ -147,15 +148,15 @@ def _compile_size(element: size_of, compiler: SQLCompiler, **options: Any) -> st
 
 
 def among(column: ColumnElement[Any], name: str) -> ColumnElement[bool]:
-    """Returns the condition `column IN` a list.
+    """Returns the SQL condition that the column's value is in a list.
 
-    The list is one parameter, `name`, so it can be any length.
+    The list is passed as a single JSON parameter called `name`, so it can be of any length.
     """
     return _Among(column, bindparam(name, type_=Text))
 
 
 def begins_with(column: ColumnElement[Any]) -> ColumnElement[bool]:
-    """Returns the condition that a column begins with a prefix. `bounds` gives the condition's parameters.
+    """Returns the SQL condition that a column begins with a prefix. `bounds` computes its parameters.
 
     The condition is a range, since `LIKE` would read a user's text as a pattern.
     """
@@ -163,9 +164,10 @@ def begins_with(column: ColumnElement[Any]) -> ColumnElement[bool]:
 
 
 def bounds(kind: str, prefix: str = "", after: str | None = None) -> dict[str, str]:
-    """Returns the parameters of `begins_with` for the streams of one kind, such as "fact:".
+    """Returns the lower and upper bound of a range of stream names, as the parameters of `begins_with`.
 
-    They select the names that begin with `prefix`, and that sort after `after`.
+    A stream's name is a `kind`, such as "run:", followed by an id. The range covers the ids that begin with
+    `prefix` and sort after `after`.
     """
     low = prefix if after is None else max(prefix, f"{after}\x01")
     return {"low": kind + low, "high": kind + prefix + "\U0010ffff" * (MAX_NAME_CHARS + 1)}
@@ -186,13 +188,13 @@ def indexed(query: S, table: Table, index: str) -> S:
 
 
 def in_phase(query: S, phase: str, index: str | None = None) -> S:
-    """Restricts a query to the tasks in one phase, and makes it use the partial index of that phase."""
+    """Restricts a query to the tasks in one state, such as "ready", and makes it use that state's index."""
     return indexed(query.where(TASKS.c.phase == constant(phase)), TASKS, index or phase)
 
 
 def constant(word: str) -> ColumnElement[str]:
-    """Returns a string literal for SQL, since a parameter would rule out a partial index.
+    """Returns a word as a SQL string literal, since a bound parameter would rule out a partial index.
 
-    Never pass user input.
+    The word is not escaped, so never pass user input.
     """
     return literal_column(f"'{word}'")

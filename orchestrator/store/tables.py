@@ -51,12 +51,15 @@ def _partial(name: str, where: str, *columns: str) -> Index:
 
 
 def _tasks_in_phase(phase: str, name: str, *columns: str) -> Index:
-    """Returns an index of the tasks in one phase, so that finished tasks do not slow a claim."""
+    """Returns a partial index of the tasks in one state, so that finished tasks do not slow a search."""
     return _partial(f"orchestrator_tasks_{name}", f"phase = '{phase}'", *columns)
 
 
 class EventsTable(Base, table=True):
-    """This table is the event log. Triggers refuse every update, and every delete that no snapshot covers."""
+    """This table is the event log.
+
+    SQL triggers refuse every update. They allow a delete only if a snapshot event has replaced the event.
+    """
 
     __tablename__ = "orchestrator_events"
     __table_args__ = (
@@ -142,7 +145,7 @@ class LabelsTable(Base, table=True):
 
 
 class LabelPairsTable(Base, table=True):
-    """This projection finds runs by two labels at once. The trigger in `label_pair_index.py` writes it."""
+    """This projection finds runs by two labels at once. The SQL trigger in `label_pair_index` writes it."""
 
     __tablename__ = "orchestrator_label_pairs"
     __table_args__ = (
@@ -159,7 +162,10 @@ class LabelPairsTable(Base, table=True):
 
 
 class RunCountsTable(Base, table=True):
-    """This projection counts the runs that have ended with each outcome. A total is the sum of all rows."""
+    """This projection counts the runs that have ended with each outcome.
+
+    Each counter is spread over many rows to avoid lock contention, so a total is the sum of all rows.
+    """
 
     __tablename__ = "orchestrator_tallies"
 
@@ -174,7 +180,8 @@ class RunCountsTable(Base, table=True):
 class TasksTable(Base, table=True):
     """This projection has one row for each task, and serves as the queue from which workers claim.
 
-    Ready tasks are claimed in the order of `rank`, `origin` and `task`. See `rules.tasks.set_rank`.
+    Ready tasks are claimed in the order of `rank`, which combines priority and age (see
+    `rules.tasks.set_rank`). Ties go to the older run (`origin`), and then to the lower task number.
     """
 
     __tablename__ = "orchestrator_tasks"
@@ -242,7 +249,10 @@ class TasksTable(Base, table=True):
 
 
 class RegistersTable(Base, table=True):
-    """This projection lists the streams whose latest event holds their whole state, such as facts."""
+    """This projection lists the streams whose latest event holds their whole state.
+
+    Examples are schedules, circuit breakers and shared facts (versioned values).
+    """
 
     __tablename__ = "orchestrator_registers"
     __table_args__ = (Index("orchestrator_registers_by_due", "due_us"), {"sqlite_with_rowid": False})
@@ -282,7 +292,10 @@ class DecisionsTable(Base, table=True):
 
 
 class MarkerClaimsTable(Base, table=True):
-    """This projection holds the claims on markers that have been neither released nor recorded as expired."""
+    """This projection holds the claims on markers, which are keys that agents compete for, as for a lock.
+
+    A claim's row stays until the claim is released or recorded as expired.
+    """
 
     __tablename__ = "orchestrator_stakes"
     __table_args__ = ({"sqlite_with_rowid": False},)
@@ -299,7 +312,10 @@ class MarkerClaimsTable(Base, table=True):
 
 
 class OutboxTable(Base, table=True):
-    """This operational table lists the streams that have follow-up work for a worker. See `outbox.py`."""
+    """This table is the outbox, which lists the streams that have follow-up work for a worker.
+
+    It is not derived from the log. See `outbox.py`.
+    """
 
     __tablename__ = "orchestrator_reminders"
     __table_args__ = (Index("orchestrator_reminders_by_stream", "stream"), {"sqlite_with_rowid": False})
@@ -310,7 +326,10 @@ class OutboxTable(Base, table=True):
 
 
 class ViewsTable(Base, table=True):
-    """This operational table holds the cursor of each view. A cursor commits with the view's own rows."""
+    """This table holds how far each view (a user's tables kept up to date from the log) has read the log.
+
+    That position is committed in the same transaction as the view's own rows.
+    """
 
     __tablename__ = "orchestrator_views"
 
@@ -328,7 +347,7 @@ class ViewsTable(Base, table=True):
 
 
 class LeasesTable(Base, table=True):
-    """This operational table has a row for each claim that has renewed its lease or reported progress."""
+    """This table has a row for each task claim that has renewed its lease or reported progress."""
 
     __tablename__ = "orchestrator_leases"
     __table_args__ = (
@@ -346,7 +365,7 @@ class LeasesTable(Base, table=True):
 
 
 class WorkersTable(Base, table=True):
-    """This operational table holds the latest heartbeat of each worker and external agent."""
+    """This table holds the latest heartbeat of each worker, and of each external program that takes tasks."""
 
     __tablename__ = "orchestrator_workers"
     __table_args__ = (_partial("orchestrator_workers_present", PRESENT, "deadline_us"),)
@@ -377,7 +396,10 @@ class WorkersTable(Base, table=True):
 
 
 class BucketsTable(Base, table=True):
-    """This operational table holds the reservations that enforce rate limits. See `rate_limits.py`."""
+    """This table holds, for each rate limit, the times until which it allows no other task to start.
+
+    See `rate_limits.py`.
+    """
 
     __tablename__ = "orchestrator_buckets"
     __table_args__ = (Index("orchestrator_buckets_by_time", "next_us"), {"sqlite_with_rowid": False})
@@ -388,9 +410,9 @@ class BucketsTable(Base, table=True):
 
 
 class HoldsTable(Base, table=True):
-    """This operational table lists the queues and keys whose tasks a `RetryAfter` keeps from starting.
+    """This table lists the pauses that steps have put on a queue or a fairness key by raising `RetryAfter`.
 
-    Each hold is a row of its own, so that no writer waits for another.
+    Each pause, or hold, is a row of its own, so that no writer waits for another.
     """
 
     __tablename__ = "orchestrator_holds"
@@ -403,7 +425,7 @@ class HoldsTable(Base, table=True):
 
 
 class FoldersTable(Base, table=True):
-    """This operational table lists the folders to which archive files or artifacts have been written."""
+    """This table lists the folders to which archived events or large results have been written."""
 
     __tablename__ = "orchestrator_places"
 
@@ -416,10 +438,7 @@ class FoldersTable(Base, table=True):
 
 
 class ClockOffsetTable(Base, table=True):
-    """This operational table holds how far `testing.advance` has moved the clock.
-
-    Outside tests it is empty.
-    """
+    """This table holds how far a test has moved the clock with `testing.advance`. Otherwise it is empty."""
 
     __tablename__ = "orchestrator_clock"
 
@@ -428,7 +447,7 @@ class ClockOffsetTable(Base, table=True):
 
 
 class ConsoleSessionsTable(Base, table=True):
-    """This operational table holds the web console's sessions. See `console_sessions.py`."""
+    """This table holds the web console's sign-in sessions. See `console_sessions.py`."""
 
     __tablename__ = "orchestrator_sign_ins"
 
@@ -440,7 +459,10 @@ class ConsoleSessionsTable(Base, table=True):
 
 
 class GapsTable(Base, table=True):
-    """This operational table lists the ranges of positions that the log has skipped. See `log_gaps.py`."""
+    """This table lists the ranges of log positions that were skipped after a crash, a failover or a restore.
+
+    See `log_gaps.py`.
+    """
 
     __tablename__ = "orchestrator_gaps"
 
@@ -450,10 +472,10 @@ class GapsTable(Base, table=True):
 
 
 class InstanceTable(Base, table=True):
-    """This operational table lets a trigger notice that PostgreSQL has crashed, failed over or been restored.
+    """This table lets a SQL trigger notice that PostgreSQL has crashed, failed over or been restored.
 
-    The table is unlogged, so a crash or a failover empties it. After a restore, the ids in it no longer
-    match.
+    The table is unlogged, so a crash or a failover empties it. It holds the object ids of the database and of
+    the events' table, which no longer match after a restore.
     """
 
     __tablename__ = "orchestrator_instance"
@@ -463,11 +485,11 @@ class InstanceTable(Base, table=True):
 
 
 class FormatTable(Base, table=True):
-    """This operational table says which older releases can use the schema during a rolling deploy."""
+    """This table says which older releases can use the schema during a rolling deploy."""
 
     __tablename__ = "orchestrator_format"
 
-    # A revision of the schema, and the oldest revision whose release can still use a database at the first.
+    # A revision of the schema, and the oldest revision whose release can still use a database at `revision`.
     revision: str = Field(primary_key=True, sa_type=Text)
     oldest: str = Field(sa_type=Text)
 
@@ -500,6 +522,9 @@ FORMAT = _table_of(FormatTable)
 
 @event.listens_for(LABELS, "after_create")
 def _create_trigger(table: Table, connection: Connection, **_: Any) -> None:
-    """Creates the trigger on the labels' table again, since dropping a table also drops its triggers."""
+    """Creates the SQL trigger that indexes pairs of labels, whenever the labels' table is created again.
+
+    Dropping the table has also dropped its trigger.
+    """
     for statement in label_pair_index.trigger(connection.dialect.name):
         connection.exec_driver_sql(statement)

@@ -1,4 +1,7 @@
-"""This module stores how far each of a user's views has read the log, and which worker is updating it."""
+"""This module stores how far each view has read the event log, and which worker is updating the view.
+
+A view is a set of a user's own tables that handlers keep up to date from the log.
+"""
 
 from typing import NamedTuple
 
@@ -11,7 +14,10 @@ from orchestrator.store.tables import VIEWS
 
 
 class ViewCursor(NamedTuple):
-    """A view cursor holds one view's position in the log. `tables.ViewsTable` explains the fields."""
+    """A view cursor says how far a view (a user's tables kept up to date from the log) has read the log.
+
+    `tables.ViewsTable` explains the fields.
+    """
 
     name: str
     position: int = 0
@@ -22,7 +28,7 @@ class ViewCursor(NamedTuple):
     error: str | None = None
 
     def holder(self, now_us: int) -> str | None:
-        """Returns the worker that holds the view's lease, or None if the lease has expired."""
+        """Returns the worker that has the lease on updating this view's tables, or None if it has expired."""
         return self.owner if self.until_us > now_us else None
 
 
@@ -42,7 +48,11 @@ def read(connection: Connection, name: str) -> ViewCursor | None:
 
 
 def lock(connection: Connection, name: str) -> ViewCursor | None:
-    """Locks a view and returns its cursor, or raises `Busy`. This also locks a view that has no row yet."""
+    """Locks a view (a user's tables kept up to date from the log), and returns its stored log position.
+
+    Raises `Busy` if another transaction has the lock. A view with no stored cursor is locked too, and gives
+    None.
+    """
     if not connection.try_lock(f"view:{name}"):
         raise Busy(f"View {name!r} is in the middle of a batch.")
     return read(connection, name)

@@ -42,7 +42,10 @@ class Backend(NamedTuple):
 
 
 def lock_holders_sql(lock_class: int) -> str:
-    """Returns FROM and WHERE for the advisory locks of a class, as `l`, and their backends, as `a`."""
+    """Returns SQL FROM and WHERE clauses that join one class of advisory locks to their holders.
+
+    The alias `l` is `pg_locks`, and `a` is `pg_stat_activity`.
+    """
     return (
         "FROM pg_locks l JOIN pg_stat_activity a ON a.pid = l.pid WHERE l.locktype = 'advisory' "
         f"AND l.objsubid = 2 AND l.classid = {lock_class} AND a.datname = current_database()"
@@ -80,12 +83,15 @@ def new_key() -> int:
 
 
 def keys_of_claims(schema: str, claims: Iterable[tuple[str, int]]) -> list[int]:
-    """Returns the advisory lock's key for each claim, which is given as its stream and its fencing token."""
+    """Returns, for each task claim, the key of the advisory lock that marks the step's own transaction.
+
+    A claim is given as its run's stream and its fencing token.
+    """
     return [zlib.crc32(f"{schema}\0{stream}\0{fence}".encode()) & _MAX_KEY for stream, fence in claims]
 
 
 def find(pipeline: Pipeline, key: int) -> Backend:
-    """Returns the state of the backend that runs the transaction with this key."""
+    """Returns what the PostgreSQL backend is doing whose transaction holds the advisory lock `key`."""
     pipeline.send(_AS_LOGIN_ROLE, once=True)
     for wait_type, wait_event, state, seconds in pipeline.execute(_FIND, str(key)):
         if wait_event == "SyncRep" or (
@@ -100,9 +106,9 @@ def find(pipeline: Pipeline, key: int) -> Backend:
 
 
 def terminate(pipeline: Pipeline, key: int) -> None:
-    """Signals the backend of the transaction with this key to exit.
+    """Terminates the PostgreSQL backend whose transaction holds the advisory lock `key`.
 
-    A frozen backend exits when it resumes.
+    This only sends a signal, so a frozen backend exits when it resumes.
     """
     with suppress(psycopg.errors.InsufficientPrivilege):
         pipeline.send(_AS_LOGIN_ROLE, once=True)
@@ -110,7 +116,7 @@ def terminate(pipeline: Pipeline, key: int) -> None:
 
 
 def terminate_for_claims(connection: Connection, schema: str, claims: Iterable[tuple[str, int]]) -> None:
-    """Terminates the backends that have a `ctx.transaction` open for one of these claims."""
+    """Terminates the PostgreSQL backends on which a step has a transaction open under one of these claims."""
     with as_login_role(connection):
         connection.send(_TERMINATE_FOR_CLAIMS, keys=keys_of_claims(schema, claims))
     connection.wait()
@@ -118,7 +124,10 @@ def terminate_for_claims(connection: Connection, schema: str, claims: Iterable[t
 
 @contextmanager
 def as_login_role(connection: Connection) -> Iterator[None]:
-    """Runs the block as the role that logged in. After an error, the rollback restores the earlier role."""
+    """Runs the block as the PostgreSQL role that logged in, whatever role has been set since.
+
+    The earlier role is restored afterwards. After an error, the transaction's rollback restores it.
+    """
     [(role, _)] = connection.rows(_SWAP_ROLE, role="none")
     yield
     connection.send(_SWAP_ROLE, role=role)

@@ -68,7 +68,7 @@ class PostgresInfo(NamedTuple):
 
 
 class ConnectionFactory:
-    """The factory prepares each new connection: it checks the database, and migrates the tables."""
+    """This class prepares each new PostgreSQL connection: it checks the database, and migrates the tables."""
 
     def __init__(
         self, source: URL | Engine, name: str, schema: str | None, access: Callable[[], Access]
@@ -153,10 +153,10 @@ class ConnectionFactory:
 
 
 class BackgroundConnector:
-    """This class connects in a thread, so that a caller's wait ends even if DNS or an engine's hook hangs.
+    """This class connects in a thread, so that a caller can time out even if DNS or a SQLAlchemy hook hangs.
 
-    One caller uses it at a time. If a caller runs out of time, the thread goes on, and the next caller takes
-    its connection.
+    One caller uses it at a time. If a caller runs out of time, the thread goes on, and the next caller gets
+    the connection that the thread makes.
     """
 
     def __init__(self, dial: Callable[[], psycopg.Connection[Any]]) -> None:
@@ -197,7 +197,10 @@ def _close_unused(done: Future[psycopg.Connection[Any]]) -> None:
 
 
 class _ConnectArguments(Exception):
-    """This exception stops a user's engine just before it connects, and carries the driver's arguments."""
+    """This exception captures the arguments with which a user's SQLAlchemy engine is about to connect.
+
+    Raising it from a hook also keeps the engine from connecting.
+    """
 
     def __init__(self, given: dict[str, Any]) -> None:
         # They are kept out of `args`, which a traceback would show with the password.
@@ -229,7 +232,8 @@ class Dialer:
     def has_same_address(self, caller: sqlalchemy.Connection) -> bool:
         """Returns whether a caller's connection has this database's host, port and name.
 
-        False proves nothing, since an engine may leave its address to a hook.
+        False does not prove that the databases differ, since a SQLAlchemy engine may get its address from a
+        hook instead of its URL.
         """
         own = self._source.url if isinstance(self._source, Engine) else self._source
         if not own.database:
@@ -259,7 +263,7 @@ class Dialer:
         return raw
 
     def engine(self, **settings: Any) -> Engine:
-        """Creates a SQLAlchemy engine whose connections come from `dial`, with autocommit turned off."""
+        """Creates a SQLAlchemy engine that opens its connections with `dial`, with autocommit off."""
 
         def connect() -> psycopg.Connection[Any]:
             raw = self.dial()
@@ -269,11 +273,11 @@ class Dialer:
         return sqlalchemy.create_engine("postgresql+psycopg://", creator=connect, **settings)
 
     def new_pool(self) -> PrivatePool:
-        """Creates a pool for user transactions. Take its connection with `connect_in`."""
+        """Creates a connection pool for the transactions that hold a user's own writes."""
         return PrivatePool(self._user_engine)
 
     def connect_in(self, pool: PrivatePool) -> sqlalchemy.Connection:
-        """Returns a connection from a pool of `new_pool`. A new connection gets our default timeouts."""
+        """Takes a connection from a pool made by `new_pool`. New connections get our default timeouts."""
         with _wanting("connection"):
             if not self._has_connected:
                 # An engine initialises its dialect on its first connection, so the others must wait.
@@ -308,9 +312,9 @@ class Dialer:
             return psycopg.connect(**options, client_encoding="utf8", prepare_threshold=None)
 
     def _options_of(self, engine: Engine) -> dict[str, Any]:
-        """Returns the options with which a user's engine would connect now, translated for libpq.
+        """Returns the options with which a user's SQLAlchemy engine would connect now, translated for libpq.
 
-        They are not cached, since a hook may supply a password that expires.
+        The options are not cached, since a hook may supply a password that expires.
         """
         try:
             with _wanting("arguments"), closing(PrivatePool(engine)) as pool:
@@ -330,8 +334,8 @@ class Dialer:
 def _cooperate_with_gevent() -> None:
     """Makes psycopg yield to other greenlets while it waits, if gevent is in use.
 
-    psycopg chooses how to wait when it is imported, and under `gunicorn --preload` gevent comes later. A
-    greenlet that waited for a row lock would then block the greenlet that holds the lock, for ever.
+    psycopg chooses how to wait when it is imported, and under `gunicorn --preload` gevent patches Python only
+    later. A greenlet that waited for a row lock would then block the greenlet that holds the lock, for ever.
     """
     if (monkey := sys.modules.get("gevent.monkey")) and monkey.is_module_patched("select"):
         psycopg.waiting.wait = psycopg.waiting.wait_poll
@@ -347,7 +351,11 @@ def _wanting(what: Literal["connection", "arguments"]) -> Iterator[None]:
 
 
 def _intercept(dialect: Dialect, record: Any, positional: list[Any], named: dict[str, Any]) -> Any:
-    """Listens for `do_connect` on a user's engine, and does nothing unless the connection is for us."""
+    """Handles SQLAlchemy's `do_connect` event when the orchestrator connects through a user's engine.
+
+    It either adds our default options, or captures the connection's arguments and stops the connect. It
+    leaves the user's own connections alone.
+    """
     if (wanted := _wanted.get()) is None:
         return None
     # Listeners that were added after this one have their turn first. One may use the engine itself.

@@ -1,4 +1,4 @@
-"""This module implements `Connection` for PostgreSQL, on our own pipelined connection or on a caller's."""
+"""This module implements `Connection` for PostgreSQL, on a libpq pipeline or a SQLAlchemy connection."""
 
 import os
 from collections.abc import Callable, Collection, Sequence
@@ -28,7 +28,7 @@ _SEQUENCE = f"{EVENTS.name}_position_seq"
 
 
 class ClockReading(NamedTuple):
-    """A clock reading pairs PostgreSQL's time with the steady clock's time at which it was received."""
+    """A clock reading pairs PostgreSQL's time with the local monotonic time at which it was received."""
 
     database_us: int
     read_at: float
@@ -149,7 +149,8 @@ class PostgresConnection(Connection):
     def horizon(self) -> int:
         """Returns the highest position up to which the log is final, though commits arrive out of order.
 
-        This reads the last position issued, and then the open appends. Each position up to the lowest of
+        This reads the last position that the sequence has issued. It then reads, for each open transaction
+        that has appended, the last position issued before its first append. Each position up to the lowest of
         those numbers is either committed or abandoned, so a later query of the events skips nothing. That
         holds only while the sequence keeps `CACHE 1`.
         """
@@ -178,7 +179,11 @@ class PostgresConnection(Connection):
         backend_processes.terminate_for_claims(self, self.schema, claims)
 
     def resolve_schema(self, configured: str | None) -> str:
-        """Returns the configured schema, else the search path's that has our tables, else the default."""
+        """Returns the name of the PostgreSQL schema to use for the orchestrator's tables.
+
+        That is the configured schema, or else the schema on the search path that already has the tables, or
+        else the connection's default schema.
+        """
         [(schema,)] = self.rows(_RESOLVE_SCHEMA, schema=configured)
         return str(schema)
 
@@ -193,7 +198,7 @@ class PostgresConnection(Connection):
 
 
 class SqlAlchemyConnection(PostgresConnection):
-    """This class runs the engine's statements on a SQLAlchemy connection, so that any driver will do."""
+    """This class runs the orchestrator's statements on a SQLAlchemy connection, which may use any driver."""
 
     def __init__(self, caller: sqlalchemy.Connection, schema: str) -> None:
         super().__init__(schema)
@@ -230,15 +235,18 @@ class PipelinedConnection(PostgresConnection):
         self._prefetched: dict[Statement, QueryResult | None] = {}
 
     def begin(self, statements: list[sql.RawStatement]) -> None:
-        """Starts a transaction with these statements, which are sent only when the first query is."""
+        """Starts a transaction. Its opening statements, such as `BEGIN`, are sent with the first query."""
         self._unsent_begin, self._topics_to_notify, self._prefetched = statements, set(), {}
         self.last_event = self.clock = None
-        # An update walks all the versions of its row that some open transaction keeps alive. Taking a new
-        # shard for each transaction spreads those versions over many rows.
+        # An update walks all the versions of its row that some open transaction keeps alive. Picking a new
+        # row of the run counters for each transaction spreads those versions over many rows.
         self.shard = _random_shard()
 
     def commit(self, sender: bytes = b"") -> None:
-        """Commits, and sends the transaction's notifications with `sender` as their payload."""
+        """Commits, and then sends the transaction's `NOTIFY` messages.
+
+        Their payload is `sender`, by which this process recognises and ignores its own messages.
+        """
         if self._unsent_begin:
             return
         committed = self.pipeline.send(b"COMMIT")
@@ -302,7 +310,7 @@ class PipelinedConnection(PostgresConnection):
 
 
 def open_appends(connection: Connection, schema: str) -> list[OpenAppend]:
-    """Returns the uncommitted transactions that have appended to the log, and so hold back its horizon."""
+    """Returns the uncommitted transactions that have appended to the log, which its readers must wait for."""
     return connection.fetch(_OPEN_APPENDS, log=f"{sql.quote(schema)}.{EVENTS.name}")
 
 

@@ -39,7 +39,7 @@ _SHORTEST_IDLE_TIMEOUT_S = 1.0
 _LONGEST_IDLE_TIMEOUT_S = 10.0
 # A step's `ctx.transaction` may be idle for this process's longest lease, and at least for this long.
 _SHORTEST_STEP_IDLE_TIMEOUT_S = 3.0
-# Refreshing the epoch only reads the steady clock, since notifications report the changes.
+# A check for changes (`refresh_epoch`) is cheap: it makes no query, since notifications report the changes.
 _REFRESH_INTERVAL_S = 0.015
 
 _APPEND_NOTHING = Statement(
@@ -48,9 +48,10 @@ _APPEND_NOTHING = Statement(
 
 
 class PostgresDatabase(Database):
-    """This database keeps three connections to PostgreSQL: one writes, one reads, and one listens.
+    """This class keeps three connections to PostgreSQL: one writes, one reads, and one listens for `NOTIFY`.
 
-    A fourth is open during each `write_separately`. User transactions share a small pool of their own.
+    A fourth is open during each call of `write_separately`. Transactions for users' own writes share a small
+    separate pool.
     """
 
     driver_error = psycopg.Error
@@ -189,7 +190,11 @@ class PostgresDatabase(Database):
     def _write(
         self, writer: ReconnectingConnection, work: Callable[[Connection], T], connection: PipelinedConnection
     ) -> T:
-        """Makes one try at a write transaction, on the current `connection` of `writer`."""
+        """Makes one try at running `work` in a write transaction, and committing it.
+
+        If `connection` is lost during the commit, `writer` reconnects and checks whether the commit was
+        stored. That check is possible only if `work` appended an event.
+        """
         if self.generation not in (0, self._writer.connections_made) and writer is self._writer:
             self._skip_lost_positions(connection)
         self.generation = self._writer.connections_made
@@ -222,10 +227,11 @@ class PostgresDatabase(Database):
         )
 
     def _skip_lost_positions(self, connection: PipelinedConnection) -> None:
-        """Fires the trigger that makes positions jump after a crash or a failover. See `store/log_gaps.py`.
+        """After a crash or a failover, makes the log skip the positions whose events may have been lost.
 
-        All other appends wait for the transaction that makes the jump, so that should be this short one, and
-        not a user's.
+        An empty insert fires the SQL trigger that checks for such a failure: see `store/log_gaps.py`. All
+        other appends wait for the transaction that skips the positions, so it should be this short
+        transaction, and not a user's.
         """
         self._begin_write(self._writer, connection)
         try:
@@ -252,7 +258,7 @@ class PostgresDatabase(Database):
         return None if info.is_behind_pooler else (self._factory.open_pipeline(), info.schema)
 
     def _connect_once(self) -> None:
-        """Connects unless that has been done before, so that the tables exist and `_info` is known."""
+        """Connects if this is the first use, which creates or upgrades the tables and finds their schema."""
         if self._factory.info is None:
             self.read(lambda _: None)
 

@@ -1,7 +1,7 @@
 """This module translates the connection options of asyncpg, pg8000 and psycopg2 into libpq's options.
 
-The engine's own connections use psycopg, and must be at least as secure as the user's. The module also adds
-default timeouts, and orders the hosts of a URL that has several.
+The orchestrator's own connections use psycopg, and must be at least as secure as the user's. The module also
+adds default timeouts, and orders the hosts of a URL that has several.
 """
 
 import math
@@ -90,9 +90,9 @@ def for_libpq(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def missing_defaults(given: Mapping[str, Any], *, is_libpq: bool = True) -> dict[str, str]:
-    """Returns our defaults for the options that are not given.
+    """Returns our default connection options, such as timeouts, except those that the user has given.
 
-    With several hosts, they select the primary.
+    If there are several hosts, the defaults also ask for the host that accepts writes.
     """
     options = _with_conninfo(given) if is_libpq else given
     defaults = dict(_DEFAULTS) if is_libpq else {}
@@ -103,12 +103,15 @@ def missing_defaults(given: Mapping[str, Any], *, is_libpq: bool = True) -> dict
 
 
 def record_answer(host: str, port: int) -> None:
-    """Records that a host has accepted a connection, for `best_host_first`."""
+    """Records that a database host has accepted a connection, so that it is tried first next time."""
     _answered_at[host, str(port)] = steady()
 
 
 def best_host_first(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Reorders the hosts so that the last to accept a connection is tried before any host that may hang."""
+    """Reorders the database hosts so that the host which last accepted a connection is tried first.
+
+    That avoids waiting for an earlier host in the list that is down.
+    """
     hosts, ports = (_listed(given.get(name)) for name in ("host", "port"))
     wanted = given.get("target_session_attrs", os.environ.get("PGTARGETSESSIONATTRS", "primary"))
     if wanted not in ("primary", "read-write"):
@@ -154,12 +157,15 @@ def _with_conninfo(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _as_boolean(value: Any) -> Any:
-    """Turns "true" and "false", which is all that a URL can hold, into booleans. Other values are kept."""
+    """Turns the texts "true" and "false" of a URL's option into booleans. Other values are kept."""
     return _BOOLEANS.get(value.lower(), value) if isinstance(value, str) else value
 
 
 def _identity_options(settings: Mapping[str, str]) -> dict[str, str]:
-    """Returns the session settings that say who connects. The others are meant for the user's own queries."""
+    """Picks from a driver's session settings those that identify the client, as libpq options.
+
+    They are the application's name, the role and `options`. The others are meant for the user's own queries.
+    """
     options = {name: settings[name] for name in ("application_name", "options") if name in settings}
     if role := settings.get("role"):
         escaped = re.sub(r"[\s\\]", r"\\\g<0>", role)

@@ -50,7 +50,10 @@ class NoAnswer(psycopg.OperationalError):
 
 
 class StillCommitting(psycopg.OperationalError):
-    """A commit on a lost connection has not ended. A further commit would also wait, and occupy a backend."""
+    """PostgreSQL is still working on a commit whose connection was lost, and waits for its disk or a standby.
+
+    The write is not retried yet, since a further commit would also wait, and occupy another backend.
+    """
 
     def __init__(self, *, awaits_standby: bool) -> None:
         super().__init__(f"a commit waits for {'a synchronous standby' if awaits_standby else 'its disk'}")
@@ -79,7 +82,10 @@ class StandbyWarning:
 
 @contextmanager
 def detecting_standby_warning(raw: object) -> Iterator[StandbyWarning | None]:
-    """Installs a `StandbyWarning` for the block. Yields None unless the driver is psycopg, which it needs."""
+    """Watches, during the block, for PostgreSQL's warning that no standby has confirmed a commit.
+
+    Yields the `StandbyWarning` that records it. Only psycopg allows this, so other drivers get None.
+    """
     if not isinstance(raw, psycopg.BaseConnection):
         yield None
         return
@@ -120,7 +126,10 @@ def code_of(error: BaseException) -> str:
 
 
 def explain(error: BaseException, name: str, kind: type[StoreError] = StoreError) -> StoreError:
-    """Turns a driver's error into `Busy` if it is contention, or else into a `kind` with advice."""
+    """Turns a driver's error into one of ours, whose message says what to do.
+
+    A conflict with another transaction gives `Busy`. Any other error gives the exception class `kind`.
+    """
     if is_contention(error):
         return Busy(f"Another transaction in the database {name} holds what this one needs: {cause(error)}.")
     advice = next((advice for words, advice in _ADVICE.items() if re.search(words, cause(error))), None)
@@ -128,7 +137,10 @@ def explain(error: BaseException, name: str, kind: type[StoreError] = StoreError
 
 
 def cause(error: BaseException) -> str:
-    """Returns the first line of a driver's error without the address, or such a line for each host tried."""
+    """Returns a short text for a driver's error: its first line, without the server's address.
+
+    If the driver tried several hosts, the text lists each host with its own error.
+    """
     tried = {f"{host}:{port}": _first_line(text) for host, port, text in _TRIED.findall(str(error))}
     if len(tried) > 1:
         each = "; ".join(f"{address}: {text}" for address, text in tried.items())

@@ -1,4 +1,4 @@
-"""This module checks PostgreSQL for `doctor` and health checks, and finds transactions that block runs."""
+"""This module checks PostgreSQL's health, as for `orchestrator doctor`, and finds what blocks runs."""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -112,7 +112,10 @@ _is_open = literal_column(
 
 
 def _locked_streams(which: ColumnElement[bool]) -> Statement:
-    """Returns a query for the locked streams among `which`, each with the age of its locker's xid."""
+    """Returns a query for the streams that match the condition `which`, and that a transaction has locked.
+
+    Each row has the stream, and the `age()` of the locking transaction's id.
+    """
     is_recent = func.age(_xmax).between(literal_column("1"), bindparam("oldest"))
     query = select(EVENTS.c.stream, func.age(_xmax)).where(which, EVENTS.c.version == literal_column("1"))
     return Statement(query.where(case((is_recent, _is_open))), once=True)
@@ -157,9 +160,10 @@ def _why_unwritable(connection: Connection) -> str | None:
 
 
 def _check_readers(connection: Connection, schema: str) -> Finding:
-    """Reports an open transaction that has long kept the log's readers from advancing.
+    """Reports an open transaction that has long kept the event log's readers from advancing.
 
-    The delay is the age of the first event that is held back, since another role's transaction shows no age.
+    The delay is measured as the age of the first event that readers cannot reach yet, since PostgreSQL hides
+    the age of another role's transaction.
     """
     for position, pid in sorted(open_appends(connection, schema), key=lambda each: each.after_position)[:1]:
         for (at_us,) in connection.rows(_HELD_BACK, after=position):
@@ -173,7 +177,7 @@ def _check_readers(connection: Connection, schema: str) -> Finding:
 
 
 def find_blockers(connection: Connection, schema: str, streams: list[str] | None) -> list[Blocker]:
-    """Returns the open transactions that block the runs with these streams, or any run for None."""
+    """Returns the open transactions that block the runs of `streams`, or any run if that is None."""
     with backend_processes.as_login_role(connection):
         processes = {each.pid: each for each in connection.fetch(_PROCESSES, schema=sql.quote(schema))}
     if not any(each.is_older_than(BLOCKING_S) for each in processes.values() if each.writes or each.claim):
@@ -194,11 +198,11 @@ def find_blockers(connection: Connection, schema: str, streams: list[str] | None
 def _run_lock_holders(
     connection: Connection, writers: list[_BackendRow], streams: list[str] | None
 ) -> dict[_BackendRow, list[str]]:
-    """Returns the backends with an old transaction that has locked runs, each with those runs' streams.
+    """Returns the PostgreSQL backends whose long transactions have locked runs, with those runs' streams.
 
-    A lock that was taken under a savepoint has a transaction id of its own, which PostgreSQL maps to no
-    backend. That id comes after its parent's, so the lock is attributed to the last transaction to get an id
-    before it.
+    A row lock that was taken under a savepoint has a subtransaction's id, which PostgreSQL maps to no
+    backend. That id is higher than its parent's, so the lock is attributed to the open transaction with the
+    nearest lower id.
     """
     by_age = sorted((each.xid_age, each) for each in writers if each.xid_age is not None)
     held = defaultdict[_BackendRow, list[str]](list)
@@ -215,7 +219,10 @@ def _run_lock_holders(
 def _blockers_of_steps(
     connection: Connection, schema: str, processes: dict[int, _BackendRow], streams: list[str] | None
 ) -> list[Blocker]:
-    """Returns the transaction at the head of each chain of locks that blocks a `ctx.transaction`."""
+    """Returns the transactions whose locks block a step's own transaction (`ctx.transaction`).
+
+    Where transactions wait for each other in a chain, only the one at the head of the chain is returned.
+    """
     waiting = [each for each in processes.values() if each.claim and each.blocked_by]
     if not waiting:
         return []

@@ -1,4 +1,4 @@
-"""This module listens for other processes' `NOTIFY`. Polling backs it up, so a lost one only causes delay."""
+"""This module listens for other processes' `NOTIFY`. Callers also poll, so a lost message is only a delay."""
 
 import math
 import os
@@ -19,7 +19,8 @@ from orchestrator.errors import OrchestratorError
 from orchestrator.store.connection import Topic
 from orchestrator.store.postgres.pipeline import Pipeline, Selector
 
-# How often the epoch rises with no notification: while we listen to all wanted topics, and while we do not.
+# How often callers are told to query again although no notification has come: while we listen to all wanted
+# topics, and while we do not.
 SAFETY_POLL_S = 0.25
 UNSUBSCRIBED_POLL_S = 0.05
 # The connection stays open this long after the last waiter has left, in case another comes.
@@ -39,7 +40,10 @@ def channel(schema: str, topic: Topic) -> str:
 
 
 class Listener:
-    """The listener runs a thread that receives notifications, raises the epoch, and wakes those who wait."""
+    """The listener runs a thread that receives PostgreSQL's notifications, and wakes the waiting callers.
+
+    It also increments `epoch`, the counter that tells callers to query the database again.
+    """
 
     def __init__(self, connect: Connect) -> None:
         # The payload of this process's own notifications, which the listener ignores.
@@ -58,7 +62,10 @@ class Listener:
 
     @property
     def epoch(self) -> int:
-        """A counter that rises with each notification, and after each polling interval without one."""
+        """A counter that tells callers when to query the database again.
+
+        It rises with each notification, and also when a polling interval passes without a notification.
+        """
         is_subscribed = self._subscribed.issuperset(self._wanted)
         if steady() - self._epoch_raised_at >= (SAFETY_POLL_S if is_subscribed else UNSUBSCRIBED_POLL_S):
             self._raise_epoch()
@@ -116,7 +123,7 @@ class Listener:
                     thread_socket.recv(1024)
 
     def _is_needed(self, wake_socket: socket.socket) -> bool:
-        """Returns whether the thread should go on, and deregisters the thread if it has nothing to do."""
+        """Returns whether the listening thread should go on, and deregisters it if it has nothing to do."""
         with self._lock:
             if self._wake_socket is wake_socket and (self._is_behind_pooler or not self._wanted):
                 wake_socket.close()

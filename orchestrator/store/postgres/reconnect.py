@@ -1,4 +1,4 @@
-"""This module replaces a lost PostgreSQL connection, and finds out whether a lost commit was stored."""
+"""This module replaces a lost PostgreSQL connection, and finds out whether its last commit succeeded."""
 
 import logging
 import threading
@@ -53,7 +53,7 @@ def _reconnect_backoff(timeout_s: float) -> Backoff:
 
 
 class _CallRetries:
-    """This class counts the failures of one call, and decides whether and how soon the call tries again."""
+    """This class counts one database call's connection failures, and decides whether and when to retry."""
 
     def __init__(self, outage_began_at: float | None) -> None:
         self.are_exhausted = False
@@ -119,7 +119,7 @@ class ReconnectingConnection:
         self._gave_up_for: psycopg.Error | None = None
 
     def run(self, attempt: Callable[[PipelinedConnection], T], deadline: float | None = None) -> T:
-        """Calls `attempt` with the connection, and again with a new connection if that one is lost."""
+        """Calls `attempt` with the connection. If the connection is lost, reconnects and calls it again."""
         began = steady()
         wait_s = -1 if deadline is None else deadlines.limit_wait(threading.TIMEOUT_MAX, deadline)
         if not self._lock.acquire(timeout=wait_s):
@@ -137,10 +137,11 @@ class ReconnectingConnection:
     def was_committed(
         self, event: NewRecord | Record, error: psycopg.Error, begin: Callable[[PipelinedConnection], None]
     ) -> bool:
-        """Returns whether a commit that failed with a lost connection was stored. Call it from within `run`.
+        """Returns whether a commit succeeded although its connection was lost. Call it from within `run`.
 
-        This waits until the transaction has ended, and then looks for its last `event`, in a transaction that
-        `begin` starts. Raises `Unreachable` if the outcome cannot be learned in time.
+        This waits until the lost transaction has ended, and then looks in the log for `event`, the last event
+        that the transaction appended. `begin` starts the transaction for that lookup. Raises `Unreachable` if
+        the outcome cannot be learned in time.
         """
         backoff = _reconnect_backoff(_LOOKUP_OUTAGE_S)
         self._record_loss(error)
@@ -181,7 +182,10 @@ class ReconnectingConnection:
             self._connector.close()
 
     def _run_with_retries(self, attempt: Callable[[PipelinedConnection], T], deadline: float | None) -> T:
-        """Retries after a lost connection, but not if PostgreSQL has never answered: the URL may be wrong."""
+        """Calls `attempt`, and reconnects and retries whenever the connection is lost, within limits.
+
+        There is no retry if no connection has ever succeeded, since the URL may be wrong.
+        """
         retries = _CallRetries(self.lost_at)
         while True:
             connection, is_lost = None, False
@@ -226,7 +230,10 @@ class ReconnectingConnection:
         return connection
 
     def _connect_if_needed(self, deadline: float | None = None) -> PipelinedConnection:
-        """Returns the connection, or a new one if it is broken or another has timed out since it opened."""
+        """Returns the current connection, after replacing it if it is missing, broken or suspect.
+
+        It is suspect if any connection of this process has timed out since this connection was opened.
+        """
         current = self._connection
         last_timeout_at = self._factory.watchdog.last_timeout_at
         if current is None or current.pipeline.is_broken or self._connected_at < last_timeout_at:
@@ -238,9 +245,9 @@ class ReconnectingConnection:
         return current
 
     def _terminate_abandoned(self, connection: PipelinedConnection) -> Backend:
-        """Terminates a lost connection's transaction, unless it is committing.
+        """Terminates the transaction that a lost connection has left open, unless it is committing.
 
-        Returns the state it was in.
+        Returns the state in which the transaction's PostgreSQL backend was found.
         """
         if self._abandoned_key is None:
             return Backend("ended")

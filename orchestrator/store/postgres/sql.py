@@ -1,4 +1,4 @@
-"""This module holds the SQL with which the engine reads and commits on PostgreSQL, and compiles it.
+"""This module holds the SQL with which the orchestrator reads and commits on PostgreSQL, and compiles it.
 
 A transaction that advances runs sends these statements. Several of them share each round trip.
 
@@ -9,7 +9,7 @@ A transaction that advances runs sends these statements. Several of them share e
     SELECT e.* FROM json_each_text(:heads) head, LATERAL (                       -- NEW_EVENTS
         SELECT * FROM orchestrator_events WHERE stream = head.key AND version > head.value) e;
     SELECT clock_timestamp();                                                    -- CLOCK
-    -- The engine now decides which events to append.
+    -- The orchestrator now decides which events to append.
     INSERT INTO orchestrator_events (...) SELECT unnest(...), unnest(...), ...;  -- bulk_insert
     INSERT INTO orchestrator_tasks (...) SELECT unnest(...), ... ON CONFLICT ... DO UPDATE ...;
     COMMIT;
@@ -71,8 +71,9 @@ _SCHEMA_PLACEHOLDER = "orchestrator_schema"
 
 
 def _set_up(settings: dict[str, str], key_parameter: str) -> bytes:
-    """Returns SQL that applies settings, and takes the lock by which `backend_processes.py` finds
-    the transaction.
+    """Returns SQL that applies settings to a transaction, and takes an advisory lock that identifies it.
+
+    Other connections find the transaction by that lock: see `backend_processes.py`.
     """
     calls = ", ".join(f"set_config('{name}', {value}, true)" for name, value in settings.items())
     return f"SELECT {calls}, pg_advisory_xact_lock_shared({TRANSACTION_LOCKS}, {key_parameter})".encode()
@@ -120,23 +121,24 @@ NOTIFY = b"SELECT 1 FROM pg_notify($1, $2)"
 def begin_write(
     key: int, idle_timeout_s: float, synchronous_commit: str, *, is_group_commit: bool
 ) -> list[RawStatement]:
-    """Returns the statements that begin a write transaction, which other connections can find by `key`.
+    """Returns the statements that begin a write transaction, and mark it with the advisory lock `key`.
 
-    The level is always READ COMMITTED, since a statement after a lock must see what its last holder wrote.
+    The isolation level is always READ COMMITTED, since a statement that follows a row lock must see what the
+    lock's previous holder wrote.
     """
     # We wait for a lock only if another transaction is starting the same run, or is migrating. Both limits
-    # are under `deadlock_timeout`. A group commit's is shorter, since its process's lease renewals wait with
-    # it.
+    # are under `deadlock_timeout`. The limit for a group commit (the transaction that a process's callers
+    # share) is shorter, since the process's lease renewals wait with it.
     lock_timeout = b"50ms" if is_group_commit else b"250ms"
     values = [b"%dms" % (idle_timeout_s * 1000), synchronous_commit.encode(), b"%d" % key, lock_timeout]
     return [(b"BEGIN ISOLATION LEVEL READ COMMITTED", ()), (_SET_UP_WRITE, values)]
 
 
 def begin_read(key: int, *, following: bool) -> list[RawStatement]:
-    """Returns the statements that begin a read-only transaction, which other connections can find by `key`.
+    """Returns the statements that begin a read-only transaction, and mark it with the advisory lock `key`.
 
-    A reader that is `following` the log needs a snapshot from after it read the horizon, so it takes a new
-    snapshot for each statement.
+    A reader that is `following` the log first asks up to which position the log is final, and must then see
+    all events up to there. So it gets a new snapshot for each statement.
     """
     level = b"READ COMMITTED" if following else b"REPEATABLE READ"
     return [(b"BEGIN READ ONLY ISOLATION LEVEL " + level, ()), (_SET_UP_READ, [b"%d" % key])]
@@ -145,10 +147,10 @@ def begin_read(key: int, *, following: bool) -> list[RawStatement]:
 def set_up_user_transaction(
     key: int, claim_keys: list[int], synchronous_commit: str, idle_timeout_s: float | None
 ) -> Executable:
-    """Returns the first statement of a transaction that runs through SQLAlchemy.
+    """Returns the first statement of a transaction that runs through SQLAlchemy, which applies our settings.
 
-    It takes the locks by which other connections find the transaction. The first column of its result has the
-    names of the synchronous standbys.
+    The statement also takes the advisory locks by which other connections find the transaction. The first
+    column of its result has the names of the synchronous standbys.
     """
     settings = {"synchronous_commit": synchronous_commit}
     if idle_timeout_s is not None:
@@ -196,7 +198,7 @@ def _element_type(column: Column[Any]) -> TypeEngine[Any]:
 
 
 def _array_literal(values: Sequence[Any]) -> bytes:
-    """Encodes values as an array literal, which differs from JSON only in brackets and some escapes."""
+    """Encodes values as a PostgreSQL array literal, which differs from JSON only in brackets and escapes."""
     if type(values[0]) is bytes:
         values = [f"\\x{value.hex()}" for value in values]
     items = to_json(values)[1:-1]

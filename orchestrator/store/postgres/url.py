@@ -27,7 +27,7 @@ def parse(text: str) -> URL:
 
 
 def hosts_of(url: URL) -> list[tuple[str, str]]:
-    """Returns each host with its port, however the URL spells them. Either is empty where it is left out."""
+    """Returns the (host, port) pairs of a PostgreSQL URL. A host or port that the URL omits is empty."""
     hosts = ",".join(url.normalized_query.get("host", [url.host or ""])).split(",")
     ports = ",".join(url.normalized_query.get("port", [str(url.port or "")])).split(",")
     pairs = zip_longest(hosts, ports, fillvalue=ports[0] if len(ports) == 1 else "")

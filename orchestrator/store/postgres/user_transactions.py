@@ -1,7 +1,7 @@
-"""This module runs the PostgreSQL transactions in which a user's writes and the engine's commit together.
+"""This module runs the PostgreSQL transactions that commit a user's writes along with the orchestrator's.
 
-`CallerSessions` works inside a transaction that the caller has opened. `UserTransactionPool` opens one for
-the user, as `ctx.transaction` and views need.
+`CallerSessions` works inside a transaction that the caller has opened. `UserTransactionPool` opens a
+transaction for the user's code: for a step's `ctx.transaction`, or for the event handlers of a `View`.
 """
 
 import threading
@@ -47,7 +47,7 @@ _IDENTITY = Statement(
 
 
 class CallerSessions:
-    """This class runs the engine's statements inside callers' transactions, and changes no setting there.
+    """This class runs the orchestrator's statements inside callers' transactions, and changes no setting.
 
     It seldom uses a connection of our own, since behind a pooler the callers may hold every connection. When
     it must, it calls `read`, which also makes sure that the tables exist.
@@ -102,14 +102,20 @@ class CallerSessions:
         )
 
     def _schema_for(self, caller: sqlalchemy.Connection) -> str:
-        """Returns our schema, after checking once for each pooled connection that it is on our database."""
+        """Returns the schema that has our tables, after checking that the caller is on our database.
+
+        The check is made once for each of the caller's pooled connections.
+        """
         key = _SCHEMA, self._name
         if key not in caller.info:
             caller.info[key] = self._find_by_address(caller) or self._find_by_identity(caller)
         return str(caller.info[key])
 
     def _find_by_address(self, caller: sqlalchemy.Connection) -> str | None:
-        """Returns our schema if the caller has our address and the tables are ready, without connecting."""
+        """Returns the schema that has our tables, if the caller's connection has our database's address.
+
+        Returns None if the address differs, or the tables need a migration. This opens no connection.
+        """
         if not self._factory.dialer.has_same_address(caller):
             return None
         if self._factory.info is not None:
@@ -119,7 +125,10 @@ class CallerSessions:
         return None if needs_upgrade else schema
 
     def _find_by_identity(self, caller: sqlalchemy.Connection) -> str:
-        """Returns our schema after comparing the caller's database with ours, or raises if they differ."""
+        """Returns the schema that has our tables, or raises if the caller is connected to another database.
+
+        It compares the database's name and the server's start time, as the two connections report them.
+        """
         theirs = SqlAlchemyConnection(caller, "").rows(_IDENTITY)
         # The identity changes when PostgreSQL restarts, so a mismatch is checked again.
         if theirs != self._identity:
@@ -150,7 +159,7 @@ class TransactionSettings(NamedTuple):
 
 
 class _PoolSlot:
-    """A pool slot keeps at most one connection open between user transactions."""
+    """A slot is one place in the pool for users' transactions. It keeps at most one connection open."""
 
     def __init__(self, pool: PrivatePool) -> None:
         self.pool = pool
@@ -167,7 +176,7 @@ class _PoolSlot:
 
 
 class UserTransactionPool:
-    """This pool opens transactions for a user's writes, with the settings of the user's engine."""
+    """This pool opens transactions for a user's writes, with the settings of the user's SQLAlchemy engine."""
 
     def __init__(self, factory: ConnectionFactory, name: str) -> None:
         self._factory = factory
@@ -223,7 +232,10 @@ class UserTransactionPool:
 
     @contextmanager
     def _take_slot(self) -> Iterator[_PoolSlot]:
-        """Waits for a free slot. If any connection has timed out, the idle connections are closed first."""
+        """Waits for a free slot in the connection pool, and holds it for the block.
+
+        If any connection has timed out meanwhile, the idle connections are closed first, as they may be dead.
+        """
         with self._free_slots:
             if self._emptied_at < self._factory.watchdog.last_timeout_at:
                 self._emptied_at = steady()
@@ -239,7 +251,7 @@ class UserTransactionPool:
     def _begin(
         self, slot: _PoolSlot, watched: WatchedTransaction, settings: TransactionSettings
     ) -> tuple[sqlalchemy.Connection, bool]:
-        """Begins a transaction, on a new connection if the slot's is dead.
+        """Begins a transaction on a pool slot's connection, and reconnects once if that connection is dead.
 
         Returns the connection, and whether PostgreSQL has synchronous standbys.
         """
@@ -253,7 +265,7 @@ class UserTransactionPool:
     def _begin_once(
         self, slot: _PoolSlot, watched: WatchedTransaction, settings: TransactionSettings
     ) -> tuple[sqlalchemy.Connection, bool]:
-        # The engine's pool may test the slot's connection before it hands it out, as with `pool_pre_ping`.
+        # SQLAlchemy's pool may test the slot's connection before it hands it out, as with `pool_pre_ping`.
         watched.set_control(slot.control())
         connection = self._factory.dialer.connect_in(slot.pool)
         try:
@@ -269,7 +281,10 @@ class UserTransactionPool:
 def _set_up(
     connection: sqlalchemy.Connection, watched: WatchedTransaction, settings: TransactionSettings
 ) -> bool:
-    """Runs a user transaction's first statement. Returns whether PostgreSQL has synchronous standbys."""
+    """Applies our settings to a new transaction for a user's writes, and takes the locks that identify it.
+
+    Returns whether PostgreSQL has synchronous standbys.
+    """
     # The writes and their checkpoint need one transaction, even if the user's engine is in autocommit mode.
     if connection.dialect.detect_autocommit_setting(connection.connection.dbapi_connection):  # type: ignore[arg-type]
         connection.execution_options(isolation_level=connection.default_isolation_level)
@@ -293,7 +308,10 @@ def _set_up(
 
 @contextmanager
 def _tracking_activity(connection: sqlalchemy.Connection, watched: WatchedTransaction) -> Iterator[None]:
-    """Keeps the watched transaction's `activity` up to date while the user has the connection."""
+    """Records, during the block, whether a SQL statement or the user's own code is running.
+
+    The watchdog thread needs that to tell a lost connection from a transaction that is only idle.
+    """
 
     def begin_statement(*_: object) -> None:
         is_brief = ENGINE_STATEMENTS_ONLY in connection.get_execution_options()
@@ -314,9 +332,9 @@ def _tracking_activity(connection: sqlalchemy.Connection, watched: WatchedTransa
 
 
 def _conflict_behind(error: BaseException | None) -> BaseException | None:
-    """Returns the conflict among an error's causes, if any.
+    """Returns the deadlock, serialization failure or outdated snapshot that caused an error, if any.
 
-    The user's code may have wrapped the driver's error.
+    It searches the chain of causes, since the user's code may have wrapped the driver's error.
     """
     seen = set()
     while error is not None and id(error) not in seen:

@@ -37,16 +37,16 @@ Activity = Literal[
     "user code",
     # A statement or the commit is running, and may take any time.
     "statement",
-    # One of the engine's own statements is running. If PostgreSQL works on it for long, the backend is
-    # frozen.
+    # One of the orchestrator's own statements is running. If it takes long, the backend is frozen.
     "brief statement",
 ]
 
 
 class DriverControl:
-    """A driver control lets the watchdog's thread inspect and abort a connection that another thread uses.
+    """This class lets the watchdog thread inspect and abort a database connection that another thread uses.
 
-    This base class can do nothing. It serves for pg8000, and while there is no connection.
+    Subclasses do so for particular drivers. This base class does nothing, and is used for pg8000 and while
+    there is no connection.
     """
 
     can_ping = False
@@ -66,7 +66,10 @@ class DriverControl:
 
 
 class LibpqControl(DriverControl):
-    """This class controls a connection of psycopg or psycopg2. Threads may share one, unless it is async."""
+    """This class lets the watchdog thread inspect, ping and abort a psycopg or psycopg2 connection.
+
+    An async connection cannot be pinged, since threads may not share it.
+    """
 
     def __init__(self, raw: Any, *, is_async: bool = False) -> None:
         self.can_ping = not is_async
@@ -93,7 +96,7 @@ class LibpqControl(DriverControl):
 
 
 class AsyncpgControl(DriverControl):
-    """This class controls a connection of asyncpg, through the event loop of the connection's pool."""
+    """This class lets the watchdog thread inspect and abort an asyncpg connection, through its event loop."""
 
     def __init__(self, raw: Any, pool: PrivatePool) -> None:
         self._raw = raw
@@ -107,7 +110,7 @@ class AsyncpgControl(DriverControl):
 
 
 class WatchedTransaction:
-    """A watched transaction holds the state that a transaction's thread shares with the watchdog's thread."""
+    """This class holds the state that a transaction shares with the thread that watches its connection."""
 
     def __init__(self) -> None:
         # The key by which another connection finds the transaction. See `backend_processes.py`.
@@ -125,21 +128,21 @@ class WatchedTransaction:
         earlier.close()
 
     def has_lost_connection(self, error: BaseException) -> bool:
-        """Returns whether the transaction, which ended with `error`, lost its connection or met an outage."""
+        """Returns whether a transaction that raised `error` lost its connection or found the server down."""
         if self.connection_state == "connecting":
             return errors.is_outage(error)
         return self.connection_state == "lost"
 
     def ping_every(self, seconds: float | None) -> None:
-        """Sets how often to ping.
+        """Sets how often to ping the idle transaction, which keeps PostgreSQL from ending it.
 
-        Pass None before the commit, or a later ping would open a new transaction.
+        Pass None to stop the pings before the commit, or a later ping would open a new transaction.
         """
         with self._ping_lock:
             self._ping_interval_s = seconds
 
     def ping_if_due(self) -> None:
-        """Sends a ping if one is due. It uses a new thread, since the ping too may get no answer."""
+        """Pings the idle transaction if a ping is due. It uses a new thread, since the ping may hang."""
         if (interval_s := self._ping_interval_s) is not None and steady() - self.pinged_at >= interval_s:
             self.pinged_at = steady()
             threading.Thread(target=self._ping, name="orchestrator-ping", daemon=True).start()
@@ -151,7 +154,7 @@ class WatchedTransaction:
 
 
 class Watchdog:
-    """The watchdog runs a thread for each watched transaction, which aborts the connection if it is lost."""
+    """The watchdog runs a thread for each watched transaction, and aborts a connection that has gone dead."""
 
     def __init__(self, connect: Callable[[], Pipeline], name: str) -> None:
         # When any connection of this process last stopped answering. Older connections are then suspect too.
@@ -163,7 +166,7 @@ class Watchdog:
 
     @contextmanager
     def watching(self, transaction: WatchedTransaction) -> Iterator[None]:
-        """Watches a transaction until the block ends."""
+        """Watches a transaction until the block ends, and aborts its connection if that goes dead."""
         transaction.pinged_at = steady()
         threading.Thread(
             target=self._watch, args=(transaction,), name="orchestrator-watchdog", daemon=True
@@ -206,7 +209,10 @@ class Watchdog:
                     is_suspect = is_lost
 
     def _is_lost(self, transaction: WatchedTransaction, *, terminate_if_lost: bool) -> bool | None:
-        """Asks PostgreSQL whether a transaction's connection is lost. Returns None if that gets no answer."""
+        """Asks PostgreSQL, on a new connection, whether a transaction's own connection has been lost.
+
+        Returns None if the new connection gets no answer either.
+        """
         try:
             with self._check_lock, closing(self._connect()) as pipeline:
                 backend, activity = backend_processes.find(pipeline, transaction.key), transaction.activity

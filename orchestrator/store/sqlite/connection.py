@@ -146,7 +146,7 @@ class DirectConnection(SqliteConnection):
 
 
 class LenientConnection(DirectConnection):
-    """A lenient connection reads invalid UTF-8 as U+FFFD, so that `verify` can report the damage."""
+    """This connection reads invalid UTF-8 as U+FFFD, so that `orchestrator verify` can report the damage."""
 
     def rows(self, statement: Statement, **parameters: Any) -> list[Row]:
         try:

@@ -39,9 +39,10 @@ _HEALTHY_S = 1.0
 
 
 class SqliteDatabase(Database):
-    """This database has one connection that writes to a SQLite file, and one that reads from it.
+    """This class keeps one connection that writes to a SQLite file, and one that reads from it.
 
-    With no path, it uses a temporary file. `engine` is the user's, and serves only for user transactions.
+    With no path, it uses a temporary file. `engine` is the user's SQLAlchemy engine, which is used only for
+    transactions that hold the user's own writes.
     """
 
     driver_error = sqlite3.Error
@@ -237,7 +238,10 @@ class SqliteDatabase(Database):
                     checkpoint(writer, self.path)
 
     def _detect_other_commits(self, writer: DirectConnection) -> None:
-        """Raises the epoch if another connection has committed. `data_version` ignores the writer's own."""
+        """Increments the change counter `epoch` if another connection has committed since the last check.
+
+        It reads SQLite's `data_version`, which the commits of `writer` itself do not change.
+        """
         [(version,)] = writer.raw.execute("PRAGMA data_version").fetchall()
         if version != self._data_version:
             self._data_version, self._changed_at = version, steady()

@@ -32,9 +32,9 @@ def check_version(version: tuple[int, int, int]) -> Finding:
 
 
 def find_blockers(path: Path) -> list[Blocker]:
-    """Reports a connection that holds the write lock for long.
+    """Reports a connection that has held SQLite's write lock for long.
 
-    A user who may not write the file gets none.
+    The check has to try the lock, so it reports nothing if this process may not write to the file.
     """
     with suppress(sqlite3.Error), closing(connect(path, create=False)) as raw:
         if _is_write_lock_stuck(raw):
@@ -61,9 +61,9 @@ def try_write(path: Path) -> None:
 
 
 def _is_write_lock_stuck(raw: sqlite3.Connection) -> bool:
-    """Tries to take the write lock.
+    """Tries to take SQLite's write lock, and returns whether another connection is stuck holding it.
 
-    Returns True if `BLOCKING_S` passes with no success and no other commit.
+    That is so if `BLOCKING_S` passes in which the lock is never free and nobody commits.
     """
     backoff = Backoff(BLOCKING_S, shortest_s=_RETRY_S, longest_s=_RETRY_S)
     data_version = raw.execute("PRAGMA data_version").fetchall()

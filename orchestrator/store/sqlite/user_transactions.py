@@ -1,7 +1,7 @@
-"""This module runs the SQLite transactions in which a user's writes and the engine's commit together.
+"""This module runs the SQLite transactions that commit a user's writes along with the orchestrator's.
 
-`join` works inside a transaction that the caller has opened. `begin` opens one for the user, as
-`ctx.transaction` and views need.
+`join` works inside a transaction that the caller has opened. `begin` opens a transaction for the user's code:
+for a step's `ctx.transaction`, or for the event handlers of a `View`.
 """
 
 import os
@@ -37,10 +37,10 @@ def join(
     create_tables: Callable[[], None],
     work: Callable[[Connection], T],
 ) -> T:
-    """Runs `work` under a savepoint in the caller's transaction.
+    """Runs `work` under a savepoint in the caller's SQLite transaction.
 
-    That transaction may already hold the file's only write lock, so every statement goes through it. If it
-    has not begun yet, `create_tables` first prepares the file on a connection of our own.
+    That transaction may already hold the file's only write lock, so every statement goes through it. If the
+    transaction has not begun yet, `create_tables` first prepares the file on a connection of our own.
     """
     if caller.dialect.name != "sqlite" or not _is_connected_to(caller, path):
         raise orm_session.wrong_database_error(str(path))
@@ -65,7 +65,7 @@ def _is_connected_to(caller: sqlalchemy.Connection, path: Path) -> bool:
 
 
 def _take_write_lock(caller: sqlalchemy.Connection) -> None:
-    """Takes the write lock before any read, since SQLite does not wait for it once a transaction has read."""
+    """Takes SQLite's write lock before any read. After a read, SQLite fails instead of waiting for it."""
     try:
         caller.exec_driver_sql(f"DELETE FROM {LEASES.name} WHERE 0")
     except sqlalchemy.exc.OperationalError as error:
@@ -74,7 +74,7 @@ def _take_write_lock(caller: sqlalchemy.Connection) -> None:
 
 
 def engine_for(path: Path) -> sqlalchemy.Engine:
-    """Creates the SQLAlchemy engine for user transactions, for an application that was given no engine."""
+    """Creates a SQLAlchemy engine for a user's own writes, if the user has not supplied such an engine."""
     creator = partial(connect, path, create=False)
     return sqlalchemy.create_engine("sqlite://", creator=creator, poolclass=sqlalchemy.NullPool)
 
@@ -83,7 +83,8 @@ def engine_for(path: Path) -> sqlalchemy.Engine:
 def begin(engine: sqlalchemy.Engine, path: Path) -> Iterator[sqlalchemy.Connection]:
     """Opens a transaction that holds the write lock from its start, and commits it when the block ends.
 
-    The connection has the settings of the user's engine. It is not kept, since a fork would have to close it.
+    The connection has the settings of the user's SQLAlchemy engine. It is closed afterwards, since an open
+    SQLite connection is not safe across a fork.
     """
     with ExitStack() as stack:
         try:
@@ -102,9 +103,9 @@ def begin(engine: sqlalchemy.Engine, path: Path) -> Iterator[sqlalchemy.Connecti
 
 
 def _set_pragmas(raw: Any, cursor: Any) -> None:
-    """Makes the commit as durable as the engine's own.
+    """Sets the pragmas that make a user's SQLite commit as durable as the orchestrator's own commits.
 
-    These settings cannot be changed within a transaction.
+    Pragmas cannot be changed within a transaction, so an open transaction is committed and begun again.
     """
     if was_begun := raw.in_transaction:
         cursor.execute("COMMIT")
