@@ -1,1 +1,4 @@
-"""This package is the facade: `Orchestrator`, `Run` and `Claim`, and all else that the surfaces may call."""
+"""This package is the facade over the engine: `Orchestrator`, `Run`, `Claim` and their helpers.
+
+The command line, the HTTP API, the web console and the MCP server all reach the engine through it.
+"""

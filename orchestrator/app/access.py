@@ -45,10 +45,11 @@ class Caller(NamedTuple):
     hash: str = ""
     # These are the other names that the caller may use. None allows any name, as for the admin token.
     acts_as: Collection[str] | None = None
-    # These are the other tokens whose names start with this token's name and a slash.
+    # These are the other tokens whose names start with this token's name and a slash. This caller may not use
+    # their names.
     nested_tokens: Collection[str] = ()
     restriction: TokenRestriction | None = None
-    # This is a time on the clock `steady`.
+    # This is a time on the monotonic clock `steady`.
     expires_at: float = inf
     # In a console session, every request that changes something must send this value.
     csrf_token: str | None = None
@@ -65,7 +66,11 @@ class Caller(NamedTuple):
             raise Forbidden(f"This needs the scope {needs}, which token {self.name!r} lacks.")
 
     def acting_name(self, requested: str | None) -> str:
-        """Returns the name in which to vote, bid or resolve. Raises `Forbidden` if the token lacks it."""
+        """Returns the name under which the caller votes, bids or resolves an escalation.
+
+        That is `requested`, or by default the access token's own name. Raises `Forbidden` if the token may
+        not use the requested name.
+        """
         if requested is None or self._may_act_as(check_name(requested, "The name to act in")):
             return self.name if requested is None else requested
         raise Forbidden(
@@ -74,11 +79,18 @@ class Caller(NamedTuple):
         )
 
     def marker_agent_name(self, requested: str | None) -> str:
-        """Returns the name in which to claim a marker. Unlike `acting_name`, this allows `TOKEN/name`."""
+        """Returns the name under which the caller claims a marker (a key that agents compete for).
+
+        Unlike `acting_name`, this also allows the access token's name followed by a slash and any suffix.
+        """
         return requested if requested is not None and self.owns(requested) else self.acting_name(requested)
 
     def worker_name(self, requested: str | None) -> str:
-        """Returns the name in which to claim tasks. A name that the token lacks becomes `TOKEN/name`."""
+        """Returns the worker name under which the caller claims tasks, by default its access token's name.
+
+        If the token may not use the `requested` name, that name is prefixed with the token's name and a
+        slash.
+        """
         if requested is None or self.owns(check_name(requested, "A worker's name")):
             return self.name if requested is None else requested
         name = f"{self.name}/{requested.removeprefix(f'{self.name}/')}"
@@ -87,7 +99,11 @@ class Caller(NamedTuple):
         return name
 
     def owns(self, name: str) -> bool:
-        """Returns whether `name` is the token's name, is in `acts_as`, or has the form `TOKEN/name`."""
+        """Returns whether the caller's access token may act under `name`.
+
+        It may use its own name, the aliases in `acts_as`, and its own name followed by a slash and a suffix,
+        unless that longer name belongs to another token.
+        """
         return self._may_act_as(name) or (
             name.startswith(f"{self.name}/")
             and not any(f"{name}/".startswith(f"{each}/") for each in self.nested_tokens)
@@ -113,15 +129,19 @@ class RunCriteria(NamedTuple):
 class Access:
     """An `Access` lets one caller use the application, within the sagas and queues that its token allows.
 
-    A method raises `Forbidden` for what a restricted token may not use, and a list leaves such things out.
-    `app` records the caller as the actor of its events, but checks no permissions.
+    If the access token is restricted to certain sagas or queues, a method raises `Forbidden` for anything
+    else, and a method that returns a list leaves such things out. The attribute `app` is the application
+    without these checks, which still records the caller as the actor of its events.
     """
 
     caller: Caller
     app: Orchestrator
 
     def require_unrestricted(self, action: str) -> None:
-        """Refuses a restricted token. `action` completes the message "… so it cannot"."""
+        """Raises `Forbidden` if the caller's access token is restricted to certain sagas or queues.
+
+        `action` says what was refused, and completes the error message "… so it cannot".
+        """
         if self.caller.restriction is not None:
             self._refuse(action)
 
@@ -139,7 +159,7 @@ class Access:
         return self.app._runtime.read(lambda connection, plans: runs.search(connection, plans, wanted))
 
     def run_summaries(self, criteria: RunCriteria, after: str | None, limit: int) -> list[RunSummary]:
-        """Returns the same page as `runs`, without the runs' inputs and steps."""
+        """Returns a page of the matching runs that the caller may read, without their inputs and steps."""
         wanted = self._run_filter(criteria, after, limit)
         return self.app._runtime.database.read(partial(run_search.summaries, run_filter=wanted))
 
@@ -153,9 +173,10 @@ class Access:
         ]
 
     def check_saga(self, name: str, *, start: bool = True) -> None:
-        """Refuses a saga that the caller may not start or, with `start=False`, may not see.
+        """Raises `Forbidden` unless the caller may start the saga or, with `start=False`, may see it.
 
-        Call this before looking the saga up, because the error for an unknown saga suggests other names.
+        Call this before looking the saga up. The error for an unknown saga suggests similar names, which
+        could reveal sagas that the caller may not see.
         """
         if self.caller.restriction is not None and not (
             name in self.sagas()
@@ -176,7 +197,10 @@ class Access:
         return self._check_started(self.app.enqueue(name, queue=queue, **options))
 
     def rerun(self, run_id: str, new_id: str | None) -> Run:
-        """Starts a run again, if the caller may also start the current version of the run's saga."""
+        """Starts a new run with an existing run's input, if the caller may act on the existing run.
+
+        The caller must also be allowed to start the saga's current version, which the new run uses.
+        """
         run = self.run(run_id, change=True)
         if self.caller.restriction is not None:
             saga = self._plan_of(run_id).saga
@@ -201,7 +225,11 @@ class Access:
             self._refuse(f"claim from queue {queue[:100]!r}")
 
     def check_claim(self, claim: ClaimReporter) -> None:
-        """Refuses a claim that another token has made, unless the claim is in one of the caller's names."""
+        """Raises `Forbidden` unless the caller may send heartbeats and results for this claimed task.
+
+        The caller's access token must have made the claim, or be allowed to act as the agent that holds it. A
+        token that is restricted to certain sagas or queues must also cover the task's saga and queue.
+        """
         caller, agent = self.caller, claim.agent
         if claim.record.actor != caller.name and not caller.owns(agent.name):
             raise Forbidden(
@@ -214,12 +242,19 @@ class Access:
                 self._refuse(f"report on run {claim.run_id!r}")
 
     def check_expect(self, expect: Mapping[str, int] | None) -> None:
-        """Refuses a restricted token that sends versions of facts, because a conflict would show them."""
+        """Raises `Forbidden` if a caller restricted to certain sagas or queues sends `expect` with a result.
+
+        `expect` has the versions at which the caller read shared facts (versioned values). Such a caller may
+        not read facts, and the error for an outdated version would show their values.
+        """
         if expect:
             self.require_unrestricted("use facts")
 
     def decision(self, decision_id: str, *, change: bool = False) -> Decision:
-        """Returns a decision if the caller may read the run that opened it or, with `change`, act on it."""
+        """Returns a vote, consensus or auction, if the caller may read the run that opened it.
+
+        With `change`, the caller must also be allowed to act on that run.
+        """
         decision = self.app.decisions.get(decision_id)
         if self.caller.restriction is not None:
             opener = self.app._runtime.database.read(
@@ -232,7 +267,7 @@ class Access:
     def decisions(
         self, prefix: str, state: Any, kind: Any, after: str | None, limit: int
     ) -> list[DecisionStatus]:
-        """Returns a page of the decisions that the caller may read."""
+        """Returns a page of the votes, consensus rounds and auctions that the caller may read."""
         if (restriction := self.caller.restriction) is None:
             return self.app.decisions.list(prefix, state=state, kind=kind, after=after, limit=limit)
         wanted = decision_queries.DecisionFilter(
@@ -243,7 +278,10 @@ class Access:
         return [self.app.decisions.get(each).status() for each in ids]
 
     def check_escalation(self, escalation_id: str, *, change: bool = False) -> None:
-        """Refuses an escalation whose run or decision does not exist, or is not open to the caller."""
+        """Raises unless the caller may read an escalation to an operator or, with `change`, may resolve it.
+
+        That depends on the run, or the group decision such as a vote, that escalated. It must exist too.
+        """
         stream, _ = parse_id(escalation_id)
         if stream.startswith(DECISION_PREFIX):
             self.decision(stream.removeprefix(DECISION_PREFIX), change=change)
@@ -259,12 +297,12 @@ class Access:
         after: str | None,
         limit: int,
     ) -> list[Escalation]:
-        """Returns a page of the open escalations that the caller may read."""
+        """Returns a page of the problems that are waiting for an operator and that the caller may read."""
         wanted = escalations.escalation_filter(saga, step, labels, error_type, after, limit)
         return escalations.list_open(self.app._runtime, replace(wanted, restriction=self.caller.restriction))
 
     def check_conflict(self, conflict: Conflict) -> None:
-        """Raises `Forbidden` if a conflict would show a run that the caller may not read.
+        """Raises `Forbidden` if a `Conflict` error would reveal a run that the caller may not read.
 
         That happens when the caller starts a run with an id that such a run already has.
         """
@@ -282,7 +320,11 @@ class Access:
         return restriction.allows_changing(plan) if change else restriction.allows_reading(plan)
 
     def _check_started(self, run: Run) -> Run:
-        """Checks the run itself, because a repeated start returns an earlier run, whose queues may differ."""
+        """Returns the run that a start returned, or raises `Forbidden` if the caller may not read that run.
+
+        A start with an existing id returns the earlier run, which may use other queues than its saga does
+        now.
+        """
         return run if self.caller.restriction is None else self.run(run.id)
 
     def _run_filter(self, criteria: RunCriteria, after: str | None, limit: int) -> RunFilter:

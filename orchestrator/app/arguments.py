@@ -42,7 +42,7 @@ def retention(given: Retention | None) -> Retention | None:
 
 
 def moment_us(moment: datetime, what: str) -> int:
-    """Converts a datetime with a time zone to microseconds since the epoch. Errors call it `what`."""
+    """Converts a datetime with a time zone to microseconds since the epoch. `what` names it in an error."""
     if moment.utcoffset() is None:
         raise InvalidInput(
             f"{what} {moment.isoformat()} has no time zone, so it is ambiguous. Add one, such as UTC."
@@ -53,7 +53,7 @@ def moment_us(moment: datetime, what: str) -> int:
 
 
 def name_or_none(name: object, what: str) -> str | None:
-    """Returns a checked name, the name of a `Saga` or `Step`, or None if `name` is None."""
+    """Validates and returns a name, which may be given as a string, a `Saga` or a `Step`. None stays None."""
     return None if name is None else check_name(name.name if isinstance(name, Saga | Step) else name, what)
 
 
@@ -117,7 +117,7 @@ def event_filter(
 
 
 def _time_range_us(database: Database, since: object, until: object) -> tuple[int | None, int | None]:
-    """Converts `since` and `until` to timestamps. An age counts back from the database's clock."""
+    """Converts `since` and `until` to timestamps. A duration means that long ago, by the database's clock."""
 
     def bound(given: object, what: str) -> int | None:
         at_us, age_us = _time_or_age(given, what)

@@ -26,10 +26,10 @@ class Unauthorized(OrchestratorError):
 
 
 class Authenticator:
-    """An authenticator turns a token's secret, or a console session's cookie, into a `Caller`.
+    """An authenticator turns an access token's secret, or a web console cookie, into a `Caller`.
 
-    It accepts the stored tokens and the server's `admin` token. It caches a stored token for `TOKEN_CACHE_S`,
-    which is why revoking a token waits for that long.
+    It accepts the tokens in the database and the server's `admin` token. It caches a token from the database
+    for `TOKEN_CACHE_S` seconds, so the call that revokes a token waits that long before it returns.
     """
 
     def __init__(self, service: Service, admin: Caller | None) -> None:

@@ -15,7 +15,7 @@ class BackgroundWorker:
     """A `BackgroundWorker` runs a worker in a thread for the length of a `with` or `async with` block.
 
     Leaving the block stops the worker and waits for its running steps. Under `async with`, async steps and an
-    async lifespan run on the caller's event loop.
+    async `lifespan` (the application's set-up and clean-up code) run on the caller's event loop.
     """
 
     def __init__(self, config: AppConfig, settings: WorkerSettings) -> None:
@@ -60,7 +60,7 @@ class BackgroundWorker:
         await await_thread(self._done, self.stop)
 
     def _start(self, loop: asyncio.AbstractEventLoop | None) -> Future[None]:
-        """Starts the worker's thread, and returns a future that is done after the worker's first commit."""
+        """Starts the worker's thread, and returns a future that is done after its first poll for tasks."""
         worker = self._worker = Worker(self._config, self._settings, loop)
         started: Future[None] = Future()
         done: Future[None] = Future()

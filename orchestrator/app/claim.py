@@ -38,8 +38,8 @@ from orchestrator.worker.attempt import failure_of
 from orchestrator.worker.settings import WorkerSettings, for_agent
 
 # A claim's id is "<origin>-<version>-<secret>": the position of the run's first event, the version of the
-# `TaskClaimed` event, and a secret whose hash that event holds. So any process can act on an id, and
-# nobody can forge an id, even with the whole log to read.
+# `TaskClaimed` event, and a secret whose hash that event holds. The first two parts let any process find the
+# claim. The secret means that nobody can forge an id, even with the whole log to read.
 _CLAIM_ID = re.compile(r"([0-9]{1,18})-([1-9][0-9]{0,8})-([0-9a-f]{32})")
 
 
@@ -101,19 +101,19 @@ class Claim:
 
     @property
     def cancelled(self) -> bool:
-        """Whether the latest `heartbeat` found that the agent should stop working on the task."""
+        """Whether the latest `heartbeat` found that the run is being undone, so the agent should stop."""
         return self._reporter.cancelled
 
     def heartbeat(self) -> None:
-        """Renews the lease, counting from now, and updates `cancelled`."""
+        """Renews the lease, counting from now, and sets `cancelled` if the agent should stop the task."""
         self._reporter.heartbeat()
 
     def complete(self, result: Any = None, *, expect: Mapping[str, int] | None = None) -> None:
         """Records the task's result.
 
-        `expect` maps the keys of the facts that you read to their versions. If any has changed,
-        the call raises `Conflict`, whose `current` has the facts by key. You still hold the claim after a
-        `Conflict`, and after passing a result that cannot be stored.
+        `expect` maps the keys of the shared facts (versioned values) that you read to the versions that you
+        saw. If any of those facts has changed, the call raises `Conflict`, whose `current` has the facts by
+        key. You still hold the claim after a `Conflict`, and after passing a result that cannot be stored.
         """
         self._reporter.complete(result, expect=expect)
 
@@ -132,7 +132,7 @@ class Claim:
 
 
 class ClaimRecord(NamedTuple):
-    """A `ClaimRecord` identifies one claim on a task, and says when and by which actor it was made."""
+    """A `ClaimRecord` identifies one claim on a task, and says who made the claim and when."""
 
     stream: str
     task: int
@@ -162,7 +162,7 @@ class ClaimReporter:
         self._actor = runtime.requester.actor_for(agent.name)
 
     def heartbeat(self) -> None:
-        """Renews the lease, and updates `cancelled`."""
+        """Renews the lease, and sets `cancelled` if the run is being undone and the agent should stop."""
         stream, claim = self.record.stream, ExpireClaim(self.record.task, self.record.fence)
         heartbeat, lease_s = self.agent.heartbeat("working", []), self.agent.lease_s
         outcome = self._runtime.engine.commit(
@@ -176,12 +176,18 @@ class ClaimReporter:
             raise outcome
 
     def complete(self, result: Any = None, *, expect: Mapping[str, int] | None = None) -> None:
-        """Records the task's result, if the facts in `expect` are still at those versions."""
+        """Records the task's result, unless a shared fact (a versioned value) that it relies on has changed.
+
+        `expect` maps the keys of those facts to the versions that the agent read.
+        """
         what, max_bytes = f"The result of step {self.step!r}", self._runtime.config.max_result_bytes
         self._complete_encoded(ANY_JSON.encode(result, what, max_bytes, "max_result_bytes"), expect)
 
     def complete_parsed(self, result: Any, expect: Mapping[str, int] | None) -> None:
-        """Records a result that was parsed from JSON, without the two copies that check a Python value."""
+        """Records a task's result that was parsed from JSON, and so needs no conversion before it is stored.
+
+        That saves the two copies which `complete` makes to check an arbitrary Python value.
+        """
         text = to_json(result)
         # A number such as 1e999 is parsed as infinite.
         if len(text) > self._runtime.config.max_result_bytes or b"Infinity" in text:
@@ -202,7 +208,10 @@ class ClaimReporter:
         self._report(FailTask(self.record.task, self.record.fence, error, permanent=permanent))
 
     def escalate(self, error: Exception) -> None:
-        """Escalates the task because data that it needs is missing, and an undo would need that data too."""
+        """Hands the task to an operator, because stored data that the task needs is missing.
+
+        Failing the task would not help, since the run's compensations would need that data too.
+        """
         failure = failure_of(error, self._runtime.config.redactor, trace=False)
         self._report(FailTask(self.record.task, self.record.fence, failure, escalate=True))
 
@@ -263,7 +272,10 @@ def claim_next(runtime: Runtime, agent: WorkerSettings, sagas: tuple[str, ...] |
 
 
 def find(runtime: Runtime, database: Database, claim_id: str) -> ClaimReporter:
-    """Returns the reporter for a claim's id. A lost claim is found too, so a late result is recorded."""
+    """Looks up a task's claim by its id, and returns the object that records heartbeats and results for it.
+
+    A claim that the agent has lost is found too, so that a result which arrives late is still logged.
+    """
     unknown = NotFound("No claim has this id. Use the `id` that came with the claim, exactly as it was.")
     if (match := _CLAIM_ID.fullmatch(claim_id)) is None:
         raise unknown

@@ -1,6 +1,6 @@
 """This module lets external agents long-poll for a task.
 
-When tasks are ready, it wakes only as many of the waiting agents as have recently succeeded in claiming one.
+When tasks are ready, it wakes one waiting agent first, and then more at a time while their claims succeed.
 """
 
 import asyncio
@@ -35,7 +35,7 @@ Reauthorize = Callable[[], Awaitable[object]]
 _THREADS = 16
 _MAX_RECENT_CLAIMS = 2_000
 _MIN_PAUSE_S = 0.003
-# The claimant in whose name the server fires timers. It claims nothing.
+# The server fires timers as this stand-in for a worker, which claims no tasks.
 _SERVER = Claimant("server", 0, lambda lane: False)
 
 
@@ -64,7 +64,7 @@ class Task:
 
 
 class ClaimRequest(NamedTuple):
-    """A `ClaimRequest` is an agent's request for a task. If `sagas` is given, the task must be from one."""
+    """A `ClaimRequest` is an agent's request for a task, which `sagas` can limit to certain sagas."""
 
     agent: WorkerSettings
     sagas: tuple[str, ...] | None
@@ -72,10 +72,11 @@ class ClaimRequest(NamedTuple):
 
 @dataclass(slots=True)
 class _ClaimRate:
-    """A `_ClaimRate` says how many of a group of similar agents to wake at once, and when to wake them next.
+    """A `_ClaimRate` says how many long-polling agents to wake at once, and when to wake them next.
 
-    Only an attempt to claim shows whether a limit is holding the ready tasks back. So each success wakes one
-    more agent next time, and a failure goes back to one agent, after a growing pause.
+    There is one for each group of agents that can claim the same tasks. A queue's limit on concurrency or
+    rate may be holding ready tasks back, and only an attempt to claim shows that. So each successful claim
+    wakes one more agent next time, and a failed claim goes back to one agent, after a growing pause.
     """
 
     width: int = 1
@@ -91,7 +92,7 @@ class _ClaimRate:
 
 
 class ClaimWaiters:
-    """`ClaimWaiters` claims tasks for the HTTP server's agents, and lets them wait until one is ready."""
+    """`ClaimWaiters` claims tasks for the HTTP server's agents, and lets them wait until a task is ready."""
 
     def __init__(self, runtime: Runtime, watcher: LogWatcher) -> None:
         self._runtime = runtime
@@ -134,7 +135,7 @@ class ClaimWaiters:
         return task
 
     def remember(self, claim_id: str, reporter: ClaimReporter) -> None:
-        """Adds a claim to `recent_claims`, which is emptied first if it is full."""
+        """Caches a claim by its id, to save a database read on each report. A full cache is emptied first."""
         if len(self.recent_claims) >= _MAX_RECENT_CLAIMS:
             self.recent_claims = {}
         self.recent_claims[claim_id] = reporter.agent, reporter.record
@@ -173,7 +174,10 @@ class ClaimWaiters:
 
 
 def _ready_lanes_and_timers(connection: Connection, avoid: set[str]) -> tuple[list[Lane], bool]:
-    """Returns the lanes that have ready tasks for external agents, and whether any timer is due."""
+    """Returns the lanes that have ready tasks for external agents, and whether any timer is due.
+
+    A lane is a group of tasks that the same workers can claim. Paused queues are left out.
+    """
     lanes = [lane for lane in map(read_lane, ready_tasks.lanes(connection)) if lane.code is None]
     paused = QueueSettings(connection).paused if lanes else set()
     due = timers.due(connection, connection.now_us(), set(avoid))
@@ -183,7 +187,10 @@ def _ready_lanes_and_timers(connection: Connection, avoid: set[str]) -> tuple[li
 def _group_eligible(
     waiters: dict[Future[Any], ClaimRequest], lanes: list[Lane]
 ) -> dict[object, list[Future[Any]]]:
-    """Groups the agents that could take a task from these lanes by what they can claim, oldest first."""
+    """Returns the waiting agents that could claim a ready task, grouped by which tasks they can claim.
+
+    `lanes` are the groups of ready tasks. In each group of agents, the one that has waited longest is first.
+    """
     named = {name for lane in lanes for name in (lane.pin, lane.backlog) if name}
     groups: dict[object, list[Future[Any]]] = defaultdict(list)
     is_eligible: dict[object, bool] = {}
@@ -200,7 +207,10 @@ def _group_eligible(
 def _take(
     runtime: Runtime, agent: WorkerSettings, sagas: tuple[str, ...] | None
 ) -> tuple[Claim, Task] | None:
-    """Claims a task and loads its values. A task whose values are in a missing file is escalated instead."""
+    """Claims a task for an external agent, and loads its input and the results of the earlier steps.
+
+    If one of those values is in a file that is missing, the task goes to an operator and the next is tried.
+    """
     while taken := claim.claim_next(runtime, agent, sagas):
         try:
             fields = {name: getattr(taken, name) for name in Task.__slots__ if name != "lease"}

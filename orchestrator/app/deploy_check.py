@@ -34,9 +34,9 @@ _MAX_FINDINGS = 50
 
 
 def open_runs(runtime: Runtime) -> list[Finding]:
-    """Returns a finding for each reason why this application's code could not finish some open runs.
+    """Returns a finding for each reason why this application's code could not finish some unfinished runs.
 
-    A completed child of an open run is checked too, because that child may still be undone.
+    A completed child of an unfinished run is checked too, because that child may still be undone.
     """
     runs_by_problem: dict[str, dict[str, None]] = {}
     filters, count = [_OPEN_RUNS], 0
@@ -89,7 +89,7 @@ def schedules(runtime: Runtime) -> list[Finding]:
 def _read_page(
     connection: Connection, plans: Plans, run_filter: RunFilter
 ) -> list[tuple[RunStatus, Graph, bool]]:
-    """Returns a page of runs, each with its recorded graph and whether it has child runs."""
+    """Returns a page of runs, each with its recorded graph of steps and whether it has child runs."""
     statuses = runs.search(connection, plans, run_filter)
     plans_of_runs = runs.plans_and_children(connection, [RUN_PREFIX + status.id for status in statuses])
     found = [(status, *plans_of_runs[RUN_PREFIX + status.id]) for status in statuses]
@@ -123,9 +123,10 @@ def _problems(runtime: Runtime, status: RunStatus, graph: Graph) -> Iterator[str
 
 
 def _added_compensations(code: Graph, recorded: Graph, run: RunStatus) -> Iterator[str]:
-    """Yields a problem for each compensation that the code has and the run's recorded plan lacks.
+    """Yields a problem for each compensation that has been added to the code since the run started.
 
-    A run keeps its plan, so it would be reported as compensated without having executed such a compensation.
+    A run keeps the saga definition that it started with. If it were undone, it would skip the new
+    compensation and still be reported as compensated.
     """
     for name, node in recorded.nodes.items():
         step = run.steps[name]
@@ -148,7 +149,10 @@ def _decode_item(program: Program, page: ItemsListed, stored: object, what: str)
 
 
 def _may_run(role: str, run: RunStatus, step: StepStatus) -> bool:
-    """Returns whether the step's function for this role may still be executed in the run."""
+    """Returns whether the run may still execute one of a step's functions.
+
+    `role` says which function, such as `do` for the step itself or `undo` for its compensation.
+    """
     if role == "undo":
         return step.status not in ("compensated", "skipped")
     if role == "prepare":
@@ -160,7 +164,7 @@ def _may_run(role: str, run: RunStatus, step: StepStatus) -> bool:
 
 
 def _decode_errors(program: Program, status: RunStatus, artifacts: Artifacts) -> Iterator[str | None]:
-    """Yields an error message, or None, for the run's stored input and for each stored result."""
+    """Tries to decode a run's stored input and results with the current code. Yields each error, or None."""
     yield _decode_error(program.input.decode, status._stored(), f"the stored input of saga {status.saga!r}")
     for name, step in status.steps.items():
         if name in program.results and step.result is not None and step.status != "compensated":

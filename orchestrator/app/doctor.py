@@ -22,7 +22,8 @@ _OVERDUE_S = 60
 def examine(app: Orchestrator, *, with_code: bool = False) -> list[Finding]:
     """Runs every health check, and returns the findings. Raises if the database cannot be opened.
 
-    `with_code` also checks that the application's sagas can finish the open runs and serve the schedules.
+    `with_code` also checks that the application's sagas can finish the open runs and start the scheduled
+    ones.
     """
     runtime, database = app._runtime, app._runtime.database
     revision = database.read(lambda connection: schema.revision_of(connection, database.name))
@@ -52,7 +53,7 @@ def examine(app: Orchestrator, *, with_code: bool = False) -> list[Finding]:
 
 
 def check_work(connection: Connection) -> list[Finding]:
-    """Returns findings on the queues, circuit breakers, schedules and views that are holding work up."""
+    """Reports the queues, circuit breakers, schedules and views (users' own projections) that are stuck."""
     return [
         *_check_queues(connection),
         *_check_breakers(connection),

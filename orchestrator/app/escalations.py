@@ -1,4 +1,7 @@
-"""This module lists the open escalations, and commits operators' resolutions, singly or in bulk."""
+"""This module lists the problems that have escalated to an operator, and commits their resolutions.
+
+An operator can resolve one escalation, or many at once.
+"""
 
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -55,7 +58,8 @@ BATCH = 250
 class Escalation:
     """An `Escalation` is a problem that waits for an operator, as it was when you read it.
 
-    `version` is the version that the run or the decision had then, which you can pass as `expected_version`.
+    It comes from a run, or from a group decision (a vote, consensus or auction). `version` is the version
+    that the run or the decision had when you read it, which you can pass to `resolve` as `expected_version`.
     For a decision that a step opened, `run_id`, `saga` and `step` identify that step.
     """
 
@@ -82,8 +86,9 @@ class Escalation:
         """Resolves the escalation, and records the operator's name (`by`) and `reason` in the event log.
 
         `action` is `retry`, `complete` (with `result`), `skip`, `compensate` or `abandon`. With
-        `expected_version`, raises `Conflict` if the run or decision is at another version. For a run,
-        `despite_progress` accepts an older version if only the run's tasks have progressed since then.
+        `expected_version`, raises `Conflict` if the run, or the group decision, that escalated is at another
+        version. For a run, `despite_progress` accepts an older version if the only events since then are the
+        progress of the run's tasks, as opposed to a cancel, a signal or another resolution.
         """
         resolution = ResolutionInput(action, by, reason, result, expected_version, despite_progress)
         resolve_one(self._runtime, self.id, resolution)
@@ -93,9 +98,10 @@ class Escalation:
 
 @dataclass(frozen=True, slots=True)
 class Resolutions:
-    """`Resolutions` says what `resolve_many` did.
+    """`Resolutions` is the outcome of `resolve_many`, which resolves many escalations at once.
 
-    `resolved` lists the ids that were resolved, and `refused` maps each other id to the reason.
+    `resolved` lists the ids of the escalations that were resolved. `refused` maps each other id to the
+    reason.
     """
 
     resolved: list[str]
@@ -117,9 +123,10 @@ class ResolutionInput:
 
 
 class _ResolveRequest(NamedTuple):
-    """A `_ResolveRequest` is the checked command that resolves one escalation of a run or of a decision.
+    """A `_ResolveRequest` is an operator's validated command to resolve one escalation.
 
-    `encode_result` returns the result to store for the escalated task. Only the action `complete` has it.
+    `encode_result` returns the result that the operator supplied, in the form to store for the escalated
+    task. It is None unless the operator's action is `complete`.
     """
 
     stream: str
@@ -144,7 +151,7 @@ def escalation_filter(
 
 
 def list_open(runtime: Runtime, wanted: EscalationFilter) -> list[Escalation]:
-    """Returns the open escalations that match the filter, oldest first, each with its report."""
+    """Returns the matching problems that wait for an operator, oldest first, each with a report on it."""
 
     def read(connection: Connection, plans: Plans) -> list[Escalation]:
         keys, found = escalations.search(connection, wanted), dict[EscalationKey, Escalation]()
@@ -199,7 +206,7 @@ def _escalation(
 
 
 def versions_by_key(versions: Mapping[str, int] | None) -> dict[EscalationKey, int]:
-    """Parses the ids in a mapping of escalations' ids to expected versions."""
+    """Validates a mapping from escalations' ids to expected versions, and returns it with the ids parsed."""
     if not isinstance(versions, Mapping | None):
         raise InvalidInput(
             f"expected_versions must map escalations' ids to versions, not {short_repr(versions)}."
@@ -213,7 +220,7 @@ def versions_by_key(versions: Mapping[str, int] | None) -> dict[EscalationKey, i
 
 
 def resolve_one(runtime: Runtime, escalation_id: str, resolution: ResolutionInput) -> None:
-    """Resolves one escalation, or raises the error that says why the rules refuse."""
+    """Applies an operator's action to one escalation, or raises an error that says why it is not allowed."""
     request = _checked_request(runtime, parse_id(escalation_id), resolution)
     [refusal] = _commit(runtime, [request], dry_run=False)
     if refusal:
@@ -223,10 +230,10 @@ def resolve_one(runtime: Runtime, escalation_id: str, resolution: ResolutionInpu
 def resolve_many(
     runtime: Runtime, ids: Iterable[object], resolution: ResolutionInput, rate: object, *, dry_run: bool
 ) -> Resolutions:
-    """Resolves escalations in batches. If one escalation is refused, the others still proceed.
+    """Applies an operator's action to many escalations, in batches. A refusal does not stop the others.
 
-    For the action `retry`, `rate` gives each retry a delay of its own. For the other actions, this call
-    sleeps between batches.
+    `rate` limits how fast that takes effect. For the action `retry`, the retries get staggered delays and
+    this call does not wait. For the other actions, this call sleeps between batches.
     """
     if isinstance(ids, str) or not isinstance(ids, Iterable):
         raise InvalidInput(f"ids must be a list of escalations' ids, not {type(ids).__name__}.")
@@ -261,7 +268,10 @@ def resolve_many(
 def _checked_request(
     runtime: Runtime, key: EscalationKey, resolution: ResolutionInput, delay_s: float = 0
 ) -> _ResolveRequest:
-    """Checks the form of an operator's arguments. The rules decide later whether the action is allowed."""
+    """Validates an operator's arguments for resolving one escalation, and builds the command.
+
+    Whether the escalation allows the action is checked later, when the command is executed.
+    """
     stream, escalation = key
     action = check_choice(resolution.action, "The action", get_args(Action))
     by, reason = (
@@ -283,7 +293,11 @@ def _checked_request(
 
 
 def _result_to_store(runtime: Runtime, result: Any, state: RunState, task: TaskState) -> Any:
-    """Encodes an operator's result. It never becomes an artifact, as a transaction cannot write files."""
+    """Encodes the result that an operator has supplied for an escalated task.
+
+    Even a large result is never moved to a file, because this runs in a transaction, which cannot write
+    files.
+    """
     stored = _encode_result(runtime, result, state, task)
     if task.role != "prepare" and names_in(stored):
         raise InvalidInput(f"An operator's result cannot have the key {KEY!r}. Give the artifact's content.")
@@ -291,7 +305,10 @@ def _result_to_store(runtime: Runtime, result: Any, state: RunState, task: TaskS
 
 
 def _encode_result(runtime: Runtime, result: Any, state: RunState, task: TaskState) -> Any:
-    """Encodes a result as the step's type if this application has the saga, so later steps can decode it."""
+    """Encodes the result that an operator has supplied for a step, so that later steps can decode it.
+
+    It uses the step's return type if this application has the saga's code, and plain JSON otherwise.
+    """
     plan, name = state.graph.plan, task.node.name
     program, what = runtime.registry.program(plan.saga, plan.version), f"The result of step {name!r}"
     if program is not None and name in program.results:
@@ -305,7 +322,10 @@ def _encode_result(runtime: Runtime, result: Any, state: RunState, task: TaskSta
 def _commit(
     runtime: Runtime, requests: list[_ResolveRequest], *, dry_run: bool
 ) -> list[OrchestratorError | None]:
-    """Commits the requests, and returns each refusal or None. Requests for locked runs are retried."""
+    """Commits requests to resolve escalations. Returns, for each, the error that refused it or None.
+
+    A request is retried if another transaction has locked its run.
+    """
     outcomes: list[OrchestratorError | None] = [None] * len(requests)
     pending = list(range(len(requests)))
 
@@ -326,7 +346,10 @@ def _commit(
 def _resolve_batch(
     transaction: Transaction, requests: Sequence[_ResolveRequest], *, dry_run: bool
 ) -> list[OrchestratorError | None]:
-    """Executes the requests in one transaction. A refusal or `Busy` is returned, so that the rest commit."""
+    """Resolves escalations in one transaction, and returns an error or None for each request.
+
+    The error for a refused request or a locked run is not raised, so that the other requests still commit.
+    """
     transaction.load(
         [request.stream for request in requests if request.stream.startswith(RUN_PREFIX)], lock=not dry_run
     )
@@ -347,7 +370,11 @@ def _resolve_batch(
 def _with_version_compared(
     transaction: Transaction, request: _ResolveRequest, dry_run: bool
 ) -> _ResolveRequest:
-    """Removes the request's expected version if the run satisfies it. Otherwise the rules will refuse it."""
+    """Compares the run's version with the one that the operator expects, ahead of resolving an escalation.
+
+    If the check passes, the request is returned without its expected version, so it is not checked again.
+    Otherwise the request is returned unchanged, and executing it will raise `Conflict`.
+    """
     stream, expected = transaction.find(request.stream), request.command.expected_version
     if stream is None or expected is None:
         return request

@@ -1,7 +1,7 @@
 """This module lets the HTTP server's long polls and event streams wait for the event log to change.
 
-One thread, with one connection, watches the log for all the waiting requests. Streams that have the same
-filter share each page of events that is read.
+One thread, with one connection, watches the log for all the waiting requests. Clients that stream events with
+the same filter share each page of events that is read.
 """
 
 import asyncio
@@ -43,7 +43,8 @@ _MIN_REST_S = 0.002
 _LINGER_S = 2.0
 
 PAGE = 200
-# Streams learn of new events at most this often, so that their pages line up and can be shared.
+# Streaming clients learn of new events at most this often. They then ask for the same pages, and can share
+# them.
 _TICK_S = 0.05
 # These bound the cache of pages.
 _MAX_PAGES = 64
@@ -55,7 +56,10 @@ class TooManyWaiters(OrchestratorError):
 
 
 class LogWatcher:
-    """A `LogWatcher` runs the checks of all waiting requests in one thread, whenever the log changes."""
+    """A `LogWatcher` wakes waiting HTTP requests when the event log has what they are waiting for.
+
+    Each request supplies a check function, and one thread runs all the checks whenever the log changes.
+    """
 
     def __init__(self, database: Database) -> None:
         # With connections of its own, the watcher notices this process's commits as well as those of others.
@@ -69,7 +73,10 @@ class LogWatcher:
 
     @contextmanager
     def count_waiter(self) -> Iterator[None]:
-        """Counts a long poll or a stream against the limit while it lasts, or raises `TooManyWaiters`."""
+        """Counts a long poll or an event stream against the server's limit, during a `with` block.
+
+        Raises `TooManyWaiters` if the limit has been reached.
+        """
         with self._lock:
             if self._waiter_count >= MAX_WAITERS:
                 raise TooManyWaiters(
@@ -83,7 +90,10 @@ class LogWatcher:
                 self._waiter_count -= 1
 
     async def until(self, check: WaiterCheck[K], condition: K, timeout_s: float) -> Any:
-        """Waits until `check` wakes the caller, and returns its value, or None on a timeout or shutdown."""
+        """Waits until the function `check`, which runs when the log changes, finds that `condition` is met.
+
+        Returns the value that `check` supplies, or None on a timeout or shutdown.
+        """
         waiter: Future[Any] = Future()
         with self._lock:
             if self.closed:
@@ -104,11 +114,11 @@ class LogWatcher:
                 del self._waiting[check][waiter]
 
     def check_now(self) -> None:
-        """Runs the checks soon, even if the log has not changed."""
+        """Has the waiting requests' conditions checked again soon, even if the event log has not changed."""
         self._listener.wake()
 
     def end_waits(self) -> None:
-        """Ends every current wait, and makes later waits return at once."""
+        """Wakes every request that is waiting for the event log, and makes later waits return at once."""
         with self._lock:
             self.closed = True
         for waiters in self._snapshot().values():
@@ -154,15 +164,16 @@ class LogWatcher:
                     time.sleep(RECHECK_S)
 
     def _run_checks(self) -> float:
-        """Runs each check that has waiters, and returns the seconds until the checks must run again."""
+        """Checks every waiting request's condition, and returns the seconds until the next check is due."""
         pauses = [check(waiters) for check, waiters in self._snapshot().items()]
         return min([RECHECK_S, *(pause for pause in pauses if pause is not None)])
 
 
 class FeedPage(NamedTuple):
-    """A `FeedPage` holds a page of server-sent events as `text`, and the position that the page reaches.
+    """A `FeedPage` holds a page of server-sent events as `text`, and as `end` the id to continue after.
 
-    A page that `has_sealed` bids is not cached, because those bids are revealed when their auction closes.
+    `has_sealed` is true if the page hides the bids of an open auction. Such a page is not cached, because the
+    bids are revealed when the auction closes.
     """
 
     text: bytes

@@ -90,7 +90,7 @@ class EventReader:
         return next_page
 
     def _streaming_reader(self) -> LogReader:
-        """Returns a log reader that uses the one connection which all live streams share."""
+        """Returns an event log reader on the database connection that all streaming clients share."""
         return self._log._replace(database=self._service.log_watcher.database)
 
 

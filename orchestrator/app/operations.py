@@ -1,6 +1,6 @@
 """This module gives the command line and the servers what they need beyond an application's public methods.
 
-Those surfaces call these functions instead of reaching into an application's private parts.
+They call these functions instead of reaching into an application's private attributes.
 """
 
 import threading
@@ -62,7 +62,7 @@ _MAX_ESCALATIONS_NAMED = 3
 
 
 def open_existing(url: str | None, archive: str | None = None, artifacts: str | None = None) -> Orchestrator:
-    """Returns an application without sagas, which raises instead of creating a missing database."""
+    """Returns an `Orchestrator` that has no sagas, and that raises instead of creating a missing database."""
     return limit_access(Orchestrator(url, archive=archive, artifacts=artifacts), "upgrade")
 
 
@@ -73,19 +73,25 @@ def limit_access(app: Orchestrator, access: Access) -> Orchestrator:
 
 
 def use_database(app: Orchestrator, url: str) -> Orchestrator:
-    """Switches an application to another database. It does so in place, since steps may use that object."""
+    """Switches an `Orchestrator` to another database, and returns it.
+
+    The object is changed and not copied, because the user's steps may hold a reference to it.
+    """
     app.close()
     app._runtime.use(database_at(url, app._schema))
     return app
 
 
 def use_policies(app: Orchestrator, path: str | None) -> None:
-    """Replaces an application's policies with those in a file. Does nothing if `path` is None."""
+    """Loads a policy file, which overrides sagas' settings such as retries. Does nothing if `path` is None.
+
+    The file replaces any policies that the application already had.
+    """
     app._runtime.registry.load_policies(path)
 
 
 def has_policies_for_starts(app: Orchestrator) -> bool:
-    """Returns whether the policies have settings that are fixed when a run starts, such as its timeout."""
+    """Returns whether the policy file has settings that are fixed when a run starts, such as its timeout."""
     return app._runtime.registry.has_policies_for_starts
 
 
@@ -97,7 +103,7 @@ def on_behalf_of(app: Orchestrator, name: str) -> Orchestrator:
 
 
 def default_actor(app: Orchestrator) -> str:
-    """Returns the name that the event log records for this process's commands."""
+    """Returns the user name that the event log records as the author of this process's commands."""
     return app._runtime.actor
 
 
@@ -126,7 +132,7 @@ def migrate(app: Orchestrator) -> str | None:
 def compact(
     app: Orchestrator, age_s: float, failure_age_s: float | None, stop: threading.Event
 ) -> Compaction:
-    """Does what `app.compact` does, but returns early once `stop` is set."""
+    """Archives the events of old runs as `app.compact` does, but ends early once `stop` is set."""
     return app._runtime.compact(age_s, failure_age_s, stop)
 
 
@@ -162,7 +168,7 @@ class PreparedReruns(NamedTuple):
 
 
 def input_codec(app: Orchestrator, saga: str) -> Codec:
-    """Returns the codec of a saga's input type. Raises if the application does not have the saga."""
+    """Returns the encoder and validator for a saga's input. Raises if the application lacks the saga."""
     return app._runtime.registry.find(saga).input
 
 
@@ -177,19 +183,23 @@ def start_runs(
 ) -> list[str]:
     """Starts a run for each request, all in one transaction, and returns the runs' ids.
 
-    With `ignore_delay`, an existing run with the same id is not a conflict just because it has a delay.
+    Repeating an existing run's id normally raises `Conflict` if any option differs. With `ignore_delay`, the
+    start delay is left out of that comparison.
     """
     prepared = start.prepare(app._runtime, app._runtime.registry.find(saga), requests, labels, delay_s)
     return (start.with_any_delay(prepared) if ignore_delay else prepared).start()
 
 
 def prepare_rerun(app: Orchestrator, run_id: str, new_id: str | None) -> PreparedReruns:
-    """Validates the rerun of one run, even of a run that has been rerun before."""
+    """Prepares a new run with the same input as an existing run, even if that run has been rerun before."""
     return PreparedReruns([run_id], start.prepare_rerun(app._runtime, run_id, new_id).start)
 
 
 def prepare_bulk_rerun(app: Orchestrator, run_ids: Sequence[str]) -> PreparedReruns:
-    """Validates the reruns of many runs, and leaves out those that an earlier bulk rerun has covered."""
+    """Prepares a new run with the same input as each of these runs, in a way that is safe to repeat.
+
+    It skips a run that has been rerun before, or that is itself a rerun which is unfinished or has completed.
+    """
     prepared = start.prepare_reruns(app._runtime, run_ids)
     return PreparedReruns(list(prepared), partial(start.start_together, list(prepared.values())))
 
@@ -197,7 +207,8 @@ def prepare_bulk_rerun(app: Orchestrator, run_ids: Sequence[str]) -> PreparedRer
 def check_version(run: Run, expected: int | None) -> None:
     """Raises `Conflict` unless a run is at the expected version.
 
-    A rerun needs this check because it writes nothing to the original run's stream, so no rule would make it.
+    Most commands compare versions when they append to the run's stream. A rerun appends nothing to the
+    original run's stream, so it needs this separate check.
     """
     if check_expected_version(expected) is not None and (status := run.status()).version != expected:
         raise Conflict(
@@ -237,7 +248,10 @@ def queue_status(app: Orchestrator, name: str) -> QueueStatus:
 
 
 def facts_as_json(app: Orchestrator, written: Iterable[Fact]) -> list[Fact]:
-    """Returns the same versions of these facts with their values as plain JSON, even if they have a type."""
+    """Reads these shared facts (versioned values) again at the same versions, as plain JSON.
+
+    The values are not decoded, even if the application has declared a type for them.
+    """
     versions = {each.key: each.version for each in written}
     return list(
         app._runtime.read(lambda connection, _: fact_queries.at_versions(connection, versions)).values()
@@ -248,7 +262,10 @@ def facts_as_json(app: Orchestrator, written: Iterable[Fact]) -> list[Fact]:
 
 
 def find_escalations(app: Orchestrator, filters: EscalationFilter, id: str | None) -> list[Escalation]:
-    """Returns a page of open escalations. `id` limits the page to one escalation, or to those of one run."""
+    """Returns a page of the problems that are waiting for an operator.
+
+    `id` limits the page to one such escalation or, if it is a run's id, to the escalations of that run.
+    """
     if id is not None:
         stream, version = _locate_escalation(app, id)
         filters = replace(filters, stream=stream, version=version)
@@ -256,13 +273,13 @@ def find_escalations(app: Orchestrator, filters: EscalationFilter, id: str | Non
 
 
 def escalation_ids(app: Orchestrator, filters: EscalationFilter) -> list[str]:
-    """Returns the ids of the matching open escalations, without building their reports."""
+    """Returns only the ids of the matching problems that are waiting for an operator."""
     found = app._runtime.read(lambda connection, _: escalation_queries.search(connection, filters))
     return [escalation_queries.format_id(each) for each in found]
 
 
 def escalation_id(app: Orchestrator, id: str) -> str:
-    """Returns `id` if it is an escalation's id. For a run's id, returns the run's only open escalation."""
+    """Returns `id` if it is an escalation's id. For a run's id, returns that of its only open escalation."""
     stream, version = _locate_escalation(app, id)
     if version is not None:
         return id
@@ -275,7 +292,7 @@ def escalation_id(app: Orchestrator, id: str) -> str:
 
 
 def is_of_run(escalation_id: str) -> bool:
-    """Returns whether an escalation belongs to a run, as opposed to a decision."""
+    """Returns whether an escalation comes from a run, as opposed to a vote, consensus or auction."""
     stream, _ = escalation_queries.parse_id(escalation_id)
     return stream.startswith(RUN_PREFIX)
 
@@ -283,7 +300,7 @@ def is_of_run(escalation_id: str) -> bool:
 def resolve_one(
     app: Orchestrator, escalation_id: str, resolution: ResolutionInput
 ) -> RunStatus | DecisionStatus:
-    """Resolves an escalation, and returns the new status of its run or decision."""
+    """Resolves an escalation, and returns the new status of the run, vote, consensus or auction behind it."""
     escalations.resolve_one(app._runtime, escalation_id, resolution)
     stream, _ = escalation_queries.parse_id(escalation_id)
     return _run_or_decision(app, stream).status()
@@ -292,14 +309,17 @@ def resolve_one(
 def resolve_many(
     app: Orchestrator, ids: Sequence[str], resolution: ResolutionInput, rate: str | None, *, dry_run: bool
 ) -> Resolutions:
-    """Does what `app.resolve_many` does, but can also give a result to the escalations."""
+    """Applies an operator's action to many escalations, and returns which were resolved or refused.
+
+    Unlike `app.resolve_many`, this accepts a result with which to complete the escalated tasks.
+    """
     return escalations.resolve_many(app._runtime, ids, resolution, rate, dry_run=dry_run)
 
 
 def _locate_escalation(app: Orchestrator, id: str) -> tuple[str, int | None]:
     """Returns the stream and version that an escalation's id names, or the stream and None for a run's id.
 
-    A run's id may contain an @ too, so the form of `id` alone does not tell the two apart.
+    An escalation's id ends in `@` and a version. A run's id may look the same, so the database is consulted.
     """
     try:
         stream, version = escalation_queries.parse_id(id)
@@ -349,7 +369,7 @@ def iter_events(
 
 
 def iter_frames(run: Run, after: int | datetime | None, until: int | datetime | None) -> Iterator[Frame]:
-    """Iterates over what `run.frames` returns, without holding all the frames in memory."""
+    """Iterates over a run's events, each with what it changed, without holding them all in memory."""
     return run._frames(after, until)
 
 
@@ -359,12 +379,12 @@ def event_types() -> Collection[str]:
 
 
 def last_archived_position(app: Orchestrator) -> int:
-    """Returns the highest position that compaction has moved to the archive, or 0 if it has moved none."""
+    """Returns the log position of the newest event that has been moved to the archive, or 0 if none has."""
     return app._runtime.database.read(archive.watermark).position
 
 
 def artifact_reference(hash: str) -> Any:
-    """Returns the reference that `app.artifact` takes for the artifact with this hash."""
+    """Returns the reference with which `app.artifact` loads the large result stored under this hash."""
     if not store_artifacts.is_hash(hash):
         raise InvalidInput(f"{hash!r} is not an artifact's hash, which has 64 hexadecimal digits.")
     return store_artifacts.reference(hash, 0)

@@ -95,12 +95,13 @@ class Orchestrator:
     - `schema` is the PostgreSQL schema that holds the tables.
     - `sagas` are the sagas whose steps this application's workers can execute.
     - `queues`, `triggers` and `facts` are recorded in the database on first use, and then apply to every
-      process. `facts` maps patterns of facts' keys to the types of their values.
-    - `views` are the views that this application's workers keep up to date.
-    - `policies` is a YAML or TOML policy file, which is read immediately. It defaults to
-      `ORCHESTRATOR_POLICIES`.
+      process. `facts` gives the types of shared facts (versioned values), by patterns of their keys. A
+      trigger starts a run when a fact is written.
+    - `views` are your own tables, which this application's workers keep up to date from the event log.
+    - `policies` is a YAML or TOML file that overrides settings such as retries. It is read immediately, and
+      defaults to `ORCHESTRATOR_POLICIES`.
     - `broker` is a Redis or RabbitMQ URL, or a Dramatiq broker.
-    - `artifacts` is the folder for large results, and `archive` is the folder for compacted events. Each can
+    - `artifacts` is the folder for large results, and `archive` is the folder for old runs' events. Each can
       also be an fsspec URL.
     - `redact` receives each error's text before the text is stored, logged or traced, and returns the text
       that may be kept.
@@ -182,8 +183,9 @@ class Orchestrator:
     ) -> Run:
         """Records a new run for workers to execute, and returns a handle on the run.
 
-        Repeating the call with the same `id`, input and options returns the existing run. With `session`, the
-        start is part of your own transaction, and the run exists only once that transaction commits.
+        Repeating the call with the same `id`, input and options returns the existing run. With `session`,
+        your own database session or connection, the start is part of your transaction, and the run exists
+        only once that transaction commits.
         """
         program, request = self._runtime.registry.find(saga), StartRequest(input, id, "The input")
         prepared = start.prepare(self._runtime, program, [request], labels, delay, priority)
@@ -224,8 +226,8 @@ class Orchestrator:
     ) -> Run:
         """Creates a standalone task for an external agent to `claim`, as a run with one step called `name`.
 
-        `assign` puts the task in one agent's backlog, from which other agents may steal it. With `pin`, only
-        the named agent may claim the task.
+        `assign` names the agent that should get the task, though other agents may steal it from that agent's
+        backlog. With `pin`, only the named agent may claim the task.
         """
         runtime, task = self._runtime, start.task_program(name, queue, retry, on_failure, requires, pin)
         request = StartRequest(encode_untyped(input, "The input", runtime.max_value_bytes), id, "The input")
@@ -276,7 +278,7 @@ class Orchestrator:
         return Run(self._runtime, *prepared.ids)
 
     async def arun(self, saga: Saga | str, input: Any = None, *, id: str | None = None) -> Run:
-        """This is the async counterpart of `run`. Async steps execute on the caller's event loop."""
+        """Starts a run and executes it in this process, like `run`. Async steps use your event loop."""
         [run_id] = await asyncio.to_thread(
             lambda: start.prepare_to_run(self._runtime, saga, input, id).start()
         )
@@ -298,7 +300,7 @@ class Orchestrator:
             worker.run()
 
     async def awork(self, **options: Unpack[WorkOptions]) -> None:
-        """This is the async counterpart of `work`, on your event loop. Cancel it to stop the worker."""
+        """Runs a worker, like `work`, with async steps on your event loop. Cancel the call to stop it."""
         await self.worker(**options)._run_to_end()
 
     def worker(self, **options: Unpack[WorkOptions]) -> BackgroundWorker:
@@ -316,14 +318,15 @@ class Orchestrator:
         Worker(self._runtime.config, for_drain()).run()
 
     async def adrain(self) -> None:
-        """This is the async counterpart of `drain`. Async steps execute on the caller's event loop."""
+        """Executes every task that is due now, like `drain`. Async steps use your event loop."""
         await BackgroundWorker(self._runtime.config, for_drain())._run_to_end()
 
     def claim(
         self, queue: str = "default", *, worker: str, lease: Duration = 30, tags: Iterable[str] = ()
     ) -> Claim | None:
-        """Claims the queue's next standalone task or remote step for the external agent named `worker`.
+        """Claims the queue's next task for the external agent named `worker`.
 
+        An external agent can claim a task from `enqueue`, or a saga's step that is declared as remote.
         Overdue leases are expired first. Returns None if no task is ready, or if other transactions keep the
         ready tasks locked.
         """
@@ -331,9 +334,9 @@ class Orchestrator:
 
     @property
     def broker(self) -> "dramatiq.Broker":
-        """The Dramatiq broker, to name in `dramatiq module:broker`.
+        """The application's Dramatiq broker, which you pass to the command `dramatiq module:broker`.
 
-        A process started that way executes this application's steps as well as your own actors.
+        A process started that way executes this application's steps as well as your own Dramatiq actors.
         """
         if self._runtime.broker_binding is None:
             raise DefinitionError("This application has no broker. Give it broker=, a Redis or RabbitMQ URL.")
@@ -383,7 +386,7 @@ class Orchestrator:
         after: str | None = None,
         limit: int = 100,
     ) -> list[Escalation]:
-        """Returns the open escalations that meet all the given conditions, oldest first.
+        """Returns the matching escalations (problems that wait for an operator), oldest first.
 
         To get the next page, pass the id of the previous page's last escalation as `after`.
         """
@@ -403,10 +406,11 @@ class Orchestrator:
         expected_versions: Mapping[str, int] | None = None,
         despite_progress: bool = False,
     ) -> Resolutions:
-        """Applies one action to many escalations. If one escalation is refused, the others still proceed.
+        """Applies one action, such as `retry`, to many escalations. A refusal does not stop the others.
 
         `rate`, such as `"100/s"`, spreads the work over time. `expected_versions` maps escalations' ids to
-        the `version` at which you read each. See `Escalation.resolve` for `despite_progress`.
+        the `version` at which you read each. `despite_progress` accepts an older version if the only events
+        since then are the progress of the run's tasks.
         """
         versions = escalations.versions_by_key(expected_versions)
         resolution = ResolutionInput(action, by, reason, despite_progress=despite_progress, versions=versions)
@@ -473,33 +477,43 @@ class Orchestrator:
 
     @property
     def markers(self) -> Markers:
-        """The markers, which are keys that several agents claim so that one agent is chosen."""
+        """The markers, which are keys that agents compete for, so that only one agent takes on a job."""
         return Markers(self._runtime.requester)
 
     @property
     def decisions(self) -> Decisions:
-        """The decisions, each of which is a vote, a consensus or an auction."""
+        """The group decisions, each of which is a vote, a consensus or an auction."""
         return Decisions(self._runtime.requester)
 
     def triggers(self) -> list[TriggerStatus]:
-        """Returns the triggers that any application has recorded in this database."""
+        """Returns the triggers that any application has recorded in this database.
+
+        A trigger starts a run whenever a shared fact (a versioned value) with a matching key is written.
+        """
         self._runtime.record_declarations()
         return self._runtime.read(fact_queries.trigger_statuses)
 
     def remove_trigger(self, saga: Saga | str) -> None:
-        """Removes a saga's trigger from the database.
+        """Removes the trigger that starts this saga when a shared fact (a versioned value) is written.
 
-        A `Trigger` that you delete from your code stays in force until you call this method.
+        Triggers are stored in the database, so a `Trigger` that you delete from your code stays in force
+        until you call this method.
         """
         name = check_name(saga.name if isinstance(saga, Saga) else saga, "The saga's name")
         self._runtime.engine.commit(partial(fact_writes.remove_trigger, saga=name, actor=self._runtime.actor))
 
     def views(self) -> list[ViewStatus]:
-        """Returns the status of this application's views, and of every view that has run on the database."""
+        """Returns the status of each view (your own tables, kept up to date from the event log).
+
+        The list has this application's views, and every view that has run on the database.
+        """
         return self._runtime.database.read(partial(views.statuses, declared=self._runtime.config.views))
 
     def view(self, view: View | str) -> ViewHandle:
-        """Returns a handle on a view. Raises `NotFound` if there is no such view."""
+        """Returns a handle on a view (your own tables, kept up to date from the event log).
+
+        Raises `NotFound` if there is no such view.
+        """
         name = check_name(view.name if isinstance(view, View) else view, "A view's name")
         handle = ViewHandle(self._runtime, name)
         handle.status()
@@ -551,9 +565,10 @@ class Orchestrator:
         )
 
     def verify(self, digest: str | None = None, *, files: bool = True) -> Verification:
-        """Checks every stream's hash chain, every projection, and every file that the log refers to.
+        """Checks every stream's hash chain, every projection, and the archive and result files.
 
-        Pass the `digest` of an earlier verification to also check that no event it covered is missing.
+        The result has a `digest`, which is a hash of the whole log. Pass an earlier verification's `digest`
+        to also check that none of the events that existed then has been lost or changed.
         """
         earlier = None if digest is None else verify.parse_digest(digest)
         with self._runtime.log_reader.with_own_connection() as log_reader:
@@ -581,7 +596,7 @@ class Orchestrator:
     def export(self, file: File, *, run: str | None = None, files: bool = True) -> Export:
         """Writes the current event log to a file, or with `run` only that run and the runs related to it.
 
-        With `files`, the export includes the archive and the artifacts.
+        With `files`, the export includes the archived events and the large results that are stored in files.
         """
         run = arguments.name_or_none(run, "The run's id")
         with self._runtime.log_reader.with_own_connection() as log_reader, export_file.writing(file) as out:
@@ -598,7 +613,11 @@ class Orchestrator:
             return import_file(log_reader, reader)
 
     def artifact(self, stored: Any) -> Any:
-        """Returns a result from a status or an event, with artifacts' contents in place of references."""
+        """Returns a step's result in full, given the form in which a status or an event shows it.
+
+        A large result is stored in a file, called an artifact, and statuses and events only refer to that
+        file.
+        """
         return self._runtime.load_result(stored)
 
     aevents = awaitable(events)

@@ -85,12 +85,13 @@ class Run:
     def wait(self, timeout: Duration | None = None) -> RunStatus:
         """Blocks until the run ends, and returns its final status. Raises `TimeoutError` after `timeout`.
 
-        This method executes no steps, so a worker must be running. An escalated run has not ended.
+        This method executes no steps, so a worker must be running. A run that is waiting for an operator has
+        not ended.
         """
         return block_on(_wait_until(self._runtime, self._stream, _has_ended, timeout))
 
     async def await_end(self, timeout: Duration | None = None) -> RunStatus:
-        """This is the async counterpart of `wait`."""
+        """Waits until the run ends, and returns its final status. This is the async form of `wait`."""
         return await await_on(_wait_until(self._runtime, self._stream, _has_ended, timeout))
 
     @overload
@@ -111,7 +112,7 @@ class Run:
     @overload
     async def aresult(self, timeout: Duration | None = None, *, of: str | None = None) -> Any: ...
     async def aresult(self, timeout: Duration | None = None, *, of: Step[Any] | str | None = None) -> Any:
-        """This is the async counterpart of `result`."""
+        """Waits until the run completes, and returns a step's result. This is the async form of `result`."""
         return await await_on(_wait_for_result(self._runtime, self._stream, timeout, of))
 
     def _brief_status(self) -> BriefStatus:
@@ -135,7 +136,8 @@ class Run:
         """Stops the run and begins to undo it. If the run is already being undone, nothing changes.
 
         With `expected_version`, raises `Conflict` if the run is at another version. With `despite_progress`
-        too, an older version is accepted if only the run's tasks have progressed since that version.
+        too, an older version is accepted if the only events since then are the progress of the run's tasks,
+        as opposed to a signal or an operator's action, for example.
         """
         command = CancelRun(check_text(reason, "reason"), check_expected_version(expected_version))
         _send(self._runtime, self._stream, command, despite_progress=despite_progress)
@@ -154,7 +156,8 @@ class Run:
         """Sends the run a signal, which is kept until a step consumes it with `ctx.wait_for`.
 
         Repeating a signal with the same `name` and `id` changes nothing. With `session`, the signal is part
-        of your own transaction. `expected_version` and `despite_progress` work as they do for `cancel`.
+        of your own database transaction. With `expected_version`, raises `Conflict` if the run is at another
+        version, unless you pass `despite_progress` and the only events since are the progress of its tasks.
         """
         name = check_name(name, "A signal's name")
         stored = encode_untyped(payload, f"The payload of signal {name!r}", self._runtime.max_value_bytes)
@@ -166,8 +169,8 @@ class Run:
     def rerun(self, *, id: str | None = None) -> "Run":
         """Starts a new run with this run's input and labels, and returns the new run.
 
-        The new run uses the saga's highest version if this application has the saga, and otherwise this
-        run's recorded plan.
+        The new run uses the saga's highest version if this application has the saga's code. Otherwise it uses
+        the steps and settings that were recorded when this run started.
         """
         return Run(self._runtime, *start.prepare_rerun(self._runtime, self.id, id).start())
 
@@ -217,8 +220,9 @@ class Run:
         return RunAnalysis(self._runtime.log_reader, self._stream, point(at)).explanation()
 
     def brief(self, max_chars: int = 2000) -> str:
-        """Returns a summary for a language model, of at most `max_chars` characters. Failures and open work
-        come first.
+        """Returns a summary of the run for a language model, of at most `max_chars` characters.
+
+        Failures and unfinished work come first.
         """
         max_chars = check_int(max_chars, "max_chars", 1, MAX_COUNT)
         return self._runtime.read(partial(brief, stream=self._stream, max_chars=max_chars))
@@ -237,7 +241,11 @@ class Run:
 
 
 def version_despite_progress(transaction: Transaction, stream: Stream, expected: int | None) -> int | None:
-    """Returns the version that a command must check: None if only tasks have progressed since `expected`."""
+    """Relaxes a command's optimistic version check, so that routine progress of a run is not a conflict.
+
+    Returns None, which skips the check, if the only events since the version `expected` are the progress of
+    tasks. Returns `expected` if anything else has happened, such as a cancel or a signal.
+    """
     if expected is None or expected > stream.state.version:
         return expected
     transaction.flush()
@@ -273,7 +281,11 @@ def _send(
 def _send_signal(
     runtime: Runtime, run_id: str, command: SignalRun, by: str | None, session: object, despite_progress: bool
 ) -> None:
-    """Sends a signal. In a step, a signal without an id is given an id, so that no later pass repeats it."""
+    """Sends a signal to a run.
+
+    A signal that a step sends without an id is given one, so that it is not delivered twice if the step's
+    function runs again.
+    """
     send = partial(
         _send, runtime, RUN_PREFIX + run_id, by=by, session=session, despite_progress=despite_progress
     )

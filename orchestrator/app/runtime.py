@@ -92,7 +92,10 @@ class Runtime:
 
     @contextmanager
     def detached(self, registry: Registry, database: Database) -> Iterator[None]:
-        """Switches to other sagas and another database, with no broker or folders, during a `with` block."""
+        """Points the application at other sagas and another database, during a `with` block.
+
+        Meanwhile it has no message broker, and no folders for archived events or large results.
+        """
         before = dict(vars(self))
         self.registry, self.broker_binding = registry, None
         self._options = replace(self._options, folders=Folders(None, None), retention=None)
@@ -126,7 +129,10 @@ class Runtime:
 
     @cached_property
     def actor(self) -> str:
-        """The name that the log records for this process's own calls. Workers record their own names."""
+        """The operating system user, whom the log records as the author of this process's own calls.
+
+        Workers record their own names instead.
+        """
         try:
             return storable(getpass.getuser())
         except (OSError, KeyError):
@@ -137,7 +143,10 @@ class Runtime:
         return Requester(lambda: self.engine, self.actor, self._options.fact_types, self.max_value_bytes)
 
     def on_behalf_of(self, name: str) -> "Runtime":
-        """Returns a copy that records a server's client as the actor, and shares everything else."""
+        """Returns a copy that records `name`, a server's client, as the author of the events it writes.
+
+        The copy shares the database, the threads and everything else with this runtime.
+        """
         self._rebuild_after_fork()
         acting = copy(self)
         acting.actor = name
@@ -147,16 +156,19 @@ class Runtime:
         return acting
 
     def record_declarations(self) -> None:
-        """Records the application's queues, fact types and triggers, unless an earlier write has done so."""
+        """Saves the application's declarations to the database, unless an earlier write has done so.
+
+        They are its queues' settings, the types of its shared values, and the triggers on those values.
+        """
         if self.engine.cache.pending_declarations:
             self.engine.run_hooks()
 
     def read(self, query: Callable[[Connection, Plans], T]) -> T:
-        """Calls `query` with a connection for reading and the cache of recorded plans."""
+        """Calls `query` with a connection for reading and the cache of stored saga definitions."""
         return self.engine.read(query)
 
     def load_result(self, stored: Any) -> Any:
-        """Returns a stored result as plain JSON, with each artifact's content in place of its reference."""
+        """Returns a stored result as plain JSON, after loading any part of it that is kept in a file."""
         return codec_metadata.remove(self.config.storage.artifacts.load(stored))
 
     def compact(
@@ -166,7 +178,7 @@ class Runtime:
         stop: threading.Event,
         archive: FolderName | None = None,
     ) -> Compaction:
-        """Compacts the runs that ended at least `age` ago. Setting `stop` ends the compaction early."""
+        """Archives the events of the runs that ended at least `age` ago. Setting `stop` ends this early."""
         age_us = micros(seconds(age, "older_than"))
         failure_age_us = (
             age_us if failure_age is None else micros(seconds(failure_age, "failures_older_than"))
@@ -177,7 +189,11 @@ class Runtime:
             return Compactor(log_reader, self._options.views, stop).run(age_us, failure_age_us)
 
     def wake_workers(self, lanes: set[str]) -> None:
-        """Wakes workers after a transaction outside the group commit has made tasks ready in `lanes`."""
+        """Tells workers about new tasks, after a transaction that the engine did not batch with its own.
+
+        An example is a user's transaction that starts a run. `lanes` names the groups of tasks that it made
+        ready.
+        """
         self.database.notify_work()
         if self.broker_binding is not None:
             self.broker_binding.publisher.offer(lanes)
@@ -190,7 +206,10 @@ class Runtime:
         self.database.close()
 
     def _build(self, database: Database, declare: Callable[[Transaction], None] | None) -> None:
-        """Creates the parts that depend on the database. The engine calls `declare` in its first write."""
+        """Creates the engine and the other objects that depend on the database.
+
+        The engine calls `declare` in its first write, to save the application's queue settings and the like.
+        """
         engine, options = Engine(database, ownership.settle_or_defer), self._options
         engine.cache.pending_declarations = declare
         self._config = AppConfig(

@@ -93,19 +93,22 @@ def run_status_name(app: Orchestrator, run_id: str) -> str:
 
 
 def run_frames(run: Run, after: int, until: int | datetime | None) -> Iterator[Frame]:
-    """Yields the frames of `run.frames` one at a time, so that the caller can stop early."""
+    """Yields a run's events one at a time, each with what it changed, so that the caller can stop early."""
     return run._frames(after, until)
 
 
 def changes_besides_progress(run: Run, version: int, limit: int) -> list[Event]:
-    """Returns the first events after `version` that `despite_progress` does not excuse, such as a cancel."""
+    """Returns a run's first `limit` events after `version` that are more than routine progress of tasks.
+
+    Examples are a cancel, a signal, an operator's resolution and the run's end.
+    """
     events = run.events(after=version, type=SIGNIFICANT_EVENTS)
     # A step may emit an event of its own under any name.
     return list(islice((each for each in events if not each.emitted), limit))
 
 
 def describe_saga(app: Orchestrator, name: str) -> tuple[Plan, Any]:
-    """Returns the plan of a saga's latest version, and the JSON Schema of its input."""
+    """Returns the steps and settings of a saga's latest version, and the JSON Schema of its input."""
     program = app._runtime.registry.find(name)
     return program.graph.plan, program.input.json_schema(by_alias=True)
 
@@ -131,7 +134,7 @@ def open_escalation(app: Orchestrator, escalation_id: str) -> Escalation:
 
 
 def resolve_escalation(app: Orchestrator, escalation_id: str, resolution: ResolutionInput) -> None:
-    """Resolves an escalation as `Escalation.resolve` does, without first building its report."""
+    """Applies an operator's action to the escalation with this id, without first loading its details."""
     escalations.resolve_one(app._runtime, escalation_id, resolution)
 
 
@@ -149,7 +152,11 @@ def claim_field(app: Orchestrator, claim: ClaimReporter, field: str) -> Any:
 
 
 def bid(decision: Decision, bidder: str, cost: float, offers: Mapping[str, Any], reason: str) -> None:
-    """Bids as `Decision.bid` does, with the offers in a mapping so that no name clashes with a keyword."""
+    """Places a bid in an auction, as `Decision.bid` does.
+
+    `offers` are the bid's terms besides its cost. They come as a mapping and not as keyword arguments, so
+    that a term's name cannot clash with a parameter's.
+    """
     decision._bid(bidder, cost, offers, reason)
 
 
@@ -160,7 +167,10 @@ def open_auction_with_bids(app: Orchestrator) -> str | None:
 
 
 def marker_with_via(app: Orchestrator, marker: Marker) -> Marker:
-    """Returns a marker with the `via` field of its claims, which names the token behind each, filled in."""
+    """Returns a marker (a key that agents compete for) with the `via` field of each claim filled in.
+
+    `via` names the access token that made the claim on the agent's behalf.
+    """
     return with_via(
         marker, app._runtime.database.read(partial(delegation.marker_claim_actors, keys=[marker.key]))
     )

@@ -30,11 +30,12 @@ _HEALTH_TIMEOUT_S = 4.0
 
 
 class Service:
-    """A service holds what one HTTP or MCP server needs in addition to its `Orchestrator`.
+    """A service holds the threads, connections and caches that one HTTP or MCP server's requests share.
 
     Creating a service does no I/O. Its threads start on first use, because an ASGI application that is
-    mounted in another gets no startup event. Token look-ups and the reports of external agents have threads
-    and a connection of their own, so that slow requests cannot make a lease expire.
+    mounted in another gets no startup event. Access token look-ups, and external agents' heartbeats and
+    results, have threads and a connection of their own. Slow requests therefore cannot delay a heartbeat
+    until its lease expires.
     """
 
     def __init__(self, app: Orchestrator) -> None:
@@ -57,7 +58,7 @@ class Service:
         return default_name()
 
     def access(self, caller: Caller) -> Access:
-        """Returns the object through which `caller` uses the application."""
+        """Returns a wrapper around the application that enforces the permissions of `caller`."""
         return Access(caller, self._app_acting_as(caller.name))
 
     def local_access(self) -> Access:
@@ -97,7 +98,10 @@ class Service:
         return found
 
     async def check_claim(self, access: Access, claim_id: str) -> None:
-        """Raises the errors of `find_claim`, and uses a thread only if that needs the database."""
+        """Raises unless a task's claim with this id exists and the caller may report on it.
+
+        The check moves to a thread only if it needs to read the database.
+        """
         if access.caller.restriction is None and (cached := self.claim_waiters.recent_claims.get(claim_id)):
             access.check_claim(ClaimReporter(access.app._runtime, *cached))
         else:

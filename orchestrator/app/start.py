@@ -68,7 +68,10 @@ _GROUP_COMMIT_WAIT_S = 0.1
 
 
 class StartRequest(NamedTuple):
-    """A `StartRequest` is the unchecked input and id of one run. `description` names it in errors."""
+    """A `StartRequest` has the unchecked input and id for a new run.
+
+    `description` names the input in error messages.
+    """
 
     input: Any
     id: str | None
@@ -89,9 +92,10 @@ class PendingRun:
 
 
 class _RejectedInput(NamedTuple):
-    """A `_RejectedInput` stands for an input that fails validation now, inside a step.
+    """A `_RejectedInput` stands for an invalid input with which a step has tried to start a run.
 
-    The error is held back, because an earlier pass of the step may have stored the same input.
+    The error is not raised yet. The step may have started that run in an earlier execution, when the same
+    input was still valid, and repeating that start must succeed.
     """
 
     input: Any
@@ -122,7 +126,8 @@ class PreparedStarts(NamedTuple):
         runtime, graph = self.runtime, self.program.graph
         # In the group commit, a long batch would keep this process's workers from renewing their leases.
         if session is None and not (len(self.new) > _CHUNK and runtime.database.has_many_writers):
-            # So would a start that waits for another start of the same id. It gets its own transaction too.
+            # A start that waits for another start of the same id would hold them up too, so after a short
+            # wait it gets its own transaction.
             with suppress(Busy):
                 return self._commit_with(
                     partial(runtime.engine.commit, lock_wait_s=_GROUP_COMMIT_WAIT_S), None
@@ -169,9 +174,11 @@ class PreparedStarts(NamedTuple):
                 transaction.execute(transaction.get_or_create(run.stream, graph, actor), run.command, actor)
 
     def _adopt_equal_inputs(self, transaction: Transaction) -> bool:
-        """Replaces each input by an existing run's equal stored input. Returns whether it replaced any.
+        """Keeps a repeated start from conflicting just because its input was serialized differently.
 
-        Equal inputs can differ as JSON: in a set's order, or in a field that has since gained a default.
+        If a run already exists with an equal input, the start takes over that run's stored JSON. Equal inputs
+        can differ as JSON in a set's order, or in a field that has since gained a default. Returns whether
+        any input was replaced.
         """
         codec, commands, adopted = self.program.input, {run.stream: run.command for run in self.new}, False
         for status in of_streams(transaction.connection, transaction.cache.plans, list(commands)):
@@ -214,9 +221,10 @@ def prepare(
 
 
 def _encode_input(runtime: Runtime, codec: Codec, request: StartRequest) -> Any:
-    """Returns the input as JSON. A repeated start passes even if a validator has since begun to reject it.
+    """Validates a new run's input, and returns it as JSON.
 
-    That happens, for example, when a date in the input has passed.
+    An input that has become invalid, for example because a date in it has passed, is still accepted if the
+    call only repeats the start of an existing run.
     """
     try:
         return codec.store(request.input, request.description, runtime.max_value_bytes)
@@ -232,13 +240,16 @@ def _encode_input(runtime: Runtime, codec: Codec, request: StartRequest) -> Any:
 
 
 def prepare_to_run(runtime: Runtime, saga: Saga | str, input: Any, run_id: str | None) -> PreparedStarts:
-    """Prepares the start for `Orchestrator.run`, which may continue a run that has a delay."""
+    """Prepares the start of a run that `Orchestrator.run` will execute in this process.
+
+    The id may be that of an existing run, even if that run was started with a delay.
+    """
     request = StartRequest(input, run_id, "The input")
     return with_any_delay(prepare(runtime, runtime.registry.find(saga), [request]))
 
 
 def with_any_delay(prepared: PreparedStarts) -> PreparedStarts:
-    """Lets the starts repeat existing runs whatever delay those runs were started with."""
+    """Leaves the start delay out of the options that must match if a run with the same id already exists."""
     for run in prepared.new:
         run.command.options = {name: each for name, each in run.command.options.items() if name != "delay"}
     return prepared
@@ -262,7 +273,10 @@ def batch_requests(inputs: Iterable[Any], ids: Iterable[str] | None) -> list[Sta
 
 
 def within_limits(rows: Iterable[T], what: str) -> Iterator[T]:
-    """Yields the rows of a batch, and raises once they exceed a limit, because `rows` may be endless."""
+    """Yields the rows of a batch, and raises as soon as their number or total size exceeds its limit.
+
+    The rows are checked as they come, because `rows` may be endless.
+    """
     measure, size = SizeEstimator(MAX_STARTS_BYTES, _BYTES_PER_ELEMENT), 0
     for row in bounded(rows, what, MAX_STARTS):
         try:
@@ -298,9 +312,10 @@ def start_together(batch: Sequence[PreparedStarts]) -> list[str]:
 def _once_per_step(
     runtime: Runtime, program: Program, new: list[PendingRun], *, in_session: bool
 ) -> Iterator[bool]:
-    """Makes a start inside a step happen only once, and yields whether the runs have yet to be stored.
+    """Lets a step start runs only once, however often the step's function is executed.
 
-    A run without an id gets an id that derives from the step's task, so every pass chooses the same id.
+    Yields whether the runs have yet to be stored. A run without an id gets one that derives from the step's
+    task, so that every execution chooses the same id.
     """
     saga, codec = program.graph.plan.saga, program.input
     given_ids = [run.stream.removeprefix(RUN_PREFIX) for run in new if run.may_exist]
@@ -360,7 +375,7 @@ def task_program(
     requires: Iterable[str],
     pin: str | None,
 ) -> Program:
-    """Checks a standalone task's settings, and returns the saga of one step that stands for the task."""
+    """Checks the settings of a task from `enqueue`, and returns a saga with that task as its only step."""
     name, queue = check_name(name, "The task's name"), check_name(queue, "The queue's name")
     on_failure = check_choice(
         on_failure, "on_failure of a standalone task", get_args(OnFailure), DefinitionError
@@ -374,9 +389,11 @@ def task_program(
 def set_task_options(
     prepared: PreparedStarts, step: StepPlan, retry: Retry | None, key: object, assign: str | None
 ) -> None:
-    """Adds a standalone task's key and assignee to its start, and the options that a repeat must match.
+    """Adds the options of a task from `enqueue` to the command that starts the task's one-step run.
 
-    `step` is the task as the caller described it, before any policy file was applied.
+    `key` groups the task with others for its queue's fairness and limits, and `assign` is its preferred
+    worker. The options are also recorded, so that a later call with the same id must match them. `step` is
+    the task as the caller described it, before any policy file overrode its settings.
     """
     if assign is not None and step.do.pin is not None:
         raise InvalidInput("Give assign or pin, not both: a pinned task is for that worker alone.")
@@ -403,7 +420,7 @@ def prepare_rerun(
 ) -> PreparedStarts:
     """Prepares a new run with an existing run's input and options. The new run never has a parent.
 
-    With `once`, the new id derives from the existing run, so that callers who race start the same run.
+    With `once`, the new id derives from the existing run, so that concurrent callers start only one new run.
     """
 
     def read(connection: Connection, plans: Plans) -> tuple[RunStarted, Graph]:
@@ -429,9 +446,10 @@ def prepare_rerun(
 
 
 def prepare_reruns(runtime: Runtime, ids: Sequence[str]) -> dict[str, PreparedStarts]:
-    """Prepares one rerun of each run, by the id of the original, so that repeating the call starts no more.
+    """Prepares a new run with the same input as each of these runs. The result is keyed by the original ids.
 
     A run is left out if it has already been rerun, or is itself a rerun that is open or has completed.
+    Repeating a bulk rerun therefore starts nothing more.
     """
     left_out = runtime.read(lambda connection, _: already_rerun(connection, ids))
     return {run_id: prepare_rerun(runtime, run_id, once=True) for run_id in ids if run_id not in left_out}
@@ -466,7 +484,10 @@ def schedule(runtime: Runtime, name: str, saga: Saga | str, input: Any, expressi
 
 
 def _scheduled_plan(runtime: Runtime, saga: str, stored: Any) -> Graph | None:
-    """Returns the saga's latest plan, or None if this application lacks the saga or it rejects the input."""
+    """Returns the graph of steps for a scheduled run, from the saga's latest version.
+
+    Returns None if this application lacks the saga, or if the saga rejects the schedule's stored input.
+    """
     if (program := runtime.registry.latest(saga)) is None:
         return None
     try:

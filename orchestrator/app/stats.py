@@ -112,7 +112,7 @@ class StatsSampler:
                 self._thread.start()
 
     def read(self) -> StatsSample:
-        """Returns a current sample, or a recent one if taking samples is slow."""
+        """Returns the system's current statistics, or recently cached ones if reading them is slow."""
         self.start()
         with self._lock:
             if self._cached is None or steady() >= self._cached_until:
@@ -125,7 +125,10 @@ class StatsSampler:
             return self._cached
 
     def count_readable(self, restriction: TokenRestriction) -> tuple[Counter[str], int]:
-        """Counts the runs that a restricted token may read, by status, and their open escalations."""
+        """Counts the runs that an access token limited to certain sagas or queues may read, by status.
+
+        Also returns how many problems in those runs are waiting for an operator.
+        """
         wanted = EscalationFilter(limit=MAX_ESCALATIONS, restriction=restriction)
         return self._database.read(
             lambda connection: (
@@ -163,7 +166,11 @@ class StatsSampler:
         )
 
     def _runs_by_minute(self, connection: Connection, now_us: int) -> list[tuple[datetime, Counter[str]]]:
-        """Returns the last hour's counts of runs. Only the slices that can still change are counted again."""
+        """Returns how many runs started and ended in each minute of the last hour.
+
+        Counts are cached in slices of a few seconds, and only the slices that can still change are read
+        again.
+        """
         minutes = {now_us // _MINUTE_US - back: Counter[str]() for back in reversed(range(_MINUTES))}
         first, current = min(minutes) * _MINUTE_US // _SLICE_US, now_us // _SLICE_US
         fresh = max(first, min(self._first_open_slice, current))
@@ -190,9 +197,9 @@ class StatsSampler:
 
 
 def _count_by_slice(connection: Connection, first_slice: int) -> dict[int, Counter[str]]:
-    """Counts, for each time slice, the runs that `started` and the runs that ended with each status.
+    """Counts, for each slice of a few seconds, the runs that started and those that ended with each status.
 
-    The ends of compacted runs are not counted.
+    The end of a run is not counted once the run's events have been moved to the archive.
     """
     counts: dict[int, Counter[str]] = defaultdict(Counter)
     for number, kind, count in connection.rows(_RUNS_BY_SLICE, since_us=first_slice * _SLICE_US):

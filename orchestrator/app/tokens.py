@@ -77,10 +77,11 @@ class Tokens:
         queues: Iterable[str] | None = None,
         expires: datetime | Duration | None = None,
     ) -> str:
-        """Creates a token and returns its secret, which cannot be read again later.
+        """Creates an access token and returns its secret, which cannot be read again later.
 
-        The token can act in its own name and in the names in `acts_as`. `sagas` and `queues` restrict what
-        the token can see and do. `expires` is a time, or a duration from now.
+        The token's holder can claim tasks, vote and so on under the token's name, or under any alias in
+        `acts_as`. `sagas` and `queues` restrict what the token can see and do. `expires` is a time, or a
+        duration from now.
         """
         name, given = _check_token_name(name), check_names(scopes, "A scope")
         chosen = {check_choice(each, "A scope", SCOPES) for each in given}

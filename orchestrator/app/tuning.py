@@ -47,10 +47,11 @@ _MIN_STEALING_GAIN = 0.1
 
 @dataclass(slots=True)
 class ClaimSample:
-    """A `ClaimSample` has the timings of one claim, in seconds.
+    """A `ClaimSample` has the timings of one claim on a task, in seconds.
 
-    `backlog` is the worker in whose backlog the task was. `work` is the time that the claim's holder spent on
-    the task, if the task completed. `late` is when a result arrived after the claim had expired.
+    `backlog` is the worker to which the task had been assigned, if any. `work` is the time that the claim's
+    holder spent on the task, if the task completed. `late` is the time at which a result arrived, if that was
+    after the claim had expired.
     """
 
     claim: types.TaskClaimed
@@ -75,9 +76,10 @@ class WorkerUptime:
 
 
 class ClaimHistory:
-    """A `ClaimHistory` collects the claims and the workers' uptimes from the `last` events of the log.
+    """A `ClaimHistory` collects the claims on tasks, and the workers' uptimes, from the log's `last` events.
 
-    Preparations and fallbacks are left out, because users cannot change their size.
+    It leaves out the tasks that only evaluate a step's options or supply its fallback result, because users
+    cannot tune how much work those do.
     """
 
     def __init__(self, runtime: Runtime, last: int) -> None:
@@ -131,9 +133,9 @@ class ClaimHistory:
             self.uptimes.append(self._latest_uptime[name])
 
     def _lane(self, stream: str, claim: types.TaskClaimed) -> Lane:
-        """Returns the claimed task's lane.
+        """Returns the claimed task's lane: the queue, tags and other conditions on who can claim the task.
 
-        If the run started before the events read, only the queue is known.
+        If the run started before the first event that was read, only the queue is known.
         """
         if (digest := self._plans.get(stream)) is None:
             return Lane(claim.queue)
@@ -159,8 +161,8 @@ def _latest_records(runtime: Runtime, count: int) -> Iterator[Record]:
 class SimulatedTimes(NamedTuple):
     """`SimulatedTimes` is the result of simulating a queue, in seconds.
 
-    `mean` is a task's mean time from ready to done. `makespan` is the time from the first ready to the last
-    done.
+    `mean` is the mean time from when a task is ready until it is done. `makespan` is the time from when the
+    first task is ready until the last task is done.
     """
 
     mean: float
@@ -168,7 +170,7 @@ class SimulatedTimes(NamedTuple):
 
 
 class QueueSimulation:
-    """A `QueueSimulation` replays a queue's recorded tasks on the same workers, with or without stealing.
+    """A `QueueSimulation` replays a queue's past tasks on the same workers, with or without work stealing.
 
     A worker can run the tasks that it did run, and those that its queues and tags allow while it is alive.
     """
@@ -191,7 +193,11 @@ class QueueSimulation:
             self._eligible[sample.lane][sample.claim.worker] = None
 
     def simulate(self, *, stealing: bool) -> SimulatedTimes:
-        """Returns the times if each task takes as long as it did, within the queue's present limits."""
+        """Simulates the queue, and returns the mean time per task and the time to finish all the tasks.
+
+        Each task takes as long as it really did, and the queue's present limits on concurrency and rate
+        apply.
+        """
         settings, most = self._settings, len(self._samples)
         # For each worker, each key and the whole queue: when each of its slots is free.
         free = {name: [0.0] * min(count, most) for name, count in self.slots.items()}
@@ -231,9 +237,9 @@ def _peak_concurrency(samples: list[ClaimSample]) -> dict[str, int]:
 
 @dataclass(frozen=True, slots=True)
 class Advice:
-    """An `Advice` is one recommendation for a queue.
+    """An `Advice` is one recommendation for tuning a queue.
 
-    `because` puts the `evidence` into words. Times are in seconds.
+    `evidence` has the measurements behind it, with times in seconds, and `because` explains them in words.
     """
 
     queue: str
@@ -326,7 +332,7 @@ def _task_size_advice(queue: str, samples: list[ClaimSample]) -> Advice | None:
 def _stealing_advice(
     queue: str, samples: list[ClaimSample], uptimes: list[WorkerUptime], settings: QueuePlan
 ) -> Advice:
-    """Says whether letting workers steal from each other's backlogs has helped, or would have."""
+    """Says whether letting workers steal the tasks assigned to other workers has helped, or would have."""
     placed = [each for each in samples if each.backlog]
     stolen = sum(each.backlog != each.claim.worker for each in placed)
     evidence: dict[str, float] = {"claims": len(samples), "from_backlogs": len(placed), "stolen": stolen}

@@ -1,4 +1,7 @@
-"""This module defines `ViewHandle`, with which users inspect, wait for, rebuild and remove a view."""
+"""This module defines `ViewHandle`, with which users inspect, wait for, rebuild and remove a view.
+
+A view is a set of the user's own tables that handler functions keep up to date from the event log.
+"""
 
 from functools import partial
 
@@ -18,9 +21,9 @@ from orchestrator.worker.views import catch_up
 
 
 class ViewHandle:
-    """A `ViewHandle` lets you inspect and manage one view. `Orchestrator.view` returns it.
+    """A `ViewHandle` lets you manage one view: your own tables, kept up to date from the event log.
 
-    Only `catch_up` needs the view's code.
+    `Orchestrator.view` returns it. Only `catch_up` needs the view's handler functions.
     """
 
     def __init__(self, runtime: Runtime, name: str) -> None:
@@ -31,29 +34,33 @@ class ViewHandle:
         return f"ViewHandle({self.name!r})"
 
     def status(self) -> ViewStatus:
-        """Returns how far the view has processed the event log."""
+        """Returns how far the view (your own projection) has processed the event log."""
         return self._runtime.database.read(
             partial(views.status, name=self.name, declared=self._runtime.config.views)
         )
 
     def wait(self, position: int | None = None, timeout: Duration | None = None) -> ViewStatus:
-        """Blocks until the view has processed the event at `position`, by default the log's last event.
+        """Blocks until the view (your own projection) has processed the event log up to `position`.
 
-        This method processes no events itself. It raises `TimeoutError` after `timeout`, and raises `Refused`
-        as soon as an error has stopped the view before that position.
+        The default position is the log's last event. This method processes no events itself. It raises
+        `TimeoutError` after `timeout`, and raises `Refused` as soon as an error has stopped the view before
+        that position.
         """
         return block_on(self._wait(position, timeout))
 
     async def await_position(
         self, position: int | None = None, timeout: Duration | None = None
     ) -> ViewStatus:
-        """This is the async counterpart of `wait`."""
+        """Waits until the view (your own projection) has processed the event log up to `position`.
+
+        This is the async form of `wait`.
+        """
         return await await_on(self._wait(position, timeout))
 
     def catch_up(self) -> ViewStatus:
-        """Processes the view's pending events in this thread, and returns the view's status.
+        """Applies new events to the view's tables in this thread, and returns the view's status.
 
-        The call returns early if an error stops the view, or if a worker holds the view's lease.
+        The call returns early if a handler's error stops the view, or if a worker is already updating it.
         """
         runtime = self._runtime
         if (view := runtime.config.views.get(self.name)) is None:
@@ -63,10 +70,10 @@ class ViewHandle:
         return self.status()
 
     def rebuild(self) -> None:
-        """Marks the view for a rebuild.
+        """Marks the view (your own projection) for a rebuild.
 
-        The next process that runs the view calls its reset function, and reads the event log again from the
-        start.
+        The next process that updates the view calls its reset function to empty its tables, and then reads
+        the event log again from the start.
         """
 
         def rewind(connection: Connection) -> None:
@@ -83,12 +90,10 @@ class ViewHandle:
         retry_while_locked(partial(self._runtime.database.write, rewind))
 
     def remove(self, *, force: bool = False) -> None:
-        """Deletes the cursor of a view that no application declares any more.
+        """Forgets the log position of a view (your own projection) that no application declares any more.
 
-        The view's tables are left alone.
-
-        A view without a reset function needs `force`, because it would count every event twice if it ever ran
-        again.
+        The view's tables are left alone. A view without a reset function to empty those tables needs `force`,
+        because it would count every event twice if it ever ran again.
         """
 
         def forget(connection: Connection) -> None:

@@ -37,8 +37,9 @@ def run_worker(
 ) -> int:
     """Runs a worker until it stops, closes the application, and returns the process's exit code.
 
-    If hung steps use up the worker's threads, the process starts itself again in `directory`. A child of
-    `supervise_workers` exits instead, and its parent replaces it.
+    A hung step cannot be killed. So if too many steps hang, or one hangs on the event loop, the process
+    starts itself again in `directory`. A child of `supervise_workers` exits instead, and its parent replaces
+    it.
     """
     restart = (
         partial(exit_now, _EXIT_CHILD_NEEDS_REPLACING) if is_child else partial(restart_process, directory)
@@ -79,9 +80,10 @@ def supervise_workers(
 
 
 def work_with_progress(app: Orchestrator, report: Callable[[], bool], run_id: str | None = None) -> None:
-    """Runs a worker until it is idle, or until `report` returns True. With `run_id`, it takes only that run.
+    """Runs a worker until it is idle, or until the callback `report` returns True.
 
-    `report` is called many times a second on the calling thread, and once more after the worker has stopped.
+    With `run_id`, the worker executes only that run and its child runs. `report` is called many times a
+    second on the calling thread, and once more after the worker has stopped.
     """
     settings = settings_from(until_idle=True) if run_id is None else for_one_run(run_id)
     worker = BackgroundWorker(app._runtime.config, settings)
@@ -97,7 +99,7 @@ def work_with_progress(app: Orchestrator, report: Callable[[], bool], run_id: st
 
 @contextmanager
 def stop_event() -> Iterator[threading.Event]:
-    """Yields an event that SIGTERM or Ctrl-C sets."""
+    """Yields a `threading.Event` that SIGTERM or Ctrl-C sets."""
     stop = threading.Event()
     # The signal handler runs on this thread, which may hold the event's lock, so another thread sets it.
     with stopping_on_signals(lambda: threading.Thread(target=stop.set).start()):
@@ -105,6 +107,6 @@ def stop_event() -> Iterator[threading.Event]:
 
 
 def exit_promptly(code: int) -> NoReturn:
-    """Exits the process, and limits how long the threads and processes that steps leaked can delay that."""
+    """Exits the process, with a time limit on waiting for threads and processes that steps left running."""
     limit_exit_time(code)
     sys.exit(code)

@@ -1,4 +1,7 @@
-"""This module gives a command its `Orchestrator`: the one that an APP argument names, or a bare one."""
+"""This module gives a command its `Orchestrator`.
+
+That is the one in the user's module that the APP argument names, or else one without any sagas.
+"""
 
 from __future__ import annotations
 
@@ -28,10 +31,10 @@ def open_database(db: str | None, archive: str | None = None, artifacts: str | N
 def load_app(
     target: str | None, db: str | None, policies: str | None = None, *, must_exist: bool = False
 ) -> Orchestrator:
-    """Imports the application that `target` names. Without a target, the application has no sagas.
+    """Imports the user's `Orchestrator` from the file or module `target`, or builds one without sagas.
 
-    `db` and `policies` replace the application's own. With `must_exist`, a missing database is an error
-    instead of being created.
+    `db` and `policies` replace the application's own database and policy file. With `must_exist`, a missing
+    database is an error instead of being created.
     """
     from orchestrator import Orchestrator
     from orchestrator.app import operations
@@ -49,7 +52,10 @@ def load_app(
 
 
 def _find_app(target: str, db: str | None) -> Orchestrator:
-    """Returns the target's one `Orchestrator`, or builds one from its sagas, views and triggers."""
+    """Imports the user's file or module `target`, and returns the one `Orchestrator` that it defines.
+
+    If it defines none, this builds one from the `Saga`, `View` and `Trigger` objects that it does define.
+    """
     from orchestrator import Orchestrator, Saga, Trigger, View
     from orchestrator.app import operations
 
@@ -114,7 +120,7 @@ def _prepend_to_path(folder: Path) -> None:
 
 
 def _describe_import_error(error: BaseException) -> str:
-    """Returns the error's type and message, with the module-level line that led to the error."""
+    """Describes an error from importing the user's module: its type, its message and the line behind it."""
     from orchestrator.app import operations
 
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]

@@ -43,7 +43,8 @@ def doctor(
 ) -> int:
     """Check that the database, queues and workers are healthy.
 
-    With APP, the command also names the open runs that this code could not finish, so run it before a deploy.
+    With APP, the command also names the unfinished runs that APP's code could not finish, so run it before a
+    deploy.
     """
     from orchestrator.app import operations
     from orchestrator.app.doctor import examine
@@ -86,8 +87,9 @@ def verify(
 ) -> int:
     """Check that the event log is not damaged or altered.
 
-    The command checks the hashes of all events, the tables that are derived from the events, and the files.
-    It then prints a digest of the log, which you can keep for a later check.
+    The command checks the hashes of all events, the tables that are derived from the events, and the files of
+    archived events and large results. It then prints a digest (a hash of the whole log), which you can keep
+    for a later check.
     """
     with open_database(db, archive, artifacts) as app:
         result = app.verify(digest, files=not no_files)
@@ -172,7 +174,7 @@ def export(
 ) -> int:
     """Write the event log to a JSON Lines file, as a backup.
 
-    The file includes the compacted events and the large results, unless you pass --no-files.
+    The file includes the archived events and the large results, unless you pass --no-files.
     """
     with open_database(db, archive, artifacts) as app:
         result = app.export(sys.stdout.buffer if file == "-" else file, run=run, files=not no_files)

@@ -76,7 +76,7 @@ def show(
     db: flags.Db = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Show a decision's state, and who said what, when and why."""
+    """Show a vote, consensus or auction, and who said what and why."""
     with open_database(db) as app:
         decision = app.decisions.get(id)
         status = decision.wait(flags.duration(timeout, "--timeout")) if wait or timeout else decision.status()
@@ -114,7 +114,7 @@ def vote(
     db: flags.Db = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Open a vote, which the choice with the most weight wins."""
+    """Open a vote, in which the choice with the most weight wins."""
     weighted = [each if "=" in each else f"{each}=1" for each in voters]
     settings: dict[str, Any] = {
         "voters": flags.named_values(weighted, "--voter", last=True),
@@ -145,7 +145,7 @@ def consensus(
     db: flags.Db = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Open a consensus, which needs more than half of its members."""
+    """Open a consensus, in which a majority must back a proposal."""
     proposed = flags.json_or_text(proposal, "--proposal")
     with open_database(db) as app:
         common = _common_settings(app, timeout, authorities, subject)
@@ -188,7 +188,7 @@ def auction(
     db: flags.Db = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Open an auction, which the lowest qualifying bid wins."""
+    """Open an auction. By default, the lowest qualifying bid wins."""
     settings: dict[str, Any] = {
         "require": flags.named_values(require, "--require"),
         "score": flags.named_values(score, "--score"),
@@ -295,7 +295,10 @@ def override(
     db: flags.Db = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Set a decision's outcome, as one of its authorities."""
+    """Override the outcome of a vote, consensus or auction.
+
+    Only someone who was named with --authority when it was opened may do this.
+    """
     flags.reject_unknown(id, by, choice)
     with _acting_on(db, id, as_json) as decision:
         # An auction's outcome is a bidder's name, which is text even if it looks like a number.
@@ -304,7 +307,7 @@ def override(
 
 
 def render_decision(status: DecisionStatus) -> RenderableType:
-    """Formats one decision's state as a list of fields."""
+    """Formats the state of one vote, consensus or auction as a list of fields."""
     answered = {each.voter for each in status.ballots if each.term == status.term}
     answered |= {each.bidder for each in status.bids if each.term == status.term}
     awaited = [name for name in status.parties if name not in answered] if status.state == "open" else []
@@ -354,7 +357,7 @@ def _parse_offers(pairs: list[str] | None) -> dict[str, Any]:
 
 @contextmanager
 def _acting_on(db: str | None, decision_id: str, as_json: bool) -> Iterator[Decision]:
-    """Yields a decision for a command to act on, and then prints the decision's new state."""
+    """Yields a vote, consensus or auction for a command to act on, and then prints its new state."""
     with open_database(db) as app:
         decision = app.decisions.get(decision_id)
         yield decision

@@ -1,4 +1,4 @@
-"""This module holds the commands that list and resolve escalations: `escalations` and `resolve`."""
+"""This module holds `escalations` and `resolve`, the commands for problems that wait for an operator."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""This module holds the commands about facts, and about the triggers that start a run when a fact changes."""
+"""This module holds the commands about facts, which are shared values that have a key and a version.
+
+It also holds the commands about triggers, which start a run when a fact is written.
+"""
 
 from __future__ import annotations
 
@@ -56,7 +59,7 @@ def get(
     db: flags.Db = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Show a fact's value and version.
+    """Show a fact (a shared value) and its version.
 
     A fact that was never written has version 0.
     """
@@ -92,7 +95,7 @@ def put(
     db: flags.Db = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Write facts, unless they have changed since you read them.
+    """Write facts (shared values), unless they changed since you read them.
 
     Either all the facts are written, or none is.
     """
@@ -116,14 +119,14 @@ def put(
 
 @fact_commands.add("orchestrator fact history stock/book")
 def history(key: FactKey, db: flags.Db = None, as_json: flags.Json = False) -> None:
-    """Show every version of a fact, and who wrote it."""
+    """Show every version of a fact (a shared value), and who wrote it."""
     with open_database(db) as app:
         show(app.facts.history(key), _render_facts, as_json)
 
 
 @commands.add("orchestrator triggers")
 def triggers(db: flags.Db = None, as_json: flags.Json = False) -> None:
-    """List triggers, which start a run when a fact is written."""
+    """List triggers, which start a run when a shared value is written."""
     with open_database(db) as app:
         show(app.triggers(), _render_triggers, as_json)
 
@@ -134,9 +137,9 @@ def untrigger(
     db: flags.Db = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Remove a saga's trigger.
+    """Stop starting a saga when a shared value is written.
 
-    The runs that the trigger has already started continue.
+    This removes the saga's trigger. The runs that the trigger has already started continue.
     """
     with open_database(db) as app:
         app.remove_trigger(saga)
@@ -144,7 +147,10 @@ def untrigger(
 
 
 def _expected_versions(keys: list[str], first_version: int | None, others: list[str]) -> dict[str, Any]:
-    """Combines `--expected-version` and `--expect`, and checks that every written key has a version."""
+    """Returns the version that each fact (a shared value) must still have for a write to succeed.
+
+    It combines the flags `--expected-version` and `--expect`, and raises if a key to write has no version.
+    """
     first = [] if first_version is None else [f"{keys[0]}={first_version}"]
     versions = flags.named_values([*first, *others], "--expect", last=True)
     for key in keys:

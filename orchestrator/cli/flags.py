@@ -131,9 +131,9 @@ def json_or_text(text: str, flag: str) -> Any:
 
 
 def named_values(pairs: list[str] | None, flag: str, *, last: bool = False) -> dict[str, Any]:
-    """Parses `NAME=VALUE` arguments, and reads each value with `json_or_text`.
+    """Parses `NAME=VALUE` arguments. A value is read as JSON if it looks like JSON, and otherwise as text.
 
-    With `last`, the value follows the last `=`, so that a name may contain one.
+    With `last`, the value follows the last `=`, so that a name may contain an `=`.
     """
     texts = parsing.pairs(pairs, flag, last=last)
     return {name: json_or_text(text, f"{flag} {name}") for name, text in texts.items()}
@@ -152,7 +152,10 @@ def check_ids_or_filters(ids: Sequence[str], everything: bool, *filters: str | l
 
 
 def reject_unknown(*arguments: str) -> None:
-    """Rejects an argument that looks like a flag. A command that takes negative numbers must call this."""
+    """Rejects a positional argument that looks like a flag.
+
+    A command that takes negative numbers must call this, because Typer passes it unknown flags as arguments.
+    """
     for argument in arguments:
         if re.match(r"--?[a-zA-Z]", argument):
             raise InvalidInput(f"No such option: {argument}. See --help.")

@@ -1,4 +1,4 @@
-"""This module registers commands with Typer, so that each has a panel in `--help` and an example."""
+"""This module registers commands with Typer, so that each has a heading in `--help` and an example."""
 
 import inspect
 from collections.abc import Callable, Sequence

@@ -110,9 +110,10 @@ def main() -> NoReturn:
 
 
 def cli_for(command: str | None = None) -> typer.Typer:
-    """Builds the root command with just the module that has `command`, or with all modules if none has it.
+    """Builds the Typer application, loading only the module that defines `command`.
 
-    Typer inspects every command that it is given, so leaving the other modules out starts a command sooner.
+    If no module does, all are loaded. Typer inspects every command that it is given, so leaving the other
+    modules out starts a command sooner.
     """
     cli = typer.Typer(
         cls=CommandGroup,

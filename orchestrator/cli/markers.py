@@ -1,4 +1,4 @@
-"""This module holds the commands that list, claim and release markers: `markers` and `marker`."""
+"""This module holds the commands about markers, which are keys that agents claim to settle who does a job."""
 
 from __future__ import annotations
 
@@ -61,9 +61,9 @@ def claim(
     db: flags.Db = None,
     as_json: flags.Json = False,
 ) -> int:
-    """Claim a marker, or renew a claim.
+    """Claim a marker (a key that agents compete for), or renew a claim.
 
-    If another agent is the winner, this claim waits in line and the command exits with 3.
+    If another agent holds the marker, this claim waits in line behind it and the command exits with 3.
     """
     with open_database(db) as app:
         marker = app.markers.claim(key, agent, ttl=durations.parse(ttl, "--ttl"))
@@ -73,7 +73,7 @@ def claim(
 
 @marker_commands.add("orchestrator marker release ticket/42 agent-1")
 def release(key: MarkerKey, agent: Agent, db: flags.Db = None, as_json: flags.Json = False) -> None:
-    """Give up an agent's claim on a marker."""
+    """Give up an agent's claim on a marker (a key that agents compete for)."""
     with open_database(db) as app:
         show(app.markers.release(key, agent), _render_marker, as_json)
 

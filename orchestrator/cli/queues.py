@@ -164,9 +164,9 @@ def _depth(status: QueueStatus) -> int:
 
 
 def _render_bars(statuses: Sequence[QueueStatus], peaks: Mapping[str, int]) -> RenderableType:
-    """Draws a bar for each queue, which fills as the queue drains from its greatest depth in `peaks`.
+    """Draws a progress bar for each queue, which fills as the queue drains.
 
-    A queue that has drained keeps its bar.
+    `peaks` has the most tasks that each queue has held, which counts as 0%. A drained queue keeps its bar.
     """
     by_name, rows = {each.name: each for each in statuses}, []
     for name in sorted({*peaks, *by_name}):
@@ -181,7 +181,7 @@ def _render_bars(statuses: Sequence[QueueStatus], peaks: Mapping[str, int]) -> R
 
 
 def _pace_cells(status: QueueStatus) -> tuple[str, str, Text]:
-    """Returns a queue's oldest wait, its rate, and the time that it needs to drain."""
+    """Returns table cells for a queue: its oldest task's wait, its throughput, and the time left to drain."""
     time_left = text(in_words(status.time_left) if status.time_left else "")
     return (
         "" if status.oldest_wait is None else in_words(status.oldest_wait),

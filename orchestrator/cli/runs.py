@@ -212,7 +212,7 @@ def _error_text(run: RunStatus) -> str:
 
 
 def _step_progress(step: StepStatus) -> str:
-    """Returns the counts of a step's items, or else the progress that the step has reported."""
+    """Returns a fan-out step's count of items by status, or else the progress that the step has reported."""
     if step.items is not None:
         return f" ({', '.join(f'{count:,} {name}' for name, count in step.items.items()) or 'no items'})"
     if step.progress:

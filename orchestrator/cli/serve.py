@@ -151,7 +151,7 @@ def _open_app(target: str | None, db: str | None, policies: str | None, work: bo
 
 
 def _can_operate(token: TokenStatus) -> bool:
-    """Returns whether a token is valid, is not restricted, and has the `operate` scope."""
+    """Returns whether an access token is unexpired, and may operate on all sagas and queues."""
     return "operate" in token.scopes and not token.expired and token.sagas is None and token.queues is None
 
 
@@ -170,9 +170,10 @@ def _in_daemon_thread(function: Callable[[], object]) -> Future[object]:
 
 @contextmanager
 def _quiet_stop_on_signals() -> Iterator[None]:
-    """Makes SIGTERM and Ctrl-C leave the block without an error.
+    """Makes SIGTERM and Ctrl-C leave a `with` block without an error.
 
-    uvicorn raises the signal again once it has stopped. That must not kill a worker's running steps.
+    uvicorn raises the signal again once it has stopped. That must not kill the process, because a worker in
+    it may still be finishing its steps.
     """
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):

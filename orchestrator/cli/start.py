@@ -256,7 +256,10 @@ def _read_requests(
 
 
 def _matching_root_runs(app: Orchestrator, **filters: Any) -> list[str]:
-    """Returns the ids of the matching runs, oldest first, without child runs: their parents restart them."""
+    """Returns the ids of the matching runs to rerun, oldest first.
+
+    Child runs are left out, because the rerun of a parent starts children of its own.
+    """
     ids, after = list[str](), None
     while page := app.runs(**filters, after=after, limit=_RERUN_PAGE):
         ids += [status.id for status in page if status.parent is None]
@@ -312,7 +315,7 @@ def _execute_many(app: Orchestrator, ids: list[str], *, silent: bool) -> None:
 
 
 def _progress_line(event: Event) -> Text | None:
-    """Returns the line that `run` prints for an event: the task's new state, the task, and any detail."""
+    """Returns the line that `orchestrator run` prints for an event: the task's state, name and any detail."""
     from orchestrator.events.descriptions import describe_event
 
     state, data = _new_task_state(event), event.data
@@ -334,7 +337,7 @@ def _progress_line(event: Event) -> Text | None:
 
 
 def _new_task_state(event: Event) -> str | None:
-    """Returns one word for the state that an event puts its task in, or None if `run` omits the event."""
+    """Returns one word for the state that an event puts its task in, or None if the event is not shown."""
     data = event.data
     if event.emitted:
         return None

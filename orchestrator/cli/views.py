@@ -46,14 +46,14 @@ def wait(
     db: flags.Db = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Wait until a view has processed the event log up to a position."""
+    """Wait until a view (your own tables) has caught up to a log position."""
     with open_database(db) as app:
         show(app.view(name).wait(position, flags.duration(timeout, "--timeout")), _render_view, as_json)
 
 
 @view_commands.add("orchestrator view rebuild sales")
 def rebuild(name: ViewName, db: flags.Db = None, as_json: flags.Json = False) -> None:
-    """Have workers empty a view and process the whole log again."""
+    """Have workers empty a view (your own tables) and refill it from the log."""
     with open_database(db) as app:
         app.view(name).rebuild()
         show(app.view(name).status(), _render_view, as_json)
@@ -73,7 +73,7 @@ def remove(
     db: flags.Db = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Forget a view that no application declares any more.
+    """Forget a view (your own tables) that no application declares any more.
 
     This deletes the view's cursor, which is its position in the event log. Your tables are left alone.
     """

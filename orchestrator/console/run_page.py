@@ -50,12 +50,12 @@ _RUN_FIELDS = (
     *("parent", "created_at", "ended_at", "waiting_for"),
 )
 _STEP_FIELDS = "status", "attempts", "owner", "via", "items", "progress", "disputed"
-# An event's description already names its task, and a claim's proof means nothing to a reader.
+# An event's description already names its task, and the hash in `proof` means nothing to a reader.
 _HIDDEN_EVENT_FIELDS = {"task", "step", "compensation", "role", "index", "proof"}
 
 
 def run_page_data(app: Orchestrator, run_id: str, version: int | None) -> dict[str, Any]:
-    """Returns everything that the page shows of a run, as of `version` or else of the latest event."""
+    """Returns everything that the web console shows of a run, as of `version` or else of the latest event."""
     run = server_operations.run_at_version(app, run_id, version)
     state, records = run.state, run.records
     nearby = records[max(state.version - _EVENTS_BEFORE, 0) : state.version + _EVENTS_AFTER]
@@ -87,7 +87,10 @@ def changes_since(run: Run, version: int) -> list[dict[str, Any]]:
 
 
 def _marks(records: list[Record]) -> list[tuple[int, str]]:
-    """Returns the version and CSS class of each mark under the slider, thinned out if there are too many."""
+    """Returns the marks for failures and other notable events, to draw under the slider of a run's history.
+
+    Each mark is an event's version and a CSS class. If there are too many marks, they are thinned out.
+    """
     marks = [(each.version, _MARK_TONES[each.type]) for each in records if each.type in _MARK_TONES]
     return marks[:: -(-len(marks) // _MAX_MARKS) or 1]
 
@@ -129,9 +132,9 @@ def _truncated(error: ErrorInfo, max_chars: int) -> ErrorInfo:
 
 
 def _item_groups(statuses: list[StepPhase]) -> list[tuple[StepPhase, int]]:
-    """Returns the status and length of each group of consecutive items that have the same status.
+    """Run-length encodes the statuses of a fan-out step's items, as pairs of a status and a count.
 
-    If there are too many groups to draw, the result is empty, and the page draws the totals instead.
+    If there are too many pairs to draw, the result is empty, and the console draws the totals instead.
     """
     groups = [(status, len(list(group))) for status, group in groupby(statuses)]
     return groups if len(groups) <= _MAX_ITEM_GROUPS else []

@@ -19,14 +19,17 @@ _HISTOGRAM_BUCKETS = 120
 
 
 class _Extent(NamedTuple):
-    """An extent places an attempt on the timeline, in fractions of the timeline's whole width."""
+    """An extent is where a task attempt's bar lies on the timeline, in fractions of the whole width."""
 
     left: float
     width: float
 
 
 def timeline_data(attempts: list[TaskInterval], state: RunState, now_us: int) -> dict[str, Any]:
-    """Returns the JSON for the timeline, which starts at the run's first claim and lasts `seconds`."""
+    """Returns the JSON for the console's timeline of a run's task attempts.
+
+    The timeline begins when the run's first task was claimed, and its length is in the field `seconds`.
+    """
     first_us = min((each.start_us for each in attempts), default=state.created_us)
     last_us = max((each.end_us for each in attempts), default=first_us)
     length_us = max(max(last_us, now_us if state.ended_us is None else state.ended_us) - first_us, 1)
@@ -43,7 +46,10 @@ def timeline_data(attempts: list[TaskInterval], state: RunState, now_us: int) ->
 
 
 def _track(worker: str | None, attempts: list[TaskInterval], start_us: int, length_us: int) -> dict[str, Any]:
-    """Returns the JSON for one track. `worker` is None for the track that the remaining workers share."""
+    """Returns the JSON for one worker's track on a run's timeline.
+
+    Only a limited number of workers get a track of their own. `worker` is None for the track of all the rest.
+    """
     extents = [
         _Extent(min(max((each.start_us - start_us) / length_us, 0), 1), each.length_us / length_us)
         for each in attempts
@@ -90,7 +96,7 @@ def _tone(attempt: TaskInterval) -> str:
 
 
 def _histogram(attempts: list[TaskInterval], extents: list[_Extent]) -> dict[str, list[int]]:
-    """Counts, for each colour, the attempts that overlap each bucket of time."""
+    """Counts the task attempts that overlap each time bucket of the timeline, separately for each colour."""
     buckets = _HISTOGRAM_BUCKETS
     changes: dict[str, list[int]] = defaultdict(lambda: [0] * (buckets + 1))
     for attempt, extent in zip(attempts, extents, strict=True):

@@ -55,7 +55,7 @@ def create_app(app: Orchestrator, *, token: str | None = None, hosts: Iterable[s
 
 
 def build_app(server: ServerState, hosts: Iterable[str]) -> FastAPI:
-    """Returns the ASGI application for a server whose service and authenticator already exist."""
+    """Returns the ASGI application, given the objects that its routes share, such as the authenticator."""
     # A path parameter also matches slashes, so longer paths go first: `history` and `events` before `runs`.
     modules = [claims, history, events, runs, facts, decisions, escalations, queues, maintenance, health]
     groups = [*(module.routes for module in modules), console_routes.data_routes, console_routes.page_routes]

@@ -77,13 +77,20 @@ def run_list(call: Call, criteria: RunQuery, after: After = None, limit: Limit =
 
 @data_routes("GET /runs/{id}/changes", READ, can_read_run)
 def run_changes(call: Call, id: PathName, after: AfterVersion = 0) -> Response:
-    """Describes what has happened to a run after a version, for an operator whose action came too late."""
+    """Describes what has happened to a run after the version `after`.
+
+    The console shows this to an operator whose action was refused because the run had changed meanwhile.
+    """
     return json_response(changes_since(call.app.get(id), after))
 
 
 @data_routes("GET /runs/{id}", READ, can_read_run)
 async def run_page(call: Call, id: PathName, at: Version = None, seen: Version = None) -> Response:
-    """Returns the data for a run's page. With `seen`, it first waits a while for a later version."""
+    """Returns the data for the console's page about one run.
+
+    `seen` is the run's version that the browser already has. With it, the request first waits a few seconds
+    for a later version.
+    """
     run_id = check_name(id, "The id")
     if seen is not None:
         wait = call.service.event_feed.wait_for_version(RUN_PREFIX + run_id, seen, _REFRESH_S)

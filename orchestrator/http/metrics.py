@@ -1,7 +1,7 @@
 """This module produces the server's Prometheus metrics.
 
-To keep the number of series bounded, no label holds a run's id or a worker's name, and at most `MAX_NAMES`
-queues, breakers or views have series of their own.
+To keep the number of series bounded, no label holds a run's id or a worker's name. At most `MAX_NAMES`
+queues, circuit breakers or views (users' own projections) have series of their own.
 """
 
 from collections import Counter
@@ -47,7 +47,10 @@ class ServerMetrics:
         self._seconds.labels(method, route).observe(seconds)
 
     def render(self, stats: StatsSampler, access: Access) -> bytes:
-        """Returns the metrics as text. A restricted token gets only the counts of its own runs and queues."""
+        """Returns the metrics in the Prometheus text format.
+
+        An access token restricted to certain sagas or queues gets only the counts of its own runs and queues.
+        """
         sample, restriction = stats.read(), access.caller.restriction
         if restriction is None:
             return generate_latest(_FixedCollector(_system_metrics(sample))) + generate_latest(self._registry)
@@ -56,7 +59,7 @@ class ServerMetrics:
 
 
 class _FixedCollector:
-    """A fixed collector offers metrics that are already computed to the Prometheus client."""
+    """This collector hands metrics that are already computed to the Prometheus client library."""
 
     def __init__(self, families: Iterable[Metric]) -> None:
         self._families = families
@@ -111,9 +114,10 @@ def _gauge(name: str, help_text: str, label: str, values: Mapping[str, float]) -
 
 
 def _capped(values: Iterable[tuple[str, float]], *, is_sum: bool = True) -> dict[str, float]:
-    """Keeps the first `MAX_NAMES` values, and combines the rest into their sum or their maximum.
+    """Limits a metric's series: keeps the first `MAX_NAMES` labelled values, and merges the rest into one.
 
-    The values are sorted by name, so the set of series stays the same from one scrape to the next.
+    The merged value is their sum, or their maximum if `is_sum` is false. The values must come sorted by name,
+    so that the set of series stays the same from one scrape to the next.
     """
     found: dict[str, float] = {}
     for number, (name, value) in enumerate(values):

@@ -1,8 +1,9 @@
 """This module has the building blocks with which a route declares who may call it.
 
-A route names its *scopes*, of which the caller's token needs one, and a *check*. Both are tested before the
-request's body is read. The check refuses a restricted token that may not use the route's subject. Some checks
-also verify that the subject exists, so that a large body is not read in vain.
+A route names its *scopes*, of which the caller's access token needs one, and a *check*. Both are tested
+before the request's body is read. The check concerns the route's subject, such as the run that the URL names.
+It refuses a token that is restricted to other sagas or queues. Some checks also verify that the subject
+exists, so that a large body is not read in vain.
 """
 
 from collections.abc import Awaitable, Callable
@@ -29,12 +30,18 @@ ANY_SCOPE: Scopes = ("read", "work", "signal", "operate")
 
 
 async def unrestricted_only(service: Service, access: Access, subject: str) -> None:
-    """Refuses every restricted token. This is for data that all sagas and queues share."""
+    """Refuses an access token that is restricted to certain sagas or queues.
+
+    Use this check for data that all sagas and queues share.
+    """
     access.require_unrestricted("use this route, which belongs to no one saga or queue")
 
 
 async def checked_in_route(service: Service, access: Access, subject: str) -> None:
-    """Accepts every token. The route must check what its body names, or filter what it returns."""
+    """Accepts every access token, and leaves it to the route to enforce a token's limits on sagas and queues.
+
+    The route must check whatever its request's body names, or filter what it returns.
+    """
 
 
 async def no_private_data(service: Service, access: Access, subject: str) -> None:
@@ -42,9 +49,10 @@ async def no_private_data(service: Service, access: Access, subject: str) -> Non
 
 
 def _subject_check(check: Callable[[Access, str], object], *, must_exist: bool = False) -> Check:
-    """Returns a check that looks up the route's subject on a thread.
+    """Returns a permission check that calls `check` on a thread, with the id or name in the request's URL.
 
-    Without `must_exist`, the look-up is skipped for an unrestricted token, since the route repeats it anyway.
+    The call is skipped for an access token that may use all sagas and queues, because it could only find that
+    the id is unknown, which the route finds anyway. With `must_exist`, it is never skipped.
     """
 
     async def run(service: Service, access: Access, subject: str) -> None:

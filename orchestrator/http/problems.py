@@ -42,7 +42,7 @@ _STATUS_AND_CODE: dict[type[Exception], tuple[int, str]] = {
 
 @dataclass(frozen=True, slots=True)
 class Problem:
-    """A problem describes why a request failed. A program should decide what to do from `code`.
+    """A problem is the body of an error response. A program should decide what to do from its `code`.
 
     After a conflict, `current` has the present state of the resource.
     """
@@ -56,7 +56,7 @@ class Problem:
 
 
 class HttpError(Exception):
-    """An HTTP error has everything that its response needs: the status, the problem and any headers."""
+    """An `HttpError` carries all that its response needs: the status, the error's details and any headers."""
 
     def __init__(
         self,

@@ -54,7 +54,7 @@ async def read_json(request: Request, max_bytes: int, parser: Executor) -> Parse
     """Reads a body that must be a JSON object, whatever its Content-Type. An empty body counts as `{}`.
 
     The start of the body is parsed each time that its size has doubled, so that a malformed body is rejected
-    early. A large body is parsed on `parser`, to keep the event loop free.
+    early. A large body is parsed on the executor `parser`, to keep the event loop free.
     """
     body, checked, declared = bytearray(), 0, request.headers.get("content-length")
     async for chunk in _chunks(request, max_bytes):
@@ -116,7 +116,10 @@ def _parse_large(text: bytes) -> Any:
 
 
 def _has_too_many_containers(text: bytes) -> bool:
-    """Counts the brackets outside strings, a slice at a time so that other threads can run."""
+    """Returns whether a JSON text has too many arrays and objects, by counting brackets outside strings.
+
+    It scans a slice at a time, so that other threads can run.
+    """
     count, is_in_string, escape = 0, False, b""
     for start in range(0, len(text), _SMALL_BYTES):
         part = (escape + text[start : start + _SMALL_BYTES]).replace(b"\\\\", b"").replace(b'\\"', b"")

@@ -32,7 +32,7 @@ def json_response(value: Any, status: int = 200, headers: dict[str, str] | None 
 
 
 def versioned_response(request: Request, value: Any, status: int = 200) -> Response:
-    """Returns `value` with its `version` as the `ETag`, or 304 if a GET says that it has that version."""
+    """Returns `value` as JSON with its `version` as the `ETag`, or 304 if a GET already has that version."""
     headers = {"ETag": f'"{value.version}"'}
     known = map(version_in_etag, request.headers.get("if-none-match", "").split(","))
     if request.method == "GET" and value.version in known:
@@ -60,9 +60,10 @@ def page_response(request: Request, entries: Iterable[PageEntry], limit: int) ->
 def read_in_batches(
     fetch: Callable[[Any, int], Sequence[T]], cursor_field: str, after: object, limit: int
 ) -> Iterator[PageEntry]:
-    """Yields the entries for `page_response` from `fetch(after, count)`, which returns the next items.
+    """Yields the items of a paginated list, each with its cursor, and reads them a few at a time.
 
-    `cursor_field` is the attribute of an item that `fetch` takes as `after`.
+    `fetch(after, count)` returns the items after a cursor. `cursor_field` names the attribute of an item that
+    serves as its cursor.
     """
     count = min(limit + 1, _FIRST_BATCH_SIZE)
     # A short batch does not mean the end, because an item that cannot be read is left out of its batch.

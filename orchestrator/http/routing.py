@@ -78,7 +78,7 @@ class CallContext:
 
     @property
     def app(self) -> Orchestrator:
-        """The application, which records the caller as the actor of its events."""
+        """The `Orchestrator` to act on, which records the request's caller as the author of new events."""
         return self.access.app
 
     @property
@@ -107,7 +107,10 @@ class CallContext:
         return result
 
     async def read_json(self, *, has_result: bool) -> ParsedRequest:
-        """Reads and parses the request's body. A body that `has_result` of a task may be larger."""
+        """Reads and parses the request's JSON body.
+
+        With `has_result`, the body may carry a task's result, and so has the size limit for results.
+        """
         value_bytes = self.service.max_result_bytes if has_result else self.service.max_value_bytes
         return await read_json(self.request, value_bytes + _BODY_OVERHEAD_BYTES, self.service.body_parser)
 
@@ -120,7 +123,7 @@ Call = Annotated[CallContext, Depends(_call_of)]
 
 
 class AuthorizedRoute(APIRoute):
-    """An authorized route checks permissions, limits the body, and turns errors into problems."""
+    """An authorized route checks permissions, limits the body's size, and turns errors into responses."""
 
     scopes: Scopes
     # A route without a check refuses every restricted token.

@@ -37,23 +37,23 @@ def http_call_of(ctx: Context[Any, Any]) -> HttpCall | None:
 
 
 class CallerResolver:
-    """A caller resolver finds out who is calling a tool, and in which name that caller acts."""
+    """A caller resolver finds out who is calling an MCP tool, and under which name that caller acts."""
 
     def __init__(self, service: Service) -> None:
         self._service = service
         self._local_name = f"mcp-{service.process_name}"
 
     def access(self, ctx: Context) -> Access:
-        """Returns the object through which the tool's caller uses the application."""
+        """Returns a wrapper around the application that enforces the permissions of the tool's caller."""
         call = http_call_of(ctx)
         return call.access if call else self._service.local_access()
 
     def worker_name(self, ctx: Context, requested: str | None) -> str:
-        """Returns the name in which the caller claims tasks."""
+        """Returns the worker name under which the MCP tool's caller claims tasks."""
         return self.access(ctx).caller.worker_name(self._or_local_name(ctx, requested))
 
     def acting_name(self, ctx: Context, requested: str | None) -> str:
-        """Returns the name in which the caller votes or bids."""
+        """Returns the name under which the MCP tool's caller takes part in a vote or an auction."""
         return self.access(ctx).caller.acting_name(self._or_local_name(ctx, requested))
 
     def _or_local_name(self, ctx: Context, requested: str | None) -> str | None:
@@ -62,10 +62,11 @@ class CallerResolver:
 
 @dataclass(frozen=True, slots=True)
 class ToolPermission:
-    """A tool permission says which tokens may call a tool. Use it as a decorator on the tool's method.
+    """A tool permission says which access tokens may call an MCP tool. Use it to decorate the tool's method.
 
-    The token needs one of `scopes`. Set `allows_restricted` only if the tool itself keeps a restricted token
-    within that token's sagas and queues. A tool without a permission has the default one.
+    The token needs one of `scopes`. `allows_restricted` also admits tokens that are restricted to certain
+    sagas or queues, so set it only if the tool enforces that restriction itself. A tool without this
+    decorator needs an unrestricted token with the scope `work`.
     """
 
     allows_restricted: bool = False

@@ -23,7 +23,10 @@ from orchestrator.mcp.replies import MAX_ERROR_CHARS, wrap_tool
 
 @dataclass(frozen=True, slots=True)
 class _Verbatim:
-    """This wrapper hides an argument from the SDK's parsing, until `JsonValue` unwraps it."""
+    """This wrapper keeps the MCP SDK from parsing a string argument as JSON.
+
+    The validator of the argument's type, `JsonValue`, unwraps it.
+    """
 
     value: Any
 
@@ -50,7 +53,7 @@ class StrictMcpServer(MCPServer):
         self._parameters: dict[str, dict[str, object]] = {}
 
     def add_strict_tool(self, tool: Callable[..., Any], callers: CallerResolver) -> None:
-        """Adds a method that returns a dict as a tool, under the method's name."""
+        """Registers a method as an MCP tool under the method's name. The method must return a dict."""
         name, parameters = tool.__name__, inspect.signature(tool).parameters.values()
         self._parameters[name] = {each.name: each.annotation for each in parameters if each.name != "ctx"}
         hints = ToolAnnotations(read_only_hint=name.startswith(("read", "list")), open_world_hint=False)

@@ -1,4 +1,4 @@
-"""This module has the MCP tools that read and write facts, and that take part in decisions."""
+"""This module has the MCP tools for facts (shared, versioned values), votes, consensus and auctions."""
 
 from typing import Annotated, Any, Literal, get_args
 
@@ -29,14 +29,17 @@ _PREVIEW_CHARS = 80
 
 
 class CoordinationTools:
-    """Each public method here is an MCP tool for facts or decisions. A model reads the method's docstring."""
+    """Each public method here is an MCP tool for shared values, votes, consensus or auctions.
+
+    A language model reads each method's docstring as the tool's description.
+    """
 
     def __init__(self, callers: CallerResolver) -> None:
         self._callers = callers
 
     @ToolPermission(allows_restricted=False)
     def read_fact(self, ctx: Context, key: str, offset: Offset = 0) -> dict[str, Any]:
-        """Returns a shared value and its version. A fact that was never written is null, at version 0.
+        """Returns a fact (a shared value) and its version. One that was never written is null, at version 0.
 
         A large value comes in parts of its JSON text. If the version changes between parts, start again.
         """
@@ -45,7 +48,7 @@ class CoordinationTools:
 
     @ToolPermission(allows_restricted=False)
     def write_fact(self, ctx: Context, key: str, value: JsonValue, expected_version: int) -> dict[str, Any]:
-        """Writes a fact, unless it has changed since you read it.
+        """Writes a fact (a shared value), unless it has changed since you read it.
 
         `expected_version` is the version that read_fact returned, or 0 for a new fact.
         """
@@ -54,7 +57,7 @@ class CoordinationTools:
 
     @ToolPermission(allows_restricted=False)
     def list_facts(self, ctx: Context, prefix: str = "", after: After = None) -> dict[str, Any]:
-        """Lists the facts whose keys start with `prefix`, each with the start of its value."""
+        """Lists the facts (shared values) whose keys start with `prefix`, with a preview of each value."""
         found = self._callers.access(ctx).app.facts.list(prefix, after=after, limit=_PAGE_SIZE + 1)
         rows = [{"key": each.key, "version": each.version, "glimpse": _preview(each.value)} for each in found]
         return _page("facts", rows, "key")
@@ -79,7 +82,10 @@ class CoordinationTools:
         ] = None,
         offset: Offset = 0,
     ) -> dict[str, Any]:
-        """Returns a decision's subject, participants and status. Bids are sealed while it is open."""
+        """Returns the subject, participants and status of a vote, consensus or auction.
+
+        An auction's bids are sealed while it is open.
+        """
         status = self._callers.access(ctx).decision(decision_id).status()
         if field is not None:
             return value_part(getattr(status, field), offset)
@@ -98,10 +104,10 @@ class CoordinationTools:
         proposal: JsonValue = None,
         term: Annotated[int | None, Field(description="The term that you read.")] = None,
     ) -> dict[str, Any]:
-        """Casts your one ballot.
+        """Casts your one ballot in a vote or a consensus.
 
         In a vote that has `choices`, `choice` must be exactly one of them. In a consensus, `choice` is true
-        or false, and applies to `proposal` or else to the first proposal.
+        to agree or false to disagree, and applies to `proposal` or else to the first proposal.
         """
         decision, name = self._decision_and_name(ctx, decision_id, voter)
         decision.cast(name, choice, reason=reason, proposal=proposal, term=term)
@@ -117,7 +123,10 @@ class CoordinationTools:
         bidder: ParticipantName = None,
         reason: str = "",
     ) -> dict[str, Any]:
-        """Places your one sealed bid in an auction. `offers` must meet the auction's requirements."""
+        """Places your one sealed bid in an auction.
+
+        `offers` are your terms besides the cost, and must meet the auction's requirements.
+        """
         decision, name = self._decision_and_name(ctx, decision_id, bidder)
         server_operations.bid(decision, name, cost, offers or {}, reason)
         return _summary(decision.status())

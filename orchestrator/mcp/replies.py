@@ -31,7 +31,7 @@ _ADVICE: dict[type, str] = {
 
 
 def wrap_tool(tool: Callable[..., Any], callers: CallerResolver) -> Callable[..., Any]:
-    """Wraps a method that returns a dict, so that it checks permissions and returns a bounded reply."""
+    """Wraps an MCP tool's method, so that it checks the caller's permissions and limits its reply's size."""
 
     @wraps(tool)
     async def reply(**arguments: Any) -> CallToolResult:

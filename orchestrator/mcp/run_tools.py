@@ -23,7 +23,10 @@ _LEASE_S = 300
 
 
 class RunTools:
-    """Each public method here is an MCP tool for runs or tasks. A model reads the method's docstring."""
+    """Each public method here is an MCP tool for runs or tasks.
+
+    A language model reads each method's docstring as the tool's description.
+    """
 
     def __init__(self, service: Service, callers: CallerResolver) -> None:
         self._service = service
@@ -97,9 +100,9 @@ class RunTools:
     ) -> dict[str, Any]:
         """Claims the next task of a queue. It is yours for `lease` seconds, and then goes to another agent.
 
-        `results` has the results of the steps before this one. If `compensation` is true, undo the work that
-        produced `result`. A field that is listed in `cut` has only the start of its JSON, and read_task
-        returns the rest.
+        In the reply, `results` has the results of the steps before this one. If `compensation` is true, undo
+        the work that produced `result`. `cut` lists any fields that were truncated, and read_task returns
+        those in full.
         """
         http_call = http_call_of(ctx)
         task = await self._service.claim_task(
@@ -131,7 +134,10 @@ class RunTools:
     async def complete_task(
         self, ctx: Context, claim_id: str, result: JsonValue = None, expect: FailFastDict[int] | None = None
     ) -> dict[str, Any]:
-        """Completes a task with its result. `expect` maps each fact that you relied on to its version."""
+        """Completes a task with its result.
+
+        `expect` maps each fact (shared value) that you relied on to the version that you read.
+        """
         self._callers.access(ctx).check_expect(expect)
         if http_call_of(ctx) is not None:
             return await self._end_attempt(ctx, claim_id, lambda claim: claim.complete_parsed(result, expect))
@@ -185,7 +191,7 @@ class RunTools:
         field: Literal["input", "item", "labels", "result", "results"],
         offset: Offset = 0,
     ) -> dict[str, Any]:
-        """Returns a field of your task that claim_task listed in `cut`, in parts of its JSON text."""
+        """Returns a field of your task that claim_task truncated. It comes in parts of its JSON text."""
         access = self._callers.access(ctx)
         claim = self._service.find_claim(access, claim_id)
         return value_part(server_operations.claim_field(access.app, claim, field), offset)

@@ -39,7 +39,11 @@ class _OriginCheckingServer(StrictMcpServer):
 
 
 def _with_origin_check(options: dict[str, Any]) -> dict[str, Any]:
-    """Adds settings that allow no origin, since the server has no web pages, unless the user gave some."""
+    """Returns the MCP server's options, with settings added that reject any request from a web page.
+
+    The server has no pages of its own, so no `Origin` is allowed. Nothing is added if the user has given
+    security settings, or on a loopback address, where the SDK checks `Origin` itself.
+    """
     if options.get("transport_security") is None and options.get("host", "localhost") not in _LOOPBACK:
         return options | {"transport_security": TransportSecuritySettings(validate_host=False)}
     return options
@@ -54,7 +58,10 @@ def create_server(app: Orchestrator) -> MCPServer:
 
 
 def build_server(service: Service, **options: Any) -> MCPServer:
-    """Returns an MCP server whose tools use `service`. `options` go to the SDK's `MCPServer`."""
+    """Returns an MCP server whose tools use the application and threads in `service`.
+
+    `options` go to the SDK's `MCPServer`.
+    """
     server = _OriginCheckingServer(
         "saga-orchestrator",
         instructions=_INSTRUCTIONS,
@@ -75,8 +82,8 @@ async def handle_http_request(
 ) -> None:
     """Answers one MCP request that our HTTP server has authorized, and whose origin it has checked.
 
-    Each request gets its own session manager, because a mounted application has no lifespan in which a shared
-    manager could run.
+    Each request gets its own instance of the SDK's session manager. A shared one would have to be started in
+    the ASGI lifespan, which does not run for an application that is mounted in another.
     """
     # This call replaces `server.session_manager`, which is why nothing is awaited before that is read.
     server.streamable_http_app(

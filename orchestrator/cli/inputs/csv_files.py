@@ -62,8 +62,9 @@ class Column:
 class Conventions:
     """`Conventions` holds what is known about how a CSV file writes dates and numbers.
 
-    `dates` and `decimal` come from flags. `semicolons` is set if that is the file's separator, which
-    suggests that the file comes from a country that uses a decimal comma.
+    `dates` (the order of day and month) and `decimal` (the decimal mark) come from command-line flags.
+    `semicolons` is set if semicolons separate the cells, which suggests that the file comes from a country
+    that uses a decimal comma.
     """
 
     dates: DateOrder | None = None
@@ -101,7 +102,7 @@ def columns_of(codec: "Codec") -> dict[str, Column]:
 
 
 def _object_schema(schema: dict[str, Any]) -> dict[str, Any]:
-    """Returns the one object type that a schema allows, or an empty one if it allows none or several."""
+    """Returns the one object type that a JSON Schema allows, or an empty type if it has none or several."""
     found = [each for each in _alternatives(schema, schema) if "properties" in each]
     return found[0] if len(found) == 1 else {"properties": {}}
 
@@ -270,7 +271,10 @@ def _parse_cell(text: str, column: Column, conventions: Conventions) -> Any:
 
 
 def _normalise_number(text: str, conventions: Conventions, *, whole: bool) -> str:
-    """Rewrites a number with a decimal point and no thousands separators. `whole` is for an integer field."""
+    """Rewrites a number with a decimal point and no thousands separators.
+
+    `whole` says that the number is for an integer field.
+    """
     decimal = conventions.decimal
     if decimal is None and "," in text and "." in text:
         decimal = "comma" if text.rindex(",") > text.rindex(".") else "point"

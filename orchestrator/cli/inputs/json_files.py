@@ -1,4 +1,4 @@
-"""This module parses JSON and JSON Lines, and rejects what `json` would change silently.
+"""This module parses JSON and JSON Lines, and rejects what Python's `json` module would change silently.
 
 That is a field that appears twice in an object, and a number that a float cannot hold.
 """
@@ -33,7 +33,8 @@ def parse_one(text: str, source: str) -> Any:
 def parse_many(text: str, source: str, *, lines: bool) -> Iterator[tuple[int | None, Any]]:
     """Yields each JSON value in a text, with its line number.
 
-    If the text is a single list and `lines` is false, it yields the list's items, without line numbers.
+    If the text is a single list, it yields the list's items instead, without line numbers. Set `lines` to
+    prevent that for a JSON Lines file.
     """
     first = list(islice(rest := _parse_values(text, source), 2))
     if len(first) == 1 and isinstance(first[0][1], list) and not lines:
@@ -42,7 +43,7 @@ def parse_many(text: str, source: str, *, lines: bool) -> Iterator[tuple[int | N
 
 
 def _parse_values(text: str, source: str) -> Iterator[tuple[int, Any]]:
-    """Yields each value with the number of the line that it starts on."""
+    """Yields each JSON value in a text, with the number of the line that it starts on."""
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     decoder = json.JSONDecoder(object_pairs_hook=_object_without_duplicates, parse_float=_exact_float)
     line, counted, end = 1, 0, 0

@@ -22,9 +22,9 @@ _FIELD = re.compile(r"\{([^{}]*)\}")
 def read_requests(
     path: str, codec: "Codec", id_pattern: str | None, conventions: Conventions
 ) -> list[StartRequest]:
-    """Returns a start request for each row of a CSV, JSON or JSON Lines file.
+    """Returns the input and id of a run to start for each row of a CSV, JSON or JSON Lines file.
 
-    `codec` describes the saga's input type, and `id_pattern` is the value of `--id`.
+    `codec` describes the saga's input type. `id_pattern` is the template for the ids, from the flag `--id`.
     """
     text = read_text(path, MAX_EACH_FILE_BYTES, f"{MAX_EACH_FILE_BYTES:,} bytes. Split it")
     suffix = Path(path).suffix.lower()
@@ -58,7 +58,10 @@ def read_requests(
 
 
 def _run_id(pattern: str, number: int, row: Any, what: str) -> str:
-    """Returns a row's run id: the pattern with each `{field}` filled in, or else with the row's number."""
+    """Returns the run id for one row of an input file: `pattern` with each `{field}` filled in from the row.
+
+    A pattern without any `{field}` gets the row's number appended.
+    """
     fields = {normalise_name(name): value for name, value in row.items()} if isinstance(row, Mapping) else {}
 
     def field(match: re.Match[str]) -> str:

@@ -21,9 +21,10 @@ routes = RouteGroup("claims")
 
 @schema_name("Ask")
 class ClaimBody(RequestBody):
-    """This body asks for a task.
+    """This body asks to claim a task.
 
-    `worker` defaults to the token's name. A name that the token does not have is recorded as `TOKEN/name`.
+    `worker` is the name to claim under, and defaults to the access token's name. A name that the token may
+    not use is prefixed with the token's name and a slash.
     """
 
     queue: str = "default"
@@ -35,7 +36,10 @@ class ClaimBody(RequestBody):
 
 @schema_name("Complete")
 class CompleteBody(RequestBody):
-    """This body completes a task. `expect` has the versions of the facts that the result depends on."""
+    """This body completes a task.
+
+    `expect` maps each shared fact (a versioned value) that the result relies on to the version that was read.
+    """
 
     result: Any = None
     expect: FailFastDict[int] | None = None
@@ -52,9 +56,10 @@ class FailBody(RequestBody):
 @schema_name("Receipt")
 @dataclass(frozen=True, slots=True)
 class ReportResponse:
-    """This response acknowledges a report on a claim.
+    """This response acknowledges a heartbeat, result, failure or release for a claimed task.
 
-    After a heartbeat, `cancelled` is true if the run is being undone. The agent should then stop and report.
+    After a heartbeat, `cancelled` is true if the run is being undone. The agent should then stop working, and
+    report the task's outcome.
     """
 
     run_id: str
@@ -64,9 +69,10 @@ class ReportResponse:
 
 @routes("POST /claims", WORK, checked_in_route, Task, responses={204: {"description": "No task is ready."}})
 async def claim(call: Call, body: ClaimBody) -> Response:
-    """Claims the next ready standalone task or remote step of a queue.
+    """Claims a queue's next ready task for an external agent.
 
-    With `wait`, the request stays open until there is a task or the time is over.
+    That is a standalone task, or a saga's step that is declared as remote. With `wait`, the request stays
+    open until there is a task or the time is over.
     """
     worker, wait_s = call.caller.worker_name(body.worker), wait_seconds(body.wait)
     claiming = call.service.claim_task(
@@ -92,7 +98,8 @@ async def heartbeat(call: Call, id: PathName) -> Response:
 async def complete(call: Call, id: PathName, body: CompleteBody) -> Response:
     """Records a task's result. The request is safe to repeat.
 
-    Returns 409 `lease_lost` if the claim has been lost. After a 409 `conflict`, the claim is still held.
+    Returns 409 `lease_lost` if the claim has been lost. Returns 409 `conflict` if a shared fact (a versioned
+    value) in `expect` has changed, and the agent then still holds the claim.
     """
     call.access.check_expect(body.expect)
     return await _report(call, id, lambda claim: claim.complete_parsed(body.result, body.expect))

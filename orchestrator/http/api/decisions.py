@@ -48,7 +48,7 @@ routes = RouteGroup("decisions")
 
 
 class _OpenDecisionBody(RequestBody):
-    """This base class has the fields that are needed to open any kind of decision."""
+    """This base class has the fields that are needed to open a vote, a consensus or an auction."""
 
     id: str
     timeout: Duration
@@ -92,7 +92,7 @@ class OpenAuctionBody(_OpenDecisionBody):
 
 @schema_name("Cast")
 class BallotBody(RequestBody):
-    """This body casts a ballot. `voter` is the token's name by default, or a name in its `acts_as`."""
+    """This body casts a ballot. `voter` is the access token's name (the default) or one of its aliases."""
 
     voter: str | None = None
     choice: Any
@@ -103,7 +103,10 @@ class BallotBody(RequestBody):
 
 @schema_name("Propose")
 class ProposalBody(RequestBody):
-    """This body makes a proposal. `by` is the token's name by default, or a name in its `acts_as`."""
+    """This body makes a new proposal for the members of a consensus to agree on.
+
+    `by` is the access token's name (the default) or one of its aliases.
+    """
 
     by: str | None = None
     proposal: Any
@@ -112,7 +115,10 @@ class ProposalBody(RequestBody):
 
 @schema_name("Decline")
 class DeclineBody(RequestBody):
-    """This body declines an award. `bidder` is the token's name by default, or a name in its `acts_as`."""
+    """This body lets an auction's winner turn down what it has won.
+
+    `bidder` is the access token's name (the default) or one of its aliases.
+    """
 
     bidder: str | None = None
     reason: str = ""
@@ -120,7 +126,7 @@ class DeclineBody(RequestBody):
 
 @schema_name("Tender")
 class BidBody(DeclineBody):
-    """This body places a bid. `bidder` is the token's name by default, or a name in its `acts_as`."""
+    """This body places a bid. `bidder` is the access token's name (the default) or one of its aliases."""
 
     cost: int | float
     offers: FailFastDict[Offer] = {}
@@ -128,7 +134,10 @@ class BidBody(DeclineBody):
 
 @schema_name("Override")
 class OverrideBody(RequestBody):
-    """This body sets a decision's outcome. `by` is the token's name by default, or one in its `acts_as`."""
+    """This body overrides the outcome of a vote, consensus or auction.
+
+    `by` is the access token's name (the default) or one of its aliases.
+    """
 
     by: str | None = None
     choice: Any
@@ -139,20 +148,23 @@ class OverrideBody(RequestBody):
 def open_vote(call: Call, body: OpenVoteBody) -> Response:
     """Opens a vote.
 
-    Repeating the request with the same settings returns the same decision. Other settings return 409.
+    Repeating the request with the same id and settings returns the same vote. Other settings return 409.
     """
     return _status_response(call, call.app.decisions.vote(**body.keywords("timeout")), 201)
 
 
 @routes("POST /consensuses", WORK_OR_OPERATE, unrestricted_only, DecisionStatus, 201)
 def open_consensus(call: Call, body: OpenConsensusBody) -> Response:
-    """Opens a consensus. Repeating the request with the same settings returns the same decision."""
+    """Opens a consensus, in which more than half of the members must agree on a proposal.
+
+    Repeating the request with the same id and settings returns the same consensus.
+    """
     return _status_response(call, call.app.decisions.consensus(**body.keywords("timeout")), 201)
 
 
 @routes("POST /auctions", WORK_OR_OPERATE, unrestricted_only, DecisionStatus, 201)
 def open_auction(call: Call, body: OpenAuctionBody) -> Response:
-    """Opens an auction. Repeating the request with the same settings returns the same decision."""
+    """Opens an auction. Repeating the request with the same id and settings returns the same auction."""
     return _status_response(
         call, call.app.decisions.auction(**body.keywords("timeout", "accept_within")), 201
     )
@@ -167,7 +179,7 @@ def list_decisions(
     after: After = None,
     limit: Limit = 100,
 ) -> Response:
-    """Lists decisions, sorted by id."""
+    """Lists votes, consensus rounds and auctions, sorted by id."""
 
     def fetch(last: str | None, size: int) -> list[DecisionStatus]:
         return call.access.decisions(prefix, state, kind, last, size)
@@ -177,13 +189,13 @@ def list_decisions(
 
 @routes("GET /decisions/{id}/explanation", READ_OR_WORK, can_read_decision, list[Remark])
 def explain_decision(call: Call, id: PathName) -> Response:
-    """Lists what each participant in a decision did, when, and why."""
+    """Lists what each participant in a vote, consensus or auction did, when, and why."""
     return json_response(call.app.decisions.get(id).explain())
 
 
 @routes("GET /decisions/{id}", READ_OR_WORK, can_read_decision, DecisionStatus, responses=NOT_MODIFIED)
 async def get_decision(call: Call, id: PathName, wait: Wait = "0") -> Response:
-    """Returns a decision's status. With `wait`, it first waits for the decision to close."""
+    """Returns the status of a vote, consensus or auction. With `wait`, it first waits for it to close."""
     deadline, decision = steady() + wait_seconds(wait), await run_in_threadpool(call.app.decisions.get, id)
     status, service = await run_in_threadpool(decision.status), call.service
     while status.deadline and (left_s := deadline - steady()) > 0 and not service.log_watcher.closed:
@@ -202,7 +214,7 @@ async def get_decision(call: Call, id: PathName, wait: Wait = "0") -> Response:
 
 @routes("POST /decisions/{id}/ballots", WORK, can_join_decision, DecisionStatus)
 def cast(call: Call, id: PathName, body: BallotBody) -> Response:
-    """Casts a ballot. In a consensus, `choice` is true or false."""
+    """Casts a ballot in a vote or a consensus. In a consensus, `choice` is true to agree, or else false."""
     ballot: dict[str, Any] = body.keywords() | {"voter": call.caller.acting_name(body.voter)}
     decision = call.app.decisions.get(id)
     decision.cast(**ballot)
@@ -211,7 +223,7 @@ def cast(call: Call, id: PathName, body: BallotBody) -> Response:
 
 @routes("POST /decisions/{id}/proposals", WORK, can_join_decision, DecisionStatus)
 def propose(call: Call, id: PathName, body: ProposalBody) -> Response:
-    """Makes a new proposal in a consensus."""
+    """Makes a new proposal for the members of a consensus to agree on."""
     decision = call.app.decisions.get(id)
     decision.propose(call.caller.acting_name(body.by), body.proposal, reason=body.reason)
     return _status_response(call, decision)
@@ -235,7 +247,10 @@ def decline(call: Call, id: PathName, body: DeclineBody) -> Response:
 
 @routes("POST /decisions/{id}/override", OPERATE, can_change_decision, DecisionStatus)
 def override(call: Call, id: PathName, body: OverrideBody, expected: ExpectedVersion) -> Response:
-    """Sets a decision's outcome. Only one of the decision's authorities may do this."""
+    """Overrides the outcome of a vote, consensus or auction.
+
+    Only someone who was listed in `authorities` when it was opened may do this.
+    """
     decision = call.app.decisions.get(id)
     decision.override(
         call.caller.acting_name(body.by), body.choice, reason=body.reason, expected_version=expected

@@ -40,9 +40,10 @@ routes = RouteGroup("escalations")
 @schema_name("Escalation")
 @dataclass(frozen=True, slots=True)
 class EscalationResponse:
-    """An escalation is failed work that waits for an operator's decision.
+    """An escalation is a problem that waits for an operator to resolve it.
 
-    `version` is the version of the escalation's run or decision.
+    It comes from a run, or from a vote, consensus or auction. `version` is the current version of that
+    source.
     """
 
     id: str
@@ -65,9 +66,10 @@ class _ResolutionBody(RequestBody):
 
 @schema_name("Resolve")
 class ResolveBody(_ResolutionBody):
-    """This body resolves one escalation. `result` goes with the action `complete`.
+    """This body resolves one escalation. With the action `complete`, `result` is the result to record.
 
-    `by` defaults to the token's name. The event's actor is the token in any case.
+    `by` names the operator, and defaults to the access token's name. The log records the token as the event's
+    actor in any case.
     """
 
     result: Any = None
@@ -75,7 +77,7 @@ class ResolveBody(_ResolutionBody):
 
 @schema_name("ResolveMany")
 class ResolveManyBody(_ResolutionBody):
-    """This body resolves several escalations with the same action.
+    """This body resolves several escalations (problems that wait for an operator) with the same action.
 
     `versions` maps an escalation's id to the version at which it was read. `rate` spreads retries over time.
     """
@@ -96,7 +98,7 @@ def list_escalations(
     after: After = None,
     limit: Limit = 100,
 ) -> Response:
-    """Lists the open escalations, oldest first."""
+    """Lists the open escalations (problems that wait for an operator), oldest first."""
     labels = parsing.pairs(label, "label")
 
     def fetch(last: str | None, size: int) -> list[EscalationResponse]:
@@ -107,7 +109,7 @@ def list_escalations(
 
 @routes("GET /escalations/{id}", READ, can_read_escalation, EscalationResponse)
 def get_escalation(call: Call, id: PathName) -> Response:
-    """Returns one open escalation, with its report."""
+    """Returns one open escalation (a problem that waits for an operator), with a report on what happened."""
     return versioned_response(call.request, _to_response(server_operations.open_escalation(call.app, id)))
 
 
@@ -119,7 +121,7 @@ def resolve(
     expected: ExpectedVersion,
     despite_progress: DespiteProgress = False,
 ) -> Response:
-    """Resolves one escalation."""
+    """Applies an operator's action, such as a retry, to one escalated problem."""
     resolution = ResolutionInput(
         body.action, call.caller.acting_name(body.by), body.reason, body.result, expected, despite_progress
     )
@@ -129,9 +131,9 @@ def resolve(
 
 @routes("POST /resolutions", OPERATE, checked_in_route, Resolutions)
 def resolve_many(call: Call, body: ResolveManyBody, despite_progress: DespiteProgress = False) -> Response:
-    """Applies one action to several escalations.
+    """Applies one operator's action, such as a retry, to several escalated problems.
 
-    If one is refused, the others are still resolved, and `refused` gives the reason.
+    If one is refused, the others are still resolved, and the response's `refused` gives the reason.
     """
     if body.rate is not None and body.action != "retry":
         raise InvalidInput("rate goes with 'retry'. For another action, pace your own calls.")

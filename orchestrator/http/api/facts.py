@@ -1,4 +1,4 @@
-"""This module has the routes that read and write facts, and that claim and release markers."""
+"""This module has the routes for facts (shared, versioned values) and markers (keys agents compete for)."""
 
 from typing import Annotated, Any
 
@@ -41,16 +41,17 @@ routes = RouteGroup("facts")
 
 @schema_name("Value")
 class FactBody(RequestBody):
-    """This body has the new value of a fact."""
+    """This body has the new value of a shared fact (a versioned value)."""
 
     value: Any
 
 
 @schema_name("Values")
 class FactBatchBody(RequestBody):
-    """This body writes several facts together.
+    """This body writes several shared facts (versioned values) together.
 
-    `expect` has the version that was read of each fact, and of any other facts that the values depend on.
+    `expect` has the version at which the client read each of them, and any other facts that the new values
+    depend on.
     """
 
     values: dict[str, Any]
@@ -59,9 +60,10 @@ class FactBatchBody(RequestBody):
 
 @schema_name("Stake")
 class MarkerAgentBody(RequestBody):
-    """This body names the agent that has a claim on a marker.
+    """This body names the agent that has a claim on a marker (a key that agents compete for).
 
-    `agent` is the token's name by default. It may also be `TOKEN/name`, or a name in the token's `acts_as`.
+    `agent` is the access token's name by default. It may also be one of the token's aliases (`acts_as`), or
+    the token's name followed by a slash and a suffix.
     """
 
     agent: str | None = None
@@ -69,14 +71,14 @@ class MarkerAgentBody(RequestBody):
 
 @schema_name("TimedStake")
 class MarkerClaimBody(MarkerAgentBody):
-    """This body claims a marker for `agent`, until `ttl` has passed."""
+    """This body claims a marker (a key that agents compete for) for `agent`, until `ttl` has passed."""
 
     ttl: Duration = 30
 
 
 @routes("GET /facts", READ_OR_WORK, unrestricted_only, list[Fact])
 def list_facts(call: Call, prefix: str = "", after: After = None, limit: Limit = 100) -> Response:
-    """Lists facts, sorted by key."""
+    """Lists the shared facts (versioned values), sorted by key."""
     found = read_in_batches(
         lambda last, size: call.app.facts.list(prefix, after=last, limit=size), "key", after, limit
     )
@@ -85,9 +87,10 @@ def list_facts(call: Call, prefix: str = "", after: After = None, limit: Limit =
 
 @routes("GET /facts/{key}", READ_OR_WORK, unrestricted_only, Fact, responses=NOT_MODIFIED)
 async def get_fact(call: Call, key: PathName, after_version: AfterVersion = 0, wait: Wait = "0") -> Response:
-    """Returns a fact. A fact that has never been written has the value null and the version 0.
+    """Returns a shared fact (a versioned value).
 
-    With `wait`, it first waits for the fact's version to be greater than `after_version`.
+    A fact that has never been written has the value null and the version 0. With `wait`, the request first
+    waits for the fact's version to be greater than `after_version`.
     """
     fact, wait_s = await run_in_threadpool(call.app.facts.get, key), wait_seconds(wait)
     if wait_s and fact.version <= after_version:
@@ -108,7 +111,7 @@ def put_fact(
         str | None, Header(description="Send `*` to write the fact only if it is new.")
     ] = None,
 ) -> Response:
-    """Writes a fact.
+    """Writes a shared fact (a versioned value).
 
     With `If-Match`, returns 412 if the fact has a different version. Without `If-Match`, it only creates a
     new fact, and returns 428 if the fact exists.
@@ -132,7 +135,7 @@ def put_fact(
 
 @routes("GET /fact-history/{key}", READ_OR_WORK, unrestricted_only, list[Fact])
 def fact_history(call: Call, key: PathName, after: AfterVersion = 0, limit: Limit = 100) -> Response:
-    """Lists the versions of a fact, oldest first."""
+    """Lists every value that a shared fact (a versioned value) has had, oldest first."""
     history = call.app.facts.history
     found = read_in_batches(
         lambda last, size: history(key, after_version=last, limit=size), "version", after, limit
@@ -142,19 +145,22 @@ def fact_history(call: Call, key: PathName, after: AfterVersion = 0, limit: Limi
 
 @routes("GET /fact-batches", READ_OR_WORK, unrestricted_only, dict[str, Fact])
 def get_facts(call: Call, key: Annotated[list[str], Query()]) -> Response:
-    """Returns several facts as they all were at the same moment."""
+    """Returns several shared facts (versioned values) as they all were at the same moment."""
     return json_response(call.app.facts.get_many(key))
 
 
 @routes("POST /fact-batches", WORK_OR_OPERATE, unrestricted_only, dict[str, Fact])
 def put_facts(call: Call, body: FactBatchBody) -> Response:
-    """Writes several facts, either all or none. After a 409, `current` has their present values."""
+    """Writes several shared facts (versioned values), either all or none.
+
+    Returns 409 if a version in `expect` is outdated. The error's `current` then has the present values.
+    """
     return json_response(call.app.facts.put_many(body.values, expect=body.expect))
 
 
 @routes("GET /markers", READ_OR_WORK, unrestricted_only, list[Marker])
 def list_markers(call: Call, prefix: str = "", after: After = None, limit: Limit = 100) -> Response:
-    """Lists the markers that have claims, sorted by key."""
+    """Lists the markers (keys that agents compete for) that some agent has claimed, sorted by key."""
     found = read_in_batches(
         lambda last, size: call.app.markers.list(prefix, after=last, limit=size), "key", after, limit
     )
@@ -163,13 +169,16 @@ def list_markers(call: Call, prefix: str = "", after: After = None, limit: Limit
 
 @routes("GET /markers/{key}", READ_OR_WORK, unrestricted_only, Marker)
 def get_marker(call: Call, key: PathName) -> Response:
-    """Returns a marker, with its claims and its winner."""
+    """Returns a marker (a key that agents compete for), with the agents that claim it and the winner."""
     return json_response(call.app.markers.get(key))
 
 
 @routes("POST /markers/{key}/claim", WORK, unrestricted_only, Marker)
 def claim_marker(call: Call, key: PathName, body: MarkerClaimBody) -> Response:
-    """Adds a claim to a marker, or extends the agent's claim by `ttl`. `winner` says which agent has won."""
+    """Claims a marker (a key that agents compete for), or renews the agent's claim, for `ttl` from now.
+
+    Several agents can claim the same marker. The response's `winner` says which of them has won.
+    """
     return _marker_response(
         call,
         call.app.markers.claim(
@@ -180,7 +189,7 @@ def claim_marker(call: Call, key: PathName, body: MarkerClaimBody) -> Response:
 
 @routes("POST /markers/{key}/release", WORK, unrestricted_only, Marker)
 def release_marker(call: Call, key: PathName, body: MarkerAgentBody) -> Response:
-    """Withdraws an agent's claim on a marker."""
+    """Withdraws an agent's claim on a marker (a key that agents compete for)."""
     return _marker_response(call, call.app.markers.release(key, call.caller.marker_agent_name(body.agent)))
 
 

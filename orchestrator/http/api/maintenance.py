@@ -1,4 +1,7 @@
-"""This module has the routes that verify, rebuild, compact and export. A server runs one at a time."""
+"""This module has the routes that verify, archive and export the event log, and rebuild its projections.
+
+A server runs only one of these operations at a time.
+"""
 
 import tempfile
 from collections.abc import Iterator
@@ -26,7 +29,11 @@ _JSON_LINES = "application/x-ndjson"
 
 @schema_name("Verify")
 class VerifyBody(RequestBody):
-    """This body has the options of a verification. `digest` is one that an earlier verification returned."""
+    """This body has the options for checking the event log for damage.
+
+    `digest` is the hash of the log that an earlier check returned. With it, the check also finds out whether
+    any event that existed then has been lost or changed.
+    """
 
     digest: str | None = None
     files: bool = True
@@ -34,7 +41,7 @@ class VerifyBody(RequestBody):
 
 @schema_name("Compact")
 class CompactBody(RequestBody):
-    """This body says how long ago a run must have ended for it to be compacted."""
+    """This body says how long ago a run must have ended for its events to be moved to the archive."""
 
     older_than: Duration = "7d"
     failures_older_than: Duration | None = None
@@ -81,9 +88,10 @@ def export(call: Call, run: str | None = None, files: bool = True) -> Response:
 
 
 def _refuse_sealed_bids(call: CallContext, run: str | None) -> None:
-    """Refuses to export the whole log while an open auction has sealed bids.
+    """Refuses to export the whole log while an auction is open, since that would reveal its sealed bids.
 
-    An export without the bids could not be imported. The export of one run contains no decisions.
+    Leaving the bids out would produce a file that cannot be imported. The export of a single run contains no
+    auctions, so it is always allowed.
     """
     if run is None and (auction := server_operations.open_auction_with_bids(call.app)) is not None:
         raise Refused(

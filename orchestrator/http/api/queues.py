@@ -1,4 +1,7 @@
-"""This module has the routes for queues, workers, circuit breakers, schedules, triggers and views."""
+"""This module has the routes for queues, workers, circuit breakers, schedules, triggers and views.
+
+A trigger starts a run when a shared value is written. A view is a user's own projection of the event log.
+"""
 
 from collections.abc import Sequence
 from operator import attrgetter
@@ -100,31 +103,37 @@ def unschedule(call: Call, name: PathName) -> None:
 
 @routes("GET /triggers", READ, unrestricted_only, list[TriggerStatus])
 def list_triggers(call: Call, after: After = None, limit: Limit = 1000) -> Response:
-    """Lists the triggers."""
+    """Lists the triggers, each of which starts a run when a shared fact (a versioned value) is written."""
     return _sorted_page(call, call.app.triggers(), after, limit, "saga")
 
 
 @routes("DELETE /triggers/{saga}", OPERATE, unrestricted_only, status=204)
 def remove_trigger(call: Call, saga: PathName) -> None:
-    """Removes the trigger that starts a saga."""
+    """Removes the trigger that starts a saga when a shared fact (a versioned value) is written."""
     call.app.remove_trigger(saga)
 
 
 @routes("GET /views", READ, unrestricted_only, list[ViewStatus])
 def list_views(call: Call, after: After = None, limit: Limit = 1000) -> Response:
-    """Lists the views, and how far each has processed the event log."""
+    """Lists the views (your own projections), and how far each has processed the event log."""
     return _sorted_page(call, call.app.views(), after, limit)
 
 
 @routes("POST /views/{name}/rebuild", OPERATE, unrestricted_only, status=204)
 def rebuild_view(call: Call, name: PathName) -> None:
-    """Rebuilds a view. The next process that runs the view resets it, and reads the log again."""
+    """Marks a view (your own projection) for a rebuild.
+
+    The next process that updates the view empties its tables, and reads the event log again from the start.
+    """
     call.app.view(name).rebuild()
 
 
 @routes("DELETE /views/{name}", OPERATE, unrestricted_only, status=204)
 def remove_view(call: Call, name: PathName, force: bool = False) -> None:
-    """Removes the cursor of a view that no application uses any more. The view's tables are kept."""
+    """Forgets the log position of a view (your own projection) that no application uses any more.
+
+    The view's tables are kept.
+    """
     call.app.view(name).remove(force=force)
 
 
