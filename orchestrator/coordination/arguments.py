@@ -1,4 +1,4 @@
-"""This module checks the arguments that users pass to facts, markers and decisions.
+"""This module checks the arguments that users pass to the `facts`, `markers` and `decisions` APIs.
 
 Each function returns its argument in a normal form, or raises `InvalidInput` or `LimitExceeded`.
 """
@@ -43,19 +43,19 @@ class PageRequest(TypedDict):
 
 
 def key(given: object) -> str:
-    """Checks the key of a fact or a marker."""
+    """Checks the key of a shared fact (a versioned value) or of a marker (a key that agents compete for)."""
     return check_name(given, "A key")
 
 
 def keys(given: object) -> list[str]:
-    """Checks the keys of several facts, and drops duplicates."""
+    """Checks the keys of several shared facts (versioned values), and drops duplicates."""
     found = list(dict.fromkeys(check_names(given, "A key")))
     check_count(len(found), MAX_FACTS_TOGETHER, "facts in one call")
     return found
 
 
 def versions(given: object) -> dict[str, int]:
-    """Checks an `expect` argument, which maps facts' keys to the versions that were read."""
+    """Checks an `expect` argument, which maps the keys of shared values to the versions that were read."""
     if not isinstance(given, Mapping):
         raise InvalidInput(
             f"expect must be a mapping of facts' keys to the versions read, not {short_repr(given)}."
@@ -67,7 +67,7 @@ def versions(given: object) -> dict[str, int]:
 
 
 def function(given: F) -> F:
-    """Checks that the function which updates a fact is callable, and is not async."""
+    """Checks that the user's function for updating a shared value is callable, and is not async."""
     if not callable(given) or user_functions.is_async(given):
         raise InvalidInput(f"An update takes a plain function of the current value, not {short_repr(given)}.")
     return given
@@ -90,7 +90,10 @@ def page(key_prefix: object, after: object, page_size: object) -> PageRequest:
 
 
 def parties(given: object, role: str, *, empty: bool = False) -> list[str]:
-    """Checks the names of a decision's voters, members, bidders or authorities. `role` says which."""
+    """Checks a list of participants in a vote, consensus or auction.
+
+    `role` says what they are: voters, members, bidders, or authorities who may override the outcome.
+    """
     names = check_names(given, f"A name among the {role}")
     check_count(len(names), MAX_PARTIES, role)
     if not (names or empty):
@@ -129,7 +132,10 @@ def choice(given: Any, what: str) -> Any:
 
 
 def choices(given: object) -> list[Any]:
-    """Returns a vote's distinct choices in a fixed order, so that peers who pass a set open the same vote."""
+    """Returns a vote's distinct choices in a fixed order.
+
+    Sets iterate differently in each process, and all who open the same vote must give equal settings.
+    """
     if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
         raise InvalidInput(f"choices must be a list of what a ballot may say, not {short_repr(given)}.")
     if isinstance(given, Sized):
@@ -165,7 +171,7 @@ def number(given: object, what: str) -> int | float:
 
 
 def offers_by_name(given: object, what: str, check: Callable[[object, str], Any]) -> dict[str, Any]:
-    """Checks a mapping from the names of offers to values, and applies `check` to each value."""
+    """Checks a mapping from the names of a bid's attributes to values, and applies `check` to each value."""
     if not isinstance(given, Mapping):
         raise InvalidInput(f"{what} must be a mapping of offers' names to numbers, not {short_repr(given)}.")
     check_count(len(given), MAX_OFFERS, f"entries in {what}")
@@ -176,7 +182,7 @@ def offers_by_name(given: object, what: str, check: Callable[[object, str], Any]
 
 
 def offer(given: object, what: str) -> Offer:
-    """Checks one offer in a bid, which is a number, a boolean or a string."""
+    """Checks one attribute that a bid offers, which is a number, a boolean or a string."""
     if isinstance(given, str):
         return check_name(given, what, empty=True)
     if not isinstance(given, int | float | Decimal):

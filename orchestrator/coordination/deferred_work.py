@@ -1,7 +1,8 @@
-"""This module does the coordination work that a write could not finish itself, and closes due decisions.
+"""This module does the follow-up work that a write left in the outbox, and closes overdue group decisions.
 
-A write to a fact or a decision leaves an outbox entry when it cannot wake all the waiting tasks. So does a
-run that cannot end its auctions or marker claims. Workers process those entries along with their timers.
+A write to a shared fact (a versioned value) or a group decision (a vote, consensus or auction) leaves an
+outbox entry when it cannot wake all the waiting tasks. So does a run that cannot end the auctions or marker
+claims that its steps own. Workers process those entries along with their timers.
 """
 
 from orchestrator.coordination import ownership, wake_ups
@@ -25,9 +26,10 @@ _MAX_CHECKED = 100
 
 
 def process(transaction: Transaction, stream_id: str, entries: list[str], actor: str) -> bool:
-    """Does the pending work of a run, a fact or a decision, and deletes its outbox `entries`.
+    """Does a stream's follow-up work, such as waking the tasks that wait for it, and clears its outbox.
 
-    Returns False if another transaction's locks prevented any progress.
+    The stream is a run, a shared fact or a group decision, and `entries` are its outbox entries. Returns
+    False if another transaction's locks prevented any progress.
     """
     made_progress = True
     try:
@@ -51,9 +53,10 @@ def process(transaction: Transaction, stream_id: str, entries: list[str], actor:
 
 
 def check_wait_before_timeout(transaction: Transaction, stream: Stream, task: TaskState, actor: str) -> bool:
-    """Ends a task's wait if its fact or decision has already changed, so that the wait does not time out.
+    """Wakes a task if the shared value or group decision that it waits for has already changed.
 
-    The wake-up may still be in the outbox. Returns False if the fact or decision is locked.
+    The wake-up may still be in the outbox, and the wait must not time out for that reason. Returns False if
+    another transaction has locked the value or decision.
     """
     try:
         _end_wait_if_met(transaction, stream, task, actor)
@@ -65,7 +68,11 @@ def check_wait_before_timeout(transaction: Transaction, stream: Stream, task: Ta
 
 
 def may_wake_a_task_soon(transaction: Transaction, wants: LaneFilter, tree_origin: int | None) -> bool:
-    """Returns whether the outbox has work, or a wanted task waits for a decision that is nearly due."""
+    """Returns whether a task may soon be woken, so that an idle worker should not stop yet.
+
+    That is so if the outbox has work, or if a task that `wants` accepts is waiting for a vote, consensus or
+    auction whose deadline is near.
+    """
     connection, avoid = transaction.connection, transaction.cache.unreadable
     return outbox.any_pending(connection, avoid) or any(
         wants(task.lane) and tree_origin in (None, task.origin) and task.stream not in avoid
@@ -75,9 +82,10 @@ def may_wake_a_task_soon(transaction: Transaction, wants: LaneFilter, tree_origi
 
 
 def current_version(transaction: Transaction, stream_id: str, after_version: int = MAX_COUNT) -> int:
-    """Locks a fact or a decision and returns its version. A decision without an outcome counts as version 0.
+    """Locks a shared fact (a versioned value) or a group decision, such as a vote, and returns its version.
 
-    A fact that is already past `after_version` is not locked.
+    A decision that is still open or escalated counts as version 0. A fact that is already past
+    `after_version` is not locked.
     """
     if stream_id.startswith(DECISION_PREFIX):
         state = decision_writes.lock_and_catch_up(transaction, stream_id.removeprefix(DECISION_PREFIX))
@@ -87,7 +95,10 @@ def current_version(transaction: Transaction, stream_id: str, after_version: int
 
 
 def log_unreadable(transaction: Transaction, error: Unreadable, consequence: str) -> None:
-    """Logs once that a stream cannot be read. It raises an `UnreadableRelative`, which needs a rollback."""
+    """Logs once that a stream cannot be read.
+
+    If `error` is an `UnreadableRelative`, it is raised again instead, because it needs a rollback.
+    """
     if isinstance(error, UnreadableRelative):
         raise error
     transaction.cache.log_once(f"{error} {consequence}")

@@ -1,4 +1,7 @@
-"""This module ends the auctions and marker claims that a task owns, when the task ends or is undone."""
+"""This module ends what a task owns when the task ends or is undone.
+
+A task owns the auctions that it has opened, and its claims on markers (keys that agents compete for).
+"""
 
 from collections.abc import Iterable
 from functools import partial
@@ -18,7 +21,10 @@ from orchestrator.store.database import Busy
 
 
 def take(transaction: Transaction, origin: Origin, owned: Owned) -> None:
-    """Makes the calling task the owner of an auction or a marker claim. Outside a step it does nothing."""
+    """Makes the calling task the owner of an auction, or of a claim on a marker (a contested key).
+
+    The auction or claim then ends if the task is undone. Outside a step this does nothing.
+    """
     if origin.run is not None and origin.task is not None:
         transaction.execute(
             transaction.get(RUN_PREFIX + origin.run), RecordOwnership(origin.task, owned), origin.actor
@@ -26,7 +32,10 @@ def take(transaction: Transaction, origin: Origin, owned: Owned) -> None:
 
 
 def settle_or_defer(transaction: Transaction, stream: Stream, tasks: Iterable[TaskState], actor: str) -> None:
-    """Calls `settle`, and leaves an outbox entry if an auction or a marker is locked or unreadable."""
+    """Ends the auctions and the claims on markers (contested keys) that these tasks may no longer keep.
+
+    If an auction or a marker is locked or unreadable, it leaves an outbox entry so that a worker tries later.
+    """
     try:
         settle(transaction, stream, tasks, actor)
     except UnreadableRelative:
@@ -36,9 +45,9 @@ def settle_or_defer(transaction: Transaction, stream: Stream, tasks: Iterable[Ta
 
 
 def settle(transaction: Transaction, stream: Stream, tasks: Iterable[TaskState], actor: str) -> None:
-    """Ends the auctions and marker claims that these tasks may no longer keep, or raises `Busy`.
+    """Ends the auctions and the claims on markers (contested keys) that these tasks may no longer keep.
 
-    Calling it again changes nothing.
+    Raises `Busy` if another transaction has locked an auction or a marker. Calling it again changes nothing.
     """
     state = stream.state
     for task in tasks:

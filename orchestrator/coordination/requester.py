@@ -1,4 +1,4 @@
-"""This module defines on whose behalf facts, markers and decisions are read and written."""
+"""This module defines how the `facts`, `markers` and `decisions` APIs reach the database, and as whom."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -26,7 +26,7 @@ FactsByKey = dict[str, Fact]
 
 
 class AnswerCodec(NamedTuple, Generic[T]):
-    """An `AnswerCodec` converts the answer to a step's call into JSON, and back again in a later pass."""
+    """An `AnswerCodec` converts the result of a step's call to JSON, and back when the step is replayed."""
 
     store: Callable[[T], Any]
     load: Callable[[Any], T]
@@ -48,16 +48,16 @@ MARKER_CODEC = codec_for_type(Marker)
 
 
 def release_stem(key: str, agent: str) -> str:
-    """Returns the start of the checkpoint name under which a step stores its release of a marker."""
+    """Returns the prefix of the checkpoint name for a step's release of a marker (a contested key)."""
     return MARKER_RELEASE_PREFIX + shorten(f"{key} {agent}")
 
 
 class Requester:
     """A `Requester` performs the reads and writes of `Facts`, `Markers` and `Decisions` for an application.
 
-    Each method here does the plain thing, once. A step uses a subclass that checks the step's claim before
-    each write, and stores each call so that a later pass of the step repeats nothing. In those methods, a
-    `stem` is the start of the checkpoint name under which the step stores the call.
+    This class performs each call directly, and stores nothing. A step uses a subclass that checks the step's
+    claim before each write, and stores each call so that nothing is repeated when the step's function runs
+    again. A `stem` parameter is the prefix of the checkpoint name under which a step stores the call.
     """
 
     # In a step, this is the command that records that the step has read a decision's outcome.
@@ -72,17 +72,20 @@ class Requester:
         self.max_value_bytes = max_value_bytes
 
     def checking(self) -> AbstractContextManager[None]:
-        """Wraps the checks of a call's arguments, so that a step does not retry after an invalid argument."""
+        """Returns a context in which to check a call's arguments.
+
+        In a step, an error in this context is not retried, because the argument would be invalid again.
+        """
         return nullcontext()
 
     def refuse_blocking(self, call: str, instead: str) -> None:
-        """Raises in a step, where the blocking `call` would occupy a worker.
+        """Refuses a blocking call inside a step, where it would occupy a worker. Elsewhere it does nothing.
 
-        The error recommends `instead`.
+        The error names the blocking `call`, and recommends the call `instead`.
         """
 
     def actor_or_default(self, by: str | None) -> str:
-        """Returns the checked name `by`, or this requester's own actor if `by` is None."""
+        """Returns who to record as making a write: the validated name `by`, or by default this requester."""
         return self.actor if by is None else check_name(by, "by")
 
     def actor_for(self, name: str) -> str:
@@ -90,7 +93,7 @@ class Requester:
         return name
 
     def decode(self, stored: Fact) -> Fact:
-        """Returns a stored fact with its value decoded as the type that is declared for its key."""
+        """Returns a shared fact (a versioned value), decoded as the type that is declared for its key."""
         return self.types.decode(stored)
 
     def decode_all(self, stored: FactsByKey) -> FactsByKey:
@@ -98,7 +101,7 @@ class Requester:
 
     @contextmanager
     def decoding_conflicts(self) -> Iterator[None]:
-        """Decodes the facts in the `current` attribute of any `Conflict` that the block raises."""
+        """Decodes the shared values in the `current` attribute of any `Conflict` that the block raises."""
         try:
             yield
         except Conflict as conflict:
@@ -116,21 +119,22 @@ class Requester:
         return self.engine().commit(lambda transaction: job(transaction, Origin(self.actor)))
 
     def answer(self, question: tuple[Any, ...], get: Callable[[], T], stored: AnswerCodec[T]) -> T:
-        """Returns `get()`. A step stores the value, and gets the same value again in each later pass.
+        """Returns `get()`. A step stores the value, and gets it back each time its function runs again.
 
         `question` identifies the read. It is a word for the kind of read, followed by the JSON arguments.
         """
         return get()
 
     def claim(self, key: str, agent: str, job: Job[Marker]) -> Marker:
-        """Commits a claim on a marker. A step stores the outcome, as `answer` does.
+        """Commits an agent's claim on a marker (a key that agents compete for).
 
-        However, a step that failed just after it released the marker makes the claim again.
+        A step stores the outcome, and gets it back each time its function runs again. However, a step that
+        failed just after it released the marker makes the claim again.
         """
         return self.commit(job)
 
     def has_made(self, stem: str) -> bool:
-        """Returns whether an earlier pass of a step has made a request with this stem."""
+        """Returns whether the step has already stored a request whose checkpoint name begins with `stem`."""
         return False
 
     def request(
@@ -144,8 +148,9 @@ class Requester:
     ) -> T:
         """Commits `job` and returns its value. If the job returns an error, that is raised after the commit.
 
-        A step makes the request only once, and each pass must give the same `asked`. If `is_new` is true, the
-        request begins something new, and so is refused after a cancel.
+        A step makes the request only once. `asked` holds the request's arguments, which must be the same each
+        time the step's function runs again. If `is_new` is true, the request begins something new, and so is
+        refused once the run has been cancelled.
         """
         if isinstance(outcome := self.commit(job), OrchestratorError):
             raise outcome
@@ -154,30 +159,30 @@ class Requester:
     def update(
         self, stem: str, name: str | None, fn: object, attempt: Callable[[], FactsByKey]
     ) -> FactsByKey:
-        """Calls `attempt`, which updates facts through `write`.
+        """Calls `attempt`, which updates shared facts (versioned values) through `write`.
 
-        A step that has done so before gets that outcome.
+        A step that has already made this update gets the stored outcome instead.
         """
         return attempt()
 
     def put(self, stem: str, values: Any, by_content: str, attempt: Callable[[], FactsByKey]) -> FactsByKey:
-        """Calls `attempt`, which writes `values` through `write`.
+        """Calls `attempt`, which writes `values` to shared facts (versioned values) through `write`.
 
-        A step does so once, and each pass must give the same values.
-
-        `by_content` is the name under which a step of log format 1 stored the same write.
+        A step writes only once, and must give the same values each time its function runs again. `by_content`
+        is the checkpoint name that the same write had in version 1 of the log's format.
         """
         return attempt()
 
     def write(self, job: Job[FactsByKey]) -> FactsByKey:
-        """Commits a job that writes facts, and returns the facts as written."""
+        """Commits a job that writes shared facts (versioned values), and returns the facts as written."""
         return self.commit(job)
 
 
 class RemoteRequester(Requester):
-    """A `RemoteRequester` acts for a client of the server.
+    """A `RemoteRequester` performs reads and writes for a client of the HTTP server.
 
-    The log records the client's token as the actor, whichever names the client uses. Facts stay plain JSON.
+    The log records the client's access token as the actor, whichever voter's or agent's name the client
+    gives. Shared values stay plain JSON.
     """
 
     def actor_for(self, name: str) -> str:

@@ -1,7 +1,8 @@
-"""This module finds and wakes the tasks that are waiting for a fact or a decision to change.
+"""This module wakes the tasks that wait for a shared fact (a versioned value) or a group decision.
 
-A wait begins under the lock of its fact or decision, so a writer sees every wait that did not see its write.
-If the writer cannot wake all of those tasks at once, it leaves an outbox entry for the rest.
+A wait begins under the lock of its fact or decision. So either the task sees a write before it waits, or the
+writer sees the waiting task. If the writer cannot wake all the tasks at once, it leaves an outbox entry for
+the rest.
 """
 
 from typing import NamedTuple
@@ -23,7 +24,7 @@ _BATCH = 250
 
 
 class WaitingTask(NamedTuple):
-    """A `WaitingTask` is the row of a task that waits for a fact or a decision."""
+    """A `WaitingTask` is the row of a task that waits for a shared value or a group decision to change."""
 
     stream: str
     task: int

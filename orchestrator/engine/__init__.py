@@ -1,1 +1,1 @@
-"""This package writes to the event log: it decides commands in transactions, and commits them in groups."""
+"""This package turns commands into events, and commits them to the event log in shared transactions."""

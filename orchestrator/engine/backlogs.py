@@ -1,4 +1,7 @@
-"""This module chooses the worker whose backlog a ready task goes into, by affinity or by round robin."""
+"""This module assigns ready tasks to particular workers, by affinity or by round robin.
+
+The tasks that are assigned to one worker are that worker's backlog.
+"""
 
 import os
 from hashlib import blake2b
@@ -16,7 +19,8 @@ _COUNTERS = 1_024
 class BacklogAssigner:
     """A `BacklogAssigner` chooses a worker for each ready task that has an affinity or a round-robin queue.
 
-    `counters` are the process's round-robin counters, which it advances.
+    Tasks with the same affinity value go to the same worker. The assigner advances `counters`, which are the
+    process's round-robin counters.
     """
 
     def __init__(self, workers: WorkerDirectory, settings: QueueSettings, counters: dict[int, int]) -> None:
@@ -26,7 +30,7 @@ class BacklogAssigner:
         self._eligible_by_lane: dict[str, tuple[str, ...]] = {}
 
     def worker_for(self, task: TaskState) -> str | None:
-        """Returns the chosen worker's name, or None to leave the task for any worker to pull.
+        """Returns the name of the worker to assign a task to, or None to leave it for any worker to pull.
 
         The result is also None if no live worker can run the task.
         """

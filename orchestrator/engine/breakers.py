@@ -21,7 +21,7 @@ _ACTOR = "breaker"
 
 
 class Breakers:
-    """`Breakers` tells a transaction which claims the circuit breakers allow, and records their outcomes."""
+    """`Breakers` tells a transaction which tasks the circuit breakers let start, and records how they end."""
 
     def __init__(self, runs: LoadedRuns, registers: Registers, poll_again_at: Callable[[int], None]) -> None:
         self._runs = runs
@@ -29,7 +29,10 @@ class Breakers:
         self._poll_again_at = poll_again_at
 
     def gate(self, name: str) -> BreakerGate:
-        """Returns what a breaker would do with a claim now, without locking or changing the breaker."""
+        """Returns whether a circuit breaker would now let all tasks start, none, or one as a trial.
+
+        It neither locks nor changes the breaker.
+        """
         try:
             latest = self._registers.read(BREAKER_PREFIX + name)
         except Unreadable as error:
@@ -46,9 +49,10 @@ class Breakers:
         return "open"
 
     def admit(self, name: str, state: RunState, task: TaskState) -> BreakerGate | None:
-        """Returns what a breaker does with a claim on `task`, or None if another transaction has locked it.
+        """Returns whether a circuit breaker lets `task` start, or None if the breaker is locked elsewhere.
 
-        On `probe` the task has been recorded as the breaker's probe, so the caller must claim it at once.
+        The result `probe` means that the task has been recorded as the breaker's one trial attempt, so the
+        caller must claim it at once.
         """
         if self.gate(name) == "probe" and self._registers.try_lock(BREAKER_PREFIX + name) is None:
             return None
@@ -59,9 +63,10 @@ class Breakers:
         return gate
 
     def record(self, outcomes: list[ClaimOutcome]) -> list[ClaimOutcome]:
-        """Applies the outcomes of claims to their breakers. Returns the outcomes whose breaker was locked.
+        """Counts the successes and failures of task attempts in their circuit breakers.
 
-        A success on a healthy breaker appends nothing, and so needs no lock.
+        Returns the outcomes that were not counted because their breaker was locked. A success on a healthy
+        breaker appends nothing, and so needs no lock.
         """
         return [outcome for outcome in outcomes if not self._try_record(outcome)]
 
@@ -75,7 +80,10 @@ class Breakers:
             return True
 
     def _is_probe_running(self, probe: BreakerHalfOpened) -> bool:
-        """Checks the probe's own run, so that another task can become the probe however this claim ends."""
+        """Returns whether the trial attempt of a half-open circuit breaker is still running.
+
+        It asks that attempt's own run, so another task can become the trial however the attempt ends.
+        """
         self._runs.load([RUN_PREFIX + probe.run], lock=False)
         stream = self._runs.streams.get(RUN_PREFIX + probe.run)
         if stream is None:

@@ -50,7 +50,7 @@ _TRIM_INTERVAL_S = 10.0
 
 
 class UnreadableRelative(Unreadable):
-    """A command has reached another run of the same run tree, and this release cannot read that run.
+    """A command has spread to a related run, such as a parent or child, that this release cannot read.
 
     The command is half applied, so its transaction must be rolled back.
     """
@@ -75,7 +75,7 @@ class Stream:
         # The hash of the latest event.
         self.hash = b""
         self.size_bytes = _BYTES_PER_RUN
-        # The database's epoch at which `state` was known to be the latest.
+        # The value of the database's change counter at which `state` was known to be the latest.
         self.epoch = -1
         # The rest describes the events that have not been projected yet. See `projector.RunChange`.
         self.is_new = False
@@ -85,7 +85,7 @@ class Stream:
 
     @property
     def tree_origin(self) -> int:
-        """The position of the root run's first event, which orders the ready tasks of the whole run tree."""
+        """The log position of the root run's first event, by which its and its descendants' tasks sort."""
         return self.root_origin or self.origin
 
 
@@ -123,10 +123,10 @@ def replay_records(graph_of: Graphs, records: Iterable[Record]) -> Stream:
 
 
 def status_at(connection: Connection, plans: Plans, stream_id: str, version: int) -> RunStatus:
-    """Returns the status that a run had at `version`, which is what a saga's hook is given.
+    """Returns the status that a run had at `version`, to pass to the saga's end or escalation hook.
 
-    Compaction removes that version only after the hook's task has ended. So if the version is gone, the
-    caller has lost its claim, and this raises `LeaseLost`.
+    Compaction (moving events to the archive) removes that version only after the hook's task has ended. So if
+    the version is gone, the caller has lost its claim, and this raises `LeaseLost`.
     """
     records = takewhile(lambda record: record.version <= version, log_scans.of_stream(connection, stream_id))
     state = replay_records(plans.lookup_with_connection(connection), records).state
@@ -149,7 +149,10 @@ class StreamCache:
         return stream_id in self._streams or stream_id in self._large
 
     def current(self, stream_id: str, epoch: int) -> RunState | None:
-        """Returns the run's cached state, if that state was known to be the latest at `epoch`."""
+        """Returns the run's cached state, if that state was known to be the latest at `epoch`.
+
+        The epoch is a counter that rises whenever another process may have written to the database.
+        """
         stream = self._streams.get(stream_id)
         return stream.state if stream is not None and stream.epoch == epoch else None
 
@@ -210,9 +213,9 @@ def _malloc_trim() -> None:
 
 @dataclass(slots=True)
 class KeyHistory:
-    """A `KeyHistory` records which queue keys this process has claimed tasks for, so that keys take turns.
+    """A `KeyHistory` records when this process last claimed a task for each fairness key of a queue.
 
-    `scheduling.fairness` reads and updates it.
+    `scheduling.fairness` reads and updates it, so that the keys take turns.
     """
 
     # The time and serial number of the last claim for each (queue, key), oldest first.
@@ -262,7 +265,7 @@ class ProcessCache:
             logger.error("%s", message)
 
     def reset(self, generation: int) -> None:
-        """Forgets what the database may have lost, as it can after a failover or a restore."""
+        """Drops the cached data that the database may have lost in a failover or a restore."""
         self.generation, self.streams, self.recorded_plans = generation, StreamCache(), set()
         self.queue_snapshot, self.tasks, self.lease_check, self.depths = None, None, None, {}
 
@@ -270,8 +273,8 @@ class ProcessCache:
 class LoadedRuns:
     """`LoadedRuns` holds the runs that one transaction has read, and knows which of them it has locked.
 
-    A run tree has one lock, on its root run. So a transaction that may change one run of the tree may
-    change them all. On SQLite the transaction has the whole database to itself, and takes no locks.
+    A root run and all its descendants share one lock, so a transaction that may change one of them may change
+    them all. On SQLite the transaction has the whole database to itself, and takes no locks.
     """
 
     def __init__(self, connection: Connection, cache: ProcessCache, epoch: int) -> None:
@@ -287,8 +290,9 @@ class LoadedRuns:
 
     @property
     def now_us(self) -> int:
-        """The database's time. It is read again after `refresh_clock`, and on PostgreSQL also after each lock
-        and each read of a run.
+        """The database's time in microseconds, as last read.
+
+        It is read again after `refresh_clock`, and on PostgreSQL also after each lock and each read of a run.
         """
         if self._now_us is None:
             self._now_us = self.connection.now_us()
@@ -299,7 +303,7 @@ class LoadedRuns:
         self._now_us = None
 
     def try_lock(self, name: str) -> bool:
-        """Locks a name until the transaction ends. Returns False if another transaction has the lock.
+        """Takes the lock called `name` until the transaction ends, or returns False if it is taken.
 
         The clock is refreshed, so that `now_us` is later than anything that the lock's last holder wrote.
         """
@@ -308,9 +312,10 @@ class LoadedRuns:
         return self.connection.try_lock(name)
 
     def load(self, stream_ids: Iterable[str], lock: bool) -> None:
-        """Brings these runs and their root runs up to date. With `lock`, also locks those that are free.
+        """Brings these runs and their root runs up to date in memory.
 
-        This takes at most one round trip, or two for a child run that is new to this process.
+        With `lock`, it also locks the runs that no other transaction has locked. This takes at most one round
+        trip, or two for a child run that is new to this process.
         """
         if children := self._fetch([*stream_ids], lock):
             self._fetch([name for child in children for name in (child.root, child.id)], lock)
@@ -321,7 +326,10 @@ class LoadedRuns:
                     self._mark_unreadable(child.id, Unreadable(f"The root of {child.id!r} cannot be read."))
 
     def get(self, stream_id: str, lock: bool) -> Stream:
-        """Loads a run and returns it. Raises `NotFound` or `Unreadable`, or `Busy` if `lock` fails."""
+        """Loads a run and returns it, locked if `lock` is true.
+
+        Raises `NotFound` or `Unreadable`, or `Busy` if another transaction has the lock.
+        """
         self.load((stream_id,), lock)
         stream = self.peek_or_raise(stream_id)
         if stream is None:
@@ -337,7 +345,10 @@ class LoadedRuns:
         return self.streams.get(stream_id)
 
     def relative(self, stream_id: str, of: Stream) -> Stream | None:
-        """Returns a loaded and locked run from the same run tree as `of`, or raises `UnreadableRelative`."""
+        """Returns a run that shares its root run with `of`, or None unless it is loaded and locked.
+
+        Raises `UnreadableRelative` if the run could not be read.
+        """
         if stream_id in self._read_errors:
             self.cache.unreadable_trees[of.id] = message = (
                 f"Run {of.state.id!r} has a relative that cannot be read. {self._read_errors[stream_id]}"
@@ -358,9 +369,10 @@ class LoadedRuns:
             self.cache.streams.put(streams)
 
     def _fetch(self, pending: list[str], lock: bool) -> list[Stream]:
-        """Reads and applies the new events of these runs. Returns the child runs whose roots are missing.
+        """Reads and applies the new events of the runs in `pending`, and of their root runs where known.
 
-        A cached child run already knows its root, and adds it to `pending`.
+        Only a cached child run knows its root in advance. Returns the other child runs, whose roots the
+        caller must fetch next.
         """
         streams, cache, is_only_writer = self.streams, self.cache, self.connection.is_only_writer
         known_versions: dict[str, int] = {}

@@ -1,4 +1,7 @@
-"""This module writes outside the group commit, in a transaction that may stay open long or be rolled back."""
+"""This module writes events in a separate transaction, which may stay open long or be rolled back.
+
+Such a write cannot join the group commit, the transaction that the process's other writes share.
+"""
 
 import threading
 import time
@@ -63,10 +66,10 @@ class ExternalTransaction:
         return result
 
     def _record_plan_separately(self, connection: Connection, graph: Graph) -> bool:
-        """Gets the plan into the log through the group commit, and returns whether that succeeded in time.
+        """Commits the saga's plan outside the caller's transaction, and returns whether that was in time.
 
         Recording the plan in the caller's transaction would block every other start of the saga until that
-        transaction ended. It is still the fallback, because the group commit may be waiting for a pooled
+        transaction ended. That is still the fallback, because the separate commit may be waiting for a pooled
         connection that only the caller can free.
         """
         digest, cache = graph.digest, self._engine.cache

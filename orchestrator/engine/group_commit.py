@@ -23,23 +23,26 @@ T = TypeVar("T")
 
 
 class CommitHook:
-    """A commit hook takes part in every group commit of its process.
+    """A commit hook is a set of callbacks that run in every batched write transaction of its process.
 
-    A worker uses one to record results and claim tasks without a transaction of its own. Only the leader of
-    the group commit calls the methods that take a transaction, so they need no lock.
+    A worker uses a hook to record results and claim tasks without a transaction of its own. Only the thread
+    that leads the batch calls the methods that take a transaction, so they need no lock.
     """
 
     def prefetch(self, transaction: Transaction) -> None:
-        """Called before the jobs, on PostgreSQL only, so that the hook's first round trip serves them too."""
+        """Called before a batch's writes, on PostgreSQL only, so that they share the hook's first read."""
 
     def before_commit(self, transaction: Transaction) -> None:
-        """Called after the jobs. If the transaction is rolled back, it is called again in the next one."""
+        """Called after a batch's writes, before the commit. After a rollback it is called again."""
 
     def after_commit(self, transaction: Transaction) -> None:
         """Called once the transaction is on disk."""
 
     def on_idle(self) -> None:
-        """Called when no commit is under way or waiting. Work that missed the last one must ask for one."""
+        """Called when no commit is under way or waiting.
+
+        If the hook has work that came too late for the last commit, it must now ask for another commit.
+        """
 
     def on_error(self, error: Exception) -> None:
         """Called when this hook has raised `error` and has been removed."""
@@ -113,7 +116,7 @@ class Engine:
         return self.commit(job)
 
     def run_hooks(self) -> None:
-        """Commits with no job, so that the commit hooks can do their work."""
+        """Commits an empty batch, so that the callbacks which run in every commit can do their work."""
         self.commit(lambda transaction: None)
 
     def read(self, query: Callable[[Connection, Plans], T]) -> T:
@@ -136,7 +139,10 @@ class Engine:
         return list(runs.streams.values())
 
     def _submit(self, work: Callable[[Transaction], T]) -> T:
-        """Queues a job, and either leads its commit or waits for the thread that does."""
+        """Queues `work` for the next group commit, and returns its result.
+
+        The calling thread either performs that commit itself, or waits for the thread that does.
+        """
         job = _Job(work)
         try:
             with self._lock:
@@ -238,7 +244,10 @@ class Engine:
             job.wake_up.release()
 
     def _dequeue(self, job: _Job[Any]) -> None:
-        """Removes a job from the queue. If its caller was the leader, the next waiting caller takes over."""
+        """Removes a job from the commit queue.
+
+        If the job's thread was the one that commits for the others, the next waiting thread takes over.
+        """
         with self._lock:
             if job in self._waiting:
                 self._waiting.remove(job)

@@ -1,4 +1,4 @@
-"""This module lets a thread wait until the event log changes, or until a run ends or escalates."""
+"""This module lets a thread wait until the event log changes, or until a run ends or needs an operator."""
 
 import queue
 import threading
@@ -23,8 +23,8 @@ T = TypeVar("T")
 class LogListener:
     """A `LogListener` blocks one thread until another process may have appended to the event log.
 
-    PostgreSQL sends a notification, and SQLite has to be polled. Either way the database's `epoch` rises,
-    so a caller reads the log only when the epoch differs from the last one that it saw.
+    PostgreSQL sends a notification, and SQLite has to be polled. Either way the database's change counter,
+    `epoch`, rises. So a caller reads the log only when the epoch differs from the last one that it saw.
     """
 
     def __init__(self, database: Database) -> None:
@@ -44,8 +44,8 @@ class LogListener:
     def wait(self, timeout_s: float | None = None, *, refresh: bool = True) -> bool:
         """Blocks until `wake` is called or the timeout passes, and returns whether it was woken.
 
-        The default timeout is the database's polling interval. After a timeout this polls the database,
-        which brings `database.epoch` up to date, unless `refresh` is false.
+        The default timeout is the database's polling interval. After a timeout this polls the database for
+        changes and updates the change counter `database.epoch`, unless `refresh` is false.
         """
         try:
             self._wake_ups.get(
@@ -68,9 +68,9 @@ def wake_waiter(waiter: Future[T], result: T) -> bool:
 
 
 class RunNotifier(CommitHook):
-    """A `RunNotifier` wakes the callers that are waiting for a run to end or escalate.
+    """A `RunNotifier` wakes the callers that are waiting for a run to end or escalate to an operator.
 
-    It sees this process's commits as a commit hook. One background thread watches for the commits of other
+    It is called after each of this process's commits. One background thread watches for the commits of other
     processes, on behalf of all the callers.
     """
 

@@ -1,4 +1,4 @@
-"""This module writes the projections: the tables of runs, tasks, labels and registers that queries read.
+"""This module writes the projections: the tables of runs, tasks, labels and so on that queries read.
 
 Each row is a function of its stream's state alone, so rebuilding a table from the log gives the same rows.
 """
@@ -84,17 +84,20 @@ def add_run_counts(connection: Connection, changes: Mapping[str, int]) -> None:
 
 
 def project_compaction(connection: Connection, streams: list[str]) -> None:
-    """Marks these runs as compacted. Compaction changes nothing else in their rows."""
+    """Marks these runs as compacted (moved to the archive). Nothing else in their rows changes."""
     connection.send(_COMPACTED, streams=streams)
 
 
 def project_register(connection: Connection, stream: str, version: int, event: Payload, at_us: int) -> None:
-    """Writes the row of a register whose latest event is `event`."""
+    """Writes the row of a stream, such as a schedule, whose whole state is its latest event, `event`."""
     connection.insert(_REGISTERS, [register_row(stream, version, event, at_us)])
 
 
 def register_row(stream: str, version: int, event: Payload, at_us: int) -> Row:
-    """Returns a register's row. The row of a schedule includes the time at which it next fires."""
+    """Returns the row of a stream whose latest event holds its whole state.
+
+    The row of a schedule includes the time at which it next fires.
+    """
     if isinstance(event, ScheduleSet | ScheduleFired):
         return stream, version, cron.next_after(event.cron, event.timezone, at_us)
     return stream, version, None
@@ -106,7 +109,10 @@ def label_rows(stream: str, origin: int, state: RunState) -> list[Row]:
 
 
 def label_pair_rows(stream: str, origin: int, state: RunState) -> list[Row]:
-    """Returns the rows for pairs of a run's labels, which a database trigger derives from `label_rows`."""
+    """Returns the index rows for pairs of a run's labels, which speed up a search by two labels.
+
+    A database trigger derives the same rows from those of `label_rows`.
+    """
     return [
         (*pair, origin, stream)
         for pair in sorted(label_pair_index.pairs(state.graph.plan.saga, state.labels))
@@ -114,7 +120,10 @@ def label_pair_rows(stream: str, origin: int, state: RunState) -> list[Row]:
 
 
 def run_row(stream: str, origin: int, state: RunState, *, whole: bool = True) -> Row:
-    """Returns a run's row. Without `whole` it omits the input and labels, which an existing row keeps."""
+    """Returns a run's row in the `runs` table.
+
+    Unless `whole` is true, it omits the input and labels, which an existing row keeps.
+    """
     return (
         origin,
         stream,
@@ -168,7 +177,7 @@ def task_row(stream: str, origin: int, state: RunState, task: TaskState) -> Row:
 
 
 def status_of_state(state: RunState) -> RunStatus:
-    """Returns the status of a run in memory. It is built from the run's rows, so it equals a queried one."""
+    """Returns the status of a run in memory, built from its rows just as a query would build it."""
     stream = RUN_PREFIX + state.id
     run = RunFields._make((*run_row(stream, 0, state), state.version))
     tasks = [TaskFields._make(task_row(stream, 0, state, task)) for task in state.tasks.values()]
@@ -176,15 +185,15 @@ def status_of_state(state: RunState) -> RunStatus:
 
 
 def awaited_stream(wait: WaitState | BeginWait) -> str:
-    """Returns the stream of the fact or decision that a task waits for."""
+    """Returns the stream of the shared fact (a versioned value) or group decision that a task waits for."""
     return f"{FACT_PREFIX if wait.kind == 'fact' else DECISION_PREFIX}{wait.topic}"
 
 
 def awaits_entry(stream: str, after_version: int) -> str:
-    """Returns the `awaits` column of a task that waits for a fact or decision to pass `after_version`.
+    """Returns the indexed `awaits` column of a task that waits for `stream` to pass `after_version`.
 
-    The entries for one stream form one range of the index, in order of version. The name's length keeps two
-    streams apart when one name begins with the other.
+    The entries for one stream form one range of the index, in order of version. Each includes the length of
+    the stream's name, which keeps two streams apart when one name begins with the other.
     """
     kind, _, name = stream.partition(":")
     return f"{kind}:{len(name)}:{name}:{after_version:010}"

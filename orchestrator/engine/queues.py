@@ -36,7 +36,7 @@ def set_paused(
 
 
 def check_depth(transaction: Transaction, graph: Graph, runs: int, *, lock: bool) -> None:
-    """Raises `QueueFull` unless the queues of a plan's first steps have room for this many new runs.
+    """Raises `QueueFull` unless the queues of a saga's first steps have room for this many new runs.
 
     Pass `lock=False` in a caller's own transaction, where a lock would block all other starts until it ended.
     """

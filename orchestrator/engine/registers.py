@@ -1,7 +1,7 @@
-"""This module reads, locks and appends to the streams that are not runs, such as facts and schedules.
+"""This module reads, locks and appends to the streams that are not runs, such as queues and schedules.
 
-Most of these streams are registers: their latest event holds their whole state, so they need no replay and
-no cache.
+Most of these streams are registers: their latest event holds their whole state, so they need no replay and no
+cache.
 """
 
 from collections.abc import Callable, Collection
@@ -61,7 +61,7 @@ class Registers:
     def lock_and_read_history(self, stream: str) -> list[Record]:
         """Locks a stream and returns all its events, in one round trip, or raises `Busy`.
 
-        The stream must have no unflushed events.
+        This transaction must have no events for the stream that it has yet to write to the database.
         """
         rows, locked = self._connection.lock_and_read({stream: 0}, lock=[stream])
         if not self._connection.is_only_writer and self._note_locks([stream], locked):
@@ -71,9 +71,10 @@ class Registers:
         return records
 
     def try_update(self, stream: str, rule: RegisterRule, actor: str) -> list[Payload] | None:
-        """Appends and returns the events that `rule` gives, or returns None if the register is locked.
+        """Passes a stream's latest event to `rule`, and appends and returns the events that `rule` gives.
 
-        The register is locked only if there is something to append.
+        It locks the stream only if there is something to append, and returns None if another transaction has
+        the lock.
         """
         if not rule(self.read(stream).event):
             return []
@@ -86,7 +87,10 @@ class Registers:
         return events
 
     def update(self, stream: str, rule: RegisterRule, actor: str) -> list[Payload]:
-        """Appends and returns the events that `rule` gives, or raises `Busy` if the register is locked."""
+        """Passes a stream's latest event to `rule`, and appends and returns the events that `rule` gives.
+
+        Raises `Busy` if another transaction has locked the stream.
+        """
         if (events := self.try_update(stream, rule, actor)) is None:
             raise _busy(stream)
         if not events:
@@ -94,7 +98,7 @@ class Registers:
         return events
 
     def append(self, stream: str, event: Payload, actor: str, *, quietly: bool = False) -> Head:
-        """Appends an event to a locked register and projects it. This wakes the workers, unless `quietly`."""
+        """Appends an event to a locked stream and updates its row. Wakes the workers, unless `quietly`."""
         head = self.append_unprojected(stream, event, actor)
         project_register(self._connection, stream, head.version, event, head.at_us)
         if not quietly:
@@ -110,7 +114,7 @@ class Registers:
         return head
 
     def _try_lock_all(self, streams: Collection[str]) -> str | None:
-        """Locks these streams. Returns the first that another transaction holds, or None on success."""
+        """Locks these streams. Returns the first stream that is locked elsewhere, or None on success."""
         connection = self._connection
         wanted = [] if connection.is_only_writer else [each for each in streams if each not in self._locked]
         if not wanted:

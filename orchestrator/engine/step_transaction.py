@@ -41,7 +41,7 @@ _USED_BY = "orchestrator.shared_commits"
 
 
 class StepClaim(Protocol):
-    """A `StepClaim` identifies the claim under which a step runs. A `ClaimedTask` is one."""
+    """A `StepClaim` identifies the claim under which a step runs. `ClaimedTask` implements this protocol."""
 
     stream: str
     task: TaskState
@@ -52,7 +52,10 @@ class StepClaim(Protocol):
 
 
 class _AlreadyCommitted(Exception):
-    """An earlier try has committed, although its reply was lost. The argument is the value that it stored."""
+    """An earlier try of a step's transaction has committed, although the database's reply was lost.
+
+    The exception's argument is the checkpoint value that the try stored.
+    """
 
 
 class HeldByFrozen(StoreError):
@@ -62,9 +65,10 @@ class HeldByFrozen(StoreError):
 def retry_unless_frozen(attempt: Callable[[], T], database: Database, *, may_run_again: bool) -> T:
     """Retries `attempt` while a step's run is locked, but gives up early if the lock's holder seems frozen.
 
-    One frozen PostgreSQL backend can hold the runs of all of a worker's steps, and waiting for it would
-    occupy every slot. So a step that `may_run_again` gets `HeldByFrozen`. A backend counts as frozen if the
-    lock persists after one of our connections went silent, because that normally ends its transaction.
+    One frozen PostgreSQL backend can lock the runs of all of a worker's steps, and waiting for it would stall
+    the whole worker. So this raises `HeldByFrozen` if the step can be retried (`may_run_again`). A backend
+    counts as frozen if the lock persists after one of our connections has timed out, because such a timeout
+    normally ends that connection's transaction.
     """
     busy_since = None
 
@@ -95,7 +99,7 @@ def in_session(caller: sqlalchemy.Connection, work: Callable[[Session], StoreChe
 class StepTransactions:
     """`StepTransactions` runs the `ctx.transaction` calls of all the steps in one process.
 
-    It has its own cache of runs, because only the leader of the group commit may use the engine's cache.
+    It has its own cache of runs, because only the thread that performs a group commit may use the main cache.
     """
 
     def __init__(self, database: Database, shared: ProcessCache, settle_ownership: SettleOwnership) -> None:
@@ -141,7 +145,10 @@ class StepTransactions:
     def _try_commit(
         self, claim: StepClaim, actor: str, work: Callable[[Session], StoreCheckpoint], lock_first: bool
     ) -> Any:
-        """Makes one try. Unless `lock_first`, the run is locked and the claim checked only after `work`."""
+        """Tries once to commit the SQL of `work` together with its checkpoint.
+
+        Unless `lock_first` is true, the run is locked and the step's claim is checked only after `work`.
+        """
         with (
             ExitStack() as after_commit,
             self._database.user_transaction(claim=(claim.stream, claim.fence)) as caller,
@@ -183,7 +190,8 @@ class StepTransactions:
     def _find_checkpoint(self, claim: StepClaim, name: str, connection: Connection) -> RecordedCall | None:
         """Returns the checkpoint if a commit whose reply was lost has stored it, and otherwise None.
 
-        This locks the run, so its own commit waits for the synchronous standbys, as the lost one would have.
+        Locking the run makes this a write, so its commit waits for PostgreSQL's synchronous standbys. A
+        checkpoint that it finds is then as durable as if the lost reply had arrived.
         """
         task = self._lock_run(claim, connection).state.tasks.get(claim.task.id)
         checkpoint = (task.calls or {}).get(name) if task else None

@@ -1,4 +1,4 @@
-"""This module caches what claims need to know about open tasks: which are running, and which keys are full.
+"""This module caches which tasks are running, and which fairness keys may start no more tasks.
 
 While few tasks are running, each use simply reads them from the tables. With many, the process keeps them in
 memory, and each use reads only the events since the last use. The cache is therefore as exact as the tables,
@@ -37,10 +37,11 @@ from orchestrator.store.connection import Connection
 from orchestrator.store.statements import Query, Statement, constant, in_phase
 from orchestrator.store.tables import EVENTS, TASKS
 
-# With fewer running tasks and holds than this, reading the tables again is quicker than following the log.
+# With fewer running tasks and holds than this, reading the tables again is quicker than following the log. A
+# hold is a pause that a `RetryAfter` puts on a fairness key or a whole queue.
 MANY_TASKS = 32
-# Index floors are kept once searches would scan this many dead entries. Those are counted every
-# `COUNT_EVERY` transactions.
+# Once searches would scan this many dead index entries, the cache tracks where the live entries begin (the
+# floors). The dead entries are counted every `COUNT_EVERY` transactions.
 MANY_DEAD = 500
 COUNT_EVERY = 32
 # A rebuild or an import can change rows without a new event, so the tables are read again after this long.
@@ -70,7 +71,7 @@ class _EventSummary(NamedTuple):
 
 
 class _TaskChanges(NamedTuple):
-    """`_TaskChanges` says which tasks, runs and holds a batch of new events has touched."""
+    """`_TaskChanges` says which tasks, runs and `RetryAfter` pauses a batch of new events has touched."""
 
     # The type of the latest event of each (stream, task).
     tasks: dict[tuple[str, int], str]
@@ -104,9 +105,11 @@ _ONE_TASK = Query(
 
 
 class TaskCache:
-    """A `TaskCache` knows the running tasks, the held and the full keys, and the index floors.
+    """A `TaskCache` holds what a process needs to know about open tasks in order to claim more.
 
-    It also sees what its own transaction has written, so it must be dropped if that is rolled back.
+    It knows the running tasks, the fairness keys that are paused or at their limit, and where the live
+    entries of the task indexes begin. It also sees what its own transaction has written, so it must be
+    dropped if that transaction is rolled back.
     """
 
     def __init__(self) -> None:
@@ -129,11 +132,14 @@ class TaskCache:
 
     @property
     def next_hold_end_us(self) -> int | None:
-        """When the first of the current holds ends."""
+        """When the next `RetryAfter` pause of a queue or a fairness key ends."""
         return self._hold_ends[0][0] if self._hold_ends else None
 
     def has_many_dead_entries(self, connection: Connection) -> bool:
-        """Returns whether searches should start from `floors`. Call it at most once in a transaction."""
+        """Returns whether the task indexes have so many dead entries that searches should skip past them.
+
+        `floors` then says where to begin. Call this at most once in a transaction.
+        """
         if self._pending_census is not None:
             census, self._pending_census = self._pending_census(), None
             self._dead_entries = census.dead
@@ -158,7 +164,10 @@ class TaskCache:
         return has_changed is not False
 
     def full_keys(self, lane: str, per_key: int) -> "FullKeys":
-        """Returns the record of a lane's keys that are held, or are running `per_key` tasks already."""
+        """Returns the record of which fairness keys can start no task in a lane (one part of a queue).
+
+        Such a key is paused by a `RetryAfter`, or is running `per_key` tasks already.
+        """
         queue = read_lane(lane).queue
         known_limit, by_lane = self._full_keys.get(queue, (None, {}))
         if known_limit != per_key:
@@ -171,7 +180,7 @@ class TaskCache:
         return by_lane.setdefault(lane, FullKeys(lane, is_full))
 
     def _read_tables(self, connection: Connection, now_us: int) -> None:
-        """Fills the cache afresh, and decides whether the next refresh should follow the log."""
+        """Fills the cache from the tables, and decides whether the next refresh reads only new events."""
         if self.floors is not None:
             census = count_entries_later(connection)
             connection.wait()
@@ -267,10 +276,11 @@ class TaskCache:
 
 
 class FullKeys:
-    """`FullKeys` lets a search skip a lane's full or held keys, at a cost that does not grow with them.
+    """`FullKeys` lets a search skip the fairness keys that are paused or at their concurrency limit.
 
-    It remembers the ranges of keys in which no key has both a ready task and room to run it. Its owner must
-    call `reopen` for each key that may have gained either.
+    The cost does not grow with the number of such keys, because it remembers the ranges of keys in which no
+    key has both a ready task and room to run it. Call `reopen` for each key that may have gained a task or
+    room.
     """
 
     def __init__(self, lane: str, is_full: Callable[[str], bool]) -> None:
@@ -284,7 +294,7 @@ class FullKeys:
         return bool(self._lows)
 
     def keys_with_room(self, connection: Connection, after: str, limit: int) -> list[str]:
-        """Returns the next keys after `after` that have a ready task and room to run it."""
+        """Returns the next fairness keys after `after` that have a ready task and room to run it."""
         found: list[str] = []
         while len(found) < limit and (after := self._skip_range(after)) != _AFTER_ALL_KEYS:
             page = ready_tasks.keys(connection, self._lane, after, limit)
@@ -304,7 +314,7 @@ class FullKeys:
         return found[:limit]
 
     def reopen(self, key: str) -> None:
-        """Cuts a key out of the range that covers it, unless the key is still full."""
+        """Stops searches from skipping a fairness key, unless it is still paused or at its limit."""
         at = bisect_left(self._lows, key) - 1
         if at >= 0 and key <= self._highs[at] and not self._is_full(key):
             halves = (self._lows[at], _just_before(key)), (key, self._highs[at])
@@ -333,7 +343,10 @@ def _just_before(key: str) -> str:
 
 
 def _read_changes(connection: Connection, unseen: _Unseen, max_events: int) -> _TaskChanges | None:
-    """Reads the events at the unseen positions. Returns None if there are more than `max_events`."""
+    """Reads the events at the log positions not seen yet, and returns what they have changed.
+
+    Returns None if there are more than `max_events`.
+    """
     if len(unseen) > _FEW_GAPS:
         unseen = _drop_dead_gaps(connection, unseen)
     results = [
@@ -359,7 +372,7 @@ def _read_changes(connection: Connection, unseen: _Unseen, max_events: int) -> _
 
 
 def _skip_committed(connection: Connection, unseen: _Unseen) -> _Unseen:
-    """Returns the positions that remain unseen once every event committed so far counts as seen."""
+    """Returns the ranges of log positions that remain unseen once all committed events count as seen."""
     horizon = connection.horizon()
     settled = min(horizon, log.last_position(connection))
     unseen = [(max(low, settled), high) for low, high in unseen if high > settled]
@@ -373,7 +386,10 @@ def _skip_committed(connection: Connection, unseen: _Unseen) -> _Unseen:
 
 
 def _drop_dead_gaps(connection: Connection, unseen: _Unseen) -> _Unseen:
-    """Returns `unseen` without the gaps that will stay empty for ever, as they do after a rollback."""
+    """Returns the `unseen` ranges of log positions, except those that no transaction can fill any more.
+
+    A rollback leaves such a range empty for ever.
+    """
     horizon = connection.horizon()
     first_events = {
         (low, high): connection.send(_EVENTS, low=low, high=high, limit=1)
@@ -385,7 +401,10 @@ def _drop_dead_gaps(connection: Connection, unseen: _Unseen) -> _Unseen:
 
 
 def _still_unseen(connection: Connection, low: int, high: int, seen: list[int]) -> _Unseen:
-    """Returns the gaps that the `seen` positions leave in (low, high]. On SQLite only the last can fill."""
+    """Returns the gaps that the `seen` log positions leave in the range (low, high].
+
+    On SQLite events commit in order, so only the last gap can still be filled, and only it is returned.
+    """
     bounds = zip([low, *seen], [*(position - 1 for position in seen), high], strict=True)
     gaps = [(start, end) for start, end in bounds if start < end]
     return gaps[-1:] if connection.is_only_writer else gaps

@@ -93,8 +93,8 @@ class QueueView:
 
     def __init__(self, runs: LoadedRuns) -> None:
         self._runs = runs
-        # The transaction has created something that `snapshot` does not show: a hold, or a task with a key,
-        # an affinity, a backlog or a limited queue.
+        # The transaction has created something that `snapshot` does not show: a `RetryAfter` pause, or a task
+        # with a fairness key, an affinity, a backlog or a limited queue.
         self.is_outdated = False
         # Nothing has been flushed since the task cache was refreshed.
         self.tasks_are_fresh = False
@@ -114,7 +114,7 @@ class QueueView:
 
     @property
     def snapshot(self) -> QueueSnapshot:
-        """The queues' settings, and whether any ready task is subject to a queue policy."""
+        """The queues' settings, and whether any ready task is subject to a limit or other queue policy."""
         if self._snapshot is None:
             runs = self._runs
             # On PostgreSQL, the query for the clock also fetches the probe's rows.
@@ -125,14 +125,17 @@ class QueueView:
         return self._snapshot
 
     def reload_snapshot(self) -> None:
-        """Reads the snapshot again. Call it after flushing a change to a queue's settings."""
+        """Reads the queues' settings again. Call it after writing a change to them."""
         connection = self._runs.connection
         self._snapshot = build_snapshot(
             connection, connection.rows(POLICY_PROBE), partial(connection.rows, LANES), None, self._runs.epoch
         )
 
     def tasks(self, *, refresh: bool = False) -> TaskCache:
-        """Returns the task cache as of the last flush. With `refresh`, it includes others' latest commits."""
+        """Returns the cache of running tasks, as of this transaction's last write to the database.
+
+        With `refresh`, it also includes the latest commits of other transactions.
+        """
         if refresh or not self.tasks_are_fresh:
             self.refresh_tasks()
         return self._take_tasks()
@@ -144,11 +147,11 @@ class QueueView:
 
     @property
     def floors(self) -> IndexFloors | None:
-        """Where searches of the task indexes should begin, or None to begin at the front."""
+        """Where searches of the task indexes should begin to skip dead entries, or None for the front."""
         return self.tasks().floors if self._has_many_dead_entries else None
 
     def return_to_cache(self) -> None:
-        """Caches what has been read. Call it only once the transaction has committed."""
+        """Saves what this transaction has read about queues in the process's cache. Call it after commit."""
         cache = self._runs.cache
         cache.tasks = self._tasks or cache.tasks
         if snapshot := self._snapshot or cache.queue_snapshot:
@@ -217,7 +220,7 @@ class Transaction:
 
     @cached_property
     def registers(self) -> Registers:
-        """The streams that are not runs, such as facts, queues and schedules."""
+        """Gives access to the streams that are not runs, such as those of queues and schedules."""
         return Registers(self.runs, self._add_record)
 
     @cached_property
@@ -226,27 +229,38 @@ class Transaction:
 
     @cached_property
     def decisions(self) -> dict[str, Any]:
-        """The `DecisionState` of each decision that `coordination` has locked in this transaction, by id."""
+        """The state of each vote, consensus or auction that this transaction has locked, by id.
+
+        The `coordination` package fills this in, with `DecisionState` objects.
+        """
         return {}
 
     @property
     def now_us(self) -> int:
-        """The database's time, for new events. It is read again after each job, and on PostgreSQL also after
-        each lock and each read of a run.
+        """The database's time in microseconds, for new events.
+
+        It is read again after each job of a group commit, and on PostgreSQL also after each lock and each
+        read of a run.
         """
         return self.runs.now_us
 
     @property
     def unclaimable(self) -> set[str]:
-        """The streams of the runs whose tasks a claim must skip."""
+        """The streams of the runs whose tasks this transaction must not claim, such as unreadable runs."""
         return self.cache.unreadable | self.skipped_runs if self.skipped_runs else self.cache.unreadable
 
     def load(self, stream_ids: Iterable[str], *, lock: bool = True) -> None:
-        """Reads these runs in one batch, for `find` and `peek`. With `lock`, it locks those that are free."""
+        """Reads these runs in one batch, so that `find` and `peek` can return them.
+
+        With `lock`, it also locks the runs that no other transaction has locked.
+        """
         self.runs.load(stream_ids, lock)
 
     def get(self, stream_id: str, *, lock: bool = True) -> Stream:
-        """Loads a run and returns it. Raises `NotFound` or `Unreadable`, or `Busy` if `lock` fails."""
+        """Loads a run and returns it, locked if `lock` is true.
+
+        Raises `NotFound` or `Unreadable`, or `Busy` if another transaction has the lock.
+        """
         return self.runs.get(stream_id, lock)
 
     def peek(self, stream_id: str) -> Stream | None:
@@ -271,9 +285,10 @@ class Transaction:
         return list(self.runs.streams.values())
 
     def get_or_create(self, stream_id: str, graph: Graph, actor: str) -> Stream:
-        """Returns a run that `load` has read, or else a new, empty run of this plan. `StartRun` must follow.
+        """Returns a run that `load` has read, or else creates an empty run of the saga `graph`.
 
-        A new run has no lock. If another transaction creates it too, the log's unique key fails one of them.
+        The caller must then execute `StartRun`. A new run has no lock. If another transaction creates the
+        same run, the log's unique key fails one of the two transactions.
         """
         if stream := self.runs.peek_or_raise(stream_id):
             return stream
@@ -294,7 +309,7 @@ class Transaction:
                 self._add_record(new_record(event, stream_id, 1, self.now_us, actor, None, b""))
 
     def execute(self, stream: Stream, command: Command, actor: str) -> None:
-        """Appends the events that a command causes in its run and in the rest of the run tree.
+        """Appends the events that a command causes in its run, and in the run's ancestors and descendants.
 
         If the rules refuse the command, this raises, and the command changes nothing.
         """
@@ -314,9 +329,10 @@ class Transaction:
             self._settle_owners(actor)
 
     def apply_ancestor_timeouts(self, stream: Stream, actor: str) -> None:
-        """Times out the overdue ancestors of a child run.
+        """Times out those ancestors of a child run whose deadlines have passed.
 
-        Call it before claiming the child's pivot step, because after that they can no longer be undone.
+        Call it before claiming the child's pivot step, which cannot be undone. After that claim, the
+        ancestors can no longer be undone either.
         """
         while stream.state.lineage is not None:
             self.load([parent_id := RUN_PREFIX + stream.state.lineage.parent])
@@ -334,12 +350,15 @@ class Transaction:
         self.next_poll_us = min(at_us, self.next_poll_us or at_us)
 
     def update_breakers(self) -> None:
-        """Gives the circuit breakers the outcomes of their steps. Outcomes for a locked breaker are kept."""
+        """Counts this transaction's task successes and failures in their circuit breakers.
+
+        An outcome whose breaker another transaction has locked is kept for a later try.
+        """
         self.claim_outcomes = self.breakers.record(self.claim_outcomes)
         self.contended |= bool(self.claim_outcomes)
 
     def assign_backlogs(self) -> None:
-        """Puts newly ready tasks into workers' backlogs, where an affinity or a round robin asks for that."""
+        """Assigns newly ready tasks to particular workers, where an affinity or round robin asks for that."""
         assigner = BacklogAssigner(
             WorkerDirectory(self.connection), self.queues.snapshot.settings, self.cache.round_robin
         )
@@ -378,7 +397,7 @@ class Transaction:
         self.runs.unlocked.clear()
 
     def after_commit(self) -> None:
-        """Passes what this transaction knows to the process's cache, and ends the spans of finished runs."""
+        """Saves what this transaction knows in the process's cache, and ends finished runs' trace spans."""
         cache = self.cache
         self.runs.return_to_cache()
         self.queues.return_to_cache()
@@ -393,7 +412,10 @@ class Transaction:
                 spans.ended(state)
 
     def _apply(self, stream: Stream, command: Command, actor: str) -> list[Message]:
-        """Appends the events that a command causes in one run. Returns the messages for related runs."""
+        """Appends the events that a command causes in one run.
+
+        Returns the messages that this sends to the run's parent and child runs.
+        """
         state, now_us = stream.state, self.runs.now_us
         try:
             events = decide(state, command, now_us)
@@ -419,9 +441,10 @@ class Transaction:
         )
 
     def _deliver(self, sender: Stream, messages: list[Message], actor: str) -> None:
-        """Applies messages to other runs of the sender's tree, and then the messages that those runs send.
+        """Delivers a run's messages to its parent and child runs, and then the messages that those send.
 
-        The sender's lock covers the whole tree, so no other transaction holds any of these runs.
+        A root run and its descendants share the lock that `sender` has, so no other transaction holds any of
+        these runs.
         """
         while messages:
             self.load([RUN_PREFIX + message.run for message in messages if message.graph is None])
@@ -484,7 +507,7 @@ class Transaction:
                 stream.changed_tasks.update(state.open)
 
     def _put_on_hold(self, task: TaskState, deferred: TaskDeferred) -> None:
-        """Stops claims from the task's key or its whole queue, for the delay that a `RetryAfter` gave."""
+        """Pauses claims for the task's fairness key or whole queue, for the delay that `RetryAfter` gave."""
         key = indexed_key_of(task) if deferred.scope == "key" else None
         until_us = self.now_us + micros(deferred.delay)
         rate_limits.add_hold(self.connection, task.action.queue, key or "", until_us, self.now_us)
@@ -520,7 +543,7 @@ class Transaction:
 
 
 def unused_stream(transaction: Transaction, run_id: str) -> str:
-    """Returns a free stream id for a run that the engine itself names, as a trigger or an auction does.
+    """Returns a free stream id for a run that the engine itself starts, such as an auction winner's task.
 
     If `run_id` is taken or too long, the result is a prefix of it with a random suffix.
     """

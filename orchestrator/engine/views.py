@@ -1,6 +1,7 @@
-"""This module keeps a view's tables up to date, by passing batches of events to the view's handlers.
+"""This module keeps a user's view (tables derived from the event log) up to date.
 
-A batch is committed together with the view cursor. It locks the view and first checks that the cursor has not
+It passes batches of events to the view's handlers. Each batch is committed together with the view cursor,
+which is the view's position in the log. A batch first locks the view and checks that the cursor has not
 moved, so no event is handled twice, whichever process runs the batch. The view's lease only saves other
 processes from trying.
 """
@@ -47,7 +48,7 @@ _MIN_IDLE_TIMEOUT_S = 10.0
 
 
 class _CursorMoved(Exception):
-    """Another process has taken the view, or has moved the view cursor since it was read."""
+    """Another process has taken over a user's view, or has changed its log position since that was read."""
 
 
 class _BatchFailed(Exception):
@@ -55,11 +56,17 @@ class _BatchFailed(Exception):
 
 
 class _BatchRolledBack(Exception):
-    """A view's handler has rolled back the writes of earlier handlers too, so the batch must run again."""
+    """An event handler of a user's view has rolled back the writes of earlier handlers too.
+
+    The batch of events must therefore run again.
+    """
 
 
 class _HandlerSession(Session):
-    """A `_HandlerSession` serves a view's handlers, and notices if a rollback loses earlier rows."""
+    """A `_HandlerSession` is the SQLAlchemy session that the event handlers of a user's view share.
+
+    It notices when one handler's rollback discards the rows that earlier handlers wrote.
+    """
 
     # The savepoint that holds the rows which earlier handlers have written.
     earlier: object = None
@@ -75,7 +82,7 @@ class _HandlerSession(Session):
 
 
 class ViewHandlers:
-    """`ViewHandlers` calls a view's handlers for a batch of events, in one session that they share."""
+    """`ViewHandlers` calls the handlers of a user's view for a batch of events, in one shared session."""
 
     def __init__(self, view: View) -> None:
         def handlers_for(name: str) -> list[Handler]:
@@ -98,9 +105,10 @@ class ViewHandlers:
         return any(self._by_type.get(event.type, self._for_every_type) for event in events)
 
     def run(self, connection: sqlalchemy.Connection, events: Sequence[Event], *, reset: bool) -> int:
-        """Calls the handlers, after the view's reset function if `reset`. Returns how many events it handled.
+        """Passes events to the handlers of a user's view, and returns how many events were handled.
 
-        That is fewer than all if the batch runs out of time.
+        That is fewer than all if the batch runs out of time. With `reset`, the view's reset function is
+        called first.
         """
         self.safe_count = 0
         with _HandlerSession(
@@ -135,9 +143,9 @@ class ViewHandlers:
 
 
 class ViewFollower:
-    """A `ViewFollower` runs one view in this process, one batch of events at a time.
+    """A `ViewFollower` updates one user's view (tables derived from the log), a batch of events at a time.
 
-    With `lease_s=0` it takes no lease, and holds the view only during each batch.
+    With `lease_s=0` it takes no lease on the view, and excludes other processes only during each batch.
     """
 
     def __init__(self, storage: Storage, view: View, owner: str, lease_s: float, redactor: Redactor) -> None:
@@ -155,7 +163,10 @@ class ViewFollower:
         self._handlers = ViewHandlers(view)
 
     def run_batch(self) -> Progress:
-        """Passes the next batch of events to the view, and returns how that went."""
+        """Passes the next batch of events to the view's handlers.
+
+        Returns whether the view has advanced, is up to date, is held by another process, or has stopped.
+        """
         try:
             return self._run_batch()
         except (Busy, _CursorMoved):
@@ -211,7 +222,10 @@ class ViewFollower:
         )
 
     def _deliver(self, cursor: ViewCursor, events: Sequence[Event], end: int) -> Progress:
-        """Commits a batch. If an event fails, it commits the earlier ones, so the view stops right there."""
+        """Passes a batch of events to the view's handlers, and commits what they write.
+
+        If a handler fails on an event, the earlier events are committed, so the view stops just before it.
+        """
         while True:
             try:
                 self._commit(cursor, events, end)
@@ -277,7 +291,10 @@ class ViewFollower:
     def _save_cursor(
         self, cursor: ViewCursor, position: int, error: str | None, connection: Connection
     ) -> None:
-        """Writes the view cursor. An error ends the lease, since another process may have newer code."""
+        """Stores how far a user's view has read the log, and renews the lease on the view.
+
+        An `error` ends the lease instead, because another process may have newer code that does not fail.
+        """
         until_us = connection.now_us() + micros(self._lease_s) if self._lease_s and error is None else 0
         fresh, can_reset = cursor.fresh and error is not None, self._view._reset is not None
         owner, self.position = self._owner if until_us else None, position

@@ -28,7 +28,7 @@ class ExternalBlockers:
         self._directory = WorkerDirectory(connection)
 
     def of(self, tasks: list[TaskFields]) -> Iterator[str]:
-        """Yields what the ready tasks are waiting for, each as a phrase that can follow "waits for"."""
+        """Yields what keeps these ready tasks from being claimed, as phrases that can follow "waits for"."""
         ready = dict.fromkeys((task.lane, task.key) for task in tasks if task.phase == "ready" and task.lane)
         lanes = dict.fromkeys(lane for lane, _ in ready)
         if worker := self._directory.describe_missing_worker(lanes) or self._lacking_agent(tasks):

@@ -18,9 +18,10 @@ from orchestrator.store.tables import TASKS
 
 
 class IndexPosition(NamedTuple):
-    """An `IndexPosition` is a point in the order of ready tasks.
+    """An `IndexPosition` is a point in the order in which ready tasks are claimed.
 
-    It names no single task, so a search that begins after it skips a run tree's tasks of that rank together.
+    It names no single task. Tasks with the same rank and the same root run share a position, so a search that
+    begins after that position skips them all.
     """
 
     rank: int
@@ -69,7 +70,11 @@ class IndexEntry(NamedTuple):
 
 @dataclass(slots=True)
 class IndexFloors:
-    """`IndexFloors` holds, for each index that claims and timers search, where its live entries begin."""
+    """`IndexFloors` holds, for each index of tasks, the point below which all its entries are dead.
+
+    PostgreSQL keeps dead entries while an old transaction is open. Searches start at these floors to skip
+    them.
+    """
 
     # Every ready task comes after the position given for its lane.
     lanes: dict[str, IndexPosition]
@@ -81,7 +86,7 @@ class IndexFloors:
     workers_us: int = 0
 
     def lower(self, entries: Collection[IndexEntry]) -> None:
-        """Lowers the floors far enough to include these new or changed tasks."""
+        """Moves the starting points of index searches back, to include these new or changed tasks."""
         for entry in entries:
             if entry.phase == "ready":
                 position = IndexPosition(entry.rank, entry.origin - 1)
@@ -90,9 +95,10 @@ class IndexFloors:
                 self.due_us[entry.phase] = min(entry.due_us, self.due_us[entry.phase])
 
     def advance_later(self, connection: Connection) -> Callable[[], None]:
-        """Queues a search for the first live entry above each floor.
+        """Queues a query for the first live entry of each task index, from where its searches now start.
 
-        Returns a function that raises the floors to those entries. Call it after the next round trip.
+        Returns a function that moves the starting points up to those entries. Call that function after the
+        next round trip.
         """
         lanes = {
             lane: connection.send(_FIRST_READY, lane=lane, rank=rank, origin=origin)
@@ -114,7 +120,7 @@ class IndexFloors:
         return apply
 
     def parameters(self) -> dict[str, object]:
-        """Returns the floors as parameters for the queries in `queries.timers`."""
+        """Returns the starting points of index searches, as parameters for the timer queries."""
         return {
             **{f"{phase}_us": floor for phase, floor in self.due_us.items()},
             "workers_us": self.workers_us,
@@ -130,7 +136,9 @@ class IndexCensus(NamedTuple):
 
 
 def count_entries_later(connection: Connection) -> Callable[[], IndexCensus]:
-    """Queues a count of the running tasks' index entries. Call the result after the next round trip.
+    """Queues a count of the live and the dead entries in the index of running tasks.
+
+    Returns a function that gives the counts after the next round trip.
 
     The index is scanned twice. The first scan lets PostgreSQL mark the entries that no transaction can see,
     so the second reads only the live entries and the dead ones that PostgreSQL must keep.

@@ -1,7 +1,8 @@
-"""This module finds the token behind a claim that was made in someone else's name.
+"""This module finds the access token behind a claim that was made in someone else's name.
 
-A token may claim a task or a marker under a name from its `acts_as` list. The event then has the token as its
-actor, and statuses show the token in their `via` field. This module calls such a claim *delegated*.
+An access token may claim a task, or a marker (a key that agents compete for), under a name from its `acts_as`
+list. The event then has the token as its actor, and statuses show the token in their `via` field. This module
+calls such a claim *delegated*.
 """
 
 from collections.abc import Iterable, Iterator
@@ -45,7 +46,7 @@ _MARKER_CLAIM_ACTORS = Statement(
 
 
 class _DelegatedClaim(NamedTuple):
-    """A delegated claim is a claim on a task that `token` made in the name of `worker`."""
+    """A `_DelegatedClaim` is a claim on a task that the access token `token` made in the name of `worker`."""
 
     step: str
     worker: str | None
@@ -54,7 +55,10 @@ class _DelegatedClaim(NamedTuple):
 
 
 def delegation_events(connection: Connection, streams: list[str]) -> dict[str, list[Record]]:
-    """Returns, by run stream, the events that may record a claim which a token made in another name."""
+    """Returns each run's events that may show an access token claiming a task in an agent's name.
+
+    The result is keyed by stream. The query only matches text, so the caller must check each event.
+    """
     found: dict[str, list[Record]] = {}
     for record in connection.fetch(_POSSIBLY_DELEGATED, streams=streams) if streams else ():
         found.setdefault(record.stream, []).append(record)
@@ -62,7 +66,10 @@ def delegation_events(connection: Connection, streams: list[str]) -> dict[str, l
 
 
 def token_of_claim(connection: Connection, stream: str, fence: int) -> str | None:
-    """Returns the token that made the claim `fence` in another name, or None if it used its own name."""
+    """Returns the access token that claimed a task in an agent's name, or None if it used its own name.
+
+    `fence` is the claim's fencing token.
+    """
     for record in delegation_events(connection, [stream]).get(stream, ()):
         if isinstance(claim := decode(record), TaskClaimed) and claim.fence == fence:
             return via(claim.worker, record.actor)
@@ -75,9 +82,9 @@ def fences_by_step(state: RunState) -> dict[str, int]:
 
 
 def fill_via(status: RunStatus, fences: dict[str, int], records: Iterable[Record]) -> None:
-    """Sets the `via` field of each step in `status` from the run's events.
+    """Sets each step's `via` in `status` to the access token that claimed the step in an agent's name.
 
-    `fences` has the fencing token of the latest claim on each step.
+    `records` are the run's events, and `fences` has the fencing token of the latest claim on each step.
     """
     for name, worker, fence, token in _delegated_claims(records):
         if (step := status.steps.get(name)) and step.owner == worker and fences.get(name) == fence:
@@ -85,14 +92,17 @@ def fill_via(status: RunStatus, fences: dict[str, int], records: Iterable[Record
 
 
 def tokens_by_fence(state: RunState, records: Iterable[Record]) -> dict[int, str]:
-    """Returns, by fence, the token behind each task's latest claim, if that claim was in another name."""
+    """Returns the access token behind each task's latest claim, if it claimed in an agent's name.
+
+    The result is keyed by the claim's fencing token.
+    """
     fences = {task.fence for task in state.tasks.values() if task.node.plan.remote}
     claims = _delegated_claims(records if fences else ())
     return {claim.fence: claim.token for claim in claims if claim.fence in fences}
 
 
 def tokens_by_running_task(state: RunState, records: Iterable[Record]) -> dict[int, str]:
-    """Returns, by task id, the token that holds each running task, if it does so in another name."""
+    """Returns, by task id, the access token that has claimed each running task in an agent's name."""
     running = [task for task in state.open.values() if task.phase == "running"]
     tokens = tokens_by_fence(state, records) if running else {}
     return {task.id: tokens[task.fence] for task in running if task.fence in tokens}
@@ -110,6 +120,9 @@ def _delegated_claims(records: Iterable[Record]) -> Iterator[_DelegatedClaim]:
 
 
 def marker_claim_actors(connection: Connection, keys: Iterable[str]) -> dict[tuple[str, int], str]:
-    """Returns the actor that made each claim on the markers `keys`, by key and sequence number."""
+    """Returns who made each claim on these markers (keys that agents compete for).
+
+    The result is keyed by the marker's key and the claim's sequence number.
+    """
     rows = connection.rows(_MARKER_CLAIM_ACTORS, streams=[MARKER_PREFIX + key for key in keys])
     return {(stream.removeprefix(MARKER_PREFIX), sequence): actor for stream, sequence, actor in rows}

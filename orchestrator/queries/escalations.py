@@ -1,4 +1,7 @@
-"""This module finds the open escalations of runs and decisions, and formats and parses their ids."""
+"""This module finds open escalations (problems that wait for an operator), and handles their ids.
+
+An escalation belongs to a run or to a group decision (a vote, consensus or auction).
+"""
 
 import re
 from dataclasses import dataclass
@@ -34,10 +37,10 @@ _EVENT_TIME = Statement(
 
 @dataclass(frozen=True, slots=True)
 class EscalationFilter:
-    """An `EscalationFilter` holds the conditions of a search for open escalations.
+    """An `EscalationFilter` holds the conditions of a search for open escalations to an operator.
 
-    `stream` alone selects a run's escalations, and with `version` one escalation. `restriction` limits the
-    search to what a restricted token may see.
+    `stream` alone selects a run's escalations, and together with `version` it selects one escalation.
+    `restriction` limits the search to what a restricted access token may see.
     """
 
     saga: str | None = None
@@ -52,9 +55,10 @@ class EscalationFilter:
 
 
 def format_id(key: EscalationKey) -> str:
-    """Returns the id that users see, such as `order-7@12`.
+    """Returns the id that users see for an escalation to an operator, such as `order-7@12`.
 
-    A decision may have the same id as a run, so the number of a decision's escalation has a `d` in front.
+    A vote, consensus or auction may have the same id as a run, so the number of its escalation has a `d` in
+    front.
     """
     stream, version = key
     kind, _, name = stream.partition(":")
@@ -73,7 +77,7 @@ def parse_id(escalation_id: object) -> EscalationKey:
 
 
 def search(connection: Connection, wanted: EscalationFilter) -> list[EscalationKey]:
-    """Returns the keys of the open escalations that match the filter, oldest first."""
+    """Returns the stream and version of each unresolved escalation that matches the filter, oldest first."""
     after = None if wanted.after is None else _sort_key_of(connection, wanted.after)
     tasks = in_phase(select(*_OF_TASKS), "escalated")
     if wanted.error_type is not None:
@@ -103,9 +107,10 @@ def _page(
     wanted: EscalationFilter,
     after: Tuple | None,
 ) -> list[Row]:
-    """Adds the filter's conditions to a query for the escalations of tasks or of decisions, and runs it.
+    """Adds the filter's conditions to a query for escalations to an operator, and runs the query.
 
-    A decision counts as part of the run that opened it, unless one escalation is asked for by its id.
+    A vote, consensus or auction counts as part of the run that opened it, unless one escalation is asked for
+    by its id.
     """
     order = _, stream, version = tuple(query.selected_columns)
     if wanted.saga is not None or wanted.labels:

@@ -1,4 +1,4 @@
-"""This module reads the plans of sagas from the log by their hashes, and caches them."""
+"""This module reads saga plans (their steps and settings, as data) from the log by hash, and caches them."""
 
 import threading
 from collections.abc import Callable
@@ -19,7 +19,7 @@ Graphs = Callable[[str], Graph]
 
 
 class Plans:
-    """`Plans` caches the graphs of recorded plans. A plan never changes, so the cache is never stale."""
+    """`Plans` caches the step graphs of recorded saga plans. A plan never changes, so none goes stale."""
 
     def __init__(self) -> None:
         # Each graph by its hash, with the reason why this release must not execute it, if there is one.
@@ -28,23 +28,23 @@ class Plans:
         self._lock = threading.Lock()
 
     def graph(self, connection: Connection, digest: str) -> Graph:
-        """Returns a plan's graph for display. Settings that only a later release knows are ignored."""
+        """Returns a saga's step graph for display. Settings that only a later release knows are ignored."""
         graph, _ = self._graphs.get(digest) or self._read(connection, digest)
         return graph
 
     def executable_graph(self, connection: Connection, digest: str) -> Graph:
-        """Returns a plan's graph for running it. Raises `Unreadable` if it needs a later release."""
+        """Returns a saga's step graph for running it. Raises `Unreadable` if it needs a later release."""
         graph, problem = self._graphs.get(digest) or self._read(connection, digest)
         if problem is not None:
             raise Unreadable(problem)
         return graph
 
     def lookup_with_connection(self, connection: Connection) -> Graphs:
-        """Returns a function that finds executable graphs by hash, reading on this connection if it must."""
+        """Returns a function that finds a saga's step graph by hash. A cache miss reads on `connection`."""
         return partial(self.executable_graph, connection)
 
     def lookup_with_database(self, database: Database) -> Graphs:
-        """Returns a function that finds executable graphs by hash, opening its own read if it must."""
+        """Returns a function that finds a saga's step graph by hash. A cache miss opens its own read."""
 
         def lookup(digest: str) -> Graph:
             graph, problem = self._graphs.get(digest) or (None, None)
@@ -55,7 +55,7 @@ class Plans:
         return lookup
 
     def remember(self, graph: Graph, problem: str | None = None) -> None:
-        """Caches a graph. A full cache is emptied first."""
+        """Caches a saga's step graph. A full cache is emptied first."""
         with self._lock:
             if graph.digest not in self._graphs:
                 if self._steps + len(graph.nodes) > _MAX_CACHED_STEPS:

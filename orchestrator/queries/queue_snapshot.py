@@ -1,6 +1,7 @@
-"""This module reads what a transaction must know before it claims or starts: which queue policies apply.
+"""This module reads which queue policies apply, before a transaction claims tasks or starts runs.
 
-Most databases use no limit, key or backlog. One cheap probe shows that, and claims then skip those checks.
+Most databases use no queue limit, no fairness key and no assignment of tasks to workers. One cheap query
+shows that, and claims then skip those checks.
 """
 
 from collections.abc import Callable
@@ -61,7 +62,10 @@ class QueueSettings:
 
 
 class QueueSnapshot(NamedTuple):
-    """A `QueueSnapshot` holds the queues' settings, and says whether a claim must apply any queue policy."""
+    """A `QueueSnapshot` holds the queues' settings, and says whether claims need any extra checks.
+
+    They do while a limit, a fairness key, an assignment to a worker or a `RetryAfter` pause applies.
+    """
 
     settings: QueueSettings
     # When the last hold ends. A `RetryAfter` can hold back the tasks of a key or of a whole queue.
@@ -79,9 +83,10 @@ def build_snapshot(
     earlier: QueueSnapshot | None,
     epoch: int,
 ) -> QueueSnapshot:
-    """Builds a snapshot from the rows of `POLICY_PROBE` and, if it needs them, of `ready_tasks.LANES`.
+    """Builds a `QueueSnapshot`: the queues' settings, and whether any ready task is under a queue policy.
 
-    The queues' settings are read only if they have changed since the `earlier` snapshot.
+    `probe` has the rows of `POLICY_PROBE`, and `lanes` fetches those of `ready_tasks.LANES` if they are
+    needed. The settings are read only if they have changed since the `earlier` snapshot.
     """
     [(version_sum, held_until_us, routed_lane)] = probe
     if earlier is not None and earlier.settings.version_sum == (version_sum or 0):

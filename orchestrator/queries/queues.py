@@ -44,7 +44,10 @@ _WAITING = Statement(select(func.count()).select_from(_waiting.limit(bindparam("
 
 
 class RunningCount(NamedTuple):
-    """A `RunningCount` is the number of running tasks that share a lane, a key and a worker."""
+    """A `RunningCount` is the number of one worker's running tasks that share a lane and a fairness key.
+
+    A lane is a group of a queue's tasks that the same workers can claim.
+    """
 
     lane: str
     key: str | None
@@ -123,17 +126,17 @@ def status(connection: Connection, name: str) -> QueueStatus:
 
 
 def ready_by_lane(connection: Connection) -> dict[str, int]:
-    """Returns the number of ready tasks in each lane."""
+    """Returns the number of ready tasks in each lane (the tasks that the same workers can claim)."""
     return {lane: count for lane, count, _ in connection.rows(_DEPTH["ready"])}
 
 
 def running_counts(connection: Connection) -> list[RunningCount]:
-    """Counts the running tasks by lane, key and worker."""
+    """Counts the running tasks by lane (one part of a queue), fairness key and worker."""
     return connection.fetch(_RUNNING)
 
 
 def count_waiting(connection: Connection, queue: str, most: int) -> int:
-    """Counts the queue's tasks that are ready, or delayed by anything but a sleep. It stops at `most`."""
+    """Counts the queue's tasks that are ready, or delayed by anything but a sleep, up to `most`."""
     low, high = lane_range(queue)
     [(count,)] = connection.rows(_WAITING, low=low, high=high, limit=most)
     return int(count)
@@ -170,7 +173,7 @@ def _time_left(ready: int, rate: float) -> float | None:
 
 
 def configured_or_planned_names(connection: Connection) -> Iterator[str]:
-    """Yields the queues that have been configured, or that a recorded plan names. A name may repeat."""
+    """Yields the queues that have been configured, or that a recorded saga uses. A name may repeat."""
     yield "default"
     for name in QueueSettings(connection).states:
         if log.has_any(connection, QUEUE_PREFIX + name, 0, ["QueueConfigured"]):

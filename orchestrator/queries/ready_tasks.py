@@ -1,7 +1,9 @@
 """This module finds the ready tasks that should be claimed next, at a cost that does not grow with a queue.
 
-Tasks are ordered by rank (see `rules.tasks.set_rank`), then by the age of their run tree, then by their
-number. Every search follows an index and has a limit.
+Tasks are ordered by rank, which combines priority and age (see `rules.tasks.set_rank`), then by the age of
+their root run, then by their number. Every search follows an index and has a limit.
+
+A lane is a group of a queue's tasks that the same workers can claim.
 """
 
 from collections import Counter
@@ -161,7 +163,7 @@ _SOME_DELAYED = Statement(
 
 
 def from_state(stream: str, tree_origin: int, task: TaskState) -> ReadyTask:
-    """Returns the row that a ready task in memory will have once it is flushed."""
+    """Returns the row that a ready task in memory will have once it is written to the database."""
     lane, key = lane_of(task), indexed_key_of(task)
     return _FRONT_OF_ALL.make_row(
         (task.rank, tree_origin, task.id, stream, lane, key, task.urgency, task.since_us)
@@ -169,7 +171,7 @@ def from_state(stream: str, tree_origin: int, task: TaskState) -> ReadyTask:
 
 
 def lanes(connection: Connection, floors: IndexFloors | None = None) -> list[str]:
-    """Returns the lanes that have a ready task."""
+    """Returns the lanes (groups of tasks that the same workers can claim) that have a ready task."""
     return list(floors.lanes) if floors else [lane for (lane,) in connection.rows(LANES)]
 
 
@@ -181,9 +183,10 @@ def best(
     floors: IndexFloors | None,
     after: IndexPosition = FRONT,
 ) -> list[ReadyTask]:
-    """Returns the first `limit` tasks of the wanted lanes, and perhaps more, in no particular order.
+    """Returns the `limit` tasks that should be claimed next among those that `wants` accepts.
 
-    It skips the runs whose streams are in `avoid`.
+    It may return more, and returns them in no particular order. It skips the runs whose streams are in
+    `avoid`.
     """
     if floors is None:
         front = connection.fetch(_FRONT_OF_ALL, limit=limit, rank=after.rank, origin=after.origin)
@@ -198,7 +201,10 @@ def best(
 def best_in_tree(
     connection: Connection, wants: LaneFilter, limit: int, avoid: set[str], tree_origin: int
 ) -> list[ReadyTask]:
-    """Returns the first `limit` wanted tasks of one run tree, and perhaps more, in order."""
+    """Returns, in order, the next `limit` or more tasks to claim in one root run and its descendants.
+
+    Only the tasks that `wants` accepts count.
+    """
     found: list[ReadyTask] = []
     unwanted: set[str] = set()
     for (rank,) in sorted(connection.rows(_RANKS_OF_TREE, origin=tree_origin)):
@@ -226,40 +232,50 @@ def first_in_lanes(
     floors: IndexFloors | None,
     after: IndexPosition = FRONT,
 ) -> list[ReadyTask]:
-    """Returns the first tasks of each lane in `limits`, up to that lane's limit."""
+    """Returns the next tasks to claim in each lane (the tasks that the same workers can claim).
+
+    `limits` names the lanes, and gives the most tasks to return from each.
+    """
     rows = _search_lanes(connection, _FRONT_OF_LANE, limits, avoid, floors, after)
     return list(map(_FRONT_OF_LANE.make_row, rows))
 
 
 def last_in_lanes(connection: Connection, limits: Mapping[str, int], avoid: set[str]) -> list[ReadyTask]:
-    """Returns the last tasks of each lane in `limits`, up to that lane's limit."""
+    """Returns the tasks that would run last in each lane (the tasks that the same workers can claim).
+
+    `limits` names the lanes, and gives the most tasks to return from each.
+    """
     return list(map(_BACK_OF_LANE.make_row, _search_lanes(connection, _BACK_OF_LANE, limits, avoid)))
 
 
 def lock_replacements(
     connection: Connection, tasks: list[ReadyTask], avoid: set[str], after: IndexPosition
 ) -> list[ReadyTask]:
-    """Locks and returns as many tasks as `tasks` has in each lane, skipping runs that others have locked."""
+    """Locks and returns ready tasks to claim instead of `tasks`, skipping runs that others have locked.
+
+    Each replacement comes from the same lane (the tasks that the same workers can claim) as the task that it
+    replaces.
+    """
     limits = Counter(task.lane for task in tasks)
     rows = _search_lanes(connection, _UNLOCKED_IN_LANE, limits, avoid, None, after)
     return list(map(_UNLOCKED_IN_LANE.make_row, rows))
 
 
 def lengths(connection: Connection, lanes: list[str], limit: int) -> list[int]:
-    """Returns the number of ready tasks in each lane, counted up to `limit`."""
+    """Counts the ready tasks in each lane (the tasks that the same workers can claim), up to `limit`."""
     rows = _search_lanes(connection, _LENGTH_OF_LANE, dict.fromkeys(lanes, limit), set())
     return [length for (length,) in rows]
 
 
 def keys(connection: Connection, lane: str, after: str, limit: int) -> list[str]:
-    """Returns, in order, the keys after `after` that have a ready task in this lane."""
+    """Returns, in order, the fairness keys after `after` with a ready task in one part of a queue."""
     return [key for (key,) in connection.rows(_KEYS, lane=lane, after=after, limit=limit)]
 
 
 def first_for_keys(
     connection: Connection, lane: str, keys: list[str], limit: int, avoid: set[str]
 ) -> list[ReadyTask]:
-    """Returns the first `limit` tasks of each of these keys in one lane."""
+    """Returns the next `limit` tasks of each of these fairness keys, in one part of a queue (`lane`)."""
     results = [
         connection.fetch_later(_FRONT_OF_KEY, lane=lane, key=key, limit=limit, avoid=list(avoid))
         for key in keys
@@ -271,7 +287,10 @@ def first_for_keys(
 def any_open(
     connection: Connection, wants: LaneFilter, avoid: set[str], tree_origin: int | None = None
 ) -> bool:
-    """Returns whether a task in a wanted lane is ready, running or delayed, anywhere or in one run tree."""
+    """Returns whether any task that `wants` accepts is ready, running or delayed.
+
+    With `tree_origin`, it searches only the root run that began at that log position, and its descendants.
+    """
     statement = _SOME_OPEN if tree_origin is None else _SOME_OPEN_IN_TREE
     return _any_wanted(connection, statement, wants, avoid=list(avoid), origin=tree_origin)
 
@@ -279,9 +298,10 @@ def any_open(
 def any_open_above_floors(
     connection: Connection, wants: LaneFilter, avoid: set[str], floors: IndexFloors
 ) -> bool:
-    """Returns whether a task in a wanted lane is ready, running or delayed, without scanning dead entries.
+    """Returns whether any task that `wants` accepts is ready, running or delayed.
 
-    It can miss a task that has changed since the floors were last updated.
+    It skips dead index entries by starting at `floors`, so it can miss a task that has changed since `floors`
+    was last updated.
     """
     if any(wants(entry.lane) and entry.stream not in avoid for entry in floors.running()):
         return True
@@ -309,7 +329,7 @@ def _search_lanes(
     floors: IndexFloors | None = None,
     after: IndexPosition = FRONT,
 ) -> list[Row]:
-    """Runs `statement` once for each lane, all in one round trip."""
+    """Runs `statement` once for each lane (the tasks that the same workers can claim), in one round trip."""
     results = []
     for lane, limit in limits.items():
         # A lane without a floor has no ready task.

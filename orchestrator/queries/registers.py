@@ -89,7 +89,10 @@ def head_of(record: Record | None) -> Head:
 def latest_under(
     connection: Connection, kind: str, prefix: str = "", after: str | None = None, limit: int = MAX_COUNT
 ) -> list[Record]:
-    """Returns the latest event of each register whose stream begins with `kind` and `prefix`, by name."""
+    """Returns the latest event of each stream whose name begins with `kind` + `prefix`, in order of name.
+
+    It covers only the streams whose latest event holds their whole state, such as schedules.
+    """
     return list(map(Record._make, connection.rows(_LATEST, **bounds(kind, prefix, after), limit=limit)))
 
 

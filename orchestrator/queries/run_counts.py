@@ -35,7 +35,7 @@ def counts(connection: Connection) -> Counter[str]:
 
 
 def shortfall(connection: Connection) -> dict[str, int]:
-    """Counts every ended run, and returns what must be added to the running totals to make them agree."""
+    """Recounts the ended runs, and returns what to add to the stored total of each status to correct it."""
     sums = _sums(connection)
     return {
         status: count - sums[status] for status, count in connection.rows(_ENDED) if count != sums[status]

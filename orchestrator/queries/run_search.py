@@ -47,9 +47,10 @@ _ERROR_CHARS = 200
 
 @dataclass(frozen=True, slots=True)
 class RunFilter:
-    """A run filter selects a page of runs: up to `limit` matching runs that follow the run id `after`.
+    """A `RunFilter` selects a page of runs: up to `limit` matching runs that follow the run id `after`.
 
-    `signal` selects the runs that wait for that signal. `restriction` selects those that a token may read.
+    `signal` selects the runs that wait for that signal. `restriction` selects the runs that an access token
+    may read.
     """
 
     statuses: list[str] | None
@@ -94,7 +95,7 @@ class _SummaryRow(NamedTuple):
 
 
 class _IndexEntry(NamedTuple):
-    """An index entry names a run that an index lists."""
+    """An `_IndexEntry` is one run as an index lists it: the log position of its start, and its stream."""
 
     origin: int
     stream: str
@@ -113,7 +114,7 @@ class _RunKey(NamedTuple):
 
 
 class _IndexRange(NamedTuple):
-    """An index range is the part of an index whose entries have `value`.
+    """An `_IndexRange` is the part of a database index whose entries have `value`, such as one status.
 
     For an index with two leading columns, such as a label's name and value, `key` is the first column.
     """
@@ -124,9 +125,10 @@ class _IndexRange(NamedTuple):
 
 
 class _Candidates(NamedTuple):
-    """The candidates are the runs that one index offers in one round of a search.
+    """`_Candidates` holds the runs that one index offers as possible matches, in one round of a search.
 
-    No other run can match the filter, from the origin where the round began down to the origin `lowest`.
+    The round covers the runs that started from its upper bound down to the log position `lowest`. No other
+    run in that span can match the filter.
     """
 
     lowest: int
@@ -137,7 +139,10 @@ _BEFORE = bindparam("before", type_=BigInteger)
 
 
 def _newest_entries(query: _Select, table: Table, name: str) -> _Select:
-    """Limits `query` to the newest rows before an origin whose column `name` has a given value."""
+    """Limits `query` to the newest rows whose column `name` equals the bound parameter `value`.
+
+    Only the runs that started before the log position in the parameter `before` count.
+    """
     column, origin = table.c[name], table.c.origin
     query = query.where(leads_with(column, bindparam("value", type_=column.type)), origin < _BEFORE)
     return query.order_by(column.desc(), origin.desc()).limit(bindparam("limit"))
@@ -225,7 +230,7 @@ def page(connection: Connection, columns: _Select, run_filter: RunFilter) -> lis
 
 
 class _RunSearch:
-    """A run search finds the keys of one page of matching runs, in rounds of growing size."""
+    """A `_RunSearch` finds one page of runs that match a filter, reading indexes in ever larger batches."""
 
     def __init__(self, connection: Connection, run_filter: RunFilter) -> None:
         self._connection = connection
@@ -242,7 +247,7 @@ class _RunSearch:
         return sorted(found, key=lambda run: -run.origin)[: self._filter.limit]
 
     def by_time(self, cursor: _RunKey | None) -> list[_RunKey]:
-        """Returns the page in order of creation time.
+        """Returns one page of matching runs, in order of creation time.
 
         Two searches alternate, and the first to finish gives the result. One reads the runs in order of time
         until the page is full. The other uses the filter's indexes, and must find every match to sort them.
@@ -282,7 +287,7 @@ class _RunSearch:
                 return
 
     def _candidates(self, before: int, size: int) -> Iterator[_Candidates]:
-        """Reads up to `size` entries of every index range, and yields the candidates of each index."""
+        """Reads up to `size` entries of each index range, and yields each index's possible matches."""
         pending = {
             each: self._connection.fetch_later(
                 each.query, key=each.key, value=each.value, before=before, limit=size
@@ -316,7 +321,7 @@ class _RunSearch:
 
 
 def _indexes(run_filter: RunFilter) -> Iterator[list[_IndexRange]]:
-    """Yields each index that applies to the filter, as a list of ranges.
+    """Yields each database index that can narrow a search for runs, as the list of its ranges to read.
 
     Every matching run is in at least one range of each list.
     """

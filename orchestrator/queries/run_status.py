@@ -53,7 +53,8 @@ class ErrorInfo:
 class _WithStoredJson:
     """This base class lets a status keep its input or result exactly as it was stored.
 
-    The public field omits the codec's metadata, which decoding the value as its declared type needs.
+    The public field omits the metadata that serialization adds. That metadata is needed to decode the value
+    as its declared type.
     """
 
     __slots__ = ("_text",)
@@ -70,12 +71,13 @@ class _WithStoredJson:
 class StepStatus(_WithStoredJson):
     """A `StepStatus` describes one step of a run at one moment.
 
-    `owner` is the worker that holds the step's claim, or held it last. `via` is the token that made the claim
-    in that worker's name, if the two differ. `error` is the error of a failing compensation if there is one,
-    and otherwise the step's own error. `disputed` is true if the run completed, but a late result for this
-    step differed from the accepted result.
+    `owner` is the worker that holds the step's claim, or held it last. `via` is the access token that made
+    the claim in that worker's name, if the two differ. `error` is the error of a failing compensation if
+    there is one, and otherwise the step's own error. `disputed` is true if the run completed, but a worker
+    that had lost its claim on this step sent a result that differed from the accepted one.
 
-    For a step with `each`, `items` counts the items by status, and `attempts` is the most that any item took.
+    For a step that fans out over a list with `each`, `items` counts the list's items by status, and
+    `attempts` is the most that any item took.
     """
 
     status: StepPhase = "pending"
@@ -129,7 +131,7 @@ def status_of(
 ) -> RunStatus:
     """Builds a run's status from its rows.
 
-    `tasks` must be ordered by id. `progress` is keyed by fencing token.
+    `tasks` must be ordered by id. `progress` has what running tasks last reported, by fencing token.
     """
     by_step: dict[str, list[TaskFields]] = defaultdict(list)
     for task in tasks:
@@ -157,10 +159,11 @@ def status_of(
 
 
 def step_status(tasks: list[TaskFields] | None, progress: dict[int, Progress], *, each: bool) -> StepStatus:
-    """Returns a step's status from the rows of its tasks. `each` says whether the step has items.
+    """Returns a step's status from the rows of its tasks.
 
-    `tasks` must be in the order of their ids, so that a preparation comes first, and an item's own task comes
-    before its fallback and compensation.
+    `each` says whether the step fans out over a list of items. `tasks` must be in the order of their ids. The
+    task that evaluates the step's `when` or `each` then comes first, and an item's own task comes before its
+    fallback and compensation.
     """
     if not tasks:
         return _PENDING
@@ -202,7 +205,11 @@ def _status_of_single(tasks: list[TaskFields], progress: dict[int, Progress]) ->
 
 
 def _phase(own: TaskFields, latest: TaskFields) -> StepPhase:
-    """Returns the status of a step or an item, from its own task and the latest task created for it."""
+    """Returns the status of a step, or of one item of a fan-out step.
+
+    `own` is the task that does the work, and `latest` is the last task created for it, such as its
+    compensation.
+    """
     if latest.role != "undo" or latest.phase == "escalated":
         if own.phase == "skipped":
             return own.phase
@@ -218,7 +225,7 @@ def _phase(own: TaskFields, latest: TaskFields) -> StepPhase:
 
 
 def item_phases(tasks: list[TaskFields]) -> list[StepPhase]:
-    """Returns, in order, the status of each item that has a task among one step's `tasks`."""
+    """Returns, in order, the status of each item of a fan-out step that has a task among `tasks`."""
     items = _by_item([task for task in tasks if task.item is not None])
     return [_phase(item[0], item[-1]) for item in items.values()]
 
@@ -282,13 +289,13 @@ def step_with_result(status: RunStatus, name: str | None) -> tuple[str, StepStat
 
 
 def _public_value(text: str | None) -> Any:
-    """Parses stored JSON, and removes the codec's metadata from it."""
+    """Parses stored JSON, and removes the metadata that serialization added to it."""
     value = None if text is None else from_json(text)
     return codec_metadata.remove(value) if text and codec_metadata.may_be_in(text.encode()) else value
 
 
 def describe_waits(run: RunFields, tasks: Iterable[TaskFields], others: Iterable[str] = ()) -> str | None:
-    """Returns the `waiting_for` text of a run's status, with the phrases in `others` first.
+    """Returns the text that says what a run is waiting for, with the phrases in `others` first.
 
     A signal appears as its bare name, so that programs can compare the text with the name.
     """

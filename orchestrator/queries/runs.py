@@ -1,4 +1,4 @@
-"""This module reads runs from the projection tables: their statuses, their relatives, and pages of them."""
+"""This module reads runs from the projection tables: their statuses, their child runs, and pages of them."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -34,7 +34,7 @@ class BriefStatus(NamedTuple):
 
 
 class EndedRun(NamedTuple):
-    """An `EndedRun` is a run that has ended and has not been compacted.
+    """An `EndedRun` is a run that has ended and has not been compacted (moved to the archive).
 
     `is_final` is true if no parent can undo the run any more, because it has no parent or the parent is
     compacted.
@@ -164,7 +164,7 @@ def brief_statuses(connection: Connection, streams: list[str]) -> dict[str, Brie
 
 
 def plans_and_children(connection: Connection, streams: list[str]) -> dict[str, tuple[str, bool]]:
-    """Returns the digest of each run's plan and whether the run has child runs, by stream."""
+    """Returns the hash of each run's saga plan, and whether the run has child runs, by stream."""
     return {
         stream: (plan, bool(any_child))
         for stream, plan, any_child in connection.rows(_PLANS_AND_CHILDREN, streams=streams)
@@ -172,7 +172,7 @@ def plans_and_children(connection: Connection, streams: list[str]) -> dict[str, 
 
 
 def run_tree(connection: Connection, root: str) -> dict[str, str]:
-    """Returns the streams of a run and of all its descendants, each with the digest of its plan."""
+    """Returns the streams of a run and of all its descendants, each with the hash of its saga plan."""
     found: dict[str, str] = {}
     streams = [RUN_PREFIX + root]
     while streams:
@@ -186,7 +186,10 @@ def run_tree(connection: Connection, root: str) -> dict[str, str]:
 
 
 def open_hooks(connection: Connection) -> list[Row]:
-    """Returns the stream and the lane of each open hook task. A hook's run may already have ended."""
+    """Returns the stream and lane (part of a queue) of each unfinished task that runs a saga's hook.
+
+    A hook is called when a run ends or escalates, so the task's run may already have ended.
+    """
     return connection.rows(_HOOKS)
 
 
@@ -249,7 +252,7 @@ def _external_blockers(
 
 
 def ended_after(connection: Connection, last: EndedRun | None, until_us: int) -> list[EndedRun]:
-    """Returns the page after `last` of the uncompacted runs that ended by `until_us`, oldest first."""
+    """Returns the page after `last` of the unarchived runs that ended by `until_us`, oldest first."""
     ended_us, origin = (-1, 0) if last is None else (last.ended_us, last.origin)
     return connection.fetch(_NEXT_ENDED, ended_us=ended_us, origin=origin, until_us=until_us)
 
@@ -262,8 +265,9 @@ def started_by(connection: Connection, at_us: int, after: int) -> list[RunLifeti
 def already_rerun(connection: Connection, ids: Sequence[str]) -> set[str]:
     """Returns the ids of the runs that have been rerun, and of the reruns that are open or completed.
 
-    The search begins at the oldest run among `ids`. Only a rerun's first event says that it is one, and
-    compaction keeps that event.
+    A rerun is a new run that repeats an earlier one. The search begins at the oldest run among `ids`. It
+    reads each run's first event, which alone marks a rerun, and which stays in the log when a run is
+    archived.
     """
     [(oldest,)] = connection.rows(_OLDEST, streams=[RUN_PREFIX + run for run in ids])
     if oldest is None:
@@ -281,10 +285,10 @@ def already_rerun(connection: Connection, ids: Sequence[str]) -> set[str]:
 
 
 def claim_is_current(connection: Connection, stream: str, task: int, fence: int, *, stops: bool) -> bool:
-    """Checks cheaply that the holder of a claim may still begin new work.
+    """Checks cheaply that the worker which claimed a task may still begin new work for it.
 
-    False is not final: the caller must then consult the run's full state. `stops` says whether an undo of the
-    run stops this task.
+    False is not final: the caller must then consult the run's full state. `stops` says whether this task must
+    stop when its run is being undone.
     """
     for phase, current_fence, revoke_us, outcome in connection.rows(_CLAIM, stream=stream, task=task):
         is_held = (phase, current_fence) == ("running", fence) and (

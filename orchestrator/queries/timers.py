@@ -1,4 +1,4 @@
-"""This module finds what is due: delays, waits, expired leases, schedules, decisions and outbox entries."""
+"""This module finds what is due: delays, waits, expired leases, schedules, voting deadlines, outbox work."""
 
 from typing import Any, NamedTuple
 
@@ -42,10 +42,11 @@ def _next(column: ColumnElement[Any]) -> Select[Any]:
 
 
 def _statements(**bounds: ColumnElement[bool]) -> tuple[Statement, dict[str, Statement]]:
-    """Returns a summary query, and a search for each kind of timer. `bounds` are the index floors, if any.
+    """Returns a query that summarises the due timers, and a query that lists those of each kind.
 
-    The summary's one row says which searches have results, when the next timers are due, and whether many
-    claims have been renewed. Usually nothing is due, so only the summary is sent.
+    The summary's one row says which kinds have due timers, when the next timers are due, and whether many
+    leases have been renewed. Usually nothing is due, so only the summary is sent. `bounds`, if given, are
+    conditions that skip the dead entries at the front of each index.
     """
 
     def of(phase: str, query: S) -> S:
@@ -107,9 +108,10 @@ _CLAIMS_OF_WORKER = Statement(
 
 
 class LeaseCheck(NamedTuple):
-    """A `LeaseCheck` lets a search for timers skip the claims that an earlier search found to be renewed.
+    """A `LeaseCheck` lets a search for expired leases skip those that an earlier search found renewed.
 
-    At `at_us`, every claim past its first lease had been renewed, and none of them ends before `next_us`.
+    At `at_us`, every claim that had outlived its first lease had been renewed, and none of those claims ends
+    before `next_us`.
     """
 
     at_us: int
@@ -185,5 +187,5 @@ def due(
 
 
 def claims_of(connection: Connection, worker: str) -> list[Row]:
-    """Returns the (stream, task, fence) of each claim that a worker holds."""
+    """Returns the run's stream, the task's id and the fencing token of each claim that a worker holds."""
     return connection.rows(_CLAIMS_OF_WORKER, worker=worker)

@@ -1,4 +1,4 @@
-"""This module describes the sagas and queues that a restricted token may use, and filters queries by them."""
+"""This module limits an access token to certain sagas and queues, and filters queries accordingly."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ _READY = Query(
 
 @dataclass(frozen=True, slots=True)
 class TokenRestriction:
-    """A token restriction limits a token to some sagas, some queues, or both.
+    """A `TokenRestriction` limits an access token to some sagas, some queues, or both.
 
     A field that is None allows everything. The name of a standalone task counts as the name of a saga.
     """
@@ -43,20 +43,27 @@ class TokenRestriction:
         return self.queues is None or name in self.queues
 
     def allows_reading(self, plan: Plan) -> bool:
-        """Returns whether the token may read runs of `plan`. It needs the saga, and any one of its queues."""
+        """Returns whether the access token may read the runs of a saga.
+
+        The token must allow the saga, and at least one of the queues that the saga uses.
+        """
         actions = (*(each for step in plan.steps for each in (step.do, step.undo)), plan.on_end)
         queues = (each.queue for each in (*actions, plan.on_escalation) if each)
         return self.has_saga(plan.saga) and (self.queues is None or any(map(self.has_queue, queues)))
 
     def allows_changing(self, plan: Plan) -> bool:
-        """Returns whether the token may start or change runs of `plan`. It needs the queue of every step."""
+        """Returns whether the access token may start or change the runs of a saga.
+
+        The token must allow the saga, and the queue of every step and compensation.
+        """
         queues = (each.queue for step in plan.steps for each in (step.do, step.undo) if each)
         return self.has_saga(plan.saga) and all(map(self.has_queue, queues))
 
     def condition(self) -> ColumnElement[bool]:
-        """Returns `allows_reading` as an SQL condition on the runs table.
+        """Returns an SQL condition on the runs table that selects the runs which the access token may read.
 
-        The condition can use no index, so that adding it does not change the plan of a query.
+        It is the SQL form of `allows_reading`. It can use no index, so adding it does not change a query's
+        execution plan.
         """
         conditions: list[ColumnElement[bool]] = []
         if self.sagas is not None:
@@ -74,19 +81,19 @@ class TokenRestriction:
         return and_(*conditions)
 
     def condition_for_stream(self, stream: ColumnElement[str]) -> ColumnElement[bool]:
-        """Returns an SQL condition that the run whose stream is in the column `stream` may be read."""
+        """Returns an SQL condition that the access token may read the run named in the column `stream`."""
         run = select(RUNS.c.origin).where(RUNS.c.stream == stream, self.condition()).correlate_except(RUNS)
         return run.scalar_subquery().is_not(None)
 
 
 def readable_streams(connection: Connection, restriction: TokenRestriction, streams: list[str]) -> set[str]:
-    """Returns the streams, among `streams`, of the runs that a restricted token may read."""
+    """Returns the streams, among `streams`, of the runs that a restricted access token may read."""
     query = select(RUNS.c.stream).where(among(RUNS.c.stream, "streams"), restriction.condition())
     return {stream for (stream,) in connection.rows(Statement(query, once=True), streams=streams)}
 
 
 def count_readable_runs(connection: Connection, restriction: TokenRestriction) -> Counter[str]:
-    """Counts the runs that a restricted token may read, by status."""
+    """Counts the runs that a restricted access token may read, by status."""
     query = select(RUNS.c.status, func.count()).where(restriction.condition()).group_by(RUNS.c.status)
     if restriction.sagas is not None:
         query = query.where(among(RUNS.c.saga, "sagas"))
@@ -99,8 +106,9 @@ def ready_tasks_of_sagas(
 ) -> list[ReadyTask]:
     """Returns ready tasks of `sagas` in the order for claiming, up to `limit` from each lane.
 
-    The lane of an external agent's task does not name the saga. The query therefore looks up the run of each
-    task in the lane until it has found enough. It skips the streams in `avoid`.
+    A lane is a group of tasks that the same workers can claim. For an external agent's tasks it does not name
+    the saga, so the query looks up the run of each task until it has found enough. It skips the streams in
+    `avoid`.
     """
     parameters = {"sagas": list(sagas), "avoid": list(avoid), "limit": limit}
     return sorted(row for lane in lanes for row in connection.fetch(_READY, lane=lane, **parameters))

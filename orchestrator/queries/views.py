@@ -1,4 +1,4 @@
-"""This module reports how far each of the users' views has processed the event log."""
+"""This module reports how far each user's view (tables kept up to date from the log) has read the log."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,11 +12,11 @@ from orchestrator.store.view_cursors import ViewCursor
 
 @dataclass(frozen=True, slots=True)
 class ViewStatus:
-    """A `ViewStatus` says how far a view has processed the event log.
+    """A `ViewStatus` says how far a view (your tables, kept up to date from events) has read the log.
 
-    The view has read the log up to `position`. A `running` view has an `owner`, and a `stopped` view has an
-    `error`. `lag` is how many positions the view is behind, and `lag_seconds` is the age of its first unread
-    event.
+    The view has read the log up to `position`. A `running` view has an `owner`, the process that updates it,
+    and a `stopped` view has an `error`. `lag` is how many positions the view is behind, and `lag_seconds` is
+    the age of its first unread event.
     """
 
     name: str
@@ -29,14 +29,20 @@ class ViewStatus:
 
 
 def statuses(connection: Connection, declared: Iterable[str]) -> list[ViewStatus]:
-    """Returns the status of every view that has ever run, and of the `declared` views that have not yet."""
+    """Returns the progress of each user's view (tables kept up to date from the log).
+
+    It covers every view that has ever run, and the `declared` views that have not run yet.
+    """
     known = {name: ViewCursor(name) for name in declared}
     known |= {each.name: each for each in view_cursors.read_all(connection)}
     return [_status_of(connection, known[name]) for name in sorted(known)]
 
 
 def status(connection: Connection, name: str, declared: Iterable[str]) -> ViewStatus:
-    """Returns one view's status. Raises `NotFound` if the view has never run and is not among `declared`."""
+    """Returns the progress of one user's view (tables kept up to date from the log).
+
+    Raises `NotFound` if the view has never run and is not among `declared`.
+    """
     found = view_cursors.read(connection, name)
     if found is None and name not in declared:
         known = [*declared, *(each.name for each in view_cursors.read_all(connection))]

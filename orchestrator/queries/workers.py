@@ -23,8 +23,9 @@ State = Literal["starting", "idle", "busy", "draining", "stopped", "dead", "reco
 class WorkerStatus:
     """A `WorkerStatus` describes a worker or an external agent, as of its latest heartbeat.
 
-    `queues` is None for a worker that serves every queue. `steals` counts the tasks that it has taken from
-    other workers' backlogs. `via` names the token that sent the heartbeat, if that differs from `name`.
+    `queues` is None for a worker that serves every queue. `backlog` counts the ready tasks that are assigned
+    to the worker, and `steals` the tasks that it has taken from other workers' backlogs. `via` names the
+    access token that sent the heartbeat, if that differs from `name`.
     """
 
     name: str
@@ -70,7 +71,7 @@ def workers(connection: Connection) -> list[WorkerStatus]:
 
 
 def can_run(heartbeat: Heartbeat, lane: Lane) -> bool:
-    """Returns whether the worker with this heartbeat has the code, queue and tags that a lane requires."""
+    """Returns whether the worker with this heartbeat has the code, queue and tags for a group of tasks."""
     served, tags, codes = _parse_capabilities(heartbeat.queues, heartbeat.tags, heartbeat.codes)
     has_code = heartbeat.kind == "agent" if lane.code is None else lane.code in codes
     return has_code and lane.accepts_worker(heartbeat.name, served, tags)
@@ -91,16 +92,19 @@ class WorkerDirectory:
 
     @cached_property
     def everyone(self) -> dict[str, Heartbeat]:
-        """The latest heartbeat of every worker, alive or not, by the shortened name that a lane uses."""
+        """The latest heartbeat of every worker, alive or not, by its name as shortened for indexing."""
         return self._by_short_name(heartbeats.read(self._connection))
 
     @cached_property
     def _present(self) -> dict[str, Heartbeat]:
-        """The workers that have not stopped or died. The rest can be many, since agents may change names."""
+        """The heartbeats of the workers that have not stopped or died.
+
+        The others are not read. They can be many, because an external agent may keep changing its name.
+        """
         return self._by_short_name(heartbeats.read_present(self._connection))
 
     def owner(self, backlog: str) -> Heartbeat | None:
-        """Returns the latest heartbeat of the worker that a backlog is named after, if it has ever joined."""
+        """Returns the latest heartbeat of the worker that owns a backlog of tasks, if it has ever joined."""
         return self._present.get(backlog) or self.everyone.get(backlog)
 
     def _by_short_name(self, beats: list[Heartbeat]) -> dict[str, Heartbeat]:
@@ -122,7 +126,7 @@ class WorkerDirectory:
         return counts
 
     def able_to_run(self, lane: Lane) -> list[Heartbeat]:
-        """Returns the live workers that can run a lane's tasks."""
+        """Returns the live workers that can run the tasks of one lane (one part of a queue)."""
         return [
             heartbeat
             for heartbeat in self._present.values()
@@ -130,7 +134,10 @@ class WorkerDirectory:
         ]
 
     def describe_blocked_loops(self, beats: Iterable[Heartbeat] | None = None) -> list[str]:
-        """Returns a sentence for each worker whose event loop is blocked, among `beats` or else among all."""
+        """Returns a sentence for each worker whose event loop is blocked.
+
+        It checks the heartbeats in `beats`, or by default those of all current workers.
+        """
         return [
             f"{heartbeat.blocked_by} has blocked the event loop of worker {heartbeat.name!r}, "
             "whose async steps wait."
@@ -139,9 +146,9 @@ class WorkerDirectory:
         ]
 
     def describe_missing_worker(self, lanes: Iterable[str]) -> str | None:
-        """Describes the worker that is needed for the first of these lanes that no live worker can run.
+        """Describes the missing worker for the first of these groups of tasks that no live worker can run.
 
-        A lane that any external agent can take needs no particular worker, and is skipped.
+        A group that any external agent can take needs no particular worker, and is skipped.
         """
         for lane in map(read_lane, lanes):
             if (lane.code or lane.requires or lane.pin) and not self.able_to_run(lane):

@@ -1,10 +1,11 @@
 """This module decides which ready tasks a worker or an external agent gets next, and claims them.
 
-Every claim in the system is made by `claim`. A `Claimant` describes who asks and what it may take.
-`_pick` proposes tasks, and `ClaimBatch.take` locks their runs, checks them again and appends `TaskClaimed`.
+Every claim in the system is made by `claim`. A `Claimant` describes who asks and what it may take. `_pick`
+proposes tasks, and `ClaimBatch.take` locks their runs, checks them again and appends `TaskClaimed`.
 
-Usually the tasks are simply picked in order of rank. A `PolicyPicker` takes over while a queue limit, a key
-or a backlog applies to some ready task.
+Usually the tasks are simply picked in order of rank, which combines priority and age. A `PolicyPicker` takes
+over while some ready task is subject to a queue limit, has a fairness key, or is in a worker's own backlog of
+tasks.
 """
 
 from collections import Counter
@@ -105,7 +106,7 @@ class ClaimedTask:
 
     @property
     def forward_key(self) -> str:
-        """The idempotency key of the step that this task undoes or stands in for, or else the task's own."""
+        """The idempotency key of the step that this compensation or fallback is for, or else the task's."""
         return idempotency_key(self.state.seed, (self.task.of or self.task).id)
 
 
@@ -133,7 +134,7 @@ def claim(
 
 
 class ClaimBatch:
-    """A `ClaimBatch` turns picked tasks into claims, and collects what one call of `claim` has won."""
+    """A `ClaimBatch` tries to claim candidate tasks, and collects the claims of one call of `claim`."""
 
     __slots__ = ("claimant", "claimed", "missed", "must_start_over", "transaction", "wanted", "wasted_events")
 
@@ -151,7 +152,10 @@ class ClaimBatch:
         self.wasted_events = 0
 
     def take(self, picks: Sequence[ReadyTask]) -> None:
-        """Locks the runs of these tasks, and claims the tasks that can still start. Sets `missed`."""
+        """Locks the runs of these tasks, and claims the tasks that can still start.
+
+        Afterwards, `missed` lists the tasks that it could not claim.
+        """
         transaction, claimant = self.transaction, self.claimant
         self.missed = []
         transaction.load([pick.stream for pick in picks])
@@ -179,7 +183,10 @@ class ClaimBatch:
                     self.must_start_over = True
 
     def _admit_suspect(self, stream: Stream, task: TaskState) -> Admission | None:
-        """Asks the claimant about a task that must run alone. Returns None for any other task."""
+        """Asks the worker whether to claim a task that is suspected of crashing workers.
+
+        Such a task must run alone in its process. Returns None for any other task.
+        """
         if not (self.claimant.admits_suspect and task.phase == "ready" and may_crash_workers(task)):
             return None
         admission = self.claimant.admits_suspect(self.claimed)
@@ -191,7 +198,7 @@ class ClaimBatch:
 
 
 def _may_start(transaction: Transaction, stream: Stream, task: TaskState, actor: str) -> bool:
-    """Returns whether a task is still ready once overdue run timeouts and its breaker have been applied."""
+    """Applies overdue run timeouts and the task's circuit breaker, and returns whether the task may start."""
     if stream.state.deadline_us is not None:
         transaction.apply_run_timeout(stream, actor)
     if stream.root_origin and task.node.plan.pivot:
@@ -206,13 +213,13 @@ def _may_start(transaction: Transaction, stream: Stream, task: TaskState, actor:
 
 
 def without_paused(transaction: Transaction, wants: LaneFilter) -> LaneFilter:
-    """Returns a filter that accepts the lanes that `wants` accepts, except those of paused queues."""
+    """Returns the task filter `wants`, narrowed so that it also rejects the tasks of paused queues."""
     paused = transaction.queues.snapshot.settings.paused
     return (lambda lane: wants(lane) and read_lane(lane).queue not in paused) if paused else wants
 
 
 def can_search_in_memory(stream: Stream) -> bool:
-    """Returns whether a run is its whole run tree, and has so few open tasks that no query is needed."""
+    """Returns whether a run has no parent or children, and so few open tasks that no query is needed."""
     return len(stream.state.open) <= _MAX_TASKS_IN_MEMORY and not (
         stream.state.children or stream.root_origin
     )
@@ -227,7 +234,10 @@ def _claimable_lanes(transaction: Transaction, wants: LaneFilter) -> LaneFilter:
 
 
 def _pick(batch: ClaimBatch, wants: LaneFilter, search: bool) -> Iterator[list[ReadyTask]]:
-    """Returns rounds of tasks to claim. Each round must go to `batch.take` before the next is asked for."""
+    """Returns successive lists of candidate tasks to claim.
+
+    Pass each list to `batch.take` before asking for the next.
+    """
     transaction, queues = batch.transaction, batch.transaction.queues
     snapshot = queues.snapshot
     is_any_held = snapshot.held_until_us and snapshot.held_until_us > transaction.now_us
@@ -258,13 +268,13 @@ def _pick(batch: ClaimBatch, wants: LaneFilter, search: bool) -> Iterator[list[R
 
 
 def _has_unflushed(transaction: Transaction, queues: set[str]) -> bool:
-    """Returns whether a task of one of these queues has events that are not flushed."""
+    """Returns whether a task of one of these queues has events that are not yet written to the database."""
     tasks = (task for stream in transaction.changed.values() for task in stream.changed_tasks.values())
     return any(task.action.queue in queues for task in tasks)
 
 
 def _pick_by_rank(batch: ClaimBatch, wanted_lanes: LaneFilter, search: bool) -> Iterator[list[ReadyTask]]:
-    """Yields rounds of the first ready tasks, for lanes to which no queue policy applies."""
+    """Yields successive lists of the ready tasks that should go next, where no queue policy applies."""
 
     def wants(lane_id: str) -> bool:
         # A task with a key or a backlog may have appeared since the snapshot. It is left for the next claim.
@@ -294,7 +304,10 @@ def _pick_by_rank(batch: ClaimBatch, wanted_lanes: LaneFilter, search: bool) -> 
 def _best_tasks(
     transaction: Transaction, only: str | None, wants: LaneFilter, limit: int, search: bool
 ) -> list[ReadyTask]:
-    """Returns the first ready tasks, flushed or not, of all runs or of the run tree of `only_run`."""
+    """Returns the ready tasks that should go next, including those not yet written to the database.
+
+    If `only` is a run's stream, it searches just that run and its descendants.
+    """
     found: list[ReadyTask] = []
     connection, avoid = transaction.connection, transaction.unclaimable
     if only is None:
@@ -319,9 +332,10 @@ def _best_tasks(
 def _unlocked_replacements(
     transaction: Transaction, wants: LaneFilter, missed: list[ReadyTask]
 ) -> list[ReadyTask]:
-    """Locks and returns other tasks in place of the picks that other transactions held.
+    """Locks and returns other ready tasks, to replace the `missed` tasks that were locked elsewhere.
 
-    A plain search shows which lanes come next, and `SKIP LOCKED` then finds free tasks in those lanes.
+    A plain search shows which lanes (groups of tasks that the same workers can claim) come next, and `SKIP
+    LOCKED` then finds free tasks in those lanes.
     """
     transaction.flush()
     connection, avoid = transaction.connection, transaction.unclaimable
@@ -346,10 +360,11 @@ def _unlocked_replacements(
 
 
 class PolicyPicker:
-    """A `PolicyPicker` picks tasks under the queues' policies: limits, turns between keys, and backlogs.
+    """A `PolicyPicker` picks tasks to claim under queue limits, fairness keys and assignments to workers.
 
-    It prefers the claimant's own backlog and tasks that are in no backlog, and steals only if there are
-    none. It reads only the tables, so the transaction must be flushed before it is created.
+    It prefers the tasks in the claimant's own backlog and those assigned to nobody, and steals from other
+    workers only if there are none. It reads only the tables, so the transaction must be flushed before the
+    picker is created.
     """
 
     def __init__(self, batch: ClaimBatch, lanes: list[str]) -> None:
@@ -365,13 +380,20 @@ class PolicyPicker:
 
     @property
     def has_policy(self) -> bool:
-        """Whether a key, a backlog, a limit or a hold applies to any of the lanes."""
+        """Whether any candidate task has a fairness key, an assigned worker, or a limited or paused queue.
+
+        Here a pause is one that a `RetryAfter` asked for.
+        """
         return any(
             lane.keyed or lane.backlog or self._capacity.applies_to(lane) for lane in self.lanes.values()
         )
 
     def rounds(self) -> Iterator[list[ReadyTask]]:
-        """Yields rounds of tasks to claim. At the end it charges the queues' rates and counts the steals."""
+        """Yields successive lists of candidate tasks to claim.
+
+        At the end it counts the claims against the queues' rate limits, and records how many tasks were
+        stolen from other workers.
+        """
         transaction, batch = self._transaction, self._batch
         rounds_with_misses = stolen = 0
         while picks := self._next_round(batch.wanted):
@@ -391,7 +413,10 @@ class PolicyPicker:
             heartbeats.count_steals(transaction.connection, batch.claimant.name, stolen)
 
     def _next_round(self, limit: int) -> list[ReadyTask]:
-        """Returns some of the next tasks, with capacity reserved for each. It is empty if none is left."""
+        """Returns up to `limit` tasks to claim next, and reserves queue capacity for each.
+
+        The list is empty if no task is left.
+        """
         lanes = {lane_id: lane for lane_id, lane in self.lanes.items() if self._capacity.room_in(lane) > 0}
         foreign = {lane_id: lane for lane_id, lane in lanes.items() if self._belongs_to_another(lane)}
         own = [lane_id for lane_id in lanes if lane_id not in foreign]
@@ -406,7 +431,7 @@ class PolicyPicker:
         )
 
     def _best_in_scope(self, wants: LaneFilter, limit: int) -> list[ReadyTask]:
-        """Returns the first tasks for a claimant that is restricted to some sagas or to one run tree."""
+        """Returns the next tasks for a claimant that is limited to some sagas, or to one tree of runs."""
         transaction, claimant = self._transaction, self._batch.claimant
         if claimant.sagas is None:
             return _best_tasks(transaction, claimant.only_run, wants, limit, search=True)
@@ -420,7 +445,10 @@ class PolicyPicker:
         return [task for task in rows if not transaction.is_busy(task.stream)]
 
     def _release(self, task: ReadyTask) -> None:
-        """Frees the capacity of a pick that could not be claimed, and skips its run if need be."""
+        """Frees the queue capacity that was reserved for a task that could not be claimed.
+
+        If the task's run is locked elsewhere, unreadable or to be skipped, later searches leave that run out.
+        """
         self._capacity.release(task)
         if self._transaction.find(task.stream) is None or task.stream in self._transaction.skipped_runs:
             self._avoid.add(task.stream)
@@ -430,14 +458,20 @@ class PolicyPicker:
         return read_lane(task.lane).backlog not in (None, self._own_backlog)
 
     def _belongs_to_another(self, lane: Lane) -> bool:
-        """Returns whether a lane is another worker's backlog. A departed worker's backlog is open to all."""
+        """Returns whether a group of ready tasks is assigned to another worker.
+
+        The tasks of a worker that is draining, stopped or dead are open to all.
+        """
         if lane.backlog is None or lane.backlog == self._own_backlog:
             return False
         owner = self._workers.owner(lane.backlog)
         return owner is None or owner.state not in ("draining", "stopped", "dead")
 
     def _fronts(self, lanes: list[str], limit: int) -> list[ReadyTask]:
-        """Returns the first tasks of these lanes and of their next keys. It forgets lanes that are empty."""
+        """Returns the first tasks of each lane, and of the fairness keys whose turn it is in that lane.
+
+        A lane is a group of tasks that the same workers can claim. Empty lanes are not searched again.
+        """
         transaction = self._transaction
         limits = {lane_id: min(limit, self._capacity.room_in(self.lanes[lane_id])) for lane_id in lanes}
         found = ready_tasks.first_in_lanes(
@@ -448,7 +482,10 @@ class PolicyPicker:
         return found + self._fronts_of_keys(limits)
 
     def _fronts_of_keys(self, limits: dict[str, int]) -> list[ReadyTask]:
-        """Returns tasks from each keyed lane, sharing the lane's limit among its next keys that have room."""
+        """Returns tasks of the fairness keys whose turn it is, and that have room to start a task.
+
+        `limits` gives a number of tasks for each lane (one part of a queue), which the lane's keys share.
+        """
         connection, found = self._transaction.connection, []
         for lane_id, limit in limits.items():
             lane = self.lanes[lane_id]
@@ -466,7 +503,10 @@ class PolicyPicker:
         return self._rotation.pick(tasks, limit, self._capacity.reserve, self._transaction.now_us)
 
     def _stealable(self, lanes: dict[str, Lane]) -> dict[str, int]:
-        """Returns the backlog lanes that may be stolen from, each with how long a task must have waited."""
+        """Returns the lanes (groups of tasks) of other workers from which tasks may be stolen.
+
+        Each comes with how long a task must have waited before it is stolen.
+        """
         waits_us = {}
         for lane_id, lane in lanes.items():
             settings = self._transaction.queues.snapshot.settings[lane.queue].settings
@@ -478,7 +518,7 @@ class PolicyPicker:
         return waits_us
 
     def _steal(self, waits_us: dict[str, int], limit: int) -> list[ReadyTask]:
-        """Picks tasks from the back of the longest backlog, and at most half of that backlog in one round."""
+        """Steals tasks from the back of the longest backlog of another worker, at most half of it at once."""
         lengths = ready_tasks.lengths(self._transaction.connection, list(waits_us), _MAX_COUNTED_LENGTH)
         backlogs = Counter[str | None]()
         for lane_id, length in zip(waits_us, lengths, strict=True):
@@ -493,7 +533,7 @@ class PolicyPicker:
         return []
 
     def _backs(self, waits_us: dict[str, int], limit: int) -> list[ReadyTask]:
-        """Returns candidates for stealing from these lanes, the last task first."""
+        """Returns candidate tasks to steal from other workers, starting with the task that would run last."""
         connection = self._transaction.connection
         deep = {each: _SEARCH_DEPTH for each, wait in waits_us.items() if wait or self.lanes[each].keyed}
         found = ready_tasks.last_in_lanes(connection, dict.fromkeys(waits_us, limit) | deep, self._avoid)

@@ -1,6 +1,7 @@
-"""This module shares a queue fairly between its keys: the key that has waited longest for a claim goes next.
+"""This module shares a queue between its fairness keys, such as one key for each tenant.
 
-Each process keeps its own history, because a shared one would be a write that all claims compete for.
+The key that has waited longest for a claim goes next. Each process keeps its own history of claims, because a
+shared history would be a write that all claims compete for.
 """
 
 from collections import defaultdict
@@ -18,12 +19,13 @@ _MAX_REMEMBERED = 10_000
 
 # The tasks that share a turn: a (queue, key) pair, or None for all the tasks without a key.
 _Group = tuple[str, str] | None
-# Preparations always go first. They compute the keys, so a flood from one key would otherwise hide the rest.
+# Preparations, the tasks that compute a step's key, always go first. Otherwise a flood of tasks with one key
+# would keep the other keys from being discovered.
 _PREPARATIONS = "", ""
 
 
 class KeyRotation:
-    """A `KeyRotation` chooses whose turn it is among a queue's keys, and notes each turn in `history`."""
+    """A `KeyRotation` chooses which of a queue's fairness keys goes next, and notes that in `history`."""
 
     def __init__(self, history: KeyHistory) -> None:
         self._history = history
@@ -35,9 +37,10 @@ class KeyRotation:
         keys_after: Callable[[str, int], list[str]],
         has_room: Callable[[str], bool],
     ) -> list[str]:
-        """Returns the next keys of a lane that may start a task. Repeated calls cycle through all its keys.
+        """Returns the next fairness keys that may start a task in a lane (one part of a queue).
 
-        `keys_after(key, limit)` must return the lane's keys that follow `key`, in order.
+        Repeated calls cycle through all the lane's keys. `keys_after(key, limit)` must return the lane's keys
+        that follow `key`, in order.
         """
         self._read_recent_claims(connection)
         cursors = self._history.cursors
@@ -62,7 +65,7 @@ class KeyRotation:
     def pick(
         self, tasks: Iterable[ReadyTask], limit: int, reserve: Callable[[ReadyTask], bool], now_us: int
     ) -> list[ReadyTask]:
-        """Picks up to `limit` tasks for which `reserve` succeeds, letting their keys take turns.
+        """Picks up to `limit` tasks for which `reserve` succeeds, letting their fairness keys take turns.
 
         A key competes only if its first task has at least the priority of the first task overall. So an old
         task can still overtake a higher priority, but one busy key cannot starve keys of equal priority.
@@ -97,7 +100,10 @@ class KeyRotation:
             last_claims.popitem(last=False)
 
     def _read_recent_claims(self, connection: Connection) -> None:
-        """Fills a new history from the log. A short-lived process would otherwise always serve one key."""
+        """Reads from the log which fairness keys were served recently, the first time that it is called.
+
+        Otherwise every short-lived process would start with the same key, and serve only that key.
+        """
         if not self._history.has_read_log:
             for at_us, claim in queues.recent_claims(connection):
                 self._note_claim((claim.queue, shorten(claim.key)) if claim.key else None, at_us)

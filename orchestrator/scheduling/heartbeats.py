@@ -68,7 +68,10 @@ def record_agent_heartbeat(
 
 
 def mark_dead(transaction: Transaction, worker: str, actor: str) -> bool:
-    """Records that a silent worker is dead. Returns False if another transaction holds its stream."""
+    """Records that a worker whose heartbeats have stopped is dead.
+
+    Returns False if another transaction has locked the worker's stream.
+    """
     if _update_worker(transaction, worker, workers.record_death, actor) is None:
         return False
     heartbeats.mark_dead_if_lapsed(transaction.connection, worker, transaction.now_us)
@@ -106,9 +109,9 @@ def _write_heartbeat(
 def _update_worker(
     transaction: Transaction, worker: str, rule: RegisterRule, actor: str
 ) -> list[Payload] | None:
-    """Appends and returns the events that `rule` gives for a worker, or returns None if its stream is locked.
+    """Passes a worker's latest event to `rule`, and appends and returns the events that `rule` gives.
 
-    In that case the worker's next heartbeat appends what is missing.
+    Returns None if the worker's stream is locked. The worker's next heartbeat then appends what is missing.
     """
     stream = WORKER_PREFIX + worker
     try:

@@ -23,7 +23,7 @@ from orchestrator.store.database import Busy
 
 @dataclass(slots=True)
 class _Capacity:
-    """A `_Capacity` says how many more tasks of one queue the current claim may start."""
+    """A `_Capacity` says how many more tasks of one queue the current batch of claims may start."""
 
     left: int = MAX_COUNT
     reserved: int = 0
@@ -39,24 +39,27 @@ class _Capacity:
 
 
 class QueueCapacity:
-    """`QueueCapacity` tracks how many tasks the queues' limits and holds let one claim start."""
+    """`QueueCapacity` tracks how many tasks one batch of claims may start in each queue.
+
+    It applies the limits on concurrency and rate, and the holds (pauses) that a `RetryAfter` asked for.
+    """
 
     def __init__(self, transaction: Transaction) -> None:
         self._transaction = transaction
         self._by_queue: dict[str, _Capacity] = {}
 
     def applies_to(self, lane: Lane) -> bool:
-        """Returns whether a limit applies to the lane, or its whole queue is on hold."""
+        """Returns whether a queue limit, or a queue-wide `RetryAfter` pause, applies to a group of tasks."""
         return self._is_limited(lane) or (lane.queue, "") in self._holds
 
     def room_in(self, lane: Lane) -> int:
-        """Returns how many more of the lane's tasks may start, leaving aside limits on keys."""
+        """Returns how many more tasks of a group may start, ignoring the limits on single fairness keys."""
         if self._is_held(lane.queue, ""):
             return 0
         return self._capacity(lane.queue).left if self._is_limited(lane) else MAX_COUNT
 
     def key_has_room(self, lane: Lane, key: str | None) -> bool:
-        """Returns whether a key is under its queue's `per_key` limit, and not on hold."""
+        """Returns whether a fairness key is under its `per_key` limit, and not paused by a `RetryAfter`."""
         if not key:
             return True
         capacity = self._capacity(lane.queue)
@@ -65,7 +68,10 @@ class QueueCapacity:
         return capacity.by_key[key] < capacity.per_key and not self._is_held(lane.queue, key)
 
     def keys_after(self, lane: str, after: str, limit: int) -> list[str]:
-        """Returns a lane's next keys with a ready task, except any that were full or held to begin with."""
+        """Returns the fairness keys after `after` that have a ready task in a lane (one part of a queue).
+
+        It skips the keys that were paused or at their limit before this batch of claims began.
+        """
         transaction, capacity = self._transaction, self._capacity(read_lane(lane).queue)
         if not capacity.per_key:
             return []
@@ -91,7 +97,7 @@ class QueueCapacity:
         self._add_reserved(task, -1)
 
     def charge_rates(self) -> None:
-        """Records the reserved starts against the queues' rates. Call it once, when the claim is complete."""
+        """Counts the reserved tasks against the queues' rate limits. Call it once, after the last claim."""
         transaction = self._transaction
         for name, capacity in self._by_queue.items():
             if capacity.gap_us:
@@ -135,7 +141,10 @@ class QueueCapacity:
         return self._by_queue[queue]
 
     def _measure(self, queue: str) -> _Capacity:
-        """Locks a limited queue and returns its free capacity, which is zero if the lock is held."""
+        """Returns a queue's free capacity, after locking the queue if it has a limit.
+
+        The capacity is zero if another transaction has the lock.
+        """
         transaction, connection = self._transaction, self._transaction.connection
         all_settings = transaction.queues.snapshot.settings
         settings = all_settings[queue].settings
@@ -160,14 +169,18 @@ class QueueCapacity:
 
 
 def _bucket(queue: str, capacity: _Capacity) -> str:
-    """Names a queue's rate bucket. The name includes the rate, or correcting "1/d" would take a day."""
+    """Returns the name under which the state of a queue's rate limit is stored.
+
+    The name includes the rate, so a new rate starts afresh. Otherwise, after a mistaken rate of one task a
+    day was corrected, the next task would still wait for a day.
+    """
     return f"queue:{capacity.gap_us}:{shorten(queue)}"
 
 
 class RateReservation(NamedTuple):
-    """A `RateReservation` is one call's turn under a throttle.
+    """A `RateReservation` is the time slot that one call has reserved under a `ctx.throttle` rate limit.
 
-    The call may proceed after `wait_s` seconds, and the next call's turn begins at `until_us`.
+    The call may proceed after `wait_s` seconds, and the next call's slot begins at `until_us`.
     """
 
     bucket: str
@@ -178,9 +191,9 @@ class RateReservation(NamedTuple):
 def reserve_throttle(
     transaction: Transaction, name: str, span_s: float, timeout_us: int | None
 ) -> RateReservation | None:
-    """Reserves a throttle's next turn, which lasts `span_s` seconds.
+    """Reserves the next time slot, of `span_s` seconds, under a `ctx.throttle` rate limit.
 
-    Returns None, and reserves nothing, if the turn would not begin before `timeout_us`.
+    Returns None, and reserves nothing, if the slot would not begin before `timeout_us`.
     """
     connection, bucket = transaction.connection, f"throttle:{shorten(name)}"
     if not transaction.runs.try_lock(bucket):
@@ -194,5 +207,8 @@ def reserve_throttle(
 
 
 def release_throttle(transaction: Transaction, turn: RateReservation) -> None:
-    """Gives back an unused turn. Later turns never move, so it is reused only if they are given back too."""
+    """Gives back an unused time slot of a `ctx.throttle` rate limit.
+
+    Later reservations never move forward, so the slot is reused only if they are all given back too.
+    """
     rate_limits.cancel_reservation(transaction.connection, turn.bucket, turn.until_us)

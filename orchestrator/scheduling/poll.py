@@ -75,7 +75,7 @@ class PollResult:
 
 
 def poll(transaction: Transaction, request: PollRequest) -> PollResult:
-    """Records a worker's reports, renews its leases, fires due timers, and claims new tasks."""
+    """Records the outcomes of a worker's tasks, renews its leases, fires due timers, and claims tasks."""
     if request.reports:
         transaction.load([claimed.stream for claimed, _ in request.reports])
     claimant, result = request.claimant, PollResult(transaction.now_us)
@@ -115,7 +115,7 @@ def poll(transaction: Transaction, request: PollRequest) -> PollResult:
 def record_all(
     transaction: Transaction, claimant: Claimant, reports: list[tuple[ClaimedTask, TaskReport]]
 ) -> None:
-    """Records all these reports or raises `Busy`. It serves a worker that has stopped and polls no more."""
+    """Records the last task outcomes of a worker that has stopped. Raises `Busy` unless all are recorded."""
     if poll(transaction, PollRequest(claimant, reports)).deferred:
         raise Busy("A run that has a result to record is held by another transaction.")
 
@@ -138,9 +138,10 @@ def _record_reports(transaction: Transaction, request: PollRequest, result: Poll
 
 
 def _command_for(transaction: Transaction, stream: Stream, report: TaskReport) -> TaskReport | None:
-    """Returns the command to execute for a report, after checking the facts or decision that it depends on.
+    """Returns the command to execute for a task's reported outcome, after checking what that depends on.
 
-    Returns None if another transaction holds one of those, so that the report must wait for the next poll.
+    A result may depend on shared facts (versioned values), and a wait on a fact or a group decision. Returns
+    None if another transaction has locked one of those, so the report must wait for the next poll.
     """
     try:
         if type(report) is CompleteTask:
@@ -162,16 +163,20 @@ def _command_for(transaction: Transaction, stream: Stream, report: TaskReport) -
 
 
 def _check_expected_facts(transaction: Transaction, stream: Stream, report: CompleteTask) -> None:
-    """Raises `Conflict` if a fact that a result depends on has changed. Repeated and late results pass."""
+    """Raises `Conflict` if a task's result depends on a shared fact (a versioned value) that has changed.
+
+    A result that is a repeat, or that comes after the claim was lost or timed out, is not checked.
+    """
     task = stream.state.tasks[report.task]
     if report.expect and holds_claim(task, report.fence) and is_within_timeout(task, transaction.now_us):
         fact_writes.expect(transaction, report.expect, (stream.state.id, task.id))
 
 
 def _fail_on_stale_facts(task: TaskState, report: CompleteTask, conflict: Conflict) -> FailTask:
-    """Returns the failure of a task whose result depends on a fact that has changed.
+    """Returns the failure of a task whose result depends on a shared fact (a value) that has changed.
 
-    The failure is permanent if the read has been stored, because a retry would replay the same old version.
+    The failure is permanent if the step's read of the fact has been stored for replay, because a retry would
+    get the same old version.
     """
     stale = [
         [key, version]
@@ -241,7 +246,7 @@ def _any_open(transaction: Transaction, wants: LaneFilter, tree_origin: int | No
 
 
 class ExternalClaim(NamedTuple):
-    """An `ExternalClaim` is an external agent's claim, with the version and time of its `TaskClaimed`."""
+    """An `ExternalClaim` is an external agent's claim on a task, with the version and time of its event."""
 
     claimed: ClaimedTask
     stream: Stream
@@ -297,9 +302,10 @@ def renew_for_agent(
 def report_for_agent(
     transaction: Transaction, stream_id: str, command: TaskReport, actor: str
 ) -> tuple[RunState, bool, LeaseLost | None]:
-    """Records an external agent's report. Returns the run's state, whether it gained an event, and an error.
+    """Records the outcome that an external agent reports for its task.
 
-    The error is for a late report. It is returned and not raised, so that the late result is committed.
+    Returns the run's state, whether an event was appended, and a `LeaseLost` error if the agent had already
+    lost its claim. The error is returned and not raised, so that the late result is still committed.
     """
     stream = transaction.get(stream_id)
     state, version_before = stream.state, stream.state.version

@@ -33,10 +33,10 @@ def put(
     plan_for: Callable[[str, Any], Graph | None],
     actor: str,
 ) -> None:
-    """Creates or changes a schedule. The same settings change nothing, so every process may declare them.
+    """Creates or changes a schedule. Equal settings change nothing, so every process may declare them.
 
-    A change first fires what is due under the old settings. Those runs get the old saga and input if
-    `plan_for` finds code for them. Otherwise they get the new saga and input, whose plan is `graph`.
+    A change first starts the runs that are due under the old settings. Those runs get the old saga and input
+    if `plan_for` finds code for them. Otherwise they get the new saga and input, whose plan is `graph`.
     """
     head, settings = transaction.registers.lock_and_read(SCHEDULE_PREFIX + name), wanted.model_dump()
     firings: list[ScheduleFired] = []
@@ -88,7 +88,7 @@ def fire(transaction: Transaction, stream: str, plans: PlanLookup, actor: str) -
 def _due_firings(
     name: str, latest: ScheduleSet | ScheduleFired, since_us: int, now_us: int
 ) -> list[ScheduleFired]:
-    """Returns a firing for each time that has passed, or after a long outage only for the latest time."""
+    """Returns an event for each scheduled time that has passed, or after a long outage only for the last."""
     expression, zone, times = latest.cron, latest.timezone, list[int]()
     time_us = cron.next_after(expression, zone, since_us)
     missed = False

@@ -1,4 +1,4 @@
-"""This module fires the timers that are due: delays, waits, timeouts, leases, schedules and decisions.
+"""This module fires the due timers: delays, waits, timeouts, leases, schedules and voting deadlines.
 
 It also marks silent workers as dead and processes the outbox. Any worker or agent may do all this, so no
 process is in charge of it.
@@ -54,8 +54,8 @@ def fire_due_timers(transaction: Transaction, claimant: Claimant) -> int | None:
 def _terminate_step_transactions(transaction: Transaction, due: list[TimerCommand]) -> None:
     """Ends the open `ctx.transaction` of each expired claim, since it holds locks and can never commit.
 
-    Such a transaction may have locked the run itself. The claim's timer is then retried often, so each claim
-    is remembered, and PostgreSQL is asked only once.
+    Such a transaction may have locked the run itself, and the claim's timer is then retried often. So the
+    claims are remembered, and PostgreSQL is asked only once to end each transaction.
     """
     claims = {(stream_id, command.fence) for stream_id, command in due if isinstance(command, ExpireClaim)}
     if claims - transaction.cache.terminated_claims:

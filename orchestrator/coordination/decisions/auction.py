@@ -68,12 +68,12 @@ def is_same_bid(entered: BidEntered, command: PlaceBid) -> bool:
 
 
 def round_of(state: DecisionState, command: PlaceBid) -> int | None:
-    """Returns the latest round that has this bid, or None if the bid came too late for any round."""
+    """Returns the latest auction round that recorded this bid, or None if the bid came too late for any."""
     return max((each.term for each, _ in state.bids.values() if is_same_bid(each, command)), default=None)
 
 
 def decline(state: DecisionState, auction: AuctionOpened, command: DeclineAuction) -> list[Payload]:
-    """Returns the event with which the winner gives up the award, unless it has already lost the award."""
+    """Returns the event with which an auction's winner declines, or none if it is no longer the winner."""
     bidder = command.bidder
     if state.phase != "decided" or state.choice != bidder:
         if bidder in state.former_winners:
@@ -87,7 +87,10 @@ def decline(state: DecisionState, auction: AuctionOpened, command: DeclineAuctio
 
 
 def try_close(state: DecisionState, auction: AuctionOpened, now_us: int) -> list[Payload]:
-    """Returns the event that ends a finished round: a winner, another round, or the default."""
+    """Returns the event that ends an auction's round, if the round is over.
+
+    The event names a winner, begins another round, or applies the auction's default outcome.
+    """
     entered = state.current_bids()
     if not (state.is_due(now_us) or state.former_winners or len(entered) == len(auction.bidders) > 0):
         return []
@@ -116,9 +119,9 @@ def try_close(state: DecisionState, auction: AuctionOpened, now_us: int) -> list
 
 
 def check_winner(auction: AuctionOpened, name: str) -> None:
-    """Checks that a task could be pinned to this bidder.
+    """Checks that the auction's task could be reserved for this bidder, whose name must fit in an index.
 
-    That must be known early, since a close cannot fail.
+    This is checked in advance, because closing the auction must not fail.
     """
     if auction.task is not None:
         check_key(write_lane(Lane(auction.queue, pin=name)), "The names of a bidder and of the task's queue")
@@ -151,9 +154,10 @@ def _score(auction: AuctionOpened, bid: BidEntered) -> Fraction:
 def follow_award(
     state: DecisionState, auction: AuctionOpened, award: Award, run: RunState, now_us: int
 ) -> list[Payload]:
-    """Returns the event that records what has become of the winner's task, whose run has the state `run`.
+    """Returns the event that records what has become of the task given to an auction's winner.
 
-    The task has one attempt, so its run is undone when the winner fails or dies.
+    `run` is the state of that task's run. The task has one attempt, so the run is undone when the winner
+    fails or dies.
     """
     [task], bidder = run.tasks.values(), award.bidder
     if task.starts and not award.accepted:

@@ -1,4 +1,4 @@
-"""This module defines the commands that can be sent to a decision, and the checks that all kinds share."""
+"""This module defines the commands for a vote, consensus or auction, and the checks that all three share."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ class CastBallot:
     """This command casts one voter's ballot in a vote or a consensus.
 
     In a consensus, `proposal` is the proposal that a yes is for, and defaults to the first. `term`, if given,
-    is the term that the voter read.
+    is the round of voting that the ballot is meant for.
     """
 
     voter: str
@@ -58,7 +58,7 @@ class PlaceBid:
 
 @dataclass(frozen=True, slots=True)
 class DeclineAuction:
-    """This command makes an auction's winner give up the award."""
+    """This command makes an auction's winner decline, so that the runner-up wins."""
 
     bidder: str
     reason: str = ""
@@ -66,7 +66,7 @@ class DeclineAuction:
 
 @dataclass(frozen=True, slots=True)
 class OverrideOutcome:
-    """This command lets an authority set a decision's outcome."""
+    """This command sets the outcome of a vote, consensus or auction, for someone entitled to override it."""
 
     by: str
     choice: Any
@@ -76,7 +76,10 @@ class OverrideOutcome:
 
 @dataclass(frozen=True, slots=True)
 class ReadOutcome:
-    """This command records that a step reads a decision. The outcome can then no longer be overridden."""
+    """This command records that a step has read the outcome of a vote, consensus or auction.
+
+    The outcome can then no longer be overridden.
+    """
 
     run: str
     step: str
@@ -84,7 +87,7 @@ class ReadOutcome:
 
 @dataclass(frozen=True, slots=True)
 class WithdrawDecision:
-    """This command ends a decision because the task that opened it has been cancelled or undone."""
+    """This command ends a vote, consensus or auction when the task that opened it is cancelled or undone."""
 
     why: str
 
@@ -102,7 +105,7 @@ Command = (
 
 
 def late_refusal(message: str) -> Refused:
-    """Returns the error for a valid ballot, bid or proposal that arrives after its term has closed."""
+    """Returns the error for a valid ballot, bid or proposal that arrives after its round has closed."""
     refusal = Refused(message)
     setattr(refusal, _LATE, True)
     return refusal
@@ -115,17 +118,23 @@ def is_late(error: BaseException | None) -> bool:
 
 @lru_cache(maxsize=1_024, typed=True)
 def as_fraction(number: decisions.Offer) -> Fraction:
-    """Returns a number exactly as it was written, so that 0.1 plus 0.2 ties with 0.3 in any order."""
+    """Returns a number as the exact fraction that its decimal digits spell.
+
+    Sums of weights then have no rounding error, so 0.1 plus 0.2 ties with 0.3.
+    """
     return Fraction(repr(number) if isinstance(number, float) else number)
 
 
 def timeout_reason(state: DecisionState, silent: Collection[str]) -> str:
-    """Returns the recorded reason for a decision that timed out while waiting for the `silent` parties."""
+    """Returns the reason to record when a vote or consensus times out waiting for the `silent` voters."""
     return f"Nothing was heard from {list_names(silent)} within {in_words(state.opening.timeout)}."
 
 
 def require_party(state: DecisionState, name: str, parties: Collection[str], role: str) -> None:
-    """Raises `Refused` unless `name` is among the decision's `parties`, which the error calls `role`."""
+    """Raises `Refused` unless `name` is among `parties`, the participants in a vote, consensus or auction.
+
+    `role` is the error's word for them, such as "voters".
+    """
     if name not in parties:
         known = did_you_mean(name, parties) or (
             f" They are {list_names(parties)}." if parties else " It has none."
@@ -134,13 +143,13 @@ def require_party(state: DecisionState, name: str, parties: Collection[str], rol
 
 
 def require_open(state: DecisionState, what: str) -> None:
-    """Refuses a ballot, bid or proposal as late unless the decision is open."""
+    """Refuses a ballot, bid or proposal as late unless its vote, consensus or auction is open."""
     if state.phase != "open":
         raise late_refusal(f"{what} is late: {state.name} is closed, and is {state.phase}.")
 
 
 def check_version(state: DecisionState, expected: int | None) -> None:
-    """Raises `Conflict` if a version is expected and the decision is at another."""
+    """Raises `Conflict` if `expected` is given and the vote, consensus or auction is at another version."""
     if expected not in (None, state.version):
         raise Conflict(f"The {state.name} is at version {state.version}, not {expected}. Read it again.")
 
@@ -148,18 +157,18 @@ def check_version(state: DecisionState, expected: int | None) -> None:
 def earlier_entries(
     state: DecisionState, entries: Mapping[tuple[int, str], tuple[T, int]], term: int, name: str
 ) -> list[T]:
-    """Returns the ballots or bids of `name` that a new one may be repeating.
+    """Returns the earlier ballots or bids of the participant `name` that a new one may be repeating.
 
-    Those are the entries of `term`, or of every term once the decision has closed.
+    Those are the entries of the round `term`, or of every round once the voting or bidding has closed.
     """
     terms = [term] if state.phase == "open" else range(1, state.term + 1)
     return [entries[each, name][0] for each in terms if (each, name) in entries]
 
 
 def ballot_events(state: DecisionState, command: CastBallot, proposal: int = 0) -> list[Payload]:
-    """Returns the event that records a ballot. Each voter has one ballot in each term.
+    """Returns the event that records a ballot. Each voter has one ballot in each round of voting.
 
-    Repeating a ballot returns no event, even after the decision has closed.
+    Repeating a ballot returns no event, even after the voting has closed.
     """
     voter, term = command.voter, command.term or state.term
     for earlier in earlier_entries(state, state.ballots, term, voter):
@@ -180,7 +189,10 @@ def ballot_events(state: DecisionState, command: CastBallot, proposal: int = 0) 
 
 
 def default_outcome(default: Any, how: decisions.UndecidedReason, why: str) -> Payload:
-    """Returns the event for a decision that reached no outcome: its default choice, or an escalation."""
+    """Returns the event for a vote or auction without a winner.
+
+    The event makes `default` the outcome, or escalates to an operator if `default` says so.
+    """
     if default == decisions.ESCALATE:
         return decisions.DecisionEscalated(how=how, why=why)
     return decisions.DecisionMade(choice=default, how="default", why=why)

@@ -1,7 +1,7 @@
-"""This module holds the pure rules of a consensus, in which a proposal needs a majority in one term.
+"""This module holds the pure rules of a consensus, in which a proposal needs a majority in one round.
 
-Each member has one vote in each term, so two rival proposals cannot both win. The event log puts all votes in
-one order, which is the work that a network protocol would otherwise do.
+Each member has one vote in each round, or term, so two rival proposals cannot both win. The event log puts
+all votes in one order, which is the work that a network protocol would otherwise do.
 """
 
 from collections import Counter
@@ -25,7 +25,7 @@ from orchestrator.rules.derived_keys import same_value
 
 
 def cast(state: DecisionState, consensus: ConsensusOpened, command: CastBallot) -> list[Payload]:
-    """Returns the event that records a member's yes or no, or no event for a repeated ballot."""
+    """Returns the event that records a member's yes or no in a consensus, or no event for a repeat."""
     decision_commands.require_party(state, command.voter, consensus.members, "members")
     if not isinstance(command.choice, bool):
         raise InvalidInput(
@@ -42,7 +42,10 @@ def cast(state: DecisionState, consensus: ConsensusOpened, command: CastBallot) 
 
 
 def _refuse_resent(state: DecisionState, command: CastBallot, number: int) -> None:
-    """Refuses a repeat of an earlier term's ballot, so that it does not count for the current term."""
+    """Refuses a ballot that repeats one from an earlier round of voting.
+
+    It may be a retried request, which must not count for the current round.
+    """
     for term in range(state.first_term, state.term):
         earlier, _ = state.ballots.get((term, command.voter), (None, 0))
         if earlier is not None and (earlier.choice, earlier.proposal) == (command.choice, number):
@@ -64,7 +67,10 @@ def propose(state: DecisionState, consensus: ConsensusOpened, command: MakePropo
 
 
 def try_close(state: DecisionState, consensus: ConsensusOpened, now_us: int) -> list[Payload]:
-    """Returns the event that decides or escalates the consensus or begins its next term, if one is due."""
+    """Returns the event that ends a consensus's current round of voting, if the round is over.
+
+    The event accepts a proposal, begins another round, or escalates to an operator.
+    """
     ballots, members = state.current_ballots(), len(consensus.members)
     silent, needed = [name for name in consensus.members if name not in ballots], members // 2 + 1
     yes_votes = Counter(ballot.proposal for ballot in ballots.values() if ballot.choice)

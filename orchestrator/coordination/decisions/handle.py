@@ -76,8 +76,9 @@ _STORED_VERBS = {
 class Decision:
     """A `Decision` is a handle on one vote, consensus or auction.
 
-    Repeating a ballot, bid or proposal changes nothing, even after the decision has closed. One that arrives
-    late is not counted. In a step that is not an error, and elsewhere it raises `Refused`.
+    Repeating a ballot, bid or proposal changes nothing, even after the decision has closed. A new ballot, bid
+    or proposal that arrives late is not counted. Inside a step the call then returns normally, and elsewhere
+    it raises `Refused`.
     """
 
     def __init__(self, requester: Requester, id: str) -> None:
@@ -90,7 +91,7 @@ class Decision:
     def cast(
         self, voter: str, choice: Any, *, reason: str = "", proposal: Any = None, term: int | None = None
     ) -> None:
-        """Casts a ballot. If you pass `term`, the ballot counts as late once that term is over.
+        """Casts a ballot. If you pass `term`, the ballot counts only in that round of voting.
 
         In a consensus, `choice` is True to support `proposal`, which defaults to the first proposal, or False
         to support none.
@@ -116,22 +117,23 @@ class Decision:
     def bid(self, bidder: str, cost: float | Decimal, **offers: Any) -> None:
         """Enters a sealed bid in an auction. Each bidder has one bid in each round.
 
-        Each keyword argument is an offer, which is a number, a boolean or a string. The keyword `reason` is
-        not an offer, and explains the bid.
+        Each keyword argument is an offer: an attribute of the bid, given as a number, a boolean or a string.
+        The keyword `reason` is not an offer, and explains the bid.
         """
         reason = offers.pop("reason", "")
         self._bid(bidder, cost, offers, reason)
 
     def decline(self, bidder: str, *, reason: str = "") -> None:
-        """Gives up the award that `bidder` has won in an auction, which then passes to the runner-up."""
+        """Gives up the win of `bidder` in an auction, so that the runner-up wins instead."""
         with self._requester.checking():
             command = DeclineAuction(check_name(bidder, "The bidder's name"), check_text(reason, "reason"))
         self._send(command, command.bidder)
 
     def override(self, by: str, choice: Any, *, reason: str, expected_version: int | None = None) -> None:
-        """Sets the outcome, in the name of the authority `by`. Earlier authorities outrank later ones.
+        """Sets the outcome of a vote, consensus or auction, whatever the ballots or bids say.
 
-        In an auction, `choice` is a bidder's name. An override is refused once a step has read the outcome.
+        `by` must be among the decision's `authorities`, in which earlier names outrank later ones. In an
+        auction, `choice` is a bidder's name. An override is refused once a step has read the outcome.
         """
         with self._requester.checking():
             by, reason = (
@@ -145,9 +147,9 @@ class Decision:
         self._send(command, by)
 
     def status(self) -> DecisionStatus:
-        """Returns the decision's current status.
+        """Returns the current status of the vote, consensus or auction.
 
-        The first reader to find the decision overdue closes it, so that all readers see the same outcome.
+        The first reader to find it past its deadline closes it, so that all readers see the same outcome.
         """
 
         def read(connection: Connection) -> DecisionStatus | None:
@@ -161,7 +163,7 @@ class Decision:
         return self._answer("decision", lambda: self._requester.read(read) or self._read_under_lock())
 
     def explain(self) -> list[Remark]:
-        """Returns the decision's history: who did what, when and why."""
+        """Returns the history of the vote, consensus or auction: who did what, when and why."""
         self.status()
 
         def read() -> list[Remark]:
@@ -171,7 +173,7 @@ class Decision:
         return self._requester.answer(("remarks", self.id), read, codec_for_type(list[Remark]))
 
     def wait(self, timeout: Duration | None = None) -> DecisionStatus:
-        """Blocks until the decision is no longer open, and returns its status.
+        """Blocks until the vote, consensus or auction is no longer open, and returns its status.
 
         Raises `TimeoutError` after `timeout`. In a step, use `ctx.decision` instead.
         """
@@ -190,9 +192,9 @@ class Decision:
     aexplain = awaitable(explain)
 
     def _bid(self, bidder: str, cost: float | Decimal, offers: Mapping[str, Any], reason: str) -> None:
-        """Checks and enters a bid.
+        """Checks and enters a bid in an auction.
 
-        Unlike `bid`, it takes the offers as a mapping, as a server receives them.
+        Unlike `bid`, it takes the bid's attributes as a mapping, which is how a server receives them.
         """
         with self._requester.checking():
             if names := offers.keys() & {"cost", *RESERVED_OFFER_NAMES}:
@@ -228,10 +230,10 @@ class Decision:
         )
 
     def _bid_from_step(self, bid: PlaceBid, actor: str) -> None:
-        """Enters a step's bid, and stores only the bid's round with the step.
+        """Enters a step's sealed bid, and stores only the auction's round number in the step's checkpoint.
 
-        A digest of the bid in the run's events would let a reader confirm a guess at the sealed bid. So a
-        later pass is compared with the bid that the auction itself has recorded.
+        A hash of the bid in the run's events would let a reader confirm a guess at the bid. So when the
+        step's function runs again, its bid is compared with the bid that the auction itself has recorded.
         """
 
         def job(transaction: Transaction, _: Origin) -> int | OrchestratorError | None:
@@ -247,7 +249,10 @@ class Decision:
                 raise auction.changed_bid_refusal(state, bid.bidder)
 
     def _read_outcome(self) -> DecisionStatus:
-        """Returns the status to a step whose wait has ended, and records that the step has read it."""
+        """Returns the status of the vote, consensus or auction that a step has been waiting for.
+
+        It also records that the step has read the outcome.
+        """
         return self._answer("outcome", self._read_under_lock)
 
     def _status_at(self, version: int) -> DecisionStatus:
@@ -255,12 +260,18 @@ class Decision:
         return status_of(self._requester.read(query))
 
     def _answer(self, kind: str, get: Callable[[], DecisionStatus]) -> DecisionStatus:
-        """Returns `get()`. A step stores only the version, and a later pass reads that version again."""
+        """Returns `get()`, which reads the status of a vote, consensus or auction.
+
+        A step stores only the status's version, and reads that version again each time its function reruns.
+        """
         codec = AnswerCodec[DecisionStatus](lambda status: status.version, self._status_at)
         return self._requester.answer((kind, self.id), get, codec)
 
     def _read_under_lock(self) -> DecisionStatus:
-        """Locks the decision, applies any overdue deadline, records a step's read, and returns the status."""
+        """Locks the vote, consensus or auction, closes it if it is overdue, and returns its status.
+
+        In a step, it also records that the step has read the outcome.
+        """
 
         def job(transaction: Transaction, origin: Origin) -> DecisionStatus:
             if refusal := decision_writes.send(
@@ -281,7 +292,7 @@ class Decision:
 
 
 class Decisions:
-    """`Decisions` opens and finds votes, consensus and auctions.
+    """`Decisions` opens and finds group decisions: votes, consensus and auctions.
 
     Get it from `app.decisions` or `ctx.decisions`.
 
@@ -310,10 +321,10 @@ class Decisions:
 
         If no choice wins, `default` applies. The default `"escalate"` hands the decision to an operator. A
         ballot must be among `choices`. If there are no `choices`, a ballot must not be another spelling of
-        the default or of an earlier ballot.
+        the default or of an earlier ballot, such as "Yes." for "yes".
 
-        A tie goes to the ballot of `tie_breaker`, or else to `tie_choice`. If the vote has `choices`, the
-        tie-breaker need not be among the voters.
+        A tie goes to the choice of the voter named `tie_breaker`, or else to `tie_choice`. If the vote has
+        `choices`, the tie-breaker need not be among the voters.
         """
         with self._requester.checking():
             opening = VoteOpened(
@@ -347,8 +358,8 @@ class Decisions:
     ) -> Decision:
         """Opens a consensus, in which a proposal needs more than half of the members before `timeout`.
 
-        If rival proposals split the members, they vote again, for at most `terms` terms. If no proposal gets
-        a majority, the decision is escalated to an operator.
+        If rival proposals split the members, they vote again, for at most `terms` rounds in all. If no
+        proposal gets a majority, the decision is escalated to an operator.
         """
         with self._requester.checking():
             if isinstance(members, Mapping):
@@ -378,14 +389,13 @@ class Decisions:
         accept_within: Duration = _ACCEPT_WITHIN_S,
         detach: bool = False,
     ) -> Decision:
-        """Opens an auction. The lowest bid that offers at least `require` wins.
+        """Opens an auction. The cheapest bid whose attributes meet the minimums in `require` wins.
 
-        With `score`, the bid with the highest weighted sum wins instead. With `bidders`, the auction closes
-        as soon as all of them have bid.
+        With `score`, which gives each attribute a weight, the bid with the highest weighted sum wins instead.
+        With `bidders`, the auction closes as soon as all of them have bid.
 
-        With `task`, the winner gets a standalone task of that name, whose input is `subject`. The award
-        passes to the runner-up if the winner does not claim the task in time, or fails or dies while holding
-        it.
+        With `task`, the winner gets a standalone task of that name, whose input is `subject`. The task passes
+        to the runner-up if the winner does not claim it in time, or fails or dies while holding it.
 
         If a step opens the auction and is later undone, the auction is withdrawn, unless you pass `detach`.
         """
@@ -407,7 +417,7 @@ class Decisions:
         return self._open(id, opening, is_owned=not detach)
 
     def get(self, id: str) -> Decision:
-        """Returns a handle on a decision. Raises `NotFound` if no decision has this id."""
+        """Returns a handle on the vote, consensus or auction with this id, or raises `NotFound`."""
         decision = self._handle(id)
         if not self._requester.answer(("exists", decision.id), partial(self._exists, decision), JSON_CODEC):
             raise decision_queries.no_such_decision(decision.id)
@@ -422,7 +432,7 @@ class Decisions:
         after: str | None = None,
         limit: int = 100,
     ) -> builtins.list[DecisionStatus]:
-        """Returns the decisions whose ids begin with `prefix`, in the order of their ids.
+        """Returns each vote, consensus and auction whose id begins with `prefix`, in order of id.
 
         To get the next page, pass the last id of the previous page as `after`.
         """
@@ -502,7 +512,10 @@ def _check_vote(vote: VoteOpened, max_bytes: int) -> None:
 
 
 def _tie_breaker_may_be_a_choice(vote: VoteOpened) -> bool:
-    """Returns whether the tie-breaker may really be a choice. A tie would wait in vain for its ballot."""
+    """Returns whether the user may have given a choice as `tie_breaker`, which must be a voter's name.
+
+    A tied vote would then wait in vain for a ballot from that name.
+    """
     is_outsider = vote.tie_voter is not None and vote.tie_voter not in vote.voters
     return is_outsider and (not vote.choices or vote.tie_voter in vote.choices)
 
@@ -521,9 +534,9 @@ def _check_auction(auction: AuctionOpened) -> None:
 
 
 def close_overdue(requester: Requester) -> None:
-    """Closes the decisions whose deadlines have passed.
+    """Closes each vote, consensus and auction whose deadline has passed.
 
-    Call it before listing, in case no worker has done so.
+    Call it before listing them, in case no worker has closed them.
     """
     engine = requester.engine()
 

@@ -1,4 +1,4 @@
-"""This module reads decisions: it replays their events, searches their rows, and hides their sealed bids."""
+"""This module reads votes, consensus and auctions from their events and rows, and hides sealed bids."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -51,9 +51,9 @@ _OPEN_WITH_BIDS = Statement(
 
 
 class DecisionFilter(NamedTuple):
-    """A `DecisionFilter` selects one page of decisions.
+    """A `DecisionFilter` selects one page of group decisions (votes, consensus and auctions).
 
-    `restriction` limits it to what a restricted token may see.
+    `restriction` limits the page to what a restricted access token may see.
     """
 
     prefix: str
@@ -65,25 +65,25 @@ class DecisionFilter(NamedTuple):
 
 
 def no_such_decision(decision_id: str) -> NotFound:
-    """Returns the error for an id that names no decision."""
+    """Returns the error for an id that names no vote, consensus or auction."""
     return NotFound(f"There is no decision with the id {decision_id!r} in this database.")
 
 
 def require(connection: Connection, decision_id: str) -> None:
-    """Raises `NotFound` unless the decision exists."""
+    """Raises `NotFound` unless a vote, consensus or auction has this id."""
     if not connection.rows(_OPENER, stream=DECISION_PREFIX + decision_id):
         raise no_such_decision(decision_id)
 
 
 def opener(connection: Connection, decision_id: str) -> str | None:
-    """Returns the id of the run that opened the decision, or None if no run did."""
+    """Returns the id of the run that opened a vote, consensus or auction, or None if no run did."""
     for (run,) in connection.rows(_OPENER, stream=DECISION_PREFIX + decision_id):
         return None if run is None else str(run).removeprefix(RUN_PREFIX)
     raise no_such_decision(decision_id)
 
 
 def replay(records: Iterable[Record]) -> Iterator[tuple[Record, Payload, DecisionState]]:
-    """Yields each record and event of one decision, with the decision's state after that event.
+    """Replays a vote, consensus or auction. Yields each stored record, its event, and the state after it.
 
     The state is one object, which each later event changes in place.
     """
@@ -105,7 +105,10 @@ def replay(records: Iterable[Record]) -> Iterator[tuple[Record, Payload, Decisio
 def read_history(
     connection: Connection, decision_id: str, version: int = MAX_COUNT
 ) -> list[tuple[Record, Payload, DecisionState]]:
-    """Returns a decision's records and events up to `version`, each paired with the final state."""
+    """Returns the stored records and events of a vote, consensus or auction, up to `version`.
+
+    Each comes with the same state object, which is the state after the last of the events.
+    """
     found = list(replay(log.of_stream(connection, DECISION_PREFIX + decision_id, limit=version)))
     if not found:
         raise no_such_decision(decision_id)
@@ -113,21 +116,21 @@ def read_history(
 
 
 def read_state(connection: Connection, decision_id: str, version: int = MAX_COUNT) -> DecisionState:
-    """Returns a decision's state at `version`, or its latest state.
+    """Returns the state of a vote, consensus or auction at `version`, or by default its latest state.
 
-    Raises `NotFound` if there is no such decision.
+    Raises `NotFound` if none has this id.
     """
     _, _, state = read_history(connection, decision_id, version)[-1]
     return state
 
 
 def due(connection: Connection, by_us: int, excluded: set[str], limit: int) -> list[str]:
-    """Returns the streams of the decisions whose deadline is at or before `by_us`, earliest first."""
+    """Returns the stream of each vote, consensus or auction with a deadline by `by_us`, earliest first."""
     return [stream for (stream,) in connection.rows(_DUE, now_us=by_us, avoid=list(excluded), limit=limit)]
 
 
 def search(connection: Connection, wanted: DecisionFilter) -> list[str]:
-    """Returns the ids of the decisions that match the filter, in order."""
+    """Returns the id of each vote, consensus or auction that matches the filter, in order."""
     query = select(DECISIONS.c.stream).where(begins_with(DECISIONS.c.stream))
     for column, value in ((DECISIONS.c.state, wanted.state), (DECISIONS.c.kind, wanted.kind)):
         if value is not None:
@@ -140,12 +143,15 @@ def search(connection: Connection, wanted: DecisionFilter) -> list[str]:
 
 
 def possibly_sealed(records: list[Record]) -> list[Record]:
-    """Returns the records that could belong to a sealed round of an auction, judging by their type alone."""
+    """Returns the events that, judging by type alone, could be from an auction round with secret bids."""
     return [each for each in records if each.type in _WHILE_SEALED]
 
 
 def sealed_positions(connection: Connection, records: list[Record]) -> set[int]:
-    """Returns the positions of those records from `possibly_sealed` whose round is still sealed."""
+    """Returns the log positions of the events that belong to an auction round whose bids are still secret.
+
+    `records` must come from `possibly_sealed`.
+    """
     closed_at = {}
     for stream in {each.stream for each in records}:
         [(last_bid, last_close)] = connection.rows(_LAST_BID_AND_CLOSE, stream=stream)
@@ -155,7 +161,10 @@ def sealed_positions(connection: Connection, records: list[Record]) -> set[int]:
 
 
 def without_bid_terms(event: Event) -> Event:
-    """Returns the event without the bid's terms, and without its hash, which could confirm a guess."""
+    """Returns an auction's event without the bid's cost, offers and reason, which are still secret.
+
+    It also drops the event's hash, with which a reader could confirm a guess at the bid.
+    """
     hidden = dict.fromkeys(("cost", "offers", "reason")) if event.type == _BID else {}
     return replace(event, data=event.data | hidden, hash="")
 

@@ -1,7 +1,8 @@
-"""This module is the entry point to the pure rules of decisions, and has the rules that all kinds share.
+"""This module is the entry point to the pure rules of votes, consensus and auctions.
 
-`decide` returns the events that a command causes. `follow_up_decision` returns the events that follow from
-the ballots and bids so far, and from the passing of time.
+It also has the rules that all three share. `decide` returns the events that a command causes.
+`follow_up_decision` returns the events that follow from the ballots and bids so far, and from the passing of
+time.
 """
 
 from typing import Any
@@ -49,7 +50,7 @@ _COMMAND_NOUNS: dict[type, str] = {
 
 
 def decide(state: DecisionState, command: Command) -> list[Payload]:
-    """Returns the events that a command causes, or raises the reason why the command is refused.
+    """Returns the events that a command causes in a vote, consensus or auction, or raises its refusal.
 
     Call this only when `follow_up_decision` returns nothing, so that a deadline takes effect before any
     command that arrives after the deadline.
@@ -79,7 +80,7 @@ def decide(state: DecisionState, command: Command) -> list[Payload]:
 
 
 def can_withdraw(state: DecisionState) -> bool:
-    """Returns whether the decision can still be withdrawn.
+    """Returns whether a vote, consensus or auction can still be withdrawn.
 
     A decided outcome is final, except in an auction whose winner has a task and has not completed that task.
     """
@@ -90,7 +91,7 @@ def can_withdraw(state: DecisionState) -> bool:
 
 
 def override(state: DecisionState, command: OverrideOutcome) -> list[Payload]:
-    """Returns the event with which an authority sets the outcome, or no event for a repeated override."""
+    """Returns the event that overrides the outcome of a vote, consensus or auction, or none for a repeat."""
     by, ranks, last = command.by, state.opening.authorities, state.overridden_by
     decision_commands.require_party(state, by, ranks, "authorities")
     choice = _checked_choice(state, command.choice)
@@ -112,12 +113,15 @@ def override(state: DecisionState, command: OverrideOutcome) -> list[Payload]:
 
 
 def read(state: DecisionState, command: ReadOutcome) -> list[Payload]:
-    """Returns the event that records a step's read, if that is the first read of the decision's outcome."""
+    """Returns the event that records a step's read of the outcome of a vote, consensus or auction.
+
+    Only the first read gets an event.
+    """
     return [OutcomeRead(run=command.run, step=command.step)] if state.is_unread else []
 
 
 def resolve(state: DecisionState, command: ResolveEscalation) -> list[Payload]:
-    """Returns the event with which an operator resolves an escalated decision."""
+    """Returns the event with which an operator settles a vote, consensus or auction that has escalated."""
     decision_commands.check_version(state, command.expected_version)
     if command.escalation > state.version:
         raise NotFound(f"The {state.name} has no escalation {command.escalation}.")
@@ -145,7 +149,10 @@ def resolve(state: DecisionState, command: ResolveEscalation) -> list[Payload]:
 
 
 def _checked_choice(state: DecisionState, choice: Any) -> Any:
-    """Checks an authority's or an operator's choice against the decision, and returns what to record."""
+    """Checks an outcome that someone imposes on a vote, consensus or auction, and returns what to record.
+
+    The outcome comes from an override, or from an operator who resolves an escalation.
+    """
     if state.proposals and choice is True and not any(each is True for each in state.proposals):
         # True means yes to the proposal, as it does in a member's ballot.
         if len(state.proposals) > 1:
@@ -173,7 +180,7 @@ def _bidders(state: DecisionState, auction: AuctionOpened) -> list[str]:
 
 
 def follow_up_decision(state: DecisionState, now_us: int) -> list[Payload]:
-    """Returns the events that close the decision or begin a new term, if any are due.
+    """Returns the events, if any are due, that close a vote, consensus or auction or begin its next round.
 
     Apply them and call again, until no events are returned.
     """
@@ -188,9 +195,9 @@ def follow_up_decision(state: DecisionState, now_us: int) -> list[Payload]:
 
 
 def check_same(state: DecisionState, opening: DecisionOpening) -> None:
-    """Raises `Conflict` unless `opening` has the same settings as the existing decision.
+    """Raises `Conflict` unless `opening` has the same settings as the existing vote, consensus or auction.
 
-    Any peer may open a decision, and a step may open it again, as long as all give the same settings.
+    Any participant may open it, and a step may open it again, as long as all give the same settings.
     """
     if type(opening) is not type(state.opening):
         raise Conflict(f"Decision {state.id!r} exists, and is of the kind {state.kind!r}. Use another id.")
@@ -202,7 +209,10 @@ def check_same(state: DecisionState, opening: DecisionOpening) -> None:
 
 
 def _settings_unknown_to(stored: DecisionOpening, opening: DecisionOpening) -> set[str]:
-    """Returns the settings that a vote stored with schema 1 could not have, but a step may now give."""
+    """Returns the settings to ignore when a vote that was stored in an older format is opened again.
+
+    Version 1 of the event's schema lacked these settings, but a step may now give them.
+    """
     if not (isinstance(stored, VoteOpened) and isinstance(opening, VoteOpened) and stored.unchecked):
         return set()
     unknown = {"unchecked", "choices"}

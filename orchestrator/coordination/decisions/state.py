@@ -1,4 +1,4 @@
-"""This module defines the state of a decision, and how each event changes that state."""
+"""This module defines the state of a vote, consensus or auction, and how each event changes that state."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -72,19 +72,22 @@ class DecisionState:
 
     @property
     def name(self) -> str:
-        """The decision's kind and id, for messages."""
+        """The kind and id of the vote, consensus or auction, such as `vote 'budget'`, for messages."""
         return f"{self.kind} {self.id!r}"
 
     @property
     def due_us(self) -> int | None:
-        """The time at which the decision will change without any command, or None if it will not."""
+        """The next deadline of the vote, consensus or auction, or None if only a command can change it."""
         if self.phase == "open":
             return self.deadline_us
         return self.deadline_us if self.award and not (self.award.accepted or self.award.ended) else None
 
     @property
     def ends_waits(self) -> bool:
-        """Whether the steps that wait for the decision are woken. During an escalation they keep waiting."""
+        """Whether the vote, consensus or auction is decided or withdrawn, which wakes the waiting steps.
+
+        While it is escalated to an operator, they keep waiting.
+        """
         return self.phase in ("decided", "withdrawn")
 
     @property
@@ -98,7 +101,7 @@ class DecisionState:
         return self.term - self.first_term + 1 < max_terms
 
     def current_ballots(self) -> dict[str, events.BallotCast]:
-        """Returns the ballots of the current term, by voter."""
+        """Returns the ballots of the current round of voting, by voter."""
         return {voter: ballot for (term, voter), (ballot, _) in self.ballots.items() if term == self.term}
 
     def current_bids(self) -> dict[str, events.BidEntered]:
@@ -107,7 +110,7 @@ class DecisionState:
 
 
 def opened(decision_id: str, opening: DecisionOpening, at_us: int) -> DecisionState:
-    """Returns a decision's state after its first event."""
+    """Returns the state of a vote, consensus or auction after its first event."""
     state = DecisionState(decision_id, opening, at_us, at_us + micros(opening.timeout), since_us=at_us)
     if isinstance(opening, events.ConsensusOpened):
         state.proposals.append(opening.proposal)

@@ -1,4 +1,4 @@
-"""This module builds what users see of a decision: its status, and its history in words."""
+"""This module builds what users see of a vote, consensus or auction: its status, and its history in words."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -28,8 +28,8 @@ from orchestrator.text import via
 class Ballot:
     """A `Ballot` is one voter's choice in a vote or a consensus.
 
-    In a consensus, `proposal` is the proposal that a yes is for. `via` is the token that cast the ballot in
-    the voter's name, if the two differ.
+    In a consensus, `proposal` is the proposal that a yes is for. `via` is the access token that cast the
+    ballot in the voter's name, if the two differ.
     """
 
     voter: str
@@ -46,7 +46,7 @@ class Bid:
     """A `Bid` is one bidder's offer in an auction.
 
     A bid is sealed until its round closes, and until then `cost`, `offers`, `reason` and `qualifies` are
-    None. `via` is the token that entered the bid in the bidder's name, if the two differ.
+    None. `via` is the access token that entered the bid in the bidder's name, if the two differ.
     """
 
     bidder: str
@@ -63,8 +63,8 @@ class Bid:
 class DecisionStatus:
     """A `DecisionStatus` describes a vote, a consensus or an auction at one moment.
 
-    `choice` is None until the decision is made. `term` is the current term of a consensus, or the current
-    round of an auction. `choices` lists what a ballot may say, if the vote restricts that.
+    `choice` is the outcome, and is None until the decision is made. `term` is the current round of voting or
+    bidding. `choices` lists what a ballot may say, if the vote restricts that.
 
     `parties` maps the voters to their weights, or the members or invited bidders to 1. `run_id` is the run
     that opened the decision. `task_id` is the id of the run that holds the task of an auction's winner.
@@ -96,10 +96,10 @@ class DecisionStatus:
 
 @dataclass(frozen=True, slots=True)
 class Remark:
-    """A `Remark` is one entry in a decision's history, which says who did what, when and why.
+    """A `Remark` is one entry in the history of a vote, consensus or auction: who did what, when and why.
 
-    `by` is None for an entry that follows from the decision's own rules. `via` is the token that acted in the
-    name of `by`, if the two differ.
+    `by` is None for an entry that nobody caused, such as a timeout. `via` is the access token that acted in
+    the name of `by`, if the two differ.
     """
 
     at: datetime
@@ -110,7 +110,7 @@ class Remark:
 
 
 def status_of(state: DecisionState) -> DecisionStatus:
-    """Builds a decision's public status from its state, with sealed bids hidden."""
+    """Builds the public status of a vote, consensus or auction from its state, with sealed bids hidden."""
     opening, is_open = state.opening, state.phase == "open"
     auction = opening if isinstance(opening, AuctionOpened) else None
     return DecisionStatus(
@@ -149,9 +149,10 @@ def _parties_of(state: DecisionState) -> dict[str, float]:
 
 
 def _is_sealed(state: DecisionState, term: int) -> bool:
-    """Returns whether a round's bids are hidden.
+    """Returns whether the bids of an auction's round are hidden.
 
-    A withdrawn round stays sealed, so its bidders can bid elsewhere.
+    If the auction is withdrawn during a round, those bids stay hidden, because the bidders may make the same
+    bids in another auction.
     """
     return (state.phase == "open" or state.withdrawn_while_open) and term == state.term
 
@@ -183,7 +184,7 @@ def _bid(state: DecisionState, auction: AuctionOpened, event: BidEntered, at_us:
 
 
 def explain(connection: Connection, decision_id: str) -> tuple[DecisionState, list[Remark]]:
-    """Returns a decision's current state, and one remark in words for each of its events."""
+    """Returns the state of a vote, consensus or auction, and a description in words of each of its events."""
     history = read_history(connection, decision_id)
     _, _, state = history[-1]
     return state, [_remark(state, record, event) for record, event, _ in history]

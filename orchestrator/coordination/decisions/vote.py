@@ -29,14 +29,17 @@ _UNSEEN = ""
 
 
 def lookalike(choice: Any, known: Iterable[Any]) -> Any:
-    """Returns the known choice that differs from `choice` only in spelling, unless `choice` is known too."""
+    """Returns the known choice of a vote that `choice` is another spelling of, as "Yes." is of "yes".
+
+    Returns None if there is none, or if `choice` is itself among the `known` choices.
+    """
     normalised = _normalised(choice)
     alike = [each for each in known if each is not None and _normalised(each) == normalised]
     return None if any(same_value(each, choice) for each in alike) else next(iter(alike), None)
 
 
 def refuse_respelling(choice: Any, known: Iterable[Any], what: str, advice: str = "") -> None:
-    """Raises `InvalidInput` if `choice` is another spelling of a known choice."""
+    """Raises `InvalidInput` if `choice` is another spelling of a known choice, as "Yes." is of "yes"."""
     if (meant := lookalike(choice, known)) is not None:
         raise InvalidInput(
             f"{what} is {show_choice(choice)}, which is another spelling of {show_choice(meant)}. "
@@ -61,7 +64,8 @@ def cast(state: DecisionState, vote: VoteOpened, command: CastBallot) -> list[Pa
 def check_choice(state: DecisionState, vote: VoteOpened, choice: Any, what: str) -> None:
     """Raises `InvalidInput` unless a choice is among the vote's `choices`.
 
-    If the vote has no `choices`, the choice must only not be another spelling of one that the vote knows.
+    A vote without `choices` accepts anything except another spelling of its default, its tie choice or an
+    earlier ballot.
     """
     if vote.choices:
         require_allowed(vote, choice, what)
@@ -136,7 +140,10 @@ def _certain_win(
     leader: str,
     uncast: Fraction,
 ) -> DecisionMade | None:
-    """Returns the leading choice's win if it would win even with every missing ballot going to one rival."""
+    """Returns the event that declares the leading choice the winner of a vote, or None if that is too early.
+
+    The leader must win even if every missing ballot goes to one rival.
+    """
     weights = {_UNSEEN: Fraction()} | tally
     top = weights.pop(leader)
     if max(weights.values()) + uncast > top:

@@ -1,7 +1,8 @@
-"""This module executes a command on a decision in a transaction, and manages the task of an auction's winner.
+"""This module executes commands on a group decision (a vote, consensus or auction) in a transaction.
 
 Every command takes the same path: lock the decision, replay its events, apply any deadline that has passed,
-decide, append the new events, and update the decision's row.
+decide, append the new events, and update the decision's row. The module also manages the task of an auction's
+winner.
 """
 
 import os
@@ -42,7 +43,10 @@ _UPSERT = Insert(DECISIONS, replace=columns_from(DECISIONS, "state"))
 def open_decision(
     transaction: Transaction, decision_id: str, opening: DecisionOpening, actor: str
 ) -> OrchestratorError | None:
-    """Opens a decision. If it exists with other settings, the `Conflict` is returned instead of raised."""
+    """Opens a vote, consensus or auction.
+
+    If one with this id has other settings, the `Conflict` is returned instead of raised.
+    """
     if state := lock_and_catch_up(transaction, decision_id):
         try:
             check_same(state, opening)
@@ -58,9 +62,10 @@ def open_decision(
 def send(
     transaction: Transaction, decision_id: str, command: Command | None, actor: str
 ) -> OrchestratorError | None:
-    """Executes a command on a decision. With None as the command, it only applies any overdue deadline.
+    """Executes a command on a vote, consensus or auction, after applying any deadline that has passed.
 
-    A refusal is returned instead of raised, so that the close which made a ballot late is still committed.
+    With None as the command, it only applies the deadline. A refusal is returned instead of raised, because
+    raising would roll back the closing that made a ballot or bid late.
     """
     state = lock_and_catch_up(transaction, decision_id)
     if state is None:
@@ -79,12 +84,11 @@ def send(
 def send_from_step(
     transaction: Transaction, decision_id: str, command: Command, actor: str
 ) -> OrchestratorError | None:
-    """Executes a step's command.
+    """Executes a command that a step sends to a vote, consensus or auction.
 
-    A late ballot, bid or proposal is dropped, because it must not fail the step.
-
-    A ballot without a term counts for the current term. A step stores what it has sent, so its ballot is
-    never a repeat of an earlier term's ballot.
+    A late ballot, bid or proposal is dropped, because it must not fail the step. A ballot that names no round
+    counts for the current round. That is safe because a step stores what it has sent, and so never resends an
+    earlier round's ballot.
     """
     if (
         isinstance(command, CastBallot)
@@ -97,10 +101,10 @@ def send_from_step(
 
 
 def withdraw(transaction: Transaction, decision_id: str, why: str, actor: str) -> None:
-    """Ends a decision without an outcome, cancels its winner's task, and wakes the steps that wait for it.
+    """Ends a vote, consensus or auction without an outcome, and wakes the steps that wait for it.
 
-    Nothing changes if the decision does not exist, is already withdrawn, or has a final outcome. If `Busy` is
-    raised, nothing has been appended.
+    It also cancels the task of an auction's winner. Nothing changes if the decision does not exist, is
+    already withdrawn, or has a final outcome. If `Busy` is raised, nothing has been appended.
     """
     state = lock_and_catch_up(transaction, decision_id)
     if state is not None and (events := decide(state, WithdrawDecision(why))):
@@ -108,18 +112,19 @@ def withdraw(transaction: Transaction, decision_id: str, why: str, actor: str) -
 
 
 def _refuse_guess(state: DecisionState, bidder: str, actor: str) -> None:
-    """Refuses a repeated bid from an actor that has not bid in this bidder's name before.
+    """Refuses a repeat of a sealed bid, unless the same caller has bid in this bidder's name before.
 
-    If the repeat succeeded, that actor would learn that it had guessed the sealed bid.
+    If the repeat succeeded, another caller would learn that it had guessed the sealed bid.
     """
     if not any(name == bidder and each == actor for (_, name), each in state.actors.items()):
         raise auction_rules.changed_bid_refusal(state, bidder)
 
 
 def lock_and_catch_up(transaction: Transaction, decision_id: str) -> DecisionState | None:
-    """Locks a decision, applies what its deadline and its winner's task have changed, and returns its state.
+    """Locks a vote, consensus or auction, brings it up to date, and returns its state.
 
-    Returns None if there is no such decision. If `Busy` is raised, nothing has been appended.
+    It applies any deadline that has passed, and the progress of an auction winner's task. Returns None if
+    nothing has this id. If `Busy` is raised, nothing has been appended.
     """
     state = transaction.decisions.get(decision_id) or _load(transaction, decision_id)
     if state is None:
@@ -144,7 +149,10 @@ def _follow_up_events(transaction: Transaction, state: DecisionState) -> list[Pa
 
 
 def _apply(transaction: Transaction, state: DecisionState, events: list[Payload], actor: str) -> None:
-    """Appends `events` and all that follow from them, updates the decision's row, and wakes waiting steps."""
+    """Appends `events` to a vote, consensus or auction, together with all events that follow from them.
+
+    It also updates the projection row, and wakes the waiting steps once there is an outcome or a withdrawal.
+    """
     stream, cause = DECISION_PREFIX + state.id, None
     due_us, had_ended_waits = state.due_us, state.ends_waits
     while events:
@@ -168,7 +176,7 @@ def _project(transaction: Transaction, state: DecisionState, was_due_us: int | N
 
 
 def decision_row(state: DecisionState) -> Row:
-    """Returns a decision's row in the projection table."""
+    """Returns the row of a vote, consensus or auction in the projection table."""
     stream, run = DECISION_PREFIX + state.id, state.opening.run and RUN_PREFIX + state.opening.run
     return (
         stream,

@@ -1,1 +1,1 @@
-"""This package implements facts: shared values that are written only at the version that was read."""
+"""This package implements facts: shared, versioned values that are written by compare-and-set."""

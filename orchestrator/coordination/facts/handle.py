@@ -1,4 +1,4 @@
-"""This module defines `Facts`, the public interface for reading and writing facts."""
+"""This module defines `Facts`, the public interface for reading and writing shared, versioned values."""
 
 import builtins
 from collections.abc import Callable, Iterable, Mapping
@@ -28,25 +28,32 @@ _LONGEST_PAUSE_S = 0.05
 
 
 class _WriteConflict(Exception):
-    """This error marks a conflict in an update's write, as opposed to one from the user's function."""
+    """This error means that another writer changed a shared value first, so the update must be retried.
+
+    It is separate from `Conflict`, which the user's update function may raise itself.
+    """
 
 
 class Facts:
-    """`Facts` reads and writes shared values by key. Get it from `app.facts`, or in a step from `ctx.facts`.
+    """`Facts` reads and writes facts: shared values, each with a key and a version.
 
-    Each write names the version that the writer read, and fails if the fact has changed since that version.
+    Get it from `app.facts`, or in a step from `ctx.facts`. Each write names the version that the writer read,
+    and fails if the fact has changed since that version.
     """
 
     def __init__(self, requester: Requester) -> None:
         self._requester = requester
 
     def get(self, key: str) -> Fact:
-        """Returns a fact's latest version. A fact that was never written has the value None, at version 0."""
+        """Returns the latest version of a fact (a shared value).
+
+        A fact that was never written has the value None, at version 0.
+        """
         [fact] = self.get_many([key]).values()
         return fact
 
     def get_many(self, keys: Iterable[str]) -> dict[str, Fact]:
-        """Returns several facts by key, as they all were at one moment."""
+        """Returns several facts (shared values) by key, as they all were at one moment."""
         with self._requester.checking():
             keys = arguments.keys(keys)
         found = self._read(
@@ -55,7 +62,7 @@ class Facts:
         return {fact.key: fact for fact in found}
 
     def put(self, key: str, value: Any, *, expected_version: int, by: str | None = None) -> Fact:
-        """Writes a fact if it is still at `expected_version`, and returns the fact at its new version.
+        """Writes a fact (a shared value) if it is still at `expected_version`, and returns the new version.
 
         Otherwise the call raises `Conflict`, whose `current` attribute has the fact as it is now.
         """
@@ -70,11 +77,11 @@ class Facts:
     def put_many(
         self, values: Mapping[str, Any], *, expect: Mapping[str, int], by: str | None = None
     ) -> dict[str, Fact]:
-        """Writes several facts, either all of them or none.
+        """Writes several facts (shared values), either all of them or none.
 
         `expect` has the version that you read of each fact to write, and of any other facts that the new
-        values depend on. If one has changed, the call raises `Conflict`, whose `current` attribute has all
-        the facts in `expect` as they are now, by key.
+        values depend on. If any of these facts has changed, the call raises `Conflict`, whose `current`
+        attribute has all the facts in `expect` as they are now, by key.
         """
         requester, (job, stored, versions) = self._requester, self._prepare(values, expect, by)
         stem, by_content = f"put {shorten(' '.join(sorted(stored)))}", f"put {digest(stored, versions, by)}"
@@ -85,11 +92,10 @@ class Facts:
     def update(
         self, key: str, fn: Callable[[Any], Any], *, by: str | None = None, name: str | None = None
     ) -> Fact:
-        """Replaces a fact's value with `fn(value)`.
+        """Replaces the value of a fact (a shared, versioned value) with `fn(value)`.
 
-        After each conflict, it reads the fact and calls `fn` again.
-
-        In a step, the update takes effect exactly once, however often the step runs.
+        If another writer gets there first, it reads the fact and calls `fn` again. In a step, the update
+        takes effect exactly once, however often the step runs.
         """
         with self._requester.checking():
             key, fn = arguments.key(key), arguments.function(fn)
@@ -113,7 +119,7 @@ class Facts:
         by: str | None = None,
         name: str | None = None,
     ) -> dict[str, Fact]:
-        """Updates several facts at once, as `update` does for one.
+        """Updates several facts (shared values) atomically, as `update` does for a single fact.
 
         `fn` receives the facts' values by key, and returns the values to write by key.
         """
@@ -152,14 +158,14 @@ class Facts:
         )
 
     def history(self, key: str, *, after_version: int = 0, limit: int = MAX_PAGE) -> builtins.list[Fact]:
-        """Returns a fact's versions, oldest first."""
+        """Returns the versions of a fact (a shared value), oldest first."""
         with self._requester.checking():
             key, after = arguments.key(key), check_int(after_version, "after_version", 0, MAX_COUNT)
             limit = arguments.limit(limit)
         return self._read("history", fact_queries.history, key=key, after_version=after, limit=limit)
 
     def list(self, prefix: str = "", *, after: str | None = None, limit: int = 100) -> builtins.list[Fact]:
-        """Returns the facts whose keys begin with `prefix`, in the order of their keys.
+        """Returns the facts (shared values) whose keys begin with `prefix`, in the order of their keys.
 
         To get the next page, pass the last key of the previous page as `after`.
         """
@@ -168,7 +174,7 @@ class Facts:
         return self._read("list", fact_queries.list_by_prefix, **page)
 
     def count(self, prefix: str = "") -> int:
-        """Returns the number of facts whose keys begin with `prefix`."""
+        """Returns the number of facts (shared values) whose keys begin with `prefix`."""
         with self._requester.checking():
             query = partial(fact_queries.count, prefix=arguments.prefix(prefix))
         count: int = self._requester.answer(
@@ -177,7 +183,7 @@ class Facts:
         return count
 
     def wait(self, key: str, after_version: int = 0, timeout: Duration | None = None) -> Fact:
-        """Blocks until the fact's version is greater than `after_version`, and returns the fact.
+        """Blocks until a fact (a shared value) has a version above `after_version`, and returns the fact.
 
         Raises `TimeoutError` after `timeout`. In a step, use `ctx.wait_for_fact` instead.
         """
@@ -200,9 +206,9 @@ class Facts:
     def _read(
         self, kind: str, query: Callable[..., builtins.list[Fact]], **query_arguments: Any
     ) -> builtins.list[Fact]:
-        """Runs a query for facts.
+        """Runs a query for facts (shared, versioned values).
 
-        A step stores only their keys and versions, because a version never changes.
+        A step stores only their keys and versions for replay, because the value at a version never changes.
         """
         requester = self._requester
 
@@ -221,9 +227,9 @@ class Facts:
     def _prepare(
         self, values: object, expect: object, by: str | None
     ) -> tuple[Job[FactsByKey], dict[str, FactValue], dict[str, int]]:
-        """Checks the arguments of a write.
+        """Checks the arguments of a write to shared values.
 
-        Returns the job that writes, the encoded values, and the versions.
+        Returns the function that performs the write, the encoded values, and the expected versions.
         """
         requester = self._requester
         with requester.checking():

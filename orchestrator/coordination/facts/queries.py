@@ -1,4 +1,7 @@
-"""This module reads facts, their declared types and their triggers, directly from the event log."""
+"""This module reads shared facts (versioned values) directly from the event log.
+
+It also reads their declared types, and the triggers that start a run when a fact is written.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -26,7 +29,7 @@ _COUNT = Statement(select(func.count()).select_from(REGISTERS).where(begins_with
 
 @dataclass(frozen=True, slots=True)
 class TriggerStatus:
-    """A `TriggerStatus` describes a recorded trigger.
+    """A `TriggerStatus` describes a trigger, which starts a run when a fact (a shared value) is written.
 
     Writing a fact whose key matches one of the patterns in `on` starts a run of this version of the saga.
     """
@@ -38,7 +41,10 @@ class TriggerStatus:
 
 
 def latest(connection: Connection, keys: Iterable[str]) -> dict[str, Fact]:
-    """Returns the latest version of each fact, by key. A fact that was never written has version 0."""
+    """Returns the latest version of each shared fact (a versioned value), by key.
+
+    A fact that was never written has version 0.
+    """
     wanted = list(keys)
     records = log.latest_of_each(connection, [FACT_PREFIX + key for key in wanted])
     return {
@@ -48,33 +54,36 @@ def latest(connection: Connection, keys: Iterable[str]) -> dict[str, Fact]:
 
 
 def history(connection: Connection, key: str, after_version: int, limit: int) -> list[Fact]:
-    """Returns a fact's versions after `after_version`, oldest first."""
+    """Returns the versions of a shared fact (a versioned value) after `after_version`, oldest first."""
     return list(map(_fact, log.of_stream(connection, FACT_PREFIX + key, after_version, limit)))
 
 
 def at_version(connection: Connection, key: str, version: int) -> Fact:
-    """Returns a fact as it was at one version."""
+    """Returns a shared fact (a versioned value) as it was at one version."""
     return history(connection, key, version - 1, 1)[0] if version else Fact(key, None, 0)
 
 
 def at_versions(connection: Connection, versions: Mapping[str, int]) -> dict[str, Fact]:
-    """Returns each fact as it was at the version that `versions` gives for its key."""
+    """Returns each shared fact (a versioned value) at the version that `versions` gives for its key."""
     return {key: at_version(connection, key, version) for key, version in versions.items()}
 
 
 def list_by_prefix(connection: Connection, prefix: str, after: str | None, limit: int) -> list[Fact]:
-    """Returns the latest versions of one page of the facts whose keys begin with `prefix`, by key."""
+    """Returns one page of the shared facts (versioned values) whose keys begin with `prefix`, in order."""
     return list(map(_fact, registers.latest_under(connection, FACT_PREFIX, prefix, after, limit)))
 
 
 def count(connection: Connection, prefix: str) -> int:
-    """Counts the facts whose keys begin with `prefix`."""
+    """Counts the shared facts (versioned values) whose keys begin with `prefix`."""
     [(total,)] = connection.rows(_COUNT, **bounds(FACT_PREFIX, prefix))
     return int(total)
 
 
 def sole_writer(connection: Connection, key: str, after_version: int) -> tuple[str | None, int | None] | None:
-    """Returns the run and task that wrote all of a fact's versions after `after_version`, if one did."""
+    """Returns the run and task that wrote every version of a shared value after `after_version`.
+
+    Returns None unless those versions have exactly one writer.
+    """
     writers: set[tuple[str | None, int | None]] = set()
     while len(writers) < 2 and (
         records := log.of_stream(connection, FACT_PREFIX + key, after_version, _PAGE)
@@ -85,7 +94,7 @@ def sole_writer(connection: Connection, key: str, after_version: int) -> tuple[s
 
 
 def typed_patterns(connection: Connection) -> list[str]:
-    """Returns the patterns of keys for which some application has declared a type."""
+    """Returns the key patterns for whose shared values some application has declared a type."""
     return [
         pattern
         for pattern, event in _latest_events(connection, TYPE_PREFIX, FactTypeSet).items()
@@ -94,12 +103,12 @@ def typed_patterns(connection: Connection) -> list[str]:
 
 
 def triggers(connection: Connection) -> dict[str, TriggerSet]:
-    """Returns the triggers that are in force, by the saga's name."""
+    """Returns the active triggers, which start a saga when a shared value is written, by the saga's name."""
     return _latest_events(connection, TRIGGER_PREFIX, TriggerSet)
 
 
 def trigger_statuses(connection: Connection, plans: Plans) -> list[TriggerStatus]:
-    """Returns the triggers that are in force, each with the version of the saga that it starts."""
+    """Returns the status of each active trigger, which starts a saga when a shared value is written."""
     return [
         TriggerStatus(saga, plans.graph(connection, each.plan).plan.version, each.patterns, each.max_depth)
         for saga, each in triggers(connection).items()
@@ -107,9 +116,10 @@ def trigger_statuses(connection: Connection, plans: Plans) -> list[TriggerStatus
 
 
 def _latest_events(connection: Connection, prefix: str, kind: type[P]) -> dict[str, P]:
-    """Returns, by name, the latest event of each register under `prefix` if that event is a `kind`.
+    """Returns the latest event of each stream under `prefix`, by name, if that event has the type `kind`.
 
-    An event from a later release raises `Unreadable`, because a write must not ignore a type or a trigger.
+    An event from a later release raises `Unreadable`. Skipping it could make a write to a shared value miss a
+    type check, or fail to start a run.
     """
     records = registers.latest_under(connection, prefix)
     events = {record.stream.removeprefix(prefix): decode(record, whole=True) for record in records}

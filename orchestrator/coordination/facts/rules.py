@@ -1,4 +1,7 @@
-"""This module holds the pure rules for writing a fact, and for deciding which triggers the write fires."""
+"""This module holds the pure rules for writing a shared fact (a versioned value).
+
+It also decides which triggers the write fires, each of which starts a run.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -14,7 +17,8 @@ _MAX_NAMED = 3
 class Origin(NamedTuple):
     """An `Origin` says who makes a write: an actor, and for a step also its run and task.
 
-    `depth` is the number of triggers in a row that led to the step's run.
+    A write to a shared value can trigger a run, whose own writes can trigger another. `depth` is the length
+    of the chain of triggers that led to the step's run.
     """
 
     actor: str
@@ -28,7 +32,7 @@ class Origin(NamedTuple):
 
 
 def describe_stale(versions: Mapping[str, int], expected: Mapping[str, int]) -> str | None:
-    """Returns a message that names the facts which are not at their expected versions, or None if all are."""
+    """Returns a message that names the shared values which are not at their expected versions, or None."""
     stale = [
         f"Fact {key!r} is at version {versions[key]}, not {version}."
         for key, version in expected.items()
@@ -43,9 +47,10 @@ def describe_stale(versions: Mapping[str, int], expected: Mapping[str, int]) -> 
 
 
 def write(key: str, value: FactValue, origin: Origin, typed_patterns: Iterable[str]) -> FactWritten:
-    """Returns the event that writes a fact.
+    """Returns the event that writes a shared fact (a versioned value).
 
-    Raises `Refused` if the fact has a type that the writer cannot check.
+    Raises `Refused` if a type is declared for the fact's key and the writer has not checked the value against
+    it.
     """
     for pattern in () if value.is_checked else typed_patterns:
         if key_matches(key, pattern):
@@ -57,16 +62,19 @@ def write(key: str, value: FactValue, origin: Origin, typed_patterns: Iterable[s
 
 
 def set_type(latest: Payload | None, typed: bool) -> list[Payload]:
-    """Returns the event that records whether a pattern of keys has a type, unless that is unchanged."""
+    """Returns the event that records whether shared values under a key pattern have a declared type.
+
+    Returns no event if that is unchanged.
+    """
     was_typed = isinstance(latest, FactTypeSet) and latest.typed
     return [] if typed == was_typed else [FactTypeSet(typed=typed)]
 
 
 def should_fire(trigger: TriggerSet, key: str, origin: Origin) -> bool:
-    """Returns whether a write of `key` starts the trigger's saga.
+    """Returns whether a write to the shared value `key` starts the saga that `trigger` is for.
 
-    The hook of a run that was stopped as a trigger loop fires nothing. Otherwise each escalation would run
-    the hook, and so continue the loop.
+    A run that ends too long a chain of triggered runs is escalated, and the writes of its hooks start
+    nothing. Otherwise each escalation would call the hook, whose write would continue the loop.
     """
     stopped = origin.is_hook and origin.depth > trigger.max_depth
     return not stopped and any(key_matches(key, pattern) for pattern in trigger.patterns)

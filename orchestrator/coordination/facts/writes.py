@@ -1,7 +1,8 @@
-"""This module writes facts, and records their types and triggers.
+"""This module writes shared facts (versioned values), and records their types and triggers.
 
-A write commits together with the runs that it starts and the steps that it wakes. A trigger refers to a
-recorded plan, so the writer needs none of the saga's code.
+A trigger starts a run when a fact is written. A write commits together with the runs that it starts and the
+steps that it wakes. A trigger refers to the saga's plan in the log, so the writer needs none of the saga's
+code.
 """
 
 import os
@@ -27,7 +28,7 @@ from orchestrator.saga.fact import Fact, FactValue
 
 
 class _ActiveTrigger(NamedTuple):
-    """An `_ActiveTrigger` is a recorded trigger, with the graph of the saga that it starts."""
+    """An `_ActiveTrigger` has the step graph of a saga that a write to a shared value is about to start."""
 
     graph: Graph
     max_depth: int
@@ -36,7 +37,7 @@ class _ActiveTrigger(NamedTuple):
 def declare_trigger(
     transaction: Transaction, graph: Graph, patterns: list[str], max_depth: int, actor: str
 ) -> None:
-    """Records a saga's trigger.
+    """Records a trigger, which starts a saga when a shared value whose key matches `patterns` is written.
 
     An unchanged trigger appends nothing, so each process can do this at start-up.
     """
@@ -48,7 +49,10 @@ def declare_trigger(
 
 
 def remove_trigger(transaction: Transaction, saga: str, actor: str) -> None:
-    """Removes a saga's trigger. Raises `NotFound` if the saga has never had one."""
+    """Removes the trigger that starts a saga when a shared value is written.
+
+    Raises `NotFound` if the saga has never had a trigger.
+    """
     stream = TRIGGER_PREFIX + saga
     latest = transaction.registers.lock_and_read(stream).event
     if latest is None:
@@ -77,9 +81,10 @@ def _triggers_fired_by(
 def _start_triggered_run(
     transaction: Transaction, trigger: _ActiveTrigger, fact: Fact, origin: Origin
 ) -> None:
-    """Starts a run with the fact as its input.
+    """Starts a run whose input is the shared fact (a versioned value) that has just been written.
 
-    A run that exceeds the trigger's `max_depth` escalates at once.
+    If more than `max_depth` runs in a row have triggered each other, the new run escalates to an operator at
+    once.
     """
     saga, actor = trigger.graph.plan.saga, origin.actor
     source = Source(fact=fact.key, version=fact.version, depth=origin.depth + 1)
@@ -95,7 +100,10 @@ def _start_triggered_run(
 
 
 def declare_types(transaction: Transaction, patterns: Mapping[str, bool], actor: str) -> None:
-    """Records which patterns of facts' keys have a type, so that writers without that type are refused."""
+    """Records which key patterns of shared values have a declared type.
+
+    A writer that does not know the type is then refused, since it cannot check its value.
+    """
     for pattern, typed in patterns.items():
         if transaction.registers.update(
             TYPE_PREFIX + pattern, partial(fact_rules.set_type, typed=typed), actor
@@ -104,10 +112,10 @@ def declare_types(transaction: Transaction, patterns: Mapping[str, bool], actor:
 
 
 def expect(transaction: Transaction, versions: Mapping[str, int], own: tuple[str, int] | None = None) -> None:
-    """Locks the facts until the commit, and raises `Conflict` unless each is at its expected version.
+    """Locks shared facts (versioned values), and raises `Conflict` unless each is at its expected version.
 
-    The `Conflict` has all these facts as they are now, by key. `own` is a run and a task, whose own writes
-    since the expected version do not count.
+    The locks last until the commit. The `Conflict` has all these facts as they are now, by key. `own` is a
+    run and a task, whose own writes since the expected version cause no conflict.
     """
     streams, connection = [FACT_PREFIX + key for key in versions], transaction.connection
     transaction.registers.lock_all(streams)
@@ -127,7 +135,10 @@ def expect(transaction: Transaction, versions: Mapping[str, int], own: tuple[str
 def put(
     transaction: Transaction, origin: Origin, values: Mapping[str, FactValue], versions: Mapping[str, int]
 ) -> dict[str, Fact]:
-    """Writes facts if all are at the expected `versions`, fires triggers, and wakes waiting steps."""
+    """Writes shared facts (versioned values) if all are at the expected `versions`.
+
+    It also starts the runs that the writes trigger, and wakes the steps that wait for these facts.
+    """
     own = (origin.run, origin.task) if origin.replaces_own and origin.run and origin.task else None
     expect(transaction, versions, own)
     registers, written = transaction.registers, {}

@@ -1,1 +1,1 @@
-"""This package implements markers: keys that several agents claim, so that one agent is chosen."""
+"""This package implements markers: keys that agents compete for, so that one agent is chosen for each."""

@@ -1,4 +1,4 @@
-"""This module defines `Markers`, the public interface for claiming, releasing and reading markers."""
+"""This module defines `Markers`, the public interface for markers (keys that agents compete for)."""
 
 import builtins
 from functools import partial
@@ -27,23 +27,25 @@ _MARKER_LIST_CODEC = codec_for_type(list[Marker])
 
 
 class Markers:
-    """`Markers` chooses one agent to handle a key.
+    """`Markers` chooses one of several competing agents to handle a key, such as an order's id.
 
     Get it from `app.markers`, or in a step from `ctx.markers`.
 
-    The claims on a key form a line, and the first claim wins. They do not affect a fact with the same key.
+    The agents' claims on a key are ordered by arrival, and the first claim wins. They do not affect a fact (a
+    shared value) with the same key.
     """
 
     def __init__(self, requester: Requester) -> None:
         self._requester = requester
 
     def claim(self, key: str, agent: str, *, ttl: Duration = 30, detach: bool = False) -> Marker:
-        """Joins the line for `ttl`, or keeps the agent's place for that long from now.
+        """Claims `key` for `agent`, in competition with other agents. The earliest active claim wins.
 
-        Check `winner` in the result.
+        The call does not wait, so check whether `winner` in the result is your agent. The claim lasts for
+        `ttl`. Claiming again renews it for that long from now, and keeps its place in the order.
 
-        A step's claim lasts until the step has finished, and is released if the step is undone, unless you
-        pass `detach`.
+        A claim that a step makes does not expire before the step has finished, and is released if the step is
+        undone, unless you pass `detach`.
         """
         requester = self._requester
         with requester.checking():
@@ -61,7 +63,7 @@ class Markers:
         return requester.claim(key, agent, job)
 
     def release(self, key: str, agent: str) -> Marker:
-        """Removes the agent's claim from the line. If the agent has no claim, nothing changes."""
+        """Withdraws an agent's claim on a contested key. If the agent has no claim, nothing changes."""
         with self._requester.checking():
             key, agent = arguments.key(key), check_name(agent, "The agent's name")
         rule, actor = partial(marker_rules.release, agent=agent), self._requester.actor_for(agent)
@@ -73,15 +75,16 @@ class Markers:
         )
 
     def get(self, key: str) -> Marker:
-        """Returns the active claims on a key. If there are none, `winner` is None."""
+        """Returns the agents' active claims on a key, and the `winner`, which is None without a claim."""
         with self._requester.checking():
             key = arguments.key(key)
         return self._requester.answer(("marker", key), lambda: self._read_current([key])[0], MARKER_CODEC)
 
     def list(self, prefix: str = "", *, after: str | None = None, limit: int = 100) -> builtins.list[Marker]:
-        """Returns the claimed markers whose keys begin with `prefix`, in the order of their keys.
+        """Returns the markers (keys that agents compete for) that are claimed and begin with `prefix`.
 
-        To get the next page, pass the last key of the previous page as `after`.
+        They are in the order of their keys. To get the next page, pass the last key of the previous page as
+        `after`.
         """
         requester = self._requester
         with requester.checking():
@@ -92,7 +95,7 @@ class Markers:
         )
 
     def count(self, prefix: str = "") -> int:
-        """Returns the number of claimed markers whose keys begin with `prefix`."""
+        """Counts the markers (keys that agents compete for) that are claimed and begin with `prefix`."""
         with self._requester.checking():
             query = partial(marker_queries.count, prefix=arguments.prefix(prefix))
         count: int = self._requester.answer(
@@ -107,7 +110,7 @@ class Markers:
     acount = awaitable(count)
 
     def _read_current(self, keys: builtins.list[str]) -> builtins.list[Marker]:
-        """Reads markers, and records the expiry of any overdue claim before it returns them.
+        """Reads markers (keys that agents compete for), and first records the expiry of any overdue claim.
 
         Otherwise a renewal that was about to commit could revive a claim that the reader had seen as expired.
         """

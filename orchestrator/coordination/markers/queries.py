@@ -1,4 +1,7 @@
-"""This module reads the claims on markers. Winners and counts are derived from the claims at each read."""
+"""This module reads the claims on markers (keys that agents compete for).
+
+Winners and counts are derived from the claims at each read.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -32,11 +35,11 @@ _COUNT = Statement(select(func.count(MARKER_CLAIMS.c.stream.distinct())).where(*
 
 @dataclass(frozen=True, slots=True)
 class MarkerClaim:
-    """A `MarkerClaim` is one agent's place in the line for a marker.
+    """A `MarkerClaim` is one agent's claim on a marker (a key that agents compete for).
 
     `sequence` increases with each new claim on the marker, so the winner's number can serve as a fencing
     token. While a step of the run `held_by` holds the claim, the claim lasts beyond `expires_at`. `via` is
-    the token that made the claim in the agent's name, if the two differ.
+    the access token that made the claim in the agent's name, if the two differ.
     """
 
     agent: str
@@ -60,7 +63,7 @@ class Marker:
 
 
 def marker_of(key: str, active: list[ActiveMarkerClaim]) -> Marker:
-    """Builds the public `Marker` from a key's active claims."""
+    """Builds the public `Marker`, which says who has won a contested key, from the key's active claims."""
     claims = [
         MarkerClaim(each.agent, each.sequence, to_datetime(each.until_us), each.run)
         for each in in_order(active)
@@ -69,7 +72,10 @@ def marker_of(key: str, active: list[ActiveMarkerClaim]) -> Marker:
 
 
 def active_claims(connection: Connection, keys: list[str]) -> dict[str, list[ActiveMarkerClaim]]:
-    """Returns the claims on each key. An overdue claim is included until its expiry has been recorded."""
+    """Returns the competing agents' claims on each key.
+
+    An overdue claim is included until its expiry has been recorded.
+    """
     found = defaultdict[str, list[ActiveMarkerClaim]](list)
     for stream, *columns in connection.rows(_CLAIMS, streams=[MARKER_PREFIX + key for key in keys]):
         found[stream].append(ActiveMarkerClaim(*columns))
@@ -77,20 +83,23 @@ def active_claims(connection: Connection, keys: list[str]) -> dict[str, list[Act
 
 
 def claimed_keys(connection: Connection, prefix: str, after: str | None, limit: int) -> list[str]:
-    """Returns one page of the keys that begin with `prefix` and have a claim in force."""
+    """Returns one page of the markers (keys that agents compete for) under `prefix` with an active claim."""
     between = bounds(MARKER_PREFIX, prefix, after)
     rows = connection.rows(_CLAIMED, **between, now_us=connection.now_us(), limit=limit)
     return [stream.removeprefix(MARKER_PREFIX) for (stream,) in rows]
 
 
 def count(connection: Connection, prefix: str) -> int:
-    """Counts the keys that begin with `prefix` and have a claim in force."""
+    """Counts the markers (keys that agents compete for) under `prefix` that have an active claim."""
     [(total,)] = connection.rows(_COUNT, **bounds(MARKER_PREFIX, prefix), now_us=connection.now_us())
     return int(total)
 
 
 def with_via(marker: Marker, actors: Mapping[tuple[str, int], str]) -> Marker:
-    """Returns the marker with its claims' `via` filled in, from the `actors` by key and sequence number."""
+    """Returns a `Marker` whose claims each name, in `via`, the access token that acted for their agent.
+
+    `actors` says who made each claim, by the marker's key and the claim's sequence number.
+    """
     claims = [
         replace(each, via=via(each.agent, actors.get((marker.key, each.sequence)))) for each in marker.claims
     ]

@@ -1,6 +1,6 @@
-"""This module holds the pure rules of a marker.
+"""This module holds the pure rules of a marker (a key that agents compete for).
 
-Claims form a line in order of arrival, and the first wins.
+The agents' claims are ordered by arrival, and the first wins.
 """
 
 from collections.abc import Iterable, Mapping
@@ -17,10 +17,10 @@ Holder = tuple[str, int]
 
 
 class ActiveMarkerClaim(NamedTuple):
-    """An `ActiveMarkerClaim` is a claim on a marker that has not been released or recorded as expired.
+    """An `ActiveMarkerClaim` is an agent's claim on a marker (a key that agents compete for).
 
-    `sequence` is the version of the marker's stream at which the claim was first made. The claim does not
-    expire while the task `task` of the run `run` holds it.
+    It has not been released or recorded as expired. `sequence` is the version of the marker's stream at which
+    the claim was first made. If `run` and `task` name a task that holds the claim, the claim does not expire.
     """
 
     sequence: int
@@ -34,7 +34,10 @@ class ActiveMarkerClaim(NamedTuple):
 
 
 class MarkerState(NamedTuple):
-    """A `MarkerState` is a marker's version and its active claims, by agent."""
+    """A `MarkerState` holds the active claims, by agent, on a marker (a key that agents compete for).
+
+    `version` is the version of the marker's stream.
+    """
 
     key: str
     version: int
@@ -42,23 +45,24 @@ class MarkerState(NamedTuple):
 
 
 def in_order(claims: Iterable[ActiveMarkerClaim]) -> list[ActiveMarkerClaim]:
-    """Sorts claims by sequence number and then by agent, so that the winner comes first."""
+    """Sorts agents' claims on a key by order of arrival and then by agent, so that the winner comes first."""
     return sorted(claims)
 
 
 def expire(state: MarkerState, now_us: int) -> list[MarkerEvent]:
-    """Returns the events that expire the overdue claims.
+    """Returns the events that expire the overdue claims on a marker (a key that agents compete for).
 
-    This rule runs before every command, so an agent that renews too late goes to the back of the line.
+    This rule runs before every command, so an agent that renews too late loses its place in the order.
     """
     overdue = (each for each in in_order(state.claims.values()) if each.is_overdue(now_us))
     return [MarkerExpired(key=state.key, agent=each.agent) for each in overdue]
 
 
 def claim(state: MarkerState, agent: str, ttl: float, holder: Holder | None = None) -> list[MarkerEvent]:
-    """Returns the event that makes or renews an agent's claim. `holder` is the task that makes it, if any.
+    """Returns the event that makes or renews an agent's claim on a marker (a key that agents compete for).
 
-    A renewal from outside a step leaves the claim with the task that holds it.
+    `holder` is the task that makes the claim, if any. A renewal from outside a step does not change which
+    task holds the claim.
     """
     own = state.claims.get(agent)
     if own is None and len(state.claims) >= MAX_PARTIES:
@@ -69,12 +73,12 @@ def claim(state: MarkerState, agent: str, ttl: float, holder: Holder | None = No
 
 
 def release(state: MarkerState, agent: str) -> list[MarkerEvent]:
-    """Returns the event that releases an agent's claim, or no event if the agent has no claim."""
+    """Returns the event that releases an agent's claim on a contested key, or none if it has no claim."""
     return [MarkerReleased(key=state.key, agent=agent)] if agent in state.claims else []
 
 
 def on_task_done(state: MarkerState, sequence: int, holder: Holder, now_us: int) -> list[MarkerEvent]:
-    """Returns the events for a claim whose task has finished.
+    """Returns the events for a claim on a marker (a contested key) once the task that made it has finished.
 
     A winning claim lasts for what remains of its ttl. A losing claim is released, because it would only be in
     other agents' way.
@@ -90,7 +94,10 @@ def on_task_done(state: MarkerState, sequence: int, holder: Holder, now_us: int)
 
 
 def on_task_undone(state: MarkerState, sequence: int, holder: Holder) -> list[MarkerEvent]:
-    """Returns the event that releases a claim whose task is undone, unless another task has renewed it."""
+    """Returns the event that releases a claim on a marker (a contested key) when its task is undone.
+
+    The claim stays if another task has renewed it and now holds it.
+    """
     return [
         MarkerReleased(key=state.key, agent=each.agent)
         for each in state.claims.values()
@@ -99,7 +106,7 @@ def on_task_undone(state: MarkerState, sequence: int, holder: Holder) -> list[Ma
 
 
 def evolve(state: MarkerState, event: MarkerEvent, at_us: int) -> MarkerState:
-    """Returns the marker's state after `event`, which was recorded at `at_us`."""
+    """Returns the state of a marker (a key that agents compete for) after `event`, recorded at `at_us`."""
     claims = dict(state.claims)
     if isinstance(event, MarkerClaimed):
         claims[event.agent] = ActiveMarkerClaim(

@@ -1,4 +1,4 @@
-"""This module applies a rule to a marker in a transaction, and updates the marker's rows."""
+"""This module changes the claims on a marker (a key that agents compete for), and updates their rows."""
 
 from collections.abc import Callable
 
@@ -25,9 +25,10 @@ _DELETE_CLAIM = Statement(
 def change(
     transaction: Transaction, key: str, rule: Callable[[MarkerState], list[MarkerEvent]], actor: str
 ) -> Marker:
-    """Locks a marker, expires its overdue claims, appends the events that `rule` returns, and returns it.
+    """Changes the claims on a marker (a key that agents compete for), and returns the updated marker.
 
-    The marker's state is read from its rows, so the cost does not grow with the marker's history.
+    It locks the marker, expires its overdue claims, and appends the events that `rule` returns. The marker's
+    state is read from its rows, so the cost does not grow with the marker's history.
     """
     stream, registers = MARKER_PREFIX + key, transaction.registers
     version = registers.lock_and_read(stream).version
