@@ -175,7 +175,7 @@ def check_list_of(given: object, kind: type[T], keyword: str) -> list[T]:
     return found
 
 
-def check_route(value: object, what: str) -> str | None:
+def check_key_or_affinity(value: object, what: str) -> str | None:
     """Checks a task's fairness key or worker affinity, and returns it as text.
 
     None and empty text both give None.
@@ -197,11 +197,11 @@ def check_labels(labels: object) -> dict[str, str]:
         for key, value in labels.items()
     }
     for key, value in checked.items():
-        check_key(key + value, f"The name and value of label {key!r}")
+        check_index_entry(key + value, f"The name and value of label {key!r}")
     return checked
 
 
-def check_key(together: str, what: str) -> None:
+def check_index_entry(together: str, what: str) -> None:
     """Checks that several names fit in one entry of a database index. `together` is their concatenation."""
     if (size := len(together.encode())) > MAX_KEY_BYTES:
         raise LimitExceeded(f"{what} take {size:,} bytes together; the limit is {MAX_KEY_BYTES:,}.")

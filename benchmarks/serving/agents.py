@@ -1,4 +1,4 @@
-"""Agents that claim and complete lone tasks: over HTTP, and by `app.claim`."""
+"""Agents that claim and complete standalone tasks: over HTTP, and by `app.claim`."""
 
 import json
 from collections.abc import Callable

@@ -11,7 +11,7 @@ from benchmarks.short.field import Heat
 
 BULK, SINGLY = "Sagas a second, `start_many`", "Sagas a second, started one by one"
 LATENCY, UNDONE = "Start to result, idle, p50, ms", "Sagas a second, failed and undone"
-LONE = "Lone tasks a second, in bulk"
+LONE = "Standalone tasks a second, in bulk"
 
 
 def ours(count: int) -> Entry:

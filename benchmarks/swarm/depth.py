@@ -47,9 +47,9 @@ def measure(databases: Databases, rounds: int) -> bool:
         "peak MB",
     ]
     page.table("depth", headers, rows)
-    return page.verdict("depth-target", "The worst ratio", max(ratios), TARGET) & page.verdict(
-        "memory-target", "The highest peak, in MB,", max(peaks), MOST_MB
-    )
+    return page.verdict(
+        "depth-target", "The worst ratio of the two claim times", max(ratios), TARGET
+    ) & page.verdict("memory-target", "A worker's highest peak memory, in MB,", max(peaks), MOST_MB)
 
 
 def _flooded(url: str, count: int) -> str:

@@ -85,7 +85,7 @@ def named_loads(databases: Databases, rounds: int) -> bool:
         each[name] for each in found.values() for name in named if name not in ("uniform", "warm cache")
     ]
     worst = max(figures[policy].over_ideal for figures in skewed for policy in POLICIES[1:])
-    return page.verdict("loads-target", "The worst of those on a skewed load", worst, TARGET)
+    return page.verdict("loads-target", "On a skewed load, the worst ratio to the ideal time", worst, TARGET)
 
 
 _COLUMNS = [*((0, policy) for policy in POLICIES), (1, "pull"), (1, "stealing")]

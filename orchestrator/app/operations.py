@@ -45,7 +45,7 @@ from orchestrator.saga.codec import Codec
 from orchestrator.saga.fact import Fact
 from orchestrator.store import archive, schema
 from orchestrator.store import artifacts as store_artifacts
-from orchestrator.store.database import Access
+from orchestrator.store.database import OpenMode
 from orchestrator.store.location import database_at
 from orchestrator.store.sqlite.database import SqliteDatabase
 
@@ -66,7 +66,7 @@ def open_existing(url: str | None, archive: str | None = None, artifacts: str | 
     return limit_access(Orchestrator(url, archive=archive, artifacts=artifacts), "upgrade")
 
 
-def limit_access(app: Orchestrator, access: Access) -> Orchestrator:
+def limit_access(app: Orchestrator, access: OpenMode) -> Orchestrator:
     """Sets whether an application may create or upgrade its tables, and returns the application."""
     app._runtime.database.access = access
     return app

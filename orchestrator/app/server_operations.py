@@ -32,6 +32,7 @@ from orchestrator.queries.escalations import EscalationFilter, parse_id
 from orchestrator.queries.projection_rows import TaskFields
 from orchestrator.queries.run_status import RunStatus, StepPhase, item_phases
 from orchestrator.rules.state import RunState
+from orchestrator.saga import codec_metadata
 from orchestrator.store import artifacts as store_artifacts
 from orchestrator.store.content_store import FolderUnavailable, MissingFile
 
@@ -142,8 +143,8 @@ def claim_field(app: Orchestrator, claim: ClaimReporter, field: str) -> Any:
     """Returns the `input`, `item`, `labels`, `result` or `results` that came with a claimed task."""
     state, task = claim.read_task()
     readers: dict[str, Callable[[], Any]] = {
-        "input": lambda: state.input,
-        "item": lambda: state.item_of(task),
+        "input": lambda: codec_metadata.remove(state.input),
+        "item": lambda: codec_metadata.remove(state.item_of(task)),
         "labels": lambda: state.labels,
         "result": lambda: app.artifact(task.subject),
         "results": lambda: {name: app.artifact(state.steps[name].result()) for name in task.node.after},

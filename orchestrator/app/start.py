@@ -31,10 +31,10 @@ from orchestrator.limits import (
     bounded,
     check_choice,
     check_int,
+    check_key_or_affinity,
     check_labels,
     check_name,
     check_names,
-    check_route,
 )
 from orchestrator.observability import tracing
 from orchestrator.queries.plans import Plans
@@ -398,7 +398,7 @@ def set_task_options(
     if assign is not None and step.do.pin is not None:
         raise InvalidInput("Give assign or pin, not both: a pinned task is for that worker alone.")
     command = prepared.new[0].command
-    command.key = check_route(key, "The key")
+    command.key = check_key_or_affinity(key, "The key")
     command.assign = None if assign is None else check_name(assign, "The worker to assign to")
     command.options = {
         "queue": step.do.queue,

@@ -84,8 +84,9 @@ def run_transaction(
     return transaction, result
 
 
-class QueueView:
-    """A `QueueView` holds what one transaction knows about the queues: their settings and running tasks.
+class TransactionQueues:
+    """A `TransactionQueues` holds what one transaction knows about the queues: their settings and running
+    tasks.
 
     It starts from what the process has cached. On PostgreSQL, the settings are checked in the transaction's
     first round trip.
@@ -190,7 +191,7 @@ class Transaction:
         # When this process asked the database for the transaction, by the steady clock.
         self.asked_at = asked_at
         self.runs = LoadedRuns(connection, cache, epoch)
-        self.queues = QueueView(self.runs)
+        self.queues = TransactionQueues(self.runs)
         # The number of events so far, flushed or not.
         self.appended = 0
         # The runs with events that have not been flushed.

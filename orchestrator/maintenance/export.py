@@ -83,7 +83,7 @@ class Exporter:
         for record in records:
             try:
                 hash_chain.check(previous if previous and previous.stream == record.stream else None, record)
-                if store_artifacts.TRACE in record.data or record.stream == ARCHIVE_STREAM:
+                if store_artifacts.REFERENCE_SUBSTRING in record.data or record.stream == ARCHIVE_STREAM:
                     self._note_files(record)
             except Unreadable as fault:
                 if not _has_column_types(record):

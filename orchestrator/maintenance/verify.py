@@ -146,7 +146,7 @@ class _BatchObserver:
                 passed += 1
             if previous is not None and record.version != previous.version + 1:
                 self.snapshots.append(record)
-            if store_artifacts.TRACE in record.data:
+            if store_artifacts.REFERENCE_SUBSTRING in record.data:
                 self.artifacts |= dict.fromkeys(store_artifacts.named_by(record), record)
             yield (previous := record)
         if previous is not None:

@@ -8,18 +8,13 @@ from orchestrator.events import types as events
 from orchestrator.events.types import Payload
 
 # Importing a module registers its rules, so every module with rules of a run must be listed here.
-from orchestrator.rules import (  # noqa: F401
+from orchestrator.rules import (
     checkpoints,
     children,
     claims,
-    dropped_children,
-    escalations,
     failures,
     late_results,
-    ownership,
     run,
-    signals,
-    snapshots,
     tasks,
     waits,
 )
@@ -80,7 +75,7 @@ def follow_up(state: RunState, now_us: int) -> list[Payload]:
     if state.tasks_to_compensate and (found := tasks.enqueue_compensations(state)):
         return found
     if state.tasks_to_bypass:
-        return [tasks.bypass_next(state)]
+        return [tasks.next_bypass_event(state)]
     if len(state.open) > state.open_hooks or state.awaited_children or state.gated:
         return []
     if state.results_to_dispute and not state.undoing:

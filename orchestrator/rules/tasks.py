@@ -188,7 +188,7 @@ def enqueue_compensations(state: RunState) -> list[Payload]:
     return [_enqueue_for(task, "undo", new_id) for new_id, task in enumerate(due, state.last_task + 1)]
 
 
-def bypass_next(state: RunState) -> Payload:
+def next_bypass_event(state: RunState) -> Payload:
     """Returns the event that takes a run past the next task that failed or whose `when` was false.
 
     The event skips the task, or enqueues the fallback that supplies a substitute result.

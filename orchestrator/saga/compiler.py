@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 from orchestrator.errors import DefinitionError, InvalidInput, did_you_mean
 from orchestrator.events.plan import OnFailure, Plan, StepPlan
-from orchestrator.limits import check_key
+from orchestrator.limits import check_index_entry
 from orchestrator.rules.graph import Graph
 from orchestrator.rules.lanes import CodeRef
 from orchestrator.saga.codec import ANY_JSON, Codec, codec_of
@@ -136,7 +136,9 @@ def graph_of(plan: Plan) -> Graph:
     """
     graph = Graph(plan, plan.digest())
     for node, _, action in graph.actions():
-        check_key(action.lane, f"The names of step {node.name!r}, its saga, queue, breaker, tags and pin")
+        check_index_entry(
+            action.lane, f"The names of step {node.name!r}, its saga, queue, breaker, tags and pin"
+        )
     return graph
 
 

@@ -25,7 +25,7 @@ logger = logging.getLogger("orchestrator")
 KEY = "$artifact"
 TEXT = "text"
 # The data of every event that refers to an artifact contains this text, so other events need no decoding.
-TRACE = "artifact"
+REFERENCE_SUBSTRING = "artifact"
 _HASH = re.compile("[0-9a-f]{64}")
 
 
@@ -55,7 +55,7 @@ def names_in(result: Any) -> list[str]:
 
 def named_by(record: Record) -> list[str]:
     """Returns the hashes of the artifacts (files that hold large results) that an event refers to."""
-    if TRACE not in record.data:
+    if REFERENCE_SUBSTRING not in record.data:
         return []
     event = decode(record)
     if isinstance(event, RunSnapshot):

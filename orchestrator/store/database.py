@@ -16,7 +16,7 @@ from orchestrator.store.connection import Connection, Topic
 T = TypeVar("T")
 
 # What connecting may do to the tables: create or upgrade them, only upgrade them, or leave them as they are.
-Access = Literal["create", "upgrade", "inspect"]
+OpenMode = Literal["create", "upgrade", "inspect"]
 
 # How long a command waits for a lock that another transaction holds.
 LOCK_WAIT_S = 60
@@ -86,7 +86,7 @@ class Database(ABC):
 
     # The path or URL, without any password, for use in messages.
     name: str
-    access: Access = "create"
+    access: OpenMode = "create"
     # Whether several transactions can write at once, as on PostgreSQL.
     has_many_writers = False
     # The base class of the driver's errors. A transaction cannot continue after one of them.

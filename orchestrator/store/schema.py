@@ -8,7 +8,7 @@ from sqlalchemy import Column, MetaData, Table, Text, select
 
 from orchestrator.errors import NotFound, StoreError
 from orchestrator.store.connection import Connection
-from orchestrator.store.database import Access
+from orchestrator.store.database import OpenMode
 from orchestrator.store.statements import Statement
 from orchestrator.store.tables import FORMAT, TASKS, VERSION_TABLE
 
@@ -43,7 +43,7 @@ def revision_of(connection: Connection, name: str) -> str | None:
     return str(revision)
 
 
-def is_behind(connection: Connection, name: str, access: Access) -> bool:
+def is_behind(connection: Connection, name: str, access: OpenMode) -> bool:
     """Returns whether the orchestrator's tables must be created or upgraded.
 
     Raises if they must, but the access mode `access` does not allow that change.

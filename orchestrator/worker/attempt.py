@@ -25,7 +25,7 @@ from orchestrator.engine.cache import status_at
 from orchestrator.engine.step_transaction import HeldByFrozen
 from orchestrator.errors import DefinitionError, Permanent
 from orchestrator.events.types import DeferralScope, Failure
-from orchestrator.limits import MAX_TRACEBACK_CHARS, check_route, storable
+from orchestrator.limits import MAX_TRACEBACK_CHARS, check_key_or_affinity, storable
 from orchestrator.observability import logs, tracing
 from orchestrator.observability.error_text import PROCESS, Redactor
 from orchestrator.queries.run_status import ErrorInfo
@@ -517,7 +517,7 @@ def _prepare(function: Preparation, ctx: AttemptContext, resolve: Callable[[Any]
             return None
         value = resolve(router.call(ctx))
         with validating():
-            return check_route(value, f"The result of {router.what}")
+            return check_key_or_affinity(value, f"The result of {router.what}")
 
     def route() -> Route:
         return call_router(function.key), call_router(function.affinity)

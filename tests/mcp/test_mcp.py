@@ -11,6 +11,7 @@ import httpx2
 import pytest
 from mcp import Client, StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
+from pydantic import BaseModel
 
 from orchestrator import LeaseLost
 from orchestrator.mcp import create_server
@@ -217,6 +218,21 @@ def test_a_model_votes_and_bids(play, app):
 
     play(part)
     assert (vote.status().choice, auction.status().choice) == ("ship", "ann")
+
+
+def test_a_task_is_read_without_the_engines_metadata(play, app):
+    class Order(BaseModel):
+        item: str
+        count: int = 1
+
+    app.enqueue("pack", Order(item="piano"))
+
+    async def part(agent):
+        task = await agent.do("claim_task")
+        found = await agent.do("read_task", claim_id=task["claim_id"], field="input")
+        assert json.loads(found["json_part"]) == task["input"] == {"item": "piano", "count": 1}
+
+    play(part)
 
 
 def test_the_undo_of_a_late_result_reads_that_result(play, app):

@@ -24,7 +24,7 @@ from orchestrator.events.decisions import (
 )
 from orchestrator.events.descriptions import show_choice
 from orchestrator.events.types import Payload
-from orchestrator.limits import MAX_PARTIES, check_key
+from orchestrator.limits import MAX_PARTIES, check_index_entry
 from orchestrator.rules.lanes import Lane, write_lane
 from orchestrator.rules.state import RunState
 
@@ -124,7 +124,9 @@ def check_winner(auction: AuctionOpened, name: str) -> None:
     This is checked in advance, because closing the auction must not fail.
     """
     if auction.task is not None:
-        check_key(write_lane(Lane(auction.queue, pin=name)), "The names of a bidder and of the task's queue")
+        check_index_entry(
+            write_lane(Lane(auction.queue, pin=name)), "The names of a bidder and of the task's queue"
+        )
 
 
 def shortfall(auction: AuctionOpened, bid: BidEntered) -> str | None:

@@ -13,7 +13,7 @@ from orchestrator.app.escalations import Escalation, ResolutionInput, Resolution
 from orchestrator.app.request_types import FailFastDict, FailFastList
 from orchestrator.errors import InvalidInput
 from orchestrator.events.types import Action
-from orchestrator.history.escalation_report import Report
+from orchestrator.history.escalation_report import Report, StandingEffect
 from orchestrator.http.openapi import schema_name
 from orchestrator.http.parameters import (
     After,
@@ -35,6 +35,9 @@ from orchestrator.http.responses import json_response, page_response, read_in_ba
 from orchestrator.http.routing import Call, RouteGroup
 
 routes = RouteGroup("escalations")
+
+
+schema_name("Standing")(StandingEffect)
 
 
 @schema_name("Escalation")

@@ -149,7 +149,6 @@ class ResultResponse:
     result: Any
 
 
-@schema_name("Standing")
 @dataclass(frozen=True, slots=True)
 class BriefStatusResponse:
     """This response has all that a token with only the `signal` scope may learn about a run."""

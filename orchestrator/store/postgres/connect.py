@@ -27,7 +27,7 @@ from orchestrator.clock import steady
 from orchestrator.errors import InvalidInput, NotFound, StoreError
 from orchestrator.store import schema as migrations
 from orchestrator.store.connection_pool import PrivatePool
-from orchestrator.store.database import LOCK_WAIT_S, Access
+from orchestrator.store.database import LOCK_WAIT_S, OpenMode
 from orchestrator.store.postgres import driver_options, sql
 from orchestrator.store.postgres.connection import PipelinedConnection, SqlAlchemyConnection
 from orchestrator.store.postgres.errors import NoAnswer
@@ -71,7 +71,7 @@ class ConnectionFactory:
     """This class prepares each new PostgreSQL connection: it checks the database, and migrates the tables."""
 
     def __init__(
-        self, source: URL | Engine, name: str, schema: str | None, access: Callable[[], Access]
+        self, source: URL | Engine, name: str, schema: str | None, access: Callable[[], OpenMode]
     ) -> None:
         # This is None until a connection has succeeded.
         self.info: PostgresInfo | None = None
