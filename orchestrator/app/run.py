@@ -43,14 +43,9 @@ T = TypeVar("T")
 
 # The events that `despite_progress` does not ignore: each records an operator's action on a run, or
 # changes which actions are possible.
-SIGNIFICANT_EVENTS = [
-    "UndoStarted",
-    "EscalationResolved",
-    "SignalReceived",
-    "RunAbandoned",
-    "RunEnded",
-    "RunSnapshot",
-]
+SIGNIFICANT_EVENTS = sorted(
+    {"EscalationResolved"} | state_machine.WHOLE_RUN_EVENTS - {"RunStarted", "RunReleased", "RunReopened"}
+)
 
 
 class Run:

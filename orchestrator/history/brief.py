@@ -12,13 +12,30 @@ from orchestrator.queries import runs
 from orchestrator.queries.plans import Plans
 from orchestrator.queries.projection_rows import TaskFields
 from orchestrator.queries.run_status import RunStatus, StepStatus, error_of
+from orchestrator.rules.state_machine import WHOLE_RUN_EVENTS
 from orchestrator.store import log_scans
 from orchestrator.store.connection import Connection
 from orchestrator.text import name_with_actor, printable
 
 _RECENT_EVENTS = 200
 _MAX_RECENT = 10
-_RECENT_TYPES = "Checkpointed", "SignalReceived", "TaskFailed", "LeaseExpired", "EscalationResolved"
+# These events add nothing to the run's status, with which a brief begins.
+_STATUS_EVENTS = {
+    "RunStarted",
+    "RunReleased",
+    "UndoStarted",
+    "RunAbandoned",
+    "RunEnded",
+    "RunReopened",
+    "RunSnapshot",
+}
+_RECENT_TYPES = {
+    "Checkpointed",
+    "TaskFailed",
+    "LeaseExpired",
+    "EscalationResolved",
+    *WHOLE_RUN_EVENTS - _STATUS_EVENTS,
+}
 # No line is cut shorter than the minimum to make room for another, and none is longer than the maximum.
 _MIN_LINE_CHARS, _MAX_LINE_CHARS = 100, 4_000
 # How a task that has failed or is open is labelled, the most urgent first.

@@ -31,7 +31,8 @@ _MAX_TASKS = 10
 _MAX_INCIDENTS = 8
 _MAX_NAMED = 12
 _MAX_SIGNALS = 3
-_MILESTONES = types.RunStarted, types.UndoStarted, types.RunAbandoned, types.RunEnded, types.RunReopened
+# Every other event of a whole run gets a sentence in the explanation.
+_NOT_MILESTONES = "RunReleased", "RunSnapshot"
 
 
 @dataclass(frozen=True, slots=True)
@@ -253,7 +254,7 @@ class _CauseChain:
             self._add_task_event(record, event, state)
         elif isinstance(event, types.SignalReceived):
             self._signals.append(_described(record, event))
-        elif isinstance(event, _MILESTONES):
+        elif record.type not in _NOT_MILESTONES:
             self._milestones.append((record, event))
             if isinstance(event, types.UndoStarted) and event.task is not None:
                 self._responsible = {event.task: None, **self._responsible}

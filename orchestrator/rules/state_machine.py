@@ -8,19 +8,26 @@ from orchestrator.events import types as events
 from orchestrator.events.types import Payload
 
 # Importing a module registers its rules, so every module with rules of a run must be listed here.
-from orchestrator.rules import (
+from orchestrator.rules import (  # noqa: F401
     checkpoints,
     children,
     claims,
+    dropped_children,
+    escalations,
     failures,
     late_results,
+    ownership,
     run,
+    signals,
+    snapshots,
     tasks,
     waits,
 )
 from orchestrator.rules.dispatch import DECIDE, EVOLVE, IMPORT_CHECKS, OPERATOR_ACTIONS, Command
 from orchestrator.rules.state import OPEN_PHASES, RunState
 
+# The names of the event types that concern a whole run, and not one of its tasks.
+WHOLE_RUN_EVENTS = frozenset(kind.__name__ for kind in EVOLVE if not issubclass(kind, events.TaskEvent))
 # The commands with which the holder of a claim reports on its attempt.
 TaskReport = (
     claims.CompleteTask
@@ -86,7 +93,8 @@ def follow_up(state: RunState, now_us: int) -> list[Payload]:
 def allowed_actions(state: RunState) -> list[str]:
     """Returns the sorted names of the operator's actions that would now be accepted and change the run.
 
-    The names are `cancel`, `resolve` and `signal`. A rerun is not listed, because it starts another run.
+    Each action registers its name with `operator_action`. A rerun is not listed, because it starts another
+    run.
     """
     return sorted(name for name, is_allowed in OPERATOR_ACTIONS.items() if is_allowed(state))
 
