@@ -23,23 +23,23 @@ from orchestrator.errors import (
 )
 
 if TYPE_CHECKING:
+    from orchestrator.app.access_tokens import Tokens, TokenStatus
     from orchestrator.app.background_worker import BackgroundWorker
     from orchestrator.app.claim import Claim
     from orchestrator.app.escalations import Escalation, Resolutions
     from orchestrator.app.orchestrator import Orchestrator
     from orchestrator.app.run import Run
-    from orchestrator.app.tokens import Tokens, TokenStatus
     from orchestrator.app.views import ViewHandle
-    from orchestrator.coordination.decisions.handle import Decision, Decisions
+    from orchestrator.coordination.decisions.api import Decision, Decisions
     from orchestrator.coordination.decisions.status import Ballot, Bid, DecisionStatus, Remark
-    from orchestrator.coordination.facts.handle import Facts
+    from orchestrator.coordination.facts.api import Facts
     from orchestrator.coordination.facts.queries import TriggerStatus
-    from orchestrator.coordination.markers.handle import Markers
+    from orchestrator.coordination.markers.api import Markers
     from orchestrator.coordination.markers.queries import Marker, MarkerClaim
     from orchestrator.events.envelope import Event
     from orchestrator.history.explain import Cause, Explanation
     from orchestrator.history.replay import Change, Frame
-    from orchestrator.history.snapshot_at import Moment, QueueThen, TaskThen, WorkerThen
+    from orchestrator.history.state_at_time import Moment, QueueThen, TaskThen, WorkerThen
     from orchestrator.history.timeline import Span
     from orchestrator.maintenance.compact import Compaction, Retention
     from orchestrator.maintenance.export import Export
@@ -51,9 +51,9 @@ if TYPE_CHECKING:
     from orchestrator.queries.queues import QueueStatus
     from orchestrator.queries.registers import BreakerStatus, ScheduleStatus
     from orchestrator.queries.run_status import ErrorInfo, RunStatus, StepStatus
-    from orchestrator.queries.views import ViewStatus
+    from orchestrator.queries.view_status import ViewStatus
     from orchestrator.queries.workers import WorkerStatus
-    from orchestrator.saga.breaker import Breaker
+    from orchestrator.saga.circuit_breaker import Breaker
     from orchestrator.saga.fact import Fact
     from orchestrator.saga.queue import Queue
     from orchestrator.saga.retry import Retry, RetryAfter

@@ -6,10 +6,10 @@ import secrets
 from functools import partial
 from math import inf
 
-from orchestrator.app import tokens
-from orchestrator.app.access import Caller
-from orchestrator.app.service import Service
-from orchestrator.app.tokens import SCOPES, TOKEN_CACHE_S, hash_secret
+from orchestrator.app import access_tokens
+from orchestrator.app.access_tokens import SCOPES, TOKEN_CACHE_S, hash_secret
+from orchestrator.app.authorization import Caller
+from orchestrator.app.server_resources import Service
 from orchestrator.clock import steady
 from orchestrator.durations import micros
 from orchestrator.errors import InvalidInput, OrchestratorError
@@ -46,7 +46,7 @@ class Authenticator:
         caller, cached_until = self._cache.get(digest, (None, 0))
         if caller is not None and now < cached_until:
             return caller
-        name = tokens.name_in_secret(secret)
+        name = access_tokens.name_in_secret(secret)
         caller = await self._service.read_promptly(partial(_stored_caller, name=name)) if name else None
         if caller is None or not hmac.compare_digest(digest, caller.hash):
             self._cache.pop(digest, None)
@@ -113,7 +113,7 @@ def _binding(cookie: str, caller: Caller) -> str:
 
 def _stored_caller(connection: Connection, name: str) -> Caller | None:
     """Returns the caller for the stored token with this name, even if the token has expired."""
-    if (token := tokens.find(connection, name)) is None:
+    if (token := access_tokens.find(connection, name)) is None:
         return None
     sagas, queues = (None if each is None else tuple(each) for each in (token.sagas, token.queues))
     seconds_left = inf if token.expires_us is None else (token.expires_us - connection.now_us()) / 1e6
@@ -123,7 +123,7 @@ def _stored_caller(connection: Connection, name: str) -> Caller | None:
         token.scopes,
         token.hash,
         acts_as=frozenset(token.acts_as),
-        nested_tokens=list(tokens.unrevoked(connection, f"{name}/")),
+        nested_tokens=list(access_tokens.unrevoked(connection, f"{name}/")),
         restriction=None if sagas is None and queues is None else TokenRestriction(sagas, queues),
         expires_at=expires_at,
     )

@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from orchestrator.app import claim
-from orchestrator.app.access import Access
+from orchestrator.app.authorization import Access
 from orchestrator.app.claim import Claim, ClaimRecord, ClaimReporter
 from orchestrator.app.event_feed import RECHECK_S, LogWatcher
 from orchestrator.app.runtime import Runtime

@@ -12,9 +12,9 @@ from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.events.types import ItemsListed
 from orchestrator.observability.error_text import PROCESS
 from orchestrator.queries import registers, runs
-from orchestrator.queries.plans import Plans
 from orchestrator.queries.run_search import RunFilter
 from orchestrator.queries.run_status import RunStatus, StepStatus
+from orchestrator.queries.saga_plans import Plans
 from orchestrator.rules.graph import Graph
 from orchestrator.rules.lanes import read_lane
 from orchestrator.rules.state import OPEN_STATUSES

@@ -5,7 +5,7 @@ from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.clock import now_us, steady
 from orchestrator.durations import in_words, to_us
 from orchestrator.events.envelope import RUN_PREFIX
-from orchestrator.queries import queues, ready_tasks, registers, views
+from orchestrator.queries import queues, ready_tasks, registers, view_status
 from orchestrator.queries.queue_snapshot import QueueSettings
 from orchestrator.queries.workers import WorkerDirectory
 from orchestrator.rules.lanes import read_lane, shorten
@@ -145,7 +145,7 @@ def _check_schedules(connection: Connection) -> list[Finding]:
 
 def _check_views(connection: Connection) -> list[Finding]:
     found = []
-    for each in views.statuses(connection, ()):
+    for each in view_status.statuses(connection, ()):
         if each.error:
             found.append(Finding("views", "fault", f"View {each.name!r} has stopped. {each.error}"))
         elif each.lag_seconds > _OVERDUE_S:

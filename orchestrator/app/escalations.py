@@ -11,14 +11,14 @@ from functools import partial
 from typing import Any, NamedTuple, get_args
 
 from orchestrator.aio import awaitable
-from orchestrator.app.arguments import name_or_none
+from orchestrator.app.query_arguments import name_or_none
 from orchestrator.app.run import version_despite_progress
 from orchestrator.app.runtime import Runtime
 from orchestrator.coordination import arguments
 from orchestrator.coordination.decisions import queries as decision_queries
 from orchestrator.coordination.decisions import rules as decision_rules
 from orchestrator.coordination.decisions import writes as decision_writes
-from orchestrator.coordination.decisions.handle import close_overdue
+from orchestrator.coordination.decisions.api import close_overdue
 from orchestrator.coordination.decisions.status import explain
 from orchestrator.durations import seconds, spacing, to_datetime
 from orchestrator.engine.transaction import Transaction
@@ -41,7 +41,7 @@ from orchestrator.limits import (
 )
 from orchestrator.queries import escalations, runs
 from orchestrator.queries.escalations import EscalationFilter, EscalationKey, format_id, parse_id
-from orchestrator.queries.plans import Plans
+from orchestrator.queries.saga_plans import Plans
 from orchestrator.rules.escalations import ResolveEscalation
 from orchestrator.rules.state import RunState, TaskState
 from orchestrator.rules.state_machine import decide

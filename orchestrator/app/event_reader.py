@@ -6,10 +6,10 @@ from datetime import datetime
 from typing import NamedTuple
 
 from orchestrator.app import event_feed
-from orchestrator.app.access import Access
-from orchestrator.app.arguments import event_filter
+from orchestrator.app.authorization import Access
 from orchestrator.app.event_feed import FeedPage
-from orchestrator.app.service import Service
+from orchestrator.app.query_arguments import event_filter
+from orchestrator.app.server_resources import Service
 from orchestrator.durations import Duration
 from orchestrator.events.envelope import RUN_PREFIX, Event
 from orchestrator.history.log_reader import LogReader, RunFollower

@@ -12,30 +12,30 @@ from uuid import UUID
 
 from orchestrator import current_attempt
 from orchestrator.aio import awaitable
-from orchestrator.app import arguments, claim, escalations, start
+from orchestrator.app import claim, escalations, query_arguments, start
+from orchestrator.app.access_tokens import Tokens
 from orchestrator.app.background_worker import BackgroundWorker
 from orchestrator.app.claim import Claim
 from orchestrator.app.escalations import Escalation, ResolutionInput, Resolutions
 from orchestrator.app.run import Run
 from orchestrator.app.runtime import AppOptions, Runtime
 from orchestrator.app.start import StartRequest
-from orchestrator.app.tokens import Tokens
 from orchestrator.app.views import ViewHandle
-from orchestrator.coordination.decisions.handle import Decisions
+from orchestrator.coordination.decisions.api import Decisions
 from orchestrator.coordination.facts import queries as fact_queries
 from orchestrator.coordination.facts import writes as fact_writes
-from orchestrator.coordination.facts.handle import Facts
+from orchestrator.coordination.facts.api import Facts
 from orchestrator.coordination.facts.queries import TriggerStatus
-from orchestrator.coordination.markers.handle import Markers
+from orchestrator.coordination.markers.api import Markers
 from orchestrator.durations import Duration
 from orchestrator.engine.queues import set_paused
 from orchestrator.errors import DefinitionError, InvalidInput, short_repr
 from orchestrator.events.envelope import Event
 from orchestrator.events.plan import OnFailure
 from orchestrator.events.types import Action
-from orchestrator.history import snapshot_at
+from orchestrator.history import state_at_time
 from orchestrator.history.search import EventSearch
-from orchestrator.history.snapshot_at import Moment
+from orchestrator.history.state_at_time import Moment
 from orchestrator.limits import (
     DEFAULT_RESULT_BYTES,
     DEFAULT_VALUE_BYTES,
@@ -55,11 +55,11 @@ from orchestrator.maintenance.import_ import Import, import_file
 from orchestrator.maintenance.rebuild import Rebuild
 from orchestrator.maintenance.verify import Verification, Verifier
 from orchestrator.observability.error_text import Redactor
-from orchestrator.queries import queues, registers, runs, views, workers
+from orchestrator.queries import queues, registers, runs, view_status, workers
 from orchestrator.queries.queues import QueueStatus
 from orchestrator.queries.registers import BreakerStatus, ScheduleStatus
 from orchestrator.queries.run_status import RunStatus
-from orchestrator.queries.views import ViewStatus
+from orchestrator.queries.view_status import ViewStatus
 from orchestrator.queries.workers import WorkerStatus
 from orchestrator.saga.codec import encode_untyped
 from orchestrator.saga.fact import FactTypes
@@ -73,8 +73,8 @@ from orchestrator.saga.trigger import Trigger, checked_triggers
 from orchestrator.saga.view import View, views_by_name
 from orchestrator.scheduling import schedules
 from orchestrator.store import log_scans
+from orchestrator.store.database_url import Location, database_at
 from orchestrator.store.file_storage import FolderName, Folders
-from orchestrator.store.location import Location, database_at
 from orchestrator.store.orm_session import AnySession
 from orchestrator.worker.middleware import Lifespan, Middleware
 from orchestrator.worker.settings import WorkOptions, for_agent, for_drain, for_one_run, settings_from
@@ -130,11 +130,11 @@ class Orchestrator:
         redact: Callable[[str], str] | None = None,
     ) -> None:
         options = AppOptions(
-            lifespan=arguments.lifespan(lifespan),
-            middleware=arguments.middleware(middleware),
+            lifespan=query_arguments.lifespan(lifespan),
+            middleware=query_arguments.middleware(middleware),
             queues=plans_of(queues),
             triggers=checked_triggers(triggers),
-            retention=arguments.retention(retention),
+            retention=query_arguments.retention(retention),
             max_value_bytes=value_bytes(max_value_bytes, "max_value_bytes", DEFAULT_VALUE_BYTES),
             max_result_bytes=value_bytes(max_result_bytes, "max_result_bytes", DEFAULT_RESULT_BYTES),
             fact_types=FactTypes(facts),
@@ -371,7 +371,7 @@ class Orchestrator:
         `since` and `until` are each a time or an age. `waiting_for` is a signal's name, and `parent` is a
         run's id. To get the next page, pass the id of the previous page's last run as `after`.
         """
-        run_filter = arguments.run_filter(
+        run_filter = query_arguments.run_filter(
             self._runtime.database, status, saga, labels, (since, until), after, limit, waiting_for, parent
         )
         return self._runtime.read(lambda connection, plans: runs.search(connection, plans, run_filter))
@@ -507,7 +507,7 @@ class Orchestrator:
 
         The list has this application's views, and every view that has run on the database.
         """
-        return self._runtime.database.read(partial(views.statuses, declared=self._runtime.config.views))
+        return self._runtime.database.read(partial(view_status.statuses, declared=self._runtime.config.views))
 
     def view(self, view: View | str) -> ViewHandle:
         """Returns a handle on a view (your own tables, kept up to date from the event log).
@@ -547,7 +547,9 @@ class Orchestrator:
         """
         after, limit = check_int(after, "after", 0, MAX_POSITION), check_int(limit, "limit", 0, MAX_PAGE)
         log_reader = self._runtime.log_reader
-        event_filter = arguments.event_filter(log_reader.database, type, worker, step, since, until, labels)
+        event_filter = query_arguments.event_filter(
+            log_reader.database, type, worker, step, since, until, labels
+        )
         search = EventSearch(log_reader, event_filter, after, min(limit, log_scans.PAGE), archived=archived)
         return list(islice(search, limit))
 
@@ -558,9 +560,9 @@ class Orchestrator:
         """
         if not isinstance(at, datetime):
             raise InvalidInput(f"at must be a datetime with a time zone, not {short_repr(at)}.")
-        return snapshot_at.system_at(
+        return state_at_time.system_at(
             self._runtime.log_reader,
-            arguments.moment_us(at, "The time"),
+            query_arguments.moment_us(at, "The time"),
             check_int(limit, "limit", 0, MAX_PAGE),
         )
 
@@ -598,7 +600,7 @@ class Orchestrator:
 
         With `files`, the export includes the archived events and the large results that are stored in files.
         """
-        run = arguments.name_or_none(run, "The run's id")
+        run = query_arguments.name_or_none(run, "The run's id")
         with self._runtime.log_reader.with_own_connection() as log_reader, export_file.writing(file) as out:
             return Exporter(
                 log_reader, out, run, with_files=files, replaces=export_file.has_content(file)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, overload
 from orchestrator import current_attempt
 from orchestrator.aio import Waiting, await_on, awaitable, block_on
 from orchestrator.app import start
-from orchestrator.app.arguments import event_filter, name_or_none, point
+from orchestrator.app.query_arguments import event_filter, name_or_none, point
 from orchestrator.app.runtime import Runtime
 from orchestrator.deadlines import Timeout
 from orchestrator.durations import Duration, timeout_or_none
@@ -23,10 +23,10 @@ from orchestrator.history.explain import Explanation, RunAnalysis
 from orchestrator.history.replay import Change, Frame
 from orchestrator.limits import MAX_COUNT, check_expected_version, check_int, check_name, check_text
 from orchestrator.queries import runs
-from orchestrator.queries.plans import Plans
 from orchestrator.queries.run_search import no_such_run
 from orchestrator.queries.run_status import RunStatus, step_with_result
 from orchestrator.queries.runs import BriefStatus
+from orchestrator.queries.saga_plans import Plans
 from orchestrator.rules import lanes, state_machine
 from orchestrator.rules.run import CancelRun
 from orchestrator.rules.signals import SignalRun

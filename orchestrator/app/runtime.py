@@ -24,7 +24,7 @@ from orchestrator.history.log_reader import LogReader
 from orchestrator.limits import storable
 from orchestrator.maintenance.compact import Compaction, Compactor, Retention, compacting_in_background
 from orchestrator.observability.error_text import Redactor
-from orchestrator.queries.plans import Plans
+from orchestrator.queries.saga_plans import Plans
 from orchestrator.saga import codec_metadata
 from orchestrator.saga.fact import FactTypes
 from orchestrator.saga.registry import Registry

@@ -1,6 +1,6 @@
 """This module has the operations that the HTTP API, the console and MCP need beyond the public methods.
 
-None of them checks permissions. `app.access` does that.
+None of them checks permissions. `app.authorization` does that.
 """
 
 from collections import defaultdict
@@ -16,7 +16,7 @@ from orchestrator.app.escalations import Escalation, ResolutionInput
 from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.app.run import SIGNIFICANT_EVENTS, Run
 from orchestrator.coordination.decisions import queries as decision_queries
-from orchestrator.coordination.decisions.handle import Decision, close_overdue
+from orchestrator.coordination.decisions.api import Decision, close_overdue
 from orchestrator.coordination.markers.queries import Marker, with_via
 from orchestrator.durations import to_us
 from orchestrator.engine.projector import status_of_state, task_row
@@ -27,7 +27,7 @@ from orchestrator.history.explain import Explanation, RunAnalysis
 from orchestrator.history.replay import Frame, Point
 from orchestrator.history.timeline import TaskInterval
 from orchestrator.limits import check_name
-from orchestrator.queries import delegation, runs
+from orchestrator.queries import runs, token_delegation
 from orchestrator.queries.escalations import EscalationFilter, parse_id
 from orchestrator.queries.projection_rows import TaskFields
 from orchestrator.queries.run_status import RunStatus, StepPhase, item_phases
@@ -67,7 +67,7 @@ def run_at_version(app: Orchestrator, run_id: str, version: int | None) -> RunAt
             lambda connection: runs.status(connection, log_reader.plans, stream)
         )
         status = stored if stored.version == state.version else status
-    delegation.fill_via(status, delegation.fences_by_step(state), records[: state.version])
+    token_delegation.fill_via(status, token_delegation.fences_by_step(state), records[: state.version])
     items = defaultdict[str, list[TaskFields]](list)
     for task in state.tasks.values():
         if task.index is not None:
@@ -173,7 +173,7 @@ def marker_with_via(app: Orchestrator, marker: Marker) -> Marker:
     `via` names the access token that made the claim on the agent's behalf.
     """
     return with_via(
-        marker, app._runtime.database.read(partial(delegation.marker_claim_actors, keys=[marker.key]))
+        marker, app._runtime.database.read(partial(token_delegation.marker_claim_actors, keys=[marker.key]))
     )
 
 

@@ -37,11 +37,11 @@ from orchestrator.limits import (
     check_names,
 )
 from orchestrator.observability import tracing
-from orchestrator.queries.plans import Plans
 from orchestrator.queries.run_search import no_such_run
 from orchestrator.queries.runs import already_rerun, of_streams
+from orchestrator.queries.saga_plans import Plans
 from orchestrator.rules import cron
-from orchestrator.rules.derived_keys import derive, digest
+from orchestrator.rules.deterministic_ids import derive, digest
 from orchestrator.rules.graph import Graph
 from orchestrator.rules.lanes import shorten
 from orchestrator.rules.run import StartRun

@@ -14,13 +14,13 @@ from orchestrator.app.runtime import Runtime
 from orchestrator.clock import steady
 from orchestrator.durations import to_datetime
 from orchestrator.errors import OrchestratorError
-from orchestrator.queries import escalations, queues, registers, views, workers
+from orchestrator.queries import escalations, queues, registers, view_status, workers
 from orchestrator.queries import run_counts as run_count_queries
 from orchestrator.queries.escalations import EscalationFilter
 from orchestrator.queries.queues import QueueStatus
 from orchestrator.queries.registers import BreakerStatus
 from orchestrator.queries.token_restriction import TokenRestriction, count_readable_runs
-from orchestrator.queries.views import ViewStatus
+from orchestrator.queries.view_status import ViewStatus
 from orchestrator.store import log
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Finding
@@ -159,7 +159,7 @@ class StatsSampler:
             queues=found,
             workers=Counter(each.state for each in workers.workers(connection)),
             breakers=registers.breakers(connection),
-            views=views.statuses(connection, ()),
+            views=view_status.statuses(connection, ()),
             alerts=[each for each in doctor.check_work(connection) if each.status != "ok"],
             flow=self._runs_by_minute(connection, now_us),
             depth=self._record_depth(to_datetime(now_us), found),

@@ -8,16 +8,16 @@ from functools import partial
 from orchestrator.aio import Waiting, await_on, awaitable, block_on, polling
 from orchestrator.app.runtime import Runtime
 from orchestrator.durations import Duration, timeout_or_none
-from orchestrator.engine.views import ViewFollower
+from orchestrator.engine.view_updates import ViewFollower
 from orchestrator.errors import NotFound, Refused
 from orchestrator.limits import MAX_POSITION, check_int
-from orchestrator.queries import views
-from orchestrator.queries.views import ViewStatus
+from orchestrator.queries import view_status
+from orchestrator.queries.view_status import ViewStatus
 from orchestrator.store import log, view_cursors
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import retry_while_locked
 from orchestrator.worker.settings import default_name
-from orchestrator.worker.views import catch_up
+from orchestrator.worker.view_threads import catch_up
 
 
 class ViewHandle:
@@ -36,7 +36,7 @@ class ViewHandle:
     def status(self) -> ViewStatus:
         """Returns how far the view (your own projection) has processed the event log."""
         return self._runtime.database.read(
-            partial(views.status, name=self.name, declared=self._runtime.config.views)
+            partial(view_status.status, name=self.name, declared=self._runtime.config.views)
         )
 
     def wait(self, position: int | None = None, timeout: Duration | None = None) -> ViewStatus:

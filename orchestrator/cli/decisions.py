@@ -337,20 +337,20 @@ def _common_settings(
     app: Orchestrator, timeout: str, authorities: list[str] | None, subject: str | None
 ) -> dict[str, Any]:
     """Parses the flags that votes, consensus and auctions all have into keyword arguments."""
-    from orchestrator.app import operations
+    from orchestrator.app import admin_operations
 
     return {
         "timeout": durations.parse(timeout, "--timeout"),
         "authorities": authorities or (),
-        "subject": flags.json_value(subject, operations.max_value_bytes(app), "--subject"),
+        "subject": flags.json_value(subject, admin_operations.max_value_bytes(app), "--subject"),
     }
 
 
 def _parse_offers(pairs: list[str] | None) -> dict[str, Any]:
-    from orchestrator.app import operations
+    from orchestrator.app import admin_operations
 
     offers = flags.named_values(pairs, "--offer")
-    if reserved := offers.keys() & operations.RESERVED_OFFER_NAMES:
+    if reserved := offers.keys() & admin_operations.RESERVED_OFFER_NAMES:
         raise InvalidInput(f"An offer cannot be named {min(reserved)!r}.")
     return offers
 

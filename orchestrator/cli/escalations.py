@@ -52,12 +52,12 @@ def escalations(
     An escalation is a problem that the engine cannot resolve by itself, such as a compensation that keeps
     failing. The oldest open escalation is listed first.
     """
-    from orchestrator.app import operations
+    from orchestrator.app import admin_operations
     from orchestrator.app.escalations import escalation_filter
 
     filters = escalation_filter(saga, step, flags.labels(labels), error_type, after, limit)
     with open_database(db) as app:
-        page = operations.find_escalations(app, filters, id)
+        page = admin_operations.find_escalations(app, filters, id)
     show(page, _render_reports if id is not None and page else _render_escalations, as_json)
     terminal.hint_next_page(page, limit, as_json)
 
@@ -104,23 +104,30 @@ def resolve(
     To see which actions an escalation allows, run: orchestrator escalations ID
     """
     from orchestrator import RunStatus
-    from orchestrator.app import operations
+    from orchestrator.app import admin_operations
     from orchestrator.app.escalations import ResolutionInput, escalation_filter
 
     *named, action = arguments
-    check_choice(action, "The last argument, the action,", operations.RESOLUTION_ACTIONS)
+    check_choice(action, "The last argument, the action,", admin_operations.RESOLUTION_ACTIONS)
     flags.check_ids_or_filters(named, everything, saga, step, labels, error_type)
     with load_app(target, db, must_exist=True) as app:
-        value = flags.json_value(result, operations.max_value_bytes(app), "--result")
-        operator = operations.default_actor(app) if by is None else by
+        value = flags.json_value(result, admin_operations.max_value_bytes(app), "--result")
+        operator = admin_operations.default_actor(app) if by is None else by
         resolution = ResolutionInput(action, operator, reason, value, expected_version, despite_progress)
-        ids = [operations.escalation_id(app, each) for each in named] or operations.escalation_ids(
+        ids = [
+            admin_operations.escalation_id(app, each) for each in named
+        ] or admin_operations.escalation_ids(
             app, escalation_filter(saga, step, flags.labels(labels), error_type, None, MAX_PAGE)
         )
-        if result is not None and target is None and not as_json and any(map(operations.is_of_run, ids)):
+        if (
+            result is not None
+            and target is None
+            and not as_json
+            and any(map(admin_operations.is_of_run, ids))
+        ):
             terminal.print_note("Without --app, the result is not checked against the step's type.")
         if len(named) == 1 and not dry_run and rate is None:
-            status = operations.resolve_one(app, ids[0], resolution)
+            status = admin_operations.resolve_one(app, ids[0], resolution)
             rendered = render_run(status) if isinstance(status, RunStatus) else render_decision(status)
             show(status, lambda _: rendered, as_json)
             return 0
@@ -128,7 +135,7 @@ def resolve(
             raise InvalidInput("--expected-version is that of one run, so it goes with one ID.")
         # Replaying thousands of runs creates many objects but no cycles, so most collections would be wasted.
         gc.set_threshold(100_000)
-        outcome = operations.resolve_many(app, ids, resolution, rate, dry_run=dry_run)
+        outcome = admin_operations.resolve_many(app, ids, resolution, rate, dry_run=dry_run)
     show(outcome, lambda _: _render_resolutions(outcome, action, dry_run), as_json)
     if not as_json:
         for escalation_id, why in list(outcome.refused.items())[:MAX_LISTED]:

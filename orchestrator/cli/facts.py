@@ -99,7 +99,7 @@ def put(
 
     Either all the facts are written, or none is.
     """
-    from orchestrator.app import operations
+    from orchestrator.app import admin_operations
 
     flags.reject_unknown(*arguments)
     keys, texts = arguments[::2], arguments[1::2]
@@ -110,10 +110,12 @@ def put(
     versions = _expected_versions(keys, expected_version, expect or [])
     with load_app(target, db, must_exist=True) as app:
         values = {
-            key: flags.json_value(each, operations.max_value_bytes(app), f"The value of {key!r}")
+            key: flags.json_value(each, admin_operations.max_value_bytes(app), f"The value of {key!r}")
             for key, each in zip(keys, texts, strict=True)
         }
-        written = operations.facts_as_json(app, app.facts.put_many(values, expect=versions, by=by).values())
+        written = admin_operations.facts_as_json(
+            app, app.facts.put_many(values, expect=versions, by=by).values()
+        )
     show(written[0] if len(written) == 1 else written, lambda _: _render_facts(written), as_json)
 
 

@@ -99,13 +99,13 @@ def replay(
     The state is computed from the run's events, and no step is executed. Version N is the point just after
     the run's Nth event.
     """
-    from orchestrator.app import operations
+    from orchestrator.app import admin_operations
 
     first, last = parsing.point(start, "--from"), parsing.point(at, "--at")
     with open_database(db, archive) as app:
         handle = app.get(run)
         if step:
-            _step_through(operations.iter_frames(handle, first, last), as_json)
+            _step_through(admin_operations.iter_frames(handle, first, last), as_json)
         elif first is None:
             show(handle.replay(last), render_run, as_json)
         else:
@@ -140,14 +140,14 @@ def events(
     as_json: flags.Json = False,
 ) -> None:
     """Print the event log, or the events of one run."""
-    from orchestrator.app import operations
+    from orchestrator.app import admin_operations
 
     check_int(after, "--after", 0, MAX_POSITION)
     if run is not None and labels:
         raise InvalidInput("--label picks runs, so it does not go with a RUN.")
     console, found_any = terminal.console(), False
     with open_database(db, archive) as app:
-        matching = operations.iter_events(
+        matching = admin_operations.iter_events(
             app,
             run,
             after=after,
@@ -160,7 +160,11 @@ def events(
             archived=archived,
             follow=follow,
         )
-        if run is None and not archived and (position := operations.last_archived_position(app)) > after:
+        if (
+            run is None
+            and not archived
+            and (position := admin_operations.last_archived_position(app)) > after
+        ):
             terminal.print_note(f"Some events up to position {position} are archived. --archived adds them.")
         for event in matching:
             found_any = True
@@ -169,7 +173,7 @@ def events(
             else:
                 console.print(_render_event(event), soft_wrap=True)
     if not found_any:
-        known = operations.event_types()
+        known = admin_operations.event_types()
         for name in types or ():
             if name not in known:
                 terminal.print_note(f"{name!r} is none of the engine's types.{did_you_mean(name, known)}")
@@ -188,9 +192,9 @@ def artifact(
 
     Such a result is stored in a file, which is called an artifact. It is always printed as JSON.
     """
-    from orchestrator.app import operations
+    from orchestrator.app import admin_operations
 
-    reference = operations.artifact_reference(hash)
+    reference = admin_operations.artifact_reference(hash)
     with open_database(db, None, artifacts) as app:
         print_json(app.artifact(reference), one_line=True)
 

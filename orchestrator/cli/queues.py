@@ -24,7 +24,7 @@ from orchestrator.limits import MAX_COUNT, check_int
 
 if TYPE_CHECKING:
     from orchestrator import BreakerStatus, Orchestrator, QueueStatus
-    from orchestrator.app.tuning import Advice
+    from orchestrator.app.tuning_advice import Advice
 
 _REFRESH_S = 0.5
 # Counting a very deep queue is slow. So that `--watch` does not keep the database busy, it sleeps at least
@@ -94,11 +94,11 @@ def tune(
 
     The advice covers the length of leases, the size of tasks and work stealing. Nothing is changed.
     """
-    from orchestrator.app import tuning
+    from orchestrator.app import tuning_advice
 
     check_int(last, "--last", 1, MAX_COUNT)
     with open_database(db) as app:
-        show(tuning.advise(app, last), _render_advice, as_json)
+        show(tuning_advice.advise(app, last), _render_advice, as_json)
 
 
 @commands.add("orchestrator breakers")
@@ -122,9 +122,9 @@ def render_queues(statuses: Sequence[QueueStatus]) -> RenderableType:
 
 
 def _show_whether_paused(app: Orchestrator, queue: str, as_json: bool) -> None:
-    from orchestrator.app import operations
+    from orchestrator.app import admin_operations
 
-    status = operations.queue_status(app, queue)
+    status = admin_operations.queue_status(app, queue)
     state = "paused" if status.paused else "not paused"
     show(status, lambda _: text(f"Queue {queue} is {state}, with {status.ready:,} ready."), as_json)
 

@@ -124,12 +124,12 @@ def signal(
 
     A signal is a named message that a step can wait for. The run keeps the signal until a step does.
     """
-    from orchestrator.app import operations
+    from orchestrator.app import admin_operations
 
     with open_database(db) as app:
         handle = app.get(run)
         awaited = (handle.status().waiting_for or "").split("; ")
-        value = flags.json_value(payload, operations.max_value_bytes(app), "--payload")
+        value = flags.json_value(payload, admin_operations.max_value_bytes(app), "--payload")
         handle.signal(
             name, value, id=id, by=by, expected_version=expected_version, despite_progress=despite_progress
         )
@@ -221,9 +221,9 @@ def _step_progress(step: StepStatus) -> str:
 
 
 def _show_summary(app: Orchestrator, as_json: bool) -> None:
-    from orchestrator.app import operations
+    from orchestrator.app import admin_operations
 
-    counts, queues, workers = operations.count_runs(app), app.queues(), app.workers()
+    counts, queues, workers = admin_operations.count_runs(app), app.queues(), app.workers()
     summary = Group(render_counts(counts), "", render_queues(queues), "", render_workers(workers))
     show({"runs": counts, "queues": queues, "workers": workers}, lambda _: summary, as_json)
 

@@ -66,9 +66,9 @@ def serve(
         raise missing_extra("The server", "uvicorn", "server")
     import secrets
 
-    from orchestrator.app import operations
+    from orchestrator.app import admin_operations
     from orchestrator.app.authentication import Authenticator, admin_caller
-    from orchestrator.app.service import Service
+    from orchestrator.app.server_resources import Service
     from orchestrator.http import application, middleware, server
     from orchestrator.http.routing import ServerState
 
@@ -85,13 +85,13 @@ def serve(
         # A token is printed only on a terminal, because any other output may end up in a service's log.
         new_token = secrets.token_urlsafe(32) if stdout.isatty() and not has_operator else None
         service, url = Service(app), _server_url(host, listener)
-        admin = configured_admin or admin_caller(new_token, operations.default_actor(app))
+        admin = configured_admin or admin_caller(new_token, admin_operations.default_actor(app))
         state = ServerState(service, Authenticator(service, admin))
         api = application.build_app(state, [*allowed_hosts, url.partition("//")[2]])
 
         def on_ready() -> None:
             with redirect_stdout(stdout):
-                _announce(operations.database_name(app), url, new_token, as_json)
+                _announce(admin_operations.database_name(app), url, new_token, as_json)
             if not (has_operator or new_token):
                 terminal.print_note(_HOW_TO_GET_A_TOKEN)
 
@@ -110,7 +110,7 @@ def mcp(
 
     MCP is the Model Context Protocol. To use it over HTTP instead, run `serve` and connect to /mcp.
     """
-    from orchestrator.app.service import Service
+    from orchestrator.app.server_resources import Service
     from orchestrator.mcp.server import build_server
 
     started: Future[object] = Future()
@@ -140,13 +140,13 @@ def mcp(
 @contextmanager
 def _open_app(target: str | None, db: str | None, policies: str | None, work: bool) -> Iterator[Orchestrator]:
     """Loads the application to serve, and creates or upgrades its database."""
-    from orchestrator.app import operations
+    from orchestrator.app import admin_operations
 
     if work and target is None:
         raise InvalidInput("--work needs APP, whose steps it is to run.")
     with load_app(target, db, policies) as app:
         terminal.show_logs(logging.INFO)
-        operations.migrate(app)
+        admin_operations.migrate(app)
         yield app
 
 

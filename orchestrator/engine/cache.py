@@ -23,12 +23,12 @@ from orchestrator.events.catalog import Unreadable, decode, misplaced
 from orchestrator.events.envelope import RUN_PREFIX, Record
 from orchestrator.events.snapshots import RunSnapshot
 from orchestrator.events.types import RunStarted
-from orchestrator.queries.plans import Graphs, Plans
 from orchestrator.queries.queue_snapshot import QueueSnapshot
 from orchestrator.queries.run_search import no_such_run
 from orchestrator.queries.run_status import RunStatus
+from orchestrator.queries.saga_plans import Graphs, Plans
 from orchestrator.queries.timers import LeaseCheck
-from orchestrator.rules.breaker import ClaimOutcome
+from orchestrator.rules.circuit_breaker import ClaimOutcome
 from orchestrator.rules.state import RunState, TaskState
 from orchestrator.rules.state_machine import evolve
 from orchestrator.store import log_scans

@@ -15,7 +15,7 @@ from orchestrator.engine.cache import LoadedRuns, ProcessCache, Stream, Unreadab
 from orchestrator.engine.step_transaction import StepTransactions
 from orchestrator.engine.transaction import SettleOwnership, Transaction, run_transaction
 from orchestrator.errors import OrchestratorError, StoreError
-from orchestrator.queries.plans import Plans
+from orchestrator.queries.saga_plans import Plans
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import LOCK_WAIT_S, Busy, Database
 

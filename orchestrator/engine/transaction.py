@@ -10,9 +10,9 @@ from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from orchestrator.durations import micros
-from orchestrator.engine.backlogs import BacklogAssigner
-from orchestrator.engine.breakers import Breakers
+from orchestrator.engine.backlog_assignment import BacklogAssigner
 from orchestrator.engine.cache import BYTES_PER_EVENT, LoadedRuns, ProcessCache, Stream
+from orchestrator.engine.circuit_breakers import Breakers
 from orchestrator.engine.projector import project, status_of_state
 from orchestrator.engine.registers import Registers
 from orchestrator.engine.task_cache import TaskCache
@@ -34,12 +34,12 @@ from orchestrator.queries.dead_index_entries import IndexFloors
 from orchestrator.queries.queue_snapshot import POLICY_PROBE, SETTINGS_PROBE, QueueSnapshot, build_snapshot
 from orchestrator.queries.ready_tasks import LANES
 from orchestrator.queries.workers import WorkerDirectory
-from orchestrator.rules.breaker import ClaimOutcome, claim_outcome_of
 from orchestrator.rules.children import ChildUpdate, Message, messages_for_relatives
+from orchestrator.rules.circuit_breaker import ClaimOutcome, claim_outcome_of
 from orchestrator.rules.claims import AssignTask, ClaimTask
-from orchestrator.rules.dispatch import Command
 from orchestrator.rules.graph import Graph
 from orchestrator.rules.ownership import affected_owners
+from orchestrator.rules.registration import Command
 from orchestrator.rules.state import DEADLINE_TASK, RunState, TaskState
 from orchestrator.rules.state_machine import decide, evolve, follow_up
 from orchestrator.rules.tasks import indexed_key_of, must_stop

@@ -9,9 +9,9 @@ from orchestrator.events.descriptions import EventDetails, describe, short_json,
 from orchestrator.events.envelope import Record
 from orchestrator.events.types import SignalReceived, TaskFailed
 from orchestrator.queries import runs
-from orchestrator.queries.plans import Plans
 from orchestrator.queries.projection_rows import TaskFields
 from orchestrator.queries.run_status import RunStatus, StepStatus, error_of
+from orchestrator.queries.saga_plans import Plans
 from orchestrator.rules.state_machine import WHOLE_RUN_EVENTS
 from orchestrator.store import log_scans
 from orchestrator.store.connection import Connection

@@ -26,8 +26,8 @@ from orchestrator.events.envelope import Record
 from orchestrator.events.snapshots import RunSnapshot
 from orchestrator.events.types import Failure, Payload
 from orchestrator.queries.escalations import UNDECIDED
-from orchestrator.queries.plans import Plans
 from orchestrator.queries.run_status import RunStatus
+from orchestrator.queries.saga_plans import Plans
 from orchestrator.rules.checkpoints import checkpoints_in
 from orchestrator.rules.escalations import allowed_resolutions
 from orchestrator.rules.state import RunState, StepState, TaskState

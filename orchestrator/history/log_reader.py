@@ -8,8 +8,8 @@ from typing import NamedTuple
 from orchestrator.events.catalog import Unreadable, decode
 from orchestrator.events.envelope import Record
 from orchestrator.events.hash_chain import BrokenChain, checked
-from orchestrator.queries.plans import Graphs, Plans
 from orchestrator.queries.run_search import no_such_run
+from orchestrator.queries.saga_plans import Graphs, Plans
 from orchestrator.store import log, log_gaps, log_scans
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Database

@@ -13,10 +13,10 @@ from orchestrator.events.catalog import decode
 from orchestrator.events.envelope import RUN_PREFIX, Event, Record, to_event
 from orchestrator.events.types import Failure, Payload, Role, TaskEvent
 from orchestrator.history.log_reader import LogReader
-from orchestrator.queries import delegation
-from orchestrator.queries.plans import Graphs
+from orchestrator.queries import token_delegation
 from orchestrator.queries.run_status import RunStatus
-from orchestrator.rules.derived_keys import same_value
+from orchestrator.queries.saga_plans import Graphs
+from orchestrator.rules.deterministic_ids import same_value
 from orchestrator.rules.state import RunState, TaskState
 
 
@@ -71,7 +71,9 @@ def status_at(reader: LogReader, stream: str, point: Point) -> RunStatus:
     """Returns the status that a run had at a given version or time."""
     records = list(records_until(reader.history(stream), point))
     state = replay_records(reader.graphs, records).state
-    delegation.fill_via(found := status_of_state(state), delegation.fences_by_step(state), records)
+    token_delegation.fill_via(
+        found := status_of_state(state), token_delegation.fences_by_step(state), records
+    )
     return found
 
 

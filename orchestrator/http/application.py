@@ -13,8 +13,8 @@ from starlette.types import Scope
 
 from orchestrator.app.authentication import Authenticator, admin_caller
 from orchestrator.app.orchestrator import Orchestrator
-from orchestrator.app.service import Service
-from orchestrator.http import console_routes, problems
+from orchestrator.app.server_resources import Service
+from orchestrator.http import console_routes, error_responses
 from orchestrator.http.api import (
     claims,
     decisions,
@@ -46,9 +46,9 @@ def create_app(app: Orchestrator, *, token: str | None = None, hosts: Iterable[s
     Serve it, or mount it in your own application with `api.mount("/sagas", create_app(app))`. Creating it
     does no I/O.
 
-    `token` is an admin token with every scope, and defaults to `ORCHESTRATOR_TOKEN`. Tokens from `app.tokens`
-    are accepted too. `hosts` are the host names to answer, in addition to `localhost` and IP addresses, and
-    default to `ORCHESTRATOR_HOSTS`.
+    `token` is an admin token with every scope, and defaults to `ORCHESTRATOR_TOKEN`. Tokens from
+    `app.access_tokens` are accepted too. `hosts` are the host names to answer, in addition to `localhost` and
+    IP addresses, and default to `ORCHESTRATOR_HOSTS`.
     """
     service = Service(app)
     return build_app(ServerState(service, Authenticator(service, admin_caller(token))), hosts)
@@ -71,7 +71,7 @@ def build_app(server: ServerState, hosts: Iterable[str]) -> FastAPI:
         openapi_url=None,
         redirect_slashes=False,
         lifespan=partial(_lifespan, server.service),
-        exception_handlers={HTTPException: problems.unknown_route_response},
+        exception_handlers={HTTPException: error_responses.unknown_route_response},
         telemetry={"exclude": _is_untraced, "operation_spans": False},
     )
     api.state.server = server

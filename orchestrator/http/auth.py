@@ -6,8 +6,8 @@ from collections.abc import Collection
 from starlette.requests import Request
 
 from orchestrator.app import authentication
-from orchestrator.app.access import Caller
-from orchestrator.http.problems import HttpError
+from orchestrator.app.authorization import Caller
+from orchestrator.http.error_responses import HttpError
 
 
 async def authorize(

@@ -10,15 +10,16 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
-from orchestrator.app import operations
-from orchestrator.app.access import Forbidden
+from orchestrator.app import admin_operations
 from orchestrator.app.authentication import SESSION_S, Unauthorized
+from orchestrator.app.authorization import Forbidden
 from orchestrator.console import static_files
 from orchestrator.console.run_page import changes_since, run_page_data
 from orchestrator.errors import NotFound
 from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.http.api.runs import RunQuery
 from orchestrator.http.auth import authorize, check_same_site, cookie_name
+from orchestrator.http.error_responses import as_http_error
 from orchestrator.http.parameters import After, AfterVersion, Limit, PathName
 from orchestrator.http.permissions import (
     PUBLIC,
@@ -28,7 +29,6 @@ from orchestrator.http.permissions import (
     no_private_data,
     unrestricted_only,
 )
-from orchestrator.http.problems import as_http_error
 from orchestrator.http.requests import read_body
 from orchestrator.http.responses import json_response
 from orchestrator.http.routing import Call, RouteGroup, server_of
@@ -58,7 +58,7 @@ async def session(call: Call) -> Response:
             "csrf": caller.csrf_token,
             "acts_as": None if caller.acts_as is None else sorted(caller.acts_as),
             "narrowed": caller.restriction and str(caller.restriction),
-            "database": operations.database_name(call.app),
+            "database": admin_operations.database_name(call.app),
             "sagas": call.access.sagas(),
         }
     )

@@ -10,8 +10,8 @@ from starlette.types import Message, Receive, Scope, Send
 
 from orchestrator.errors import Refused
 from orchestrator.http.auth import check_same_origin
+from orchestrator.http.error_responses import HttpError
 from orchestrator.http.permissions import checked_in_route
-from orchestrator.http.problems import HttpError
 from orchestrator.http.requests import while_connected
 from orchestrator.http.routing import Call, CallContext, RouteGroup, ServerState
 
@@ -68,7 +68,7 @@ class _McpResponse(Response):
         self._call, self._envelope, self._arguments = call, envelope, arguments
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        from orchestrator.mcp.access import HttpCall
+        from orchestrator.mcp.authorization import HttpCall
         from orchestrator.mcp.server import handle_http_request
 
         unread = [self._envelope]

@@ -12,7 +12,7 @@ import prometheus_client
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from orchestrator.app.access import Access
+from orchestrator.app.authorization import Access
 from orchestrator.app.stats import StatsSample, StatsSampler
 from orchestrator.queries.queues import QueueStatus
 from orchestrator.queries.workers import State

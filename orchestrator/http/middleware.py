@@ -10,7 +10,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from orchestrator.errors import InvalidInput
-from orchestrator.http.problems import HttpError
+from orchestrator.http.error_responses import HttpError
 from orchestrator.limits import check_names
 
 _CONTENT_SECURITY_POLICY = (

@@ -8,7 +8,7 @@ from fastapi import Depends, Header, Path, Query
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from orchestrator import durations
-from orchestrator.http.problems import HttpError
+from orchestrator.http.error_responses import HttpError
 from orchestrator.limits import MAX_COUNT, MAX_WAIT_S
 
 MAX_LIMIT = 1_000

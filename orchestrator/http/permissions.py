@@ -11,8 +11,8 @@ from functools import partial
 
 from starlette.concurrency import run_in_threadpool
 
-from orchestrator.app.access import Access
-from orchestrator.app.service import Service
+from orchestrator.app.authorization import Access
+from orchestrator.app.server_resources import Service
 
 Scopes = tuple[str, ...]
 # The last argument is the route's path parameter, or an empty string if the route has none.

@@ -12,7 +12,7 @@ from pydantic_core import from_json
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive
 
-from orchestrator.http.problems import HttpError
+from orchestrator.http.error_responses import HttpError
 from orchestrator.limits import MAX_DEPTH
 
 T = TypeVar("T")

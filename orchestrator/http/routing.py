@@ -16,18 +16,18 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import Response
 
-from orchestrator.app.access import Access, Caller
 from orchestrator.app.authentication import Authenticator, check_not_expired
+from orchestrator.app.authorization import Access, Caller
 from orchestrator.app.event_feed import TooManyWaiters
 from orchestrator.app.orchestrator import Orchestrator
-from orchestrator.app.service import Service
+from orchestrator.app.server_resources import Service
 from orchestrator.errors import Conflict, InvalidInput, did_you_mean
-from orchestrator.http import problems
+from orchestrator.http import error_responses
 from orchestrator.http.auth import authorize
+from orchestrator.http.error_responses import HttpError
 from orchestrator.http.metrics import ServerMetrics
 from orchestrator.http.parameters import decode_segment
 from orchestrator.http.permissions import Check, Scopes, unrestricted_only
-from orchestrator.http.problems import HttpError
 from orchestrator.http.requests import ParsedRequest, read_json, while_connected
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -137,7 +137,7 @@ class AuthorizedRoute(APIRoute):
         try:
             response = await (self._handle_guarded(handler, request) if self.scopes else handler(request))
         except Exception as error:
-            response = problems.error_response(error, request)
+            response = error_responses.error_response(error, request)
         server.metrics.record_request(
             request.method, self.path_format, response.status_code, perf_counter() - began
         )
@@ -214,7 +214,10 @@ class RouteGroup:
         method, path = method_and_path.split()
         problem = {"schema": {"$ref": "#/components/schemas/Problem"}}
         refused: dict[int | str, Any] = {
-            "4XX": {"description": "The request was refused.", "content": {problems.MEDIA_TYPE: problem}}
+            "4XX": {
+                "description": "The request was refused.",
+                "content": {error_responses.MEDIA_TYPE: problem},
+            }
         }
 
         def add(endpoint: F) -> F:

@@ -13,7 +13,7 @@ import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from orchestrator.app.service import Service
+from orchestrator.app.server_resources import Service
 from orchestrator.clock import steady
 from orchestrator.errors import InvalidInput
 from orchestrator.http import server_sent_events

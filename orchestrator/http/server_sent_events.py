@@ -9,13 +9,13 @@ from contextlib import suppress
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from orchestrator.app.access_tokens import TOKEN_CACHE_S
 from orchestrator.app.event_feed import TooManyWaiters
 from orchestrator.app.event_reader import NextPage
-from orchestrator.app.tokens import TOKEN_CACHE_S
 from orchestrator.clock import steady
 from orchestrator.errors import OrchestratorError
-from orchestrator.http import problems
-from orchestrator.http.problems import HttpError
+from orchestrator.http import error_responses
+from orchestrator.http.error_responses import HttpError
 from orchestrator.http.requests import while_connected
 from orchestrator.http.routing import CallContext
 
@@ -41,7 +41,7 @@ class EventStreamResponse(Response):
                 await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
                 await while_connected(receive, self._send_events(send))
         except TooManyWaiters as error:
-            await problems.error_response(error, self._call.request)(scope, receive, send)
+            await error_responses.error_response(error, self._call.request)(scope, receive, send)
 
     async def _send_events(self, send: Send) -> None:
         call, after, keep_alive_at = self._call, self._after, steady() + KEEP_ALIVE_S
@@ -61,7 +61,7 @@ class EventStreamResponse(Response):
                 # Getting a cached page does not yield to the event loop, so yield here.
                 await asyncio.sleep(0)
         except (HttpError, OrchestratorError) as error:
-            problem = problems.error_response(error, call.request).body
+            problem = error_responses.error_response(error, call.request).body
             await _write(send, b"event: problem\ndata: %b\n\n" % bytes(problem))
         async with asyncio.timeout(STALL_S):
             await send({"type": "http.response.body", "body": b""})

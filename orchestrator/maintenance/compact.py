@@ -29,7 +29,7 @@ from orchestrator.events.hash_chain import checked
 from orchestrator.events.snapshots import ArchiveWritten, RunSnapshot
 from orchestrator.history.log_reader import LogReader
 from orchestrator.limits import MAX_POSITION, MAX_SNAPSHOT_BYTES
-from orchestrator.queries import delegation, runs
+from orchestrator.queries import runs, token_delegation
 from orchestrator.queries.runs import EndedRun
 from orchestrator.rules import snapshots
 from orchestrator.store import archive, log, log_scans, outbox, view_cursors
@@ -224,7 +224,7 @@ class Compactor:
         if not snapshots.can_snapshot(stream.state):
             return "it has a hook or a child that is under way"
         snapshot = snapshots.take_snapshot(stream.state, history[-1].at_us, stream.hash.hex(), "0" * 64)
-        snapshot.via = delegation.tokens_by_fence(stream.state, history)
+        snapshot.via = token_delegation.tokens_by_fence(stream.state, history)
         snapshot.artifacts = sorted({name for record in history for name in store_artifacts.named_by(record)})
         if (
             stream.size_bytes > MAX_SNAPSHOT_BYTES

@@ -20,7 +20,7 @@ from orchestrator.maintenance.import_checks import ExportChecker
 from orchestrator.maintenance.projection_check import RowDeriver
 from orchestrator.maintenance.rebuild import replace_rows
 from orchestrator.queries import registers
-from orchestrator.queries.plans import Plans
+from orchestrator.queries.saga_plans import Plans
 from orchestrator.rules import workers
 from orchestrator.store import heartbeats, log, log_scans
 from orchestrator.store.archive import Archive

@@ -39,7 +39,7 @@ from orchestrator.events.types import Payload
 from orchestrator.limits import MAX_CHILD_DEPTH, MAX_COUNT, MAX_POSITION, MAX_PRIORITY, check_name
 from orchestrator.maintenance.export_file import BadExport, ExportedFile, ExportReader
 from orchestrator.maintenance.projection_check import rows_of_run
-from orchestrator.queries.plans import Graphs
+from orchestrator.queries.saga_plans import Graphs
 from orchestrator.rules import state_machine
 from orchestrator.rules.graph import Graph
 from orchestrator.saga.compiler import graph_of

@@ -25,7 +25,7 @@ from orchestrator.events.envelope import Record
 from orchestrator.events.facts import MarkerClaimed, MarkerExpired, MarkerReleased
 from orchestrator.events.hash_chain import BrokenChain, checked
 from orchestrator.limits import MAX_POSITION
-from orchestrator.queries.plans import Plans
+from orchestrator.queries.saga_plans import Plans
 from orchestrator.rules.state import RunState
 from orchestrator.store import log, log_scans
 from orchestrator.store.connection import Connection, Row

@@ -29,7 +29,7 @@ from orchestrator.maintenance.projection_check import (
     fault_of,
 )
 from orchestrator.queries import run_counts
-from orchestrator.queries.plans import Plans
+from orchestrator.queries.saga_plans import Plans
 from orchestrator.store import log_scans, outbox
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Busy, Database, retry_while_locked

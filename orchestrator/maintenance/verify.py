@@ -25,7 +25,7 @@ from orchestrator.maintenance.projection_check import (
     rows_of_run,
 )
 from orchestrator.queries import run_counts
-from orchestrator.queries.plans import Graphs
+from orchestrator.queries.saga_plans import Graphs
 from orchestrator.store import archive, log
 from orchestrator.store import artifacts as store_artifacts
 from orchestrator.store.connection import Connection

@@ -17,7 +17,7 @@ from pydantic import BeforeValidator, Field, ValidationError, WithJsonSchema
 
 from orchestrator.errors import did_you_mean
 from orchestrator.limits import storable
-from orchestrator.mcp.access import CallerResolver, http_call_of
+from orchestrator.mcp.authorization import CallerResolver, http_call_of
 from orchestrator.mcp.replies import MAX_ERROR_CHARS, wrap_tool
 
 

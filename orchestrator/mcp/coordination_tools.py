@@ -7,11 +7,11 @@ from pydantic import Field
 
 from orchestrator.app import server_operations
 from orchestrator.app.request_types import FailFastDict
-from orchestrator.coordination.decisions.handle import Decision
+from orchestrator.coordination.decisions.api import Decision
 from orchestrator.coordination.decisions.status import DecisionStatus
 from orchestrator.events.decisions import Offer
-from orchestrator.mcp.access import CallerResolver, ToolPermission
 from orchestrator.mcp.arguments import JsonValue, Offset
+from orchestrator.mcp.authorization import CallerResolver, ToolPermission
 from orchestrator.mcp.replies import MAX_REPLY_CHARS, value_part
 from orchestrator.text import json_text
 

@@ -10,12 +10,12 @@ from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import CallToolResult, TextContent
 from pydantic_core import from_json, to_json
 
-from orchestrator.app.access import Access
+from orchestrator.app.authorization import Access
 from orchestrator.coordination.decisions.commands import is_late
 from orchestrator.coordination.decisions.status import DecisionStatus
 from orchestrator.errors import Conflict, LeaseLost, OrchestratorError, StoreError
 from orchestrator.limits import storable
-from orchestrator.mcp.access import CallerResolver, check_permission
+from orchestrator.mcp.authorization import CallerResolver, check_permission
 from orchestrator.queries.run_status import RunStatus
 from orchestrator.saga.fact import Fact
 

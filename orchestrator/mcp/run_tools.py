@@ -11,10 +11,10 @@ from pydantic import Field
 from orchestrator.app import server_operations
 from orchestrator.app.claim import ClaimReporter
 from orchestrator.app.request_types import FailFastDict, FailFastList
-from orchestrator.app.service import Service
+from orchestrator.app.server_resources import Service
 from orchestrator.limits import MAX_WAIT_S
-from orchestrator.mcp.access import CallerResolver, ToolPermission, http_call_of
 from orchestrator.mcp.arguments import JsonValue, Offset
+from orchestrator.mcp.authorization import CallerResolver, ToolPermission, http_call_of
 from orchestrator.mcp.replies import MAX_REPLY_CHARS, value_part
 from orchestrator.queries.run_status import step_named
 

@@ -9,9 +9,9 @@ from starlette.applications import Starlette
 from starlette.types import Receive, Scope, Send
 
 from orchestrator.app.orchestrator import Orchestrator
-from orchestrator.app.service import Service
-from orchestrator.mcp.access import HTTP_CALL_KEY, CallerResolver, HttpCall
+from orchestrator.app.server_resources import Service
 from orchestrator.mcp.arguments import StrictMcpServer
+from orchestrator.mcp.authorization import HTTP_CALL_KEY, CallerResolver, HttpCall
 from orchestrator.mcp.coordination_tools import CoordinationTools
 from orchestrator.mcp.run_tools import RunTools
 

@@ -11,7 +11,7 @@ from orchestrator.events.catalog import decode
 from orchestrator.events.envelope import BREAKER_PREFIX, SCHEDULE_PREFIX, Record
 from orchestrator.events.types import Payload, ScheduleFired, ScheduleSet
 from orchestrator.limits import MAX_COUNT
-from orchestrator.rules.breaker import State, failures_of, probe_at, state_of
+from orchestrator.rules.circuit_breaker import State, failures_of, probe_at, state_of
 from orchestrator.store import log
 from orchestrator.store.connection import Connection
 from orchestrator.store.statements import Statement, begins_with, bounds

@@ -8,8 +8,8 @@ from orchestrator.errors import Conflict, LimitExceeded, Refused
 from orchestrator.events import types as events
 from orchestrator.events.types import Payload
 from orchestrator.limits import MAX_BUFFERED_SIGNALS
-from orchestrator.rules.derived_keys import digest
-from orchestrator.rules.dispatch import Command, always, decides, evolves, operator_action
+from orchestrator.rules.deterministic_ids import digest
+from orchestrator.rules.registration import Command, always, decides, evolves, operator_action
 from orchestrator.rules.run import check_version
 from orchestrator.rules.state import RunState
 

@@ -12,7 +12,6 @@ from orchestrator.rules import (  # noqa: F401
     checkpoints,
     children,
     claims,
-    dropped_children,
     escalations,
     failures,
     late_results,
@@ -21,9 +20,10 @@ from orchestrator.rules import (  # noqa: F401
     signals,
     snapshots,
     tasks,
+    unawaited_children,
     waits,
 )
-from orchestrator.rules.dispatch import DECIDE, EVOLVE, IMPORT_CHECKS, OPERATOR_ACTIONS, Command
+from orchestrator.rules.registration import DECIDE, EVOLVE, IMPORT_CHECKS, OPERATOR_ACTIONS, Command
 from orchestrator.rules.state import OPEN_PHASES, RunState
 
 # The names of the event types that concern a whole run, and not one of its tasks.

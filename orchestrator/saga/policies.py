@@ -14,7 +14,7 @@ from orchestrator.events.plan import ActionPlan, BreakerPlan, Plan, RetryPlan, S
 from orchestrator.events.types import Role
 from orchestrator.limits import MAX_NAME_CHARS
 from orchestrator.rules.graph import Graph
-from orchestrator.saga import breaker
+from orchestrator.saga import circuit_breaker
 from orchestrator.saga.compiler import CodeSettings, Program, graph_of
 from orchestrator.saga.step import Section
 
@@ -154,7 +154,7 @@ class _StepPolicy(NamedTuple):
         values = {key: each.value for key, each in self._from_file(["breaker"], other_ranks).items()}
         if not values.pop("enabled", True):
             return None
-        plan = plan or breaker.plan_of(breaker.Breaker(_breaker_name(self.saga, self.name)))
+        plan = plan or circuit_breaker.plan_of(circuit_breaker.Breaker(_breaker_name(self.saga, self.name)))
         return plan.model_copy(update=values)
 
     def _in_code(self, section: Section, keys: Iterable[str]) -> dict[str, int]:

@@ -20,8 +20,8 @@ from orchestrator.errors import DefinitionError, did_you_mean
 from orchestrator.events.plan import ActionPlan, OnFailure, StepPlan
 from orchestrator.limits import MAX_PRIORITY, check_choice, check_int, check_name, check_names
 from orchestrator.rules.lanes import StepPart
-from orchestrator.saga import breaker, dramatiq_actors, user_functions
-from orchestrator.saga.breaker import Breaker
+from orchestrator.saga import circuit_breaker, dramatiq_actors, user_functions
+from orchestrator.saga.circuit_breaker import Breaker
 from orchestrator.saga.codec import ANY_JSON, Codec
 from orchestrator.saga.retry import COMPENSATION_RETRY, STEP_RETRY, Retry, plan_of
 from orchestrator.saga.user_functions import Function, Preparation
@@ -92,7 +92,7 @@ def step_plan(name: str, after: tuple[str, ...], options: AllStepOptions, *, rem
         each=options.get("each") is not None,
         key=options.get("key") is not None,
         affinity=options.get("affinity") is not None,
-        breaker=None if step_breaker is None else breaker.plan_of(step_breaker),
+        breaker=None if step_breaker is None else circuit_breaker.plan_of(step_breaker),
     )
 
 

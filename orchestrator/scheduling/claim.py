@@ -25,7 +25,7 @@ from orchestrator.queries.ready_tasks import LaneFilter, ReadyTask
 from orchestrator.queries.token_restriction import ready_tasks_of_sagas
 from orchestrator.queries.workers import WorkerDirectory, can_run
 from orchestrator.rules.claims import ClaimTask
-from orchestrator.rules.derived_keys import idempotency_key
+from orchestrator.rules.deterministic_ids import idempotency_key
 from orchestrator.rules.failures import FailByBreaker
 from orchestrator.rules.lanes import Lane, read_lane, shorten
 from orchestrator.rules.state import RunState, TaskState

@@ -14,7 +14,7 @@ from orchestrator.events.catalog import Unreadable
 from orchestrator.events.envelope import RUN_PREFIX, SCHEDULE_PREFIX
 from orchestrator.events.types import ScheduleFired, ScheduleRemoved, ScheduleSet
 from orchestrator.rules import cron
-from orchestrator.rules.derived_keys import same_value
+from orchestrator.rules.deterministic_ids import same_value
 from orchestrator.rules.graph import Graph
 from orchestrator.rules.run import StartRun
 

@@ -11,7 +11,7 @@ from orchestrator.errors import InvalidInput, LimitExceeded, Refused, short_repr
 from orchestrator.queries import timers
 from orchestrator.scheduling.claim import ClaimedTask
 from orchestrator.store import test_clock
-from orchestrator.store.location import is_named_by_environment
+from orchestrator.store.database_url import is_named_by_environment
 from orchestrator.worker import crash_isolation
 from orchestrator.worker.settings import for_drain
 from orchestrator.worker.worker import Worker

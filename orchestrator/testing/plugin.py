@@ -103,7 +103,7 @@ def _runs_of(item: pytest.Item, failure: pytest.ExceptionInfo[BaseException]) ->
 @contextmanager
 def _temporary_database(postgres: str | None, folder: Path) -> Iterator[str]:
     """Yields the URL of a SQLite file in the folder, or of a PostgreSQL schema that is dropped afterwards."""
-    from orchestrator.store.location import database_at
+    from orchestrator.store.database_url import database_at
     from orchestrator.store.postgres import url as postgres_url
 
     if postgres is None:

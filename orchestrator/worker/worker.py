@@ -24,7 +24,7 @@ from orchestrator.scheduling import heartbeats
 from orchestrator.scheduling.claim import ClaimedTask
 from orchestrator.scheduling.poll import record_all
 from orchestrator.store.connection import Topic
-from orchestrator.worker import crash_isolation, middleware, shutdown, views
+from orchestrator.worker import crash_isolation, middleware, shutdown, view_threads
 from orchestrator.worker.attempt import RunningAttempt
 from orchestrator.worker.blocked_loop import BlockedLoopGuard
 from orchestrator.worker.config import AppConfig, WorkerServices
@@ -152,7 +152,7 @@ class Worker:
                 self._engine.attach(poller)
                 first_poll()
                 if config.views:
-                    stack.enter_context(views.following(config, settings, lambda: self._was_stopped))
+                    stack.enter_context(view_threads.following(config, settings, lambda: self._was_stopped))
                 if settings.until == "stopped":
                     stack.enter_context(config.maintenance())
                 for name in settings.queues or ():

@@ -12,7 +12,7 @@ from orchestrator.durations import to_datetime, to_us
 from orchestrator.maintenance import verify
 from orchestrator.queries import escalations as queries_escalations
 from orchestrator.rules import cron
-from orchestrator.store.location import database_at
+from orchestrator.store.database_url import database_at
 from tests.fuzz.harness import REFUSED, fuzz, outcome
 from tests.fuzz.mutating import mutated
 

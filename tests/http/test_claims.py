@@ -187,7 +187,7 @@ def test_an_agents_name_is_never_the_actor(http, app):
 
 @pytest.mark.parametrize("backend", ["postgres"])
 def test_reports_on_a_locked_run_hold_up_no_other_heartbeat(serve, make_app, engine, monkeypatch):
-    monkeypatch.setattr("orchestrator.app.service._REPORT_THREADS", 1)
+    monkeypatch.setattr("orchestrator.app.server_resources._REPORT_THREADS", 1)
     http = serve(app := make_app())
     locked, _ = app.enqueue("t"), app.enqueue("t")
     first, second = (http.do("/claims", worker=name)["id"] for name in "ab")

@@ -6,7 +6,7 @@ import pytest
 from sqlalchemy import create_engine, text
 
 from orchestrator import InvalidInput, Orchestrator, StoreError
-from orchestrator.store.location import database_at, is_named_by_environment
+from orchestrator.store.database_url import database_at, is_named_by_environment
 from tests.helpers import one_step
 from tests.servers.base import HOST, free_port
 from tests.servers.fixtures import running

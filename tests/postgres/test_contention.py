@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 import pytest
 
 from orchestrator import Breaker, Conflict, Retry, Saga
-from orchestrator.engine.breakers import Breakers
+from orchestrator.engine.circuit_breakers import Breakers
 from orchestrator.engine.transaction import Transaction
 from tests.helpers import PATIENCE_S, drained, eventually, saga_of, types
 from tests.servers.postgres import POOL_SIZE

@@ -10,14 +10,14 @@ from orchestrator.queries import timers
 from orchestrator.rules import (
     checkpoints,
     claims,
-    derived_keys,
-    dispatch,
-    dropped_children,
+    deterministic_ids,
     late_results,
+    registration,
     signals,
     tasks,
     undo,
 )
+from orchestrator.rules import unawaited_children as dropped_children
 from orchestrator.rules.state import RunState
 from orchestrator.rules.waits import WakeTask
 from orchestrator.scheduling import poll
@@ -84,7 +84,7 @@ def no_renewal():
 def new_key_each_attempt():
     """A retry has another idempotency key."""
     key = property(
-        lambda claimed: derived_keys.idempotency_key(
+        lambda claimed: deterministic_ids.idempotency_key(
             claimed.state.seed, claimed.task.id * 100 + claimed.attempt
         )
     )
@@ -150,7 +150,7 @@ def late_result_not_undone():
     def keep(state, event, at_us):
         state.ended_claims[event.fence] = "late"
 
-    return patch.dict(dispatch.EVOLVE, {LateResult: keep})
+    return patch.dict(registration.EVOLVE, {LateResult: keep})
 
 
 @breaks("rule 11", 13)
@@ -182,7 +182,7 @@ def signal_counted_twice():
         signals._on_received(state, event, at_us)
         state.signal_ids.clear()
 
-    return patch.dict(dispatch.EVOLVE, {SignalReceived: receive})
+    return patch.dict(registration.EVOLVE, {SignalReceived: receive})
 
 
 @breaks("rule 15", 48)

@@ -13,7 +13,7 @@ from orchestrator.events import decisions
 from orchestrator.events.decisions import Offer
 from orchestrator.events.descriptions import list_names
 from orchestrator.events.types import Payload
-from orchestrator.rules.derived_keys import same_value
+from orchestrator.rules.deterministic_ids import same_value
 from orchestrator.rules.escalations import ResolveEscalation
 
 T = TypeVar("T")

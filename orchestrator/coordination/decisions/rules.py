@@ -35,7 +35,7 @@ from orchestrator.events.decisions import (
 )
 from orchestrator.events.types import Action, Payload
 from orchestrator.limits import check_name
-from orchestrator.rules.derived_keys import same_value
+from orchestrator.rules.deterministic_ids import same_value
 from orchestrator.rules.escalations import ResolveEscalation
 
 # The actions with which an operator can resolve an escalated decision.

@@ -14,7 +14,7 @@ from orchestrator.events.catalog import decode, misplaced
 from orchestrator.events.envelope import FACT_PREFIX, TRIGGER_PREFIX, TYPE_PREFIX, Record
 from orchestrator.events.facts import FactTypeSet, FactWritten, TriggerSet
 from orchestrator.queries import registers
-from orchestrator.queries.plans import Plans
+from orchestrator.queries.saga_plans import Plans
 from orchestrator.saga.fact import Fact
 from orchestrator.store import log
 from orchestrator.store.connection import Connection

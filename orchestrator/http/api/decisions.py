@@ -8,7 +8,7 @@ from starlette.responses import Response
 from orchestrator.app import server_operations
 from orchestrator.app.request_types import FailFastDict, FailFastList
 from orchestrator.clock import steady
-from orchestrator.coordination.decisions.handle import Decision
+from orchestrator.coordination.decisions.api import Decision
 from orchestrator.coordination.decisions.state import Phase
 from orchestrator.coordination.decisions.status import DecisionStatus, Remark
 from orchestrator.events.decisions import DecisionKind, Offer

@@ -11,6 +11,7 @@ from orchestrator.app.request_types import FailFastDict
 from orchestrator.coordination.markers.queries import Marker
 from orchestrator.errors import Conflict
 from orchestrator.events.envelope import FACT_PREFIX
+from orchestrator.http.error_responses import HttpError
 from orchestrator.http.openapi import schema_name
 from orchestrator.http.parameters import (
     After,
@@ -25,7 +26,6 @@ from orchestrator.http.parameters import (
     wait_seconds,
 )
 from orchestrator.http.permissions import READ_OR_WORK, WORK, WORK_OR_OPERATE, unrestricted_only
-from orchestrator.http.problems import HttpError
 from orchestrator.http.responses import (
     NOT_MODIFIED,
     json_response,

@@ -7,8 +7,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from orchestrator.errors import OrchestratorError
+from orchestrator.http.error_responses import HttpError, Problem, logger
 from orchestrator.http.permissions import ANY_SCOPE, PUBLIC, READ, checked_in_route, no_private_data
-from orchestrator.http.problems import HttpError, Problem, logger
 from orchestrator.http.responses import json_response
 from orchestrator.http.routing import Call, RouteGroup, server_of
 

@@ -11,7 +11,7 @@ from orchestrator import parsing
 from orchestrator.app import server_operations
 from orchestrator.history.explain import Explanation
 from orchestrator.history.replay import Change, Frame
-from orchestrator.history.snapshot_at import Moment
+from orchestrator.history.state_at_time import Moment
 from orchestrator.http.openapi import schema_name
 from orchestrator.http.parameters import AfterVersion, At, Limit, PathName
 from orchestrator.http.permissions import READ, READ_OR_WORK, can_read_run, unrestricted_only

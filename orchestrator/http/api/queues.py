@@ -9,7 +9,7 @@ from typing import Any
 
 from starlette.responses import Response
 
-from orchestrator.app import operations
+from orchestrator.app import admin_operations
 from orchestrator.coordination.facts.queries import TriggerStatus
 from orchestrator.http.openapi import schema_name
 from orchestrator.http.parameters import After, ExpectedVersion, Limit, PathName, RequestBody
@@ -26,7 +26,7 @@ from orchestrator.http.routing import Call, CallContext, RouteGroup
 from orchestrator.limits import check_name
 from orchestrator.queries.queues import QueueStatus
 from orchestrator.queries.registers import BreakerStatus, ScheduleStatus
-from orchestrator.queries.views import ViewStatus
+from orchestrator.queries.view_status import ViewStatus
 from orchestrator.queries.workers import WorkerStatus
 
 routes = RouteGroup("operations")
@@ -53,7 +53,7 @@ def list_queues(call: Call, after: After = None, limit: Limit = 1000) -> Respons
 @routes("GET /queues/{name}", READ, can_read_queue, QueueStatus)
 def get_queue(call: Call, name: PathName) -> Response:
     """Returns a queue. Its version changes with its settings and with a pause, but not with its counts."""
-    status = operations.queue_status(call.app, check_name(name, "The queue's name"))
+    status = admin_operations.queue_status(call.app, check_name(name, "The queue's name"))
     return json_response(status, headers={"ETag": f'"{status.version}"'})
 
 
@@ -61,14 +61,14 @@ def get_queue(call: Call, name: PathName) -> Response:
 def pause(call: Call, name: PathName, expected: ExpectedVersion) -> Response:
     """Pauses a queue, so that no task is claimed from it. Tasks that are running still finish."""
     call.app.pause(name, expected_version=expected)
-    return versioned_response(call.request, operations.queue_status(call.app, name))
+    return versioned_response(call.request, admin_operations.queue_status(call.app, name))
 
 
 @routes("POST /queues/{name}/resume", OPERATE, can_change_queue, QueueStatus)
 def resume(call: Call, name: PathName, expected: ExpectedVersion) -> Response:
     """Resumes a paused queue."""
     call.app.resume(name, expected_version=expected)
-    return versioned_response(call.request, operations.queue_status(call.app, name))
+    return versioned_response(call.request, admin_operations.queue_status(call.app, name))
 
 
 @routes("GET /workers", READ, unrestricted_only, list[WorkerStatus])

@@ -9,8 +9,8 @@ from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
 
 from orchestrator import parsing
-from orchestrator.app import operations, server_operations
-from orchestrator.app.access import RunCriteria
+from orchestrator.app import admin_operations, server_operations
+from orchestrator.app.authorization import RunCriteria
 from orchestrator.app.request_types import FailFastDict, FailFastList
 from orchestrator.app.run import Run
 from orchestrator.errors import Conflict, Refused
@@ -282,7 +282,7 @@ def rerun(call: Call, id: PathName, body: RerunBody, expected: ExpectedVersion) 
     The original run does not change, so pass an `id` to make the request safe to repeat.
     """
     run = call.app.get(id)
-    operations.check_version(run, expected)
+    admin_operations.check_version(run, expected)
     return _created_response(call, call.access.rerun(id, body.id))
 
 

@@ -12,16 +12,16 @@ from urllib.parse import unquote
 
 from orchestrator.queries.run_status import RunStatus
 from orchestrator.testing.fault_injection.faults import FaultOpportunity, PlannedFault, Scenario
-from orchestrator.testing.fault_injection.sandbox import Sandbox, movable_clock
-from orchestrator.testing.fault_injection.scenario import ProofSubject, ScenarioRunner
-from orchestrator.testing.fault_injection.side_effects import EffectCounter
-from orchestrator.testing.fault_injection.wait_comparison import (
+from orchestrator.testing.fault_injection.replay_comparison import (
     Observation,
     ObservedWait,
     WaitComparison,
     WaitDifference,
     leaf_values,
 )
+from orchestrator.testing.fault_injection.sandbox import Sandbox, movable_clock
+from orchestrator.testing.fault_injection.scenario import ProofSubject, ScenarioRunner
+from orchestrator.testing.fault_injection.side_effects import EffectCounter
 from orchestrator.testing.run_history import history
 
 

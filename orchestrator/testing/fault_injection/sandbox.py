@@ -23,7 +23,7 @@ from orchestrator.clock import now_us
 from orchestrator.durations import micros
 from orchestrator.engine.group_commit import Engine
 from orchestrator.engine.step_transaction import StepClaim, StepTransactions, in_session
-from orchestrator.queries.plans import Plans
+from orchestrator.queries.saga_plans import Plans
 from orchestrator.rules.checkpoints import StoreCheckpoint
 from orchestrator.saga.compiler import Program
 from orchestrator.saga.policies import Policies, PolicyScope

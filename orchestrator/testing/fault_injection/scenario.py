@@ -19,10 +19,10 @@ from orchestrator.limits import bounded, check_name
 from orchestrator.observability.error_text import Redactor
 from orchestrator.queries import timers
 from orchestrator.rules.claims import CompleteTask
-from orchestrator.rules.dispatch import Command
 from orchestrator.rules.escalations import ResolveEscalation
 from orchestrator.rules.failures import FailTask
 from orchestrator.rules.lanes import read_lane
+from orchestrator.rules.registration import Command
 from orchestrator.rules.run import CancelRun
 from orchestrator.rules.signals import SignalRun
 from orchestrator.rules.state import RunState
@@ -49,8 +49,8 @@ from orchestrator.testing.fault_injection.faults import (
     Scenario,
     without_ids,
 )
+from orchestrator.testing.fault_injection.replay_comparison import ObservedWait
 from orchestrator.testing.fault_injection.sandbox import Sandbox
-from orchestrator.testing.fault_injection.wait_comparison import ObservedWait
 from orchestrator.worker.attempt import failure_of
 from orchestrator.worker.config import AppConfig
 from orchestrator.worker.settings import DEFAULT_CONCURRENCY

@@ -13,10 +13,10 @@ from typing import Any
 
 from orchestrator import current_attempt
 from orchestrator.rules.checkpoints import ERROR_HANDLER_INFIX
-from orchestrator.rules.derived_keys import digest
+from orchestrator.rules.deterministic_ids import digest
 from orchestrator.rules.lanes import shorten
 from orchestrator.saga import codec_metadata
-from orchestrator.worker.context import call_origin, format_1_checkpoints
+from orchestrator.worker.context import calling_task, format_1_checkpoints
 from orchestrator.worker.context.call_record import CallRecord
 from orchestrator.worker.context.function_identity import task_digest
 
@@ -77,13 +77,13 @@ class CallNames:
         record = self._record
         if (error := record.handled_error()) is None:
             return ""
-        if call_origin.is_in_finally(error):
+        if calling_task.is_in_finally(error):
             return FINALLY
         return f"{ERROR_HANDLER_INFIX} {digest(record.last_begun if record.is_main_flow() else '')[:6]}"
 
     def next_name(self, stem: str) -> str:
         """Returns the next numbered name with the prefix `stem`, such as "now 2" for a second `ctx.now()`."""
-        record, stem, flow = self._record, self._scoped(stem), call_origin.caller().flow
+        record, stem, flow = self._record, self._scoped(stem), calling_task.caller().flow
         if record.is_main_flow() or not (task := self._task_digests.get(flow) or task_digest(flow)):
             return self._counter.take(stem)
         # Concurrent tasks may reach the same stem in another order in each pass. So the number that a task

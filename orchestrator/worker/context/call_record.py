@@ -16,10 +16,10 @@ from orchestrator.clock import steady
 from orchestrator.current_attempt import CallArguments
 from orchestrator.events.types import Emission
 from orchestrator.rules.checkpoints import CallTrace
-from orchestrator.rules.derived_keys import digest
+from orchestrator.rules.deterministic_ids import digest
 from orchestrator.rules.state import RecordedAnswer, RecordedCall
 from orchestrator.saga import codec_metadata
-from orchestrator.worker.context import call_origin
+from orchestrator.worker.context import calling_task
 from orchestrator.worker.context.call_errors import CallErrors
 from orchestrator.worker.context.outcomes import StoredDataMismatch, misuse
 from orchestrator.worker.context.state import AttemptState
@@ -120,12 +120,12 @@ class CallRecord:
 
     def handled_error(self) -> BaseException | None:
         """Returns the error that the step's calling code is handling in an `except` or `finally` block."""
-        error = call_origin.caller().handling
+        error = calling_task.caller().handling
         return None if error is self._state.outer_error else error
 
     def is_main_flow(self) -> bool:
         """Returns whether the caller is the task or thread that runs the step's function."""
-        return call_origin.caller().flow is self._state.main_flow
+        return calling_task.caller().flow is self._state.main_flow
 
     @contextmanager
     def open_call(self, name: str, kind: str) -> Iterator[Call]:

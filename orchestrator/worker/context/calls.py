@@ -19,12 +19,12 @@ from orchestrator.errors import LeaseLost, Unreachable
 from orchestrator.limits import check_name
 from orchestrator.queries.runs import claim_is_current
 from orchestrator.rules.checkpoints import StoreCheckpoint
-from orchestrator.rules.derived_keys import digest
+from orchestrator.rules.deterministic_ids import digest
 from orchestrator.rules.state import FORWARD_ROLES, RecordedCall
 from orchestrator.rules.state_machine import CallCommand
 from orchestrator.rules.tasks import require_may_begin_work
 from orchestrator.store.database import LOCK_WAIT_S
-from orchestrator.worker.context import call_origin
+from orchestrator.worker.context import calling_task
 from orchestrator.worker.context.call_names import CallNames
 from orchestrator.worker.context.call_record import Call, CallRecord
 from orchestrator.worker.context.outcomes import Suspended, misuse, validating
@@ -122,7 +122,7 @@ class StepCalls:
         were cut short, it would not be stored, and the step would repeat it after the wait.
         """
         state = self.state
-        return await call_origin.run_shielded(
+        return await calling_task.run_shielded(
             work, state.in_flight, lambda: state.wait is not None and not state.cancelled
         )
 

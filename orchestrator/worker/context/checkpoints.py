@@ -21,7 +21,7 @@ from orchestrator.rules.state import RecordedCall
 from orchestrator.saga import codec_metadata
 from orchestrator.saga.codec import Codec, codec_of, encode_plain_json
 from orchestrator.saga.user_functions import Function, is_async
-from orchestrator.worker.context import call_origin
+from orchestrator.worker.context import calling_task
 from orchestrator.worker.context.call_errors import CutShort
 from orchestrator.worker.context.call_record import Call
 from orchestrator.worker.context.calls import StepCalls
@@ -135,7 +135,7 @@ class StepCheckpoints:
             value = fn()
             value = await value if inspect.isawaitable(value) else value
             store = partial(asyncio.to_thread, self._store, call, self._command(call, value, codec), codec)
-            return await call_origin.run_shielded(store, self._state.in_flight, lambda: True)
+            return await calling_task.run_shielded(store, self._state.in_flight, lambda: True)
 
     def _command(
         self, call: Call, value: Any, codec: Codec, effect: CheckpointKind = "value"

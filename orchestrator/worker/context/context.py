@@ -11,10 +11,10 @@ from pydantic_core import to_json
 from sqlmodel import Session
 
 from orchestrator.aio import awaitable
-from orchestrator.coordination.decisions.handle import Decision, Decisions
+from orchestrator.coordination.decisions.api import Decision, Decisions
 from orchestrator.coordination.decisions.status import DecisionStatus
-from orchestrator.coordination.facts.handle import Facts
-from orchestrator.coordination.markers.handle import Markers
+from orchestrator.coordination.facts.api import Facts
+from orchestrator.coordination.markers.api import Markers
 from orchestrator.current_attempt import ArgumentsOf, NestedRequest
 from orchestrator.durations import Duration, to_datetime
 from orchestrator.errors import short_repr

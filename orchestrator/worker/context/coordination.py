@@ -10,13 +10,13 @@ from functools import partial
 from typing import Any, TypeVar
 
 from orchestrator.coordination import arguments
+from orchestrator.coordination.decisions.api import Decision, Decisions
 from orchestrator.coordination.decisions.commands import ReadOutcome
-from orchestrator.coordination.decisions.handle import Decision, Decisions
 from orchestrator.coordination.decisions.status import DecisionStatus
-from orchestrator.coordination.facts.handle import Facts
+from orchestrator.coordination.facts.api import Facts
 from orchestrator.coordination.facts.queries import at_versions
 from orchestrator.coordination.facts.rules import Origin
-from orchestrator.coordination.markers.handle import Markers
+from orchestrator.coordination.markers.api import Markers
 from orchestrator.coordination.markers.queries import Marker
 from orchestrator.coordination.requester import (
     MARKER_CODEC,
@@ -33,12 +33,12 @@ from orchestrator.errors import Conflict, OrchestratorError, Refused
 from orchestrator.events.types import CheckpointKind
 from orchestrator.limits import MAX_COUNT, check_int, check_name
 from orchestrator.rules.checkpoints import MARKER_CLAIM_PREFIX, StoreCheckpoint
-from orchestrator.rules.derived_keys import digest
+from orchestrator.rules.deterministic_ids import digest
 from orchestrator.rules.lanes import shorten
 from orchestrator.rules.state import RecordedCall
 from orchestrator.rules.tasks import require_claim, require_may_begin_work
 from orchestrator.saga.fact import Fact
-from orchestrator.worker.context import call_origin, format_1_checkpoints
+from orchestrator.worker.context import calling_task, format_1_checkpoints
 from orchestrator.worker.context.call_names import FINALLY
 from orchestrator.worker.context.call_record import Call
 from orchestrator.worker.context.calls import StepCalls
@@ -212,7 +212,7 @@ class StepRequester(Requester):
         # Event format 1 numbered all the updates of a key in one sequence.
         is_format_1 = format_1_checkpoints.is_write(record.stored_calls.get(f"{stem} 1"))
         suffix, fn_digest = "" if is_format_1 else self._names.handler_suffix(), code_digest(fn)
-        flow = call_origin.caller().flow
+        flow = calling_task.caller().flow
         if not (is_format_1 or record.is_main_flow()):
             stem = f"{stem} {closure_digest(fn, flow)[:12]}"
         if suffix not in ("", FINALLY):

@@ -14,10 +14,10 @@ from orchestrator.durations import Duration
 if TYPE_CHECKING:
     from sqlmodel import Session
 
-    from orchestrator.coordination.decisions.handle import Decision, Decisions
+    from orchestrator.coordination.decisions.api import Decision, Decisions
     from orchestrator.coordination.decisions.status import DecisionStatus
-    from orchestrator.coordination.facts.handle import Facts
-    from orchestrator.coordination.markers.handle import Markers
+    from orchestrator.coordination.facts.api import Facts
+    from orchestrator.coordination.markers.api import Markers
     from orchestrator.saga.fact import Fact
     from orchestrator.saga.saga import Saga
     from orchestrator.saga.step import Step

@@ -14,7 +14,7 @@ from orchestrator.limits import check_name
 from orchestrator.rules.state import RecordedCall
 from orchestrator.rules.waits import BeginWait
 from orchestrator.saga.codec import ANY_JSON, codec_of
-from orchestrator.worker.context import call_origin
+from orchestrator.worker.context import calling_task
 from orchestrator.worker.context.calls import StepCalls
 from orchestrator.worker.context.outcomes import Suspended, caused_by_wait, decode_stored, misuse, validating
 
@@ -45,8 +45,8 @@ class StepWaits:
             self._record.errors.on_named_call()
             if call.stored is not None:
                 return call.stored
-            limit_s, flow = _timeout_s(name, kind, timeout), call_origin.caller().flow
-            if limit_s is None and call_origin.is_under_asyncio_timeout(flow, state.main_flow):
+            limit_s, flow = _timeout_s(name, kind, timeout), calling_task.caller().flow
+            if limit_s is None and calling_task.is_under_asyncio_timeout(flow, state.main_flow):
                 raise DefinitionError(
                     f"An asyncio timeout cannot end the wait {name!r}, since the step does not run while it "
                     "waits. Give the wait itself a timeout=."
@@ -80,7 +80,7 @@ class StepWaits:
     def refuse_concurrent_wait(self, name: str) -> None:
         """Fails the attempt if another asyncio task or thread of the step has already begun a wait."""
         state, first = self._state, self._state.wait
-        if first is None or state.fatal_error is not None or call_origin.caller().flow is self._waiting_flow:
+        if first is None or state.fatal_error is not None or calling_task.caller().flow is self._waiting_flow:
             return
         # A wait that is over does not count. Nor does one in a `finally` block that runs as the pass ends.
         if name not in self._record.stored_calls and self._record.handled_error() is None:

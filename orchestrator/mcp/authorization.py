@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from mcp.server.mcpserver import Context
 
-from orchestrator.app.access import Access
+from orchestrator.app.authorization import Access
 from orchestrator.app.claim_waiters import Reauthorize
-from orchestrator.app.service import Service
+from orchestrator.app.server_resources import Service
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -8,8 +8,8 @@ from orchestrator.engine.registers import Registers
 from orchestrator.events.catalog import Unreadable
 from orchestrator.events.envelope import BREAKER_PREFIX, RUN_PREFIX
 from orchestrator.events.types import BreakerHalfOpened, Payload
-from orchestrator.rules import breaker
-from orchestrator.rules.breaker import ClaimOutcome
+from orchestrator.rules import circuit_breaker
+from orchestrator.rules.circuit_breaker import ClaimOutcome
 from orchestrator.rules.state import RunState, TaskState
 from orchestrator.rules.tasks import holds_claim
 
@@ -40,7 +40,7 @@ class Breakers:
             return "closed"
         if isinstance(latest.event, BreakerHalfOpened):
             return "open" if self._is_probe_running(latest.event) else "probe"
-        probe_us = breaker.probe_at(latest.event, latest.at_us)
+        probe_us = circuit_breaker.probe_at(latest.event, latest.at_us)
         if probe_us is None:
             return "closed"
         if probe_us <= self._runs.now_us:
@@ -72,7 +72,7 @@ class Breakers:
 
     def _try_record(self, outcome: ClaimOutcome) -> bool:
         def rule(latest: Payload | None) -> list[Payload]:
-            return [event] if (event := breaker.record_outcome(latest, outcome)) else []
+            return [event] if (event := circuit_breaker.record_outcome(latest, outcome)) else []
 
         try:
             return self._registers.try_update(BREAKER_PREFIX + outcome.breaker.name, rule, _ACTOR) is not None

@@ -15,13 +15,13 @@ from functools import partial
 from typing import Any, NamedTuple, get_args
 
 from orchestrator.app import escalations, start
-from orchestrator.app.arguments import event_filter
 from orchestrator.app.escalations import Escalation, ResolutionInput, Resolutions
 from orchestrator.app.orchestrator import Orchestrator
+from orchestrator.app.query_arguments import event_filter
 from orchestrator.app.run import Run
 from orchestrator.app.start import StartRequest
-from orchestrator.coordination.decisions import handle as decisions
-from orchestrator.coordination.decisions.handle import Decision
+from orchestrator.coordination.decisions import api
+from orchestrator.coordination.decisions.api import Decision
 from orchestrator.coordination.decisions.status import DecisionStatus
 from orchestrator.coordination.facts import queries as fact_queries
 from orchestrator.errors import Conflict, InvalidInput, NotFound, Refused, Unreachable
@@ -46,12 +46,12 @@ from orchestrator.saga.fact import Fact
 from orchestrator.store import archive, schema
 from orchestrator.store import artifacts as store_artifacts
 from orchestrator.store.database import OpenMode
-from orchestrator.store.location import database_at
+from orchestrator.store.database_url import database_at
 from orchestrator.store.sqlite.database import SqliteDatabase
 
 RESOLUTION_ACTIONS = get_args(Action)
 # `Decision.bid` takes offers as keyword arguments, so an offer cannot have the name of another argument.
-RESERVED_OFFER_NAMES = frozenset({"cost", *decisions.RESERVED_OFFER_NAMES})
+RESERVED_OFFER_NAMES = frozenset({"cost", *api.RESERVED_OFFER_NAMES})
 _EVENT_PAGE = 1_000
 # PostgreSQL sends no notification for most events, so a follower of the log reads again after this long.
 _FOLLOW_INTERVAL_S = 0.1

@@ -7,16 +7,16 @@ from functools import partial
 from math import inf
 from typing import Any, NamedTuple, NoReturn
 
-from orchestrator.app import escalations, tokens
-from orchestrator.app.arguments import run_filter
+from orchestrator.app import access_tokens, escalations
 from orchestrator.app.claim import ClaimReporter
 from orchestrator.app.escalations import Escalation
 from orchestrator.app.orchestrator import Orchestrator
+from orchestrator.app.query_arguments import run_filter
 from orchestrator.app.run import Run
 from orchestrator.clock import steady
 from orchestrator.coordination import arguments
 from orchestrator.coordination.decisions import queries as decision_queries
-from orchestrator.coordination.decisions.handle import Decision, close_overdue
+from orchestrator.coordination.decisions.api import Decision, close_overdue
 from orchestrator.coordination.decisions.status import DecisionStatus
 from orchestrator.durations import Duration
 from orchestrator.errors import Conflict, OrchestratorError
@@ -25,9 +25,9 @@ from orchestrator.events.plan import Plan
 from orchestrator.limits import check_name
 from orchestrator.queries import run_search, runs
 from orchestrator.queries.escalations import parse_id
-from orchestrator.queries.plans import Plans
 from orchestrator.queries.run_search import RunFilter, RunSummary, no_such_run
 from orchestrator.queries.run_status import RunStatus
+from orchestrator.queries.saga_plans import Plans
 from orchestrator.queries.token_restriction import TokenRestriction
 from orchestrator.store.connection import Connection
 
@@ -40,7 +40,7 @@ class Caller(NamedTuple):
     """A caller is the holder of an access token, with the scopes and names that the token grants."""
 
     name: str
-    scopes: Collection[str] = tokens.SCOPES
+    scopes: Collection[str] = access_tokens.SCOPES
     # This is the hash of the token's secret.
     hash: str = ""
     # These are the other names that the caller may use. None allows any name, as for the admin token.

@@ -11,7 +11,7 @@ from hashlib import sha256
 from typing import get_args
 
 from orchestrator.aio import awaitable
-from orchestrator.app.arguments import moment_us
+from orchestrator.app.query_arguments import moment_us
 from orchestrator.app.runtime import Runtime
 from orchestrator.durations import Duration, micros, seconds, to_datetime
 from orchestrator.errors import InvalidInput, LimitExceeded, OrchestratorError, short_repr
@@ -59,7 +59,7 @@ class TokenStatus:
 
 
 class Tokens:
-    """`app.tokens` manages the access tokens that the HTTP server accepts.
+    """`app.access_tokens` manages the access tokens that the HTTP server accepts.
 
     The events that a request causes have the name of the request's token as their actor.
     """

@@ -17,7 +17,7 @@ from orchestrator.durations import Duration, timeout_or_none
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import Conflict, InvalidInput, short_repr
 from orchestrator.limits import MAX_COUNT, MAX_PAGE, check_int
-from orchestrator.rules.derived_keys import digest
+from orchestrator.rules.deterministic_ids import digest
 from orchestrator.rules.lanes import shorten
 from orchestrator.saga.fact import Fact, FactValue
 from orchestrator.store.connection import Connection

@@ -11,7 +11,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from contextvars import copy_context
 
 from orchestrator.clock import steady
-from orchestrator.engine.views import Progress, ViewFollower
+from orchestrator.engine.view_updates import Progress, ViewFollower
 from orchestrator.errors import OrchestratorError
 from orchestrator.store import log
 from orchestrator.store.database import Database

@@ -13,8 +13,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from orchestrator import errors
-from orchestrator.app.access import Forbidden
 from orchestrator.app.authentication import Unauthorized
+from orchestrator.app.authorization import Forbidden
 from orchestrator.app.event_feed import TooManyWaiters
 from orchestrator.limits import storable
 

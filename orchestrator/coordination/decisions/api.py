@@ -50,7 +50,7 @@ from orchestrator.limits import (
     check_name,
     check_text,
 )
-from orchestrator.rules.derived_keys import digest
+from orchestrator.rules.deterministic_ids import digest
 from orchestrator.rules.lanes import shorten
 from orchestrator.saga.codec import encode_plain_json, encode_untyped
 from orchestrator.store import outbox

@@ -6,8 +6,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache, partial
 from typing import TypeVar
 
-from orchestrator.app import claim, operations
-from orchestrator.app.access import Access, Caller
+from orchestrator.app import admin_operations, claim
+from orchestrator.app.authorization import Access, Caller
 from orchestrator.app.claim import ClaimReporter
 from orchestrator.app.claim_waiters import ClaimWaiters, Reauthorize, Task
 from orchestrator.app.event_feed import EventFeed, LogWatcher
@@ -148,7 +148,7 @@ class Service:
 
     def _create_resources(self) -> None:
         runtime = self.app._runtime
-        self._app_acting_as = lru_cache(_MAX_CACHED_CALLERS)(partial(operations.on_behalf_of, self.app))
+        self._app_acting_as = lru_cache(_MAX_CACHED_CALLERS)(partial(admin_operations.on_behalf_of, self.app))
         self.lookup_database = runtime.database.clone()
         self.health = HealthCheck(self.lookup_database)
         self.log_watcher = LogWatcher(runtime.database)

@@ -21,7 +21,7 @@ from orchestrator.durations import Duration, seconds
 from orchestrator.engine.transaction import Transaction
 from orchestrator.events.types import Owned
 from orchestrator.limits import check_name
-from orchestrator.queries.delegation import marker_claim_actors
+from orchestrator.queries.token_delegation import marker_claim_actors
 
 _MARKER_LIST_CODEC = codec_for_type(list[Marker])
 
