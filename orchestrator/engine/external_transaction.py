@@ -66,7 +66,7 @@ class ExternalTransaction:
         return result
 
     def _record_plan_separately(self, connection: Connection, graph: Graph) -> bool:
-        """Commits the saga's plan outside the caller's transaction, and returns whether that was in time.
+        """Stores the saga's definition in a separate commit, and returns whether that ended before a timeout.
 
         Recording the plan in the caller's transaction would block every other start of the saga until that
         transaction ended. That is still the fallback, because the separate commit may be waiting for a pooled

@@ -70,7 +70,9 @@ class SecurityMiddleware:
 
 
 def allowed_hosts(given: Iterable[str]) -> set[str]:
-    """Returns the host names to answer: `localhost`, and `given` or else `ORCHESTRATOR_HOSTS`."""
+    """Returns the `Host` headers to accept: `localhost`, plus the names in `given` or in
+    `ORCHESTRATOR_HOSTS`.
+    """
     listed = (
         check_names(given, "A host") or os.environ.get("ORCHESTRATOR_HOSTS", "").replace(",", " ").split()
     )

@@ -153,7 +153,9 @@ def awaits_undo(child: ChildState) -> bool:
 
 
 def child_status_changed(state: RunState, child: ChildState) -> None:
-    """Updates a task's undo after a child run that is being undone with the task has ended or reopened."""
+    """Updates the progress of undoing a task, when one of the task's child runs has ended or restarted its
+    undo.
+    """
     to_undo = child.task.child_group.to_undo if child.task.child_group else None
     assert to_undo is not None
     if child.status is None:

@@ -19,7 +19,7 @@ def setup(plugin: "Plugin") -> None:
 
 
 def _hide_our_tables(context: "AutogenContext", _: object) -> Any:
-    """Hides the orchestrator's tables from the comparison, except any that the user's metadata declares.
+    """Hides the orchestrator's tables from Alembic's autogenerate, unless the user's metadata has them.
 
     The user's own `include_name` filter still applies.
     """

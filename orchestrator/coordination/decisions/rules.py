@@ -174,7 +174,9 @@ def _checked_choice(state: DecisionState, choice: Any) -> Any:
 
 
 def _bidders(state: DecisionState, auction: AuctionOpened) -> list[str]:
-    """Returns the invited bidders, those who have bid in any round, and the default winner."""
+    """Returns everyone in an auction: invited bidders, anyone else who has bid, and whoever wins if nobody
+    bids.
+    """
     default = [] if auction.default is None or auction.default == ESCALATE else [auction.default]
     return list(dict.fromkeys([*auction.bidders, *(bidder for _, bidder in state.bids), *default]))
 
