@@ -29,7 +29,9 @@ class VoteOpened(Payload):
 
 def stored_by_format_1(app, tie_breaker, voters=TWO):
     event = VoteOpened(timeout=60, voters=dict.fromkeys(voters, 1), default="none", tie_breaker=tie_breaker)
-    app._runtime.engine.commit(lambda transaction: transaction.registers.extend("decision:v", event, "old"))
+    app._runtime.engine.commit(
+        lambda transaction: transaction.registers.append_unprojected("decision:v", event, "old")
+    )
     app.rebuild()
     return app.decisions.get("v")
 

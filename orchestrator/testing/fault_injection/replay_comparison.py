@@ -133,10 +133,11 @@ class WaitComparison:
         )
 
     def _confirm(self) -> None:
-        """Finds the differences between resuming steps at their waits and rerunning them from the top.
+        """Finds how a saga's outcome differs if waiting steps continue in place, instead of running again
+        from the top.
 
-        It keeps only those that recur over many runs, which rules out ids, times and leftovers of earlier
-        runs.
+        Only differences that recur in many trials are kept. That rules out random ids, times, and state left
+        by an earlier trial.
         """
         in_place, again = self.in_place, self._again
         values = [
