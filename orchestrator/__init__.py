@@ -48,8 +48,8 @@ if TYPE_CHECKING:
     from orchestrator.maintenance.rebuild import Rebuild
     from orchestrator.maintenance.verify import Verification
     from orchestrator.observability.logs import LogContext
+    from orchestrator.queries.non_run_streams import BreakerStatus, ScheduleStatus
     from orchestrator.queries.queues import QueueStatus
-    from orchestrator.queries.registers import BreakerStatus, ScheduleStatus
     from orchestrator.queries.run_status import ErrorInfo, RunStatus, StepStatus
     from orchestrator.queries.view_status import ViewStatus
     from orchestrator.queries.workers import WorkerStatus
@@ -79,7 +79,7 @@ _MODULE_OF = {
     "Ballot": "coordination.decisions.status",
     "Bid": "coordination.decisions.status",
     "Breaker": "saga.circuit_breaker",
-    "BreakerStatus": "queries.registers",
+    "BreakerStatus": "queries.non_run_streams",
     "Cause": "history.explain",
     "Change": "history.replay",
     "Child": "worker.context.protocol",
@@ -117,7 +117,7 @@ _MODULE_OF = {
     "Run": "app.run",
     "RunStatus": "queries.run_status",
     "Saga": "saga.saga",
-    "ScheduleStatus": "queries.registers",
+    "ScheduleStatus": "queries.non_run_streams",
     "Span": "history.timeline",
     "Step": "saga.step",
     "StepStatus": "queries.run_status",

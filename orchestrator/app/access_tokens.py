@@ -26,7 +26,7 @@ from orchestrator.limits import (
     check_name,
     check_names,
 )
-from orchestrator.queries import registers
+from orchestrator.queries import non_run_streams
 from orchestrator.rules import access_tokens
 from orchestrator.saga.queue import Queue
 from orchestrator.saga.saga import Saga
@@ -151,14 +151,14 @@ def name_in_secret(secret: str) -> str | None:
 
 def find(connection: Connection, name: str) -> TokenIssued | None:
     """Returns the event that created the token `name`, or None if the token is unknown or revoked."""
-    latest = registers.head(connection, TOKEN_PREFIX + name).event
+    latest = non_run_streams.head(connection, TOKEN_PREFIX + name).event
     return latest if isinstance(latest, TokenIssued) else None
 
 
 def unrevoked(connection: Connection, prefix: str = "") -> dict[str, TokenStatus]:
     """Returns, by name, the tokens that have not been revoked and whose names start with `prefix`."""
     found = {}
-    for record in registers.latest_under(connection, TOKEN_PREFIX, prefix):
+    for record in non_run_streams.latest_under(connection, TOKEN_PREFIX, prefix):
         if isinstance(token := decode(record), TokenIssued):
             name = record.stream.removeprefix(TOKEN_PREFIX)
             found[name] = TokenStatus(

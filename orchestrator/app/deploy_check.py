@@ -11,7 +11,7 @@ from orchestrator.events.catalog import decode
 from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.events.types import ItemsListed
 from orchestrator.observability.error_text import PROCESS
-from orchestrator.queries import registers, runs
+from orchestrator.queries import non_run_streams, runs
 from orchestrator.queries.run_search import RunFilter
 from orchestrator.queries.run_status import RunStatus, StepStatus
 from orchestrator.queries.saga_plans import Plans
@@ -70,7 +70,7 @@ def open_runs(runtime: Runtime) -> list[Finding]:
 def schedules(runtime: Runtime) -> list[Finding]:
     """Returns a finding for each schedule whose saga is missing or rejects the schedule's stored input."""
     found = []
-    for schedule in runtime.read(lambda connection, _: registers.schedules(connection)):
+    for schedule in runtime.read(lambda connection, _: non_run_streams.schedules(connection)):
         program = runtime.registry.latest(schedule.saga)
         missing = f"it has no saga named {schedule.saga!r}."
         if (

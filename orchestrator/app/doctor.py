@@ -5,7 +5,7 @@ from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.clock import now_us, steady
 from orchestrator.durations import in_words, to_us
 from orchestrator.events.envelope import RUN_PREFIX
-from orchestrator.queries import queues, ready_tasks, registers, view_status
+from orchestrator.queries import non_run_streams, queues, ready_tasks, view_status
 from orchestrator.queries.queue_snapshot import QueueSettings
 from orchestrator.queries.workers import WorkerDirectory
 from orchestrator.rules.lanes import read_lane, shorten
@@ -129,14 +129,14 @@ def _check_queues(connection: Connection) -> list[Finding]:
 def _check_breakers(connection: Connection) -> list[Finding]:
     return [
         Finding("breakers", "warning", f"Breaker {each.name!r} is {each.state.replace('_', '-')}.")
-        for each in registers.breakers(connection)
+        for each in non_run_streams.breakers(connection)
         if each.state != "closed"
     ]
 
 
 def _check_schedules(connection: Connection) -> list[Finding]:
     found = []
-    for each in registers.schedules(connection):
+    for each in non_run_streams.schedules(connection):
         if (late_s := (connection.now_us() - to_us(each.next_at)) / 1e6) > _OVERDUE_S:
             detail = f"Schedule {each.name!r} is {late_s:,.0f} s overdue: no worker has saga {each.saga!r}."
             found.append(Finding("schedules", "fault", detail))

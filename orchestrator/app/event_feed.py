@@ -114,7 +114,9 @@ class LogWatcher:
                 del self._waiting[check][waiter]
 
     def check_now(self) -> None:
-        """Has the waiting requests' conditions checked again soon, even if the event log has not changed."""
+        """Makes the watcher check soon whether any long poll can be answered, even if the log has
+        not changed.
+        """
         self._listener.wake()
 
     def end_waits(self) -> None:

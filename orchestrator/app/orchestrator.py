@@ -55,9 +55,9 @@ from orchestrator.maintenance.import_ import Import, import_file
 from orchestrator.maintenance.rebuild import Rebuild
 from orchestrator.maintenance.verify import Verification, Verifier
 from orchestrator.observability.error_text import Redactor
-from orchestrator.queries import queues, registers, runs, view_status, workers
+from orchestrator.queries import non_run_streams, queues, runs, view_status, workers
+from orchestrator.queries.non_run_streams import BreakerStatus, ScheduleStatus
 from orchestrator.queries.queues import QueueStatus
-from orchestrator.queries.registers import BreakerStatus, ScheduleStatus
 from orchestrator.queries.run_status import RunStatus
 from orchestrator.queries.view_status import ViewStatus
 from orchestrator.queries.workers import WorkerStatus
@@ -253,7 +253,7 @@ class Orchestrator:
 
     def schedules(self) -> list[ScheduleStatus]:
         """Returns the schedules that any application has recorded in this database."""
-        return self._runtime.read(lambda connection, _: registers.schedules(connection))
+        return self._runtime.read(lambda connection, _: non_run_streams.schedules(connection))
 
     astart = awaitable(start)
     astart_many = awaitable(start_many)
@@ -435,7 +435,7 @@ class Orchestrator:
 
     def breakers(self) -> list[BreakerStatus]:
         """Returns the circuit breakers that have ever counted a failure."""
-        return self._runtime.read(lambda connection, _: registers.breakers(connection))
+        return self._runtime.read(lambda connection, _: non_run_streams.breakers(connection))
 
     def pause(self, queue: str, *, expected_version: int | None = None) -> None:
         """Stops workers from claiming the queue's tasks until you call `resume`. Running tasks finish.

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from orchestrator.coordination import ownership
+from orchestrator.coordination import owned_resources
 from orchestrator.coordination.facts import writes as fact_writes
 from orchestrator.coordination.requester import RemoteRequester, Requester
 from orchestrator.durations import Duration, micros, seconds
@@ -210,7 +210,7 @@ class Runtime:
 
         The engine calls `declare` in its first write, to save the application's queue settings and the like.
         """
-        engine, options = Engine(database, ownership.settle_or_defer), self._options
+        engine, options = Engine(database, owned_resources.settle_or_defer), self._options
         engine.cache.pending_declarations = declare
         self._config = AppConfig(
             engine,

@@ -14,11 +14,11 @@ from orchestrator.app.runtime import Runtime
 from orchestrator.clock import steady
 from orchestrator.durations import to_datetime
 from orchestrator.errors import OrchestratorError
-from orchestrator.queries import escalations, queues, registers, view_status, workers
+from orchestrator.queries import escalations, non_run_streams, queues, view_status, workers
 from orchestrator.queries import run_counts as run_count_queries
 from orchestrator.queries.escalations import EscalationFilter
+from orchestrator.queries.non_run_streams import BreakerStatus
 from orchestrator.queries.queues import QueueStatus
-from orchestrator.queries.registers import BreakerStatus
 from orchestrator.queries.token_restriction import TokenRestriction, count_readable_runs
 from orchestrator.queries.view_status import ViewStatus
 from orchestrator.store import log
@@ -158,7 +158,7 @@ class StatsSampler:
             escalations=len(escalations.search(connection, EscalationFilter(limit=MAX_ESCALATIONS))),
             queues=found,
             workers=Counter(each.state for each in workers.workers(connection)),
-            breakers=registers.breakers(connection),
+            breakers=non_run_streams.breakers(connection),
             views=view_status.statuses(connection, ()),
             alerts=[each for each in doctor.check_work(connection) if each.status != "ok"],
             flow=self._runs_by_minute(connection, now_us),

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from orchestrator import durations, parsing
+from orchestrator import argument_parsing, durations
 from orchestrator.cli.inputs import json_files
 from orchestrator.errors import InvalidInput
 from orchestrator.limits import DEFAULT_VALUE_BYTES, MAX_FILE_TO_VALUE
@@ -94,7 +94,7 @@ Count = Annotated[bool, Option("--count", help="Print only how many there are.")
 
 def labels(pairs: list[str] | None) -> dict[str, str]:
     """Parses the values of `--label NAME=VALUE`."""
-    return parsing.pairs(pairs, "--label")
+    return argument_parsing.pairs(pairs, "--label")
 
 
 def duration(text: str | None, flag: str) -> float | None:
@@ -135,7 +135,7 @@ def named_values(pairs: list[str] | None, flag: str, *, last: bool = False) -> d
 
     With `last`, the value follows the last `=`, so that a name may contain an `=`.
     """
-    texts = parsing.pairs(pairs, flag, last=last)
+    texts = argument_parsing.pairs(pairs, flag, last=last)
     return {name: json_or_text(text, f"{flag} {name}") for name, text in texts.items()}
 
 

@@ -14,7 +14,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 from typer import Argument, Option
 
-from orchestrator import parsing
+from orchestrator import argument_parsing
 from orchestrator.cli import flags, terminal
 from orchestrator.cli.application import open_database
 from orchestrator.cli.formatting import (
@@ -101,7 +101,7 @@ def replay(
     """
     from orchestrator.app import admin_operations
 
-    first, last = parsing.point(start, "--from"), parsing.point(at, "--at")
+    first, last = argument_parsing.point(start, "--from"), argument_parsing.point(at, "--at")
     with open_database(db, archive) as app:
         handle = app.get(run)
         if step:
@@ -154,8 +154,8 @@ def events(
             types=types or None,
             worker=worker,
             step=step,
-            since=parsing.age_or_time(since, "--since"),
-            until=parsing.age_or_time(until, "--until"),
+            since=argument_parsing.age_or_time(since, "--since"),
+            until=argument_parsing.age_or_time(until, "--until"),
             labels=flags.labels(labels),
             archived=archived,
             follow=follow,

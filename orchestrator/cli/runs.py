@@ -11,7 +11,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 from typer import Argument, Option
 
-from orchestrator import parsing
+from orchestrator import argument_parsing
 from orchestrator.cli import flags, terminal
 from orchestrator.cli.application import open_database
 from orchestrator.cli.formatting import (
@@ -57,14 +57,14 @@ def status(
         if run is not None:
             handle = app.get(run)
             show(
-                handle.status() if at is None else handle.replay(parsing.point(at, "--at")),
+                handle.status() if at is None else handle.replay(argument_parsing.point(at, "--at")),
                 render_run,
                 as_json,
             )
         elif at is None:
             _show_summary(app, as_json)
         else:
-            moment = app.replay(parsing.time(at, "--at"), limit=limit)
+            moment = app.replay(argument_parsing.time(at, "--at"), limit=limit)
             show(moment, _render_moment, as_json)
             if to_us(moment.at) > now_us():
                 terminal.print_note("That time is yet to come, so this is the current state.")
@@ -89,8 +89,8 @@ def runs(
     """List runs, newest first."""
     with open_database(db) as app:
         page = app.runs(
-            since=parsing.age_or_time(since, "--since"),
-            until=parsing.age_or_time(until, "--until"),
+            since=argument_parsing.age_or_time(since, "--since"),
+            until=argument_parsing.age_or_time(until, "--until"),
             status=status or None,
             saga=saga,
             labels=flags.labels(labels),

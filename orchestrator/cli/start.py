@@ -13,7 +13,7 @@ from rich.console import Group
 from rich.text import Text
 from typer import Argument, Option
 
-from orchestrator import parsing
+from orchestrator import argument_parsing
 from orchestrator.cli import flags, terminal
 from orchestrator.cli.application import load_app
 from orchestrator.cli.formatting import MAX_LISTED, coloured, short_json, table, task_label
@@ -204,7 +204,7 @@ def rerun(
             admin_operations.check_version(app.get(named[0]), expected_version)
         selected = list(dict.fromkeys(app.get(each).id for each in named)) or _matching_root_runs(
             app,
-            since=parsing.age_or_time(since, "--since"),
+            since=argument_parsing.age_or_time(since, "--since"),
             status=status or None,
             saga=saga,
             labels=flags.labels(labels),

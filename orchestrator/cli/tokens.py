@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from rich.console import RenderableType
 from typer import Argument, Option
 
-from orchestrator import parsing
+from orchestrator import argument_parsing
 from orchestrator.cli import flags, terminal
 from orchestrator.cli.application import open_database
 from orchestrator.cli.formatting import table_or, timestamp
@@ -70,7 +70,7 @@ def create(
     The token cannot be shown again, because only its hash is stored.
     """
     scope_names: list[Any] = [scope.strip() for each in scopes for scope in each.split(",")]
-    expiry = parsing.age_or_time(expires, "--expires", "a duration such as 30d")
+    expiry = argument_parsing.age_or_time(expires, "--expires", "a duration such as 30d")
     with open_database(db) as app:
         secret = app.tokens.create(
             name, scope_names, expires=expiry, acts_as=acts_as or (), sagas=sagas, queues=queues

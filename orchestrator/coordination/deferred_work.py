@@ -5,7 +5,7 @@ outbox entry when it cannot wake all the waiting tasks. So does a run that canno
 claims that its steps own. Workers process those entries along with their timers.
 """
 
-from orchestrator.coordination import ownership, wake_ups
+from orchestrator.coordination import owned_resources, wake_ups
 from orchestrator.coordination.decisions import queries as decision_queries
 from orchestrator.coordination.decisions import writes as decision_writes
 from orchestrator.engine.cache import Stream, UnreadableRelative
@@ -38,7 +38,7 @@ def process(transaction: Transaction, stream_id: str, entries: list[str], actor:
             for task in list(stream.state.open.values()):
                 _end_wait_if_met(transaction, stream, task, actor, lock=False)
             if stream.state.has_owned:
-                ownership.settle(transaction, stream, list(stream.state.tasks.values()), actor)
+                owned_resources.settle(transaction, stream, list(stream.state.tasks.values()), actor)
         elif version := current_version(transaction, stream_id):
             # Any new outbox entry that this leaves goes to the back, so it delays no other entry.
             made_progress = wake_ups.wake(transaction, stream_id, version, actor)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from orchestrator.engine.cache import LoadedRuns
-from orchestrator.engine.registers import Registers
+from orchestrator.engine.non_run_streams import Registers
 from orchestrator.events.catalog import Unreadable
 from orchestrator.events.envelope import BREAKER_PREFIX, RUN_PREFIX
 from orchestrator.events.types import BreakerHalfOpened, Payload

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from functools import partial
 
-from orchestrator.engine.registers import RegisterRule
+from orchestrator.engine.non_run_streams import RegisterRule
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import Conflict, QueueFull
 from orchestrator.events.envelope import QUEUE_PREFIX

@@ -13,8 +13,8 @@ from orchestrator.durations import micros
 from orchestrator.engine.backlog_assignment import BacklogAssigner
 from orchestrator.engine.cache import BYTES_PER_EVENT, LoadedRuns, ProcessCache, Stream
 from orchestrator.engine.circuit_breakers import Breakers
+from orchestrator.engine.non_run_streams import Registers
 from orchestrator.engine.projector import project, status_of_state
-from orchestrator.engine.registers import Registers
 from orchestrator.engine.task_cache import TaskCache
 from orchestrator.errors import Conflict
 from orchestrator.events.envelope import DECISION_PREFIX, PLAN_PREFIX, RUN_PREFIX, NewRecord, new_record
@@ -38,7 +38,7 @@ from orchestrator.rules.children import ChildUpdate, Message, messages_for_relat
 from orchestrator.rules.circuit_breaker import ClaimOutcome, claim_outcome_of
 from orchestrator.rules.claims import AssignTask, ClaimTask
 from orchestrator.rules.graph import Graph
-from orchestrator.rules.ownership import affected_owners
+from orchestrator.rules.owned_resources import affected_owners
 from orchestrator.rules.registration import Command
 from orchestrator.rules.state import DEADLINE_TASK, RunState, TaskState
 from orchestrator.rules.state_machine import decide, evolve, follow_up
@@ -50,7 +50,8 @@ from orchestrator.store.connection import Connection
 T = TypeVar("T")
 
 # Ends the auctions and marker claims that some tasks of a run own. Its last argument is the actor. The
-# application supplies `coordination.ownership.settle_or_defer`, which the engine is not allowed to import.
+# application supplies `coordination.owned_resources.settle_or_defer`, which the engine is not allowed to
+# import.
 SettleOwnership = Callable[["Transaction", Stream, list[TaskState], str], None]
 
 # These events change only a task's row. After any other event the run's row is written too.

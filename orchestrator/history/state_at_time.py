@@ -15,7 +15,7 @@ from orchestrator.events.envelope import QUEUE_PREFIX, WORKER_PREFIX, Record
 from orchestrator.events.snapshots import RunSnapshot
 from orchestrator.events.types import Role
 from orchestrator.history.log_reader import LogReader
-from orchestrator.queries import registers, runs, token_delegation
+from orchestrator.queries import non_run_streams, runs, token_delegation
 from orchestrator.rules import queues
 from orchestrator.rules.state import RunState, TaskState
 from orchestrator.store import log, log_scans
@@ -168,7 +168,7 @@ def _may_have_hooks(reader: LogReader, run: runs.RunLifetime, at_us: int) -> boo
 
 def _latest_by_name(prefix: str, at_us: int, connection: Connection) -> dict[str, Record]:
     """Returns the last event up to the given time of each stream with this prefix, by name."""
-    now = registers.latest_under(connection, prefix)
+    now = non_run_streams.latest_under(connection, prefix)
     histories = (
         [last] if last.at_us <= at_us else log_scans.of_stream(connection, last.stream) for last in now
     )

@@ -19,7 +19,7 @@ from orchestrator.maintenance.export_file import ExportedFile, ExportReader
 from orchestrator.maintenance.import_checks import ExportChecker
 from orchestrator.maintenance.projection_check import RowDeriver
 from orchestrator.maintenance.rebuild import replace_rows
-from orchestrator.queries import registers
+from orchestrator.queries import non_run_streams
 from orchestrator.queries.saga_plans import Plans
 from orchestrator.rules import workers
 from orchestrator.store import heartbeats, log, log_scans
@@ -189,7 +189,7 @@ def _expire_heartbeat(connection: Connection, stream: str) -> None:
 
     The usual check of heartbeats then records that worker as dead.
     """
-    latest, now_us = registers.head(connection, stream), connection.now_us()
+    latest, now_us = non_run_streams.head(connection, stream), connection.now_us()
     if workers.record_death(latest.event):
         name = stream.removeprefix(WORKER_PREFIX)
         kind = latest.event.kind if isinstance(latest.event, WorkerJoined) else "worker"

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import cached_property
 
-from orchestrator.queries import registers
+from orchestrator.queries import non_run_streams
 from orchestrator.queries.projection_rows import TaskFields
 from orchestrator.queries.queue_snapshot import QueueSettings
 from orchestrator.queries.run_status import format_time
@@ -34,7 +34,7 @@ class ExternalBlockers:
         if worker := self._directory.describe_missing_worker(lanes) or self._lacking_agent(tasks):
             yield worker
         for lane in map(read_lane, lanes):
-            if lane.held_by and registers.breaker(self._connection, lane.held_by).state != "closed":
+            if lane.held_by and non_run_streams.breaker(self._connection, lane.held_by).state != "closed":
                 yield f"breaker {lane.held_by!r} to close"
             if self._queues[lane.queue].paused:
                 yield f"queue {lane.queue!r} to be resumed"

@@ -11,7 +11,7 @@ from sqlalchemy import BigInteger, Text, and_, cast, func, select
 
 from orchestrator.events.catalog import Unreadable, decode
 from orchestrator.events.envelope import QUEUE_PREFIX, Record
-from orchestrator.queries import registers
+from orchestrator.queries import non_run_streams
 from orchestrator.rules.lanes import read_lane
 from orchestrator.rules.queues import QueueState, state_of
 from orchestrator.store.connection import Connection, Row
@@ -43,7 +43,7 @@ class QueueSettings:
     """
 
     def __init__(self, connection: Connection | None) -> None:
-        records = registers.latest_under(connection, QUEUE_PREFIX) if connection else ()
+        records = non_run_streams.latest_under(connection, QUEUE_PREFIX) if connection else ()
         latest = {record.stream.removeprefix(QUEUE_PREFIX): record for record in records}
         self.versions = {name: record.version for name, record in latest.items()}
         self.states = {name: _state(record) for name, record in latest.items()}

@@ -15,7 +15,7 @@ from orchestrator.rules import (  # noqa: F401
     escalations,
     failures,
     late_results,
-    ownership,
+    owned_resources,
     run,
     signals,
     snapshots,

@@ -114,7 +114,7 @@ class _SettingsModel(BaseModel):
 
 # In these models, only the fields that the file sets are used. The defaults merely make the others optional.
 class _BreakerSettings(_SettingsModel):
-    """This model lists the keys of a circuit breaker in a policy file."""
+    """This pydantic model defines the circuit breaker settings that a policy file may contain."""
 
     name: Annotated[str, AfterValidator(lambda name: check_name(name, "name"))] = ""
     enabled: _Flag = True
@@ -146,7 +146,7 @@ class _ActionSettings(_SettingsModel):
 
 
 class _StepSettings(_ActionSettings):
-    """This model lists the keys that a policy file may have under a step's name."""
+    """This pydantic model defines the settings that a policy file may have under a step's name."""
 
     circuit_breaker: _BreakerSettings | None = None
     compensation: _ActionSettings | None = None
@@ -171,13 +171,13 @@ class _RunSettings(_StepSettings):
 
 
 class _SagaSettings(_RunSettings):
-    """This model lists the keys that a policy file may have under a saga's name."""
+    """This pydantic model defines the settings that a policy file may have under a saga's name."""
 
     steps: dict[InstanceOf[PolicyEntry], _StepSettings] = Field(default_factory=dict)
 
 
 class _PolicyFile(_RunSettings):
-    """This model lists the keys at the top level of a policy file, whose settings apply to every step."""
+    """This pydantic model defines the top level of a policy file, whose settings apply to every step."""
 
     sagas: dict[InstanceOf[PolicyEntry], _SagaSettings] = Field(default_factory=dict)
 

@@ -6,7 +6,7 @@ from functools import partial
 from typing import cast
 
 from orchestrator.durations import micros
-from orchestrator.engine.registers import RegisterRule
+from orchestrator.engine.non_run_streams import RegisterRule
 from orchestrator.engine.transaction import Transaction
 from orchestrator.events.catalog import Unreadable
 from orchestrator.events.envelope import WORKER_PREFIX

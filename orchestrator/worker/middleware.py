@@ -63,7 +63,7 @@ async def around_async(middleware: Sequence[Middleware], ctx: object) -> AsyncIt
 
 @contextmanager
 def _reraising() -> Iterator[list[BaseException | None]]:
-    """Yields a list for the step's error, and raises that error if the middleware has swallowed it.
+    """Raises a step's error again if middleware has swallowed it. The caller puts the error in the list.
 
     Middleware may replace a step's error, but a step that raised has no result to record.
     """

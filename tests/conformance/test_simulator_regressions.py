@@ -7,7 +7,7 @@ import pytest
 
 from orchestrator import Conflict, LeaseLost, Permanent, Queue, QueueFull, Retry, Saga, StoreError
 from orchestrator.app import run as run_module
-from orchestrator.coordination import ownership
+from orchestrator.coordination import owned_resources as ownership
 from orchestrator.store.database import Busy
 from orchestrator.worker.attempt import RunningAttempt
 from tests.helpers import PATIENCE_S, agrees_with_its_log, declined, drained, eventually, one_step, statuses

@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 import pytest
 
-from orchestrator import InvalidInput, LimitExceeded, NotFound, parsing
+from orchestrator import InvalidInput, LimitExceeded, NotFound, argument_parsing
 from orchestrator.app import claim as app_claim
 from orchestrator.durations import to_datetime, to_us
 from orchestrator.maintenance import verify
@@ -95,14 +95,14 @@ def test_times(app):
         moment = moment.replace(year=chance.choice([1, 2024, 9_999]), month=chance.choice([1, 12]))
         moment = moment.replace(day=chance.choice([1, 31]))
         text = moment.isoformat(chance.choice("T "))
-        assert parsing.point(text, "at") == parsing.age_or_time(text, "since") == moment
-        assert parsing.time(moment.isoformat().replace("+", " "), "at") == moment
+        assert argument_parsing.point(text, "at") == argument_parsing.age_or_time(text, "since") == moment
+        assert argument_parsing.time(moment.isoformat().replace("+", " "), "at") == moment
 
         text = chance.choice([text, mutated(chance, chance.choice([text, "3", "2h"]), [" UTC", "W09"])])
-        outcome(lambda text: run.replay(parsing.point(text, "at")), text, refusals=UNKNOWN)
-        outcome(lambda text: app.replay(parsing.time(text, "at")), text)
-        outcome(lambda text: app.runs(since=parsing.age_or_time(text, "since")), text)
-        outcome(lambda text: app.events(until=parsing.age_or_time(text, "until")), text)
+        outcome(lambda text: run.replay(argument_parsing.point(text, "at")), text, refusals=UNKNOWN)
+        outcome(lambda text: app.replay(argument_parsing.time(text, "at")), text)
+        outcome(lambda text: app.runs(since=argument_parsing.age_or_time(text, "since")), text)
+        outcome(lambda text: app.events(until=argument_parsing.age_or_time(text, "until")), text)
 
     fuzz(check, 100)
 

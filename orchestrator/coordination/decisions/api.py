@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, get_args
 
 from orchestrator.aio import Waiting, await_on, awaitable, block_on, polling
-from orchestrator.coordination import arguments, deferred_work, ownership
+from orchestrator.coordination import arguments, deferred_work, owned_resources
 from orchestrator.coordination.decisions import auction
 from orchestrator.coordination.decisions import queries as decision_queries
 from orchestrator.coordination.decisions import vote as vote_rules
@@ -491,7 +491,7 @@ class Decisions:
             with_opener = opening.model_copy(update={"run": origin.run, "step": origin.step})
             refusal = decision_writes.open_decision(transaction, decision.id, with_opener, origin.actor)
             if owns and refusal is None:
-                ownership.take(transaction, origin, Owned(kind="auction", id=decision.id))
+                owned_resources.take(transaction, origin, Owned(kind="auction", id=decision.id))
             return refusal
 
         decision = self._handle(decision_id)

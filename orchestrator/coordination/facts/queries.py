@@ -13,7 +13,7 @@ from orchestrator.durations import to_datetime
 from orchestrator.events.catalog import decode, misplaced
 from orchestrator.events.envelope import FACT_PREFIX, TRIGGER_PREFIX, TYPE_PREFIX, Record
 from orchestrator.events.facts import FactTypeSet, FactWritten, TriggerSet
-from orchestrator.queries import registers
+from orchestrator.queries import non_run_streams
 from orchestrator.queries.saga_plans import Plans
 from orchestrator.saga.fact import Fact
 from orchestrator.store import log
@@ -70,7 +70,7 @@ def at_versions(connection: Connection, versions: Mapping[str, int]) -> dict[str
 
 def list_by_prefix(connection: Connection, prefix: str, after: str | None, limit: int) -> list[Fact]:
     """Returns one page of the shared facts (versioned values) whose keys begin with `prefix`, in order."""
-    return list(map(_fact, registers.latest_under(connection, FACT_PREFIX, prefix, after, limit)))
+    return list(map(_fact, non_run_streams.latest_under(connection, FACT_PREFIX, prefix, after, limit)))
 
 
 def count(connection: Connection, prefix: str) -> int:
@@ -121,7 +121,7 @@ def _latest_events(connection: Connection, prefix: str, kind: type[P]) -> dict[s
     An event from a later release raises `Unreadable`. Skipping it could make a write to a shared value miss a
     type check, or fail to start a run.
     """
-    records = registers.latest_under(connection, prefix)
+    records = non_run_streams.latest_under(connection, prefix)
     events = {record.stream.removeprefix(prefix): decode(record, whole=True) for record in records}
     return {name: event for name, event in events.items() if isinstance(event, kind)}
 

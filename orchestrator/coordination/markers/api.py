@@ -4,7 +4,7 @@ import builtins
 from functools import partial
 
 from orchestrator.aio import awaitable
-from orchestrator.coordination import arguments, ownership
+from orchestrator.coordination import arguments, owned_resources
 from orchestrator.coordination.facts.rules import Origin
 from orchestrator.coordination.markers import queries as marker_queries
 from orchestrator.coordination.markers import rules as marker_rules
@@ -57,7 +57,7 @@ class Markers:
             marker = change(transaction, key, partial(rule, holder=holder), requester.actor_for(agent))
             if holder is not None:
                 sequence = next(each.sequence for each in marker.claims if each.agent == agent)
-                ownership.take(transaction, origin, Owned(kind="marker", id=key, sequence=sequence))
+                owned_resources.take(transaction, origin, Owned(kind="marker", id=key, sequence=sequence))
             return marker
 
         return requester.claim(key, agent, job)

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import Field
 from starlette.responses import Response
 
-from orchestrator import parsing
+from orchestrator import argument_parsing
 from orchestrator.app import escalations, server_operations
 from orchestrator.app.escalations import Escalation, ResolutionInput, Resolutions
 from orchestrator.app.request_types import FailFastDict, FailFastList
@@ -102,7 +102,7 @@ def list_escalations(
     limit: Limit = 100,
 ) -> Response:
     """Lists the open escalations (problems that wait for an operator), oldest first."""
-    labels = parsing.pairs(label, "label")
+    labels = argument_parsing.pairs(label, "label")
 
     def fetch(last: str | None, size: int) -> list[EscalationResponse]:
         return list(map(_to_response, call.access.escalations(saga, step, labels, error_type, last, size)))

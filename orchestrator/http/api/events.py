@@ -6,7 +6,7 @@ from fastapi import Depends, Header, Query
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
 
-from orchestrator import parsing
+from orchestrator import argument_parsing
 from orchestrator.app.event_reader import EventCriteria, EventReader
 from orchestrator.events.envelope import Event
 from orchestrator.http.parameters import AfterVersion, Labels, Limit, PathName, Time
@@ -37,7 +37,11 @@ async def _event_criteria(
     until: Time = None,
 ) -> EventCriteria:
     return EventCriteria(
-        type, worker, step, parsing.age_or_time(since, "since"), parsing.age_or_time(until, "until")
+        type,
+        worker,
+        step,
+        argument_parsing.age_or_time(since, "since"),
+        argument_parsing.age_or_time(until, "until"),
     )
 
 
@@ -62,7 +66,9 @@ def list_events(
 
     With `Accept: text/event-stream`, the response is an endless stream whose ids are positions.
     """
-    reader = EventReader(call.service, call.access, criteria._replace(labels=parsing.pairs(label, "label")))
+    reader = EventReader(
+        call.service, call.access, criteria._replace(labels=argument_parsing.pairs(label, "label"))
+    )
     if not _wants_stream(call):
         return page_response(call.request, reader.read_log(after, limit + 1, archived=bool(archived)), limit)
     start = after if last_event_id is None else last_event_id

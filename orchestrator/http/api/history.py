@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from fastapi import Query
 from starlette.responses import Response
 
-from orchestrator import parsing
+from orchestrator import argument_parsing
 from orchestrator.app import server_operations
 from orchestrator.history.explain import Explanation
 from orchestrator.history.replay import Change, Frame
@@ -34,7 +34,7 @@ class TextResponse:
 @routes("GET /runs/{id}/replay", READ, can_read_run, RunStatus)
 def replay(call: Call, id: PathName, at: At = None) -> Response:
     """Returns a run's status as of a version or a time, computed only from the run's events."""
-    return json_response(call.app.get(id).replay(parsing.point(at, "at")))
+    return json_response(call.app.get(id).replay(argument_parsing.point(at, "at")))
 
 
 @routes("GET /runs/{id}/frames", READ, can_read_run, list[Frame])
@@ -42,7 +42,7 @@ def frames(
     call: Call, id: PathName, after: AfterVersion = 0, until: At = None, limit: Limit = 100
 ) -> Response:
     """Lists a run's events, each with the changes that it made to the run's status."""
-    found = server_operations.run_frames(call.app.get(id), after, parsing.point(until, "until"))
+    found = server_operations.run_frames(call.app.get(id), after, argument_parsing.point(until, "until"))
     entries: Iterator[PageEntry] = ((frame.event.version, frame) for frame in found)
     return page_response(call.request, entries, limit)
 
@@ -50,15 +50,15 @@ def frames(
 @routes("GET /runs/{id}/diff", READ, can_read_run, list[Change])
 def diff(call: Call, id: PathName, before: str, after: At = None) -> Response:
     """Lists the differences in a run's status between two versions or times."""
-    first = parsing.point(before, "before")
+    first = argument_parsing.point(before, "before")
     assert first is not None
-    return json_response(call.app.get(id).diff(first, parsing.point(after, "after")))
+    return json_response(call.app.get(id).diff(first, argument_parsing.point(after, "after")))
 
 
 @routes("GET /runs/{id}/explanation", READ, can_read_run, Explanation)
 def explain(call: Call, id: PathName, at: At = None) -> Response:
     """Explains why a run has its status, what the run waits for, and where its time went."""
-    return json_response(call.app.get(id).explain(parsing.point(at, "at")))
+    return json_response(call.app.get(id).explain(argument_parsing.point(at, "at")))
 
 
 @routes("GET /runs/{id}/brief", READ_OR_WORK, can_read_run, TextResponse)
@@ -78,7 +78,7 @@ def replay_all(
     call: Call, at: Annotated[str, Query(description="A time with a time zone.")], limit: Limit = 100
 ) -> Response:
     """Returns the state of the whole system at a past time: what was queued, and which worker held what."""
-    return json_response(call.app.replay(parsing.time(at, "at"), limit=limit))
+    return json_response(call.app.replay(argument_parsing.time(at, "at"), limit=limit))
 
 
 @routes("GET /artifacts/{hash}", READ_OR_WORK, unrestricted_only, Any)

@@ -24,8 +24,8 @@ from orchestrator.http.permissions import (
 from orchestrator.http.responses import json_response, page_response, versioned_response
 from orchestrator.http.routing import Call, CallContext, RouteGroup
 from orchestrator.limits import check_name
+from orchestrator.queries.non_run_streams import BreakerStatus, ScheduleStatus
 from orchestrator.queries.queues import QueueStatus
-from orchestrator.queries.registers import BreakerStatus, ScheduleStatus
 from orchestrator.queries.view_status import ViewStatus
 from orchestrator.queries.workers import WorkerStatus
 

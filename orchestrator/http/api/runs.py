@@ -8,7 +8,7 @@ from fastapi import Depends, Query
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
 
-from orchestrator import parsing
+from orchestrator import argument_parsing
 from orchestrator.app import admin_operations, server_operations
 from orchestrator.app.authorization import RunCriteria
 from orchestrator.app.request_types import FailFastDict, FailFastList
@@ -170,9 +170,9 @@ async def _run_criteria(
     return RunCriteria(
         status=status,
         saga=saga,
-        since=parsing.age_or_time(since, "since"),
-        until=parsing.age_or_time(until, "until"),
-        labels=parsing.pairs(label, "label"),
+        since=argument_parsing.age_or_time(since, "since"),
+        until=argument_parsing.age_or_time(until, "until"),
+        labels=argument_parsing.pairs(label, "label"),
         waiting_for=waiting_for,
         parent=parent,
     )

@@ -15,7 +15,7 @@ from orchestrator.engine.transaction import Transaction
 from orchestrator.events.catalog import Unreadable
 from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.events.types import Owned
-from orchestrator.rules.ownership import RecordOwnership, disposition_of
+from orchestrator.rules.owned_resources import RecordOwnership, disposition_of
 from orchestrator.rules.state import TaskState
 from orchestrator.store.database import Busy
 

@@ -11,7 +11,7 @@ from orchestrator.engine.projector import project_register
 from orchestrator.events.envelope import NewRecord, Record, new_record
 from orchestrator.events.types import Payload
 from orchestrator.limits import MAX_FACTS_TOGETHER
-from orchestrator.queries.registers import Head, head_of
+from orchestrator.queries.non_run_streams import Head, head_of
 from orchestrator.store import log
 from orchestrator.store.database import Busy
 
