@@ -138,9 +138,9 @@ class _ActionSettings(_SettingsModel):
 
         `prefix` is put before each group's name.
         """
-        sections = {"retry": set(RetryPlan.model_fields), "action": {"timeout"}}
+        sections = {"retry": list(RetryPlan.model_fields), "action": ["timeout"]}
         return {
-            prefix + section: {name: getattr(self, name) for name in names & self.model_fields_set}
+            prefix + section: {name: getattr(self, name) for name in names if name in self.model_fields_set}
             for section, names in sections.items()
         }
 
