@@ -45,7 +45,8 @@ def moment_us(moment: datetime, what: str) -> int:
     """Converts a datetime with a time zone to microseconds since the epoch. `what` names it in an error."""
     if moment.utcoffset() is None:
         raise InvalidInput(
-            f"{what} {moment.isoformat()} has no time zone, so it is ambiguous. Add one, such as UTC."
+            f"{what} {moment.isoformat()} has no time zone, so it is ambiguous. "
+            "Add one, such as Z for UTC in 2027-06-01T09:00Z."
         )
     if not 1 < moment.year < 9999:
         raise InvalidInput(f"{what} {moment.isoformat()} is outside the years 2 to 9998.")

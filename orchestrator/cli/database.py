@@ -271,7 +271,7 @@ def _render_import(result: Import, database: str) -> Text:
     if result.folders:
         summary += f" Every worker must reach the files, in {' and '.join(result.folders)}."
     if result.present:
-        summary += f" It had {counted(result.present, 'more event')} already."
+        summary += f" The database already had {result.present:,} of the file's events."
     if result.views:
         summary += f" These views will read the log here from its start: {', '.join(result.views)}."
     return text(summary)

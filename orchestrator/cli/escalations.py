@@ -113,6 +113,7 @@ def resolve(
     with load_app(target, db, must_exist=True) as app:
         value = flags.json_value(result, admin_operations.max_value_bytes(app), "--result")
         operator = admin_operations.default_actor(app) if by is None else by
+        flags.check_despite_progress(despite_progress, expected_version)
         resolution = ResolutionInput(action, operator, reason, value, expected_version, despite_progress)
         ids = [
             admin_operations.escalation_id(app, each) for each in named
@@ -120,12 +121,15 @@ def resolve(
             app, escalation_filter(saga, step, flags.labels(labels), error_type, None, MAX_PAGE)
         )
         if (
-            result is not None
+            action == "complete"
             and target is None
             and not as_json
             and any(map(admin_operations.is_of_run, ids))
         ):
-            terminal.print_note("Without --app, the result is not checked against the step's type.")
+            terminal.print_note(
+                f"Without --app, the result{' (null, since there is no --result)' if result is None else ''} "
+                "is not checked against the step's type."
+            )
         if len(named) == 1 and not dry_run and rate is None:
             status = admin_operations.resolve_one(app, ids[0], resolution)
             rendered = render_run(status) if isinstance(status, RunStatus) else render_decision(status)

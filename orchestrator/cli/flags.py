@@ -28,7 +28,7 @@ Db = Annotated[
     str | None,
     Option(
         metavar="URL",
-        help="The database: a URL, or the path of a SQLite file. Default: your application's database, "
+        help="The database: a URL, or the path of a SQLite file. Default: the database of APP, if given, "
         "then ORCHESTRATOR_DB, then orchestrator.db.",
     ),
 ]
@@ -58,7 +58,7 @@ DespiteProgress = Annotated[
     bool,
     Option(
         "--despite-progress",
-        help="Accept an old --expected-version if only the run's tasks have progressed since then.",
+        help="Accept an old --expected-version if the run's tasks have only run, failed or escalated since.",
     ),
 ]
 DryRun = Annotated[bool, Option("--dry-run", help="Show what would be done, and change nothing.")]
@@ -117,6 +117,8 @@ def json_value(
         if not argument[:1].isalpha():
             raise
         hint = "Text needs JSON's quotes inside the shell's: '\"like this\"'. For a file, write @FILE."
+        if argument.strip() in ("True", "False", "None"):
+            hint = "JSON spells these values true, false and null."
         raise InvalidInput(f"{error} {hint}") from None
 
 
@@ -159,3 +161,9 @@ def reject_unknown(*arguments: str) -> None:
     for argument in arguments:
         if re.match(r"--?[a-zA-Z]", argument):
             raise InvalidInput(f"No such option: {argument}. See --help.")
+
+
+def check_despite_progress(despite_progress: bool, expected_version: int | None) -> None:
+    """Refuses `--despite-progress` without the version that it relaxes, since nothing would be checked."""
+    if despite_progress and expected_version is None:
+        raise InvalidInput("--despite-progress needs --expected-version, the run's version when you read it.")

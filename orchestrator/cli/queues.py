@@ -105,7 +105,8 @@ def tune(
 def breakers(db: flags.Db = None, as_json: flags.Json = False) -> None:
     """List the circuit breakers, and show which are open.
 
-    A circuit breaker opens after repeated failures of a step. That step's tasks then stay in their queue.
+    A circuit breaker opens after repeated failures of a step. While it is open, the step fails at once,
+    or waits in its queue if the breaker has when_open="wait".
     """
     with open_database(db) as app:
         show(app.breakers(), _render_breakers, as_json)

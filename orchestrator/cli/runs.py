@@ -130,6 +130,7 @@ def signal(
         handle = app.get(run)
         awaited = (handle.status().waiting_for or "").split("; ")
         value = flags.json_value(payload, admin_operations.max_value_bytes(app), "--payload")
+        flags.check_despite_progress(despite_progress, expected_version)
         handle.signal(
             name, value, id=id, by=by, expected_version=expected_version, despite_progress=despite_progress
         )
@@ -148,6 +149,7 @@ def cancel(
     as_json: flags.Json = False,
 ) -> None:
     """Stop a run and its child runs, and have workers undo them."""
+    flags.check_despite_progress(despite_progress, expected_version)
     with open_database(db) as app:
         handle = app.get(run)
         handle.cancel(reason, expected_version=expected_version, despite_progress=despite_progress)

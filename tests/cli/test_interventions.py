@@ -1,9 +1,9 @@
-"""Signals, the inbox, reruns, policies and `doctor APP`, as a person at a terminal uses them."""
+"""Signals, escalations, reruns, policies and `doctor APP`, as a person at a terminal uses them."""
 
 import pytest
 
 from orchestrator import Orchestrator
-from tests.helpers import declined, one_step, write
+from tests.helpers import declined, drained, one_step, write
 
 REVIEW = """
     from orchestrator import Retry, Saga
@@ -109,6 +109,7 @@ def test_despite_progress_accepts_a_version_that_only_tasks_have_outdated(cli, a
     app.claim(worker="agent")
 
     cli(*command, "--expected-version", seen).refused(3, f"not {seen}")
+    cli(*command, "--despite-progress").refused(2, "needs --expected-version")
     assert cli(*command, "--expected-version", seen, "--despite-progress").code == 0
 
 
@@ -117,3 +118,10 @@ def test_despite_progress_resolves_although_the_run_has_moved_on(cli, escalated)
 
     cli(*command).refused(3, "not 2")
     assert cli(*command, "--despite-progress", "--json").json()["status"] == "abandoned"
+
+
+def test_completing_a_step_without_a_result_says_that_null_is_stored(cli):
+    with Orchestrator() as app:
+        drained(app, one_step(declined, on_failure="escalate"), id="r")
+
+    assert "null, since there is no --result" in cli("resolve", "r", "complete", "--reason", "by hand").err

@@ -260,7 +260,10 @@ class SqliteDatabase(Database):
     def _open(self) -> DirectConnection:
         create = self.access == "create"
         if not create and not os.path.exists(self.path):  # noqa: PTH110
-            raise NotFound(f"There is no database at {self.path}. Check the path; nothing was created.")
+            raise NotFound(
+                f"There is no database at {self.path}. "
+                "Give its path with --db or ORCHESTRATOR_DB; nothing was created."
+            )
         connection = self._connection_class(connect(self.path, create=create))
         try:
             if schema.is_behind(connection, self.name, self.access):
